@@ -1,0 +1,1 @@
+"""Private. The model that every reader and writer shares. Does no I/O."""

@@ -1,0 +1,97 @@
+"""The errors and the warning that callers can catch."""
+
+from __future__ import annotations
+
+import struct
+import warnings
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+
+
+class BridgeError(Exception):
+    """Base of every error that this package raises on purpose."""
+
+
+class FormatError(BridgeError):
+    """The path holds no checkpoint that can be opened, or holds several."""
+
+
+class DamagedError(BridgeError):
+    """A checkpoint is truncated, incomplete, inconsistent or fails a checksum."""
+
+
+class MismatchError(BridgeError):
+    """A checkpoint does not fit a target. `problems` has one (name, cause) pair for each misfit."""
+
+    def __init__(self, message: str, problems: Iterable[tuple[str, str]] = ()) -> None:
+        self.problems = tuple(problems)
+        super().__init__(message + table(self.problems))
+
+
+class RuleError(BridgeError):
+    """A rule is malformed, matches nothing, or cannot do what it says."""
+
+
+class DestinationError(BridgeError):
+    """The destination is taken, or must not be written."""
+
+
+class StorageError(BridgeError):
+    """The file system or the bucket refused an operation."""
+
+
+class UnknownTensorError(BridgeError, KeyError):
+    __str__ = BridgeError.__str__  # KeyError would put quotes around the sentence
+
+
+class MissingExtraError(BridgeError, ImportError):
+    def __init__(self, user: str, extra: str) -> None:
+        super().__init__(
+            f"{user} needs a package that is not installed. Install checkpoint-bridge[{extra}]; "
+            f'in a checkout, pip install ".[{extra}]"'
+        )
+
+
+class BridgeWarning(UserWarning):
+    """The values are right, but something about them is not what was asked for."""
+
+
+def warn(message: str) -> None:
+    warnings.warn(message, BridgeWarning, stacklevel=3)
+
+
+def plain(text: str, keep_lines: bool = False) -> str:
+    """Text from a file, with anything that a terminal would act on spelled out."""
+    if text.isprintable():
+        return text
+    return "".join(c if c.isprintable() or (keep_lines and c == "\n") else ascii(c)[1:-1] for c in text)
+
+
+def table(rows: Iterable[tuple[str, str]]) -> str:
+    """Rows of a name and a remark, each on an indented line of its own."""
+    rows = [(plain(name), plain(remark)) for name, remark in rows]
+    width = min(60, max((len(name) for name, _ in rows), default=0))
+    return "".join(f"\n  {name:<{width}}   {remark}" for name, remark in rows)
+
+
+def counted(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+_MALFORMED = (ValueError, LookupError, TypeError, AttributeError, ArithmeticError, RecursionError, struct.error)
+
+
+@contextmanager
+def parsing(file: object) -> Iterator[None]:
+    """Turns whatever a parser trips over in untrusted bytes into an error that names the file."""
+    try:
+        yield
+    except BridgeError:
+        raise
+    except _MALFORMED as error:
+        cause = str(error) if isinstance(error, ValueError) else f"{type(error).__name__}: {error}"
+        raise damaged(file, cause[:300]) from error
+
+
+def damaged(file: object, cause: str) -> DamagedError:
+    return DamagedError(f"{file} is damaged: {cause}. Copy it again from where it came, or use another step")

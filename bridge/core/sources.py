@@ -1,0 +1,220 @@
+"""Sources: where a tensor's values come from. Those backed by files are plain data, and can be sent to a worker."""
+
+from __future__ import annotations
+
+import itertools
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Sequence
+from math import prod
+from typing import Any
+
+from bridge.core import dtypes, packing, regions
+from bridge.core.errors import DamagedError
+from bridge.core.lazy import np
+from bridge.core.regions import Region, Shape
+
+BLOCK_BYTES = 4 << 20  # small enough to stay in cache between a read, its checksum and the copy out
+ALIGNMENT = 64  # what JAX and TF need to adopt a buffer without copying it
+
+
+class Source(ABC):
+    """Buffers that go in and out have the dtype `dtypes.carrier(self.dtype)`, and need not be contiguous."""
+
+    shape: Shape
+    dtype: str
+    checksummed = False
+    grain: Shape | None = None  # reading any part of a cell of this shape costs as much as reading all of it
+
+    @property
+    def nbytes(self) -> int:
+        """For strings and variants, their size as `packing.pack` lays them out."""
+        if self.dtype in dtypes.OPAQUE:
+            return len(packed(self)[0])
+        return prod(self.shape) * dtypes.ITEMSIZE[self.dtype]
+
+    @property
+    def natural_unit(self) -> Shape | None:
+        """The grain, where it is small enough to build blocks from. Larger ones are streamed."""
+        return self.grain if self.grain and prod(self.grain) * dtypes.ITEMSIZE[self.dtype] <= BLOCK_BYTES else None
+
+    @abstractmethod
+    def read_into(self, region: Region, out: np.ndarray) -> None:
+        """Fills `out` with a region that is not empty, checked as far as the format allows."""
+
+    def check_size(self) -> None:  # noqa: B027
+        """Raises if the files cannot hold what the shape claims. Called before allocating for it."""
+
+    def scan(self, blocks: Sequence[Region]) -> Iterator[np.ndarray]:
+        """Each block in turn, read-only and valid until the next. Damage may only show by the last."""
+        return self.scan_with(self.read_into, blocks)
+
+    def scan_with(self, read: Callable[[Region, np.ndarray], None], blocks: Sequence[Region]) -> Iterator[np.ndarray]:
+        scratch = np.empty(max(map(regions.volume, blocks), default=0), dtypes.carrier(self.dtype))
+        for block in blocks:
+            out = scratch[: regions.volume(block)].reshape(regions.extent(block))
+            read(block, out)
+            yield out
+
+    def blocks(self, nbytes: int = BLOCK_BYTES, unit: Shape | None = None) -> list[Region]:
+        """The whole tensor in blocks of about `nbytes`, each a multiple of `unit`."""
+        if self.nbytes > nbytes:
+            self.check_size()
+        return regions.blocks(self.shape, max(1, nbytes // dtypes.ITEMSIZE[self.dtype]), unit)
+
+    def slabs(self, nbytes: int) -> list[Region]:
+        """Blocks that are consecutive in C order: whole rows of chunks where those fit, so that none is read twice."""
+        unit = self.natural_unit
+        if unit is not None and self.nbytes > nbytes:
+            unit = (unit[0], *self.shape[1:])
+            if prod(unit) * dtypes.ITEMSIZE[self.dtype] <= 3 * nbytes:
+                return self.blocks(nbytes, unit)
+        return self.blocks(nbytes)
+
+    def read(self, region: Region | None = None) -> np.ndarray:
+        region = regions.whole(self.shape) if region is None else region
+        if regions.volume(region) * dtypes.ITEMSIZE[self.dtype] > BLOCK_BYTES:
+            self.check_size()
+        out = np.empty(regions.extent(region), dtypes.carrier(self.dtype))
+        if out.size:
+            self.read_into(region, out)
+        return out
+
+
+class Decoded(Source):
+    """A source that can only produce all of its values at once."""
+
+    @abstractmethod
+    def decode(self) -> np.ndarray: ...
+
+    def read_into(self, region: Region, out: np.ndarray) -> None:
+        out[...] = self.decode()[regions.index(region)]
+
+    def scan(self, blocks: Sequence[Region]) -> Iterator[np.ndarray]:
+        values = self.decode()
+        return (values[regions.index(block)] for block in blocks)
+
+
+class InMemory(Decoded):
+    """Anything that `np.asarray` takes. A device array is fetched only when it is read."""
+
+    def __init__(self, array: Any, dtype: str | None = None) -> None:
+        self.array = array
+        self.shape = tuple(array.shape)
+        self.dtype = dtype or dtypes.from_numpy(array.dtype)
+
+    def decode(self) -> np.ndarray:
+        values = np.asarray(self.array)
+        if self.dtype in dtypes.OPAQUE:
+            items = [item.encode("utf-8", "surrogatepass") if isinstance(item, str) else item for item in values.flat]
+            return objects([bytes(item) for item in items], self.shape)
+        if not values.dtype.isnative:
+            values = values.byteswap().view(values.dtype.newbyteorder())
+        return values.view(dtypes.carrier(self.dtype))
+
+
+class Abstract(Source):
+    """A shape and a dtype with no values: a leaf of a target."""
+
+    def __init__(self, shape: Shape, dtype: str) -> None:
+        self.shape, self.dtype = shape, dtype
+
+    def read_into(self, region: Region, out: np.ndarray) -> None:
+        raise DamagedError("it is abstract: it has a shape and a dtype, but no values")
+
+
+class Mosaic(Source):
+    """A tensor made of parts that do not overlap: slices in a file, or shards on devices."""
+
+    def __init__(self, shape: Shape, dtype: str, parts: Sequence[tuple[Region, Source]]) -> None:
+        self.shape, self.dtype, self.parts = shape, dtype, parts
+        self.checksummed = all(part.checksummed for _, part in parts)
+
+    def check_size(self) -> None:
+        for _, part in self.parts:
+            part.check_size()
+
+    def read_into(self, region: Region, out: np.ndarray) -> None:
+        filled = 0
+        for place, part in self.parts:
+            if (common := regions.intersect(region, place)) is not None:
+                part.read_into(regions.relative(common, place), out[regions.index(common, region)])
+                filled += regions.volume(common)
+        if filled != out.size:
+            raise DamagedError("part of it is on devices that this process cannot address")
+
+    def scan(self, blocks: Sequence[Region]) -> Iterator[np.ndarray]:
+        for holder, run in itertools.groupby(blocks, self._holder):
+            if holder is None:
+                yield from super().scan(list(run))
+            else:
+                place, part = holder
+                yield from part.scan([regions.relative(block, place) for block in run])
+
+    def _holder(self, block: Region) -> tuple[Region, Source] | None:
+        return next((part for part in self.parts if regions.intersect(block, part[0]) == block), None)
+
+
+class Shards(Mosaic):
+    """The distinct shards that this process can address. If others cannot be, `owned` lists the ones that it writes."""
+
+    def __init__(self, shape: Shape, dtype: str, parts: Sequence[tuple[Region, Source]], owned: list[Region] | None):
+        super().__init__(shape, dtype, parts)
+        self.owned = owned
+
+
+def objects(items: Sequence[bytes], shape: Shape) -> np.ndarray:
+    out = np.empty(len(items), object)
+    out[:] = items
+    return out.reshape(shape)
+
+
+def packed(source: Source) -> tuple[bytes, int]:
+    return packing.pack(source.dtype, list(source.read().flat))
+
+
+def raw_bytes(array: np.ndarray) -> np.ndarray:
+    """The C-order bytes of an array: a view if it is contiguous."""
+    return (array if array.flags.c_contiguous else array.copy()).reshape(-1).view(np.uint8)
+
+
+def aligned_empty(shapes: Sequence[Shape], dtype: str) -> list[np.ndarray]:
+    """Buffers cut from one allocation, which gets huge pages where each alone would be too small to."""
+    if dtype in dtypes.OPAQUE:
+        return [np.empty(shape, object) for shape in shapes]
+    sizes = [prod(shape) * dtypes.ITEMSIZE[dtype] for shape in shapes]
+    room = np.empty(sum(sizes) + ALIGNMENT * len(sizes), np.uint8)
+    address, start, buffers = room.ctypes.data, 0, []
+    for shape, size in zip(shapes, sizes, strict=True):
+        start += -(address + start) % ALIGNMENT
+        buffers.append(room[start : start + size].view(dtypes.carrier(dtype)).reshape(shape))
+        start += size
+    return buffers
+
+
+def read_flat(
+    read_at: Callable[[int, np.ndarray], None], shape: Shape, region: Region, out: np.ndarray, worth_a_seek: int = 32768
+) -> None:
+    """Fills `out` with a region of a C-order array, given `read_at(element offset, flat buffer)`.
+
+    Offsets only ever grow, so a stream will do. Gaps under `worth_a_seek` bytes are read and thrown away.
+    """
+    first, last = regions.flat_span(shape, region)
+    if last - first == out.size and out.flags.c_contiguous:
+        read_at(first, out.reshape(-1))
+        return
+    axis = 0
+    while axis < len(shape) - 1:
+        row = prod(shape[axis + 1 :]) * out.itemsize
+        start, stop = regions.flat_span(shape[axis + 1 :], region[axis + 1 :])
+        if row <= BLOCK_BYTES and row - (stop - start) * out.itemsize < worth_a_seek:
+            break
+        axis += 1
+    inner = shape[axis + 1 :]
+    rows = max(1, BLOCK_BYTES // (prod(inner) * out.itemsize))
+    wanted = (*region[: axis + 1], *regions.whole(inner))
+    scratch = np.empty(min(rows, out.shape[axis]) * prod(inner), out.dtype)
+    for piece in regions.tiles(wanted, (*(1,) * axis, rows, *inner)):
+        flat = scratch[: regions.volume(piece)]
+        read_at(regions.flat_span(shape, piece)[0], flat)
+        common = (*piece[: axis + 1], *region[axis + 1 :])
+        out[regions.index(common, region)] = flat.reshape(regions.extent(piece))[regions.index(common, piece)]

@@ -1,0 +1,172 @@
+"""The nesting of a checkpoint: tensors' paths, and the kinds of container along them."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+from bridge.core import limits
+from bridge.core.tensor import Path, Tensor
+
+# Path -> "list", "tuple", "dict" or "none"; a container that is not listed is a dict.
+# At the root, "leaf" means that the whole tree is the one tensor at BARE_LEAF.
+Containers = Mapping[Path, str]
+KINDS = ("list", "tuple", "dict", "none", "leaf")
+SEQUENCES = ("list", "tuple")
+BARE_LEAF: Path = ("value",)
+OWN_VALUE = "_value"  # where a name that is also a parent keeps its value
+
+
+def join(path: Path) -> str:
+    return "/".join(map(str, path))
+
+
+def split(name: str) -> Path:
+    return tuple(name.split("/"))
+
+
+def names_for(paths: Sequence[Path]) -> list[str]:
+    """Paths joined by slashes. A slash inside a key is escaped only where two names would otherwise be one."""
+    names = [join(path) for path in paths]
+    if len(set(names)) == len(names):
+        return names
+    uses = Counter(names)
+    return distinct(
+        name if uses[name] == 1 else "/".join(str(key).replace("/", "%2F") for key in path)
+        for name, path in zip(names, paths, strict=True)
+    )
+
+
+def name_by_paths(tensors: Sequence[Tensor], containers: dict[Path, str]) -> None:
+    """Names the leaves of a tree. One that has no stored key takes its name for that too."""
+    if len(tensors) == 1 and not tensors[0]._path:
+        tensors[0]._path, containers[()] = BARE_LEAF, "leaf"
+    for tensor, name in zip(tensors, names_for([tensor._path for tensor in tensors]), strict=True):
+        tensor.name, tensor.key = name, tensor.key or name
+
+
+def distinct(names: Iterable[str]) -> list[str]:
+    names = list(names)
+    taken, result = set(names), []
+    repeats: Counter[str] = Counter()
+    for name in names:
+        unique = name
+        while repeats[name] and unique in taken:
+            repeats[name] += 1
+            unique = f"{name}~{repeats[name]}"
+        repeats[name] = repeats[name] or 1
+        taken.add(unique)
+        result.append(unique)
+    return result
+
+
+class _Node(dict[str, "_Node"]):
+    tensor: Tensor | None = None
+
+
+def arrange(tensors: Iterable[Tensor], where: object, earlier: Containers | None = None) -> dict[Path, str]:
+    """Makes a tree of distinct paths that need not be one yet, and updates each tensor's path to its place there.
+
+    Runs of 0..n-1 become lists. Containers of an `earlier` tree keep their kind where they still stand.
+    """
+    root = _Node()
+    integer_keys: set[Path] = set()
+    for tensor in tensors:
+        limits.check(len(tensor._path), limits.NESTING, "the nesting of a name", where)
+        node = root
+        for depth, key in enumerate(tensor._path):
+            if not isinstance(key, str):
+                key = str(key)
+                integer_keys.add(tuple(map(str, tensor._path[: depth + 1])))
+            child = node.get(key)
+            if child is None:
+                child = node[key] = _Node()
+            node = child
+        node.tensor = tensor
+    kinds: dict[Path, str] = {tuple(map(str, path)): kind for path, kind in (earlier or {}).items()}
+    _keep_empty_containers(root, kinds)
+    containers: dict[Path, str] = {}
+
+    def place(node: _Node, path: Path, text: Path) -> None:
+        if node.tensor is not None:
+            own = OWN_VALUE
+            while own in node:
+                own += "_"
+            node.tensor._path = (*path, own) if node else path
+        kind = kinds.get(text)
+        if not node:
+            if kind and node.tensor is None:
+                containers[path] = kind
+            return
+        is_run = node.tensor is None and "0" in node and all(str(i) in node for i in range(len(node)))
+        if is_run:
+            containers[path] = kind if kind in ("dict", "tuple") else "list"
+        is_sequence = is_run and kind != "dict"
+        for key, child in node.items():
+            as_integer = is_sequence or (kind not in SEQUENCES and bool(integer_keys) and (*text, key) in integer_keys)
+            place(child, (*path, int(key) if as_integer else key), (*text, key))
+
+    place(root, (), ())
+    return containers
+
+
+def _keep_empty_containers(root: _Node, kinds: Mapping[Path, str]) -> None:
+    parents = {path[:-1] for path in kinds}
+    for path, kind in kinds.items():
+        node: _Node | None = root
+        for key in path[:-1]:
+            node = None if node is None else node.get(str(key))
+        if kind == "none" and path and path not in parents and node and node.tensor is None:
+            node.setdefault(str(path[-1]), _Node())
+
+
+class _Branch(dict[Any, Any]):
+    """Tells a container under construction from a leaf that happens to be a dict."""
+
+
+def build(leaves: Iterable[tuple[Path, Any]], containers: Containers) -> Any:
+    """The nested containers, with each value at its path. Raises ValueError if the paths are no tree."""
+    root = _Branch()
+
+    def branch(path: Path) -> _Branch:
+        node = root
+        for key in path:
+            if key not in node:
+                node[key] = _Branch()
+            node = node[key]
+            if not isinstance(node, _Branch):
+                raise ValueError(f"{join(path)!r} is both a value and a container")
+        return node
+
+    for path, value in leaves:
+        parent = branch(path[:-1])
+        if path[-1] in parent:
+            raise ValueError(f"two entries have the path {join(path)!r}")
+        parent[path[-1]] = value
+    for path in containers:
+        branch(path)
+
+    def finish(node: Any, path: Path) -> Any:
+        if not isinstance(node, _Branch):
+            return node
+        kind = containers.get(path, "dict")
+        items = {key: finish(child, (*path, key)) for key, child in node.items()}
+        if kind in SEQUENCES:
+            if items.keys() != set(range(len(items))):
+                raise ValueError(f"the sequence {join(path)!r} has a gap")
+            values = [items[i] for i in range(len(items))]
+            return tuple(values) if kind == "tuple" else values
+        if kind == "leaf":
+            return items[BARE_LEAF[0]]
+        return None if kind == "none" and not items else items
+
+    return finish(root, ())
+
+
+def empty_containers(tensors: Iterable[Tensor], containers: Containers) -> dict[Path, str]:
+    """The containers that hold nothing at all. Orbax lists these as leaves."""
+    if not containers:
+        return {}
+    parents = {path[:depth] for path in [*containers, *(t._path for t in tensors)] for depth in range(len(path))}
+    return {path: kind for path, kind in containers.items() if path and path not in parents}
