@@ -1,0 +1,1 @@
+"""Private. Files and buckets behind one interface, and atomic commits."""

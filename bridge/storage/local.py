@@ -1,0 +1,156 @@
+"""Local files, read and written in place with no copy between the kernel and the caller's buffer."""
+
+from __future__ import annotations
+
+import os
+import stat
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from typing import Any, Self
+
+from bridge.core.errors import StorageError, damaged
+from bridge.storage.location import Location, Sink
+
+_GATHER_BYTES = 256 << 10
+
+
+@contextmanager
+def attempting(action: str, where: object) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise _refused(action, where, error) from error
+
+
+def _refused(action: str, where: object, error: OSError) -> StorageError:
+    return StorageError(f"cannot {action} {where}: {error.strerror or error}. Mend that and run again")
+
+
+class LocalPath(Location):
+    remote = False
+
+    def resolved(self) -> Self:
+        return type(self)(os.path.realpath(self.url))
+
+    def _stat(self) -> os.stat_result | None:
+        try:
+            return os.stat(self.url)
+        except (FileNotFoundError, NotADirectoryError, UnicodeError):
+            return None
+        except OSError as error:
+            raise _refused("look at", self, error) from error
+
+    def size(self) -> int | None:
+        found = self._stat()
+        return found.st_size if found and stat.S_ISREG(found.st_mode) else None
+
+    def stamp(self) -> object:
+        found = self._stat()
+        return found and (found.st_size, found.st_mtime_ns)
+
+    def is_dir(self) -> bool:
+        found = self._stat()
+        return found is not None and stat.S_ISDIR(found.st_mode)
+
+    def names(self, prefix: str = "") -> list[str]:
+        with attempting("list", self), suppress(FileNotFoundError, NotADirectoryError):
+            return sorted(name for name in os.listdir(self.url) if name.startswith(prefix))
+        return []
+
+    def read_into(self, offset: int, buffer: Any) -> None:
+        view = memoryview(buffer)
+        end = offset + len(view)
+        try:
+            descriptor = os.open(self.url, os.O_RDONLY | os.O_NONBLOCK)  # a FIFO must not hang us
+            try:
+                while view and (got := os.preadv(descriptor, [view], end - len(view))):
+                    view = view[got:]
+            finally:
+                os.close(descriptor)
+        except (OSError, OverflowError, UnicodeError) as error:
+            self.require(end)
+            raise StorageError(f"cannot read {self}: {error}. Mend that and run again") from error
+        if view:
+            self.require(end)
+            raise damaged(self, "it changed while it was being read")
+
+    @contextmanager
+    def sink(self, offset: int = 0) -> Iterator[Sink]:
+        with attempting("write", self):
+            descriptor = os.open(self.url, os.O_WRONLY | os.O_CREAT, 0o666)
+            try:
+                sink = _FileSink(descriptor, offset)
+                yield sink
+                sink.flush()
+                os.fsync(descriptor)
+            finally:
+                os.close(descriptor)
+
+    def publish(self, data: bytes, replace: bool = True) -> bool:
+        """The caller holds the lock on the folder."""
+        if not replace and self.is_file():
+            return False
+        draft = self.parent / f".{self.name}.bridge-draft"
+        draft.remove()
+        draft.write(data)
+        draft.rename(self)
+        self.parent.sync()
+        return True
+
+    def kvstore_spec(self) -> dict[str, Any]:
+        return {"driver": "file", "path": self.url + "/"}
+
+    def make_dir(self) -> None:
+        if not self.is_dir():
+            self.parent.make_dir()
+            with attempting("create the folder", self):
+                os.makedirs(self.url, exist_ok=True)
+            self.parent.sync()
+
+    def rename(self, to: Location) -> None:
+        with attempting("move into place", to):
+            os.rename(self.url, to.url)
+
+    def sync(self) -> None:
+        """Makes a folder's entries durable."""
+        with attempting("sync", self):
+            descriptor = os.open(self.url, os.O_RDONLY)
+            try:
+                os.fsync(descriptor)
+            finally:
+                os.close(descriptor)
+
+    def remove(self) -> None:
+        import shutil
+
+        with attempting("remove", self), suppress(FileNotFoundError):
+            if os.path.isdir(self.url) and not os.path.islink(self.url):
+                shutil.rmtree(self.url)
+            else:
+                os.unlink(self.url)
+
+
+class _FileSink:
+    """Gathers small writes, and passes large ones straight to the kernel."""
+
+    def __init__(self, descriptor: int, offset: int) -> None:
+        self.descriptor, self.offset = descriptor, offset
+        self.pending = bytearray()
+
+    def write(self, data: Any) -> None:
+        view = memoryview(data)
+        if len(self.pending) + len(view) < _GATHER_BYTES:
+            self.pending += view
+        else:
+            self.flush(view)
+
+    def flush(self, *more: memoryview) -> None:
+        views = [view for view in (memoryview(self.pending), *more) if view]
+        self.pending = bytearray()
+        while views:
+            written = os.pwritev(self.descriptor, views, self.offset)
+            self.offset += written
+            while views and written >= len(views[0]):
+                written -= len(views.pop(0))
+            if views:
+                views[0] = views[0][written:]

@@ -1,0 +1,158 @@
+"""The few operations that formats need from a file system or a bucket."""
+
+from __future__ import annotations
+
+import os
+import re
+from abc import ABC, abstractmethod
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from typing import Any, ClassVar, Protocol, Self
+
+from bridge.core import limits
+from bridge.core.errors import BridgeError, DamagedError, FormatError, damaged
+
+PathLike = str | os.PathLike[str]
+LFS_POINTER = b"version https://git-lfs"
+
+
+class Sink(Protocol):
+    def write(self, data: Any) -> None:
+        """Appends a flat buffer of bytes, which the caller may reuse afterwards."""
+
+
+@dataclass(frozen=True, order=True)
+class Location(ABC):
+    url: str
+    remote: ClassVar[bool]
+
+    def __str__(self) -> str:
+        return self.url
+
+    @property
+    def name(self) -> str:
+        return self.url.rpartition("/")[2]
+
+    @property
+    def parent(self) -> Self:
+        return type(self)(self.url.rpartition("/")[0] or "/")
+
+    def __truediv__(self, relative: str) -> Self:
+        """The only way from a name inside a checkpoint to a file, so no such name can lead outside."""
+        if not stays_inside(relative):
+            raise DamagedError(f"{self} refers to {relative!r}, which is outside it. Such references are not followed")
+        return type(self)(f"{self.url.rstrip('/')}/{relative}")
+
+    def suffixed(self, suffix: str) -> Self:
+        return type(self)(self.url + suffix)
+
+    def contains(self, other: Location) -> bool:
+        return f"{other.resolved()}/".startswith(self.resolved().url.rstrip("/") + "/")
+
+    def resolved(self) -> Self:
+        return self
+
+    def is_file(self) -> bool:
+        return self.size() is not None
+
+    def head(self, size: int = 512) -> bytes:
+        return self.read_range(0, min(size, self.size() or 0))
+
+    def read(self) -> bytes:
+        """A whole metadata file."""
+        size = self.size()
+        if size is None:
+            raise self.missing()
+        limits.check(size, limits.METADATA_BYTES, "the size of the metadata", self)
+        data = self.read_range(0, size)
+        self.refuse_pointer(data)
+        return data
+
+    def read_range(self, offset: int, size: int) -> bytes:
+        if size > 1 << 20:
+            self.require(offset + size)
+        buffer = bytearray(size)
+        if size:
+            self.read_into(offset, buffer)
+        return bytes(buffer)
+
+    def require(self, end: int) -> None:
+        size = self.size()
+        if size is None:
+            raise self.missing()
+        if size < end:
+            self.refuse_pointer(self.head())
+            raise damaged(self, f"it is truncated to {size:,} bytes, and {end:,} are needed")
+
+    def missing(self) -> DamagedError:
+        return DamagedError(f"the file {self} is missing. Copy the whole checkpoint again, with all its data files")
+
+    def refuse_pointer(self, head: bytes) -> None:
+        if head.startswith(LFS_POINTER):
+            raise FormatError(f"{self} is a Git LFS pointer, not the file itself. Run `git lfs pull` in its repository")
+
+    @abstractmethod
+    def size(self) -> int | None:
+        """None unless this is a file."""
+
+    def stamp(self) -> object:
+        """Changes when the file is replaced; None where that is not cheap to know."""
+        return None
+
+    @abstractmethod
+    def is_dir(self) -> bool: ...
+
+    @abstractmethod
+    def names(self, prefix: str = "") -> list[str]:
+        """The sorted entries of a folder that start with `prefix`; none if this is not a folder."""
+
+    @abstractmethod
+    def read_into(self, offset: int, buffer: Any) -> None:
+        """Fills a flat buffer of bytes, or raises."""
+
+    @abstractmethod
+    def sink(self, offset: int = 0) -> AbstractContextManager[Sink]:
+        """Writes that are durable once the block ends. Nothing is truncated, so repeating them is harmless."""
+
+    @abstractmethod
+    def publish(self, data: bytes, replace: bool = True) -> bool:
+        """Makes a whole file appear at once. False if it exists and `replace` is off."""
+
+    @abstractmethod
+    def kvstore_spec(self) -> dict[str, Any]:
+        """This folder, for TensorStore."""
+
+    @abstractmethod
+    def make_dir(self) -> None: ...
+
+    @abstractmethod
+    def remove(self) -> None:
+        """Removes a file or a folder, if it is there."""
+
+    def write(self, data: bytes) -> None:
+        with self.sink() as sink:
+            sink.write(data)
+
+
+def stays_inside(relative: str) -> bool:
+    return "\0" not in relative and not {"", ".", ".."}.intersection(relative.split("/"))
+
+
+def locate(path: PathLike) -> Location:
+    """A path as a person typed it."""
+    from bridge.storage.local import LocalPath
+
+    if not isinstance(path, str | bytes | os.PathLike):
+        raise BridgeError(f"expected a path, and got {type(path).__name__}")
+    text = os.fsdecode(path)
+    if not text or "\0" in text:
+        raise BridgeError(f"{text!r} is not a path")
+    if found := re.match(r"(gs|s3):/+(?=[^/])", text):  # pathlib folds the two slashes into one
+        from bridge.storage.bucket import BucketPath
+
+        return BucketPath(f"{found[1]}://{text[found.end() :].rstrip('/')}")
+    text = text.removeprefix("file://")
+    if re.match(r"[a-zA-Z][\w+.-]*://", text):
+        raise FormatError(f"{text}: only local paths, s3:// and gs:// can be opened. Download it first")
+    text = os.path.expanduser(text)
+    return LocalPath(os.path.realpath(text) if ".." in text.split("/") else os.path.abspath(text))
