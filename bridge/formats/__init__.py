@@ -1,0 +1,1 @@
+"""Private. Detection, and a reader and writer for each file format."""

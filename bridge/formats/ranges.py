@@ -1,0 +1,55 @@
+"""Sources over plain bytes in a file."""
+
+from __future__ import annotations
+
+from math import prod
+
+from bridge.core import dtypes, packing
+from bridge.core.errors import damaged, parsing
+from bridge.core.lazy import np
+from bridge.core.regions import Region, Shape
+from bridge.core.sources import Decoded, Source, objects, read_flat
+from bridge.storage.location import Location
+
+
+class FileRange(Source):
+    """A little-endian, C-order array at an offset. With no checksum, `stamp` shows that the file is still the same."""
+
+    def __init__(self, file: Location, offset: int, shape: Shape, dtype: str, stamp: object = None) -> None:
+        self.file, self.offset, self.shape, self.dtype, self.stamp = file, offset, shape, dtype, stamp
+
+    def check_size(self) -> None:
+        self.file.require(self.offset + self.nbytes)
+
+    def read_into(self, region: Region, out: np.ndarray) -> None:
+        read_flat(self.read_at, self.shape, region, out, 8 << 20 if self.file.remote else 32 << 10)
+        if self.stamp is not None and self.file.stamp() != self.stamp:
+            raise damaged(self.file, "it changed after it was opened")
+
+    def read_at(self, element: int, flat: np.ndarray) -> None:
+        self.file.read_into(self.offset + element * flat.itemsize, flat.view(np.uint8))
+
+
+class Packed(Decoded):
+    """A string or variant tensor, from a source of the bytes that `packing.pack` makes."""
+
+    checksummed = True
+
+    def __init__(self, raw: Source, shape: Shape, dtype: str, where: object, crc: int | None = None) -> None:
+        if dtype not in dtypes.OPAQUE or prod(shape) > raw.nbytes:
+            raise ValueError(f"{raw.nbytes:,} bytes cannot hold {dtypes.describe(dtype, shape)}")
+        self.raw, self.shape, self.dtype, self.where, self.crc = raw, shape, dtype, where, crc
+
+    @property
+    def nbytes(self) -> int:
+        return self.raw.nbytes
+
+    def check_size(self) -> None:
+        self.raw.check_size()
+
+    def decode(self) -> np.ndarray:
+        with parsing(self.where):
+            items, crc = packing.unpack(self.dtype, self.raw.read().tobytes(), prod(self.shape))
+        if self.crc is not None and packing.masked(crc) != self.crc:
+            raise damaged(self.where, "the CRC-32C checksum does not match")
+        return objects(items, self.shape)

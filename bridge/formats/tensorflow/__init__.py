@@ -1,0 +1,1 @@
+"""Private. TensorFlow checkpoints and SavedModels, without TensorFlow."""

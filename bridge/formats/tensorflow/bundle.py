@@ -1,0 +1,132 @@
+"""Reads a tensor bundle: PREFIX.index and its PREFIX.data-* files."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from functools import cache
+from typing import Any
+
+from bridge.core import dtypes, limits, regions
+from bridge.core.checkpoint import Checkpoint
+from bridge.core.errors import FormatError, damaged, parsing
+from bridge.core.lazy import np
+from bridge.core.packing import crc32c, masked
+from bridge.core.regions import Region
+from bridge.core.sources import BLOCK_BYTES, Source, raw_bytes
+from bridge.core.tensor import reading
+from bridge.formats.ranges import FileRange, Packed
+from bridge.formats.tensorflow import graph, messages, naming, slices, table
+from bridge.storage.location import Location
+
+VERSION = 1
+
+
+def data_file(prefix: Location, shard: int, shards: int) -> Location:
+    return prefix.suffixed(f".data-{shard:05d}-of-{shards:05d}")
+
+
+class Entry(FileRange):
+    """One checksum covers a whole entry, so the first read of only a part of it streams through all of it."""
+
+    checksummed = True
+    crc = 0
+    _verified = False
+
+    def read_into(self, region: Region, out: np.ndarray) -> None:
+        if out.nbytes == self.nbytes and out.flags.c_contiguous:
+            flat, crc = out.reshape(-1), 0
+            step = BLOCK_BYTES // out.itemsize
+            for start in range(0, flat.size, step):
+                self.read_at(start, flat[start : start + step])
+                crc = crc32c(flat[start : start + step].view(np.uint8), crc)
+            self._check(crc)
+            return
+        if not self._verified:
+            for _ in self.scan(self.blocks()):
+                pass
+        super().read_into(region, out)
+
+    def scan(self, blocks: Sequence[Region]) -> Iterator[np.ndarray]:
+        if len(blocks) < 2 or not self._is_one_pass(blocks):
+            return super().scan(blocks)
+        crc = done = 0
+
+        def read(_: Region, out: np.ndarray) -> None:
+            nonlocal crc, done
+            self.read_at(done // out.itemsize, out.reshape(-1))
+            crc, done = crc32c(raw_bytes(out), crc), done + out.nbytes
+            if done == self.nbytes:
+                self._check(crc)
+
+        return self.scan_with(read, blocks)
+
+    def _is_one_pass(self, blocks: Sequence[Region]) -> bool:
+        at = 0
+        for block in blocks:
+            if regions.flat_span(self.shape, block) != (at, at := at + regions.volume(block)):
+                return False
+        return at * dtypes.ITEMSIZE[self.dtype] == self.nbytes
+
+    def _check(self, crc: int) -> None:
+        if masked(crc) != self.crc:
+            raise damaged(self.file, "the CRC-32C checksum does not match")
+        self._verified = True
+
+
+def read(prefix: Location, names: str, format: str = "tf") -> Checkpoint:
+    index = prefix.suffixed(".index")
+    with parsing(index):
+        header, sources = _read_index(prefix, index)
+        object_graph = b""
+        if graph.KEY in sources:
+            with reading(graph.KEY):
+                object_graph = bytes(sources.pop(graph.KEY).read().item())
+        if not header.description:
+            return naming.checkpoint(format, str(prefix), sources, object_graph, names)
+        from bridge.formats import description
+
+        described = description.loads(header.description, index)
+        tensors, containers = description.rebuild(described, index, lambda e: (e["key"], sources.pop(e["key"])))
+        if sources:
+            raise ValueError(f"its header does not describe {next(iter(sources))!r}")
+        found = Checkpoint(format, str(prefix), tensors, containers, object_graph, described["tf_names"])
+        return naming.renamed(found, names)
+
+
+def _read_index(prefix: Location, index: Location) -> tuple[Any, dict[str, Source]]:
+    records = table.read_all(index)
+    header = messages.parse(messages.Header, records.pop(b""))
+    if header.big_endian or header.version.min_consumer > VERSION:
+        raise FormatError(f"{index} is big-endian or of a newer bundle version. Load it and save it again with TF")
+    file_of = cache(lambda shard: data_file(prefix, shard, header.shards))
+
+    def source_of(key: str, entry: Any) -> Source:
+        shape = limits.checked_shape([dim.size for dim in entry.shape.dims])
+        dtype = messages.dtype_name(entry.dtype, key)
+        if not 0 <= entry.shard < header.shards or entry.offset < 0 or entry.size < 0:
+            raise ValueError(f"tensor {key!r} is placed outside the data files")
+        file = file_of(entry.shard)
+        if dtype in dtypes.OPAQUE:
+            return Packed(FileRange(file, entry.offset, (entry.size,), "uint8"), shape, dtype, file, entry.crc)
+        source = Entry(file, entry.offset, shape, dtype)
+        source.crc = entry.crc
+        if source.nbytes != entry.size:
+            raise ValueError(f"tensor {key!r} is {dtypes.describe(dtype, shape)} but has {entry.size:,} bytes")
+        return source
+
+    def sliced(key: str, name: bytes, entry: Any) -> Source:
+        shape = limits.checked_shape([dim.size for dim in entry.shape.dims])
+        parts: dict[Region, Source] = {}
+        for piece in entry.slices:
+            record = records.get(slices.key_of(name, piece))
+            if record is None:
+                raise ValueError(f"a slice of tensor {key!r} is missing")
+            parts[slices.region_of(piece, shape)] = source_of(key, messages.parse(messages.Entry, record))
+        return slices.assembled(key, shape, messages.dtype_name(entry.dtype, key), list(parts.items()))
+
+    sources = {}
+    for name, record in records.items():
+        if name[0]:  # slices are filed under keys that start with a zero byte
+            key, entry = name.decode("utf-8", "surrogateescape"), messages.parse(messages.Entry, record)
+            sources[key] = sliced(key, name, entry) if entry.slices else source_of(key, entry)
+    return header, sources

@@ -1,0 +1,84 @@
+"""The protobuf messages of TF's files, in a pool of our own so that they coexist with TF's and keep unknown fields."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from google.protobuf import descriptor_pb2, descriptor_pool, message_factory
+from google.protobuf.message import DecodeError
+
+# Each field is "type name number"; a star marks a repeated one.
+_SCHEMA = {
+    "Dim": "int64 size 1",
+    "Shape": "*Dim dims 2, bool unknown_rank 3",
+    "Extent": "int64 start 1, int64 length 2",
+    "Slice": "*Extent extents 1",
+    "Version": "int32 producer 1, int32 min_consumer 2",
+    # `description` is ours. TF skips a field that it does not know.
+    "Header": "int32 shards 1, int32 big_endian 2, Version version 3, bytes description 7357",
+    "Entry": "int32 dtype 1, Shape shape 2, int32 shard 3, int64 offset 4, int64 size 5, fixed32 crc 6, "
+    "*Slice slices 7",
+    "Edge": "int32 node 1, string name 2",
+    "Attribute": "string name 1, string variable_name 2, string key 3",
+    "Slot": "int32 variable 1, string name 2, int32 node 3",
+    "Flag": "bool value 1",
+    "Node": "*Edge edges 1, *Attribute attributes 2, *Slot slots 3, bytes saver 4, Flag has_values 5",
+    "Graph": "*Node nodes 1",
+    "State": "string model_checkpoint_path 1, *string all_model_checkpoint_paths 2",
+    "Fingerprint": "uint64 checkpoint_hash 5, string uuid 7",
+    # Floats are declared as integers of their width, so that NaN payloads come through.
+    "V1Values": "bytes raw 4, *fixed32 floats 5, *fixed64 doubles 6, *int32 ints 7, *bytes strings 8, "
+    "*fixed32 complex64s 9, *int64 int64s 10, *bool bools 11, *fixed64 complex128s 12, *int32 halves 13",
+    "V1Tensor": "string name 1, Shape shape 2, int32 dtype 3, *Slice slices 4",
+    "V1Contents": "*V1Tensor tensors 1",
+    "V1Data": "V1Values values 3",
+    "V1Record": "V1Contents contents 1, V1Data data 2",
+}
+
+DTYPES = {
+    1: "float32", 2: "float64", 3: "int32", 4: "uint8", 5: "int16", 6: "int8", 7: "string", 8: "complex64",
+    9: "int64", 10: "bool", 11: "qint8", 12: "quint8", 13: "qint32", 14: "bfloat16", 15: "qint16", 16: "quint16",
+    17: "uint16", 18: "complex128", 19: "float16", 21: "variant", 22: "uint32", 23: "uint64", 24: "float8_e5m2",
+    25: "float8_e4m3fn", 26: "float8_e4m3fnuz", 27: "float8_e4m3b11fnuz", 28: "float8_e5m2fnuz", 29: "int4",
+    30: "uint4", 31: "int2", 32: "uint2", 33: "float4_e2m1fn",
+}  # fmt: skip
+DTYPE_NUMBERS = {name: number for number, name in DTYPES.items()}
+
+
+def _declare() -> descriptor_pool.DescriptorPool:
+    field_type = descriptor_pb2.FieldDescriptorProto
+    file = descriptor_pb2.FileDescriptorProto(name="bridge.proto", package="bridge", syntax="proto2")
+    for message, fields in _SCHEMA.items():
+        declared = file.message_type.add(name=message)
+        for kind, name, number in map(str.split, fields.split(",")):
+            field = declared.field.add(name=name, number=int(number))
+            field.label = field_type.LABEL_REPEATED if kind[0] == "*" else field_type.LABEL_OPTIONAL
+            kind = kind.lstrip("*")
+            if kind in _SCHEMA:
+                field.type, field.type_name = field_type.TYPE_MESSAGE, f".bridge.{kind}"
+            else:
+                field.type = getattr(field_type, f"TYPE_{kind.upper()}")
+    pool = descriptor_pool.DescriptorPool()
+    pool.Add(file)
+    return pool
+
+
+_POOL = _declare()
+_CLASSES: list[Any] = [
+    message_factory.GetMessageClass(_POOL.FindMessageTypeByName(f"bridge.{name}"))
+    for name in ("Header", "Entry", "Graph", "State", "Fingerprint", "V1Record")
+]
+Header, Entry, Graph, State, Fingerprint, V1Record = _CLASSES
+
+
+def parse(message: Any, data: bytes) -> Any:
+    try:
+        return message.FromString(data)
+    except DecodeError as error:
+        raise ValueError(f"a record of type {message.DESCRIPTOR.name} does not parse") from error
+
+
+def dtype_name(number: int, key: str) -> str:
+    if number not in DTYPES:
+        raise ValueError(f"{key!r} has the dtype number {number}, which is not one that TF saves")
+    return DTYPES[number]

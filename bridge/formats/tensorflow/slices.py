@@ -1,0 +1,44 @@
+"""Sliced entries: their regions, and the keys under which a table files them."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Sequence
+from typing import Any
+
+from bridge.core import regions
+from bridge.core.regions import Region, Shape
+from bridge.core.sources import Mosaic, Source
+
+_FULL = -1
+
+
+def _extents(piece: Any) -> list[tuple[int, int]]:
+    return [(extent.start, extent.length if extent.HasField("length") else _FULL) for extent in piece.extents]
+
+
+def region_of(piece: Any, shape: Shape) -> Region:
+    spans = zip(_extents(piece), shape, strict=True)
+    return tuple((0, dim) if length == _FULL else (start, start + length) for (start, length), dim in spans)
+
+
+def key_of(name: bytes, piece: Any) -> bytes:
+    """In TF's order-preserving code: zero, the name, the rank, then each start and length."""
+    escaped = re.sub(b"[\x00\xff]", lambda found: b"\x00\xff" if found[0] == b"\x00" else b"\xff\x00", name)
+    extents = _extents(piece)
+    rank = bytes([1, len(extents)]) if extents else b"\x00"
+    return b"\x00" + escaped + b"\x00\x01" + rank + b"".join(_signed(n) for extent in extents for n in extent)
+
+
+def _signed(number: int) -> bytes:
+    width = max(number, ~number).bit_length() // 7 + 1
+    marker = ((1 << width) - 1) << (7 * width)
+    return ((number % (1 << 8 * width)) ^ marker).to_bytes(width, "big")
+
+
+def assembled(key: str, shape: Shape, dtype: str, parts: Sequence[tuple[Region, Source]]) -> Source:
+    if any(part.dtype != dtype or part.shape != regions.extent(region) for region, part in parts):
+        raise ValueError(f"a slice of tensor {key!r} has another shape or dtype than its place in the whole")
+    if not regions.partitions(shape, [region for region, _ in parts]):
+        raise ValueError(f"the slices of tensor {key!r} leave gaps or overlap")
+    return parts[0][1] if len(parts) == 1 and parts[0][1].shape == shape else Mosaic(shape, dtype, parts)
