@@ -1,0 +1,1 @@
+"""Private. Orbax checkpoints, our store among them, without Orbax."""

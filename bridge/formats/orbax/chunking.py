@@ -1,0 +1,117 @@
+"""The shape of a store array's chunks, and the tasks that write them."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass
+from math import prod
+
+from bridge.core import dtypes, regions
+from bridge.core.lazy import np
+from bridge.core.packing import crc32c
+from bridge.core.regions import Region, Shape
+from bridge.core.sources import InMemory, Source, packed, raw_bytes
+from bridge.core.tensor import reading
+from bridge.formats.orbax.ocdbt import NewValue
+from bridge.formats.writing import Tick
+from bridge.storage.location import Location
+
+CHUNK_BYTES = 1 << 20
+
+
+def chunk_shape(shape: Shape, shard: Shape, itemsize: int) -> Shape:
+    """Near-square tiles, so that a shard of any later layout reads little that it does not need.
+
+    Along a sharded axis the chunk divides the shard, so that each chunk has one writer.
+    """
+    chunk = [max(size, 1) for size in shard]
+    free = list(range(len(shape)))
+    while free and prod(chunk) * itemsize > CHUNK_BYTES:
+        axis = max(free, key=chunk.__getitem__)
+        size = chunk[axis]
+        if shard[axis] == shape[axis] and size > 1:
+            chunk[axis] = -(-size // 2)
+        elif factor := next((n for n in range(2, min(size, 1024) + 1) if size % n == 0), None):
+            chunk[axis] = size // factor
+        else:
+            free.remove(axis)
+    return tuple(chunk)
+
+
+@dataclass(slots=True)
+class Piece:
+    """Some boxes of one array, on chunk boundaries: all of it, or the shards that one process owns."""
+
+    name: str
+    array: str
+    source: Source
+    chunk: Shape
+    boxes: Sequence[Region]
+    nbytes: int
+
+    def chunks(self, block_bytes: int) -> Iterator[tuple[tuple[int, ...], np.ndarray]]:
+        source, chunk = self.source, self.chunk
+        if source.dtype in dtypes.OPAQUE:
+            source = InMemory(np.frombuffer(packed(source)[0], np.uint8))
+        if source.shape == chunk and self.boxes:
+            yield (0,) * len(chunk), next(source.scan(self.boxes))
+            return
+        source.check_size()
+        tile = np.empty(chunk, dtypes.carrier(source.dtype))
+        blocks = [
+            tuple((low + start, low + stop) for (low, _), (start, stop) in zip(box, block, strict=True))
+            for box in self.boxes
+            for block in regions.blocks(regions.extent(box), block_bytes // tile.itemsize, chunk)
+        ]
+        for block, values in zip(blocks, source.scan(blocks), strict=True):
+            for position in regions.cells(block, chunk):
+                cell = regions.cell_region(position, chunk)
+                common = regions.intersect(cell, block) or ()
+                part = values[regions.index(common, block)]
+                if common != cell:
+                    tile[...] = 0  # zarr pads a chunk that overhangs the array
+                elif part.flags.c_contiguous:
+                    yield position, part
+                    continue
+                tile[regions.index(common, cell)] = part
+                yield position, tile
+
+
+@dataclass(frozen=True)
+class WriteChunks:
+    """Writes chunks, each followed by its CRC-32C, into data files of its own. Returns where each one went."""
+
+    root: Location
+    stem: str
+    pieces: Sequence[Piece]
+    block_bytes: int
+    file_bytes: int | None  # a bucket takes an object whole, so there files are kept small
+    held_bytes: int = 0
+
+    @property
+    def nbytes(self) -> int:
+        return sum(piece.nbytes for piece in self.pieces)
+
+    def __call__(self, tick: Tick) -> dict[bytes, NewValue]:
+        placed: dict[bytes, NewValue] = {}
+        files = offset = 0
+        with ExitStack() as current:
+            for piece in self.pieces:
+                with reading(piece.name):
+                    for position, values in piece.chunks(self.block_bytes):
+                        raw = raw_bytes(values)
+                        if not files or (self.file_bytes and offset + raw.size > self.file_bytes):
+                            current.close()
+                            file, files, offset = f"{self.stem}-{files}", files + 1, 0
+                            sink = current.enter_context((self.root / file).sink())
+                        sink.write(raw)
+                        sink.write(crc32c(raw).to_bytes(4, "little"))
+                        placed["/".join([piece.array, "c", *map(str, position)]).encode()] = (
+                            file,
+                            offset,
+                            raw.size + 4,
+                        )
+                        offset += raw.size + 4
+                        tick(raw.size)
+        return placed

@@ -1,0 +1,329 @@
+"""Reads regions of zarr arrays, from a folder or from an OCDBT database."""
+
+from __future__ import annotations
+
+import io
+import struct
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from math import prod
+from typing import Any
+
+from bridge.core import dtypes, limits, regions
+from bridge.core.errors import DamagedError, damaged, parsing, warn
+from bridge.core.lazy import np
+from bridge.core.packing import crc32c
+from bridge.core.regions import Region
+from bridge.core.sources import BLOCK_BYTES, Source, read_flat
+from bridge.formats.orbax.ocdbt import Value
+from bridge.formats.orbax.zarr_metadata import Metadata
+from bridge.storage.location import Location
+
+Position = tuple[int, ...]
+_ABSENT = (1 << 64) - 1
+_MOST_UNSTORED_BYTES = 64 << 30  # that an array may claim through chunks left out for being all zeros
+_READ_AHEAD = 1 << 20
+
+
+@dataclass(slots=True)
+class Chunks:
+    """One array's files: those under `root/name`, or `listed` if an OCDBT database at `root` holds them."""
+
+    root: Location
+    name: str
+    listed: Mapping[str, Value] | None = None
+
+    def __str__(self) -> str:
+        return f"{self.root}/{self.name}"
+
+    def get(self, key: str) -> Value | None:
+        if self.listed is not None:
+            return self.listed.get(key)
+        file = self.root / f"{self.name}/{key}"
+        size = file.size()
+        return None if size is None else (file, 0, size)
+
+
+def size_of(value: Value) -> int:
+    return len(value) if isinstance(value, bytes) else value[2]
+
+
+def read_value(value: Value) -> bytes:
+    return value if isinstance(value, bytes) else value[0].read_range(value[1], value[2])
+
+
+def _part_of(value: Value, offset: int, length: int) -> Value:
+    if offset < 0 or offset + length > size_of(value):
+        raise ValueError("a shard is shorter than its index says")
+    return value[offset : offset + length] if isinstance(value, bytes) else (value[0], value[1] + offset, length)
+
+
+def open_array(chunks: Chunks, metadata: Metadata, all_written: bool) -> Source:
+    return (_Array if metadata.foreign is None else _ThroughTensorStore)(chunks, metadata, all_written)
+
+
+class _Array(Source):
+    def __init__(self, chunks: Chunks, metadata: Metadata, all_written: bool) -> None:
+        self.chunks, self.metadata = chunks, metadata
+        self.shape, self.dtype, self.grain = metadata.shape, metadata.dtype, metadata.chunk
+        self.all_written = all_written or metadata.fill is None
+        self.checksummed = metadata.crc or metadata.compression == "gzip"
+
+    def check_size(self) -> None:
+        unit = self.metadata.shard or self.metadata.chunk
+        limits.check(regions.count_cells(self.shape, unit), 8 * limits.TENSORS, "the number of chunks", self.chunks)
+        stored = 0
+        ends: dict[Location, int] = {}
+        for position in regions.cells(regions.whole(self.shape), unit):
+            value = self._stored(position)
+            stored += 0 if value is None else size_of(value)
+            if isinstance(value, tuple) and self.chunks.listed is not None:
+                ends[value[0]] = max(ends.get(value[0], 0), value[1] + value[2])
+        for file, end in ends.items():
+            file.require(end)
+        expansion = limits.EXPANSION if self.metadata.compression or self.metadata.foreign else 1
+        if self.nbytes > stored * expansion + (0 if self.all_written else _MOST_UNSTORED_BYTES):
+            raise damaged(self.chunks, f"its chunks are truncated: {stored:,} bytes cannot hold {self.nbytes:,}")
+
+    def read_into(self, region: Region, out: np.ndarray) -> None:
+        reader = _Reader(self)
+        reader.read_into(region, out)
+        reader.finish()
+
+    def scan(self, blocks: Sequence[Region]) -> Iterator[np.ndarray]:
+        reader = _Reader(self)
+        chunk = self.metadata.chunk
+        if self.metadata.crc and not self.metadata.compression and self.all_written:
+            positions = [list(regions.cells(block, chunk)) for block in blocks]
+            if all(len(cells) == 1 for cells in positions):  # no need to assemble anything
+                for block, (position,) in zip(blocks, positions, strict=True):
+                    yield reader.checked_chunk(position)[regions.index(block, regions.cell_region(position, chunk))]
+                return
+
+        def read(block: Region, out: np.ndarray) -> None:
+            reader.read_into(block, out)
+            if block is blocks[-1]:
+                reader.finish()
+
+        yield from self.scan_with(read, blocks)
+
+    def _stored(self, position: Position) -> Value | None:
+        key = self.metadata.key(position)
+        return self._unless_required(self.chunks.get(key), key)
+
+    def _unless_required(self, value: Value | None, key: str) -> Value | None:
+        if value is None and self.all_written:
+            raise DamagedError(f"the chunk {key} of {self.chunks} is missing. Copy the whole checkpoint again")
+        return value
+
+    def find(self, position: Position) -> Value | None:
+        shard, chunk = self.metadata.shard, self.metadata.chunk
+        if shard is None:
+            return self._stored(position)
+        grid = [outer // inner for outer, inner in zip(shard, chunk, strict=True)]
+        outer = tuple(at // count for at, count in zip(position, grid, strict=True))
+        if (value := self._stored(outer)) is None:
+            return None
+        with self.blaming(value):
+            size = 16 * prod(grid) + 4
+            index = _checked(read_value(_part_of(value, size_of(value) - size, size)))
+            within = (
+                int(np.ravel_multi_index([at % n for at, n in zip(position, grid, strict=True)], grid)) if grid else 0
+            )
+            offset, length = struct.unpack_from("<QQ", index, 16 * within)
+            found = None if offset == _ABSENT else _part_of(value, offset, length)
+        return self._unless_required(found, self.metadata.key(outer))
+
+    def blaming(self, value: Value) -> Any:
+        return parsing(self.chunks if isinstance(value, bytes) else value[0])
+
+    def fill(self) -> np.ndarray:
+        warn(f"{self.chunks} lacks chunks, which read as its fill value: its writer may leave out chunks of zeros")
+        fill, dtype = self.metadata.fill, dtypes.to_numpy(self.dtype)
+        with parsing(self.chunks):
+            if isinstance(fill, list):
+                fill = complex(*map(float, fill))
+            value = np.array(float(fill) if isinstance(fill, str) else fill).astype(dtype).reshape(())
+        return value.view(dtypes.carrier(self.dtype))
+
+
+def _checked(data: Any) -> Any:
+    body = data[:-4]
+    if len(data) < 4 or crc32c(body) != int.from_bytes(data[-4:], "little"):
+        raise ValueError("a chunk's CRC-32C checksum does not match")
+    return body
+
+
+class _Reader:
+    """One pass over an array. A compressed chunk stays open from block to block, so it is never held whole."""
+
+    def __init__(self, array: _Array) -> None:
+        self.array, self.metadata = array, array.metadata
+        self.chunk_bytes = prod(self.metadata.chunk) * dtypes.ITEMSIZE[array.dtype]
+        self.streams: dict[Position, _Stream] = {}
+        self.scratch: np.ndarray | None = None
+        self.in_scratch: Position | None = None
+
+    def read_into(self, region: Region, out: np.ndarray) -> None:
+        chunk = self.metadata.chunk
+        for position in regions.cells(region, chunk):
+            cell = regions.cell_region(position, chunk)
+            common = regions.intersect(region, cell) or ()
+            self._read_chunk(position, regions.relative(common, cell), out[regions.index(common, region)])
+
+    def finish(self) -> None:
+        while self.streams:
+            self.streams.popitem()[1].close(self.array.checksummed)
+
+    def checked_chunk(self, position: Position, value: Value | None = None) -> np.ndarray:
+        if self.scratch is None or position != self.in_scratch:
+            value = value or self.array.find(position) or b""
+            with self.array.blaming(value):
+                self._check_length(value, self.chunk_bytes + 4)
+                if self.scratch is None:
+                    if self.chunk_bytes > BLOCK_BYTES and isinstance(value, tuple):
+                        value[0].require(value[1] + value[2])
+                    self.scratch = np.empty(self.chunk_bytes + 4, np.uint8)
+                _read_at(value, 0, self.scratch)
+                _checked(self.scratch.data)
+            self.in_scratch = position
+        return self.scratch[:-4].view(dtypes.carrier(self.array.dtype)).reshape(self.metadata.chunk)
+
+    def _check_length(self, value: Value, wanted: int) -> None:
+        if size_of(value) != wanted:
+            raise ValueError(f"a chunk is truncated or overlong: {size_of(value):,} bytes instead of {wanted:,}")
+
+    def _read_chunk(self, position: Position, region: Region, out: np.ndarray) -> None:
+        metadata, stream = self.metadata, self.streams.pop(position, None)
+        value = stream.value if stream else self.array.find(position)
+        if value is None:
+            out[...] = self.array.fill()
+        elif metadata.compression:
+            if stream is None or stream.at > regions.flat_span(metadata.chunk, region)[0] * out.itemsize:
+                stream = _Stream(self.array, value, self.chunk_bytes)
+            read_flat(stream.read_at, metadata.chunk, region, out)
+            if stream.at == self.chunk_bytes or self.chunk_bytes <= _READ_AHEAD:
+                stream.close(True)
+            else:
+                self.streams[position] = stream
+        elif metadata.crc:
+            out[...] = self.checked_chunk(position, value)[regions.index(region)]
+        else:
+            stored = value
+            with self.array.blaming(value):
+                self._check_length(value, self.chunk_bytes)
+            read_flat(lambda at, flat: _read_at(stored, at * flat.itemsize, flat), metadata.chunk, region, out)
+
+
+def _read_at(value: Value, offset: int, flat: np.ndarray) -> None:
+    raw = flat.view(np.uint8)
+    if isinstance(value, bytes):
+        raw[...] = np.frombuffer(value, np.uint8, raw.size, offset)
+    else:
+        value[0].read_into(value[1] + offset, raw)
+
+
+class _ValueFile(io.RawIOBase):
+    def __init__(self, value: Value) -> None:
+        self.value, self.at = value, 0
+
+    def readable(self) -> bool:
+        return True
+
+    def read(self, size: int = -1) -> bytes:
+        size = min(size, size_of(self.value) - self.at)
+        self.at += size
+        return read_value(_part_of(self.value, self.at - size, size))
+
+    def readinto(self, buffer: Any) -> int:
+        data = self.read(len(buffer))
+        buffer[: len(data)] = data
+        return len(data)
+
+
+class _Stream:
+    """A compressed chunk, decoded as it is read."""
+
+    def __init__(self, array: _Array, value: Value, size: int) -> None:
+        self.array, self.value, self.size, self.at = array, value, size, 0
+        with self._decoding():
+            if size > size_of(value) * limits.EXPANSION:
+                raise ValueError(f"a chunk is truncated: {size_of(value):,} bytes cannot hold {size:,}")
+            raw = _ValueFile(_checked(read_value(value)) if array.metadata.crc else value)
+            self.decoder: Any
+            if array.metadata.compression == "zstd":
+                import zstandard
+
+                self.decoder = zstandard.ZstdDecompressor().stream_reader(raw, _READ_AHEAD, True)  # type: ignore[arg-type]
+            else:
+                import gzip
+
+                self.decoder = gzip.GzipFile(fileobj=io.BufferedReader(raw, _READ_AHEAD))
+
+    @contextmanager
+    def _decoding(self) -> Iterator[None]:
+        import zlib
+
+        import zstandard
+
+        with self.array.blaming(self.value):
+            try:
+                yield
+            except (zstandard.ZstdError, zlib.error, OSError, EOFError) as error:
+                raise ValueError(f"a chunk does not decompress ({error})") from error
+
+    def read_at(self, element: int, flat: np.ndarray) -> None:
+        self._skip_to(element * flat.itemsize)
+        self._fill(flat.view(np.uint8).data)
+
+    def close(self, to_the_end: bool) -> None:
+        """A checksum comes last, so checking it means decoding the rest."""
+        if to_the_end:
+            self._skip_to(self.size)
+            with self._decoding():
+                if self.decoder.read(1):
+                    raise ValueError("a chunk holds more than its shape allows")
+
+    def _skip_to(self, offset: int) -> None:
+        while self.at < offset:
+            self._fill(memoryview(bytearray(min(offset - self.at, _READ_AHEAD))))
+
+    def _fill(self, view: memoryview) -> None:
+        self.at += len(view)
+        with self._decoding():
+            while view:
+                if not (got := self.decoder.readinto(view[:BLOCK_BYTES])):
+                    raise ValueError("a chunk is truncated")
+                view = view[got:]
+
+
+class _ThroughTensorStore(_Array):
+    """Arrays with any other codec, such as blosc. A chunk is decoded whole."""
+
+    def scan(self, blocks: Sequence[Region]) -> Iterator[np.ndarray]:
+        return self.scan_with(self.read_into, blocks)
+
+    def read_into(self, region: Region, out: np.ndarray) -> None:
+        import tensorstore
+
+        chunks, metadata = self.chunks, self.metadata
+        unit = metadata.shard or metadata.chunk
+        for position in regions.cells(region, unit):
+            if (value := self._stored(position)) is None:
+                self.fill()
+            elif prod(unit) > size_of(value) * limits.EXPANSION:
+                raise damaged(chunks, "a chunk is too small for its shape")
+        kvstore = chunks.root.kvstore_spec()
+        if chunks.listed is not None:
+            kvstore = {"driver": "ocdbt", "base": kvstore}
+        spec = {
+            "driver": "zarr3" if (metadata.foreign or {}).get("zarr_format") == 3 else "zarr",
+            "kvstore": kvstore,
+            "path": chunks.name,
+            "metadata": metadata.foreign,
+            "fill_missing_data_reads": not self.all_written,
+        }
+        with parsing(chunks):
+            array = tensorstore.open(spec, open=True, assume_metadata=True).result()
+            out[...] = array[regions.index(region)].read().result().view(out.dtype)
