@@ -1,0 +1,53 @@
+"""Files that people mistake for a checkpoint: what each is, and the way forward."""
+
+from __future__ import annotations
+
+from bridge.core.errors import FormatError
+from bridge.storage.location import Location
+
+_KERAS = (
+    "Load it with Keras (keras.models.load_model, or load_weights into the model), then call "
+    "bridge.tf.save(path, model) or model.export(path)"
+)
+_PYTORCH = (
+    "a PyTorch file or another pickle, which is never loaded because it can run code. If you trust it, load it "
+    "with PyTorch and save it with safetensors.torch.save_file"
+)
+_ARCHIVE = "an archive. Extract it, and open the folder that comes out"
+_ARCHIVE_MAGIC = (b"\x1f\x8b", b"BZh", b"\xfd7zXZ", b"\x28\xb5\x2f\xfd", b"7z\xbc\xaf", b"Rar!")
+
+
+def explain(file: Location) -> FormatError | None:
+    head = file.head(4096)
+    file.refuse_pointer(head)
+    what = _what_is(file, head)
+    return FormatError(f"{file} is {what}") if what else None
+
+
+def _what_is(file: Location, head: bytes) -> str | None:
+    if head.startswith(b"\x89HDF"):
+        return f"an HDF5 file, as Keras writes for .h5. {_KERAS}"
+    if head.startswith(b"PK"):
+        size = file.size() or 0
+        members = head + file.read_range(max(0, size - 65536), min(size, 65536))
+        if b"model.weights.h5" in members or file.name.endswith(".keras"):
+            return f"a .keras archive. {_KERAS}"
+        if b"data.pkl" in members or file.name.endswith((".pt", ".pth")):
+            return _PYTORCH
+        if b".npy" in members:
+            return "a NumPy .npz archive. Load it with numpy.load, and pass dict(...) of that to bridge.jax.save"
+        return _ARCHIVE
+    if head[:1] == b"\x80" and head[1:2] in (b"\x02", b"\x03", b"\x04", b"\x05"):
+        return _PYTORCH
+    if head.startswith(_ARCHIVE_MAGIC) or head[257:262] == b"ustar":
+        return _ARCHIVE
+    if head[4:8] == b"TFL3" or head.startswith(b"GGUF") or file.name.endswith(".onnx"):
+        return "a model exported for inference (TFLite, GGUF or ONNX). Open the checkpoint that it was exported from"
+    if (head[:1] == b"\n" and (b"Const" in head or b"Placeholder" in head or file.name.endswith(".pb"))) or (
+        head.startswith(b"node {")
+    ):
+        return (
+            "a frozen graph (a GraphDef): its weights are constants, not variables. Open the checkpoint or SavedModel "
+            "that it was frozen from"
+        )
+    return None
