@@ -1,0 +1,1 @@
+"""Private. Turning one checkpoint into another: rules, matching and layer recipes."""

@@ -1,0 +1,44 @@
+"""Drops the leading axis that pmap gives every array of a training state."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from bridge.core import dtypes, views
+from bridge.core.checkpoint import Checkpoint
+from bridge.core.errors import MismatchError
+from bridge.core.layout import shard_shape
+from bridge.core.sources import Source, raw_bytes
+from bridge.core.tensor import Tensor, reading
+
+
+def unreplicated(checkpoint: Checkpoint) -> Checkpoint:
+    """Layouts tell which tensors have the axis. Where none has a layout, all that have any axis must."""
+    arrays = [t for t in checkpoint._tensors if len(t.shape) > t._kind.startswith("key:")]
+    arrays = [t for t in arrays if t._source.dtype not in dtypes.OPAQUE]
+    if any(tensor.layout for tensor in arrays):
+        arrays = [t for t in arrays if t.layout and shard_shape(t.layout, t.shape) == (1, *t.shape[1:])]
+    if not arrays:
+        raise MismatchError(f"{checkpoint.path} has no tensor with a replica axis. Leave out unreplicate=True")
+    count = arrays[0].shape[0]
+    problems = [(tensor.name, problem) for tensor in arrays if (problem := _problem(tensor, count))]
+    if problems:
+        raise MismatchError(f"the replica axis of {checkpoint.path} cannot be dropped without losing values", problems)
+    dropped = {t: replace(t, _source=views.picked(t._source, 0, 0), layout=None) for t in arrays}
+    return replace(checkpoint, _tensors=[dropped.get(tensor, tensor) for tensor in checkpoint._tensors])
+
+
+def _problem(tensor: Tensor, count: int) -> str | None:
+    if tensor.shape[0] != count or not count:
+        return f"is {tensor._signature}, where others have {count} replicas   (leave it out with exclude=)"
+    first = views.picked(tensor._source, 0, 0)
+    with reading(tensor.name):
+        for replica in range(1, count):
+            if not _same(first, views.picked(tensor._source, 0, replica)):
+                return f"replica {replica} differs from replica 0   (average them first, or keep the axis)"
+    return None
+
+
+def _same(a: Source, b: Source) -> bool:
+    blocks = a.blocks()
+    return all((raw_bytes(x) == raw_bytes(y)).all() for x, y in zip(a.scan(blocks), b.scan(blocks), strict=True))

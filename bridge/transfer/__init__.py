@@ -1,0 +1,1 @@
+"""Private. Moving and comparing tensor bytes under a memory budget."""
