@@ -1,0 +1,142 @@
+"""A pytree, presented as a checkpoint."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import numpy as np
+from jax.sharding import NamedSharding
+from jax.tree_util import DictKey, FlattenedIndexKey, GetAttrKey, SequenceKey
+
+from bridge.core import dtypes, limits, regions, tree
+from bridge.core.checkpoint import Checkpoint
+from bridge.core.errors import BridgeError
+from bridge.core.sources import Abstract, InMemory, Shards, Source
+from bridge.core.tensor import Path, Tensor, python_value
+from bridge.jax._shardings import from_sharding, region_of
+
+
+@dataclass
+class Presented:
+    """`leaves` are in the order of the checkpoint's tensors, and `structure` puts them back together."""
+
+    checkpoint: Checkpoint
+    leaves: list[Any]
+    structure: Any
+
+
+def present(pytree: Any, values: bool) -> Presented:
+    """Without `values` only shapes and dtypes are taken, and leaves may be abstract."""
+    leaves, structure = jax.tree.flatten(pytree)
+    places: list[tuple[Path, str]] = []
+    containers: dict[Path, str] = {}
+    _walk(pytree, (), places, containers)
+    tensors = []
+    for (path, box), leaf in zip(places, leaves, strict=True):
+        try:
+            tensor = _tensor(path, leaf, values)
+        except (BridgeError, ValueError) as error:
+            raise BridgeError(f"the leaf {tree.join(path)!r} cannot be saved or restored: {error}") from error
+        tensor._box = box
+        tensors.append(tensor)
+    tree.name_by_paths(tensors, containers)
+    return Presented(Checkpoint("pytree", "the pytree", tensors, containers), leaves, structure)
+
+
+def _walk(node: Any, path: Path, places: list[tuple[Path, str]], containers: dict[Path, str]) -> None:
+    limits.check(len(path), limits.NESTING, "the nesting", "the pytree")
+    if isinstance(node, jax.Array | np.ndarray):
+        places.append((path, ""))
+        return
+    visits = iter([False])  # the node itself comes first, and is the only one to open
+    children, structure = jax.tree_util.tree_flatten_with_path(node, is_leaf=lambda _: next(visits, True))
+    if jax.tree_util.treedef_is_leaf(structure) and structure.num_leaves:
+        places.append((path, ""))
+        return
+    keys = [_key(keypath[0], path) for keypath, _ in children]
+    if len(keys) == 1 and _is_box(node, children[0][0][0]) and jax.tree_util.all_leaves([children[0][1]]):
+        places.append((path, str(keys[0])))
+        return
+    if (children and isinstance(children[0][0][0], SequenceKey | FlattenedIndexKey)) or type(node) in (list, tuple):
+        containers[path] = "tuple" if isinstance(node, tuple) else "list"
+    elif not children:  # Orbax, too, has None for an empty namedtuple or dataclass
+        containers[path] = "dict" if isinstance(node, Mapping) else "none"
+    elif 0 in keys or "0" in keys:
+        containers[path] = "dict"
+    for key, (_, child) in zip(keys, children, strict=True):
+        _walk(child, (*path, key), places, containers)
+
+
+def _is_box(node: Any, key: Any) -> bool:
+    """An NNX variable, or linen's Partitioned."""
+    is_flax = any(base.__module__.startswith("flax.") and base.__name__ in _BOXES for base in type(node).__mro__)
+    return is_flax and isinstance(key, GetAttrKey)
+
+
+_BOXES = ("Variable", "VariableState", "AxisMetadata")
+
+
+def _key(entry: Any, path: Path) -> str | int:
+    if isinstance(entry, SequenceKey):
+        return int(entry.idx)
+    key = (
+        entry.name
+        if isinstance(entry, GetAttrKey)
+        else entry.key
+        if isinstance(entry, DictKey | FlattenedIndexKey)
+        else str(entry)
+    )
+    if isinstance(key, str):
+        return str.__str__(key)
+    if isinstance(key, bool) or not isinstance(key, int | np.integer):
+        raise BridgeError(f"the key {key!r} under {tree.join(path)!r} cannot be saved: use strings or integers")
+    return int(key)
+
+
+def is_key(leaf: Any) -> bool:
+    return hasattr(leaf, "dtype") and bool(jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key))
+
+
+def _tensor(path: Path, leaf: Any, values: bool) -> Tensor:
+    if isinstance(leaf, str | bytes) or not (hasattr(leaf, "shape") and hasattr(leaf, "dtype")):
+        return python_value(path, leaf)
+    if values and not isinstance(leaf, jax.Array | np.ndarray | np.generic):
+        raise ValueError(f"it is a {type(leaf).__name__}, which has no values")
+    if isinstance(leaf, jax.core.Tracer) and values:
+        raise ValueError("it is being traced; save outside jit")
+    kind = ""
+    if is_key(leaf):
+        abstract = jax.ShapeDtypeStruct(leaf.shape, leaf.dtype)
+        impl: list[Any] = []
+        data = jax.eval_shape(
+            lambda key: (impl.append(jax.random.key_impl(key)), jax.random.key_data(key))[1], abstract
+        )
+        kind, leaf = f"key:{impl[0]}", jax.random.key_data(leaf) if values else data
+    dtype = dtypes.from_numpy(np.dtype(leaf.dtype))
+    if not values:
+        return Tensor("", Abstract(tuple(leaf.shape), dtype), path, _kind=kind)
+    if not isinstance(leaf, jax.Array):
+        if leaf.dtype == object and not all(isinstance(item, str | bytes) for item in leaf.flat):
+            raise ValueError("it is an object array of something other than strings")
+        return Tensor("", InMemory(leaf), path)
+    if leaf.is_deleted():
+        raise ValueError("its buffer was donated or deleted")
+    layout = from_sharding(leaf.sharding, leaf.ndim) if isinstance(leaf.sharding, NamedSharding) else None
+    return Tensor("", _shards(leaf, dtype), path, layout=layout, _kind=kind)
+
+
+def _shards(array: jax.Array, dtype: str) -> Source:
+    if array.sharding.num_devices == 1 and array.is_fully_addressable:
+        return InMemory(array, dtype)
+    parts: dict[regions.Region, Source] = {}
+    owned = []
+    for shard in array.addressable_shards:
+        region = region_of(shard.index, array.shape)
+        if region not in parts:
+            parts[region] = InMemory(shard.data, dtype)
+        if shard.replica_id == 0:
+            owned.append(region)
+    return Shards(array.shape, dtype, list(parts.items()), None if array.is_fully_addressable else owned)

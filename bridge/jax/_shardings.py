@@ -1,0 +1,74 @@
+"""JAX shardings to and from layouts. Only positions in a mesh count, never device ids."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import jax
+import numpy as np
+from jax.sharding import NamedSharding, PartitionSpec, Sharding, SingleDeviceSharding
+
+from bridge.core.errors import BridgeError, warn
+from bridge.core.layout import Layout, Mesh, moved, shrunk, split_axes
+from bridge.core.regions import Region, Shape
+
+
+def from_sharding(sharding: Sharding, ndim: int) -> Layout:
+    """The layout of an array of `ndim` dimensions. Axis types and memory kinds are not part of it."""
+    if not isinstance(sharding, NamedSharding):
+        if not sharding.is_fully_replicated:
+            raise BridgeError(f"a {type(sharding).__name__} names no mesh axes. Place the array with a NamedSharding")
+        return Layout(Mesh({"replica": sharding.num_devices} if sharding.num_devices > 1 else {}), [None] * ndim)
+    spec = sharding.spec
+    if getattr(spec, "unreduced", None):
+        raise BridgeError(f"an array with {spec} holds partial sums, not its values. Reduce it with jax.reshard first")
+    entries = list(getattr(spec, "partitions", spec))
+    if any(entry is PartitionSpec.UNCONSTRAINED for entry in entries) or any(entries[ndim:]):
+        raise BridgeError(f"{spec} does not say where each part of an array of {ndim} dimensions is")
+    axes = [[str(axis) for axis in (e if isinstance(e, tuple) else (e,)) if axis is not None] for e in entries[:ndim]]
+    return Layout(from_mesh(sharding.mesh), [*axes, *[None] * (ndim - len(axes))])
+
+
+def to_sharding(layout: Layout, mesh: jax.sharding.Mesh | Mesh | None = None) -> Sharding:
+    """The layout on `mesh`, with axes matched by name, or else on its own mesh, shrunk to the devices present."""
+    if mesh is None and not layout.mesh.shape:
+        return SingleDeviceSharding(jax.local_devices()[0])
+    devices = to_mesh(shrunk(layout.mesh, jax.device_count()) if mesh is None else mesh)
+    layout, reasons = moved(layout, from_mesh(devices))
+    if reasons:
+        warn(f"The sharding is replicated along axes that the layout splits: {'; '.join(reasons)}")
+    return named(layout, devices)
+
+
+def named(layout: Layout, mesh: jax.sharding.Mesh) -> NamedSharding:
+    own = {str(axis): axis for axis in mesh.axis_names}
+    return NamedSharding(mesh, PartitionSpec(*(tuple(own[a] for a in axes) or None for axes in split_axes(layout))))
+
+
+def from_mesh(mesh: Any) -> Mesh:
+    return Mesh({str(axis): size for axis, size in mesh.shape.items()})
+
+
+def to_mesh(mesh: Any) -> jax.sharding.Mesh:
+    """Puts one of our meshes, or an abstract one of JAX's, on the first devices."""
+    if isinstance(mesh, jax.sharding.Mesh):
+        return mesh
+    if not isinstance(mesh, Mesh | jax.sharding.AbstractMesh):
+        raise BridgeError(f"mesh= takes a jax.sharding.Mesh or a bridge.Mesh, not {type(mesh).__name__}")
+    if mesh.size > jax.device_count():
+        raise BridgeError(
+            f"the mesh {mesh} needs {mesh.size} devices, and JAX has {jax.device_count()}. Use a smaller one"
+        )
+    devices = np.array(jax.devices()[: mesh.size], object)
+    if isinstance(mesh, Mesh):
+        return jax.sharding.Mesh(devices.reshape(mesh.shape), mesh.axis_names)
+    return jax.sharding.Mesh(devices.reshape(mesh.axis_sizes), mesh.axis_names, axis_types=mesh.axis_types)
+
+
+def active_mesh() -> jax.sharding.Mesh | None:
+    mesh = jax.sharding.get_mesh()
+    return None if mesh.empty else mesh
+
+
+def region_of(index: Any, shape: Shape) -> Region:
+    return tuple(part.indices(dim)[:2] for part, dim in zip(index, shape, strict=True))

@@ -1,0 +1,89 @@
+"""New variables for a checkpoint's tensors, in a trackable of the checkpoint's shape."""
+
+from __future__ import annotations
+
+from functools import cache
+from typing import Any
+
+import tensorflow as tf
+from tensorflow.experimental import dtensor
+
+from bridge.core import dtypes, regions, tree
+from bridge.core.checkpoint import Checkpoint
+from bridge.core.errors import BridgeError, warn
+from bridge.core.layout import Layout
+from bridge.core.tensor import Tensor
+from bridge.formats.tensorflow.messages import DTYPE_NUMBERS
+from bridge.mapping.placement import Placer
+from bridge.tf import _layouts, _private, _variables
+from bridge.transfer.fetching import fetch
+
+
+class Loaded(_private.AutoTrackable):  # type: ignore[misc, name-defined]
+    """Children are attributes, and also items, for names that are no identifiers."""
+
+    def __getitem__(self, name: str | int) -> Any:
+        return vars(self)[str(name)]
+
+    def __contains__(self, name: str | int) -> bool:
+        return str(name) in vars(self)
+
+    __iter__ = None  # or Python would iterate by asking for items 0, 1, ...
+
+
+def build(source: Checkpoint, mesh: Any, shard: bool) -> Any:
+    for tensor in source._tensors:
+        if tensor._source.dtype not in DTYPE_NUMBERS:
+            raise BridgeError(f"TF has no {tensor._source.dtype}, the dtype of {tensor.name!r}. Cast it with a rule")
+    tensors = [tensor for tensor in source._tensors if tensor._source.dtype != "variant"]
+    leaves: list[tuple[Any, Any]] = [(t._path, None) for t in source._tensors if t._source.dtype == "variant"]
+    if leaves:
+        warn(
+            f"{tree.join(leaves[0][0])} is an iterator's state, which only bridge.tf.restore can bring back: it is None"
+        )
+    layouts = _layouts_for(tensors, mesh, shard)
+    requests = [
+        (tensor, [regions.whole(tensor.shape)] if layout is None else _layouts.local_regions(layout, tensor.shape))
+        for tensor, layout in zip(tensors, layouts, strict=True)
+    ]
+    for tensor, layout, buffers in zip(tensors, layouts, fetch(requests, source._is_remote), strict=True):
+        dtype = tf.as_dtype(DTYPE_NUMBERS[tensor._source.dtype])
+        trainable = (dtype.is_floating or dtype.is_complex) and tensor._role is None
+        if layout is None:
+            variable = tf.Variable(_variables.to_tensor(buffers[0], dtype), trainable)
+        else:
+            variable = dtensor.DVariable(_variables.packed(buffers, dtype, layout), trainable=trainable)
+        leaves.append((tensor._path, variable))
+    return _private.tracked(_trackable(tree.build(leaves, source._containers)))
+
+
+def _layouts_for(tensors: list[Tensor], mesh: Any, shard: bool) -> list[Any]:
+    devices = None if mesh is None else _layouts.to_mesh(mesh)
+    if devices is None and not shard and not any(tensor.layout for tensor in tensors):
+        return [None] * len(tensors)
+    ours = None if devices is None else _layouts.from_mesh(devices)
+    placer = Placer(ours, _layouts.device_count(), shard, stack_axes=False)
+    chosen = [placer.layout(tensor) for tensor in tensors]
+    placer.warn_once()
+    chosen = [layout if layout and (ours or layout.mesh.size > 1) else None for layout in chosen]
+    # DTensor ops take no ordinary variable, so beside sharded ones the rest are replicated.
+    usual = next((layout.mesh for layout in chosen if layout), None)
+    rebuilt = cache(lambda saved: devices or _layouts.to_mesh(_layouts.with_safe_names(saved)))
+    layouts = []
+    for tensor, layout in zip(tensors, chosen, strict=True):
+        if layout is None and usual is not None:
+            layout = Layout(usual, [None] * len(tensor.shape))
+        is_plain = layout is None or tensor._source.dtype in dtypes.OPAQUE
+        layouts.append(None if layout is None or is_plain else _layouts.on_mesh(layout, rebuilt(layout.mesh)))
+    return layouts
+
+
+def _trackable(node: Any) -> Any:
+    if isinstance(node, list | tuple):
+        return type(node)(map(_trackable, node))
+    if not isinstance(node, dict):
+        return node
+    loaded = Loaded()
+    for key, child in node.items():
+        setattr(loaded, str(key), _trackable(child))
+    return loaded

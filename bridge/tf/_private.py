@@ -1,0 +1,41 @@
+"""Every use of TensorFlow's private API. tests/tf/test_private.py fails when one of them moves."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import tensorflow as tf
+from tensorflow.python.distribute.sharded_variable import ShardedVariableMixin
+from tensorflow.python.saved_model import registration
+
+Trackable = tf.__internal__.tracking.Trackable
+AutoTrackable = tf.__internal__.tracking.AutoTrackable
+
+
+def root_and_children(root: Any) -> tuple[Any, dict[str, Any]]:
+    """`Checkpoint(model, optimizer=o)` stands for `model`, with `o` attached to it from outside."""
+    view = (
+        root._saver._graph_view
+        if isinstance(root, tf.train.Checkpoint)
+        else tf.__internal__.tracking.ObjectGraphView(root)
+    )
+    return view.root, {child.name: child.ref for child in view.list_children(view.root)}
+
+
+def tracked(value: Any) -> Any:
+    return tf.__internal__.tracking.wrap(value)
+
+
+def is_sharded_variable(obj: Any) -> bool:
+    return isinstance(obj, ShardedVariableMixin)
+
+
+def has_registered_saver(obj: Any) -> bool:
+    return registration.get_registered_saver_name(obj) is not None
+
+
+def saves_itself(obj: Any) -> bool:
+    """Whether an object that is not a variable has state of its own: a table, an iterator, Python state."""
+    if type(obj)._serialize_to_tensors is not Trackable._serialize_to_tensors:
+        return True
+    return has_registered_saver(obj) or bool(obj._gather_saveables_for_checkpoint())
