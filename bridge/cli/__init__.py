@@ -1,0 +1,1 @@
+"""Private. Argument parsing and display for ckpt-bridge."""

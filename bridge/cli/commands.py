@@ -1,0 +1,98 @@
+"""One function for each command. Each returns the exit status."""
+
+from __future__ import annotations
+
+import sys
+from argparse import Namespace
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import bridge
+from bridge.cli import display
+from bridge.core.errors import MissingExtraError, plain
+from bridge.storage.location import locate
+
+
+def _choice(arguments: Namespace) -> dict[str, Any]:
+    return {"step": arguments.step, "item": arguments.item, "names": arguments.names}
+
+
+def _reading(arguments: Namespace) -> dict[str, Any]:
+    if arguments.reverse and not arguments.rules:
+        raise bridge.BridgeError("--reverse runs a rules file backwards; name one with --rules")
+    rules = bridge.Rules.load(arguments.rules) if arguments.rules else None
+    return _choice(arguments) | {
+        "rules": rules.inverse() if rules is not None and arguments.reverse else rules,
+        "include": arguments.include,
+        "exclude": arguments.exclude,
+        "optimizer": not arguments.no_optimizer,
+        "unreplicate": arguments.unreplicate,
+    }
+
+
+@contextmanager
+def _cluster(address: str | None) -> Iterator[Any]:
+    if address is None:
+        yield None
+        return
+    try:
+        import distributed
+    except ImportError as error:
+        raise MissingExtraError("--scheduler", "dask") from error
+    try:
+        client = distributed.Client(address, timeout="10s")
+    except (OSError, ValueError) as error:
+        raise bridge.BridgeError(f"cannot reach a Dask scheduler at {address}: {error}") from error
+    with client:
+        yield client.get_executor(pure=False)
+
+
+def convert(arguments: Namespace) -> int:
+    names = ("to", "like", "overwrite", "memory", "partial", "cast", "resize", "dry_run")
+    options = {name: getattr(arguments, name) for name in names} | _reading(arguments)
+    with _cluster(arguments.scheduler) as executor, display.progress_bar() as progress:
+        report = bridge.convert(arguments.src, arguments.dst, executor=executor, progress=progress, **options)
+    if arguments.dry_run:
+        display.print_mapping(report.mapping)
+    display.print_text(report)
+    return 0
+
+
+def ls(arguments: Namespace) -> int:
+    checkpoint = bridge.open(arguments.path, **_reading(arguments))
+    if arguments.json:
+        display.print_json(checkpoint)
+    else:
+        display.print_tree(checkpoint, arguments.aliases)
+    return 0
+
+
+def diff(arguments: Namespace) -> int:
+    result = bridge.diff(arguments.a, arguments.b, atol=arguments.atol, rtol=arguments.rtol, **_reading(arguments))
+    display.print_text(result)
+    return 0 if result.equal else 1
+
+
+def verify(arguments: Namespace) -> int:
+    report = bridge.verify(arguments.path, **_reading(arguments))
+    display.print_text(report)
+    return 0 if report.ok else 1
+
+
+def draft_rules(arguments: Namespace) -> int:
+    output = locate(arguments.output) if arguments.output and not arguments.dry_run else None
+    if output is not None and output.is_file() and not arguments.overwrite:
+        raise bridge.DestinationError(f"{output} exists, and may hold your decisions. Pass --overwrite to replace it")
+    source = bridge.open(arguments.src, **_choice(arguments))
+    rules = bridge.suggest(source, arguments.like, names=arguments.names)
+    if arguments.dry_run:
+        display.print_draft(source, rules)
+    elif output is None:
+        print(rules.to_toml(), end="")
+    else:
+        rules.save(output.url)
+        display.print_text(f"wrote the rules to {output}" + "".join(f"\nnote: {note}" for note in rules.notes))
+    for entry in rules.undecided:
+        print(plain(f"undecided: {entry}"), file=sys.stderr)
+    return 1 if rules.undecided else 0

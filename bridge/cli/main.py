@@ -1,0 +1,104 @@
+"""The ckpt-bridge command: its arguments, exit codes and error messages."""
+
+from __future__ import annotations
+
+import argparse
+import os
+import signal
+import sys
+import warnings
+from collections.abc import Sequence
+from typing import Any, NoReturn
+
+import bridge
+from bridge.cli import commands
+from bridge.core.errors import plain
+
+_EPILOG = "Exit status: 0 on success, 1 when diff, verify or map finds something, 2 on an error."
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="ckpt-bridge", description="Move model state between TensorFlow and JAX, bit for bit.", epilog=_EPILOG
+    )
+    parser.add_argument("--version", action="version", version=f"ckpt-bridge {bridge.__version__}")
+    subparsers = parser.add_subparsers(required=True, metavar="COMMAND")
+
+    def command(name: str, run: Any, purpose: str, **paths: str) -> Any:
+        sub = subparsers.add_parser(name, help=purpose, description=purpose, epilog=_EPILOG, allow_abbrev=False)
+        sub.set_defaults(run=run)
+        for path, meaning in paths.items():
+            sub.add_argument(path, metavar=path.upper(), help=meaning)
+        add = sub.add_argument_group("choosing what to read").add_argument
+        add("--step", type=int, help="the step of a run (default: the latest finished one)")
+        add("--item", help="which checkpoint, where a folder holds several")
+        add("--names", choices=("auto", "paths", "keys"), default="auto", help="how tensors are named")
+        if name != "map":
+            add("--include", action="append", metavar="PATTERN", help="only these names, like 'encoder/*'; repeatable")
+            add("--exclude", action="append", metavar="PATTERN", help="leave out these names; repeatable")
+            add("--no-optimizer", action="store_true", help="leave out optimizer state")
+            add("--unreplicate", action="store_true", help="drop pmap's leading axis, if the replicas agree")
+            add("--rules", metavar="FILE", help="a TOML file of rules that rename and rearrange tensors")
+            add("--reverse", action="store_true", help="run the rules backwards")
+        return sub.add_argument
+
+    anything = "a checkpoint of any format: a folder, file or prefix; local, s3:// or gs://"
+    add = command(
+        "convert", commands.convert, "write a checkpoint in another format", src=anything,
+        dst="a folder for orbax, a prefix for tf, a file for safetensors",
+    )  # fmt: skip
+    add("--to", choices=("orbax", "tf", "safetensors"), default="orbax", help="the format to write (default: orbax)")
+    add("--like", metavar="TEMPLATE", help="take the format, keys and graph of this checkpoint or SavedModel")
+    add("--partial", action="store_true", help="with --like: keep the template's values where nothing matches")
+    add("--cast", action="store_true", help="with --like: convert to the template's dtypes")
+    add("--resize", action="store_true", help="with --like: crop or zero-pad to the template's shapes")
+    add("--overwrite", action="store_true", help="replace a checkpoint at DST")
+    add("--dry-run", action="store_true", help="check everything and show the mapping, but write nothing")
+    add("--memory", default="256MiB", metavar="SIZE", help="the budget for tensor data (default: 256MiB)")
+    add("--scheduler", metavar="ADDRESS", help="run on the Dask cluster at this address")
+    add = command("ls", commands.ls, "list a checkpoint's tensors", path=anything)
+    add("--aliases", action="store_true", help="also show each tensor's stored key and other names")
+    add("--json", action="store_true", help="print JSON")
+    add = command("diff", commands.diff, "compare two checkpoints", a=anything, b="what to compare it with")
+    add("--atol", type=float, default=0, help="absolute tolerance (default: bit for bit)")
+    add("--rtol", type=float, default=0, help="tolerance relative to B")
+    command("verify", commands.verify, "read every byte, and report all damage", path=anything)
+    add = command("map", commands.draft_rules, "draft the rules from one checkpoint to another", src=anything)
+    add("--like", required=True, metavar="TARGET", help="a checkpoint of the target model; its values do not matter")
+    add("-o", "--output", metavar="FILE", help="where to write the rules (default: standard output)")
+    add("--overwrite", action="store_true", help="replace FILE")
+    add("--dry-run", action="store_true", help="show the mapping as a table, and write nothing")
+    return parser
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    arguments = _parser().parse_args(argv)
+    try:
+        with warnings.catch_warnings():
+            warnings.showwarning = lambda message, *_, **__: _complain(f"warning: {message}")
+            status: int = arguments.run(arguments)
+        sys.stdout.flush()
+        return status
+    except BrokenPipeError:  # as in `ckpt-bridge ls | head`
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 0
+    except KeyboardInterrupt:
+        _complain("interrupted")
+        return 128 + signal.SIGINT
+    except bridge.BridgeError as error:
+        _complain(f"error: {error}")
+    except Exception as error:
+        _complain(f"error: {type(error).__name__}: {error}")
+    return 2
+
+
+def _complain(message: str) -> None:
+    print(f"ckpt-bridge: {plain(message, keep_lines=True)}", file=sys.stderr)
+
+
+def run() -> NoReturn:
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # NumPy would start threads for algebra that we never do
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that a stopped job cleans up too
+    for stream in (sys.stdout, sys.stderr):
+        stream.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
+    sys.exit(main())
