@@ -48,8 +48,13 @@ class Packed(Decoded):
         self.raw.check_size()
 
     def decode(self) -> np.ndarray:
+        return objects(self.items(), self.shape)
+
+    def items(self) -> list[bytes]:
+        raw = self.raw  # read without NumPy where possible: listing a checkpoint needs its graph, which is a string
+        data = raw.file.read_range(raw.offset, raw.nbytes) if isinstance(raw, FileRange) else raw.read().tobytes()
         with parsing(self.where):
-            items, crc = packing.unpack(self.dtype, self.raw.read().tobytes(), prod(self.shape))
+            items, crc = packing.unpack(self.dtype, data, prod(self.shape))
         if self.crc is not None and packing.masked(crc) != self.crc:
             raise damaged(self.where, "the CRC-32C checksum does not match")
-        return objects(items, self.shape)
+        return items

@@ -53,7 +53,7 @@ def place(pairs: Sequence[tuple[Tensor, Any]], mesh: Any, shard: bool, remote: b
     return values
 
 
-def _as_key(tensor: Tensor, data: jax.Array) -> jax.Array:
+def _as_key(tensor: Tensor, data: jax.Array) -> Any:
     try:
         return jax.random.wrap_key_data(data, impl=tensor._kind.removeprefix("key:"))
     except (ValueError, TypeError) as error:
@@ -87,10 +87,8 @@ class _Chooser:
         own = getattr(leaf, "sharding", None)
         if isinstance(own, NamedSharding) and isinstance(own.mesh, jax.sharding.AbstractMesh):
             if not own.mesh.empty:
-                fits = self.mesh is not None and self.mesh.shape == own.mesh.shape
-                return NamedSharding(
-                    self.mesh if fits else self.to_mesh(own.mesh), own.spec, memory_kind=own.memory_kind
-                )
+                mesh = self.mesh if self.mesh and self.mesh.shape == own.mesh.shape else self.to_mesh(own.mesh)
+                return NamedSharding(mesh, own.spec, memory_kind=own.memory_kind)
         elif own is not None and (getattr(leaf, "committed", True) or own.num_devices > 1):
             return own
         elif own is not None and not self.mesh_was_given:

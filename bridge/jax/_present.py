@@ -52,8 +52,8 @@ def _walk(node: Any, path: Path, places: list[tuple[Path, str]], containers: dic
         places.append((path, ""))
         return
     visits = iter([False])  # the node itself comes first, and is the only one to open
-    children, structure = jax.tree_util.tree_flatten_with_path(node, is_leaf=lambda _: next(visits, True))
-    if jax.tree_util.treedef_is_leaf(structure) and structure.num_leaves:
+    children, _ = jax.tree_util.tree_flatten_with_path(node, is_leaf=lambda _: next(visits, True))
+    if children and not children[0][0]:
         places.append((path, ""))
         return
     keys = [_key(keypath[0], path) for keypath, _ in children]
@@ -97,7 +97,19 @@ def _key(entry: Any, path: Path) -> str | int:
 
 
 def is_key(leaf: Any) -> bool:
-    return hasattr(leaf, "dtype") and bool(jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key))
+    return hasattr(leaf, "dtype") and bool(jax.numpy.issubdtype(leaf.dtype, jax.dtypes.prng_key))
+
+
+def _key_kind_and_data(shape: tuple[int, ...], dtype: Any) -> tuple[str, Any]:
+    """Traced, because an abstract key has no other public way to say what it is."""
+    kinds = []
+
+    def data(key: Any) -> Any:
+        kinds.append(f"key:{jax.random.key_impl(key)}")
+        return jax.random.key_data(key)
+
+    abstract = jax.eval_shape(data, jax.ShapeDtypeStruct(shape, dtype))
+    return kinds[0], abstract
 
 
 def _tensor(path: Path, leaf: Any, values: bool) -> Tensor:
@@ -109,12 +121,8 @@ def _tensor(path: Path, leaf: Any, values: bool) -> Tensor:
         raise ValueError("it is being traced; save outside jit")
     kind = ""
     if is_key(leaf):
-        abstract = jax.ShapeDtypeStruct(leaf.shape, leaf.dtype)
-        impl: list[Any] = []
-        data = jax.eval_shape(
-            lambda key: (impl.append(jax.random.key_impl(key)), jax.random.key_data(key))[1], abstract
-        )
-        kind, leaf = f"key:{impl[0]}", jax.random.key_data(leaf) if values else data
+        kind, abstract = _key_kind_and_data(tuple(leaf.shape), leaf.dtype)
+        leaf = jax.random.key_data(leaf) if values else abstract
     dtype = dtypes.from_numpy(np.dtype(leaf.dtype))
     if not values:
         return Tensor("", Abstract(tuple(leaf.shape), dtype), path, _kind=kind)

@@ -105,9 +105,10 @@ def _firm_names(leaf: Tensor) -> list[str]:
 def _by_names(source: Checkpoint, leaf: Tensor, names: list[str]) -> list[Tensor]:
     if source._tf_graph is None and leaf.name in source._by_name and not leaf.aliases:
         return [source[leaf.name]]  # a tree has one name for each leaf; its keys are only where Orbax filed them
-    found = list(dict.fromkeys(tensor for name in names for tensor in source._candidates(name)))
-    # Orbax saves an NNX variable one level down.
-    return found or [tensor for name in names for tensor in source._candidates(f"{name}/value")]
+    for suffix in ("", "/value"):  # Orbax saves an NNX variable one level down
+        if found := list(dict.fromkeys(tensor for name in names for tensor in source._candidates(name + suffix))):
+            return found
+    return []
 
 
 def _misfits(tensor: Tensor, leaf: Tensor, cast: bool, resize: bool, any_shape: bool) -> Iterator[str]:

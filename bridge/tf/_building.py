@@ -18,8 +18,10 @@ from bridge.mapping.placement import Placer
 from bridge.tf import _layouts, _private, _variables
 from bridge.transfer.fetching import fetch
 
+_NO_KERNELS = ("float8_e4m3fnuz", "float8_e4m3b11fnuz", "float8_e5m2fnuz", "qint16", "quint16")
 
-class Loaded(_private.AutoTrackable):  # type: ignore[misc, name-defined]
+
+class Loaded(_private.AutoTrackable):  # type: ignore[misc]
     """Children are attributes, and also items, for names that are no identifiers."""
 
     def __getitem__(self, name: str | int) -> Any:
@@ -33,8 +35,8 @@ class Loaded(_private.AutoTrackable):  # type: ignore[misc, name-defined]
 
 def build(source: Checkpoint, mesh: Any, shard: bool) -> Any:
     for tensor in source._tensors:
-        if tensor._source.dtype not in DTYPE_NUMBERS:
-            raise BridgeError(f"TF has no {tensor._source.dtype}, the dtype of {tensor.name!r}. Cast it with a rule")
+        if tensor._source.dtype not in DTYPE_NUMBERS or tensor._source.dtype in _NO_KERNELS:
+            raise BridgeError(f"a TF variable cannot hold {tensor.name!r}, a {tensor._signature}. Cast it with a rule")
     tensors = [tensor for tensor in source._tensors if tensor._source.dtype != "variant"]
     leaves: list[tuple[Any, Any]] = [(t._path, None) for t in source._tensors if t._source.dtype == "variant"]
     if leaves:

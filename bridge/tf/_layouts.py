@@ -34,7 +34,7 @@ def to_dtensor(layout: Layout, mesh: Any = None) -> Any:
     layout, stacked = one_axis_each(layout)
     if stacked:
         raise BridgeError(
-            f"DTensor splits a dimension over one mesh axis, and this layout splits one over {' and '.join(stacked[0])}. "
+            f"DTensor splits a dimension over one mesh axis; this layout splits one over {' and '.join(stacked[0])}. "
             "Use a mesh where those are one axis; bridge.tf.load takes the nearest layout by itself"
         )
     if reasons:

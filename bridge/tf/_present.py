@@ -143,10 +143,9 @@ def _overlooked(layer: Any, children: Mapping[str, Any]) -> dict[str, Any]:
 
     found: dict[str, Any] = {}
     for name, value in vars(layer).items():
-        is_bookkeeping = name in _KERAS_OWN or name.startswith("_self_")
-        if name not in children and not is_bookkeeping and isinstance(value, Mapping | list | tuple):
-            if (inside := untracked(value)) is not None:
-                found[name] = inside
+        is_new = name not in children and name not in _KERAS_OWN and not name.startswith("_self_")
+        if is_new and isinstance(value, Mapping | list | tuple) and (inside := untracked(value)) is not None:
+            found[name] = inside
     return found
 
 

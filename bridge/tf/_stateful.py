@@ -63,9 +63,10 @@ class Stateful:
                 nodes[at].attributes, self.savers[at] = [], savers[found or 0]
             elif found is not None and not nodes[at].attributes:
                 nodes[at].attributes = theirs[found].attributes
+        listed = {key for node in nodes for _, _, key in node.attributes}
         for tensor in self.saved._tensors:
-            if (tensor.key not in sources and not tensor.key.endswith(graph.ATTRIBUTES + graph.VALUE)) or (tensor.key not in sources and any(tensor.key == a[2] for node in nodes for a in node.attributes)):
-                sources[tensor.key] = tensor._source
+            if tensor.key in listed or not tensor.key.endswith(graph.ATTRIBUTES + graph.VALUE):
+                sources.setdefault(tensor.key, tensor._source)
 
     def restore(self, values: Mapping[str, Source]) -> None:
         """If TF rejects the values half way, everything goes back to what it was."""

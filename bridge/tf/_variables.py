@@ -84,7 +84,7 @@ def in_memory(tensor: Any) -> Source:
 
 
 def to_tensor(buffer: np.ndarray, dtype: Any) -> Any:
-    """TF adopts a large buffer, which is aligned and never used again. DLPack knows few types, so bits go by bitcast."""
+    """TF adopts a large buffer, which is aligned and never used again. DLPack knows few types, hence the bitcast."""
     with tf.device("CPU:0"):
         if buffer.nbytes < _WORTH_ADOPTING or dtype in (tf.string, tf.bool) or dtype.is_complex or buffer.itemsize == 1:
             if dtype.is_quantized:

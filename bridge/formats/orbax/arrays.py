@@ -63,8 +63,10 @@ def _array_folders(folder: Location, prefix: str) -> Iterator[str]:
             yield prefix + name
         elif prefix.count("/") < _MOST_FOLDER_DEPTH and child.is_dir():
             inside = child.names()
-            if inside and all(part == "c" or part.replace(".", "").isdigit() for part in inside):
-                if any((child / part).is_file() or part == "c" for part in inside):
-                    yield prefix + name  # chunks whose metadata is gone: opening it says so
-                    continue
-            yield from _array_folders(child, f"{prefix}{name}/")
+            is_chunk = [
+                part == "c" or (part.replace(".", "").isdigit() and (child / part).is_file()) for part in inside
+            ]
+            if is_chunk and all(is_chunk):
+                yield prefix + name  # chunks whose metadata is gone: opening it says so
+            else:
+                yield from _array_folders(child, f"{prefix}{name}/")

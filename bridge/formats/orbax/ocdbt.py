@@ -142,11 +142,8 @@ def build(values: Mapping[bytes, NewValue], uuid: bytes, node_file: str) -> tupl
     height, top = 0, children[0] if children else (_NO_ROOT, _NO_ROOT, 0, 0, 0)
     if len(children) > 1:
         columns = list(zip(*children, strict=True))
-        branch = _sealed(
-            _NODE_MAGIC,
-            [b"\x01", _pack_strings([node_file.encode()], True), _pack_strings(keys[::_LEAF_ENTRIES], True)]
-            + [bytes(len(children)), *map(varints, columns)],
-        )
+        tables = _pack_strings([node_file.encode()], True) + _pack_strings(keys[::_LEAF_ENTRIES], True)
+        branch = _sealed(_NODE_MAGIC, [b"\x01", tables, bytes(len(children)), *map(varints, columns)])
         height, top = 1, (len(nodes), len(branch), len(keys), len(nodes) + len(branch), sum(columns[4]))
         nodes += branch
     config = uuid + varints((0, _MAX_INLINE_BYTES, _MAX_NODE_BYTES, 4, 1)) + bytes(4)

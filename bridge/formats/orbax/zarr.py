@@ -255,7 +255,7 @@ class _Stream:
             if array.metadata.compression == "zstd":
                 import zstandard
 
-                self.decoder = zstandard.ZstdDecompressor().stream_reader(raw, _READ_AHEAD, True)  # type: ignore[arg-type]
+                self.decoder = zstandard.ZstdDecompressor().stream_reader(raw, _READ_AHEAD, True)
             else:
                 import gzip
 

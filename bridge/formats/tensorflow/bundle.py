@@ -78,9 +78,10 @@ def read(prefix: Location, names: str, format: str = "tf") -> Checkpoint:
     with parsing(index):
         header, sources = _read_index(prefix, index)
         object_graph = b""
-        if graph.KEY in sources:
+        if isinstance(stored := sources.get(graph.KEY), Packed):
+            limits.check(sources.pop(graph.KEY).nbytes, limits.METADATA_BYTES, "the size of the object graph", index)
             with reading(graph.KEY):
-                object_graph = bytes(sources.pop(graph.KEY).read().item())
+                (object_graph,) = stored.items()
         if not header.description:
             return naming.checkpoint(format, str(prefix), sources, object_graph, names)
         from bridge.formats import description

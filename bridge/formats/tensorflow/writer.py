@@ -127,7 +127,8 @@ class _Contents:
         self.records: list[tuple[bytes, bytes]] = []
         self.description = b""
         if not checkpoint._tf_names or any(tensor.layout for tensor in checkpoint._tensors):
-            described = description.describe(checkpoint) | {"tf_names": checkpoint._tf_names}
+            described = description.describe(checkpoint)
+            described["tf_names"] = checkpoint._tf_names
             for entry, key in zip(described["tensors"], keys, strict=True):
                 entry["key"] = key
             self.description = description.dumps(described)

@@ -1,0 +1,79 @@
+"""The package as users get it, and the direction of its imports."""
+
+import ast
+import shutil
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+
+import bridge
+from tests.support import ROOT, run_python, write
+
+LAYERS = {"core": 0, "storage": 1, "formats": 2, "mapping": 2, "transfer": 3, "jax": 4, "tf": 4, "cli": 5}
+FRAMEWORKS = {"jax": "jax", "tensorflow": "tf", "orbax": None, "flax": None, "keras": None, "pickle": None}
+
+
+def imports(file):
+    for node in ast.walk(ast.parse(file.read_text())):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            yield node.module
+
+
+def test_imports_point_one_way():
+    for file in (ROOT / "bridge").glob("*/**/*.py"):
+        layer = file.relative_to(ROOT / "bridge").parts[0]
+        for module in imports(file):
+            top, _, rest = module.partition(".")
+            other = rest.partition(".")[0]
+            if top == "bridge" and other != layer:
+                assert LAYERS.get(other, 4) < LAYERS[layer], f"{file} imports {module}"
+            assert FRAMEWORKS.get(top, layer) == layer, f"{file} imports {module}"
+            assert not (module.startswith(("tensorflow.python", "jax._src")) and file.name != "_private.py"), file
+
+
+def test_every_public_name_loads():
+    assert all(getattr(bridge, name).__name__ == name for name in bridge.__all__)
+
+
+def test_listing_and_converting_import_little(tmp_path):
+    prefix = write(tmp_path / "c", {"w": np.ones(3)}, "tf")
+    code = f"import bridge, sys; bridge.open({str(prefix)!r}); print(*sys.modules)"
+    assert not {"numpy", "rich"} & set(run_python("-c", code).split())
+    code = f"import bridge, sys; bridge.convert({str(prefix)!r}, {str(tmp_path / 'out')!r}); print(*sys.modules)"
+    assert not {"tensorstore", "ml_dtypes", "jax", "tensorflow"} & set(run_python("-c", code).split())
+
+
+@pytest.mark.parametrize("route", ["wheel", "git"])
+def test_installs_and_converts_with_no_framework(route, tmp_path):
+    checkout, venv = tmp_path / "checkout", tmp_path / "venv"
+    shutil.copytree(ROOT / "bridge", checkout / "bridge", ignore=shutil.ignore_patterns("__pycache__"))
+    for name in ("setup.py", "setup.cfg", "pyproject.toml", "README.md", "LICENSE"):
+        shutil.copy(ROOT / name, checkout)
+    if route == "wheel":
+        run_python("-m", "uv", "build", "--out-dir", tmp_path / "dist", checkout)
+        (what,) = (tmp_path / "dist").glob("*.whl")
+    else:
+        for step in (
+            ["init"],
+            ["add", "."],
+            ["-c", "user.name=test", "-c", "user.email=test@invalid", "commit", "-m", "All"],
+        ):
+            subprocess.run(["git", *step], cwd=checkout, check=True, capture_output=True)
+        what = f"git+file://{checkout}"
+    run_python("-m", "uv", "venv", "--python", sys.executable, venv)
+    run_python("-m", "uv", "pip", "install", "--python", venv, what)
+    write(tmp_path / "c", {"w": np.ones(3)}, "tf")
+    subprocess.run([venv / "bin/ckpt-bridge", "convert", "c", "out/"], cwd=tmp_path, check=True)
+    assert bridge.diff(tmp_path / "c", tmp_path / "out").equal and list(venv.rglob("bridge/py.typed"))
+    for module, extra in (("jax", "jax"), ("tf", "tensorflow")):
+        failed = subprocess.run(
+            [venv / "bin/python", "-c", f"import bridge; bridge.{module}.load"],
+            cwd=tmp_path,
+            capture_output=True,
+            text=True,
+        )
+        assert f"checkpoint-bridge[{extra}]" in failed.stderr

@@ -1,0 +1,11 @@
+from bridge.tf import _private
+from tests.frameworks import tf
+
+
+def test_private_apis_still_answer():
+    model, extra = tf.Module(), tf.Variable(1.0)
+    root, children = _private.root_and_children(tf.train.Checkpoint(model, extra=extra))
+    assert root is model and children["extra"] is extra
+    assert isinstance(_private.tracked([extra]), _private.Trackable)
+    assert not _private.is_sharded_variable(extra) and not _private.has_registered_saver(model)
+    assert _private.saves_itself(iter(tf.data.Dataset.range(1))) and not _private.saves_itself(model)
