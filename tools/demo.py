@@ -1,0 +1,87 @@
+"""Trains a small model on a DTensor mesh, continues in JAX on another mesh, and brings it back."""
+
+import os
+import tempfile
+
+os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
+os.environ["CUDA_VISIBLE_DEVICES"] = ""
+os.environ["JAX_PLATFORMS"] = "cpu"
+
+import jax
+import numpy as np
+import tensorflow as tf
+from tensorflow.experimental import dtensor
+
+import bridge
+
+RATE, STEPS = 0.05, 50
+RANDOM = np.random.default_rng(0)
+X = RANDOM.normal(size=(64, 8)).astype(np.float32)
+Y = np.sin(X[:, :1] + X[:, 1:2])
+
+
+class Model(tf.Module):
+    def __init__(self, mesh: dtensor.Mesh) -> None:
+        self.replicated = dtensor.Layout.replicated(mesh, rank=2)
+        self.hidden = self._weight((8, 32), dtensor.Layout(["data", "model"], mesh))
+        self.output = self._weight((32, 1), dtensor.Layout(["model", dtensor.UNSHARDED], mesh))
+
+    @staticmethod
+    def _weight(shape: tuple[int, int], layout: dtensor.Layout) -> dtensor.DVariable:
+        return dtensor.DVariable(dtensor.relayout(tf.constant(RANDOM.normal(0, 0.3, shape), tf.float32), layout))
+
+    def predict(self) -> tf.Tensor:
+        x = dtensor.relayout(tf.constant(X), self.replicated)
+        return dtensor.relayout(tf.tanh(x @ self.hidden) @ self.output, self.replicated)
+
+    @tf.function
+    def train(self, y: tf.Tensor) -> None:
+        weights = [self.hidden, self.output]
+        with tf.GradientTape() as tape:
+            loss = tf.reduce_mean(tf.square(self.predict() - y))
+        for weight, gradient in zip(weights, tape.gradient(loss, weights), strict=True):
+            weight.assign_sub(RATE * gradient)
+
+
+def predict(params: dict[str, jax.Array]) -> jax.Array:
+    return jax.numpy.tanh(X @ params["hidden"]) @ params["output"]
+
+
+@jax.jit
+def train(params: dict[str, jax.Array]) -> dict[str, jax.Array]:
+    gradients = jax.grad(lambda p: ((predict(p) - Y) ** 2).mean())(params)
+    return jax.tree.map(lambda weight, gradient: weight - RATE * gradient, params, gradients)
+
+
+def compare(when: str, model: Model, params: dict[str, jax.Array]) -> None:
+    in_tf, in_jax = model.predict().numpy(), np.asarray(predict(params))
+    np.testing.assert_allclose(in_tf, in_jax, atol=1e-5)
+    print(f"{when}: loss {((in_tf - Y) ** 2).mean():.4f}; outputs agree to {np.abs(in_tf - in_jax).max():.0e}")
+
+
+def main() -> None:
+    jax.config.update("jax_num_cpu_devices", 8)
+    cpu = tf.config.list_physical_devices("CPU")[0]
+    tf.config.set_logical_device_configuration(cpu, [tf.config.LogicalDeviceConfiguration()] * 8)
+
+    model = Model(dtensor.create_mesh([("data", 4), ("model", 2)], device_type="CPU"))
+    y = dtensor.relayout(tf.constant(Y), model.replicated)
+    for _ in range(STEPS):
+        model.train(y)
+
+    with tempfile.TemporaryDirectory() as folder:
+        bridge.tf.save(f"{folder}/from_tf", model)
+        params = bridge.jax.load(f"{folder}/from_tf", mesh=bridge.Mesh({"data": 2, "model": 4}))
+        print(f"TF's layout:  {bridge.tf.from_dtensor(model.hidden.layout)}")
+        print(f"JAX's layout: {bridge.jax.from_sharding(params['hidden'].sharding, 2)}")
+        compare(f"{STEPS} steps in TF, then loaded in JAX", model, params)
+
+        for _ in range(STEPS):
+            params = jax.block_until_ready(train(params))  # queued steps can starve 8 CPU devices of threads
+        bridge.jax.save(f"{folder}/from_jax", params)
+        bridge.tf.restore(f"{folder}/from_jax", model)
+        compare(f"{STEPS} more in JAX, then restored in TF", model, params)
+
+
+if __name__ == "__main__":
+    main()
