@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
 from bridge.core import dtypes
-from bridge.core.errors import BridgeError, DamagedError, StorageError
+from bridge.core.errors import BridgeError, DamagedError, StorageError, parsing
 from bridge.core.layout import Layout
 from bridge.core.lazy import np
 from bridge.core.regions import Region
@@ -102,7 +102,8 @@ class Tensor:
     def _as_saved(self, values: np.ndarray) -> Any:
         """A Python scalar or string for a tensor that was saved from one; otherwise `values`."""
         if self._kind == "str":
-            return values.item().decode("utf-8", "surrogatepass")
+            with parsing(f"tensor {self.name!r}"):
+                return values.item().decode("utf-8", "surrogatepass")
         return values.item() if self._kind in ("scalar", "bytes") else values
 
 
