@@ -85,3 +85,10 @@ def assert_shards_hold(array, values):
     assert array.shape == values.shape and array.dtype == values.dtype
     for shard in array.addressable_shards:
         assert np.asarray(shard.data).tobytes() == values[shard.index].tobytes()
+
+
+def keras_like_slots(prefix, weight, moment):
+    """A checkpoint with the weight `net/w` and its slot `optimizer/m/net/w`, and nothing else."""
+    variable, optimizer = tf.Variable(weight), tf.compat.v1.train.GradientDescentOptimizer(0.1)
+    optimizer._get_or_make_slot(variable, tf.constant(moment), "m", "slot")
+    return tf_write(prefix, net=tf.train.Checkpoint(w=variable), optimizer=optimizer)

@@ -8,7 +8,7 @@ from math import prod
 from bridge.core import dtypes, regions
 from bridge.core.lazy import np
 from bridge.core.regions import Region, Shape
-from bridge.core.sources import Mosaic, Source, read_flat
+from bridge.core.sources import InMemory, Mosaic, Source, raw_bytes, read_flat
 
 
 class View(Source):
@@ -90,6 +90,48 @@ class Cast(View):
             if not np.can_cast(old, new, "unsafe"):  # ml_dtypes has no casts among some of its own types
                 values = values.astype(np.float64)
             yield values.astype(new).view(dtypes.carrier(self.dtype))
+
+
+class Scaled(View):
+    def __init__(self, inner: Source, factor: float) -> None:
+        super().__init__(inner, inner.shape)
+        self.factor = factor
+
+    def read_into(self, region: Region, out: np.ndarray) -> None:
+        self.inner.read_into(region, out)
+        values = out.view(dtypes.to_numpy(self.dtype))
+        values[...] = values * self.factor
+
+
+class Summed(View):
+    def __init__(self, parts: Sequence[Source]) -> None:
+        super().__init__(parts[0], parts[0].shape)
+        self.others = parts[1:]
+
+    def read_into(self, region: Region, out: np.ndarray) -> None:
+        self.inner.read_into(region, out)
+        values = out.view(dtypes.to_numpy(self.dtype))
+        for other in self.others:
+            values += other.read(region).view(values.dtype)
+
+
+def zeros_like(source: Source) -> Source:
+    return (
+        InMemory(np.zeros((), dtypes.carrier(source.dtype)), source.dtype)
+        if not source.shape
+        else Resized(Sliced(source, 0, 0, 0), source.shape)
+    )
+
+
+def any_nonzero(source: Source) -> bool:
+    return any(block.view(dtypes.to_numpy(source.dtype)).astype(bool).any() for block in source.scan(source.blocks()))
+
+
+def same_bits(a: Source, b: Source) -> bool:
+    if (a.shape, a.dtype) != (b.shape, b.dtype):
+        return False
+    blocks = a.blocks()
+    return all((raw_bytes(x) == raw_bytes(y)).all() for x, y in zip(a.scan(blocks), b.scan(blocks), strict=True))
 
 
 def concatenated(parts: Sequence[Source], axis: int) -> Source:

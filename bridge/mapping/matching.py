@@ -15,7 +15,7 @@ from bridge.core.sources import Source
 from bridge.core.tensor import Tensor, reading
 
 # Positions in an optimizer's lists shift with frozen layers, EMA and schedules, so they are a last resort.
-_POSITIONAL = re.compile(r"(^|/)(_variables|_trainable_variables)/\d+($|/\.ATTRIBUTES)")
+POSITIONAL = re.compile(r"(^|/)(_variables|_trainable_variables)/\d+($|/\.ATTRIBUTES)")
 _MOST_HINTS = 20  # looking for the closest name is slow
 
 
@@ -96,7 +96,7 @@ def candidates(source: Checkpoint, target: Checkpoint) -> dict[Tensor, list[Tens
 
 
 def _firm_names(leaf: Tensor) -> list[str]:
-    others = [name for name in (leaf.key, *leaf.aliases) if name and not _POSITIONAL.search(name)]
+    others = [name for name in (leaf.key, *leaf.aliases) if name and not POSITIONAL.search(name)]
     if leaf._role and leaf._is("slot"):
         others = [name for name in others if f"/{leaf._role.slot}/" in name]
     return [leaf.name, *others]

@@ -8,7 +8,6 @@ from bridge.core import dtypes, views
 from bridge.core.checkpoint import Checkpoint
 from bridge.core.errors import MismatchError
 from bridge.core.layout import shard_shape
-from bridge.core.sources import Source, raw_bytes
 from bridge.core.tensor import Tensor, reading
 
 
@@ -34,11 +33,6 @@ def _problem(tensor: Tensor, count: int) -> str | None:
     first = views.picked(tensor._source, 0, 0)
     with reading(tensor.name):
         for replica in range(1, count):
-            if not _same(first, views.picked(tensor._source, 0, replica)):
+            if not views.same_bits(first, views.picked(tensor._source, 0, replica)):
                 return f"replica {replica} differs from replica 0   (average them first, or keep the axis)"
     return None
-
-
-def _same(a: Source, b: Source) -> bool:
-    blocks = a.blocks()
-    return all((raw_bytes(x) == raw_bytes(y)).all() for x, y in zip(a.scan(blocks), b.scan(blocks), strict=True))

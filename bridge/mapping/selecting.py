@@ -11,24 +11,17 @@ from bridge.core import tree
 from bridge.core.checkpoint import Checkpoint, closest
 from bridge.core.errors import RuleError
 from bridge.core.tensor import Tensor
+from bridge.mapping import slots
 
 Patterns = str | Sequence[str] | None
-_OPTIMIZER_KEYS = frozenset({"opt_state", "optimizer_state", "param_states"})
-
-
-def is_optimizer_state(tensor: Tensor) -> bool:
-    """TF's files say so. In a pytree it goes by the usual names; T5X keeps its weights under `optimizer/target`."""
-    parts = tensor.name.split("/")
-    by_name = not _OPTIMIZER_KEYS.isdisjoint(parts) or (
-        parts[0] == "optimizer" and parts[1:2] not in (["target"], ["model"])
-    )
-    return tensor._is("slot", "optimizer") or (by_name and "_trainable_variables" not in parts)
 
 
 def selected(checkpoint: Checkpoint, include: Patterns, exclude: Patterns, optimizer: bool) -> Checkpoint:
     kept = _matching(checkpoint, include, "include") if include else set(checkpoint._tensors)
     kept -= _matching(checkpoint, exclude, "exclude")
-    tensors = [replace(t) for t in checkpoint._tensors if t in kept and (optimizer or not is_optimizer_state(t))]
+    if not optimizer:
+        kept -= {*filter(slots.is_optimizer_state, kept), *slots.find(checkpoint)}
+    tensors = [replace(tensor) for tensor in checkpoint._tensors if tensor in kept]
     if not tensors and len(checkpoint):
         raise RuleError(f"the selection leaves nothing of {checkpoint.path}. Check include and exclude")
     if len(tensors) == len(checkpoint):

@@ -1,0 +1,57 @@
+"""Names with placeholders. Unlike a regular expression, one can be both matched and filled in."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Mapping
+from functools import lru_cache
+
+_TOKEN = re.compile(r"\{\{|\}\}|\{([A-Za-z_]\w*)(\*?)\}|[{}]")
+
+
+def literal(name: str) -> str:
+    return name.replace("{", "{{").replace("}", "}}")
+
+
+class Pattern:
+    """`{name}` stands for text within one segment, `{name*}` for any number of segments, and `{{` for a brace."""
+
+    def __init__(self, text: str) -> None:
+        self.text = text
+        self.placeholders: set[str] = set()
+        # With a slash after every segment, a run of no segments needs no special case.
+        self._regex = re.compile("".join(map(self._segment, text.split("/"))), re.DOTALL)
+
+    def _segment(self, segment: str) -> str:
+        whole = _TOKEN.fullmatch(segment)
+        if whole and whole[2] and whole[1] not in self.placeholders:
+            self.placeholders.add(whole[1])
+            return f"(?:(?P<{whole[1]}>.*)/)?"
+        regex, at = "", 0
+        for token in _TOKEN.finditer(segment):
+            regex += re.escape(segment[at : token.start()])
+            at, name = token.end(), token[1]
+            if len(token[0]) == 1:
+                raise ValueError(f"{self.text!r} has a stray brace; write placeholders as {{name}} or {{name*}}")
+            if name is None:
+                regex += re.escape(token[0][0])
+            elif name in self.placeholders:
+                regex += f"(?P={name})"
+            else:
+                regex += f"(?P<{name}>{'.*' if token[2] else '[^/]+'})"
+                self.placeholders.add(name)
+        return regex + re.escape(segment[at:]) + "/"
+
+    def match(self, name: str) -> dict[str, str] | None:
+        found = self._regex.fullmatch(name + "/")
+        return None if found is None else found.groupdict("")
+
+    def fill(self, values: Mapping[str, str]) -> str:
+        segments = [
+            (_TOKEN.sub(lambda token: values[token[1]] if token[1] else token[0][0], segment), segment)
+            for segment in self.text.split("/")
+        ]
+        return "/".join(filled for filled, segment in segments if filled or not segment)
+
+
+pattern = lru_cache(maxsize=8192)(Pattern)
