@@ -26,6 +26,8 @@ _SCHEMA = {
     "Graph": "*Node nodes 1",
     "State": "string model_checkpoint_path 1, *string all_model_checkpoint_paths 2",
     "Fingerprint": "uint64 checkpoint_hash 5, string uuid 7",
+    "KerasObject": "string config 5",
+    "KerasMetadata": "*KerasObject nodes 1",
     # Floats are declared as integers of their width, so that NaN payloads come through.
     "V1Values": "bytes raw 4, *fixed32 floats 5, *fixed64 doubles 6, *int32 ints 7, *bytes strings 8, "
     "*fixed32 complex64s 9, *int64 int64s 10, *bool bools 11, *fixed64 complex128s 12, *int32 halves 13",
@@ -66,9 +68,9 @@ def _declare() -> descriptor_pool.DescriptorPool:
 _POOL = _declare()
 _CLASSES: list[Any] = [
     message_factory.GetMessageClass(_POOL.FindMessageTypeByName(f"bridge.{name}"))
-    for name in ("Header", "Entry", "Graph", "State", "Fingerprint", "V1Record")
+    for name in ("Header", "Entry", "Graph", "State", "Fingerprint", "KerasMetadata", "V1Record")
 ]
-Header, Entry, Graph, State, Fingerprint, V1Record = _CLASSES
+Header, Entry, Graph, State, Fingerprint, KerasMetadata, V1Record = _CLASSES
 
 
 def parse(message: Any, data: bytes) -> Any:
