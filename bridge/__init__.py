@@ -11,6 +11,7 @@ __version__ = "0.1.0"
 if TYPE_CHECKING:
     from bridge import jax as jax
     from bridge import tf as tf
+    from bridge._suggest import suggest
     from bridge.core.checkpoint import Checkpoint
     from bridge.core.errors import (
         BridgeError,
@@ -29,7 +30,6 @@ if TYPE_CHECKING:
     from bridge.transfer.checking import diff, verify
     from bridge.transfer.converting import convert
     from bridge.transfer.opening import open
-    from bridge.transfer.suggesting import suggest
 
 __all__ = [
     "BridgeError", "BridgeWarning", "Checkpoint", "DamagedError", "DestinationError", "Diff", "FormatError", "Layout",
@@ -50,7 +50,7 @@ _HOMES = {
     "convert": "transfer.converting",
     "diff": "transfer.checking",
     "open": "transfer.opening",
-    "suggest": "transfer.suggesting",
+    "suggest": "_suggest",
     "verify": "transfer.checking",
 }
 

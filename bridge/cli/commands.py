@@ -85,7 +85,8 @@ def draft_rules(arguments: Namespace) -> int:
     if output is not None and output.is_file() and not arguments.overwrite:
         raise bridge.DestinationError(f"{output} exists, and may hold your decisions. Pass --overwrite to replace it")
     source = bridge.open(arguments.src, **_choice(arguments))
-    rules = bridge.suggest(source, arguments.like, names=arguments.names)
+    pairs = dict(pair.partition("=")[::2] for pair in arguments.pair or ())
+    rules = bridge.suggest(source, arguments.like, pairs=pairs, names=arguments.names)
     if arguments.dry_run:
         display.print_draft(source, rules)
     elif output is None:

@@ -39,8 +39,12 @@ def print_mapping(mapping: Sequence[tuple[str, str]]) -> None:
 def print_draft(source: Checkpoint, rules: Rules) -> None:
     mapped = bridge.open(source, rules=replace(rules, undecided=()))
     moved = [(tensor._origin, tensor.name) for tensor in mapped.values() if tensor._origin]
-    open_names = {entry.source for entry in rules.undecided}
-    same = [(name, "?" if name in open_names else name) for name, tensor in mapped.items() if not tensor._origin]
+    undecided = tuple(f"{entry.source}/" for entry in rules.undecided)
+    same = [
+        (name, "?" if f"{name}/".startswith(undecided) else name)
+        for name, tensor in mapped.items()
+        if not tensor._origin
+    ]
     print_mapping([*moved, *same, *((pattern, "(left behind)") for pattern in rules.source_only)])
     for note in rules.notes:
         print_text(f"note: {note}")

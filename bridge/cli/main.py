@@ -65,6 +65,7 @@ def _parser() -> argparse.ArgumentParser:
     command("verify", commands.verify, "read every byte, and report all damage", path=anything)
     add = command("map", commands.draft_rules, "draft the rules from one checkpoint to another", src=anything)
     add("--like", required=True, metavar="TARGET", help="a checkpoint of the target model; its values do not matter")
+    add("--pair", action="append", metavar="LAYER=CANDIDATE", help="settle an undecided layer; repeatable")
     add("-o", "--output", metavar="FILE", help="where to write the rules (default: standard output)")
     add("--overwrite", action="store_true", help="replace FILE")
     add("--dry-run", action="store_true", help="show the mapping as a table, and write nothing")

@@ -18,6 +18,8 @@ from bridge.core.sources import Abstract, InMemory, Shards, Source
 from bridge.core.tensor import Path, Tensor, python_value
 from bridge.jax._shardings import from_sharding, region_of
 
+_BOXES = ("Variable", "VariableState", "AxisMetadata")
+
 
 @dataclass
 class Presented:
@@ -26,6 +28,7 @@ class Presented:
     checkpoint: Checkpoint
     leaves: list[Any]
     structure: Any
+    settings: dict[str, dict[str, Any]]  # of NNX modules, by path: their class, and what no weight carries
 
 
 def present(pytree: Any, values: bool) -> Presented:
@@ -33,7 +36,8 @@ def present(pytree: Any, values: bool) -> Presented:
     leaves, structure = jax.tree.flatten(pytree)
     places: list[tuple[Path, str]] = []
     containers: dict[Path, str] = {}
-    _walk(pytree, (), places, containers)
+    settings: dict[str, dict[str, Any]] = {}
+    _walk(pytree, (), places, containers, settings)
     tensors = []
     for (path, box), leaf in zip(places, leaves, strict=True):
         try:
@@ -43,10 +47,12 @@ def present(pytree: Any, values: bool) -> Presented:
         tensor._box = box
         tensors.append(tensor)
     tree.name_by_paths(tensors, containers)
-    return Presented(Checkpoint("pytree", "the pytree", tensors, containers), leaves, structure)
+    return Presented(Checkpoint("pytree", "the pytree", tensors, containers), leaves, structure, settings)
 
 
-def _walk(node: Any, path: Path, places: list[tuple[Path, str]], containers: dict[Path, str]) -> None:
+def _walk(
+    node: Any, path: Path, places: list[tuple[Path, str]], containers: dict[Path, str], settings: dict[str, Any]
+) -> None:
     limits.check(len(path), limits.NESTING, "the nesting", "the pytree")
     if isinstance(node, jax.Array | np.ndarray):
         places.append((path, ""))
@@ -66,17 +72,17 @@ def _walk(node: Any, path: Path, places: list[tuple[Path, str]], containers: dic
         containers[path] = "dict" if isinstance(node, Mapping) else "none"
     elif 0 in keys or "0" in keys:
         containers[path] = "dict"
+    if type(node).__module__.startswith("flax.nnx.nn."):
+        known = {name: getattr(node, name) for name in ("epsilon", "transpose_kernel") if hasattr(node, name)}
+        settings[tree.join(path)] = {"class": type(node).__name__, **known}
     for key, (_, child) in zip(keys, children, strict=True):
-        _walk(child, (*path, key), places, containers)
+        _walk(child, (*path, key), places, containers, settings)
 
 
 def _is_box(node: Any, key: Any) -> bool:
     """An NNX variable, or linen's Partitioned."""
     is_flax = any(base.__module__.startswith("flax.") and base.__name__ in _BOXES for base in type(node).__mro__)
     return is_flax and isinstance(key, GetAttrKey)
-
-
-_BOXES = ("Variable", "VariableState", "AxisMetadata")
 
 
 def _key(entry: Any, path: Path) -> str | int:

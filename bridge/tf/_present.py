@@ -16,6 +16,10 @@ from bridge.formats.tensorflow.graph import Node, Trail
 from bridge.tf import _private, _variables
 from bridge.tf._stateful import Stateful
 
+# Keras's own registers of what a layer holds, which repeat its attributes or are not meant to be saved.
+_KERAS_OWN = ("_layers", "_metrics", "_seed_generators", "_trainable_variables", "_non_trainable_variables")
+_SETTINGS = ("epsilon", "activation", "recurrent_activation")
+
 
 class Presented:
     """`variables` has the variable behind each key. `stateful` has everything else that holds state."""
@@ -110,10 +114,26 @@ class Presented:
                         self._add_variable(slots[-1][2], slot, key + graph.ATTRIBUTES + graph.VALUE)
             self.nodes[at].slots = slots
 
+    def keras_settings(self) -> dict[str, dict[str, Any]]:
+        """Each Keras layer's class, and the settings that no weight carries, by its name."""
+        settings = {}
+        for layer in self.objects:
+            if isinstance(layer, _private.Trackable) and hasattr(layer, "count_params"):
+                known = {"class": type(layer).__name__} | {n: v for n in _SETTINGS if (v := getattr(layer, n, None))}
+                settings[layer.name] = {name: getattr(value, "__name__", value) for name, value in known.items()}
+        return settings
+
     def _is_stateful(self, at: int, obj: Any) -> bool:
         if not isinstance(obj, _private.Trackable):
             return False
         return _private.has_registered_saver(obj) or (not self.nodes[at].attributes and _private.saves_itself(obj))
+
+
+def holds_trackables(root: Any) -> bool:
+    if isinstance(root, _private.Trackable):
+        return True
+    inside = root.values() if isinstance(root, dict) else root if isinstance(root, list | tuple) else ()
+    return any(map(holds_trackables, inside))
 
 
 def _children(obj: Any) -> dict[str, Any]:
@@ -147,7 +167,3 @@ def _overlooked(layer: Any, children: Mapping[str, Any]) -> dict[str, Any]:
         if is_new and isinstance(value, Mapping | list | tuple) and (inside := untracked(value)) is not None:
             found[name] = inside
     return found
-
-
-# Keras's own registers of what a layer holds, which repeat its attributes or are not meant to be saved.
-_KERAS_OWN = ("_layers", "_metrics", "_seed_generators", "_trainable_variables", "_non_trainable_variables")
