@@ -30,7 +30,7 @@ def open_path(path: PathLike | Mapping[str, Any], step: int | None, item: str | 
     typed = locate(path)
     if not typed.remote and not typed.is_dir() and typed.suffixed(PREVIOUS).is_dir():
         typed = typed.suffixed(PREVIOUS)  # an overwrite was killed between its two renames
-    with parsing(typed):
+    with parsing(typed), typed.unchanging():
         found = _open(typed, Choice(step, item), names)
     found._footprint = (typed.url, *found._footprint)
     return found

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import re
 from collections.abc import Sequence
-from contextlib import suppress
 from dataclasses import dataclass
 
 from bridge.core.errors import FormatError, warn
@@ -164,18 +163,11 @@ def _listed(items: Sequence[object]) -> str:
 
 
 def _named_by_state_file(folder: Location, names: Sequence[str], found: dict[str, Location]) -> Location | None:
-    """Only the last part of the path counts: the rest may be from another machine, and must not lead outside."""
     if STATE_FILE not in names or not (folder / STATE_FILE).is_file():
         return None
-    from google.protobuf import text_format
+    from bridge.formats.tensorflow import state
 
-    from bridge.formats.tensorflow import messages
-
-    latest = ""
-    with suppress(text_format.ParseError, ValueError, RecursionError):
-        text = (folder / STATE_FILE).read().decode("utf-8-sig")
-        latest = text_format.Parse(text, messages.State(), allow_unknown_field=True).model_checkpoint_path
-    name = re.split(r"[/\\]", latest)[-1].removesuffix("-?????-of-00001")
+    name = state.latest(folder / STATE_FILE)
     if name and name not in found:
         warn(f"{folder / STATE_FILE} names {name!r} as the latest checkpoint, but that one is not in the folder")
     return found.get(name)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import re
 from abc import ABC, abstractmethod
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any, ClassVar, Protocol, Self
 
@@ -51,6 +51,10 @@ class Location(ABC):
 
     def resolved(self) -> Self:
         return self
+
+    def unchanging(self) -> AbstractContextManager[None]:
+        """Within this, listings may be remembered."""
+        return nullcontext()
 
     def is_file(self) -> bool:
         return self.size() is not None

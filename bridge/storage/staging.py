@@ -69,6 +69,11 @@ def abandoned(destination: Location, any_step: bool = False) -> list[Location]:
     return [folder for folder in folders if not _is_held(folder / _OWNER)]
 
 
+def discard(folder: LocalPath) -> None:
+    """Takes a folder away in one step, under a name that `abandoned` lists. The caller holds the lock on the parent."""
+    folder.rename(folder.suffixed(f"{_STAGING}{os.urandom(6).hex()}"))
+
+
 def _is_held(file: Location) -> bool:
     try:
         descriptor = os.open(file.url, os.O_WRONLY)

@@ -14,7 +14,7 @@ _SCHEMA = {
     "Extent": "int64 start 1, int64 length 2",
     "Slice": "*Extent extents 1",
     "Version": "int32 producer 1, int32 min_consumer 2",
-    # `description` is ours. TF skips a field that it does not know.
+    # `description` is ours, and present, if empty, in all that we write. TF skips a field that it does not know.
     "Header": "int32 shards 1, int32 big_endian 2, Version version 3, bytes description 7357",
     "Entry": "int32 dtype 1, Shape shape 2, int32 shard 3, int64 offset 4, int64 size 5, fixed32 crc 6, "
     "*Slice slices 7",
@@ -24,7 +24,8 @@ _SCHEMA = {
     "Flag": "bool value 1",
     "Node": "*Edge edges 1, *Attribute attributes 2, *Slot slots 3, bytes saver 4, Flag has_values 5",
     "Graph": "*Node nodes 1",
-    "State": "string model_checkpoint_path 1, *string all_model_checkpoint_paths 2",
+    "State": "string model_checkpoint_path 1, *string all_model_checkpoint_paths 2, "
+    "*double all_model_checkpoint_timestamps 3, double last_preserved_timestamp 4",
     "Fingerprint": "uint64 checkpoint_hash 5, string uuid 7",
     "KerasObject": "string config 5",
     "KerasMetadata": "*KerasObject nodes 1",

@@ -31,7 +31,7 @@ _PARTS = (
 _MOST_DEPTH = 32
 
 
-def _strangers(folder: Location) -> list[str]:
+def strangers(folder: Location) -> list[str]:
     names = folder.names()
     return [name for name in names if name not in _PARTS or not any(graph in names for graph in SAVED_MODELS)]
 
@@ -41,7 +41,7 @@ def check(destination: Location, overwrite: bool) -> None:
         if not overwrite or any(name in SAVED_MODELS or name not in _PARTS for name in destination.names()):
             raise writing.not_in_a_bucket(destination)
     else:
-        writing.check_folder(destination, overwrite, _strangers)
+        writing.check_folder(destination, overwrite, strangers)
 
 
 def write(checkpoint: Checkpoint, template: Location, destination: Location, job: Job) -> None:
@@ -88,7 +88,7 @@ def keras_settings(checkpoint: Checkpoint) -> dict[str, dict[str, Any]]:
     if checkpoint.format == "saved_model" and (file := locate(checkpoint.path) / _KERAS_METADATA).is_file():
         with suppress(ValueError):
             texts += [node.config for node in messages.parse(messages.KerasMetadata, file.read()).nodes]
-    settings = {}
+    settings: dict[str, dict[str, Any]] = {}
     for text in texts:
         with suppress(ValueError, TypeError, RecursionError):
             settings.update(_layers_in(json.loads(text)))

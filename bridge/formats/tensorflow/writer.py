@@ -6,9 +6,10 @@ import re
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
+from typing import Any
 
 from bridge.core.checkpoint import Checkpoint
-from bridge.core.errors import BridgeError, DestinationError, MismatchError
+from bridge.core.errors import BridgeError, DamagedError, DestinationError, MismatchError
 from bridge.core.packing import masked
 from bridge.core.sources import InMemory, Source, objects
 from bridge.formats import description, writing
@@ -18,6 +19,7 @@ from bridge.storage import staging
 from bridge.storage.local import LocalPath
 from bridge.storage.location import Location
 
+_FILLER = b"\0"  # for a shard that no entry uses; some servers refuse an empty object
 _DATA_SUFFIX = re.compile(r"\.data-\d{5,}-of-(\d{5,})")
 
 
@@ -57,7 +59,7 @@ def write(checkpoint: Checkpoint, prefix: Location, job: Job) -> None:
             # Data files carry the shard count in their names, so another count leaves the old ones untouched.
             if in_use == len(files):
                 files.append(folder / "spare")
-                files[-1].write(b"")
+                files[-1].write(_FILLER)
             (folder / "index").write(contents.index(len(files)))
             try:
                 for shard, file in enumerate(files):
@@ -71,15 +73,15 @@ def write(checkpoint: Checkpoint, prefix: Location, job: Job) -> None:
 
 
 def _write_to_bucket(contents: _Contents, prefix: Location, job: Job) -> None:
-    """An empty last shard, created only if absent, reserves a shard count and with it a set of names."""
+    """An unused last shard, created only if absent, reserves a shard count and with it a set of names."""
     in_use = {_shard_count(prefix), *_data_files(prefix).values()}
     shards = contents.files + 1
-    while shards in in_use or not bundle.data_file(prefix, shards - 1, shards).publish(b"", replace=False):
+    while shards in in_use or not bundle.data_file(prefix, shards - 1, shards).publish(_FILLER, replace=False):
         shards += 1
     files = [bundle.data_file(prefix, shard, shards) for shard in range(shards)]
     contents.write_data(files)
     for spare in files[contents.files : -1]:
-        spare.write(b"")
+        spare.write(_FILLER)
     # A writer that commits removes all other data, starting with the reservations.
     if not files[-1].is_file() or not prefix.suffixed(".index").publish(contents.index(shards), job.overwrite):
         for file in files:
@@ -102,14 +104,21 @@ def remove_data(prefix: Location, but: int | None = None) -> None:
             file.remove()
 
 
-def _shard_count(prefix: Location) -> int | None:
+def _header(prefix: Location) -> Any:
+    """An empty one where there is no index, or a damaged one, which may be overwritten too."""
     index = prefix.suffixed(".index")
-    if not index.is_file():
-        return None
-    with suppress(ValueError, LookupError, StopIteration):  # a damaged checkpoint may be overwritten too
+    with suppress(ValueError, LookupError, StopIteration, DamagedError):
         _, header = next(table.read_block(index, table.block_handles(index)[0][1]))
-        return int(messages.parse(messages.Header, header).shards)
-    return None
+        return messages.parse(messages.Header, header)
+    return messages.Header()
+
+
+def _shard_count(prefix: Location) -> int:
+    return int(_header(prefix).shards)
+
+
+def is_ours(prefix: Location) -> bool:
+    return bool(_header(prefix).HasField("description"))
 
 
 class _Contents:
@@ -149,7 +158,7 @@ class _Contents:
                 offset += size
 
     def index(self, shards: int) -> bytes:
-        header = messages.Header(shards=shards, description=self.description or None)
+        header = messages.Header(shards=shards, description=self.description)
         header.version.producer = bundle.VERSION
         return table.build([(b"", header.SerializeToString()), *sorted(self.records)])
 

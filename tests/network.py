@@ -1,0 +1,52 @@
+"""Runs a test module's `scenario_*` functions in a network namespace that has loopback and nothing else.
+
+Cloud clients look for a metadata server, and TF's servers listen on every interface. In here neither matters.
+"""
+
+import fcntl
+import importlib
+import os
+import socket
+import struct
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parents[1]
+
+
+def isolated(scenario, folder, *arguments, timeout=300):
+    """The scenario is process 1 of a new PID namespace too, so all that it starts ends with it."""
+    command = ["unshare", "-rnp", "--mount-proc", "--kill-child", *python_call(scenario, folder, *arguments)]
+    environment = {
+        k: v for k, v in os.environ.items() if not k.startswith(("AWS_", "GOOGLE_")) and "proxy" not in k.lower()
+    }
+    done = subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True, timeout=timeout)
+    assert done.returncode == 0, done.stdout[-3000:] + done.stderr[-6000:]
+
+
+def python_call(function, *arguments):
+    return [sys.executable, "-m", "tests.network", function.__module__, function.__name__, *map(str, arguments)]
+
+
+def serve(port, *command, **options):
+    process = subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL, **options)
+    for _ in range(600):
+        with socket.socket() as probe:
+            if probe.connect_ex(("127.0.0.1", port)) == 0:
+                return process
+        time.sleep(0.1)
+    raise TimeoutError(command)
+
+
+def _bring_up_loopback():
+    assert [name for _, name in socket.if_nameindex()] == ["lo"], "this is not an isolated network"
+    set_flags, up_loopback_running = 0x8914, 0x49
+    with socket.socket() as control:
+        fcntl.ioctl(control, set_flags, struct.pack("16sH22x", b"lo", up_loopback_running))
+
+
+if __name__ == "__main__":
+    _bring_up_loopback()
+    getattr(importlib.import_module(sys.argv[1]), sys.argv[2])(*sys.argv[3:])

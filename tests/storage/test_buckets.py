@@ -1,0 +1,225 @@
+"""S3 on moto's server, and GCS on an emulator. The scenarios run in an isolated network."""
+
+import os
+import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import bridge
+from bridge.storage.bucket import BucketPath
+from tests.network import isolated, serve
+from tests.support import CORPUS, VALUE, assert_holds, assert_same, random_bits, write
+
+VALUES = {"big": random_bits((2000, 1500)), "half": random_bits((5,), "bfloat16"), "é/n": np.int64(3)}
+
+
+class Server:
+    """With the cloud's own client, so that what is in the bucket is not only our word."""
+
+    def __init__(self, scheme, **environment):
+        self.url = f"{scheme}://bucket"
+        if scheme == "s3":
+            import boto3
+
+            os.environ.update(
+                AWS_ENDPOINT_URL="http://127.0.0.1:9000",
+                AWS_DEFAULT_REGION="us-east-1",
+                AWS_EC2_METADATA_DISABLED="true",
+            )
+            os.environ.update(AWS_ACCESS_KEY_ID="dummy", AWS_SECRET_ACCESS_KEY="dummy")
+            self.process = serve(
+                9000, sys.executable, "-m", "moto.server", "-H", "127.0.0.1", "-p", "9000", env=os.environ | environment
+            )
+            bucket = boto3.resource("s3").create_bucket(Bucket="bucket")
+            self.put = lambda key, data: bucket.put_object(Key=key, Body=data)
+            self.get = lambda key: bucket.Object(key).get()["Body"].read()
+            self.keys = lambda prefix: [found.key for found in bucket.objects.filter(Prefix=prefix)]
+        else:
+            from google.auth.credentials import AnonymousCredentials
+            from google.cloud import storage
+
+            os.environ.update(STORAGE_EMULATOR_HOST="http://127.0.0.1:9023")
+            options = ("--host=127.0.0.1", "--port=9023", "--in-memory", "--default-bucket=bucket")
+            self.process = serve(9023, sys.executable, "-m", "gcp_storage_emulator", "start", *options)
+            bucket = storage.Client("test", AnonymousCredentials()).bucket("bucket")
+            self.put = lambda key, data: bucket.blob(key).upload_from_string(data)
+            self.get = lambda key: bucket.blob(key).download_as_bytes()
+            self.keys = lambda prefix: [blob.name for blob in bucket.list_blobs(prefix=prefix)]
+
+    def upload(self, folder, prefix):
+        for file in Path(folder).rglob("*"):
+            if file.is_file() and file.stat().st_size:
+                self.put(f"{prefix}/{file.relative_to(folder)}", file.read_bytes())
+        return f"{self.url}/{prefix}"
+
+    def download(self, prefix, folder):
+        for key in self.keys(prefix + "/"):
+            (file := Path(folder, key)).parent.mkdir(parents=True, exist_ok=True)
+            file.write_bytes(self.get(key))
+        return Path(folder, prefix)
+
+
+def scenario_formats(folder, scheme):
+    server = Server(scheme)
+    source = write(Path(folder, "source"), VALUES)
+    for to in ("orbax", "tf", "safetensors"):
+        there = f"{server.url}/{to}/c"
+        bridge.convert(source, there, to=to, memory="32MiB")
+        assert_holds(bridge.open(there), VALUES)
+        assert bridge.verify(f"{server.url}/{to}/").ok
+        with pytest.raises(bridge.DestinationError, match="exists"):
+            bridge.convert(source, there, to=to)
+        bridge.convert(there, f"{server.url}/copy/{to}")
+        assert bridge.diff(source, f"{server.url}/copy/{to}").equal
+        server.download(to, folder)
+    assert max(len(server.get(key)) for key in server.keys("orbax/")) <= (32 << 20) // 3 + 4
+    assert len(server.keys("tf/c.data")) > 2
+
+    fetched, get = [], BucketPath._get
+    checkpoint = bridge.open(f"{server.url}/orbax/c")
+    BucketPath._get = lambda self, start, stop: (fetched.append(stop - start), get(self, start, stop))[1]
+    assert_same(checkpoint["big"][7, :9], VALUES["big"][7, :9])
+    assert sum(fetched) <= 1 << 20
+
+    with pytest.raises(bridge.DestinationError, match="bucket cannot overwrite"):
+        bridge.convert(source, f"{server.url}/orbax/c", overwrite=True)
+    assert_holds(bridge.open(write(f"{server.url}/tf/c", {"w": np.ones(2)}, "tf", overwrite=True)), {"w": np.ones(2)})
+    assert len({key.rpartition("-")[2] for key in server.keys("tf/c.data")}) == 1
+
+    (key,) = server.keys("safetensors/")
+    server.put(key, server.get(key)[:-100_000])
+    assert "truncated" in bridge.verify(f"{server.url}/{key}").problems[0][1]
+    with pytest.raises(bridge.FormatError, match="does not exist"):
+        bridge.open(f"{server.url}/nothing")
+    for name in ("sm2-basic-pitch", "tf1-estimator-taxi", "tfv1-session-bundle", "orbax-v1", "t5x-tiny", "flax-dncnn"):
+        if CORPUS.is_dir():
+            assert bridge.diff(server.upload(CORPUS / name, name), CORPUS / name).equal
+    if CORPUS.is_dir():
+        model = f"{server.url}/sm2-basic-pitch"
+        bridge.convert(model, f"{server.url}/export", like=model)
+        assert bridge.diff(f"{server.url}/export", model).equal and server.keys("export/saved_model.pb")
+
+
+@pytest.mark.parametrize("scheme", ["s3", "gs"])
+def test_every_format(scheme, tmp_path):
+    from tests.frameworks import orbax_restore, tf_values
+
+    isolated(scenario_formats, tmp_path, scheme)
+    assert_same(orbax_restore(tmp_path / "orbax/c")["big"], VALUES["big"])
+    assert_same(tf_values(tmp_path / "tf/c")["big" + VALUE], VALUES["big"])
+    assert (tmp_path / "orbax/c/commit_success.txt").exists()
+
+
+def scenario_steps(folder, scheme):
+    server = Server(scheme)
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(lambda n: server.put(f"run/0-logs/{n}.txt", b"x"), range(1100)))
+    for step in (8, 9, 10):
+        bridge.jax.save(f"{server.url}/run", {"step": step}, step=step, keep=2)
+        bridge.jax.save(f"{server.url}/tf", {"step": step}, step=step, keep=1, to="tf")
+    assert not server.keys("run/8/") and not server.keys("tf/ckpt-9") and len(server.keys("run/0-logs")) == 1100
+    for key in server.keys("run/10/"):
+        if "commit_success" not in key:
+            server.put(key.replace("/10/", "/11/"), server.get(key))
+    with pytest.warns(bridge.BridgeWarning, match="11 is not a finished"):
+        assert bridge.jax.load(f"{server.url}/run") == bridge.jax.load(f"{server.url}/tf") == {"step": 10}
+    with pytest.raises(bridge.FormatError, match="unfinished"):
+        bridge.open(f"{server.url}/run/11")
+    bridge.jax.save(f"{server.url}/run", {"step": 11}, step=11, overwrite=True)
+    assert bridge.jax.load(f"{server.url}/run") == {"step": 11}
+
+
+@pytest.mark.parametrize("scheme", ["s3", "gs"])
+def test_steps_beyond_a_thousand_keys(scheme, tmp_path):
+    isolated(scenario_steps, tmp_path, scheme)
+
+
+def scenario_rivals(folder):
+    server = Server("s3")
+    for to in ("orbax", "tf"):
+        started = threading.Barrier(2)
+
+        def attempt(value, to=to, started=started):
+            def both_are_writing(done, total):
+                if done == 8:
+                    started.wait(30)
+
+            try:
+                return write(f"{server.url}/{to}", {"w": np.int64(value)}, to, progress=both_are_writing) and value
+            except bridge.DestinationError:
+                return 0
+
+        with ThreadPoolExecutor(2) as pool:
+            assert sorted(pool.map(attempt, (1, 2))) == [0, bridge.open(f"{server.url}/{to}")["w"].read()]
+
+
+def test_two_writers(tmp_path):
+    isolated(scenario_rivals, tmp_path)
+
+
+def scenario_outage(folder):
+    import socket
+    import socketserver
+
+    server, relaying = Server("s3"), threading.Event()
+
+    class Relay(socketserver.BaseRequestHandler):
+        def handle(self):
+            with socket.create_connection(("127.0.0.1", 9000)) as upstream:
+
+                def pump(source, sink):
+                    while relaying.is_set() and (data := source.recv(65536)) and relaying.is_set():
+                        sink.sendall(data)
+                    sink.shutdown(socket.SHUT_RDWR)
+
+                threading.Thread(target=pump, args=(upstream, self.request), daemon=True).start()
+                pump(self.request, upstream)
+
+    relay = socketserver.ThreadingTCPServer(("127.0.0.1", 9001), Relay)
+    relay.daemon_threads = True
+    threading.Thread(target=relay.serve_forever, daemon=True).start()
+    os.environ["AWS_ENDPOINT_URL"] = "http://127.0.0.1:9001"
+    bridge.storage.bucket._RETRIES["max_retries"] = 1
+    many = {f"w{n}": random_bits((1 << 20,), seed=n) for n in range(6)}
+    for to, before in (("orbax", None), ("tf", VALUES)):
+        path = f"{server.url}/{to}/c"
+        relaying.set()
+        if before:
+            write(path, before, to)
+        with pytest.raises(bridge.StorageError, match="cannot write s3://bucket"):
+            write(
+                path,
+                many,
+                to,
+                overwrite=True,
+                memory="16MiB",
+                progress=lambda done, total: done > total / 2 and relaying.clear(),
+            )
+        relaying.set()
+        left = set(server.keys(f"{to}/")) - {"tf/c.index"}
+        if before:
+            assert_holds(bridge.open(path), before)
+        else:
+            with pytest.raises(bridge.FormatError):
+                bridge.open(path)
+        assert_holds(bridge.open(write(path, many, to, overwrite=bool(before))), many)
+        assert left and left.isdisjoint(server.keys(f"{to}/"))
+
+
+def test_a_server_that_drops_out_mid_write(tmp_path):
+    isolated(scenario_outage, tmp_path)
+
+
+def scenario_denied(folder):
+    server = Server("s3", INITIAL_NO_AUTH_ACTION_COUNT="1")
+    for attempt in (lambda: bridge.open(f"{server.url}/c"), lambda: write(f"{server.url}/c", VALUES)):
+        with pytest.raises(bridge.StorageError, match="s3://bucket/c.*Access is denied"):
+            attempt()
+
+
+def test_denied_access(tmp_path):
+    isolated(scenario_denied, tmp_path)
