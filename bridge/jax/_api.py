@@ -8,16 +8,15 @@ from typing import TYPE_CHECKING, Any, Unpack
 from bridge.core import tree as trees
 from bridge.core.checkpoint import Checkpoint
 from bridge.core.errors import warn
-from bridge.core.report import Report
+from bridge.jax import _private
 from bridge.jax._placing import NO_TARGET, place
 from bridge.jax._present import present
 from bridge.mapping import matching
 from bridge.storage.location import PathLike, locate
 from bridge.transfer import opening, saving
 from bridge.transfer.collector import collector_paused
-from bridge.transfer.converting import Output
 from bridge.transfer.opening import Openable, Selection
-from bridge.transfer.running import DEFAULT_MEMORY
+from bridge.transfer.saving import SaveOptions
 
 if TYPE_CHECKING:
     from bridge.mapping.rules import Rules
@@ -31,17 +30,18 @@ def save(
     like: PathLike | Checkpoint | None = None,
     rules: Rules | PathLike | None = None,
     overwrite: bool = False,
-    names: str = "auto",
-    partial: bool = False,
-    cast: bool = False,
-    resize: bool = False,
-    memory: int | str = DEFAULT_MEMORY,
-    **selection: Unpack[Selection],
-) -> Report:
-    """Saves a pytree with its layouts. Each distinct shard is written once, and nothing is gathered."""
-    source = opening.open(present(tree, values=True).checkpoint, rules=rules, **selection)
-    output = Output.plan(source, locate(path), to, like, names, partial=partial, cast=cast, resize=resize)
-    return saving.save(output, overwrite, memory)
+    step: int | None = None,
+    keep: int | None = None,
+    wait: bool = True,
+    **options: Unpack[SaveOptions],
+) -> Any:
+    """Saves a pytree with its layouts. Each distinct shard is written once, and nothing is gathered.
+
+    Returns a `Report` or, with `wait=False`, a `concurrent.futures.Future` of one as soon as the values are copied.
+    With `step`, `path` is a run's folder, and `keep` prunes it. With several processes, all must call this.
+    """
+    request = saving.Request(locate(path), to, like, rules, overwrite, step, keep, options)
+    return saving.save(lambda: present(tree, values=True).checkpoint, request, wait, _private.runtime())
 
 
 def load(

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
@@ -46,11 +46,8 @@ def run_steps(rule: Rule, tensors: Sequence[Tensor], is_slot: bool = False) -> l
     return parts
 
 
-class _Matcher(NamedTuple):
-    texts: Sequence[str]
-
-    def __call__(self, name: str) -> bool:
-        return any(pattern(text).match(name) is not None for text in self.texts)
+def _any_of(texts: Sequence[str]) -> Callable[[str], bool]:
+    return lambda name: any(pattern(text).match(name) is not None for text in texts)
 
 
 class _Application:
@@ -65,7 +62,7 @@ class _Application:
 
     def result(self) -> Checkpoint:
         self._find_hits()
-        left_behind = _Matcher(self.rules.source_only)
+        left_behind = _any_of(self.rules.source_only)
         self._refuse_undecided(left_behind)
         for tensor in self.checkpoint._tensors:
             slot = self.slots.get(tensor)
@@ -100,7 +97,7 @@ class _Application:
             if not any(slot.tree.prefix == move.source for slot in self.slots.values()):
                 raise RuleError(f"slot {number} (from {move.source!r}) matches nothing in {self.checkpoint.path}")
 
-    def _refuse_undecided(self, left_behind: _Matcher) -> None:
+    def _refuse_undecided(self, left_behind: Callable[[str], bool]) -> None:
         def is_open(source: str) -> bool:
             inside = [t for t in self.checkpoint._tensors if f"{t.name}/".startswith(f"{source}/")]
             moved = {tensor for tensor, slot in self.slots.items() if slot.tree.prefix in self.moves}
@@ -231,7 +228,7 @@ class _Application:
 
     def _assembled(self, tensors: list[Tensor]) -> Checkpoint:
         before = self.checkpoint
-        after = replace(before, _tensors=tensors, _target_only=_Matcher(self.rules.target_only))
+        after = replace(before, _tensors=tensors, _target_only=_any_of(self.rules.target_only))
         after._notes = (*before._notes, *self.rules.notes)
         if any(tensor.name not in before._by_name or tensor.key != before[tensor.name].key for tensor in tensors):
             # An old alias must not answer to a name that now means another tensor.

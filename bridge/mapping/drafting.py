@@ -57,7 +57,7 @@ class _Drafter:
         if not self.undecided:  # slots are paired through their weights
             self.undecided += [Undecided(doubt[self.is_backwards], doubt[2]) for doubt in found.doubts]
         if both and self.source.unlinked:
-            why = "which weight this slot belongs to cannot be told. Give the variables distinct names, or use optimizer=False"
+            why = "the weight of this slot cannot be told. Give the variables distinct names, or use optimizer=False"
             self.undecided += [Undecided(tensor.name, why) for tensor in self.source.unlinked]
         if self.target.has_optimizer and not self.source.has_optimizer:
             self.notes.append("the source has no optimizer state, so the target keeps its own")
@@ -74,7 +74,7 @@ class _Drafter:
         return replace(drafted, undecided=self.undecided, notes=list(dict.fromkeys(notes)))
 
     def _draft_layers(self, pairs: Mapping[str, str]) -> None:
-        given = {}
+        given: dict[Layer, Layer] = {}
         for source_name, choice in pairs.items():
             target_name, _, variant = choice.partition(" as ")
             source, target = _layer(self.sources, source_name), _layer(self.targets, target_name)

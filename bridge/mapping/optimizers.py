@@ -18,6 +18,10 @@ from bridge.mapping.slots import SlotTree
 
 _COUNTERS = ("_iterations", "iterations", "iter", "global_step", "count", "step")
 _POWERS = ("beta1_power", "beta2_power")
+_SCHEDULED = (
+    "Keras keeps momentum times the learning rate, and here a schedule sets that rate. "
+    "Add a [[slot]] whose scale is -1 / rate"
+)
 _SETTINGS = {
     "adam": "Keras adds Adam's epsilon before bias correction and Optax after; AdamW's decay is in neither's state. "
     "docs/migration.md shows how to match them",
@@ -114,15 +118,14 @@ def draft(tf: Side, optax: Side, counterparts: Mapping[str, Sequence[str]]) -> D
         }  # Keras's EMA is not the optimizer's
         if sorted(map(str, wanted.values())) != sorted(_leaf(tree.prefix) for tree in theirs):
             has = ", ".join(tree.prefix for tree in theirs) or "none for these weights"
-            why = f"the optimizers differ: one has the slots {', '.join(trees)}, the other {has}. Leave it out with optimizer=False"
+            why = f"the optimizers differ: one has the slots {', '.join(trees)}, the other {has}. Try optimizer=False"
             found.doubts.append((optimizer, theirs[0].prefix if theirs else optimizer, why))
             continue
         for slot, name in wanted.items():
             tree, other = trees[slot], next(tree for tree in theirs if _leaf(tree.prefix) == name)
             scale = _scale(tf, optimizer, kind, found) if is_across and name == "trace" else 1.0
             if scale is None:
-                why = "Keras keeps momentum times the learning rate, and has a schedule in its place. Add a [[slot]] with scale = -1 / rate"
-                found.doubts.append((tree.prefix, other.prefix, why))
+                found.doubts.append((tree.prefix, other.prefix, _SCHEDULED))
             else:
                 found.moves.append(SlotRule(tree.prefix, other.prefix, tree.root, other.root, scale))
                 partners[optimizer].append(other.prefix)

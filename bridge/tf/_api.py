@@ -13,13 +13,12 @@ from bridge.core.sources import InMemory
 from bridge.formats.tensorflow.graph import SAVE_COUNTER
 from bridge.mapping import matching
 from bridge.storage.location import PathLike, locate
-from bridge.tf import _building, _variables
+from bridge.tf import _building, _private, _variables
 from bridge.tf._present import Presented
 from bridge.transfer import opening, saving
-from bridge.transfer.converting import Output
 from bridge.transfer.fetching import fetch
 from bridge.transfer.opening import Openable, Selection
-from bridge.transfer.running import DEFAULT_MEMORY
+from bridge.transfer.saving import SaveOptions
 
 if TYPE_CHECKING:
     from bridge.mapping.rules import Rules
@@ -33,17 +32,19 @@ def save(
     like: PathLike | Checkpoint | None = None,
     rules: Rules | PathLike | None = None,
     overwrite: bool = False,
-    names: str = "auto",
-    partial: bool = False,
-    cast: bool = False,
-    resize: bool = False,
-    memory: int | str = DEFAULT_MEMORY,
-    **selection: Unpack[Selection],
-) -> Report:
-    """Saves a trackable, or a dict of them, with the keys and graph of `tf.train.Checkpoint.write`, and layouts."""
-    source = opening.open(Presented(root, True, names).checkpoint, rules=rules, **selection)
-    output = Output.plan(source, locate(path), to, like, names, partial=partial, cast=cast, resize=resize)
-    return saving.save(output, overwrite, memory)
+    step: int | None = None,
+    keep: int | None = None,
+    wait: bool = True,
+    **options: Unpack[SaveOptions],
+) -> Any:
+    """Saves a trackable, or a dict of them, with the keys and graph of `tf.train.Checkpoint.write`, and layouts.
+
+    Returns a `Report` or, with `wait=False`, a `concurrent.futures.Future` of one as soon as the values are copied.
+    With `step`, `path` is a run's folder, and `keep` prunes it. With several processes, all must call this.
+    """
+    request = saving.Request(locate(path), to, like, rules, overwrite, step, keep, options)
+    names = options.get("names", "auto")
+    return saving.save(lambda: Presented(root, True, names).checkpoint, request, wait, _private.runtime())
 
 
 def restore(

@@ -5,8 +5,12 @@ from __future__ import annotations
 from typing import Any
 
 import tensorflow as tf
+from tensorflow.experimental import dtensor
 from tensorflow.python.distribute.sharded_variable import ShardedVariableMixin
+from tensorflow.python.eager import context
 from tensorflow.python.saved_model import registration
+
+from bridge.transfer.group import Runtime
 
 Trackable = tf.__internal__.tracking.Trackable
 AutoTrackable = tf.__internal__.tracking.AutoTrackable
@@ -20,6 +24,15 @@ def root_and_children(root: Any) -> tuple[Any, dict[str, Any]]:
         else tf.__internal__.tracking.ObjectGraphView(root)
     )
     return view.root, {child.name: child.ref for child in view.list_children(view.root)}
+
+
+def runtime() -> Runtime | None:
+    """The key-value store of DTensor's coordination service, if there are several clients."""
+    if dtensor.num_clients() == 1:
+        return None
+    current = context.context()
+    store = (current.set_config_key_value, current.get_config_key_value, current.delete_config_key_value)
+    return Runtime(dtensor.client_id(), dtensor.num_clients(), *store)
 
 
 def tracked(value: Any) -> Any:

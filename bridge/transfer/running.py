@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import os
 import threading
+from collections import deque
 from collections.abc import Callable, Sequence
-from concurrent.futures import FIRST_COMPLETED, CancelledError, Executor, Future, ThreadPoolExecutor, as_completed, wait
+from concurrent.futures import FIRST_COMPLETED, CancelledError, Executor, Future, wait
 from typing import Any, TypeVar
 
 from bridge.core.errors import BridgeError
@@ -70,22 +71,43 @@ def on_threads(tasks: Sequence[Callable[[Tick], T]], threads: int, tick: Tick = 
     """The first error, or Ctrl-C, stops the others at their next tick. None is still running when this returns."""
     if len(tasks) < 2 or threads < 2:
         return [task(tick) for task in tasks]
-    stopped = threading.Event()
+    # Plain threads, because a pool refuses work once the interpreter is exiting, as it may be under a background save.
+    results: dict[int, T] = {}
+    failures: list[BaseException] = []
+    queue = deque(enumerate(tasks))
 
     def checked_tick(nbytes: int) -> None:
-        if stopped.is_set():
+        if failures:
             raise CancelledError
         tick(nbytes)
 
-    pool = ThreadPoolExecutor(threads, "bridge")
+    def work() -> None:
+        while not failures:
+            try:
+                number, task = queue.popleft()
+            except IndexError:
+                return
+            try:
+                results[number] = task(checked_tick)
+            except BaseException as error:
+                failures.append(error)
+
+    workers = []
     try:
-        futures = [pool.submit(task, checked_tick) for task in tasks]
-        for future in as_completed(futures):
-            future.result()
-        return [future.result() for future in futures]
-    finally:
-        stopped.set()
-        pool.shutdown(cancel_futures=True)
+        for _ in range(min(threads, len(tasks)) - 1):
+            worker = threading.Thread(target=work, name="bridge")
+            worker.start()
+            workers.append(worker)
+        work()
+        for worker in workers:
+            worker.join()
+    except BaseException as error:
+        failures.insert(0, error)
+        for worker in workers:
+            worker.join()
+    if failures:
+        raise failures[0]
+    return [results[number] for number in range(len(tasks))]
 
 
 def _run_task(task: Task) -> Any:

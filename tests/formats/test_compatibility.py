@@ -42,7 +42,8 @@ def environment(path, *requirements):
 OLD_ORBAX = """
 import sys, numpy as np, orbax.checkpoint as ocp
 assert ocp.__version__ == "0.6.4"
-for tree in (plain := ocp.StandardCheckpointer().restore(sys.argv[1]), ocp.StandardCheckpointer().restore(sys.argv[1], plain)):
+plain = ocp.StandardCheckpointer().restore(sys.argv[1])
+for tree in (plain, ocp.StandardCheckpointer().restore(sys.argv[1], plain)):
     assert tree["big"].tobytes() == np.load(sys.argv[2]).tobytes()
     assert tree["layers"][1].dtype.name == "bfloat16" and tree["n"] == 3 and tree["none"] is None
 """

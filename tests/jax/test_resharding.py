@@ -110,8 +110,8 @@ def test_shardings_of_absent_devices_load_on_one_cpu(tmp_path):
         json.dumps({base64.b64encode(k.encode()).decode(): json.dumps(v) for k, v in shardings.items()})
     )
     assert bridge.open(path)["pod"].layout.mesh.size == 64 and bridge.jax.load(path)["pod"].sharding.num_devices == 8
-    code = f"import bridge, numpy; t = bridge.jax.load({str(path)!r}); print(*(numpy.asarray(v).tobytes().hex() for v in t.values()))"
-    assert run_python("-c", code).split() == [values.tobytes().hex()] * 2
+    code = "import bridge, sys; print(*(v.tobytes().hex() for v in bridge.jax.load(sys.argv[1]).values()))"
+    assert run_python("-c", code, path).split() == [values.tobytes().hex()] * 2
 
 
 @pytest.mark.parametrize("to", ["orbax", "tf"])

@@ -39,7 +39,8 @@ def test_a_keras_run_to_a_train_state_and_by_steps(script, tmp_path):
         assert script("convert_steps.py", tmp_path / "run", tmp_path / "steps").count("done already") == done
     assert orbax_restore(tmp_path / "steps/1/default")["optimizer"]["_iterations"] == 3
     (tmp_path / "model.py").write_text(
-        "import optax\nfrom tests.mapping.test_training import new_state\ncreate_state = lambda: new_state(optax.adam(1))"
+        "import optax\nfrom tests.mapping.test_training import new_state\n"
+        "create_state = lambda: new_state(optax.adam(1))"
     )
     script("keras_to_train_state.py", tmp_path / "run", tmp_path / "model.py", tmp_path / "state")
     state = orbax_restore(tmp_path / "state", new_state(optax.adam(1)))

@@ -1,0 +1,171 @@
+"""Two real processes of each framework, in an isolated network."""
+
+import os
+import subprocess
+import time
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import bridge
+from bridge.core import regions
+from tests.network import isolated, python_call
+from tests.support import VALUE, assert_same, random_bits
+
+VALUES = {"w": random_bits((2048, 2048)), "half": random_bits((8, 8), "float16"), "same": random_bits((512, 512))}
+SPECS = {"w": ("x", "y"), "half": ("x", "y"), "same": (None, None)}
+
+
+def io_bytes(field):
+    return int(dict(line.split(": ") for line in Path("/proc/self/io").read_text().splitlines())[field])
+
+
+def start_jax(rank, rows):
+    import jax
+
+    jax.config.update("jax_num_cpu_devices", 2)
+    address = "127.0.0.1:7000"
+    jax.distributed.initialize(
+        address, 2, rank, cluster_detection_method="deactivate", coordinator_bind_address=address
+    )
+    mesh = jax.sharding.Mesh(np.array(jax.devices()).reshape(rows, -1), ("x", "y"))
+    shardings = {name: jax.NamedSharding(mesh, jax.P(*spec)) for name, spec in SPECS.items()}
+    return mesh, {n: jax.make_array_from_callback(v.shape, shardings[n], v.__getitem__) for n, v in VALUES.items()}
+
+
+def start_dtensor(rank, rows):
+    os.environ.update(
+        DTENSOR_JOBS="127.0.0.1:7001,127.0.0.1:7002", DTENSOR_CLIENT_ID=str(rank), DTENSOR_JOB_NAME="worker"
+    )
+    from tensorflow.experimental import dtensor
+
+    dtensor.initialize_accelerator_system("CPU", num_logical_cpu_devices=2)
+    return dtensor, dtensor.create_distributed_mesh([("x", rows), ("y", 4 // rows)], device_type="CPU")
+
+
+def assert_own_share(field, work):
+    before = io_bytes(field)
+    result = work()
+    assert io_bytes(field) - before < VALUES["w"].nbytes / 2 + 1.5 * VALUES["same"].nbytes
+    return result
+
+
+def jax_saves(folder, rank):
+    _, tree = start_jax(int(rank), 2)
+    assert assert_own_share("wchar", lambda: bridge.jax.save(f"{folder}/jax", tree)).tensors == 3
+    bridge.jax.save(f"{folder}/jax_tf", tree, to="tf")
+    for step in range(3):
+        pending = bridge.jax.save(f"{folder}/run", tree | {"step": step}, step=step, keep=1, wait=False)
+    pending.result()
+    with pytest.raises(bridge.DestinationError, match="exists"):
+        bridge.jax.save(f"{folder}/jax", tree)
+    with pytest.raises(bridge.BridgeError, match="disagree.*rank"):
+        bridge.jax.save(f"{folder}/failed", tree | {"rank": int(rank)})
+    with pytest.raises(bridge.BridgeError, match="cannot be saved"):
+        bridge.jax.save(f"{folder}/failed", tree | {"bad": object() if rank == "1" else 0})
+
+
+def dtensor_restores_and_saves(folder, rank):
+    import tensorflow as tf
+
+    dtensor, mesh = start_dtensor(int(rank), 4)
+    layouts = {name: dtensor.Layout([axis or dtensor.UNSHARDED for axis in spec], mesh) for name, spec in SPECS.items()}
+    root = {
+        n: dtensor.DVariable(dtensor.call_with_layout(tf.zeros, layouts[n], v.shape, v.dtype))
+        for n, v in VALUES.items()
+    }
+    bridge.open(f"{folder}/jax"), bridge.tf.restore  # so that imports do not count as reading
+    assert_own_share("rchar", lambda: bridge.tf.restore(f"{folder}/jax", root))
+    for variables in (root, bridge.tf.load(f"{folder}/jax_tf", mesh=mesh)):
+        for name, values in VALUES.items():
+            places = bridge.tf.from_dtensor(layouts[name]).regions(values.shape)[2 * int(rank) :]
+            for part, place in zip(dtensor.unpack(variables[name].read_value()), places):
+                assert_same(part.numpy(), values[regions.index(place)])
+    assert_own_share("wchar", lambda: bridge.tf.save(f"{folder}/dtensor", root))
+    bridge.tf.save(f"{folder}/dtensor_tf", root, to="tf")
+    dtensor.barrier(mesh)
+
+
+def jax_loads(folder, rank):
+    mesh, _ = start_jax(int(rank), 1)
+    bridge.open(f"{folder}/dtensor"), bridge.jax.load
+    tree = assert_own_share("rchar", lambda: bridge.jax.load(f"{folder}/dtensor", mesh=mesh))
+    for name, values in VALUES.items():
+        assert len(tree[name].addressable_shards) == 2
+        for shard in tree[name].addressable_shards:
+            assert_same(shard.data, values[shard.index])
+
+
+def run_pair(function, folder):
+    processes = [subprocess.Popen(python_call(function, folder, rank)) for rank in range(2)]
+    return [process.wait(200) for process in processes]
+
+
+def scenario_there_and_back(folder):
+    for function in (jax_saves, dtensor_restores_and_saves, jax_loads):
+        assert run_pair(function, folder) == [0, 0], function
+
+
+def test_jax_to_dtensor_and_back(tmp_path):
+    from tests.frameworks import orbax_restore, tf_values
+
+    isolated(scenario_there_and_back, tmp_path)
+    for name, values in VALUES.items():
+        for framework in ("jax", "dtensor"):
+            assert_same(orbax_restore(tmp_path / framework)[name], values)
+            assert_same(tf_values(tmp_path / f"{framework}_tf")[name + VALUE], values)
+    for framework in ("jax", "dtensor"):
+        on_one = bridge.jax.load(tmp_path / framework, mesh=bridge.Mesh({"x": 1, "y": 1}))
+        assert_same(on_one["w"], VALUES["w"])
+    stored = sum(file.stat().st_size for file in (tmp_path / "jax").rglob("*") if file.is_file())
+    assert stored < 1.01 * sum(values.nbytes for values in VALUES.values())
+    assert os.listdir(tmp_path / "run") == ["2"]
+    assert not [name for name in os.listdir(tmp_path) if "tmp" in name or "failed" in name]
+
+
+def breaks_mid_save(folder, rank):
+    """Process 1 is first slow, then out of space, then dead, each time as it writes its shards."""
+    if "dtensor" in folder:
+        dtensor, mesh = start_dtensor(int(rank), 2)
+        import tensorflow as tf
+
+        save, tree = (
+            bridge.tf.save,
+            {"w": dtensor.DVariable(dtensor.call_with_layout(tf.ones, dtensor.Layout(["x"], mesh), [8]))},
+        )
+    else:
+        save, tree = bridge.jax.save, start_jax(int(rank), 2)[1]
+    write = os.pwritev
+
+    def before_each_write(action):
+        if rank == "1":
+            os.pwritev = lambda *arguments: (action(), write(*arguments))[1]
+
+    def fill_disk():
+        raise OSError(28, "No space left on device")
+
+    save(f"{folder}/first", tree)
+    delays = [5]
+    before_each_write(lambda: time.sleep(delays.pop() if delays else 0))
+    save(f"{folder}/slow", tree, timeout=3)
+    before_each_write(fill_disk)
+    with pytest.raises(bridge.StorageError, match="No space left"):
+        save(f"{folder}/failed", tree)
+    before_each_write(lambda: os.kill(os.getpid(), 9))
+    start = time.monotonic()
+    with pytest.raises(bridge.BridgeError, match="process 1 was not heard from"):
+        save(f"{folder}/failed", tree, timeout=3)
+    assert time.monotonic() - start < 30
+    os._exit(0)  # the runtime's own shutdown would wait for the dead
+
+
+def scenario_breaking(folder):
+    assert run_pair(breaks_mid_save, folder) == [0, -9]
+
+
+@pytest.mark.parametrize("framework", ["jax", "dtensor"])
+def test_a_process_that_is_slow_fails_or_dies(framework, tmp_path_factory):
+    folder = tmp_path_factory.mktemp(framework)
+    isolated(scenario_breaking, folder)
+    assert sorted(os.listdir(folder)) == ["first", "slow"]
