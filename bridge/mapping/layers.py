@@ -8,6 +8,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from bridge.core.checkpoint import Checkpoint
 from bridge.core.tensor import Tensor
 
 Settings = Mapping[str, Mapping[str, Any]]  # a layer's name or path -> its "class" and whatever else is known of it
@@ -18,6 +19,8 @@ _ROLES = {
     "embeddings": "embedding", "moving_mean": "mean", "moving_variance": "var", "attention_output": "out", "if_": "if",
 }  # fmt: skip
 _KNOWN = {*_ROLES.values(), "recurrent_kernel"}
+_KERAS_SIGNS = re.compile(r"/((recurrent|depthwise)_kernel|moving_variance|attention_output/kernel)$")
+_FLAX_SIGNS = re.compile(r"(^|/)(batch_stats|opt_state)/")
 GATED = {
     "attention": {"query", "key", "value", "out"},
     "lstm_by_gate": {"ii", "if", "ig", "io", "hi", "hf", "hg", "ho"},
@@ -43,6 +46,12 @@ class Layer:
         return [
             path for path in paths if not re.search(r"variables|layer(_with_weights)?-\d|_operations|keras_api", path)
         ]
+
+
+def is_laid_out_for_tf(checkpoint: Checkpoint) -> bool:
+    """By its names first, since Keras's weights may have come by way of a pytree, or Flax's by way of TF."""
+    in_keras, in_flax = (any(map(sign.search, checkpoint)) for sign in (_KERAS_SIGNS, _FLAX_SIGNS))
+    return in_keras if in_keras != in_flax else checkpoint._tf_names
 
 
 def role_of(segment: str) -> str:

@@ -11,7 +11,7 @@ from bridge.core import dtypes
 from bridge.core.checkpoint import Checkpoint
 from bridge.core.errors import DamagedError
 from bridge.core.tensor import Tensor
-from bridge.mapping import slots
+from bridge.mapping import layers, slots
 from bridge.mapping.patterns import literal
 from bridge.mapping.rules import Rule, SlotRule
 from bridge.mapping.slots import SlotTree
@@ -37,7 +37,7 @@ class Side:
     """A checkpoint, sorted into weights, slots, step counters and the rest."""
 
     def __init__(self, checkpoint: Checkpoint) -> None:
-        self.checkpoint, self.is_tf = checkpoint, checkpoint._tf_names
+        self.checkpoint, self.is_tf = checkpoint, layers.is_laid_out_for_tf(checkpoint)
         self.slots = slots.find(checkpoint)
         self.trees: dict[SlotTree, dict[str, Tensor]] = defaultdict(dict)
         for tensor, slot in self.slots.items():
@@ -173,6 +173,7 @@ def _draft_scalars(tf: Side, optax: Side, partners: Mapping[str, list[str]], fou
         link(powers, of_adam, count_from_powers=[0.9, 0.999])
         counts = [tensor for tensor in counts if tensor not in found.used]
     counters = [tensor for tensor in counters if tensor._is("optimizer")] or counters
+    counters = [t for t in counters if t.name.rpartition("/")[0] in partners] or counters  # not a wrapper's own
     for counter, theirs in _assigned(counters, counts, partners, found):
         link([counter], theirs)
     rates = [

@@ -42,11 +42,16 @@ class Recipe:
 
 def fitting(keras: Layer, flax: Layer, same_framework: bool, variant: str = "") -> list[Recipe]:
     """The recipes that take every weight of one layer to every weight of the other, in the right shapes."""
-    recipes = [_renamed(keras)] if same_framework else _recipes(keras, flax)
+    # Differently named transposed convolutions may be from different frameworks, whatever their files say.
+    names = [layer.name.rpartition("/")[2] for layer in (keras, flax)]
+    is_unsure = (
+        keras.kind == "convolution" and names[0] != names[1] and _named_kind(" ".join(names)) == "conv_transpose"
+    )
+    recipes = [_renamed(keras)] if same_framework and not is_unsure else _recipes(keras, flax)
     found = [recipe for recipe in recipes if recipe.refusal or _fits(recipe, keras, flax)]
     if variant:
         return [recipe for recipe in found if recipe.variant == variant]
-    if len(found) > 1:
+    if len(found) > 1 and not same_framework:
         shown = _convolution_kinds(keras, flax)
         found = [recipe for recipe in found if recipe.variant in shown] or found
     return found

@@ -184,6 +184,8 @@ class Rules:
         if not file.is_file():
             raise RuleError(f"the rules file {file} does not exist")
         data = file.read()
+        if not data.strip():
+            raise RuleError(f"the rules file {file} is empty. Write it again, or leave the rules out")
         try:
             return cls.from_toml(data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8"))
         except UnicodeDecodeError as error:
@@ -218,7 +220,7 @@ class Rules:
         blocks += [_table("[[undecided]]", _row_fields("undecided", row)) for row in self.undecided]
         blocks += [_table("[[rule]]", rule._fields()) for rule in self.rules]
         blocks += [_table("[[slot]]", _row_fields("slot", row)) for row in self.slots]
-        return "\n".join(blocks)
+        return "\n".join(blocks) or "# No rules: every tensor keeps its name.\n"
 
     def save(self, path: PathLike) -> None:
         file = locate(path)

@@ -165,3 +165,16 @@ def test_the_report_has_the_epsilon_that_a_saved_model_reveals(tmp_path):
     keras_model(tf_keras, lambda k: k.LayerNormalization(epsilon=0.02), x).save(str(tmp_path / "model"))
     rules = bridge.suggest(tmp_path / "model", flax_model("linen", "layer_norm", x)[0])
     assert "epsilon is 0.02" in str(bridge.convert(tmp_path / "model", tmp_path / "out", rules=rules))
+
+
+def test_keras_weights_that_came_by_way_of_a_pytree(tmp_path):
+    for name, is_clear in (("lstm", True), ("conv_transpose", False)):
+        x = np.ones(LAYERS[name][0], "f4")
+        model, (state, output) = keras_model(keras, LAYERS[name][1], x), flax_model("linen", name, x)
+        bridge.jax.save(tmp_path / name, bridge.jax.load(tf_write(tmp_path / "c", model=model)))
+        rules = bridge.suggest(tmp_path / name, state)
+        assert bool(rules.undecided) != is_clear
+        if is_clear:
+            np.testing.assert_allclose(
+                output(bridge.jax.load(tmp_path / name, like=state, rules=rules)), model(x), atol=1e-5
+            )
