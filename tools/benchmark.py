@@ -4,6 +4,7 @@ Run it on an idle machine. `scale` needs 45 GB of disk, and runs only when it is
 """
 
 import argparse
+import compileall
 import json
 import os
 import shlex
@@ -19,6 +20,8 @@ from math import prod
 from pathlib import Path
 
 from benchmark_peers import model_shapes
+
+import bridge
 
 PEERS = [sys.executable, str(Path(__file__).with_name("benchmark_peers.py"))]
 BRIDGE = [sys.executable, "-m", "bridge"]
@@ -162,6 +165,7 @@ def main() -> None:
     arguments = parser.parse_args()
     if unknown := set(arguments.rows) - set(rows):
         parser.error(f"no such row: {', '.join(unknown)}")
+    compileall.compile_dir(bridge.__path__[0], quiet=1)  # as an installed package is
     with tempfile.TemporaryDirectory() as scratch:
         folder = (arguments.keep or Path(scratch)).resolve()
         folder.mkdir(parents=True, exist_ok=True)

@@ -62,10 +62,11 @@ class Source(ABC):
         return regions.blocks(self.shape, max(1, nbytes // dtypes.ITEMSIZE[self.dtype]), unit)
 
     def slabs(self, nbytes: int) -> list[Region]:
-        """Blocks that are consecutive in C order: whole rows of chunks where those fit, so that none is read twice."""
+        """Blocks that are consecutive in C order: whole bands of chunks where those fit, so that none is read twice."""
         unit = self.natural_unit
         if unit is not None and self.nbytes > nbytes:
-            unit = (unit[0], *self.shape[1:])
+            first = next((axis for axis, size in enumerate(unit) if size > 1), len(unit))
+            unit = (*unit[: first + 1], *self.shape[first + 1 :])
             if prod(unit) * dtypes.ITEMSIZE[self.dtype] <= 3 * nbytes:
                 return self.blocks(nbytes, unit)
         return self.blocks(nbytes)

@@ -182,7 +182,7 @@ class BucketPath(Location):
         view[:] = data
 
     @contextmanager
-    def sink(self, offset: int = 0) -> Iterator[Sink]:
+    def sink(self, offset: int = 0, buffer_bytes: int = 0) -> Iterator[Sink]:
         sink = _Upload()
         yield sink
         self._request("write", "write", self._parts[2], sink.data)

@@ -1,17 +1,16 @@
-"""Local files, read and written in place with no copy between the kernel and the caller's buffer."""
+"""Local files. Reads go straight into the caller's buffer."""
 
 from __future__ import annotations
 
 import os
 import stat
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from typing import Any, Self
 
 from bridge.core.errors import StorageError, damaged
 from bridge.storage.location import Location, Sink
-
-_GATHER_BYTES = 256 << 10
+from bridge.storage.sinks import BulkSink, PlainSink
 
 
 @contextmanager
@@ -75,16 +74,12 @@ class LocalPath(Location):
             raise damaged(self, "it changed while it was being read")
 
     @contextmanager
-    def sink(self, offset: int = 0) -> Iterator[Sink]:
-        with attempting("write", self):
-            descriptor = os.open(self.url, os.O_WRONLY | os.O_CREAT, 0o666)
-            try:
-                sink = _FileSink(descriptor, offset)
-                yield sink
-                sink.flush()
-                os.fsync(descriptor)
-            finally:
-                os.close(descriptor)
+    def sink(self, offset: int = 0, buffer_bytes: int = 0) -> Iterator[Sink]:
+        with attempting("write", self), ExitStack() as cleanup:
+            place = (self.url, offset, cleanup)
+            sink = BulkSink(*place, buffer_bytes) if buffer_bytes else PlainSink(*place)
+            yield sink
+            sink.finish()
 
     def publish(self, data: bytes, replace: bool = True) -> bool:
         """The caller holds the lock on the folder."""
@@ -128,29 +123,3 @@ class LocalPath(Location):
                 shutil.rmtree(self.url)
             else:
                 os.unlink(self.url)
-
-
-class _FileSink:
-    """Gathers small writes, and passes large ones straight to the kernel."""
-
-    def __init__(self, descriptor: int, offset: int) -> None:
-        self.descriptor, self.offset = descriptor, offset
-        self.pending = bytearray()
-
-    def write(self, data: Any) -> None:
-        view = memoryview(data)
-        if len(self.pending) + len(view) < _GATHER_BYTES:
-            self.pending += view
-        else:
-            self.flush(view)
-
-    def flush(self, *more: memoryview) -> None:
-        views = [view for view in (memoryview(self.pending), *more) if view]
-        self.pending = bytearray()
-        while views:
-            written = os.pwritev(self.descriptor, views, self.offset)
-            self.offset += written
-            while views and written >= len(views[0]):
-                written -= len(views.pop(0))
-            if views:
-                views[0] = views[0][written:]

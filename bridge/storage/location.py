@@ -115,7 +115,7 @@ class Location(ABC):
         """Fills a flat buffer of bytes, or raises."""
 
     @abstractmethod
-    def sink(self, offset: int = 0) -> AbstractContextManager[Sink]:
+    def sink(self, offset: int = 0, buffer_bytes: int = 0) -> AbstractContextManager[Sink]:
         """Writes that are durable once the block ends. Nothing is truncated, so repeating them is harmless."""
 
     @abstractmethod

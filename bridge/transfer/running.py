@@ -17,8 +17,8 @@ T = TypeVar("T")
 Progress = Callable[[int, int], None]
 DEFAULT_MEMORY = "256MiB"
 
-_BYTES_PER_THREAD = 32 << 20  # a block, its copy, and the scratch space of whatever decodes or rearranges it
 _LARGEST_BLOCK = 8 << 20
+_BLOCKS_PER_THREAD = 6  # one read, one being written, and the scratch space of whatever decodes or rearranges them
 _LOCAL_TASK_BYTES = 64 << 20
 _ATTEMPTS = 3
 
@@ -33,7 +33,7 @@ def make_job(
     memory: int | str, remote: bool, overwrite: bool, executor: Executor | None = None, progress: Progress | None = None
 ) -> Job:
     budget = parse_size(memory)
-    threads = max(1, min(thread_count(remote), budget // _BYTES_PER_THREAD))
+    threads = max(1, min(thread_count(remote), budget // (_BLOCKS_PER_THREAD * _LARGEST_BLOCK)))
     share = budget // threads
 
     def run(tasks: Sequence[Task]) -> list[Any]:
@@ -45,7 +45,7 @@ def make_job(
         results = dict(zip(map(id, fitting), on_threads(fitting, threads, tick), strict=True))
         return [results[id(task)] if id(task) in results else task(tick) for task in tasks]
 
-    block_bytes = max(4096, min(_LARGEST_BLOCK, share // 4))
+    block_bytes = max(4096, min(_LARGEST_BLOCK, share // _BLOCKS_PER_THREAD))
     return Job(run, overwrite, block_bytes, share // 3 if remote else _LOCAL_TASK_BYTES, executor is not None)
 
 

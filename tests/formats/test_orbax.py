@@ -141,3 +141,17 @@ def test_zarr_codecs(driver, metadata, tmp_path):
     ).result()
     assert_same(bridge.open(tmp_path / "a").tree(), values)
     assert_same(bridge.open(tmp_path / "a")["a"][3:6, 5], values[3:6, 5])
+
+
+@pytest.mark.parametrize("shape", [(6, 1024, 1024), (300, 40_000), (2, 3, 1_100_001)])
+def test_the_store_and_a_flat_file_are_each_read_once(shape, tmp_path):
+    from tests.transfer.test_hosts import io_bytes
+
+    values = random_bits(shape)
+    source = write(tmp_path / "a", {"w": values}, "tf")
+    for destination, to in ((tmp_path / "store", "orbax"), (tmp_path / "b", "tf")):
+        before = io_bytes("rchar")
+        bridge.convert(source, destination, to=to)
+        assert io_bytes("rchar") - before < 1.05 * values.nbytes
+        source = destination
+    assert_same(tf_values(source)["w" + VALUE], values)

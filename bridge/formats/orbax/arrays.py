@@ -9,7 +9,7 @@ from typing import Any
 from bridge.core import limits
 from bridge.core.errors import DamagedError, parsing
 from bridge.core.sources import Source
-from bridge.formats.orbax import ocdbt, zarr, zarr_metadata
+from bridge.formats.orbax import ocdbt, values, zarr, zarr_metadata
 from bridge.storage.location import Location
 
 _MOST_METADATA_BYTES = 1 << 20
@@ -20,8 +20,8 @@ class Arrays:
     def __init__(self, root: Location, is_ocdbt: bool, all_written: bool) -> None:
         self.root, self.all_written = root, all_written
         self.index = ocdbt.Index(root) if is_ocdbt else None
-        values = self.index.values if self.index else {}
-        self.values = {key.decode("utf-8", "surrogateescape"): value for key, value in values.items()}
+        stored = self.index.values if self.index else {}
+        self.values = {key.decode("utf-8", "surrogateescape"): value for key, value in stored.items()}
         self.keys = sorted(self.values)
 
     def names(self) -> list[str]:
@@ -38,8 +38,8 @@ class Arrays:
         for file in zarr_metadata.FILES:
             if (value := chunks.get(file)) is not None:
                 where = f"{chunks}/{file}"
-                limits.check(zarr.size_of(value), _MOST_METADATA_BYTES, "the size of an array's metadata", where)
-                data = zarr.read_value(value)
+                limits.check(values.size_of(value), _MOST_METADATA_BYTES, "the size of an array's metadata", where)
+                data = values.read(value)
                 self.root.refuse_pointer(data)
                 with parsing(where):
                     return zarr.open_array(chunks, zarr_metadata.parse(data), self.all_written)

@@ -18,23 +18,33 @@ from bridge.formats.writing import Tick
 from bridge.storage.location import Location
 
 CHUNK_BYTES = 1 << 20
+BAND_BYTES = 8 << 20
 
 
 def chunk_shape(shape: Shape, shard: Shape, itemsize: int) -> Shape:
     """Near-square tiles, so that a shard of any later layout reads little that it does not need.
 
-    Along a sharded axis the chunk divides the shard, so that each chunk has one writer.
+    A band of them across the array is kept small, since a flat file is read and written a band at a time. Along a
+    sharded axis the chunk divides the shard, so that each chunk has one writer.
     """
     chunk = [max(size, 1) for size in shard]
+
+    def shrink(axis: int) -> bool:
+        size = chunk[axis]
+        if shard[axis] == shape[axis]:
+            chunk[axis] = -(-size // 2)
+        else:
+            chunk[axis] //= next((n for n in range(2, min(size, 1024) + 1) if size % n == 0), 1)
+        return chunk[axis] < size
+
+    if prod(chunk) * itemsize > CHUNK_BYTES:
+        for axis in range(len(shape)):
+            while chunk[axis] * prod(shape[axis + 1 :]) * itemsize > BAND_BYTES and shrink(axis):
+                pass
     free = list(range(len(shape)))
     while free and prod(chunk) * itemsize > CHUNK_BYTES:
         axis = max(free, key=chunk.__getitem__)
-        size = chunk[axis]
-        if shard[axis] == shape[axis] and size > 1:
-            chunk[axis] = -(-size // 2)
-        elif factor := next((n for n in range(2, min(size, 1024) + 1) if size % n == 0), None):
-            chunk[axis] = size // factor
-        else:
+        if not shrink(axis):
             free.remove(axis)
     return tuple(chunk)
 
@@ -104,7 +114,7 @@ class WriteChunks:
                         if not files or (self.file_bytes and offset + raw.size > self.file_bytes):
                             current.close()
                             file, files, offset = f"{self.stem}-{files}", files + 1, 0
-                            sink = current.enter_context((self.root / file).sink())
+                            sink = current.enter_context((self.root / file).sink(0, self.block_bytes))
                         sink.write(raw)
                         sink.write(crc32c(raw).to_bytes(4, "little"))
                         placed["/".join([piece.array, "c", *map(str, position)]).encode()] = (

@@ -19,11 +19,11 @@ import zstandard
 from bridge.core import limits
 from bridge.core.errors import FormatError, parsing
 from bridge.core.packing import Cursor, crc32c, varints
+from bridge.formats.orbax.files import MANIFEST
+from bridge.formats.orbax.values import Value
 from bridge.storage.location import Location
 
-MANIFEST = "manifest.ocdbt"
-Value = bytes | tuple[Location, int, int]  # inline, or a file, an offset and a length
-NewValue = bytes | tuple[str, int, int]  # the same, with the file's path inside the database
+NewValue = bytes | tuple[str, int, int]  # as a Value, with the file's path inside the database
 
 _MANIFEST_MAGIC, _NODE_MAGIC = bytes.fromhex("0cdb3a2a"), bytes.fromhex("0cdb20de")
 _NO_ROOT = (1 << 64) - 1

@@ -16,7 +16,7 @@ from bridge.core.layout import Layout, Mesh, shard_shape, split_axes
 from bridge.core.tensor import Path, Tensor, python_value
 from bridge.formats import flax
 from bridge.formats.description import load_json
-from bridge.formats.orbax import files, ocdbt, store
+from bridge.formats.orbax import files, store
 from bridge.formats.orbax.arrays import Arrays
 from bridge.storage.location import Location
 
@@ -33,7 +33,7 @@ def read(root: Location) -> Checkpoint:
                 f"the file {root / files.SIDECAR} is missing, and with it the store's keys, types and strings. "
                 "Copy the whole checkpoint again"
             )
-        is_ocdbt = ocdbt.MANIFEST in names or any(name.startswith("ocdbt.process_") for name in names)
+        is_ocdbt = files.MANIFEST in names or any(name.startswith("ocdbt.process_") for name in names)
         is_ocdbt |= bool(metadata.get("use_ocdbt")) and files.AGGREGATE not in names
         reader = _Tree(root, names, lambda: Arrays(root, is_ocdbt, bool(metadata.get(files.ALL_WRITTEN))))
         if has_tree:
@@ -67,6 +67,7 @@ class _Tree:
     def from_metadata(self, entries: Mapping[str, Any]) -> None:
         limits.check(len(entries), limits.TENSORS, "the number of tensors", self.root)
         aggregated: dict[str, Tensor] | None = None
+        lost = []
         for entry in entries.values():
             path = self._path(entry["key_metadata"])
             key, value = ".".join(map(str, path)), entry["value_metadata"]
@@ -85,9 +86,16 @@ class _Tree:
                     raise ValueError(f"the string {key!r} is missing from {files.STRINGS}")
                 self.tensors.append(python_value(path, self.strings[key], key))
             else:
-                source = self.arrays().open(key)
+                arrays = self.arrays()
+                try:
+                    source = arrays.open(key)
+                except DamagedError as error:
+                    lost.append(str(error))
+                    continue
                 is_scalar = kind == "scalar" and not source.shape
                 self.tensors.append(Tensor("", source, path, key, _kind="scalar" if is_scalar else ""))
+        if lost:
+            raise DamagedError("\n".join(lost))
         if shared := [key for key, uses in Counter(tensor.key for tensor in self.tensors).items() if uses > 1]:
             raise FormatError(
                 f"{self.root}: Orbax wrote several leaves to the one array {shared[0]!r}, so all but one are lost. "

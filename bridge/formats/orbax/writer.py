@@ -136,7 +136,7 @@ class Plan:
             (draft.root / files.SIDECAR).write(sidecar)
         elif not (draft.root / files.SIDECAR).publish(sidecar, replace=False):
             raise DestinationError(f"another writer finished {draft.root} first, and its checkpoint stands")
-        for name, data in {node_file: nodes, **for_orbax, ocdbt.MANIFEST: manifest}.items():
+        for name, data in {node_file: nodes, **for_orbax, files.MANIFEST: manifest}.items():
             (draft.root / name).parent.make_dir()
             (draft.root / name).write(data)
 

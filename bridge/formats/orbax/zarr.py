@@ -2,28 +2,24 @@
 
 from __future__ import annotations
 
-import io
 import struct
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
 from dataclasses import dataclass
 from math import prod
-from typing import Any
 
 from bridge.core import dtypes, limits, regions
 from bridge.core.errors import DamagedError, damaged, parsing, warn
 from bridge.core.lazy import np
-from bridge.core.packing import crc32c
 from bridge.core.regions import Region
 from bridge.core.sources import BLOCK_BYTES, Source, read_flat
-from bridge.formats.orbax.ocdbt import Value
+from bridge.formats.orbax import values
+from bridge.formats.orbax.values import Stream, Value, size_of
 from bridge.formats.orbax.zarr_metadata import Metadata
 from bridge.storage.location import Location
 
 Position = tuple[int, ...]
 _ABSENT = (1 << 64) - 1
 _MOST_UNSTORED_BYTES = 64 << 30  # that an array may claim through chunks left out for being all zeros
-_READ_AHEAD = 1 << 20
 
 
 @dataclass(slots=True)
@@ -43,20 +39,6 @@ class Chunks:
         file = self.root / f"{self.name}/{key}"
         size = file.size()
         return None if size is None else (file, 0, size)
-
-
-def size_of(value: Value) -> int:
-    return len(value) if isinstance(value, bytes) else value[2]
-
-
-def read_value(value: Value) -> bytes:
-    return value if isinstance(value, bytes) else value[0].read_range(value[1], value[2])
-
-
-def _part_of(value: Value, offset: int, length: int) -> Value:
-    if offset < 0 or offset + length > size_of(value):
-        raise ValueError("a shard is shorter than its index says")
-    return value[offset : offset + length] if isinstance(value, bytes) else (value[0], value[1] + offset, length)
 
 
 def open_array(chunks: Chunks, metadata: Metadata, all_written: bool) -> Source:
@@ -125,18 +107,18 @@ class _Array(Source):
         outer = tuple(at // count for at, count in zip(position, grid, strict=True))
         if (value := self._stored(outer)) is None:
             return None
-        with self.blaming(value):
+        with parsing(self.file_of(value)):
             size = 16 * prod(grid) + 4
-            index = _checked(read_value(_part_of(value, size_of(value) - size, size)))
+            index = values.checked(values.read(values.part_of(value, size_of(value) - size, size)))
             within = (
                 int(np.ravel_multi_index([at % n for at, n in zip(position, grid, strict=True)], grid)) if grid else 0
             )
             offset, length = struct.unpack_from("<QQ", index, 16 * within)
-            found = None if offset == _ABSENT else _part_of(value, offset, length)
+            found = None if offset == _ABSENT else values.part_of(value, offset, length)
         return self._unless_required(found, self.metadata.key(outer))
 
-    def blaming(self, value: Value) -> Any:
-        return parsing(self.chunks if isinstance(value, bytes) else value[0])
+    def file_of(self, value: Value) -> object:
+        return self.chunks if isinstance(value, bytes) else value[0]
 
     def fill(self) -> np.ndarray:
         warn(f"{self.chunks} lacks chunks, which read as its fill value: its writer may leave out chunks of zeros")
@@ -148,20 +130,13 @@ class _Array(Source):
         return value.view(dtypes.carrier(self.dtype))
 
 
-def _checked(data: Any) -> Any:
-    body = data[:-4]
-    if len(data) < 4 or crc32c(body) != int.from_bytes(data[-4:], "little"):
-        raise ValueError("a chunk's CRC-32C checksum does not match")
-    return body
-
-
 class _Reader:
     """One pass over an array. A compressed chunk stays open from block to block, so it is never held whole."""
 
     def __init__(self, array: _Array) -> None:
         self.array, self.metadata = array, array.metadata
         self.chunk_bytes = prod(self.metadata.chunk) * dtypes.ITEMSIZE[array.dtype]
-        self.streams: dict[Position, _Stream] = {}
+        self.streams: dict[Position, Stream] = {}
         self.scratch: np.ndarray | None = None
         self.in_scratch: Position | None = None
 
@@ -173,20 +148,20 @@ class _Reader:
             self._read_chunk(position, regions.relative(common, cell), out[regions.index(common, region)])
 
     def finish(self) -> None:
-        while self.streams:
-            self.streams.popitem()[1].close(self.array.checksummed)
+        while self.streams and self.array.checksummed:
+            self.streams.popitem()[1].drain()
 
     def checked_chunk(self, position: Position, value: Value | None = None) -> np.ndarray:
         if self.scratch is None or position != self.in_scratch:
             value = value or self.array.find(position) or b""
-            with self.array.blaming(value):
+            with parsing(self.array.file_of(value)):
                 self._check_length(value, self.chunk_bytes + 4)
                 if self.scratch is None:
                     if self.chunk_bytes > BLOCK_BYTES and isinstance(value, tuple):
                         value[0].require(value[1] + value[2])
                     self.scratch = np.empty(self.chunk_bytes + 4, np.uint8)
-                _read_at(value, 0, self.scratch)
-                _checked(self.scratch.data)
+                values.read_at(value, 0, self.scratch)
+                values.checked(self.scratch.data)
             self.in_scratch = position
         return self.scratch[:-4].view(dtypes.carrier(self.array.dtype)).reshape(self.metadata.chunk)
 
@@ -201,101 +176,19 @@ class _Reader:
             out[...] = self.array.fill()
         elif metadata.compression:
             if stream is None or stream.at > regions.flat_span(metadata.chunk, region)[0] * out.itemsize:
-                stream = _Stream(self.array, value, self.chunk_bytes)
+                stream = Stream(value, self.chunk_bytes, metadata.compression, metadata.crc, self.array.file_of(value))
             read_flat(stream.read_at, metadata.chunk, region, out)
-            if stream.at == self.chunk_bytes or self.chunk_bytes <= _READ_AHEAD:
-                stream.close(True)
+            if stream.at == self.chunk_bytes or self.chunk_bytes <= values.READ_AHEAD:
+                stream.drain()
             else:
                 self.streams[position] = stream
         elif metadata.crc:
             out[...] = self.checked_chunk(position, value)[regions.index(region)]
         else:
             stored = value
-            with self.array.blaming(value):
+            with parsing(self.array.file_of(value)):
                 self._check_length(value, self.chunk_bytes)
-            read_flat(lambda at, flat: _read_at(stored, at * flat.itemsize, flat), metadata.chunk, region, out)
-
-
-def _read_at(value: Value, offset: int, flat: np.ndarray) -> None:
-    raw = flat.view(np.uint8)
-    if isinstance(value, bytes):
-        raw[...] = np.frombuffer(value, np.uint8, raw.size, offset)
-    else:
-        value[0].read_into(value[1] + offset, raw)
-
-
-class _ValueFile(io.RawIOBase):
-    def __init__(self, value: Value) -> None:
-        self.value, self.at = value, 0
-
-    def readable(self) -> bool:
-        return True
-
-    def read(self, size: int = -1) -> bytes:
-        size = min(size, size_of(self.value) - self.at)
-        self.at += size
-        return read_value(_part_of(self.value, self.at - size, size))
-
-    def readinto(self, buffer: Any) -> int:
-        data = self.read(len(buffer))
-        buffer[: len(data)] = data
-        return len(data)
-
-
-class _Stream:
-    """A compressed chunk, decoded as it is read."""
-
-    def __init__(self, array: _Array, value: Value, size: int) -> None:
-        self.array, self.value, self.size, self.at = array, value, size, 0
-        with self._decoding():
-            if size > size_of(value) * limits.EXPANSION:
-                raise ValueError(f"a chunk is truncated: {size_of(value):,} bytes cannot hold {size:,}")
-            raw = _ValueFile(_checked(read_value(value)) if array.metadata.crc else value)
-            self.decoder: Any
-            if array.metadata.compression == "zstd":
-                import zstandard
-
-                self.decoder = zstandard.ZstdDecompressor().stream_reader(raw, _READ_AHEAD, True)
-            else:
-                import gzip
-
-                self.decoder = gzip.GzipFile(fileobj=io.BufferedReader(raw, _READ_AHEAD))
-
-    @contextmanager
-    def _decoding(self) -> Iterator[None]:
-        import zlib
-
-        import zstandard
-
-        with self.array.blaming(self.value):
-            try:
-                yield
-            except (zstandard.ZstdError, zlib.error, OSError, EOFError) as error:
-                raise ValueError(f"a chunk does not decompress ({error})") from error
-
-    def read_at(self, element: int, flat: np.ndarray) -> None:
-        self._skip_to(element * flat.itemsize)
-        self._fill(flat.view(np.uint8).data)
-
-    def close(self, to_the_end: bool) -> None:
-        """A checksum comes last, so checking it means decoding the rest."""
-        if to_the_end:
-            self._skip_to(self.size)
-            with self._decoding():
-                if self.decoder.read(1):
-                    raise ValueError("a chunk holds more than its shape allows")
-
-    def _skip_to(self, offset: int) -> None:
-        while self.at < offset:
-            self._fill(memoryview(bytearray(min(offset - self.at, _READ_AHEAD))))
-
-    def _fill(self, view: memoryview) -> None:
-        self.at += len(view)
-        with self._decoding():
-            while view:
-                if not (got := self.decoder.readinto(view[:BLOCK_BYTES])):
-                    raise ValueError("a chunk is truncated")
-                view = view[got:]
+            read_flat(lambda at, flat: values.read_at(stored, at * flat.itemsize, flat), metadata.chunk, region, out)
 
 
 class _ThroughTensorStore(_Array):

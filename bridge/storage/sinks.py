@@ -1,0 +1,86 @@
+"""Writing a local file from an offset onwards."""
+
+from __future__ import annotations
+
+import errno
+import os
+from contextlib import ExitStack, suppress
+from typing import Any
+
+from bridge.core.lazy import np
+
+_PAGE = 4096
+_WORTH_GOING_DIRECT = 1 << 20
+
+
+class PlainSink:
+    def __init__(self, path: str, offset: int, cleanup: ExitStack) -> None:
+        self.descriptor, self.offset = os.open(path, os.O_WRONLY | os.O_CREAT, 0o666), offset
+        cleanup.callback(os.close, self.descriptor)
+
+    def write(self, data: Any) -> None:
+        self.offset += _write_all(self.descriptor, memoryview(data), self.offset)
+
+    def finish(self) -> None:
+        os.fsync(self.descriptor)
+
+
+class BulkSink(PlainSink):
+    """Gathers writes in an aligned buffer, and sends its whole pages straight to the disk where that is possible.
+
+    Going through the page cache would cost a second copy, and push the source and everything else out of memory.
+    """
+
+    def __init__(self, path: str, offset: int, cleanup: ExitStack, buffer_bytes: int) -> None:
+        super().__init__(path, offset - offset % _PAGE, cleanup)
+        self.direct = self.descriptor
+        with suppress(OSError, AttributeError):
+            self.direct = os.open(path, os.O_WRONLY | os.O_DIRECT)
+            cleanup.callback(os.close, self.direct)
+        size = max(_PAGE, buffer_bytes - buffer_bytes % _PAGE)
+        room = np.empty(size + _PAGE, np.uint8)
+        self.buffer = room[-room.ctypes.data % _PAGE :][:size]
+        self.view = self.buffer.data
+        self.start = self.end = offset % _PAGE  # the buffer stands for the file from `self.offset` on
+
+    def write(self, data: Any) -> None:
+        view = memoryview(data)
+        if len(view) < 16 * _PAGE and self.end + len(view) < len(self.view):
+            self.view[self.end : self.end + len(view)] = view
+            self.end += len(view)
+            return
+        left = np.frombuffer(view, np.uint8)  # NumPy copies without holding the GIL
+        while left.size:
+            count = min(left.size, self.buffer.size - self.end)
+            self.buffer[self.end : self.end + count], left = left[:count], left[count:]
+            self.end += count
+            if self.end == self.buffer.size:
+                self._flush()
+
+    def _flush(self) -> None:
+        """A page that is only partly ours may be shared with another task, and goes through the cache."""
+        first, last = self.start + -self.start % _PAGE, self.end - self.end % _PAGE
+        if last - first < _WORTH_GOING_DIRECT:
+            first = last = self.end
+        _write_all(self.descriptor, self.view[self.start : first], self.offset + self.start)
+        try:
+            _write_all(self.direct, self.view[first:last], self.offset + first)
+        except OSError as error:
+            if error.errno != errno.EINVAL:
+                raise
+            self.direct = self.descriptor  # this file system wants another alignment
+            _write_all(self.descriptor, self.view[first:last], self.offset + first)
+        _write_all(self.descriptor, self.view[last : self.end], self.offset + last)
+        self.offset += self.buffer.size
+        self.start = self.end = 0
+
+    def finish(self) -> None:
+        self._flush()
+        super().finish()
+
+
+def _write_all(descriptor: int, view: memoryview, offset: int) -> int:
+    done = 0
+    while done < len(view):
+        done += os.pwritev(descriptor, [view[done:]], offset + done)
+    return done
