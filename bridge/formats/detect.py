@@ -64,7 +64,7 @@ def _refuse_data_without_index(folder: Location, entries: Sequence[str]) -> None
 
 def _open_file(file: Location, wanted: Choice, names: str) -> Checkpoint:
     file.refuse_pointer(file.head())
-    if file.name in _OF_A_FOLDER and not (file.name == orbax.AGGREGATE and search.file_format(file) == "safetensors"):
+    if file.name in _OF_A_FOLDER and search.file_format(file) not in ("safetensors", "table"):
         return _open_folder(file.parent, file.parent.names(), wanted, names)
     if (prefix := _OF_A_PREFIX.sub("", file.name)) and prefix != file.name:
         return _open(file.parent / prefix, wanted, names)

@@ -18,7 +18,7 @@ V1_SHARD = re.compile(r"(.+)-\d{5}-of-(\d{5})")
 
 _NUMBERED = re.compile(r"(.*?)(\d+)((?:\.[A-Za-z]\w*)*)")
 _UNFINISHED = re.compile(rf"{re.escape(UNFINISHED)}|\.tmp-\d+$|^temp-\d+$|_temp(_[0-9a-f]+)?$|[_.-]tmp$")
-_NOT_A_CANDIDATE = re.compile(r"\.data-\d+-of-\d+|\.meta$|^events\.out\.|^\.|^checkpoint$|\.(txt|md|py|log|csv)$")
+_NOT_A_CANDIDATE = re.compile(r"\.data-\d+-of-\d+|\.meta$|^events\.out\.|^\.|\.(txt|md|py|log|csv)$")
 _DEPTH = 3
 
 
@@ -66,7 +66,7 @@ def folder_format(folder: Location, names: Sequence[str]) -> str | None:
         return "orbax"
     if any(name in names for name in ARRAY_FILES):
         return "zarr"
-    if STATE_FILE in names and is_msgpack_tree((folder / STATE_FILE).head()):
+    if orbax.AGGREGATE in names and is_msgpack_tree((folder / orbax.AGGREGATE).head()):
         return "orbax"
     if not any(name.endswith(".index") for name in names):
         for name in names[:16]:

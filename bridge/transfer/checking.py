@@ -49,7 +49,10 @@ def verify(
     try:
         checkpoint = opening.open(path, step=step, item=item, names=names, rules=rules, **selection)
     except DamagedError as error:
-        return Report(f"{path} is damaged, and does not open", problems=(("(metadata)", str(error)),))
+        return Report(
+            f"{path} is damaged, and does not open",
+            problems=tuple(("(metadata)", line) for line in str(error).split("\n")),
+        )
     tensors = checkpoint._tensors
     problems = _problems([(tensor, None) for tensor in tensors], _damage)
     nbytes = sum(tensor.nbytes for tensor in tensors)

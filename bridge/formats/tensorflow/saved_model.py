@@ -49,7 +49,7 @@ def write(checkpoint: Checkpoint, template: Location, destination: Location, job
     with writing.new_folder(destination, lambda: check(destination, job.overwrite)) as folder:
         prefix = folder / f"{_VARIABLES}/{_VARIABLES}"
         writer.write(checkpoint, prefix, job)
-        for name in sorted(set(template.names()) & set(_PARTS) - {_VARIABLES}, key=_PARTS.index):
+        for name in sorted(set(template.names()) - {_VARIABLES, ".git"}, key=lambda name: name in SAVED_MODELS):
             if name == _FINGERPRINT:
                 (folder / name).write(_fingerprint(template / name, prefix.suffixed(".index")))
             else:
