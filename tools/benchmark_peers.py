@@ -51,6 +51,9 @@ def _status(field: str, file: str = "status") -> int:
 
 def _timed(work: Callable[[], Any]) -> None:
     """Prints the time, the bytes read, and the peak memory above what the process held before."""
+    # A virtual machine hands idle memory back to its host, and whoever touches it next waits for it.
+    touched = b"\1" * (3 << 30)
+    del touched
     with open("/proc/self/clear_refs", "w") as reset:
         reset.write("5")
     held, read, start = _status("VmRSS"), _status("rchar", "io"), time.perf_counter()

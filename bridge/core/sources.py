@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import itertools
+import mmap
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from math import prod
 from typing import Any
 
@@ -14,6 +16,8 @@ from bridge.core.lazy import np
 from bridge.core.regions import Region, Shape
 
 BLOCK_BYTES = 4 << 20  # small enough to stay in cache between a read, its checksum and the copy out
+SCRATCH_BYTES = 1 << 20
+_HUGE_PAGE = 2 << 20
 ALIGNMENT = 64  # what JAX and TF need to adopt a buffer without copying it
 
 
@@ -183,13 +187,28 @@ def aligned_empty(shapes: Sequence[Shape], dtype: str) -> list[np.ndarray]:
     if dtype in dtypes.OPAQUE:
         return [np.empty(shape, object) for shape in shapes]
     sizes = [prod(shape) * dtypes.ITEMSIZE[dtype] for shape in shapes]
-    room = np.empty(sum(sizes) + ALIGNMENT * len(sizes), np.uint8)
+    room = _room(sum(sizes) + ALIGNMENT * len(sizes))
     address, start, buffers = room.ctypes.data, 0, []
     for shape, size in zip(shapes, sizes, strict=True):
         start += -(address + start) % ALIGNMENT
         buffers.append(room[start : start + size].view(dtypes.carrier(dtype)).reshape(shape))
         start += size
     return buffers
+
+
+def _room(nbytes: int) -> np.ndarray:
+    """Faulting memory in costs more than filling it, so all whole huge pages of a large buffer are asked to be so."""
+    if nbytes < _HUGE_PAGE or not hasattr(mmap, "MADV_HUGEPAGE"):
+        return np.empty(nbytes, np.uint8)
+    try:
+        pages = mmap.mmap(-1, nbytes + _HUGE_PAGE, mmap.MAP_PRIVATE)
+    except OSError as error:
+        raise MemoryError from error
+    room = np.frombuffer(pages, np.uint8)
+    start = -room.ctypes.data % _HUGE_PAGE
+    with suppress(OSError):
+        pages.madvise(mmap.MADV_HUGEPAGE, start, nbytes - nbytes % _HUGE_PAGE)
+    return room[start:]
 
 
 def read_flat(
@@ -203,15 +222,15 @@ def read_flat(
     if last - first == out.size and out.flags.c_contiguous:
         read_at(first, out.reshape(-1))
         return
-    axis = 0
+    axis, piece_bytes = 0, max(SCRATCH_BYTES, worth_a_seek)
     while axis < len(shape) - 1:
         row = prod(shape[axis + 1 :]) * out.itemsize
         start, stop = regions.flat_span(shape[axis + 1 :], region[axis + 1 :])
-        if row <= BLOCK_BYTES and row - (stop - start) * out.itemsize < worth_a_seek:
+        if row <= piece_bytes and row - (stop - start) * out.itemsize < worth_a_seek:
             break
         axis += 1
     inner = shape[axis + 1 :]
-    rows = max(1, BLOCK_BYTES // (prod(inner) * out.itemsize))
+    rows = max(1, piece_bytes // (prod(inner) * out.itemsize))
     wanted = (*region[: axis + 1], *regions.whole(inner))
     scratch = np.empty(min(rows, out.shape[axis]) * prod(inner), out.dtype)
     for piece in regions.tiles(wanted, (*(1,) * axis, rows, *inner)):

@@ -9,7 +9,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from bridge.core import dtypes, regions
 from bridge.core.lazy import np
 from bridge.core.regions import Region
-from bridge.core.sources import BLOCK_BYTES, Source, aligned_empty
+from bridge.core.sources import BLOCK_BYTES, SCRATCH_BYTES, Source, aligned_empty
 from bridge.core.tensor import Tensor, reading
 from bridge.formats.writing import batches
 from bridge.transfer.running import thread_count
@@ -17,7 +17,6 @@ from bridge.transfer.running import thread_count
 Request = tuple[Tensor, Sequence[Region]]
 
 _BATCH_BYTES = 16 << 20
-_CACHED_BYTES = 1 << 20
 
 
 def fetch(requests: Sequence[Request], remote: bool) -> Iterator[list[np.ndarray]]:
@@ -63,7 +62,7 @@ def _read(source: Source, wanted: Sequence[Region]) -> list[np.ndarray]:
 
 def _scatter(source: Source, buffers: dict[Region, np.ndarray]) -> None:
     """One pass over the stored blocks that any region touches, so no byte is read twice however they are cut."""
-    cell = source.natural_unit or regions.block_shape(source.shape, _CACHED_BYTES // dtypes.ITEMSIZE[source.dtype])
+    cell = source.natural_unit or regions.block_shape(source.shape, SCRATCH_BYTES // dtypes.ITEMSIZE[source.dtype])
     takers: dict[tuple[int, ...], list[Region]] = {}
     for region in buffers:
         for position in regions.cells(region, cell):

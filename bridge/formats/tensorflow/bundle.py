@@ -12,7 +12,7 @@ from bridge.core.errors import FormatError, damaged, parsing
 from bridge.core.lazy import np
 from bridge.core.packing import crc32c, masked
 from bridge.core.regions import Region
-from bridge.core.sources import BLOCK_BYTES, Source, raw_bytes
+from bridge.core.sources import BLOCK_BYTES, SCRATCH_BYTES, Source, raw_bytes
 from bridge.core.tensor import reading
 from bridge.formats.ranges import FileRange, Packed
 from bridge.formats.tensorflow import graph, messages, naming, slices, table
@@ -42,7 +42,7 @@ class Entry(FileRange):
             self._check(crc)
             return
         if not self._verified:
-            for _ in self.scan(self.blocks()):
+            for _ in self.scan(self.blocks(BLOCK_BYTES if self.file.remote else SCRATCH_BYTES)):
                 pass
         super().read_into(region, out)
 
@@ -69,6 +69,7 @@ class Entry(FileRange):
 
     def _check(self, crc: int) -> None:
         if masked(crc) != self.crc:
+            self.file.refuse_pointer(self.file.head())
             raise damaged(self.file, "the CRC-32C checksum does not match")
         self._verified = True
 
