@@ -66,8 +66,7 @@ def restore(
     """
     source = opening.open(path, step=step, item=item, names=names, rules=rules, **selection)
     target = Presented(root, False, names)
-    if source._tf_graph == b"":
-        _answer_to_variable_names(target)
+    _answer_to_variable_names(target, always=source._tf_graph == b"")
     found = matching.match(source, target.checkpoint, "restored", partial=partial, cast=cast, resize=resize)
     assignments = [(target.variables[leaf.key], t) for leaf, t in found.values.items() if leaf.key in target.variables]
     requests = [(tensor, _variables.regions_of(variable, tensor.shape)) for variable, tensor in assignments]
@@ -82,12 +81,12 @@ def restore(
     return found.report("restored")
 
 
-def _answer_to_variable_names(target: Presented) -> None:
-    """As in TF, a name-based checkpoint goes by each variable's own name."""
+def _answer_to_variable_names(target: Presented, always: bool) -> None:
+    """As in TF, a name-based checkpoint goes by each variable's own name. A loaded TF1 model has no other."""
     names = {key: _variables.name_of(variable) for key, variable in target.variables.items()}
     uses = Counter(names.values())
     for leaf in target.checkpoint._tensors:
-        if leaf.key in names and uses[names[leaf.key]] == 1:
+        if leaf.key in names and uses[names[leaf.key]] == 1 and (always or leaf.name.startswith("variables/")):
             leaf.aliases = (*leaf.aliases, names[leaf.key])
 
 

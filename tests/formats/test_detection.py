@@ -198,3 +198,10 @@ def test_v1_files_of_every_dtype_and_sliced(tmp_path):
         file, half = str(tmp_path / f"cut-0000{n}-of-00002"), values["float32"][2 * n : 2 * n + 2]
         tf.raw_ops.SaveSlices(filename=file, tensor_names=["w"], shapes_and_slices=[f"4 3 {2 * n},2:-"], data=[half])
     assert_holds(bridge.open(tmp_path / "cut"), {"w": values["float32"]})
+
+
+def test_a_data_file_that_is_a_git_lfs_pointer(tmp_path):
+    tf.raw_ops.SaveV2(prefix=str(tmp_path / "c"), tensor_names=["w"], shape_and_slices=[""], tensors=[1.0])
+    (tmp_path / "c.data-00000-of-00001").write_bytes(next(iter(FOREIGN.values()))())
+    with pytest.raises(bridge.FormatError, match="Git LFS"):
+        bridge.open(tmp_path).tree()

@@ -50,3 +50,17 @@ def test_shapes_and_dtypes_are_checked_first(export, tmp_path):
     assert report.missing == ("w",) and (values["w" + VALUE].sum(), values["bias" + VALUE]) == (2, 2)
     with pytest.raises(bridge.DestinationError, match="never modified"):
         bridge.jax.save(export, {"bias": np.float32(2)}, like=export, partial=True, overwrite=True)
+
+
+def test_a_tf1_saved_model_as_a_template_by_version_and_as_a_target(tmp_path):
+    v1, weights = tf.compat.v1, {"a": {"w": np.float32(5)}}
+    with tf.Graph().as_default(), v1.Session() as session:
+        x, w = v1.placeholder(tf.float32, []), v1.get_variable("a/w", initializer=2.0)
+        session.run(w.initializer)
+        v1.saved_model.simple_save(session, str(tmp_path / "old"), {"x": x}, {"y": x * w})
+    for version in (1, 2):
+        bridge.jax.save(tmp_path / "serving", weights, like=tmp_path / "old", step=version, keep=1)
+    assert [path.name for path in (tmp_path / "serving").iterdir()] == ["2"]
+    served, loaded = (tf.saved_model.load(str(tmp_path / name)) for name in ("serving/2", "old"))
+    bridge.tf.restore(write(tmp_path / "new", {"a/w": np.float32(5)}), loaded)
+    assert [model.signatures["serving_default"](x=tf.constant(1.0))["y"] for model in (served, loaded)] == [5, 5]

@@ -1,5 +1,6 @@
 """Which layer is which: sure where names tell, a question where they do not."""
 
+import keras
 import numpy as np
 import pytest
 import tf_keras
@@ -88,3 +89,26 @@ def test_real_saved_models_map_onto_themselves_in_flax_form(corpus):
     like = {"LSTMCell_0": cell, "Dense_0": {"kernel": np.zeros((32, 1), "f4"), "bias": np.zeros(1, "f4")}}
     params = bridge.jax.load(source, like=like, rules=bridge.suggest(source, like))
     assert_same(params["LSTMCell_0"]["hg"]["kernel"], source["lstm/lstm_cell/recurrent_kernel"][:, 64:96])
+
+
+@pytest.mark.parametrize("library", [keras, tf_keras])
+def test_a_subclass_goes_by_its_attributes(library, tmp_path):
+    class Net(library.Model):
+        def __init__(self):
+            super().__init__()
+            self.enc, self.dec = library.layers.Dense(4), library.layers.Dense(4)
+            self.embed, self.norm = library.layers.Embedding(4, 4), library.layers.LayerNormalization()
+
+        def call(self, x):
+            return self.dec(self.norm(self.enc(self.embed(x))))
+
+    model, like = Net(), flax_tree("dec", "enc")
+    model(np.zeros((1, 2), "i4"))
+    like["params"] |= {
+        "E": {"embedding": np.zeros((4, 4), "f4")},
+        "N": dict.fromkeys(["scale", "bias"], np.zeros(4, "f4")),
+    }
+    path = tf_write(tmp_path / "c", model=model)
+    assert "model/norm/gamma" in list(bridge.open(path)) and "model/enc/kernel" in bridge.open(path)
+    params = bridge.jax.load(path, like=like, rules=bridge.suggest(path, like))["params"]
+    assert_same(params["enc"]["kernel"], model.enc.kernel.numpy())

@@ -209,3 +209,13 @@ def test_a_name_based_checkpoint_goes_by_variable_name(tmp_path):
     variable = tf.Variable(0.0, name="enc/w")
     bridge.tf.restore(tmp_path / "c", {"anything": variable})
     assert variable.numpy() == 3
+
+
+@pytest.mark.parametrize("optimizers", [tf_keras.optimizers, tf_keras.optimizers.legacy])
+def test_fills_a_loaded_keras_saved_model_from_another(optimizers, tmp_path):
+    models = [trained(tf_keras, optimizers.Adam()) for _ in range(2)]
+    for number, model in enumerate(models):
+        model.save(str(tmp_path / str(number)))
+    loaded, x = tf.saved_model.load(str(tmp_path / "0")), np.ones((1, 4), "f4")
+    bridge.tf.restore(tmp_path / "1", loaded)
+    np.testing.assert_allclose(loaded(x), models[1](x), atol=1e-6)

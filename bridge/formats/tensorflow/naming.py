@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
@@ -146,6 +146,8 @@ class _GraphNamer:
             tensor._path = trails[0] or tree.BARE_LEAF
             if len(trails) > 1:
                 tensor.aliases = tuple("/".join(trail) for trail in trails[1:])
+            if tensor._path[-1] in ("_kernel", "_embeddings"):  # Keras 3's users know these without the underscore
+                tensor.aliases += ("/".join([*trails[0][:-1], trails[0][-1][1:]]),)
 
     def _place_other(self, key: str, tensor: Tensor) -> None:
         """Tables, iterators, Python state, slots with no path, and whatever a registered saver wrote."""
@@ -187,12 +189,21 @@ class _GraphNamer:
         uses = Counter(weights.values())
         paths = {tree.join(tensor._path) for tensor in self.tensors.values()} if weights else set()
         in_model = self._inside_keras_models() if self.is_keras else set()
+        owners: dict[str, set[Path]] = defaultdict(set)
+        for at, name in weights.items():
+            if not str((path := self.variables[at]._path)[-1]).isdigit():
+                owners[name.rpartition("/")[0]].add(path[:-1])
         for at, name in weights.items():
             tensor = self.variables[at]
             if uses[name] > 1 or name in paths or _UNNAMED.fullmatch(name):
                 continue
             is_layer_weight = _KERAS_WEIGHTS.fullmatch(name)
-            if at in in_model or at in self.inside_optimizer or (self.is_keras and is_layer_weight):
+            # In a Keras 3 subclass every layer's weights get the model's scope, which would lump them together.
+            scope = name.rpartition("/")[0]
+            names_its_layer = not scope or len(owners[scope]) < 2
+            if at in self.inside_optimizer or (
+                names_its_layer and (at in in_model or (self.is_keras and is_layer_weight))
+            ):
                 tensor.aliases = (tree.join(tensor._path), *tensor.aliases)
                 tensor._path = tree.split(name)
             elif is_layer_weight:
