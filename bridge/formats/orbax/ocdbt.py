@@ -61,6 +61,7 @@ class Index:
 
     def _open(self, data: bytes, magic: bytes, file: Location) -> Cursor:
         if data[:4] != magic or int.from_bytes(data[4:12], "little") != len(data):
+            file.refuse_pointer(data)
             raise ValueError("it is truncated, or its header is not OCDBT's")
         if crc32c(memoryview(data)[:-4]) != int.from_bytes(data[-4:], "little"):
             raise ValueError("the CRC-32C checksum does not match")

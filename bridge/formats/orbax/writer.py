@@ -17,7 +17,7 @@ from bridge.core.errors import BridgeError, DestinationError, StorageError
 from bridge.core.layout import shard_shape
 from bridge.core.packing import crc32c
 from bridge.core.regions import Region
-from bridge.core.sources import Mosaic
+from bridge.core.sources import Mosaic, Shards
 from bridge.core.tensor import Path, Tensor
 from bridge.formats import description, writing
 from bridge.formats.orbax import files, keys, ocdbt, zarr_metadata
@@ -216,6 +216,8 @@ def _piece(tensor: Tensor, array: str) -> Piece:
         return Piece(tensor.name, array, source, chunk_shape((nbytes,), (nbytes,), 1), [((0, nbytes),)], nbytes)
     shape = source.shape
     shard = (tensor.layout and shard_shape(tensor.layout, shape)) or shape
+    if tensor.layout is None and isinstance(source, Shards) and source.parts and nbytes:
+        shard = source.parts[0][1].shape
     chunk = chunk_shape(shape, shard, dtypes.ITEMSIZE[source.dtype])
     # Shards in memory are cut one at a time; a file is best read straight through.
     boxes = regions.tiles(regions.whole(shape), shard) if isinstance(source, Mosaic) else [regions.whole(shape)]
@@ -223,6 +225,10 @@ def _piece(tensor: Tensor, array: str) -> Piece:
 
 
 def _share(piece: Piece, boxes: Sequence[Region]) -> Piece:
+    for box in boxes:
+        cuts = zip(box, piece.chunk, piece.source.shape, strict=True)
+        if any(start % size or (stop % size and stop != dim) for (start, stop), size, dim in cuts):
+            raise BridgeError(f"the shards of {piece.name!r} are uneven, so hosts would share a chunk. Reshard it")
     nbytes = sum(map(regions.volume, boxes)) * dtypes.ITEMSIZE[piece.source.dtype]
     return Piece(piece.name, piece.array, piece.source, piece.chunk, boxes, nbytes)
 
