@@ -20,6 +20,7 @@ def suggest(
     like: Any,
     *,
     pairs: Mapping[str, str] | None = None,
+    optimizer: bool = True,
     step: int | None = None,
     item: str | None = None,
     names: str = "auto",
@@ -27,11 +28,11 @@ def suggest(
     """Drafts the rules that take `src` to `like`. Each may be a path, a checkpoint, a pytree or a TF object.
 
     What is uncertain is listed in `undecided`, and makes the rules an error to use. `pairs` settles it: it maps a
-    layer of the source to one of the candidates listed for it.
+    layer of the source to one of the candidates listed for it. Without `optimizer`, both sides' state is left be.
     """
     source, source_settings = _presented(src, names, step, item)
     target, target_settings = _presented(like, names, None, None)
-    return draft(source, target, (source_settings, target_settings), pairs or {})
+    return draft(source, target, (source_settings, target_settings), pairs or {}, optimizer)
 
 
 def _presented(model: Any, names: str, step: int | None, item: str | None) -> tuple[Checkpoint, Settings]:

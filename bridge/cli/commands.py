@@ -86,7 +86,9 @@ def draft_rules(arguments: Namespace) -> int:
         raise bridge.DestinationError(f"{output} exists, and may hold your decisions. Pass --overwrite to replace it")
     source = bridge.open(arguments.src, **_choice(arguments))
     pairs = dict(pair.partition("=")[::2] for pair in arguments.pair or ())
-    rules = bridge.suggest(source, arguments.like, pairs=pairs, names=arguments.names)
+    rules = bridge.suggest(
+        source, arguments.like, pairs=pairs, optimizer=not arguments.no_optimizer, names=arguments.names
+    )
     if arguments.dry_run:
         display.print_draft(source, rules)
     elif output is None:

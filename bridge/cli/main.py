@@ -33,10 +33,10 @@ def _parser() -> argparse.ArgumentParser:
         add("--step", type=int, help="the step of a run (default: the latest finished one)")
         add("--item", help="which checkpoint, where a folder holds several")
         add("--names", choices=("auto", "paths", "keys"), default="auto", help="how tensors are named")
+        add("--no-optimizer", action="store_true", help="leave out optimizer state")
         if name != "map":
             add("--include", action="append", metavar="PATTERN", help="only these names, like 'encoder/*'; repeatable")
             add("--exclude", action="append", metavar="PATTERN", help="leave out these names; repeatable")
-            add("--no-optimizer", action="store_true", help="leave out optimizer state")
             add("--unreplicate", action="store_true", help="drop pmap's leading axis, if the replicas agree")
             add("--rules", metavar="FILE", help="a TOML file of rules that rename and rearrange tensors")
             add("--reverse", action="store_true", help="run the rules backwards")

@@ -24,7 +24,7 @@ class Checkpoint(Mapping[str, Tensor]):
     _tf_names: bool = False  # names and nesting follow from keys and graph, so a TF file need not record them
     _walk: Callable[[str], str | None] | None = None  # any attribute path to its key: a cycle has endless aliases
     _footprint: tuple[str, ...] = ()  # folders, files and prefixes that a conversion must not write into
-    _target_only: Callable[[str], bool] = lambda name: False  # leaves of a target that the rules say to leave be
+    _target_only: Callable[[Tensor], bool] = lambda leaf: False  # leaves of a target that are to be left as they are
     _notes: tuple[str, ...] = ()
 
     def __post_init__(self) -> None:

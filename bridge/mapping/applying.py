@@ -228,7 +228,9 @@ class _Application:
 
     def _assembled(self, tensors: list[Tensor]) -> Checkpoint:
         before = self.checkpoint
-        after = replace(before, _tensors=tensors, _target_only=_any_of(self.rules.target_only))
+        is_listed = _any_of(self.rules.target_only)
+        after = replace(before, _tensors=tensors)
+        after._target_only = lambda leaf: is_listed(leaf.name) or before._target_only(leaf)
         after._notes = (*before._notes, *self.rules.notes)
         if any(tensor.name not in before._by_name or tensor.key != before[tensor.name].key for tensor in tensors):
             # An old alias must not answer to a name that now means another tensor.

@@ -18,8 +18,10 @@ from bridge.mapping.recipes import Recipe
 from bridge.mapping.rules import Rule, Rules, Undecided
 
 
-def draft(source: Checkpoint, target: Checkpoint, settings: Sequence[Settings], pairs: Mapping[str, str]) -> Rules:
-    return _Drafter(Side(source), Side(target), settings).rules(pairs)
+def draft(
+    source: Checkpoint, target: Checkpoint, settings: Sequence[Settings], pairs: Mapping[str, str], optimizer: bool
+) -> Rules:
+    return _Drafter(Side(source), Side(target), settings, optimizer).rules(pairs)
 
 
 def _some(names: Sequence[str]) -> str:
@@ -29,8 +31,10 @@ def _some(names: Sequence[str]) -> str:
 class _Drafter:
     """Recipes are written from Keras to Flax. For the other way, they are drafted backwards and then inverted."""
 
-    def __init__(self, source: Side, target: Side, settings: Sequence[Settings]) -> None:
+    def __init__(self, source: Side, target: Side, settings: Sequence[Settings], optimizer: bool) -> None:
         self.source, self.target = source, target
+        self.wants_optimizer = optimizer and target.has_optimizer
+        self.moves_optimizer = self.wants_optimizer and source.has_optimizer
         self.is_backwards = target.is_tf and not source.is_tf
         self.is_across = source.is_tf != target.is_tf
         self.sources, self.targets = layers.find(source.weights, settings[0]), layers.find(target.weights, settings[1])
@@ -52,14 +56,13 @@ class _Drafter:
         counterparts = {
             pattern(r._sources[0]).fill({}): [pattern(t).fill({}) for t in r._targets] for r in self.forward
         }
-        both = tf.has_optimizer and optax.has_optimizer
-        found = optimizers.draft(tf, optax, counterparts) if both else optimizers.Draft()
+        found = optimizers.draft(tf, optax, counterparts) if self.moves_optimizer else optimizers.Draft()
         if not self.undecided:  # slots are paired through their weights
             self.undecided += [Undecided(doubt[self.is_backwards], doubt[2]) for doubt in found.doubts]
-        if both and self.source.unlinked:
+        if self.moves_optimizer and self.source.unlinked:
             why = "the weight of this slot cannot be told. Give the variables distinct names, or use optimizer=False"
             self.undecided += [Undecided(tensor.name, why) for tensor in self.source.unlinked]
-        if self.target.has_optimizer and not self.source.has_optimizer:
+        if self.wants_optimizer and not self.moves_optimizer:
             self.notes.append("the source has no optimizer state, so the target keeps its own")
             warn(self.notes[-1])
         changing = [rule for rule in (*self.forward, *found.rules) if rule._steps or rule._sources != rule._targets]
@@ -131,7 +134,7 @@ class _Drafter:
 
     def _left_over(self, side: Side, found: optimizers.Draft, paired: set[str]) -> list[str]:
         """What has no counterpart and is no weight. A frozen weight, for one, has slots on one side only."""
-        is_alone = not (self.source.has_optimizer and self.target.has_optimizer)
+        is_alone = not self.moves_optimizer
         in_doubt = bool(self.undecided) and not is_alone
         scalars = [t for t in (*side.counters, *side.settings) if t not in found.used and not in_doubt]
         spare = [tensor for tensor in side.slots if tensor not in found.used]
@@ -139,7 +142,7 @@ class _Drafter:
         other = self.target if side is self.source else self.source
         incidental = [t for t in side.incidental if t.name not in other.checkpoint._by_name]
         if side is self.source and not is_alone:
-            values = [f"{t.name} = {t.read()}" for t in scalars if t in side.settings]
+            values = [f"{t.name} = {t.read()!s}" for t in scalars if t in side.settings]
             self.notes += [f"left behind, so set them in the target's optimizer: {', '.join(values)}"] if values else []
         if spare and not is_alone:
             self.notes.append(f"slots that only one side has: {_some([tensor.name for tensor in spare])}")

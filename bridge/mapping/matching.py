@@ -54,7 +54,7 @@ def match(source: Checkpoint, target: Checkpoint, verb: str, *, partial: bool, c
             problems += [(leaf.name, misfit) for misfit in misfits]
             if not misfits:
                 result.values[leaf] = _fitted(tensors[0], leaf, any_shape)
-        elif not (leaf._is("bookkeeping") or source._target_only(leaf.name)):
+        elif not (leaf._is("bookkeeping") or source._target_only(leaf)):
             result.missing.append(leaf.name)
     used = {tensor for tensors in found.values() for tensor in tensors}
     unused = [tensor for tensor in source._tensors if tensor not in used and not tensor._is("bookkeeping")]

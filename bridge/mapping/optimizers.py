@@ -137,6 +137,10 @@ def draft(tf: Side, optax: Side, counterparts: Mapping[str, Sequence[str]]) -> D
                         )
         if is_across and kind in _SETTINGS:
             found.notes.append(_SETTINGS[kind])
+    unmatched = [t.prefix for t in optax.trees if all(t.prefix != move.target for move in found.moves)]
+    if not tf.trees and unmatched:
+        why = f"only one side has slots ({', '.join(unmatched)}). Build TF's optimizer first, or try optimizer=False"
+        found.doubts.append(("optimizer", unmatched[0], why))
     _draft_scalars(tf, optax, partners, found)
     return found
 

@@ -97,7 +97,7 @@ def _convolution_kinds(keras: Layer, flax: Layer) -> set[str]:
     """A square kernel has one shape in a convolution and in its transpose, so other signs must tell, surest first."""
     kernel = keras.weights["kernel"]
     edges = {name.rpartition("/")[2] for name in (kernel.name, *kernel.aliases)}
-    own_names = [layer.name.rpartition("/")[2] for layer in (keras, flax)]
+    own_names = [re.sub(r"(/\d+)+$", "", layer.name).rpartition("/")[2] for layer in (keras, flax)]
     if "depthwise_kernel" in edges:
         return {"depthwise"}
     if flax.settings.get("transpose_kernel"):

@@ -20,6 +20,7 @@ def selected(checkpoint: Checkpoint, include: Patterns, exclude: Patterns, optim
     kept = _matching(checkpoint, include, "include") if include else set(checkpoint._tensors)
     kept -= _matching(checkpoint, exclude, "exclude")
     if not optimizer:
+        checkpoint = replace(checkpoint, _target_only=slots.is_optimizer_state)
         kept -= {*filter(slots.is_optimizer_state, kept), *slots.find(checkpoint)}
     tensors = [replace(tensor) for tensor in checkpoint._tensors if tensor in kept]
     if not tensors and len(checkpoint):

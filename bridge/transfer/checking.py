@@ -106,7 +106,7 @@ def diff(
             pairs.append((theirs, ours[0]))
         elif ours:
             differences.append((theirs.name, f"could be {' or '.join(t.name for t in ours)} in {first.path}"))
-        elif not first._target_only(theirs.name):
+        elif not first._target_only(theirs):
             differences.append((theirs.name, f"only in {second.path}"))
     used = {tensor for tensors in found.values() for tensor in tensors}
     differences += [(tensor.name, f"only in {first.path}") for tensor in first._tensors if tensor not in used]

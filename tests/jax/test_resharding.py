@@ -174,3 +174,12 @@ def test_partial_sums_are_refused():
     mesh = jax.make_mesh((2,), ("x",), axis_types=(jax.sharding.AxisType.Explicit,))
     with pytest.raises(bridge.BridgeError, match="partial sums"):
         bridge.jax.from_sharding(jax.NamedSharding(mesh, jax.P(unreduced={"x"})), 1)
+
+
+def test_sharded_prng_keys(tmp_path):
+    keys = sharded(jax.random.split(jax.random.key(0), 8), jax_mesh(x=8), "x")
+    bridge.jax.save(tmp_path / "c", {"keys": keys})
+    for like in (None, {"keys": keys}):
+        loaded = bridge.jax.load(tmp_path / "c", like=like)["keys"]
+        assert loaded.sharding.is_equivalent_to(keys.sharding, 1)
+        assert_same(jax.random.key_data(loaded), jax.random.key_data(keys))

@@ -132,6 +132,10 @@ def test_optimizers_that_differ_are_a_question(tmp_path):
     path, state = tf_write(tmp_path / "c", model=model, optimizer=optimizer), new_state(optax.rmsprop(0.1))
     with pytest.raises(bridge.RuleError, match="the optimizers differ"):
         bridge.jax.load(path, like=state, rules=bridge.suggest(path, state))
+    assert bridge.jax.load(path, like=state, rules=bridge.suggest(path, state, optimizer=False)).step == 0
+    unbuilt = {"model": model, "optimizer": keras.optimizers.Adam()}
+    assert "Build TF's optimizer" in bridge.suggest(new_state(optax.adam(1)), unbuilt).undecided[0].why
+    assert bridge.tf.restore(path, unbuilt, optimizer=False).tensors == 4
     weights = bridge.open(path, optimizer=False)
     with pytest.warns(bridge.BridgeWarning, match="keeps its own"):
         assert bridge.jax.load(weights, like=state, rules=bridge.suggest(weights, state)).step == 0
