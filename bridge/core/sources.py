@@ -6,7 +6,6 @@ import itertools
 import mmap
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import suppress
 from math import prod
 from typing import Any
 
@@ -17,7 +16,6 @@ from bridge.core.regions import Region, Shape
 
 BLOCK_BYTES = 4 << 20  # small enough to stay in cache between a read, its checksum and the copy out
 SCRATCH_BYTES = 1 << 20
-_HUGE_PAGE = 2 << 20
 ALIGNMENT = 64  # what JAX and TF need to adopt a buffer without copying it
 
 
@@ -183,7 +181,7 @@ def raw_bytes(array: np.ndarray) -> np.ndarray:
 
 
 def aligned_empty(shapes: Sequence[Shape], dtype: str) -> list[np.ndarray]:
-    """Buffers cut from one allocation, which gets huge pages where each alone would be too small to."""
+    """Buffers that a framework can adopt, cut from one allocation."""
     if dtype in dtypes.OPAQUE:
         return [np.empty(shape, object) for shape in shapes]
     sizes = [prod(shape) * dtypes.ITEMSIZE[dtype] for shape in shapes]
@@ -197,18 +195,13 @@ def aligned_empty(shapes: Sequence[Shape], dtype: str) -> list[np.ndarray]:
 
 
 def _room(nbytes: int) -> np.ndarray:
-    """Faulting memory in costs more than filling it, so all whole huge pages of a large buffer are asked to be so."""
-    if nbytes < _HUGE_PAGE or not hasattr(mmap, "MADV_HUGEPAGE"):
+    """NumPy would ask for huge pages. In a virtual machine that returns idle memory, they are often far slower."""
+    if nbytes < SCRATCH_BYTES:
         return np.empty(nbytes, np.uint8)
     try:
-        pages = mmap.mmap(-1, nbytes + _HUGE_PAGE, mmap.MAP_PRIVATE)
+        return np.frombuffer(mmap.mmap(-1, nbytes, mmap.MAP_PRIVATE), np.uint8)
     except OSError as error:
         raise MemoryError from error
-    room = np.frombuffer(pages, np.uint8)
-    start = -room.ctypes.data % _HUGE_PAGE
-    with suppress(OSError):
-        pages.madvise(mmap.MADV_HUGEPAGE, start, nbytes - nbytes % _HUGE_PAGE)
-    return room[start:]
 
 
 def read_flat(
