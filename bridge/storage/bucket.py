@@ -42,6 +42,7 @@ def _bucket_spec(scheme: str, bucket: str) -> dict[str, Any]:
 
 @lru_cache(maxsize=64)
 def _connect(spec: str, access_key: str | None) -> Any:
+    """`access_key` is only part of the cache key: other credentials get another connection."""
     import tensorstore
 
     return tensorstore.KvStore.open(json.loads(spec)).result()
