@@ -70,7 +70,7 @@ class AppendTensors:
 
     def __call__(self, tick: Tick) -> list[int]:
         crcs = []
-        with self.file.sink(self.offset, self.block_bytes) as sink:
+        with self.file.sink(self.offset, min(self.block_bytes, self.nbytes)) as sink:
             sink.write(self.header)
             for name, source in self.tensors:
                 crc = 0

@@ -9,7 +9,7 @@ from typing import Any
 
 from bridge.core.lazy import np
 
-_PAGE = 4096
+_PAGE = 64 << 10  # the largest in use, so that no page is written both directly and through the cache
 _WORTH_GOING_DIRECT = 1 << 20
 
 
@@ -37,7 +37,7 @@ class BulkSink(PlainSink):
         with suppress(OSError, AttributeError):
             self.direct = os.open(path, os.O_WRONLY | os.O_DIRECT)
             cleanup.callback(os.close, self.direct)
-        size = max(_PAGE, buffer_bytes - buffer_bytes % _PAGE)
+        size = buffer_bytes + -buffer_bytes % _PAGE
         room = np.empty(size + _PAGE, np.uint8)
         self.buffer = room[-room.ctypes.data % _PAGE :][:size]
         self.view = self.buffer.data
@@ -45,7 +45,7 @@ class BulkSink(PlainSink):
 
     def write(self, data: Any) -> None:
         view = memoryview(data)
-        if len(view) < 16 * _PAGE and self.end + len(view) < len(self.view):
+        if len(view) < _PAGE and self.end + len(view) < len(self.view):
             self.view[self.end : self.end + len(view)] = view
             self.end += len(view)
             return

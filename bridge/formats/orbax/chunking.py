@@ -114,7 +114,7 @@ class WriteChunks:
                         if not files or (self.file_bytes and offset + raw.size > self.file_bytes):
                             current.close()
                             file, files, offset = f"{self.stem}-{files}", files + 1, 0
-                            sink = current.enter_context((self.root / file).sink(0, self.block_bytes))
+                            sink = current.enter_context((self.root / file).sink(0, min(self.block_bytes, self.nbytes)))
                         sink.write(raw)
                         sink.write(crc32c(raw).to_bytes(4, "little"))
                         placed["/".join([piece.array, "c", *map(str, position)]).encode()] = (
