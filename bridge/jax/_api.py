@@ -9,7 +9,7 @@ from bridge.core import tree as trees
 from bridge.core.checkpoint import Checkpoint
 from bridge.core.errors import warn
 from bridge.jax import _private
-from bridge.jax._placing import NO_TARGET, place
+from bridge.jax._placing import place
 from bridge.jax._present import present
 from bridge.mapping import matching
 from bridge.storage.location import PathLike, locate
@@ -67,7 +67,7 @@ def load(
     with collector_paused():
         source = opening.open(path, step=step, item=item, names=names, rules=rules, **selection)
         if like is None:
-            values = place([(tensor, NO_TARGET) for tensor in source._tensors], mesh, shard, source._is_remote)
+            values = place([(tensor, None) for tensor in source._tensors], mesh, shard, source._is_remote)
             return trees.build(zip((t._path for t in source._tensors), values, strict=True), source._containers)
         target = present(like, values=False)
         found = matching.match(source, target.checkpoint, "restored", partial=partial, cast=cast, resize=resize)

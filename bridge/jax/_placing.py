@@ -18,7 +18,6 @@ from bridge.jax import _shardings
 from bridge.mapping.placement import Placer
 from bridge.transfer.fetching import fetch
 
-NO_TARGET = object()
 _ON_HOST = "host"
 
 
@@ -30,8 +29,10 @@ def place(pairs: Sequence[tuple[Tensor, Any]], mesh: Any, shard: bool, remote: b
     requests = []
     for (tensor, _), where in zip(pairs, places, strict=True):
         try:
-            wanted = chooser.regions(where, tensor.shape) if isinstance(where, Sharding) else None
-            requests.append((tensor, [regions.whole(tensor.shape)] if wanted is None else wanted))
+            wanted = (
+                chooser.regions(where, tensor.shape) if isinstance(where, Sharding) else [regions.whole(tensor.shape)]
+            )
+            requests.append((tensor, wanted))
         except (ValueError, AssertionError, IndexError) as error:
             problems.append((tensor.name, f"{tensor._signature} cannot take the target's sharding: {error}"))
     if problems:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from concurrent.futures import Executor
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Unpack
 
 from bridge.core.checkpoint import Checkpoint
@@ -129,9 +129,9 @@ class Output:
             saved_model.write(self.checkpoint, self.template or self.destination, self.destination, job)
 
     def _refuse_overlap(self) -> None:
+        is_folder = self.format in ("orbax", "saved_model")
         for url in self.checkpoint._footprint:
             source = locate(url)
-            is_folder = self.format in ("orbax", "saved_model")
             if source.contains(self.destination) or (is_folder and self.destination.contains(source)):
                 raise DestinationError(
                     f"{self.destination} is, holds or is inside the source {source}, and a source is never modified. "
@@ -141,10 +141,12 @@ class Output:
     def report(self, verb: str) -> Report:
         tensors = self.checkpoint._tensors
         nbytes = sum(tensor.nbytes for tensor in tensors)
-        report = Report(
+        return Report(
             f"{verb} {counted(len(tensors), 'tensor')}, {format_size(nbytes)}, to {self.destination} ({self.format})",
             len(tensors),
             nbytes,
             tuple((tensor._origin or tensor.key or tensor.name, tensor.name) for tensor in tensors),
+            self.missing,
+            self.unused,
+            notes=self.checkpoint._notes,
         )
-        return replace(report, missing=self.missing, unused=self.unused, notes=self.checkpoint._notes)
