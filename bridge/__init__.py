@@ -12,7 +12,6 @@ if TYPE_CHECKING:
     from bridge import jax as jax
     from bridge import tf as tf
     from bridge._suggest import suggest
-    from bridge.core.checkpoint import Checkpoint
     from bridge.core.errors import (
         BridgeError,
         BridgeWarning,
@@ -24,10 +23,10 @@ if TYPE_CHECKING:
         StorageError,
     )
     from bridge.core.layout import Layout, Mesh
+    from bridge.core.public import Checkpoint, Tensor
     from bridge.core.report import Diff, Report
-    from bridge.core.tensor import Tensor
-    from bridge.mapping.rules import Rule, Rules
-    from bridge.transfer.checking import diff, verify
+    from bridge.rules.language import Rule, Rules
+    from bridge.transfer.comparing import diff, verify
     from bridge.transfer.converting import convert
     from bridge.transfer.opening import open
 
@@ -39,19 +38,19 @@ __all__ = [
 
 # Each loads on first use, so that a command pays only for the imports that it needs.
 _HOMES = {
-    "Checkpoint": "core.checkpoint",
+    "Checkpoint": "core.public",
     "Diff": "core.report",
     "Layout": "core.layout",
     "Mesh": "core.layout",
     "Report": "core.report",
-    "Rule": "mapping.rules",
-    "Rules": "mapping.rules",
-    "Tensor": "core.tensor",
+    "Rule": "rules.language",
+    "Rules": "rules.language",
+    "Tensor": "core.public",
     "convert": "transfer.converting",
-    "diff": "transfer.checking",
+    "diff": "transfer.comparing",
     "open": "transfer.opening",
     "suggest": "_suggest",
-    "verify": "transfer.checking",
+    "verify": "transfer.comparing",
 }
 
 

@@ -7,12 +7,14 @@ import sys
 from collections.abc import Mapping
 from typing import Any
 
-from bridge.core.checkpoint import Checkpoint
-from bridge.formats.tensorflow import saved_model
-from bridge.mapping.drafting import draft
-from bridge.mapping.layers import Settings
-from bridge.mapping.rules import Rules
+from bridge.core.checkpoint import CheckpointRecord
+from bridge.core.public import Checkpoint
+from bridge.formats.tensorflow import keras_metadata
+from bridge.migration.drafting import draft
+from bridge.migration.layers import Settings
+from bridge.rules.language import Rules
 from bridge.transfer import opening
+from bridge.transfer.options import ReadOptions
 
 
 def suggest(
@@ -25,27 +27,41 @@ def suggest(
     item: str | None = None,
     names: str = "auto",
 ) -> Rules:
-    """Drafts the rules that take `src` to `like`. Each may be a path, a checkpoint, a pytree or a TF object.
+    """Drafts the rules that take one model's state to another's.
 
-    What is uncertain is listed in `undecided`, and makes the rules an error to use. `pairs` settles it: it maps a
-    layer of the source to one of the candidates listed for it. Without `optimizer`, both sides' state is left be.
+    Args:
+        src: A path, a checkpoint, a pytree or a TF object.
+        like: The same, for the target. Its values do not matter.
+        pairs: Answers to questions: a layer of the source, and one of the candidates listed for it.
+        optimizer: False leaves both sides' optimizer state alone.
+        step: As in `bridge.open`, for `src`.
+        item: As in `bridge.open`, for `src`.
+        names: As in `bridge.open`, for both sides.
+
+    Returns:
+        The rules. What is uncertain is listed in `undecided`, and makes them an error to use.
+
+    Example:
+        >>> bridge.suggest({"head": {"w": np.ones((4, 2))}}, like={"head": {"kernel": np.ones((4, 2))}}).rules
+        (Rule('head/w', to='head/kernel'),)
     """
-    source, source_settings = _presented(src, names, step, item)
-    target, target_settings = _presented(like, names, None, None)
+    reading = ReadOptions.of({"step": step, "item": item, "names": names})
+    source, source_settings = _presented(src, reading)
+    target, target_settings = _presented(like, reading.naming_only)
     return draft(source, target, (source_settings, target_settings), pairs or {}, optimizer)
 
 
-def _presented(model: Any, names: str, step: int | None, item: str | None) -> tuple[Checkpoint, Settings]:
+def _presented(model: Any, reading: ReadOptions) -> tuple[CheckpointRecord, Settings]:
     if isinstance(model, str | os.PathLike | Checkpoint):
-        checkpoint = opening.open(model, step=step, item=item, names=names)
-        return checkpoint, saved_model.keras_settings(checkpoint)
+        checkpoint = opening.opened(model, reading)
+        return checkpoint, keras_metadata.keras_settings(checkpoint)
     if "tensorflow" in sys.modules:
-        from bridge.tf._present import Presented, holds_trackables
+        from bridge.tf._trackables import Presented, holds_trackables
 
         if holds_trackables(model):
-            objects = Presented(model, True, names)
-            return objects.checkpoint, objects.keras_settings()
-    from bridge.jax._present import present
+            objects = Presented(model, True, reading.naming)
+            return opening.opened(objects.checkpoint, reading), objects.keras_settings()
+    from bridge.jax._pytrees import present
 
     pytree = present(model, values=False)
-    return pytree.checkpoint, pytree.settings
+    return opening.opened(pytree.checkpoint, reading), pytree.settings

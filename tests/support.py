@@ -10,7 +10,9 @@ import numpy as np
 
 import bridge
 from bridge.core import tree
+from bridge.core.checkpoint import CheckpointRecord
 from bridge.core.sources import InMemory
+from bridge.core.tensor import TensorRecord
 
 ROOT = Path(__file__).resolve().parents[1]
 CORPUS = ROOT.parent / "shared" / "corpus"
@@ -42,8 +44,9 @@ def sha256(array):
 
 
 def in_memory(values):
-    tensors = [bridge.Tensor(name, InMemory(np.asarray(v)), tree.split(name), name) for name, v in values.items()]
-    return bridge.Checkpoint("pytree", "memory", tensors, tree.arrange(tensors, "memory"))
+    """Names are split at slashes, as a flat file's are."""
+    tensors = [TensorRecord(name, InMemory(np.asarray(v)), tree.split(name), name) for name, v in values.items()]
+    return bridge.Checkpoint(CheckpointRecord("pytree", "memory", tensors, tree.arrange(tensors, "memory")))
 
 
 def write(path, values, to="orbax", **options):

@@ -1,6 +1,9 @@
 """The package as users get it, and the direction of its imports."""
 
 import ast
+import graphlib
+import json
+import re
 import shutil
 import subprocess
 import sys
@@ -11,7 +14,10 @@ import pytest
 import bridge
 from tests.support import ROOT, run_python, write
 
-LAYERS = {"core": 0, "storage": 1, "formats": 2, "mapping": 2, "transfer": 3, "jax": 4, "tf": 4, "cli": 5}
+LAYERS = {
+    "core": 0, "storage": 1, "formats": 2, "rules": 2, "runs": 3, "transfer": 4, "migration": 5, "jax": 6, "tf": 6,
+    "cli": 7,
+}  # fmt: skip
 FRAMEWORKS = {"jax": "jax", "tensorflow": "tf", "orbax": None, "flax": None, "keras": None, "pickle": None}
 
 
@@ -30,9 +36,34 @@ def test_imports_point_one_way():
             top, _, rest = module.partition(".")
             other = rest.partition(".")[0]
             if top == "bridge" and other != layer:
-                assert LAYERS.get(other, 4) < LAYERS[layer], f"{file} imports {module}"
+                assert LAYERS.get(other, 6) < LAYERS[layer], f"{file} imports {module}"
             assert FRAMEWORKS.get(top, layer) == layer, f"{file} imports {module}"
             assert not (module.startswith(("tensorflow.python", "jax._src")) and file.name != "_private.py"), file
+
+
+def test_no_module_imports_itself_by_any_route():
+    files = {".".join(file.relative_to(ROOT).with_suffix("").parts): file for file in ROOT.glob("bridge/**/*.py")}
+    edges = {name: set() for name in files}
+    for name, file in files.items():
+        for node in ast.walk(ast.parse(file.read_text())):
+            if isinstance(node, ast.ImportFrom):
+                edges[name] |= {node.module, *(f"{node.module}.{alias.name}" for alias in node.names)} & files.keys()
+    graphlib.TopologicalSorter(edges).prepare()
+
+
+def test_files_can_be_told_apart():
+    names = [file.name for file in ROOT.glob("bridge/**/*.py") if file.stem not in ("__init__", "_api", "_private")]
+    assert len(names) == len(set(names))
+
+
+def test_private_members_stay_private():
+    command = ["-m", "ruff", "check", "--select", "SLF001", "--output-format", "json", "--exit-zero", ROOT / "bridge"]
+    assert len(json.loads(run_python(*command))) <= 60
+
+
+def test_one_module_holds_the_calls_that_differ_by_platform():
+    calls = re.compile(r"\b(fcntl|ctypes\.CDLL|preadv|pwritev|O_DIRECT|O_NONBLOCK|sched_getaffinity|MAP_PRIVATE)\b")
+    assert [file.name for file in ROOT.glob("bridge/**/*.py") if calls.search(file.read_text())] == ["system.py"]
 
 
 def test_every_public_name_loads():

@@ -4,7 +4,9 @@ An input is two bytes that choose a file of a sample checkpoint, then new conten
 outcomes are a result and a BridgeError. Checksums are made to pass, so that mutations reach the code behind them.
 """
 
+import importlib
 import json
+import pkgutil
 import shutil
 import sys
 import tempfile
@@ -39,10 +41,10 @@ with atheris.instrument_imports(include=["bridge"], enable_loader_override=False
     zstandard.ZstdCompressor = lambda level: _Compressor(level=-100_000)  # leaves index nodes as they are
 
     import bridge
-    import bridge.formats.orbax.reader
-    import bridge.formats.safetensors
-    import bridge.formats.tensorflow.v1
-    import bridge.transfer.checking
+
+    for package in ("core", "formats", "runs"):  # only what is imported here gets instrumented
+        for module in pkgutil.walk_packages([f"{bridge.__path__[0]}/{package}"], f"bridge.{package}."):
+            importlib.import_module(module.name)
 
 
 def make_samples(folder: Path) -> None:

@@ -11,7 +11,8 @@ from typing import Any
 import bridge
 from bridge.cli import display
 from bridge.core.errors import MissingExtraError, plain
-from bridge.storage.location import locate
+from bridge.core.public import record_of
+from bridge.storage.paths import locate
 
 
 def _choice(arguments: Namespace) -> dict[str, Any]:
@@ -60,7 +61,7 @@ def convert(arguments: Namespace) -> int:
 
 
 def ls(arguments: Namespace) -> int:
-    checkpoint = bridge.open(arguments.path, **_reading(arguments))
+    checkpoint = record_of(bridge.open(arguments.path, **_reading(arguments)))
     if arguments.json:
         display.print_json(checkpoint)
     else:

@@ -5,15 +5,18 @@ from __future__ import annotations
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any
 
 import bridge
 from bridge.core.errors import counted, plain
+from bridge.core.public import record_of
 from bridge.core.report import format_size
 
 if TYPE_CHECKING:
-    from bridge import Checkpoint, Rules, Tensor
+    from bridge import Checkpoint, Rules
+    from bridge.core.checkpoint import CheckpointRecord
+    from bridge.core.tensor import TensorRecord
 
 
 def print_text(text: object) -> None:
@@ -37,66 +40,72 @@ def print_mapping(mapping: Sequence[tuple[str, str]]) -> None:
 
 
 def print_draft(source: Checkpoint, rules: Rules) -> None:
-    mapped = bridge.open(source, rules=replace(rules, undecided=()))
-    moved = [(tensor._origin, tensor.name) for tensor in mapped.values() if tensor._origin]
+    mapped = record_of(bridge.open(source, rules=replace(rules, undecided=())))
+    moved = [(tensor.origin, tensor.name) for tensor in mapped.values() if tensor.origin]
     undecided = tuple(f"{entry.source}/" for entry in rules.undecided)
     same = [
         (name, "?" if f"{name}/".startswith(undecided) else name)
         for name, tensor in mapped.items()
-        if not tensor._origin
+        if not tensor.origin
     ]
     print_mapping([*moved, *same, *((pattern, "(left behind)") for pattern in rules.source_only)])
     for note in rules.notes:
         print_text(f"note: {note}")
 
 
-def print_tree(checkpoint: Checkpoint, aliases: bool) -> None:
-    root: dict[Any, Any] = {}
-    for tensor in checkpoint.values():
+@dataclass
+class _Folder:
+    """The keys of `entries` end in a slash where the entry is a folder too."""
+
+    entries: dict[str, _Folder | TensorRecord] = field(default_factory=dict)
+
+    def add(self, tensor: TensorRecord) -> None:
         *parents, leaf = tensor.name.split("/")
-        node = root
+        folder: Any = self
         for parent in parents:
-            node = node.setdefault((parent,), {})
-        node[leaf] = tensor
-    rows: list[tuple[str, ...]] = []
+            folder = folder.entries.setdefault(f"{parent}/", _Folder())
+        folder.entries[leaf] = tensor
 
-    def visit(node: dict[Any, Any], indent: str) -> None:
-        for key, child in sorted(node.items(), key=_natural_order):
-            label = key
-            while isinstance(child, dict):
-                label = label[0] + "/" if isinstance(label, tuple) else label
-                if len(child) > 1:
-                    break
-                ((key, child),) = child.items()  # an only child shares its parent's line
-                label += key[0] + "/" if isinstance(key, tuple) else key
-            if isinstance(child, dict):
-                rows.append((indent + label,))
-                visit(child, indent + "  ")
-            else:
-                rows.append((indent + label, child._signature, format_size(child.nbytes), str(child.layout or "")))
-                others = dict.fromkeys(name for name in (child.key, *child.aliases) if name != child.name and aliases)
-                rows.extend((f"{indent}  = {name}",) for name in others if name)
+    def rows(self, indent: str, aliases: bool) -> Iterator[tuple[str, ...]]:
+        for label in sorted(self.entries, key=_natural_order):
+            entry = self.entries[label]
+            while isinstance(entry, _Folder) and len(entry.entries) == 1:  # an only child shares its parent's line
+                ((name, entry),) = entry.entries.items()
+                label += name
+            if isinstance(entry, _Folder):
+                yield (indent + label,)
+                yield from entry.rows(indent + "  ", aliases)
+                continue
+            yield indent + label, entry.signature, format_size(entry.nbytes), str(entry.layout or "")
+            if aliases:
+                others = dict.fromkeys((entry.key, *entry.aliases))
+                yield from ((f"{indent}  = {name}",) for name in others if name not in ("", entry.name))
 
-    visit(root, "")
+
+def print_tree(checkpoint: CheckpointRecord, aliases: bool) -> None:
+    root = _Folder()
+    for tensor in checkpoint.tensors:
+        root.add(tensor)
+    rows = list(root.rows("", aliases))
     _print_rows(rows, right_aligned=2)
     total = format_size(sum(tensor.nbytes for tensor in checkpoint.values()))
     print(plain(f"total: {counted(len(checkpoint), 'tensor')}, {total}, in {checkpoint.path} ({checkpoint.format})"))
 
 
-def _natural_order(item: tuple[Any, Any]) -> tuple[str, int, str]:
-    text = item[0][0] if isinstance(item[0], tuple) else item[0]
+def _natural_order(label: str) -> tuple[str, int, str]:
+    text = label.removesuffix("/")
     return text.rstrip("0123456789"), len(text), text
 
 
-def print_json(checkpoint: Checkpoint) -> None:
+def print_json(checkpoint: CheckpointRecord) -> None:
     import json
 
-    def entry(tensor: Tensor) -> dict[str, Any]:
+    def entry(tensor: TensorRecord) -> dict[str, Any]:
         return {
             "name": tensor.name,
             "key": tensor.key,
             "aliases": tensor.aliases,
-            "dtype": tensor._source.dtype,
+            "dtype": tensor.source.dtype,
             "shape": tensor.shape,
             "nbytes": tensor.nbytes,
             "layout": tensor.layout and tensor.layout.to_json(),

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import gc
 import os
 import signal
 import sys
@@ -12,9 +13,12 @@ from typing import Any, NoReturn
 
 import bridge
 from bridge.cli import commands
+from bridge.core.checkpoint import Naming
 from bridge.core.errors import plain
+from bridge.formats import table
 
 _EPILOG = "Exit status: 0 on success, 1 when diff, verify or map finds something, 2 on an error."
+_DEBUG = "show an error's traceback"
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -22,17 +26,19 @@ def _parser() -> argparse.ArgumentParser:
         prog="ckpt-bridge", description="Move model state between TensorFlow and JAX, bit for bit.", epilog=_EPILOG
     )
     parser.add_argument("--version", action="version", version=f"ckpt-bridge {bridge.__version__}")
+    parser.add_argument("--debug", action="store_true", help=_DEBUG)
     subparsers = parser.add_subparsers(required=True, metavar="COMMAND")
 
     def command(name: str, run: Any, purpose: str, **paths: str) -> Any:
         sub = subparsers.add_parser(name, help=purpose, description=purpose, epilog=_EPILOG, allow_abbrev=False)
         sub.set_defaults(run=run)
+        sub.add_argument("--debug", action="store_true", default=argparse.SUPPRESS, help=_DEBUG)
         for path, meaning in paths.items():
             sub.add_argument(path, metavar=path.upper(), help=meaning)
         add = sub.add_argument_group("choosing what to read").add_argument
         add("--step", type=int, help="the step of a run (default: the latest finished one)")
         add("--item", help="which checkpoint, where a folder holds several")
-        add("--names", choices=("auto", "paths", "keys"), default="auto", help="how tensors are named")
+        add("--names", choices=list(map(str, Naming)), default="auto", help="how tensors are named")
         add("--no-optimizer", action="store_true", help="leave out optimizer state")
         if name != "map":
             add("--include", action="append", metavar="PATTERN", help="only these names, like 'encoder/*'; repeatable")
@@ -43,11 +49,9 @@ def _parser() -> argparse.ArgumentParser:
         return sub.add_argument
 
     anything = "a checkpoint of any format: a folder, file or prefix; local, s3:// or gs://"
-    add = command(
-        "convert", commands.convert, "write a checkpoint in another format", src=anything,
-        dst="a folder for orbax, a prefix for tf, a file for safetensors",
-    )  # fmt: skip
-    add("--to", choices=("orbax", "tf", "safetensors"), default="orbax", help="the format to write (default: orbax)")
+    destination = ", ".join(f"a {format.stored_as} for {name}" for name, format in table.choices().items())
+    add = command("convert", commands.convert, "write a checkpoint in another format", src=anything, dst=destination)
+    add("--to", choices=list(table.choices()), help=f"the format to write (default: {table.DEFAULT})")
     add("--like", metavar="TEMPLATE", help="take the format, keys and graph of this checkpoint or SavedModel")
     add("--partial", action="store_true", help="with --like: keep the template's values where nothing matches")
     add("--cast", action="store_true", help="with --like: convert to the template's dtypes")
@@ -86,11 +90,22 @@ def main(argv: Sequence[str] | None = None) -> int:
     except KeyboardInterrupt:
         _complain("interrupted")
         return 128 + signal.SIGINT
-    except bridge.BridgeError as error:
-        _complain(f"error: {error}")
     except Exception as error:
-        _complain(f"error: {type(error).__name__}: {error}")
-    return 2
+        if arguments.debug:
+            import traceback
+
+            print(plain(traceback.format_exc(), keep_lines=True), end="", file=sys.stderr)
+        _complain(_explained(error))
+        return 2
+
+
+def _explained(error: Exception) -> str:
+    if isinstance(error, bridge.BridgeError):
+        return f"error: {error}"
+    cause = f"error: {type(error).__name__}: {error}"
+    if isinstance(error, OSError | MemoryError):
+        return cause
+    return f"{cause}. This is a bug in checkpoint-bridge; please report it, with the traceback that --debug shows"
 
 
 def _complain(message: str) -> None:
@@ -98,6 +113,8 @@ def _complain(message: str) -> None:
 
 
 def run() -> NoReturn:
+    """The process is ours here, so it may be tuned."""
+    gc.set_threshold(1_000_000)  # metadata is many small objects and no garbage
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # NumPy would start threads for algebra that we never do
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that a stopped job cleans up too
     for stream in (sys.stdout, sys.stderr):

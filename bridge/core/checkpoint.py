@@ -2,89 +2,120 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from enum import StrEnum
 from functools import cached_property
-from typing import Any
+from typing import Protocol
 
 from bridge.core import limits, tree
-from bridge.core.errors import UnknownTensorError
-from bridge.core.tensor import Tensor
+from bridge.core.errors import Malformed, UnknownTensorError
+from bridge.core.tensor import Path, TensorRecord
+
+
+class Naming(StrEnum):
+    AUTO = "auto"
+    PATHS = "paths"
+    KEYS = "keys"
+
+
+class Native(Protocol):
+    """What only the format that gave the tensors their keys knows. It holds for as long as they keep those keys."""
+
+    def key_at(self, path: str) -> str | None:
+        """The key that a path leads to, where there are too many paths to list as aliases."""
+
+    def without(self, keys: Collection[str]) -> Native: ...
+
+    def takes_any_shape(self, key: str) -> bool:
+        """Whether a target's leaf can grow or shrink, as a hash table does."""
+
+    def named(self, checkpoint: CheckpointRecord, naming: Naming) -> CheckpointRecord:
+        """The checkpoint with its names worked out afresh."""
 
 
 @dataclass(eq=False, repr=False)
-class Checkpoint(Mapping[str, Tensor]):
+class CheckpointRecord(Mapping[str, TensorRecord]):
     """Maps each tensor's name, once, to the tensor. A lookup also takes a stored key or any alias."""
 
     format: str
     path: str
-    _tensors: Sequence[Tensor]
-    _containers: tree.Containers = field(default_factory=dict)
-    _tf_graph: bytes | None = None  # set while keys are TF's own: the object graph, or b"" for a name-based file
-    _tf_names: bool = False  # names and nesting follow from keys and graph, so a TF file need not record them
-    _walk: Callable[[str], str | None] | None = None  # any attribute path to its key: a cycle has endless aliases
-    _footprint: tuple[str, ...] = ()  # folders, files and prefixes that a conversion must not write into
-    _target_only: Callable[[Tensor], bool] = lambda leaf: False  # leaves of a target that are to be left as they are
-    _notes: tuple[str, ...] = ()
+    tensors: Sequence[TensorRecord]
+    containers: tree.Containers = field(default_factory=dict)
+    native: Native | None = None
+    naming: Naming = Naming.AUTO
+    footprint: tuple[str, ...] = ()  # folders, files and prefixes that a conversion must not write into
+    target_only: tuple[Callable[[TensorRecord], bool], ...] = ()  # each tells leaves that a target may keep
+    notes: tuple[str, ...] = ()
 
     def __post_init__(self) -> None:
-        limits.check(len(self._tensors), limits.TENSORS, "the number of tensors", self.path)
-        self._by_name = {tensor.name: tensor for tensor in self._tensors}
-        limits.check(max(map(len, self._by_name), default=0), limits.NAME_LENGTH, "the length of a name", self.path)
-        if len(self._by_name) != len(self._tensors):
-            raise ValueError("two tensors have one name")
+        limits.check(len(self.tensors), limits.TENSORS, "the number of tensors", self.path)
+        self.by_name = {tensor.name: tensor for tensor in self.tensors}
+        limits.check(max(map(len, self.by_name), default=0), limits.NAME_LENGTH, "the length of a name", self.path)
+        if len(self.by_name) != len(self.tensors):
+            raise Malformed("two tensors have one name")
 
     def __len__(self) -> int:
-        return len(self._by_name)
+        return len(self.by_name)
 
     def __iter__(self) -> Iterator[str]:
-        return iter(self._by_name)
+        return iter(self.by_name)
 
     def __contains__(self, name: object) -> bool:
-        return isinstance(name, str) and bool(self._candidates(name))
+        return isinstance(name, str) and bool(self.candidates(name))
 
-    def __getitem__(self, name: str) -> Tensor:
-        if name in self._by_name:
-            return self._by_name[name]
-        found = self._candidates(name) if isinstance(name, str) else []
+    def __getitem__(self, name: str) -> TensorRecord:
+        if name in self.by_name:
+            return self.by_name[name]
+        found = self.candidates(name) if isinstance(name, str) else []
         stored = [tensor for tensor in found if tensor.key == name]
         if len(stored or found) == 1:
             return (stored or found)[0]
         if found:
             raise UnknownTensorError(f"{name!r} could be {' or '.join(t.name for t in found)} in {self.path}")
-        near = closest(str(name), list(self))
-        raise UnknownTensorError(f"{self.path} has no tensor {name!r}" + (f"; closest: {near}" if near else ""))
-
-    def tree(self) -> Any:
-        """Reads everything, into nested containers of NumPy arrays."""
-        return tree.build(((t._path, t._as_saved(t.read())) for t in self._tensors), self._containers)
+        raise UnknownTensorError(f"{self.path} has no tensor {name!r}{hint_closest(str(name), list(self))}")
 
     def __repr__(self) -> str:
         return f"<Checkpoint {self.path!r}: {self.format}, {len(self)} tensors>"
 
     @property
-    def _is_remote(self) -> bool:
+    def is_remote(self) -> bool:
         return "://" in self.path
 
+    def spares(self, leaf: TensorRecord) -> bool:
+        """Whether a target's leaf that nothing here matches is to be left as it is."""
+        return any(is_spared(leaf) for is_spared in self.target_only)
+
+    def candidates(self, name: str) -> list[TensorRecord]:
+        found = self._by_any_name.get(name)
+        if found is None and self.native is not None and (key := self.native.key_at(name)) is not None:
+            found = self._by_any_name.get(key)
+        return found or []
+
     @cached_property
-    def _by_any_name(self) -> dict[str, list[Tensor]]:
-        index: dict[str, list[Tensor]] = {}
-        for tensor in self._tensors:
-            place = tree.join((*tensor._path, tensor._box) if tensor._box else tensor._path)
+    def _by_any_name(self) -> dict[str, list[TensorRecord]]:
+        index: dict[str, list[TensorRecord]] = {}
+        for tensor in self.tensors:
+            place = tree.join((*tensor.path, tensor.box) if tensor.box else tensor.path)
             for name in {tensor.name, tensor.key or tensor.name, place, *tensor.aliases}:
                 index.setdefault(name, []).append(tensor)
         return index
 
-    def _candidates(self, name: str) -> list[Tensor]:
-        found = self._by_any_name.get(name)
-        if found is None and self._walk is not None and (key := self._walk(name)) is not None:
-            found = self._by_any_name.get(key)
-        return found or []
+
+def of_tree(
+    format: str, where: object, tensors: Sequence[TensorRecord], containers: dict[Path, tree.Container]
+) -> CheckpointRecord:
+    """Names the leaves of a tree by their paths, and checks that it is one."""
+    tree.name_by_paths(tensors, containers)
+    tree.build(((tensor.path, None) for tensor in tensors), containers)
+    return CheckpointRecord(format, str(where), tensors, containers)
 
 
-def closest(name: str, names: Sequence[str]) -> str | None:
+def hint_closest(name: str, names: Sequence[str]) -> str:
+    """The end of an error about a name that is not there."""
     import difflib
 
     leaf = name.rpartition("/")[2]
     likely = [other for other in names if other.endswith(leaf)] or names
-    return next(iter(difflib.get_close_matches(name, likely[:2000], n=1, cutoff=0.5)), None)
+    near = difflib.get_close_matches(name, likely[:2000], n=1, cutoff=0.5)
+    return f"; closest: {near[0]}" if near else ""

@@ -5,7 +5,7 @@ from __future__ import annotations
 from functools import cache
 from typing import Any
 
-from bridge.core.errors import BridgeError
+from bridge.core.errors import BridgeError, Malformed
 from bridge.core.lazy import np
 
 _NUMPY = {
@@ -48,9 +48,9 @@ def from_numpy(dtype: np.dtype[Any]) -> str:
 
 
 def known(name: object) -> str:
-    """A dtype name from a file. Raises ValueError, for `errors.parsing` to report."""
+    """A dtype name from a file. Raises Malformed, for `errors.parsing` to report."""
     if not isinstance(name, str) or name not in ITEMSIZE:
-        raise ValueError(f"the dtype {name!r} is not one that is known")
+        raise Malformed(f"the dtype {name!r} is not one that is known")
     return name
 
 
@@ -61,6 +61,10 @@ def integer_range(name: str) -> range | None:
         half = 1 << (int(name[3:]) - 1)
         return range(-half, half)
     return None
+
+
+def is_inexact(name: str) -> bool:
+    return "float" in name or "complex" in name
 
 
 def describe(name: str, shape: tuple[int, ...]) -> str:

@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import struct
-import warnings
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 
 
@@ -56,8 +54,8 @@ class BridgeWarning(UserWarning):
     """The values are right, but something about them is not what was asked for."""
 
 
-def warn(message: str) -> None:
-    warnings.warn(message, BridgeWarning, stacklevel=3)
+class Malformed(ValueError):
+    """What a parser raises on input that breaks its format. `parsing` adds the file's name."""
 
 
 def plain(text: str, keep_lines: bool = False) -> str:
@@ -75,22 +73,21 @@ def table(rows: Iterable[tuple[str, str]]) -> str:
 
 
 def counted(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+    return f"1 {noun}" if number == 1 else f"{number:,} {noun}s"
 
 
-_MALFORMED = (ValueError, LookupError, TypeError, AttributeError, ArithmeticError, RecursionError, struct.error)
+def some(items: Sequence[object], most: int = 6) -> str:
+    listed = ", ".join(map(str, items[:most]))
+    return listed if len(items) <= most else f"{listed} and {len(items) - most} more"
 
 
 @contextmanager
 def parsing(file: object) -> Iterator[None]:
-    """Turns whatever a parser trips over in untrusted bytes into an error that names the file."""
+    """Blames the file for what a parser rejects on purpose. Any other exception is a bug of ours, and passes."""
     try:
         yield
-    except BridgeError:
-        raise
-    except _MALFORMED as error:
-        cause = str(error) if isinstance(error, ValueError) else f"{type(error).__name__}: {error}"
-        raise damaged(file, cause[:300]) from error
+    except (Malformed, UnicodeError) as error:
+        raise damaged(file, str(error)[:300]) from error
 
 
 def damaged(file: object, cause: str) -> DamagedError:

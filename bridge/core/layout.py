@@ -16,7 +16,16 @@ AxisSpec = None | str | tuple[str, ...]
 
 @dataclass(frozen=True, init=False)
 class Mesh:
-    """Named axes and their sizes: `Mesh({"x": 4, "y": 2})` or `Mesh(("x", "y"), (4, 2))`. No axes is one device."""
+    """Named axes and their sizes. It names no device, and with no axes it is one device.
+
+    Args:
+        axis_names: The axes' names, or a mapping of names to sizes.
+        shape: The axes' sizes, unless `axis_names` has them.
+
+    Example:
+        >>> bridge.Mesh({"x": 4, "y": 2}) == bridge.Mesh(("x", "y"), (4, 2))
+        True
+    """
 
     axis_names: tuple[str, ...]
     shape: tuple[int, ...]
@@ -33,17 +42,21 @@ class Mesh:
 
     @property
     def size(self) -> int:
+        """The number of devices."""
         return prod(self.shape)
 
     @property
     def axes(self) -> dict[str, int]:
+        """Each axis's size, by its name."""
         return dict(zip(self.axis_names, self.shape, strict=True))
 
     def to_json(self) -> dict[str, Any]:
+        """Returns the mesh as a dict that `json.dumps` takes."""
         return {"axis_names": list(self.axis_names), "shape": list(self.shape)}
 
     @classmethod
     def from_json(cls, data: Mapping[str, Any]) -> Mesh:
+        """Returns the mesh that `data`, a result of `to_json`, describes."""
         return cls(data["axis_names"], data["shape"])
 
     def __str__(self) -> str:
@@ -52,7 +65,16 @@ class Mesh:
 
 @dataclass(frozen=True, init=False)
 class Layout:
-    """For each dimension of a tensor: None, the mesh axis that splits it, or several axes, the major one first."""
+    """How a tensor is split over a mesh.
+
+    Args:
+        mesh: The mesh.
+        spec: For each dimension: None, the mesh axis that splits it, or several axes, the major one first.
+
+    Example:
+        >>> bridge.Layout(bridge.Mesh({"x": 2}), ["x", None]).regions((4, 3))
+        [((0, 2), (0, 3)), ((2, 4), (0, 3))]
+    """
 
     mesh: Mesh
     spec: tuple[AxisSpec, ...]
@@ -66,14 +88,23 @@ class Layout:
         object.__setattr__(self, "spec", tuple(group[0] if len(group) == 1 else group or None for group in groups))
 
     def regions(self, shape: Shape) -> list[Region]:
-        """The (start, stop) pairs that each mesh position holds, with positions in C order."""
+        """Says which part of a tensor each device holds.
+
+        Args:
+            shape: The tensor's shape, which the layout must split evenly.
+
+        Returns:
+            For each mesh position, in C order, a (start, stop) pair for each dimension.
+        """
         return list(_regions(self, shape))
 
     def to_json(self) -> dict[str, Any]:
+        """Returns the layout as a dict that `json.dumps` takes."""
         return {"mesh": self.mesh.to_json(), "spec": [list(e) if isinstance(e, tuple) else e for e in self.spec]}
 
     @classmethod
     def from_json(cls, data: Mapping[str, Any]) -> Layout:
+        """Returns the layout that `data`, a result of `to_json`, describes."""
         return cls(Mesh.from_json(data["mesh"]), data["spec"])
 
     def __str__(self) -> str:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 
-from bridge.core.errors import FormatError
+from bridge.core.errors import FormatError, Malformed
 
 TENSORS = 2_000_000
 NESTING = 128
@@ -21,14 +21,14 @@ def check(amount: int, limit: int, what: str, where: object) -> None:
 
 
 def checked_shape(dims: Iterable[object]) -> tuple[int, ...]:
-    """A shape from a file. Raises ValueError, for `errors.parsing` to report."""
+    """A shape from a file. Raises Malformed, for `errors.parsing` to report."""
     shape = []
     volume = 1
     for dim in dims:
         if type(dim) is not int or dim < 0:
-            raise ValueError(f"a shape has the dimension {dim!r}")
+            raise Malformed(f"a shape has the dimension {dim!r}")
         shape.append(dim)
         volume *= dim or 1
         if len(shape) > RANK or volume > ELEMENTS:
-            raise ValueError(f"the shape that starts {shape} is over the limit of {RANK} axes and 2**56 elements")
+            raise Malformed(f"the shape that starts {shape} is over the limit of {RANK} axes and 2**56 elements")
     return tuple(shape)

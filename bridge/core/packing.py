@@ -8,6 +8,8 @@ from typing import Any
 
 from fastcrc import crc32
 
+from bridge.core.errors import Malformed
+
 
 def crc32c(data: Any, so_far: int = 0) -> int:
     return int(crc32.iscsi(data, so_far))
@@ -29,7 +31,7 @@ def varints(values: Iterable[int]) -> bytes:
 
 
 class Cursor:
-    """Reads through untrusted bytes. Running off the end is a ValueError or an IndexError."""
+    """Reads through untrusted bytes. Running off the end raises Malformed."""
 
     def __init__(self, data: bytes, at: int = 0) -> None:
         self.data = data
@@ -38,26 +40,29 @@ class Cursor:
     def take(self, size: int) -> bytes:
         start, self.at = self.at, self.at + size
         if self.at > len(self.data):
-            raise ValueError("a field runs past the end of its record")
+            raise Malformed("a field runs past the end of its record")
         return self.data[start : self.at]
 
     def varints(self, count: int) -> list[int]:
         data, at = self.data, self.at
         if count > len(data) - at:
-            raise ValueError("a count is larger than its record")
+            raise Malformed("a count is larger than its record")
         values = []
-        for _ in range(count):
-            value = byte = data[at]
-            at += 1
-            shift = 7
-            while byte > 0x7F:
-                byte = data[at]
+        try:
+            for _ in range(count):
+                value = byte = data[at]
                 at += 1
-                value += (byte - 1) << shift  # the -1 clears the previous byte's continuation bit
-                shift += 7
-                if shift > 70:
-                    raise ValueError("a number is longer than 64 bits")
-            values.append(value)
+                shift = 7
+                while byte > 0x7F:
+                    byte = data[at]
+                    at += 1
+                    value += (byte - 1) << shift  # the -1 clears the previous byte's continuation bit
+                    shift += 7
+                    if shift > 70:
+                        raise Malformed("a number is longer than 64 bits")
+                values.append(value)
+        except IndexError:
+            raise Malformed("a number runs past the end of its record") from None
         self.at = at
         return values
 
@@ -92,5 +97,5 @@ def unpack(dtype: str, data: bytes, count: int) -> tuple[list[bytes], int]:
         items = [cursor.take(cursor.varint() + 4)[:-4] for _ in range(count)]
     again, crc = pack(dtype, items)
     if again != data:
-        raise ValueError(f"the lengths and checksums inside a {dtype} tensor disagree")
+        raise Malformed(f"the lengths and checksums inside a {dtype} tensor disagree")
     return items, crc

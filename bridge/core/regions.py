@@ -8,6 +8,8 @@ from collections.abc import Iterator, Sequence
 from math import prod
 from typing import Any
 
+from bridge.core.errors import Malformed
+
 Shape = tuple[int, ...]
 Region = tuple[tuple[int, int], ...]
 
@@ -124,7 +126,7 @@ def partitions(shape: Shape, parts: Sequence[Region]) -> bool:
         return True
     cut = [axis for axis, dim in enumerate(shape) if any(part[axis] != (0, dim) for part in parts)]
     if len(cut) > _MOST_CUT_AXES:
-        raise ValueError(f"a tensor is sliced along {len(cut)} axes, over the limit of {_MOST_CUT_AXES}")
+        raise Malformed(f"a tensor is sliced along {len(cut)} axes, over the limit of {_MOST_CUT_AXES}")
     corners: Counter[tuple[int, ...]] = Counter()
     for weight, part in [(-1, whole(shape)), *((1, part) for part in parts)]:
         for sides in itertools.product((0, 1), repeat=len(cut)):

@@ -8,11 +8,23 @@ from dataclasses import dataclass
 from bridge.core.errors import BridgeError, counted, table
 
 _UNITS = ("B", "KiB", "MiB", "GiB", "TiB", "PiB")
+_POWERS = {"k": 1, "m": 2, "g": 3, "t": 4}
 
 
 @dataclass(frozen=True)
 class Report:
-    """`mapping` pairs each source with the name it was written or restored under; `problems`, a name with a cause."""
+    """What a conversion, save, restore or verification did. Printing it shows all but the mapping.
+
+    Attributes:
+        summary: One line.
+        tensors: How many tensors were written, restored or read.
+        nbytes: Their total size.
+        mapping: Each tensor's source, with the name that it was written or restored under.
+        missing: Leaves of the target that nothing matched, with `partial=True`.
+        unused: Tensors that the target had no place for, with `partial=True`.
+        problems: Each damaged tensor's name, with the cause.
+        notes: Remarks, such as those of the rules.
+    """
 
     summary: str
     tensors: int = 0
@@ -25,6 +37,7 @@ class Report:
 
     @property
     def ok(self) -> bool:
+        """Whether there are no problems."""
         return not self.problems
 
     def __repr__(self) -> str:
@@ -41,13 +54,19 @@ class Report:
 
 @dataclass(frozen=True)
 class Diff:
-    """`differences` pairs a tensor's name with how it differs."""
+    """What `bridge.diff` found.
+
+    Attributes:
+        compared: How many tensors both sides have.
+        differences: Each tensor's name, with how it differs.
+    """
 
     compared: int
     differences: tuple[tuple[str, str], ...] = ()
 
     @property
     def equal(self) -> bool:
+        """Whether there are no differences."""
         return not self.differences
 
     def __str__(self) -> str:
@@ -62,8 +81,9 @@ def format_size(nbytes: int) -> str:
 
 
 def parse_size(size: int | str) -> int:
-    found = re.fullmatch(r"\s*(\d+\.?\d*)\s*(?:([kmgt])(i?))?(b?)\s*", str(size), re.IGNORECASE)
+    found = re.fullmatch(r"\s*(\d+\.?\d*)\s*(?:([kmgt])(i?))?(b?)\s*", str(size).lower())
     if not found or not float(found[1]):
         raise BridgeError(f"memory={size!r} is not a size; write it like 256MiB or 2GB")
-    base = 1000 if found[4] and not found[3] else 1024
-    return int(float(found[1]) * base ** " kmgt".index((found[2] or " ").lower()))
+    number, prefix, is_binary, has_b = found.groups()
+    base = 1000 if has_b and not is_binary else 1024
+    return int(float(number) * base ** _POWERS.get(prefix, 0))

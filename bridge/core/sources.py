@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import itertools
-import mmap
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from math import prod
@@ -16,7 +15,6 @@ from bridge.core.regions import Region, Shape
 
 BLOCK_BYTES = 4 << 20  # small enough to stay in cache between a read, its checksum and the copy out
 SCRATCH_BYTES = 1 << 20
-ALIGNMENT = 64  # what JAX and TF need to adopt a buffer without copying it
 
 
 class Source(ABC):
@@ -178,30 +176,6 @@ def packed(source: Source) -> tuple[bytes, int]:
 def raw_bytes(array: np.ndarray) -> np.ndarray:
     """The C-order bytes of an array: a view if it is contiguous."""
     return (array if array.flags.c_contiguous else array.copy()).reshape(-1).view(np.uint8)
-
-
-def aligned_empty(shapes: Sequence[Shape], dtype: str) -> list[np.ndarray]:
-    """Buffers that a framework can adopt, cut from one allocation."""
-    if dtype in dtypes.OPAQUE:
-        return [np.empty(shape, object) for shape in shapes]
-    sizes = [prod(shape) * dtypes.ITEMSIZE[dtype] for shape in shapes]
-    room = _room(sum(sizes) + ALIGNMENT * len(sizes))
-    address, start, buffers = room.ctypes.data, 0, []
-    for shape, size in zip(shapes, sizes, strict=True):
-        start += -(address + start) % ALIGNMENT
-        buffers.append(room[start : start + size].view(dtypes.carrier(dtype)).reshape(shape))
-        start += size
-    return buffers
-
-
-def _room(nbytes: int) -> np.ndarray:
-    """NumPy would ask for huge pages. In a virtual machine that returns idle memory, they are often far slower."""
-    if nbytes < SCRATCH_BYTES:
-        return np.empty(nbytes, np.uint8)
-    try:
-        return np.frombuffer(mmap.mmap(-1, nbytes, mmap.MAP_PRIVATE), np.uint8)
-    except OSError as error:
-        raise MemoryError from error
 
 
 def read_flat(

@@ -1,121 +1,114 @@
-"""A tensor: its names, its layout and a source for its values."""
+"""The record of a tensor: its names, its layout and a source for its values."""
 
 from __future__ import annotations
 
-import operator
 from dataclasses import dataclass
-from typing import Any, Literal, NamedTuple
+from enum import StrEnum
+from typing import Any, NamedTuple
 
 from bridge.core import dtypes
-from bridge.core.errors import BridgeError, DamagedError, StorageError, parsing
+from bridge.core.errors import BridgeError, DamagedError, Malformed, StorageError, parsing
 from bridge.core.layout import Layout
 from bridge.core.lazy import np
-from bridge.core.regions import Region
+from bridge.core.regions import Region, Shape
 from bridge.core.sources import InMemory, Source
 
 Path = tuple[str | int, ...]
 
 
-class Role(NamedTuple):
-    """What a tensor is for, where a file says. Strict matching does not insist on `bookkeeping`."""
+class Kind(StrEnum):
+    """The Python type that a tensor was saved from."""
 
-    kind: Literal["slot", "optimizer", "metric", "bookkeeping"]
+    ARRAY = "array"
+    SCALAR = "scalar"
+    STR = "str"
+    BYTES = "bytes"
+    PRNG_KEY = "key"
+
+
+class Purpose(StrEnum):
+    SLOT = "slot"
+    OPTIMIZER = "optimizer"  # its state other than slots
+    METRIC = "metric"
+    BOOKKEEPING = "bookkeeping"  # strict matching does not insist on these
+
+
+class Role(NamedTuple):
+    """What a tensor is for, where a file says. Only a slot has the last three."""
+
+    purpose: Purpose
     optimizer: str = ""
     slot: str = ""
     variable: str = ""
 
 
 @dataclass(eq=False, repr=False, slots=True)
-class Tensor:
-    """One array of a checkpoint. Nothing is read until `read()` or an index asks for it."""
-
+class TensorRecord:
     name: str
-    _source: Source
-    _path: Path = ()  # its place in the tree, which is not always its name split at slashes
-    key: str = ""
+    source: Source
+    path: Path = ()  # its place in the tree, which is not always its name split at slashes
+    key: str = ""  # what its file calls it
     aliases: tuple[str, ...] = ()
     layout: Layout | None = None
-    _kind: str = ""  # the Python type it was saved from: "scalar", "str", "bytes" or "key:<PRNG>"; else an array
-    _box: str = ""  # the attribute of the Flax wrapper that held it, which Orbax counts as a level of the tree
-    _role: Role | None = None
-    _origin: str = ""  # what rules made it from, for reports
+    kind: Kind = Kind.ARRAY
+    key_impl: str = ""  # of a PRNG key
+    box: str = ""  # the attribute of the wrapper that held it in a pytree, which files may count as a level
+    role: Role | None = None
+    origin: str = ""  # what rules made it from, for reports
 
     @property
-    def shape(self) -> tuple[int, ...]:
-        return self._source.shape
+    def shape(self) -> Shape:
+        return self.source.shape
 
     @property
     def dtype(self) -> np.dtype[Any]:
-        """Strings and variants are object arrays of bytes."""
-        return dtypes.to_numpy(self._source.dtype)
+        return dtypes.to_numpy(self.source.dtype)
 
     @property
     def nbytes(self) -> int:
-        return self._source.nbytes
-
-    def read(self) -> np.ndarray:
-        return self._read(None)
-
-    def __getitem__(self, index: Any) -> Any:
-        """NumPy's basic indexing. Only the box around the selection is held in memory."""
-        parts = list(index) if isinstance(index, tuple) else [index]
-        spare = len(self.shape) - sum(part is not None and part is not ... for part in parts)
-        if spare < 0:
-            raise IndexError(f"too many indices for {self!r}")
-        at = next((i for i, part in enumerate(parts) if part is ...), len(parts))
-        parts[at : at + 1] = [slice(None)] * spare
-        region: list[tuple[int, int]] = []
-        within: list[Any] = []
-        for part in parts:
-            if part is None:
-                within.append(None)
-            elif isinstance(part, slice):
-                picked = range(self.shape[len(region)])[part]
-                region.append((min(picked[0], picked[-1]), max(picked[0], picked[-1]) + 1) if picked else (0, 0))
-                within.append(slice(None, None, picked.step))
-            elif isinstance(part, bool) or not hasattr(part, "__index__"):
-                raise IndexError(f"{self.name} takes integers and slices; for other indices, read() it first")
-            else:
-                position = range(self.shape[len(region)])[operator.index(part)]
-                region.append((position, position + 1))
-                within.append(0)
-        return self._read(tuple(region))[tuple(within)]
-
-    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
-        return np.asarray(self.read(), dtype)
-
-    def __repr__(self) -> str:
-        return f"<Tensor {self.name!r} {self._signature}>"
+        return self.source.nbytes
 
     @property
-    def _signature(self) -> str:
-        return dtypes.describe(self._source.dtype, self.shape)
+    def signature(self) -> str:
+        return dtypes.describe(self.source.dtype, self.shape)
 
-    def _is(self, *kinds: str) -> bool:
-        return self._role is not None and self._role.kind in kinds
+    def is_for(self, *purposes: Purpose) -> bool:
+        return self.role is not None and self.role.purpose in purposes
 
-    def _read(self, region: Region | None) -> np.ndarray:
+    def read(self, region: Region | None = None) -> np.ndarray:
         with reading(self.name):
-            values = self._source.read(region)
+            values = self.source.read(region)
         return values if values.dtype == self.dtype else values.view(self.dtype)
 
-    def _as_saved(self, values: np.ndarray) -> Any:
+    def as_saved(self, values: np.ndarray) -> Any:
         """A Python scalar or string for a tensor that was saved from one; otherwise `values`."""
-        if self._kind == "str":
+        if self.kind is Kind.STR:
             with parsing(f"tensor {self.name!r}"):
                 return values.item().decode("utf-8", "surrogatepass")
-        return values.item() if self._kind in ("scalar", "bytes") else values
+        return values.item() if self.kind in (Kind.SCALAR, Kind.BYTES) else values
+
+    def __repr__(self) -> str:
+        return f"<Tensor {self.name!r} {self.signature}>"
 
 
-def python_value(path: Path, value: Any, key: str = "") -> Tensor:
+def python_value(path: Path, value: Any, key: str = "") -> TensorRecord:
     """A tensor, not yet named, that remembers having been a Python number or string."""
     if isinstance(value, str | bytes):
-        source = InMemory(np.array(value, object))
-        return Tensor("", source, path, key, _kind="str" if isinstance(value, str) else "bytes")
+        kind = Kind.STR if isinstance(value, str) else Kind.BYTES
+        return TensorRecord("", InMemory(np.array(value, object)), path, key, kind=kind)
     array = np.array(value) if isinstance(value, int | float | complex) else None
     if array is None or array.dtype == object:
-        raise ValueError(f"{'/'.join(map(str, path))!r} is {value!r:.60}, not an array, a 64-bit number or a string")
-    return Tensor("", InMemory(array), path, key, _kind="scalar")
+        raise Malformed(f"{'/'.join(map(str, path))!r} is {value!r:.60}, not an array, a 64-bit number or a string")
+    return TensorRecord("", InMemory(array), path, key, kind=Kind.SCALAR)
+
+
+def host_array(path: Path, array: np.ndarray | np.generic) -> TensorRecord:
+    """A tensor, not yet named, over a NumPy array."""
+    if array.dtype == object and not all(isinstance(item, str | bytes) for item in array.flat):
+        raise Malformed("it is an object array of something other than strings")
+    if np.ma.is_masked(array):
+        raise Malformed("it is a masked array, and no format holds a mask; save its data and its mask apart")
+    return TensorRecord("", InMemory(array), path)
 
 
 class reading:

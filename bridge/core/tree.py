@@ -4,16 +4,24 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
+from enum import StrEnum
 from typing import Any
 
 from bridge.core import limits
-from bridge.core.tensor import Path, Tensor
+from bridge.core.errors import Malformed
+from bridge.core.tensor import Path, TensorRecord
 
-# Path -> "list", "tuple", "dict" or "none"; a container that is not listed is a dict.
-# At the root, "leaf" means that the whole tree is the one tensor at BARE_LEAF.
-Containers = Mapping[Path, str]
-KINDS = ("list", "tuple", "dict", "none", "leaf")
-SEQUENCES = ("list", "tuple")
+
+class Container(StrEnum):
+    LIST = "list"
+    TUPLE = "tuple"
+    DICT = "dict"
+    NONE = "none"
+    LEAF = "leaf"  # at the root: the whole tree is the one tensor at BARE_LEAF
+
+
+Containers = Mapping[Path, Container]  # one that is not listed is a dict
+SEQUENCES = (Container.LIST, Container.TUPLE)
 BARE_LEAF: Path = ("value",)
 OWN_VALUE = "_value"  # where a name that is also a parent keeps its value
 
@@ -38,11 +46,11 @@ def names_for(paths: Sequence[Path]) -> list[str]:
     )
 
 
-def name_by_paths(tensors: Sequence[Tensor], containers: dict[Path, str]) -> None:
+def name_by_paths(tensors: Sequence[TensorRecord], containers: dict[Path, Container]) -> None:
     """Names the leaves of a tree. One that has no stored key takes its name for that too."""
-    if len(tensors) == 1 and not tensors[0]._path:
-        tensors[0]._path, containers[()] = BARE_LEAF, "leaf"
-    for tensor, name in zip(tensors, names_for([tensor._path for tensor in tensors]), strict=True):
+    if len(tensors) == 1 and not tensors[0].path:
+        tensors[0].path, containers[()] = BARE_LEAF, Container.LEAF
+    for tensor, name in zip(tensors, names_for([tensor.path for tensor in tensors]), strict=True):
         tensor.name, tensor.key = name, tensor.key or name
 
 
@@ -62,10 +70,10 @@ def distinct(names: Iterable[str]) -> list[str]:
 
 
 class _Node(dict[str, "_Node"]):
-    tensor: Tensor | None = None
+    tensor: TensorRecord | None = None
 
 
-def arrange(tensors: Iterable[Tensor], where: object, earlier: Containers | None = None) -> dict[Path, str]:
+def arrange(tensors: Iterable[TensorRecord], where: object, earlier: Containers | None = None) -> dict[Path, Container]:
     """Makes a tree of distinct paths that need not be one yet, and updates each tensor's path to its place there.
 
     Runs of 0..n-1 become lists. Containers of an `earlier` tree keep their kind where they still stand.
@@ -73,27 +81,27 @@ def arrange(tensors: Iterable[Tensor], where: object, earlier: Containers | None
     root = _Node()
     integer_keys: set[Path] = set()
     for tensor in tensors:
-        limits.check(len(tensor._path), limits.NESTING, "the nesting of a name", where)
+        limits.check(len(tensor.path), limits.NESTING, "the nesting of a name", where)
         node = root
-        for depth, key in enumerate(tensor._path):
+        for depth, key in enumerate(tensor.path):
             if not isinstance(key, str):
                 key = str(key)
-                integer_keys.add(tuple(map(str, tensor._path[: depth + 1])))
+                integer_keys.add(tuple(map(str, tensor.path[: depth + 1])))
             child = node.get(key)
             if child is None:
                 child = node[key] = _Node()
             node = child
         node.tensor = tensor
-    kinds: dict[Path, str] = {tuple(map(str, path)): kind for path, kind in (earlier or {}).items()}
+    kinds: dict[Path, Container] = {tuple(map(str, path)): kind for path, kind in (earlier or {}).items()}
     _keep_empty_containers(root, kinds)
-    containers: dict[Path, str] = {}
+    containers: dict[Path, Container] = {}
 
     def place(node: _Node, path: Path, text: Path) -> None:
         if node.tensor is not None:
             own = OWN_VALUE
             while own in node:
                 own += "_"
-            node.tensor._path = (*path, own) if node else path
+            node.tensor.path = (*path, own) if node else path
         kind = kinds.get(text)
         if not node:
             if kind and node.tensor is None:
@@ -101,8 +109,8 @@ def arrange(tensors: Iterable[Tensor], where: object, earlier: Containers | None
             return
         is_run = node.tensor is None and "0" in node and all(str(i) in node for i in range(len(node)))
         if is_run:
-            containers[path] = kind if kind in ("dict", "tuple") else "list"
-        is_sequence = is_run and kind != "dict"
+            containers[path] = kind if kind in (Container.DICT, Container.TUPLE) else Container.LIST
+        is_sequence = is_run and kind is not Container.DICT
         for key, child in node.items():
             as_integer = is_sequence or (kind not in SEQUENCES and bool(integer_keys) and (*text, key) in integer_keys)
             place(child, (*path, int(key) if as_integer else key), (*text, key))
@@ -111,13 +119,13 @@ def arrange(tensors: Iterable[Tensor], where: object, earlier: Containers | None
     return containers
 
 
-def _keep_empty_containers(root: _Node, kinds: Mapping[Path, str]) -> None:
+def _keep_empty_containers(root: _Node, kinds: Mapping[Path, Container]) -> None:
     parents = {path[:-1] for path in kinds}
     for path, kind in kinds.items():
         node: _Node | None = root
         for key in path[:-1]:
             node = None if node is None else node.get(str(key))
-        if kind == "none" and path and path not in parents and node and node.tensor is None:
+        if kind is Container.NONE and path and path not in parents and node and node.tensor is None:
             node.setdefault(str(path[-1]), _Node())
 
 
@@ -126,7 +134,7 @@ class _Branch(dict[Any, Any]):
 
 
 def build(leaves: Iterable[tuple[Path, Any]], containers: Containers) -> Any:
-    """The nested containers, with each value at its path. Raises ValueError if the paths are no tree."""
+    """The nested containers, with each value at its path. Raises Malformed if the paths are no tree."""
     root = _Branch()
 
     def branch(path: Path) -> _Branch:
@@ -136,13 +144,15 @@ def build(leaves: Iterable[tuple[Path, Any]], containers: Containers) -> Any:
                 node[key] = _Branch()
             node = node[key]
             if not isinstance(node, _Branch):
-                raise ValueError(f"{join(path)!r} is both a value and a container")
+                raise Malformed(f"{join(path)!r} is both a value and a container")
         return node
 
     for path, value in leaves:
+        if not path:
+            raise Malformed("a tensor has no place in the tree")
         parent = branch(path[:-1])
         if path[-1] in parent:
-            raise ValueError(f"two entries have the path {join(path)!r}")
+            raise Malformed(f"two entries have the path {join(path)!r}")
         parent[path[-1]] = value
     for path in containers:
         branch(path)
@@ -150,23 +160,25 @@ def build(leaves: Iterable[tuple[Path, Any]], containers: Containers) -> Any:
     def finish(node: Any, path: Path) -> Any:
         if not isinstance(node, _Branch):
             return node
-        kind = containers.get(path, "dict")
+        kind = containers.get(path, Container.DICT)
         items = {key: finish(child, (*path, key)) for key, child in node.items()}
         if kind in SEQUENCES:
             if items.keys() != set(range(len(items))):
-                raise ValueError(f"the sequence {join(path)!r} has a gap")
+                raise Malformed(f"the sequence {join(path)!r} has a gap")
             values = [items[i] for i in range(len(items))]
-            return tuple(values) if kind == "tuple" else values
-        if kind == "leaf":
+            return tuple(values) if kind is Container.TUPLE else values
+        if kind is Container.LEAF:
+            if BARE_LEAF[0] not in items:
+                raise Malformed("a tree that is one bare tensor lacks that tensor")
             return items[BARE_LEAF[0]]
-        return None if kind == "none" and not items else items
+        return None if kind is Container.NONE and not items else items
 
     return finish(root, ())
 
 
-def empty_containers(tensors: Iterable[Tensor], containers: Containers) -> dict[Path, str]:
+def empty_containers(tensors: Iterable[TensorRecord], containers: Containers) -> dict[Path, Container]:
     """The containers that hold nothing at all. Orbax lists these as leaves."""
     if not containers:
         return {}
-    parents = {path[:depth] for path in [*containers, *(t._path for t in tensors)] for depth in range(len(path))}
+    parents = {path[:depth] for path in [*containers, *(t.path for t in tensors)] for depth in range(len(path))}
     return {path: kind for path, kind in containers.items() if path and path not in parents}

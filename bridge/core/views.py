@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from math import prod
 
 from bridge.core import dtypes, regions
+from bridge.core.errors import BridgeError, Malformed
 from bridge.core.lazy import np
 from bridge.core.regions import Region, Shape
 from bridge.core.sources import InMemory, Mosaic, Source, raw_bytes, read_flat
@@ -100,7 +101,30 @@ class Scaled(View):
     def read_into(self, region: Region, out: np.ndarray) -> None:
         self.inner.read_into(region, out)
         values = out.view(dtypes.to_numpy(self.dtype))
-        values[...] = values * self.factor
+        values[...] = _widened(values) * self.factor
+
+
+class Shifted(View):
+    def __init__(self, inner: Source, amount: float) -> None:
+        super().__init__(inner, inner.shape)
+        self.amount = amount
+
+    def read_into(self, region: Region, out: np.ndarray) -> None:
+        self.inner.read_into(region, out)
+        values = out.view(dtypes.to_numpy(self.dtype))
+        allowed = dtypes.integer_range(self.dtype)
+        if allowed is None:
+            values[...] = _widened(values) + self.amount
+            return
+        exact = np.array(values.astype(object) + int(self.amount), object)
+        if int(np.min(exact)) not in allowed or int(np.max(exact)) not in allowed:
+            raise BridgeError(f"adding {self.amount} overflows {self.dtype}. Cast to a wider type first")
+        values[...] = exact
+
+
+def _widened(values: np.ndarray) -> np.ndarray:
+    """In a narrow float, the constant itself would be rounded before it is used."""
+    return values.astype(np.float32) if values.itemsize < 4 else values
 
 
 class Summed(View):
@@ -116,11 +140,9 @@ class Summed(View):
 
 
 def zeros_like(source: Source) -> Source:
-    return (
-        InMemory(np.zeros((), dtypes.carrier(source.dtype)), source.dtype)
-        if not source.shape
-        else Resized(Sliced(source, 0, 0, 0), source.shape)
-    )
+    if not source.shape:
+        return InMemory(np.zeros((), dtypes.carrier(source.dtype)), source.dtype)
+    return Resized(Sliced(source, 0, 0, 0), source.shape)
 
 
 def any_nonzero(source: Source) -> bool:
@@ -153,5 +175,5 @@ def picked(source: Source, axis: int, position: int) -> Source:
 
 def reshaped(source: Source, shape: Shape) -> Source:
     if prod(shape) != prod(source.shape):
-        raise ValueError(f"{list(source.shape)} cannot be reshaped to {list(shape)}")
+        raise Malformed(f"{list(source.shape)} cannot be reshaped to {list(shape)}")
     return Reshaped(source, shape)

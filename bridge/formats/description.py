@@ -7,38 +7,48 @@ from __future__ import annotations
 
 import json
 from collections.abc import Callable, Mapping
+from types import NoneType
 from typing import Any
 
 from bridge.core import limits, packing, tree
-from bridge.core.checkpoint import Checkpoint
-from bridge.core.errors import BridgeError, FormatError
+from bridge.core.checkpoint import CheckpointRecord
+from bridge.core.errors import BridgeError, FormatError, Malformed
 from bridge.core.layout import Layout, shard_shape
 from bridge.core.sources import Source
-from bridge.core.tensor import Path, Role, Tensor
+from bridge.core.tensor import Kind, Path, Purpose, Role, TensorRecord
+from bridge.core.tree import Container
+from bridge.formats.schema import Schema, conforming, load_json
 
 VERSION = 1
 
+_PATH = [(str, int)]
+_LAYOUT = {"mesh": {"axis_names": [str], "shape": [int]}, "spec": [(str, list, NoneType)]}
+_TENSOR = {"name": str, "path": _PATH, "aliases?": [str], "layout?": _LAYOUT, "kind?": str, "box?": str, "role?": [str]}
+_DESCRIPTION = {"tensors": [_TENSOR], "containers": [[(list, str)]]}
 
-def describe(checkpoint: Checkpoint) -> dict[str, Any]:
+
+def describe(checkpoint: CheckpointRecord) -> dict[str, Any]:
     return {
         "version": VERSION,
-        "containers": [[path, kind] for path, kind in checkpoint._containers.items()],
-        "tensors": [_describe_tensor(tensor) for tensor in checkpoint._tensors],
+        "containers": [[path, kind] for path, kind in checkpoint.containers.items()],
+        "tensors": [_describe_tensor(tensor) for tensor in checkpoint.tensors],
     }
 
 
-def _describe_tensor(tensor: Tensor) -> dict[str, Any]:
-    entry: dict[str, Any] = {"name": tensor.name, "path": tensor._path}
+def _describe_tensor(tensor: TensorRecord) -> dict[str, Any]:
+    entry: dict[str, Any] = {"name": tensor.name, "path": tensor.path}
     if tensor.aliases:
         entry["aliases"] = tensor.aliases
     if tensor.layout:
         entry["layout"] = tensor.layout.to_json()
-    if tensor._kind:
-        entry["kind"] = tensor._kind
-    if tensor._box:
-        entry["box"] = tensor._box
-    if tensor._role:
-        entry["role"] = tensor._role
+    if tensor.kind is Kind.PRNG_KEY:
+        entry["kind"] = f"{tensor.kind}:{tensor.key_impl}"
+    elif tensor.kind is not Kind.ARRAY:
+        entry["kind"] = tensor.kind
+    if tensor.box:
+        entry["box"] = tensor.box
+    if tensor.role:
+        entry["role"] = tensor.role
     return entry
 
 
@@ -48,67 +58,85 @@ def dumps(description: Mapping[str, Any]) -> bytes:
     return body + b'"crc32c":%d}' % packing.crc32c(body)
 
 
-def loads(data: bytes, where: object) -> dict[str, Any]:
-    description: dict[str, Any] = load_json(data, where)
+def loads(data: bytes, where: object, own_fields: Schema) -> dict[str, Any]:
+    """`own_fields` is the schema of what the format adds."""
+    description: dict[str, Any] = load_json(data, {"version": int}, where)
     if description["version"] > VERSION:
         raise FormatError(
             f"{where} has format version {description['version']}, from a newer checkpoint-bridge; this one reads up "
             f"to version {VERSION}. Upgrade checkpoint-bridge"
         )
-    if description["crc32c"] != packing.crc32c(data[: data.rindex(b'"crc32c"')]):
-        raise ValueError("its checksum does not match: it was edited or corrupted")
+    if description.get("crc32c") != packing.crc32c(data[: data.rfind(b'"crc32c"')]):
+        raise Malformed("its checksum does not match: it was edited or corrupted")
+    conforming(description, _DESCRIPTION)
+    conforming(description, own_fields)
     return description
 
 
-def load_json(data: bytes, where: object) -> Any:
-    # Parsed, an empty list takes twenty times the room of its text.
-    limits.check(data.count(b"[") + data.count(b"{"), 12 * limits.TENSORS, "the number of JSON values", where)
-    return json.loads(data)
-
-
 def rebuild(
-    description: Mapping[str, Any], where: object, source_of: Callable[[Mapping[str, Any]], tuple[str, Source]]
-) -> tuple[list[Tensor], dict[Path, str]]:
-    """Tensors and containers again. `source_of` gives an entry's stored key and its values."""
+    description: Mapping[str, Any],
+    format: str,
+    where: object,
+    source_of: Callable[[Mapping[str, Any]], tuple[str, Source]],
+) -> CheckpointRecord:
+    """`source_of` gives an entry's stored key and its values."""
     limits.check(len(description["tensors"]), limits.TENSORS, "the number of tensors", where)
-    containers = {_path(path, where): kind for path, kind in description["containers"]}
-    if not set(containers.values()) <= set(tree.KINDS):
-        raise ValueError("a container is of no known kind")
+    containers = dict(_container(pair, where) for pair in description["containers"])
     tensors = []
     for entry in description["tensors"]:
         key, source = source_of(entry)
-        tensor = Tensor(entry["name"], source, _path(entry["path"], where), key, tuple(entry.get("aliases", ())))
-        tensor._kind, tensor._box = entry.get("kind", ""), entry.get("box", "")
-        "".join((tensor.name, key, tensor._kind, tensor._box, *tensor.aliases, *entry.get("role", ())))  # all text?
-        if tensor._kind and not _kind_fits(tensor):
-            raise ValueError(f"{tensor.name!r} cannot be a {tensor._kind}")
+        tensor = TensorRecord(entry["name"], source, _path(entry["path"], where), key, tuple(entry.get("aliases", ())))
+        tensor.box = entry.get("box", "")
+        if entry.get("kind"):
+            tensor.kind, tensor.key_impl = _kind(entry["kind"], tensor)
         if "role" in entry:
-            tensor._role = Role(*entry["role"])
+            tensor.role = _role(entry["role"])
         if "layout" in entry:
             tensor.layout = _layout(entry["layout"], tensor)
         tensors.append(tensor)
-    tree.build(((tensor._path, None) for tensor in tensors), containers)
-    return tensors, containers
+    tree.build(((tensor.path, None) for tensor in tensors), containers)
+    return CheckpointRecord(format, str(where), tensors, containers)
 
 
-def _kind_fits(tensor: Tensor) -> bool:
-    if tensor._kind.startswith("key:"):
-        return tensor._source.dtype == "uint32" and tensor.shape != ()
-    return tensor.shape == () and (tensor._kind == "scalar") != (tensor._source.dtype == "string")
+def _container(pair: list[Any], where: object) -> tuple[Path, Container]:
+    if len(pair) != 2 or pair[1] not in list(Container):
+        raise Malformed("a container is of no known kind")
+    return _path(conforming(pair[0], _PATH, "a container's path"), where), Container(pair[1])
 
 
-def _layout(data: Mapping[str, Any], tensor: Tensor) -> Layout:
+def _kind(text: str, tensor: TensorRecord) -> tuple[Kind, str]:
+    kind, _, key_impl = text.partition(":")
+    dtype = tensor.source.dtype
+    if kind == Kind.PRNG_KEY:
+        fits = dtype == "uint32" and tensor.shape != ()
+    elif kind == Kind.SCALAR:
+        fits = dtype != "string" and tensor.shape == ()
+    else:
+        fits = kind in (Kind.STR, Kind.BYTES) and dtype == "string" and tensor.shape == ()
+    if not fits:
+        raise Malformed(f"{tensor.name!r} cannot be a {text}")
+    return Kind(kind), key_impl
+
+
+def _role(fields: list[str]) -> Role:
+    try:
+        purpose, optimizer, slot, variable = fields
+        return Role(Purpose(purpose), optimizer, slot, variable)
+    except ValueError:
+        raise Malformed(f"{fields!r} is not a role") from None
+
+
+def _layout(data: Mapping[str, Any], tensor: TensorRecord) -> Layout:
+    conforming([axes for axes in data["spec"] if isinstance(axes, list)], [[str]], "a layout")
     try:
         layout = Layout.from_json(data)
     except BridgeError as error:
-        raise ValueError(str(error)) from error
+        raise Malformed(str(error)) from error
     if shard_shape(layout, tensor.shape) is None:
-        raise ValueError(f"the layout of {tensor.name!r} does not fit its shape")
+        raise Malformed(f"the layout of {tensor.name!r} does not fit its shape")
     return layout
 
 
 def _path(keys: list[Any], where: object) -> Path:
     limits.check(len(keys), limits.NESTING, "the nesting of a name", where)
-    if not set(map(type, keys)) <= {str, int}:
-        raise ValueError(f"{keys!r} is not a path")
     return tuple(keys)

@@ -35,7 +35,7 @@ def _what_is(file: Location, head: bytes) -> str | None:
         if b"data.pkl" in members or file.name.endswith((".pt", ".pth")):
             return _PYTORCH
         if b".npy" in members:
-            return "a NumPy .npz archive. Load it with numpy.load, and pass dict(...) of that to bridge.jax.save"
+            return "a NumPy .npz archive. Load it with numpy.load, and pass dict(...) of that to bridge.convert"
         return _ARCHIVE
     if head[:1] == b"\x80" and head[1:2] in (b"\x02", b"\x03", b"\x04", b"\x05"):
         return _PYTORCH
@@ -43,9 +43,8 @@ def _what_is(file: Location, head: bytes) -> str | None:
         return _ARCHIVE
     if head[4:8] == b"TFL3" or head.startswith(b"GGUF") or file.name.endswith(".onnx"):
         return "a model exported for inference (TFLite, GGUF or ONNX). Open the checkpoint that it was exported from"
-    if (head[:1] == b"\n" and (b"Const" in head or b"Placeholder" in head or file.name.endswith(".pb"))) or (
-        head.startswith(b"node {")
-    ):
+    has_graph_signs = b"Const" in head or b"Placeholder" in head or file.name.endswith(".pb")
+    if head.startswith(b"node {") or (head.startswith(b"\n") and has_graph_signs):
         return (
             "a frozen graph (a GraphDef): its weights are constants, not variables. Open the checkpoint or SavedModel "
             "that it was frozen from"

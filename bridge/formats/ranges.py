@@ -5,7 +5,7 @@ from __future__ import annotations
 from math import prod
 
 from bridge.core import dtypes, packing
-from bridge.core.errors import damaged, parsing
+from bridge.core.errors import Malformed, damaged, parsing
 from bridge.core.lazy import np
 from bridge.core.regions import Region, Shape
 from bridge.core.sources import Decoded, Source, objects, read_flat
@@ -37,7 +37,7 @@ class Packed(Decoded):
 
     def __init__(self, raw: Source, shape: Shape, dtype: str, where: object, crc: int | None = None) -> None:
         if dtype not in dtypes.OPAQUE or prod(shape) > raw.nbytes:
-            raise ValueError(f"{raw.nbytes:,} bytes cannot hold {dtypes.describe(dtype, shape)}")
+            raise Malformed(f"{raw.nbytes:,} bytes cannot hold {dtypes.describe(dtype, shape)}")
         self.raw, self.shape, self.dtype, self.where, self.crc = raw, shape, dtype, where, crc
 
     @property

@@ -1,21 +1,21 @@
-"""What all writers share: the job that runs their tasks, and the rules for a destination."""
+"""The shape of every writer: a plan, tasks that move the bytes, and a commit."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from typing import Any, Protocol, TypeVar
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 from bridge.core import dtypes, packing
-from bridge.core.errors import DestinationError
 from bridge.core.sources import Source, packed, raw_bytes
 from bridge.core.tensor import reading
-from bridge.storage import staging
 from bridge.storage.location import Location
 
 T = TypeVar("T")
 Tick = Callable[[int], None]
+Written = Mapping[str, Any]  # what a commit needs to know of the bytes, such as places and checksums, as JSON can hold
 
 
 class Task(Protocol):
@@ -28,16 +28,67 @@ class Task(Protocol):
     def held_bytes(self) -> int:
         """The largest object that it must buffer whole."""
 
-    def __call__(self, tick: Tick) -> Any: ...
+    def __call__(self, tick: Tick) -> Written: ...
 
 
 @dataclass(frozen=True)
-class Job:
-    run: Callable[[Sequence[Task]], list[Any]]
+class Order:
+    """Where a checkpoint is to be written, and in what portions."""
+
+    destination: Location
     overwrite: bool
     block_bytes: int  # read at a time
     task_bytes: int  # written by a task, unless one tensor is larger
     scattered: bool  # tasks may run on other machines, so they should not share a file
+    template: Location | None = None
+    is_step: bool = False
+
+
+class Draft(NamedTuple):
+    """A write in progress. It is text, so that the process that commits can tell the others."""
+
+    root: str
+    token: str = ""  # whatever else the format's tasks need to name their files
+
+
+class Share(NamedTuple):
+    """One process's part in a write. Whole tensors are divided among the first `hosts` processes."""
+
+    rank: int = 0
+    hosts: int = 1
+
+    def of(self, items: Sequence[T], size_of: Callable[[T], int]) -> list[T]:
+        if self.hosts == 1:
+            return list(items) if self.rank == 0 else []
+        loads, mine = [0] * self.hosts, []
+        for item in items:
+            rank = loads.index(min(loads))
+            loads[rank] += size_of(item)
+            if rank == self.rank:
+                mine.append(item)
+        return mine
+
+
+class Writer(ABC):
+    """A plan for one write. Every process that has the same checkpoint and order makes the same plan.
+
+    Any process may run `tasks`. One alone holds `staged`, and calls `commit` inside it once all tasks are done.
+    """
+
+    @abstractmethod
+    def check(self) -> None:
+        """Raises if the destination must not be written."""
+
+    @abstractmethod
+    def staged(self) -> AbstractContextManager[Draft]:
+        """Checks, and makes room. The checkpoint is in place if the block ends well, and no part of it if not."""
+
+    @abstractmethod
+    def tasks(self, draft: Draft, share: Share) -> Sequence[Task]: ...
+
+    @abstractmethod
+    def commit(self, draft: Draft, written: Written) -> None:
+        """Writes the metadata, from the merged results of all tasks."""
 
 
 def batches(items: Iterable[T], size_of: Callable[[T], int], limit: int) -> list[list[T]]:
@@ -53,26 +104,36 @@ def batches(items: Iterable[T], size_of: Callable[[T], int], limit: int) -> list
     return groups
 
 
+class Stored(NamedTuple):
+    key: str
+    name: str  # for errors
+    source: Source
+    nbytes: int
+
+
 @dataclass(frozen=True)
 class AppendTensors:
-    """Writes `header`, then whole tensors back to back, from an offset. Returns each tensor's CRC-32C."""
+    """Writes `header`, then whole tensors back to back, from an offset. Returns each one's CRC-32C, by key."""
 
     file: Location
     offset: int
-    tensors: Sequence[tuple[str, Source]]
-    nbytes: int
+    tensors: Sequence[Stored]
     block_bytes: int
     header: bytes = b""
+
+    @property
+    def nbytes(self) -> int:
+        return sum(tensor.nbytes for tensor in self.tensors)
 
     @property
     def held_bytes(self) -> int:
         return self.nbytes if self.file.remote else 0
 
-    def __call__(self, tick: Tick) -> list[int]:
-        crcs = []
+    def __call__(self, tick: Tick) -> dict[str, int]:
+        crcs = {}
         with self.file.sink(self.offset, min(self.block_bytes, self.nbytes)) as sink:
             sink.write(self.header)
-            for name, source in self.tensors:
+            for key, name, source, _ in self.tensors:
                 crc = 0
                 with reading(name):
                     if source.dtype in dtypes.OPAQUE:
@@ -85,46 +146,17 @@ class AppendTensors:
                             crc = packing.crc32c(raw, crc)
                             sink.write(raw)
                             tick(raw.size)
-                crcs.append(crc)
+                crcs[key] = crc
         return crcs
 
 
-def taken(destination: Location) -> DestinationError:
-    return DestinationError(f"{destination} exists. Pass --overwrite (overwrite=True) to replace it")
-
-
-def not_a_checkpoint(destination: Location, stranger: str = "") -> DestinationError:
-    cause = f"holds {stranger!r}, which is not part of a checkpoint" if stranger else "is not a checkpoint"
-    return DestinationError(f"{destination} exists and {cause} of this format, so it is never replaced. Use a new path")
-
-
-def not_in_a_bucket(destination: Location) -> DestinationError:
-    return DestinationError(
-        f"{destination} exists, and a bucket cannot overwrite a folder in one step. Use a new path or step"
-    )
-
-
-def check_folder(destination: Location, overwrite: bool, strangers: Callable[[Location], list[str]]) -> None:
-    """`strangers` lists what in a folder is not part of a checkpoint: everything, if it holds none."""
-    if destination.is_file():
-        raise not_a_checkpoint(destination)
-    if destination.names():
-        if found := strangers(destination):
-            raise not_a_checkpoint(destination, found[0])
-        if not overwrite:
-            raise taken(destination)
-
-
-@contextmanager
-def new_folder(destination: Location, check: Callable[[], None]) -> Iterator[Location]:
-    """A folder to fill, which becomes the destination if the block ends well. In a bucket it is the destination."""
-    check()
-    if destination.remote:
-        yield destination
-        return
-    destination = destination.resolved()
-    with staging.staging(destination) as folder:
-        yield folder
-        with staging.locked(destination.parent):
-            check()  # another writer may have finished first
-            staging.move_folder(folder, destination)
+def back_to_back(
+    file: Location, groups: Sequence[Sequence[Stored]], order: Order, header: bytes = b""
+) -> list[AppendTensors]:
+    """Tasks that together fill one file."""
+    tasks, offset = [], 0
+    for group in groups:
+        tasks.append(AppendTensors(file, offset, group, order.block_bytes, header))
+        offset += len(header) + tasks[-1].nbytes
+        header = b""
+    return tasks

@@ -2,46 +2,54 @@
 
 from __future__ import annotations
 
+from concurrent.futures import Future
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any, Unpack
+from typing import Any, Literal, Unpack, overload
 
 from bridge.core import tree as trees
-from bridge.core.checkpoint import Checkpoint
-from bridge.core.errors import warn
+from bridge.core.report import Report
+from bridge.core.warning import warn
 from bridge.jax import _private
 from bridge.jax._placing import place
-from bridge.jax._present import present
-from bridge.mapping import matching
-from bridge.storage.location import PathLike, locate
+from bridge.jax._pytrees import present
+from bridge.rules import fitting
+from bridge.rules.fitting import Fit
+from bridge.storage.paths import PathLike
 from bridge.transfer import opening, saving
-from bridge.transfer.collector import collector_paused
-from bridge.transfer.opening import Openable, Selection
-from bridge.transfer.saving import SaveOptions
-
-if TYPE_CHECKING:
-    from bridge.mapping.rules import Rules
+from bridge.transfer.opening import Openable
+from bridge.transfer.options import ReadKeywords, ReadOptions
+from bridge.transfer.saving import SaveKeywords
 
 
-def save(
-    path: PathLike,
-    tree: Any,
-    *,
-    to: str = "orbax",
-    like: PathLike | Checkpoint | None = None,
-    rules: Rules | PathLike | None = None,
-    overwrite: bool = False,
-    step: int | None = None,
-    keep: int | None = None,
-    wait: bool = True,
-    **options: Unpack[SaveOptions],
-) -> Any:
-    """Saves a pytree with its layouts. Each distinct shard is written once, and nothing is gathered.
+@overload
+def save(path: PathLike, tree: Any, *, wait: Literal[True] = True, **options: Unpack[SaveKeywords]) -> Report: ...
+@overload
+def save(path: PathLike, tree: Any, *, wait: Literal[False], **options: Unpack[SaveKeywords]) -> Future[Report]: ...
+@overload
+def save(path: PathLike, tree: Any, *, wait: bool, **options: Unpack[SaveKeywords]) -> Report | Future[Report]: ...
+def save(path: PathLike, tree: Any, *, wait: bool = True, **options: Unpack[SaveKeywords]) -> Report | Future[Report]:
+    """Saves a pytree with its layouts.
 
-    Returns a `Report` or, with `wait=False`, a `concurrent.futures.Future` of one as soon as the values are copied.
-    With `step`, `path` is a run's folder, and `keep` prunes it. With several processes, all must call this.
+    Each distinct shard is written once, and nothing is gathered. With several processes, all must call this.
+
+    Args:
+        path: Where to write. With `step`, the run's folder.
+        tree: Any pytree of arrays, Python scalars and strings.
+        wait: False returns as soon as the values are copied, and writes in the background.
+        **options: `to`, `like`, `overwrite`, `memory`, `partial`, `cast` and `resize`, as in `bridge.convert`;
+            `names`, `include`, `exclude`, `optimizer`, `unreplicate` and `rules`, as in `bridge.open`; and these:
+            step: Writes this step of a run.
+            keep: Removes our older steps, leaving this many.
+            timeout: How many seconds another process may be silent before it counts as dead.
+
+    Returns:
+        A report or, with `wait=False`, a `concurrent.futures.Future` of one.
+
+    Example:
+        >>> bridge.jax.save("run", {"w": jax.numpy.ones(3)}, step=100, keep=2).tensors
+        1
     """
-    request = saving.Request(locate(path), to, like, rules, overwrite, step, keep, options)
-    return saving.save(lambda: present(tree, values=True).checkpoint, request, wait, _private.runtime())
+    return saving.save(path, lambda naming: present(tree, values=True).checkpoint, wait, options, _private.runtime())
 
 
 def load(
@@ -49,31 +57,42 @@ def load(
     *,
     like: Any = None,
     mesh: Any = None,
-    rules: Rules | PathLike | None = None,
-    step: int | None = None,
-    item: str | None = None,
-    names: str = "auto",
     partial: bool = False,
     cast: bool = False,
     resize: bool = False,
     shard: bool = False,
-    **selection: Unpack[Selection],
+    **options: Unpack[ReadKeywords],
 ) -> Any:
-    """Loads any checkpoint as a pytree: in the structure, dtypes and shardings of `like`, if given.
+    """Loads any checkpoint as a pytree.
 
-    Saved layouts go onto `mesh` by axis name. Tensors that have none are replicated on it, or with `shard`, split
-    if they are large. With `partial`, leaves that nothing matches stay as they are, and a warning lists them.
+    Args:
+        path: Anything that `bridge.open` takes.
+        like: A real or abstract pytree, whose structure, dtypes and shardings the result takes.
+        mesh: A `jax.sharding.Mesh` or `bridge.Mesh`. Saved layouts go onto it by axis name.
+        partial: Leaves that nothing matches stay as they are, and a warning lists them.
+        cast: Converts to the dtypes of `like`.
+        resize: Crops or pads with zeros to the shapes of `like`.
+        shard: Splits large tensors that have no layout over `mesh`, where they would be replicated.
+        **options: The reading options of `bridge.open`.
+
+    Returns:
+        The pytree.
+
+    Example:
+        >>> report = bridge.jax.save("model", {"w": jax.numpy.ones(3)})
+        >>> bridge.jax.load("model")
+        {'w': Array([1., 1., 1.], dtype=float32)}
     """
-    with collector_paused():
-        source = opening.open(path, step=step, item=item, names=names, rules=rules, **selection)
-        if like is None:
-            values = place([(tensor, None) for tensor in source._tensors], mesh, shard, source._is_remote)
-            return trees.build(zip((t._path for t in source._tensors), values, strict=True), source._containers)
-        target = present(like, values=False)
-        found = matching.match(source, target.checkpoint, "restored", partial=partial, cast=cast, resize=resize)
-        leaves = dict(zip(target.checkpoint._tensors, target.leaves, strict=True))
-        pairs = [(replace(tensor, _kind=leaf._kind), leaves[leaf]) for leaf, tensor in found.values.items()]
-        leaves.update(zip(found.values, place(pairs, mesh, shard, source._is_remote), strict=True))
+    source, fit = opening.opened(path, ReadOptions.of(options)), Fit(partial, cast, resize)
+    if like is None:
+        fit.warn_of_no_target()
+        values = place([(tensor, None) for tensor in source.tensors], mesh, shard, source.is_remote)
+        return trees.build(zip((t.path for t in source.tensors), values, strict=True), source.containers)
+    target = present(like, values=False)
+    found = fitting.match(source, target.checkpoint, "restored", fit)
+    leaves = dict(zip(target.checkpoint.tensors, target.leaves, strict=True))
+    pairs = [(replace(t, kind=leaf.kind, key_impl=leaf.key_impl), leaves[leaf]) for leaf, t in found.values.items()]
+    leaves.update(zip(found.values, place(pairs, mesh, shard, source.is_remote), strict=True))
     if found.missing or found.unused:
         warn(str(found.report("restored")))
     return target.structure.unflatten(leaves.values())

@@ -13,15 +13,15 @@ from jax.sharding import NamedSharding, Sharding, SingleDeviceSharding
 from bridge.core import dtypes, regions
 from bridge.core.errors import BridgeError, MismatchError
 from bridge.core.regions import Shape
-from bridge.core.tensor import Tensor
+from bridge.core.tensor import Kind, TensorRecord
 from bridge.jax import _shardings
-from bridge.mapping.placement import Placer
 from bridge.transfer.fetching import fetch
+from bridge.transfer.placement import Placer
 
 _ON_HOST = "host"
 
 
-def place(pairs: Sequence[tuple[Tensor, Any]], mesh: Any, shard: bool, remote: bool) -> list[Any]:
+def place(pairs: Sequence[tuple[TensorRecord, Any]], mesh: Any, shard: bool, remote: bool) -> list[Any]:
     """The value of each tensor, in the form and on the devices that its target leaf, or else its layout, asks for."""
     chooser = _Chooser(mesh, shard)
     places = [chooser.place(tensor, leaf) for tensor, leaf in pairs]
@@ -34,7 +34,7 @@ def place(pairs: Sequence[tuple[Tensor, Any]], mesh: Any, shard: bool, remote: b
             )
             requests.append((tensor, wanted))
         except (ValueError, AssertionError, IndexError) as error:
-            problems.append((tensor.name, f"{tensor._signature} cannot take the target's sharding: {error}"))
+            problems.append((tensor.name, f"{tensor.signature} cannot take the target's sharding: {error}"))
     if problems:
         raise MismatchError("the target's shardings do not fit its shapes, nothing was restored", problems)
     chooser.placer.warn_once()
@@ -50,23 +50,23 @@ def place(pairs: Sequence[tuple[Tensor, Any]], mesh: Any, shard: bool, remote: b
             array = jax.make_array_from_single_device_arrays(tensor.shape, where, parts, dtype=tensor.dtype)
         else:
             array = jax.device_put(buffers[0])
-        values.append(_as_key(tensor, array) if tensor._kind.startswith("key:") else array)
+        values.append(_as_key(tensor, array) if tensor.kind is Kind.PRNG_KEY else array)
     return values
 
 
-def _as_key(tensor: Tensor, data: jax.Array) -> Any:
+def _as_key(tensor: TensorRecord, data: jax.Array) -> Any:
     try:
-        return jax.random.wrap_key_data(data, impl=tensor._kind.removeprefix("key:"))
+        return jax.random.wrap_key_data(data, impl=tensor.key_impl)
     except (ValueError, TypeError) as error:
         raise BridgeError(f"tensor {tensor.name!r} is not a PRNG key that this JAX knows: {error}") from error
 
 
-def _on_host(tensor: Tensor, leaf: Any, values: np.ndarray) -> Any:
-    if isinstance(leaf, np.generic) and not tensor._kind:
+def _on_host(tensor: TensorRecord, leaf: Any, values: np.ndarray) -> Any:
+    if isinstance(leaf, np.generic) and tensor.kind is Kind.ARRAY:
         return values[()]
     if isinstance(leaf, np.ndarray) and leaf.dtype.kind in "UT":
         return np.array([item.decode() for item in values.flat], str).reshape(values.shape)
-    return tensor._as_saved(values)
+    return tensor.as_saved(values)
 
 
 class _Chooser:
@@ -79,9 +79,9 @@ class _Chooser:
         self.devices = cache(self._devices)
         self.regions = cache(self._regions)
 
-    def place(self, tensor: Tensor, leaf: Any) -> Any:
+    def place(self, tensor: TensorRecord, leaf: Any) -> Any:
         """A sharding, the host, or None for JAX's default device."""
-        if tensor._kind in ("scalar", "str", "bytes") or not _jax_can_hold(tensor):
+        if tensor.kind in (Kind.SCALAR, Kind.STR, Kind.BYTES) or not _jax_can_hold(tensor):
             return _ON_HOST
         if isinstance(leaf, np.ndarray | np.generic) and not self.mesh_was_given:
             return _ON_HOST
@@ -109,6 +109,6 @@ class _Chooser:
         return [_shardings.region_of(indices[device], shape) for device in self._local(sharding)]
 
 
-def _jax_can_hold(tensor: Tensor) -> bool:
+def _jax_can_hold(tensor: TensorRecord) -> bool:
     """With x64 off, JAX would cut a 64-bit value down without a word."""
-    return tensor._source.dtype not in dtypes.OPAQUE and jax.dtypes.canonicalize_dtype(tensor.dtype) == tensor.dtype
+    return tensor.source.dtype not in dtypes.OPAQUE and jax.dtypes.canonicalize_dtype(tensor.dtype) == tensor.dtype

@@ -5,7 +5,7 @@ from __future__ import annotations
 import jax
 from jax._src import distributed
 
-from bridge.transfer.group import Runtime
+from bridge.transfer.messaging import Runtime
 
 
 def runtime() -> Runtime | None:

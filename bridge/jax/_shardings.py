@@ -8,13 +8,22 @@ import jax
 import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec, Sharding, SingleDeviceSharding
 
-from bridge.core.errors import BridgeError, warn
+from bridge.core.errors import BridgeError
 from bridge.core.layout import Layout, Mesh, moved, shrunk, split_axes
 from bridge.core.regions import Region, Shape
+from bridge.core.warning import warn
 
 
 def from_sharding(sharding: Sharding, ndim: int) -> Layout:
-    """The layout of an array of `ndim` dimensions. Axis types and memory kinds are not part of it."""
+    """Describes a JAX sharding with no devices. Axis types and memory kinds are not kept.
+
+    Args:
+        sharding: A `NamedSharding`, or any sharding that replicates.
+        ndim: The array's number of dimensions.
+
+    Returns:
+        The layout.
+    """
     if not isinstance(sharding, NamedSharding):
         if not sharding.is_fully_replicated:
             raise BridgeError(f"a {type(sharding).__name__} names no mesh axes. Place the array with a NamedSharding")
@@ -30,7 +39,15 @@ def from_sharding(sharding: Sharding, ndim: int) -> Layout:
 
 
 def to_sharding(layout: Layout, mesh: jax.sharding.Mesh | Mesh | None = None) -> Sharding:
-    """The layout on `mesh`, with axes matched by name, or else on its own mesh, shrunk to the devices present."""
+    """Puts a layout on JAX's devices.
+
+    Args:
+        layout: The layout.
+        mesh: The mesh, whose axes are matched by name. By default the layout's own, shrunk to the devices present.
+
+    Returns:
+        The sharding.
+    """
     if mesh is None and not layout.mesh.shape:
         return SingleDeviceSharding(jax.local_devices()[0])
     devices = to_mesh(shrunk(layout.mesh, jax.device_count()) if mesh is None else mesh)

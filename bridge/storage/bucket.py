@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import os
 import re
+import threading
 from bisect import bisect_left
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -19,6 +20,7 @@ _RETRIES = {"max_retries": 6, "initial_delay": "0.25s", "max_delay": "8s"}  # Te
 _REQUEST_SECONDS = 900
 _PROBE_BYTES = 64 << 10
 _PAST_THE_END = ("OUT_OF_RANGE", "Unexpected Content-Range")
+_changing_environment = threading.Lock()
 _listings: ContextVar[dict[str, list[str]] | None] = ContextVar("listings", default=None)
 
 
@@ -26,9 +28,6 @@ def _bucket_spec(scheme: str, bucket: str) -> dict[str, Any]:
     """TensorStore finds credentials by itself, but knows neither cloud's setting for another endpoint."""
     setting = os.environ.get
     if scheme == "gs":
-        if emulator := setting("STORAGE_EMULATOR_HOST"):
-            os.environ.setdefault("TENSORSTORE_GCS_HTTP_URL", emulator if "://" in emulator else f"http://{emulator}")
-            os.environ.setdefault("GOOGLE_AUTH_TOKEN_FOR_TESTING", "emulator")  # real credentials stay away from it
         return {"driver": "gcs", "bucket": bucket, "context": {"gcs_request_retries": _RETRIES}}
     spec: dict[str, Any] = {"driver": "s3", "bucket": bucket, "context": {"s3_request_retries": _RETRIES}}
     if endpoint := setting("AWS_ENDPOINT_URL_S3") or setting("AWS_ENDPOINT_URL"):
@@ -45,7 +44,31 @@ def _connect(spec: str, access_key: str | None) -> Any:
     """`access_key` is only part of the cache key: other credentials get another connection."""
     import tensorstore
 
-    return tensorstore.KvStore.open(json.loads(spec)).result()
+    parsed = json.loads(spec)
+    emulator = os.environ.get("STORAGE_EMULATOR_HOST")
+    if parsed["driver"] != "gcs" or not emulator:
+        return tensorstore.KvStore.open(parsed).result()
+    with _pointed_at(emulator):
+        store = tensorstore.KvStore.open(parsed).result()
+        store.read("-", byte_range=slice(0, 0)).result(timeout=_REQUEST_SECONDS)
+    return store
+
+
+@contextmanager
+def _pointed_at(emulator: str) -> Iterator[None]:
+    """TensorStore takes these from the environment alone, at its first request, and then remembers them."""
+    settings = {
+        "TENSORSTORE_GCS_HTTP_URL": emulator if "://" in emulator else f"http://{emulator}",
+        "GOOGLE_AUTH_TOKEN_FOR_TESTING": "emulator",  # real credentials stay away from it
+    }
+    with _changing_environment:
+        added = {name: value for name, value in settings.items() if name not in os.environ}
+        os.environ.update(added)
+        try:
+            yield
+        finally:
+            for name in added:
+                del os.environ[name]
 
 
 class _PastTheEnd(Exception):

@@ -9,6 +9,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from typing import Any, Self
 
 from bridge.core.errors import StorageError, damaged
+from bridge.storage import system
 from bridge.storage.location import Location, Sink
 from bridge.storage.sinks import BulkSink, PlainSink
 
@@ -60,16 +61,11 @@ class LocalPath(Location):
         view = memoryview(buffer)
         end = offset + len(view)
         try:
-            descriptor = os.open(self.url, os.O_RDONLY | os.O_NONBLOCK)  # a FIFO must not hang us
-            try:
-                while view and (got := os.preadv(descriptor, [view], end - len(view))):
-                    view = view[got:]
-            finally:
-                os.close(descriptor)
+            got = system.read_at(self.url, view, offset)
         except (OSError, OverflowError, UnicodeError) as error:
             self.require(end)
             raise StorageError(f"cannot read {self}: {error}. Mend that and run again") from error
-        if view:
+        if got < len(view):
             self.require(end)
             raise damaged(self, "it changed while it was being read")
 
@@ -109,11 +105,7 @@ class LocalPath(Location):
     def sync(self) -> None:
         """Makes a folder's entries durable."""
         with attempting("sync", self):
-            descriptor = os.open(self.url, os.O_RDONLY)
-            try:
-                os.fsync(descriptor)
-            finally:
-                os.close(descriptor)
+            system.sync_folder(self.url)
 
     def remove(self) -> None:
         import shutil

@@ -2,18 +2,17 @@
 
 from __future__ import annotations
 
-import os
-import re
+import io
 from abc import ABC, abstractmethod
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any, ClassVar, Protocol, Self
 
 from bridge.core import limits
-from bridge.core.errors import BridgeError, DamagedError, FormatError, damaged
+from bridge.core.errors import DamagedError, FormatError, damaged
 
-PathLike = str | os.PathLike[str]
 LFS_POINTER = b"version https://git-lfs"
+_READ_AHEAD_BYTES = 64 << 10
 
 
 class Sink(Protocol):
@@ -71,6 +70,13 @@ class Location(ABC):
         data = self.read_range(0, size)
         self.refuse_pointer(data)
         return data
+
+    def open(self) -> io.BufferedReader[io.RawIOBase]:
+        """A seekable view that reads only the ranges asked of it, for parsers and libraries that want a file."""
+        size = self.size()
+        if size is None:
+            raise self.missing()
+        return io.BufferedReader(_Seekable(self, size), _READ_AHEAD_BYTES)
 
     def read_range(self, offset: int, size: int) -> bytes:
         if size > 1 << 20:
@@ -142,21 +148,26 @@ def stays_inside(relative: str) -> bool:
     return "\0" not in relative and not {"", ".", ".."}.intersection(relative.split("/"))
 
 
-def locate(path: PathLike) -> Location:
-    """A path as a person typed it."""
-    from bridge.storage.local import LocalPath
+class _Seekable(io.RawIOBase):
+    def __init__(self, file: Location, size: int) -> None:
+        self.file, self.size, self.at = file, size, 0
 
-    if not isinstance(path, str | bytes | os.PathLike):
-        raise BridgeError(f"expected a path, and got {type(path).__name__}")
-    text = os.fsdecode(path)
-    if not text or "\0" in text:
-        raise BridgeError(f"{text!r} is not a path")
-    if found := re.match(r"(gs|s3):/+(?=[^/])", text):  # pathlib folds the two slashes into one
-        from bridge.storage.bucket import BucketPath
+    def readable(self) -> bool:
+        return True
 
-        return BucketPath(f"{found[1]}://{text[found.end() :].rstrip('/')}")
-    text = text.removeprefix("file://")
-    if re.match(r"[a-zA-Z][\w+.-]*://", text):
-        raise FormatError(f"{text}: only local paths, s3:// and gs:// can be opened. Download it first")
-    text = os.path.expanduser(text)
-    return LocalPath(os.path.realpath(text) if ".." in text.split("/") else os.path.abspath(text))
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
+        at = offset + {io.SEEK_SET: 0, io.SEEK_CUR: self.at, io.SEEK_END: self.size}[whence]
+        if at < 0:
+            raise OSError(f"cannot seek to before the start of {self.file}")
+        self.at = at
+        return at
+
+    def readinto(self, buffer: Any) -> int:
+        count = max(0, min(len(buffer), self.size - self.at))
+        if count:
+            self.file.read_into(self.at, memoryview(buffer)[:count])
+        self.at += count
+        return count

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import errno
 import os
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from typing import Any
 
 from bridge.core.lazy import np
+from bridge.storage import system
 
 _PAGE = 64 << 10  # the largest in use, so that no page is written both directly and through the cache
 _WORTH_GOING_DIRECT = 1 << 20
@@ -15,11 +16,13 @@ _WORTH_GOING_DIRECT = 1 << 20
 
 class PlainSink:
     def __init__(self, path: str, offset: int, cleanup: ExitStack) -> None:
-        self.descriptor, self.offset = os.open(path, os.O_WRONLY | os.O_CREAT, 0o666), offset
+        self.descriptor, self.offset = system.open_for_writing(path), offset
         cleanup.callback(os.close, self.descriptor)
 
     def write(self, data: Any) -> None:
-        self.offset += _write_all(self.descriptor, memoryview(data), self.offset)
+        view = memoryview(data)
+        system.write_at(self.descriptor, view, self.offset)
+        self.offset += len(view)
 
     def finish(self) -> None:
         os.fsync(self.descriptor)
@@ -34,9 +37,9 @@ class BulkSink(PlainSink):
     def __init__(self, path: str, offset: int, cleanup: ExitStack, buffer_bytes: int) -> None:
         super().__init__(path, offset - offset % _PAGE, cleanup)
         self.direct = self.descriptor
-        with suppress(OSError, AttributeError):
-            self.direct = os.open(path, os.O_WRONLY | os.O_DIRECT)
-            cleanup.callback(os.close, self.direct)
+        if (direct := system.open_past_the_cache(path)) is not None:
+            self.direct = direct
+            cleanup.callback(os.close, direct)
         size = buffer_bytes + -buffer_bytes % _PAGE
         room = np.empty(size + _PAGE, np.uint8)
         self.buffer = room[-room.ctypes.data % _PAGE :][:size]
@@ -62,25 +65,18 @@ class BulkSink(PlainSink):
         first, last = self.start + -self.start % _PAGE, self.end - self.end % _PAGE
         if last - first < _WORTH_GOING_DIRECT:
             first = last = self.end
-        _write_all(self.descriptor, self.view[self.start : first], self.offset + self.start)
+        system.write_at(self.descriptor, self.view[self.start : first], self.offset + self.start)
         try:
-            _write_all(self.direct, self.view[first:last], self.offset + first)
+            system.write_at(self.direct, self.view[first:last], self.offset + first)
         except OSError as error:
             if error.errno != errno.EINVAL:
                 raise
             self.direct = self.descriptor  # this file system wants another alignment
-            _write_all(self.descriptor, self.view[first:last], self.offset + first)
-        _write_all(self.descriptor, self.view[last : self.end], self.offset + last)
+            system.write_at(self.descriptor, self.view[first:last], self.offset + first)
+        system.write_at(self.descriptor, self.view[last : self.end], self.offset + last)
         self.offset += self.buffer.size
         self.start = self.end = 0
 
     def finish(self) -> None:
         self._flush()
         super().finish()
-
-
-def _write_all(descriptor: int, view: memoryview, offset: int) -> int:
-    done = 0
-    while done < len(view):
-        done += os.pwritev(descriptor, [view[done:]], offset + done)
-    return done

@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import errno
-import fcntl
 import os
 import re
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
 
 from bridge.core.errors import BridgeError
+from bridge.storage import system
 from bridge.storage.local import LocalPath, attempting
 from bridge.storage.location import Location
 
@@ -17,7 +16,6 @@ UNFINISHED = ".orbax-checkpoint-tmp"  # Orbax skips folders with this in their n
 PREVIOUS = f"{UNFINISHED}-previous"
 _STAGING = f"{UNFINISHED}-bridge-"
 _OWNER = "owner"  # locked for as long as the writer lives
-_AT_CWD, _RENAME_EXCHANGE, _RENAME_SWAP = -100, 2, 2
 
 
 @contextmanager
@@ -26,14 +24,10 @@ def locked(folder: Location) -> Iterator[None]:
     if folder.remote:
         yield
         return
-    with attempting("open", folder):
-        descriptor = os.open(folder.url, os.O_RDONLY)
-    try:
-        with suppress(OSError):  # some network file systems cannot lock a folder
-            fcntl.flock(descriptor, fcntl.LOCK_EX)
+    with ExitStack() as held:
+        with attempting("open", folder):
+            system.lock(held.enter_context(system.opened_folder(folder.url)))
         yield
-    finally:
-        os.close(descriptor)
 
 
 @contextmanager
@@ -49,9 +43,8 @@ def staging(destination: Location) -> Iterator[LocalPath]:
                 folder.remove()
             root.make_dir()
             with attempting("write in", parent):
-                descriptor = os.open((root / _OWNER).url, os.O_WRONLY | os.O_CREAT, 0o666)
-            with suppress(OSError):
-                fcntl.flock(descriptor, fcntl.LOCK_EX)
+                descriptor = system.open_for_writing((root / _OWNER).url)
+            system.lock(descriptor)
         (root / "new").make_dir()
         yield root / "new"
     finally:
@@ -66,29 +59,56 @@ def abandoned(destination: Location, any_step: bool = False) -> list[Location]:
     stem = ".*" if any_step else re.escape(destination.name)
     ours = re.compile(stem + re.escape(_STAGING) + "[0-9a-f]{12}")
     folders = [destination.parent / name for name in destination.parent.names() if ours.fullmatch(name)]
-    return [folder for folder in folders if not _is_held(folder / _OWNER)]
+    return [folder for folder in folders if not system.is_locked((folder / _OWNER).url)]
 
 
-def discard(folder: LocalPath) -> None:
-    """Takes a folder away in one step, under a name that `abandoned` lists. The caller holds the lock on the parent."""
-    folder.rename(folder.suffixed(f"{_STAGING}{os.urandom(6).hex()}"))
+def discard(folder: Location, markers: Iterable[str]) -> None:
+    """Takes a checkpoint's folder away so that no half of it opens. The caller holds the lock on the parent.
+
+    A local one gets a name that `abandoned` lists. In a bucket, the `markers` that make it a checkpoint go first.
+    """
+    if isinstance(folder, LocalPath):
+        folder.rename(folder.suffixed(f"{_STAGING}{os.urandom(6).hex()}"))
+        return
+    for marker in markers:
+        (folder / marker).remove()
+    folder.remove()
 
 
-def _is_held(file: Location) -> bool:
-    try:
-        descriptor = os.open(file.url, os.O_WRONLY)
-    except OSError as error:
-        return not isinstance(error, FileNotFoundError)
-    try:
-        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except OSError:
-        return True
-    finally:
-        os.close(descriptor)
-    return False
+@contextmanager
+def new_folder(destination: Location, check: Callable[[], None]) -> Iterator[Location]:
+    """A folder to fill, which becomes the destination if the block ends well. In a bucket it is the destination.
+
+    `check` raises if the destination must not be written.
+    """
+    check()
+    if destination.remote:
+        yield destination
+        return
+    destination = destination.resolved()
+    with staging(destination) as folder:
+        yield folder
+        with locked(destination.parent):
+            check()  # another writer may have finished first
+            _move_folder(folder, destination)
 
 
-def move_folder(new: LocalPath, destination: Location) -> None:
+@contextmanager
+def new_file(destination: Location, check: Callable[[], None]) -> Iterator[Location]:
+    """The same for one file. In a bucket it must be written at one go, and then appears whole or not at all."""
+    check()
+    if destination.remote:
+        yield destination
+        return
+    with staging(destination) as folder:
+        yield folder / "file"
+        with locked(destination.parent):
+            check()
+            (folder / "file").rename(destination)
+            LocalPath(destination.parent.url).sync()
+
+
+def _move_folder(new: LocalPath, destination: Location) -> None:
     """Puts `new` in place. The caller holds the lock on the parent, and has checked that what is there may go."""
     previous = LocalPath(destination.url + PREVIOUS)
     for folder, _, _ in os.walk(new.url):
@@ -110,19 +130,5 @@ def move_folder(new: LocalPath, destination: Location) -> None:
 
 
 def _exchange(a: Location, b: Location) -> bool:
-    """Swaps two folders atomically. False where the system or the file system cannot."""
-    import ctypes
-
-    libc = ctypes.CDLL(None, use_errno=True)
-    first, second = os.fsencode(a.url), os.fsencode(b.url)
-    if hasattr(libc, "renameat2"):
-        failed = libc.renameat2(_AT_CWD, first, _AT_CWD, second, _RENAME_EXCHANGE)
-    elif hasattr(libc, "renamex_np"):
-        failed = libc.renamex_np(first, second, _RENAME_SWAP)
-    else:
-        return False
-    code = ctypes.get_errno()
-    if failed and code not in (errno.EINVAL, errno.ENOSYS, errno.ENOTSUP):
-        with attempting("replace", b):
-            raise OSError(code, os.strerror(code))
-    return not failed
+    with attempting("replace", b):
+        return system.exchange(a.url, b.url)

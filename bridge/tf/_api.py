@@ -3,77 +3,100 @@
 from __future__ import annotations
 
 from collections import Counter
-from typing import TYPE_CHECKING, Any, Unpack
+from concurrent.futures import Future
+from typing import Any, Literal, Unpack, overload
 
 import tensorflow as tf
 
-from bridge.core.checkpoint import Checkpoint
+from bridge.core.checkpoint import CheckpointRecord
 from bridge.core.report import Report
 from bridge.core.sources import InMemory
-from bridge.formats.tensorflow.graph import SAVE_COUNTER
-from bridge.mapping import matching
-from bridge.storage.location import PathLike, locate
+from bridge.core.tensor import Purpose
+from bridge.formats.tensorflow.native import is_name_based
+from bridge.formats.tensorflow.object_graph import SAVE_COUNTER
+from bridge.rules import fitting
+from bridge.rules.fitting import Fit
+from bridge.storage.paths import PathLike
 from bridge.tf import _building, _private, _variables
-from bridge.tf._present import Presented
+from bridge.tf._trackables import Presented
 from bridge.transfer import opening, saving
 from bridge.transfer.fetching import fetch
-from bridge.transfer.opening import Openable, Selection
-from bridge.transfer.saving import SaveOptions
-
-if TYPE_CHECKING:
-    from bridge.mapping.rules import Rules
+from bridge.transfer.opening import Openable
+from bridge.transfer.options import ReadKeywords, ReadOptions
+from bridge.transfer.saving import SaveKeywords
 
 
-def save(
-    path: PathLike,
-    root: Any,
-    *,
-    to: str = "orbax",
-    like: PathLike | Checkpoint | None = None,
-    rules: Rules | PathLike | None = None,
-    overwrite: bool = False,
-    step: int | None = None,
-    keep: int | None = None,
-    wait: bool = True,
-    **options: Unpack[SaveOptions],
-) -> Any:
-    """Saves a trackable, or a dict of them, with the keys and graph of `tf.train.Checkpoint.write`, and layouts.
+@overload
+def save(path: PathLike, root: Any, *, wait: Literal[True] = True, **options: Unpack[SaveKeywords]) -> Report: ...
+@overload
+def save(path: PathLike, root: Any, *, wait: Literal[False], **options: Unpack[SaveKeywords]) -> Future[Report]: ...
+@overload
+def save(path: PathLike, root: Any, *, wait: bool, **options: Unpack[SaveKeywords]) -> Report | Future[Report]: ...
+def save(path: PathLike, root: Any, *, wait: bool = True, **options: Unpack[SaveKeywords]) -> Report | Future[Report]:
+    """Saves TF objects with the keys and graph of `tf.train.Checkpoint.write`, and their layouts.
 
-    Returns a `Report` or, with `wait=False`, a `concurrent.futures.Future` of one as soon as the values are copied.
-    With `step`, `path` is a run's folder, and `keep` prunes it. With several processes, all must call this.
+    Each distinct shard is written once, and nothing is gathered. With several processes, all must call this.
+
+    Args:
+        path: Where to write. With `step`, the run's folder.
+        root: A trackable, or a dict of them.
+        wait: False returns as soon as the values are copied, and writes in the background.
+        **options: `to`, `like`, `overwrite`, `memory`, `partial`, `cast` and `resize`, as in `bridge.convert`;
+            `names`, `include`, `exclude`, `optimizer`, `unreplicate` and `rules`, as in `bridge.open`; and these:
+            step: Writes this step of a run.
+            keep: Removes our older steps, leaving this many.
+            timeout: How many seconds another process may be silent before it counts as dead.
+
+    Returns:
+        A report or, with `wait=False`, a `concurrent.futures.Future` of one.
+
+    Example:
+        >>> bridge.tf.save("run", {"w": tf.Variable([1.0, 2.0])}, step=100, keep=2).tensors
+        1
     """
-    request = saving.Request(locate(path), to, like, rules, overwrite, step, keep, options)
-    names = options.get("names", "auto")
-    return saving.save(lambda: Presented(root, True, names).checkpoint, request, wait, _private.runtime())
+    return saving.save(path, lambda naming: Presented(root, True, naming).checkpoint, wait, options, _private.runtime())
 
 
 def restore(
     path: Openable,
     root: Any,
     *,
-    rules: Rules | PathLike | None = None,
-    step: int | None = None,
-    item: str | None = None,
-    names: str = "auto",
     partial: bool = False,
     cast: bool = False,
     resize: bool = False,
-    **selection: Unpack[Selection],
+    **options: Unpack[ReadKeywords],
 ) -> Report:
-    """Assigns any checkpoint to the variables under `root`, each in its own layout.
+    """Assigns any checkpoint to existing variables, each in its own layout.
 
     Everything is matched and read before anything is assigned, so an error leaves `root` as it was.
+
+    Args:
+        path: Anything that `bridge.open` takes.
+        root: A trackable, or a dict of them, with its variables built.
+        partial: Variables that nothing matches stay as they are, and the report lists them.
+        cast: Converts to the variables' dtypes.
+        resize: Crops or pads with zeros to the variables' shapes.
+        **options: The reading options of `bridge.open`.
+
+    Returns:
+        A report of what was restored.
+
+    Example:
+        >>> w = tf.Variable([0.0, 0.0])
+        >>> report = bridge.tf.restore({"w": np.float32([1, 2])}, {"w": w})
+        >>> w.numpy().tolist()
+        [1.0, 2.0]
     """
-    source = opening.open(path, step=step, item=item, names=names, rules=rules, **selection)
-    target = Presented(root, False, names)
-    _answer_to_variable_names(target, always=source._tf_graph == b"")
-    found = matching.match(source, target.checkpoint, "restored", partial=partial, cast=cast, resize=resize)
+    reading = ReadOptions.of(options)
+    source, target = opening.opened(path, reading), Presented(root, False, reading.naming)
+    _answer_to_variable_names(target, always=is_name_based(source))
+    found = fitting.match(source, target.checkpoint, "restored", Fit(partial, cast, resize))
     assignments = [(target.variables[leaf.key], t) for leaf, t in found.values.items() if leaf.key in target.variables]
     requests = [(tensor, _variables.regions_of(variable, tensor.shape)) for variable, tensor in assignments]
-    buffers = list(fetch(requests, source._is_remote))
+    buffers = list(fetch(requests, source.is_remote))
     others = {leaf.key: tensor for leaf, tensor in found.values.items() if leaf.key not in target.variables}
     counter = _unclaimed_save_counter(source, root, target)
-    target.stateful.restore({key: InMemory(t.read(), t._source.dtype) for key, t in others.items()})
+    target.stateful.restore({key: InMemory(t.read(), t.source.dtype) for key, t in others.items()})
     for variable, _ in reversed(assignments):
         _variables.assign(variable, buffers.pop())
     if counter is not None:
@@ -85,29 +108,33 @@ def _answer_to_variable_names(target: Presented, always: bool) -> None:
     """As in TF, a name-based checkpoint goes by each variable's own name. A loaded TF1 model has no other."""
     names = {key: _variables.name_of(variable) for key, variable in target.variables.items()}
     uses = Counter(names.values())
-    for leaf in target.checkpoint._tensors:
+    for leaf in target.checkpoint.tensors:
         if leaf.key in names and uses[names[leaf.key]] == 1 and (always or leaf.name.startswith("variables/")):
             leaf.aliases = (*leaf.aliases, names[leaf.key])
 
 
-def _unclaimed_save_counter(source: Checkpoint, root: Any, target: Presented) -> int | None:
+def _unclaimed_save_counter(source: CheckpointRecord, root: Any, target: Presented) -> int | None:
     """A Checkpoint makes its counter on first use, and goes on numbering from the restored one."""
     if isinstance(root, tf.train.Checkpoint) and SAVE_COUNTER in source and SAVE_COUNTER not in target.checkpoint:
-        return int(source[SAVE_COUNTER].read()) if source[SAVE_COUNTER]._is("bookkeeping") else None
+        return int(source[SAVE_COUNTER].read()) if source[SAVE_COUNTER].is_for(Purpose.BOOKKEEPING) else None
     return None
 
 
-def load(
-    path: Openable,
-    *,
-    mesh: Any = None,
-    rules: Rules | PathLike | None = None,
-    step: int | None = None,
-    item: str | None = None,
-    names: str = "auto",
-    shard: bool = False,
-    **selection: Unpack[Selection],
-) -> Any:
-    """Loads any checkpoint as a trackable of new variables: DVariables, given a `mesh` or saved layouts."""
+def load(path: Openable, *, mesh: Any = None, shard: bool = False, **options: Unpack[ReadKeywords]) -> Any:
+    """Loads any checkpoint as new variables: DVariables, given a mesh or saved layouts.
+
+    Args:
+        path: Anything that `bridge.open` takes.
+        mesh: A `dtensor.Mesh` or `bridge.Mesh`. Saved layouts go onto it by axis name.
+        shard: Splits large tensors that have no layout over `mesh`, where they would be replicated.
+        **options: The reading options of `bridge.open`.
+
+    Returns:
+        A trackable whose children are attributes, and also items.
+
+    Example:
+        >>> bridge.tf.load({"dense": {"bias": np.float32([1, 2])}}).dense.bias.numpy().tolist()
+        [1.0, 2.0]
+    """
     _variables.require_eager()
-    return _building.build(opening.open(path, step=step, item=item, names=names, rules=rules, **selection), mesh, shard)
+    return _building.build(opening.opened(path, ReadOptions.of(options)), mesh, shard)

@@ -9,14 +9,15 @@ import tensorflow as tf
 from tensorflow.experimental import dtensor
 
 from bridge.core import dtypes, regions, tree
-from bridge.core.checkpoint import Checkpoint
-from bridge.core.errors import BridgeError, warn
+from bridge.core.checkpoint import CheckpointRecord
+from bridge.core.errors import BridgeError
 from bridge.core.layout import Layout
-from bridge.core.tensor import Tensor
+from bridge.core.tensor import TensorRecord
+from bridge.core.warning import warn
 from bridge.formats.tensorflow.messages import DTYPE_NUMBERS
-from bridge.mapping.placement import Placer
 from bridge.tf import _layouts, _private, _variables
 from bridge.transfer.fetching import fetch
+from bridge.transfer.placement import Placer
 
 _NO_KERNELS = ("float8_e4m3fnuz", "float8_e4m3b11fnuz", "float8_e5m2fnuz", "qint16", "quint16")
 
@@ -33,12 +34,12 @@ class Loaded(_private.AutoTrackable):  # type: ignore[misc]
     __iter__ = None  # or Python would iterate by asking for items 0, 1, ...
 
 
-def build(source: Checkpoint, mesh: Any, shard: bool) -> Any:
-    for tensor in source._tensors:
-        if tensor._source.dtype not in DTYPE_NUMBERS or tensor._source.dtype in _NO_KERNELS:
-            raise BridgeError(f"a TF variable cannot hold {tensor.name!r}, a {tensor._signature}. Cast it with a rule")
-    tensors = [tensor for tensor in source._tensors if tensor._source.dtype != "variant"]
-    leaves: list[tuple[Any, Any]] = [(t._path, None) for t in source._tensors if t._source.dtype == "variant"]
+def build(source: CheckpointRecord, mesh: Any, shard: bool) -> Any:
+    for tensor in source.tensors:
+        if tensor.source.dtype not in DTYPE_NUMBERS or tensor.source.dtype in _NO_KERNELS:
+            raise BridgeError(f"a TF variable cannot hold {tensor.name!r}, a {tensor.signature}. Cast it with a rule")
+    tensors = [tensor for tensor in source.tensors if tensor.source.dtype != "variant"]
+    leaves: list[tuple[Any, Any]] = [(t.path, None) for t in source.tensors if t.source.dtype == "variant"]
     if leaves:
         warn(
             f"{tree.join(leaves[0][0])} is an iterator's state, which only bridge.tf.restore can bring back: it is None"
@@ -48,18 +49,18 @@ def build(source: Checkpoint, mesh: Any, shard: bool) -> Any:
         (tensor, [regions.whole(tensor.shape)] if layout is None else _layouts.local_regions(layout, tensor.shape))
         for tensor, layout in zip(tensors, layouts, strict=True)
     ]
-    for tensor, layout, buffers in zip(tensors, layouts, fetch(requests, source._is_remote), strict=True):
-        dtype = tf.as_dtype(DTYPE_NUMBERS[tensor._source.dtype])
-        trainable = (dtype.is_floating or dtype.is_complex) and tensor._role is None
+    for tensor, layout, buffers in zip(tensors, layouts, fetch(requests, source.is_remote), strict=True):
+        dtype = tf.as_dtype(DTYPE_NUMBERS[tensor.source.dtype])
+        trainable = (dtype.is_floating or dtype.is_complex) and tensor.role is None
         if layout is None:
             variable = tf.Variable(_variables.to_tensor(buffers[0], dtype), trainable)
         else:
             variable = dtensor.DVariable(_variables.packed(buffers, dtype, layout), trainable=trainable)
-        leaves.append((tensor._path, variable))
-    return _private.tracked(_trackable(tree.build(leaves, source._containers)))
+        leaves.append((tensor.path, variable))
+    return _private.tracked(_trackable(tree.build(leaves, source.containers)))
 
 
-def _layouts_for(tensors: list[Tensor], mesh: Any, shard: bool) -> list[Any]:
+def _layouts_for(tensors: list[TensorRecord], mesh: Any, shard: bool) -> list[Any]:
     devices = None if mesh is None else _layouts.to_mesh(mesh)
     if devices is None and not shard and not any(tensor.layout for tensor in tensors):
         return [None] * len(tensors)
@@ -75,7 +76,7 @@ def _layouts_for(tensors: list[Tensor], mesh: Any, shard: bool) -> list[Any]:
     for tensor, layout in zip(tensors, chosen, strict=True):
         if layout is None and usual is not None:
             layout = Layout(usual, [None] * len(tensor.shape))
-        is_plain = layout is None or tensor._source.dtype in dtypes.OPAQUE
+        is_plain = layout is None or tensor.source.dtype in dtypes.OPAQUE
         layouts.append(None if layout is None or is_plain else _layouts.on_mesh(layout, rebuilt(layout.mesh)))
     return layouts
 

@@ -8,15 +8,24 @@ from typing import Any
 import tensorflow as tf
 from tensorflow.experimental import dtensor
 
-from bridge.core.errors import BridgeError, warn
+from bridge.core.errors import BridgeError
 from bridge.core.layout import Layout, Mesh, moved, shrunk
 from bridge.core.regions import Region, Shape
-from bridge.mapping.placement import one_axis_each
+from bridge.core.warning import warn
+from bridge.transfer.placement import one_axis_each
 
 _RESERVED = ("scalar", "unsharded", "match", "any")
 
 
 def from_dtensor(layout: Any) -> Layout:
+    """Describes a DTensor layout with no devices.
+
+    Args:
+        layout: A `dtensor.Layout`.
+
+    Returns:
+        The layout.
+    """
     if layout.is_single_device():
         return Layout(Mesh(), ())
     specs = layout.sharding_specs
@@ -26,7 +35,16 @@ def from_dtensor(layout: Any) -> Layout:
 
 
 def to_dtensor(layout: Layout, mesh: Any = None) -> Any:
-    """The layout on `mesh`, with axes matched by name, or else on its own mesh, shrunk to the devices present."""
+    """Puts a layout on TF's devices.
+
+    Args:
+        layout: The layout.
+        mesh: A `dtensor.Mesh` or `bridge.Mesh`, whose axes are matched by name. By default the layout's own, shrunk
+            to the devices present.
+
+    Returns:
+        The `dtensor.Layout`.
+    """
     if mesh is None and not layout.mesh.shape:
         return dtensor.Layout.from_device(local_devices()[0])
     devices = to_mesh(shrunk(layout.mesh, device_count()) if mesh is None else mesh)

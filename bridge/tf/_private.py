@@ -10,7 +10,7 @@ from tensorflow.python.distribute.sharded_variable import ShardedVariableMixin
 from tensorflow.python.eager import context
 from tensorflow.python.saved_model import registration
 
-from bridge.transfer.group import Runtime
+from bridge.transfer.messaging import Runtime
 
 Trackable = tf.__internal__.tracking.Trackable
 AutoTrackable = tf.__internal__.tracking.AutoTrackable

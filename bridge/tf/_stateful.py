@@ -9,12 +9,14 @@ from typing import Any
 
 import tensorflow as tf
 
-from bridge.core.checkpoint import Checkpoint
+from bridge.core.checkpoint import CheckpointRecord, Naming
 from bridge.core.errors import BridgeError
+from bridge.core.public import Checkpoint
 from bridge.core.sources import InMemory, Source
-from bridge.formats.tensorflow import bundle, graph
-from bridge.formats.tensorflow.graph import Node, Trail
-from bridge.storage.location import locate
+from bridge.formats.tensorflow import bundle, object_graph
+from bridge.formats.tensorflow.native import tf_keys_of
+from bridge.formats.tensorflow.object_graph import Node, Trail
+from bridge.storage.paths import locate
 from bridge.tf import _private
 from bridge.transfer.converting import convert
 
@@ -23,7 +25,7 @@ class Stateful:
     """The objects hang in a skeleton at their own paths, so TF gives them the keys that they have in the whole."""
 
     def __init__(self, objects: Mapping[Trail, Any]) -> None:
-        self.saved: Checkpoint | None = None
+        self.saved: CheckpointRecord | None = None
         self.savers: dict[int, bytes] = {}
         if not objects:
             return
@@ -39,11 +41,11 @@ class Stateful:
         self.skeleton = tf.train.Checkpoint(root)
         with tempfile.TemporaryDirectory() as folder:
             try:
-                saved = bundle.read(locate(self.skeleton.write(f"{folder}/state")), "keys")
+                saved = bundle.read(locate(self.skeleton.write(f"{folder}/state")), Naming.KEYS)
             except tf.errors.OpError as error:
                 raise BridgeError(f"TF cannot save {', '.join(map('/'.join, objects))}: {error.message}") from error
-            tensors = [replace(t, _source=InMemory(t._source.read(), t._source.dtype)) for t in saved._tensors]
-        self.saved = replace(saved, _tensors=tensors)
+            tensors = [replace(t, source=InMemory(t.source.read(), t.source.dtype)) for t in saved.tensors]
+        self.saved = replace(saved, tensors=tensors)
 
     def add_to(
         self, nodes: Sequence[Node], trails: Sequence[Trail], sources: dict[str, Source], variables: dict[str, Any]
@@ -51,8 +53,10 @@ class Stateful:
         """Copies what TF recorded for each object onto its node in the whole graph."""
         if self.saved is None:
             return
-        theirs = graph.parse(self.saved._tf_graph or b"", "TF's state")
-        savers = graph.registered_savers(self.saved._tf_graph or b"")
+        tf_keys = tf_keys_of(self.saved)
+        graph = (tf_keys and tf_keys.graph) or b""
+        theirs = object_graph.parse(graph, "TF's state")
+        savers = object_graph.registered_savers(graph)
         for at, trail in enumerate(trails):
             found: int | None = 0 if trail or not at else None
             for edge in trail:
@@ -64,24 +68,24 @@ class Stateful:
             elif found is not None and not nodes[at].attributes:
                 nodes[at].attributes = theirs[found].attributes
         listed = {key for node in nodes for _, _, key in node.attributes}
-        for tensor in self.saved._tensors:
-            if tensor.key in listed or not tensor.key.endswith(graph.ATTRIBUTES + graph.VALUE):
-                sources.setdefault(tensor.key, tensor._source)
+        for tensor in self.saved.tensors:
+            if tensor.key in listed or not tensor.key.endswith(object_graph.ATTRIBUTES + object_graph.VALUE):
+                sources.setdefault(tensor.key, tensor.source)
 
     def restore(self, values: Mapping[str, Source]) -> None:
         """If TF rejects the values half way, everything goes back to what it was."""
         if self.saved is None or not values:
             return
-        tensors = [replace(tensor, _source=values.get(tensor.key, tensor._source)) for tensor in self.saved._tensors]
+        tensors = [replace(tensor, source=values.get(tensor.key, tensor.source)) for tensor in self.saved.tensors]
         try:
-            self._read(replace(self.saved, _tensors=tensors))
+            self._read(replace(self.saved, tensors=tensors))
         except (tf.errors.OpError, ValueError) as error:
             self._read(self.saved)
             raise BridgeError(
                 f"TF rejected the state of a table or iterator, and nothing was restored: {error}"
             ) from error
 
-    def _read(self, checkpoint: Checkpoint) -> None:
+    def _read(self, checkpoint: CheckpointRecord) -> None:
         with tempfile.TemporaryDirectory() as folder:
-            convert(checkpoint, f"{folder}/state", to="tf")
+            convert(Checkpoint(checkpoint), f"{folder}/state", to="tf")
             self.skeleton.read(f"{folder}/state").expect_partial()

@@ -1,68 +1,101 @@
-"""`bridge.open`, and the options that every entry point takes to choose and rearrange tensors."""
+"""`bridge.open`, and the opening of whatever any entry point is given to read."""
 
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any, TypedDict, Unpack
+from typing import Any, Unpack
 
-from bridge.core.checkpoint import Checkpoint
-from bridge.formats.detect import open_path
-from bridge.storage.location import PathLike
-from bridge.transfer.collector import collector_paused
+from bridge.core.checkpoint import CheckpointRecord
+from bridge.core.public import Checkpoint, record_of
+from bridge.core.renaming import renamed
+from bridge.formats.zarr import zarr_format
+from bridge.runs import choosing, finding
+from bridge.storage.paths import PathLike, locate
+from bridge.transfer.options import ReadKeywords, ReadOptions
 
-if TYPE_CHECKING:
-    from bridge.mapping.rules import Rules
-
-Openable = PathLike | Checkpoint | Mapping[str, Any]
-
-
-class Selection(TypedDict, total=False):
-    """Applied before the rules: patterns of names to keep or leave out, optimizer state, and pmap's leading axis."""
-
-    include: str | Sequence[str] | None
-    exclude: str | Sequence[str] | None
-    optimizer: bool
-    unreplicate: bool
+Openable = PathLike | Checkpoint | Mapping[str, Any] | Sequence[Any]
 
 
-def open(
-    path: Openable,
-    *,
-    step: int | None = None,
-    item: str | None = None,
-    names: str = "auto",
-    rules: Rules | PathLike | None = None,
-    **selection: Unpack[Selection],
-) -> Checkpoint:
+def open(path: Openable, **options: Unpack[ReadKeywords]) -> Checkpoint:
     """Opens a checkpoint of any format, reading only its metadata.
 
-    `step` and `item` choose among several in a folder. `names` is "auto", "paths" or "keys".
+    Args:
+        path: A file, folder, prefix or run, local or in a bucket; an open checkpoint; a nest of NumPy arrays; or the
+            TensorStore spec of a zarr array.
+        **options: The reading options, which every function that reads takes too.
+            step: The step of a run. By default, the latest finished one.
+            item: Which checkpoint, where a folder holds several.
+            names: How tensors are named: "auto", "paths" or "keys".
+            include: A pattern, or several, of the names to keep.
+            exclude: A pattern, or several, of the names to leave out.
+            optimizer: False leaves out optimizer state.
+            unreplicate: True drops pmap's leading axis, after checking that the replicas agree.
+            rules: `Rules`, or the path of a rules file. They apply last.
+
+    Returns:
+        The checkpoint: a mapping of names to lazy tensors.
+
+    Example:
+        >>> report = bridge.convert({"enc": {"kernel": np.ones((8, 4))}, "step": 3}, "model")
+        >>> list(bridge.open("model", include="enc"))
+        ['enc/kernel']
     """
-    if unknown := selection.keys() - Selection.__annotations__.keys():
-        raise TypeError(f"unexpected keyword argument {min(unknown)!r}")
-    with collector_paused():
-        found = path if isinstance(path, Checkpoint) else open_path(path, step, item, names)
-        include, exclude = selection.get("include"), selection.get("exclude")
-        if include or exclude or not selection.get("optimizer", True):
-            from bridge.mapping.selecting import selected
+    record = opened(path, ReadOptions.of(options))
+    return path if isinstance(path, Checkpoint) and record is record_of(path) else Checkpoint(record)
 
-            found = _with_graph_pruned(found, selected(found, include, exclude, selection.get("optimizer", True)))
-        if selection.get("unreplicate"):
-            from bridge.mapping.replicas import unreplicated
 
-            found = unreplicated(found)
-        if rules is not None:
-            from bridge.mapping.applying import applied
-            from bridge.mapping.rules import Rules
+def opened(source: Openable | CheckpointRecord, options: ReadOptions) -> CheckpointRecord:
+    found = renamed(_found(source, options), options.naming)
+    if options.include or options.exclude or not options.optimizer:
+        from bridge.rules.selecting import selected
 
-            found = _with_graph_pruned(found, applied(found, rules if isinstance(rules, Rules) else Rules.load(rules)))
+        found = _forgetting_dropped(found, selected(found, options.include, options.exclude, options.optimizer))
+    if options.unreplicate:
+        from bridge.rules.replicas import unreplicated
+
+        found = unreplicated(found)
+    if options.rules is not None:
+        from bridge.rules.applying import applied
+
+        found = _forgetting_dropped(found, applied(found, options.rules))
     return found
 
 
-def _with_graph_pruned(before: Checkpoint, after: Checkpoint) -> Checkpoint:
-    if after._tf_graph and len(after) < len(before):
-        from bridge.formats.tensorflow import graph
+def _found(source: Any, options: ReadOptions) -> CheckpointRecord:
+    if isinstance(source, CheckpointRecord):
+        found = source
+    elif isinstance(source, Checkpoint):
+        found = record_of(source)
+    elif type(source).__name__ == "Spec":
+        found = zarr_format.from_spec(source.to_json())
+    elif _is_spec(source):
+        found = zarr_format.from_spec(source)
+    elif isinstance(source, Mapping | list | tuple) or type(source).__name__ == "ndarray":
+        from bridge.core import nests
 
-        kept = {tensor.key for tensor in after._tensors}
-        after._tf_graph = graph.without(after._tf_graph, {t.key for t in before._tensors} - kept)
+        found = nests.present(source)
+    else:
+        return finding.open_path(locate(source), options.choice, options.naming)
+    choosing.require_named(found.path, options.choice)
+    return found
+
+
+def _is_spec(source: Any) -> bool:
+    """A model may have a layer called "driver", but that is no text."""
+    return (
+        isinstance(source, Mapping)
+        and isinstance(source.get("driver"), str)
+        and ("kvstore" in source or not _holds_arrays(source))
+    )
+
+
+def _holds_arrays(node: Any) -> bool:
+    if isinstance(node, Mapping):
+        node = list(node.values())
+    return any(map(_holds_arrays, node)) if isinstance(node, list | tuple) else hasattr(node, "shape")
+
+
+def _forgetting_dropped(before: CheckpointRecord, after: CheckpointRecord) -> CheckpointRecord:
+    if after.native is not None and len(after) < len(before):
+        after.native = after.native.without({t.key for t in before.tensors} - {t.key for t in after.tensors})
     return after

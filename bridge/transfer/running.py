@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
-import os
 import threading
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import FIRST_COMPLETED, CancelledError, Executor, Future, wait
 from typing import Any, TypeVar
 
 from bridge.core.errors import BridgeError
 from bridge.core.report import parse_size
-from bridge.formats.writing import Job, Task, Tick
+from bridge.core.warning import for_the_caller
+from bridge.formats.writing import Order, Share, Task, Tick, Writer, Written
+from bridge.storage import system
+from bridge.storage.location import Location
 
 T = TypeVar("T")
 Progress = Callable[[int, int], None]
@@ -25,28 +27,41 @@ _ATTEMPTS = 3
 
 def thread_count(remote: bool = False) -> int:
     """More than the cores, since a thread often waits for the disk or the network."""
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    return 16 if remote else min(2 * cores, 16)
+    return 16 if remote else min(2 * system.core_count(), 16)
 
 
-def make_job(
-    memory: int | str, remote: bool, overwrite: bool, executor: Executor | None = None, progress: Progress | None = None
-) -> Job:
-    budget = parse_size(memory)
-    threads = max(1, min(thread_count(remote), budget // (_BLOCKS_PER_THREAD * _LARGEST_BLOCK)))
-    share = budget // threads
+class Runner:
+    def __init__(
+        self, memory: int | str, remote: bool, executor: Executor | None = None, progress: Progress | None = None
+    ) -> None:
+        if progress is not None and not callable(progress):
+            raise BridgeError(f"progress= is a function of the bytes done and the bytes in all, not {progress!r}")
+        budget = parse_size(memory)
+        self.remote, self.executor, self.progress = remote, executor, progress
+        self.threads = max(1, min(thread_count(remote), budget // (_BLOCKS_PER_THREAD * _LARGEST_BLOCK)))
+        self.thread_bytes = budget // self.threads
+        self.object_bytes = self.thread_bytes // 3  # a bucket's client copies what it uploads
 
-    def run(tasks: Sequence[Task]) -> list[Any]:
-        tick = _ticker(progress, sum(task.nbytes for task in tasks))
-        if executor is not None:
-            return _on_executor(executor, tasks, tick)
+    def order(self, destination: Location, overwrite: bool) -> Order:
+        block_bytes = max(4096, min(_LARGEST_BLOCK, self.thread_bytes // _BLOCKS_PER_THREAD))
+        task_bytes = self.object_bytes if self.remote else _LOCAL_TASK_BYTES
+        return Order(destination, overwrite, block_bytes, task_bytes, scattered=self.executor is not None)
+
+    def write(self, writer: Writer) -> None:
+        with writer.staged() as draft:
+            writer.commit(draft, self.run(writer.tasks(draft, Share())))
+
+    def run(self, tasks: Sequence[Task]) -> Written:
+        tick = _ticker(self.progress, sum(task.nbytes for task in tasks))
+        if self.executor is not None:
+            return merged(_on_executor(self.executor, tasks, tick))
+        results = on_threads([task for task in tasks if task.held_bytes <= self.object_bytes], self.threads, tick)
         # An object too large for one thread's share is written with no other in memory.
-        fitting = [task for task in tasks if task.held_bytes <= share // 3]
-        results = dict(zip(map(id, fitting), on_threads(fitting, threads, tick), strict=True))
-        return [results[id(task)] if id(task) in results else task(tick) for task in tasks]
+        return merged(results + [task(tick) for task in tasks if task.held_bytes > self.object_bytes])
 
-    block_bytes = max(4096, min(_LARGEST_BLOCK, share // _BLOCKS_PER_THREAD))
-    return Job(run, overwrite, block_bytes, share // 3 if remote else _LOCAL_TASK_BYTES, executor is not None)
+
+def merged(results: Iterable[Written]) -> Written:
+    return {key: value for written in results for key, value in written.items()}
 
 
 def _ticker(progress: Progress | None, total: int) -> Tick:
@@ -95,7 +110,7 @@ def on_threads(tasks: Sequence[Callable[[Tick], T]], threads: int, tick: Tick = 
     workers = []
     try:
         for _ in range(min(threads, len(tasks)) - 1):
-            worker = threading.Thread(target=work, name="bridge")
+            worker = threading.Thread(target=for_the_caller(work), name="bridge")
             worker.start()
             workers.append(worker)
         work()

@@ -6,30 +6,38 @@ import itertools
 import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
-from dataclasses import asdict, dataclass, replace
-from typing import TYPE_CHECKING, Any
+from contextlib import ExitStack
+from dataclasses import dataclass, replace
 
-from bridge.core.checkpoint import Checkpoint
+from bridge.core.checkpoint import CheckpointRecord, Naming
 from bridge.core.errors import BridgeError
 from bridge.core.report import Report
 from bridge.core.sources import InMemory, Mosaic, Source
-from bridge.formats.writing import Job
-from bridge.storage.location import Location, PathLike
-from bridge.transfer import collective, opening, steps
-from bridge.transfer.collector import collector_paused
-from bridge.transfer.converting import Output
-from bridge.transfer.group import Group, Runtime
-from bridge.transfer.opening import Selection
-from bridge.transfer.running import DEFAULT_MEMORY, make_job
+from bridge.core.warning import for_the_caller
+from bridge.formats import table
+from bridge.formats.protocol import stepped
+from bridge.formats.writing import Order
+from bridge.rules.fitting import Fit
+from bridge.runs import retention
+from bridge.storage.location import Location
+from bridge.storage.paths import PathLike, locate
+from bridge.transfer import hosts, opening
+from bridge.transfer.messaging import Group, Runtime
+from bridge.transfer.opening import Openable
+from bridge.transfer.options import ReadOptions, SelectKeywords, refuse_unknown, whole_number
+from bridge.transfer.output import Output
+from bridge.transfer.running import DEFAULT_MEMORY, Runner
 
-if TYPE_CHECKING:
-    from bridge.mapping.rules import Rules
+Present = Callable[[Naming], CheckpointRecord]
+_DEFAULT_TIMEOUT = 60
 
 
-class SaveOptions(Selection, total=False):
-    """The keywords of both `save` functions that are not in their signatures. docs/api.md describes them."""
-
-    names: str
+class SaveKeywords(SelectKeywords, total=False):
+    to: str | None
+    like: Openable | None
+    overwrite: bool
+    step: int | None
+    keep: int | None
     partial: bool
     cast: bool
     resize: bool
@@ -38,39 +46,70 @@ class SaveOptions(Selection, total=False):
 
 
 @dataclass(frozen=True)
-class Request:
+class _Request:
     path: Location
-    to: str
-    like: PathLike | Checkpoint | None
-    rules: Rules | PathLike | None
+    to: str | None
+    like: Openable | None
     overwrite: bool
     step: int | None
     keep: int | None
-    options: SaveOptions
+    fit: Fit
+    reading: ReadOptions
+    runner: Runner
+
+    @classmethod
+    def of(cls, path: Location, keywords: SaveKeywords) -> _Request:
+        step, keep = keywords.get("step"), keywords.get("keep")
+        if keep is not None and step is None:
+            raise BridgeError("keep= says how many steps to keep, so it needs step=")
+        return cls(
+            path,
+            keywords.get("to"),
+            keywords.get("like"),
+            keywords.get("overwrite", False),
+            None if step is None else whole_number("step", step),
+            None if keep is None else whole_number("keep", keep, at_least=1),
+            Fit(keywords.get("partial", False), keywords.get("cast", False), keywords.get("resize", False)),
+            ReadOptions.of(
+                {name: value for name, value in keywords.items() if name in SelectKeywords.__optional_keys__}
+            ),
+            Runner(keywords.get("memory", DEFAULT_MEMORY), path.remote),
+        )
+
+    @property
+    def needs_whole_tensors(self) -> bool:
+        is_store = self.to in (None, table.DEFAULT) and self.like is None
+        return not is_store or self.reading.rules is not None or self.reading.unreplicate
+
+    def output(self, checkpoint: CheckpointRecord) -> tuple[Output, Order]:
+        output = Output.of(opening.opened(checkpoint, self.reading), self.to, self.like, self.fit, self.reading)
+        if self.step is None:
+            return output, self.runner.order(self.path, self.overwrite)
+        destination = retention.destination(self.path, self.step, stepped(output.format))
+        return output, replace(self.runner.order(destination, self.overwrite), is_step=True)
+
+    def finish(self, output: Output, order: Order) -> Report:
+        if self.step is not None:
+            retention.record(self.path, self.step, stepped(output.format), self.keep)
+        return output.report("wrote", order.destination)
 
 
 _turn = threading.Lock()  # one save at a time: they finish in order, and at most one snapshot is held
 _numbers: Iterator[int] = itertools.count()
 
 
-def save(present: Callable[[], Checkpoint], request: Request, wait: bool, runtime: Runtime | None) -> Any:
-    """A report or, without `wait`, a future of one."""
-    if unknown := request.options.keys() - SaveOptions.__annotations__.keys():
-        raise TypeError(f"unexpected keyword argument {min(unknown)!r}")
-    if request.step is not None:
-        if not hasattr(request.step, "__index__") or request.step < 0:
-            raise BridgeError(f"step= must be a whole number, not {request.step!r}")
-        request = replace(request, step=int(request.step))
-    if request.keep is not None and (request.step is None or request.keep < 1):
-        raise BridgeError("keep= says how many steps to keep, so it needs step=, and must be at least 1")
+def save(
+    path: PathLike, present: Present, wait: bool, keywords: SaveKeywords, runtime: Runtime | None
+) -> Report | Future[Report]:
+    refuse_unknown(keywords, SaveKeywords.__optional_keys__)
+    request = _Request.of(locate(path), keywords)
     _turn.acquire()
     is_handed_over = False
     try:
-        group = None if runtime is None else Group(runtime, next(_numbers), request.options.get("timeout", 60))
+        group = None if runtime is None else Group(runtime, next(_numbers), keywords.get("timeout", _DEFAULT_TIMEOUT))
         if wait:
-            with collector_paused():
-                return _run(present, request, group)
-        future = _in_background(_frozen(present), request, group)
+            return _run(lambda: present(request.reading.naming), request, group)
+        future = _in_background(_frozen(present, request.reading.naming), request, group)
         is_handed_over = True
         return future
     finally:
@@ -78,13 +117,13 @@ def save(present: Callable[[], Checkpoint], request: Request, wait: bool, runtim
             _turn.release()
 
 
-def _frozen(present: Callable[[], Checkpoint]) -> Callable[[], Checkpoint]:
+def _frozen(present: Present, naming: Naming) -> Callable[[], CheckpointRecord]:
     """Copies the values now. An error waits too, so that the other processes hear of it."""
-    outcome: Future[Checkpoint] = Future()
+    outcome: Future[CheckpointRecord] = Future()
     try:
-        checkpoint = present()
-        for tensor in checkpoint._tensors:
-            tensor._source = _copied(tensor._source)
+        checkpoint = present(naming)
+        for tensor in checkpoint.tensors:
+            tensor.source = _copied(tensor.source)
         outcome.set_result(checkpoint)
     except Exception as error:
         outcome.set_exception(error)
@@ -98,7 +137,7 @@ def _copied(source: Source) -> Source:
     return InMemory(source.read(), source.dtype)
 
 
-def _in_background(present: Callable[[], Checkpoint], request: Request, group: Group | None) -> Future[Report]:
+def _in_background(present: Callable[[], CheckpointRecord], request: _Request, group: Group | None) -> Future[Report]:
     future: Future[Report] = Future()
     future.set_running_or_notify_cancel()
     pending = [present]
@@ -116,7 +155,9 @@ def _in_background(present: Callable[[], Checkpoint], request: Request, group: G
             future.set_exception(outcome)
             _tell_of_failure(request.path, outcome)
 
-    threading.Thread(target=work, name="bridge-save").start()  # not a daemon: the interpreter waits for it
+    threading.Thread(
+        target=for_the_caller(work), name="bridge-save"
+    ).start()  # not a daemon: the interpreter waits for it
     return future
 
 
@@ -127,47 +168,24 @@ def _tell_of_failure(path: Location, error: BaseException) -> None:
     logging.getLogger("bridge").error("the background save to %s failed: %s", path, error)
 
 
-def _run(present: Callable[[], Checkpoint], request: Request, group: Group | None) -> Report:
-    job = make_job(request.options.get("memory", DEFAULT_MEMORY), request.path.remote, request.overwrite)
+def _run(present: Callable[[], CheckpointRecord], request: _Request, group: Group | None) -> Report:
     if group is None:
-        return _write_alone(present(), request, job)
+        output, order = request.output(present())
+        request.runner.write(output.writer(order))
+        return request.finish(output, order)
     with group.taking_part():
-        checkpoint, reports = present(), []
-        is_direct = request.to == "orbax" and request.like is request.rules is None
-        if is_direct and not request.options.get("unreplicate"):
-            output = _output(checkpoint, request)
-            collective.write_store(group, output.checkpoint, output.destination, job, output.is_step)
-            reports.append(_finished(output, request) if group.is_leader else Report(""))
-        else:
-            beside = request.path if request.step is None else request.path / "shards"
-            collective.write_through_store(
-                group, checkpoint, beside, job, lambda whole: reports.append(_write_alone(whole, request, job))
-            )
-        fields = group.broadcast(asdict(replace(reports[0], mapping=())) if group.is_leader else None)
-    if group.is_leader:
-        return reports[0]
-    fields |= {name: tuple(value) for name, value in fields.items() if isinstance(value, list)}
-    return Report(**fields)
-
-
-def _output(checkpoint: Checkpoint, request: Request) -> Output:
-    options: dict[str, Any] = dict(request.options)
-    selection = {name: options[name] for name in options.keys() & Selection.__annotations__.keys()}
-    fit = {name: options.get(name, False) for name in ("partial", "cast", "resize")}
-    source = opening.open(checkpoint, rules=request.rules, **selection)
-    output = Output.plan(source, request.path, request.to, request.like, options.get("names", "auto"), **fit)
-    if request.step is None:
-        return output
-    return replace(output, destination=steps.destination(request.path, request.step, output.format), is_step=True)
-
-
-def _write_alone(checkpoint: Checkpoint, request: Request, job: Job) -> Report:
-    output = _output(checkpoint, request)
-    output.write(job)
-    return _finished(output, request)
-
-
-def _finished(output: Output, request: Request) -> Report:
-    if request.step is not None:
-        steps.record(request.path, request.step, output.format, request.keep)
-    return output.report("wrote")
+        with ExitStack() as stack:
+            checkpoint, is_pooled = present(), request.needs_whole_tensors
+            if is_pooled:
+                beside = request.path if request.step is None else request.path / "shards"
+                checkpoint = stack.enter_context(hosts.pooled(group, checkpoint, beside, request.runner))
+            output, order = request.output(checkpoint)
+            writer = output.writer(replace(order, scattered=True))
+            facts = [order.destination.url, output.format.name]
+            if is_pooled:  # the processes must then cut the same tasks
+                facts.append(f"memory for tasks of {order.task_bytes:,} bytes")
+            hosts.agree(group, facts, output.checkpoint, values=not is_pooled)
+            hosts.write(group, writer, request.runner, hosts=group.runtime.size if is_pooled else 1)
+            report = request.finish(output, order) if group.is_leader else output.report("wrote", order.destination)
+        group.broadcast()  # so that the save has committed wherever it returns
+    return report

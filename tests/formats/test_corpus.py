@@ -5,6 +5,7 @@ import json
 import pytest
 
 import bridge
+from bridge.core.public import record_of
 from tests.frameworks import GRAPH, jax, orbax_restore, tf_values
 from tests.support import CORPUS, assert_same, sha256
 
@@ -44,7 +45,7 @@ def test_goes_to_the_store_and_on_to_tf(corpus, name, tmp_path):
     }
     for key, want in case["tensors"].items():
         tensor = source[key]
-        assert sha256(by_path[tuple(map(str, tensor._path))]) == want["sha256"]
+        assert sha256(by_path[tuple(map(str, record_of(source)[key].path))]) == want["sha256"]
         assert sha256(in_tf[written[tensor.name].key]) == want["sha256"]
     if source.format in ("tf", "saved_model") and len(source):
         original = tf_values(source.path + ("/variables/variables" if source.format == "saved_model" else ""))

@@ -12,8 +12,8 @@ import tensorstore as ts
 
 import bridge
 from bridge.core import limits
-from bridge.formats.orbax import ocdbt
-from bridge.formats.tensorflow import messages, table
+from bridge.formats.tensorflow import messages, sstable
+from bridge.formats.zarr import ocdbt
 from tests.frameworks import jax_mesh, orbax_save, tf
 from tests.support import ROOT, assert_holds, assert_same, flip_bit, largest_file, random_bits, run_python, write
 
@@ -153,7 +153,7 @@ def test_nothing_reads_from_outside(tmp_path):
 
 def bundle_of(folder, entries):
     header = (b"", messages.Header(shards=1).SerializeToString())
-    (folder / "c.index").write_bytes(table.build([header, *entries]))
+    (folder / "c.index").write_bytes(sstable.build([header, *entries]))
     (folder / "c.data-00000-of-00001").write_bytes(bytes(8))
 
 

@@ -9,8 +9,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import bridge
-from bridge.formats.orbax import ocdbt
-from bridge.storage.location import locate
+from bridge.formats.zarr import ocdbt
+from bridge.storage.paths import locate
 from tests.frameworks import jax, jax_mesh, ocp, orbax_restore, orbax_save, sharded, tf_values
 from tests.support import VALUE, assert_same, random_bits, write
 

@@ -78,6 +78,7 @@ def scenario_formats(folder, scheme):
         server.download(to, folder)
     assert max(len(server.get(key)) for key in server.keys("orbax/")) <= (32 << 20) // 3 + 4
     assert len(server.keys("tf/c.data")) > 2
+    assert not [name for name in os.environ if name.startswith(("GOOGLE_", "TENSORSTORE_"))]
 
     fetched, get = [], BucketPath._get
     checkpoint = bridge.open(f"{server.url}/orbax/c")

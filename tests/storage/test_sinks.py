@@ -4,7 +4,7 @@ from itertools import pairwise
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from bridge.storage.location import locate
+from bridge.storage.paths import locate
 from tests.support import random_bits
 
 DATA = random_bits((9_000_000,), "uint8")

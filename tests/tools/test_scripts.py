@@ -8,7 +8,7 @@ import pytest
 
 import bridge
 from tests.frameworks import orbax_restore, orbax_save, tf
-from tests.mapping.test_training import Net, X, keras_net, new_state, train_jax, train_tf
+from tests.migration.test_training import Net, X, keras_net, new_state, train_jax, train_tf
 from tests.support import ROOT, assert_same, run_python
 
 
@@ -39,7 +39,7 @@ def test_a_keras_run_to_a_train_state_and_by_steps(script, tmp_path):
         assert script("convert_steps.py", tmp_path / "run", tmp_path / "steps").count("done already") == done
     assert orbax_restore(tmp_path / "steps/1/default")["optimizer"]["_iterations"] == 3
     (tmp_path / "model.py").write_text(
-        "import optax\nfrom tests.mapping.test_training import new_state\n"
+        "import optax\nfrom tests.migration.test_training import new_state\n"
         "create_state = lambda: new_state(optax.adam(1))"
     )
     script("keras_to_train_state.py", tmp_path / "run", tmp_path / "model.py", tmp_path / "state")

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from safetensors.numpy import load_file
 
 import bridge
 from bridge.core import regions
@@ -55,6 +56,8 @@ def jax_saves(folder, rank):
     _, tree = start_jax(int(rank), 2)
     assert assert_own_share("wchar", lambda: bridge.jax.save(f"{folder}/jax", tree)).tensors == 3
     bridge.jax.save(f"{folder}/jax_tf", tree, to="tf")
+    bridge.jax.save(f"{folder}/jax.safetensors", tree, to="safetensors")
+    bridge.jax.save(f"{folder}/jax_ruled", tree, rules=bridge.Rules([bridge.Rule("w", transpose=[1, 0])]))
     for step in range(3):
         pending = bridge.jax.save(f"{folder}/run", tree | {"step": step}, step=step, keep=1, wait=False)
     pending.result()
@@ -115,6 +118,8 @@ def test_jax_to_dtensor_and_back(tmp_path):
         for framework in ("jax", "dtensor"):
             assert_same(orbax_restore(tmp_path / framework)[name], values)
             assert_same(tf_values(tmp_path / f"{framework}_tf")[name + VALUE], values)
+    assert_same(load_file(tmp_path / "jax.safetensors")["w"], VALUES["w"])
+    assert_same(orbax_restore(tmp_path / "jax_ruled")["w"], VALUES["w"].T)
     for framework in ("jax", "dtensor"):
         on_one = bridge.jax.load(tmp_path / framework, mesh=bridge.Mesh({"x": 1, "y": 1}))
         assert_same(on_one["w"], VALUES["w"])

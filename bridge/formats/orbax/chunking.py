@@ -13,7 +13,6 @@ from bridge.core.packing import crc32c
 from bridge.core.regions import Region, Shape
 from bridge.core.sources import InMemory, Source, packed, raw_bytes
 from bridge.core.tensor import reading
-from bridge.formats.orbax.ocdbt import NewValue
 from bridge.formats.writing import Tick
 from bridge.storage.location import Location
 
@@ -103,8 +102,8 @@ class WriteChunks:
     def nbytes(self) -> int:
         return sum(piece.nbytes for piece in self.pieces)
 
-    def __call__(self, tick: Tick) -> dict[bytes, NewValue]:
-        placed: dict[bytes, NewValue] = {}
+    def __call__(self, tick: Tick) -> dict[str, tuple[str, int, int]]:
+        placed: dict[str, tuple[str, int, int]] = {}
         files = offset = 0
         with ExitStack() as current:
             for piece in self.pieces:
@@ -117,11 +116,8 @@ class WriteChunks:
                             sink = current.enter_context((self.root / file).sink(0, min(self.block_bytes, self.nbytes)))
                         sink.write(raw)
                         sink.write(crc32c(raw).to_bytes(4, "little"))
-                        placed["/".join([piece.array, "c", *map(str, position)]).encode()] = (
-                            file,
-                            offset,
-                            raw.size + 4,
-                        )
+                        key = "/".join([piece.array, "c", *map(str, position)])
+                        placed[key] = (file, offset, raw.size + 4)
                         offset += raw.size + 4
                         tick(raw.size)
         return placed

@@ -6,6 +6,8 @@ import json
 from collections.abc import Collection
 from contextlib import suppress
 
+from bridge.core.tree import Container
+from bridge.formats.zarr.file_names import MANIFEST, is_array
 from bridge.storage.location import Location
 
 SIDECAR = "bridge.json"
@@ -16,13 +18,18 @@ STRINGS = "_strings.json"
 ARRAY_METADATA = "array_metadatas"
 AGGREGATE = "checkpoint"
 MARKER = "commit_success.txt"
-MANIFEST = "manifest.ocdbt"
 DEFAULT_ITEM = "default"
 
 ALL_WRITTEN = "store_array_data_equal_to_fill_value"
 STORE_MARK = {"written_by": "checkpoint-bridge"}
 SEQUENCE_KEY, DICT_KEY = 1, 2
-EMPTY_KINDS = {"None": "none", "Dict": "dict", "List": "list", "Tuple": "tuple", "NamedTuple": "none"}
+EMPTY_KINDS = {
+    "None": Container.NONE,
+    "Dict": Container.DICT,
+    "List": Container.LIST,
+    "Tuple": Container.TUPLE,
+    "NamedTuple": Container.NONE,
+}
 
 PYTREE_SIGNS = frozenset({SIDECAR, TREE, MANIFEST, "ocdbt.process_0"})
 OWN = PYTREE_SIGNS | {STEP, SHARDING, STRINGS, ARRAY_METADATA, AGGREGATE, MARKER, "d", "orbax.checkpoint"}
@@ -34,15 +41,13 @@ def is_uncommitted(folder: Location, names: Collection[str]) -> bool:
         return False
     if SIDECAR in names or (DEFAULT_ITEM in names and (folder / DEFAULT_ITEM / SIDECAR).is_file()):
         return not (folder.parent / MARKER).is_file()
-    with suppress(ValueError, AttributeError):
+    with suppress(ValueError, AttributeError, RecursionError):
         return STEP in names and json.loads((folder / STEP).read()).get("commit_timestamp_nsecs", 0) is None
     return False
 
 
 def strangers(folder: Location) -> list[str]:
     """What a folder holds besides an Orbax checkpoint: everything, if it holds none."""
-    from bridge.formats.orbax.arrays import is_array
-
     names = folder.names()
     if PYTREE_SIGNS.isdisjoint(names) and STEP not in names:
         return names

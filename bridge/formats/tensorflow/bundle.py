@@ -7,15 +7,15 @@ from functools import cache
 from typing import Any
 
 from bridge.core import dtypes, limits, regions
-from bridge.core.checkpoint import Checkpoint
-from bridge.core.errors import FormatError, damaged, parsing
+from bridge.core.checkpoint import CheckpointRecord, Naming
+from bridge.core.errors import FormatError, Malformed, damaged, parsing
 from bridge.core.lazy import np
 from bridge.core.packing import crc32c, masked
 from bridge.core.regions import Region
 from bridge.core.sources import BLOCK_BYTES, SCRATCH_BYTES, Source, raw_bytes
 from bridge.core.tensor import reading
 from bridge.formats.ranges import FileRange, Packed
-from bridge.formats.tensorflow import graph, messages, naming, slices, table
+from bridge.formats.tensorflow import messages, native, object_graph, slices, sstable
 from bridge.storage.location import Location
 
 VERSION = 1
@@ -63,8 +63,10 @@ class Entry(FileRange):
     def _is_one_pass(self, blocks: Sequence[Region]) -> bool:
         at = 0
         for block in blocks:
-            if regions.flat_span(self.shape, block) != (at, at := at + regions.volume(block)):
+            end = at + regions.volume(block)
+            if regions.flat_span(self.shape, block) != (at, end):
                 return False
+            at = end
         return at * dtypes.ITEMSIZE[self.dtype] == self.nbytes
 
     def _check(self, crc: int) -> None:
@@ -74,29 +76,40 @@ class Entry(FileRange):
         self._verified = True
 
 
-def read(prefix: Location, names: str, format: str = "tf") -> Checkpoint:
+def read(prefix: Location, naming: Naming) -> CheckpointRecord:
     index = prefix.suffixed(".index")
     with parsing(index):
         header, sources = _read_index(prefix, index)
-        object_graph = b""
-        if isinstance(stored := sources.get(graph.KEY), Packed):
-            limits.check(sources.pop(graph.KEY).nbytes, limits.METADATA_BYTES, "the size of the object graph", index)
-            with reading(graph.KEY):
-                (object_graph,) = stored.items()
+        graph = _pop_graph(sources, index)
         if not header.description:
-            return naming.checkpoint(format, str(prefix), sources, object_graph, names)
+            return native.from_keys("tf", str(prefix), sources, graph, naming)
         from bridge.formats import description
 
-        described = description.loads(header.description, index)
-        tensors, containers = description.rebuild(described, index, lambda e: (e["key"], sources.pop(e["key"])))
-        if sources:
-            raise ValueError(f"its header does not describe {next(iter(sources))!r}")
-        found = Checkpoint(format, str(prefix), tensors, containers, object_graph, described["tf_names"])
-        return naming.renamed(found, names)
+        described = description.loads(header.description, index, {"tf_names": bool, "tensors": [{"key": str}]})
+        if sorted(entry["key"] for entry in described["tensors"]) != sorted(sources):
+            raise Malformed("its header describes other tensors than it holds")
+        checkpoint = description.rebuild(described, "tf", prefix, lambda entry: (entry["key"], sources[entry["key"]]))
+        checkpoint.native = native.TfKeys(graph, described["tf_names"])
+        return checkpoint
+
+
+def _pop_graph(sources: dict[str, Source], index: Location) -> bytes | None:
+    stored = sources.get(object_graph.KEY)
+    if not isinstance(stored, Packed):
+        return None
+    del sources[object_graph.KEY]
+    limits.check(stored.nbytes, limits.METADATA_BYTES, "the size of the object graph", index)
+    with reading(object_graph.KEY):
+        items = stored.items()
+    if len(items) != 1:
+        raise Malformed("its object graph is not one string")
+    return items[0] or None
 
 
 def _read_index(prefix: Location, index: Location) -> tuple[Any, dict[str, Source]]:
-    records = table.read_all(index)
+    records = sstable.read_all(index)
+    if b"" not in records:
+        raise Malformed("it has no header")
     header = messages.parse(messages.Header, records.pop(b""))
     if header.big_endian or header.version.min_consumer > VERSION:
         raise FormatError(f"{index} is big-endian or of a newer bundle version. Load it and save it again with TF")
@@ -106,14 +119,14 @@ def _read_index(prefix: Location, index: Location) -> tuple[Any, dict[str, Sourc
         shape = limits.checked_shape([dim.size for dim in entry.shape.dims])
         dtype = messages.dtype_name(entry.dtype, key)
         if not 0 <= entry.shard < header.shards or entry.offset < 0 or entry.size < 0:
-            raise ValueError(f"tensor {key!r} is placed outside the data files")
+            raise Malformed(f"tensor {key!r} is placed outside the data files")
         file = file_of(entry.shard)
         if dtype in dtypes.OPAQUE:
             return Packed(FileRange(file, entry.offset, (entry.size,), "uint8"), shape, dtype, file, entry.crc)
         source = Entry(file, entry.offset, shape, dtype)
         source.crc = entry.crc
         if source.nbytes != entry.size:
-            raise ValueError(f"tensor {key!r} is {dtypes.describe(dtype, shape)} but has {entry.size:,} bytes")
+            raise Malformed(f"tensor {key!r} is {dtypes.describe(dtype, shape)} but has {entry.size:,} bytes")
         return source
 
     def sliced(key: str, name: bytes, entry: Any) -> Source:
@@ -122,7 +135,7 @@ def _read_index(prefix: Location, index: Location) -> tuple[Any, dict[str, Sourc
         for piece in entry.slices:
             record = records.get(slices.key_of(name, piece))
             if record is None:
-                raise ValueError(f"a slice of tensor {key!r} is missing")
+                raise Malformed(f"a slice of tensor {key!r} is missing")
             parts[slices.region_of(piece, shape)] = source_of(key, messages.parse(messages.Entry, record))
         return slices.assembled(key, shape, messages.dtype_name(entry.dtype, key), list(parts.items()))
 

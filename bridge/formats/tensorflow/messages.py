@@ -7,6 +7,8 @@ from typing import Any
 from google.protobuf import descriptor_pb2, descriptor_pool, message_factory
 from google.protobuf.message import DecodeError
 
+from bridge.core.errors import Malformed
+
 # Each field is "type name number"; a star marks a repeated one.
 _SCHEMA = {
     "Dim": "int64 size 1",
@@ -78,10 +80,17 @@ def parse(message: Any, data: bytes) -> Any:
     try:
         return message.FromString(data)
     except DecodeError as error:
-        raise ValueError(f"a record of type {message.DESCRIPTOR.name} does not parse") from error
+        raise Malformed(f"a record of type {message.DESCRIPTOR.name} does not parse") from error
 
 
 def dtype_name(number: int, key: str) -> str:
     if number not in DTYPES:
-        raise ValueError(f"{key!r} has the dtype number {number}, which is not one that TF saves")
+        raise Malformed(f"{key!r} has the dtype number {number}, which is not one that TF saves")
     return DTYPES[number]
+
+
+def require_text(*fields: str | bytes) -> None:
+    """protobuf gives bytes for a string field that is not UTF-8."""
+    for field in fields:
+        if isinstance(field, bytes):
+            raise Malformed(f"the name {field!r} is not UTF-8")

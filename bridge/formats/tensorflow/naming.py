@@ -5,14 +5,13 @@ from __future__ import annotations
 import re
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 
 from bridge.core import tree
-from bridge.core.checkpoint import Checkpoint
+from bridge.core.errors import Malformed
 from bridge.core.sources import Source
-from bridge.core.tensor import Path, Role, Tensor
-from bridge.formats.tensorflow import graph, slots
-from bridge.formats.tensorflow.graph import Node, Trail
+from bridge.core.tensor import Path, Purpose, Role, TensorRecord
+from bridge.formats.tensorflow import object_graph, slot_links
+from bridge.formats.tensorflow.object_graph import Node, Trail
 
 _KERAS_EDGES = frozenset(
     {"layer_with_weights-0", "layer-0", "keras_api", "_all_variables", "_operations", "_functional", "_kernel",
@@ -25,111 +24,81 @@ _UNNAMED = re.compile(r"(.*/)?([vV]ariable(_\d+)?)?")
 _CONFIG = "OBJECT_CONFIG_JSON"
 
 
-def checkpoint(format: str, where: str, sources: Mapping[str, Source], object_graph: bytes, names: str) -> Checkpoint:
-    tensors = {key: Tensor(key, source, (), key) for key, source in sources.items()}
-    if nodes := graph.parse(object_graph, where):
-        _GraphNamer(nodes, tensors, where).name(use_variable_names=names != "paths")
+def named_tensors(
+    sources: Mapping[str, Source], graph: bytes | None, where: str, use_variable_names: bool
+) -> list[TensorRecord]:
+    tensors = {key: TensorRecord(key, source, (), key) for key, source in sources.items()}
+    if graph and (nodes := object_graph.parse(graph, where)):
+        _GraphNamer(nodes, tensors, where).name(use_variable_names)
     else:
         _name_by_keys(tensors)
     listed = list(tensors.values())
     _give_names(listed)
-    containers: dict[Path, str] = {}
-    if names == "keys":
-        _flatten(listed)
-    else:
-        containers = tree.arrange(listed, where)
-    walker = graph.Walker(object_graph, where) if nodes else None
-    return Checkpoint(format, where, listed, containers, object_graph, True, walker)
+    return listed
 
 
-def renamed(found: Checkpoint, names: str) -> Checkpoint:
-    """A checkpoint whose names were stored with it, under the naming that was asked for."""
-    if found._tf_graph and found._walk is None:
-        found._walk = graph.Walker(found._tf_graph, found.path)
-    if names == "keys":
-        _flatten(found._tensors)
-        return replace(found, _containers={})
-    if names == "auto" or found._tf_graph is None or not found._tf_names:
-        return found
-    sources = {tensor.key: tensor._source for tensor in found._tensors}
-    layouts = {tensor.key: tensor.layout for tensor in found._tensors}
-    again = checkpoint(found.format, found.path, sources, found._tf_graph, names)
-    for tensor in again._tensors:
-        tensor.layout = layouts[tensor.key]
-    return again
-
-
-def _flatten(tensors: Sequence[Tensor]) -> None:
-    names = {tensor.name: tensor.key for tensor in tensors}
-    for tensor in tensors:
-        tensor.aliases = tuple(alias for alias in (tensor.name, *tensor.aliases) if alias != tensor.key)
-        tensor.name, tensor._path, tensor._box = tensor.key, (tensor.key,), ""
-        if tensor._role and tensor._role.variable in names:
-            tensor._role = tensor._role._replace(variable=names[tensor._role.variable])
-
-
-def _give_names(tensors: Sequence[Tensor]) -> None:
+def _give_names(tensors: Sequence[TensorRecord]) -> None:
     """Names follow the paths. A slot's role has its variable's key so far, and gets that variable's name."""
-    names = tree.names_for([tensor._path for tensor in tensors])
+    names = tree.names_for([tensor.path for tensor in tensors])
     name_of_key = {tensor.key: name for tensor, name in zip(tensors, names, strict=True)}
     taken: set[Path] = set()
     for tensor, name in zip(tensors, names, strict=True):
         tensor.name = name
-        while tensor._path in taken:
-            tensor._path = (*tensor._path[:-1], name.replace("/", "%2F") + "~" * len(taken))
-        taken.add(tensor._path)
+        while tensor.path in taken:
+            tensor.path = (*tensor.path[:-1], name.replace("/", "%2F") + "~" * len(taken))
+        taken.add(tensor.path)
         if tensor.aliases:
             tensor.aliases = tuple(alias for alias in dict.fromkeys(tensor.aliases) if alias != name)
-        if tensor._role and tensor._role.variable:
-            tensor._role = tensor._role._replace(variable=name_of_key[tensor._role.variable])
+        if tensor.role and tensor.role.variable:
+            tensor.role = tensor.role._replace(variable=name_of_key[tensor.role.variable])
 
 
-def _name_by_keys(tensors: Mapping[str, Tensor]) -> None:
-    linked = slots.by_key({key: tensor._source for key, tensor in tensors.items()})
+def _name_by_keys(tensors: Mapping[str, TensorRecord]) -> None:
+    linked = slot_links.by_key({key: tensor.source for key, tensor in tensors.items()})
     optimizers = {link.optimizer for link in linked.values()}
     for key, tensor in tensors.items():
-        tensor._path = _path_in_key(key)
+        tensor.path = _path_in_key(key)
         if link := linked.get(key):
-            tensor._role = Role("slot", *link)
+            tensor.role = Role(Purpose.SLOT, *link)
             if (name := "/".join(link)) not in tensors:
-                tensor._path = tree.split(name)
-        elif slots.is_optimizer_scalar(key, optimizers):
-            tensor._role = Role("optimizer")
+                tensor.path = tree.split(name)
+        elif slot_links.is_optimizer_scalar(key, optimizers):
+            tensor.role = Role(Purpose.OPTIMIZER)
 
 
 def _path_in_key(key: str) -> Path:
-    owner, found, attribute = key.rpartition(graph.ATTRIBUTES)
+    owner, found, attribute = key.rpartition(object_graph.ATTRIBUTES)
     if not found:
         return tree.split(key)
-    trail = tuple(map(graph.unescape, owner.split("/"))) if owner else ()
-    return trail if trail and attribute == graph.VALUE else (*trail, graph.unescape(attribute))
+    trail = tuple(map(object_graph.unescape, owner.split("/"))) if owner else ()
+    return trail if trail and attribute == object_graph.VALUE else (*trail, object_graph.unescape(attribute))
 
 
 class _GraphNamer:
-    def __init__(self, nodes: Sequence[Node], tensors: Mapping[str, Tensor], where: str) -> None:
+    def __init__(self, nodes: Sequence[Node], tensors: Mapping[str, TensorRecord], where: str) -> None:
         self.nodes, self.tensors = nodes, tensors
-        self.trails, self.inside_optimizer = graph.trails(nodes, where)
-        self.variables: dict[int, Tensor] = {}
+        self.trails, self.inside_optimizer = object_graph.trails(nodes, where)
+        self.variables: dict[int, TensorRecord] = {}
         self.variable_names: dict[int, str] = {}
         self.owners: dict[str, int] = {}  # what comes before /.ATTRIBUTES/ in a key
         for at, node in enumerate(nodes):
             for attribute, variable_name, key in node.attributes:
-                if attribute == graph.VALUE and key in tensors:
+                if attribute == object_graph.VALUE and key in tensors:
                     self.variables[at], self.variable_names[at] = tensors[key], variable_name
-                elif attribute == graph.VALUE and not any(other.startswith(key) for other in tensors):
-                    raise ValueError(f"its object graph lists the tensor {key!r}, which is missing from the index")
+                elif attribute == object_graph.VALUE and not any(other.startswith(key) for other in tensors):
+                    raise Malformed(f"its object graph lists the tensor {key!r}, which is missing from the index")
                 else:
-                    self.owners[key.rpartition(graph.ATTRIBUTES)[0]] = at
+                    self.owners[key.rpartition(object_graph.ATTRIBUTES)[0]] = at
 
     def name(self, use_variable_names: bool) -> None:
         for at, tensor in self.variables.items():
             self._place(tensor, self.trails[at])
         for key, tensor in self.tensors.items():
-            if not tensor._path:
+            if not tensor.path:
                 self._place_other(key, tensor)
-        linked = slots.in_graph(
+        linked = slot_links.in_graph(
             self.nodes,
-            {at: (self.variable_names[at], tensor._source) for at, tensor in self.variables.items()},
+            {at: (self.variable_names[at], tensor.source) for at, tensor in self.variables.items()},
             self.inside_optimizer,
         )
         self._mark_roles(linked)
@@ -139,26 +108,26 @@ class _GraphNamer:
             self._place_slot(self.variables[at], link)
         for at, name in self.variable_names.items():
             if name.endswith("seed_generator_state"):  # an export has Keras 3's dropout seeds, a checkpoint does not
-                self.variables[at]._role = Role("bookkeeping")
+                self.variables[at].role = Role(Purpose.BOOKKEEPING)
 
-    def _place(self, tensor: Tensor, trails: Sequence[Trail]) -> None:
+    def _place(self, tensor: TensorRecord, trails: Sequence[Trail]) -> None:
         if trails:
-            tensor._path = trails[0] or tree.BARE_LEAF
+            tensor.path = trails[0] or tree.BARE_LEAF
             if len(trails) > 1:
                 tensor.aliases = tuple("/".join(trail) for trail in trails[1:])
-            if tensor._path[-1] in ("_kernel", "_embeddings"):  # Keras 3's users know these without the underscore
+            if tensor.path[-1] in ("_kernel", "_embeddings"):  # Keras 3's users know these without the underscore
                 tensor.aliases += ("/".join([*trails[0][:-1], trails[0][-1][1:]]),)
 
-    def _place_other(self, key: str, tensor: Tensor) -> None:
+    def _place_other(self, key: str, tensor: TensorRecord) -> None:
         """Tables, iterators, Python state, slots with no path, and whatever a registered saver wrote."""
-        owner, found, _ = key.rpartition(graph.ATTRIBUTES)
-        tensor._path = _path_in_key(key)
+        owner, found, _ = key.rpartition(object_graph.ATTRIBUTES)
+        tensor.path = _path_in_key(key)
         if found and owner in self.owners:
-            self._place(tensor, [(*trail, str(tensor._path[-1])) for trail in self.trails[self.owners[owner]]])
-        if key.endswith(graph.ATTRIBUTES + _CONFIG):
-            tensor._role = Role("bookkeeping")
+            self._place(tensor, [(*trail, str(tensor.path[-1])) for trail in self.trails[self.owners[owner]]])
+        if key.endswith(object_graph.ATTRIBUTES + _CONFIG):
+            tensor.role = Role(Purpose.BOOKKEEPING)
 
-    def _mark_roles(self, linked: Mapping[int, slots.GraphSlot]) -> None:
+    def _mark_roles(self, linked: Mapping[int, slot_links.GraphSlot]) -> None:
         trained = {
             variable
             for node in self.nodes
@@ -169,29 +138,29 @@ class _GraphNamer:
         for at, tensor in self.variables.items():
             if at in linked or at in trained:
                 continue
-            if tensor._path == (graph.SAVE_COUNTER,):
-                tensor._role = Role("bookkeeping")
+            if tensor.path == (object_graph.SAVE_COUNTER,):
+                tensor.role = Role(Purpose.BOOKKEEPING)
             elif at in self.inside_optimizer:
-                tensor._role = Role("optimizer")
+                tensor.role = Role(Purpose.OPTIMIZER)
             elif self.is_keras and (
                 _METRIC_NAMES.fullmatch(self.variable_names[at])
                 or any(not _METRIC_EDGES.isdisjoint(trail) for trail in self.trails[at][:1])
             ):
-                tensor._role = Role("metric")
+                tensor.role = Role(Purpose.METRIC)
 
-    def _use_keras_names(self, linked: Mapping[int, slots.GraphSlot]) -> None:
+    def _use_keras_names(self, linked: Mapping[int, slot_links.GraphSlot]) -> None:
         """A subclassed model leaves no mark on the graph. Its weights keep their paths, and gain an alias."""
         weights = {
             at: name
             for at, name in self.variable_names.items()
-            if (self.is_keras or "/" in name) and at not in linked and self.variables[at]._role is None
+            if (self.is_keras or "/" in name) and at not in linked and self.variables[at].role is None
         }
         uses = Counter(weights.values())
-        paths = {tree.join(tensor._path) for tensor in self.tensors.values()} if weights else set()
+        paths = {tree.join(tensor.path) for tensor in self.tensors.values()} if weights else set()
         in_model = self._inside_keras_models() if self.is_keras else set()
         owners: dict[str, set[Path]] = defaultdict(set)
         for at, name in weights.items():
-            if not str((path := self.variables[at]._path)[-1]).isdigit():
+            if not str((path := self.variables[at].path)[-1]).isdigit():
                 owners[name.rpartition("/")[0]].add(path[:-1])
         for at, name in weights.items():
             tensor = self.variables[at]
@@ -204,8 +173,8 @@ class _GraphNamer:
             if at in self.inside_optimizer or (
                 names_its_layer and (at in in_model or (self.is_keras and is_layer_weight))
             ):
-                tensor.aliases = (tree.join(tensor._path), *tensor.aliases)
-                tensor._path = tree.split(name)
+                tensor.aliases = (tree.join(tensor.path), *tensor.aliases)
+                tensor.path = tree.split(name)
             elif is_layer_weight:
                 tensor.aliases = (*tensor.aliases, name)
 
@@ -219,15 +188,15 @@ class _GraphNamer:
                     pending.append(child)
         return seen
 
-    def _place_slot(self, tensor: Tensor, link: slots.GraphSlot) -> None:
+    def _place_slot(self, tensor: TensorRecord, link: slot_links.GraphSlot) -> None:
         variable = self.variables[link.variable]
         optimizer = next(iter(self.trails[link.optimizer]), ()) or ("optimizer",)
         optimizers = dict.fromkeys(
             "/".join(trail) or "optimizer" for trail in [optimizer, *self.trails[link.optimizer]]
         )
         outside = tuple(f"{name}/" for name in optimizers)
-        names = [tree.join(variable._path), *(alias for alias in variable.aliases if not alias.startswith(outside))]
-        own = (tree.join(tensor._path), *tensor.aliases) if ".OPTIMIZER_SLOT" not in tensor.key else ()
+        names = [tree.join(variable.path), *(alias for alias in variable.aliases if not alias.startswith(outside))]
+        own = (tree.join(tensor.path), *tensor.aliases) if ".OPTIMIZER_SLOT" not in tensor.key else ()
         tensor.aliases = (*(f"{start}{link.slot}/{name}" for start in outside[:2] for name in names[:8]), *own)
-        tensor._path = (*optimizer, link.slot, *variable._path)
-        tensor._role = Role("slot", "/".join(optimizer), link.slot, variable.key)
+        tensor.path = (*optimizer, link.slot, *variable.path)
+        tensor.role = Role(Purpose.SLOT, "/".join(optimizer), link.slot, variable.key)

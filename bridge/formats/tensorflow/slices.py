@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from bridge.core import regions
+from bridge.core.errors import Malformed
 from bridge.core.regions import Region, Shape
 from bridge.core.sources import Mosaic, Source
 
@@ -18,6 +19,8 @@ def _extents(piece: Any) -> list[tuple[int, int]]:
 
 
 def region_of(piece: Any, shape: Shape) -> Region:
+    if len(piece.extents) != len(shape):
+        raise Malformed("a slice has another rank than its tensor")
     spans = zip(_extents(piece), shape, strict=True)
     return tuple((0, dim) if length == _FULL else (start, start + length) for (start, length), dim in spans)
 
@@ -38,7 +41,7 @@ def _signed(number: int) -> bytes:
 
 def assembled(key: str, shape: Shape, dtype: str, parts: Sequence[tuple[Region, Source]]) -> Source:
     if any(part.dtype != dtype or part.shape != regions.extent(region) for region, part in parts):
-        raise ValueError(f"a slice of tensor {key!r} has another shape or dtype than its place in the whole")
+        raise Malformed(f"a slice of tensor {key!r} has another shape or dtype than its place in the whole")
     if not regions.partitions(shape, [region for region, _ in parts]):
-        raise ValueError(f"the slices of tensor {key!r} leave gaps or overlap")
+        raise Malformed(f"the slices of tensor {key!r} leave gaps or overlap")
     return parts[0][1] if len(parts) == 1 and parts[0][1].shape == shape else Mosaic(shape, dtype, parts)

@@ -1,0 +1,38 @@
+"""The writer of any format that is one file: a header, then tensors back to back."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+
+from bridge.core.tensor import TensorRecord
+from bridge.formats import destinations, writing
+from bridge.formats.writing import Draft, Order, Share, Stored, Task, Writer, Written
+from bridge.storage import staging
+from bridge.storage.location import Location
+from bridge.storage.paths import locate
+
+
+class OneFileWriter(Writer):
+    def __init__(
+        self, header: bytes, tensors: Sequence[TensorRecord], order: Order, is_same_format: Callable[[Location], bool]
+    ) -> None:
+        self.header, self.order, self.is_same_format = header, order, is_same_format
+        self.stored = [Stored(tensor.name, tensor.name, tensor.source, tensor.nbytes) for tensor in tensors]
+
+    def check(self) -> None:
+        destinations.check_file(self.order.destination, self.order.overwrite, self.is_same_format)
+
+    @contextmanager
+    def staged(self) -> Iterator[Draft]:
+        with staging.new_file(self.order.destination, self.check) as file:
+            yield Draft(file.url)
+
+    def tasks(self, draft: Draft, share: Share) -> Sequence[Task]:
+        file, groups = locate(draft.root), [self.stored]
+        if self.stored and not (file.remote or self.order.scattered):
+            groups = writing.batches(self.stored, lambda tensor: tensor.nbytes, self.order.task_bytes)
+        return share.of(writing.back_to_back(file, groups, self.order, self.header), lambda task: task.nbytes)
+
+    def commit(self, draft: Draft, written: Written) -> None:
+        """The header went first, so nothing is left to write."""

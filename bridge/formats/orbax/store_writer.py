@@ -1,0 +1,176 @@
+"""Writes the store. Tasks write the data files; one process then writes the index and the metadata."""
+
+from __future__ import annotations
+
+import base64
+import json
+import os
+import re
+import time
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from typing import Any
+
+from bridge.core import dtypes, regions
+from bridge.core.checkpoint import CheckpointRecord
+from bridge.core.errors import BridgeError, DestinationError, StorageError
+from bridge.core.layout import shard_shape
+from bridge.core.packing import crc32c
+from bridge.core.regions import Region
+from bridge.core.sources import Mosaic, Shards
+from bridge.core.tensor import TensorRecord
+from bridge.formats import description, destinations, writing
+from bridge.formats.orbax import files
+from bridge.formats.orbax.chunking import Piece, WriteChunks, chunk_shape
+from bridge.formats.orbax.stock_files import OrbaxTree
+from bridge.formats.orbax.store_reader import STAND_INS
+from bridge.formats.tensorflow.native import tf_keys_of
+from bridge.formats.writing import Draft, Order, Share, Writer, Written
+from bridge.formats.zarr import metadata, ocdbt
+from bridge.formats.zarr.file_names import MANIFEST
+from bridge.storage import staging
+from bridge.storage.location import Location
+from bridge.storage.paths import locate
+
+_HANDLER = "orbax.checkpoint._src.handlers.standard_checkpoint_handler.StandardCheckpointHandler"
+_OUR_DATA_FILE = re.compile(r"[0-9a-f]{16}-[\w-]+")
+
+
+class StoreWriter(Writer):
+    """A draft's token starts the name of each of its data files. A step has the store as its default item."""
+
+    def __init__(self, checkpoint: CheckpointRecord, order: Order) -> None:
+        self.checkpoint, self.order = checkpoint, order
+        self.orbax_tree = OrbaxTree(checkpoint)
+        self.pieces = list(map(_piece, checkpoint.tensors, self.orbax_tree.arrays))
+
+    def check(self) -> None:
+        destination, overwrite = self.order.destination, self.order.overwrite
+        if destination.remote:
+            names = destination.names()
+            root = destination / files.DEFAULT_ITEM if names == [files.DEFAULT_ITEM] else destination
+            if root.names() == ["d"] and all(map(_OUR_DATA_FILE.fullmatch, (root / "d").names())):
+                return  # left by a writer that died, or is about to lose the race
+            if names and overwrite:
+                if files.is_uncommitted(destination, names):
+                    return
+                raise destinations.not_in_a_bucket(destination)
+        destinations.check_folder(destination, overwrite, files.strangers)
+
+    @contextmanager
+    def staged(self) -> Iterator[Draft]:
+        with staging.new_folder(self.order.destination, self.check) as folder:
+            root = folder / files.DEFAULT_ITEM if self.order.is_step else folder
+            draft, data = Draft(root.url, os.urandom(8).hex()), root / "d"
+            if folder.remote and self.order.overwrite:
+                (root / files.SIDECAR).remove()  # the claim of a writer that died while committing
+            data.make_dir()
+            started = time.time_ns()
+            try:
+                yield draft
+            except BaseException as error:
+                if folder.remote and not isinstance(error, StorageError):
+                    with suppress(BridgeError):
+                        _remove(data, data.names(draft.token))
+                raise
+            self._mark_finished(folder, root, started)
+            if folder.remote:
+                _remove(data, (name for name in data.names() if not name.startswith(draft.token)))
+
+    def _mark_finished(self, folder: Location, root: Location, started: int) -> None:
+        step = {
+            "item_handlers": {files.DEFAULT_ITEM: _HANDLER} if self.order.is_step else _HANDLER,
+            "metrics": {},
+            "performance_metrics": {},
+            "init_timestamp_nsecs": started,
+            "commit_timestamp_nsecs": time.time_ns(),
+        }
+        (folder / files.STEP).write(json.dumps(step).encode())
+        for marked in dict.fromkeys([root, folder]):
+            (marked / files.MARKER).write(b"Checkpoint commit was successful\n")
+
+    def tasks(self, draft: Draft, share: Share) -> list[WriteChunks]:
+        """A tensor that is spread over the processes is written by those that own its shards."""
+        whole, own_shards = [], []
+        for piece in self.pieces:
+            if isinstance(piece.source, Shards) and piece.source.owned is not None:
+                own_shards.append(_part(piece, piece.source.owned))
+            else:
+                whole.append(piece)
+        pieces = [piece for piece in (*share.of(whole, _size), *own_shards) if piece.nbytes]
+        root, order = locate(draft.root), self.order
+        file_bytes = order.task_bytes if root.remote else None
+        return [
+            WriteChunks(root, f"d/{draft.token}-{share.rank}-{number}", group, order.block_bytes, file_bytes)
+            for number, group in enumerate(writing.batches(pieces, _size, order.task_bytes))
+        ]
+
+    def commit(self, draft: Draft, written: Written) -> None:
+        root = locate(draft.root)
+        values: dict[bytes, ocdbt.NewValue] = {key.encode(): tuple(place) for key, place in written.items()}
+        expected = 0
+        for piece in self.pieces:
+            source = piece.source
+            shape = (piece.nbytes,) if source.dtype in dtypes.OPAQUE else source.shape
+            dtype = STAND_INS.get(source.dtype, source.dtype)
+            values[f"{piece.array}/zarr.json".encode()] = metadata.for_store(shape, dtype, piece.chunk)
+            expected += 1 + (1 if shape == piece.chunk else regions.count_cells(shape, piece.chunk))
+        if len(values) != expected:
+            raise BridgeError(f"{expected - len(values)} chunks have no writer. Call save in every process")
+        uuid, node_file = ocdbt.new_uuid(), f"d/{draft.token}-index"
+        manifest, nodes = ocdbt.build(values, uuid, node_file)
+        for_orbax = self.orbax_tree.files([piece.chunk for piece in self.pieces])
+        sidecar = description.dumps(self._sidecar(uuid, for_orbax))
+        if not root.remote:
+            (root / files.SIDECAR).write(sidecar)
+        elif not (root / files.SIDECAR).publish(sidecar, replace=False):
+            raise DestinationError(f"another writer finished {root} first, and its checkpoint stands")
+        for name, data in {node_file: nodes, **for_orbax, MANIFEST: manifest}.items():
+            (root / name).parent.make_dir()
+            (root / name).write(data)
+
+    def _sidecar(self, uuid: bytes, for_orbax: Mapping[str, bytes]) -> dict[str, Any]:
+        checkpoint, tf_keys = self.checkpoint, tf_keys_of(self.checkpoint)
+        described = description.describe(checkpoint)
+        for entry, tensor, piece in zip(described["tensors"], checkpoint.tensors, self.pieces, strict=True):
+            entry["array"], entry["dtype"], entry["shape"] = piece.array, piece.source.dtype, piece.source.shape
+            if tf_keys is not None:
+                entry["key"] = tensor.key
+        return described | {
+            "tf_graph": None if tf_keys is None else base64.b64encode(tf_keys.graph or b"").decode(),
+            "tf_names": tf_keys is not None and tf_keys.names_follow,
+            "database": uuid.hex(),
+            "files": {name: crc32c(data) for name, data in for_orbax.items()},
+        }
+
+
+def _piece(tensor: TensorRecord, array: str) -> Piece:
+    source, nbytes = tensor.source, tensor.nbytes
+    if source.dtype in dtypes.OPAQUE:
+        return Piece(tensor.name, array, source, chunk_shape((nbytes,), (nbytes,), 1), [((0, nbytes),)], nbytes)
+    shape = source.shape
+    shard = (tensor.layout and shard_shape(tensor.layout, shape)) or shape
+    if tensor.layout is None and isinstance(source, Shards) and source.parts and nbytes:
+        shard = source.parts[0][1].shape
+    chunk = chunk_shape(shape, shard, dtypes.ITEMSIZE[source.dtype])
+    # Shards in memory are cut one at a time; a file is best read straight through.
+    boxes = regions.tiles(regions.whole(shape), shard) if isinstance(source, Mosaic) else [regions.whole(shape)]
+    return Piece(tensor.name, array, source, chunk, boxes, nbytes)
+
+
+def _size(piece: Piece) -> int:
+    return piece.nbytes
+
+
+def _part(piece: Piece, boxes: Sequence[Region]) -> Piece:
+    for box in boxes:
+        cuts = zip(box, piece.chunk, piece.source.shape, strict=True)
+        if any(start % size or (stop % size and stop != dim) for (start, stop), size, dim in cuts):
+            raise BridgeError(f"the shards of {piece.name!r} are uneven, so hosts would share a chunk. Reshard it")
+    nbytes = sum(map(regions.volume, boxes)) * dtypes.ITEMSIZE[piece.source.dtype]
+    return Piece(piece.name, piece.array, piece.source, piece.chunk, boxes, nbytes)
+
+
+def _remove(folder: Location, names: Iterable[str]) -> None:
+    for name in names:
+        (folder / name).remove()

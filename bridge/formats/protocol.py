@@ -1,0 +1,88 @@
+"""What a format must provide. `table.py` lists the ones that exist."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from enum import StrEnum
+from typing import TYPE_CHECKING
+
+from bridge.core.checkpoint import CheckpointRecord, Naming
+from bridge.core.errors import BridgeError
+from bridge.storage.location import Location
+
+if TYPE_CHECKING:
+    from bridge.formats.writing import Order, Writer
+
+
+class StoredAs(StrEnum):
+    FILE = "file"
+    FOLDER = "folder"
+    PREFIX = "prefix"  # of several files' names
+
+
+class Format(ABC):
+    """Every command imports every format, so each imports its parsers and its writer only when they are used."""
+
+    name: str
+    title: str  # what users call it
+    stored_as: StoredAs
+    members: frozenset[str] = frozenset()  # files in a folder of this format, any of which a user may point at
+
+    def sniff_file(self, file: Location, head: bytes) -> bool:
+        """Whether a file, which starts with `head`, is a checkpoint of this format."""
+        return False
+
+    def sniff_folder(self, folder: Location, entries: Sequence[str]) -> bool:
+        """Whether a folder is itself one checkpoint of this format."""
+        return False
+
+    def sniff_prefix(self, prefix: Location) -> bool:
+        return False
+
+    def is_shard(self, name: str, siblings: Sequence[str]) -> bool:
+        """Whether a file is only a part of the checkpoint that one of its siblings lists."""
+        return False
+
+    @abstractmethod
+    def read(self, at: Location, naming: Naming) -> CheckpointRecord:
+        """Reads metadata alone. A format whose names are stored with it can leave `naming` to the caller."""
+
+    def as_template(self) -> WrittenFormat | None:
+        """The format that is written when a checkpoint of this one is given as `like=`."""
+        return None
+
+
+class WrittenFormat(Format):
+    needs_template = False
+
+    @abstractmethod
+    def plan(self, checkpoint: CheckpointRecord, order: Order) -> Writer:
+        """Touches no file. Raises if the format cannot hold the checkpoint."""
+
+    def as_template(self) -> WrittenFormat:
+        return self
+
+
+class SteppedFormat(WrittenFormat):
+    """A format that has a convention for the steps of a run."""
+
+    step_prefix = ""
+    step_suffix = ""  # of the entry in the run's folder that shows a step to be there
+
+    @abstractmethod
+    def is_ours(self, step: Location) -> bool:
+        """Whether we wrote the step, and nothing else is in it."""
+
+    @abstractmethod
+    def remove(self, step: Location) -> None:
+        """First whatever makes it a checkpoint, so that half of one is never taken for the whole."""
+
+    def announce(self, step: Location, pruned: Sequence[Location]) -> None:
+        """Tells the format's own managers of a new step, and of those that are about to go."""
+
+
+def stepped(format: WrittenFormat) -> SteppedFormat:
+    if not isinstance(format, SteppedFormat):
+        raise BridgeError(f"step= lays out a run as a framework's manager does, and none does so for {format.title}")
+    return format

@@ -1,0 +1,50 @@
+"""The table of formats. Detection, `to=`, the command's choices and the errors that list formats all come from it."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from bridge.core.errors import BridgeError
+from bridge.formats.flax import Flax
+from bridge.formats.orbax.orbax_format import Orbax
+from bridge.formats.protocol import Format, WrittenFormat
+from bridge.formats.safetensors.safetensors_format import Safetensors
+from bridge.formats.tensorflow.tf_formats import Bundle, SavedModel, V1Table
+from bridge.formats.zarr.zarr_format import Zarr
+from bridge.storage.location import Location
+
+# In the order in which they are sniffed.
+FORMATS: list[Format] = [SavedModel(), Orbax(), Bundle(), Zarr(), Safetensors(), V1Table(), Flax()]
+DEFAULT = "orbax"
+
+
+def of_file(file: Location) -> Format | None:
+    head = file.head()
+    return next((format for format in FORMATS if format.sniff_file(file, head)), None)
+
+
+def of_folder(folder: Location, entries: Sequence[str]) -> Format | None:
+    return next((format for format in FORMATS if format.sniff_folder(folder, entries)), None)
+
+
+def of_prefix(prefix: Location) -> Format | None:
+    return next((format for format in FORMATS if format.sniff_prefix(prefix)), None)
+
+
+def named(name: str) -> Format | None:
+    return next((format for format in FORMATS if format.name == name), None)
+
+
+def choices() -> dict[str, WrittenFormat]:
+    """What `to=` takes."""
+    return {f.name: f for f in FORMATS if isinstance(f, WrittenFormat) and not f.needs_template}
+
+
+def chosen(to: str) -> WrittenFormat:
+    if not isinstance(to, str) or to not in choices():
+        raise BridgeError(f"to={to!r} is not one of {', '.join(choices())}")
+    return choices()[to]
+
+
+def titles() -> str:
+    return ", ".join(format.title for format in FORMATS)

@@ -1,0 +1,86 @@
+"""What a checkpoint keeps of TF while its tensors have TF's keys."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import TYPE_CHECKING
+
+from bridge.core import tree
+from bridge.core.checkpoint import CheckpointRecord, Naming
+from bridge.core.errors import Malformed, parsing
+from bridge.core.renaming import renamed
+from bridge.core.sources import Source
+
+if TYPE_CHECKING:
+    from bridge.formats.tensorflow.object_graph import Node
+
+
+@dataclass(frozen=True)
+class TfKeys:
+    """The store holds one of these too, and should not pay for protobuf, so that is imported where it is used."""
+
+    graph: bytes | None  # the object graph; a name-based file has none
+    names_follow: bool  # names and nesting follow from keys and graph, so a TF file need not record them
+
+    def key_at(self, path: str) -> str | None:
+        """A cycle gives a variable endless paths."""
+        if not self._nodes:
+            return None
+        node = self._nodes[0]
+        for edge in path.split("/"):
+            if edge not in node.edges:
+                return None
+            node = self._nodes[node.edges[edge]]
+        return node.value_key
+
+    def without(self, keys: Collection[str]) -> TfKeys:
+        from bridge.formats.tensorflow import object_graph
+
+        return self if self.graph is None else replace(self, graph=object_graph.without(self.graph, keys))
+
+    def takes_any_shape(self, key: str) -> bool:
+        return self.graph is not None and not key.endswith("/VARIABLE_VALUE")
+
+    def named(self, checkpoint: CheckpointRecord, naming: Naming) -> CheckpointRecord:
+        if not self.names_follow:
+            return checkpoint
+        before = {tensor.key: tensor for tensor in checkpoint.tensors}
+        with parsing(checkpoint.path):
+            sources = {key: tensor.source for key, tensor in before.items()}
+            again = from_keys(checkpoint.format, checkpoint.path, sources, self.graph, naming)
+        for tensor in again.tensors:
+            tensor.layout = before[tensor.key].layout
+        return replace(checkpoint, tensors=again.tensors, containers=again.containers, naming=naming)
+
+    @cached_property
+    def _nodes(self) -> list[Node]:
+        from bridge.formats.tensorflow import object_graph
+
+        try:
+            return object_graph.parse(self.graph or b"", "the object graph")
+        except Malformed:
+            return []
+
+
+def tf_keys_of(checkpoint: CheckpointRecord) -> TfKeys | None:
+    return checkpoint.native if isinstance(checkpoint.native, TfKeys) else None
+
+
+def is_name_based(checkpoint: CheckpointRecord) -> bool:
+    keys = tf_keys_of(checkpoint)
+    return keys is not None and keys.graph is None
+
+
+def from_keys(
+    format: str, where: str, sources: Mapping[str, Source], graph: bytes | None, naming: Naming
+) -> CheckpointRecord:
+    """A checkpoint of TF's entries, named by its object graph or, if it has none, by its keys."""
+    from bridge.formats.tensorflow.naming import named_tensors
+
+    tensors = named_tensors(sources, graph, where, use_variable_names=naming is not Naming.PATHS)
+    keys = TfKeys(graph, names_follow=True)
+    if naming is Naming.KEYS:
+        return renamed(CheckpointRecord(format, where, tensors, native=keys), naming)
+    return CheckpointRecord(format, where, tensors, tree.arrange(tensors, where), keys, naming)

@@ -1,0 +1,76 @@
+"""Writes a SavedModel: new variables, in a copy of a template's other files."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from bridge.core.errors import DamagedError, parsing
+from bridge.core.sources import BLOCK_BYTES
+from bridge.formats import destinations
+from bridge.formats.tensorflow import messages, parts
+from bridge.formats.tensorflow.bundle_writer import BundleWriter
+from bridge.formats.writing import Draft, Written
+from bridge.storage import staging
+from bridge.storage.location import Location
+from bridge.storage.paths import locate
+
+_MOST_DEPTH = 32
+
+
+class SavedModelWriter(BundleWriter):
+    def check(self) -> None:
+        destination, overwrite = self.order.destination, self.order.overwrite
+        if destination.remote and (names := destination.names()):
+            is_unfinished = all(name in parts.OF_A_SAVED_MODEL and name not in parts.GRAPHS for name in names)
+            if not (overwrite and is_unfinished):
+                raise destinations.not_in_a_bucket(destination)
+        else:
+            destinations.check_folder(destination, overwrite, parts.strangers_in_saved_model)
+
+    @contextmanager
+    def staged(self) -> Iterator[Draft]:
+        with (
+            staging.new_folder(self.order.destination, self.check) as folder,
+            self.staged_at(folder / parts.VARIABLES) as draft,
+        ):
+            yield draft
+
+    def commit(self, draft: Draft, written: Written) -> None:
+        """The graph comes last: in a bucket, it is what makes the folder a SavedModel."""
+        super().commit(draft, written)
+        prefix, template = locate(draft.root), self.order.template
+        assert template is not None
+        folder = prefix.parent.parent
+        for name in sorted(set(template.names()) - {prefix.parent.name, ".git"}, key=lambda name: name in parts.GRAPHS):
+            if name == parts.FINGERPRINT:
+                (folder / name).write(_fingerprint(template / name, prefix.suffixed(".index")))
+            else:
+                _copy(template / name, folder / name, 0)
+
+
+def _fingerprint(old: Location, index: Location) -> bytes:
+    """TF loads a stale one without a word, and tools then take the new model for the old."""
+    import farmhash
+
+    with parsing(old):
+        fingerprint = messages.parse(messages.Fingerprint, old.read())
+    fingerprint.checkpoint_hash = farmhash.fingerprint64(index.read())
+    fingerprint.uuid = str(int.from_bytes(os.urandom(8)))
+    return bytes(fingerprint.SerializeToString())
+
+
+def _copy(source: Location, destination: Location, depth: int) -> None:
+    size = source.size()
+    if size is not None:
+        source.refuse_pointer(source.head())
+        with destination.sink() as sink:
+            for offset in range(0, size, BLOCK_BYTES):
+                sink.write(source.read_range(offset, min(BLOCK_BYTES, size - offset)))
+    elif depth > _MOST_DEPTH or not source.is_dir():
+        raise DamagedError(f"{source} is a broken or circular link. Mend the template")
+    else:
+        destination.make_dir()
+        for name in source.names():
+            _copy(source / name, destination / name, depth + 1)

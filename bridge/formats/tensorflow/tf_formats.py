@@ -1,0 +1,117 @@
+"""TF's three formats, as the table of formats sees them."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+from bridge.core.checkpoint import CheckpointRecord, Naming
+from bridge.core.errors import FormatError
+from bridge.formats.protocol import Format, SteppedFormat, StoredAs
+from bridge.formats.tensorflow import native, parts, sstable
+from bridge.storage import staging
+from bridge.storage.location import Location
+
+if TYPE_CHECKING:
+    from bridge.formats.writing import Order, Writer
+
+_HAS_VARIABLES = rb'\x12(\x0bVarHandleOp|\x0aVariableV2|\x08Variable)[\x1a\x22\x2a]|op: "(VarHandleOp|Variable(V2)?)"'
+
+
+class Bundle(SteppedFormat):
+    name, title = "tf", "TF"
+    stored_as = StoredAs.PREFIX
+    step_prefix, step_suffix = "ckpt-", ".index"
+
+    def sniff_prefix(self, prefix: Location) -> bool:
+        return prefix.suffixed(".index").is_file()
+
+    def read(self, at: Location, naming: Naming) -> CheckpointRecord:
+        from bridge.formats.tensorflow import bundle
+
+        return bundle.read(at, naming)
+
+    def plan(self, checkpoint: CheckpointRecord, order: Order) -> Writer:
+        from bridge.formats.tensorflow.bundle_writer import BundleWriter
+
+        return BundleWriter(checkpoint, order)
+
+    def is_ours(self, step: Location) -> bool:
+        from bridge.formats.tensorflow import bundle_writer
+
+        return bundle_writer.is_ours(step)
+
+    def remove(self, step: Location) -> None:
+        from bridge.formats.tensorflow import bundle_writer
+
+        step.suffixed(".index").remove()
+        bundle_writer.remove_data(step)
+
+    def announce(self, step: Location, pruned: Sequence[Location]) -> None:
+        from bridge.formats.tensorflow import state_file
+
+        state_file.record(step.parent / parts.STATE_FILE, step.name, [old.name for old in pruned])
+
+
+class V1Table(Format):
+    name, title = "tf-v1", "TF V1"
+    stored_as = StoredAs.FILE
+
+    def sniff_file(self, file: Location, head: bytes) -> bool:
+        return sstable.is_table(file)
+
+    def read(self, at: Location, naming: Naming) -> CheckpointRecord:
+        from bridge.formats.tensorflow import v1
+
+        if not v1.is_v1(at):
+            raise FormatError(
+                f"{at} is the index of a TF checkpoint. Name it PREFIX.index, after its PREFIX.data-* files"
+            )
+        shard = parts.V1_SHARD.fullmatch(at.name)
+        if shard is None:
+            return v1.read([at], naming)
+        stem, count = shard.groups()
+        return v1.read([at.parent / f"{stem}-{n:05d}-of-{count}" for n in range(max(1, int(count)))], naming)
+
+    def as_template(self) -> Bundle:
+        return Bundle()
+
+
+class SavedModel(SteppedFormat):
+    name, title = "saved_model", "SavedModel"
+    stored_as = StoredAs.FOLDER
+    members = frozenset({*parts.GRAPHS, parts.FINGERPRINT, parts.KERAS_METADATA})
+    needs_template = True
+
+    def sniff_folder(self, folder: Location, entries: Sequence[str]) -> bool:
+        return any(name in entries for name in parts.GRAPHS)
+
+    def read(self, at: Location, naming: Naming) -> CheckpointRecord:
+        """The graph is never run. It is looked at only to tell a model with no variables from one that lost them."""
+        prefix = at / parts.VARIABLES
+        if Bundle().sniff_prefix(prefix):
+            found = Bundle().read(prefix, naming)
+            found.format, found.path = self.name, at.url
+            return found
+        inside = prefix.parent.names()
+        parts.refuse_data_without_index(prefix.parent, inside)
+        for name in inside:
+            if parts.V1_SHARD.fullmatch(name):
+                return V1Table().read(prefix.parent / name, naming)
+        entries = at.names()
+        graph = next(at / name for name in parts.GRAPHS if name in entries)
+        if re.search(_HAS_VARIABLES, graph.read()):
+            raise prefix.suffixed(".index").missing()
+        return native.from_keys(self.name, at.url, {}, None, naming)
+
+    def plan(self, checkpoint: CheckpointRecord, order: Order) -> Writer:
+        from bridge.formats.tensorflow.saved_model_writer import SavedModelWriter
+
+        return SavedModelWriter(checkpoint, order)
+
+    def is_ours(self, step: Location) -> bool:
+        return not parts.strangers_in_saved_model(step) and Bundle().is_ours(step / parts.VARIABLES)
+
+    def remove(self, step: Location) -> None:
+        staging.discard(step, markers=parts.GRAPHS)

@@ -1,0 +1,1 @@
+"""Private. zarr arrays, in folders or in an OCDBT database."""

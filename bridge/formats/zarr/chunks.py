@@ -1,0 +1,228 @@
+"""Reads regions of zarr arrays, from a folder or from an OCDBT database."""
+
+from __future__ import annotations
+
+import struct
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from math import prod
+
+from bridge.core import dtypes, limits, regions
+from bridge.core.errors import DamagedError, Malformed, damaged, parsing
+from bridge.core.lazy import np
+from bridge.core.regions import Region
+from bridge.core.sources import BLOCK_BYTES, Source, read_flat
+from bridge.core.warning import warn
+from bridge.formats.zarr import values
+from bridge.formats.zarr.metadata import Metadata
+from bridge.formats.zarr.values import Stream, Value, size_of
+from bridge.storage.location import Location
+
+Position = tuple[int, ...]
+_ABSENT = (1 << 64) - 1
+_MOST_UNSTORED_BYTES = 64 << 30  # that an array may claim through chunks left out for being all zeros
+
+
+@dataclass(slots=True)
+class Chunks:
+    """One array's files: those under `root/name`, or `listed` if an OCDBT database at `root` holds them."""
+
+    root: Location
+    name: str
+    listed: Mapping[str, Value] | None = None
+
+    def __str__(self) -> str:
+        return f"{self.root}/{self.name}"
+
+    def get(self, key: str) -> Value | None:
+        if self.listed is not None:
+            return self.listed.get(key)
+        file = self.root / f"{self.name}/{key}"
+        size = file.size()
+        return None if size is None else (file, 0, size)
+
+
+def open_array(chunks: Chunks, metadata: Metadata, all_written: bool) -> Source:
+    return (_Array if metadata.foreign is None else _ThroughTensorStore)(chunks, metadata, all_written)
+
+
+class _Array(Source):
+    def __init__(self, chunks: Chunks, metadata: Metadata, all_written: bool) -> None:
+        self.chunks, self.metadata = chunks, metadata
+        self.shape, self.dtype, self.grain = metadata.shape, metadata.dtype, metadata.chunk
+        self.all_written = all_written or metadata.fill is None
+        self.checksummed = metadata.crc or metadata.compression == "gzip"
+
+    def check_size(self) -> None:
+        unit = self.metadata.shard or self.metadata.chunk
+        limits.check(regions.count_cells(self.shape, unit), 8 * limits.TENSORS, "the number of chunks", self.chunks)
+        stored = 0
+        ends: dict[Location, int] = {}
+        for position in regions.cells(regions.whole(self.shape), unit):
+            value = self._stored(position)
+            stored += 0 if value is None else size_of(value)
+            if isinstance(value, tuple) and self.chunks.listed is not None:
+                ends[value[0]] = max(ends.get(value[0], 0), value[1] + value[2])
+        for file, end in ends.items():
+            file.require(end)
+        expansion = limits.EXPANSION if self.metadata.compression or self.metadata.foreign else 1
+        if self.nbytes > stored * expansion + (0 if self.all_written else _MOST_UNSTORED_BYTES):
+            raise damaged(self.chunks, f"its chunks are truncated: {stored:,} bytes cannot hold {self.nbytes:,}")
+
+    def read_into(self, region: Region, out: np.ndarray) -> None:
+        reader = _Reader(self)
+        reader.read_into(region, out)
+        reader.finish()
+
+    def scan(self, blocks: Sequence[Region]) -> Iterator[np.ndarray]:
+        reader = _Reader(self)
+        chunk = self.metadata.chunk
+        if self.metadata.crc and not self.metadata.compression and self.all_written:
+            positions = [list(regions.cells(block, chunk)) for block in blocks]
+            if all(len(cells) == 1 for cells in positions):  # no need to assemble anything
+                for block, (position,) in zip(blocks, positions, strict=True):
+                    yield reader.checked_chunk(position)[regions.index(block, regions.cell_region(position, chunk))]
+                return
+
+        def read(block: Region, out: np.ndarray) -> None:
+            reader.read_into(block, out)
+            if block is blocks[-1]:
+                reader.finish()
+
+        yield from self.scan_with(read, blocks)
+
+    def _stored(self, position: Position) -> Value | None:
+        key = self.metadata.key(position)
+        return self._unless_required(self.chunks.get(key), key)
+
+    def _unless_required(self, value: Value | None, key: str) -> Value | None:
+        if value is None and self.all_written:
+            raise DamagedError(f"the chunk {key} of {self.chunks} is missing. Copy the whole checkpoint again")
+        return value
+
+    def find(self, position: Position) -> Value | None:
+        shard, chunk = self.metadata.shard, self.metadata.chunk
+        if shard is None:
+            return self._stored(position)
+        grid = [outer // inner for outer, inner in zip(shard, chunk, strict=True)]
+        outer = tuple(at // count for at, count in zip(position, grid, strict=True))
+        if (value := self._stored(outer)) is None:
+            return None
+        with parsing(self.file_of(value)):
+            size = 16 * prod(grid) + 4
+            index = values.checked(values.read(values.part_of(value, size_of(value) - size, size)))
+            within = 0
+            for at, count in zip(position, grid, strict=True):
+                within = within * count + at % count
+            offset, length = struct.unpack_from("<QQ", index, 16 * within)
+            found = None if offset == _ABSENT else values.part_of(value, offset, length)
+        return self._unless_required(found, self.metadata.key(outer))
+
+    def file_of(self, value: Value) -> object:
+        return self.chunks if isinstance(value, bytes) else value[0]
+
+    def fill(self) -> np.ndarray:
+        warn(f"{self.chunks} lacks chunks, which read as its fill value: its writer may leave out chunks of zeros")
+        fill, dtype = self.metadata.fill, dtypes.to_numpy(self.dtype)
+        try:
+            if isinstance(fill, list):
+                fill = complex(*map(float, fill))
+            value = np.array(float(fill) if isinstance(fill, str) else fill).astype(dtype).reshape(())
+        except (ValueError, TypeError, OverflowError) as error:
+            raise damaged(self.chunks, f"its fill value, {fill!r:.60}, is not a {self.dtype}") from error
+        return value.view(dtypes.carrier(self.dtype))
+
+
+class _Reader:
+    """One pass over an array. A compressed chunk stays open from block to block, so it is never held whole."""
+
+    def __init__(self, array: _Array) -> None:
+        self.array, self.metadata = array, array.metadata
+        self.chunk_bytes = prod(self.metadata.chunk) * dtypes.ITEMSIZE[array.dtype]
+        self.streams: dict[Position, Stream] = {}
+        self.scratch: np.ndarray | None = None
+        self.in_scratch: Position | None = None
+
+    def read_into(self, region: Region, out: np.ndarray) -> None:
+        chunk = self.metadata.chunk
+        for position in regions.cells(region, chunk):
+            cell = regions.cell_region(position, chunk)
+            common = regions.intersect(region, cell) or ()
+            self._read_chunk(position, regions.relative(common, cell), out[regions.index(common, region)])
+
+    def finish(self) -> None:
+        while self.streams and self.array.checksummed:
+            self.streams.popitem()[1].drain()
+
+    def checked_chunk(self, position: Position, value: Value | None = None) -> np.ndarray:
+        if self.scratch is None or position != self.in_scratch:
+            value = value or self.array.find(position) or b""
+            with parsing(self.array.file_of(value)):
+                self._check_length(value, self.chunk_bytes + 4)
+                if self.scratch is None:
+                    if self.chunk_bytes > BLOCK_BYTES and isinstance(value, tuple):
+                        value[0].require(value[1] + value[2])
+                    self.scratch = np.empty(self.chunk_bytes + 4, np.uint8)
+                values.read_at(value, 0, self.scratch)
+                values.checked(self.scratch.data)
+            self.in_scratch = position
+        return self.scratch[:-4].view(dtypes.carrier(self.array.dtype)).reshape(self.metadata.chunk)
+
+    def _check_length(self, value: Value, wanted: int) -> None:
+        if size_of(value) != wanted:
+            raise Malformed(f"a chunk is truncated or overlong: {size_of(value):,} bytes instead of {wanted:,}")
+
+    def _read_chunk(self, position: Position, region: Region, out: np.ndarray) -> None:
+        metadata, stream = self.metadata, self.streams.pop(position, None)
+        value = stream.value if stream else self.array.find(position)
+        if value is None:
+            out[...] = self.array.fill()
+        elif metadata.compression:
+            if stream is None or stream.at > regions.flat_span(metadata.chunk, region)[0] * out.itemsize:
+                stream = Stream(value, self.chunk_bytes, metadata.compression, metadata.crc, self.array.file_of(value))
+            read_flat(stream.read_at, metadata.chunk, region, out)
+            if stream.at == self.chunk_bytes or self.chunk_bytes <= values.READ_AHEAD:
+                stream.drain()
+            else:
+                self.streams[position] = stream
+        elif metadata.crc:
+            out[...] = self.checked_chunk(position, value)[regions.index(region)]
+        else:
+            stored = value
+            with parsing(self.array.file_of(value)):
+                self._check_length(value, self.chunk_bytes)
+            read_flat(lambda at, flat: values.read_at(stored, at * flat.itemsize, flat), metadata.chunk, region, out)
+
+
+class _ThroughTensorStore(_Array):
+    """Arrays with any other codec, such as blosc. A chunk is decoded whole."""
+
+    def scan(self, blocks: Sequence[Region]) -> Iterator[np.ndarray]:
+        return self.scan_with(self.read_into, blocks)
+
+    def read_into(self, region: Region, out: np.ndarray) -> None:
+        import tensorstore
+
+        chunks, metadata = self.chunks, self.metadata
+        unit = metadata.shard or metadata.chunk
+        for position in regions.cells(region, unit):
+            if (value := self._stored(position)) is None:
+                self.fill()
+            elif prod(unit) > size_of(value) * limits.EXPANSION:
+                raise damaged(chunks, "a chunk is too small for its shape")
+        kvstore = chunks.root.kvstore_spec()
+        if chunks.listed is not None:
+            kvstore = {"driver": "ocdbt", "base": kvstore}
+        spec = {
+            "driver": "zarr3" if (metadata.foreign or {}).get("zarr_format") == 3 else "zarr",
+            "kvstore": kvstore,
+            "path": chunks.name,
+            "metadata": metadata.foreign,
+            "fill_missing_data_reads": not self.all_written,
+        }
+        try:
+            array = tensorstore.open(spec, open=True, assume_metadata=True).result()
+            found = array[regions.index(region)].read().result()
+        except ValueError as error:  # TensorStore's word for bytes or metadata that do not decode
+            raise damaged(chunks, str(error)[:300]) from error
+        out[...] = found.view(out.dtype)

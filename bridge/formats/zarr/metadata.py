@@ -1,0 +1,126 @@
+"""A zarr array's metadata, version 2 or 3, reduced to what a reader needs."""
+
+from __future__ import annotations
+
+import json
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import lru_cache
+from types import NoneType
+from typing import Any
+
+from bridge.core import dtypes, limits
+from bridge.core.errors import Malformed
+from bridge.core.regions import Shape
+from bridge.formats.schema import conforming, load_json
+
+_V2_KINDS = {"b": "bool", "i": "int", "u": "uint", "f": "float", "c": "complex"}
+_STREAMABLE = ("", "zstd", "gzip")
+_LITTLE = ({"name": "bytes"}, {"name": "bytes", "configuration": {"endian": "little"}})
+_CRC = {"name": "crc32c"}
+_FILLS = {"bool": False, "complex64": [0, 0], "complex128": [0, 0], "float8_e8m0fnu": 1}  # the last has no zero
+_V2 = {"shape": [int], "chunks": [int], "dtype": str, "compressor?": (dict, NoneType)}
+_CODECS = [{"name": str}]
+_V3 = {
+    "shape": [int],
+    "data_type": str,
+    "fill_value": object,
+    "chunk_grid": {"configuration": {"chunk_shape": [int]}},
+    "chunk_key_encoding?": {"name": str, "configuration?": dict},
+    "codecs": _CODECS,
+}
+_SHARDING = {"configuration": {"chunk_shape": [int], "codecs": _CODECS, "index_codecs": object}}
+
+
+@dataclass(frozen=True)
+class Metadata:
+    shape: Shape
+    dtype: str
+    chunk: Shape
+    key_prefix: str
+    separator: str
+    fill: Any  # None: every chunk is always written
+    compression: str
+    crc: bool
+    shard: Shape | None  # the box that one file holds, where that is several chunks and their index
+    foreign: Mapping[str, Any] | None  # the whole JSON, where only TensorStore has the codecs
+
+    def key(self, position: tuple[int, ...]) -> str:
+        if self.key_prefix:
+            return self.separator.join([self.key_prefix, *map(str, position)])
+        return self.separator.join(map(str, position)) or "0"
+
+
+@lru_cache(maxsize=1024)  # models repeat a few shapes many times
+def parse(data: bytes) -> Metadata:
+    return from_json(load_json(data, dict, "an array's metadata"))
+
+
+def from_json(raw: Mapping[str, Any]) -> Metadata:
+    found = _from_v3(raw) if raw.get("zarr_format") == 3 else _from_v2(raw)
+    for box in (found.chunk, found.chunk if found.shard is None else found.shard):
+        if len(box) != len(found.shape) or (0 in box and 0 not in found.shape):
+            raise Malformed(f"chunks of {list(box)} do not suit the shape {list(found.shape)}")
+    if found.separator not in (".", "/"):
+        raise Malformed(f"{found.separator!r} is not a separator of chunk keys")
+    if found.shard and 0 not in found.shape and any(a % b for a, b in zip(found.shard, found.chunk, strict=True)):
+        raise Malformed("its chunks do not divide its shards")
+    return found
+
+
+def _from_v2(raw: Mapping[str, Any]) -> Metadata:
+    dtype = conforming(raw, _V2)["dtype"]
+    is_plain = raw.get("order", "C") == "C" and not raw.get("filters") and not dtype.startswith(">")
+    if code := re.fullmatch(r"[<>|]([biufc])(\d{1,2})", dtype):
+        dtype = _V2_KINDS[code[1]] + ("" if code[1] == "b" else str(8 * int(code[2])))
+    compression = conforming(raw.get("compressor") or {"id": ""}, {"id": str}, "its compressor")["id"]
+    return Metadata(
+        limits.checked_shape(raw["shape"]), _numeric(dtype), limits.checked_shape(raw["chunks"]), "",
+        raw.get("dimension_separator", "."), raw.get("fill_value"), compression, False, None,
+        None if is_plain and compression in _STREAMABLE else raw,
+    )  # fmt: skip
+
+
+def _from_v3(raw: Mapping[str, Any]) -> Metadata:
+    conforming(raw, _V3)
+    outer = chunk = limits.checked_shape(raw["chunk_grid"]["configuration"]["chunk_shape"])
+    codecs, shard = list(raw["codecs"]), None
+    if len(codecs) == 1 and codecs[0]["name"] == "sharding_indexed":
+        sharding = conforming(codecs[0], _SHARDING, "its sharding codec")["configuration"]
+        if sharding["index_codecs"] == [_LITTLE[1], _CRC] and sharding.get("index_location", "end") == "end":
+            shard, chunk, codecs = outer, limits.checked_shape(sharding["chunk_shape"]), list(sharding["codecs"])
+    if not codecs:
+        raise Malformed("it lists no codec")
+    crc = codecs[-1]["name"] == "crc32c"
+    middle = [codec["name"] for codec in (codecs[1:-1] if crc else codecs[1:])]
+    compression = "+".join(middle)
+    encoding = raw.get("chunk_key_encoding", {"name": "default"})
+    prefix, separator = ("c", "/") if encoding["name"] == "default" else ("", ".")
+    return Metadata(
+        limits.checked_shape(raw["shape"]), _numeric(raw["data_type"]), chunk, prefix,
+        encoding.get("configuration", {}).get("separator", separator), raw["fill_value"], compression, crc, shard,
+        None if codecs[0] in _LITTLE and compression in _STREAMABLE else raw,
+    )  # fmt: skip
+
+
+def _numeric(dtype: object) -> str:
+    if dtypes.known(dtype) in dtypes.OPAQUE:
+        raise Malformed(f"zarr arrays of {dtype} are not something that Orbax writes")
+    return str(dtype)
+
+
+@lru_cache(maxsize=1024)
+def for_store(shape: Shape, dtype: str, chunk: Shape) -> bytes:
+    """Version 3, uncompressed, with a CRC-32C on each chunk."""
+    metadata = {
+        "zarr_format": 3,
+        "node_type": "array",
+        "shape": shape,
+        "data_type": dtype,
+        "chunk_grid": {"name": "regular", "configuration": {"chunk_shape": chunk}},
+        "chunk_key_encoding": {"name": "default"},
+        "fill_value": _FILLS.get(dtype, 0),  # never used, since every chunk is written
+        "codecs": [_LITTLE[1], _CRC],
+    }
+    return json.dumps(metadata, separators=(",", ":")).encode()

@@ -1,0 +1,148 @@
+"""A pytree, presented as a checkpoint."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import numpy as np
+from jax.sharding import NamedSharding
+from jax.tree_util import DictKey, FlattenedIndexKey, GetAttrKey, SequenceKey
+
+from bridge.core import dtypes, limits, regions, tree
+from bridge.core.checkpoint import CheckpointRecord
+from bridge.core.errors import BridgeError
+from bridge.core.nests import checked_key
+from bridge.core.sources import Abstract, InMemory, Shards, Source
+from bridge.core.tensor import Kind, Path, TensorRecord, host_array, python_value
+from bridge.core.tree import Container
+from bridge.jax._shardings import from_sharding, region_of
+
+_BOXES = ("Variable", "VariableState", "AxisMetadata")
+
+
+@dataclass
+class Presented:
+    """`leaves` are in the order of the checkpoint's tensors, and `structure` puts them back together."""
+
+    checkpoint: CheckpointRecord
+    leaves: list[Any]
+    structure: Any
+    settings: dict[str, dict[str, Any]]  # of NNX modules, by path: their class, and what no weight carries
+
+
+def present(pytree: Any, values: bool) -> Presented:
+    """Without `values` only shapes and dtypes are taken, and leaves may be abstract."""
+    leaves, structure = jax.tree.flatten(pytree)
+    places: list[tuple[Path, str]] = []
+    containers: dict[Path, Container] = {}
+    settings: dict[str, dict[str, Any]] = {}
+    _walk(pytree, (), places, containers, settings)
+    tensors = []
+    for (path, box), leaf in zip(places, leaves, strict=True):
+        try:
+            tensor = _tensor(path, leaf, values)
+        except (BridgeError, ValueError) as error:
+            raise BridgeError(f"the leaf {tree.join(path)!r} cannot be saved or restored: {error}") from error
+        tensor.box = box
+        tensors.append(tensor)
+    tree.name_by_paths(tensors, containers)
+    return Presented(CheckpointRecord("pytree", "the pytree", tensors, containers), leaves, structure, settings)
+
+
+def _walk(
+    node: Any, path: Path, places: list[tuple[Path, str]], containers: dict[Path, Container], settings: dict[str, Any]
+) -> None:
+    limits.check(len(path), limits.NESTING, "the nesting", "the pytree")
+    if isinstance(node, jax.Array | np.ndarray):
+        places.append((path, ""))
+        return
+    visits = iter([False])  # the node itself comes first, and is the only one to open
+    children, _ = jax.tree_util.tree_flatten_with_path(node, is_leaf=lambda _: next(visits, True))
+    if children and not children[0][0]:
+        places.append((path, ""))
+        return
+    keys = [_key(keypath[0], path) for keypath, _ in children]
+    if len(keys) == 1 and _is_box(node, children[0][0][0]) and jax.tree_util.all_leaves([children[0][1]]):
+        places.append((path, str(keys[0])))
+        return
+    if (children and isinstance(children[0][0][0], SequenceKey | FlattenedIndexKey)) or type(node) in (list, tuple):
+        containers[path] = Container.TUPLE if isinstance(node, tuple) else Container.LIST
+    elif not children:  # Orbax, too, has None for an empty namedtuple or dataclass
+        containers[path] = Container.DICT if isinstance(node, Mapping) else Container.NONE
+    elif 0 in keys or "0" in keys:
+        containers[path] = Container.DICT
+    if type(node).__module__.startswith("flax.nnx.nn."):
+        known = {name: getattr(node, name) for name in ("epsilon", "transpose_kernel") if hasattr(node, name)}
+        settings[tree.join(path)] = {"class": type(node).__name__, **known}
+    for key, (_, child) in zip(keys, children, strict=True):
+        _walk(child, (*path, key), places, containers, settings)
+
+
+def _is_box(node: Any, key: Any) -> bool:
+    """An NNX variable, or linen's Partitioned."""
+    is_flax = any(base.__module__.startswith("flax.") and base.__name__ in _BOXES for base in type(node).__mro__)
+    return is_flax and isinstance(key, GetAttrKey)
+
+
+def _key(entry: Any, path: Path) -> str | int:
+    if isinstance(entry, SequenceKey):
+        return int(entry.idx)
+    if isinstance(entry, GetAttrKey):
+        return checked_key(entry.name, path)
+    return checked_key(entry.key if isinstance(entry, DictKey | FlattenedIndexKey) else str(entry), path)
+
+
+def is_key(leaf: Any) -> bool:
+    return hasattr(leaf, "dtype") and bool(jax.numpy.issubdtype(leaf.dtype, jax.dtypes.prng_key))
+
+
+def _key_impl_and_data(shape: tuple[int, ...], dtype: Any) -> tuple[str, Any]:
+    """Traced, because an abstract key has no other public way to say what it is."""
+    impls = []
+
+    def data(key: Any) -> Any:
+        impls.append(str(jax.random.key_impl(key)))
+        return jax.random.key_data(key)
+
+    abstract = jax.eval_shape(data, jax.ShapeDtypeStruct(shape, dtype))
+    return impls[0], abstract
+
+
+def _tensor(path: Path, leaf: Any, values: bool) -> TensorRecord:
+    if isinstance(leaf, str | bytes) or not (hasattr(leaf, "shape") and hasattr(leaf, "dtype")):
+        return python_value(path, leaf)
+    if values and not isinstance(leaf, jax.Array | np.ndarray | np.generic):
+        raise ValueError(f"it is a {type(leaf).__name__}, which has no values")
+    if isinstance(leaf, jax.core.Tracer) and values:
+        raise ValueError("it is being traced; save outside jit")
+    kind, key_impl = Kind.ARRAY, ""
+    if is_key(leaf):
+        kind = Kind.PRNG_KEY
+        key_impl, abstract = _key_impl_and_data(tuple(leaf.shape), leaf.dtype)
+        leaf = jax.random.key_data(leaf) if values else abstract
+    dtype = dtypes.from_numpy(np.dtype(leaf.dtype))
+    if not values:
+        return TensorRecord("", Abstract(tuple(leaf.shape), dtype), path, kind=kind, key_impl=key_impl)
+    if not isinstance(leaf, jax.Array):
+        return host_array(path, leaf)
+    if leaf.is_deleted():
+        raise ValueError("its buffer was donated or deleted")
+    layout = from_sharding(leaf.sharding, leaf.ndim) if isinstance(leaf.sharding, NamedSharding) else None
+    return TensorRecord("", _shards(leaf, dtype), path, layout=layout, kind=kind, key_impl=key_impl)
+
+
+def _shards(array: jax.Array, dtype: str) -> Source:
+    if array.sharding.num_devices == 1 and array.is_fully_addressable:
+        return InMemory(array, dtype)
+    parts: dict[regions.Region, Source] = {}
+    owned = []
+    for shard in array.addressable_shards:
+        region = region_of(shard.index, array.shape)
+        if region not in parts:
+            parts[region] = InMemory(shard.data, dtype)
+        if shard.replica_id == 0:
+            owned.append(region)
+    return Shards(array.shape, dtype, list(parts.items()), None if array.is_fully_addressable else owned)

@@ -1,1 +1,0 @@
-"""Private. Turning one checkpoint into another: rules, matching and layer recipes."""

@@ -1,0 +1,82 @@
+"""Shortens a list of literal rules with patterns that mean exactly the same, in both directions."""
+
+from __future__ import annotations
+
+import re
+from collections import defaultdict
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import replace
+
+from bridge.rules.patterns import pattern
+from bridge.rules.rule_record import RuleRecord
+
+_NUMBER = re.compile(r"(?<!\d)\d+(?![\dd])")
+
+
+def condensed(rules: Sequence[RuleRecord], sources: Collection[str], targets: Collection[str]) -> list[RuleRecord]:
+    """A pattern is used only if it matches nothing, among all names of either side, but the rules that it replaces."""
+    covered: dict[str, set[int]] = defaultdict(set)
+    generals: dict[str, RuleRecord] = {}
+    for position, rule in enumerate(rules):
+        for general in _generalisations(rule):
+            text = repr(general.fields())
+            generals[text] = general
+            covered[text].add(position)
+    chosen: dict[int, RuleRecord] = {}
+    left = set(range(len(rules)))
+    for text, positions in sorted(covered.items(), key=lambda item: -len(item[1])):
+        general = generals[text]
+        replaced = [rules[position] for position in positions]
+        if len(positions) > 1 and positions <= left and _is_exact(general, replaced, sources, targets):
+            chosen[min(positions)] = general
+            left -= positions
+    return [chosen.get(position, rule) for position, rule in enumerate(rules) if position in left or position in chosen]
+
+
+def _is_exact(
+    general: RuleRecord, replaced: Sequence[RuleRecord], sources: Collection[str], targets: Collection[str]
+) -> bool:
+    for texts, names in ((general.sources, sources), (general.targets, targets)):
+        if any(sum(pattern(text).match(name) is not None for name in names) != len(replaced) for text in texts):
+            return False
+    for rule in replaced:
+        values = pattern(general.sources[0]).match(rule.sources[0])
+        filled = [pattern(text).fill(values) for text in (*general.sources, *general.targets)] if values else None
+        if filled != [*rule.sources, *rule.targets]:
+            return False
+    return True
+
+
+def _generalisations(rule: RuleRecord) -> Iterator[RuleRecord]:
+    names = [*rule.sources, *rule.targets]
+    if any("{" in name or "}" in name for name in names):
+        return
+    for numbered in _numbered(names):
+        for texts in _with_shared_ending(numbered):
+            if texts != names:
+                yield replace(
+                    rule, sources=tuple(texts[: len(rule.sources)]), targets=tuple(texts[len(rule.sources) :])
+                )
+
+
+def _numbered(names: list[str]) -> Iterator[list[str]]:
+    """The names as they are, then with the first few of the numbers that they all start with as placeholders."""
+    yield names
+    for placeholder in ("{i}", "{j}", "{k}"):
+        found = [_NUMBER.search(name) for name in names]
+        if len({number and number[0] for number in found}) > 1 or not found[0]:
+            return
+        names = [_NUMBER.sub(placeholder, name, count=1) for name in names]
+        yield names
+
+
+def _with_shared_ending(names: list[str]) -> Iterator[list[str]]:
+    yield names
+    parts = [name.split("/") for name in names]
+    for count in range(1, min(map(len, parts))):
+        if len({segments[-count] for segments in parts}) > 1:
+            return
+        ending = "{weight}" if count == 1 else "{rest*}"
+        general = ["/".join([*segments[:-count], ending]) for segments in parts]
+        if len({frozenset(pattern(text).placeholders) for text in general}) == 1:
+            yield general

@@ -1,0 +1,227 @@
+"""`bridge.Rule` and `bridge.Rules`. docs/rules.md is the reference."""
+
+from __future__ import annotations
+
+import tomllib
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
+
+from bridge.core.errors import BridgeError, RuleError
+from bridge.core.layout import Mesh
+from bridge.rules import toml_text
+from bridge.rules.patterns import pattern
+from bridge.rules.rule_record import RuleRecord, blaming, check_fields, texts
+from bridge.storage.paths import PathLike, locate
+
+
+class Rule:
+    """Renames and rearranges the tensors that a pattern matches.
+
+    Args:
+        from_: A name with placeholders, or several whose tensors are taken together.
+        to: The new name, or several. Without it, the name stays.
+        drop: Leaves the tensors out.
+        layout: For each dimension, the mesh axes that split it, or "-".
+        **steps_in_order: Steps such as `transpose=[1, 0]`, which run in the order given. To repeat one, pass
+            `steps=[{"reshape": ...}, {"transpose": ...}, {"reshape": ...}]`.
+
+    Example:
+        >>> bridge.Rule("layer_{i}/w", "blocks/{i}/kernel", transpose=[1, 0])
+        Rule('layer_{i}/w', to='blocks/{i}/kernel', transpose=[1, 0])
+    """
+
+    def __init__(
+        self,
+        from_: str | Sequence[str],
+        to: str | Sequence[str] | None = None,
+        *,
+        drop: bool = False,
+        layout: Sequence[str | Sequence[str] | None] | None = None,
+        **steps_in_order: Any,
+    ) -> None:
+        with blaming(f"the rule from {from_!r}"):
+            self._record = RuleRecord.parse({**steps_in_order, "from": from_, "to": to, "drop": drop, "layout": layout})
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Rule) and repr(self) == repr(other)
+
+    def __hash__(self) -> int:
+        return hash(repr(self))
+
+    def __repr__(self) -> str:
+        (_, sources), *fields = self._record.fields().items()
+        return f"Rule({sources!r}, {', '.join(f'{name}={value!r}' for name, value in fields)})"
+
+
+def records_of(rules: Rules) -> list[RuleRecord]:
+    return [rule._record for rule in rules.rules]
+
+
+def as_rule(record: RuleRecord) -> Rule:
+    rule = Rule.__new__(Rule)
+    rule._record = record
+    return rule
+
+
+class SlotRule(NamedTuple):
+    """Moves a tree of optimizer slots. Each root is the part of the weights' names that the slots' names leave out."""
+
+    source: str
+    target: str
+    source_root: str = ""
+    target_root: str = ""
+    scale: float = 1.0
+
+
+class Undecided(NamedTuple):
+    source: str
+    why: str
+    candidates: tuple[str, ...] = ()
+
+    def __str__(self) -> str:
+        return f"{self.source}: {self.why}" + (f". Candidates: {', '.join(self.candidates)}" if self.candidates else "")
+
+
+_TABLES: dict[str, tuple[Any, tuple[str, ...]]] = {
+    "slot": (SlotRule, ("from", "to", "from_root", "to_root", "scale")),
+    "undecided": (Undecided, ("from", "why", "candidates")),
+}
+
+
+@dataclass(frozen=True)
+class Rules:
+    """An ordered list of rules: the first that matches a tensor wins, and one that none matches keeps its name.
+
+    Args:
+        rules: `Rule`s, or dicts with the fields of a rules file.
+        source_only: Patterns of tensors to leave behind.
+        target_only: Patterns of a target's leaves that keep their own values.
+        slots: Dicts with the fields of `[[slot]]`, each of which moves a tree of optimizer slots.
+        mesh: The sizes of the axes that layouts name.
+        undecided: Open questions. The rules are an error to use while one is not covered.
+        notes: Remarks for the report.
+
+    Example:
+        >>> rules = bridge.Rules([bridge.Rule("{layer}/w", "{layer}/kernel", transpose=[1, 0])])
+        >>> bridge.open({"head": {"w": np.ones((2, 5))}}, rules=rules)["head/kernel"].shape
+        (5, 2)
+    """
+
+    rules: Sequence[Rule] = ()
+    source_only: Sequence[str] = field(default=(), kw_only=True)
+    target_only: Sequence[str] = field(default=(), kw_only=True)
+    slots: Sequence[SlotRule] = field(default=(), kw_only=True)
+    mesh: Mesh | None = field(default=None, kw_only=True)
+    undecided: Sequence[Undecided] = field(default=(), kw_only=True)
+    notes: Sequence[str] = field(default=(), kw_only=True)
+
+    def __post_init__(self) -> None:
+        with blaming("the rules"):
+            for name in ("source_only", "target_only", "notes"):
+                object.__setattr__(self, name, texts(getattr(self, name), name))
+            for text in (*self.source_only, *self.target_only):
+                pattern(text)
+        object.__setattr__(self, "rules", tuple(_rule(n, rule) for n, rule in enumerate(self.rules, 1)))
+        for kind, name in (("slot", "slots"), ("undecided", "undecided")):
+            object.__setattr__(self, name, tuple(_entry(kind, n, row) for n, row in enumerate(getattr(self, name), 1)))
+
+    @classmethod
+    def load(cls, path: PathLike) -> Rules:
+        """Returns the rules in the TOML file at `path`."""
+        file = locate(path)
+        if not file.is_file():
+            raise RuleError(f"the rules file {file} does not exist")
+        data = file.read()
+        if not data.strip():
+            raise RuleError(f"the rules file {file} is empty. Write it again, or leave the rules out")
+        try:
+            return cls.from_toml(data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8"))
+        except UnicodeDecodeError as error:
+            raise RuleError(f"{file} is not UTF-8 text (byte {error.start}). Save it as UTF-8") from error
+        except RuleError as error:
+            raise RuleError(f"{file}: {error}") from error
+
+    @classmethod
+    def from_toml(cls, text: str) -> Rules:
+        """Returns the rules that `text`, the content of a rules file, holds."""
+        with blaming("not a rules file"):
+            data = tomllib.loads(text.removeprefix("\ufeff"))
+            check_fields(data, ("rule", "slot", "undecided", "mesh", "source_only", "target_only", "notes"))
+            for name in ("rule", *_TABLES):
+                if not isinstance(data.get(name, []), list):
+                    raise ValueError(f"each {name} starts with [[{name}]], in double brackets")
+            try:
+                mesh = Mesh(dict(data.pop("mesh"))) if "mesh" in data else None
+            except (BridgeError, TypeError) as error:
+                raise ValueError(f"[mesh] must give each axis a size: {error}") from error
+        return cls(data.pop("rule", ()), slots=data.pop("slot", ()), mesh=mesh, **data)
+
+    def to_toml(self) -> str:
+        """Returns the text of a rules file."""
+        blocks = [
+            toml_text.tall_list(name, items)
+            for name in ("notes", "source_only", "target_only")
+            if (items := getattr(self, name))
+        ]
+        if self.mesh is not None:
+            blocks.append(toml_text.table("[mesh]", self.mesh.axes))
+        if self.undecided:
+            blocks.append("# Each of these is an error until a rule covers it, or you delete it.\n")
+        blocks += [toml_text.table("[[undecided]]", _row_fields("undecided", row)) for row in self.undecided]
+        blocks += [toml_text.table("[[rule]]", rule.fields()) for rule in records_of(self)]
+        blocks += [toml_text.table("[[slot]]", _row_fields("slot", row)) for row in self.slots]
+        return "\n".join(blocks) or "# No rules: every tensor keeps its name.\n"
+
+    def save(self, path: PathLike) -> None:
+        """Writes a rules file to `path`, replacing any that is there. Returns nothing."""
+        file = locate(path)
+        file.parent.make_dir()
+        file.publish(self.to_toml().encode())
+
+    def inverse(self) -> Rules:
+        """Returns the rules that undo these. Layouts are not carried back."""
+        if self.undecided:
+            raise RuleError(f"the rules cannot be reversed while {self.undecided[0].source} is undecided")
+        rules = []
+        for number, rule in enumerate(records_of(self), 1):
+            with blaming(f"{rule.label(number)} cannot be reversed"):
+                rules.append(as_rule(rule.inverse()))
+        slots = [SlotRule(s.target, s.source, s.target_root, s.source_root, 1 / s.scale) for s in self.slots]
+        return replace(self, rules=rules, slots=slots, source_only=self.target_only, target_only=self.source_only)
+
+    def __str__(self) -> str:
+        return self.to_toml()
+
+
+def _rule(number: int, given: Any) -> Rule:
+    if isinstance(given, Rule):
+        return given
+    if not isinstance(given, Mapping):
+        raise RuleError(f"rule {number}: {given!r} is not a rule")
+    with blaming(f"rule {number}, from {given['from']!r}" if "from" in given else f"rule {number}"):
+        return as_rule(RuleRecord.parse(given))
+
+
+def _entry(kind: str, number: int, given: Any) -> Any:
+    row_type, names = _TABLES[kind]
+    if isinstance(given, row_type):
+        return given
+    with blaming(f"{kind} {number}"):
+        if not isinstance(given, Mapping):
+            raise ValueError(f"{given!r} is not a table")
+        check_fields(given, names)
+        values = {}
+        for name, attribute in zip(names, row_type._fields, strict=True):
+            value = given.get(name, row_type._field_defaults.get(attribute))
+            if name == "scale" and (type(value) not in (int, float) or not value):
+                raise ValueError("scale must be a number other than zero")
+            if name not in ("scale", "candidates") and not isinstance(value, str):
+                raise ValueError(f"it needs text for {name}")
+            values[attribute] = texts(value, name) if name == "candidates" else value
+    return row_type(**values)
+
+
+def _row_fields(kind: str, row: Any) -> dict[str, Any]:
+    named = zip(_TABLES[kind][1], row._fields, row, strict=True)
+    return {name: value for name, attribute, value in named if value != row._field_defaults.get(attribute)}

@@ -1,0 +1,45 @@
+"""Keeps some of a checkpoint's tensors: include, exclude and optimizer=False."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Sequence
+from dataclasses import replace
+from fnmatch import translate
+
+from bridge.core import tree
+from bridge.core.checkpoint import CheckpointRecord, hint_closest
+from bridge.core.errors import RuleError
+from bridge.core.tensor import TensorRecord
+from bridge.rules import slot_trees
+
+
+def selected(
+    checkpoint: CheckpointRecord, include: Sequence[str], exclude: Sequence[str], optimizer: bool
+) -> CheckpointRecord:
+    kept = _matching(checkpoint, include, "include") if include else set(checkpoint.tensors)
+    kept -= _matching(checkpoint, exclude, "exclude")
+    if not optimizer:
+        checkpoint = replace(checkpoint, target_only=(*checkpoint.target_only, slot_trees.is_optimizer_state))
+        kept -= {*filter(slot_trees.is_optimizer_state, kept), *slot_trees.find(checkpoint)}
+    tensors = [replace(tensor) for tensor in checkpoint.tensors if tensor in kept]
+    if not tensors and len(checkpoint):
+        raise RuleError(f"the selection leaves nothing of {checkpoint.path}. Check include and exclude")
+    if len(tensors) == len(checkpoint):
+        return checkpoint
+    containers = tree.arrange(tensors, checkpoint.path, checkpoint.containers)
+    return replace(checkpoint, tensors=tensors, containers=containers)
+
+
+def _matching(checkpoint: CheckpointRecord, patterns: Sequence[str], option: str) -> set[TensorRecord]:
+    """A pattern is a shell's, with `*` crossing slashes, and takes all that is under the names that it matches."""
+    found: set[TensorRecord] = set()
+    for pattern in patterns:
+        glob = re.sub(r"\{\w+\*?\}", "*", pattern).rstrip("/")
+        matches = re.compile(f"{translate(glob)}|{translate(glob + '/*')}").match
+        hits = {tensor for tensor in checkpoint.tensors if matches(tensor.name) or tensor.name == pattern}
+        if not hits:
+            hint = hint_closest(pattern, list(checkpoint))
+            raise RuleError(f"{option}={pattern!r} matches nothing in {checkpoint.path}{hint}")
+        found |= hits
+    return found

@@ -1,0 +1,172 @@
+"""A live TF object graph, presented as a checkpoint with the keys and the graph that TF itself would write."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from bridge.core.checkpoint import CheckpointRecord, Naming
+from bridge.core.errors import BridgeError
+from bridge.core.sources import Abstract, InMemory, Source
+from bridge.formats.tensorflow import native, object_graph
+from bridge.formats.tensorflow.object_graph import Node, Trail
+from bridge.tf import _private, _variables
+from bridge.tf._stateful import Stateful
+
+# Keras's own registers of what a layer holds, which repeat its attributes or are not meant to be saved.
+_KERAS_OWN = ("_layers", "_metrics", "_seed_generators", "_trainable_variables", "_non_trainable_variables")
+_SETTINGS = ("epsilon", "activation", "recurrent_activation")
+
+
+class Presented:
+    """`variables` has the variable behind each key. `stateful` has everything else that holds state."""
+
+    def __init__(self, root: Any, values: bool, naming: Naming = Naming.AUTO) -> None:
+        _variables.require_eager()
+        self.values = values
+        self.nodes, self.trails = [Node()], list[Trail]([()])
+        self.objects, self.numbers = [root], {id(root): 0}
+        self.variables: dict[str, Any] = {}
+        self.sources: dict[str, Source] = {}
+        self._walk(root)
+        self._add_slots()
+        self.stateful = Stateful(
+            {self.trails[at]: obj for at, obj in enumerate(self.objects) if self._is_stateful(at, obj)}
+        )
+        self.stateful.add_to(self.nodes, self.trails, self.sources, self.variables)
+        self.checkpoint: CheckpointRecord = native.from_keys(
+            "tf", "the TF object", self.sources, object_graph.serialize(self.nodes, self.stateful.savers), naming
+        )
+        for tensor in self.checkpoint.tensors:
+            if tensor.key in self.variables:
+                tensor.layout = _variables.layout_of(self.variables[tensor.key])
+
+    def _walk(self, root: Any) -> None:
+        """Breadth first, as TF does, since a key is the first path that reaches a variable."""
+        attached: dict[str, Any] = {}
+        if isinstance(root, _private.Trackable) and _variables.as_variable(root) is None:
+            self.objects[0], attached = _private.root_and_children(root)
+            self.numbers[id(self.objects[0])] = 0
+        elif not isinstance(root, _private.Trackable | Mapping | list | tuple):
+            raise BridgeError(f"the root must be a trackable or a dict of them, not {type(root).__name__}")
+        for at, obj in enumerate(self.objects):
+            variable = _variables.as_variable(obj)
+            if variable is not None:
+                self._add_variable(at, variable, object_graph.key_at(self.trails[at]))
+            elif not isinstance(obj, _private.Trackable | Mapping | list | tuple):
+                self._add_constant(at, obj)
+            else:
+                children = _children(obj)
+                if at == 0:
+                    children |= attached
+                self.nodes[at].edges = {
+                    name: self._number(child, (*self.trails[at], name)) for name, child in children.items()
+                }
+
+    def _number(self, obj: Any, trail: Trail) -> int:
+        variable = _variables.as_variable(obj)
+        identity = id(obj if variable is None else variable)
+        if identity not in self.numbers or not isinstance(obj, _private.Trackable):
+            self.numbers[identity] = len(self.objects)
+            self.objects.append(obj)
+            self.trails.append(trail)
+            self.nodes.append(Node())
+            if len(trail) > 256:
+                raise BridgeError(f"{'/'.join(trail[:8])}/... never ends: a plain list or dict holds itself")
+        return self.numbers[identity]
+
+    def _add_variable(self, at: int, variable: Any, key: str) -> None:
+        self.nodes[at].attributes.append((object_graph.VALUE, _variables.name_of(variable), key))
+        self.variables[key] = variable
+        self.sources[key] = (
+            _variables.source_of(variable)
+            if self.values
+            else Abstract(_variables.shape_of(variable), variable.dtype.name)
+        )
+
+    def _add_constant(self, at: int, value: Any) -> None:
+        if not self.values or not isinstance(value, tf.Tensor | np.ndarray | np.generic | int | float):
+            name = "/".join(self.trails[at])
+            raise BridgeError(f"{name} is a {type(value).__name__}, which TF does not track. Make it a tf.Variable")
+        key = object_graph.key_at(self.trails[at])
+        self.nodes[at].attributes.append((object_graph.VALUE, "", key))
+        self.sources[key] = _variables.in_memory(value) if isinstance(value, tf.Tensor) else InMemory(np.array(value))
+
+    def _add_slots(self) -> None:
+        """Legacy optimizers keep slots outside the graph."""
+        owners = [(at, _variables.as_variable(obj)) for at, obj in enumerate(self.objects)]
+        for at, optimizer in enumerate(list(self.objects)):
+            if not (isinstance(optimizer, _private.Trackable) and hasattr(optimizer, "get_slot_names")):
+                continue
+            slots = []
+            for name in optimizer.get_slot_names():
+                for owner, variable in owners:
+                    try:
+                        slot = None if variable is None else optimizer.get_slot(variable, name)
+                    except (AttributeError, KeyError):
+                        slot = None
+                    if slot is not None and id(slot) not in self.numbers:
+                        trail = "/".join(map(object_graph.escape, self.trails[owner]))
+                        where = "/".join(map(object_graph.escape, (*self.trails[at], name)))
+                        key = f"{trail}/.OPTIMIZER_SLOT/{where if self.trails[at] else '/' + where}"
+                        slots.append((owner, name, self._number(slot, ())))
+                        self._add_variable(slots[-1][2], slot, key + object_graph.ATTRIBUTES + object_graph.VALUE)
+            self.nodes[at].slots = slots
+
+    def keras_settings(self) -> dict[str, dict[str, Any]]:
+        """Each Keras layer's class, and the settings that no weight carries, by its name."""
+        settings = {}
+        for layer in self.objects:
+            if isinstance(layer, _private.Trackable) and hasattr(layer, "count_params"):
+                known = {"class": type(layer).__name__} | {n: v for n in _SETTINGS if (v := getattr(layer, n, None))}
+                settings[layer.name] = {name: getattr(value, "__name__", value) for name, value in known.items()}
+        return settings
+
+    def _is_stateful(self, at: int, obj: Any) -> bool:
+        if not isinstance(obj, _private.Trackable):
+            return False
+        return _private.has_registered_saver(obj) or (not self.nodes[at].attributes and _private.saves_itself(obj))
+
+
+def holds_trackables(root: Any) -> bool:
+    if isinstance(root, _private.Trackable):
+        return True
+    if isinstance(root, dict):
+        root = list(root.values())
+    return isinstance(root, list | tuple) and any(map(holds_trackables, root))
+
+
+def _children(obj: Any) -> dict[str, Any]:
+    """Plain containers are read as they are: tracking one would replace the lists inside it with TF's wrappers."""
+    if isinstance(obj, _private.Trackable):
+        children = dict(tf.train.TrackableView.children(obj))
+        if _variables.is_keras3(obj, "Layer"):
+            children |= _overlooked(obj, children)
+        return children
+    items = obj.items() if isinstance(obj, Mapping) else zip(getattr(obj, "_fields", range(len(obj))), obj, strict=True)
+    return {str(key): value for key, value in items if value is not None}
+
+
+def _overlooked(layer: Any, children: Mapping[str, Any]) -> dict[str, Any]:
+    """TF does not see the layers and weights that a Keras 3 layer keeps in a list or dict, and says nothing."""
+    tracked = {id(child) for child in children.values()}
+    if "_functional" in children or "_operations" in children:
+        return {}
+
+    def untracked(value: Any) -> Any:
+        if _variables.is_keras3(value, "Layer") or _variables.is_keras3(value, "Variable"):
+            return None if id(value) in tracked else value
+        if not isinstance(value, Mapping | list | tuple):
+            return None
+        items = value.items() if isinstance(value, Mapping) else enumerate(value)
+        return {key: found for key, item in items if (found := untracked(item)) is not None} or None
+
+    found: dict[str, Any] = {}
+    for name, value in vars(layer).items():
+        is_new = name not in children and name not in _KERAS_OWN and not name.startswith("_self_")
+        if is_new and isinstance(value, Mapping | list | tuple) and (inside := untracked(value)) is not None:
+            found[name] = inside
+    return found

@@ -1,0 +1,155 @@
+"""`bridge.diff` and `bridge.verify`."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import TypeVar, Unpack
+
+from bridge.core import dtypes
+from bridge.core.errors import BridgeError, DamagedError, StorageError, counted
+from bridge.core.lazy import np
+from bridge.core.report import Diff, Report, format_size
+from bridge.core.sources import raw_bytes
+from bridge.core.tensor import TensorRecord, reading
+from bridge.formats.writing import Tick, batches
+from bridge.rules import fitting
+from bridge.transfer import opening
+from bridge.transfer.opening import Openable
+from bridge.transfer.options import ReadKeywords, ReadOptions
+from bridge.transfer.running import on_threads, thread_count
+
+T = TypeVar("T")
+_BATCH_BYTES = 64 << 20
+
+
+def _problems(
+    items: Sequence[tuple[TensorRecord, T]], examine: Callable[[TensorRecord, T, Tick], str | None]
+) -> list[tuple[str, str]]:
+    def task(group: Sequence[tuple[TensorRecord, T]], tick: Tick) -> list[tuple[str, str]]:
+        return [(tensor.name, found) for tensor, other in group if (found := examine(tensor, other, tick))]
+
+    groups = batches(items, lambda item: item[0].nbytes, _BATCH_BYTES)
+    return [row for rows in on_threads([partial(task, group) for group in groups], thread_count()) for row in rows]
+
+
+def verify(path: Openable, **options: Unpack[ReadKeywords]) -> Report:
+    """Reads every byte of a checkpoint, and checks it as far as its format allows.
+
+    Args:
+        path: Anything that `bridge.open` takes.
+        **options: The reading options of `bridge.open`.
+
+    Returns:
+        A report. Damage is not raised: `problems` lists all of it, and `ok` is false.
+
+    Example:
+        >>> report = bridge.convert({"w": np.ones(3)}, "model")
+        >>> bridge.verify("model").ok
+        True
+    """
+    try:
+        checkpoint = opening.opened(path, ReadOptions.of(options))
+    except DamagedError as error:
+        return Report(
+            f"{path} is damaged, and does not open",
+            problems=tuple(("(metadata)", line) for line in str(error).split("\n")),
+        )
+    tensors = checkpoint.tensors
+    problems = _problems([(tensor, None) for tensor in tensors], _damage)
+    nbytes = sum(tensor.nbytes for tensor in tensors)
+    notes = []
+    if unchecked := sum(not tensor.source.checksummed for tensor in tensors):
+        notes.append(
+            f"this {checkpoint.format} checkpoint has no checksum for {counted(unchecked, 'tensor')}: missing and "
+            "truncated data is found, but a flipped bit may not be"
+        )
+    outcome = f"{len(problems)} damaged" if problems else "no damage found"
+    summary = f"{checkpoint.path}: {counted(len(tensors), 'tensor')}, {format_size(nbytes)}, {outcome}"
+    return Report(summary, len(tensors), nbytes, problems=tuple(problems), notes=tuple(notes))
+
+
+def _damage(tensor: TensorRecord, _: None, tick: Tick) -> str | None:
+    source = tensor.source
+    try:
+        for block in source.scan(source.blocks(unit=source.natural_unit)):
+            tick(block.nbytes)
+    except (DamagedError, StorageError) as error:
+        return str(error)
+    return None
+
+
+def diff(a: Openable, b: Openable, *, atol: float = 0, rtol: float = 0, **options: Unpack[ReadKeywords]) -> Diff:
+    """Compares two checkpoints of any formats: bit for bit, or within `atol + rtol * abs(b)`.
+
+    Args:
+        a: Anything that `bridge.open` takes.
+        b: What to compare it with.
+        atol: The absolute tolerance.
+        rtol: The tolerance relative to `b`.
+        **options: The reading options of `bridge.open`, for `a`. For `b`, pass `bridge.open(b, ...)`.
+
+    Returns:
+        The differences, if any.
+
+    Example:
+        >>> print(bridge.diff({"w": np.ones(3)}, {"w": np.full(3, 1.5)}))
+        1 difference
+          w   3 of 3 values differ, by up to 0.5
+    """
+    if not (atol >= 0 and rtol >= 0):
+        raise BridgeError(f"atol and rtol must not be negative; got {atol} and {rtol}")
+    reading_a = ReadOptions.of(options)
+    first, second = opening.opened(a, reading_a), opening.opened(b, reading_a.naming_only)
+    found = fitting.candidates(first, second)
+    pairs, differences = [], []
+    for theirs, ours in found.items():
+        if theirs.name in first.by_name:
+            ours[:] = [first[theirs.name]]
+        if len(ours) == 1:
+            pairs.append((theirs, ours[0]))
+        elif ours:
+            differences.append((theirs.name, f"could be {' or '.join(t.name for t in ours)} in {first.path}"))
+        elif not first.spares(theirs):
+            differences.append((theirs.name, f"only in {second.path}"))
+    used = {tensor for tensors in found.values() for tensor in tensors}
+    differences += [(tensor.name, f"only in {first.path}") for tensor in first.tensors if tensor not in used]
+    return Diff(len(pairs), tuple(differences + _problems(pairs, partial(_difference, atol, rtol))))
+
+
+def _difference(atol: float, rtol: float, b: TensorRecord, a: TensorRecord, tick: Tick) -> str | None:
+    if a.signature != b.signature:
+        return f"{a.signature} against {b.signature}"
+    units = (a.source.natural_unit, b.source.natural_unit)
+    count, largest = 0, 0.0
+    with reading(a.name):
+        blocks = a.source.blocks(unit=units[0] or units[1])
+        for x, y in zip(a.source.scan(blocks), b.source.scan(blocks), strict=True):
+            tick(x.nbytes)
+            if a.source.dtype in dtypes.OPAQUE:
+                count += int((x != y).sum())
+            elif not np.array_equal(raw_bytes(x), raw_bytes(y)):
+                gaps = _gaps(x, y, a, atol, rtol)
+                count, largest = count + gaps.size, float(np.max(gaps, initial=largest))
+    if not count:
+        return None
+    found = f"{count:,} of {int(np.prod(a.shape)):,} values differ"
+    if a.source.dtype in dtypes.OPAQUE:
+        return found
+    return f"{found}, by up to {largest:.6g}" if largest else f"{found}, in bits only"
+
+
+def _gaps(x: np.ndarray, y: np.ndarray, tensor: TensorRecord, atol: float, rtol: float) -> np.ndarray:
+    """How far apart the elements are that count as different."""
+    unequal = (raw_bytes(x) != raw_bytes(y)).reshape(-1, x.itemsize).any(axis=1)
+    x, y = (values.reshape(-1)[unequal].view(tensor.dtype) for values in (x, y))
+    with np.errstate(all="ignore"):
+        if x.dtype.kind in "iu":  # through floats, large neighbours would look equal
+            gaps = (np.maximum(x, y).astype(np.uint64) - np.minimum(x, y).astype(np.uint64)).astype(np.float64)
+        else:
+            x, y = (values.astype(np.complex128 if values.dtype.kind == "c" else np.float64) for values in (x, y))
+            gaps = np.where((x == y) | (np.isnan(x) & np.isnan(y)), 0.0, np.abs(x - y))
+        if not (atol or rtol):
+            return np.asarray(gaps)
+        allowed = atol + rtol * np.abs(y.astype(np.result_type(y, np.float64)))
+        return np.asarray(gaps[(gaps != 0) & ~(np.isfinite(gaps) & (gaps <= allowed))])
