@@ -4,15 +4,16 @@ from __future__ import annotations
 
 import os
 import sys
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from bridge.core.checkpoint import CheckpointRecord
 from bridge.core.public import Checkpoint
 from bridge.formats.tensorflow import keras_metadata
-from bridge.migration.drafting import draft
+from bridge.migration.drafting import draft, leaving_out
 from bridge.migration.layers import Settings
 from bridge.rules.language import Rules
+from bridge.storage.paths import PathLike
 from bridge.transfer import opening
 from bridge.transfer.options import ReadOptions
 
@@ -22,7 +23,11 @@ def suggest(
     like: Any,
     *,
     pairs: Mapping[str, str] | None = None,
+    rules: Rules | PathLike | None = None,
+    include: str | Sequence[str] | None = None,
+    exclude: str | Sequence[str] | None = None,
     optimizer: bool = True,
+    ema: bool = False,
     step: int | None = None,
     item: str | None = None,
     names: str = "auto",
@@ -32,8 +37,12 @@ def suggest(
     Args:
         src: A path, a checkpoint, a pytree or a TF object.
         like: The same, for the target. Its values do not matter.
-        pairs: Answers to questions: a layer of the source, and one of the candidates listed for it.
+        pairs: Answers to questions: a layer of the source, and the target's layer for it. Both may have placeholders.
+        rules: Rules of your own, or the path of a rules file. They are kept as given, and the rest is drafted.
+        include: As in `bridge.open`, for `src`. What it leaves out becomes `source_only`.
+        exclude: The same.
         optimizer: False leaves both sides' optimizer state alone.
+        ema: True takes the source's moving averages of its weights for the weights.
         step: As in `bridge.open`, for `src`.
         item: As in `bridge.open`, for `src`.
         names: As in `bridge.open`, for both sides.
@@ -48,7 +57,9 @@ def suggest(
     reading = ReadOptions.of({"step": step, "item": item, "names": names})
     source, source_settings = _presented(src, reading)
     target, target_settings = _presented(like, reading.naming_only)
-    return draft(source, target, (source_settings, target_settings), pairs or {}, optimizer)
+    chosen = ReadOptions.of({"rules": rules, "include": include, "exclude": exclude})
+    given = leaving_out(chosen.rules or Rules(), source, chosen.include, chosen.exclude)
+    return draft(source, target, (source_settings, target_settings), pairs or {}, optimizer, given, ema=ema)
 
 
 def _presented(model: Any, reading: ReadOptions) -> tuple[CheckpointRecord, Settings]:

@@ -34,7 +34,7 @@ def save(path: PathLike, tree: Any, *, wait: bool = True, **options: Unpack[Save
 
     Args:
         path: Where to write. With `step`, the run's folder.
-        tree: Any pytree of arrays, Python scalars and strings.
+        tree: Any pytree of arrays, Python scalars and strings. Leaves that are functions are skipped.
         wait: False returns as soon as the values are copied, and writes in the background.
         **options: `to`, `like`, `overwrite`, `memory`, `partial`, `cast` and `resize`, as in `bridge.convert`;
             `names`, `include`, `exclude`, `optimizer`, `unreplicate` and `rules`, as in `bridge.open`; and these:
@@ -67,7 +67,8 @@ def load(
 
     Args:
         path: Anything that `bridge.open` takes.
-        like: A real or abstract pytree, whose structure, dtypes and shardings the result takes.
+        like: A real or abstract pytree, whose structure, dtypes and shardings the result takes. Its functions
+            pass through.
         mesh: A `jax.sharding.Mesh` or `bridge.Mesh`. Saved layouts go onto it by axis name.
         partial: Leaves that nothing matches stay as they are, and a warning lists them.
         cast: Converts to the dtypes of `like`.
@@ -90,9 +91,11 @@ def load(
         return trees.build(zip((t.path for t in source.tensors), values, strict=True), source.containers)
     target = present(like, values=False)
     found = fitting.match(source, target.checkpoint, "restored", fit)
-    leaves = dict(zip(target.checkpoint.tensors, target.leaves, strict=True))
+    leaves = dict(zip(target.records, target.leaves, strict=True))
     pairs = [(replace(t, kind=leaf.kind, key_impl=leaf.key_impl), leaves[leaf]) for leaf, t in found.values.items()]
     leaves.update(zip(found.values, place(pairs, mesh, shard, source.is_remote), strict=True))
     if found.missing or found.unused:
         warn(str(found.report("restored")))
-    return target.structure.unflatten(leaves.values())
+    return target.structure.unflatten(
+        leaf if record is None else leaves[record] for record, leaf in zip(target.records, target.leaves, strict=True)
+    )

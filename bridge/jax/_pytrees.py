@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -25,10 +26,11 @@ _BOXES = ("Variable", "VariableState", "AxisMetadata")
 
 @dataclass
 class Presented:
-    """`leaves` are in the order of the checkpoint's tensors, and `structure` puts them back together."""
+    """`structure` puts `leaves` back together. `records` has each leaf's tensor, or None for a function."""
 
     checkpoint: CheckpointRecord
     leaves: list[Any]
+    records: list[TensorRecord | None]
     structure: Any
     settings: dict[str, dict[str, Any]]  # of NNX modules, by path: their class, and what no weight carries
 
@@ -40,16 +42,39 @@ def present(pytree: Any, values: bool) -> Presented:
     containers: dict[Path, Container] = {}
     settings: dict[str, dict[str, Any]] = {}
     _walk(pytree, (), places, containers, settings)
-    tensors = []
+    records: list[TensorRecord | None] = []
     for (path, box), leaf in zip(places, leaves, strict=True):
+        if _is_function(leaf):
+            containers[path] = Container.NONE  # so that a list keeps its positions
+            records.append(None)
+            continue
         try:
             tensor = _tensor(path, leaf, values)
         except (BridgeError, ValueError) as error:
             raise BridgeError(f"the leaf {tree.join(path)!r} cannot be saved or restored: {error}") from error
         tensor.box = box
-        tensors.append(tensor)
+        records.append(tensor)
+    tensors = [tensor for tensor in records if tensor is not None]
     tree.name_by_paths(tensors, containers)
-    return Presented(CheckpointRecord("pytree", "the pytree", tensors, containers), leaves, structure, settings)
+    checkpoint = CheckpointRecord("pytree", "the pytree", tensors, containers)
+    return Presented(checkpoint, leaves, records, structure, settings)
+
+
+def _is_function(leaf: Any) -> bool:
+    """A model that is no pytree is callable too, and to skip it would lose its weights."""
+    return callable(leaf) and not _holds_arrays(leaf, set())
+
+
+def _holds_arrays(value: Any, seen: set[int]) -> bool:
+    if id(value) in seen or inspect.isroutine(value) or inspect.isclass(value) or inspect.ismodule(value):
+        return False
+    seen.add(id(value))
+    if hasattr(type(value), "shape") and hasattr(type(value), "dtype"):
+        return True
+    if isinstance(value, list | tuple):
+        return any(_holds_arrays(item, seen) for item in value)
+    members = value if isinstance(value, Mapping) else getattr(value, "__dict__", {})
+    return any(_holds_arrays(member, seen) for member in members.values())
 
 
 def _walk(

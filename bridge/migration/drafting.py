@@ -12,13 +12,16 @@ from bridge.core.tensor import TensorRecord
 from bridge.core.warning import warn
 from bridge.migration import layers, name_evidence, optimizers, recipes
 from bridge.migration.condensing import condensed
+from bridge.migration.correspondence import Correspondence
 from bridge.migration.layers import Layer, Settings
 from bridge.migration.optimizers import Side
 from bridge.migration.recipes import Recipe
 from bridge.rules import slot_trees
-from bridge.rules.language import Rules, Undecided, as_rule
+from bridge.rules.applying import AnyOf, destinations
+from bridge.rules.language import Rules, Undecided, as_rule, records_of
 from bridge.rules.patterns import literal, pattern
 from bridge.rules.rule_record import RuleRecord
+from bridge.rules.selecting import selected
 
 
 def draft(
@@ -27,8 +30,21 @@ def draft(
     settings: Sequence[Settings],
     pairs: Mapping[str, str],
     optimizer: bool,
+    given: Rules | None = None,
+    traced: Correspondence | None = None,
+    ema: bool = False,
 ) -> Rules:
-    return _Drafter(Side(source), Side(target), settings, optimizer).rules(pairs)
+    """`given` is kept and comes first, then what `traced` has settled. Names pair the rest."""
+    return _Drafter(source, target, settings, optimizer, given or Rules(), traced or Correspondence()).rules(pairs)
+
+
+def leaving_out(rules: Rules, source: CheckpointRecord, include: Sequence[str], exclude: Sequence[str]) -> Rules:
+    """The rules, with what a selection leaves out, and the slots of that, as `source_only`."""
+    if not include and not exclude:
+        return rules
+    kept, slots = selected(source, include, exclude, optimizer=True).by_name, slot_trees.find(source)
+    left = [t for t in source.tensors if t.name not in kept or (t in slots and slots[t].variable not in kept)]
+    return replace(rules, source_only=[*rules.source_only, *_covering(left, source)])
 
 
 def _some(names: Sequence[str]) -> str:
@@ -38,16 +54,35 @@ def _some(names: Sequence[str]) -> str:
 class _Drafter:
     """Recipes are written from Keras to Flax. For the other way, they are drafted backwards and then inverted."""
 
-    def __init__(self, source: Side, target: Side, settings: Sequence[Settings], optimizer: bool) -> None:
-        self.source, self.target = source, target
+    def __init__(
+        self,
+        whole_source: CheckpointRecord,
+        whole_target: CheckpointRecord,
+        settings: Sequence[Settings],
+        optimizer: bool,
+        given: Rules,
+        traced: Correspondence,
+    ) -> None:
+        self.given, self.traced = given, traced
+        self.sent = destinations(whole_source, given)
+        spared = AnyOf(given.target_only)
+        filled = {name for names in self.sent.values() for name in names}
+        filled |= {tensor.name for tensor in whole_target.tensors if spared(tensor)}
+        self.groups = [
+            g for g in traced.groups if self.sent.keys().isdisjoint(g.sources) and filled.isdisjoint(g.targets)
+        ]
+        self.source = source = Side(
+            whole_source, traced.source_asked.union(*(g.sources for g in self.groups)), self.sent
+        )
+        self.target = target = Side(whole_target, traced.target_asked.union(*(g.targets for g in self.groups)), filled)
         self.wants_optimizer = optimizer and target.has_optimizer
         self.moves_optimizer = self.wants_optimizer and source.has_optimizer
-        self.is_backwards = target.is_tf and not source.is_tf
-        self.is_across = source.is_tf != target.is_tf
+        from_tf, to_tf = layers.is_laid_out_for_tf(whole_source), layers.is_laid_out_for_tf(whole_target)
+        self.is_backwards, self.is_across = to_tf and not from_tf, from_tf != to_tf
         self.sources, self.targets = layers.find(source.weights, settings[0]), layers.find(target.weights, settings[1])
         self.known_fits: dict[object, bool] = {}
         self.forward: list[RuleRecord] = []
-        self.undecided: list[Undecided] = []
+        self.undecided = list(traced.undecided)
         self.notes: list[str] = []
         self.remarks: dict[str, list[str]] = defaultdict(list)
 
@@ -59,29 +94,48 @@ class _Drafter:
 
     def rules(self, pairs: Mapping[str, str]) -> Rules:
         self._draft_layers(pairs)
-        tf, optax = (self.target, self.source) if self.is_backwards else (self.source, self.target)
-        counterparts = {pattern(r.sources[0]).fill({}): [pattern(t).fill({}) for t in r.targets] for r in self.forward}
-        found = optimizers.draft(tf, optax, counterparts) if self.moves_optimizer else optimizers.Draft()
+        forward = [rule.inverse() if self.is_backwards else rule for rule in self.forward]
+        counterparts = {name: names for name, names in self.sent.items() if names}
+        for rule in forward:
+            counterparts |= {pattern(s).fill({}): [pattern(t).fill({}) for t in rule.targets] for s in rule.sources}
+        counterparts |= {name: list(group.targets) for group in self.groups for name in group.sources}
+        origins: dict[str, list[str]] = defaultdict(list)
+        for name, names in counterparts.items():
+            for other in names:
+                origins[other].append(name)
+        to_tf = self.target.is_tf and not self.source.is_tf
+        tf, optax = (self.target, self.source) if to_tf else (self.source, self.target)
+        found = optimizers.Draft()
+        if self.moves_optimizer:
+            found = optimizers.draft(tf, optax, origins if to_tf else counterparts)
         if not self.undecided:  # slots are paired through their weights
-            self.undecided += [
-                Undecided(doubt[1] if self.is_backwards else doubt[0], doubt[2]) for doubt in found.doubts
-            ]
+            self.undecided += [Undecided(doubt[1] if to_tf else doubt[0], doubt[2]) for doubt in found.doubts]
         if self.moves_optimizer and self.source.unlinked:
             why = "the weight of this slot cannot be told. Give the variables distinct names, or use optimizer=False"
             self.undecided += [Undecided(tensor.name, why) for tensor in self.source.unlinked]
         if self.wants_optimizer and not self.moves_optimizer:
             self.notes.append("the source has no optimizer state, so the target keeps its own")
             warn(self.notes[-1])
-        changing = [rule for rule in (*self.forward, *found.rules) if rule.steps or rule.sources != rule.targets]
-        drafted = Rules(
-            list(map(as_rule, condensed(changing, tf.checkpoint.by_name, optax.checkpoint.by_name))),
-            slots=[move for move in found.moves if move.source != move.target or move.source_root != move.target_root],
-            source_only=self._left_over(tf, found, set(counterparts)),
-            target_only=self._left_over(optax, found, {n for names in counterparts.values() for n in names}),
-        )
-        drafted = drafted.inverse() if self.is_backwards else drafted
+        state = Rules(list(map(as_rule, found.rules)), slots=found.moves)
+        state = state.inverse() if to_tf else state
+        every = (*(group.rule for group in self.groups), *forward, *records_of(state))
+        changing = [rule for rule in every if rule.steps or rule.sources != rule.targets]
+        short = condensed(changing, self.source.checkpoint.by_name, self.target.checkpoint.by_name)
+        moves = [move for move in state.slots if move.source != move.target or move.source_root != move.target_root]
+        given = self.given
+        source_only = self._left_over(self.source, found, set(counterparts))
+        target_only = self._left_over(self.target, found, set(origins))
         notes = [*(f"{_some(names)}: {remark}" for remark, names in self.remarks.items()), *found.notes, *self.notes]
-        return replace(drafted, undecided=self.undecided, notes=list(dict.fromkeys(notes)))
+        return Rules(
+            [*given.rules, *map(as_rule, short)],
+            slots=[*given.slots, *moves],
+            source_only=[*given.source_only, *source_only],
+            target_only=[*given.target_only, *target_only],
+            mesh=given.mesh,
+            undecided=self.undecided,
+            notes=list(dict.fromkeys([*given.notes, *self.traced.notes, *notes])),
+            assumed=list(dict.fromkeys([*given.assumed, *self.traced.assumed])),
+        )
 
     def _draft_layers(self, pairs: Mapping[str, str]) -> None:
         given: dict[Layer, Layer] = {}

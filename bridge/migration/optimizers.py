@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from bridge.core import dtypes
@@ -12,7 +12,6 @@ from bridge.core.checkpoint import CheckpointRecord
 from bridge.core.errors import DamagedError
 from bridge.core.tensor import Kind, Purpose, TensorRecord
 from bridge.formats.tensorflow.native import is_name_based
-from bridge.migration import layers
 from bridge.rules import slot_trees
 from bridge.rules.language import SlotRule
 from bridge.rules.patterns import literal
@@ -39,9 +38,10 @@ def _leaf(name: str) -> str:
 class Side:
     """A checkpoint, sorted into weights, slots, step counters and the rest."""
 
-    def __init__(self, checkpoint: CheckpointRecord) -> None:
-        self.checkpoint, self.is_tf = checkpoint, layers.is_laid_out_for_tf(checkpoint)
-        self.slots = slot_trees.find(checkpoint)
+    def __init__(self, checkpoint: CheckpointRecord, known: Collection[str], covered: Collection[str]) -> None:
+        self.checkpoint = checkpoint
+        slots = {t: slot for t, slot in slot_trees.find(checkpoint).items() if t.name not in known}
+        self.slots = {t: slot for t, slot in slots.items() if t.name not in covered}
         self.trees: dict[SlotTree, dict[str, TensorRecord]] = defaultdict(dict)
         for tensor, slot in self.slots.items():
             self.trees[slot.tree][slot.variable] = tensor
@@ -51,8 +51,13 @@ class Side:
         self.incidental: list[TensorRecord] = []  # metrics and random state, which do not carry over
         self.unlinked: list[TensorRecord] = []  # slots whose weight cannot be told
         for tensor in checkpoint.tensors:
-            if tensor not in self.slots and not tensor.is_for(Purpose.BOOKKEEPING):
+            is_settled = tensor.name in known or tensor.name in covered
+            if not (is_settled or tensor in slots or tensor.is_for(Purpose.BOOKKEEPING)):
                 self._group_of(tensor).append(tensor)
+        if self.trees:
+            self.is_tf = not any(_leaf(tree.prefix) in slot_trees.OPTAX_SLOTS for tree in self.trees)
+        else:
+            self.is_tf = any(_leaf(tensor.name) not in ("count", "step") for tensor in self.counters)
 
     def _group_of(self, tensor: TensorRecord) -> list[TensorRecord]:
         if tensor.is_for(Purpose.METRIC) or tensor.kind is Kind.PRNG_KEY or re.search(r"(^|/)_?rngs/", tensor.name):
@@ -61,7 +66,7 @@ class Side:
             return self.counters
         if slot_trees.is_optimizer_state(tensor):
             return self.unlinked if tensor.shape else self.settings
-        return self.weights
+        return self.weights if tensor.kind is Kind.ARRAY else self.incidental
 
     @property
     def has_optimizer(self) -> bool:

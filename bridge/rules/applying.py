@@ -37,7 +37,16 @@ class _Work:
 
 
 def applied(checkpoint: CheckpointRecord, rules: Rules) -> CheckpointRecord:
-    return _Application(checkpoint, rules).result()
+    application = _Application(checkpoint, rules)
+    application.run()
+    return application.result()
+
+
+def destinations(checkpoint: CheckpointRecord, rules: Rules) -> dict[str, list[str]]:
+    """For each tensor that the rules take or leave behind, the names that its values go to."""
+    application = _Application(checkpoint, replace(rules, undecided=()))
+    application.run()
+    return application.sent
 
 
 @dataclass(frozen=True)
@@ -62,20 +71,22 @@ class _Application:
         self.made: dict[str, tuple[TensorRecord, str]] = {}
         self.work: dict[object, _Work] = {}
         self.renamed_slots: dict[TensorRecord, tuple[int, str]] = {}
+        self.sent: dict[str, list[str]] = {}
 
-    def result(self) -> CheckpointRecord:
+    def run(self) -> None:
         self._find_hits()
         left_behind = AnyOf(self.rules.source_only).matches
         self._refuse_undecided(left_behind)
         for tensor in self.checkpoint.tensors:
             slot = self.slots.get(tensor)
-            if not (left_behind(tensor.name) or (slot and left_behind(slot.variable))):
+            if left_behind(tensor.name) or (slot and left_behind(slot.variable)):
+                self.sent[tensor.name] = []
+            else:
                 self._plan(tensor, slot)
         for work in self.work.values():
             rule = self.records[work.number - 1]
             with blaming(f"{rule.label(work.number)}, on {next(iter(work.inputs.values())).name}"):
                 self._run(rule, work)
-        return self._assembled([tensor for tensor, _ in self.made.values()])
 
     def _find_hits(self) -> None:
         """A pattern goes by names. Only one that matches no name at all goes by aliases and keys."""
@@ -135,7 +146,10 @@ class _Application:
             self._emit_result(
                 [tensor], Part(tensor.source, tensor.layout), slot.variable, slot.tree, None, "a slot rule"
             )
-        elif hit is not None and not (rule := self.records[hit.number - 1]).drop:
+        elif hit is not None and self.records[hit.number - 1].drop:
+            self.sent[tensor.name] = []
+        elif hit is not None:
+            rule = self.records[hit.number - 1]
             values, position = dict(hit.values), hit.position
             if rule.stack:
                 if not (text := values.pop(rule.stack.options["over"])).isdecimal():
@@ -205,6 +219,8 @@ class _Application:
             tensor.kind, tensor.key_impl = Kind.ARRAY, ""
         if name != first.name:
             tensor.name, tensor.key, tensor.aliases, tensor.path, tensor.box = name, name, (), tree.split(name), ""
+        for taken in inputs:
+            self.sent.setdefault(taken.name, []).append(name)
         self._emit(tensor, by)
 
     def _layout(self, spec: Sequence[Sequence[str]], shape: tuple[int, ...]) -> Layout:
@@ -227,8 +243,8 @@ class _Application:
             )
         self.made[tensor.name] = (tensor, by)
 
-    def _assembled(self, tensors: list[TensorRecord]) -> CheckpointRecord:
-        before = self.checkpoint
+    def result(self) -> CheckpointRecord:
+        before, tensors = self.checkpoint, [tensor for tensor, _ in self.made.values()]
         after = replace(before, tensors=tensors)
         after.target_only = (*before.target_only, AnyOf(self.rules.target_only))
         after.notes = (*before.notes, *self.rules.notes)

@@ -83,6 +83,7 @@ class Undecided(NamedTuple):
         return f"{self.source}: {self.why}" + (f". Candidates: {', '.join(self.candidates)}" if self.candidates else "")
 
 
+_LISTS = ("assumed", "notes", "source_only", "target_only")
 _TABLES: dict[str, tuple[Any, tuple[str, ...]]] = {
     "slot": (SlotRule, ("from", "to", "from_root", "to_root", "scale")),
     "undecided": (Undecided, ("from", "why", "candidates")),
@@ -101,6 +102,8 @@ class Rules:
         mesh: The sizes of the axes that layouts name.
         undecided: Open questions. The rules are an error to use while one is not covered.
         notes: Remarks for the report.
+        assumed: What a draft rests on that nothing proves.
+        check: What `suggest` found when it ran both models, or None. It is no part of the rules or of their file.
 
     Example:
         >>> rules = bridge.Rules([bridge.Rule("{layer}/w", "{layer}/kernel", transpose=[1, 0])])
@@ -115,10 +118,12 @@ class Rules:
     mesh: Mesh | None = field(default=None, kw_only=True)
     undecided: Sequence[Undecided] = field(default=(), kw_only=True)
     notes: Sequence[str] = field(default=(), kw_only=True)
+    assumed: Sequence[str] = field(default=(), kw_only=True)
+    check: Any = field(default=None, kw_only=True, compare=False, repr=False)
 
     def __post_init__(self) -> None:
         with blaming("the rules"):
-            for name in ("source_only", "target_only", "notes"):
+            for name in _LISTS:
                 object.__setattr__(self, name, texts(getattr(self, name), name))
             for text in (*self.source_only, *self.target_only):
                 pattern(text)
@@ -147,7 +152,7 @@ class Rules:
         """Returns the rules that `text`, the content of a rules file, holds."""
         with blaming("not a rules file"):
             data = tomllib.loads(text.removeprefix("\ufeff"))
-            check_fields(data, ("rule", "slot", "undecided", "mesh", "source_only", "target_only", "notes"))
+            check_fields(data, ("rule", *_TABLES, "mesh", *_LISTS))
             for name in ("rule", *_TABLES):
                 if not isinstance(data.get(name, []), list):
                     raise ValueError(f"each {name} starts with [[{name}]], in double brackets")
@@ -159,11 +164,7 @@ class Rules:
 
     def to_toml(self) -> str:
         """Returns the text of a rules file."""
-        blocks = [
-            toml_text.tall_list(name, items)
-            for name in ("notes", "source_only", "target_only")
-            if (items := getattr(self, name))
-        ]
+        blocks = [toml_text.tall_list(name, items) for name in _LISTS if (items := getattr(self, name))]
         if self.mesh is not None:
             blocks.append(toml_text.table("[mesh]", self.mesh.axes))
         if self.undecided:
@@ -188,7 +189,9 @@ class Rules:
             with blaming(f"{rule.label(number)} cannot be reversed"):
                 rules.append(as_rule(rule.inverse()))
         slots = [SlotRule(s.target, s.source, s.target_root, s.source_root, 1 / s.scale) for s in self.slots]
-        return replace(self, rules=rules, slots=slots, source_only=self.target_only, target_only=self.source_only)
+        return replace(
+            self, rules=rules, slots=slots, source_only=self.target_only, target_only=self.source_only, check=None
+        )
 
     def __str__(self) -> str:
         return self.to_toml()

@@ -181,3 +181,32 @@ def test_what_cannot_be_saved_is_named(leaf, tmp_path):
     with pytest.raises(bridge.BridgeError, match="culprit"):
         bridge.jax.save(tmp_path / "c", {"culprit": leaf})
     assert not list(tmp_path.iterdir())
+
+
+def test_functions_are_skipped_and_pass_through(tmp_path):
+    import equinox as eqx
+
+    def model(seed, activation):
+        first, last = (eqx.nn.Linear(2, 2, key=key) for key in jax.random.split(jax.random.key(seed)))
+        return eqx.nn.Sequential([first, eqx.nn.Lambda(activation), last])
+
+    bridge.jax.save(tmp_path / "c", model(0, jax.nn.relu))
+    assert [layer and list(layer)[0] for layer in bridge.jax.load(tmp_path / "c")["layers"]] == [
+        "weight",
+        "fn",
+        "weight",
+    ]
+    loaded = bridge.jax.load(tmp_path / "c", like=model(1, jax.numpy.tanh))
+    assert_same(loaded(np.ones(2, "f4")), model(0, jax.numpy.tanh)(np.ones(2, "f4")))
+
+
+def test_a_callable_that_holds_arrays_is_no_function(tmp_path):
+    class Model:
+        def __init__(self):
+            self.layers = [{"w": np.ones(2)}]
+
+        def __call__(self, x):
+            return x * self.layers[0]["w"]
+
+    with pytest.raises(bridge.BridgeError, match="'model' cannot be saved"):
+        bridge.jax.save(tmp_path / "c", {"model": Model()})
