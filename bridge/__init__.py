@@ -25,19 +25,22 @@ if TYPE_CHECKING:
     from bridge.core.layout import Layout, Mesh
     from bridge.core.public import Checkpoint, Tensor
     from bridge.core.report import Diff, Report
+    from bridge.migration.dataflow.checking import Check, check
+    from bridge.migration.dataflow.traces import Trace
     from bridge.rules.language import Rule, Rules
     from bridge.transfer.comparing import diff, verify
     from bridge.transfer.converting import convert
     from bridge.transfer.opening import open
 
 __all__ = [
-    "BridgeError", "BridgeWarning", "Checkpoint", "DamagedError", "DestinationError", "Diff", "FormatError", "Layout",
-    "Mesh", "MismatchError", "Report", "Rule", "RuleError", "Rules", "StorageError", "Tensor", "convert", "diff",
-    "open", "suggest", "verify",
+    "BridgeError", "BridgeWarning", "Check", "Checkpoint", "DamagedError", "DestinationError", "Diff", "FormatError",
+    "Layout", "Mesh", "MismatchError", "Report", "Rule", "RuleError", "Rules", "StorageError", "Tensor", "Trace",
+    "check", "convert", "diff", "open", "suggest", "verify",
 ]  # fmt: skip
 
 # Each loads on first use, so that a command pays only for the imports that it needs.
 _HOMES = {
+    "Check": "migration.dataflow.checking",
     "Checkpoint": "core.public",
     "Diff": "core.report",
     "Layout": "core.layout",
@@ -46,6 +49,8 @@ _HOMES = {
     "Rule": "rules.language",
     "Rules": "rules.language",
     "Tensor": "core.public",
+    "Trace": "migration.dataflow.traces",
+    "check": "migration.dataflow.checking",
     "convert": "transfer.converting",
     "diff": "transfer.comparing",
     "open": "transfer.opening",

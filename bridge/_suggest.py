@@ -5,11 +5,16 @@ from __future__ import annotations
 import os
 import sys
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 from bridge.core.checkpoint import CheckpointRecord
 from bridge.core.public import Checkpoint
+from bridge.core.warning import warn
 from bridge.formats.tensorflow import keras_metadata
+from bridge.migration.dataflow import checking
+from bridge.migration.dataflow.pairing import Pairing
+from bridge.migration.dataflow.traces import Trace, TraceRecord, trace_record_of
 from bridge.migration.drafting import draft, leaving_out
 from bridge.migration.layers import Settings
 from bridge.rules.language import Rules
@@ -34,8 +39,11 @@ def suggest(
 ) -> Rules:
     """Drafts the rules that take one model's state to another's.
 
+    Given two traces, it pairs layers by what they compute, and checks the result if both can run. Otherwise it goes by
+    names and shapes.
+
     Args:
-        src: A path, a checkpoint, a pytree or a TF object.
+        src: A trace, a path, a checkpoint, a pytree or a TF object.
         like: The same, for the target. Its values do not matter.
         pairs: Answers to questions: a layer of the source, and the target's layer for it. Both may have placeholders.
         rules: Rules of your own, or the path of a rules file. They are kept as given, and the rest is drafted.
@@ -48,21 +56,46 @@ def suggest(
         names: As in `bridge.open`, for both sides.
 
     Returns:
-        The rules. What is uncertain is listed in `undecided`, and makes them an error to use.
+        The rules. What is uncertain is listed in `undecided`, and makes them an error to use. What rests on a
+        guess is in `assumed`. `check` has the result of the check, or None.
 
     Example:
         >>> bridge.suggest({"head": {"w": np.ones((4, 2))}}, like={"head": {"kernel": np.ones((4, 2))}}).rules
         (Rule('head/w', to='head/kernel'),)
     """
     reading = ReadOptions.of({"step": step, "item": item, "names": names})
+    chosen = ReadOptions.of({"rules": rules, "include": include, "exclude": exclude})
     source, source_settings = _presented(src, reading)
     target, target_settings = _presented(like, reading.naming_only)
-    chosen = ReadOptions.of({"rules": rules, "include": include, "exclude": exclude})
     given = leaving_out(chosen.rules or Rules(), source, chosen.include, chosen.exclude)
-    return draft(source, target, (source_settings, target_settings), pairs or {}, optimizer, given, ema=ema)
+    settings = (source_settings, target_settings)
+    if not (isinstance(src, Trace) and isinstance(like, Trace)):
+        return draft(source, target, settings, pairs or {}, optimizer, given, ema=ema)
+    old, new = (trace_record_of(trace).named(reading.naming) for trace in (src, like))
+    pairing = Pairing(old, new, pairs or {})
+    traced = pairing.correspondence(source.by_name, target.by_name)
+    drafted = draft(source, target, settings, pairing.unused_answers, optimizer, given, traced, ema=ema)
+    return _checked(drafted, pairing, old, new)
+
+
+def _checked(rules: Rules, pairing: Pairing, old: TraceRecord, new: TraceRecord) -> Rules:
+    if not pairing.can_run:
+        return replace(
+            rules, notes=[*rules.notes, "paired by structure alone: a trace is abstract, so nothing was run"]
+        )
+    check = checking.of_draft(pairing.structure, old, new, replace(rules, undecided=()))
+    if not check.ok:
+        warn(f"the drafted rules fail their check: {check}")
+        return replace(rules, check=check)
+    # What is left of a guess is about weights that the call never uses.
+    return replace(
+        rules, check=check, assumed=(), notes=[*rules.notes, *(a for a in rules.assumed if a not in pairing.guesses)]
+    )
 
 
 def _presented(model: Any, reading: ReadOptions) -> tuple[CheckpointRecord, Settings]:
+    if isinstance(model, Trace):
+        model = trace_record_of(model).model
     if isinstance(model, str | os.PathLike | Checkpoint):
         checkpoint = opening.opened(model, reading)
         return checkpoint, keras_metadata.keras_settings(checkpoint)

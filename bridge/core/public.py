@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from bridge.core import tree
-from bridge.core.checkpoint import CheckpointRecord
+from bridge.core.checkpoint import CheckpointRecord, Naming
 from bridge.core.layout import Layout
 from bridge.core.lazy import np
 from bridge.core.regions import Region
@@ -158,3 +158,14 @@ class Checkpoint(Mapping[str, Tensor]):
 
 def record_of(checkpoint: Checkpoint) -> CheckpointRecord:
     return checkpoint._record
+
+
+class Live:
+    """Something of the user's that reads as a checkpoint of its present state."""
+
+    def __init__(self, present: Callable[[Naming], CheckpointRecord]) -> None:
+        self._present = present
+
+
+def state_of(live: Live, naming: Naming) -> CheckpointRecord:
+    return live._present(naming)

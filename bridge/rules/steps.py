@@ -38,6 +38,9 @@ _INTEGER = Option(lambda value: type(value) is int, "an integer")
 _INTEGERS = _list_of(_INTEGER, "a list of integers")
 _COUNT = Option(lambda value: type(value) is int and value > 0, "a positive integer")
 _NUMBER = Option(lambda value: type(value) in (int, float) and isfinite(value), "a number")
+_AMOUNTS = Option(
+    lambda value: _NUMBER.accepts(value) or _list_of(_NUMBER, "").accepts(value), "a number, or one for each part"
+)
 _FACTOR = Option(lambda value: _NUMBER.accepts(value) and value != 0, "a number other than zero")
 _DTYPE = Option(
     lambda value: isinstance(value, str) and value in dtypes.ITEMSIZE.keys() - dtypes.OPAQUE, "a dtype's name"
@@ -150,18 +153,29 @@ class Cast(_OnEachPart, name="cast", takes={"to": _DTYPE, "from": _DTYPE}):
         return Cast(self._from_and_to_swapped())
 
 
-class Add(_OnEachPart, name="add", takes={"amount": _NUMBER}):
+class Add(Step, name="add", takes={"amount": _AMOUNTS}):
     """A shifted weight has the same gradient, so its slots stay as they are."""
 
-    def change(self, part: Part, use: Use) -> Part:
-        amount, dtype = self.options["amount"], part.source.dtype
-        if not (dtypes.is_inexact(dtype) or (dtypes.integer_range(dtype) and amount == int(amount))):
-            raise ValueError(f"{amount} cannot be added to {dtype}; cast it first")
+    def apply(self, parts: Sequence[Part], use: Use) -> list[Part]:
+        written = self.options["amount"]
+        amounts = written if isinstance(written, list) else [written] * len(parts)
+        if len(amounts) != len(parts):
+            raise ValueError(f"add lists {len(amounts)} amounts, and got {len(parts)} parts")
         _require_known(self, use)
-        return Part(views.Shifted(part.source, amount), part.layout) if use.follows is Follows.WEIGHT else part
+        return [self._shifted(part, amount, use) for part, amount in zip(parts, amounts, strict=True)]
 
     def inverse(self) -> Step:
-        return Add(-self.options["amount"])
+        written = self.options["amount"]
+        return Add([0 - amount for amount in written] if isinstance(written, list) else 0 - written)
+
+    @staticmethod
+    def _shifted(part: Part, amount: float, use: Use) -> Part:
+        dtype = part.source.dtype
+        if not (dtypes.is_inexact(dtype) or (dtypes.integer_range(dtype) and amount == int(amount))):
+            raise ValueError(f"{amount} cannot be added to {dtype}; cast it first")
+        return (
+            Part(views.Shifted(part.source, amount), part.layout) if amount and use.follows is Follows.WEIGHT else part
+        )
 
 
 class Scale(_OnEachPart, name="scale", takes={"factor": _FACTOR}):
@@ -183,31 +197,43 @@ _CUT = {"axis": _INTEGER, "parts": _COUNT, "sizes": _INTEGERS}
 
 class Split(Step, name="split", takes=_CUT):
     def apply(self, parts: Sequence[Part], use: Use) -> list[Part]:
-        source, layout = self._only(parts)
+        """Several tensors are each cut alike, if it says into how many parts."""
+        if not self.options.keys() & {"parts", "sizes"}:
+            self._only(parts)
+        count = self.options.get("parts", use.outputs)
+        return [piece for part in parts for piece in self._pieces(part, count)]
+
+    def inverse(self) -> Step:
+        return Concatenate(self.options)
+
+    def _pieces(self, part: Part, count: int) -> list[Part]:
+        source, layout = part
         axis = _axis(self.options["axis"], len(source.shape))
-        length, count = source.shape[axis], self.options.get("parts", use.outputs)
+        length = source.shape[axis]
         sizes = self.options.get("sizes", [length // count] * count)
         if sum(sizes) != length or min(sizes, default=-1) < 0:
             wanted = self.options.get("sizes", f"{count} equal parts")
             raise ValueError(f"an axis of {length} does not split into {wanted}")
         return [Part(views.Sliced(source, axis, *span), layout) for span in pairwise(accumulate(sizes, initial=0))]
 
-    def inverse(self) -> Step:
-        return Concatenate(self.options)
-
 
 class Concatenate(Step, name="concatenate", takes=_CUT):
     def apply(self, parts: Sequence[Part], use: Use) -> list[Part]:
+        """Given more tensors than `parts` or `sizes` says, it joins each run of that many."""
+        count = len(self.options.get("sizes", ())) or self.options.get("parts", len(parts))
+        return [self._joined(parts[start : start + count]) for start in range(0, len(parts), count)]
+
+    def inverse(self) -> Step:
+        return Split(self.options)
+
+    def _joined(self, parts: Sequence[Part]) -> Part:
         axis = _axis(self.options["axis"], len(parts[0].source.shape))
         sources = _alike(parts, axis)
         sizes = [source.shape[axis] for source in sources]
         # Run backwards, the rule must cut in the same places.
         if sizes != self.options.get("sizes", sizes[:1] * self.options.get("parts", len(sizes))):
             raise ValueError(f"its parts are not as it says; write concatenate = {{ axis = {axis}, sizes = {sizes} }}")
-        return [Part(views.concatenated(sources, axis), parts[0].layout)]
-
-    def inverse(self) -> Step:
-        return Split(self.options)
+        return Part(views.concatenated(sources, axis), parts[0].layout)
 
 
 _STACKING = {"over": _PLACEHOLDER, "axis": _INTEGER, "start": _INTEGER}

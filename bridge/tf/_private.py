@@ -2,18 +2,33 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable, Mapping, Sequence
+from functools import cache
 from typing import Any
 
 import tensorflow as tf
 from tensorflow.experimental import dtensor
 from tensorflow.python.distribute.sharded_variable import ShardedVariableMixin
-from tensorflow.python.eager import context
+from tensorflow.python.eager import context, execute
+from tensorflow.python.framework import op_def_registry
 from tensorflow.python.saved_model import registration
+from tensorflow.python.util import nest
 
 from bridge.transfer.messaging import Runtime
 
 Trackable = tf.__internal__.tracking.Trackable
 AutoTrackable = tf.__internal__.tracking.AutoTrackable
+
+_ATTRIBUTE_FIELDS: dict[str, tuple[str, Callable[[Any], Any]]] = {
+    "string": ("s", bytes),
+    "int": ("i", int),
+    "float": ("f", float),
+    "bool": ("b", bool),
+    "type": ("type", int),
+    "shape": ("shape", tf.TensorShape),
+    "tensor": ("tensor", lambda tensor: tensor),
+    "func": ("func", lambda function: function.name),
+}
 
 
 def root_and_children(root: Any) -> tuple[Any, dict[str, Any]]:
@@ -52,3 +67,33 @@ def saves_itself(obj: Any) -> bool:
     if type(obj)._serialize_to_tensors is not Trackable._serialize_to_tensors:
         return True
     return has_registered_saver(obj) or bool(obj._gather_saveables_for_checkpoint())
+
+
+def leaves_with_paths(nested: Any) -> list[tuple[tuple[Any, ...], Any]]:
+    """In the order of `tf.nest.flatten`."""
+    return list(nest.flatten_with_tuple_paths(nested))
+
+
+@cache
+def op_definition(op: str) -> Any:
+    return op_def_registry.get(op)
+
+
+def attributes_of(node: Any) -> dict[str, Any]:
+    """A node's attributes as eager execution takes them, with the defaults that it leaves out."""
+    attributes = {}
+    for declared in op_definition(node.op).attr:
+        stored = node.attr.get(declared.name, declared.default_value)
+        kind = declared.type.removeprefix("list(").removesuffix(")")
+        field, convert = _ATTRIBUTE_FIELDS[kind]
+        if kind == declared.type:
+            attributes[declared.name] = convert(getattr(stored, field))
+        else:
+            attributes[declared.name] = [convert(item) for item in getattr(stored.list, field)]
+    return attributes
+
+
+def kernel(op: str, attributes: Mapping[str, Any], outputs: int) -> Callable[..., Sequence[Any]]:
+    """Runs one operation eagerly."""
+    flat = tuple(item for pair in attributes.items() for item in pair)
+    return lambda *tensors: execute.execute(op.encode(), outputs, list(tensors), flat, context.context())

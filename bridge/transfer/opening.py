@@ -6,22 +6,22 @@ from collections.abc import Mapping, Sequence
 from typing import Any, Unpack
 
 from bridge.core.checkpoint import CheckpointRecord
-from bridge.core.public import Checkpoint, record_of
+from bridge.core.public import Checkpoint, Live, record_of, state_of
 from bridge.core.renaming import renamed
 from bridge.formats.zarr import zarr_format
 from bridge.runs import choosing, finding
 from bridge.storage.paths import PathLike, locate
 from bridge.transfer.options import ReadKeywords, ReadOptions
 
-Openable = PathLike | Checkpoint | Mapping[str, Any] | Sequence[Any]
+Openable = PathLike | Checkpoint | Live | Mapping[str, Any] | Sequence[Any]
 
 
 def open(path: Openable, **options: Unpack[ReadKeywords]) -> Checkpoint:
     """Opens a checkpoint of any format, reading only its metadata.
 
     Args:
-        path: A file, folder, prefix or run, local or in a bucket; an open checkpoint; a nest of NumPy arrays; or the
-            TensorStore spec of a zarr array.
+        path: A file, folder, prefix or run, local or in a bucket; an open checkpoint; a trace; a nest of NumPy
+            arrays; or the TensorStore spec of a zarr array.
         **options: The reading options, which every function that reads takes too.
             step: The step of a run. By default, the latest finished one.
             item: Which checkpoint, where a folder holds several.
@@ -66,6 +66,8 @@ def _found(source: Any, options: ReadOptions) -> CheckpointRecord:
         found = source
     elif isinstance(source, Checkpoint):
         found = record_of(source)
+    elif isinstance(source, Live):
+        found = state_of(source, options.naming)
     elif type(source).__name__ == "Spec":
         found = zarr_format.from_spec(source.to_json())
     elif _is_spec(source):

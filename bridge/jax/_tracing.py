@@ -1,0 +1,93 @@
+"""`bridge.jax.trace`."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import jax
+import numpy as np
+
+from bridge.core.errors import BridgeError
+from bridge.jax._lowering import Lowering
+from bridge.jax._pytrees import is_key, present
+from bridge.migration.dataflow.program import Engine, Port, Program
+from bridge.migration.dataflow.traces import Trace, TraceRecord
+
+
+def trace(tree: Any, *inputs: Any, call: Callable[..., Any] | None = None) -> Trace:
+    """Records what a JAX model computes, for `bridge.suggest` and `bridge.check`. The model is not changed.
+
+    Args:
+        tree: What `bridge.jax.save` takes: parameters, a TrainState, an NNX or Equinox model. It may be abstract.
+        *inputs: Arrays or nests of them, real or abstract. Anything else is passed on as it is.
+        call: `call(tree, *inputs)` runs the model, in inference mode. By default, `tree(*inputs)`.
+
+    Returns:
+        The trace.
+
+    Example:
+        >>> params = {"dense": {"kernel": np.ones((4, 2), np.float32)}}
+        >>> bridge.jax.trace(params, np.ones((1, 4), np.float32), call=lambda p, x: x @ p["dense"]["kernel"])
+        <Trace: 1 layer in JAX>
+    """
+    if call is None and not callable(tree):
+        raise BridgeError(f"a {type(tree).__name__} cannot be called. Say how to run it: call=lambda tree, x: ...")
+    state = present(tree, values=False)
+    labelled, input_structure = jax.tree.flatten_with_path(inputs)
+    leaves = [*state.leaves, *(leaf for _, leaf in labelled)]
+    traced = [position for position, leaf in enumerate(leaves) if _is_traced(leaf)]
+
+    def flat_call(*arrays: Any) -> Any:
+        given = dict(zip(traced, arrays, strict=True))
+        filled = [given.get(position, leaf) for position, leaf in enumerate(leaves)]
+        own = state.structure.unflatten(filled[: len(state.leaves)])
+        arguments = jax.tree.unflatten(input_structure, filled[len(state.leaves) :])
+        return own(*arguments) if call is None else call(own, *arguments)
+
+    # The highest precision, since by default an accelerator multiplies float32 as if it were narrower.
+    with jax.default_matmul_precision("highest"):
+        jaxpr, result = jax.make_jaxpr(flat_call, return_shape=True)(*(_abstract(leaves[at]) for at in traced))
+    program, arguments = Program(Engine("JAX", jax.numpy.asarray, _on_one_device)), []
+    for position in traced:
+        arguments.append(value := program.value(tuple(leaves[position].shape)))
+        if position >= len(state.leaves):
+            program.inputs.append(Port(_label(labelled[position - len(state.leaves)][0][1:]), value))
+        elif record := state.records[position]:
+            program.weights[record.name] = value
+    outputs = Lowering(program).inline(jaxpr, arguments)
+    paths = (path for path, _ in jax.tree.leaves_with_path(result))
+    program.outputs = [Port(_label(path), value) for path, value in zip(paths, outputs, strict=True)]
+    program.prune()
+    has_values = not any(isinstance(leaf, jax.ShapeDtypeStruct) for leaf in state.leaves)
+    arrays = [leaves[position] for position in traced if position >= len(state.leaves)]
+    can_run = has_values and not any(isinstance(array, jax.ShapeDtypeStruct) for array in arrays)
+    copies = [np.array(array) for array in arrays] if can_run else None
+    return Trace(TraceRecord(program, copies, tree, lambda naming: present(tree, has_values).checkpoint))
+
+
+def _is_traced(leaf: Any) -> bool:
+    """A real PRNG key, a Python number and a function stay what they are."""
+    if isinstance(leaf, jax.ShapeDtypeStruct):
+        return True
+    if isinstance(leaf, np.ndarray | np.generic):
+        return leaf.dtype.kind not in "OSUT"
+    if hasattr(leaf, "numpy") and not callable(leaf):
+        raise BridgeError(f"JAX cannot trace a {type(leaf).__name__}. Pass NumPy or JAX arrays")
+    return isinstance(leaf, jax.Array) and not is_key(leaf)
+
+
+def _abstract(leaf: Any) -> jax.ShapeDtypeStruct:
+    dtype = leaf.dtype if is_key(leaf) else jax.dtypes.canonicalize_dtype(leaf.dtype)
+    return jax.ShapeDtypeStruct(leaf.shape, dtype)
+
+
+def _label(path: Sequence[Any]) -> str:
+    return jax.tree_util.keystr(tuple(path), simple=True, separator="/")
+
+
+@contextmanager
+def _on_one_device() -> Iterator[None]:
+    with jax.set_mesh(None):
+        yield

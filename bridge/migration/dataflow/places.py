@@ -1,0 +1,93 @@
+"""Where in a tensor the elements are that a layer uses, in the order in which it uses them."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from math import prod
+from typing import NamedTuple
+
+import numpy as np
+
+from bridge.core.regions import Shape
+
+
+class Digit(NamedTuple):
+    size: int
+    stride: int
+
+
+class Place(NamedTuple):
+    """Counting through the digits, the last fastest, gives offsets in the flattened tensor."""
+
+    tensor: str
+    shape: Shape  # the whole tensor's
+    offset: int
+    digits: tuple[Digit, ...]
+
+    @property
+    def size(self) -> int:
+        return prod(digit.size for digit in self.digits)
+
+    @property
+    def is_whole(self) -> bool:
+        return self.size == prod(self.shape)
+
+    @property
+    def lowest(self) -> int:
+        return self.offset + sum((size - 1) * stride for size, stride in self.digits if stride < 0)
+
+    @property
+    def highest(self) -> int:
+        return self.offset + sum((size - 1) * stride for size, stride in self.digits if stride > 0)
+
+    def view(self, tensor: np.ndarray) -> np.ndarray:
+        """Of a contiguous array, with an axis for each digit."""
+        sizes, strides = [d.size for d in self.digits], [d.stride * tensor.itemsize for d in self.digits]
+        return np.ndarray(
+            sizes, tensor.dtype, tensor.reshape(-1).view(np.uint8), self.offset * tensor.itemsize, strides
+        )
+
+
+def whole(tensor: str, shape: Shape) -> Place:
+    return Place(tensor, shape, 0, joined([Digit(prod(shape), 1)]))
+
+
+def fitted(tensor: str, shape: Shape, offset: int, axes: Sequence[np.ndarray]) -> Place | None:
+    """None unless the axes' offsets are evenly spaced at each level, distinct, and inside the tensor."""
+    digits: list[Digit] = []
+    for axis in axes:
+        found = digits_of(axis)
+        if found is None:
+            return None
+        digits += found
+    place = Place(tensor, shape, offset + sum(int(axis[0]) for axis in axes), joined(digits))
+    reach = 0
+    for size, stride in sorted(place.digits, key=lambda digit: abs(digit.stride)):
+        if abs(stride) <= reach:
+            return None
+        reach += (size - 1) * abs(stride)
+    return place if place.lowest >= 0 and place.highest < prod(shape) else None
+
+
+def digits_of(offsets: np.ndarray) -> list[Digit] | None:
+    digits: list[Digit] = []
+    while len(offsets) > 1:
+        gaps = np.diff(offsets)
+        breaks = np.flatnonzero(gaps != gaps[0])
+        size = int(breaks[0]) + 1 if len(breaks) else len(offsets)
+        if len(offsets) % size or ((breaks + 1) % size).any():
+            return None
+        digits.insert(0, Digit(size, int(gaps[0])))
+        offsets = offsets[::size]
+    return digits
+
+
+def joined(digits: Iterable[Digit]) -> tuple[Digit, ...]:
+    """The fewest digits that count in the same way."""
+    result: list[Digit] = []
+    for digit in digits:
+        if result and result[-1].stride == digit.size * digit.stride:
+            result[-1] = Digit(result[-1].size * digit.size, digit.stride)
+        elif digit.size > 1:
+            result.append(digit)
+    return tuple(result)

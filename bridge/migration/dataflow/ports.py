@@ -1,0 +1,101 @@
+"""Which inputs and outputs of two traces are the same."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from math import prod
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from bridge.core.regions import Shape
+from bridge.migration.dataflow.layer_graph import LayerGraph
+from bridge.migration.dataflow.program import Does, Port, Program, Value
+from bridge.migration.dataflow.traces import TraceRecord
+from bridge.migration.dataflow.uses import Function
+
+
+class Paired(NamedTuple):
+    pairs: list[tuple[Port, Port]]
+    source_only: list[Port]
+    target_only: list[Port]
+    is_by_name: bool
+
+
+def paired(sources: Sequence[Port], targets: Sequence[Port]) -> Paired:
+    """By name where both nests have some names in common, and otherwise by position."""
+    theirs = {port.label: port for port in targets}
+    common = [(port, theirs[port.label]) for port in sources if port.label in theirs]
+    is_by_name = any(character.isalpha() for port, _ in common for character in port.label)
+    pairs = common if is_by_name else list(zip(sources, targets, strict=False))
+    return Paired(
+        pairs,
+        [port for port in sources if port not in {source for source, _ in pairs}],
+        [port for port in targets if port not in {target for _, target in pairs}],
+        is_by_name,
+    )
+
+
+def as_numbers(array: Any) -> np.ndarray:
+    found = np.asarray(array)
+    return found if found.dtype == object else found.astype(np.promote_types(found.dtype, np.float32), copy=False)
+
+
+def laid_out_as(array: np.ndarray, shape: Shape) -> np.ndarray | None:
+    """With channels moved between first and last, or axes of size one added or dropped, if that gives the shape."""
+    if [size for size in array.shape if size != 1] == [size for size in shape if size != 1]:
+        return array.reshape(shape)
+    for start in (1, 0) if array.ndim == len(shape) > 1 else ():
+        for moved in (np.moveaxis(array, start, -1), np.moveaxis(array, -1, start)):
+            if moved.shape == shape:
+                return moved
+    return None
+
+
+def telling_inputs(source: TraceRecord, target: TraceRecord) -> tuple[list[np.ndarray], list[np.ndarray]]:
+    """The traced inputs, except that data which is all one number becomes random: it would hide most faults."""
+    ours, theirs = list(source.inputs or ()), list(target.inputs or ())
+    random = np.random.default_rng(0)
+    data, other_data = _data_inputs(source.graph), _data_inputs(target.graph)
+    for port, other in paired(source.program.inputs, target.program.inputs).pairs:
+        a, b = source.program.inputs.index(port), target.program.inputs.index(other)
+        if port.value not in data or other.value not in other_data or not _are_one_number(ours[a], theirs[b]):
+            continue
+        rows = min(data[port.value], other_data[other.value])
+        drawn = random.integers(0, rows, ours[a].shape) if rows else random.normal(size=ours[a].shape)
+        if not rows and ours[a].dtype.kind in "iub":
+            drawn = random.integers(0, 2 if ours[a].dtype.kind == "b" else 128, ours[a].shape)
+        drawn = drawn.astype(ours[a].dtype)
+        if (moved := laid_out_as(drawn, theirs[b].shape)) is not None:
+            ours[a], theirs[b] = drawn, moved.astype(theirs[b].dtype)
+    return ours, theirs
+
+
+def _are_one_number(a: np.ndarray, b: np.ndarray) -> bool:
+    if a.dtype.kind in "OSU" or b.dtype.kind in "OSU" or min(a.size, b.size) == 0:
+        return False
+    return bool((a == a.flat[0]).all() and (b == a.flat[0]).all())
+
+
+def _data_inputs(graph: LayerGraph) -> dict[Value, int]:
+    """The values that a first layer reads, unlike masks. For an index, with the rows of its table; else 0."""
+    program = graph.program
+    first_reads = [node.calls[0].data for node in graph.kernels if not node.parents]
+    found = dict.fromkeys(_upstream(program, first_reads, stop_at=(Does.LOOK_UP,)), 0)
+    for node in graph.others:
+        if node.function is Function.TABLE:
+            rows = prod(node.place.shape) // node.width
+            for value in _upstream(program, [call.data for call in node.calls], stop_at=(Does.OTHER, Does.SLIDE)):
+                found[value] = min(found.get(value) or rows, rows)
+    return found
+
+
+def _upstream(program: Program, values: Iterable[Value | None], stop_at: Sequence[Does]) -> set[Value]:
+    due = [value for value in values if value is not None]
+    seen = set(due)
+    while due:
+        op = program.op_of.get(due.pop())
+        if op is not None and op.does not in stop_at:
+            due += [value for value in op.inputs if value not in seen]
+            seen.update(op.inputs)
+    return seen

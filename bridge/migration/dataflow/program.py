@@ -1,0 +1,213 @@
+"""One call of a model, flattened: no functions and no loops, and nothing of either framework but callables."""
+
+from __future__ import annotations
+
+import heapq
+from collections import defaultdict
+from collections.abc import Callable, Collection, Mapping, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, field
+from enum import Enum, auto
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from bridge.core.errors import BridgeError
+from bridge.core.regions import Shape
+
+Value = int  # the number of an array in a program
+Padding = tuple[tuple[int, int], ...]
+Values = dict[Value, Any]
+
+
+class Does(Enum):
+    """What an operation means, with the `detail` that each kind has."""
+
+    RESHAPE = auto()  # or a cast
+    TRANSPOSE = auto()  # the order of the axes
+    BROADCAST = auto()  # the output's axis for each of the input's
+    SLICE = auto()  # a slice for each axis
+    CONCATENATE = auto()  # the axis
+    CONTRACT = auto()  # a Contraction
+    CONVOLVE = auto()  # a Convolution
+    LOOK_UP = auto()  # the axes that are indexed
+    ELEMENTWISE = auto()  # the function's name
+    SLIDE = auto()  # a Window, as in pooling or padding: axes keep their meaning, and may change their size
+    DRAW = auto()  # random numbers
+    OTHER = auto()  # the framework's name for it
+
+
+class Contraction(NamedTuple):
+    """A label for each axis, as in einsum."""
+
+    left: Sequence[object]
+    right: Sequence[object]
+    result: Sequence[object]
+
+
+class Convolution(NamedTuple):
+    """The first three list axes as (batch or output feature, feature or input feature, *spatial)."""
+
+    data: Sequence[int]
+    kernel: Sequence[int]
+    result: Sequence[int]
+    padding: Padding | None  # None where it is not known
+
+
+class Window(NamedTuple):
+    name: str
+    padding: Padding | None
+
+
+class Op(NamedTuple):
+    """What is computed. It is analysed and never run, so its values need not exist in the framework."""
+
+    does: Does
+    inputs: Sequence[Value]
+    output: Value
+    detail: Any = None
+
+
+class Instruction(NamedTuple):
+    """How it is computed, by the framework's own kernels."""
+
+    run: Callable[..., Sequence[Any]]
+    inputs: Sequence[Value]
+    outputs: Sequence[Value]
+
+
+class Engine(NamedTuple):
+    name: str
+    put: Callable[[np.ndarray], Any]
+    context: Callable[[], AbstractContextManager[Any]]
+
+
+class Port(NamedTuple):
+    label: str  # its path in the nest of inputs or outputs
+    value: Value
+
+
+class BranchChangedError(BridgeError):
+    def __init__(self) -> None:
+        super().__init__(
+            "the model branches on its values, and with these it takes another path than the one that was traced. "
+            "Load the weights into it, trace it again, and check with no rules"
+        )
+
+
+@dataclass(eq=False)
+class Program:
+    engine: Engine
+    shapes: list[Shape | None] = field(default_factory=list)
+    ops: list[Op] = field(default_factory=list)
+    instructions: list[Instruction] = field(default_factory=list)
+    constants: Values = field(default_factory=dict)
+    scalars: dict[Value, float] = field(default_factory=dict)  # the constants that are one number
+    weights: dict[str, Value] = field(default_factory=dict)  # by tensor name
+    inputs: list[Port] = field(default_factory=list)
+    outputs: list[Port] = field(default_factory=list)
+    guards: list[Value] = field(default_factory=list)  # must be computed, though no output needs them
+    rounding: float = float(np.finfo(np.float32).eps)  # of the coarsest arithmetic in it
+
+    def value(self, shape: Shape | None) -> Value:
+        self.shapes.append(shape)
+        return len(self.shapes) - 1
+
+    def constant(self, array: Any) -> Value:
+        value = self.value(tuple(np.shape(array)))
+        self.fix(value, array)
+        return value
+
+    def fix(self, value: Value, array: Any) -> None:
+        self.constants[value] = array
+        if self.shapes[value] is not None and all(dim == 1 for dim in self.shapes[value] or ()):
+            try:
+                self.scalars[value] = float(np.asarray(array).item())
+            except (TypeError, ValueError):
+                return  # a key, a string or a handle
+
+    def means(self, does: Does, inputs: Sequence[Value], output: Value, detail: Any = None) -> None:
+        self.ops.append(Op(does, inputs, output, detail))
+
+    def derive(self, does: Does, inputs: Sequence[Value], shape: Shape | None, detail: Any = None) -> Value:
+        """A value on the way, where one of the framework's operations means several of ours."""
+        output = self.value(shape)
+        self.means(does, inputs, output, detail)
+        return output
+
+    def prune(self) -> None:
+        """Forgets whatever no output depends on."""
+        self.ops = _needed(self.ops, {port.value for port in self.outputs}, lambda op: (op.output,))
+        needed = {*(port.value for port in self.outputs), *self.guards}
+        self.instructions = _needed(self.instructions, needed, lambda instruction: instruction.outputs)
+        self.weights = {name: value for name, value in self.weights.items() if value in needed}
+        self.constants = {value: array for value, array in self.constants.items() if value in needed}
+
+    def run(
+        self,
+        weights: Mapping[str, np.ndarray],
+        inputs: Sequence[np.ndarray],
+        keep: Collection[Value] | None = None,
+        amendments: Mapping[Value, Callable[[Any], Any]] | None = None,
+    ) -> Values:
+        """The outputs and the values in `keep`, or all values. An amendment replaces a value as soon as it is made."""
+        kept = {*(range(len(self.shapes)) if keep is None else keep), *(port.value for port in self.outputs)}
+        amendments = amendments or {}
+        with self.engine.context():
+            values = dict(self.constants)
+            values |= {value: self.engine.put(weights[name]) for name, value in self.weights.items()}
+            values |= {port.value: self.engine.put(array) for port, array in zip(self.inputs, inputs, strict=True)}
+            for number, (run, needs, makes) in enumerate(self.instructions):
+                for value, array in zip(makes, run(*[values[value] for value in needs]), strict=True):
+                    values[value] = amendments[value](array) if value in amendments else array
+                for value in needs:
+                    if self._readers[value][-1] == number and value not in kept:
+                        values.pop(value, None)
+        return values
+
+    def rerun(self, before: Values, weights: Mapping[str, np.ndarray], wanted: Collection[Value]) -> Values:
+        """The values that change with some weights, computed only as far as the last that is wanted."""
+        last = max((self._makers.get(value, -1) for value in wanted), default=-1)
+        with self.engine.context():
+            changed = {self.weights[name]: self.engine.put(array) for name, array in weights.items()}
+            due = sorted({number for value in changed for number in self._readers[value]})
+            seen = set(due)
+            while due and due[0] <= last:
+                run, needs, makes = self.instructions[heapq.heappop(due)]
+                results = run(*[changed[value] if value in changed else before[value] for value in needs])
+                changed.update(zip(makes, results, strict=True))
+                for number in {number for value in makes for number in self._readers[value]} - seen:
+                    seen.add(number)
+                    heapq.heappush(due, number)
+        return changed
+
+    @cached_property
+    def op_of(self) -> dict[Value, Op]:
+        return {op.output: op for op in self.ops}
+
+    @cached_property
+    def _readers(self) -> dict[Value, list[int]]:
+        readers = defaultdict(list)
+        for number, instruction in enumerate(self.instructions):
+            for value in instruction.inputs:
+                readers[value].append(number)
+        return readers
+
+    @cached_property
+    def _makers(self) -> dict[Value, int]:
+        return {value: n for n, instruction in enumerate(self.instructions) for value in instruction.outputs}
+
+
+def _needed(items: Sequence[Any], needed: set[Value], outputs_of: Callable[[Any], Sequence[Value]]) -> list[Any]:
+    """Adds to `needed` all that those items take."""
+    kept = []
+    for item in reversed(items):
+        if not needed.isdisjoint(outputs_of(item)):
+            kept.append(item)
+            needed.update(item.inputs)
+    return kept[::-1]
+
+
+def rounding_of(dtype: str) -> float:
+    return {"bfloat16": 2.0**-7, "float16": 2.0**-10}.get(dtype, 0.0)
