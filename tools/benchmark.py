@@ -147,6 +147,22 @@ class Benchmark:
         peers = {"bridge": "bridge", "Checkpoint.restore": "tf"}
         self.compare("bridge.tf.restore", {name: [*PEERS, "restore", who, self.tf] for name, who in peers.items()})
 
+    def run_migrate(self) -> None:
+        peers = {"bridge": "bridge", "first calls": "eager", "first calls, JAX jitted": "jitted"}
+        self.compare(
+            "Tracing, pairing and checking ResNet50", {name: [*PEERS, "resnet50", who] for name, who in peers.items()}
+        )
+
+    def run_layers(self) -> None:
+        for title, how in (
+            ("by dataflow, with the check", "real"),
+            ("by dataflow, abstract", "abstract"),
+            ("by names", "names"),
+        ):
+            self.compare(
+                f"Pairing layers {title}", {f"bridge, {n:,}": [*PEERS, "pair", how, n] for n in (1_000, 10_000)}
+            )
+
     def run_hosts(self) -> None:
         commands = {}
         for name, rows in (("bridge, saved mesh", 4), ("bridge, transposed mesh", 2)):

@@ -1,7 +1,8 @@
-"""Trains a small model on a DTensor mesh, continues in JAX on another mesh, and brings it back."""
+"""Trains a model on a DTensor mesh, finds the rules to its JAX twin by tracing, continues there, and comes back."""
 
 import os
 import tempfile
+from typing import Any
 
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
 os.environ["CUDA_VISIBLE_DEVICES"] = ""
@@ -30,21 +31,22 @@ class Model(tf.Module):
     def _weight(shape: tuple[int, int], layout: dtensor.Layout) -> dtensor.DVariable:
         return dtensor.DVariable(dtensor.relayout(tf.constant(RANDOM.normal(0, 0.3, shape), tf.float32), layout))
 
-    def predict(self) -> tf.Tensor:
-        x = dtensor.relayout(tf.constant(X), self.replicated)
+    def __call__(self, x: Any) -> tf.Tensor:
+        x = dtensor.relayout(tf.convert_to_tensor(x), self.replicated)
         return dtensor.relayout(tf.tanh(x @ self.hidden) @ self.output, self.replicated)
 
     @tf.function
     def train(self, y: tf.Tensor) -> None:
         weights = [self.hidden, self.output]
         with tf.GradientTape() as tape:
-            loss = tf.reduce_mean(tf.square(self.predict() - y))
+            loss = tf.reduce_mean(tf.square(self(X) - y))
         for weight, gradient in zip(weights, tape.gradient(loss, weights), strict=True):
             weight.assign_sub(RATE * gradient)
 
 
-def predict(params: dict[str, jax.Array]) -> jax.Array:
-    return jax.numpy.tanh(X @ params["hidden"]) @ params["output"]
+def predict(params: dict[str, jax.Array], x: Any = X) -> jax.Array:
+    """The same model, with other names and its kernels the other way round."""
+    return jax.numpy.tanh(x @ params["w0"].T) @ params["w1"].T
 
 
 @jax.jit
@@ -54,9 +56,9 @@ def train(params: dict[str, jax.Array]) -> dict[str, jax.Array]:
 
 
 def compare(when: str, model: Model, params: dict[str, jax.Array]) -> None:
-    in_tf, in_jax = model.predict().numpy(), np.asarray(predict(params))
+    in_tf, in_jax = model(X).numpy(), np.asarray(predict(params))
     np.testing.assert_allclose(in_tf, in_jax, atol=1e-5)
-    print(f"{when}: loss {((in_tf - Y) ** 2).mean():.4f}; outputs agree to {np.abs(in_tf - in_jax).max():.0e}")
+    print(f"{when}: loss {((in_tf - Y) ** 2).mean():.4f} in TF, {((in_jax - Y) ** 2).mean():.4f} in JAX")
 
 
 def main() -> None:
@@ -69,18 +71,24 @@ def main() -> None:
     for _ in range(STEPS):
         model.train(y)
 
+    fresh = {"w0": np.zeros((32, 8), np.float32), "w1": np.zeros((1, 32), np.float32)}
+    old = bridge.tf.trace(model, X)
+    rules = bridge.suggest(old, like=bridge.jax.trace(fresh, X, call=predict))
+    print(f"The rules, from tracing both models:\n\n{rules}\nOn random weights, {rules.check}")
+
     with tempfile.TemporaryDirectory() as folder:
         bridge.tf.save(f"{folder}/from_tf", model)
-        params = bridge.jax.load(f"{folder}/from_tf", mesh=bridge.Mesh({"data": 2, "model": 4}))
+        params = bridge.jax.load(f"{folder}/from_tf", rules=rules, mesh=bridge.Mesh({"data": 2, "model": 4}))
         print(f"TF's layout:  {bridge.tf.from_dtensor(model.hidden.layout)}")
-        print(f"JAX's layout: {bridge.jax.from_sharding(params['hidden'].sharding, 2)}")
+        print(f"JAX's layout: {bridge.jax.from_sharding(params['w0'].sharding, 2)}")
         compare(f"{STEPS} steps in TF, then loaded in JAX", model, params)
 
         for _ in range(STEPS):
             params = jax.block_until_ready(train(params))  # queued steps can starve 8 CPU devices of threads
         bridge.jax.save(f"{folder}/from_jax", params)
-        bridge.tf.restore(f"{folder}/from_jax", model)
+        bridge.tf.restore(f"{folder}/from_jax", model, rules=rules.inverse())
         compare(f"{STEPS} more in JAX, then restored in TF", model, params)
+    print(f"On the trained weights, {bridge.check(old, bridge.jax.trace(params, X, call=predict))}")
 
 
 if __name__ == "__main__":

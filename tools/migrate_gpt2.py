@@ -1,4 +1,7 @@
-"""Takes distilgpt2 from Hugging Face through a TF checkpoint and a TF model to a sharded, scanned JAX model."""
+"""Takes distilgpt2 from Hugging Face through a TF checkpoint and a TF model to a sharded, scanned JAX model.
+
+The file has no model to trace, so the first rules are written by hand. Tracing finds the second.
+"""
 
 import argparse
 import tempfile
@@ -32,13 +35,6 @@ TO_TF = Rules(
         Rule("transformer.{name}.{w}", "{name}/{w}"),
     ]
 )
-TO_JAX = Rules(
-    [
-        Rule("blocks/{i}/c_{name}/weight", "blocks/c_{name}/weight", stack="i", layout=["-", "-", "model"]),
-        Rule("blocks/{i}/{name}_proj/weight", "blocks/{name}_proj/weight", stack="i", layout=["-", "model", "-"]),
-        Rule("blocks/{i}/{rest*}", "blocks/{rest*}", stack="i"),
-    ]
-)
 
 
 def tf_variables() -> dict[str, Any]:
@@ -53,29 +49,50 @@ def tf_variables() -> dict[str, Any]:
     }
 
 
-def tf_logits(model: Mapping[str, Any]) -> np.ndarray:
+def tf_logits(model: Mapping[str, Any], tokens: Any) -> tf.Tensor:
     def norm(x: tf.Tensor, p: Mapping[str, tf.Variable]) -> tf.Tensor:
         return tf.nn.batch_normalization(x, *tf.nn.moments(x, [-1], keepdims=True), p["bias"], p["weight"], 1e-5)
 
     def dense(x: tf.Tensor, p: Mapping[str, tf.Variable]) -> tf.Tensor:
         return x @ p["weight"] + p["bias"]
 
-    length = len(PROMPT)
-    x = tf.gather(model["wte"]["weight"], PROMPT) + model["wpe"]["weight"][:length]
+    length = tokens.shape[0]
+    x = tf.gather(model["wte"]["weight"], tokens) + model["wpe"]["weight"][:length]
     for p in model["blocks"]:
         q, k, v = tf.unstack(tf.reshape(dense(norm(x, p["ln_1"]), p["c_attn"]), (length, 3, HEADS, -1)), axis=1)
         scores = tf.where(np.tri(length, dtype=bool), tf.einsum("qhd,khd->hqk", q, k) / 8, -1e9)
         x += dense(tf.reshape(tf.einsum("hqk,khd->qhd", tf.nn.softmax(scores), v), (length, -1)), p["attn_proj"])
         x += dense(tf.nn.gelu(dense(norm(x, p["ln_2"]), p["c_fc"]), approximate=True), p["mlp_proj"])
-    return tf.matmul(norm(x, model["ln_f"]), model["wte"]["weight"], transpose_b=True).numpy()
+    return tf.matmul(norm(x, model["ln_f"]), model["wte"]["weight"], transpose_b=True)
+
+
+def jax_parameters() -> dict[str, Any]:
+    """Blocks are stacked for `scan`, and their kernels split over all devices."""
+    mesh = jax.sharding.Mesh(np.array(jax.devices()), ("model",))
+
+    def layer(*shape: int, spec: tuple[str | None, ...] = ()) -> dict[str, jax.Array]:
+        weight = jax.numpy.zeros(shape, device=jax.NamedSharding(mesh, jax.P(*spec)))
+        return {"weight": weight, "bias": jax.numpy.zeros((LAYERS, shape[-1]) if shape[1:] else shape)}
+
+    specs = {
+        "c_attn": (None, None, "model"),
+        "c_fc": (None, None, "model"),
+        "attn_proj": (None, "model"),
+        "mlp_proj": (None, "model"),
+    }
+    return {
+        "wte": {"weight": jax.numpy.zeros((VOCABULARY, WIDTH))},
+        "wpe": {"weight": jax.numpy.zeros((POSITIONS, WIDTH))},
+        "blocks": {name: layer(LAYERS, *shape, spec=specs.get(name, ())) for name, shape in SUBLAYERS.items()},
+        "ln_f": layer(WIDTH),
+    }
 
 
 @jax.jit
-def jax_logits(params: Mapping[str, Any]) -> jax.Array:
+def jax_logits(params: Mapping[str, Any], tokens: Any) -> jax.Array:
     def norm(x: jax.Array, p: Mapping[str, jax.Array]) -> jax.Array:
-        return (x - x.mean(-1, keepdims=True)) * jax.lax.rsqrt(x.var(-1, keepdims=True) + 1e-5) * p["weight"] + p[
-            "bias"
-        ]
+        normalised = (x - x.mean(-1, keepdims=True)) * jax.lax.rsqrt(x.var(-1, keepdims=True) + 1e-5)
+        return normalised * p["weight"] + p["bias"]
 
     def block(x: jax.Array, p: Mapping[str, Any]) -> tuple[jax.Array, None]:
         def dense(name: str, x: jax.Array) -> jax.Array:
@@ -86,7 +103,7 @@ def jax_logits(params: Mapping[str, Any]) -> jax.Array:
         return x + dense("mlp_proj", jax.nn.gelu(dense("c_fc", norm(x, p["ln_2"])))), None
 
     embeddings = params["wte"]["weight"]
-    x, _ = jax.lax.scan(block, embeddings[PROMPT] + params["wpe"]["weight"][: len(PROMPT)], params["blocks"])
+    x, _ = jax.lax.scan(block, embeddings[tokens] + params["wpe"]["weight"][: len(tokens)], params["blocks"])
     return norm(x, params["ln_f"]) @ embeddings.T
 
 
@@ -99,9 +116,12 @@ def main() -> None:
         print(bridge.convert(weights, f"{folder}/ckpt", to="tf", rules=TO_TF))
         model = tf_variables()
         tf.train.Checkpoint(**model).restore(f"{folder}/ckpt").assert_consumed()
-        print(bridge.tf.save(f"{folder}/store", model))
-        params = bridge.jax.load(f"{folder}/store", rules=TO_JAX, mesh=bridge.Mesh({"model": jax.device_count()}))
-    in_tf, in_jax = tf_logits(model), np.asarray(jax_logits(params))
+        params = jax_parameters()
+        old = bridge.tf.trace(model, PROMPT, call=lambda tokens: tf_logits(model, tokens))
+        rules = bridge.suggest(old, like=bridge.jax.trace(params, PROMPT, call=jax_logits))
+        params = bridge.jax.load(f"{folder}/ckpt", like=params, rules=rules)
+    print(f"{len(rules.rules)} rules; {bridge.check(old, bridge.jax.trace(params, PROMPT, call=jax_logits))}")
+    in_tf, in_jax = tf_logits(model, PROMPT).numpy(), np.asarray(jax_logits(params, PROMPT))
     np.testing.assert_allclose(in_jax, in_tf, atol=1e-3)
     stacked = params["blocks"]["c_fc"]["weight"]
     print(f"blocks/c_fc/weight is {stacked.shape}, in shards of {stacked.addressable_shards[0].data.shape}")

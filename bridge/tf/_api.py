@@ -17,7 +17,7 @@ from bridge.formats.tensorflow.object_graph import SAVE_COUNTER
 from bridge.rules import fitting
 from bridge.rules.fitting import Fit
 from bridge.storage.paths import PathLike
-from bridge.tf import _building, _private, _variables
+from bridge.tf import _building, _normalization, _private, _variables
 from bridge.tf._trackables import Presented
 from bridge.transfer import opening, saving
 from bridge.transfer.fetching import fetch
@@ -99,6 +99,7 @@ def restore(
     target.stateful.restore({key: InMemory(t.read(), t.source.dtype) for key, t in others.items()})
     for variable, _ in reversed(assignments):
         _variables.assign(variable, buffers.pop())
+    _normalization.refresh(_normalization.among(target.objects))
     if counter is not None:
         root.save_counter.assign(counter)
     return found.report("restored")

@@ -14,7 +14,7 @@ from bridge.core import regions
 from bridge.core.errors import BridgeError
 from bridge.migration.dataflow.program import Does, Engine, Instruction, Port, Program, Value
 from bridge.migration.dataflow.traces import Trace, TraceRecord
-from bridge.tf import _private, _variables
+from bridge.tf import _normalization, _private, _variables
 from bridge.tf._lowering import Lowering, Operand, Variable
 from bridge.tf._trackables import Presented
 
@@ -48,12 +48,14 @@ def trace(root: Any, *inputs: Any, call: Callable[..., Any] | None = None) -> Tr
     def flat_call(*tensors: Any) -> dict[str, Any]:
         given = dict(zip(arrays, tensors, strict=True))
         arguments = tf.nest.pack_sequence_as(inputs, [given.get(n, leaf) for n, (_, leaf) in enumerate(labelled)])
-        result = (root if call is None else call)(*arguments)
+        with _normalization.reading_variables(copying):
+            result = (root if call is None else call)(*arguments)
         outputs = [(_label(path), leaf) for path, leaf in _private.leaves_with_paths(result) if tf.is_tensor(leaf)]
         labels[:] = [label for label, _ in outputs]
         return dict(outputs)
 
     labels: list[str] = []
+    copying = _normalization.among(Presented(root, True).objects)
     function = _concrete(flat_call, [tf.TensorSpec(array.shape, array.dtype) for array in arrays.values()])
     program = Program(Engine("TF", _tensor_of, nullcontext))
     if tf.config.list_physical_devices("GPU") and tf.config.experimental.tensor_float_32_execution_enabled():
@@ -65,7 +67,7 @@ def trace(root: Any, *inputs: Any, call: Callable[..., Any] | None = None) -> Tr
         program.inputs.append(Port(_label(labelled[position][0][1:]), value))
         if can_run:
             lowering.arrays[value] = _tensor_of(array)
-    operands += _captured(function, Presented(root, can_run), lowering, can_run)
+    operands += _captured(function, Presented(root, True), lowering, can_run)
     feeds = {tensor.name: operand for tensor, operand in zip(function.inputs, operands, strict=True)}
     results = lowering.run(feeds, [function.structured_outputs[label].name for label in labels])
     program.outputs = [

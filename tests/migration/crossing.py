@@ -49,14 +49,17 @@ def drafted(old, new):
     return bridge.Rules.from_toml(rules.to_toml())
 
 
-def cross(model, tree, jax_call, *inputs, tf_call=None, variables=None):
+def cross(model, tree, jax_call, *inputs, tf_call=None):
     """Returns the rules from TF to JAX."""
     tf_call, root = tf_call or model, {"model": model}
     old, new = bridge.tf.trace(root, *inputs, call=tf_call), bridge.jax.trace(tree, *inputs, call=jax_call)
     there, back = drafted(old, new), drafted(new, old)
     tensors = tf.nest.map_structure(tf.constant, inputs)
     with tempfile.TemporaryDirectory() as folder:
-        randomise(model.variables if variables is None else variables)
+        randomise(model.variables)
+        for layer in getattr(model, "layers", ()):
+            if hasattr(layer, "adapt_mean"):
+                layer.finalize_state()
         bridge.tf.save(f"{folder}/tf", root, to="tf")
         assert_close(jax_call(bridge.jax.load(f"{folder}/tf", like=tree, rules=there), *inputs), tf_call(*tensors))
         for number, rules in enumerate((back, there.inverse())):

@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import re
 from collections import defaultdict
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from math import prod
 from typing import NamedTuple
@@ -18,7 +18,7 @@ from bridge.migration.dataflow import permuting, places
 from bridge.migration.dataflow.places import Digit, Place
 from bridge.rules.patterns import literal, pattern
 from bridge.rules.rule_record import RuleRecord
-from bridge.rules.steps import Add, Regroup, Reshape, Split, Stack, Step, Ungroup
+from bridge.rules.steps import Add, Concatenate, Regroup, Reshape, Split, Stack, Step, Ungroup
 
 
 class Link(NamedTuple):
@@ -117,9 +117,27 @@ def _cut(parts: Sequence[Place]) -> _Cut | None:
         plans.append(steps)
     common = permuting.for_all(plans)
     if common is None:
-        return None
+        return _joined_then_cut(by_tensor)
     cut.steps = common
     return cut
+
+
+def _joined_then_cut(by_tensor: Mapping[str, Sequence[Place]]) -> _Cut | None:
+    """A step treats all its tensors alike, so those that are to be cut differently are first made one."""
+    shapes = [parts[0].shape for parts in by_tensor.values()]
+    if not all(shapes) or len({shape[1:] for shape in shapes}) > 1:
+        return None
+    sizes = [shape[0] for shape in shapes]
+    whole, original, start = (sum(sizes), *shapes[0][1:]), {}, 0
+    for parts in by_tensor.values():
+        original |= {Place("", whole, start + part.offset, part.digits): part for part in parts}
+        start += prod(parts[0].shape)
+    cut = _cut(list(original))
+    if cut is None:
+        return None
+    steps = [Concatenate({"axis": 0, "sizes": sizes}), *cut.steps]
+    boxes = {original[part]: box for part, box in cut.boxes.items()}
+    return _Cut(list(by_tensor), steps, [original[part] for part in cut.parts], boxes)
 
 
 def _cut_along(shape: Shape, parts: Sequence[Place], cut: _Cut) -> list[Step] | None:

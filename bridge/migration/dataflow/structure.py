@@ -36,6 +36,18 @@ class Match:
         return node.ordered_place if is_known and node.ordered_place is not None else node.place
 
 
+def _are_any(sources: int, targets: int) -> bool:
+    return True
+
+
+def _are_even(sources: int, targets: int) -> bool:
+    return sources == targets
+
+
+def _are_single(sources: int, targets: int) -> bool:
+    return sources == targets == 1
+
+
 class Structure:
     """A node that only one side has is in no match, and the others are compared as if it were not there."""
 
@@ -83,7 +95,7 @@ class Structure:
         self._gather(kernels, by_children.get, "the layers after it, since those before it differ")
         unsized = self._colours(kernels, lambda node: None, lambda node: node.parents, afresh=True)
         self._gather(kernels, lambda node: (unsized[node], node.signature), "its position, among layers of other sizes")
-        self._gather(kernels, lambda node: node.signature, "its size alone", pairs_only=True)
+        self._gather(kernels, lambda node: node.signature, "its size alone", _are_single)
 
     def _colours(
         self, sides: Sequence[Sequence[Node]], own: Key, before: Callable[[Node], Iterable[Node]], afresh: bool = False
@@ -123,16 +135,20 @@ class Structure:
             return key
 
         self._gather(others, described(summed, True))
-        self._gather(others, described(between, True))
-        for where, by_function in ((after, True), (before, True), (between, False), (after, False), (before, False)):
-            self._gather(others, described(where, by_function), "its size and its neighbours")
+        places = ((between, True), (between, False), (after, True), (before, True), (after, False), (before, False))
+        for accepts in (_are_even, _are_any):
+            for where, by_function in places:
+                guess = "" if where is between else "its size and its neighbours"
+                self._gather(others, described(where, by_function), guess, accepts)
 
     def _unmatched(self, nodes: Iterable[Node]) -> list[Node]:
         return [node for node in nodes if node not in self.match_of]
 
-    def _gather(self, sides: Sequence[Sequence[Node]], key: Key, guess: str = "", pairs_only: bool = False) -> None:
+    def _gather(
+        self, sides: Sequence[Sequence[Node]], key: Key, guess: str = "", accepts: Callable[[int, int], bool] = _are_any
+    ) -> None:
         for sources, targets in _alike(self._unmatched(sides[0]), self._unmatched(sides[1]), key):
-            if not pairs_only or len(sources) == len(targets) == 1:
+            if accepts(len(sources), len(targets)):
                 self._new(sources, targets, guess)
 
     def _new(self, sources: list[Node], targets: list[Node], guess: str) -> None:
@@ -143,6 +159,8 @@ class Structure:
     def _split(self, match: Match, key: Key, guess: str) -> list[Node]:
         """Returns the nodes that have left the match."""
         groups = _alike(match.sources, match.targets, key)
+        if len(match.sources) == len(match.targets):  # then a key that leaves a node with no partner is a poor one
+            groups = [(sources, targets) for sources, targets in groups if len(sources) == len(targets)]
         leaving = [node for sources, targets in groups for node in (*sources, *targets)]
         if not groups or (len(groups) == 1 and len(leaving) == len(match.nodes)):
             return []

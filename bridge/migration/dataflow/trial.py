@@ -118,9 +118,9 @@ class _Side:
         """Biases are zero, because one side may have two where the other has one."""
         match = self.structure.match_of.get(node)
         functions = {other.function for other in match.nodes} if match else {node.function}
-        if functions & {Function.BIAS, Function.MEAN}:
+        if functions <= {Function.BIAS, Function.MEAN}:
             return -node.shift
-        if functions & {Function.SCALE, Function.VARIANCE}:
+        if functions <= {Function.SCALE, Function.VARIANCE}:
             return 1 - node.shift
         if match is None:
             return probing.random_values(node, node.place.size, 0)
