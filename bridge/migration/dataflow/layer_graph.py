@@ -40,7 +40,7 @@ class Node:
     children: Frontier = _NONE  # and downstream
     summed_with: Frontier = _NONE  # for a bias, the kernels that it is added to
     attached: list[Node] = field(default_factory=list)  # for a kernel, the other weights beside it
-    outputs: set[str] = field(default_factory=set)  # the labels of those that it reaches before any kernel
+    outputs: set[str] = field(default_factory=set)  # the labels of those that it is a last kernel of
     attends_as: str = ""
     depth: int = 0  # how many weights lie before it since the last kernel
 
@@ -190,22 +190,18 @@ class LayerGraph:
         return frozenset(node for node in a | b if not self._ancestors[node] & present)
 
     def _link_downstream(self) -> None:
-        ahead: dict[Value, Frontier] = {}
-        reached: dict[Value, frozenset[str]] = defaultdict(frozenset)
         for label, value in self.program.outputs:
-            reached[value] |= {label}
+            for node in self.frontiers.get(value, _NONE):
+                node.outputs.add(label)
+        ahead: dict[Value, Frontier] = {}
         for op in reversed(self.program.ops):
-            frontier, labels = ahead.get(op.output, _NONE), reached[op.output]
-            starting = self.starting_at(op.output)
+            frontier, starting = ahead.get(op.output, _NONE), self.starting_at(op.output)
             for node in starting:
-                node.outputs |= labels
                 if not node.is_kernel and node.calls[0].result == op.output:
                     node.children = frontier
-            if kernels := frozenset(node for node in starting if node.is_kernel):
-                frontier, labels = self._earliest(frontier, kernels), frozenset()
+            frontier = self._earliest(frontier, frozenset(node for node in starting if node.is_kernel))
             for value in op.inputs:
                 ahead[value] = self._earliest(ahead.get(value, _NONE), frontier)
-                reached[value] |= labels
 
     def _link_sums(self) -> None:
         for summands, shift in self._uses.sums:

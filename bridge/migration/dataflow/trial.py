@@ -46,8 +46,7 @@ class Trial:
     def run(self, match: Match, to_the_end: bool) -> Outcome:
         """Watches the next kernels, or the outputs."""
         watched = {} if to_the_end else self._next_kernels(match)
-        is_last = any(node.outputs for node in match.nodes)
-        outputs = self.outputs if to_the_end or is_last else []
+        outputs = [] if watched else self.outputs
         responses: dict[Node, Response] = {}
         for node in match.sources:
             responses[node] = self.source.response(node, watched, [port.value for port, _ in outputs])
