@@ -87,16 +87,20 @@ def draft_rules(arguments: Namespace) -> int:
         raise bridge.DestinationError(f"{output} exists, and may hold your decisions. Pass --overwrite to replace it")
     source = bridge.open(arguments.src, **_choice(arguments))
     pairs = dict(pair.partition("=")[::2] for pair in arguments.pair or ())
-    rules = bridge.suggest(
-        source, arguments.like, pairs=pairs, optimizer=not arguments.no_optimizer, names=arguments.names
-    )
+    options = {name: getattr(arguments, name) for name in ("rules", "include", "exclude", "ema", "names")}
+    rules = bridge.suggest(source, arguments.like, pairs=pairs, optimizer=not arguments.no_optimizer, **options)
+    paired, layers = rules.paired or (0, 0)
+    summary = f"paired {paired} of {layers} layers" + "".join(f"\nassumed: {entry}" for entry in rules.assumed)
     if arguments.dry_run:
         display.print_draft(source, rules)
+        display.print_text(summary)
     elif output is None:
         print(rules.to_toml(), end="")
+        print(plain(summary, keep_lines=True), file=sys.stderr)
     else:
         rules.save(output.url)
         display.print_text(f"wrote the rules to {output}" + "".join(f"\nnote: {note}" for note in rules.notes))
+        display.print_text(summary)
     for entry in rules.undecided:
         print(plain(f"undecided: {entry}"), file=sys.stderr)
-    return 1 if rules.undecided else 0
+    return 1 if rules.undecided or not paired else 0

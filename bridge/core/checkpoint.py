@@ -47,6 +47,8 @@ class CheckpointRecord(Mapping[str, TensorRecord]):
     footprint: tuple[str, ...] = ()  # folders, files and prefixes that a conversion must not write into
     target_only: tuple[Callable[[TensorRecord], bool], ...] = ()  # each tells leaves that a target may keep
     notes: tuple[str, ...] = ()
+    convention: str = ""  # whose layouts its weights have, such as "keras", where that is known
+    strays: Mapping[str, str] = field(default_factory=dict)  # a tensor, and the reversed rule that must not take it
 
     def __post_init__(self) -> None:
         limits.check(len(self.tensors), limits.TENSORS, "the number of tensors", self.path)

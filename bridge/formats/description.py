@@ -17,22 +17,27 @@ from bridge.core.layout import Layout, shard_shape
 from bridge.core.sources import Source
 from bridge.core.tensor import Kind, Path, Purpose, Role, TensorRecord
 from bridge.core.tree import Container
-from bridge.formats.schema import Schema, conforming, load_json
+from bridge.formats.schema import MapOf, Schema, conforming, load_json
 
 VERSION = 1
 
 _PATH = [(str, int)]
 _LAYOUT = {"mesh": {"axis_names": [str], "shape": [int]}, "spec": [(str, list, NoneType)]}
 _TENSOR = {"name": str, "path": _PATH, "aliases?": [str], "layout?": _LAYOUT, "kind?": str, "box?": str, "role?": [str]}
-_DESCRIPTION = {"tensors": [_TENSOR], "containers": [[(list, str)]]}
+_DESCRIPTION = {"tensors": [_TENSOR], "containers": [[(list, str)]], "convention?": str, "strays?": MapOf(str)}
 
 
 def describe(checkpoint: CheckpointRecord) -> dict[str, Any]:
-    return {
+    described = {
         "version": VERSION,
         "containers": [[path, kind] for path, kind in checkpoint.containers.items()],
         "tensors": [_describe_tensor(tensor) for tensor in checkpoint.tensors],
     }
+    if checkpoint.convention:
+        described["convention"] = checkpoint.convention
+    if checkpoint.strays:
+        described["strays"] = checkpoint.strays
+    return described
 
 
 def _describe_tensor(tensor: TensorRecord) -> dict[str, Any]:
@@ -95,7 +100,8 @@ def rebuild(
             tensor.layout = _layout(entry["layout"], tensor)
         tensors.append(tensor)
     tree.build(((tensor.path, None) for tensor in tensors), containers)
-    return CheckpointRecord(format, str(where), tensors, containers)
+    convention, strays = description.get("convention", ""), description.get("strays", {})
+    return CheckpointRecord(format, str(where), tensors, containers, convention=convention, strays=strays)
 
 
 def _container(pair: list[Any], where: object) -> tuple[Path, Container]:

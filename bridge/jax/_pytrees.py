@@ -20,7 +20,9 @@ from bridge.core.sources import Abstract, InMemory, Shards, Source
 from bridge.core.tensor import Kind, Path, TensorRecord, host_array, python_value
 from bridge.core.tree import Container
 from bridge.jax._shardings import from_sharding, region_of
+from bridge.migration.conventions import identifying
 
+_SETTINGS = {"epsilon": "epsilon", "eps": "epsilon", "transpose_kernel": "transpose_kernel"}
 _BOXES = ("Variable", "VariableState", "AxisMetadata")
 
 
@@ -32,7 +34,7 @@ class Presented:
     leaves: list[Any]
     records: list[TensorRecord | None]
     structure: Any
-    settings: dict[str, dict[str, Any]]  # of NNX modules, by path: their class, and what no weight carries
+    settings: dict[str, dict[str, Any]]  # of NNX and Equinox layers, by path: their class, and what no weight carries
 
 
 def present(pytree: Any, values: bool) -> Presented:
@@ -41,7 +43,8 @@ def present(pytree: Any, values: bool) -> Presented:
     places: list[tuple[Path, str]] = []
     containers: dict[Path, Container] = {}
     settings: dict[str, dict[str, Any]] = {}
-    _walk(pytree, (), places, containers, settings)
+    types: set[type] = set()
+    _walk(pytree, (), places, containers, settings, types)
     records: list[TensorRecord | None] = []
     for (path, box), leaf in zip(places, leaves, strict=True):
         if _is_function(leaf):
@@ -57,6 +60,7 @@ def present(pytree: Any, values: bool) -> Presented:
     tensors = [tensor for tensor in records if tensor is not None]
     tree.name_by_paths(tensors, containers)
     checkpoint = CheckpointRecord("pytree", "the pytree", tensors, containers)
+    checkpoint.convention = identifying.of_live(checkpoint, types, in_tf=False)
     return Presented(checkpoint, leaves, records, structure, settings)
 
 
@@ -78,7 +82,12 @@ def _holds_arrays(value: Any, seen: set[int]) -> bool:
 
 
 def _walk(
-    node: Any, path: Path, places: list[tuple[Path, str]], containers: dict[Path, Container], settings: dict[str, Any]
+    node: Any,
+    path: Path,
+    places: list[tuple[Path, str]],
+    containers: dict[Path, Container],
+    settings: dict[str, Any],
+    types: set[type],
 ) -> None:
     limits.check(len(path), limits.NESTING, "the nesting", "the pytree")
     if isinstance(node, jax.Array | np.ndarray):
@@ -99,11 +108,12 @@ def _walk(
         containers[path] = Container.DICT if isinstance(node, Mapping) else Container.NONE
     elif 0 in keys or "0" in keys:
         containers[path] = Container.DICT
-    if type(node).__module__.startswith("flax.nnx.nn."):
-        known = {name: getattr(node, name) for name in ("epsilon", "transpose_kernel") if hasattr(node, name)}
+    types.add(type(node))
+    if type(node).__module__.startswith(("flax.nnx.nn.", "equinox.nn.")):
+        known = {name: getattr(node, field) for field, name in _SETTINGS.items() if hasattr(node, field)}
         settings[tree.join(path)] = {"class": type(node).__name__, **known}
     for key, (_, child) in zip(keys, children, strict=True):
-        _walk(child, (*path, key), places, containers, settings)
+        _walk(child, (*path, key), places, containers, settings, types)
 
 
 def _is_box(node: Any, key: Any) -> bool:

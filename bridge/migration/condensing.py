@@ -7,6 +7,7 @@ from collections import defaultdict
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
 
+from bridge.rules.name_index import NameIndex, unboxed
 from bridge.rules.patterns import pattern
 from bridge.rules.rule_record import RuleRecord
 
@@ -24,20 +25,23 @@ def condensed(rules: Sequence[RuleRecord], sources: Collection[str], targets: Co
             covered[text].add(position)
     chosen: dict[int, RuleRecord] = {}
     left = set(range(len(rules)))
+    indexes = _index(sources), _index(targets)
     for text, positions in sorted(covered.items(), key=lambda item: -len(item[1])):
         general = generals[text]
-        replaced = [rules[position] for position in positions]
-        if len(positions) > 1 and positions <= left and _is_exact(general, replaced, sources, targets):
+        if len(positions) > 1 and positions <= left and _is_exact(general, [rules[at] for at in positions], *indexes):
             chosen[min(positions)] = general
             left -= positions
     return [chosen.get(position, rule) for position, rule in enumerate(rules) if position in left or position in chosen]
 
 
-def _is_exact(
-    general: RuleRecord, replaced: Sequence[RuleRecord], sources: Collection[str], targets: Collection[str]
-) -> bool:
+def _index(names: Collection[str]) -> NameIndex:
+    """By every spelling that a rule can match."""
+    return NameIndex([*((name, name) for name in names), *((box, name) for name, box in unboxed(names).items())])
+
+
+def _is_exact(general: RuleRecord, replaced: Sequence[RuleRecord], sources: NameIndex, targets: NameIndex) -> bool:
     for texts, names in ((general.sources, sources), (general.targets, targets)):
-        if any(sum(pattern(text).match(name) is not None for name in names) != len(replaced) for text in texts):
+        if any(len(names.matching(text)) != len(replaced) for text in texts):
             return False
     for rule in replaced:
         values = pattern(general.sources[0]).match(rule.sources[0])
@@ -51,8 +55,10 @@ def _generalisations(rule: RuleRecord) -> Iterator[RuleRecord]:
     names = [*rule.sources, *rule.targets]
     if any("{" in name or "}" in name for name in names):
         return
-    for numbered in _numbered(names):
-        for texts in _with_shared_ending(numbered):
+    suffixes = [":0" if name.endswith(":0") else "" for name in names]
+    for numbered in _numbered([name.removesuffix(":0") for name in names]):
+        for stems in _with_shared_ending(numbered):
+            texts = [stem + suffix for stem, suffix in zip(stems, suffixes, strict=True)]
             if texts != names:
                 yield replace(
                     rule, sources=tuple(texts[: len(rule.sources)]), targets=tuple(texts[len(rule.sources) :])

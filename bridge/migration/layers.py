@@ -1,102 +1,148 @@
-"""Groups a model's weights into layers, and tells each layer's kind by the names and shapes of its weights."""
+"""Groups a model's weights into layers, by their names."""
 
 from __future__ import annotations
 
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
-from bridge.core.checkpoint import CheckpointRecord
 from bridge.core.tensor import TensorRecord
-from bridge.formats.tensorflow.native import tf_keys_of
+from bridge.migration.conventions.forms import Form, Layer
+from bridge.migration.conventions.identifying import CONVENTIONS, Belief
 
 Settings = Mapping[str, Mapping[str, Any]]  # a layer's name or path -> its "class" and whatever else is known of it
 
-# `weight` is left out on purpose: PyTorch's are transposed, and nothing in a square one shows that.
-_ROLES = {
-    "w": "kernel", "depthwise_kernel": "kernel", "b": "bias", "beta": "bias", "offset": "bias", "gamma": "scale",
-    "embeddings": "embedding", "moving_mean": "mean", "moving_variance": "var", "attention_output": "out", "if_": "if",
-}  # fmt: skip
-_KNOWN = {*_ROLES.values(), "recurrent_kernel"}
-_KERAS_SIGNS = re.compile(r"/((recurrent|depthwise)_kernel|moving_variance|attention_output/kernel)$")
-_FLAX_SIGNS = re.compile(r"(^|/)(batch_stats|opt_state)/")
-GATED = {
-    "attention": {"query", "key", "value", "out"},
-    "lstm_by_gate": {"ii", "if", "ig", "io", "hi", "hf", "hg", "ho"},
-    "gru_by_gate": {"ir", "iz", "in", "hr", "hz", "hn"},
-    "fused_cell": {"dense_i", "dense_h"},
-}
+# Weights get renamed, so any library's word for a role is understood in every checkpoint.
+_SPELLINGS = {spelling: role for convention in CONVENTIONS for spelling, role in convention.spellings.items()}
+_COLLECTIONS = {name: home for convention in CONVENTIONS for name, home in convention.collections.items()}
+SPARE = {role for convention in CONVENTIONS for role in convention.spare}
+_COMMON = {"kernel", "recurrent_kernel", "bias", "scale", "embedding", "mean", "var", *SPARE}
+_STATISTICS = {"mean", "var", *SPARE}
 
 
-@dataclass(eq=False)
-class Layer:
-    """`weights` is by role, such as "kernel" or, in a layer that has sublayers, "query/kernel"."""
-
-    name: str
-    weights: dict[str, TensorRecord]
-    kind: str = ""
-    settings: Mapping[str, Any] = field(default_factory=dict)
-
-    @property
-    def other_names(self) -> list[str]:
-        """The attribute paths that lead to it, without those that only give a position."""
-        role, tensor = next(iter(self.weights.items()))
-        paths = ("/".join(alias.split("/")[: -1 - role.count("/")]) for alias in tensor.aliases)
-        return [
-            path for path in paths if not re.search(r"variables|layer(_with_weights)?-\d|_operations|keras_api", path)
-        ]
+def stored_roles(form: Form) -> list[str]:
+    return [role for roles in form.weights.values() for role in roles.split()]
 
 
-def is_laid_out_for_tf(checkpoint: CheckpointRecord) -> bool:
-    """By its names first, since Keras's weights may have come by way of a pytree, or Flax's by way of TF."""
-    in_keras, in_flax = (any(map(sign.search, checkpoint)) for sign in (_KERAS_SIGNS, _FLAX_SIGNS))
-    keys = tf_keys_of(checkpoint)
-    return in_keras if in_keras != in_flax else keys is not None and keys.names_follow
+_FORMS = [form for convention in CONVENTIONS for form in convention.layers]
+_ROLES = {*_COMMON, *_SPELLINGS.values(), *(role for form in _FORMS for role in stored_roles(form))} - {"value", "out"}
 
 
-def role_of(segment: str) -> str:
-    segment = segment.removeprefix("_")
-    return _ROLES.get(segment, segment)
+def covered(form: Form, layer: Layer) -> int:
+    """How many of the layer's weights the form accounts for: none, if the layer cannot have that form."""
+    lines = [[role in layer.weights for role in roles.split()] for roles in form.weights.values()]
+    if not all(lines[0]) or any(any(line) and not all(line) for line in lines) or not form.when(layer):
+        return 0
+    return sum(map(sum, lines))
 
 
-def find(tensors: Iterable[TensorRecord], settings: Settings) -> list[Layer]:
+def segments(name: str) -> list[str]:
+    """Without TF's `:0`, or the level that Orbax gives an NNX variable. A flat name may be split by dots."""
+    parts = re.split("/" if "/" in name else r"\.", name.removesuffix(":0"))
+    return parts[:-1] if parts[-1] == "value" and len(parts) > 1 else parts
+
+
+def find(tensors: Iterable[TensorRecord], settings: Settings, belief: Belief) -> list[Layer]:
     groups: dict[str, dict[str, TensorRecord]] = defaultdict(dict)
-    layers = []
+    values = []
     for tensor in tensors:
-        parts = tensor.name.split("/")
-        if parts[-1] == "value" and len(parts) > 1:  # NNX, as Orbax saves it
-            parts.pop()
-        # linen files a layer's statistics apart from its parameters.
-        name = "/".join("params" if part == "batch_stats" else part for part in parts[:-1])
-        role = role_of(parts[-1])
-        if role in _KNOWN and role not in groups[name]:
+        name, role = _place(tensor)
+        if role in _ROLES and role not in groups.get(name, ()):
             groups[name][role] = tensor
         else:
-            layers.append(Layer("/".join(parts), {"value": tensor}, "value"))
-    children: dict[str, dict[str, str]] = defaultdict(dict)
-    for name in [name for name, weights in groups.items() if weights]:
-        parent, _, child = name.rpartition("/")
-        children[parent][role_of(child)] = name
-    for parent, found in children.items():
-        for kind, wanted in GATED.items():
-            if wanted <= found.keys():
-                weights = {f"{sub}/{role}": t for sub in sorted(wanted) for role, t in groups.pop(found[sub]).items()}
-                layers.append(Layer(parent, weights, kind))
-    layers += [Layer(name, weights, _kind(weights)) for name, weights in groups.items() if weights]
+            values.append(_value(tensor))
+    _rejoin_statistics(groups)
+    simple = {name: _simple(name, weights) for name, weights in groups.items()}
+    layers = [*values, *_with_sublayers(simple, belief), *simple.values()]
     for layer in layers:
-        parts = layer.name.split("/")
-        names = [layer.name, parts[-1], *(parts[-2:-1] if layer.kind == "cell" else ())]
-        layer.settings = next((settings[name] for name in names if name in settings), {})
+        for each in (layer, *layer.parts):
+            each.settings = _settings_of(each, settings)
+    for convention in CONVENTIONS:
+        layers = [part for layer in layers for part in convention.divide(layer)]
     return layers
 
 
-def _kind(weights: Mapping[str, TensorRecord]) -> str:
-    if "recurrent_kernel" in weights:
-        return "cell"
-    if "kernel" in weights:
-        return "convolution" if len(weights["kernel"].shape) > 2 else "dense"
-    if "embedding" in weights:
-        return "embedding"
-    return "batch_norm" if "mean" in weights else "norm"
+def without(layers: Sequence[Layer], settled: Collection[str]) -> Iterator[Layer]:
+    """What is left of the layers once some weights are accounted for."""
+    for layer in layers:
+        left = {role: tensor for role, tensor in layer.weights.items() if tensor.name not in settled}
+        if len(left) == len(layer.weights):
+            yield layer
+        elif layer.parts and any("/" in role for role in left):
+            yield from without(layer.parts, settled)
+        elif left:
+            yield Layer(layer.name, left, layer.settings, list(without(layer.parts, settled)))
+
+
+def _role_of(segment: str) -> str:
+    segment = segment.removeprefix("_")
+    return _SPELLINGS.get(segment, segment)
+
+
+def _place(tensor: TensorRecord) -> tuple[str, str]:
+    """Its layer's name, and its role there."""
+    parts = segments(tensor.name)
+    separator = "/" if "/" in tensor.name else "."
+    for length in (3, 2):
+        if len(parts) >= length and (ending := "/".join(parts[-length:])) in _SPELLINGS:
+            return separator.join(parts[:-length]), _SPELLINGS[ending]
+    return separator.join(parts[:-1]), _role_of(parts[-1])
+
+
+def _value(tensor: TensorRecord) -> Layer:
+    return Layer(tensor.name.removesuffix(":0").removesuffix("/value"), {"value": tensor})
+
+
+def _simple(name: str, weights: dict[str, TensorRecord]) -> Layer:
+    """A name such as `weight` or `alpha` may be a layer's, or just what someone called a tensor."""
+    common = {role: tensor for role, tensor in weights.items() if role in _COMMON and "/" in tensor.name}
+    if len(common) == len(weights):
+        return Layer(name, weights)
+    parts = [_value(tensor) for role, tensor in weights.items() if role not in common]
+    return Layer(name, weights, parts=[*parts, Layer(name, common)] if common else parts)
+
+
+def _rejoin_statistics(groups: dict[str, dict[str, TensorRecord]]) -> None:
+    """Some libraries file a layer's statistics in a collection apart from its parameters."""
+    for name in [name for name, weights in groups.items() if weights.keys() <= _STATISTICS]:
+        parts = name.split("/")
+        homes = (
+            "/".join([*parts[:at], _COLLECTIONS[part], *parts[at + 1 :]])
+            for at, part in enumerate(parts)
+            if part in _COLLECTIONS and (not part.isdigit() or at == 0)
+        )
+        home = next((home for home in homes if home in groups and _STATISTICS.isdisjoint(groups[home])), None)
+        if home is None and "batch_stats" in parts:  # a norm with no scale or bias is still known by linen's name
+            home = "/".join("params" if part == "batch_stats" else part for part in parts)
+        if home is not None and _STATISTICS.isdisjoint(groups.get(home, ())):
+            groups[home].update(groups.pop(name))
+
+
+def _with_sublayers(simple: dict[str, Layer], belief: Belief) -> list[Layer]:
+    """Takes the layers that make up attention or a cell out of `simple`."""
+    children: dict[str, dict[str, Layer]] = defaultdict(dict)
+    for name, layer in simple.items():
+        parent, _, child = name.rpartition("/")
+        children[parent][_role_of(child)] = layer
+    own = [form for convention in belief.possible for form in convention.layers]
+    forms = [form for form in _FORMS if "/" in stored_roles(form)[0] and (form in own or not form.is_divisible)]
+    wanted = {form: sorted({role.partition("/")[0] for role in stored_roles(form)}) for form in forms}
+    layers = []
+    for parent, found in children.items():
+        for form, names in wanted.items():
+            if not all(name in found for name in names):
+                continue
+            weights = {f"{name}/{role}": tensor for name in names for role, tensor in found[name].weights.items()}
+            layer = Layer(parent, weights)
+            if covered(form, layer):
+                parts = [simple.pop(found.pop(name).name) for name in names]
+                layer.parts = parts if form.is_divisible else ()
+                layers.append(layer)
+    return layers
+
+
+def _settings_of(layer: Layer, settings: Settings) -> Mapping[str, Any]:
+    parts = layer.name.split("/")
+    names = [layer.name, parts[-1], *(parts[-2:-1] if "recurrent_kernel" in layer.weights else ())]
+    return next((settings[name] for name in names if name in settings), {})

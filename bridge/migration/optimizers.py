@@ -1,218 +1,217 @@
-"""Drafts the rules between a TF optimizer's state and an Optax chain's, always from TF's side."""
+"""Pairs the optimizers of two checkpoints through their weights, and drafts the moves of their slots."""
 
 from __future__ import annotations
 
 import re
-from collections import defaultdict
-from collections.abc import Collection, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections import Counter, defaultdict
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
-from bridge.core import dtypes
-from bridge.core.checkpoint import CheckpointRecord
-from bridge.core.errors import DamagedError
-from bridge.core.tensor import Kind, Purpose, TensorRecord
-from bridge.formats.tensorflow.native import is_name_based
-from bridge.rules import slot_trees
-from bridge.rules.language import SlotRule
-from bridge.rules.patterns import literal
-from bridge.rules.rule_record import RuleRecord
-from bridge.rules.slot_trees import SlotTree
+from bridge.core.errors import some
+from bridge.formats.tensorflow.native import tf_keys_of
+from bridge.migration import counters
+from bridge.migration.conventions.forms import Convention, Rate, State, Update, value_of
+from bridge.migration.conventions.identifying import CONVENTIONS
+from bridge.migration.covering import covering
+from bridge.migration.findings import Findings
+from bridge.migration.sides import Side
+from bridge.rules.language import SlotRule, Undecided
+from bridge.rules.slot_trees import OPTAX_SLOTS, SlotTree
 
-_COUNTERS = ("_iterations", "iterations", "iter", "global_step", "count", "step")
-_POWERS = ("beta1_power", "beta2_power")
-_SCHEDULED = (
-    "Keras keeps momentum times the learning rate, and here a schedule sets that rate. "
-    "Add a [[slot]] whose scale is -1 / rate"
+_WITH_OPTIMIZERS = [convention for convention in CONVENTIONS if convention.optimizers]
+_WAY_OUT = "Answer with a [[slot]], or draft with optimizer=False"
+_NO_RATE = (
+    "one side keeps momentum times the learning rate, and no file holds the rate that its schedule has reached. "
+    "Draft from the live Keras optimizer, or add a [[slot]] whose scale is -1 / rate (-rate, towards Keras)"
 )
-_SETTINGS = {
-    "adam": "Keras adds Adam's epsilon before bias correction and Optax after; AdamW's decay is in neither's state. "
-    "docs/migration.md shows how to match them",
-    "rmsprop": "RMSprop's epsilon (Keras 1e-7, Optax 1e-8) is in neither's state; set them alike",
-}
+_DRIFTS = (
+    "the learning rate changes, and Keras applies it before momentum where optax.sgd does after, so training drifts. "
+    "optax.chain(optax.scale_by_learning_rate(schedule), optax.trace(momentum)) does exactly what Keras does"
+)
 
 
-def _leaf(name: str) -> str:
-    return name.removesuffix("/value").rpartition("/")[2]
+class _Reading(NamedTuple):
+    update: Update
+    trees: Mapping[str, SlotTree]
 
 
-class Side:
-    """A checkpoint, sorted into weights, slots, step counters and the rest."""
+def convention_of(tree: SlotTree) -> Convention:
+    """An optimizer's convention shows in its own slots: any library's layers may be trained by it."""
+    is_chained = tree.slot in OPTAX_SLOTS
+    by_name = (convention for convention in _WITH_OPTIMIZERS if tree.slot in convention.slot_names)
+    return next(by_name, None) or next(c for c in _WITH_OPTIMIZERS if c.is_chained == is_chained)
 
-    def __init__(self, checkpoint: CheckpointRecord, known: Collection[str], covered: Collection[str]) -> None:
-        self.checkpoint = checkpoint
-        slots = {t: slot for t, slot in slot_trees.find(checkpoint).items() if t.name not in known}
-        self.slots = {t: slot for t, slot in slots.items() if t.name not in covered}
-        self.trees: dict[SlotTree, dict[str, TensorRecord]] = defaultdict(dict)
-        for tensor, slot in self.slots.items():
-            self.trees[slot.tree][slot.variable] = tensor
-        self.weights: list[TensorRecord] = []
-        self.counters: list[TensorRecord] = []
-        self.settings: list[TensorRecord] = []  # an optimizer's scalars
-        self.incidental: list[TensorRecord] = []  # metrics and random state, which do not carry over
-        self.unlinked: list[TensorRecord] = []  # slots whose weight cannot be told
-        for tensor in checkpoint.tensors:
-            is_settled = tensor.name in known or tensor.name in covered
-            if not (is_settled or tensor in slots or tensor.is_for(Purpose.BOOKKEEPING)):
-                self._group_of(tensor).append(tensor)
-        if self.trees:
-            self.is_tf = not any(_leaf(tree.prefix) in slot_trees.OPTAX_SLOTS for tree in self.trees)
+
+def _states(side: Side) -> list[State]:
+    groups: dict[tuple[str, frozenset[str]], list[SlotTree]] = defaultdict(list)
+    for tree in side.optimizer_trees:
+        groups["" if convention_of(tree).is_chained else tree.owner, frozenset(side.trees[tree])].append(tree)
+    keys = tf_keys_of(side.checkpoint)
+    states = []
+    for (owner, weights), trees in groups.items():
+        first = next(iter(side.trees[trees[0]].values()))
+        scope = keys.variable_names.get(first.key, "").partition("/")[0] if keys else ""
+        label = re.sub(r"_\d+$", "", scope).lower()
+        states.append(State(side.checkpoint, trees, weights, label, side.known_settings.get(owner, {})))
+    return states
+
+
+def _readings(state: State) -> list[_Reading]:
+    updates = convention_of(state.trees[0]).optimizers
+    found = [_Reading(update, trees) for update in updates if (trees := update.canonical(state))]
+    return [reading for reading in found if state.label in reading.update.labels] or found
+
+
+class OptimizerDrafter:
+    """`given` are the user's own moves, which answer for the trees that they name."""
+
+    def __init__(self, source: Side, target: Side, given: Sequence[SlotRule], found: Findings) -> None:
+        self.source, self.target, self.given, self.found = source, target, given, found
+        self.in_doubt: set[SlotTree] = set()
+        self.moves: list[tuple[SlotTree, SlotTree, float]] = []
+
+    def draft(self) -> None:
+        ours, theirs = _states(self.source), _states(self.target)
+        partners = []
+        for state in ours:
+            reached = {name for weight in state.weights for name in self.found.sent.get(weight, ())}
+            partners += [(state, other) for other in theirs if not reached.isdisjoint(other.weights)]
+        if self.found.undecided and 1 in (len(ours), len(theirs)):  # the answers will join them
+            partners = [(state, other) for state in ours for other in theirs]
+        for state, other in partners:
+            self._pair(state, other)
+        self._ask_of_the_single(ours, theirs, {state for both in partners for state in both})
+        self._add_moves()
+        why = "the weight of this slot cannot be told, or has another shape. Give it a rule, or use optimizer=False"
+        same = [tensor for tensor in self.source.unlinked if tensor.name in self.target.checkpoint.by_name]
+        is_copy = len(same) == len(self.source.unlinked) and all(r.sources == r.targets for r in self.found.rules)
+        self.found.undecided += [] if is_copy else [Undecided(tensor.name, why) for tensor in self.source.unlinked]
+        needed = {leaf for state in theirs for reading in _readings(state) for leaf in reading.update.scalars}
+        counters.draft(self.source, self.target, partners, needed, self.found)
+
+    def _pair(self, state: State, other: State) -> None:
+        ours, theirs = _readings(state), _readings(other)
+        alike = [(a, b) for a in ours for b in theirs if a.update.kind == b.update.kind]
+        alike = [(a, b) for a, b in alike if a.trees.keys() == b.trees.keys()]
+        slots = [[tree.slot for tree in each.trees] for each in (state, other)]
+        if not (ours or theirs) and sorted(slots[0]) == sorted(slots[1]):  # one that we do not know, on both sides
+            trees = (sorted(each.trees, key=lambda tree: (tree.slot, tree.prefix)) for each in (state, other))
+            self.moves += [(a, b, 1.0) for a, b in zip(*trees, strict=True)]
+        elif not alike:
+            has = f"{_described(state, ours)}, the other {_described(other, theirs)}"
+            self._ask(state, other, f"the optimizers differ: one has {has}. {_WAY_OUT}")
+        elif alike[0][0].update.differs != alike[0][1].update.differs:
+            a, b = alike[0]
+            why = f"{a.update.differs or b.update.differs}, so training would not go on as it was. {_WAY_OUT}"
+            self._ask(state, other, why, {tree: b.trees[slot].prefix for slot, tree in a.trees.items()})
         else:
-            self.is_tf = any(_leaf(tensor.name) not in ("count", "step") for tensor in self.counters)
+            a, b = alike[0]
+            self._move(state, other, a, b)
+            for each, readings, chosen in ((state, ours, a), (other, theirs, b)):
+                kinds = list(dict.fromkeys(reading.update.kind for reading in readings))
+                is_unlabelled = len(kinds) > 1 and bool(chosen.update.labels)
+                if a.update is not b.update and (is_unlabelled or chosen.update.kind != kinds[0]):
+                    remark = f"taken for {chosen.update.kind}, although {' and '.join(kinds)} have the same slots"
+                    self.found.assumed.add(remark, each.name)
+                if a.update is not b.update and chosen.update.guess:
+                    self.found.assumed.add(chosen.update.guess, each.name)
 
-    def _group_of(self, tensor: TensorRecord) -> list[TensorRecord]:
-        if tensor.is_for(Purpose.METRIC) or tensor.kind is Kind.PRNG_KEY or re.search(r"(^|/)_?rngs/", tensor.name):
-            return self.incidental
-        if not tensor.shape and _leaf(tensor.name) in _COUNTERS and dtypes.integer_range(tensor.source.dtype):
-            return self.counters
-        if slot_trees.is_optimizer_state(tensor):
-            return self.unlinked if tensor.shape else self.settings
-        return self.weights if tensor.kind is Kind.ARRAY else self.incidental
+    def _move(self, state: State, other: State, ours: _Reading, theirs: _Reading) -> None:
+        a, b = ours.update, theirs.update
+        is_across = convention_of(state.trees[0]) is not convention_of(other.trees[0])
+        if a.note != b.note and is_across:
+            self.found.notes.add(a.note or b.note)
+        for slot, tree in ours.trees.items():
+            scale = a.sign / b.sign if slot == "momentum" else 1.0
+            if slot == "momentum" and a.is_by_rate != b.is_by_rate and not self._is_given(tree):
+                rate = self._rate(state, other, a.is_by_rate)
+                if rate is None:
+                    self._ask(state, other, _NO_RATE, {tree: theirs.trees[slot].prefix})
+                    continue
+                scale = scale * rate.value if a.is_by_rate else scale / rate.value
+                remark = f"momentum is rescaled for the learning rate {rate.value:g}; redraft if that changes"
+                self.found.notes.add(remark, state.name)
+                if not rate.is_constant:
+                    self.found.assumed.add(_DRIFTS, state.name)
+            self.moves.append((tree, theirs.trees[slot], scale))
 
-    @property
-    def has_optimizer(self) -> bool:
-        return bool(
-            self.trees or self.settings or self.unlinked or any(map(slot_trees.is_optimizer_state, self.counters))
-        )
+    def _rate(self, state: State, other: State, only_target_has_it: bool) -> Rate | None:
+        """At the source's step. The source's own comes first, since it is copied to a target that keeps one."""
+        clock = state.scalar("_iterations", "iterations", "iter") or next(iter(self.source.counters), None)
+        value = value_of(clock)
+        step = None if value is None else int(value)
+        ours, theirs = (convention_of(each.trees[0]).rate(each, step) for each in (state, other))
+        if only_target_has_it and theirs is not None and not theirs.is_constant:
+            return theirs
+        return ours or (theirs if only_target_has_it or (theirs and theirs.is_constant) else None)
 
-    def value(self, optimizer: str, leaf: str) -> float | None:
-        for tensor in self.settings:
-            if tensor.name in (f"{optimizer}/{leaf}", f"{optimizer}/_{leaf}"):
-                try:
-                    return float(str(tensor.read()[()]))  # 0.01, where float() would give 0.009999999776
-                except DamagedError:
-                    return None
-        return None
+    def _is_given(self, tree: SlotTree) -> bool:
+        return any(move.source == tree.prefix for move in self.given)
 
+    def _ask(self, state: State, other: State | None, why: str, targets: Mapping[SlotTree, str] | None = None) -> None:
+        for tree in state.trees if targets is None else targets:
+            if tree not in self.in_doubt and not self._is_given(tree):
+                candidates = [targets[tree]] if targets else [each.prefix for each in (other.trees if other else ())]
+                self.found.undecided.append(Undecided(tree.prefix, why, tuple(candidates)))
+                self.in_doubt.update([tree, *(other.trees if other else ())])
 
-@dataclass
-class Draft:
-    rules: list[RuleRecord] = field(default_factory=list)
-    moves: list[SlotRule] = field(default_factory=list)
-    doubts: list[tuple[str, str, str]] = field(default_factory=list)  # a name on TF's side, one on the other, and why
-    notes: list[str] = field(default_factory=list)
-    used: set[TensorRecord] = field(default_factory=set)
+    def _ask_of_the_single(self, ours: Sequence[State], theirs: Sequence[State], paired: set[State]) -> None:
+        """A chain may well train weights that the other side keeps frozen."""
+        for states, others, settled in ((ours, theirs, self.found.sent), (theirs, ours, self.found.filled)):
+            for state in states:
+                is_reached = any(settled.get(weight) for weight in state.weights) or bool(self.found.undecided)
+                if state in paired or not is_reached:
+                    continue
+                slots = ", ".join(tree.prefix for tree in state.trees)
+                if not others:
+                    why = f"only one side has slots ({slots}). Build TF's optimizer first, or try optimizer=False"
+                    self._ask(state, None, f"the optimizers differ: {why}")
+                elif not convention_of(state.trees[0]).is_chained:
+                    self._ask(state, None, f"the optimizers differ: one has {slots}, the other none for these weights")
 
+    def _add_moves(self) -> None:
+        moves = [move for move in self.moves if not self._is_given(move[0])]
+        splits, joins = Counter(move[0] for move in moves), Counter(move[1] for move in moves)
+        for tree, other, scale in moves:
+            ours = _weights(self.source, tree) if joins[other] > 1 else ()
+            theirs = _weights(self.target, other) if splits[tree] > 1 else ()
+            self.found.moves.append(SlotRule(tree.prefix, other.prefix, tree.root, other.root, scale, ours, theirs))
 
-def _kind(names: set[str]) -> str:
-    if {"m", "v"} <= names:
-        return "adam"
-    return "rmsprop" if names & {"velocity", "rms"} else "adagrad" if "accumulator" in names else "sgd"
-
-
-_OPTAX_NAMES = {
-    "adam": {"m": "mu", "v": "nu", "vhat": "nu_max"},
-    "rmsprop": {"velocity": "nu", "rms": "nu", "momentum": "trace", "average_gradient": "mu", "mg": "mu"},
-    "adagrad": {"accumulator": "sum_of_squares"},
-    "sgd": {"m": "trace", "momentum": "trace"},
-}
-
-
-def draft(tf: Side, optax: Side, counterparts: Mapping[str, Sequence[str]]) -> Draft:
-    """`counterparts` has the names that each of TF's weights goes to. Two states of one framework pair by name."""
-    found = Draft()
-    optimizers: dict[str, dict[str, SlotTree]] = defaultdict(dict)
-    for tree in tf.trees:
-        optimizer, _, slot = tree.prefix.rpartition("/")
-        optimizers[optimizer][slot] = tree
-    partners: dict[str, list[str]] = defaultdict(list)
-    for optimizer, trees in optimizers.items():
-        kind = _kind(set(trees))
-        reached = {
-            name for tree in trees.values() for weight in tf.trees[tree] for name in counterparts.get(weight, ())
-        }
-        theirs = [tree for tree, members in optax.trees.items() if not reached.isdisjoint(members)]
-        is_across = tf.is_tf != optax.is_tf
-        wanted = {slot: _OPTAX_NAMES[kind].get(slot) if is_across else slot for slot in trees}
-        wanted = {
-            slot: name for slot, name in wanted.items() if slot != "average"
-        }  # Keras's EMA is not the optimizer's
-        if sorted(map(str, wanted.values())) != sorted(_leaf(tree.prefix) for tree in theirs):
-            has = ", ".join(tree.prefix for tree in theirs) or "none for these weights"
-            why = f"the optimizers differ: one has the slots {', '.join(trees)}, the other {has}. Try optimizer=False"
-            found.doubts.append((optimizer, theirs[0].prefix if theirs else optimizer, why))
-            continue
-        for slot, name in wanted.items():
-            tree, other = trees[slot], next(tree for tree in theirs if _leaf(tree.prefix) == name)
-            scale = _scale(tf, optimizer, kind, found) if is_across and name == "trace" else 1.0
-            if scale is None:
-                found.doubts.append((tree.prefix, other.prefix, _SCHEDULED))
-            else:
-                found.moves.append(SlotRule(tree.prefix, other.prefix, tree.root, other.root, scale))
-                partners[optimizer].append(other.prefix)
-                for weight, tensor in tf.trees[tree].items():
-                    theirs_too = [optax.trees[other].get(name) for name in counterparts.get(weight, ())]
-                    if theirs_too and None not in theirs_too:
-                        found.used.update(
-                            [tensor, *(found_slot for found_slot in theirs_too if found_slot is not None)]
-                        )
-        if is_across and kind in _SETTINGS:
-            found.notes.append(_SETTINGS[kind])
-    unmatched = [t.prefix for t in optax.trees if all(t.prefix != move.target for move in found.moves)]
-    if not tf.trees and unmatched:
-        why = f"only one side has slots ({', '.join(unmatched)}). Build TF's optimizer first, or try optimizer=False"
-        found.doubts.append(("optimizer", unmatched[0], why))
-    _draft_scalars(tf, optax, partners, found)
-    return found
-
-
-def _scale(tf: Side, optimizer: str, kind: str, found: Draft) -> float | None:
-    """Optax's trace sums gradients in SGD, and finished updates in RMSprop. Keras's sums updates in both."""
-    if kind == "rmsprop":
-        return -1.0
-    if is_name_based(tf.checkpoint) and optimizer == "optimizer":
-        return 1.0  # tf.train's MomentumOptimizer sums gradients
-    rate = tf.value(optimizer, "learning_rate")
-    if rate:
-        found.notes.append(f"{optimizer}: momentum is rescaled for the learning rate {rate:g}; redraft if that changes")
-    return -1 / rate if rate else None
+    def leave_spare_slots(self) -> None:
+        """A frozen weight, for one, has slots on one side only."""
+        found = self.found
+        routes = {(move.source, move.target) for move in (*self.given, *found.moves)}
+        for side, other, settled, kept, name in (
+            (self.source, self.target, found.sent, found.source_only, "source"),
+            (self.target, self.source, found.filled, found.target_only, "target"),
+        ):
+            spare = []
+            for tree in side.optimizer_trees:
+                if tree in self.in_doubt:
+                    continue
+                ends = {
+                    b if side is self.source else a
+                    for a, b in routes
+                    if tree.prefix == (a if side is self.source else b)
+                }
+                held = {weight for each, members in other.trees.items() if each.prefix in ends for weight in members}
+                spare += [
+                    tensor.name
+                    for weight, tensor in side.trees[tree].items()
+                    if weight in settled
+                    and tensor.name not in settled
+                    and not (settled[weight] and held.issuperset(settled[weight]))
+                ]
+            kept.update(spare)
+            if spare:
+                found.notes.add(f"slots that only the {name} has: {some(spare)}")
 
 
-def _draft_scalars(tf: Side, optax: Side, partners: Mapping[str, list[str]], found: Draft) -> None:
-    def link(sources: Sequence[TensorRecord], targets: Sequence[TensorRecord], **steps: object) -> None:
-        if sources and targets:
-            copies = {"copy": True} if len(targets) > 1 else {}
-            names = [[literal(tensor.name) for tensor in tensors] for tensors in (sources, targets)]
-            found.rules.append(RuleRecord.parse({"from": names[0], "to": names[1], **steps, **copies}))
-            found.used.update((*sources, *targets))
-
-    for ours in (*tf.counters, *tf.settings):
-        if ours.name in optax.checkpoint.by_name:
-            link([ours], [optax.checkpoint[ours.name]])
-    counters = [tensor for tensor in tf.counters if tensor not in found.used]
-    counts = [tensor for tensor in optax.counters if tensor not in found.used]
-    powers = [t for leaf in _POWERS for t in tf.settings if _leaf(t.name) == leaf and t not in found.used]
-    if len(powers) == 2:
-        adams = {tree.prefix.rpartition("/")[0] for tree in optax.trees}
-        of_adam = [t for t in counts if not counters or t.name.removesuffix("/value").rpartition("/")[0] in adams]
-        link(powers, of_adam, count_from_powers=[0.9, 0.999])
-        counts = [tensor for tensor in counts if tensor not in found.used]
-    counters = [tensor for tensor in counters if tensor.is_for(Purpose.OPTIMIZER)] or counters
-    counters = [t for t in counters if t.name.rpartition("/")[0] in partners] or counters  # not a wrapper's own
-    for counter, theirs in _assigned(counters, counts, partners, found):
-        link([counter], theirs)
-    rates = [
-        [t for t in side.settings if _leaf(t.name).endswith("learning_rate") and t not in found.used]
-        for side in (tf, optax)
-    ]
-    if len(rates[0]) == len(rates[1]) == 1:
-        link(*rates)
+def _weights(side: Side, tree: SlotTree) -> tuple[str, ...]:
+    return tuple(covering(side.trees[tree], [tensor.name for tensor in side.weights]))
 
 
-def _assigned(
-    counters: Sequence[TensorRecord], counts: Sequence[TensorRecord], partners: Mapping[str, list[str]], found: Draft
-) -> Iterator[tuple[TensorRecord, list[TensorRecord]]]:
-    """With several optimizers, a count goes with the slots that it sits nearest to."""
-
-    def nearness(counter: TensorRecord, count: TensorRecord) -> int:
-        parts = count.name.split("/")
-        prefixes = partners.get(counter.name.rpartition("/")[0], ())
-        return max((n for n in range(len(parts)) for p in prefixes if p.split("/")[:n] == parts[:n]), default=0)
-
-    owners: dict[TensorRecord, list[TensorRecord]] = defaultdict(list)
-    for count in counts if counters else ():
-        ranked = sorted(counters, key=lambda counter: -nearness(counter, count))
-        if ranked[1:] and nearness(ranked[0], count) == nearness(ranked[1], count):
-            found.doubts.append((ranked[0].name, count.name, f"{count.name} could be the step of several optimizers"))
-        else:
-            owners[ranked[0]].append(count)
-    return iter(owners.items())
+def _described(state: State, readings: Sequence[_Reading]) -> str:
+    kinds = " or ".join(dict.fromkeys(reading.update.kind for reading in readings))
+    slots = ", ".join(tree.prefix for tree in state.trees)
+    return f"{slots} ({kinds})" if kinds else slots

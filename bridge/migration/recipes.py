@@ -1,203 +1,229 @@
-"""How each kind of layer goes from Keras's weights to Flax's. The way back is the inverse of the same rules."""
+"""How one layer's weights become another's: to the canonical form by one convention, and from it by the other."""
 
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import NamedTuple
 
-from bridge.core import views
-from bridge.core.sources import Abstract
-from bridge.migration.layers import Layer
+from bridge.core.errors import DamagedError
+from bridge.migration.conventions.forms import Layer, Odds
+from bridge.migration.conventions.identifying import Belief
+from bridge.migration.layers import SPARE
+from bridge.migration.readings import Reader, Reading, Readings
 from bridge.rules.patterns import literal
 from bridge.rules.rule_record import RuleRecord
-from bridge.rules.slot_trees import Follows
-from bridge.rules.steps import Part, Use, run
+from bridge.rules.steps import Part, Reshape, Step, Use, run
 
-Line = tuple[str, Sequence[str], Mapping[str, Any]]  # a role of Keras's, the roles of Flax's that it fills, and steps
-CONVOLUTIONS = ("conv", "conv_transpose", "depthwise")
-
-_TRANSPOSED_NAME = re.compile(r"transpose|deconv|convt(?![a-z])|conv_t(?![a-z])|(?<![a-z])t_?conv", re.IGNORECASE)
-_DEPTHWISE_NAME = re.compile(r"depthwise|(?<![a-z])dw(?![a-z])|dwconv", re.IGNORECASE)
-_MAY_UPSAMPLE = re.compile(r"(?<![a-z])(up|dec|gen)", re.IGNORECASE)
-_CLASS_NAME = re.compile(r"(conv[123]d(_\d+)?|Conv_\d+)")
+_TRANSPOSED_NAME = re.compile(r"transpose|(?<![a-z])(de_?conv|t_?conv)|conv_?t(?![a-z])")
+_DEPTHWISE_NAME = re.compile(r"depthwise|(?<![a-z])dw(?![a-z])|dwconv")
+_MAY_UPSAMPLE = re.compile(r"(?<![a-z])(up|dec|gen)")
 
 
-@dataclass
+class Move(NamedTuple):
+    """Roles of the source, the roles of the target that they fill, and the steps between."""
+
+    sources: tuple[str, ...]
+    targets: tuple[str, ...]
+    steps: tuple[Step, ...] = ()
+
+    def rule(self, source: Layer, target: Layer) -> RuleRecord:
+        sources = tuple(literal(source.weights[role].name) for role in self.sources)
+        return RuleRecord(sources, tuple(literal(target.weights[role].name) for role in self.targets), self.steps)
+
+
+class Way(NamedTuple):
+    source: Reading
+    target: Reading
+
+    @property
+    def variant(self) -> str:
+        return self.source.form.variant or self.target.form.variant or self.source.form.kind
+
+
+@dataclass(eq=False)
 class Recipe:
-    """`variant` tells recipes apart where several fit the same shapes. With a `refusal`, there are no rules."""
+    """Several ways of reading two layers may come to the same moves."""
 
-    lines: Sequence[Line] = ()
-    variant: str = ""
+    moves: Sequence[Move]
+    name: str = ""  # what an answer calls it
     refusal: str = ""
-    notes: list[str] = field(default_factory=list)
+    ways: list[Way] = field(default_factory=list)
 
-    def rules(self, keras: Layer, flax: Layer) -> list[RuleRecord]:
-        return [
-            RuleRecord.parse(
-                {
-                    "from": literal(keras.weights[role].name),
-                    "to": [literal(flax.weights[to].name) for to in targets],
-                    **steps,
-                }
+    @property
+    def only_renames(self) -> bool:
+        return not any(move.steps for move in self.moves)
+
+
+class Choice(NamedTuple):
+    """With several recipes, it is a question."""
+
+    recipes: Sequence[Recipe]
+    guesses: Sequence[str] = ()
+
+
+class Recipes:
+    def __init__(self, source: Belief, target: Belief) -> None:
+        self.beliefs = source, target
+        self.read_source, self.read_target = Reader(source), Reader(target)
+        self._known: dict[tuple[Readings, Readings], list[Recipe]] = {}
+
+    def between(self, ours: Readings, theirs: Readings) -> list[Recipe]:
+        """Every recipe that the shapes allow, however unlikely."""
+        if (ours, theirs) not in self._known:
+            recipes: dict[str, Recipe] = {}
+            ways = [Way(a, b) for a in ours for b in theirs if a.key == b.key]
+            for way in sorted(ways, key=lambda way: way.variant != "conv"):
+                if recipe := _composed(way):
+                    if (text := _text(recipe)) not in recipes:
+                        taken = sum(other.name.partition(" ")[0] == way.variant for other in recipes.values())
+                        recipe.name = f"{way.variant} {taken + 1}" if taken else way.variant
+                    recipes.setdefault(text, recipe).ways.append(way)
+            self._known[ours, theirs] = list(recipes.values())
+        return self._known[ours, theirs]
+
+    def odds(self, way: Way, is_unsure: bool = False) -> Odds:
+        """Where we are unsure, a convention that is only possible counts as much as the presumed one."""
+        a, b = way
+        is_same_storage = a.convention is b.convention and _roles(a) == _roles(b) and a.form.kind != "dense"
+        if a.form is not b.form and (is_same_storage or a.form.guess == b.form.guess != ""):
+            # Within one library, layers of two forms pair only where both are known to have them.
+            return Odds.LIKELY if a.odds == b.odds == Odds.SHOWN else Odds.RULED_OUT
+        odds = max(a.odds, b.odds, Odds.LIKELY)
+        for reading, belief in zip(way, self.beliefs, strict=True):
+            is_presumed = reading.convention is belief.presumed or reading.convention not in belief.possible
+            is_hinted = reading.convention in belief.rivals and not reading.convention.is_tf
+            if not (is_presumed or is_hinted or is_unsure or _is_only_form(reading, belief)):
+                odds = max(odds, Odds.POSSIBLE)
+        return odds
+
+    def best_odds(self, recipe: Recipe) -> Odds:
+        return min(map(self.odds, recipe.ways))
+
+    def choose(self, source: Layer, target: Layer) -> Choice:
+        found = self.between(self.read_source(source), self.read_target(target))
+        if len(found) <= 1:
+            return Choice(found, self._guesses(found[0], found[0].ways) if found else ())
+        own_names = [_snake(f"{layer.own_name} {layer.settings.get('class', '')}") for layer in (source, target)]
+        named = _named_variant(" ".join(own_names))
+        may_upsample = named == "conv_transpose" or bool(_MAY_UPSAMPLE.search(_snake(f"{source.name} {target.name}")))
+        is_alike = self.beliefs[0].presumed is self.beliefs[1].presumed
+        is_hinted = any(belief.rivals for belief in self.beliefs)
+        # Differently named transposed convolutions may be from different libraries, whatever their files say.
+        is_renamed = named == "conv_transpose" and source.own_name != target.own_name
+        is_unsure = is_alike and (is_renamed or (is_hinted and may_upsample))
+        odds = {way: self.odds(way, is_unsure) for recipe in found for way in recipe.ways}
+        best = min(odds.values())
+        ways = [way for way in odds if odds[way] == best]
+        was_open = sum(not set(ways).isdisjoint(recipe.ways) for recipe in found) > 1
+        is_plain = not may_upsample and (is_alike or "conv" in " ".join(own_names))
+        if named:
+            ways = [way for way in ways if way.variant == named] or ways
+        elif is_plain:
+            ways = [way for way in ways if way.variant != "conv_transpose"] or ways
+        chosen = [recipe for recipe in found if not set(ways).isdisjoint(recipe.ways)]
+        if len(chosen) > 1:
+            return Choice(chosen)
+        variants = {way.variant for way in ways}
+        others = [
+            recipe.name
+            for recipe in found
+            if recipe is not chosen[0]
+            and any(
+                odds[way] == best or (odds[way] < Odds.RULED_OUT and way.variant in variants) for way in recipe.ways
             )
-            for role, targets, steps in self.lines
         ]
+        guesses = self._guesses(chosen[0], ways)
+        if others and (may_upsample or not is_alike):
+            basis = "by its name" if was_open else "in its library's usual layout, which the files do not prove"
+            answers = " or ".join(f"'as {name}'" for name in others)
+            guesses.append(f"taken for a {min(variants)} layer, {basis}. If it is not, pair it {answers}")
+        return Choice(chosen, guesses)
 
-
-def fitting(keras: Layer, flax: Layer, same_framework: bool, variant: str = "") -> list[Recipe]:
-    """The recipes that take every weight of one layer to every weight of the other, in the right shapes."""
-    # Differently named transposed convolutions may be from different frameworks, whatever their files say.
-    names = [layer.name.rpartition("/")[2] for layer in (keras, flax)]
-    is_unsure = (
-        keras.kind == "convolution" and names[0] != names[1] and _named_kind(" ".join(names)) == "conv_transpose"
-    )
-    recipes = [_renamed(keras)] if same_framework and not is_unsure else _recipes(keras, flax)
-    found = [recipe for recipe in recipes if recipe.refusal or _fits(recipe, keras, flax)]
-    if variant:
-        return [recipe for recipe in found if recipe.variant == variant]
-    if len(found) > 1 and not same_framework:
-        shown = _convolution_kinds(keras, flax)
-        found = [recipe for recipe in found if recipe.variant in shown] or found
-    return found
-
-
-def _fits(recipe: Recipe, keras: Layer, flax: Layer) -> bool:
-    if {line[0] for line in recipe.lines} != keras.weights.keys():
-        return False
-    if {role for _, targets, _ in recipe.lines for role in targets} != flax.weights.keys():
-        return False
-    for role, targets, steps in recipe.lines:
-        shapes = [keras.weights[role].shape]
-        if steps:
-            try:
-                parts = run(
-                    RuleRecord.parse({"from": "a", **steps}).steps,
-                    [Part(Abstract(shapes[0], "float32"))],
-                    Use(len(targets), Follows.GRADIENT),
-                )
-            except ValueError:
-                return False
-            shapes = [part.source.shape for part in parts]
-        if shapes != [flax.weights[target].shape for target in targets]:
-            return False
-    return True
-
-
-def _renamed(layer: Layer, variant: str = "", **kernel_steps: Any) -> Recipe:
-    return Recipe([(role, [role], kernel_steps if role == "kernel" else {}) for role in layer.weights], variant)
-
-
-def _recipes(keras: Layer, flax: Layer) -> Iterator[Recipe]:
-    if keras.kind == "cell":
-        yield from _cell(keras, flax)
-    elif keras.kind == flax.kind == "convolution":
-        *window, first, second = shape = keras.weights["kernel"].shape
-        spatial = list(range(len(window)))
-        yield _renamed(keras, "conv")
-        yield _renamed(keras, "conv_transpose", flip=spatial, transpose=[*spatial, len(window) + 1, len(window)])
-        if first > 1:
-            yield _renamed(keras, "depthwise", reshape={"from": shape, "to": [*window, 1, first * second]})
-    elif keras.kind == flax.kind:
-        yield _renamed(keras)
-
-
-def _convolution_kinds(keras: Layer, flax: Layer) -> set[str]:
-    """A square kernel has one shape in a convolution and in its transpose, so other signs must tell, surest first."""
-    kernel = keras.weights["kernel"]
-    edges = {name.rpartition("/")[2] for name in (kernel.name, *kernel.aliases)}
-    own_names = [re.sub(r"(/\d+)+$", "", layer.name).rpartition("/")[2] for layer in (keras, flax)]
-    if "depthwise_kernel" in edges:
-        return {"depthwise"}
-    if flax.settings.get("transpose_kernel"):
-        return {"conv"}  # with that option, Flax keeps the kernel as Keras does
-    if classes := " ".join(layer.settings.get("class", "") for layer in (keras, flax)).strip():
-        if kind := _named_kind(classes):
-            return {kind}
-        if re.search(r"\bConv([123]D)?\b", classes):
-            return {"conv", "depthwise"}
-    if "_kernel" in edges:  # Keras 3 has this attribute in a plain convolution only
-        return {"conv"}
-    possible = set(CONVOLUTIONS)
-    if any(re.search(r"/_operations/\d+/kernel$", alias) for alias in kernel.aliases):
-        possible.remove("conv")
-    if kind := _named_kind(" ".join(own_names)):
-        return {kind}
-    is_plain = "conv" in " ".join(own_names).lower() and not _MAY_UPSAMPLE.search(f"{keras.name} {flax.name}")
-    if is_plain or any(map(_CLASS_NAME.fullmatch, own_names)):
-        return possible - {"conv_transpose"} or possible
-    return possible
-
-
-def _named_kind(text: str) -> str | None:
-    return "conv_transpose" if _TRANSPOSED_NAME.search(text) else "depthwise" if _DEPTHWISE_NAME.search(text) else None
-
-
-def _cell(keras: Layer, flax: Layer) -> Iterator[Recipe]:
-    shape = keras.weights["recurrent_kernel"].shape
-    if len(shape) != 2 or "kernel" not in keras.weights:
-        return
-    units, width = shape
-    if width == 4 * units and flax.kind == "lstm_by_gate":
-        by_gate = [("kernel", "i{}/kernel"), ("recurrent_kernel", "h{}/kernel"), ("bias", "h{}/bias")]
-        yield Recipe([(role, [to.format(gate) for gate in "ifgo"], {"split": -1}) for role, to in by_gate])
-    elif width == 4 * units and flax.kind == "fused_cell":
-        fused = [("kernel", "dense_i/kernel"), ("recurrent_kernel", "dense_h/kernel"), ("bias", "dense_h/bias")]
-        yield Recipe([(role, [to], {}) for role, to in fused])
-    elif width == 3 * units and flax.kind in ("gru_by_gate", "fused_cell") and "bias" in keras.weights:
-        yield from _gru(keras, flax, units)
-
-
-def _gru(keras: Layer, flax: Layer, units: int) -> Iterator[Recipe]:
-    """Keras has the gates z, r, n, and a bias for the input and one for the state. Flax has r, z, n, and fewer."""
-    six_parts = {"reshape": {"from": [2, 3 * units], "to": [6 * units]}, "split": {"axis": 0, "parts": 6}}
-    if flax.kind == "gru_by_gate":
-        lines: list[Line] = [
-            ("kernel", ["iz/kernel", "ir/kernel", "in/kernel"], {"split": -1}),
-            ("recurrent_kernel", ["hz/kernel", "hr/kernel", "hn/kernel"], {"split": -1}),
-            ("bias", ["iz/bias", "ir/bias", "in/bias", "hn/bias"], six_parts | {"regroup": [[0, 3], [1, 4], [2], [5]]}),
+    def _guesses(self, recipe: Recipe, ways: Sequence[Way]) -> list[str]:
+        way = min(ways, key=self.odds)
+        guesses = [
+            reading.form.guess for reading in way if reading.form.guess and way.source.form is not way.target.form
         ]
-    else:
-        thirds = {"axis": -1, "parts": 3}
-        reordered = {"split": thirds, "regroup": [[1], [0], [2]], "concatenate": thirds}
-        merged = {"regroup": {"groups": [[1, 4], [0, 3], [2]], "zero": [5]}, "concatenate": thirds}
-        lines = [
-            ("kernel", ["dense_i/kernel"], reordered),
-            ("recurrent_kernel", ["dense_h/kernel"], reordered),
-            ("bias", ["dense_i/bias"], six_parts | merged),
-        ]
-    note = f"{keras.name}: Keras's GRU trains two biases where Flax's has one. Outputs agree; further training drifts"
-    recipe = Recipe(lines, notes=[note])
-    if len(keras.weights["bias"].shape) == 1:
-        recipe.refusal = "this GRU has reset_after=False, and Flax's computes only what reset_after=True does"
-    yield recipe
+        is_by_shape = not recipe.only_renames and Odds.SHOWN not in (way.source.odds, way.target.odds)
+        if self.odds(way) > Odds.LIKELY or (is_by_shape and way.variant == "conv_transpose"):
+            guesses.append(f"taken for a {way.variant} layer, as its shapes allow")
+        return guesses
 
 
-def loss(keras: Layer, flax: Layer) -> str:
-    """Why these values cannot go from Keras into this Flax layer, if they cannot."""
-    bias = keras.weights.get("bias")
-    if keras.kind == "cell" and flax.kind == "fused_cell" and bias is not None and len(bias.shape) == 2:
-        width = bias.shape[1]
-        if views.any_nonzero(views.Sliced(views.picked(bias.source, 0, 1), 0, 2 * width // 3, width)):
-            return (
-                "NNX's GRUCell has no recurrent bias, and this GRU has trained one, so its outputs would change. "
-                "Use linen's GRUCell, which nnx.bridge.ToNNX can wrap"
-            )
+def loss(recipe: Recipe, source: Layer) -> str:
+    """Why these values cannot go into the target, if they cannot."""
+    if recipe.refusal or not recipe.ways or not (lacks := recipe.ways[0].target.form.lacks):
+        return recipe.refusal
+    for move in recipe.moves:
+        try:
+            run(move.steps, [Part(source.weights[role].source) for role in move.sources], Use(len(move.targets)))
+        except ValueError:
+            return lacks
+        except DamagedError:  # there are no values yet, and the rule looks at them when there are
+            continue
     return ""
 
 
-def settings_notes(keras: Layer, flax: Layer) -> Iterator[tuple[str, str]]:
-    """What no weight carries, as (remark, layer), so that layers with the same remark can share a note."""
-    known = keras.settings
-    if keras.kind in ("norm", "batch_norm"):
-        default = 1e-5 if keras.kind == "batch_norm" else 1e-6
-        theirs = flax.settings.get("epsilon")
-        if theirs is None or theirs != known.get("epsilon", 1e-3):
-            ours = f"is {known['epsilon']:g}" if "epsilon" in known else "defaults to 0.001"
-            other = f"defaults to {default:g}" if theirs is None else f"is {theirs:g}"
-            yield f"Keras's epsilon {ours} and Flax's {other}; no weight carries it, so set them alike", keras.name
-    if known.get("activation") == "gelu":
-        yield "Keras's GELU is exact; in Flax pass approximate=False", keras.name
-    if known.get("recurrent_activation", "sigmoid") != "sigmoid":
-        yield f"the gates use {known['recurrent_activation']}; give Flax's cell the same gate_fn", keras.name
+def _roles(reading: Reading) -> set[str]:
+    return {role for line in reading.lines.values() for role in line.roles}
+
+
+def _is_only_form(reading: Reading, belief: Belief) -> bool:
+    """Whether its weights' names are such as the presumed library never gives."""
+    theirs = {role for form in belief.presumed.layers for roles in form.weights.values() for role in roles.split()}
+    return next(iter(reading.lines.values())).roles[0] not in theirs
+
+
+def _composed(way: Way) -> Recipe | None:
+    ours, theirs = way.source.lines, way.target.lines
+    if ours.keys() - SPARE != theirs.keys() - SPARE:
+        return None
+    if way.source.form.differs != way.target.form.differs:
+        return Recipe((), refusal=way.source.form.differs or way.target.form.differs)
+    moves = []
+    for role, line in ours.items():
+        if role in SPARE and (role not in theirs or line.shape != theirs[role].shape):
+            continue
+        steps = _shortened([*line.steps, *(step.inverse() for step in reversed(theirs[role].steps))])
+        if line.shape != theirs[role].shape or steps is None:
+            return None
+        if steps:
+            moves.append(Move(line.roles, theirs[role].roles, steps))
+        else:
+            moves += [Move((a,), (b,)) for a, b in zip(line.roles, theirs[role].roles, strict=True)]
+    return Recipe(moves)
+
+
+def _shortened(steps: Sequence[Step]) -> tuple[Step, ...] | None:
+    """Without the steps that undo each other. None where two layers split one axis differently, as into heads."""
+    kept: list[Step] = []
+    for step in steps:
+        undo = kept[-1].inverse() if kept else None
+        if undo is not None and (undo.name, undo.options) == (step.name, step.options):
+            kept.pop()
+        elif undo is not None and undo.name == step.name == "reshape":
+            start, end = undo.options["to"], step.options["to"]
+            if [n for n in start if n != 1] != [n for n in end if n != 1]:
+                return None
+            kept[-1] = Reshape({"from": start, "to": end})
+        else:
+            kept.append(step)
+    return tuple(kept)
+
+
+def _text(recipe: Recipe) -> str:
+    def lines() -> Iterator[object]:
+        for move in sorted(recipe.moves, key=lambda move: move.sources):
+            yield move.sources, move.targets, [(step.name, step.options) for step in move.steps]
+
+    return f"{recipe.refusal}{list(lines())}"
+
+
+def _snake(text: str) -> str:
+    return re.sub(r"([a-z])([A-Z])", r"\1_\2", text).lower()
+
+
+def _named_variant(text: str) -> str | None:
+    return "conv_transpose" if _TRANSPOSED_NAME.search(text) else "depthwise" if _DEPTHWISE_NAME.search(text) else None

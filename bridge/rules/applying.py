@@ -2,22 +2,25 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from bridge.core import tree, views
 from bridge.core.checkpoint import CheckpointRecord, hint_closest
-from bridge.core.errors import BridgeError, RuleError, counted, table
+from bridge.core.errors import BridgeError, RuleError, counted, some
 from bridge.core.layout import Layout, Mesh, shard_shape
 from bridge.core.tensor import Kind, Purpose, Role, TensorRecord
-from bridge.rules import slot_trees, steps
+from bridge.rules import open_questions, reversing, slot_trees, steps
 from bridge.rules.fitting import POSITIONAL
 from bridge.rules.language import Rules, SlotRule, records_of
+from bridge.rules.name_index import AnyOf, NameIndex, unboxed
 from bridge.rules.patterns import pattern
 from bridge.rules.rule_record import RuleRecord, blaming
 from bridge.rules.slot_trees import Follows, Slot, SlotTree
 from bridge.rules.steps import Part, Use
+
+_KEEP_LAYOUT = ("cast", "stack", "unstack", "copy", "same", "count_from_powers", "powers_from_count")
 
 
 class _Hit(NamedTuple):
@@ -43,46 +46,70 @@ def applied(checkpoint: CheckpointRecord, rules: Rules) -> CheckpointRecord:
 
 
 def destinations(checkpoint: CheckpointRecord, rules: Rules) -> dict[str, list[str]]:
-    """For each tensor that the rules take or leave behind, the names that its values go to."""
-    application = _Application(checkpoint, replace(rules, undecided=()))
-    application.run()
+    """For each tensor that the rules take or leave behind, the names that its values go to.
+
+    Slots that only follow their weights are not among them, and no move of a whole tree is made.
+    """
+    application = _Application(checkpoint, replace(rules, undecided=(), slots=()))
+    application.run(only_taken=True)
     return application.sent
 
 
-@dataclass(frozen=True)
-class AnyOf:
-    """Whether one of some patterns matches a tensor's name. A class, since a checkpoint that holds one must pickle."""
-
-    patterns: Sequence[str]
-
-    def matches(self, name: str) -> bool:
-        return any(pattern(text).match(name) is not None for text in self.patterns)
-
-    def __call__(self, tensor: TensorRecord) -> bool:
-        return self.matches(tensor.name)
+def _with_averages_for_weights(checkpoint: CheckpointRecord, rules: Rules) -> CheckpointRecord:
+    for move in rules.slots:
+        if not move.as_weights:
+            continue
+        wanted = SlotTree(move.source, move.source_root)
+        found = slot_trees.find(checkpoint, [wanted])
+        found = {t: slot for t, slot in found.items() if slot.tree == wanted and slot.variable in checkpoint.by_name}
+        averages = {slot.variable: tensor for tensor, slot in found.items()}
+        if not averages:
+            raise RuleError(
+                f"the weights are to come from {move.source!r}, which matches nothing in {checkpoint.path}. "
+                "If that is in the optimizer, load without optimizer=False"
+            )
+        is_moved = any(other.source == move.source and not other.as_weights for other in rules.slots)
+        tensors = []
+        for tensor in checkpoint.tensors:
+            if average := averages.get(tensor.name):
+                source = average.source if move.scale == 1 else views.Scaled(average.source, move.scale)
+                tensors.append(replace(tensor, source=source, origin=average.name))
+            elif is_moved or tensor not in found:
+                tensors.append(tensor)
+        checkpoint = replace(checkpoint, tensors=tensors)
+    return checkpoint
 
 
 class _Application:
     def __init__(self, checkpoint: CheckpointRecord, rules: Rules) -> None:
-        self.checkpoint, self.rules, self.records = checkpoint, rules, records_of(rules)
-        self.moves = {move.source: move for move in rules.slots}
-        self.slots = slot_trees.find(checkpoint, [SlotTree(move.source, move.source_root) for move in rules.slots])
+        self.before, self.checkpoint = checkpoint, _with_averages_for_weights(checkpoint, rules)
+        self.rules, self.records = rules, records_of(rules)
+        self.moves: dict[str, list[SlotRule]] = {}
+        for move in rules.slots:
+            if not move.as_weights:
+                self.moves.setdefault(move.source, []).append(move)
+        self.holds = {move: (AnyOf(move.source_weights), AnyOf(move.target_weights)) for move in rules.slots}
+        declared = [SlotTree(prefix, moves[-1].source_root) for prefix, moves in self.moves.items()]
+        self.slots = slot_trees.find(self.checkpoint, declared)
+        self.names = list(dict.fromkeys([*self.checkpoint, *(slot.variable for slot in self.slots.values())]))
+        self.unboxed = unboxed(self.names)
+        self.source_only = AnyOf(rules.source_only)
         self.hits: dict[str, list[_Hit]] = {}
         self.made: dict[str, tuple[TensorRecord, str]] = {}
+        self.makers: dict[str, tuple[int, str]] = {}  # of what is no slot: its rule's number, and its old name
         self.work: dict[object, _Work] = {}
         self.renamed_slots: dict[TensorRecord, tuple[int, str]] = {}
         self.sent: dict[str, list[str]] = {}
 
-    def run(self) -> None:
+    def run(self, only_taken: bool = False) -> None:
         self._find_hits()
-        left_behind = AnyOf(self.rules.source_only).matches
-        self._refuse_undecided(left_behind)
+        open_questions.refuse(self.rules.undecided, self.checkpoint.tensors, self.slots, self._is_answered)
         for tensor in self.checkpoint.tensors:
-            slot = self.slots.get(tensor)
-            if left_behind(tensor.name) or (slot and left_behind(slot.variable)):
+            if self._is_left_behind(tensor):
                 self.sent[tensor.name] = []
-            else:
-                self._plan(tensor, slot)
+            elif not only_taken or self._own_hit(tensor, self.slots.get(tensor)):
+                self._refuse_stray(tensor.name)
+                self._plan(tensor, self.slots.get(tensor))
         for work in self.work.values():
             rule = self.records[work.number - 1]
             with blaming(f"{rule.label(work.number)}, on {next(iter(work.inputs.values())).name}"):
@@ -90,40 +117,56 @@ class _Application:
 
     def _find_hits(self) -> None:
         """A pattern goes by names. Only one that matches no name at all goes by aliases and keys."""
-        names = {tensor.name: [tensor.name] for tensor in self.checkpoint.tensors}
-        names |= {slot.variable: [slot.variable] for slot in self.slots.values()}
-        others = {t.name: [n for n in (*t.aliases, t.key) if not POSITIONAL.search(n)] for t in self.checkpoint.tensors}
+        names, boxes = NameIndex.of(self.names), NameIndex((box, name) for name, box in self.unboxed.items())
+        others = NameIndex(
+            (spelling, tensor.name)
+            for tensor in self.checkpoint.tensors
+            for spelling in (*tensor.aliases, tensor.key)
+            if not POSITIONAL.search(spelling)
+        )
+        boxed_hits = []
         for number, rule in enumerate(self.records, 1):
             for position, text in enumerate(rule.sources):
-                exact = not pattern(text).placeholders and text in names
-                found = dict(_matches(text, {text: [text]} if exact else names)) or dict(_matches(text, others))
-                if not found:
-                    hint = hint_closest(text, list(names))
+                found, boxed = names.matching(text), boxes.matching(text)
+                if not found and not boxed and not (found := others.matching(text)):
+                    hint = hint_closest(text, self.names)
                     raise RuleError(f"{rule.label(number)} matches nothing in {self.checkpoint.path}{hint}")
                 for name, values in found.items():
                     self.hits.setdefault(name, []).append(_Hit(number, position, values))
+                boxed_hits += [(name, _Hit(number, position, values)) for name, values in boxed.items()]
+        for name, hit in boxed_hits:  # last, so that a rule which spells the level out wins
+            self.hits.setdefault(name, []).append(hit)
+        trees = {slot.tree.prefix for slot in self.slots.values()}
         for number, move in enumerate(self.rules.slots, 1):
-            if not any(slot.tree.prefix == move.source for slot in self.slots.values()):
+            if move.source not in trees and not move.as_weights:
                 raise RuleError(f"slot {number} (from {move.source!r}) matches nothing in {self.checkpoint.path}")
 
-    def _refuse_undecided(self, left_behind: Callable[[str], bool]) -> None:
-        def is_open(source: str) -> bool:
-            inside = [t for t in self.checkpoint.tensors if f"{t.name}/".startswith(f"{source}/")]
-            moved = {tensor for tensor, slot in self.slots.items() if slot.tree.prefix in self.moves}
-            return not inside or any(not (t.name in self.hits or left_behind(t.name) or t in moved) for t in inside)
+    def _is_left_behind(self, tensor: TensorRecord) -> bool:
+        names = [tensor.name, self.slots[tensor].variable] if tensor in self.slots else [tensor.name]
+        names += [self.unboxed[name] for name in names if name in self.unboxed]
+        return any(map(self.source_only.matches, names))
 
-        if still := [entry for entry in self.rules.undecided if is_open(entry.source)]:
-            rows = [(entry.source, str(entry).removeprefix(f"{entry.source}: ")) for entry in still]
-            raise RuleError(
-                f"the rules leave {counted(len(still), 'question')} undecided. Answer with pairs= (--pair) when "
-                f"drafting them, or with rules of your own{table(rows)}"
-            )
+    def _is_answered(self, tensor: TensorRecord) -> bool:
+        is_moved = tensor in self.slots and self.slots[tensor].tree.prefix in self.moves
+        return is_moved or tensor.name in self.hits or self._is_left_behind(tensor)
+
+    def _refuse_stray(self, name: str) -> None:
+        if name in self.checkpoint.strays and name in self.hits:
+            number = self.hits[name][0].number
+            rule = self.records[number - 1]
+            if reversing.outline(rule) == self.checkpoint.strays[name]:
+                raise RuleError(
+                    f"{rule.label(number)} would change {name}, which the rule that it reverses did not make. "
+                    f"Put a rule of its own for {name} first; one with the same from and to leaves it alone"
+                )
+
+    def _own_hit(self, tensor: TensorRecord, slot: Slot | None) -> _Hit | None:
+        """A rule that is broad enough to match a slot and its weight is about the weight."""
+        followed = {hit.number for hit in self.hits.get(slot.variable, ())} if slot else set()
+        return next((hit for hit in self.hits.get(tensor.name, ()) if hit.number not in followed), None)
 
     def _plan(self, tensor: TensorRecord, slot: Slot | None) -> None:
-        hits = self.hits.get(tensor.name, [])
-        followed = self.hits.get(slot.variable, []) if slot else []
-        # A rule that is broad enough to match a slot and its weight is about the weight.
-        own = next((hit for hit in hits if all(hit.number != other.number for other in followed)), None)
+        own, followed = self._own_hit(tensor, slot), self.hits.get(slot.variable, []) if slot else []
         if slot is None or not (followed or slot.tree.prefix in self.moves):
             self._add(tensor, own, None)
         elif own is None:
@@ -141,6 +184,7 @@ class _Application:
 
     def _add(self, tensor: TensorRecord, hit: _Hit | None, slot: Slot | None) -> None:
         if hit is None and slot is None:
+            self.makers[tensor.name] = (0, tensor.name)
             self._emit(replace(tensor), "no rule")
         elif hit is None and slot is not None:
             self._emit_result(
@@ -182,7 +226,18 @@ class _Application:
             number, _ = self.renamed_slots[inputs[0]]
             raise ValueError(f"rule {number} renames a slot that this rule splits or joins; move it with [[slot]]")
         for name, part in zip(names, parts, strict=True):
+            if work.tree is None:
+                self.makers[name] = (work.number, inputs[0].name)
             self._emit_result(inputs, part, name, work.tree, rule, rule.label(work.number))
+
+    def _move(self, within: SlotTree, slot: TensorRecord, weight: str) -> SlotRule:
+        """`weight` is the name that the slot's weight gets. With no move for it, a slot stays in its tree."""
+        for move in reversed(self.moves.get(within.prefix, ())):
+            ours, theirs = self.holds[move]
+            is_from = not move.source_weights or ours.matches(self.slots[slot].variable)
+            if is_from and (not move.target_weights or theirs.matches(weight)):
+                return move
+        return SlotRule(within.prefix, within.prefix, within.root, within.root)
 
     def _emit_result(
         self,
@@ -197,10 +252,12 @@ class _Application:
         role = first.role if name == first.name or first.is_for(Purpose.OPTIMIZER, Purpose.METRIC) else None
         done = [step.name for step in rule.steps] if rule else []
         if within is not None:
-            move = self.moves.get(within.prefix, SlotRule(within.prefix, within.prefix, within.root, within.root))
-            optimizer, _, slot = move.target.rpartition("/")
-            role = Role(Purpose.SLOT, optimizer, slot, name)
-            name = f"{move.target}/{name.removeprefix(move.target_root + '/') if move.target_root else name}"
+            move = self._move(within, first, name)
+            into = SlotTree(move.target, move.target_root)
+            role = Role(Purpose.SLOT, into.owner, into.slot, name)
+            if into.is_suffix or slot_trees.AVERAGE.fullmatch(into.slot):
+                role = None  # its name says what it is
+            name = into.name_for(name)
             name = self.renamed_slots.get(first, (0, name))[1]
             if move.scale != 1:
                 source, done = views.Scaled(source, move.scale), [*done, f"times {move.scale:g}"]
@@ -208,7 +265,7 @@ class _Application:
             layout = self._layout(rule.layout, source.shape)
         elif layout is not None and shard_shape(layout, source.shape) is None:
             layout = None
-        origin = first.name
+        origin = first.origin or first.name
         if len(inputs) > 1:
             origin += f" and {len(inputs) - 1} more"
         if done:
@@ -244,10 +301,15 @@ class _Application:
         self.made[tensor.name] = (tensor, by)
 
     def result(self) -> CheckpointRecord:
-        before, tensors = self.checkpoint, [tensor for tensor, _ in self.made.values()]
+        before, tensors = self.before, [tensor for tensor, _ in self.made.values()]
         after = replace(before, tensors=tensors)
         after.target_only = (*before.target_only, AnyOf(self.rules.target_only))
-        after.notes = (*before.notes, *self.rules.notes)
+        after.strays = reversing.strays(self.records, self.makers) if self.records else before.strays
+        after.notes = (*before.notes, *self.rules.notes, *(f"assumed: {entry}" for entry in self.rules.assumed))
+        if after.strays and self.records:
+            after.notes += (f"reversed, these rules would wrongly take {some(list(after.strays))} as well",)
+        if any(step.name not in _KEEP_LAYOUT for rule in self.records for step in rule.steps):
+            after.convention = ""
         if any(tensor.name not in before.by_name or tensor.key != before[tensor.name].key for tensor in tensors):
             # An old alias must not answer to a name that now means another tensor.
             after.native = None
@@ -258,12 +320,3 @@ class _Application:
             return after
         after.containers = tree.arrange(tensors, before.path, before.containers)
         return after
-
-
-def _matches(text: str, names: Mapping[str, Sequence[str]]) -> Iterator[tuple[str, dict[str, str]]]:
-    match = pattern(text).match
-    for name, spellings in names.items():
-        for spelling in spellings:
-            if (values := match(spelling)) is not None:
-                yield name, values
-                break

@@ -191,4 +191,6 @@ def into_template(found: Match, template: CheckpointRecord) -> CheckpointRecord:
         for leaf in template.tensors
     ]
     footprint = found.source.footprint + template.footprint
-    return replace(template, path=found.source.path, tensors=tensors, footprint=footprint, notes=found.source.notes)
+    filled = replace(template, path=found.source.path, tensors=tensors, footprint=footprint)
+    filled.notes, filled.strays = found.source.notes, found.source.strays
+    return filled

@@ -10,8 +10,9 @@ from typing import Any, NamedTuple
 from bridge.core.errors import BridgeError, RuleError
 from bridge.core.layout import Mesh
 from bridge.rules import toml_text
-from bridge.rules.patterns import pattern
+from bridge.rules.patterns import literal, pattern
 from bridge.rules.rule_record import RuleRecord, blaming, check_fields, texts
+from bridge.rules.slot_trees import SlotTree
 from bridge.storage.paths import PathLike, locate
 
 
@@ -68,10 +69,25 @@ class SlotRule(NamedTuple):
     """Moves a tree of optimizer slots. Each root is the part of the weights' names that the slots' names leave out."""
 
     source: str
-    target: str
+    target: str = ""
     source_root: str = ""
     target_root: str = ""
     scale: float = 1.0
+    # Where one tree is several on the other side, patterns of the weights whose slots this move is for.
+    source_weights: tuple[str, ...] = ()
+    target_weights: tuple[str, ...] = ()
+    as_weights: bool = False  # the tree goes nowhere, and its values replace the weights'
+
+    def inverse(self) -> SlotRule:
+        return SlotRule(
+            self.target,
+            self.source,
+            self.target_root,
+            self.source_root,
+            1 / self.scale,
+            self.target_weights,
+            self.source_weights,
+        )
 
 
 class Undecided(NamedTuple):
@@ -85,7 +101,7 @@ class Undecided(NamedTuple):
 
 _LISTS = ("assumed", "notes", "source_only", "target_only")
 _TABLES: dict[str, tuple[Any, tuple[str, ...]]] = {
-    "slot": (SlotRule, ("from", "to", "from_root", "to_root", "scale")),
+    "slot": (SlotRule, ("from", "to", "from_root", "to_root", "scale", "from_weights", "to_weights", "as_weights")),
     "undecided": (Undecided, ("from", "why", "candidates")),
 }
 
@@ -104,6 +120,7 @@ class Rules:
         notes: Remarks for the report.
         assumed: What a draft rests on that nothing proves.
         check: What `suggest` found when it ran both models, or None. It is no part of the rules or of their file.
+        paired: How many of the source's layers `suggest` paired, and how many there are. Nor is this.
 
     Example:
         >>> rules = bridge.Rules([bridge.Rule("{layer}/w", "{layer}/kernel", transpose=[1, 0])])
@@ -120,6 +137,7 @@ class Rules:
     notes: Sequence[str] = field(default=(), kw_only=True)
     assumed: Sequence[str] = field(default=(), kw_only=True)
     check: Any = field(default=None, kw_only=True, compare=False, repr=False)
+    paired: tuple[int, int] | None = field(default=None, kw_only=True, compare=False, repr=False)
 
     def __post_init__(self) -> None:
         with blaming("the rules"):
@@ -130,6 +148,8 @@ class Rules:
         object.__setattr__(self, "rules", tuple(_rule(n, rule) for n, rule in enumerate(self.rules, 1)))
         for kind, name in (("slot", "slots"), ("undecided", "undecided")):
             object.__setattr__(self, name, tuple(_entry(kind, n, row) for n, row in enumerate(getattr(self, name), 1)))
+        moved = {move.source for move in self.slots if not move.as_weights}
+        object.__setattr__(self, "undecided", tuple(entry for entry in self.undecided if entry.source not in moved))
 
     @classmethod
     def load(cls, path: PathLike) -> Rules:
@@ -188,9 +208,11 @@ class Rules:
         for number, rule in enumerate(records_of(self), 1):
             with blaming(f"{rule.label(number)} cannot be reversed"):
                 rules.append(as_rule(rule.inverse()))
-        slots = [SlotRule(s.target, s.source, s.target_root, s.source_root, 1 / s.scale) for s in self.slots]
+        slots = [move.inverse() for move in self.slots if not move.as_weights]
+        consumed = {move.source for move in self.slots} - {move.target for move in slots}
+        kept = [*self.source_only, *(SlotTree(literal(prefix), "").name_for("{rest*}") for prefix in sorted(consumed))]
         return replace(
-            self, rules=rules, slots=slots, source_only=self.target_only, target_only=self.source_only, check=None
+            self, rules=rules, slots=slots, source_only=self.target_only, target_only=kept, check=None, paired=None
         )
 
     def __str__(self) -> str:
@@ -214,15 +236,29 @@ def _entry(kind: str, number: int, given: Any) -> Any:
         if not isinstance(given, Mapping):
             raise ValueError(f"{given!r} is not a table")
         check_fields(given, names)
-        values = {}
-        for name, attribute in zip(names, row_type._fields, strict=True):
-            value = given.get(name, row_type._field_defaults.get(attribute))
-            if name == "scale" and (type(value) not in (int, float) or not value):
-                raise ValueError("scale must be a number other than zero")
-            if name not in ("scale", "candidates") and not isinstance(value, str):
-                raise ValueError(f"it needs text for {name}")
-            values[attribute] = texts(value, name) if name == "candidates" else value
+        values = {
+            attribute: _value(name, given.get(name, row_type._field_defaults.get(attribute)))
+            for name, attribute in zip(names, row_type._fields, strict=True)
+        }
+        if kind == "slot" and ("to" in given) == values["as_weights"]:
+            raise ValueError("it needs text for to, or as_weights = true, and not both")
     return row_type(**values)
+
+
+def _value(name: str, value: Any) -> Any:
+    if name == "candidates":
+        return texts(value, name)
+    if name in ("from_weights", "to_weights"):
+        return tuple(pattern(text).text for text in texts(value, name))
+    if name == "scale":
+        if type(value) not in (int, float) or not value:
+            raise ValueError("scale must be a number other than zero")
+    elif name == "as_weights":
+        if not isinstance(value, bool):
+            raise ValueError(f"as_weights must be true or false, not {value!r}")
+    elif not isinstance(value, str):
+        raise ValueError(f"it needs text for {name}")
+    return value
 
 
 def _row_fields(kind: str, row: Any) -> dict[str, Any]:

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import re
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Collection, Mapping, Sequence
 from enum import Enum, auto
 from typing import NamedTuple
 
@@ -13,6 +14,12 @@ from bridge.core.tensor import Purpose, TensorRecord
 OPTAX_SLOTS = frozenset({"mu", "nu", "nu_max", "trace", "sum_of_squares", "ema", "e_g", "e_x", "acc_grads"})
 _OPTIMIZER_KEYS = frozenset({"opt_state", "optimizer_state", "param_states"})
 _USUAL_ROOTS = ("params", "model")
+# Google BERT's slots and Mesh-TF's, which are named by an ending after their weight's name.
+_SUFFIX = re.compile(r"(/adam_[mv]|_slot_(m|v|vr|vc))$")
+# What people call a moving average of the weights.
+AVERAGE = re.compile(
+    r"ema(_state)?|(ema|avg|averaged?)_(params|weights|model)|(params|weights|model)_(ema|avg)|ExponentialMovingAverage"
+)
 
 
 class Follows(Enum):
@@ -26,23 +33,53 @@ class Follows(Enum):
 
 _FOLLOWS = {
     "average": Follows.WEIGHT,
-    **dict.fromkeys(["m", "mu", "momentum", "trace", "mg", "average_gradient", "acc_grads"], Follows.GRADIENT),
     **dict.fromkeys(
-        ["v", "nu", "vhat", "nu_max", "velocity", "rms", "accumulator", "sum_of_squares", "e_g"],
+        ["m", "mu", "momentum", "trace", "mg", "average_gradient", "acc_grads", "adam_m"], Follows.GRADIENT
+    ),
+    **dict.fromkeys(
+        ["v", "nu", "vhat", "nu_max", "velocity", "rms", "accumulator", "sum_of_squares", "e_g", "adam_v",
+         "accum_grad", "accumulated_grad", "accumulated_grads"],
         Follows.SQUARED_GRADIENT,
     ),
-}
+}  # fmt: skip
 
 
 class SlotTree(NamedTuple):
-    """The slot of the weight `root/a/b` is `prefix/a/b`."""
+    """The slot of the weight `root/a/b` is `prefix/a/b`. With a prefix such as `*/adam_m`, it is `a/b/adam_m`."""
 
     prefix: str
     root: str
 
     @property
+    def is_suffix(self) -> bool:
+        return self.prefix.startswith("*")
+
+    @property
+    def owner(self) -> str:
+        """The optimizer, or the part of one, that it is in."""
+        return "" if self.is_suffix else self.prefix.rpartition("/")[0]
+
+    @property
+    def slot(self) -> str:
+        return self.prefix.rpartition("/")[2].removeprefix("*_slot_")
+
+    @property
     def follows(self) -> Follows:
-        return _FOLLOWS.get(self.prefix.rpartition("/")[2], Follows.UNKNOWN)
+        is_in_chain = self.owner.rpartition("/")[2].isdigit()  # where Optax's ema averages updates
+        if AVERAGE.fullmatch(self.slot) and not is_in_chain:
+            return Follows.WEIGHT
+        return _FOLLOWS.get(self.slot, Follows.UNKNOWN)
+
+    def name_for(self, weight: str) -> str:
+        rest = weight.removeprefix(self.root + "/") if self.root else weight
+        return rest + self.prefix[1:] if self.is_suffix else f"{self.prefix}/{rest}"
+
+    def weight_of(self, name: str) -> str | None:
+        if self.is_suffix and name.endswith(self.prefix[1:]):
+            return under(self.root, name.removesuffix(self.prefix[1:]))
+        if name.startswith(self.prefix + "/"):
+            return under(self.root, name.removeprefix(self.prefix + "/"))
+        return None
 
 
 class Slot(NamedTuple):
@@ -59,37 +96,50 @@ def is_optimizer_state(tensor: TensorRecord) -> bool:
     parts = tensor.name.split("/")
     if tensor.is_for(Purpose.SLOT, Purpose.OPTIMIZER) or not _OPTIMIZER_KEYS.isdisjoint(parts):
         return True
+    if _SUFFIX.search(tensor.name):
+        return True
     return parts[0] == "optimizer" and {"target", "model", "_trainable_variables"}.isdisjoint(parts[1:2])
 
 
-def find(checkpoint: CheckpointRecord, declared: Sequence[SlotTree] = ()) -> dict[TensorRecord, Slot]:
+def find(
+    checkpoint: CheckpointRecord, declared: Sequence[SlotTree] = (), optax_slots: Collection[str] = OPTAX_SLOTS
+) -> dict[TensorRecord, Slot]:
     found: dict[TensorRecord, Slot] = {}
     likely: dict[str, dict[str, TensorRecord]] = defaultdict(dict)
     for tensor in checkpoint.tensors:
         name, role = tensor.name, tensor.role
-        if tree := next((tree for tree in declared if name.startswith(tree.prefix + "/")), None):
-            found[tensor] = Slot(tree, under(tree.root, name[len(tree.prefix) + 1 :]))
+        if slot := next((Slot(tree, weight) for tree in declared if (weight := tree.weight_of(name))), None):
+            found[tensor] = slot
         elif role and role.purpose is Purpose.SLOT:
             prefix = under(role.optimizer, role.slot)
             rest = name.removeprefix(prefix + "/")
             root = role.variable.removesuffix(rest).rstrip("/") if role.variable.endswith(rest) else ""
             found[tensor] = Slot(SlotTree(prefix, root), role.variable)
+        elif suffix := _SUFFIX.search(name):
+            weight = name[: suffix.start()]
+            # Adafactor's rows and columns have shapes of their own, and cannot follow a weight's steps.
+            if (
+                weight in checkpoint.by_name
+                and checkpoint[weight].shape == tensor.shape
+                and suffix[2] not in ("vr", "vc")
+            ):
+                found[tensor] = Slot(SlotTree(f"*{suffix[0]}", ""), weight)
         else:
             parts = name.split("/")
             for at, part in enumerate(parts[1:-1], 1):
-                if part in OPTAX_SLOTS and (parts[at - 1].isdigit() or is_optimizer_state(tensor)):
+                if part in optax_slots and (parts[at - 1].isdigit() or is_optimizer_state(tensor)):
                     likely["/".join(parts[: at + 1])]["/".join(parts[at + 1 :])] = tensor
                     break
     taken = {tensor for members in likely.values() for tensor in members.values()} | found.keys()
     weights = {tensor.name: tensor for tensor in checkpoint.tensors if tensor not in taken}
     for prefix, members in likely.items():
-        if (found_root := _root_of(prefix, members, weights)) is not None:
+        if (found_root := root_of(prefix, members, weights)) is not None:
             tree = SlotTree(prefix, found_root)
             found |= {tensor: Slot(tree, under(found_root, rest)) for rest, tensor in members.items()}
     return found
 
 
-def _root_of(prefix: str, members: dict[str, TensorRecord], weights: dict[str, TensorRecord]) -> str | None:
+def root_of(prefix: str, members: Mapping[str, TensorRecord], weights: Mapping[str, TensorRecord]) -> str | None:
     """The subtree of weights that has every slot's name and shape. Of several, the one nearest the optimizer."""
     first = next(iter(members))
     roots = [name.removesuffix(first).rstrip("/") for name in weights if f"/{name}".endswith(f"/{first}")]

@@ -99,6 +99,7 @@ def restore(
     target.stateful.restore({key: InMemory(t.read(), t.source.dtype) for key, t in others.items()})
     for variable, _ in reversed(assignments):
         _variables.assign(variable, buffers.pop())
+    target.refresh()
     if counter is not None:
         root.save_counter.assign(counter)
     return found.report("restored")

@@ -52,3 +52,11 @@ def saves_itself(obj: Any) -> bool:
     if type(obj)._serialize_to_tensors is not Trackable._serialize_to_tensors:
         return True
     return has_registered_saver(obj) or bool(obj._gather_saveables_for_checkpoint())
+
+
+def schedule_of(optimizer: Any) -> Any:
+    """A Keras optimizer's learning rate, if that is a function of the step."""
+    rate = getattr(optimizer, "_learning_rate", None)
+    if rate is None:
+        rate = getattr(optimizer, "_hyper", {}).get("learning_rate")
+    return rate if callable(rate) and hasattr(rate, "get_config") else None

@@ -13,12 +13,13 @@ from bridge.core.errors import BridgeError
 from bridge.core.sources import Abstract, InMemory, Source
 from bridge.formats.tensorflow import native, object_graph
 from bridge.formats.tensorflow.object_graph import Node, Trail
+from bridge.migration.conventions import identifying
 from bridge.tf import _private, _variables
 from bridge.tf._stateful import Stateful
 
 # Keras's own registers of what a layer holds, which repeat its attributes or are not meant to be saved.
 _KERAS_OWN = ("_layers", "_metrics", "_seed_generators", "_trainable_variables", "_non_trainable_variables")
-_SETTINGS = ("epsilon", "activation", "recurrent_activation")
+_SETTINGS = ("epsilon", "activation", "recurrent_activation", "equation", "data_format", "reset_after")
 
 
 class Presented:
@@ -39,6 +40,10 @@ class Presented:
         self.stateful.add_to(self.nodes, self.trails, self.sources, self.variables)
         self.checkpoint: CheckpointRecord = native.from_keys(
             "tf", "the TF object", self.sources, object_graph.serialize(self.nodes, self.stateful.savers), naming
+        )
+        layers = (type(obj) for obj in self.objects if hasattr(type(obj), "trainable_variables"))
+        self.checkpoint.convention = (
+            identifying.of_live(self.checkpoint, layers, in_tf=True) or self.checkpoint.convention
         )
         for tensor in self.checkpoint.tensors:
             if tensor.key in self.variables:
@@ -117,13 +122,26 @@ class Presented:
             self.nodes[at].slots = slots
 
     def keras_settings(self) -> dict[str, dict[str, Any]]:
-        """Each Keras layer's class, and the settings that no weight carries, by its name."""
-        settings = {}
-        for layer in self.objects:
-            if isinstance(layer, _private.Trackable) and hasattr(layer, "count_params"):
-                known = {"class": type(layer).__name__} | {n: v for n in _SETTINGS if (v := getattr(layer, n, None))}
-                settings[layer.name] = {name: getattr(value, "__name__", value) for name, value in known.items()}
+        """Each layer's class and the settings that no weight carries, by name and by path; each schedule, by path."""
+        settings: dict[str, dict[str, Any]] = {}
+        for obj, trail in zip(self.objects, self.trails, strict=True):
+            if not isinstance(obj, _private.Trackable):
+                continue
+            if hasattr(obj, "count_params"):
+                known = {name: value for name in _SETTINGS if (value := getattr(obj, name, None)) is not None}
+                known = {name: getattr(value, "__name__", value) for name, value in known.items()}
+                settings[obj.name] = settings["/".join(trail)] = {"class": type(obj).__name__, **known}
+            elif type(obj).__module__.startswith("sonnet."):
+                settings["/".join(trail)] = {"class": type(obj).__name__}
+            elif (schedule := _private.schedule_of(obj)) is not None:
+                settings["/".join(trail)] = {"schedule": schedule}
         return settings
+
+    def refresh(self) -> None:
+        """Keras's Normalization computes with copies of its weights, and must be told that they changed."""
+        for obj in self.objects:
+            if isinstance(obj, _private.Trackable) and hasattr(obj, "finalize_state") and hasattr(obj, "adapt_mean"):
+                obj.finalize_state()
 
     def _is_stateful(self, at: int, obj: Any) -> bool:
         if not isinstance(obj, _private.Trackable):

@@ -25,17 +25,18 @@ _DTYPES = {
 }  # fmt: skip
 _CODES = {name: code for code, name in _DTYPES.items()}
 _METADATA, _OURS = "__metadata__", "checkpoint-bridge"
+_CONVENTIONS = {"tf": "keras", "flax": "flax"}  # by the `format` that transformers writes
 _ENTRIES = MapOf({"dtype": str, "shape": list, "data_offsets": [int]})
 
 
-def _sources(file: Location) -> tuple[dict[str, Source], str | None]:
+def _sources(file: Location) -> tuple[dict[str, Source], dict[str, Any]]:
     file.require(8)
     file.refuse_pointer(file.head())
     (length,) = struct.unpack("<Q", file.read_range(0, 8))
     file.require(8 + length)
     limits.check(length, limits.METADATA_BYTES, "the size of the header", file)
     header = load_json(file.read_range(8, length), dict, file)
-    ours = conforming(header.pop(_METADATA, None) or {}, {f"{_OURS}?": str}, "its metadata").get(_OURS)
+    metadata = conforming(header.pop(_METADATA, None) or {}, {f"{_OURS}?": str}, "its metadata")
     conforming(header, _ENTRIES, "an entry of its header")
     sources: dict[str, Source] = {}
     end, stamp = 0, file.stamp()
@@ -49,17 +50,17 @@ def _sources(file: Location) -> tuple[dict[str, Source], str | None]:
         end += source.nbytes
     if (file.size() or 0) > 8 + length + end:
         raise Malformed("it goes on after its last tensor")
-    return sources, ours
+    return sources, metadata
 
 
 def read(file: Location) -> CheckpointRecord:
     with parsing(file):
-        sources, ours = _sources(file)
-        if ours is None:
-            return _checkpoint(file, sources)
-        described = description.loads(ours.encode(), file, object)
+        sources, metadata = _sources(file)
+        if _OURS not in metadata:
+            return _checkpoint(file, sources, metadata)
+        described = description.loads(metadata[_OURS].encode(), file, object)
         if {entry["name"] for entry in described["tensors"]} != sources.keys():
-            return _checkpoint(file, sources)  # another tool changed the tensors and carried the metadata along
+            return _checkpoint(file, sources, metadata)  # another tool changed the tensors and kept our metadata
         return description.rebuild(described, "safetensors", file, lambda e: (e["name"], sources[e["name"]]))
 
 
@@ -67,26 +68,28 @@ def read_sharded(index: Location) -> CheckpointRecord:
     with parsing(index):
         shard_of = load_json(index.read(), {"weight_map": MapOf(str)}, index)["weight_map"]
         sources: dict[str, Source] = {}
+        metadata: dict[str, Any] = {}
         for name in sorted(set(shard_of.values())):
             if name.endswith((".bin", ".pt", ".h5", ".msgpack")):
                 raise FormatError(f"{index} lists shards such as {name}, not safetensors. Get the safetensors release")
             with parsing(index.parent / name):
-                found, _ = _sources(index.parent / name)
+                found, metadata = _sources(index.parent / name)
             if twice := found.keys() & sources.keys():
                 raise Malformed(f"tensor {min(twice)!r} is in two shards")
             sources |= found
         if absent := shard_of.keys() - sources.keys():
             raise Malformed(f"tensor {min(absent)!r} is missing from its shard, {shard_of[min(absent)]}")
-        return _checkpoint(index, sources)
+        return _checkpoint(index, sources, metadata)
 
 
-def _checkpoint(where: Location, sources: Mapping[str, Source]) -> CheckpointRecord:
+def _checkpoint(where: Location, sources: Mapping[str, Source], metadata: Mapping[str, Any]) -> CheckpointRecord:
     """Names are the keys. They nest at slashes, and a dotted key also answers to its slashed form."""
     tensors = [
         TensorRecord(key, source, tree.split(key), key, (key.replace(".", "/"),) if "." in key else ())
         for key, source in sorted(sources.items())
     ]
-    return CheckpointRecord("safetensors", str(where), tensors, tree.arrange(tensors, where))
+    convention = _CONVENTIONS.get(str(metadata.get("format")), "")
+    return CheckpointRecord("safetensors", str(where), tensors, tree.arrange(tensors, where), convention=convention)
 
 
 def laid_out(checkpoint: CheckpointRecord) -> tuple[bytes, list[TensorRecord]]:

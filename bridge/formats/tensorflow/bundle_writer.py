@@ -183,7 +183,7 @@ def _description(checkpoint: CheckpointRecord, keys: Sequence[str]) -> bytes:
     """Empty where the keys and the graph already say everything."""
     tf_keys = tf_keys_of(checkpoint)
     names_follow = tf_keys is not None and tf_keys.names_follow
-    if names_follow and not any(tensor.layout for tensor in checkpoint.tensors):
+    if names_follow and not checkpoint.strays and not any(tensor.layout for tensor in checkpoint.tensors):
         return b""
     described = description.describe(checkpoint)
     described["tf_names"] = names_follow

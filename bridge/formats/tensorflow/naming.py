@@ -26,15 +26,19 @@ _CONFIG = "OBJECT_CONFIG_JSON"
 
 def named_tensors(
     sources: Mapping[str, Source], graph: bytes | None, where: str, use_variable_names: bool
-) -> list[TensorRecord]:
+) -> tuple[list[TensorRecord], bool]:
+    """The tensors, and whether the graph is that of a Keras model."""
     tensors = {key: TensorRecord(key, source, (), key) for key, source in sources.items()}
     if graph and (nodes := object_graph.parse(graph, where)):
-        _GraphNamer(nodes, tensors, where).name(use_variable_names)
+        namer = _GraphNamer(nodes, tensors, where)
+        namer.name(use_variable_names)
+        is_keras = namer.is_keras
     else:
         _name_by_keys(tensors)
+        is_keras = False
     listed = list(tensors.values())
     _give_names(listed)
-    return listed
+    return listed, is_keras
 
 
 def _give_names(tensors: Sequence[TensorRecord]) -> None:

@@ -35,6 +35,11 @@ class TfKeys:
             node = self._nodes[node.edges[edge]]
         return node.value_key
 
+    @cached_property
+    def variable_names(self) -> dict[str, str]:
+        """What TF called the variable under each key."""
+        return {key: name for node in self._nodes for _, name, key in node.attributes}
+
     def without(self, keys: Collection[str]) -> TfKeys:
         from bridge.formats.tensorflow import object_graph
 
@@ -79,8 +84,8 @@ def from_keys(
     """A checkpoint of TF's entries, named by its object graph or, if it has none, by its keys."""
     from bridge.formats.tensorflow.naming import named_tensors
 
-    tensors = named_tensors(sources, graph, where, use_variable_names=naming is not Naming.PATHS)
-    keys = TfKeys(graph, names_follow=True)
+    tensors, is_keras = named_tensors(sources, graph, where, use_variable_names=naming is not Naming.PATHS)
+    keys, convention = TfKeys(graph, names_follow=True), "keras" if is_keras else ""
     if naming is Naming.KEYS:
-        return renamed(CheckpointRecord(format, where, tensors, native=keys), naming)
-    return CheckpointRecord(format, where, tensors, tree.arrange(tensors, where), keys, naming)
+        return renamed(CheckpointRecord(format, where, tensors, native=keys, convention=convention), naming)
+    return CheckpointRecord(format, where, tensors, tree.arrange(tensors, where), keys, naming, convention=convention)

@@ -1,0 +1,67 @@
+"""What two paired layers must agree on, although no weight carries it."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from bridge.migration.conventions.forms import Convention, Layer
+from bridge.migration.findings import Findings
+
+
+def add(pairs: Sequence[tuple[Layer, Layer]], ours: Convention, theirs: Convention, found: Findings) -> None:
+    if ours is theirs:
+        return
+    for source, target in pairs:
+        if remark := _epsilon(source, target, ours, theirs):
+            found.notes.add(remark, source.name)
+        for layer in (source, target):
+            known = layer.settings
+            if known.get("activation") == "gelu":
+                found.notes.add("Keras's GELU is exact; in JAX pass approximate=False", layer.name)
+            if known.get("recurrent_activation", "sigmoid") != "sigmoid":
+                found.notes.add(
+                    f"the gates use {known['recurrent_activation']}; give the other cell the same", layer.name
+                )
+    _flattening(pairs, ours, theirs, found)
+
+
+def _is_normalization(layer: Layer) -> bool:
+    return "var" in layer.weights and layer.weights["var"].name.removesuffix(":0").endswith("/variance")
+
+
+def _epsilon(source: Layer, target: Layer, ours: Convention, theirs: Convention) -> str:
+    roles = source.weights.keys() | target.weights.keys()
+    if "kernel" in roles or roles.isdisjoint({"scale", "mean"}):
+        return ""
+    if _is_normalization(source) or _is_normalization(target):
+        return (
+            "Keras's Normalization adds no epsilon to the variance. It computes with copies of its weights, so after "
+            "any restore but bridge.tf.restore, call its finalize_state()"
+        )
+    values, phrases = [], []
+    for layer, convention in ((source, ours), (target, theirs)):
+        layer_norm, batch_norm = convention.epsilons or (0.0, 0.0)
+        values.append(layer.settings.get("epsilon", batch_norm if "mean" in roles else layer_norm))
+        phrases.append(f"{'is' if 'epsilon' in layer.settings else 'defaults to'} {values[-1]:g}")
+    if values[0] == values[1] and any("epsilon" in layer.settings for layer in (source, target)):
+        return ""
+    return (
+        f"{ours.title}'s epsilon {phrases[0]} and {theirs.title}'s {phrases[1]}; "
+        "no weight carries it, so set them alike"
+    )
+
+
+def _flattening(pairs: Sequence[tuple[Layer, Layer]], ours: Convention, theirs: Convention, found: Findings) -> None:
+    """Flattening an image puts its channels where the model keeps them, and the next kernel's rows follow."""
+
+    def rank(layer: Layer) -> int:
+        return max((len(layer.shape(role)) for role in ("kernel", "weight") if role in layer.weights), default=0)
+
+    def is_first(layer: Layer, convention: Convention) -> bool:
+        return convention.channels_first or layer.settings.get("data_format") == "channels_first"
+
+    if any(rank(source) > 2 and is_first(source, ours) != is_first(target, theirs) for source, target in pairs):
+        for source, target in pairs:
+            if rank(source) == rank(target) == 2:
+                remark = "one model has its channels first, and this does not take a flattened image. Tracing can tell"
+                found.assumed.add(remark, source.name)
