@@ -38,7 +38,7 @@ class Presented:
 
 
 def present(pytree: Any, values: bool) -> Presented:
-    """Without `values` only shapes and dtypes are taken, and leaves may be abstract."""
+    """Without `values` only shapes, dtypes and scalars are taken, and leaves may be abstract."""
     leaves, structure = jax.tree.flatten(pytree)
     places: list[tuple[Path, str]] = []
     containers: dict[Path, Container] = {}
@@ -160,13 +160,23 @@ def _tensor(path: Path, leaf: Any, values: bool) -> TensorRecord:
         leaf = jax.random.key_data(leaf) if values else abstract
     dtype = dtypes.from_numpy(np.dtype(leaf.dtype))
     if not values:
-        return TensorRecord("", Abstract(tuple(leaf.shape), dtype), path, kind=kind, key_impl=key_impl)
+        # Drafting may need a step or a learning rate.
+        source = InMemory(leaf, dtype) if _is_concrete_scalar(leaf) else Abstract(tuple(leaf.shape), dtype)
+        return TensorRecord("", source, path, kind=kind, key_impl=key_impl)
     if not isinstance(leaf, jax.Array):
         return host_array(path, leaf)
     if leaf.is_deleted():
         raise ValueError("its buffer was donated or deleted")
     layout = from_sharding(leaf.sharding, leaf.ndim) if isinstance(leaf.sharding, NamedSharding) else None
     return TensorRecord("", _shards(leaf, dtype), path, layout=layout, kind=kind, key_impl=key_impl)
+
+
+def _is_concrete_scalar(leaf: Any) -> bool:
+    if leaf.shape or isinstance(leaf, jax.core.Tracer):
+        return False
+    if isinstance(leaf, jax.Array):
+        return not leaf.is_deleted() and leaf.is_fully_replicated
+    return isinstance(leaf, np.ndarray | np.generic) and leaf.dtype.kind in "iuf"
 
 
 def _shards(array: jax.Array, dtype: str) -> Source:

@@ -103,9 +103,9 @@ def _assembled(found: Findings, given: Rules, traced: Correspondence, ours: Side
     sources, targets = ours.checkpoint.by_name, theirs.checkpoint.by_name
     changing = [rule for rule in found.rules if rule.steps or rule.sources != rule.targets]
     rules = [*given.rules, *map(as_rule, condensed(changing, sources, targets))]
-    # A tree that stays needs no move, unless only a move can say that it follows the weights' rules.
-    declared = {tree.prefix for tree in ours.averages} if rules else set()
-    moves = [move for move in found.moves if move != move.inverse() or move.scale != 1 or move.source in declared]
+    # A tree that stays needs no move, unless its names and shapes may not show that it follows the weights' rules.
+    unclear = {tree.prefix for tree in (ours.trees if given.source_only else ours.averages)} if rules else set()
+    moves = [move for move in found.moves if move != move.inverse() or move.scale != 1 or move.source in unclear]
     layers = [[tensor.name for tensor in layer.weights.values()] for layer in ours.layers]
     layers = [names for names in layers if any(ours.covered.get(name, True) for name in names)]
     return Rules(

@@ -191,7 +191,7 @@ def test_functions_are_skipped_and_pass_through(tmp_path):
         return eqx.nn.Sequential([first, eqx.nn.Lambda(activation), last])
 
     bridge.jax.save(tmp_path / "c", model(0, jax.nn.relu))
-    assert [layer and list(layer)[0] for layer in bridge.jax.load(tmp_path / "c")["layers"]] == [
+    assert [layer and next(iter(layer)) for layer in bridge.jax.load(tmp_path / "c")["layers"]] == [
         "weight",
         "fn",
         "weight",

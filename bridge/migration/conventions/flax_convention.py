@@ -57,7 +57,7 @@ _LAYERS = (
     shared.CONV,
     Form("conv_transpose", shared.KERNEL, when=shared.is_convolution, odds=_transposed(False)),
     Form("conv_transpose", shared.KERNEL, shared.as_gradient, shared.is_convolution, _transposed(True)),
-    Form("dense", shared.KERNEL, when=shared.is_convolution, odds=convolution_odds("general")),  # DenseGeneral
+    Form("dense", shared.KERNEL, when=shared.is_convolution, odds=convolution_odds()),  # DenseGeneral
     shared.EMBEDDING,
     shared.PRELU,
     shared.ATTENTION,

@@ -180,7 +180,7 @@ def gates(role: str, count: int, axis: int = 1) -> Callable[[Layer], bool]:
     return lambda layer: len(shape := layer.shape(role)) == 2 and shape[axis] == count * shape[1 - axis]
 
 
-def convolution_odds(variant: str) -> Callable[[Layer], Odds]:
+def convolution_odds(*variants: str) -> Callable[[Layer], Odds]:
     """A square kernel has one shape in a convolution and in its transpose. A class tells, or a default name."""
 
     def variant_of(name: str) -> str:
@@ -188,9 +188,9 @@ def convolution_odds(variant: str) -> Callable[[Layer], Odds]:
 
     def odds(layer: Layer) -> Odds:
         if _CLASS.fullmatch(name := layer.settings.get("class", "")):
-            return Odds.SHOWN if variant_of(name) == variant else Odds.RULED_OUT
+            return Odds.SHOWN if variant_of(name) in variants else Odds.RULED_OUT
         if _DEFAULT_NAME.fullmatch(layer.own_name):
-            return Odds.SHOWN if variant_of(layer.own_name) == variant else Odds.POSSIBLE
+            return Odds.SHOWN if variant_of(layer.own_name) in variants else Odds.POSSIBLE
         return Odds.LIKELY
 
     return odds

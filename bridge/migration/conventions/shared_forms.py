@@ -46,7 +46,7 @@ def _heads_merged(layer: Layer) -> Steps:
 
 
 DENSE = Form("dense", KERNEL, when=lambda layer: not is_convolution(layer))
-CONV = Form("conv", KERNEL, when=is_convolution, odds=convolution_odds("conv"))
+CONV = Form("conv", KERNEL, when=is_convolution, odds=convolution_odds("conv", "depthwise"))
 EMBEDDING = Form("embedding", {"embedding": "embedding"})
 PRELU = Form("prelu", {"alpha": "alpha"})
 ATTENTION = Form("attention", projections("query key value out"), _heads_merged, is_divisible=True)
