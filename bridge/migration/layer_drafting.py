@@ -98,6 +98,9 @@ class LayerDrafter:
                 continue
             choice = self.recipes.choose(source, target)
             if len(choice.recipes) == 1:
+                kernels = [tensor.name for tensor in source.weights.values() if len(tensor.shape) > 1]
+                for guess in choice.guesses if not all(name in self.found.sent for name in kernels) else ():
+                    self.found.assumed.add(guess, _both(source, target))
                 self._move(source, target, choice.recipes[0].moves)
 
     def _pair_by_names(self) -> None:
@@ -169,7 +172,8 @@ class LayerDrafter:
         for move in moves:
             ours = [source.weights[role].name for role in move.sources]
             theirs = [target.weights[role].name for role in move.targets]
-            if self.found.is_open(ours, theirs):
+            is_asked = not (self.asked[0].isdisjoint(ours) and self.asked[1].isdisjoint(theirs))
+            if self.found.is_open(ours, theirs) and not is_asked:
                 self.found.settle(ours, theirs, move.rule(source, target))
 
 

@@ -105,18 +105,24 @@ def _simple(name: str, weights: dict[str, TensorRecord]) -> Layer:
 
 def _rejoin_statistics(groups: dict[str, dict[str, TensorRecord]]) -> None:
     """Some libraries file a layer's statistics in a collection apart from its parameters."""
-    for name in [name for name, weights in groups.items() if weights.keys() <= _STATISTICS]:
-        parts = name.split("/")
-        homes = (
-            "/".join([*parts[:at], _COLLECTIONS[part], *parts[at + 1 :]])
-            for at, part in enumerate(parts)
-            if part in _COLLECTIONS and (not part.isdigit() or at == 0)
-        )
-        home = next((home for home in homes if home in groups and _STATISTICS.isdisjoint(groups[home])), None)
-        if home is None and "batch_stats" in parts:  # a norm with no scale or bias is still known by linen's name
-            home = "/".join("params" if part == "batch_stats" else part for part in parts)
-        if home is not None and _STATISTICS.isdisjoint(groups.get(home, ())):
+    apart = [name for name, weights in groups.items() if weights.keys() <= _STATISTICS]
+    norms: dict[tuple[str, ...], list[str]] = defaultdict(list)
+    for name, weights in groups.items():
+        if apart and weights.keys() <= {"scale", "bias"}:
+            for outline in _outlines(name):
+                norms[outline].append(name)
+    for name in apart:
+        homes = {"/".join(_COLLECTIONS.get(part, part) for part in name.split("/"))} - {name}
+        if not homes and not SPARE.isdisjoint(groups[name]):  # Haiku's state goes by any name that its user likes
+            homes = next((set(norms[outline]) for outline in _outlines(name) if norms[outline]), set())
+        if len(homes) == 1 and _STATISTICS.isdisjoint(groups.get(home := homes.pop(), ())):
             groups[home].update(groups.pop(name))
+
+
+def _outlines(name: str) -> list[tuple[str, ...]]:
+    """The name with each segment but the last blanked in turn."""
+    parts = name.split("/")
+    return [(*parts[:at], "", *parts[at + 1 :]) for at in range(len(parts) - 1)]
 
 
 def _with_sublayers(simple: dict[str, Layer], belief: Belief) -> list[Layer]:

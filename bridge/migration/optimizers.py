@@ -83,9 +83,7 @@ class OptimizerDrafter:
         self._ask_of_the_single(ours, theirs, {state for both in partners for state in both})
         self._add_moves()
         why = "the weight of this slot cannot be told, or has another shape. Give it a rule, or use optimizer=False"
-        same = [tensor for tensor in self.source.unlinked if tensor.name in self.target.checkpoint.by_name]
-        is_copy = len(same) == len(self.source.unlinked) and all(r.sources == r.targets for r in self.found.rules)
-        self.found.undecided += [] if is_copy else [Undecided(tensor.name, why) for tensor in self.source.unlinked]
+        self.found.undecided += [Undecided(tensor.name, why) for tensor in self.source.unlinked]
         needed = {leaf for state in theirs for reading in _readings(state) for leaf in reading.update.scalars}
         counters.draft(self.source, self.target, partners, needed, self.found)
 
@@ -181,30 +179,25 @@ class OptimizerDrafter:
         """A frozen weight, for one, has slots on one side only."""
         found = self.found
         routes = {(move.source, move.target) for move in (*self.given, *found.moves)}
-        for side, other, settled, kept, name in (
-            (self.source, self.target, found.sent, found.source_only, "source"),
-            (self.target, self.source, found.filled, found.target_only, "target"),
-        ):
-            spare = []
-            for tree in side.optimizer_trees:
-                if tree in self.in_doubt:
-                    continue
-                ends = {
-                    b if side is self.source else a
-                    for a, b in routes
-                    if tree.prefix == (a if side is self.source else b)
-                }
-                held = {weight for each, members in other.trees.items() if each.prefix in ends for weight in members}
-                spare += [
-                    tensor.name
-                    for weight, tensor in side.trees[tree].items()
-                    if weight in settled
-                    and tensor.name not in settled
-                    and not (settled[weight] and held.issuperset(settled[weight]))
-                ]
-            kept.update(spare)
-            if spare:
-                found.notes.add(f"slots that only the {name} has: {some(spare)}")
+        ours = self._spare(self.source, self.target, routes, found.sent)
+        theirs = self._spare(self.target, self.source, {(b, a) for a, b in routes}, found.filled)
+        found.source_only.update(ours)
+        found.target_only.update(theirs)
+        if ours or theirs:
+            found.notes.add(f"slots that only one side has: {some([*ours, *theirs])}")
+
+    def _spare(
+        self, side: Side, other: Side, routes: set[tuple[str, str]], settled: Mapping[str, Sequence[str]]
+    ) -> list[str]:
+        spare = []
+        for tree in side.optimizer_trees:
+            ends = [each for each in other.trees if (tree.prefix, each.prefix) in routes]
+            held = {weight for each in ends for weight in other.trees[each]}
+            for weight, slot in side.trees[tree].items():
+                is_open = weight in settled and slot.name not in settled and tree not in self.in_doubt
+                if is_open and not (settled[weight] and held.issuperset(settled[weight])):
+                    spare.append(slot.name)
+        return spare
 
 
 def _weights(side: Side, tree: SlotTree) -> tuple[str, ...]:

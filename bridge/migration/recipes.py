@@ -10,6 +10,7 @@ from typing import NamedTuple
 from bridge.core.errors import DamagedError
 from bridge.migration.conventions.forms import Layer, Odds
 from bridge.migration.conventions.identifying import Belief
+from bridge.migration.conventions.unknown_convention import UNKNOWN
 from bridge.migration.layers import SPARE
 from bridge.migration.readings import Reader, Reading, Readings
 from bridge.rules.patterns import literal
@@ -67,6 +68,8 @@ class Recipes:
     def __init__(self, source: Belief, target: Belief) -> None:
         self.beliefs = source, target
         self.read_source, self.read_target = Reader(source), Reader(target)
+        ours, theirs = ({c for c in belief.rivals if not c.is_tf} or {belief.presumed} for belief in self.beliefs)
+        self._may_be_one = not ours.isdisjoint(theirs)
         self._known: dict[tuple[Readings, Readings], list[Recipe]] = {}
 
     def between(self, ours: Readings, theirs: Readings) -> list[Recipe]:
@@ -77,8 +80,9 @@ class Recipes:
             for way in sorted(ways, key=lambda way: way.variant != "conv"):
                 if recipe := _composed(way):
                     if (text := _text(recipe)) not in recipes:
-                        taken = sum(other.name.partition(" ")[0] == way.variant for other in recipes.values())
-                        recipe.name = f"{way.variant} {taken + 1}" if taken else way.variant
+                        is_first = all(other.name != way.variant for other in recipes.values())
+                        a, b = (reading.form.title or reading.convention.title for reading in way)
+                        recipe.name = way.variant if is_first else f"{way.variant} from {a} to {b}"
                     recipes.setdefault(text, recipe).ways.append(way)
             self._known[ours, theirs] = list(recipes.values())
         return self._known[ours, theirs]
@@ -91,6 +95,11 @@ class Recipes:
             # Within one library, layers of two forms pair only where both are known to have them.
             return Odds.LIKELY if a.odds == b.odds == Odds.SHOWN else Odds.RULED_OUT
         odds = max(a.odds, b.odds, Odds.LIKELY)
+        # Without a sign to the contrary, what looks alike on both sides is laid out alike.
+        if UNKNOWN in (a.convention, b.convention) and _roles(a) == _roles(b) and a.form.steps is not b.form.steps:
+            odds = max(odds, Odds.POSSIBLE)
+        if self._may_be_one and a.convention is not b.convention and way.variant == "conv_transpose" and not is_unsure:
+            odds = max(odds, Odds.POSSIBLE)
         for reading, belief in zip(way, self.beliefs, strict=True):
             is_presumed = reading.convention is belief.presumed or reading.convention not in belief.possible
             is_hinted = reading.convention in belief.rivals and not reading.convention.is_tf
@@ -109,7 +118,7 @@ class Recipes:
         named = _named_variant(" ".join(own_names))
         may_upsample = named == "conv_transpose" or bool(_MAY_UPSAMPLE.search(_snake(f"{source.name} {target.name}")))
         is_alike = self.beliefs[0].presumed is self.beliefs[1].presumed
-        is_hinted = any(belief.rivals for belief in self.beliefs)
+        is_hinted = self.beliefs[0].rivals != self.beliefs[1].rivals
         # Differently named transposed convolutions may be from different libraries, whatever their files say.
         is_renamed = named == "conv_transpose" and source.own_name != target.own_name
         is_unsure = is_alike and (is_renamed or (is_hinted and may_upsample))
@@ -117,7 +126,8 @@ class Recipes:
         best = min(odds.values())
         ways = [way for way in odds if odds[way] == best]
         was_open = sum(not set(ways).isdisjoint(recipe.ways) for recipe in found) > 1
-        is_plain = not may_upsample and (is_alike or "conv" in " ".join(own_names))
+        is_one_framework = self.beliefs[0].presumed.is_tf == self.beliefs[1].presumed.is_tf
+        is_plain = not may_upsample and (is_one_framework or "conv" in " ".join(own_names))
         if named:
             ways = [way for way in ways if way.variant == named] or ways
         elif is_plain:
@@ -138,7 +148,7 @@ class Recipes:
         if others and (may_upsample or not is_alike):
             basis = "by its name" if was_open else "in its library's usual layout, which the files do not prove"
             answers = " or ".join(f"'as {name}'" for name in others)
-            guesses.append(f"taken for a {min(variants)} layer, {basis}. If it is not, pair it {answers}")
+            guesses.append(f"read as {min(variants)}, {basis}. If it is not, pair it {answers}")
         return Choice(chosen, guesses)
 
     def _guesses(self, recipe: Recipe, ways: Sequence[Way]) -> list[str]:
@@ -148,7 +158,7 @@ class Recipes:
         ]
         is_by_shape = not recipe.only_renames and Odds.SHOWN not in (way.source.odds, way.target.odds)
         if self.odds(way) > Odds.LIKELY or (is_by_shape and way.variant == "conv_transpose"):
-            guesses.append(f"taken for a {way.variant} layer, as its shapes allow")
+            guesses.append(f"read as {way.variant}, which its shapes allow")
         return guesses
 
 

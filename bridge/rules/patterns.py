@@ -65,4 +65,4 @@ def _segment(segment: str, seen: set[str]) -> str:
     return regex + re.escape(segment[at:]) + "/"
 
 
-pattern = lru_cache(maxsize=8192)(Pattern)
+pattern = lru_cache(maxsize=1 << 16)(Pattern)

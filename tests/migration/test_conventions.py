@@ -197,14 +197,14 @@ def test_sonnet_and_haiku(channels, tmp_path):
         x = hk.BatchNorm(True, True, 0.999)(hk.Conv2DTranspose(channels, 3, 2)(x), training)
         return hk.GRU(N)(x[:, 1, 2], np.ones((len(x), N), "f4"))[0]
 
-    x, model = inputs(IMAGE), Net()
+    x, model = tf.constant(inputs(IMAGE)), Net()
     model(x, True)
     path = tf_write(tmp_path / "c", model=model)
-    params, state = crossed(path, net.init(KEY, x, True))
-    np.testing.assert_allclose(net.apply(params, state, None, x, False)[0], model(x, False), atol=1e-4)
-    _, state = net.apply(params, state, None, 2 * x, True)
-    model(2 * x, True)
-    np.testing.assert_allclose(net.apply(params, state, None, x, False)[0], model(x, False), atol=1e-4)
+    params, state = crossed(path, net.init(KEY, x.numpy(), True))
+    for _ in range(2):  # the second time, after each has updated its averages
+        np.testing.assert_allclose(net.apply(params, state, None, x.numpy(), False)[0], model(x, False), atol=1e-4)
+        _, state = net.apply(params, state, None, 2 * x.numpy(), True)
+        model(2 * x, True)
 
 
 def test_a_sonnet_lstm_in_linen(tmp_path):
@@ -355,3 +355,13 @@ def test_a_weight_of_no_known_library_goes_by_its_shape_or_is_a_question(tmp_pat
     assert any(entry.startswith("wide = wide") for entry in rules.assumed)
     for name, params in crossed(path, like, pairs={"square": "square as transposed"}).items():
         np.testing.assert_allclose(x @ params["kernel"] + params["bias"], jax.vmap(source[name])(x), atol=1e-5)
+
+
+def test_a_model_goes_to_its_like_whatever_its_files_show(tmp_path):
+    square = {"w": inputs((3, 3, N, N)), "gamma": inputs((N,))}
+    plain = {"decoder": {"up": square, "deconv": square}}
+    haiku = hk.transform(lambda x: hk.Linear(N)(hk.Conv2DTranspose(N, 3, name="up")(x))).init(KEY, inputs(IMAGE))
+    equinox = {"a": eqx.nn.Linear(N, N, key=KEY), "b": eqx.nn.ConvTranspose2d(N, N, 3, key=KEY)}
+    for name, tree in {"plain": plain, "haiku": haiku, "equinox": equinox}.items():
+        like = jax.tree.map(np.zeros_like, tree)
+        jax.tree.map(assert_same, crossed(orbax_save(tmp_path / name, tree), like), tree)

@@ -56,7 +56,14 @@ _LAYERS = (
     shared.DENSE,
     shared.CONV,
     Form("conv_transpose", shared.KERNEL, when=shared.is_convolution, odds=_transposed(False)),
-    Form("conv_transpose", shared.KERNEL, shared.as_gradient, shared.is_convolution, _transposed(True)),
+    Form(
+        "conv_transpose",
+        shared.KERNEL,
+        shared.as_gradient,
+        shared.is_convolution,
+        _transposed(True),
+        title="transpose_kernel",
+    ),
     Form("dense", shared.KERNEL, when=shared.is_convolution, odds=convolution_odds()),  # DenseGeneral
     shared.EMBEDDING,
     shared.PRELU,

@@ -39,7 +39,6 @@ HAIKU = Convention(
         "~/mean_ema/average": "mean", "~/mean_ema/hidden": "mean_sum", "~/mean_ema/counter": "mean_count",
         "~/var_ema/average": "var", "~/var_ema/hidden": "var_sum", "~/var_ema/counter": "var_count",
     },
-    collections={"state": "params", "model_state": "params", "1": "0"},
     spare=("mean_sum", "mean_count", "var_sum", "var_count"),
     signs=r"/~/|(^|/)(linear|(depthwise_)?conv[123]_d(_transpose)?)(_\d+)?/w$",
     hints=r"/w$",

@@ -20,9 +20,9 @@ UNKNOWN = Convention(
         Form("dense", WEIGHT, when=rank(2), guess=_GUESS),
         Form("dense", WEIGHT, outputs_last, rank(2), variant="transposed", guess=_GUESS),
         Form("conv", WEIGHT, when=_CONVOLUTION, guess=_GUESS),
-        Form("conv", WEIGHT, outputs_last, _CONVOLUTION, guess=_GUESS),
-        Form("conv_transpose", WEIGHT, outputs_last, _CONVOLUTION, guess=_GUESS),
-        Form("conv_transpose", WEIGHT, _as_torch_transposes, _CONVOLUTION, guess=_GUESS),
+        Form("conv", WEIGHT, outputs_last, _CONVOLUTION, variant="transposed", guess=_GUESS),
+        Form("conv_transpose", WEIGHT, outputs_last, _CONVOLUTION, title="Equinox", guess=_GUESS),
+        Form("conv_transpose", WEIGHT, _as_torch_transposes, _CONVOLUTION, title="PyTorch", guess=_GUESS),
         EMBEDDING,
         NORM,
         # A tensor with a name of its own.
