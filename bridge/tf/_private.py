@@ -97,3 +97,11 @@ def kernel(op: str, attributes: Mapping[str, Any], outputs: int) -> Callable[...
     """Runs one operation eagerly."""
     flat = tuple(item for pair in attributes.items() for item in pair)
     return lambda *tensors: execute.execute(op.encode(), outputs, list(tensors), flat, context.context())
+
+
+def schedule_of(optimizer: Any) -> Any:
+    """A Keras optimizer's learning rate, if that is a function of the step."""
+    rate = getattr(optimizer, "_learning_rate", None)
+    if rate is None:
+        rate = getattr(optimizer, "_hyper", {}).get("learning_rate")
+    return rate if callable(rate) and hasattr(rate, "get_config") else None
