@@ -14,7 +14,7 @@ from bridge.core.warning import warn
 from bridge.formats.tensorflow import keras_metadata
 from bridge.migration.dataflow import checking
 from bridge.migration.dataflow.pairing import Pairing
-from bridge.migration.dataflow.traces import Trace, TraceRecord, trace_record_of
+from bridge.migration.dataflow.traces import Trace, Traced, trace_record_of
 from bridge.migration.drafting import draft, leaving_out
 from bridge.migration.layers import Settings
 from bridge.rules.language import Rules
@@ -71,14 +71,14 @@ def suggest(
     settings = (source_settings, target_settings)
     if not (isinstance(src, Trace) and isinstance(like, Trace)):
         return draft(source, target, settings, pairs or {}, optimizer, given, ema=ema)
-    old, new = (trace_record_of(trace).named(reading.naming) for trace in (src, like))
+    old, new = trace_record_of(src).now(source), trace_record_of(like).now(target)
     pairing = Pairing(old, new, pairs or {})
     traced = pairing.correspondence(source.by_name, target.by_name)
     drafted = draft(source, target, settings, pairing.unused_answers, optimizer, given, traced, ema=ema)
     return _checked(drafted, pairing, old, new)
 
 
-def _checked(rules: Rules, pairing: Pairing, old: TraceRecord, new: TraceRecord) -> Rules:
+def _checked(rules: Rules, pairing: Pairing, old: Traced, new: Traced) -> Rules:
     if not pairing.can_run:
         return replace(
             rules, notes=[*rules.notes, "paired by structure alone: a trace is abstract, so nothing was run"]
@@ -94,6 +94,7 @@ def _checked(rules: Rules, pairing: Pairing, old: TraceRecord, new: TraceRecord)
 
 
 def _presented(model: Any, reading: ReadOptions) -> tuple[CheckpointRecord, Settings]:
+    has_values = isinstance(model, Trace) and trace_record_of(model).inputs is not None
     if isinstance(model, Trace):
         model = trace_record_of(model).model
     if isinstance(model, str | os.PathLike | Checkpoint):
@@ -107,5 +108,5 @@ def _presented(model: Any, reading: ReadOptions) -> tuple[CheckpointRecord, Sett
             return opening.opened(objects.checkpoint, reading), objects.keras_settings()
     from bridge.jax._pytrees import present
 
-    pytree = present(model, values=False)
+    pytree = present(model, has_values)
     return opening.opened(pytree.checkpoint, reading), pytree.settings

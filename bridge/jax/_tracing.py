@@ -49,13 +49,13 @@ def trace(tree: Any, *inputs: Any, call: Callable[..., Any] | None = None) -> Tr
     # The highest precision, since by default an accelerator multiplies float32 as if it were narrower.
     with jax.default_matmul_precision("highest"):
         jaxpr, result = jax.make_jaxpr(flat_call, return_shape=True)(*(_abstract(leaves[at]) for at in traced))
-    program, arguments = Program(Engine("JAX", jax.numpy.asarray, _on_one_device)), []
+    program, arguments = Program(Engine("JAX", jax.device_put, _on_one_device)), []
     for position in traced:
         arguments.append(value := program.value(tuple(leaves[position].shape)))
         if position >= len(state.leaves):
             program.inputs.append(Port(_label(labelled[position - len(state.leaves)][0][1:]), value))
         elif record := state.records[position]:
-            program.weights[record.name] = value
+            program.weights[record.key] = value
     outputs = Lowering(program).inline(jaxpr, arguments)
     paths = (path for path, _ in jax.tree.leaves_with_path(result))
     program.outputs = [Port(_label(path), value) for path, value in zip(paths, outputs, strict=True)]

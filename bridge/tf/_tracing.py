@@ -43,6 +43,9 @@ def trace(root: Any, *inputs: Any, call: Callable[..., Any] | None = None) -> Tr
         raise BridgeError(f"a {type(root).__name__} cannot be called. Say how to run it: call=model")
     labelled = _private.leaves_with_paths(inputs)
     arrays = {position: found for position, (_, leaf) in enumerate(labelled) if (found := _array_of(leaf)) is not None}
+    state = Presented(root, True)
+    if not any(variable.dtype == tf.float64 for variable in state.variables.values()):
+        arrays = {position: _narrowed(array) for position, array in arrays.items()}
     can_run = not any(isinstance(array, tf.TensorSpec) for array in arrays.values())
 
     def flat_call(*tensors: Any) -> dict[str, Any]:
@@ -55,7 +58,7 @@ def trace(root: Any, *inputs: Any, call: Callable[..., Any] | None = None) -> Tr
         return dict(outputs)
 
     labels: list[str] = []
-    copying = _normalization.among(Presented(root, True).objects)
+    copying = _normalization.among(state.objects)
     function = _concrete(flat_call, [tf.TensorSpec(array.shape, array.dtype) for array in arrays.values()])
     program = Program(Engine("TF", _tensor_of, nullcontext))
     if tf.config.list_physical_devices("GPU") and tf.config.experimental.tensor_float_32_execution_enabled():
@@ -67,7 +70,12 @@ def trace(root: Any, *inputs: Any, call: Callable[..., Any] | None = None) -> Tr
         program.inputs.append(Port(_label(labelled[position][0][1:]), value))
         if can_run:
             lowering.arrays[value] = _tensor_of(array)
-    operands += _captured(function, Presented(root, True), lowering, can_run)
+    known = {
+        id(handle) for variable in state.variables.values() for part in _parts(variable) for handle in _handles(part)
+    }
+    if any(id(_handles(variable)[0]) not in known for variable in function.variables):
+        state = Presented(root, True)  # the call has built the model
+    operands += _captured(function, state, lowering, can_run)
     feeds = {tensor.name: operand for tensor, operand in zip(function.inputs, operands, strict=True)}
     results = lowering.run(feeds, [function.structured_outputs[label].name for label in labels])
     program.outputs = [
@@ -95,10 +103,10 @@ def _captured(function: Any, state: Presented, lowering: Lowering, can_run: bool
         if tensor.key not in state.variables:
             continue
         variable = state.variables[tensor.key]
-        parts = variable.variables if _private.is_sharded_variable(variable) else [variable]
+        parts = _parts(variable)
         if handles.isdisjoint(id(handle) for part in parts for handle in _handles(part)):
             continue
-        value = program.weights[tensor.name] = program.value(tensor.shape)
+        value = program.weights[tensor.key] = program.value(tensor.shape)
         if can_run:
             lowering.arrays[value] = _tensor_of(tensor.read())
         spans = _variables.regions_of(variable, tensor.shape) if len(parts) > 1 else [None]
@@ -110,6 +118,10 @@ def _captured(function: Any, state: Presented, lowering: Lowering, can_run: bool
             constant = lowering.constant(_tensor_of(_gathered(tf.convert_to_tensor(variable))))
             by_handle |= dict.fromkeys(map(id, _handles(variable)), Variable(constant))
     return [by_handle.get(id(held)) or lowering.constant(_local(held)) for held in function.captured_inputs]
+
+
+def _parts(variable: Any) -> list[Any]:
+    return list(variable.variables) if _private.is_sharded_variable(variable) else [variable]
 
 
 def _handles(variable: Any) -> list[Any]:
@@ -138,6 +150,11 @@ def _array_of(leaf: Any) -> Any:
     if hasattr(leaf, "shape") and hasattr(leaf, "dtype") and not tf.is_tensor(leaf):  # JAX's ShapeDtypeStruct
         return tf.TensorSpec(leaf.shape, leaf.dtype)
     return None
+
+
+def _narrowed(array: Any) -> Any:
+    """NumPy's default is float64, which an eager call would convert and a traced one would refuse."""
+    return array.astype(np.float32) if isinstance(array, np.ndarray) and array.dtype == np.float64 else array
 
 
 def _local(tensor: Any) -> Any:

@@ -222,3 +222,16 @@ def test_a_call_is_needed_for_what_is_not_callable():
     for trace in (bridge.tf.trace, bridge.jax.trace):
         with pytest.raises(bridge.BridgeError, match="call="):
             trace({}, X)
+
+
+def test_a_call_that_ignores_its_weights_is_pointed_out():
+    with pytest.warns(bridge.BridgeWarning, match="none of the weights"):
+        bridge.jax.trace(TREE, X, call=lambda _, x: Net().apply(TREE, x))
+
+
+def test_outputs_with_other_names_are_still_compared():
+    def trace(name, factor):
+        return bridge.jax.trace({"w": np.eye(4)}, SEQUENCE, call=lambda p, x: {"y": x @ p["w"], name: factor * x})
+
+    assert bridge.check(trace("aux", 1), trace("other", 1)).ok
+    assert not bridge.check(trace("aux", 1), trace("other", 2)).ok

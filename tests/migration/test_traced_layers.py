@@ -5,14 +5,18 @@ import flax.linen as nn
 import haiku as hk
 import keras
 import numpy as np
+import optax
 import pytest
 import sonnet as snt
 import tf_keras
 from flax import nnx
+from flax.training.train_state import TrainState
+from tensorflow.python.distribute.sharded_variable import ShardedVariable
 
 import bridge
 from tests.frameworks import jax, tf
 from tests.migration.crossing import assert_close, cross, cross_linen, drafted, normal, randomise, randomised, scrambled
+from tests.migration.test_training import train_tf
 
 jnp = jax.numpy
 N = 4
@@ -320,3 +324,99 @@ def test_within_one_framework():
     traces = [bridge.jax.trace(tree, SEQUENCE, call=module.apply) for tree, module in ((old, ours), (new, theirs))]
     moved = bridge.jax.load(traces[0], like=new, rules=drafted(*traces))
     assert_close(theirs.apply(moved, SEQUENCE), np.asarray(ours.apply(old, SEQUENCE)))
+
+
+def test_sonnet_and_haiku_batch_norms_with_their_hidden_averages():
+    class InSonnet(snt.Module):
+        def __init__(self):
+            super().__init__()
+            self.layers = [(snt.Conv2D(N, 3), snt.BatchNorm(True, True)) for _ in range(2)]
+
+        def __call__(self, x):
+            for conv, norm in self.layers:
+                x = tf.tanh(norm(conv(x), is_training=False))
+            return x
+
+    def in_haiku(x, is_training=False):
+        for _ in range(2):
+            x = jnp.tanh(hk.BatchNorm(True, True, 0.999)(hk.Conv2D(N, 3)(x), is_training))
+        return x
+
+    net = hk.without_apply_rng(hk.transform_with_state(in_haiku))
+    params, state = net.init(jax.random.key(0), IMAGE, True)
+    cross(InSonnet(), {"params": params, "state": state}, lambda t, x: net.apply(t["params"], t["state"], x)[0], IMAGE)
+
+
+def test_an_equinox_batch_norm_with_its_state():
+    def make():
+        return eqx.nn.Sequential(
+            [eqx.nn.Linear(N, N, key=jax.random.key(0)), eqx.nn.BatchNorm(N, "batch", 1e-3, mode="ema")]
+        )
+
+    net, state = eqx.nn.make_with_state(make)()
+    model = functional(keras, lambda k, x: k.BatchNormalization()(k.Dense(N)(x)), SEQUENCE[0])
+
+    def call(tree, x):
+        return jax.vmap(lambda x: tree["net"](x, tree["state"])[0], axis_name="batch")(x)
+
+    cross(model, {"net": eqx.nn.inference_mode(net), "state": state}, call, SEQUENCE[0])
+
+
+def test_adam_state_follows_into_fused_and_scanned_layers():
+    model, optimizer = functional(keras, keras_blocks, SEQUENCE), keras.optimizers.Adam(0.01, epsilon=1e-3)
+    stack = nn.scan(Block, variable_axes={"params": 0}, split_rngs={"params": True}, length=3)
+    module = Linen(lambda x: stack(True)(x, None)[0])
+    params, tx = module.init(jax.random.key(0), SEQUENCE)["params"], keras_adam(0.01, 1e-3)
+    state = TrainState.create(apply_fn=module.apply, params=params, tx=tx)
+    train_tf(model, optimizer, 3, SEQUENCE, 0 * SEQUENCE)
+    old = bridge.tf.trace({"model": model, "optimizer": optimizer}, SEQUENCE, call=model)
+    new = bridge.jax.trace(state, SEQUENCE, call=lambda state, x: state.apply_fn({"params": state.params}, x))
+    state = bridge.jax.load(old, like=state, rules=drafted(old, new))
+    loss_and_gradients = jax.jit(jax.value_and_grad(lambda p: (module.apply({"params": p}, SEQUENCE) ** 2).mean()))
+    for want in train_tf(model, optimizer, 5, SEQUENCE, 0 * SEQUENCE):
+        loss, gradients = loss_and_gradients(state.params)
+        state = state.apply_gradients(grads=gradients)
+        np.testing.assert_allclose(loss, want, rtol=1e-4)
+
+
+def keras_adam(rate, epsilon):
+    def update(gradients, state, params=None):
+        return optax.scale_by_adam(eps=epsilon / (1 - 0.999 ** (state.count + 1)) ** 0.5).update(gradients, state)
+
+    return optax.chain(optax.GradientTransformation(optax.scale_by_adam().init, update), optax.scale(-rate))
+
+
+@pytest.mark.parametrize("axis_type", [jax.sharding.AxisType.Auto, jax.sharding.AxisType.Explicit])
+def test_a_sharded_model_under_its_mesh(axis_type):
+    def call(tree, x):
+        if axis_type is jax.sharding.AxisType.Auto:
+            return jax.lax.with_sharding_constraint(jnp.tanh(x @ tree["a"]), jax.P("data")) @ tree["b"]
+        hidden = jnp.tanh(jnp.einsum("btd,de->bte", x, tree["a"], out_sharding=jax.P("data", None, "model")))
+        return jnp.einsum("btd,de->bte", hidden, tree["b"], out_sharding=jax.P("data"))
+
+    model = functional(keras, lambda k, x: k.Dense(N, use_bias=False)(k.Dense(N, "tanh", False)(x)), SEQUENCE)
+    with jax.set_mesh(jax.make_mesh((2, 2), ("data", "model"), (axis_type,) * 2)):
+        tree = jax.device_put({"a": normal(N, N), "b": normal(N, N)}, {"a": jax.P(None, "model"), "b": jax.P("model")})
+        x = jax.device_put(SEQUENCE, jax.P("data"))
+        old = bridge.tf.trace(model, SEQUENCE)
+        rules = drafted(old, bridge.jax.trace(tree, x, call=call))
+        assert_close(call(bridge.jax.load(old, like=tree, rules=rules), x), model(SEQUENCE))
+
+
+def test_mirrored_and_sharded_variables_and_branches():
+    with tf.distribute.MirroredStrategy(["CPU:0", "CPU:1"]).scope():
+        mirrored = tf.Variable(normal(N, N))
+    parts = [tf.Variable(normal(N // 2, N)) for _ in range(2)]
+    root = {"mirrored": mirrored, "sharded": ShardedVariable(parts)}
+
+    def in_tf(x):
+        x = x @ mirrored
+        return x @ root["sharded"] if tf.reduce_sum(x * x) > 0 else x
+
+    def in_jax(tree, x):
+        x = x @ tree["b"]
+        return jax.lax.cond((x * x).sum() > 0, lambda: x @ tree["a"].T, lambda: x)
+
+    old, tree = bridge.tf.trace(root, SEQUENCE, call=in_tf), {"a": normal(N, N), "b": normal(N, N)}
+    tree = bridge.jax.load(old, like=tree, rules=drafted(old, bridge.jax.trace(tree, SEQUENCE, call=in_jax)))
+    assert_close(in_jax(tree, SEQUENCE), in_tf(tf.constant(SEQUENCE)))

@@ -102,11 +102,11 @@ class ShardedTransformer(tf.Module):
         def weight(name, rows, *spec):
             return dtensor.DVariable(dvariable(normal(rows, WIDTH) / 3, mesh, *spec).read_value(), name=name)
 
-        self.table = weight("table", 32)
+        self.table = weight("table", 32, None, "model")
         self.blocks = [{name: weight(f"{name}{n}", WIDTH, None, "model") for name in "qkvo"} for n in range(2)]
 
     def __call__(self, tokens):
-        x = tf.gather(self.table, tokens)
+        x = tf.einsum("btv,vd->btd", tf.one_hot(tokens, 32), self.table)
         for block in self.blocks:
             q, k, v = (tf.reshape(tf.einsum("btd,de->bte", x, block[name]), (2, -1, 2, 4)) for name in "qkv")
             weights = tf.nn.softmax(tf.einsum("bqhd,bkhd->bhqk", q, k) / 2)
@@ -118,7 +118,7 @@ class ShardedTransformer(tf.Module):
 class Transformer(nn.Module):
     @nn.compact
     def __call__(self, tokens):
-        x = nn.Embed(32, WIDTH)(tokens)
+        x = nn.Dense(WIDTH, use_bias=False)(nn.one_hot(tokens, 32))
         for _ in range(2):
             x += nn.MultiHeadDotProductAttention(2, use_bias=False)(x)
         return x
@@ -163,7 +163,7 @@ def test_a_dtensor_transformer_with_adam_continues_in_a_sharded_train_state(tmp_
     new = bridge.jax.trace(state, TOKENS, call=lambda state, x: state.apply_fn({"params": state.params}, x))
     bridge.tf.save(tmp_path / "tf", root)
     state = bridge.jax.load(tmp_path / "tf", like=state, rules=drafted(old, new))
-    assert state.step == 3 and state.params["Embed_0"]["embedding"].sharding.spec == jax.P("model")
+    assert state.step == 3 and state.params["Dense_0"]["kernel"].sharding.spec == jax.P("model")
     state = jax.jit(jax_step)(losses_agree(state))[0]
     bridge.jax.save(tmp_path / "jax", state)
     bridge.tf.restore(tmp_path / "jax", root, rules=drafted(new, old))

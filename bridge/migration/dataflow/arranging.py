@@ -128,7 +128,7 @@ def _joined_then_cut(by_tensor: Mapping[str, Sequence[Place]]) -> _Cut | None:
     if not all(shapes) or len({shape[1:] for shape in shapes}) > 1:
         return None
     sizes = [shape[0] for shape in shapes]
-    whole, original, start = (sum(sizes), *shapes[0][1:]), {}, 0
+    whole, original, start = (sum(sizes), *shapes[0][1:]), dict[Place, Place](), 0
     for parts in by_tensor.values():
         original |= {Place("", whole, start + part.offset, part.digits): part for part in parts}
         start += prod(parts[0].shape)

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from bridge.core import dtypes
-from bridge.core.checkpoint import CheckpointRecord, Naming
+from bridge.core.checkpoint import CheckpointRecord
 from bridge.core.errors import BridgeError, MismatchError, RuleError, counted, some, table
 from bridge.core.sources import InMemory
 from bridge.migration.dataflow import ports, probing, settings, ties
@@ -19,7 +19,7 @@ from bridge.migration.dataflow.measuring import Errors, Measurer, Model
 from bridge.migration.dataflow.program import BranchChangedError, Does, Port
 from bridge.migration.dataflow.settings import Stretch, short
 from bridge.migration.dataflow.structure import Structure
-from bridge.migration.dataflow.traces import Trace, TraceRecord, Weights, trace_record_of
+from bridge.migration.dataflow.traces import Trace, Traced, Weights, trace_record_of
 from bridge.rules import fitting
 from bridge.rules.fitting import Fit
 from bridge.rules.language import Rules
@@ -94,9 +94,9 @@ def check(old: Trace, new: Trace, *, rules: Rules | PathLike | None = None, rtol
     return _Judge(structure, source, target, weights, rtol).verdict()
 
 
-def of_draft(structure: Structure, source: TraceRecord, target: TraceRecord, rules: Rules) -> Check:
+def of_draft(structure: Structure, source: Traced, target: Traced, rules: Rules) -> Check:
     """On random values, since the rules are to fit any checkpoint of the source."""
-    drawn = probing.random_weights(structure.source, source.present(Naming.AUTO))
+    drawn = probing.random_weights(structure.source, source.state)
     try:
         return _Judge(structure, source, target, _weights(source, target, drawn, rules), None).verdict()
     except (
@@ -111,22 +111,22 @@ def of_draft(structure: Structure, source: TraceRecord, target: TraceRecord, rul
         return Check(False, np.inf, None, f"the check could not run: {error}")
 
 
-def _runnable(trace: object, name: str) -> TraceRecord:
+def _runnable(trace: object, name: str) -> Traced:
     if not isinstance(trace, Trace):
         raise BridgeError(
             f"check takes traces, and {name} is a {type(trace).__name__}. Use bridge.tf.trace or bridge.jax.trace"
         )
-    record = trace_record_of(trace)
+    record = trace_record_of(trace).now()
     if not record.can_run:
         raise BridgeError(f"{name} was traced on abstract inputs or weights, so it cannot run. Trace it on real ones")
     return record
 
 
-def _weights(source: TraceRecord, target: TraceRecord, drawn: Weights, rules: Rules | None) -> tuple[Weights, Weights]:
-    state, target_state = source.present(Naming.AUTO), target.present(Naming.AUTO)
+def _weights(source: Traced, target: Traced, drawn: Weights, rules: Rules | None) -> tuple[Weights, Weights]:
+    state = source.state
     ours = probing.completed(drawn, source.program.weights, state)
-    moved = {} if rules is None else _through(rules, _holding(state, ours), target_state, target)
-    return ours, probing.completed(moved, target.program.weights, target_state)
+    moved = {} if rules is None else _through(rules, _holding(state, ours), target)
+    return ours, probing.completed(moved, target.program.weights, target.state)
 
 
 def _holding(state: CheckpointRecord, weights: Weights) -> CheckpointRecord:
@@ -136,9 +136,9 @@ def _holding(state: CheckpointRecord, weights: Weights) -> CheckpointRecord:
     return replace(state, tensors=tensors)
 
 
-def _through(rules: Rules, state: CheckpointRecord, target_state: CheckpointRecord, target: TraceRecord) -> Weights:
+def _through(rules: Rules, state: CheckpointRecord, target: Traced) -> Weights:
     mapped = opening.opened(state, ReadOptions.of({"rules": rules}))
-    found = fitting.match(mapped, target_state, "checked", Fit(partial=True, cast=True))
+    found = fitting.match(mapped, target.state, "checked", Fit(partial=True, cast=True))
     return {leaf.name: tensor.read() for leaf, tensor in found.values.items() if leaf.name in target.program.weights}
 
 
@@ -146,8 +146,8 @@ class _Judge:
     def __init__(
         self,
         structure: Structure,
-        source: TraceRecord,
-        target: TraceRecord,
+        source: Traced,
+        target: Traced,
         weights: tuple[Weights, Weights],
         rtol: float | None,
     ) -> None:
@@ -215,12 +215,12 @@ class _Judge:
     def _first_kernel(self, errors: Errors) -> Node | None:
         """A kernel's results may differ and do no harm, as when one side scales before it and the other after."""
         differing = [node for node, error in errors.kernels.items() if not self._agrees(node, error)]
-        wrong_outputs = {port.label for port, error in errors.outputs.items() if not self._agrees(port, error)}
+        right_outputs = {port.label for port, error in errors.outputs.items() if self._agrees(port, error)}
         harmless: set[Node] = set()
         for node in reversed(differing):
             error, children = errors.kernels[node], [child for child in node.children if child in errors.kernels]
             is_gross = error is None or error > max(0.01, 4 * self.tolerance)
-            stops_here = wrong_outputs.isdisjoint(node.outputs) and all(
+            stops_here = node.outputs <= right_outputs and all(
                 self._agrees(child, errors.kernels[child]) or (errors.kernels[child] is None and child in harmless)
                 for child in children
             )

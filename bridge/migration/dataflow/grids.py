@@ -76,7 +76,7 @@ class Grid(NamedTuple):
         for axis, size in zip(self.axes, shape, strict=True):
             if len(axis) == 1 and size > 1:
                 return None
-            axes.append(axis if len(axis) == size else np.arange(size) * int(np.abs(axis[1:]).min()))
+            axes.append(axis if len(axis) == size else np.arange(size, dtype=np.int64) * int(np.abs(axis[1:]).min()))
         return Grid(self.offset, tuple(axes))
 
 
@@ -84,7 +84,7 @@ def numbered(shape: Shape, positions: Sequence[int] | None = None, offset: int =
     """Counts over the axes at `positions`, the last fastest. `slack` leaves room for each axis to grow."""
     axes, stride = [_zeros(size) for size in shape], 1
     for position in reversed(range(len(shape)) if positions is None else positions):
-        axes[position] = np.arange(shape[position]) * stride
+        axes[position] = np.arange(shape[position], dtype=np.int64) * stride
         stride *= shape[position] * slack
     return Grid(offset, tuple(axes))
 

@@ -12,7 +12,7 @@ from bridge.migration.dataflow import arranging, ties
 from bridge.migration.dataflow.arranging import Link
 from bridge.migration.dataflow.layer_graph import LayerGraph, Node
 from bridge.migration.dataflow.structure import Match, Structure
-from bridge.migration.dataflow.traces import TraceRecord
+from bridge.migration.dataflow.traces import Traced
 from bridge.rules.language import Undecided
 from bridge.rules.patterns import pattern
 from bridge.rules.rule_record import blaming
@@ -21,7 +21,7 @@ from bridge.rules.rule_record import blaming
 class Pairing:
     """`answers` are the caller's pairs. Those that name no traced layers are left in `unused_answers`."""
 
-    def __init__(self, source: TraceRecord, target: TraceRecord, answers: Mapping[str, str]) -> None:
+    def __init__(self, source: Traced, target: Traced, answers: Mapping[str, str]) -> None:
         self.can_run = source.can_run and target.can_run
         self.structure: Structure = ties.structure_of(source, target)
         self.unused_answers = {name: choice for name, choice in answers.items() if not self._take(name, choice)}

@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
+from functools import lru_cache
 from math import prod
 from typing import NamedTuple
 
 import numpy as np
 
 from bridge.core.regions import Shape
+
+_WORTH_REMEMBERING = 4096
 
 
 class Digit(NamedTuple):
@@ -56,7 +59,7 @@ def fitted(tensor: str, shape: Shape, offset: int, axes: Sequence[np.ndarray]) -
     """None unless the axes' offsets are evenly spaced at each level, distinct, and inside the tensor."""
     digits: list[Digit] = []
     for axis in axes:
-        found = digits_of(axis)
+        found = _digits_of_bytes(axis.tobytes()) if len(axis) < _WORTH_REMEMBERING else digits_of(axis)
         if found is None:
             return None
         digits += found
@@ -67,6 +70,11 @@ def fitted(tensor: str, shape: Shape, offset: int, axes: Sequence[np.ndarray]) -
             return None
         reach += (size - 1) * abs(stride)
     return place if place.lowest >= 0 and place.highest < prod(shape) else None
+
+
+@lru_cache(maxsize=256)  # models repeat a few shapes many times
+def _digits_of_bytes(offsets: bytes) -> list[Digit] | None:
+    return digits_of(np.frombuffer(offsets, np.int64))
 
 
 def digits_of(offsets: np.ndarray) -> list[Digit] | None:

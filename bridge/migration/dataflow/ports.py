@@ -11,7 +11,7 @@ import numpy as np
 from bridge.core.regions import Shape
 from bridge.migration.dataflow.layer_graph import LayerGraph
 from bridge.migration.dataflow.program import Does, Port, Program, Value
-from bridge.migration.dataflow.traces import TraceRecord
+from bridge.migration.dataflow.traces import Traced
 from bridge.migration.dataflow.uses import Function
 
 
@@ -23,17 +23,18 @@ class Paired(NamedTuple):
 
 
 def paired(sources: Sequence[Port], targets: Sequence[Port]) -> Paired:
-    """By name where both nests have some names in common, and otherwise by position."""
+    """By name where both nests have some names in common. The rest go by position, if there are as many of each."""
     theirs = {port.label: port for port in targets}
-    common = [(port, theirs[port.label]) for port in sources if port.label in theirs]
-    is_by_name = any(character.isalpha() for port, _ in common for character in port.label)
-    pairs = common if is_by_name else list(zip(sources, targets, strict=False))
-    return Paired(
-        pairs,
-        [port for port in sources if port not in {source for source, _ in pairs}],
-        [port for port in targets if port not in {target for _, target in pairs}],
-        is_by_name,
-    )
+    pairs = [(port, theirs[port.label]) for port in sources if port.label in theirs]
+    is_by_name = any(character.isalpha() for port, _ in pairs for character in port.label)
+    if not is_by_name:
+        pairs = []
+    source_only = [port for port in sources if all(port is not source for source, _ in pairs)]
+    target_only = [port for port in targets if all(port is not target for _, target in pairs)]
+    if is_by_name and len(source_only) != len(target_only):
+        return Paired(pairs, source_only, target_only, is_by_name)
+    more = list(zip(source_only, target_only, strict=False))
+    return Paired(pairs + more, source_only[len(more) :], target_only[len(more) :], is_by_name)
 
 
 def as_numbers(array: Any) -> np.ndarray:
@@ -52,7 +53,7 @@ def laid_out_as(array: np.ndarray, shape: Shape) -> np.ndarray | None:
     return None
 
 
-def telling_inputs(source: TraceRecord, target: TraceRecord) -> tuple[list[np.ndarray], list[np.ndarray]]:
+def telling_inputs(source: Traced, target: Traced) -> tuple[list[np.ndarray], list[np.ndarray]]:
     """The traced inputs, except that data which is all one number becomes random: it would hide most faults."""
     ours, theirs = list(source.inputs or ()), list(target.inputs or ())
     random = np.random.default_rng(0)

@@ -104,7 +104,7 @@ class Program:
     instructions: list[Instruction] = field(default_factory=list)
     constants: Values = field(default_factory=dict)
     scalars: dict[Value, float] = field(default_factory=dict)  # the constants that are one number
-    weights: dict[str, Value] = field(default_factory=dict)  # by tensor name
+    weights: dict[str, Value] = field(default_factory=dict)  # by tensor
     inputs: list[Port] = field(default_factory=list)
     outputs: list[Port] = field(default_factory=list)
     guards: list[Value] = field(default_factory=list)  # must be computed, though no output needs them

@@ -10,11 +10,11 @@ from functools import cached_property
 from bridge.migration.dataflow.layer_graph import LayerGraph, Node
 from bridge.migration.dataflow.program import BranchChangedError
 from bridge.migration.dataflow.structure import Key, Match, Structure
-from bridge.migration.dataflow.traces import TraceRecord
+from bridge.migration.dataflow.traces import Traced
 from bridge.migration.dataflow.trial import Outcome, Trial
 
 
-def structure_of(source: TraceRecord, target: TraceRecord) -> Structure:
+def structure_of(source: Traced, target: Traced) -> Structure:
     """Fused layers are taken apart, unless more pairs without that."""
     best = Structure(source.graph, target.graph)
     if best.unmatched_size:
@@ -24,7 +24,7 @@ def structure_of(source: TraceRecord, target: TraceRecord) -> Structure:
     return best
 
 
-def _variants(trace: TraceRecord) -> list[LayerGraph]:
+def _variants(trace: Traced) -> list[LayerGraph]:
     return [trace.graph, LayerGraph(trace.uses, split=False)] if trace.graph.has_split else [trace.graph]
 
 
@@ -38,7 +38,7 @@ def is_one_sum(match: Match) -> bool:
 class Settler:
     """`preferred` chooses among layers that no trial tells apart, before any other hint."""
 
-    def __init__(self, structure: Structure, source: TraceRecord, target: TraceRecord, preferred: Key | None = None):
+    def __init__(self, structure: Structure, source: Traced, target: Traced, preferred: Key | None = None):
         self.structure, self.source, self.target, self.preferred = structure, source, target, preferred
         self._hopeless: set[Match] = set()
 

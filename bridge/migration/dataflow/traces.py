@@ -11,8 +11,9 @@ import numpy as np
 
 from bridge.core import dtypes
 from bridge.core.checkpoint import CheckpointRecord, Naming
-from bridge.core.errors import counted, table
+from bridge.core.errors import BridgeError, counted, table
 from bridge.core.public import Live
+from bridge.core.warning import warn
 from bridge.migration.dataflow.layer_graph import LayerGraph
 from bridge.migration.dataflow.program import Program
 from bridge.migration.dataflow.uses import Uses
@@ -20,12 +21,12 @@ from bridge.migration.dataflow.uses import Uses
 Weights = dict[str, np.ndarray]
 
 
-@dataclass(eq=False)
-class TraceRecord:
-    program: Program
-    inputs: Sequence[np.ndarray] | None  # None if they, or the weights, are abstract
-    model: Any
-    present: Callable[[Naming], CheckpointRecord]  # the model's state as it is now
+class Traced:
+    """A model's program, with its state at one moment."""
+
+    def __init__(self, program: Program, inputs: Sequence[np.ndarray] | None, state: CheckpointRecord) -> None:
+        self.program, self.state = program, state
+        self.inputs = inputs  # None if they, or the weights, are abstract
 
     @property
     def can_run(self) -> bool:
@@ -39,13 +40,28 @@ class TraceRecord:
     def graph(self) -> LayerGraph:
         return LayerGraph(self.uses)
 
-    def named(self, naming: Naming) -> TraceRecord:
-        """The same, with its program's weights under these names."""
-        if naming is Naming.AUTO:
-            return self
-        before, name_of = self.present(Naming.AUTO), {t.key: t.name for t in self.present(naming).tensors}
-        weights = {name_of[before[name].key]: value for name, value in self.program.weights.items()}
-        return replace(self, program=replace(self.program, weights=weights), present=lambda _: self.present(naming))
+
+@dataclass(frozen=True)
+class TraceRecord:
+    program: Program  # with its weights under their stored keys, which no naming changes
+    inputs: Sequence[np.ndarray] | None
+    model: Any
+    present: Callable[[Naming], CheckpointRecord]  # the model's state as it is now
+
+    def __post_init__(self) -> None:
+        if not self.program.outputs:
+            raise BridgeError("the traced call returned no arrays. Return the model's outputs, or a nest of them")
+        if not self.program.weights:
+            warn("the traced call uses none of the weights that it was given. Does it run another copy of the model?")
+
+    def now(self, state: CheckpointRecord | None = None) -> Traced:
+        if state is None:
+            state = self.present(Naming.AUTO)
+        name_of = {tensor.key: tensor.name for tensor in state.tensors}
+        if lost := self.program.weights.keys() - name_of.keys():
+            raise BridgeError(f"the model no longer has {min(lost)!r}, which it had when it was traced. Trace it again")
+        weights = {name_of[key]: value for key, value in self.program.weights.items()}
+        return Traced(replace(self.program, weights=weights), self.inputs, state)
 
 
 class Trace(Live):
@@ -59,16 +75,16 @@ class Trace(Live):
         self._record = record
 
     def __repr__(self) -> str:
-        layers = {node.layer for node in self._record.graph.nodes}
-        return f"<Trace: {counted(len(layers), 'layer')} in {self._record.program.engine.name}>"
+        return str(self).partition("\n")[0]
 
     def __str__(self) -> str:
-        rows: dict[str, str] = {}
-        for node in sorted(self._record.graph.nodes, key=lambda node: node.calls[0].result):
+        nodes, rows = self._record.now().graph.nodes, dict[str, str]()
+        for node in sorted(nodes, key=lambda node: node.calls[0].result):
             parents = sorted({parent.layer for parent in node.summed_with or node.parents})
             role = f"{node.function.name.lower()} {dtypes.describe('', node.place.shape)}"
             rows.setdefault(node.place.tensor, f"{role}, after {', '.join(parents) or 'the input'}")
-        return repr(self) + table(rows.items())
+        layers = counted(len({node.layer for node in nodes}), "layer")
+        return f"<Trace: {layers} in {self._record.program.engine.name}>" + table(rows.items())
 
 
 def trace_record_of(trace: Trace) -> TraceRecord:

@@ -14,13 +14,12 @@ from typing import NamedTuple
 import numpy as np
 
 from bridge.core import dtypes
-from bridge.core.checkpoint import Naming
 from bridge.migration.dataflow import ports, probing
 from bridge.migration.dataflow.layer_graph import LayerGraph, Node
 from bridge.migration.dataflow.places import Place
 from bridge.migration.dataflow.program import Value, Values
 from bridge.migration.dataflow.structure import Match, Structure
-from bridge.migration.dataflow.traces import TraceRecord, Weights
+from bridge.migration.dataflow.traces import Traced, Weights
 from bridge.migration.dataflow.uses import Function
 
 Response = dict[Hashable, np.ndarray]  # by what was watched: a match's number, or an output's
@@ -35,7 +34,7 @@ class Outcome(NamedTuple):
 
 
 class Trial:
-    def __init__(self, structure: Structure, source: TraceRecord, target: TraceRecord) -> None:
+    def __init__(self, structure: Structure, source: Traced, target: Traced) -> None:
         self.structure = structure
         inputs = ports.telling_inputs(source, target)
         self.source = _Side(structure, structure.source, source, inputs[0])
@@ -72,10 +71,10 @@ class Trial:
 
 
 class _Side:
-    def __init__(self, structure: Structure, graph: LayerGraph, trace: TraceRecord, inputs: Sequence[np.ndarray]):
+    def __init__(self, structure: Structure, graph: LayerGraph, trace: Traced, inputs: Sequence[np.ndarray]):
         self.structure, self.graph, self.inputs = structure, graph, inputs
         self.own = set(graph.kernels)
-        state = trace.present(Naming.AUTO)
+        state = trace.state
         self.weights: Weights = {}
         for node in graph.nodes:
             tensor = state[node.place.tensor]
