@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from math import prod
 
 from bridge.core import dtypes, regions
@@ -101,7 +102,8 @@ class Scaled(View):
     def read_into(self, region: Region, out: np.ndarray) -> None:
         self.inner.read_into(region, out)
         values = out.view(dtypes.to_numpy(self.dtype))
-        values[...] = _widened(values) * self.factor
+        with _refusing_overflow(f"scaling by {self.factor}", self.dtype):
+            values[...] = _widened(values) * self.factor
 
 
 class Shifted(View):
@@ -114,12 +116,22 @@ class Shifted(View):
         values = out.view(dtypes.to_numpy(self.dtype))
         allowed = dtypes.integer_range(self.dtype)
         if allowed is None:
-            values[...] = _widened(values) + self.amount
+            with _refusing_overflow(f"adding {self.amount}", self.dtype):
+                values[...] = _widened(values) + self.amount
             return
         exact = np.array(values.astype(object) + int(self.amount), object)
         if int(np.min(exact)) not in allowed or int(np.max(exact)) not in allowed:
             raise BridgeError(f"adding {self.amount} overflows {self.dtype}. Cast to a wider type first")
         values[...] = exact
+
+
+@contextmanager
+def _refusing_overflow(action: str, dtype: str) -> Iterator[None]:
+    try:
+        with np.errstate(over="raise"):
+            yield
+    except FloatingPointError as error:
+        raise BridgeError(f"{action} overflows {dtype}. Cast to a wider type first") from error
 
 
 def _widened(values: np.ndarray) -> np.ndarray:

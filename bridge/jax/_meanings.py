@@ -14,10 +14,10 @@ _RESHAPES = {"reshape", "squeeze", "expand_dims", "convert_element_type", "reduc
 _FUNCTIONS = {
     "add": "add", "add_any": "add", "sub": "subtract", "mul": "multiply", "div": "divide", "neg": "negate",
     "rsqrt": "root", "sqrt": "root", "tanh": "tanh", "logistic": "sigmoid", "erf": "erf", "erfc": "erf",
-    "exp": "exponential", "expm1": "elu", "log1p": "softplus",
+    "exp": "exponential", "expm1": "elu", "log1p": "softplus", "min": "minimum",
 }  # fmt: skip
 _OTHER_ELEMENTWISE = {
-    "max", "min", "pow", "integer_pow", "square", "abs", "sign", "log", "sin", "cos", "select_n", "clamp", "eq", "ne",
+    "max", "pow", "integer_pow", "square", "abs", "sign", "log", "sin", "cos", "select_n", "clamp", "eq", "ne",
     "lt", "le", "gt", "ge", "and", "or", "not", "is_finite", "floor", "ceil", "round", "rem",
 }  # fmt: skip
 

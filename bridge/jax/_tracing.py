@@ -37,7 +37,11 @@ def trace(tree: Any, *inputs: Any, call: Callable[..., Any] | None = None) -> Tr
     state = present(tree, values=False)
     labelled, input_structure = jax.tree.flatten_with_path(inputs)
     leaves = [*state.leaves, *(leaf for _, leaf in labelled)]
-    traced = [position for position, leaf in enumerate(leaves) if _is_traced(leaf)]
+    traced = [
+        position
+        for position, leaf in enumerate(leaves)
+        if _is_traced(leaf) and not (position < len(state.leaves) and _is_count(leaf))
+    ]
 
     def flat_call(*arrays: Any) -> Any:
         given = dict(zip(traced, arrays, strict=True))
@@ -53,7 +57,7 @@ def trace(tree: Any, *inputs: Any, call: Callable[..., Any] | None = None) -> Tr
     for position in traced:
         arguments.append(value := program.value(tuple(leaves[position].shape)))
         if position >= len(state.leaves):
-            program.inputs.append(Port(_label(labelled[position - len(state.leaves)][0][1:]), value))
+            program.inputs.append(Port(_label(labelled[position - len(state.leaves)][0]), value))
         elif record := state.records[position]:
             program.weights[record.key] = value
     outputs = Lowering(program).inline(jaxpr, arguments)
@@ -76,6 +80,11 @@ def _is_traced(leaf: Any) -> bool:
     if hasattr(leaf, "numpy") and not callable(leaf):
         raise BridgeError(f"JAX cannot trace a {type(leaf).__name__}. Pass NumPy or JAX arrays")
     return isinstance(leaf, jax.Array) and not is_key(leaf)
+
+
+def _is_count(leaf: Any) -> bool:
+    """A counter or a flag in a model's state is no weight."""
+    return not isinstance(leaf, jax.ShapeDtypeStruct) and leaf.shape == () and leaf.dtype.kind in "iub"
 
 
 def _abstract(leaf: Any) -> jax.ShapeDtypeStruct:

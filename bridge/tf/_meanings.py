@@ -15,13 +15,13 @@ _RESHAPES = {"Reshape", "Squeeze", "ExpandDims", "Cast"}
 _FUNCTIONS = {
     "Add": "add", "AddV2": "add", "AddN": "add", "Sub": "subtract", "Mul": "multiply", "MulNoNan": "multiply",
     "RealDiv": "divide", "Div": "divide", "DivNoNan": "divide", "Neg": "negate", "Rsqrt": "root", "Sqrt": "root",
-    "Relu": "relu", "Relu6": "relu", "Tanh": "tanh", "Sigmoid": "sigmoid", "Erf": "erf", "Erfc": "erf",
+    "Relu": "relu", "Tanh": "tanh", "Sigmoid": "sigmoid", "Erf": "erf", "Erfc": "erf",
     "Exp": "exponential", "Softmax": "exponential", "LogSoftmax": "exponential", "Elu": "elu", "Selu": "elu",
-    "Expm1": "elu", "Softplus": "softplus",
+    "Expm1": "elu", "Softplus": "softplus", "Minimum": "minimum",
 }  # fmt: skip
 _OTHER_ELEMENTWISE = {
-    "Maximum", "Minimum", "Pow", "Square", "SquaredDifference", "Abs", "Sign", "Log", "Log1p", "Sin", "Cos",
-    "SelectV2", "ClipByValue", "LeakyRelu", "Softsign", "Reciprocal", "Equal", "NotEqual", "Less", "LessEqual",
+    "Maximum", "Pow", "Square", "SquaredDifference", "Abs", "Sign", "Log", "Log1p", "Sin", "Cos",
+    "SelectV2", "Softsign", "Reciprocal", "Equal", "NotEqual", "Less", "LessEqual",
     "Greater", "GreaterEqual", "LogicalAnd", "LogicalOr", "LogicalNot", "Floor", "Ceil", "Round",
 }  # fmt: skip
 _POOLS = {"MaxPool", "AvgPool", "MaxPool3D", "AvgPool3D"}
@@ -65,6 +65,18 @@ class Describer:
                 self._means(Does.ELEMENTWISE, inputs, "root")
             case _ if op in _FUNCTIONS or op in _OTHER_ELEMENTWISE:
                 self._means(Does.ELEMENTWISE, inputs, _FUNCTIONS.get(op, op))
+            case "Relu6":
+                positive = self.program.derive(Does.ELEMENTWISE, inputs, self.program.shapes[inputs[0]], "relu")
+                self._means(Does.ELEMENTWISE, [positive, self.program.constant(np.float32(6))], "minimum")
+            case "ClipByValue":
+                positive = self.program.derive(
+                    Does.ELEMENTWISE, inputs[:2], self.program.shapes[inputs[0]], "relu" if scalars[1] == 0 else op
+                )
+                self._means(Does.ELEMENTWISE, [positive, inputs[2]], "minimum")
+            case "LeakyRelu":
+                self._means(
+                    Does.ELEMENTWISE, [*inputs, self.program.constant(np.float32(self.attributes["alpha"]))], op
+                )
             case "BiasAdd":
                 self._means(Does.ELEMENTWISE, [inputs[0], self._along_channels(inputs[1])], "add")
             case "FusedBatchNorm" | "FusedBatchNormV2" | "FusedBatchNormV3":

@@ -2,11 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Iterable
 from typing import Any
-
-_COPIES = ("mean", "variance")
 
 
 def among(objects: Iterable[Any]) -> list[Any]:
@@ -16,15 +13,3 @@ def among(objects: Iterable[Any]) -> list[Any]:
 def refresh(layers: Iterable[Any]) -> None:
     for layer in layers:
         layer.finalize_state()
-
-
-@contextmanager
-def reading_variables(layers: Sequence[Any]) -> Iterator[None]:
-    """Inside a function that is being traced, makes the copies part of its graph."""
-    before = [(layer, name, getattr(layer, name)) for layer in layers for name in _COPIES]
-    try:
-        refresh(layers)
-        yield
-    finally:
-        for layer, name, copy in before:
-            setattr(layer, name, copy)

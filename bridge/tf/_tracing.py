@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from contextlib import nullcontext
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import numpy as np
@@ -51,14 +51,14 @@ def trace(root: Any, *inputs: Any, call: Callable[..., Any] | None = None) -> Tr
     def flat_call(*tensors: Any) -> dict[str, Any]:
         given = dict(zip(arrays, tensors, strict=True))
         arguments = tf.nest.pack_sequence_as(inputs, [given.get(n, leaf) for n, (_, leaf) in enumerate(labelled)])
-        with _normalization.reading_variables(copying):
+        with _attributes_kept(state.objects):
+            _normalization.refresh(_normalization.among(state.objects))  # so that its copies are in the graph
             result = (root if call is None else call)(*arguments)
         outputs = [(_label(path), leaf) for path, leaf in _private.leaves_with_paths(result) if tf.is_tensor(leaf)]
         labels[:] = [label for label, _ in outputs]
         return dict(outputs)
 
     labels: list[str] = []
-    copying = _normalization.among(state.objects)
     function = _concrete(flat_call, [tf.TensorSpec(array.shape, array.dtype) for array in arrays.values()])
     program = Program(Engine("TF", _tensor_of, nullcontext))
     if tf.config.list_physical_devices("GPU") and tf.config.experimental.tensor_float_32_execution_enabled():
@@ -67,7 +67,7 @@ def trace(root: Any, *inputs: Any, call: Callable[..., Any] | None = None) -> Tr
     operands: list[Operand] = []
     for position, array in arrays.items():
         operands.append(value := program.value(tuple(array.shape)))
-        program.inputs.append(Port(_label(labelled[position][0][1:]), value))
+        program.inputs.append(Port(_label(labelled[position][0]), value))
         if can_run:
             lowering.arrays[value] = _tensor_of(array)
     known = {
@@ -84,6 +84,22 @@ def trace(root: Any, *inputs: Any, call: Callable[..., Any] | None = None) -> Tr
     program.prune()
     copies = list(arrays.values()) if can_run else None
     return Trace(TraceRecord(program, copies, root, lambda naming: Presented(root, True, naming).checkpoint))
+
+
+@contextmanager
+def _attributes_kept(objects: Sequence[Any]) -> Iterator[None]:
+    """A call that stores a result on its model would leave a symbolic tensor there."""
+    before = [(vars(obj), dict(vars(obj))) for obj in objects if hasattr(obj, "__dict__")]
+    try:
+        yield
+    finally:
+        for now, then in before:
+            for name, value in list(now.items()):
+                if value is not then.get(name) and any(map(tf.is_symbolic_tensor, tf.nest.flatten(value))):
+                    if name in then:
+                        now[name] = then[name]
+                    else:
+                        del now[name]
 
 
 def _concrete(function: Callable[..., Any], specs: Sequence[Any]) -> Any:

@@ -1,6 +1,7 @@
 """`check` names the first layer that differs, and why. `suggest` says what it could not prove."""
 
 import re
+import tomllib
 
 import flax.linen as nn
 import keras
@@ -155,9 +156,6 @@ def traces(name, abstract=False):
 def test_abstract_traces_pair_by_structure(name):
     model, old, like, traced, module, named = traces(name, abstract=True)
     draft, x = bridge.suggest(old, like=traced), LAYERS[name][0]
-    if name == "simple rnn":  # its two kernels are square, and both come first
-        assert draft.undecided
-        return
     assert draft.check is None and not draft.undecided
     assert_close(module.apply(named(bridge.jax.load(old, like=like, rules=draft)), x), model(x))
     with pytest.raises(bridge.BridgeError, match="abstract"):
@@ -183,13 +181,14 @@ def test_a_tie_that_nothing_settles_is_a_question_that_pairs_answers():
     assert_close(module.apply(named(bridge.jax.load(old, like=like, rules=draft)), SEQUENCE), model(SEQUENCE))
 
 
-def test_an_input_too_short_to_tell_the_gates_apart_is_not_trusted():
+def test_one_step_is_enough_for_gates_that_share_their_sums():
     x, module = normal(2, 1, 4), Linen(lambda x: nn.RNN(nn.LSTMCell(4))(x)[:, -1])
-    model = functional(keras, lambda k, x: k.LSTM(4)(x), x)
+    model = keras.Sequential([keras.Input((None, 4)), keras.layers.LSTM(4)])
+    randomise(model.variables)
     tree, named = scrambled(module.init(jax.random.key(0), x))
-    traced = bridge.jax.trace(tree, x, call=lambda tree, x: module.apply(named(tree), x))
-    with pytest.warns(bridge.BridgeWarning):
-        assert not bridge.suggest(bridge.tf.trace(model, x), like=traced).check.ok
+    old, traced = bridge.tf.trace(model, x), bridge.jax.trace(tree, x, call=lambda t, x: module.apply(named(t), x))
+    tree = bridge.jax.load(old, like=tree, rules=drafted(old, traced))
+    assert_close(module.apply(named(tree), SEQUENCE), model(SEQUENCE))
 
 
 def test_a_head_that_one_side_has_is_reported_and_the_rest_pairs():
@@ -235,3 +234,70 @@ def test_outputs_with_other_names_are_still_compared():
 
     assert bridge.check(trace("aux", 1), trace("other", 1)).ok
     assert not bridge.check(trace("aux", 1), trace("other", 2)).ok
+
+
+def plain(names, call, *inputs, shape=(4, 4)):
+    return bridge.jax.trace({name: normal(*shape) for name in names}, *inputs, call=call)
+
+
+def moves(rules):
+    return {(rule["from"], rule["to"]) for rule in tomllib.loads(rules.to_toml()).get("rule", ())}
+
+
+def test_heads_are_not_paired_by_the_order_of_their_outputs_names():
+    old = plain(["start", "end"], lambda p, x: {"start": x @ p["start"], "end": x @ p["end"]}, SEQUENCE)
+    named = plain(["Start", "End"], lambda p, x: (x @ p["Start"], x @ p["End"]), SEQUENCE)
+    assert moves(drafted(old, named)) == {("start", "Start"), ("end", "End")}
+    with pytest.warns(bridge.BridgeWarning):
+        draft = bridge.suggest(old, like=plain("ab", lambda p, x: (x @ p["a"], x @ p["b"]), SEQUENCE))
+    assert "outputs whose names differ" in draft.undecided[0].why
+
+
+@pytest.mark.parametrize("first, second", ["cd", "dc"])
+def test_inputs_that_are_equal_by_chance_hide_nothing(first, second):
+    ids = np.arange(4)
+    old = plain("ab", lambda p, ids: p["a"][ids] + p["b"][np.arange(4)], ids)
+    new = plain("cd", lambda p, ids: p[second][np.arange(4)] + p[first][ids], ids)
+    assert moves(drafted(old, new)) == {("a", first), ("b", second)}
+    old = plain("ab", lambda p, x, y: x @ p["a"] + y @ p["b"], SEQUENCE, SEQUENCE)
+    new = plain("cd", lambda p, x, y: y @ p[second] + x @ p[first], SEQUENCE, SEQUENCE)
+    assert moves(drafted(old, new)) == {("a", first), ("b", second)}
+
+
+@pytest.mark.parametrize("mask", [-1e4, -1e9, -np.inf])
+def test_a_masked_output_does_not_dwarf_the_others(mask):
+    def trace(last):
+        return bridge.jax.trace(
+            {"w": np.eye(4)}, SEQUENCE, call=lambda p, x: last(x @ p["w"]) + np.float32([0, 0, 0, mask])
+        )
+
+    assert bridge.check(trace(jax.numpy.tanh), trace(jax.numpy.tanh)).ok
+    assert bridge.check(trace(jax.numpy.tanh), trace(lambda x: x)).error > 0.1
+
+
+@pytest.mark.parametrize(
+    "activation, in_jax, cause",
+    [
+        ("relu6", nn.relu, "ReLU6 in TF and ReLU in JAX"),
+        ("leaky_relu", nn.leaky_relu, "TF uses 0.2 and only JAX uses 1e-2"),
+    ],
+)
+def test_a_draft_is_checked_on_the_models_own_values_too(activation, in_jax, cause):
+    model = functional(keras, lambda k, x: k.Dense(4)(k.Dense(4, activation)(x)), SEQUENCE)
+    model.set_weights([20 * weight for weight in model.get_weights()])
+    module = Linen(lambda x: nn.Dense(4)(in_jax(nn.Dense(4)(x))))
+    traced = bridge.jax.trace(module.init(jax.random.key(0), SEQUENCE), SEQUENCE, call=module.apply)
+    with pytest.warns(bridge.BridgeWarning, match=cause):
+        bridge.suggest(bridge.tf.trace(model, SEQUENCE), like=traced)
+
+
+def test_what_a_call_stores_on_its_model_is_put_back():
+    class Remembering(tf.Module):
+        def __call__(self, x):
+            self.last = self.first = x @ self.w
+            return self.last
+
+    model = Remembering()
+    model.w, model.last = tf.Variable(normal(4, 4)), "before"
+    bridge.tf.trace(model, SEQUENCE.astype("f8"))
+    assert model.last == "before" and not hasattr(model, "first")

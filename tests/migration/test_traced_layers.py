@@ -420,3 +420,25 @@ def test_mirrored_and_sharded_variables_and_branches():
     old, tree = bridge.tf.trace(root, SEQUENCE, call=in_tf), {"a": normal(N, N), "b": normal(N, N)}
     tree = bridge.jax.load(old, like=tree, rules=drafted(old, bridge.jax.trace(tree, SEQUENCE, call=in_jax)))
     assert_close(in_jax(tree, SEQUENCE), in_tf(tf.constant(SEQUENCE)))
+
+
+@pytest.mark.parametrize("by_halves", [False, True])
+def test_rotary_embeddings_on_fused_and_separate_projections(by_halves):
+    cos, sin = normal(N, 1, 2), normal(N, 1, 2)
+
+    def rotated(join, x, by_halves):
+        a, b = x[..., :2], x[..., 2:]
+        if by_halves:
+            return join([a * cos - b * sin, b * cos + a * sin], -1)
+        return x * np.tile(cos, 2) + join([-b, a], -1) * np.tile(sin, 2)
+
+    def in_keras(k, x):
+        q, key, v = (k.Reshape((N, 2, N))(k.Dense(2 * N)(x)) for _ in range(3))
+        q, key = (rotated(keras.ops.concatenate, y, False) for y in (q, key))
+        return k.Dense(N)(k.Reshape((N, 2 * N))(keras.ops.dot_product_attention(q, key, v)))
+
+    def in_linen(x):
+        q, k, v = FUSED["query, key, value"](x)
+        return nn.Dense(N)(attend(*(rotated(jnp.concatenate, y, by_halves) for y in (q, k)), v))
+
+    cross_linen(functional(keras, in_keras, SEQUENCE), Linen(in_linen), SEQUENCE)

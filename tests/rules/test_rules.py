@@ -213,3 +213,8 @@ def test_integers_are_added_to_exactly_or_not_at_all():
     for step in ({"add": 0.5}, {"scale": 2}):
         with pytest.raises(bridge.RuleError, match="cast it first"):
             bridge.open(source, rules=Rules([Rule("step", **step)]))
+
+
+def test_a_float_that_overflows_is_an_error():
+    with pytest.raises(bridge.BridgeError, match="overflows float16"):
+        bridge.open({"w": np.float16([6e4])}, rules=Rules([Rule("w", scale=2)])).tree()

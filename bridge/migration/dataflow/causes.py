@@ -50,9 +50,9 @@ class Explainer:
         layers = [node.layer for node in ours.layers if not node.summed_with]
         if layers:
             label += f": {some(list(dict.fromkeys(layers)), 4)}"
-        elif not causes:
+        elif not causes and ours.constants == theirs.constants:
             return []
-        causes = list(dict.fromkeys(causes)) or ["the traces show no cause"]
+        causes = list(dict.fromkeys(causes)) or [settings.last_resort(ours, theirs, self.sides)]
         return [(label, causes[0]), *(("", cause) for cause in causes[1:6])]
 
     def of_weights(self, match: Match) -> str:

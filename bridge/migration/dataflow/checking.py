@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Hashable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -30,6 +32,7 @@ from bridge.transfer.options import ReadOptions
 # For one layer's own error in float32, which rounding keeps near 1e-6. The second is for a layer whose traces show a
 # cause. In narrower floats, both are some units of rounding.
 _TOLERANCE, _TOLERANCE_WITH_A_CAUSE, _ROUNDINGS = 5e-5, 8e-6, 8
+_CANNOT_RUN = (MismatchError, RuleError, BranchChangedError)
 
 
 class Layers(NamedTuple):
@@ -95,20 +98,24 @@ def check(old: Trace, new: Trace, *, rules: Rules | PathLike | None = None, rtol
 
 
 def of_draft(structure: Structure, source: Traced, target: Traced, rules: Rules) -> Check:
-    """On random values, since the rules are to fit any checkpoint of the source."""
-    drawn = probing.random_weights(structure.source, source.state)
-    try:
+    """On random values, since the rules are to fit any checkpoint of the source, and then on its own.
+
+    Trained values can reach what random ones do not, such as the top of a ReLU6, or a tiny variance.
+    """
+
+    def on(drawn: Weights) -> Check:
         return _Judge(structure, source, target, _weights(source, target, drawn, rules), None).verdict()
-    except (
-        MismatchError,
-        RuleError,
-        BranchChangedError,
-    ):  # a rule may insist on zeros, and a model may branch on its weights
-        pass
+
+    on_random = None
+    with suppress(*_CANNOT_RUN):  # a rule may insist on zeros, and a model may branch on its weights
+        on_random = on(probing.random_weights(structure.source, source.state))
+    if on_random is not None and not on_random.ok:
+        return on_random
     try:
-        return _Judge(structure, source, target, _weights(source, target, {}, rules), None).verdict()
-    except (MismatchError, RuleError, BranchChangedError) as error:
-        return Check(False, np.inf, None, f"the check could not run: {error}")
+        on_own = on({})
+    except _CANNOT_RUN as error:
+        return on_random or Check(False, np.inf, None, f"the check could not run: {error}")
+    return on_random if on_random is not None and on_own.ok else on_own
 
 
 def _runnable(trace: object, name: str) -> Traced:
@@ -159,7 +166,7 @@ class _Judge:
         self.tolerance = max(_TOLERANCE, self.rounding)
         matches = (structure.match_of.get(node) for node in structure.source.kernels)
         self.partner = {m.sources[0]: m.targets[0] for m in matches if m is not None and not m.is_tie}
-        self.measurer = Measurer(*models, list(self.partner.items()))
+        self.measurer = Measurer(*models, list(self.partner.items()), ports.outputs_of(structure))
         self.explainer = Explainer(structure, *models, self.tolerance)
         self.output_partner = dict(self.measurer.outputs.pairs)
         self.subtle = {
@@ -254,10 +261,13 @@ class _Judge:
         outputs = self.measurer.outputs
         if not (outputs.source_only or outputs.target_only):
             return bool(outputs.pairs)
-        return outputs.is_by_name and not self.structure.unmatched_size
+        is_by_name = any(a.label == b.label and re.search(r"[^\d/]", a.label) for a, b in outputs.sure)
+        return is_by_name and not (outputs.source_only and outputs.target_only) and not self.structure.unmatched_size
 
     def _lone_outputs(self) -> Iterator[Row]:
         outputs = self.measurer.outputs
+        if outputs.guessed:
+            yield "outputs whose names differ", some([f"{a.label} = {b.label}" for a, b in outputs.guessed])
         for side, lone in zip(self.explainer.sides, (outputs.source_only, outputs.target_only), strict=True):
             if lone:
                 yield f"only {side} has", some([_output_name(port) for port in lone], 3)

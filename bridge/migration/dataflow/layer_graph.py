@@ -9,13 +9,14 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
+from enum import Enum, auto
 from math import prod
 
 import numpy as np
 
 from bridge.migration.dataflow import places
 from bridge.migration.dataflow.places import Place
-from bridge.migration.dataflow.program import Does, Program, Value, Values
+from bridge.migration.dataflow.program import Does, Port, Program, Value, Values
 from bridge.migration.dataflow.uses import Call, Function, Summand, Use, Uses
 
 Frontier = frozenset["Node"]
@@ -40,6 +41,7 @@ class Node:
     children: Frontier = _NONE  # and downstream
     summed_with: Frontier = _NONE  # for a bias, the kernels that it is added to
     attached: list[Node] = field(default_factory=list)  # for a kernel, the other weights beside it
+    inputs: frozenset[Port] = frozenset()  # of the model, that what it meets depends on
     outputs: set[str] = field(default_factory=set)  # the labels of those that it is a last kernel of
     attends_as: str = ""
     depth: int = 0  # how many weights lie before it since the last kernel
@@ -67,14 +69,20 @@ def as_rows(array: object, axes: Sequence[int]) -> np.ndarray:
     return found.astype(np.promote_types(found.dtype, np.float32), copy=False)
 
 
-class LayerGraph:
-    """With `split`, a kernel whose outputs go separate ways is one node for each."""
+class Cuts(Enum):
+    """Where a kernel whose outputs go separate ways is cut into nodes."""
 
-    def __init__(self, uses: Uses, split: bool = True) -> None:
+    ALL = auto()
+    FIRST = auto()  # into query, key and value, but not into the halves that a rotary embedding turns
+    NONE = auto()
+
+
+class LayerGraph:
+    def __init__(self, uses: Uses, cuts: Cuts = Cuts.ALL) -> None:
         self.program: Program = uses.program
         self.kernels: list[Node] = []
         self.frontiers: dict[Value, Frontier] = {}  # the nearest kernels upstream of each value
-        self._uses, self._split = uses, split
+        self._uses, self._cuts = uses, cuts
         self._nodes = _worth_pairing({use: list(self._nodes_of(use)) for use in uses.all})
         self.others = [node for nodes in self._nodes.values() for node in nodes if not node.is_kernel]
         self._ancestors: dict[Node, int] = {}  # as bits, by number
@@ -126,8 +134,8 @@ class LayerGraph:
         return places.fitted(name, shape, use.offset - start, (use.window, inputs, outputs))
 
     def _portions(self, use: Use) -> Sequence[np.ndarray | None]:
-        portions = sorted(use.portions.values(), key=lambda columns: columns[0])
-        if self._split and not use.is_taken_whole and len(portions) > 1:
+        portions = _largest(use.portions.values() if self._cuts is Cuts.ALL else use.first_portions.values())
+        if self._cuts is not Cuts.NONE and not use.is_taken_whole and len(portions) > 1:
             covered = np.sort(np.concatenate(portions))
             if np.array_equal(covered, np.arange(len(use.outputs))):
                 return portions
@@ -141,7 +149,12 @@ class LayerGraph:
         """A cell that concatenates its input and its state has in one kernel what others have in two."""
         data, _, axes, _ = use.calls[0]
         op = None if data is None else self.program.op_of.get(data)
-        is_cell = self._split and use.function is Function.KERNEL and len(use.calls) > 1 and len(use.window) == 1
+        is_cell = (
+            self._cuts is not Cuts.NONE
+            and use.function is Function.KERNEL
+            and len(use.calls) > 1
+            and len(use.window) == 1
+        )
         if is_cell and op and op.does is Does.CONCATENATE and list(axes) == [op.detail] and len(op.inputs) == 2:
             first = self.program.shapes[op.inputs[0]]
             if first is not None:
@@ -150,16 +163,20 @@ class LayerGraph:
 
     def _link_upstream(self) -> None:
         depths: dict[Value, int] = {}
+        inputs = {port.value: frozenset([port]) for port in self.program.inputs}
         for op in self.program.ops:
             frontier = self._latest(self.frontiers.get(value, _NONE) for value in op.inputs)
             depth = max((depths.get(value, 0) for value in op.inputs), default=0)
+            inputs[op.output] = frozenset().union(*(inputs.get(value, ()) for value in op.inputs))
             for use, kept in self._uses.narrowed.get(op.output, ()):
-                frontier -= {n for n in self._nodes.get(use, ()) if n.columns is not None and n.columns[0] not in kept}
+                frontier -= {
+                    n for n in self._nodes.get(use, ()) if n.columns is not None and not np.isin(n.columns, kept).any()
+                }
             starting = self.starting_at(op.output)
             for node in starting:
                 if node.calls[0].result == op.output:
                     node.parents = frontier if node.piece is None else self.frontiers.get(node.piece, _NONE)
-                    node.depth = depth
+                    node.depth, node.inputs = depth, inputs[op.output]
                     if node.is_kernel:
                         self._add_kernel(node)
             if kernels := frozenset(node for node in starting if node.is_kernel):
@@ -229,6 +246,15 @@ class LayerGraph:
         for node in self.nodes:
             folder = node.place.tensor.rpartition("/")[0]
             node.layer = folder if folder and len(kernels_in[folder]) < 2 else node.place.tensor
+
+
+def _largest(portions: Iterable[np.ndarray]) -> list[np.ndarray]:
+    """Those that are in no other, in order."""
+    kept: list[np.ndarray] = []
+    for portion in sorted(portions, key=len, reverse=True):
+        if not any(len(other) > len(portion) and np.isin(portion, other).all() for other in kept):
+            kept.append(portion)
+    return sorted(kept, key=lambda columns: columns[0])
 
 
 def _worth_pairing(nodes_of: dict[Use, list[Node]]) -> dict[Use, list[Node]]:

@@ -15,6 +15,7 @@ from bridge.migration.dataflow.program import Port, Program, Value, Values
 from bridge.migration.dataflow.traces import Weights
 
 Pair = tuple[Node, Node]
+_SMALLEST_MASK = 5e3  # BERT's is 1e4
 
 
 class Model(NamedTuple):
@@ -32,10 +33,10 @@ class Errors(NamedTuple):
 
 
 class Measurer:
-    def __init__(self, source: Model, target: Model, pairs: Sequence[Pair]) -> None:
+    def __init__(self, source: Model, target: Model, pairs: Sequence[Pair], outputs: ports.Paired) -> None:
         self.target = target
         self.pairs = [(a, b) for a, b in pairs if a.piece is None and b.piece is None]
-        self.outputs = ports.paired(source.program.outputs, target.program.outputs)
+        self.outputs = outputs
         self.source_values = source.program.run(source.weights, source.inputs, _watched([a for a, _ in self.pairs]))
 
     def free(self) -> Errors:
@@ -98,12 +99,18 @@ def apart(a: np.ndarray, b: np.ndarray) -> float:
     """The largest difference, relative to the largest value. A NaN is infinitely far from anything."""
     if a.dtype == object or b.dtype == object:
         return 0.0 if np.array_equal(a, b) else np.inf
+    size = float(max(np.abs(a).max(initial=0), np.abs(b).max(initial=0)))
+    if size > _SMALLEST_MASK:
+        # Entries that are masked with a huge number would dwarf all the others.
+        is_masked = (np.abs(a) > _SMALLEST_MASK) & (np.abs(b) > _SMALLEST_MASK) & (np.sign(a) == np.sign(b))
+        rest, masked = np.abs(a[~is_masked]), np.abs(a[is_masked])
+        if rest.size and masked.size and masked.min() > 20 * rest.max():
+            return apart(a[~is_masked], b[~is_masked])
     with np.errstate(invalid="ignore", over="ignore"):
         gap = float(np.abs(a - b).max(initial=0))
-        if not np.isfinite(gap):
-            is_masked = np.isinf(a) & (a == b)
-            return apart(a[~is_masked], b[~is_masked]) if is_masked.any() else np.inf
-    return gap and gap / float(max(np.abs(a).max(), np.abs(b).max()))
+    if not np.isfinite(gap):
+        return np.inf
+    return gap / size if gap else 0.0
 
 
 def rows_apart(a: np.ndarray, b: np.ndarray) -> float | None:

@@ -8,7 +8,7 @@ from functools import cached_property
 
 from bridge.core.errors import some
 from bridge.migration.correspondence import Correspondence
-from bridge.migration.dataflow import arranging, ties
+from bridge.migration.dataflow import arranging, ports, ties
 from bridge.migration.dataflow.arranging import Link
 from bridge.migration.dataflow.layer_graph import LayerGraph, Node
 from bridge.migration.dataflow.structure import Match, Structure
@@ -74,6 +74,8 @@ class Pairing:
             return "structure does not tell these layers apart. With real inputs and weights, a trial would"
         if len(match.sources) != len(match.targets):
             return "one side has more layers of this size in this place than the other"
+        if ports.outputs_of(self.structure).guessed:
+            return "they make outputs whose names differ between the two models. Give those the same names"
         return "on the traced input, nothing depends on which is which. Trace a longer or more varied one"
 
 

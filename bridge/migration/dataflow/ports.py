@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from math import prod
 from typing import Any, NamedTuple
 
@@ -11,30 +12,63 @@ import numpy as np
 from bridge.core.regions import Shape
 from bridge.migration.dataflow.layer_graph import LayerGraph
 from bridge.migration.dataflow.program import Does, Port, Program, Value
+from bridge.migration.dataflow.structure import Structure
 from bridge.migration.dataflow.traces import Traced
 from bridge.migration.dataflow.uses import Function
 
 
 class Paired(NamedTuple):
-    pairs: list[tuple[Port, Port]]
+    sure: list[tuple[Port, Port]]
+    guessed: list[tuple[Port, Port]]  # named on one side and not, or otherwise, on the other
     source_only: list[Port]
     target_only: list[Port]
-    is_by_name: bool
+
+    @property
+    def pairs(self) -> list[tuple[Port, Port]]:
+        return [*self.sure, *self.guessed]
 
 
-def paired(sources: Sequence[Port], targets: Sequence[Port]) -> Paired:
-    """By name where both nests have some names in common. The rest go by position, if there are as many of each."""
-    theirs = {port.label: port for port in targets}
-    pairs = [(port, theirs[port.label]) for port in sources if port.label in theirs]
-    is_by_name = any(character.isalpha() for port, _ in pairs for character in port.label)
-    if not is_by_name:
-        pairs = []
-    source_only = [port for port in sources if all(port is not source for source, _ in pairs)]
-    target_only = [port for port in targets if all(port is not target for _, target in pairs)]
-    if is_by_name and len(source_only) != len(target_only):
-        return Paired(pairs, source_only, target_only, is_by_name)
-    more = list(zip(source_only, target_only, strict=False))
-    return Paired(pairs + more, source_only[len(more) :], target_only[len(more) :], is_by_name)
+def paired(sources: Sequence[Port], targets: Sequence[Port], key: Callable[[Port], Hashable] | None = None) -> Paired:
+    """By name, or by position where neither side has names. The order of names says little, so `key` goes first."""
+    if not any(map(_is_named, (*sources, *targets))):
+        sure = list(zip(sources, targets, strict=False))
+        return Paired(sure, [], list(sources[len(sure) :]), list(targets[len(sure) :]))
+    sources, targets = list(sources), list(targets)
+    sure = _take_alike(sources, targets, lambda port: port.label if _is_named(port) else None)
+    if len(sources) == len(targets) == 1:
+        sure.append((sources.pop(), targets.pop()))
+    guessed = _take_alike(sources, targets, key) if key else []
+    if len(sources) == len(targets) or not sure:
+        while sources and targets:
+            guessed.append((sources.pop(0), targets.pop(0)))
+    return Paired(sure, guessed, sources, targets)
+
+
+def _is_named(port: Port) -> bool:
+    return any(character.isalpha() for character in port.label)
+
+
+def _take_alike(sources: list[Port], targets: list[Port], key: Callable[[Port], Hashable]) -> list[tuple[Port, Port]]:
+    """Removes and returns the pairs that alone have their key."""
+    groups: dict[Hashable, tuple[list[Port], list[Port]]] = defaultdict(lambda: ([], []))
+    for side, own in enumerate((sources, targets)):
+        for port in own:
+            groups[key(port)][side].append(port)
+    pairs = [(a[0], b[0]) for found, (a, b) in groups.items() if found is not None and len(a) == len(b) == 1]
+    for source, target in pairs:
+        sources.remove(source)
+        targets.remove(target)
+    return pairs
+
+
+def outputs_of(structure: Structure) -> Paired:
+    """Outputs whose names do not say go by the kernels that make them."""
+    makers = {
+        id(port): structure.numbers(graph.frontiers.get(port.value, ())) or None
+        for graph in (structure.source, structure.target)
+        for port in graph.program.outputs
+    }
+    return paired(structure.source.program.outputs, structure.target.program.outputs, lambda port: makers[id(port)])
 
 
 def as_numbers(array: Any) -> np.ndarray:

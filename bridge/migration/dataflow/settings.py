@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
-from math import isclose, prod
+from math import inf, isclose, prod
 
 from bridge.migration.dataflow.layer_graph import LayerGraph, Node
 from bridge.migration.dataflow.program import Does, Op, Padding, Value
@@ -27,6 +27,8 @@ class Stretch:
     heads: int | None = None
     paddings: list[Padding | None] = field(default_factory=list)
     draws: bool = False
+    is_capped: bool = False  # at 6, as by ReLU6
+    constants: set[str] = field(default_factory=set)
 
 
 def before(graph: LayerGraph, kernel: Node) -> Stretch:
@@ -59,6 +61,9 @@ def _stretch(graph: LayerGraph, ends: Sequence[Value | None], parents: frozenset
     elif "erf" in functions:
         found.gelu = "exact"
     found.paddings = [op.detail.padding for op in ops if op.does is Does.SLIDE]
+    arithmetic = [op for op in ops if op.does is Does.ELEMENTWISE]
+    found.is_capped = 6 in _scalars(graph, [op for op in arithmetic if op.detail == "minimum"])
+    found.constants = {short(number, 3) for number in _scalars(graph, arithmetic) if abs(number) not in (0, 1, inf)}
     found.draws = any(op.does is Does.DRAW for op in ops)
     scores = next((op for op in ops if op.does is Does.CONTRACT), None)
     queries = [parent.width for parent in parents if parent.attends_as == "query"]
@@ -102,6 +107,9 @@ def subtle_differences(a: Stretch, b: Stretch, sides: Sequence[str]) -> Iterator
     for ours, theirs in zip(a.epsilons, b.epsilons, strict=True) if len(a.epsilons) == len(b.epsilons) else ():
         if not isclose(ours, theirs, rel_tol=0.02):
             yield f"epsilon is {short(ours, 3)} in {sides[0]} and {short(theirs, 3)} in {sides[1]}"
+    if a.is_capped != b.is_capped and a.activations == b.activations == {"relu"}:
+        capped, plain = sides if a.is_capped else sides[::-1]
+        yield f"the activation is ReLU6 in {capped} and ReLU in {plain}"
     if a.gelu and b.gelu and a.gelu != b.gelu:
         yield f"GELU is {a.gelu} in {sides[0]} and {b.gelu} in {sides[1]}"
 
@@ -122,6 +130,13 @@ def differences(a: Stretch, b: Stretch, sides: Sequence[str]) -> Iterator[str]:
     if None not in paddings and paddings[0] != paddings[1]:
         yield f"padding is {paddings[0] or 'none'} in {sides[0]} and {paddings[1] or 'none'} in {sides[1]}"
     yield from subtle_differences(a, b, sides)
+
+
+def last_resort(a: Stretch, b: Stretch, sides: Sequence[str]) -> str:
+    """A slope or a factor may be the cause, though equal functions are often written with other constants."""
+    own = [", ".join(sorted(x.constants - y.constants)) for x, y in ((a, b), (b, a))]
+    found = [f"only {side} uses {numbers}" for side, numbers in zip(sides, own, strict=True) if numbers]
+    return f"the traces show no sure cause; {' and '.join(found)}" if found else "the traces show no cause"
 
 
 def dropout_in(side: str) -> str:

@@ -7,7 +7,8 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from functools import cached_property
 
-from bridge.migration.dataflow.layer_graph import LayerGraph, Node
+from bridge.migration.dataflow import ports
+from bridge.migration.dataflow.layer_graph import Cuts, LayerGraph, Node
 from bridge.migration.dataflow.program import BranchChangedError
 from bridge.migration.dataflow.structure import Key, Match, Structure
 from bridge.migration.dataflow.traces import Traced
@@ -25,7 +26,9 @@ def structure_of(source: Traced, target: Traced) -> Structure:
 
 
 def _variants(trace: Traced) -> list[LayerGraph]:
-    return [trace.graph, LayerGraph(trace.uses, split=False)] if trace.graph.has_split else [trace.graph]
+    if not trace.graph.has_split:
+        return [trace.graph]
+    return [trace.graph, LayerGraph(trace.uses, Cuts.FIRST), LayerGraph(trace.uses, Cuts.NONE)]
 
 
 def is_one_sum(match: Match) -> bool:
@@ -70,11 +73,26 @@ class Settler:
             return
         outcome = self._tried(match)
         for tie in self._ties_among(nodes):
-            # Layers that respond alike to the very end are interchangeable, and choosing among them is no guess.
-            are_alike = outcome is not None and len({outcome.groups.get(node, node) for node in tie.nodes}) == 1
-            may_go_by_order = outcome is not None and not any(node in outcome.silent for node in tie.nodes)
-            self._hint(tie, are_alike, may_go_by_order)
+            self.structure.split(tie, self._by_inputs(tie), "" if outcome else "the inputs that they read")
+        for tie in self._ties_among(nodes):
+            # Layers that read the same inputs and respond alike to the very end are interchangeable, and choosing
+            # among them is no guess.
+            is_tried = outcome is not None and all(
+                len({n.inputs for n in side}) == 1 for side in (tie.sources, tie.targets)
+            )
+            if outcome is None or not is_tried:
+                self._hint(tie, are_alike=False, may_go_by_order=False)
+            else:
+                are_alike = len({outcome.groups.get(node, node) for node in tie.nodes}) == 1
+                self._hint(tie, are_alike, may_go_by_order=not any(node in outcome.silent for node in tie.nodes))
         self._hopeless.update(self._ties_among(nodes))
+
+    def _by_inputs(self, match: Match) -> Key:
+        """Two inputs may have had equal values, or one may have been equal to a constant, by chance."""
+        pairs = ports.paired(self.source.program.inputs, self.target.program.inputs).sure
+        sources = [tuple(ours in node.inputs for ours, _ in pairs) for node in match.sources]
+        targets = [tuple(theirs in node.inputs for _, theirs in pairs) for node in match.targets]
+        return _on_both_sides(match, sources, targets)
 
     def _tried(self, match: Match) -> Outcome | None:
         if not (self.source.can_run and self.target.can_run):

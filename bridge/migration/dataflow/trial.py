@@ -39,7 +39,7 @@ class Trial:
         inputs = ports.telling_inputs(source, target)
         self.source = _Side(structure, structure.source, source, inputs[0])
         self.target = _Side(structure, structure.target, target, inputs[1])
-        self.outputs = ports.paired(source.program.outputs, target.program.outputs).pairs
+        self.outputs = ports.paired(source.program.outputs, target.program.outputs).sure
         self.noise = max(1e-3, 8 * source.program.rounding, 8 * target.program.rounding)
 
     def run(self, match: Match, to_the_end: bool) -> Outcome:

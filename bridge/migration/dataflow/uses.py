@@ -59,6 +59,7 @@ class Use:
     is_taken_whole: bool = False
     # Otherwise, the groups of outputs that go separate ways, as a fused layer's do.
     portions: dict[bytes, np.ndarray] = field(default_factory=dict)
+    first_portions: dict[bytes, np.ndarray] = field(default_factory=dict)  # as first cut, before any further cut
 
 
 class Summand(NamedTuple):
@@ -287,6 +288,9 @@ class Uses:
                 break
             is_cut = op.does is Does.SLICE and any(grid.shape[n] < term.grid.shape[n] for n in term.grid.varying)
             terms.append(replace(term, grid=grid, is_whole=term.is_whole and not is_cut))
+            if term.is_whole and is_cut:
+                outputs = terms[-1].outputs()
+                term.use.first_portions[outputs.tobytes()] = outputs
         if op.does is Does.SLICE:
             self.narrowed[op.output] = [(term.use, term.outputs()) for term in terms if not term.is_whole]
         return data._replace(terms=tuple(terms), origin=data.origin and _moved(data.origin, op, shape))
