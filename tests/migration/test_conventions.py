@@ -190,12 +190,12 @@ def test_sonnet_and_haiku(channels, tmp_path):
             )
 
         def __call__(self, x, training):
-            return self.gru(self.norm(self.up(x), training)[:, 1, 2], tf.ones((len(x), N)))[0]
+            return self.gru(self.norm(self.up(x)[:, 1], training)[:, 2], tf.ones((len(x), N)))[0]
 
     @hk.transform_with_state
     def net(x, training):
-        x = hk.BatchNorm(True, True, 0.999)(hk.Conv2DTranspose(channels, 3, 2)(x), training)
-        return hk.GRU(N)(x[:, 1, 2], np.ones((len(x), N), "f4"))[0]
+        x = hk.BatchNorm(True, True, 0.999)(hk.Conv2DTranspose(channels, 3, 2)(x)[:, 1], training)
+        return hk.GRU(N)(x[:, 2], np.ones((len(x), N), "f4"))[0]
 
     x, model = tf.constant(inputs(IMAGE)), Net()
     model(x, True)

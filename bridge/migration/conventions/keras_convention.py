@@ -155,7 +155,7 @@ _OPTIMIZERS = (
     Update(
         "adam",
         {"mu": "adam_m", "nu": "adam_v"},
-        note="Google BERT's Adam has no bias correction, and its epsilon is 1e-6, so optax.adam takes other steps at first",
+        note="Google BERT's Adam has no bias correction, and its epsilon is 1e-6, unlike optax.adam",
     ),
     Update("amsgrad", _ADAM | {"nu_max": "vhat"}),
     Update("adamax", {"mu": "m", "nu": "u"}),
