@@ -178,4 +178,4 @@ class LayerDrafter:
 
 
 def _both(source: Layer, target: Layer) -> str:
-    return f"{source.name} = {target.name}"
+    return f"{source.name or '(the top level)'} = {target.name or '(the top level)'}"

@@ -55,7 +55,10 @@ class Namer:
         spellings = [layer.name, *(path for path in paths if not _BY_POSITION.search(path))]
         if self._has_scope:
             spellings.append(layer.name.partition("/")[2])
-        return {name for name in map(self._parsed, spellings) if name.words}
+        names = {name for name in map(self._parsed, spellings) if name.words}
+        if not names and set(layer.name.split("/")) <= {"", "params", *_NOISE}:  # the top of a model
+            return {Name(frozenset({f"/{layer.name}"}), ())}
+        return names
 
     def _told(self, segment: str) -> str:
         stem = _stem(segment)

@@ -245,3 +245,18 @@ def test_the_work_grows_in_step_with_the_layers(ours, theirs):
         return lines_run(run)
 
     assert work(200) < 5.5 * work(40)
+
+
+def test_a_model_pairs_with_itself_on_no_assumption():
+    model = with_adam({"w": values(4, 4), "b": values(4), **layers("Dense_0 Dense_1 fc1 fc2")})
+    assert bridge.suggest(model, model) == Rules()
+
+
+def test_two_optimizers_keep_their_own_steps():
+    def run(name, steps):
+        state = with_adam(layers(name))
+        return state | {"opt_state": [state["opt_state"][0]._replace(count=np.int32(steps))]}
+
+    ours, like = {"a": run("gen", 2), "b": run("critic", 7)}, {"p": run("critic", 0), "q": run("gen", 0)}
+    got = loaded(ours, like, bridge.suggest(ours, like, pairs={"a/{x*}": "q/{x*}", "b/{x*}": "p/{x*}"}))
+    assert_trees([got["q"], got["p"]], [ours["a"], ours["b"]])

@@ -293,3 +293,19 @@ def test_an_average_that_may_be_debiased_is_a_question(tmp_path):
         path, {"params": params, "ema": optax.ema(0.99).init(params)}, optimizer=True
     ).undecided
     assert "debias" in question.why and question.candidates == ("ema/ema",)
+
+
+def test_a_slot_settles_a_question_about_the_whole_optimizer(tmp_path):
+    _, path = trained(keras.optimizers.Lion(), tmp_path)
+    state, question = new_state(optax.lion(1)), bridge.Rules(undecided=[{"from": "optimizer", "why": "they differ"}])
+    rules = bridge.Rules.from_toml(bridge.suggest(path, state).to_toml() + question.to_toml())
+    assert bridge.jax.load(path, like=state, rules=rules).step == 5
+    with pytest.raises(bridge.RuleError, match="they differ"):
+        bridge.open(path, rules=question)
+
+
+def test_slots_that_two_optimizers_share_are_assumed_once_their_label_is_lost(tmp_path):
+    _, path = trained(keras.optimizers.Lion(), tmp_path)
+    bridge.convert(path, tmp_path / "flat", to="safetensors")
+    assert not bridge.suggest(path, new_state(optax.lion(1))).assumed
+    assert "taken for sgd" in bridge.suggest(tmp_path / "flat", new_state(optax.sgd(1, 0.9))).assumed[0]
