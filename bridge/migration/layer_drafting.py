@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 
+from bridge.core import dtypes
 from bridge.core.errors import RuleError, some
 from bridge.migration import answers, layers, recipes, settings_notes
 from bridge.migration.conventions.forms import Layer, Odds
@@ -45,6 +46,35 @@ class LayerDrafter:
         self.asked[1].update(traced.target_asked)
         self._complete_layers()
         self._pair_by_names()
+        self._leave_displaced()
+        if traced.groups:
+            self._leave_counts()
+        self._report_the_rest()
+        settings_notes.add(self.taken, self.source.belief.presumed, self.target.belief.presumed, found)
+
+    def _leave_displaced(self) -> None:
+        """A weight with no partner would keep its name, and collide with the one that now has that name."""
+        displaced = [name for layer in self._left()[0] for name in _names(layer) if name in self.found.filled]
+        self.found.sent.update(dict.fromkeys(displaced, ()))
+        self.found.source_only.update(displaced)
+        if displaced:
+            self.found.notes.add("left behind, since nothing fits it and another weight takes its name", *displaced)
+
+    def _leave_counts(self) -> None:
+        """A flag or a counter in a layer's state, as in Equinox's BatchNorm. The check shows whether outputs need it."""
+        found = self.found
+        for left, settled, kept in zip(
+            self._left(), (found.sent, found.filled), (found.source_only, found.target_only), strict=True
+        ):
+            tensors = [tensor for layer in left for tensor in layer.weights.values()]
+            counts = [t.name for t in tensors if not t.shape and not dtypes.is_inexact(t.source.dtype)]
+            settled.update(dict.fromkeys(counts, ()))
+            kept.update(counts)
+            if counts:
+                found.notes.add("a flag or counter that only one side has; set it before training further", *counts)
+
+    def _report_the_rest(self) -> None:
+        found = self.found
         for side, left, kept in zip(
             ("source", "target"), self._left(), (found.source_only, found.target_only), strict=True
         ):
@@ -52,9 +82,8 @@ class LayerDrafter:
             kept.update(spare)
             if spare and side == "target":
                 found.notes.add("these sums behind a norm's averages start afresh, if it trains further", *spare)
-            if alone := [layer.name for layer in left if layer.weights.keys() - SPARE]:
+            if alone := [layer.name or _names(layer)[0] for layer in left if layer.weights.keys() - SPARE]:
                 found.notes.add(f"nothing fits the {side}'s {some(alone)}: add rules, or restore with partial=True")
-        settings_notes.add(self.taken, self.source.belief.presumed, self.target.belief.presumed, found)
 
     def _left(self) -> tuple[list[Layer], list[Layer]]:
         return (

@@ -301,3 +301,9 @@ def test_what_a_call_stores_on_its_model_is_put_back():
     model.w, model.last = tf.Variable(normal(4, 4)), "before"
     bridge.tf.trace(model, SEQUENCE.astype("f8"))
     assert model.last == "before" and not hasattr(model, "first")
+
+
+def test_an_unused_weight_makes_way_for_the_one_that_takes_its_name():
+    old, new = plain("ab", lambda p, x: x @ p["b"], SEQUENCE), plain("a", lambda p, x: x @ p["a"], SEQUENCE)
+    rules = drafted(old, new)
+    assert (moves(rules), rules.source_only) == ({("b", "a")}, ("a",))

@@ -347,10 +347,11 @@ def test_sonnet_and_haiku_batch_norms_with_their_hidden_averages():
     cross(InSonnet(), {"params": params, "state": state}, lambda t, x: net.apply(t["params"], t["state"], x)[0], IMAGE)
 
 
-def test_an_equinox_batch_norm_with_its_state():
+@pytest.mark.parametrize("mode", ["ema", "batch"])
+def test_an_equinox_batch_norm_with_its_state(mode):
     def make():
         return eqx.nn.Sequential(
-            [eqx.nn.Linear(N, N, key=jax.random.key(0)), eqx.nn.BatchNorm(N, "batch", 1e-3, mode="ema")]
+            [eqx.nn.Linear(N, N, key=jax.random.key(0)), eqx.nn.BatchNorm(N, "batch", 1e-3, mode=mode)]
         )
 
     net, state = eqx.nn.make_with_state(make)()
