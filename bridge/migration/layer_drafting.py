@@ -61,7 +61,7 @@ class LayerDrafter:
             self.found.notes.add("left behind, since nothing fits it and another weight takes its name", *displaced)
 
     def _leave_counts(self) -> None:
-        """A flag or a counter in a layer's state, as in Equinox's BatchNorm. The check shows whether outputs need it."""
+        """Flags and counters, as in Equinox's BatchNorm. The check shows whether the outputs need them."""
         found = self.found
         for left, settled, kept in zip(
             self._left(), (found.sent, found.filled), (found.source_only, found.target_only), strict=True

@@ -307,3 +307,9 @@ def test_an_unused_weight_makes_way_for_the_one_that_takes_its_name():
     old, new = plain("ab", lambda p, x: x @ p["b"], SEQUENCE), plain("a", lambda p, x: x @ p["a"], SEQUENCE)
     rules = drafted(old, new)
     assert (moves(rules), rules.source_only) == ({("b", "a")}, ("a",))
+
+
+def test_which_of_a_row_of_like_layers_is_the_extra_one_is_an_assumption():
+    x = jax.ShapeDtypeStruct((2, 4), "float32")
+    old, new = plain("ab", lambda p, x: x @ p["a"] @ p["b"], x), plain("c", lambda p, x: x @ p["c"], x)
+    assert bridge.suggest(old, like=new).assumed[0].startswith("b is the layer that the other side lacks")

@@ -33,7 +33,12 @@ class Pairing:
         for match in self.structure.matches:
             if match.guess and not match.is_tie:
                 pairs[match.guess][f"{match.sources[0].layer} = {match.targets[0].layer}"] = None
-        return [f"paired by {guess}: {some(list(layers))}" for guess, layers in pairs.items()]
+        guesses = [f"paired by {guess}: {some(list(layers))}" for guess, layers in pairs.items()]
+        for node in (*self.structure.source.kernels, *self.structure.target.kernels):
+            alike = [p for p in node.parents if p.signature == node.signature and p in self.structure.match_of]
+            if alike and node not in self.structure.match_of:
+                guesses.append(f"{node.layer} is the layer that the other side lacks, and not one like it before it")
+        return guesses
 
     def _take(self, name: str, choice: str) -> bool:
         sources, targets = _by_layer(self.structure.source), _by_layer(self.structure.target)
