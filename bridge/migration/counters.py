@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections import defaultdict
 from collections.abc import Collection, Sequence
 from typing import Any
@@ -19,13 +20,16 @@ from bridge.rules.slot_trees import SlotTree
 Partners = Sequence[tuple[State, State]]
 Tensors = Sequence[TensorRecord]
 _POWERS = ("beta1_power", "beta2_power")
+_ANY_POWER = re.compile(r"beta[12]_power(_\d+)?")
 _CHAINED_COUNTERS = ("count", "step")
+_BRANCH = re.compile(r".*/inner_states/[^/]+/")
 
 
 def draft(source: Side, target: Side, partners: Partners, needed: Collection[str], found: Findings) -> None:
     """`needed` are the scalars that the target's optimizers cannot resume without."""
     _link_namesakes(source, target, partners, needed, found)
-    asked = _link_powers(source, target, found)
+    asked = _ask_of_several_powers(source, target, found) or _link_powers(source, target, found)
+    _link_slotless(source, target, found)
     ours = _clocks([t for t in source.counters if t.name not in found.sent], [state for state, _ in partners])
     theirs = _clocks([t for t in target.counters if t.name not in found.filled], [state for _, state in partners])
     ours, theirs = ([tensor for tensor in side if tensor not in asked] for side in (ours, theirs))
@@ -75,6 +79,52 @@ def _link_namesakes(source: Side, target: Side, partners: Partners, needed: Coll
             a, b = state.scalar(name), other.scalar(name)
             if a is not None and b is not None and found.is_open([a.name], [b.name]):
                 _link([a], [b], found)
+
+
+def _ask_of_several_powers(source: Side, target: Side, found: Findings) -> set[TensorRecord]:
+    """With several of TF1's Adams, only the order in which they were made says whose `beta1_power_1` is."""
+    sides = ((source, found.sent), (target, found.filled))
+    powers = [
+        t for side, done in sides for t in side.settings if _ANY_POWER.fullmatch(leaf(t.name)) and t.name not in done
+    ]
+    counts = [t for side, done in sides for t in side.counters if leaf(t.name) == "count" and t.name not in done]
+    if len(powers) <= len(_POWERS) or not counts:
+        return set()
+    why = (
+        "there are several of TF1's Adams, and no file says whose step count this is. "
+        "Draft with rules= that have count_from_powers, or powers_from_count, for each"
+    )
+    asked = [tensor for tensor in (*powers, *counts) if tensor in (*source.settings, *source.counters)]
+    candidates = tuple(tensor.name for tensor in (*powers, *counts) if tensor not in asked)
+    found.undecided += [Undecided(tensor.name, why, candidates) for tensor in asked]
+    return {*powers, *counts}
+
+
+def _link_slotless(source: Side, target: Side, found: Findings) -> None:
+    """Plain SGD beside another optimizer has only its count, which a schedule needs."""
+    ours, theirs = _slotless(source, found.sent), _slotless(target, found.filled)
+    if len(ours) == len(theirs) == 1:
+        (sources,), (targets,) = ours.values(), theirs.values()
+        _link(sources, targets, found)
+        return
+    for side, counts in (("source", ours), ("target", theirs)):
+        if names := [tensor.name for tensors in counts.values() for tensor in tensors]:
+            found.assumed.add(
+                f"the {side}'s optimizer with no slots is taken not to need a step count of its own", *names
+            )
+
+
+def _slotless(side: Side, done: Collection[str]) -> dict[str, list[TensorRecord]]:
+    """Counts by their optimizer: one of TF's, or a branch of Optax's `multi_transform`."""
+    counts = defaultdict(list)
+    for tensor in side.counters if side.optimizer_trees else ():
+        branch = _BRANCH.match(tensor.name)
+        is_tfs = tensor.is_for(Purpose.OPTIMIZER) and leaf(tensor.name) not in _CHAINED_COUNTERS
+        owner = branch[0] if branch else f"{parent(tensor.name)}/"
+        has_slots = any(tree.prefix.startswith(owner) for tree in side.optimizer_trees)
+        if (branch or is_tfs) and not has_slots and tensor.name not in done:
+            counts[owner].append(tensor)
+    return counts
 
 
 def _link_powers(source: Side, target: Side, found: Findings) -> set[TensorRecord]:

@@ -309,3 +309,69 @@ def test_slots_that_two_optimizers_share_are_assumed_once_their_label_is_lost(tm
     bridge.convert(path, tmp_path / "flat", to="safetensors")
     assert not bridge.suggest(path, new_state(optax.lion(1))).assumed
     assert "taken for sgd" in bridge.suggest(tmp_path / "flat", new_state(optax.sgd(1, 0.9))).assumed[0]
+
+
+def test_an_optimizer_with_no_slots_keeps_its_own_step(tmp_path):
+    root = {"model": keras_net(keras), "adam": keras.optimizers.Adam(), "sgd": keras.optimizers.SGD()}
+    for optimizer, layer, steps in zip((root["adam"], root["sgd"]), root["model"].layers, (3, 30)):
+        optimizer.build(layer.trainable_variables)
+        optimizer.iterations.assign(steps)
+    state = new_state(optax.multi_transform({"a": optax.adam(1), "b": optax.sgd(falling)}, LABELS))
+    path = tf_write(tmp_path / "c", **root)
+    state = bridge.jax.load(path, like=state, rules=bridge.suggest(path, state))
+    branches = state.opt_state.inner_states
+    assert (branches["a"].inner_state[0].count, branches["b"].inner_state[1].count) == (3, 30)
+    bridge.jax.save(tmp_path / "jax", train_jax(state, 2)[0])
+    bridge.tf.restore(tmp_path / "jax", root, rules=bridge.suggest(tmp_path / "jax", root))
+    assert (root["adam"].iterations.numpy(), root["sgd"].iterations.numpy()) == (5, 32)
+
+
+def test_several_tf1_adams_are_a_question_that_rules_answer(tmp_path):
+    shapes = {"w": (4, 4), "b": (4,)}
+    names = [
+        (f"{layer}/{w}{slot}", s) for layer in LABELS for w, s in shapes.items() for slot in ("", "/Adam", "/Adam_1")
+    ]
+    values = {name: np.ones(shape, "f4") for name, shape in names}
+    for ending, steps in (("", 20), ("_1", 4)):
+        values |= {f"beta{n}_power{ending}": np.float32(beta ** (steps + 1)) for n, beta in ((1, 0.9), (2, 0.999))}
+    path, state = (
+        tf_raw_write(tmp_path / "c", values),
+        new_state(optax.multi_transform(dict.fromkeys("ab", optax.adam(1)), LABELS)),
+    )
+    assert "several of TF1's Adams" in bridge.suggest(path, state).undecided[0].why
+    given = [
+        bridge.Rule(
+            [f"beta1_power{end}", f"beta2_power{end}"],
+            f"opt_state/inner_states/{label}/inner_state/0/count",
+            count_from_powers=[0.9, 0.999],
+        )
+        for end, label in (("", "a"), ("_1", "b"))
+    ]
+    state = bridge.jax.load(path, like=state, rules=bridge.suggest(path, state, rules=bridge.Rules(given)))
+    assert [state.opt_state.inner_states[label].inner_state[0].count for label in "ab"] == [20, 4]
+
+
+@pytest.mark.parametrize(
+    "make, tx, guess",
+    [
+        (
+            lambda o: o.SGD(0.05, 0.9),
+            optax.chain(optax.scale(-0.05), optax.trace(0.9), optax.clip(9)),
+            "after the trace",
+        ),
+        (
+            lambda o: o.SGD(0.05, 0.9),
+            optax.named_chain(("a", optax.scale(-0.05)), ("b", optax.trace(0.9))),
+            "the trace",
+        ),
+        (
+            lambda o: o.RMSprop(momentum=0.9),
+            optax.chain(optax.scale_by_rms(), optax.trace(0.9), optax.scale(-1)),
+            "order",
+        ),
+        (lambda o: o.Lamb(), optax.adam(1), "Lamb"),
+    ],
+)
+def test_what_a_chain_does_not_show_is_assumed(make, tx, guess, tmp_path):
+    _, path = trained(make(keras.optimizers), tmp_path)
+    assert any(guess in entry for entry in bridge.suggest(path, new_state(tx)).assumed)

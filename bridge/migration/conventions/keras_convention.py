@@ -157,6 +157,13 @@ _OPTIMIZERS = (
         {"mu": "adam_m", "nu": "adam_v"},
         note="Google BERT's Adam has no bias correction, and its epsilon is 1e-6, unlike optax.adam",
     ),
+    Update(
+        "adam",
+        _ADAM,
+        lambda state: state.label == "lamb",
+        ("lamb",),
+        guess="this is Lamb, whose slots are Adam's: the other side is taken to be Lamb too",
+    ),
     Update("amsgrad", _ADAM | {"nu_max": "vhat"}),
     Update("adamax", {"mu": "m", "nu": "u"}),
     Update("adamax", _ADAM, lambda state: state.label == "adamax", ("adamax",)),

@@ -23,6 +23,17 @@ def _ends_its_chain(state: State) -> bool:
     return f"{chain}/{int(position) - 1}" in places and f"{chain}/{int(position) + 1}" not in places
 
 
+def _starts_its_chain(state: State) -> bool:
+    """As in `optax.sgd`. Steps that keep no state leave no sign of what they do."""
+    return state.name.endswith("/0")
+
+
+def _is_as_in_rmsprop(state: State) -> bool:
+    """`optax.rmsprop` has the learning rate between its second moment and its trace."""
+    owners = {tree.slot: tree.owner for tree in state.trees}
+    return "trace" not in owners or (owners["nu"].endswith("/0") and owners["trace"].endswith("/2"))
+
+
 def _follows_a_schedule(state: State) -> bool:
     """Whether a state that holds a count and nothing else comes earlier in any chain that it is in."""
     for place in ancestors(state.name):
@@ -44,6 +55,7 @@ def _rate(state: State, step: int | None) -> Rate | None:
 
 
 _TRACE = {"momentum": "trace"}
+_RMSPROP = {"nu": "nu", "mu?": "mu", "momentum?": "trace"}
 _OPTIMIZERS = (
     Update("adam", _ADAM, _counts),
     Update("adamax", _ADAM, _counts),
@@ -56,9 +68,17 @@ _OPTIMIZERS = (
     Update(
         "sgd",
         _TRACE,
-        lambda state: not (_ends_its_chain(state) or _follows_a_schedule(state)),
+        lambda state: _starts_its_chain(state) and not _follows_a_schedule(state),
         sign=-1,
         is_by_rate=True,
+    ),
+    Update(
+        "sgd",
+        _TRACE,
+        lambda state: not (_starts_its_chain(state) or _ends_its_chain(state) or _follows_a_schedule(state)),
+        sign=-1,
+        is_by_rate=True,
+        guess="the learning rate is applied after the trace, as in optax.sgd. If before, its slot's scale is 1",
     ),
     Update("sgd", _TRACE, _ends_its_chain, guess="the trace ends its chain, so the learning rate is applied before it"),
     Update(
@@ -67,7 +87,13 @@ _OPTIMIZERS = (
         lambda state: _follows_a_schedule(state) and not _ends_its_chain(state),
         differs="Optax's trace is scaled both before and after it in its chain, by factors that no file holds",
     ),
-    Update("rmsprop", {"nu": "nu", "mu?": "mu", "momentum?": "trace"}, lambda state: not _counts(state)),
+    Update("rmsprop", _RMSPROP, lambda state: not _counts(state) and _is_as_in_rmsprop(state)),
+    Update(
+        "rmsprop",
+        _RMSPROP,
+        lambda state: not _counts(state) and not _is_as_in_rmsprop(state),
+        guess="the learning rate is applied before the trace, as in optax.rmsprop, whose chain has another order",
+    ),
     Update("adagrad", {"sum_of_squares": "sum_of_squares"}),
     Update("adadelta", {"e_g": "e_g", "e_x": "e_x"}),
 )
