@@ -87,10 +87,8 @@ def _checked(rules: Rules, pairing: Pairing, old: Traced, new: Traced) -> Rules:
     if not check.ok:
         warn(f"the drafted rules fail their check: {check}")
         return replace(rules, check=check)
-    # What is left of a guess is about weights that the call never uses.
-    return replace(
-        rules, check=check, assumed=(), notes=[*rules.notes, *(a for a in rules.assumed if a not in pairing.guesses)]
-    )
+    # The check cannot see a guess about an optimizer, or about a weight that this input does not reach.
+    return replace(rules, check=check, assumed=(), notes=[*rules.notes, *rules.assumed])
 
 
 def _presented(model: Any, reading: ReadOptions) -> tuple[CheckpointRecord, Settings]:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping
-from functools import cached_property
 
 from bridge.core.errors import some
 from bridge.migration.correspondence import Correspondence
@@ -27,8 +26,7 @@ class Pairing:
         self.unused_answers = {name: choice for name, choice in answers.items() if not self._take(name, choice)}
         ties.Settler(self.structure, source, target).settle()
 
-    @cached_property
-    def guesses(self) -> list[str]:
+    def _guesses(self) -> list[str]:
         pairs: dict[str, dict[str, None]] = defaultdict(dict)
         for match in self.structure.matches:
             if match.guess and not match.is_tie:
@@ -71,7 +69,7 @@ class Pairing:
                     asked.setdefault(node.layer, Undecided(node.layer, self._why(match), _layers(match.targets)))
         found.groups = arranging.groups(links, source_names, target_names)
         found.undecided = list(asked.values())
-        found.assumed = self.guesses
+        found.assumed = self._guesses()
         return found
 
     def _why(self, match: Match) -> str:

@@ -15,7 +15,7 @@ from bridge.core.errors import BridgeError
 from bridge.migration.dataflow.program import Does, Engine, Instruction, Port, Program, Value
 from bridge.migration.dataflow.traces import Trace, TraceRecord
 from bridge.tf import _normalization, _private, _variables
-from bridge.tf._lowering import Lowering, Operand, Variable
+from bridge.tf._graphs import Lowering, Operand, Variable
 from bridge.tf._trackables import Presented
 
 _SIZE_OF_AN_OPEN_AXIS = 2  # more than one, so that the axis is not taken for a broadcast

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import Literal
 
-from bridge.jax import _meanings
+from bridge.jax import _primitives
 from bridge.migration.dataflow.program import Does, Instruction, Program, Value, rounding_of
 
 _CALLS = {
@@ -64,9 +64,9 @@ class Lowering:
         for variable in equation.outvars:
             self.program.rounding = max(self.program.rounding, rounding_of(str(getattr(variable.aval, "dtype", ""))))
         run = partial(_bind, equation.primitive, _unsharded(parameters))
-        if not (name not in _meanings.DRAWS and not equation.effects and self._fold(run, inputs, outputs)):
+        if not (name not in _primitives.DRAWS and not equation.effects and self._fold(run, inputs, outputs)):
             self.program.instructions.append(Instruction(run, inputs, outputs))
-            _meanings.describe(self.program, name, parameters, inputs, outputs)
+            _primitives.describe(self.program, name, parameters, inputs, outputs)
         return outputs
 
     def _fold(self, run: Callable[..., Sequence[Any]], inputs: Sequence[Value], outputs: Sequence[Value]) -> bool:

@@ -10,7 +10,7 @@ import jax
 import numpy as np
 
 from bridge.core.errors import BridgeError
-from bridge.jax._lowering import Lowering
+from bridge.jax._jaxprs import Lowering
 from bridge.jax._pytrees import is_key, present
 from bridge.migration.dataflow.program import Engine, Port, Program
 from bridge.migration.dataflow.traces import Trace, TraceRecord

@@ -13,7 +13,7 @@ import tensorflow as tf
 from bridge.core.errors import BridgeError
 from bridge.core.regions import Shape
 from bridge.migration.dataflow.program import BranchChangedError, Instruction, Program, Value, rounding_of
-from bridge.tf import _meanings, _private
+from bridge.tf import _operations, _private
 
 _CALLS = ("PartitionedCall", "StatefulPartitionedCall")
 # A program runs on one device.
@@ -177,14 +177,14 @@ class Lowering:
         self.arrays.update(zip(outputs, results or (), strict=False))
         if "T" in node.attributes:
             program.rounding = max(program.rounding, rounding_of(_dtype_name(node.attributes["T"])))
-        is_drawn = _meanings.is_draw(node.op)
+        is_drawn = _operations.is_draw(node.op)
         if results is not None and not is_drawn and all(value in program.constants for value in inputs):
             for value in outputs:
                 self._fix(value)
             return outputs
         program.instructions.append(Instruction(node.run, inputs, outputs))
         if node.op not in _OF_SHAPE_ALONE:
-            _meanings.Describer(program, self.arrays, node.attributes, inputs, outputs).describe(node.op)
+            _operations.Describer(program, self.arrays, node.attributes, inputs, outputs).describe(node.op)
         return outputs
 
     def _while(self, condition: str, body: str, state: list[Operand]) -> list[Operand]:
