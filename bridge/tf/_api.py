@@ -23,7 +23,7 @@ from bridge.transfer import opening, saving
 from bridge.transfer.fetching import fetch
 from bridge.transfer.opening import Openable
 from bridge.transfer.options import ReadKeywords, ReadOptions
-from bridge.transfer.saving import SaveKeywords
+from bridge.transfer.save_request import SaveKeywords
 
 
 @overload
