@@ -31,11 +31,12 @@ if TYPE_CHECKING:
     from bridge.transfer.comparing import diff, verify
     from bridge.transfer.converting import convert
     from bridge.transfer.opening import open
+    from bridge.transfer.step_listing import steps
 
 __all__ = [
     "BridgeError", "BridgeWarning", "Check", "Checkpoint", "DamagedError", "DestinationError", "Diff", "FormatError",
     "Layout", "Mesh", "MismatchError", "Report", "Rule", "RuleError", "Rules", "StorageError", "Tensor", "Trace",
-    "check", "convert", "diff", "open", "suggest", "verify",
+    "check", "convert", "diff", "open", "steps", "suggest", "verify",
 ]  # fmt: skip
 
 # Each loads on first use, so that a command pays only for the imports that it needs.
@@ -54,6 +55,7 @@ _HOMES = {
     "convert": "transfer.converting",
     "diff": "transfer.comparing",
     "open": "transfer.opening",
+    "steps": "transfer.step_listing",
     "suggest": "_suggest",
     "verify": "transfer.comparing",
 }

@@ -239,7 +239,7 @@ def pair(how: str, count: str) -> None:
             gate, value = (
                 x @ layer["kernel"] + layer["bias"] for layer in map(weights[f"{name}{n}"].get, ("gate", "value"))
             )
-            x = ops.tanh(x + sigmoid(gate) * value)
+            x = ops.tanh(x / 2 + sigmoid(gate) * value)  # halved, or 5,000 roundings of tanh would add up
         return x
 
     old, new = layers("block_", tf.Variable), layers("Block", np.asarray)

@@ -95,7 +95,7 @@ def draft_rules(arguments: Namespace) -> int:
         display.print_draft(source, rules)
         display.print_text(summary)
     elif output is None:
-        print(rules.to_toml(), end="")
+        display.write(rules.to_toml(), end="")
         print(plain(summary, keep_lines=True), file=sys.stderr)
     else:
         rules.save(output.url)

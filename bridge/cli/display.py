@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -19,8 +20,16 @@ if TYPE_CHECKING:
     from bridge.core.tensor import TensorRecord
 
 
+def write(text: str, end: str = "\n") -> None:
+    """A reader that leaves early, as `head` does, must not change the command's exit status."""
+    try:
+        print(text, end=end, flush=True)
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+
+
 def print_text(text: object) -> None:
-    print(plain(str(text), keep_lines=True))
+    write(plain(str(text), keep_lines=True))
 
 
 def _print_rows(rows: Sequence[Sequence[str]], right_aligned: int | None = None) -> None:
@@ -32,7 +41,7 @@ def _print_rows(rows: Sequence[Sequence[str]], right_aligned: int | None = None)
         padded = (
             c.rjust(w) if i == right_aligned else c.ljust(w) for i, (c, w) in enumerate(zip(row, widths, strict=False))
         )
-        print("  ".join(padded).rstrip())
+        write("  ".join(padded).rstrip())
 
 
 def print_mapping(mapping: Sequence[tuple[str, str]]) -> None:
@@ -89,7 +98,7 @@ def print_tree(checkpoint: CheckpointRecord, aliases: bool) -> None:
     rows = list(root.rows("", aliases))
     _print_rows(rows, right_aligned=2)
     total = format_size(sum(tensor.nbytes for tensor in checkpoint.values()))
-    print(plain(f"total: {counted(len(checkpoint), 'tensor')}, {total}, in {checkpoint.path} ({checkpoint.format})"))
+    write(plain(f"total: {counted(len(checkpoint), 'tensor')}, {total}, in {checkpoint.path} ({checkpoint.format})"))
 
 
 def _natural_order(label: str) -> tuple[str, int, str]:
@@ -113,7 +122,7 @@ def print_json(checkpoint: CheckpointRecord) -> None:
 
     tensors = [entry(tensor) for tensor in checkpoint.values()]
     total = sum(tensor["nbytes"] for tensor in tensors)
-    print(json.dumps({"path": checkpoint.path, "format": checkpoint.format, "nbytes": total, "tensors": tensors}))
+    write(json.dumps({"path": checkpoint.path, "format": checkpoint.format, "nbytes": total, "tensors": tensors}))
 
 
 @contextmanager

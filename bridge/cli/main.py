@@ -84,11 +84,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         with warnings.catch_warnings():
             warnings.showwarning = lambda message, *_, **__: _complain(f"warning: {message}")
             status: int = arguments.run(arguments)
-        sys.stdout.flush()
         return status
-    except BrokenPipeError:  # as in `ckpt-bridge ls | head`
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        return 0
     except KeyboardInterrupt:
         _complain("interrupted")
         return 128 + signal.SIGINT

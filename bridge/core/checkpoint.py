@@ -6,7 +6,7 @@ from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import StrEnum
 from functools import cached_property
-from typing import Protocol
+from typing import Any, Protocol
 
 from bridge.core import limits, tree
 from bridge.core.errors import Malformed, UnknownTensorError
@@ -49,6 +49,8 @@ class CheckpointRecord(Mapping[str, TensorRecord]):
     notes: tuple[str, ...] = ()
     convention: str = ""  # whose layouts its weights have, such as "keras", where that is known
     strays: Mapping[str, str] = field(default_factory=dict)  # a tensor, and the reversed rule that must not take it
+    metadata: Mapping[str, Any] = field(default_factory=dict)  # the user's own, as JSON
+    left_behind: tuple[str, ...] = ()  # what was saved together with it, and is not in it
 
     def __post_init__(self) -> None:
         limits.check(len(self.tensors), limits.TENSORS, "the number of tensors", self.path)

@@ -38,6 +38,10 @@ class StorageError(BridgeError):
     """The file system or the bucket refused an operation."""
 
 
+class DeniedError(StorageError):
+    """The bucket's policy does not let us look there."""
+
+
 class UnknownTensorError(BridgeError, KeyError):
     __str__ = BridgeError.__str__  # KeyError would put quotes around the sentence
 

@@ -17,7 +17,7 @@ EXPANSION = 1 << 16  # decoded bytes per stored byte; zstd itself stops near 32,
 
 def check(amount: int, limit: int, what: str, where: object) -> None:
     if amount > limit:
-        raise FormatError(f"{where}: {what} is {amount:,}, over the limit of {limit:,}. The file is probably damaged")
+        raise FormatError(f"{where}: {what} is {amount:,}, over the limit of {limit:,}. Unless that is meant, suspect damage")
 
 
 def checked_shape(dims: Iterable[object]) -> tuple[int, ...]:

@@ -130,6 +130,11 @@ class Checkpoint(Mapping[str, Tensor]):
         """The folder, file or prefix that was opened, after any step and item were chosen."""
         return self._record.path
 
+    @property
+    def metadata(self) -> dict[str, Any]:
+        """What was given as `metadata=`, or as Orbax's `custom_metadata`, when it was saved. Empty if nothing was."""
+        return dict(self._record.metadata)
+
     def tree(self) -> Any:
         """Reads everything.
 

@@ -24,7 +24,13 @@ VERSION = 1
 _PATH = [(str, int)]
 _LAYOUT = {"mesh": {"axis_names": [str], "shape": [int]}, "spec": [(str, list, NoneType)]}
 _TENSOR = {"name": str, "path": _PATH, "aliases?": [str], "layout?": _LAYOUT, "kind?": str, "box?": str, "role?": [str]}
-_DESCRIPTION = {"tensors": [_TENSOR], "containers": [[(list, str)]], "convention?": str, "strays?": MapOf(str)}
+_DESCRIPTION = {
+    "tensors": [_TENSOR],
+    "containers": [[(list, str)]],
+    "convention?": str,
+    "strays?": MapOf(str),
+    "metadata?": dict,
+}
 
 
 def describe(checkpoint: CheckpointRecord) -> dict[str, Any]:
@@ -37,6 +43,8 @@ def describe(checkpoint: CheckpointRecord) -> dict[str, Any]:
         described["convention"] = checkpoint.convention
     if checkpoint.strays:
         described["strays"] = checkpoint.strays
+    if checkpoint.metadata:
+        described["metadata"] = checkpoint.metadata
     return described
 
 
@@ -101,7 +109,9 @@ def rebuild(
         tensors.append(tensor)
     tree.build(((tensor.path, None) for tensor in tensors), containers)
     convention, strays = description.get("convention", ""), description.get("strays", {})
-    return CheckpointRecord(format, str(where), tensors, containers, convention=convention, strays=strays)
+    checkpoint = CheckpointRecord(format, str(where), tensors, containers, convention=convention, strays=strays)
+    checkpoint.metadata = description.get("metadata", {})
+    return checkpoint
 
 
 def _container(pair: list[Any], where: object) -> tuple[Path, Container]:

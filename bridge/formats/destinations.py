@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from contextlib import suppress
 
-from bridge.core.errors import DestinationError
+from bridge.core.errors import DeniedError, DestinationError
+from bridge.storage import committing
 from bridge.storage.location import Location
 
 
@@ -25,9 +27,10 @@ def not_in_a_bucket(destination: Location) -> DestinationError:
 
 def check_folder(destination: Location, overwrite: bool, strangers: Callable[[Location], list[str]]) -> None:
     """`strangers` lists what in a folder is not part of a checkpoint: everything, if it holds none."""
-    if destination.is_file():
-        raise not_a_checkpoint(destination)
-    if destination.names():
+    with suppress(DeniedError):  # a bucket's policy may open only what is inside the folder
+        if destination.is_file():
+            raise not_a_checkpoint(destination)
+    if committing.contents(destination):
         if found := strangers(destination):
             raise not_a_checkpoint(destination, found[0])
         if not overwrite:

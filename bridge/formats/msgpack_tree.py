@@ -36,7 +36,7 @@ class _Scanner:
 
     def __init__(self, file: Location) -> None:
         self.file, self.stream = file, file.open()
-        self.size, self.stamp = self.stream.seek(0, io.SEEK_END), file.stamp()
+        self.size = self.stream.seek(0, io.SEEK_END)
         self.values = 0
         self._seek(0)
 
@@ -111,7 +111,7 @@ class _Scanner:
             raise Malformed("an array has no bytes")
         width = _BINARIES[head[0]]
         dtype = dtypes.known(dtype.decode() if isinstance(dtype, bytes) else dtype)
-        source = FileRange(self.file, self.at + 1 + width, shape, dtype, self.stamp)
+        source = FileRange(self.file, self.at + 1 + width, shape, dtype)
         if dtype in dtypes.OPAQUE or source.nbytes != int.from_bytes(head[1 : 1 + width], "big"):
             raise Malformed(f"an array of {dtypes.describe(dtype, shape)} has the wrong number of bytes")
         self._seek(source.offset + source.nbytes)

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from bridge.core.tensor import TensorRecord
 from bridge.formats import destinations, writing
 from bridge.formats.writing import Draft, Order, Share, Stored, Task, Writer, Written
-from bridge.storage import staging
+from bridge.storage import committing
 from bridge.storage.location import Location
 from bridge.storage.paths import locate
 
@@ -25,7 +25,7 @@ class OneFileWriter(Writer):
 
     @contextmanager
     def staged(self) -> Iterator[Draft]:
-        with staging.new_file(self.order.destination, self.check) as file:
+        with committing.new_file(self.order.destination, self.check) as file:
             yield Draft(file.url)
 
     def tasks(self, draft: Draft, share: Share) -> Sequence[Task]:

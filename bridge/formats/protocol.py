@@ -55,6 +55,7 @@ class Format(ABC):
 
 class WrittenFormat(Format):
     needs_template = False
+    keeps_metadata = False
 
     @abstractmethod
     def plan(self, checkpoint: CheckpointRecord, order: Order) -> Writer:
@@ -68,15 +69,22 @@ class SteppedFormat(WrittenFormat):
     """A format that has a convention for the steps of a run."""
 
     step_prefix = ""
-    step_suffix = ""  # of the entry in the run's folder that shows a step to be there
+    continues: frozenset[str] = frozenset()  # the formats of the runs whose naming a new step follows
 
     @abstractmethod
-    def is_ours(self, step: Location) -> bool:
-        """Whether we wrote the step, and nothing else is in it."""
+    def is_ours(self, step: Location, template: Location | None) -> bool:
+        """Whether we wrote the step, and nothing is in it but that and copies of the template's files."""
 
     @abstractmethod
     def remove(self, step: Location) -> None:
-        """First whatever makes it a checkpoint, so that half of one is never taken for the whole."""
+        """So that half of one is never taken for the whole, and what a kill leaves can be known for ours."""
+
+    def is_remnant(self, step: Location, template: Location | None) -> bool:
+        """Whether an unfinished step in a bucket is what a killed save or removal of ours left."""
+        return self.is_ours(step, template)
+
+    def clear_after_kill(self, destination: Location) -> None:
+        """Removes what a local write or removal, whose staging folder lies abandoned, left outside that folder."""
 
     def announce(self, step: Location, pruned: Sequence[Location]) -> None:
         """Tells the format's own managers of a new step, and of those that are about to go."""

@@ -13,18 +13,16 @@ from bridge.storage.location import Location
 
 
 class FileRange(Source):
-    """A little-endian, C-order array at an offset. With no checksum, `stamp` shows that the file is still the same."""
+    """A little-endian, C-order array at an offset."""
 
-    def __init__(self, file: Location, offset: int, shape: Shape, dtype: str, stamp: object = None) -> None:
-        self.file, self.offset, self.shape, self.dtype, self.stamp = file, offset, shape, dtype, stamp
+    def __init__(self, file: Location, offset: int, shape: Shape, dtype: str) -> None:
+        self.file, self.offset, self.shape, self.dtype = file, offset, shape, dtype
 
     def check_size(self) -> None:
         self.file.require(self.offset + self.nbytes)
 
     def read_into(self, region: Region, out: np.ndarray) -> None:
         read_flat(self.read_at, self.shape, region, out, 8 << 20 if self.file.remote else 32 << 10)
-        if self.stamp is not None and self.file.stamp() != self.stamp:
-            raise damaged(self.file, "it changed after it was opened")
 
     def read_at(self, element: int, flat: np.ndarray) -> None:
         self.file.read_into(self.offset + element * flat.itemsize, flat.view(np.uint8))

@@ -41,7 +41,7 @@ class Order:
     task_bytes: int  # written by a task, unless one tensor is larger
     scattered: bool  # tasks may run on other machines, so they should not share a file
     template: Location | None = None
-    is_step: bool = False
+    item: str = ""  # where the format has steps that hold items, the one that the checkpoint is to be
 
 
 class Draft(NamedTuple):

@@ -193,4 +193,5 @@ def into_template(found: Match, template: CheckpointRecord) -> CheckpointRecord:
     footprint = found.source.footprint + template.footprint
     filled = replace(template, path=found.source.path, tensors=tensors, footprint=footprint)
     filled.notes, filled.strays = found.source.notes, found.source.strays
+    filled.metadata, filled.left_behind = found.source.metadata, found.source.left_behind
     return filled

@@ -1,23 +1,23 @@
-"""Looks through a folder for checkpoints, and chooses one by step and item."""
+"""Chooses one of a folder's checkpoints by step and item, and says what else there could have been meant."""
 
 from __future__ import annotations
 
-import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 from bridge.core.errors import FormatError, some
 from bridge.core.warning import warn
-from bridge.formats import table
 from bridge.formats.orbax import files as orbax
-from bridge.formats.tensorflow.parts import STATE_FILE, V1_SHARD
-from bridge.storage.location import LFS_POINTER, Location
-from bridge.storage.staging import UNFINISHED
+from bridge.formats.tensorflow.parts import FLAX_PART, STATE_FILE
+from bridge.runs import step_names
+from bridge.runs.run import Run
+from bridge.runs.step_names import StepName
+from bridge.runs.survey import Entry, Survey
+from bridge.storage import committing
+from bridge.storage.location import Location
 
-_NUMBERED = re.compile(r"(.*?)(\d{1,256})((?:\.[A-Za-z]\w*)*)")
-_UNFINISHED = re.compile(rf"{re.escape(UNFINISHED)}|\.tmp-\d+$|^temp-\d+$|_temp(_[0-9a-f]+)?$|[_.-]tmp$")
-_NOT_A_CANDIDATE = re.compile(r"\.data-\d+-of-\d+|\.meta$|^events\.out\.|^\.|\.(txt|md|py|log|csv)$")
-_DEPTH = 3
+MAIN_ITEMS = (orbax.DEFAULT_ITEM, orbax.V1_ITEM)
+_NO_RIVALS = ("export", "metadata")  # which managers make beside their steps
 
 
 @dataclass(frozen=True)
@@ -28,102 +28,131 @@ class Choice:
     item: str | None
 
 
-def candidates(folder: Location, names: Sequence[str], depth: int = _DEPTH) -> dict[str, Location]:
-    """What in a folder could be meant, by the name that `item` would give. A TF prefix is led to by its index."""
-    found: dict[str, Location] = {}
-    for name in names:
-        child = folder / name
-        if _NOT_A_CANDIDATE.search(name) or _UNFINISHED.search(name):
-            continue
-        if name.endswith(".index") and child.is_file():
-            found[name.removesuffix(".index")] = child
-        elif child.is_file():
-            is_shard = any(format.is_shard(name, names) for format in table.FORMATS)
-            is_other_index = name.endswith(".index.json") and not name.endswith("safetensors.index.json")
-            if not (is_shard or is_other_index) and (table.of_file(child) or _is_pointer_to_weights(child)):
-                found.setdefault(shard[1] if (shard := V1_SHARD.fullmatch(name)) else name, child)
-        elif depth and _holds_checkpoint(child, depth - 1):
-            found[name] = child
-    return found
-
-
-def _is_pointer_to_weights(file: Location) -> bool:
-    return file.name.endswith((".safetensors", ".msgpack", ".mpk")) and file.head().startswith(LFS_POINTER)
-
-
-def _holds_checkpoint(folder: Location, depth: int) -> bool:
-    names = folder.names()
-    if orbax.is_uncommitted(folder, names):
-        return False
-    return bool(names) and bool(table.of_folder(folder, names) or candidates(folder, names, depth))
-
-
-def step_of(name: str) -> int | None:
-    found = _NUMBERED.fullmatch(name)
-    return int(found[2]) if found else None
-
-
 def require_named(path: str, wanted: Choice) -> None:
     """A step or an item that has nothing left to choose is an error, unless the path already names it."""
-    if wanted.step is not None and wanted.step not in map(step_of, path.split("/")[-2:]):
+    numbers = [name.number for name in map(step_names.parse, path.split("/")[-2:]) if name]
+    if wanted.step is not None and wanted.step not in numbers:
         raise FormatError(f"{path} is one checkpoint, with no step {wanted.step}. Leave out --step, or give its run")
     if wanted.item is not None and not path.endswith(f"/{wanted.item}"):
         raise FormatError(f"{path} is one checkpoint, with no item {wanted.item!r}. Leave out --item")
 
 
-def choose(
-    folder: Location, names: Sequence[str], found: dict[str, Location], wanted: Choice
-) -> tuple[Location, Choice]:
-    step, item = wanted.step, wanted.item
-    first, _, rest = (item or "").partition("/")
-    if first in found:
-        return found[first], Choice(step, rest or None)
-    series: dict[tuple[str, str], dict[int, list[str]]] = {}
-    for name in found if orbax.STEP not in names else ():  # a step's items may have numbers, but are not steps
-        if numbered := _NUMBERED.fullmatch(name):
-            series.setdefault((numbered[1], numbered[3]), {}).setdefault(int(numbered[2]), []).append(name)
-    if step is not None and series:
-        matching = [name for steps in series.values() for name in steps.get(step, ())]
-        if len(matching) == 1:
-            return found[matching[0]], Choice(None, item)
-        if matching:
-            raise _several(folder, matching)
-        known = sorted({number for steps in series.values() for number in steps})
-        raise FormatError(f"{folder} has no finished step {step}. Its steps are {some(known, 40)}")
-    if (latest := _named_by_state_file(folder, names, found)) is not None:
-        return latest, wanted
-    if len(series) == 1:
-        ((pattern, steps),) = series.items()
-        in_series = {name for same in steps.values() for name in same}
-        # Beside TF prefixes or step folders, a folder such as `export` is not a rival; another file would be.
-        if len(steps[max(steps)]) == 1 and all(name in in_series or name in ("export", "metadata") for name in found):
-            _warn_of_later(folder, names, pattern, max(steps))
-            return found[steps[max(steps)][0]], wanted
-    if len(found) == 1:
-        return next(iter(found.values())), wanted
-    if item is None and orbax.DEFAULT_ITEM in found:
-        return found[orbax.DEFAULT_ITEM], wanted
-    raise _several(folder, list(found), item)
+def choose(run: Run, wanted: Choice) -> tuple[Location, Choice] | None:
+    """None if the folder has no checkpoint inside it."""
+    first, _, rest = (wanted.item or "").partition("/")
+    named = run.survey.finished(first)
+    if named and not (named.is_side_item and run.highest):
+        return named.at, Choice(wanted.step, rest or None)
+    if wanted.step is not None and run.highest:
+        return _model_in(run.entry(_numbered(run, wanted.step))), Choice(None, wanted.item)
+    if run.last_in_state_file and run.named_by_tf is None:
+        lost = run.last_in_state_file
+        warn(f"{run.folder / STATE_FILE} names {lost!r} as the latest checkpoint, but that one is not in the folder")
+    name = _latest(run, wanted) or _only(run, wanted.item)
+    entry = run.survey.finished(name or "")
+    return None if entry is None else (_model_in(entry), wanted)
 
 
-def _warn_of_later(folder: Location, names: Sequence[str], pattern: tuple[str, str], step: int) -> None:
-    for name in names:
-        numbered = _NUMBERED.fullmatch(name)
-        if numbered and (numbered[1], numbered[3]) == pattern and int(numbered[2]) > step:
-            warn(f"{folder / name} is not a finished checkpoint, so step {step} is used")
+def _model_in(entry: Entry) -> Location:
+    is_prefix = entry.format is not None and entry.format.name == "tf"
+    return entry.at.suffixed(FLAX_PART) if is_prefix and entry.at.suffixed(FLAX_PART).is_file() else entry.at
 
 
-def _several(folder: Location, names: Sequence[str], item: str | None = None) -> FormatError:
+def _numbered(run: Run, step: int) -> StepName:
+    matching = run.numbered_as(step)
+    if not matching:
+        raise FormatError(f"{run.folder} has no finished step {step}. Its steps are {some(run.numbers(), 40)}")
+    if not run.is_one_run(matching):
+        raise several(run.folder, [name.text for name in matching])
+    return run.latest_of(matching, warn)
+
+
+def _latest(run: Run, wanted: Choice) -> str | None:
+    """None if the folder is not clearly a run."""
+    heads = run.heads(warn)
+    if heads and not run.is_one_run(heads):
+        return None
+    head = run.latest_of(heads, warn) if heads else None
+    chosen = head.text if head else run.named_by_tf
+    if chosen is None:
+        return None
+    rivals = _rivals(run, chosen)
+    if rivals and chosen != run.named_by_tf and not (head and head.series.speaks_of_steps):
+        return None
+    if rivals:
+        warn(f"{run.folder} also holds {some(rivals)}, with no step. {chosen} is used; item= can choose another")
+    if head:
+        run.check_for_shards(head)
+        _warn_of_later(run, head)
+        if wanted.item is None:
+            _require_main_item(run, head)
+    return chosen
+
+
+def _rivals(run: Run, chosen: str) -> list[str]:
+    """The checkpoints that have no step, and so could be newer. TF's state file speaks for TF's own."""
+    unnumbered = [name for name in run.survey.names if name not in (chosen, *_NO_RIVALS) and not step_names.parse(name)]
+    rivals = [name for name in unnumbered if (entry := run.survey.finished(name)) and not entry.is_side_item]
+    if run.named_by_tf is not None:
+        rivals = [name for name in rivals if name == run.named_by_tf or not run.is_tf(name)]
+    if run.own_format is not None:
+        own = [name for name in run.entries if name in run.own_format.members and name != STATE_FILE]
+        if max(map(run.modified, own), default=0) > run.modified(chosen):
+            rivals.append(f"a newer checkpoint of its own (open {run.folder / own[0]})")
+    return rivals
+
+
+def _warn_of_later(run: Run, head: StepName) -> None:
+    for series, names in run.numbered.items():
+        if series == head.series or (series.is_default and not series.suffix):
+            for name in names:
+                if name.number > head.number and not run.survey.finished(name.text):
+                    warn(f"{run.folder / name.text} is not a finished checkpoint, so step {head.number} is used")
+
+
+def _require_main_item(run: Run, head: StepName) -> None:
+    """Items can be saved one by one, and a job can die between them."""
+    entry = run.entry(head)
+    entries = committing.contents(committing.standing_for(entry.at))
+    if orbax.STEP not in entries or not {*MAIN_ITEMS, *orbax.PYTREE_SIGNS}.isdisjoint(entries):
+        return
+    before = next((name for name in run.finished(head.series) if name.number < head.number), None)
+    for item in MAIN_ITEMS:
+        if before and item in run.entry(before).at.names():
+            raise FormatError(
+                f"{entry.at} lacks the item {item!r}, which step {before.number} has. Choose with --step or --item"
+            )
+
+
+def _only(run: Run, item: str | None) -> str | None:
+    """In a step, or any other folder that is not a run."""
+    if run.own_format is not None and not run.highest:
+        return None
+    found = list(run.survey.checkpoints())
+    if not found and orbax.STEP in run.entries:
+        found = run.survey.side_items()
+    _refuse_shards(run.survey, found)
+    if len(found) < 2:
+        return found[0] if found else None
+    if item is None and (main := main_item(run.entries, found)):
+        return main
+    raise several(run.folder, [*found, *run.survey.side_items()] if item else found, item)
+
+
+def main_item(entries: Sequence[str], items: Sequence[str]) -> str | None:
+    """The one that Orbax's managers restore when they are not told which."""
+    defaults = MAIN_ITEMS if orbax.STEP in entries else (orbax.DEFAULT_ITEM,)
+    return next((item for item in defaults if item in items), None)
+
+
+def _refuse_shards(survey: Survey, found: Sequence[str]) -> None:
+    if found and all(step_names.shard_count(name) > 1 for name in found):
+        raise FormatError(
+            f"{survey.folder} holds {len(found)} of {step_names.shard_count(found[0])} shards, such as {found[0]}, and "
+            "no index that joins them. Fetch the whole release, or give one shard's path"
+        )
+
+
+def several(folder: Location, names: Sequence[str], item: str | None = None) -> FormatError:
     start = f"{folder} has no item {item!r}; it holds" if item else f"{folder} holds several checkpoints:"
     return FormatError(f"{start} {some(names, 40)}. Choose one with --item (item=), or give its path")
-
-
-def _named_by_state_file(folder: Location, names: Sequence[str], found: dict[str, Location]) -> Location | None:
-    if STATE_FILE not in names or not (folder / STATE_FILE).is_file():
-        return None
-    from bridge.formats.tensorflow import state_file
-
-    name = state_file.latest(folder / STATE_FILE)
-    if name and name not in found:
-        warn(f"{folder / STATE_FILE} names {name!r} as the latest checkpoint, but that one is not in the folder")
-    return found.get(name)

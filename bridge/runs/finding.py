@@ -3,19 +3,23 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import NamedTuple
 
 from bridge.core.checkpoint import CheckpointRecord, Naming
-from bridge.core.errors import BridgeError, FormatError, parsing
+from bridge.core.errors import BridgeError, DeniedError, FormatError, parsing
+from bridge.core.warning import warn
 from bridge.formats import table
 from bridge.formats.flax import Flax
-from bridge.formats.orbax import files as orbax
 from bridge.formats.protocol import Format
 from bridge.formats.tensorflow import parts
-from bridge.runs import choosing
+from bridge.runs import choosing, step_names
 from bridge.runs.choosing import Choice
+from bridge.runs.run import Run
+from bridge.runs.survey import is_unfinished
+from bridge.storage import committing
 from bridge.storage.location import Location
-from bridge.storage.staging import PREVIOUS, UNFINISHED
+from bridge.storage.staging import UNFINISHED
 
 
 class _Found(NamedTuple):
@@ -25,25 +29,49 @@ class _Found(NamedTuple):
 
 
 def open_path(typed: Location, wanted: Choice, naming: Naming) -> CheckpointRecord:
-    if not typed.remote and not typed.is_dir() and typed.suffixed(PREVIOUS).is_dir():
-        typed = typed.suffixed(PREVIOUS)  # an overwrite was killed between its two renames
     with typed.unchanging():
         format, at, left = _find(typed, wanted)
-        with parsing(at):
-            checkpoint = format.read(at, naming)
-    choosing.require_named(at.url, left)
-    checkpoint.footprint = (typed.url, at.url)
+        pinned = at.pinned()
+        try:
+            with parsing(at):
+                checkpoint = format.read(pinned, naming)
+        finally:
+            pinned.check_pins()  # files of two saves can look damaged, or worse, whole
+        _tell_of_other_parts(checkpoint, at, is_named=typed == at)
+    choosing.require_named(at.url.replace(f"/{committing.ARRIVING}", ""), left)
+    checkpoint.footprint = (typed.url, at.url, *(pinned.versions.seen if pinned.versions else ()))
     return checkpoint
 
 
+def _tell_of_other_parts(checkpoint: CheckpointRecord, at: Location, is_named: bool) -> None:
+    if checkpoint.format != "tf-v1" and (count := step_names.shard_count(at.name)) > 1:
+        warn(f"{at} is one of {count} shards, so only its own tensors are read. For them all, open their index")
+    with suppress(DeniedError):
+        if checkpoint.format == "tf" and (model := at.suffixed(parts.FLAX_PART)).is_file():
+            checkpoint.left_behind += (f"the model in {model}",)
+            if is_named:
+                warn(f"{model} was saved together with {at}, and is not read. Open that file for the model")
+        index = at.parent / f"{at.name.removesuffix(parts.FLAX_PART)}.index"
+        if at.name.endswith(parts.FLAX_PART) and index.is_file():
+            checkpoint.left_behind += (f"TF's part of the save, {index}",)
+
+
 def _find(at: Location, wanted: Choice) -> _Found:
-    if format := table.of_prefix(at):
-        return _Found(format, at, wanted)
-    if at.is_file():
+    # A bucket's policy may open one object alone, or only what is inside one folder.
+    with suppress(DeniedError):
+        if format := table.of_prefix(at):
+            return _Found(format, at, wanted)
+    is_file = False
+    with suppress(DeniedError):
+        is_file = at.is_file()
+    if is_file:
         return _from_file(at, wanted)
+    at = committing.standing_for(at)
     if entries := at.names():
         return _from_folder(at, entries, wanted)
-    beside = at.parent.names(at.name)
+    beside = []
+    with suppress(DeniedError):
+        beside = at.parent.names(at.name)
     for name in beside:
         if (shard := parts.V1_SHARD.fullmatch(name)) and shard[1] == at.name:
             return _from_file(at.parent / name, wanted)
@@ -60,7 +88,8 @@ def _from_file(file: Location, wanted: Choice) -> _Found:
     format = table.of_file(file)
     stands_alone = format is not None and not isinstance(format, Flax)  # old Orbax has a msgpack file in its folder
     if not stands_alone and any(file.name in other.members for other in table.FORMATS):
-        return _from_folder(file.parent, file.parent.names(), wanted)
+        folder = committing.standing_for(file.parent)
+        return _from_folder(folder, folder.names(), wanted, with_steps=False)
     if (prefix := parts.OF_A_PREFIX.sub("", file.name)) and prefix != file.name:
         return _find(file.parent / prefix, wanted)
     if format is not None:
@@ -72,15 +101,15 @@ def _from_file(file: Location, wanted: Choice) -> _Found:
     )
 
 
-def _from_folder(folder: Location, entries: Sequence[str], wanted: Choice) -> _Found:
-    if (UNFINISHED in folder.name and not folder.name.endswith(PREVIOUS)) or orbax.is_uncommitted(folder, entries):
+def _from_folder(folder: Location, entries: Sequence[str], wanted: Choice, with_steps: bool = True) -> _Found:
+    if is_unfinished(folder, entries):
         raise FormatError(f"{folder} is an unfinished checkpoint: its save is still running, or died. Use another step")
-    if format := table.of_folder(folder, entries):
-        return _Found(format, folder, wanted)
-    found = choosing.candidates(folder, entries)
-    if not found:
+    run = Run(folder, entries)
+    if (with_steps or run.own_format is None) and (chosen := choosing.choose(run, wanted)):
+        return _find(*chosen)
+    if run.own_format is None:
         raise _nothing_in(folder, entries)
-    return _find(*choosing.choose(folder, entries, found, wanted))
+    return _Found(run.own_format, folder, wanted)
 
 
 def _nothing_in(folder: Location, entries: Sequence[str]) -> BridgeError:

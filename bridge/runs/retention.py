@@ -1,42 +1,73 @@
-"""Where a run's new step goes, and the pruning of our older ones."""
+"""What follows the commit of a step: telling the run's manager, and pruning our older steps and our remnants."""
 
 from __future__ import annotations
 
-import re
+from collections.abc import Callable
 from contextlib import suppress
 
 from bridge.core.errors import BridgeError
+from bridge.core.warning import warn
+from bridge.formats import table
 from bridge.formats.protocol import SteppedFormat
-from bridge.storage import staging
+from bridge.formats.tensorflow.parts import OF_A_PREFIX
+from bridge.runs import step_names
+from bridge.runs.run import Run
+from bridge.runs.step_names import StepName
+from bridge.storage import locks, staging
 from bridge.storage.location import Location
 
 
-def destination(run: Location, step: int, format: SteppedFormat) -> Location:
-    return run / f"{format.step_prefix}{step}"
-
-
-def record(run: Location, step: int, format: SteppedFormat, keep: int | None) -> None:
-    """Called once the step has committed. Steps that others wrote are neither counted nor removed."""
-    with staging.locked(run):
-        pruned = []
-        if keep is not None:
-            older = [destination(run, number, format) for number in _numbers(run, format) if number < step]
-            ours = [old for old in older if _is_ours(old, format)]
-            pruned = ours[: max(0, len(ours) + 1 - keep)]
-        format.announce(destination(run, step, format), pruned)
-        for old in pruned:
+def record(step: Location, format: SteppedFormat, keep: int | None, template: Location | None) -> None:
+    """Steps that others wrote, or that we wrote in another format, are neither counted nor removed."""
+    folder, new = step.parent, step_names.parse(step.name)
+    assert new is not None
+    with locks.locked(folder):
+        with folder.unchanging():
+            run = Run(folder, folder.names())
+            higher = [name for name in run.highest if name.number > new.number]
+            pruned, remnants = ([], []) if keep is None else _to_remove(run, new, format, keep, template)
+        format.announce(step, pruned)
+        for old in (*pruned, *remnants):
             format.remove(old)
-        if not run.remote:
-            for folder in staging.abandoned(run / "any", any_step=True):
-                folder.remove()
+        if not folder.remote:
+            _clear_after_kills(folder)
+    if higher:
+        _warn_of_higher(folder, new, max(higher))
 
 
-def _numbers(run: Location, format: SteppedFormat) -> list[int]:
-    numbered = re.compile(rf"{re.escape(format.step_prefix)}(0|[1-9]\d*){re.escape(format.step_suffix)}")
-    return sorted(int(found[1]) for name in run.names() if (found := numbered.fullmatch(name)))
+def _to_remove(
+    run: Run, new: StepName, format: SteppedFormat, keep: int, template: Location | None
+) -> tuple[list[Location], list[Location]]:
+    """Finished steps of ours beyond `keep`; and, in a bucket, unfinished ones that are older than all that stay."""
+    names = filter(None, (step_names.parse(OF_A_PREFIX.sub("", entry)) for entry in run.entries))
+    older = sorted({name for name in names if name.series == new.series and name.number < new.number})
+    finished = [name for name in older if run.survey.finished(name.text)]
+    ours = [name for name in finished if _holds(format.is_ours, run.folder / name.text, template)] + [new]
+    unfinished = [name for name in older if run.folder.remote and name not in finished and name < ours[-keep:][0]]
+    remnants = [run.folder / name.text for name in unfinished]
+    pruned = [run.folder / name.text for name in ours[:-keep]]
+    return pruned, [step for step in remnants if _holds(format.is_remnant, step, template)]
 
 
-def _is_ours(step: Location, format: SteppedFormat) -> bool:
+def _holds(question: Callable[[Location, Location | None], bool], step: Location, template: Location | None) -> bool:
     with suppress(BridgeError):
-        return format.is_ours(step)
+        return question(step, template)
     return False
+
+
+def _clear_after_kills(folder: Location) -> None:
+    for scratch, name in staging.abandoned(folder).items():
+        for format in table.FORMATS:
+            if isinstance(format, SteppedFormat) and step_names.parse(name):
+                format.clear_after_kill(folder / name)
+        scratch.remove()
+
+
+def _warn_of_higher(folder: Location, new: StepName, highest: StepName) -> None:
+    with folder.unchanging():
+        heads = Run(folder, folder.names()).heads(say=lambda message: None)
+    latest = max(heads, default=new)
+    warn(
+        f"step {new.number} is saved below step {highest.number} of {folder}, and loading the run gives step "
+        f"{latest.number}. If the job has started over, remove the later steps or use a new folder"
+    )

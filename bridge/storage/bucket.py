@@ -2,73 +2,23 @@
 
 from __future__ import annotations
 
-import json
-import os
 import re
-import threading
-from bisect import bisect_left
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from functools import lru_cache
 from typing import Any
 
-from bridge.core.errors import StorageError
+from bridge.core.errors import DeniedError, StorageError
+from bridge.storage import kvstores
+from bridge.storage.kvstores import REQUEST_SECONDS
+from bridge.storage.listing import Listing, Refusal, listing
 from bridge.storage.location import Location, Sink
+from bridge.storage.versions import Version, changed
 
-_RETRIES = {"max_retries": 6, "initial_delay": "0.25s", "max_delay": "8s"}  # TensorStore's own go on for 15 minutes
-_REQUEST_SECONDS = 900
 _PROBE_BYTES = 64 << 10
 _PAST_THE_END = ("OUT_OF_RANGE", "Unexpected Content-Range")
-_changing_environment = threading.Lock()
-_listings: ContextVar[dict[str, list[str]] | None] = ContextVar("listings", default=None)
-
-
-def _bucket_spec(scheme: str, bucket: str) -> dict[str, Any]:
-    """TensorStore finds credentials by itself, but knows neither cloud's setting for another endpoint."""
-    setting = os.environ.get
-    if scheme == "gs":
-        return {"driver": "gcs", "bucket": bucket, "context": {"gcs_request_retries": _RETRIES}}
-    spec: dict[str, Any] = {"driver": "s3", "bucket": bucket, "context": {"s3_request_retries": _RETRIES}}
-    if endpoint := setting("AWS_ENDPOINT_URL_S3") or setting("AWS_ENDPOINT_URL"):
-        spec["endpoint"] = endpoint.rstrip("/")
-    if region := setting("AWS_REGION") or setting("AWS_DEFAULT_REGION") or (endpoint and "us-east-1"):
-        spec["aws_region"] = region
-    if setting("AWS_ACCESS_KEY_ID"):
-        spec["aws_credentials"] = {"type": "environment"}
-    return spec
-
-
-@lru_cache(maxsize=64)
-def _connect(spec: str, access_key: str | None) -> Any:
-    """`access_key` is only part of the cache key: other credentials get another connection."""
-    import tensorstore
-
-    parsed = json.loads(spec)
-    emulator = os.environ.get("STORAGE_EMULATOR_HOST")
-    if parsed["driver"] != "gcs" or not emulator:
-        return tensorstore.KvStore.open(parsed).result()
-    with _pointed_at(emulator):
-        store = tensorstore.KvStore.open(parsed).result()
-        store.read("-", byte_range=slice(0, 0)).result(timeout=_REQUEST_SECONDS)
-    return store
-
-
-@contextmanager
-def _pointed_at(emulator: str) -> Iterator[None]:
-    """TensorStore takes these from the environment alone, at its first request, and then remembers them."""
-    settings = {
-        "TENSORSTORE_GCS_HTTP_URL": emulator if "://" in emulator else f"http://{emulator}",
-        "GOOGLE_AUTH_TOKEN_FOR_TESTING": "emulator",  # real credentials stay away from it
-    }
-    with _changing_environment:
-        added = {name: value for name, value in settings.items() if name not in os.environ}
-        os.environ.update(added)
-        try:
-            yield
-        finally:
-            for name in added:
-                del os.environ[name]
+_LARGEST_UPLOAD = {"s3": 5 << 30, "gs": 5 << 40}
+_listings: ContextVar[dict[str, Listing] | None] = ContextVar("listings", default=None)  # of folders, by URL
 
 
 class _PastTheEnd(Exception):
@@ -94,34 +44,47 @@ class BucketPath(Location):
 
     @property
     def parent(self) -> BucketPath:
-        return BucketPath(self.url.rpartition("/")[0]) if self._parts[2] else self
+        return BucketPath(self.url.rpartition("/")[0], self.versions) if self._parts[2] else self
+
+    @property
+    def largest_file(self) -> int:
+        return _LARGEST_UPLOAD[self._parts[0]]
 
     def suffixed(self, suffix: str) -> BucketPath:
-        return BucketPath(self.url + ("" if self._parts[2] else "/") + suffix)
+        return BucketPath(self.url + ("" if self._parts[2] else "/") + suffix, self.versions)
 
     def _request(self, action: str, method: str, *arguments: Any, **options: Any) -> Any:
-        with self._asking(action) as store:
-            return getattr(store, method)(*arguments, **options).result(timeout=_REQUEST_SECONDS)
+        with self._asking(action):
+            store = kvstores.connected(*self._parts[:2])
+            return getattr(store, method)(*arguments, **options).result(timeout=REQUEST_SECONDS)
 
     @contextmanager
-    def _asking(self, action: str) -> Iterator[Any]:
+    def _asking(self, action: str) -> Iterator[None]:
         try:
-            yield _connect(json.dumps(_bucket_spec(*self._parts[:2])), os.environ.get("AWS_ACCESS_KEY_ID"))
+            yield
+        except Refusal as error:
+            raise self._refused(action, str(error), error.is_denial) from error
         except (ValueError, TimeoutError) as error:
             if action == "read" and any(sign in str(error) for sign in _PAST_THE_END):
                 raise _PastTheEnd(str(error)) from error
-            cause = re.sub(r" \[\w[\w -]*=.*", "", str(error), flags=re.DOTALL)[:300] or "no answer"
-            is_denial = "PERMISSION_DENIED" in cause or "UNAUTHENTICATED" in cause
-            hint = (
-                "Access is denied: check the credentials and the bucket's policy"
-                if is_denial
-                else "Check the bucket's name, the endpoint and the network"
-            )
-            raise StorageError(f"cannot {action} {self}: {cause}. {hint}") from error
+            cause = re.sub(r" \[\w[\w -]*=.*", "", str(error), flags=re.DOTALL) or "no answer"
+            raise self._refused(action, cause, "PERMISSION_DENIED" in cause or "UNAUTHENTICATED" in cause) from error
+
+    def _refused(self, action: str, cause: str, is_denial: bool) -> StorageError:
+        start = f"cannot {action} {self}: {cause[:300]}"
+        if is_denial:
+            return DeniedError(f"{start}. Access is denied: check the credentials and the bucket's policy")
+        return StorageError(f"{start}. Check the bucket's name, the endpoint and the network")
 
     def _get(self, start: int, stop: int) -> bytes | None:
         found = self._request("read", "read", self._parts[2], byte_range=slice(start, stop))
-        return None if found.state == "missing" else found.value
+        is_missing = found.state == "missing"
+        if self.versions is not None:
+            self.versions.check(self.url, None if is_missing else found.stamp.generation)
+        return None if is_missing else found.value
+
+    def look(self) -> None:
+        self._get(0, 0)
 
     @contextmanager
     def unchanging(self) -> Iterator[None]:
@@ -131,32 +94,35 @@ class BucketPath(Location):
         finally:
             _listings.reset(token)
 
-    def _listed(self, prefix: str) -> list[str] | None:
-        """The keys that start with `prefix`, if a listing that is being remembered covers them."""
-        scheme, bucket, _ = self._parts
-        for covered, keys in (_listings.get() or {}).items():
-            if f"{scheme}://{bucket}/{prefix}".startswith(covered):
-                return keys[bisect_left(keys, prefix) : bisect_left(keys, prefix + "\U0010ffff")]
-        return None
+    def _list(self, prefix: str, deep: bool = False) -> Listing:
+        with self._asking("list"):
+            return listing(*self._parts[:2], prefix, deep)
 
-    def _keys(self, prefix: str) -> list[str]:
-        if (keys := self._listed(prefix)) is None:
-            found = self._request("list", "list", _starting_with(prefix))
-            # Filtered again, because some servers ignore the range.
-            keys = sorted(key.decode("utf-8", "replace") for key in found if key.startswith(prefix.encode()))
-            if (listings := _listings.get()) is not None:
-                listings["{}://{}/{}".format(*self._parts[:2], prefix)] = keys
-        return keys
+    def _contents(self) -> Listing:
+        remembered = _listings.get()
+        if remembered is None:
+            return self._list(self._folder_key)
+        if self.url not in remembered:
+            above = self._siblings()
+            is_absent = above is not None and self._folder_key not in above.folders
+            remembered[self.url] = Listing() if is_absent else self._list(self._folder_key)
+        return remembered[self.url]
+
+    def _siblings(self) -> Listing | None:
+        """The listing of the folder above, if that is being remembered."""
+        return (_listings.get() or {}).get(self.parent.url) if self._parts[2] else None
 
     def is_file(self) -> bool:
-        key = self._parts[2]
-        if (keys := self._listed(key)) is not None:
-            return keys[:1] == [key]
-        return bool(key) and self._get(0, 0) is not None
+        if (above := self._siblings()) is not None:
+            return self._parts[2] in above.objects
+        return bool(self._parts[2]) and self._get(0, 0) is not None
 
     def size(self) -> int | None:
-        """TensorStore cannot be asked for a size, but names it when a read runs off the end. So search for the end."""
-        if not self.is_file():
+        """TensorStore cannot be asked for a size, but names it when a read runs off the end. So search for the end.
+
+        A listing would say, but the right to read an object does not bring the right to list it.
+        """
+        if not self._parts[2] or (self._siblings() is not None and not self.is_file()) or self._get(0, 0) is None:
             return None
         least, most = 0, None
         while most is None or least < most:
@@ -189,10 +155,20 @@ class BucketPath(Location):
         return bool(self.names())
 
     def names(self, prefix: str = "") -> list[str]:
+        found = self._list(self._folder_key + prefix) if prefix else self._contents()
         start = len(self._folder_key)
-        return sorted(
-            {key[start:].partition("/")[0] for key in self._keys(self._folder_key + prefix)} - {"", ".", ".."}
-        )
+        return sorted({key[start:].partition("/")[0] for key in (*found.objects, *found.folders)} - {"", ".", ".."})
+
+    def files(self, prefix: str = "") -> dict[str, Version | None]:
+        objects = self._list(self._folder_key + prefix, deep=True).objects
+        start = len(self._folder_key)
+        return {key[start:]: found.version for key, found in objects.items() if not key.endswith("/")}
+
+    def modified(self) -> float:
+        key = self._parts[2]
+        objects = [self._list(key).objects.get(key)] if self.is_file() else self._contents().objects.values()
+        newest = max((found.modified for found in objects if found), default=0)
+        return newest or max(((self / name).modified() for name in self.names()), default=0)
 
     def read_into(self, offset: int, buffer: Any) -> None:
         view = memoryview(buffer)
@@ -200,50 +176,51 @@ class BucketPath(Location):
             data = self._get(offset, offset + len(view))
         except _PastTheEnd:
             super().require(offset + len(view))
-            raise StorageError(f"{self} changed while it was being read. Run again") from None
+            raise changed(self) from None
         if data is None:
             raise self.missing()
         view[:] = data
 
     @contextmanager
     def sink(self, offset: int = 0, buffer_bytes: int = 0) -> Iterator[Sink]:
-        sink = _Upload()
+        sink = _Upload(self)
         yield sink
         self._request("write", "write", self._parts[2], sink.data)
 
     def publish(self, data: bytes, replace: bool = True) -> bool:
+        """Without `replace`, no other writer may have the same `data`."""
         if replace:
             self.write(data)
             return True
         current = self._request("read", "read", self._parts[2], byte_range=slice(0, 0))
         if current.state != "missing":
             return False
-        return bool(self._request("write", "write", self._parts[2], data, if_equal=current.stamp.generation).generation)
+        if self._request("write", "write", self._parts[2], data, if_equal=current.stamp.generation).generation:
+            return True
+        # A write that took effect but lost its answer is sent again, and then refused because of our own object.
+        return bool(self._request("read", "read", self._parts[2]).value == data)
 
     def kvstore_spec(self) -> dict[str, Any]:
-        return _bucket_spec(*self._parts[:2]) | {"path": self._folder_key}
+        with self._asking("open"):
+            return kvstores.spec(*self._parts[:2]) | {"path": self._folder_key}
 
     def make_dir(self) -> None:
         return None
 
     def remove(self) -> None:
         """Key by key: on a server that ignores ranges, deleting a range would empty the bucket."""
-        keys = [self._parts[2]] if self.is_file() else self._keys(self._folder_key)
-        with self._asking("remove") as store:
+        keys = [self._parts[2]] if self.is_file() else list(self._list(self._folder_key, deep=True).objects)
+        with self._asking("remove"):
+            store = kvstores.connected(*self._parts[:2])
             for deletion in [store.write(key, None) for key in keys]:
-                deletion.result(timeout=_REQUEST_SECONDS)
-
-
-def _starting_with(prefix: str) -> Any:
-    import tensorstore
-
-    start = prefix.encode()
-    return tensorstore.KvStore.KeyRange(start, start and start[:-1] + bytes([start[-1] + 1]))
+                deletion.result(timeout=REQUEST_SECONDS)
 
 
 class _Upload:
-    def __init__(self) -> None:
-        self.data = bytearray()
+    def __init__(self, file: Location) -> None:
+        self.file, self.data = file, bytearray()
 
     def write(self, data: Any) -> None:
-        self.data += memoryview(data)
+        view = memoryview(data)
+        self.file.check_fits(len(self.data) + view.nbytes)
+        self.data += view

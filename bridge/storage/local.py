@@ -4,14 +4,18 @@ from __future__ import annotations
 
 import os
 import stat
+import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from typing import Any, Self
 
-from bridge.core.errors import StorageError, damaged
+from bridge.core.errors import StorageError
 from bridge.storage import system
 from bridge.storage.location import Location, Sink
 from bridge.storage.sinks import BulkSink, PlainSink
+from bridge.storage.versions import Version, changed
+
+_CLOCK_TICK_SECONDS = 2  # the coarsest of any file system
 
 
 @contextmanager
@@ -24,6 +28,16 @@ def attempting(action: str, where: object) -> Iterator[None]:
 
 def _refused(action: str, where: object, error: OSError) -> StorageError:
     return StorageError(f"cannot {action} {where}: {error.strerror or error}. Mend that and run again")
+
+
+def _version(found: os.stat_result) -> Version:
+    return b"[%d %d %d]%d." % (found.st_size, found.st_mtime_ns, found.st_ctime_ns, found.st_ino)
+
+
+def _version_to_keep(found: os.stat_result) -> Version:
+    """Only the inode tells two files of one clock tick apart. But mounts of a bucket give one file several inodes."""
+    version = _version(found)
+    return version if time.time() - found.st_mtime < _CLOCK_TICK_SECONDS else version[: version.index(b"]") + 1]
 
 
 class LocalPath(Location):
@@ -42,11 +56,32 @@ class LocalPath(Location):
 
     def size(self) -> int | None:
         found = self._stat()
-        return found.st_size if found and stat.S_ISREG(found.st_mode) else None
+        if found is None or not stat.S_ISREG(found.st_mode):
+            if self.versions is not None:
+                self.versions.check(self.url, None)
+            return None
+        if self.versions is not None:
+            is_new = self.url not in self.versions.seen
+            self.versions.check(self.url, _version(found), _version_to_keep(found) if is_new else None)
+        return found.st_size
 
-    def stamp(self) -> object:
-        found = self._stat()
-        return found and (found.st_size, found.st_mtime_ns)
+    def modified(self) -> float:
+        times = [found.st_mtime for name in self.files() if (found := (self / name)._stat())]
+        return max(times, default=found.st_mtime if (found := self._stat()) else 0)
+
+    def files(self, prefix: str = "") -> dict[str, Version | None]:
+        """A link to a folder is listed, and not followed."""
+        listed: dict[str, Version | None] = {}
+        pending = self.names(prefix)
+        while pending:
+            name = pending.pop()
+            child = LocalPath(f"{self.url}/{name}")
+            found = child._stat()
+            if found and stat.S_ISDIR(found.st_mode) and not os.path.islink(child.url):
+                pending += [f"{name}/{inner}" for inner in child.names()]
+            else:
+                listed[name] = _version_to_keep(found) if found and stat.S_ISREG(found.st_mode) else None
+        return listed
 
     def is_dir(self) -> bool:
         found = self._stat()
@@ -58,6 +93,8 @@ class LocalPath(Location):
         return []
 
     def read_into(self, offset: int, buffer: Any) -> None:
+        if self.versions is not None and self.url not in self.versions.seen:
+            self.look()
         view = memoryview(buffer)
         end = offset + len(view)
         try:
@@ -65,9 +102,11 @@ class LocalPath(Location):
         except (OSError, OverflowError, UnicodeError) as error:
             self.require(end)
             raise StorageError(f"cannot read {self}: {error}. Mend that and run again") from error
+        if self.versions is not None:
+            self.look()  # afterwards, since a file that is unchanged now was unchanged during the read
         if got < len(view):
             self.require(end)
-            raise damaged(self, "it changed while it was being read")
+            raise changed(self)
 
     @contextmanager
     def sink(self, offset: int = 0, buffer_bytes: int = 0) -> Iterator[Sink]:
@@ -97,6 +136,22 @@ class LocalPath(Location):
             with attempting("create the folder", self):
                 os.makedirs(self.url, exist_ok=True)
             self.parent.sync()
+
+    def link(self, to: LocalPath) -> None:
+        """A second name for a file, or for each file in a folder. Where there are no hard links, a copy."""
+        import shutil
+
+        if self.is_dir():
+            to.make_dir()
+            for name in self.names():
+                (self / name).link(to / name)
+            to.sync()
+            return
+        try:
+            os.link(self.url, to.url)
+        except OSError:
+            with to.sink() as sink, open(self.url, "rb") as source:
+                shutil.copyfileobj(source, sink)
 
     def rename(self, to: Location) -> None:
         with attempting("move into place", to):

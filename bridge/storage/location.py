@@ -5,11 +5,12 @@ from __future__ import annotations
 import io
 from abc import ABC, abstractmethod
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, ClassVar, Protocol, Self
 
 from bridge.core import limits
-from bridge.core.errors import DamagedError, FormatError, damaged
+from bridge.core.errors import DamagedError, DestinationError, FormatError, damaged
+from bridge.storage.versions import Version, Versions
 
 LFS_POINTER = b"version https://git-lfs"
 _READ_AHEAD_BYTES = 64 << 10
@@ -22,7 +23,10 @@ class Sink(Protocol):
 
 @dataclass(frozen=True, order=True)
 class Location(ABC):
+    """With `versions`, which all that is derived from it shares, a file that has changed raises."""
+
     url: str
+    versions: Versions | None = field(default=None, compare=False, repr=False)
     remote: ClassVar[bool]
 
     def __str__(self) -> str:
@@ -34,16 +38,16 @@ class Location(ABC):
 
     @property
     def parent(self) -> Self:
-        return type(self)(self.url.rpartition("/")[0] or "/")
+        return type(self)(self.url.rpartition("/")[0] or "/", self.versions)
 
     def __truediv__(self, relative: str) -> Self:
         """The only way from a name inside a checkpoint to a file, so no such name can lead outside."""
         if not stays_inside(relative):
             raise DamagedError(f"{self} refers to {relative!r}, which is outside it. Such references are not followed")
-        return type(self)(f"{self.url.rstrip('/')}/{relative}")
+        return type(self)(f"{self.url.rstrip('/')}/{relative}", self.versions)
 
     def suffixed(self, suffix: str) -> Self:
-        return type(self)(self.url + suffix)
+        return type(self)(self.url + suffix, self.versions)
 
     def contains(self, other: Location) -> bool:
         return f"{other.resolved()}/".startswith(self.resolved().url.rstrip("/") + "/")
@@ -54,6 +58,43 @@ class Location(ABC):
     def unchanging(self) -> AbstractContextManager[None]:
         """Within this, listings may be remembered."""
         return nullcontext()
+
+    def pinned(self) -> Self:
+        """From here on, each file must stay as it is when first looked at."""
+        return type(self)(self.url, self.versions or Versions())
+
+    def pinned_with(self, inside: str) -> Self:
+        """Apart from any earlier pins, the folder `inside` must stay as it is now: a new file is a change too."""
+        folder = self / inside
+        found = folder.files()
+        seen = {f"{folder}/{name}": version for name, version in found.items() if version}
+        return type(self)(self.url, Versions(seen, folder.url if len(seen) == len(found) else None))
+
+    def pin(self, prefix: str) -> None:
+        """Pins now, without reading them, the files in this folder whose names start with `prefix`."""
+        if self.versions is not None:
+            for name, version in self.files(prefix).items():
+                if version:
+                    self.versions.seen.setdefault((self / name).url, version)
+
+    def check_pins(self) -> None:
+        for url in list(self.versions.seen if self.versions else ()):
+            type(self)(url, self.versions).look()
+
+    def look(self) -> None:
+        """Checks a pinned file's version."""
+        self.size()
+
+    def check_fits(self, nbytes: int) -> None:
+        if self.largest_file is not None and nbytes > self.largest_file:
+            raise DestinationError(
+                f"{self} needs an object of {nbytes:,} bytes, and one upload takes at most {self.largest_file:,}. "
+                'Write to a local path and copy it up, or use to="orbax", which cuts tensors into chunks'
+            )
+
+    @property
+    def largest_file(self) -> int | None:
+        return None
 
     def is_file(self) -> bool:
         return self.size() is not None
@@ -105,9 +146,13 @@ class Location(ABC):
     def size(self) -> int | None:
         """None unless this is a file."""
 
-    def stamp(self) -> object:
-        """Changes when the file is replaced; None where that is not cheap to know."""
-        return None
+    @abstractmethod
+    def modified(self) -> float:
+        """When a file was last written, or the newest file in a folder, in seconds; 0 if there is none."""
+
+    @abstractmethod
+    def files(self, prefix: str = "") -> dict[str, Version | None]:
+        """All below this folder but folders, by relative paths that start with `prefix`. Only a file has a version."""
 
     @abstractmethod
     def is_dir(self) -> bool: ...
@@ -126,7 +171,7 @@ class Location(ABC):
 
     @abstractmethod
     def publish(self, data: bytes, replace: bool = True) -> bool:
-        """Makes a whole file appear at once. False if it exists and `replace` is off."""
+        """Makes a whole file appear at once. False if another's is there and `replace` is off."""
 
     @abstractmethod
     def kvstore_spec(self) -> dict[str, Any]:

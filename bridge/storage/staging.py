@@ -1,134 +1,77 @@
-"""Local commits: write beside the destination, then move into place in one step."""
+"""Folders in which a write is prepared, and the clearing of those whose writer has died."""
 
 from __future__ import annotations
 
 import os
+import platform
 import re
-from collections.abc import Callable, Iterable, Iterator
+import time
+import zlib
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 
-from bridge.core.errors import BridgeError
+from bridge.core.errors import BridgeError, StorageError
 from bridge.storage import system
-from bridge.storage.local import LocalPath, attempting
+from bridge.storage.local import LocalPath
 from bridge.storage.location import Location
+from bridge.storage.locks import claimed, locked
 
 UNFINISHED = ".orbax-checkpoint-tmp"  # Orbax skips folders with this in their name
-PREVIOUS = f"{UNFINISHED}-previous"
-_STAGING = f"{UNFINISHED}-bridge-"
+_STAGING = re.compile(
+    rf"(?P<destination>.*){re.escape(UNFINISHED)}-bridge-[0-9a-f]{{12}}(-(?P<host>[0-9a-f]{{8}}))?", re.S
+)
 _OWNER = "owner"  # locked for as long as the writer lives
+_PATIENCE_SECONDS = 3600
 
 
-@contextmanager
-def locked(folder: Location) -> Iterator[None]:
-    """Takes turns with our other writers in a folder. The kernel lets go of the lock if we are killed."""
-    if folder.remote:
-        yield
-        return
-    with ExitStack() as held:
-        with attempting("open", folder):
-            system.lock(held.enter_context(system.opened_folder(folder.url)))
-        yield
+def _this_host() -> str:
+    return f"{zlib.crc32(os.fsencode(platform.node())):08x}"
+
+
+def scratch_beside(destination: Location) -> LocalPath:
+    """An unused name, which `abandoned` will list unless a writer claims it."""
+    return LocalPath(f"{destination}{UNFINISHED}-bridge-{os.urandom(6).hex()}-{_this_host()}")
+
+
+def is_scratch(name: str) -> bool:
+    return _STAGING.fullmatch(name) is not None
 
 
 @contextmanager
 def staging(destination: Location) -> Iterator[LocalPath]:
     """An empty folder beside the destination, gone afterwards unless it was moved."""
-    parent = LocalPath(destination.parent.url)
-    parent.make_dir()
-    root = parent / f"{destination.name}{_STAGING}{os.urandom(6).hex()}"
-    descriptor = None
+    root = scratch_beside(destination)
+    root.parent.make_dir()
+    claim = ExitStack()
     try:
-        with locked(parent):
-            for folder in abandoned(destination):
-                folder.remove()
+        with locked(root.parent):
+            for folder, name in abandoned(root.parent).items():
+                if name == destination.name:
+                    folder.remove()
             root.make_dir()
-            with attempting("write in", parent):
-                descriptor = system.open_for_writing((root / _OWNER).url)
-            system.lock(descriptor)
+            claim.enter_context(claimed(root / _OWNER))
         (root / "new").make_dir()
         yield root / "new"
     finally:
-        with suppress(BridgeError), locked(parent):  # what cannot be removed now, the next run will
+        with claim, suppress(BridgeError), locked(root.parent):  # what cannot be removed now, the next run will
+            claim.close()
             root.remove()
-        if descriptor is not None:
-            os.close(descriptor)
 
 
-def abandoned(destination: Location, any_step: bool = False) -> list[Location]:
-    """Staging folders whose writer has died. The caller holds the lock on the parent."""
-    stem = ".*" if any_step else re.escape(destination.name)
-    ours = re.compile(stem + re.escape(_STAGING) + "[0-9a-f]{12}")
-    folders = [destination.parent / name for name in destination.parent.names() if ours.fullmatch(name)]
-    return [folder for folder in folders if not system.is_locked((folder / _OWNER).url)]
+def check_intact(staged: Location) -> None:
+    """Called before a commit. Writing into a folder that is gone would make it anew, without its earlier files."""
+    if not (staged.parent / _OWNER).is_file():
+        raise StorageError(f"{staged.parent} was removed while it was being written, so nothing is saved. Run again")
 
 
-def discard(folder: Location, markers: Iterable[str]) -> None:
-    """Takes a checkpoint's folder away so that no half of it opens. The caller holds the lock on the parent.
-
-    A local one gets a name that `abandoned` lists. In a bucket, the `markers` that make it a checkpoint go first.
-    """
-    if isinstance(folder, LocalPath):
-        folder.rename(folder.suffixed(f"{_STAGING}{os.urandom(6).hex()}"))
-        return
-    for marker in markers:
-        (folder / marker).remove()
-    folder.remove()
+def abandoned(parent: Location) -> dict[Location, str]:
+    """Staging folders whose writer died, each with its destination's name. The caller holds the lock on `parent`."""
+    found = [(parent / name, parts) for name in parent.names() if (parts := _STAGING.fullmatch(name))]
+    return {folder: parts["destination"] for folder, parts in found if _is_abandoned(folder, parts["host"])}
 
 
-@contextmanager
-def new_folder(destination: Location, check: Callable[[], None]) -> Iterator[Location]:
-    """A folder to fill, which becomes the destination if the block ends well. In a bucket it is the destination.
-
-    `check` raises if the destination must not be written.
-    """
-    check()
-    if destination.remote:
-        yield destination
-        return
-    destination = destination.resolved()
-    with staging(destination) as folder:
-        yield folder
-        with locked(destination.parent):
-            check()  # another writer may have finished first
-            _move_folder(folder, destination)
-
-
-@contextmanager
-def new_file(destination: Location, check: Callable[[], None]) -> Iterator[Location]:
-    """The same for one file. In a bucket it must be written at one go, and then appears whole or not at all."""
-    check()
-    if destination.remote:
-        yield destination
-        return
-    with staging(destination) as folder:
-        yield folder / "file"
-        with locked(destination.parent):
-            check()
-            (folder / "file").rename(destination)
-            LocalPath(destination.parent.url).sync()
-
-
-def _move_folder(new: LocalPath, destination: Location) -> None:
-    """Puts `new` in place. The caller holds the lock on the parent, and has checked that what is there may go."""
-    previous = LocalPath(destination.url + PREVIOUS)
-    for folder, _, _ in os.walk(new.url):
-        LocalPath(folder).sync()
-    if not destination.names():
-        new.rename(destination)
-    elif not _exchange(new, destination):
-        # Between these two renames, opening the destination finds `previous` instead.
-        previous.remove()
-        LocalPath(destination.url).rename(previous)
-        try:
-            new.rename(destination)
-        except BaseException:
-            if not destination.is_dir():
-                previous.rename(destination)
-            raise
-    previous.parent.sync()
-    previous.remove()
-
-
-def _exchange(a: Location, b: Location) -> bool:
-    with attempting("replace", b):
-        return system.exchange(a.url, b.url)
+def _is_abandoned(folder: Location, host: str | None) -> bool:
+    """Some shared file systems keep locks to one host, so another host's folder must also have lain idle."""
+    if system.is_locked((folder / _OWNER).url):
+        return False
+    return host in (None, _this_host()) or time.time() - folder.modified() > _PATIENCE_SECONDS

@@ -6,7 +6,7 @@ import errno
 import fcntl
 import mmap
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 
 _AT_CWD, _RENAME_EXCHANGE, _RENAME_SWAP = -100, 2, 2
@@ -16,6 +16,21 @@ def core_count() -> int:
     if hasattr(os, "sched_getaffinity"):
         return len(os.sched_getaffinity(0))
     return os.cpu_count() or 1
+
+
+def can_move(folder: str) -> bool:
+    """Not if its parent is read-only, or it is mounted, as a container's volume may be from the same disk."""
+    if not os.access(os.path.dirname(folder), os.R_OK | os.W_OK):
+        return False
+    with suppress(OSError), open("/proc/self/mountinfo", "rb") as mounts:
+        escaped = os.fsencode(folder).replace(b"\\", b"\\134").replace(b" ", b"\\040")
+        return all(line.split(b" ")[4] != escaped for line in mounts)
+    return True
+
+
+def in_forked_children(call: Callable[[], None]) -> None:
+    if hasattr(os, "register_at_fork"):
+        os.register_at_fork(after_in_child=call)
 
 
 def ordinary_pages(nbytes: int) -> mmap.mmap:
@@ -103,6 +118,6 @@ def exchange(a: str, b: str) -> bool:
     else:
         return False
     code = ctypes.get_errno()
-    if failed and code not in (errno.EINVAL, errno.ENOSYS, errno.ENOTSUP):
+    if failed and code not in (errno.EINVAL, errno.ENOSYS, errno.ENOTSUP, errno.EXDEV):  # the last from overlayfs
         raise OSError(code, os.strerror(code))
     return not failed

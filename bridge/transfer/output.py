@@ -5,17 +5,18 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 
 from bridge.core.checkpoint import CheckpointRecord
-from bridge.core.errors import BridgeError, DestinationError, counted
+from bridge.core.errors import BridgeError, counted
 from bridge.core.report import Report, format_size
 from bridge.core.warning import warn
 from bridge.formats import table
-from bridge.formats.protocol import StoredAs, WrittenFormat
+from bridge.formats.protocol import WrittenFormat
 from bridge.formats.writing import Order, Writer
 from bridge.rules import fitting
 from bridge.rules.fitting import Fit
+from bridge.runs.joining import Place
 from bridge.storage.location import Location
 from bridge.storage.paths import locate
-from bridge.transfer import opening
+from bridge.transfer import guarding, opening
 from bridge.transfer.opening import Openable
 from bridge.transfer.options import ReadOptions
 
@@ -29,6 +30,7 @@ class Output:
     template: Location | None = None
     missing: tuple[str, ...] = ()
     unused: tuple[str, ...] = ()
+    place: Place | None = None  # of a save
 
     @classmethod
     def of(
@@ -50,13 +52,8 @@ class Output:
         return cls(filled, format, locate(template.path), tuple(found.missing), tuple(found.unused))
 
     def writer(self, order: Order) -> Writer:
-        destination, is_folder = order.destination, self.format.stored_as is StoredAs.FOLDER
-        for source in map(locate, self.checkpoint.footprint):
-            if source.contains(destination) or (is_folder and destination.contains(source)):
-                raise DestinationError(
-                    f"{destination} is, holds or is inside the source {source}, and a source is never modified. "
-                    "Choose another destination"
-                )
+        guarding.spare_the_source(self.checkpoint.footprint, order, self.format.stored_as)
+        guarding.require_readable(self.checkpoint)
         return self.format.plan(self.checkpoint, replace(order, template=self.template))
 
     def report(self, verb: str, destination: Location) -> Report:
@@ -69,8 +66,14 @@ class Output:
             tuple((tensor.origin or tensor.key or tensor.name, tensor.name) for tensor in tensors),
             self.missing,
             self.unused,
-            notes=self.checkpoint.notes,
+            notes=(*self.checkpoint.notes, *self._left_behind()),
         )
+
+    def _left_behind(self) -> list[str]:
+        parts = list(self.checkpoint.left_behind)
+        if self.checkpoint.metadata and not self.format.keeps_metadata:
+            parts.append(f"the custom metadata, for which {self.format.title} has no place")
+        return [f"left behind: {', '.join(parts)}"] if parts else []
 
 
 def _format_of(template: CheckpointRecord) -> WrittenFormat:

@@ -2,16 +2,20 @@
 
 from __future__ import annotations
 
+import json
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from typing import Any
 
 from bridge.core.checkpoint import CheckpointRecord
 from bridge.core.errors import BridgeError
 from bridge.core.report import Report
 from bridge.formats import table
+from bridge.formats.orbax import files, step_record
 from bridge.formats.protocol import stepped
 from bridge.formats.writing import Order
 from bridge.rules.fitting import Fit
-from bridge.runs import retention
+from bridge.runs import joining, retention, survey
 from bridge.storage.location import Location
 from bridge.transfer import opening
 from bridge.transfer.opening import Openable
@@ -25,6 +29,8 @@ class SaveKeywords(SelectKeywords, total=False):
     like: Openable | None
     overwrite: bool
     step: int | None
+    item: str | None
+    metadata: Mapping[str, Any] | None
     keep: int | None
     partial: bool
     cast: bool
@@ -41,6 +47,8 @@ class SaveRequest:
     like: Openable | None
     overwrite: bool
     step: int | None
+    item: str | None
+    metadata: dict[str, Any]
     keep: int | None
     fit: Fit
     reading: ReadOptions
@@ -57,6 +65,8 @@ class SaveRequest:
             keywords.get("like"),
             keywords.get("overwrite", False),
             None if step is None else whole_number("step", step),
+            _item(keywords.get("item")),
+            _metadata(keywords.get("metadata")),
             None if keep is None else whole_number("keep", keep, at_least=1),
             Fit(keywords.get("partial", False), keywords.get("cast", False), keywords.get("resize", False)),
             ReadOptions.of(
@@ -72,12 +82,41 @@ class SaveRequest:
 
     def output(self, checkpoint: CheckpointRecord) -> tuple[Output, Order]:
         output = Output.of(opening.opened(checkpoint, self.reading), self.to, self.like, self.fit, self.reading)
-        if self.step is None:
-            return output, self.runner.order(self.path, self.overwrite)
-        destination = retention.destination(self.path, self.step, stepped(output.format))
-        return output, replace(self.runner.order(destination, self.overwrite), is_step=True)
+        output = replace(output, checkpoint=replace(output.checkpoint, metadata=self.metadata))
+        format = output.format
+        if self.metadata and not format.keeps_metadata:
+            raise BridgeError(f"{format.title} has no place for metadata=. Leave it out, or put it in the tree")
+        if self.item is not None and format.name != "orbax":
+            raise BridgeError(f"item= names a part of an Orbax step, and {format.title} has none. Leave it out")
+        if self.step is not None:
+            place = joining.place_in_run(self.path, self.step, self.item, stepped(format))
+        else:
+            place = joining.Place(self.path) if self.item is None else joining.place_of_item(self.path, self.item)
+        order = self.runner.order(place.destination, self.overwrite)
+        return replace(output, place=place), replace(order, item="" if place.is_addition else place.item)
 
     def finish(self, output: Output, order: Order) -> Report:
+        place = output.place
+        assert place is not None
+        if place.is_addition:
+            step_record.add_item(place.step, place.item, self.metadata)
         if self.step is not None:
-            retention.record(self.path, self.step, stepped(output.format), self.keep)
+            retention.record(place.step, stepped(output.format), self.keep, output.template)
         return output.report("wrote", order.destination)
+
+
+def _item(value: Any) -> str | None:
+    if value is not None and not (isinstance(value, str) and survey.can_be_found(value) and value not in files.OWN):
+        raise BridgeError(f"item= is a folder's name such as 'state', and {value!r} cannot be one. Choose another")
+    return value
+
+
+def _metadata(value: Any) -> dict[str, Any]:
+    """A copy, so that a background save has it as it is now."""
+    try:
+        copy = {} if value is None else json.loads(json.dumps(dict(value)))
+    except (TypeError, ValueError) as error:
+        raise BridgeError(f"metadata= must be a dict that JSON can hold: {error}") from error
+    if value and copy.keys() != value.keys():
+        raise BridgeError("metadata= must be a dict that JSON can hold: its keys must be text")
+    return dict(copy)

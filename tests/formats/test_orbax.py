@@ -75,7 +75,19 @@ def test_orbax_restores_the_store_with_and_without_a_target(tmp_path):
     restored = orbax_restore(tmp_path / "s", target)
     assert_same(restored["w"], w)
     assert restored["w"].sharding == target["w"].sharding and restored["key"] == jax.random.key(1)
-    assert not (tmp_path / "s/_sharding").exists()
+    assert "device" not in (tmp_path / "s/_sharding").read_text()
+    bridge.jax.save(tmp_path / "keyless", tree)
+    assert not (tmp_path / "keyless/_sharding").exists()
+
+
+def test_orbax_gets_typed_keys_back_whatever_its_target(tmp_path):
+    tree = {"one": jax.random.key(1), "many": jax.random.split(jax.random.key(2, impl="rbg"), 3), "w": np.ones(2, "f4")}
+    bridge.jax.save(tmp_path / "s", tree)
+    for target in (None, tree, jax.eval_shape(lambda: tree)):
+        restored = orbax_restore(tmp_path / "s", target)
+        for name in ("one", "many"):
+            assert restored[name].dtype == tree[name].dtype
+            assert_same(jax.random.key_data(restored[name]), jax.random.key_data(tree[name]))
 
 
 def test_leaves_that_orbax_merged_are_refused(tmp_path):

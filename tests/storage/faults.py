@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 
 import bridge
-from bridge.storage import staging
+from bridge.storage import committing
 from tests.support import in_memory, write
 
 OLD, NEW = ({"w": np.full(100_000, n), f"only{n}": np.ones(1)} for n in (1, 2))
@@ -35,7 +35,7 @@ def convert_with_fault(path, to, fault, at):
 
         return wrapper
 
-    for name in ("pwritev", "fsync", "rename", "unlink", "rmdir", "mkdir"):
+    for name in ("pwritev", "fsync", "rename", "replace", "link", "unlink", "rmdir", "mkdir"):
         setattr(os, name, breakable(getattr(os, name)))
     try:
         write(path, NEW, to, overwrite=True)
@@ -57,20 +57,22 @@ def state_of(path):
 def main(folder, to, fault, before):
     signal.signal(signal.SIGINT, signal.default_int_handler)
     if to == "orbax-without-exchange":
-        to, staging._exchange = "orbax", lambda a, b: False
+        to, committing._exchange = "orbax", lambda a, b: False
     path, seen = Path(folder) / "run/c", set()
     for at in itertools.count():
         shutil.rmtree(path.parent, ignore_errors=True)
         if before == "old":
             write(path, OLD, to)
+        elif before == "empty":
+            path.mkdir(parents=True)
         if not convert_with_fault(path, to, fault, at):
             break
         seen.add(state := state_of(path))
         write(path, NEW, to, overwrite=state != "nothing")
-        left = os.listdir(path.parent)
+        left = os.listdir(path.parent) + (os.listdir(path) if path.is_dir() else [])
         counts = {name.rpartition("-")[2] for name in left if ".data-" in name}
         assert state_of(path) == "new" and len(counts) < 2 and not any("tmp" in name for name in left), (at, left)
-    assert seen == {before, "new"}, seen
+    assert seen == {"old" if before == "old" else "nothing", "new"}, seen
     print(at)
 
 

@@ -22,6 +22,11 @@ def test_a_fault_at_every_call_leaves_the_old_or_the_new(to, fault, before, tmp_
     assert int(run_python("-m", "tests.storage.faults", tmp_path, to, fault, before, cwd=ROOT)) > 8
 
 
+@pytest.mark.parametrize("fault", ["kill", "full"])
+def test_a_fault_at_every_call_leaves_an_empty_folder_without_a_checkpoint_or_with_the_new(fault, tmp_path):
+    assert int(run_python("-m", "tests.storage.faults", tmp_path, "orbax", fault, "empty", cwd=ROOT)) > 8
+
+
 @pytest.fixture
 def sources(tmp_path):
     return [write(tmp_path / f"src{n}", {f"w{i}": np.full(2_000_000, n) for i in range(6)}) for n in range(3)]

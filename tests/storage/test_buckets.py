@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 
 import bridge
+from bridge.storage import kvstores
 from bridge.storage.bucket import BucketPath
 from tests.network import isolated, serve
 from tests.support import CORPUS, VALUE, assert_holds, assert_same, random_bits, write
@@ -184,7 +185,7 @@ def scenario_outage(folder):
     relay.daemon_threads = True
     threading.Thread(target=relay.serve_forever, daemon=True).start()
     os.environ["AWS_ENDPOINT_URL"] = "http://127.0.0.1:9001"
-    bridge.storage.bucket._RETRIES["max_retries"] = 1
+    kvstores.RETRIES["max_retries"] = 1
     many = {f"w{n}": random_bits((1 << 20,), seed=n) for n in range(6)}
     for to, before in (("orbax", None), ("tf", VALUES)):
         path = f"{server.url}/{to}/c"

@@ -7,10 +7,11 @@ from typing import TYPE_CHECKING
 
 from bridge.core.checkpoint import CheckpointRecord, Naming
 from bridge.formats.flax import is_msgpack_tree
-from bridge.formats.orbax import files
+from bridge.formats.orbax import files, ownership, side_items, step_record
 from bridge.formats.protocol import SteppedFormat, StoredAs
 from bridge.formats.zarr.file_names import METADATA, is_array
 from bridge.storage import staging
+from bridge.storage.local import LocalPath
 from bridge.storage.location import Location
 
 if TYPE_CHECKING:
@@ -21,9 +22,11 @@ class Orbax(SteppedFormat):
     name, title = "orbax", "Orbax"
     stored_as = StoredAs.FOLDER
     members = files.OWN - {"d"}
+    keeps_metadata = True
+    continues = frozenset({"orbax", "flax", "t5x"})
 
     def sniff_folder(self, folder: Location, entries: Sequence[str]) -> bool:
-        if not files.PYTREE_SIGNS.isdisjoint(entries):
+        if not files.PYTREE_SIGNS.isdisjoint(entries) or side_items.is_side_item(folder, entries):
             return True
         if any(name in entries for name in METADATA):
             return False
@@ -35,23 +38,47 @@ class Orbax(SteppedFormat):
 
     def read(self, at: Location, naming: Naming) -> CheckpointRecord:
         entries = at.names()
-        if files.SIDECAR in entries:
-            from bridge.formats.orbax import store_reader
-
-            return store_reader.read(at)
-        from bridge.formats.orbax import stock_reader
-
-        return stock_reader.read(at, entries)
+        own = step_record.read(at) if files.STEP in entries else {}
+        of_step = step_record.read(at.parent)
+        items = step_record.handlers(of_step)
+        checkpoint = _read_tree(at, entries)
+        record = of_step if at.name in items else own
+        checkpoint.metadata = checkpoint.metadata or step_record.custom_metadata(record)
+        if at.name in items:
+            checkpoint.left_behind = tuple(f"the item {item!r}" for item in items if item != at.name)
+        return checkpoint
 
     def plan(self, checkpoint: CheckpointRecord, order: Order) -> Writer:
         from bridge.formats.orbax.store_writer import StoreWriter
 
         return StoreWriter(checkpoint, order)
 
-    def is_ours(self, step: Location) -> bool:
-        is_alone = set(step.names()) <= {files.DEFAULT_ITEM, files.STEP, files.MARKER}
-        item = step / files.DEFAULT_ITEM
-        return is_alone and (item / files.SIDECAR).is_file() and not files.strangers(item)
+    def is_ours(self, step: Location, template: Location | None) -> bool:
+        """A bare number holds items when `step=` writes it, so a tree there is a conversion that somebody wants."""
+        return ownership.is_ours(step) and not (step.name.isdecimal() and (step / files.SIDECAR).is_file())
 
     def remove(self, step: Location) -> None:
-        staging.discard(step, markers=(files.MARKER, f"{files.DEFAULT_ITEM}/{files.MARKER}"))
+        if isinstance(step, LocalPath):
+            step.rename(staging.scratch_beside(step))
+            return
+        # The markers go first, and the signs that it is ours go last.
+        roots = ownership.trees_of(step)
+        for marked in dict.fromkeys([step, *roots]):
+            (marked / files.MARKER).remove()
+        (step / files.STEP).remove()
+        for root in roots:
+            for name in sorted(root.names(), key=lambda name: (name == "d", name == files.SIDECAR)):
+                (root / name).remove()
+        step.remove()
+
+
+def _read_tree(at: Location, entries: Sequence[str]) -> CheckpointRecord:
+    if files.SIDECAR in entries:
+        from bridge.formats.orbax import store_reader
+
+        return store_reader.read(at)
+    if side_items.is_side_item(at, entries):
+        return side_items.read(at, entries)
+    from bridge.formats.orbax import stock_reader
+
+    return stock_reader.read(at, entries)

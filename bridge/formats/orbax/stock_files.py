@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import base64
 import json
 from collections.abc import Sequence
 from typing import Any
@@ -14,6 +15,8 @@ from bridge.core.tree import Container
 from bridge.formats.orbax import files, key_escaping
 
 _EMPTY_TYPES = {Container.NONE: "None", Container.DICT: "Dict", Container.LIST: "List", Container.TUPLE: "Tuple"}
+# Orbax makes a typed key only of an array that has a sharding. This one is replicated over any number of devices.
+_EVERYWHERE = json.dumps({"sharding_type": "NamedSharding", "shape": [-1], "axis_names": ["all"], "partition_spec": []})
 
 
 class OrbaxTree:
@@ -27,8 +30,9 @@ class OrbaxTree:
         self.arrays = [".".join(key) for key in self.keys[: len(checkpoint)]]
 
     def files(self, chunks: Sequence[Shape]) -> dict[str, bytes]:
-        """No `_sharding`, and arrays typed as NumPy's: that is what restores on any machine."""
-        strings, prng_keys = {}, []
+        """Arrays are typed as NumPy's and name no device: that is what restores on any machine."""
+        strings = {}
+        prng_keys: list[dict[str, Any]] = []
         for tensor, array, chunk in zip(self.checkpoint.tensors, self.arrays, chunks, strict=True):
             if tensor.kind is Kind.STR:
                 strings[array] = tensor.as_saved(tensor.read())
@@ -50,6 +54,8 @@ class OrbaxTree:
             contents[files.STRINGS] = strings
         if prng_keys:
             contents[f"{files.ARRAY_METADATA}/process_0"] = {files.ARRAY_METADATA: prng_keys}
+            names = (key["array_metadata"]["param_name"] for key in prng_keys)
+            contents[files.SHARDING] = {base64.urlsafe_b64encode(name.encode()).decode(): _EVERYWHERE for name in names}
         return {name: json.dumps(data, check_circular=False).encode() for name, data in contents.items()}
 
     def _tree_metadata(self, kinds: Sequence[str | None]) -> dict[str, Any]:
@@ -82,4 +88,6 @@ def _value_type(tensor: TensorRecord) -> str | None:
         return "string"
     if tensor.source.dtype in dtypes.OPAQUE:
         return None  # Orbax has no such leaf, and overlooks an array that is not listed
+    if tensor.kind is Kind.PRNG_KEY:
+        return "jax.Array"
     return "scalar" if tensor.kind is Kind.SCALAR else "np.ndarray"

@@ -17,7 +17,7 @@ from bridge.core.layout import Layout, Mesh, shard_shape, split_axes
 from bridge.core.tensor import Kind, Path, TensorRecord, python_value
 from bridge.core.tree import Container
 from bridge.formats import msgpack_tree
-from bridge.formats.orbax import files
+from bridge.formats.orbax import files, step_record
 from bridge.formats.schema import MapOf, Schema, load_json
 from bridge.formats.zarr.arrays import Arrays
 from bridge.formats.zarr.file_names import MANIFEST
@@ -46,7 +46,9 @@ def read(root: Location, names: Sequence[str]) -> CheckpointRecord:
             return reader.annotated(msgpack_tree.read(root / files.AGGREGATE, reader.arrays))
         else:
             reader.from_arrays()
-        return reader.annotated(of_tree("orbax", root, reader.tensors, reader.containers))
+        checkpoint = reader.annotated(of_tree("orbax", root, reader.tensors, reader.containers))
+        checkpoint.metadata = step_record.custom_metadata(metadata)
+        return checkpoint
 
 
 class _Tree:

@@ -3,9 +3,7 @@
 from __future__ import annotations
 
 import base64
-import json
 import os
-import re
 import time
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
@@ -20,7 +18,7 @@ from bridge.core.regions import Region
 from bridge.core.sources import Mosaic, Shards
 from bridge.core.tensor import TensorRecord
 from bridge.formats import description, destinations, writing
-from bridge.formats.orbax import files
+from bridge.formats.orbax import files, ownership, step_record
 from bridge.formats.orbax.chunking import Piece, WriteChunks, chunk_shape
 from bridge.formats.orbax.stock_files import OrbaxTree
 from bridge.formats.orbax.store_reader import STAND_INS
@@ -28,16 +26,13 @@ from bridge.formats.tensorflow.native import tf_keys_of
 from bridge.formats.writing import Draft, Order, Share, Writer, Written
 from bridge.formats.zarr import metadata, ocdbt
 from bridge.formats.zarr.file_names import MANIFEST
-from bridge.storage import staging
+from bridge.storage import committing
 from bridge.storage.location import Location
 from bridge.storage.paths import locate
 
-_HANDLER = "orbax.checkpoint._src.handlers.standard_checkpoint_handler.StandardCheckpointHandler"
-_OUR_DATA_FILE = re.compile(r"[0-9a-f]{16}-[\w-]+")
-
 
 class StoreWriter(Writer):
-    """A draft's token starts the name of each of its data files. A step has the store as its default item."""
+    """A draft's token starts the name of each of its data files."""
 
     def __init__(self, checkpoint: CheckpointRecord, order: Order) -> None:
         self.checkpoint, self.order = checkpoint, order
@@ -46,24 +41,28 @@ class StoreWriter(Writer):
 
     def check(self) -> None:
         destination, overwrite = self.order.destination, self.order.overwrite
-        if destination.remote:
-            names = destination.names()
-            root = destination / files.DEFAULT_ITEM if names == [files.DEFAULT_ITEM] else destination
-            if root.names() == ["d"] and all(map(_OUR_DATA_FILE.fullmatch, (root / "d").names())):
+        if destination.remote and (names := destination.names()):
+            roots = ownership.trees_of(destination)
+            if len(roots) == 1 and roots[0] == self._root_in(destination) and ownership.is_only_our_data(roots[0]):
                 return  # left by a writer that died, or is about to lose the race
-            if names and overwrite:
-                if files.is_uncommitted(destination, names):
+            if overwrite:
+                is_stock = step_record.is_uncommitted(destination, names) and not ownership.strangers(destination)
+                if is_stock or (files.MARKER not in names and ownership.is_ours(destination)):
                     return
                 raise destinations.not_in_a_bucket(destination)
-        destinations.check_folder(destination, overwrite, files.strangers)
+        destinations.check_folder(destination, overwrite, ownership.strangers)
+
+    def _root_in(self, folder: Location) -> Location:
+        return folder / self.order.item if self.order.item else folder
 
     @contextmanager
     def staged(self) -> Iterator[Draft]:
-        with staging.new_folder(self.order.destination, self.check) as folder:
-            root = folder / files.DEFAULT_ITEM if self.order.is_step else folder
+        with committing.new_folder(self.order.destination, self.check) as folder:
+            root = self._root_in(folder)
             draft, data = Draft(root.url, os.urandom(8).hex()), root / "d"
             if folder.remote and self.order.overwrite:
-                (root / files.SIDECAR).remove()  # the claim of a writer that died while committing
+                for stale in (root / files.MARKER, root / files.SIDECAR):  # of a writer that died while committing
+                    stale.remove()
             data.make_dir()
             started = time.time_ns()
             try:
@@ -78,14 +77,7 @@ class StoreWriter(Writer):
                 _remove(data, (name for name in data.names() if not name.startswith(draft.token)))
 
     def _mark_finished(self, folder: Location, root: Location, started: int) -> None:
-        step = {
-            "item_handlers": {files.DEFAULT_ITEM: _HANDLER} if self.order.is_step else _HANDLER,
-            "metrics": {},
-            "performance_metrics": {},
-            "init_timestamp_nsecs": started,
-            "commit_timestamp_nsecs": time.time_ns(),
-        }
-        (folder / files.STEP).write(json.dumps(step).encode())
+        step_record.write(folder, self.order.item, self.checkpoint.metadata, started)
         for marked in dict.fromkeys([root, folder]):
             (marked / files.MARKER).write(b"Checkpoint commit was successful\n")
 

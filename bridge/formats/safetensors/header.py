@@ -39,11 +39,11 @@ def _sources(file: Location) -> tuple[dict[str, Source], dict[str, Any]]:
     metadata = conforming(header.pop(_METADATA, None) or {}, {f"{_OURS}?": str}, "its metadata")
     conforming(header, _ENTRIES, "an entry of its header")
     sources: dict[str, Source] = {}
-    end, stamp = 0, file.stamp()
+    end = 0
     for key, entry in sorted(header.items(), key=lambda item: item[1]["data_offsets"]):
         if entry["dtype"] not in _DTYPES:
             raise FormatError(f"{file}: tensor {key!r} has the dtype {entry['dtype']!r}, which cannot be read yet")
-        source = FileRange(file, 8 + length + end, limits.checked_shape(entry["shape"]), _DTYPES[entry["dtype"]], stamp)
+        source = FileRange(file, 8 + length + end, limits.checked_shape(entry["shape"]), _DTYPES[entry["dtype"]])
         if entry["data_offsets"] != [end, end + source.nbytes]:
             raise Malformed(f"the offsets of tensor {key!r} leave a gap, overlap, or do not fit its shape")
         sources[key] = source

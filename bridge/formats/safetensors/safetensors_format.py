@@ -19,6 +19,7 @@ _INDEX = "safetensors.index.json"
 class Safetensors(WrittenFormat):
     name = title = "safetensors"
     stored_as = StoredAs.FILE
+    keeps_metadata = True
 
     def sniff_file(self, file: Location, head: bytes) -> bool:
         is_index = file.name.endswith(_INDEX) or (file.name.endswith(".json") and b'"weight_map"' in head)

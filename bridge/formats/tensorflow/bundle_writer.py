@@ -2,26 +2,24 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, suppress
-from typing import Any
 
+from bridge.core import limits
 from bridge.core.checkpoint import CheckpointRecord
-from bridge.core.errors import BridgeError, DamagedError, DestinationError, Malformed, MismatchError
+from bridge.core.errors import BridgeError, DestinationError, Malformed, MismatchError
 from bridge.core.packing import masked
 from bridge.core.sources import InMemory, Source, objects
 from bridge.formats import description, destinations, writing
-from bridge.formats.tensorflow import bundle, messages, object_graph, sstable
+from bridge.formats.tensorflow import bundle, messages, object_graph, prefix_files, sstable
 from bridge.formats.tensorflow.native import tf_keys_of
 from bridge.formats.writing import AppendTensors, Draft, Order, Share, Stored, Writer, Written
-from bridge.storage import staging
+from bridge.storage import locks, staging
 from bridge.storage.local import LocalPath
 from bridge.storage.location import Location
 from bridge.storage.paths import locate
 
 _FILLER = b"\0"  # for a shard that no entry uses; some servers refuse an empty object
-_DATA_SUFFIX = re.compile(r"\.data-\d{5,}-of-(\d{5,})")
 
 
 class BundleWriter(Writer):
@@ -35,9 +33,11 @@ class BundleWriter(Writer):
         self.order = order
         graph, keys = _graph_and_keys(checkpoint)
         entries = [Stored(key, t.name, t.source, t.nbytes) for key, t in zip(keys, checkpoint.tensors, strict=True)]
+        _refuse_long_keys(entries, checkpoint.path)
         if graph is not None:
             source = InMemory(objects([graph], ()))
             entries.append(Stored(object_graph.KEY, object_graph.KEY, source, source.nbytes))
+        order.destination.check_fits(max((entry.nbytes for entry in entries), default=0))
         self.groups = writing.batches(entries, lambda entry: entry.nbytes, order.task_bytes) or [[]]
         self.file_count = len(self.groups) if order.destination.remote or order.scattered else 1
         self.description = _description(checkpoint, keys)
@@ -52,7 +52,7 @@ class BundleWriter(Writer):
     def staged_at(self, prefix: Location) -> Iterator[Draft]:
         _check_prefix(prefix, self.order.overwrite)
         if prefix.remote:
-            yield Draft(prefix.url, str(_reserve(prefix, self.file_count + 1)))
+            yield Draft(prefix.url, str(prefix_files.reserve(prefix, self.file_count + 1)))
         else:
             with staging.staging(prefix) as folder:
                 yield Draft(prefix.url, folder.url)
@@ -101,10 +101,11 @@ class BundleWriter(Writer):
 
     def _commit_locally(self, prefix: Location, folder: LocalPath, records: Sequence[tuple[bytes, bytes]]) -> None:
         files = [folder / str(shard) for shard in range(self.file_count)]
-        with staging.locked(prefix.parent):
+        with locks.locked(prefix.parent):
+            staging.check_intact(folder)
             _check_prefix(prefix, self.order.overwrite)  # another writer may have finished first
             # Data files carry the shard count in their names, so another count leaves the old ones untouched.
-            if _shard_count(prefix) == len(files):
+            if prefix_files.shard_count(prefix) == len(files):
                 files.append(folder / "spare")
                 files[-1].write(_FILLER)
             (folder / "index").write(self._index(len(files), records))
@@ -116,7 +117,7 @@ class BundleWriter(Writer):
                 LocalPath(prefix.parent.url).sync()
             finally:
                 with suppress(BridgeError):
-                    remove_data(prefix, but=_shard_count(prefix))
+                    prefix_files.remove_data(prefix, but=prefix_files.shard_count(prefix))
 
     def _commit_in_bucket(self, prefix: Location, shards: int, records: Sequence[tuple[bytes, bytes]]) -> None:
         files = [bundle.data_file(prefix, shard, shards) for shard in range(shards)]
@@ -128,8 +129,15 @@ class BundleWriter(Writer):
             for file in files:
                 file.remove()
             raise DestinationError(f"another writer finished {prefix} first, and its checkpoint stands")
-        if _shard_count(prefix) == shards:
-            remove_data(prefix, but=shards)
+        if prefix_files.shard_count(prefix) == shards:
+            prefix_files.remove_data(prefix, but=shards)
+
+
+def _refuse_long_keys(entries: Sequence[Stored], where: str) -> None:
+    advice = f"its key in TF would be over {limits.NAME_LENGTH:,} bytes; rename it with a rule"
+    long = [entry for entry in entries if len(entry.key.encode("utf-8", "replace")) > limits.NAME_LENGTH]
+    if long:
+        raise MismatchError(f"{where} cannot be written for TF", [(entry.name[:200], advice) for entry in long])
 
 
 def _check_prefix(prefix: Location, overwrite: bool) -> None:
@@ -141,49 +149,12 @@ def _check_prefix(prefix: Location, overwrite: bool) -> None:
     destinations.check_file(index, overwrite, sstable.is_table)
 
 
-def _reserve(prefix: Location, at_least: int) -> int:
-    """An unused last shard, created only if absent, reserves a shard count and with it a set of names."""
-    in_use = {_shard_count(prefix), *_data_files(prefix).values()}
-    shards = at_least
-    while shards in in_use or not bundle.data_file(prefix, shards - 1, shards).publish(_FILLER, replace=False):
-        shards += 1
-    return shards
-
-
-def _data_files(prefix: Location) -> dict[Location, int]:
-    """The data files beside a prefix, each with the shard count in its name."""
-    names = prefix.parent.names(f"{prefix.name}.data-")
-    found = ((name, _DATA_SUFFIX.fullmatch(name, len(prefix.name))) for name in names)
-    return {prefix.parent / name: int(suffix[1]) for name, suffix in found if suffix}
-
-
-def remove_data(prefix: Location, but: int | None = None) -> None:
-    for file, shards in reversed(_data_files(prefix).items()):
-        if shards != but and file.is_file():
-            file.remove()
-
-
-def _header(prefix: Location) -> Any:
-    """An empty one where there is no index, or a damaged one, which may be overwritten too."""
-    index = prefix.suffixed(".index")
-    with suppress(Malformed, DamagedError):
-        return messages.parse(messages.Header, sstable.first_value(index))
-    return messages.Header()
-
-
-def _shard_count(prefix: Location) -> int:
-    return int(_header(prefix).shards)
-
-
-def is_ours(prefix: Location) -> bool:
-    return bool(_header(prefix).HasField("description"))
-
-
 def _description(checkpoint: CheckpointRecord, keys: Sequence[str]) -> bytes:
     """Empty where the keys and the graph already say everything."""
     tf_keys = tf_keys_of(checkpoint)
     names_follow = tf_keys is not None and tf_keys.names_follow
-    if names_follow and not checkpoint.strays and not any(tensor.layout for tensor in checkpoint.tensors):
+    has_more = checkpoint.strays or checkpoint.metadata or any(tensor.layout for tensor in checkpoint.tensors)
+    if names_follow and not has_more:
         return b""
     described = description.describe(checkpoint)
     described["tf_names"] = names_follow

@@ -2,36 +2,52 @@
 
 from __future__ import annotations
 
+import os
 import re
 from collections.abc import Sequence
 
+from bridge.storage import committing
 from bridge.storage.location import Location
 
 STATE_FILE = "checkpoint"
+FLAX_PART = ".flax"  # CLU keeps a model beside a TF prefix, which has only the counter and the data iterator
 OF_A_PREFIX = re.compile(r"\.(index|meta|data-\d{5,}-of-\d{5,})$")
 V1_SHARD = re.compile(r"(.+)-\d{5}-of-(\d{5})")
 
 GRAPHS = ("saved_model.pb", "saved_model.pbtxt")
 FINGERPRINT, KERAS_METADATA = "fingerprint.pb", "keras_metadata.pb"
 VARIABLES = "variables/variables"
-OF_A_SAVED_MODEL = {
-    *GRAPHS,
-    FINGERPRINT,
-    KERAS_METADATA,
-    "variables",
-    "assets",
-    "assets.extra",
-    "debug",
-    "saved_model.cpb",
-}
+_WRITTEN_BY_TF = re.compile(
+    r"saved_model\.(pb|pbtxt|cpb)|fingerprint\.pb|keras_metadata\.pb|debug/saved_model_debug_info\.pb"
+    r"|variables/variables(\.index|(\.data)?-\d{5,}-of-\d{5,})"
+)
+_BLOCK_BYTES = 4 << 20
 
 
-def strangers_in_saved_model(folder: Location) -> list[str]:
-    """What a folder holds besides a SavedModel: everything, if it holds none."""
-    names = folder.names()
-    if not any(graph in names for graph in GRAPHS):
+def strangers_in_saved_model(folder: Location, template: Location | None) -> list[str]:
+    """What a folder holds, at any depth, besides a SavedModel and copies of the template's files."""
+    folder = committing.standing_for(folder)
+    names = committing.contents(folder)
+    graph = next((folder / name for name in GRAPHS if name in names), None)
+    if graph is None and not folder.remote:
         return names
-    return [name for name in names if name not in OF_A_SAVED_MODEL]
+    paths = [path for path in folder.files() if path.partition("/")[0] in names and not _WRITTEN_BY_TF.fullmatch(path)]
+    others = [path for path in paths if template is None or not _are_equal(folder / path, template / path)]
+    named = graph.read() if graph is not None and any(path.startswith("assets/") for path in others) else b""
+    return sorted(path for path in others if not _is_asset(path, named))
+
+
+def _is_asset(path: str, graph: bytes) -> bool:
+    folder, _, name = path.partition("/")
+    return folder == "assets" and os.fsencode(name) in graph
+
+
+def _are_equal(a: Location, b: Location) -> bool:
+    size = a.size()
+    if size is None or size != b.size():
+        return False
+    blocks = [(start, min(_BLOCK_BYTES, size - start)) for start in range(0, size, _BLOCK_BYTES)]
+    return all(a.read_range(*block) == b.read_range(*block) for block in blocks)
 
 
 def refuse_data_without_index(folder: Location, entries: Sequence[str]) -> None:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 
 from bridge.core.errors import DamagedError, parsing
 from bridge.core.sources import BLOCK_BYTES
@@ -12,7 +13,7 @@ from bridge.formats import destinations
 from bridge.formats.tensorflow import messages, parts
 from bridge.formats.tensorflow.bundle_writer import BundleWriter
 from bridge.formats.writing import Draft, Written
-from bridge.storage import staging
+from bridge.storage import committing
 from bridge.storage.location import Location
 from bridge.storage.paths import locate
 
@@ -22,17 +23,18 @@ _MOST_DEPTH = 32
 class SavedModelWriter(BundleWriter):
     def check(self) -> None:
         destination, overwrite = self.order.destination, self.order.overwrite
+        strangers = partial(parts.strangers_in_saved_model, template=self.order.template)
         if destination.remote and (names := destination.names()):
-            is_unfinished = all(name in parts.OF_A_SAVED_MODEL and name not in parts.GRAPHS for name in names)
+            is_unfinished = not any(graph in names for graph in parts.GRAPHS) and not strangers(destination)
             if not (overwrite and is_unfinished):
                 raise destinations.not_in_a_bucket(destination)
         else:
-            destinations.check_folder(destination, overwrite, parts.strangers_in_saved_model)
+            destinations.check_folder(destination, overwrite, strangers)
 
     @contextmanager
     def staged(self) -> Iterator[Draft]:
         with (
-            staging.new_folder(self.order.destination, self.check) as folder,
+            committing.new_folder(self.order.destination, self.check) as folder,
             self.staged_at(folder / parts.VARIABLES) as draft,
         ):
             yield draft
@@ -42,8 +44,8 @@ class SavedModelWriter(BundleWriter):
         super().commit(draft, written)
         prefix, template = locate(draft.root), self.order.template
         assert template is not None
-        folder = prefix.parent.parent
-        for name in sorted(set(template.names()) - {prefix.parent.name, ".git"}, key=lambda name: name in parts.GRAPHS):
+        folder, names = prefix.parent.parent, set(committing.contents(template)) - {prefix.parent.name, ".git"}
+        for name in sorted(names, key=lambda name: name in parts.GRAPHS):
             if name == parts.FINGERPRINT:
                 (folder / name).write(_fingerprint(template / name, prefix.suffixed(".index")))
             else:

@@ -29,6 +29,10 @@ def latest(file: Location) -> str:
     return _base_name(_read(file).model_checkpoint_path)
 
 
+def listed(file: Location) -> list[str]:
+    return [_base_name(path) for path in _read(file).all_model_checkpoint_paths]
+
+
 def record(file: Location, name: str, removed: Collection[str]) -> None:
     """Makes `name` the latest. A CheckpointManager takes over only those listed with a time after its last sweep."""
     old, now = _read(file) if file.is_file() else messages.State(), time.time()

@@ -11,6 +11,7 @@ from bridge.core.errors import FormatError
 from bridge.formats.protocol import Format, SteppedFormat, StoredAs
 from bridge.formats.tensorflow import native, parts, sstable
 from bridge.storage import staging
+from bridge.storage.local import LocalPath
 from bridge.storage.location import Location
 
 if TYPE_CHECKING:
@@ -22,7 +23,9 @@ _HAS_VARIABLES = rb'\x12(\x0bVarHandleOp|\x0aVariableV2|\x08Variable)[\x1a\x22\x
 class Bundle(SteppedFormat):
     name, title = "tf", "TF"
     stored_as = StoredAs.PREFIX
-    step_prefix, step_suffix = "ckpt-", ".index"
+    keeps_metadata = True
+    step_prefix = "ckpt-"
+    continues = frozenset({"tf", "tf-v1"})
 
     def sniff_prefix(self, prefix: Location) -> bool:
         return prefix.suffixed(".index").is_file()
@@ -30,6 +33,7 @@ class Bundle(SteppedFormat):
     def read(self, at: Location, naming: Naming) -> CheckpointRecord:
         from bridge.formats.tensorflow import bundle
 
+        at.parent.pin(f"{at.name}.data-")
         return bundle.read(at, naming)
 
     def plan(self, checkpoint: CheckpointRecord, order: Order) -> Writer:
@@ -37,16 +41,25 @@ class Bundle(SteppedFormat):
 
         return BundleWriter(checkpoint, order)
 
-    def is_ours(self, step: Location) -> bool:
-        from bridge.formats.tensorflow import bundle_writer
+    def is_ours(self, step: Location, template: Location | None) -> bool:
+        from bridge.formats.tensorflow import prefix_files
 
-        return bundle_writer.is_ours(step)
+        return prefix_files.is_ours(step)
+
+    def is_remnant(self, step: Location, template: Location | None) -> bool:
+        from bridge.formats.tensorflow import prefix_files
+
+        return prefix_files.is_reserved(step)
 
     def remove(self, step: Location) -> None:
-        from bridge.formats.tensorflow import bundle_writer
+        from bridge.formats.tensorflow import prefix_files
 
-        step.suffixed(".index").remove()
-        bundle_writer.remove_data(step)
+        prefix_files.remove(step)
+
+    def clear_after_kill(self, destination: Location) -> None:
+        from bridge.formats.tensorflow import prefix_files
+
+        prefix_files.remove_unindexed(destination)
 
     def announce(self, step: Location, pruned: Sequence[Location]) -> None:
         from bridge.formats.tensorflow import state_file
@@ -82,7 +95,8 @@ class SavedModel(SteppedFormat):
     name, title = "saved_model", "SavedModel"
     stored_as = StoredAs.FOLDER
     members = frozenset({*parts.GRAPHS, parts.FINGERPRINT, parts.KERAS_METADATA})
-    needs_template = True
+    needs_template = keeps_metadata = True
+    continues = frozenset({"saved_model"})
 
     def sniff_folder(self, folder: Location, entries: Sequence[str]) -> bool:
         return any(name in entries for name in parts.GRAPHS)
@@ -110,8 +124,17 @@ class SavedModel(SteppedFormat):
 
         return SavedModelWriter(checkpoint, order)
 
-    def is_ours(self, step: Location) -> bool:
-        return not parts.strangers_in_saved_model(step) and Bundle().is_ours(step / parts.VARIABLES)
+    def is_ours(self, step: Location, template: Location | None) -> bool:
+        return Bundle().is_ours(step / parts.VARIABLES, None) and not parts.strangers_in_saved_model(step, template)
+
+    def is_remnant(self, step: Location, template: Location | None) -> bool:
+        return Bundle().is_remnant(step / parts.VARIABLES, None) and not parts.strangers_in_saved_model(step, template)
 
     def remove(self, step: Location) -> None:
-        staging.discard(step, markers=parts.GRAPHS)
+        if isinstance(step, LocalPath):
+            step.rename(staging.scratch_beside(step))
+            return
+        variables = step / parts.VARIABLES
+        for name in sorted(set(step.names()) - {variables.parent.name}, key=lambda name: name not in parts.GRAPHS):
+            (step / name).remove()
+        Bundle().remove(variables)

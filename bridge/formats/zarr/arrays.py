@@ -21,8 +21,8 @@ _MOST_FOLDER_DEPTH = 8  # keys with slashes nest folders
 
 class Arrays:
     def __init__(self, root: Location, is_ocdbt: bool, all_written: bool) -> None:
-        self.root, self.all_written = root, all_written
-        self.index = ocdbt.Index(root) if is_ocdbt else None
+        self.root, self.all_written = root.pinned(), all_written
+        self.index = ocdbt.Index(self.root) if is_ocdbt else None
         stored = self.index.values if self.index else {}
         self.values = {key.decode("utf-8", "surrogateescape"): value for key, value in stored.items()}
         self.keys = sorted(self.values)
@@ -34,8 +34,10 @@ class Arrays:
 
     def open(self, name: str, metadata: Mapping[str, Any] | None = None) -> Source:
         """`metadata` stands in where the array has none of its own."""
-        chunks = Chunks(self.root, name)
-        if self.index is not None:
+        if self.index is None:
+            chunks = Chunks(self.root.pinned_with(name), name)
+        else:
+            chunks = Chunks(self.root, name)
             inside = self.keys[bisect_left(self.keys, name + "/") : bisect_left(self.keys, name + "0")]
             chunks.listed = {key[len(name) + 1 :]: self.values[key] for key in inside}
         for file in METADATA:

@@ -14,6 +14,7 @@ from bridge.core.regions import Region
 from bridge.core.sources import BLOCK_BYTES, Source, read_flat
 from bridge.core.warning import warn
 from bridge.formats.zarr import values
+from bridge.formats.zarr.file_names import MANIFEST
 from bridge.formats.zarr.metadata import Metadata
 from bridge.formats.zarr.values import Stream, Value, size_of
 from bridge.storage.location import Location
@@ -225,4 +226,9 @@ class _ThroughTensorStore(_Array):
             found = array[regions.index(region)].read().result()
         except ValueError as error:  # TensorStore's word for bytes or metadata that do not decode
             raise damaged(chunks, str(error)[:300]) from error
+        finally:  # TensorStore reads whichever version is there
+            if chunks.listed is not None:
+                (chunks.root / MANIFEST).look()
+            for position in regions.cells(region, unit):
+                self._stored(position)
         out[...] = found.view(out.dtype)

@@ -1,0 +1,86 @@
+"""Where a new step goes, so that the manager which began the run can resume from it."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from bridge.core.warning import warn
+from bridge.formats.orbax import files as orbax
+from bridge.formats.orbax import ownership, step_record
+from bridge.formats.protocol import SteppedFormat, StoredAs
+from bridge.runs.choosing import main_item
+from bridge.runs.run import Run
+from bridge.runs.step_names import StepName
+from bridge.runs.survey import Survey
+from bridge.storage import committing
+from bridge.storage.location import Location
+
+
+class Place(NamedTuple):
+    step: Location
+    item: str = ""  # none, if the step is itself the checkpoint
+    is_addition: bool = False  # the step is there, with other items that stay
+
+    @property
+    def destination(self) -> Location:
+        return self.step / self.item if self.is_addition else self.step
+
+
+def place_in_run(folder: Location, step: int, item: str | None, format: SteppedFormat) -> Place:
+    with folder.unchanging():
+        run = Run(folder, folder.names())
+        model = _model(run, step, format)
+        at = folder / (f"{format.step_prefix}{step}" if model is None else model.with_number(step))
+        if format.name != "orbax":
+            return Place(at)
+        if item is not None:
+            return place_of_item(at, item)
+        followed = orbax.DEFAULT_ITEM if model is None else _item_of(run, model)
+        return place_of_item(at, followed) if followed in at.names() else Place(at, followed)
+
+
+def place_of_item(step: Location, item: str) -> Place:
+    entries = committing.contents(step)
+    others = [root.name for root in ownership.trees_of(step) if root not in (step, step / item)]
+    is_finished = orbax.STEP in entries and not step_record.is_uncommitted(step, entries)
+    return Place(step, item, is_addition=is_finished and bool(others))
+
+
+def _model(run: Run, step: int, format: SteppedFormat) -> StepName | None:
+    """The step whose name the new one follows: the same step if it is there, or else its writer's latest."""
+    heads = [name for name in run.heads(say=_ignore) if _is_kin(run, name, format)]
+    if not heads or not run.is_one_run(heads):
+        return None
+    same = [name for name in run.numbered_as(step) if _is_kin(run, name, format)]
+    if same and run.is_one_run(same):
+        return same[0]
+    head = max(heads)
+    return head._replace(width=max(name.width for name in run.numbered[head.series]))
+
+
+def _is_kin(run: Run, name: StepName, format: SteppedFormat) -> bool:
+    found = run.entry(name).format
+    if name.series.suffix and format.stored_as is StoredAs.FOLDER:
+        return False
+    is_word = name.series.prefix[-1:].isalpha() and not name.series.speaks_of_steps  # as in resnet50
+    return (found.name if found else "orbax") in format.continues and not is_word
+
+
+def _item_of(run: Run, model: StepName) -> str:
+    step = committing.standing_for(run.entry(model).at)
+    entries = step.names()
+    if step.is_file() or Run(step, entries).own_format is not None:
+        # Flax's steps are trees. Under bare numbers, only a CheckpointManager could resume, and it wants an item.
+        return "" if model.series.prefix else orbax.DEFAULT_ITEM
+    items = list(Survey(step, entries).checkpoints())
+    if main := main_item(entries, items):
+        return main
+    if len(items) == 1 and (step / items[0]).is_dir():
+        return items[0]
+    if orbax.STEP in entries and items:
+        warn(f"{step} has the items {', '.join(items)}, so the new step's is {orbax.DEFAULT_ITEM!r}. item= can choose")
+    return orbax.DEFAULT_ITEM
+
+
+def _ignore(message: str) -> None:
+    return None

@@ -1,0 +1,154 @@
+"""A run: all the finished steps in a folder, whatever their formats, and which of them is the latest."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from functools import cached_property
+
+from bridge.core.checkpoint import Naming
+from bridge.core.errors import FormatError, parsing, some
+from bridge.core.warning import warn
+from bridge.formats import table
+from bridge.formats.orbax import files as orbax
+from bridge.formats.protocol import StoredAs
+from bridge.formats.tensorflow import parts
+from bridge.runs import step_names
+from bridge.runs.step_names import Series, StepName
+from bridge.runs.survey import Entry, Survey
+from bridge.storage.location import Location
+
+Say = Callable[[str], None]
+
+
+class Run:
+    def __init__(self, folder: Location, entries: Sequence[str]) -> None:
+        self.folder, self.entries = folder, entries
+        self.own_format = table.of_folder(folder, entries)  # the folder may itself be a checkpoint, too
+        if self.own_format is not None:
+            entries = [name for name in entries if name == parts.STATE_FILE or _is_a_managers_step(folder, name)]
+        self.survey = Survey(folder, entries)
+        self.numbered: dict[Series, list[StepName]] = {}  # finished or not, in ascending order
+        if self.own_format is not None or orbax.STEP not in entries:  # a step's items may have numbers
+            for name in sorted(filter(None, map(step_names.parse, self.survey.names))):
+                self.numbered.setdefault(name.series, []).append(name)
+
+    def entry(self, name: StepName) -> Entry:
+        found = self.survey.finished(name.text)
+        assert found is not None
+        return found
+
+    def finished(self, series: Series) -> Iterator[StepName]:
+        """From the highest down."""
+        return (name for name in reversed(self.numbered[series]) if self.survey.finished(name.text))
+
+    def numbered_as(self, step: int) -> list[StepName]:
+        same = (name for names in self.numbered.values() for name in names if name.number == step)
+        return [name for name in same if self.survey.finished(name.text)]
+
+    def numbers(self) -> list[int | float]:
+        return sorted({name.number for series in self.numbered for name in self.finished(series)})
+
+    @cached_property
+    def highest(self) -> list[StepName]:
+        """Of each series that has a finished step."""
+        return [name for series in self.numbered if (name := next(self.finished(series), None))]
+
+    def heads(self, say: Say) -> list[StepName]:
+        """The latest step of each writer, as its own library would choose: TF by its state file, others by number."""
+        named = self.named_by_tf
+        if named is None:
+            return self.highest
+        others = [name for name in self.highest if not self.is_tf(name.text)]
+        head = step_names.parse(named)
+        return others if head is None else [*others, self._caught_up(head, say)]
+
+    def is_one_run(self, heads: Sequence[StepName]) -> bool:
+        """`gen-5` and `disc-5` are two models. `gen-5` and `200`, a manager's own name for a step, are one."""
+        return len({head.series.prefix for head in heads if not head.series.is_default}) < 2
+
+    def latest_of(self, names: Sequence[StepName], say: Say) -> StepName:
+        number = max(name.number for name in names)
+        tied = [name for name in names if name.number == number]
+        if len(tied) == 1:
+            return tied[0]
+        newest = max(tied, key=lambda name: self.modified(name.text))
+        texts = " and ".join(name.text for name in tied)
+        say(f"{self.folder} has step {number} as {texts}. {newest.text} was written last, and is used")
+        return newest
+
+    def modified(self, name: str) -> float:
+        return (self.folder / (f"{name}.index" if f"{name}.index" in self.entries else name)).modified()
+
+    def is_tf(self, name: str) -> bool:
+        entry = self.survey.finished(name)
+        return entry is not None and entry.format is not None and entry.format.name in ("tf", "tf-v1")
+
+    @cached_property
+    def last_in_state_file(self) -> str:
+        """Empty if there is no state file."""
+        if parts.STATE_FILE not in self.entries or not (self.folder / parts.STATE_FILE).is_file():
+            return ""
+        from bridge.formats.tensorflow import state_file
+
+        return state_file.latest(self.folder / parts.STATE_FILE)
+
+    @property
+    def named_by_tf(self) -> str | None:
+        return self.last_in_state_file if self.survey.finished(self.last_in_state_file) else None
+
+    def _caught_up(self, head: StepName, say: Say) -> StepName:
+        """A save that was killed between its commit and the state file has finished all the same."""
+        from bridge.formats.tensorflow import prefix_files, state_file
+
+        top, file = next(self.finished(head.series)), self.folder / parts.STATE_FILE
+        if (
+            top.number <= head.number
+            or top.text in state_file.listed(file)
+            or self.modified(top.text) < file.modified()
+        ):
+            return head
+        is_ours = prefix_files.is_ours(self.entry(top).at)
+        if not is_ours and self.modified(top.text) == file.modified():
+            return head
+        used = top if is_ours else head
+        say(f"{file} names {head.text} as the latest, but {top.text} is newer. {used.text} is used; step= can choose")
+        return used
+
+    def check_for_shards(self, head: StepName) -> None:
+        """Shards are numbered from 0 or 1 without a gap. Steps can be too, so then there must be another sign."""
+        names = self.numbered[head.series]
+        numbers = [name.number for name in names]
+        if len(names) < 2 or numbers[0] not in (0, 1) or numbers[-1] != numbers[0] + len(names) - 1:
+            return
+        both = [self.survey.finished(name.text) for name in names[-2:]]
+        last = both[-1]
+        if both[0] is None or last is None or self.named_by_tf == head.text:
+            return
+        texts = some([name.text for name in names])
+        if last.format is not None and last.format.stored_as is StoredAs.FILE and _share_no_name(both[0], last):
+            raise FormatError(
+                f"{self.folder} holds shards, not steps: {texts} have different tensors, and no index joins them. "
+                "Fetch the index too, or give one shard's path"
+            )
+        holds_a_run = last.format is None and Run(last.at, last.at.names()).highest
+        if holds_a_run or not head.series.speaks_of_steps:
+            warn(f"{texts} in {self.folder} are taken for steps, so {head.text} is used. If they are not, give a path")
+
+
+def _is_a_managers_step(folder: Location, entry: str) -> bool:
+    """Inside a checkpoint, where arrays and chunks have numbered names too."""
+    name = step_names.parse(entry.removesuffix(".index"))
+    if name is None or not name.series.speaks_of_steps:
+        return False
+    if (folder / entry).is_file():
+        return entry.endswith(".index")
+    return any((folder / entry / sign).is_file() for sign in (orbax.STEP, *parts.GRAPHS))
+
+
+def _share_no_name(*files: Entry) -> bool:
+    names = []
+    for at, format, _ in files:
+        if format is not None:
+            with parsing(at):
+                names.append(set(format.read(at, Naming.AUTO)))
+    return len(names) == 2 and all(names) and names[0].isdisjoint(names[1])

@@ -1,0 +1,35 @@
+"""`bridge.steps`."""
+
+from __future__ import annotations
+
+from bridge.runs import choosing
+from bridge.runs.run import Run
+from bridge.storage.paths import PathLike, locate
+
+
+def steps(path: PathLike) -> list[int | float]:
+    """Lists the finished steps of a run, whatever their formats.
+
+    Args:
+        path: The run's folder, local or in a bucket.
+
+    Returns:
+        The steps in ascending order, or an empty list where there is no run yet. They are integers, unless Flax
+        was given a float for a step.
+
+    Example:
+        >>> bridge.steps("run")
+        []
+        >>> report = bridge.jax.save("run", {"w": np.ones(3)}, step=100)
+        >>> bridge.steps("run")
+        [100]
+    """
+    folder = locate(path)
+    with folder.unchanging():
+        run = Run(folder, folder.names())
+        heads = run.heads(say=lambda message: None)
+        if not run.is_one_run(heads):
+            raise choosing.several(folder, sorted(head.text for head in heads))
+        for head in heads:
+            run.check_for_shards(head)
+        return run.numbers()

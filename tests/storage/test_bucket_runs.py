@@ -1,0 +1,204 @@
+"""Runs in a bucket, behind a proxy that counts, denies and loses requests. The scenarios run in an isolated network."""
+
+import http.client
+import http.server
+import os
+import threading
+from contextlib import suppress
+from pathlib import Path
+from typing import NamedTuple
+from urllib.parse import parse_qs, unquote, urlsplit
+
+import numpy as np
+import pytest
+
+import bridge
+from bridge.storage import bucket
+from tests.network import isolated
+from tests.storage.test_buckets import Server
+from tests.support import assert_holds, write
+
+NOT_FORWARDED = ("content-length", "transfer-encoding", "connection", "date", "server")
+DENIED = (403, [], b"<Error><Code>AccessDenied</Code></Error>")
+
+
+class Request(NamedTuple):
+    method: str
+    key: str  # or the prefix that is listed
+    authorization: str
+
+
+class Proxy(http.server.BaseHTTPRequestHandler):
+    """`hook(request, forward)` gives the status, headers and body of each answer."""
+
+    protocol_version, disable_nagle_algorithm = "HTTP/1.1", True
+    hook = staticmethod(lambda request, forward: forward())
+
+    def answer(self):
+        url, body = urlsplit(self.path), self.rfile.read(int(self.headers.get("content-length", 0)))
+        key = unquote(url.path).removeprefix("/bucket").lstrip("/") or parse_qs(url.query).get("prefix", [""])[0]
+
+        def forward():
+            server = http.client.HTTPConnection("127.0.0.1", 9000)
+            server.request(self.command, self.path, body, {k: v for k, v in self.headers.items() if k != "Expect"})
+            answer = server.getresponse()
+            return answer.status, answer.getheaders(), answer.read()
+
+        status, headers, data = Proxy.hook(Request(self.command, key, self.headers["Authorization"]), forward)
+        self.send_response(status)
+        for name, value in [*(h for h in headers if h[0].lower() not in NOT_FORWARDED), ("Content-Length", len(data))]:
+            self.send_header(name, value)
+        self.end_headers()
+        self.wfile.write(b"" if self.command == "HEAD" else data)
+
+    do_GET = do_PUT = do_HEAD = do_DELETE = answer
+
+    def log_message(self, *arguments):
+        pass
+
+
+def values(number):
+    return {name: np.full((64, 64), number, np.float32) for name in "ab"}
+
+
+def hooked(hook):
+    Proxy.hook = staticmethod(hook)
+
+
+def the_buckets_own_region_is_used(server):
+    signed = []
+
+    def elsewhere(request, forward):
+        status, headers, data = forward()
+        signed.append(request.authorization if request.method == "PUT" else None)
+        return status, [("x-amz-bucket-region", "eu-west-1"), *(h for h in headers if "region" not in h[0])], data
+
+    hooked(elsewhere)
+    write(f"{server.url}/region", values(1), "safetensors")
+    assert any(signed) and all("/eu-west-1/" in text for text in signed if text)
+
+
+def access_to_the_runs_prefix_is_enough(server):
+    hooked(lambda request, forward: forward() if request.key.startswith(("own/", "flat/")) else DENIED)
+    assert_holds(bridge.open(write(f"{server.url}/flat/", values(1))), values(1))
+    assert bridge.steps(f"{server.url}/own") == []
+    for step, to in enumerate(["orbax", "orbax", "tf", "tf"], 1):
+        bridge.jax.save(f"{server.url}/own", values(step), step=step, to=to, keep=1)
+        assert_holds(bridge.open(f"{server.url}/own"), values(step))
+    assert bridge.steps(f"{server.url}/own") == [2, 4]
+    with pytest.raises(bridge.StorageError, match="Access is denied"):
+        bridge.open(f"{server.url}/other")
+
+
+def a_write_whose_answer_is_lost_is_ours(server):
+    lost = set()
+
+    def loses_answers(request, forward):
+        answer = forward()
+        if request.method == "PUT" and request.key not in lost:
+            lost.add(request.key)
+            return 500, [], b"<Error><Code>InternalError</Code></Error>"
+        return answer
+
+    hooked(loses_answers)
+    for to in ("tf", "orbax"):
+        assert_holds(bridge.open(write(f"{server.url}/retried/{to}", values(1), to)), values(1))
+
+
+def opening_lists_only_the_latest_step(server):
+    for step in (1, 2, 3):
+        bridge.jax.save(f"{server.url}/long", values(step), step=step)
+    listings = []
+    hooked(lambda request, forward: (answer := forward(), listings.append(answer[2]))[0])
+    assert_holds(bridge.open(f"{server.url}/long"), values(3))
+    assert not any(f"<Key>long/{step}/".encode() in body for body in listings for step in (1, 2))
+
+
+def keep_clears_what_any_broken_save_left(server):
+    for to in ("orbax", "tf"):
+        for allowed in range(1, 100, 2):
+            run, changes = f"{server.url}/broken/{to}{allowed}/", []
+
+            def breaks(request, forward, changes=changes, allowed=allowed):
+                changes += [request] if request.method in ("PUT", "DELETE") else []
+                return forward() if len(changes) <= allowed else DENIED
+
+            hooked(lambda request, forward: forward())
+            bridge.jax.save(run, values(1), step=1, to=to)
+            hooked(breaks)
+            with suppress(bridge.StorageError):
+                bridge.jax.save(run, values(2), step=2, to=to, keep=1)
+            hooked(lambda request, forward: forward())
+            bridge.jax.save(run, values(3), step=3, to=to, keep=1)
+            left = {key.split("/")[2].partition(".")[0] for key in server.keys(f"broken/{to}{allowed}/")}
+            assert left == ({"3"} if to == "orbax" else {"ckpt-3", "checkpoint"}), (allowed, left)
+            if len(changes) <= allowed:
+                break
+
+
+def too_large_an_object_is_refused_before_anything_is_read(server):
+    huge = {"w": np.broadcast_to(np.uint8(0), (bucket._LARGEST_UPLOAD["s3"] + 1,))}
+    for to in ("tf", "safetensors"):
+        with pytest.raises(bridge.DestinationError, match="one upload takes at most"):
+            bridge.convert(huge, f"{server.url}/huge", to=to, progress=lambda *_: 1 / 0)
+    assert not server.keys("huge")
+
+
+def scenario_behind_a_proxy(folder):
+    server = Server("s3")
+    threading.Thread(
+        target=http.server.ThreadingHTTPServer(("127.0.0.1", 9001), Proxy).serve_forever, daemon=True
+    ).start()
+    os.environ["AWS_ENDPOINT_URL"] = "http://127.0.0.1:9001"
+    for check in (
+        the_buckets_own_region_is_used,
+        access_to_the_runs_prefix_is_enough,
+        a_write_whose_answer_is_lost_is_ours,
+        opening_lists_only_the_latest_step,
+        keep_clears_what_any_broken_save_left,
+        too_large_an_object_is_refused_before_anything_is_read,
+    ):
+        check(server)
+        hooked(lambda request, forward: forward())
+
+    hooked(lambda request, forward: DENIED if request[:2] == ("PUT", "long/4/default/manifest.ocdbt") else forward())
+    with pytest.raises(bridge.StorageError):
+        bridge.jax.save(f"{server.url}/long", values(4), step=4)
+    assert bridge.steps(f"{server.url}/long") == [1, 2, 3]
+    server.download("long", folder)
+
+
+def test_policies_retries_listings_and_half_a_step(tmp_path):
+    from orbax.checkpoint import options
+
+    from tests.frameworks import ocp
+
+    isolated(scenario_behind_a_proxy, tmp_path)
+    # Off GCS, Orbax heeds the marker only when told to. Otherwise it meets the half step, and fails on it.
+    mode = options.AtomicityOptions(mode=options.AtomicityMode.COMMIT_FILE)
+    told = ocp.CheckpointManager(tmp_path / "long", options=ocp.CheckpointManagerOptions(atomicity_options=mode))
+    assert told.latest_step() == 3 and ocp.CheckpointManager(tmp_path / "long").latest_step() == 4
+    with pytest.raises(Exception, match="NOT_FOUND|not found|No such"):
+        ocp.CheckpointManager(tmp_path / "long").restore(4, args=ocp.args.StandardRestore(values(0)))
+
+
+def scenario_replaced(folder, scheme):
+    server = Server(scheme)
+    for name, source in [(path.name, path) for path in Path(folder).iterdir()]:
+        checkpoint = bridge.open(server.upload(source / "1", name))
+        assert checkpoint["a"][:32].max() == 1
+        server.upload(source / "2", name)
+        for tensor in checkpoint.values():
+            with pytest.raises(bridge.DamagedError, match="after the checkpoint was opened"):
+                tensor[32:]
+
+
+@pytest.mark.parametrize("scheme", ["s3", "gs"])
+def test_objects_that_are_replaced_during_a_read(scheme, tmp_path):
+    from tests.frameworks import orbax_save
+
+    for number in (1, 2):
+        for to in ("tf", "safetensors"):
+            write(tmp_path / f"{to}/{number}/c", values(number), to)
+        orbax_save(tmp_path / f"orbax/{number}", values(number), use_ocdbt=False)
+    isolated(scenario_replaced, tmp_path, scheme)
