@@ -6,18 +6,15 @@ import os
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 
-from bridge.core import dtypes
 from bridge.core.checkpoint import CheckpointRecord
 from bridge.core.errors import BridgeError, parsing
-from bridge.core.packing import crc32c
-from bridge.core.sources import Shards, packed, raw_bytes
-from bridge.core.tensor import TensorRecord
 from bridge.formats.orbax import store_reader
 from bridge.formats.orbax.store_writer import StoreWriter
 from bridge.formats.writing import Draft, Share, Writer
 from bridge.storage import staging
 from bridge.storage.location import Location
 from bridge.storage.paths import locate
+from bridge.transfer import identity
 from bridge.transfer.messaging import Group
 from bridge.transfer.running import Runner, merged
 
@@ -40,7 +37,7 @@ def pooled(group: Group, checkpoint: CheckpointRecord, beside: Location, runner:
     with ExitStack() as stack:
         folder = group.broadcast(stack.enter_context(_scratch(beside)).url if group.is_leader else None)
         store = locate(folder) / "store"
-        agree(group, [store.url], checkpoint)
+        agree(group, identity.tree_of(checkpoint))
         write(group, StoreWriter(checkpoint, runner.order(store, overwrite=False)), runner, hosts=1)
         group.broadcast()
         with parsing(store):
@@ -48,18 +45,9 @@ def pooled(group: Group, checkpoint: CheckpointRecord, beside: Location, runner:
         yield whole
 
 
-def agree(group: Group, facts: Sequence[str], checkpoint: CheckpointRecord, values: bool = True) -> None:
-    """Raises unless every process has the same facts and tensors. With `values`, what is not sharded is compared."""
-    summaries = group.gather([*facts, *(_summary(tensor, values) for tensor in checkpoint.tensors)])
-    for rank, theirs in enumerate(summaries):
-        for ours, other in zip([*summaries[0], "nothing more"], [*theirs, "nothing more"], strict=False):
-            if ours != other:
-                raise BridgeError(
-                    f"the processes disagree on what to save: process 0 has {ours}, and process {rank} has {other}. "
-                    "Give each the same path, options and tree, and shard any value that differs between them"
-                )
-    if group.is_leader:
-        group.forget_earlier()
+def agree(group: Group, facts: Sequence[str]) -> None:
+    """Raises unless every process has the same facts."""
+    identity.require_same_facts(group.gather(facts))
 
 
 @contextmanager
@@ -74,18 +62,3 @@ def _scratch(beside: Location) -> Iterator[Location]:
     finally:
         with suppress(BridgeError):
             folder.remove()
-
-
-def _summary(tensor: TensorRecord, values: bool) -> str:
-    """Of a value that each process has in full only the leader's is saved, so they had better be the same."""
-    source, described = tensor.source, f"{tensor.name}, {tensor.signature}"
-    if not values:
-        return f"{described} from {tensor.origin or tensor.name}"
-    if source.dtype in dtypes.OPAQUE:
-        return f"{described} with CRC {packed(source)[1]:08x}"
-    if tensor.layout is not None or (isinstance(source, Shards) and source.owned is not None):
-        return f"{described} {tensor.layout or 'in shards'}"
-    crc = 0
-    for block in source.scan(source.blocks()):
-        crc = crc32c(raw_bytes(block), crc)
-    return f"{described} with CRC {crc:08x}"

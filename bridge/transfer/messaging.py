@@ -5,16 +5,23 @@ from __future__ import annotations
 import base64
 import json
 import threading
+import time
 import zlib
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
 from bridge.core import errors
 from bridge.core.errors import BridgeError
 
+KEYS = "checkpoint-bridge"
+LONGEST_GET = 1.0  # seconds; no signal handler runs during one
+Message = dict[str, Any]  # a "value", or an "error" and its "type"
+
 _HEARTBEAT = "-"
+_STALLED_AFTER = 10  # timeouts without progress
+_PASSED_ON = ("DestinationError", "StorageError", "MismatchError", "RuleError")
 
 
 @dataclass(frozen=True)
@@ -28,85 +35,140 @@ class Runtime:
     delete: Callable[[str], None]
 
 
-class Group:
-    """Each process writes one numbered stream. The leader, process 0, reads all of them; the others read only its.
+class Line:
+    """A numbered stream each way, between process 0 and one call from another process. No other call ever reads it."""
 
-    Heartbeats go in the same stream, so `timeout` bounds how long a process may be silent, not how long it may work.
-    """
+    def __init__(self, runtime: Runtime, caller: int, number: int) -> None:
+        self.runtime, self.caller, self.number = runtime, caller, number
+        self.peer = caller if runtime.rank == 0 else 0
+        self.heard_at = time.monotonic()
+        self._sent = self._received = 0
+        self._sending = threading.RLock()
 
-    def __init__(self, runtime: Runtime, number: int, timeout: float) -> None:
-        self.runtime, self.number, self.timeout = runtime, number, timeout
-        self.is_leader = runtime.rank == 0
-        self._sent, self._received = 0, [0] * runtime.size
-        self._sending = threading.Lock()
+    def send(self, message: Message) -> None:
+        self._put(base64.b64encode(zlib.compress(json.dumps(message).encode(), 1)).decode())
 
-    @contextmanager
-    def taking_part(self) -> Iterator[None]:
-        """An error here becomes this process's next message, and the leader passes it on to everyone."""
-        ended = threading.Event()
+    def beat(self) -> None:
+        self._put(_HEARTBEAT)
 
-        def beat() -> None:
-            with suppress(BridgeError):
-                while not ended.wait(self.timeout / 4):
-                    self._put(_HEARTBEAT)
-
-        heart = threading.Thread(target=beat, name="bridge-heartbeat", daemon=True)
-        heart.start()
+    def poll(self, seconds: float) -> Message | None:
+        """The next message, unless a heartbeat or nothing comes."""
+        key, end = f"{self._folder(self.number)}{self.peer}/{self._received}", time.monotonic() + seconds
         try:
-            yield
-        except BaseException as error:
-            with suppress(BridgeError):
-                cause = str(error) if isinstance(error, BridgeError) else repr(error)
-                self._send({"error": cause, "type": type(error).__name__})
-            raise
-        finally:
-            ended.set()
-            heart.join()
+            text = self.runtime.get(key, max(1, int(1000 * seconds)))
+        except Exception:  # each framework has its own
+            time.sleep(max(0, end - time.monotonic()))  # a store that is gone fails at once
+            return None
+        self._received, self.heard_at = self._received + 1, time.monotonic()
+        if text in (_HEARTBEAT, _HEARTBEAT.encode()):
+            return None
+        message: Message = json.loads(zlib.decompress(base64.b64decode(text)))
+        return message
 
-    def gather(self, value: Any) -> list[Any]:
-        """Everyone's value, in the leader."""
-        if not self.is_leader:
-            self._send({"value": value})
-            return []
-        return [value, *map(self._receive, range(1, self.runtime.size))]
-
-    def broadcast(self, value: Any = None) -> Any:
-        """The leader's value, in everyone."""
-        if not self.is_leader:
-            return self._receive(0)
-        self._send({"value": value})
-        return value
-
-    def forget_earlier(self) -> None:
-        """Safe once everyone has been heard from in this save."""
+    def forget_previous(self) -> None:
+        """A process that has spoken on this line is done with its previous one."""
         with suppress(Exception):
-            self.runtime.delete(f"checkpoint-bridge/{self.number - 1}/")
+            self.runtime.delete(self._folder(self.number - 1))
+
+    def _folder(self, number: int) -> str:
+        return f"{KEYS}/lines/{self.caller}/{number}/"
 
     def _put(self, text: str) -> None:
         with self._sending:
             try:
-                self.runtime.put(f"checkpoint-bridge/{self.number}/{self.runtime.rank}/{self._sent}", text)
+                self.runtime.put(f"{self._folder(self.number)}{self.runtime.rank}/{self._sent}", text)
             except Exception as error:
-                raise BridgeError(f"the other processes cannot be reached, so the save failed: {error}") from error
+                raise unreachable(error) from error
             self._sent += 1
 
-    def _send(self, message: dict[str, Any]) -> None:
-        self._put(base64.b64encode(zlib.compress(json.dumps(message).encode(), 1)).decode())
 
-    def _receive(self, rank: int) -> Any:
-        text: str | bytes = _HEARTBEAT
-        while text in (_HEARTBEAT, _HEARTBEAT.encode()):
-            try:
-                key = f"checkpoint-bridge/{self.number}/{rank}/{self._received[rank]}"
-                text = self.runtime.get(key, max(1, int(1000 * self.timeout)))
-            except Exception as error:
-                raise BridgeError(
-                    f"process {rank} was not heard from within {self.timeout:g} s, so the save failed. It has died, "
-                    "or has not called save: every process must. If it is only late, raise timeout="
-                ) from error
-            self._received[rank] += 1
-        message = json.loads(zlib.decompress(base64.b64decode(text)))
-        if "error" in message:
-            is_ours = message["type"] in ("DestinationError", "StorageError", "MismatchError", "RuleError")
-            raise getattr(errors, message["type"] if is_ours else "BridgeError")(f"process {rank}: {message['error']}")
-        return message["value"]
+class Group:
+    """The lines of one save: the leader, process 0, has one to each of the others, and they have only that.
+
+    Heartbeats let a process work for longer than `timeout`, but they stop when it has long made no progress.
+    """
+
+    def __init__(self, runtime: Runtime, timeout: float) -> None:
+        self.runtime, self.timeout = runtime, timeout
+        self.is_leader = runtime.rank == 0
+        self.lines: dict[int, Line] = {}
+        self._has_left = False
+        self._progressed_at = time.monotonic()
+        threading.Thread(target=self._beat, name="bridge-heartbeat", daemon=True).start()
+
+    def __enter__(self) -> Group:
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        self.leave(error)
+
+    def leave(self, error: BaseException | None) -> None:
+        """An error becomes this process's last message, and the leader passes it on to everyone."""
+        had_left, self._has_left = self._has_left, True
+        if error is not None and not had_left:
+            for line in list(self.lines.values()):
+                with suppress(BridgeError):
+                    line.send(message_of(error))
+
+    def note_progress(self, *_: int) -> None:
+        if self._has_left:
+            raise BridgeError("this save was given up for one that a signal handler made")
+        self._progressed_at = time.monotonic()
+
+    def gather(self, value: Any) -> list[Any]:
+        """Everyone's value, in the leader."""
+        if not self.is_leader:
+            self.send(0, value)
+            return []
+        return [value, *(value_of(self.receive(rank), rank) for rank in range(1, self.runtime.size))]
+
+    def broadcast(self, value: Any = None) -> Any:
+        """The leader's value, in everyone."""
+        if not self.is_leader:
+            return value_of(self.receive(0), 0)
+        for rank in self.lines:
+            self.send(rank, value)
+        return value
+
+    def send(self, rank: int, value: Any) -> None:
+        self.note_progress()
+        self.lines[rank].send({"value": value})
+
+    def receive(self, rank: int) -> Message:
+        line, since = self.lines[rank], time.monotonic()
+        while time.monotonic() < max(since, line.heard_at) + self.timeout:
+            self.note_progress()
+            if (message := line.poll(min(LONGEST_GET, self.timeout / 4))) is not None:
+                return message
+        raise self.silence_of(rank)
+
+    def silence_of(self, rank: int) -> BridgeError:
+        return BridgeError(
+            f"process {rank} was not heard from within {self.timeout:g} s, so the save failed. It has died, is stuck, "
+            "or has not called save: every process must, unless collective=False. If it is only late, raise timeout="
+        )
+
+    def _beat(self) -> None:
+        while True:
+            time.sleep(min(LONGEST_GET * 5, self.timeout / 4))
+            for line in list(self.lines.values()):
+                if not self._has_left and time.monotonic() < self._progressed_at + _STALLED_AFTER * self.timeout:
+                    with suppress(BridgeError):
+                        line.beat()
+            if self._has_left:
+                return
+
+
+def message_of(error: BaseException) -> Message:
+    return {"error": str(error) if isinstance(error, BridgeError) else repr(error), "type": type(error).__name__}
+
+
+def value_of(message: Message, sender: int) -> Any:
+    if "error" in message:
+        kind = getattr(errors, message["type"]) if message["type"] in _PASSED_ON else BridgeError
+        raise kind(f"process {sender}: {message['error']}")
+    return message["value"]
+
+
+def unreachable(error: Exception) -> BridgeError:
+    return BridgeError(f"the other processes cannot be reached, so the save failed: {error}")

@@ -11,6 +11,7 @@ from bridge.core.renaming import renamed
 from bridge.formats.zarr import zarr_format
 from bridge.runs import choosing, finding
 from bridge.storage.paths import PathLike, locate
+from bridge.transfer import pending
 from bridge.transfer.options import ReadKeywords, ReadOptions
 
 Openable = PathLike | Checkpoint | Live | Mapping[str, Any] | Sequence[Any]
@@ -69,15 +70,18 @@ def _found(source: Any, options: ReadOptions) -> CheckpointRecord:
     elif isinstance(source, Live):
         found = state_of(source, options.naming)
     elif type(source).__name__ == "Spec":
-        found = zarr_format.from_spec(source.to_json())
+        return _found(source.to_json(), options)
     elif _is_spec(source):
+        pending.wait_for_all()
         found = zarr_format.from_spec(source)
     elif isinstance(source, Mapping | list | tuple) or type(source).__name__ == "ndarray":
         from bridge.core import nests
 
         found = nests.present(source)
     else:
-        return finding.open_path(locate(source), options.choice, options.naming)
+        path = locate(source)
+        pending.wait_for(path)
+        return finding.open_path(path, options.choice, options.naming)
     choosing.require_named(found.path, options.choice)
     return found
 

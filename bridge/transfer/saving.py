@@ -2,62 +2,95 @@
 
 from __future__ import annotations
 
-import itertools
-import threading
-from collections.abc import Callable, Iterator
+import math
+from collections.abc import Callable
 from concurrent.futures import Future
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import replace
+from functools import partial
+from numbers import Real
+from typing import Any, NoReturn
 
 from bridge.core.checkpoint import CheckpointRecord, Naming
+from bridge.core.errors import BridgeError
 from bridge.core.report import Report
-from bridge.core.sources import InMemory, Mosaic, Source
-from bridge.core.warning import for_the_caller
-from bridge.storage.location import Location
+from bridge.core.sources import InMemory, Mosaic, Shards, Source
 from bridge.storage.paths import PathLike, locate
-from bridge.transfer import hosts
+from bridge.transfer import background, hosts, identity, meeting, pending
+from bridge.transfer.identity import Identity
 from bridge.transfer.messaging import Group, Runtime
-from bridge.transfer.options import refuse_unknown
+from bridge.transfer.options import flag, refuse_unknown
 from bridge.transfer.save_request import SaveKeywords, SaveRequest
 
 Present = Callable[[Naming], CheckpointRecord]
+Meet = Callable[[Identity], Group]
 _DEFAULT_TIMEOUT = 60
-
-
-_turn = threading.Lock()  # one save at a time: they finish in order, and at most one snapshot is held
-_numbers: Iterator[int] = itertools.count()
 
 
 def save(
     path: PathLike, present: Present, wait: bool, keywords: SaveKeywords, runtime: Runtime | None
 ) -> Report | Future[Report]:
-    refuse_unknown(keywords, SaveKeywords.__optional_keys__)
-    request = SaveRequest.of(locate(path), keywords)
-    _turn.acquire()
-    is_handed_over = False
-    try:
-        group = None if runtime is None else Group(runtime, next(_numbers), keywords.get("timeout", _DEFAULT_TIMEOUT))
+    meet = _meeting(keywords, runtime)
+    is_interrupting = pending.is_interrupting()
+    with pending.turn() as turn:
+        try:
+            refuse_unknown(keywords, SaveKeywords.__optional_keys__)
+            request = SaveRequest.of(locate(path), keywords)
+        except Exception as error:
+            _tell_the_others(meet, None, error)
+            raise
+        turn.path = request.path
         if wait:
-            return _run(lambda: present(request.reading.naming), request, group)
-        future = _in_background(_frozen(present, request.reading.naming), request, group)
-        is_handed_over = True
-        return future
-    finally:
-        if not is_handed_over:
-            _turn.release()
+            return _prepared(present, request, meet)()
+        try:
+            write = _prepared(lambda naming: _frozen(present(naming)), request, meet)
+        except Exception as error:
+            write = partial(_raise, error)
+        return background.start(turn, write, at_once=is_interrupting)
 
 
-def _frozen(present: Present, naming: Naming) -> Callable[[], CheckpointRecord]:
-    """Copies the values now. An error waits too, so that the other processes hear of it."""
-    outcome: Future[CheckpointRecord] = Future()
+def _meeting(keywords: SaveKeywords, runtime: Runtime | None) -> Meet | None:
+    """None where this process saves alone."""
+    collective: Any = keywords.get("collective")
+    if (collective is not None and not flag("collective", collective)) or runtime is None:
+        return None
+    timeout: Any = keywords.get("timeout", _DEFAULT_TIMEOUT)
+    if not isinstance(timeout, Real) or not 0 < float(timeout) < math.inf:
+        raise BridgeError(f"timeout= is a positive number of seconds, not {timeout!r:.60}")
+    return partial(meeting.meet, runtime, float(timeout))
+
+
+def _prepared(present: Present, request: SaveRequest, meet: Meet | None) -> Callable[[], Report]:
+    """Everything before the first byte is written.
+
+    Even a background save meets here, in the caller's thread. A call that was left waiting while training went on
+    could meet another process's call of the next step.
+    """
+    if meet is None:
+        return partial(_write_alone, _all_ours(present(request.reading.naming), request), request)
     try:
-        checkpoint = present(naming)
-        for tensor in checkpoint.tensors:
-            tensor.source = _copied(tensor.source)
-        outcome.set_result(checkpoint)
+        checkpoint = present(request.reading.naming)
+        call = identity.identity_of(request, checkpoint)
     except Exception as error:
-        outcome.set_exception(error)
-    return outcome.result
+        _tell_the_others(meet, request, error)
+        raise
+    return partial(_write_together, checkpoint, request, meet(call))
+
+
+def _tell_the_others(meet: Meet | None, request: SaveRequest | None, error: Exception) -> None:
+    if meet is not None:
+        with suppress(BridgeError):
+            meet(identity.identity_of_failure(request, error))
+
+
+def _raise(error: Exception) -> NoReturn:
+    raise error
+
+
+def _frozen(checkpoint: CheckpointRecord) -> CheckpointRecord:
+    for tensor in checkpoint.tensors:
+        tensor.source = _copied(tensor.source)
+    return checkpoint
 
 
 def _copied(source: Source) -> Source:
@@ -67,47 +100,32 @@ def _copied(source: Source) -> Source:
     return InMemory(source.read(), source.dtype)
 
 
-def _in_background(
-    present: Callable[[], CheckpointRecord], request: SaveRequest, group: Group | None
-) -> Future[Report]:
-    future: Future[Report] = Future()
-    future.set_running_or_notify_cancel()
-    pending = [present]
-
-    def work() -> None:
-        outcome: Report | BaseException
-        try:
-            outcome = _run(pending.pop(), request, group)
-        except BaseException as error:
-            outcome = error
-        _turn.release()
-        if isinstance(outcome, Report):
-            future.set_result(outcome)
-        else:
-            future.set_exception(outcome)
-            _tell_of_failure(request.path, outcome)
-
-    threading.Thread(
-        target=for_the_caller(work), name="bridge-save"
-    ).start()  # not a daemon: the interpreter waits for it
-    return future
+def _all_ours(checkpoint: CheckpointRecord, request: SaveRequest) -> CheckpointRecord:
+    """A process that saves alone writes every shard, even one that it would leave to the holder of another replica."""
+    if not any(identity.is_spread(tensor.source) for tensor in checkpoint.tensors):
+        return checkpoint
+    for tensor in identity.chosen(request, checkpoint).tensors:
+        if not identity.is_held_whole(tensor.source):
+            raise BridgeError(
+                f"{tensor.name!r} has shards that only other processes hold, so this one cannot save it alone. "
+                "Leave it out, or call save in every process without collective=False"
+            )
+        if isinstance(tensor.source, Shards):
+            tensor.source.owned = None
+    return checkpoint
 
 
-def _tell_of_failure(path: Location, error: BaseException) -> None:
-    """Nobody may ever ask the future."""
-    import logging
+def _write_alone(checkpoint: CheckpointRecord, request: SaveRequest) -> Report:
+    output, order = request.output(checkpoint)
+    request.runner.write(output.writer(order))
+    return request.finish(output, order)
 
-    logging.getLogger("bridge").error("the background save to %s failed: %s", path, error)
 
-
-def _run(present: Callable[[], CheckpointRecord], request: SaveRequest, group: Group | None) -> Report:
-    if group is None:
-        output, order = request.output(present())
-        request.runner.write(output.writer(order))
-        return request.finish(output, order)
-    with group.taking_part():
+def _write_together(checkpoint: CheckpointRecord, request: SaveRequest, group: Group) -> Report:
+    with group:
+        request.runner.progress = group.note_progress
         with ExitStack() as stack:
-            checkpoint, is_pooled = present(), request.needs_whole_tensors
+            is_pooled = request.needs_whole_tensors
             if is_pooled:
                 beside = request.path if request.step is None else request.path / "shards"
                 checkpoint = stack.enter_context(hosts.pooled(group, checkpoint, beside, request.runner))
@@ -115,8 +133,8 @@ def _run(present: Callable[[], CheckpointRecord], request: SaveRequest, group: G
             writer = output.writer(replace(order, scattered=True))
             facts = [order.destination.url, output.format.name]
             if is_pooled:  # the processes must then cut the same tasks
-                facts.append(f"memory for tasks of {order.task_bytes:,} bytes")
-            hosts.agree(group, facts, output.checkpoint, values=not is_pooled)
+                facts += [f"memory for tasks of {order.task_bytes:,} bytes", *identity.tree_of(output.checkpoint)]
+            hosts.agree(group, facts)
             hosts.write(group, writer, request.runner, hosts=group.runtime.size if is_pooled else 1)
             report = request.finish(output, order) if group.is_leader else output.report("wrote", order.destination)
         group.broadcast()  # so that the save has committed wherever it returns

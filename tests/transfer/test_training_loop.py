@@ -1,4 +1,9 @@
 import os
+import signal
+import subprocess
+import sys
+import threading
+import time
 import tracemalloc
 
 import numpy as np
@@ -6,7 +11,7 @@ import pytest
 
 import bridge
 from tests.frameworks import dvariable, jax, jax_mesh, ocp, orbax_restore, sharded, tf, tf_mesh, tf_write
-from tests.support import run_python
+from tests.support import ROOT, run_python
 
 
 def test_later_updates_and_donation_do_not_reach_the_save(tmp_path):
@@ -75,3 +80,105 @@ def test_memory_is_flat_over_50_saves(tmp_path):
     held, peak = tracemalloc.get_traced_memory()
     tracemalloc.stop()
     assert held < tree["w"].nbytes and peak < 3 * tree["w"].nbytes and sorted(os.listdir(tmp_path)) == ["48", "49"]
+
+
+@pytest.fixture
+def slow_disk(monkeypatch):
+    write = os.pwritev
+    monkeypatch.setattr(os, "pwritev", lambda *arguments: (time.sleep(0.05), write(*arguments))[1])
+
+
+def test_a_read_waits_for_the_save_under_way(tmp_path, slow_disk):
+    def restored(path):
+        bridge.tf.restore(path, root := {"w": tf.Variable(np.int32(-1))})
+        return root["w"].numpy()
+
+    readers = [restored, lambda path: bridge.jax.load(path)["w"], lambda path: bridge.tf.load(path).w.numpy()]
+    for step, read in enumerate(readers):
+        bridge.jax.save(tmp_path / "run", {"w": np.int32(step)}, step=step, wait=False)
+        assert read(tmp_path / "run") == step
+    (tmp_path / "link").symlink_to("run")
+    for saved, options, read in [("run", {"step": 7}, "link/7"), ("a/c", {"to": "tf"}, "a/c.index"), ("b/c", {}, "b")]:
+        bridge.jax.save(tmp_path / saved, {"w": np.int32(7)}, wait=False, **options)
+        assert bridge.open(tmp_path / read)["w"].read() == 7
+
+
+def test_a_read_of_another_path_does_not_wait(tmp_path, monkeypatch):
+    bridge.jax.save(tmp_path / "run1", {"w": 1})
+    write, was_read = os.pwritev, threading.Event()
+    monkeypatch.setattr(os, "pwritev", lambda *arguments: (was_read.wait(30), write(*arguments))[1])
+    pending = bridge.jax.save(tmp_path / "run10", {"w": 2}, wait=False)
+    assert bridge.jax.load(tmp_path / "run1") == {"w": 1} and not pending.done()
+    was_read.set()
+    assert pending.result().ok
+
+
+def test_a_background_save_may_take_a_step_of_its_run_as_a_template(tmp_path):
+    bridge.jax.save(tmp_path, {"w": np.int32(1)}, step=1, to="tf")
+    assert bridge.jax.save(tmp_path, {"w": np.int32(2)}, step=2, like=tmp_path / "ckpt-1", wait=False).result(30).ok
+    assert bridge.jax.load(tmp_path)["w"] == 2
+
+
+@pytest.mark.parametrize("handler_waits", [True, False])
+def test_a_signal_handler_saves_in_the_middle_of_a_save(handler_waits, tmp_path, monkeypatch):
+    def handler(*_):
+        bridge.jax.save(tmp_path, {"w": 2}, step=2, wait=handler_waits)
+        seen.append(bridge.jax.load(tmp_path))
+
+    write, signals, seen = os.pwritev, [signal.SIGUSR1], []
+    monkeypatch.setattr(
+        os, "pwritev", lambda *given: (signals and signal.raise_signal(signals.pop()), write(*given))[1]
+    )
+    before = signal.signal(signal.SIGUSR1, handler)
+    try:
+        bridge.jax.save(tmp_path, {"w": 1}, step=1)
+    finally:
+        signal.signal(signal.SIGUSR1, before)
+    assert seen == [{"w": 2}] and bridge.jax.load(tmp_path, step=1) == {"w": 1}
+
+
+ENDINGS = """
+import atexit, os, sys, threading, time
+def save(name, **options):
+    return bridge.jax.save(name, {"w": 1}, **{"wait": False} | options)
+atexit.register(save, "registered before the import")
+import bridge, bridge.jax
+write, parent, is_writing = os.pwritev, os.getpid(), threading.Event()
+os.pwritev = lambda *arguments: (is_writing.set(), time.sleep(0.1), write(*arguments))[2]
+
+save("before the fork"), is_writing.wait()
+if not (child := os.fork()):
+    save("forked", wait=True)
+    os._exit(0)
+os.waitpid(child, 0)
+atexit.register(save, "at exit")
+thread = threading.Thread(target=save, args=["from a daemon"], daemon=True)
+thread.start(), thread.join()
+"""
+
+
+def test_saves_at_the_edges_of_a_process_are_kept(tmp_path):
+    run_python("-c", ENDINGS, cwd=tmp_path, env=os.environ | {"PYTHONPATH": str(ROOT)}, timeout=120)
+    names = ["at exit", "before the fork", "forked", "from a daemon", "registered before the import"]
+    assert sorted(os.listdir(tmp_path)) == names
+    assert all(bridge.jax.load(tmp_path / name) == {"w": 1} for name in names)
+
+
+FAILING = """
+import atexit
+atexit.register(lambda: print("asked:", type(asked_at_exit.exception()).__name__))
+import bridge
+log = open("log", "w")
+log.write("kept")
+asked_at_exit = bridge.jax.save("log", {"w": 1}, wait=False)
+"""
+
+
+@pytest.mark.parametrize("unasked, status", [("", 0), ("bridge.jax.save('log/unasked', [1], wait=False)", 1)])
+def test_a_failure_that_nobody_asked_about_fails_the_process(unasked, status, tmp_path):
+    environment = os.environ | {"PYTHONPATH": str(ROOT)}
+    command = [sys.executable, "-c", FAILING + unasked]
+    done = subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True, text=True, timeout=120)
+    assert (done.returncode, done.stdout) == (status, "asked: DestinationError\n")
+    assert done.stderr.count("bridge: the background save to") == status
+    assert (tmp_path / "log").read_text() == "kept"
