@@ -8,9 +8,9 @@ from typing import Any, Literal, Unpack, overload
 
 import tensorflow as tf
 
-from bridge.core.checkpoint import CheckpointRecord
+from bridge.core.checkpoint import CheckpointRecord, Naming
 from bridge.core.report import Report
-from bridge.core.sources import InMemory
+from bridge.core.sources import Abstract, InMemory
 from bridge.core.tensor import Purpose
 from bridge.formats.tensorflow.native import is_name_based
 from bridge.formats.tensorflow.object_graph import SAVE_COUNTER
@@ -54,7 +54,11 @@ def save(path: PathLike, root: Any, *, wait: bool = True, **options: Unpack[Save
         >>> bridge.tf.save("run", {"w": tf.Variable([1.0, 2.0])}, step=100, keep=2).tensors
         1
     """
-    return saving.save(path, lambda naming: Presented(root, True, naming).checkpoint, wait, options, _private.runtime())
+
+    def present(naming: Naming) -> CheckpointRecord:
+        return Presented(root, True, naming, as_loaded=True).checkpoint
+
+    return saving.save(path, present, wait, options, _private.runtime())
 
 
 def restore(
@@ -90,6 +94,7 @@ def restore(
     reading = ReadOptions.of(options)
     source, target = opening.opened(path, reading), Presented(root, False, reading.naming)
     _answer_to_variable_names(target, always=is_name_based(source))
+    _take_open_sizes(source, target)
     found = fitting.match(source, target.checkpoint, "restored", Fit(partial, cast, resize))
     assignments = [(target.variables[leaf.key], t) for leaf, t in found.values.items() if leaf.key in target.variables]
     requests = [(tensor, _variables.regions_of(variable, tensor.shape)) for variable, tensor in assignments]
@@ -114,6 +119,21 @@ def _answer_to_variable_names(target: Presented, always: bool) -> None:
             leaf.aliases = (*leaf.aliases, names[leaf.key])
 
 
+def _take_open_sizes(source: CheckpointRecord, target: Presented) -> None:
+    """Where a variable's shape has None, it takes the checkpoint's size, as in TF."""
+    open_shapes = {key: v.shape for key, v in target.variables.items() if not v.shape.is_fully_defined()}
+    if not open_shapes:
+        return
+    for leaf, tensors in fitting.candidates(source, target.checkpoint).items():
+        if leaf.key in open_shapes and len(tensors) == 1:
+            declared, stored = open_shapes[leaf.key], tensors[0].shape
+            if declared.rank is None:
+                leaf.source = Abstract(stored, leaf.source.dtype)
+            elif declared.rank == len(stored):
+                sizes = (size if fixed is None else fixed for fixed, size in zip(declared, stored, strict=True))
+                leaf.source = Abstract(tuple(sizes), leaf.source.dtype)
+
+
 def _unclaimed_save_counter(source: CheckpointRecord, root: Any, target: Presented) -> int | None:
     """A Checkpoint makes its counter on first use, and goes on numbering from the restored one."""
     if isinstance(root, tf.train.Checkpoint) and SAVE_COUNTER in source and SAVE_COUNTER not in target.checkpoint:
@@ -131,7 +151,8 @@ def load(path: Openable, *, mesh: Any = None, shard: bool = False, **options: Un
         **options: The reading options of `bridge.open`.
 
     Returns:
-        A trackable whose children are attributes, and also items.
+        A trackable whose children are attributes, and also items. If it came from a TF checkpoint, `bridge.tf.save`
+        writes it back with that one's keys and graph.
 
     Example:
         >>> bridge.tf.load({"dense": {"bias": np.float32([1, 2])}}).dense.bias.numpy().tolist()

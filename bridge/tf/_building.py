@@ -15,7 +15,7 @@ from bridge.core.layout import Layout
 from bridge.core.tensor import TensorRecord
 from bridge.core.warning import warn
 from bridge.formats.tensorflow.messages import DTYPE_NUMBERS
-from bridge.tf import _layouts, _private, _variables
+from bridge.tf import _layouts, _origins, _private, _variables
 from bridge.transfer.fetching import fetch
 from bridge.transfer.placement import Placer
 
@@ -44,6 +44,7 @@ def build(source: CheckpointRecord, mesh: Any, shard: bool) -> Any:
         warn(
             f"{tree.join(leaves[0][0])} is an iterator's state, which only bridge.tf.restore can bring back: it is None"
         )
+    origin = _origins.of(source)
     layouts = _layouts_for(tensors, mesh, shard)
     requests = [
         (tensor, [regions.whole(tensor.shape)] if layout is None else _layouts.local_regions(layout, tensor.shape))
@@ -56,8 +57,13 @@ def build(source: CheckpointRecord, mesh: Any, shard: bool) -> Any:
             variable = tf.Variable(_variables.to_tensor(buffers[0], dtype), trainable)
         else:
             variable = dtensor.DVariable(_variables.packed(buffers, dtype, layout), trainable=trainable)
+        if origin is not None:
+            _origins.note_dependence(variable, tensor)
         leaves.append((tensor.path, variable))
-    return _private.tracked(_trackable(tree.build(leaves, source.containers)))
+    root = _private.tracked(_trackable(tree.build(leaves, source.containers)))
+    if origin is not None:
+        _origins.attach(root, origin)
+    return root
 
 
 def _layouts_for(tensors: list[TensorRecord], mesh: Any, shard: bool) -> list[Any]:

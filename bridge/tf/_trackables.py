@@ -11,10 +11,10 @@ import tensorflow as tf
 from bridge.core.checkpoint import CheckpointRecord, Naming
 from bridge.core.errors import BridgeError
 from bridge.core.sources import Abstract, InMemory, Source
-from bridge.formats.tensorflow import native, object_graph
+from bridge.formats.tensorflow import grafting, native, object_graph
 from bridge.formats.tensorflow.object_graph import Node, Trail
 from bridge.migration.conventions import identifying
-from bridge.tf import _private, _variables
+from bridge.tf import _origins, _private, _variables
 from bridge.tf._stateful import Stateful
 
 # Keras's own registers of what a layer holds, which repeat its attributes or are not meant to be saved.
@@ -23,9 +23,12 @@ _SETTINGS = ("epsilon", "activation", "recurrent_activation", "equation", "data_
 
 
 class Presented:
-    """`variables` has the variable behind each key. `stateful` has everything else that holds state."""
+    """`variables` has the variable behind each key. `stateful` has everything else that holds state.
 
-    def __init__(self, root: Any, values: bool, naming: Naming = Naming.AUTO) -> None:
+    With `as_loaded`, a result of `bridge.tf.load` has the keys and the graph of the TF checkpoint that it came from.
+    """
+
+    def __init__(self, root: Any, values: bool, naming: Naming = Naming.AUTO, as_loaded: bool = False) -> None:
         _variables.require_eager()
         self.values = values
         self.nodes, self.trails = [Node()], list[Trail]([()])
@@ -38,6 +41,8 @@ class Presented:
             {self.trails[at]: obj for at, obj in enumerate(self.objects) if self._is_stateful(at, obj)}
         )
         self.stateful.add_to(self.nodes, self.trails, self.sources, self.variables)
+        if as_loaded:
+            self._graft_origins()
         self.checkpoint: CheckpointRecord = native.from_keys(
             "tf", "the TF object", self.sources, object_graph.serialize(self.nodes, self.stateful.savers), naming
         )
@@ -120,6 +125,16 @@ class Presented:
                         slots.append((owner, name, self._number(slot, ())))
                         self._add_variable(slots[-1][2], slot, key + object_graph.ATTRIBUTES + object_graph.VALUE)
             self.nodes[at].slots = slots
+
+    def _graft_origins(self) -> None:
+        loose = dict(self.variables)
+        for at, obj in reversed(list(enumerate(self.objects))):
+            if (origin := _origins.attached_to(obj)) is not None:
+                former = grafting.graft(origin, at, self.trails[at], self.nodes, self.stateful.savers, self.sources)
+                moved = {key: self.variables.pop(key) for key in set(former.values()) & self.variables.keys()}
+                self.variables |= {new: moved[old] for new, old in former.items() if old in moved}
+                loose = {key: variable for key, variable in loose.items() if key not in moved}
+        _origins.warn_of_dependents(loose)
 
     def keras_settings(self) -> dict[str, dict[str, Any]]:
         """Each layer's class and the settings that no weight carries, by name and by path; each schedule, by path."""

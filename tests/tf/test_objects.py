@@ -1,5 +1,7 @@
 """Live TF objects, against what stock TF saves and restores."""
 
+import warnings
+
 import keras
 import numpy as np
 import pytest
@@ -219,3 +221,103 @@ def test_fills_a_loaded_keras_saved_model_from_another(optimizers, tmp_path):
     loaded, x = tf.saved_model.load(str(tmp_path / "0")), np.ones((1, 4), "f4")
     bridge.tf.restore(tmp_path / "1", loaded)
     np.testing.assert_allclose(loaded(x), models[1](x), atol=1e-6)
+
+
+@pytest.mark.parametrize("writer", ["keras3", "tf-keras", "legacy"])
+def test_keras_resumes_from_what_was_loaded_and_saved(writer, tmp_path):
+    library = keras if writer == "keras3" else tf_keras
+
+    def checkpoint():
+        model = trained(library, (library.optimizers.legacy if writer == "legacy" else library.optimizers).Adam())
+        return tf.train.Checkpoint(model=model, optimizer=model.optimizer)
+
+    stock, resumed = checkpoint().write(str(tmp_path / "stock")), checkpoint()
+    bridge.tf.save(tmp_path / "ours", bridge.tf.load(stock), to="tf")
+    assert_same_files(tmp_path / "ours", stock)
+    assert sorted(bridge.open(tmp_path / "ours")) == sorted(bridge.open(stock))
+    resumed.read(str(tmp_path / "ours")).assert_consumed()
+    assert_same_files(resumed.write(str(tmp_path / "again")), stock)
+
+
+def job(trained=False):
+    table = tf.lookup.experimental.MutableHashTable(tf.string, tf.int64, -1)
+    v, optimizer = tf.Variable([1.0, 2.0]), tf_keras.optimizers.legacy.Adam(0.1)
+    state = tf.train.Checkpoint(v=v, tied=[v], optimizer=optimizer, table=table, notes=Notes(), stack=Stack())
+    state.input = tf.train.Checkpoint(data=iter(tf.data.Dataset.range(9)))
+    if trained:
+        optimizer.apply_gradients([(tf.constant([1.0, -3.0]), v)]), table.insert(["k"], [5]), next(state.input.data)
+        state.notes.text, state.stack.parts = "hello", [5.0, 6.0]
+    return state
+
+
+def loaded_job(folder, **options):
+    with pytest.warns(bridge.BridgeWarning, match="iterator"):
+        return bridge.tf.load(job(trained=True).write(str(folder / "stock")), **options)
+
+
+@pytest.mark.parametrize("route", ["alone", "by keys", "in a Checkpoint", "nested", "through the store"])
+def test_slots_tables_and_python_state_survive_loading_and_saving(route, tmp_path):
+    loaded, new = loaded_job(tmp_path, names="keys" if route == "by keys" else "auto"), job()
+    root = {"nested": {"job": loaded}, "in a Checkpoint": tf.train.Checkpoint(loaded)}.get(route, loaded)
+    if route == "through the store":
+        bridge.tf.save(tmp_path / "store", root)
+        bridge.convert(tmp_path / "store", tmp_path / "ours", to="tf")
+    else:
+        bridge.tf.save(tmp_path / "ours", root, to="tf")
+    status = (tf.train.Checkpoint(job=new) if route == "nested" else new).read(str(tmp_path / "ours"))
+    uninterrupted = job(trained=True)
+    for state in (new, uninterrupted):
+        state.optimizer.apply_gradients([(tf.constant([0.5, 2.0]), state.v)])
+    status.assert_consumed()
+    assert_same(new.v.numpy(), uninterrupted.v.numpy())
+    assert new.table.lookup(tf.constant("k")) == 5 and next(new.input.data) == 1
+    assert new.notes.text == "hello" and list(new.stack.parts) == [5, 6]
+
+
+def test_edits_to_what_was_loaded_are_saved(tmp_path):
+    loaded, new = loaded_job(tmp_path), job()
+    loaded.v = tf.Variable([7.0, 8.0])
+    loaded.optimizer.iter.assign(40)
+    loaded.optimizer.extra, loaded.also = tf.Variable(3.0), {"v": loaded.v}
+    del loaded.notes
+    bridge.tf.save(tmp_path / "ours", loaded, to="tf")
+    new.also = {"v": new.v}
+    new.read(str(tmp_path / "ours")).expect_partial()
+    new.optimizer._create_all_weights([new.v])
+    assert (new.v.numpy().tolist(), new.optimizer.iterations.numpy(), new.notes.text) == ([7, 8], 40, "")
+    np.testing.assert_allclose(new.optimizer.get_slot(new.v, "m"), [0.1, -0.3], rtol=1e-6)
+    saved = bridge.open(tmp_path / "ours")
+    assert saved["optimizer/extra"].read() == 3 and saved["also/v"].key == saved["v"].key
+
+
+def test_state_that_is_saved_apart_from_its_graph_is_warned_of(tmp_path):
+    loaded = loaded_job(tmp_path)
+    with pytest.warns(bridge.BridgeWarning, match="optimizer/m/v.* plain variables"):
+        bridge.tf.save(tmp_path / "parts", {"v": loaded.v, "optimizer": loaded.optimizer})
+    with warnings.catch_warnings(action="error", category=bridge.BridgeWarning):
+        bridge.tf.save(tmp_path / "weights", {"v": loaded.v})
+        bridge.tf.save(tmp_path / "whole", loaded)
+
+
+@pytest.mark.parametrize(
+    "declared, stored", [([None], (3,)), ([None], (0,)), ([None, 2], (3, 2)), (tf.TensorShape(None), (2, 3, 1))]
+)
+def test_a_variable_with_an_open_shape_takes_the_stored_one(declared, stored, tmp_path):
+    def state(shape):
+        return tf.train.Checkpoint(v=tf.Variable(random_bits(shape), shape=declared))
+
+    start = [size or 1 for size in declared or [None]]
+    path, by_tf, by_us = state(stored).write(str(tmp_path / "c")), state(start), state(start)
+    by_tf.read(path).assert_consumed()
+    bridge.tf.restore(path, by_us)
+    assert by_us.v.numpy().shape == stored
+    assert_same(by_us.v.numpy(), by_tf.v.numpy())
+
+
+def test_the_fixed_sizes_of_an_open_shape_still_bind():
+    root = {"v": tf.Variable(np.zeros((1, 2), "f4"), shape=[None, 2])}
+    for shape in [(3, 4), (3,)]:
+        with pytest.raises(bridge.MismatchError):
+            bridge.tf.restore({"v": np.ones(shape, "f4")}, root)
+    bridge.tf.restore({"v": np.ones((3, 4), "f4")}, root, resize=True)
+    assert root["v"].numpy().shape == (3, 2)
