@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 from bridge.core.errors import BridgeError
 from bridge.formats.flax import Flax
+from bridge.formats.keras.keras_formats import KERAS_FORMATS
 from bridge.formats.orbax.orbax_format import Orbax
 from bridge.formats.protocol import Format, WrittenFormat
 from bridge.formats.safetensors.safetensors_format import Safetensors
@@ -14,7 +15,7 @@ from bridge.formats.zarr.zarr_format import Zarr
 from bridge.storage.location import Location
 
 # In the order in which they are sniffed.
-FORMATS: list[Format] = [SavedModel(), Orbax(), Bundle(), Zarr(), Safetensors(), V1Table(), Flax()]
+FORMATS: list[Format] = [SavedModel(), *KERAS_FORMATS, Orbax(), Bundle(), Zarr(), Safetensors(), V1Table(), Flax()]
 DEFAULT = "orbax"
 
 
