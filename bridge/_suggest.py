@@ -11,7 +11,9 @@ from typing import Any
 from bridge.core.checkpoint import CheckpointRecord
 from bridge.core.public import Checkpoint
 from bridge.core.warning import warn
+from bridge.formats.keras.entries import keras_model_of
 from bridge.formats.tensorflow import keras_metadata
+from bridge.migration.configured import file_tracing
 from bridge.migration.dataflow import checking
 from bridge.migration.dataflow.pairing import Pairing
 from bridge.migration.dataflow.traces import Trace, Traced, trace_record_of
@@ -39,8 +41,8 @@ def suggest(
 ) -> Rules:
     """Drafts the rules that take one model's state to another's.
 
-    Given two traces, it pairs layers by what they compute, and checks the result if both can run. Otherwise it goes by
-    names and shapes.
+    Given two traces, it pairs layers by what they compute, and checks the result if both can run. A Keras file that
+    has its model's configuration does for one of the traces. Otherwise it goes by names and shapes.
 
     Args:
         src: A trace, a path, a checkpoint, a pytree or a TF object.
@@ -69,13 +71,20 @@ def suggest(
     target, target_settings = _presented(like, reading.naming_only)
     given = leaving_out(chosen.rules or Rules(), source, chosen.include, chosen.exclude)
     settings = (source_settings, target_settings)
-    if not (isinstance(src, Trace) and isinstance(like, Trace)):
+    old = trace_record_of(src).now(source) if isinstance(src, Trace) else None
+    new = trace_record_of(like).now(target) if isinstance(like, Trace) else None
+    remark = ""
+    if old is None and new is not None:
+        old, remark = file_tracing.of_file(source, new)
+    elif new is None and old is not None:
+        new, remark = file_tracing.of_file(target, old)
+    given = replace(given, notes=[*given.notes, remark]) if remark else given
+    if old is None or new is None:
         return draft(source, target, settings, pairs or {}, optimizer, given, ema=ema)
-    old, new = trace_record_of(src).now(source), trace_record_of(like).now(target)
     pairing = Pairing(old, new, pairs or {})
     traced = pairing.correspondence(source.by_name, target.by_name)
     drafted = draft(source, target, settings, pairing.unused_answers, optimizer, given, traced, ema=ema)
-    return _checked(drafted, pairing, old, new)
+    return drafted if remark else _checked(drafted, pairing, old, new)
 
 
 def _checked(rules: Rules, pairing: Pairing, old: Traced, new: Traced) -> Rules:
@@ -97,14 +106,23 @@ def _presented(model: Any, reading: ReadOptions) -> tuple[CheckpointRecord, Sett
         model = trace_record_of(model).model
     if isinstance(model, str | os.PathLike | Checkpoint):
         checkpoint = opening.opened(model, reading)
-        return checkpoint, keras_metadata.keras_settings(checkpoint)
-    if "tensorflow" in sys.modules:
+        keras_model = keras_model_of(checkpoint)
+        return checkpoint, keras_model.settings if keras_model else keras_metadata.keras_settings(checkpoint)
+    if "tensorflow" in sys.modules and not _holds_keras_on_jax(model):
         from bridge.tf._trackables import Presented, holds_trackables
 
         if holds_trackables(model):
             objects = Presented(model, True, reading.naming)
             return opening.opened(objects.checkpoint, reading), objects.keras_settings()
-    from bridge.jax._pytrees import present
+    from bridge.jax._keras_models import Unpacked
 
-    pytree = present(model, has_values)
+    pytree = Unpacked(model).present(has_values, reading.naming)
     return opening.opened(pytree.checkpoint, reading), pytree.settings
+
+
+def _holds_keras_on_jax(model: Any) -> bool:
+    if "keras" not in sys.modules or "jax" not in sys.modules:
+        return False
+    from bridge.jax._keras_models import Unpacked
+
+    return Unpacked.is_needed_for(model)

@@ -10,8 +10,8 @@ from bridge.core import tree as trees
 from bridge.core.report import Report
 from bridge.core.warning import warn
 from bridge.jax import _private
+from bridge.jax._keras_models import Unpacked
 from bridge.jax._placing import place
-from bridge.jax._pytrees import present
 from bridge.rules import fitting
 from bridge.rules.fitting import Fit
 from bridge.storage.paths import PathLike
@@ -35,6 +35,7 @@ def save(path: PathLike, tree: Any, *, wait: bool = True, **options: Unpack[Save
     Args:
         path: Where to write. With `step`, the run's folder.
         tree: Any pytree of arrays, Python scalars and strings. Leaves that are functions are skipped.
+            A Keras model on the JAX backend, or one in the tree, is saved with its optimizer.
         wait: False returns as soon as the values are copied, and writes in the background.
         **options: `to`, `like`, `overwrite`, `memory`, `partial`, `cast` and `resize`, as in `bridge.convert`;
             `names`, `include`, `exclude`, `optimizer`, `unreplicate` and `rules`, as in `bridge.open`; and these:
@@ -49,7 +50,9 @@ def save(path: PathLike, tree: Any, *, wait: bool = True, **options: Unpack[Save
         >>> bridge.jax.save("run", {"w": jax.numpy.ones(3)}, step=100, keep=2).tensors
         1
     """
-    return saving.save(path, lambda naming: present(tree, values=True).checkpoint, wait, options, _private.runtime())
+    return saving.save(
+        path, lambda naming: Unpacked(tree).present(True, naming).checkpoint, wait, options, _private.runtime()
+    )
 
 
 def load(
@@ -68,7 +71,7 @@ def load(
     Args:
         path: Anything that `bridge.open` takes.
         like: A real or abstract pytree, whose structure, dtypes and shardings the result takes. Its functions
-            pass through.
+            pass through. A Keras model, or one in the tree, gets the values in place and is returned.
         mesh: A `jax.sharding.Mesh` or `bridge.Mesh`. Saved layouts go onto it by axis name.
         partial: Leaves that nothing matches stay as they are, and a warning lists them.
         cast: Converts to the dtypes of `like`.
@@ -84,18 +87,19 @@ def load(
         >>> bridge.jax.load("model")
         {'w': Array([1., 1., 1.], dtype=float32)}
     """
-    source, fit = opening.opened(path, ReadOptions.of(options)), Fit(partial, cast, resize)
+    reading = ReadOptions.of(options)
+    source, fit = opening.opened(path, reading), Fit(partial, cast, resize)
     if like is None:
         fit.warn_of_no_target()
         values = place([(tensor, None) for tensor in source.tensors], mesh, shard, source.is_remote)
         return trees.build(zip((t.path for t in source.tensors), values, strict=True), source.containers)
-    target = present(like, values=False)
+    unpacked = Unpacked(like, to_receive=source)
+    target = unpacked.present(False, reading.naming)
     found = fitting.match(source, target.checkpoint, "restored", fit)
     leaves = dict(zip(target.records, target.leaves, strict=True))
     pairs = [(replace(t, kind=leaf.kind, key_impl=leaf.key_impl), leaves[leaf]) for leaf, t in found.values.items()]
     leaves.update(zip(found.values, place(pairs, mesh, shard, source.is_remote), strict=True))
     if found.missing or found.unused:
         warn(str(found.report("restored")))
-    return target.structure.unflatten(
-        leaf if record is None else leaves[record] for record, leaf in zip(target.records, target.leaves, strict=True)
-    )
+    both = zip(target.records, target.leaves, strict=True)
+    return unpacked.assigned(target.structure.unflatten(leaf if r is None else leaves[r] for r, leaf in both))

@@ -11,7 +11,8 @@ import numpy as np
 
 from bridge.core.errors import BridgeError
 from bridge.jax._jaxprs import Lowering
-from bridge.jax._pytrees import is_key, present
+from bridge.jax._keras_models import Unpacked
+from bridge.jax._pytrees import is_key
 from bridge.migration.dataflow.program import Engine, Port, Program
 from bridge.migration.dataflow.traces import Trace, TraceRecord
 
@@ -20,7 +21,8 @@ def trace(tree: Any, *inputs: Any, call: Callable[..., Any] | None = None) -> Tr
     """Records what a JAX model computes, for `bridge.suggest` and `bridge.check`. The model is not changed.
 
     Args:
-        tree: What `bridge.jax.save` takes: parameters, a TrainState, an NNX or Equinox model. It may be abstract.
+        tree: What `bridge.jax.save` takes: parameters, a TrainState, an NNX, Equinox or Keras model. It may be
+            abstract.
         *inputs: Arrays or nests of them, real or abstract. Anything else is passed on as it is.
         call: `call(tree, *inputs)` runs the model, in inference mode. By default, `tree(*inputs)`.
 
@@ -34,7 +36,8 @@ def trace(tree: Any, *inputs: Any, call: Callable[..., Any] | None = None) -> Tr
     """
     if call is None and not callable(tree):
         raise BridgeError(f"a {type(tree).__name__} cannot be called. Say how to run it: call=lambda tree, x: ...")
-    state = present(tree, values=False)
+    unpacked = Unpacked(tree)
+    state = unpacked.present(values=False)
     labelled, input_structure = jax.tree.flatten_with_path(inputs)
     leaves = [*state.leaves, *(leaf for _, leaf in labelled)]
     traced = [
@@ -46,9 +49,9 @@ def trace(tree: Any, *inputs: Any, call: Callable[..., Any] | None = None) -> Tr
     def flat_call(*arrays: Any) -> Any:
         given = dict(zip(traced, arrays, strict=True))
         filled = [given.get(position, leaf) for position, leaf in enumerate(leaves)]
-        own = state.structure.unflatten(filled[: len(state.leaves)])
         arguments = jax.tree.unflatten(input_structure, filled[len(state.leaves) :])
-        return own(*arguments) if call is None else call(own, *arguments)
+        with unpacked.holding(state.structure.unflatten(filled[: len(state.leaves)])) as own:
+            return own(*arguments) if call is None else call(own, *arguments)
 
     # The highest precision, since by default an accelerator multiplies float32 as if it were narrower.
     with jax.default_matmul_precision("highest"):
@@ -68,7 +71,9 @@ def trace(tree: Any, *inputs: Any, call: Callable[..., Any] | None = None) -> Tr
     arrays = [leaves[position] for position in traced if position >= len(state.leaves)]
     can_run = has_values and not any(isinstance(array, jax.ShapeDtypeStruct) for array in arrays)
     copies = [np.array(array) for array in arrays] if can_run else None
-    return Trace(TraceRecord(program, copies, tree, lambda naming: present(tree, has_values).checkpoint))
+    return Trace(
+        TraceRecord(program, copies, tree, lambda naming: Unpacked(tree).present(has_values, naming).checkpoint)
+    )
 
 
 def _is_traced(leaf: Any) -> bool:

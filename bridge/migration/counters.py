@@ -58,6 +58,10 @@ def _link(sources: Tensors, targets: Tensors, found: Findings, *steps: dict[str,
         return
     if len(sources) > 1 and not any("count_from_powers" in step for step in steps):
         steps = ({"same": True}, *steps)
+    have, want = sources[0].source.dtype, targets[0].source.dtype
+    is_float_count = any(leaf(t.name) == "iterations" and "float" in t.source.dtype for t in (*sources, *targets))
+    if is_float_count and have != want and not any("powers" in name for step in steps for name in step):
+        steps = (*steps, {"cast": {"from": have, "to": want}})
     if len(targets) > 1 and not any("powers_from_count" in step for step in steps):
         steps = (*steps, {"copy": True})
     ours, theirs = [tensor.name for tensor in sources], [tensor.name for tensor in targets]

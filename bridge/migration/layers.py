@@ -45,10 +45,12 @@ def segments(name: str) -> list[str]:
 
 def find(tensors: Iterable[TensorRecord], settings: Settings, belief: Belief) -> list[Layer]:
     groups: dict[str, dict[str, TensorRecord]] = defaultdict(dict)
-    values = []
+    values, own = [], belief.presumed
+    roles = _ROLES.union(*map(stored_roles, own.layers)) - {"value", "out"}
     for tensor in tensors:
         name, role = _place(tensor)
-        if role in _ROLES and role not in groups.get(name, ()):
+        role = own.spellings.get(role, role)
+        if role in roles and role not in groups.get(name, ()):
             groups[name][role] = tensor
         else:
             values.append(_value(tensor))

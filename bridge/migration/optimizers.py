@@ -10,7 +10,7 @@ from typing import NamedTuple
 from bridge.core.errors import some
 from bridge.formats.tensorflow.native import tf_keys_of
 from bridge.migration import counters
-from bridge.migration.conventions.forms import Convention, Rate, State, Update, value_of
+from bridge.migration.conventions.forms import KERAS_STEPS, Convention, Rate, State, Update, value_of
 from bridge.migration.conventions.identifying import CONVENTIONS
 from bridge.migration.covering import covering
 from bridge.migration.findings import Findings
@@ -51,8 +51,9 @@ def _states(side: Side) -> list[State]:
     for (owner, weights), trees in groups.items():
         first = next(iter(side.trees[trees[0]].values()))
         scope = keys.variable_names.get(first.key, "").partition("/")[0] if keys else ""
-        label = re.sub(r"_\d+$", "", scope).lower()
-        states.append(State(side.checkpoint, trees, weights, label, side.known_settings.get(owner, {})))
+        settings = side.known_settings.get(owner, {})
+        label = re.sub(r"_\d+$", "", scope).lower() or settings.get("optimizer", "")
+        states.append(State(side.checkpoint, trees, weights, label, settings))
     return states
 
 
@@ -135,7 +136,7 @@ class OptimizerDrafter:
 
     def _rate(self, state: State, other: State, only_target_has_it: bool) -> Rate | None:
         """At the source's step. The source's own comes first, since it is copied to a target that keeps one."""
-        clock = state.scalar("_iterations", "iterations", "iter") or next(iter(self.source.counters), None)
+        clock = state.scalar(*KERAS_STEPS) or next(iter(self.source.counters), None)
         value = value_of(clock)
         step = None if value is None else int(value)
         ours, theirs = (convention_of(each.trees[0]).rate(each, step) for each in (state, other))

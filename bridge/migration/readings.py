@@ -49,6 +49,7 @@ class Reader:
 
     def __init__(self, belief: Belief) -> None:
         self.belief, self.possible = belief, belief.possible
+        self._conventions = list(dict.fromkeys([*CONVENTIONS, belief.presumed]))
         self._matching: dict[frozenset[str], list[tuple[Convention, Form]]] = {}
         self._known: dict[object, Readings] = {}
         self._of_layer: dict[Layer, Readings] = {}
@@ -71,7 +72,7 @@ class Reader:
         """Those that account for most of its weights: its own library's if there are any, else any other's."""
         roles = frozenset(layer.weights)
         if roles not in self._matching:
-            every = [(convention, form) for convention in CONVENTIONS for form in convention.layers]
+            every = [(convention, form) for convention in self._conventions for form in convention.layers]
             self._matching[roles] = [pair for pair in every if stored_roles(pair[1])[0] in roles]
         counts = {pair: covered(pair[1], layer) for pair in self._matching[roles]}
         most = max(counts.values(), default=0)

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from bridge.migration.conventions.forms import Convention, Layer
+from bridge.migration.conventions.old_keras_conventions import KERAS_ON_THEANO
 from bridge.migration.findings import Findings
 
 
@@ -58,7 +59,10 @@ def _flattening(pairs: Sequence[tuple[Layer, Layer]], ours: Convention, theirs: 
         return max((len(layer.shape(role)) for role in ("kernel", "weight") if role in layer.weights), default=0)
 
     def is_first(layer: Layer, convention: Convention) -> bool:
-        return convention.channels_first or layer.settings.get("data_format") == "channels_first"
+        if "data_format" in layer.settings:
+            return bool(layer.settings["data_format"] == "channels_first")
+        is_keras_1 = "kernel" in layer.weights and layer.weights["kernel"].name.endswith("/W")
+        return convention.channels_first or (is_keras_1 and convention is KERAS_ON_THEANO)
 
     if any(rank(source) > 2 and is_first(source, ours) != is_first(target, theirs) for source, target in pairs):
         for source, target in pairs:

@@ -11,12 +11,13 @@ from bridge.core.checkpoint import CheckpointRecord
 from bridge.core.tensor import Kind, Purpose, TensorRecord
 from bridge.migration import layers
 from bridge.migration.conventions import identifying
+from bridge.migration.conventions.forms import KERAS_STEPS
 from bridge.migration.conventions.identifying import CONVENTIONS
 from bridge.migration.layers import Settings
 from bridge.rules import slot_trees
 from bridge.rules.slot_trees import AVERAGE, Follows, Slot, SlotTree
 
-_COUNTERS = ("_iterations", "iterations", "iter", "global_step", "count", "step")
+_COUNTERS = (*KERAS_STEPS, "global_step", "count", "step")
 _CHAINED_SLOTS = slot_trees.OPTAX_SLOTS.union(*(c.slot_names for c in CONVENTIONS if c.is_chained))
 _RANDOM = re.compile(r"(^|/)_?rngs/|/_state_var$")
 _RAW_KEY = re.compile(r"rng|key", re.IGNORECASE)
@@ -81,6 +82,8 @@ class Side:
         if not tensor.shape and leaf(name) in _COUNTERS and dtypes.integer_range(tensor.source.dtype):
             counts_samples = leaf(name) == "count" and "variance".join(name.rsplit("count", 1)) in self.checkpoint
             return self.incidental if counts_samples else self.counters  # as in Keras's Normalization
+        if not tensor.shape and leaf(name) == "iterations" and tensor.is_for(Purpose.OPTIMIZER):
+            return self.counters  # Keras once counted in floats
         if slot_trees.is_optimizer_state(tensor):
             return self.unlinked if tensor.shape else self.settings
         return self.weights if tensor.kind is Kind.ARRAY else self.incidental

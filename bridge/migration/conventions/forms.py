@@ -32,6 +32,8 @@ from bridge.rules.slot_trees import SlotTree
 
 Steps = Mapping[str, Sequence[Mapping[str, Any]]]  # for a canonical role, rule steps from what is stored
 
+KERAS_STEPS = ("_iterations", "iterations", "iteration", "iter")  # what its optimizers call their count
+
 _CLASS = re.compile(r"(Depthwise)?Conv([123][Dd])?(Transpose([123]d)?)?")
 _DEFAULT_NAME = re.compile(r"(depthwise_)?conv[123]_?d(_transpose)?(_\d+)?|Conv(Transpose)?_\d+")
 

@@ -13,11 +13,14 @@ from bridge.migration.conventions.flax_convention import FLAX
 from bridge.migration.conventions.forms import Convention
 from bridge.migration.conventions.haiku_convention import HAIKU
 from bridge.migration.conventions.keras_convention import KERAS
+from bridge.migration.conventions.old_keras_conventions import KERAS_1, KERAS_ON_THEANO
 from bridge.migration.conventions.optax_convention import OPTAX
 from bridge.migration.conventions.sonnet_convention import SONNET
 from bridge.migration.conventions.unknown_convention import UNKNOWN
 
 CONVENTIONS = (KERAS, FLAX, HAIKU, SONNET, EQUINOX, OPTAX, UNKNOWN)
+# These count only where a checkpoint is recorded to have them: anyone may call a tensor W.
+_EVERY = (*CONVENTIONS, KERAS_1, KERAS_ON_THEANO)
 _JAX_COLLECTIONS = re.compile(r"(^|/)(batch_stats|opt_state|~)/")
 
 
@@ -30,7 +33,7 @@ class Belief(NamedTuple):
 
     @property
     def possible(self) -> list[Convention]:
-        return [known for known in CONVENTIONS if known in (self.presumed, *self.rivals, *self.others)]
+        return [known for known in _EVERY if known in (self.presumed, *self.rivals, *self.others)]
 
 
 def belief(checkpoint: CheckpointRecord) -> Belief:
@@ -38,7 +41,7 @@ def belief(checkpoint: CheckpointRecord) -> Belief:
     keys = tf_keys_of(checkpoint)
     in_tf = keys is not None and keys.names_follow
     name = checkpoint.convention or _signed(checkpoint, in_tf)
-    if known := next((convention for convention in CONVENTIONS if convention.name == name), None):
+    if known := next((convention for convention in _EVERY if convention.name == name), None):
         return Belief(known)
     if in_tf and not any(map(_JAX_COLLECTIONS.search, checkpoint)):
         return Belief(KERAS, others=(FLAX,))

@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 
 from bridge.migration.conventions import shared_forms as shared
 from bridge.migration.conventions.forms import (
+    KERAS_STEPS,
     Convention,
     Form,
     Layer,
@@ -111,12 +112,12 @@ _LAYERS = (
 
 
 def _step(state: State) -> float | None:
-    return value_of(state.scalar("_iterations", "iterations", "iter"))
+    return value_of(state.scalar(*KERAS_STEPS))
 
 
 def _is_tf1(state: State) -> bool:
     """tf.train's optimizers count no steps."""
-    return state.scalar("_iterations", "iterations", "iter") is None
+    return state.scalar(*KERAS_STEPS) is None
 
 
 def _is_nadam(state: State) -> bool:

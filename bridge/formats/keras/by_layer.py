@@ -1,0 +1,160 @@
+"""Names the variables of an `.h5`, which has a group for each layer and lists that layer's weights by name."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Mapping, Sequence
+from itertools import dropwhile, groupby
+from typing import TYPE_CHECKING, Any
+
+from bridge.core.errors import Malformed
+from bridge.core.tensor import Purpose, Role
+from bridge.formats import schema
+from bridge.formats.keras import model_config, slot_names, slot_order, weight_roles
+from bridge.formats.keras.entries import OPTIMIZER, Entry, KerasModel
+from bridge.formats.keras.model_config import LayerConfig, settings_of, snake_case, unnumbered
+from bridge.formats.keras.slot_order import Optimizer, Trained
+
+if TYPE_CHECKING:
+    from bridge.formats.keras.hdf5 import Contents
+
+Named = tuple[str, Entry]  # with the variable's own name
+
+_OWN_WEIGHTS = "top_level_model_weights"
+_STATE = "optimizer_weights"
+_KERAS_1_NAME = re.compile(
+    r"([^/]+?)_([WUb](?:_[icfozrh]|_carry)?|gamma|beta|running_(?:mean|std)|alphas|(?:depth|point)wise_kernel)(_\d+)?"
+)
+_NUMBERED_ROLE = re.compile(r"((?:\w+_)?kernel|bias|gamma|beta|moving_mean|moving_variance|embeddings|alpha)_\d+")
+_UNTRAINED = weight_roles.UNTRAINED | {"running_mean", "running_std"}
+
+
+def has_layout(contents: Contents) -> bool:
+    return "nb_layers" in contents.groups[""] or any(
+        name.startswith("layer_names") for group in ("", "model_weights") for name in contents.groups.get(group, ())
+    )
+
+
+def model(contents: Contents, where: object) -> KerasModel:
+    root = "model_weights" if "model_weights" in contents.groups and not contents.texts("", "layer_names") else ""
+    version = contents.text(root, "keras_version") or contents.text("", "keras_version")
+    config = model_config.parsed(_json(contents, "model_config", where))
+    configs = {layer.name: layer for layer in config.walk()} if config else {}
+    layers = {
+        layer: _listed(contents, f"{root}/{layer}".removeprefix("/"))
+        for layer in (*contents.texts(root, "layer_names"), _OWN_WEIGHTS)
+    }
+    weights = [named for listed in layers.values() for named in listed]
+    is_keras_1 = version.startswith(("0", "1")) or (not version and any(_KERAS_1_NAME.fullmatch(n) for n, _ in weights))
+    is_standalone = is_keras_1 or bool(re.fullmatch(r"2\.[0-3]\.\d+", version))
+    for layer, listed in layers.items():
+        _name_weights(layer, listed, configs, is_keras_1, is_standalone)
+    settings: dict[str, Mapping[str, Any]] = {name: settings_of(layer) for name, layer in configs.items()}
+    for _, entry in weights:
+        if owner := next((configs[part] for part in reversed(entry.trail[:-1]) if part in configs), None):
+            is_own = owner.name == entry.trail[-2] and "layer" not in owner.inner
+            settings[entry.name.rpartition("/")[0]] = settings_of(owner if is_own else owner.inner.get("layer", owner))
+    # Keras 1 records no backend, but only TF's variables end in ":0".
+    backend = contents.text(root, "backend") or contents.text("", "backend")
+    has_tf_names = any(entry.key.endswith(":0") for _, entry in weights)
+    is_theano = backend == "theano" or (is_keras_1 and not backend and not has_tf_names)
+    state = _listed(contents, _STATE)
+    if state:
+        training = _json(contents, "training_config", where)
+        optimizer = model_config.parsed(training.get("optimizer_config") if isinstance(training, dict) else None)
+        slot_names.tie(state, weights)
+        if not any(entry.is_slot for _, entry in state):
+            may_be_sorted = is_keras_1 or version.startswith("2.0.")
+            _tie_by_order([entry for _, entry in state], _orders(weights, configs, may_be_sorted, is_theano), optimizer)
+        settings[OPTIMIZER] = {"optimizer": optimizer.kind.lower() if optimizer else ""}
+    entries = {entry.key: entry for _, entry in (*weights, *state)}
+    entries |= {key: Entry(key, source, key) for key, source in contents.datasets.items() if key not in entries}
+    convention = "keras on theano" if is_theano else "keras 1" if is_keras_1 else "keras"
+    if not weights and "nb_layers" in contents.groups[""]:  # before Keras 1, nothing says what a weight is
+        convention = ""
+    version = version or ("1" if is_keras_1 else "")
+    return KerasModel(list(entries.values()), settings, config, version, convention, is_by_position=False)
+
+
+def _json(contents: Contents, attribute: str, where: object) -> Any:
+    text = contents.text("", attribute)
+    return schema.load_json(text.encode("utf-8", "replace"), object, where) if text else None
+
+
+def _listed(contents: Contents, group: str) -> list[Named]:
+    found = []
+    for name in dict.fromkeys(contents.texts(group, "weight_names")):
+        key = "/".join(part for part in (name if name.startswith("/") else f"{group}/{name}").split("/") if part)
+        if key not in contents.datasets:
+            raise Malformed(f"it lists the weight {name!r}, which it does not hold")
+        found.append((name.removesuffix(":0"), Entry(key, contents.datasets[key])))
+    return found
+
+
+def _name_weights(
+    layer: str, listed: Sequence[Named], configs: Mapping[str, LayerConfig], is_keras_1: bool, is_standalone: bool
+) -> None:
+    config = configs.get(layer)
+    kind = snake_case(config.kind) if config else unnumbered(layer)
+    roles = weight_roles.of_class(kind, config.options if config else {}, [entry.source for _, entry in listed])
+    has_one_scope = len({name.partition("/")[0] for name, _ in listed}) == 1
+    layer_names = configs or ([layer] if has_one_scope else [])
+    for (name, entry), role in zip(listed, roles, strict=True):
+        *scope, leaf = name.strip("/").split("/")
+        if is_keras_1 and (split := _KERAS_1_NAME.fullmatch(name)):
+            scope, leaf = [split[1]], split[2]
+            if re.match("(for|back)ward_", name):
+                scope.insert(0, _wrapper_of(split[1], config) or layer)
+        elif re.fullmatch(r"(param|[vV]ariable)(_\d+)?", leaf) and role and not is_keras_1:
+            leaf = role
+        elif is_standalone:  # a model that is built twice in one graph gets `dense_1_1/kernel` or `dense_1/kernel_1`
+            leaf = numbered[1] if (numbered := _NUMBERED_ROLE.fullmatch(leaf)) else leaf
+            if scope and scope[0] not in configs and unnumbered(scope[0]) in layer_names:
+                scope[0] = unnumbered(scope[0])
+        if not scope and layer != _OWN_WEIGHTS:
+            scope = [layer]
+        entry.name = "/".join((*scope, leaf))
+        entry.trail = (*scope[scope.index(layer) :], leaf) if layer in scope else (layer, *scope, leaf)
+        entry.aliases = (name,) if layer == _OWN_WEIGHTS else (name, "/".join(entry.trail))
+
+
+def _wrapper_of(direction: str, config: LayerConfig | None) -> str:
+    """The Bidirectional layer, which may be inside a nested model."""
+    wrapped = direction.partition("_")[2]
+    owners = (c for c in (config.walk() if config else ()) if "layer" in c.inner and c.inner["layer"].name == wrapped)
+    return next((owner.name for owner in owners), "")
+
+
+def _tie_by_order(slots: list[Entry], orders: Sequence[Trained], optimizer: LayerConfig | None) -> None:
+    """Keras gave its slots no names before it became a part of TF."""
+    kind, options = (optimizer.kind.lower(), optimizer.options) if optimizer else ("", {})
+    if not slots[0].source.shape:
+        slot_names.as_scalar(slots.pop(0), OPTIMIZER, "iterations")
+    slots = list(dropwhile(lambda entry: not entry.source.shape, slots))
+    third = len(slots) // 3
+    if options.get("amsgrad") is False and third and all(entry.source.shape == (1,) for entry in slots[-third:]):
+        for entry in slots[-third:]:
+            entry.role = Role(Purpose.BOOKKEEPING)  # a placeholder where AMSGrad would have a slot
+        slots = slots[:-third]
+    slot_order.tie(slots, orders, Optimizer(OPTIMIZER, kind, options, "legacy"))
+
+
+def _orders(
+    weights: Sequence[Named], configs: Mapping[str, LayerConfig], may_be_sorted: bool, is_theano: bool
+) -> list[Trained]:
+    """Until some release of 2.0, Keras sorted the weights by name: under Theano, by names that no file has."""
+    trained = [(name, entry) for name, entry in weights if entry.trail[-1] not in _UNTRAINED]
+    if not may_be_sorted:
+        return [Trained(chains=[_layers(trained, configs)])]
+    if is_theano:
+        return [Trained(chains=[[layer] for named in trained for layer in _layers([named], configs)])]
+    by_name = sorted(trained, key=lambda named: f"{named[0]}:0")
+    return [Trained(chains=[_layers(order, configs)]) for order in (trained, by_name)]
+
+
+def _layers(weights: Sequence[Named], configs: Mapping[str, LayerConfig]) -> list[Trained]:
+    layers = []
+    for trail, named in groupby(weights, lambda named: named[1].trail[:-1]):
+        is_frozen = any(configs[part].options.get("trainable") is False for part in trail if part in configs)
+        layers.append(Trained([entry for _, entry in named], is_frozen=is_frozen))
+    return layers

@@ -1,0 +1,91 @@
+"""Reads each kind of Keras file as a `KerasModel`."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+from bridge.core.errors import FormatError, Malformed, parsing
+from bridge.formats.keras import archive, by_layer, by_position, extents, hdf5, model_config
+from bridge.formats.keras.entries import KerasModel
+from bridge.formats.keras.extents import Extent
+from bridge.formats.keras.hdf5 import Contents
+from bridge.formats.keras.member_names import CONFIG, METADATA, WEIGHTS
+from bridge.formats.keras.model_config import LayerConfig
+from bridge.formats.schema import MapOf, conforming, load_json
+from bridge.storage.location import Location
+
+
+def of_hdf5(file: Location) -> KerasModel:
+    extent = extents.whole(file)
+    return replace(_of_contents(hdf5.contents(extent), file), weights=extent)
+
+
+def of_archive(file: Location) -> KerasModel:
+    members = archive.members(file)
+    found = [name for name in members if name.rpartition("/")[2] == WEIGHTS]
+    if len(found) != 1 and WEIGHTS not in found:
+        raise FormatError(f"{file} is an archive with no {WEIGHTS} of its own. Extract it, and open what comes out")
+    folder = "" if WEIGHTS in found else found[0].removesuffix(WEIGHTS)  # someone zipped the folder itself
+    return _of_members({name.removeprefix(folder): member for name, member in members.items()}, file)
+
+
+def of_folder(folder: Location) -> KerasModel:
+    return _of_members({name: extents.whole(folder / name) for name in (CONFIG, METADATA, WEIGHTS)}, folder)
+
+
+def of_shards(index: Location) -> KerasModel:
+    listed = load_json(index.read(), {"weight_map": MapOf((str, list))}, index)["weight_map"]
+    holders = {
+        group.strip("/"): conforming([names] if isinstance(names, str) else names, [str], "a list of shards")
+        for group, names in listed.items()
+    }
+    shards = {}
+    for name in dict.fromkeys(name for names in holders.values() for name in names):
+        with parsing(shard := index.parent / name):
+            shards[name] = hdf5.contents(extents.whole(shard))
+    if shards and all(map(by_layer.has_layout, shards.values())):  # as transformers writes them
+        entries = [entry for contents in shards.values() for entry in by_layer.model(contents, index).entries]
+        if len({entry.key for entry in entries}) < len(entries):
+            raise Malformed("two shards hold one weight")
+        return KerasModel(entries)
+    merged = Contents(groups={"": {}})
+    for contents in shards.values():
+        if repeated := merged.datasets.keys() & contents.datasets.keys():
+            raise Malformed(f"two shards hold {min(repeated)!r}")
+        merged.datasets |= contents.datasets
+        for path, attributes in contents.groups.items():
+            merged.groups.setdefault(path, {}).update(attributes)
+    filled = {name: {key.rpartition("/")[0] for key in contents.datasets} for name, contents in shards.items()}
+    for group, names in holders.items():
+        if lacking := [name for name in names if group not in filled[name]]:
+            raise Malformed(f"it lists {group!r} in {lacking[0]}, which does not hold it")
+    return _of_contents(merged, index)
+
+
+def _of_contents(contents: Contents, where: Location) -> KerasModel:
+    if by_layer.has_layout(contents):
+        return by_layer.model(contents, where)
+    if by_position.has_layout(contents):
+        return by_position.model(contents, None, None, "")
+    raise FormatError(f"{where} is an HDF5 file, but not a model or weights as Keras writes them. Read it with h5py")
+
+
+def _of_members(members: Mapping[str, Extent], where: Location) -> KerasModel:
+    def loaded(name: str) -> Any:
+        return load_json(archive.metadata_in(members[name]), dict, where) if name in members else {}
+
+    config, metadata = loaded(CONFIG), loaded(METADATA)
+    model = by_position.model(
+        hdf5.contents(members[WEIGHTS]),
+        model_config.parsed(config),
+        _optimizer_in(config.get("compile_config")),
+        str(metadata.get("keras_version", "")),
+    )
+    return replace(model, weights=members[WEIGHTS])
+
+
+def _optimizer_in(compiled: Any) -> LayerConfig | None:
+    optimizer = compiled.get("optimizer") if isinstance(compiled, dict) else None
+    return LayerConfig(optimizer, {}) if isinstance(optimizer, str) else model_config.parsed(optimizer)

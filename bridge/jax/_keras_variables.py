@@ -1,0 +1,99 @@
+"""The variables of a live Keras 3 model, under the names that they have in its files."""
+
+from __future__ import annotations
+
+import sys
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from bridge.core.sources import Abstract
+from bridge.core.tensor import Purpose, Role
+from bridge.formats.keras import slot_names
+from bridge.formats.keras.entries import Entry
+from bridge.formats.keras.model_config import snake_case
+
+_SETTINGS = ("epsilon", "activation", "recurrent_activation", "equation", "data_format", "reset_after")
+_SEED = "seed_generator_state"
+
+
+def keras() -> Any:
+    """Whoever has a model has imported Keras."""
+    return sys.modules["keras"]
+
+
+class Variables:
+    """`entries` has each variable once, by its identity."""
+
+    def __init__(self, is_target: bool) -> None:
+        self.is_target = is_target
+        self.entries: dict[int, Entry] = {}
+        self.settings: dict[str, dict[str, Any]] = {}
+        self.layers: dict[int, Any] = {}
+        self._weights: list[tuple[str, Entry]] = []
+        self._inherited = set(dir(keras().layers.Layer(name="plain")))
+
+    def add_layer(self, layer: Any, place: tuple[str, ...], trail: tuple[str, ...] = ()) -> None:
+        """In the order in which Keras saves, since a shared layer's place is the first that leads to it."""
+        self.layers[id(layer)] = layer
+        children = [(at, child) for at, child in self._children(layer) if child is not layer]
+        inside = {id(variable) for _, child in children for variable in child.variables}
+        known = {name: value for name in _SETTINGS if (value := getattr(layer, name, None)) is not None}
+        settings = {"class": type(layer).__name__} | {k: getattr(v, "__name__", v) for k, v in known.items()}
+        own = [weight for weight in layer.weights if id(weight) not in inside]
+        for number, weight in enumerate(own):
+            leaf = "depthwise_kernel" if isinstance(layer, _depthwise()) and number == 0 else weight.name
+            entry = self._new(weight, "/".join((*place, "vars", str(number))), weight.path)
+            entry.trail, entry.place = (*trail, leaf), "/".join((*place, leaf))
+            entry.aliases = ("/".join((*trail, weight.name)), "/".join(entry.trail))
+            self._weights.append((weight.path, entry))
+            self.settings |= dict.fromkeys((weight.path.rpartition("/")[0], "/".join(place)), settings)
+        seeds = [v for v in layer.variables if v.name == _SEED and id(v) not in inside]
+        for number, seed in enumerate(seeds):
+            ending = f"{_SEED}_{number}" if number else _SEED
+            entry = self._new(seed, "/".join((*place, ending)), "/".join((*trail, ending)))
+            entry.place, entry.role = entry.key, Role(Purpose.BOOKKEEPING)
+            entry.aliases = (seed.path,) if self.is_target else ()  # which has a number that few runs repeat
+        for at, child in children:
+            if id(child) not in self.layers:
+                self.add_layer(child, (*place, *at), (*trail, child.name))
+
+    def add_optimizer(self, optimizer: Any, name: str) -> None:
+        fresh = [(n, variable) for n, variable in enumerate(optimizer.variables) if id(variable) not in self.entries]
+        state = [(variable.path, self._new(variable, f"{name}/vars/{number}", "")) for number, variable in fresh]
+        slot_names.tie(state, self._weights, name)
+        self.settings[name] = {"optimizer": type(optimizer).__name__.lower()}
+
+    def add_loose(self, variable: Any, name: str) -> None:
+        if id(variable) not in self.entries:
+            self._weights.append((variable.path, self._new(variable, name, name)))
+
+    def _new(self, variable: Any, key: str, name: str) -> Entry:
+        entry = Entry(key, Abstract(tuple(variable.shape), variable.dtype), name)
+        kept = self.entries.setdefault(id(variable), entry)
+        return kept if kept is entry else Entry(key, entry.source)
+
+    def _children(self, layer: Any) -> Iterator[tuple[tuple[str, ...], Any]]:
+        if isinstance(layer, keras().Sequential | keras().Function):
+            yield from _members(layer.layers, ("layers",))
+            return
+        for name in sorted(set(dir(layer)) - self._inherited, key=lambda name: (name.startswith("_"), name)):
+            if name in vars(layer) or name == "layers" or name.endswith("_dense"):  # the last two are properties
+                value = getattr(layer, name, None)
+                yield from [((name,), value)] if isinstance(value, keras().Layer) else _members(value, (name,))
+
+
+def _members(container: Any, at: tuple[str, ...]) -> Iterator[tuple[tuple[str, ...], Any]]:
+    if not isinstance(container, list | tuple | Mapping) or len(at) > 8:
+        return
+    uses: Counter[str] = Counter()
+    for item in container.values() if isinstance(container, Mapping) else container:
+        is_layer = isinstance(item, keras().Layer)
+        kind = snake_case(type(item).__name__) if is_layer else "container"
+        edge = f"{kind}_{uses[kind]}" if uses[kind] else kind
+        uses[kind] += is_layer or isinstance(item, list | tuple | Mapping)
+        yield from [((*at, edge), item)] if is_layer else _members(item, (*at, edge))
+
+
+def _depthwise() -> tuple[type, ...]:
+    return keras().layers.DepthwiseConv1D, keras().layers.DepthwiseConv2D

@@ -1,0 +1,121 @@
+"""Live Keras 3 models on the JAX backend. A process has one backend, so these share one of their own."""
+
+import os
+import sys
+import warnings
+from pathlib import Path
+
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import bridge
+from tests.keras_models import IDS, randomise, with_slots, zoo
+from tests.support import ROOT, assert_same, run_python
+
+X, Y = np.random.default_rng(0).normal(size=(2, 8, 3)).astype("f4")
+
+
+def small(keras, **options):
+    layers = keras.layers
+    model = keras.Sequential([keras.Input((3,)), layers.Dense(3, "tanh"), layers.Dropout(0.3), layers.Dense(3)])
+    model.compile(keras.optimizers.Adam(**options), "mse")
+    return model
+
+
+def assert_alike(ours, theirs):
+    for a, b in zip(ours.weights + ours.optimizer.variables, theirs.weights + theirs.optimizer.variables, strict=True):
+        assert_same(a.numpy(), b.numpy())
+
+
+def step_files_and_the_live_model_have_the_same_names(keras, folder):
+    model, other = (with_slots(zoo(keras), keras.optimizers.Adam()) for _ in range(2))
+    bridge.jax.save(folder / "store", model)
+    for file in ("m.keras", "m.weights.h5", "m.h5"):
+        (model.save_weights if "weights" in file else model.save)(folder / file)
+        randomise(other.weights + other.optimizer.variables)
+        assert bridge.jax.load(folder / file, like=other) is other
+        assert_alike(model, other)
+    assert bridge.diff(folder / "store", folder / "m.keras").equal
+    bridge.jax.save(
+        folder / "out.keras", with_slots(other := zoo(keras), keras.optimizers.Adam()), like=folder / "m.keras"
+    )
+    assert_same(keras.models.load_model(folder / "out.keras")(IDS), other(IDS))
+
+
+def step_training_resumes_exactly(keras, folder):
+    """In a model whose layers have other automatic numbers, and whose optimizer is not built."""
+    model, other = small(keras), small(keras)
+    model.train_on_batch(X, Y)
+    bridge.jax.save(folder / "run", {"model": model, "epoch": 3}, step=1)
+    assert bridge.jax.load(folder / "run", like={"model": other, "epoch": 0}) == {"model": other, "epoch": 3}
+    model.train_on_batch(X, Y)
+    other.train_on_batch(X, Y)
+    assert_alike(model, other)
+
+
+def step_a_misfit_changes_nothing(keras, folder):
+    model = small(keras)
+    before = model.get_weights()
+    with pytest.raises(bridge.MismatchError):
+        bridge.jax.load({model.weights[0].path: np.ones((3, 3), "f4")}, like=model)
+    assert all(map(np.array_equal, before, model.get_weights()))
+    with pytest.raises(bridge.BridgeError, match="no weights yet"):
+        bridge.jax.save(folder / "out", keras.Sequential([keras.layers.Dense(1)]))
+
+
+def plain(tree, x):
+    return jnp.tanh(x @ tree["p"] + tree["q"]) @ tree["r"] + tree["s"]
+
+
+def step_a_trace_pairs_and_leaves_the_model_alone(keras, folder):
+    import optax
+
+    model, tree = small(keras), {name: np.zeros((3, 3) if name in "pr" else 3, "f4") for name in "pqrs"}
+    model.train_on_batch(X, Y)
+    state, want = {"params": tree, "opt_state": optax.adam(1e-3).init(tree)}, model(X)
+    old, new = bridge.jax.trace(model, X), bridge.jax.trace(state, X, call=lambda s, x: plain(s["params"], x))
+    rules = bridge.suggest(old, like=new)
+    assert rules.check.ok and not rules.undecided
+    state = bridge.jax.load(old, like=state, rules=rules)
+    np.testing.assert_allclose(plain(state["params"], X), want, atol=1e-6)
+    assert_same(state["opt_state"][0].nu["r"], model.optimizer._velocities[2].numpy())
+    assert_same(model(X), want)
+
+
+def step_an_orbax_run_has_its_optimizer_known(keras, folder):
+    import optax
+
+    def named():
+        model = keras.Sequential([keras.Input((3,)), keras.layers.Dense(3, name="a")], name="net")
+        model.compile("adam", "mse")
+        return model
+
+    model = named()
+    saver = keras.callbacks.OrbaxCheckpoint(str(folder / "run"), save_on_background=False)
+    during = keras.callbacks.LambdaCallback(on_train_batch_end=lambda *_: bridge.jax.save(folder / "during", model))
+    model.fit(X, Y, verbose=0, callbacks=[saver, during])
+    assert not [name for name in bridge.open(folder / "run", item="pytree", optimizer=False) if "optimizer" in name]
+    assert_alike(model, bridge.jax.load(folder / "run", item="pytree", like=named()))
+    assert_alike(model, bridge.jax.load(folder / "during", like=named()))
+    params = {"a": {"kernel": np.zeros((3, 3), "f4"), "bias": np.zeros(3, "f4")}}
+    state = {"params": params, "opt_state": optax.adam(1e-3).init(params)}
+    rules = bridge.suggest(folder / "run", like=state, item="pytree")
+    adam = bridge.jax.load(folder / "run", item="pytree", like=state, rules=rules)["opt_state"][0]
+    assert adam.count == 1
+    assert_same(adam.nu["a"]["kernel"], model.optimizer._velocities[0].numpy())
+
+
+def test_on_the_jax_backend(tmp_path):
+    run_python("-m", __name__, tmp_path, cwd=ROOT, env=os.environ | {"KERAS_BACKEND": "jax"})
+
+
+if __name__ == "__main__":
+    sys.modules["tensorflow"] = None  # Keras would spend seconds on importing it
+    import keras
+
+    warnings.simplefilter("error", bridge.BridgeWarning)
+    for name, step in list(globals().items()):
+        if name.startswith("step_"):
+            Path(sys.argv[1], name).mkdir()
+            step(keras, Path(sys.argv[1], name))

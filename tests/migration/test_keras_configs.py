@@ -1,0 +1,247 @@
+"""A Keras file pairs with a trace by its configuration. Stock Keras judges by outputs."""
+
+import base64
+import marshal
+
+import flax.linen as nn
+import keras
+import numpy as np
+import optax
+import pytest
+import tf_keras
+
+import bridge
+from bridge.core.public import record_of
+from bridge.migration.configured import file_tracing
+from bridge.migration.dataflow.traces import trace_record_of
+from tests.frameworks import jax
+from tests.keras_models import IDS, KERAS_CORPUS, randomise, write_keras_1, zoo
+from tests.migration.crossing import assert_close, drafted, normal, randomised, scrambled
+
+jnp = jax.numpy
+needs_corpus = pytest.mark.skipif(not KERAS_CORPUS.is_dir(), reason=f"the published files are not at {KERAS_CORPUS}")
+
+
+def outputs_by_config(path, *inputs):
+    other = bridge.jax.trace({"w": np.ones(1)}, *inputs, call=lambda tree, *inputs: tree["w"] + 1)
+    state = record_of(bridge.open(path))
+    traced, remark = file_tracing.of_file(state, trace_record_of(other).now())
+    assert not remark
+    values = traced.program.run({name: state[name].read() for name in traced.program.weights}, traced.inputs)
+    return [values[port.value] for port in traced.program.outputs]
+
+
+def images(library):
+    layers, x = library.layers, library.Input((7, 6, 4))
+    branches = [
+        layers.Conv2D(4, (3, 2), 2, "same", groups=2, activation="gelu"),
+        layers.Conv2D(3, 2, dilation_rate=2, activation="hard_sigmoid"),
+        layers.Conv2DTranspose(3, (3, 2), (2, 3), activation="selu"),
+        layers.Conv2DTranspose(3, (3, 4), 2, "same", activation="swish"),
+        layers.Conv2DTranspose(3, (1, 2), 3, "same"),
+        layers.DepthwiseConv2D(3, 2, "same", 2),
+        layers.SeparableConv2D(3, 2, depth_multiplier=2, activation="softmax"),
+        layers.AveragePooling2D(3, 2, "same"),
+        layers.MaxPooling2D((2, 3)),
+        layers.GlobalMaxPooling2D(),
+        layers.GlobalAveragePooling2D("channels_first"),
+        layers.ZeroPadding2D(((1, 2), (0, 1))),
+        layers.Cropping2D(((1, 0), (2, 1))),
+        layers.UpSampling2D((2, 3), interpolation="bilinear"),
+        layers.UpSampling2D(2, "channels_first"),
+        layers.Flatten("channels_first"),
+        layers.Permute((2, 3, 1)),
+        layers.BatchNormalization(axis=1, epsilon=0.1),
+        layers.LayerNormalization(axis=[1, 3]),
+        layers.GroupNormalization(2),
+        layers.Normalization(mean=[1.0, 2.0, 3.0, 4.0], variance=[2.0, 1.0, 4.0, 3.0]),
+        layers.Rescaling(0.5, 1.0),
+        layers.EinsumDense("...c,cd->...d", (5,), bias_axes="d"),
+        layers.ReLU(0.8, 0.1),
+        layers.LeakyReLU(0.2),
+    ]
+    outputs = [branch(x) for branch in branches]
+    return library.Model(x, [*outputs, layers.Average()([x, outputs[-1] * 2.0, 1.0 - outputs[-2]])])
+
+
+def sequences(library):
+    layers, x = library.layers, library.Input((3, 4))
+    shared, (_, h, c) = layers.Dense(4), layers.LSTM(2, return_state=True)(x)
+    return library.Model(
+        x,
+        [
+            layers.LSTM(2, go_backwards=True)(x, initial_state=[h, c]),
+            layers.GRU(3, reset_after=False)(x),
+            layers.Bidirectional(layers.GRU(2), "sum")(x),
+            layers.Conv1D(2, 2, padding="causal", dilation_rate=2)(x),
+            layers.MultiHeadAttention(2, 3)(x, shared(x), shared(shared(x)), use_causal_mask=True),
+            layers.Concatenate(1)([layers.RepeatVector(2)(layers.Reshape((12,))(x)), layers.Dense(12)(x)]),
+        ],
+    )
+
+
+@pytest.mark.parametrize("library", [keras, tf_keras], ids=["keras3", "tf_keras"])
+@pytest.mark.parametrize(("make", "x"), [(zoo, IDS), (images, normal(2, 7, 6, 4)), (sequences, normal(2, 3, 4))])
+def test_a_configuration_computes_what_keras_does(library, make, x, tmp_path):
+    model = make(library)
+    randomise(model.weights)
+    want = model(x)
+    for file in ("m.keras", "m.h5"):
+        model.save(tmp_path / file)
+        assert_close(outputs_by_config(tmp_path / file, x), want)
+
+
+def crossed(path, tree, call, *inputs):
+    """Under names that say nothing. Returns the outputs in JAX."""
+    flat, rebuilt = scrambled(tree)
+    rules = drafted(path, bridge.jax.trace(flat, *inputs, call=lambda flat, *inputs: call(rebuilt(flat), *inputs)))
+    return call(rebuilt(bridge.jax.load(path, like=flat, rules=rules)), *inputs)
+
+
+class Xception(nn.Module):
+    @nn.compact
+    def __call__(self, x):
+        def norm(x):
+            return nn.BatchNorm(True, epsilon=1e-3)(x)
+
+        def separable(x, width):
+            x = nn.Conv(x.shape[-1], (3, 3), feature_group_count=x.shape[-1], use_bias=False)(x)
+            return norm(nn.Conv(width, (1, 1), use_bias=False)(x))
+
+        for _ in range(2):
+            x = nn.relu(norm(nn.Conv(5, (3, 3), padding="VALID", use_bias=False)(x)))
+        for width in (8, 16, 32, 64):
+            main = nn.max_pool(separable(nn.relu(separable(x, width)), width), (3, 3), (2, 2), "SAME")
+            x = main + norm(nn.Conv(width, (1, 1), 2, use_bias=False)(x))
+        return nn.softmax(nn.Conv(7, (3, 3))(x).mean((1, 2)))
+
+
+@needs_corpus
+def test_a_model_of_2017_with_its_optimizer():
+    path, x = KERAS_CORPUS / "h5-keras2-xception/tiny_XCEPTION_KDEF.hdf5", normal(1, 64, 64, 1)
+    variables = jax.tree.map(lambda s: np.ones(s.shape, s.dtype), jax.eval_shape(Xception().init, jax.random.key(0), x))
+    state = {"model": variables, "opt_state": jax.tree.map(np.asarray, optax.adam(1e-3).init(variables["params"]))}
+    rules = drafted(path, bridge.jax.trace(state, x, call=lambda state, x: Xception().apply(state["model"], x)))
+    state, source = bridge.jax.load(path, like=state, rules=rules), bridge.open(path)
+    assert_close(jax.jit(Xception().apply)(state["model"], x), tf_keras.models.load_model(path, compile=False)(x))
+    assert state["opt_state"][0].count == source["optimizer/iterations"].read() > 0
+    assert np.array_equal(state["opt_state"][0].nu["Conv_1"]["kernel"], source["optimizer/v/conv2d_2/kernel"].read())
+
+
+class Attending(nn.Module):
+    @nn.compact
+    def __call__(self, ids):
+        x = nn.Embed(9, 4)(ids)
+        x = nn.Bidirectional(*(nn.RNN(nn.OptimizedLSTMCell(2)) for _ in range(2)))(x)
+        return nn.LayerNorm(epsilon=1e-3)(x + nn.MultiHeadDotProductAttention(2)(x))
+
+
+def test_layers_of_one_shape_are_told_apart_in_both_directions(tmp_path):
+    layers, ids = keras.layers, keras.Input((4,), dtype="int32")
+    x = layers.Bidirectional(layers.LSTM(2, return_sequences=True))(layers.Embedding(9, 4)(ids))
+    model = keras.Model(ids, layers.LayerNormalization()(x + layers.MultiHeadAttention(2, 2)(x, x)))
+    randomise(model.weights)
+    model.save(path := tmp_path / "m.keras")
+    tree = randomised(jax.tree.map(jnp.zeros_like, jax.eval_shape(Attending().init, jax.random.key(0), IDS)))
+    apply = jax.jit(Attending().apply)
+    assert_close(crossed(path, tree, apply, IDS), model(IDS))
+    rules = drafted(bridge.jax.trace(tree, IDS, call=apply), path)
+    bridge.jax.save(tmp_path / "back.keras", tree, like=path, rules=rules)
+    assert_close(apply(tree, IDS), keras.models.load_model(tmp_path / "back.keras")(IDS))
+
+
+def dense(tree, x):
+    return x @ tree["kernel"] + tree["bias"]
+
+
+def two_layers(tree, x):
+    return dense(tree["last"], jnp.tanh(dense(tree["first"], x)))
+
+
+TWO_LAYERS = {name: {"kernel": np.ones((4, 4), "f4"), "bias": np.ones(4, "f4")} for name in ("first", "last")}
+
+
+def test_a_wrong_port_fails_its_check(tmp_path):
+    keras.Sequential([keras.Input((4,)), keras.layers.Dense(4, "relu"), keras.layers.Dense(4)]).save(tmp_path / "m.h5")
+    with pytest.warns(bridge.BridgeWarning, match="the activation is relu in Keras and tanh in JAX"):
+        assert not bridge.suggest(
+            tmp_path / "m.h5", like=bridge.jax.trace(TWO_LAYERS, normal(2, 4), call=two_layers)
+        ).check
+
+
+def test_a_lambda_is_passed_by_and_never_decoded(tmp_path, monkeypatch):
+    layers, x = tf_keras.layers, normal(2, 4)
+    model = tf_keras.Sequential(
+        [layers.Dense(4, input_shape=(4,)), layers.Lambda(lambda x: x), layers.Dense(4, "tanh")]
+    )
+    randomise(model.weights)
+    model.save(tmp_path / "m.h5")
+
+    def call(tree, x):
+        return jnp.tanh(dense(tree["last"], dense(tree["first"], x)))
+
+    new = bridge.jax.trace(TWO_LAYERS, x, call=call)
+    with monkeypatch.context() as patched:
+        patched.setattr(base64, "b64decode", None)
+        patched.setattr(marshal, "loads", None)
+        rules = bridge.suggest(tmp_path / "m.h5", like=new)
+    assert rules.check is None and not rules.undecided and "its code is never run" in rules.notes[0]
+    assert_close(call(bridge.jax.load(tmp_path / "m.h5", like=TWO_LAYERS, rules=rules), x), model(x))
+
+
+class Convolving(nn.Module):
+    @nn.compact
+    def __call__(self, x):
+        x = nn.BatchNorm(True, epsilon=1e-3)(nn.relu(nn.Conv(3, (3, 2), padding="VALID")(x)))
+        return nn.Dense(2)(x.reshape(len(x), -1))
+
+
+@pytest.mark.parametrize("on_theano", [True, False])
+def test_keras_1_with_its_channels_first(tmp_path, on_theano):
+    """Theano's convolution is the one of mathematics, which SciPy has."""
+    from scipy import signal
+
+    kernel, bias, last, x = normal(3, 2, 3, 2), normal(3), normal(27, 2), normal(2, 5, 4, 2)
+    gamma, beta, mean, variance = np.abs(normal(4, 3)) + 0.1
+    slide = signal.convolve2d if on_theano else signal.correlate2d
+    maps = np.array([[sum(slide(one[..., i], own[i], "valid") for i in range(2)) for own in kernel] for one in x])
+    maps = np.maximum(np.moveaxis(maps, 1, -1) + bias, 0)
+    maps = (maps - mean) / np.sqrt(variance + 1e-3) * gamma + beta
+    first = {"name": "c", "dim_ordering": "th", "activation": "relu", "batch_input_shape": [None, 2, 5, 4]}
+    norm = {"gamma": gamma, "beta": beta, "running_mean": mean, "running_std": variance}
+    layers = [
+        ("Convolution2D", first | {"border_mode": "valid", "subsample": [1, 1]}, {"W": kernel, "b": bias}),
+        ("BatchNormalization", {"name": "n", "axis": 1, "mode": 0, "epsilon": 1e-3}, norm),
+        ("Flatten", {"name": "f"}, {}),
+        ("Dense", {"name": "d", "activation": "linear"}, {"W": last, "b": np.zeros(2, "f4")}),
+    ]
+    tree, path = Convolving().init(jax.random.key(0), x), write_keras_1(tmp_path / "m.h5", layers, on_theano)
+    assert_close(crossed(path, tree, Convolving().apply, x), np.moveaxis(maps, -1, 1).reshape(2, -1) @ last)
+
+    # With no configuration, by names and shapes, and by way of the store.
+    bridge.convert(write_keras_1(tmp_path / "w.h5", layers, on_theano, with_config=False), tmp_path / "store")
+    rules = bridge.suggest(tmp_path / "store", like=tree)
+    loaded = bridge.jax.load(tmp_path / "store", like=tree, rules=rules)
+    assert_close(Convolving().apply(loaded, x), maps.reshape(2, -1) @ last)
+    assert any("flattened image" in guess for guess in rules.assumed)
+
+
+class BothWays(nn.Module):
+    @nn.compact
+    def __call__(self, x):
+        cells = [nn.OptimizedLSTMCell(10, gate_fn=lambda x: jnp.clip(0.2 * x + 0.5, 0, 1)) for _ in range(2)]
+        return nn.Bidirectional(*map(nn.RNN, cells))(x)
+
+
+@needs_corpus
+def test_keras_1_with_a_tensor_for_each_gate():
+    path, x = KERAS_CORPUS / "h5-keras1-bilstm/bidirectional_lstm_theano_1.h5", normal(2, 4, 10)
+    cell = tf_keras.layers.LSTM(10, return_sequences=True, recurrent_activation="hard_sigmoid", name="lstm_1")
+    model = tf_keras.Sequential([tf_keras.Input((4, 10)), tf_keras.layers.Bidirectional(cell, name="bidirectional_1")])
+    model.load_weights(path)
+    tree = jax.tree.map(jnp.zeros_like, jax.eval_shape(BothWays().init, jax.random.key(0), x))
+    assert_close(crossed(path, tree, jax.jit(BothWays().apply), x), model(x))
+    want = model(x)
+    randomise(model.weights)
+    bridge.tf.restore(path, model, rules=bridge.suggest(path, like=model))
+    assert_close(np.asarray(model(x)), want)
