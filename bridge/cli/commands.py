@@ -50,7 +50,7 @@ def _cluster(address: str | None) -> Iterator[Any]:
 
 
 def convert(arguments: Namespace) -> int:
-    names = ("to", "like", "overwrite", "memory", "partial", "cast", "resize", "dry_run")
+    names = ("to", "like", "max_shard_size", "overwrite", "memory", "partial", "cast", "resize", "dry_run")
     options = {name: getattr(arguments, name) for name in names} | _reading(arguments)
     with _cluster(arguments.scheduler) as executor, display.progress_bar() as progress:
         report = bridge.convert(arguments.src, arguments.dst, executor=executor, progress=progress, **options)

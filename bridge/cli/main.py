@@ -51,7 +51,8 @@ def _parser() -> argparse.ArgumentParser:
     anything = "a checkpoint of any format: a folder, file or prefix; local, s3:// or gs://"
     destination = ", ".join(f"a {format.stored_as} for {name}" for name, format in table.choices().items())
     add = command("convert", commands.convert, "write a checkpoint in another format", src=anything, dst=destination)
-    add("--to", choices=list(table.choices()), help=f"the format to write (default: {table.DEFAULT})")
+    add("--to", choices=list(table.choices()), help=f"the format to write (default: by suffix, or {table.DEFAULT})")
+    add("--max-shard-size", metavar="SIZE", help="write safetensors in shards of at most this size, with an index")
     add("--like", metavar="TEMPLATE", help="take the format, keys and graph of this checkpoint or SavedModel")
     add("--partial", action="store_true", help="with --like: keep the template's values where nothing matches")
     add("--cast", action="store_true", help="with --like: convert to the template's dtypes")

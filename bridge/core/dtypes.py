@@ -19,7 +19,10 @@ _ML_DTYPES = {
 }  # fmt: skip
 QUANTIZED = {"qint8": "int8", "quint8": "uint8", "qint16": "int16", "quint16": "uint16", "qint32": "int32"}
 OPAQUE = frozenset({"string", "variant"})  # held as object arrays of bytes
+EXTENDED = frozenset(_ML_DTYPES)  # those that NumPy has only through ml_dtypes
+UNKNOWN = "unknown"  # of a tensor that is listed but cannot be read
 ITEMSIZE = _NUMPY | _ML_DTYPES | {name: _NUMPY[plain] for name, plain in QUANTIZED.items()} | dict.fromkeys(OPAQUE, 8)
+ITEMSIZE[UNKNOWN] = 1
 
 
 @cache
@@ -35,6 +38,8 @@ def to_numpy(name: str) -> np.dtype[Any]:
 
         scalar_type: type[np.generic] = getattr(ml_dtypes, name)
         return np.dtype(scalar_type)
+    if name == UNKNOWN:
+        return np.dtype("V1")
     return np.dtype(object if name in OPAQUE else QUANTIZED.get(name, name))
 
 
@@ -49,9 +54,13 @@ def from_numpy(dtype: np.dtype[Any]) -> str:
 
 def known(name: object) -> str:
     """A dtype name from a file. Raises Malformed, for `errors.parsing` to report."""
-    if not isinstance(name, str) or name not in ITEMSIZE:
+    if not isinstance(name, str) or name not in ITEMSIZE or name == UNKNOWN:
         raise Malformed(f"the dtype {name!r} is not one that is known")
     return name
+
+
+def is_numeric(name: str) -> bool:
+    return name in _NUMPY or name in _ML_DTYPES
 
 
 def integer_range(name: str) -> range | None:

@@ -2,25 +2,34 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from bridge.core.checkpoint import CheckpointRecord, Naming
-from bridge.formats.protocol import Format, StoredAs
+from bridge.formats import shard_index
+from bridge.formats.protocol import StoredAs, WrittenFormat
 from bridge.storage.location import Location
 
 if TYPE_CHECKING:
+    from bridge.formats.writing import Order, Writer
     from bridge.formats.zarr.arrays import Arrays
 
+_SUFFIX = ".msgpack"
 _MAP16, _MAP32, _STR8 = 0xDE, 0xDF, 0xD9
 _FIXMAP, _FIXSTR = range(0x80, 0x90), range(0xA0, 0xC0)
+_ROOTS = {*range(0x81, 0xA0), *range(0xDC, 0xE0), 0xC7, 0xC8, 0xC9, 0xD8}  # a map, a list or an array
 
 
-class Flax(Format):
+class Flax(WrittenFormat):
     name, title = "flax", "Flax, T5X"
     stored_as = StoredAs.FILE
+    suffixes = (_SUFFIX,)
 
     def sniff_file(self, file: Location, head: bytes) -> bool:
-        return is_msgpack_tree(head)
+        return _is_tree(file, head) or _is_index(file, head)
+
+    def is_shard(self, name: str, siblings: Sequence[str]) -> bool:
+        return shard_index.has_index(name, siblings, _SUFFIX)
 
     def read(self, at: Location, naming: Naming) -> CheckpointRecord:
         from bridge.formats import msgpack_tree
@@ -30,7 +39,28 @@ class Flax(Format):
 
             return Arrays(at.parent, is_ocdbt=False, all_written=False)
 
-        return msgpack_tree.read(at, arrays_beside)
+        read = msgpack_tree.read_sharded if _is_index(at, at.head()) else msgpack_tree.read
+        return read(at, arrays_beside)
+
+    def plan(self, checkpoint: CheckpointRecord, order: Order) -> Writer:
+        from bridge.formats import msgpack_writer
+        from bridge.formats.one_file import OneFileWriter
+
+        return OneFileWriter(b"", msgpack_writer.pieces(checkpoint), order, lambda file: _is_tree(file, file.head()))
+
+
+def _is_index(file: Location, head: bytes) -> bool:
+    return shard_index.is_index(file, head) and shard_index.suffix_of_shards(file, head) == _SUFFIX
+
+
+def _is_tree(file: Location, head: bytes) -> bool:
+    if is_msgpack_tree(head):
+        return True
+    if not head or head[0] not in _ROOTS:
+        return False
+    from bridge.formats import msgpack_scanner
+
+    return msgpack_scanner.parses(file)  # PNG, HDF5 and .npy files start as a list or an integer key does
 
 
 def is_msgpack_tree(head: bytes) -> bool:

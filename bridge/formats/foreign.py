@@ -3,15 +3,25 @@
 from __future__ import annotations
 
 from bridge.core.errors import FormatError
+from bridge.formats import shard_index
 from bridge.storage.location import Location
 
 _KERAS = (
     "Load it with Keras (keras.models.load_model, or load_weights into the model), then call "
     "bridge.tf.save(path, model) or model.export(path)"
 )
+PICKLE_ADVICE = (
+    "which is never loaded because it can run code. If you trust it, load it yourself (pickle.load, or numpy.load "
+    "with allow_pickle=True), and pass the tree of arrays to bridge.jax.save or, if they are NumPy's, bridge.convert"
+)
 _PYTORCH = (
-    "a PyTorch file or another pickle, which is never loaded because it can run code. If you trust it, load it "
-    "with PyTorch and save it with safetensors.torch.save_file"
+    "a PyTorch file, whose pickle is never loaded because it can run code. If you trust it, load it with PyTorch and "
+    "save it with safetensors.torch.save_file"
+)
+_PICKLE = f"a pickle, {PICKLE_ADVICE}. If PyTorch wrote it, use torch.load and safetensors.torch.save_file"
+_NPY = (
+    "one NumPy array, not a checkpoint. Load it with numpy.load, and pass it to bridge.convert. If Equinox wrote it, "
+    "name it .eqx"
 )
 _ARCHIVE = "an archive. Extract it, and open the folder that comes out"
 _ARCHIVE_MAGIC = (b"\x1f\x8b", b"BZh", b"\xfd7zXZ", b"\x28\xb5\x2f\xfd", b"7z\xbc\xaf", b"Rar!")
@@ -34,11 +44,17 @@ def _what_is(file: Location, head: bytes) -> str | None:
             return f"a .keras archive. {_KERAS}"
         if b"data.pkl" in members or file.name.endswith((".pt", ".pth")):
             return _PYTORCH
-        if b".npy" in members:
-            return "a NumPy .npz archive. Load it with numpy.load, and pass dict(...) of that to bridge.convert"
         return _ARCHIVE
     if head[:1] == b"\x80" and head[1:2] in (b"\x02", b"\x03", b"\x04", b"\x05"):
-        return _PYTORCH
+        return _PICKLE
+    if file.name.endswith((".pkl", ".pickle")) and head[:1] in (b"(", b"}", b"]", b"c"):  # protocols 0 and 1
+        return _PICKLE
+    if head.startswith(b"\x93NUMPY"):
+        return _PICKLE if b"'|O'" in head[:128] else _NPY
+    if shard_index.is_index(file, head):
+        if shard_index.suffix_of_shards(file, head) == ".h5":
+            return "an index of HDF5 shards. Load the model with the library that wrote it, and call bridge.tf.save"
+        return "an index of PyTorch's shards, whose pickles are never loaded. Get the safetensors release"
     if head.startswith(_ARCHIVE_MAGIC) or head[257:262] == b"ustar":
         return _ARCHIVE
     if head[4:8] == b"TFL3" or head.startswith(b"GGUF") or file.name.endswith(".onnx"):

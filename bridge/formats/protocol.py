@@ -28,6 +28,8 @@ class Format(ABC):
     title: str  # what users call it
     stored_as: StoredAs
     members: frozenset[str] = frozenset()  # files in a folder of this format, any of which a user may point at
+    suffixes: tuple[str, ...] = ()  # a destination that ends in one of these asks for this format
+    is_general_purpose = False  # such a file beside other checkpoints is more likely data than a rival
 
     def sniff_file(self, file: Location, head: bytes) -> bool:
         """Whether a file, which starts with `head`, is a checkpoint of this format."""
@@ -62,6 +64,10 @@ class WrittenFormat(Format):
 
     def as_template(self) -> WrittenFormat:
         return self
+
+    def in_shards(self, shard_bytes: int) -> WrittenFormat:
+        """This format, written as files of at most that size under an index."""
+        raise BridgeError(f"max_shard_size= is for safetensors, and the output is {self.name}. Pass to='safetensors'")
 
 
 class SteppedFormat(WrittenFormat):

@@ -6,16 +6,32 @@ from collections.abc import Sequence
 
 from bridge.core.errors import BridgeError
 from bridge.formats.flax import Flax
+from bridge.formats.jax_pytree.pytree_format import JaxPytree
 from bridge.formats.keras.keras_formats import KERAS_FORMATS
+from bridge.formats.npy.npy_formats import Equinox, Npz
 from bridge.formats.orbax.orbax_format import Orbax
 from bridge.formats.protocol import Format, WrittenFormat
 from bridge.formats.safetensors.safetensors_format import Safetensors
+from bridge.formats.tensorflow.name_based import NameBasedBundle
 from bridge.formats.tensorflow.tf_formats import Bundle, SavedModel, V1Table
 from bridge.formats.zarr.zarr_format import Zarr
 from bridge.storage.location import Location
 
 # In the order in which they are sniffed.
-FORMATS: list[Format] = [SavedModel(), *KERAS_FORMATS, Orbax(), Bundle(), Zarr(), Safetensors(), V1Table(), Flax()]
+FORMATS: list[Format] = [
+    SavedModel(),
+    *KERAS_FORMATS,
+    JaxPytree(),
+    Orbax(),
+    Bundle(),
+    NameBasedBundle(),
+    Zarr(),
+    Safetensors(),
+    Npz(),
+    Equinox(),
+    V1Table(),
+    Flax(),
+]
 DEFAULT = "orbax"
 
 
@@ -30,6 +46,13 @@ def of_folder(folder: Location, entries: Sequence[str]) -> Format | None:
 
 def of_prefix(prefix: Location) -> Format | None:
     return next((format for format in FORMATS if format.sniff_prefix(prefix)), None)
+
+
+def of_suffix(destination: Location) -> Format | None:
+    """The format with the longest suffix that ends a destination's name."""
+    name = destination.name.lower()
+    found = {suffix: format for format in FORMATS for suffix in format.suffixes if name.endswith(suffix)}
+    return found[max(found, key=len)] if found else None
 
 
 def named(name: str) -> Format | None:

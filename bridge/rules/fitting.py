@@ -15,6 +15,7 @@ from bridge.core.report import Report
 from bridge.core.sources import Source
 from bridge.core.tensor import Kind, Purpose, TensorRecord, reading
 from bridge.core.warning import warn
+from bridge.rules import positions
 
 # Positions in an optimizer's lists shift with frozen layers, EMA and schedules, so they are a last resort.
 POSITIONAL = re.compile(r"(^|/)(_variables|_trainable_variables)/\d+($|/\.ATTRIBUTES)")
@@ -76,6 +77,10 @@ def match(source: CheckpointRecord, target: CheckpointRecord, verb: str, fit: Fi
     nothing_matched = all(tensor.is_for(Purpose.BOOKKEEPING) for tensor in used)
     if not fit.partial or nothing_matched:
         way_out = "add a rule" if fit.partial else "add a rule, or partial=True"
+        if positions.apply(source, target):
+            way_out = f"leaves pair by position, and the file has {len(source)} where the target has {len(found)}"
+        elif positions.are_all_it_has(source):
+            way_out = positions.HINT
         for position, name in enumerate(result.missing):
             hint = hint_closest(name, result.unused or list(source)) if position < _MOST_HINTS else ""
             problems.append((name, f"not in the checkpoint{hint}   ({way_out})"))
@@ -93,6 +98,8 @@ def match(source: CheckpointRecord, target: CheckpointRecord, verb: str, fit: Fi
 
 
 def candidates(source: CheckpointRecord, target: CheckpointRecord) -> dict[TensorRecord, list[TensorRecord]]:
+    if positions.apply(source, target):
+        return positions.paired(source, target)
     found = {leaf: _by_names(source, leaf, _firm_names(leaf)) for leaf in target.tensors}
     claimed = {tensor for tensors in found.values() for tensor in tensors}
     for leaf, tensors in found.items():
@@ -132,6 +139,9 @@ def _misfits(tensor: TensorRecord, leaf: TensorRecord, fit: Fit, any_shape: bool
         return f"target {leaf.signature}, checkpoint {tensor.signature}   ({way_out})"
 
     have, want = tensor.source.dtype, _wanted_dtype(tensor, leaf)
+    if have == dtypes.UNKNOWN:
+        with reading(tensor.name):
+            tensor.source.check_size()  # raises why it cannot be read, which no cast would mend
     if tensor.kind is Kind.PRNG_KEY and leaf.kind is Kind.PRNG_KEY and tensor.key_impl != leaf.key_impl:
         impls = f"target key:{leaf.key_impl}, checkpoint key:{tensor.key_impl}"
         yield f"{impls}   (make the target's key with the same impl)"

@@ -21,6 +21,7 @@ def convert(
     *,
     to: str | None = None,
     like: Openable | None = None,
+    max_shard_size: int | str | None = None,
     overwrite: bool = False,
     memory: int | str = DEFAULT_MEMORY,
     executor: Executor | None = None,
@@ -36,8 +37,11 @@ def convert(
     Args:
         src: Anything that `bridge.open` takes, such as a path or a nest of NumPy arrays.
         dst: Where to write.
-        to: "orbax" (a folder; the default), "tf" (a prefix) or "safetensors" (a file).
+        to: "orbax" (a folder), "tf" or the name-based "tf1" (a prefix), or "safetensors", "npz" or "flax" (a file).
+            By default the suffix of `dst` decides (.safetensors, .npz or .msgpack), and otherwise it is "orbax".
         like: A template checkpoint or SavedModel, whose format, keys and graph the output takes.
+        max_shard_size: Writes safetensors in shards of at most this size, like "2GiB", with an index. A larger
+            tensor gets a shard of its own.
         overwrite: Replaces a checkpoint at `dst`.
         memory: The budget for tensor data, in bytes or as text like "2GiB".
         executor: Runs the tasks, in place of this process's threads.
@@ -57,7 +61,8 @@ def convert(
     """
     reading, destination = ReadOptions.of(options), locate(dst)
     runner = Runner(memory, destination.remote, executor, progress)
-    output = Output.of(opening.opened(src, reading), to, like, Fit(partial, cast, resize), reading)
+    source, fit = opening.opened(src, reading), Fit(partial, cast, resize)
+    output = Output.of(source, to, like, fit, reading, destination, max_shard_size)
     writer = output.writer(runner.order(destination, overwrite))
     if dry_run:
         writer.check()

@@ -6,10 +6,11 @@ from dataclasses import dataclass, replace
 
 from bridge.core.checkpoint import CheckpointRecord
 from bridge.core.errors import BridgeError, DestinationError, counted
-from bridge.core.report import Report, format_size
+from bridge.core.report import Report, format_size, parse_size
 from bridge.core.warning import warn
-from bridge.formats import table
-from bridge.formats.protocol import StoredAs, WrittenFormat
+from bridge.formats import table, unreadable
+from bridge.formats.protocol import Format, StoredAs, WrittenFormat
+from bridge.formats.tensorflow.native import is_name_based
 from bridge.formats.writing import Order, Writer
 from bridge.rules import fitting
 from bridge.rules.fitting import Fit
@@ -32,22 +33,38 @@ class Output:
 
     @classmethod
     def of(
-        cls, source: CheckpointRecord, to: str | None, like: Openable | None, fit: Fit, options: ReadOptions
+        cls,
+        source: CheckpointRecord,
+        to: str | None,
+        like: Openable | None,
+        fit: Fit,
+        options: ReadOptions,
+        destination: Location | None = None,
+        max_shard_size: int | str | None = None,
     ) -> Output:
+        """Where `to` is None, the suffix of `destination` picks the format."""
         asked = table.chosen(table.DEFAULT if to is None else to)
+        implied = table.of_suffix(destination) if to is None and destination is not None else None
         if like is None:
             fit.warn_of_no_target()
-            return cls(source, asked)
-        template = opening.opened(like, options.naming_only)
-        format = _format_of(template)
-        if to is not None and asked.name != format.name:
-            overridden = f"the output takes the format of its template, {template.format}. Leave out to={to!r}"
-            if to != table.DEFAULT and (to, format.name) != ("tf", "saved_model"):
-                raise BridgeError(overridden)
-            warn(overridden)
-        found = fitting.match(source, template, "written", fit)
-        filled = fitting.into_template(found, template)
-        return cls(filled, format, locate(template.path), tuple(found.missing), tuple(found.unused))
+            output = cls(source, asked if implied is None else _written_alone(implied, destination))
+        else:
+            template = opening.opened(like, options.naming_only)
+            format = _format_of(template)
+            if to is not None:
+                _compare_with_template(to, format, template)
+            elif implied is not None and implied.name != format.name:
+                raise BridgeError(
+                    f"{destination} is named as {implied.title}, but the output takes the format of its template, "
+                    f"{template.format}. Change the name, or the template"
+                )
+            found = fitting.match(source, template, "written", fit)
+            filled = fitting.into_template(found, template)
+            output = cls(filled, format, locate(template.path), tuple(found.missing), tuple(found.unused))
+        unreadable.refuse_any(output.checkpoint.tensors)
+        if max_shard_size is None:
+            return output
+        return replace(output, format=output.format.in_shards(_shard_bytes(max_shard_size)))
 
     def writer(self, order: Order) -> Writer:
         destination, is_folder = order.destination, self.format.stored_as is StoredAs.FOLDER
@@ -71,6 +88,29 @@ class Output:
             self.unused,
             notes=self.checkpoint.notes,
         )
+
+
+def _shard_bytes(size: int | str) -> int:
+    try:
+        return parse_size(size)
+    except BridgeError:
+        raise BridgeError(f"max_shard_size={size!r} is not a size; write it like 500MB or 2GiB") from None
+
+
+def _written_alone(implied: Format, destination: Location | None) -> WrittenFormat:
+    if implied.name not in table.choices():
+        how = "only through a template. Pass like=" if implied.as_template() else "by no conversion. Change the name"
+        raise BridgeError(f"{destination} is named as {implied.title}, which is written {how}, or choose with to=")
+    return table.chosen(implied.name)
+
+
+def _compare_with_template(to: str, format: WrittenFormat, template: CheckpointRecord) -> None:
+    if to == format.name or (to == "tf1" and format.name == "tf" and is_name_based(template)):
+        return
+    overridden = f"the output takes the format of its template, {template.format}. Leave out to={to!r}"
+    if to != table.DEFAULT and (to, format.name) != ("tf", "saved_model"):
+        raise BridgeError(overridden)
+    warn(overridden)
 
 
 def _format_of(template: CheckpointRecord) -> WrittenFormat:

@@ -56,7 +56,7 @@ def test_convert_diff_verify(cli, source, tmp_path):
     assert cli("verify", out)[0] == 1
 
 
-@pytest.mark.parametrize("to", ["orbax", "tf", "safetensors"])
+@pytest.mark.parametrize("to", ["orbax", "tf", "safetensors", "npz", "flax"])
 def test_overwrite_never_removes_anything_else(cli, source, tmp_path, to):
     (tmp_path / "folder").mkdir()
     write(tmp_path / "store", VALUES)
@@ -66,6 +66,29 @@ def test_overwrite_never_removes_anything_else(cli, source, tmp_path, to):
     for name in ("folder", "file", "store", *(["file2"] if to == "tf" else [])):
         assert cli("convert", source, tmp_path / name, "--to", to, "--overwrite")[0] == 2
     assert snapshot(tmp_path) == before
+
+
+@pytest.mark.parametrize(
+    "name, format", [("m.safetensors", "safetensors"), ("m.NPZ", "npz"), ("m.msgpack", "flax"), ("m.ckpt", "orbax")]
+)
+def test_the_suffix_picks_the_format(cli, source, tmp_path, name, format):
+    assert cli("convert", source, tmp_path / name)[0] == 0
+    assert (bridge.open(tmp_path / name).format, (tmp_path / name).is_dir()) == (format, format == "orbax")
+    assert cli("convert", source, tmp_path / "told" / name, "--to", "orbax")[0] == 0
+    assert (tmp_path / "told" / name / "_METADATA").is_file()
+
+
+def test_a_suffix_that_cannot_be_honoured_is_an_error(cli, source, tmp_path):
+    assert "named as Equinox" in cli("convert", source, tmp_path / "m.eqx")[2]
+    assert "format of its template, tf" in cli("convert", source, tmp_path / "m.npz", "--like", source)[2]
+    assert os.listdir(tmp_path) == ["src"]
+
+
+def test_shards(cli, source, tmp_path):
+    assert cli("convert", source, tmp_path / "hub/model.safetensors", "--max-shard-size", "8KiB")[0] == 0
+    assert len(list(tmp_path.glob("hub/model-*.safetensors"))) > 1 and cli("diff", source, tmp_path / "hub")[0] == 0
+    assert "is for safetensors" in cli("convert", source, tmp_path / "x", "--max-shard-size", "1GB")[2]
+    assert "max_shard_size='big'" in cli("convert", source, tmp_path / "x.safetensors", "--max-shard-size", "big")[2]
 
 
 def test_names_print_as_plain_text(cli, tmp_path):

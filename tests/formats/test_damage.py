@@ -4,6 +4,7 @@ import json
 import os
 import shutil
 import struct
+import zipfile
 
 import msgpack
 import numpy as np
@@ -12,6 +13,7 @@ import tensorstore as ts
 
 import bridge
 from bridge.core import limits
+from bridge.formats.npy import npy_record
 from bridge.formats.tensorflow import messages, sstable
 from bridge.formats.zarr import ocdbt
 from tests.frameworks import jax_mesh, orbax_save, tf
@@ -89,7 +91,7 @@ def test_slices_with_gaps_or_overlaps(specs, tmp_path):
     pieces = [np.ones(int(spec[-1]), "f4") for spec in specs]
     tf.raw_ops.SaveV2(prefix=str(tmp_path / "c"), tensor_names=["w", "w"], shape_and_slices=specs, tensors=pieces)
     with pytest.raises(bridge.DamagedError, match="c.index.*tensor 'w' leave gaps or overlap"):
-        bridge.open(tmp_path / "c")
+        bridge.open(tmp_path / "c")["w"].read()
 
 
 def test_a_sidecar_that_is_stale_newer_or_missing(tmp_path):
@@ -119,7 +121,7 @@ def test_a_file_replaced_after_opening_is_noticed(tmp_path):
         checkpoint["w"].read()
 
 
-@pytest.mark.parametrize("to", ["orbax", "tf", "safetensors"])
+@pytest.mark.parametrize("to", ["orbax", "tf", "tf1", "safetensors", "npz", "flax"])
 def test_names_never_write_outside(to, tmp_path):
     values = {"../../escape": np.ones(1), f"{tmp_path}/absolute": np.ones(1), "..": np.ones(1)}
     assert_holds(bridge.open(write(tmp_path / "a/b/c", values, to)), values)
@@ -166,6 +168,11 @@ def zarr_of(folder, **metadata):
     (folder / "0").write_bytes(bytes(8))
 
 
+def npz_of(folder, record):
+    with zipfile.ZipFile(folder / "m", "w", zipfile.ZIP_DEFLATED) as archive:
+        archive.writestr("w.npy", record)
+
+
 HOSTILE = {
     "a terabyte in an 8-byte file": lambda at: bundle_of(at, [(b"w", entry(1, 1 << 40, 1 << 38))]),
     "a trillion strings": lambda at: bundle_of(at, [(b"w", entry(7, 8, 1 << 40))]),
@@ -177,6 +184,8 @@ HOSTILE = {
     "a huge header": lambda at: (at / "m").write_bytes(struct.pack("<Q", 1 << 39) + b"{}"),
     "deep msgpack": lambda at: (at / "m").write_bytes(b"\x81\xa1a" * 100_000),
     "a long msgpack list": lambda at: (at / "m").write_bytes(b"\x81\xa1a\xdd\xff\xff\xff\xff"),
+    "a terabyte in an Equinox leaf": lambda at: (at / "m").write_bytes(npy_record.header_for("<f4", (1 << 38,))),
+    "a terabyte in an npz member": lambda at: npz_of(at, npy_record.header_for("<f4", (1 << 38,))),
     "deep JSON": lambda at: (at / "_METADATA").write_bytes(b"[" * 1_000_000),
     "huge metadata": lambda at: ((at / "_METADATA").touch(), os.truncate(at / "_METADATA", 1 << 33)),
     "a FIFO": lambda at: (

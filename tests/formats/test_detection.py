@@ -105,7 +105,8 @@ def archive(kind):
 FOREIGN = {
     "Git LFS.*git lfs pull": lambda: b"version https://git-lfs.github.com/spec/v1\noid sha256:0\nsize 1\n",
     "PyTorch.*safetensors": lambda: archive("model/data.pkl"),
-    "pickle.*never loaded": lambda: pickle.dumps({"w": 1}),
+    "pickle.*never loaded.*bridge.jax.save": lambda: pickle.dumps({"w": 1}),
+    "index of PyTorch's shards": lambda: json.dumps({"weight_map": {"w": "pytorch_model-1-of-2.bin"}}).encode(),
     "archive. Extract": lambda: archive("saved_model.pb"),
     "archive.": lambda: archive("w:gz"),
     "an archive": lambda: archive("w"),
@@ -118,8 +119,9 @@ FOREIGN = {
 
 @pytest.mark.parametrize("message", FOREIGN)
 def test_other_files_are_named_for_what_they_are(tmp_path, message):
-    (tmp_path / "model").write_bytes(FOREIGN[message]())
-    for path in (tmp_path / "model", tmp_path):
+    file = tmp_path / ("model.json" if "index" in message else "model")
+    file.write_bytes(FOREIGN[message]())
+    for path in (file, tmp_path):
         with pytest.raises(bridge.FormatError, match=message):
             bridge.open(path)
 

@@ -11,9 +11,10 @@ from bridge.core.checkpoint import CheckpointRecord, Naming
 from bridge.core.errors import FormatError, Malformed, damaged, parsing
 from bridge.core.lazy import np
 from bridge.core.packing import crc32c, masked
-from bridge.core.regions import Region
+from bridge.core.regions import Region, Shape
 from bridge.core.sources import BLOCK_BYTES, SCRATCH_BYTES, Source, raw_bytes
 from bridge.core.tensor import reading
+from bridge.formats import unreadable
 from bridge.formats.ranges import FileRange, Packed
 from bridge.formats.tensorflow import messages, native, object_graph, slices, sstable
 from bridge.storage.location import Location
@@ -95,6 +96,8 @@ def read(prefix: Location, naming: Naming) -> CheckpointRecord:
 
 def _pop_graph(sources: dict[str, Source], index: Location) -> bytes | None:
     stored = sources.get(object_graph.KEY)
+    if isinstance(stored, unreadable.Unreadable):  # every name depends on it
+        raise Malformed("the entry of its object graph cannot be read")
     if not isinstance(stored, Packed):
         return None
     del sources[object_graph.KEY]
@@ -113,11 +116,14 @@ def _read_index(prefix: Location, index: Location) -> tuple[Any, dict[str, Sourc
     header = messages.parse(messages.Header, records.pop(b""))
     if header.big_endian or header.version.min_consumer > VERSION:
         raise FormatError(f"{index} is big-endian or of a newer bundle version. Load it and save it again with TF")
-    file_of = cache(lambda shard: data_file(prefix, shard, header.shards))
 
-    def source_of(key: str, entry: Any) -> Source:
-        shape = limits.checked_shape([dim.size for dim in entry.shape.dims])
-        dtype = messages.dtype_name(entry.dtype, key)
+    @cache
+    def file_of(shard: int) -> Location:
+        file = data_file(prefix, shard, header.shards)
+        file.size()  # its bytes are read later, and must be those of this version
+        return file
+
+    def stored(key: str, entry: Any, shape: Shape, dtype: str) -> Source:
         if not 0 <= entry.shard < header.shards or entry.offset < 0 or entry.size < 0:
             raise Malformed(f"tensor {key!r} is placed outside the data files")
         file = file_of(entry.shard)
@@ -129,19 +135,36 @@ def _read_index(prefix: Location, index: Location) -> tuple[Any, dict[str, Sourc
             raise Malformed(f"tensor {key!r} is {dtypes.describe(dtype, shape)} but has {entry.size:,} bytes")
         return source
 
-    def sliced(key: str, name: bytes, entry: Any) -> Source:
-        shape = limits.checked_shape([dim.size for dim in entry.shape.dims])
+    def sliced(key: str, name: bytes, entry: Any, shape: Shape, dtype: str) -> Source:
         parts: dict[Region, Source] = {}
         for piece in entry.slices:
-            record = records.get(slices.key_of(name, piece))
-            if record is None:
-                raise Malformed(f"a slice of tensor {key!r} is missing")
-            parts[slices.region_of(piece, shape)] = source_of(key, messages.parse(messages.Entry, record))
-        return slices.assembled(key, shape, messages.dtype_name(entry.dtype, key), list(parts.items()))
+            if (record := records.get(slices.key_of(name, piece))) is not None:
+                part = messages.parse(messages.Entry, record)
+                if part.dtype != entry.dtype:
+                    raise Malformed(f"a slice of tensor {key!r} has another dtype than the whole")
+                parts[slices.region_of(piece, shape)] = stored(key, part, _shape_of(part), dtype)
+        return slices.assembled(key, shape, dtype, list(parts.items()))
+
+    def source_of(key: str, name: bytes, record: bytes) -> Source:
+        shape: Shape = ()
+        dtype = dtypes.UNKNOWN
+        try:
+            entry = messages.parse(messages.Entry, record)
+            shape = _shape_of(entry)
+            if entry.dtype not in messages.DTYPES:
+                return unreadable.of_unknown_dtype(index, key, entry.dtype, shape)
+            dtype = messages.DTYPES[entry.dtype]
+            return sliced(key, name, entry, shape, dtype) if entry.slices else stored(key, entry, shape, dtype)
+        except Malformed as error:
+            return unreadable.broken(index, str(error), shape, dtype)
 
     sources = {}
     for name, record in records.items():
         if name[0]:  # slices are filed under keys that start with a zero byte
-            key, entry = name.decode("utf-8", "surrogateescape"), messages.parse(messages.Entry, record)
-            sources[key] = sliced(key, name, entry) if entry.slices else source_of(key, entry)
+            key = name.decode("utf-8", "surrogateescape")
+            sources[key] = source_of(key, name, record)
     return header, sources
+
+
+def _shape_of(entry: Any) -> Shape:
+    return limits.checked_shape([dim.size for dim in entry.shape.dims])

@@ -83,12 +83,6 @@ def parse(message: Any, data: bytes) -> Any:
         raise Malformed(f"a record of type {message.DESCRIPTOR.name} does not parse") from error
 
 
-def dtype_name(number: int, key: str) -> str:
-    if number not in DTYPES:
-        raise Malformed(f"{key!r} has the dtype number {number}, which is not one that TF saves")
-    return DTYPES[number]
-
-
 def require_text(*fields: str | bytes) -> None:
     """protobuf gives bytes for a string field that is not UTF-8."""
     for field in fields:

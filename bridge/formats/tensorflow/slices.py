@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from bridge.core import regions
-from bridge.core.errors import Malformed
+from bridge.core.errors import Malformed, some
 from bridge.core.regions import Region, Shape
 from bridge.core.sources import Mosaic, Source
 
 _FULL = -1
+_MOST_GAPS = 64
 
 
 def _extents(piece: Any) -> list[tuple[int, int]]:
@@ -42,6 +43,32 @@ def _signed(number: int) -> bytes:
 def assembled(key: str, shape: Shape, dtype: str, parts: Sequence[tuple[Region, Source]]) -> Source:
     if any(part.dtype != dtype or part.shape != regions.extent(region) for region, part in parts):
         raise Malformed(f"a slice of tensor {key!r} has another shape or dtype than its place in the whole")
-    if not regions.partitions(shape, [region for region, _ in parts]):
-        raise Malformed(f"the slices of tensor {key!r} leave gaps or overlap")
+    places = [region for region, _ in parts]
+    if not regions.partitions(shape, places):
+        gaps = [as_text(gap) for gap in _gaps(shape, places)]
+        missing = f": nothing holds {some(gaps)}" if gaps else ""
+        raise Malformed(f"the slices of tensor {key!r} leave gaps or overlap{missing}")
     return parts[0][1] if len(parts) == 1 and parts[0][1].shape == shape else Mosaic(shape, dtype, parts)
+
+
+def as_text(region: Region) -> str:
+    return f"[{', '.join(f'{start}:{stop}' for start, stop in region)}]"
+
+
+def _gaps(shape: Shape, places: Sequence[Region]) -> list[Region]:
+    """Boxes that no slice covers: all of them, unless they are very many."""
+    gaps = [regions.whole(shape)]
+    for place in sorted(places):
+        gaps = [piece for gap in gaps for piece in _without(gap, place)][:_MOST_GAPS]
+    return sorted(gaps)
+
+
+def _without(box: Region, hole: Region) -> Iterator[Region]:
+    common = regions.intersect(box, hole)
+    if common is None:
+        yield box
+        return
+    for axis, ((start, stop), (cut_start, cut_stop)) in enumerate(zip(box, common, strict=True)):
+        for span in ((start, cut_start), (cut_stop, stop)):
+            if span[0] < span[1]:
+                yield (*common[:axis], span, *box[axis + 1 :])

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from bisect import bisect_left
 from collections import defaultdict
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
 
 from bridge.core import dtypes, limits, regions
 from bridge.core.checkpoint import CheckpointRecord, Naming
@@ -13,6 +13,7 @@ from bridge.core.errors import Malformed, parsing
 from bridge.core.lazy import np
 from bridge.core.regions import Region, Shape
 from bridge.core.sources import Decoded, Source, objects
+from bridge.formats import unreadable
 from bridge.formats.tensorflow import messages, native, slices, sstable
 from bridge.storage.location import Location
 
@@ -27,8 +28,9 @@ _FIELDS = {
 class _Record(Decoded):
     checksummed = True
 
-    def __init__(self, file: Location, block: sstable.Handle, key: bytes, shape: Shape, dtype: str) -> None:
-        self.file, self.block, self.key, self.shape, self.dtype = file, block, key, shape, dtype
+    def __init__(self, file: Location, block: sstable.Handle, key: bytes, place: Region, dtype: str) -> None:
+        self.file, self.block, self.key, self.place = file, block, key, place
+        self.shape, self.dtype = regions.extent(place), dtype
 
     def check_size(self) -> None:
         self.file.require(sum(self.block))
@@ -37,7 +39,7 @@ class _Record(Decoded):
         with parsing(self.file):
             record = dict(sstable.read_block(self.file, self.block)).get(self.key)
             if record is None:
-                raise Malformed("a slice is missing from its block")
+                raise Malformed(f"the slice {slices.as_text(self.place)} is missing from its block")
             values = messages.parse(messages.V1Record, record).data.values
             try:
                 return self._array(values)
@@ -54,6 +56,14 @@ class _Record(Decoded):
         return np.array(getattr(values, field), bits).view(carrier).reshape(self.shape)
 
 
+class _Listing(NamedTuple):
+    """What one shard's table of contents says of a tensor."""
+
+    file: Location
+    handles: Sequence[tuple[bytes, sstable.Handle]]
+    tensor: Any
+
+
 def is_v1(file: Location) -> bool:
     """Both formats are tables. V1's first record starts with a message, and a bundle's with a number."""
     with parsing(file):
@@ -61,26 +71,41 @@ def is_v1(file: Location) -> bool:
 
 
 def read(files: Sequence[Location], naming: Naming) -> CheckpointRecord:
-    wholes: dict[str, tuple[Shape, str]] = {}
-    parts: dict[str, list[tuple[Region, Source]]] = defaultdict(list)
+    listings: dict[str, list[_Listing]] = defaultdict(list)
     for file in files:
         with parsing(file):
             handles = sstable.block_handles(file)
             for tensor in messages.parse(messages.V1Record, sstable.first_value(file)).contents.tensors:
                 messages.require_text(tensor.name)
-                shape = limits.checked_shape(dim.size for dim in tensor.shape.dims)
-                dtype = messages.dtype_name(tensor.dtype, tensor.name)
-                if wholes.setdefault(tensor.name, (shape, dtype)) != (shape, dtype):
-                    raise Malformed(f"tensor {tensor.name!r} has another shape or dtype in another shard")
-                for piece in tensor.slices:
-                    key, region = slices.key_of(tensor.name.encode(), piece), slices.region_of(piece, shape)
-                    position = bisect_left(handles, key, key=lambda handle: handle[0])
-                    if position == len(handles):
-                        raise Malformed(f"a slice of tensor {tensor.name!r} is missing")
-                    _, block = handles[position]
-                    if regions.volume(region) > 32 * block[1]:
-                        raise Malformed(f"tensor {tensor.name!r} is larger than the block that holds it")
-                    parts[tensor.name].append((region, _Record(file, block, key, regions.extent(region), dtype)))
+                listings[tensor.name].append(_Listing(file, handles, tensor))
     with parsing(files[0]):
-        sources = {key: slices.assembled(key, shape, dtype, parts[key]) for key, (shape, dtype) in wholes.items()}
+        sources = {key: _source(key, listed) for key, listed in listings.items()}
         return native.from_keys("tf-v1", str(files[0]), sources, None, naming)
+
+
+def _source(key: str, listings: Sequence[_Listing]) -> Source:
+    file, _, first = listings[0]
+    shape = limits.checked_shape(dim.size for dim in first.shape.dims)
+    if first.dtype not in messages.DTYPES:
+        return unreadable.of_unknown_dtype(file, key, first.dtype, shape)
+    dtype = messages.DTYPES[first.dtype]
+
+    def assembled() -> Source:
+        parts = [part for listing in listings for part in _slices(listing, shape, dtype)]
+        return slices.assembled(key, shape, dtype, parts)
+
+    return unreadable.deferring(file, assembled, shape, dtype)
+
+
+def _slices(listing: _Listing, shape: Shape, dtype: str) -> Iterator[tuple[Region, Source]]:
+    file, handles, tensor = listing
+    if (tuple(dim.size for dim in tensor.shape.dims), messages.DTYPES.get(tensor.dtype)) != (shape, dtype):
+        raise Malformed(f"tensor {tensor.name!r} has another shape or dtype in {file.name}")
+    for piece in tensor.slices:
+        key, region = slices.key_of(tensor.name.encode(), piece), slices.region_of(piece, shape)
+        position = bisect_left(handles, key, key=lambda handle: handle[0])
+        if position < len(handles):  # one that is not there shows as a gap
+            _, block = handles[position]
+            if regions.volume(region) > 32 * block[1]:
+                raise Malformed(f"tensor {tensor.name!r} is larger than the block that holds it")
+            yield region, _Record(file, block, key, region, dtype)

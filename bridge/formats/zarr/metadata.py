@@ -11,7 +11,8 @@ from types import NoneType
 from typing import Any
 
 from bridge.core import dtypes, limits
-from bridge.core.errors import Malformed
+from bridge.core.errors import FormatError, Malformed
+from bridge.core.lazy import np
 from bridge.core.regions import Shape
 from bridge.formats.schema import conforming, load_json
 
@@ -20,11 +21,11 @@ _STREAMABLE = ("", "zstd", "gzip")
 _LITTLE = ({"name": "bytes"}, {"name": "bytes", "configuration": {"endian": "little"}})
 _CRC = {"name": "crc32c"}
 _FILLS = {"bool": False, "complex64": [0, 0], "complex128": [0, 0], "float8_e8m0fnu": 1}  # the last has no zero
-_V2 = {"shape": [int], "chunks": [int], "dtype": str, "compressor?": (dict, NoneType)}
+_V2 = {"shape": [int], "chunks": [int], "dtype": (str, list), "compressor?": (dict, NoneType)}
 _CODECS = [{"name": str}]
 _V3 = {
     "shape": [int],
-    "data_type": str,
+    "data_type": (str, dict),
     "fill_value": object,
     "chunk_grid": {"configuration": {"chunk_shape": [int]}},
     "chunk_key_encoding?": {"name": str, "configuration?": dict},
@@ -70,7 +71,7 @@ def from_json(raw: Mapping[str, Any]) -> Metadata:
 
 
 def _from_v2(raw: Mapping[str, Any]) -> Metadata:
-    dtype = conforming(raw, _V2)["dtype"]
+    dtype = str(conforming(raw, _V2)["dtype"])  # a list, if it is structured
     is_plain = raw.get("order", "C") == "C" and not raw.get("filters") and not dtype.startswith(">")
     if code := re.fullmatch(r"[<>|]([biufc])(\d{1,2})", dtype):
         dtype = _V2_KINDS[code[1]] + ("" if code[1] == "b" else str(8 * int(code[2])))
@@ -97,17 +98,37 @@ def _from_v3(raw: Mapping[str, Any]) -> Metadata:
     compression = "+".join(middle)
     encoding = raw.get("chunk_key_encoding", {"name": "default"})
     prefix, separator = ("c", "/") if encoding["name"] == "default" else ("", ".")
+    dtype = _numeric(raw["data_type"])
     return Metadata(
-        limits.checked_shape(raw["shape"]), _numeric(raw["data_type"]), chunk, prefix,
-        encoding.get("configuration", {}).get("separator", separator), raw["fill_value"], compression, crc, shard,
-        None if codecs[0] in _LITTLE and compression in _STREAMABLE else raw,
+        limits.checked_shape(raw["shape"]), dtype, chunk, prefix,
+        encoding.get("configuration", {}).get("separator", separator), _fill(raw["fill_value"], dtype), compression,
+        crc, shard, None if codecs[0] in _LITTLE and compression in _STREAMABLE else raw,
     )  # fmt: skip
 
 
 def _numeric(dtype: object) -> str:
-    if dtypes.known(dtype) in dtypes.OPAQUE:
-        raise Malformed(f"zarr arrays of {dtype} are not something that Orbax writes")
-    return str(dtype)
+    if not isinstance(dtype, str) or not dtypes.is_numeric(dtype):
+        raise FormatError(f"a zarr array has the dtype {dtype!r:.80}, which cannot be read")
+    return dtype
+
+
+def _fill(value: Any, dtype: str) -> Any:
+    """A float may be spelled as its bits, like "0x7fc00001". It becomes a NumPy scalar, which keeps a NaN's payload."""
+    parts = value if isinstance(value, list) else [value]
+    if not any(isinstance(part, str) and part.startswith("0x") for part in parts):
+        return value
+    real = dtypes.to_numpy({"complex64": "float32", "complex128": "float64"}.get(dtype, dtype))
+    try:
+        data = b"".join(
+            int(part, 16).to_bytes(real.itemsize, "little")
+            if str(part).startswith("0x")
+            else np.array(float(part)).astype(real).tobytes()
+            for part in parts
+        )
+        (scalar,) = np.frombuffer(data, dtypes.to_numpy(dtype))
+    except (ValueError, TypeError, OverflowError) as error:
+        raise Malformed(f"its fill value, {value!r:.60}, is not a {dtype}") from error
+    return scalar
 
 
 @lru_cache(maxsize=1024)

@@ -1,0 +1,1 @@
+"""Private. The folder that `jax.experimental.array_serialization.pytree_serialization.save` writes."""

@@ -1,0 +1,90 @@
+"""Writes an .npz archive as `numpy.savez` does, but a block at a time."""
+
+from __future__ import annotations
+
+import io
+import re
+import zipfile
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from bridge.core.checkpoint import CheckpointRecord
+from bridge.core.errors import MismatchError
+from bridge.core.lazy import np
+from bridge.core.sources import raw_bytes
+from bridge.core.tensor import Kind, TensorRecord, reading
+from bridge.formats.npy import npy_record
+from bridge.formats.one_file import OneFileWriter
+from bridge.formats.writing import Draft, Order, Share, Task, Tick, Written
+from bridge.storage.location import Location, Sink
+from bridge.storage.paths import locate
+
+
+class NpzWriter(OneFileWriter):
+    def __init__(self, checkpoint: CheckpointRecord, order: Order, is_same_format: Callable[[Location], bool]) -> None:
+        if problems := [(tensor.name, problem) for tensor in checkpoint.tensors if (problem := _problem(tensor))]:
+            raise MismatchError(f"{checkpoint.path} cannot be written as npz", problems)
+        super().__init__(b"", (), order, is_same_format)
+        self.tensors = checkpoint.tensors
+
+    def tasks(self, draft: Draft, share: Share) -> Sequence[Task]:
+        """One task, since the list of members at the end needs every checksum."""
+        return share.of([_WriteArchive(locate(draft.root), self.tensors, self.order.block_bytes)], lambda task: 1)
+
+
+def _problem(tensor: TensorRecord) -> str | None:
+    if re.search("[\0\ud800-\udfff]", tensor.name):
+        return "a zip file cannot hold this name; rename it with a rule"
+    if tensor.source.dtype == "string":
+        if any(item.endswith(b"\0") for item in tensor.read().flat):
+            return "NumPy drops the zero bytes at the end of a string; leave it out with --exclude"
+    elif npy_record.descr_of(tensor.source.dtype) is None:
+        return f"npz has no {tensor.source.dtype}; leave it out with --exclude, or cast it with a rule"
+    return None
+
+
+@dataclass(frozen=True)
+class _WriteArchive:
+    file: Location
+    tensors: Sequence[TensorRecord]
+    block_bytes: int
+
+    @property
+    def nbytes(self) -> int:
+        return sum(tensor.nbytes for tensor in self.tensors)
+
+    @property
+    def held_bytes(self) -> int:
+        return self.nbytes if self.file.remote else 0
+
+    def __call__(self, tick: Tick) -> Written:
+        with self.file.sink(0, self.block_bytes) as sink, zipfile.ZipFile(_Appending(sink), "w") as archive:
+            for tensor in self.tensors:
+                with archive.open(zipfile.ZipInfo(f"{tensor.name}.npy"), "w", force_zip64=True) as member:
+                    self._write(tensor, member.write, tick)
+        return {}
+
+    def _write(self, tensor: TensorRecord, write: Callable[[Any], int], tick: Tick) -> None:
+        source = tensor.source
+        if (descr := npy_record.descr_of(source.dtype)) is None:
+            values = tensor.read()
+            strings = np.array(tensor.as_saved(values)) if tensor.kind is Kind.STR else values.astype(bytes)
+            write(npy_record.header_for(strings.dtype.str, strings.shape) + strings.tobytes())
+            tick(tensor.nbytes)
+            return
+        write(npy_record.header_for(descr, source.shape))
+        with reading(tensor.name):
+            for block in source.scan(source.slabs(self.block_bytes)):
+                tick(write(raw_bytes(block).data))
+
+
+class _Appending(io.RawIOBase):
+    """A sink as a file that cannot seek. zipfile then puts each member's checksum after its data."""
+
+    def __init__(self, sink: Sink) -> None:
+        self.sink = sink
+
+    def write(self, data: Any) -> int:
+        self.sink.write(data)
+        return len(data)
