@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from bridge.core.errors import FormatError
 from bridge.formats import shard_index
+from bridge.formats.npy.magic import MAGIC
 from bridge.storage.location import Location
 
 _KERAS = (
@@ -49,7 +50,7 @@ def _what_is(file: Location, head: bytes) -> str | None:
         return _PICKLE
     if file.name.endswith((".pkl", ".pickle")) and head[:1] in (b"(", b"}", b"]", b"c"):  # protocols 0 and 1
         return _PICKLE
-    if head.startswith(b"\x93NUMPY"):
+    if head.startswith(MAGIC):
         return _PICKLE if b"'|O'" in head[:128] else _NPY
     if shard_index.is_index(file, head):
         if shard_index.suffix_of_shards(file, head) == ".h5":

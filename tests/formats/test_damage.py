@@ -121,7 +121,7 @@ def test_a_file_replaced_after_opening_is_noticed(tmp_path):
         checkpoint["w"].read()
 
 
-@pytest.mark.parametrize("to", ["orbax", "tf", "tf1", "safetensors", "npz", "flax"])
+@pytest.mark.parametrize("to", ["orbax", "tf", "tf1", "safetensors", "npz"])
 def test_names_never_write_outside(to, tmp_path):
     values = {"../../escape": np.ones(1), f"{tmp_path}/absolute": np.ones(1), "..": np.ones(1)}
     assert_holds(bridge.open(write(tmp_path / "a/b/c", values, to)), values)

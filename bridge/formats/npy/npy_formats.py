@@ -5,13 +5,13 @@ from __future__ import annotations
 from typing import TYPE_CHECKING
 
 from bridge.core.checkpoint import CheckpointRecord, Naming
+from bridge.formats.npy.magic import MAGIC
 from bridge.formats.protocol import Format, StoredAs, WrittenFormat
 from bridge.storage.location import Location
 
 if TYPE_CHECKING:
     from bridge.formats.writing import Order, Writer
 
-MAGIC = b"\x93NUMPY"
 _ZIP_MEMBER, _EMPTY_ZIP = b"PK\x03\x04", b"PK\x05\x06"
 _LONGEST_FIRST_LINE = 1 << 20
 

@@ -16,7 +16,7 @@ from bridge.core.sources import Decoded, Source, objects, packed
 from bridge.core.tensor import Kind
 from bridge.formats import unreadable
 from bridge.formats.foreign import PICKLE_ADVICE
-from bridge.formats.npy.npy_formats import MAGIC
+from bridge.formats.npy.magic import MAGIC
 from bridge.formats.schema import conforming
 
 _LONGEST_HEADER = 1 << 16

@@ -1,0 +1,3 @@
+"""How every .npy record starts."""
+
+MAGIC = b"\x93NUMPY"
