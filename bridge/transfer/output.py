@@ -53,7 +53,7 @@ class Output:
             format = _format_of(template)
             if to is not None:
                 _compare_with_template(to, format, template)
-            elif implied is not None and implied.name != format.name:
+            elif implied is not None and set(implied.suffixes).isdisjoint(format.suffixes):
                 raise BridgeError(
                     f"{destination} is named as {implied.title}, but the output takes the format of its template, "
                     f"{template.format}. Change the name, or the template"

@@ -83,6 +83,12 @@ def test_the_format_entry_follows_the_weights(tmp_path):
         assert metadata_of(tmp_path / "m.safetensors") == {"format": want}
 
 
+def test_a_format_entry_that_transformers_refuses_is_replaced(tmp_path):
+    save_file({"w": BIAS}, tmp_path / "source", {"format": "np", "license": "MIT"})
+    bridge.convert(tmp_path / "source", tmp_path / "m.safetensors")
+    assert metadata_of(tmp_path / "m.safetensors") == {"format": "pt", "license": "MIT"}
+
+
 def values_in_shards(folder):
     shard_of = json.loads((folder / "model.safetensors.index.json").read_text())["weight_map"]
     return {name: load_file(folder / file)[name] for name, file in shard_of.items()}
@@ -129,6 +135,16 @@ def test_replacing_shards_is_atomic_and_leaves_nothing_stale(tmp_path, monkeypat
     write(2, max_shard_size=32, overwrite=True)
     assert states == [{1}, {1}, {2}]
     assert len(os.listdir(tmp_path)) == 4 and (tmp_path / "config.json").exists()
+
+
+def test_a_failure_before_the_index_leaves_no_shards(tmp_path, monkeypatch):
+    def refuse(*_):
+        raise bridge.StorageError("the disk is full")
+
+    monkeypatch.setattr(LocalPath, "publish", refuse)
+    with pytest.raises(bridge.StorageError):
+        bridge.convert(TREE, tmp_path / "model.safetensors", max_shard_size=1)
+    assert os.listdir(tmp_path) == []
 
 
 WITH_TRANSFORMERS = """

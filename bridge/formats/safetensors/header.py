@@ -14,7 +14,7 @@ from bridge.core.sources import Source
 from bridge.core.tensor import TensorRecord
 from bridge.formats import description, unreadable
 from bridge.formats.ranges import FileRange
-from bridge.formats.safetensors import entries
+from bridge.formats.safetensors import metadata_entries
 from bridge.formats.schema import MapOf, conforming, load_json
 from bridge.storage.location import Location
 
@@ -36,7 +36,7 @@ def _sources(file: Location) -> tuple[dict[str, Source], dict[str, Any]]:
     file.require(8 + length)
     limits.check(length, limits.METADATA_BYTES, "the size of the header", file)
     header = load_json(file.read_range(8, length), dict, file)
-    metadata = conforming(header.pop(_METADATA, None) or {}, {f"{entries.OURS}?": str}, "its metadata")
+    metadata = conforming(header.pop(_METADATA, None) or {}, {f"{metadata_entries.OURS}?": str}, "its metadata")
     conforming(header, _ENTRIES, "an entry of its header")
     sources: dict[str, Source] = {}
     end = 0
@@ -87,20 +87,20 @@ def read_sharded(index: Location) -> CheckpointRecord:
         for key, name in listed["weight_map"].items():
             if key not in sources:
                 sources[key] = unreadable.broken(index, f"tensor {key!r} is missing from its shard, {name}")
-        if isinstance(listed.get("metadata"), dict) and entries.OURS in listed["metadata"]:
-            metadata[entries.OURS] = conforming(listed["metadata"][entries.OURS], str, "its metadata")
+        if isinstance(listed.get("metadata"), dict) and metadata_entries.OURS in listed["metadata"]:
+            metadata[metadata_entries.OURS] = conforming(listed["metadata"][metadata_entries.OURS], str, "its metadata")
         return _checkpoint(index, sources, metadata)
 
 
 def _checkpoint(where: Location, sources: Mapping[str, Source], metadata: Mapping[str, Any]) -> CheckpointRecord:
-    if entries.OURS in metadata:
-        described = description.loads(metadata[entries.OURS].encode(), where, object)
+    if metadata_entries.OURS in metadata:
+        described = description.loads(metadata[metadata_entries.OURS].encode(), where, object)
         # Another tool may have changed the tensors and kept our metadata.
         is_current = {entry["name"] for entry in described["tensors"]} == sources.keys()
         if is_current and not any(source.dtype == dtypes.UNKNOWN for source in sources.values()):
             found = description.rebuild(described, "safetensors", where, lambda e: (e["name"], sources[e["name"]]))
-            return entries.keeping(metadata, found)
-    return entries.keeping(metadata, _named_by_keys(where, sources, str(metadata.get("format"))))
+            return metadata_entries.keeping(metadata, found)
+    return metadata_entries.keeping(metadata, _named_by_keys(where, sources, str(metadata.get("format"))))
 
 
 def _named_by_keys(where: Location, sources: Mapping[str, Source], framework: str) -> CheckpointRecord:
@@ -109,7 +109,7 @@ def _named_by_keys(where: Location, sources: Mapping[str, Source], framework: st
         TensorRecord(key, source, tree.split(key), key, (key.replace(".", "/"),) if "." in key else ())
         for key, source in sorted(sources.items())
     ]
-    convention = entries.CONVENTIONS.get(framework, "")
+    convention = metadata_entries.CONVENTIONS.get(framework, "")
     return CheckpointRecord("safetensors", str(where), tensors, tree.arrange(tensors, where), convention=convention)
 
 

@@ -50,13 +50,13 @@ class Safetensors(WrittenFormat):
 
     def plan(self, checkpoint: CheckpointRecord, order: Order) -> Writer:
         from bridge.formats.one_file import OneFileWriter
-        from bridge.formats.safetensors import entries, header
+        from bridge.formats.safetensors import header, metadata_entries
         from bridge.formats.safetensors.shard_writer import ShardWriter
 
         if self.shard_bytes is not None or order.destination.name.endswith(_INDEX):
             return ShardWriter(checkpoint, order, self.shard_bytes or _DEFAULT_SHARD_BYTES, _is_safetensors)
         header.refuse_unwritable(checkpoint)
-        metadata = entries.for_transformers(checkpoint) | entries.ours(checkpoint)
+        metadata = metadata_entries.for_transformers(checkpoint) | metadata_entries.ours(checkpoint)
         start, tensors = header.laid_out(checkpoint.tensors, metadata)
         return OneFileWriter(start, tensors, order, _is_safetensors)
 

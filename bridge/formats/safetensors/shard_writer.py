@@ -12,7 +12,7 @@ from bridge.core.checkpoint import CheckpointRecord
 from bridge.core.errors import BridgeError, DestinationError, parsing
 from bridge.formats import destinations, shard_index, writing
 from bridge.formats.one_file import OneFileWriter
-from bridge.formats.safetensors import entries, header
+from bridge.formats.safetensors import header, metadata_entries
 from bridge.formats.writing import Draft, Order, Share, Task, Writer, Written
 from bridge.storage import staging
 from bridge.storage.local import LocalPath
@@ -37,7 +37,7 @@ class ShardWriter(Writer):
         self.folder, self.stem = self.whole.parent, self.whole.name.removesuffix(_SUFFIX)
         self.index = self.whole.suffixed(shard_index.SUFFIX)
         self.groups = writing.batches(checkpoint.tensors, lambda tensor: tensor.nbytes, shard_bytes)
-        self.metadata = entries.for_transformers(checkpoint)
+        self.metadata = metadata_entries.for_transformers(checkpoint)
 
     def check(self) -> None:
         if self.folder.is_file():
@@ -58,16 +58,12 @@ class ShardWriter(Writer):
     def staged(self) -> Iterator[Draft]:
         self.check()
         token = f"-{os.urandom(4).hex()}"
-        if not self.folder.remote:
+        if self.folder.remote:
+            with self._removing_on_failure(self._names(token)):
+                yield Draft(self.folder.url, token)
+        else:
             with staging.staging(self.index) as folder:
                 yield Draft(folder.url, token)
-            return
-        try:
-            yield Draft(self.folder.url, token)
-        except BaseException:
-            with suppress(BridgeError):
-                self._remove_unlisted([self.folder / name for name in self._names(token)])
-            raise
 
     def tasks(self, draft: Draft, share: Share) -> Sequence[Task]:
         tasks: list[Task] = []
@@ -79,22 +75,36 @@ class ShardWriter(Writer):
 
     def commit(self, draft: Draft, written: Written) -> None:
         with staging.locked(self.folder):
-            names = self._names(draft.token) if self.folder.remote else self._move_into_place(draft)
-            # In a bucket, a writer that commits first removes the others' shards.
-            is_whole = all((self.folder / name).is_file() for name in names)
-            if not (is_whole and self.index.publish(self._index_of(names), self.order.overwrite)):
-                raise DestinationError(f"another writer finished {self.index} first, and its checkpoint stands")
+            if self.folder.remote:
+                self._publish(self._names(draft.token))
+            else:
+                self._commit_locally(draft)
             self._remove_unlisted([self.whole, *self._shards_there()])
 
-    def _move_into_place(self, draft: Draft) -> list[str]:
+    def _commit_locally(self, draft: Draft) -> None:
         self.check()  # another writer may have finished first
         staged, names = self._names(draft.token), self._names("")
         if any((self.folder / name).is_file() for name in names):
             names = staged
-        for old, new in zip(staged, names, strict=True):
-            (LocalPath(draft.root) / old).rename(self.folder / new)
-        LocalPath(self.folder.url).sync()
-        return names
+        with self._removing_on_failure(names):
+            for old, new in zip(staged, names, strict=True):
+                (LocalPath(draft.root) / old).rename(self.folder / new)
+            LocalPath(self.folder.url).sync()
+            self._publish(names)
+
+    def _publish(self, names: Sequence[str]) -> None:
+        is_whole = all((self.folder / name).is_file() for name in names)  # a writer that commits removes the others'
+        if not (is_whole and self.index.publish(self._index_of(names), self.order.overwrite)):
+            raise DestinationError(f"another writer finished {self.index} first, and its checkpoint stands")
+
+    @contextmanager
+    def _removing_on_failure(self, names: Sequence[str]) -> Iterator[None]:
+        try:
+            yield
+        except BaseException:
+            with suppress(BridgeError):
+                self._remove_unlisted([self.folder / name for name in names])
+            raise
 
     def _names(self, token: str) -> list[str]:
         count = len(self.groups)
@@ -103,7 +113,7 @@ class ShardWriter(Writer):
     def _index_of(self, names: Sequence[str]) -> bytes:
         total = sum(tensor.nbytes for tensor in self.checkpoint.tensors)
         shard_of = {tensor.name: name for name, group in zip(names, self.groups, strict=True) for tensor in group}
-        index = {"weight_map": shard_of, "metadata": {"total_size": total, **entries.ours(self.checkpoint)}}
+        index = {"weight_map": shard_of, "metadata": {"total_size": total, **metadata_entries.ours(self.checkpoint)}}
         return json.dumps(index, indent=2).encode()
 
     def _shards_there(self) -> dict[Location, bool]:

@@ -12,6 +12,7 @@ from bridge.formats.tensorflow.native import tf_keys_of
 
 OURS = "checkpoint-bridge"
 CONVENTIONS = {"tf": "keras", "flax": "flax"}  # by the `format` that transformers writes
+_ACCEPTED = ("pt", "tf", "flax", "mlx")
 _FORMATS = {"keras": "tf", "sonnet": "tf", "flax": "flax", "haiku": "flax"}
 
 
@@ -34,7 +35,7 @@ def ours(checkpoint: CheckpointRecord) -> dict[str, str]:
 def for_transformers(checkpoint: CheckpointRecord) -> dict[str, str]:
     """The source's or the template's entries, and a `format`, without which Hugging Face's loaders refuse a file."""
     kept = checkpoint.entries if isinstance(checkpoint, _WithEntries) else {}
-    return {"format": _framework(checkpoint), **kept}
+    return {**kept, "format": kept["format"] if kept.get("format") in _ACCEPTED else _framework(checkpoint)}
 
 
 def _framework(checkpoint: CheckpointRecord) -> str:
