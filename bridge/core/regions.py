@@ -37,6 +37,15 @@ def relative(region: Region, outer: Region) -> Region:
     return tuple([(start - base, stop - base) for (start, stop), (base, _) in zip(region, outer, strict=True)])
 
 
+def absolute(region: Region, outer: Region) -> Region:
+    return tuple([(start + base, stop + base) for (start, stop), (base, _) in zip(region, outer, strict=True)])
+
+
+def hull(parts: Sequence[Region]) -> Region:
+    """The smallest region that holds them all."""
+    return tuple([(min(spans)[0], max([stop for _, stop in spans])) for spans in zip(*parts, strict=True)])
+
+
 def index(region: Region, outer: Region | None = None) -> tuple[Any, ...]:
     """The NumPy index of `region` in an array that holds `outer`. It gives a view, even of a 0-d array."""
     if outer is not None:
@@ -91,6 +100,50 @@ def blocks(shape: Shape, elements: int, unit: Shape | None = None) -> list[Regio
     if 0 < prod(shape) <= elements:
         return [whole(shape)]
     return tiles(whole(shape), block_shape(shape, elements, unit))
+
+
+def blocks_of(region: Region, elements: int, unit: Shape | None = None) -> list[Region]:
+    return [absolute(block, region) for block in blocks(extent(region), elements, unit)]
+
+
+def is_aligned(region: Region, cell: Shape, shape: Shape) -> bool:
+    """Whether it is made of whole cells, of which the array's edges may cut some."""
+    cuts = zip(region, cell, shape, strict=True)
+    return not any(start % size or (stop % size and stop != dim) for (start, stop), size, dim in cuts)
+
+
+def are_consecutive(shape: Shape, parts: Sequence[Region]) -> bool:
+    """Whether they are one run of elements in C order."""
+    at = flat_span(shape, parts[0])[0]
+    for part in parts:
+        start, at = at, at + volume(part)
+        if flat_span(shape, part) != (start, at):
+            return False
+    return True
+
+
+def reshaped(region: Region, shape: Shape, other: Shape) -> Region | None:
+    """The same elements in a C-order array of the `other` shape, if they are a region there too."""
+    first, last = flat_span(shape, region)
+    low, high, found = first, last - 1, []
+    for dim in reversed(other):
+        (low, start), (high, end) = divmod(low, dim), divmod(high, dim)
+        found.append((start, end + 1))
+    box = tuple(reversed(found))
+    return box if _runs(region, shape) == _runs(box, other) else None
+
+
+def _runs(region: Region, shape: Shape) -> list[tuple[int, int]]:
+    """The counts and strides that walk a region, with axes merged wherever they can be."""
+    runs: list[tuple[int, int]] = []
+    stride = 1
+    for size, dim in zip(reversed(extent(region)), reversed(shape), strict=True):
+        if size != 1 and runs and runs[-1][0] * runs[-1][1] == stride:
+            runs[-1] = (runs[-1][0] * size, runs[-1][1])
+        elif size != 1:
+            runs.append((size, stride))
+        stride *= dim
+    return runs
 
 
 def flat_span(shape: Shape, region: Region) -> tuple[int, int]:

@@ -6,7 +6,8 @@ import itertools
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from math import prod
-from typing import Any
+from operator import itemgetter
+from typing import Any, NamedTuple
 
 from bridge.core import dtypes, packing, regions
 from bridge.core.errors import DamagedError
@@ -17,13 +18,31 @@ BLOCK_BYTES = 4 << 20  # small enough to stay in cache between a read, its check
 SCRATCH_BYTES = 1 << 20
 
 
+Change = Callable[["np.ndarray"], "np.ndarray"]
+
+
+class Link(NamedTuple):
+    """Part of a region, as a region of another source."""
+
+    source: Source
+    region: Region
+    aim: Change | None = None  # from a buffer for the whole, to the view of it that this part fills
+    convert: Change | None = None  # from the other source's values to ours, element by element
+
+
 class Source(ABC):
-    """Buffers that go in and out have the dtype `dtypes.carrier(self.dtype)`, and need not be contiguous."""
+    """Buffers that go in and out have the dtype `dtypes.carrier(self.dtype)`, and need not be contiguous.
+
+    A stored source needs only `read_into`. One that can only stream also has a `scan` that moves forward through
+    blocks in C order, which may leave gaps; `read_plan` then asks for nothing else.
+    """
 
     shape: Shape
     dtype: str
     checksummed = False
     grain: Shape | None = None  # reading any part of a cell of this shape costs as much as reading all of it
+    inputs: Sequence[Source] = ()  # that it is made from; none if it is stored
+    depth = 0  # of the longest chain of inputs
 
     @property
     def nbytes(self) -> int:
@@ -37,6 +56,11 @@ class Source(ABC):
         """The grain, where it is small enough to build blocks from. Larger ones are streamed."""
         return self.grain if self.grain and prod(self.grain) * dtypes.ITEMSIZE[self.dtype] <= BLOCK_BYTES else None
 
+    @property
+    def is_at_hand(self) -> bool:
+        """Whether it is read straight for whoever asks, and never set aside for later."""
+        return self.dtype in dtypes.OPAQUE
+
     @abstractmethod
     def read_into(self, region: Region, out: np.ndarray) -> None:
         """Fills `out` with a region that is not empty, checked as far as the format allows."""
@@ -47,6 +71,31 @@ class Source(ABC):
     def scan(self, blocks: Sequence[Region]) -> Iterator[np.ndarray]:
         """Each block in turn, read-only and valid until the next. Damage may only show by the last."""
         return self.scan_with(self.read_into, blocks)
+
+    def stream_shape(self, elements: int) -> Shape:
+        """Boxes of this shape can be read in any order, but each is best read from its start to its end."""
+        return self.shape if self.grain is None else regions.block_shape(self.shape, elements, self.grain)
+
+    def suits(self, blocks: Sequence[Region]) -> bool:
+        """Whether `scan` reads these blocks with no byte read twice and one stream open at a time."""
+        if len(blocks) < 2 or self.is_at_hand:
+            return True
+        grain = self.grain or self.shape
+        if all(regions.is_aligned(block, grain, self.shape) for block in blocks):
+            return True
+        first = regions.intersect(regions.whole(grain), regions.whole(self.shape)) or ()
+        return regions.are_consecutive(self.shape, [first]) and regions.are_consecutive(self.shape, blocks)
+
+    def forward(self, region: Region) -> Sequence[Link] | None:
+        """Where in its inputs a region lies. None if it is stored, or must be assembled."""
+        return None
+
+    def needs(self, region: Region) -> Sequence[tuple[Source, Region]]:
+        """What `assemble` makes a small region from."""
+        return ()
+
+    def assemble(self, region: Region, parts: Sequence[np.ndarray]) -> np.ndarray:
+        raise NotImplementedError
 
     def scan_with(self, read: Callable[[Region, np.ndarray], None], blocks: Sequence[Region]) -> Iterator[np.ndarray]:
         scratch = np.empty(max(map(regions.volume, blocks), default=0), dtypes.carrier(self.dtype))
@@ -98,6 +147,8 @@ class Decoded(Source):
 class InMemory(Decoded):
     """Anything that `np.asarray` takes. A device array is fetched only when it is read."""
 
+    is_at_hand = True
+
     def __init__(self, array: Any, dtype: str | None = None) -> None:
         self.array = array
         self.shape = tuple(array.shape)
@@ -129,19 +180,34 @@ class Mosaic(Source):
     def __init__(self, shape: Shape, dtype: str, parts: Sequence[tuple[Region, Source]]) -> None:
         self.shape, self.dtype, self.parts = shape, dtype, parts
         self.checksummed = all(part.checksummed for _, part in parts)
+        self.depth = 1 + max((part.depth for _, part in parts), default=0)
+
+    @property
+    def inputs(self) -> Sequence[Source]:  # type: ignore[override]
+        return [part for _, part in self.parts]
 
     def check_size(self) -> None:
         for _, part in self.parts:
             part.check_size()
 
-    def read_into(self, region: Region, out: np.ndarray) -> None:
-        filled = 0
-        for place, part in self.parts:
-            if (common := regions.intersect(region, place)) is not None:
-                part.read_into(regions.relative(common, place), out[regions.index(common, region)])
-                filled += regions.volume(common)
-        if filled != out.size:
+    def forward(self, region: Region) -> Sequence[Link]:
+        links = links_to(self.parts, region)
+        if sum(regions.volume(link.region) for link in links) != regions.volume(region):
             raise DamagedError("part of it is on devices that this process cannot address")
+        return links
+
+    def read_into(self, region: Region, out: np.ndarray) -> None:
+        for part, inside, aim, _ in self.forward(region):
+            part.read_into(inside, aim(out) if aim else out)
+
+    def suits(self, blocks: Sequence[Region]) -> bool:
+        if all(part.is_at_hand for _, part in self.parts):
+            return True
+        runs = [(holder, list(run)) for holder, run in itertools.groupby(blocks, self._holder)]
+        return len({id(holder) for holder, _ in runs}) == len(runs) and all(
+            holder is not None and holder[1].suits([regions.relative(block, holder[0]) for block in run])
+            for holder, run in runs
+        )
 
     def scan(self, blocks: Sequence[Region]) -> Iterator[np.ndarray]:
         for holder, run in itertools.groupby(blocks, self._holder):
@@ -161,6 +227,15 @@ class Shards(Mosaic):
     def __init__(self, shape: Shape, dtype: str, parts: Sequence[tuple[Region, Source]], owned: list[Region] | None):
         super().__init__(shape, dtype, parts)
         self.owned = owned
+
+
+def links_to(parts: Sequence[tuple[Region, Source]], region: Region) -> list[Link]:
+    """To each of the parts that the region touches."""
+    return [
+        Link(part, regions.relative(common, place), itemgetter(regions.index(common, region)))
+        for place, part in parts
+        if (common := regions.intersect(region, place)) is not None
+    ]
 
 
 def objects(items: Sequence[bytes], shape: Shape) -> np.ndarray:

@@ -1,128 +1,180 @@
-"""Lazy rearrangements of a source. Each reads only what the region asked of it needs."""
+"""Lazy rearrangements of sources. A view reads nothing: it says where a region lies, and `read_plan` does the rest."""
 
 from __future__ import annotations
 
+from bisect import bisect_left, bisect_right
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from itertools import accumulate, pairwise
 from math import prod
+from operator import itemgetter, mul
 
-from bridge.core import dtypes, regions
+from bridge.core import dtypes, regions, scanning
 from bridge.core.errors import BridgeError, Malformed
 from bridge.core.lazy import np
 from bridge.core.regions import Region, Shape
-from bridge.core.sources import InMemory, Mosaic, Source, raw_bytes, read_flat
+from bridge.core.sources import InMemory, Link, Source, links_to, objects, raw_bytes
 
 
 class View(Source):
-    def __init__(self, inner: Source, shape: Shape, dtype: str | None = None) -> None:
-        self.inner, self.shape, self.dtype = inner, shape, dtype or inner.dtype
-        self.checksummed = inner.checksummed
+    """A subclass has `forward`. Where that gives None, it has `needs` and `assemble`."""
+
+    is_at_hand = False
+
+    def __init__(self, inputs: Sequence[Source], shape: Shape, dtype: str | None = None) -> None:
+        self.inputs, self.inner = inputs, inputs[0]
+        self.shape, self.dtype = shape, dtype or self.inner.dtype
+        self.checksummed = all(source.checksummed for source in inputs)
+        self.depth = 1 + max(source.depth for source in inputs)
 
     def check_size(self) -> None:
-        self.inner.check_size()
+        for source in self.inputs:
+            source.check_size()
+
+    def read_into(self, region: Region, out: np.ndarray) -> None:
+        scanning.read_into(self, region, out)
+
+    def scan(self, blocks: Sequence[Region]) -> Iterator[np.ndarray]:
+        return scanning.scan(self, blocks)
+
+    def suits(self, blocks: Sequence[Region]) -> bool:
+        return False
+
+    def stream_shape(self, elements: int) -> Shape:
+        return regions.block_shape(self.shape, elements)
 
 
 class Reshaped(View):
-    def read_into(self, region: Region, out: np.ndarray) -> None:
-        read_flat(self._read_at, self.shape, region, out)
+    def forward(self, region: Region) -> Sequence[Link] | None:
+        """Whatever its strides, a buffer's axes can be split, but they cannot always be merged."""
+        box = regions.reshaped(region, self.shape, self.inner.shape)
+        if box is None or not {*accumulate(regions.extent(region), mul)} <= {1, *accumulate(regions.extent(box), mul)}:
+            return None
+        return [Link(self.inner, box, lambda out: out.reshape(regions.extent(box)))]
 
-    def _read_at(self, start: int, flat: np.ndarray) -> None:
-        for part in regions.span_regions(self.inner.shape, start, start + flat.size):
-            size = regions.volume(part)
-            self.inner.read_into(part, flat[:size].reshape(regions.extent(part)))
-            flat = flat[size:]
+    def needs(self, region: Region) -> Sequence[tuple[Source, Region]]:
+        if (box := regions.reshaped(region, self.shape, self.inner.shape)) is not None:
+            return [(self.inner, box)]
+        span = regions.flat_span(self.shape, region)
+        return [(self.inner, part) for part in regions.span_regions(self.inner.shape, *span)]
+
+    def assemble(self, region: Region, parts: Sequence[np.ndarray]) -> np.ndarray:
+        flat = parts[0].reshape(-1) if len(parts) == 1 else np.concatenate([part.reshape(-1) for part in parts])
+        if flat.size == regions.volume(region):
+            return flat.reshape(regions.extent(region))
+        strides = [prod(self.shape[axis + 1 :]) * flat.itemsize for axis in range(len(self.shape))]
+        return np.lib.stride_tricks.as_strided(flat, regions.extent(region), strides, writeable=False)
 
 
 class Transposed(View):
     def __init__(self, inner: Source, order: Sequence[int]) -> None:
-        super().__init__(inner, tuple(inner.shape[axis] for axis in order))
+        super().__init__([inner], tuple(inner.shape[axis] for axis in order))
         self.back = sorted(range(len(order)), key=order.__getitem__)
 
-    def read_into(self, region: Region, out: np.ndarray) -> None:
-        self.inner.read_into(tuple(region[axis] for axis in self.back), out.transpose(self.back))
+    def forward(self, region: Region) -> Sequence[Link]:
+        return [Link(self.inner, tuple(region[axis] for axis in self.back), lambda out: out.transpose(self.back))]
 
 
 class Flipped(View):
     def __init__(self, inner: Source, axes: Sequence[int]) -> None:
-        super().__init__(inner, inner.shape)
+        super().__init__([inner], inner.shape)
         self.axes = tuple(axes)
 
-    def read_into(self, region: Region, out: np.ndarray) -> None:
+    def forward(self, region: Region) -> Sequence[Link]:
         mirrored = tuple(
             (dim - stop, dim - start) if axis in self.axes else (start, stop)
             for axis, (dim, (start, stop)) in enumerate(zip(self.shape, region, strict=True))
         )
-        self.inner.read_into(mirrored, np.flip(out, self.axes) if self.axes else out)
+        return [Link(self.inner, mirrored, lambda out: np.flip(out, self.axes) if self.axes else out)]
 
 
 class Sliced(View):
     def __init__(self, inner: Source, axis: int, start: int, stop: int) -> None:
-        super().__init__(inner, regions.with_axis(inner.shape, axis, stop - start))
+        super().__init__([inner], regions.with_axis(inner.shape, axis, stop - start))
         self.axis, self.start = axis, start
 
-    def read_into(self, region: Region, out: np.ndarray) -> None:
+    def forward(self, region: Region) -> Sequence[Link]:
         start, stop = region[self.axis]
-        self.inner.read_into(regions.with_axis(region, self.axis, (start + self.start, stop + self.start)), out)
+        return [Link(self.inner, regions.with_axis(region, self.axis, (start + self.start, stop + self.start)))]
+
+
+class Joined(View):
+    def __init__(self, parts: Sequence[Source], axis: int) -> None:
+        self.axis, self.bounds = axis, list(accumulate((part.shape[axis] for part in parts), initial=0))
+        super().__init__(parts, regions.with_axis(parts[0].shape, axis, self.bounds[-1]))
+
+    def forward(self, region: Region) -> Sequence[Link]:
+        start, stop = region[self.axis]
+        first, end = bisect_right(self.bounds, start) - 1, bisect_left(self.bounds, stop)
+        whole = regions.whole(self.shape)
+        places = [regions.with_axis(whole, self.axis, span) for span in pairwise(self.bounds[first : end + 1])]
+        return links_to(list(zip(places, self.inputs[first:end], strict=True)), region)
 
 
 class Resized(View):
     """Cropped, or padded with zeros, at the end of each axis."""
 
-    def read_into(self, region: Region, out: np.ndarray) -> None:
-        common = regions.intersect(region, regions.whole(self.inner.shape))
-        if common != region:
-            out[...] = b"" if self.dtype in dtypes.OPAQUE else 0
-        if common is not None:
-            self.inner.read_into(common, out[regions.index(common, region)])
+    def __init__(self, inner: Source, shape: Shape) -> None:
+        super().__init__([inner], shape)
+
+    def forward(self, region: Region) -> Sequence[Link]:
+        links, rest = [], region
+        for axis, ((start, stop), dim) in enumerate(zip(region, self.inner.shape, strict=True)):
+            edge = min(max(start, dim), stop)
+            padding = regions.with_axis(rest, axis, (edge, stop))
+            if regions.volume(padding):
+                links.append(Link(zeros_like(self), padding, itemgetter(regions.index(padding, region))))
+            rest = regions.with_axis(rest, axis, (start, edge))
+        return [*links, *links_to([(regions.whole(self.inner.shape), self.inner)], region)]
 
 
-class Cast(View):
+class _Elementwise(View):
+    def forward(self, region: Region) -> Sequence[Link]:
+        return [Link(self.inner, region, convert=self._convert)]
+
+    def _convert(self, raw: np.ndarray) -> np.ndarray:
+        values = self.change(raw.view(dtypes.to_numpy(self.inner.dtype)))
+        return np.asarray(values).view(dtypes.carrier(self.dtype))
+
+    def change(self, values: np.ndarray) -> np.ndarray:
+        raise NotImplementedError
+
+
+class Cast(_Elementwise):
     def __init__(self, inner: Source, dtype: str) -> None:
-        super().__init__(inner, inner.shape, dtype)
+        super().__init__([inner], inner.shape, dtype)
 
-    def read_into(self, region: Region, out: np.ndarray) -> None:
-        tiles = regions.tiles(region, regions.block_shape(regions.extent(region), 1 << 20))
-        for tile, values in zip(tiles, self.scan(tiles), strict=True):
-            out[regions.index(tile, region)] = values
-
-    def scan(self, blocks: Sequence[Region]) -> Iterator[np.ndarray]:
-        old, new = dtypes.to_numpy(self.inner.dtype), dtypes.to_numpy(self.dtype)
-        for raw in self.inner.scan(blocks):
-            values = raw.view(old)
-            if not np.can_cast(old, new, "unsafe"):  # ml_dtypes has no casts among some of its own types
-                values = values.astype(np.float64)
-            yield values.astype(new).view(dtypes.carrier(self.dtype))
+    def change(self, values: np.ndarray) -> np.ndarray:
+        new = dtypes.to_numpy(self.dtype)
+        if not np.can_cast(values.dtype, new, "unsafe"):  # ml_dtypes has no casts among some of its own types
+            values = values.astype(np.float64)
+        return values.astype(new)
 
 
-class Scaled(View):
+class Scaled(_Elementwise):
     def __init__(self, inner: Source, factor: float) -> None:
-        super().__init__(inner, inner.shape)
+        super().__init__([inner], inner.shape)
         self.factor = factor
 
-    def read_into(self, region: Region, out: np.ndarray) -> None:
-        self.inner.read_into(region, out)
-        values = out.view(dtypes.to_numpy(self.dtype))
+    def change(self, values: np.ndarray) -> np.ndarray:
         with _refusing_overflow(f"scaling by {self.factor}", self.dtype):
-            values[...] = _widened(values) * self.factor
+            return np.asarray(_widened(values) * self.factor, values.dtype)
 
 
-class Shifted(View):
+class Shifted(_Elementwise):
     def __init__(self, inner: Source, amount: float) -> None:
-        super().__init__(inner, inner.shape)
+        super().__init__([inner], inner.shape)
         self.amount = amount
 
-    def read_into(self, region: Region, out: np.ndarray) -> None:
-        self.inner.read_into(region, out)
-        values = out.view(dtypes.to_numpy(self.dtype))
+    def change(self, values: np.ndarray) -> np.ndarray:
         allowed = dtypes.integer_range(self.dtype)
         if allowed is None:
             with _refusing_overflow(f"adding {self.amount}", self.dtype):
-                values[...] = _widened(values) + self.amount
-            return
+                return np.asarray(_widened(values) + self.amount, values.dtype)
         exact = np.array(values.astype(object) + int(self.amount), object)
         if int(np.min(exact)) not in allowed or int(np.max(exact)) not in allowed:
             raise BridgeError(f"adding {self.amount} overflows {self.dtype}. Cast to a wider type first")
-        values[...] = exact
+        return exact.astype(values.dtype)
 
 
 @contextmanager
@@ -141,51 +193,67 @@ def _widened(values: np.ndarray) -> np.ndarray:
 
 class Summed(View):
     def __init__(self, parts: Sequence[Source]) -> None:
-        super().__init__(parts[0], parts[0].shape)
-        self.others = parts[1:]
+        super().__init__(parts, parts[0].shape)
 
-    def read_into(self, region: Region, out: np.ndarray) -> None:
-        self.inner.read_into(region, out)
-        values = out.view(dtypes.to_numpy(self.dtype))
-        for other in self.others:
-            values += other.read(region).view(values.dtype)
+    def needs(self, region: Region) -> Sequence[tuple[Source, Region]]:
+        return [(part, region) for part in self.inputs]
+
+    def assemble(self, region: Region, parts: Sequence[np.ndarray]) -> np.ndarray:
+        total = parts[0].view(dtypes.to_numpy(self.dtype))
+        for part in parts[1:]:
+            total += part.view(total.dtype)
+        return parts[0]
+
+
+class _Zeros(InMemory):
+    """Holds one element, however large it is."""
+
+    def __init__(self, shape: Shape, dtype: str) -> None:
+        super().__init__(objects([b""], ()) if dtype in dtypes.OPAQUE else np.zeros((), dtypes.carrier(dtype)), dtype)
+        self.shape = shape
+
+    def decode(self) -> np.ndarray:
+        return np.broadcast_to(self.array, self.shape)
 
 
 def zeros_like(source: Source) -> Source:
-    if not source.shape:
-        return InMemory(np.zeros((), dtypes.carrier(source.dtype)), source.dtype)
-    return Resized(Sliced(source, 0, 0, 0), source.shape)
+    return _Zeros(source.shape, source.dtype)
 
 
 def any_nonzero(source: Source) -> bool:
-    return any(block.view(dtypes.to_numpy(source.dtype)).astype(bool).any() for block in source.scan(source.blocks()))
+    blocks = scanning.scan(source, source.blocks())
+    return any(block.view(dtypes.to_numpy(source.dtype)).astype(bool).any() for block in blocks)
 
 
-def same_bits(a: Source, b: Source) -> bool:
-    if (a.shape, a.dtype) != (b.shape, b.dtype):
-        return False
-    blocks = a.blocks()
-    return all((raw_bytes(x) == raw_bytes(y)).all() for x, y in zip(a.scan(blocks), b.scan(blocks), strict=True))
+def first_unlike(sources: Sequence[Source]) -> int | None:
+    """The position of the first source whose bits are not those of the one at 0."""
+    first = sources[0]
+    for position, source in enumerate(sources):
+        if (source.shape, source.dtype) != (first.shape, first.dtype):
+            return position
+    blocks = first.blocks(max(4096, (4 << 20) // len(sources)))
+    with scanning.Scans([[(source, blocks) for source in sources]], scanning.DEFAULT_MEMORY).current():
+        for ours, *others in zip(*[scanning.scan(source, blocks) for source in sources], strict=True):
+            for position, other in enumerate(others, 1):
+                if not np.array_equal(raw_bytes(ours), raw_bytes(other)):
+                    return position
+    return None
 
 
 def concatenated(parts: Sequence[Source], axis: int) -> Source:
-    placed, at = [], 0
-    for part in parts:
-        placed.append((regions.with_axis(regions.whole(part.shape), axis, (at, at + part.shape[axis])), part))
-        at += part.shape[axis]
-    return Mosaic(regions.with_axis(parts[0].shape, axis, at), parts[0].dtype, placed)
+    return Joined(parts, axis)
 
 
 def stacked(parts: Sequence[Source], axis: int) -> Source:
-    return concatenated([Reshaped(part, (*part.shape[:axis], 1, *part.shape[axis:])) for part in parts], axis)
+    return Joined([reshaped(part, (*part.shape[:axis], 1, *part.shape[axis:])) for part in parts], axis)
 
 
 def picked(source: Source, axis: int, position: int) -> Source:
     """One position along an axis, without that axis."""
-    return Reshaped(Sliced(source, axis, position, position + 1), (*source.shape[:axis], *source.shape[axis + 1 :]))
+    return reshaped(Sliced(source, axis, position, position + 1), (*source.shape[:axis], *source.shape[axis + 1 :]))
 
 
 def reshaped(source: Source, shape: Shape) -> Source:
     if prod(shape) != prod(source.shape):
         raise Malformed(f"{list(source.shape)} cannot be reshaped to {list(shape)}")
-    return Reshaped(source, shape)
+    return Reshaped([source.inner if isinstance(source, Reshaped) else source], shape)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from math import prod
 
-from bridge.core import dtypes, packing
+from bridge.core import dtypes, packing, regions
 from bridge.core.errors import Malformed, damaged, parsing
 from bridge.core.lazy import np
 from bridge.core.regions import Region, Shape
@@ -20,6 +20,10 @@ class FileRange(Source):
 
     def check_size(self) -> None:
         self.file.require(self.offset + self.nbytes)
+
+    def stream_shape(self, elements: int) -> Shape:
+        """Only a checksum ties its parts together."""
+        return super().stream_shape(elements) if self.checksummed else regions.block_shape(self.shape, elements)
 
     def read_into(self, region: Region, out: np.ndarray) -> None:
         read_flat(self.read_at, self.shape, region, out, 8 << 20 if self.file.remote else 32 << 10)

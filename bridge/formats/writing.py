@@ -3,12 +3,16 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
+from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
+from itertools import groupby
+from operator import itemgetter
 from typing import Any, NamedTuple, Protocol, TypeVar
 
-from bridge.core import dtypes, packing
+from bridge.core import dtypes, families, packing, scanning
+from bridge.core.regions import Region
 from bridge.core.sources import Source, packed, raw_bytes
 from bridge.core.tensor import reading
 from bridge.storage.location import Location
@@ -16,6 +20,7 @@ from bridge.storage.location import Location
 T = TypeVar("T")
 Tick = Callable[[int], None]
 Written = Mapping[str, Any]  # what a commit needs to know of the bytes, such as places and checksums, as JSON can hold
+_WORTH_A_TASK = 1 << 20
 
 
 class Task(Protocol):
@@ -29,6 +34,37 @@ class Task(Protocol):
         """The largest object that it must buffer whole."""
 
     def __call__(self, tick: Tick) -> Written: ...
+
+
+class Item(Protocol):
+    """A tensor, as a task has it."""
+
+    @property
+    def name(self) -> str: ...
+
+    @property
+    def source(self) -> Source: ...
+
+    @property
+    def nbytes(self) -> int: ...
+
+    def blocks(self, block_bytes: int) -> list[Region]:
+        """What the task will ask of `scanning.scan`."""
+
+
+class TensorTask(ABC):
+    """A task that says what it will read, so that its reads can be planned with those of others."""
+
+    block_bytes: int
+
+    @property
+    @abstractmethod
+    def items(self) -> Sequence[Item]: ...
+
+    @property
+    @abstractmethod
+    def folder(self) -> Location:
+        """That it writes in."""
 
 
 @dataclass(frozen=True)
@@ -92,15 +128,30 @@ class Writer(ABC):
 
 
 def batches(items: Iterable[T], size_of: Callable[[T], int], limit: int) -> list[list[T]]:
+    """The items, in order, in groups of up to `limit` bytes.
+
+    Tasks that read one stored tensor run on one thread. So items with a `source` in common are not mixed with others,
+    which would tie those tasks together too, unless they are too small to deserve a task.
+    """
+    items = list(items)
+    labels = families.labels([[item.source] if hasattr(item, "source") else [] for item in items])
+    relatives = Counter(labels)
     groups: list[list[T]] = []
     room = -1
-    for item in items:
-        size = size_of(item)
-        if size > room:
-            groups.append([])
-            room = limit
-        groups[-1].append(item)
-        room -= size
+    for label, pairs in groupby(zip(labels, items, strict=True), itemgetter(0)):
+        run = [(item, size_of(item)) for _, item in pairs]
+        run_bytes = sum([size for _, size in run])
+        is_apart = relatives[label] > 1 and run_bytes >= _WORTH_A_TASK
+        if is_apart or run_bytes > room:
+            room = -1
+        for item, size in run:
+            if size > room:
+                groups.append([])
+                room = limit
+            groups[-1].append(item)
+            room -= size
+        if is_apart:
+            room = -1
     return groups
 
 
@@ -110,9 +161,12 @@ class Stored(NamedTuple):
     source: Source
     nbytes: int
 
+    def blocks(self, block_bytes: int) -> list[Region]:
+        return self.source.slabs(block_bytes)
+
 
 @dataclass(frozen=True)
-class AppendTensors:
+class AppendTensors(TensorTask):
     """Writes `header`, then whole tensors back to back, from an offset. Returns each one's CRC-32C, by key."""
 
     file: Location
@@ -129,6 +183,14 @@ class AppendTensors:
     def held_bytes(self) -> int:
         return self.nbytes if self.file.remote else 0
 
+    @property
+    def items(self) -> Sequence[Stored]:
+        return self.tensors
+
+    @property
+    def folder(self) -> Location:
+        return self.file.parent
+
     def __call__(self, tick: Tick) -> dict[str, int]:
         crcs = {}
         with self.file.sink(self.offset, min(self.block_bytes, self.nbytes)) as sink:
@@ -141,7 +203,7 @@ class AppendTensors:
                         sink.write(data)
                         tick(len(data))
                     else:
-                        for block in source.scan(source.slabs(self.block_bytes)):
+                        for block in scanning.scan(source, source.slabs(self.block_bytes)):
                             raw = raw_bytes(block)
                             crc = packing.crc32c(raw, crc)
                             sink.write(raw)

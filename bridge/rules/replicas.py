@@ -30,9 +30,8 @@ def unreplicated(checkpoint: CheckpointRecord) -> CheckpointRecord:
 def _problem(tensor: TensorRecord, count: int) -> str | None:
     if tensor.shape[0] != count or not count:
         return f"is {tensor.signature}, where others have {count} replicas   (leave it out with exclude=)"
-    first = views.picked(tensor.source, 0, 0)
     with reading(tensor.name):
-        for replica in range(1, count):
-            if not views.same_bits(first, views.picked(tensor.source, 0, replica)):
-                return f"replica {replica} differs from replica 0   (average them first, or keep the axis)"
-    return None
+        replica = views.first_unlike([views.picked(tensor.source, 0, replica) for replica in range(count)])
+    if replica is None:
+        return None
+    return f"replica {replica} differs from replica 0   (average them first, or keep the axis)"

@@ -311,7 +311,7 @@ class Same(Step, name="same", takes={"on": _TRUE}):
         sources = [part.source for part in parts]
         if all(dtypes.integer_range(source.dtype) for source in sources):  # counters come in several widths
             sources = [views.Cast(source, "int64") for source in sources]
-        if not all(views.same_bits(sources[0], other) for other in sources[1:]):
+        if views.first_unlike(sources) is not None:
             raise ValueError("the tensors that it takes for copies differ; choose one with a rule of your own")
         return [parts[0]]
 

@@ -4,33 +4,51 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import TypeVar, Unpack
+from itertools import chain
+from typing import Unpack
 
-from bridge.core import dtypes
+from bridge.core import dtypes, families, scanning
 from bridge.core.errors import BridgeError, DamagedError, StorageError, counted
 from bridge.core.lazy import np
 from bridge.core.report import Diff, Report, format_size
-from bridge.core.sources import raw_bytes
+from bridge.core.scanning import Scan
+from bridge.core.sources import BLOCK_BYTES, raw_bytes
 from bridge.core.tensor import TensorRecord, reading
 from bridge.formats.writing import Tick, batches
 from bridge.rules import fitting
 from bridge.transfer import opening
+from bridge.transfer.budget import Budget
 from bridge.transfer.opening import Openable
 from bridge.transfer.options import ReadKeywords, ReadOptions
 from bridge.transfer.running import on_threads, thread_count
 
-T = TypeVar("T")
+Item = Sequence[TensorRecord]  # read side by side; a problem goes by the name of the first
+Examine = Callable[[Sequence[Item], Budget, Tick], Sequence[str | None]]
 _BATCH_BYTES = 64 << 20
+_BUFFER_BYTES = 4 * BLOCK_BYTES
 
 
-def _problems(
-    items: Sequence[tuple[TensorRecord, T]], examine: Callable[[TensorRecord, T, Tick], str | None]
-) -> list[tuple[str, str]]:
-    def task(group: Sequence[tuple[TensorRecord, T]], tick: Tick) -> list[tuple[str, str]]:
-        return [(tensor.name, found) for tensor, other in group if (found := examine(tensor, other, tick))]
+def _problems(items: Sequence[Item], examine: Examine) -> list[tuple[str, str]]:
+    """Items that are cut from the same stored tensors are examined together."""
+    budget = Budget(scanning.DEFAULT_MEMORY)
 
-    groups = batches(items, lambda item: item[0].nbytes, _BATCH_BYTES)
-    return [row for rows in on_threads([partial(task, group) for group in groups], thread_count()) for row in rows]
+    def task(batch: Sequence[Sequence[int]], tick: Tick) -> list[tuple[int, str]]:
+        found = []
+        for family in batch:
+            problems = examine([items[number] for number in family], budget, tick)
+            found += [(number, problem) for number, problem in zip(family, problems, strict=True) if problem]
+        return found
+
+    linked = families.grouped([[tensor.source for tensor in item] for item in items])
+    groups = batches(linked, lambda family: sum(items[number][0].nbytes for number in family), _BATCH_BYTES)
+    found = on_threads([partial(task, group) for group in groups], thread_count())
+    return [(items[number][0].name, problem) for number, problem in sorted(chain.from_iterable(found))]
+
+
+def _scans(item: Item) -> list[Scan]:
+    unit = next(filter(None, (tensor.source.natural_unit for tensor in item)), None)
+    blocks = item[0].source.blocks(unit=unit)
+    return [(tensor.source, blocks) for tensor in item]
 
 
 def verify(path: Openable, **options: Unpack[ReadKeywords]) -> Report:
@@ -56,7 +74,7 @@ def verify(path: Openable, **options: Unpack[ReadKeywords]) -> Report:
             problems=tuple(("(metadata)", line) for line in str(error).split("\n")),
         )
     tensors = checkpoint.tensors
-    problems = _problems([(tensor, None) for tensor in tensors], _damage)
+    problems = _problems([[tensor] for tensor in tensors], _damage)
     nbytes = sum(tensor.nbytes for tensor in tensors)
     notes = []
     if unchecked := sum(not tensor.source.checksummed for tensor in tensors):
@@ -69,14 +87,18 @@ def verify(path: Openable, **options: Unpack[ReadKeywords]) -> Report:
     return Report(summary, len(tensors), nbytes, problems=tuple(problems), notes=tuple(notes))
 
 
-def _damage(tensor: TensorRecord, _: None, tick: Tick) -> str | None:
-    source = tensor.source
+def _damage(family: Sequence[Item], budget: Budget, tick: Tick) -> list[str | None]:
     try:
-        for block in source.scan(source.blocks(unit=source.natural_unit)):
-            tick(block.nbytes)
+        steps = list(map(_scans, family))
+        with budget.reading(steps, _BUFFER_BYTES, tick):
+            for ((source, blocks),) in steps:
+                for block in scanning.scan(source, blocks):
+                    tick(block.nbytes)
     except (DamagedError, StorageError) as error:
-        return str(error)
-    return None
+        if len(family) == 1:
+            return [str(error)]
+        return [_damage([item], budget, tick)[0] for item in family]  # to tell which of them it affects
+    return [None] * len(family)
 
 
 def diff(a: Openable, b: Openable, *, atol: float = 0, rtol: float = 0, **options: Unpack[ReadKeywords]) -> Diff:
@@ -114,17 +136,26 @@ def diff(a: Openable, b: Openable, *, atol: float = 0, rtol: float = 0, **option
             differences.append((theirs.name, f"only in {second.path}"))
     used = {tensor for tensors in found.values() for tensor in tensors}
     differences += [(tensor.name, f"only in {first.path}") for tensor in first.tensors if tensor not in used]
-    return Diff(len(pairs), tuple(differences + _problems(pairs, partial(_difference, atol, rtol))))
+    return Diff(len(pairs), tuple(differences + _problems(pairs, partial(_differences, atol, rtol))))
 
 
-def _difference(atol: float, rtol: float, b: TensorRecord, a: TensorRecord, tick: Tick) -> str | None:
+def _differences(atol: float, rtol: float, family: Sequence[Item], budget: Budget, tick: Tick) -> list[str | None]:
+    steps = []
+    for b, a in family:
+        with reading(a.name):
+            steps.append(_scans([a, b]) if a.signature == b.signature else [])
+    with budget.reading(steps, _BUFFER_BYTES, tick):
+        return [_difference(atol, rtol, a, b, step, tick) for (b, a), step in zip(family, steps, strict=True)]
+
+
+def _difference(
+    atol: float, rtol: float, a: TensorRecord, b: TensorRecord, scans: Sequence[Scan], tick: Tick
+) -> str | None:
     if a.signature != b.signature:
         return f"{a.signature} against {b.signature}"
-    units = (a.source.natural_unit, b.source.natural_unit)
     count, largest = 0, 0.0
     with reading(a.name):
-        blocks = a.source.blocks(unit=units[0] or units[1])
-        for x, y in zip(a.source.scan(blocks), b.source.scan(blocks), strict=True):
+        for x, y in zip(*[scanning.scan(*scan) for scan in scans], strict=True):
             tick(x.nbytes)
             if a.source.dtype in dtypes.OPAQUE:
                 count += int((x != y).sum())

@@ -6,14 +6,19 @@ import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import FIRST_COMPLETED, CancelledError, Executor, Future, wait
+from dataclasses import dataclass
 from typing import Any, TypeVar
 
+from bridge.core import dtypes, families
 from bridge.core.errors import BridgeError
 from bridge.core.report import parse_size
+from bridge.core.scanning import Scan
+from bridge.core.tensor import reading
 from bridge.core.warning import for_the_caller
-from bridge.formats.writing import Order, Share, Task, Tick, Writer, Written
+from bridge.formats.writing import Item, Order, Share, Task, TensorTask, Tick, Writer, Written
 from bridge.storage import system
 from bridge.storage.location import Location
+from bridge.transfer.budget import Budget
 
 T = TypeVar("T")
 Progress = Callable[[int, int], None]
@@ -21,6 +26,8 @@ DEFAULT_MEMORY = "256MiB"
 
 _LARGEST_BLOCK = 8 << 20
 _BLOCKS_PER_THREAD = 6  # one read, one being written, and the scratch space of whatever decodes or rearranges them
+_BLOCKS_PER_TASK = 3  # beside what its plan holds
+_COPIES_PER_UPLOAD = 3  # a bucket's client copies what it uploads
 _LOCAL_TASK_BYTES = 64 << 20
 _ATTEMPTS = 3
 
@@ -34,13 +41,13 @@ class Runner:
     def __init__(
         self, memory: int | str, remote: bool, executor: Executor | None = None, progress: Progress | None = None
     ) -> None:
-        if progress is not None and not callable(progress):
-            raise BridgeError(f"progress= is a function of the bytes done and the bytes in all, not {progress!r}")
+        check_progress(progress)
         budget = parse_size(memory)
         self.remote, self.executor, self.progress = remote, executor, progress
         self.threads = max(1, min(thread_count(remote), budget // (_BLOCKS_PER_THREAD * _LARGEST_BLOCK)))
         self.thread_bytes = budget // self.threads
-        self.object_bytes = self.thread_bytes // 3  # a bucket's client copies what it uploads
+        self.object_bytes = self.thread_bytes // _COPIES_PER_UPLOAD
+        self.budget = Budget(budget)
 
     def order(self, destination: Location, overwrite: bool) -> Order:
         block_bytes = max(4096, min(_LARGEST_BLOCK, self.thread_bytes // _BLOCKS_PER_THREAD))
@@ -52,28 +59,76 @@ class Runner:
             writer.commit(draft, self.run(writer.tasks(draft, Share())))
 
     def run(self, tasks: Sequence[Task]) -> Written:
-        tick = _ticker(self.progress, sum(task.nbytes for task in tasks))
+        tick = ticker(self.progress, sum(task.nbytes for task in tasks))
+        linked = families.grouped([[item.source for item in _items(task)] for task in tasks])
+        chains = [_Chain([tasks[number] for number in numbers], self.budget) for numbers in linked]
         if self.executor is not None:
-            return merged(_on_executor(self.executor, tasks, tick))
-        results = on_threads([task for task in tasks if task.held_bytes <= self.object_bytes], self.threads, tick)
-        # An object too large for one thread's share is written with no other in memory.
-        return merged(results + [task(tick) for task in tasks if task.held_bytes > self.object_bytes])
+            return merged(_on_executor(self.executor, chains, tick))
+        return merged(on_threads(chains, self.threads, tick))
+
+
+@dataclass(frozen=True)
+class _Chain:
+    """Tasks that read the same stored tensors. They run in turn, under one plan."""
+
+    tasks: Sequence[Task]
+    budget: Budget
+
+    @property
+    def nbytes(self) -> int:
+        return sum(task.nbytes for task in self.tasks)
+
+    @property
+    def held_bytes(self) -> int:
+        return max(task.held_bytes for task in self.tasks)
+
+    def __call__(self, tick: Tick) -> Written:
+        readers = [task for task in self.tasks if isinstance(task, TensorTask)]
+        block_bytes = max((task.block_bytes for task in readers), default=0)
+        buffer_bytes = max(_BLOCKS_PER_TASK * block_bytes, _COPIES_PER_UPLOAD * self.held_bytes)
+        folder = next((task.folder.url for task in readers if not task.folder.remote), None)
+        with self.budget.reading(_scans(readers), buffer_bytes, tick, folder):
+            return merged(task(tick) for task in self.tasks)
+
+
+def _items(task: Task) -> Sequence[Item]:
+    return task.items if isinstance(task, TensorTask) else ()
+
+
+def _scans(tasks: Sequence[TensorTask]) -> list[list[Scan]]:
+    """Leaves out what a plan cannot help: strings, and small stored tensors that are read once."""
+    shared = families.shared([item.source for task in tasks for item in task.items])
+    scans: list[list[Scan]] = []
+    for task in tasks:
+        for item in task.items:
+            source = item.source
+            is_simple = item.nbytes <= task.block_bytes and not source.inputs and id(source) not in shared
+            if not is_simple and source.dtype not in dtypes.OPAQUE:
+                with reading(item.name):
+                    scans.append([(source, item.blocks(task.block_bytes))])
+    return scans
 
 
 def merged(results: Iterable[Written]) -> Written:
     return {key: value for written in results for key, value in written.items()}
 
 
-def _ticker(progress: Progress | None, total: int) -> Tick:
+def check_progress(progress: Progress | None) -> None:
+    if progress is not None and not callable(progress):
+        raise BridgeError(f"progress= is a function of the bytes done and the bytes in all, not {progress!r}")
+
+
+def ticker(progress: Progress | None, total: int) -> Tick:
     if progress is None:
         return _ignore
     lock, done = threading.Lock(), 0
 
     def tick(nbytes: int) -> None:
         nonlocal done
-        with lock:
-            done = min(total, done + nbytes)
-            progress(done, total)
+        if nbytes or not total:
+            with lock:
+                done = min(total, done + nbytes)
+                progress(done, total)
 
     return tick
 

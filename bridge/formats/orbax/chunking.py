@@ -4,16 +4,16 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from math import prod
 
-from bridge.core import dtypes, regions
+from bridge.core import dtypes, regions, scanning
 from bridge.core.lazy import np
 from bridge.core.packing import crc32c
 from bridge.core.regions import Region, Shape
 from bridge.core.sources import InMemory, Source, packed, raw_bytes
 from bridge.core.tensor import reading
-from bridge.formats.writing import Tick
+from bridge.formats.writing import TensorTask, Tick
 from bridge.storage.location import Location
 
 CHUNK_BYTES = 1 << 20
@@ -59,21 +59,24 @@ class Piece:
     boxes: Sequence[Region]
     nbytes: int
 
+    def blocks(self, block_bytes: int) -> list[Region]:
+        if self.source.shape == self.chunk:
+            return list(self.boxes)
+        self.source.check_size()
+        elements = block_bytes // dtypes.ITEMSIZE[self.source.dtype]
+        return [block for box in self.boxes for block in regions.blocks_of(box, elements, self.chunk)]
+
     def chunks(self, block_bytes: int) -> Iterator[tuple[tuple[int, ...], np.ndarray]]:
         source, chunk = self.source, self.chunk
         if source.dtype in dtypes.OPAQUE:
-            source = InMemory(np.frombuffer(packed(source)[0], np.uint8))
-        if source.shape == chunk and self.boxes:
-            yield (0,) * len(chunk), next(source.scan(self.boxes))
+            raw = InMemory(np.frombuffer(packed(source)[0], np.uint8))
+            yield from replace(self, source=raw).chunks(block_bytes)
             return
-        source.check_size()
-        tile = np.empty(chunk, dtypes.carrier(source.dtype))
-        blocks = [
-            tuple((low + start, low + stop) for (low, _), (start, stop) in zip(box, block, strict=True))
-            for box in self.boxes
-            for block in regions.blocks(regions.extent(box), block_bytes // tile.itemsize, chunk)
-        ]
-        for block, values in zip(blocks, source.scan(blocks), strict=True):
+        if source.shape == chunk and self.boxes:
+            yield (0,) * len(chunk), next(scanning.scan(source, self.boxes))
+            return
+        tile, blocks = np.empty(chunk, dtypes.carrier(source.dtype)), self.blocks(block_bytes)
+        for block, values in zip(blocks, scanning.scan(source, blocks), strict=True):
             for position in regions.cells(block, chunk):
                 cell = regions.cell_region(position, chunk)
                 common = regions.intersect(cell, block) or ()
@@ -88,7 +91,7 @@ class Piece:
 
 
 @dataclass(frozen=True)
-class WriteChunks:
+class WriteChunks(TensorTask):
     """Writes chunks, each followed by its CRC-32C, into data files of its own. Returns where each one went."""
 
     root: Location
@@ -101,6 +104,14 @@ class WriteChunks:
     @property
     def nbytes(self) -> int:
         return sum(piece.nbytes for piece in self.pieces)
+
+    @property
+    def items(self) -> Sequence[Piece]:
+        return self.pieces
+
+    @property
+    def folder(self) -> Location:
+        return self.root
 
     def __call__(self, tick: Tick) -> dict[str, tuple[str, int, int]]:
         placed: dict[str, tuple[str, int, int]] = {}

@@ -1,0 +1,80 @@
+"""Keeps values that were read before their turn: in memory while there is room, and then in a temporary file."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import IO, Generic, TypeVar
+
+from bridge.core.errors import StorageError
+from bridge.core.lazy import np
+
+K = TypeVar("K")
+
+
+@dataclass(slots=True)
+class Bay(Generic[K]):
+    """The pieces that wait for one reader. Those in the file lie together, so they are read back in one sweep."""
+
+    nbytes: int  # of all the pieces that can come
+    held: list[tuple[K, np.ndarray]] = field(default_factory=list)
+    spilled: list[K] = field(default_factory=list)
+    start: int = 0
+    end: int = 0
+
+
+class Parking:
+    """The file has no name, so nothing is left behind. With no `folder`, it goes where temporary files do."""
+
+    def __init__(self, folder: str | None) -> None:
+        self.folder = folder
+        self.room = 0
+        self._file: IO[bytes] | None = None
+        self._bays_in_file = self._file_end = 0
+
+    def put(self, bay: Bay[K], key: K, values: np.ndarray) -> None:
+        if values.nbytes <= self.room:
+            self.room -= values.nbytes
+            bay.held.append((key, values.copy()))
+            return
+        if not bay.spilled:
+            bay.start = bay.end = self._file_end if self._bays_in_file else 0
+            self._bays_in_file, self._file_end = self._bays_in_file + 1, bay.start + bay.nbytes
+        with self._file_at(bay.end) as file:
+            file.write(np.ascontiguousarray(values).reshape(-1).view(np.uint8).data)
+            file.flush()
+        bay.end += values.nbytes
+        bay.spilled.append(key)
+
+    def take_held(self, bay: Bay[K]) -> Iterator[tuple[K, np.ndarray]]:
+        while bay.held:
+            key, values = bay.held.pop()
+            self.room += values.nbytes
+            yield key, values
+
+    def take_spilled(self, bay: Bay[K], out: np.ndarray) -> None:
+        """Fills a contiguous buffer with the next of the pieces that `bay.spilled` lists."""
+        with self._file_at(bay.start) as file:
+            file.readinto(out.reshape(-1).view(np.uint8).data)  # type: ignore[attr-defined]
+        bay.start += out.nbytes
+        if bay.start == bay.end:
+            self._bays_in_file -= 1
+
+    def close(self) -> None:
+        if self._file is not None:
+            self._file.close()
+
+    @contextmanager
+    def _file_at(self, offset: int) -> Iterator[IO[bytes]]:
+        import tempfile
+
+        try:
+            self._file = self._file or tempfile.TemporaryFile(dir=self.folder)  # noqa: SIM115
+            self._file.seek(offset)
+            yield self._file
+        except OSError as error:
+            raise StorageError(
+                f"rearranging it takes more than the memory budget, and a temporary file in "
+                f"{self.folder or tempfile.gettempdir()} failed: {error.strerror}. Make room there, or raise memory="
+            ) from error

@@ -1,0 +1,86 @@
+"""The ways to read through a plan: some scans that are known beforehand, one scan, or one region."""
+
+from __future__ import annotations
+
+from collections import defaultdict, deque
+from collections.abc import Iterator, Sequence
+from contextlib import closing, contextmanager
+from contextvars import ContextVar
+
+from bridge.core import families
+from bridge.core.lazy import np
+from bridge.core.read_plan import Read, ReadPlan, Want
+from bridge.core.regions import Region
+from bridge.core.sources import Source
+
+Scan = tuple[Source, Sequence[Region]]
+DEFAULT_MEMORY = 256 << 20
+
+
+class Scans:
+    """Scans that one thread will make. While this is `current`, `scan` makes them share their reads.
+
+    Each entry of `steps` is one scan, or several with as many blocks that advance together.
+    """
+
+    def __init__(self, steps: Sequence[Sequence[Scan]], memory: int, folder: str | None = None) -> None:
+        self.memory, self.folder = memory, folder
+        shared = families.shared([source for step in steps for source, _ in step])
+        turns: list[list[Read]] = []
+        self._turns: dict[object, deque[range]] = defaultdict(deque)
+        for step in steps:
+            planned = [(source, blocks) for source, blocks in step if id(source) in shared or not source.suits(blocks)]
+            start = len(turns)
+            for together in zip(*(blocks for _, blocks in planned), strict=True):
+                turns += [[(source, block)] for (source, _), block in zip(planned, together, strict=True)]
+            for number, (source, blocks) in enumerate(planned):
+                self._turns[id(source), *blocks].append(range(start + number, len(turns), len(planned)))
+        self.plan = ReadPlan(turns, memory, folder)
+
+    @contextmanager
+    def current(self) -> Iterator[None]:
+        token = _current.set(self)
+        try:
+            yield
+        finally:
+            _current.reset(token)
+            self.plan.close()
+
+    def take(self, source: Source, blocks: Sequence[Region]) -> Iterator[np.ndarray] | None:
+        """None for a scan that is not in the plan."""
+        if self._turns and (waiting := self._turns.get((id(source), *blocks))):
+            return _filled(self.plan, [self.plan.wants[turn][0] for turn in waiting.popleft()], source, blocks)
+        return None
+
+
+_current: ContextVar[Scans | None] = ContextVar("scans", default=None)
+
+
+def scan(source: Source, blocks: Sequence[Region]) -> Iterator[np.ndarray]:
+    """As `source.scan`, but in one pass over what is stored, however the blocks are cut and ordered."""
+    scans = _current.get()
+    if scans is not None and (planned := scans.take(source, blocks)) is not None:
+        return planned
+    return source.scan(blocks) if source.suits(blocks) else _alone(source, blocks)
+
+
+def read_into(source: Source, region: Region, out: np.ndarray) -> None:
+    with closing(_plan([[(source, region)]])) as plan:
+        plan.fill([(plan.wants[0][0], out)])
+
+
+def _plan(turns: Sequence[Sequence[Read]]) -> ReadPlan:
+    scans = _current.get()
+    return ReadPlan(turns, DEFAULT_MEMORY) if scans is None else ReadPlan(turns, scans.memory, scans.folder)
+
+
+def _alone(source: Source, blocks: Sequence[Region]) -> Iterator[np.ndarray]:
+    with closing(_plan([[(source, block)] for block in blocks])) as plan:
+        yield from _filled(plan, [wants for (wants,) in plan.wants], source, blocks)
+
+
+def _filled(
+    plan: ReadPlan, wants: Sequence[list[Want]], source: Source, blocks: Sequence[Region]
+) -> Iterator[np.ndarray]:
+    in_turn = iter(wants)
+    return source.scan_with(lambda _, out: plan.fill([(next(in_turn), out)]), blocks)
