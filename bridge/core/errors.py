@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 
+_SCREEN_ROWS, _LAST_ROWS, _LONGEST_CELL = 24, 6, 400
+
 
 class BridgeError(Exception):
     """Base of every error that this package raises on purpose."""
@@ -23,7 +25,7 @@ class MismatchError(BridgeError):
 
     def __init__(self, message: str, problems: Iterable[tuple[str, str]] = ()) -> None:
         self.problems = tuple(problems)
-        super().__init__(message + table(self.problems))
+        super().__init__(message + screenful(self.problems, "the error's .problems"))
 
 
 class RuleError(BridgeError):
@@ -70,6 +72,20 @@ def table(rows: Iterable[tuple[str, str]]) -> str:
     rows = [(plain(name), plain(remark)) for name, remark in rows]
     width = min(60, max((len(name) for name, _ in rows), default=0))
     return "".join(f"\n  {name:<{width}}   {remark}" for name, remark in rows)
+
+
+def screenful(rows: Sequence[tuple[str, str]], kept_in: str) -> str:
+    """A table of the first rows and the last, with long remarks cut short. `kept_in` is where to find them all."""
+    if len(rows) > _SCREEN_ROWS:
+        first, last = rows[: _SCREEN_ROWS - _LAST_ROWS - 1], rows[-_LAST_ROWS:]
+        rows = [*first, ("...", f"and {len(rows) - len(first) - len(last):,} more, all in {kept_in}"), *last]
+    return table((_shortened(name), _shortened(remark)) for name, remark in rows)
+
+
+def _shortened(text: str) -> str:
+    """A remark ends with the way out, so the middle goes."""
+    half = _LONGEST_CELL // 2
+    return text if len(text) <= _LONGEST_CELL else f"{text[:half]} ... {text[-half:]}"
 
 
 def counted(number: int, noun: str) -> str:

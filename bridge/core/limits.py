@@ -13,6 +13,10 @@ RANK = 32
 METADATA_BYTES = 512 << 20
 ELEMENTS = 1 << 56
 EXPANSION = 1 << 16  # decoded bytes per stored byte; zstd itself stops near 32,768
+# What a file may claim for next to nothing; beyond that, claims must be in proportion to what it stores.
+FREE_CHUNKS, CHUNKS_PER_STORED_CHUNK = 20_000, 100
+FREE_KEYS, KEYS_PER_STORED_BYTE = 200_000, 16
+FREE_INDEX_BYTES, INDEX_EXPANSION = 128 << 20, 4096
 
 
 def check(amount: int, limit: int, what: str, where: object) -> None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import NamedTuple
 
 from bridge.core import tree, views
@@ -280,9 +281,13 @@ class _Application:
             self.sent.setdefault(taken.name, []).append(name)
         self._emit(tensor, by)
 
-    def _layout(self, spec: Sequence[Sequence[str]], shape: tuple[int, ...]) -> Layout:
+    @cached_property
+    def _mesh(self) -> Mesh:
         """With no [mesh] in the rules, the axes get their sizes from the mesh that a load is given."""
-        mesh = self.rules.mesh or Mesh({a: 1 for rule in self.records for axes in rule.layout or () for a in axes})
+        return self.rules.mesh or Mesh({a: 1 for rule in self.records for axes in rule.layout or () for a in axes})
+
+    def _layout(self, spec: Sequence[Sequence[str]], shape: tuple[int, ...]) -> Layout:
+        mesh = self._mesh
         try:
             layout = Layout(mesh, [*spec, *[None] * (len(shape) - len(spec))])
         except BridgeError as error:

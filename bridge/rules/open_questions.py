@@ -6,7 +6,7 @@ import re
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 
-from bridge.core.errors import RuleError, counted, table
+from bridge.core.errors import RuleError, counted, screenful
 from bridge.core.tensor import TensorRecord
 from bridge.rules.language import Undecided
 from bridge.rules.slot_trees import Slot
@@ -38,5 +38,5 @@ def refuse(
         rows = [(entry.source, str(entry).removeprefix(f"{entry.source}: ")) for entry in still]
         raise RuleError(
             f"the rules leave {counted(len(still), 'question')} undecided. Answer with pairs= (--pair) when "
-            f"drafting them, or with rules of your own{table(rows)}"
+            f"drafting them, or with rules of your own{screenful(rows, 'the [[undecided]] of the rules')}"
         )

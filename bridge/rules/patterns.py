@@ -6,6 +6,7 @@ import re
 from collections.abc import Mapping
 from functools import cached_property, lru_cache
 
+GAP = "\0"
 _TOKEN = re.compile(r"\{\{|\}\}|\{([A-Za-z_]\w*)(\*?)\}|[{}]")
 
 
@@ -24,6 +25,11 @@ class Pattern:
                 raise ValueError(f"{text!r} has a stray brace; write placeholders as {{name}} or {{name*}}")
             if token[1]:
                 self.placeholders.add(token[1])
+
+    @cached_property
+    def skeleton(self) -> str:
+        """The text that every match has, with `GAP` for each placeholder."""
+        return _TOKEN.sub(lambda token: GAP if token[1] else token[0][0], self.text)
 
     @cached_property
     def _regex(self) -> re.Pattern[str]:

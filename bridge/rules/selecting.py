@@ -12,6 +12,10 @@ from bridge.core.checkpoint import CheckpointRecord, hint_closest
 from bridge.core.errors import RuleError
 from bridge.core.tensor import TensorRecord
 from bridge.rules import slot_trees
+from bridge.rules.name_index import NameIndex
+from bridge.rules.patterns import GAP
+
+_WILDCARD = re.compile(r"[*?]|\[.*\]", re.DOTALL)
 
 
 def selected(
@@ -34,10 +38,16 @@ def selected(
 def _matching(checkpoint: CheckpointRecord, patterns: Sequence[str], option: str) -> set[TensorRecord]:
     """A pattern is a shell's, with `*` crossing slashes, and takes all that is under the names that it matches."""
     found: set[TensorRecord] = set()
+    index = NameIndex.of(checkpoint.by_name if patterns else ())
     for pattern in patterns:
         glob = re.sub(r"\{\w+\*?\}", "*", pattern).rstrip("/")
-        matches = re.compile(f"{translate(glob)}|{translate(glob + '/*')}").match
-        hits = {tensor for tensor in checkpoint.tensors if matches(tensor.name) or tensor.name == pattern}
+        skeleton = _WILDCARD.sub(GAP, glob)
+        names = index.candidates(skeleton)
+        if GAP in skeleton:
+            names = list(filter(re.compile(f"{translate(glob)}|{translate(glob + '/*')}").match, names))
+        else:
+            names = [name for name in names if name == glob or name.startswith(glob + "/")]
+        hits = {checkpoint[name] for name in (*names, pattern) if name in checkpoint.by_name}
         if not hits:
             hint = hint_closest(pattern, list(checkpoint))
             raise RuleError(f"{option}={pattern!r} matches nothing in {checkpoint.path}{hint}")

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from math import prod
 
-from bridge.core import dtypes, limits, regions
+from bridge.core import dtypes, limits, regions, scanning
 from bridge.core.errors import DamagedError, Malformed, damaged, parsing
 from bridge.core.lazy import np
 from bridge.core.regions import Region
@@ -41,21 +41,47 @@ class Chunks:
         size = file.size()
         return None if size is None else (file, 0, size)
 
+    def count(self, depth: int) -> int:
+        """How many files there are, given how many folders deep a chunk's key goes."""
+        if self.listed is not None:
+            return len(self.listed)
+        folders = [self.root / self.name]
+        for _ in range(depth):
+            folders = [folder / name for folder in folders for name in folder.names()]
+        return sum(len(folder.names()) for folder in folders)
+
 
 def open_array(chunks: Chunks, metadata: Metadata, all_written: bool) -> Source:
     return (_Array if metadata.foreign is None else _ThroughTensorStore)(chunks, metadata, all_written)
 
 
 class _Array(Source):
+    _is_count_checked = _is_size_checked = False
+    _last_index: tuple[Position, bytes] | None = None  # of a shard
+
     def __init__(self, chunks: Chunks, metadata: Metadata, all_written: bool) -> None:
         self.chunks, self.metadata = chunks, metadata
         self.shape, self.dtype, self.grain = metadata.shape, metadata.dtype, metadata.chunk
         self.all_written = all_written or metadata.fill is None
         self.checksummed = metadata.crc or metadata.compression == "gzip"
 
+    def check_count(self) -> None:
+        """Raises if visiting the chunks would be out of all proportion to what is stored."""
+        metadata = self.metadata
+        claimed = regions.count_cells(self.shape, metadata.chunk)
+        if claimed > limits.FREE_CHUNKS and not self._is_count_checked:
+            limits.check(claimed, 8 * limits.TENSORS, "the number of chunks", self.chunks)
+            files = self.chunks.count(metadata.key((0,) * len(self.shape)).count("/"))
+            stored = files * regions.count_cells(metadata.shard or metadata.chunk, metadata.chunk)
+            if claimed > limits.FREE_CHUNKS + limits.CHUNKS_PER_STORED_CHUNK * stored:
+                raise damaged(self.chunks, f"it claims {claimed:,} chunks, and nearly all of them are missing")
+            self._is_count_checked = True
+
     def check_size(self) -> None:
+        if self._is_size_checked:
+            return
+        self.check_count()
         unit = self.metadata.shard or self.metadata.chunk
-        limits.check(regions.count_cells(self.shape, unit), 8 * limits.TENSORS, "the number of chunks", self.chunks)
         stored = 0
         ends: dict[Location, int] = {}
         for position in regions.cells(regions.whole(self.shape), unit):
@@ -68,6 +94,7 @@ class _Array(Source):
         expansion = limits.EXPANSION if self.metadata.compression or self.metadata.foreign else 1
         if self.nbytes > stored * expansion + (0 if self.all_written else _MOST_UNSTORED_BYTES):
             raise damaged(self.chunks, f"its chunks are truncated: {stored:,} bytes cannot hold {self.nbytes:,}")
+        self._is_size_checked = True
 
     def read_into(self, region: Region, out: np.ndarray) -> None:
         reader = _Reader(self)
@@ -75,14 +102,23 @@ class _Array(Source):
         reader.finish()
 
     def scan(self, blocks: Sequence[Region]) -> Iterator[np.ndarray]:
+        if self.suits(blocks) or self._is_in_one_chunk(regions.hull(blocks)):
+            return self._scan_straight(blocks)
+        return scanning.scan(self, blocks)
+
+    def _is_in_one_chunk(self, region: Region) -> bool:
+        spans = zip(region, self.metadata.chunk, strict=True)
+        return all(start // size == (stop - 1) // size for (start, stop), size in spans)
+
+    def _scan_straight(self, blocks: Sequence[Region]) -> Iterator[np.ndarray]:
         reader = _Reader(self)
         chunk = self.metadata.chunk
-        if self.metadata.crc and not self.metadata.compression and self.all_written:
-            positions = [list(regions.cells(block, chunk)) for block in blocks]
-            if all(len(cells) == 1 for cells in positions):  # no need to assemble anything
-                for block, (position,) in zip(blocks, positions, strict=True):
-                    yield reader.checked_chunk(position)[regions.index(block, regions.cell_region(position, chunk))]
-                return
+        is_plain = self.metadata.crc and not self.metadata.compression and self.all_written
+        if is_plain and all(map(self._is_in_one_chunk, blocks)):  # no need to assemble anything
+            for block in blocks:
+                position = next(regions.cells(block, chunk))
+                yield reader.checked_chunk(position)[regions.index(block, regions.cell_region(position, chunk))]
+            return
 
         def read(block: Region, out: np.ndarray) -> None:
             reader.read_into(block, out)
@@ -109,12 +145,15 @@ class _Array(Source):
         if (value := self._stored(outer)) is None:
             return None
         with parsing(self.file_of(value)):
-            size = 16 * prod(grid) + 4
-            index = values.checked(values.read(values.part_of(value, size_of(value) - size, size)))
+            last = self._last_index
+            if last is None or last[0] != outer:
+                size = 16 * prod(grid) + 4
+                index = values.checked(values.read(values.part_of(value, size_of(value) - size, size)))
+                last = self._last_index = (outer, index)
             within = 0
             for at, count in zip(position, grid, strict=True):
                 within = within * count + at % count
-            offset, length = struct.unpack_from("<QQ", index, 16 * within)
+            offset, length = struct.unpack_from("<QQ", last[1], 16 * within)
             found = None if offset == _ABSENT else values.part_of(value, offset, length)
         return self._unless_required(found, self.metadata.key(outer))
 
@@ -137,9 +176,10 @@ class _Reader:
     """One pass over an array. A compressed chunk stays open from block to block, so it is never held whole."""
 
     def __init__(self, array: _Array) -> None:
+        array.check_count()
         self.array, self.metadata = array, array.metadata
         self.chunk_bytes = prod(self.metadata.chunk) * dtypes.ITEMSIZE[array.dtype]
-        self.streams: dict[Position, Stream] = {}
+        self.stream: tuple[Position, Stream] | None = None
         self.scratch: np.ndarray | None = None
         self.in_scratch: Position | None = None
 
@@ -151,8 +191,9 @@ class _Reader:
             self._read_chunk(position, regions.relative(common, cell), out[regions.index(common, region)])
 
     def finish(self) -> None:
-        while self.streams and self.array.checksummed:
-            self.streams.popitem()[1].drain()
+        if self.stream is not None and (self.array.checksummed or self.chunk_bytes <= values.READ_AHEAD):
+            self.stream[1].drain()
+        self.stream = None
 
     def checked_chunk(self, position: Position, value: Value | None = None) -> np.ndarray:
         if self.scratch is None or position != self.in_scratch:
@@ -173,7 +214,9 @@ class _Reader:
             raise Malformed(f"a chunk is truncated or overlong: {size_of(value):,} bytes instead of {wanted:,}")
 
     def _read_chunk(self, position: Position, region: Region, out: np.ndarray) -> None:
-        metadata, stream = self.metadata, self.streams.pop(position, None)
+        if self.stream is not None and self.stream[0] != position:
+            self.finish()
+        metadata, stream = self.metadata, self.stream and self.stream[1]
         value = stream.value if stream else self.array.find(position)
         if value is None:
             out[...] = self.array.fill()
@@ -181,10 +224,10 @@ class _Reader:
             if stream is None or stream.at > regions.flat_span(metadata.chunk, region)[0] * out.itemsize:
                 stream = Stream(value, self.chunk_bytes, metadata.compression, metadata.crc, self.array.file_of(value))
             read_flat(stream.read_at, metadata.chunk, region, out)
-            if stream.at == self.chunk_bytes or self.chunk_bytes <= values.READ_AHEAD:
+            self.stream = (position, stream)
+            if stream.at == self.chunk_bytes:
                 stream.drain()
-            else:
-                self.streams[position] = stream
+                self.stream = None
         elif metadata.crc:
             out[...] = self.checked_chunk(position, value)[regions.index(region)]
         else:
@@ -197,12 +240,20 @@ class _Reader:
 class _ThroughTensorStore(_Array):
     """Arrays with any other codec, such as blosc. A chunk is decoded whole."""
 
-    def scan(self, blocks: Sequence[Region]) -> Iterator[np.ndarray]:
-        return self.scan_with(self.read_into, blocks)
+    def suits(self, blocks: Sequence[Region]) -> bool:
+        return len(blocks) < 2 or all(regions.is_aligned(block, self.metadata.chunk, self.shape) for block in blocks)
+
+    def _scan_straight(self, blocks: Sequence[Region]) -> Iterator[np.ndarray]:
+        if self.suits(blocks):
+            return self.scan_with(self.read_into, blocks)
+        hull = regions.hull(blocks)
+        decoded = self.read(hull)
+        return (decoded[regions.index(block, hull)] for block in blocks)
 
     def read_into(self, region: Region, out: np.ndarray) -> None:
         import tensorstore
 
+        self.check_count()
         chunks, metadata = self.chunks, self.metadata
         unit = metadata.shard or metadata.chunk
         for position in regions.cells(region, unit):

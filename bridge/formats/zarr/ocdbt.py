@@ -40,7 +40,8 @@ class Index:
     def __init__(self, root: Location) -> None:
         self.root = root
         self.values: dict[bytes, Value] = {}
-        self._decoded_bytes = 0
+        self._stored_bytes = self._decoded_bytes = self._keys = 0
+        self._visited: set[tuple[str, int]] = set()
         manifest = root / MANIFEST
         with parsing(manifest):
             body = self._open(manifest.read(), _MANIFEST_MAGIC, manifest)
@@ -62,7 +63,8 @@ class Index:
 
     def _spend(self, nbytes: int) -> None:
         self._decoded_bytes += nbytes
-        limits.check(self._decoded_bytes, 2 * limits.METADATA_BYTES, "the decoded size of the index", self.root)
+        most = min(2 * limits.METADATA_BYTES, limits.FREE_INDEX_BYTES + limits.INDEX_EXPANSION * self._stored_bytes)
+        limits.check(self._decoded_bytes, most, "the decoded size of the index", self.root)
 
     def _open(self, data: bytes, magic: bytes, file: Location) -> Cursor:
         if len(data) < _EMPTY_BYTES or data[:4] != magic or int.from_bytes(data[4:12], "little") != len(data):
@@ -73,6 +75,7 @@ class Index:
         if data[12] or data[13] > 1:
             raise FormatError(f"{file} is in a newer version of OCDBT. Upgrade checkpoint-bridge")
         body = data[14:-4]
+        self._stored_bytes += len(data)
         if data[13]:
             pieces, size = [], 0
             try:
@@ -90,7 +93,9 @@ class Index:
     def _strings(self, body: Cursor, extra_column: bool) -> tuple[list[bytes], list[int]]:
         """A run of strings, each stored as what it adds to a prefix of the one before."""
         count = body.varint()
-        limits.check(count, 8 * limits.TENSORS, "the number of keys", self.root)
+        self._keys += count
+        most = min(8 * limits.TENSORS, limits.FREE_KEYS + limits.KEYS_PER_STORED_BYTE * self._stored_bytes)
+        limits.check(self._keys, most, f"the number of keys in {self._stored_bytes:,} bytes of index", self.root)
         if not count:
             return [], []
         shared, fresh = [0, *body.varints(count - 1)], body.varints(count)
@@ -111,6 +116,9 @@ class Index:
         file = self.root / place[0]
         limits.check(length, 2 * _MAX_NODE_BYTES, "the size of an index node", file)
         with parsing(file):
+            if (place[0], offset) in self._visited:
+                raise Malformed("a node of the index has two parents")
+            self._visited.add((place[0], offset))
             body = self._open(file.read_range(offset, length), _NODE_MAGIC, file)
             if body.take(1)[0] != height:
                 raise Malformed("a node of the index is at the wrong height")
