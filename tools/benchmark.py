@@ -5,77 +5,32 @@ Run it on an idle machine. `scale` needs 45 GB of disk, and runs only when it is
 
 import argparse
 import compileall
-import json
-import os
 import shlex
 import shutil
-import statistics
-import subprocess
 import sys
 import tempfile
-import time
-from collections.abc import Sequence
 from functools import cached_property
 from math import prod
 from pathlib import Path
 
-from benchmark_peers import model_shapes
+from benchmark_peers import kernels, model_shapes
+from benchmark_timing import Command, Comparisons
 
 import bridge
 
 PEERS = [sys.executable, str(Path(__file__).with_name("benchmark_peers.py"))]
+LAYERS = [sys.executable, str(Path(__file__).with_name("benchmark_layers.py"))]
 BRIDGE = [sys.executable, "-m", "bridge"]
 MODEL_BYTES = 4 * sum(map(prod, model_shapes().values()))
-Command = Sequence[object]
 
 
-def measure(command: Command) -> dict[str, float]:
-    """The whole process, unless it reports on a part of itself."""
-    with tempfile.TemporaryFile("w+") as out, tempfile.TemporaryFile("w+") as errors:
-        start = time.perf_counter()
-        process = subprocess.Popen(list(map(str, command)), stdout=out, stderr=errors)
-        _, status, usage = os.wait4(process.pid, 0)
-        whole = {"seconds": time.perf_counter() - start, "peak": usage.ru_maxrss * 1024}
-        out.seek(0), errors.seek(0)
-        if status:
-            sys.exit(f"{command} failed:\n{errors.read()[-3000:]}")
-        reports = [json.loads(line) for line in out if line.startswith('{"seconds"')]
-    return max(reports, key=lambda report: report["read"]) if reports else whole
+class Benchmark(Comparisons):
+    def convert(self, source: Path, to: str, *options: object) -> Command:
+        return [*BRIDGE, "convert", source, self.out, "--to", to, *options]
 
-
-class Benchmark:
-    def __init__(self, folder: Path, runs: int) -> None:
-        self.folder, self.runs, self.out = folder, runs, folder / "out/result"
-
-    def compare(self, title: str, commands: dict[str, Command], needed_bytes: int = 0) -> None:
-        """The first command is ours. A first, untimed run of it warms the page cache."""
-        samples: dict[str, list[dict[str, float]]] = {name: [] for name in commands}
-        for name in [next(iter(commands)), *list(commands) * self.runs]:
-            shutil.rmtree(self.out.parent, ignore_errors=True)
-            self.out.parent.mkdir()
-            os.sync()
-            samples[name].append(measure(commands[name]))
-        shutil.rmtree(self.out.parent)
-        print(f"\n{title}")
-        ours = 0.0
-        for name, runs in samples.items():
-            times = [run["seconds"] for run in runs[-self.runs :]]
-            median = statistics.median(times)
-            ours = ours or median
-            line = f"  {name:<26}{median:7.2f} s ({min(times):.2f} to {max(times):.2f}){median / ours:7.2f}x ours"
-            line += f"{max(run['peak'] for run in runs) / 2**20:8.0f} MiB"
-            read = f"   {runs[-1]['read'] / needed_bytes:.2f} bytes read per byte needed" if needed_bytes else ""
-            print(line + (read if name.startswith("bridge") else ""), flush=True)
-
-    def made(self, name: str, command: Command) -> Path:
-        path = self.folder / name / "input"
-        if not path.parent.exists():
-            path.parent.mkdir()
-            measure([path if part is ... else part for part in command])
-        return path
-
-    def convert(self, source: Path, to: str) -> Command:
-        return [*BRIDGE, "convert", source, self.out, "--to", to]
+    def rules(self, name: str, rules: list[bridge.Rule]) -> list[object]:
+        bridge.Rules(rules).save(self.folder / f"{name}.toml")
+        return ["--rules", self.folder / f"{name}.toml"]
 
     def copy(self, source: Path) -> Command:
         return ["sh", "-c", 'cp -r --reflink=never "$0" "$1" && sync', source.parent, self.out]
@@ -124,6 +79,32 @@ class Benchmark:
             self.compare(f"{title}, store to TF", {"bridge": self.convert(store, "tf"), "copy": self.copy(store)})
             shutil.rmtree(store.parent)
 
+    def with_and_without(self, title: str, source: Path, to: str, rules: list[object]) -> None:
+        commands = {"bridge, plain": self.convert(source, to), "bridge, with rules": self.convert(source, to, *rules)}
+        self.compare(title, commands, MODEL_BYTES)
+
+    def run_transpose(self) -> None:
+        rules = self.rules("transpose", [bridge.Rule(name, transpose=[1, 0]) for name in kernels()])
+        self.with_and_without("1.4 GB, every kernel transposed, TF to store", self.tf, "orbax", rules)
+        self.with_and_without("1.4 GB, every kernel transposed, store to TF", self.stored(self.tf), "tf", rules)
+        orbax = self.made("tf-orbax", [*PEERS, "script_to_orbax", self.tf, ...])
+        self.with_and_without("1.4 GB, every kernel transposed, Orbax (zstd) to TF", orbax, "tf", rules)
+
+    def run_unstack(self) -> None:
+        source = self.made("scanned", [*PEERS, "make", "scanned", ...])
+        rules = self.rules("unstack", [bridge.Rule("layers_{name}", "layer{i}_{name}", unstack="i")])
+        self.with_and_without("1.4 GB, 24 scanned layers unstacked, Orbax (zstd) to TF", source, "tf", rules)
+
+    def run_budget(self) -> None:
+        square, columns = (self.made(kind, [*PEERS, "make", kind, ...]) for kind in ("square", "columns"))
+        rules, memory = self.rules("square", [bridge.Rule("w", transpose=[1, 0])]), ["--memory", "32MiB"]
+        commands = {
+            "bridge, plain": self.convert(square, "tf", *memory),
+            "bridge, transposed": self.convert(square, "tf", *memory, *rules),
+            "bridge, from 128 column shards": self.convert(columns, "tf", *memory),
+        }
+        self.compare("One tensor of 256 MiB to TF, with a budget of 32 MiB", commands, 256 << 20)
+
     def run_ls(self) -> None:
         peers = {"bridge": [*BRIDGE, "ls", self.tf], "tf.train.list_variables": [*PEERS, "list_variables", self.tf]}
         self.compare("Listing 241 tensors", peers)
@@ -139,6 +120,17 @@ class Benchmark:
         commands = {name: [*PEERS, "load", *arguments, 4] for name, arguments in peers.items()}
         self.compare(f"bridge.jax.load of a TF checkpoint of {MODEL_BYTES / 2**20:.0f} MiB", commands, MODEL_BYTES)
 
+    def run_load_transposed(self) -> None:
+        orbax = self.made("sharded-orbax", [*PEERS, "make", "orbax", ...])
+        for title, source in (("the store", self.sharded_store), ("a TF checkpoint", self.tf), ("Orbax (zstd)", orbax)):
+            commands = {
+                "bridge, plain": [*PEERS, "load", "bridge", source, 4],
+                "bridge, transposed": [*PEERS, "load_transposed", "bridge", source],
+            }
+            if source == orbax:
+                commands["Orbax and jnp.transpose"] = [*PEERS, "load_transposed", "orbax", orbax]
+            self.compare(f"bridge.jax.load of {title}, every kernel transposed", commands, MODEL_BYTES)
+
     def run_save(self) -> None:
         peers = {"bridge": "bridge", "Orbax": "orbax", "Orbax, uncompressed": "uncompressed"}
         self.compare("bridge.jax.save", {name: [*PEERS, "save", who, self.out] for name, who in peers.items()})
@@ -150,7 +142,7 @@ class Benchmark:
     def run_migrate(self) -> None:
         peers = {"bridge": "bridge", "first calls": "eager", "first calls, JAX jitted": "jitted"}
         self.compare(
-            "Tracing, pairing and checking ResNet50", {name: [*PEERS, "resnet50", who] for name, who in peers.items()}
+            "Tracing, pairing and checking ResNet50", {name: [*LAYERS, "resnet50", who] for name, who in peers.items()}
         )
 
     def run_layers(self) -> None:
@@ -160,8 +152,13 @@ class Benchmark:
             ("by names", "names"),
         ):
             self.compare(
-                f"Pairing layers {title}", {f"bridge, {n:,}": [*PEERS, "pair", how, n] for n in (1_000, 10_000)}
+                f"Pairing layers {title}", {f"bridge, {n:,}": [*LAYERS, "pair", how, n] for n in (1_000, 10_000)}
             )
+
+    def run_patterns(self) -> None:
+        for option in ("rules", "exclude", "source_only"):
+            commands = {f"bridge, {n:,}": [*LAYERS, "patterns", option, n] for n in (1_000, 10_000)}
+            self.compare(f"A pattern for each layer in {option}", commands)
 
     def run_hosts(self) -> None:
         commands = {}

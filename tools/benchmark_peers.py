@@ -3,20 +3,17 @@
 Imports are inside the functions because they are part of what is measured.
 """
 
-import json
-import os
-import sys
-import time
-from collections.abc import Callable
 from typing import Any
+
+from benchmark_timing import run_named, timed
 
 DEVICES = 8
 
 
-def _jax() -> Any:
+def _jax(devices: int = DEVICES) -> Any:
     import jax
 
-    jax.config.update("jax_num_cpu_devices", DEVICES)
+    jax.config.update("jax_num_cpu_devices", devices)
     return jax
 
 
@@ -37,32 +34,15 @@ def model_shapes() -> dict[str, tuple[int, ...]]:
     return {"embedding": (50304, d)} | {f"layer{i}_{name}": shape for i in range(24) for name, shape in layer.items()}
 
 
+def kernels() -> list[str]:
+    return [name for name, shape in model_shapes().items() if len(shape) == 2]
+
+
 def _model() -> dict[str, Any]:
     import numpy as np
 
     random = np.random.default_rng(0)
     return {name: random.standard_normal(shape, np.float32) for name, shape in model_shapes().items()}
-
-
-def _status(field: str, file: str = "status") -> int:
-    with open(f"/proc/self/{file}") as lines:
-        return next(int(line.split()[1]) for line in lines if line.startswith(field))
-
-
-def _timed(work: Callable[[], Any]) -> None:
-    """Prints the time, the bytes read, and the peak memory above what the process held before."""
-    # A virtual machine hands idle memory back to its host, and whoever touches it next waits for it.
-    touched = b"\1" * (3 << 30)
-    del touched
-    with open("/proc/self/clear_refs", "w") as reset:
-        reset.write("5")
-    held, read, start = _status("VmRSS"), _status("rchar", "io"), time.perf_counter()
-    result = work()
-    if "jax" in sys.modules:
-        sys.modules["jax"].block_until_ready(result)
-    seconds = time.perf_counter() - start
-    peak = (_status("VmHWM") - held) * 1024
-    print(json.dumps({"seconds": seconds, "peak": peak, "read": _status("rchar", "io") - read}))
 
 
 def make(kind: str, path: str) -> None:
@@ -79,12 +59,30 @@ def make(kind: str, path: str) -> None:
     elif kind.isdigit():
         rows = np.random.default_rng(0).standard_normal((int(kind), 1024), np.float32)
         bridge.jax.save(path, {f"t{i}": row for i, row in enumerate(rows)}, to="tf")
+    elif kind == "scanned":
+        import orbax.checkpoint as ocp
+
+        tree = _model()
+        for name in [name.removeprefix("layer0_") for name in tree if name.startswith("layer0_")]:
+            tree[f"layers_{name}"] = np.stack([tree.pop(f"layer{i}_{name}") for i in range(24)])
+        ocp.PyTreeCheckpointer().save(path, tree)
+    elif kind in ("square", "columns"):
+        square = np.random.default_rng(0).standard_normal((8192, 8192), np.float32)
+        bridge.convert({"w": square}, path, to="tf") if kind == "square" else _save_in_columns(square, path)
     elif kind == "tf":
         import tensorflow as tf
 
         tf.train.Checkpoint(**{name: tf.Variable(value) for name, value in _model().items()}).write(path)
     else:
         save(kind, path)
+
+
+def _save_in_columns(values: Any, path: str) -> None:
+    import orbax.checkpoint as ocp
+
+    jax = _jax(128)
+    sharding = jax.NamedSharding(jax.sharding.Mesh(jax.devices(), "x"), jax.P(None, "x"))
+    ocp.PyTreeCheckpointer().save(path, {"w": jax.device_put(values, sharding)})
 
 
 def script_to_orbax(prefix: str, folder: str) -> None:
@@ -117,12 +115,12 @@ def save(who: str, path: str) -> None:
     if who == "bridge":
         import bridge.jax
 
-        _timed(lambda: bridge.jax.save(path, tree))
+        timed(lambda: bridge.jax.save(path, tree))
     else:
         import orbax.checkpoint as ocp
 
         checkpointer = ocp.Checkpointer(ocp.PyTreeCheckpointHandler(use_compression=who == "orbax"))
-        _timed(lambda: checkpointer.save(path, tree))
+        timed(lambda: checkpointer.save(path, tree))
 
 
 def load(who: str, path: str, rows: str) -> None:
@@ -133,16 +131,16 @@ def load(who: str, path: str, rows: str) -> None:
     if who == "bridge":
         import bridge.jax
 
-        _timed(lambda: bridge.jax.load(path, like=like))
+        timed(lambda: bridge.jax.load(path, like=like))
     elif who == "orbax":
         import orbax.checkpoint as ocp
 
         checkpointer = ocp.StandardCheckpointer()
-        _timed(lambda: checkpointer.restore(path, like))
+        timed(lambda: checkpointer.restore(path, like))
     elif who == "safetensors":
         from safetensors.numpy import load_file
 
-        _timed(lambda: jax.device_put(load_file(path), shardings))
+        timed(lambda: jax.device_put(load_file(path), shardings))
     else:
         import tensorflow as tf
 
@@ -150,7 +148,27 @@ def load(who: str, path: str, rows: str) -> None:
             reader = tf.train.load_checkpoint(path)
             return [jax.device_put(reader.get_tensor(f"{n}/.ATTRIBUTES/VARIABLE_VALUE"), shardings[n]) for n in shapes]
 
-        _timed(read)
+        timed(read)
+
+
+def load_transposed(who: str, path: str) -> None:
+    """Orbax restores each kernel in the sharding that transposing turns into the one wanted, so no shard moves."""
+    jax = _jax()
+    shapes = model_shapes()
+    wanted = _shardings(shapes, 4)
+    if who == "bridge":
+        import bridge.jax
+
+        like = {name: jax.ShapeDtypeStruct(shapes[name][::-1], "float32", sharding=wanted[name]) for name in shapes}
+        rules = bridge.Rules([bridge.Rule(name, transpose=[1, 0]) for name in kernels()])
+        timed(lambda: bridge.jax.load(path, like=like, rules=rules))
+    else:
+        import orbax.checkpoint as ocp
+
+        stored = {name: jax.NamedSharding(to.mesh, jax.P(*reversed(to.spec))) for name, to in wanted.items()}
+        like = {name: jax.ShapeDtypeStruct(shapes[name], "float32", sharding=stored[name]) for name in shapes}
+        checkpointer = ocp.StandardCheckpointer()
+        timed(lambda: jax.tree.map(jax.numpy.transpose, checkpointer.restore(path, like)))
 
 
 def restore(who: str, path: str) -> None:
@@ -174,7 +192,7 @@ def restore(who: str, path: str) -> None:
         for variable in variables.values():  # DTensor works in the background
             dtensor.unpack(variable.read_value())
 
-    _timed(work)
+    timed(work)
 
 
 def host(path: str, rows: str, rank: str) -> None:
@@ -190,72 +208,8 @@ def host(path: str, rows: str, rank: str) -> None:
     )
     shapes = model_shapes()
     like = {n: jax.ShapeDtypeStruct(shapes[n], "float32", sharding=s) for n, s in _shardings(shapes, int(rows)).items()}
-    _timed(lambda: bridge.jax.load(path, like=like))
-
-
-def resnet50(who: str) -> None:
-    """Both models are built first, and neither has run."""
-    import jax
-    import keras
-    import numpy as np
-
-    import bridge.jax
-    import bridge.tf
-
-    sys.path.append(os.path.dirname(os.path.dirname(os.path.abspath(__file__))))
-    from tests.migration.applications import ResNet50
-
-    x = np.random.default_rng(0).standard_normal((1, 224, 224, 3), np.float32)
-    model, module = keras.applications.ResNet50(weights=None, classifier_activation=None), ResNet50()
-    shapes = jax.eval_shape(module.init, jax.random.key(0), x)
-    tree = jax.tree.map(lambda leaf: jax.device_put(np.ones(leaf.shape, leaf.dtype)), shapes)
-
-    def migrate() -> None:
-        rules = bridge.suggest(bridge.tf.trace(model, x), like=bridge.jax.trace(tree, x, call=module.apply))
-        assert rules.check.ok and not rules.undecided
-
-    apply = jax.jit(module.apply) if who == "jitted" else module.apply
-    _timed(migrate if who == "bridge" else lambda: (model(x).numpy(), apply(tree, x)))
-
-
-def pair(how: str, count: str) -> None:
-    """A residual chain of gated pairs of dense layers, all of one shape, so that every pair is a tie."""
-    import jax
-    import numpy as np
-    import tensorflow as tf
-
-    import bridge.jax
-    import bridge.tf
-
-    x, blocks = np.random.default_rng(0).standard_normal((2, 8), np.float32), range(int(count) // 2)
-    shapes = {"kernel": (8, 8), "bias": (8,)}
-
-    def layers(name: str, make: Callable[[Any], Any]) -> dict[str, Any]:
-        layer = {weight: np.zeros(shape, np.float32) for weight, shape in shapes.items()}
-        return {f"{name}{n}": {part: jax.tree.map(make, layer) for part in ("gate", "value")} for n in blocks}
-
-    def chain(ops: Any, sigmoid: Any, weights: dict[str, Any], name: str, x: Any) -> Any:
-        for n in blocks:
-            gate, value = (
-                x @ layer["kernel"] + layer["bias"] for layer in map(weights[f"{name}{n}"].get, ("gate", "value"))
-            )
-            x = ops.tanh(x + sigmoid(gate) * value)
-        return x
-
-    old, new = layers("block_", tf.Variable), layers("Block", np.asarray)
-    if how != "names":
-        root = old
-        old = bridge.tf.trace(root, x, call=lambda x: chain(tf, tf.sigmoid, root, "block_", x))
-        like = jax.eval_shape(lambda: new) if how == "abstract" else new
-        new = bridge.jax.trace(like, x, call=lambda tree, x: chain(jax.numpy, jax.nn.sigmoid, tree, "Block", x))
-
-    def draft() -> None:
-        rules = bridge.suggest(old, like=new)
-        assert not rules.undecided and (how != "real" or rules.check.ok)
-
-    _timed(draft)
+    timed(lambda: bridge.jax.load(path, like=like))
 
 
 if __name__ == "__main__":
-    os.environ |= {"TF_CPP_MIN_LOG_LEVEL": "3", "JAX_PLATFORMS": "cpu", "CUDA_VISIBLE_DEVICES": ""}
-    globals()[sys.argv[1]](*sys.argv[2:])
+    run_named(globals())
