@@ -28,8 +28,9 @@ def copy(out: np.ndarray, values: np.ndarray) -> None:
     if down == out.ndim - 1:
         out[...] = values
         return
-    unit = regions.with_axis((1,) * out.ndim, down, _TILE_ROWS)
-    shape = regions.block_shape(out.shape, _TILE_BYTES // out.itemsize, unit)
+    elements = _TILE_BYTES // out.itemsize
+    rows = max(_TILE_ROWS, elements // prod(out.shape[down + 1 :]))
+    shape = regions.block_shape(out.shape, elements, regions.with_axis((1,) * out.ndim, down, rows))
     row = prod(shape[down + 1 :])
     padded = np.empty((*shape[: down + 1], row + _CACHE_LINE // out.itemsize), out.dtype)[..., :row].reshape(shape)
     for tile in regions.tiles(regions.whole(out.shape), shape):

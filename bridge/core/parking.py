@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from typing import IO, Generic, TypeVar
 
@@ -27,9 +27,8 @@ class Bay(Generic[K]):
 class Parking:
     """The file has no name, so nothing is left behind. With no `folder`, it goes where temporary files do."""
 
-    def __init__(self, folder: str | None) -> None:
-        self.folder = folder
-        self.room = 0
+    def __init__(self, room: int, folder: str | None) -> None:
+        self.room, self.folder = room, folder
         self._file: IO[bytes] | None = None
         self._bays_in_file = self._file_end = 0
 
@@ -63,7 +62,8 @@ class Parking:
 
     def close(self) -> None:
         if self._file is not None:
-            self._file.close()
+            with suppress(OSError):  # it would try a failed write again
+                self._file.close()
 
     @contextmanager
     def _file_at(self, offset: int) -> Iterator[IO[bytes]]:

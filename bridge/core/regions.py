@@ -29,8 +29,13 @@ def volume(region: Region) -> int:
 
 
 def intersect(a: Region, b: Region) -> Region | None:
-    common = tuple([(max(a0, b0), min(a1, b1)) for (a0, a1), (b0, b1) in zip(a, b, strict=True)])
-    return common if all(start < stop for start, stop in common) else None
+    common = []
+    for (a0, a1), (b0, b1) in zip(a, b, strict=True):
+        start, stop = a0 if a0 > b0 else b0, a1 if a1 < b1 else b1  # twice as fast as max and min
+        if start >= stop:
+            return None
+        common.append((start, stop))
+    return tuple(common)
 
 
 def relative(region: Region, outer: Region) -> Region:
@@ -69,6 +74,10 @@ def count_cells(shape: Shape, cell: Shape) -> int:
     return prod([-(-dim // max(size, 1)) for dim, size in zip(shape, cell, strict=True)])
 
 
+def count_touched(region: Region, cell: Shape) -> int:
+    return prod([-(-stop // size) - start // size for (start, stop), size in zip(region, cell, strict=True)])
+
+
 def cell_region(position: Sequence[int], cell: Shape) -> Region:
     return tuple([(at * size, (at + 1) * size) for at, size in zip(position, cell, strict=True)])
 
@@ -104,6 +113,17 @@ def blocks(shape: Shape, elements: int, unit: Shape | None = None) -> list[Regio
 
 def blocks_of(region: Region, elements: int, unit: Shape | None = None) -> list[Region]:
     return [absolute(block, region) for block in blocks(extent(region), elements, unit)]
+
+
+def blocks_in_order(region: Region, elements: int, unit: Shape, order: Sequence[int]) -> list[Region]:
+    """As `blocks_of`, were the axes to lie in this order."""
+    back = sorted(range(len(order)), key=order.__getitem__)
+    found = blocks_of(permuted(region, order), elements, permuted(unit, order))
+    return [permuted(block, back) for block in found]
+
+
+def permuted(values: tuple[Any, ...], order: Sequence[int]) -> tuple[Any, ...]:
+    return tuple([values[axis] for axis in order])
 
 
 def is_aligned(region: Region, cell: Shape, shape: Shape) -> bool:

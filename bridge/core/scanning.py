@@ -9,9 +9,10 @@ from contextvars import ContextVar
 
 from bridge.core import families
 from bridge.core.lazy import np
-from bridge.core.read_plan import Read, ReadPlan, Want
+from bridge.core.read_plan import ReadPlan
 from bridge.core.regions import Region
 from bridge.core.sources import Source
+from bridge.core.streams import Read, Want
 
 Scan = tuple[Source, Sequence[Region]]
 DEFAULT_MEMORY = 256 << 20

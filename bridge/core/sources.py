@@ -41,6 +41,7 @@ class Source(ABC):
     dtype: str
     checksummed = False
     grain: Shape | None = None  # reading any part of a cell of this shape costs as much as reading all of it
+    is_remote = False  # then each read has a long wait, and had better be large
     inputs: Sequence[Source] = ()  # that it is made from; none if it is stored
     depth = 0  # of the longest chain of inputs
 
@@ -55,6 +56,11 @@ class Source(ABC):
     def natural_unit(self) -> Shape | None:
         """The grain, where it is small enough to build blocks from. Larger ones are streamed."""
         return self.grain if self.grain and prod(self.grain) * dtypes.ITEMSIZE[self.dtype] <= BLOCK_BYTES else None
+
+    @property
+    def stored_order(self) -> Sequence[int]:
+        """Its axes, from the slowest to the fastest in what is stored. A reader that is free to should follow it."""
+        return range(len(self.shape))
 
     @property
     def is_at_hand(self) -> bool:

@@ -27,6 +27,10 @@ class View(Source):
         self.checksummed = all(source.checksummed for source in inputs)
         self.depth = 1 + max(source.depth for source in inputs)
 
+    @property
+    def stored_order(self) -> Sequence[int]:
+        return self.inner.stored_order
+
     def check_size(self) -> None:
         for source in self.inputs:
             source.check_size()
@@ -45,6 +49,10 @@ class View(Source):
 
 
 class Reshaped(View):
+    @property
+    def stored_order(self) -> Sequence[int]:
+        return range(len(self.shape))
+
     def forward(self, region: Region) -> Sequence[Link] | None:
         """Whatever its strides, a buffer's axes can be split, but they cannot always be merged."""
         box = regions.reshaped(region, self.shape, self.inner.shape)
@@ -68,11 +76,15 @@ class Reshaped(View):
 
 class Transposed(View):
     def __init__(self, inner: Source, order: Sequence[int]) -> None:
-        super().__init__([inner], tuple(inner.shape[axis] for axis in order))
+        super().__init__([inner], regions.permuted(inner.shape, order))
         self.back = sorted(range(len(order)), key=order.__getitem__)
 
+    @property
+    def stored_order(self) -> Sequence[int]:
+        return [self.back[axis] for axis in self.inner.stored_order]
+
     def forward(self, region: Region) -> Sequence[Link]:
-        return [Link(self.inner, tuple(region[axis] for axis in self.back), lambda out: out.transpose(self.back))]
+        return [Link(self.inner, regions.permuted(region, self.back), lambda out: out.transpose(self.back))]
 
 
 class Flipped(View):

@@ -18,6 +18,10 @@ class FileRange(Source):
     def __init__(self, file: Location, offset: int, shape: Shape, dtype: str, stamp: object = None) -> None:
         self.file, self.offset, self.shape, self.dtype, self.stamp = file, offset, shape, dtype, stamp
 
+    @property
+    def is_remote(self) -> bool:  # type: ignore[override]
+        return self.file.remote
+
     def check_size(self) -> None:
         self.file.require(self.offset + self.nbytes)
 

@@ -26,7 +26,7 @@ DEFAULT_MEMORY = "256MiB"
 
 _LARGEST_BLOCK = 8 << 20
 _BLOCKS_PER_THREAD = 6  # one read, one being written, and the scratch space of whatever decodes or rearranges them
-_BLOCKS_PER_TASK = 3  # beside what its plan holds
+_BLOCKS_PER_TASK = 3  # one read, one being written, and one open stream; its plan may hold more
 _COPIES_PER_UPLOAD = 3  # a bucket's client copies what it uploads
 _LOCAL_TASK_BYTES = 64 << 20
 _ATTEMPTS = 3

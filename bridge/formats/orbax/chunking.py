@@ -60,11 +60,12 @@ class Piece:
     nbytes: int
 
     def blocks(self, block_bytes: int) -> list[Region]:
+        """Chunks can be written in any order, so they are taken as the source gives them."""
         if self.source.shape == self.chunk:
             return list(self.boxes)
         self.source.check_size()
-        elements = block_bytes // dtypes.ITEMSIZE[self.source.dtype]
-        return [block for box in self.boxes for block in regions.blocks_of(box, elements, self.chunk)]
+        elements, order = block_bytes // dtypes.ITEMSIZE[self.source.dtype], self.source.stored_order
+        return [block for box in self.boxes for block in regions.blocks_in_order(box, elements, self.chunk, order)]
 
     def chunks(self, block_bytes: int) -> Iterator[tuple[tuple[int, ...], np.ndarray]]:
         source, chunk = self.source, self.chunk
