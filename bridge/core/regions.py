@@ -29,12 +29,26 @@ def volume(region: Region) -> int:
 
 
 def intersect(a: Region, b: Region) -> Region | None:
-    common = tuple([(max(a0, b0), min(a1, b1)) for (a0, a1), (b0, b1) in zip(a, b, strict=True)])
-    return common if all(start < stop for start, stop in common) else None
+    common = []
+    for (a0, a1), (b0, b1) in zip(a, b, strict=True):
+        start, stop = a0 if a0 > b0 else b0, a1 if a1 < b1 else b1  # twice as fast as max and min
+        if start >= stop:
+            return None
+        common.append((start, stop))
+    return tuple(common)
 
 
 def relative(region: Region, outer: Region) -> Region:
     return tuple([(start - base, stop - base) for (start, stop), (base, _) in zip(region, outer, strict=True)])
+
+
+def absolute(region: Region, outer: Region) -> Region:
+    return tuple([(start + base, stop + base) for (start, stop), (base, _) in zip(region, outer, strict=True)])
+
+
+def hull(parts: Sequence[Region]) -> Region:
+    """The smallest region that holds them all."""
+    return tuple([(min(spans)[0], max([stop for _, stop in spans])) for spans in zip(*parts, strict=True)])
 
 
 def index(region: Region, outer: Region | None = None) -> tuple[Any, ...]:
@@ -58,6 +72,10 @@ def cells(region: Region, cell: Shape) -> Iterator[tuple[int, ...]]:
 
 def count_cells(shape: Shape, cell: Shape) -> int:
     return prod([-(-dim // max(size, 1)) for dim, size in zip(shape, cell, strict=True)])
+
+
+def count_touched(region: Region, cell: Shape) -> int:
+    return prod([-(-stop // size) - start // size for (start, stop), size in zip(region, cell, strict=True)])
 
 
 def cell_region(position: Sequence[int], cell: Shape) -> Region:
@@ -91,6 +109,61 @@ def blocks(shape: Shape, elements: int, unit: Shape | None = None) -> list[Regio
     if 0 < prod(shape) <= elements:
         return [whole(shape)]
     return tiles(whole(shape), block_shape(shape, elements, unit))
+
+
+def blocks_of(region: Region, elements: int, unit: Shape | None = None) -> list[Region]:
+    return [absolute(block, region) for block in blocks(extent(region), elements, unit)]
+
+
+def blocks_in_order(region: Region, elements: int, unit: Shape, order: Sequence[int]) -> list[Region]:
+    """As `blocks_of`, were the axes to lie in this order."""
+    back = sorted(range(len(order)), key=order.__getitem__)
+    found = blocks_of(permuted(region, order), elements, permuted(unit, order))
+    return [permuted(block, back) for block in found]
+
+
+def permuted(values: tuple[Any, ...], order: Sequence[int]) -> tuple[Any, ...]:
+    return tuple([values[axis] for axis in order])
+
+
+def is_aligned(region: Region, cell: Shape, shape: Shape) -> bool:
+    """Whether it is made of whole cells, of which the array's edges may cut some."""
+    cuts = zip(region, cell, shape, strict=True)
+    return not any(start % size or (stop % size and stop != dim) for (start, stop), size, dim in cuts)
+
+
+def are_consecutive(shape: Shape, parts: Sequence[Region]) -> bool:
+    """Whether they are one run of elements in C order."""
+    at = flat_span(shape, parts[0])[0]
+    for part in parts:
+        start, at = at, at + volume(part)
+        if flat_span(shape, part) != (start, at):
+            return False
+    return True
+
+
+def reshaped(region: Region, shape: Shape, other: Shape) -> Region | None:
+    """The same elements in a C-order array of the `other` shape, if they are a region there too."""
+    first, last = flat_span(shape, region)
+    low, high, found = first, last - 1, []
+    for dim in reversed(other):
+        (low, start), (high, end) = divmod(low, dim), divmod(high, dim)
+        found.append((start, end + 1))
+    box = tuple(reversed(found))
+    return box if _runs(region, shape) == _runs(box, other) else None
+
+
+def _runs(region: Region, shape: Shape) -> list[tuple[int, int]]:
+    """The counts and strides that walk a region, with axes merged wherever they can be."""
+    runs: list[tuple[int, int]] = []
+    stride = 1
+    for size, dim in zip(reversed(extent(region)), reversed(shape), strict=True):
+        if size != 1 and runs and runs[-1][0] * runs[-1][1] == stride:
+            runs[-1] = (runs[-1][0] * size, runs[-1][1])
+        elif size != 1:
+            runs.append((size, stride))
+        stride *= dim
+    return runs
 
 
 def flat_span(shape: Shape, region: Region) -> tuple[int, int]:
