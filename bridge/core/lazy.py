@@ -1,16 +1,39 @@
-"""NumPy, imported on first use: it would double the time that listing a checkpoint takes."""
+"""Dependencies are imported, and their versions checked, only by the features that use them."""
 
 from __future__ import annotations
 
+import re
+from functools import cache
 from typing import TYPE_CHECKING, Any
 
-__all__ = ["np"]
+from bridge.core.errors import BridgeError
+
+__all__ = ["np", "require"]
+
+
+@cache
+def require(package: str, least: str, feature: str) -> None:
+    """Our lower bounds are low, to install beside an old TensorFlow, so a feature that needs more must ask."""
+    from importlib.metadata import version
+
+    if _release(installed := version(package)) < _release(least):
+        raise BridgeError(
+            f"{feature} needs {package} {least} or later, and {installed} is installed. Upgrade {package}; if an old "
+            "TensorFlow holds it back, run ckpt-bridge in an environment without one, since files need no framework"
+        )
+
+
+def _release(version: str) -> list[int]:
+    return [int(number) for number in re.findall(r"\d+", version)]
+
 
 if TYPE_CHECKING:
     import numpy as np
 else:
 
     class _LazyNumpy:
+        """Importing NumPy would double the time that listing a checkpoint takes."""
+
         def __getattr__(self, name: str) -> Any:
             import numpy
 
