@@ -6,7 +6,9 @@ import orbax.checkpoint as ocp
 import tensorflow as tf
 from tensorflow.experimental import dtensor
 
-jax.config.update("jax_num_cpu_devices", 8)
+from tests.jax_releases import P, use_cpu_devices
+
+use_cpu_devices(8)
 tf.config.set_logical_device_configuration(
     tf.config.list_physical_devices("CPU")[0], [tf.config.LogicalDeviceConfiguration()] * 8
 )
@@ -54,7 +56,7 @@ def jax_mesh(devices=None, **axes):
 
 
 def sharded(values, mesh, *spec):
-    return jax.device_put(values, jax.NamedSharding(mesh, jax.P(*spec)))
+    return jax.device_put(values, jax.NamedSharding(mesh, P(*spec)))
 
 
 def tf_mesh(first=0, **axes):

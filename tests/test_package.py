@@ -1,6 +1,7 @@
 """The package as users get it, and the direction of its imports."""
 
 import ast
+import configparser
 import graphlib
 import json
 import re
@@ -62,7 +63,9 @@ def test_private_members_stay_private():
 
 
 def test_one_module_holds_the_calls_that_differ_by_platform():
-    calls = re.compile(r"\b(fcntl|ctypes\.CDLL|preadv|pwritev|O_DIRECT|O_NONBLOCK|sched_getaffinity|MAP_PRIVATE)\b")
+    calls = re.compile(
+        r"\b(fcntl|msvcrt|O_BINARY|ctypes\.CDLL|preadv|pwritev|O_DIRECT|O_NONBLOCK|sched_getaffinity|MAP_PRIVATE)\b"
+    )
     assert [file.name for file in ROOT.glob("bridge/**/*.py") if calls.search(file.read_text())] == ["system.py"]
 
 
@@ -108,3 +111,37 @@ def test_installs_and_converts_with_no_framework(route, tmp_path):
             text=True,
         )
         assert f"checkpoint-bridge[{extra}]" in failed.stderr
+
+
+def resolved(requirements, folder, *options):
+    (folder / "wanted.txt").write_text("\n".join(requirements))
+    command = ["-m", "uv", "pip", "compile", "--python", sys.executable, "--only-binary", ":all:", *options]
+    return dict(re.findall(r"^([\w.-]+)==(\S+)", run_python(*command, folder / "wanted.txt"), re.MULTILINE))
+
+
+def requirements(*extras):
+    setup = configparser.ConfigParser()
+    setup.read(ROOT / "setup.cfg")
+    return [*setup["options"]["install_requires"].split(), *(setup["options.extras_require"][name] for name in extras)]
+
+
+@pytest.mark.parametrize("python", ["3.11", "3.14"])
+@pytest.mark.parametrize(
+    "platform", ["aarch64-apple-darwin", "x86_64-apple-darwin", "x86_64-pc-windows-msvc", "aarch64-manylinux_2_28"]
+)
+def test_the_core_needs_no_compiler(platform, python, tmp_path):
+    found = resolved(requirements(), tmp_path, "--python-platform", platform, "--python-version", python)
+    assert {"fastcrc", "h5py", "tensorstore"} <= found.keys()
+
+
+@pytest.mark.parametrize(
+    "pins",
+    [
+        "tensorflow==2.15.0 jax==0.4.34 numpy==1.24.3 protobuf==3.20.3",
+        "tensorflow==2.16.2 jax==0.4.34",
+        "tensorflow==2.17.1 jax==0.5.3",
+    ],
+)
+def test_old_pins_can_stay(pins, tmp_path):
+    found = resolved([*requirements("tensorflow", "jax"), *pins.split()], tmp_path, "--python-version", "3.11")
+    assert set(pins.split()) <= {f"{name}=={version}" for name, version in found.items()}

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import Literal
 
-from bridge.jax import _primitives
+from bridge.jax import _primitives, _private
 from bridge.migration.dataflow.program import Does, Instruction, Program, Value, rounding_of
 
 _CALLS = {
@@ -82,7 +82,7 @@ class Lowering:
         return True
 
     def _scan(self, parameters: Any, inputs: Sequence[Value], results: Sequence[Any]) -> list[Value]:
-        fixed, carried = parameters["num_consts"], parameters["num_carry"]
+        fixed, carried = _private.scan_counts(parameters)
         constants, carry, scanned = inputs[:fixed], list(inputs[fixed : fixed + carried]), inputs[fixed + carried :]
         steps = range(parameters["length"])
         made: dict[int, list[Value]] = {}
@@ -152,5 +152,5 @@ def _on_one_device(constant: Any) -> Any:
 
 
 def _bind(primitive: Any, parameters: dict[str, Any], *arrays: Any) -> Sequence[Any]:
-    results = primitive.bind(*arrays, **primitive.get_bind_params(parameters))
+    results = _private.bind(primitive, parameters, *arrays)
     return results if primitive.multiple_results else [results]

@@ -14,7 +14,7 @@ from bridge.core import dtypes, regions
 from bridge.core.errors import BridgeError, MismatchError
 from bridge.core.regions import Shape
 from bridge.core.tensor import Kind, TensorRecord
-from bridge.jax import _shardings
+from bridge.jax import _private, _shardings
 from bridge.transfer.fetching import fetch
 from bridge.transfer.placement import Placer
 
@@ -45,9 +45,9 @@ def place(pairs: Sequence[tuple[TensorRecord, Any]], mesh: Any, shard: bool, rem
             continue
         # JAX adopts an aligned buffer on the CPU, so none of these is ever used again.
         if isinstance(where, Sharding):
-            with jax.set_mesh(None):
+            with _private.without_mesh():
                 parts = jax.device_put(buffers, chooser.devices(where))
-            array = jax.make_array_from_single_device_arrays(tensor.shape, where, parts, dtype=tensor.dtype)
+            array = _private.assembled(tensor.shape, tensor.dtype, where, parts)
         else:
             array = jax.device_put(buffers[0])
         values.append(_as_key(tensor, array) if tensor.kind is Kind.PRNG_KEY else array)
@@ -56,7 +56,7 @@ def place(pairs: Sequence[tuple[TensorRecord, Any]], mesh: Any, shard: bool, rem
 
 def _as_key(tensor: TensorRecord, data: jax.Array) -> Any:
     try:
-        return jax.random.wrap_key_data(data, impl=tensor.key_impl)
+        return jax.random.wrap_key_data(data, impl=_private.key_impl_name(tensor.key_impl))
     except (ValueError, TypeError) as error:
         raise BridgeError(f"tensor {tensor.name!r} is not a PRNG key that this JAX knows: {error}") from error
 
@@ -72,7 +72,7 @@ def _on_host(tensor: TensorRecord, leaf: Any, values: np.ndarray) -> Any:
 class _Chooser:
     def __init__(self, mesh: Any, shard: bool) -> None:
         self.mesh_was_given = mesh is not None
-        self.mesh = _shardings.active_mesh() if mesh is None else _shardings.to_mesh(mesh)
+        self.mesh = _private.active_mesh() if mesh is None else _shardings.to_mesh(mesh)
         ours = None if self.mesh is None else _shardings.from_mesh(self.mesh)
         self.placer = Placer(ours, jax.device_count(), shard, stack_axes=True)
         self.to_mesh = cache(_shardings.to_mesh)
@@ -85,12 +85,13 @@ class _Chooser:
             return _ON_HOST
         if isinstance(leaf, np.ndarray | np.generic) and not self.mesh_was_given:
             return _ON_HOST
+        _private.require_dtype(tensor)
         own = getattr(leaf, "sharding", None)
         if isinstance(own, NamedSharding) and isinstance(own.mesh, jax.sharding.AbstractMesh):
             if not own.mesh.empty:
                 mesh = self.mesh if self.mesh and self.mesh.shape == own.mesh.shape else self.to_mesh(own.mesh)
                 return NamedSharding(mesh, own.spec, memory_kind=own.memory_kind)
-        elif own is not None and (getattr(leaf, "committed", True) or own.num_devices > 1):
+        elif own is not None and (_private.is_committed(leaf) or own.num_devices > 1):
             return own
         elif own is not None and not self.mesh_was_given:
             return None  # an array that nobody placed stays free to move

@@ -19,6 +19,7 @@ from bridge.core.nests import checked_key
 from bridge.core.sources import Abstract, InMemory, Shards, Source
 from bridge.core.tensor import Kind, Path, TensorRecord, host_array, python_value
 from bridge.core.tree import Container
+from bridge.jax import _private
 from bridge.jax._shardings import from_sharding, region_of
 from bridge.migration.conventions import identifying
 
@@ -39,6 +40,7 @@ class Presented:
 
 def present(pytree: Any, values: bool) -> Presented:
     """Without `values` only shapes, dtypes and scalars are taken, and leaves may be abstract."""
+    pytree = _private.with_nnx_models_opened(pytree)
     leaves, structure = jax.tree.flatten(pytree)
     places: list[tuple[Path, str]] = []
     containers: dict[Path, Container] = {}
@@ -77,8 +79,11 @@ def _holds_arrays(value: Any, seen: set[int]) -> bool:
         return True
     if isinstance(value, list | tuple):
         return any(_holds_arrays(item, seen) for item in value)
-    members = value if isinstance(value, Mapping) else getattr(value, "__dict__", {})
-    return any(_holds_arrays(member, seen) for member in members.values())
+    if isinstance(value, Mapping):
+        return any(_holds_arrays(member, seen) for member in value.values())
+    slots = [name for name, member in inspect.getmembers(type(value)) if inspect.ismemberdescriptor(member)]
+    members = [*getattr(value, "__dict__", {}).values(), *(getattr(value, name, None) for name in slots)]
+    return any(_holds_arrays(member, seen) for member in members)
 
 
 def _walk(
@@ -93,8 +98,7 @@ def _walk(
     if isinstance(node, jax.Array | np.ndarray):
         places.append((path, ""))
         return
-    visits = iter([False])  # the node itself comes first, and is the only one to open
-    children, _ = jax.tree_util.tree_flatten_with_path(node, is_leaf=lambda _: next(visits, True))
+    children, _ = jax.tree_util.tree_flatten_with_path(node, is_leaf=lambda child: child is not node)
     if children and not children[0][0]:
         places.append((path, ""))
         return
@@ -139,7 +143,7 @@ def _key_impl_and_data(shape: tuple[int, ...], dtype: Any) -> tuple[str, Any]:
     impls = []
 
     def data(key: Any) -> Any:
-        impls.append(str(jax.random.key_impl(key)))
+        impls.append(_private.key_impl_name(jax.random.key_impl(key)))
         return jax.random.key_data(key)
 
     abstract = jax.eval_shape(data, jax.ShapeDtypeStruct(shape, dtype))

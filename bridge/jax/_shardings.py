@@ -12,6 +12,7 @@ from bridge.core.errors import BridgeError
 from bridge.core.layout import Layout, Mesh, moved, shrunk, split_axes
 from bridge.core.regions import Region, Shape
 from bridge.core.warning import warn
+from bridge.jax import _private
 
 
 def from_sharding(sharding: Sharding, ndim: int) -> Layout:
@@ -59,7 +60,9 @@ def to_sharding(layout: Layout, mesh: jax.sharding.Mesh | Mesh | None = None) ->
 
 def named(layout: Layout, mesh: jax.sharding.Mesh) -> NamedSharding:
     own = {str(axis): axis for axis in mesh.axis_names}
-    return NamedSharding(mesh, PartitionSpec(*(tuple(own[a] for a in axes) or None for axes in split_axes(layout))))
+    entries = [tuple(own[axis] for axis in axes) for axes in split_axes(layout)]
+    # One axis goes bare, as people write it: older releases of JAX tell P("x") from P(("x",)).
+    return NamedSharding(mesh, PartitionSpec(*(axes[0] if len(axes) == 1 else axes or None for axes in entries)))
 
 
 def from_mesh(mesh: Any) -> Mesh:
@@ -79,12 +82,7 @@ def to_mesh(mesh: Any) -> jax.sharding.Mesh:
     devices = np.array(jax.devices()[: mesh.size], object)
     if isinstance(mesh, Mesh):
         return jax.sharding.Mesh(devices.reshape(mesh.shape), mesh.axis_names)
-    return jax.sharding.Mesh(devices.reshape(mesh.axis_sizes), mesh.axis_names, axis_types=mesh.axis_types)
-
-
-def active_mesh() -> jax.sharding.Mesh | None:
-    mesh = jax.sharding.get_mesh()
-    return None if mesh.empty else mesh
+    return _private.on_devices(mesh, devices)
 
 
 def region_of(index: Any, shape: Shape) -> Region:

@@ -1,4 +1,7 @@
-"""Every use of TensorFlow's private API. tests/tf/test_private.py fails when one of them moves."""
+"""Every use of TensorFlow's private API, and all that differs between its releases.
+
+tests/tf/test_private.py fails when one of them moves.
+"""
 
 from __future__ import annotations
 
@@ -14,6 +17,9 @@ from tensorflow.python.framework import op_def_registry
 from tensorflow.python.saved_model import registration
 from tensorflow.python.util import nest
 
+from bridge.core.errors import BridgeError
+from bridge.core.tensor import TensorRecord
+from bridge.formats.tensorflow.messages import DTYPE_NUMBERS
 from bridge.transfer.messaging import Runtime
 
 Trackable = tf.__internal__.tracking.Trackable
@@ -48,6 +54,16 @@ def runtime() -> Runtime | None:
     current = context.context()
     store = (current.set_config_key_value, current.get_config_key_value, current.delete_config_key_value)
     return Runtime(dtensor.client_id(), dtensor.num_clients(), *store)
+
+
+def require_dtype(tensor: TensorRecord) -> None:
+    try:
+        tf.as_dtype(DTYPE_NUMBERS[tensor.source.dtype])
+    except TypeError:
+        raise BridgeError(
+            f"tensor {tensor.name!r} is {tensor.signature}, and TensorFlow {tf.__version__} has no such dtype. "
+            "Upgrade tensorflow, or leave the tensor out with exclude="
+        ) from None
 
 
 def tracked(value: Any) -> Any:

@@ -9,13 +9,14 @@ import bridge
 from bridge.cli.main import main
 from bridge.storage.local import LocalPath
 from tests.frameworks import assert_shards_hold, jax, jax_mesh, orbax_restore, orbax_save, sharded, tf
+from tests.jax_releases import P, needs_jax, set_mesh
 from tests.support import assert_same, random_bits, run_python, write
 
 W = random_bits((16, 8))
 
 
 def abstract(shape, dtype, mesh, *spec, **options):
-    return jax.ShapeDtypeStruct(shape, dtype, sharding=jax.NamedSharding(mesh, jax.P(*spec), **options))
+    return jax.ShapeDtypeStruct(shape, dtype, sharding=jax.NamedSharding(mesh, P(*spec), **options))
 
 
 @pytest.fixture
@@ -27,7 +28,7 @@ def saved(tmp_path):
 def test_8_to_4_to_1_to_8_and_transposed(saved, tmp_path):
     for n, mesh in enumerate([jax_mesh(x=2, y=2), jax_mesh(x=1, y=1), jax_mesh(x=4, y=2), jax_mesh(y=4, x=2)]):
         tree = bridge.jax.load(saved, mesh=mesh)
-        assert tree["w"].sharding == jax.NamedSharding(mesh, jax.P("x", "y"))
+        assert tree["w"].sharding == jax.NamedSharding(mesh, P("x", "y"))
         assert_shards_hold(tree["w"], W)
         bridge.jax.save(saved := tmp_path / str(n), tree)
         assert_same(orbax_restore(saved)["w"], W)
@@ -38,11 +39,11 @@ def test_axes_that_are_missing_or_do_not_divide_warn_once(tmp_path):
     bridge.jax.save(tmp_path / "c", {"a": sharded(W[:2], mesh, "x", "y"), "b": sharded(W, mesh, "x", "y")})
     with pytest.warns(bridge.BridgeWarning, match="x=8 does not divide.*no axis 'y'") as caught:
         tree = bridge.jax.load(tmp_path / "c", mesh=jax_mesh(x=8))
-    assert len(caught) == 1 and tree["a"].is_fully_replicated and tree["b"].sharding.spec == jax.P("x", None)
+    assert len(caught) == 1 and tree["a"].is_fully_replicated and tree["b"].sharding.spec == P("x", None)
     assert_shards_hold(tree["b"], W)
 
 
-@pytest.mark.parametrize("memory_kind", ["device", "pinned_host"])
+@pytest.mark.parametrize("memory_kind", [memory.kind for memory in jax.devices()[0].addressable_memories()])
 def test_the_targets_sharding_wins(saved, memory_kind):
     like = {"w": abstract(W.shape, W.dtype, jax_mesh(jax.devices()[::-1], rows=8), "rows", memory_kind=memory_kind)}
     array = bridge.jax.load(saved, like=like, mesh=jax_mesh(x=2))["w"]
@@ -50,13 +51,14 @@ def test_the_targets_sharding_wins(saved, memory_kind):
     assert_shards_hold(array, W)
 
 
+@needs_jax(0, 6, 2)
 def test_abstract_targets_under_an_explicit_mesh(saved):
     mesh = jax.make_mesh((2, 4), ("a", "b"), axis_types=(jax.sharding.AxisType.Explicit,) * 2)
-    with jax.set_mesh(mesh):
-        like = jax.eval_shape(lambda: {"w": jax.numpy.zeros(W.shape, out_sharding=jax.P("b", "a"))})
+    with set_mesh(mesh):
+        like = jax.eval_shape(lambda: {"w": jax.numpy.zeros(W.shape, out_sharding=P("b", "a"))})
         array = bridge.jax.load(saved, like=like)["w"]
-        assert (array + array).sharding.spec == jax.P("b", "a")
-    assert array.sharding == jax.NamedSharding(mesh, jax.P("b", "a"))
+        assert (array + array).sharding.spec == P("b", "a")
+    assert array.sharding == jax.NamedSharding(mesh, P("b", "a"))
     assert_shards_hold(array, W)
     assert_shards_hold(bridge.jax.load(saved, like=like)["w"], W)
 
@@ -64,7 +66,7 @@ def test_abstract_targets_under_an_explicit_mesh(saved):
 def test_a_source_with_no_layouts(tmp_path):
     values = {"big": random_bits((250, 512)), "small": W}
     path, mesh = write(tmp_path / "c", values, "tf"), jax_mesh(x=4, y=2)
-    assert bridge.jax.load(path, mesh=mesh)["big"].sharding == jax.NamedSharding(mesh, jax.P(None, None))
+    assert bridge.jax.load(path, mesh=mesh)["big"].sharding == jax.NamedSharding(mesh, P(None, None))
     tree = bridge.jax.load(path, mesh=mesh, shard=True)
     assert (
         tree["big"].addressable_shards[0].data.nbytes * 8 == values["big"].nbytes and tree["small"].is_fully_replicated
@@ -170,10 +172,11 @@ def test_array_serialization_folders(ocdbt, tmp_path):
     assert_same(bridge.open(tmp_path / "run")["first"].read(), W)
 
 
+@needs_jax(0, 7)
 def test_partial_sums_are_refused():
     mesh = jax.make_mesh((2,), ("x",), axis_types=(jax.sharding.AxisType.Explicit,))
     with pytest.raises(bridge.BridgeError, match="partial sums"):
-        bridge.jax.from_sharding(jax.NamedSharding(mesh, jax.P(unreduced={"x"})), 1)
+        bridge.jax.from_sharding(jax.NamedSharding(mesh, P(unreduced={"x"})), 1)
 
 
 def test_sharded_prng_keys(tmp_path):

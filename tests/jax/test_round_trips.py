@@ -4,7 +4,6 @@ import flax.linen as nn
 import numpy as np
 import optax
 import pytest
-from flax import nnx
 from flax.training.train_state import TrainState
 from hypothesis import given
 from hypothesis import strategies as st
@@ -12,6 +11,7 @@ from hypothesis.extra import numpy as hnp
 
 import bridge
 from tests.frameworks import GRAPH, jax, orbax_restore, orbax_save, tf, tf_values, variables_like
+from tests.jax_releases import needs_jax
 from tests.support import assert_same, random_bits
 
 DTYPES = ["float32", "float64", "float16", "bfloat16", "int8", "int64", "uint32", "bool", "complex64", "float8_e4m3fn"]
@@ -132,7 +132,10 @@ def test_train_state_real_or_abstract(to, tmp_path):
         assert_same_tree(orbax_restore(tmp_path / "c", train_state(1)), state)
 
 
+@needs_jax(0, 6)  # the Orbax of an older one cannot save a key
 def test_nnx_state_with_either_writer(tmp_path):
+    nnx = pytest.importorskip("flax.nnx", exc_type=ImportError)  # it can lag behind the newest JAX
+
     def model(seed):
         rngs = nnx.Rngs(seed)
         return nnx.Sequential(nnx.Linear(2, 3, rngs=rngs), nnx.Dropout(0.5, rngs=rngs))
@@ -208,5 +211,10 @@ def test_a_callable_that_holds_arrays_is_no_function(tmp_path):
         def __call__(self, x):
             return x * self.layers[0]["w"]
 
-    with pytest.raises(bridge.BridgeError, match="'model' cannot be saved"):
-        bridge.jax.save(tmp_path / "c", {"model": Model()})
+    class Slotted:
+        __slots__ = ("layers",)
+        __init__, __call__ = Model.__init__, Model.__call__
+
+    for model in (Model(), Slotted()):
+        with pytest.raises(bridge.BridgeError, match="'model' cannot be saved"):
+            bridge.jax.save(tmp_path / "c", {"model": model})

@@ -24,6 +24,7 @@ from tests.frameworks import (
     tf_values,
     tf_write,
 )
+from tests.jax_releases import P, enable_x64
 from tests.support import VALUE, assert_same, random_bits, write
 
 W = random_bits((16, 8))
@@ -36,7 +37,7 @@ def test_each_mesh_position_holds_the_same_region_in_both(data, mesh_shape, orde
     spec = data.draw(st.permutations([*axes, None, None, None]))[: data.draw(st.integers(0, ndim))]
     shape = (8,) * ndim
     numbers = np.arange(8**ndim, dtype=np.int32).reshape(shape)
-    sharding = jax.NamedSharding(jax_mesh([jax.devices()[i] for i in order], **axes), jax.P(*spec))
+    sharding = jax.NamedSharding(jax_mesh([jax.devices()[i] for i in order], **axes), P(*spec))
     layout = bridge.jax.from_sharding(sharding, ndim)
     permuted = dtensor.create_mesh(list(axes.items()), devices=[f"CPU:{i}" for i in order[: layout.mesh.size]])
     in_jax = [numbers[sharding.devices_indices_map(shape)[device]] for device in sharding.mesh.devices.flat]
@@ -90,9 +91,9 @@ def test_dtensor_to_jax_and_back_on_other_meshes(to, dtype, shape, tmp_path):
     values = random_bits(shape, dtype)
     bridge.tf.save(tmp_path / "a", {"w": dvariable(values, tf_mesh(x=4, y=2), "x", "y")}, to=to)
     assert bridge.open(tmp_path / "a")["w"].layout == Layout(Mesh({"x": 4, "y": 2}), ["x", "y"])
-    with jax.enable_x64():
+    with enable_x64():
         array = bridge.jax.load(tmp_path / "a", mesh=jax_mesh(x=2, y=4))["w"]
-        assert array.sharding.spec == jax.P("x", "y")
+        assert array.sharding.spec == P("x", "y")
         assert_shards_hold(array, values)
         bridge.jax.save(tmp_path / "b", {"w": array}, to=to)
     target = dvariable(np.zeros_like(values), tf_mesh(other=8), None, "other")
@@ -148,13 +149,17 @@ def test_sharded_variables(dtype, tmp_path):
     assert_same(tf_values(tmp_path / "b")["w" + VALUE], values)
 
 
-def test_tf1_partitioners_and_max_shard_size(tmp_path):
+def test_tf1_partitioners(tmp_path):
     with tf.Graph().as_default(), tf.compat.v1.Session() as session:
         partitioner = tf.compat.v1.fixed_size_partitioner(3, axis=1)
         variable = tf.compat.v1.get_variable("w", (4, 7), partitioner=partitioner)
         session.run(tf.compat.v1.global_variables_initializer())
         tf.compat.v1.train.Saver().save(session, str(tmp_path / "v1"))
         assert_same(bridge.open(tmp_path / "v1")["w"].read(), session.run(variable.as_tensor()))
+
+
+@pytest.mark.skipif(not hasattr(tf.train.experimental, "MaxShardSizePolicy"), reason="this TF has no such policy")
+def test_max_shard_size(tmp_path):
     options = tf.train.CheckpointOptions(experimental_sharding_callback=tf.train.experimental.MaxShardSizePolicy(100))
     tf.train.Checkpoint(w=tf.Variable(W)).write(str(tmp_path / "v2"), options)
     assert len(list(tmp_path.glob("v2.data*"))) > 4
