@@ -2,13 +2,20 @@ PYTHON ?= python3
 VENV := .venv
 BIN := $(VENV)/bin
 
-.PHONY: test demo benchmark format
+.PHONY: test quick matrix demo benchmark format
 
 test: $(VENV)/ready
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/pytest -q -n 2
+	$(BIN)/python tools/matrix.py --short
+
+quick: $(VENV)/ready
+	$(BIN)/pytest -q -n 2 -rfE --quick
+
+matrix: $(VENV)/ready
+	$(BIN)/python tools/matrix.py
 
 demo: $(VENV)/ready
 	$(BIN)/python tools/demo.py

@@ -13,6 +13,17 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
+def pytest_addoption(parser):
+    parser.addoption("--quick", action="store_true", help="skip each test that uses a framework or another Python")
+
+
+def pytest_configure(config):
+    if config.getoption("quick"):
+        from tests import quick
+
+        quick.install()
+
+
 @pytest.fixture
 def corpus():
     from tests.support import CORPUS

@@ -3,7 +3,6 @@
 Cloud clients look for a metadata server, and TF's servers listen on every interface. In here neither matters.
 """
 
-import fcntl
 import importlib
 import os
 import socket
@@ -11,14 +10,34 @@ import struct
 import subprocess
 import sys
 import time
+from functools import cache
 from pathlib import Path
 
+import pytest
+
 ROOT = Path(__file__).resolve().parents[1]
+UNSHARE = ["unshare", "-rnp", "--mount-proc", "--kill-child"]
+
+
+@cache
+def _why_no_namespaces():
+    try:
+        tried = subprocess.run([*UNSHARE, "true"], capture_output=True, text=True)
+    except FileNotFoundError:
+        return "this system has no such command"
+    return f"it failed: {tried.stderr.strip()}" if tried.returncode else None
+
+
+def require_unshare():
+    """Skips the test that calls this, where namespaces cannot be made. `isolated` calls it by itself."""
+    if reason := _why_no_namespaces():
+        pytest.skip(f"this test needs `unshare` and user namespaces, and {reason}")
 
 
 def isolated(scenario, folder, *arguments, timeout=300):
     """The scenario is process 1 of a new PID namespace too, so all that it starts ends with it."""
-    command = ["unshare", "-rnp", "--mount-proc", "--kill-child", *python_call(scenario, folder, *arguments)]
+    require_unshare()
+    command = [*UNSHARE, *python_call(scenario, folder, *arguments)]
     environment = {
         k: v for k, v in os.environ.items() if not k.startswith(("AWS_", "GOOGLE_")) and "proxy" not in k.lower()
     }
@@ -41,6 +60,8 @@ def serve(port, *command, **options):
 
 
 def _bring_up_loopback():
+    import fcntl
+
     assert [name for _, name in socket.if_nameindex()] == ["lo"], "this is not an isolated network"
     set_flags, up_loopback_running = 0x8914, 0x49
     with socket.socket() as control:
