@@ -21,7 +21,9 @@ FREE_INDEX_BYTES, INDEX_EXPANSION = 128 << 20, 4096
 
 def check(amount: int, limit: int, what: str, where: object) -> None:
     if amount > limit:
-        raise FormatError(f"{where}: {what} is {amount:,}, over the limit of {limit:,}. Unless that is meant, suspect damage")
+        raise FormatError(
+            f"{where}: {what} is {amount:,}, over the limit of {limit:,}. Unless that is meant, suspect damage"
+        )
 
 
 def checked_shape(dims: Iterable[object]) -> tuple[int, ...]:

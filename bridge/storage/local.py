@@ -44,7 +44,7 @@ class LocalPath(Location):
     remote = False
 
     def resolved(self) -> Self:
-        return type(self)(os.path.realpath(self.url))
+        return type(self)(system.with_slashes(os.path.realpath(self.url)))
 
     def _stat(self) -> os.stat_result | None:
         try:
@@ -155,7 +155,7 @@ class LocalPath(Location):
 
     def rename(self, to: Location) -> None:
         with attempting("move into place", to):
-            os.rename(self.url, to.url)
+            system.replace(self.url, to.url)
 
     def sync(self) -> None:
         """Makes a folder's entries durable."""

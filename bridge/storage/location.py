@@ -10,6 +10,7 @@ from typing import Any, ClassVar, Protocol, Self
 
 from bridge.core import limits
 from bridge.core.errors import DamagedError, DestinationError, FormatError, damaged
+from bridge.storage import system
 from bridge.storage.versions import Version, Versions
 
 LFS_POINTER = b"version https://git-lfs"
@@ -42,7 +43,7 @@ class Location(ABC):
 
     def __truediv__(self, relative: str) -> Self:
         """The only way from a name inside a checkpoint to a file, so no such name can lead outside."""
-        if not stays_inside(relative):
+        if not stays_inside(relative) or not (self.remote or system.is_plain(relative)):
             raise DamagedError(f"{self} refers to {relative!r}, which is outside it. Such references are not followed")
         return type(self)(f"{self.url.rstrip('/')}/{relative}", self.versions)
 
@@ -50,7 +51,10 @@ class Location(ABC):
         return type(self)(self.url + suffix, self.versions)
 
     def contains(self, other: Location) -> bool:
-        return f"{other.resolved()}/".startswith(self.resolved().url.rstrip("/") + "/")
+        inner, outer = f"{other.resolved()}/", self.resolved().url.rstrip("/") + "/"
+        if self.remote:
+            return inner.startswith(outer)
+        return system.comparable(inner).startswith(system.comparable(outer))
 
     def resolved(self) -> Self:
         return self

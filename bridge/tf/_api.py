@@ -44,6 +44,9 @@ def save(path: PathLike, root: Any, *, wait: bool = True, **options: Unpack[Save
         **options: `to`, `like`, `overwrite`, `memory`, `partial`, `cast` and `resize`, as in `bridge.convert`;
             `names`, `include`, `exclude`, `optimizer`, `unreplicate` and `rules`, as in `bridge.open`; and these:
             step: Writes this step of a run.
+            item: The name of the step's Orbax item. By default, the one that the run has.
+            metadata: A dict that JSON can hold, kept as Orbax's custom metadata.
+            collective: False saves from this process alone, which must hold every array whole.
             keep: Removes our older steps, leaving this many.
             timeout: How many seconds another process may be silent before it counts as dead.
 

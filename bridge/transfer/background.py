@@ -15,6 +15,7 @@ from contextlib import suppress
 
 from bridge.core.report import Report
 from bridge.core.warning import for_the_caller
+from bridge.storage import system
 from bridge.transfer import pending
 from bridge.transfer.pending import Pending
 
@@ -89,4 +90,4 @@ def _flush_open_files() -> None:
 
 
 atexit.register(_AtExit())
-os.register_at_fork(after_in_child=_unseen.clear)
+system.in_forked_children(_unseen.clear)

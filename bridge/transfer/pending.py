@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import os
 import threading
 import time
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 
+from bridge.storage import system
 from bridge.storage.location import Location
 
 _POLL_SECONDS = 0.002  # a signal handler could deadlock on the lock inside an Event
@@ -78,4 +78,4 @@ def _forget_the_parents() -> None:
     _saves.clear()
 
 
-os.register_at_fork(after_in_child=_forget_the_parents)
+system.in_forked_children(_forget_the_parents)

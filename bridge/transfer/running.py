@@ -166,7 +166,10 @@ def on_threads(tasks: Sequence[Callable[[Tick], T]], threads: int, tick: Tick = 
     try:
         for _ in range(min(threads, len(tasks)) - 1):
             worker = threading.Thread(target=for_the_caller(work), name="bridge")
-            worker.start()
+            try:
+                worker.start()
+            except RuntimeError:  # from Python 3.12 on, no thread starts once the interpreter is exiting
+                break
             workers.append(worker)
         work()
         for worker in workers:

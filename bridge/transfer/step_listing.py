@@ -5,6 +5,7 @@ from __future__ import annotations
 from bridge.runs import choosing
 from bridge.runs.run import Run
 from bridge.storage.paths import PathLike, locate
+from bridge.transfer import pending
 
 
 def steps(path: PathLike) -> list[int | float]:
@@ -25,6 +26,7 @@ def steps(path: PathLike) -> list[int | float]:
         [100]
     """
     folder = locate(path)
+    pending.wait_for(folder)
     with folder.unchanging():
         run = Run(folder, folder.names())
         heads = run.heads(say=lambda message: None)

@@ -20,7 +20,7 @@ from bridge.formats.keras.entries import KerasModel, keras_model_of
 from bridge.formats.keras.extents import Extent, ExtentRange
 from bridge.formats.keras.member_names import ASSETS, CONFIG, METADATA, WEIGHTS
 from bridge.formats.writing import Draft, Order, Share, Task, Tick, Writer, Written
-from bridge.storage import staging
+from bridge.storage import committing
 from bridge.storage.location import Location, Sink
 from bridge.storage.paths import locate
 
@@ -130,7 +130,7 @@ class FileWriter(Writer):
 
     @contextmanager
     def staged(self) -> Iterator[Draft]:
-        with staging.new_file(self.order.destination, self.check) as file:
+        with committing.new_file(self.order.destination, self.check) as file:
             yield Draft(file.url)
 
     def tasks(self, draft: Draft, share: Share) -> Sequence[Task]:
@@ -158,7 +158,7 @@ class FolderWriter(Writer):
 
     @contextmanager
     def staged(self) -> Iterator[Draft]:
-        with staging.new_folder(self.order.destination, self.check) as folder:
+        with committing.new_folder(self.order.destination, self.check) as folder:
             yield Draft(folder.url)
 
     def tasks(self, draft: Draft, share: Share) -> Sequence[Task]:

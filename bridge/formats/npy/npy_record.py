@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import ast
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from math import prod
 
@@ -12,7 +12,7 @@ from bridge.core import dtypes, limits, views
 from bridge.core.errors import Malformed
 from bridge.core.lazy import np
 from bridge.core.regions import Region, Shape
-from bridge.core.sources import Decoded, Source, objects, packed
+from bridge.core.sources import Decoded, Link, Source, objects, packed
 from bridge.core.tensor import Kind
 from bridge.formats import unreadable
 from bridge.formats.foreign import PICKLE_ADVICE
@@ -89,7 +89,7 @@ def source_of(header: Header, stored: Callable[[Shape, str], Source], file: obje
         return _Strings(stored((header.nbytes,), "uint8"), header)
     source = stored(shape, dtype)
     if header.descr.startswith(">"):
-        source = _Swapped(source, shape)
+        source = _Swapped([source], shape)
     return views.Transposed(source, range(len(shape))[::-1]) if header.is_fortran else source
 
 
@@ -112,12 +112,8 @@ def descr_of(dtype: str) -> str | None:
 
 
 class _Swapped(views.View):
-    def read_into(self, region: Region, out: np.ndarray) -> None:
-        self.inner.read_into(region, out)
-        out.byteswap(inplace=True)
-
-    def scan(self, blocks: Sequence[Region]) -> Iterator[np.ndarray]:
-        return (block.byteswap() for block in self.inner.scan(blocks))
+    def forward(self, region: Region) -> Sequence[Link]:
+        return [Link(self.inner, region, convert=lambda values: values.byteswap())]
 
 
 class _Strings(Decoded):

@@ -14,7 +14,7 @@ from bridge.formats import destinations, shard_index, writing
 from bridge.formats.one_file import OneFileWriter
 from bridge.formats.safetensors import header, metadata_entries
 from bridge.formats.writing import Draft, Order, Share, Task, Writer, Written
-from bridge.storage import staging
+from bridge.storage import locks, staging
 from bridge.storage.local import LocalPath
 from bridge.storage.location import Location
 from bridge.storage.paths import locate
@@ -74,7 +74,7 @@ class ShardWriter(Writer):
         return share.of(tasks, lambda task: task.nbytes)
 
     def commit(self, draft: Draft, written: Written) -> None:
-        with staging.locked(self.folder):
+        with locks.locked(self.folder):
             if self.folder.remote:
                 self._publish(self._names(draft.token))
             else:
@@ -82,6 +82,7 @@ class ShardWriter(Writer):
             self._remove_unlisted([self.whole, *self._shards_there()])
 
     def _commit_locally(self, draft: Draft) -> None:
+        staging.check_intact(LocalPath(draft.root))
         self.check()  # another writer may have finished first
         staged, names = self._names(draft.token), self._names("")
         if any((self.folder / name).is_file() for name in names):
