@@ -30,7 +30,8 @@ def zoo(keras):
     x = layers.TimeDistributed(layers.Dense(4, name="each"), name="timed")(x)
     x = x + layers.MultiHeadAttention(2, 2, name="attend")(x, x)
     x = layers.Dense(4, name="frozen", trainable=False)(x)
-    x = keras.Sequential([layers.Dense(4, name="in"), layers.BatchNormalization(scale=False, name="norm")], "chain")(x)
+    chain = [layers.Dense(4, name="in"), layers.BatchNormalization(scale=False, name="norm")]
+    x = keras.Sequential(chain, name="chain")(x)
     inner = keras.Input((4, 4))
     x = keras.Model(inner, layers.Dense(4, name="nested")(inner), name="graph")(x)
     x = layers.SeparableConv1D(3, 2, name="separable")(layers.PReLU(name="leak")(x))

@@ -1,7 +1,8 @@
-"""Fuzzes the parsers: `python tools/fuzz.py [CHECKPOINT_FOLDER ...] [-runs=N] [-seed=N] [other libFuzzer flags]`.
+"""Fuzzes the parsers: `python tools/fuzz.py [CHECKPOINT_FOLDER ...] [--only=PREFIX] [-runs=N] [-seed=N] [libFuzzer's flags]`.
 
 An input is two bytes that choose a file of a sample checkpoint, then new contents for that file. The only allowed
 outcomes are a result and a BridgeError. Checksums are made to pass, so that mutations reach the code behind them.
+`--only` keeps the samples whose names start so, such as `keras` or `npz`.
 """
 
 import importlib
@@ -11,15 +12,17 @@ import shutil
 import sys
 import tempfile
 import warnings
+import zipfile
 from contextlib import suppress
 from pathlib import Path
 
 import atheris
+import h5py
 import msgpack
 import numpy as np
 import zstandard
 
-LARGEST_FILE = 8192
+LARGEST_FILE = 16384
 
 
 class AnyChecksum(int):
@@ -39,6 +42,11 @@ with atheris.instrument_imports(include=["bridge"], enable_loader_override=False
     packing.crc32c = lambda *arguments: AnyChecksum(_crc32c(*arguments))
     packing.masked = lambda crc: AnyChecksum(_masked(crc))
     zstandard.ZstdCompressor = lambda level: _Compressor(level=-100_000)  # leaves index nodes as they are
+
+    from fastcrc import crc32
+
+    _iso_hdlc = crc32.iso_hdlc
+    crc32.iso_hdlc = lambda *arguments: AnyChecksum(_iso_hdlc(*arguments))
 
     import bridge
 
@@ -61,6 +69,49 @@ def make_samples(folder: Path) -> None:
     (folder / "zarr/w/0.0").write_bytes(zstandard.compress(values.tobytes()))
 
 
+def make_jax_samples(folder: Path) -> None:
+    """After `make_samples`. JAX's own pytree checkpoint takes JAX to write, so give one as an extra folder."""
+    arrays = {"a/w": np.ones((3, 4), "f4", order="F"), "n": np.array(3, ">i2"), "s": np.array(["text"])}
+    for name in ("npz", "npz_deflated", "equinox", "flax_shards"):
+        (folder / name).mkdir()
+    np.savez(folder / "npz/model.npz", **arrays)
+    np.savez_compressed(folder / "npz_deflated/model.npz", **arrays)
+    with (folder / "equinox/model.eqx").open("wb") as file:
+        file.write(b'{"width": 4}\n')
+        for array in arrays.values():
+            np.save(file, array)
+    shard = shutil.copy(folder / "flax/model", folder / "flax_shards/m-1-of-1.msgpack")
+    (folder / "flax_shards/m.msgpack.index.json").write_text(json.dumps({"weight_map": {"a/w": Path(shard).name}}))
+
+
+def make_keras_samples(folder: Path) -> None:
+    kernel = np.ones((3, 4), "f4")
+    dense = {"class_name": "Dense", "config": {"name": "a", "units": 4, "activation": "relu"}}
+    optimizer = {"class_name": "SGD", "config": {"momentum": 0.9}}
+    config = {"class_name": "Sequential", "config": {"name": "n", "layers": [dense]}}
+    for name in ("keras_folder", "keras_h5", "keras_shards"):
+        (folder / name).mkdir()
+    with h5py.File(weights := folder / "keras_folder/model.weights.h5", "w") as file:
+        file.update({"layers/dense/vars/0": kernel, "optimizer/vars/0": 1, "optimizer/vars/1": kernel})
+        file["layers/dense/vars"].attrs["name"] = "a"
+    (folder / "keras_folder/config.json").write_text(json.dumps(config | {"compile_config": {"optimizer": optimizer}}))
+    (folder / "keras_folder/metadata.json").write_text('{"keras_version": "3.9.0"}')
+    for name, method in (("keras_stored", zipfile.ZIP_STORED), ("keras_deflated", zipfile.ZIP_DEFLATED)):
+        (folder / name).mkdir()
+        with zipfile.ZipFile(folder / name / "m.keras", "w", method) as archive:
+            for member in sorted(weights.parent.iterdir()):
+                archive.write(member, member.name)
+    shard = shutil.copy(weights, folder / "keras_shards/m_00000.weights.h5")
+    index = {"weight_map": {"/layers/dense/vars": [Path(shard).name]}}
+    (folder / "keras_shards/m.weights.json").write_text(json.dumps(index))
+    with h5py.File(folder / "keras_h5/m.h5", "w") as file:  # in HDF5's oldest layout, which has no checksums
+        file.attrs.update(layer_names=["a"], keras_version="2.0.5", model_config=json.dumps(config))
+        file.attrs["training_config"] = json.dumps({"optimizer_config": optimizer})
+        for group, name in (("a", "kernel:0"), ("optimizer_weights", "Variable:0")):
+            file[f"{group}/{name}"] = kernel
+            file[group].attrs["weight_names"] = [name]
+
+
 def exercise(sample: Path, scratch: Path) -> None:
     with suppress(bridge.BridgeError):
         checkpoint = bridge.open(sample)
@@ -69,6 +120,8 @@ def exercise(sample: Path, scratch: Path) -> None:
             checkpoint.tree()
             for to in ("orbax", "tf"):
                 bridge.convert(checkpoint, scratch / to, to=to, overwrite=True)
+            if checkpoint.format in ("keras", "keras_h5"):
+                bridge.convert(checkpoint, scratch / checkpoint.format, like=sample, overwrite=True)
 
 
 def main() -> None:
@@ -76,11 +129,12 @@ def main() -> None:
     root = Path(tempfile.mkdtemp(prefix="bridge-fuzz-"))  # libFuzzer ends the process, so this stays behind
     samples, inputs = root / "samples", root / "inputs"
     samples.mkdir(), inputs.mkdir()
-    make_samples(samples)
+    make_samples(samples), make_jax_samples(samples), make_keras_samples(samples)
     flags = [argument for argument in sys.argv[1:] if argument.startswith("-")]
     for number, extra in enumerate(argument for argument in sys.argv[1:] if argument not in flags):
         shutil.copytree(extra, samples / f"extra{number}", copy_function=shutil.copyfile)
-    files = sorted(file for file in samples.rglob("*") if file.is_file() and file.stat().st_size < LARGEST_FILE)
+    only = next((flag.removeprefix("--only=") for flag in flags if flag.startswith("--only=")), "")
+    files = sorted(f for f in samples.glob(f"{only}*/**/*") if f.is_file() and f.stat().st_size < LARGEST_FILE)
     for number, file in enumerate(files):
         (inputs / str(number)).write_bytes(number.to_bytes(2) + file.read_bytes())
 

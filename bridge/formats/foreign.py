@@ -7,10 +7,6 @@ from bridge.formats import shard_index
 from bridge.formats.npy.magic import MAGIC
 from bridge.storage.location import Location
 
-_KERAS = (
-    "Load it with Keras (keras.models.load_model, or load_weights into the model), then call "
-    "bridge.tf.save(path, model) or model.export(path)"
-)
 PICKLE_ADVICE = (
     "which is never loaded because it can run code. If you trust it, load it yourself (pickle.load, or numpy.load "
     "with allow_pickle=True), and pass the tree of arrays to bridge.jax.save or, if they are NumPy's, bridge.convert"
@@ -36,13 +32,9 @@ def explain(file: Location) -> FormatError | None:
 
 
 def _what_is(file: Location, head: bytes) -> str | None:
-    if head.startswith(b"\x89HDF"):
-        return f"an HDF5 file, as Keras writes for .h5. {_KERAS}"
     if head.startswith(b"PK"):
         size = file.size() or 0
         members = head + file.read_range(max(0, size - 65536), min(size, 65536))
-        if b"model.weights.h5" in members or file.name.endswith(".keras"):
-            return f"a .keras archive. {_KERAS}"
         if b"data.pkl" in members or file.name.endswith((".pt", ".pth")):
             return _PYTORCH
         return _ARCHIVE
@@ -53,8 +45,6 @@ def _what_is(file: Location, head: bytes) -> str | None:
     if head.startswith(MAGIC):
         return _PICKLE if b"'|O'" in head[:128] else _NPY
     if shard_index.is_index(file, head):
-        if shard_index.suffix_of_shards(file, head) == ".h5":
-            return "an index of HDF5 shards. Load the model with the library that wrote it, and call bridge.tf.save"
         return "an index of PyTorch's shards, whose pickles are never loaded. Get the safetensors release"
     if head.startswith(_ARCHIVE_MAGIC) or head[257:262] == b"ustar":
         return _ARCHIVE

@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from bridge.formats.zarr.arrays import Arrays
 
 _PLACEHOLDERS = ("PLACEHOLDER://", "AGGREGATED://")
+_IN_GDA_FOLDER = "//GDAPlaceholder:"  # Flax saves an array that spans hosts in a folder beside its file
 _SPEC = {"kvstore": (dict, str), "path?": (str, NoneType), "metadata?": dict}
 
 
@@ -39,6 +40,9 @@ def read(file: Location, arrays: Callable[[], Arrays]) -> CheckpointRecord:
             node, format = unreadable.deferring(file, partial(_from_spec, node, file, arrays())), "t5x"
         elif isinstance(node, str) and node.startswith(_PLACEHOLDERS):
             node, format = unreadable.deferring(file, partial(arrays().open, node.partition("://")[2])), "orbax"
+        elif isinstance(node, str) and node.startswith(_IN_GDA_FOLDER):
+            array = f"{file.name}_gda/{node.removeprefix(_IN_GDA_FOLDER)}".rstrip("/")
+            node = unreadable.deferring(file, partial(arrays().open, array))
         elif isinstance(node, Unsupported):
             node = unreadable.unsupported(file, tree.join(path), node.cause, node.shape)
         if isinstance(node, dict | list | tuple):

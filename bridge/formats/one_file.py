@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+import io
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from typing import Any
 
 from bridge.core.tensor import TensorRecord
 from bridge.formats import destinations, writing
 from bridge.formats.writing import Draft, Order, Share, Stored, Task, Writer, Written
 from bridge.storage import committing
-from bridge.storage.location import Location
+from bridge.storage.location import Location, Sink
 from bridge.storage.paths import locate
 
 
@@ -19,6 +21,7 @@ class OneFileWriter(Writer):
     ) -> None:
         self.header, self.order, self.is_same_format = header, order, is_same_format
         self.stored = [Stored(tensor.name, tensor.name, tensor.source, tensor.nbytes) for tensor in tensors]
+        order.destination.check_fits(len(header) + sum(tensor.nbytes for tensor in self.stored))
 
     def check(self) -> None:
         destinations.check_file(self.order.destination, self.order.overwrite, self.is_same_format)
@@ -36,3 +39,14 @@ class OneFileWriter(Writer):
 
     def commit(self, draft: Draft, written: Written) -> None:
         """The header went first, so nothing is left to write."""
+
+
+class Appending(io.RawIOBase):
+    """A sink as a file that cannot seek. zipfile then puts each member's checksum after its data."""
+
+    def __init__(self, sink: Sink) -> None:
+        self.sink = sink
+
+    def write(self, data: Any) -> int:
+        self.sink.write(data)
+        return len(data)

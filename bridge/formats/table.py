@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from bridge.core.errors import BridgeError
 from bridge.formats.flax import Flax
 from bridge.formats.jax_pytree.pytree_format import JaxPytree
-from bridge.formats.keras.keras_formats import KERAS_FORMATS
+from bridge.formats.keras.keras_formats import KerasArchive, KerasFolder, KerasHdf5, KerasOrbax, KerasShards
 from bridge.formats.npy.npy_formats import Equinox, Npz
 from bridge.formats.orbax.orbax_format import Orbax
 from bridge.formats.protocol import Format, WrittenFormat
@@ -20,7 +20,11 @@ from bridge.storage.location import Location
 # In the order in which they are sniffed.
 FORMATS: list[Format] = [
     SavedModel(),
-    *KERAS_FORMATS,
+    KerasArchive(),
+    KerasFolder(),
+    KerasHdf5(),
+    KerasShards(),
+    KerasOrbax(),
     JaxPytree(),
     Orbax(),
     Bundle(),

@@ -39,7 +39,7 @@ def convert(
         dst: Where to write.
         to: "orbax" (a folder), "tf" or the name-based "tf1" (a prefix), or "safetensors", "npz" or "flax" (a file).
             By default the suffix of `dst` decides (.safetensors, .npz or .msgpack), and otherwise it is "orbax".
-        like: A template checkpoint or SavedModel, whose format, keys and graph the output takes.
+        like: A template checkpoint, SavedModel or Keras file, whose format, keys and graph the output takes.
         max_shard_size: Writes safetensors in shards of at most this size, like "2GiB", with an index. A larger
             tensor gets a shard of its own.
         overwrite: Replaces a checkpoint at `dst`.

@@ -9,6 +9,7 @@ from bridge.core.errors import BridgeError, counted
 from bridge.core.report import Report, format_size, parse_size
 from bridge.core.warning import warn
 from bridge.formats import table, unreadable
+from bridge.formats.keras.keras_formats import WrittenByKeras
 from bridge.formats.protocol import Format, WrittenFormat
 from bridge.formats.tensorflow.native import is_name_based
 from bridge.formats.writing import Order, Writer
@@ -55,7 +56,7 @@ class Output:
             format = _format_of(template)
             if to is not None:
                 _compare_with_template(to, format, template)
-            elif implied is not None and set(implied.suffixes).isdisjoint(format.suffixes):
+            elif implied is not None and not _can_be_named_as(format, implied):
                 raise BridgeError(
                     f"{destination} is named as {implied.title}, but the output takes the format of its template, "
                     f"{template.format}. Change the name, or the template"
@@ -105,6 +106,11 @@ def _written_alone(implied: Format, destination: Location | None) -> WrittenForm
         how = "only through a template. Pass like=" if implied.as_template() else "by no conversion. Change the name"
         raise BridgeError(f"{destination} is named as {implied.title}, which is written {how}, or choose with to=")
     return table.chosen(implied.name)
+
+
+def _can_be_named_as(format: Format, implied: Format) -> bool:
+    are_both_of_keras = isinstance(format, WrittenByKeras) and isinstance(implied, WrittenByKeras)
+    return are_both_of_keras or not set(implied.suffixes).isdisjoint(format.suffixes)
 
 
 def _compare_with_template(to: str, format: WrittenFormat, template: CheckpointRecord) -> None:

@@ -1,6 +1,7 @@
 import json
 import os
 import pty
+import select
 import subprocess
 import sys
 
@@ -120,5 +121,8 @@ def test_a_terminal_gets_a_progress_bar(source, tmp_path):
     ours, theirs = pty.openpty()
     command = [sys.executable, "-m", "bridge", "convert", source]
     subprocess.run([*command, tmp_path / "a"], stderr=theirs, check=True, env=os.environ | {"TERM": "xterm"})
-    assert b"100%" in os.read(ours, 65536)
+    shown = b""
+    while b"100%" not in shown and select.select([ours], [], [], 10)[0]:  # a terminal hands it over in pieces
+        shown += os.read(ours, 65536)
+    assert b"100%" in shown
     assert subprocess.run([*command, tmp_path / "b"], capture_output=True, check=True).stderr == b""

@@ -10,6 +10,7 @@ import msgpack
 import numpy as np
 import pytest
 import tensorstore as ts
+from jax.experimental.array_serialization import pytree_serialization
 
 import bridge
 from bridge.core import limits
@@ -228,6 +229,7 @@ def test_a_short_seeded_fuzz(tmp_path):
     (tmp_path / "v1").mkdir()
     tf.raw_ops.Save(filename=str(tmp_path / "v1/c"), tensor_names=["w"], data=[np.ones(3)])
     orbax_save(tmp_path / "orbax", {"a": [np.ones(2)], "s": "text"}, use_ocdbt=False, use_zarr3=True)
-    samples = [tmp_path / name for name in ("sliced", "v1", "orbax")]
+    pytree_serialization.save({"a": [jax.numpy.ones(2)], "b": None}, tmp_path / "pytree")
+    samples = [tmp_path / name for name in ("sliced", "v1", "orbax", "pytree")]
     run_python(ROOT / "tools/fuzz.py", *samples, "-runs=4000", "-seed=1", env=os.environ | {"TMPDIR": str(tmp_path)})
     assert len(list(tmp_path.glob("bridge-fuzz-*/inputs/*"))) > 100

@@ -8,7 +8,6 @@ import tarfile
 import zipfile
 
 import flax.serialization
-import keras
 import numpy as np
 import pytest
 import safetensors.flax
@@ -124,14 +123,6 @@ def test_other_files_are_named_for_what_they_are(tmp_path, message):
     for path in (file, tmp_path):
         with pytest.raises(bridge.FormatError, match=message):
             bridge.open(path)
-
-
-@pytest.mark.parametrize("name", ["m.keras", "m.weights.h5"])
-def test_keras_files_point_to_keras(tmp_path, name):
-    model = keras.Sequential([keras.Input((1,)), keras.layers.Dense(1)])
-    (model.save if name == "m.keras" else model.save_weights)(tmp_path / name)
-    with pytest.raises(bridge.FormatError, match="Load it with Keras"):
-        bridge.open(tmp_path / name)
 
 
 def test_flax_msgpack_with_chunked_arrays(tmp_path, monkeypatch):

@@ -5,14 +5,17 @@ import json
 import os
 
 import equinox as eqx
+import flax
 import flax.linen as nn
 import numpy as np
 import optax
 import pytest
 import tensorstore as ts
 from flax import serialization
+from flax.training import checkpoints
 from flax.training.train_state import TrainState
 from jax.experimental.array_serialization import pytree_serialization
+from jax.experimental.array_serialization.serialization import GlobalAsyncCheckpointManager
 
 import bridge
 from bridge.formats import msgpack_writer
@@ -76,6 +79,18 @@ def test_a_picture_is_not_taken_for_msgpack(tmp_path):
     (tmp_path / "loss.png").write_bytes(b"\x89PNG\r\n\x1a\n" + bytes(100))
     bridge.convert({"a": A}, tmp_path / "m.msgpack")
     assert_holds(bridge.open(tmp_path), {"a": A})
+
+
+@pytest.mark.parametrize("is_bare", [False, True])
+def test_flax_arrays_that_spanned_hosts_are_in_a_folder_beside_the_file(is_bare, tmp_path, monkeypatch):
+    monkeypatch.setattr(checkpoints, "_is_multiprocess_array", lambda leaf: isinstance(leaf, jax.Array))
+    big, manager = random_bits((8, 6)), GlobalAsyncCheckpointManager()
+    tree = jax.device_put(big) if is_bare else {"params": {"w": jax.device_put(big)}, "step": np.int32(3)}
+    with flax.config.temp_flip_flag("use_orbax_checkpointing", False):
+        checkpoints.save_checkpoint_multiprocess(str(tmp_path), tree, 3, gda_manager=manager)
+        manager.wait_until_finished()
+    assert b"//GDAPlaceholder:" in (tmp_path / "checkpoint_3").read_bytes()
+    assert_holds(bridge.open(tmp_path), {"value": big} if is_bare else {"params/w": big, "step": np.int32(3)})
 
 
 def test_sharded_msgpack(tmp_path):

@@ -16,7 +16,7 @@ import tf_keras
 import bridge
 from bridge.storage.local import LocalPath
 from tests.keras_models import IDS, randomise, with_slots, zoo
-from tests.support import assert_holds, assert_same, random_bits, snapshot
+from tests.support import assert_holds, assert_same, random_bits, snapshot, write
 
 FILES = ["m.keras", "m.weights.h5", "m.h5"]
 
@@ -108,7 +108,7 @@ def test_keras_loads_what_is_written_through_a_template(saved, file, tmp_path):
 
 def small():
     model = keras.Sequential(
-        [keras.Input((4,)), keras.layers.Dense(64, name="a"), keras.layers.Dense(3, name="b")], "n"
+        [keras.Input((4,)), keras.layers.Dense(64, name="a"), keras.layers.Dense(3, name="b")], name="n"
     )
     randomise(model.weights)
     return model, {weight.path: weight.numpy() for weight in model.weights}
@@ -121,12 +121,40 @@ def test_a_folder_and_an_archive_that_was_zipped_again(tmp_path):
     flat = Path(shutil.make_archive(tmp_path / "flat", "zip", tmp_path / "folder")).rename(tmp_path / "flat.keras")
     for path in (tmp_path / "folder", zipped, flat):
         assert_holds(bridge.open(path), values)
-    for template, out in ((tmp_path / "folder", "out"), (flat, "out.keras")):
+    for template, out in (
+        (tmp_path / "folder", "out"),
+        (tmp_path / "folder", "of_folder.keras"),
+        (flat, "out.keras"),
+        (zipped, "of_zipped_folder.keras"),
+    ):
         bridge.convert(new, tmp_path / out, like=template)
         assert_same(keras.models.load_model(tmp_path / out)(IDS), other(IDS))
     bridge.convert(new, tmp_path / "out.weights.h5", like=flat)
     model.load_weights(tmp_path / "out.weights.h5")
     assert_same(model(IDS), other(IDS))
+
+
+@pytest.mark.parametrize("template, out", [("t.keras", "out.keras"), ("t", "out"), ("t", "out.keras")])
+def test_a_vocabulary_goes_with_a_template_and_is_otherwise_reported(template, out, tmp_path):
+    words = keras.layers.IntegerLookup()
+    words.adapt([7, 7, 9])
+    model = keras.Sequential([keras.Input((1,), dtype="int64"), words, keras.layers.Embedding(3, 1, name="e")])
+    model.save(template := tmp_path / template, zipped=template.suffix == ".keras")
+    assert "left behind: assets/layers/integer_lookup" in bridge.convert(template, tmp_path / "store").notes[0]
+    bridge.convert({model.weights[0].path: np.float32([[0], [1], [2]])}, tmp_path / out, like=template)
+    assert keras.models.load_model(tmp_path / out)(np.int64([[9], [7], [5]])).numpy().ravel().tolist() == [2, 1, 0]
+
+
+def test_a_keras_suffix_never_names_another_format(tmp_path):
+    write(tmp_path / "tf", values := {"w": np.ones(2)}, "tf")
+    for name in ("m.keras", "m.weights.h5", "m.h5", "m.hdf5"):
+        with pytest.raises(bridge.BridgeError, match="only through a template. Pass like="):
+            bridge.convert(values, tmp_path / "out" / name)
+        with pytest.raises(bridge.BridgeError, match="format of its template"):
+            bridge.convert(values, tmp_path / "out" / name, like=tmp_path / "tf")
+    with pytest.raises(bridge.BridgeError, match="by no conversion"):
+        bridge.convert(values, tmp_path / "out/m.weights.json")
+    assert not (tmp_path / "out").exists()
 
 
 def test_a_write_replaces_only_what_it_may(tmp_path):

@@ -3,7 +3,9 @@
 import json
 import pickle
 import struct
+from pathlib import Path
 
+import h5py
 import numpy as np
 import pytest
 from flax import serialization
@@ -12,7 +14,7 @@ import bridge
 from bridge.cli.main import main
 from bridge.formats.tensorflow import messages, sstable
 from bridge.storage.paths import locate
-from tests.frameworks import tf, tf_raw_write
+from tests.frameworks import orbax_save, tf, tf_raw_write
 from tests.support import assert_holds, random_bits
 
 OK = np.float32([1, 2])
@@ -56,6 +58,24 @@ def flax(path, bad):
     path.write_bytes(serialization.msgpack_serialize({"bad": bad, "ok": OK}))
 
 
+def orbax(path, change, bad=OK, has_tree=True):
+    orbax_save(path, {"bad": bad, "ok": OK}, use_ocdbt=False)
+    if not has_tree:
+        (path / "_METADATA").unlink()
+    change(path / ("_strings.json" if isinstance(bad, str) else "bad/.zarray"))
+
+
+def of_dates(file):
+    file.write_text(json.dumps(json.loads(file.read_text()) | {"dtype": "<M8[s]"}))
+
+
+def hdf5(path, **options):
+    with h5py.File(path, "w") as file:
+        file.create_group("vars")
+        file.create_dataset("bad", **options)
+        file["ok"] = OK
+
+
 Damaged, Format = bridge.DamagedError, bridge.FormatError
 CASES = {
     "a missing slice": (sliced, Damaged, r"nothing holds \[2:4, 4:6\]"),
@@ -68,6 +88,14 @@ CASES = {
     "a structured array": (lambda at: npz(at, np.zeros(2, "f4,i4")), Format, "dtype.*f0"),
     "an unrecorded dtype": (lambda at: npz(at, random_bits((2,), "int4")), Format, "did not record which"),
     "dates": (lambda at: flax(at, np.zeros(2, "M8[s]")), Format, "datetime64"),
+    "an Orbax array with no metadata": (lambda at: orbax(at, Path.unlink), Damaged, "missing its .zarray"),
+    "the same, with no tree": (lambda at: orbax(at, Path.unlink, has_tree=False), Damaged, "missing its .zarray"),
+    "an Orbax array's metadata": (lambda at: orbax(at, lambda file: file.write_text("{")), Damaged, ".zarray"),
+    "an Orbax array of dates": (lambda at: orbax(at, of_dates), Format, "dtype '<M8"),
+    "a lost Orbax string": (lambda at: orbax(at, lambda file: file.write_text("{}"), "text"), Damaged, "_strings.json"),
+    "an HDF5 compound": (lambda at: hdf5(at, data=np.zeros(2, "i4,f4")), Format, "type that is not supported"),
+    "an unwritten HDF5 dataset": (lambda at: hdf5(at, shape=(2,), dtype="f4"), Damaged, "never written"),
+    "a Flax array with no _gda folder": (lambda at: flax(at, "//GDAPlaceholder:bad"), Damaged, "c_gda/bad is missing"),
     "a Flax spec with no array": (
         lambda at: flax(at, {"driver": "zarr", "kvstore": "x"}),
         Damaged,

@@ -25,6 +25,8 @@ def through_store(prefix, folder):
 @pytest.mark.parametrize("name", NUMERIC)
 def test_every_dtype_keeps_its_bytes(name, tmp_path):
     values = random_bits((3, 5), dtypes.QUANTIZED.get(name, name))
+    if name == "float4_e2m1fn" and not hasattr(tf.dtypes.experimental, name):
+        pytest.skip(f"TensorFlow {tf.__version__} has no {name}")
     dtype = tf.as_dtype(DTYPE_NUMBERS[name])
     tensor = tf.bitcast(values, dtype) if dtype.is_quantized else tf.constant(values)
     tf_raw_write(tmp_path / "a", {"v": tensor})

@@ -113,6 +113,7 @@ def test_shards_are_those_that_huggingface_hub_would_cut(destination, tmp_path):
     assert found["none"] is None and isinstance(found["l"], tuple)
 
 
+@pytest.mark.filterwarnings("ignore:.*is one of 2 shards")
 def test_replacing_shards_is_atomic_and_leaves_nothing_stale(tmp_path, monkeypatch):
     def write(value, **options):
         bridge.convert({"a": np.full(4, value), "b": np.full(4, value)}, tmp_path / "model.safetensors", **options)

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any, NamedTuple
 
+from bridge.core import regions
 from bridge.core.errors import damaged
 from bridge.core.lazy import np
 from bridge.core.regions import Region, Shape
@@ -100,6 +101,10 @@ class ExtentRange(Source):
 
     def __init__(self, extent: Extent, offset: int, shape: Shape, dtype: str) -> None:
         self.extent, self.offset, self.shape, self.dtype = extent, offset, shape, dtype
+        self.is_remote = extent.file.remote
+
+    def stream_shape(self, elements: int) -> Shape:
+        return self.shape if isinstance(self.extent, Deflated) else regions.block_shape(self.shape, elements)
 
     def check_size(self) -> None:
         if self.offset + self.nbytes > self.extent.size:

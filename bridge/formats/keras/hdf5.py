@@ -18,6 +18,7 @@ from bridge.core import dtypes, limits, regions
 from bridge.core.errors import BridgeError, FormatError, Malformed, damaged, parsing
 from bridge.core.regions import Region, Shape
 from bridge.core.sources import Source, objects
+from bridge.formats import unreadable
 from bridge.formats.keras.extents import Extent, ExtentRange, Paged
 
 _ATTRIBUTES = re.compile(r"(layer|weight)_names\d*|(model|training)_config|keras_version|backend|name|nb_layers")
@@ -142,8 +143,7 @@ def _source(dataset: Any, path: str, extent: Extent) -> Source:
     shape, stored_type = limits.checked_shape(dataset.shape or ()), dataset.get_type()
     dtype = None if dataset.shape is None else _dtype_of(stored_type)
     if dtype is None:
-        cause = f"{extent.file}: {path!r} has an HDF5 type that is not supported"
-        return Unreadable(shape, "uint8", FormatError, cause)
+        return unreadable.unsupported(extent.file, path, "has an HDF5 type that is not supported", shape)
     chunk = options.get_chunk() if options.get_layout() == h5d.CHUNKED else None
     if chunk is None:
         is_written = not prod(shape) or dataset.get_storage_size() > 0
@@ -151,15 +151,14 @@ def _source(dataset: Any, path: str, extent: Extent) -> Source:
         is_written = len(chunk) == len(shape) and all(chunk) and dataset.get_num_chunks() >= _chunk_count(shape, chunk)
         limits.check(prod(chunk) * dtypes.ITEMSIZE[dtype], _LARGEST_CHUNK, "the size of a chunk", extent.file)
     if not is_written:  # HDF5 would give zeros
-        error = damaged(extent.file, "the values were never written, or only in part")
-        return Unreadable(shape, dtype, type(error), str(error))
+        return unreadable.broken(extent.file, "the values were never written, or only in part", shape, dtype)
     is_plain = dtype == "bfloat16" or (
         dtype != "string" and stored_type == h5t.py_create(np.dtype(dtype), logical=True)
     )
     if is_plain and options.get_layout() == h5d.CONTIGUOUS:
         source = ExtentRange(extent, dataset.get_offset() or 0, shape, dtype)
         if source.nbytes and source.nbytes != dataset.get_storage_size():
-            raise Malformed(f"the size of {path!r} does not fit its shape")
+            return unreadable.broken(extent.file, f"the size of {path!r} does not fit its shape", shape, dtype)
         return source
     return ThroughH5py(extent, path, shape, dtype, chunk)
 
@@ -178,19 +177,6 @@ def _dtype_of(stored_type: Any) -> str | None:
     except (TypeError, ValueError):
         return None
     return dtype.name if dtype.kind in "biufc" and dtype.name in dtypes.ITEMSIZE else None
-
-
-class Unreadable(Source):
-    """It is listed, so that it can be left out and the rest read."""
-
-    def __init__(self, shape: Shape, dtype: str, error: type[BridgeError], cause: str) -> None:
-        self.shape, self.dtype, self.error, self.cause = shape, dtype, error, cause
-
-    def check_size(self) -> None:
-        raise self.error(f"{self.cause}. --exclude (exclude=) leaves a tensor out")
-
-    def read_into(self, region: Region, out: np.ndarray) -> None:
-        self.check_size()
 
 
 class ThroughH5py(Source):

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 
 from bridge.core.checkpoint import CheckpointRecord, Naming
 from bridge.core.errors import DamagedError, FormatError, parsing
+from bridge.formats import shard_index
 from bridge.formats.keras.member_names import CONFIG, METADATA, WEIGHTS
 from bridge.formats.orbax.orbax_format import Orbax
 from bridge.formats.protocol import Format, StoredAs, WrittenFormat
@@ -21,10 +22,21 @@ _SHARD = re.compile(r"(.*)_\d{5,}\.weights\.h5")
 _STATE_TREE = re.compile(rb"\('(metrics|optimizer|(non_)?trainable)_variables',")
 
 
-class Archive(WrittenFormat):
+class WrittenByKeras(WrittenFormat):
+    """A template of one of these can give a file of another, so their writer judges the destination's suffix."""
+
+    needs_template = True
+
+    def plan(self, checkpoint: CheckpointRecord, order: Order) -> Writer:
+        from bridge.formats.keras import keras_writer
+
+        return keras_writer.planned(checkpoint, order, _is_keras_file)
+
+
+class KerasArchive(WrittenByKeras):
     name, title = "keras", "Keras's .keras"
     stored_as = StoredAs.FILE
-    needs_template = True
+    suffixes = (".keras",)
 
     def sniff_file(self, file: Location, head: bytes) -> bool:
         if not head.startswith(b"PK\3\4"):
@@ -39,16 +51,10 @@ class Archive(WrittenFormat):
 
         return keras_reader.of_archive(at).checkpoint(self.name, at, naming)
 
-    def plan(self, checkpoint: CheckpointRecord, order: Order) -> Writer:
-        from bridge.formats.keras.keras_writer import FileWriter
 
-        return FileWriter(checkpoint, order, True, _is_keras_file)
-
-
-class Unzipped(WrittenFormat):
+class KerasFolder(WrittenByKeras):
     name, title = "keras_folder", "an unzipped .keras"
     stored_as = StoredAs.FOLDER
-    needs_template = True
 
     def sniff_folder(self, folder: Location, entries: Sequence[str]) -> bool:
         return all(name in entries for name in (CONFIG, METADATA, WEIGHTS))
@@ -58,18 +64,11 @@ class Unzipped(WrittenFormat):
 
         return keras_reader.of_folder(at).checkpoint(self.name, at, naming)
 
-    def plan(self, checkpoint: CheckpointRecord, order: Order) -> Writer:
-        from bridge.formats.keras.keras_writer import FileWriter, FolderWriter
 
-        if order.destination.name.endswith((".h5", ".hdf5")):
-            return FileWriter(checkpoint, order, False, _is_keras_file)
-        return FolderWriter(checkpoint, order)
-
-
-class Hdf5(WrittenFormat):
-    name, title = "keras_h5", ".h5 and .weights.h5"
+class KerasHdf5(WrittenByKeras):
+    name, title = "keras_h5", "Keras's .h5"
     stored_as = StoredAs.FILE
-    needs_template = True
+    suffixes = (".h5", ".hdf5")
 
     def sniff_file(self, file: Location, head: bytes) -> bool:
         return head.startswith(_HDF5)
@@ -79,22 +78,20 @@ class Hdf5(WrittenFormat):
 
         return keras_reader.of_hdf5(at).checkpoint(self.name, at, naming)
 
-    def plan(self, checkpoint: CheckpointRecord, order: Order) -> Writer:
-        from bridge.formats.keras.keras_writer import FileWriter
 
-        return FileWriter(checkpoint, order, False, _is_keras_file)
-
-
-class Shards(Format):
-    name, title = "keras_shards", ".weights.json"
+class KerasShards(Format):
+    name, title = "keras_shards", "Keras's .weights.json"
     stored_as = StoredAs.FILE
+    suffixes = (".weights.json",)
 
     def sniff_file(self, file: Location, head: bytes) -> bool:
-        return b'"weight_map"' in head and (b'.h5"' in head or file.name.endswith(".weights.json"))
+        is_named_so = file.name.endswith((".weights.json", f".h5{shard_index.SUFFIX}"))
+        return b'"weight_map"' in head and (b'.h5"' in head or is_named_so)
 
     def is_shard(self, name: str, siblings: Sequence[str]) -> bool:
         shard = _SHARD.fullmatch(name)
-        return shard is not None and f"{shard[1]}.weights.json" in siblings
+        is_of_keras = shard is not None and f"{shard[1]}.weights.json" in siblings
+        return is_of_keras or shard_index.has_index(name, siblings, ".h5")
 
     def read(self, at: Location, naming: Naming) -> CheckpointRecord:
         from bridge.formats.keras import keras_reader
@@ -102,7 +99,7 @@ class Shards(Format):
         return keras_reader.of_shards(at).checkpoint(self.name, at, naming)
 
 
-class StateTree(Format):
+class KerasOrbax(Format):
     """An Orbax checkpoint in all but what is known of its tensors."""
 
     name, title = "keras_orbax", "Keras's OrbaxCheckpoint"
@@ -122,14 +119,11 @@ def _is_keras_file(file: Location) -> bool:
     """An HDF5 file may hold someone's data, and only reading it tells."""
     from bridge.formats.keras import keras_reader
 
-    if not Hdf5().sniff_file(file, file.head()):
-        return Archive().sniff_file(file, file.head())
+    if not KerasHdf5().sniff_file(file, file.head()):
+        return KerasArchive().sniff_file(file, file.head())
     try:
         with parsing(file):
             keras_reader.of_hdf5(file)
     except (FormatError, DamagedError):
         return False
     return True
-
-
-KERAS_FORMATS: list[Format] = [Archive(), Unzipped(), Hdf5(), Shards(), StateTree()]

@@ -7,14 +7,17 @@ from dataclasses import replace
 from typing import Any
 
 from bridge.core.errors import FormatError, Malformed, parsing
+from bridge.formats.foreign import PICKLE_ADVICE
 from bridge.formats.keras import archive, by_layer, by_position, extents, hdf5, model_config
 from bridge.formats.keras.entries import KerasModel
 from bridge.formats.keras.extents import Extent
 from bridge.formats.keras.hdf5 import Contents
-from bridge.formats.keras.member_names import CONFIG, METADATA, WEIGHTS
+from bridge.formats.keras.member_names import ASSETS, CONFIG, METADATA, WEIGHTS
 from bridge.formats.keras.model_config import LayerConfig
 from bridge.formats.schema import MapOf, conforming, load_json
 from bridge.storage.location import Location
+
+_OF_A_PRESET = (".json", ".weights.h5")  # what KerasHub saves beside a model
 
 
 def of_hdf5(file: Location) -> KerasModel:
@@ -25,14 +28,23 @@ def of_hdf5(file: Location) -> KerasModel:
 def of_archive(file: Location) -> KerasModel:
     members = archive.members(file)
     found = [name for name in members if name.rpartition("/")[2] == WEIGHTS]
+    if not found and "model.weights.npz" in members:
+        raise FormatError(f"{file} was saved with weights_format='npz', so its weights are a pickle, {PICKLE_ADVICE}")
     if len(found) != 1 and WEIGHTS not in found:
         raise FormatError(f"{file} is an archive with no {WEIGHTS} of its own. Extract it, and open what comes out")
     folder = "" if WEIGHTS in found else found[0].removesuffix(WEIGHTS)  # someone zipped the folder itself
-    return _of_members({name.removeprefix(folder): member for name, member in members.items()}, file)
+    inside = {name.removeprefix(folder): member for name, member in members.items() if name.startswith(folder)}
+    return _of_members(inside, file)
 
 
 def of_folder(folder: Location) -> KerasModel:
-    return _of_members({name: extents.whole(folder / name) for name in (CONFIG, METADATA, WEIGHTS)}, folder)
+    members = {name: extents.whole(folder / name) for name in (METADATA, CONFIG, WEIGHTS)}
+    beside = [name for name in folder.names() if name.endswith(_OF_A_PRESET) and not name.startswith(".")]
+    assets = [f"{ASSETS}/{name}" for name in (folder / ASSETS).files()]
+    for name in beside + assets:
+        if name not in members and (size := (folder / name).size()) is not None:
+            members[name] = Extent(folder / name, 0, size)
+    return _of_members(members, folder)
 
 
 def of_shards(index: Location) -> KerasModel:
@@ -83,7 +95,7 @@ def _of_members(members: Mapping[str, Extent], where: Location) -> KerasModel:
         _optimizer_in(config.get("compile_config")),
         str(metadata.get("keras_version", "")),
     )
-    return replace(model, weights=members[WEIGHTS])
+    return replace(model, weights=members[WEIGHTS], members=members)
 
 
 def _optimizer_in(compiled: Any) -> LayerConfig | None:

@@ -5,21 +5,21 @@ from __future__ import annotations
 import zipfile
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
-from typing import IO, Any, cast
+from dataclasses import dataclass, replace
+from typing import NamedTuple, cast
 
-from bridge.core import limits
+from bridge.core import scanning
 from bridge.core.checkpoint import CheckpointRecord
-from bridge.core.errors import BridgeError, DestinationError, damaged, parsing
+from bridge.core.errors import BridgeError, DestinationError, damaged
 from bridge.core.lazy import np
 from bridge.core.sources import Source, raw_bytes
 from bridge.core.tensor import TensorRecord, reading
 from bridge.formats import destinations
-from bridge.formats.keras import archive, extents
 from bridge.formats.keras.entries import KerasModel, keras_model_of
 from bridge.formats.keras.extents import Extent, ExtentRange
-from bridge.formats.keras.member_names import ASSETS, CONFIG, METADATA, WEIGHTS
-from bridge.formats.writing import Draft, Order, Share, Task, Tick, Writer, Written
+from bridge.formats.keras.member_names import ASSETS, METADATA, WEIGHTS
+from bridge.formats.one_file import Appending, OneFileWriter
+from bridge.formats.writing import Draft, Order, Share, Stored, Task, TensorTask, Tick, Writer, Written
 from bridge.storage import committing
 from bridge.storage.location import Location, Sink
 from bridge.storage.paths import locate
@@ -27,73 +27,72 @@ from bridge.storage.paths import locate
 _SUFFIXES = (".keras", ".weights.h5", ".h5", ".hdf5", ".weights.json")
 
 
-@dataclass(frozen=True)
-class _Patched:
-    """An HDF5 file, and the tensors that replace its own, by offset."""
-
-    template: Extent
-    tensors: Sequence[tuple[int, str, Source]]
-    block_bytes: int
-
-    def write(self, sink: Sink, tick: Tick) -> None:
-        at = 0
-        for offset, name, source in self.tensors:
-            _copy(self.template, at, offset, sink)
-            with reading(name):
-                for block in source.scan(source.slabs(self.block_bytes)):
-                    sink.write(raw := raw_bytes(block))
-                    tick(raw.size)
-            at = offset + source.nbytes
-        _copy(self.template, at, self.template.size, sink)
+class _Patch(NamedTuple):
+    offset: int
+    tensor: Stored
 
 
 @dataclass(frozen=True)
-class _WriteFile:
-    """With `members`, an archive of those. The one that is None is the weights."""
+class _WriteFile(TensorTask):
+    """The template's HDF5 file with patches over it. With `members`, an archive of those, which hold that file."""
 
     file: Location
-    weights: _Patched
-    members: Mapping[str, Extent | None]
+    weights: Extent
+    patches: Sequence[_Patch]
+    members: Mapping[str, Extent]
+    block_bytes: int
+
+    @property
+    def items(self) -> Sequence[Stored]:
+        return [patch.tensor for patch in self.patches]
+
+    @property
+    def folder(self) -> Location:
+        return self.file.parent
 
     @property
     def nbytes(self) -> int:
-        return sum(source.nbytes for _, _, source in self.weights.tensors)
+        return sum(tensor.nbytes for tensor in self.items)
+
+    @property
+    def file_bytes(self) -> int:
+        return sum(member.size for member in self.members.values()) or self.weights.size
 
     @property
     def held_bytes(self) -> int:
-        return self.weights.template.size if self.file.remote else 0
+        return self.file_bytes if self.file.remote else 0
 
     def __call__(self, tick: Tick) -> Written:
-        with self.file.sink(0, min(self.weights.block_bytes, self.nbytes)) as sink:
-            if not self.members:
-                self.weights.write(sink, tick)
-                return {}
-            with zipfile.ZipFile(cast(IO[bytes], _Stream(sink)), "w") as zipped:
-                for name, member in self.members.items():
-                    info = zipfile.ZipInfo(name)
-                    info.file_size = (member or self.weights.template).size  # which tells whether it needs ZIP64
-                    with zipped.open(info, "w") as stream:
-                        if member is None:
-                            self.weights.write(cast(Sink, stream), tick)
-                        else:
-                            _copy(member, 0, member.size, cast(Sink, stream))
-                    if member is not None and member.checksum is not None and member.checksum.expected != info.CRC:
-                        raise damaged(member.file, f"the CRC-32 of {name!r} does not match")
+        with self.file.sink(0, min(self.block_bytes, self.nbytes)) as sink:
+            if self.members:
+                self._write_archive(sink, tick)
+            else:
+                self._write_weights(sink, tick)
         return {}
 
+    def _write_archive(self, sink: Sink, tick: Tick) -> None:
+        with zipfile.ZipFile(Appending(sink), "w") as zipped:
+            for name, member in self.members.items():
+                info = zipfile.ZipInfo(name)
+                info.file_size = member.size  # which tells whether it needs ZIP64
+                with zipped.open(info, "w") as stream:
+                    if name == WEIGHTS:
+                        self._write_weights(cast(Sink, stream), tick)
+                    else:
+                        _copy(member, 0, member.size, cast(Sink, stream))
+                if name != WEIGHTS and member.checksum is not None and member.checksum.expected != info.CRC:
+                    raise damaged(member.file, f"the CRC-32 of {name!r} does not match")
 
-class _Stream:
-    """A sink as `zipfile` takes one. It cannot seek, so each member's checksum follows its data."""
-
-    def __init__(self, sink: Sink) -> None:
-        self.sink = sink
-
-    def write(self, data: Any) -> int:
-        self.sink.write(data)
-        return len(data)
-
-    def flush(self) -> None:
-        return None
+    def _write_weights(self, sink: Sink, tick: Tick) -> None:
+        at = 0
+        for offset, tensor in self.patches:
+            _copy(self.weights, at, offset, sink)
+            with reading(tensor.name):
+                for block in scanning.scan(tensor.source, tensor.blocks(self.block_bytes)):
+                    sink.write(raw := raw_bytes(block))
+                    tick(raw.size)
+            at = offset + tensor.nbytes
+        _copy(self.weights, at, self.weights.size, sink)
 
 
 def _copy(extent: Extent, start: int, stop: int, sink: Sink) -> None:
@@ -101,50 +100,42 @@ def _copy(extent: Extent, start: int, stop: int, sink: Sink) -> None:
         sink.write(block)
 
 
-class FileWriter(Writer):
-    """An archive or an HDF5 file. Any template in the layout of a `.weights.h5` can give one of those."""
+def planned(checkpoint: CheckpointRecord, order: Order, is_keras: Callable[[Location], bool]) -> Writer:
+    """An archive or a folder can give either an archive or a `.weights.h5`. The destination's suffix says which."""
+    model, template = keras_model_of(checkpoint), order.template
+    assert template is not None
+    if model is None:
+        raise BridgeError(f"rules have renamed the tensors of the template {template}. Give its path as like=")
+    assert model.weights is not None
+    task = _WriteFile(order.destination, model.weights, _patches(checkpoint, model, template), {}, order.block_bytes)
+    own = ".keras" if model.members else ".weights.h5" if model.is_by_position else ".h5"
+    asked = _suffix_of(order.destination)
+    if asked == ".weights.h5" and model.is_by_position:
+        return _FileWriter(task, order, is_keras)
+    if asked not in ("", own, _suffix_of(template)):
+        raise DestinationError(
+            f"{order.destination} would be a {own} file, as its template is, and Keras goes by a file's suffix. "
+            f"End its name in {own}, or use a {asked} template"
+        )
+    if not asked and checkpoint.format == "keras_folder":
+        return _FolderWriter(task, order, model.members)
+    return _FileWriter(replace(task, members=model.members), order, is_keras)
 
-    def __init__(
-        self, checkpoint: CheckpointRecord, order: Order, is_archive: bool, is_keras: Callable[[Location], bool]
-    ) -> None:
-        assert order.template is not None
-        model = _model_of(checkpoint, order.template)
-        self.order, self.is_keras, self.weights = order, is_keras, _patched(checkpoint, model, order)
-        self.members: dict[str, Extent | None] = {}
-        own = ".keras" if is_archive else ".weights.h5" if model.is_by_position else ".h5"
-        asked = _suffix_of(order.destination)
-        if asked == ".weights.h5" and model.is_by_position:
-            return
-        if asked not in ("", own, _suffix_of(order.template)):
-            raise DestinationError(
-                f"{order.destination} would be a {own} file, as its template is, and Keras goes by a file's suffix. "
-                f"End its name in {own}, or use a {asked} template"
-            )
-        if is_archive:
-            with parsing(order.template):
-                members = archive.members(order.template)
-            self.members = {n: None if m.start == self.weights.template.start else m for n, m in members.items()}
 
-    def check(self) -> None:
-        destinations.check_file(self.order.destination, self.order.overwrite, self.is_keras)
-
-    @contextmanager
-    def staged(self) -> Iterator[Draft]:
-        with committing.new_file(self.order.destination, self.check) as file:
-            yield Draft(file.url)
+class _FileWriter(OneFileWriter):
+    def __init__(self, task: _WriteFile, order: Order, is_keras: Callable[[Location], bool]) -> None:
+        super().__init__(b"", (), order, is_keras)
+        order.destination.check_fits(task.file_bytes)
+        self.task = task
 
     def tasks(self, draft: Draft, share: Share) -> Sequence[Task]:
-        return share.of([_WriteFile(locate(draft.root), self.weights, self.members)], lambda task: task.nbytes)
-
-    def commit(self, draft: Draft, written: Written) -> None:
-        """The one task has written all of it."""
+        return share.of([replace(self.task, file=locate(draft.root))], lambda task: task.nbytes)
 
 
-class FolderWriter(Writer):
-    def __init__(self, checkpoint: CheckpointRecord, order: Order) -> None:
-        assert order.template is not None
-        self.order, self.template = order, order.template
-        self.weights = _patched(checkpoint, _model_of(checkpoint, order.template), order)
+class _FolderWriter(Writer):
+    def __init__(self, task: _WriteFile, order: Order, members: Mapping[str, Extent]) -> None:
+        order.destination.check_fits(task.file_bytes)
+        self.task, self.order, self.members = task, order, members
 
     def check(self) -> None:
         destination = self.order.destination
@@ -153,8 +144,8 @@ class FolderWriter(Writer):
         destinations.check_folder(destination, self.order.overwrite, self._strangers)
 
     def _strangers(self, folder: Location) -> list[str]:
-        names = folder.names()
-        return [name for name in names if WEIGHTS not in names or name not in (CONFIG, METADATA, WEIGHTS, ASSETS)]
+        names = committing.contents(folder)
+        return [name for name in names if WEIGHTS not in names or not (name == ASSETS or name in self.members)]
 
     @contextmanager
     def staged(self) -> Iterator[Draft]:
@@ -162,55 +153,40 @@ class FolderWriter(Writer):
             yield Draft(folder.url)
 
     def tasks(self, draft: Draft, share: Share) -> Sequence[Task]:
-        return share.of([_WriteFile(locate(draft.root) / WEIGHTS, self.weights, {})], lambda task: task.nbytes)
+        return share.of([replace(self.task, file=locate(draft.root) / WEIGHTS)], lambda task: task.nbytes)
 
     def commit(self, draft: Draft, written: Written) -> None:
         """The metadata comes last: in a bucket, it is what makes the folder a model."""
-        for name in (ASSETS, CONFIG, METADATA):
-            _copy_tree(self.template / name, locate(draft.root) / name, 0)
-
-
-def _copy_tree(source: Location, destination: Location, depth: int) -> None:
-    limits.check(depth, limits.RANK, "the nesting of folders", source)
-    if source.is_file():
-        with destination.sink() as sink:
-            _copy(extent := extents.whole(source), 0, extent.size, sink)
-    elif source.is_dir():
-        destination.make_dir()
-        for name in source.names():
-            _copy_tree(source / name, destination / name, depth + 1)
+        for name in (*sorted(self.members.keys() - {WEIGHTS, METADATA}), METADATA):
+            file, member = locate(draft.root) / name, self.members[name]
+            file.parent.make_dir()
+            with file.sink() as sink:
+                _copy(member, 0, member.size, sink)
 
 
 def _suffix_of(file: Location) -> str:
-    return next((suffix.replace(".hdf5", ".h5") for suffix in _SUFFIXES if file.name.endswith(suffix)), "")
+    return next((suffix.replace(".hdf5", ".h5") for suffix in _SUFFIXES if file.name.lower().endswith(suffix)), "")
 
 
-def _model_of(checkpoint: CheckpointRecord, template: Location) -> KerasModel:
-    model = keras_model_of(checkpoint)
-    if model is None:
-        raise BridgeError(f"rules have renamed the tensors of the template {template}. Give its path as like=")
-    return model
-
-
-def _patched(checkpoint: CheckpointRecord, model: KerasModel, order: Order) -> _Patched:
-    assert model.weights is not None
-    stored, tensors, end = {entry.key: entry.source for entry in model.entries}, [], 0
+def _patches(checkpoint: CheckpointRecord, model: KerasModel, template: Location) -> list[_Patch]:
+    stored, patches, end = {entry.key: entry.source for entry in model.entries}, [], 0
     for tensor in checkpoint.tensors:
         own = stored[tensor.key]
         if isinstance(own, ExtentRange) and (own.shape, own.dtype) == (tensor.shape, tensor.source.dtype):
             own.check_size()
-            tensors += [(own.offset, tensor.name, tensor.source)] if own.nbytes else []
+            if own.nbytes:
+                patches.append(_Patch(own.offset, Stored(tensor.key, tensor.name, tensor.source, own.nbytes)))
         elif not _is_unchanged(tensor, own):
             raise BridgeError(
-                f"the template {order.template} holds {tensor.name!r} compressed, as strings or in some other way "
+                f"the template {template} holds {tensor.name!r} compressed, as strings or in some other way "
                 "that cannot be written over. Load the template with Keras, and save it again"
             )
-    tensors.sort(key=lambda placed: placed[0])
-    for offset, name, source in tensors:
+    patches.sort(key=lambda patch: patch.offset)
+    for offset, (_, name, _, nbytes) in patches:
         if offset < end:
-            raise damaged(order.template, f"{name!r} shares its bytes with another tensor")
-        end = offset + source.nbytes
-    return _Patched(model.weights, tensors, order.block_bytes)
+            raise damaged(template, f"{name!r} shares its bytes with another tensor")
+        end = offset + nbytes
+    return patches
 
 
 def _is_unchanged(tensor: TensorRecord, own: Source) -> bool:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import threading
 from collections.abc import Callable, Iterator
 from functools import lru_cache
 from typing import Any
@@ -17,7 +18,7 @@ class MemberChecksum:
         self.expected, self.size = expected, size
         self.tensor_bytes = size  # how much must be read before the rest is fetched
         self._pieces: dict[int, tuple[int, int]] = {}  # each one's length and CRC, by its offset
-        self._seen = 0
+        self._seen, self._lock = 0, threading.Lock()
         self._verdict: bool | None = None
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -27,17 +28,19 @@ class MemberChecksum:
     def agrees(self, offset: int, data: Any, fetch: Callable[[int, int], Iterator[bytes]]) -> bool:
         """Takes note of a piece. False once the whole is known to be wrong."""
         if self._verdict is None:
-            known = self._pieces.get(offset, (0, 0))[0]
-            if len(data) > known:
-                self._pieces[offset] = len(data), crc32.iso_hdlc(data)
-                self._seen += len(data) - known
-            if self._seen >= self.tensor_bytes:
-                self._verdict = self._of_all(fetch) == self.expected
+            crc = crc32.iso_hdlc(data)
+            with self._lock:
+                known = self._pieces.get(offset, (0, 0))[0]
+                if len(data) > known:
+                    self._pieces[offset] = len(data), crc
+                    self._seen += len(data) - known
+                if self._verdict is None and self._seen >= self.tensor_bytes:
+                    self._verdict = self._of_all(fetch) == self.expected
         return self._verdict is not False
 
     def _of_all(self, fetch: Callable[[int, int], Iterator[bytes]]) -> int:
         crc = at = 0
-        for offset, (length, own) in [*sorted(self._pieces.copy().items()), (self.size, (0, 0))]:
+        for offset, (length, own) in [*sorted(self._pieces.items()), (self.size, (0, 0))]:
             if offset >= at:
                 for block in fetch(at, offset):
                     crc = crc32.iso_hdlc(block, crc)

@@ -2,22 +2,22 @@
 
 from __future__ import annotations
 
-import io
 import re
 import zipfile
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from bridge.core import scanning
 from bridge.core.checkpoint import CheckpointRecord
 from bridge.core.errors import MismatchError
 from bridge.core.lazy import np
 from bridge.core.sources import raw_bytes
 from bridge.core.tensor import Kind, TensorRecord, reading
 from bridge.formats.npy import npy_record
-from bridge.formats.one_file import OneFileWriter
-from bridge.formats.writing import Draft, Order, Share, Task, Tick, Written
-from bridge.storage.location import Location, Sink
+from bridge.formats.one_file import Appending, OneFileWriter
+from bridge.formats.writing import Draft, Order, Share, Stored, Task, TensorTask, Tick, Written
+from bridge.storage.location import Location
 from bridge.storage.paths import locate
 
 
@@ -25,7 +25,7 @@ class NpzWriter(OneFileWriter):
     def __init__(self, checkpoint: CheckpointRecord, order: Order, is_same_format: Callable[[Location], bool]) -> None:
         if problems := [(tensor.name, problem) for tensor in checkpoint.tensors if (problem := _problem(tensor))]:
             raise MismatchError(f"{checkpoint.path} cannot be written as npz", problems)
-        super().__init__(b"", (), order, is_same_format)
+        super().__init__(b"", checkpoint.tensors, order, is_same_format)
         self.tensors = checkpoint.tensors
 
     def tasks(self, draft: Draft, share: Share) -> Sequence[Task]:
@@ -45,10 +45,18 @@ def _problem(tensor: TensorRecord) -> str | None:
 
 
 @dataclass(frozen=True)
-class _WriteArchive:
+class _WriteArchive(TensorTask):
     file: Location
     tensors: Sequence[TensorRecord]
     block_bytes: int
+
+    @property
+    def items(self) -> Sequence[Stored]:
+        return [Stored(tensor.name, tensor.name, tensor.source, tensor.nbytes) for tensor in self.tensors]
+
+    @property
+    def folder(self) -> Location:
+        return self.file.parent
 
     @property
     def nbytes(self) -> int:
@@ -59,7 +67,7 @@ class _WriteArchive:
         return self.nbytes if self.file.remote else 0
 
     def __call__(self, tick: Tick) -> Written:
-        with self.file.sink(0, self.block_bytes) as sink, zipfile.ZipFile(_Appending(sink), "w") as archive:
+        with self.file.sink(0, self.block_bytes) as sink, zipfile.ZipFile(Appending(sink), "w") as archive:
             for tensor in self.tensors:
                 with archive.open(zipfile.ZipInfo(f"{tensor.name}.npy"), "w", force_zip64=True) as member:
                     self._write(tensor, member.write, tick)
@@ -75,16 +83,5 @@ class _WriteArchive:
             return
         write(npy_record.header_for(descr, source.shape))
         with reading(tensor.name):
-            for block in source.scan(source.slabs(self.block_bytes)):
+            for block in scanning.scan(source, source.slabs(self.block_bytes)):
                 tick(write(raw_bytes(block).data))
-
-
-class _Appending(io.RawIOBase):
-    """A sink as a file that cannot seek. zipfile then puts each member's checksum after its data."""
-
-    def __init__(self, sink: Sink) -> None:
-        self.sink = sink
-
-    def write(self, data: Any) -> int:
-        self.sink.write(data)
-        return len(data)

@@ -31,7 +31,7 @@ class MemberArray(Source):
 
     def __init__(self, member: Member, start: int, shape: Shape, dtype: str) -> None:
         self.member, self.start, self.shape, self.dtype = member, start, shape, dtype
-        self.is_verified = False
+        self.is_remote, self.is_verified = member.file.remote, False
         self._paused: list[_Pass] = []  # so that reading on, as a view does, need not inflate from the start
 
     def __getstate__(self) -> dict[str, Any]:

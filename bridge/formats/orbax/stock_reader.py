@@ -7,6 +7,7 @@ import json
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
+from functools import partial
 from types import NoneType
 from typing import Any
 
@@ -14,9 +15,10 @@ from bridge.core import limits, tree
 from bridge.core.checkpoint import CheckpointRecord, of_tree
 from bridge.core.errors import BridgeError, DamagedError, FormatError, Malformed, parsing
 from bridge.core.layout import Layout, Mesh, shard_shape, split_axes
+from bridge.core.sources import Source
 from bridge.core.tensor import Kind, Path, TensorRecord, python_value
 from bridge.core.tree import Container
-from bridge.formats import msgpack_tree
+from bridge.formats import msgpack_tree, unreadable
 from bridge.formats.orbax import files, step_record
 from bridge.formats.schema import MapOf, Schema, load_json
 from bridge.formats.zarr.arrays import Arrays
@@ -73,7 +75,6 @@ class _Tree:
     def from_metadata(self, entries: Mapping[str, Any]) -> None:
         limits.check(len(entries), limits.TENSORS, "the number of tensors", self.root)
         aggregated: dict[str, TensorRecord] | None = None
-        lost = []
         for entry in entries.values():
             path = self._path(entry["key_metadata"])
             key, value = ".".join(map(str, path)), entry["value_metadata"]
@@ -84,29 +85,30 @@ class _Tree:
                 if aggregated is None:
                     inside = msgpack_tree.read(self.root / files.AGGREGATE, self.arrays).tensors
                     aggregated = {".".join(map(str, tensor.path)): tensor for tensor in inside}
-                if key not in aggregated:
-                    raise Malformed(f"tensor {key!r} is missing from the file {files.AGGREGATE}")
-                self.tensors.append(TensorRecord("", aggregated[key].source, path, key, kind=aggregated[key].kind))
-            elif kind == "string":
-                if key not in self.strings:
-                    raise Malformed(f"the string {key!r} is missing from {files.STRINGS}")
-                self.tensors.append(python_value(path, self.strings[key], key))
-            else:
-                arrays = self.arrays()
-                try:
-                    source = arrays.open(key)
-                except DamagedError as error:
-                    lost.append(str(error))
-                    continue
+                if found := aggregated.get(key):
+                    self.tensors.append(TensorRecord("", found.source, path, key, kind=found.kind))
+                else:
+                    self._add_lost(path, key, files.AGGREGATE)
+            elif kind != "string":
+                source = self._array(key)
                 is_scalar = kind == "scalar" and not source.shape
                 self.tensors.append(TensorRecord("", source, path, key, kind=Kind.SCALAR if is_scalar else Kind.ARRAY))
-        if lost:
-            raise DamagedError("\n".join(lost))
+            elif key in self.strings:
+                self.tensors.append(python_value(path, self.strings[key], key))
+            else:
+                self._add_lost(path, key, files.STRINGS)
         if shared := [key for key, uses in Counter(tensor.key for tensor in self.tensors).items() if uses > 1]:
             raise FormatError(
                 f"{self.root}: Orbax wrote several leaves to the one array {shared[0]!r}, so all but one are lost. "
                 "Save it again with no dots in keys, or with bridge.jax.save"
             )
+
+    def _array(self, key: str) -> Source:
+        return unreadable.deferring(self.root, partial(self.arrays().open, key))
+
+    def _add_lost(self, path: Path, key: str, file: str) -> None:
+        lost = unreadable.broken(self.root, f"tensor {key!r} is missing from the file {file}")
+        self.tensors.append(TensorRecord("", lost, path, key))
 
     def _path(self, keys: list[Any]) -> Path:
         limits.check(len(keys), limits.NESTING, "the nesting of a name", self.root)
@@ -124,8 +126,8 @@ class _Tree:
 
     def from_arrays(self) -> None:
         """With no record of the tree, the dots in the arrays' names are all that is left of it."""
-        arrays = self.arrays()
-        self.tensors = [TensorRecord("", arrays.open(name), tuple(name.split(".")), name) for name in arrays.names()]
+        names = self.arrays().names()
+        self.tensors = [TensorRecord("", self._array(name), tuple(name.split(".")), name) for name in names]
         self.tensors += [python_value(tuple(key.split(".")), text, key) for key, text in self.strings.items()]
         self.containers = tree.arrange(self.tensors, self.root)
 

@@ -37,6 +37,8 @@ class ShardWriter(Writer):
         self.folder, self.stem = self.whole.parent, self.whole.name.removesuffix(_SUFFIX)
         self.index = self.whole.suffixed(shard_index.SUFFIX)
         self.groups = writing.batches(checkpoint.tensors, lambda tensor: tensor.nbytes, shard_bytes)
+        for group in self.groups:
+            order.destination.check_fits(sum(tensor.nbytes for tensor in group))
         self.metadata = metadata_entries.for_transformers(checkpoint)
 
     def check(self) -> None:
