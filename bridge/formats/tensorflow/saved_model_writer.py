@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from functools import partial
 
 from bridge.core.errors import DamagedError, parsing
+from bridge.core.farm_hash import fingerprint64
 from bridge.core.sources import BLOCK_BYTES
 from bridge.formats import destinations
 from bridge.formats.tensorflow import messages, parts
@@ -54,11 +55,9 @@ class SavedModelWriter(BundleWriter):
 
 def _fingerprint(old: Location, index: Location) -> bytes:
     """TF loads a stale one without a word, and tools then take the new model for the old."""
-    import farmhash
-
     with parsing(old):
         fingerprint = messages.parse(messages.Fingerprint, old.read())
-    fingerprint.checkpoint_hash = farmhash.fingerprint64(index.read())
+    fingerprint.checkpoint_hash = fingerprint64(index.read())
     fingerprint.uuid = str(int.from_bytes(os.urandom(8)))
     return bytes(fingerprint.SerializeToString())
 

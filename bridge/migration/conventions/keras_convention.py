@@ -142,7 +142,7 @@ def _rate(state: State, step: int | None) -> Rate | None:
 _ADAM = {"mu": "m", "nu": "v"}
 _ADAM_NOTE = (
     "Keras adds Adam's epsilon before bias correction and Optax after; AdamW's decay is in neither's state. "
-    "docs/migration.md shows how to match them"
+    "docs/optimizers.md shows how to match them"
 )
 _OPTIMIZERS = (
     Update("adam", _ADAM, lambda state: not _is_nadam(state), ("adam", "adamw"), note=_ADAM_NOTE),

@@ -42,6 +42,8 @@ class Explainer:
         rows = [(f"{source.layer} = {target.layer}", found)]
         if not source.parents and not self._have_same_inputs():
             rows.append(("before it", "the two models were traced on different inputs"))
+        if weights and input_error is not None and input_error <= self.tolerance / 10:
+            return rows  # the weights explain it all
         since = "the last that agrees" if source.parents else "the input"
         return rows + self.of_stretch(*self.stretches(source, target), f"between it and {since}")
 
