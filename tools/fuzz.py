@@ -1,4 +1,4 @@
-"""Fuzzes the parsers: `python tools/fuzz.py [CHECKPOINT_FOLDER ...] [--only=PREFIX] [-runs=N] [-seed=N] [libFuzzer's flags]`.
+"""Fuzzes the parsers: `python tools/fuzz.py [CHECKPOINT_FOLDER ...] [--only=PREFIX] [libFuzzer's flags, as -runs=N]`.
 
 An input is two bytes that choose a file of a sample checkpoint, then new contents for that file. The only allowed
 outcomes are a result and a BridgeError. Checksums are made to pass, so that mutations reach the code behind them.

@@ -41,7 +41,7 @@ def read(file: Location, arrays: Callable[[], Arrays]) -> CheckpointRecord:
         elif isinstance(node, str) and node.startswith(_PLACEHOLDERS):
             node, format = unreadable.deferring(file, partial(arrays().open, node.partition("://")[2])), "orbax"
         elif isinstance(node, str) and node.startswith(_IN_GDA_FOLDER):
-            array = f"{file.name}_gda/{node.removeprefix(_IN_GDA_FOLDER)}".rstrip("/")
+            array = f"{file.name}_gda/{node.removeprefix(_IN_GDA_FOLDER)}"
             node = unreadable.deferring(file, partial(arrays().open, array))
         elif isinstance(node, Unsupported):
             node = unreadable.unsupported(file, tree.join(path), node.cause, node.shape)

@@ -17,7 +17,7 @@ from bridge.core import limits
 from bridge.formats.npy import npy_record
 from bridge.formats.tensorflow import messages, sstable
 from bridge.formats.zarr import ocdbt
-from tests.frameworks import jax_mesh, orbax_save, tf
+from tests.frameworks import jax, jax_mesh, orbax_save, tf
 from tests.support import ROOT, assert_holds, assert_same, flip_bit, largest_file, random_bits, run_python, write
 
 BIG = {"first": random_bits((1500, 1024)), "second": random_bits((1500, 1024), seed=1)}

@@ -81,16 +81,15 @@ def test_a_picture_is_not_taken_for_msgpack(tmp_path):
     assert_holds(bridge.open(tmp_path), {"a": A})
 
 
-@pytest.mark.parametrize("is_bare", [False, True])
-def test_flax_arrays_that_spanned_hosts_are_in_a_folder_beside_the_file(is_bare, tmp_path, monkeypatch):
+def test_flax_arrays_that_spanned_hosts_are_in_a_folder_beside_the_file(tmp_path, monkeypatch):
     monkeypatch.setattr(checkpoints, "_is_multiprocess_array", lambda leaf: isinstance(leaf, jax.Array))
     big, manager = random_bits((8, 6)), GlobalAsyncCheckpointManager()
-    tree = jax.device_put(big) if is_bare else {"params": {"w": jax.device_put(big)}, "step": np.int32(3)}
+    tree = {"params": {"w": jax.device_put(big)}, "step": np.int32(3)}
     with flax.config.temp_flip_flag("use_orbax_checkpointing", False):
         checkpoints.save_checkpoint_multiprocess(str(tmp_path), tree, 3, gda_manager=manager)
         manager.wait_until_finished()
     assert b"//GDAPlaceholder:" in (tmp_path / "checkpoint_3").read_bytes()
-    assert_holds(bridge.open(tmp_path), {"value": big} if is_bare else {"params/w": big, "step": np.int32(3)})
+    assert_holds(bridge.open(tmp_path), {"params/w": big, "step": np.int32(3)})
 
 
 def test_sharded_msgpack(tmp_path):

@@ -205,6 +205,53 @@ def test_bfloat16_goes_both_ways(tmp_path):
     assert_same(keras.models.load_model(tmp_path / "out.keras").weights[0].numpy(), values["n/a/kernel"])
 
 
+@pytest.mark.parametrize("library", [keras, tf_keras], ids=["keras3", "tf_keras"])
+def test_a_layer_that_two_models_share_lends_its_name_to_no_other(library, tmp_path):
+    shared, x, y = library.layers.Dense(2, name="shared"), library.Input((2,)), library.Input((2,))
+    tower = library.Model(x, shared(x), name="tower")
+    model = library.Model(y, library.layers.Dense(2, name="head")(shared(tower(y))))
+    randomise(model.weights)
+    assert_holds(bridge.open(save(model, tmp_path / "m.keras")), {name_of(w): w.numpy() for w in model.weights})
+
+
+class Backbone(keras.Model):
+    """A Functional model whose configuration has only its own arguments, as KerasHub's have."""
+
+    def __init__(self):
+        x = keras.Input((3, 2))
+        attended = keras.layers.Attention(use_scale=True, name="attend")([x, x])
+        wrapped = keras.layers.SpectralNormalization(keras.layers.Dense(2, name="inner"), name="bounded")
+        super().__init__(x, wrapped(attended), name="backbone")
+
+    def get_config(self):
+        return {"name": self.name}
+
+
+def test_a_preset_of_a_functional_subclass(tmp_path):
+    (model := Backbone()).save(tmp_path / "preset", zipped=False)
+    (tmp_path / "preset/tokenizer.json").write_text("{}")
+    shutil.copy(tmp_path / "preset/model.weights.h5", tmp_path / "preset/task.weights.h5")
+    checkpoint = bridge.open(tmp_path / "preset")
+    assert {weight.path for weight in model.layers[-1].weights} < set(checkpoint)
+    assert_same(checkpoint["bounded/vector_u"].read(), model.layers[-1].vector_u.numpy())
+    assert "task.weights.h5" in bridge.convert(checkpoint, tmp_path / "out", like=tmp_path / "preset").notes[0]
+    assert snapshot(tmp_path / "out") == snapshot(tmp_path / "preset")
+    keras.Model(model.input, model.output).save(tmp_path / "plain.keras")
+    assert "attend/scale" in list(bridge.open(tmp_path / "plain.keras"))
+
+
+def test_slots_go_by_their_own_order_where_weights_have_no_scopes(tmp_path):
+    """As in an .h5 of Keras 3.0. With weights of one shape, the order of older optimizers would fit too."""
+    layers = [keras.layers.Dense(2, use_bias=False, name=name) for name in "ab"]
+    model = with_slots(keras.Sequential([keras.Input((2,)), *layers], name="n"), keras.optimizers.Adam())
+    with h5py.File(save(model, tmp_path / "m.h5"), "a") as file:
+        for name in "ab":
+            file[f"model_weights/{name}"].move(f"n/{name}/kernel", "kernel")
+            file[f"model_weights/{name}"].attrs["weight_names"] = ["kernel"]
+    want = {name.replace("n/", ""): value for name, value in state_of(model).items()}
+    assert_holds(bridge.open(tmp_path / "m.h5", exclude="optimizer/_*"), want)
+
+
 def test_layers_of_one_name_in_two_models_are_told_apart(tmp_path):
     def tower(name):
         x = keras.Input((2,))

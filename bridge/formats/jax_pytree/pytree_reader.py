@@ -6,6 +6,7 @@ import base64
 from functools import partial
 from types import NoneType
 
+from bridge.core import dtypes
 from bridge.core.checkpoint import CheckpointRecord, of_tree
 from bridge.core.errors import Malformed, parsing
 from bridge.core.sources import Source
@@ -47,6 +48,6 @@ def _decoded(text: str) -> bytes:
 def _array(arrays: Arrays, position: int, described: str) -> Source:
     source = arrays.open(str(position))
     found = f"Array({source.dtype}[{', '.join(map(str, source.shape))}])"
-    if found != described:
+    if found != described and source.dtype != dtypes.UNKNOWN:
         raise Malformed(f"the array {position} is {found}, and the tree has {described}")
     return source

@@ -65,7 +65,7 @@ def model(contents: Contents, where: object) -> KerasModel:
         slot_names.tie(state, weights)
         if not any(entry.is_slot for _, entry in state):
             may_be_sorted = is_keras_1 or version.startswith("2.0.")
-            _tie_by_order([entry for _, entry in state], _orders(weights, configs, may_be_sorted, is_theano), optimizer)
+            _tie_by_order(state, _orders(weights, configs, may_be_sorted, is_theano), optimizer, version)
         settings[OPTIMIZER] = {"optimizer": optimizer.kind.lower() if optimizer else ""}
     entries = {entry.key: entry for _, entry in (*weights, *state)}
     entries |= {key: Entry(key, source, key) for key, source in contents.datasets.items() if key not in entries}
@@ -125,9 +125,17 @@ def _wrapper_of(direction: str, config: LayerConfig | None) -> str:
     return next((owner.name for owner in owners), "")
 
 
-def _tie_by_order(slots: list[Entry], orders: Sequence[Trained], optimizer: LayerConfig | None) -> None:
-    """Keras gave its slots no names before it became a part of TF."""
+def _tie_by_order(
+    state: Sequence[Named], orders: Sequence[Trained], optimizer: LayerConfig | None, version: str
+) -> None:
+    """Keras gave its slots no names before it became a part of TF, and Keras 3.0 gave its weights no scopes."""
+    slots = [entry for _, entry in state]
     kind, options = (optimizer.kind.lower(), optimizer.options) if optimizer else ("", {})
+    if state[0][0].rpartition("/")[2] == "iteration":  # since 2.11, with another order of slots
+        generation = "keras 2" if version.startswith("2") else "keras 3"
+        slots = [entry for entry in slots if entry.source.shape]
+        slot_order.tie(slots, orders, Optimizer(OPTIMIZER, kind, options, generation))
+        return
     if not slots[0].source.shape:
         slot_names.as_scalar(slots.pop(0), OPTIMIZER, "iterations")
     slots = list(dropwhile(lambda entry: not entry.source.shape, slots))

@@ -76,7 +76,7 @@ def model(contents: Contents, config: LayerConfig | None, optimizer: LayerConfig
         if edges[-2:-1] == ["vars"] and re.fullmatch(r"0|[1-9]\d{0,8}", edges[-1], re.ASCII):
             root.at(edges[:-2]).variables[int(edges[-1])] = entry
     is_keras_3 = not version.startswith("2") if version else any("name" in own for own in contents.groups.values())
-    namer = _Namer(is_keras_3)
+    namer = _Namer(is_keras_3, _repeated(config))
     trained = namer.visit(root, (), (), ())
     for place, group in namer.optimizers:
         _name_optimizer(group, place, trained, optimizer if place == "optimizer" else None, version, namer.settings)
@@ -91,13 +91,19 @@ def model(contents: Contents, config: LayerConfig | None, optimizer: LayerConfig
     return KerasModel(entries, namer.settings, config, version, notes=tuple(notes))
 
 
+def _repeated(model: LayerConfig | None) -> set[LayerConfig]:
+    """A layer that two models share is in both their configurations, and is stored only where it is first met."""
+    first: dict[tuple[str, str], LayerConfig] = {}
+    return {c for c in (model.walk() if model else ()) if first.setdefault((c.kind, c.name), c) is not c}
+
+
 def _naturally(key: str) -> str:
     return re.sub(r"\d+", lambda digits: digits[0].zfill(9), key)
 
 
 class _Namer:
-    def __init__(self, is_keras_3: bool) -> None:
-        self.is_keras_3 = is_keras_3
+    def __init__(self, is_keras_3: bool, repeated: set[LayerConfig]) -> None:
+        self.is_keras_3, self.repeated = is_keras_3, repeated
         self.settings: dict[str, dict[str, Any]] = {}
         self.optimizers: list[tuple[str, _Group]] = []
 
@@ -137,13 +143,13 @@ class _Namer:
     def _scope(self, group: _Group, place: tuple[str, ...], outer: tuple[str, ...]) -> tuple[str, ...]:
         """The layers of a Functional model are built before it is. Keras 2 gives no model's layers its name."""
         config = group.config
+        has_inputs = "input_layer" in group.children.get("layers", _Group()).by_class() and group.kind != "sequential"
+        is_functional = has_inputs or (config is not None and config.is_functional)  # a subclass has its own settings
         if not place:
-            layers = group.children.get("layers", _Group()).by_class()
-            is_functional = config.is_functional if config else "input_layer" in layers
             return (group.name,) if self.is_keras_3 and group.name and not is_functional else ()
         if config is None and not self.is_keras_3:  # positions are unique only within one list
             return outer if place[-1] == "layer" else (*outer, group.name)
-        if group.kind == "functional" or (config is not None and config.is_functional):
+        if group.kind == "functional" or is_functional:
             return ()
         is_unnamed = group.kind == "sequential" or place[-1] == "layer"
         return outer if is_unnamed and not self.is_keras_3 else (*outer, group.name)
@@ -183,7 +189,7 @@ class _Namer:
     ) -> list[list[Trained]]:
         chains, in_config = [], {}
         for kind, members in group.by_class().items():
-            _match(members, [config for config in configs if snake_case(config.kind) == kind])
+            self._match(members, [config for config in configs if snake_case(config.kind) == kind])
             chains.append(chain := list[Trained]())
             for member in members:
                 if member.is_empty:
@@ -202,6 +208,19 @@ class _Namer:
             return [[in_config[config] for config in configs if config in in_config]]
         return [chain for chain in chains if chain]
 
+    def _match(self, members: Sequence[_Group], configs: Sequence[LayerConfig]) -> None:
+        """Gives the layers of one class their configurations. Only in Keras 3 is a number always a position."""
+        by_name = {config.name: config for config in configs}
+        by_edge = {f"{snake_case(c.kind)}_{n}" if n else snake_case(c.kind): c for n, c in enumerate(configs)}
+        stored = configs if len(members) == len(configs) else [c for c in configs if c not in self.repeated]
+        for number, member in enumerate(members):
+            if member.name:
+                member.config = by_name.get(member.name)
+            elif len(members) == len(stored):
+                member.config = stored[number]
+            elif self.is_keras_3 and all(other.edge in by_edge for other in members):
+                member.config = by_edge[member.edge]
+
     def _name_variables(
         self, group: _Group, place: tuple[str, ...], scope: tuple[str, ...], trail: tuple[str, ...]
     ) -> Trained:
@@ -218,7 +237,8 @@ class _Namer:
             entry.aliases = tuple("/".join((*start, leaf)) for start in (scope, trail) for leaf in leaves)
         if settings := settings_of(config) if config is not None else _convolution_class(group.kind):
             self.settings |= dict.fromkeys(("/".join(scope), "/".join(trail), "/".join(place)), settings)
-        trained = [entry for entry, role in zip(entries, roles, strict=True) if role not in weight_roles.UNTRAINED]
+        floats = [(entry, role) for entry, role in zip(entries, roles, strict=True) if "int" not in entry.source.dtype]
+        trained = [entry for entry, role in floats if role not in weight_roles.UNTRAINED]
         return Trained(trained, is_custom=not weight_roles.is_known(group.kind))
 
     def _name_metrics(self, group: _Group, place: tuple[str, ...]) -> None:
@@ -247,19 +267,6 @@ def _edges(group: _Group) -> Iterator[str]:
 def _is_cell(group: _Group) -> bool:
     shapes = [entry.source.shape for entry in group.entries]
     return len(shapes) in (2, 3) and len(shapes[0]) == len(shapes[1]) > 1 and len({s[-1:] for s in shapes}) == 1
-
-
-def _match(members: Sequence[_Group], configs: Sequence[LayerConfig]) -> None:
-    """Gives the layers of one class their configurations. Keras 2.13 skips numbers, and a shared layer leaves a gap."""
-    by_name = {config.name: config for config in configs}
-    by_edge = {f"{snake_case(c.kind)}_{n}" if n else snake_case(c.kind): c for n, c in enumerate(configs)}
-    for number, member in enumerate(members):
-        if member.name:
-            member.config = by_name.get(member.name)
-        elif len(members) == len(configs):
-            member.config = configs[number]
-        elif all(other.edge in by_edge for other in members):
-            member.config = by_edge[member.edge]
 
 
 def _name_optimizer(

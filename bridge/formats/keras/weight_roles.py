@@ -10,7 +10,7 @@ from bridge.core.sources import Source
 
 _CELL = ("kernel", "recurrent_kernel", "bias")
 _STATISTICS = ("moving_mean", "moving_variance")
-UNTRAINED = frozenset({*_STATISTICS, "mean", "variance", "count", "kernel_scale", "embeddings_scale"})
+UNTRAINED = frozenset({*_STATISTICS, "mean", "variance", "count", "vector_u", "kernel_scale", "embeddings_scale"})
 # By class, in snake case. The last may be absent if it is a bias.
 _ROLES = {
     r"(einsum_|time_distributed_)?dense|conv(olution)?[123]d(_transpose)?|locally_connected[12]d": ("kernel", "bias"),
@@ -38,6 +38,12 @@ def of_class(kind: str, options: Mapping[str, Any], weights: Sequence[Source]) -
     roles: Sequence[str | None] = next((r for pattern, r in _ROLES.items() if re.fullmatch(pattern, kind)), ())
     if _NORM.fullmatch(kind):
         roles = _of_norm(_STATISTICS if "batch" in kind else (), options, len(weights))
+    elif kind == "attention":
+        is_made = {"scale": options.get("use_scale"), "concat_score_weight": options.get("score_mode") == "concat"}
+        roles = [role for role in is_made if is_made[role]]
+    elif kind == "spectral_normalization" and len(weights) == 2:  # it stores its layer's kernel once more
+        roles = ["vector_u" if weight.shape[:-1] == (1,) else "kernel" for weight in weights]
+        roles = roles if len(set(roles)) == 2 else ()
     elif roles and weights and weights[0].dtype == "int8":  # quantized
         roles = (*roles[: len(weights) - 1], f"{roles[0]}_scale")
     elif len(weights) == len(roles) - 1 and roles[-1] in ("bias", "reverse_embeddings"):

@@ -9,6 +9,7 @@ from typing import Any
 from bridge.core import limits
 from bridge.core.errors import DamagedError, parsing
 from bridge.core.sources import Source
+from bridge.formats import unreadable
 from bridge.formats.zarr import metadata as zarr_metadata
 from bridge.formats.zarr import ocdbt, values
 from bridge.formats.zarr.chunks import Chunks, open_array
@@ -34,6 +35,12 @@ class Arrays:
 
     def open(self, name: str, metadata: Mapping[str, Any] | None = None) -> Source:
         """`metadata` stands in where the array has none of its own."""
+        try:
+            return self._open(name, metadata)
+        except zarr_metadata.UnknownDtype as error:
+            return unreadable.of_unknown_dtype(self.root, name, error.args[0], ())
+
+    def _open(self, name: str, metadata: Mapping[str, Any] | None) -> Source:
         if self.index is None:
             chunks = Chunks(self.root.pinned_with(name), name)
         else:

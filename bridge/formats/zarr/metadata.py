@@ -11,7 +11,7 @@ from types import NoneType
 from typing import Any
 
 from bridge.core import dtypes, limits
-from bridge.core.errors import FormatError, Malformed
+from bridge.core.errors import Malformed
 from bridge.core.lazy import np
 from bridge.core.regions import Shape
 from bridge.formats.schema import conforming, load_json
@@ -32,6 +32,10 @@ _V3 = {
     "codecs": _CODECS,
 }
 _SHARDING = {"configuration": {"chunk_shape": [int], "codecs": _CODECS, "index_codecs": object}}
+
+
+class UnknownDtype(Exception):
+    """Valid in zarr, but not one that we read. The argument is the dtype."""
 
 
 @dataclass(frozen=True)
@@ -108,7 +112,7 @@ def _from_v3(raw: Mapping[str, Any]) -> Metadata:
 
 def _numeric(dtype: object) -> str:
     if not isinstance(dtype, str) or not dtypes.is_numeric(dtype):
-        raise FormatError(f"a zarr array has the dtype {dtype!r:.80}, which cannot be read")
+        raise UnknownDtype(dtype)
     return dtype
 
 
