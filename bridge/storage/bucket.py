@@ -17,6 +17,7 @@ from bridge.storage.versions import Version, changed
 
 _PROBE_BYTES = 64 << 10
 _PAST_THE_END = ("OUT_OF_RANGE", "Unexpected Content-Range")
+_UNSAID = bytes(8)  # the generation of a download from a GCS emulator, which sends none
 _LARGEST_UPLOAD = {"s3": 5 << 30, "gs": 5 << 40}
 _listings: ContextVar[dict[str, Listing] | None] = ContextVar("listings", default=None)  # of folders, by URL
 
@@ -80,7 +81,10 @@ class BucketPath(Location):
         found = self._request("read", "read", self._parts[2], byte_range=slice(start, stop))
         is_missing = found.state == "missing"
         if self.versions is not None:
-            self.versions.check(self.url, None if is_missing else found.stamp.generation)
+            if not is_missing and stop > start and found.stamp.generation.endswith(_UNSAID):
+                self.look()  # an object that is unchanged now was unchanged during the read
+            else:
+                self.versions.check(self.url, None if is_missing else found.stamp.generation)
         return None if is_missing else found.value
 
     def look(self) -> None:
