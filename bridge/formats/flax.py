@@ -37,7 +37,7 @@ class Flax(WrittenFormat):
         def arrays_beside() -> Arrays:
             from bridge.formats.zarr.arrays import Arrays
 
-            return Arrays(at.parent, is_ocdbt=False, all_written=False)
+            return Arrays(at.parent, is_ocdbt=False, all_written=False, of_checkpoint=True)
 
         read = msgpack_tree.read_sharded if _is_index(at, at.head()) else msgpack_tree.read
         return read(at, arrays_beside)

@@ -180,3 +180,13 @@ def test_a_zarr_fill_value_in_hex(dtype, fill, bits, tmp_path):
     with pytest.warns(bridge.BridgeWarning, match="lacks chunks"):
         found = bridge.open(tmp_path / "a").tree()
     assert found.tobytes() == array.read().result().tobytes() == bytes.fromhex(bits) * 2
+
+
+def test_a_null_fill_value_allows_gaps_only_outside_a_checkpoint(tmp_path):
+    spec = {"driver": "zarr", "kvstore": f"file://{tmp_path}/w", "metadata": {"fill_value": None, "chunks": [2]}}
+    array = ts.open(spec, create=True, shape=[4], dtype=ts.float32).result()
+    array[:2] = 1
+    with pytest.warns(bridge.BridgeWarning, match="lacks chunks"):
+        assert_same(bridge.open(tmp_path / "w")["w"].read(), array.read().result())
+    with pytest.raises(bridge.DamagedError, match="chunk 1 .* is missing"):
+        bridge.open(tmp_path)["w"].read()

@@ -28,7 +28,8 @@ def read(tree_file: Location, store: Location) -> CheckpointRecord:
         if len(treedef.leaves) != len(leaves):
             raise Malformed(f"its tree has {len(treedef.leaves)} leaves, and it describes {len(leaves)}")
     tensors, containers = [], treedef.containers
-    arrays = Arrays(store, is_ocdbt=any(leaf not in (None, "null") for leaf in leaves), all_written=False)
+    has_arrays = any(leaf not in (None, "null") for leaf in leaves)
+    arrays = Arrays(store, is_ocdbt=has_arrays, all_written=False, of_checkpoint=True)
     for position, (path, leaf) in enumerate(zip(treedef.leaves, leaves, strict=True)):
         if leaf in (None, "null"):
             containers[path] = Container.NONE

@@ -41,7 +41,8 @@ def read(root: Location, names: Sequence[str]) -> CheckpointRecord:
             )
         is_ocdbt = MANIFEST in names or any(name.startswith("ocdbt.process_") for name in names)
         is_ocdbt |= bool(metadata.get("use_ocdbt")) and files.AGGREGATE not in names
-        reader = _Tree(root, names, lambda: Arrays(root, is_ocdbt, bool(metadata.get(files.ALL_WRITTEN))))
+        all_written = bool(metadata.get(files.ALL_WRITTEN))
+        reader = _Tree(root, names, lambda: Arrays(root, is_ocdbt, all_written, of_checkpoint=True))
         if has_tree:
             reader.from_metadata(metadata["tree_metadata"])
         elif files.AGGREGATE in names:

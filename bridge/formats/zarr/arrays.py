@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from bisect import bisect_left
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from typing import Any
 
 from bridge.core import limits
@@ -21,8 +22,10 @@ _MOST_FOLDER_DEPTH = 8  # keys with slashes nest folders
 
 
 class Arrays:
-    def __init__(self, root: Location, is_ocdbt: bool, all_written: bool) -> None:
-        self.root, self.all_written = root.pinned(), all_written
+    """A checkpoint's writer stores every chunk of an array with no fill value. Any other array may have gaps."""
+
+    def __init__(self, root: Location, is_ocdbt: bool, all_written: bool, of_checkpoint: bool = False) -> None:
+        self.root, self.all_written, self.of_checkpoint = root.pinned(), all_written, of_checkpoint
         self.index = ocdbt.Index(self.root) if is_ocdbt else None
         stored = self.index.values if self.index else {}
         self.values = {key.decode("utf-8", "surrogateescape"): value for key, value in stored.items()}
@@ -54,14 +57,19 @@ class Arrays:
                 data = values.read(value)
                 self.root.refuse_pointer(data)
                 with parsing(where):
-                    return open_array(chunks, zarr_metadata.parse(data), self.all_written)
+                    return self._array(chunks, zarr_metadata.parse(data))
         if metadata is None:
             raise DamagedError(
                 f"tensor {name!r}: {chunks} is missing its .zarray or zarr.json file, so its shape and dtype are "
                 "lost. Copy the checkpoint again, hidden files included"
             )
         with parsing(chunks):
-            return open_array(chunks, zarr_metadata.from_json(metadata), self.all_written)
+            return self._array(chunks, zarr_metadata.from_json(metadata))
+
+    def _array(self, chunks: Chunks, metadata: zarr_metadata.Metadata) -> Source:
+        if metadata.fill is None and not self.of_checkpoint:
+            metadata = replace(metadata, fill=0)  # as TensorStore and zarr read it
+        return open_array(chunks, metadata, self.all_written)
 
 
 def _array_folders(folder: Location, prefix: str) -> Iterator[str]:
