@@ -94,6 +94,23 @@ def test_strings_and_flags(tmp_path):
     assert_holds(bridge.open(path, include="odd"), {"odd/vars/0": words, "odd/vars/1": np.array([True, False])})
 
 
+def test_shards_as_transformers_lays_them_out(tmp_path):
+    shard_of = {f"tf_model/{name}:0": f"tf_model-0000{n}-of-00002.h5" for n, name in enumerate(VALUES, 1)}
+    for (name, value), shard in zip(VALUES.items(), shard_of.values(), strict=True):
+        with h5py.File(tmp_path / shard, "w") as file:
+            file[f"{name}:0"], file.attrs["layer_names"] = value, [f"{name}:0".encode()]
+    (tmp_path / "tf_model.h5.index.json").write_text(json.dumps({"metadata": {}, "weight_map": shard_of}))
+    assert_holds(bridge.open(tmp_path), VALUES)
+
+
+def test_an_archive_of_pickled_weights_is_refused(tmp_path):
+    with zipfile.ZipFile(tmp_path / "m.keras", "w") as zipped:
+        zipped.writestr("metadata.json", '{"keras_version": "3.0.0"}')
+        zipped.writestr("model.weights.npz", "")
+    with pytest.raises(bridge.FormatError, match="weights_format='npz'.*never loaded"):
+        bridge.open(tmp_path / "m.keras")
+
+
 def test_other_hdf5_files_are_not_taken_for_models(tmp_path):
     with h5py.File(tmp_path / "data.h5", "w") as file:
         file["x"] = np.ones(3)

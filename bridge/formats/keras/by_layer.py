@@ -68,7 +68,8 @@ def model(contents: Contents, where: object) -> KerasModel:
             _tie_by_order(state, _orders(weights, configs, may_be_sorted, is_theano), optimizer, version)
         settings[OPTIMIZER] = {"optimizer": optimizer.kind.lower() if optimizer else ""}
     entries = {entry.key: entry for _, entry in (*weights, *state)}
-    entries |= {key: Entry(key, source, key) for key, source in contents.datasets.items() if key not in entries}
+    for key, source in contents.datasets.items():  # in transformers' shards, no layer lists its weights
+        entries.setdefault(key, Entry(key, source, key.removesuffix(":0")))
     convention = "keras on theano" if is_theano else "keras 1" if is_keras_1 else "keras"
     if not weights and "nb_layers" in contents.groups[""]:  # before Keras 1, nothing says what a weight is
         convention = ""

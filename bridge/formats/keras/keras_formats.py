@@ -69,6 +69,7 @@ class KerasHdf5(WrittenByKeras):
     name, title = "keras_h5", "Keras's .h5"
     stored_as = StoredAs.FILE
     suffixes = (".h5", ".hdf5")
+    is_general_purpose = True
 
     def sniff_file(self, file: Location, head: bytes) -> bool:
         return head.startswith(_HDF5)
