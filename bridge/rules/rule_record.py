@@ -55,6 +55,8 @@ class RuleRecord:
             raise ValueError(f"drop must be true or false, not {drop!r}")
         if drop == (to is not None or bool(steps) or layout is not None):
             raise ValueError("it must either drop, or have a to, a layout or a step")
+        if to is not None and "" in texts(to, "to") and "" not in sources:
+            raise ValueError("its to is empty. Give a name or, to leave the tensor out, write drop = true")
         rule = cls(sources, sources if to is None else texts(to, "to"), steps, drop, layout)
         rule._check_placeholders()
         return rule

@@ -120,12 +120,17 @@ class Run:
         numbers = [name.number for name in names]
         if len(names) < 2 or numbers[0] not in (0, 1) or numbers[-1] != numbers[0] + len(names) - 1:
             return
-        both = [self.survey.finished(name.text) for name in names[-2:]]
-        last = both[-1]
-        if both[0] is None or last is None or self.named_by_tf == head.text:
+        last = self.survey.finished(names[-1].text)
+        if last is None or self.named_by_tf == head.text:
+            return
+        is_file = last.format is not None and last.format.stored_as is StoredAs.FILE
+        if last.format is not None and not is_file and head.series.speaks_of_steps:
+            return
+        before = self.survey.finished(names[-2].text)
+        if before is None:
             return
         texts = some([name.text for name in names])
-        if last.format is not None and last.format.stored_as is StoredAs.FILE and _share_no_name(both[0], last):
+        if is_file and _share_no_name(before, last):
             raise FormatError(
                 f"{self.folder} holds shards, not steps: {texts} have different tensors, and no index joins them. "
                 "Fetch the index too, or give one shard's path"

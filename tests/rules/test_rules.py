@@ -87,6 +87,7 @@ def test_one_file_runs_both_ways(encoding, newline, tmp_path):
         ('from = "c"\nsteps = [{ tranpose = [1, 0] }]', r"rule 1.*did you mean 'transpose'"),
         ('from = "c"\nsteps = { transpose = [1, 0] }', r"rule 1.*steps must be a list"),
         ('from = "c"\nscale = 0', r"rule 1.*other than zero"),
+        ('from = "c"\nto = ""', r"rule 1.*to is empty.*drop = true"),
         ("from = c", "line 2"),
     ],
 )

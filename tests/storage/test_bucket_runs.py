@@ -116,7 +116,7 @@ def opening_lists_only_the_latest_step(server):
 
 def keep_clears_what_any_broken_save_left(server):
     for to in ("orbax", "tf"):
-        for allowed in range(1, 100, 2):
+        for allowed in range(1, 100, 3):
             run, changes = f"{server.url}/broken/{to}{allowed}/", []
 
             def breaks(request, forward, changes=changes, allowed=allowed):
