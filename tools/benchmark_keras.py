@@ -34,7 +34,7 @@ def script_to_orbax(file: str, folder: str) -> None:
 
     model = keras.models.load_model(file)
     with ocp.StandardCheckpointer() as checkpointer:
-        checkpointer.save(folder, model.get_state_tree())
+        checkpointer.save(folder, {weight.path.replace("/", "-"): weight.value for weight in model.weights})
 
 
 def script_to_keras(folder: str, template: str, file: str) -> None:

@@ -38,6 +38,7 @@ class Unpacked:
         for path, leaf in jax.tree.leaves_with_path(tree, is_leaf=_is_keras):
             if _is_keras(leaf):
                 self.objects[jax.tree_util.keystr(path, simple=True, separator="/")] = leaf
+        self._stored = {tensor.key: tensor.name for tensor in (to_receive.tensors if to_receive is not None else ())}
         has_slots = to_receive is not None and any(t.shape and t.is_for(*_STATE) for t in to_receive.tensors)
         for model in self._of_type(keras().Layer).values():
             _prepare(model, has_slots)
@@ -86,7 +87,7 @@ class Unpacked:
         for place, variable in self._of_type(keras().Variable).items():
             found.add_loose(variable, place or variable.name)
         for place, optimizer in optimizers.items():
-            found.add_optimizer(optimizer, place or OPTIMIZER)
+            found.add_optimizer(optimizer, place or OPTIMIZER, self._stored)
         for place, model in models.items():
             for number, weight in enumerate(model.weights):
                 found.add_loose(weight, "/".join(filter(None, (place, "_weights", str(number)))))

@@ -58,10 +58,15 @@ class Variables:
             if id(child) not in self.layers:
                 self.add_layer(child, (*place, *at), (*trail, child.name))
 
-    def add_optimizer(self, optimizer: Any, name: str) -> None:
+    def add_optimizer(self, optimizer: Any, name: str, stored: Mapping[str, str]) -> None:
+        """`stored` has the names of the tensors that it is to receive, by their keys."""
         fresh = [(n, variable) for n, variable in enumerate(optimizer.variables) if id(variable) not in self.entries]
         state = [(variable.path, self._new(variable, f"{name}/vars/{number}", "")) for number, variable in fresh]
         slot_names.tie(state, self._weights, name)
+        if {key for key in stored if key.startswith(f"{name}/vars/")} == {entry.key for _, entry in state}:
+            for (number, _), (_, entry) in zip(fresh, state, strict=True):
+                if stored[entry.key] == f"{name}/_variables/{number}":  # its file only numbers it, as Keras loads it
+                    slot_names.as_unknown(entry, name, number)
         self.settings[name] = {"optimizer": type(optimizer).__name__.lower()}
 
     def add_loose(self, variable: Any, name: str) -> None:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from bridge.migration.conventions.forms import Convention, Layer
-from bridge.migration.conventions.old_keras_conventions import KERAS_ON_THEANO
+from bridge.migration.conventions.old_keras_conventions import KERAS_1, KERAS_ON_THEANO
 from bridge.migration.findings import Findings
 
 
@@ -61,8 +61,10 @@ def _flattening(pairs: Sequence[tuple[Layer, Layer]], ours: Convention, theirs: 
     def is_first(layer: Layer, convention: Convention) -> bool:
         if "data_format" in layer.settings:
             return bool(layer.settings["data_format"] == "channels_first")
-        is_keras_1 = "kernel" in layer.weights and layer.weights["kernel"].name.endswith("/W")
-        return convention.channels_first or (is_keras_1 and convention is KERAS_ON_THEANO)
+        if convention in (KERAS_1, KERAS_ON_THEANO) and "kernel" in layer.weights:
+            is_old = layer.weights["kernel"].name.endswith("/W")  # and so in the order of its data
+            return is_old and ("bias" not in layer.weights or layer.shape("bias") == layer.shape("kernel")[:1])
+        return convention.channels_first
 
     if any(rank(source) > 2 and is_first(source, ours) != is_first(target, theirs) for source, target in pairs):
         for source, target in pairs:

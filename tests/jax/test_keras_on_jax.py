@@ -29,14 +29,18 @@ def assert_alike(ours, theirs):
 
 
 def step_files_and_the_live_model_have_the_same_names(keras, folder):
-    model, other = (with_slots(zoo(keras), keras.optimizers.Adam()) for _ in range(2))
+    model = with_slots(zoo(keras), keras.optimizers.Adam())
+    keras.backend.clear_session()  # an .h5 has only names, so the automatic ones must be the same
+    other = with_slots(zoo(keras), keras.optimizers.Adam())
     bridge.jax.save(folder / "store", model)
     for file in ("m.keras", "m.weights.h5", "m.h5"):
         (model.save_weights if "weights" in file else model.save)(folder / file)
         randomise(other.weights + other.optimizer.variables)
         assert bridge.jax.load(folder / file, like=other) is other
         assert_alike(model, other)
-    assert bridge.diff(folder / "store", folder / "m.keras").equal
+    seeds = [name for name in bridge.open(folder / "store") if name.endswith("seed_generator_state")]
+    assert len(seeds) == 4  # which Keras does not save
+    assert bridge.diff(bridge.open(folder / "store", exclude=seeds), folder / "m.keras").equal
     bridge.jax.save(
         folder / "out.keras", with_slots(other := zoo(keras), keras.optimizers.Adam()), like=folder / "m.keras"
     )

@@ -181,6 +181,7 @@ def test_a_lambda_is_passed_by_and_never_decoded(tmp_path, monkeypatch):
         return jnp.tanh(dense(tree["last"], dense(tree["first"], x)))
 
     new = bridge.jax.trace(TWO_LAYERS, x, call=call)
+    assert not bridge.suggest(tmp_path / "m.h5", like=new).assumed  # this also does the imports, which need marshal
     with monkeypatch.context() as patched:
         patched.setattr(base64, "b64decode", None)
         patched.setattr(marshal, "loads", None)

@@ -12,7 +12,7 @@ from typing import Any
 
 import h5py  # type: ignore[import-untyped]
 import numpy as np
-from h5py import h5d, h5g, h5l, h5o, h5t, h5z
+from h5py import h5a, h5d, h5g, h5l, h5o, h5t, h5z
 
 from bridge.core import dtypes, limits, regions
 from bridge.core.errors import BridgeError, FormatError, Malformed, damaged, parsing
@@ -116,6 +116,8 @@ def _refused(extent: Extent, path: str, cause: str) -> FormatError:
 
 def _attributes(group: Any, extent: Extent) -> dict[str, list[str]]:
     found: dict[str, list[str]] = {}
+    if not h5a.get_num_attrs(group):  # most have none, and this is the quick way to tell
+        return found
     attributes = h5py.Group(group).attrs
     for name in attributes:
         if isinstance(name, str) and _ATTRIBUTES.fullmatch(name):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Mapping, Sequence
+from functools import lru_cache
 from typing import Any
 
 from bridge.core.sources import Source
@@ -29,6 +30,7 @@ _NORM = re.compile(r"(sync_)?(batch|layer|group)_normalization")
 _CALLED_A_NORM = re.compile(r"norm|(^|_)[lb]n($|_|\d)")
 
 
+@lru_cache(1024)
 def is_known(kind: str) -> bool:
     return bool(_NORM.fullmatch(kind)) or any(re.fullmatch(pattern, kind) for pattern in _ROLES)
 

@@ -67,14 +67,20 @@ class Sketch:
         return array
 
     def emit(
-        self, does: Does, inputs: Sequence[Array], shape: Sequence[int], detail: Any, run: Callable[..., Any] | None
+        self, does: Does, inputs: Sequence[Array], shape: Sequence[int], detail: Any, run: Callable[..., Any]
     ) -> Array:
-        """With no `run`, the program can only be analysed."""
         output, values = self.new(shape), [array.value for array in inputs]
         self.program.means(does, values, output.value, detail)
-        if run is not None:
-            self.program.instructions.append(Instruction(lambda *arrays: [run(*arrays)], values, [output.value]))
+        self.program.instructions.append(Instruction(lambda *arrays: [run(*arrays)], values, [output.value]))
         return output
+
+    def opaque(self, inputs: Sequence[Array], shape: Sequence[int], name: str) -> Array:
+        """A program with one of these can only be analysed. It has an instruction so that its inputs are not pruned."""
+
+        def run(*arrays: np.ndarray) -> None:
+            raise NotUnderstood(f"{name} cannot be run")
+
+        return self.emit(Does.OTHER, inputs, shape, name, run)
 
 
 @dataclass(frozen=True, eq=False)
@@ -157,7 +163,7 @@ class Array:
         shape = [1 if axis in over else size for axis, size in enumerate(self.shape)]
         return self.sketch.emit(Does.OTHER, [self], shape, "reduce", lambda x: function(x, over, keepdims=True))
 
-    def slide(self, shape: Sequence[int], padding: Padding | None, run: Callable[..., Any] | None) -> Array:
+    def slide(self, shape: Sequence[int], padding: Padding | None, run: Callable[..., Any]) -> Array:
         return self.sketch.emit(Does.SLIDE, [self], shape, Window("window", padding), run)
 
     def einsum(self, equation: str, other: Array) -> Array:

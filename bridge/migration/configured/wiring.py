@@ -14,7 +14,6 @@ from bridge.formats.keras.model_config import LayerConfig
 from bridge.migration.configured import keras_layers
 from bridge.migration.configured.layer_call import Dialect, LayerCall
 from bridge.migration.configured.sketch import Array, NotUnderstood
-from bridge.migration.dataflow.program import Does
 
 _MOST_CALLS = 200_000
 
@@ -153,7 +152,7 @@ class Wiring:
             return keras_layers.outputs(LayerCall(layer, inputs, keywords, self._entries(path), self.dialect))
         except NotUnderstood as error:
             self.opaque.setdefault(layer.name, f"{layer.kind}: {error}")
-            return [x.sketch.emit(Does.OTHER, inputs, _shape_like(shape, x), layer.kind, None)]
+            return [x.sketch.opaque(inputs, _shape_like(shape, x), layer.kind)]
 
     def _entries(self, path: tuple[str, ...]) -> list[Entry]:
         """With their trails cut to start at the layer. One that two models share is stored in only one of them."""
