@@ -16,7 +16,7 @@ import tf_keras
 import bridge
 from bridge.storage.local import LocalPath
 from tests.keras_models import IDS, randomise, with_slots, zoo
-from tests.support import assert_holds, assert_same, random_bits, snapshot
+from tests.support import assert_holds, assert_same, random_bits, snapshot, write
 
 FILES = ["m.keras", "m.weights.h5", "m.h5"]
 
@@ -108,7 +108,7 @@ def test_keras_loads_what_is_written_through_a_template(saved, file, tmp_path):
 
 def small():
     model = keras.Sequential(
-        [keras.Input((4,)), keras.layers.Dense(64, name="a"), keras.layers.Dense(3, name="b")], "n"
+        [keras.Input((4,)), keras.layers.Dense(64, name="a"), keras.layers.Dense(3, name="b")], name="n"
     )
     randomise(model.weights)
     return model, {weight.path: weight.numpy() for weight in model.weights}
@@ -121,12 +121,40 @@ def test_a_folder_and_an_archive_that_was_zipped_again(tmp_path):
     flat = Path(shutil.make_archive(tmp_path / "flat", "zip", tmp_path / "folder")).rename(tmp_path / "flat.keras")
     for path in (tmp_path / "folder", zipped, flat):
         assert_holds(bridge.open(path), values)
-    for template, out in ((tmp_path / "folder", "out"), (flat, "out.keras")):
+    for template, out in (
+        (tmp_path / "folder", "out"),
+        (tmp_path / "folder", "of_folder.keras"),
+        (flat, "out.keras"),
+        (zipped, "of_zipped_folder.keras"),
+    ):
         bridge.convert(new, tmp_path / out, like=template)
         assert_same(keras.models.load_model(tmp_path / out)(IDS), other(IDS))
     bridge.convert(new, tmp_path / "out.weights.h5", like=flat)
     model.load_weights(tmp_path / "out.weights.h5")
     assert_same(model(IDS), other(IDS))
+
+
+@pytest.mark.parametrize("template, out", [("t.keras", "out.keras"), ("t", "out"), ("t", "out.keras")])
+def test_a_vocabulary_goes_with_a_template_and_is_otherwise_reported(template, out, tmp_path):
+    words = keras.layers.IntegerLookup()
+    words.adapt([7, 7, 9])
+    model = keras.Sequential([keras.Input((1,), dtype="int64"), words, keras.layers.Embedding(3, 1, name="e")])
+    model.save(template := tmp_path / template, zipped=template.suffix == ".keras")
+    assert "left behind: assets/layers/integer_lookup" in bridge.convert(template, tmp_path / "store").notes[0]
+    bridge.convert({model.weights[0].path: np.float32([[0], [1], [2]])}, tmp_path / out, like=template)
+    assert keras.models.load_model(tmp_path / out)(np.int64([[9], [7], [5]])).numpy().ravel().tolist() == [2, 1, 0]
+
+
+def test_a_keras_suffix_never_names_another_format(tmp_path):
+    write(tmp_path / "tf", values := {"w": np.ones(2)}, "tf")
+    for name in ("m.keras", "m.weights.h5", "m.h5", "m.hdf5"):
+        with pytest.raises(bridge.BridgeError, match="only through a template. Pass like="):
+            bridge.convert(values, tmp_path / "out" / name)
+        with pytest.raises(bridge.BridgeError, match="format of its template"):
+            bridge.convert(values, tmp_path / "out" / name, like=tmp_path / "tf")
+    with pytest.raises(bridge.BridgeError, match="by no conversion"):
+        bridge.convert(values, tmp_path / "out/m.weights.json")
+    assert not (tmp_path / "out").exists()
 
 
 def test_a_write_replaces_only_what_it_may(tmp_path):
@@ -175,6 +203,53 @@ def test_bfloat16_goes_both_ways(tmp_path):
     values = {"n/a/kernel": random_bits((4, 3), "bfloat16"), "n/a/bias": np.ones(3, ml_dtypes.bfloat16)}
     bridge.convert(values, tmp_path / "out.keras", like=path)
     assert_same(keras.models.load_model(tmp_path / "out.keras").weights[0].numpy(), values["n/a/kernel"])
+
+
+@pytest.mark.parametrize("library", [keras, tf_keras], ids=["keras3", "tf_keras"])
+def test_a_layer_that_two_models_share_lends_its_name_to_no_other(library, tmp_path):
+    shared, x, y = library.layers.Dense(2, name="shared"), library.Input((2,)), library.Input((2,))
+    tower = library.Model(x, shared(x), name="tower")
+    model = library.Model(y, library.layers.Dense(2, name="head")(shared(tower(y))))
+    randomise(model.weights)
+    assert_holds(bridge.open(save(model, tmp_path / "m.keras")), {name_of(w): w.numpy() for w in model.weights})
+
+
+class Backbone(keras.Model):
+    """A Functional model whose configuration has only its own arguments, as KerasHub's have."""
+
+    def __init__(self):
+        x = keras.Input((3, 2))
+        attended = keras.layers.Attention(use_scale=True, name="attend")([x, x])
+        wrapped = keras.layers.SpectralNormalization(keras.layers.Dense(2, name="inner"), name="bounded")
+        super().__init__(x, wrapped(attended), name="backbone")
+
+    def get_config(self):
+        return {"name": self.name}
+
+
+def test_a_preset_of_a_functional_subclass(tmp_path):
+    (model := Backbone()).save(tmp_path / "preset", zipped=False)
+    (tmp_path / "preset/tokenizer.json").write_text("{}")
+    shutil.copy(tmp_path / "preset/model.weights.h5", tmp_path / "preset/task.weights.h5")
+    checkpoint = bridge.open(tmp_path / "preset")
+    assert {weight.path for weight in model.layers[-1].weights} < set(checkpoint)
+    assert_same(checkpoint["bounded/vector_u"].read(), model.layers[-1].vector_u.numpy())
+    assert "task.weights.h5" in bridge.convert(checkpoint, tmp_path / "out", like=tmp_path / "preset").notes[0]
+    assert snapshot(tmp_path / "out") == snapshot(tmp_path / "preset")
+    keras.Model(model.input, model.output).save(tmp_path / "plain.keras")
+    assert "attend/scale" in list(bridge.open(tmp_path / "plain.keras"))
+
+
+def test_slots_go_by_their_own_order_where_weights_have_no_scopes(tmp_path):
+    """As in an .h5 of Keras 3.0. With weights of one shape, the order of older optimizers would fit too."""
+    layers = [keras.layers.Dense(2, use_bias=False, name=name) for name in "ab"]
+    model = with_slots(keras.Sequential([keras.Input((2,)), *layers], name="n"), keras.optimizers.Adam())
+    with h5py.File(save(model, tmp_path / "m.h5"), "a") as file:
+        for name in "ab":
+            file[f"model_weights/{name}"].move(f"n/{name}/kernel", "kernel")
+            file[f"model_weights/{name}"].attrs["weight_names"] = ["kernel"]
+    want = {name.replace("n/", ""): value for name, value in state_of(model).items()}
+    assert_holds(bridge.open(tmp_path / "m.h5", exclude="optimizer/_*"), want)
 
 
 def test_layers_of_one_name_in_two_models_are_told_apart(tmp_path):

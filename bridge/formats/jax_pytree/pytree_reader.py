@@ -6,6 +6,7 @@ import base64
 from functools import partial
 from types import NoneType
 
+from bridge.core import dtypes
 from bridge.core.checkpoint import CheckpointRecord, of_tree
 from bridge.core.errors import Malformed, parsing
 from bridge.core.sources import Source
@@ -27,7 +28,8 @@ def read(tree_file: Location, store: Location) -> CheckpointRecord:
         if len(treedef.leaves) != len(leaves):
             raise Malformed(f"its tree has {len(treedef.leaves)} leaves, and it describes {len(leaves)}")
     tensors, containers = [], treedef.containers
-    arrays = Arrays(store, is_ocdbt=any(leaf not in (None, "null") for leaf in leaves), all_written=False)
+    has_arrays = any(leaf not in (None, "null") for leaf in leaves)
+    arrays = Arrays(store, is_ocdbt=has_arrays, all_written=False, of_checkpoint=True)
     for position, (path, leaf) in enumerate(zip(treedef.leaves, leaves, strict=True)):
         if leaf in (None, "null"):
             containers[path] = Container.NONE
@@ -47,6 +49,6 @@ def _decoded(text: str) -> bytes:
 def _array(arrays: Arrays, position: int, described: str) -> Source:
     source = arrays.open(str(position))
     found = f"Array({source.dtype}[{', '.join(map(str, source.shape))}])"
-    if found != described:
+    if found != described and source.dtype != dtypes.UNKNOWN:
         raise Malformed(f"the array {position} is {found}, and the tree has {described}")
     return source
