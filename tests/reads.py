@@ -1,50 +1,21 @@
 """Sources of every kind for one array, and what reading them costs."""
 
-import io
 import tracemalloc
-import zlib
+import zipfile
 from contextlib import contextmanager
 from dataclasses import dataclass
 
+import h5py
 import numpy as np
 import tensorstore
 
 import bridge
 from bridge.core import regions, tree
 from bridge.core.checkpoint import CheckpointRecord
-from bridge.core.sources import Source, read_flat
 from bridge.core.tensor import TensorRecord
-from bridge.storage.paths import locate
 from tests.support import write
 
-KINDS = ("tf", "orbax", "safetensors", "zstd", "stream")
-
-
-class Deflated(Source):
-    """Can only stream, as a zip's member can: each call starts again from the first byte."""
-
-    def __init__(self, path, values):
-        path.write_bytes(zlib.compress(values.tobytes(), 0))
-        self.file, self.shape, self.dtype = locate(path), values.shape, values.dtype.name
-
-    def read_into(self, region, out):
-        out[...] = next(self.scan([region]))
-
-    def scan(self, blocks):
-        stream, at = None, 0
-
-        def read_at(element, flat):
-            nonlocal stream, at
-            if stream is None or element < at:
-                stream, at = self._decoded(), 0
-            stream.read((element - at) * flat.itemsize)
-            flat[...] = np.frombuffer(stream.read(flat.nbytes), flat.dtype)
-            at = element + flat.size
-
-        return self.scan_with(lambda block, out: read_flat(read_at, self.shape, block, out), blocks)
-
-    def _decoded(self):
-        return io.BytesIO(zlib.decompress(self.file.read_range(0, self.file.size())))
+KINDS = ("tf", "orbax", "safetensors", "zstd", "npz", "deflated", "flax", "npy", "hdf5")
 
 
 def zarr_array(path, values, chunk=None, compressor="zstd"):
@@ -56,10 +27,18 @@ def zarr_array(path, values, chunk=None, compressor="zstd"):
 
 
 def source_of(kind, path, values, chunk=None):
-    if kind == "stream":
-        return Deflated(path, values)
     if kind in ("zstd", "blosc"):
         zarr_array(path, values, chunk, kind)
+    elif kind == "deflated":
+        archive = zipfile.ZipFile(path, "w", zipfile.ZIP_DEFLATED, compresslevel=0)
+        with archive, archive.open("w.npy", "w") as member:
+            np.save(member, values)
+    elif kind == "npy":  # in Fortran's order
+        np.save(path := path.with_suffix(".npy"), np.asfortranarray(values))
+    elif kind.startswith("hdf5"):
+        packing = {"compression": 0, "chunks": values.shape} if kind == "hdf5-gzip" else {}
+        with h5py.File(path := path.with_suffix(".weights.h5"), "w") as file:
+            file.create_dataset("layers/dense/vars/0", data=values, **packing)
     else:
         write(path, {"w": values}, kind)
     (tensor,) = record_of(bridge.open(path)).tensors

@@ -20,6 +20,7 @@ _ML_DTYPES = {
 QUANTIZED = {"qint8": "int8", "quint8": "uint8", "qint16": "int16", "quint16": "uint16", "qint32": "int32"}
 OPAQUE = frozenset({"string", "variant"})  # held as object arrays of bytes
 EXTENDED = frozenset(_ML_DTYPES)  # those that NumPy has only through ml_dtypes
+SUB_BYTE = frozenset({"float4_e2m1fn", "int4", "uint4", "int2", "uint2"})  # one value to a byte here and in files
 UNKNOWN = "unknown"  # of a tensor that is listed but cannot be read
 ITEMSIZE = _NUMPY | _ML_DTYPES | {name: _NUMPY[plain] for name, plain in QUANTIZED.items()} | dict.fromkeys(OPAQUE, 8)
 ITEMSIZE[UNKNOWN] = 1

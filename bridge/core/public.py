@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 from bridge.core import tree
@@ -11,7 +11,7 @@ from bridge.core.checkpoint import CheckpointRecord, Naming
 from bridge.core.layout import Layout
 from bridge.core.lazy import np
 from bridge.core.regions import Region
-from bridge.core.tensor import TensorRecord
+from bridge.core.tensor import TensorRecord, reading
 
 
 class Tensor:
@@ -141,7 +141,8 @@ class Checkpoint(Mapping[str, Tensor]):
         Returns:
             Nested dicts, lists and tuples of NumPy arrays. Python scalars and strings come back as they were saved.
         """
-        leaves = ((tensor.path, tensor.as_saved(tensor.read())) for tensor in self._record.tensors)
+        values = _read_all(self._record.tensors)
+        leaves = ((tensor.path, tensor.as_saved(values[tensor])) for tensor in self._record.tensors)
         return tree.build(leaves, self._record.containers)
 
     def __getitem__(self, name: str) -> Tensor:
@@ -159,6 +160,22 @@ class Checkpoint(Mapping[str, Tensor]):
 
     def __repr__(self) -> str:
         return repr(self._record)
+
+
+def _read_all(tensors: Sequence[TensorRecord]) -> dict[TensorRecord, np.ndarray]:
+    """Layers that are cut from one stack share a pass over it."""
+    from bridge.core import families, scanning
+
+    values = {}
+    for numbers in families.grouped([[tensor.source] for tensor in tensors]):
+        first, *others = family = [tensors[number] for number in numbers]
+        if not others:
+            values[first] = first.read()
+            continue
+        with reading(first.name):
+            arrays = scanning.read_together([tensor.source for tensor in family])
+        values |= {tensor: array.view(tensor.dtype) for tensor, array in zip(family, arrays, strict=True)}
+    return values
 
 
 def record_of(checkpoint: Checkpoint) -> CheckpointRecord:

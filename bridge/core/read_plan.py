@@ -180,4 +180,6 @@ def _cut(source: Source, cell_bytes: int) -> tuple[Shape, Shape]:
     """The shapes of its streams and of their cells."""
     elements = cell_bytes // dtypes.ITEMSIZE[source.dtype]
     stream_shape = source.stream_shape(elements)
+    if source.grain and not source.streams_grain:
+        return stream_shape, stream_shape
     return stream_shape, regions.block_shape(stream_shape, elements)

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager
 from contextvars import ContextVar
 
-from bridge.core import families
+from bridge.core import dtypes, families, regions
 from bridge.core.lazy import np
 from bridge.core.read_plan import ReadPlan
 from bridge.core.regions import Region
@@ -68,6 +68,17 @@ def scan(source: Source, blocks: Sequence[Region]) -> Iterator[np.ndarray]:
 def read_into(source: Source, region: Region, out: np.ndarray) -> None:
     with closing(_plan([[(source, region)]])) as plan:
         plan.fill([(plan.wants[0][0], out)])
+
+
+def read_together(sources: Sequence[Source]) -> list[np.ndarray]:
+    """As `read` of each, in one pass over what they are made from."""
+    for source in sources:
+        source.check_size()
+    arrays = [np.empty(source.shape, dtypes.carrier(source.dtype)) for source in sources]
+    filled = [(source, out) for source, out in zip(sources, arrays, strict=True) if out.size]
+    with closing(_plan([[(source, regions.whole(source.shape)) for source, _ in filled]])) as plan:
+        plan.fill(zip(plan.wants[0], [out for _, out in filled], strict=True))
+    return arrays
 
 
 def _plan(turns: Sequence[Sequence[Read]]) -> ReadPlan:

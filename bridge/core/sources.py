@@ -41,6 +41,7 @@ class Source(ABC):
     dtype: str
     checksummed = False
     grain: Shape | None = None  # reading any part of a cell of this shape costs as much as reading all of it
+    streams_grain = False  # but `scan` can go through such a cell in parts at no more cost
     is_remote = False  # then each read has a long wait, and had better be large
     inputs: Sequence[Source] = ()  # that it is made from; none if it is stored
     depth = 0  # of the longest chain of inputs
@@ -89,6 +90,8 @@ class Source(ABC):
         grain = self.grain or self.shape
         if all(regions.is_aligned(block, grain, self.shape) for block in blocks):
             return True
+        if self.grain and not self.streams_grain:
+            return False
         first = regions.intersect(regions.whole(grain), regions.whole(self.shape)) or ()
         return regions.are_consecutive(self.shape, [first]) and regions.are_consecutive(self.shape, blocks)
 

@@ -9,7 +9,10 @@ from bridge.core.errors import Malformed, damaged, parsing
 from bridge.core.lazy import np
 from bridge.core.regions import Region, Shape
 from bridge.core.sources import Decoded, Source, objects, read_flat
+from bridge.core.stopping import stop_if_asked
 from bridge.storage.location import Location
+
+_LONGEST_READ = 32 << 20  # Ctrl-C waits for one
 
 
 class FileRange(Source):
@@ -33,7 +36,10 @@ class FileRange(Source):
         read_flat(self.read_at, self.shape, region, out, 8 << 20 if self.file.remote else 32 << 10)
 
     def read_at(self, element: int, flat: np.ndarray) -> None:
-        self.file.read_into(self.offset + element * flat.itemsize, flat.view(np.uint8))
+        start, raw = self.offset + element * flat.itemsize, flat.view(np.uint8)
+        for at in range(0, max(raw.size, 1), _LONGEST_READ):
+            stop_if_asked()
+            self.file.read_into(start + at, raw[at : at + _LONGEST_READ])
 
 
 class Packed(Decoded):

@@ -16,8 +16,10 @@ from bridge.rules import fitting
 from bridge.rules.fitting import Fit
 from bridge.storage.paths import PathLike
 from bridge.transfer import opening, saving
+from bridge.transfer.fetching import Fetching
 from bridge.transfer.opening import Openable
 from bridge.transfer.options import ReadKeywords, ReadOptions
+from bridge.transfer.running import Progress
 from bridge.transfer.save_request import SaveKeywords
 
 
@@ -37,8 +39,9 @@ def save(path: PathLike, tree: Any, *, wait: bool = True, **options: Unpack[Save
         tree: Any pytree of arrays, Python scalars and strings. Leaves that are functions are skipped.
             A Keras model on the JAX backend, or one in the tree, is saved with its optimizer.
         wait: False returns as soon as the values are copied, and writes in the background.
-        **options: `to`, `like`, `overwrite`, `memory`, `partial`, `cast` and `resize`, as in `bridge.convert`;
-            `names`, `include`, `exclude`, `optimizer`, `unreplicate` and `rules`, as in `bridge.open`; and these:
+        **options: `to`, `like`, `max_shard_size`, `overwrite`, `memory`, `partial`, `cast`, `resize` and `progress`,
+            as in `bridge.convert`; `names`, `include`, `exclude`, `optimizer`, `unreplicate` and `rules`, as in
+            `bridge.open`; and these:
             step: Writes this step of a run.
             item: The name of the step's Orbax item. By default, the one that the run has.
             metadata: A dict that JSON can hold, kept as Orbax's custom metadata.
@@ -67,6 +70,8 @@ def load(
     cast: bool = False,
     resize: bool = False,
     shard: bool = False,
+    memory: int | str | None = None,
+    progress: Progress | None = None,
     **options: Unpack[ReadKeywords],
 ) -> Any:
     """Loads any checkpoint as a pytree.
@@ -80,6 +85,8 @@ def load(
         cast: Converts to the dtypes of `like`.
         resize: Crops or pads with zeros to the shapes of `like`.
         shard: Splits large tensors that have no layout over `mesh`, where they would be replicated.
+        memory: The budget for host memory beside the result, 1 GiB by default. A larger shard is held alone.
+        progress: Is called, from any thread, with the bytes done and the bytes in all.
         **options: The reading options of `bridge.open`.
 
     Returns:
@@ -92,16 +99,17 @@ def load(
     """
     reading = ReadOptions.of(options)
     source, fit = opening.opened(path, reading), Fit(partial, cast, resize)
+    fetching = Fetching(source.is_remote, progress, memory)
     if like is None:
         fit.warn_of_no_target()
-        values = place([(tensor, None) for tensor in source.tensors], mesh, shard, source.is_remote)
+        values = place([(tensor, None) for tensor in source.tensors], mesh, shard, fetching)
         return trees.build(zip((t.path for t in source.tensors), values, strict=True), source.containers)
     unpacked = Unpacked(like, to_receive=source)
     target = unpacked.present(False, reading.naming)
     found = fitting.match(source, target.checkpoint, "restored", fit)
     leaves = dict(zip(target.records, target.leaves, strict=True))
     pairs = [(replace(t, kind=leaf.kind, key_impl=leaf.key_impl), leaves[leaf]) for leaf, t in found.values.items()]
-    leaves.update(zip(found.values, place(pairs, mesh, shard, source.is_remote), strict=True))
+    leaves.update(zip(found.values, place(pairs, mesh, shard, fetching), strict=True))
     if found.missing or found.unused:
         warn(str(found.report("restored")))
     both = zip(target.records, target.leaves, strict=True)

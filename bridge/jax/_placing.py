@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import jax
@@ -15,13 +15,13 @@ from bridge.core.errors import BridgeError, MismatchError
 from bridge.core.regions import Shape
 from bridge.core.tensor import Kind, TensorRecord
 from bridge.jax import _private, _shardings
-from bridge.transfer.fetching import fetch
+from bridge.transfer.fetching import Fate, Fetching, Request, fetch
 from bridge.transfer.placement import Placer
 
 _ON_HOST = "host"
 
 
-def place(pairs: Sequence[tuple[TensorRecord, Any]], mesh: Any, shard: bool, remote: bool) -> list[Any]:
+def place(pairs: Sequence[tuple[TensorRecord, Any]], mesh: Any, shard: bool, fetching: Fetching) -> list[Any]:
     """The value of each tensor, in the form and on the devices that its target leaf, or else its layout, asks for."""
     chooser = _Chooser(mesh, shard)
     places = [chooser.place(tensor, leaf) for tensor, leaf in pairs]
@@ -29,29 +29,34 @@ def place(pairs: Sequence[tuple[TensorRecord, Any]], mesh: Any, shard: bool, rem
     requests = []
     for (tensor, _), where in zip(pairs, places, strict=True):
         try:
-            wanted = (
-                chooser.regions(where, tensor.shape) if isinstance(where, Sharding) else [regions.whole(tensor.shape)]
-            )
-            requests.append((tensor, wanted))
+            requests.append(chooser.request(tensor, where))
         except (ValueError, AssertionError, IndexError) as error:
             problems.append((tensor.name, f"{tensor.signature} cannot take the target's sharding: {error}"))
     if problems:
         raise MismatchError("the target's shardings do not fit its shapes, nothing was restored", problems)
     chooser.placer.warn_once()
     values = []
-    for (tensor, leaf), where, buffers in zip(pairs, places, fetch(requests, remote), strict=True):
+    for (tensor, leaf), where, parts in zip(pairs, places, fetch(requests, fetching), strict=True):
         if where is _ON_HOST:
-            values.append(_on_host(tensor, leaf, buffers[0]))
+            values.append(_on_host(tensor, leaf, parts[0]))
             continue
-        # JAX adopts an aligned buffer on the CPU, so none of these is ever used again.
-        if isinstance(where, Sharding):
-            with _private.without_mesh():
-                parts = jax.device_put(buffers, chooser.devices(where))
-            array = _private.assembled(tensor.shape, tensor.dtype, where, parts)
-        else:
-            array = jax.device_put(buffers[0])
+        array = parts[0] if where is None else _private.assembled(tensor.shape, tensor.dtype, where, parts)
         values.append(_as_key(tensor, array) if tensor.kind is Kind.PRNG_KEY else array)
     return values
+
+
+def _put(devices: Sequence[Sharding] | None, fate: Fate, positions: list[int], buffers: list[np.ndarray]) -> Any:
+    if devices is None:
+        parts = [jax.device_put(buffers[0])]
+    else:
+        with _private.without_mesh():
+            parts = jax.device_put(buffers, [devices[position] for position in positions])
+    return jax.block_until_ready(parts) if fate is Fate.COPIED else parts
+
+
+def _fate(tensor: TensorRecord, platform: str) -> Fate:
+    """JAX adopts an aligned buffer on the CPU, unless it has to pack several values into each byte."""
+    return Fate.KEPT if platform == "cpu" and tensor.source.dtype not in dtypes.SUB_BYTE else Fate.COPIED
 
 
 def _as_key(tensor: TensorRecord, data: jax.Array) -> Any:
@@ -97,6 +102,15 @@ class _Chooser:
             return None  # an array that nobody placed stays free to move
         layout = self.placer.layout(tensor)
         return None if layout is None else _shardings.named(layout, self.mesh or self.to_mesh(layout.mesh))
+
+    def request(self, tensor: TensorRecord, where: Any) -> Request:
+        if where is _ON_HOST:
+            return Request(tensor, [regions.whole(tensor.shape)])
+        if where is None:
+            fate = _fate(tensor, jax.default_backend())
+            return Request(tensor, [regions.whole(tensor.shape)], fate, partial(_put, None, fate))
+        fate = _fate(tensor, next(iter(where.device_set)).platform)
+        return Request(tensor, self.regions(where, tensor.shape), fate, partial(_put, self.devices(where), fate))
 
     @staticmethod
     def _local(sharding: Sharding) -> list[Any]:

@@ -17,12 +17,13 @@ from bridge.formats.tensorflow.object_graph import SAVE_COUNTER
 from bridge.rules import fitting
 from bridge.rules.fitting import Fit
 from bridge.storage.paths import PathLike
-from bridge.tf import _building, _normalization, _private, _variables
+from bridge.tf import _building, _normalization, _private, _receiving, _variables
 from bridge.tf._trackables import Presented
 from bridge.transfer import opening, saving
-from bridge.transfer.fetching import fetch
+from bridge.transfer.fetching import Fetching
 from bridge.transfer.opening import Openable
 from bridge.transfer.options import ReadKeywords, ReadOptions
+from bridge.transfer.running import Progress
 from bridge.transfer.save_request import SaveKeywords
 
 
@@ -41,8 +42,9 @@ def save(path: PathLike, root: Any, *, wait: bool = True, **options: Unpack[Save
         path: Where to write. With `step`, the run's folder.
         root: A trackable, or a dict of them.
         wait: False returns as soon as the values are copied, and writes in the background.
-        **options: `to`, `like`, `overwrite`, `memory`, `partial`, `cast` and `resize`, as in `bridge.convert`;
-            `names`, `include`, `exclude`, `optimizer`, `unreplicate` and `rules`, as in `bridge.open`; and these:
+        **options: `to`, `like`, `max_shard_size`, `overwrite`, `memory`, `partial`, `cast`, `resize` and `progress`,
+            as in `bridge.convert`; `names`, `include`, `exclude`, `optimizer`, `unreplicate` and `rules`, as in
+            `bridge.open`; and these:
             step: Writes this step of a run.
             item: The name of the step's Orbax item. By default, the one that the run has.
             metadata: A dict that JSON can hold, kept as Orbax's custom metadata.
@@ -71,6 +73,8 @@ def restore(
     partial: bool = False,
     cast: bool = False,
     resize: bool = False,
+    memory: int | str | None = None,
+    progress: Progress | None = None,
     **options: Unpack[ReadKeywords],
 ) -> Report:
     """Assigns any checkpoint to existing variables, each in its own layout.
@@ -83,6 +87,9 @@ def restore(
         partial: Variables that nothing matches stay as they are, and the report lists them.
         cast: Converts to the variables' dtypes.
         resize: Crops or pads with zeros to the variables' shapes.
+        memory: The budget for host memory beside the variables. A larger state is read twice: once to check it, and
+            once to assign it. By default it is 1 GiB if any variable is on an accelerator, and otherwise unlimited.
+        progress: Is called, from any thread, with the bytes done and the bytes in all.
         **options: The reading options of `bridge.open`.
 
     Returns:
@@ -100,13 +107,11 @@ def restore(
     _take_open_sizes(source, target)
     found = fitting.match(source, target.checkpoint, "restored", Fit(partial, cast, resize))
     assignments = [(target.variables[leaf.key], t) for leaf, t in found.values.items() if leaf.key in target.variables]
-    requests = [(tensor, _variables.regions_of(variable, tensor.shape)) for variable, tensor in assignments]
-    buffers = list(fetch(requests, source.is_remote))
+    assign = _receiving.checked(assignments, Fetching(source.is_remote, progress, memory))
     others = {leaf.key: tensor for leaf, tensor in found.values.items() if leaf.key not in target.variables}
     counter = _unclaimed_save_counter(source, root, target)
     target.stateful.restore({key: InMemory(t.read(), t.source.dtype) for key, t in others.items()})
-    for variable, _ in reversed(assignments):
-        _variables.assign(variable, buffers.pop())
+    assign()
     _normalization.refresh(_normalization.among(target.objects))
     if counter is not None:
         root.save_counter.assign(counter)
@@ -144,13 +149,23 @@ def _unclaimed_save_counter(source: CheckpointRecord, root: Any, target: Present
     return None
 
 
-def load(path: Openable, *, mesh: Any = None, shard: bool = False, **options: Unpack[ReadKeywords]) -> Any:
+def load(
+    path: Openable,
+    *,
+    mesh: Any = None,
+    shard: bool = False,
+    memory: int | str | None = None,
+    progress: Progress | None = None,
+    **options: Unpack[ReadKeywords],
+) -> Any:
     """Loads any checkpoint as new variables: DVariables, given a mesh or saved layouts.
 
     Args:
         path: Anything that `bridge.open` takes.
         mesh: A `dtensor.Mesh` or `bridge.Mesh`. Saved layouts go onto it by axis name.
         shard: Splits large tensors that have no layout over `mesh`, where they would be replicated.
+        memory: The budget for host memory beside the result, 1 GiB by default. A larger shard is held alone.
+        progress: Is called, from any thread, with the bytes done and the bytes in all.
         **options: The reading options of `bridge.open`.
 
     Returns:
@@ -162,4 +177,5 @@ def load(path: Openable, *, mesh: Any = None, shard: bool = False, **options: Un
         [1.0, 2.0]
     """
     _variables.require_eager()
-    return _building.build(opening.opened(path, ReadOptions.of(options)), mesh, shard)
+    source = opening.opened(path, ReadOptions.of(options))
+    return _building.build(source, mesh, shard, Fetching(source.is_remote, progress, memory))

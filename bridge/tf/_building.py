@@ -2,21 +2,22 @@
 
 from __future__ import annotations
 
+from collections import deque
 from functools import cache
 from typing import Any
 
 import tensorflow as tf
 from tensorflow.experimental import dtensor
 
-from bridge.core import dtypes, regions, tree
+from bridge.core import dtypes, tree
 from bridge.core.checkpoint import CheckpointRecord
 from bridge.core.errors import BridgeError
 from bridge.core.layout import Layout
 from bridge.core.tensor import TensorRecord
 from bridge.core.warning import warn
 from bridge.formats.tensorflow.messages import DTYPE_NUMBERS
-from bridge.tf import _layouts, _origins, _private, _variables
-from bridge.transfer.fetching import fetch
+from bridge.tf import _layouts, _origins, _private, _receiving
+from bridge.transfer.fetching import Fetching, fetch
 from bridge.transfer.placement import Placer
 
 _NO_KERNELS = ("float8_e4m3fnuz", "float8_e4m3b11fnuz", "float8_e5m2fnuz", "qint16", "quint16")
@@ -34,7 +35,7 @@ class Loaded(_private.AutoTrackable):  # type: ignore[misc]
     __iter__ = None  # or Python would iterate by asking for items 0, 1, ...
 
 
-def build(source: CheckpointRecord, mesh: Any, shard: bool) -> Any:
+def build(source: CheckpointRecord, mesh: Any, shard: bool, fetching: Fetching) -> Any:
     for tensor in source.tensors:
         if tensor.source.dtype not in DTYPE_NUMBERS or tensor.source.dtype in _NO_KERNELS:
             raise BridgeError(f"a TF variable cannot hold {tensor.name!r}, a {tensor.signature}. Cast it with a rule")
@@ -46,17 +47,14 @@ def build(source: CheckpointRecord, mesh: Any, shard: bool) -> Any:
         )
     origin = _origins.of(source)
     layouts = _layouts_for(tensors, mesh, shard)
-    requests = [
-        (tensor, [regions.whole(tensor.shape)] if layout is None else _layouts.local_regions(layout, tensor.shape))
-        for tensor, layout in zip(tensors, layouts, strict=True)
-    ]
-    for tensor, layout, buffers in zip(tensors, layouts, fetch(requests, source.is_remote), strict=True):
-        dtype = tf.as_dtype(DTYPE_NUMBERS[tensor.source.dtype])
-        trainable = (dtype.is_floating or dtype.is_complex) and tensor.role is None
+    types = [tf.as_dtype(DTYPE_NUMBERS[tensor.source.dtype]) for tensor in tensors]
+    fetched = deque(fetch(_receiving.requests_for(zip(tensors, types, layouts, strict=True)), fetching))
+    for tensor, dtype, layout in zip(tensors, types, layouts, strict=True):  # in one order on every host
+        parts, trainable = fetched.popleft(), (dtype.is_floating or dtype.is_complex) and tensor.role is None
         if layout is None:
-            variable = tf.Variable(_variables.to_tensor(buffers[0], dtype), trainable)
+            variable = tf.Variable(parts[0], trainable)
         else:
-            variable = dtensor.DVariable(_variables.packed(buffers, dtype, layout), trainable=trainable)
+            variable = dtensor.DVariable(dtensor.pack(parts, layout), trainable=trainable)
         if origin is not None:
             _origins.note_dependence(variable, tensor)
         leaves.append((tensor.path, variable))

@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from bridge.core.scanning import Scan, Scans
+from bridge.core.stopping import stopped_by
 
 
 class Budget:
@@ -26,7 +27,7 @@ class Budget:
         """Plans the scans, and holds room for that and for the caller's own buffers while they are made."""
         scans = Scans(steps, max(self.nbytes - buffer_bytes, self.nbytes // 4), folder)
         scans.plan.tick = lambda _: tick(0)
-        with self.holding(buffer_bytes + scans.plan.held_bytes), scans.current():
+        with self.holding(buffer_bytes + scans.plan.held_bytes), scans.current(), stopped_by(tick):
             yield
 
     @contextmanager

@@ -1,148 +1,291 @@
-"""Reads tensors into buffers that a framework can adopt, one buffer for each device."""
+"""Reads tensors into one buffer for each device, and hands them to a framework within a budget of host memory."""
 
 from __future__ import annotations
 
-import sys
 import threading
-from collections import deque
-from collections.abc import Iterator, Sequence
-from concurrent.futures import CancelledError, Future, ThreadPoolExecutor, wait
-from contextlib import closing
+from collections import defaultdict
+from collections.abc import Callable, Generator, Iterator, Sequence
+from concurrent.futures import CancelledError
+from contextlib import ExitStack, closing
+from dataclasses import dataclass
+from enum import Enum, auto
+from functools import partial
 from math import prod
+from queue import SimpleQueue
+from typing import Any, NamedTuple
 
 from bridge.core import dtypes, families, regions
 from bridge.core.lazy import np
 from bridge.core.read_plan import ReadPlan
 from bridge.core.regions import Region, Shape
 from bridge.core.report import parse_size
-from bridge.core.sources import BLOCK_BYTES, SCRATCH_BYTES, Source
+from bridge.core.sources import BLOCK_BYTES, SCRATCH_BYTES
+from bridge.core.stopping import stopped_by
+from bridge.core.streams import size_of, wants_of
 from bridge.core.tensor import TensorRecord, reading
 from bridge.core.warning import for_the_caller
 from bridge.formats.writing import Tick, batches
 from bridge.storage import system
 from bridge.transfer.budget import Budget
-from bridge.transfer.running import Progress, check_progress, thread_count, ticker
+from bridge.transfer.running import Progress, check_progress, on_threads, thread_count, ticker
 
-Request = tuple[TensorRecord, Sequence[Region]]
-
+_DEFAULT_MEMORY = 1 << 30
 _BATCH_BYTES = 16 << 20
+_WORKING_BYTES = 8 << 20  # a thread's cell and decoder
 _ALIGNMENT = 64  # what JAX and TF need to adopt a buffer without copying it
-_SECONDS_TO_STOP = 0.5  # a thread that the network holds up for longer stops by itself, later
+_SECONDS_TO_STOP = 0.3  # a thread that the network holds up for longer stops by itself, later
+_SECONDS_BETWEEN_LOOKS = 0.05
 
 
-def fetch(
-    requests: Sequence[Request], remote: bool, *, progress: Progress | None = None, memory: int | str | None = None
-) -> Iterator[list[np.ndarray]]:
-    """The buffers of each request, in order.
+@dataclass(frozen=True)
+class Fetching:
+    """A load's own options."""
 
-    Requests that are cut from one stored tensor are read together. Beyond those that the next request needs, at most
-    `memory` is read ahead, and never more than a few batches. `progress` is called from any thread.
-    """
-    check_progress(progress)
-    threads, sizes = thread_count(remote), [_size(request) for request in requests]
-    report, stopped = ticker(progress, sum(sizes)), threading.Event()
-    budget = Budget(sys.maxsize if memory is None else parse_size(memory))
+    remote: bool = False
+    progress: Progress | None = None
+    memory: int | str | None = None
+
+    def __post_init__(self) -> None:
+        check_progress(self.progress)
+
+    @property
+    def budget_bytes(self) -> int:
+        return _DEFAULT_MEMORY if self.memory is None else parse_size(self.memory)
+
+
+class Fate(Enum):
+    """What becomes of a request's buffers."""
+
+    KEPT = auto()  # they are the result, so they do not count against the budget
+    SWAPPED = auto()  # all together, they take the place of as much host memory
+    COPIED = auto()  # each goes to a device and is dropped, so replicas can share one
+
+
+class Request(NamedTuple):
+    """`put` gets some positions in `regions` with their buffers, and gives a part for each. `finish` gets all parts."""
+
+    tensor: TensorRecord
+    regions: Sequence[Region]
+    fate: Fate = Fate.KEPT
+    put: Callable[[list[int], list[np.ndarray]], Sequence[Any]] = lambda positions, buffers: buffers
+    finish: Callable[[list[Any]], Any] = lambda parts: parts
+
+    @property
+    def nbytes(self) -> int:
+        return sum(size_of(self.tensor.source, region) for region in self.regions)
+
+
+class _Portion(NamedTuple):
+    """What is handed over at one time: a whole request, or one distinct shard of it."""
+
+    number: int
+    request: Request
+    positions: dict[Region, list[int]]
+
+    @property
+    def held_bytes(self) -> int:
+        if self.request.fate is Fate.COPIED:
+            return sum(size_of(self.request.tensor.source, region) for region in self.positions)
+        return self.request.nbytes if self.request.fate is Fate.SWAPPED else 0
+
+
+_Filled = list[tuple[int, list[int], list["np.ndarray"]]]  # a request's number, positions in it, and their buffers
+
+
+def fetch(requests: Sequence[Request], fetching: Fetching) -> list[Any]:
+    """What `finish` gives for each request. It and `put` run on this thread, in the order in which reads end."""
+    budget, remote = Budget(fetching.budget_bytes), fetching.remote
+    threads, sizes = thread_count(remote), [request.nbytes for request in requests]
+    report, stopped = ticker(fetching.progress, sum(sizes)), threading.Event()
+    inbox: SimpleQueue[tuple[_Filled, threading.Event] | BaseException | None] = SimpleQueue()
+    groups = batches(
+        families.grouped([[request.tensor.source] for request in requests]),
+        lambda family: sum(sizes[number] for number in family) + (1 << 20 if remote else 0),
+        min(_BATCH_BYTES, budget.nbytes // threads),
+    )
 
     def tick(nbytes: int) -> None:
         if stopped.is_set():
             raise CancelledError
         report(nbytes)
 
-    def read_batch(batch: Sequence[Sequence[int]]) -> dict[int, list[np.ndarray]]:
-        read: dict[int, list[np.ndarray]] = {}
-        for family in batch:
-            read.update(zip(family, _read([requests[n] for n in family], budget, tick), strict=True))
-        return read
+    def hand_over(filled: _Filled) -> None:
+        inbox.put((filled, taken := threading.Event()))
+        while not taken.wait(_SECONDS_BETWEEN_LOOKS):
+            tick(0)
 
-    waiting = deque(
-        batches(
-            families.grouped([[tensor.source] for tensor, _ in requests]),
-            lambda family: sum(sizes[n] for n in family) + (1 << 20 if remote else 0),
-            min(_BATCH_BYTES, budget.nbytes // threads),
-        )
-    )
-    ahead: deque[Future[dict[int, list[np.ndarray]]]] = deque()
-    ready: dict[int, list[np.ndarray]] = {}
-    held, work = 0, for_the_caller(read_batch)
-    pool = ThreadPoolExecutor(threads, "bridge")
+    def read_all() -> None:
+        tasks = [partial(_read_batch, requests, batch, budget, hand_over) for batch in groups]
+        try:
+            on_threads(tasks, threads, tick)
+            inbox.put(None)
+        except BaseException as error:
+            inbox.put(error)
+
+    # No read happens on this thread, so Ctrl-C waits for none. A daemon does not hold up the exit either.
+    reader = threading.Thread(target=for_the_caller(read_all), name="bridge", daemon=True)
+    results: dict[int, Any] = {}
+    parts: dict[int, dict[int, Any]] = defaultdict(dict)
     try:
-        for number in range(len(requests)):
-            while number not in ready:
-                while waiting and len(ahead) <= 4 * threads:
-                    size = sum(sizes[n] for family in waiting[0] for n in family)
-                    if ahead and held + size > budget.nbytes:
-                        break
-                    ahead.append(pool.submit(work, waiting.popleft()))
-                    held += size
-                ready |= ahead[0].result()
-                ahead.popleft()
-            yield ready.pop(number)
-            held -= sizes[number]
+        reader.start()
+        while (message := inbox.get()) is not None:
+            if isinstance(message, BaseException):
+                raise message
+            filled, taken = message
+            while filled:
+                _take(requests, *filled.pop(), parts, results)
+            taken.set()
     finally:
         stopped.set()
-        pool.shutdown(wait=False, cancel_futures=True)
-        wait([future for future in ahead if not future.cancelled()], _SECONDS_TO_STOP)
+        if reader.is_alive():
+            reader.join(_SECONDS_TO_STOP)
+    return [results[number] for number in range(len(requests))]
 
 
-def _size(request: Request) -> int:
-    tensor, wanted = request
-    return sum(map(regions.volume, wanted)) * dtypes.ITEMSIZE[tensor.source.dtype]
+def _take(
+    requests: Sequence[Request],
+    number: int,
+    positions: list[int],
+    buffers: list[np.ndarray],
+    parts: dict[int, dict[int, Any]],
+    results: dict[int, Any],
+) -> None:
+    request = requests[number]
+    parts[number].update(zip(positions, request.put(positions, buffers), strict=True))
+    if len(parts[number]) == len(request.regions):
+        results[number] = request.finish([part for _, part in sorted(parts.pop(number).items())])
 
 
-def _read(family: Sequence[Request], budget: Budget, tick: Tick) -> list[list[np.ndarray]]:
-    """Replicas get buffers of their own, since a framework may update one in place."""
-    results, replicas = [], []
-    reads: list[tuple[Source, Region, np.ndarray]] = []
-    for tensor, wanted in family:
-        source = tensor.source
-        with reading(tensor.name):
+def _read_batch(
+    requests: Sequence[Request],
+    batch: Sequence[Sequence[int]],
+    budget: Budget,
+    hand_over: Callable[[_Filled], None],
+    tick: Tick,
+) -> None:
+    """A batch is some small families, which are handed over together, or one of any size."""
+    readings = [_Reading([(number, requests[number]) for number in family], budget.nbytes, tick) for family in batch]
+    held = sum(family.held_bytes for family in readings)
+    with stopped_by(tick), budget.holding(held + _WORKING_BYTES):
+        if len(readings) > 1:
+            hand_over([portion for family in readings for filled in family.filled() for portion in filled])
+            return
+        with closing(readings[0].filled()) as turns:
+            for filled in turns:
+                hand_over(filled)
+
+
+class _Reading:
+    """Requests that are cut from the same stored tensors. If they do not fit the budget together, they take turns."""
+
+    def __init__(self, family: Sequence[tuple[int, Request]], memory: int, tick: Tick) -> None:
+        self.name, self.tick = family[0][1].tensor.name, tick
+        for _, request in family:
+            source = request.tensor.source
             if prod(source.shape) * dtypes.ITEMSIZE[source.dtype] > BLOCK_BYTES:
-                source.check_size()
-            buffers = _aligned_empty([regions.extent(region) for region in wanted], source.dtype)
-        first: dict[Region, np.ndarray] = {}
-        for region, buffer in zip(wanted, buffers, strict=True):
-            if buffer.size and first.setdefault(region, buffer) is not buffer:
-                replicas.append((buffer, first[region]))
-        reads += [(source, region, buffer) for region, buffer in first.items()]
-        results.append([buffer.view(tensor.dtype) for buffer in buffers])
-    left = sum(out.nbytes for _, _, out in reads)
+                with reading(request.tensor.name):
+                    source.check_size()
+        self.turns = [[_Portion(number, request, _distinct(request.regions)) for number, request in family]]
+        self.held_bytes = _held_by(self.turns[0])
+        if self.held_bytes > memory - memory // 8:
+            portions = sorted((part for whole in self.turns[0] for part in _split(whole)), key=_stored_place)
+            self.turns = batches(portions, lambda portion: portion.held_bytes, memory // 4)
+            self.held_bytes = max(map(_held_by, self.turns))
+        reads = [
+            [(p.request.tensor.source, region) for p in turn for region in p.positions if regions.volume(region)]
+            for turn in self.turns
+        ]
+        every = [read for turn in reads for read in turn]
+        self.left = sum(size_of(*read) for read in every)
+        self.plan = None
+        if len(every) > 1 or self.left > _BATCH_BYTES or any(source.inputs for source, _ in every):
+            with reading(self.name):
+                self.plan = ReadPlan(reads, max(memory - self.held_bytes, memory // 8))
+            self.held_bytes += self.plan.held_bytes
 
-    def tick_stored(nbytes: int) -> None:
-        """Rules can make more bytes than are stored, or fewer."""
-        nonlocal left
-        nbytes = min(nbytes, left)
-        left -= nbytes
-        tick(nbytes)
+    def filled(self) -> Generator[_Filled]:
+        with ExitStack() as cleanup:
+            if self.plan is not None:
+                self.plan.tick = self._tick_stored
+                cleanup.callback(self.plan.close)
+            for turn in range(len(self.turns)):
+                with reading(self.name):
+                    filled = self._fill(turn)
+                yield filled
+        self.tick(self.left)
+        self.plan = None
 
-    with reading(family[0][0].name):
-        if len(reads) == 1 and not reads[0][0].inputs and left <= _BATCH_BYTES:
-            source, region, out = reads[0]
-            source.read_into(region, out)
+    def _fill(self, turn: int) -> _Filled:
+        """Unless they are copied, replicas get buffers of their own, since a framework may update one in place."""
+        filled, reads, replicas = [], [], []
+        for number, request, places in self.turns[turn]:
+            source, positions, buffers = request.tensor.source, [], []
+            counts = {region: 1 if request.fate is Fate.COPIED else len(own) for region, own in places.items()}
+            fresh = _aligned_empty([regions.extent(r) for r in places for _ in range(counts[r])], source.dtype)
+            for region, own in places.items():
+                first, *others = [next(fresh) for _ in range(counts[region])]
+                if first.size:
+                    reads.append((source, region, first))
+                    replicas += [(other, first) for other in others]
+                    self.tick(first.nbytes * (len(own) - counts[region]))
+                positions += own
+                buffers += [first, *others] if others else [first] * len(own)
+            filled.append((number, positions, [buffer.view(request.tensor.dtype) for buffer in buffers]))
+        if self.plan is None:
+            for source, region, out in reads:
+                source.read_into(region, out)
         else:
-            plan = ReadPlan([[(source, region) for source, region, _ in reads]], budget.nbytes)
-            plan.tick = tick_stored
-            with closing(plan), budget.holding(plan.held_bytes):
-                plan.fill(zip(plan.wants[0], [out for _, _, out in reads], strict=True))
-    tick(left)
-    for buffer, original in replicas:
-        buffer[...] = original
-        tick(buffer.nbytes)
-    return results
+            self.plan.fill(zip(self.plan.wants[turn], [out for _, _, out in reads], strict=True))
+        for replica, first in replicas:
+            for block in regions.blocks(first.shape, _BATCH_BYTES // first.itemsize):
+                replica[regions.index(block)] = first[regions.index(block)]
+                self.tick(regions.volume(block) * first.itemsize)
+        return filled
+
+    def _tick_stored(self, nbytes: int) -> None:
+        """Rules can make more bytes than are stored, or fewer."""
+        nbytes = min(nbytes, self.left)
+        self.left -= nbytes
+        self.tick(nbytes)
 
 
-def _aligned_empty(shapes: Sequence[Shape], dtype: str) -> list[np.ndarray]:
+def _distinct(wanted: Sequence[Region]) -> dict[Region, list[int]]:
+    positions: dict[Region, list[int]] = {}
+    for position, region in enumerate(wanted):
+        positions.setdefault(region, []).append(position)
+    return positions
+
+
+def _held_by(turn: Sequence[_Portion]) -> int:
+    return sum(portion.held_bytes for portion in turn)
+
+
+def _split(whole: _Portion) -> list[_Portion]:
+    if whole.request.fate is not Fate.COPIED or not whole.positions:
+        return [whole]
+    return [whole._replace(positions={region: own}) for region, own in whole.positions.items()]
+
+
+def _stored_place(portion: _Portion) -> Region:
+    """Taken in this order, few portions are read before their turn."""
+    source = portion.request.tensor.source
+    wants = [want for region in portion.positions if regions.volume(region) for want in wants_of(source, region)]
+    return min((want.region for want in wants), default=())
+
+
+def _aligned_empty(shapes: Sequence[Shape], dtype: str) -> Iterator[np.ndarray]:
     """Buffers that a framework can adopt, cut from one allocation."""
     if dtype in dtypes.OPAQUE:
-        return [np.empty(shape, object) for shape in shapes]
+        yield from (np.empty(shape, object) for shape in shapes)
+        return
     sizes = [prod(shape) * dtypes.ITEMSIZE[dtype] for shape in shapes]
     nbytes = sum(sizes) + _ALIGNMENT * len(sizes)
     if nbytes < SCRATCH_BYTES:
         room = np.empty(nbytes, np.uint8)
     else:
         room = np.frombuffer(system.ordinary_pages(nbytes), np.uint8)
-    address, start, buffers = room.ctypes.data, 0, []
+    address, start = room.ctypes.data, 0
     for shape, size in zip(shapes, sizes, strict=True):
         start += -(address + start) % _ALIGNMENT
-        buffers.append(room[start : start + size].view(dtypes.carrier(dtype)).reshape(shape))
+        yield room[start : start + size].view(dtypes.carrier(dtype)).reshape(shape)
         start += size
-    return buffers

@@ -8,7 +8,7 @@ import pytest
 
 import bridge
 from bridge.core import regions
-from bridge.transfer.fetching import fetch
+from bridge.transfer.fetching import Fate, Fetching, Request, fetch
 from tests.reads import KINDS, checkpoint_of, measured, record_of, shards, source_of
 from tests.support import assert_holds, assert_same
 
@@ -89,13 +89,18 @@ def test_any_chain_gives_numpys_values_and_reads_its_sources_once(seed, tmp_path
     assert cost.read <= once, rule
 
     tensors = record_of(ruled).tensors
-    requests = [(tensor, shards(tensor.shape, rng.randrange(len(tensor.shape)), 4)) for tensor in tensors]
+    requests = [Request(tensor, shards(tensor.shape, rng.randrange(len(tensor.shape)), 4) * 2) for tensor in tensors]
     rng.shuffle(requests)
     with measured() as cost:
-        loaded = list(fetch(requests, remote=False, memory="1MiB"))
+        loaded = fetch(requests, Fetching(memory="1MiB"))
     assert cost.read <= once, rule
-    for (tensor, wanted), buffers in zip(requests, loaded, strict=True):
-        for region, buffer in zip(wanted, buffers, strict=True):
+    with measured() as cost:
+        whole = ruled.tree()
+    assert cost.read <= once, rule
+    in_turns = fetch([request._replace(fate=rng.choice(list(Fate))) for request in requests], Fetching(memory="32KiB"))
+    for (tensor, wanted, *_), buffers, again in zip(requests, loaded, in_turns, strict=True):
+        for region, buffer in zip(wanted * 2, buffers + again, strict=True):
             assert_same(buffer, want[tensor.name][regions.index(region)])
+        assert_same(whole[tensor.name], want[tensor.name])
         index = tuple(slice(*sorted(rng.sample(range(dim + 1), 2))) for dim in tensor.shape)
         assert_same(ruled[tensor.name][index], want[tensor.name][index])

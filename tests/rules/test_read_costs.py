@@ -12,7 +12,7 @@ from bridge import Rule, Rules
 from bridge.core import regions, views
 from bridge.core.copying import copy
 from bridge.formats.writing import Stored, batches
-from bridge.transfer.fetching import fetch
+from bridge.transfer.fetching import Fetching, Request, fetch
 from tests.reads import KINDS, checkpoint_of, measured, record_of, shards, source_of
 from tests.support import assert_holds, assert_same, flip_bit, largest_file, random_bits, write
 
@@ -21,7 +21,7 @@ VALUES = random_bits((2048, 2048))  # 16 MiB
 TRANSPOSE = Rules([Rule("w", transpose=[1, 0])])
 
 
-@pytest.fixture(scope="module", params=[*KINDS, "blosc"])
+@pytest.fixture(scope="module", params=[*KINDS, "blosc", "hdf5-gzip"])
 def stored(request, tmp_path_factory):
     checkpoint = checkpoint_of(w=source_of(request.param, tmp_path_factory.mktemp("stored") / "w", VALUES))
     for to in ("tf", "orbax"):  # imports are reads too
@@ -88,9 +88,9 @@ def test_tasks_on_an_executor_share_one_pass(tmp_path):
 def test_loads_diff_and_verify_read_once(stored):
     rules, want = unstacking(1)
     ruled = bridge.open(stored[1], rules=rules)
-    requests = [(tensor, shards(tensor.shape, 1, 8)) for tensor in record_of(ruled).tensors]
+    requests = [Request(tensor, shards(tensor.shape, 1, 8)) for tensor in record_of(ruled).tensors]
     for work in (
-        lambda: np.array_equal(np.hstack(next(fetch(requests, False))).view("u4"), want["l0"].view("u4")),
+        lambda: np.array_equal(np.hstack(fetch(requests, Fetching())[0]).view("u4"), want["l0"].view("u4")),
         lambda: bridge.diff(ruled, want).equal,
         lambda: bridge.verify(ruled).ok,
     ):
@@ -102,10 +102,10 @@ def test_loads_diff_and_verify_read_once(stored):
 def test_a_transposed_load_holds_nothing_but_its_buffers(stored):
     (tensor,) = record_of(bridge.open(stored[1], rules=TRANSPOSE)).tensors
     with measured(memory=True) as cost:  # the buffers are mapped, and so not counted
-        (buffers,) = fetch([(tensor, shards(tensor.shape, 0, 8))], remote=False)
+        (buffers,) = fetch([Request(tensor, shards(tensor.shape, 0, 8))], Fetching())
     assert_same(np.concatenate(buffers), VALUES.T)
     assert cost.read <= 1.05 * VALUES.nbytes
-    assert cost.peak <= 4 * MIB or stored[0] in ("stream", "blosc")  # these two decode a whole tensor
+    assert cost.peak <= 4 * MIB or stored[0] in ("blosc", "hdf5-gzip")  # these decode a chunk whole
 
 
 def test_a_share_of_a_transposed_store_reads_only_that_share(tmp_path):
@@ -113,7 +113,7 @@ def test_a_share_of_a_transposed_store_reads_only_that_share(tmp_path):
     (tensor,) = record_of(bridge.open(write(tmp_path / "c", {"w": VALUES}), rules=rules)).tensors
     share = shards(tensor.shape, 0, 4)[1]
     with measured() as cost:
-        ((buffer,),) = fetch([(tensor, [share])], remote=False)
+        ((buffer,),) = fetch([Request(tensor, [share])], Fetching())
     assert_same(buffer, VALUES.reshape(2048, 16, 128).transpose(1, 2, 0)[regions.index(share)])
     assert cost.read <= 1.05 * buffer.nbytes
 
@@ -147,7 +147,7 @@ def test_damage_is_found_through_any_plan(kind, memory, tmp_path):
             bridge.convert(source, tmp_path / "out", rules=rules, memory=memory)
         tensor = record_of(bridge.open(source, rules=rules)).tensors[0]
         with pytest.raises(bridge.DamagedError, match="checksum"):
-            list(fetch([(tensor, shards(tensor.shape, 0, 2)[:1])], remote=False))
+            fetch([Request(tensor, shards(tensor.shape, 0, 2)[:1])], Fetching())
         assert tensor.name in dict(bridge.verify(source, rules=rules).problems)
     assert not (tmp_path / "out").exists()
 

@@ -3,6 +3,7 @@
 import os
 import signal
 import threading
+import time
 
 import numpy as np
 import pytest
@@ -10,8 +11,11 @@ import pytest
 import bridge
 from bridge.core import regions, views
 from bridge.core.sources import Source
+from bridge.core.stopping import stopped_by
 from bridge.core.tensor import TensorRecord
-from bridge.transfer.fetching import fetch
+from bridge.transfer.fetching import Fate, Fetching, Request, fetch
+from tests.reads import measured, shards, source_of
+from tests.support import random_bits
 
 MIB = 1 << 20
 
@@ -29,33 +33,61 @@ class Counted(Source):
 
 
 def whole(source, copies=1):
-    return TensorRecord("w", source), [regions.whole(source.shape)] * copies
+    return Request(TensorRecord("w", source), [regions.whole(source.shape)] * copies)
+
+
+def to_a_device(requests, memory):
+    """The most bytes that had been read and not yet put."""
+    sources, put_bytes, most = [request.tensor.source for request in requests], 0, 0
+
+    def put(positions, buffers):
+        nonlocal put_bytes, most
+        time.sleep(0.002)  # for the readers to get ahead
+        most = max(most, sum(source.bytes_read for source in sources) - put_bytes)
+        put_bytes += sum(buffer.nbytes for buffer in buffers)
+        assert all(buffer.all() for buffer in buffers)
+        return positions
+
+    done = fetch([request._replace(fate=Fate.COPIED, put=put) for request in requests], Fetching(memory=memory))
+    assert done == [list(range(len(request.regions))) for request in requests]
+    return most
 
 
 def test_no_more_than_the_budget_is_read_ahead():
-    sources = [Counted(2) for _ in range(20)]
-    for taken, (buffer,) in enumerate(fetch([whole(source) for source in sources], False, memory="6MiB")):
-        assert buffer.all()
-        assert sum(source.bytes_read for source in sources) <= taken * 2 * MIB + 6 * MIB
+    assert to_a_device([whole(Counted(4)) for _ in range(20)], "12MiB") <= 12 * MIB
 
 
-def test_a_tensor_over_the_budget_is_read_alone():
-    sources = [Counted(8) for _ in range(3)]
-    for taken, _ in enumerate(fetch([whole(source) for source in sources], False, memory="1MiB"), 1):
-        assert sum(source.bytes_read for source in sources) == taken * 8 * MIB
+def test_a_shard_over_the_budget_is_read_alone():
+    assert to_a_device([whole(Counted(8)) for _ in range(3)], "1MiB") == 8 * MIB
+
+
+def test_a_tensor_over_the_budget_goes_shard_by_shard():
+    source = Counted(64)
+    assert to_a_device([Request(TensorRecord("w", source), shards(source.shape, 0, 16))], "16MiB") <= 16 * MIB
+    assert source.bytes_read == 64 * MIB
+
+
+def test_layers_over_the_budget_are_taken_in_the_order_of_their_stack(tmp_path):
+    values = random_bits((32, 256, 256))
+    stack = source_of("zstd", tmp_path / "w", values)
+    order = sorted(range(32), key=str, reverse=True)
+    requests = [whole(views.picked(stack, 0, n))._replace(fate=Fate.COPIED) for n in order]
+    with measured() as cost:
+        layers = fetch(requests, Fetching(memory="1MiB"))
+    assert np.array(layers).tobytes() == values[order].tobytes() and cost.read <= 1.05 * values.nbytes
 
 
 def test_progress_rises_within_a_tensor_and_ends_at_the_total():
     calls = []
     requests = [whole(Counted(32)), whole(Counted(1), copies=2), whole(views.Cast(Counted(1), "float32"))]
-    list(fetch(requests, False, progress=lambda *call: calls.append(call)))
+    fetch(requests, Fetching(progress=lambda *call: calls.append(call)))
     assert calls == sorted(calls) and calls[-1] == (38 * MIB, 38 * MIB) and len(calls) > 8
 
 
 @pytest.mark.parametrize("options", [{"progress": True}, {"memory": "plenty"}])
 def test_bad_options_are_named(options):
     with pytest.raises(bridge.BridgeError, match=f"{next(iter(options))}="):
-        list(fetch([], False, **options))
+        fetch([], Fetching(**options))
 
 
 @pytest.mark.parametrize("transposed", [False, True])
@@ -73,7 +105,7 @@ def test_ctrl_c_waits_for_no_read_and_starts_no_other(transposed):
     before = signal.signal(signal.SIGINT, signal.default_int_handler)
     try:
         with pytest.raises(KeyboardInterrupt):
-            list(fetch([whole(views.Transposed(source, [1, 0]) if transposed else source)], False))
+            fetch([whole(views.Transposed(source, [1, 0]) if transposed else source)], Fetching())
         assert readers[0].is_alive()
     finally:
         signal.signal(signal.SIGINT, before)
@@ -82,6 +114,21 @@ def test_ctrl_c_waits_for_no_read_and_starts_no_other(transposed):
     assert source.bytes_read <= 4 * MIB
 
 
+@pytest.mark.parametrize("kind", ["tf", "zstd"])
+def test_a_stop_reaches_a_read_that_is_skipping_or_checking(kind, tmp_path):
+    """Before it gives its last row, the source goes through all the others."""
+    source, looks = source_of(kind, tmp_path / "w", random_bits((2048, 2048))), []
+
+    def stop_at_the_third_look(nbytes):
+        looks.append(nbytes)
+        if len(looks) == 3:
+            raise KeyboardInterrupt
+
+    with measured() as cost, stopped_by(stop_at_the_third_look), pytest.raises(KeyboardInterrupt):
+        source.read(((2047, 2048), (0, 2048)))
+    assert cost.read <= 4 * MIB
+
+
 def test_replicas_have_buffers_of_their_own():
-    ((first, second),) = fetch([whole(Counted(1), copies=2)], False)
+    ((first, second),) = fetch([whole(Counted(1), copies=2)], Fetching())
     assert first.all() and second.all() and not np.shares_memory(first, second)

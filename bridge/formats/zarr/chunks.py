@@ -57,6 +57,7 @@ def open_array(chunks: Chunks, metadata: Metadata, all_written: bool) -> Source:
 
 
 class _Array(Source):
+    streams_grain = True
     _is_count_checked = _is_size_checked = False
     _last_index: tuple[Position, bytes] | None = None  # of a shard
 
@@ -65,6 +66,10 @@ class _Array(Source):
         self.shape, self.dtype, self.grain = metadata.shape, metadata.dtype, metadata.chunk
         self.all_written = all_written or metadata.fill is None
         self.checksummed = metadata.crc or metadata.compression == "gzip"
+
+    @property
+    def is_remote(self) -> bool:  # type: ignore[override]
+        return self.chunks.root.remote
 
     def check_count(self) -> None:
         """Raises if visiting the chunks would be out of all proportion to what is stored."""
@@ -241,15 +246,10 @@ class _Reader:
 class _ThroughTensorStore(_Array):
     """Arrays with any other codec, such as blosc. A chunk is decoded whole."""
 
-    def suits(self, blocks: Sequence[Region]) -> bool:
-        return len(blocks) < 2 or all(regions.is_aligned(block, self.metadata.chunk, self.shape) for block in blocks)
+    streams_grain = False
 
-    def _scan_straight(self, blocks: Sequence[Region]) -> Iterator[np.ndarray]:
-        if self.suits(blocks):
-            return self.scan_with(self.read_into, blocks)
-        hull = regions.hull(blocks)
-        decoded = self.read(hull)
-        return (decoded[regions.index(block, hull)] for block in blocks)
+    def scan(self, blocks: Sequence[Region]) -> Iterator[np.ndarray]:
+        return self.scan_with(self.read_into, blocks) if self.suits(blocks) else scanning.scan(self, blocks)
 
     def read_into(self, region: Region, out: np.ndarray) -> None:
         import tensorstore

@@ -15,6 +15,7 @@ from bridge.core.errors import Malformed, parsing
 from bridge.core.lazy import np
 from bridge.core.packing import crc32c
 from bridge.core.sources import BLOCK_BYTES
+from bridge.core.stopping import stop_if_asked
 from bridge.storage.location import Location
 
 Value = bytes | tuple[Location, int, int]  # inline, or a file, an offset and a length
@@ -30,6 +31,7 @@ def read(value: Value) -> bytes:
 
 
 def read_at(value: Value, offset: int, flat: np.ndarray) -> None:
+    stop_if_asked()
     raw = flat.view(np.uint8)
     if isinstance(value, bytes):
         raw[...] = np.frombuffer(value, np.uint8, raw.size, offset)
@@ -108,6 +110,7 @@ class Stream:
 
     def _skip_to(self, offset: int) -> None:
         while self.at < offset:
+            stop_if_asked()
             self._fill(memoryview(bytearray(min(offset - self.at, READ_AHEAD))))
 
     def _fill(self, view: memoryview) -> None:

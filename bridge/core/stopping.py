@@ -1,0 +1,24 @@
+"""Lets a read that skips or checks much, and so yields nothing for long, be stopped on a worker's thread."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+
+_tick: ContextVar[Callable[[int], None] | None] = ContextVar("tick", default=None)
+
+
+@contextmanager
+def stopped_by(tick: Callable[[int], None]) -> Iterator[None]:
+    """`tick(0)` raises once the work should stop."""
+    token = _tick.set(tick)
+    try:
+        yield
+    finally:
+        _tick.reset(token)
+
+
+def stop_if_asked() -> None:
+    if (tick := _tick.get()) is not None:
+        tick(0)
