@@ -15,7 +15,7 @@ from bridge.core.checkpoint import CheckpointRecord
 from bridge.core.tensor import TensorRecord
 from tests.support import write
 
-KINDS = ("tf", "orbax", "safetensors", "zstd", "npz", "deflated", "flax", "npy", "hdf5")
+KINDS = ("tf", "orbax", "safetensors", "zstd", "npz", "deflated", "flax", "eqx", "hdf5")
 
 
 def zarr_array(path, values, chunk=None, compressor="zstd"):
@@ -33,8 +33,9 @@ def source_of(kind, path, values, chunk=None):
         archive = zipfile.ZipFile(path, "w", zipfile.ZIP_DEFLATED, compresslevel=0)
         with archive, archive.open("w.npy", "w") as member:
             np.save(member, values)
-    elif kind == "npy":  # in Fortran's order
-        np.save(path := path.with_suffix(".npy"), np.asfortranarray(values))
+    elif kind == "eqx":  # in Fortran's order
+        with open(path := path.with_suffix(".eqx"), "wb") as file:
+            np.save(file, np.asfortranarray(values))
     elif kind.startswith("hdf5"):
         packing = {"compression": 0, "chunks": values.shape} if kind == "hdf5-gzip" else {}
         with h5py.File(path := path.with_suffix(".weights.h5"), "w") as file:

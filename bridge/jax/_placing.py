@@ -13,7 +13,7 @@ from jax.sharding import NamedSharding, Sharding, SingleDeviceSharding
 from bridge.core import dtypes, regions
 from bridge.core.errors import BridgeError, MismatchError
 from bridge.core.regions import Shape
-from bridge.core.tensor import Kind, TensorRecord
+from bridge.core.tensor import Kind, TensorRecord, reading
 from bridge.jax import _private, _shardings
 from bridge.transfer.fetching import Fate, Fetching, Request, fetch
 from bridge.transfer.placement import Placer
@@ -86,6 +86,9 @@ class _Chooser:
 
     def place(self, tensor: TensorRecord, leaf: Any) -> Any:
         """A sharding, the host, or None for JAX's default device."""
+        if tensor.source.dtype == dtypes.UNKNOWN:
+            with reading(tensor.name):
+                tensor.source.check_size()  # which says why it cannot be read
         if tensor.kind in (Kind.SCALAR, Kind.STR, Kind.BYTES) or not _jax_can_hold(tensor):
             return _ON_HOST
         if isinstance(leaf, np.ndarray | np.generic) and not self.mesh_was_given:

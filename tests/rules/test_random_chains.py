@@ -10,7 +10,7 @@ import bridge
 from bridge.core import regions
 from bridge.transfer.fetching import Fate, Fetching, Request, fetch
 from tests.reads import KINDS, checkpoint_of, measured, record_of, shards, source_of
-from tests.support import assert_holds, assert_same
+from tests.support import assert_holds, assert_same, write
 
 
 def random_shape(rng, size):
@@ -68,6 +68,16 @@ def random_rule(rng, arrays):
     return bridge.Rule(list(arrays), names, steps=steps), dict(zip(names, parts, strict=True))
 
 
+DESTINATIONS = ("tf", "orbax", "safetensors", "flax")
+
+
+@pytest.fixture(scope="module", autouse=True)
+def imported(tmp_path_factory):
+    """Imports are reads too."""
+    for to in DESTINATIONS:
+        write(tmp_path_factory.mktemp("warm") / "c", {"w": np.ones(1)}, to)
+
+
 @pytest.mark.parametrize("seed", range(80))
 def test_any_chain_gives_numpys_values_and_reads_its_sources_once(seed, tmp_path):
     rng = random.Random(seed)
@@ -82,7 +92,7 @@ def test_any_chain_gives_numpys_values_and_reads_its_sources_once(seed, tmp_path
     once = 1.25 * 4 * prod(shape) * len(arrays)
 
     for memory in ("32KiB", "1MiB"):  # most of it goes through a temporary file; none of it does
-        to = rng.choice(["tf", "orbax", "safetensors"])
+        to = rng.choice(DESTINATIONS)
         with measured() as cost:
             bridge.convert(ruled, tmp_path / memory, to=to, memory=memory)
         assert_holds(bridge.open(tmp_path / memory), want)
