@@ -84,7 +84,7 @@ def patterns(option: str, count: str) -> None:
         "exclude": lambda: {"exclude": [f"*/dense_{n}/bias" for n in layers]},
         "source_only": lambda: {"rules": bridge.Rules(source_only=[f"{{root}}/dense_{n}/bias" for n in layers])},
     }
-    timed(lambda: bridge.open(checkpoint, **options[option]()))
+    timed(lambda: bridge.open(checkpoint, **options[option]()), 256 << 20)
 
 
 if __name__ == "__main__":

@@ -26,10 +26,10 @@ def _status(field: str, file: str = "self/status") -> int:
         return next(int(line.split()[1]) for line in lines if line.startswith(field))
 
 
-def timed(work: Callable[[], Any]) -> None:
+def timed(work: Callable[[], Any], needs_bytes: int = 3 << 30) -> None:
     """Prints the time, the bytes read, and the peak memory above what the process held before."""
     # A virtual machine hands idle memory back to its host, and whoever touches it next waits for it.
-    touched = b"\1" * (3 << 30)
+    touched = b"\1" * needs_bytes
     del touched
     with open("/proc/self/clear_refs", "w") as reset:
         reset.write("5")

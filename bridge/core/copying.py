@@ -7,7 +7,7 @@ from math import prod
 from bridge.core import regions
 from bridge.core.lazy import np
 
-_TILE_ROWS, _TILE_BYTES = 256, 256 << 10
+_TILE_ROWS, _TILE_BYTES = 512, 256 << 10
 _CACHE_LINE = 64
 _WORTH_TILING = 32 << 10
 

@@ -19,7 +19,7 @@ from bridge.core.streams import Read, Stream, Want, cells_for, size_of, wants_of
 
 _CELL_BYTES = 2 << 20  # stays in the cache from the read to the last copy out
 _LARGE_CELL_BYTES = 16 << 20  # where requests are slow, or where small cells would make very many pieces
-_MANY_PIECES = 8192
+_MANY_PIECES, _SMALL_PIECE_BYTES = 256, 128 << 10  # such a piece takes longer to direct than to copy
 _DECODER_BYTES = 4 << 20  # what a stream may hold while it is open, beside its cell
 
 
@@ -61,7 +61,8 @@ class ReadPlan:
         source = wants[0].source
         stream_shape, cell_shape = _cut(source, self._cell_bytes)
         pieces = sum(regions.count_touched(want.region, cell_shape) - 1 for want in wants)
-        if pieces > _MANY_PIECES or (pieces and source.is_remote):
+        nbytes = sum(size_of(source, want.region) for want in wants)
+        if pieces > max(_MANY_PIECES, nbytes // _SMALL_PIECE_BYTES) or (pieces and source.is_remote):
             self._largest_cell = max(self._cell_bytes, min(self._memory // 8, _LARGE_CELL_BYTES))
             stream_shape, cell_shape = _cut(source, self._largest_cell)
         for cell in cells_for(wants, stream_shape, cell_shape):

@@ -10,7 +10,7 @@ from math import prod
 from bridge.core import dtypes, limits, regions, scanning
 from bridge.core.errors import DamagedError, Malformed, damaged, parsing
 from bridge.core.lazy import np
-from bridge.core.regions import Region
+from bridge.core.regions import Region, Shape
 from bridge.core.sources import BLOCK_BYTES, Source, read_flat
 from bridge.core.warning import warn
 from bridge.formats.zarr import values
@@ -71,6 +71,16 @@ class _Array(Source):
     def is_remote(self) -> bool:  # type: ignore[override]
         return self.chunks.root.remote
 
+    @property
+    def _is_plain(self) -> bool:
+        """As in our own store."""
+        return self.metadata.crc and not self.metadata.compression and self.all_written
+
+    def stream_shape(self, elements: int) -> Shape:
+        """One plain chunk is handed on as it was read, where several would have to be copied together."""
+        chunk = self.metadata.chunk
+        return regions.block_shape(self.shape, 1, chunk) if self._is_plain and 4 * prod(chunk) >= elements else super().stream_shape(elements)
+
     def check_count(self) -> None:
         """Raises if visiting the chunks would be out of all proportion to what is stored."""
         metadata = self.metadata
@@ -119,8 +129,7 @@ class _Array(Source):
     def _scan_straight(self, blocks: Sequence[Region]) -> Iterator[np.ndarray]:
         reader = _Reader(self)
         chunk = self.metadata.chunk
-        is_plain = self.metadata.crc and not self.metadata.compression and self.all_written
-        if is_plain and all(map(self._is_in_one_chunk, blocks)):  # no need to assemble anything
+        if self._is_plain and all(map(self._is_in_one_chunk, blocks)):  # no need to assemble anything
             for block in blocks:
                 position = next(regions.cells(block, chunk))
                 yield reader.checked_chunk(position)[regions.index(block, regions.cell_region(position, chunk))]
