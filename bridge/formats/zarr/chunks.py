@@ -10,7 +10,7 @@ from math import prod
 from bridge.core import dtypes, limits, regions, scanning
 from bridge.core.errors import DamagedError, Malformed, damaged, parsing
 from bridge.core.lazy import np
-from bridge.core.regions import Region
+from bridge.core.regions import Region, Shape
 from bridge.core.sources import BLOCK_BYTES, Source, read_flat
 from bridge.core.warning import warn
 from bridge.formats.zarr import values
@@ -57,6 +57,7 @@ def open_array(chunks: Chunks, metadata: Metadata, all_written: bool) -> Source:
 
 
 class _Array(Source):
+    streams_grain = True
     _is_count_checked = _is_size_checked = False
     _last_index: tuple[Position, bytes] | None = None  # of a shard
 
@@ -65,6 +66,20 @@ class _Array(Source):
         self.shape, self.dtype, self.grain = metadata.shape, metadata.dtype, metadata.chunk
         self.all_written = all_written or metadata.fill is None
         self.checksummed = metadata.crc or metadata.compression == "gzip"
+
+    @property
+    def is_remote(self) -> bool:  # type: ignore[override]
+        return self.chunks.root.remote
+
+    @property
+    def _is_plain(self) -> bool:
+        """As in our own store."""
+        return self.metadata.crc and not self.metadata.compression and self.all_written
+
+    def stream_shape(self, elements: int) -> Shape:
+        """One plain chunk is handed on as it was read, where several would have to be copied together."""
+        chunk = self.metadata.chunk
+        return regions.block_shape(self.shape, 1, chunk) if self._is_plain and 4 * prod(chunk) >= elements else super().stream_shape(elements)
 
     def check_count(self) -> None:
         """Raises if visiting the chunks would be out of all proportion to what is stored."""
@@ -114,8 +129,7 @@ class _Array(Source):
     def _scan_straight(self, blocks: Sequence[Region]) -> Iterator[np.ndarray]:
         reader = _Reader(self)
         chunk = self.metadata.chunk
-        is_plain = self.metadata.crc and not self.metadata.compression and self.all_written
-        if is_plain and all(map(self._is_in_one_chunk, blocks)):  # no need to assemble anything
+        if self._is_plain and all(map(self._is_in_one_chunk, blocks)):  # no need to assemble anything
             for block in blocks:
                 position = next(regions.cells(block, chunk))
                 yield reader.checked_chunk(position)[regions.index(block, regions.cell_region(position, chunk))]
@@ -241,15 +255,10 @@ class _Reader:
 class _ThroughTensorStore(_Array):
     """Arrays with any other codec, such as blosc. A chunk is decoded whole."""
 
-    def suits(self, blocks: Sequence[Region]) -> bool:
-        return len(blocks) < 2 or all(regions.is_aligned(block, self.metadata.chunk, self.shape) for block in blocks)
+    streams_grain = False
 
-    def _scan_straight(self, blocks: Sequence[Region]) -> Iterator[np.ndarray]:
-        if self.suits(blocks):
-            return self.scan_with(self.read_into, blocks)
-        hull = regions.hull(blocks)
-        decoded = self.read(hull)
-        return (decoded[regions.index(block, hull)] for block in blocks)
+    def scan(self, blocks: Sequence[Region]) -> Iterator[np.ndarray]:
+        return self.scan_with(self.read_into, blocks) if self.suits(blocks) else scanning.scan(self, blocks)
 
     def read_into(self, region: Region, out: np.ndarray) -> None:
         import tensorstore
