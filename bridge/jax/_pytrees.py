@@ -19,7 +19,7 @@ from bridge.core.nests import checked_key
 from bridge.core.sources import Abstract, InMemory, Shards, Source
 from bridge.core.tensor import Kind, Path, TensorRecord, host_array, python_value
 from bridge.core.tree import Container
-from bridge.jax import _private
+from bridge.jax import _host_copies, _private
 from bridge.jax._shardings import from_sharding, region_of
 from bridge.migration.conventions import identifying
 
@@ -185,13 +185,13 @@ def _is_concrete_scalar(leaf: Any) -> bool:
 
 def _shards(array: jax.Array, dtype: str) -> Source:
     if array.sharding.num_devices == 1 and array.is_fully_addressable:
-        return InMemory(array, dtype)
+        return _host_copies.source_of(array, dtype)
     parts: dict[regions.Region, Source] = {}
     owned = []
     for shard in array.addressable_shards:
         region = region_of(shard.index, array.shape)
         if region not in parts:
-            parts[region] = InMemory(shard.data, dtype)
+            parts[region] = _host_copies.source_of(shard.data, dtype)
         if shard.replica_id == 0:
             owned.append(region)
     return Shards(array.shape, dtype, list(parts.items()), None if array.is_fully_addressable else owned)

@@ -11,6 +11,7 @@ import tensorflow as tf
 from tensorflow.experimental import dtensor
 
 from bridge.core import regions
+from bridge.core.devices import Copying, OnDevice
 from bridge.core.errors import BridgeError
 from bridge.core.layout import Layout
 from bridge.core.regions import Region, Shape
@@ -18,6 +19,8 @@ from bridge.core.sources import InMemory, Mosaic, Shards, Source, objects
 from bridge.tf import _layouts, _private
 
 _WORTH_ADOPTING = 64 << 10
+_SLICED_ON_DEVICES = frozenset(["bool", "int8", "int32", "int64", "bfloat16", "float16", "float32", "float64", "complex64", "complex128"])
+_MOST_SLICED_AXES = 7
 
 
 def as_variable(obj: Any) -> Any | None:
@@ -80,7 +83,25 @@ def source_of(variable: Any) -> Source:
 def in_memory(tensor: Any) -> Source:
     if tensor.dtype == tf.string:
         return InMemory(objects(tf.reshape(tensor, [-1]).numpy(), tuple(tensor.shape)))
-    return InMemory(tensor, tensor.dtype.name)
+    is_viewed = tf.DeviceSpec.from_string(tensor.backing_device).device_type == "CPU"
+    return InMemory(tensor, tensor.dtype.name) if is_viewed else DeviceTensor(tensor)
+
+
+class DeviceTensor(OnDevice):
+    """TF keeps a host copy with the handle that it was asked of, and each operation returns a new handle."""
+
+    def __init__(self, tensor: Any) -> None:
+        self.tensor, self.shape, self.dtype = tensor, tuple(tensor.shape), tensor.dtype.name
+        # With no kernel for a slice, TF would copy the whole tensor to the host for each block.
+        self.can_be_cut = self.dtype in _SLICED_ON_DEVICES and len(self.shape) <= _MOST_SLICED_AXES
+
+    def start_copying(self, region: Region) -> Copying:
+        with tf.device(self.tensor.device):
+            if region == regions.whole(self.shape):
+                block = tf.identity(self.tensor)
+            else:
+                block = tf.slice(self.tensor, [start for start, _ in region], regions.extent(region))
+        return lambda: np.asarray(block)
 
 
 def to_tensor(buffer: np.ndarray, dtype: Any) -> Any:

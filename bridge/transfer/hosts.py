@@ -2,28 +2,42 @@
 
 from __future__ import annotations
 
-import os
-from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from collections.abc import Sequence
+from contextlib import ExitStack
+from dataclasses import replace
 
 from bridge.core.checkpoint import CheckpointRecord
-from bridge.core.errors import BridgeError, parsing
-from bridge.formats.orbax import store_reader
-from bridge.formats.orbax.store_writer import StoreWriter
+from bridge.core.report import Report
 from bridge.formats.writing import Draft, Share, Writer
-from bridge.storage import staging
-from bridge.storage.location import Location
-from bridge.storage.paths import locate
-from bridge.transfer import identity
+from bridge.transfer import dividing, identity
+from bridge.transfer.holdings import Holdings
 from bridge.transfer.messaging import Group
+from bridge.transfer.relaying import Relay
 from bridge.transfer.running import Runner, merged
+from bridge.transfer.save_request import SaveRequest
 
 
-def write(group: Group, writer: Writer, runner: Runner, hosts: int) -> None:
-    """Committed, in the leader, when this returns there. The others must wait to be told.
+def write(group: Group, checkpoint: CheckpointRecord, request: SaveRequest) -> Report:
+    """Committed, in the leader, when this returns there. The others must wait to be told."""
+    with ExitStack() as stack:
+        holdings = Holdings(group, checkpoint, identity.chosen(request, checkpoint))
+        division = dividing.Division(Relay(group, request.runner, request.place_for_scratch, stack), holdings.names)
+        output, order = holdings.with_values(lambda: request.output(checkpoint), division.pool)
+        _agree(group, [order.destination.url, output.format.name, *identity.tree_of(output.checkpoint)])
+        # All must cut the same tasks, whatever their budgets.
+        task_bytes = group.broadcast(min(group.gather(order.task_bytes), default=0))
+        if dividing.takes_parts(output.format):
+            output, hosts = replace(output, checkpoint=division.divided(output.checkpoint, output.format)), 1
+            _agree(group, [f"shares of {division.loads} bytes"])
+        else:
+            division.pool_under(output.checkpoint.tensors)
+            hosts = group.runtime.size
+        _run(group, output.writer(replace(order, scattered=True, task_bytes=task_bytes)), request.runner, hosts)
+        return request.finish(output, order) if group.is_leader else output.report("wrote", order.destination)
 
-    Whole tensors are divided among the first `hosts` processes.
-    """
+
+def _run(group: Group, writer: Writer, runner: Runner, hosts: int) -> None:
+    """Tensors that are not yet divided go whole to the first `hosts` processes."""
     with ExitStack() as stack:
         draft = Draft(*group.broadcast(stack.enter_context(writer.staged()) if group.is_leader else None))
         results = group.gather(runner.run(writer.tasks(draft, Share(group.runtime.rank, hosts))))
@@ -31,34 +45,6 @@ def write(group: Group, writer: Writer, runner: Runner, hosts: int) -> None:
             writer.commit(draft, merged(results))
 
 
-@contextmanager
-def pooled(group: Group, checkpoint: CheckpointRecord, beside: Location, runner: Runner) -> Iterator[CheckpointRecord]:
-    """For output that needs whole tensors: all write their shards to a temporary store, which each can then read."""
-    with ExitStack() as stack:
-        folder = group.broadcast(stack.enter_context(_scratch(beside)).url if group.is_leader else None)
-        store = locate(folder) / "store"
-        agree(group, identity.tree_of(checkpoint))
-        write(group, StoreWriter(checkpoint, runner.order(store, overwrite=False)), runner, hosts=1)
-        group.broadcast()
-        with parsing(store):
-            whole = store_reader.read(store)
-        yield whole
-
-
-def agree(group: Group, facts: Sequence[str]) -> None:
+def _agree(group: Group, facts: Sequence[str]) -> None:
     """Raises unless every process has the same facts."""
     identity.require_same_facts(group.gather(facts))
-
-
-@contextmanager
-def _scratch(beside: Location) -> Iterator[Location]:
-    if not beside.remote:
-        with staging.staging(beside) as local:
-            yield local
-        return
-    folder = beside.suffixed(f"{staging.UNFINISHED}-{os.urandom(6).hex()}")
-    try:
-        yield folder
-    finally:
-        with suppress(BridgeError):
-            folder.remove()

@@ -21,12 +21,13 @@ from bridge.transfer import opening
 from bridge.transfer.opening import Openable
 from bridge.transfer.options import ReadOptions, SelectKeywords, whole_number
 from bridge.transfer.output import Output
-from bridge.transfer.running import DEFAULT_MEMORY, Runner
+from bridge.transfer.running import DEFAULT_MEMORY, Progress, Runner
 
 
 class SaveKeywords(SelectKeywords, total=False):
     to: str | None
     like: Openable | None
+    max_shard_size: int | str | None
     overwrite: bool
     step: int | None
     item: str | None
@@ -36,6 +37,7 @@ class SaveKeywords(SelectKeywords, total=False):
     cast: bool
     resize: bool
     memory: int | str
+    progress: Progress | None
     timeout: float
     collective: bool
 
@@ -45,6 +47,7 @@ class SaveRequest:
     path: Location
     to: str | None
     like: Openable | None
+    max_shard_size: int | str | None
     overwrite: bool
     step: int | None
     item: str | None
@@ -63,6 +66,7 @@ class SaveRequest:
             path,
             keywords.get("to"),
             keywords.get("like"),
+            keywords.get("max_shard_size"),
             keywords.get("overwrite", False),
             None if step is None else whole_number("step", step),
             _item(keywords.get("item")),
@@ -72,16 +76,28 @@ class SaveRequest:
             ReadOptions.of(
                 {name: value for name, value in keywords.items() if name in SelectKeywords.__optional_keys__}
             ),
-            Runner(keywords.get("memory", DEFAULT_MEMORY), path.remote),
+            Runner(keywords.get("memory", DEFAULT_MEMORY), path.remote, progress=keywords.get("progress")),
         )
 
     @property
-    def needs_whole_tensors(self) -> bool:
-        is_store = self.to in (None, table.DEFAULT) and self.like is None
-        return not is_store or self.reading.rules is not None or self.reading.unreplicate
+    def _named(self) -> Location | None:
+        """The path, if its suffix may pick the format. A run's name says nothing of its steps."""
+        return self.path if self.step is None else None
+
+    def place_for_scratch(self) -> Location:
+        """What to name temporary files after. A bucket's policy may open nothing outside the destination."""
+        inside = self.path / (self.item or "shards")
+        if self.step is not None:
+            return inside
+        if self.like is not None:
+            name = opening.opened(self.like, self.reading.naming_only).format
+        else:
+            name = self.to or (table.of_suffix(self.path) or table.chosen(table.DEFAULT)).name
+        return inside if self.path.remote and name in ("orbax", "saved_model") else self.path
 
     def output(self, checkpoint: CheckpointRecord) -> tuple[Output, Order]:
-        output = Output.of(opening.opened(checkpoint, self.reading), self.to, self.like, self.fit, self.reading)
+        source = opening.opened(checkpoint, self.reading)
+        output = Output.of(source, self.to, self.like, self.fit, self.reading, self._named, self.max_shard_size)
         output = replace(output, checkpoint=replace(output.checkpoint, metadata=self.metadata))
         format = output.format
         if self.metadata and not format.keeps_metadata:

@@ -5,8 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 from concurrent.futures import Future
-from contextlib import ExitStack, suppress
-from dataclasses import replace
+from contextlib import suppress
 from functools import partial
 from numbers import Real
 from typing import Any, NoReturn
@@ -20,6 +19,7 @@ from bridge.transfer import background, hosts, identity, meeting, pending
 from bridge.transfer.identity import Identity
 from bridge.transfer.messaging import Group, Runtime
 from bridge.transfer.options import flag, refuse_unknown
+from bridge.transfer.running import Progress
 from bridge.transfer.save_request import SaveKeywords, SaveRequest
 
 Present = Callable[[Naming], CheckpointRecord]
@@ -123,19 +123,13 @@ def _write_alone(checkpoint: CheckpointRecord, request: SaveRequest) -> Report:
 
 def _write_together(checkpoint: CheckpointRecord, request: SaveRequest, group: Group) -> Report:
     with group:
-        request.runner.progress = group.note_progress
-        with ExitStack() as stack:
-            is_pooled = request.needs_whole_tensors
-            if is_pooled:
-                beside = request.path if request.step is None else request.path / "shards"
-                checkpoint = stack.enter_context(hosts.pooled(group, checkpoint, beside, request.runner))
-            output, order = request.output(checkpoint)
-            writer = output.writer(replace(order, scattered=True))
-            facts = [order.destination.url, output.format.name]
-            if is_pooled:  # the processes must then cut the same tasks
-                facts += [f"memory for tasks of {order.task_bytes:,} bytes", *identity.tree_of(output.checkpoint)]
-            hosts.agree(group, facts)
-            hosts.write(group, writer, request.runner, hosts=group.runtime.size if is_pooled else 1)
-            report = request.finish(output, order) if group.is_leader else output.report("wrote", order.destination)
+        request.runner.progress = partial(_note_progress, group, request.runner.progress)
+        report = hosts.write(group, checkpoint, request)
         group.broadcast()  # so that the save has committed wherever it returns
     return report
+
+
+def _note_progress(group: Group, callers: Progress | None, done: int, total: int) -> None:
+    group.note_progress()
+    if callers is not None:
+        callers(done, total)

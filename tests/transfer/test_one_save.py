@@ -270,13 +270,14 @@ def test_the_death_of_process_0_ends_the_others_and_keeps_the_old_checkpoint(res
 OTHER_VALUES = {
     "to": "tf", "like": "template", "overwrite": True, "step": 2, "keep": 3, "partial": True, "cast": True,
     "resize": True, "names": "keys", "include": "a", "exclude": "a", "optimizer": False, "unreplicate": True,
-    "rules": bridge.Rules([bridge.Rule("a", "b")]), "item": "state", "metadata": {"epoch": 1},
+    "rules": bridge.Rules([bridge.Rule("a", "b")]), "item": "state", "metadata": {"epoch": 1}, "max_shard_size": "1MB",
 }  # fmt: skip
+OWN_TO_EACH = {"memory", "progress", "timeout", "collective"}
 
 
-@pytest.mark.parametrize("option", sorted(SaveKeywords.__optional_keys__ - {"memory", "timeout", "collective"}))
+@pytest.mark.parametrize("option", sorted(SaveKeywords.__optional_keys__ - OWN_TO_EACH))
 def test_every_option_that_bears_on_the_result_is_compared(option):
     def options(**given):
         return identity.options_of(SaveRequest.of(locate("run"), {"step": 1} | given))
 
-    assert options(**{option: OTHER_VALUES[option]}) != options() == options(memory="1GiB", timeout=5)
+    assert options(**{option: OTHER_VALUES[option]}) != options() == options(memory="1GiB", timeout=5, progress=print)

@@ -7,6 +7,7 @@ import os
 import time
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
+from math import gcd
 from typing import Any
 
 from bridge.core import dtypes, regions
@@ -14,12 +15,13 @@ from bridge.core.checkpoint import CheckpointRecord
 from bridge.core.errors import BridgeError, DestinationError, StorageError
 from bridge.core.layout import shard_shape
 from bridge.core.packing import crc32c
-from bridge.core.regions import Region
+from bridge.core.regions import Region, Shape
 from bridge.core.sources import Mosaic, Shards
+from bridge.core.spreading import Divided
 from bridge.core.tensor import TensorRecord
 from bridge.formats import description, destinations, writing
 from bridge.formats.orbax import files, ownership, step_record
-from bridge.formats.orbax.chunking import Piece, WriteChunks, chunk_shape
+from bridge.formats.orbax.chunking import CHUNK_BYTES, Piece, WriteChunks, chunk_shape
 from bridge.formats.orbax.stock_files import OrbaxTree
 from bridge.formats.orbax.store_reader import STAND_INS
 from bridge.formats.tensorflow.native import tf_keys_of
@@ -29,6 +31,8 @@ from bridge.formats.zarr.file_names import MANIFEST
 from bridge.storage import committing
 from bridge.storage.location import Location
 from bridge.storage.paths import locate
+
+_CHUNKS_PER_PART, _SMALLEST_CHUNK = 64, 16 << 10  # more chunks than the one allows must each be as large as the other
 
 
 class StoreWriter(Writer):
@@ -41,9 +45,9 @@ class StoreWriter(Writer):
 
     def check(self) -> None:
         destination, overwrite = self.order.destination, self.order.overwrite
-        if destination.remote and (names := destination.names()):
+        if destination.remote and (names := committing.contents(destination)):
             roots = ownership.trees_of(destination)
-            if len(roots) == 1 and roots[0] == self._root_in(destination) and ownership.is_only_our_data(roots[0]):
+            if roots == [self._root_in(destination)] and _holds_only_our_data(roots[0]):
                 return  # left by a writer that died, or is about to lose the race
             if overwrite:
                 is_stock = step_record.is_uncommitted(destination, names) and not ownership.strangers(destination)
@@ -136,10 +140,29 @@ class StoreWriter(Writer):
         }
 
 
+def _holds_only_our_data(root: Location) -> bool:
+    """Beside any shards that many hosts are relaying, or were."""
+    return committing.contents(root) == ["d"] and all(map(ownership.OUR_DATA_FILE.fullmatch, (root / "d").names()))
+
+
+def chunk_for(tensor: TensorRecord, parts: Sequence[Region], most_bytes: int | None) -> Shape | None:
+    """A shape of chunk of which none lies in two parts. None if it would have to be too small."""
+    shape, itemsize = tensor.shape, dtypes.ITEMSIZE[tensor.source.dtype]
+    if len(parts) == 1:
+        shard = (tensor.layout and shard_shape(tensor.layout, shape)) or shape
+    else:
+        shard = tuple(gcd(*(part[axis][0] for part in parts)) or dim for axis, dim in enumerate(shape))
+        if regions.count_cells(shape, shard) > max(_CHUNKS_PER_PART * len(parts), tensor.nbytes // _SMALLEST_CHUNK):
+            return None
+    return chunk_shape(shape, shard, itemsize * -(-CHUNK_BYTES // (most_bytes or CHUNK_BYTES)))
+
+
 def _piece(tensor: TensorRecord, array: str) -> Piece:
     source, nbytes = tensor.source, tensor.nbytes
     if source.dtype in dtypes.OPAQUE:
         return Piece(tensor.name, array, source, chunk_shape((nbytes,), (nbytes,), 1), [((0, nbytes),)], nbytes)
+    if isinstance(source, Divided) and source.chunk is not None:
+        return Piece(tensor.name, array, source, source.chunk, [region for region, _ in source.writers], nbytes)
     shape = source.shape
     shard = (tensor.layout and shard_shape(tensor.layout, shape)) or shape
     if tensor.layout is None and isinstance(source, Shards) and source.parts and nbytes:

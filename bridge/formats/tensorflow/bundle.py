@@ -17,6 +17,7 @@ from bridge.core.tensor import reading
 from bridge.formats import unreadable
 from bridge.formats.ranges import FileRange, Packed
 from bridge.formats.tensorflow import messages, native, object_graph, slices, sstable
+from bridge.formats.tensorflow.tiling import TileReader, Tiling
 from bridge.storage.location import Location
 
 VERSION = 1
@@ -27,10 +28,12 @@ def data_file(prefix: Location, shard: int, shards: int) -> Location:
 
 
 class Entry(FileRange):
-    """One checksum covers a whole entry, so the first read of only a part of it streams through all of it."""
+    """TF's checksum covers a whole entry. Without a tiling, the first read of a part streams through all of it."""
 
     checksummed = True
     crc = 0
+    tiling: Tiling | None = None
+    tile_crcs = b""
     _verified = False
 
     def read_into(self, region: Region, out: np.ndarray) -> None:
@@ -42,14 +45,20 @@ class Entry(FileRange):
                 crc = crc32c(flat[start : start + step].view(np.uint8), crc)
             self._check(crc)
             return
+        if self.tiling is not None:
+            TileReader(self, self.tiling, self.tile_crcs, [region]).read_into(region, out)
+            return
         if not self._verified:
             for _ in self.scan(self.blocks(BLOCK_BYTES if self.file.remote else SCRATCH_BYTES)):
                 pass
         super().read_into(region, out)
 
     def scan(self, blocks: Sequence[Region]) -> Iterator[np.ndarray]:
-        if len(blocks) < 2 or not self._is_one_pass(blocks):
+        if len(blocks) < 2:
             return super().scan(blocks)
+        if not self._is_one_pass(blocks):
+            reader = self if self.tiling is None else TileReader(self, self.tiling, self.tile_crcs, blocks)
+            return self.scan_with(reader.read_into, blocks)
         crc = done = 0
 
         def read(_: Region, out: np.ndarray) -> None:
@@ -131,6 +140,8 @@ def _read_index(prefix: Location, index: Location) -> tuple[Any, dict[str, Sourc
             return Packed(FileRange(file, entry.offset, (entry.size,), "uint8"), shape, dtype, file, entry.crc)
         source = Entry(file, entry.offset, shape, dtype)
         source.crc = entry.crc
+        if entry.HasField("tiles"):
+            source.tiling, source.tile_crcs = Tiling.recorded(entry.tiles, shape, dtype), entry.tiles.crcs
         if source.nbytes != entry.size:
             raise Malformed(f"tensor {key!r} is {dtypes.describe(dtype, shape)} but has {entry.size:,} bytes")
         return source

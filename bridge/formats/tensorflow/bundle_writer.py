@@ -2,24 +2,41 @@
 
 from __future__ import annotations
 
+import base64
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, suppress
+from typing import Any, NamedTuple
 
-from bridge.core import limits
+from bridge.core import dtypes, limits, regions
 from bridge.core.checkpoint import CheckpointRecord
 from bridge.core.errors import BridgeError, DestinationError, Malformed, MismatchError
 from bridge.core.packing import masked
+from bridge.core.regions import Region, Shape
 from bridge.core.sources import InMemory, Source, objects
+from bridge.core.spreading import Divided, Elsewhere
 from bridge.formats import description, destinations, writing
-from bridge.formats.tensorflow import bundle, messages, object_graph, prefix_files, sstable
+from bridge.formats.tensorflow import bundle, messages, object_graph, prefix_files, slices, sstable
+from bridge.formats.tensorflow.entry_writing import WriteEntries
 from bridge.formats.tensorflow.native import tf_keys_of
-from bridge.formats.writing import AppendTensors, Draft, Order, Share, Stored, Writer, Written
+from bridge.formats.tensorflow.tiling import Tiling
+from bridge.formats.writing import Draft, Order, Share, Stored, Writer, Written
 from bridge.storage import locks, staging
 from bridge.storage.local import LocalPath
 from bridge.storage.location import Location
 from bridge.storage.paths import locate
 
 _FILLER = b"\0"  # for a shard that no entry uses; some servers refuse an empty object
+_SLICE_KEY_BYTES = 256  # more than the key of a slice adds to that of its tensor
+
+
+class _Entry(NamedTuple):
+    """A tensor or a slice of one. Its `stored` has a key that no other has."""
+
+    key: str
+    whole: Source
+    stored: Stored
+    region: Region | None = None  # of a slice
+    rank: int = 0  # that writes it
 
 
 class BundleWriter(Writer):
@@ -32,13 +49,14 @@ class BundleWriter(Writer):
             raise MismatchError(f"{checkpoint.path} cannot be written for TF", problems)
         self.order = order
         graph, keys = _graph_and_keys(checkpoint)
-        entries = [Stored(key, t.name, t.source, t.nbytes) for key, t in zip(keys, checkpoint.tensors, strict=True)]
+        named = zip(keys, checkpoint.tensors, strict=True)
+        entries = [entry for key, tensor in named for entry in _entries(key, tensor.name, tensor.source)]
         _refuse_long_keys(entries, checkpoint.path)
         if graph is not None:
-            source = InMemory(objects([graph], ()))
-            entries.append(Stored(object_graph.KEY, object_graph.KEY, source, source.nbytes))
-        order.destination.check_fits(max((entry.nbytes for entry in entries), default=0))
-        self.groups = writing.batches(entries, lambda entry: entry.nbytes, order.task_bytes) or [[]]
+            entries += _entries(object_graph.KEY, object_graph.KEY, InMemory(objects([graph], ())))
+        order.destination.check_fits(max((entry.stored.nbytes for entry in entries), default=0))
+        self.entries = {entry.stored.key: entry for entry in entries}
+        self.ranks, self.groups = zip(*_groups(entries, order.task_bytes) or [(0, [])], strict=True)
         self.file_count = len(self.groups) if order.destination.remote or order.scattered else 1
         self.description = _description(checkpoint, keys)
 
@@ -57,8 +75,8 @@ class BundleWriter(Writer):
             with staging.staging(prefix) as folder:
                 yield Draft(prefix.url, folder.url)
 
-    def tasks(self, draft: Draft, share: Share) -> list[AppendTensors]:
-        return share.of(self._all_tasks(draft), lambda task: task.nbytes)
+    def tasks(self, draft: Draft, share: Share) -> list[WriteEntries]:
+        return [task for task, rank in zip(self._all_tasks(draft), self.ranks, strict=True) if rank == share.rank]
 
     def commit(self, draft: Draft, written: Written) -> None:
         prefix, records = locate(draft.root), self._records(draft, written)
@@ -73,26 +91,28 @@ class BundleWriter(Writer):
             return [bundle.data_file(prefix, shard, int(draft.token)) for shard in range(self.file_count)]
         return [LocalPath(draft.token) / str(shard) for shard in range(self.file_count)]
 
-    def _all_tasks(self, draft: Draft) -> list[AppendTensors]:
-        files = self._files(draft)
+    def _all_tasks(self, draft: Draft) -> list[WriteEntries]:
+        files, block_bytes = self._files(draft), self.order.block_bytes
         if len(files) == 1:
-            return writing.back_to_back(files[0], self.groups, self.order)
-        return [
-            AppendTensors(file, 0, group, self.order.block_bytes)
-            for file, group in zip(files, self.groups, strict=True)
-        ]
+            tasks = writing.back_to_back(files[0], self.groups, self.order)
+            return [WriteEntries(task.file, task.offset, task.tensors, block_bytes) for task in tasks]
+        return [WriteEntries(file, 0, group, block_bytes) for file, group in zip(files, self.groups, strict=True)]
 
-    def _records(self, draft: Draft, crcs: Written) -> list[tuple[bytes, bytes]]:
+    def _records(self, draft: Draft, written: Written) -> list[tuple[bytes, bytes]]:
         shard_of = {file: shard for shard, file in enumerate(self._files(draft))}
-        records = []
+        records: dict[bytes, Any] = {}
         for task in self._all_tasks(draft):
             shard, offset = shard_of[task.file], task.offset
-            for key, _, source, size in task.tensors:
-                records.append(
-                    (key.encode("utf-8", "surrogateescape"), _record(source, shard, offset, size, crcs[key]))
-                )
-                offset += size
-        return sorted(records)
+            for stored in task.tensors:
+                entry = self.entries[stored.key]
+                key = entry.key.encode("utf-8", "surrogateescape")
+                if entry.region is not None:
+                    if key not in records:
+                        records[key] = _shaped(entry.whole.shape, entry.whole.dtype)
+                    key = slices.key_of(key, slices.add_to(records[key], entry.region))
+                records[key] = _record(stored, shard, offset, *written[stored.key])
+                offset += stored.nbytes
+        return sorted((key, record.SerializeToString()) for key, record in records.items())
 
     def _index(self, shards: int, records: Sequence[tuple[bytes, bytes]]) -> bytes:
         header = messages.Header(shards=shards, description=self.description)
@@ -133,11 +153,41 @@ class BundleWriter(Writer):
             prefix_files.remove_data(prefix, but=shards)
 
 
-def _refuse_long_keys(entries: Sequence[Stored], where: str) -> None:
+def _entries(key: str, name: str, source: Source) -> list[_Entry]:
+    if not isinstance(source, Divided):
+        return [_Entry(key, source, Stored(key, name, source, source.nbytes))]
+    own, entries = dict(source.parts), []
+    for number, (region, rank) in enumerate(source.writers):
+        part = own.get(region) or Elsewhere(regions.extent(region), source.dtype)
+        stored = Stored(f"\0{number} {key}", name, part, regions.volume(region) * dtypes.ITEMSIZE[source.dtype])
+        entries.append(_Entry(key, source, stored, region if len(source.writers) > 1 else None, rank))
+    return entries
+
+
+def _groups(entries: Sequence[_Entry], task_bytes: int) -> list[tuple[int, list[Stored]]]:
+    """The entries of each task, after the rank that runs it."""
+    if not any(isinstance(entry.whole, Divided) for entry in entries):
+        return [(0, group) for group in writing.batches([e.stored for e in entries], lambda s: s.nbytes, task_bytes)]
+    by_rank: dict[int, list[_Entry]] = {}
+    for entry in entries:
+        by_rank.setdefault(entry.rank, []).append(entry)
+    # These go by size alone, since each process knows the sources of only its own.
+    return [
+        (rank, [entry.stored for entry in group])
+        for rank in sorted(by_rank)
+        for group in writing.batches(by_rank[rank], lambda entry: entry.stored.nbytes, task_bytes)
+    ]
+
+
+def _refuse_long_keys(entries: Sequence[_Entry], where: str) -> None:
     advice = f"its key in TF would be over {limits.NAME_LENGTH:,} bytes; rename it with a rule"
-    long = [entry for entry in entries if len(entry.key.encode("utf-8", "replace")) > limits.NAME_LENGTH]
+    long = {
+        entry.stored.name[:200]: advice
+        for entry in entries
+        if len(entry.key.encode("utf-8", "replace")) + (_SLICE_KEY_BYTES if entry.region else 0) > limits.NAME_LENGTH
+    }
     if long:
-        raise MismatchError(f"{where} cannot be written for TF", [(entry.name[:200], advice) for entry in long])
+        raise MismatchError(f"{where} cannot be written for TF", list(long.items()))
 
 
 def _check_prefix(prefix: Location, overwrite: bool) -> None:
@@ -175,11 +225,18 @@ def _graph_and_keys(checkpoint: CheckpointRecord) -> tuple[bytes | None, list[st
     return graph, keys
 
 
-def _record(source: Source, shard: int, offset: int, size: int, crc: int) -> bytes:
-    entry = messages.Entry(
-        dtype=messages.DTYPE_NUMBERS[source.dtype], shard=shard, offset=offset, size=size, crc=masked(crc)
-    )
-    entry.shape.SetInParent()
-    for dim in source.shape:
-        entry.shape.dims.add(size=dim)
-    return bytes(entry.SerializeToString())
+def _shaped(shape: Shape, dtype: str) -> Any:
+    record = messages.Entry(dtype=messages.DTYPE_NUMBERS[dtype])
+    record.shape.SetInParent()
+    for dim in shape:
+        record.shape.dims.add(size=dim)
+    return record
+
+
+def _record(stored: Stored, shard: int, offset: int, crc: int, tile_crcs: str) -> Any:
+    record = _shaped(stored.source.shape, stored.source.dtype)
+    record.shard, record.offset, record.size, record.crc = shard, offset, stored.nbytes, masked(crc)
+    if (tiling := Tiling.of(stored.source.shape, stored.source.dtype)) is not None:
+        record.tiles.axis, record.tiles.height, record.tiles.width = tiling.axis, tiling.height, tiling.width
+        record.tiles.crcs = base64.b64decode(tile_crcs)
+    return record

@@ -24,7 +24,7 @@ class SavedModelWriter(BundleWriter):
     def check(self) -> None:
         destination, overwrite = self.order.destination, self.order.overwrite
         strangers = partial(parts.strangers_in_saved_model, template=self.order.template)
-        if destination.remote and (names := destination.names()):
+        if destination.remote and (names := committing.contents(destination)):
             is_unfinished = not any(graph in names for graph in parts.GRAPHS) and not strangers(destination)
             if not (overwrite and is_unfinished):
                 raise destinations.not_in_a_bucket(destination)

@@ -13,6 +13,23 @@ from bridge.core.sources import Mosaic, Source
 
 _FULL = -1
 _MOST_GAPS = 64
+_MOST_AXES = 8
+_REASSEMBLED = frozenset(
+    ["bool", "int8", "int16", "int32", "int64", "uint8", "bfloat16", "float32", "float64", "complex64", "complex128", "qint8", "quint8", "qint32"]
+)
+
+
+def can_be_sliced(source: Source) -> bool:
+    """Whether every release of TF can put such a tensor together from slices."""
+    return source.dtype in _REASSEMBLED and len(source.shape) <= _MOST_AXES
+
+
+def add_to(entry: Any, region: Region) -> Any:
+    """Lists a slice in the entry of its whole tensor, and returns it."""
+    piece = entry.slices.add()
+    for start, stop in region:
+        piece.extents.add(start=start, length=stop - start)
+    return piece
 
 
 def _extents(piece: Any) -> list[tuple[int, int]]:

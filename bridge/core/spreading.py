@@ -1,0 +1,212 @@
+"""Tensors whose shards are held by several processes: who can make which part of one, after any rules."""
+
+from __future__ import annotations
+
+import copy
+import itertools
+from collections.abc import Iterator, Sequence
+from math import prod
+from typing import NamedTuple
+
+from bridge.core import regions, views
+from bridge.core.errors import DamagedError
+from bridge.core.lazy import np
+from bridge.core.regions import Region, Shape
+from bridge.core.sources import Mosaic, Shards, Source
+
+_MOST_PARTS = 4096  # of one tensor, that reshaping may make
+
+
+class Part(NamedTuple):
+    region: Region
+    source: Source  # of that region alone; only its holders can read it
+    holders: frozenset[int]
+
+    def cut(self, box: Region) -> Part:
+        """A box inside it."""
+        return Part(box, _boxed(self.source, regions.relative(box, self.region)), self.holders)
+
+
+class Spread(Mosaic):
+    """All the distinct shards of a tensor, wherever they are."""
+
+    def __init__(self, shape: Shape, dtype: str, held: Sequence[Part]) -> None:
+        super().__init__(shape, dtype, [])
+        self.depth = 1
+        self.hold(held)
+
+    def hold(self, held: Sequence[Part]) -> None:
+        """The shards must be stored sources, since any views above know their depth."""
+        self.held, self.parts = held, [(part.region, part.source) for part in held]
+
+
+class Divided(Shards):
+    """A tensor as one process sees it once the work is divided. `writers` has every part, with the rank that writes it.
+
+    The parts' edges lie on a grid of `chunk`, if the format has one.
+    """
+
+    def __init__(self, like: Source, given: Sequence[tuple[Part, int]], rank: int, chunk: Shape | None) -> None:
+        own = [(part.region, part.source) for part, writer in given if writer == rank]
+        super().__init__(like.shape, like.dtype, own, [region for region, _ in own])
+        self.writers, self.chunk = [(part.region, writer) for part, writer in given], chunk
+
+
+class Elsewhere(Source):
+    """A shard that only other processes hold."""
+
+    is_at_hand = True
+
+    def __init__(self, shape: Shape, dtype: str) -> None:
+        self.shape, self.dtype = shape, dtype
+
+    def read_into(self, region: Region, out: np.ndarray) -> None:
+        raise DamagedError("part of it is on devices that this process cannot address")
+
+
+class _Entangled(Exception):
+    """An element needs shards that no one process holds, the parts are too many, or the view is not known."""
+
+
+def spread_under(source: Source) -> list[Spread]:
+    """The spread tensors that a source is made from."""
+    found, seen, pending = [], set(), [source]
+    while pending:
+        source = pending.pop()
+        if id(source) not in seen:
+            seen.add(id(source))
+            if isinstance(source, Spread):
+                found.append(source)
+            else:
+                pending += source.inputs
+    return found
+
+
+def parts_of(source: Source, everyone: frozenset[int]) -> list[Part] | None:
+    """Boxes that make up the source, each made from shards that one process holds. None if there are none such."""
+    try:
+        return _parts(source, everyone)
+    except _Entangled:
+        return None
+
+
+def _parts(source: Source, everyone: frozenset[int]) -> list[Part]:
+    """Applies each view to the shards under it, where reading would apply it to the whole."""
+    whole = Part(regions.whole(source.shape), source, everyone)
+    if not prod(source.shape):
+        return [whole]
+    inputs = [list(source.held)] if isinstance(source, Spread) else [_parts(one, everyone) for one in source.inputs]
+    if all(part.holders == everyone for parts in inputs for part in parts):
+        return [whole]
+    match source:
+        case Spread():
+            return inputs[0]
+        case views.Transposed():
+            order = sorted(range(len(source.back)), key=source.back.__getitem__)
+            return [Part(regions.permuted(r, order), views.Transposed(s, order), h) for r, s, h in inputs[0]]
+        case views.Flipped():
+            return [Part(source.forward(r)[0].region, views.Flipped(s, source.axes), h) for r, s, h in inputs[0]]
+        case views.Sliced():
+            window = source.forward(whole.region)[0].region
+            return [part._replace(region=regions.relative(part.region, window)) for part in _within(inputs[0], window)]
+        case views.Joined():
+            placed = zip(inputs, source.bounds, strict=False)
+            return [_moved(part, source.axis, by) for parts, by in placed for part in _within(parts, None)]
+        case views.Resized():
+            padding = [link.region for link in source.forward(whole.region) if link.source is not source.inner]
+            zeros = whole._replace(source=views.zeros_like(source))
+            return [*_within(inputs[0], whole.region), *map(zeros.cut, padding)]
+        case views.Reshaped():
+            pieces = (piece for part in inputs[0] for piece in _reshaped(part, source.inner.shape, source.shape))
+            most = max(_MOST_PARTS, len(inputs[0]))
+            if len(found := list(itertools.islice(pieces, most + 1))) <= most:
+                return found
+        case views.Cast() | views.Scaled() | views.Shifted():
+            return [part._replace(source=_applied_to(source, part.source)) for part in inputs[0]]
+        case views.Summed():
+            return _summed(inputs)
+    raise _Entangled
+
+
+def _boxed(source: Source, box: Region) -> Source:
+    for axis, (start, stop) in enumerate(box):
+        if stop - start < source.shape[axis]:
+            source = views.Sliced(source, axis, start, stop)
+    return source
+
+
+def _within(parts: Sequence[Part], window: Region | None) -> list[Part]:
+    """Without those that are empty."""
+    overlaps = ((part, regions.intersect(part.region, part.region if window is None else window)) for part in parts)
+    return [part.cut(common) for part, common in overlaps if common is not None]
+
+
+def _moved(part: Part, axis: int, by: int) -> Part:
+    start, stop = part.region[axis]
+    return part._replace(region=regions.with_axis(part.region, axis, (start + by, stop + by)))
+
+
+def _applied_to(elementwise: views.View, inner: Source) -> Source:
+    view = copy.copy(elementwise)
+    views.View.__init__(view, [inner], inner.shape, elementwise.dtype)
+    return view
+
+
+def _summed(inputs: Sequence[Sequence[Part]]) -> list[Part]:
+    sums = [[part] for part in inputs[0]]
+    for parts in inputs[1:]:
+        sums = [
+            [*(term.cut(part.region) for term in terms), part]
+            for terms in sums
+            for part in _within(parts, terms[0].region)
+        ]
+    found = [
+        Part(
+            terms[0].region,
+            views.Summed([t.source for t in terms]),
+            frozenset.intersection(*(t.holders for t in terms)),
+        )
+        for terms in sums
+    ]
+    if not all(part.holders for part in found):
+        raise _Entangled
+    return found
+
+
+def _reshaped(part: Part, old: Shape, new: Shape) -> Iterator[Part]:
+    """Each group of axes is reshaped by itself. There the part is some runs of elements, and each run a few boxes."""
+    groups = list(_axis_groups(old, new))
+    flat = views.reshaped(part.source, tuple(regions.volume(part.region[before]) for before, _ in groups))
+    choices = []
+    for before, after in groups:
+        boxes, at = [], 0
+        for start, stop in _runs(old[before], part.region[before]):
+            for box in regions.span_regions(new[after], start, stop):
+                boxes.append(((at, at + regions.volume(box)), box))
+                at += regions.volume(box)
+            if len(boxes) > _MOST_PARTS:
+                raise _Entangled
+        choices.append(boxes)
+    for chosen in itertools.product(*choices):
+        region = tuple(span for _, box in chosen for span in box)
+        values = _boxed(flat, tuple(span for span, _ in chosen))
+        yield Part(region, views.reshaped(values, regions.extent(region)), part.holders)
+
+
+def _axis_groups(old: Shape, new: Shape) -> Iterator[tuple[slice, slice]]:
+    """Consecutive axes of the two shapes that hold the same elements."""
+    old_start = new_start = 0
+    for old_stop in range(1, len(old)):
+        size = prod(old[:old_stop])
+        new_stop = next((stop for stop in range(new_start, len(new) + 1) if prod(new[:stop]) == size), None)
+        if new_stop is not None:
+            yield slice(old_start, old_stop), slice(new_start, new_stop)
+            old_start, new_start = old_stop, new_stop
+    yield slice(old_start, None), slice(new_start, None)
+
+
+def _runs(shape: Shape, box: Region) -> Iterator[tuple[int, int]]:
+    """The stretches of C order that a box is made of."""
+    last_cut = max((axis for axis, dim in enumerate(shape) if box[axis] != (0, dim)), default=0)
+    for position in itertools.product(*(range(*span) for span in box[:last_cut])):
+        yield regions.flat_span(shape, (*((at, at + 1) for at in position), *box[last_cut:]))

@@ -1,0 +1,55 @@
+"""Reads a JAX array on one device, and leaves no host copy cached on it."""
+
+from __future__ import annotations
+
+from functools import partial
+from typing import Any
+
+import jax
+import numpy as np
+
+from bridge.core import regions
+from bridge.core.devices import Copying, OnDevice
+from bridge.core.regions import Region, Shape
+from bridge.core.sources import InMemory, Source
+from bridge.jax import _private
+
+_PACKED = frozenset({"int4", "uint4", "int2", "uint2", "float4_e2m1fn"})  # NumPy gives each a byte, and JAX does not
+_KEPT_AS_THEY_ARE = _PACKED | {"bool", "complex64", "complex128"}  # they have no integer type of their size
+
+
+def source_of(array: jax.Array, dtype: str) -> Source:
+    (device,) = array.devices()
+    is_viewed = device.platform == "cpu" and dtype not in _PACKED
+    return InMemory(array, dtype) if is_viewed else Buffer(array, dtype)
+
+
+class Buffer(OnDevice):
+    def __init__(self, array: jax.Array, dtype: str) -> None:
+        self.array, self.shape, self.dtype = array, tuple(array.shape), dtype
+        (self.device,) = array.devices()
+
+    @property
+    def can_be_cut(self) -> bool:  # type: ignore[override]
+        """With x64 off in this thread, a computation would narrow a 64-bit array."""
+        is_offloaded = self.array.sharding.memory_kind not in (None, self.device.default_memory().kind)
+        return not is_offloaded and jax.dtypes.canonicalize_dtype(self.array.dtype) == self.array.dtype
+
+    def start_copying(self, region: Region) -> Copying:
+        with _private.without_mesh(), jax.transfer_guard("allow"):
+            # Another array over the same buffer, with a cache of its own.
+            alone = jax.sharding.SingleDeviceSharding(self.device, memory_kind=self.array.sharding.memory_kind)
+            block = jax.make_array_from_single_device_arrays(self.shape, alone, [self.array])
+            if region != regions.whole(self.shape):
+                starts = np.array([start for start, _ in region])
+                block = _cut(block, starts, regions.extent(region), self.dtype not in _KEPT_AS_THEY_ARE)
+            block.copy_to_host_async()
+        return partial(jax.device_get, block)
+
+
+@partial(jax.jit, static_argnums=(2, 3))
+def _cut(array: Any, starts: Any, extent: Shape, as_bits: bool) -> Any:
+    """As integers, since a compiler may widen a narrow float on the way, which changes the bits of a NaN."""
+    if as_bits:
+        array = jax.lax.bitcast_convert_type(array, np.dtype(f"u{array.dtype.itemsize}"))
+    return jax.lax.dynamic_slice(array, list(starts), extent)
