@@ -19,7 +19,7 @@ from bridge.core.sources import InMemory, Mosaic, Shards, Source, objects
 from bridge.tf import _layouts, _private
 
 _WORTH_ADOPTING = 64 << 10
-_SLICED_ON_DEVICES = frozenset(["bool", "int8", "int32", "int64", "bfloat16", "float16", "float32", "float64", "complex64", "complex128"])
+_SLICED_ON_DEVICES = {"bool", "int8", "int64", "bfloat16", "float16", "float32", "float64", "complex64", "complex128"}
 _MOST_SLICED_AXES = 7
 
 

@@ -1,5 +1,6 @@
 """A checkpoint is one save, whichever of three real processes is late, missing, failing or dead."""
 
+import itertools
 import os
 import random
 import signal
@@ -19,6 +20,8 @@ from bridge.storage.paths import locate
 from bridge.transfer import identity
 from bridge.transfer.save_request import SaveKeywords, SaveRequest
 from tests.network import isolated, python_call
+from tests.support import assert_holds, random_bits
+from tests.transfer.test_hosts import io_bytes
 
 SIZE = 3
 SHORT = 0.2  # the timeout of a save that is meant to fail, or is free to
@@ -112,6 +115,18 @@ def replicas_must_agree(host):
     assert not (host.folder / "replicas").exists()
     host.sync()
     host.save("replicas", 1, drifted, exclude="bias")
+
+
+def an_uneven_model_is_shared_out_and_pruned(host):
+    values = {"embedding": random_bits((1001, 700)), "columns": random_bits((100, 3 * 256), seed=1)}
+    tree = {"embedding": host.array(values["embedding"]), "columns": host.array(values["columns"], None, "x")}
+    for step, to in itertools.product((1, 2), ("tf", "orbax")):
+        before = io_bytes("wchar")
+        bridge.jax.save(host.folder / f"uneven {to}", tree, to=to, step=step, keep=1, memory=(host.rank + 1) << 24)
+        assert io_bytes("wchar") - before < 1.25 * sum(array.nbytes for array in values.values()) / SIZE
+        assert_holds(bridge.open(host.folder / f"uneven {to}"), values)
+        host.sync()
+    assert {name.partition(".")[0] for name in os.listdir(host.folder / "uneven tf")} == {"checkpoint", "ckpt-2"}
 
 
 def a_process_saves_alone(host):
@@ -210,6 +225,7 @@ CASES = [
     all_hear_which_process_is_missing,
     options_must_agree,
     replicas_must_agree,
+    an_uneven_model_is_shared_out_and_pruned,
     a_process_saves_alone,
     a_late_call_is_not_paired_with_the_next_step,
     a_background_call_is_not_paired_with_the_next_step,

@@ -8,10 +8,14 @@ import tracemalloc
 
 import numpy as np
 import pytest
+from safetensors.numpy import load_file
 
 import bridge
+from bridge.core import regions
+from bridge.jax._host_copies import Buffer
+from bridge.tf._variables import DeviceTensor
 from tests.frameworks import dvariable, jax, jax_mesh, ocp, orbax_restore, sharded, tf, tf_mesh, tf_write
-from tests.support import ROOT, run_python
+from tests.support import ROOT, assert_same, random_bits, run_python
 
 
 def test_later_updates_and_donation_do_not_reach_the_save(tmp_path):
@@ -80,6 +84,54 @@ def test_memory_is_flat_over_50_saves(tmp_path):
     held, peak = tracemalloc.get_traced_memory()
     tracemalloc.stop()
     assert held < tree["w"].nbytes and peak < 3 * tree["w"].nbytes and sorted(os.listdir(tmp_path)) == ["48", "49"]
+
+
+@pytest.mark.parametrize("devices, wait, to", [(1, True, "orbax"), (2, True, "tf"), (2, False, "orbax")])
+def test_a_save_copies_within_its_budget_and_leaves_no_host_copy(devices, wait, to, tmp_path):
+    """JAX must copy int4 even from a CPU, as it must any type from an accelerator."""
+    values = random_bits((4096, 4096), "int4")
+    array = sharded(values, jax_mesh(x=devices), "x").block_until_ready()
+    bridge.jax.save(tmp_path / "first", {"w": array}, to=to, memory="4MiB")  # which imports and compiles
+    fresh = sharded(values, jax_mesh(x=devices), "x").block_until_ready()
+    tracemalloc.start()
+    outcome = bridge.jax.save(tmp_path / "c", {"w": fresh}, to=to, memory="4MiB", wait=wait)
+    assert (outcome if wait else outcome.result()).ok
+    jax.device_put(0).block_until_ready()  # JAX lets go of finished copies at its next call
+    held, peak = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert held < values.nbytes / 16 and peak < (4 << 20 if wait else 2 * values.nbytes)
+    assert all(shard.data._npy_value is None for shard in fresh.addressable_shards)
+    assert_same(bridge.open(tmp_path / "c")["w"].read(), values)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float16", "float8_e5m2", "complex64", "bool"])
+def test_the_way_out_of_an_accelerator_keeps_every_bit(dtype):
+    """The sources that an accelerator's arrays get, over arrays on the CPU."""
+    values = random_bits((1100, 1024), dtype)
+    blocks = [((0, 600), (0, 1024)), ((600, 1100), (0, 1024)), ((5, 605), (0, 1024)), ((7, 9), (1000, 1024))]
+    for source in (Buffer(jax.device_put(values), dtype), DeviceTensor(tf.constant(values))):
+        assert source.read().tobytes() == values.tobytes()
+        for block, found in zip(blocks, source.scan(blocks), strict=True):
+            assert found.tobytes() == values[regions.index(block)].tobytes()
+
+
+@pytest.mark.parametrize("framework", ["jax", "tf"])
+def test_a_save_takes_the_options_of_a_conversion(framework, tmp_path):
+    values = {name: random_bits((256, 256), seed=seed) for seed, name in enumerate("abc")}
+    save = getattr(bridge, framework).save
+    state = jax.tree.map(jax.device_put if framework == "jax" else tf.Variable, values)
+    calls = []
+    report = save(tmp_path / "m.safetensors", state, progress=lambda *call: calls.append(call), wait=False).result()
+    assert calls == sorted(calls) and len(calls) >= 3 and calls[-1] == (report.nbytes, report.nbytes)
+    assert_same(load_file(tmp_path / "m.safetensors")["b"], values["b"])
+    save(tmp_path / "shards/model.safetensors", state, max_shard_size="300kB")
+    assert_same(load_file(tmp_path / "shards/model-00003-of-00003.safetensors")["c"], values["c"])
+    save(tmp_path / "run.npz", state, step=1)
+    save(tmp_path / "store.npz", state, to="orbax")
+    assert (tmp_path / "run.npz/1/default").is_dir() and (tmp_path / "store.npz").is_dir()
+    for options, error in [({"max_shard_size": "1MB"}, "is for safetensors"), ({"progress": 5}, "is a function")]:
+        with pytest.raises(bridge.BridgeError, match=error):
+            save(tmp_path / "refused", state, **options)
 
 
 @pytest.fixture

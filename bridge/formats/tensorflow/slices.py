@@ -14,9 +14,10 @@ from bridge.core.sources import Mosaic, Source
 _FULL = -1
 _MOST_GAPS = 64
 _MOST_AXES = 8
-_REASSEMBLED = frozenset(
-    ["bool", "int8", "int16", "int32", "int64", "uint8", "bfloat16", "float32", "float64", "complex64", "complex128", "qint8", "quint8", "qint32"]
-)
+_REASSEMBLED = {
+    "bool", "int8", "int16", "int32", "int64", "uint8", "bfloat16", "float32", "float64", "complex64", "complex128",
+    "qint8", "quint8", "qint32",
+}  # fmt: skip
 
 
 def can_be_sliced(source: Source) -> bool:

@@ -85,9 +85,7 @@ class Tiling:
             for left, right, width in _even_runs(columns, self.width, columns):
                 tiles = matrix[top:bottom, left:right].view(f"V{width}").reshape(-1, height, (right - left) // width)
                 tiles = tiles.transpose(0, 2, 1)
-                gathered = scratch[: tiles.nbytes]
-                np.copyto(gathered.view(tiles.dtype).reshape(tiles.shape), tiles)
-                data, size = gathered.data, height * width
+                data, size = _gathered(tiles, scratch).data, height * width
                 found = [crc32c(data[at : at + size]) for at in range(0, len(data), size)]
                 place = crcs[top // self.height :, left // self.width :]
                 place[: tiles.shape[0], : tiles.shape[1]] = np.reshape(found, tiles.shape[:2])
@@ -97,6 +95,13 @@ class Tiling:
 def new_scratch() -> np.ndarray:
     """Room for a band. Fresh memory for each would take longer than all the rest."""
     return np.empty(_LARGEST_BAND, np.uint8)
+
+
+def _gathered(tiles: np.ndarray, scratch: np.ndarray) -> np.ndarray:
+    if tiles.flags.c_contiguous:
+        return tiles.reshape(-1).view(np.uint8)
+    np.copyto(scratch[: tiles.nbytes].view(tiles.dtype).reshape(tiles.shape), tiles)
+    return scratch[: tiles.nbytes]
 
 
 def _even_runs(length: int, size: int, most: int) -> list[tuple[int, int, int]]:
