@@ -31,9 +31,10 @@ class Buffer(OnDevice):
 
     @property
     def can_be_cut(self) -> bool:  # type: ignore[override]
-        """With x64 off in this thread, a computation would narrow a 64-bit array."""
+        """With x64 off in this thread, a computation would narrow a 64-bit array, or a 64-bit position in one."""
         is_offloaded = self.array.sharding.memory_kind not in (None, self.device.default_memory().kind)
-        return not is_offloaded and jax.dtypes.canonicalize_dtype(self.array.dtype) == self.array.dtype
+        is_narrowed = jax.dtypes.canonicalize_dtype(self.array.dtype) != self.array.dtype or max(self.shape) >= 1 << 31
+        return not (is_offloaded or is_narrowed)
 
     def start_copying(self, region: Region) -> Copying:
         with _private.without_mesh(), jax.transfer_guard("allow"):

@@ -30,6 +30,9 @@ class Holdings:
         everyones = group.gather(_numbered(_own_regions(tensor.source) for tensor in chosen.tensors))
         ways, numbers = group.broadcast(_merged(everyones) if group.is_leader else None)
         holders = [[(tuple(map(tuple, region)), frozenset(ranks)) for region, ranks in way] for way in ways]
+        for number, tensor in dict(zip(numbers, chosen.tensors, strict=True)).items():
+            if holders[number] and not regions.partitions(tensor.shape, [region for region, _ in holders[number]]):
+                raise BridgeError(f"the processes' shards of {tensor.name!r} do not fit. Shard it alike in each")
         spread = {
             id(tensor.source): self._spread(tensor.name, tensor.source, holders[number])
             for tensor, number in zip(chosen.tensors, numbers, strict=True)
@@ -39,8 +42,6 @@ class Holdings:
             tensor.source = spread.get(id(tensor.source), tensor.source)
 
     def _spread(self, name: str, source: Source, holders: Sequence[tuple[Region, frozenset[int]]]) -> Spread:
-        if not regions.partitions(source.shape, [region for region, _ in holders]):
-            raise BridgeError(f"the processes' shards of {name!r} leave gaps or overlap. Shard it alike in each")
         own, number = dict(_own_parts(source)), len(self.names)
         parts = [
             Part(region, own.get(region) or _Watched(regions.extent(region), source.dtype, self, number), ranks)

@@ -80,7 +80,9 @@ def test_damage_is_found_by_the_host_whose_share_it_is_in(axis, tmp_path):
         fetched(path, shards(values.shape, axis, 4)[-1:])
 
 
-@pytest.mark.parametrize("field, value", [("axis", 9), ("height", 0), ("height", 1 << 40), ("width", -1), ("crcs", b"")])
+@pytest.mark.parametrize(
+    "field, value", [("axis", 9), ("height", 0), ("height", 1 << 40), ("width", -1), ("crcs", b"")]
+)
 def test_tiles_that_do_not_fit_leave_the_check_to_tfs_own_checksum(field, value, tmp_path):
     values = random_bits((512, 1024))
     path, index = write(tmp_path / "c", {"w": values}, "tf"), tmp_path / "c.index"

@@ -143,7 +143,10 @@ def scenario_relaying_in_a_bucket(folder):
     server, sink, urls = Server("s3"), BucketPath.sink, []
     BucketPath.sink = lambda file, *arguments: (urls.append(file.url), sink(file, *arguments))[1]
     half = random_bits((64, 256), "float16")
-    model, rules = {"a": (half, 0), "b": (half, 1)}, bridge.Rules([bridge.Rule(["a", "b"], "w", steps=[{"same": True}])])
+    model, rules = (
+        {"a": (half, 0), "b": (half, 1)},
+        bridge.Rules([bridge.Rule(["a", "b"], "w", steps=[{"same": True}])]),
+    )
     server.put("store/shards.orbax-checkpoint-tmp-bridge-0123456789ab-01234567/1-0-0", b"of a save that was killed")
     for path, prefix, options in [
         ("store", "store/", {}),
