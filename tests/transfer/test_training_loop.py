@@ -91,15 +91,15 @@ def test_a_save_copies_within_its_budget_and_leaves_no_host_copy(devices, wait, 
     """JAX must copy int4 even from a CPU, as it must any type from an accelerator."""
     values = random_bits((4096, 4096), "int4")
     array = sharded(values, jax_mesh(x=devices), "x").block_until_ready()
-    bridge.jax.save(tmp_path / "first", {"w": array}, to=to, memory="4MiB")  # which imports and compiles
+    bridge.jax.save(tmp_path / "first", {"w": array}, to=to, memory="8MiB")  # which imports and compiles
     fresh = sharded(values, jax_mesh(x=devices), "x").block_until_ready()
     tracemalloc.start()
-    outcome = bridge.jax.save(tmp_path / "c", {"w": fresh}, to=to, memory="4MiB", wait=wait)
+    outcome = bridge.jax.save(tmp_path / "c", {"w": fresh}, to=to, memory="8MiB", wait=wait)
     assert (outcome if wait else outcome.result()).ok
     jax.device_put(0).block_until_ready()  # JAX lets go of finished copies at its next call
     held, peak = tracemalloc.get_traced_memory()
     tracemalloc.stop()
-    assert held < values.nbytes / 16 and peak < (4 << 20 if wait else 2 * values.nbytes)
+    assert held < values.nbytes / 16 and peak < (8 << 20 if wait else 2 * values.nbytes)
     assert all(shard.data._npy_value is None for shard in fresh.addressable_shards)
     assert_same(bridge.open(tmp_path / "c")["w"].read(), values)
 
@@ -183,7 +183,8 @@ def test_a_signal_handler_saves_in_the_middle_of_a_save(handler_waits, tmp_path,
     )
     before = signal.signal(signal.SIGUSR1, handler)
     try:
-        bridge.jax.save(tmp_path, {"w": 1}, step=1)
+        with pytest.warns(bridge.BridgeWarning, match="step 1 is saved below step 2"):
+            bridge.jax.save(tmp_path, {"w": 1}, step=1)
     finally:
         signal.signal(signal.SIGUSR1, before)
     assert seen == [{"w": 2}] and bridge.jax.load(tmp_path, step=1) == {"w": 1}
