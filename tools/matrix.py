@@ -19,6 +19,12 @@ from typing import NamedTuple
 
 ROOT = Path(__file__).resolve().parents[1]
 UV = [sys.executable, "-m", "uv", "--quiet"]
+SETTINGS = {
+    "TF_CPP_MIN_LOG_LEVEL": "3",
+    "CUDA_VISIBLE_DEVICES": "",
+    "JAX_PLATFORMS": "cpu",
+    "PYTHONDONTWRITEBYTECODE": "",  # uv compiles nothing, so each process would compile TensorFlow anew
+}
 
 
 class Pair(NamedTuple):
@@ -33,14 +39,20 @@ PAIRS = {
     "tf2.19": Pair(("3.11", "3.12"), ("tensorflow==2.19.1", "jax==0.6.2")),
     "newest": Pair(("3.13", "3.12", "3.11"), ("tensorflow", "jax")),
 }
+EXTRAS = ".[tensorflow,jax]"
 FOR_TESTS = ("equinox", "flax", "hypothesis", "optax", "orbax-checkpoint", "pytest")
-SHORT_TESTS = ["tests/matrix", "--ignore=tests/matrix/test_processes.py"]
-TESTS = ["tests/matrix", "tests/jax", "tests/tf/test_layouts.py", "tests/tf/test_private.py"]
+SHORT_TESTS = [f"tests/matrix/test_{name}.py" for name in ("files", "jax_alone", "migrating", "newer_features")]
+TESTS = [
+    "tests/matrix",
+    "tests/jax/test_resharding.py",
+    "tests/jax/test_round_trips.py",
+    "tests/tf/test_layouts.py",
+    "tests/tf/test_private.py",
+]
 
 
 def run(*command: object, **settings: str) -> bool:
-    environment = os.environ | {"TF_CPP_MIN_LOG_LEVEL": "3", "CUDA_VISIBLE_DEVICES": "", "JAX_PLATFORMS": "cpu"}
-    return subprocess.run(list(map(str, command)), cwd=ROOT, env=environment | settings).returncode == 0
+    return subprocess.run(list(map(str, command)), cwd=ROOT, env=os.environ | SETTINGS | settings).returncode == 0
 
 
 def pins(python: Path) -> set[str]:
@@ -62,12 +74,14 @@ def build(name: str) -> Path:
     # Where pyenv has that Python, its shim answers only if PYENV_VERSION names it.
     if not any(run(*UV, "venv", "--clear", "--python", v, folder, PYENV_VERSION=v) for v in pair.pythons):
         sys.exit(f"{name} needs Python {' or '.join(pair.pythons)}, and uv could neither find nor download it")
-    install(python, *pair.frameworks)
+    install(python, "pip", *pair.frameworks)
     before = pins(python)
-    install(python, "--editable", ".[tensorflow,jax]")
+    # With pip, since uv would rather upgrade TensorFlow than take an older TensorStore.
+    if not run(python, "-m", "pip", "install", "--quiet", "--no-compile", "--editable", EXTRAS):
+        sys.exit(f"{name}: pip cannot install {EXTRAS}")
     if moved := before - pins(python):
         sys.exit(f"{name}: installing checkpoint-bridge moved {', '.join(sorted(moved))}")
-    install(python, *FOR_TESTS, *pair.held_back, *before)
+    install(python, *FOR_TESTS, *pair.held_back, *(pin for pin in pins(python) if "==" in pin))
     stamp.write_text(wanted)
     return python
 

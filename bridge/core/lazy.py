@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from bridge.core.errors import BridgeError
 
-__all__ = ["np", "require"]
+__all__ = ["np", "require", "too_old"]
 
 
 @cache
@@ -16,11 +16,17 @@ def require(package: str, least: str, feature: str) -> None:
     """Our lower bounds are low, to install beside an old TensorFlow, so a feature that needs more must ask."""
     from importlib.metadata import version
 
-    if _release(installed := version(package)) < _release(least):
-        raise BridgeError(
-            f"{feature} needs {package} {least} or later, and {installed} is installed. Upgrade {package}; if an old "
-            "TensorFlow holds it back, run ckpt-bridge in an environment without one, since files need no framework"
-        )
+    if _release(version(package)) < _release(least):
+        raise too_old(package, feature, f"{package} {least} or later")
+
+
+def too_old(package: str, feature: str, needed: str = "") -> BridgeError:
+    from importlib.metadata import version
+
+    return BridgeError(
+        f"{feature} needs {needed or f'a newer {package}'}, and {version(package)} is installed. Upgrade {package}; if "
+        "an old TensorFlow holds it back, run ckpt-bridge in an environment without one, since files need no framework"
+    )
 
 
 def _release(version: str) -> list[int]:

@@ -19,6 +19,9 @@ from bridge.transfer.messaging import Runtime
 _RELEASE = jax.__version_info__
 _KEY_IMPLS_BY_TAG = {"fry": "threefry2x32", "urbg": "unsafe_rbg"}
 
+if _RELEASE < (0, 4, 34):
+    raise BridgeError(f"bridge.jax needs JAX 0.4.34 or later, and {jax.__version__} is installed. Upgrade jax")
+
 
 def runtime() -> Runtime | None:
     """The key-value store of `jax.distributed`, if there are several processes."""

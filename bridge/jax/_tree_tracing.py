@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable
 from typing import Any
 
 import jax
 import numpy as np
 
 from bridge.core.errors import BridgeError
+from bridge.jax import _private
 from bridge.jax._jaxprs import Lowering
 from bridge.jax._keras_models import Unpacked
 from bridge.jax._pytrees import is_key
@@ -38,7 +38,7 @@ def trace(tree: Any, *inputs: Any, call: Callable[..., Any] | None = None) -> Tr
         raise BridgeError(f"a {type(tree).__name__} cannot be called. Say how to run it: call=lambda tree, x: ...")
     unpacked = Unpacked(tree)
     state = unpacked.present(values=False)
-    labelled, input_structure = jax.tree.flatten_with_path(inputs)
+    labelled, input_structure = jax.tree_util.tree_flatten_with_path(inputs)
     leaves = [*state.leaves, *(leaf for _, leaf in labelled)]
     traced = [
         position
@@ -56,16 +56,16 @@ def trace(tree: Any, *inputs: Any, call: Callable[..., Any] | None = None) -> Tr
     # The highest precision, since by default an accelerator multiplies float32 as if it were narrower.
     with jax.default_matmul_precision("highest"):
         jaxpr, result = jax.make_jaxpr(flat_call, return_shape=True)(*(_abstract(leaves[at]) for at in traced))
-    program, arguments = Program(Engine("JAX", jax.device_put, _on_one_device)), []
+    program, arguments = Program(Engine("JAX", jax.device_put, _private.without_mesh)), []
     for position in traced:
         arguments.append(value := program.value(tuple(leaves[position].shape)))
         if position >= len(state.leaves):
-            program.inputs.append(Port(_label(labelled[position - len(state.leaves)][0]), value))
+            program.inputs.append(Port(_private.path_text(labelled[position - len(state.leaves)][0]), value))
         elif record := state.records[position]:
             program.weights[record.key] = value
     outputs = Lowering(program).inline(jaxpr, arguments)
-    paths = (path for path, _ in jax.tree.leaves_with_path(result))
-    program.outputs = [Port(_label(path), value) for path, value in zip(paths, outputs, strict=True)]
+    paths = (path for path, _ in jax.tree_util.tree_leaves_with_path(result))
+    program.outputs = [Port(_private.path_text(path), value) for path, value in zip(paths, outputs, strict=True)]
     program.prune()
     has_values = not any(isinstance(leaf, jax.ShapeDtypeStruct) for leaf in state.leaves)
     arrays = [leaves[position] for position in traced if position >= len(state.leaves)]
@@ -95,13 +95,3 @@ def _is_count(leaf: Any) -> bool:
 def _abstract(leaf: Any) -> jax.ShapeDtypeStruct:
     dtype = leaf.dtype if is_key(leaf) else jax.dtypes.canonicalize_dtype(leaf.dtype)
     return jax.ShapeDtypeStruct(leaf.shape, dtype)
-
-
-def _label(path: Sequence[Any]) -> str:
-    return jax.tree_util.keystr(tuple(path), simple=True, separator="/")
-
-
-@contextmanager
-def _on_one_device() -> Iterator[None]:
-    with jax.set_mesh(None):
-        yield

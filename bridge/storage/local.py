@@ -43,6 +43,10 @@ def _version_to_keep(found: os.stat_result) -> Version:
 class LocalPath(Location):
     remote = False
 
+    @property
+    def parent(self) -> Self:
+        return type(self)(system.with_slashes(os.path.dirname(self.url)), self.versions)
+
     def resolved(self) -> Self:
         return type(self)(system.with_slashes(os.path.realpath(self.url)))
 
@@ -132,7 +136,8 @@ class LocalPath(Location):
 
     def make_dir(self) -> None:
         if not self.is_dir():
-            self.parent.make_dir()
+            if self.parent != self:  # as it is for a drive that is not there
+                self.parent.make_dir()
             with attempting("create the folder", self):
                 os.makedirs(self.url, exist_ok=True)
             self.parent.sync()

@@ -21,9 +21,10 @@ from tests.frameworks import (
     tf_write,
 )
 from tests.jax_releases import P
-from tests.support import VALUE, assert_same, random_bits
+from tests.support import VALUE, assert_holds, assert_same, random_bits
 
 W, HALF = random_bits((16, 8)), random_bits((3, 5), "bfloat16")
+FILES = {"flat.safetensors": "safetensors", "flat.npz": "npz", "flat.msgpack": "flax"}
 PLAIN = {"step": 7, "name": "é", "nothing": None}
 
 
@@ -33,6 +34,9 @@ def write(folder):
     for to in ("orbax", "tf"):
         bridge.jax.save(folder / f"jax-as-{to}", tree | PLAIN | {"key": jax.random.key(7)}, to=to)
         bridge.tf.save(folder / f"tf-as-{to}", root, to=to)
+    for file, to in FILES.items():
+        bridge.jax.save(folder / file, tree, to=to)
+    bridge.tf.save(folder / "run", root, step=3, metadata={"epoch": 1}, wait=False).result()
     orbax_save(folder / "stock-orbax", tree)
     tf_write(folder / "stock-tf", w=tf.Variable(W), half=tf.Variable(HALF))
 
@@ -43,6 +47,9 @@ def read(folder):
     for writer in writers:
         for name in ("jax-as-orbax", "jax-as-tf", "tf-as-orbax", "tf-as-tf", "stock-orbax", "stock-tf"):
             assert_loads(writer / name, has_layout=name != "stock-tf")
+        assert bridge.steps(writer / "run") == [3] and bridge.open(writer / "run").metadata == {"epoch": 1}
+        for name in (*FILES, "run"):
+            assert_holds(bridge.open(writer / name), {"w": W, "half": HALF})
         for name in ("jax-as-orbax", "jax-as-tf"):
             tree = bridge.jax.load(writer / name)
             assert tree["key"] == jax.random.key(7) and {key: tree[key] for key in PLAIN} == PLAIN

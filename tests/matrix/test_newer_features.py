@@ -69,3 +69,21 @@ def test_buckets_need_ranged_reads():
     else:
         with pytest.raises(bridge.BridgeError, match=f"s3://.*{version('tensorstore')}.*Upgrade tensorstore"):
             locate("s3://bucket/run")
+
+
+@pytest.mark.parametrize("dtype", ["uint8", "uint4"])
+def test_a_rare_codec_needs_what_tensorstore_has(dtype, tmp_path):
+    import tensorstore
+
+    metadata = {"shape": [4], "chunks": [4], "dtype": "|u1", "compressor": {"id": "blosc"}}
+    spec = {"driver": "zarr", "kvstore": f"file://{tmp_path}/c/w", "metadata": metadata}
+    tensorstore.open(spec, create=True).result().write(BITS).result()
+    if dtype != "uint8":
+        (tmp_path / "c/w/.zarray").write_text((tmp_path / "c/w/.zarray").read_text().replace("|u1", dtype))
+    source = bridge.open(tmp_path / "c")
+    if hasattr(tensorstore, dtype):
+        bridge.convert(source, tmp_path / "out")
+        assert bridge.open(tmp_path / "out")["w"].read().tobytes() == BITS.tobytes()
+    else:
+        with pytest.raises(bridge.BridgeError, match=f"{dtype}.*Upgrade tensorstore"):
+            bridge.convert(source, tmp_path / "out")

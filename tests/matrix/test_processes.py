@@ -27,7 +27,11 @@ def start_jax(rank, rows):
 
 def jax_saves(folder, rank):
     jax, sharding = start_jax(rank, 2)
-    bridge.jax.save(f"{folder}/jax", {"w": jax.make_array_from_callback(W.shape, sharding, W.__getitem__)})
+    for step, values in enumerate([np.zeros_like(W), W]):
+        tree = {"w": jax.make_array_from_callback(W.shape, sharding, values.__getitem__)}
+        saving = bridge.jax.save(f"{folder}/jax", tree, step=step, keep=1, wait=False)
+    saving.result()
+    assert bridge.steps(f"{folder}/jax") == [1]
 
 
 def dtensor_restores_and_saves(folder, rank):

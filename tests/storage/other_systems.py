@@ -1,10 +1,12 @@
 """Run as a script: takes calls away from this Python, or makes it act as Windows's does, and then runs scenarios.
 
-To try a real system: python -m tests.storage.other_systems native NEW_FOLDER files locks steps windows_paths
+To try a real system: python -m tests.storage.other_systems native NEW_FOLDER files templates locks steps windows_paths
 """
 
+import builtins
 import errno
 import importlib
+import io
 import mmap
 import ntpath
 import os
@@ -15,6 +17,7 @@ import tempfile
 import types
 from concurrent.futures import ThreadPoolExecutor, wait
 
+import h5py
 import numpy as np
 import pytest
 
@@ -28,7 +31,7 @@ VALUES = {
     "kernel:0": np.ones(2),
 }
 OTHER_VALUES = {"w": np.arange(3)}
-FORMATS = ["orbax", "tf", "safetensors"]
+FORMATS = ["orbax", "tf", "tf1", "safetensors", "npz", "flax"]
 
 
 def refusal(code):
@@ -61,8 +64,8 @@ def act_as_windows():
     home, opened = os.getcwd(), {}
 
     def on_disk(path):
-        path = os.fspath(path)
-        if path[1:2] != ":":
+        path = path if isinstance(path, int) else os.fspath(path)
+        if isinstance(path, int) or path[1:2] != ":":
             return path
         assert path[2:3] in ("/", "\\"), f"{path} is relative to the drive's working folder"
         if path[0] not in "Cc":
@@ -113,8 +116,10 @@ def act_as_windows():
     def translating(call):
         return lambda path, *rest, **named: call(on_disk(path), *rest, **named)
 
-    for name in ("stat", "lstat", "listdir", "scandir", "mkdir", "rmdir"):
+    for name in ("stat", "lstat", "listdir", "scandir", "mkdir", "rmdir", "access", "chmod"):
         setattr(os, name, translating(getattr(os, name)))
+    os.link = lambda source, destination: real.link(on_disk(source), on_disk(destination))
+    builtins.open = translating(open)
     vars(os).update(open=open_, close=close, replace=replace, rename=rename, unlink=unlink, O_BINARY=O_BINARY)
     vars(os).update(path=ntpath, getcwd=lambda: "C:\\work")
     sys.modules["msvcrt"] = types.SimpleNamespace(locking=locking, LK_NBLCK=2)
@@ -122,6 +127,7 @@ def act_as_windows():
     shutil._rmtree_impl = shutil._rmtree_unsafe
     del mmap.MAP_PRIVATE
     tempfile.tempdir = "C:\\temp"
+    tempfile.TemporaryFile = lambda dir: open(f"{home}/{os.urandom(8).hex()}", "w+b")  # noqa: SIM115
     real.mkdir("C"), real.mkdir("C/temp")
 
 
@@ -137,13 +143,38 @@ def files(folder):
             bridge.convert(path, path, to=to, overwrite=True)
     os.makedirs(empty := os.path.join(folder, "empty"))
     assert_holds(bridge.open(write(empty, OTHER_VALUES)), OTHER_VALUES)
+    for values in (OTHER_VALUES, VALUES):
+        shards = os.path.join(folder, "shards", "model.safetensors")
+        bridge.convert(values, shards, max_shard_size=100, overwrite=True)
+        assert_holds(bridge.open(os.path.dirname(shards)), values)
+
+
+def keras_weights(kernel):
+    with h5py.File(data := io.BytesIO(), "w") as file:
+        file.attrs["layer_names"], file["dense/dense/kernel:0"] = [b"dense"], kernel
+        file["dense"].attrs["weight_names"] = [b"dense/kernel:0"]
+    return data.getvalue()
+
+
+def templates(folder):
+    """A Keras file is read and written, and a tensor is rearranged that is larger than the memory budget."""
+    os.makedirs(folder, exist_ok=True)
+    template, new, turned = (os.path.join(folder, name) for name in ("old.h5", "new.h5", "turned.npz"))
+    with open(template, "wb") as file:
+        file.write(keras_weights(np.zeros_like(VALUES["large"])))
+    for kernel in (VALUES["large"] + 1, VALUES["large"]):
+        bridge.convert({"dense": {"kernel": kernel}}, new, like=template, overwrite=True)
+        with open(new, "rb") as file, h5py.File(file) as stock:
+            assert_same(stock["dense/dense/kernel:0"], kernel)
+    bridge.convert(new, turned, rules=bridge.Rules([bridge.Rule("dense/kernel", transpose=[1, 0])]), memory="2MiB")
+    assert_holds(bridge.open(turned), {"dense/kernel": VALUES["large"].T})
 
 
 def steps(folder):
     for to in ("orbax", "tf"):
         run = os.path.join(folder, f"{to}-run")
         for step in range(3):
-            bridge.jax.save(run, {"w": VALUES["large"] + step}, to=to, step=step, keep=1)
+            bridge.jax.save(run, {"w": VALUES["large"] + step}, to=to, step=step, keep=1, wait=step == 0)
         assert_same(bridge.jax.load(run)["w"], VALUES["large"] + 2)
         assert all(name == "checkpoint" or name.startswith(("2", "ckpt-2")) for name in os.listdir(run))
 
@@ -151,16 +182,17 @@ def steps(folder):
 def locks(folder):
     """Writers take turns. A living writer's staging folder is left alone, and a dead one's is cleared away."""
     from bridge.storage import staging
+    from bridge.storage.locks import locked
     from bridge.storage.paths import locate
 
     destination = locate(os.path.join(folder, "locks", "c"))
-    with staging.staging(destination) as living:
-        dead = destination.parent / (living.parent.name[:-12] + "0" * 12)
+    with staging.staging(destination):
+        dead = staging.scratch_beside(destination)
         dead.make_dir()
         (dead / "owner").write(b"")
-        assert staging.abandoned(destination) == [dead]
+        assert staging.abandoned(destination.parent) == {dead: "c"}
     with ThreadPoolExecutor(1) as pool:
-        with staging.locked(destination.parent):
+        with locked(destination.parent):
             rival = pool.submit(write, destination.url, OTHER_VALUES)
             assert not wait([rival], 0.3).done
         rival.result()

@@ -29,12 +29,12 @@ def assert_whole_here_too(folder):
 
 
 def test_without_locks_positioned_io_direct_io_or_folder_sync(tmp_path):
-    run_as("bare", tmp_path, "files", cwd=tmp_path)
+    run_as("bare", tmp_path, "files", "templates", cwd=tmp_path)
     assert_whole_here_too(tmp_path)
 
 
 def test_under_the_rules_of_windows(tmp_path):
-    run_as("windows", "C:\\My models", "files", "locks", "windows_paths", cwd=tmp_path)
+    run_as("windows", "C:\\My models", "files", "templates", "locks", "windows_paths", cwd=tmp_path)
     assert_whole_here_too(tmp_path / "C/My models")
 
 
