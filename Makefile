@@ -1,5 +1,6 @@
 PYTHON ?= python3
 VENV := .venv
+QUICK_VENV := .venv-quick
 BIN := $(VENV)/bin
 
 .PHONY: test quick matrix demo benchmark format
@@ -11,8 +12,8 @@ test: $(VENV)/ready
 	$(BIN)/pytest -q -n 2
 	$(BIN)/python tools/matrix.py --short
 
-quick: $(VENV)/ready
-	$(BIN)/pytest -q -n 2 -rfE --quick
+quick: $(QUICK_VENV)/ready
+	$(QUICK_VENV)/bin/pytest -q -n 2 -rfE --quick
 
 matrix: $(VENV)/ready
 	$(BIN)/python tools/matrix.py
@@ -27,8 +28,10 @@ format: $(VENV)/ready
 	$(BIN)/ruff check --fix .
 	$(BIN)/ruff format .
 
-$(VENV)/ready: setup.cfg pyproject.toml
-	$(PYTHON) -m venv $(VENV)
-	$(BIN)/pip install --quiet uv
-	$(BIN)/uv pip install --quiet --compile-bytecode --python $(BIN)/python --editable ".[test]"
+$(VENV)/ready: EXTRA := test
+$(QUICK_VENV)/ready: EXTRA := quick
+$(VENV)/ready $(QUICK_VENV)/ready: setup.cfg pyproject.toml
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/pip install --quiet uv
+	$(@D)/bin/uv pip install --quiet --compile-bytecode --python $(@D)/bin/python --editable ".[$(EXTRA)]"
 	touch $@

@@ -3,6 +3,8 @@ import os
 import pytest
 from hypothesis import HealthCheck, settings
 
+from tests import quick
+
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
 os.environ["CUDA_VISIBLE_DEVICES"] = ""
 os.environ["JAX_PLATFORMS"] = "cpu"
@@ -14,14 +16,17 @@ settings.load_profile("seeded")
 
 
 def pytest_addoption(parser):
-    parser.addoption("--quick", action="store_true", help="skip each test that uses a framework or another Python")
+    parser.addoption("--quick", action="store_true", help="skip what is slow, or uses a framework or another Python")
 
 
 def pytest_configure(config):
     if config.getoption("quick"):
-        from tests import quick
-
         quick.install()
+
+
+def pytest_runtest_setup(item):
+    if item.config.getoption("quick"):
+        quick.skip_if_slow(item)
 
 
 @pytest.fixture

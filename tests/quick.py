@@ -1,6 +1,6 @@
 """`pytest --quick`: a test is skipped at the moment that it reaches for a framework, or starts another Python.
 
-So nothing has to be marked or listed. A file that imports a framework at its top is skipped whole.
+Only the slowest of the rest are listed. A file that imports a framework at its top is skipped whole.
 """
 
 import subprocess
@@ -9,7 +9,12 @@ import types
 
 import pytest
 
-FRAMEWORKS = {"jax", "tensorflow", "keras", "tf_keras", "flax", "orbax", "transformers", "distributed"}
+FRAMEWORKS = {
+    "jax", "flax", "optax", "orbax", "equinox", "haiku",
+    "tensorflow", "keras", "tf_keras", "sonnet",
+    "transformers", "distributed",
+}  # fmt: skip
+SLOW = ("test_atomic.py", "test_cluster.py", "test_read_costs.py", "test_no_flipped_bit", "test_rules_stay_lazy")
 
 
 def _skip(cause):
@@ -39,6 +44,11 @@ class _Judges(types.ModuleType):
         if name.startswith("_"):
             raise AttributeError(name)
         return _Judge()
+
+
+def skip_if_slow(test):
+    if any(name in test.nodeid for name in SLOW):
+        _skip("takes seconds")
 
 
 def install():

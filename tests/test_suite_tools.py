@@ -12,6 +12,7 @@ import bridge
 from tests.frameworks import jax, tf_write
 
 def test_plain(): assert "jax" not in sys.modules
+def test_no_flipped_bit_is_on_the_slow_list(): assert False
 def test_a_judge(): tf_write("c")
 def test_a_module(): jax.devices()
 def test_through_the_package(): bridge.tf.load("c")
@@ -32,7 +33,7 @@ def run_pytest(folder, *options, **settings):
 def test_quick_runs_only_what_needs_no_framework(tmp_path):
     (tmp_path / "test_mixed.py").write_text(MIXED)
     (tmp_path / "test_heavy.py").write_text("import keras\ndef test_never(): assert False")
-    assert "1 passed, 5 skipped" in run_pytest(tmp_path, "--quick")
+    assert "1 passed, 6 skipped" in run_pytest(tmp_path, "--quick")
 
 
 @pytest.mark.parametrize("is_installed", [False, True])

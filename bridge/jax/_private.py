@@ -12,6 +12,7 @@ from jax._src import config, distributed
 from jax._src import mesh as meshes
 from jax.sharding import Sharding
 
+from bridge.core import dtypes
 from bridge.core.errors import BridgeError
 from bridge.core.tensor import TensorRecord
 from bridge.transfer.messaging import Runtime
@@ -69,7 +70,7 @@ def is_committed(leaf: Any) -> bool:
 
 
 def require_dtype(tensor: TensorRecord) -> None:
-    if not hasattr(jax.numpy, tensor.dtype.name):
+    if tensor.source.dtype in dtypes.EXTENDED and not hasattr(jax.numpy, tensor.dtype.name):
         raise BridgeError(
             f"tensor {tensor.name!r} is {tensor.signature}, and JAX {jax.__version__} has no such dtype. "
             "Upgrade jax, or leave the tensor out with exclude="
