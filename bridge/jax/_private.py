@@ -12,12 +12,16 @@ from jax._src import config, distributed
 from jax._src import mesh as meshes
 from jax.sharding import Sharding
 
+from bridge.core import dtypes
 from bridge.core.errors import BridgeError
 from bridge.core.tensor import TensorRecord
 from bridge.transfer.messaging import Runtime
 
 _RELEASE = jax.__version_info__
 _KEY_IMPLS_BY_TAG = {"fry": "threefry2x32", "urbg": "unsafe_rbg"}
+
+if _RELEASE < (0, 4, 34):
+    raise BridgeError(f"bridge.jax needs JAX 0.4.34 or later, and {jax.__version__} is installed. Upgrade jax")
 
 
 def runtime() -> Runtime | None:
@@ -66,7 +70,7 @@ def is_committed(leaf: Any) -> bool:
 
 
 def require_dtype(tensor: TensorRecord) -> None:
-    if not hasattr(jax.numpy, tensor.dtype.name):
+    if tensor.source.dtype in dtypes.EXTENDED and not hasattr(jax.numpy, tensor.dtype.name):
         raise BridgeError(
             f"tensor {tensor.name!r} is {tensor.signature}, and JAX {jax.__version__} has no such dtype. "
             "Upgrade jax, or leave the tensor out with exclude="
