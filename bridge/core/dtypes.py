@@ -6,7 +6,7 @@ from functools import cache
 from typing import Any
 
 from bridge.core.errors import BridgeError, Malformed
-from bridge.core.lazy import np
+from bridge.core.lazy import np, too_old
 
 _NUMPY = {
     "bool": 1, "int8": 1, "int16": 2, "int32": 4, "int64": 8, "uint8": 1, "uint16": 2, "uint32": 4, "uint64": 8,
@@ -37,6 +37,8 @@ def to_numpy(name: str) -> np.dtype[Any]:
     if name in _ML_DTYPES:
         import ml_dtypes
 
+        if not hasattr(ml_dtypes, name):
+            raise too_old("ml_dtypes", f"the dtype {name}")
         scalar_type: type[np.generic] = getattr(ml_dtypes, name)
         return np.dtype(scalar_type)
     if name == UNKNOWN:

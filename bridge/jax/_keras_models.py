@@ -15,6 +15,7 @@ from bridge.core.checkpoint import CheckpointRecord, Naming
 from bridge.core.errors import BridgeError
 from bridge.core.tensor import Purpose
 from bridge.formats.keras.entries import OPTIMIZER, named_tensors
+from bridge.jax import _private
 from bridge.jax._keras_variables import Variables, keras
 from bridge.jax._pytrees import Presented, present
 
@@ -35,9 +36,9 @@ class Unpacked:
         self.objects: dict[str, Any] = {}  # by their places in the tree
         if not self.is_needed_for(tree):
             return
-        for path, leaf in jax.tree.leaves_with_path(tree, is_leaf=_is_keras):
+        for path, leaf in jax.tree_util.tree_leaves_with_path(tree, is_leaf=_is_keras):
             if _is_keras(leaf):
-                self.objects[jax.tree_util.keystr(path, simple=True, separator="/")] = leaf
+                self.objects[_private.path_text(path)] = leaf
         self._stored = {tensor.key: tensor.name for tensor in (to_receive.tensors if to_receive is not None else ())}
         has_slots = to_receive is not None and any(t.shape and t.is_for(*_STATE) for t in to_receive.tensors)
         for model in self._of_type(keras().Layer).values():

@@ -43,8 +43,10 @@ class Location(ABC):
 
     def __truediv__(self, relative: str) -> Self:
         """The only way from a name inside a checkpoint to a file, so no such name can lead outside."""
-        if not stays_inside(relative) or not (self.remote or system.is_plain(relative)):
+        if not stays_inside(relative):
             raise DamagedError(f"{self} refers to {relative!r}, which is outside it. Such references are not followed")
+        if not (self.remote or system.is_plain(relative)):
+            raise DamagedError(f"{self} refers to {relative!r}, which Windows would take for another file. Use WSL")
         return type(self)(f"{self.url.rstrip('/')}/{relative}", self.versions)
 
     def suffixed(self, suffix: str) -> Self:

@@ -39,6 +39,7 @@ def build(source: CheckpointRecord, mesh: Any, shard: bool, fetching: Fetching) 
     for tensor in source.tensors:
         if tensor.source.dtype not in DTYPE_NUMBERS or tensor.source.dtype in _NO_KERNELS:
             raise BridgeError(f"a TF variable cannot hold {tensor.name!r}, a {tensor.signature}. Cast it with a rule")
+        _private.require_dtype(tensor)
     tensors = [tensor for tensor in source.tensors if tensor.source.dtype != "variant"]
     leaves: list[tuple[Any, Any]] = [(t.path, None) for t in source.tensors if t.source.dtype == "variant"]
     if leaves:

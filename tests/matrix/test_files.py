@@ -13,7 +13,11 @@ keras = tf.keras
 
 
 def model_with_slots():
-    layers = [keras.layers.Dense(4, name="a"), keras.layers.BatchNormalization(name="b"), keras.layers.Dense(4, name="c")]
+    layers = [
+        keras.layers.Dense(4, name="a"),
+        keras.layers.BatchNormalization(name="b"),
+        keras.layers.Dense(4, name="c"),
+    ]
     model = keras.Sequential([keras.Input((3, 4)), *layers], name="net")
     randomise(model.weights)
     return with_slots(model, keras.optimizers.Adam())

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from google.protobuf import descriptor_pb2, descriptor_pool, message_factory
+from google.protobuf import descriptor_pb2, message_factory
 from google.protobuf.message import DecodeError
 
 from bridge.core.errors import Malformed
@@ -51,7 +51,7 @@ DTYPES = {
 DTYPE_NUMBERS = {name: number for number, name in DTYPES.items()}
 
 
-def _declare() -> descriptor_pool.DescriptorPool:
+def _declare() -> dict[str, Any]:
     field_type = descriptor_pb2.FieldDescriptorProto
     file = descriptor_pb2.FileDescriptorProto(name="bridge.proto", package="bridge", syntax="proto2")
     for message, fields in _SCHEMA.items():
@@ -64,14 +64,12 @@ def _declare() -> descriptor_pool.DescriptorPool:
                 field.type, field.type_name = field_type.TYPE_MESSAGE, f".bridge.{kind}"
             else:
                 field.type = getattr(field_type, f"TYPE_{kind.upper()}")
-    pool = descriptor_pool.DescriptorPool()
-    pool.Add(file)
-    return pool
+    return message_factory.GetMessages([file])  # the one call that protobuf 3.20 and all later releases have
 
 
-_POOL = _declare()
+_DECLARED = _declare()
 _CLASSES: list[Any] = [
-    message_factory.GetMessageClass(_POOL.FindMessageTypeByName(f"bridge.{name}"))
+    _DECLARED[f"bridge.{name}"]
     for name in ("Header", "Entry", "Graph", "State", "Fingerprint", "KerasMetadata", "V1Record")
 ]
 Header, Entry, Graph, State, Fingerprint, KerasMetadata, V1Record = _CLASSES

@@ -9,7 +9,7 @@ from math import prod
 
 from bridge.core import dtypes, limits, regions, scanning
 from bridge.core.errors import DamagedError, Malformed, damaged, parsing
-from bridge.core.lazy import np
+from bridge.core.lazy import np, require, too_old
 from bridge.core.regions import Region, Shape
 from bridge.core.sources import BLOCK_BYTES, Source, read_flat
 from bridge.core.warning import warn
@@ -263,6 +263,9 @@ class _ThroughTensorStore(_Array):
     def read_into(self, region: Region, out: np.ndarray) -> None:
         import tensorstore
 
+        require("tensorstore", "0.1.68", f"the codec of {self.chunks}")  # the first with fill_missing_data_reads
+        if not hasattr(tensorstore, self.dtype):
+            raise too_old("tensorstore", f"{self.dtype} in the codec of {self.chunks}")
         self.check_count()
         chunks, metadata = self.chunks, self.metadata
         unit = metadata.shard or metadata.chunk
