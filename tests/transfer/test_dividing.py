@@ -133,7 +133,11 @@ def test_replicas_on_other_hosts_are_compared(tmp_path):
 
 def test_parts_that_fit_no_grid_of_chunks(tmp_path):
     model = {"a": (random_bits((4 * 251, 3)), 0), "b": (random_bits((4, 3), seed=1), 0)}
-    save(tmp_path / "c", model, rules=bridge.Rules([bridge.Rule(["a", "b"], "both", concatenate={"axis": 0, "sizes": [1004, 4]})]))
+    save(
+        tmp_path / "c",
+        model,
+        rules=bridge.Rules([bridge.Rule(["a", "b"], "both", concatenate={"axis": 0, "sizes": [1004, 4]})]),
+    )
     assert_holds(bridge.open(tmp_path / "c"), {"both": np.concatenate(list(values_of(model).values()))})
 
 

@@ -79,7 +79,11 @@ class _Array(Source):
     def stream_shape(self, elements: int) -> Shape:
         """One plain chunk is handed on as it was read, where several would have to be copied together."""
         chunk = self.metadata.chunk
-        return regions.block_shape(self.shape, 1, chunk) if self._is_plain and 4 * prod(chunk) >= elements else super().stream_shape(elements)
+        return (
+            regions.block_shape(self.shape, 1, chunk)
+            if self._is_plain and 4 * prod(chunk) >= elements
+            else super().stream_shape(elements)
+        )
 
     def check_count(self) -> None:
         """Raises if visiting the chunks would be out of all proportion to what is stored."""
