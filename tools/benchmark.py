@@ -13,6 +13,7 @@ from functools import cached_property
 from math import prod
 from pathlib import Path
 
+from benchmark_hosts import compare_shares
 from benchmark_peers import kernels, model_shapes
 from benchmark_timing import Command, Comparisons
 
@@ -20,6 +21,7 @@ import bridge
 
 PEERS = [sys.executable, str(Path(__file__).with_name("benchmark_peers.py"))]
 LAYERS = [sys.executable, str(Path(__file__).with_name("benchmark_layers.py"))]
+KERAS = ["env", "KERAS_BACKEND=jax", sys.executable, str(Path(__file__).with_name("benchmark_keras.py"))]
 BRIDGE = [sys.executable, "-m", "bridge"]
 MODEL_BYTES = 4 * sum(map(prod, model_shapes().values()))
 
@@ -60,6 +62,22 @@ class Benchmark(Comparisons):
 
     def run_convert(self) -> None:
         self.both_ways("1.4 GB", self.tf)
+
+    def run_keras(self) -> None:
+        file = self.made("keras", [*KERAS, "make", ...]).with_suffix(".keras")
+        peers = {
+            "bridge": self.convert(file, "orbax"),
+            "load_model and Orbax": [*KERAS, "script_to_orbax", file, self.out],
+            "copy": self.copy(file),
+        }
+        self.compare("1.4 GB, .keras to store", peers)
+        store, out = self.stored(file), self.out.with_suffix(".keras")
+        peers = {
+            "bridge": [*BRIDGE, "convert", store, out, "--like", file],
+            "Orbax and model.save": [*KERAS, "script_to_keras", store, file, out],
+            "copy": self.copy(file),
+        }
+        self.compare("1.4 GB, store to .keras", peers)
 
     def run_small(self) -> None:
         self.both_ways("10,000 tensors of 4 KB", self.made("small", [*PEERS, "make", 10_000, ...]))
@@ -167,6 +185,9 @@ class Benchmark(Comparisons):
             script = f"ip link set lo up; {host} 1 & {host} 0 && wait $!"
             commands[name] = ["unshare", "-rn", "sh", "-c", script]
         self.compare("Two hosts load the store: the one that reads more, against its half", commands, MODEL_BYTES // 2)
+
+    def run_shares(self) -> None:
+        compare_shares(hosts=4)
 
 
 def main() -> None:

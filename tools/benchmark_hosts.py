@@ -1,12 +1,9 @@
 """How evenly several processes share a save, and how much each reads of a TF bundle. It counts bytes, not seconds.
 
-    python tools/benchmark_hosts.py [--hosts 4] [jax] [dtensor]
-
 Each figure is the most that any process wrote or read, temporary files and metadata included, over its share: the
 model's size divided by the number of hosts. It needs `unshare`, since the processes run in a network of their own.
 """
 
-import argparse
 import json
 import os
 import shlex
@@ -113,11 +110,11 @@ def host(framework: str, folder: str, hosts: str, rank: str) -> None:
     own.finish()
 
 
-def run(frameworks: list[str], hosts: int) -> None:
+def compare_shares(hosts: int) -> None:
     with tempfile.TemporaryDirectory() as folder:
         bridge.convert(model(), f"{folder}/one", to="tf")
         bridge.convert(model(), f"{folder}/template", to="tf", rules=RULES)
-        for framework in frameworks:
+        for framework in ("jax", "dtensor"):
             command = shlex.join([sys.executable, __file__, "host", framework, folder, str(hosts)])
             others = "".join(f"{command} {rank} & " for rank in range(1, hosts))
             script = f"ip link set lo up; {others}{command} 0 && wait"
@@ -128,18 +125,5 @@ def run(frameworks: list[str], hosts: int) -> None:
                 print(f"  {title:<58}{max(figures[title] for figures in everyones):5.2f}x", flush=True)
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("frameworks", nargs="*", metavar="FRAMEWORK", help="jax or dtensor; by default, both")
-    parser.add_argument("--hosts", type=int, default=4, choices=[2, 3, 4, 6, 8])
-    arguments = parser.parse_args()
-    if unknown := set(arguments.frameworks) - {"jax", "dtensor"}:
-        parser.error(f"no such framework: {', '.join(unknown)}")
-    run(arguments.frameworks or ["jax", "dtensor"], arguments.hosts)
-
-
 if __name__ == "__main__":
-    if sys.argv[1:2] == ["host"]:
-        run_named({"host": host})
-    else:
-        main()
+    run_named(globals())

@@ -1,17 +1,8 @@
-"""Times the conversion of a 1.4 GB `.keras` file: `python tools/benchmark_keras.py [--runs N] [--keep FOLDER]`.
+"""The benchmark's work with Keras, on its JAX backend. Imports are in the functions, since they are measured too."""
 
-Keras runs on its JAX backend. Imports are inside the functions because they are part of what is measured.
-"""
-
-import argparse
 import sys
-import tempfile
-from pathlib import Path
 
-from benchmark_timing import Comparisons, run_named
-
-PEERS = ["env", "KERAS_BACKEND=jax", sys.executable, str(Path(__file__).resolve())]
-BRIDGE = [sys.executable, "-m", "bridge"]
+from benchmark_timing import run_named
 
 
 def make(path: str) -> None:
@@ -51,37 +42,5 @@ def script_to_keras(folder: str, template: str, file: str) -> None:
     model.save(file)
 
 
-def compare_keras(comparisons: Comparisons) -> None:
-    file, out = comparisons.made("keras", [*PEERS, "make", ...]).with_suffix(".keras"), comparisons.out
-    copy = ["sh", "-c", 'cp --reflink=never "$0" "$1" && sync', file, out]
-    peers = {
-        "bridge": [*BRIDGE, "convert", file, out],
-        "load_model and Orbax": [*PEERS, "script_to_orbax", file, out],
-        "copy": copy,
-    }
-    comparisons.compare("1.4 GB, .keras to store", peers)
-    store, out = comparisons.made("keras-store", [*BRIDGE, "convert", file, ...]), out.with_suffix(".keras")
-    peers = {
-        "bridge": [*BRIDGE, "convert", store, out, "--like", file],
-        "Orbax and model.save": [*PEERS, "script_to_keras", store, file, out],
-        "copy": copy,
-    }
-    comparisons.compare("1.4 GB, store to .keras", peers)
-
-
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--runs", type=int, default=3)
-    parser.add_argument("--keep", type=Path, metavar="FOLDER", help="make the inputs here, and reuse them next time")
-    arguments = parser.parse_args()
-    with tempfile.TemporaryDirectory() as scratch:
-        folder = (arguments.keep or Path(scratch)).resolve()
-        folder.mkdir(parents=True, exist_ok=True)
-        compare_keras(Comparisons(folder, arguments.runs))
-
-
 if __name__ == "__main__":
-    if len(sys.argv) > 1 and not sys.argv[1].startswith("-"):
-        run_named(globals())
-    else:
-        main()
+    run_named(globals())
