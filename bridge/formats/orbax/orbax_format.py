@@ -32,8 +32,10 @@ class Orbax(SteppedFormat):
             return False
         if files.AGGREGATE in entries and is_msgpack_tree((folder / files.AGGREGATE).head()):
             return True
-        if files.STEP in entries or any(name.endswith(".index") for name in entries):
-            return False  # only the oldest checkpoints are bare arrays, and in a bucket it is slow to look
+        if any(name.endswith(".index") for name in entries):
+            return False
+        if files.STEP in entries and step_record.handlers(step_record.read(folder)):
+            return False  # it lists items, and in a bucket it is slow to look into each
         return any(is_array(folder / name) for name in entries[:16])
 
     def read(self, at: Location, naming: Naming) -> CheckpointRecord:
