@@ -7,6 +7,7 @@ import shutil
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 
+from bridge.core.errors import BridgeError
 from bridge.storage import staging, system
 from bridge.storage.local import LocalPath, attempting
 from bridge.storage.location import Location
@@ -66,6 +67,9 @@ def new_folder(destination: Location, check: Callable[[], None]) -> Iterator[Loc
             _settle(place)
     check()
     is_inside = _must_stay(place)
+    if is_inside:
+        with suppress(BridgeError), locked(place.parent):  # the parent need not be ours to change
+            staging.clear_abandoned(place)
     with staging.staging(place / "next" if is_inside else place) as folder, ExitStack() as turn:
         yield folder
         if not is_inside:

@@ -45,9 +45,7 @@ def staging(destination: Location) -> Iterator[LocalPath]:
     claim = ExitStack()
     try:
         with locked(root.parent):
-            for folder, name in abandoned(root.parent).items():
-                if name == destination.name:
-                    folder.remove()
+            clear_abandoned(destination)
             root.make_dir()
             claim.enter_context(claimed(root / _OWNER))
         (root / "new").make_dir()
@@ -56,6 +54,13 @@ def staging(destination: Location) -> Iterator[LocalPath]:
         with claim, suppress(BridgeError), locked(root.parent):  # what cannot be removed now, the next run will
             claim.close()
             root.remove()
+
+
+def clear_abandoned(destination: Location) -> None:
+    """Removes what dead writers left beside a destination. The caller holds the lock on its parent."""
+    for folder, name in abandoned(destination.parent).items():
+        if name == destination.name:
+            folder.remove()
 
 
 def check_intact(staged: Location) -> None:
