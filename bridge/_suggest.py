@@ -108,7 +108,7 @@ def _presented(model: Any, reading: ReadOptions) -> tuple[CheckpointRecord, Sett
         checkpoint = opening.opened(model, reading)
         keras_model = keras_model_of(checkpoint)
         return checkpoint, keras_model.settings if keras_model else keras_metadata.keras_settings(checkpoint)
-    if "tensorflow" in sys.modules and not _holds_keras_on_jax(model):
+    if sys.modules.get("tensorflow") and not _holds_keras_on_jax(model):
         from bridge.tf._trackables import Presented, holds_trackables
 
         if holds_trackables(model):

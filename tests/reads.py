@@ -4,6 +4,7 @@ import tracemalloc
 import zipfile
 from contextlib import contextmanager
 from dataclasses import dataclass
+from unittest import mock
 
 import h5py
 import numpy as np
@@ -13,9 +14,10 @@ import bridge
 from bridge.core import regions, tree
 from bridge.core.checkpoint import CheckpointRecord
 from bridge.core.tensor import TensorRecord
+from bridge.formats.tensorflow.tiling import Tiling
 from tests.support import write
 
-KINDS = ("tf", "orbax", "safetensors", "zstd", "npz", "deflated", "flax", "eqx", "hdf5")
+KINDS = ("tf", "untiled", "orbax", "safetensors", "zstd", "npz", "deflated", "flax", "eqx", "hdf5")
 
 
 def zarr_array(path, values, chunk=None, compressor="zstd"):
@@ -29,6 +31,9 @@ def zarr_array(path, values, chunk=None, compressor="zstd"):
 def source_of(kind, path, values, chunk=None):
     if kind in ("zstd", "blosc"):
         zarr_array(path, values, chunk, kind)
+    elif kind == "untiled":  # a bundle with one checksum for each entry, as TF writes it
+        with mock.patch.object(Tiling, "of", return_value=None):
+            write(path, {"w": values}, "tf")
     elif kind == "deflated":
         archive = zipfile.ZipFile(path, "w", zipfile.ZIP_DEFLATED, compresslevel=0)
         with archive, archive.open("w.npy", "w") as member:

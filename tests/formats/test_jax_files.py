@@ -183,7 +183,11 @@ def test_a_zarr_fill_value_in_hex(dtype, fill, bits, tmp_path):
 
 
 def test_a_null_fill_value_allows_gaps_only_outside_a_checkpoint(tmp_path):
-    spec = {"driver": "zarr", "kvstore": f"file://{tmp_path}/w", "metadata": {"fill_value": None, "chunks": [2]}}
+    spec = {
+        "driver": "zarr",
+        "kvstore": f"file://{tmp_path}/w",
+        "metadata": {"dtype": "<f4", "fill_value": None, "chunks": [2]},
+    }
     array = ts.open(spec, create=True, shape=[4], dtype=ts.float32).result()
     array[:2] = 1
     with pytest.warns(bridge.BridgeWarning, match="lacks chunks"):

@@ -97,7 +97,9 @@ def step_an_orbax_run_has_its_optimizer_known(keras, folder):
 
     model = named()
     saver = keras.callbacks.OrbaxCheckpoint(str(folder / "run"), save_on_background=False)
-    during = keras.callbacks.LambdaCallback(on_train_batch_end=lambda *_: bridge.jax.save(folder / "during", model))
+    during = keras.callbacks.LambdaCallback(
+        on_train_batch_end=lambda batch, logs: bridge.jax.save(folder / "during", model)
+    )
     model.fit(X, Y, verbose=0, callbacks=[saver, during])
     assert not [name for name in bridge.open(folder / "run", item="pytree", optimizer=False) if "optimizer" in name]
     assert_alike(model, bridge.jax.load(folder / "run", item="pytree", like=named()))

@@ -114,7 +114,7 @@ def test_ctrl_c_waits_for_no_read_and_starts_no_other(transposed):
     assert source.bytes_read <= 4 * MIB
 
 
-@pytest.mark.parametrize("kind", ["tf", "zstd"])
+@pytest.mark.parametrize("kind", ["untiled", "npz", "zstd"])
 def test_a_stop_reaches_a_read_that_is_skipping_or_checking(kind, tmp_path):
     """Before it gives its last row, the source goes through all the others."""
     source, looks = source_of(kind, tmp_path / "w", random_bits((2048, 2048))), []

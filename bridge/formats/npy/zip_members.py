@@ -12,6 +12,7 @@ from bridge.core.errors import Malformed, parsing
 from bridge.core.lazy import np
 from bridge.core.regions import Region, Shape
 from bridge.core.sources import BLOCK_BYTES, SCRATCH_BYTES, Source, read_flat
+from bridge.core.stopping import stop_if_asked
 from bridge.storage.location import Location
 
 
@@ -103,6 +104,7 @@ class _Pass:
 
     def _fill(self, view: memoryview) -> None:
         while view:
+            stop_if_asked()
             if self.inflater is None:
                 count = min(len(view), BLOCK_BYTES)
                 self.member.file.read_into(self.member.offset + self.at, view[:count])
