@@ -16,7 +16,6 @@ from bridge.runs.survey import Entry, Survey
 from bridge.storage import committing
 from bridge.storage.location import Location
 
-MAIN_ITEMS = (orbax.DEFAULT_ITEM, orbax.V1_ITEM)
 _NO_RIVALS = ("export", "metadata")  # which managers make beside their steps
 
 
@@ -114,10 +113,10 @@ def _require_main_item(run: Run, head: StepName) -> None:
     """Items can be saved one by one, and a job can die between them."""
     entry = run.entry(head)
     entries = committing.contents(committing.standing_for(entry.at))
-    if orbax.STEP not in entries or not {*MAIN_ITEMS, *orbax.PYTREE_SIGNS}.isdisjoint(entries):
+    if orbax.STEP not in entries or not {*orbax.MAIN_ITEMS, *orbax.PYTREE_SIGNS}.isdisjoint(entries):
         return
     before = next((name for name in run.finished(head.series) if name.number < head.number), None)
-    for item in MAIN_ITEMS:
+    for item in orbax.MAIN_ITEMS:
         if before and item in run.entry(before).at.names():
             raise FormatError(
                 f"{entry.at} lacks the item {item!r}, which step {before.number} has. Choose with --step or --item"
@@ -141,7 +140,7 @@ def _only(run: Run, item: str | None) -> str | None:
 
 def main_item(entries: Sequence[str], items: Sequence[str]) -> str | None:
     """The one that Orbax's managers restore when they are not told which."""
-    defaults = MAIN_ITEMS if orbax.STEP in entries else (orbax.DEFAULT_ITEM,)
+    defaults = orbax.MAIN_ITEMS if orbax.STEP in entries else (orbax.DEFAULT_ITEM,)
     return next((item for item in defaults if item in items), None)
 
 

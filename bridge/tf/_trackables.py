@@ -61,7 +61,10 @@ class Presented:
             self.objects[0], attached = _private.root_and_children(root)
             self.numbers[id(self.objects[0])] = 0
         elif not isinstance(root, _private.Trackable | Mapping | list | tuple):
-            raise BridgeError(f"the root must be a trackable or a dict of them, not {type(root).__name__}")
+            raise BridgeError(
+                f"the root must be a trackable or a dict of them, not {type(root).__name__}. "
+                "For a pytree, or Keras on the JAX backend, use bridge.jax"
+            )
         for at, obj in enumerate(self.objects):
             variable = _variables.as_variable(obj)
             if variable is not None:

@@ -101,13 +101,13 @@ def step_an_orbax_run_has_its_optimizer_known(keras, folder):
         on_train_batch_end=lambda batch, logs: bridge.jax.save(folder / "during", model)
     )
     model.fit(X, Y, verbose=0, callbacks=[saver, during])
-    assert not [name for name in bridge.open(folder / "run", item="pytree", optimizer=False) if "optimizer" in name]
-    assert_alike(model, bridge.jax.load(folder / "run", item="pytree", like=named()))
+    assert not [name for name in bridge.open(folder / "run", optimizer=False) if "optimizer" in name]
+    assert_alike(model, bridge.jax.load(folder / "run", like=named()))
     assert_alike(model, bridge.jax.load(folder / "during", like=named()))
     params = {"a": {"kernel": np.zeros((3, 3), "f4"), "bias": np.zeros(3, "f4")}}
     state = {"params": params, "opt_state": optax.adam(1e-3).init(params)}
-    rules = bridge.suggest(folder / "run", like=state, item="pytree")
-    adam = bridge.jax.load(folder / "run", item="pytree", like=state, rules=rules)["opt_state"][0]
+    rules = bridge.suggest(folder / "run", like=state)
+    adam = bridge.jax.load(folder / "run", like=state, rules=rules)["opt_state"][0]
     assert adam.count == 1
     assert_same(adam.nu["a"]["kernel"], model.optimizer._velocities[0].numpy())
 

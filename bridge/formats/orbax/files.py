@@ -13,7 +13,8 @@ STRINGS = "_strings.json"
 ARRAY_METADATA = "array_metadatas"
 AGGREGATE = "checkpoint"
 MARKER = "commit_success.txt"
-DEFAULT_ITEM, V1_ITEM = "default", "state"
+DEFAULT_ITEM = "default"
+MAIN_ITEMS = (DEFAULT_ITEM, "state", "pytree")  # of Orbax's manager, of its v1 API, and of early v1 and Keras
 PARTIAL_SAVE = ".partial_save"
 
 ALL_WRITTEN = "store_array_data_equal_to_fill_value"
