@@ -85,6 +85,10 @@ class SteppedFormat(WrittenFormat):
     def remove(self, step: Location) -> None:
         """So that half of one is never taken for the whole, and what a kill leaves can be known for ours."""
 
+    def items_of(self, step: Location) -> set[str]:
+        """The parts of a step that can be saved one by one."""
+        return set()
+
     def is_remnant(self, step: Location, template: Location | None) -> bool:
         """Whether an unfinished step in a bucket is what a killed save or removal of ours left."""
         return self.is_ours(step, template)

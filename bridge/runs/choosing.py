@@ -115,12 +115,11 @@ def _require_main_item(run: Run, head: StepName) -> None:
     entries = committing.contents(committing.standing_for(entry.at))
     if orbax.STEP not in entries or not {*orbax.MAIN_ITEMS, *orbax.PYTREE_SIGNS}.isdisjoint(entries):
         return
-    before = next((name for name in run.finished(head.series) if name.number < head.number), None)
-    for item in orbax.MAIN_ITEMS:
-        if before and item in run.entry(before).at.names():
-            raise FormatError(
-                f"{entry.at} lacks the item {item!r}, which step {before.number} has. Choose with --step or --item"
-            )
+    if found := run.main_item_up_to(head):
+        before, item = found
+        raise FormatError(
+            f"{entry.at} lacks the item {item!r}, which step {before.number} has. Choose with --step or --item"
+        )
 
 
 def _only(run: Run, item: str | None) -> str | None:

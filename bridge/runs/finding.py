@@ -15,7 +15,7 @@ from bridge.formats.protocol import Format
 from bridge.formats.tensorflow import parts
 from bridge.runs import choosing, step_names
 from bridge.runs.choosing import Choice
-from bridge.runs.run import Run
+from bridge.runs.run import ask
 from bridge.runs.survey import is_unfinished
 from bridge.storage import committing
 from bridge.storage.location import Location
@@ -104,12 +104,12 @@ def _from_file(file: Location, wanted: Choice) -> _Found:
 def _from_folder(folder: Location, entries: Sequence[str], wanted: Choice, with_steps: bool = True) -> _Found:
     if is_unfinished(folder, entries):
         raise FormatError(f"{folder} is an unfinished checkpoint: its save is still running, or died. Use another step")
-    run = Run(folder, entries)
-    if (with_steps or run.own_format is None) and (chosen := choosing.choose(run, wanted)):
+    own_format = table.of_folder(folder, entries)
+    if (with_steps or own_format is None) and (chosen := ask(folder, lambda run: choosing.choose(run, wanted))):
         return _find(*chosen)
-    if run.own_format is None:
+    if own_format is None:
         raise _nothing_in(folder, entries)
-    return _Found(run.own_format, folder, wanted)
+    return _Found(own_format, folder, wanted)
 
 
 def _nothing_in(folder: Location, entries: Sequence[str]) -> BridgeError:

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
+from bridge.core.errors import DestinationError
 from bridge.core.warning import warn
 from bridge.formats.orbax import files as orbax
-from bridge.formats.orbax import ownership, step_record
+from bridge.formats.orbax import ownership
 from bridge.formats.protocol import SteppedFormat, StoredAs
 from bridge.runs.choosing import main_item
 from bridge.runs.run import Run
@@ -29,21 +30,22 @@ class Place(NamedTuple):
 def place_in_run(folder: Location, step: int, item: str | None, format: SteppedFormat) -> Place:
     with folder.unchanging():
         run = Run(folder, folder.names())
+        if run.own_format is not None and not run.highest:
+            warn(
+                f"{folder} is itself a checkpoint, and readers other than bridge will not see the step saved inside it"
+            )
         model = _model(run, step, format)
         at = folder / (f"{format.step_prefix}{step}" if model is None else model.with_number(step))
         if format.name != "orbax":
             return Place(at)
         if item is not None:
             return place_of_item(at, item)
-        followed = orbax.DEFAULT_ITEM if model is None else _item_of(run, model)
-        return place_of_item(at, followed) if followed in at.names() else Place(at, followed)
+        followed = orbax.DEFAULT_ITEM if model is None else _item_of(run, model, step)
+        return place_of_item(at, followed) if followed else Place(at)
 
 
 def place_of_item(step: Location, item: str) -> Place:
-    entries = committing.contents(step)
-    others = [root.name for root in ownership.trees_of(step) if root not in (step, step / item)]
-    is_finished = orbax.STEP in entries and not step_record.is_uncommitted(step, entries)
-    return Place(step, item, is_addition=is_finished and bool(others))
+    return Place(step, item, is_addition=ownership.has_items_besides(step, item))
 
 
 def _model(run: Run, step: int, format: SteppedFormat) -> StepName | None:
@@ -66,7 +68,7 @@ def _is_kin(run: Run, name: StepName, format: SteppedFormat) -> bool:
     return (found.name if found else "orbax") in format.continues and not is_word
 
 
-def _item_of(run: Run, model: StepName) -> str:
+def _item_of(run: Run, model: StepName, number: int) -> str:
     step = committing.standing_for(run.entry(model).at)
     entries = step.names()
     if step.is_file() or Run(step, entries).own_format is not None:
@@ -75,7 +77,14 @@ def _item_of(run: Run, model: StepName) -> str:
     items = list(Survey(step, entries).checkpoints())
     if main := main_item(entries, items):
         return main
+    if orbax.STEP in entries and (found := run.main_item_up_to(model)):
+        return found[1]
     if len(items) == 1 and (step / items[0]).is_dir():
+        if model.number == number and len(run.numbered[model.series]) == 1:
+            raise DestinationError(
+                f"{step} holds only the item {items[0]!r}. Pass item={items[0]!r} to replace that, or "
+                f"item={orbax.DEFAULT_ITEM!r} to add to it"
+            )
         return items[0]
     if orbax.STEP in entries and items:
         warn(f"{step} has the items {', '.join(items)}, so the new step's is {orbax.DEFAULT_ITEM!r}. item= can choose")

@@ -45,8 +45,22 @@ def _to_remove(
     ours = [name for name in finished if _holds(format.is_ours, run.folder / name.text, template)] + [new]
     unfinished = [name for name in older if run.folder.remote and name not in finished and name < ours[-keep:][0]]
     remnants = [run.folder / name.text for name in unfinished]
-    pruned = [run.folder / name.text for name in ours[:-keep]]
+    pruned = _superseded([run.folder / name.text for name in ours], format, keep)
     return pruned, [step for step in remnants if _holds(format.is_remnant, step, template)]
+
+
+def _superseded(steps: list[Location], format: SteppedFormat, keep: int) -> list[Location]:
+    """All but the last `keep`, and but those that hold the last copy of an item."""
+    if len(steps) <= keep:
+        return []
+    saved_later = {item for step in steps[-keep:] for item in format.items_of(step)}
+    superseded = []
+    for step in reversed(steps[:-keep]):
+        items = format.items_of(step)
+        if items <= saved_later:
+            superseded.append(step)
+        saved_later |= items
+    return superseded[::-1]
 
 
 def _holds(question: Callable[[Location, Location | None], bool], step: Location, template: Location | None) -> bool:

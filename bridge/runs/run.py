@@ -4,9 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property
+from typing import TypeVar
 
 from bridge.core.checkpoint import Naming
-from bridge.core.errors import FormatError, parsing, some
+from bridge.core.errors import BridgeError, FormatError, StorageError, parsing, some
 from bridge.core.warning import warn
 from bridge.formats import table
 from bridge.formats.orbax import files as orbax
@@ -14,10 +15,14 @@ from bridge.formats.protocol import StoredAs
 from bridge.formats.tensorflow import parts
 from bridge.runs import step_names
 from bridge.runs.step_names import Series, StepName
-from bridge.runs.survey import Entry, Survey
+from bridge.runs.survey import Entry, Survey, can_be_found
+from bridge.storage import committing
 from bridge.storage.location import Location
 
 Say = Callable[[str], None]
+Answer = TypeVar("Answer")
+_LOOKS = 20
+_STEPS_LOOKED_BACK_IN_A_BUCKET = 4
 
 
 class Run:
@@ -60,7 +65,22 @@ class Run:
             return self.highest
         others = [name for name in self.highest if not self.is_tf(name.text)]
         head = step_names.parse(named)
-        return others if head is None else [*others, self._caught_up(head, say)]
+        if head is None:
+            return others
+        for name in self.highest:
+            if name not in others and name.series != head.series and name.number >= head.number:
+                say(f"{self.folder} also holds {name.text}, but TF names {named} as the latest. item= can choose")
+        return [*others, self._caught_up(head, say)]
+
+    def main_item_up_to(self, last: StepName) -> tuple[StepName, str] | None:
+        """The latest step that has a main item, and which. Other items may be saved first, or more often."""
+        names = [name for name in reversed(self.numbered[last.series]) if name.number <= last.number]
+        for name in names[:_STEPS_LOOKED_BACK_IN_A_BUCKET] if self.folder.remote else names:
+            entries = committing.standing_for(self.folder / name.text).names()
+            item = next((item for item in orbax.MAIN_ITEMS if item in entries), None)
+            if item is not None and self.survey.finished(name.text):
+                return name, item
+        return None
 
     def is_one_run(self, heads: Sequence[StepName]) -> bool:
         """`gen-5` and `disc-5` are two models. `gen-5` and `200`, a manager's own name for a step, are one."""
@@ -101,12 +121,10 @@ class Run:
         from bridge.formats.tensorflow import prefix_files, state_file
 
         top, file = next(self.finished(head.series)), self.folder / parts.STATE_FILE
-        if (
-            top.number <= head.number
-            or top.text in state_file.listed(file)
-            or self.modified(top.text) < file.modified()
-        ):
+        if top.number <= head.number:
             return head
+        if self.modified(top.text) < file.modified() or top.text in state_file.listed(file):
+            return top if state_file.latest(file) == top.text else head  # a live trainer may just have named it
         is_ours = prefix_files.is_ours(self.entry(top).at)
         if not is_ours and self.modified(top.text) == file.modified():
             return head
@@ -138,6 +156,25 @@ class Run:
         holds_a_run = last.format is None and Run(last.at, last.at.names()).highest
         if holds_a_run or not head.series.speaks_of_steps:
             warn(f"{texts} in {self.folder} are taken for steps, so {head.text} is used. If they are not, give a path")
+
+
+def ask(folder: Location, question: Callable[[Run], Answer]) -> Answer:
+    """Asks again if a trainer pruned meanwhile: the latest step that was listed would seem not to have finished."""
+    for _ in range(_LOOKS):
+        before: Sequence[str] | None = None
+        try:
+            with folder.unchanging():
+                before = folder.names()
+                answer = question(Run(folder, before))
+        except BridgeError:
+            if before is None or folder.names() == before:
+                raise
+        else:
+            if set(filter(can_be_found, before)) <= set(folder.names()):
+                return answer
+    raise StorageError(
+        f"the steps of {folder} are removed faster than they can be listed. Give its writer a larger keep="
+    )
 
 
 def _is_a_managers_step(folder: Location, entry: str) -> bool:

@@ -55,8 +55,13 @@ def new_file(destination: Location, check: Callable[[], None]) -> Iterator[Locat
 
 
 @contextmanager
-def new_folder(destination: Location, check: Callable[[], None]) -> Iterator[Location]:
-    """The same for a folder. In a bucket it is the destination, and the format's own marker commits it."""
+def new_folder(
+    destination: Location, check: Callable[[], None], merge: Callable[[LocalPath], bool] = lambda folder: False
+) -> Iterator[Location]:
+    """The same for a folder. In a bucket it is the destination, and the format's own marker commits it.
+
+    `merge` may put the finished folder's contents in place by itself, and then says so.
+    """
     if destination.remote:
         check()
         yield destination
@@ -81,7 +86,9 @@ def new_folder(destination: Location, check: Callable[[], None]) -> Iterator[Loc
         check()
         for inner, _, _ in os.walk(folder.url):
             LocalPath(inner).sync()
-        if is_inside or not _moved(folder, place):
+        if merge(folder):
+            place.sync()
+        elif is_inside or not _moved(folder, place):
             folder.rename(place / ARRIVING)
             place.sync()
             _settle(place)

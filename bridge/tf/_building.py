@@ -32,6 +32,12 @@ class Loaded(_private.AutoTrackable):  # type: ignore[misc]
     def __contains__(self, name: str | int) -> bool:
         return str(name) in vars(self)
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        """TF would go on saving the variable that was there."""
+        if isinstance(vars(self).get(name), tf.Variable) and not isinstance(value, _private.Trackable):
+            raise BridgeError(f"{name!r} is a variable, and only a variable can replace it. Use .assign(...), or del")
+        super().__setattr__(name, value)
+
     __iter__ = None  # or Python would iterate by asking for items 0, 1, ...
 
 

@@ -75,6 +75,7 @@ def refuse_unknown(keywords: Mapping[str, Any], known: Iterable[str]) -> None:
 
 
 def whole_number(option: str, value: Any, at_least: int = 0) -> int:
+    value = value.numpy() if hasattr(value, "numpy") else value  # TF's managers take a variable
     is_whole = value.is_integer() if isinstance(value, float) else hasattr(value, "__index__")
     if isinstance(value, bool) or not is_whole or value != int(value) or value < at_least:
         raise BridgeError(f"{option}= must be a whole number, at least {at_least}, not {value!r}")

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from bridge.runs import choosing
-from bridge.runs.run import Run
+from bridge.runs.run import Run, ask
 from bridge.storage.paths import PathLike, locate
 from bridge.transfer import pending
 
@@ -27,11 +27,13 @@ def steps(path: PathLike) -> list[int | float]:
     """
     folder = locate(path)
     pending.wait_for(folder)
-    with folder.unchanging():
-        run = Run(folder, folder.names())
-        heads = run.heads(say=lambda message: None)
-        if not run.is_one_run(heads):
-            raise choosing.several(folder, sorted(head.text for head in heads))
-        for head in heads:
-            run.check_for_shards(head)
-        return run.numbers()
+    return ask(folder, _numbers)
+
+
+def _numbers(run: Run) -> list[int | float]:
+    heads = run.heads(say=lambda message: None)
+    if not run.is_one_run(heads):
+        raise choosing.several(run.folder, sorted(head.text for head in heads))
+    for head in heads:
+        run.check_for_shards(head)
+    return run.numbers()

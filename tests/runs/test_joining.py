@@ -9,7 +9,7 @@ from orbax.checkpoint import v1
 
 import bridge
 from tests.frameworks import jax, ocp, tf
-from tests.support import assert_same, snapshot
+from tests.support import assert_same, run_python, snapshot
 
 args = ocp.args
 
@@ -124,3 +124,72 @@ def test_keep_prunes_saved_models_that_have_their_templates_other_files(tmp_path
         if step == 1:
             (tmp_path / "run/1/README.md").write_text("the user's own")
     assert sorted(os.listdir(tmp_path / "run")) == ["1", "3"]
+
+
+def value_of(run, **options):
+    return bridge.open(run, **options)["w"].read()[0]
+
+
+@pytest.mark.parametrize("overwrite", [False, True])
+def test_a_plain_save_goes_to_the_main_item_although_others_came_first(tmp_path, overwrite):
+    bridge.jax.save(tmp_path, state(1), step=1)
+    for step in (2, 3):
+        bridge.jax.save(tmp_path, state(-step), step=step, item="ema")
+    with pytest.raises(bridge.FormatError, match="lacks the item 'default', which step 1 has"):
+        bridge.open(tmp_path)
+    bridge.jax.save(tmp_path, state(3), step=3, overwrite=overwrite)
+    assert (value_of(tmp_path), value_of(tmp_path, item="ema")) == (3, -3)
+
+
+def test_a_plain_save_does_not_guess_that_it_replaces_the_only_item(tmp_path):
+    bridge.jax.save(tmp_path, state(-1), step=1, item="ema")
+    with pytest.raises(bridge.DestinationError, match="item='ema' to replace"):
+        bridge.jax.save(tmp_path, state(1), step=1, overwrite=True)
+    assert value_of(tmp_path) == -1
+
+
+def test_keep_spares_the_last_copy_of_an_item(tmp_path):
+    bridge.jax.save(tmp_path, state(1), step=1, keep=1)
+    for step in (2, 3):
+        bridge.jax.save(tmp_path, state(-step), step=step, item="ema", keep=1)
+    assert bridge.steps(tmp_path) == [1, 3]
+    bridge.jax.save(tmp_path, state(3), step=3, keep=1)
+    assert bridge.steps(tmp_path) == [3]
+
+
+def test_keep_spares_a_conversion_inside_a_step(tmp_path):
+    bridge.jax.save(tmp_path, state(1), step=1)
+    bridge.convert(state(7), tmp_path / "1/export")
+    for step in (2, 3):
+        bridge.jax.save(tmp_path, state(step), step=step, keep=1)
+    assert bridge.steps(tmp_path) == [1, 3] and value_of(tmp_path / "1/export") == 7
+
+
+@pytest.mark.parametrize("overwrite", [False, True])
+def test_two_processes_begin_one_step_with_an_item_each(tmp_path, overwrite):
+    other = f"import bridge; bridge.jax.save({str(tmp_path)!r}, {{'w': [2]}}, step=1, item='b')"
+    ran = []
+
+    def meanwhile(done, total):
+        if not ran:
+            ran.append(run_python("-c", other))
+
+    bridge.jax.save(tmp_path, state(1), step=1, item="a", overwrite=overwrite, progress=meanwhile)
+    with ocp.CheckpointManager(tmp_path) as manager:
+        both = manager.restore(1, args=args.Composite(a=args.StandardRestore(), b=args.StandardRestore()))
+    assert both.a["w"][0] == 1 and both.b["w"] == [2] and os.listdir(tmp_path) == ["1"]
+
+
+def test_a_step_inside_a_checkpoint_is_warned_of(tmp_path):
+    bridge.jax.save(tmp_path, state(1))
+    with pytest.warns(bridge.BridgeWarning, match="itself a checkpoint"):
+        bridge.jax.save(tmp_path, state(2), step=tf.Variable(2))
+    assert value_of(tmp_path) == 2
+
+
+def test_two_of_tfs_managers_in_one_folder_are_warned_of(tmp_path):
+    for name, value in (("gen", 1.0), ("disc", 2.0)):
+        root = tf.train.Checkpoint(w=tf.Variable([value]))
+        tf.train.CheckpointManager(root, tmp_path, 2, checkpoint_name=name).save(5)
+    with pytest.warns(bridge.BridgeWarning, match="also holds gen-5"):
+        assert value_of(tmp_path) == 2

@@ -321,3 +321,13 @@ def test_the_fixed_sizes_of_an_open_shape_still_bind():
             bridge.tf.restore({"v": np.ones(shape, "f4")}, root)
     bridge.tf.restore({"v": np.ones((3, 4), "f4")}, root, resize=True)
     assert root["v"].numpy().shape == (3, 2)
+
+
+def test_a_loaded_variable_is_not_replaced_by_a_value_that_would_not_be_saved(tmp_path):
+    bridge.tf.save(tmp_path / "c", {"w": tf.Variable(4.0)}, to="tf")
+    loaded = bridge.tf.load(tmp_path / "c")
+    with pytest.raises(bridge.BridgeError, match="assign"):
+        loaded.w = loaded.w + 10
+    loaded.w = tf.Variable(5.0)
+    bridge.tf.save(tmp_path / "d", loaded)
+    assert bridge.open(tmp_path / "d")["w"].read() == 5

@@ -59,6 +59,9 @@ class Orbax(SteppedFormat):
         """A bare number holds items when `step=` writes it, so a tree there is a conversion that somebody wants."""
         return ownership.is_ours(step) and not (step.name.isdecimal() and (step / files.SIDECAR).is_file())
 
+    def items_of(self, step: Location) -> set[str]:
+        return {root.name for root in ownership.trees_of(step) if root != step}
+
     def remove(self, step: Location) -> None:
         if isinstance(step, LocalPath):
             step.rename(staging.scratch_beside(step))

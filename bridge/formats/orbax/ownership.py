@@ -6,7 +6,7 @@ import re
 from collections.abc import Collection
 
 from bridge.formats.flax import is_msgpack_tree
-from bridge.formats.orbax import files
+from bridge.formats.orbax import files, step_record
 from bridge.formats.zarr.file_names import MANIFEST, METADATA
 from bridge.storage import committing, staging
 from bridge.storage.location import Location
@@ -54,6 +54,13 @@ def trees_of(step: Location) -> list[Location]:
     return [step / name for name in names if name not in _FLAT]
 
 
+def has_items_besides(step: Location, item: str) -> bool:
+    """Whether a save of `item` adds to a finished step, and must not replace it."""
+    entries = committing.contents(step)
+    is_finished = files.STEP in entries and not step_record.is_uncommitted(step, entries)
+    return is_finished and any(root not in (step, step / item) for root in trees_of(step))
+
+
 def is_only_our_data(root: Location) -> bool:
     """As in a bucket before a writer commits."""
     return root.names() == ["d"] and all(map(OUR_DATA_FILE.fullmatch, (root / "d").names()))
@@ -61,7 +68,9 @@ def is_only_our_data(root: Location) -> bool:
 
 def is_ours(step: Location) -> bool:
     """Whether we wrote all that is in a step, finished or not."""
-    roots = trees_of(step)
+    roots, items = trees_of(step), step_record.handlers(step_record.read(step))
+    if items and any(root != step and root.name not in items for root in roots):
+        return False  # a conversion that somebody keeps there
     return bool(roots) and all(
         is_only_our_data(root) or ((root / files.SIDECAR).is_file() and not strangers(root)) for root in roots
     )

@@ -130,6 +130,10 @@ class _Tree:
         names = self.arrays().names()
         self.tensors = [TensorRecord("", self._array(name), tuple(name.split(".")), name) for name in names]
         self.tensors += [python_value(tuple(key.split(".")), text, key) for key, text in self.strings.items()]
+        if not self.tensors:
+            raise DamagedError(
+                f"{self.root} has neither {files.TREE} nor any array. If it was just removed, open the run again"
+            )
         self.containers = tree.arrange(self.tensors, self.root)
 
     def annotated(self, checkpoint: CheckpointRecord) -> CheckpointRecord:

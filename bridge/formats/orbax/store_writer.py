@@ -29,6 +29,7 @@ from bridge.formats.writing import Draft, Order, Share, Writer, Written
 from bridge.formats.zarr import metadata, ocdbt
 from bridge.formats.zarr.file_names import MANIFEST
 from bridge.storage import committing
+from bridge.storage.local import LocalPath
 from bridge.storage.location import Location
 from bridge.storage.paths import locate
 
@@ -54,14 +55,29 @@ class StoreWriter(Writer):
                 if is_stock or (files.MARKER not in names and ownership.is_ours(destination)):
                     return
                 raise destinations.not_in_a_bucket(destination)
-        destinations.check_folder(destination, overwrite, ownership.strangers)
+        if self._was_begun_by_another():
+            destinations.check_folder(self._root_in(destination), False, ownership.strangers)
+        else:
+            destinations.check_folder(destination, overwrite, ownership.strangers)
+
+    def _was_begun_by_another(self) -> bool:
+        """Whether another process has made the step since this save began, with an item of its own."""
+        step, item = self.order.destination, self.order.item
+        return bool(item) and not step.remote and ownership.has_items_besides(step, item)
+
+    def _join_the_other(self, staged: LocalPath) -> bool:
+        if not self._was_begun_by_another():
+            return False
+        (staged / self.order.item).rename(self._root_in(self.order.destination))
+        step_record.add_item(self.order.destination, self.order.item, self.checkpoint.metadata)
+        return True
 
     def _root_in(self, folder: Location) -> Location:
         return folder / self.order.item if self.order.item else folder
 
     @contextmanager
     def staged(self) -> Iterator[Draft]:
-        with committing.new_folder(self.order.destination, self.check) as folder:
+        with committing.new_folder(self.order.destination, self.check, self._join_the_other) as folder:
             root = self._root_in(folder)
             draft, data = Draft(root.url, os.urandom(8).hex()), root / "d"
             if folder.remote and self.order.overwrite:
