@@ -246,3 +246,33 @@ def test_keras_1_with_a_tensor_for_each_gate():
     randomise(model.weights)
     bridge.tf.restore(path, model, rules=bridge.suggest(path, like=model))
     assert_close(np.asarray(model(x)), want)
+
+
+def through(tmp_path, between, function):
+    """Rules for two Dense layers with something between them, and whether they give Keras's outputs."""
+    x = normal(2, 4)
+    model = keras.Sequential([keras.Input((4,)), keras.layers.Dense(4), between, keras.layers.Dense(4)])
+    randomise(model.weights)
+    model.save(tmp_path / "m.keras")
+
+    def call(tree, x):
+        return dense(tree["last"], function(dense(tree["first"], x)))
+
+    rules = bridge.suggest(tmp_path / "m.keras", like=bridge.jax.trace(TWO_LAYERS, x, call=call))
+    loaded = bridge.jax.load(tmp_path / "m.keras", like=TWO_LAYERS, rules=rules)
+    return rules, np.allclose(call(loaded, x), model(x), atol=1e-5)
+
+
+def test_no_constant_is_moved_into_a_bias_before_a_lambda(tmp_path):
+    assert through(tmp_path, keras.layers.Lambda(lambda x: x + 1), lambda x: x + 1)[1]
+
+
+def test_a_reordering_across_a_lambda_is_a_stated_guess(tmp_path):
+    rules, _ = through(tmp_path, keras.layers.Lambda(lambda x: x[:, ::-1], name="turn"), lambda x: x[:, ::-1])
+    assert "only if turn leaves each value in its place" in rules.assumed[0]
+
+
+@pytest.mark.parametrize("function", [nn.hard_sigmoid, lambda x: jnp.clip(x / 6 + 0.5, 0, 1)])
+def test_an_activation_may_add_before_or_after_it_scales(tmp_path, function):
+    rules, agree = through(tmp_path, keras.layers.Activation("hard_sigmoid"), function)
+    assert rules.check.ok and agree

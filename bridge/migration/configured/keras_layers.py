@@ -25,8 +25,10 @@ _MERGES: dict[str, Callable[[Array, Array], Array]] = {
 
 def outputs(call: LayerCall) -> list[Array]:
     layer = next((layer for pattern, layer in _LAYERS.items() if re.fullmatch(pattern, call.config.kind)), None)
+    if call.config.kind == "Lambda":
+        raise NotUnderstood("its code is never run")
     if layer is None or call.config.is_custom:
-        raise NotUnderstood("its code is not in the file" if call.config.kind != "Lambda" else "its code is never run")
+        raise NotUnderstood("only Keras's common layers are computed")
     found = layer(call)
     return [found] if isinstance(found, Array) else found
 
@@ -40,7 +42,7 @@ def _einsum_dense(call: LayerCall) -> Array:
 
 
 def _along(weight: Array, x: Array, axes: Sequence[int]) -> Array:
-    kept = {x.axis(axis) for axis in axes}
+    kept = {x.axis(axis) for axis in axes if weight.shape}
     return weight.reshape([size if axis in kept else 1 for axis, size in enumerate(x.shape)])
 
 

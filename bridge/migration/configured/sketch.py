@@ -80,7 +80,9 @@ class Sketch:
         def run(*arrays: np.ndarray) -> None:
             raise NotUnderstood(f"{name} cannot be run")
 
-        return self.emit(Does.OTHER, inputs, shape, name, run)
+        result = self.emit(Does.OTHER, inputs, shape, name, run)
+        self.program.unknown[result.value] = name
+        return result
 
 
 @dataclass(frozen=True, eq=False)

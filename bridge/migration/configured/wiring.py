@@ -152,7 +152,7 @@ class Wiring:
             return keras_layers.outputs(LayerCall(layer, inputs, keywords, self._entries(path), self.dialect))
         except NotUnderstood as error:
             self.opaque.setdefault(layer.name, f"{layer.kind}: {error}")
-            return [x.sketch.opaque(inputs, _shape_like(shape, x), layer.kind)]
+            return [x.sketch.opaque(inputs, _shape_like(shape, x), layer.name)]
 
     def _entries(self, path: tuple[str, ...]) -> list[Entry]:
         """With their trails cut to start at the layer. One that two models share is stored in only one of them."""

@@ -35,6 +35,7 @@ class Node:
     columns: np.ndarray | None = None  # which outputs of its calls are its own, if not all
     piece: Value | None = None  # what it reads, if its calls read that joined to something else
     shift: float = 0.0
+    behind: str = ""  # an unknown layer that `ordered_place` takes to move nothing
     layer: str = ""
     number: int = 0  # a kernel comes after all that feed it
     parents: Frontier = _NONE  # the nearest kernels upstream
@@ -127,7 +128,7 @@ class LayerGraph:
                 elif use.data_order is not None and use.function is not Function.KERNEL and columns is None:
                     ordered = self._place(use, inputs, outputs[use.data_order])
                 width = len(outputs)
-                yield Node(use.function, place, ordered, use.calls, width, columns, piece, use.shift)
+                yield Node(use.function, place, ordered, use.calls, width, columns, piece, use.shift, use.behind)
 
     def _place(self, use: Use, inputs: np.ndarray, outputs: np.ndarray) -> Place | None:
         name, shape, start = self._uses.tensor_at(use.offset + int(inputs[0] + outputs[0]))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping
+from math import isnan
 
 from bridge.core.errors import some
 from bridge.migration.correspondence import Correspondence
@@ -36,6 +37,13 @@ class Pairing:
             alike = [p for p in node.parents if p.signature == node.signature and p in self.structure.match_of]
             if alike and node not in self.structure.match_of:
                 guesses.append(f"{node.layer} is the layer that the other side lacks, and not one like it before it")
+        for match in self.structure.matches:
+            if any(match.place_of(node) != node.place for node in match.nodes):
+                guesses += [
+                    f"{node.place.tensor} is reordered, rightly only if {node.behind} leaves each value in its place"
+                    for node in match.nodes
+                    if node.behind
+                ]
         return guesses
 
     def _take(self, name: str, choice: str) -> bool:
@@ -84,6 +92,7 @@ class Pairing:
 
 def _links(match: Match) -> list[Link]:
     shift = sum(node.shift for node in match.sources) - sum(node.shift for node in match.targets)
+    shift = 0.0 if isnan(shift) else shift
     sources, targets = (tuple(map(match.place_of, nodes)) for nodes in (match.sources, match.targets))
     if len(sources) == len(targets) > 1:
         return [

@@ -104,6 +104,7 @@ class Program:
     instructions: list[Instruction] = field(default_factory=list)
     constants: Values = field(default_factory=dict)
     scalars: dict[Value, float] = field(default_factory=dict)  # the constants that are one number
+    unknown: dict[Value, str] = field(default_factory=dict)  # results of layers whose code is not at hand
     weights: dict[str, Value] = field(default_factory=dict)  # by tensor
     inputs: list[Port] = field(default_factory=list)
     outputs: list[Port] = field(default_factory=list)

@@ -6,7 +6,7 @@ from bisect import bisect_right
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from enum import IntEnum
-from math import prod
+from math import nan, prod
 from typing import NamedTuple
 
 import numpy as np
@@ -55,6 +55,7 @@ class Use:
     calls: list[Call] = field(default_factory=list)
     # Where the data's own axes could be followed: the order that puts them spatial first and features last.
     data_order: np.ndarray | None = None
+    behind: str = ""  # an unknown layer that those axes were followed through
     shift: float = 0.0  # a constant that is added to it, as in 1 + scale
     is_taken_whole: bool = False
     # Otherwise, the groups of outputs that go separate ways, as a fused layer's do.
@@ -71,7 +72,7 @@ class Sum(NamedTuple):
     """Kernels' results and biases that are added up before anything else is done with them."""
 
     summands: Sequence[Summand]
-    shift: float
+    shift: float  # a constant, in the units of a bias. NaN if an unknown layer comes next, which may add one
 
 
 class Attention(NamedTuple):
@@ -106,6 +107,8 @@ class _Term:
 class _Data(NamedTuple):
     terms: tuple[_Term, ...] = ()
     shift: float = 0.0
+    scale: float = 1.0  # by which the terms have been multiplied, as in x / 6 + 0.5
+    behind: str = ""  # an unknown layer since the last kernel
     origin: Grid | None = None  # where each element was in the result of the last kernel
     scores_of: tuple[Value, Value] | None = None  # for attention scores, `origin` marks the axes of the second instead
 
@@ -156,6 +159,9 @@ class Uses:
             self._data[op.output] = self._rearranged(op, shape)
         elif op.does is Does.ELEMENTWISE:
             self._data[op.output] = self._elementwise(op, shape)
+        elif op.output in self.program.unknown:
+            self._spend(op.inputs, more=nan)
+            self._data[op.output] = self._passed(op, shape)._replace(behind=self.program.unknown[op.output])
         else:
             self._spend(op.inputs)
             self._meet(op, op.inputs, None)
@@ -240,6 +246,7 @@ class Uses:
     def _apply(self, use: Use, grid: Grid, op: Op, call: Call, shape: Shape | None) -> None:
         if not use.calls and call.data in self._data:
             use.data_order = _order(self._data[call.data], call.input_axes, len(use.inputs))
+            use.behind = self._data[call.data].behind
         use.calls.append(call)
         self._spend(op.inputs)
         self._meet(op, op.inputs, None, but=grid)
@@ -267,7 +274,7 @@ class Uses:
                 if not use.calls:
                     use.shift = 0.0 if ingredient.is_rooted else ingredient.shift
                     if is_aligned and data is not None and shape is not None:
-                        use.data_order = _order(data, grid.varying, len(use.outputs))
+                        use.data_order, use.behind = _order(data, grid.varying, len(use.outputs)), data.behind
                 use.calls.append(Call(met, op.output))
                 if use.function is Function.BIAS and is_aligned and shape is not None:
                     biases.append(_Term(use, grids.numbered(shape, grid.varying)))
@@ -299,7 +306,7 @@ class Uses:
         operands = [self._data[value] for value in op.inputs if value in self._data]
         full = [data for data in operands if data.origin is not None and data.origin.shape == shape]
         lead = next((data for data in full if data.scores_of), full[0] if full else _Data())
-        result = _Data(origin=lead.origin, scores_of=lead.scores_of)
+        result = _Data(origin=lead.origin, scores_of=lead.scores_of, behind=lead.behind)
         biases = self._meet(op, op.inputs, result)
         is_rescaling = op.detail in ("multiply", "divide") and any(value in self.program.scalars for value in op.inputs)
         if shape is None or not (op.detail == "add" or is_rescaling):
@@ -308,15 +315,23 @@ class Uses:
                 term.use.is_taken_whole = True
             return result
         terms = [replace(term, grid=term.grid.broadcast(shape)) for data in operands for term in _unspent(data)]
-        shift = sum(data.shift for data in operands if _unspent(data)) + self._constant_added(op)
-        return result._replace(terms=(*terms, *biases), shift=shift)
+        summed, factor = [data for data in operands if _unspent(data)], self._constant_factor(op)
+        shift = sum(data.shift for data in summed) * factor + self._constant_added(op)
+        scale = summed[0].scale * factor if len(summed) == 1 and not biases else 1.0
+        return result._replace(terms=(*terms, *biases), shift=shift, scale=scale)
+
+    def _constant_factor(self, op: Op) -> float:
+        number = self.program.scalars.get(op.inputs[-1])
+        if op.detail == "multiply":
+            return number or self.program.scalars.get(op.inputs[0]) or 1.0
+        return 1 / number if op.detail == "divide" and number else 1.0
 
     def _passed(self, op: Op, shape: Shape | None) -> _Data:
         data = self._data.get(op.inputs[0], _Data()) if op.inputs else _Data()
         if data.origin is None or shape is None:
             return _Data()
         if op.does in (Does.SLIDE, Does.CONCATENATE) or (op.does is Does.OTHER and data.origin.shape == shape):
-            return _Data(origin=data.origin.resized(shape), scores_of=data.scores_of)
+            return _Data(origin=data.origin.resized(shape), scores_of=data.scores_of, behind=data.behind)
         return _Data()
 
     def _attended(self, op: Op, shape: Shape | None) -> _Data:
@@ -334,8 +349,8 @@ class Uses:
             return _Data()
         return _Data(origin=grids.numbered(shape, of_second), scores_of=(op.inputs[0], op.inputs[1]))
 
-    def _spend(self, values: Iterable[Value]) -> None:
-        """The sums in these values end here."""
+    def _spend(self, values: Iterable[Value], more: float = 0.0) -> None:
+        """The sums in these values end here, with `more` added."""
         for value in values:
             data, summands = self._data.get(value, _Data()), []
             for term in _unspent(data):
@@ -348,7 +363,12 @@ class Uses:
                     term.use.portions[outputs.tobytes()] = outputs
                     summands.append(Summand(term.use, int(outputs[0])))
             if summands:
-                self.sums.append(Sum(summands, data.shift))
+                self.sums.append(Sum(summands, _rounded(data.shift / data.scale) + more))
+
+
+def _rounded(number: float) -> float:
+    """To what float32 can tell, so that 0.5 over a stored 1/6 is 3."""
+    return float(f"{number:.6g}")
 
 
 def _unspent(data: _Data) -> list[_Term]:
