@@ -50,6 +50,7 @@ class CheckpointRecord(Mapping[str, TensorRecord]):
     convention: str = ""  # whose layouts its weights have, such as "keras", where that is known
     strays: Mapping[str, str] = field(default_factory=dict)  # a tensor, and the reversed rule that must not take it
     metadata: Mapping[str, Any] = field(default_factory=dict)  # the user's own, as JSON
+    numbers_its_layers: bool = False  # `dense_1` is the second Dense layer, and may have had another name
     left_behind: tuple[str, ...] = ()  # what was saved together with it, and is not in it
 
     def __post_init__(self) -> None:

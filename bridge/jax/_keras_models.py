@@ -56,11 +56,12 @@ class Unpacked:
             return present(self.tree, values)
         found = self._found = self._variables()
         held = {id(variable): variable for leaf in self.objects.values() for variable in _variables_of(leaf)}
-        self._held = [held[identity] for identity in found.entries]
+        entries = [*found.entries.items(), *found.repeats]
+        self._held = [held[identity] for identity, _ in entries]
         rest = jax.tree.map(lambda leaf: None if _is_keras(leaf) else leaf, self.tree, is_leaf=_is_keras)
         others = present(rest, values)
         arrays = present([variable.value for variable in self._held], values)
-        own = named_tensors(list(found.entries.values()), naming)
+        own = named_tensors([entry for _, entry in entries], naming)
         for tensor, array in zip(own, arrays.checkpoint.tensors, strict=True):
             tensor.source, tensor.layout = array.source, array.layout
         tensors = [*others.checkpoint.tensors, *own]

@@ -28,6 +28,7 @@ class Variables:
     def __init__(self, is_target: bool) -> None:
         self.is_target = is_target
         self.entries: dict[int, Entry] = {}
+        self.repeats: list[tuple[int, Entry]] = []
         self.settings: dict[str, dict[str, Any]] = {}
         self.layers: dict[int, Any] = {}
         self._weights: list[tuple[str, Entry]] = []
@@ -45,7 +46,7 @@ class Variables:
             leaf = "depthwise_kernel" if isinstance(layer, _depthwise()) and number == 0 else weight.name
             entry = self._new(weight, "/".join((*place, "vars", str(number))), weight.path)
             entry.trail, entry.place = (*trail, leaf), "/".join((*place, leaf))
-            entry.aliases = ("/".join((*trail, weight.name)), "/".join(entry.trail))
+            entry.aliases = ("/".join((*trail, weight.name)), "/".join(entry.trail), entry.key)
             self._weights.append((weight.path, entry))
             self.settings |= dict.fromkeys((weight.path.rpartition("/")[0], "/".join(place)), settings)
         seeds = [v for v in layer.variables if v.name == _SEED and id(v) not in inside]
@@ -68,6 +69,15 @@ class Variables:
                 if stored[entry.key] == f"{name}/_variables/{number}":  # its file only numbers it, as Keras loads it
                     slot_names.as_unknown(entry, name, number)
         self.settings[name] = {"optimizer": type(optimizer).__name__.lower()}
+        if f"{name}/inner_optimizer/vars/0" in stored and hasattr(optimizer, "inner_optimizer"):
+            self._repeat(optimizer.inner_optimizer.variables, f"{name}/inner_optimizer")
+
+    def _repeat(self, variables: list[Any], name: str) -> None:
+        """Under loss scaling, Keras's files hold the inner optimizer's state twice."""
+        for number, variable in enumerate(variables):
+            key = f"{name}/vars/{number}"
+            entry = Entry(key, Abstract(tuple(variable.shape), variable.dtype), key, role=Role(Purpose.OPTIMIZER))
+            self.repeats.append((id(variable), entry))
 
     def add_loose(self, variable: Any, name: str) -> None:
         if id(variable) not in self.entries:

@@ -15,7 +15,7 @@ from bridge.core.report import Report
 from bridge.core.sources import Source
 from bridge.core.tensor import Kind, Purpose, TensorRecord, reading
 from bridge.core.warning import warn
-from bridge.rules import positions
+from bridge.rules import layer_numbers, positions
 
 # Positions in an optimizer's lists shift with frozen layers, EMA and schedules, so they are a last resort.
 POSITIONAL = re.compile(r"(^|/)(_variables|_trainable_variables)/\d+($|/\.ATTRIBUTES)")
@@ -101,6 +101,11 @@ def candidates(source: CheckpointRecord, target: CheckpointRecord) -> dict[Tenso
     if positions.apply(source, target):
         return positions.paired(source, target)
     found = {leaf: _by_names(source, leaf, _firm_names(leaf)) for leaf in target.tensors}
+    moved = layer_numbers.moved_layers(source, target)
+    for leaf in found if moved else ():
+        layer, _, rest = (leaf.role.variable if leaf.role else leaf.name).partition("/")
+        if layer in moved:
+            found[leaf] = [] if leaf.role else list(source.candidates(f"{moved[layer]}/{rest}"))
     claimed = {tensor for tensors in found.values() for tensor in tensors}
     for leaf, tensors in found.items():
         if not tensors and not leaf.is_for(Purpose.SLOT):

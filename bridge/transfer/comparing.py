@@ -126,7 +126,7 @@ def diff(a: Openable, b: Openable, *, atol: float = 0, rtol: float = 0, **option
     found = fitting.candidates(first, second)
     pairs, differences = [], []
     for theirs, ours in found.items():
-        if theirs.name in first.by_name:
+        if len(ours) != 1 and theirs.name in first.by_name:
             ours[:] = [first[theirs.name]]
         if len(ours) == 1:
             pairs.append((theirs, ours[0]))

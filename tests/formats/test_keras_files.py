@@ -282,3 +282,33 @@ def test_reads_are_ranged_and_can_go_to_other_processes(tmp_path, monkeypatch, m
     with ProcessPoolExecutor(1, get_context("spawn")) as executor:
         bridge.convert(tmp_path / "m.keras", tmp_path / "store", executor=executor)
     assert_holds(bridge.open(tmp_path / "store"), {"dense/kernel": big})
+
+
+def branching():
+    """Its layers come in another order than their automatic numbers."""
+    tf_keras.backend.clear_session()
+    layers, x = tf_keras.layers, tf_keras.Input((4,))
+    skip = layers.Dense(4)(x)
+    model = tf_keras.Model(x, layers.Add()([layers.Dense(4)(layers.Dense(4)(x)), skip]))
+    randomise(model.weights)
+    return with_slots(model, tf_keras.optimizers.Adam())
+
+
+@pytest.mark.parametrize("named", ["m.h5", "m.keras", "ckpt"])
+def test_a_file_with_no_names_is_matched_by_position(named, tmp_path):
+    def saved_as(model, folder, name):
+        (tmp_path / folder).mkdir(exist_ok=True)
+        path = tmp_path / folder / name
+        return model.save_weights(str(path)) or path if name == "ckpt" else save(model, path)
+
+    model, other = branching(), branching()
+    other.set_weights([weight + 1 for weight in model.get_weights()])
+    files = {name: (saved_as(model, "old", name), saved_as(other, "like", name)) for name in (named, "m.weights.h5")}
+    for source, target in ((named, "m.weights.h5"), ("m.weights.h5", named)):
+        bridge.convert(files[source][0], tmp_path / target, like=files[target][1], partial=True)
+        (loaded := branching()).load_weights(str(tmp_path / target))
+        assert all(map(np.array_equal, loaded.get_weights(), model.get_weights()))
+    randomise(other.optimizer.variables[1:])
+    bridge.tf.restore(files["m.weights.h5"][0], other, partial=True)
+    for name, value in state_of(model).items():
+        assert_same(state_of(other)[name], value)

@@ -58,6 +58,16 @@ def step_training_resumes_exactly(keras, folder):
     assert_alike(model, other)
 
 
+def step_a_model_under_loss_scaling_loads_its_own_file(keras, folder):
+    model, other = small(keras), small(keras)
+    for one in (model, other):
+        one.compile(keras.optimizers.LossScaleOptimizer(keras.optimizers.Adam()), "mse")
+    model.train_on_batch(X, Y)
+    folder.mkdir(exist_ok=True)
+    model.save(folder / "m.keras")
+    assert_alike(model, bridge.jax.load(folder / "m.keras", like=other))
+
+
 def step_a_misfit_changes_nothing(keras, folder):
     model = small(keras)
     before = model.get_weights()

@@ -68,7 +68,8 @@ def test_one_step_in_two_formats_is_the_one_written_last(tmp_path):
 def test_steps_inside_a_flat_checkpoint(tmp_path):
     write(tmp_path, state(0))
     assert bridge.steps(tmp_path) == []
-    bridge.jax.save(tmp_path, state(200), step=200)
+    with pytest.warns(bridge.BridgeWarning, match="itself a checkpoint"):
+        bridge.jax.save(tmp_path, state(200), step=200)
     assert (step_in(tmp_path), step_in(tmp_path, step=200), step_in(tmp_path / "_METADATA")) == (200, 200, 0)
     age(tmp_path / "200")
     with pytest.warns(bridge.BridgeWarning, match="newer checkpoint of its own"):

@@ -88,7 +88,9 @@ def model(contents: Contents, config: LayerConfig | None, optimizer: LayerConfig
         if not namer.settings.get(place, {}).get("optimizer")
         and any(e.role and e.role.slot == "m" for e in group.entries)
     ]
-    return KerasModel(entries, namer.settings, config, version, notes=tuple(notes))
+    return KerasModel(
+        entries, namer.settings, config, version, notes=tuple(notes), is_nameless=not (config or is_keras_3)
+    )
 
 
 def _repeated(model: LayerConfig | None) -> set[LayerConfig]:

@@ -48,6 +48,7 @@ class KerasModel:
     members: Mapping[str, Extent] = field(default_factory=dict)  # of an archive or a folder, with the weights
     is_by_position: bool = True  # it has the layout of a `.weights.h5`
     notes: tuple[str, ...] = ()
+    is_nameless: bool = False
 
     def key_at(self, path: str) -> str | None:
         return None
@@ -72,6 +73,7 @@ class KerasModel:
         tensors = named_tensors(self.entries, naming)
         found = CheckpointRecord(format, str(where), tensors, tree.arrange(tensors, where), self)
         found.convention, found.notes = self.convention, self.notes
+        found.numbers_its_layers = self.is_nameless
         found.left_behind = self._beside_the_weights()
         found.naming = Naming.AUTO if naming is Naming.KEYS else naming
         return renamed(found, naming)
