@@ -36,7 +36,9 @@ class Pair(NamedTuple):
 PAIRS = {
     "oldest": Pair(("3.11",), ("tensorflow==2.15.1", "jax==0.4.34"), ("flax==0.10.2",)),
     # The newest Keras installs beside this TensorFlow, but cannot save a model with its NumPy.
-    "tf2.17": Pair(("3.11", "3.12"), ("tensorflow==2.17.1", "jax==0.5.3", "keras==3.6.0")),
+    "tf2.17": Pair(
+        ("3.11", "3.12"), ("tensorflow==2.17.1", "jax==0.5.3", "keras==3.6.0"), ("orbax-checkpoint==0.11.13",)
+    ),
     "tf2.19": Pair(("3.11", "3.12"), ("tensorflow==2.19.1", "jax==0.6.2")),
     "newest": Pair(("3.13", "3.12", "3.11"), ("tensorflow", "jax")),
 }

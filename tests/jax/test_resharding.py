@@ -51,7 +51,7 @@ def test_the_targets_sharding_wins(saved, memory_kind):
     assert_shards_hold(array, W)
 
 
-@needs_jax(0, 6, 2)
+@needs_jax(0, 7, 0)
 def test_abstract_targets_under_an_explicit_mesh(saved):
     mesh = jax.make_mesh((2, 4), ("a", "b"), axis_types=(jax.sharding.AxisType.Explicit,) * 2)
     with set_mesh(mesh):

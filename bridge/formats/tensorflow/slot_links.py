@@ -8,6 +8,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from bridge.core.sources import Source
+from bridge.formats.keras.slot_names import keras_3_slot
 from bridge.formats.tensorflow.object_graph import Node
 
 _SAVER_SLOTS = {
@@ -66,7 +67,7 @@ def in_graph(
             continue
         found = [(slot, GraphSlot(at, name, variable)) for variable, name, slot in node.slots]
         if "_trainable_variables" in node.edges:
-            found += _paired_by_position(nodes, at)
+            found += list(_paired_by_position(nodes, at)) or _paired_by_ending(nodes, at, variables)
         elif "_variables" in node.edges:
             if not by_name:
                 for variable, (name, source) in variables.items():
@@ -89,6 +90,29 @@ def _paired_by_position(nodes: Sequence[Node], at: int) -> Iterator[tuple[int, G
             for position, slot in nodes[child].edges.items():
                 if position in trained:
                     yield slot, GraphSlot(at, label, trained[position])
+
+
+def _paired_by_ending(
+    nodes: Sequence[Node], at: int, variables: Mapping[int, tuple[str, Source]]
+) -> list[tuple[int, GraphSlot]]:
+    """Early Keras 3 saved those lists empty, and only a name such as `adam/stem_kernel_momentum` tells."""
+    edges = nodes[at].edges
+    if "_variables" not in edges:
+        return []
+    owners: dict[tuple[str, tuple[int, ...]], list[int]] = defaultdict(list)
+    for weight in variables.keys() & nodes[edges["_trainable_variables"]].edges.values():
+        name, source = variables[weight]
+        owners[name.replace("/", "_"), source.shape].append(weight)
+    found = []
+    for slot in (slot for slot in nodes[edges["_variables"]].edges.values() if slot in variables):
+        name, source = variables[slot]
+        words = name.rpartition("/")[2].split("_")
+        for length in (1, 2, 3):
+            if len(weights := owners.get(("_".join(words[:-length]), source.shape), [])) == 1:
+                found.append((slot, "_".join(words[-length:]), weights[0]))
+                break
+    endings = list(dict.fromkeys(ending for _, ending, _ in found))
+    return [(slot, GraphSlot(at, keras_3_slot(ending, endings), weight)) for slot, ending, weight in found]
 
 
 def _paired_by_name(
