@@ -15,11 +15,13 @@ from bridge.core.lazy import np
 from bridge.core.parking import Parking
 from bridge.core.regions import Shape
 from bridge.core.sources import Source
+from bridge.core.stopping import stop_if_asked
 from bridge.core.streams import Read, Stream, Want, cells_for, size_of, wants_of
 
 _CELL_BYTES = 2 << 20  # stays in the cache from the read to the last copy out
 _LARGE_CELL_BYTES = 16 << 20  # where requests are slow, or where small cells would make very many pieces
 _MANY_PIECES, _SMALL_PIECE_BYTES = 256, 128 << 10  # such a piece takes longer to direct than to copy
+_TOO_MANY_PIECES = 1 << 14  # a plan for more would take more memory than a tiny budget saves
 _DECODER_BYTES = 4 << 20  # what a stream may hold while it is open, beside its cell
 
 
@@ -51,6 +53,7 @@ class ReadPlan:
         self._parking = Parking(room, folder)
 
     def _wants_of(self, read: Read) -> list[Want]:
+        stop_if_asked()
         wants = wants_of(*read)
         for want in wants:
             if not want.source.is_at_hand:
@@ -64,6 +67,8 @@ class ReadPlan:
         nbytes = sum(size_of(source, want.region) for want in wants)
         if pieces > max(_MANY_PIECES, nbytes // _SMALL_PIECE_BYTES) or (pieces and source.is_remote):
             self._largest_cell = max(self._cell_bytes, min(self._memory // 8, _LARGE_CELL_BYTES))
+            if pieces > _TOO_MANY_PIECES:
+                self._largest_cell = max(self._largest_cell, _CELL_BYTES)
             stream_shape, cell_shape = _cut(source, self._largest_cell)
         for cell in cells_for(wants, stream_shape, cell_shape):
             cell.inputs = [(read, self._wants_of(read)) for read in source.needs(cell.region)]

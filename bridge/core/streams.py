@@ -12,6 +12,7 @@ from bridge.core.lazy import np
 from bridge.core.parking import Bay
 from bridge.core.regions import Region, Shape
 from bridge.core.sources import Change, Source
+from bridge.core.stopping import stop_if_asked
 
 Read = tuple[Source, Region]
 
@@ -82,6 +83,7 @@ def cells_for(wants: Sequence[Want], stream_shape: Shape, cell_shape: Shape) -> 
     """Cuts the source of these wants into streams and cells, keeps those that they touch, and links the two."""
     grid: dict[Shape, tuple[Stream, dict[Shape, Cell]]] = {}
     for want in wants:
+        stop_if_asked()
         for at in regions.cells(want.region, stream_shape):
             stream, cells = grid.get(at) or grid.setdefault(at, (Stream(want.source), {}))
             box = regions.cell_region(at, stream_shape)

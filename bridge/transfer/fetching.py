@@ -164,7 +164,8 @@ def _read_batch(
     tick: Tick,
 ) -> None:
     """A batch is some small families, which are handed over together, or one of any size."""
-    readings = [_Reading([(number, requests[number]) for number in family], budget.nbytes, tick) for family in batch]
+    with stopped_by(tick):  # planning can take long too
+        readings = [_Reading([(n, requests[n]) for n in family], budget.nbytes, tick) for family in batch]
     held = sum(family.held_bytes for family in readings)
     with stopped_by(tick), budget.holding(held + _WORKING_BYTES):
         if len(readings) > 1:

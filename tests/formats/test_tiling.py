@@ -44,6 +44,8 @@ def test_any_region_has_the_right_values(shape, tmp_path):
         *[((1001, 3000), "float16", axis) for axis in (0, 1)],
         *[((4, 512, 768), "bfloat16", axis) for axis in (1, 2)],
         ((256, 24, 64), "float32", 1),
+        ((128, 12, 256), "float32", 1),
+        ((12, 768, 768), "float32", 1),
         ((1_000_000,), "int8", 0),
     ],
 )

@@ -177,3 +177,13 @@ def test_tiled_copies_are_numpys(dtype, order):
     out = np.zeros(values.shape, dtype)
     copy(out[..., ::-1], values)
     assert_same(out[..., ::-1], values)
+
+
+def test_a_tiny_budget_does_not_make_a_huge_plan(tmp_path):
+    values = random_bits((2048, 2048))
+    steps = [{"transpose": [1, 0]}, {"reshape": [-1, 512]}, {"transpose": [1, 0]}, {"reshape": [4096, 1024]}]
+    source = write(tmp_path / "c", {"w": values}, "tf")
+    with measured() as cost:
+        bridge.convert(source, tmp_path / "out", to="tf", rules=Rules([Rule("w", steps=steps)]), memory="64KiB")
+    assert_same(bridge.open(tmp_path / "out")["w"].read(), values.T.reshape(-1, 512).T.reshape(4096, 1024))
+    assert cost.peak < 16 << 20

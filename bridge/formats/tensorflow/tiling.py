@@ -30,6 +30,7 @@ _NARROWEST_STRIP = 128
 _NARROWEST_ROW = 8 * _NARROWEST_STRIP
 _BANDS, _STRIPS = 64, 32  # where the tensor is large enough
 _WORTH_SKIPPING = 512  # bytes between the wanted parts of two rows
+_MOST_HEADS, _LARGEST_HEAD = 128, 512
 _REMOTE_READ = 8 << 20
 
 
@@ -52,9 +53,11 @@ class Tiling:
         row_sizes = {axis: nbytes // prod(shape[:axis]) for axis in range(1, len(shape) + 1)}
         fitting = [axis for axis, size in row_sizes.items() if size <= _LARGEST_BAND]
         axis = max((axis for axis in fitting if row_sizes[axis] >= _NARROWEST_ROW), default=fitting[0])
+        if _ends_in_heads(shape) and axis == len(shape) - 1 and axis - 1 in fitting:
+            axis -= 1
         row_bytes = row_sizes[axis]
         width = max(_NARROWEST_STRIP, _power_within(row_bytes // _STRIPS)) if row_bytes >= _NARROWEST_ROW else row_bytes
-        height = _power_within(max(_SMALLEST_TILE // width, min(nbytes // _BANDS, _LARGEST_BAND) // row_bytes))
+        height = _power_within(max(_SMALLEST_TILE // width, min(shape[axis - 1] // _BANDS, _LARGEST_BAND // row_bytes)))
         return cls(axis, height, width, nbytes // row_bytes, row_bytes)
 
     @classmethod
@@ -90,6 +93,11 @@ class Tiling:
                 place = crcs[top // self.height :, left // self.width :]
                 place[: tiles.shape[0], : tiles.shape[1]] = np.reshape(found, tiles.shape[:2])
         return crcs
+
+
+def _ends_in_heads(shape: Shape) -> bool:
+    """As an attention kernel of (model, heads, size) does. It is sharded by heads, and not inside them."""
+    return len(shape) > 2 and shape[-2] < shape[-3] and shape[-2] <= _MOST_HEADS and shape[-1] <= _LARGEST_HEAD
 
 
 def new_scratch() -> np.ndarray:
