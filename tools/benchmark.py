@@ -7,13 +7,13 @@ import argparse
 import compileall
 import shlex
 import shutil
+import subprocess
 import sys
 import tempfile
 from functools import cached_property
 from math import prod
 from pathlib import Path
 
-from benchmark_hosts import compare_shares
 from benchmark_peers import kernels, model_shapes
 from benchmark_timing import Command, Comparisons
 
@@ -21,6 +21,7 @@ import bridge
 
 PEERS = [sys.executable, str(Path(__file__).with_name("benchmark_peers.py"))]
 LAYERS = [sys.executable, str(Path(__file__).with_name("benchmark_layers.py"))]
+HOSTS = [sys.executable, str(Path(__file__).with_name("benchmark_hosts.py"))]
 KERAS = ["env", "KERAS_BACKEND=jax", sys.executable, str(Path(__file__).with_name("benchmark_keras.py"))]
 BRIDGE = [sys.executable, "-m", "bridge"]
 MODEL_BYTES = 4 * sum(map(prod, model_shapes().values()))
@@ -187,7 +188,7 @@ class Benchmark(Comparisons):
         self.compare("Two hosts load the store: the one that reads more, against its half", commands, MODEL_BYTES // 2)
 
     def run_shares(self) -> None:
-        compare_shares(hosts=4)
+        subprocess.run([*HOSTS, "compare_shares", "4"], check=True)
 
 
 def main() -> None:

@@ -110,7 +110,8 @@ def host(framework: str, folder: str, hosts: str, rank: str) -> None:
     own.finish()
 
 
-def compare_shares(hosts: int) -> None:
+def compare_shares(count: str) -> None:
+    hosts = int(count)
     with tempfile.TemporaryDirectory() as folder:
         bridge.convert(model(), f"{folder}/one", to="tf")
         bridge.convert(model(), f"{folder}/template", to="tf", rules=RULES)

@@ -9,10 +9,15 @@ from typing import Any
 from fastcrc import crc32
 
 from bridge.core.errors import Malformed
+from bridge.core.lazy import np
 
 
 def crc32c(data: Any, so_far: int = 0) -> int:
     return int(crc32.iscsi(data, so_far))
+
+
+def crc32c_of_each(pieces: Iterable[Any]) -> np.ndarray:
+    return np.fromiter(map(crc32.iscsi, pieces), "<u4")
 
 
 def masked(crc: int) -> int:

@@ -7,13 +7,12 @@ from dataclasses import dataclass
 from typing import Any
 
 from bridge.core import dtypes, scanning
-from bridge.core.lazy import np
 from bridge.core.packing import crc32c, masked
 from bridge.core.sources import Source, packed, raw_bytes
 from bridge.core.tensor import reading
 from bridge.formats.ranges import FileRange, Packed
 from bridge.formats.tensorflow.bundle import Entry
-from bridge.formats.tensorflow.tiling import TileSummer, Tiling, new_scratch
+from bridge.formats.tensorflow.tiling import Scratch, TileSummer, Tiling
 from bridge.formats.writing import AppendTensors, Tick
 from bridge.storage.location import Location, Sink
 
@@ -23,7 +22,7 @@ class WriteEntries(AppendTensors):
     """Returns, by key, each entry's CRC-32C, and those of its tiles in Base64."""
 
     def __call__(self, tick: Tick) -> dict[str, Any]:
-        written, scratch = {}, new_scratch()
+        written, scratch = {}, Scratch()
         with self.file.sink(self.offset, min(self.block_bytes, self.nbytes)) as sink:
             for stored in self.tensors:
                 with reading(stored.name):
@@ -31,7 +30,7 @@ class WriteEntries(AppendTensors):
                 written[stored.key] = (crc, base64.b64encode(tile_crcs).decode())
         return written
 
-    def _write(self, source: Source, sink: Sink, tick: Tick, scratch: np.ndarray) -> tuple[int, bytes]:
+    def _write(self, source: Source, sink: Sink, tick: Tick, scratch: Scratch) -> tuple[int, bytes]:
         if source.dtype in dtypes.OPAQUE:
             data, crc = packed(source)
             sink.write(data)

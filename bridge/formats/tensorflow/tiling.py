@@ -15,7 +15,7 @@ from typing import Any
 from bridge.core import dtypes, regions
 from bridge.core.errors import damaged
 from bridge.core.lazy import np
-from bridge.core.packing import crc32c
+from bridge.core.packing import crc32c_of_each
 from bridge.core.regions import Region, Shape
 from bridge.formats.ranges import FileRange
 from bridge.storage import system
@@ -25,7 +25,7 @@ from bridge.storage.versions import changed
 _SMALLEST_TILE = 4 << 10  # so checksums take a thousandth of the data at most
 _SMALLEST_ENTRY = 4 * _SMALLEST_TILE
 _LARGEST_BAND = 1 << 20
-_CACHED_BYTES = 256 << 10
+_CACHED_BYTES = 512 << 10
 _NARROWEST_STRIP = 128
 _NARROWEST_ROW = 8 * _NARROWEST_STRIP
 _BANDS, _STRIPS = 64, 32  # where the tensor is large enough
@@ -79,7 +79,7 @@ class Tiling:
     def strips(self) -> int:
         return -(-self.row_bytes // self.width)
 
-    def crcs_of(self, matrix: np.ndarray, scratch: np.ndarray) -> np.ndarray:
+    def crcs_of(self, matrix: np.ndarray, scratch: Scratch) -> np.ndarray:
         """By band and strip, for bytes that start at the corner of a tile."""
         rows, columns = matrix.shape
         crcs = np.empty((-(-rows // self.height), -(-columns // self.width)), "<u4")
@@ -88,10 +88,8 @@ class Tiling:
             for left, right, width in _even_runs(columns, self.width, columns):
                 tiles = matrix[top:bottom, left:right].view(f"V{width}").reshape(-1, height, (right - left) // width)
                 tiles = tiles.transpose(0, 2, 1)
-                data, size = _gathered(tiles, scratch).data, height * width
-                found = [crc32c(data[at : at + size]) for at in range(0, len(data), size)]
                 place = crcs[top // self.height :, left // self.width :]
-                place[: tiles.shape[0], : tiles.shape[1]] = np.reshape(found, tiles.shape[:2])
+                place[: tiles.shape[0], : tiles.shape[1]] = scratch.crcs_of(tiles)
         return crcs
 
 
@@ -100,16 +98,22 @@ def _ends_in_heads(shape: Shape) -> bool:
     return len(shape) > 2 and shape[-2] < shape[-3] and shape[-2] <= _MOST_HEADS and shape[-1] <= _LARGEST_HEAD
 
 
-def new_scratch() -> np.ndarray:
-    """Room for a band. Fresh memory for each would take longer than all the rest."""
-    return np.empty(_LARGEST_BAND, np.uint8)
+class Scratch:
+    """Room for a band, cut into tiles. Fresh memory and cuts for each band would take longer than all the rest."""
 
+    def __init__(self) -> None:
+        self._room = np.empty(_LARGEST_BAND, np.uint8)
+        self._cuts: dict[tuple[int, int], list[memoryview]] = {}
 
-def _gathered(tiles: np.ndarray, scratch: np.ndarray) -> np.ndarray:
-    if tiles.flags.c_contiguous:
-        return tiles.reshape(-1).view(np.uint8)
-    np.copyto(scratch[: tiles.nbytes].view(tiles.dtype).reshape(tiles.shape), tiles)
-    return scratch[: tiles.nbytes]
+    def crcs_of(self, tiles: np.ndarray) -> np.ndarray:
+        """Its axes are bands, strips and rows, and each element is one row of a tile."""
+        if tiles.flags.c_contiguous:
+            return crc32c_of_each(tiles.view(np.uint8).reshape(-1, tiles[0, 0].nbytes)).reshape(tiles.shape[:2])
+        nbytes, size = tiles.nbytes, tiles.shape[2] * tiles.itemsize
+        np.copyto(self._room[:nbytes].view(tiles.dtype).reshape(tiles.shape), tiles)
+        if (nbytes, size) not in self._cuts:
+            self._cuts[nbytes, size] = [tile.data for tile in self._room[:nbytes].reshape(-1, size)]
+        return crc32c_of_each(self._cuts[nbytes, size]).reshape(tiles.shape[:2])
 
 
 def _even_runs(length: int, size: int, most: int) -> list[tuple[int, int, int]]:
@@ -126,7 +130,7 @@ def _power_within(number: int) -> int:
 class TileSummer:
     """Takes an entry's bytes in order, cut anywhere."""
 
-    def __init__(self, tiling: Tiling, scratch: np.ndarray) -> None:
+    def __init__(self, tiling: Tiling, scratch: Scratch) -> None:
         self.tiling, self.scratch = tiling, scratch
         self.crcs, self.unfinished = bytearray(), bytearray()
 
@@ -168,7 +172,7 @@ class TileReader:
         self.is_skipping = not entry.file.remote and tiling.row_bytes - (self.right - self.left) >= _WORTH_SKIPPING
         self.first_byte, self.pitch = (self.left, self.right - self.left) if self.is_skipping else (0, tiling.row_bytes)
         self.held_bands, self.held = range(0), np.empty((0, 0), np.uint8)
-        self.room, self.scratch = np.empty(0, np.uint8), new_scratch()
+        self.room, self.scratch = np.empty(0, np.uint8), Scratch()
 
     def read_into(self, region: Region, out: np.ndarray) -> None:
         axis, height = self.tiling.axis, self.tiling.height
