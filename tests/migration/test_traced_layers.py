@@ -443,3 +443,21 @@ def test_rotary_embeddings_on_fused_and_separate_projections(by_halves):
         return nn.Dense(N)(attend(*(rotated(jnp.concatenate, y, by_halves) for y in (q, k)), v))
 
     cross_linen(functional(keras, in_keras, SEQUENCE), Linen(in_linen), SEQUENCE)
+
+
+def test_ties_deep_in_a_model_that_shrinks_its_input():
+    x, blocks = normal(2, N), range(60)
+    layer = {"kernel": np.ones((N, N), "f4"), "bias": np.ones(N, "f4")}
+    old, new = (randomised({name: [layer] * len(blocks) for name in "ab"}) for _ in range(2))
+
+    def chain(gates, values, x):
+        for gate, value in zip(gates, values):
+            x = 0.1 * jax.nn.sigmoid(x @ gate["kernel"] + gate["bias"]) * (x @ value["kernel"] + value["bias"])
+        return x
+
+    rules = drafted(
+        bridge.jax.trace(old, x, call=lambda tree, x: chain(tree["a"], tree["b"], x)),
+        bridge.jax.trace(new, x, call=lambda tree, x: chain(tree["b"], tree["a"], x)),
+    )
+    loaded = bridge.jax.load(jax.device_get(old), like=new, rules=rules)
+    assert all(np.array_equal(loaded["b"][n]["kernel"], old["a"][n]["kernel"]) for n in blocks)

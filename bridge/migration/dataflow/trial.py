@@ -25,6 +25,7 @@ from bridge.migration.dataflow.uses import Function
 Response = dict[Hashable, np.ndarray]  # by what was watched: a match's number, or an output's
 
 _NEAR = 0.2  # partners' responses may be this far apart, relative to their size, where the models differ a little
+_FAINT = 1e-12
 _CLEARLY = 4  # and any other must be this many times as far
 
 
@@ -37,8 +38,10 @@ class Trial:
     def __init__(self, structure: Structure, source: Traced, target: Traced) -> None:
         self.structure = structure
         inputs = ports.telling_inputs(source, target)
-        self.source = _Side(structure, structure.source, source, inputs[0])
-        self.target = _Side(structure, structure.target, target, inputs[1])
+        self.source = _Side(structure, structure.source, source, inputs[0], has_biases=False)
+        if has_biases := self.source.has_died_out():
+            self.source = _Side(structure, structure.source, source, inputs[0], has_biases)
+        self.target = _Side(structure, structure.target, target, inputs[1], has_biases)
         self.outputs = ports.paired(source.program.outputs, target.program.outputs).sure
         self.noise = max(1e-3, 8 * source.program.rounding, 8 * target.program.rounding)
 
@@ -71,8 +74,10 @@ class Trial:
 
 
 class _Side:
-    def __init__(self, structure: Structure, graph: LayerGraph, trace: Traced, inputs: Sequence[np.ndarray]):
-        self.structure, self.graph, self.inputs = structure, graph, inputs
+    def __init__(
+        self, structure: Structure, graph: LayerGraph, trace: Traced, inputs: Sequence[np.ndarray], has_biases: bool
+    ):
+        self.structure, self.graph, self.inputs, self.has_biases = structure, graph, inputs, has_biases
         self.own = set(graph.kernels)
         state = trace.state
         self.weights: Weights = {}
@@ -87,6 +92,13 @@ class _Side:
     @cached_property
     def before(self) -> Values:
         return self.graph.program.run(self.all_weights, self.inputs)
+
+    def has_died_out(self) -> bool:
+        """With neither biases nor norms, a deep model can shrink its input to nothing."""
+        last = [call.result for kernel in self.graph.kernels[-1:] for call in kernel.calls]
+        return bool(last) and all(
+            np.abs(ports.as_numbers(self.before[value])).max(initial=0) < _FAINT for value in last
+        )
 
     def response(self, node: Node, watched: dict[int, Match], outputs: Sequence[Value]) -> Response:
         """Kernels are summed up by feature, since the order of their rows differs between implementations."""
@@ -113,9 +125,11 @@ class _Side:
         return node.place if match is None else match.place_of(node)
 
     def _common_values(self, node: Node) -> np.ndarray | float:
-        """Biases are zero, because one side may have two where the other has one."""
+        """Biases are zero if they can be, because one side may have two where the other has one."""
         match = self.structure.match_of.get(node)
         functions = {other.function for other in match.nodes} if match else {node.function}
+        if self.has_biases and functions == {Function.BIAS} and match and len(match.sources) == len(match.targets):
+            return np.asarray(probing.random_values(match.sources[0], node.place.size, match.number) - node.shift)
         if functions <= {Function.BIAS, Function.MEAN}:
             return -node.shift
         if functions <= {Function.SCALE, Function.VARIANCE}:
