@@ -19,6 +19,7 @@ from bridge.migration.dataflow.pairing import Pairing
 from bridge.migration.dataflow.traces import Trace, Traced, trace_record_of
 from bridge.migration.drafting import draft, leaving_out
 from bridge.migration.layers import Settings
+from bridge.rules import layer_numbers
 from bridge.rules.language import Rules
 from bridge.storage.paths import PathLike
 from bridge.transfer import opening
@@ -78,7 +79,8 @@ def suggest(
         old, remark = file_tracing.of_file(source, new)
     elif new is None and old is not None:
         new, remark = file_tracing.of_file(target, old)
-    given = replace(given, notes=[*given.notes, remark]) if remark else given
+    caveats = layer_numbers.caveats(source, target)
+    given = replace(given, notes=[*given.notes, *filter(None, [remark]), *caveats])
     if old is None or new is None:
         return draft(source, target, settings, pairs or {}, optimizer, given, ema=ema)
     pairing = Pairing(old, new, pairs or {})

@@ -12,7 +12,7 @@ from bridge.core.checkpoint import CheckpointRecord, hint_closest
 from bridge.core.errors import BridgeError, RuleError, counted, some
 from bridge.core.layout import Layout, Mesh, shard_shape
 from bridge.core.tensor import Kind, Purpose, Role, TensorRecord
-from bridge.rules import open_questions, reversing, slot_trees, steps
+from bridge.rules import layer_numbers, open_questions, reversing, slot_trees, steps
 from bridge.rules.fitting import POSITIONAL
 from bridge.rules.language import Rules, SlotRule, records_of
 from bridge.rules.name_index import AnyOf, NameIndex, unboxed
@@ -41,6 +41,7 @@ class _Work:
 
 
 def applied(checkpoint: CheckpointRecord, rules: Rules) -> CheckpointRecord:
+    layer_numbers.heed_caveats(rules.notes, checkpoint)
     application = _Application(checkpoint, rules)
     application.run()
     return application.result()

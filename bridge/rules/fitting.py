@@ -56,6 +56,7 @@ class Match:
 
 
 def match(source: CheckpointRecord, target: CheckpointRecord, verb: str, fit: Fit) -> Match:
+    layer_numbers.heed_caveats(source.notes, target)
     found = candidates(source, target)
     result = Match(source)
     problems = []

@@ -4,13 +4,37 @@ from __future__ import annotations
 
 import re
 from collections import defaultdict
+from collections.abc import Sequence
 
 from bridge.core.checkpoint import CheckpointRecord
+from bridge.core.errors import RuleError
 from bridge.core.tensor import TensorRecord
 from bridge.core.warning import warn
 
 _AUTOMATIC = re.compile(r"(?P<layer>(?P<kind>[a-z][a-z0-9_]*?)(_\d+)?)/")
 _POSITION = re.compile(r"(?:layer_with_weights-|_operations/|^layers/\w+?(?:_|(?=/)))(\d*)/")
+_OUT_OF_ORDER = "these rules do not fit a .weights.h5 that records no names"
+
+
+def caveats(source: CheckpointRecord, target: CheckpointRecord) -> list[str]:
+    """A note for rules that are drafted from these names, if by such a file's names they would swap layers."""
+    if source.numbers_its_layers or target.numbers_its_layers:
+        return []
+    for model in (side for side in (source, target) if side.convention.startswith("keras")):
+        for layers in _layers_by_kind(model).values():
+            by_number = sorted(layers, key=lambda layer: (len(layer), layer))
+            swaps = [pair for pair in zip(_in_order(model, layers), by_number, strict=False) if pair[0] != pair[1]]
+            if swaps and all(layers[real].shape == layers[numbered].shape for real, numbered in swaps):
+                return [f"{_OUT_OF_ORDER}: there, {swaps[0][0]} is called {swaps[0][1]}"]
+    return []
+
+
+def heed_caveats(notes: Sequence[str], file: CheckpointRecord) -> None:
+    for note in notes if file.numbers_its_layers else ():
+        if note.startswith(_OUT_OF_ORDER):
+            raise RuleError(
+                f"{file.path}: {note}. Use a .keras file, an .h5 or a TF checkpoint, or draft from this file"
+            )
 
 
 def moved_layers(source: CheckpointRecord, target: CheckpointRecord) -> dict[str, str]:
