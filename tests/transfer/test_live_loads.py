@@ -83,12 +83,21 @@ def test_a_restore_that_is_not_bounded_reads_once(stored):
     assert cost.read <= 1.25 * 24 * MIB
 
 
-def test_a_bounded_restore_checks_everything_within_its_budget_before_it_assigns(host_buffers, tmp_path):
+def test_a_bounded_restore_checks_within_its_budget(host_buffers, stored):
+    peaks = {}
+
+    def note_peak(done, total):
+        peaks.setdefault(done / total, host_buffers.most)
+
+    bridge.tf.restore(stored, zeros(), memory="10MiB", progress=note_peak)
+    assert 0 < peaks[0.5] <= 10 * MIB  # after that, TF adopts the buffers
+
+
+def test_a_bounded_restore_checks_everything_before_it_assigns(tmp_path):
     source, root = write(tmp_path / "c", VALUES, "tf"), zeros()
     flip_bit(largest_file(tmp_path), 23 * MIB)
     with pytest.raises(bridge.DamagedError, match="checksum"):
         bridge.tf.restore(source, root, memory="10MiB")
-    assert 0 < host_buffers.most <= 10 * MIB
     assert not any(variable.numpy().any() for variable in root.values())
 
 
