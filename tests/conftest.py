@@ -19,8 +19,9 @@ def pytest_addoption(parser):
     parser.addoption("--quick", action="store_true", help="skip what is slow, or uses a framework or another Python")
 
 
-def pytest_configure(config):
-    if config.getoption("quick"):
+def pytest_collection(session):
+    """Not earlier, since xdist's workers are other Pythons too."""
+    if session.config.getoption("quick"):
         quick.install()
 
 

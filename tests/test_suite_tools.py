@@ -30,10 +30,11 @@ def run_pytest(folder, *options, **settings):
     return run_python("-m", "pytest", "-p", "tests.conftest", "-rs", *options, cwd=folder, env=environment)
 
 
-def test_quick_runs_only_what_needs_no_framework(tmp_path):
+@pytest.mark.parametrize("workers", ["0", "2"])
+def test_quick_runs_only_what_needs_no_framework(workers, tmp_path):
     (tmp_path / "test_mixed.py").write_text(MIXED)
     (tmp_path / "test_heavy.py").write_text("import keras\ndef test_never(): assert False")
-    assert "1 passed, 6 skipped" in run_pytest(tmp_path, "--quick")
+    assert "1 passed, 6 skipped" in run_pytest(tmp_path, "--quick", "-n", workers)
 
 
 @pytest.mark.parametrize("is_installed", [False, True])
