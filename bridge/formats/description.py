@@ -30,6 +30,7 @@ _DESCRIPTION = {
     "convention?": str,
     "strays?": MapOf(str),
     "metadata?": dict,
+    "numbers_its_layers?": bool,
 }
 
 
@@ -45,6 +46,8 @@ def describe(checkpoint: CheckpointRecord) -> dict[str, Any]:
         described["strays"] = checkpoint.strays
     if checkpoint.metadata:
         described["metadata"] = checkpoint.metadata
+    if checkpoint.numbers_its_layers and not any(tensor.origin for tensor in checkpoint.tensors):
+        described["numbers_its_layers"] = True  # unless rules have chosen names
     return described
 
 
@@ -111,6 +114,7 @@ def rebuild(
     convention, strays = description.get("convention", ""), description.get("strays", {})
     checkpoint = CheckpointRecord(format, str(where), tensors, containers, convention=convention, strays=strays)
     checkpoint.metadata = description.get("metadata", {})
+    checkpoint.numbers_its_layers = description.get("numbers_its_layers", False)
     return checkpoint
 
 

@@ -312,3 +312,11 @@ def test_a_file_with_no_names_is_matched_by_position(named, tmp_path):
     bridge.tf.restore(files["m.weights.h5"][0], other, partial=True)
     for name, value in state_of(model).items():
         assert_same(state_of(other)[name], value)
+
+
+def test_a_store_remembers_that_its_layers_are_numbered_by_position(tmp_path):
+    model, other = branching(), branching()
+    other.set_weights([weight + 1 for weight in model.get_weights()])
+    bridge.convert(save(model, tmp_path / "m.weights.h5"), tmp_path / "store")
+    bridge.tf.restore(tmp_path / "store", other, partial=True)
+    assert all(map(np.array_equal, other.get_weights(), model.get_weights()))
