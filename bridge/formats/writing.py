@@ -11,7 +11,7 @@ from itertools import groupby
 from operator import itemgetter
 from typing import Any, NamedTuple, Protocol, TypeVar
 
-from bridge.core import dtypes, families, packing, scanning
+from bridge.core import dtypes, families, scanning
 from bridge.core.regions import Region
 from bridge.core.sources import Source, packed, raw_bytes
 from bridge.core.tensor import reading
@@ -165,9 +165,31 @@ class Stored(NamedTuple):
         return self.source.slabs(block_bytes)
 
 
+class FileTask(TensorTask):
+    """A task that writes in one file, which a bucket must be given whole."""
+
+    file: Location
+
+    @property
+    def folder(self) -> Location:
+        return self.file.parent
+
+    @property
+    def nbytes(self) -> int:
+        return sum(item.nbytes for item in self.items)
+
+    @property
+    def file_bytes(self) -> int:
+        return self.nbytes
+
+    @property
+    def held_bytes(self) -> int:
+        return self.file_bytes if self.file.remote else 0
+
+
 @dataclass(frozen=True)
-class AppendTensors(TensorTask):
-    """Writes `header`, then whole tensors back to back, from an offset. Returns each one's CRC-32C, by key."""
+class AppendTensors(FileTask):
+    """Writes `header`, then whole tensors back to back, from an offset."""
 
     file: Location
     offset: int
@@ -176,40 +198,24 @@ class AppendTensors(TensorTask):
     header: bytes = b""
 
     @property
-    def nbytes(self) -> int:
-        return sum(tensor.nbytes for tensor in self.tensors)
-
-    @property
-    def held_bytes(self) -> int:
-        return self.nbytes if self.file.remote else 0
-
-    @property
     def items(self) -> Sequence[Stored]:
         return self.tensors
 
-    @property
-    def folder(self) -> Location:
-        return self.file.parent
-
-    def __call__(self, tick: Tick) -> dict[str, int]:
-        crcs = {}
+    def __call__(self, tick: Tick) -> Written:
         with self.file.sink(self.offset, min(self.block_bytes, self.nbytes)) as sink:
             sink.write(self.header)
-            for key, name, source, _ in self.tensors:
-                crc = 0
+            for _, name, source, _ in self.tensors:
                 with reading(name):
                     if source.dtype in dtypes.OPAQUE:
-                        data, crc = packed(source)
+                        data, _crc = packed(source)
                         sink.write(data)
                         tick(len(data))
                     else:
                         for block in scanning.scan(source, source.slabs(self.block_bytes)):
                             raw = raw_bytes(block)
-                            crc = packing.crc32c(raw, crc)
                             sink.write(raw)
                             tick(raw.size)
-                crcs[key] = crc
-        return crcs
+        return {}
 
 
 def back_to_back(

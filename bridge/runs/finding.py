@@ -104,8 +104,10 @@ def _from_file(file: Location, wanted: Choice) -> _Found:
 def _from_folder(folder: Location, entries: Sequence[str], wanted: Choice, with_steps: bool = True) -> _Found:
     if is_unfinished(folder, entries):
         raise FormatError(f"{folder} is an unfinished checkpoint: its save is still running, or died. Use another step")
-    own_format = table.of_folder(folder, entries)
-    if (with_steps or own_format is None) and (chosen := ask(folder, lambda run: choosing.choose(run, wanted))):
+    if not with_steps and (own_format := table.of_folder(folder, entries)):
+        return _Found(own_format, folder, wanted)
+    own_format, chosen = ask(folder, lambda run: (run.own_format, choosing.choose(run, wanted)))
+    if chosen:
         return _find(*chosen)
     if own_format is None:
         raise _nothing_in(folder, entries)

@@ -19,7 +19,7 @@ from bridge.formats.keras.entries import KerasModel, keras_model_of
 from bridge.formats.keras.extents import Extent, ExtentRange
 from bridge.formats.keras.member_names import ASSETS, METADATA, WEIGHTS
 from bridge.formats.one_file import Appending, OneFileWriter
-from bridge.formats.writing import Draft, Order, Share, Stored, Task, TensorTask, Tick, Writer, Written
+from bridge.formats.writing import Draft, FileTask, Order, Share, Stored, Task, Tick, Writer, Written
 from bridge.storage import committing
 from bridge.storage.location import Location, Sink
 from bridge.storage.paths import locate
@@ -33,7 +33,7 @@ class _Patch(NamedTuple):
 
 
 @dataclass(frozen=True)
-class _WriteFile(TensorTask):
+class _WriteFile(FileTask):
     """The template's HDF5 file with patches over it. With `members`, an archive of those, which hold that file."""
 
     file: Location
@@ -47,20 +47,8 @@ class _WriteFile(TensorTask):
         return [patch.tensor for patch in self.patches]
 
     @property
-    def folder(self) -> Location:
-        return self.file.parent
-
-    @property
-    def nbytes(self) -> int:
-        return sum(tensor.nbytes for tensor in self.items)
-
-    @property
     def file_bytes(self) -> int:
         return sum(member.size for member in self.members.values()) or self.weights.size
-
-    @property
-    def held_bytes(self) -> int:
-        return self.file_bytes if self.file.remote else 0
 
     def __call__(self, tick: Tick) -> Written:
         with self.file.sink(0, min(self.block_bytes, self.nbytes)) as sink:

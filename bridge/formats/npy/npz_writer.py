@@ -16,7 +16,7 @@ from bridge.core.sources import raw_bytes
 from bridge.core.tensor import Kind, TensorRecord, reading
 from bridge.formats.npy import npy_record
 from bridge.formats.one_file import Appending, OneFileWriter
-from bridge.formats.writing import Draft, Order, Share, Stored, Task, TensorTask, Tick, Written
+from bridge.formats.writing import Draft, FileTask, Order, Share, Stored, Task, Tick, Written
 from bridge.storage.location import Location
 from bridge.storage.paths import locate
 
@@ -45,7 +45,7 @@ def _problem(tensor: TensorRecord) -> str | None:
 
 
 @dataclass(frozen=True)
-class _WriteArchive(TensorTask):
+class _WriteArchive(FileTask):
     file: Location
     tensors: Sequence[TensorRecord]
     block_bytes: int
@@ -53,18 +53,6 @@ class _WriteArchive(TensorTask):
     @property
     def items(self) -> Sequence[Stored]:
         return [Stored(tensor.name, tensor.name, tensor.source, tensor.nbytes) for tensor in self.tensors]
-
-    @property
-    def folder(self) -> Location:
-        return self.file.parent
-
-    @property
-    def nbytes(self) -> int:
-        return sum(tensor.nbytes for tensor in self.tensors)
-
-    @property
-    def held_bytes(self) -> int:
-        return self.nbytes if self.file.remote else 0
 
     def __call__(self, tick: Tick) -> Written:
         with self.file.sink(0, self.block_bytes) as sink, zipfile.ZipFile(Appending(sink), "w") as archive:

@@ -61,9 +61,9 @@ def has_items_besides(step: Location, item: str) -> bool:
     return is_finished and any(root not in (step, step / item) for root in trees_of(step))
 
 
-def is_only_our_data(root: Location) -> bool:
+def is_only_our_data(root: Location, entries: list[str]) -> bool:
     """As in a bucket before a writer commits."""
-    return root.names() == ["d"] and all(map(OUR_DATA_FILE.fullmatch, (root / "d").names()))
+    return entries == ["d"] and all(map(OUR_DATA_FILE.fullmatch, (root / "d").names()))
 
 
 def is_ours(step: Location) -> bool:
@@ -72,5 +72,6 @@ def is_ours(step: Location) -> bool:
     if items and any(root != step and root.name not in items for root in roots):
         return False  # a conversion that somebody keeps there
     return bool(roots) and all(
-        is_only_our_data(root) or ((root / files.SIDECAR).is_file() and not strangers(root)) for root in roots
+        is_only_our_data(root, root.names()) or ((root / files.SIDECAR).is_file() and not strangers(root))
+        for root in roots
     )

@@ -48,8 +48,9 @@ class StoreWriter(Writer):
         destination, overwrite = self.order.destination, self.order.overwrite
         if destination.remote and (names := committing.contents(destination)):
             roots = ownership.trees_of(destination)
-            if roots == [self._root_in(destination)] and _holds_only_our_data(roots[0]):
-                return  # left by a writer that died, or is about to lose the race
+            root = self._root_in(destination)
+            if roots == [root] and ownership.is_only_our_data(root, committing.contents(root)):
+                return  # left by a writer that died or is about to lose the race, beside any relayed shards
             if overwrite:
                 is_stock = step_record.is_uncommitted(destination, names) and not ownership.strangers(destination)
                 if is_stock or (files.MARKER not in names and ownership.is_ours(destination)):
@@ -154,11 +155,6 @@ class StoreWriter(Writer):
             "database": uuid.hex(),
             "files": {name: crc32c(data) for name, data in for_orbax.items()},
         }
-
-
-def _holds_only_our_data(root: Location) -> bool:
-    """Beside any shards that many hosts are relaying, or were."""
-    return committing.contents(root) == ["d"] and all(map(ownership.OUR_DATA_FILE.fullmatch, (root / "d").names()))
 
 
 def chunk_for(tensor: TensorRecord, parts: Sequence[Region], most_bytes: int | None) -> Shape | None:
