@@ -23,7 +23,6 @@ if TYPE_CHECKING:
         StorageError,
     )
     from bridge.core.layout import Layout, Mesh
-    from bridge.core.public import Checkpoint, Tensor
     from bridge.core.report import Diff, Report
     from bridge.migration.dataflow.checking import Check, check
     from bridge.migration.dataflow.traces import Trace
@@ -31,6 +30,7 @@ if TYPE_CHECKING:
     from bridge.transfer.comparing import diff, verify
     from bridge.transfer.converting import convert
     from bridge.transfer.opening import open
+    from bridge.transfer.public_checkpoint import Checkpoint, Tensor
     from bridge.transfer.step_listing import steps
 
 __all__ = [
@@ -42,14 +42,14 @@ __all__ = [
 # Each loads on first use, so that a command pays only for the imports that it needs.
 _HOMES = {
     "Check": "migration.dataflow.checking",
-    "Checkpoint": "core.public",
+    "Checkpoint": "transfer.public_checkpoint",
     "Diff": "core.report",
     "Layout": "core.layout",
     "Mesh": "core.layout",
     "Report": "core.report",
     "Rule": "rules.language",
     "Rules": "rules.language",
-    "Tensor": "core.public",
+    "Tensor": "transfer.public_checkpoint",
     "Trace": "migration.dataflow.traces",
     "check": "migration.dataflow.checking",
     "convert": "transfer.converting",

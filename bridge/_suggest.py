@@ -9,8 +9,7 @@ from dataclasses import replace
 from typing import Any
 
 from bridge.core.checkpoint import CheckpointRecord
-from bridge.core.public import Checkpoint
-from bridge.core.warning import warn
+from bridge.core.user_warnings import warn
 from bridge.formats.keras.entries import keras_model_of
 from bridge.formats.tensorflow import keras_metadata
 from bridge.migration.configured import file_tracing
@@ -24,6 +23,7 @@ from bridge.rules.language import Rules
 from bridge.storage.paths import PathLike
 from bridge.transfer import opening
 from bridge.transfer.options import ReadOptions
+from bridge.transfer.public_checkpoint import Checkpoint
 
 
 def suggest(

@@ -36,11 +36,11 @@ class AnyChecksum(int):
 
 
 with atheris.instrument_imports(include=["bridge"], enable_loader_override=False):
-    from bridge.core import packing
+    from bridge.core import byte_codecs
 
-    _crc32c, _masked, _Compressor = packing.crc32c, packing.masked, zstandard.ZstdCompressor
-    packing.crc32c = lambda *arguments: AnyChecksum(_crc32c(*arguments))
-    packing.masked = lambda crc: AnyChecksum(_masked(crc))
+    _crc32c, _masked, _Compressor = byte_codecs.crc32c, byte_codecs.masked, zstandard.ZstdCompressor
+    byte_codecs.crc32c = lambda *arguments: AnyChecksum(_crc32c(*arguments))
+    byte_codecs.masked = lambda crc: AnyChecksum(_masked(crc))
     zstandard.ZstdCompressor = lambda level: _Compressor(level=-100_000)  # leaves index nodes as they are
 
     from fastcrc import crc32

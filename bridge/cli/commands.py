@@ -11,8 +11,8 @@ from typing import Any
 import bridge
 from bridge.cli import display
 from bridge.core.errors import MissingExtraError, plain
-from bridge.core.public import record_of
 from bridge.storage.paths import locate
+from bridge.transfer.public_checkpoint import record_of
 
 
 def _choice(arguments: Namespace) -> dict[str, Any]:

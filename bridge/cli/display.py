@@ -11,8 +11,8 @@ from typing import TYPE_CHECKING, Any
 
 import bridge
 from bridge.core.errors import counted, plain
-from bridge.core.public import record_of
 from bridge.core.report import format_size
+from bridge.transfer.public_checkpoint import record_of
 
 if TYPE_CHECKING:
     from bridge import Checkpoint, Rules

@@ -9,7 +9,7 @@ from math import prod
 from operator import itemgetter
 from typing import Any, NamedTuple
 
-from bridge.core import dtypes, packing, regions
+from bridge.core import byte_codecs, dtypes, regions
 from bridge.core.errors import DamagedError
 from bridge.core.lazy import np
 from bridge.core.regions import Region, Shape
@@ -254,7 +254,7 @@ def objects(items: Sequence[bytes], shape: Shape) -> np.ndarray:
 
 
 def packed(source: Source) -> tuple[bytes, int]:
-    return packing.pack(source.dtype, list(source.read().flat))
+    return byte_codecs.pack(source.dtype, list(source.read().flat))
 
 
 def raw_bytes(array: np.ndarray) -> np.ndarray:

@@ -8,11 +8,12 @@ from collections.abc import Iterator, Sequence
 from math import prod
 from typing import NamedTuple
 
-from bridge.core import regions, views
+from bridge.core import regions
 from bridge.core.errors import DamagedError
 from bridge.core.lazy import np
 from bridge.core.regions import Region, Shape
 from bridge.core.sources import Mosaic, Shards, Source
+from bridge.reads import views
 
 _MOST_PARTS = 4096  # of one tensor, that reshaping may make
 

@@ -10,7 +10,7 @@ from collections.abc import Callable, Mapping
 from types import NoneType
 from typing import Any
 
-from bridge.core import limits, packing, tree
+from bridge.core import byte_codecs, limits, tree
 from bridge.core.checkpoint import CheckpointRecord
 from bridge.core.errors import BridgeError, FormatError, Malformed
 from bridge.core.layout import Layout, shard_shape
@@ -71,7 +71,7 @@ def _describe_tensor(tensor: TensorRecord) -> dict[str, Any]:
 def dumps(description: Mapping[str, Any]) -> bytes:
     """JSON whose last member, "crc32c", is the checksum of all the bytes before that member."""
     body = json.dumps(description, separators=(",", ":"), check_circular=False).encode()[:-1] + b","
-    return body + b'"crc32c":%d}' % packing.crc32c(body)
+    return body + b'"crc32c":%d}' % byte_codecs.crc32c(body)
 
 
 def loads(data: bytes, where: object, own_fields: Schema) -> dict[str, Any]:
@@ -82,7 +82,7 @@ def loads(data: bytes, where: object, own_fields: Schema) -> dict[str, Any]:
             f"{where} has format version {description['version']}, from a newer checkpoint-bridge; this one reads up "
             f"to version {VERSION}. Upgrade checkpoint-bridge"
         )
-    if description.get("crc32c") != packing.crc32c(data[: data.rfind(b'"crc32c"')]):
+    if description.get("crc32c") != byte_codecs.crc32c(data[: data.rfind(b'"crc32c"')]):
         raise Malformed("its checksum does not match: it was edited or corrupted")
     conforming(description, _DESCRIPTION)
     conforming(description, own_fields)

@@ -7,7 +7,7 @@ from functools import partial
 from types import NoneType
 from typing import TYPE_CHECKING, Any
 
-from bridge.core import limits, tree, views
+from bridge.core import limits, tree
 from bridge.core.checkpoint import CheckpointRecord, of_tree
 from bridge.core.errors import DamagedError, Malformed, parsing
 from bridge.core.sources import Source
@@ -16,6 +16,7 @@ from bridge.core.tree import Container
 from bridge.formats import unreadable
 from bridge.formats.msgpack_scanner import CHUNKED, Unsupported, scan
 from bridge.formats.schema import MapOf, conforming, load_json
+from bridge.reads import views
 from bridge.storage.location import Location
 
 if TYPE_CHECKING:

@@ -9,13 +9,14 @@ from typing import Any
 
 import msgpack
 
-from bridge.core import dtypes, tree, views
+from bridge.core import dtypes, tree
 from bridge.core.checkpoint import CheckpointRecord
 from bridge.core.errors import MismatchError
 from bridge.core.lazy import np
 from bridge.core.sources import InMemory
 from bridge.core.tensor import Kind, Path, TensorRecord
 from bridge.formats.msgpack_scanner import ARRAY, CHUNKED, COMPLEX
+from bridge.reads import views
 
 CHUNK_BYTES = 1 << 30  # Flax cuts a larger array into flat chunks
 _OPTIMIZER_STATE = re.compile(r"opt(imizer)?(_state)?")

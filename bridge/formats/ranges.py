@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from math import prod
 
-from bridge.core import dtypes, packing, regions
+from bridge.core import byte_codecs, dtypes, regions
 from bridge.core.errors import Malformed, damaged, parsing
 from bridge.core.lazy import np
 from bridge.core.regions import Region, Shape
 from bridge.core.sources import Decoded, Source, objects, read_flat
-from bridge.core.stopping import stop_if_asked
+from bridge.reads.cancellation import stop_if_asked
 from bridge.storage.location import Location
 
 _LONGEST_READ = 32 << 20  # Ctrl-C waits for one
@@ -66,7 +66,7 @@ class Packed(Decoded):
         raw = self.raw  # read without NumPy where possible: listing a checkpoint needs its graph, which is a string
         data = raw.file.read_range(raw.offset, raw.nbytes) if isinstance(raw, FileRange) else raw.read().tobytes()
         with parsing(self.where):
-            items, crc = packing.unpack(self.dtype, data, prod(self.shape))
-        if self.crc is not None and packing.masked(crc) != self.crc:
+            items, crc = byte_codecs.unpack(self.dtype, data, prod(self.shape))
+        if self.crc is not None and byte_codecs.masked(crc) != self.crc:
             raise damaged(self.where, "the CRC-32C checksum does not match")
         return items

@@ -11,10 +11,11 @@ from itertools import groupby
 from operator import itemgetter
 from typing import Any, NamedTuple, Protocol, TypeVar
 
-from bridge.core import dtypes, families, scanning
+from bridge.core import dtypes
 from bridge.core.regions import Region
 from bridge.core.sources import Source, packed, raw_bytes
 from bridge.core.tensor import reading
+from bridge.reads import families, planned_scans
 from bridge.storage.location import Location
 
 T = TypeVar("T")
@@ -211,7 +212,7 @@ class AppendTensors(FileTask):
                         sink.write(data)
                         tick(len(data))
                     else:
-                        for block in scanning.scan(source, source.slabs(self.block_bytes)):
+                        for block in planned_scans.scan(source, source.slabs(self.block_bytes)):
                             raw = raw_bytes(block)
                             sink.write(raw)
                             tick(raw.size)

@@ -8,7 +8,7 @@ from typing import Any, Literal, Unpack, overload
 
 from bridge.core import tree as trees
 from bridge.core.report import Report
-from bridge.core.warning import warn
+from bridge.core.user_warnings import warn
 from bridge.jax import _private
 from bridge.jax._keras_models import Unpacked
 from bridge.jax._placing import place

@@ -9,10 +9,10 @@ import jax
 import numpy as np
 
 from bridge.core import regions
-from bridge.core.devices import Copying, OnDevice
 from bridge.core.regions import Region, Shape
 from bridge.core.sources import InMemory, Source
 from bridge.jax import _private
+from bridge.reads.device_source import Copying, OnDevice
 
 _PACKED = frozenset({"int4", "uint4", "int2", "uint2", "float4_e2m1fn"})  # NumPy gives each a byte, and JAX does not
 _KEPT_AS_THEY_ARE = _PACKED | {"bool", "complex64", "complex128"}  # they have no integer type of their size

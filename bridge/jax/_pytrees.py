@@ -15,7 +15,7 @@ from jax.tree_util import DictKey, FlattenedIndexKey, GetAttrKey, SequenceKey
 from bridge.core import dtypes, limits, regions, tree
 from bridge.core.checkpoint import CheckpointRecord
 from bridge.core.errors import BridgeError
-from bridge.core.nests import checked_key
+from bridge.core.numpy_trees import checked_key
 from bridge.core.sources import Abstract, InMemory, Shards, Source
 from bridge.core.tensor import Kind, Path, TensorRecord, host_array, python_value
 from bridge.core.tree import Container

@@ -11,7 +11,7 @@ from jax.sharding import NamedSharding, PartitionSpec, Sharding, SingleDeviceSha
 from bridge.core.errors import BridgeError
 from bridge.core.layout import Layout, Mesh, moved, shrunk, split_axes
 from bridge.core.regions import Region, Shape
-from bridge.core.warning import warn
+from bridge.core.user_warnings import warn
 from bridge.jax import _private
 
 

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from bridge.core.checkpoint import CheckpointRecord
-from bridge.core.warning import warn
+from bridge.core.user_warnings import warn
 from bridge.migration import averages
 from bridge.migration.condensing import condensed
 from bridge.migration.correspondence import Correspondence

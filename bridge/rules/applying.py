@@ -7,11 +7,12 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import NamedTuple
 
-from bridge.core import tree, views
+from bridge.core import tree
 from bridge.core.checkpoint import CheckpointRecord, hint_closest
 from bridge.core.errors import BridgeError, RuleError, counted, some
 from bridge.core.layout import Layout, Mesh, shard_shape
 from bridge.core.tensor import Kind, Purpose, Role, TensorRecord
+from bridge.reads import views
 from bridge.rules import layer_numbers, open_questions, reversing, slot_trees, steps
 from bridge.rules.fitting import POSITIONAL
 from bridge.rules.language import Rules, SlotRule, records_of

@@ -7,14 +7,15 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
-from bridge.core import dtypes, views
+from bridge.core import dtypes
 from bridge.core.checkpoint import CheckpointRecord, hint_closest
 from bridge.core.errors import MismatchError, counted
 from bridge.core.layout import shard_shape
 from bridge.core.report import Report
 from bridge.core.sources import Source
 from bridge.core.tensor import Kind, Purpose, TensorRecord, reading
-from bridge.core.warning import warn
+from bridge.core.user_warnings import warn
+from bridge.reads import views
 from bridge.rules import layer_numbers, positions
 
 # Positions in an optimizer's lists shift with frozen layers, EMA and schedules, so they are a last resort.

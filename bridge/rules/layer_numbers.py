@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from bridge.core.checkpoint import CheckpointRecord
 from bridge.core.errors import RuleError
 from bridge.core.tensor import TensorRecord
-from bridge.core.warning import warn
+from bridge.core.user_warnings import warn
 
 _AUTOMATIC = re.compile(r"(?P<layer>(?P<kind>[a-z][a-z0-9_]*?)(_\d+)?)/")
 _POSITION = re.compile(r"(?:layer_with_weights-|_operations/|^layers/\w+?(?:_|(?=/)))(\d*)/")

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from bridge.core import dtypes, views
+from bridge.core import dtypes
 from bridge.core.checkpoint import CheckpointRecord
 from bridge.core.errors import MismatchError
 from bridge.core.layout import shard_shape
 from bridge.core.tensor import Kind, TensorRecord, reading
+from bridge.reads import views
 
 
 def unreplicated(checkpoint: CheckpointRecord) -> CheckpointRecord:

@@ -8,10 +8,11 @@ from itertools import accumulate, pairwise
 from math import isfinite, prod
 from typing import Any, ClassVar, NamedTuple
 
-from bridge.core import dtypes, views
+from bridge.core import dtypes
 from bridge.core.layout import Layout, split_axes
 from bridge.core.lazy import np
 from bridge.core.sources import InMemory, Source
+from bridge.reads import views
 from bridge.rules.slot_trees import Follows
 
 

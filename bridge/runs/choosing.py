@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from bridge.core.errors import FormatError, some
-from bridge.core.warning import warn
+from bridge.core.user_warnings import warn
 from bridge.formats.orbax import files as orbax
 from bridge.formats.tensorflow.parts import FLAX_PART, STATE_FILE
 from bridge.runs import step_names

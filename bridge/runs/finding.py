@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from bridge.core.checkpoint import CheckpointRecord, Naming
 from bridge.core.errors import BridgeError, DeniedError, FormatError, parsing
-from bridge.core.warning import warn
+from bridge.core.user_warnings import warn
 from bridge.formats import table
 from bridge.formats.flax import Flax
 from bridge.formats.protocol import Format

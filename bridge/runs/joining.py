@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from bridge.core.errors import DestinationError
-from bridge.core.warning import warn
+from bridge.core.user_warnings import warn
 from bridge.formats.orbax import files as orbax
 from bridge.formats.orbax import ownership
 from bridge.formats.protocol import SteppedFormat, StoredAs

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from contextlib import suppress
 
 from bridge.core.errors import BridgeError
-from bridge.core.warning import warn
+from bridge.core.user_warnings import warn
 from bridge.formats import table
 from bridge.formats.protocol import SteppedFormat
 from bridge.formats.tensorflow.parts import OF_A_PREFIX

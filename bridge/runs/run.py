@@ -8,7 +8,7 @@ from typing import TypeVar
 
 from bridge.core.checkpoint import Naming
 from bridge.core.errors import BridgeError, FormatError, StorageError, parsing, some
-from bridge.core.warning import warn
+from bridge.core.user_warnings import warn
 from bridge.formats import table
 from bridge.formats.orbax import files as orbax
 from bridge.formats.protocol import StoredAs

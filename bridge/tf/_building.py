@@ -14,7 +14,7 @@ from bridge.core.checkpoint import CheckpointRecord
 from bridge.core.errors import BridgeError
 from bridge.core.layout import Layout
 from bridge.core.tensor import TensorRecord
-from bridge.core.warning import warn
+from bridge.core.user_warnings import warn
 from bridge.formats.tensorflow.messages import DTYPE_NUMBERS
 from bridge.tf import _layouts, _origins, _private, _receiving
 from bridge.transfer.fetching import Fetching, fetch

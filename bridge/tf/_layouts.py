@@ -11,7 +11,7 @@ from tensorflow.experimental import dtensor
 from bridge.core.errors import BridgeError
 from bridge.core.layout import Layout, Mesh, moved, shrunk
 from bridge.core.regions import Region, Shape
-from bridge.core.warning import warn
+from bridge.core.user_warnings import warn
 from bridge.transfer.placement import one_axis_each
 
 _RESERVED = ("scalar", "unsharded", "match", "any")

@@ -9,7 +9,7 @@ from bridge.core.checkpoint import CheckpointRecord
 from bridge.core.errors import some
 from bridge.core.sources import InMemory
 from bridge.core.tensor import Purpose, TensorRecord
-from bridge.core.warning import warn
+from bridge.core.user_warnings import warn
 from bridge.formats.tensorflow import object_graph
 from bridge.formats.tensorflow.grafting import Origin
 from bridge.formats.tensorflow.native import tf_keys_of

@@ -11,7 +11,6 @@ import tensorflow as tf
 
 from bridge.core.checkpoint import CheckpointRecord, Naming
 from bridge.core.errors import BridgeError
-from bridge.core.public import Checkpoint
 from bridge.core.sources import InMemory, Source
 from bridge.formats.tensorflow import bundle, object_graph
 from bridge.formats.tensorflow.native import tf_keys_of
@@ -19,6 +18,7 @@ from bridge.formats.tensorflow.object_graph import Node, Trail
 from bridge.storage.paths import locate
 from bridge.tf import _private
 from bridge.transfer.converting import convert
+from bridge.transfer.public_checkpoint import Checkpoint
 
 
 class Stateful:

@@ -11,11 +11,11 @@ import tensorflow as tf
 from tensorflow.experimental import dtensor
 
 from bridge.core import regions
-from bridge.core.devices import Copying, OnDevice
 from bridge.core.errors import BridgeError
 from bridge.core.layout import Layout
 from bridge.core.regions import Region, Shape
 from bridge.core.sources import InMemory, Mosaic, Shards, Source, objects
+from bridge.reads.device_source import Copying, OnDevice
 from bridge.tf import _layouts, _private
 
 _WORTH_ADOPTING = 64 << 10

@@ -14,7 +14,7 @@ from concurrent.futures import Future
 from contextlib import suppress
 
 from bridge.core.report import Report
-from bridge.core.warning import for_the_caller
+from bridge.core.user_warnings import for_the_caller
 from bridge.storage import system
 from bridge.transfer import pending
 from bridge.transfer.pending import Pending

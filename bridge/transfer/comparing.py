@@ -7,17 +7,18 @@ from functools import partial
 from itertools import chain
 from typing import Unpack
 
-from bridge.core import dtypes, families, scanning
+from bridge.core import dtypes
 from bridge.core.errors import BridgeError, DamagedError, StorageError, counted
 from bridge.core.lazy import np
 from bridge.core.report import Diff, Report, format_size
-from bridge.core.scanning import Scan
 from bridge.core.sources import BLOCK_BYTES, raw_bytes
 from bridge.core.tensor import TensorRecord, reading
 from bridge.formats.writing import Tick, batches
+from bridge.reads import families, planned_scans
+from bridge.reads.budget import Budget
+from bridge.reads.planned_scans import Scan
 from bridge.rules import fitting
 from bridge.transfer import opening
-from bridge.transfer.budget import Budget
 from bridge.transfer.opening import Openable
 from bridge.transfer.options import ReadKeywords, ReadOptions
 from bridge.transfer.running import on_threads, thread_count
@@ -30,7 +31,7 @@ _BUFFER_BYTES = 4 * BLOCK_BYTES
 
 def _problems(items: Sequence[Item], examine: Examine) -> list[tuple[str, str]]:
     """Items that are cut from the same stored tensors are examined together."""
-    budget = Budget(scanning.DEFAULT_MEMORY)
+    budget = Budget(planned_scans.DEFAULT_MEMORY)
 
     def task(batch: Sequence[Sequence[int]], tick: Tick) -> list[tuple[int, str]]:
         found = []
@@ -92,7 +93,7 @@ def _damage(family: Sequence[Item], budget: Budget, tick: Tick) -> list[str | No
         steps = list(map(_scans, family))
         with budget.reading(steps, _BUFFER_BYTES, tick):
             for ((source, blocks),) in steps:
-                for block in scanning.scan(source, blocks):
+                for block in planned_scans.scan(source, blocks):
                     tick(block.nbytes)
     except (DamagedError, StorageError) as error:
         if len(family) == 1:
@@ -155,7 +156,7 @@ def _difference(
         return f"{a.signature} against {b.signature}"
     count, largest = 0, 0.0
     with reading(a.name):
-        for x, y in zip(*[scanning.scan(*scan) for scan in scans], strict=True):
+        for x, y in zip(*[planned_scans.scan(*scan) for scan in scans], strict=True):
             tick(x.nbytes)
             if a.source.dtype in dtypes.OPAQUE:
                 count += int((x != y).sum())

@@ -14,19 +14,20 @@ from math import prod
 from queue import SimpleQueue
 from typing import Any, NamedTuple
 
-from bridge.core import dtypes, families, regions
+from bridge.core import dtypes, regions
 from bridge.core.lazy import np
-from bridge.core.read_plan import ReadPlan
 from bridge.core.regions import Region, Shape
 from bridge.core.report import parse_size
 from bridge.core.sources import BLOCK_BYTES, SCRATCH_BYTES
-from bridge.core.stopping import stopped_by
-from bridge.core.streams import size_of, wants_of
 from bridge.core.tensor import TensorRecord, reading
-from bridge.core.warning import for_the_caller
+from bridge.core.user_warnings import for_the_caller
 from bridge.formats.writing import Tick, batches
+from bridge.reads import families
+from bridge.reads.budget import Budget
+from bridge.reads.cancellation import stopped_by
+from bridge.reads.read_plan import ReadPlan
+from bridge.reads.streams import size_of, wants_of
 from bridge.storage import system
-from bridge.transfer.budget import Budget
 from bridge.transfer.running import Progress, check_progress, on_threads, thread_count, ticker
 
 _DEFAULT_MEMORY = 1 << 30

@@ -14,10 +14,9 @@ from itertools import zip_longest
 from typing import Any
 
 from bridge.core import dtypes, regions
+from bridge.core.byte_codecs import crc32c
 from bridge.core.checkpoint import CheckpointRecord
 from bridge.core.errors import BridgeError
-from bridge.core.packing import crc32c
-from bridge.core.public import Checkpoint
 from bridge.core.sources import Shards, Source, packed, raw_bytes
 from bridge.formats import table
 from bridge.rules.language import Rules
@@ -25,6 +24,7 @@ from bridge.storage.location import Location
 from bridge.storage.paths import locate
 from bridge.transfer import opening
 from bridge.transfer.messaging import Message, message_of
+from bridge.transfer.public_checkpoint import Checkpoint
 from bridge.transfer.running import Runner
 from bridge.transfer.save_request import SaveRequest
 

@@ -6,13 +6,13 @@ from collections.abc import Mapping, Sequence
 from typing import Any, Unpack
 
 from bridge.core.checkpoint import CheckpointRecord
-from bridge.core.public import Checkpoint, Live, record_of, state_of
 from bridge.core.renaming import renamed
 from bridge.formats.zarr import zarr_format
 from bridge.runs import choosing, finding
 from bridge.storage.paths import PathLike, locate
 from bridge.transfer import pending
 from bridge.transfer.options import ReadKeywords, ReadOptions
+from bridge.transfer.public_checkpoint import Checkpoint, Live, record_of, state_of
 
 Openable = PathLike | Checkpoint | Live | Mapping[str, Any] | Sequence[Any]
 
@@ -75,9 +75,9 @@ def _found(source: Any, options: ReadOptions) -> CheckpointRecord:
         pending.wait_for_all()
         found = zarr_format.from_spec(source)
     elif isinstance(source, Mapping | list | tuple) or type(source).__name__ == "ndarray":
-        from bridge.core import nests
+        from bridge.core import numpy_trees
 
-        found = nests.present(source)
+        found = numpy_trees.present(source)
     else:
         path = locate(source)
         pending.wait_for(path)

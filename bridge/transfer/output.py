@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from bridge.core.checkpoint import CheckpointRecord
 from bridge.core.errors import BridgeError, counted
 from bridge.core.report import Report, format_size, parse_size
-from bridge.core.warning import warn
+from bridge.core.user_warnings import warn
 from bridge.formats import table, unreadable
 from bridge.formats.keras.keras_formats import WrittenByKeras
 from bridge.formats.protocol import Format, WrittenFormat

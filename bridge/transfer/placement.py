@@ -5,7 +5,7 @@ from __future__ import annotations
 from bridge.core.errors import BridgeError
 from bridge.core.layout import Layout, Mesh, moved, shrunk, split_axes, spread
 from bridge.core.tensor import Kind, TensorRecord
-from bridge.core.warning import warn
+from bridge.core.user_warnings import warn
 
 LARGE_BYTES = 64 << 10  # below this, sharding saves too little to be worth the communication
 

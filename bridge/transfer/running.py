@@ -9,16 +9,17 @@ from concurrent.futures import FIRST_COMPLETED, CancelledError, Executor, Future
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
-from bridge.core import dtypes, families
+from bridge.core import dtypes
 from bridge.core.errors import BridgeError
 from bridge.core.report import parse_size
-from bridge.core.scanning import Scan
 from bridge.core.tensor import reading
-from bridge.core.warning import for_the_caller
+from bridge.core.user_warnings import for_the_caller
 from bridge.formats.writing import Item, Order, Share, Task, TensorTask, Tick, Writer, Written
+from bridge.reads import families
+from bridge.reads.budget import Budget
+from bridge.reads.planned_scans import Scan
 from bridge.storage import system
 from bridge.storage.location import Location
-from bridge.transfer.budget import Budget
 
 T = TypeVar("T")
 Progress = Callable[[int, int], None]

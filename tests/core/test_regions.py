@@ -4,7 +4,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as hnp
 
-from bridge.core import regions, sources, tree, views
+from bridge.core import regions, sources, tree
+from bridge.reads import views
 from tests.support import assert_same, in_memory
 
 shapes = hnp.array_shapes(min_dims=0, max_dims=4, min_side=1, max_side=6)

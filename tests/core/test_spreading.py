@@ -6,9 +6,10 @@ from math import prod
 import numpy as np
 import pytest
 
-from bridge.core import regions, spreading, views
+from bridge.core import regions, spreading
 from bridge.core.sources import InMemory
 from bridge.core.spreading import Part, Spread
+from bridge.reads import views
 
 EVERYONE = frozenset(range(3))
 

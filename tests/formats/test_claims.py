@@ -7,7 +7,7 @@ import pytest
 import tensorstore
 
 import bridge
-from bridge.core.packing import varints
+from bridge.core.byte_codecs import varints
 from bridge.formats.zarr import ocdbt
 from bridge.storage.local import LocalPath
 from tests.reads import measured

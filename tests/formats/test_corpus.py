@@ -5,7 +5,7 @@ import json
 import pytest
 
 import bridge
-from bridge.core.public import record_of
+from bridge.transfer.public_checkpoint import record_of
 from tests.frameworks import GRAPH, jax, orbax_restore, tf_values
 from tests.support import CORPUS, assert_same, sha256
 

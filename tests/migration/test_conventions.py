@@ -14,7 +14,7 @@ from flax import nnx
 from safetensors.numpy import save_file
 
 import bridge
-from bridge.core.public import record_of
+from bridge.transfer.public_checkpoint import record_of
 from tests.frameworks import jax, orbax_save, tf, tf_write
 from tests.migration.test_recipes import IMAGE, SEQUENCE, N, keras_model
 from tests.support import assert_same

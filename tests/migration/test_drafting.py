@@ -9,7 +9,7 @@ import pytest
 import bridge
 from bridge import Rule, Rules
 from bridge.cli.main import main
-from bridge.core import nests
+from bridge.core import numpy_trees
 from bridge.migration.correspondence import Correspondence, Group
 from bridge.migration.drafting import draft
 from bridge.rules.language import Undecided
@@ -161,7 +161,7 @@ def group(sources, targets, **fields):
 
 
 def drafted(ours, theirs, traced, given=None):
-    source, target = (nests.present(jax.tree.map(np.asarray, tree)) for tree in (ours, theirs))
+    source, target = (numpy_trees.present(jax.tree.map(np.asarray, tree)) for tree in (ours, theirs))
     return draft(source, target, ({}, {}), {}, True, given, traced)
 
 

@@ -11,9 +11,9 @@ import pytest
 import tf_keras
 
 import bridge
-from bridge.core.public import record_of
 from bridge.migration.configured import file_tracing
 from bridge.migration.dataflow.traces import trace_record_of
+from bridge.transfer.public_checkpoint import record_of
 from tests.frameworks import jax
 from tests.keras_models import IDS, KERAS_CORPUS, randomise, write_keras_1, zoo
 from tests.migration.crossing import assert_close, drafted, normal, randomised, scrambled

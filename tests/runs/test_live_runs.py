@@ -10,13 +10,13 @@ import numpy as np
 import pytest
 
 import bridge
-from bridge.core import nests
+from bridge.core import numpy_trees
 from bridge.storage.local import LocalPath
 from bridge.transfer import saving
 
 
 def save(run, step, to, keep=None):
-    tree = nests.present({"w": np.full(2, step)})
+    tree = numpy_trees.present({"w": np.full(2, step)})
     saving.save(run, lambda naming: tree, True, {"step": step, "to": to, "keep": keep}, None)
 
 

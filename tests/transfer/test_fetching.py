@@ -9,10 +9,11 @@ import numpy as np
 import pytest
 
 import bridge
-from bridge.core import regions, views
+from bridge.core import regions
 from bridge.core.sources import Source
-from bridge.core.stopping import stopped_by
 from bridge.core.tensor import TensorRecord
+from bridge.reads import views
+from bridge.reads.cancellation import stopped_by
 from bridge.transfer.fetching import Fate, Fetching, Request, fetch
 from tests.reads import measured, shards, source_of
 from tests.support import random_bits

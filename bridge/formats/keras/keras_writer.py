@@ -8,7 +8,6 @@ from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import NamedTuple, cast
 
-from bridge.core import scanning
 from bridge.core.checkpoint import CheckpointRecord
 from bridge.core.errors import BridgeError, DestinationError, damaged
 from bridge.core.lazy import np
@@ -20,6 +19,7 @@ from bridge.formats.keras.extents import Extent, ExtentRange
 from bridge.formats.keras.member_names import ASSETS, METADATA, WEIGHTS
 from bridge.formats.one_file import Appending, OneFileWriter
 from bridge.formats.writing import Draft, FileTask, Order, Share, Stored, Task, Tick, Writer, Written
+from bridge.reads import planned_scans
 from bridge.storage import committing
 from bridge.storage.location import Location, Sink
 from bridge.storage.paths import locate
@@ -76,7 +76,7 @@ class _WriteFile(FileTask):
         for offset, tensor in self.patches:
             _copy(self.weights, at, offset, sink)
             with reading(tensor.name):
-                for block in scanning.scan(tensor.source, tensor.blocks(self.block_bytes)):
+                for block in planned_scans.scan(tensor.source, tensor.blocks(self.block_bytes)):
                     sink.write(raw := raw_bytes(block))
                     tick(raw.size)
             at = offset + tensor.nbytes

@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from math import prod
 
-from bridge.core import dtypes, limits, views
+from bridge.core import dtypes, limits
 from bridge.core.errors import Malformed
 from bridge.core.lazy import np
 from bridge.core.regions import Region, Shape
@@ -18,6 +18,7 @@ from bridge.formats import unreadable
 from bridge.formats.foreign import PICKLE_ADVICE
 from bridge.formats.npy.magic import MAGIC
 from bridge.formats.schema import conforming
+from bridge.reads import views
 
 _LONGEST_HEADER = 1 << 16
 _CODES = {

@@ -8,7 +8,6 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from bridge.core import scanning
 from bridge.core.checkpoint import CheckpointRecord
 from bridge.core.errors import MismatchError
 from bridge.core.lazy import np
@@ -17,6 +16,7 @@ from bridge.core.tensor import Kind, TensorRecord, reading
 from bridge.formats.npy import npy_record
 from bridge.formats.one_file import Appending, OneFileWriter
 from bridge.formats.writing import Draft, FileTask, Order, Share, Stored, Task, Tick, Written
+from bridge.reads import planned_scans
 from bridge.storage.location import Location
 from bridge.storage.paths import locate
 
@@ -71,5 +71,5 @@ class _WriteArchive(FileTask):
             return
         write(npy_record.header_for(descr, source.shape))
         with reading(tensor.name):
-            for block in scanning.scan(source, source.slabs(self.block_bytes)):
+            for block in planned_scans.scan(source, source.slabs(self.block_bytes)):
                 tick(write(raw_bytes(block).data))

@@ -12,7 +12,7 @@ from bridge.core.errors import Malformed, parsing
 from bridge.core.lazy import np
 from bridge.core.regions import Region, Shape
 from bridge.core.sources import BLOCK_BYTES, SCRATCH_BYTES, Source, read_flat
-from bridge.core.stopping import stop_if_asked
+from bridge.reads.cancellation import stop_if_asked
 from bridge.storage.location import Location
 
 

@@ -7,13 +7,14 @@ from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from math import prod
 
-from bridge.core import dtypes, regions, scanning
+from bridge.core import dtypes, regions
+from bridge.core.byte_codecs import crc32c
 from bridge.core.lazy import np
-from bridge.core.packing import crc32c
 from bridge.core.regions import Region, Shape
 from bridge.core.sources import InMemory, Source, packed, raw_bytes
 from bridge.core.tensor import reading
 from bridge.formats.writing import TensorTask, Tick
+from bridge.reads import planned_scans
 from bridge.storage.location import Location
 
 CHUNK_BYTES = 1 << 20
@@ -74,10 +75,10 @@ class Piece:
             yield from replace(self, source=raw).chunks(block_bytes)
             return
         if source.shape == chunk and self.boxes:
-            yield (0,) * len(chunk), next(scanning.scan(source, self.boxes))
+            yield (0,) * len(chunk), next(planned_scans.scan(source, self.boxes))
             return
         tile, blocks = np.empty(chunk, dtypes.carrier(source.dtype)), self.blocks(block_bytes)
-        for block, values in zip(blocks, scanning.scan(source, blocks), strict=True):
+        for block, values in zip(blocks, planned_scans.scan(source, blocks), strict=True):
             for position in regions.cells(block, chunk):
                 cell = regions.cell_region(position, chunk)
                 common = regions.intersect(cell, block) or ()

@@ -9,7 +9,7 @@ from bridge.core.checkpoint import CheckpointRecord, of_tree
 from bridge.core.errors import Malformed, parsing
 from bridge.core.tensor import Kind
 from bridge.core.tree import Container
-from bridge.core.warning import warn
+from bridge.core.user_warnings import warn
 from bridge.formats.orbax import files, step_record
 from bridge.storage.location import Location
 
@@ -38,11 +38,11 @@ def read(folder: Location, entries: Sequence[str]) -> CheckpointRecord:
 
 
 def _json(file: Location) -> CheckpointRecord:
-    from bridge.core import nests
+    from bridge.core import numpy_trees
     from bridge.formats.schema import load_json
 
     with parsing(file):
-        checkpoint = nests.present(load_json(file.read(), object, file))
+        checkpoint = numpy_trees.present(load_json(file.read(), object, file))
     checkpoint.format, checkpoint.path = "orbax", file.parent.url
     return checkpoint
 

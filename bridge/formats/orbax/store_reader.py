@@ -9,9 +9,9 @@ from types import NoneType
 from typing import Any
 
 from bridge.core import dtypes, limits
+from bridge.core.byte_codecs import crc32c
 from bridge.core.checkpoint import CheckpointRecord
 from bridge.core.errors import DamagedError, Malformed, parsing
-from bridge.core.packing import crc32c
 from bridge.core.sources import Source
 from bridge.formats import description
 from bridge.formats.orbax import files

@@ -11,10 +11,10 @@ from math import gcd
 from typing import Any
 
 from bridge.core import dtypes, regions
+from bridge.core.byte_codecs import crc32c
 from bridge.core.checkpoint import CheckpointRecord
 from bridge.core.errors import BridgeError, DestinationError, StorageError
 from bridge.core.layout import shard_shape
-from bridge.core.packing import crc32c
 from bridge.core.regions import Region, Shape
 from bridge.core.sources import Mosaic, Shards
 from bridge.core.spreading import Divided

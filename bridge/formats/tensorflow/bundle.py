@@ -7,10 +7,10 @@ from functools import cache
 from typing import Any
 
 from bridge.core import dtypes, limits, regions
+from bridge.core.byte_codecs import crc32c, masked
 from bridge.core.checkpoint import CheckpointRecord, Naming
 from bridge.core.errors import FormatError, Malformed, damaged, parsing
 from bridge.core.lazy import np
-from bridge.core.packing import crc32c, masked
 from bridge.core.regions import Region, Shape
 from bridge.core.sources import BLOCK_BYTES, SCRATCH_BYTES, Source, raw_bytes
 from bridge.core.tensor import reading

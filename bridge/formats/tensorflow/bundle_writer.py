@@ -8,9 +8,9 @@ from contextlib import AbstractContextManager, contextmanager, suppress
 from typing import Any, NamedTuple
 
 from bridge.core import dtypes, limits, regions
+from bridge.core.byte_codecs import masked
 from bridge.core.checkpoint import CheckpointRecord
 from bridge.core.errors import BridgeError, DestinationError, Malformed, MismatchError
-from bridge.core.packing import masked
 from bridge.core.regions import Region, Shape
 from bridge.core.sources import InMemory, Source, objects
 from bridge.core.spreading import Divided, Elsewhere

@@ -6,14 +6,15 @@ import base64
 from dataclasses import dataclass
 from typing import Any
 
-from bridge.core import dtypes, scanning
-from bridge.core.packing import crc32c, masked
+from bridge.core import dtypes
+from bridge.core.byte_codecs import crc32c, masked
 from bridge.core.sources import Source, packed, raw_bytes
 from bridge.core.tensor import reading
 from bridge.formats.ranges import FileRange, Packed
 from bridge.formats.tensorflow.bundle import Entry
 from bridge.formats.tensorflow.tiling import Scratch, TileSummer, Tiling
 from bridge.formats.writing import AppendTensors, Tick
+from bridge.reads import planned_scans
 from bridge.storage.location import Location, Sink
 
 
@@ -38,7 +39,7 @@ class WriteEntries(AppendTensors):
             return crc, b""
         tiling = Tiling.of(source.shape, source.dtype)
         crc, summer = 0, None if tiling is None else TileSummer(tiling, scratch)
-        for block in scanning.scan(source, source.slabs(self.block_bytes)):
+        for block in planned_scans.scan(source, source.slabs(self.block_bytes)):
             raw = raw_bytes(block)
             crc = crc32c(raw, crc)
             if summer is not None:

@@ -8,11 +8,11 @@ from contextlib import contextmanager
 from functools import partial
 
 from bridge.core.errors import DamagedError, parsing
-from bridge.core.farm_hash import fingerprint64
 from bridge.core.sources import BLOCK_BYTES
 from bridge.formats import destinations
 from bridge.formats.tensorflow import messages, parts
 from bridge.formats.tensorflow.bundle_writer import BundleWriter
+from bridge.formats.tensorflow.farm_hash import fingerprint64
 from bridge.formats.writing import Draft, Written
 from bridge.storage import committing
 from bridge.storage.location import Location

@@ -6,8 +6,8 @@ import struct
 from collections.abc import Iterator, Sequence
 
 from bridge.core import limits
+from bridge.core.byte_codecs import Cursor, crc32c, masked, varints
 from bridge.core.errors import Malformed
-from bridge.core.packing import Cursor, crc32c, masked, varints
 from bridge.storage.location import Location
 
 MAGIC = bytes.fromhex("57fb808b247547db")

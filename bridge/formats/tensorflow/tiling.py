@@ -13,9 +13,9 @@ from math import prod
 from typing import Any
 
 from bridge.core import dtypes, regions
+from bridge.core.byte_codecs import crc32c_of_each
 from bridge.core.errors import damaged
 from bridge.core.lazy import np
-from bridge.core.packing import crc32c_of_each
 from bridge.core.regions import Region, Shape
 from bridge.formats.ranges import FileRange
 from bridge.storage import system

@@ -7,16 +7,17 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from math import prod
 
-from bridge.core import dtypes, limits, regions, scanning
+from bridge.core import dtypes, limits, regions
 from bridge.core.errors import DamagedError, Malformed, damaged, parsing
 from bridge.core.lazy import np, require, too_old
 from bridge.core.regions import Region, Shape
 from bridge.core.sources import BLOCK_BYTES, Source, read_flat
-from bridge.core.warning import warn
+from bridge.core.user_warnings import warn
 from bridge.formats.zarr import values
 from bridge.formats.zarr.file_names import MANIFEST
 from bridge.formats.zarr.metadata import Metadata
 from bridge.formats.zarr.values import Stream, Value, size_of
+from bridge.reads import planned_scans
 from bridge.storage.location import Location
 
 Position = tuple[int, ...]
@@ -124,7 +125,7 @@ class _Array(Source):
     def scan(self, blocks: Sequence[Region]) -> Iterator[np.ndarray]:
         if self.suits(blocks) or self._is_in_one_chunk(regions.hull(blocks)):
             return self._scan_straight(blocks)
-        return scanning.scan(self, blocks)
+        return planned_scans.scan(self, blocks)
 
     def _is_in_one_chunk(self, region: Region) -> bool:
         spans = zip(region, self.metadata.chunk, strict=True)
@@ -262,7 +263,7 @@ class _ThroughTensorStore(_Array):
     streams_grain = False
 
     def scan(self, blocks: Sequence[Region]) -> Iterator[np.ndarray]:
-        return self.scan_with(self.read_into, blocks) if self.suits(blocks) else scanning.scan(self, blocks)
+        return self.scan_with(self.read_into, blocks) if self.suits(blocks) else planned_scans.scan(self, blocks)
 
     def read_into(self, region: Region, out: np.ndarray) -> None:
         import tensorstore

@@ -18,8 +18,8 @@ from typing import TypeVar
 import zstandard
 
 from bridge.core import limits
+from bridge.core.byte_codecs import Cursor, crc32c, varints
 from bridge.core.errors import FormatError, Malformed, parsing
-from bridge.core.packing import Cursor, crc32c, varints
 from bridge.formats.zarr.file_names import MANIFEST
 from bridge.formats.zarr.values import Value
 from bridge.storage.location import Location

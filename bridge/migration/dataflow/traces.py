@@ -12,11 +12,11 @@ import numpy as np
 from bridge.core import dtypes
 from bridge.core.checkpoint import CheckpointRecord, Naming
 from bridge.core.errors import BridgeError, counted, table
-from bridge.core.public import Live
-from bridge.core.warning import warn
+from bridge.core.user_warnings import warn
 from bridge.migration.dataflow.layer_graph import LayerGraph
 from bridge.migration.dataflow.program import Program
 from bridge.migration.dataflow.uses import Uses
+from bridge.transfer.public_checkpoint import Live
 
 Weights = dict[str, np.ndarray]
 

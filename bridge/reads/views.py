@@ -9,11 +9,12 @@ from itertools import accumulate, pairwise
 from math import prod
 from operator import itemgetter, mul
 
-from bridge.core import dtypes, regions, scanning
+from bridge.core import dtypes, regions
 from bridge.core.errors import BridgeError, Malformed
 from bridge.core.lazy import np
 from bridge.core.regions import Region, Shape
 from bridge.core.sources import InMemory, Link, Source, links_to, objects, raw_bytes
+from bridge.reads import planned_scans
 
 
 class View(Source):
@@ -36,10 +37,10 @@ class View(Source):
             source.check_size()
 
     def read_into(self, region: Region, out: np.ndarray) -> None:
-        scanning.read_into(self, region, out)
+        planned_scans.read_into(self, region, out)
 
     def scan(self, blocks: Sequence[Region]) -> Iterator[np.ndarray]:
-        return scanning.scan(self, blocks)
+        return planned_scans.scan(self, blocks)
 
     def suits(self, blocks: Sequence[Region]) -> bool:
         return False
@@ -233,7 +234,7 @@ def zeros_like(source: Source) -> Source:
 
 
 def any_nonzero(source: Source) -> bool:
-    blocks = scanning.scan(source, source.blocks())
+    blocks = planned_scans.scan(source, source.blocks())
     return any(block.view(dtypes.to_numpy(source.dtype)).astype(bool).any() for block in blocks)
 
 
@@ -244,8 +245,8 @@ def first_unlike(sources: Sequence[Source]) -> int | None:
         if (source.shape, source.dtype) != (first.shape, first.dtype):
             return position
     blocks = first.blocks(max(4096, (4 << 20) // len(sources)))
-    with scanning.Scans([[(source, blocks) for source in sources]], scanning.DEFAULT_MEMORY).current():
-        for ours, *others in zip(*[scanning.scan(source, blocks) for source in sources], strict=True):
+    with planned_scans.Scans([[(source, blocks) for source in sources]], planned_scans.DEFAULT_MEMORY).current():
+        for ours, *others in zip(*[planned_scans.scan(source, blocks) for source in sources], strict=True):
             for position, other in enumerate(others, 1):
                 if not np.array_equal(raw_bytes(ours), raw_bytes(other)):
                     return position

@@ -7,12 +7,13 @@ from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager
 from contextvars import ContextVar
 
-from bridge.core import dtypes, families, regions
+from bridge.core import dtypes, regions
 from bridge.core.lazy import np
-from bridge.core.read_plan import ReadPlan
 from bridge.core.regions import Region
 from bridge.core.sources import Source
-from bridge.core.streams import Read, Want
+from bridge.reads import families
+from bridge.reads.read_plan import ReadPlan
+from bridge.reads.streams import Read, Want
 
 Scan = tuple[Source, Sequence[Region]]
 DEFAULT_MEMORY = 256 << 20

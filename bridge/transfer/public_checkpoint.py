@@ -164,7 +164,7 @@ class Checkpoint(Mapping[str, Tensor]):
 
 def _read_all(tensors: Sequence[TensorRecord]) -> dict[TensorRecord, np.ndarray]:
     """Layers that are cut from one stack share a pass over it."""
-    from bridge.core import families, scanning
+    from bridge.reads import families, planned_scans
 
     values = {}
     for numbers in families.grouped([[tensor.source] for tensor in tensors]):
@@ -173,7 +173,7 @@ def _read_all(tensors: Sequence[TensorRecord]) -> dict[TensorRecord, np.ndarray]
             values[first] = first.read()
             continue
         with reading(first.name):
-            arrays = scanning.read_together([tensor.source for tensor in family])
+            arrays = planned_scans.read_together([tensor.source for tensor in family])
         values |= {tensor: array.view(tensor.dtype) for tensor, array in zip(family, arrays, strict=True)}
     return values
 

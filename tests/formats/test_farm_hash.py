@@ -1,4 +1,4 @@
-from bridge.core.farm_hash import fingerprint64
+from bridge.formats.tensorflow.farm_hash import fingerprint64
 from tests.frameworks import tf
 from tests.support import random_bits
 

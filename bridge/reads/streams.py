@@ -7,12 +7,12 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
 from bridge.core import dtypes, regions
-from bridge.core.copying import copy
 from bridge.core.lazy import np
-from bridge.core.parking import Bay
 from bridge.core.regions import Region, Shape
 from bridge.core.sources import Change, Source
-from bridge.core.stopping import stop_if_asked
+from bridge.reads.cancellation import stop_if_asked
+from bridge.reads.spill_file import Bay
+from bridge.reads.strided_copy import copy
 
 Read = tuple[Source, Region]
 

@@ -12,11 +12,11 @@ from collections.abc import Callable, Iterable, Sequence
 
 from bridge.core import dtypes, regions
 from bridge.core.lazy import np
-from bridge.core.parking import Parking
 from bridge.core.regions import Shape
 from bridge.core.sources import Source
-from bridge.core.stopping import stop_if_asked
-from bridge.core.streams import Read, Stream, Want, cells_for, size_of, wants_of
+from bridge.reads.cancellation import stop_if_asked
+from bridge.reads.spill_file import Parking
+from bridge.reads.streams import Read, Stream, Want, cells_for, size_of, wants_of
 
 _CELL_BYTES = 2 << 20  # stays in the cache from the read to the last copy out
 _LARGE_CELL_BYTES = 16 << 20  # where requests are slow, or where small cells would make very many pieces

@@ -7,8 +7,8 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
-from bridge.core.scanning import Scan, Scans
-from bridge.core.stopping import stopped_by
+from bridge.reads.cancellation import stopped_by
+from bridge.reads.planned_scans import Scan, Scans
 
 
 class Budget:
