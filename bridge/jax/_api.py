@@ -9,13 +9,14 @@ from typing import Any, Literal, Unpack, overload
 from bridge.core import tree as trees
 from bridge.core.report import Report
 from bridge.core.user_warnings import warn
+from bridge.hosts import live_save
 from bridge.jax import _private
 from bridge.jax._keras_models import Unpacked
 from bridge.jax._placing import place
 from bridge.rules import fitting
 from bridge.rules.fitting import Fit
 from bridge.storage.paths import PathLike
-from bridge.transfer import opening, saving
+from bridge.transfer import opening
 from bridge.transfer.fetching import Fetching
 from bridge.transfer.opening import Openable
 from bridge.transfer.options import ReadKeywords, ReadOptions
@@ -56,7 +57,7 @@ def save(path: PathLike, tree: Any, *, wait: bool = True, **options: Unpack[Save
         >>> bridge.jax.save("run", {"w": jax.numpy.ones(3)}, step=100, keep=2).tensors
         1
     """
-    return saving.save(
+    return live_save.save(
         path, lambda naming: Unpacked(tree).present(True, naming).checkpoint, wait, options, _private.runtime()
     )
 

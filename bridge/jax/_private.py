@@ -15,7 +15,7 @@ from jax.sharding import Sharding
 from bridge.core import dtypes
 from bridge.core.errors import BridgeError
 from bridge.core.tensor import TensorRecord
-from bridge.transfer.messaging import Runtime
+from bridge.hosts.channel import Runtime
 
 _RELEASE = jax.__version_info__
 _KEY_IMPLS_BY_TAG = {"fry": "threefry2x32", "urbg": "unsafe_rbg"}

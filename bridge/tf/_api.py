@@ -14,12 +14,13 @@ from bridge.core.sources import Abstract, InMemory
 from bridge.core.tensor import Purpose
 from bridge.formats.tensorflow.native import is_name_based
 from bridge.formats.tensorflow.object_graph import SAVE_COUNTER
+from bridge.hosts import live_save
 from bridge.rules import fitting
 from bridge.rules.fitting import Fit
 from bridge.storage.paths import PathLike
 from bridge.tf import _building, _normalization, _private, _receiving, _variables
 from bridge.tf._trackables import Presented
-from bridge.transfer import opening, saving
+from bridge.transfer import opening
 from bridge.transfer.fetching import Fetching
 from bridge.transfer.opening import Openable
 from bridge.transfer.options import ReadKeywords, ReadOptions
@@ -63,7 +64,7 @@ def save(path: PathLike, root: Any, *, wait: bool = True, **options: Unpack[Save
     def present(naming: Naming) -> CheckpointRecord:
         return Presented(root, True, naming, as_loaded=True).checkpoint
 
-    return saving.save(path, present, wait, options, _private.runtime())
+    return live_save.save(path, present, wait, options, _private.runtime())
 
 
 def restore(

@@ -157,7 +157,7 @@ def test_zarr_codecs(driver, metadata, tmp_path):
 
 @pytest.mark.parametrize("shape", [(6, 1024, 1024), (300, 40_000), (2, 3, 1_100_001)])
 def test_the_store_and_a_flat_file_are_each_read_once(shape, tmp_path):
-    from tests.transfer.test_hosts import io_bytes
+    from tests.hosts.test_hosts import io_bytes
 
     values = random_bits(shape)
     source = write(tmp_path / "a", {"w": values}, "tf")

@@ -9,9 +9,9 @@ import numpy as np
 import pytest
 
 import bridge
+from tests.hosts.test_hosts import io_bytes
 from tests.network import isolated, serve
 from tests.support import random_bits, write
-from tests.transfer.test_hosts import io_bytes
 
 
 def large_source(folder):

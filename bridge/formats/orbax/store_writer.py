@@ -17,7 +17,6 @@ from bridge.core.errors import BridgeError, DestinationError, StorageError
 from bridge.core.layout import shard_shape
 from bridge.core.regions import Region, Shape
 from bridge.core.sources import Mosaic, Shards
-from bridge.core.spreading import Divided
 from bridge.core.tensor import TensorRecord
 from bridge.formats import description, destinations, writing
 from bridge.formats.orbax import files, ownership, step_record
@@ -28,6 +27,7 @@ from bridge.formats.tensorflow.native import tf_keys_of
 from bridge.formats.writing import Draft, Order, Share, Writer, Written
 from bridge.formats.zarr import metadata, ocdbt
 from bridge.formats.zarr.file_names import MANIFEST
+from bridge.hosts.shard_regions import Divided
 from bridge.storage import committing
 from bridge.storage.local import LocalPath
 from bridge.storage.location import Location

@@ -13,13 +13,13 @@ from bridge.core.checkpoint import CheckpointRecord
 from bridge.core.errors import BridgeError, DestinationError, Malformed, MismatchError
 from bridge.core.regions import Region, Shape
 from bridge.core.sources import InMemory, Source, objects
-from bridge.core.spreading import Divided, Elsewhere
 from bridge.formats import description, destinations, writing
 from bridge.formats.tensorflow import bundle, messages, object_graph, prefix_files, slices, sstable
 from bridge.formats.tensorflow.entry_writing import WriteEntries
 from bridge.formats.tensorflow.native import tf_keys_of
 from bridge.formats.tensorflow.tiling import Tiling
 from bridge.formats.writing import Draft, Order, Share, Stored, Writer, Written
+from bridge.hosts.shard_regions import Divided, Elsewhere
 from bridge.storage import locks, staging
 from bridge.storage.local import LocalPath
 from bridge.storage.location import Location

@@ -13,10 +13,10 @@ from bridge.core import regions, tree
 from bridge.core.checkpoint import CheckpointRecord
 from bridge.core.sources import InMemory, Shards
 from bridge.core.tensor import TensorRecord
+from bridge.hosts import collective_write
+from bridge.hosts.channel import Group, Line, Runtime
 from bridge.storage.bucket import BucketPath
 from bridge.storage.paths import locate
-from bridge.transfer import hosts
-from bridge.transfer.messaging import Group, Line, Runtime
 from bridge.transfer.save_request import SaveRequest
 from tests.network import isolated
 from tests.reads import shards
@@ -62,7 +62,7 @@ def save(path, model, size=4, **options):
         with Group(runtime, 60) as group:
             group.lines = {0: Line(runtime, rank, 0)} if rank else {n: Line(runtime, n, 0) for n in range(1, size)}
             request = SaveRequest.of(locate(path), options | {"memory": "32MiB"})
-            hosts.write(group, held_by(rank, size, model), request)
+            collective_write.write(group, held_by(rank, size, model), request)
             group.broadcast()
         return bytes_written_by_this_thread() - before
 

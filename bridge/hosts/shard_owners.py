@@ -11,9 +11,9 @@ from bridge.core.errors import BridgeError
 from bridge.core.lazy import np
 from bridge.core.regions import Region, Shape
 from bridge.core.sources import Shards, Source
-from bridge.core.spreading import Elsewhere, Part, Spread
-from bridge.transfer import identity
-from bridge.transfer.messaging import Group
+from bridge.hosts import save_identity
+from bridge.hosts.channel import Group
+from bridge.hosts.shard_regions import Elsewhere, Part, Spread
 
 T = TypeVar("T")
 H = TypeVar("H", bound=Hashable)
@@ -91,7 +91,7 @@ def _own_parts(source: Source) -> Sequence[tuple[Region, Source]]:
 
 
 def _own_regions(source: Source) -> tuple[bool, tuple[Region, ...]]:
-    return identity.is_spread(source), tuple(region for region, _ in _own_parts(source))
+    return save_identity.is_spread(source), tuple(region for region, _ in _own_parts(source))
 
 
 def _numbered(items: Iterable[H]) -> tuple[list[H], list[int]]:

@@ -6,18 +6,19 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from math import ceil, prod
 
-from bridge.core import dtypes, regions, spreading
+from bridge.core import dtypes, regions
 from bridge.core.checkpoint import CheckpointRecord
 from bridge.core.regions import Region, Shape
 from bridge.core.sources import Mosaic
-from bridge.core.spreading import Divided, Part, Spread
 from bridge.core.tensor import TensorRecord
 from bridge.formats.orbax import store_writer
 from bridge.formats.orbax.orbax_format import Orbax
 from bridge.formats.protocol import WrittenFormat
 from bridge.formats.tensorflow import slices
 from bridge.formats.tensorflow.tf_formats import Bundle, SavedModel
-from bridge.transfer.relaying import Parcel, Relay
+from bridge.hosts import shard_regions
+from bridge.hosts.shard_regions import Divided, Part, Spread
+from bridge.hosts.shard_relay import Parcel, Relay
 
 _CELLS_PER_SHARE = 16  # a cut may miss its mark by one cell
 _SMALLEST_CELL = 16 << 10
@@ -57,7 +58,7 @@ class Division:
             spread.hold([Part(part.region, next(delivered), self.everyone) for part in spread.held])
 
     def pool_under(self, tensors: Iterable[TensorRecord]) -> None:
-        self.pool(spread for tensor in tensors for spread in spreading.spread_under(tensor.source))
+        self.pool(spread for tensor in tensors for spread in shard_regions.spread_under(tensor.source))
 
     def divided(self, checkpoint: CheckpointRecord, format: WrittenFormat) -> CheckpointRecord:
         """Strings and empty tensors stay as they are, and fall to process 0."""
@@ -78,7 +79,7 @@ class Division:
 
     def _job(self, tensor: TensorRecord, format: WrittenFormat, cell_bytes: int) -> _Job | None:
         """None if it cannot be written from the shards as they lie."""
-        parts = spreading.parts_of(tensor.source, self.everyone)
+        parts = shard_regions.parts_of(tensor.source, self.everyone)
         if parts is None:
             return None
         if not isinstance(format, Orbax):

@@ -9,10 +9,10 @@ from dataclasses import replace
 from bridge.core.checkpoint import CheckpointRecord
 from bridge.core.report import Report
 from bridge.formats.writing import Draft, Share, Writer
-from bridge.transfer import dividing, identity
-from bridge.transfer.holdings import Holdings
-from bridge.transfer.messaging import Group
-from bridge.transfer.relaying import Relay
+from bridge.hosts import save_identity, write_shares
+from bridge.hosts.channel import Group
+from bridge.hosts.shard_owners import Holdings
+from bridge.hosts.shard_relay import Relay
 from bridge.transfer.running import Runner, merged
 from bridge.transfer.save_request import SaveRequest
 
@@ -20,13 +20,13 @@ from bridge.transfer.save_request import SaveRequest
 def write(group: Group, checkpoint: CheckpointRecord, request: SaveRequest) -> Report:
     """Committed, in the leader, when this returns there. The others must wait to be told."""
     with ExitStack() as stack:
-        holdings = Holdings(group, checkpoint, identity.chosen(request, checkpoint))
-        division = dividing.Division(Relay(group, request.runner, request.place_for_scratch, stack), holdings.names)
+        holdings = Holdings(group, checkpoint, save_identity.chosen(request, checkpoint))
+        division = write_shares.Division(Relay(group, request.runner, request.place_for_scratch, stack), holdings.names)
         output, order = holdings.with_values(lambda: request.output(checkpoint), division.pool)
-        _agree(group, [order.destination.url, output.format.name, *identity.tree_of(output.checkpoint)])
+        _agree(group, [order.destination.url, output.format.name, *save_identity.tree_of(output.checkpoint)])
         # All must cut the same tasks, whatever their budgets.
         task_bytes = group.broadcast(min(group.gather(order.task_bytes), default=0))
-        if dividing.takes_parts(output.format):
+        if write_shares.takes_parts(output.format):
             output, hosts = replace(output, checkpoint=division.divided(output.checkpoint, output.format)), 1
             _agree(group, [f"shares of {division.loads} bytes"])
         else:
@@ -47,4 +47,4 @@ def _run(group: Group, writer: Writer, runner: Runner, hosts: int) -> None:
 
 def _agree(group: Group, facts: Sequence[str]) -> None:
     """Raises unless every process has the same facts."""
-    identity.require_same_facts(group.gather(facts))
+    save_identity.require_same_facts(group.gather(facts))

@@ -6,9 +6,10 @@ from math import prod
 import numpy as np
 import pytest
 
-from bridge.core import regions, spreading
+from bridge.core import regions
 from bridge.core.sources import InMemory
-from bridge.core.spreading import Part, Spread
+from bridge.hosts import shard_regions
+from bridge.hosts.shard_regions import Part, Spread
 from bridge.reads import views
 
 EVERYONE = frozenset(range(3))
@@ -77,7 +78,7 @@ def test_random_chains(seed):
         source = spread(values, chance)
         for _ in range(chance.randint(1, 4)):
             source, values = changed(source, values, chance)
-        parts = spreading.parts_of(source, EVERYONE)
+        parts = shard_regions.parts_of(source, EVERYONE)
         assert regions.partitions(values.shape, [part.region for part in parts])
         for part in parts:
             Counted.read_by = EVERYONE
@@ -90,4 +91,4 @@ def test_a_sum_of_shards_that_lie_apart_has_no_parts():
     def held_by(rank):
         return Spread((2,), "float32", [Part(((0, 2),), InMemory(np.ones(2, "f4")), frozenset([rank]))])
 
-    assert spreading.parts_of(views.Summed([held_by(0), held_by(1)]), EVERYONE) is None
+    assert shard_regions.parts_of(views.Summed([held_by(0), held_by(1)]), EVERYONE) is None

@@ -19,11 +19,11 @@ from bridge.core.checkpoint import CheckpointRecord
 from bridge.core.errors import BridgeError
 from bridge.core.sources import Shards, Source, packed, raw_bytes
 from bridge.formats import table
+from bridge.hosts.channel import Message, message_of
 from bridge.rules.language import Rules
 from bridge.storage.location import Location
 from bridge.storage.paths import locate
 from bridge.transfer import opening
-from bridge.transfer.messaging import Message, message_of
 from bridge.transfer.public_checkpoint import Checkpoint
 from bridge.transfer.running import Runner
 from bridge.transfer.save_request import SaveRequest

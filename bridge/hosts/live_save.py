@@ -14,10 +14,11 @@ from bridge.core.checkpoint import CheckpointRecord, Naming
 from bridge.core.errors import BridgeError
 from bridge.core.report import Report
 from bridge.core.sources import InMemory, Mosaic, Shards, Source
+from bridge.hosts import collective_write, rendezvous, save_identity
+from bridge.hosts.channel import Group, Runtime
+from bridge.hosts.save_identity import Identity
 from bridge.storage.paths import PathLike, locate
-from bridge.transfer import background, hosts, identity, meeting, pending
-from bridge.transfer.identity import Identity
-from bridge.transfer.messaging import Group, Runtime
+from bridge.transfer import background, pending
 from bridge.transfer.options import flag, refuse_unknown
 from bridge.transfer.running import Progress
 from bridge.transfer.save_request import SaveKeywords, SaveRequest
@@ -57,7 +58,7 @@ def _meeting(keywords: SaveKeywords, runtime: Runtime | None) -> Meet | None:
     timeout: Any = keywords.get("timeout", _DEFAULT_TIMEOUT)
     if not isinstance(timeout, Real) or not 0 < float(timeout) < math.inf:
         raise BridgeError(f"timeout= is a positive number of seconds, not {timeout!r:.60}")
-    return partial(meeting.meet, runtime, float(timeout))
+    return partial(rendezvous.meet, runtime, float(timeout))
 
 
 def _prepared(present: Present, request: SaveRequest, meet: Meet | None) -> Callable[[], Report]:
@@ -70,7 +71,7 @@ def _prepared(present: Present, request: SaveRequest, meet: Meet | None) -> Call
         return partial(_write_alone, _all_ours(present(request.reading.naming), request), request)
     try:
         checkpoint = present(request.reading.naming)
-        call = identity.identity_of(request, checkpoint)
+        call = save_identity.identity_of(request, checkpoint)
     except Exception as error:
         _tell_the_others(meet, request, error)
         raise
@@ -80,7 +81,7 @@ def _prepared(present: Present, request: SaveRequest, meet: Meet | None) -> Call
 def _tell_the_others(meet: Meet | None, request: SaveRequest | None, error: Exception) -> None:
     if meet is not None:
         with suppress(BridgeError):
-            meet(identity.identity_of_failure(request, error))
+            meet(save_identity.identity_of_failure(request, error))
 
 
 def _raise(error: Exception) -> NoReturn:
@@ -102,10 +103,10 @@ def _copied(source: Source) -> Source:
 
 def _all_ours(checkpoint: CheckpointRecord, request: SaveRequest) -> CheckpointRecord:
     """A process that saves alone writes every shard, even one that it would leave to the holder of another replica."""
-    if not any(identity.is_spread(tensor.source) for tensor in checkpoint.tensors):
+    if not any(save_identity.is_spread(tensor.source) for tensor in checkpoint.tensors):
         return checkpoint
-    for tensor in identity.chosen(request, checkpoint).tensors:
-        if not identity.is_held_whole(tensor.source):
+    for tensor in save_identity.chosen(request, checkpoint).tensors:
+        if not save_identity.is_held_whole(tensor.source):
             raise BridgeError(
                 f"{tensor.name!r} has shards that only other processes hold, so this one cannot save it alone. "
                 "Leave it out, or call save in every process without collective=False"
@@ -124,7 +125,7 @@ def _write_alone(checkpoint: CheckpointRecord, request: SaveRequest) -> Report:
 def _write_together(checkpoint: CheckpointRecord, request: SaveRequest, group: Group) -> Report:
     with group:
         request.runner.progress = partial(_note_progress, group, request.runner.progress)
-        report = hosts.write(group, checkpoint, request)
+        report = collective_write.write(group, checkpoint, request)
         group.broadcast()  # so that the save has committed wherever it returns
     return report
 

@@ -16,12 +16,12 @@ import numpy as np
 import pytest
 
 import bridge
+from bridge.hosts import save_identity
 from bridge.storage.paths import locate
-from bridge.transfer import identity
 from bridge.transfer.save_request import SaveKeywords, SaveRequest
+from tests.hosts.test_hosts import io_bytes
 from tests.network import isolated, python_call
 from tests.support import assert_holds, random_bits
-from tests.transfer.test_hosts import io_bytes
 
 SIZE = 3
 SHORT = 0.2  # the timeout of a save that is meant to fail, or is free to
@@ -294,6 +294,6 @@ OWN_TO_EACH = {"memory", "progress", "timeout", "collective"}
 @pytest.mark.parametrize("option", sorted(SaveKeywords.__optional_keys__ - OWN_TO_EACH))
 def test_every_option_that_bears_on_the_result_is_compared(option):
     def options(**given):
-        return identity.options_of(SaveRequest.of(locate("run"), {"step": 1} | given))
+        return save_identity.options_of(SaveRequest.of(locate("run"), {"step": 1} | given))
 
     assert options(**{option: OTHER_VALUES[option]}) != options() == options(memory="1GiB", timeout=5, progress=print)

@@ -15,9 +15,9 @@ from dataclasses import asdict, dataclass, field
 from typing import NamedTuple
 
 from bridge.core.errors import BridgeError
-from bridge.transfer import identity, messaging
-from bridge.transfer.identity import Identity
-from bridge.transfer.messaging import Group, Line, Runtime
+from bridge.hosts import channel, save_identity
+from bridge.hosts.channel import Group, Line, Runtime
+from bridge.hosts.save_identity import Identity
 
 _SHORTEST_GET = 0.05  # seconds; long enough to fetch a key that is there
 _ARE_YOU_THERE, _HERE, _AGREED, _CALL_AGAIN = "are you there", "here", "agreed", "call again"
@@ -106,13 +106,13 @@ def _ledger_of(runtime: Runtime, timeout: float) -> _Ledger:
     """A process may have the stores of two frameworks, or start one anew."""
     if any(process != os.getpid() for process, _ in _ledgers):
         raise BridgeError("a forked child cannot take its parent's part in a save by many hosts. Pass collective=False")
-    key = f"{messaging.KEYS}/names/{runtime.rank}"
+    key = f"{channel.KEYS}/names/{runtime.rank}"
     with suppress(Exception):  # a key is set only once
         runtime.put(key, os.urandom(8).hex())
     try:
         name = runtime.get(key, max(1, int(1000 * timeout)))
     except Exception as error:
-        raise messaging.unreachable(error) from error
+        raise channel.unreachable(error) from error
     return _ledgers.setdefault((os.getpid(), str(name)), _Ledger())
 
 
@@ -138,9 +138,9 @@ def _lead(group: Group, ledger: _Ledger, own: Identity) -> None:
         everyone = [calls[rank] for rank in range(group.runtime.size)]
         for rank, call in enumerate(everyone):
             if call.failure is not None:
-                messaging.value_of(call.failure, rank)
-        identity.require_same_facts([call.facts for call in everyone])
-        identity.require_same_values([call.checksums for call in everyone])
+                channel.value_of(call.failure, rank)
+        save_identity.require_same_facts([call.facts for call in everyone])
+        save_identity.require_same_values([call.checksums for call in everyone])
         if any(call.is_repeatable for call in everyone) and not ledger.are_in_step(calls):
             raise BridgeError(_IN_DOUBT)
     except BaseException:
@@ -157,7 +157,7 @@ def _wait_for_all(group: Group, ledger: _Ledger, calls: dict[int, Identity]) -> 
     while absent := [rank for rank in range(group.runtime.size) if rank not in calls]:
         if time.monotonic() > deadline:
             raise group.silence_of(absent[0])
-        patience = max(_SHORTEST_GET, min(messaging.LONGEST_GET, group.timeout / (4 * len(absent))))
+        patience = max(_SHORTEST_GET, min(channel.LONGEST_GET, group.timeout / (4 * len(absent))))
         for rank in absent:
             if (call := _pick_up(group, ledger, rank, patience)) is not None:
                 calls[rank] = call
@@ -191,7 +191,7 @@ def _dismiss_the_late(group: Group, ledger: _Ledger, calls: dict[int, Identity])
     for rank in late:
         if rank != 0:
             ledger.note_failed(rank, calls.pop(rank))
-            group.lines.pop(rank).send(messaging.message_of(BridgeError(_TOO_LATE)))
+            group.lines.pop(rank).send(channel.message_of(BridgeError(_TOO_LATE)))
     if 0 in late:
         for rank in list(group.lines):
             del calls[rank]

@@ -8,14 +8,14 @@ from typing import Any, NamedTuple
 
 from bridge.core.errors import BridgeError
 from bridge.core.sources import Source
-from bridge.core.spreading import Part
 from bridge.formats import writing
 from bridge.formats.tensorflow.entry_writing import WriteEntries, entry_at
 from bridge.formats.writing import Stored
+from bridge.hosts.channel import Group
+from bridge.hosts.shard_regions import Part
 from bridge.storage import staging
 from bridge.storage.location import Location
 from bridge.storage.paths import locate
-from bridge.transfer.messaging import Group
 from bridge.transfer.running import Runner, merged
 
 
