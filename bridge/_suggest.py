@@ -10,8 +10,8 @@ from typing import Any
 
 from bridge.core.checkpoint import CheckpointRecord
 from bridge.core.user_warnings import warn
-from bridge.formats.keras.entries import keras_model_of
 from bridge.formats.tensorflow import keras_metadata
+from bridge.keras_model.variables import keras_model_of
 from bridge.migration.configured import file_tracing
 from bridge.migration.dataflow import checking
 from bridge.migration.dataflow.pairing import Pairing

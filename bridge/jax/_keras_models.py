@@ -14,10 +14,10 @@ from bridge.core import tree as trees
 from bridge.core.checkpoint import CheckpointRecord, Naming
 from bridge.core.errors import BridgeError
 from bridge.core.tensor import Purpose
-from bridge.formats.keras.entries import OPTIMIZER, named_tensors
 from bridge.jax import _private
 from bridge.jax._keras_variables import Variables, keras
 from bridge.jax._pytrees import Presented, present
+from bridge.keras_model.variables import OPTIMIZER, named_tensors
 
 
 def _is_keras(leaf: Any) -> bool:

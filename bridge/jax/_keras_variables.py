@@ -9,9 +9,9 @@ from typing import Any
 
 from bridge.core.sources import Abstract
 from bridge.core.tensor import Purpose, Role
-from bridge.formats.keras import slot_names
-from bridge.formats.keras.entries import Entry
-from bridge.formats.keras.model_config import snake_case
+from bridge.keras_model import slot_names
+from bridge.keras_model.model_config import snake_case
+from bridge.keras_model.variables import Entry
 
 _SETTINGS = ("epsilon", "activation", "recurrent_activation", "equation", "data_format", "reset_after")
 _SEED = "seed_generator_state"

@@ -111,7 +111,7 @@ class KerasOrbax(Format):
         return is_stock and bool(_STATE_TREE.search((folder / "_METADATA").head()))
 
     def read(self, at: Location, naming: Naming) -> CheckpointRecord:
-        from bridge.formats.keras import state_tree
+        from bridge.keras_model import state_tree
 
         return state_tree.recognised(Orbax().read(at, naming))
 

@@ -8,13 +8,14 @@ from typing import Any
 
 from bridge.core.errors import FormatError, Malformed, parsing
 from bridge.formats.foreign import PICKLE_ADVICE
-from bridge.formats.keras import archive, by_layer, by_position, extents, hdf5, model_config
-from bridge.formats.keras.entries import KerasModel
+from bridge.formats.keras import archive, extents, hdf5, legacy_h5, weights_h5
 from bridge.formats.keras.extents import Extent
 from bridge.formats.keras.hdf5 import Contents
 from bridge.formats.keras.member_names import ASSETS, CONFIG, METADATA, WEIGHTS
-from bridge.formats.keras.model_config import LayerConfig
 from bridge.formats.schema import MapOf, conforming, load_json
+from bridge.keras_model import model_config
+from bridge.keras_model.model_config import LayerConfig
+from bridge.keras_model.variables import KerasModel
 from bridge.storage.location import Location
 
 _OF_A_PRESET = (".json", ".weights.h5")  # what KerasHub saves beside a model
@@ -57,8 +58,8 @@ def of_shards(index: Location) -> KerasModel:
     for name in dict.fromkeys(name for names in holders.values() for name in names):
         with parsing(shard := index.parent / name):
             shards[name] = hdf5.contents(extents.whole(shard))
-    if shards and all(map(by_layer.has_layout, shards.values())):  # as transformers writes them
-        entries = [entry for contents in shards.values() for entry in by_layer.model(contents, index).entries]
+    if shards and all(map(legacy_h5.has_layout, shards.values())):  # as transformers writes them
+        entries = [entry for contents in shards.values() for entry in legacy_h5.model(contents, index).entries]
         if len({entry.key for entry in entries}) < len(entries):
             raise Malformed("two shards hold one weight")
         return KerasModel(entries)
@@ -77,10 +78,10 @@ def of_shards(index: Location) -> KerasModel:
 
 
 def _of_contents(contents: Contents, where: Location) -> KerasModel:
-    if by_layer.has_layout(contents):
-        return by_layer.model(contents, where)
-    if by_position.has_layout(contents):
-        return by_position.model(contents, None, None, "")
+    if legacy_h5.has_layout(contents):
+        return legacy_h5.model(contents, where)
+    if weights_h5.has_layout(contents):
+        return weights_h5.model(contents, None, None, "")
     raise FormatError(f"{where} is an HDF5 file, but not a model or weights as Keras writes them. Read it with h5py")
 
 
@@ -89,7 +90,7 @@ def _of_members(members: Mapping[str, Extent], where: Location) -> KerasModel:
         return load_json(archive.metadata_in(members[name]), dict, where) if name in members else {}
 
     config, metadata = loaded(CONFIG), loaded(METADATA)
-    model = by_position.model(
+    model = weights_h5.model(
         hdf5.contents(members[WEIGHTS]),
         model_config.parsed(config),
         _optimizer_in(config.get("compile_config")),

@@ -14,11 +14,11 @@ from bridge.core.lazy import np
 from bridge.core.sources import Source, raw_bytes
 from bridge.core.tensor import TensorRecord, reading
 from bridge.formats import destinations
-from bridge.formats.keras.entries import KerasModel, keras_model_of
 from bridge.formats.keras.extents import Extent, ExtentRange
 from bridge.formats.keras.member_names import ASSETS, METADATA, WEIGHTS
 from bridge.formats.one_file import Appending, OneFileWriter
 from bridge.formats.writing import Draft, FileTask, Order, Share, Stored, Task, Tick, Writer, Written
+from bridge.keras_model.variables import KerasModel, keras_model_of
 from bridge.reads import planned_scans
 from bridge.storage import committing
 from bridge.storage.location import Location, Sink

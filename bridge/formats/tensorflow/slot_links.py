@@ -8,8 +8,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from bridge.core.sources import Source
-from bridge.formats.keras.slot_names import keras_3_slot
 from bridge.formats.tensorflow.object_graph import Node
+from bridge.keras_model.slot_names import keras_3_slot
 
 _SAVER_SLOTS = {
     "Adam": "m", "Adam_1": "v", "Momentum": "momentum", "Adagrad": "accumulator", "RMSProp": "rms",

@@ -12,8 +12,8 @@ from bridge.core import limits
 from bridge.core.checkpoint import CheckpointRecord
 from bridge.core.errors import some
 from bridge.core.regions import Shape
-from bridge.formats.keras.entries import keras_model_of
-from bridge.formats.keras.model_config import LayerConfig
+from bridge.keras_model.model_config import LayerConfig
+from bridge.keras_model.variables import keras_model_of
 from bridge.migration.configured.sketch import NotUnderstood, Sketch
 from bridge.migration.configured.wiring import Wiring, references
 from bridge.migration.dataflow.program import Port

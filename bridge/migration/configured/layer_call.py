@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 
 from bridge.core.regions import Shape
-from bridge.formats.keras.entries import Entry
-from bridge.formats.keras.model_config import LayerConfig
+from bridge.keras_model.model_config import LayerConfig
+from bridge.keras_model.variables import Entry
 from bridge.migration.configured.sketch import Array, NotUnderstood
 
 # What Keras 1 called the weights.

@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 
 from bridge.core import limits
 from bridge.core.regions import Shape
-from bridge.formats.keras.entries import Entry, KerasModel
-from bridge.formats.keras.model_config import LayerConfig
+from bridge.keras_model.model_config import LayerConfig
+from bridge.keras_model.variables import Entry, KerasModel
 from bridge.migration.configured import keras_layers
 from bridge.migration.configured.layer_call import Dialect, LayerCall
 from bridge.migration.configured.sketch import Array, NotUnderstood

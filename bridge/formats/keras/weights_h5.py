@@ -9,10 +9,10 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 from bridge.core.tensor import Purpose, Role
-from bridge.formats.keras import slot_names, slot_order, weight_roles
-from bridge.formats.keras.entries import Entry, KerasModel
-from bridge.formats.keras.model_config import LayerConfig, settings_of, snake_case, unnumbered
-from bridge.formats.keras.slot_order import Optimizer, Trained
+from bridge.keras_model import slot_names, slot_order, weight_roles
+from bridge.keras_model.model_config import LayerConfig, settings_of, snake_case, unnumbered
+from bridge.keras_model.slot_order import Optimizer, Trained
+from bridge.keras_model.variables import Entry, KerasModel
 
 if TYPE_CHECKING:
     from bridge.formats.keras.hdf5 import Contents

@@ -6,8 +6,8 @@ from dataclasses import replace
 
 from bridge.core.checkpoint import CheckpointRecord, Naming
 from bridge.core.tensor import Purpose, Role
-from bridge.formats.keras import slot_names
-from bridge.formats.keras.entries import Entry, named_tensors
+from bridge.keras_model import slot_names
+from bridge.keras_model.variables import Entry, named_tensors
 
 _WEIGHTS = ("trainable_variables", "non_trainable_variables")
 _STATE = "optimizer_variables"

@@ -11,8 +11,8 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from bridge.core.regions import Shape
-from bridge.formats.keras import slot_names
-from bridge.formats.keras.entries import Entry
+from bridge.keras_model import slot_names
+from bridge.keras_model.variables import Entry
 
 Layout = Sequence[Sequence[str]]  # runs over all the weights, each with the slots that it makes for a weight in turn
 Ties = frozenset[tuple[int, Entry]]  # a position among the trained weights, and the weight that is there

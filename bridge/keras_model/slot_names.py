@@ -7,8 +7,8 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 from bridge.core.tensor import Purpose, Role
-from bridge.formats.keras.entries import OPTIMIZER, Entry
-from bridge.formats.keras.model_config import unnumbered
+from bridge.keras_model.model_config import unnumbered
+from bridge.keras_model.variables import OPTIMIZER, Entry
 
 # A slot or a scalar is called what it is in a TF checkpoint of the same model.
 _KERAS_3_SLOTS = {

@@ -15,7 +15,7 @@ from bridge.core.sources import Source
 from bridge.core.tensor import Purpose, Role, TensorRecord
 from bridge.formats.keras.extents import Extent
 from bridge.formats.keras.member_names import ASSETS, WEIGHTS
-from bridge.formats.keras.model_config import LayerConfig
+from bridge.keras_model.model_config import LayerConfig
 
 OPTIMIZER = "optimizer"
 
