@@ -24,8 +24,8 @@ if TYPE_CHECKING:
     )
     from bridge.core.layout import Layout, Mesh
     from bridge.core.report import Diff, Report
-    from bridge.migration.dataflow.checking import Check, check
-    from bridge.migration.dataflow.traces import Trace
+    from bridge.migration.check.forward_check import Check, check
+    from bridge.migration.trace.traces import Trace
     from bridge.rules.language import Rule, Rules
     from bridge.transfer.comparing import diff, verify
     from bridge.transfer.converting import convert
@@ -41,7 +41,7 @@ __all__ = [
 
 # Each loads on first use, so that a command pays only for the imports that it needs.
 _HOMES = {
-    "Check": "migration.dataflow.checking",
+    "Check": "migration.check.forward_check",
     "Checkpoint": "transfer.public_checkpoint",
     "Diff": "core.report",
     "Layout": "core.layout",
@@ -50,8 +50,8 @@ _HOMES = {
     "Rule": "rules.language",
     "Rules": "rules.language",
     "Tensor": "transfer.public_checkpoint",
-    "Trace": "migration.dataflow.traces",
-    "check": "migration.dataflow.checking",
+    "Trace": "migration.trace.traces",
+    "check": "migration.check.forward_check",
     "convert": "transfer.converting",
     "diff": "transfer.comparing",
     "open": "transfer.opening",

@@ -12,12 +12,12 @@ from bridge.core.checkpoint import CheckpointRecord
 from bridge.core.user_warnings import warn
 from bridge.formats.tensorflow import keras_metadata
 from bridge.keras_model.variables import keras_model_of
-from bridge.migration.configured import file_tracing
-from bridge.migration.dataflow import checking
-from bridge.migration.dataflow.pairing import Pairing
-from bridge.migration.dataflow.traces import Trace, Traced, trace_record_of
-from bridge.migration.drafting import draft, leaving_out
-from bridge.migration.layers import Settings
+from bridge.migration.by_dataflow.dataflow_pairs import Pairing
+from bridge.migration.by_name.layers import Settings
+from bridge.migration.check import forward_check
+from bridge.migration.rules_draft import draft, leaving_out
+from bridge.migration.trace.keras_config import file_trace
+from bridge.migration.trace.traces import Trace, Traced, trace_record_of
 from bridge.rules import layer_numbers
 from bridge.rules.language import Rules
 from bridge.storage.paths import PathLike
@@ -76,9 +76,9 @@ def suggest(
     new = trace_record_of(like).now(target) if isinstance(like, Trace) else None
     remark = ""
     if old is None and new is not None:
-        old, remark = file_tracing.of_file(source, new)
+        old, remark = file_trace.of_file(source, new)
     elif new is None and old is not None:
-        new, remark = file_tracing.of_file(target, old)
+        new, remark = file_trace.of_file(target, old)
     caveats = layer_numbers.caveats(source, target)
     given = replace(given, notes=[*given.notes, *filter(None, [remark]), *caveats])
     if old is None or new is None:
@@ -94,7 +94,7 @@ def _checked(rules: Rules, pairing: Pairing, old: Traced, new: Traced) -> Rules:
         return replace(
             rules, notes=[*rules.notes, "paired by structure alone: a trace is abstract, so nothing was run"]
         )
-    check = checking.of_draft(pairing.structure, old, new, replace(rules, undecided=()))
+    check = forward_check.of_draft(pairing.structure, old, new, replace(rules, undecided=()))
     if not check.ok:
         warn(f"the drafted rules fail their check: {check}")
         return replace(rules, check=check)

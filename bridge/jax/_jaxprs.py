@@ -13,7 +13,7 @@ import numpy as np
 from jax.extend.core import Literal
 
 from bridge.jax import _primitives, _private
-from bridge.migration.dataflow.program import Does, Instruction, Program, Value, rounding_of
+from bridge.migration.trace.program import Does, Instruction, Program, Value, rounding_of
 
 _CALLS = {
     "jit", "pjit", "closed_call", "core_call", "remat", "remat2", "checkpoint", "custom_jvp_call", "custom_vjp_call",

@@ -7,7 +7,7 @@ from itertools import accumulate, pairwise
 from typing import Any
 
 from bridge.core.regions import Shape
-from bridge.migration.dataflow.program import Contraction, Convolution, Does, Program, Value, Window
+from bridge.migration.trace.program import Contraction, Convolution, Does, Program, Value, Window
 
 DRAWS = {"random_bits", "threefry2x32", "rng_bit_generator", "rng_uniform"}
 _RESHAPES = {"reshape", "squeeze", "expand_dims", "convert_element_type", "reduce_precision"}

@@ -21,7 +21,7 @@ from bridge.core.tensor import Kind, Path, TensorRecord, host_array, python_valu
 from bridge.core.tree import Container
 from bridge.jax import _host_copies, _private
 from bridge.jax._shardings import from_sharding, region_of
-from bridge.migration.conventions import identifying
+from bridge.migration.conventions import convention_table
 
 _SETTINGS = {"epsilon": "epsilon", "eps": "epsilon", "transpose_kernel": "transpose_kernel"}
 _BOXES = ("Variable", "VariableState", "AxisMetadata")
@@ -62,7 +62,7 @@ def present(pytree: Any, values: bool) -> Presented:
     tensors = [tensor for tensor in records if tensor is not None]
     tree.name_by_paths(tensors, containers)
     checkpoint = CheckpointRecord("pytree", "the pytree", tensors, containers)
-    checkpoint.convention = identifying.of_live(checkpoint, types, in_tf=False)
+    checkpoint.convention = convention_table.of_live(checkpoint, types, in_tf=False)
     return Presented(checkpoint, leaves, records, structure, settings)
 
 

@@ -13,8 +13,8 @@ from bridge.jax import _private
 from bridge.jax._jaxprs import Lowering
 from bridge.jax._keras_models import Unpacked
 from bridge.jax._pytrees import is_key
-from bridge.migration.dataflow.program import Engine, Port, Program
-from bridge.migration.dataflow.traces import Trace, TraceRecord
+from bridge.migration.trace.program import Engine, Port, Program
+from bridge.migration.trace.traces import Trace, TraceRecord
 
 
 def trace(tree: Any, *inputs: Any, call: Callable[..., Any] | None = None) -> Trace:

@@ -11,8 +11,8 @@ from typing import NamedTuple
 from bridge.core.checkpoint import hint_closest
 from bridge.core.errors import RuleError
 from bridge.core.regions import Shape
+from bridge.migration.by_name.recipes import Move
 from bridge.migration.conventions.forms import Layer
-from bridge.migration.recipes import Move
 from bridge.rules.name_index import NameIndex
 from bridge.rules.patterns import pattern
 from bridge.rules.rule_record import blaming

@@ -9,11 +9,11 @@ from collections.abc import Collection, Mapping, Sequence
 from bridge.core import dtypes
 from bridge.core.checkpoint import CheckpointRecord
 from bridge.core.tensor import Kind, Purpose, TensorRecord
-from bridge.migration import layers
-from bridge.migration.conventions import identifying
+from bridge.migration.by_name import layers
+from bridge.migration.by_name.layers import Settings
+from bridge.migration.conventions import convention_table
+from bridge.migration.conventions.convention_table import CONVENTIONS
 from bridge.migration.conventions.forms import KERAS_STEPS
-from bridge.migration.conventions.identifying import CONVENTIONS
-from bridge.migration.layers import Settings
 from bridge.rules import slot_trees
 from bridge.rules.slot_trees import AVERAGE, Follows, Slot, SlotTree
 
@@ -48,7 +48,7 @@ class Side:
         named: Collection[str],
     ) -> None:
         self.checkpoint, self.known_settings, self.covered = checkpoint, settings, covered
-        self.belief = identifying.belief(checkpoint)
+        self.belief = convention_table.belief(checkpoint)
         slots = slot_trees.find(checkpoint, declared, _CHAINED_SLOTS)
         self.slots = {tensor: slot for tensor, slot in slots.items() if tensor.name not in known}
         self.weights: list[TensorRecord] = []

@@ -12,7 +12,7 @@ import tensorflow as tf
 
 from bridge.core.errors import BridgeError
 from bridge.core.regions import Shape
-from bridge.migration.dataflow.program import BranchChangedError, Instruction, Program, Value, rounding_of
+from bridge.migration.trace.program import BranchChangedError, Instruction, Program, Value, rounding_of
 from bridge.tf import _operations, _private
 
 _CALLS = ("PartitionedCall", "StatefulPartitionedCall")

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from bridge.core.regions import Shape
-from bridge.migration.dataflow.program import Contraction, Convolution, Does, Padding, Program, Value, Window
+from bridge.migration.trace.program import Contraction, Convolution, Does, Padding, Program, Value, Window
 
 _RESHAPES = {"Reshape", "Squeeze", "ExpandDims", "Cast"}
 _FUNCTIONS = {

@@ -12,8 +12,8 @@ from tensorflow.experimental import dtensor
 
 from bridge.core import regions
 from bridge.core.errors import BridgeError
-from bridge.migration.dataflow.program import Does, Engine, Instruction, Port, Program, Value
-from bridge.migration.dataflow.traces import Trace, TraceRecord
+from bridge.migration.trace.program import Does, Engine, Instruction, Port, Program, Value
+from bridge.migration.trace.traces import Trace, TraceRecord
 from bridge.tf import _normalization, _private, _variables
 from bridge.tf._graphs import Lowering, Operand, Variable
 from bridge.tf._trackables import Presented

@@ -13,7 +13,7 @@ from bridge.core.errors import BridgeError
 from bridge.core.sources import Abstract, InMemory, Source
 from bridge.formats.tensorflow import grafting, native, object_graph
 from bridge.formats.tensorflow.object_graph import Node, Trail
-from bridge.migration.conventions import identifying
+from bridge.migration.conventions import convention_table
 from bridge.tf import _origins, _private, _variables
 from bridge.tf._stateful import Stateful
 
@@ -48,7 +48,7 @@ class Presented:
         )
         layers = (type(obj) for obj in self.objects if hasattr(type(obj), "trainable_variables"))
         self.checkpoint.convention = (
-            identifying.of_live(self.checkpoint, layers, in_tf=True) or self.checkpoint.convention
+            convention_table.of_live(self.checkpoint, layers, in_tf=True) or self.checkpoint.convention
         )
         for tensor in self.checkpoint.tensors:
             if tensor.key in self.variables:

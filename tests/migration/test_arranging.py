@@ -7,7 +7,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import bridge
-from bridge.migration.dataflow import arranging, grids, places
+from bridge.migration.by_dataflow import rearrangements
+from bridge.migration.trace import grids, places
 from bridge.rules.language import as_rule
 from tests.support import assert_same
 
@@ -34,8 +35,8 @@ def test_any_layout_to_any_other_whole_or_in_parts(data, sizes, is_in_parts):
     for n, name in enumerate(names):
         own = grid.sliced([slice(n, n + 1), *[slice(None)] * len(sizes[1:])]) if is_in_parts else grid
         ours, theirs = places.fitted("w", shape, *own), places.fitted(name, other_shape, *other)
-        links.append(arranging.Link((ours,), (theirs,)))
-    (group,) = arranging.groups(links, source, names)
+        links.append(rearrangements.Link((ours,), (theirs,)))
+    (group,) = rearrangements.groups(links, source, names)
     rules = bridge.Rules([as_rule(group.rule)])
     moved = bridge.open(source, rules=rules)
     for name, want in zip(names, numbers if is_in_parts else [numbers]):

@@ -11,7 +11,7 @@ from bridge import Rule, Rules
 from bridge.cli.main import main
 from bridge.core import numpy_trees
 from bridge.migration.correspondence import Correspondence, Group
-from bridge.migration.drafting import draft
+from bridge.migration.rules_draft import draft
 from bridge.rules.language import Undecided
 from bridge.rules.rule_record import RuleRecord
 from tests.frameworks import jax

@@ -11,8 +11,8 @@ import pytest
 import tf_keras
 
 import bridge
-from bridge.migration.configured import file_tracing
-from bridge.migration.dataflow.traces import trace_record_of
+from bridge.migration.trace.keras_config import file_trace
+from bridge.migration.trace.traces import trace_record_of
 from bridge.transfer.public_checkpoint import record_of
 from tests.frameworks import jax
 from tests.keras_models import IDS, KERAS_CORPUS, randomise, write_keras_1, zoo
@@ -25,7 +25,7 @@ needs_corpus = pytest.mark.skipif(not KERAS_CORPUS.is_dir(), reason=f"the publis
 def outputs_by_config(path, *inputs):
     other = bridge.jax.trace({"w": np.ones(1)}, *inputs, call=lambda tree, *inputs: tree["w"] + 1)
     state = record_of(bridge.open(path))
-    traced, remark = file_tracing.of_file(state, trace_record_of(other).now())
+    traced, remark = file_trace.of_file(state, trace_record_of(other).now())
     assert not remark
     values = traced.program.run({name: state[name].read() for name in traced.program.weights}, traced.inputs)
     return [values[port.value] for port in traced.program.outputs]

@@ -1,0 +1,156 @@
+"""Tells tied layers apart by what each does to the numbers.
+
+All the members of a tie get the same weights, so both models compute the same thing however they are paired. Then one
+member at a time gets other weights. Partners move the next layers in the same way, and the others do not. That takes a
+short run for each member, where trying the pairings would take one for each permutation.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Sequence
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+
+from bridge.core import dtypes
+from bridge.migration.by_dataflow import ports
+from bridge.migration.by_dataflow.structure import Match, Structure
+from bridge.migration.trace import trial_weights
+from bridge.migration.trace.layer_graph import LayerGraph, Node
+from bridge.migration.trace.places import Place
+from bridge.migration.trace.program import Value, Values
+from bridge.migration.trace.traces import Traced, Weights
+from bridge.migration.trace.uses import Function
+
+Response = dict[Hashable, np.ndarray]  # by what was watched: a match's number, or an output's
+
+_NEAR = 0.2  # partners' responses may be this far apart, relative to their size, where the models differ a little
+_FAINT = 1e-12
+_CLEARLY = 4  # and any other must be this many times as far
+
+
+class Outcome(NamedTuple):
+    groups: dict[Node, int]  # the nodes that responded alike share a number
+    silent: list[Node]  # nothing depends on these, on this input
+
+
+class Trial:
+    def __init__(self, structure: Structure, source: Traced, target: Traced) -> None:
+        self.structure = structure
+        inputs = ports.telling_inputs(source, target)
+        self.source = _Side(structure, structure.source, source, inputs[0], has_biases=False)
+        if has_biases := self.source.has_died_out():
+            self.source = _Side(structure, structure.source, source, inputs[0], has_biases)
+        self.target = _Side(structure, structure.target, target, inputs[1], has_biases)
+        self.outputs = ports.paired(source.program.outputs, target.program.outputs).sure
+        self.noise = max(1e-3, 8 * source.program.rounding, 8 * target.program.rounding)
+
+    def run(self, match: Match, to_the_end: bool) -> Outcome:
+        """Watches the next kernels, or the outputs."""
+        watched = {} if to_the_end else self._next_kernels(match)
+        outputs = [] if watched else self.outputs
+        responses: dict[Node, Response] = {}
+        for node in match.sources:
+            responses[node] = self.source.response(node, watched, [port.value for port, _ in outputs])
+        for node in match.targets:
+            responses[node] = self.target.response(node, watched, [port.value for _, port in outputs])
+        silent = [node for node, response in responses.items() if not any(map(np.any, response.values()))]
+        sources, targets = ([node for node in nodes if node not in silent] for nodes in (match.sources, match.targets))
+        distances = np.array([[_distance(responses[a], responses[b]) for b in targets] for a in sources])
+        groups: dict[Node, int] = {}
+        for number, source in enumerate(sources if targets else ()):
+            row = distances[number]
+            is_near = (row <= max(self.noise, _CLEARLY * row.min())) & (row.min() < _NEAR)
+            partners = [target for target, near in zip(targets, is_near, strict=True) if near]
+            joined = {groups[partner] for partner in partners if partner in groups}
+            groups |= {node: number for node, group in groups.items() if group in joined}
+            groups |= dict.fromkeys([source, *partners], number)
+        return Outcome(groups, silent)
+
+    def _next_kernels(self, match: Match) -> dict[int, Match]:
+        found = (self.structure.match_of.get(child) for node in match.nodes for child in node.children)
+        # A part of a concatenated kernel has no result of its own.
+        return {m.number: m for m in found if m is not None and all(node.piece is None for node in m.nodes)}
+
+
+class _Side:
+    def __init__(
+        self, structure: Structure, graph: LayerGraph, trace: Traced, inputs: Sequence[np.ndarray], has_biases: bool
+    ):
+        self.structure, self.graph, self.inputs, self.has_biases = structure, graph, inputs, has_biases
+        self.own = set(graph.kernels)
+        state = trace.state
+        self.weights: Weights = {}
+        for node in graph.nodes:
+            tensor = state[node.place.tensor]
+            if dtypes.is_inexact(tensor.source.dtype):
+                if tensor.name not in self.weights:
+                    self.weights[tensor.name] = np.zeros(tensor.shape, tensor.dtype)
+                _fill(self.weights[tensor.name], self._place(node), self._common_values(node))
+        self.all_weights = trial_weights.completed(self.weights, graph.program.weights, state)
+
+    @cached_property
+    def before(self) -> Values:
+        return self.graph.program.run(self.all_weights, self.inputs)
+
+    def has_died_out(self) -> bool:
+        """With neither biases nor norms, a deep model can shrink its input to nothing."""
+        last = [call.result for kernel in self.graph.kernels[-1:] for call in kernel.calls]
+        return bool(last) and all(
+            np.abs(ports.as_numbers(self.before[value])).max(initial=0) < _FAINT for value in last
+        )
+
+    def response(self, node: Node, watched: dict[int, Match], outputs: Sequence[Value]) -> Response:
+        """Kernels are summed up by feature, since the order of their rows differs between implementations."""
+        name, match = node.place.tensor, self.structure.match_of[node]
+        if name not in self.weights:
+            return {}
+        tensor = self.weights[name].copy()
+        _fill(
+            tensor, self._place(node), trial_weights.random_values(match.sources[0], node.place.size, match.number, 1)
+        )
+        kernels = [(number, kernel) for number, m in watched.items() for kernel in m.nodes if kernel in self.own]
+        wanted = [*outputs, *(call.result for _, kernel in kernels for call in kernel.calls)]
+        changed = self.graph.program.rerun(self.before, {name: tensor}, wanted)
+        after = {value: changed.get(value, self.before[value]) for value in wanted}
+        response: Response = {}
+        for number, kernel in kernels:
+            change = kernel.results(after) - kernel.results(self.before)
+            response[number] = response.get(number, 0) + np.stack([change.mean(0), np.abs(change).mean(0)])
+        for position, value in enumerate(outputs):
+            if (array := ports.as_numbers(after[value])).dtype != object:
+                response["output", position] = np.nan_to_num(array - ports.as_numbers(self.before[value]))
+        return response
+
+    def _place(self, node: Node) -> Place:
+        match = self.structure.match_of.get(node)
+        return node.place if match is None else match.place_of(node)
+
+    def _common_values(self, node: Node) -> np.ndarray | float:
+        """Biases are zero if they can be, because one side may have two where the other has one."""
+        match = self.structure.match_of.get(node)
+        functions = {other.function for other in match.nodes} if match else {node.function}
+        if self.has_biases and functions == {Function.BIAS} and match and len(match.sources) == len(match.targets):
+            return np.asarray(trial_weights.random_values(match.sources[0], node.place.size, match.number) - node.shift)
+        if functions <= {Function.BIAS, Function.MEAN}:
+            return -node.shift
+        if functions <= {Function.SCALE, Function.VARIANCE}:
+            return 1 - node.shift
+        if match is None:
+            return trial_weights.random_values(node, node.place.size, 0)
+        return trial_weights.random_values(match.sources[0], node.place.size, match.number)
+
+
+def _fill(tensor: np.ndarray, place: Place, values: np.ndarray | float) -> None:
+    view = place.view(tensor)
+    view[...] = values.reshape(view.shape) if isinstance(values, np.ndarray) else values
+
+
+def _distance(a: Response, b: Response) -> float:
+    apart = size = 0.0
+    for key in a.keys() & b.keys():
+        if (other := ports.laid_out_as(b[key], a[key].shape)) is not None:
+            apart += float(np.linalg.norm(a[key] - other)) ** 2
+            size += max(float(np.linalg.norm(a[key])), float(np.linalg.norm(other))) ** 2
+    return float(np.sqrt(apart / size)) if size > 0 and np.isfinite(apart) else np.inf

@@ -1,0 +1,215 @@
+"""Drafts the rules for an optimizer's scalars: its step counts and its learning rate."""
+
+from __future__ import annotations
+
+import re
+from collections import defaultdict
+from collections.abc import Collection, Sequence
+from typing import Any
+
+from bridge.core.tensor import Purpose, TensorRecord
+from bridge.migration.conventions.forms import State, value_of
+from bridge.migration.findings import Findings
+from bridge.migration.optimizer import adam_powers
+from bridge.migration.sides import Side, leaf, parent
+from bridge.rules.language import Undecided
+from bridge.rules.patterns import literal
+from bridge.rules.rule_record import RuleRecord
+from bridge.rules.slot_trees import SlotTree
+
+Partners = Sequence[tuple[State, State]]
+Tensors = Sequence[TensorRecord]
+_POWERS = ("beta1_power", "beta2_power")
+_ANY_POWER = re.compile(r"beta[12]_power(_\d+)?")
+_CHAINED_COUNTERS = ("count", "step")
+_BRANCH = re.compile(r".*/inner_states/[^/]+/")
+
+
+def draft(source: Side, target: Side, partners: Partners, needed: Collection[str], found: Findings) -> None:
+    """`needed` are the scalars that the target's optimizers cannot resume without."""
+    _link_namesakes(source, target, partners, needed, found)
+    asked = _ask_of_several_powers(source, target, found) or _link_powers(source, target, found)
+    _link_slotless(source, target, found)
+    ours = _clocks([t for t in source.counters if t.name not in found.sent], [state for state, _ in partners])
+    theirs = _clocks([t for t in target.counters if t.name not in found.filled], [state for _, state in partners])
+    ours, theirs = ([tensor for tensor in side if tensor not in asked] for side in (ours, theirs))
+    if len(ours) > 1 and len(theirs) > 1 and len(groups := _connected(partners)) > 1:
+        _link_by_nearness(ours, theirs, groups, found)
+    else:
+        _link(ours, theirs, found)
+    _link_rates(source, target, found)
+    left = [t for t in (*source.counters, *source.settings) if t.name not in found.sent and t not in asked]
+    found.source_only.update(tensor.name for tensor in left)
+    if values := [f"{t.name} = {value:g}" for t in left if t in source.settings and (value := _number(t)) is not None]:
+        found.notes.add(f"left behind, so set them in the target's optimizer: {', '.join(values)}")
+    kept = [t for t in (*target.counters, *target.settings) if t.name not in found.filled and t not in asked]
+    found.target_only.update(tensor.name for tensor in kept if leaf(tensor.name) not in needed)
+    beside_slots = {tree.owner for _, state in partners for tree in state.trees}
+    if unset := [tensor.name for tensor in kept if tensor in target.counters and parent(tensor.name) in beside_slots]:
+        found.assumed.add("the source counts no steps, so this keeps the target's own value", *unset)
+
+
+def _number(tensor: TensorRecord) -> float | None:
+    return value_of(tensor) if "int" in tensor.source.dtype or "float" in tensor.source.dtype else None
+
+
+def _link(sources: Tensors, targets: Tensors, found: Findings, *steps: dict[str, Any]) -> None:
+    if not sources or not targets:
+        return
+    if len(sources) > 1 and not any("count_from_powers" in step for step in steps):
+        steps = ({"same": True}, *steps)
+    have, want = sources[0].source.dtype, targets[0].source.dtype
+    is_float_count = any(leaf(t.name) == "iterations" and "float" in t.source.dtype for t in (*sources, *targets))
+    if is_float_count and have != want and not any("powers" in name for step in steps for name in step):
+        steps = (*steps, {"cast": {"from": have, "to": want}})
+    if len(targets) > 1 and not any("powers_from_count" in step for step in steps):
+        steps = (*steps, {"copy": True})
+    ours, theirs = [tensor.name for tensor in sources], [tensor.name for tensor in targets]
+    fields = {"from": list(map(literal, ours)), "to": list(map(literal, theirs)), "steps": steps}
+    found.settle(ours, theirs, RuleRecord.parse(fields))
+
+
+def _link_namesakes(source: Side, target: Side, partners: Partners, needed: Collection[str], found: Findings) -> None:
+    theirs = {tensor.name: tensor for tensor in (*target.counters, *target.settings)}
+    # Where the target has further counts and the source has not, the namesakes must fill those too.
+    names = {tensor.name for tensor in source.counters}
+    has_powers = any(leaf(tensor.name) in _POWERS for tensor in (*source.settings, *target.settings))
+    is_short = names < {tensor.name for tensor in target.counters} and not has_powers
+    for tensor in source.settings if is_short else (*source.counters, *source.settings):
+        if tensor.name in theirs:
+            _link([tensor], [theirs[tensor.name]], found)
+    for state, other in partners:
+        for name in (*needed, *_POWERS):
+            a, b = state.scalar(name), other.scalar(name)
+            if a is not None and b is not None and found.is_open([a.name], [b.name]):
+                _link([a], [b], found)
+
+
+def _ask_of_several_powers(source: Side, target: Side, found: Findings) -> set[TensorRecord]:
+    """With several of TF1's Adams, only the order in which they were made says whose `beta1_power_1` is."""
+    sides = ((source, found.sent), (target, found.filled))
+    powers = [
+        t for side, done in sides for t in side.settings if _ANY_POWER.fullmatch(leaf(t.name)) and t.name not in done
+    ]
+    counts = [t for side, done in sides for t in side.counters if leaf(t.name) == "count" and t.name not in done]
+    if len(powers) <= len(_POWERS) or not counts:
+        return set()
+    why = (
+        "there are several of TF1's Adams, and no file says whose step count this is. "
+        "Draft with rules= that have count_from_powers, or powers_from_count, for each"
+    )
+    asked = [tensor for tensor in (*powers, *counts) if tensor in (*source.settings, *source.counters)]
+    candidates = tuple(tensor.name for tensor in (*powers, *counts) if tensor not in asked)
+    found.undecided += [Undecided(tensor.name, why, candidates) for tensor in asked]
+    return {*powers, *counts}
+
+
+def _link_slotless(source: Side, target: Side, found: Findings) -> None:
+    """Plain SGD beside another optimizer has only its count, which a schedule needs."""
+    ours, theirs = _slotless(source, found.sent), _slotless(target, found.filled)
+    if len(ours) == len(theirs) == 1:
+        (sources,), (targets,) = ours.values(), theirs.values()
+        _link(sources, targets, found)
+        return
+    for side, counts in (("source", ours), ("target", theirs)):
+        if names := [tensor.name for tensors in counts.values() for tensor in tensors]:
+            found.assumed.add(
+                f"the {side}'s optimizer with no slots is taken not to need a step count of its own", *names
+            )
+
+
+def _slotless(side: Side, done: Collection[str]) -> dict[str, list[TensorRecord]]:
+    """Counts by their optimizer: one of TF's, or a branch of Optax's `multi_transform`."""
+    counts = defaultdict(list)
+    for tensor in side.counters if side.optimizer_trees else ():
+        branch = _BRANCH.match(tensor.name)
+        is_tfs = tensor.is_for(Purpose.OPTIMIZER) and leaf(tensor.name) not in _CHAINED_COUNTERS
+        owner = branch[0] if branch else f"{parent(tensor.name)}/"
+        has_slots = any(tree.prefix.startswith(owner) for tree in side.optimizer_trees)
+        if (branch or is_tfs) and not has_slots and tensor.name not in done:
+            counts[owner].append(tensor)
+    return counts
+
+
+def _link_powers(source: Side, target: Side, found: Findings) -> set[TensorRecord]:
+    """TF1's Adam keeps powers of its betas in place of a count. Returns the tensors that a question is about."""
+    ours, theirs = (
+        [
+            tensor
+            for name in _POWERS
+            for tensor in side.settings
+            if leaf(tensor.name) == name and tensor.name not in done
+        ]
+        for side, done in ((source, found.sent), (target, found.filled))
+    )
+    if sorted((len(ours), len(theirs))) != [0, 2]:
+        return set()
+    side, other, done = (source, target, found.filled) if ours else (target, source, found.sent)
+    owners = {tree.owner for tree in other.optimizer_trees}
+    counts = [t for t in other.counters if t.name not in done and (not side.counters or parent(t.name) in owners)]
+    if not counts:
+        return set()
+    powers = ours or theirs
+    step = value_of(side.counters[0]) if len(side.counters) == 1 else None
+    betas = adam_powers.betas([value_of(tensor) for tensor in powers], step)
+    names = " and ".join(tensor.name for tensor in powers)
+    if betas is None:
+        name = "count_from_powers" if ours else "powers_from_count"
+        why = f"{names} do not show which betas this Adam has. Add a rule with {name} = [beta1, beta2]"
+        found.undecided.append(Undecided((ours or counts)[0].name, why))
+        return {*powers, *counts}
+    if not betas.is_sure:
+        found.assumed.add(f"taken for powers of the betas {betas.first} and {betas.second}", names)
+    if ours:
+        _link(powers, counts, found, {"count_from_powers": [betas.first, betas.second]})
+    else:
+        _link(counts, powers, found, {"powers_from_count": [betas.first, betas.second]})
+    return set()
+
+
+def _clocks(counters: Tensors, states: Sequence[State]) -> Tensors:
+    """All of a chain's counts are the step. In TF only the optimizer's own is: not a wrapper's, or a loop's."""
+    if all(leaf(tensor.name) in _CHAINED_COUNTERS for tensor in counters):
+        return counters
+    counters = [tensor for tensor in counters if tensor.is_for(Purpose.OPTIMIZER)] or counters
+    owners = {tree.owner for state in states for tree in state.trees}
+    return [tensor for tensor in counters if parent(tensor.name) in owners] or counters
+
+
+def _connected(partners: Partners) -> list[list[tuple[State, State]]]:
+    groups: list[list[tuple[State, State]]] = []
+    for both in partners:
+        joined = [group for group in groups if any(set(both) & set(other) for other in group)]
+        groups = [group for group in groups if group not in joined]
+        groups.append([both, *(other for group in joined for other in group)])
+    return groups
+
+
+def _link_by_nearness(ours: Tensors, theirs: Tensors, groups: Sequence[Partners], found: Findings) -> None:
+    """With several optimizers, a count goes with the slots that it sits nearest to."""
+
+    def nearness(count: TensorRecord, trees: Sequence[SlotTree]) -> int:
+        parts = count.name.split("/")
+        return max(n for n in range(len(parts)) for tree in trees if tree.prefix.split("/")[:n] == parts[:n])
+
+    members: dict[int, tuple[list[TensorRecord], list[TensorRecord]]] = defaultdict(lambda: ([], []))
+    for side, counts in enumerate((ours, theirs)):
+        for count in counts:
+            near = [nearness(count, [tree for both in group for tree in both[side].trees]) for group in groups]
+            if near.count(max(near)) == 1:
+                members[near.index(max(near))][side].append(count)
+            elif side == 1:
+                why = "it could be the step of several optimizers. Draft with rules= that fill it, or keep it"
+                found.undecided.append(Undecided(count.name, why, tuple(tensor.name for tensor in ours)))
+    for sources, targets in members.values():
+        _link(sources, targets, found)
+
+
+def _link_rates(source: Side, target: Side, found: Findings) -> None:
+    rates = []
+    for side, done in ((source, found.sent), (target, found.filled)):
+        if any(leaf(tensor.name) == "decay" and value_of(tensor) for tensor in side.settings):
+            return  # the rate that a legacy optimizer keeps is the one before its decay
+        rates.append([t for t in side.settings if leaf(t.name).endswith("learning_rate") and t.name not in done])
+    if len(rates[0]) == len(rates[1]) == 1:
+        _link(rates[0], rates[1], found)

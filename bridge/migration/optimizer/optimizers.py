@@ -1,0 +1,211 @@
+"""Pairs the optimizers of two checkpoints through their weights, and drafts the moves of their slots."""
+
+from __future__ import annotations
+
+import re
+from collections import Counter, defaultdict
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+from bridge.core.errors import some
+from bridge.formats.tensorflow.native import tf_keys_of
+from bridge.migration.conventions.convention_table import CONVENTIONS
+from bridge.migration.conventions.forms import KERAS_STEPS, Convention, Rate, State, Update, value_of
+from bridge.migration.covering import covering
+from bridge.migration.findings import Findings
+from bridge.migration.optimizer import counters
+from bridge.migration.sides import Side
+from bridge.rules.language import SlotRule, Undecided
+from bridge.rules.slot_trees import OPTAX_SLOTS, SlotTree
+
+_WITH_OPTIMIZERS = [convention for convention in CONVENTIONS if convention.optimizers]
+_WAY_OUT = "Answer with a [[slot]], or draft with optimizer=False"
+_NO_RATE = (
+    "one side keeps momentum times the learning rate, and no file holds the rate that its schedule has reached. "
+    "Draft from the live Keras optimizer, or add a [[slot]] whose scale is -1 / rate (-rate, towards Keras)"
+)
+_DRIFTS = (
+    "the learning rate changes, and Keras applies it before momentum where optax.sgd does after, so training drifts. "
+    "optax.chain(optax.scale_by_learning_rate(schedule), optax.trace(momentum)) does exactly what Keras does"
+)
+
+
+class _Reading(NamedTuple):
+    update: Update
+    trees: Mapping[str, SlotTree]
+
+
+def convention_of(tree: SlotTree) -> Convention:
+    """An optimizer's convention shows in its own slots: any library's layers may be trained by it."""
+    is_chained = tree.slot in OPTAX_SLOTS
+    by_name = (convention for convention in _WITH_OPTIMIZERS if tree.slot in convention.slot_names)
+    return next(by_name, None) or next(c for c in _WITH_OPTIMIZERS if c.is_chained == is_chained)
+
+
+def _states(side: Side) -> list[State]:
+    groups: dict[tuple[str, frozenset[str]], list[SlotTree]] = defaultdict(list)
+    for tree in side.optimizer_trees:
+        groups["" if convention_of(tree).is_chained else tree.owner, frozenset(side.trees[tree])].append(tree)
+    keys = tf_keys_of(side.checkpoint)
+    states = []
+    for (owner, weights), trees in groups.items():
+        first = next(iter(side.trees[trees[0]].values()))
+        scope = keys.variable_names.get(first.key, "").partition("/")[0] if keys else ""
+        settings = side.known_settings.get(owner, {})
+        label = re.sub(r"_\d+$", "", scope).lower() or settings.get("optimizer", "")
+        states.append(State(side.checkpoint, trees, weights, label, settings))
+    return states
+
+
+def _readings(state: State) -> list[_Reading]:
+    updates = convention_of(state.trees[0]).optimizers
+    found = [_Reading(update, trees) for update in updates if (trees := update.canonical(state))]
+    return [reading for reading in found if state.label in reading.update.labels] or found
+
+
+class OptimizerDrafter:
+    """`given` are the user's own moves, which answer for the trees that they name."""
+
+    def __init__(self, source: Side, target: Side, given: Sequence[SlotRule], found: Findings) -> None:
+        self.source, self.target, self.given, self.found = source, target, given, found
+        self.in_doubt: set[SlotTree] = set()
+        self.moves: list[tuple[SlotTree, SlotTree, float]] = []
+
+    def draft(self) -> None:
+        ours, theirs = _states(self.source), _states(self.target)
+        partners = []
+        for state in ours:
+            reached = {name for weight in state.weights for name in self.found.sent.get(weight, ())}
+            partners += [(state, other) for other in theirs if not reached.isdisjoint(other.weights)]
+        if self.found.undecided and 1 in (len(ours), len(theirs)):  # the answers will join them
+            partners = [(state, other) for state in ours for other in theirs]
+        for state, other in partners:
+            self._pair(state, other)
+        self._ask_of_the_single(ours, theirs, {state for both in partners for state in both})
+        self._add_moves()
+        why = "the weight of this slot cannot be told, or has another shape. Give it a rule, or use optimizer=False"
+        self.found.undecided += [Undecided(tensor.name, why) for tensor in self.source.unlinked]
+        needed = {leaf for state in theirs for reading in _readings(state) for leaf in reading.update.scalars}
+        counters.draft(self.source, self.target, partners, needed, self.found)
+
+    def _pair(self, state: State, other: State) -> None:
+        ours, theirs = _readings(state), _readings(other)
+        alike = [(a, b) for a in ours for b in theirs if a.update.kind == b.update.kind]
+        alike = [(a, b) for a, b in alike if a.trees.keys() == b.trees.keys()]
+        slots = [[tree.slot for tree in each.trees] for each in (state, other)]
+        if not (ours or theirs) and sorted(slots[0]) == sorted(slots[1]):  # one that we do not know, on both sides
+            trees = (sorted(each.trees, key=lambda tree: (tree.slot, tree.prefix)) for each in (state, other))
+            self.moves += [(a, b, 1.0) for a, b in zip(*trees, strict=True)]
+        elif not alike:
+            has = f"{_described(state, ours)}, the other {_described(other, theirs)}"
+            self._ask(state, other, f"the optimizers differ: one has {has}. {_WAY_OUT}")
+        elif alike[0][0].update.differs != alike[0][1].update.differs:
+            a, b = alike[0]
+            why = f"{a.update.differs or b.update.differs}, so training would not go on as it was. {_WAY_OUT}"
+            self._ask(state, other, why, {tree: b.trees[slot].prefix for slot, tree in a.trees.items()})
+        else:
+            a, b = alike[0]
+            self._move(state, other, a, b)
+            for each, readings, chosen in ((state, ours, a), (other, theirs, b)):
+                kinds = list(dict.fromkeys(reading.update.kind for reading in readings))
+                is_unlabelled = len(kinds) > 1 and bool(chosen.update.labels)
+                if a.update is not b.update and (is_unlabelled or chosen.update.kind != kinds[0]):
+                    remark = f"taken for {chosen.update.kind}, although {' and '.join(kinds)} have the same slots"
+                    self.found.assumed.add(remark, each.name)
+                if a.update is not b.update and chosen.update.guess:
+                    self.found.assumed.add(chosen.update.guess, each.name)
+
+    def _move(self, state: State, other: State, ours: _Reading, theirs: _Reading) -> None:
+        a, b = ours.update, theirs.update
+        is_across = convention_of(state.trees[0]) is not convention_of(other.trees[0])
+        if a.note != b.note and is_across:
+            self.found.notes.add(a.note or b.note)
+        for slot, tree in ours.trees.items():
+            scale = a.sign / b.sign if slot == "momentum" else 1.0
+            if slot == "momentum" and a.is_by_rate != b.is_by_rate and not self._is_given(tree):
+                rate = self._rate(state, other, a.is_by_rate)
+                if rate is None:
+                    self._ask(state, other, _NO_RATE, {tree: theirs.trees[slot].prefix})
+                    continue
+                scale = scale * rate.value if a.is_by_rate else scale / rate.value
+                remark = f"momentum is rescaled for the learning rate {rate.value:g}; redraft if that changes"
+                self.found.notes.add(remark, state.name)
+                if not rate.is_constant:
+                    self.found.assumed.add(_DRIFTS, state.name)
+            self.moves.append((tree, theirs.trees[slot], scale))
+
+    def _rate(self, state: State, other: State, only_target_has_it: bool) -> Rate | None:
+        """At the source's step. The source's own comes first, since it is copied to a target that keeps one."""
+        clock = state.scalar(*KERAS_STEPS) or next(iter(self.source.counters), None)
+        value = value_of(clock)
+        step = None if value is None else int(value)
+        ours, theirs = (convention_of(each.trees[0]).rate(each, step) for each in (state, other))
+        if only_target_has_it and theirs is not None and not theirs.is_constant:
+            return theirs
+        return ours or (theirs if only_target_has_it or (theirs and theirs.is_constant) else None)
+
+    def _is_given(self, tree: SlotTree) -> bool:
+        return any(move.source == tree.prefix for move in self.given)
+
+    def _ask(self, state: State, other: State | None, why: str, targets: Mapping[SlotTree, str] | None = None) -> None:
+        for tree in state.trees if targets is None else targets:
+            if tree not in self.in_doubt and not self._is_given(tree):
+                candidates = [targets[tree]] if targets else [each.prefix for each in (other.trees if other else ())]
+                self.found.undecided.append(Undecided(tree.prefix, why, tuple(candidates)))
+                self.in_doubt.update([tree, *(other.trees if other else ())])
+
+    def _ask_of_the_single(self, ours: Sequence[State], theirs: Sequence[State], paired: set[State]) -> None:
+        """A chain may well train weights that the other side keeps frozen."""
+        for states, others, settled in ((ours, theirs, self.found.sent), (theirs, ours, self.found.filled)):
+            for state in states:
+                is_reached = any(settled.get(weight) for weight in state.weights) or bool(self.found.undecided)
+                if state in paired or not is_reached:
+                    continue
+                slots = ", ".join(tree.prefix for tree in state.trees)
+                if not others:
+                    why = f"only one side has slots ({slots}). Build TF's optimizer first, or try optimizer=False"
+                    self._ask(state, None, f"the optimizers differ: {why}")
+                elif not convention_of(state.trees[0]).is_chained:
+                    self._ask(state, None, f"the optimizers differ: one has {slots}, the other none for these weights")
+
+    def _add_moves(self) -> None:
+        moves = [move for move in self.moves if not self._is_given(move[0])]
+        splits, joins = Counter(move[0] for move in moves), Counter(move[1] for move in moves)
+        for tree, other, scale in moves:
+            ours = _weights(self.source, tree) if joins[other] > 1 else ()
+            theirs = _weights(self.target, other) if splits[tree] > 1 else ()
+            self.found.moves.append(SlotRule(tree.prefix, other.prefix, tree.root, other.root, scale, ours, theirs))
+
+    def leave_spare_slots(self) -> None:
+        """A frozen weight, for one, has slots on one side only."""
+        found = self.found
+        routes = {(move.source, move.target) for move in (*self.given, *found.moves)}
+        ours = self._spare(self.source, self.target, routes, found.sent)
+        theirs = self._spare(self.target, self.source, {(b, a) for a, b in routes}, found.filled)
+        found.source_only.update(ours)
+        found.target_only.update(theirs)
+        if ours or theirs:
+            found.notes.add(f"slots that only one side has: {some([*ours, *theirs])}")
+
+    def _spare(
+        self, side: Side, other: Side, routes: set[tuple[str, str]], settled: Mapping[str, Sequence[str]]
+    ) -> list[str]:
+        spare = []
+        for tree in side.optimizer_trees:
+            ends = [each for each in other.trees if (tree.prefix, each.prefix) in routes]
+            held = {weight for each in ends for weight in other.trees[each]}
+            for weight, slot in side.trees[tree].items():
+                is_open = weight in settled and slot.name not in settled and tree not in self.in_doubt
+                if is_open and not (settled[weight] and held.issuperset(settled[weight])):
+                    spare.append(slot.name)
+        return spare
+
+
+def _weights(side: Side, tree: SlotTree) -> tuple[str, ...]:
+    return tuple(covering(side.trees[tree], [tensor.name for tensor in side.weights]))
+
+
+def _described(state: State, readings: Sequence[_Reading]) -> str:
+    kinds = " or ".join(dict.fromkeys(reading.update.kind for reading in readings))
+    slots = ", ".join(tree.prefix for tree in state.trees)
+    return f"{slots} ({kinds})" if kinds else slots

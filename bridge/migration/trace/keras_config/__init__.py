@@ -1,0 +1,4 @@
+"""Private. Makes a program from the configuration in a Keras file, so that the file pairs as a traced model does.
+
+file_trace ─► model_graph ─► keras_layers, keras_cells, keras_windows ─► sketch (NumPy)
+"""

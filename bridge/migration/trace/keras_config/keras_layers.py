@@ -1,0 +1,205 @@
+"""What each of Keras's own layers computes in inference. To add one, add a row to `_LAYERS`."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable, Sequence
+from functools import reduce
+from math import sqrt
+
+import numpy as np
+
+from bridge.migration.trace.keras_config import keras_cells, keras_windows
+from bridge.migration.trace.keras_config.layer_call import ACTIVATIONS, LayerCall, elu, leaky, relu, softmax
+from bridge.migration.trace.keras_config.sketch import Array, NotUnderstood, concatenate
+
+_MERGES: dict[str, Callable[[Array, Array], Array]] = {
+    **dict.fromkeys(("add", "sum", "average", "ave"), lambda a, b: a + b),
+    **dict.fromkeys(("multiply", "mul"), lambda a, b: a * b),
+    **dict.fromkeys(("truedivide", "truediv", "divide"), lambda a, b: a / b),
+    **dict.fromkeys(("maximum", "max"), lambda a, b: a.apply("max", np.maximum, b)),
+    "minimum": lambda a, b: a.apply("minimum", np.minimum, b),
+    "subtract": lambda a, b: a - b,
+}
+
+
+def outputs(call: LayerCall) -> list[Array]:
+    layer = next((layer for pattern, layer in _LAYERS.items() if re.fullmatch(pattern, call.config.kind)), None)
+    if call.config.kind == "Lambda":
+        raise NotUnderstood("its code is never run")
+    if layer is None or call.config.is_custom:
+        raise NotUnderstood("only Keras's common layers are computed")
+    found = layer(call)
+    return [found] if isinstance(found, Array) else found
+
+
+def _einsum_dense(call: LayerCall) -> Array:
+    equation, kernel = str(call.option("equation")), call.weight("kernel")
+    if not (parts := re.fullmatch(r"(?:\.\.\.)?([a-z]+)(?:\.\.\.)?,[a-z]+->[a-z.]+", equation)):
+        raise NotUnderstood(f"its equation is {equation!r:.40}")
+    elided = "ABCDEFGH"[: max(0, call.x.rank - len(parts[1]))]
+    return call.activated(call.biased(call.x.einsum(equation.replace("...", elided), kernel)))
+
+
+def _along(weight: Array, x: Array, axes: Sequence[int]) -> Array:
+    kept = {x.axis(axis) for axis in axes if weight.shape}
+    return weight.reshape([size if axis in kept else 1 for axis, size in enumerate(x.shape)])
+
+
+def _affine(call: LayerCall, x: Array, axes: Sequence[int]) -> Array:
+    if (scale := call.optional("gamma") or call.optional("scale")) is not None:
+        x = x * _along(scale, x, axes)
+    shift = call.optional("beta")
+    return x if shift is None else x + _along(shift, x, axes)
+
+
+def _standardised(x: Array, axes: Sequence[int], epsilon: float) -> Array:
+    centred = x - x.reduce(np.mean, axes)
+    return centred / ((centred * centred).reduce(np.mean, axes) + epsilon).root()
+
+
+def _batch_norm(call: LayerCall) -> Array:
+    if call.option("mode") or call.keywords.get("training"):
+        raise NotUnderstood("it uses each batch's own statistics")
+    x, axes = call.x, call.integers("axis", -1)
+    mean, variance = (_along(call.weight(role), x, axes) for role in ("moving_mean", "moving_variance"))
+    return _affine(call, (x - mean) / (variance + call.number("epsilon", 1e-3)).root(), axes)
+
+
+def _layer_norm(call: LayerCall) -> Array:
+    if call.option("rms_scaling"):
+        raise NotUnderstood("Keras's releases differ in what rms_scaling computes")
+    axes = call.integers("axis", -1)
+    return _affine(call, _standardised(call.x, axes, call.number("epsilon", 1e-3)), axes)
+
+
+def _rms_norm(call: LayerCall) -> Array:
+    x, axes = call.x, call.integers("axis", -1)
+    return _affine(call, x / ((x * x).reduce(np.mean, axes) + call.number("epsilon", 1e-6)).root(), axes)
+
+
+def _group_norm(call: LayerCall) -> Array:
+    (axis,), (groups,) = call.integers("axis", -1, 1), call.integers("groups", 32, 1)
+    x = call.x.moved(axis, -1)
+    groups = x.shape[-1] if groups < 1 else groups
+    grouped = x.reshape((x.shape[0], -1, groups, x.shape[-1] // groups))
+    normal = _standardised(grouped, (1, 3), call.number("epsilon", 1e-3)).reshape(x.shape)
+    return _affine(call, normal, (-1,)).moved(-1, axis)
+
+
+def _normalization(call: LayerCall) -> Array:
+    x, axes = call.x, call.integers("axis", ())
+    mean, variance = (_along(call.optional(role) or _numbers(call, role), x, axes) for role in ("mean", "variance"))
+    deviation = variance.root().apply("max", np.maximum, 1e-7)
+    return x * deviation + mean if call.option("invert") else (x - mean) / deviation
+
+
+def _numbers(call: LayerCall, name: str) -> Array:
+    values = call.option(name)
+    if isinstance(values, list) and values and all(isinstance(value, float) for value in values):
+        return call.x.sketch.constant(values)
+    return call.x.sketch.constant(call.number(name, np.nan))
+
+
+def _attention(call: LayerCall) -> list[Array]:
+    given = [call.keywords[name] for name in ("query", "value", "key") if isinstance(call.keywords.get(name), Array)]
+    by_position = [array for array in call.inputs if not any(array is other for other in call.keywords.values())]
+    query, *others = [*by_position, *given] or call.inputs
+    value, key = (others[0], others[-1]) if others else (query, query)
+    is_masked = any(name.endswith("_mask") and isinstance(mask, Array) for name, mask in call.keywords.items())
+    is_plain = call.option("attention_axes", [1]) in ([1], 1) and not call.option("use_gate")
+    if is_masked or not is_plain or len(call.inputs) > 3 or call.option("sliding_window"):
+        raise NotUnderstood("it has a mask or a gate, or attends over several axes")
+
+    def projected(name: str, equation: str, x: Array) -> Array:
+        part = call.within(name)
+        return part.biased(x.einsum(equation, part.weight("kernel")))
+
+    query, key, value = (
+        projected(n, "bsd,dhk->bshk", x) for n, x in (("query", query), ("key", key), ("value", value))
+    )
+    scores = (query / sqrt(query.shape[-1])).einsum("bqhk,bshk->bhqs", key)
+    if call.keywords.get("use_causal_mask"):
+        scores = scores.apply("select_n", lambda x: np.where(np.tri(*x.shape[-2:]) > 0, x, np.float32(-1e9)))
+    shares = softmax(scores)
+    result = projected("attention_output", "bqhk,hkd->bqd", shares.einsum("bhqs,bshk->bqhk", value))
+    return [result, shares] if call.keywords.get("return_attention_scores") else [result]
+
+
+def _merged(call: LayerCall) -> Array:
+    """A merging layer, Keras 1's Merge, or an operator between two tensors or a tensor and a number."""
+    name = str(call.option("mode") or call.option("function") or call.config.kind).rpartition(".")[2].lower()
+    if name in ("concat", "concatenate"):
+        return concatenate(call.inputs, *call.integers("axis", call.option("concat_axis", -1), 1))
+    operands = list(call.inputs)
+    for keyword, number in call.keywords.items():
+        if keyword in ("x", "y", "0", "1") and isinstance(number, int | float) and abs(number) < 1e38:
+            operands.insert(0 if keyword in ("x", "0") else len(operands), call.x.sketch.constant(number))
+    if name in ACTIVATIONS and len(operands) == 1 and not call.keywords.keys() - {"name"}:
+        return ACTIVATIONS[name](call.x)
+    if name not in _MERGES or len(operands) < 2:
+        raise NotUnderstood(f"it computes {name!r:.40}")
+    total = reduce(_MERGES[name], operands)
+    return total / len(operands) if name.startswith("ave") else total
+
+
+def _flattened(call: LayerCall) -> Array:
+    x = call.x.moved(1, -1) if call.option("data_format") == "channels_first" else call.x
+    return x.reshape((x.shape[0], -1))
+
+
+def _repeated(call: LayerCall) -> Array:
+    x, (count,) = call.x.reshape((call.x.shape[0], 1, -1)), call.integers("n", None, 1)
+    return x.slide((x.shape[0], count, x.shape[2]), (), lambda values: values.repeat(count, 1))
+
+
+def _relu(call: LayerCall) -> Array:
+    if call.option("threshold"):
+        raise NotUnderstood("it has a threshold")
+    slope = call.number("negative_slope", 0)
+    x = leaky(call.x, slope) if slope else relu(call.x)
+    return x if call.option("max_value") is None else x.apply("minimum", np.minimum, call.number("max_value", 0))
+
+
+def _dropout(call: LayerCall) -> Array:
+    if call.keywords.get("training"):
+        raise NotUnderstood("it is on in inference too")
+    return call.x
+
+
+_LAYERS: dict[str, Callable[[LayerCall], Array | list[Array]]] = {
+    r"Dense": lambda call: call.activated(call.biased(call.x @ call.weight("kernel"))),
+    r"EinsumDense": _einsum_dense,
+    r"Embedding": lambda call: call.weight("embeddings").look_up(call.x),
+    r"Conv[123]D": keras_windows.convolution,
+    r"Conv[123]DTranspose": keras_windows.transposed,
+    r"DepthwiseConv[12]D": keras_windows.depthwise,
+    r"SeparableConv[12]D": keras_windows.separable,
+    r"(Max|Average)Pooling[123]D": keras_windows.pooling,
+    r"Global(Max|Average)Pooling[123]D": keras_windows.global_pooling,
+    r"(ZeroPadding|Cropping)[123]D": keras_windows.margins,
+    r"UpSampling[123]D": keras_windows.upsampling,
+    r"LSTM|GRU|SimpleRNN|RNN": keras_cells.recurrent,
+    r"Bidirectional": keras_cells.bidirectional,
+    r"MultiHeadAttention": _attention,
+    r"(Sync)?BatchNormalization": _batch_norm,
+    r"LayerNormalization": _layer_norm,
+    r"RMSNormalization": _rms_norm,
+    r"GroupNormalization": _group_norm,
+    r"Normalization": _normalization,
+    r"Rescaling": lambda call: call.x * _numbers(call, "scale") + _numbers(call, "offset"),
+    r"Add|Subtract|Multiply|(True)?Divide|Average|Maximum|Minimum|Concatenate|Merge|TFOpLambda": _merged,
+    r"Relu6?|Sigmoid|Tanh|Silu": _merged,
+    r"Flatten": _flattened,
+    r"Reshape": lambda call: call.x.reshape((call.x.shape[0], *call.integers("target_shape"))),
+    r"Permute": lambda call: call.x.transpose((0, *call.integers("dims"))),
+    r"RepeatVector": _repeated,
+    r"Activation": lambda call: call.activated(call.x),
+    r"ReLU": _relu,
+    r"LeakyReLU": lambda call: leaky(call.x, call.number("negative_slope", call.number("alpha", 0.3))),
+    r"PReLU": lambda call: leaky(call.x, call.weight("alpha")),
+    r"ELU": lambda call: elu(call.x, call.number("alpha", 1)),
+    r"Softmax": lambda call: softmax(call.x, call.integers("axis", -1)),
+    r"(Spatial|Alpha|Gaussian)?Dropout([123]D)?|GaussianNoise": _dropout,
+    r"Random(Flip|Rotation|Zoom|Contrast|Translation|Brightness)|ActivityRegularization|Identity": _dropout,
+}

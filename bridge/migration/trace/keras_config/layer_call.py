@@ -1,0 +1,143 @@
+"""One call of one layer: its inputs, its weights, and its options with their types checked."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from bridge.core.regions import Shape
+from bridge.keras_model.model_config import LayerConfig
+from bridge.keras_model.variables import Entry
+from bridge.migration.trace.keras_config.sketch import Array, NotUnderstood
+
+# What Keras 1 called the weights.
+_SPELLINGS = {
+    "kernel": ("W", "depthwise_kernel"), "bias": ("b",), "recurrent_kernel": ("U",), "embeddings": ("W",),
+    "moving_mean": ("running_mean",), "moving_variance": ("running_std",), "alpha": ("alphas",),
+}  # fmt: skip
+_erf = np.vectorize(math.erf, otypes=[np.float32])
+
+
+@dataclass(frozen=True)
+class Dialect:
+    major_version: int
+    is_theano: bool  # whose convolutions flip their kernels
+
+
+@dataclass(frozen=True)
+class LayerCall:
+    config: LayerConfig
+    inputs: Sequence[Array]
+    keywords: Mapping[str, Any]
+    entries: Sequence[Entry]
+    dialect: Dialect
+
+    @property
+    def x(self) -> Array:
+        return self.inputs[0]
+
+    def on(self, config: LayerConfig, *inputs: Array) -> LayerCall:
+        return replace(self, config=config, inputs=inputs, keywords={})
+
+    def within(self, start: str) -> LayerCall:
+        """With only the weights of the sublayer whose name starts so."""
+        inside = [entry for entry in self.entries if any(part.startswith(start) for part in entry.trail[1:-1])]
+        return replace(self, entries=inside)
+
+    def optional(self, role: str) -> Array | None:
+        found = [entry for entry in self.entries if entry.trail[-1] in (role, *_SPELLINGS.get(role, ()))]
+        if len(found) > 1 or any("float" not in entry.source.dtype for entry in found):
+            raise NotUnderstood(f"its {role} is quantized, or there are several")
+        return self.x.sketch.weight(found[0].key, found[0].source.shape) if found else None
+
+    def weight(self, role: str) -> Array:
+        if (found := self.optional(role)) is None:
+            raise NotUnderstood(f"the file has no {role} for it")
+        return found
+
+    def biased(self, x: Array) -> Array:
+        bias = self.optional("bias")
+        return x if bias is None else x + bias
+
+    def option(self, name: str, default: Any = None) -> Any:
+        value = self.config.options.get(name)
+        if isinstance(value, dict) and value.get("class_name") == "__tuple__":
+            inner = value.get("config")
+            value = inner.get("value") if isinstance(inner, dict) else value.get("items")
+        return default if value is None else value
+
+    def number(self, name: str, default: float) -> float:
+        value = self.option(name, default)
+        if not isinstance(value, int | float) or not abs(value) < 1e38:
+            raise NotUnderstood(f"its {name} is not a number")
+        return value
+
+    def integers(self, name: str, default: Any = None, count: int | None = None, least: int = -64) -> Shape:
+        return integers(self.option(name, default), name, count, least)
+
+    def activated(self, x: Array, option: str = "activation", default: str = "linear") -> Array:
+        name = self.option(option, default)
+        if name == "hard_sigmoid":
+            slope = 1 / 6 if self.dialect.major_version > 2 else 0.2
+            return (x * slope + 0.5).apply("clamp", np.clip, 0, 1)
+        if not isinstance(name, str) or name not in ACTIVATIONS:
+            raise NotUnderstood(f"its {option} is not one of Keras's usual ones")
+        return ACTIVATIONS[name](x)
+
+
+def integers(value: Any, name: str, count: int | None = None, least: int = -64) -> Shape:
+    """One number stands for as many as are needed."""
+    values = value if isinstance(value, list | tuple) else [value] * (count or 1)
+    if count not in (None, len(values)) or not all(type(n) is int and least <= n < 1 << 24 for n in values):
+        raise NotUnderstood(f"its {name} is {value!r:.60}")
+    return tuple(values)
+
+
+def relu(x: Array) -> Array:
+    return x.apply("relu", np.maximum, 0)
+
+
+def leaky(x: Array, slope: Array | float) -> Array:
+    return relu(x) + x.apply("minimum", np.minimum, 0) * slope
+
+
+def elu(x: Array, alpha: float = 1.0) -> Array:
+    return x.apply("elu", lambda x: np.where(x > 0, x, alpha * np.expm1(np.minimum(x, 0))))
+
+
+def softmax(x: Array, axes: Sequence[int] = (-1,)) -> Array:
+    powers = (x - x.reduce(np.max, axes)).apply("exponential", np.exp)
+    return powers / powers.reduce(np.sum, axes)
+
+
+def _sigmoid(x: Array) -> Array:
+    return x.apply("sigmoid", lambda x: 1 / (1 + np.exp(-x)))
+
+
+def _softplus(x: Array) -> Array:
+    return x.apply("softplus", lambda x: np.logaddexp(x, 0))
+
+
+ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
+    "linear": lambda x: x,
+    "relu": relu,
+    "relu6": lambda x: relu(x).apply("minimum", np.minimum, 6),
+    "leaky_relu": lambda x: leaky(x, 0.2),
+    "elu": elu,
+    "selu": lambda x: elu(x, 1.6732632423543772) * 1.0507009873554805,
+    "tanh": lambda x: x.apply("tanh", np.tanh),
+    "sigmoid": _sigmoid,
+    **dict.fromkeys(("swish", "silu"), lambda x: x * _sigmoid(x)),
+    **dict.fromkeys(("hard_swish", "hard_silu"), lambda x: x * (x + 3).apply("clamp", np.clip, 0, 6) / 6),
+    "gelu": lambda x: x * 0.5 * ((x * math.sqrt(0.5)).apply("erf", _erf) + 1),
+    "softplus": _softplus,
+    "softsign": lambda x: x / (x.apply("abs", np.abs) + 1),
+    "mish": lambda x: x * _softplus(x).apply("tanh", np.tanh),
+    "exponential": lambda x: x.apply("exponential", np.exp),
+    "softmax": softmax,
+    "log_softmax": lambda x: softmax(x).apply("log", np.log),
+}

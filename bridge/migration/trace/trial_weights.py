@@ -1,0 +1,52 @@
+"""Seeded random weights on which a model computes something lively. A fresh one's zeros and ones hide mistakes."""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+from math import prod, sqrt
+
+import numpy as np
+
+from bridge.core import dtypes
+from bridge.core.checkpoint import CheckpointRecord
+from bridge.migration.trace.layer_graph import LayerGraph, Node
+from bridge.migration.trace.traces import Weights
+from bridge.migration.trace.uses import Function
+
+_RANGES = {
+    Function.TABLE: (-1.5, 1.5),
+    Function.BIAS: (-0.3, 0.3),
+    Function.MEAN: (-0.3, 0.3),
+    Function.SCALE: (0.6, 1.2),
+    Function.VARIANCE: (0.7, 1.3),
+    Function.OTHER: (0.2, 0.8),
+}
+
+
+def random_values(node: Node, size: int, *seed: int) -> np.ndarray:
+    """A kernel keeps the size of what goes through it."""
+    if node.is_kernel:
+        high = sqrt(3 * node.width / node.place.size)
+        low = -high
+    else:
+        low, high = _RANGES[node.function]
+    values = np.random.default_rng(seed).random(size, np.float32)
+    values *= high - low
+    values += low
+    return values
+
+
+def random_weights(graph: LayerGraph, state: CheckpointRecord) -> Weights:
+    """For each tensor of floats that acts as a layer."""
+    weights = {}
+    for number, node in enumerate(graph.nodes):
+        tensor = state[node.place.tensor]
+        if tensor.name not in weights and dtypes.is_inexact(tensor.source.dtype):
+            values = random_values(node, prod(tensor.shape), number)
+            weights[tensor.name] = values.reshape(tensor.shape).astype(tensor.dtype, copy=False)
+    return weights
+
+
+def completed(weights: Weights, names: Collection[str], state: CheckpointRecord) -> Weights:
+    """With the model's own values for the rest."""
+    return {name: weights[name] if name in weights else state[name].read() for name in names}
