@@ -27,11 +27,11 @@ if TYPE_CHECKING:
     from bridge.migration.check.forward_check import Check, check
     from bridge.migration.trace.traces import Trace
     from bridge.rules.language import Rule, Rules
-    from bridge.transfer.comparing import diff, verify
-    from bridge.transfer.converting import convert
-    from bridge.transfer.opening import open
+    from bridge.transfer.conversion import convert
+    from bridge.transfer.diff_and_verify import diff, verify
+    from bridge.transfer.opener import open
     from bridge.transfer.public_checkpoint import Checkpoint, Tensor
-    from bridge.transfer.step_listing import steps
+    from bridge.transfer.run_steps import steps
 
 __all__ = [
     "BridgeError", "BridgeWarning", "Check", "Checkpoint", "DamagedError", "DestinationError", "Diff", "FormatError",
@@ -52,12 +52,12 @@ _HOMES = {
     "Tensor": "transfer.public_checkpoint",
     "Trace": "migration.trace.traces",
     "check": "migration.check.forward_check",
-    "convert": "transfer.converting",
-    "diff": "transfer.comparing",
-    "open": "transfer.opening",
-    "steps": "transfer.step_listing",
+    "convert": "transfer.conversion",
+    "diff": "transfer.diff_and_verify",
+    "open": "transfer.opener",
+    "steps": "transfer.run_steps",
     "suggest": "_suggest",
-    "verify": "transfer.comparing",
+    "verify": "transfer.diff_and_verify",
 }
 
 

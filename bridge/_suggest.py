@@ -21,7 +21,7 @@ from bridge.migration.trace.traces import Trace, Traced, trace_record_of
 from bridge.rules import layer_numbers
 from bridge.rules.language import Rules
 from bridge.storage.paths import PathLike
-from bridge.transfer import opening
+from bridge.transfer import opener
 from bridge.transfer.options import ReadOptions
 from bridge.transfer.public_checkpoint import Checkpoint
 
@@ -107,7 +107,7 @@ def _presented(model: Any, reading: ReadOptions) -> tuple[CheckpointRecord, Sett
     if isinstance(model, Trace):
         model = trace_record_of(model).model
     if isinstance(model, str | os.PathLike | Checkpoint):
-        checkpoint = opening.opened(model, reading)
+        checkpoint = opener.opened(model, reading)
         keras_model = keras_model_of(checkpoint)
         return checkpoint, keras_model.settings if keras_model else keras_metadata.keras_settings(checkpoint)
     if sys.modules.get("tensorflow") and not _holds_keras_on_jax(model):
@@ -115,11 +115,11 @@ def _presented(model: Any, reading: ReadOptions) -> tuple[CheckpointRecord, Sett
 
         if holds_trackables(model):
             objects = Presented(model, True, reading.naming)
-            return opening.opened(objects.checkpoint, reading), objects.keras_settings()
+            return opener.opened(objects.checkpoint, reading), objects.keras_settings()
     from bridge.jax._keras_models import Unpacked
 
     pytree = Unpacked(model).present(has_values, reading.naming)
-    return opening.opened(pytree.checkpoint, reading), pytree.settings
+    return opener.opened(pytree.checkpoint, reading), pytree.settings
 
 
 def _holds_keras_on_jax(model: Any) -> bool:

@@ -14,7 +14,7 @@ import bridge
 from bridge.core import regions, tree
 from bridge.core.checkpoint import CheckpointRecord
 from bridge.core.tensor import TensorRecord
-from bridge.formats.tensorflow.tiling import Tiling
+from bridge.formats.tensorflow.tile_checksums import Tiling
 from tests.support import write
 
 KINDS = ("tf", "untiled", "orbax", "safetensors", "zstd", "npz", "deflated", "flax", "eqx", "hdf5")

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from contextlib import suppress
 
 from bridge.core.errors import DeniedError, DestinationError
-from bridge.storage import committing
+from bridge.storage import commits
 from bridge.storage.location import Location
 
 
@@ -30,7 +30,7 @@ def check_folder(destination: Location, overwrite: bool, strangers: Callable[[Lo
     with suppress(DeniedError):  # a bucket's policy may open only what is inside the folder
         if destination.is_file():
             raise not_a_checkpoint(destination)
-    if committing.contents(destination):
+    if commits.contents(destination):
         if found := strangers(destination):
             raise not_a_checkpoint(destination, found[0])
         if not overwrite:

@@ -8,9 +8,9 @@ from contextlib import contextmanager
 from typing import Any
 
 from bridge.core.tensor import TensorRecord
-from bridge.formats import destinations, writing
-from bridge.formats.writing import Draft, Order, Share, Stored, Task, Writer, Written
-from bridge.storage import committing
+from bridge.formats import destinations, writer_protocol
+from bridge.formats.writer_protocol import Draft, Order, Share, Stored, Task, Writer, Written
+from bridge.storage import commits
 from bridge.storage.location import Location, Sink
 from bridge.storage.paths import locate
 
@@ -28,14 +28,14 @@ class OneFileWriter(Writer):
 
     @contextmanager
     def staged(self) -> Iterator[Draft]:
-        with committing.new_file(self.order.destination, self.check) as file:
+        with commits.new_file(self.order.destination, self.check) as file:
             yield Draft(file.url)
 
     def tasks(self, draft: Draft, share: Share) -> Sequence[Task]:
         file, groups = locate(draft.root), [self.stored]
         if self.stored and not (file.remote or self.order.scattered):
-            groups = writing.batches(self.stored, lambda tensor: tensor.nbytes, self.order.task_bytes)
-        return share.of(writing.back_to_back(file, groups, self.order, self.header), lambda task: task.nbytes)
+            groups = writer_protocol.batches(self.stored, lambda tensor: tensor.nbytes, self.order.task_bytes)
+        return share.of(writer_protocol.back_to_back(file, groups, self.order, self.header), lambda task: task.nbytes)
 
     def commit(self, draft: Draft, written: Written) -> None:
         """The header went first, so nothing is left to write."""

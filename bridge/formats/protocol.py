@@ -12,7 +12,7 @@ from bridge.core.errors import BridgeError
 from bridge.storage.location import Location
 
 if TYPE_CHECKING:
-    from bridge.formats.writing import Order, Writer
+    from bridge.formats.writer_protocol import Order, Writer
 
 
 class StoredAs(StrEnum):

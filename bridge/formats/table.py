@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from bridge.core.errors import BridgeError
-from bridge.formats.flax import Flax
 from bridge.formats.jax_pytree.pytree_format import JaxPytree
 from bridge.formats.keras.keras_formats import KerasArchive, KerasFolder, KerasHdf5, KerasOrbax, KerasShards
+from bridge.formats.msgpack.flax_format import Flax
 from bridge.formats.npy.npy_formats import Equinox, Npz
 from bridge.formats.orbax.orbax_format import Orbax
 from bridge.formats.protocol import Format, WrittenFormat

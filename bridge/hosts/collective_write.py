@@ -8,13 +8,13 @@ from dataclasses import replace
 
 from bridge.core.checkpoint import CheckpointRecord
 from bridge.core.report import Report
-from bridge.formats.writing import Draft, Share, Writer
+from bridge.formats.writer_protocol import Draft, Share, Writer
 from bridge.hosts import save_identity, write_shares
 from bridge.hosts.channel import Group
 from bridge.hosts.shard_owners import Holdings
 from bridge.hosts.shard_relay import Relay
-from bridge.transfer.running import Runner, merged
 from bridge.transfer.save_request import SaveRequest
+from bridge.transfer.task_runner import Runner, merged
 
 
 def write(group: Group, checkpoint: CheckpointRecord, request: SaveRequest) -> Report:

@@ -18,10 +18,10 @@ from bridge.hosts import collective_write, rendezvous, save_identity
 from bridge.hosts.channel import Group, Runtime
 from bridge.hosts.save_identity import Identity
 from bridge.storage.paths import PathLike, locate
-from bridge.transfer import background, pending
+from bridge.transfer import background_saves, pending_saves
 from bridge.transfer.options import flag, refuse_unknown
-from bridge.transfer.running import Progress
 from bridge.transfer.save_request import SaveKeywords, SaveRequest
+from bridge.transfer.task_runner import Progress
 
 Present = Callable[[Naming], CheckpointRecord]
 Meet = Callable[[Identity], Group]
@@ -32,8 +32,8 @@ def save(
     path: PathLike, present: Present, wait: bool, keywords: SaveKeywords, runtime: Runtime | None
 ) -> Report | Future[Report]:
     meet = _meeting(keywords, runtime)
-    is_interrupting = pending.is_interrupting()
-    with pending.turn() as turn:
+    is_interrupting = pending_saves.is_interrupting()
+    with pending_saves.turn() as turn:
         try:
             refuse_unknown(keywords, SaveKeywords.__optional_keys__)
             request = SaveRequest.of(locate(path), keywords)
@@ -47,7 +47,7 @@ def save(
             write = _prepared(lambda naming: _frozen(present(naming)), request, meet)
         except Exception as error:
             write = partial(_raise, error)
-        return background.start(turn, write, at_once=is_interrupting)
+        return background_saves.start(turn, write, at_once=is_interrupting)
 
 
 def _meeting(keywords: SaveKeywords, runtime: Runtime | None) -> Meet | None:

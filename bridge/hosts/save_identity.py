@@ -23,10 +23,10 @@ from bridge.hosts.channel import Message, message_of
 from bridge.rules.language import Rules
 from bridge.storage.location import Location
 from bridge.storage.paths import locate
-from bridge.transfer import opening
+from bridge.transfer import opener
 from bridge.transfer.public_checkpoint import Checkpoint
-from bridge.transfer.running import Runner
 from bridge.transfer.save_request import SaveRequest
+from bridge.transfer.task_runner import Runner
 
 _SMALL_BYTES = 1 << 20  # larger replicas are not compared, since every process would have to read all of each
 
@@ -66,7 +66,7 @@ def identity_of_failure(request: SaveRequest | None, error: BaseException) -> Id
 
 def chosen(request: SaveRequest, checkpoint: CheckpointRecord) -> CheckpointRecord:
     """The tensors that the request does not leave out, as this process holds them."""
-    return opening.opened(checkpoint, replace(request.reading, rules=None, unreplicate=False))
+    return opener.opened(checkpoint, replace(request.reading, rules=None, unreplicate=False))
 
 
 def options_of(request: SaveRequest) -> list[str]:

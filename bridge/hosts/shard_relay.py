@@ -8,15 +8,15 @@ from typing import Any, NamedTuple
 
 from bridge.core.errors import BridgeError
 from bridge.core.sources import Source
-from bridge.formats import writing
-from bridge.formats.tensorflow.entry_writing import WriteEntries, entry_at
-from bridge.formats.writing import Stored
+from bridge.formats import writer_protocol
+from bridge.formats.tensorflow.entry_task import WriteEntries, entry_at
+from bridge.formats.writer_protocol import Stored
 from bridge.hosts.channel import Group
 from bridge.hosts.shard_regions import Part
 from bridge.storage import staging
 from bridge.storage.location import Location
 from bridge.storage.paths import locate
-from bridge.transfer.running import Runner, merged
+from bridge.transfer.task_runner import Runner, merged
 
 
 class Parcel(NamedTuple):
@@ -47,7 +47,7 @@ class Relay:
         ]
         tasks = [
             WriteEntries(folder / f"{self.rounds}-{rank}-{number}", 0, batch, order.block_bytes)
-            for number, batch in enumerate(writing.batches(own, lambda stored: stored.nbytes, order.task_bytes))
+            for number, batch in enumerate(writer_protocol.batches(own, lambda stored: stored.nbytes, order.task_bytes))
         ]
         checksums = self.runner.run(tasks)
         places: dict[str, Any] = {}

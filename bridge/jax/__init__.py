@@ -9,6 +9,6 @@ except ImportError as error:
 
 from bridge.jax._api import load, save
 from bridge.jax._shardings import from_sharding, to_sharding
-from bridge.jax._tree_tracing import trace
+from bridge.jax._tree_trace import trace
 
 __all__ = ["from_sharding", "load", "save", "to_sharding", "trace"]

@@ -11,17 +11,17 @@ from bridge.core.report import Report
 from bridge.core.user_warnings import warn
 from bridge.hosts import live_save
 from bridge.jax import _private
+from bridge.jax._device_arrays import place
 from bridge.jax._keras_models import Unpacked
-from bridge.jax._placing import place
-from bridge.rules import fitting
-from bridge.rules.fitting import Fit
+from bridge.rules import target_fit
+from bridge.rules.target_fit import Fit
 from bridge.storage.paths import PathLike
-from bridge.transfer import opening
-from bridge.transfer.fetching import Fetching
-from bridge.transfer.opening import Openable
+from bridge.transfer import opener
+from bridge.transfer.device_loads import Fetching
+from bridge.transfer.opener import Openable
 from bridge.transfer.options import ReadKeywords, ReadOptions
-from bridge.transfer.running import Progress
 from bridge.transfer.save_request import SaveKeywords
+from bridge.transfer.task_runner import Progress
 
 
 @overload
@@ -99,7 +99,7 @@ def load(
         {'w': Array([1., 1., 1.], dtype=float32)}
     """
     reading = ReadOptions.of(options)
-    source, fit = opening.opened(path, reading), Fit(partial, cast, resize)
+    source, fit = opener.opened(path, reading), Fit(partial, cast, resize)
     fetching = Fetching(source.is_remote, progress, memory)
     if like is None:
         fit.warn_of_no_target()
@@ -107,7 +107,7 @@ def load(
         return trees.build(zip((t.path for t in source.tensors), values, strict=True), source.containers)
     unpacked = Unpacked(like, to_receive=source)
     target = unpacked.present(False, reading.naming)
-    found = fitting.match(source, target.checkpoint, "restored", fit)
+    found = target_fit.match(source, target.checkpoint, "restored", fit)
     leaves = dict(zip(target.records, target.leaves, strict=True))
     pairs = [(replace(t, kind=leaf.kind, key_impl=leaf.key_impl), leaves[leaf]) for leaf, t in found.values.items()]
     leaves.update(zip(found.values, place(pairs, mesh, shard, fetching), strict=True))

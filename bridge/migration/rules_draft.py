@@ -17,10 +17,10 @@ from bridge.migration.short_patterns import condensed
 from bridge.migration.sides import Side
 from bridge.migration.weight_rules import LayerDrafter
 from bridge.rules import slot_trees
-from bridge.rules.applying import destinations
+from bridge.rules.application import destinations
 from bridge.rules.language import Rules, SlotRule, as_rule
 from bridge.rules.name_index import AnyOf
-from bridge.rules.selecting import selected
+from bridge.rules.selection import selected
 from bridge.rules.slot_trees import SlotTree
 
 

@@ -9,7 +9,7 @@ from bridge.core.errors import BridgeError
 from bridge.core.user_warnings import warn
 from bridge.formats import table
 from bridge.formats.protocol import SteppedFormat
-from bridge.formats.tensorflow.parts import OF_A_PREFIX
+from bridge.formats.tensorflow.tf_files import OF_A_PREFIX
 from bridge.runs import step_names
 from bridge.runs.run import Run
 from bridge.runs.step_names import StepName

@@ -12,11 +12,11 @@ from bridge.core.user_warnings import warn
 from bridge.formats import table
 from bridge.formats.orbax import files as orbax
 from bridge.formats.protocol import StoredAs
-from bridge.formats.tensorflow import parts
+from bridge.formats.tensorflow import tf_files
 from bridge.runs import step_names
 from bridge.runs.step_names import Series, StepName
 from bridge.runs.survey import Entry, Survey, can_be_found
-from bridge.storage import committing
+from bridge.storage import commits
 from bridge.storage.location import Location
 
 Say = Callable[[str], None]
@@ -30,7 +30,7 @@ class Run:
         self.folder, self.entries = folder, entries
         self.own_format = table.of_folder(folder, entries)  # the folder may itself be a checkpoint, too
         if self.own_format is not None:
-            entries = [name for name in entries if name == parts.STATE_FILE or _is_a_managers_step(folder, name)]
+            entries = [name for name in entries if name == tf_files.STATE_FILE or _is_a_managers_step(folder, name)]
         self.survey = Survey(folder, entries)
         self.numbered: dict[Series, list[StepName]] = {}  # finished or not, in ascending order
         if self.own_format is not None or orbax.STEP not in entries:  # a step's items may have numbers
@@ -76,7 +76,7 @@ class Run:
         """The latest step that has a main item, and which. Other items may be saved first, or more often."""
         names = [name for name in reversed(self.numbered[last.series]) if name.number <= last.number]
         for name in names[:_STEPS_LOOKED_BACK_IN_A_BUCKET] if self.folder.remote else names:
-            entries = committing.standing_for(self.folder / name.text).names()
+            entries = commits.standing_for(self.folder / name.text).names()
             item = next((item for item in orbax.MAIN_ITEMS if item in entries), None)
             if item is not None and self.survey.finished(name.text):
                 return name, item
@@ -106,11 +106,11 @@ class Run:
     @cached_property
     def last_in_state_file(self) -> str:
         """Empty if there is no state file."""
-        if parts.STATE_FILE not in self.entries or not (self.folder / parts.STATE_FILE).is_file():
+        if tf_files.STATE_FILE not in self.entries or not (self.folder / tf_files.STATE_FILE).is_file():
             return ""
         from bridge.formats.tensorflow import state_file
 
-        return state_file.latest(self.folder / parts.STATE_FILE)
+        return state_file.latest(self.folder / tf_files.STATE_FILE)
 
     @property
     def named_by_tf(self) -> str | None:
@@ -120,7 +120,7 @@ class Run:
         """A save that was killed between its commit and the state file has finished all the same."""
         from bridge.formats.tensorflow import prefix_files, state_file
 
-        top, file = next(self.finished(head.series)), self.folder / parts.STATE_FILE
+        top, file = next(self.finished(head.series)), self.folder / tf_files.STATE_FILE
         if top.number <= head.number:
             return head
         if self.modified(top.text) < file.modified() or top.text in state_file.listed(file):
@@ -184,7 +184,7 @@ def _is_a_managers_step(folder: Location, entry: str) -> bool:
         return False
     if (folder / entry).is_file():
         return entry.endswith(".index")
-    return any((folder / entry / sign).is_file() for sign in (orbax.STEP, *parts.GRAPHS))
+    return any((folder / entry / sign).is_file() for sign in (orbax.STEP, *tf_files.GRAPHS))
 
 
 def _share_no_name(*files: Entry) -> bool:

@@ -10,8 +10,8 @@ from bridge.formats import table
 from bridge.formats.orbax import files as orbax
 from bridge.formats.orbax import side_items, step_record
 from bridge.formats.protocol import Format
-from bridge.formats.tensorflow.parts import FLAX_PART, V1_SHARD
-from bridge.storage import committing
+from bridge.formats.tensorflow.tf_files import FLAX_PART, V1_SHARD
+from bridge.storage import commits
 from bridge.storage.location import LFS_POINTER, Location
 from bridge.storage.staging import UNFINISHED
 
@@ -40,7 +40,7 @@ class Survey:
         self.folder, self.entries, self._depth = folder, entries, depth
         self._entry_of: dict[str, str] = {}
         self._looked_at: dict[str, Entry | None] = {}
-        for entry in (entry.removesuffix(committing.PREVIOUS) for entry in entries):
+        for entry in (entry.removesuffix(commits.PREVIOUS) for entry in entries):
             if can_be_found(entry):
                 shard = V1_SHARD.fullmatch(entry)
                 self._entry_of.setdefault(shard[1] if shard else entry.removesuffix(".index"), entry)
@@ -83,7 +83,7 @@ class Survey:
         return name.endswith(FLAX_PART) and any(map(is_numbered_prefix, self.entries))
 
     def _folder(self, folder: Location) -> Entry | None:
-        standing = committing.standing_for(folder)
+        standing = commits.standing_for(folder)
         entries = standing.names() if self._depth else []
         if not entries or step_record.is_uncommitted(standing, entries):
             return None
@@ -100,7 +100,7 @@ class Survey:
 def is_unfinished(folder: Location, entries: Sequence[str]) -> bool:
     """Whether a folder is, or is an item of, a save that is still running or has died."""
     for name in folder.url.split("/")[-3:]:
-        is_standing_in = name == committing.ARRIVING or name.endswith(committing.PREVIOUS)
+        is_standing_in = name == commits.ARRIVING or name.endswith(commits.PREVIOUS)
         if (UNFINISHED in name and not is_standing_in) or orbax.PARTIAL_SAVE in name:
             return True
     if step_record.is_uncommitted(folder, entries):

@@ -10,8 +10,8 @@ from typing import Any
 
 from bridge.core.errors import DeniedError, StorageError
 from bridge.storage import kvstores
+from bridge.storage.bucket_clients import Listing, Refusal, listing
 from bridge.storage.kvstores import REQUEST_SECONDS
-from bridge.storage.listing import Listing, Refusal, listing
 from bridge.storage.location import Location, Sink
 from bridge.storage.versions import Version, changed
 

@@ -10,7 +10,7 @@ from contextlib import contextmanager
 from functools import lru_cache
 from typing import Any
 
-from bridge.storage import listing
+from bridge.storage import bucket_clients
 
 RETRIES = {"max_retries": 6, "initial_delay": "0.25s", "max_delay": "8s"}  # TensorStore's own go on for 15 minutes
 REQUEST_SECONDS = 900
@@ -22,8 +22,8 @@ def spec(scheme: str, bucket: str) -> dict[str, Any]:
     if scheme == "gs":
         return {"driver": "gcs", "bucket": bucket, "context": {"gcs_request_retries": RETRIES}}
     found: dict[str, Any] = {"driver": "s3", "bucket": bucket, "context": {"s3_request_retries": RETRIES}}
-    found["aws_region"] = listing.s3_region(bucket)
-    if endpoint := listing.s3_endpoint():
+    found["aws_region"] = bucket_clients.s3_region(bucket)
+    if endpoint := bucket_clients.s3_endpoint():
         found["endpoint"] = endpoint.rstrip("/")
     if os.environ.get("AWS_ACCESS_KEY_ID"):
         found["aws_credentials"] = {"type": "environment"}
@@ -40,7 +40,7 @@ def _connect(spec_text: str, access_key: str | None) -> Any:
     import tensorstore
 
     parsed = json.loads(spec_text)
-    emulator = listing.gcs_emulator()
+    emulator = bucket_clients.gcs_emulator()
     if parsed["driver"] != "gcs" or not emulator:
         return tensorstore.KvStore.open(parsed).result()
     with _pointed_at(emulator):

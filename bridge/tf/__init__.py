@@ -9,6 +9,6 @@ except ImportError as error:
 
 from bridge.tf._api import load, restore, save
 from bridge.tf._layouts import from_dtensor, to_dtensor
-from bridge.tf._root_tracing import trace
+from bridge.tf._root_trace import trace
 
 __all__ = ["from_dtensor", "load", "restore", "save", "to_dtensor", "trace"]

@@ -12,20 +12,20 @@ from bridge.core.checkpoint import CheckpointRecord, Naming
 from bridge.core.report import Report
 from bridge.core.sources import Abstract, InMemory
 from bridge.core.tensor import Purpose
-from bridge.formats.tensorflow.native import is_name_based
 from bridge.formats.tensorflow.object_graph import SAVE_COUNTER
+from bridge.formats.tensorflow.tf_keys import is_name_based
 from bridge.hosts import live_save
-from bridge.rules import fitting
-from bridge.rules.fitting import Fit
+from bridge.rules import target_fit
+from bridge.rules.target_fit import Fit
 from bridge.storage.paths import PathLike
-from bridge.tf import _building, _normalization, _private, _receiving, _variables
+from bridge.tf import _device_values, _new_variables, _normalization, _private, _variables
 from bridge.tf._trackables import Presented
-from bridge.transfer import opening
-from bridge.transfer.fetching import Fetching
-from bridge.transfer.opening import Openable
+from bridge.transfer import opener
+from bridge.transfer.device_loads import Fetching
+from bridge.transfer.opener import Openable
 from bridge.transfer.options import ReadKeywords, ReadOptions
-from bridge.transfer.running import Progress
 from bridge.transfer.save_request import SaveKeywords
+from bridge.transfer.task_runner import Progress
 
 
 @overload
@@ -103,12 +103,12 @@ def restore(
         [1.0, 2.0]
     """
     reading = ReadOptions.of(options)
-    source, target = opening.opened(path, reading), Presented(root, False, reading.naming)
+    source, target = opener.opened(path, reading), Presented(root, False, reading.naming)
     _answer_to_variable_names(target, always=is_name_based(source))
     _take_open_sizes(source, target)
-    found = fitting.match(source, target.checkpoint, "restored", Fit(partial, cast, resize))
+    found = target_fit.match(source, target.checkpoint, "restored", Fit(partial, cast, resize))
     assignments = [(target.variables[leaf.key], t) for leaf, t in found.values.items() if leaf.key in target.variables]
-    assign = _receiving.checked(assignments, Fetching(source.is_remote, progress, memory))
+    assign = _device_values.checked(assignments, Fetching(source.is_remote, progress, memory))
     others = {leaf.key: tensor for leaf, tensor in found.values.items() if leaf.key not in target.variables}
     counter = _unclaimed_save_counter(source, root, target)
     target.stateful.restore({key: InMemory(t.read(), t.source.dtype) for key, t in others.items()})
@@ -133,7 +133,7 @@ def _take_open_sizes(source: CheckpointRecord, target: Presented) -> None:
     open_shapes = {key: v.shape for key, v in target.variables.items() if not v.shape.is_fully_defined()}
     if not open_shapes:
         return
-    for leaf, tensors in fitting.candidates(source, target.checkpoint).items():
+    for leaf, tensors in target_fit.candidates(source, target.checkpoint).items():
         if leaf.key in open_shapes and len(tensors) == 1:
             declared, stored = open_shapes[leaf.key], tensors[0].shape
             if declared.rank is None:
@@ -178,5 +178,5 @@ def load(
         [1.0, 2.0]
     """
     _variables.require_eager()
-    source = opening.opened(path, ReadOptions.of(options))
-    return _building.build(source, mesh, shard, Fetching(source.is_remote, progress, memory))
+    source = opener.opened(path, ReadOptions.of(options))
+    return _new_variables.build(source, mesh, shard, Fetching(source.is_remote, progress, memory))

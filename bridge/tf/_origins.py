@@ -11,8 +11,8 @@ from bridge.core.sources import InMemory
 from bridge.core.tensor import Purpose, TensorRecord
 from bridge.core.user_warnings import warn
 from bridge.formats.tensorflow import object_graph
-from bridge.formats.tensorflow.grafting import Origin
-from bridge.formats.tensorflow.native import tf_keys_of
+from bridge.formats.tensorflow.loaded_graph import Origin
+from bridge.formats.tensorflow.tf_keys import tf_keys_of
 
 _ORIGIN = "_bridge_origin"
 _DEPENDENT = "_bridge_dependent"

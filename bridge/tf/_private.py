@@ -19,7 +19,7 @@ from tensorflow.python.util import nest
 
 from bridge.core.errors import BridgeError
 from bridge.core.tensor import TensorRecord
-from bridge.formats.tensorflow.messages import DTYPE_NUMBERS
+from bridge.formats.tensorflow.protobufs import DTYPE_NUMBERS
 from bridge.hosts.channel import Runtime
 
 Trackable = tf.__internal__.tracking.Trackable

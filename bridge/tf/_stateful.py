@@ -13,11 +13,11 @@ from bridge.core.checkpoint import CheckpointRecord, Naming
 from bridge.core.errors import BridgeError
 from bridge.core.sources import InMemory, Source
 from bridge.formats.tensorflow import bundle, object_graph
-from bridge.formats.tensorflow.native import tf_keys_of
 from bridge.formats.tensorflow.object_graph import Node, Trail
+from bridge.formats.tensorflow.tf_keys import tf_keys_of
 from bridge.storage.paths import locate
 from bridge.tf import _private
-from bridge.transfer.converting import convert
+from bridge.transfer.conversion import convert
 from bridge.transfer.public_checkpoint import Checkpoint
 
 

@@ -11,7 +11,7 @@ import tensorflow as tf
 from bridge.core.checkpoint import CheckpointRecord, Naming
 from bridge.core.errors import BridgeError
 from bridge.core.sources import Abstract, InMemory, Source
-from bridge.formats.tensorflow import grafting, native, object_graph
+from bridge.formats.tensorflow import loaded_graph, object_graph, tf_keys
 from bridge.formats.tensorflow.object_graph import Node, Trail
 from bridge.migration.conventions import convention_table
 from bridge.tf import _origins, _private, _variables
@@ -43,7 +43,7 @@ class Presented:
         self.stateful.add_to(self.nodes, self.trails, self.sources, self.variables)
         if as_loaded:
             self._graft_origins()
-        self.checkpoint: CheckpointRecord = native.from_keys(
+        self.checkpoint: CheckpointRecord = tf_keys.from_keys(
             "tf", "the TF object", self.sources, object_graph.serialize(self.nodes, self.stateful.savers), naming
         )
         layers = (type(obj) for obj in self.objects if hasattr(type(obj), "trainable_variables"))
@@ -133,7 +133,7 @@ class Presented:
         loose = dict(self.variables)
         for at, obj in reversed(list(enumerate(self.objects))):
             if (origin := _origins.attached_to(obj)) is not None:
-                former = grafting.graft(origin, at, self.trails[at], self.nodes, self.stateful.savers, self.sources)
+                former = loaded_graph.graft(origin, at, self.trails[at], self.nodes, self.stateful.savers, self.sources)
                 moved = {key: self.variables.pop(key) for key in set(former.values()) & self.variables.keys()}
                 self.variables |= {new: moved[old] for new, old in former.items() if old in moved}
                 loose = {key: variable for key, variable in loose.items() if key not in moved}

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, TypedDict
 from bridge.core.checkpoint import Naming
 from bridge.core.errors import BridgeError
 from bridge.core.user_warnings import warn
-from bridge.runs.choosing import Choice
+from bridge.runs.step_choice import Choice
 from bridge.storage.paths import PathLike
 
 if TYPE_CHECKING:

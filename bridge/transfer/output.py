@@ -11,15 +11,15 @@ from bridge.core.user_warnings import warn
 from bridge.formats import table, unreadable
 from bridge.formats.keras.keras_formats import WrittenByKeras
 from bridge.formats.protocol import Format, WrittenFormat
-from bridge.formats.tensorflow.native import is_name_based
-from bridge.formats.writing import Order, Writer
-from bridge.rules import fitting
-from bridge.rules.fitting import Fit
-from bridge.runs.joining import Place
+from bridge.formats.tensorflow.tf_keys import is_name_based
+from bridge.formats.writer_protocol import Order, Writer
+from bridge.rules import target_fit
+from bridge.rules.target_fit import Fit
+from bridge.runs.new_step import Place
 from bridge.storage.location import Location
 from bridge.storage.paths import locate
-from bridge.transfer import guarding, opening
-from bridge.transfer.opening import Openable
+from bridge.transfer import opener, write_guards
+from bridge.transfer.opener import Openable
 from bridge.transfer.options import ReadOptions
 
 
@@ -52,7 +52,7 @@ class Output:
             fit.warn_of_no_target()
             output = cls(source, asked if implied is None else _written_alone(implied, destination))
         else:
-            template = opening.opened(like, options.naming_only)
+            template = opener.opened(like, options.naming_only)
             format = _format_of(template)
             if to is not None:
                 _compare_with_template(to, format, template)
@@ -61,8 +61,8 @@ class Output:
                     f"{destination} is named as {implied.title}, but the output takes the format of its template, "
                     f"{template.format}. Change the name, or the template"
                 )
-            found = fitting.match(source, template, "written", fit)
-            filled = fitting.into_template(found, template)
+            found = target_fit.match(source, template, "written", fit)
+            filled = target_fit.into_template(found, template)
             output = cls(filled, format, locate(template.path), tuple(found.missing), tuple(found.unused))
         unreadable.refuse_any(output.checkpoint.tensors)
         if max_shard_size is None:
@@ -70,8 +70,8 @@ class Output:
         return replace(output, format=output.format.in_shards(_shard_bytes(max_shard_size)))
 
     def writer(self, order: Order) -> Writer:
-        guarding.spare_the_source(self.checkpoint.footprint, order, self.format.stored_as)
-        guarding.require_readable(self.checkpoint)
+        write_guards.spare_the_source(self.checkpoint.footprint, order, self.format.stored_as)
+        write_guards.require_readable(self.checkpoint)
         return self.format.plan(self.checkpoint, replace(order, template=self.template))
 
     def report(self, verb: str, destination: Location) -> Report:

@@ -13,15 +13,15 @@ from bridge.core.report import Report
 from bridge.formats import table
 from bridge.formats.orbax import files, step_record
 from bridge.formats.protocol import stepped
-from bridge.formats.writing import Order
-from bridge.rules.fitting import Fit
-from bridge.runs import joining, retention, survey
+from bridge.formats.writer_protocol import Order
+from bridge.rules.target_fit import Fit
+from bridge.runs import new_step, retention, survey
 from bridge.storage.location import Location
-from bridge.transfer import opening
-from bridge.transfer.opening import Openable
+from bridge.transfer import opener
+from bridge.transfer.opener import Openable
 from bridge.transfer.options import ReadOptions, SelectKeywords, whole_number
 from bridge.transfer.output import Output
-from bridge.transfer.running import DEFAULT_MEMORY, Progress, Runner
+from bridge.transfer.task_runner import DEFAULT_MEMORY, Progress, Runner
 
 
 class SaveKeywords(SelectKeywords, total=False):
@@ -90,13 +90,13 @@ class SaveRequest:
         if self.step is not None:
             return inside
         if self.like is not None:
-            name = opening.opened(self.like, self.reading.naming_only).format
+            name = opener.opened(self.like, self.reading.naming_only).format
         else:
             name = self.to or (table.of_suffix(self.path) or table.chosen(table.DEFAULT)).name
         return inside if self.path.remote and name in ("orbax", "saved_model") else self.path
 
     def output(self, checkpoint: CheckpointRecord) -> tuple[Output, Order]:
-        source = opening.opened(checkpoint, self.reading)
+        source = opener.opened(checkpoint, self.reading)
         output = Output.of(source, self.to, self.like, self.fit, self.reading, self._named, self.max_shard_size)
         output = replace(output, checkpoint=replace(output.checkpoint, metadata=self.metadata))
         format = output.format
@@ -105,9 +105,9 @@ class SaveRequest:
         if self.item is not None and format.name != "orbax":
             raise BridgeError(f"item= names a part of an Orbax step, and {format.title} has none. Leave it out")
         if self.step is not None:
-            place = joining.place_in_run(self.path, self.step, self.item, stepped(format))
+            place = new_step.place_in_run(self.path, self.step, self.item, stepped(format))
         else:
-            place = joining.Place(self.path) if self.item is None else joining.place_of_item(self.path, self.item)
+            place = new_step.Place(self.path) if self.item is None else new_step.place_of_item(self.path, self.item)
         order = self.runner.order(place.destination, self.overwrite)
         return replace(output, place=place), replace(order, item="" if place.is_addition else place.item)
 

@@ -15,7 +15,7 @@ from jax.experimental.array_serialization import pytree_serialization
 import bridge
 from bridge.core import limits
 from bridge.formats.npy import npy_record
-from bridge.formats.tensorflow import messages, sstable
+from bridge.formats.tensorflow import protobufs, sstable
 from bridge.formats.zarr import ocdbt
 from tests.frameworks import jax, jax_mesh, orbax_save, tf
 from tests.support import ROOT, assert_holds, assert_same, flip_bit, largest_file, random_bits, run_python, write
@@ -155,13 +155,13 @@ def test_nothing_reads_from_outside(tmp_path):
 
 
 def bundle_of(folder, entries):
-    header = (b"", messages.Header(shards=1).SerializeToString())
+    header = (b"", protobufs.Header(shards=1).SerializeToString())
     (folder / "c.index").write_bytes(sstable.build([header, *entries]))
     (folder / "c.data-00000-of-00001").write_bytes(bytes(8))
 
 
 def entry(dtype, size, *dims):
-    return messages.Entry(dtype=dtype, size=size, shape={"dims": [{"size": d} for d in dims]}).SerializeToString()
+    return protobufs.Entry(dtype=dtype, size=size, shape={"dims": [{"size": d} for d in dims]}).SerializeToString()
 
 
 def zarr_of(folder, **metadata):

@@ -18,7 +18,7 @@ from jax.experimental.array_serialization import pytree_serialization
 from jax.experimental.array_serialization.serialization import GlobalAsyncCheckpointManager
 
 import bridge
-from bridge.formats import msgpack_writer
+from bridge.formats.msgpack import msgpack_writer
 from tests.frameworks import jax
 from tests.support import assert_holds, assert_same, random_bits
 

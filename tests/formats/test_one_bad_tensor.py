@@ -12,7 +12,7 @@ from flax import serialization
 
 import bridge
 from bridge.cli.main import main
-from bridge.formats.tensorflow import messages, sstable
+from bridge.formats.tensorflow import protobufs, sstable
 from bridge.storage.paths import locate
 from tests.frameworks import orbax_save, tf, tf_raw_write
 from tests.support import assert_holds, random_bits
@@ -38,7 +38,7 @@ def bundle(path, **changes):
     tf_raw_write(path, {"bad": OK, "ok": OK})
     index = path.with_suffix(".index")
     records = sstable.read_all(locate(index))
-    records[b"bad"] += messages.Entry(**changes).SerializeToString()
+    records[b"bad"] += protobufs.Entry(**changes).SerializeToString()
     index.write_bytes(sstable.build(sorted(records.items())))
 
 

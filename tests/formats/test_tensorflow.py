@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 import bridge
 from bridge.core import dtypes, regions
-from bridge.formats.tensorflow.messages import DTYPE_NUMBERS
+from bridge.formats.tensorflow.protobufs import DTYPE_NUMBERS
 from tests.frameworks import GRAPH, orbax_restore, tf, tf_raw_write, tf_values, tf_write
 from tests.support import VALUE, assert_same, random_bits, write
 

@@ -7,9 +7,9 @@ import pytest
 
 import bridge
 from bridge.core import regions
-from bridge.formats.tensorflow import messages, sstable
+from bridge.formats.tensorflow import protobufs, sstable
 from bridge.storage.paths import locate
-from bridge.transfer.fetching import Fetching, Request, fetch
+from bridge.transfer.device_loads import Fetching, Request, fetch
 from tests.reads import measured, record_of, shards
 from tests.support import assert_same, flip_bit, largest_file, random_bits, write
 
@@ -90,7 +90,7 @@ def test_tiles_that_do_not_fit_leave_the_check_to_tfs_own_checksum(field, value,
     path, index = write(tmp_path / "c", {"w": values}, "tf"), tmp_path / "c.index"
     records = sstable.read_all(locate(index))
     (key,) = [key for key in records if key.startswith(b"w/")]
-    entry = messages.Entry.FromString(records[key])
+    entry = protobufs.Entry.FromString(records[key])
     setattr(entry.tiles, field, value)
     index.write_bytes(sstable.build(sorted((records | {key: entry.SerializeToString()}).items())))
     assert_same(bridge.open(path)["w"][:8], values[:8])

@@ -8,7 +8,7 @@ import pytest
 
 import bridge
 from bridge.core import regions
-from bridge.transfer.fetching import Fate, Fetching, Request, fetch
+from bridge.transfer.device_loads import Fate, Fetching, Request, fetch
 from tests.reads import KINDS, checkpoint_of, measured, record_of, shards, source_of
 from tests.support import assert_holds, assert_same, write
 

@@ -14,7 +14,7 @@ from bridge.core.sources import Source
 from bridge.core.tensor import TensorRecord
 from bridge.reads import views
 from bridge.reads.cancellation import stopped_by
-from bridge.transfer.fetching import Fate, Fetching, Request, fetch
+from bridge.transfer.device_loads import Fate, Fetching, Request, fetch
 from tests.reads import measured, shards, source_of
 from tests.support import random_bits
 

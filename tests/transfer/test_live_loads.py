@@ -9,7 +9,7 @@ from tensorflow.python.distribute import sharded_variable
 
 import bridge
 from bridge.storage import system
-from bridge.tf import _receiving
+from bridge.tf import _device_values
 from tests.frameworks import dtensor, jax, tf
 from tests.jax_releases import P
 from tests.reads import measured
@@ -114,7 +114,7 @@ def test_a_bounded_restore_says_if_its_second_read_fails(tmp_path):
 
 @pytest.mark.parametrize("as_accelerators", [False, True])
 def test_every_kind_of_variable_is_loaded_in_turns(as_accelerators, stored, monkeypatch):
-    monkeypatch.setattr(_receiving, "_is_accelerator", lambda device: as_accelerators)
+    monkeypatch.setattr(_device_values, "_is_accelerator", lambda device: as_accelerators)
     layout = dtensor.Layout(["unsharded", "y"], dtensor.create_mesh([("y", 8)], device_type="CPU"))
     halves = [tf.Variable(tf.zeros((1024, 1024))) for _ in range(2)]
     root = zeros() | {

@@ -15,7 +15,7 @@ from bridge.formats.protocol import Format, StoredAs, WrittenFormat
 from bridge.storage.location import Location
 
 if TYPE_CHECKING:
-    from bridge.formats.writing import Order, Writer
+    from bridge.formats.writer_protocol import Order, Writer
 
 _HDF5 = b"\x89HDF\r\n\x1a\n"
 _SHARD = re.compile(r"(.*)_\d{5,}\.weights\.h5")

@@ -17,10 +17,10 @@ from bridge.formats import destinations
 from bridge.formats.keras.extents import Extent, ExtentRange
 from bridge.formats.keras.member_names import ASSETS, METADATA, WEIGHTS
 from bridge.formats.one_file import Appending, OneFileWriter
-from bridge.formats.writing import Draft, FileTask, Order, Share, Stored, Task, Tick, Writer, Written
+from bridge.formats.writer_protocol import Draft, FileTask, Order, Share, Stored, Task, Tick, Writer, Written
 from bridge.keras_model.variables import KerasModel, keras_model_of
 from bridge.reads import planned_scans
-from bridge.storage import committing
+from bridge.storage import commits
 from bridge.storage.location import Location, Sink
 from bridge.storage.paths import locate
 
@@ -132,12 +132,12 @@ class _FolderWriter(Writer):
         destinations.check_folder(destination, self.order.overwrite, self._strangers)
 
     def _strangers(self, folder: Location) -> list[str]:
-        names = committing.contents(folder)
+        names = commits.contents(folder)
         return [name for name in names if WEIGHTS not in names or not (name == ASSETS or name in self.members)]
 
     @contextmanager
     def staged(self) -> Iterator[Draft]:
-        with committing.new_folder(self.order.destination, self.check) as folder:
+        with commits.new_folder(self.order.destination, self.check) as folder:
             yield Draft(folder.url)
 
     def tasks(self, draft: Draft, share: Share) -> Sequence[Task]:

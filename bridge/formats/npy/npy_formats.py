@@ -10,7 +10,7 @@ from bridge.formats.protocol import Format, StoredAs, WrittenFormat
 from bridge.storage.location import Location
 
 if TYPE_CHECKING:
-    from bridge.formats.writing import Order, Writer
+    from bridge.formats.writer_protocol import Order, Writer
 
 _ZIP_MEMBER, _EMPTY_ZIP = b"PK\x03\x04", b"PK\x05\x06"
 _LONGEST_FIRST_LINE = 1 << 20

@@ -15,7 +15,7 @@ from bridge.core.sources import raw_bytes
 from bridge.core.tensor import Kind, TensorRecord, reading
 from bridge.formats.npy import npy_record
 from bridge.formats.one_file import Appending, OneFileWriter
-from bridge.formats.writing import Draft, FileTask, Order, Share, Stored, Task, Tick, Written
+from bridge.formats.writer_protocol import Draft, FileTask, Order, Share, Stored, Task, Tick, Written
 from bridge.reads import planned_scans
 from bridge.storage.location import Location
 from bridge.storage.paths import locate

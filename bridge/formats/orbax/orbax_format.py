@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from bridge.core.checkpoint import CheckpointRecord, Naming
-from bridge.formats.flax import is_msgpack_tree
+from bridge.formats.msgpack.flax_format import is_msgpack_tree
 from bridge.formats.orbax import files, ownership, side_items, step_record
 from bridge.formats.protocol import SteppedFormat, StoredAs
 from bridge.formats.zarr.file_names import METADATA, is_array
@@ -15,7 +15,7 @@ from bridge.storage.local import LocalPath
 from bridge.storage.location import Location
 
 if TYPE_CHECKING:
-    from bridge.formats.writing import Order, Writer
+    from bridge.formats.writer_protocol import Order, Writer
 
 
 class Orbax(SteppedFormat):

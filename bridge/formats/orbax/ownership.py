@@ -5,10 +5,10 @@ from __future__ import annotations
 import re
 from collections.abc import Collection
 
-from bridge.formats.flax import is_msgpack_tree
+from bridge.formats.msgpack.flax_format import is_msgpack_tree
 from bridge.formats.orbax import files, step_record
 from bridge.formats.zarr.file_names import MANIFEST, METADATA
-from bridge.storage import committing, staging
+from bridge.storage import commits, staging
 from bridge.storage.location import Location
 
 OUR_DATA_FILE = re.compile(r"[0-9a-f]{16}-(\d+-\d+-\d+|index)")
@@ -20,8 +20,8 @@ _IN_AN_ARRAY = re.compile(r"zarr\.json|\.zarray|\.zattrs|c|(c[./])?\d+([./]\d+)*
 
 def strangers(folder: Location) -> list[str]:
     """What a folder holds besides an Orbax checkpoint: everything, if it holds none."""
-    folder = committing.standing_for(folder)
-    names = committing.contents(folder)
+    folder = commits.standing_for(folder)
+    names = commits.contents(folder)
     if files.PYTREE_SIGNS.isdisjoint(names):
         if files.STEP not in names:
             return names
@@ -48,7 +48,7 @@ def _belongs(folder: Location, path: str, paths: Collection[str]) -> bool:
 
 def trees_of(step: Location) -> list[Location]:
     """A step's items, or the step itself if it is one tree."""
-    names = committing.contents(step)
+    names = commits.contents(step)
     if "d" in names or not files.PYTREE_SIGNS.isdisjoint(names):
         return [step]
     return [step / name for name in names if name not in _FLAT]
@@ -56,7 +56,7 @@ def trees_of(step: Location) -> list[Location]:
 
 def has_items_besides(step: Location, item: str) -> bool:
     """Whether a save of `item` adds to a finished step, and must not replace it."""
-    entries = committing.contents(step)
+    entries = commits.contents(step)
     is_finished = files.STEP in entries and not step_record.is_uncommitted(step, entries)
     return is_finished and any(root not in (step, step / item) for root in trees_of(step))
 

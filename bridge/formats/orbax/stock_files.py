@@ -12,7 +12,7 @@ from bridge.core.checkpoint import CheckpointRecord
 from bridge.core.regions import Shape
 from bridge.core.tensor import Kind, Path, TensorRecord
 from bridge.core.tree import Container
-from bridge.formats.orbax import files, key_escaping
+from bridge.formats.orbax import escaped_keys, files
 
 _EMPTY_TYPES = {Container.NONE: "None", Container.DICT: "Dict", Container.LIST: "List", Container.TUPLE: "Tuple"}
 # Orbax makes a typed key only of an array that has a sharding. This one is replicated over any number of devices.
@@ -26,7 +26,7 @@ class OrbaxTree:
         self.checkpoint = checkpoint
         self.empties = tree.empty_containers(checkpoint.tensors, checkpoint.containers)
         self.paths = [(*t.path, t.box) if t.box else t.path for t in checkpoint.tensors] + list(self.empties)
-        self.keys = key_escaping.for_orbax(self.paths, checkpoint.containers)
+        self.keys = escaped_keys.for_orbax(self.paths, checkpoint.containers)
         self.arrays = [".".join(key) for key in self.keys[: len(checkpoint)]]
 
     def files(self, chunks: Sequence[Shape]) -> dict[str, bytes]:

@@ -18,7 +18,8 @@ from bridge.core.layout import Layout, Mesh, shard_shape, split_axes
 from bridge.core.sources import Source
 from bridge.core.tensor import Kind, Path, TensorRecord, python_value
 from bridge.core.tree import Container
-from bridge.formats import msgpack_tree, unreadable
+from bridge.formats import unreadable
+from bridge.formats.msgpack import msgpack_tree
 from bridge.formats.orbax import files, step_record
 from bridge.formats.schema import MapOf, Schema, load_json
 from bridge.formats.zarr.arrays import Arrays

@@ -17,7 +17,7 @@ from bridge.formats import description
 from bridge.formats.orbax import files
 from bridge.formats.ranges import Packed
 from bridge.formats.schema import MapOf
-from bridge.formats.tensorflow.native import TfKeys
+from bridge.formats.tensorflow.tf_keys import TfKeys
 from bridge.formats.zarr.arrays import Arrays
 from bridge.formats.zarr.file_names import MANIFEST
 from bridge.storage.location import Location

@@ -18,17 +18,17 @@ from bridge.core.layout import shard_shape
 from bridge.core.regions import Region, Shape
 from bridge.core.sources import Mosaic, Shards
 from bridge.core.tensor import TensorRecord
-from bridge.formats import description, destinations, writing
+from bridge.formats import description, destinations, writer_protocol
 from bridge.formats.orbax import files, ownership, step_record
-from bridge.formats.orbax.chunking import CHUNK_BYTES, Piece, WriteChunks, chunk_shape
+from bridge.formats.orbax.chunk_tasks import CHUNK_BYTES, Piece, WriteChunks, chunk_shape
 from bridge.formats.orbax.stock_files import OrbaxTree
 from bridge.formats.orbax.store_reader import STAND_INS
-from bridge.formats.tensorflow.native import tf_keys_of
-from bridge.formats.writing import Draft, Order, Share, Writer, Written
+from bridge.formats.tensorflow.tf_keys import tf_keys_of
+from bridge.formats.writer_protocol import Draft, Order, Share, Writer, Written
 from bridge.formats.zarr import metadata, ocdbt
 from bridge.formats.zarr.file_names import MANIFEST
 from bridge.hosts.shard_regions import Divided
-from bridge.storage import committing
+from bridge.storage import commits
 from bridge.storage.local import LocalPath
 from bridge.storage.location import Location
 from bridge.storage.paths import locate
@@ -46,10 +46,10 @@ class StoreWriter(Writer):
 
     def check(self) -> None:
         destination, overwrite = self.order.destination, self.order.overwrite
-        if destination.remote and (names := committing.contents(destination)):
+        if destination.remote and (names := commits.contents(destination)):
             roots = ownership.trees_of(destination)
             root = self._root_in(destination)
-            if roots == [root] and ownership.is_only_our_data(root, committing.contents(root)):
+            if roots == [root] and ownership.is_only_our_data(root, commits.contents(root)):
                 return  # left by a writer that died or is about to lose the race, beside any relayed shards
             if overwrite:
                 is_stock = step_record.is_uncommitted(destination, names) and not ownership.strangers(destination)
@@ -78,7 +78,7 @@ class StoreWriter(Writer):
 
     @contextmanager
     def staged(self) -> Iterator[Draft]:
-        with committing.new_folder(self.order.destination, self.check, self._join_the_other) as folder:
+        with commits.new_folder(self.order.destination, self.check, self._join_the_other) as folder:
             root = self._root_in(folder)
             draft, data = Draft(root.url, os.urandom(8).hex()), root / "d"
             if folder.remote and self.order.overwrite:
@@ -115,7 +115,7 @@ class StoreWriter(Writer):
         file_bytes = order.task_bytes if root.remote else None
         return [
             WriteChunks(root, f"d/{draft.token}-{share.rank}-{number}", group, order.block_bytes, file_bytes)
-            for number, group in enumerate(writing.batches(pieces, _size, order.task_bytes))
+            for number, group in enumerate(writer_protocol.batches(pieces, _size, order.task_bytes))
         ]
 
     def commit(self, draft: Draft, written: Written) -> None:

@@ -8,7 +8,7 @@ from typing import Any
 
 from bridge.core.checkpoint import CheckpointRecord
 from bridge.formats import description
-from bridge.formats.tensorflow.native import tf_keys_of
+from bridge.formats.tensorflow.tf_keys import tf_keys_of
 
 OURS = "checkpoint-bridge"
 CONVENTIONS = {"tf": "keras", "flax": "flax"}  # by the `format` that transformers writes

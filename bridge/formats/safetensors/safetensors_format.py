@@ -11,7 +11,7 @@ from bridge.formats.protocol import StoredAs, WrittenFormat
 from bridge.storage.location import Location
 
 if TYPE_CHECKING:
-    from bridge.formats.writing import Order, Writer
+    from bridge.formats.writer_protocol import Order, Writer
 
 _SUFFIX = ".safetensors"
 _INDEX = _SUFFIX + shard_index.SUFFIX

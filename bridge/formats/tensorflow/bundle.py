@@ -16,8 +16,8 @@ from bridge.core.sources import BLOCK_BYTES, SCRATCH_BYTES, Source, raw_bytes
 from bridge.core.tensor import reading
 from bridge.formats import unreadable
 from bridge.formats.ranges import FileRange, Packed
-from bridge.formats.tensorflow import messages, native, object_graph, slices, sstable
-from bridge.formats.tensorflow.tiling import TileReader, Tiling
+from bridge.formats.tensorflow import object_graph, protobufs, slices, sstable, tf_keys
+from bridge.formats.tensorflow.tile_checksums import TileReader, Tiling
 from bridge.storage.location import Location
 
 VERSION = 1
@@ -92,14 +92,14 @@ def read(prefix: Location, naming: Naming) -> CheckpointRecord:
         header, sources = _read_index(prefix, index)
         graph = _pop_graph(sources, index)
         if not header.description:
-            return native.from_keys("tf", str(prefix), sources, graph, naming)
+            return tf_keys.from_keys("tf", str(prefix), sources, graph, naming)
         from bridge.formats import description
 
         described = description.loads(header.description, index, {"tf_names": bool, "tensors": [{"key": str}]})
         if sorted(entry["key"] for entry in described["tensors"]) != sorted(sources):
             raise Malformed("its header describes other tensors than it holds")
         checkpoint = description.rebuild(described, "tf", prefix, lambda entry: (entry["key"], sources[entry["key"]]))
-        checkpoint.native = native.TfKeys(graph, described["tf_names"])
+        checkpoint.native = tf_keys.TfKeys(graph, described["tf_names"])
         return checkpoint
 
 
@@ -122,7 +122,7 @@ def _read_index(prefix: Location, index: Location) -> tuple[Any, dict[str, Sourc
     records = sstable.read_all(index)
     if b"" not in records:
         raise Malformed("it has no header")
-    header = messages.parse(messages.Header, records.pop(b""))
+    header = protobufs.parse(protobufs.Header, records.pop(b""))
     if header.big_endian or header.version.min_consumer > VERSION:
         raise FormatError(f"{index} is big-endian or of a newer bundle version. Load it and save it again with TF")
 
@@ -150,7 +150,7 @@ def _read_index(prefix: Location, index: Location) -> tuple[Any, dict[str, Sourc
         parts: dict[Region, Source] = {}
         for piece in entry.slices:
             if (record := records.get(slices.key_of(name, piece))) is not None:
-                part = messages.parse(messages.Entry, record)
+                part = protobufs.parse(protobufs.Entry, record)
                 if part.dtype != entry.dtype:
                     raise Malformed(f"a slice of tensor {key!r} has another dtype than the whole")
                 parts[slices.region_of(piece, shape)] = stored(key, part, _shape_of(part), dtype)
@@ -160,11 +160,11 @@ def _read_index(prefix: Location, index: Location) -> tuple[Any, dict[str, Sourc
         shape: Shape = ()
         dtype = dtypes.UNKNOWN
         try:
-            entry = messages.parse(messages.Entry, record)
+            entry = protobufs.parse(protobufs.Entry, record)
             shape = _shape_of(entry)
-            if entry.dtype not in messages.DTYPES:
+            if entry.dtype not in protobufs.DTYPES:
                 return unreadable.of_unknown_dtype(index, key, entry.dtype, shape)
-            dtype = messages.DTYPES[entry.dtype]
+            dtype = protobufs.DTYPES[entry.dtype]
             return sliced(key, name, entry, shape, dtype) if entry.slices else stored(key, entry, shape, dtype)
         except Malformed as error:
             return unreadable.broken(index, str(error), shape, dtype)

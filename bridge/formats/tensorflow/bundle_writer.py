@@ -13,12 +13,12 @@ from bridge.core.checkpoint import CheckpointRecord
 from bridge.core.errors import BridgeError, DestinationError, Malformed, MismatchError
 from bridge.core.regions import Region, Shape
 from bridge.core.sources import InMemory, Source, objects
-from bridge.formats import description, destinations, writing
-from bridge.formats.tensorflow import bundle, messages, object_graph, prefix_files, slices, sstable
-from bridge.formats.tensorflow.entry_writing import WriteEntries
-from bridge.formats.tensorflow.native import tf_keys_of
-from bridge.formats.tensorflow.tiling import Tiling
-from bridge.formats.writing import Draft, Order, Share, Stored, Writer, Written
+from bridge.formats import description, destinations, writer_protocol
+from bridge.formats.tensorflow import bundle, object_graph, prefix_files, protobufs, slices, sstable
+from bridge.formats.tensorflow.entry_task import WriteEntries
+from bridge.formats.tensorflow.tf_keys import tf_keys_of
+from bridge.formats.tensorflow.tile_checksums import Tiling
+from bridge.formats.writer_protocol import Draft, Order, Share, Stored, Writer, Written
 from bridge.hosts.shard_regions import Divided, Elsewhere
 from bridge.storage import locks, staging
 from bridge.storage.local import LocalPath
@@ -43,7 +43,7 @@ class BundleWriter(Writer):
     """A draft's root is the prefix. Its token is the staging folder or, in a bucket, the reserved shard count."""
 
     def __init__(self, checkpoint: CheckpointRecord, order: Order) -> None:
-        unsupported = [t for t in checkpoint.tensors if t.source.dtype not in messages.DTYPE_NUMBERS]
+        unsupported = [t for t in checkpoint.tensors if t.source.dtype not in protobufs.DTYPE_NUMBERS]
         if unsupported:
             problems = [(t.name, f"TF has no {t.source.dtype}; cast it with a rule") for t in unsupported]
             raise MismatchError(f"{checkpoint.path} cannot be written for TF", problems)
@@ -94,7 +94,7 @@ class BundleWriter(Writer):
     def _all_tasks(self, draft: Draft) -> list[WriteEntries]:
         files, block_bytes = self._files(draft), self.order.block_bytes
         if len(files) == 1:
-            tasks = writing.back_to_back(files[0], self.groups, self.order)
+            tasks = writer_protocol.back_to_back(files[0], self.groups, self.order)
             return [WriteEntries(task.file, task.offset, task.tensors, block_bytes) for task in tasks]
         return [WriteEntries(file, 0, group, block_bytes) for file, group in zip(files, self.groups, strict=True)]
 
@@ -115,7 +115,7 @@ class BundleWriter(Writer):
         return sorted((key, record.SerializeToString()) for key, record in records.items())
 
     def _index(self, shards: int, records: Sequence[tuple[bytes, bytes]]) -> bytes:
-        header = messages.Header(shards=shards, description=self.description)
+        header = protobufs.Header(shards=shards, description=self.description)
         header.version.producer = bundle.VERSION
         return sstable.build([(b"", header.SerializeToString()), *records])
 
@@ -167,7 +167,9 @@ def _entries(key: str, name: str, source: Source) -> list[_Entry]:
 def _groups(entries: Sequence[_Entry], task_bytes: int) -> list[tuple[int, list[Stored]]]:
     """The entries of each task, after the rank that runs it."""
     if not any(isinstance(entry.whole, Divided) for entry in entries):
-        return [(0, group) for group in writing.batches([e.stored for e in entries], lambda s: s.nbytes, task_bytes)]
+        return [
+            (0, group) for group in writer_protocol.batches([e.stored for e in entries], lambda s: s.nbytes, task_bytes)
+        ]
     by_rank: dict[int, list[_Entry]] = {}
     for entry in entries:
         by_rank.setdefault(entry.rank, []).append(entry)
@@ -175,7 +177,7 @@ def _groups(entries: Sequence[_Entry], task_bytes: int) -> list[tuple[int, list[
     return [
         (rank, [entry.stored for entry in group])
         for rank in sorted(by_rank)
-        for group in writing.batches(by_rank[rank], lambda entry: entry.stored.nbytes, task_bytes)
+        for group in writer_protocol.batches(by_rank[rank], lambda entry: entry.stored.nbytes, task_bytes)
     ]
 
 
@@ -226,7 +228,7 @@ def _graph_and_keys(checkpoint: CheckpointRecord) -> tuple[bytes | None, list[st
 
 
 def _shaped(shape: Shape, dtype: str) -> Any:
-    record = messages.Entry(dtype=messages.DTYPE_NUMBERS[dtype])
+    record = protobufs.Entry(dtype=protobufs.DTYPE_NUMBERS[dtype])
     record.shape.SetInParent()
     for dim in shape:
         record.shape.dims.add(size=dim)

@@ -8,8 +8,8 @@ from contextlib import suppress
 from typing import Any
 
 from bridge.core.checkpoint import CheckpointRecord
-from bridge.formats.tensorflow import messages
-from bridge.formats.tensorflow.parts import KERAS_METADATA
+from bridge.formats.tensorflow import protobufs
+from bridge.formats.tensorflow.tf_files import KERAS_METADATA
 from bridge.storage.paths import locate
 
 
@@ -18,7 +18,7 @@ def keras_settings(checkpoint: CheckpointRecord) -> dict[str, dict[str, Any]]:
     texts: list[Any] = [t.read().item() for t in checkpoint.tensors if t.key.endswith("/OBJECT_CONFIG_JSON")]
     if checkpoint.format == "saved_model" and (file := locate(checkpoint.path) / KERAS_METADATA).is_file():
         with suppress(ValueError):
-            texts += [node.config for node in messages.parse(messages.KerasMetadata, file.read()).nodes]
+            texts += [node.config for node in protobufs.parse(protobufs.KerasMetadata, file.read()).nodes]
     settings: dict[str, dict[str, Any]] = {}
     for text in texts:
         with suppress(ValueError, TypeError, RecursionError):

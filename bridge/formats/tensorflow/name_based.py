@@ -7,12 +7,12 @@ from typing import TYPE_CHECKING
 
 from bridge.core.checkpoint import CheckpointRecord
 from bridge.core.errors import MismatchError
-from bridge.formats.tensorflow.native import TfKeys, is_name_based
 from bridge.formats.tensorflow.tf_formats import Bundle
+from bridge.formats.tensorflow.tf_keys import TfKeys, is_name_based
 from bridge.storage.location import Location
 
 if TYPE_CHECKING:
-    from bridge.formats.writing import Order, Writer
+    from bridge.formats.writer_protocol import Order, Writer
 
 
 class NameBasedBundle(Bundle):

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from bridge.core import limits, tree
 from bridge.core.checkpoint import CheckpointRecord
 from bridge.core.errors import Malformed
-from bridge.formats.tensorflow import messages
+from bridge.formats.tensorflow import protobufs
 
 KEY = "_CHECKPOINTABLE_OBJECT_GRAPH"
 ATTRIBUTES = "/.ATTRIBUTES/"
@@ -50,30 +50,30 @@ def key_at(trail: Sequence[str]) -> str:
 
 
 def parse(data: bytes, where: object) -> list[Node]:
-    found = messages.parse(messages.Graph, data).nodes
+    found = protobufs.parse(protobufs.Graph, data).nodes
     limits.check(len(found), 4 * limits.TENSORS, "the number of objects", where)
     nodes = []
     for stored in found:
         node = Node()
         if edges := stored.edges:
             node.edges = {edge.name: edge.node for edge in edges}
-            messages.require_text(*node.edges)
+            protobufs.require_text(*node.edges)
             if min(node.edges.values()) < 0 or max(node.edges.values()) >= len(found):
                 raise Malformed("its object graph has an edge to nowhere")
         if attributes := stored.attributes:
             node.attributes = [(item.name, item.variable_name, item.key) for item in attributes]
             for fields in node.attributes:
-                messages.require_text(*fields)
+                protobufs.require_text(*fields)
         if slots := stored.slots:
             node.slots = [(slot.variable, slot.name, slot.node) for slot in slots]
-            messages.require_text(*(name for _, name, _ in node.slots))
+            protobufs.require_text(*(name for _, name, _ in node.slots))
         nodes.append(node)
     return nodes
 
 
 def serialize(nodes: Sequence[Node], savers: Mapping[int, bytes] | None = None) -> bytes:
     """Gives the root a `save_counter` with no value if it has none: then both read() and restore() consume it all."""
-    graph = messages.Graph()
+    graph = protobufs.Graph()
     for node in nodes:
         stored = graph.nodes.add()
         for name, child in node.edges.items():
@@ -92,7 +92,7 @@ def serialize(nodes: Sequence[Node], savers: Mapping[int, bytes] | None = None) 
 
 
 def registered_savers(data: bytes) -> dict[int, bytes]:
-    return {at: node.saver for at, node in enumerate(messages.parse(messages.Graph, data).nodes) if node.saver}
+    return {at: node.saver for at, node in enumerate(protobufs.parse(protobufs.Graph, data).nodes) if node.saver}
 
 
 def for_tree(checkpoint: CheckpointRecord) -> tuple[bytes, list[str]]:
@@ -117,7 +117,7 @@ def for_tree(checkpoint: CheckpointRecord) -> tuple[bytes, list[str]]:
 
 def without(data: bytes, dropped: Collection[str]) -> bytes:
     """The graph, no longer promising values under the dropped keys."""
-    graph = messages.parse(messages.Graph, data)
+    graph = protobufs.parse(protobufs.Graph, data)
     owners = {key.rpartition(ATTRIBUTES)[0] for key in dropped if ATTRIBUTES in key}
     for node in graph.nodes:
         for position in reversed(range(len(node.attributes))):

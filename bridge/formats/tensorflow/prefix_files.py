@@ -8,7 +8,7 @@ from contextlib import suppress
 from typing import Any
 
 from bridge.core.errors import DamagedError, Malformed
-from bridge.formats.tensorflow import bundle, messages, sstable
+from bridge.formats.tensorflow import bundle, protobufs, sstable
 from bridge.storage import staging
 from bridge.storage.location import Location
 
@@ -19,8 +19,8 @@ _RESERVATION = b"reserved by checkpoint-bridge "
 def _header(prefix: Location) -> Any:
     """An empty one where there is no index, or a damaged one, which may be overwritten too."""
     with suppress(Malformed, DamagedError):
-        return messages.parse(messages.Header, sstable.first_value(prefix.suffixed(".index")))
-    return messages.Header()
+        return protobufs.parse(protobufs.Header, sstable.first_value(prefix.suffixed(".index")))
+    return protobufs.Header()
 
 
 def shard_count(prefix: Location) -> int:

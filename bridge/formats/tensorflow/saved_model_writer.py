@@ -10,11 +10,11 @@ from functools import partial
 from bridge.core.errors import DamagedError, parsing
 from bridge.core.sources import BLOCK_BYTES
 from bridge.formats import destinations
-from bridge.formats.tensorflow import messages, parts
+from bridge.formats.tensorflow import protobufs, tf_files
 from bridge.formats.tensorflow.bundle_writer import BundleWriter
 from bridge.formats.tensorflow.farm_hash import fingerprint64
-from bridge.formats.writing import Draft, Written
-from bridge.storage import committing
+from bridge.formats.writer_protocol import Draft, Written
+from bridge.storage import commits
 from bridge.storage.location import Location
 from bridge.storage.paths import locate
 
@@ -24,9 +24,9 @@ _MOST_DEPTH = 32
 class SavedModelWriter(BundleWriter):
     def check(self) -> None:
         destination, overwrite = self.order.destination, self.order.overwrite
-        strangers = partial(parts.strangers_in_saved_model, template=self.order.template)
-        if destination.remote and (names := committing.contents(destination)):
-            is_unfinished = not any(graph in names for graph in parts.GRAPHS) and not strangers(destination)
+        strangers = partial(tf_files.strangers_in_saved_model, template=self.order.template)
+        if destination.remote and (names := commits.contents(destination)):
+            is_unfinished = not any(graph in names for graph in tf_files.GRAPHS) and not strangers(destination)
             if not (overwrite and is_unfinished):
                 raise destinations.not_in_a_bucket(destination)
         else:
@@ -35,8 +35,8 @@ class SavedModelWriter(BundleWriter):
     @contextmanager
     def staged(self) -> Iterator[Draft]:
         with (
-            committing.new_folder(self.order.destination, self.check) as folder,
-            self.staged_at(folder / parts.VARIABLES) as draft,
+            commits.new_folder(self.order.destination, self.check) as folder,
+            self.staged_at(folder / tf_files.VARIABLES) as draft,
         ):
             yield draft
 
@@ -45,9 +45,9 @@ class SavedModelWriter(BundleWriter):
         super().commit(draft, written)
         prefix, template = locate(draft.root), self.order.template
         assert template is not None
-        folder, names = prefix.parent.parent, set(committing.contents(template)) - {prefix.parent.name, ".git"}
-        for name in sorted(names, key=lambda name: name in parts.GRAPHS):
-            if name == parts.FINGERPRINT:
+        folder, names = prefix.parent.parent, set(commits.contents(template)) - {prefix.parent.name, ".git"}
+        for name in sorted(names, key=lambda name: name in tf_files.GRAPHS):
+            if name == tf_files.FINGERPRINT:
                 (folder / name).write(_fingerprint(template / name, prefix.suffixed(".index")))
             else:
                 _copy(template / name, folder / name, 0)
@@ -56,7 +56,7 @@ class SavedModelWriter(BundleWriter):
 def _fingerprint(old: Location, index: Location) -> bytes:
     """TF loads a stale one without a word, and tools then take the new model for the old."""
     with parsing(old):
-        fingerprint = messages.parse(messages.Fingerprint, old.read())
+        fingerprint = protobufs.parse(protobufs.Fingerprint, old.read())
     fingerprint.checkpoint_hash = fingerprint64(index.read())
     fingerprint.uuid = str(int.from_bytes(os.urandom(8)))
     return bytes(fingerprint.SerializeToString())

@@ -9,15 +9,15 @@ from typing import Any
 
 from google.protobuf import text_format
 
-from bridge.formats.tensorflow import messages
+from bridge.formats.tensorflow import protobufs
 from bridge.storage.location import Location
 
 
 def _read(file: Location) -> Any:
     try:
-        return text_format.Parse(file.read().decode("utf-8-sig"), messages.State(), allow_unknown_field=True)
+        return text_format.Parse(file.read().decode("utf-8-sig"), protobufs.State(), allow_unknown_field=True)
     except (text_format.ParseError, ValueError, RecursionError):
-        return messages.State()
+        return protobufs.State()
 
 
 def _base_name(path: str) -> str:
@@ -35,12 +35,12 @@ def listed(file: Location) -> list[str]:
 
 def record(file: Location, name: str, removed: Collection[str]) -> None:
     """Makes `name` the latest. A CheckpointManager takes over only those listed with a time after its last sweep."""
-    old, now = _read(file) if file.is_file() else messages.State(), time.time()
+    old, now = _read(file) if file.is_file() else protobufs.State(), time.time()
     times = [*old.all_model_checkpoint_timestamps, *[0.0] * len(old.all_model_checkpoint_paths)]
     listed = zip(old.all_model_checkpoint_paths, times, strict=False)
     kept = [(path, when) for path, when in listed if _base_name(path) not in (name, *removed)]
     paths, timestamps = zip(*kept, (name, now), strict=True)
-    new = messages.State(
+    new = protobufs.State(
         model_checkpoint_path=name,
         all_model_checkpoint_paths=paths,
         all_model_checkpoint_timestamps=timestamps,

@@ -9,13 +9,13 @@ from typing import TYPE_CHECKING
 from bridge.core.checkpoint import CheckpointRecord, Naming
 from bridge.core.errors import FormatError
 from bridge.formats.protocol import Format, SteppedFormat, StoredAs
-from bridge.formats.tensorflow import native, parts, sstable
+from bridge.formats.tensorflow import sstable, tf_files, tf_keys
 from bridge.storage import staging
 from bridge.storage.local import LocalPath
 from bridge.storage.location import Location
 
 if TYPE_CHECKING:
-    from bridge.formats.writing import Order, Writer
+    from bridge.formats.writer_protocol import Order, Writer
 
 _HAS_VARIABLES = rb'\x12(\x0bVarHandleOp|\x0aVariableV2|\x08Variable)[\x1a\x22\x2a]|op: "(VarHandleOp|Variable(V2)?)"'
 
@@ -64,7 +64,7 @@ class Bundle(SteppedFormat):
     def announce(self, step: Location, pruned: Sequence[Location]) -> None:
         from bridge.formats.tensorflow import state_file
 
-        state_file.record(step.parent / parts.STATE_FILE, step.name, [old.name for old in pruned])
+        state_file.record(step.parent / tf_files.STATE_FILE, step.name, [old.name for old in pruned])
 
 
 class V1Table(Format):
@@ -81,7 +81,7 @@ class V1Table(Format):
             raise FormatError(
                 f"{at} is the index of a TF checkpoint. Name it PREFIX.index, after its PREFIX.data-* files"
             )
-        shard = parts.V1_SHARD.fullmatch(at.name)
+        shard = tf_files.V1_SHARD.fullmatch(at.name)
         if shard is None:
             return v1.read([at], naming)
         stem, count = shard.groups()
@@ -94,30 +94,30 @@ class V1Table(Format):
 class SavedModel(SteppedFormat):
     name, title = "saved_model", "SavedModel"
     stored_as = StoredAs.FOLDER
-    members = frozenset({*parts.GRAPHS, parts.FINGERPRINT, parts.KERAS_METADATA})
+    members = frozenset({*tf_files.GRAPHS, tf_files.FINGERPRINT, tf_files.KERAS_METADATA})
     needs_template = keeps_metadata = True
     continues = frozenset({"saved_model"})
 
     def sniff_folder(self, folder: Location, entries: Sequence[str]) -> bool:
-        return any(name in entries for name in parts.GRAPHS)
+        return any(name in entries for name in tf_files.GRAPHS)
 
     def read(self, at: Location, naming: Naming) -> CheckpointRecord:
         """The graph is never run. It is looked at only to tell a model with no variables from one that lost them."""
-        prefix = at / parts.VARIABLES
+        prefix = at / tf_files.VARIABLES
         if Bundle().sniff_prefix(prefix):
             found = Bundle().read(prefix, naming)
             found.format, found.path = self.name, at.url
             return found
         inside = prefix.parent.names()
-        parts.refuse_data_without_index(prefix.parent, inside)
+        tf_files.refuse_data_without_index(prefix.parent, inside)
         for name in inside:
-            if parts.V1_SHARD.fullmatch(name):
+            if tf_files.V1_SHARD.fullmatch(name):
                 return V1Table().read(prefix.parent / name, naming)
         entries = at.names()
-        graph = next(at / name for name in parts.GRAPHS if name in entries)
+        graph = next(at / name for name in tf_files.GRAPHS if name in entries)
         if re.search(_HAS_VARIABLES, graph.read()):
             raise prefix.suffixed(".index").missing()
-        return native.from_keys(self.name, at.url, {}, None, naming)
+        return tf_keys.from_keys(self.name, at.url, {}, None, naming)
 
     def plan(self, checkpoint: CheckpointRecord, order: Order) -> Writer:
         from bridge.formats.tensorflow.saved_model_writer import SavedModelWriter
@@ -125,16 +125,20 @@ class SavedModel(SteppedFormat):
         return SavedModelWriter(checkpoint, order)
 
     def is_ours(self, step: Location, template: Location | None) -> bool:
-        return Bundle().is_ours(step / parts.VARIABLES, None) and not parts.strangers_in_saved_model(step, template)
+        return Bundle().is_ours(step / tf_files.VARIABLES, None) and not tf_files.strangers_in_saved_model(
+            step, template
+        )
 
     def is_remnant(self, step: Location, template: Location | None) -> bool:
-        return Bundle().is_remnant(step / parts.VARIABLES, None) and not parts.strangers_in_saved_model(step, template)
+        return Bundle().is_remnant(step / tf_files.VARIABLES, None) and not tf_files.strangers_in_saved_model(
+            step, template
+        )
 
     def remove(self, step: Location) -> None:
         if isinstance(step, LocalPath):
             step.rename(staging.scratch_beside(step))
             return
-        variables = step / parts.VARIABLES
-        for name in sorted(set(step.names()) - {variables.parent.name}, key=lambda name: name not in parts.GRAPHS):
+        variables = step / tf_files.VARIABLES
+        for name in sorted(set(step.names()) - {variables.parent.name}, key=lambda name: name not in tf_files.GRAPHS):
             (step / name).remove()
         Bundle().remove(variables)

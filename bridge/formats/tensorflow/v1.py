@@ -14,7 +14,7 @@ from bridge.core.lazy import np
 from bridge.core.regions import Region, Shape
 from bridge.core.sources import Decoded, Source, objects
 from bridge.formats import unreadable
-from bridge.formats.tensorflow import messages, native, slices, sstable
+from bridge.formats.tensorflow import protobufs, slices, sstable, tf_keys
 from bridge.storage.location import Location
 
 # dtype -> the field that holds it, and the integer type that has its bits
@@ -40,7 +40,7 @@ class _Record(Decoded):
             record = dict(sstable.read_block(self.file, self.block)).get(self.key)
             if record is None:
                 raise Malformed(f"the slice {slices.as_text(self.place)} is missing from its block")
-            values = messages.parse(messages.V1Record, record).data.values
+            values = protobufs.parse(protobufs.V1Record, record).data.values
             try:
                 return self._array(values)
             except (ValueError, OverflowError) as error:
@@ -75,20 +75,20 @@ def read(files: Sequence[Location], naming: Naming) -> CheckpointRecord:
     for file in files:
         with parsing(file):
             handles = sstable.block_handles(file)
-            for tensor in messages.parse(messages.V1Record, sstable.first_value(file)).contents.tensors:
-                messages.require_text(tensor.name)
+            for tensor in protobufs.parse(protobufs.V1Record, sstable.first_value(file)).contents.tensors:
+                protobufs.require_text(tensor.name)
                 listings[tensor.name].append(_Listing(file, handles, tensor))
     with parsing(files[0]):
         sources = {key: _source(key, listed) for key, listed in listings.items()}
-        return native.from_keys("tf-v1", str(files[0]), sources, None, naming)
+        return tf_keys.from_keys("tf-v1", str(files[0]), sources, None, naming)
 
 
 def _source(key: str, listings: Sequence[_Listing]) -> Source:
     file, _, first = listings[0]
     shape = limits.checked_shape(dim.size for dim in first.shape.dims)
-    if first.dtype not in messages.DTYPES:
+    if first.dtype not in protobufs.DTYPES:
         return unreadable.of_unknown_dtype(file, key, first.dtype, shape)
-    dtype = messages.DTYPES[first.dtype]
+    dtype = protobufs.DTYPES[first.dtype]
 
     def assembled() -> Source:
         parts = [part for listing in listings for part in _slices(listing, shape, dtype)]
@@ -99,7 +99,7 @@ def _source(key: str, listings: Sequence[_Listing]) -> Source:
 
 def _slices(listing: _Listing, shape: Shape, dtype: str) -> Iterator[tuple[Region, Source]]:
     file, handles, tensor = listing
-    if (tuple(dim.size for dim in tensor.shape.dims), messages.DTYPES.get(tensor.dtype)) != (shape, dtype):
+    if (tuple(dim.size for dim in tensor.shape.dims), protobufs.DTYPES.get(tensor.dtype)) != (shape, dtype):
         raise Malformed(f"tensor {tensor.name!r} has another shape or dtype in {file.name}")
     for piece in tensor.slices:
         key, region = slices.key_of(tensor.name.encode(), piece), slices.region_of(piece, shape)

@@ -24,11 +24,11 @@ from bridge.migration.trace import trial_weights
 from bridge.migration.trace.layer_graph import Node
 from bridge.migration.trace.program import BranchChangedError, Does, Port
 from bridge.migration.trace.traces import Trace, Traced, Weights, trace_record_of
-from bridge.rules import fitting
-from bridge.rules.fitting import Fit
+from bridge.rules import target_fit
 from bridge.rules.language import Rules
+from bridge.rules.target_fit import Fit
 from bridge.storage.paths import PathLike
-from bridge.transfer import opening
+from bridge.transfer import opener
 from bridge.transfer.options import ReadOptions
 
 # For one layer's own error in float32, which rounding keeps near 1e-6. The second is for a layer whose traces show a
@@ -146,8 +146,8 @@ def _holding(state: CheckpointRecord, weights: Weights) -> CheckpointRecord:
 
 
 def _through(rules: Rules, state: CheckpointRecord, target: Traced) -> Weights:
-    mapped = opening.opened(state, ReadOptions.of({"rules": rules}))
-    found = fitting.match(mapped, target.state, "checked", Fit(partial=True, cast=True))
+    mapped = opener.opened(state, ReadOptions.of({"rules": rules}))
+    found = target_fit.match(mapped, target.state, "checked", Fit(partial=True, cast=True))
     return {leaf.name: tensor.read() for leaf, tensor in found.values.items() if leaf.name in target.program.weights}
 
 

@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from bridge.core.checkpoint import CheckpointRecord
-from bridge.formats.tensorflow.native import tf_keys_of
+from bridge.formats.tensorflow.tf_keys import tf_keys_of
 from bridge.migration.conventions.equinox_convention import EQUINOX
 from bridge.migration.conventions.flax_convention import FLAX
 from bridge.migration.conventions.forms import Convention

@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from bridge.core.errors import some
-from bridge.formats.tensorflow.native import tf_keys_of
+from bridge.formats.tensorflow.tf_keys import tf_keys_of
 from bridge.migration.conventions.convention_table import CONVENTIONS
 from bridge.migration.conventions.forms import KERAS_STEPS, Convention, Rate, State, Update, value_of
 from bridge.migration.covering import covering

@@ -13,7 +13,7 @@ from bridge.core.lazy import np
 from bridge.core.regions import Region, Shape
 from bridge.core.sources import InMemory, Source, packed, raw_bytes
 from bridge.core.tensor import reading
-from bridge.formats.writing import TensorTask, Tick
+from bridge.formats.writer_protocol import TensorTask, Tick
 from bridge.reads import planned_scans
 from bridge.storage.location import Location
 

@@ -14,7 +14,7 @@ from bridge.core.errors import BridgeError
 from bridge.core.report import parse_size
 from bridge.core.tensor import reading
 from bridge.core.user_warnings import for_the_caller
-from bridge.formats.writing import Item, Order, Share, Task, TensorTask, Tick, Writer, Written
+from bridge.formats.writer_protocol import Item, Order, Share, Task, TensorTask, Tick, Writer, Written
 from bridge.reads import families
 from bridge.reads.budget import Budget
 from bridge.reads.planned_scans import Scan

@@ -15,9 +15,9 @@ from bridge.core.errors import BridgeError
 from bridge.core.layout import Layout
 from bridge.core.tensor import TensorRecord
 from bridge.core.user_warnings import warn
-from bridge.formats.tensorflow.messages import DTYPE_NUMBERS
-from bridge.tf import _layouts, _origins, _private, _receiving
-from bridge.transfer.fetching import Fetching, fetch
+from bridge.formats.tensorflow.protobufs import DTYPE_NUMBERS
+from bridge.tf import _device_values, _layouts, _origins, _private
+from bridge.transfer.device_loads import Fetching, fetch
 from bridge.transfer.placement import Placer
 
 _NO_KERNELS = ("float8_e4m3fnuz", "float8_e4m3b11fnuz", "float8_e5m2fnuz", "qint16", "quint16")
@@ -55,7 +55,7 @@ def build(source: CheckpointRecord, mesh: Any, shard: bool, fetching: Fetching) 
     origin = _origins.of(source)
     layouts = _layouts_for(tensors, mesh, shard)
     types = [tf.as_dtype(DTYPE_NUMBERS[tensor.source.dtype]) for tensor in tensors]
-    fetched = deque(fetch(_receiving.requests_for(zip(tensors, types, layouts, strict=True)), fetching))
+    fetched = deque(fetch(_device_values.requests_for(zip(tensors, types, layouts, strict=True)), fetching))
     for tensor, dtype, layout in zip(tensors, types, layouts, strict=True):  # in one order on every host
         parts, trainable = fetched.popleft(), (dtype.is_floating or dtype.is_complex) and tensor.role is None
         if layout is None:

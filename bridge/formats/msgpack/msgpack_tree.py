@@ -14,7 +14,7 @@ from bridge.core.sources import Source
 from bridge.core.tensor import Path, TensorRecord, python_value
 from bridge.core.tree import Container
 from bridge.formats import unreadable
-from bridge.formats.msgpack_scanner import CHUNKED, Unsupported, scan
+from bridge.formats.msgpack.msgpack_scanner import CHUNKED, Unsupported, scan
 from bridge.formats.schema import MapOf, conforming, load_json
 from bridge.reads import views
 from bridge.storage.location import Location

@@ -13,15 +13,15 @@ from bridge.core.lazy import np
 from bridge.core.report import Diff, Report, format_size
 from bridge.core.sources import BLOCK_BYTES, raw_bytes
 from bridge.core.tensor import TensorRecord, reading
-from bridge.formats.writing import Tick, batches
+from bridge.formats.writer_protocol import Tick, batches
 from bridge.reads import families, planned_scans
 from bridge.reads.budget import Budget
 from bridge.reads.planned_scans import Scan
-from bridge.rules import fitting
-from bridge.transfer import opening
-from bridge.transfer.opening import Openable
+from bridge.rules import target_fit
+from bridge.transfer import opener
+from bridge.transfer.opener import Openable
 from bridge.transfer.options import ReadKeywords, ReadOptions
-from bridge.transfer.running import on_threads, thread_count
+from bridge.transfer.task_runner import on_threads, thread_count
 
 Item = Sequence[TensorRecord]  # read side by side; a problem goes by the name of the first
 Examine = Callable[[Sequence[Item], Budget, Tick], Sequence[str | None]]
@@ -68,7 +68,7 @@ def verify(path: Openable, **options: Unpack[ReadKeywords]) -> Report:
         True
     """
     try:
-        checkpoint = opening.opened(path, ReadOptions.of(options))
+        checkpoint = opener.opened(path, ReadOptions.of(options))
     except DamagedError as error:
         return Report(
             f"{path} is damaged, and does not open",
@@ -123,8 +123,8 @@ def diff(a: Openable, b: Openable, *, atol: float = 0, rtol: float = 0, **option
     if not (atol >= 0 and rtol >= 0):
         raise BridgeError(f"atol and rtol must not be negative; got {atol} and {rtol}")
     reading_a = ReadOptions.of(options)
-    first, second = opening.opened(a, reading_a), opening.opened(b, reading_a.naming_only)
-    found = fitting.candidates(first, second)
+    first, second = opener.opened(a, reading_a), opener.opened(b, reading_a.naming_only)
+    found = target_fit.candidates(first, second)
     pairs, differences = [], []
     for theirs, ours in found.items():
         if len(ours) != 1 and theirs.name in first.by_name:

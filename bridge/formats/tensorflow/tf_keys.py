@@ -82,7 +82,7 @@ def from_keys(
     format: str, where: str, sources: Mapping[str, Source], graph: bytes | None, naming: Naming
 ) -> CheckpointRecord:
     """A checkpoint of TF's entries, named by its object graph or, if it has none, by its keys."""
-    from bridge.formats.tensorflow.naming import named_tensors
+    from bridge.formats.tensorflow.tensor_names import named_tensors
 
     tensors, is_keras = named_tensors(sources, graph, where, use_variable_names=naming is not Naming.PATHS)
     keys, convention = TfKeys(graph, names_follow=True), "keras" if is_keras else ""

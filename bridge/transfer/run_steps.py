@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from bridge.runs import choosing
+from bridge.runs import step_choice
 from bridge.runs.run import Run, ask
 from bridge.storage.paths import PathLike, locate
-from bridge.transfer import pending
+from bridge.transfer import pending_saves
 
 
 def steps(path: PathLike) -> list[int | float]:
@@ -26,14 +26,14 @@ def steps(path: PathLike) -> list[int | float]:
         [100]
     """
     folder = locate(path)
-    pending.wait_for(folder)
+    pending_saves.wait_for(folder)
     return ask(folder, _numbers)
 
 
 def _numbers(run: Run) -> list[int | float]:
     heads = run.heads(say=lambda message: None)
     if not run.is_one_run(heads):
-        raise choosing.several(run.folder, sorted(head.text for head in heads))
+        raise step_choice.several(run.folder, sorted(head.text for head in heads))
     for head in heads:
         run.check_for_shards(head)
     return run.numbers()

@@ -8,8 +8,8 @@ from bridge.core import limits
 from bridge.core.checkpoint import CheckpointRecord
 from bridge.core.errors import DestinationError, MismatchError
 from bridge.formats.protocol import StoredAs
-from bridge.formats.tensorflow.parts import OF_A_PREFIX
-from bridge.formats.writing import Order
+from bridge.formats.tensorflow.tf_files import OF_A_PREFIX
+from bridge.formats.writer_protocol import Order
 from bridge.storage.location import Location
 from bridge.storage.paths import locate
 

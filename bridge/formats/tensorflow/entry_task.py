@@ -12,8 +12,8 @@ from bridge.core.sources import Source, packed, raw_bytes
 from bridge.core.tensor import reading
 from bridge.formats.ranges import FileRange, Packed
 from bridge.formats.tensorflow.bundle import Entry
-from bridge.formats.tensorflow.tiling import Scratch, TileSummer, Tiling
-from bridge.formats.writing import AppendTensors, Tick
+from bridge.formats.tensorflow.tile_checksums import Scratch, TileSummer, Tiling
+from bridge.formats.writer_protocol import AppendTensors, Tick
 from bridge.reads import planned_scans
 from bridge.storage.location import Location, Sink
 

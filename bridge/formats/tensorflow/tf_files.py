@@ -6,7 +6,7 @@ import os
 import re
 from collections.abc import Sequence
 
-from bridge.storage import committing
+from bridge.storage import commits
 from bridge.storage.location import Location
 
 STATE_FILE = "checkpoint"
@@ -26,8 +26,8 @@ _BLOCK_BYTES = 4 << 20
 
 def strangers_in_saved_model(folder: Location, template: Location | None) -> list[str]:
     """What a folder holds, at any depth, besides a SavedModel and copies of the template's files."""
-    folder = committing.standing_for(folder)
-    names = committing.contents(folder)
+    folder = commits.standing_for(folder)
+    names = commits.contents(folder)
     graph = next((folder / name for name in GRAPHS if name in names), None)
     if graph is None and not folder.remote:
         return names

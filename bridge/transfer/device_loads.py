@@ -21,14 +21,14 @@ from bridge.core.report import parse_size
 from bridge.core.sources import BLOCK_BYTES, SCRATCH_BYTES
 from bridge.core.tensor import TensorRecord, reading
 from bridge.core.user_warnings import for_the_caller
-from bridge.formats.writing import Tick, batches
+from bridge.formats.writer_protocol import Tick, batches
 from bridge.reads import families
 from bridge.reads.budget import Budget
 from bridge.reads.cancellation import stopped_by
 from bridge.reads.read_plan import ReadPlan
 from bridge.reads.streams import size_of, wants_of
 from bridge.storage import system
-from bridge.transfer.running import Progress, check_progress, on_threads, thread_count, ticker
+from bridge.transfer.task_runner import Progress, check_progress, on_threads, thread_count, ticker
 
 _DEFAULT_MEMORY = 1 << 30
 _BATCH_BYTES = 16 << 20

@@ -13,14 +13,14 @@ from bridge.core.errors import BridgeError, RuleError, counted, some
 from bridge.core.layout import Layout, Mesh, shard_shape
 from bridge.core.tensor import Kind, Purpose, Role, TensorRecord
 from bridge.reads import views
-from bridge.rules import layer_numbers, open_questions, reversing, slot_trees, steps
-from bridge.rules.fitting import POSITIONAL
+from bridge.rules import inverse_strays, layer_numbers, open_questions, slot_trees, steps
 from bridge.rules.language import Rules, SlotRule, records_of
 from bridge.rules.name_index import AnyOf, NameIndex, unboxed
 from bridge.rules.patterns import pattern
 from bridge.rules.rule_record import RuleRecord, blaming
 from bridge.rules.slot_trees import Follows, Slot, SlotTree
 from bridge.rules.steps import Part, Use
+from bridge.rules.target_fit import POSITIONAL
 
 _KEEP_LAYOUT = ("cast", "stack", "unstack", "copy", "same", "count_from_powers", "powers_from_count")
 
@@ -157,7 +157,7 @@ class _Application:
         if name in self.checkpoint.strays and name in self.hits:
             number = self.hits[name][0].number
             rule = self.records[number - 1]
-            if reversing.outline(rule) == self.checkpoint.strays[name]:
+            if inverse_strays.outline(rule) == self.checkpoint.strays[name]:
                 raise RuleError(
                     f"{rule.label(number)} would change {name}, which the rule that it reverses did not make. "
                     f"Put a rule of its own for {name} first; one with the same from and to leaves it alone"
@@ -311,7 +311,7 @@ class _Application:
         before, tensors = self.before, [tensor for tensor, _ in self.made.values()]
         after = replace(before, tensors=tensors)
         after.target_only = (*before.target_only, AnyOf(self.rules.target_only))
-        after.strays = reversing.strays(self.records, self.makers) if self.records else before.strays
+        after.strays = inverse_strays.strays(self.records, self.makers) if self.records else before.strays
         after.notes = (*before.notes, *self.rules.notes, *(f"assumed: {entry}" for entry in self.rules.assumed))
         if after.strays and self.records:
             after.notes += (f"reversed, these rules would wrongly take {some(list(after.strays))} as well",)

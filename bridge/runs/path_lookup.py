@@ -10,14 +10,14 @@ from bridge.core.checkpoint import CheckpointRecord, Naming
 from bridge.core.errors import BridgeError, DeniedError, FormatError, parsing
 from bridge.core.user_warnings import warn
 from bridge.formats import table
-from bridge.formats.flax import Flax
+from bridge.formats.msgpack.flax_format import Flax
 from bridge.formats.protocol import Format
-from bridge.formats.tensorflow import parts
-from bridge.runs import choosing, step_names
-from bridge.runs.choosing import Choice
+from bridge.formats.tensorflow import tf_files
+from bridge.runs import step_choice, step_names
 from bridge.runs.run import ask
+from bridge.runs.step_choice import Choice
 from bridge.runs.survey import is_unfinished
-from bridge.storage import committing
+from bridge.storage import commits
 from bridge.storage.location import Location
 from bridge.storage.staging import UNFINISHED
 
@@ -38,7 +38,7 @@ def open_path(typed: Location, wanted: Choice, naming: Naming) -> CheckpointReco
         finally:
             pinned.check_pins()  # files of two saves can look damaged, or worse, whole
         _tell_of_other_parts(checkpoint, at, is_named=typed == at)
-    choosing.require_named(at.url.replace(f"/{committing.ARRIVING}", ""), left)
+    step_choice.require_named(at.url.replace(f"/{commits.ARRIVING}", ""), left)
     checkpoint.footprint = (typed.url, at.url, *(pinned.versions.seen if pinned.versions else ()))
     return checkpoint
 
@@ -47,12 +47,12 @@ def _tell_of_other_parts(checkpoint: CheckpointRecord, at: Location, is_named: b
     if checkpoint.format != "tf-v1" and (count := step_names.shard_count(at.name)) > 1:
         warn(f"{at} is one of {count} shards, so only its own tensors are read. For them all, open their index")
     with suppress(DeniedError):
-        if checkpoint.format == "tf" and (model := at.suffixed(parts.FLAX_PART)).is_file():
+        if checkpoint.format == "tf" and (model := at.suffixed(tf_files.FLAX_PART)).is_file():
             checkpoint.left_behind += (f"the model in {model}",)
             if is_named:
                 warn(f"{model} was saved together with {at}, and is not read. Open that file for the model")
-        index = at.parent / f"{at.name.removesuffix(parts.FLAX_PART)}.index"
-        if at.name.endswith(parts.FLAX_PART) and index.is_file():
+        index = at.parent / f"{at.name.removesuffix(tf_files.FLAX_PART)}.index"
+        if at.name.endswith(tf_files.FLAX_PART) and index.is_file():
             checkpoint.left_behind += (f"TF's part of the save, {index}",)
 
 
@@ -66,16 +66,16 @@ def _find(at: Location, wanted: Choice) -> _Found:
         is_file = at.is_file()
     if is_file:
         return _from_file(at, wanted)
-    at = committing.standing_for(at)
+    at = commits.standing_for(at)
     if entries := at.names():
         return _from_folder(at, entries, wanted)
     beside = []
     with suppress(DeniedError):
         beside = at.parent.names(at.name)
     for name in beside:
-        if (shard := parts.V1_SHARD.fullmatch(name)) and shard[1] == at.name:
+        if (shard := tf_files.V1_SHARD.fullmatch(name)) and shard[1] == at.name:
             return _from_file(at.parent / name, wanted)
-    parts.refuse_data_without_index(at.parent, [name for name in beside if name.startswith(f"{at.name}.data-")])
+    tf_files.refuse_data_without_index(at.parent, [name for name in beside if name.startswith(f"{at.name}.data-")])
     if at.is_dir():
         raise FormatError(f"{at} is an empty folder, not a checkpoint")
     near = [name.removesuffix(".index") for name in beside if name.endswith(".index")]
@@ -88,9 +88,9 @@ def _from_file(file: Location, wanted: Choice) -> _Found:
     format = table.of_file(file)
     stands_alone = format is not None and not isinstance(format, Flax)  # old Orbax has a msgpack file in its folder
     if not stands_alone and any(file.name in other.members for other in table.FORMATS):
-        folder = committing.standing_for(file.parent)
+        folder = commits.standing_for(file.parent)
         return _from_folder(folder, folder.names(), wanted, with_steps=False)
-    if (prefix := parts.OF_A_PREFIX.sub("", file.name)) and prefix != file.name:
+    if (prefix := tf_files.OF_A_PREFIX.sub("", file.name)) and prefix != file.name:
         return _find(file.parent / prefix, wanted)
     if format is not None:
         return _Found(format, file, wanted)
@@ -106,7 +106,7 @@ def _from_folder(folder: Location, entries: Sequence[str], wanted: Choice, with_
         raise FormatError(f"{folder} is an unfinished checkpoint: its save is still running, or died. Use another step")
     if not with_steps and (own_format := table.of_folder(folder, entries)):
         return _Found(own_format, folder, wanted)
-    own_format, chosen = ask(folder, lambda run: (run.own_format, choosing.choose(run, wanted)))
+    own_format, chosen = ask(folder, lambda run: (run.own_format, step_choice.choose(run, wanted)))
     if chosen:
         return _find(*chosen)
     if own_format is None:
@@ -117,7 +117,7 @@ def _from_folder(folder: Location, entries: Sequence[str], wanted: Choice, with_
 def _nothing_in(folder: Location, entries: Sequence[str]) -> BridgeError:
     from bridge.formats import foreign
 
-    parts.refuse_data_without_index(folder, entries)
+    tf_files.refuse_data_without_index(folder, entries)
     for name in entries[:100]:
         if (folder / name).is_file() and (error := foreign.explain(folder / name)):
             return error

@@ -11,7 +11,7 @@ from bridge.formats.protocol import StoredAs, WrittenFormat
 from bridge.storage.location import Location
 
 if TYPE_CHECKING:
-    from bridge.formats.writing import Order, Writer
+    from bridge.formats.writer_protocol import Order, Writer
     from bridge.formats.zarr.arrays import Arrays
 
 _SUFFIX = ".msgpack"
@@ -32,7 +32,7 @@ class Flax(WrittenFormat):
         return shard_index.has_index(name, siblings, _SUFFIX)
 
     def read(self, at: Location, naming: Naming) -> CheckpointRecord:
-        from bridge.formats import msgpack_tree
+        from bridge.formats.msgpack import msgpack_tree
 
         def arrays_beside() -> Arrays:
             from bridge.formats.zarr.arrays import Arrays
@@ -43,7 +43,7 @@ class Flax(WrittenFormat):
         return read(at, arrays_beside)
 
     def plan(self, checkpoint: CheckpointRecord, order: Order) -> Writer:
-        from bridge.formats import msgpack_writer
+        from bridge.formats.msgpack import msgpack_writer
         from bridge.formats.one_file import OneFileWriter
 
         return OneFileWriter(b"", msgpack_writer.pieces(checkpoint), order, lambda file: _is_tree(file, file.head()))
@@ -58,7 +58,7 @@ def _is_tree(file: Location, head: bytes) -> bool:
         return True
     if not head or head[0] not in _ROOTS:
         return False
-    from bridge.formats import msgpack_scanner
+    from bridge.formats.msgpack import msgpack_scanner
 
     return msgpack_scanner.parses(file)  # PNG, HDF5 and .npy files start as a list or an integer key does
 

@@ -9,11 +9,11 @@ from bridge.core.user_warnings import warn
 from bridge.formats.orbax import files as orbax
 from bridge.formats.orbax import ownership
 from bridge.formats.protocol import SteppedFormat, StoredAs
-from bridge.runs.choosing import main_item
 from bridge.runs.run import Run
+from bridge.runs.step_choice import main_item
 from bridge.runs.step_names import StepName
 from bridge.runs.survey import Survey
-from bridge.storage import committing
+from bridge.storage import commits
 from bridge.storage.location import Location
 
 
@@ -69,7 +69,7 @@ def _is_kin(run: Run, name: StepName, format: SteppedFormat) -> bool:
 
 
 def _item_of(run: Run, model: StepName, number: int) -> str:
-    step = committing.standing_for(run.entry(model).at)
+    step = commits.standing_for(run.entry(model).at)
     entries = step.names()
     if step.is_file() or Run(step, entries).own_format is not None:
         # Flax's steps are trees. Under bare numbers, only a CheckpointManager could resume, and it wants an item.

@@ -15,7 +15,7 @@ from bridge.core.errors import BridgeError, MismatchError
 from bridge.core.regions import Shape
 from bridge.core.tensor import Kind, TensorRecord, reading
 from bridge.jax import _private, _shardings
-from bridge.transfer.fetching import Fate, Fetching, Request, fetch
+from bridge.transfer.device_loads import Fate, Fetching, Request, fetch
 from bridge.transfer.placement import Placer
 
 _ON_HOST = "host"

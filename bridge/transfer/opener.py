@@ -8,9 +8,9 @@ from typing import Any, Unpack
 from bridge.core.checkpoint import CheckpointRecord
 from bridge.core.renaming import renamed
 from bridge.formats.zarr import zarr_format
-from bridge.runs import choosing, finding
+from bridge.runs import path_lookup, step_choice
 from bridge.storage.paths import PathLike, locate
-from bridge.transfer import pending
+from bridge.transfer import pending_saves
 from bridge.transfer.options import ReadKeywords, ReadOptions
 from bridge.transfer.public_checkpoint import Checkpoint, Live, record_of, state_of
 
@@ -48,7 +48,7 @@ def open(path: Openable, **options: Unpack[ReadKeywords]) -> Checkpoint:
 def opened(source: Openable | CheckpointRecord, options: ReadOptions) -> CheckpointRecord:
     found = renamed(_found(source, options), options.naming)
     if options.include or options.exclude or not options.optimizer:
-        from bridge.rules.selecting import selected
+        from bridge.rules.selection import selected
 
         found = _forgetting_dropped(found, selected(found, options.include, options.exclude, options.optimizer))
     if options.unreplicate:
@@ -56,7 +56,7 @@ def opened(source: Openable | CheckpointRecord, options: ReadOptions) -> Checkpo
 
         found = unreplicated(found)
     if options.rules is not None:
-        from bridge.rules.applying import applied
+        from bridge.rules.application import applied
 
         found = _forgetting_dropped(found, applied(found, options.rules))
     return found
@@ -72,7 +72,7 @@ def _found(source: Any, options: ReadOptions) -> CheckpointRecord:
     elif type(source).__name__ == "Spec":
         return _found(source.to_json(), options)
     elif _is_spec(source):
-        pending.wait_for_all()
+        pending_saves.wait_for_all()
         found = zarr_format.from_spec(source)
     elif isinstance(source, Mapping | list | tuple) or type(source).__name__ == "ndarray":
         from bridge.core import numpy_trees
@@ -80,9 +80,9 @@ def _found(source: Any, options: ReadOptions) -> CheckpointRecord:
         found = numpy_trees.present(source)
     else:
         path = locate(source)
-        pending.wait_for(path)
-        return finding.open_path(path, options.choice, options.naming)
-    choosing.require_named(found.path, options.choice)
+        pending_saves.wait_for(path)
+        return path_lookup.open_path(path, options.choice, options.naming)
+    step_choice.require_named(found.path, options.choice)
     return found
 
 

@@ -15,7 +15,7 @@ from bridge.core.errors import MismatchError
 from bridge.core.lazy import np
 from bridge.core.sources import InMemory
 from bridge.core.tensor import Kind, Path, TensorRecord
-from bridge.formats.msgpack_scanner import ARRAY, CHUNKED, COMPLEX
+from bridge.formats.msgpack.msgpack_scanner import ARRAY, CHUNKED, COMPLEX
 from bridge.reads import views
 
 CHUNK_BYTES = 1 << 30  # Flax cuts a larger array into flat chunks

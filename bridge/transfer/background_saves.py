@@ -16,8 +16,8 @@ from contextlib import suppress
 from bridge.core.report import Report
 from bridge.core.user_warnings import for_the_caller
 from bridge.storage import system
-from bridge.transfer import pending
-from bridge.transfer.pending import Pending
+from bridge.transfer import pending_saves
+from bridge.transfer.pending_saves import Pending
 
 _unseen: dict[object, str] = {}  # only the text, since an error's traceback holds the copy of the state
 
@@ -71,7 +71,7 @@ class _AtExit:
     """`atexit` lets go of this once every handler has run, any of which may still save, or ask a future."""
 
     def __call__(self) -> None:
-        pending.wait_for_all()  # those that daemon threads are in
+        pending_saves.wait_for_all()  # those that daemon threads are in
 
     def __del__(self) -> None:
         if _unseen:

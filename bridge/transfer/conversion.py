@@ -6,13 +6,13 @@ from concurrent.futures import Executor
 from typing import Unpack
 
 from bridge.core.report import Report
-from bridge.rules.fitting import Fit
+from bridge.rules.target_fit import Fit
 from bridge.storage.paths import PathLike, locate
-from bridge.transfer import opening
-from bridge.transfer.opening import Openable
+from bridge.transfer import opener
+from bridge.transfer.opener import Openable
 from bridge.transfer.options import ReadKeywords, ReadOptions
 from bridge.transfer.output import Output
-from bridge.transfer.running import DEFAULT_MEMORY, Progress, Runner
+from bridge.transfer.task_runner import DEFAULT_MEMORY, Progress, Runner
 
 
 def convert(
@@ -61,7 +61,7 @@ def convert(
     """
     reading, destination = ReadOptions.of(options), locate(dst)
     runner = Runner(memory, destination.remote, executor, progress)
-    source, fit = opening.opened(src, reading), Fit(partial, cast, resize)
+    source, fit = opener.opened(src, reading), Fit(partial, cast, resize)
     output = Output.of(source, to, like, fit, reading, destination, max_shard_size)
     writer = output.writer(runner.order(destination, overwrite))
     if dry_run:

@@ -8,12 +8,12 @@ from dataclasses import dataclass
 from bridge.core.errors import FormatError, some
 from bridge.core.user_warnings import warn
 from bridge.formats.orbax import files as orbax
-from bridge.formats.tensorflow.parts import FLAX_PART, STATE_FILE
+from bridge.formats.tensorflow.tf_files import FLAX_PART, STATE_FILE
 from bridge.runs import step_names
 from bridge.runs.run import Run
 from bridge.runs.step_names import StepName
 from bridge.runs.survey import Entry, Survey
-from bridge.storage import committing
+from bridge.storage import commits
 from bridge.storage.location import Location
 
 _NO_RIVALS = ("export", "metadata")  # which managers make beside their steps
@@ -112,7 +112,7 @@ def _warn_of_later(run: Run, head: StepName) -> None:
 def _require_main_item(run: Run, head: StepName) -> None:
     """Items can be saved one by one, and a job can die between them."""
     entry = run.entry(head)
-    entries = committing.contents(committing.standing_for(entry.at))
+    entries = commits.contents(commits.standing_for(entry.at))
     if orbax.STEP not in entries or not {*orbax.MAIN_ITEMS, *orbax.PYTREE_SIGNS}.isdisjoint(entries):
         return
     if found := run.main_item_up_to(head):

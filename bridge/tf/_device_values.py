@@ -15,7 +15,7 @@ from bridge.core import regions
 from bridge.core.errors import BridgeError
 from bridge.core.tensor import TensorRecord
 from bridge.tf import _layouts, _private, _variables
-from bridge.transfer.fetching import Fate, Fetching, Request, fetch
+from bridge.transfer.device_loads import Fate, Fetching, Request, fetch
 
 Assignment = tuple[Any, TensorRecord]  # a variable, and its new value
 
