@@ -12,7 +12,7 @@ from bridge.core.checkpoint import CheckpointRecord
 from bridge.core.user_warnings import warn
 from bridge.formats.tensorflow import keras_metadata
 from bridge.keras_model.variables import keras_model_of
-from bridge.migration.by_dataflow.dataflow_pairs import Pairing
+from bridge.migration.by_dataflow.dataflow_pairs import DataflowPairing
 from bridge.migration.by_name.layers import Settings
 from bridge.migration.check import forward_check
 from bridge.migration.rules_draft import draft, leaving_out
@@ -83,13 +83,13 @@ def suggest(
     given = replace(given, notes=[*given.notes, *filter(None, [remark]), *caveats])
     if old is None or new is None:
         return draft(source, target, settings, pairs or {}, optimizer, given, ema=ema)
-    pairing = Pairing(old, new, pairs or {})
+    pairing = DataflowPairing(old, new, pairs or {})
     traced = pairing.correspondence(source.by_name, target.by_name)
     drafted = draft(source, target, settings, pairing.unused_answers, optimizer, given, traced, ema=ema)
     return drafted if remark else _checked(drafted, pairing, old, new)
 
 
-def _checked(rules: Rules, pairing: Pairing, old: Traced, new: Traced) -> Rules:
+def _checked(rules: Rules, pairing: DataflowPairing, old: Traced, new: Traced) -> Rules:
     if not pairing.can_run:
         return replace(
             rules, notes=[*rules.notes, "paired by structure alone: a trace is abstract, so nothing was run"]
@@ -111,10 +111,10 @@ def _presented(model: Any, reading: ReadOptions) -> tuple[CheckpointRecord, Sett
         keras_model = keras_model_of(checkpoint)
         return checkpoint, keras_model.settings if keras_model else keras_metadata.keras_settings(checkpoint)
     if sys.modules.get("tensorflow") and not _holds_keras_on_jax(model):
-        from bridge.tf._trackables import Presented, holds_trackables
+        from bridge.tf._trackables import PresentedRoot, holds_trackables
 
         if holds_trackables(model):
-            objects = Presented(model, True, reading.naming)
+            objects = PresentedRoot(model, True, reading.naming)
             return opener.opened(objects.checkpoint, reading), objects.keras_settings()
     from bridge.jax._keras_models import Unpacked
 

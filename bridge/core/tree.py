@@ -69,7 +69,7 @@ def distinct(names: Iterable[str]) -> list[str]:
     return result
 
 
-class _Node(dict[str, "_Node"]):
+class _NameTree(dict[str, "_NameTree"]):
     tensor: TensorRecord | None = None
 
 
@@ -78,7 +78,7 @@ def arrange(tensors: Iterable[TensorRecord], where: object, earlier: Containers 
 
     Runs of 0..n-1 become lists. Containers of an `earlier` tree keep their kind where they still stand.
     """
-    root = _Node()
+    root = _NameTree()
     integer_keys: set[Path] = set()
     for tensor in tensors:
         limits.check(len(tensor.path), limits.NESTING, "the nesting of a name", where)
@@ -89,14 +89,14 @@ def arrange(tensors: Iterable[TensorRecord], where: object, earlier: Containers 
                 integer_keys.add(tuple(map(str, tensor.path[: depth + 1])))
             child = node.get(key)
             if child is None:
-                child = node[key] = _Node()
+                child = node[key] = _NameTree()
             node = child
         node.tensor = tensor
     kinds: dict[Path, Container] = {tuple(map(str, path)): kind for path, kind in (earlier or {}).items()}
     _keep_empty_containers(root, kinds)
     containers: dict[Path, Container] = {}
 
-    def place(node: _Node, path: Path, text: Path) -> None:
+    def place(node: _NameTree, path: Path, text: Path) -> None:
         if node.tensor is not None:
             own = OWN_VALUE
             while own in node:
@@ -119,14 +119,14 @@ def arrange(tensors: Iterable[TensorRecord], where: object, earlier: Containers 
     return containers
 
 
-def _keep_empty_containers(root: _Node, kinds: Mapping[Path, Container]) -> None:
+def _keep_empty_containers(root: _NameTree, kinds: Mapping[Path, Container]) -> None:
     parents = {path[:-1] for path in kinds}
     for path, kind in kinds.items():
-        node: _Node | None = root
+        node: _NameTree | None = root
         for key in path[:-1]:
             node = None if node is None else node.get(str(key))
         if kind is Container.NONE and path and path not in parents and node and node.tensor is None:
-            node.setdefault(str(path[-1]), _Node())
+            node.setdefault(str(path[-1]), _NameTree())
 
 
 class _Branch(dict[Any, Any]):

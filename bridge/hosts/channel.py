@@ -35,7 +35,7 @@ class Runtime:
     delete: Callable[[str], None]
 
 
-class Line:
+class Channel:
     """A numbered stream each way, between process 0 and one call from another process. No other call ever reads it."""
 
     def __init__(self, runtime: Runtime, caller: int, number: int) -> None:
@@ -82,7 +82,7 @@ class Line:
             self._sent += 1
 
 
-class Group:
+class HostGroup:
     """The lines of one save: the leader, process 0, has one to each of the others, and they have only that.
 
     Heartbeats let a process work for longer than `timeout`, but they stop when it has long made no progress.
@@ -91,12 +91,12 @@ class Group:
     def __init__(self, runtime: Runtime, timeout: float) -> None:
         self.runtime, self.timeout = runtime, timeout
         self.is_leader = runtime.rank == 0
-        self.lines: dict[int, Line] = {}
+        self.lines: dict[int, Channel] = {}
         self._has_left = False
         self._progressed_at = time.monotonic()
         threading.Thread(target=self._beat, name="bridge-heartbeat", daemon=True).start()
 
-    def __enter__(self) -> Group:
+    def __enter__(self) -> HostGroup:
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:

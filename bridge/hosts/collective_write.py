@@ -10,14 +10,14 @@ from bridge.core.checkpoint import CheckpointRecord
 from bridge.core.report import Report
 from bridge.formats.writer_protocol import Draft, Share, Writer
 from bridge.hosts import save_identity, write_shares
-from bridge.hosts.channel import Group
+from bridge.hosts.channel import HostGroup
 from bridge.hosts.shard_owners import Holdings
 from bridge.hosts.shard_relay import Relay
 from bridge.transfer.save_request import SaveRequest
 from bridge.transfer.task_runner import Runner, merged
 
 
-def write(group: Group, checkpoint: CheckpointRecord, request: SaveRequest) -> Report:
+def write(group: HostGroup, checkpoint: CheckpointRecord, request: SaveRequest) -> Report:
     """Committed, in the leader, when this returns there. The others must wait to be told."""
     with ExitStack() as stack:
         holdings = Holdings(group, checkpoint, save_identity.chosen(request, checkpoint))
@@ -36,7 +36,7 @@ def write(group: Group, checkpoint: CheckpointRecord, request: SaveRequest) -> R
         return request.finish(output, order) if group.is_leader else output.report("wrote", order.destination)
 
 
-def _run(group: Group, writer: Writer, runner: Runner, hosts: int) -> None:
+def _run(group: HostGroup, writer: Writer, runner: Runner, hosts: int) -> None:
     """Tensors that are not yet divided go whole to the first `hosts` processes."""
     with ExitStack() as stack:
         draft = Draft(*group.broadcast(stack.enter_context(writer.staged()) if group.is_leader else None))
@@ -45,6 +45,6 @@ def _run(group: Group, writer: Writer, runner: Runner, hosts: int) -> None:
             writer.commit(draft, merged(results))
 
 
-def _agree(group: Group, facts: Sequence[str]) -> None:
+def _agree(group: HostGroup, facts: Sequence[str]) -> None:
     """Raises unless every process has the same facts."""
     save_identity.require_same_facts(group.gather(facts))

@@ -15,7 +15,7 @@ from bridge.core.errors import BridgeError
 from bridge.core.report import Report
 from bridge.core.sources import InMemory, Mosaic, Shards, Source
 from bridge.hosts import collective_write, rendezvous, save_identity
-from bridge.hosts.channel import Group, Runtime
+from bridge.hosts.channel import HostGroup, Runtime
 from bridge.hosts.save_identity import Identity
 from bridge.storage.paths import PathLike, locate
 from bridge.transfer import background_saves, pending_saves
@@ -24,7 +24,7 @@ from bridge.transfer.save_request import SaveKeywords, SaveRequest
 from bridge.transfer.task_runner import Progress
 
 Present = Callable[[Naming], CheckpointRecord]
-Meet = Callable[[Identity], Group]
+Meet = Callable[[Identity], HostGroup]
 _DEFAULT_TIMEOUT = 60
 
 
@@ -122,7 +122,7 @@ def _write_alone(checkpoint: CheckpointRecord, request: SaveRequest) -> Report:
     return request.finish(output, order)
 
 
-def _write_together(checkpoint: CheckpointRecord, request: SaveRequest, group: Group) -> Report:
+def _write_together(checkpoint: CheckpointRecord, request: SaveRequest, group: HostGroup) -> Report:
     with group:
         request.runner.progress = partial(_note_progress, group, request.runner.progress)
         report = collective_write.write(group, checkpoint, request)
@@ -130,7 +130,7 @@ def _write_together(checkpoint: CheckpointRecord, request: SaveRequest, group: G
     return report
 
 
-def _note_progress(group: Group, callers: Progress | None, done: int, total: int) -> None:
+def _note_progress(group: HostGroup, callers: Progress | None, done: int, total: int) -> None:
     group.note_progress()
     if callers is not None:
         callers(done, total)

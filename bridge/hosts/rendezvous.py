@@ -16,7 +16,7 @@ from typing import NamedTuple
 
 from bridge.core.errors import BridgeError
 from bridge.hosts import channel, save_identity
-from bridge.hosts.channel import Group, Line, Runtime
+from bridge.hosts.channel import Channel, HostGroup, Runtime
 from bridge.hosts.save_identity import Identity
 
 _SHORTEST_GET = 0.05  # seconds; long enough to fetch a key that is there
@@ -40,9 +40,9 @@ class _Ledger:
 
     next_line: dict[int, int] = field(default_factory=lambda: defaultdict(int))
     failed: dict[int, list[_Failed]] = field(default_factory=lambda: defaultdict(list))
-    group: Group | None = None
+    group: HostGroup | None = None
 
-    def note_used(self, line: Line) -> None:
+    def note_used(self, line: Channel) -> None:
         """A signal handler's save may have gone further meanwhile."""
         self.next_line[line.caller] = max(self.next_line[line.caller], line.number + 1)
 
@@ -85,12 +85,12 @@ class _Ledger:
 _ledgers: dict[tuple[int, str], _Ledger] = {}  # by this process's id, and the name that it has in each store
 
 
-def meet(runtime: Runtime, timeout: float, call: Identity) -> Group:
+def meet(runtime: Runtime, timeout: float, call: Identity) -> HostGroup:
     """The group of this save, which the caller must leave. Raises in every process if there is no such save."""
     ledger = _ledger_of(runtime, timeout)
     if ledger.group is not None:  # still there only under a signal handler, which the others would wait for in vain
         ledger.group.leave(BridgeError("the save was given up for one that a signal handler made"))
-    group = ledger.group = Group(runtime, timeout)
+    group = ledger.group = HostGroup(runtime, timeout)
     try:
         if group.is_leader:
             _lead(group, ledger, call)
@@ -116,10 +116,10 @@ def _ledger_of(runtime: Runtime, timeout: float) -> _Ledger:
     return _ledgers.setdefault((os.getpid(), str(name)), _Ledger())
 
 
-def _follow(group: Group, ledger: _Ledger, call: Identity) -> None:
+def _follow(group: HostGroup, ledger: _Ledger, call: Identity) -> None:
     rank, answer = group.runtime.rank, _CALL_AGAIN
     while answer == _CALL_AGAIN:
-        line = Line(group.runtime, rank, ledger.next_line[rank])
+        line = Channel(group.runtime, rank, ledger.next_line[rank])
         ledger.note_used(line)
         try:
             line.send({"value": asdict(call)})
@@ -130,7 +130,7 @@ def _follow(group: Group, ledger: _Ledger, call: Identity) -> None:
         answer = group.broadcast()
 
 
-def _lead(group: Group, ledger: _Ledger, own: Identity) -> None:
+def _lead(group: HostGroup, ledger: _Ledger, own: Identity) -> None:
     calls = {0: own}
     ledger.note_arrival(0, own)
     try:
@@ -151,7 +151,7 @@ def _lead(group: Group, ledger: _Ledger, own: Identity) -> None:
     group.broadcast(_AGREED)
 
 
-def _wait_for_all(group: Group, ledger: _Ledger, calls: dict[int, Identity]) -> None:
+def _wait_for_all(group: HostGroup, ledger: _Ledger, calls: dict[int, Identity]) -> None:
     """Listens for each process in turn, so that those which have come hear of one that has not."""
     deadline = time.monotonic() + group.timeout
     while absent := [rank for rank in range(group.runtime.size) if rank not in calls]:
@@ -164,11 +164,11 @@ def _wait_for_all(group: Group, ledger: _Ledger, calls: dict[int, Identity]) -> 
         _dismiss_the_late(group, ledger, calls)
 
 
-def _pick_up(group: Group, ledger: _Ledger, rank: int, patience: float) -> Identity | None:
+def _pick_up(group: HostGroup, ledger: _Ledger, rank: int, patience: float) -> Identity | None:
     """The call that a process is in now. Those that it has given up are passed over."""
     while True:
         group.note_progress()
-        line = Line(group.runtime, rank, ledger.next_line[rank])
+        line = Channel(group.runtime, rank, ledger.next_line[rank])
         if (first := line.poll(patience)) is None:
             return None
         ledger.note_used(line)
@@ -185,7 +185,7 @@ def _pick_up(group: Group, ledger: _Ledger, rank: int, patience: float) -> Ident
         ledger.note_failed(rank, call)
 
 
-def _dismiss_the_late(group: Group, ledger: _Ledger, calls: dict[int, Identity]) -> None:
+def _dismiss_the_late(group: HostGroup, ledger: _Ledger, calls: dict[int, Identity]) -> None:
     """Only they fail, so that they catch up. If all did, a process that is one save behind would stay so."""
     late = ledger.late(calls)
     for rank in late:

@@ -12,8 +12,8 @@ from bridge.core.lazy import np
 from bridge.core.regions import Region, Shape
 from bridge.core.sources import Shards, Source
 from bridge.hosts import save_identity
-from bridge.hosts.channel import Group
-from bridge.hosts.shard_regions import Elsewhere, Part, Spread
+from bridge.hosts.channel import HostGroup
+from bridge.hosts.shard_regions import Elsewhere, HeldPart, Spread
 
 T = TypeVar("T")
 H = TypeVar("H", bound=Hashable)
@@ -22,7 +22,7 @@ H = TypeVar("H", bound=Hashable)
 class Holdings:
     """Gives each of the `chosen` tensors of a checkpoint that is spread over the processes a source that says how."""
 
-    def __init__(self, group: Group, checkpoint: CheckpointRecord, chosen: CheckpointRecord) -> None:
+    def __init__(self, group: HostGroup, checkpoint: CheckpointRecord, chosen: CheckpointRecord) -> None:
         self.group = group
         self.names: dict[Spread, str] = {}
         self.missed: set[int] | None = None  # during a trial
@@ -44,7 +44,7 @@ class Holdings:
     def _spread(self, name: str, source: Source, holders: Sequence[tuple[Region, frozenset[int]]]) -> Spread:
         own, number = dict(_own_parts(source)), len(self.names)
         parts = [
-            Part(region, own.get(region) or _Watched(regions.extent(region), source.dtype, self, number), ranks)
+            HeldPart(region, own.get(region) or _Watched(regions.extent(region), source.dtype, self, number), ranks)
             for region, ranks in holders
         ]
         spread = Spread(source.shape, source.dtype, parts)

@@ -18,25 +18,25 @@ from bridge.reads import views
 _MOST_PARTS = 4096  # of one tensor, that reshaping may make
 
 
-class Part(NamedTuple):
+class HeldPart(NamedTuple):
     region: Region
     source: Source  # of that region alone; only its holders can read it
     holders: frozenset[int]
 
-    def cut(self, box: Region) -> Part:
+    def cut(self, box: Region) -> HeldPart:
         """A box inside it."""
-        return Part(box, _boxed(self.source, regions.relative(box, self.region)), self.holders)
+        return HeldPart(box, _boxed(self.source, regions.relative(box, self.region)), self.holders)
 
 
 class Spread(Mosaic):
     """All the distinct shards of a tensor, wherever they are."""
 
-    def __init__(self, shape: Shape, dtype: str, held: Sequence[Part]) -> None:
+    def __init__(self, shape: Shape, dtype: str, held: Sequence[HeldPart]) -> None:
         super().__init__(shape, dtype, [])
         self.depth = 1
         self.hold(held)
 
-    def hold(self, held: Sequence[Part]) -> None:
+    def hold(self, held: Sequence[HeldPart]) -> None:
         """The shards must be stored sources, since any views above know their depth."""
         self.held, self.parts = held, [(part.region, part.source) for part in held]
 
@@ -47,7 +47,7 @@ class Divided(Shards):
     The parts' edges lie on a grid of `chunk`, if the format has one.
     """
 
-    def __init__(self, like: Source, given: Sequence[tuple[Part, int]], rank: int, chunk: Shape | None) -> None:
+    def __init__(self, like: Source, given: Sequence[tuple[HeldPart, int]], rank: int, chunk: Shape | None) -> None:
         own = [(part.region, part.source) for part, writer in given if writer == rank]
         super().__init__(like.shape, like.dtype, own, [region for region, _ in own])
         self.writers, self.chunk = [(part.region, writer) for part, writer in given], chunk
@@ -83,7 +83,7 @@ def spread_under(source: Source) -> list[Spread]:
     return found
 
 
-def parts_of(source: Source, everyone: frozenset[int]) -> list[Part] | None:
+def parts_of(source: Source, everyone: frozenset[int]) -> list[HeldPart] | None:
     """Boxes that make up the source, each made from shards that one process holds. None if there are none such."""
     try:
         return _parts(source, everyone)
@@ -91,9 +91,9 @@ def parts_of(source: Source, everyone: frozenset[int]) -> list[Part] | None:
         return None
 
 
-def _parts(source: Source, everyone: frozenset[int]) -> list[Part]:
+def _parts(source: Source, everyone: frozenset[int]) -> list[HeldPart]:
     """Applies each view to the shards under it, where reading would apply it to the whole."""
-    whole = Part(regions.whole(source.shape), source, everyone)
+    whole = HeldPart(regions.whole(source.shape), source, everyone)
     if not prod(source.shape):
         return [whole]
     inputs = [list(source.held)] if isinstance(source, Spread) else [_parts(one, everyone) for one in source.inputs]
@@ -104,9 +104,9 @@ def _parts(source: Source, everyone: frozenset[int]) -> list[Part]:
             return inputs[0]
         case views.Transposed():
             order = sorted(range(len(source.back)), key=source.back.__getitem__)
-            return [Part(regions.permuted(r, order), views.Transposed(s, order), h) for r, s, h in inputs[0]]
+            return [HeldPart(regions.permuted(r, order), views.Transposed(s, order), h) for r, s, h in inputs[0]]
         case views.Flipped():
-            return [Part(source.forward(r)[0].region, views.Flipped(s, source.axes), h) for r, s, h in inputs[0]]
+            return [HeldPart(source.forward(r)[0].region, views.Flipped(s, source.axes), h) for r, s, h in inputs[0]]
         case views.Sliced():
             window = source.forward(whole.region)[0].region
             return [part._replace(region=regions.relative(part.region, window)) for part in _within(inputs[0], window)]
@@ -122,7 +122,7 @@ def _parts(source: Source, everyone: frozenset[int]) -> list[Part]:
             most = max(_MOST_PARTS, len(inputs[0]))
             if len(found := list(itertools.islice(pieces, most + 1))) <= most:
                 return found
-        case views.Cast() | views.Scaled() | views.Shifted():
+        case views.Converted() | views.Scaled() | views.Shifted():
             return [part._replace(source=_applied_to(source, part.source)) for part in inputs[0]]
         case views.Summed():
             return _summed(inputs)
@@ -136,13 +136,13 @@ def _boxed(source: Source, box: Region) -> Source:
     return source
 
 
-def _within(parts: Sequence[Part], window: Region | None) -> list[Part]:
+def _within(parts: Sequence[HeldPart], window: Region | None) -> list[HeldPart]:
     """Without those that are empty."""
     overlaps = ((part, regions.intersect(part.region, part.region if window is None else window)) for part in parts)
     return [part.cut(common) for part, common in overlaps if common is not None]
 
 
-def _moved(part: Part, axis: int, by: int) -> Part:
+def _moved(part: HeldPart, axis: int, by: int) -> HeldPart:
     start, stop = part.region[axis]
     return part._replace(region=regions.with_axis(part.region, axis, (start + by, stop + by)))
 
@@ -153,7 +153,7 @@ def _applied_to(elementwise: views.View, inner: Source) -> Source:
     return view
 
 
-def _summed(inputs: Sequence[Sequence[Part]]) -> list[Part]:
+def _summed(inputs: Sequence[Sequence[HeldPart]]) -> list[HeldPart]:
     sums = [[part] for part in inputs[0]]
     for parts in inputs[1:]:
         sums = [
@@ -162,7 +162,7 @@ def _summed(inputs: Sequence[Sequence[Part]]) -> list[Part]:
             for part in _within(parts, terms[0].region)
         ]
     found = [
-        Part(
+        HeldPart(
             terms[0].region,
             views.Summed([t.source for t in terms]),
             frozenset.intersection(*(t.holders for t in terms)),
@@ -174,7 +174,7 @@ def _summed(inputs: Sequence[Sequence[Part]]) -> list[Part]:
     return found
 
 
-def _reshaped(part: Part, old: Shape, new: Shape) -> Iterator[Part]:
+def _reshaped(part: HeldPart, old: Shape, new: Shape) -> Iterator[HeldPart]:
     """Each group of axes is reshaped by itself. There the part is some runs of elements, and each run a few boxes."""
     groups = list(_axis_groups(old, new))
     flat = views.reshaped(part.source, tuple(regions.volume(part.region[before]) for before, _ in groups))
@@ -191,7 +191,7 @@ def _reshaped(part: Part, old: Shape, new: Shape) -> Iterator[Part]:
     for chosen in itertools.product(*choices):
         region = tuple(span for _, box in chosen for span in box)
         values = _boxed(flat, tuple(span for span, _ in chosen))
-        yield Part(region, views.reshaped(values, regions.extent(region)), part.holders)
+        yield HeldPart(region, views.reshaped(values, regions.extent(region)), part.holders)
 
 
 def _axis_groups(old: Shape, new: Shape) -> Iterator[tuple[slice, slice]]:

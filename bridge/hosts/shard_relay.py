@@ -11,8 +11,8 @@ from bridge.core.sources import Source
 from bridge.formats import writer_protocol
 from bridge.formats.tensorflow.entry_task import WriteEntries, entry_at
 from bridge.formats.writer_protocol import Stored
-from bridge.hosts.channel import Group
-from bridge.hosts.shard_regions import Part
+from bridge.hosts.channel import HostGroup
+from bridge.hosts.shard_regions import HeldPart
 from bridge.storage import staging
 from bridge.storage.location import Location
 from bridge.storage.paths import locate
@@ -21,14 +21,14 @@ from bridge.transfer.task_runner import Runner, merged
 
 class Parcel(NamedTuple):
     name: str  # of its tensor, for errors
-    part: Part
+    part: HeldPart
     sender: int
 
 
 class Relay:
     """The files are in a folder named after `beside()`, which is made only if needed, and removed with `stack`."""
 
-    def __init__(self, group: Group, runner: Runner, beside: Callable[[], Location], stack: ExitStack) -> None:
+    def __init__(self, group: HostGroup, runner: Runner, beside: Callable[[], Location], stack: ExitStack) -> None:
         self.group, self.runner, self.beside, self.stack = group, runner, beside, stack
         self.folder: Location | None = None
         self.rounds = 0

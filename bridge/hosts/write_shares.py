@@ -17,7 +17,7 @@ from bridge.formats.protocol import WrittenFormat
 from bridge.formats.tensorflow import slices
 from bridge.formats.tensorflow.tf_formats import Bundle, SavedModel
 from bridge.hosts import shard_regions
-from bridge.hosts.shard_regions import Divided, Part, Spread
+from bridge.hosts.shard_regions import Divided, HeldPart, Spread
 from bridge.hosts.shard_relay import Parcel, Relay
 
 _CELLS_PER_SHARE = 16  # a cut may miss its mark by one cell
@@ -35,10 +35,10 @@ class _Job:
     """The writing of one tensor. `given` becomes its parts, each with its writer."""
 
     tensor: TensorRecord
-    parts: list[Part]
+    parts: list[HeldPart]
     is_cuttable: bool
     chunk: Shape | None
-    given: list[tuple[Part, int]] = field(default_factory=list)
+    given: list[tuple[HeldPart, int]] = field(default_factory=list)
 
 
 class Division:
@@ -55,7 +55,7 @@ class Division:
         parcels = [self._parcel(self.names[spread], part) for spread in lacking for part in spread.held]
         delivered = iter(self.relay.deliver(parcels))
         for spread in lacking:
-            spread.hold([Part(part.region, next(delivered), self.everyone) for part in spread.held])
+            spread.hold([HeldPart(part.region, next(delivered), self.everyone) for part in spread.held])
 
     def pool_under(self, tensors: Iterable[TensorRecord]) -> None:
         self.pool(spread for tensor in tensors for spread in shard_regions.spread_under(tensor.source))
@@ -114,9 +114,9 @@ class Division:
             parts = [(part.region, part.source if writer in part.holders else next(delivered)) for part in job.parts]
             shape, dtype = job.tensor.shape, job.tensor.source.dtype
             source = parts[0][1] if len(parts) == 1 else Mosaic(shape, dtype, parts)
-            job.given.append((Part(regions.whole(shape), source, frozenset([writer])), writer))
+            job.given.append((HeldPart(regions.whole(shape), source, frozenset([writer])), writer))
 
-    def _cut_up(self, job: _Job, part: Part, share: int, cell_bytes: int) -> None:
+    def _cut_up(self, job: _Job, part: HeldPart, share: int, cell_bytes: int) -> None:
         """Fills the part's holders up to one level, starting with the one that has least."""
         nbytes, extent = _size(part), regions.extent(part.region)
         level = max(share, (nbytes + sum(self.loads[rank] for rank in part.holders)) / len(part.holders))
@@ -132,11 +132,11 @@ class Division:
                 self._give(job, part.cut(box), rank)
             done += count
 
-    def _give(self, job: _Job, part: Part, rank: int) -> None:
+    def _give(self, job: _Job, part: HeldPart, rank: int) -> None:
         job.given.append((part, rank))
         self.loads[rank] += _size(part)
 
-    def _parcel(self, name: str, part: Part) -> Parcel:
+    def _parcel(self, name: str, part: HeldPart) -> Parcel:
         sender = self._least_loaded(part.holders)
         self.loads[sender] += _size(part)
         return Parcel(name, part, sender)
@@ -145,7 +145,7 @@ class Division:
         return min(ranks, key=lambda rank: (self.loads[rank], rank))
 
 
-def _size(part: Part) -> int:
+def _size(part: HeldPart) -> int:
     return prod(part.source.shape) * dtypes.ITEMSIZE[part.source.dtype]
 
 

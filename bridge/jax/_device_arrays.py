@@ -15,7 +15,7 @@ from bridge.core.errors import BridgeError, MismatchError
 from bridge.core.regions import Shape
 from bridge.core.tensor import Kind, TensorRecord, reading
 from bridge.jax import _private, _shardings
-from bridge.transfer.device_loads import Fate, Fetching, Request, fetch
+from bridge.transfer.device_loads import BufferUse, Fetching, Request, fetch
 from bridge.transfer.placement import Placer
 
 _ON_HOST = "host"
@@ -45,18 +45,18 @@ def place(pairs: Sequence[tuple[TensorRecord, Any]], mesh: Any, shard: bool, fet
     return values
 
 
-def _put(devices: Sequence[Sharding] | None, fate: Fate, positions: list[int], buffers: list[np.ndarray]) -> Any:
+def _put(devices: Sequence[Sharding] | None, fate: BufferUse, positions: list[int], buffers: list[np.ndarray]) -> Any:
     if devices is None:
         parts = [jax.device_put(buffers[0])]
     else:
         with _private.without_mesh():
             parts = jax.device_put(buffers, [devices[position] for position in positions])
-    return jax.block_until_ready(parts) if fate is Fate.COPIED else parts
+    return jax.block_until_ready(parts) if fate is BufferUse.COPIED else parts
 
 
-def _fate(tensor: TensorRecord, platform: str) -> Fate:
+def _fate(tensor: TensorRecord, platform: str) -> BufferUse:
     """JAX adopts an aligned buffer on the CPU, unless it has to pack several values into each byte."""
-    return Fate.KEPT if platform == "cpu" and tensor.source.dtype not in dtypes.SUB_BYTE else Fate.COPIED
+    return BufferUse.KEPT if platform == "cpu" and tensor.source.dtype not in dtypes.SUB_BYTE else BufferUse.COPIED
 
 
 def _as_key(tensor: TensorRecord, data: jax.Array) -> Any:

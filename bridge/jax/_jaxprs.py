@@ -29,7 +29,7 @@ _SHARDING_PARAMETERS = ("sharding", "out_sharding")
 _MOST_ITERATIONS = 100_000
 
 
-class Lowering:
+class JaxprLowering:
     def __init__(self, program: Program) -> None:
         self.program = program
 

@@ -16,7 +16,7 @@ from bridge.core.errors import BridgeError
 from bridge.core.tensor import Purpose
 from bridge.jax import _private
 from bridge.jax._keras_variables import Variables, keras
-from bridge.jax._pytrees import Presented, present
+from bridge.jax._pytrees import PresentedTree, present
 from bridge.keras_model.variables import OPTIMIZER, named_tensors
 
 
@@ -51,7 +51,7 @@ class Unpacked:
     def _of_type(self, kind: type) -> dict[str, Any]:
         return {place: leaf for place, leaf in self.objects.items() if isinstance(leaf, kind)}
 
-    def present(self, values: bool, naming: Naming = Naming.AUTO) -> Presented:
+    def present(self, values: bool, naming: Naming = Naming.AUTO) -> PresentedTree:
         if not self.objects:
             return present(self.tree, values)
         found = self._found = self._variables()

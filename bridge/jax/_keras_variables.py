@@ -11,7 +11,7 @@ from bridge.core.sources import Abstract
 from bridge.core.tensor import Purpose, Role
 from bridge.keras_model import slot_names
 from bridge.keras_model.model_config import snake_case
-from bridge.keras_model.variables import Entry
+from bridge.keras_model.variables import KerasVariable
 
 _SETTINGS = ("epsilon", "activation", "recurrent_activation", "equation", "data_format", "reset_after")
 _SEED = "seed_generator_state"
@@ -27,11 +27,11 @@ class Variables:
 
     def __init__(self, is_target: bool) -> None:
         self.is_target = is_target
-        self.entries: dict[int, Entry] = {}
-        self.repeats: list[tuple[int, Entry]] = []
+        self.entries: dict[int, KerasVariable] = {}
+        self.repeats: list[tuple[int, KerasVariable]] = []
         self.settings: dict[str, dict[str, Any]] = {}
         self.layers: dict[int, Any] = {}
-        self._weights: list[tuple[str, Entry]] = []
+        self._weights: list[tuple[str, KerasVariable]] = []
         self._inherited = set(dir(keras().layers.Layer(name="plain")))
 
     def add_layer(self, layer: Any, place: tuple[str, ...], trail: tuple[str, ...] = ()) -> None:
@@ -76,17 +76,19 @@ class Variables:
         """Under loss scaling, Keras's files hold the inner optimizer's state twice."""
         for number, variable in enumerate(variables):
             key = f"{name}/vars/{number}"
-            entry = Entry(key, Abstract(tuple(variable.shape), variable.dtype), key, role=Role(Purpose.OPTIMIZER))
+            entry = KerasVariable(
+                key, Abstract(tuple(variable.shape), variable.dtype), key, role=Role(Purpose.OPTIMIZER)
+            )
             self.repeats.append((id(variable), entry))
 
     def add_loose(self, variable: Any, name: str) -> None:
         if id(variable) not in self.entries:
             self._weights.append((variable.path, self._new(variable, name, name)))
 
-    def _new(self, variable: Any, key: str, name: str) -> Entry:
-        entry = Entry(key, Abstract(tuple(variable.shape), variable.dtype), name)
+    def _new(self, variable: Any, key: str, name: str) -> KerasVariable:
+        entry = KerasVariable(key, Abstract(tuple(variable.shape), variable.dtype), name)
         kept = self.entries.setdefault(id(variable), entry)
-        return kept if kept is entry else Entry(key, entry.source)
+        return kept if kept is entry else KerasVariable(key, entry.source)
 
     def _children(self, layer: Any) -> Iterator[tuple[tuple[str, ...], Any]]:
         if isinstance(layer, keras().Sequential | keras().Function):

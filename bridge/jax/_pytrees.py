@@ -28,7 +28,7 @@ _BOXES = ("Variable", "VariableState", "AxisMetadata")
 
 
 @dataclass
-class Presented:
+class PresentedTree:
     """`structure` puts `leaves` back together. `records` has each leaf's tensor, or None for a function."""
 
     checkpoint: CheckpointRecord
@@ -38,7 +38,7 @@ class Presented:
     settings: dict[str, dict[str, Any]]  # of NNX and Equinox layers, by path: their class, and what no weight carries
 
 
-def present(pytree: Any, values: bool) -> Presented:
+def present(pytree: Any, values: bool) -> PresentedTree:
     """Without `values` only shapes, dtypes and scalars are taken, and leaves may be abstract."""
     pytree = _private.with_nnx_models_opened(pytree)
     leaves, structure = jax.tree.flatten(pytree)
@@ -63,7 +63,7 @@ def present(pytree: Any, values: bool) -> Presented:
     tree.name_by_paths(tensors, containers)
     checkpoint = CheckpointRecord("pytree", "the pytree", tensors, containers)
     checkpoint.convention = convention_table.of_live(checkpoint, types, in_tf=False)
-    return Presented(checkpoint, leaves, records, structure, settings)
+    return PresentedTree(checkpoint, leaves, records, structure, settings)
 
 
 def _is_function(leaf: Any) -> bool:

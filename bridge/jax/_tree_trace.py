@@ -10,7 +10,7 @@ import numpy as np
 
 from bridge.core.errors import BridgeError
 from bridge.jax import _private
-from bridge.jax._jaxprs import Lowering
+from bridge.jax._jaxprs import JaxprLowering
 from bridge.jax._keras_models import Unpacked
 from bridge.jax._pytrees import is_key
 from bridge.migration.trace.program import Engine, Port, Program
@@ -63,7 +63,7 @@ def trace(tree: Any, *inputs: Any, call: Callable[..., Any] | None = None) -> Tr
             program.inputs.append(Port(_private.path_text(labelled[position - len(state.leaves)][0]), value))
         elif record := state.records[position]:
             program.weights[record.key] = value
-    outputs = Lowering(program).inline(jaxpr, arguments)
+    outputs = JaxprLowering(program).inline(jaxpr, arguments)
     paths = (path for path, _ in jax.tree_util.tree_leaves_with_path(result))
     program.outputs = [Port(_private.path_text(path), value) for path, value in zip(paths, outputs, strict=True)]
     program.prune()

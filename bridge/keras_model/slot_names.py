@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 from bridge.core.tensor import Purpose, Role
 from bridge.keras_model.model_config import unnumbered
-from bridge.keras_model.variables import OPTIMIZER, Entry
+from bridge.keras_model.variables import OPTIMIZER, KerasVariable
 
 # A slot or a scalar is called what it is in a TF checkpoint of the same model.
 _KERAS_3_SLOTS = {
@@ -26,23 +26,25 @@ def keras_3_slot(ending: str, all_endings: Iterable[str]) -> str:
     return _KERAS_3_SLOTS.get(ending, ending)
 
 
-def as_slot(entry: Entry, optimizer: str, slot: str, weight: Entry) -> None:
+def as_slot(entry: KerasVariable, optimizer: str, slot: str, weight: KerasVariable) -> None:
     entry.name, entry.role = "", Role(Purpose.SLOT, optimizer, slot, weight.key)
 
 
-def as_scalar(entry: Entry, optimizer: str, name: str) -> None:
+def as_scalar(entry: KerasVariable, optimizer: str, name: str) -> None:
     entry.name, entry.role = f"{optimizer}/{_SCALARS.get(name, name)}", Role(Purpose.OPTIMIZER)
     if name in _SCALARS:
         entry.aliases = (f"{optimizer}/{_SCALARS[name][1:]}",)
 
 
-def as_unknown(entry: Entry, optimizer: str, position: int) -> None:
+def as_unknown(entry: KerasVariable, optimizer: str, position: int) -> None:
     entry.name, entry.role = f"{optimizer}/_variables/{position}", Role(Purpose.OPTIMIZER)
 
 
-def tie(state: Sequence[tuple[str, Entry]], weights: Sequence[tuple[str, Entry]], optimizer: str = OPTIMIZER) -> None:
+def tie(
+    state: Sequence[tuple[str, KerasVariable]], weights: Sequence[tuple[str, KerasVariable]], optimizer: str = OPTIMIZER
+) -> None:
     """Both have each variable's own name. `state` is in the optimizer's order. A repeated name ties nothing."""
-    by_name: dict[str, list[Entry]] = defaultdict(list)
+    by_name: dict[str, list[KerasVariable]] = defaultdict(list)
     for name, weight in weights:
         for spelling in {name, name.replace("/", "_")}:
             by_name[spelling].append(weight)
@@ -61,7 +63,9 @@ def tie(state: Sequence[tuple[str, Entry]], weights: Sequence[tuple[str, Entry]]
         as_scalar(state[-1][1], optimizer, "_u_product")  # Nadam's
 
 
-def _link(name: str, entry: Entry, by_name: Mapping[str, Sequence[Entry]]) -> tuple[str, Entry, bool] | None:
+def _link(
+    name: str, entry: KerasVariable, by_name: Mapping[str, Sequence[KerasVariable]]
+) -> tuple[str, KerasVariable, bool] | None:
     for slot, owner, is_keras_3 in _readings(name):
         if owners := [weight for weight in by_name.get(owner, ()) if weight.source.shape == entry.source.shape]:
             return (slot, owners[0], is_keras_3) if len(owners) == 1 else None

@@ -12,10 +12,10 @@ from typing import Any, NamedTuple
 
 from bridge.core.regions import Shape
 from bridge.keras_model import slot_names
-from bridge.keras_model.variables import Entry
+from bridge.keras_model.variables import KerasVariable
 
 Layout = Sequence[Sequence[str]]  # runs over all the weights, each with the slots that it makes for a weight in turn
-Ties = frozenset[tuple[int, Entry]]  # a position among the trained weights, and the weight that is there
+Ties = frozenset[tuple[int, KerasVariable]]  # a position among the trained weights, and the weight that is there
 _EFFORT = 3_000_000
 
 # Keras 3's, by class. A name that ends in "?" is there if its option in _OPTIONAL is set.
@@ -40,7 +40,7 @@ _IN_LEGACY = {
 class Trained:
     """A layer: its own weights come first, then its sublayers. Those of one chain are in order; the chains are not."""
 
-    weights: list[Entry] = field(default_factory=list)
+    weights: list[KerasVariable] = field(default_factory=list)
     chains: list[list[Trained]] = field(default_factory=list)
     is_frozen: bool = False
     is_custom: bool = False  # any of its weights may be untrained
@@ -53,7 +53,7 @@ class Optimizer(NamedTuple):
     generation: str  # "keras 3", "keras 2" or "legacy"
 
 
-def tie(state: Sequence[Entry], orders: Sequence[Trained], optimizer: Optimizer) -> None:
+def tie(state: Sequence[KerasVariable], orders: Sequence[Trained], optimizer: Optimizer) -> None:
     """`state` has the slots alone, and `orders` the model in each order that it may have."""
     dealings = [slots for layout in _layouts(optimizer) if (slots := _dealt(state, layout))]
     for may_skip in (False, True):
@@ -100,7 +100,7 @@ def _layouts(optimizer: Optimizer) -> Iterator[Layout]:
         yield layout
 
 
-def _dealt(state: Sequence[Entry], layout: Layout) -> dict[str, Sequence[Entry]] | None:
+def _dealt(state: Sequence[KerasVariable], layout: Layout) -> dict[str, Sequence[KerasVariable]] | None:
     """Each slot's entries, if they all have the same shapes."""
     count, rest = divmod(len(state), sum(map(len, layout)))
     slots, start = {}, 0

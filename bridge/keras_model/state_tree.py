@@ -7,7 +7,7 @@ from dataclasses import replace
 from bridge.core.checkpoint import CheckpointRecord, Naming
 from bridge.core.tensor import Purpose, Role
 from bridge.keras_model import slot_names
-from bridge.keras_model.variables import Entry, named_tensors
+from bridge.keras_model.variables import KerasVariable, named_tensors
 
 _WEIGHTS = ("trainable_variables", "non_trainable_variables")
 _STATE = "optimizer_variables"
@@ -21,7 +21,7 @@ def recognised(checkpoint: CheckpointRecord) -> CheckpointRecord:
     weights, state = [], []
     for tensor in checkpoint.tensors:
         collection, _, path = tensor.name.partition("/")
-        entry = Entry(tensor.name, tensor.source, path)
+        entry = KerasVariable(tensor.name, tensor.source, path)
         if collection == _METRICS or path.endswith("seed_generator_state"):
             tensor.role = Role(Purpose.BOOKKEEPING)
         if collection in _WEIGHTS:

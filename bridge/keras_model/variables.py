@@ -21,7 +21,7 @@ OPTIMIZER = "optimizer"
 
 
 @dataclass(eq=False)
-class Entry:
+class KerasVariable:
     key: str
     source: Source
     name: str = ""  # a slot has none: it is called after its weight
@@ -39,7 +39,7 @@ class Entry:
 class KerasModel:
     """What a checkpoint keeps of Keras while its tensors have Keras's keys."""
 
-    entries: Sequence[Entry]
+    entries: Sequence[KerasVariable]
     settings: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)  # of layers and optimizers, by name
     config: LayerConfig | None = None
     version: str = ""
@@ -89,7 +89,7 @@ def keras_model_of(checkpoint: CheckpointRecord) -> KerasModel | None:
     return checkpoint.native if isinstance(checkpoint.native, KerasModel) else None
 
 
-def named_tensors(entries: Sequence[Entry], naming: Naming) -> list[TensorRecord]:
+def named_tensors(entries: Sequence[KerasVariable], naming: Naming) -> list[TensorRecord]:
     names = _names([entry for entry in entries if not entry.is_slot], naming)
     for entry in entries:
         if entry.role and entry.is_slot:
@@ -106,7 +106,7 @@ def named_tensors(entries: Sequence[Entry], naming: Naming) -> list[TensorRecord
     return tensors
 
 
-def _names(entries: Sequence[Entry], naming: Naming) -> dict[str, list[str]]:
+def _names(entries: Sequence[KerasVariable], naming: Naming) -> dict[str, list[str]]:
     """Each one's name, then its aliases. Layers of one name are told apart by the models that they are in."""
     uses = Counter(entry.name for entry in entries)
     repeated = {name.rpartition("/")[0] for name, count in uses.items() if count > 1}

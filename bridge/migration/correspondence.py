@@ -9,7 +9,7 @@ from bridge.rules.language import Undecided
 from bridge.rules.rule_record import RuleRecord
 
 
-class Group(NamedTuple):
+class WeightGroup(NamedTuple):
     """Weights that go across together. The rule names them literally, or by a pattern that it stacks or unstacks."""
 
     sources: tuple[str, ...]
@@ -19,7 +19,7 @@ class Group(NamedTuple):
 
 @dataclass
 class Correspondence:
-    groups: list[Group] = field(default_factory=list)
+    groups: list[WeightGroup] = field(default_factory=list)
     undecided: list[Undecided] = field(default_factory=list)
     source_asked: set[str] = field(default_factory=set)  # the weights that the questions are about
     target_asked: set[str] = field(default_factory=set)

@@ -10,7 +10,7 @@ from bridge.migration import answers
 from bridge.migration.by_name import layers, recipes, settings_notes
 from bridge.migration.by_name.layers import SPARE
 from bridge.migration.by_name.name_pairs import Pairer, Tie
-from bridge.migration.by_name.recipes import Choice, Move, Recipes
+from bridge.migration.by_name.recipes import Move, RecipeChoice, Recipes
 from bridge.migration.conventions.forms import Layer, Odds
 from bridge.migration.correspondence import Correspondence
 from bridge.migration.findings import Findings
@@ -105,7 +105,7 @@ class LayerDrafter:
                 raise RuleError(
                     f"{source.name} cannot be paired with {target.name} as {variant}. Their shapes allow: {allowed}"
                 )
-            choice = Choice(named[:1])
+            choice = RecipeChoice(named[:1])
         if choice.recipes:
             self._take(source, target, choice)
         elif moves := answers.by_shapes(source, target):
@@ -183,7 +183,7 @@ class LayerDrafter:
         self.asked[0].update(_names(source))
         self.asked[1].update(_names(target) if target else ())
 
-    def _take(self, source: Layer, target: Layer, choice: Choice) -> None:
+    def _take(self, source: Layer, target: Layer, choice: RecipeChoice) -> None:
         recipe = choice.recipes[0]
         if len(choice.recipes) > 1:
             self._ask(source, target, _LAYOUTS, [f"{target.name} as {each.name}" for each in choice.recipes])

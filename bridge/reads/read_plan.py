@@ -15,7 +15,7 @@ from bridge.core.lazy import np
 from bridge.core.regions import Shape
 from bridge.core.sources import Source
 from bridge.reads.cancellation import stop_if_asked
-from bridge.reads.spill_file import Parking
+from bridge.reads.spill_file import SpillFile
 from bridge.reads.streams import Read, Stream, Want, cells_for, size_of, wants_of
 
 _CELL_BYTES = 2 << 20  # stays in the cache from the read to the last copy out
@@ -50,7 +50,7 @@ class ReadPlan:
         if rehearsal.most_parked > 2 * memory:  # most of it goes to the file anyway, so leave room for other work
             room //= 2
         self.held_bytes = fixed + min(room, rehearsal.most_parked)
-        self._parking = Parking(room, folder)
+        self._parking = SpillFile(room, folder)
 
     def _wants_of(self, read: Read) -> list[Want]:
         stop_if_asked()

@@ -14,7 +14,7 @@ K = TypeVar("K")
 
 
 @dataclass(slots=True)
-class Bay(Generic[K]):
+class SpillQueue(Generic[K]):
     """The pieces that wait for one reader. Those in the file lie together, so they are read back in one sweep."""
 
     nbytes: int  # of all the pieces that can come
@@ -24,7 +24,7 @@ class Bay(Generic[K]):
     end: int = 0
 
 
-class Parking:
+class SpillFile:
     """The file has no name, so nothing is left behind. With no `folder`, it goes where temporary files do."""
 
     def __init__(self, room: int, folder: str | None) -> None:
@@ -32,7 +32,7 @@ class Parking:
         self._file: IO[bytes] | None = None
         self._bays_in_file = self._file_end = 0
 
-    def put(self, bay: Bay[K], key: K, values: np.ndarray) -> None:
+    def put(self, bay: SpillQueue[K], key: K, values: np.ndarray) -> None:
         if values.nbytes <= self.room:
             self.room -= values.nbytes
             bay.held.append((key, values.copy()))
@@ -46,13 +46,13 @@ class Parking:
         bay.end += values.nbytes
         bay.spilled.append(key)
 
-    def take_held(self, bay: Bay[K]) -> Iterator[tuple[K, np.ndarray]]:
+    def take_held(self, bay: SpillQueue[K]) -> Iterator[tuple[K, np.ndarray]]:
         while bay.held:
             key, values = bay.held.pop()
             self.room += values.nbytes
             yield key, values
 
-    def take_spilled(self, bay: Bay[K], out: np.ndarray) -> None:
+    def take_spilled(self, bay: SpillQueue[K], out: np.ndarray) -> None:
         """Fills a contiguous buffer with the next of the pieces that `bay.spilled` lists."""
         with self._file_at(bay.start) as file:
             file.readinto(out.reshape(-1).view(np.uint8).data)  # type: ignore[attr-defined]

@@ -11,7 +11,7 @@ from bridge.core.lazy import np
 from bridge.core.regions import Region, Shape
 from bridge.core.sources import Change, Source
 from bridge.reads.cancellation import stop_if_asked
-from bridge.reads.spill_file import Bay
+from bridge.reads.spill_file import SpillQueue
 from bridge.reads.strided_copy import copy
 
 Read = tuple[Source, Region]
@@ -25,7 +25,7 @@ class Want:
     region: Region
     aims: tuple[Change, ...]  # from the buffer to the view of it that the region fills
     converts: tuple[Change, ...]
-    bay: Bay[Cell]
+    bay: SpillQueue[Cell]
     cells: list[Cell] = field(default_factory=list)
     out: np.ndarray | None = None  # while it is being filled
 
@@ -73,7 +73,7 @@ def wants_of(source: Source, region: Region) -> list[Want]:
         source, region, aims, converts = pending.popleft()
         links = source.forward(region)
         if links is None:
-            found.append(Want(source, region, aims, converts, Bay(size_of(source, region))))
+            found.append(Want(source, region, aims, converts, SpillQueue(size_of(source, region))))
         for inner, part, aim, convert in links or ():
             pending.append((inner, part, (*aims, aim) if aim else aims, (convert, *converts) if convert else converts))
     return found

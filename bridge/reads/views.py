@@ -153,7 +153,7 @@ class _Elementwise(View):
         raise NotImplementedError
 
 
-class Cast(_Elementwise):
+class Converted(_Elementwise):
     def __init__(self, inner: Source, dtype: str) -> None:
         super().__init__([inner], inner.shape, dtype)
 

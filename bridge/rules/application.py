@@ -19,7 +19,7 @@ from bridge.rules.name_index import AnyOf, NameIndex, unboxed
 from bridge.rules.patterns import pattern
 from bridge.rules.rule_record import RuleRecord, blaming
 from bridge.rules.slot_trees import Follows, Slot, SlotTree
-from bridge.rules.steps import Part, Use
+from bridge.rules.steps import Part, StepContext
 from bridge.rules.target_fit import POSITIONAL
 
 _KEEP_LAYOUT = ("cast", "stack", "unstack", "copy", "same", "count_from_powers", "powers_from_count")
@@ -216,7 +216,7 @@ class _Application:
             what = f"number {absent[0]}" if rule.stack else pattern(rule.sources[absent[0]]).fill(work.values)
             raise ValueError(f"{what} is missing, or an earlier rule took it")
         inputs = [work.inputs[position] for position in wanted]
-        use = Use(len(rule.targets), work.tree.follows if work.tree else Follows.WEIGHT)
+        use = StepContext(len(rule.targets), work.tree.follows if work.tree else Follows.WEIGHT)
         parts = steps.run(rule.steps, [Part(tensor.source, tensor.layout) for tensor in inputs], use)
         if rule.unstack:
             over, start = rule.unstack.options["over"], rule.unstack.options.get("start", 0)

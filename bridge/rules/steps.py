@@ -21,7 +21,7 @@ class Part(NamedTuple):
     layout: Layout | None = None
 
 
-class Use(NamedTuple):
+class StepContext(NamedTuple):
     outputs: int  # how many names the rule has for its results
     follows: Follows = Follows.WEIGHT  # what the parts are: weights, or slots that follow their weights' rule
 
@@ -82,7 +82,7 @@ class Step(ABC):
         return dict(self.options) if len(self.options) > 1 else next(iter(self.options.values()))
 
     @abstractmethod
-    def apply(self, parts: Sequence[Part], use: Use) -> list[Part]: ...
+    def apply(self, parts: Sequence[Part], use: StepContext) -> list[Part]: ...
 
     @abstractmethod
     def inverse(self) -> Step: ...
@@ -99,15 +99,15 @@ class Step(ABC):
 
 
 class _OnEachPart(Step):
-    def apply(self, parts: Sequence[Part], use: Use) -> list[Part]:
+    def apply(self, parts: Sequence[Part], use: StepContext) -> list[Part]:
         return [self.change(part, use) for part in parts]
 
     @abstractmethod
-    def change(self, part: Part, use: Use) -> Part: ...
+    def change(self, part: Part, use: StepContext) -> Part: ...
 
 
 class Transpose(_OnEachPart, name="transpose", takes={"axes": _INTEGERS}):
-    def change(self, part: Part, use: Use) -> Part:
+    def change(self, part: Part, use: StepContext) -> Part:
         ndim = len(part.source.shape)
         axes = [_axis(axis, ndim) for axis in self.options["axes"]]
         if sorted(axes) != list(range(ndim)):
@@ -120,7 +120,7 @@ class Transpose(_OnEachPart, name="transpose", takes={"axes": _INTEGERS}):
 
 
 class Flip(_OnEachPart, name="flip", takes={"axes": _INTEGERS}):
-    def change(self, part: Part, use: Use) -> Part:
+    def change(self, part: Part, use: StepContext) -> Part:
         axes = {_axis(axis, len(part.source.shape)) for axis in self.options["axes"]}
         return Part(views.Flipped(part.source, sorted(axes)), part.layout)
 
@@ -129,7 +129,7 @@ class Flip(_OnEachPart, name="flip", takes={"axes": _INTEGERS}):
 
 
 class Reshape(_OnEachPart, name="reshape", takes={"to": _INTEGERS, "from": _INTEGERS}):
-    def change(self, part: Part, use: Use) -> Part:
+    def change(self, part: Part, use: StepContext) -> Part:
         def resolved(shape: list[int]) -> tuple[int, ...]:
             if shape.count(-1) > 1 or min(shape, default=0) < -1:
                 raise ValueError(f"{shape} is not a shape")
@@ -145,10 +145,10 @@ class Reshape(_OnEachPart, name="reshape", takes={"to": _INTEGERS, "from": _INTE
 
 
 class Cast(_OnEachPart, name="cast", takes={"to": _DTYPE, "from": _DTYPE}):
-    def change(self, part: Part, use: Use) -> Part:
+    def change(self, part: Part, use: StepContext) -> Part:
         if self.options.get("from", part.source.dtype) != part.source.dtype:
             raise ValueError(f"cast starts from {self.options['from']}, and got {part.source.dtype}")
-        return Part(views.Cast(part.source, self.options["to"]), part.layout)
+        return Part(views.Converted(part.source, self.options["to"]), part.layout)
 
     def inverse(self) -> Step:
         return Cast(self._from_and_to_swapped())
@@ -157,7 +157,7 @@ class Cast(_OnEachPart, name="cast", takes={"to": _DTYPE, "from": _DTYPE}):
 class Add(Step, name="add", takes={"amount": _AMOUNTS}):
     """A shifted weight has the same gradient, so its slots stay as they are."""
 
-    def apply(self, parts: Sequence[Part], use: Use) -> list[Part]:
+    def apply(self, parts: Sequence[Part], use: StepContext) -> list[Part]:
         written = self.options["amount"]
         amounts = written if isinstance(written, list) else [written] * len(parts)
         if len(amounts) != len(parts):
@@ -170,7 +170,7 @@ class Add(Step, name="add", takes={"amount": _AMOUNTS}):
         return Add([0 - amount for amount in written] if isinstance(written, list) else 0 - written)
 
     @staticmethod
-    def _shifted(part: Part, amount: float, use: Use) -> Part:
+    def _shifted(part: Part, amount: float, use: StepContext) -> Part:
         dtype = part.source.dtype
         if not (dtypes.is_inexact(dtype) or (dtypes.integer_range(dtype) and amount == int(amount))):
             raise ValueError(f"{amount} cannot be added to {dtype}; cast it first")
@@ -182,7 +182,7 @@ class Add(Step, name="add", takes={"amount": _AMOUNTS}):
 class Scale(_OnEachPart, name="scale", takes={"factor": _FACTOR}):
     """A weight that is twice as large has half the gradient."""
 
-    def change(self, part: Part, use: Use) -> Part:
+    def change(self, part: Part, use: StepContext) -> Part:
         if not dtypes.is_inexact(part.source.dtype):
             raise ValueError(f"{part.source.dtype} cannot be scaled; cast it first")
         _require_known(self, use)
@@ -197,7 +197,7 @@ _CUT = {"axis": _INTEGER, "parts": _COUNT, "sizes": _INTEGERS}
 
 
 class Split(Step, name="split", takes=_CUT):
-    def apply(self, parts: Sequence[Part], use: Use) -> list[Part]:
+    def apply(self, parts: Sequence[Part], use: StepContext) -> list[Part]:
         """Several tensors are each cut alike, if it says into how many parts."""
         if not self.options.keys() & {"parts", "sizes"}:
             self._only(parts)
@@ -219,7 +219,7 @@ class Split(Step, name="split", takes=_CUT):
 
 
 class Concatenate(Step, name="concatenate", takes=_CUT):
-    def apply(self, parts: Sequence[Part], use: Use) -> list[Part]:
+    def apply(self, parts: Sequence[Part], use: StepContext) -> list[Part]:
         """Given more tensors than `parts` or `sizes` says, it joins each run of that many."""
         count = len(self.options.get("sizes", ())) or self.options.get("parts", len(parts))
         return [self._joined(parts[start : start + count]) for start in range(0, len(parts), count)]
@@ -241,7 +241,7 @@ _STACKING = {"over": _PLACEHOLDER, "axis": _INTEGER, "start": _INTEGER}
 
 
 class Stack(Step, name="stack", takes=_STACKING):
-    def apply(self, parts: Sequence[Part], use: Use) -> list[Part]:
+    def apply(self, parts: Sequence[Part], use: StepContext) -> list[Part]:
         axis = _axis(self.options.get("axis", 0), len(parts[0].source.shape) + 1)
         return [_relaid(parts[0], views.stacked(_alike(parts), axis), lambda spec: [*spec[:axis], None, *spec[axis:]])]
 
@@ -250,7 +250,7 @@ class Stack(Step, name="stack", takes=_STACKING):
 
 
 class Unstack(Step, name="unstack", takes=_STACKING):
-    def apply(self, parts: Sequence[Part], use: Use) -> list[Part]:
+    def apply(self, parts: Sequence[Part], use: StepContext) -> list[Part]:
         part = self._only(parts)
         axis = _axis(self.options.get("axis", 0), len(part.source.shape))
         return [
@@ -268,7 +268,7 @@ _GROUPING = {"groups": _GROUPS, "zero": _INTEGERS}
 class Regroup(Step, name="regroup", takes=_GROUPING):
     """Biases that are added have one gradient, so their slots are equal, and are not added."""
 
-    def apply(self, parts: Sequence[Part], use: Use) -> list[Part]:
+    def apply(self, parts: Sequence[Part], use: StepContext) -> list[Part]:
         if _members(self.options) != len(parts):
             raise ValueError(f"regroup lists {_members(self.options)} parts, and got {len(parts)}")
         groups = [[parts[position] for position in group] for group in self.options["groups"]]
@@ -284,7 +284,7 @@ class Regroup(Step, name="regroup", takes=_GROUPING):
 
 
 class Ungroup(Step, name="ungroup", takes=_GROUPING):
-    def apply(self, parts: Sequence[Part], use: Use) -> list[Part]:
+    def apply(self, parts: Sequence[Part], use: StepContext) -> list[Part]:
         groups = self.options["groups"]
         if len(groups) != len(parts):
             raise ValueError(f"ungroup lists {len(groups)} groups, and got {len(parts)} parts")
@@ -300,7 +300,7 @@ class Ungroup(Step, name="ungroup", takes=_GROUPING):
 
 
 class Copy(Step, name="copy", takes={"on": _TRUE}):
-    def apply(self, parts: Sequence[Part], use: Use) -> list[Part]:
+    def apply(self, parts: Sequence[Part], use: StepContext) -> list[Part]:
         return [self._only(parts)] * use.outputs
 
     def inverse(self) -> Step:
@@ -308,10 +308,10 @@ class Copy(Step, name="copy", takes={"on": _TRUE}):
 
 
 class Same(Step, name="same", takes={"on": _TRUE}):
-    def apply(self, parts: Sequence[Part], use: Use) -> list[Part]:
+    def apply(self, parts: Sequence[Part], use: StepContext) -> list[Part]:
         sources = [part.source for part in parts]
         if all(dtypes.integer_range(source.dtype) for source in sources):  # counters come in several widths
-            sources = [views.Cast(source, "int64") for source in sources]
+            sources = [views.Converted(source, "int64") for source in sources]
         if views.first_unlike(sources) is not None:
             raise ValueError("the tensors that it takes for copies differ; choose one with a rule of your own")
         return [parts[0]]
@@ -321,7 +321,7 @@ class Same(Step, name="same", takes={"on": _TRUE}):
 
 
 class CountFromPowers(Step, name="count_from_powers", takes={"betas": _BETAS}):
-    def apply(self, parts: Sequence[Part], use: Use) -> list[Part]:
+    def apply(self, parts: Sequence[Part], use: StepContext) -> list[Part]:
         betas, powers = self.options["betas"], [float(part.source.read().item()) for part in parts]
         count = round(np.log(max(*powers, 1e-38)) / np.log(float(np.float32(max(betas))))) - 1
         if len(powers) != len(betas) or not np.allclose(powers, _powers(betas, count), rtol=2e-3, atol=1e-37):
@@ -333,7 +333,7 @@ class CountFromPowers(Step, name="count_from_powers", takes={"betas": _BETAS}):
 
 
 class PowersFromCount(Step, name="powers_from_count", takes={"betas": _BETAS}):
-    def apply(self, parts: Sequence[Part], use: Use) -> list[Part]:
+    def apply(self, parts: Sequence[Part], use: StepContext) -> list[Part]:
         powers = _powers(self.options["betas"], int(self._only(parts).source.read().item()))
         return [Part(InMemory(np.array(power, np.float32))) for power in powers]
 
@@ -341,7 +341,7 @@ class PowersFromCount(Step, name="powers_from_count", takes={"betas": _BETAS}):
         return CountFromPowers(self.options)
 
 
-def run(steps: Sequence[Step], parts: Sequence[Part], use: Use) -> list[Part]:
+def run(steps: Sequence[Step], parts: Sequence[Part], use: StepContext) -> list[Part]:
     for step in steps:
         if any(part.source.dtype in dtypes.OPAQUE for part in parts):
             raise ValueError(f"{step.name} works on numbers, not on strings or variants")
@@ -376,7 +376,7 @@ def _alike(parts: Sequence[Part], but_axis: int | None = None) -> list[Source]:
     return sources
 
 
-def _require_known(step: Step, use: Use) -> None:
+def _require_known(step: Step, use: StepContext) -> None:
     if use.follows is Follows.UNKNOWN:
         raise ValueError(f"what {step.name} does to this kind of slot is not known; give the slot a rule of its own")
 

@@ -36,7 +36,7 @@ class Fit(NamedTuple):
 
 
 @dataclass
-class Match:
+class TargetMatch:
     """`values` maps a target's leaf to its tensor, already in the leaf's shape and dtype."""
 
     source: CheckpointRecord
@@ -56,10 +56,10 @@ class Match:
         )
 
 
-def match(source: CheckpointRecord, target: CheckpointRecord, verb: str, fit: Fit) -> Match:
+def match(source: CheckpointRecord, target: CheckpointRecord, verb: str, fit: Fit) -> TargetMatch:
     layer_numbers.heed_caveats(source.notes, target)
     found = candidates(source, target)
-    result = Match(source)
+    result = TargetMatch(source)
     problems = []
     for leaf, tensors in found.items():
         if len(tensors) > 1:
@@ -192,14 +192,14 @@ def _fitted(tensor: TensorRecord, leaf: TensorRecord, any_shape: bool) -> Tensor
     if source.shape != leaf.shape and not any_shape:
         source = views.Resized(source, leaf.shape)
     if source.dtype != leaf.source.dtype:
-        source = views.Cast(source, leaf.source.dtype)
+        source = views.Converted(source, leaf.source.dtype)
     if source is tensor.source:
         return tensor
     still_fits = tensor.layout is not None and shard_shape(tensor.layout, source.shape) is not None
     return replace(tensor, source=source, layout=tensor.layout if still_fits else None)
 
 
-def into_template(found: Match, template: CheckpointRecord) -> CheckpointRecord:
+def into_template(found: TargetMatch, template: CheckpointRecord) -> CheckpointRecord:
     """The template's keys and graph over the matched values. What did not match keeps the template's own."""
     tensors = [
         replace(leaf, source=value.source, origin=value.origin or value.name, layout=value.layout or leaf.layout)

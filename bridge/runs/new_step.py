@@ -17,7 +17,7 @@ from bridge.storage import commits
 from bridge.storage.location import Location
 
 
-class Place(NamedTuple):
+class StepPlace(NamedTuple):
     step: Location
     item: str = ""  # none, if the step is itself the checkpoint
     is_addition: bool = False  # the step is there, with other items that stay
@@ -27,7 +27,7 @@ class Place(NamedTuple):
         return self.step / self.item if self.is_addition else self.step
 
 
-def place_in_run(folder: Location, step: int, item: str | None, format: SteppedFormat) -> Place:
+def place_in_run(folder: Location, step: int, item: str | None, format: SteppedFormat) -> StepPlace:
     with folder.unchanging():
         run = Run(folder, folder.names())
         if run.own_format is not None and not run.highest:
@@ -37,15 +37,15 @@ def place_in_run(folder: Location, step: int, item: str | None, format: SteppedF
         model = _model(run, step, format)
         at = folder / (f"{format.step_prefix}{step}" if model is None else model.with_number(step))
         if format.name != "orbax":
-            return Place(at)
+            return StepPlace(at)
         if item is not None:
             return place_of_item(at, item)
         followed = orbax.DEFAULT_ITEM if model is None else _item_of(run, model, step)
-        return place_of_item(at, followed) if followed else Place(at)
+        return place_of_item(at, followed) if followed else StepPlace(at)
 
 
-def place_of_item(step: Location, item: str) -> Place:
-    return Place(step, item, is_addition=ownership.has_items_besides(step, item))
+def place_of_item(step: Location, item: str) -> StepPlace:
+    return StepPlace(step, item, is_addition=ownership.has_items_besides(step, item))
 
 
 def _model(run: Run, step: int, format: SteppedFormat) -> StepName | None:

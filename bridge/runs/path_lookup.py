@@ -15,7 +15,7 @@ from bridge.formats.protocol import Format
 from bridge.formats.tensorflow import tf_files
 from bridge.runs import step_choice, step_names
 from bridge.runs.run import ask
-from bridge.runs.step_choice import Choice
+from bridge.runs.step_choice import StepChoice
 from bridge.runs.survey import is_unfinished
 from bridge.storage import commits
 from bridge.storage.location import Location
@@ -25,10 +25,10 @@ from bridge.storage.staging import UNFINISHED
 class _Found(NamedTuple):
     format: Format
     at: Location
-    wanted: Choice  # what the way there has not used up
+    wanted: StepChoice  # what the way there has not used up
 
 
-def open_path(typed: Location, wanted: Choice, naming: Naming) -> CheckpointRecord:
+def open_path(typed: Location, wanted: StepChoice, naming: Naming) -> CheckpointRecord:
     with typed.unchanging():
         format, at, left = _find(typed, wanted)
         pinned = at.pinned()
@@ -56,7 +56,7 @@ def _tell_of_other_parts(checkpoint: CheckpointRecord, at: Location, is_named: b
             checkpoint.left_behind += (f"TF's part of the save, {index}",)
 
 
-def _find(at: Location, wanted: Choice) -> _Found:
+def _find(at: Location, wanted: StepChoice) -> _Found:
     # A bucket's policy may open one object alone, or only what is inside one folder.
     with suppress(DeniedError):
         if format := table.of_prefix(at):
@@ -83,7 +83,7 @@ def _find(at: Location, wanted: Choice) -> _Found:
     raise FormatError(f"{at} does not exist. {hint}")
 
 
-def _from_file(file: Location, wanted: Choice) -> _Found:
+def _from_file(file: Location, wanted: StepChoice) -> _Found:
     file.refuse_pointer(file.head())
     format = table.of_file(file)
     stands_alone = format is not None and not isinstance(format, Flax)  # old Orbax has a msgpack file in its folder
@@ -101,7 +101,7 @@ def _from_file(file: Location, wanted: Choice) -> _Found:
     )
 
 
-def _from_folder(folder: Location, entries: Sequence[str], wanted: Choice, with_steps: bool = True) -> _Found:
+def _from_folder(folder: Location, entries: Sequence[str], wanted: StepChoice, with_steps: bool = True) -> _Found:
     if is_unfinished(folder, entries):
         raise FormatError(f"{folder} is an unfinished checkpoint: its save is still running, or died. Use another step")
     if not with_steps and (own_format := table.of_folder(folder, entries)):

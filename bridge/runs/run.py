@@ -15,7 +15,7 @@ from bridge.formats.protocol import StoredAs
 from bridge.formats.tensorflow import tf_files
 from bridge.runs import step_names
 from bridge.runs.step_names import Series, StepName
-from bridge.runs.survey import Entry, Survey, can_be_found
+from bridge.runs.survey import FolderEntry, Survey, can_be_found
 from bridge.storage import commits
 from bridge.storage.location import Location
 
@@ -37,7 +37,7 @@ class Run:
             for name in sorted(filter(None, map(step_names.parse, self.survey.names))):
                 self.numbered.setdefault(name.series, []).append(name)
 
-    def entry(self, name: StepName) -> Entry:
+    def entry(self, name: StepName) -> FolderEntry:
         found = self.survey.finished(name.text)
         assert found is not None
         return found
@@ -187,7 +187,7 @@ def _is_a_managers_step(folder: Location, entry: str) -> bool:
     return any((folder / entry / sign).is_file() for sign in (orbax.STEP, *tf_files.GRAPHS))
 
 
-def _share_no_name(*files: Entry) -> bool:
+def _share_no_name(*files: FolderEntry) -> bool:
     names = []
     for at, format, _ in files:
         if format is not None:

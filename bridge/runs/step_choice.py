@@ -12,7 +12,7 @@ from bridge.formats.tensorflow.tf_files import FLAX_PART, STATE_FILE
 from bridge.runs import step_names
 from bridge.runs.run import Run
 from bridge.runs.step_names import StepName
-from bridge.runs.survey import Entry, Survey
+from bridge.runs.survey import FolderEntry, Survey
 from bridge.storage import commits
 from bridge.storage.location import Location
 
@@ -20,14 +20,14 @@ _NO_RIVALS = ("export", "metadata")  # which managers make beside their steps
 
 
 @dataclass(frozen=True)
-class Choice:
+class StepChoice:
     """What is left of `step` and `item` to apply."""
 
     step: int | None
     item: str | None
 
 
-def require_named(path: str, wanted: Choice) -> None:
+def require_named(path: str, wanted: StepChoice) -> None:
     """A step or an item that has nothing left to choose is an error, unless the path already names it."""
     numbers = [name.number for name in map(step_names.parse, path.split("/")[-2:]) if name]
     if wanted.step is not None and wanted.step not in numbers:
@@ -36,14 +36,14 @@ def require_named(path: str, wanted: Choice) -> None:
         raise FormatError(f"{path} is one checkpoint, with no item {wanted.item!r}. Leave out --item")
 
 
-def choose(run: Run, wanted: Choice) -> tuple[Location, Choice] | None:
+def choose(run: Run, wanted: StepChoice) -> tuple[Location, StepChoice] | None:
     """None if the folder has no checkpoint inside it."""
     first, _, rest = (wanted.item or "").partition("/")
     named = run.survey.finished(first)
     if named and not (named.is_side_item and run.highest):
-        return named.at, Choice(wanted.step, rest or None)
+        return named.at, StepChoice(wanted.step, rest or None)
     if wanted.step is not None and run.highest:
-        return _model_in(run.entry(_numbered(run, wanted.step))), Choice(None, wanted.item)
+        return _model_in(run.entry(_numbered(run, wanted.step))), StepChoice(None, wanted.item)
     if run.last_in_state_file and run.named_by_tf is None:
         lost = run.last_in_state_file
         warn(f"{run.folder / STATE_FILE} names {lost!r} as the latest checkpoint, but that one is not in the folder")
@@ -52,7 +52,7 @@ def choose(run: Run, wanted: Choice) -> tuple[Location, Choice] | None:
     return None if entry is None else (_model_in(entry), wanted)
 
 
-def _model_in(entry: Entry) -> Location:
+def _model_in(entry: FolderEntry) -> Location:
     is_prefix = entry.format is not None and entry.format.name == "tf"
     return entry.at.suffixed(FLAX_PART) if is_prefix and entry.at.suffixed(FLAX_PART).is_file() else entry.at
 
@@ -66,7 +66,7 @@ def _numbered(run: Run, step: int) -> StepName:
     return run.latest_of(matching, warn)
 
 
-def _latest(run: Run, wanted: Choice) -> str | None:
+def _latest(run: Run, wanted: StepChoice) -> str | None:
     """None if the folder is not clearly a run."""
     heads = run.heads(warn)
     if heads and not run.is_one_run(heads):

@@ -22,7 +22,7 @@ _NOT_A_CHECKPOINT = re.compile(r"\.data-\d+-of-\d+|\.meta$|^events\.out\.|^\.|\.
 _DEPTH = 3
 
 
-class Entry(NamedTuple):
+class FolderEntry(NamedTuple):
     at: Location
     format: Format | None  # None for a folder whose checkpoints lie further down
     is_side_item: bool = False
@@ -39,14 +39,14 @@ class Survey:
     def __init__(self, folder: Location, entries: Sequence[str], depth: int = _DEPTH) -> None:
         self.folder, self.entries, self._depth = folder, entries, depth
         self._entry_of: dict[str, str] = {}
-        self._looked_at: dict[str, Entry | None] = {}
+        self._looked_at: dict[str, FolderEntry | None] = {}
         for entry in (entry.removesuffix(commits.PREVIOUS) for entry in entries):
             if can_be_found(entry):
                 shard = V1_SHARD.fullmatch(entry)
                 self._entry_of.setdefault(shard[1] if shard else entry.removesuffix(".index"), entry)
         self.names = sorted(self._entry_of)
 
-    def finished(self, name: str) -> Entry | None:
+    def finished(self, name: str) -> FolderEntry | None:
         if name not in self._looked_at:
             self._looked_at[name] = self._look_at(name) if name in self._entry_of else None
         return self._looked_at[name]
@@ -57,13 +57,13 @@ class Survey:
     def side_items(self) -> list[str]:
         return [name for name in self.names if (entry := self.finished(name)) and entry.is_side_item]
 
-    def _look_at(self, name: str) -> Entry | None:
+    def _look_at(self, name: str) -> FolderEntry | None:
         if format := table.of_prefix(self.folder / name):
-            return Entry(self.folder / name, format)
+            return FolderEntry(self.folder / name, format)
         child = self.folder / self._entry_of[name]
         return self._file(child) if child.is_file() else self._folder(child)
 
-    def _file(self, file: Location) -> Entry | None:
+    def _file(self, file: Location) -> FolderEntry | None:
         name = file.name
         if any(format.is_shard(name, self.entries) for format in table.FORMATS) or self._is_flax_part(name):
             return None
@@ -72,9 +72,9 @@ class Survey:
             is_foreign_index = (
                 format.name == "safetensors" and name.endswith(".index.json") and "safetensors" not in name
             )
-            return None if is_foreign_index else Entry(file, format)
+            return None if is_foreign_index else FolderEntry(file, format)
         is_pointer = name.endswith((".safetensors", ".msgpack", ".mpk")) and file.head().startswith(LFS_POINTER)
-        return Entry(file, None) if is_pointer else None
+        return FolderEntry(file, None) if is_pointer else None
 
     def _is_flax_part(self, name: str) -> bool:
         """It is written first, so without its prefix it is of a save that has not finished."""
@@ -82,19 +82,19 @@ class Survey:
         is_numbered_prefix = re.compile(rf"{re.escape(stem)}\d*\.index").fullmatch
         return name.endswith(FLAX_PART) and any(map(is_numbered_prefix, self.entries))
 
-    def _folder(self, folder: Location) -> Entry | None:
+    def _folder(self, folder: Location) -> FolderEntry | None:
         standing = commits.standing_for(folder)
         entries = standing.names() if self._depth else []
         if not entries or step_record.is_uncommitted(standing, entries):
             return None
         if format := table.of_folder(standing, entries):
-            return Entry(folder, format, side_items.is_side_item(standing, entries))
+            return FolderEntry(folder, format, side_items.is_side_item(standing, entries))
         inside = Survey(standing, entries, self._depth - 1)
         first = next(inside.checkpoints(), None)
         if first is None and not (orbax.STEP in entries and inside.side_items()):
             return None
         is_orbax_step = orbax.STEP in entries or orbax.DEFAULT_ITEM in entries
-        return Entry(folder, table.named("orbax") if is_orbax_step else None)
+        return FolderEntry(folder, table.named("orbax") if is_orbax_step else None)
 
 
 def is_unfinished(folder: Location, entries: Sequence[str]) -> bool:

@@ -19,7 +19,7 @@ from bridge.rules import target_fit
 from bridge.rules.target_fit import Fit
 from bridge.storage.paths import PathLike
 from bridge.tf import _device_values, _new_variables, _normalization, _private, _variables
-from bridge.tf._trackables import Presented
+from bridge.tf._trackables import PresentedRoot
 from bridge.transfer import opener
 from bridge.transfer.device_loads import Fetching
 from bridge.transfer.opener import Openable
@@ -62,7 +62,7 @@ def save(path: PathLike, root: Any, *, wait: bool = True, **options: Unpack[Save
     """
 
     def present(naming: Naming) -> CheckpointRecord:
-        return Presented(root, True, naming, as_loaded=True).checkpoint
+        return PresentedRoot(root, True, naming, as_loaded=True).checkpoint
 
     return live_save.save(path, present, wait, options, _private.runtime())
 
@@ -103,7 +103,7 @@ def restore(
         [1.0, 2.0]
     """
     reading = ReadOptions.of(options)
-    source, target = opener.opened(path, reading), Presented(root, False, reading.naming)
+    source, target = opener.opened(path, reading), PresentedRoot(root, False, reading.naming)
     _answer_to_variable_names(target, always=is_name_based(source))
     _take_open_sizes(source, target)
     found = target_fit.match(source, target.checkpoint, "restored", Fit(partial, cast, resize))
@@ -119,7 +119,7 @@ def restore(
     return found.report("restored")
 
 
-def _answer_to_variable_names(target: Presented, always: bool) -> None:
+def _answer_to_variable_names(target: PresentedRoot, always: bool) -> None:
     """As in TF, a name-based checkpoint goes by each variable's own name. A loaded TF1 model has no other."""
     names = {key: _variables.name_of(variable) for key, variable in target.variables.items()}
     uses = Counter(names.values())
@@ -128,7 +128,7 @@ def _answer_to_variable_names(target: Presented, always: bool) -> None:
             leaf.aliases = (*leaf.aliases, names[leaf.key])
 
 
-def _take_open_sizes(source: CheckpointRecord, target: Presented) -> None:
+def _take_open_sizes(source: CheckpointRecord, target: PresentedRoot) -> None:
     """Where a variable's shape has None, it takes the checkpoint's size, as in TF."""
     open_shapes = {key: v.shape for key, v in target.variables.items() if not v.shape.is_fully_defined()}
     if not open_shapes:
@@ -143,7 +143,7 @@ def _take_open_sizes(source: CheckpointRecord, target: Presented) -> None:
                 leaf.source = Abstract(tuple(sizes), leaf.source.dtype)
 
 
-def _unclaimed_save_counter(source: CheckpointRecord, root: Any, target: Presented) -> int | None:
+def _unclaimed_save_counter(source: CheckpointRecord, root: Any, target: PresentedRoot) -> int | None:
     """A Checkpoint makes its counter on first use, and goes on numbering from the restored one."""
     if isinstance(root, tf.train.Checkpoint) and SAVE_COUNTER in source and SAVE_COUNTER not in target.checkpoint:
         return int(source[SAVE_COUNTER].read()) if source[SAVE_COUNTER].is_for(Purpose.BOOKKEEPING) else None

@@ -15,7 +15,7 @@ from bridge.core import regions
 from bridge.core.errors import BridgeError
 from bridge.core.tensor import TensorRecord
 from bridge.tf import _layouts, _private, _variables
-from bridge.transfer.device_loads import Fate, Fetching, Request, fetch
+from bridge.transfer.device_loads import BufferUse, Fetching, Request, fetch
 
 Assignment = tuple[Any, TensorRecord]  # a variable, and its new value
 
@@ -37,7 +37,7 @@ def _request_for(tensor: TensorRecord, dtype: Any, layout: Any, has_accelerator:
         parts = [_variables.to_tensor(buffer, dtype) for buffer in buffers]
         return list(map(_copied_to, [devices[at] for at in positions], parts)) if is_copied else parts
 
-    return Request(tensor, wanted, Fate.COPIED if is_copied else Fate.KEPT, put)
+    return Request(tensor, wanted, BufferUse.COPIED if is_copied else BufferUse.KEPT, put)
 
 
 def _is_accelerator(device: str) -> bool:
@@ -57,7 +57,7 @@ def checked(assignments: Sequence[Assignment], fetching: Fetching) -> Callable[[
     is_bounded = fetching.memory is not None or any(_is_on_accelerator(variable) for variable, _ in assignments)
     if not is_bounded or sum(request.nbytes for request in requests) <= fetching.budget_bytes:
         return partial(_assign_held, assignments, fetch(requests, fetching))
-    dropped = [request._replace(fate=Fate.COPIED, put=lambda positions, _: positions) for request in requests]
+    dropped = [request._replace(fate=BufferUse.COPIED, put=lambda positions, _: positions) for request in requests]
     fetch(dropped, _as_pass(fetching, 0))
 
     def assign() -> None:
@@ -98,8 +98,8 @@ def _assigning(variable: Any, tensor: TensorRecord) -> Request:
                 _variables.assign(variable.variables[position], [buffer])
             return positions
 
-        return Request(tensor, wanted, Fate.COPIED, put)
+        return Request(tensor, wanted, BufferUse.COPIED, put)
     if _variables.layout_of(variable) is not None and _is_on_accelerator(variable):
         request = _request_for(tensor, variable.dtype, variable.layout, True)
         return request._replace(finish=lambda parts: variable.assign(dtensor.pack(parts, variable.layout)))
-    return Request(tensor, wanted, Fate.SWAPPED, finish=partial(_variables.assign, variable))
+    return Request(tensor, wanted, BufferUse.SWAPPED, finish=partial(_variables.assign, variable))

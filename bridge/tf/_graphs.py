@@ -37,7 +37,7 @@ class Variable:
 Operand = Value | Variable
 
 
-class _Node(NamedTuple):
+class _GraphNode(NamedTuple):
     name: str
     op: str
     inputs: list[tuple[str, int]]  # a node's name and the position of its output
@@ -46,14 +46,14 @@ class _Node(NamedTuple):
     run: Callable[..., Sequence[Any]]
 
 
-class Lowering:
+class GraphLowering:
     """`arrays` has the values that are known, which in a trace of real inputs is all of them."""
 
     def __init__(self, program: Program, graph_def: Any, arrays: dict[Value, Any]) -> None:
         self.program, self.arrays = program, arrays
         self.graph_def = graph_def
         self.functions = {function.signature.name: function for function in graph_def.library.function}
-        self._bodies: dict[str, tuple[list[_Node], list[tuple[str, int]]]] = {}
+        self._bodies: dict[str, tuple[list[_GraphNode], list[tuple[str, int]]]] = {}
 
     def run(self, feeds: Mapping[str, Operand], fetches: Sequence[str]) -> list[Operand]:
         """Both are by the names of the graph's tensors."""
@@ -84,25 +84,25 @@ class Lowering:
         return self._evaluate(nodes, known, results)
 
     def _evaluate(
-        self, nodes: Sequence[_Node], known: dict[str, list[Operand]], results: Sequence[tuple[str, int]]
+        self, nodes: Sequence[_GraphNode], known: dict[str, list[Operand]], results: Sequence[tuple[str, int]]
     ) -> list[Operand]:
         for node in nodes:
             if all(name in known for name, _ in node.inputs) and node.op != "Placeholder":
                 known[node.name] = list(self._node(node, [known[name][position] for name, position in node.inputs]))
         return [known[name][position] for name, position in results]
 
-    def _parsed(self, node_defs: Sequence[Any]) -> list[_Node]:
+    def _parsed(self, node_defs: Sequence[Any]) -> list[_GraphNode]:
         by_name = {node.name: node for node in node_defs}
         after = {node.name: [name.lstrip("^").partition(":")[0] for name in node.input] for node in node_defs}
         return [self._parse(by_name[name], by_name) for name in _in_order(after)]
 
-    def _parse(self, node: Any, by_name: Mapping[str, Any]) -> _Node:
+    def _parse(self, node: Any, by_name: Mapping[str, Any]) -> _GraphNode:
         inputs = [self._reference(name, by_name) for name in node.input if not name.startswith("^")]
         attributes = {} if node.op in self.functions else _private.attributes_of(node)
         count = sum(self._output_counts(node).values())
         shapes = [tf.TensorShape(shape) for shape in node.attr["_output_shapes"].list.shape]
         known = [tuple(shape) if shape.is_fully_defined() else None for shape in shapes] or [None] * count
-        return _Node(node.name, node.op, inputs, attributes, known, _private.kernel(node.op, attributes, count))
+        return _GraphNode(node.name, node.op, inputs, attributes, known, _private.kernel(node.op, attributes, count))
 
     def _output_counts(self, node: Any) -> dict[str, int]:
         signature = self.functions[node.op].signature if node.op in self.functions else _private.op_definition(node.op)
@@ -123,7 +123,7 @@ class Lowering:
             position += sum(list(counts.values())[: list(counts).index(rest[0])])
         return name, position
 
-    def _node(self, node: _Node, inputs: list[Operand]) -> Sequence[Operand]:
+    def _node(self, node: _GraphNode, inputs: list[Operand]) -> Sequence[Operand]:
         op, attributes, first = node.op, node.attributes, inputs[0] if inputs else None
         if op in _OLD_CONTROL_FLOW:
             raise BridgeError(
@@ -149,7 +149,7 @@ class Lowering:
             return []  # it is there for its effect alone
         return self._compute(node, [_read(operand) for operand in inputs])
 
-    def _on_variable(self, node: _Node, variable: Variable, others: list[Value]) -> Sequence[Operand]:
+    def _on_variable(self, node: _GraphNode, variable: Variable, others: list[Value]) -> Sequence[Operand]:
         if node.op == "ReadVariableOp":
             return [variable.value]
         if node.op == "AssignVariableOp":
@@ -165,7 +165,7 @@ class Lowering:
         op = "Shape" if node.op == "VariableShape" else node.op
         return self._compute(node._replace(op=op, run=partial(_on_a_copy, node.run)), [variable.value, *others])
 
-    def _compute(self, node: _Node, inputs: Sequence[Value]) -> list[Value]:
+    def _compute(self, node: _GraphNode, inputs: Sequence[Value]) -> list[Value]:
         program, shapes = self.program, node.shapes
         results = None
         if all(value in self.arrays for value in inputs):

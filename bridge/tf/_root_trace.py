@@ -15,8 +15,8 @@ from bridge.core.errors import BridgeError
 from bridge.migration.trace.program import Does, Engine, Instruction, Port, Program, Value
 from bridge.migration.trace.traces import Trace, TraceRecord
 from bridge.tf import _normalization, _private, _variables
-from bridge.tf._graphs import Lowering, Operand, Variable
-from bridge.tf._trackables import Presented
+from bridge.tf._graphs import GraphLowering, Operand, Variable
+from bridge.tf._trackables import PresentedRoot
 
 _SIZE_OF_AN_OPEN_AXIS = 2  # more than one, so that the axis is not taken for a broadcast
 _TENSOR_FLOAT_32_ROUNDING = 2.0**-10
@@ -43,7 +43,7 @@ def trace(root: Any, *inputs: Any, call: Callable[..., Any] | None = None) -> Tr
         raise BridgeError(f"a {type(root).__name__} cannot be called. Say how to run it: call=model")
     labelled = _private.leaves_with_paths(inputs)
     arrays = {position: found for position, (_, leaf) in enumerate(labelled) if (found := _array_of(leaf)) is not None}
-    state = Presented(root, True)
+    state = PresentedRoot(root, True)
     if not any(variable.dtype == tf.float64 for variable in state.variables.values()):
         arrays = {position: _narrowed(array) for position, array in arrays.items()}
     can_run = not any(isinstance(array, tf.TensorSpec) for array in arrays.values())
@@ -63,7 +63,7 @@ def trace(root: Any, *inputs: Any, call: Callable[..., Any] | None = None) -> Tr
     program = Program(Engine("TF", _tensor_of, nullcontext))
     if tf.config.list_physical_devices("GPU") and tf.config.experimental.tensor_float_32_execution_enabled():
         program.rounding = _TENSOR_FLOAT_32_ROUNDING
-    lowering = Lowering(program, function.graph.as_graph_def(add_shapes=True), {})
+    lowering = GraphLowering(program, function.graph.as_graph_def(add_shapes=True), {})
     operands: list[Operand] = []
     for position, array in arrays.items():
         operands.append(value := program.value(tuple(array.shape)))
@@ -74,7 +74,7 @@ def trace(root: Any, *inputs: Any, call: Callable[..., Any] | None = None) -> Tr
         id(handle) for variable in state.variables.values() for part in _parts(variable) for handle in _handles(part)
     }
     if any(id(_handles(variable)[0]) not in known for variable in function.variables):
-        state = Presented(root, True)  # the call has built the model
+        state = PresentedRoot(root, True)  # the call has built the model
     operands += _captured(function, state, lowering, can_run)
     feeds = {tensor.name: operand for tensor, operand in zip(function.inputs, operands, strict=True)}
     results = lowering.run(feeds, [function.structured_outputs[label].name for label in labels])
@@ -83,7 +83,7 @@ def trace(root: Any, *inputs: Any, call: Callable[..., Any] | None = None) -> Tr
     ]
     program.prune()
     copies = list(arrays.values()) if can_run else None
-    return Trace(TraceRecord(program, copies, root, lambda naming: Presented(root, True, naming).checkpoint))
+    return Trace(TraceRecord(program, copies, root, lambda naming: PresentedRoot(root, True, naming).checkpoint))
 
 
 @contextmanager
@@ -110,7 +110,7 @@ def _concrete(function: Callable[..., Any], specs: Sequence[Any]) -> Any:
         return tf.function(function).get_concrete_function(*specs)
 
 
-def _captured(function: Any, state: Presented, lowering: Lowering, can_run: bool) -> list[Operand]:
+def _captured(function: Any, state: PresentedRoot, lowering: GraphLowering, can_run: bool) -> list[Operand]:
     """What the function reads besides its arguments. A variable outside the root counts as a constant."""
     program = lowering.program
     by_handle: dict[int, Operand] = {}
@@ -145,7 +145,7 @@ def _handles(variable: Any) -> list[Any]:
     return [copy.handle for copy in getattr(variable, "values", None) or [variable]]
 
 
-def _rows(lowering: Lowering, value: Value, span: regions.Region) -> Value:
+def _rows(lowering: GraphLowering, value: Value, span: regions.Region) -> Value:
     """One part of a ShardedVariable."""
     slices = tuple(slice(*ends) for ends in span)
     part = lowering.program.derive(Does.SLICE, [value], regions.extent(span), slices)

@@ -13,7 +13,7 @@ from bridge.core.checkpoint import CheckpointRecord, Naming
 from bridge.core.errors import BridgeError
 from bridge.core.sources import InMemory, Source
 from bridge.formats.tensorflow import bundle, object_graph
-from bridge.formats.tensorflow.object_graph import Node, Trail
+from bridge.formats.tensorflow.object_graph import ObjectNode, Trail
 from bridge.formats.tensorflow.tf_keys import tf_keys_of
 from bridge.storage.paths import locate
 from bridge.tf import _private
@@ -48,7 +48,11 @@ class Stateful:
         self.saved = replace(saved, tensors=tensors)
 
     def add_to(
-        self, nodes: Sequence[Node], trails: Sequence[Trail], sources: dict[str, Source], variables: dict[str, Any]
+        self,
+        nodes: Sequence[ObjectNode],
+        trails: Sequence[Trail],
+        sources: dict[str, Source],
+        variables: dict[str, Any],
     ) -> None:
         """Copies what TF recorded for each object onto its node in the whole graph."""
         if self.saved is None:

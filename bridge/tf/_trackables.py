@@ -12,7 +12,7 @@ from bridge.core.checkpoint import CheckpointRecord, Naming
 from bridge.core.errors import BridgeError
 from bridge.core.sources import Abstract, InMemory, Source
 from bridge.formats.tensorflow import loaded_graph, object_graph, tf_keys
-from bridge.formats.tensorflow.object_graph import Node, Trail
+from bridge.formats.tensorflow.object_graph import ObjectNode, Trail
 from bridge.migration.conventions import convention_table
 from bridge.tf import _origins, _private, _variables
 from bridge.tf._stateful import Stateful
@@ -22,7 +22,7 @@ _KERAS_OWN = ("_layers", "_metrics", "_seed_generators", "_trainable_variables",
 _SETTINGS = ("epsilon", "activation", "recurrent_activation", "equation", "data_format", "reset_after")
 
 
-class Presented:
+class PresentedRoot:
     """`variables` has the variable behind each key. `stateful` has everything else that holds state.
 
     With `as_loaded`, a result of `bridge.tf.load` has the keys and the graph of the TF checkpoint that it came from.
@@ -31,7 +31,7 @@ class Presented:
     def __init__(self, root: Any, values: bool, naming: Naming = Naming.AUTO, as_loaded: bool = False) -> None:
         _variables.require_eager()
         self.values = values
-        self.nodes, self.trails = [Node()], list[Trail]([()])
+        self.nodes, self.trails = [ObjectNode()], list[Trail]([()])
         self.objects, self.numbers = [root], {id(root): 0}
         self.variables: dict[str, Any] = {}
         self.sources: dict[str, Source] = {}
@@ -86,7 +86,7 @@ class Presented:
             self.numbers[identity] = len(self.objects)
             self.objects.append(obj)
             self.trails.append(trail)
-            self.nodes.append(Node())
+            self.nodes.append(ObjectNode())
             if len(trail) > 256:
                 raise BridgeError(f"{'/'.join(trail[:8])}/... never ends: a plain list or dict holds itself")
         return self.numbers[identity]

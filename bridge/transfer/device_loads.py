@@ -54,7 +54,7 @@ class Fetching:
         return _DEFAULT_MEMORY if self.memory is None else parse_size(self.memory)
 
 
-class Fate(Enum):
+class BufferUse(Enum):
     """What becomes of a request's buffers."""
 
     KEPT = auto()  # they are the result, so they do not count against the budget
@@ -67,7 +67,7 @@ class Request(NamedTuple):
 
     tensor: TensorRecord
     regions: Sequence[Region]
-    fate: Fate = Fate.KEPT
+    fate: BufferUse = BufferUse.KEPT
     put: Callable[[list[int], list[np.ndarray]], Sequence[Any]] = lambda positions, buffers: buffers
     finish: Callable[[list[Any]], Any] = lambda parts: parts
 
@@ -85,9 +85,9 @@ class _Portion(NamedTuple):
 
     @property
     def held_bytes(self) -> int:
-        if self.request.fate is Fate.COPIED:
+        if self.request.fate is BufferUse.COPIED:
             return sum(size_of(self.request.tensor.source, region) for region in self.positions)
-        return self.request.nbytes if self.request.fate is Fate.SWAPPED else 0
+        return self.request.nbytes if self.request.fate is BufferUse.SWAPPED else 0
 
 
 _Filled = list[tuple[int, list[int], list["np.ndarray"]]]  # a request's number, positions in it, and their buffers
@@ -166,7 +166,7 @@ def _read_batch(
 ) -> None:
     """A batch is some small families, which are handed over together, or one of any size."""
     with stopped_by(tick):  # planning can take long too
-        readings = [_Reading([(n, requests[n]) for n in family], budget.nbytes, tick) for family in batch]
+        readings = [_FamilyLoad([(n, requests[n]) for n in family], budget.nbytes, tick) for family in batch]
     held = sum(family.held_bytes for family in readings)
     with stopped_by(tick), budget.holding(held + _WORKING_BYTES):
         if len(readings) > 1:
@@ -177,7 +177,7 @@ def _read_batch(
                 hand_over(filled)
 
 
-class _Reading:
+class _FamilyLoad:
     """Requests that are cut from the same stored tensors. If they do not fit the budget together, they take turns."""
 
     def __init__(self, family: Sequence[tuple[int, Request]], memory: int, tick: Tick) -> None:
@@ -222,7 +222,7 @@ class _Reading:
         filled, reads, replicas = [], [], []
         for number, request, places in self.turns[turn]:
             source, positions, buffers = request.tensor.source, [], []
-            counts = {region: 1 if request.fate is Fate.COPIED else len(own) for region, own in places.items()}
+            counts = {region: 1 if request.fate is BufferUse.COPIED else len(own) for region, own in places.items()}
             fresh = _aligned_empty([regions.extent(r) for r in places for _ in range(counts[r])], source.dtype)
             for region, own in places.items():
                 first, *others = [next(fresh) for _ in range(counts[region])]
@@ -263,7 +263,7 @@ def _held_by(turn: Sequence[_Portion]) -> int:
 
 
 def _split(whole: _Portion) -> list[_Portion]:
-    if whole.request.fate is not Fate.COPIED or not whole.positions:
+    if whole.request.fate is not BufferUse.COPIED or not whole.positions:
         return [whole]
     return [whole._replace(positions={region: own}) for region, own in whole.positions.items()]
 

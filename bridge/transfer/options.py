@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, TypedDict
 from bridge.core.checkpoint import Naming
 from bridge.core.errors import BridgeError
 from bridge.core.user_warnings import warn
-from bridge.runs.step_choice import Choice
+from bridge.runs.step_choice import StepChoice
 from bridge.storage.paths import PathLike
 
 if TYPE_CHECKING:
@@ -34,7 +34,7 @@ class ReadKeywords(SelectKeywords, total=False):
 
 @dataclass(frozen=True)
 class ReadOptions:
-    choice: Choice
+    choice: StepChoice
     naming: Naming
     include: tuple[str, ...]
     exclude: tuple[str, ...]
@@ -54,7 +54,7 @@ class ReadOptions:
         if not include and keywords.get("include") is not None:
             warn("include= is empty, so it leaves nothing out")
         return cls(
-            Choice(None if step is None else whole_number("step", step), item),
+            StepChoice(None if step is None else whole_number("step", step), item),
             Naming(names),
             include,
             _patterns("exclude", keywords.get("exclude")),

@@ -15,7 +15,7 @@ from bridge.formats.tensorflow.tf_keys import is_name_based
 from bridge.formats.writer_protocol import Order, Writer
 from bridge.rules import target_fit
 from bridge.rules.target_fit import Fit
-from bridge.runs.new_step import Place
+from bridge.runs.new_step import StepPlace
 from bridge.storage.location import Location
 from bridge.storage.paths import locate
 from bridge.transfer import opener, write_guards
@@ -32,7 +32,7 @@ class Output:
     template: Location | None = None
     missing: tuple[str, ...] = ()
     unused: tuple[str, ...] = ()
-    place: Place | None = None  # of a save
+    place: StepPlace | None = None  # of a save
 
     @classmethod
     def of(

@@ -107,7 +107,7 @@ class SaveRequest:
         if self.step is not None:
             place = new_step.place_in_run(self.path, self.step, self.item, stepped(format))
         else:
-            place = new_step.Place(self.path) if self.item is None else new_step.place_of_item(self.path, self.item)
+            place = new_step.StepPlace(self.path) if self.item is None else new_step.place_of_item(self.path, self.item)
         order = self.runner.order(place.destination, self.overwrite)
         return replace(output, place=place), replace(order, item="" if place.is_addition else place.item)
 

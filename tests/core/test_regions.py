@@ -65,7 +65,7 @@ def test_stacked_views_read_like_numpy(data, shape):
     source, want = views.Flipped(views.Transposed(source, order), [axis]), np.flip(want.transpose(order), axis)
     source, want = views.stacked([source, source], axis), np.stack([want, want], axis)
     source, want = views.reshaped(source, want.shape[::-1]), want.reshape(want.shape[::-1])
-    source, want = views.Cast(source, "float64"), want.astype(np.float64)
+    source, want = views.Converted(source, "float64"), want.astype(np.float64)
     region = data.draw(boxes(want.shape))
     assert_same(source.read(region), want[regions.index(region)])
 

@@ -9,7 +9,7 @@ import pytest
 from bridge.core import regions
 from bridge.core.sources import InMemory
 from bridge.hosts import shard_regions
-from bridge.hosts.shard_regions import Part, Spread
+from bridge.hosts.shard_regions import HeldPart, Spread
 from bridge.reads import views
 
 EVERYONE = frozenset(range(3))
@@ -29,7 +29,7 @@ def spread(values, chance):
     for region in regions.tiles(regions.whole(values.shape), cell):
         shard = Counted(values[regions.index(region)])
         shard.holders = frozenset(chance.sample(sorted(EVERYONE), chance.randint(1, 3)))
-        parts.append(Part(region, shard, shard.holders))
+        parts.append(HeldPart(region, shard, shard.holders))
     return Spread(values.shape, values.dtype.name, parts)
 
 
@@ -62,7 +62,7 @@ def changed(source, values, chance):
             shape = another_shape(values.size, chance)
             return views.reshaped(source, shape), values.reshape(shape)
         case "cast":
-            return views.Cast(source, "float64"), values.astype("float64")
+            return views.Converted(source, "float64"), values.astype("float64")
         case "add":
             return views.Scaled(views.Shifted(source, 1), 2), (values + 1) * 2
         case "sum":
@@ -89,6 +89,6 @@ def test_random_chains(seed):
 
 def test_a_sum_of_shards_that_lie_apart_has_no_parts():
     def held_by(rank):
-        return Spread((2,), "float32", [Part(((0, 2),), InMemory(np.ones(2, "f4")), frozenset([rank]))])
+        return Spread((2,), "float32", [HeldPart(((0, 2),), InMemory(np.ones(2, "f4")), frozenset([rank]))])
 
     assert shard_regions.parts_of(views.Summed([held_by(0), held_by(1)]), EVERYONE) is None

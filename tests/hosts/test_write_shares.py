@@ -14,7 +14,7 @@ from bridge.core.checkpoint import CheckpointRecord
 from bridge.core.sources import InMemory, Shards
 from bridge.core.tensor import TensorRecord
 from bridge.hosts import collective_write
-from bridge.hosts.channel import Group, Line, Runtime
+from bridge.hosts.channel import Channel, HostGroup, Runtime
 from bridge.storage.bucket import BucketPath
 from bridge.storage.paths import locate
 from bridge.transfer.save_request import SaveRequest
@@ -59,8 +59,10 @@ def save(path, model, size=4, **options):
     def host(rank):
         before = bytes_written_by_this_thread()
         runtime = Runtime(rank, size, store.put, store.get, bool)
-        with Group(runtime, 60) as group:
-            group.lines = {0: Line(runtime, rank, 0)} if rank else {n: Line(runtime, n, 0) for n in range(1, size)}
+        with HostGroup(runtime, 60) as group:
+            group.lines = (
+                {0: Channel(runtime, rank, 0)} if rank else {n: Channel(runtime, n, 0) for n in range(1, size)}
+            )
             request = SaveRequest.of(locate(path), options | {"memory": "32MiB"})
             collective_write.write(group, held_by(rank, size, model), request)
             group.broadcast()

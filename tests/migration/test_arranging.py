@@ -35,7 +35,7 @@ def test_any_layout_to_any_other_whole_or_in_parts(data, sizes, is_in_parts):
     for n, name in enumerate(names):
         own = grid.sliced([slice(n, n + 1), *[slice(None)] * len(sizes[1:])]) if is_in_parts else grid
         ours, theirs = places.fitted("w", shape, *own), places.fitted(name, other_shape, *other)
-        links.append(rearrangements.Link((ours,), (theirs,)))
+        links.append(rearrangements.PlacePair((ours,), (theirs,)))
     (group,) = rearrangements.groups(links, source, names)
     rules = bridge.Rules([as_rule(group.rule)])
     moved = bridge.open(source, rules=rules)

@@ -10,7 +10,7 @@ import bridge
 from bridge import Rule, Rules
 from bridge.cli.main import main
 from bridge.core import numpy_trees
-from bridge.migration.correspondence import Correspondence, Group
+from bridge.migration.correspondence import Correspondence, WeightGroup
 from bridge.migration.rules_draft import draft
 from bridge.rules.language import Undecided
 from bridge.rules.rule_record import RuleRecord
@@ -157,7 +157,7 @@ def test_options_and_random_state_need_no_answer():
 
 def group(sources, targets, **fields):
     rule = RuleRecord.parse({"from": sources, "to": targets} | fields)
-    return Group(tuple(sources), tuple(targets), rule)
+    return WeightGroup(tuple(sources), tuple(targets), rule)
 
 
 def drafted(ours, theirs, traced, given=None):

@@ -8,7 +8,7 @@ import pytest
 
 import bridge
 from bridge.core import regions
-from bridge.transfer.device_loads import Fate, Fetching, Request, fetch
+from bridge.transfer.device_loads import BufferUse, Fetching, Request, fetch
 from tests.reads import KINDS, checkpoint_of, measured, record_of, shards, source_of
 from tests.support import assert_holds, assert_same, write
 
@@ -107,7 +107,9 @@ def test_any_chain_gives_numpys_values_and_reads_its_sources_once(seed, tmp_path
     with measured() as cost:
         whole = ruled.tree()
     assert cost.read <= once, rule
-    in_turns = fetch([request._replace(fate=rng.choice(list(Fate))) for request in requests], Fetching(memory="32KiB"))
+    in_turns = fetch(
+        [request._replace(fate=rng.choice(list(BufferUse))) for request in requests], Fetching(memory="32KiB")
+    )
     for (tensor, wanted, *_), buffers, again in zip(requests, loaded, in_turns, strict=True):
         for region, buffer in zip(wanted * 2, buffers + again, strict=True):
             assert_same(buffer, want[tensor.name][regions.index(region)])

@@ -14,7 +14,7 @@ from bridge.core.sources import Source
 from bridge.core.tensor import TensorRecord
 from bridge.reads import views
 from bridge.reads.cancellation import stopped_by
-from bridge.transfer.device_loads import Fate, Fetching, Request, fetch
+from bridge.transfer.device_loads import BufferUse, Fetching, Request, fetch
 from tests.reads import measured, shards, source_of
 from tests.support import random_bits
 
@@ -49,7 +49,7 @@ def to_a_device(requests, memory):
         assert all(buffer.all() for buffer in buffers)
         return positions
 
-    done = fetch([request._replace(fate=Fate.COPIED, put=put) for request in requests], Fetching(memory=memory))
+    done = fetch([request._replace(fate=BufferUse.COPIED, put=put) for request in requests], Fetching(memory=memory))
     assert done == [list(range(len(request.regions))) for request in requests]
     return most
 
@@ -72,7 +72,7 @@ def test_layers_over_the_budget_are_taken_in_the_order_of_their_stack(tmp_path):
     values = random_bits((32, 256, 256))
     stack = source_of("zstd", tmp_path / "w", values)
     order = sorted(range(32), key=str, reverse=True)
-    requests = [whole(views.picked(stack, 0, n))._replace(fate=Fate.COPIED) for n in order]
+    requests = [whole(views.picked(stack, 0, n))._replace(fate=BufferUse.COPIED) for n in order]
     with measured() as cost:
         layers = fetch(requests, Fetching(memory="1MiB"))
     assert np.array(layers).tobytes() == values[order].tobytes() and cost.read <= 1.05 * values.nbytes
@@ -80,7 +80,7 @@ def test_layers_over_the_budget_are_taken_in_the_order_of_their_stack(tmp_path):
 
 def test_progress_rises_within_a_tensor_and_ends_at_the_total():
     calls = []
-    requests = [whole(Counted(32)), whole(Counted(1), copies=2), whole(views.Cast(Counted(1), "float32"))]
+    requests = [whole(Counted(32)), whole(Counted(1), copies=2), whole(views.Converted(Counted(1), "float32"))]
     fetch(requests, Fetching(progress=lambda *call: calls.append(call)))
     assert calls == sorted(calls) and calls[-1] == (38 * MIB, 38 * MIB) and len(calls) > 8
 

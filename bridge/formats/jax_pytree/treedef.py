@@ -12,7 +12,7 @@ from bridge.core.tree import Container
 from bridge.formats.schema import load_json
 
 
-class _Node(IntEnum):
+class _NodeKind(IntEnum):
     LEAF, NONE, TUPLE, LIST, DICT, CUSTOM = range(6)
 
 
@@ -21,10 +21,10 @@ class _Field(IntEnum):
 
 
 _CONTAINERS = {
-    _Node.NONE: Container.NONE,
-    _Node.TUPLE: Container.TUPLE,
-    _Node.LIST: Container.LIST,
-    _Node.DICT: Container.DICT,
+    _NodeKind.NONE: Container.NONE,
+    _NodeKind.TUPLE: Container.TUPLE,
+    _NodeKind.LIST: Container.LIST,
+    _NodeKind.DICT: Container.DICT,
 }
 
 
@@ -41,20 +41,20 @@ class TreeDef:
     def _visit(self, table: int, path: Path) -> None:
         limits.check(len(path), limits.NESTING, "the nesting of the tree", self.where)
         at = self._field(table, _Field.KIND)
-        kind = _Node.LEAF if at is None else self._number(at, 1)
-        if kind == _Node.LEAF:
+        kind = _NodeKind.LEAF if at is None else self._number(at, 1)
+        if kind == _NodeKind.LEAF:
             self.leaves.append(path)
             return
-        if kind > _Node.CUSTOM:
+        if kind > _NodeKind.CUSTOM:
             raise Malformed(f"its tree has a node of the unknown kind {kind}")
         children, names = self._items(table, _Field.CHILDREN), None
-        if kind == _Node.CUSTOM:
+        if kind == _NodeKind.CUSTOM:
             names = self._field_names(table, len(children))
             container = Container.LIST if names is None else Container.DICT
             self.containers[path] = container if children else Container.NONE
         else:
-            self.containers[path] = _CONTAINERS[_Node(kind)]
-        if kind == _Node.DICT:
+            self.containers[path] = _CONTAINERS[_NodeKind(kind)]
+        if kind == _NodeKind.DICT:
             names = [self._vector(name, 1).decode() for name in self._items(table, _Field.NAMES)]
             if len(names) != len(children):
                 raise Malformed("a dict in its tree has more keys than values, or fewer")

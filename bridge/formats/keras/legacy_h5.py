@@ -13,12 +13,12 @@ from bridge.formats import schema
 from bridge.keras_model import model_config, slot_names, slot_order, weight_roles
 from bridge.keras_model.model_config import LayerConfig, settings_of, snake_case, unnumbered
 from bridge.keras_model.slot_order import Optimizer, Trained
-from bridge.keras_model.variables import OPTIMIZER, Entry, KerasModel
+from bridge.keras_model.variables import OPTIMIZER, KerasModel, KerasVariable
 
 if TYPE_CHECKING:
     from bridge.formats.keras.hdf5 import Contents
 
-Named = tuple[str, Entry]  # with the variable's own name
+Named = tuple[str, KerasVariable]  # with the variable's own name
 
 _OWN_WEIGHTS = "top_level_model_weights"
 _STATE = "optimizer_weights"
@@ -69,7 +69,7 @@ def model(contents: Contents, where: object) -> KerasModel:
         settings[OPTIMIZER] = {"optimizer": optimizer.kind.lower() if optimizer else ""}
     entries = {entry.key: entry for _, entry in (*weights, *state)}
     for key, source in contents.datasets.items():  # in transformers' shards, no layer lists its weights
-        entries.setdefault(key, Entry(key, source, key.removesuffix(":0")))
+        entries.setdefault(key, KerasVariable(key, source, key.removesuffix(":0")))
     convention = "keras on theano" if is_theano else "keras 1" if is_keras_1 else "keras"
     if not weights and "nb_layers" in contents.groups[""]:  # before Keras 1, nothing says what a weight is
         convention = ""
@@ -88,7 +88,7 @@ def _listed(contents: Contents, group: str) -> list[Named]:
         key = "/".join(part for part in (name if name.startswith("/") else f"{group}/{name}").split("/") if part)
         if key not in contents.datasets:
             raise Malformed(f"it lists the weight {name!r}, which it does not hold")
-        found.append((name.removesuffix(":0"), Entry(key, contents.datasets[key])))
+        found.append((name.removesuffix(":0"), KerasVariable(key, contents.datasets[key])))
     return found
 
 

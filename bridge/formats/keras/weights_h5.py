@@ -12,7 +12,7 @@ from bridge.core.tensor import Purpose, Role
 from bridge.keras_model import slot_names, slot_order, weight_roles
 from bridge.keras_model.model_config import LayerConfig, settings_of, snake_case, unnumbered
 from bridge.keras_model.slot_order import Optimizer, Trained
-from bridge.keras_model.variables import Entry, KerasModel
+from bridge.keras_model.variables import KerasModel, KerasVariable
 
 if TYPE_CHECKING:
     from bridge.formats.keras.hdf5 import Contents
@@ -26,33 +26,33 @@ _ORDER = ("forward_layer", "backward_layer", *_PROJECTIONS)
 
 
 @dataclass(eq=False)
-class _Group:
+class _Hdf5Group:
     """An object if it has `vars`; otherwise a list or a dict of objects."""
 
     edge: str = ""
-    children: dict[str, _Group] = field(default_factory=dict)
-    variables: dict[int, Entry] = field(default_factory=dict)
+    children: dict[str, _Hdf5Group] = field(default_factory=dict)
+    variables: dict[int, KerasVariable] = field(default_factory=dict)
     is_object: bool = False
     name: str = ""
     kind: str = ""  # its class, in snake case
     config: LayerConfig | None = None
 
-    def at(self, path: Sequence[str]) -> _Group:
+    def at(self, path: Sequence[str]) -> _Hdf5Group:
         group = self
         for edge in path:
             edge = "layers" if edge == _LAYERS_IN_2_13 else edge
-            group = group.children.setdefault(edge, _Group(edge))
+            group = group.children.setdefault(edge, _Hdf5Group(edge))
         return group
 
     @property
-    def entries(self) -> list[Entry]:
+    def entries(self) -> list[KerasVariable]:
         return [self.variables[number] for number in sorted(self.variables)]
 
     @property
     def is_empty(self) -> bool:
         return not self.variables and all(child.is_empty for child in self.children.values())
 
-    def by_class(self) -> dict[str, list[_Group]]:
+    def by_class(self) -> dict[str, list[_Hdf5Group]]:
         found = defaultdict(list)
         for edge in sorted(self.children, key=lambda edge: (len(edge), edge)):
             found[unnumbered(edge)].append(self.children[edge])
@@ -64,19 +64,19 @@ def has_layout(contents: Contents) -> bool:
 
 
 def model(contents: Contents, config: LayerConfig | None, optimizer: LayerConfig | None, version: str) -> KerasModel:
-    root, entries = _Group(is_object=True, config=config), []
+    root, entries = _Hdf5Group(is_object=True, config=config), []
     for path in contents.groups:
         *edges, last = re.split(r"[/\\]", path)  # Keras 2 on Windows joined them with backslashes
         if last == "vars":
             group = root.at(edges)
             group.is_object, group.name = True, contents.text(path, "name") or group.name
     for key, source in contents.datasets.items():
-        entries.append(entry := Entry(key, source, key))
+        entries.append(entry := KerasVariable(key, source, key))
         edges = re.split(r"[/\\]", key)
         if edges[-2:-1] == ["vars"] and re.fullmatch(r"0|[1-9]\d{0,8}", edges[-1], re.ASCII):
             root.at(edges[:-2]).variables[int(edges[-1])] = entry
     is_keras_3 = not version.startswith("2") if version else any("name" in own for own in contents.groups.values())
-    namer = _Namer(is_keras_3, _repeated(config))
+    namer = _VariableNamer(is_keras_3, _repeated(config))
     trained = namer.visit(root, (), (), ())
     for place, group in namer.optimizers:
         _name_optimizer(group, place, trained, optimizer if place == "optimizer" else None, version, namer.settings)
@@ -103,13 +103,15 @@ def _naturally(key: str) -> str:
     return re.sub(r"\d+", lambda digits: digits[0].zfill(9), key)
 
 
-class _Namer:
+class _VariableNamer:
     def __init__(self, is_keras_3: bool, repeated: set[LayerConfig]) -> None:
         self.is_keras_3, self.repeated = is_keras_3, repeated
         self.settings: dict[str, dict[str, Any]] = {}
-        self.optimizers: list[tuple[str, _Group]] = []
+        self.optimizers: list[tuple[str, _Hdf5Group]] = []
 
-    def visit(self, group: _Group, place: tuple[str, ...], scope: tuple[str, ...], trail: tuple[str, ...]) -> Trained:
+    def visit(
+        self, group: _Hdf5Group, place: tuple[str, ...], scope: tuple[str, ...], trail: tuple[str, ...]
+    ) -> Trained:
         """`scope` starts its variables' names. `trail` also has the models that add nothing to that."""
         config = group.config
         if config is not None:
@@ -142,10 +144,12 @@ class _Namer:
             trained.chains += [[found] for found in known.values()]
         return trained
 
-    def _scope(self, group: _Group, place: tuple[str, ...], outer: tuple[str, ...]) -> tuple[str, ...]:
+    def _scope(self, group: _Hdf5Group, place: tuple[str, ...], outer: tuple[str, ...]) -> tuple[str, ...]:
         """The layers of a Functional model are built before it is. Keras 2 gives no model's layers its name."""
         config = group.config
-        has_inputs = "input_layer" in group.children.get("layers", _Group()).by_class() and group.kind != "sequential"
+        has_inputs = (
+            "input_layer" in group.children.get("layers", _Hdf5Group()).by_class() and group.kind != "sequential"
+        )
         is_functional = has_inputs or (config is not None and config.is_functional)  # a subclass has its own settings
         if not place:
             return (group.name,) if self.is_keras_3 and group.name and not is_functional else ()
@@ -156,7 +160,7 @@ class _Namer:
         is_unnamed = group.kind == "sequential" or place[-1] == "layer"
         return outer if is_unnamed and not self.is_keras_3 else (*outer, group.name)
 
-    def _identify(self, group: _Group, parent: _Group) -> None:
+    def _identify(self, group: _Hdf5Group, parent: _Hdf5Group) -> None:
         """Finds the class and the name of a layer that is an attribute of another."""
         edge, inner = group.edge.lstrip("_"), parent.config.inner if parent.config else {}
         group.config = inner.get(edge) or (inner.get("layer") if edge in _ORDER[:2] else None)
@@ -183,7 +187,7 @@ class _Namer:
 
     def _visit_list(
         self,
-        group: _Group,
+        group: _Hdf5Group,
         configs: Sequence[LayerConfig],
         place: tuple[str, ...],
         scope: tuple[str, ...],
@@ -210,7 +214,7 @@ class _Namer:
             return [[in_config[config] for config in configs if config in in_config]]
         return [chain for chain in chains if chain]
 
-    def _match(self, members: Sequence[_Group], configs: Sequence[LayerConfig]) -> None:
+    def _match(self, members: Sequence[_Hdf5Group], configs: Sequence[LayerConfig]) -> None:
         """Gives the layers of one class their configurations. Only in Keras 3 is a number always a position."""
         by_name = {config.name: config for config in configs}
         by_edge = {f"{snake_case(c.kind)}_{n}" if n else snake_case(c.kind): c for n, c in enumerate(configs)}
@@ -224,7 +228,7 @@ class _Namer:
                 member.config = by_edge[member.edge]
 
     def _name_variables(
-        self, group: _Group, place: tuple[str, ...], scope: tuple[str, ...], trail: tuple[str, ...]
+        self, group: _Hdf5Group, place: tuple[str, ...], scope: tuple[str, ...], trail: tuple[str, ...]
     ) -> Trained:
         config, entries = group.config, group.entries
         roles = weight_roles.of_class(group.kind, config.options if config else {}, [e.source for e in entries])
@@ -243,14 +247,14 @@ class _Namer:
         trained = [entry for entry, role in floats if role not in weight_roles.UNTRAINED]
         return Trained(trained, is_custom=not weight_roles.is_known(group.kind))
 
-    def _name_metrics(self, group: _Group, place: tuple[str, ...]) -> None:
+    def _name_metrics(self, group: _Hdf5Group, place: tuple[str, ...]) -> None:
         roles = weight_roles.of_class(unnumbered(group.edge), {}, [entry.source for entry in group.entries])
         for number, entry, role in zip(sorted(group.variables), group.entries, roles, strict=True):
             entry.name, entry.role = "/".join((*place, role or f"vars/{number}")), Role(Purpose.BOOKKEEPING)
         for edge, child in group.children.items():
             self._name_metrics(child, (*place, edge))
 
-    def _find_optimizers(self, group: _Group, place: tuple[str, ...]) -> None:
+    def _find_optimizers(self, group: _Hdf5Group, place: tuple[str, ...]) -> None:
         self.optimizers.append(("/".join(place), group))
         for edge, child in group.children.items():
             self._find_optimizers(child, (*place, edge))
@@ -262,17 +266,17 @@ def _convolution_class(kind: str) -> dict[str, Any]:
     return {"class": kind.title().replace("_", "")} if is_convolution else {}
 
 
-def _edges(group: _Group) -> Iterator[str]:
+def _edges(group: _Hdf5Group) -> Iterator[str]:
     return (edge.lstrip("_") for edge in group.children)
 
 
-def _is_cell(group: _Group) -> bool:
+def _is_cell(group: _Hdf5Group) -> bool:
     shapes = [entry.source.shape for entry in group.entries]
     return len(shapes) in (2, 3) and len(shapes[0]) == len(shapes[1]) > 1 and len({s[-1:] for s in shapes}) == 1
 
 
 def _name_optimizer(
-    group: _Group, name: str, model: Trained, config: LayerConfig | None, version: str, settings: dict[str, Any]
+    group: _Hdf5Group, name: str, model: Trained, config: LayerConfig | None, version: str, settings: dict[str, Any]
 ) -> None:
     state = group.entries
     for number, entry in group.variables.items():

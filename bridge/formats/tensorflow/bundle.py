@@ -27,7 +27,7 @@ def data_file(prefix: Location, shard: int, shards: int) -> Location:
     return prefix.suffixed(f".data-{shard:05d}-of-{shards:05d}")
 
 
-class Entry(FileRange):
+class BundleEntry(FileRange):
     """TF's checksum covers a whole entry. Without a tiling, the first read of a part streams through all of it."""
 
     checksummed = True
@@ -138,7 +138,7 @@ def _read_index(prefix: Location, index: Location) -> tuple[Any, dict[str, Sourc
         file = file_of(entry.shard)
         if dtype in dtypes.OPAQUE:
             return Packed(FileRange(file, entry.offset, (entry.size,), "uint8"), shape, dtype, file, entry.crc)
-        source = Entry(file, entry.offset, shape, dtype)
+        source = BundleEntry(file, entry.offset, shape, dtype)
         source.crc = entry.crc
         if entry.HasField("tiles"):
             source.tiling, source.tile_crcs = Tiling.recorded(entry.tiles, shape, dtype), entry.tiles.crcs

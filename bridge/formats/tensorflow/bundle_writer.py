@@ -29,7 +29,7 @@ _FILLER = b"\0"  # for a shard that no entry uses; some servers refuse an empty 
 _SLICE_KEY_BYTES = 256  # more than the key of a slice adds to that of its tensor
 
 
-class _Entry(NamedTuple):
+class _PlannedEntry(NamedTuple):
     """A tensor or a slice of one. Its `stored` has a key that no other has."""
 
     key: str
@@ -153,24 +153,24 @@ class BundleWriter(Writer):
             prefix_files.remove_data(prefix, but=shards)
 
 
-def _entries(key: str, name: str, source: Source) -> list[_Entry]:
+def _entries(key: str, name: str, source: Source) -> list[_PlannedEntry]:
     if not isinstance(source, Divided):
-        return [_Entry(key, source, Stored(key, name, source, source.nbytes))]
+        return [_PlannedEntry(key, source, Stored(key, name, source, source.nbytes))]
     own, entries = dict(source.parts), []
     for number, (region, rank) in enumerate(source.writers):
         part = own.get(region) or Elsewhere(regions.extent(region), source.dtype)
         stored = Stored(f"\0{number} {key}", name, part, regions.volume(region) * dtypes.ITEMSIZE[source.dtype])
-        entries.append(_Entry(key, source, stored, region if len(source.writers) > 1 else None, rank))
+        entries.append(_PlannedEntry(key, source, stored, region if len(source.writers) > 1 else None, rank))
     return entries
 
 
-def _groups(entries: Sequence[_Entry], task_bytes: int) -> list[tuple[int, list[Stored]]]:
+def _groups(entries: Sequence[_PlannedEntry], task_bytes: int) -> list[tuple[int, list[Stored]]]:
     """The entries of each task, after the rank that runs it."""
     if not any(isinstance(entry.whole, Divided) for entry in entries):
         return [
             (0, group) for group in writer_protocol.batches([e.stored for e in entries], lambda s: s.nbytes, task_bytes)
         ]
-    by_rank: dict[int, list[_Entry]] = {}
+    by_rank: dict[int, list[_PlannedEntry]] = {}
     for entry in entries:
         by_rank.setdefault(entry.rank, []).append(entry)
     # These go by size alone, since each process knows the sources of only its own.
@@ -181,7 +181,7 @@ def _groups(entries: Sequence[_Entry], task_bytes: int) -> list[tuple[int, list[
     ]
 
 
-def _refuse_long_keys(entries: Sequence[_Entry], where: str) -> None:
+def _refuse_long_keys(entries: Sequence[_PlannedEntry], where: str) -> None:
     advice = f"its key in TF would be over {limits.NAME_LENGTH:,} bytes; rename it with a rule"
     long = {
         entry.stored.name[:200]: advice

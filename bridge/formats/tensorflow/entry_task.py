@@ -11,7 +11,7 @@ from bridge.core.byte_codecs import crc32c, masked
 from bridge.core.sources import Source, packed, raw_bytes
 from bridge.core.tensor import reading
 from bridge.formats.ranges import FileRange, Packed
-from bridge.formats.tensorflow.bundle import Entry
+from bridge.formats.tensorflow.bundle import BundleEntry
 from bridge.formats.tensorflow.tile_checksums import Scratch, TileSummer, Tiling
 from bridge.formats.writer_protocol import AppendTensors, Tick
 from bridge.reads import planned_scans
@@ -53,7 +53,7 @@ def entry_at(file: Location, offset: int, size: int, like: Source, crc: int, til
     """What `WriteEntries` wrote from `like`, given the checksums that it returned."""
     if like.dtype in dtypes.OPAQUE:
         return Packed(FileRange(file, offset, (size,), "uint8"), like.shape, like.dtype, file, masked(crc))
-    entry = Entry(file, offset, like.shape, like.dtype)
+    entry = BundleEntry(file, offset, like.shape, like.dtype)
     entry.crc, entry.tiling, entry.tile_crcs = (
         masked(crc),
         Tiling.of(like.shape, like.dtype),

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from bridge.core.sources import Source
 from bridge.formats.tensorflow import object_graph
-from bridge.formats.tensorflow.object_graph import ATTRIBUTES, Node, Trail
+from bridge.formats.tensorflow.object_graph import ATTRIBUTES, ObjectNode, Trail
 
 
 @dataclass(frozen=True)
@@ -20,7 +20,7 @@ class Origin:
 
 
 def graft(
-    origin: Origin, at: int, trail: Trail, nodes: list[Node], savers: dict[int, bytes], sources: dict[str, Source]
+    origin: Origin, at: int, trail: Trail, nodes: list[ObjectNode], savers: dict[int, bytes], sources: dict[str, Source]
 ) -> dict[str, str]:
     """Changes the graph under node `at`, and `sources` to match. Returns the former key of each variable that moved.
 
@@ -50,7 +50,7 @@ def graft(
     return former
 
 
-def _variable_at(nodes: list[Node], at: int, place: Trail) -> int | None:
+def _variable_at(nodes: list[ObjectNode], at: int, place: Trail) -> int | None:
     for edge in place:
         if edge not in nodes[at].edges:
             return None
@@ -66,7 +66,7 @@ def _under(trail: Trail, key: str) -> str:
     return start + key if key.startswith(ATTRIBUTES) else f"{start}/{key}"
 
 
-def _additions(nodes: list[Node], at: int, loaded: Collection[Trail]) -> dict[Trail, int]:
+def _additions(nodes: list[ObjectNode], at: int, loaded: Collection[Trail]) -> dict[Trail, int]:
     """The nodes under `at` that were not loaded, by their places."""
     containers = {place[:depth] for place in loaded for depth in range(len(place))}
     additions = {}
@@ -81,11 +81,11 @@ def _additions(nodes: list[Node], at: int, loaded: Collection[Trail]) -> dict[Tr
     return additions
 
 
-def _append(stored: list[Node], at: int, trail: Trail, nodes: list[Node]) -> dict[int, int]:
+def _append(stored: list[ObjectNode], at: int, trail: Trail, nodes: list[ObjectNode]) -> dict[int, int]:
     """The stored root replaces node `at`. Returns the new number of each stored node."""
     number = {0: at} | {node: len(nodes) + node - 1 for node in range(1, len(stored))}
     nodes[at], *others = (
-        Node(
+        ObjectNode(
             {name: number[child] for name, child in node.edges.items()},
             [(attribute, name, _under(trail, key)) for attribute, name, key in node.attributes],
             [(number[v], name, number[slot]) for v, name, slot in node.slots if v in number and slot in number],
@@ -96,10 +96,10 @@ def _append(stored: list[Node], at: int, trail: Trail, nodes: list[Node]) -> dic
     return number
 
 
-def _hang(nodes: list[Node], at: int, place: Trail, child: int) -> None:
+def _hang(nodes: list[ObjectNode], at: int, place: Trail, child: int) -> None:
     for edge in place[:-1]:
         if edge not in nodes[at].edges:
             nodes[at].edges[edge] = len(nodes)
-            nodes.append(Node())
+            nodes.append(ObjectNode())
         at = nodes[at].edges[edge]
     nodes[at].edges[place[-1]] = child

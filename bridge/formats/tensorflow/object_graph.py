@@ -22,7 +22,7 @@ _LISTED_PATHS = 8  # for each node, beyond one for each edge into it; a lookup f
 
 
 @dataclass(slots=True)
-class Node:
+class ObjectNode:
     edges: dict[str, int] = field(default_factory=dict)
     attributes: list[tuple[str, str, str]] = field(default_factory=list)  # attribute, variable's name, key
     slots: Sequence[tuple[int, str, int]] = ()  # variable's node, slot's name, slot's node
@@ -49,12 +49,12 @@ def key_at(trail: Sequence[str]) -> str:
     return "/".join(map(escape, trail)) + ATTRIBUTES + VALUE
 
 
-def parse(data: bytes, where: object) -> list[Node]:
+def parse(data: bytes, where: object) -> list[ObjectNode]:
     found = protobufs.parse(protobufs.Graph, data).nodes
     limits.check(len(found), 4 * limits.TENSORS, "the number of objects", where)
     nodes = []
     for stored in found:
-        node = Node()
+        node = ObjectNode()
         if edges := stored.edges:
             node.edges = {edge.name: edge.node for edge in edges}
             protobufs.require_text(*node.edges)
@@ -71,7 +71,7 @@ def parse(data: bytes, where: object) -> list[Node]:
     return nodes
 
 
-def serialize(nodes: Sequence[Node], savers: Mapping[int, bytes] | None = None) -> bytes:
+def serialize(nodes: Sequence[ObjectNode], savers: Mapping[int, bytes] | None = None) -> bytes:
     """Gives the root a `save_counter` with no value if it has none: then both read() and restore() consume it all."""
     graph = protobufs.Graph()
     for node in nodes:
@@ -97,7 +97,7 @@ def registered_savers(data: bytes) -> dict[int, bytes]:
 
 def for_tree(checkpoint: CheckpointRecord) -> tuple[bytes, list[str]]:
     """A graph with the shape of any tree, and each tensor's key in it."""
-    nodes = [Node()]
+    nodes = [ObjectNode()]
     keys = []
     for tensor in checkpoint.tensors:
         node, trail = nodes[0], []
@@ -106,7 +106,7 @@ def for_tree(checkpoint: CheckpointRecord) -> tuple[bytes, list[str]]:
             trail.append(edge)
             if edge not in node.edges:
                 node.edges[edge] = len(nodes)
-                nodes.append(Node())
+                nodes.append(ObjectNode())
             node = nodes[node.edges[edge]]
         if node.attributes:  # the keys 1 and "1" of one dict
             raise Malformed(f"two tensors would have the TF key {key_at(trail)!r}")
@@ -128,7 +128,7 @@ def without(data: bytes, dropped: Collection[str]) -> bytes:
     return bytes(graph.SerializeToString())
 
 
-def trails(nodes: Sequence[Node], where: object) -> tuple[list[list[Trail]], set[int]]:
+def trails(nodes: Sequence[ObjectNode], where: object) -> tuple[list[list[Trail]], set[int]]:
     """Paths to each node, best first, and the nodes that can be reached only through an optimizer."""
     found: list[list[Trail]] = [[] for _ in nodes]
     found[0].append(())

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from bridge.core.sources import Source
-from bridge.formats.tensorflow.object_graph import Node
+from bridge.formats.tensorflow.object_graph import ObjectNode
 from bridge.keras_model.slot_names import keras_3_slot
 
 _SAVER_SLOTS = {
@@ -57,7 +57,7 @@ def is_optimizer_scalar(key: str, optimizers: set[str]) -> bool:
 
 
 def in_graph(
-    nodes: Sequence[Node], variables: Mapping[int, tuple[str, Source]], inside_optimizer: set[int]
+    nodes: Sequence[ObjectNode], variables: Mapping[int, tuple[str, Source]], inside_optimizer: set[int]
 ) -> dict[int, GraphSlot]:
     """`variables` has the variable name and the values of each node that is one."""
     by_name: dict[tuple[str, tuple[int, ...]], list[int]] = defaultdict(list)
@@ -78,7 +78,7 @@ def in_graph(
     return {slot: link for slot, link in slots.items() if link.variable not in slots}
 
 
-def _paired_by_position(nodes: Sequence[Node], at: int) -> Iterator[tuple[int, GraphSlot]]:
+def _paired_by_position(nodes: Sequence[ObjectNode], at: int) -> Iterator[tuple[int, GraphSlot]]:
     """Keras 3: item i of each list belongs to `_trainable_variables[i]`."""
     edges = nodes[at].edges
     trained = nodes[edges["_trainable_variables"]].edges
@@ -93,7 +93,7 @@ def _paired_by_position(nodes: Sequence[Node], at: int) -> Iterator[tuple[int, G
 
 
 def _paired_by_ending(
-    nodes: Sequence[Node], at: int, variables: Mapping[int, tuple[str, Source]]
+    nodes: Sequence[ObjectNode], at: int, variables: Mapping[int, tuple[str, Source]]
 ) -> list[tuple[int, GraphSlot]]:
     """Early Keras 3 saved those lists empty, and only a name such as `adam/stem_kernel_momentum` tells."""
     edges = nodes[at].edges
@@ -116,7 +116,7 @@ def _paired_by_ending(
 
 
 def _paired_by_name(
-    nodes: Sequence[Node],
+    nodes: Sequence[ObjectNode],
     at: int,
     variables: Mapping[int, tuple[str, Source]],
     by_name: Mapping[tuple[str, tuple[int, ...]], list[int]],

@@ -11,7 +11,7 @@ from bridge.core.errors import Malformed
 from bridge.core.sources import Source
 from bridge.core.tensor import Path, Purpose, Role, TensorRecord
 from bridge.formats.tensorflow import object_graph, slot_links
-from bridge.formats.tensorflow.object_graph import Node, Trail
+from bridge.formats.tensorflow.object_graph import ObjectNode, Trail
 
 _KERAS_EDGES = frozenset(
     {"layer_with_weights-0", "layer-0", "keras_api", "_all_variables", "_operations", "_functional", "_kernel",
@@ -79,7 +79,7 @@ def _path_in_key(key: str) -> Path:
 
 
 class _GraphNamer:
-    def __init__(self, nodes: Sequence[Node], tensors: Mapping[str, TensorRecord], where: str) -> None:
+    def __init__(self, nodes: Sequence[ObjectNode], tensors: Mapping[str, TensorRecord], where: str) -> None:
         self.nodes, self.tensors = nodes, tensors
         self.trails, self.inside_optimizer = object_graph.trails(nodes, where)
         self.variables: dict[int, TensorRecord] = {}

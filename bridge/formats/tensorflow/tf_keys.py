@@ -14,7 +14,7 @@ from bridge.core.renaming import renamed
 from bridge.core.sources import Source
 
 if TYPE_CHECKING:
-    from bridge.formats.tensorflow.object_graph import Node
+    from bridge.formats.tensorflow.object_graph import ObjectNode
 
 
 @dataclass(frozen=True)
@@ -60,7 +60,7 @@ class TfKeys:
         return replace(checkpoint, tensors=again.tensors, containers=again.containers, naming=naming)
 
     @cached_property
-    def _nodes(self) -> list[Node]:
+    def _nodes(self) -> list[ObjectNode]:
         from bridge.formats.tensorflow import object_graph
 
         try:

@@ -56,7 +56,7 @@ class _Record(Decoded):
         return np.array(getattr(values, field), bits).view(carrier).reshape(self.shape)
 
 
-class _Listing(NamedTuple):
+class _ShardEntry(NamedTuple):
     """What one shard's table of contents says of a tensor."""
 
     file: Location
@@ -71,19 +71,19 @@ def is_v1(file: Location) -> bool:
 
 
 def read(files: Sequence[Location], naming: Naming) -> CheckpointRecord:
-    listings: dict[str, list[_Listing]] = defaultdict(list)
+    listings: dict[str, list[_ShardEntry]] = defaultdict(list)
     for file in files:
         with parsing(file):
             handles = sstable.block_handles(file)
             for tensor in protobufs.parse(protobufs.V1Record, sstable.first_value(file)).contents.tensors:
                 protobufs.require_text(tensor.name)
-                listings[tensor.name].append(_Listing(file, handles, tensor))
+                listings[tensor.name].append(_ShardEntry(file, handles, tensor))
     with parsing(files[0]):
         sources = {key: _source(key, listed) for key, listed in listings.items()}
         return tf_keys.from_keys("tf-v1", str(files[0]), sources, None, naming)
 
 
-def _source(key: str, listings: Sequence[_Listing]) -> Source:
+def _source(key: str, listings: Sequence[_ShardEntry]) -> Source:
     file, _, first = listings[0]
     shape = limits.checked_shape(dim.size for dim in first.shape.dims)
     if first.dtype not in protobufs.DTYPES:
@@ -97,7 +97,7 @@ def _source(key: str, listings: Sequence[_Listing]) -> Source:
     return unreadable.deferring(file, assembled, shape, dtype)
 
 
-def _slices(listing: _Listing, shape: Shape, dtype: str) -> Iterator[tuple[Region, Source]]:
+def _slices(listing: _ShardEntry, shape: Shape, dtype: str) -> Iterator[tuple[Region, Source]]:
     file, handles, tensor = listing
     if (tuple(dim.size for dim in tensor.shape.dims), protobufs.DTYPES.get(tensor.dtype)) != (shape, dtype):
         raise Malformed(f"tensor {tensor.name!r} has another shape or dtype in {file.name}")

@@ -16,7 +16,7 @@ from bridge.core.user_warnings import warn
 from bridge.formats.zarr import values
 from bridge.formats.zarr.file_names import MANIFEST
 from bridge.formats.zarr.metadata import Metadata
-from bridge.formats.zarr.values import Stream, Value, size_of
+from bridge.formats.zarr.values import DecodedStream, Value, size_of
 from bridge.reads import planned_scans
 from bridge.storage.location import Location
 
@@ -118,7 +118,7 @@ class _Array(Source):
         self._is_size_checked = True
 
     def read_into(self, region: Region, out: np.ndarray) -> None:
-        reader = _Reader(self)
+        reader = _ChunkReader(self)
         reader.read_into(region, out)
         reader.finish()
 
@@ -132,7 +132,7 @@ class _Array(Source):
         return all(start // size == (stop - 1) // size for (start, stop), size in spans)
 
     def _scan_straight(self, blocks: Sequence[Region]) -> Iterator[np.ndarray]:
-        reader = _Reader(self)
+        reader = _ChunkReader(self)
         chunk = self.metadata.chunk
         if self._is_plain and all(map(self._is_in_one_chunk, blocks)):  # no need to assemble anything
             for block in blocks:
@@ -192,14 +192,14 @@ class _Array(Source):
         return value.view(dtypes.carrier(self.dtype))
 
 
-class _Reader:
+class _ChunkReader:
     """One pass over an array. A compressed chunk stays open from block to block, so it is never held whole."""
 
     def __init__(self, array: _Array) -> None:
         array.check_count()
         self.array, self.metadata = array, array.metadata
         self.chunk_bytes = prod(self.metadata.chunk) * dtypes.ITEMSIZE[array.dtype]
-        self.stream: tuple[Position, Stream] | None = None
+        self.stream: tuple[Position, DecodedStream] | None = None
         self.scratch: np.ndarray | None = None
         self.in_scratch: Position | None = None
 
@@ -242,7 +242,9 @@ class _Reader:
             out[...] = self.array.fill()
         elif metadata.compression:
             if stream is None or stream.at > regions.flat_span(metadata.chunk, region)[0] * out.itemsize:
-                stream = Stream(value, self.chunk_bytes, metadata.compression, metadata.crc, self.array.file_of(value))
+                stream = DecodedStream(
+                    value, self.chunk_bytes, metadata.compression, metadata.crc, self.array.file_of(value)
+                )
             read_flat(stream.read_at, metadata.chunk, region, out)
             self.stream = (position, stream)
             if stream.at == self.chunk_bytes:

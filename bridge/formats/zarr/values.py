@@ -72,7 +72,7 @@ class _ValueFile(io.RawIOBase):
         return size
 
 
-class Stream:
+class DecodedStream:
     """A compressed chunk of `size` bytes, decoded as it is read. Errors name `where`."""
 
     def __init__(self, value: Value, size: int, compression: str, has_crc: bool, where: object) -> None:

@@ -8,8 +8,8 @@ from math import isnan
 
 from bridge.core.errors import some
 from bridge.migration.by_dataflow import ports, rearrangements, ties
-from bridge.migration.by_dataflow.rearrangements import Link
-from bridge.migration.by_dataflow.structure import Match, Structure
+from bridge.migration.by_dataflow.rearrangements import PlacePair
+from bridge.migration.by_dataflow.structure import NodeMatch, Structure
 from bridge.migration.correspondence import Correspondence
 from bridge.migration.trace.layer_graph import LayerGraph, Node
 from bridge.migration.trace.traces import Traced
@@ -18,7 +18,7 @@ from bridge.rules.patterns import pattern
 from bridge.rules.rule_record import blaming
 
 
-class Pairing:
+class DataflowPairing:
     """`answers` are the caller's pairs. Those that name no traced layers are left in `unused_answers`."""
 
     def __init__(self, source: Traced, target: Traced, answers: Mapping[str, str]) -> None:
@@ -80,7 +80,7 @@ class Pairing:
         found.assumed = self._guesses()
         return found
 
-    def _why(self, match: Match) -> str:
+    def _why(self, match: NodeMatch) -> str:
         if not self.can_run:
             return "structure does not tell these layers apart. With real inputs and weights, a trial would"
         if len(match.sources) != len(match.targets):
@@ -90,16 +90,16 @@ class Pairing:
         return "on the traced input, nothing depends on which is which. Trace a longer or more varied one"
 
 
-def _links(match: Match) -> list[Link]:
+def _links(match: NodeMatch) -> list[PlacePair]:
     shift = sum(node.shift for node in match.sources) - sum(node.shift for node in match.targets)
     shift = 0.0 if isnan(shift) else shift
     sources, targets = (tuple(map(match.place_of, nodes)) for nodes in (match.sources, match.targets))
     if len(sources) == len(targets) > 1:
         return [
-            Link((a,), (b,), 0.0 if number else shift)
+            PlacePair((a,), (b,), 0.0 if number else shift)
             for number, (a, b) in enumerate(zip(sources, targets, strict=True))
         ]
-    return [Link(sources, targets, shift)]
+    return [PlacePair(sources, targets, shift)]
 
 
 def _with_sums(nodes: Iterable[Node]) -> list[Node]:

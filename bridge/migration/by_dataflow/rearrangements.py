@@ -14,7 +14,7 @@ import numpy as np
 
 from bridge.core.regions import Region, Shape, extent
 from bridge.migration.by_dataflow import permutations
-from bridge.migration.correspondence import Group
+from bridge.migration.correspondence import WeightGroup
 from bridge.migration.trace import places
 from bridge.migration.trace.places import Digit, Place
 from bridge.rules.patterns import literal, pattern
@@ -22,7 +22,7 @@ from bridge.rules.rule_record import RuleRecord
 from bridge.rules.steps import Add, Concatenate, Regroup, Reshape, Split, Stack, Step, Ungroup
 
 
-class Link(NamedTuple):
+class PlacePair(NamedTuple):
     """The sum of the sources, plus `shift`, goes to the first target. Any others, which add to it, get zeros."""
 
     sources: tuple[Place, ...]
@@ -30,11 +30,13 @@ class Link(NamedTuple):
     shift: float = 0.0
 
     @property
-    def reversed(self) -> Link:
-        return Link(self.targets, self.sources, -self.shift)
+    def reversed(self) -> PlacePair:
+        return PlacePair(self.targets, self.sources, -self.shift)
 
 
-def groups(links: Sequence[Link], source_names: Collection[str], target_names: Collection[str]) -> list[Group]:
+def groups(
+    links: Sequence[PlacePair], source_names: Collection[str], target_names: Collection[str]
+) -> list[WeightGroup]:
     """Tensors that the links do not wholly account for get no rule."""
     found = []
     for connected in _connected(links):
@@ -42,18 +44,18 @@ def groups(links: Sequence[Link], source_names: Collection[str], target_names: C
         if group := _stacked(connected, source_names):
             found.append(group)
         elif group := _stacked([link.reversed for link in connected], target_names):
-            found.append(Group(group.targets, group.sources, group.rule.inverse()))
+            found.append(WeightGroup(group.targets, group.sources, group.rule.inverse()))
         elif group := _listed(connected):
             found.append(group)
     return found
 
 
-def _connected(links: Sequence[Link]) -> Iterator[list[Link]]:
+def _connected(links: Sequence[PlacePair]) -> Iterator[list[PlacePair]]:
     """Links that share tensors. Of a tensor that is used twice, as a tied table is, the first whole use counts."""
     touching: dict[tuple[int, str], list[int]] = defaultdict(list)
     taken: set[tuple[int, str]] = set()
 
-    def ends(link: Link) -> list[tuple[tuple[int, str], Place]]:
+    def ends(link: PlacePair) -> list[tuple[tuple[int, str], Place]]:
         return [((side, place.tensor), place) for side in (0, 1) for place in (link.targets if side else link.sources)]
 
     kept = []
@@ -77,7 +79,7 @@ def _connected(links: Sequence[Link]) -> Iterator[list[Link]]:
             yield [links[number] for number in sorted(numbers)]
 
 
-def _as_one(links: Sequence[Link]) -> list[Link] | None:
+def _as_one(links: Sequence[PlacePair]) -> list[PlacePair] | None:
     """Parts of one tensor that go to one tensor, all alike and evenly spaced, need not be cut apart."""
     if any(len(link.sources + link.targets) > 2 for link in links):
         return None
@@ -90,7 +92,7 @@ def _as_one(links: Sequence[Link]) -> list[Link] | None:
         if outer is None:
             return None
         wholes.append(parts[0]._replace(digits=places.joined([*outer, *parts[0].digits])))
-    return [Link((wholes[0],), (wholes[1],), links[0].shift)]
+    return [PlacePair((wholes[0],), (wholes[1],), links[0].shift)]
 
 
 @dataclass
@@ -186,7 +188,7 @@ def _box(part: Place, shape: Shape) -> tuple[Region, Place] | None:
     return region, Place(part.tensor, sizes, 0, places.joined(inside))
 
 
-def _listed(links: Sequence[Link]) -> Group | None:
+def _listed(links: Sequence[PlacePair]) -> WeightGroup | None:
     """A rule that names every tensor."""
     source = _cut([place for link in links for place in link.sources])
     target = _cut([place for link in links for place in link.targets])
@@ -213,10 +215,10 @@ def _listed(links: Sequence[Link]) -> Group | None:
         *(step.inverse() for step in reversed(target.steps)),
     ]
     rule = RuleRecord(tuple(map(literal, source.tensors)), tuple(map(literal, target.tensors)), tuple(steps))
-    return Group(tuple(source.tensors), tuple(target.tensors), rule)
+    return WeightGroup(tuple(source.tensors), tuple(target.tensors), rule)
 
 
-def _moves(pairs: Sequence[tuple[Place, Place]], links: Sequence[Link]) -> list[Step] | None:
+def _moves(pairs: Sequence[tuple[Place, Place]], links: Sequence[PlacePair]) -> list[Step] | None:
     steps = permutations.for_all([permutations.steps_between(source, target) for source, target in pairs])
     shifts = [link.shift for link in links]
     if steps is not None and any(shifts):
@@ -230,7 +232,7 @@ def _grouping(step: type[Step], wanted: Sequence[Sequence[Place]], parts: Sequen
     return [] if positions == [[number] for number in range(len(parts))] else [step(positions)]
 
 
-def _stacked(links: Sequence[Link], source_names: Collection[str]) -> Group | None:
+def _stacked(links: Sequence[PlacePair], source_names: Collection[str]) -> WeightGroup | None:
     """A rule with a pattern, where numbered tensors become the slices of one."""
     if len(links) < 2 or any(len(link.sources + link.targets) > 2 or not link.sources[0].is_whole for link in links):
         return None
@@ -249,7 +251,9 @@ def _stacked(links: Sequence[Link], source_names: Collection[str]) -> Group | No
         return None
     text, start = series
     stack = Stack({"over": "i"} | {option: n for option, n in (("axis", axis), ("start", start)) if n})
-    return Group(names, tuple(target.tensors), RuleRecord((text,), (literal(target.tensors[0]),), (*moves, stack)))
+    return WeightGroup(
+        names, tuple(target.tensors), RuleRecord((text,), (literal(target.tensors[0]),), (*moves, stack))
+    )
 
 
 def _series(names: Sequence[str], all_names: Collection[str]) -> tuple[str, int] | None:

@@ -14,7 +14,7 @@ Key = Callable[[Node], Hashable]
 
 
 @dataclass(eq=False)
-class Match:
+class NodeMatch:
     """Nodes of both sides, any of which could be any other. With one of each, they are a pair."""
 
     sources: list[Node]
@@ -53,14 +53,14 @@ class Structure:
 
     def __init__(self, source: LayerGraph, target: LayerGraph) -> None:
         self.source, self.target = source, target
-        self.match_of: dict[Node, Match] = {}
+        self.match_of: dict[Node, NodeMatch] = {}
         self._made = 0
         self._match_kernels()
         self._match_others()
         self._refine(self.matches)
 
     @property
-    def matches(self) -> list[Match]:
+    def matches(self) -> list[NodeMatch]:
         return list(dict.fromkeys(self.match_of[node] for node in self.source.nodes if node in self.match_of))
 
     @property
@@ -72,7 +72,7 @@ class Structure:
     def numbers(self, nodes: Iterable[Node]) -> tuple[int, ...]:
         return tuple(sorted(self.match_of[node].number for node in nodes if node in self.match_of))
 
-    def split(self, match: Match, key: Key, guess: str = "") -> None:
+    def split(self, match: NodeMatch, key: Key, guess: str = "") -> None:
         """Nodes whose key both sides have part from the rest. The key None parts nothing."""
         if changed := self._split(match, key, guess):
             self._refine(self._around(changed))
@@ -152,11 +152,11 @@ class Structure:
                 self._new(sources, targets, guess)
 
     def _new(self, sources: list[Node], targets: list[Node], guess: str) -> None:
-        match = Match(sources, targets, self._made, guess)
+        match = NodeMatch(sources, targets, self._made, guess)
         self._made += 1
         self.match_of |= dict.fromkeys(match.nodes, match)
 
-    def _split(self, match: Match, key: Key, guess: str) -> list[Node]:
+    def _split(self, match: NodeMatch, key: Key, guess: str) -> list[Node]:
         """Returns the nodes that have left the match."""
         groups = _alike(match.sources, match.targets, key)
         if len(match.sources) == len(match.targets):  # then a key that leaves a node with no partner is a poor one
@@ -169,7 +169,7 @@ class Structure:
         match.guess = guess or match.guess
         return leaving + self._regroup(match, leaving)
 
-    def _regroup(self, match: Match, leaving: Iterable[Node]) -> list[Node]:
+    def _regroup(self, match: NodeMatch, leaving: Iterable[Node]) -> list[Node]:
         """Returns any nodes that are left with no counterpart."""
         gone = set(leaving)
         match.sources = [node for node in match.sources if node not in gone]
@@ -182,12 +182,12 @@ class Structure:
         match.sources, match.targets = [], []
         return alone
 
-    def _around(self, nodes: Iterable[Node]) -> list[Match]:
+    def _around(self, nodes: Iterable[Node]) -> list[NodeMatch]:
         near = (other for node in nodes for group in _neighbours(node) for other in group)
         found = {self.match_of[other] for other in near if other in self.match_of}
         return sorted(found, key=lambda match: match.number)
 
-    def _refine(self, matches: Iterable[Match]) -> None:
+    def _refine(self, matches: Iterable[NodeMatch]) -> None:
         """Splits ties by their neighbours, until none of those has changed."""
         due = deque(matches)
         while due:

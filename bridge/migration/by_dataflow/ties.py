@@ -8,7 +8,7 @@ from contextlib import suppress
 from functools import cached_property
 
 from bridge.migration.by_dataflow import ports
-from bridge.migration.by_dataflow.structure import Key, Match, Structure
+from bridge.migration.by_dataflow.structure import Key, NodeMatch, Structure
 from bridge.migration.by_dataflow.trial import Outcome, Trial
 from bridge.migration.trace.layer_graph import Cuts, LayerGraph, Node
 from bridge.migration.trace.program import BranchChangedError
@@ -31,7 +31,7 @@ def _variants(trace: Traced) -> list[LayerGraph]:
     return [trace.graph, LayerGraph(trace.uses, Cuts.FIRST), LayerGraph(trace.uses, Cuts.NONE)]
 
 
-def is_one_sum(match: Match) -> bool:
+def is_one_sum(match: NodeMatch) -> bool:
     """Biases that are all added in one place, so that only their total counts."""
     return all(
         nodes[0].summed_with and len({n.summed_with for n in nodes}) == 1 for nodes in (match.sources, match.targets)
@@ -43,7 +43,7 @@ class Settler:
 
     def __init__(self, structure: Structure, source: Traced, target: Traced, preferred: Key | None = None):
         self.structure, self.source, self.target, self.preferred = structure, source, target, preferred
-        self._hopeless: set[Match] = set()
+        self._hopeless: set[NodeMatch] = set()
 
     def settle(self) -> None:
         """Later kernels first: a trial watches those, and each answer may settle earlier ties by structure."""
@@ -56,16 +56,16 @@ class Settler:
     def _trial(self) -> Trial:
         return Trial(self.structure, self.source, self.target)
 
-    def _ties_among(self, nodes: Sequence[Node]) -> Iterator[Match]:
+    def _ties_among(self, nodes: Sequence[Node]) -> Iterator[NodeMatch]:
         """Lazily, since settling one may settle the next."""
-        seen: set[Match] = set()
+        seen: set[NodeMatch] = set()
         for node in nodes:
             match = self.structure.match_of.get(node)
             if match and match.is_tie and match not in seen:
                 seen.add(match)
                 yield match
 
-    def _settle(self, match: Match) -> None:
+    def _settle(self, match: NodeMatch) -> None:
         nodes = match.nodes
         if is_one_sum(match):
             if len(match.sources) == len(match.targets):
@@ -87,14 +87,14 @@ class Settler:
                 self._hint(tie, are_alike, may_go_by_order=not any(node in outcome.silent for node in tie.nodes))
         self._hopeless.update(self._ties_among(nodes))
 
-    def _by_inputs(self, match: Match) -> Key:
+    def _by_inputs(self, match: NodeMatch) -> Key:
         """Two inputs may have had equal values, or one may have been equal to a constant, by chance."""
         pairs = ports.paired(self.source.program.inputs, self.target.program.inputs).sure
         sources = [tuple(ours in node.inputs for ours, _ in pairs) for node in match.sources]
         targets = [tuple(theirs in node.inputs for _, theirs in pairs) for node in match.targets]
         return _on_both_sides(match, sources, targets)
 
-    def _tried(self, match: Match) -> Outcome | None:
+    def _tried(self, match: NodeMatch) -> Outcome | None:
         if not (self.source.can_run and self.target.can_run):
             return None
         nodes, groups, silent = match.nodes, dict[Node, int](), list[Node]()
@@ -108,7 +108,7 @@ class Settler:
             return Outcome(groups, silent)
         return None
 
-    def _hint(self, match: Match, are_alike: bool, may_go_by_order: bool) -> None:
+    def _hint(self, match: NodeMatch, are_alike: bool, may_go_by_order: bool) -> None:
         nodes = match.nodes
         if self.preferred is not None:
             self.structure.split(match, self.preferred)
@@ -130,13 +130,13 @@ class Settler:
                 )
 
 
-def _on_both_sides(match: Match, sources: Sequence[object], targets: Sequence[object]) -> Key:
+def _on_both_sides(match: NodeMatch, sources: Sequence[object], targets: Sequence[object]) -> Key:
     """A hint counts only if it describes the two sides alike. `fc1, fc2` against `fc0, fc1` says nothing."""
     keys = dict(zip(match.nodes, [*sources, *targets], strict=True))
     return keys.get if sorted(map(str, sources)) == sorted(map(str, targets)) else lambda node: None
 
 
-def _by_names(match: Match) -> Key:
+def _by_names(match: NodeMatch) -> Key:
     def telling(nodes: Sequence[Node]) -> list[tuple[str, ...]]:
         words = [re.findall(r"[^\W\d_]+|\d+", node.place.tensor.lower()) for node in nodes]
         common = set(words[0]).intersection(*words)
@@ -148,12 +148,12 @@ def _by_names(match: Match) -> Key:
     return _on_both_sides(match, sources, targets)
 
 
-def _by_outputs(match: Match) -> Key:
+def _by_outputs(match: NodeMatch) -> Key:
     sources, targets = ([tuple(sorted(node.outputs)) for node in nodes] for nodes in (match.sources, match.targets))
     return _on_both_sides(match, sources, targets)
 
 
-def _by_depth(match: Match) -> Key:
+def _by_depth(match: NodeMatch) -> Key:
     """For weights that follow one another between the same two kernels."""
 
     def ranks(nodes: Sequence[Node]) -> list[int]:

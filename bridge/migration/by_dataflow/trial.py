@@ -15,7 +15,7 @@ import numpy as np
 
 from bridge.core import dtypes
 from bridge.migration.by_dataflow import ports
-from bridge.migration.by_dataflow.structure import Match, Structure
+from bridge.migration.by_dataflow.structure import NodeMatch, Structure
 from bridge.migration.trace import trial_weights
 from bridge.migration.trace.layer_graph import LayerGraph, Node
 from bridge.migration.trace.places import Place
@@ -39,14 +39,14 @@ class Trial:
     def __init__(self, structure: Structure, source: Traced, target: Traced) -> None:
         self.structure = structure
         inputs = ports.telling_inputs(source, target)
-        self.source = _Side(structure, structure.source, source, inputs[0], has_biases=False)
+        self.source = _TrialModel(structure, structure.source, source, inputs[0], has_biases=False)
         if has_biases := self.source.has_died_out():
-            self.source = _Side(structure, structure.source, source, inputs[0], has_biases)
-        self.target = _Side(structure, structure.target, target, inputs[1], has_biases)
+            self.source = _TrialModel(structure, structure.source, source, inputs[0], has_biases)
+        self.target = _TrialModel(structure, structure.target, target, inputs[1], has_biases)
         self.outputs = ports.paired(source.program.outputs, target.program.outputs).sure
         self.noise = max(1e-3, 8 * source.program.rounding, 8 * target.program.rounding)
 
-    def run(self, match: Match, to_the_end: bool) -> Outcome:
+    def run(self, match: NodeMatch, to_the_end: bool) -> Outcome:
         """Watches the next kernels, or the outputs."""
         watched = {} if to_the_end else self._next_kernels(match)
         outputs = [] if watched else self.outputs
@@ -68,13 +68,13 @@ class Trial:
             groups |= dict.fromkeys([source, *partners], number)
         return Outcome(groups, silent)
 
-    def _next_kernels(self, match: Match) -> dict[int, Match]:
+    def _next_kernels(self, match: NodeMatch) -> dict[int, NodeMatch]:
         found = (self.structure.match_of.get(child) for node in match.nodes for child in node.children)
         # A part of a concatenated kernel has no result of its own.
         return {m.number: m for m in found if m is not None and all(node.piece is None for node in m.nodes)}
 
 
-class _Side:
+class _TrialModel:
     def __init__(
         self, structure: Structure, graph: LayerGraph, trace: Traced, inputs: Sequence[np.ndarray], has_biases: bool
     ):
@@ -101,7 +101,7 @@ class _Side:
             np.abs(ports.as_numbers(self.before[value])).max(initial=0) < _FAINT for value in last
         )
 
-    def response(self, node: Node, watched: dict[int, Match], outputs: Sequence[Value]) -> Response:
+    def response(self, node: Node, watched: dict[int, NodeMatch], outputs: Sequence[Value]) -> Response:
         """Kernels are summed up by feature, since the order of their rows differs between implementations."""
         name, match = node.place.tensor, self.structure.match_of[node]
         if name not in self.weights:

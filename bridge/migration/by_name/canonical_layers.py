@@ -12,14 +12,14 @@ from bridge.migration.by_name.layers import SPARE, covered, stored_roles
 from bridge.migration.conventions.convention_table import CONVENTIONS, Belief
 from bridge.migration.conventions.forms import Convention, Form, Layer, Odds, reshape
 from bridge.migration.conventions.unknown_convention import UNKNOWN
-from bridge.rules.steps import STEPS, Part, Step, Use, run
+from bridge.rules.steps import STEPS, Part, Step, StepContext, run
 
 # Whatever no form accounts for keeps its role. A norm is no more than that.
 _NORM = Form("norm", {})
 _VECTORS = {"bias", "scale", "mean", "var", "alpha", *SPARE}
 
 
-class Line(NamedTuple):
+class CanonicalWeight(NamedTuple):
     """Stored weights, the steps that make one canonical tensor of them, and its shape."""
 
     roles: tuple[str, ...]
@@ -28,11 +28,11 @@ class Line(NamedTuple):
 
 
 @dataclass(frozen=True, eq=False)
-class Reading:
+class CanonicalLayer:
     form: Form
     convention: Convention
     odds: Odds
-    lines: Mapping[str, Line]  # by canonical role
+    lines: Mapping[str, CanonicalWeight]  # by canonical role
 
     @property
     def key(self) -> tuple[str, Shape]:
@@ -41,10 +41,10 @@ class Reading:
         return self.form.kind, self.lines[role].shape
 
 
-Readings = tuple[Reading, ...]
+Readings = tuple[CanonicalLayer, ...]
 
 
-class Reader:
+class LayerReader:
     """Models repeat a few shapes, so layers that are read alike get the very same readings."""
 
     def __init__(self, belief: Belief) -> None:
@@ -61,7 +61,7 @@ class Reader:
             key = (shapes, *((convention, form, odds, str(steps)) for convention, form, odds, steps in found))
             if key not in self._known:
                 self._known[key] = tuple(
-                    Reading(form, convention, odds, lines)
+                    CanonicalLayer(form, convention, odds, lines)
                     for convention, form, odds, steps in found
                     if (lines := _lines(layer, form, steps))
                 )
@@ -82,7 +82,9 @@ class Reader:
         return [(self.belief.presumed, _NORM)]
 
 
-def _lines(layer: Layer, form: Form, steps: Mapping[str, Sequence[Mapping[str, Any]]]) -> dict[str, Line] | None:
+def _lines(
+    layer: Layer, form: Form, steps: Mapping[str, Sequence[Mapping[str, Any]]]
+) -> dict[str, CanonicalWeight] | None:
     named = stored_roles(form)
     stored = {role: tuple(roles.split()) for role, roles in form.weights.items() if roles.split()[0] in layer.weights}
     if not stored.keys().isdisjoint(layer.weights.keys() - named):
@@ -96,10 +98,10 @@ def _lines(layer: Layer, form: Form, steps: Mapping[str, Sequence[Mapping[str, A
         made = tuple(STEPS[name](value) for step in written or () for name, value in step.items())
         made = tuple(step for step in made if not _does_nothing(step))
         try:
-            (result,) = run(made, [Part(Abstract(layer.shape(role), "float32")) for role in roles], Use(1))
+            (result,) = run(made, [Part(Abstract(layer.shape(role), "float32")) for role in roles], StepContext(1))
         except ValueError:
             return None
-        lines[role] = Line(roles, made, result.source.shape)
+        lines[role] = CanonicalWeight(roles, made, result.source.shape)
     return lines
 
 

@@ -25,7 +25,7 @@ class Tie(NamedTuple):
     may_be_offset: bool
 
 
-class Pairing(NamedTuple):
+class NamePairing(NamedTuple):
     by_name: dict[Layer, Layer]
     by_part_of_name: list[Layer]
     by_elimination: dict[Layer, Layer]  # the only one left of its kind and shape, on both sides
@@ -56,7 +56,7 @@ class Pairer:
             for ours in dict.fromkeys(map(self.recipes.read_source, sources))
         }
 
-    def pair(self, sources: Sequence[Layer], targets: Sequence[Layer], odds: Odds) -> Pairing:
+    def pair(self, sources: Sequence[Layer], targets: Sequence[Layer], odds: Odds) -> NamePairing:
         def fits(source: Layer, target: Layer) -> bool:
             return self._fit(self.recipes.read_source(source), self.recipes.read_target(target), odds)
 
@@ -106,7 +106,7 @@ class Pairer:
         by_name: dict[Layer, Layer],
         fitting: Mapping[Readings, Sequence[Readings]],
         shifted: set[Layer],
-    ) -> Pairing:
+    ) -> NamePairing:
         taken = set(by_name.values())
         free: dict[Readings, list[Layer]] = defaultdict(list)
         for target in targets:
@@ -116,7 +116,7 @@ class Pairer:
         rivals: Counter[Readings] = Counter()
         for ours, count in Counter(left.values()).items():
             rivals.update(dict.fromkeys(fitting[ours], count))
-        found = Pairing(by_name, [], {}, {}, set())
+        found = NamePairing(by_name, [], {}, {}, set())
         in_ties: set[Readings] = set()
         for source, ours in left.items():
             sorts = [theirs for theirs in fitting[ours] if free[theirs]]

@@ -8,14 +8,14 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from bridge.core.errors import DamagedError
-from bridge.migration.by_name.canonical_layers import Reader, Reading, Readings
+from bridge.migration.by_name.canonical_layers import CanonicalLayer, LayerReader, Readings
 from bridge.migration.by_name.layers import SPARE
 from bridge.migration.conventions.convention_table import Belief
 from bridge.migration.conventions.forms import Layer, Odds
 from bridge.migration.conventions.unknown_convention import UNKNOWN
 from bridge.rules.patterns import literal
 from bridge.rules.rule_record import RuleRecord
-from bridge.rules.steps import Part, Reshape, Step, Use, run
+from bridge.rules.steps import Part, Reshape, Step, StepContext, run
 
 _TRANSPOSED_NAME = re.compile(r"transpose|(?<![a-z])(de_?conv|t_?conv)|conv_?t(?![a-z])")
 _DEPTHWISE_NAME = re.compile(r"depthwise|(?<![a-z])dw(?![a-z])|dwconv")
@@ -35,8 +35,8 @@ class Move(NamedTuple):
 
 
 class Way(NamedTuple):
-    source: Reading
-    target: Reading
+    source: CanonicalLayer
+    target: CanonicalLayer
 
     @property
     def variant(self) -> str:
@@ -57,7 +57,7 @@ class Recipe:
         return not any(move.steps for move in self.moves)
 
 
-class Choice(NamedTuple):
+class RecipeChoice(NamedTuple):
     """With several recipes, it is a question."""
 
     recipes: Sequence[Recipe]
@@ -67,7 +67,7 @@ class Choice(NamedTuple):
 class Recipes:
     def __init__(self, source: Belief, target: Belief) -> None:
         self.beliefs = source, target
-        self.read_source, self.read_target = Reader(source), Reader(target)
+        self.read_source, self.read_target = LayerReader(source), LayerReader(target)
         ours, theirs = ({c for c in belief.rivals if not c.is_tf} or {belief.presumed} for belief in self.beliefs)
         self._may_be_one = not ours.isdisjoint(theirs)
         self._known: dict[tuple[Readings, Readings], list[Recipe]] = {}
@@ -110,10 +110,10 @@ class Recipes:
     def best_odds(self, recipe: Recipe) -> Odds:
         return min(map(self.odds, recipe.ways))
 
-    def choose(self, source: Layer, target: Layer) -> Choice:
+    def choose(self, source: Layer, target: Layer) -> RecipeChoice:
         found = self.between(self.read_source(source), self.read_target(target))
         if len(found) <= 1:
-            return Choice(found, self._guesses(found[0], found[0].ways) if found else ())
+            return RecipeChoice(found, self._guesses(found[0], found[0].ways) if found else ())
         own_names = [_snake(f"{layer.own_name} {layer.settings.get('class', '')}") for layer in (source, target)]
         named = _named_variant(" ".join(own_names))
         may_upsample = named == "conv_transpose" or bool(_MAY_UPSAMPLE.search(_snake(f"{source.name} {target.name}")))
@@ -134,7 +134,7 @@ class Recipes:
             ways = [way for way in ways if way.variant != "conv_transpose"] or ways
         chosen = [recipe for recipe in found if not set(ways).isdisjoint(recipe.ways)]
         if len(chosen) > 1:
-            return Choice(chosen)
+            return RecipeChoice(chosen)
         variants = {way.variant for way in ways}
         others = [
             recipe.name
@@ -149,7 +149,7 @@ class Recipes:
             basis = "by its name" if was_open else "in its library's usual layout, which the files do not prove"
             answers = " or ".join(f"'as {name}'" for name in others)
             guesses.append(f"read as {min(variants)}, {basis}. If it is not, pair it {answers}")
-        return Choice(chosen, guesses)
+        return RecipeChoice(chosen, guesses)
 
     def _guesses(self, recipe: Recipe, ways: Sequence[Way]) -> list[str]:
         way = min(ways, key=self.odds)
@@ -168,7 +168,9 @@ def loss(recipe: Recipe, source: Layer) -> str:
         return recipe.refusal
     for move in recipe.moves:
         try:
-            run(move.steps, [Part(source.weights[role].source) for role in move.sources], Use(len(move.targets)))
+            run(
+                move.steps, [Part(source.weights[role].source) for role in move.sources], StepContext(len(move.targets))
+            )
         except ValueError:
             return lacks
         except DamagedError:  # there are no values yet, and the rule looks at them when there are
@@ -176,11 +178,11 @@ def loss(recipe: Recipe, source: Layer) -> str:
     return ""
 
 
-def _roles(reading: Reading) -> set[str]:
+def _roles(reading: CanonicalLayer) -> set[str]:
     return {role for line in reading.lines.values() for role in line.roles}
 
 
-def _is_only_form(reading: Reading, belief: Belief) -> bool:
+def _is_only_form(reading: CanonicalLayer, belief: Belief) -> bool:
     """Whether its weights' names are such as the presumed library never gives."""
     theirs = {role for form in belief.presumed.layers for roles in form.weights.values() for role in roles.split()}
     return next(iter(reading.lines.values())).roles[0] not in theirs

@@ -8,7 +8,7 @@ import numpy as np
 
 from bridge.core.errors import some
 from bridge.migration.by_dataflow import ports
-from bridge.migration.by_dataflow.structure import Match, Structure
+from bridge.migration.by_dataflow.structure import NodeMatch, Structure
 from bridge.migration.check import stretches
 from bridge.migration.check.measurements import Model, apart, rows_apart
 from bridge.migration.check.stretches import Stretch, short
@@ -58,7 +58,7 @@ class Explainer:
         causes = list(dict.fromkeys(causes)) or [stretches.last_resort(ours, theirs, self.sides)]
         return [(label, causes[0]), *(("", cause) for cause in causes[1:6])]
 
-    def of_weights(self, match: Match) -> str:
+    def of_weights(self, match: NodeMatch) -> str:
         """Empty if the target has the source's values."""
         ours = sum(self._values(self.source, match, node) for node in match.sources)
         theirs = sum(self._values(self.target, match, node) for node in match.targets)
@@ -85,7 +85,7 @@ class Explainer:
                     yield cause
 
     @staticmethod
-    def _values(model: Model, match: Match | None, node: Node) -> np.ndarray:
+    def _values(model: Model, match: NodeMatch | None, node: Node) -> np.ndarray:
         place = node.place if match is None else match.place_of(node)
         return np.asarray(ports.as_numbers(place.view(model.weights[place.tensor])).ravel() + node.shift)
 

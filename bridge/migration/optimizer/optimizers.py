@@ -30,7 +30,7 @@ _DRIFTS = (
 )
 
 
-class _Reading(NamedTuple):
+class _RecognisedUpdate(NamedTuple):
     update: Update
     trees: Mapping[str, SlotTree]
 
@@ -57,9 +57,9 @@ def _states(side: Side) -> list[State]:
     return states
 
 
-def _readings(state: State) -> list[_Reading]:
+def _readings(state: State) -> list[_RecognisedUpdate]:
     updates = convention_of(state.trees[0]).optimizers
-    found = [_Reading(update, trees) for update in updates if (trees := update.canonical(state))]
+    found = [_RecognisedUpdate(update, trees) for update in updates if (trees := update.canonical(state))]
     return [reading for reading in found if state.label in reading.update.labels] or found
 
 
@@ -115,7 +115,7 @@ class OptimizerDrafter:
                 if a.update is not b.update and chosen.update.guess:
                     self.found.assumed.add(chosen.update.guess, each.name)
 
-    def _move(self, state: State, other: State, ours: _Reading, theirs: _Reading) -> None:
+    def _move(self, state: State, other: State, ours: _RecognisedUpdate, theirs: _RecognisedUpdate) -> None:
         a, b = ours.update, theirs.update
         is_across = convention_of(state.trees[0]) is not convention_of(other.trees[0])
         if a.note != b.note and is_across:
@@ -205,7 +205,7 @@ def _weights(side: Side, tree: SlotTree) -> tuple[str, ...]:
     return tuple(covering(side.trees[tree], [tensor.name for tensor in side.weights]))
 
 
-def _described(state: State, readings: Sequence[_Reading]) -> str:
+def _described(state: State, readings: Sequence[_RecognisedUpdate]) -> str:
     kinds = " or ".join(dict.fromkeys(reading.update.kind for reading in readings))
     slots = ", ".join(tree.prefix for tree in state.trees)
     return f"{slots} ({kinds})" if kinds else slots

@@ -6,19 +6,23 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from bridge.migration.trace.keras_config.layer_call import LayerCall
-from bridge.migration.trace.keras_config.sketch import Array, NotUnderstood, concatenate
+from bridge.migration.trace.keras_config.sketch import NotUnderstood, SketchArray, concatenate
 
-Step = Callable[[Array, Sequence[Array]], list[Array]]  # from an input and the states to the next states
+Step = Callable[
+    [SketchArray, Sequence[SketchArray]], list[SketchArray]
+]  # from an input and the states to the next states
 
 
-def _gates(call: LayerCall, role: str, letter: str, order: str) -> list[Array]:
+def _gates(call: LayerCall, role: str, letter: str, order: str) -> list[SketchArray]:
     """One tensor for all the gates, or, in Keras 1, one for each."""
     if (fused := call.optional(role)) is not None:
         return [fused]
     return [part for gate in order if (part := call.optional(f"{letter}_{gate}")) is not None]
 
 
-def _projected(x: Array, kernels: Sequence[Array], biases: Sequence[Array], count: int) -> list[Array]:
+def _projected(
+    x: SketchArray, kernels: Sequence[SketchArray], biases: Sequence[SketchArray], count: int
+) -> list[SketchArray]:
     if len(kernels) not in (1, count) or len(biases) not in (0, len(kernels)):
         raise NotUnderstood("the file lacks some of its weights")
     parts = [x @ kernel + biases[number] if biases else x @ kernel for number, kernel in enumerate(kernels)]
@@ -39,22 +43,22 @@ def _cell(call: LayerCall) -> tuple[Step, list[int]]:
     if kind == "GRU" and biases and biases[0].rank == 2:
         biases, state_biases = [biases[0].item(0, 0)], [biases[0].item(0, 1)]
 
-    def gate(x: Array) -> Array:
+    def gate(x: SketchArray) -> SketchArray:
         return call.activated(x, "recurrent_activation", "sigmoid")
 
-    def sums(x: Array, state: Array) -> list[Array]:
+    def sums(x: SketchArray, state: SketchArray) -> list[SketchArray]:
         both = _projected(x, kernels, biases, len(order)), _projected(state, recurrent, (), len(order))
         return [a + b for a, b in zip(*both, strict=True)]
 
-    def simple(x: Array, states: Sequence[Array]) -> list[Array]:
+    def simple(x: SketchArray, states: Sequence[SketchArray]) -> list[SketchArray]:
         return [call.activated(sums(x, states[0])[0])]
 
-    def lstm(x: Array, states: Sequence[Array]) -> list[Array]:
+    def lstm(x: SketchArray, states: Sequence[SketchArray]) -> list[SketchArray]:
         i, f, g, o = sums(x, states[0])
         memory = gate(f) * states[1] + gate(i) * call.activated(g)
         return [gate(o) * call.activated(memory), memory]
 
-    def gru(x: Array, states: Sequence[Array]) -> list[Array]:
+    def gru(x: SketchArray, states: Sequence[SketchArray]) -> list[SketchArray]:
         (z, r, n), state = _projected(x, kernels, biases, 3), states[0]
         if call.option("reset_after"):
             of_state = _projected(state, recurrent, state_biases, 3)
@@ -68,7 +72,7 @@ def _cell(call: LayerCall) -> tuple[Step, list[int]]:
     return {"LSTM": lstm, "GRU": gru, "SimpleRNN": simple}[kind], [units, units] if kind == "LSTM" else [units]
 
 
-def recurrent(call: LayerCall) -> list[Array]:
+def recurrent(call: LayerCall) -> list[SketchArray]:
     cell, x = call.config.inner.get("cell", call.config), call.x
     stack = [call.within(each.name).on(each, x) for each in cell.layers] or [call.on(cell, x)]
     if x.rank != 3 or call.option("time_major") or call.keywords.get("mask") is not None:
@@ -88,7 +92,7 @@ def recurrent(call: LayerCall) -> list[Array]:
     return [result, *(state for own in states for state in own if call.option("return_state"))]
 
 
-def bidirectional(call: LayerCall) -> list[Array]:
+def bidirectional(call: LayerCall) -> list[SketchArray]:
     forward = call.config.inner.get("layer")
     if forward is None:
         raise NotUnderstood("it wraps no layer")

@@ -11,9 +11,9 @@ import numpy as np
 
 from bridge.migration.trace.keras_config import keras_cells, keras_windows
 from bridge.migration.trace.keras_config.layer_call import ACTIVATIONS, LayerCall, elu, leaky, relu, softmax
-from bridge.migration.trace.keras_config.sketch import Array, NotUnderstood, concatenate
+from bridge.migration.trace.keras_config.sketch import NotUnderstood, SketchArray, concatenate
 
-_MERGES: dict[str, Callable[[Array, Array], Array]] = {
+_MERGES: dict[str, Callable[[SketchArray, SketchArray], SketchArray]] = {
     **dict.fromkeys(("add", "sum", "average", "ave"), lambda a, b: a + b),
     **dict.fromkeys(("multiply", "mul"), lambda a, b: a * b),
     **dict.fromkeys(("truedivide", "truediv", "divide"), lambda a, b: a / b),
@@ -23,17 +23,17 @@ _MERGES: dict[str, Callable[[Array, Array], Array]] = {
 }
 
 
-def outputs(call: LayerCall) -> list[Array]:
+def outputs(call: LayerCall) -> list[SketchArray]:
     layer = next((layer for pattern, layer in _LAYERS.items() if re.fullmatch(pattern, call.config.kind)), None)
     if call.config.kind == "Lambda":
         raise NotUnderstood("its code is never run")
     if layer is None or call.config.is_custom:
         raise NotUnderstood("only Keras's common layers are computed")
     found = layer(call)
-    return [found] if isinstance(found, Array) else found
+    return [found] if isinstance(found, SketchArray) else found
 
 
-def _einsum_dense(call: LayerCall) -> Array:
+def _einsum_dense(call: LayerCall) -> SketchArray:
     equation, kernel = str(call.option("equation")), call.weight("kernel")
     if not (parts := re.fullmatch(r"(?:\.\.\.)?([a-z]+)(?:\.\.\.)?,[a-z]+->[a-z.]+", equation)):
         raise NotUnderstood(f"its equation is {equation!r:.40}")
@@ -41,24 +41,24 @@ def _einsum_dense(call: LayerCall) -> Array:
     return call.activated(call.biased(call.x.einsum(equation.replace("...", elided), kernel)))
 
 
-def _along(weight: Array, x: Array, axes: Sequence[int]) -> Array:
+def _along(weight: SketchArray, x: SketchArray, axes: Sequence[int]) -> SketchArray:
     kept = {x.axis(axis) for axis in axes if weight.shape}
     return weight.reshape([size if axis in kept else 1 for axis, size in enumerate(x.shape)])
 
 
-def _affine(call: LayerCall, x: Array, axes: Sequence[int]) -> Array:
+def _affine(call: LayerCall, x: SketchArray, axes: Sequence[int]) -> SketchArray:
     if (scale := call.optional("gamma") or call.optional("scale")) is not None:
         x = x * _along(scale, x, axes)
     shift = call.optional("beta")
     return x if shift is None else x + _along(shift, x, axes)
 
 
-def _standardised(x: Array, axes: Sequence[int], epsilon: float) -> Array:
+def _standardised(x: SketchArray, axes: Sequence[int], epsilon: float) -> SketchArray:
     centred = x - x.reduce(np.mean, axes)
     return centred / ((centred * centred).reduce(np.mean, axes) + epsilon).root()
 
 
-def _batch_norm(call: LayerCall) -> Array:
+def _batch_norm(call: LayerCall) -> SketchArray:
     if call.option("mode") or call.keywords.get("training"):
         raise NotUnderstood("it uses each batch's own statistics")
     x, axes = call.x, call.integers("axis", -1)
@@ -66,19 +66,19 @@ def _batch_norm(call: LayerCall) -> Array:
     return _affine(call, (x - mean) / (variance + call.number("epsilon", 1e-3)).root(), axes)
 
 
-def _layer_norm(call: LayerCall) -> Array:
+def _layer_norm(call: LayerCall) -> SketchArray:
     if call.option("rms_scaling"):
         raise NotUnderstood("Keras's releases differ in what rms_scaling computes")
     axes = call.integers("axis", -1)
     return _affine(call, _standardised(call.x, axes, call.number("epsilon", 1e-3)), axes)
 
 
-def _rms_norm(call: LayerCall) -> Array:
+def _rms_norm(call: LayerCall) -> SketchArray:
     x, axes = call.x, call.integers("axis", -1)
     return _affine(call, x / ((x * x).reduce(np.mean, axes) + call.number("epsilon", 1e-6)).root(), axes)
 
 
-def _group_norm(call: LayerCall) -> Array:
+def _group_norm(call: LayerCall) -> SketchArray:
     (axis,), (groups,) = call.integers("axis", -1, 1), call.integers("groups", 32, 1)
     x = call.x.moved(axis, -1)
     groups = x.shape[-1] if groups < 1 else groups
@@ -87,31 +87,33 @@ def _group_norm(call: LayerCall) -> Array:
     return _affine(call, normal, (-1,)).moved(-1, axis)
 
 
-def _normalization(call: LayerCall) -> Array:
+def _normalization(call: LayerCall) -> SketchArray:
     x, axes = call.x, call.integers("axis", ())
     mean, variance = (_along(call.optional(role) or _numbers(call, role), x, axes) for role in ("mean", "variance"))
     deviation = variance.root().apply("max", np.maximum, 1e-7)
     return x * deviation + mean if call.option("invert") else (x - mean) / deviation
 
 
-def _numbers(call: LayerCall, name: str) -> Array:
+def _numbers(call: LayerCall, name: str) -> SketchArray:
     values = call.option(name)
     if isinstance(values, list) and values and all(isinstance(value, float) for value in values):
         return call.x.sketch.constant(values)
     return call.x.sketch.constant(call.number(name, np.nan))
 
 
-def _attention(call: LayerCall) -> list[Array]:
-    given = [call.keywords[name] for name in ("query", "value", "key") if isinstance(call.keywords.get(name), Array)]
+def _attention(call: LayerCall) -> list[SketchArray]:
+    given = [
+        call.keywords[name] for name in ("query", "value", "key") if isinstance(call.keywords.get(name), SketchArray)
+    ]
     by_position = [array for array in call.inputs if not any(array is other for other in call.keywords.values())]
     query, *others = [*by_position, *given] or call.inputs
     value, key = (others[0], others[-1]) if others else (query, query)
-    is_masked = any(name.endswith("_mask") and isinstance(mask, Array) for name, mask in call.keywords.items())
+    is_masked = any(name.endswith("_mask") and isinstance(mask, SketchArray) for name, mask in call.keywords.items())
     is_plain = call.option("attention_axes", [1]) in ([1], 1) and not call.option("use_gate")
     if is_masked or not is_plain or len(call.inputs) > 3 or call.option("sliding_window"):
         raise NotUnderstood("it has a mask or a gate, or attends over several axes")
 
-    def projected(name: str, equation: str, x: Array) -> Array:
+    def projected(name: str, equation: str, x: SketchArray) -> SketchArray:
         part = call.within(name)
         return part.biased(x.einsum(equation, part.weight("kernel")))
 
@@ -126,7 +128,7 @@ def _attention(call: LayerCall) -> list[Array]:
     return [result, shares] if call.keywords.get("return_attention_scores") else [result]
 
 
-def _merged(call: LayerCall) -> Array:
+def _merged(call: LayerCall) -> SketchArray:
     """A merging layer, Keras 1's Merge, or an operator between two tensors or a tensor and a number."""
     name = str(call.option("mode") or call.option("function") or call.config.kind).rpartition(".")[2].lower()
     if name in ("concat", "concatenate"):
@@ -143,17 +145,17 @@ def _merged(call: LayerCall) -> Array:
     return total / len(operands) if name.startswith("ave") else total
 
 
-def _flattened(call: LayerCall) -> Array:
+def _flattened(call: LayerCall) -> SketchArray:
     x = call.x.moved(1, -1) if call.option("data_format") == "channels_first" else call.x
     return x.reshape((x.shape[0], -1))
 
 
-def _repeated(call: LayerCall) -> Array:
+def _repeated(call: LayerCall) -> SketchArray:
     x, (count,) = call.x.reshape((call.x.shape[0], 1, -1)), call.integers("n", None, 1)
     return x.slide((x.shape[0], count, x.shape[2]), (), lambda values: values.repeat(count, 1))
 
 
-def _relu(call: LayerCall) -> Array:
+def _relu(call: LayerCall) -> SketchArray:
     if call.option("threshold"):
         raise NotUnderstood("it has a threshold")
     slope = call.number("negative_slope", 0)
@@ -161,13 +163,13 @@ def _relu(call: LayerCall) -> Array:
     return x if call.option("max_value") is None else x.apply("minimum", np.minimum, call.number("max_value", 0))
 
 
-def _dropout(call: LayerCall) -> Array:
+def _dropout(call: LayerCall) -> SketchArray:
     if call.keywords.get("training"):
         raise NotUnderstood("it is on in inference too")
     return call.x
 
 
-_LAYERS: dict[str, Callable[[LayerCall], Array | list[Array]]] = {
+_LAYERS: dict[str, Callable[[LayerCall], SketchArray | list[SketchArray]]] = {
     r"Dense": lambda call: call.activated(call.biased(call.x @ call.weight("kernel"))),
     r"EinsumDense": _einsum_dense,
     r"Embedding": lambda call: call.weight("embeddings").look_up(call.x),

@@ -9,7 +9,7 @@ import numpy as np
 
 from bridge.core.regions import Shape
 from bridge.migration.trace.keras_config.layer_call import LayerCall, integers
-from bridge.migration.trace.keras_config.sketch import Array, NotUnderstood, padded, taps, window_counts
+from bridge.migration.trace.keras_config.sketch import NotUnderstood, SketchArray, padded, taps, window_counts
 from bridge.migration.trace.program import Padding
 
 
@@ -17,9 +17,9 @@ def _has_channels_first(call: LayerCall) -> bool:
     return bool(call.option("data_format") == "channels_first")
 
 
-def _spatial(layer: Callable[[LayerCall, Array], Array]) -> Callable[[LayerCall], Array]:
+def _spatial(layer: Callable[[LayerCall, SketchArray], SketchArray]) -> Callable[[LayerCall], SketchArray]:
     @wraps(layer)
-    def either_way(call: LayerCall) -> Array:
+    def either_way(call: LayerCall) -> SketchArray:
         if call.x.rank < 3:
             raise NotUnderstood(f"its input has the shape {call.x.shape}")
         if not _has_channels_first(call):
@@ -29,7 +29,7 @@ def _spatial(layer: Callable[[LayerCall, Array], Array]) -> Callable[[LayerCall]
     return either_way
 
 
-def _padding(call: LayerCall, x: Array, window: Sequence[int], strides: Shape, dilations: Shape) -> Padding:
+def _padding(call: LayerCall, x: SketchArray, window: Sequence[int], strides: Shape, dilations: Shape) -> Padding:
     mode, pairs = call.option("padding", "valid"), []
     if mode not in ("valid", "same", "causal", "full") or len(window) != x.rank - 2:
         raise NotUnderstood(f"its padding is {mode!r:.40}, with the window {tuple(window)}")
@@ -42,11 +42,11 @@ def _padding(call: LayerCall, x: Array, window: Sequence[int], strides: Shape, d
     return tuple(pairs)
 
 
-def _flipped(kernel: Array) -> Array:
+def _flipped(kernel: SketchArray) -> SketchArray:
     return reduce(lambda part, axis: part.cut(axis, slice(None, None, -1)), range(kernel.rank - 2), kernel)
 
 
-def _kernel(call: LayerCall, x: Array, role: str = "kernel") -> Array:
+def _kernel(call: LayerCall, x: SketchArray, role: str = "kernel") -> SketchArray:
     kernel = call.weight(role)
     if call.dialect.major_version < 2 and kernel.rank == x.rank + 1 == 4:  # one dimension was computed as two
         if kernel.shape[1:3] != (1, x.shape[-1]):
@@ -59,35 +59,35 @@ def _kernel(call: LayerCall, x: Array, role: str = "kernel") -> Array:
     return _flipped(kernel) if call.dialect.is_theano else kernel
 
 
-def _convolved(call: LayerCall, x: Array, kernel: Array) -> Array:
+def _convolved(call: LayerCall, x: SketchArray, kernel: SketchArray) -> SketchArray:
     strides, dilations = (call.integers(name, 1, x.rank - 2, least=1) for name in ("strides", "dilation_rate"))
     return x.convolve(kernel, _padding(call, x, kernel.shape[:-2], strides, dilations), strides, dilations)
 
 
-def _by_channel(call: LayerCall, x: Array) -> Array:
+def _by_channel(call: LayerCall, x: SketchArray) -> SketchArray:
     kernel = _kernel(call, x)
     return _convolved(call, x, kernel.reshape((*kernel.shape[:-2], 1, -1)))
 
 
 @_spatial
-def convolution(call: LayerCall, x: Array) -> Array:
+def convolution(call: LayerCall, x: SketchArray) -> SketchArray:
     return call.activated(call.biased(_convolved(call, x, _kernel(call, x))))
 
 
 @_spatial
-def depthwise(call: LayerCall, x: Array) -> Array:
+def depthwise(call: LayerCall, x: SketchArray) -> SketchArray:
     return call.activated(call.biased(_by_channel(call, x)))
 
 
 @_spatial
-def separable(call: LayerCall, x: Array) -> Array:
+def separable(call: LayerCall, x: SketchArray) -> SketchArray:
     ones, none = (1,) * (x.rank - 2), ((0, 0),) * (x.rank - 2)
     mixed = _by_channel(call, x).convolve(_kernel(call, x, "pointwise_kernel"), none, ones, ones)
     return call.activated(call.biased(mixed))
 
 
 @_spatial
-def transposed(call: LayerCall, x: Array) -> Array:
+def transposed(call: LayerCall, x: SketchArray) -> SketchArray:
     if call.dialect.major_version < 2:
         raise NotUnderstood("Keras 1's releases differ in how they lay out its kernel")
     kernel, count, pairs = _flipped(_kernel(call, x)).moved(-1, -2), x.rank - 2, []
@@ -105,7 +105,7 @@ def transposed(call: LayerCall, x: Array) -> Array:
 
 
 @_spatial
-def pooling(call: LayerCall, x: Array) -> Array:
+def pooling(call: LayerCall, x: SketchArray) -> SketchArray:
     window, ones = call.integers("pool_size", 2, x.rank - 2, least=1), (1,) * (x.rank - 2)
     strides = call.integers("strides", window, len(window), least=1)
     padding = _padding(call, x, window, strides, ones)
@@ -124,7 +124,7 @@ def pooling(call: LayerCall, x: Array) -> Array:
     return x.slide((x.shape[0], *counts, x.shape[-1]), padding, run)
 
 
-def global_pooling(call: LayerCall) -> Array:
+def global_pooling(call: LayerCall) -> SketchArray:
     x, is_first = call.x, _has_channels_first(call)
     axes = range(2, x.rank) if is_first else range(1, x.rank - 1)
     pooled = x.reduce(np.max if "Max" in call.config.kind else np.mean, axes)
@@ -132,7 +132,7 @@ def global_pooling(call: LayerCall) -> Array:
 
 
 @_spatial
-def margins(call: LayerCall, x: Array) -> Array:
+def margins(call: LayerCall, x: SketchArray) -> SketchArray:
     name, sign = ("cropping", -1) if call.config.kind.startswith("Cropping") else ("padding", 1)
     given, count = call.option(name), x.rank - 2
     if not isinstance(given, list):
@@ -147,7 +147,7 @@ def margins(call: LayerCall, x: Array) -> Array:
 
 
 @_spatial
-def upsampling(call: LayerCall, x: Array) -> Array:
+def upsampling(call: LayerCall, x: SketchArray) -> SketchArray:
     factors, method = call.integers("size", 2, x.rank - 2, least=1), call.option("interpolation", "nearest")
     if method not in ("nearest", "bilinear"):
         raise NotUnderstood(f"its interpolation is {method!r:.40}")

@@ -11,8 +11,8 @@ import numpy as np
 
 from bridge.core.regions import Shape
 from bridge.keras_model.model_config import LayerConfig
-from bridge.keras_model.variables import Entry
-from bridge.migration.trace.keras_config.sketch import Array, NotUnderstood
+from bridge.keras_model.variables import KerasVariable
+from bridge.migration.trace.keras_config.sketch import NotUnderstood, SketchArray
 
 # What Keras 1 called the weights.
 _SPELLINGS = {
@@ -31,16 +31,16 @@ class Dialect:
 @dataclass(frozen=True)
 class LayerCall:
     config: LayerConfig
-    inputs: Sequence[Array]
+    inputs: Sequence[SketchArray]
     keywords: Mapping[str, Any]
-    entries: Sequence[Entry]
+    entries: Sequence[KerasVariable]
     dialect: Dialect
 
     @property
-    def x(self) -> Array:
+    def x(self) -> SketchArray:
         return self.inputs[0]
 
-    def on(self, config: LayerConfig, *inputs: Array) -> LayerCall:
+    def on(self, config: LayerConfig, *inputs: SketchArray) -> LayerCall:
         return replace(self, config=config, inputs=inputs, keywords={})
 
     def within(self, start: str) -> LayerCall:
@@ -48,18 +48,18 @@ class LayerCall:
         inside = [entry for entry in self.entries if any(part.startswith(start) for part in entry.trail[1:-1])]
         return replace(self, entries=inside)
 
-    def optional(self, role: str) -> Array | None:
+    def optional(self, role: str) -> SketchArray | None:
         found = [entry for entry in self.entries if entry.trail[-1] in (role, *_SPELLINGS.get(role, ()))]
         if len(found) > 1 or any("float" not in entry.source.dtype for entry in found):
             raise NotUnderstood(f"its {role} is quantized, or there are several")
         return self.x.sketch.weight(found[0].key, found[0].source.shape) if found else None
 
-    def weight(self, role: str) -> Array:
+    def weight(self, role: str) -> SketchArray:
         if (found := self.optional(role)) is None:
             raise NotUnderstood(f"the file has no {role} for it")
         return found
 
-    def biased(self, x: Array) -> Array:
+    def biased(self, x: SketchArray) -> SketchArray:
         bias = self.optional("bias")
         return x if bias is None else x + bias
 
@@ -79,7 +79,7 @@ class LayerCall:
     def integers(self, name: str, default: Any = None, count: int | None = None, least: int = -64) -> Shape:
         return integers(self.option(name, default), name, count, least)
 
-    def activated(self, x: Array, option: str = "activation", default: str = "linear") -> Array:
+    def activated(self, x: SketchArray, option: str = "activation", default: str = "linear") -> SketchArray:
         name = self.option(option, default)
         if name == "hard_sigmoid":
             slope = 1 / 6 if self.dialect.major_version > 2 else 0.2
@@ -97,32 +97,32 @@ def integers(value: Any, name: str, count: int | None = None, least: int = -64) 
     return tuple(values)
 
 
-def relu(x: Array) -> Array:
+def relu(x: SketchArray) -> SketchArray:
     return x.apply("relu", np.maximum, 0)
 
 
-def leaky(x: Array, slope: Array | float) -> Array:
+def leaky(x: SketchArray, slope: SketchArray | float) -> SketchArray:
     return relu(x) + x.apply("minimum", np.minimum, 0) * slope
 
 
-def elu(x: Array, alpha: float = 1.0) -> Array:
+def elu(x: SketchArray, alpha: float = 1.0) -> SketchArray:
     return x.apply("elu", lambda x: np.where(x > 0, x, alpha * np.expm1(np.minimum(x, 0))))
 
 
-def softmax(x: Array, axes: Sequence[int] = (-1,)) -> Array:
+def softmax(x: SketchArray, axes: Sequence[int] = (-1,)) -> SketchArray:
     powers = (x - x.reduce(np.max, axes)).apply("exponential", np.exp)
     return powers / powers.reduce(np.sum, axes)
 
 
-def _sigmoid(x: Array) -> Array:
+def _sigmoid(x: SketchArray) -> SketchArray:
     return x.apply("sigmoid", lambda x: 1 / (1 + np.exp(-x)))
 
 
-def _softplus(x: Array) -> Array:
+def _softplus(x: SketchArray) -> SketchArray:
     return x.apply("softplus", lambda x: np.logaddexp(x, 0))
 
 
-ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
+ACTIVATIONS: dict[str, Callable[[SketchArray], SketchArray]] = {
     "linear": lambda x: x,
     "relu": relu,
     "relu6": lambda x: relu(x).apply("minimum", np.minimum, 6),

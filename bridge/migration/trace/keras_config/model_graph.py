@@ -10,10 +10,10 @@ from typing import Any, NamedTuple
 from bridge.core import limits
 from bridge.core.regions import Shape
 from bridge.keras_model.model_config import LayerConfig
-from bridge.keras_model.variables import Entry, KerasModel
+from bridge.keras_model.variables import KerasModel, KerasVariable
 from bridge.migration.trace.keras_config import keras_layers
 from bridge.migration.trace.keras_config.layer_call import Dialect, LayerCall
-from bridge.migration.trace.keras_config.sketch import Array, NotUnderstood
+from bridge.migration.trace.keras_config.sketch import NotUnderstood, SketchArray
 
 _MOST_CALLS = 200_000
 
@@ -71,12 +71,14 @@ class Wiring:
         self.opaque: dict[str, str] = {}
         self.masks_zeros = False
         self._calls = 0
-        self._inside: dict[str, list[Entry]] = defaultdict(list)
+        self._inside: dict[str, list[KerasVariable]] = defaultdict(list)
         for entry in model.entries:
             for part in set(entry.trail[:-1]):
                 self._inside[part].append(entry)
 
-    def of_model(self, config: LayerConfig, inputs: Sequence[Array], path: tuple[str, ...] = ()) -> list[Array]:
+    def of_model(
+        self, config: LayerConfig, inputs: Sequence[SketchArray], path: tuple[str, ...] = ()
+    ) -> list[SketchArray]:
         if config.is_functional:
             return self._of_functional(config, inputs, path)
         for layer, following in zip(config.layers, [*config.layers[1:], None], strict=False):
@@ -86,9 +88,11 @@ class Wiring:
                 inputs = self._of_layer(layer, inputs, {}, path, following and following.input_shape)
         return list(inputs)
 
-    def _of_functional(self, config: LayerConfig, inputs: Sequence[Array], path: tuple[str, ...]) -> list[Array]:
+    def _of_functional(
+        self, config: LayerConfig, inputs: Sequence[SketchArray], path: tuple[str, ...]
+    ) -> list[SketchArray]:
         """A layer's later calls may need what comes after it, so the list is gone through until nothing is left."""
-        made: dict[str, list[Sequence[Array]]] = defaultdict(list)
+        made: dict[str, list[Sequence[SketchArray]]] = defaultdict(list)
         for reference, array in zip(references(config.options["input_layers"]), inputs, strict=False):
             made[reference.layer].append([array])
         shapes = {found[:3]: found.shape for layer in config.layers for found in references(layer.calls)}
@@ -99,7 +103,7 @@ class Wiring:
             layer.name for layer in config.layers if layer.is_model and (layer.name, len(layer.calls)) in numbers
         }
 
-        def array_at(reference: Reference) -> Array | None:
+        def array_at(reference: Reference) -> SketchArray | None:
             calls, number = made[reference.layer], reference.call - (reference.layer in skipped)
             outputs = calls[number] if 0 <= number < len(calls) else ()
             return outputs[reference.output] if 0 <= reference.output < len(outputs) else None
@@ -129,11 +133,11 @@ class Wiring:
     def _of_layer(
         self,
         layer: LayerConfig,
-        inputs: Sequence[Array],
+        inputs: Sequence[SketchArray],
         keywords: Mapping[str, Any],
         path: tuple[str, ...],
         shape: Any,
-    ) -> list[Array]:
+    ) -> list[SketchArray]:
         self._calls += 1
         if self._calls > _MOST_CALLS or not inputs:
             raise NotUnderstood("it has too many layers, or one with no input")
@@ -154,7 +158,7 @@ class Wiring:
             self.opaque.setdefault(layer.name, f"{layer.kind}: {error}")
             return [x.sketch.opaque(inputs, _shape_like(shape, x), layer.name)]
 
-    def _entries(self, path: tuple[str, ...]) -> list[Entry]:
+    def _entries(self, path: tuple[str, ...]) -> list[KerasVariable]:
         """With their trails cut to start at the layer. One that two models share is stored in only one of them."""
         found = self._inside.get(path[-1], [])
         for choice in (lambda e: e.trail[: len(path)] == path, lambda e: len(path) > 1 and e.trail[0] == path[0]):
@@ -166,7 +170,7 @@ class Wiring:
         return [replace(entry, trail=entry.trail[entry.trail.index(path[-1]) :]) for entry in found]
 
 
-def _shape_like(recorded: Any, x: Array) -> Shape:
+def _shape_like(recorded: Any, x: SketchArray) -> Shape:
     """What the file records, with the input's sizes where it has none."""
     if not isinstance(recorded, list) or not 0 < len(recorded) <= limits.RANK:
         return x.shape

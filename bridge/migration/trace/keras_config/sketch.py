@@ -47,34 +47,34 @@ class Sketch:
     def __init__(self) -> None:
         self.program = Program(Engine("Keras", _put, _quietly))
 
-    def new(self, shape: Sequence[int]) -> Array:
+    def new(self, shape: Sequence[int]) -> SketchArray:
         if min(shape, default=1) < 1 or prod(shape) > _MOST_ELEMENTS or len(self.program.shapes) > _MOST_VALUES:
             raise NotUnderstood(f"an array would have the shape {tuple(shape)}, or there would be too many")
-        return Array(self, self.program.value(tuple(shape)), tuple(shape))
+        return SketchArray(self, self.program.value(tuple(shape)), tuple(shape))
 
-    def weight(self, key: str, shape: Shape) -> Array:
+    def weight(self, key: str, shape: Shape) -> SketchArray:
         if key not in self.program.weights:
             self.program.weights[key] = self.new(shape).value
-        return Array(self, self.program.weights[key], shape)
+        return SketchArray(self, self.program.weights[key], shape)
 
-    def constant(self, values: Any) -> Array:
+    def constant(self, values: Any) -> SketchArray:
         array = np.asarray(values, np.float32)
-        return Array(self, self.program.constant(array), array.shape)
+        return SketchArray(self, self.program.constant(array), array.shape)
 
-    def zeros(self, shape: Sequence[int]) -> Array:
+    def zeros(self, shape: Sequence[int]) -> SketchArray:
         array = self.new(shape)
         self.program.fix(array.value, np.broadcast_to(np.float32(0), shape))
         return array
 
     def emit(
-        self, does: Does, inputs: Sequence[Array], shape: Sequence[int], detail: Any, run: Callable[..., Any]
-    ) -> Array:
+        self, does: Does, inputs: Sequence[SketchArray], shape: Sequence[int], detail: Any, run: Callable[..., Any]
+    ) -> SketchArray:
         output, values = self.new(shape), [array.value for array in inputs]
         self.program.means(does, values, output.value, detail)
         self.program.instructions.append(Instruction(lambda *arrays: [run(*arrays)], values, [output.value]))
         return output
 
-    def opaque(self, inputs: Sequence[Array], shape: Sequence[int], name: str) -> Array:
+    def opaque(self, inputs: Sequence[SketchArray], shape: Sequence[int], name: str) -> SketchArray:
         """A program with one of these can only be analysed. It has an instruction so that its inputs are not pruned."""
 
         def run(*arrays: np.ndarray) -> None:
@@ -86,7 +86,7 @@ class Sketch:
 
 
 @dataclass(frozen=True, eq=False)
-class Array:
+class SketchArray:
     sketch: Sketch
     value: Value
     shape: Shape
@@ -100,9 +100,12 @@ class Array:
             raise NotUnderstood(f"an array of the shape {self.shape} has no axis {axis}")
         return axis % self.rank
 
-    def apply(self, name: str, function: Callable[..., Any], *others: Array | float) -> Array:
+    def apply(self, name: str, function: Callable[..., Any], *others: SketchArray | float) -> SketchArray:
         """Elementwise. `name` is the one that traces give the function."""
-        operands = [self, *(other if isinstance(other, Array) else self.sketch.constant(other) for other in others)]
+        operands = [
+            self,
+            *(other if isinstance(other, SketchArray) else self.sketch.constant(other) for other in others),
+        ]
         rank = max(operand.rank for operand in operands)
         padded = [(1,) * (rank - operand.rank) + operand.shape for operand in operands]
         shape = [max(sizes) for sizes in zip(*padded, strict=True)]
@@ -110,65 +113,65 @@ class Array:
             raise NotUnderstood(f"the shapes {padded} do not broadcast")
         return self.sketch.emit(Does.ELEMENTWISE, operands, shape, name, function)
 
-    def __add__(self, other: Array | float) -> Array:
+    def __add__(self, other: SketchArray | float) -> SketchArray:
         return self.apply("add", np.add, other)
 
-    def __sub__(self, other: Array | float) -> Array:
+    def __sub__(self, other: SketchArray | float) -> SketchArray:
         return self.apply("subtract", np.subtract, other)
 
-    def __mul__(self, other: Array | float) -> Array:
+    def __mul__(self, other: SketchArray | float) -> SketchArray:
         return self.apply("multiply", np.multiply, other)
 
-    def __truediv__(self, other: Array | float) -> Array:
+    def __truediv__(self, other: SketchArray | float) -> SketchArray:
         return self.apply("divide", np.divide, other)
 
-    def __matmul__(self, kernel: Array) -> Array:
+    def __matmul__(self, kernel: SketchArray) -> SketchArray:
         rows = "abcdefghijklmnopqrstuvw"[: self.rank - 1]
         return self.einsum(f"{rows}y,yz->{rows}z", kernel)
 
-    def root(self) -> Array:
+    def root(self) -> SketchArray:
         return self.apply("root", np.sqrt)
 
-    def reshape(self, shape: Sequence[int]) -> Array:
+    def reshape(self, shape: Sequence[int]) -> SketchArray:
         rest = prod(self.shape) // max(1, prod(size for size in shape if size != -1))
         sizes = [rest if size == -1 else size for size in shape]
         if prod(sizes) != prod(self.shape):
             raise NotUnderstood(f"the shape {self.shape} cannot become {tuple(shape)}")
         return self.sketch.emit(Does.RESHAPE, [self], sizes, None, lambda x: np.reshape(x, sizes))
 
-    def transpose(self, order: Sequence[int]) -> Array:
+    def transpose(self, order: Sequence[int]) -> SketchArray:
         if sorted(order) != list(range(self.rank)):
             raise NotUnderstood(f"{list(order)} is no order of {self.rank} axes")
         shape = [self.shape[axis] for axis in order]
         return self.sketch.emit(Does.TRANSPOSE, [self], shape, order, lambda x: np.transpose(x, order))
 
-    def moved(self, axis: int, to: int) -> Array:
+    def moved(self, axis: int, to: int) -> SketchArray:
         order = [other for other in range(self.rank) if other != self.axis(axis)]
         order.insert(self.axis(to), self.axis(axis))
         return self.transpose(order)
 
-    def cut(self, axis: int, part: slice) -> Array:
+    def cut(self, axis: int, part: slice) -> SketchArray:
         slices = [part if other == self.axis(axis) else slice(None) for other in range(self.rank)]
         shape = [len(range(size)[own]) for size, own in zip(self.shape, slices, strict=True)]
         return self.sketch.emit(Does.SLICE, [self], shape, slices, lambda x: x[tuple(slices)])
 
-    def split(self, count: int) -> list[Array]:
+    def split(self, count: int) -> list[SketchArray]:
         size = self.shape[self.axis(-1)] // count
         return [self.cut(-1, slice(number * size, (number + 1) * size)) for number in range(count)]
 
-    def item(self, axis: int, position: int) -> Array:
+    def item(self, axis: int, position: int) -> SketchArray:
         return self.cut(axis, slice(position, position + 1)).reshape(self.shape[:axis] + self.shape[axis + 1 :])
 
-    def reduce(self, function: Callable[..., Any], axes: Sequence[int]) -> Array:
+    def reduce(self, function: Callable[..., Any], axes: Sequence[int]) -> SketchArray:
         """Keeps the axes, with the size 1."""
         over = tuple({self.axis(axis) for axis in axes})
         shape = [1 if axis in over else size for axis, size in enumerate(self.shape)]
         return self.sketch.emit(Does.OTHER, [self], shape, "reduce", lambda x: function(x, over, keepdims=True))
 
-    def slide(self, shape: Sequence[int], padding: Padding | None, run: Callable[..., Any]) -> Array:
+    def slide(self, shape: Sequence[int], padding: Padding | None, run: Callable[..., Any]) -> SketchArray:
         return self.sketch.emit(Does.SLIDE, [self], shape, Window("window", padding), run)
 
-    def einsum(self, equation: str, other: Array) -> Array:
+    def einsum(self, equation: str, other: SketchArray) -> SketchArray:
         operands, _, result = equation.partition("->")
         left, _, right = operands.partition(",")
         sizes = dict(zip(left + right, self.shape + other.shape, strict=False))
@@ -181,15 +184,15 @@ class Array:
             Does.CONTRACT, [self, other], shape, labels, lambda a, b: np.einsum(equation, a, b, optimize=True)
         )
 
-    def look_up(self, rows: Array) -> Array:
+    def look_up(self, rows: SketchArray) -> SketchArray:
         shape = (*rows.shape, *self.shape[1:])
         return self.sketch.emit(
             Does.LOOK_UP, [self, rows], shape, (0,), lambda table, at: table.take(at.astype(int), 0, mode="clip")
         )
 
     def convolve(
-        self, kernel: Array, padding: Padding, strides: Shape, dilations: Shape, spreads: Shape | None = None
-    ) -> Array:
+        self, kernel: SketchArray, padding: Padding, strides: Shape, dilations: Shape, spreads: Shape | None = None
+    ) -> SketchArray:
         """Channels are last, and the kernel is (*window, in / groups, out). `spreads` dilate the input."""
         if kernel.rank != self.rank or self.shape[-1] % kernel.shape[-2]:
             raise NotUnderstood(f"the kernel {kernel.shape} does not fit {self.shape}")
@@ -214,7 +217,7 @@ class Array:
         return self.sketch.emit(Does.CONVOLVE, [self, kernel], shape, detail, run)
 
 
-def concatenate(arrays: Sequence[Array], axis: int) -> Array:
+def concatenate(arrays: Sequence[SketchArray], axis: int) -> SketchArray:
     first = arrays[0]
     axis = first.axis(axis)
     if len({(array.rank, array.shape[:axis], array.shape[axis + 1 :]) for array in arrays}) > 1:
