@@ -10,19 +10,19 @@ test: $(VENV)/ready
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/pytest -q -n 2
-	$(BIN)/python tools/matrix.py --short
+	$(BIN)/python tools/dev/matrix.py --short
 
 quick: $(QUICK_VENV)/ready
 	$(QUICK_VENV)/bin/pytest -q -n 2 -rfE --quick
 
 matrix: $(VENV)/ready
-	$(BIN)/python tools/matrix.py
+	$(BIN)/python tools/dev/matrix.py
 
 demo: $(VENV)/ready
-	$(BIN)/python tools/demo.py
+	$(BIN)/python tools/scripts/demo.py
 
 benchmark: $(VENV)/ready
-	$(BIN)/python tools/benchmark.py
+	$(BIN)/python tools/benchmark/run.py
 
 format: $(VENV)/ready
 	$(BIN)/ruff check --fix .

@@ -231,5 +231,7 @@ def test_a_short_seeded_fuzz(tmp_path):
     orbax_save(tmp_path / "orbax", {"a": [np.ones(2)], "s": "text"}, use_ocdbt=False, use_zarr3=True)
     pytree_serialization.save({"a": [jax.numpy.ones(2)], "b": None}, tmp_path / "pytree")
     samples = [tmp_path / name for name in ("sliced", "v1", "orbax", "pytree")]
-    run_python(ROOT / "tools/fuzz.py", *samples, "-runs=4000", "-seed=1", env=os.environ | {"TMPDIR": str(tmp_path)})
+    run_python(
+        ROOT / "tools/dev/fuzz.py", *samples, "-runs=4000", "-seed=1", env=os.environ | {"TMPDIR": str(tmp_path)}
+    )
     assert len(list(tmp_path.glob("bridge-fuzz-*/inputs/*"))) > 100

@@ -16,7 +16,7 @@ from tests.support import ROOT, assert_same, run_python
 def script(monkeypatch, capsys):
     def run(name, *arguments):
         monkeypatch.setattr(sys, "argv", [name, *map(str, arguments)])
-        runpy.run_path(str(ROOT / "tools" / name), run_name="__main__")
+        runpy.run_path(str(ROOT / "tools/scripts" / name), run_name="__main__")
         return capsys.readouterr().out
 
     return run
@@ -57,7 +57,7 @@ def test_orbax_to_serving(script, tmp_path):
 
 
 def test_the_demo():
-    assert run_python(ROOT / "tools/demo.py").count("outputs agree") == 2
+    assert run_python(ROOT / "tools/scripts/demo.py").count("outputs agree") == 2
 
 
 def test_distilgpt2():
@@ -67,6 +67,6 @@ def test_distilgpt2():
         weights = hf_hub_download("distilbert/distilgpt2", "model.safetensors")
     except Exception as error:
         pytest.skip(f"distilgpt2 could not be downloaded: {error}")
-    output = run_python(ROOT / "tools/migrate_gpt2.py", weights)
+    output = run_python(ROOT / "tools/scripts/migrate_gpt2.py", weights)
     assert "(6, 768, 3072), in shards of (6, 768, 1536)" in output
     assert "the next token is 2253" in output  # " America"

@@ -1,4 +1,4 @@
-"""Fuzzes the parsers: `python tools/fuzz.py [CHECKPOINT_FOLDER ...] [--only=PREFIX] [libFuzzer's flags, as -runs=N]`.
+"""Fuzzes the parsers: `python tools/dev/fuzz.py [CHECKPOINT_FOLDER ...] [--only=PREFIX] [libFuzzer's flags]`.
 
 An input is two bytes that choose a file of a sample checkpoint, then new contents for that file. The only allowed
 outcomes are a result and a BridgeError. Checksums are made to pass, so that mutations reach the code behind them.
@@ -50,7 +50,7 @@ with atheris.instrument_imports(include=["bridge"], enable_loader_override=False
 
     import bridge
 
-    for package in ("core", "formats", "runs"):  # only what is imported here gets instrumented
+    for package in ("core", "reads", "keras_model", "formats", "runs"):  # only what is imported here gets instrumented
         for module in pkgutil.walk_packages([f"{bridge.__path__[0]}/{package}"], f"bridge.{package}."):
             importlib.import_module(module.name)
 

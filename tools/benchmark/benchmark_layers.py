@@ -1,8 +1,8 @@
-"""What tools/benchmark.py times of tracing, pairing and rules: `python benchmark_layers.py NAME ARGS`."""
+"""What tools/benchmark/run.py times of tracing, pairing and rules: `python benchmark_layers.py NAME ARGS`."""
 
-import os
 import sys
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 from benchmark_timing import run_named, timed
@@ -17,7 +17,7 @@ def resnet50(who: str) -> None:
     import bridge.jax
     import bridge.tf
 
-    sys.path.append(os.path.dirname(os.path.dirname(os.path.abspath(__file__))))
+    sys.path.append(str(Path(__file__).resolve().parents[2]))
     from tests.migration.applications import ResNet50
 
     x = np.random.default_rng(0).standard_normal((1, 224, 224, 3), np.float32)

@@ -1,8 +1,8 @@
 """Runs the framework tests on old and new pairs of TensorFlow and JAX, each in an environment of its own.
 
-    python tools/matrix.py                  every pair
-    python tools/matrix.py oldest newest    only these
-    python tools/matrix.py --short          a few tests on the oldest
+    python tools/dev/matrix.py                  every pair
+    python tools/dev/matrix.py oldest newest    only these
+    python tools/dev/matrix.py --short          a few tests on the oldest
 
 Then each environment, and this one, writes checkpoints, and opens those of all the others. Environments are kept in
 .matrix/ until their requirements or ours change. Delete .matrix/newest to move it on to today's releases.
@@ -17,7 +17,7 @@ import time
 from pathlib import Path
 from typing import NamedTuple
 
-ROOT = Path(__file__).resolve().parents[1]
+ROOT = Path(__file__).resolve().parents[2]
 UV = [sys.executable, "-m", "uv", "--quiet"]
 SETTINGS = {
     "TF_CPP_MIN_LOG_LEVEL": "3",

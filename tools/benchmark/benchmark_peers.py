@@ -1,4 +1,4 @@
-"""What tools/benchmark.py times. Each function runs in a process of its own: `python benchmark_peers.py NAME ARGS`.
+"""What tools/benchmark/run.py times. Each function runs in a process of its own: `python benchmark_peers.py NAME ARGS`.
 
 Imports are inside the functions because they are part of what is measured.
 """

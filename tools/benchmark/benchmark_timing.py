@@ -1,4 +1,4 @@
-"""How tools/benchmark.py measures: a whole process from outside, or one call from inside it."""
+"""How tools/benchmark/run.py measures: a whole process from outside, or one call from inside it."""
 
 import json
 import os
