@@ -9,12 +9,9 @@ from typing import Any
 
 from bridge.core import tree
 from bridge.core.checkpoint import CheckpointRecord, Naming
-from bridge.core.errors import some
 from bridge.core.renaming import renamed
 from bridge.core.sources import Source
 from bridge.core.tensor import Purpose, Role, TensorRecord
-from bridge.formats.keras.extents import Extent
-from bridge.formats.keras.member_names import ASSETS, WEIGHTS
 from bridge.keras_model.model_config import LayerConfig
 
 OPTIMIZER = "optimizer"
@@ -44,8 +41,6 @@ class KerasModel:
     config: LayerConfig | None = None
     version: str = ""
     convention: str = "keras"
-    weights: Extent | None = None  # the HDF5 file, if there is just one
-    members: Mapping[str, Extent] = field(default_factory=dict)  # of an archive or a folder, with the weights
     is_by_position: bool = True  # it has the layout of a `.weights.h5`
     notes: tuple[str, ...] = ()
     is_nameless: bool = False
@@ -74,15 +69,8 @@ class KerasModel:
         found = CheckpointRecord(format, str(where), tensors, tree.arrange(tensors, where), self)
         found.convention, found.notes = self.convention, self.notes
         found.numbers_its_layers = self.is_nameless
-        found.left_behind = self._beside_the_weights()
         found.naming = Naming.AUTO if naming is Naming.KEYS else naming
         return renamed(found, naming)
-
-    def _beside_the_weights(self) -> tuple[str, ...]:
-        """Vocabularies are assets, and a KerasHub preset has its task's weights in a file of their own."""
-        assets = [name for name, member in self.members.items() if name.startswith(f"{ASSETS}/") and member.size]
-        others = [name for name in self.members if name.endswith(".weights.h5") and name != WEIGHTS]
-        return (some(assets + others, 4),) if assets or others else ()
 
 
 def keras_model_of(checkpoint: CheckpointRecord) -> KerasModel | None:

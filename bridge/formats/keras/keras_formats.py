@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 from bridge.core.checkpoint import CheckpointRecord, Naming
 from bridge.core.errors import DamagedError, FormatError, parsing
 from bridge.formats import shard_index
-from bridge.formats.keras.member_names import CONFIG, METADATA, WEIGHTS
+from bridge.formats.keras.keras_file import CONFIG, METADATA, WEIGHTS
 from bridge.formats.orbax.orbax_format import Orbax
 from bridge.formats.protocol import Format, StoredAs, WrittenFormat
 from bridge.storage.location import Location

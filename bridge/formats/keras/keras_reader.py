@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import replace
 from typing import Any
 
 from bridge.core.errors import FormatError, Malformed, parsing
@@ -11,7 +10,7 @@ from bridge.formats.foreign import PICKLE_ADVICE
 from bridge.formats.keras import archive, extents, hdf5, legacy_h5, weights_h5
 from bridge.formats.keras.extents import Extent
 from bridge.formats.keras.hdf5 import Contents
-from bridge.formats.keras.member_names import ASSETS, CONFIG, METADATA, WEIGHTS
+from bridge.formats.keras.keras_file import ASSETS, CONFIG, METADATA, WEIGHTS, KerasFile
 from bridge.formats.schema import MapOf, conforming, load_json
 from bridge.keras_model import model_config
 from bridge.keras_model.model_config import LayerConfig
@@ -23,7 +22,7 @@ _OF_A_PRESET = (".json", ".weights.h5")  # what KerasHub saves beside a model
 
 def of_hdf5(file: Location) -> KerasModel:
     extent = extents.whole(file)
-    return replace(_of_contents(hdf5.contents(extent), file), weights=extent)
+    return KerasFile(**vars(_of_contents(hdf5.contents(extent), file)), weights=extent, members={})
 
 
 def of_archive(file: Location) -> KerasModel:
@@ -96,7 +95,7 @@ def _of_members(members: Mapping[str, Extent], where: Location) -> KerasModel:
         _optimizer_in(config.get("compile_config")),
         str(metadata.get("keras_version", "")),
     )
-    return replace(model, weights=members[WEIGHTS], members=members)
+    return KerasFile(**vars(model), weights=members[WEIGHTS], members=members)
 
 
 def _optimizer_in(compiled: Any) -> LayerConfig | None:

@@ -15,10 +15,9 @@ from bridge.core.sources import Source, raw_bytes
 from bridge.core.tensor import TensorRecord, reading
 from bridge.formats import destinations
 from bridge.formats.keras.extents import Extent, ExtentRange
-from bridge.formats.keras.member_names import ASSETS, METADATA, WEIGHTS
+from bridge.formats.keras.keras_file import ASSETS, METADATA, WEIGHTS, KerasFile
 from bridge.formats.one_file import Appending, OneFileWriter
 from bridge.formats.writer_protocol import Draft, FileTask, Order, Share, Stored, Task, Tick, Writer, Written
-from bridge.keras_model.variables import KerasModel, keras_model_of
 from bridge.reads import planned_scans
 from bridge.storage import commits
 from bridge.storage.location import Location, Sink
@@ -90,11 +89,10 @@ def _copy(extent: Extent, start: int, stop: int, sink: Sink) -> None:
 
 def planned(checkpoint: CheckpointRecord, order: Order, is_keras: Callable[[Location], bool]) -> Writer:
     """An archive or a folder can give either an archive or a `.weights.h5`. The destination's suffix says which."""
-    model, template = keras_model_of(checkpoint), order.template
+    model, template = checkpoint.native, order.template
     assert template is not None
-    if model is None:
+    if not isinstance(model, KerasFile):
         raise BridgeError(f"rules have renamed the tensors of the template {template}. Give its path as like=")
-    assert model.weights is not None
     task = _WriteFile(order.destination, model.weights, _patches(checkpoint, model, template), {}, order.block_bytes)
     own = ".keras" if model.members else ".weights.h5" if model.is_by_position else ".h5"
     asked = _suffix_of(order.destination)
@@ -156,7 +154,7 @@ def _suffix_of(file: Location) -> str:
     return next((suffix.replace(".hdf5", ".h5") for suffix in _SUFFIXES if file.name.lower().endswith(suffix)), "")
 
 
-def _patches(checkpoint: CheckpointRecord, model: KerasModel, template: Location) -> list[_Patch]:
+def _patches(checkpoint: CheckpointRecord, model: KerasFile, template: Location) -> list[_Patch]:
     stored, patches, end = {entry.key: entry.source for entry in model.entries}, [], 0
     for tensor in checkpoint.tensors:
         own = stored[tensor.key]
