@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from enum import StrEnum
 from functools import cached_property
 from typing import Any, Protocol
@@ -124,3 +124,24 @@ def hint_closest(name: str, names: Sequence[str]) -> str:
     likely = [other for other in names if other.endswith(leaf)] or names
     near = difflib.get_close_matches(name, likely[:2000], n=1, cutoff=0.5)
     return f"; closest: {near[0]}" if near else ""
+
+
+def renamed(checkpoint: CheckpointRecord, naming: Naming) -> CheckpointRecord:
+    """The default naming leaves it as it is, and so does PATHS on a tree, whose names are its paths."""
+    if naming in (Naming.AUTO, checkpoint.naming):
+        return checkpoint
+    if naming is Naming.KEYS:
+        return _by_keys(checkpoint)
+    return checkpoint if checkpoint.native is None else checkpoint.native.named(checkpoint, naming)
+
+
+def _by_keys(checkpoint: CheckpointRecord) -> CheckpointRecord:
+    key_of = {tensor.name: tensor.key for tensor in checkpoint.tensors}
+    tensors = []
+    for tensor in checkpoint.tensors:
+        aliases = tuple(alias for alias in (tensor.name, *tensor.aliases) if alias != tensor.key)
+        role = tensor.role
+        if role and role.variable in key_of:
+            role = role._replace(variable=key_of[role.variable])
+        tensors.append(replace(tensor, name=tensor.key, path=(tensor.key,), aliases=aliases, box="", role=role))
+    return replace(checkpoint, tensors=tensors, containers={}, naming=Naming.KEYS)

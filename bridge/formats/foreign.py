@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from bridge.core.errors import FormatError
 from bridge.formats import shard_index
-from bridge.formats.npy.magic import MAGIC
+from bridge.formats.npy import MAGIC
 from bridge.storage.location import Location
 
 PICKLE_ADVICE = (

@@ -8,8 +8,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from bridge.core import tree
-from bridge.core.checkpoint import CheckpointRecord, Naming
-from bridge.core.renaming import renamed
+from bridge.core.checkpoint import CheckpointRecord, Naming, renamed
 from bridge.core.sources import Source
 from bridge.core.tensor import Purpose, Role, TensorRecord
 from bridge.keras_model.model_config import LayerConfig

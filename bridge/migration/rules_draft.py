@@ -9,11 +9,10 @@ from bridge.core.checkpoint import CheckpointRecord
 from bridge.core.user_warnings import warn
 from bridge.migration.by_name.layers import Settings
 from bridge.migration.correspondence import Correspondence
-from bridge.migration.covering import covering
 from bridge.migration.findings import Findings
 from bridge.migration.optimizer import averages
 from bridge.migration.optimizer.optimizers import OptimizerDrafter
-from bridge.migration.short_patterns import condensed
+from bridge.migration.short_patterns import condensed, covering
 from bridge.migration.sides import Side
 from bridge.migration.weight_rules import LayerDrafter
 from bridge.rules import slot_trees

@@ -1,4 +1,4 @@
-"""Shortens a list of literal rules with patterns that mean exactly the same, in both directions."""
+"""The few patterns that mean exactly what a long list of literal rules, or of names, means."""
 
 from __future__ import annotations
 
@@ -7,8 +7,8 @@ from collections import defaultdict
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
 
-from bridge.rules.name_index import NameIndex, unboxed
-from bridge.rules.patterns import pattern
+from bridge.rules.name_index import NameIndex, ancestors, unboxed
+from bridge.rules.patterns import literal, pattern
 from bridge.rules.rule_record import RuleRecord
 
 _NUMBER = re.compile(r"(?<!\d)\d+(?![\dd])")
@@ -86,3 +86,16 @@ def _with_shared_ending(names: list[str]) -> Iterator[list[str]]:
         general = ["/".join([*segments[:-count], ending]) for segments in parts]
         if len({frozenset(pattern(text).placeholders) for text in general}) == 1:
             yield general
+
+
+def covering(chosen: Collection[str], names: Collection[str]) -> list[str]:
+    """Patterns that match exactly the chosen ones among all the names: the largest subtrees that hold nothing else."""
+    if not chosen:
+        return []
+    mixed = {place for name in names if name not in chosen for place in ancestors(name)}
+    patterns = []
+    for name in names:
+        if name in chosen:
+            subtree = next((place for place in ancestors(name)[:-1] if place and place not in mixed), None)
+            patterns.append(literal(name) if subtree is None else f"{literal(subtree)}/{{rest*}}")
+    return list(dict.fromkeys(patterns))

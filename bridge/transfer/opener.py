@@ -5,8 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import Any, Unpack
 
-from bridge.core.checkpoint import CheckpointRecord
-from bridge.core.renaming import renamed
+from bridge.core.checkpoint import CheckpointRecord, renamed
 from bridge.formats.zarr import zarr_format
 from bridge.runs import path_lookup, step_choice
 from bridge.storage.paths import PathLike, locate

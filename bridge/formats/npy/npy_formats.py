@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING
 
 from bridge.core.checkpoint import CheckpointRecord, Naming
-from bridge.formats.npy.magic import MAGIC
+from bridge.formats.npy import MAGIC
 from bridge.formats.protocol import Format, StoredAs, WrittenFormat
 from bridge.storage.location import Location
 

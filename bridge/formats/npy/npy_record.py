@@ -16,7 +16,7 @@ from bridge.core.sources import Decoded, Link, Source, objects, packed
 from bridge.core.tensor import Kind
 from bridge.formats import unreadable
 from bridge.formats.foreign import PICKLE_ADVICE
-from bridge.formats.npy.magic import MAGIC
+from bridge.formats.npy import MAGIC
 from bridge.formats.schema import conforming
 from bridge.reads import views
 

@@ -8,9 +8,8 @@ from functools import cached_property
 from typing import TYPE_CHECKING
 
 from bridge.core import tree
-from bridge.core.checkpoint import CheckpointRecord, Naming
+from bridge.core.checkpoint import CheckpointRecord, Naming, renamed
 from bridge.core.errors import Malformed, parsing
-from bridge.core.renaming import renamed
 from bridge.core.sources import Source
 
 if TYPE_CHECKING:

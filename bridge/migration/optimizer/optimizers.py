@@ -11,9 +11,9 @@ from bridge.core.errors import some
 from bridge.formats.tensorflow.tf_keys import tf_keys_of
 from bridge.migration.conventions.convention_table import CONVENTIONS
 from bridge.migration.conventions.forms import KERAS_STEPS, Convention, Rate, State, Update, value_of
-from bridge.migration.covering import covering
 from bridge.migration.findings import Findings
 from bridge.migration.optimizer import counters
+from bridge.migration.short_patterns import covering
 from bridge.migration.sides import Side
 from bridge.rules.language import SlotRule, Undecided
 from bridge.rules.slot_trees import OPTAX_SLOTS, SlotTree

@@ -1,3 +1,0 @@
-"""How every .npy record starts."""
-
-MAGIC = b"\x93NUMPY"
