@@ -8,6 +8,7 @@ import re
 import shutil
 import subprocess
 import sys
+from collections import Counter
 
 import numpy as np
 import pytest
@@ -16,8 +17,8 @@ import bridge
 from tests.support import ROOT, run_python, write
 
 LAYERS = {
-    "core": 0, "storage": 1, "formats": 2, "rules": 2, "runs": 3, "transfer": 4, "migration": 5, "jax": 6, "tf": 6,
-    "cli": 7,
+    "core": 0, "reads": 1, "storage": 1, "keras_model": 2, "formats": 3, "rules": 3, "runs": 4, "transfer": 5,
+    "hosts": 6, "migration": 6, "jax": 7, "tf": 7, "cli": 8,
 }  # fmt: skip
 FRAMEWORKS = {"jax": "jax", "tensorflow": "tf", "orbax": None, "flax": None, "keras": None, "pickle": None}
 
@@ -37,7 +38,7 @@ def test_imports_point_one_way():
             top, _, rest = module.partition(".")
             other = rest.partition(".")[0]
             if top == "bridge" and other != layer:
-                assert LAYERS.get(other, 6) < LAYERS[layer], f"{file} imports {module}"
+                assert LAYERS.get(other, 7) < LAYERS[layer], f"{file} imports {module}"
             assert FRAMEWORKS.get(top, layer) == layer, f"{file} imports {module}"
             assert not (module.startswith(("tensorflow.python", "jax._src")) and file.name != "_private.py"), file
 
@@ -50,6 +51,28 @@ def test_no_module_imports_itself_by_any_route():
             if isinstance(node, ast.ImportFrom):
                 edges[name] |= {node.module, *(f"{node.module}.{alias.name}" for alias in node.names)} & files.keys()
     graphlib.TopologicalSorter(edges).prepare()
+
+
+@pytest.mark.parametrize("layer", ["formats", "migration"])
+def test_subfolders_import_one_way(layer):
+    edges = {folder.name: set() for folder in (ROOT / "bridge" / layer).iterdir() if folder.is_dir()}
+    for name, others in edges.items():
+        for file in (ROOT / "bridge" / layer / name).rglob("*.py"):
+            inside = [module.split(".")[2] for module in imports(file) if module.startswith(f"bridge.{layer}.")]
+            others |= (set(inside) & edges.keys()) - {name}
+    graphlib.TopologicalSorter(edges).prepare()
+
+
+def test_the_core_is_small_and_does_no_io():
+    files = list(ROOT.glob("bridge/core/*.py"))
+    assert sum(len(file.read_text().splitlines()) for file in files) <= 2000
+    assert not {module for file in files for module in imports(file)} & {"io", "mmap", "pathlib", "shutil", "tempfile"}
+
+
+def test_classes_can_be_told_apart():
+    nodes = [node for file in ROOT.glob("bridge/**/*.py") for node in ast.walk(ast.parse(file.read_text()))]
+    names = Counter(node.name.lstrip("_") for node in nodes if isinstance(node, ast.ClassDef))
+    assert [name for name, count in names.items() if count > 1] == []
 
 
 def test_files_can_be_told_apart():
