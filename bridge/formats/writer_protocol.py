@@ -50,7 +50,7 @@ class Item(Protocol):
     def nbytes(self) -> int: ...
 
     def blocks(self, block_bytes: int) -> list[Region]:
-        """What the task will ask of `scanning.scan`."""
+        """What the task will ask of `planned_scans.scan`."""
 
 
 class TensorTask(ABC):

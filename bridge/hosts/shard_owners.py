@@ -13,7 +13,7 @@ from bridge.core.regions import Region, Shape
 from bridge.core.sources import Shards, Source
 from bridge.hosts import save_identity
 from bridge.hosts.channel import HostGroup
-from bridge.hosts.shard_regions import Elsewhere, HeldPart, Spread
+from bridge.reads.shard_regions import Elsewhere, HeldPart, Spread
 
 T = TypeVar("T")
 H = TypeVar("H", bound=Hashable)

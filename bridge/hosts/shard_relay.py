@@ -12,7 +12,7 @@ from bridge.formats import writer_protocol
 from bridge.formats.tensorflow.entry_task import WriteEntries, entry_at
 from bridge.formats.writer_protocol import Stored
 from bridge.hosts.channel import HostGroup
-from bridge.hosts.shard_regions import HeldPart
+from bridge.reads.shard_regions import HeldPart
 from bridge.storage import staging
 from bridge.storage.location import Location
 from bridge.storage.paths import locate

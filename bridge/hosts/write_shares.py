@@ -16,9 +16,9 @@ from bridge.formats.orbax.orbax_format import Orbax
 from bridge.formats.protocol import WrittenFormat
 from bridge.formats.tensorflow import slices
 from bridge.formats.tensorflow.tf_formats import Bundle, SavedModel
-from bridge.hosts import shard_regions
-from bridge.hosts.shard_regions import Divided, HeldPart, Spread
 from bridge.hosts.shard_relay import Parcel, Relay
+from bridge.reads import shard_regions
+from bridge.reads.shard_regions import Divided, HeldPart, Spread
 
 _CELLS_PER_SHARE = 16  # a cut may miss its mark by one cell
 _SMALLEST_CELL = 16 << 10

@@ -10,7 +10,7 @@ import bridge
 from bridge.core.byte_codecs import varints
 from bridge.formats.zarr import ocdbt
 from bridge.storage.local import LocalPath
-from tests.reads import measured
+from tests.reads.counters import measured
 from tests.support import assert_same
 
 

@@ -10,7 +10,7 @@ from bridge.core import regions
 from bridge.formats.tensorflow import protobufs, sstable
 from bridge.storage.paths import locate
 from bridge.transfer.device_loads import Fetching, Request, fetch
-from tests.reads import measured, record_of, shards
+from tests.reads.counters import measured, record_of, shards
 from tests.support import assert_same, flip_bit, largest_file, random_bits, write
 
 SHAPES = [(768, 768), (1001, 333), (300_001,), (3, 300_000), (9000, 6), (256, 12, 64), (3, 3, 64, 512), (5, 70, 3, 200)]

@@ -19,7 +19,7 @@ from bridge.storage.bucket import BucketPath
 from bridge.storage.paths import locate
 from bridge.transfer.save_request import SaveRequest
 from tests.network import isolated
-from tests.reads import shards
+from tests.reads.counters import shards
 from tests.support import VALUE, assert_holds, assert_same, random_bits
 
 

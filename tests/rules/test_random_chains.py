@@ -9,7 +9,7 @@ import pytest
 import bridge
 from bridge.core import regions
 from bridge.transfer.device_loads import BufferUse, Fetching, Request, fetch
-from tests.reads import KINDS, checkpoint_of, measured, record_of, shards, source_of
+from tests.reads.counters import KINDS, checkpoint_of, measured, record_of, shards, source_of
 from tests.support import assert_holds, assert_same, write
 
 

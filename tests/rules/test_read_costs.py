@@ -14,7 +14,7 @@ from bridge.formats.writer_protocol import Stored, batches
 from bridge.reads import views
 from bridge.reads.strided_copy import copy
 from bridge.transfer.device_loads import Fetching, Request, fetch
-from tests.reads import KINDS, checkpoint_of, measured, record_of, shards, source_of
+from tests.reads.counters import KINDS, checkpoint_of, measured, record_of, shards, source_of
 from tests.support import assert_holds, assert_same, flip_bit, largest_file, random_bits, write
 
 MIB = 1 << 20

@@ -15,7 +15,7 @@ from bridge.core.tensor import TensorRecord
 from bridge.reads import views
 from bridge.reads.cancellation import stopped_by
 from bridge.transfer.device_loads import BufferUse, Fetching, Request, fetch
-from tests.reads import measured, shards, source_of
+from tests.reads.counters import measured, shards, source_of
 from tests.support import random_bits
 
 MIB = 1 << 20

@@ -12,7 +12,7 @@ from bridge.storage import system
 from bridge.tf import _device_values
 from tests.frameworks import dtensor, jax, tf
 from tests.jax_releases import P
-from tests.reads import measured
+from tests.reads.counters import measured
 from tests.support import assert_same, flip_bit, largest_file, random_bits, write
 
 MIB = 1 << 20

@@ -27,7 +27,7 @@ from bridge.formats.tensorflow.tf_keys import tf_keys_of
 from bridge.formats.writer_protocol import Draft, Order, Share, Writer, Written
 from bridge.formats.zarr import metadata, ocdbt
 from bridge.formats.zarr.file_names import MANIFEST
-from bridge.hosts.shard_regions import Divided
+from bridge.reads.shard_regions import Divided
 from bridge.storage import commits
 from bridge.storage.local import LocalPath
 from bridge.storage.location import Location

@@ -19,7 +19,7 @@ from bridge.formats.tensorflow.entry_task import WriteEntries
 from bridge.formats.tensorflow.tf_keys import tf_keys_of
 from bridge.formats.tensorflow.tile_checksums import Tiling
 from bridge.formats.writer_protocol import Draft, Order, Share, Stored, Writer, Written
-from bridge.hosts.shard_regions import Divided, Elsewhere
+from bridge.reads.shard_regions import Divided, Elsewhere
 from bridge.storage import locks, staging
 from bridge.storage.local import LocalPath
 from bridge.storage.location import Location

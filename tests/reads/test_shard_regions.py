@@ -8,9 +8,8 @@ import pytest
 
 from bridge.core import regions
 from bridge.core.sources import InMemory
-from bridge.hosts import shard_regions
-from bridge.hosts.shard_regions import HeldPart, Spread
-from bridge.reads import views
+from bridge.reads import shard_regions, views
+from bridge.reads.shard_regions import HeldPart, Spread
 
 EVERYONE = frozenset(range(3))
 
