@@ -8,7 +8,8 @@ import os
 import signal
 import sys
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from typing import Any, NoReturn
 
 import bridge
@@ -18,7 +19,7 @@ from bridge.core.errors import plain
 from bridge.formats import table
 
 _EPILOG = "Exit status: 0 on success, 1 when diff, verify or map finds something, 2 on an error."
-_DEBUG = "show an error's traceback"
+_DEBUG = "log each stage of the work, and show an error's traceback"
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -82,7 +83,7 @@ def _parser() -> argparse.ArgumentParser:
 def main(argv: Sequence[str] | None = None) -> int:
     arguments = _parser().parse_args(argv)
     try:
-        with warnings.catch_warnings():
+        with warnings.catch_warnings(), _showing_the_log() if arguments.debug else nullcontext():
             warnings.showwarning = lambda message, *_, **__: _complain(f"warning: {message}")
             status: int = arguments.run(arguments)
         return status
@@ -96,6 +97,23 @@ def main(argv: Sequence[str] | None = None) -> int:
             print(plain(traceback.format_exc(), keep_lines=True), end="", file=sys.stderr)
         _complain(_explained(error))
         return 2
+
+
+@contextmanager
+def _showing_the_log() -> Iterator[None]:
+    import logging
+
+    logger = logging.getLogger("bridge")
+    handler = logging.StreamHandler()
+    handler.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(name)s: %(message)s"))
+    level = logger.level
+    logger.addHandler(handler)
+    logger.setLevel(logging.DEBUG)
+    try:
+        yield
+    finally:
+        logger.removeHandler(handler)
+        logger.setLevel(level)
 
 
 def _explained(error: Exception) -> str:
