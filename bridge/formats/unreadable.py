@@ -19,7 +19,10 @@ class Unreadable(Source):
     checksummed = True  # no flipped bit can get through
 
     def __init__(self, error: BridgeError, shape: Shape = (), dtype: str = dtypes.UNKNOWN) -> None:
-        self.kind, self.cause, self.shape, self.dtype = type(error), str(error), shape, dtype
+        self.kind = type(error)
+        self.cause = str(error)
+        self.shape = shape
+        self.dtype = dtype
 
     @property
     def nbytes(self) -> int:

@@ -24,10 +24,12 @@ _TREE, _LEAVES = "__jax_pytreedef_repr", "__jax_leaf_ids"
 def read(tree_file: Location, store: Location) -> CheckpointRecord:
     with parsing(tree_file):
         described = load_json(tree_file.read(), {_TREE: str, _LEAVES: [(str, NoneType)]}, tree_file)
-        treedef, leaves = TreeDef(_decoded(described[_TREE]), tree_file), described[_LEAVES]
+        treedef = TreeDef(_decoded(described[_TREE]), tree_file)
+        leaves = described[_LEAVES]
         if len(treedef.leaves) != len(leaves):
             raise Malformed(f"its tree has {len(treedef.leaves)} leaves, and it describes {len(leaves)}")
-    tensors, containers = [], treedef.containers
+    tensors = []
+    containers = treedef.containers
     has_arrays = any(leaf not in (None, "null") for leaf in leaves)
     arrays = Arrays(store, is_ocdbt=has_arrays, all_written=False, of_checkpoint=True)
     for position, (path, leaf) in enumerate(zip(treedef.leaves, leaves, strict=True)):

@@ -47,7 +47,8 @@ class TreeDef:
             return
         if kind > _NodeKind.CUSTOM:
             raise Malformed(f"its tree has a node of the unknown kind {kind}")
-        children, names = self._items(table, _Field.CHILDREN), None
+        children = self._items(table, _Field.CHILDREN)
+        names = None
         if kind == _NodeKind.CUSTOM:
             names = self._field_names(table, len(children))
             container = Container.LIST if names is None else Container.DICT

@@ -38,7 +38,8 @@ class BundleEntry(FileRange):
 
     def read_into(self, region: Region, out: np.ndarray) -> None:
         if out.nbytes == self.nbytes and out.flags.c_contiguous:
-            flat, crc = out.reshape(-1), 0
+            flat = out.reshape(-1)
+            crc = 0
             step = BLOCK_BYTES // out.itemsize
             for start in range(0, flat.size, step):
                 self.read_at(start, flat[start : start + step])
@@ -64,7 +65,8 @@ class BundleEntry(FileRange):
         def read(_: Region, out: np.ndarray) -> None:
             nonlocal crc, done
             self.read_at(done // out.itemsize, out.reshape(-1))
-            crc, done = crc32c(raw_bytes(out), crc), done + out.nbytes
+            crc = crc32c(raw_bytes(out), crc)
+            done += out.nbytes
             if done == self.nbytes:
                 self._check(crc)
 
@@ -141,7 +143,8 @@ def _read_index(prefix: Location, index: Location) -> tuple[Any, dict[str, Sourc
         source = BundleEntry(file, entry.offset, shape, dtype)
         source.crc = entry.crc
         if entry.HasField("tiles"):
-            source.tiling, source.tile_crcs = Tiling.recorded(entry.tiles, shape, dtype), entry.tiles.crcs
+            source.tiling = Tiling.recorded(entry.tiles, shape, dtype)
+            source.tile_crcs = entry.tiles.crcs
         if source.nbytes != entry.size:
             raise Malformed(f"tensor {key!r} is {dtypes.describe(dtype, shape)} but has {entry.size:,} bytes")
         return source

@@ -23,9 +23,11 @@ def fingerprint64(data: bytes) -> int:
 
 
 def _of_a_few_bytes(data: bytes) -> int:
-    size, factor = len(data), _K2 + 2 * len(data)
+    size = len(data)
+    factor = _K2 + 2 * size
     if size >= 8:
-        a, b = _word(data[:8]) + _K2, _word(data[-8:])
+        a = _word(data[:8]) + _K2
+        b = _word(data[-8:])
         return _merge(_rotate(b, 37) * factor + a, (_rotate(a, 25) + b) * factor, factor)
     if size >= 4:
         return _merge(size + (_word(data[:4]) << 3), _word(data[-4:]), factor)
@@ -37,13 +39,17 @@ def _of_a_few_bytes(data: bytes) -> int:
 def _of_words(data: bytes) -> int:
     factor = _K2 + 2 * len(data)
     a = _word(data[:8]) * (_K2 if len(data) > 32 else _K1)
-    b, c, d = _word(data[8:16]), _word(data[-8:]) * factor, _word(data[-16:-8]) * _K2
+    b = _word(data[8:16])
+    c = _word(data[-8:]) * factor
+    d = _word(data[-16:-8]) * _K2
     y = _rotate(a + b, 43) + _rotate(c, 30) + d
     z = _merge(y, a + _rotate(b + _K2, 18) + c, factor)
     if len(data) <= 32:
         return z
-    e, f = _word(data[16:24]) * factor, _word(data[24:32])
-    g, h = (y + _word(data[-32:-24])) * factor, (z + _word(data[-24:-16])) * factor
+    e = _word(data[16:24]) * factor
+    f = _word(data[24:32])
+    g = (y + _word(data[-32:-24])) * factor
+    h = (z + _word(data[-24:-16])) * factor
     return _merge(_rotate(e + f, 43) + _rotate(g, 30) + h, e + _rotate(f + a, 18) + g, factor)
 
 

@@ -75,7 +75,8 @@ def read_block(file: Location, handle: Handle) -> Iterator[tuple[bytes, bytes]]:
     end = len(data) - 4 * (1 + int.from_bytes(data[-4:], "little"))
     if end < 0:
         raise Malformed("a block is shorter than its own trailer")
-    cursor, key = Cursor(data), b""
+    cursor = Cursor(data)
+    key = b""
     while cursor.at < end:
         shared, fresh, length = cursor.varints(3)
         key = key[:shared] + cursor.take(fresh)
@@ -102,7 +103,8 @@ def build(entries: Sequence[tuple[bytes, bytes]]) -> bytes:
     out = bytearray()
 
     def append(block: Sequence[tuple[bytes, bytes]]) -> bytes:
-        start, restarts = len(out), []
+        start = len(out)
+        restarts = []
         for key, value in block:
             restarts.append(len(out) - start)  # no key shares a prefix, so a search may start at any
             out.extend(varints((0, len(key), len(value))) + key + value)

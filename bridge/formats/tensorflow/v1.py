@@ -30,7 +30,8 @@ class _Record(Decoded):
 
     def __init__(self, file: Location, block: sstable.Handle, key: bytes, place: Region, dtype: str) -> None:
         self.file, self.block, self.key, self.place = file, block, key, place
-        self.shape, self.dtype = regions.extent(place), dtype
+        self.shape = regions.extent(place)
+        self.dtype = dtype
 
     def check_size(self) -> None:
         self.file.require(sum(self.block))
