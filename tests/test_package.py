@@ -17,7 +17,7 @@ import bridge
 from tests.support import ROOT, run_python, write
 
 LAYERS = {
-    "core": 0, "reads": 1, "storage": 1, "keras_model": 2, "formats": 3, "rules": 3, "runs": 4, "transfer": 5,
+    "core": 0, "storage": 1, "reads": 2, "keras_model": 2, "formats": 3, "rules": 3, "runs": 4, "transfer": 5,
     "hosts": 6, "migration": 6, "jax": 7, "tf": 7, "cli": 8,
 }  # fmt: skip
 FRAMEWORKS = {"jax": "jax", "tensorflow": "tf", "orbax": None, "flax": None, "keras": None, "pickle": None}

@@ -10,6 +10,7 @@ from typing import Any
 from bridge.core.tensor import TensorRecord
 from bridge.formats import destinations, writer_protocol
 from bridge.formats.writer_protocol import Draft, Order, Share, Stored, Task, Writer, Written
+from bridge.reads import families
 from bridge.storage import commits
 from bridge.storage.location import Location, Sink
 from bridge.storage.paths import locate
@@ -34,7 +35,7 @@ class OneFileWriter(Writer):
     def tasks(self, draft: Draft, share: Share) -> Sequence[Task]:
         file, groups = locate(draft.root), [self.stored]
         if self.stored and not (file.remote or self.order.scattered):
-            groups = writer_protocol.batches(self.stored, lambda tensor: tensor.nbytes, self.order.task_bytes)
+            groups = families.batches(self.stored, lambda tensor: tensor.nbytes, self.order.task_bytes)
         return share.of(writer_protocol.back_to_back(file, groups, self.order, self.header), lambda task: task.nbytes)
 
     def commit(self, draft: Draft, written: Written) -> None:

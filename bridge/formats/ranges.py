@@ -5,11 +5,11 @@ from __future__ import annotations
 from math import prod
 
 from bridge.core import byte_codecs, dtypes, regions
+from bridge.core.cancellation import stop_if_asked
 from bridge.core.errors import Malformed, damaged, parsing
 from bridge.core.lazy import np
 from bridge.core.regions import Region, Shape
 from bridge.core.sources import Decoded, Source, objects, read_flat
-from bridge.reads.cancellation import stop_if_asked
 from bridge.storage.location import Location
 
 _LONGEST_READ = 32 << 20  # Ctrl-C waits for one

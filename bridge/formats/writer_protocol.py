@@ -3,25 +3,21 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections import Counter
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from itertools import groupby
-from operator import itemgetter
 from typing import Any, NamedTuple, Protocol, TypeVar
 
 from bridge.core import dtypes
+from bridge.core.cancellation import Tick
 from bridge.core.regions import Region
 from bridge.core.sources import Source, packed, raw_bytes
 from bridge.core.tensor import reading
-from bridge.reads import families, planned_scans
+from bridge.reads import planned_scans
 from bridge.storage.location import Location
 
 T = TypeVar("T")
-Tick = Callable[[int], None]
 Written = Mapping[str, Any]  # what a commit needs to know of the bytes, such as places and checksums, as JSON can hold
-_WORTH_A_TASK = 1 << 20
 
 
 class Task(Protocol):
@@ -126,34 +122,6 @@ class Writer(ABC):
     @abstractmethod
     def commit(self, draft: Draft, written: Written) -> None:
         """Writes the metadata, from the merged results of all tasks."""
-
-
-def batches(items: Iterable[T], size_of: Callable[[T], int], limit: int) -> list[list[T]]:
-    """The items, in order, in groups of up to `limit` bytes.
-
-    Tasks that read one stored tensor run on one thread. So items with a `source` in common are not mixed with others,
-    which would tie those tasks together too, unless they are too small to deserve a task.
-    """
-    items = list(items)
-    labels = families.labels([[item.source] if hasattr(item, "source") else [] for item in items])
-    relatives = Counter(labels)
-    groups: list[list[T]] = []
-    room = -1
-    for label, pairs in groupby(zip(labels, items, strict=True), itemgetter(0)):
-        run = [(item, size_of(item)) for _, item in pairs]
-        run_bytes = sum([size for _, size in run])
-        is_apart = relatives[label] > 1 and run_bytes >= _WORTH_A_TASK
-        if is_apart or run_bytes > room:
-            room = -1
-        for item, size in run:
-            if size > room:
-                groups.append([])
-                room = limit
-            groups[-1].append(item)
-            room -= size
-        if is_apart:
-            room = -1
-    return groups
 
 
 class Stored(NamedTuple):

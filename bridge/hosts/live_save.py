@@ -17,11 +17,11 @@ from bridge.core.sources import InMemory, Mosaic, Shards, Source
 from bridge.hosts import collective_write, rendezvous, save_identity
 from bridge.hosts.channel import HostGroup, Runtime
 from bridge.hosts.save_identity import Identity
+from bridge.reads.scheduler import Progress
 from bridge.storage.paths import PathLike, locate
 from bridge.transfer import background_saves, pending_saves
 from bridge.transfer.options import flag, refuse_unknown
 from bridge.transfer.save_request import SaveKeywords, SaveRequest
-from bridge.transfer.task_runner import Progress
 
 Present = Callable[[Naming], CheckpointRecord]
 Meet = Callable[[Identity], HostGroup]

@@ -8,10 +8,10 @@ from typing import Any, NamedTuple
 
 from bridge.core.errors import BridgeError
 from bridge.core.sources import Source
-from bridge.formats import writer_protocol
 from bridge.formats.tensorflow.entry_task import WriteEntries, entry_at
 from bridge.formats.writer_protocol import Stored
 from bridge.hosts.channel import HostGroup
+from bridge.reads import families
 from bridge.reads.shard_regions import HeldPart
 from bridge.storage import staging
 from bridge.storage.location import Location
@@ -47,7 +47,7 @@ class Relay:
         ]
         tasks = [
             WriteEntries(folder / f"{self.rounds}-{rank}-{number}", 0, batch, order.block_bytes)
-            for number, batch in enumerate(writer_protocol.batches(own, lambda stored: stored.nbytes, order.task_bytes))
+            for number, batch in enumerate(families.batches(own, lambda stored: stored.nbytes, order.task_bytes))
         ]
         checksums = self.runner.run(tasks)
         places: dict[str, Any] = {}

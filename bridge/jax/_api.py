@@ -13,15 +13,15 @@ from bridge.hosts import live_save
 from bridge.jax import _private
 from bridge.jax._device_arrays import place
 from bridge.jax._keras_models import Unpacked
+from bridge.reads.scheduler import Progress
 from bridge.rules import target_fit
 from bridge.rules.target_fit import Fit
 from bridge.storage.paths import PathLike
 from bridge.transfer import opener
-from bridge.transfer.device_loads import Fetching
+from bridge.transfer.device_loads import LoadOptions
 from bridge.transfer.opener import Openable
 from bridge.transfer.options import ReadKeywords, ReadOptions
 from bridge.transfer.save_request import SaveKeywords
-from bridge.transfer.task_runner import Progress
 
 
 @overload
@@ -100,7 +100,7 @@ def load(
     """
     reading = ReadOptions.of(options)
     source, fit = opener.opened(path, reading), Fit(partial, cast, resize)
-    fetching = Fetching(source.is_remote, progress, memory)
+    fetching = LoadOptions(source.is_remote, progress, memory)
     if like is None:
         fit.warn_of_no_target()
         values = place([(tensor, None) for tensor in source.tensors], mesh, shard, fetching)

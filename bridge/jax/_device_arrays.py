@@ -15,13 +15,13 @@ from bridge.core.errors import BridgeError, MismatchError
 from bridge.core.regions import Shape
 from bridge.core.tensor import Kind, TensorRecord, reading
 from bridge.jax import _private, _shardings
-from bridge.transfer.device_loads import BufferUse, Fetching, Request, fetch
+from bridge.transfer.device_loads import BufferUse, LoadOptions, Request, fetch
 from bridge.transfer.placement import Placer
 
 _ON_HOST = "host"
 
 
-def place(pairs: Sequence[tuple[TensorRecord, Any]], mesh: Any, shard: bool, fetching: Fetching) -> list[Any]:
+def place(pairs: Sequence[tuple[TensorRecord, Any]], mesh: Any, shard: bool, fetching: LoadOptions) -> list[Any]:
     """The value of each tensor, in the form and on the devices that its target leaf, or else its layout, asks for."""
     chooser = _Chooser(mesh, shard)
     places = [chooser.place(tensor, leaf) for tensor, leaf in pairs]
@@ -45,16 +45,16 @@ def place(pairs: Sequence[tuple[TensorRecord, Any]], mesh: Any, shard: bool, fet
     return values
 
 
-def _put(devices: Sequence[Sharding] | None, fate: BufferUse, positions: list[int], buffers: list[np.ndarray]) -> Any:
+def _put(devices: Sequence[Sharding] | None, use: BufferUse, positions: list[int], buffers: list[np.ndarray]) -> Any:
     if devices is None:
         parts = [jax.device_put(buffers[0])]
     else:
         with _private.without_mesh():
             parts = jax.device_put(buffers, [devices[position] for position in positions])
-    return jax.block_until_ready(parts) if fate is BufferUse.COPIED else parts
+    return jax.block_until_ready(parts) if use is BufferUse.COPIED else parts
 
 
-def _fate(tensor: TensorRecord, platform: str) -> BufferUse:
+def _buffer_use(tensor: TensorRecord, platform: str) -> BufferUse:
     """JAX adopts an aligned buffer on the CPU, unless it has to pack several values into each byte."""
     return BufferUse.KEPT if platform == "cpu" and tensor.source.dtype not in dtypes.SUB_BYTE else BufferUse.COPIED
 
@@ -110,10 +110,10 @@ class _Chooser:
         if where is _ON_HOST:
             return Request(tensor, [regions.whole(tensor.shape)])
         if where is None:
-            fate = _fate(tensor, jax.default_backend())
-            return Request(tensor, [regions.whole(tensor.shape)], fate, partial(_put, None, fate))
-        fate = _fate(tensor, next(iter(where.device_set)).platform)
-        return Request(tensor, self.regions(where, tensor.shape), fate, partial(_put, self.devices(where), fate))
+            use = _buffer_use(tensor, jax.default_backend())
+            return Request(tensor, [regions.whole(tensor.shape)], use, partial(_put, None, use))
+        use = _buffer_use(tensor, next(iter(where.device_set)).platform)
+        return Request(tensor, self.regions(where, tensor.shape), use, partial(_put, self.devices(where), use))
 
     @staticmethod
     def _local(sharding: Sharding) -> list[Any]:

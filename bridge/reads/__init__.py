@@ -1,1 +1,1 @@
-"""Private. Reads each stored byte once: lazy views, the read plan, the spill file and the memory budget."""
+"""Private. Reads each stored byte once: lazy views, the read plan, the spill file and the scheduler."""

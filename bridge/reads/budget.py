@@ -7,11 +7,13 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
-from bridge.reads.cancellation import stopped_by
+from bridge.core.cancellation import stopped_by
 from bridge.reads.planned_scans import Scan, Scans
 
 
 class Budget:
+    """A number of bytes, of which threads hold parts."""
+
     def __init__(self, nbytes: int) -> None:
         self.nbytes = self._free = nbytes
         self._freed = threading.Condition()

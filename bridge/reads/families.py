@@ -1,11 +1,17 @@
-"""Which sources are made from the same stored bytes, and so are best read together."""
+"""Families: sources that are made from the same stored bytes, and so are best read together."""
 
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from itertools import groupby
+from operator import itemgetter
+from typing import TypeVar
 
 from bridge.core.sources import Source
+
+T = TypeVar("T")
+_WORTH_A_TASK = 1 << 20
 
 
 def labels(groups: Sequence[Iterable[Source]]) -> list[int]:
@@ -47,3 +53,31 @@ def shared(sources: Sequence[Source]) -> set[int]:
     found = labels([[source] for source in sources])
     sizes = Counter(found)
     return {id(source) for source, label in zip(sources, found, strict=True) if sizes[label] > 1}
+
+
+def batches(items: Iterable[T], size_of: Callable[[T], int], limit: int) -> list[list[T]]:
+    """The items, in order, in groups of up to `limit` bytes.
+
+    Tasks that read one stored tensor run on one thread. So items with a `source` in common are not mixed with others,
+    which would tie those tasks together too, unless they are too small to deserve a task.
+    """
+    items = list(items)
+    family_of = labels([[item.source] if hasattr(item, "source") else [] for item in items])
+    relatives = Counter(family_of)
+    groups: list[list[T]] = []
+    room = -1
+    for label, pairs in groupby(zip(family_of, items, strict=True), itemgetter(0)):
+        run = [(item, size_of(item)) for _, item in pairs]
+        run_bytes = sum([size for _, size in run])
+        is_apart = relatives[label] > 1 and run_bytes >= _WORTH_A_TASK
+        if is_apart or run_bytes > room:
+            room = -1
+        for item, size in run:
+            if size > room:
+                groups.append([])
+                room = limit
+            groups[-1].append(item)
+            room -= size
+        if is_apart:
+            room = -1
+    return groups

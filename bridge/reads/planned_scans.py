@@ -11,6 +11,7 @@ from bridge.core import dtypes, regions
 from bridge.core.lazy import np
 from bridge.core.regions import Region
 from bridge.core.sources import Source
+from bridge.core.user_warnings import warn
 from bridge.reads import families
 from bridge.reads.read_plan import ReadPlan
 from bridge.reads.streams import Read, Want
@@ -34,22 +35,26 @@ class Scans:
             planned = [(source, blocks) for source, blocks in step if id(source) in shared or not source.suits(blocks)]
             start = len(turns)
             for together in zip(*(blocks for _, blocks in planned), strict=True):
-                turns += [[(source, block)] for (source, _), block in zip(planned, together, strict=True)]
+                for (source, _), block in zip(planned, together, strict=True):
+                    turns.append([(source, block)])
             for number, (source, blocks) in enumerate(planned):
                 self._turns[id(source), *blocks].append(range(start + number, len(turns), len(planned)))
         self.plan = ReadPlan(turns, memory, folder)
 
     @contextmanager
     def current(self) -> Iterator[None]:
+        """A scan that was planned and is not made was made in some other way, so that is reported."""
         token = _current.set(self)
         try:
             yield
+            if any(self._turns.values()):
+                warn("a read missed its plan, which costs time and memory. This is a bug of ours; please report it")
         finally:
             _current.reset(token)
             self.plan.close()
 
     def take(self, source: Source, blocks: Sequence[Region]) -> Iterator[np.ndarray] | None:
-        """None for a scan that is not in the plan."""
+        """None for a scan that is not in the plan, as one that gains nothing from it is not."""
         if self._turns and (waiting := self._turns.get((id(source), *blocks))):
             return _filled(self.plan, [self.plan.wants[turn][0] for turn in waiting.popleft()], source, blocks)
         return None

@@ -2,7 +2,7 @@
 
 Views forward each region, as `Want`s, to the sources under them. Those are cut into streams, which are read once, in
 their own order, a cell at a time. Each cell is pushed to all that want a part of it: into the buffers that are being
-filled, and into parking for those whose turn comes later.
+filled, and into the spill file for those whose turn comes later.
 """
 
 from __future__ import annotations
@@ -11,10 +11,10 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 
 from bridge.core import dtypes, regions
+from bridge.core.cancellation import stop_if_asked
 from bridge.core.lazy import np
 from bridge.core.regions import Shape
 from bridge.core.sources import Source
-from bridge.reads.cancellation import stop_if_asked
 from bridge.reads.spill_file import SpillFile
 from bridge.reads.streams import Read, Stream, Want, cells_for, size_of, wants_of
 
@@ -47,10 +47,10 @@ class ReadPlan:
             rehearsal.fill([want for wants in turn for want in wants])
         fixed = rehearsal.most_open + self._largest_cell - self._cell_bytes
         room = memory - fixed
-        if rehearsal.most_parked > 2 * memory:  # most of it goes to the file anyway, so leave room for other work
+        if rehearsal.most_waiting_bytes > 2 * memory:  # most goes to the file anyway, so leave room for other work
             room //= 2
-        self.held_bytes = fixed + min(room, rehearsal.most_parked)
-        self._parking = SpillFile(room, folder)
+        self.held_bytes = fixed + min(room, rehearsal.most_waiting_bytes)
+        self._spill = SpillFile(room, folder)
 
     def _wants_of(self, read: Read) -> list[Want]:
         stop_if_asked()
@@ -83,7 +83,7 @@ class ReadPlan:
                     want.out = aim(want.out)
                 filling.append(want)
         for want in filling:
-            self._unpark(want)
+            self._take_waiting(want)
         for want in filling:
             if want.source.is_at_hand:
                 self._read_at_hand(want)
@@ -94,15 +94,15 @@ class ReadPlan:
             want.out = None
 
     def close(self) -> None:
-        self._parking.close()
+        self._spill.close()
 
-    def _unpark(self, want: Want) -> None:
-        for cell, values in self._parking.take_held(want.bay):
+    def _take_waiting(self, want: Want) -> None:
+        for cell, values in self._spill.take_held(want.queue):
             want.receive(want.part_in(cell), values)
-        for cell in want.bay.spilled:
+        for cell in want.queue.spilled:
             part = want.part_in(cell)
             values = np.empty(regions.extent(part), dtypes.carrier(want.source.dtype))
-            self._parking.take_spilled(want.bay, values)
+            self._spill.take_spilled(want.queue, values)
             want.receive(part, values)
             self.tick(0)
 
@@ -126,7 +126,7 @@ class ReadPlan:
         for want in cell.takers:
             part = want.part_in(cell)
             if want.out is None:
-                self._parking.put(want.bay, cell, values[regions.index(part, cell.region)])
+                self._spill.put(want.queue, cell, values[regions.index(part, cell.region)])
             else:
                 want.receive(part, values[regions.index(part, cell.region)])
         stream.done += 1
@@ -140,14 +140,14 @@ class _Rehearsal:
 
     def __init__(self, stream_bytes: int, room_for_streams: int) -> None:
         self.stream_bytes, self.room_for_streams = stream_bytes, room_for_streams
-        self.parked = self.most_parked = self.open_streams = self.most_open = 0
+        self.waiting_bytes = self.most_waiting_bytes = self.open_streams = self.most_open = 0
         self.done: Counter[Stream] = Counter()
         self.waiting: dict[Want, int] = {}
         self.filling: set[Want] = set()
 
     def fill(self, wants: Sequence[Want]) -> None:
         self.filling.update(wants)
-        self.parked -= sum(self.waiting.pop(want, 0) for want in wants)
+        self.waiting_bytes -= sum(self.waiting.pop(want, 0) for want in wants)
         for want in wants:
             for cell in want.cells:
                 stream = cell.stream
@@ -158,7 +158,7 @@ class _Rehearsal:
         self.filling.difference_update(wants)
 
     def _open(self, stream: Stream) -> None:
-        """Every reader has room for one stream. Another stays open only if that takes less than parking it would."""
+        """Every reader has room for one stream. Another stays open only if that takes less than spilling it would."""
         if all(want in self.filling for cell in stream.cells for want in cell.takers):
             return
         nbytes = sum(size_of(stream.source, cell.region) for cell in stream.cells)
@@ -175,8 +175,8 @@ class _Rehearsal:
             if want not in self.filling:
                 nbytes = size_of(want.source, want.part_in(cell))
                 self.waiting[want] = self.waiting.get(want, 0) + nbytes
-                self.parked += nbytes
-        self.most_parked = max(self.most_parked, self.parked)
+                self.waiting_bytes += nbytes
+        self.most_waiting_bytes = max(self.most_waiting_bytes, self.waiting_bytes)
         self.done[stream] += 1
         if stream.stays_open and self.done[stream] == len(stream.cells):
             self.open_streams -= 1

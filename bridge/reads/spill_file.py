@@ -30,35 +30,35 @@ class SpillFile:
     def __init__(self, room: int, folder: str | None) -> None:
         self.room, self.folder = room, folder
         self._file: IO[bytes] | None = None
-        self._bays_in_file = self._file_end = 0
+        self._queues_in_file = self._file_end = 0
 
-    def put(self, bay: SpillQueue[K], key: K, values: np.ndarray) -> None:
+    def put(self, queue: SpillQueue[K], key: K, values: np.ndarray) -> None:
         if values.nbytes <= self.room:
             self.room -= values.nbytes
-            bay.held.append((key, values.copy()))
+            queue.held.append((key, values.copy()))
             return
-        if not bay.spilled:
-            bay.start = bay.end = self._file_end if self._bays_in_file else 0
-            self._bays_in_file, self._file_end = self._bays_in_file + 1, bay.start + bay.nbytes
-        with self._file_at(bay.end) as file:
+        if not queue.spilled:
+            queue.start = queue.end = self._file_end if self._queues_in_file else 0
+            self._queues_in_file, self._file_end = self._queues_in_file + 1, queue.start + queue.nbytes
+        with self._file_at(queue.end) as file:
             file.write(np.ascontiguousarray(values).reshape(-1).view(np.uint8).data)
             file.flush()
-        bay.end += values.nbytes
-        bay.spilled.append(key)
+        queue.end += values.nbytes
+        queue.spilled.append(key)
 
-    def take_held(self, bay: SpillQueue[K]) -> Iterator[tuple[K, np.ndarray]]:
-        while bay.held:
-            key, values = bay.held.pop()
+    def take_held(self, queue: SpillQueue[K]) -> Iterator[tuple[K, np.ndarray]]:
+        while queue.held:
+            key, values = queue.held.pop()
             self.room += values.nbytes
             yield key, values
 
-    def take_spilled(self, bay: SpillQueue[K], out: np.ndarray) -> None:
-        """Fills a contiguous buffer with the next of the pieces that `bay.spilled` lists."""
-        with self._file_at(bay.start) as file:
+    def take_spilled(self, queue: SpillQueue[K], out: np.ndarray) -> None:
+        """Fills a contiguous buffer with the next of the pieces that `queue.spilled` lists."""
+        with self._file_at(queue.start) as file:
             file.readinto(out.reshape(-1).view(np.uint8).data)  # type: ignore[attr-defined]
-        bay.start += out.nbytes
-        if bay.start == bay.end:
-            self._bays_in_file -= 1
+        queue.start += out.nbytes
+        if queue.start == queue.end:
+            self._queues_in_file -= 1
 
     def close(self) -> None:
         if self._file is not None:

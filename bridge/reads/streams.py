@@ -7,10 +7,10 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
 from bridge.core import dtypes, regions
+from bridge.core.cancellation import stop_if_asked
 from bridge.core.lazy import np
 from bridge.core.regions import Region, Shape
 from bridge.core.sources import Change, Source
-from bridge.reads.cancellation import stop_if_asked
 from bridge.reads.spill_file import SpillQueue
 from bridge.reads.strided_copy import copy
 
@@ -25,7 +25,7 @@ class Want:
     region: Region
     aims: tuple[Change, ...]  # from the buffer to the view of it that the region fills
     converts: tuple[Change, ...]
-    bay: SpillQueue[Cell]
+    queue: SpillQueue[Cell]
     cells: list[Cell] = field(default_factory=list)
     out: np.ndarray | None = None  # while it is being filled
 

@@ -15,17 +15,17 @@ from bridge.core.tensor import Purpose
 from bridge.formats.tensorflow.object_graph import SAVE_COUNTER
 from bridge.formats.tensorflow.tf_keys import is_name_based
 from bridge.hosts import live_save
+from bridge.reads.scheduler import Progress
 from bridge.rules import target_fit
 from bridge.rules.target_fit import Fit
 from bridge.storage.paths import PathLike
 from bridge.tf import _device_values, _new_variables, _normalization, _private, _variables
 from bridge.tf._trackables import PresentedRoot
 from bridge.transfer import opener
-from bridge.transfer.device_loads import Fetching
+from bridge.transfer.device_loads import LoadOptions
 from bridge.transfer.opener import Openable
 from bridge.transfer.options import ReadKeywords, ReadOptions
 from bridge.transfer.save_request import SaveKeywords
-from bridge.transfer.task_runner import Progress
 
 
 @overload
@@ -108,7 +108,7 @@ def restore(
     _take_open_sizes(source, target)
     found = target_fit.match(source, target.checkpoint, "restored", Fit(partial, cast, resize))
     assignments = [(target.variables[leaf.key], t) for leaf, t in found.values.items() if leaf.key in target.variables]
-    assign = _device_values.checked(assignments, Fetching(source.is_remote, progress, memory))
+    assign = _device_values.checked(assignments, LoadOptions(source.is_remote, progress, memory))
     others = {leaf.key: tensor for leaf, tensor in found.values.items() if leaf.key not in target.variables}
     counter = _unclaimed_save_counter(source, root, target)
     target.stateful.restore({key: InMemory(t.read(), t.source.dtype) for key, t in others.items()})
@@ -179,4 +179,4 @@ def load(
     """
     _variables.require_eager()
     source = opener.opened(path, ReadOptions.of(options))
-    return _new_variables.build(source, mesh, shard, Fetching(source.is_remote, progress, memory))
+    return _new_variables.build(source, mesh, shard, LoadOptions(source.is_remote, progress, memory))

@@ -15,7 +15,7 @@ from bridge.core import regions
 from bridge.core.errors import BridgeError
 from bridge.core.tensor import TensorRecord
 from bridge.tf import _layouts, _private, _variables
-from bridge.transfer.device_loads import BufferUse, Fetching, Request, fetch
+from bridge.transfer.device_loads import BufferUse, LoadOptions, Request, fetch
 
 Assignment = tuple[Any, TensorRecord]  # a variable, and its new value
 
@@ -51,13 +51,13 @@ def _copied_to(device: str, tensor: Any) -> Any:
         return tf.identity(tensor)
 
 
-def checked(assignments: Sequence[Assignment], fetching: Fetching) -> Callable[[], None]:
+def checked(assignments: Sequence[Assignment], fetching: LoadOptions) -> Callable[[], None]:
     """Reads every value, and gives a function that assigns them. If they cannot all be held, that reads them again."""
     requests = [Request(tensor, _variables.regions_of(variable, tensor.shape)) for variable, tensor in assignments]
     is_bounded = fetching.memory is not None or any(_is_on_accelerator(variable) for variable, _ in assignments)
     if not is_bounded or sum(request.nbytes for request in requests) <= fetching.budget_bytes:
         return partial(_assign_held, assignments, fetch(requests, fetching))
-    dropped = [request._replace(fate=BufferUse.COPIED, put=lambda positions, _: positions) for request in requests]
+    dropped = [request._replace(use=BufferUse.COPIED, put=lambda positions, _: positions) for request in requests]
     fetch(dropped, _as_pass(fetching, 0))
 
     def assign() -> None:
@@ -70,7 +70,7 @@ def checked(assignments: Sequence[Assignment], fetching: Fetching) -> Callable[[
     return assign
 
 
-def _as_pass(fetching: Fetching, number: int) -> Fetching:
+def _as_pass(fetching: LoadOptions, number: int) -> LoadOptions:
     """Progress runs once over both passes."""
     if (progress := fetching.progress) is None:
         return fetching

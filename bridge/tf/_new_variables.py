@@ -17,7 +17,7 @@ from bridge.core.tensor import TensorRecord
 from bridge.core.user_warnings import warn
 from bridge.formats.tensorflow.protobufs import DTYPE_NUMBERS
 from bridge.tf import _device_values, _layouts, _origins, _private
-from bridge.transfer.device_loads import Fetching, fetch
+from bridge.transfer.device_loads import LoadOptions, fetch
 from bridge.transfer.placement import Placer
 
 _NO_KERNELS = ("float8_e4m3fnuz", "float8_e4m3b11fnuz", "float8_e5m2fnuz", "qint16", "quint16")
@@ -41,7 +41,7 @@ class Loaded(_private.AutoTrackable):  # type: ignore[misc]
     __iter__ = None  # or Python would iterate by asking for items 0, 1, ...
 
 
-def build(source: CheckpointRecord, mesh: Any, shard: bool, fetching: Fetching) -> Any:
+def build(source: CheckpointRecord, mesh: Any, shard: bool, fetching: LoadOptions) -> Any:
     for tensor in source.tensors:
         if tensor.source.dtype not in DTYPE_NUMBERS or tensor.source.dtype in _NO_KERNELS:
             raise BridgeError(f"a TF variable cannot hold {tensor.name!r}, a {tensor.signature}. Cast it with a rule")

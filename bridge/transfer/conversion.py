@@ -6,13 +6,14 @@ from concurrent.futures import Executor
 from typing import Unpack
 
 from bridge.core.report import Report
+from bridge.reads.scheduler import Progress
 from bridge.rules.target_fit import Fit
 from bridge.storage.paths import PathLike, locate
 from bridge.transfer import opener
 from bridge.transfer.opener import Openable
 from bridge.transfer.options import ReadKeywords, ReadOptions
 from bridge.transfer.output import Output
-from bridge.transfer.task_runner import DEFAULT_MEMORY, Progress, Runner
+from bridge.transfer.task_runner import DEFAULT_MEMORY, Runner
 
 
 def convert(

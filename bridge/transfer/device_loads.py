@@ -9,26 +9,25 @@ from concurrent.futures import CancelledError
 from contextlib import ExitStack, closing
 from dataclasses import dataclass
 from enum import Enum, auto
-from functools import partial
+from itertools import chain
 from math import prod
 from queue import SimpleQueue
 from typing import Any, NamedTuple
 
 from bridge.core import dtypes, regions
+from bridge.core.cancellation import Tick, stopped_by
 from bridge.core.lazy import np
 from bridge.core.regions import Region, Shape
 from bridge.core.report import parse_size
-from bridge.core.sources import BLOCK_BYTES, SCRATCH_BYTES
+from bridge.core.sources import BLOCK_BYTES, SCRATCH_BYTES, Source
 from bridge.core.tensor import TensorRecord, reading
 from bridge.core.user_warnings import for_the_caller
-from bridge.formats.writer_protocol import Tick, batches
-from bridge.reads import families
 from bridge.reads.budget import Budget
-from bridge.reads.cancellation import stopped_by
+from bridge.reads.families import batches
 from bridge.reads.read_plan import ReadPlan
-from bridge.reads.streams import size_of, wants_of
+from bridge.reads.scheduler import Batch, Progress, Scheduler, check_progress
+from bridge.reads.streams import Read, size_of, wants_of
 from bridge.storage import system
-from bridge.transfer.task_runner import Progress, check_progress, on_threads, thread_count, ticker
 
 _DEFAULT_MEMORY = 1 << 30
 _BATCH_BYTES = 16 << 20
@@ -39,7 +38,7 @@ _SECONDS_BETWEEN_LOOKS = 0.05
 
 
 @dataclass(frozen=True)
-class Fetching:
+class LoadOptions:
     """A load's own options."""
 
     remote: bool = False
@@ -63,11 +62,14 @@ class BufferUse(Enum):
 
 
 class Request(NamedTuple):
-    """`put` gets some positions in `regions` with their buffers, and gives a part for each. `finish` gets all parts."""
+    """The regions of a tensor that devices want, and how to give them their buffers.
+
+    `put` gets some positions in `regions` with their buffers, and gives a part for each. `finish` gets all parts.
+    """
 
     tensor: TensorRecord
     regions: Sequence[Region]
-    fate: BufferUse = BufferUse.KEPT
+    use: BufferUse = BufferUse.KEPT
     put: Callable[[list[int], list[np.ndarray]], Sequence[Any]] = lambda positions, buffers: buffers
     finish: Callable[[list[Any]], Any] = lambda parts: parts
 
@@ -85,40 +87,45 @@ class _Portion(NamedTuple):
 
     @property
     def held_bytes(self) -> int:
-        if self.request.fate is BufferUse.COPIED:
+        if self.request.use is BufferUse.COPIED:
             return sum(size_of(self.request.tensor.source, region) for region in self.positions)
-        return self.request.nbytes if self.request.fate is BufferUse.SWAPPED else 0
+        return self.request.nbytes if self.request.use is BufferUse.SWAPPED else 0
 
 
 _Filled = list[tuple[int, list[int], list["np.ndarray"]]]  # a request's number, positions in it, and their buffers
 
 
-def fetch(requests: Sequence[Request], fetching: Fetching) -> list[Any]:
+class _LoadJob(NamedTuple):
+    number: int
+    request: Request
+    sources: Sequence[Source]
+    nbytes: int
+
+
+def fetch(requests: Sequence[Request], options: LoadOptions) -> list[Any]:
     """What `finish` gives for each request. It and `put` run on this thread, in the order in which reads end."""
-    budget, remote = Budget(fetching.budget_bytes), fetching.remote
-    threads, sizes = thread_count(remote), [request.nbytes for request in requests]
-    report, stopped = ticker(fetching.progress, sum(sizes)), threading.Event()
+    scheduler = Scheduler(options.budget_bytes, options.remote, options.progress)
+    jobs = [_LoadJob(n, request, [request.tensor.source], request.nbytes) for n, request in enumerate(requests)]
+    stopped = threading.Event()
     inbox: SimpleQueue[tuple[_Filled, threading.Event] | BaseException | None] = SimpleQueue()
-    groups = batches(
-        families.grouped([[request.tensor.source] for request in requests]),
-        lambda family: sum(sizes[number] for number in family) + (1 << 20 if remote else 0),
-        min(_BATCH_BYTES, budget.nbytes // threads),
-    )
 
-    def tick(nbytes: int) -> None:
-        if stopped.is_set():
-            raise CancelledError
-        report(nbytes)
+    def read_batch(batch: Batch[_LoadJob], report: Tick) -> None:
+        def tick(nbytes: int) -> None:
+            if stopped.is_set():
+                raise CancelledError
+            report(nbytes)
 
-    def hand_over(filled: _Filled) -> None:
-        inbox.put((filled, taken := threading.Event()))
-        while not taken.wait(_SECONDS_BETWEEN_LOOKS):
-            tick(0)
+        def hand_over(filled: _Filled) -> None:
+            taken = threading.Event()
+            inbox.put((filled, taken))
+            while not taken.wait(_SECONDS_BETWEEN_LOOKS):
+                tick(0)
+
+        _read_batch(batch, scheduler.budget, hand_over, tick)
 
     def read_all() -> None:
-        tasks = [partial(_read_batch, requests, batch, budget, hand_over) for batch in groups]
         try:
-            on_threads(tasks, threads, tick)
+            scheduler.run(jobs, read_batch, min(_BATCH_BYTES, scheduler.bytes_per_thread))
             inbox.put(None)
         except BaseException as error:
             inbox.put(error)
@@ -157,46 +164,41 @@ def _take(
         results[number] = request.finish([part for _, part in sorted(parts.pop(number).items())])
 
 
-def _read_batch(
-    requests: Sequence[Request],
-    batch: Sequence[Sequence[int]],
-    budget: Budget,
-    hand_over: Callable[[_Filled], None],
-    tick: Tick,
-) -> None:
-    """A batch is some small families, which are handed over together, or one of any size."""
+def _read_batch(batch: Batch[_LoadJob], budget: Budget, hand_over: Callable[[_Filled], None], tick: Tick) -> None:
+    """Small families are handed over together, and a large one turn by turn."""
     with stopped_by(tick):  # planning can take long too
-        readings = [_FamilyLoad([(n, requests[n]) for n in family], budget.nbytes, tick) for family in batch]
-    held = sum(family.held_bytes for family in readings)
+        loads = [_FamilyLoad(family, budget.nbytes, tick) for family in batch]
+    held = sum(load.held_bytes for load in loads)
     with stopped_by(tick), budget.holding(held + _WORKING_BYTES):
-        if len(readings) > 1:
-            hand_over([portion for family in readings for filled in family.filled() for portion in filled])
-            return
-        with closing(readings[0].filled()) as turns:
-            for filled in turns:
-                hand_over(filled)
+        if len(loads) == 1:
+            with closing(loads[0].filled()) as turns:
+                for filled in turns:
+                    hand_over(filled)
+        else:
+            together: _Filled = []
+            for load in loads:
+                together += chain.from_iterable(load.filled())
+            hand_over(together)
 
 
 class _FamilyLoad:
     """Requests that are cut from the same stored tensors. If they do not fit the budget together, they take turns."""
 
-    def __init__(self, family: Sequence[tuple[int, Request]], memory: int, tick: Tick) -> None:
-        self.name, self.tick = family[0][1].tensor.name, tick
-        for _, request in family:
-            source = request.tensor.source
+    def __init__(self, family: Sequence[_LoadJob], memory: int, tick: Tick) -> None:
+        self.name = family[0].request.tensor.name
+        self.tick = tick
+        for job in family:
+            source = job.request.tensor.source
             if prod(source.shape) * dtypes.ITEMSIZE[source.dtype] > BLOCK_BYTES:
-                with reading(request.tensor.name):
+                with reading(job.request.tensor.name):
                     source.check_size()
-        self.turns = [[_Portion(number, request, _distinct(request.regions)) for number, request in family]]
+        self.turns = [[_Portion(job.number, job.request, _distinct(job.request.regions)) for job in family]]
         self.held_bytes = _held_by(self.turns[0])
         if self.held_bytes > memory - memory // 8:
             portions = sorted((part for whole in self.turns[0] for part in _split(whole)), key=_stored_place)
             self.turns = batches(portions, lambda portion: portion.held_bytes, memory // 4)
             self.held_bytes = max(map(_held_by, self.turns))
-        reads = [
-            [(p.request.tensor.source, region) for p in turn for region in p.positions if regions.volume(region)]
-            for turn in self.turns
-        ]
+        reads = [_reads_of(turn) for turn in self.turns]
         every = [read for turn in reads for read in turn]
         self.left = sum(size_of(*read) for read in every)
         self.plan = None
@@ -222,7 +224,7 @@ class _FamilyLoad:
         filled, reads, replicas = [], [], []
         for number, request, places in self.turns[turn]:
             source, positions, buffers = request.tensor.source, [], []
-            counts = {region: 1 if request.fate is BufferUse.COPIED else len(own) for region, own in places.items()}
+            counts = {region: 1 if request.use is BufferUse.COPIED else len(own) for region, own in places.items()}
             fresh = _aligned_empty([regions.extent(r) for r in places for _ in range(counts[r])], source.dtype)
             for region, own in places.items():
                 first, *others = [next(fresh) for _ in range(counts[region])]
@@ -258,12 +260,20 @@ def _distinct(wanted: Sequence[Region]) -> dict[Region, list[int]]:
     return positions
 
 
+def _reads_of(turn: Sequence[_Portion]) -> list[Read]:
+    reads = []
+    for portion in turn:
+        source = portion.request.tensor.source
+        reads += [(source, region) for region in portion.positions if regions.volume(region)]
+    return reads
+
+
 def _held_by(turn: Sequence[_Portion]) -> int:
     return sum(portion.held_bytes for portion in turn)
 
 
 def _split(whole: _Portion) -> list[_Portion]:
-    if whole.request.fate is not BufferUse.COPIED or not whole.positions:
+    if whole.request.use is not BufferUse.COPIED or not whole.positions:
         return [whole]
     return [whole._replace(positions={region: own}) for region, own in whole.positions.items()]
 

@@ -5,23 +5,23 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from functools import partial
 from itertools import chain
-from typing import Unpack
+from typing import NamedTuple, Unpack
 
 from bridge.core import dtypes
+from bridge.core.cancellation import Tick
 from bridge.core.errors import BridgeError, DamagedError, StorageError, counted
 from bridge.core.lazy import np
 from bridge.core.report import Diff, Report, format_size
-from bridge.core.sources import BLOCK_BYTES, raw_bytes
+from bridge.core.sources import BLOCK_BYTES, Source, raw_bytes
 from bridge.core.tensor import TensorRecord, reading
-from bridge.formats.writer_protocol import Tick, batches
-from bridge.reads import families, planned_scans
+from bridge.reads import planned_scans
 from bridge.reads.budget import Budget
 from bridge.reads.planned_scans import Scan
+from bridge.reads.scheduler import Batch, Scheduler
 from bridge.rules import target_fit
 from bridge.transfer import opener
 from bridge.transfer.opener import Openable
 from bridge.transfer.options import ReadKeywords, ReadOptions
-from bridge.transfer.task_runner import on_threads, thread_count
 
 Item = Sequence[TensorRecord]  # read side by side; a problem goes by the name of the first
 Examine = Callable[[Sequence[Item], Budget, Tick], Sequence[str | None]]
@@ -29,20 +29,33 @@ _BATCH_BYTES = 64 << 20
 _BUFFER_BYTES = 4 * BLOCK_BYTES
 
 
-def _problems(items: Sequence[Item], examine: Examine) -> list[tuple[str, str]]:
-    """Items that are cut from the same stored tensors are examined together."""
-    budget = Budget(planned_scans.DEFAULT_MEMORY)
+class _Inspection(NamedTuple):
+    """The job of examining one item."""
 
-    def task(batch: Sequence[Sequence[int]], tick: Tick) -> list[tuple[int, str]]:
+    number: int
+    item: Item
+
+    @property
+    def sources(self) -> Sequence[Source]:
+        return [tensor.source for tensor in self.item]
+
+    @property
+    def nbytes(self) -> int:
+        return self.item[0].nbytes
+
+
+def _problems(items: Sequence[Item], examine: Examine, is_remote: bool) -> list[tuple[str, str]]:
+    """Each name with what is wrong there. Items that are cut from the same stored tensors are examined together."""
+    scheduler = Scheduler(planned_scans.DEFAULT_MEMORY, is_remote)
+
+    def work(batch: Batch[_Inspection], tick: Tick) -> list[tuple[int, str]]:
         found = []
         for family in batch:
-            problems = examine([items[number] for number in family], budget, tick)
-            found += [(number, problem) for number, problem in zip(family, problems, strict=True) if problem]
+            problems = examine([job.item for job in family], scheduler.budget, tick)
+            found += [(job.number, problem) for job, problem in zip(family, problems, strict=True) if problem]
         return found
 
-    linked = families.grouped([[tensor.source for tensor in item] for item in items])
-    groups = batches(linked, lambda family: sum(items[number][0].nbytes for number in family), _BATCH_BYTES)
-    found = on_threads([partial(task, group) for group in groups], thread_count())
+    found = scheduler.run([_Inspection(number, item) for number, item in enumerate(items)], work, _BATCH_BYTES)
     return [(items[number][0].name, problem) for number, problem in sorted(chain.from_iterable(found))]
 
 
@@ -75,7 +88,7 @@ def verify(path: Openable, **options: Unpack[ReadKeywords]) -> Report:
             problems=tuple(("(metadata)", line) for line in str(error).split("\n")),
         )
     tensors = checkpoint.tensors
-    problems = _problems([[tensor] for tensor in tensors], _damage)
+    problems = _problems([[tensor] for tensor in tensors], _damage, checkpoint.is_remote)
     nbytes = sum(tensor.nbytes for tensor in tensors)
     notes = []
     if unchecked := sum(not tensor.source.checksummed for tensor in tensors):
@@ -123,7 +136,8 @@ def diff(a: Openable, b: Openable, *, atol: float = 0, rtol: float = 0, **option
     if not (atol >= 0 and rtol >= 0):
         raise BridgeError(f"atol and rtol must not be negative; got {atol} and {rtol}")
     reading_a = ReadOptions.of(options)
-    first, second = opener.opened(a, reading_a), opener.opened(b, reading_a.naming_only)
+    first = opener.opened(a, reading_a)
+    second = opener.opened(b, reading_a.naming_only)
     found = target_fit.candidates(first, second)
     pairs, differences = [], []
     for theirs, ours in found.items():
@@ -137,7 +151,8 @@ def diff(a: Openable, b: Openable, *, atol: float = 0, rtol: float = 0, **option
             differences.append((theirs.name, f"only in {second.path}"))
     used = {tensor for tensors in found.values() for tensor in tensors}
     differences += [(tensor.name, f"only in {first.path}") for tensor in first.tensors if tensor not in used]
-    return Diff(len(pairs), tuple(differences + _problems(pairs, partial(_differences, atol, rtol))))
+    differences += _problems(pairs, partial(_differences, atol, rtol), first.is_remote or second.is_remote)
+    return Diff(len(pairs), tuple(differences))
 
 
 def _differences(atol: float, rtol: float, family: Sequence[Item], budget: Budget, tick: Tick) -> list[str | None]:

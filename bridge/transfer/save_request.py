@@ -14,6 +14,7 @@ from bridge.formats import table
 from bridge.formats.orbax import files, step_record
 from bridge.formats.protocol import stepped
 from bridge.formats.writer_protocol import Order
+from bridge.reads.scheduler import Progress
 from bridge.rules.target_fit import Fit
 from bridge.runs import new_step, retention, survey
 from bridge.storage.location import Location
@@ -21,7 +22,7 @@ from bridge.transfer import opener
 from bridge.transfer.opener import Openable
 from bridge.transfer.options import ReadOptions, SelectKeywords, whole_number
 from bridge.transfer.output import Output
-from bridge.transfer.task_runner import DEFAULT_MEMORY, Progress, Runner
+from bridge.transfer.task_runner import DEFAULT_MEMORY, Runner
 
 
 class SaveKeywords(SelectKeywords, total=False):

@@ -1,28 +1,25 @@
-"""Runs tasks on threads or on a caller's executor, sized so that together they keep to the memory budget."""
+"""The runner of a write's tasks, on the scheduler's threads or on a caller's executor."""
 
 from __future__ import annotations
 
-import threading
-from collections import deque
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from concurrent.futures import FIRST_COMPLETED, CancelledError, Executor, Future, wait
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any, NamedTuple
 
-from bridge.core import dtypes
-from bridge.core.errors import BridgeError
+from bridge.core import dtypes, log
+from bridge.core.cancellation import Tick
+from bridge.core.errors import BridgeError, counted
 from bridge.core.report import parse_size
+from bridge.core.sources import Source
 from bridge.core.tensor import reading
-from bridge.core.user_warnings import for_the_caller
-from bridge.formats.writer_protocol import Item, Order, Share, Task, TensorTask, Tick, Writer, Written
+from bridge.formats.writer_protocol import Item, Order, Share, Task, TensorTask, Writer, Written
 from bridge.reads import families
 from bridge.reads.budget import Budget
 from bridge.reads.planned_scans import Scan
-from bridge.storage import system
+from bridge.reads.scheduler import Batch, Progress, Scheduler, ignore_ticks
 from bridge.storage.location import Location
 
-T = TypeVar("T")
-Progress = Callable[[int, int], None]
 DEFAULT_MEMORY = "256MiB"
 
 _LARGEST_BLOCK = 8 << 20
@@ -33,26 +30,27 @@ _LOCAL_TASK_BYTES = 64 << 20
 _ATTEMPTS = 3
 
 
-def thread_count(remote: bool = False) -> int:
-    """More than the cores, since a thread often waits for the disk or the network."""
-    return 16 if remote else min(2 * system.core_count(), 16)
-
-
 class Runner:
+    """Runs a writer's tasks, here or on `executor`, and chooses sizes for them that keep to the memory budget."""
+
     def __init__(
         self, memory: int | str, remote: bool, executor: Executor | None = None, progress: Progress | None = None
     ) -> None:
-        check_progress(progress)
-        budget = parse_size(memory)
-        self.remote, self.executor, self.progress = remote, executor, progress
-        self.threads = max(1, min(thread_count(remote), budget // (_BLOCKS_PER_THREAD * _LARGEST_BLOCK)))
-        self.thread_bytes = budget // self.threads
-        self.object_bytes = self.thread_bytes // _COPIES_PER_UPLOAD
-        self.budget = Budget(budget)
+        self.scheduler = Scheduler(parse_size(memory), remote, progress, _BLOCKS_PER_THREAD * _LARGEST_BLOCK)
+        self.executor = executor
+
+    @property
+    def progress(self) -> Progress | None:
+        return self.scheduler.progress
+
+    @progress.setter
+    def progress(self, progress: Progress | None) -> None:
+        self.scheduler.progress = progress
 
     def order(self, destination: Location, overwrite: bool) -> Order:
-        block_bytes = max(4096, min(_LARGEST_BLOCK, self.thread_bytes // _BLOCKS_PER_THREAD))
-        task_bytes = self.object_bytes if self.remote else _LOCAL_TASK_BYTES
+        thread_bytes = self.scheduler.bytes_per_thread
+        block_bytes = max(4096, min(_LARGEST_BLOCK, thread_bytes // _BLOCKS_PER_THREAD))
+        task_bytes = thread_bytes // _COPIES_PER_UPLOAD if self.scheduler.is_remote else _LOCAL_TASK_BYTES
         return Order(destination, overwrite, block_bytes, task_bytes, scattered=self.executor is not None)
 
     def write(self, writer: Writer) -> None:
@@ -60,12 +58,21 @@ class Runner:
             writer.commit(draft, self.run(writer.tasks(draft, Share())))
 
     def run(self, tasks: Sequence[Task]) -> Written:
-        tick = ticker(self.progress, sum(task.nbytes for task in tasks))
-        linked = families.grouped([[item.source for item in _items(task)] for task in tasks])
-        chains = [_Chain([tasks[number] for number in numbers], self.budget) for numbers in linked]
-        if self.executor is not None:
-            return merged(_on_executor(self.executor, chains, tick))
-        return merged(on_threads(chains, self.threads, tick))
+        jobs = [_WriteJob(task, [item.source for item in _items(task)], task.nbytes) for task in tasks]
+        if self.executor is None:
+            return merged(self.scheduler.run(jobs, lambda batch, tick: self._chain(batch)(tick)))
+        chains = [self._chain(batch) for batch in self.scheduler.batches(jobs, 0)]
+        log.debug(f"plan: {counted(len(chains), 'task')} for {type(self.executor).__name__}")
+        return merged(_on_executor(self.executor, chains, self.scheduler.ticker(sum(job.nbytes for job in jobs))))
+
+    def _chain(self, batch: Batch[_WriteJob]) -> _Chain:
+        return _Chain([job.task for family in batch for job in family], self.scheduler.budget)
+
+
+class _WriteJob(NamedTuple):
+    task: Task
+    sources: Sequence[Source]
+    nbytes: int
 
 
 @dataclass(frozen=True)
@@ -114,78 +121,8 @@ def merged(results: Iterable[Written]) -> Written:
     return {key: value for written in results for key, value in written.items()}
 
 
-def check_progress(progress: Progress | None) -> None:
-    if progress is not None and not callable(progress):
-        raise BridgeError(f"progress= is a function of the bytes done and the bytes in all, not {progress!r}")
-
-
-def ticker(progress: Progress | None, total: int) -> Tick:
-    if progress is None:
-        return _ignore
-    lock, done = threading.Lock(), 0
-
-    def tick(nbytes: int) -> None:
-        nonlocal done
-        if nbytes or not total:
-            with lock:
-                done = min(total, done + nbytes)
-                progress(done, total)
-
-    return tick
-
-
-def _ignore(nbytes: int) -> None:
-    return None
-
-
-def on_threads(tasks: Sequence[Callable[[Tick], T]], threads: int, tick: Tick = _ignore) -> list[T]:
-    """The first error, or Ctrl-C, stops the others at their next tick. None is still running when this returns."""
-    if len(tasks) < 2 or threads < 2:
-        return [task(tick) for task in tasks]
-    # Plain threads, because a pool refuses work once the interpreter is exiting, as it may be under a background save.
-    results: dict[int, T] = {}
-    failures: list[BaseException] = []
-    queue = deque(enumerate(tasks))
-
-    def checked_tick(nbytes: int) -> None:
-        if failures:
-            raise CancelledError
-        tick(nbytes)
-
-    def work() -> None:
-        while not failures:
-            try:
-                number, task = queue.popleft()
-            except IndexError:
-                return
-            try:
-                results[number] = task(checked_tick)
-            except BaseException as error:
-                failures.append(error)
-
-    workers = []
-    try:
-        for _ in range(min(threads, len(tasks)) - 1):
-            worker = threading.Thread(target=for_the_caller(work), name="bridge")
-            try:
-                worker.start()
-            except RuntimeError:  # from Python 3.12 on, no thread starts once the interpreter is exiting
-                break
-            workers.append(worker)
-        work()
-        for worker in workers:
-            worker.join()
-    except BaseException as error:
-        failures.insert(0, error)
-        for worker in workers:
-            worker.join()
-    if failures:
-        raise failures[0]
-    return [results[number] for number in range(len(tasks))]
-
-
 def _run_task(task: Task) -> Any:
-    return task(_ignore)
+    return task(ignore_ticks)
 
 
 def _on_executor(executor: Executor, tasks: Sequence[Task], tick: Tick) -> list[Any]:

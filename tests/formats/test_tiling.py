@@ -9,7 +9,7 @@ import bridge
 from bridge.core import regions
 from bridge.formats.tensorflow import protobufs, sstable
 from bridge.storage.paths import locate
-from bridge.transfer.device_loads import Fetching, Request, fetch
+from bridge.transfer.device_loads import LoadOptions, Request, fetch
 from tests.reads.counters import measured, record_of, shards
 from tests.support import assert_same, flip_bit, largest_file, random_bits, write
 
@@ -18,7 +18,7 @@ SHAPES = [(768, 768), (1001, 333), (300_001,), (3, 300_000), (9000, 6), (256, 12
 
 def fetched(path, wanted):
     (tensor,) = record_of(bridge.open(path)).tensors
-    return fetch([Request(tensor, wanted)], Fetching())[0]
+    return fetch([Request(tensor, wanted)], LoadOptions())[0]
 
 
 @pytest.mark.parametrize("shape", SHAPES, ids=str)

@@ -8,7 +8,7 @@ import pytest
 
 import bridge
 from bridge.core import regions
-from bridge.transfer.device_loads import BufferUse, Fetching, Request, fetch
+from bridge.transfer.device_loads import BufferUse, LoadOptions, Request, fetch
 from tests.reads.counters import KINDS, checkpoint_of, measured, record_of, shards, source_of
 from tests.support import assert_holds, assert_same, write
 
@@ -102,13 +102,13 @@ def test_any_chain_gives_numpys_values_and_reads_its_sources_once(seed, tmp_path
     requests = [Request(tensor, shards(tensor.shape, rng.randrange(len(tensor.shape)), 4) * 2) for tensor in tensors]
     rng.shuffle(requests)
     with measured() as cost:
-        loaded = fetch(requests, Fetching(memory="1MiB"))
+        loaded = fetch(requests, LoadOptions(memory="1MiB"))
     assert cost.read <= once, rule
     with measured() as cost:
         whole = ruled.tree()
     assert cost.read <= once, rule
     in_turns = fetch(
-        [request._replace(fate=rng.choice(list(BufferUse))) for request in requests], Fetching(memory="32KiB")
+        [request._replace(use=rng.choice(list(BufferUse))) for request in requests], LoadOptions(memory="32KiB")
     )
     for (tensor, wanted, *_), buffers, again in zip(requests, loaded, in_turns, strict=True):
         for region, buffer in zip(wanted * 2, buffers + again, strict=True):

@@ -10,10 +10,11 @@ import pytest
 import bridge
 from bridge import Rule, Rules
 from bridge.core import regions
-from bridge.formats.writer_protocol import Stored, batches
+from bridge.formats.writer_protocol import Stored
 from bridge.reads import views
+from bridge.reads.families import batches
 from bridge.reads.strided_copy import copy
-from bridge.transfer.device_loads import Fetching, Request, fetch
+from bridge.transfer.device_loads import LoadOptions, Request, fetch
 from tests.reads.counters import KINDS, checkpoint_of, measured, record_of, shards, source_of
 from tests.support import assert_holds, assert_same, flip_bit, largest_file, random_bits, write
 
@@ -91,7 +92,7 @@ def test_loads_diff_and_verify_read_once(stored):
     ruled = bridge.open(stored[1], rules=rules)
     requests = [Request(tensor, shards(tensor.shape, 1, 8)) for tensor in record_of(ruled).tensors]
     for work in (
-        lambda: np.array_equal(np.hstack(fetch(requests, Fetching())[0]).view("u4"), want["l0"].view("u4")),
+        lambda: np.array_equal(np.hstack(fetch(requests, LoadOptions())[0]).view("u4"), want["l0"].view("u4")),
         lambda: bridge.diff(ruled, want).equal,
         lambda: bridge.verify(ruled).ok,
     ):
@@ -103,7 +104,7 @@ def test_loads_diff_and_verify_read_once(stored):
 def test_a_transposed_load_holds_nothing_but_its_buffers(stored):
     (tensor,) = record_of(bridge.open(stored[1], rules=TRANSPOSE)).tensors
     with measured(memory=True) as cost:  # the buffers are mapped, and so not counted
-        (buffers,) = fetch([Request(tensor, shards(tensor.shape, 0, 8))], Fetching())
+        (buffers,) = fetch([Request(tensor, shards(tensor.shape, 0, 8))], LoadOptions())
     assert_same(np.concatenate(buffers), VALUES.T)
     assert cost.read <= 1.05 * VALUES.nbytes
     assert cost.peak <= 4 * MIB or stored[0] in ("blosc", "hdf5-gzip")  # these decode a chunk whole
@@ -114,7 +115,7 @@ def test_a_share_of_a_transposed_store_reads_only_that_share(tmp_path):
     (tensor,) = record_of(bridge.open(write(tmp_path / "c", {"w": VALUES}), rules=rules)).tensors
     share = shards(tensor.shape, 0, 4)[1]
     with measured() as cost:
-        ((buffer,),) = fetch([Request(tensor, [share])], Fetching())
+        ((buffer,),) = fetch([Request(tensor, [share])], LoadOptions())
     assert_same(buffer, VALUES.reshape(2048, 16, 128).transpose(1, 2, 0)[regions.index(share)])
     assert cost.read <= 1.05 * buffer.nbytes
 
@@ -148,7 +149,7 @@ def test_damage_is_found_through_any_plan(kind, memory, tmp_path):
             bridge.convert(source, tmp_path / "out", rules=rules, memory=memory)
         tensor = record_of(bridge.open(source, rules=rules)).tensors[0]
         with pytest.raises(bridge.DamagedError, match="checksum"):
-            fetch([Request(tensor, shards(tensor.shape, 0, 2)[:1])], Fetching())
+            fetch([Request(tensor, shards(tensor.shape, 0, 2)[:1])], LoadOptions())
         assert tensor.name in dict(bridge.verify(source, rules=rules).problems)
     assert not (tmp_path / "out").exists()
 

@@ -10,11 +10,11 @@ import pytest
 
 import bridge
 from bridge.core import regions
+from bridge.core.cancellation import stopped_by
 from bridge.core.sources import Source
 from bridge.core.tensor import TensorRecord
 from bridge.reads import views
-from bridge.reads.cancellation import stopped_by
-from bridge.transfer.device_loads import BufferUse, Fetching, Request, fetch
+from bridge.transfer.device_loads import BufferUse, LoadOptions, Request, fetch
 from tests.reads.counters import measured, shards, source_of
 from tests.support import random_bits
 
@@ -49,7 +49,7 @@ def to_a_device(requests, memory):
         assert all(buffer.all() for buffer in buffers)
         return positions
 
-    done = fetch([request._replace(fate=BufferUse.COPIED, put=put) for request in requests], Fetching(memory=memory))
+    done = fetch([request._replace(use=BufferUse.COPIED, put=put) for request in requests], LoadOptions(memory=memory))
     assert done == [list(range(len(request.regions))) for request in requests]
     return most
 
@@ -72,23 +72,23 @@ def test_layers_over_the_budget_are_taken_in_the_order_of_their_stack(tmp_path):
     values = random_bits((32, 256, 256))
     stack = source_of("zstd", tmp_path / "w", values)
     order = sorted(range(32), key=str, reverse=True)
-    requests = [whole(views.picked(stack, 0, n))._replace(fate=BufferUse.COPIED) for n in order]
+    requests = [whole(views.picked(stack, 0, n))._replace(use=BufferUse.COPIED) for n in order]
     with measured() as cost:
-        layers = fetch(requests, Fetching(memory="1MiB"))
+        layers = fetch(requests, LoadOptions(memory="1MiB"))
     assert np.array(layers).tobytes() == values[order].tobytes() and cost.read <= 1.05 * values.nbytes
 
 
 def test_progress_rises_within_a_tensor_and_ends_at_the_total():
     calls = []
     requests = [whole(Counted(32)), whole(Counted(1), copies=2), whole(views.Converted(Counted(1), "float32"))]
-    fetch(requests, Fetching(progress=lambda *call: calls.append(call)))
+    fetch(requests, LoadOptions(progress=lambda *call: calls.append(call)))
     assert calls == sorted(calls) and calls[-1] == (38 * MIB, 38 * MIB) and len(calls) > 8
 
 
 @pytest.mark.parametrize("options", [{"progress": True}, {"memory": "plenty"}])
 def test_bad_options_are_named(options):
     with pytest.raises(bridge.BridgeError, match=f"{next(iter(options))}="):
-        fetch([], Fetching(**options))
+        fetch([], LoadOptions(**options))
 
 
 @pytest.mark.parametrize("transposed", [False, True])
@@ -106,7 +106,7 @@ def test_ctrl_c_waits_for_no_read_and_starts_no_other(transposed):
     before = signal.signal(signal.SIGINT, signal.default_int_handler)
     try:
         with pytest.raises(KeyboardInterrupt):
-            fetch([whole(views.Transposed(source, [1, 0]) if transposed else source)], Fetching())
+            fetch([whole(views.Transposed(source, [1, 0]) if transposed else source)], LoadOptions())
         assert readers[0].is_alive()
     finally:
         signal.signal(signal.SIGINT, before)
@@ -131,5 +131,5 @@ def test_a_stop_reaches_a_read_that_is_skipping_or_checking(kind, tmp_path):
 
 
 def test_replicas_have_buffers_of_their_own():
-    ((first, second),) = fetch([whole(Counted(1), copies=2)], Fetching())
+    ((first, second),) = fetch([whole(Counted(1), copies=2)], LoadOptions())
     assert first.all() and second.all() and not np.shares_memory(first, second)

@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import NamedTuple, cast
 
+from bridge.core.cancellation import Tick
 from bridge.core.checkpoint import CheckpointRecord
 from bridge.core.errors import BridgeError, DestinationError, damaged
 from bridge.core.lazy import np
@@ -17,7 +18,7 @@ from bridge.formats import destinations
 from bridge.formats.keras.extents import Extent, ExtentRange
 from bridge.formats.keras.keras_file import ASSETS, METADATA, WEIGHTS, KerasFile
 from bridge.formats.one_file import Appending, OneFileWriter
-from bridge.formats.writer_protocol import Draft, FileTask, Order, Share, Stored, Task, Tick, Writer, Written
+from bridge.formats.writer_protocol import Draft, FileTask, Order, Share, Stored, Task, Writer, Written
 from bridge.reads import planned_scans
 from bridge.storage import commits
 from bridge.storage.location import Location, Sink

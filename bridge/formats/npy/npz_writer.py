@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from bridge.core.cancellation import Tick
 from bridge.core.checkpoint import CheckpointRecord
 from bridge.core.errors import MismatchError
 from bridge.core.lazy import np
@@ -15,7 +16,7 @@ from bridge.core.sources import raw_bytes
 from bridge.core.tensor import Kind, TensorRecord, reading
 from bridge.formats.npy import npy_record
 from bridge.formats.one_file import Appending, OneFileWriter
-from bridge.formats.writer_protocol import Draft, FileTask, Order, Share, Stored, Task, Tick, Written
+from bridge.formats.writer_protocol import Draft, FileTask, Order, Share, Stored, Task, Written
 from bridge.reads import planned_scans
 from bridge.storage.location import Location
 from bridge.storage.paths import locate

@@ -8,11 +8,11 @@ from typing import Any, NamedTuple
 
 from fastcrc import crc32
 
+from bridge.core.cancellation import stop_if_asked
 from bridge.core.errors import Malformed, parsing
 from bridge.core.lazy import np
 from bridge.core.regions import Region, Shape
 from bridge.core.sources import BLOCK_BYTES, SCRATCH_BYTES, Source, read_flat
-from bridge.reads.cancellation import stop_if_asked
 from bridge.storage.location import Location
 
 

@@ -9,11 +9,12 @@ from math import prod
 
 from bridge.core import dtypes, regions
 from bridge.core.byte_codecs import crc32c
+from bridge.core.cancellation import Tick
 from bridge.core.lazy import np
 from bridge.core.regions import Region, Shape
 from bridge.core.sources import InMemory, Source, packed, raw_bytes
 from bridge.core.tensor import reading
-from bridge.formats.writer_protocol import TensorTask, Tick
+from bridge.formats.writer_protocol import TensorTask
 from bridge.reads import planned_scans
 from bridge.storage.location import Location
 

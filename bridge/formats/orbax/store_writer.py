@@ -18,7 +18,7 @@ from bridge.core.layout import shard_shape
 from bridge.core.regions import Region, Shape
 from bridge.core.sources import Mosaic, Shards
 from bridge.core.tensor import TensorRecord
-from bridge.formats import description, destinations, writer_protocol
+from bridge.formats import description, destinations
 from bridge.formats.orbax import files, ownership, step_record
 from bridge.formats.orbax.chunk_tasks import CHUNK_BYTES, Piece, WriteChunks, chunk_shape
 from bridge.formats.orbax.stock_files import OrbaxTree
@@ -27,6 +27,7 @@ from bridge.formats.tensorflow.tf_keys import tf_keys_of
 from bridge.formats.writer_protocol import Draft, Order, Share, Writer, Written
 from bridge.formats.zarr import metadata, ocdbt
 from bridge.formats.zarr.file_names import MANIFEST
+from bridge.reads import families
 from bridge.reads.shard_regions import Divided
 from bridge.storage import commits
 from bridge.storage.local import LocalPath
@@ -115,7 +116,7 @@ class StoreWriter(Writer):
         file_bytes = order.task_bytes if root.remote else None
         return [
             WriteChunks(root, f"d/{draft.token}-{share.rank}-{number}", group, order.block_bytes, file_bytes)
-            for number, group in enumerate(writer_protocol.batches(pieces, _size, order.task_bytes))
+            for number, group in enumerate(families.batches(pieces, _size, order.task_bytes))
         ]
 
     def commit(self, draft: Draft, written: Written) -> None:

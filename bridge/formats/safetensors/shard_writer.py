@@ -10,10 +10,11 @@ from contextlib import contextmanager, suppress
 
 from bridge.core.checkpoint import CheckpointRecord
 from bridge.core.errors import BridgeError, DestinationError, parsing
-from bridge.formats import destinations, shard_index, writer_protocol
+from bridge.formats import destinations, shard_index
 from bridge.formats.one_file import OneFileWriter
 from bridge.formats.safetensors import header, metadata_entries
 from bridge.formats.writer_protocol import Draft, Order, Share, Task, Writer, Written
+from bridge.reads import families
 from bridge.storage import locks, staging
 from bridge.storage.local import LocalPath
 from bridge.storage.location import Location
@@ -36,7 +37,7 @@ class ShardWriter(Writer):
         self.whole = _unsharded(order.destination)
         self.folder, self.stem = self.whole.parent, self.whole.name.removesuffix(_SUFFIX)
         self.index = self.whole.suffixed(shard_index.SUFFIX)
-        self.groups = writer_protocol.batches(checkpoint.tensors, lambda tensor: tensor.nbytes, shard_bytes)
+        self.groups = families.batches(checkpoint.tensors, lambda tensor: tensor.nbytes, shard_bytes)
         for group in self.groups:
             order.destination.check_fits(sum(tensor.nbytes for tensor in group))
         self.metadata = metadata_entries.for_transformers(checkpoint)

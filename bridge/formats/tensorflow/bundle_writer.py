@@ -19,6 +19,7 @@ from bridge.formats.tensorflow.entry_task import WriteEntries
 from bridge.formats.tensorflow.tf_keys import tf_keys_of
 from bridge.formats.tensorflow.tile_checksums import Tiling
 from bridge.formats.writer_protocol import Draft, Order, Share, Stored, Writer, Written
+from bridge.reads import families
 from bridge.reads.shard_regions import Divided, Elsewhere
 from bridge.storage import locks, staging
 from bridge.storage.local import LocalPath
@@ -167,9 +168,7 @@ def _entries(key: str, name: str, source: Source) -> list[_PlannedEntry]:
 def _groups(entries: Sequence[_PlannedEntry], task_bytes: int) -> list[tuple[int, list[Stored]]]:
     """The entries of each task, after the rank that runs it."""
     if not any(isinstance(entry.whole, Divided) for entry in entries):
-        return [
-            (0, group) for group in writer_protocol.batches([e.stored for e in entries], lambda s: s.nbytes, task_bytes)
-        ]
+        return [(0, group) for group in families.batches([e.stored for e in entries], lambda s: s.nbytes, task_bytes)]
     by_rank: dict[int, list[_PlannedEntry]] = {}
     for entry in entries:
         by_rank.setdefault(entry.rank, []).append(entry)
@@ -177,7 +176,7 @@ def _groups(entries: Sequence[_PlannedEntry], task_bytes: int) -> list[tuple[int
     return [
         (rank, [entry.stored for entry in group])
         for rank in sorted(by_rank)
-        for group in writer_protocol.batches(by_rank[rank], lambda entry: entry.stored.nbytes, task_bytes)
+        for group in families.batches(by_rank[rank], lambda entry: entry.stored.nbytes, task_bytes)
     ]
 
 

@@ -8,12 +8,13 @@ from typing import Any
 
 from bridge.core import dtypes
 from bridge.core.byte_codecs import crc32c, masked
+from bridge.core.cancellation import Tick
 from bridge.core.sources import Source, packed, raw_bytes
 from bridge.core.tensor import reading
 from bridge.formats.ranges import FileRange, Packed
 from bridge.formats.tensorflow.bundle import BundleEntry
 from bridge.formats.tensorflow.tile_checksums import Scratch, TileSummer, Tiling
-from bridge.formats.writer_protocol import AppendTensors, Tick
+from bridge.formats.writer_protocol import AppendTensors
 from bridge.reads import planned_scans
 from bridge.storage.location import Location, Sink
 

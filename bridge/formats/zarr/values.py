@@ -12,10 +12,10 @@ import zstandard
 
 from bridge.core import limits
 from bridge.core.byte_codecs import crc32c
+from bridge.core.cancellation import stop_if_asked
 from bridge.core.errors import Malformed, parsing
 from bridge.core.lazy import np
 from bridge.core.sources import BLOCK_BYTES
-from bridge.reads.cancellation import stop_if_asked
 from bridge.storage.location import Location
 
 Value = bytes | tuple[Location, int, int]  # inline, or a file, an offset and a length

@@ -6,12 +6,13 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 
-_tick: ContextVar[Callable[[int], None] | None] = ContextVar("tick", default=None)
+Tick = Callable[[int], None]  # is told of the bytes just done, and raises once the work should stop
+_tick: ContextVar[Tick | None] = ContextVar("tick", default=None)
 
 
 @contextmanager
-def stopped_by(tick: Callable[[int], None]) -> Iterator[None]:
-    """`tick(0)` raises once the work should stop."""
+def stopped_by(tick: Tick) -> Iterator[None]:
+    """Within this, `stop_if_asked` asks `tick`."""
     token = _tick.set(tick)
     try:
         yield
