@@ -75,6 +75,11 @@ class Source(ABC):
     def check_size(self) -> None:  # noqa: B027
         """Raises if the files cannot hold what the shape claims. Called before allocating for it."""
 
+    def check_shared_checksum(self) -> None:
+        """Raises if a checksum fails that covers other tensors too. A copy that is sent elsewhere then knows."""
+        for source in self.inputs:
+            source.check_shared_checksum()
+
     def scan(self, blocks: Sequence[Region]) -> Iterator[np.ndarray]:
         """Each block in turn, read-only and valid until the next. Damage may only show by the last."""
         return self.scan_with(self.read_into, blocks)

@@ -9,7 +9,7 @@ from concurrent.futures import CancelledError
 from functools import partial
 from typing import Protocol, TypeVar
 
-from bridge.core import log
+from bridge.core import deferred_checks, log
 from bridge.core.cancellation import Tick
 from bridge.core.errors import BridgeError, counted
 from bridge.core.report import format_size
@@ -71,14 +71,23 @@ class Scheduler:
         return families.batches(by_family, cost, batch_bytes) if batch_bytes else [[family] for family in by_family]
 
     def run(self, jobs: Sequence[J], work: Callable[[Batch[J], Tick], T], batch_bytes: int = 0) -> list[T]:
-        """What `work` gives for each batch."""
+        """What `work` gives for each batch. Checksums that cover many tensors are checked at the end."""
         batches = self.batches(jobs, batch_bytes)
         nbytes = sum(job.nbytes for job in jobs)
         log.debug(
             f"plan: {format_size(nbytes)} in {counted(len(jobs), 'job')}, on {counted(self.threads, 'thread')}, "
             f"within {format_size(self.budget.nbytes)} of memory"
         )
-        return on_threads([partial(work, batch) for batch in batches], self.threads, self.ticker(nbytes))
+        checks: deferred_checks.Checks = set()
+
+        def run_batch(batch: Batch[J], tick: Tick) -> T:
+            with deferred_checks.collected_in(checks):
+                return work(batch, tick)
+
+        results = on_threads([partial(run_batch, batch) for batch in batches], self.threads, self.ticker(nbytes))
+        for check in checks:
+            check()
+        return results
 
     def ticker(self, total: int) -> Tick:
         """Adds up the ticks of all threads for the caller's `progress`."""

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from functools import partial
-from itertools import chain
 from typing import NamedTuple, Unpack
 
 from bridge.core import dtypes
@@ -44,19 +43,16 @@ class _Inspection(NamedTuple):
         return self.item[0].nbytes
 
 
-def _problems(items: Sequence[Item], examine: Examine, is_remote: bool) -> list[tuple[str, str]]:
-    """Each name with what is wrong there. Items that are cut from the same stored tensors are examined together."""
+def _examine(items: Sequence[Item], examine: Examine, is_remote: bool, found: dict[int, str]) -> None:
+    """Adds each problem to `found`, by its item's number. Items cut from the same stored tensors go together."""
     scheduler = Scheduler(planned_scans.DEFAULT_MEMORY, is_remote)
 
-    def work(batch: Batch[_Inspection], tick: Tick) -> list[tuple[int, str]]:
-        found = []
+    def work(batch: Batch[_Inspection], tick: Tick) -> None:
         for family in batch:
             problems = examine([job.item for job in family], scheduler.budget, tick)
-            found += [(job.number, problem) for job, problem in zip(family, problems, strict=True) if problem]
-        return found
+            found.update((job.number, problem) for job, problem in zip(family, problems, strict=True) if problem)
 
-    found = scheduler.run([_Inspection(number, item) for number, item in enumerate(items)], work, _BATCH_BYTES)
-    return [(items[number][0].name, problem) for number, problem in sorted(chain.from_iterable(found))]
+    scheduler.run([_Inspection(number, item) for number, item in enumerate(items)], work, _BATCH_BYTES)
 
 
 def _scans(item: Item) -> list[Scan]:
@@ -88,7 +84,13 @@ def verify(path: Openable, **options: Unpack[ReadKeywords]) -> Report:
             problems=tuple(("(metadata)", line) for line in str(error).split("\n")),
         )
     tensors = checkpoint.tensors
-    problems = _problems([[tensor] for tensor in tensors], _damage, checkpoint.is_remote)
+    found: dict[int, str] = {}
+    problems = []
+    try:
+        _examine([[tensor] for tensor in tensors], _damage, checkpoint.is_remote, found)
+    except DamagedError as error:  # a checksum that covers many tensors
+        problems.append(("(any tensor)", str(error)))
+    problems += [(tensors[number].name, found[number]) for number in sorted(found)]
     nbytes = sum(tensor.nbytes for tensor in tensors)
     notes = []
     if unchecked := sum(not tensor.source.checksummed for tensor in tensors):
@@ -151,7 +153,9 @@ def diff(a: Openable, b: Openable, *, atol: float = 0, rtol: float = 0, **option
             differences.append((theirs.name, f"only in {second.path}"))
     used = {tensor for tensors in found.values() for tensor in tensors}
     differences += [(tensor.name, f"only in {first.path}") for tensor in first.tensors if tensor not in used]
-    differences += _problems(pairs, partial(_differences, atol, rtol), first.is_remote or second.is_remote)
+    unequal: dict[int, str] = {}
+    _examine(pairs, partial(_differences, atol, rtol), first.is_remote or second.is_remote, unequal)
+    differences += [(pairs[number][0].name, unequal[number]) for number in sorted(unequal)]
     return Diff(len(pairs), tuple(differences))
 
 

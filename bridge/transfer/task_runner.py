@@ -61,6 +61,9 @@ class Runner:
         jobs = [_WriteJob(task, [item.source for item in _items(task)], task.nbytes) for task in tasks]
         if self.executor is None:
             return merged(self.scheduler.run(jobs, lambda batch, tick: self._chain(batch)(tick)))
+        for job in jobs:
+            for source in job.sources:
+                source.check_shared_checksum()  # or else every task would read all that it covers
         chains = [self._chain(batch) for batch in self.scheduler.batches(jobs, 0)]
         log.debug(f"plan: {counted(len(chains), 'task')} for {type(self.executor).__name__}")
         return merged(_on_executor(self.executor, chains, self.scheduler.ticker(sum(job.nbytes for job in jobs))))

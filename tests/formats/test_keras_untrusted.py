@@ -2,8 +2,10 @@
 
 import json
 import os
+import pickle
 import struct
 import zipfile
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import h5py
@@ -118,14 +120,34 @@ def test_other_hdf5_files_are_not_taken_for_models(tmp_path):
         bridge.open(tmp_path / "data.h5")
 
 
+class Pickling(ThreadPoolExecutor):
+    def submit(self, *task):
+        return super().submit(*pickle.loads(pickle.dumps(task)))
+
+
+USES = {
+    "whole": lambda path, out: bridge.convert(path, out),
+    "another tensor": lambda path, out: bridge.convert(path, out, include="dense/bias"),
+    "executor": lambda path, out: bridge.convert(path, out, executor=Pickling(1)),
+    "template": lambda path, out: bridge.convert({"dense/bias": -BIAS}, out, like=path, partial=True),
+    "template, all replaced": lambda path, out: bridge.convert(VALUES, out, like=path),
+    "slice": lambda path, out: bridge.open(path)["dense/kernel"][0],
+    "tree": lambda path, out: bridge.open(path, include="dense/kernel").tree(),
+    "diff": lambda path, out: bridge.diff(path, VALUES, include="dense/kernel"),
+    "load": lambda path, out: bridge.jax.load(path, include="dense/kernel"),
+}
+
+
+@pytest.mark.parametrize("use", USES)
 @pytest.mark.parametrize("method", [zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED])
-def test_a_flipped_bit_in_an_archive_is_an_error(tmp_path, method):
+def test_a_flipped_bit_in_an_archive_is_an_error_however_little_is_read(tmp_path, method, use):
     path = archive(tmp_path, method=method)
     assert bridge.verify(path).ok
+    USES[use](path, tmp_path / "sound")
     flip_bit(path, path.read_bytes().index(KERNEL.tobytes()[:16]) + 99 if method == zipfile.ZIP_STORED else 3000)
     with pytest.raises(bridge.DamagedError):
-        bridge.convert(path, tmp_path / "out")
-    assert not (tmp_path / "out").exists()
+        USES[use](path, tmp_path / "out")
+    assert not (tmp_path / "out").exists() and not bridge.verify(path, include="dense/bias").ok
 
 
 @pytest.mark.parametrize("make", [archive, lambda folder: weights(folder / "m.weights.h5")])
@@ -185,7 +207,11 @@ def scenario_bucket(folder):
     server.put("m.keras", (folder / "m.keras").read_bytes())
     fetched, read = [], BucketPath.read_into
     BucketPath.read_into = lambda *arguments: (fetched.append(len(arguments[2])), read(*arguments))[1]
-    assert_same(bridge.open(f"{server.url}/m.keras")["dense/kernel"][7, :9], big[7, :9])
+    kernel = bridge.open(f"{server.url}/m.keras")["dense/kernel"]
+    assert sum(fetched) < 1 << 18
+    assert_same(kernel[7, :9], big[7, :9])  # the first read checks the archive's CRC
+    fetched.clear()
+    assert_same(kernel[8, :9], big[8, :9])
     assert sum(fetched) < 1 << 18
     bridge.convert({"dense/kernel": -big}, f"{server.url}/out/m.keras", like=f"{server.url}/m.keras")
     with zipfile.ZipFile(server.download("out", folder) / "m.keras") as zipped:

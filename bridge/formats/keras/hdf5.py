@@ -19,7 +19,7 @@ from bridge.core.errors import BridgeError, FormatError, Malformed, damaged, par
 from bridge.core.regions import Region, Shape
 from bridge.core.sources import Source, objects
 from bridge.formats import unreadable
-from bridge.formats.keras.extents import Extent, ExtentRange, Paged
+from bridge.storage.extents import Extent, ExtentRange, Paged
 
 _ATTRIBUTES = re.compile(r"(layer|weight)_names\d*|(model|training)_config|keras_version|backend|name|nb_layers")
 _BUILT_IN_FILTERS = (h5z.FILTER_DEFLATE, h5z.FILTER_SHUFFLE, h5z.FILTER_FLETCHER32, h5z.FILTER_LZF)
@@ -71,8 +71,6 @@ def contents(extent: Extent) -> Contents:
                     due.append((inner, child))
                 elif isinstance(child, h5d.DatasetID):
                     found.datasets[inner] = _source(child, inner, extent)
-    if extent.checksum is not None:
-        extent.checksum.tensor_bytes = sum(s.nbytes for s in found.datasets.values() if isinstance(s, ExtentRange))
     return found
 
 
@@ -187,6 +185,10 @@ class ThroughH5py(Source):
     def __init__(self, extent: Extent, path: str, shape: Shape, dtype: str, chunk: Shape | None) -> None:
         self.extent, self.path, self.shape, self.dtype = extent, path, shape, dtype
         self.grain = chunk and tuple(max(1, min(pair)) for pair in zip(chunk, shape, strict=True))
+        self.checksummed = extent.checksummed
+
+    def check_shared_checksum(self) -> None:
+        self.extent.check()
 
     def check_size(self) -> None:
         if prod(self.shape) * dtypes.ITEMSIZE[self.dtype] > self.extent.size * limits.EXPANSION:
@@ -195,6 +197,7 @@ class ThroughH5py(Source):
     def read_into(self, region: Region, out: np.ndarray) -> None:
         with parsing(self.extent.file), _opened(self.extent) as file:
             values = file[self.path][regions.index(region) if region else ()]
+        self.extent.check_in_time()
         if self.dtype == "string":
             out[...] = objects([bytes(item) for item in np.asarray(values, object).flat], out.shape)
         else:

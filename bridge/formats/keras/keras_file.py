@@ -7,8 +7,8 @@ from dataclasses import dataclass
 
 from bridge.core.checkpoint import CheckpointRecord, Naming
 from bridge.core.errors import some
-from bridge.formats.keras.extents import Extent
 from bridge.keras_model.variables import KerasModel
+from bridge.storage.extents import Extent
 
 # The members of a `.keras` archive or folder.
 CONFIG = "config.json"

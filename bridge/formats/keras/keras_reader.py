@@ -5,18 +5,22 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
+from bridge.core import limits
 from bridge.core.errors import FormatError, Malformed, parsing
 from bridge.formats.foreign import PICKLE_ADVICE
-from bridge.formats.keras import archive, extents, hdf5, legacy_h5, weights_h5
-from bridge.formats.keras.extents import Extent
+from bridge.formats.keras import hdf5, legacy_h5, weights_h5
 from bridge.formats.keras.hdf5 import Contents
 from bridge.formats.keras.keras_file import ASSETS, CONFIG, METADATA, WEIGHTS, KerasFile
 from bridge.formats.schema import MapOf, conforming, load_json
 from bridge.keras_model import model_config
 from bridge.keras_model.model_config import LayerConfig
 from bridge.keras_model.variables import KerasModel
+from bridge.storage import extents
+from bridge.storage.extents import Extent
 from bridge.storage.location import Location
+from bridge.storage.zip_archive import ZipArchive
 
+_MOST_MEMBERS = 100_000
 _OF_A_PRESET = (".json", ".weights.h5")  # what KerasHub saves beside a model
 
 
@@ -26,7 +30,8 @@ def of_hdf5(file: Location) -> KerasModel:
 
 
 def of_archive(file: Location) -> KerasModel:
-    members = archive.members(file)
+    archive = ZipArchive(file, _MOST_MEMBERS)
+    members = {name: archive.member(name) for name in archive.names}
     found = [name for name in members if name.rpartition("/")[2] == WEIGHTS]
     if not found and "model.weights.npz" in members:
         raise FormatError(f"{file} was saved with weights_format='npz', so its weights are a pickle, {PICKLE_ADVICE}")
@@ -86,7 +91,7 @@ def _of_contents(contents: Contents, where: Location) -> KerasModel:
 
 def _of_members(members: Mapping[str, Extent], where: Location) -> KerasModel:
     def loaded(name: str) -> Any:
-        return load_json(archive.metadata_in(members[name]), dict, where) if name in members else {}
+        return load_json(_metadata_in(members[name]), dict, where) if name in members else {}
 
     config, metadata = loaded(CONFIG), loaded(METADATA)
     model = weights_h5.model(
@@ -101,3 +106,8 @@ def _of_members(members: Mapping[str, Extent], where: Location) -> KerasModel:
 def _optimizer_in(compiled: Any) -> LayerConfig | None:
     optimizer = compiled.get("optimizer") if isinstance(compiled, dict) else None
     return LayerConfig(optimizer, {}) if isinstance(optimizer, str) else model_config.parsed(optimizer)
+
+
+def _metadata_in(member: Extent) -> bytes:
+    limits.check(member.size, limits.METADATA_BYTES, "the size of the metadata", member.file)
+    return b"".join(member.blocks(0, member.size))

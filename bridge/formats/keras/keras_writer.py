@@ -15,12 +15,12 @@ from bridge.core.lazy import np
 from bridge.core.sources import Source, raw_bytes
 from bridge.core.tensor import TensorRecord, reading
 from bridge.formats import destinations
-from bridge.formats.keras.extents import Extent, ExtentRange
 from bridge.formats.keras.keras_file import ASSETS, METADATA, WEIGHTS, KerasFile
 from bridge.formats.one_file import Appending, OneFileWriter
 from bridge.formats.writer_protocol import Draft, FileTask, Order, Share, Stored, Task, Writer, Written
 from bridge.reads import planned_scans
 from bridge.storage import commits
+from bridge.storage.extents import Extent, ExtentRange
 from bridge.storage.location import Location, Sink
 from bridge.storage.paths import locate
 
@@ -68,8 +68,6 @@ class _WriteFile(FileTask):
                         self._write_weights(cast(Sink, stream), tick)
                     else:
                         _copy(member, 0, member.size, cast(Sink, stream))
-                if name != WEIGHTS and member.checksum is not None and member.checksum.expected != info.CRC:
-                    raise damaged(member.file, f"the CRC-32 of {name!r} does not match")
 
     def _write_weights(self, sink: Sink, tick: Tick) -> None:
         at = 0
