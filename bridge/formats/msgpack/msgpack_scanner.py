@@ -14,6 +14,7 @@ from bridge.core.errors import FormatError, Malformed
 from bridge.core.regions import Shape
 from bridge.core.sources import Source
 from bridge.formats import unreadable
+from bridge.formats.msgpack import msgpack_census
 from bridge.formats.ranges import FileRange
 from bridge.formats.schema import conforming
 from bridge.storage.location import Location
@@ -22,6 +23,7 @@ ARRAY, COMPLEX, _NUMPY_SCALAR, _TUPLE = 1, 2, 3, 4
 _MAPS, _LISTS = {*range(0x80, 0x90), 0xDE, 0xDF}, {*range(0x90, 0xA0), 0xDC, 0xDD}
 _SIZED_EXTENSIONS, _FIXED_EXTENSIONS = {0xC7: 1, 0xC8: 2, 0xC9: 4}, {0xD4 + n: 1 << n for n in range(5)}
 _BINARIES = {0xC4: 1, 0xC5: 2, 0xC6: 4}
+_VALUES_WORTH_A_CENSUS = 20_000  # an ordinary file has fewer, and is parsed only once
 CHUNKED = "__msgpack_chunked_array__"
 
 
@@ -80,7 +82,9 @@ class _Scanner:
     def value(self, depth: int = 0) -> Any:
         self.values += 1
         limits.check(depth, limits.NESTING, "the nesting of the tree", self.file)
-        limits.check(self.values, 4 * limits.TENSORS, "the number of values", self.file)
+        if self.values == _VALUES_WORTH_A_CENSUS:
+            msgpack_census.check_limits(self.file)
+        limits.check(self.values, msgpack_census.MOST_VALUES, "the number of values", self.file)
         head = self._peek(self.at, 6)
         if not head:
             raise Malformed("it is truncated")
