@@ -4,12 +4,22 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from typing import Any
 
 _SCREEN_ROWS, _LAST_ROWS, _LONGEST_CELL = 24, 6, 400
 
 
 class BridgeError(Exception):
-    """Base of every error that this package raises on purpose."""
+    """Base of every error that this package raises on purpose.
+
+    A message may quote a file, so it is kept to one line of plain text. `rows`, as `table` makes them, follow it.
+    """
+
+    def __init__(self, message: object = "", rows: str = "") -> None:
+        super().__init__(plain(str(message)) + rows)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return restated, (type(self), str(self)), vars(self)
 
 
 class FormatError(BridgeError):
@@ -25,7 +35,7 @@ class MismatchError(BridgeError):
 
     def __init__(self, message: str, problems: Iterable[tuple[str, str]] = ()) -> None:
         self.problems = tuple(problems)
-        super().__init__(message + screenful(self.problems, "the error's .problems"))
+        super().__init__(message, screenful(self.problems, "the error's .problems"))
 
 
 class RuleError(BridgeError):
@@ -62,6 +72,15 @@ class BridgeWarning(UserWarning):
 
 class Malformed(ValueError):
     """What a parser raises on input that breaks its format. `parsing` adds the file's name."""
+
+
+def restated(kind: type[BridgeError], text: str) -> BridgeError:
+    """An error with the text, rows and all, of one that was raised in another process."""
+    error = kind.__new__(kind)
+    error.args = (text,)
+    if isinstance(error, MismatchError):
+        error.problems = ()
+    return error
 
 
 def plain(text: str, keep_lines: bool = False) -> str:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from dataclasses import dataclass
 
-from bridge.core.errors import BridgeError, counted, table
+from bridge.core.errors import BridgeError, counted, plain, table
 
 _UNITS = ("B", "KiB", "MiB", "GiB", "TiB", "PiB")
 _POWERS = {"k": 1, "m": 2, "g": 3, "t": 4}
@@ -41,7 +41,7 @@ class Report:
         return not self.problems
 
     def __repr__(self) -> str:
-        return f"<Report: {self.summary}>"
+        return f"<Report: {plain(self.summary)}>"
 
     def __str__(self) -> str:
         rows = [
@@ -49,7 +49,7 @@ class Report:
             *((name, "not in the checkpoint") for name in self.missing),
             *((name, "not in the target") for name in self.unused),
         ]
-        return self.summary + table(rows) + "".join(f"\nnote: {note}" for note in self.notes)
+        return plain(self.summary) + table(rows) + "".join(f"\nnote: {plain(note)}" for note in self.notes)
 
 
 @dataclass(frozen=True)

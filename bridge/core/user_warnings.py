@@ -9,7 +9,7 @@ from contextvars import ContextVar
 from types import FrameType
 from typing import Any, NamedTuple, ParamSpec, TypeVar
 
-from bridge.core.errors import BridgeWarning
+from bridge.core.errors import BridgeWarning, plain
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -27,7 +27,9 @@ class _Site(NamedTuple):
 _started_from: ContextVar[_Site | None] = ContextVar("started_from", default=None)
 
 
-def warn(message: str) -> None:
+def warn(message: str, rows: str = "") -> None:
+    """As in an error, the message is kept to one line of plain text, and `rows` follow it."""
+    message = plain(message) + rows
     site = _caller()
     seen = site.namespace.setdefault("__warningregistry__", {})
     warnings.warn_explicit(message, BridgeWarning, site.file, site.line, site.namespace.get("__name__", "?"), seen)

@@ -166,7 +166,7 @@ def message_of(error: BaseException) -> Message:
 def value_of(message: Message, sender: int) -> Any:
     if "error" in message:
         kind = getattr(errors, message["type"]) if message["type"] in _PASSED_ON else BridgeError
-        raise kind(f"process {sender}: {message['error']}")
+        raise errors.restated(kind, f"process {sender}: {message['error']}")
     return message["value"]
 
 

@@ -38,5 +38,6 @@ def refuse(
         rows = [(entry.source, str(entry).removeprefix(f"{entry.source}: ")) for entry in still]
         raise RuleError(
             f"the rules leave {counted(len(still), 'question')} undecided. Answer with pairs= (--pair) when "
-            f"drafting them, or with rules of your own{screenful(rows, 'the [[undecided]] of the rules')}"
+            "drafting them, or with rules of your own",
+            screenful(rows, "the [[undecided]] of the rules"),
         )

@@ -81,7 +81,7 @@ def verify(path: Openable, **options: Unpack[ReadKeywords]) -> Report:
     except DamagedError as error:
         return Report(
             f"{path} is damaged, and does not open",
-            problems=tuple(("(metadata)", line) for line in str(error).split("\n")),
+            problems=(("(metadata)", str(error)),),
         )
     tensors = checkpoint.tensors
     found: dict[int, str] = {}
