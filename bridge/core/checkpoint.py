@@ -36,7 +36,10 @@ class Native(Protocol):
 
 @dataclass(eq=False, repr=False)
 class CheckpointRecord(Mapping[str, TensorRecord]):
-    """Maps each tensor's name, once, to the tensor. A lookup also takes a stored key or any alias."""
+    """A checkpoint, of any format or framework. It maps each tensor's name, once, to the tensor.
+
+    A lookup also takes a stored key or any alias.
+    """
 
     format: str
     path: str

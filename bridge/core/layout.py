@@ -133,7 +133,8 @@ def _regions(layout: Layout, shape: Shape) -> Iterator[Region]:
     shard = shard_shape(layout, shape)
     if shard is None:
         raise BridgeError(f"the layout {layout} does not split the shape {shape} evenly")
-    sizes, groups = layout.mesh.axes, split_axes(layout, len(shape))
+    sizes = layout.mesh.axes
+    groups = split_axes(layout, len(shape))
     for position in itertools.product(*map(range, layout.mesh.shape)):
         at = dict(zip(sizes, position, strict=True))
         region = []

@@ -31,7 +31,9 @@ class Link(NamedTuple):
 
 
 class Source(ABC):
-    """Buffers that go in and out have the dtype `dtypes.carrier(self.dtype)`, and need not be contiguous.
+    """Where one tensor's values come from: a file, an array, or a view of other sources.
+
+    Buffers that go in and out have the dtype `dtypes.carrier(self.dtype)`, and need not be contiguous.
 
     A stored source needs only `read_into`. One that can only stream also has a `scan` that moves forward through
     blocks in C order, which may leave gaps; `read_plan` then asks for nothing else.
@@ -278,7 +280,8 @@ def read_flat(
     if last - first == out.size and out.flags.c_contiguous:
         read_at(first, out.reshape(-1))
         return
-    axis, piece_bytes = 0, max(SCRATCH_BYTES, worth_a_seek)
+    axis = 0
+    piece_bytes = max(SCRATCH_BYTES, worth_a_seek)
     while axis < len(shape) - 1:
         row = prod(shape[axis + 1 :]) * out.itemsize
         start, stop = regions.flat_span(shape[axis + 1 :], region[axis + 1 :])

@@ -44,6 +44,8 @@ class Role(NamedTuple):
 
 @dataclass(eq=False, repr=False, slots=True)
 class TensorRecord:
+    """One tensor of a checkpoint: all that is known of it without reading it."""
+
     name: str
     source: Source
     path: Path = ()  # its place in the tree, which is not always its name split at slashes

@@ -40,10 +40,11 @@ def names_for(paths: Sequence[Path]) -> list[str]:
     if len(set(names)) == len(names):
         return names
     uses = Counter(names)
-    return distinct(
-        name if uses[name] == 1 else "/".join(str(key).replace("/", "%2F") for key in path)
-        for name, path in zip(names, paths, strict=True)
-    )
+    return distinct(name if uses[name] == 1 else _escaped(path) for name, path in zip(names, paths, strict=True))
+
+
+def _escaped(path: Path) -> str:
+    return "/".join(str(key).replace("/", "%2F") for key in path)
 
 
 def name_by_paths(tensors: Sequence[TensorRecord], containers: dict[Path, Container]) -> None:
@@ -56,7 +57,8 @@ def name_by_paths(tensors: Sequence[TensorRecord], containers: dict[Path, Contai
 
 def distinct(names: Iterable[str]) -> list[str]:
     names = list(names)
-    taken, result = set(names), []
+    taken = set(names)
+    result = []
     repeats: Counter[str] = Counter()
     for name in names:
         unique = name
@@ -180,5 +182,6 @@ def empty_containers(tensors: Iterable[TensorRecord], containers: Containers) ->
     """The containers that hold nothing at all. Orbax lists these as leaves."""
     if not containers:
         return {}
-    parents = {path[:depth] for path in [*containers, *(t.path for t in tensors)] for depth in range(len(path))}
+    paths = [*containers, *(tensor.path for tensor in tensors)]
+    parents = {path[:depth] for path in paths for depth in range(len(path))}
     return {path: kind for path, kind in containers.items() if path and path not in parents}

@@ -23,7 +23,7 @@ _MOST_THREADS = 16
 _BYTES_WORTH_A_REQUEST = 1 << 20  # a bucket could have sent so much in the time that asking for anything takes
 
 
-class Job(Protocol):
+class ReadJob(Protocol):
     """A piece of work that reads tensors."""
 
     @property
@@ -34,7 +34,7 @@ class Job(Protocol):
 
 
 T = TypeVar("T")
-J = TypeVar("J", bound=Job)
+J = TypeVar("J", bound=ReadJob)
 Batch = Sequence[Sequence[J]]  # the work of one thread at one time: some small families of jobs, or one of any size
 Progress = Callable[[int, int], None]
 

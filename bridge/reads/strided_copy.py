@@ -34,6 +34,7 @@ def copy(out: np.ndarray, values: np.ndarray) -> None:
     row = prod(shape[down + 1 :])
     padded = np.empty((*shape[: down + 1], row + _CACHE_LINE // out.itemsize), out.dtype)[..., :row].reshape(shape)
     for tile in regions.tiles(regions.whole(out.shape), shape):
-        index, staged = regions.index(tile), padded[regions.index(tile, tile)]
+        index = regions.index(tile)
+        staged = padded[regions.index(tile, tile)]
         staged[...] = values[index]
         out[index] = staged

@@ -113,12 +113,14 @@ class Sliced(View):
 
 class Joined(View):
     def __init__(self, parts: Sequence[Source], axis: int) -> None:
-        self.axis, self.bounds = axis, list(accumulate((part.shape[axis] for part in parts), initial=0))
+        self.axis = axis
+        self.bounds = list(accumulate((part.shape[axis] for part in parts), initial=0))
         super().__init__(parts, regions.with_axis(parts[0].shape, axis, self.bounds[-1]))
 
     def forward(self, region: Region) -> Sequence[Link]:
         start, stop = region[self.axis]
-        first, end = bisect_right(self.bounds, start) - 1, bisect_left(self.bounds, stop)
+        first = bisect_right(self.bounds, start) - 1
+        end = bisect_left(self.bounds, stop)
         whole = regions.whole(self.shape)
         places = [regions.with_axis(whole, self.axis, span) for span in pairwise(self.bounds[first : end + 1])]
         return links_to(list(zip(places, self.inputs[first:end], strict=True)), region)

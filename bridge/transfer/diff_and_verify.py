@@ -181,7 +181,8 @@ def _difference(
                 count += int((x != y).sum())
             elif not np.array_equal(raw_bytes(x), raw_bytes(y)):
                 gaps = _gaps(x, y, a, atol, rtol)
-                count, largest = count + gaps.size, float(np.max(gaps, initial=largest))
+                count = count + gaps.size
+                largest = float(np.max(gaps, initial=largest))
     if not count:
         return None
     found = f"{count:,} of {int(np.prod(a.shape)):,} values differ"

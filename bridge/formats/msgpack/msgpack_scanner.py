@@ -55,7 +55,8 @@ class _Scanner:
     """Unpacks the tree but steps over array data, noting only where it lies."""
 
     def __init__(self, file: Location) -> None:
-        self.file, self.stream = file, file.open()
+        self.file = file
+        self.stream = file.open()
         self.size = self.stream.seek(0, io.SEEK_END)
         self.values = 0
         self._seek(0)
@@ -141,7 +142,8 @@ class _Scanner:
         if not head or head[0] not in _BINARIES:
             raise Malformed("an array has no bytes")
         width = _BINARIES[head[0]]
-        offset, size = self.at + 1 + width, int.from_bytes(head[1 : 1 + width], "big")
+        offset = self.at + 1 + width
+        size = int.from_bytes(head[1 : 1 + width], "big")
         self._seek(offset + size)
         if not dtypes.is_numeric(dtype):
             return Unsupported(f"has the dtype {dtype!r:.80}, which cannot be read", shape)
