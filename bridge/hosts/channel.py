@@ -12,12 +12,12 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
-from bridge.core import errors
+from bridge.core import errors, log
 from bridge.core.errors import BridgeError
 
 KEYS = "checkpoint-bridge"
 LONGEST_GET = 1.0  # seconds; no signal handler runs during one
-Message = dict[str, Any]  # a "value", or an "error" and its "type"
+Message = dict[str, Any]  # a "value" and its "round", or an "error" and its "type"
 
 _HEARTBEAT = "-"
 _STALLED_AFTER = 10  # timeouts without progress
@@ -26,7 +26,11 @@ _PASSED_ON = ("DestinationError", "StorageError", "MismatchError", "RuleError")
 
 @dataclass(frozen=True)
 class Runtime:
-    """`get` waits some milliseconds for a key, and raises if it does not come. `delete` takes a folder of keys."""
+    """A process's place among the others, and the key-value store that they share.
+
+    `put` sets a key only once. `get` waits some milliseconds for one, and raises if it does not come. `delete` takes a
+    folder of keys.
+    """
 
     rank: int
     size: int
@@ -39,7 +43,9 @@ class Channel:
     """A numbered stream each way, between process 0 and one call from another process. No other call ever reads it."""
 
     def __init__(self, runtime: Runtime, caller: int, number: int) -> None:
-        self.runtime, self.caller, self.number = runtime, caller, number
+        self.runtime = runtime
+        self.caller = caller
+        self.number = number
         self.peer = caller if runtime.rank == 0 else 0
         self.heard_at = time.monotonic()
         self._sent = self._received = 0
@@ -53,13 +59,15 @@ class Channel:
 
     def poll(self, seconds: float) -> Message | None:
         """The next message, unless a heartbeat or nothing comes."""
-        key, end = f"{self._folder(self.number)}{self.peer}/{self._received}", time.monotonic() + seconds
+        key = f"{self._folder(self.number)}{self.peer}/{self._received}"
+        end = time.monotonic() + seconds
         try:
             text = self.runtime.get(key, max(1, int(1000 * seconds)))
         except Exception:  # each framework has its own
             time.sleep(max(0, end - time.monotonic()))  # a store that is gone fails at once
             return None
-        self._received, self.heard_at = self._received + 1, time.monotonic()
+        self._received += 1
+        self.heard_at = time.monotonic()
         if text in (_HEARTBEAT, _HEARTBEAT.encode()):
             return None
         message: Message = json.loads(zlib.decompress(base64.b64decode(text)))
@@ -89,7 +97,8 @@ class HostGroup:
     """
 
     def __init__(self, runtime: Runtime, timeout: float) -> None:
-        self.runtime, self.timeout = runtime, timeout
+        self.runtime = runtime
+        self.timeout = timeout
         self.is_leader = runtime.rank == 0
         self.lines: dict[int, Channel] = {}
         self._has_left = False
@@ -104,8 +113,10 @@ class HostGroup:
 
     def leave(self, error: BaseException | None) -> None:
         """An error becomes this process's last message, and the leader passes it on to everyone."""
-        had_left, self._has_left = self._has_left, True
+        had_left = self._has_left
+        self._has_left = True
         if error is not None and not had_left:
+            self.log(f"gives up the save: {error!r}")
             for line in list(self.lines.values()):
                 with suppress(BridgeError):
                     line.send(message_of(error))
@@ -115,27 +126,46 @@ class HostGroup:
             raise BridgeError("this save was given up for one that a signal handler made")
         self._progressed_at = time.monotonic()
 
-    def gather(self, value: Any) -> list[Any]:
+    def log(self, text: str) -> None:
+        log.debug(f"process {self.runtime.rank} of {self.runtime.size}: {text}")
+
+    def gather(self, round: str, value: Any) -> list[Any]:
         """Everyone's value, in the leader."""
         if not self.is_leader:
-            self.send(0, value)
+            self.send(round, 0, value)
             return []
-        return [value, *(value_of(self.receive(rank), rank) for rank in range(1, self.runtime.size))]
+        values = [value]
+        for rank in range(1, self.runtime.size):
+            values.append(value_of(self.receive(round, rank), rank))
+        return values
 
-    def broadcast(self, value: Any = None) -> Any:
+    def broadcast(self, round: str, value: Any = None) -> Any:
         """The leader's value, in everyone."""
         if not self.is_leader:
-            return value_of(self.receive(0), 0)
+            return value_of(self.receive(round, 0), 0)
         for rank in self.lines:
-            self.send(rank, value)
+            self.send(round, rank, value)
         return value
 
-    def send(self, rank: int, value: Any) -> None:
+    def send(self, round: str, rank: int, value: Any) -> None:
         self.note_progress()
-        self.lines[rank].send({"value": value})
+        self.lines[rank].send({"round": round, "value": value})
+        self.log(f"round {round!r}: sent to process {rank}")
 
-    def receive(self, rank: int) -> Message:
-        line, since = self.lines[rank], time.monotonic()
+    def receive(self, round: str, rank: int) -> Message:
+        self.log(f"round {round!r}: waiting for process {rank}")
+        message = self._next_message(rank)
+        self.log(f"round {round!r}: heard from process {rank}")
+        if message.get("round", round) != round:
+            raise BridgeError(
+                f"the processes disagree on what to save: process {rank} has come to the round {message['round']!r}, "
+                f"and process {self.runtime.rank} to {round!r}. Give each the same template and rules"
+            )
+        return message
+
+    def _next_message(self, rank: int) -> Message:
+        line = self.lines[rank]
+        since = time.monotonic()
         while time.monotonic() < max(since, line.heard_at) + self.timeout:
             self.note_progress()
             if (message := line.poll(min(LONGEST_GET, self.timeout / 4))) is not None:

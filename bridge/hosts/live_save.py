@@ -126,7 +126,7 @@ def _write_together(checkpoint: CheckpointRecord, request: SaveRequest, group: H
     with group:
         request.runner.progress = partial(_note_progress, group, request.runner.progress)
         report = collective_write.write(group, checkpoint, request)
-        group.broadcast()  # so that the save has committed wherever it returns
+        group.broadcast("committed")  # so that the save has committed wherever it returns
     return report
 
 

@@ -14,7 +14,7 @@ from contextlib import suppress
 from dataclasses import asdict, dataclass, field
 from typing import NamedTuple
 
-from bridge.core.errors import BridgeError
+from bridge.core.errors import BridgeError, some
 from bridge.hosts import channel, save_identity
 from bridge.hosts.channel import Channel, HostGroup, Runtime
 from bridge.hosts.save_identity import Identity
@@ -125,9 +125,9 @@ def _follow(group: HostGroup, ledger: _Ledger, call: Identity) -> None:
             line.send({"value": asdict(call)})
         finally:  # no heartbeat may come first, and no line may stay empty: the leader reads them in order
             group.lines[0] = line
-        group.broadcast()
-        group.send(0, _HERE)
-        answer = group.broadcast()
+        group.broadcast("roll call")
+        group.send("roll call", 0, _HERE)
+        answer = group.broadcast("agreement")
 
 
 def _lead(group: HostGroup, ledger: _Ledger, own: Identity) -> None:
@@ -148,7 +148,7 @@ def _lead(group: HostGroup, ledger: _Ledger, own: Identity) -> None:
             ledger.note_failed(rank, call)
         raise
     ledger.failed.clear()
-    group.broadcast(_AGREED)
+    group.broadcast("agreement", _AGREED)
 
 
 def _wait_for_all(group: HostGroup, ledger: _Ledger, calls: dict[int, Identity]) -> None:
@@ -157,6 +157,7 @@ def _wait_for_all(group: HostGroup, ledger: _Ledger, calls: dict[int, Identity])
     while absent := [rank for rank in range(group.runtime.size) if rank not in calls]:
         if time.monotonic() > deadline:
             raise group.silence_of(absent[0])
+        group.log(f"round 'roll call': waiting for a call of save in process {some(absent)}")
         patience = max(_SHORTEST_GET, min(channel.LONGEST_GET, group.timeout / (4 * len(absent))))
         for rank in absent:
             if (call := _pick_up(group, ledger, rank, patience)) is not None:
@@ -178,8 +179,8 @@ def _pick_up(group: HostGroup, ledger: _Ledger, rank: int, patience: float) -> I
         call = Identity(**first["value"])
         ledger.note_arrival(rank, call)
         group.lines[rank] = line
-        group.send(rank, _ARE_YOU_THERE)
-        if "error" not in group.receive(rank):
+        group.send("roll call", rank, _ARE_YOU_THERE)
+        if "error" not in group.receive("roll call", rank):
             return call
         del group.lines[rank]
         ledger.note_failed(rank, call)

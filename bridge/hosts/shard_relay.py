@@ -1,72 +1,73 @@
-"""Takes shards from the processes that hold them to those that need them, through temporary files."""
+"""The relay, which takes shards from the processes that hold them to those that need them, through files."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from bridge.core.errors import BridgeError
 from bridge.core.sources import Source
-from bridge.formats.tensorflow.entry_task import WriteEntries, entry_at
-from bridge.formats.writer_protocol import Stored
+from bridge.hosts import relay_files
 from bridge.hosts.channel import HostGroup
+from bridge.hosts.relay_files import Receipt, ShardToRelay, WriteShards
 from bridge.reads import families
 from bridge.reads.shard_regions import HeldPart
 from bridge.storage import staging
 from bridge.storage.location import Location
 from bridge.storage.paths import locate
-from bridge.transfer.task_runner import Runner, merged
+from bridge.transfer.save_request import SaveRequest
+from bridge.transfer.task_runner import merged
 
 
-class Parcel(NamedTuple):
+class ShardTransfer(NamedTuple):
+    """A shard to relay, and the rank that sends it."""
+
     name: str  # of its tensor, for errors
     part: HeldPart
     sender: int
 
 
 class Relay:
-    """The files are in a folder named after `beside()`, which is made only if needed, and removed with `stack`."""
+    """The relay of one save. The folder of its files is made only if needed, and is removed with `stack`."""
 
-    def __init__(self, group: HostGroup, runner: Runner, beside: Callable[[], Location], stack: ExitStack) -> None:
-        self.group, self.runner, self.beside, self.stack = group, runner, beside, stack
+    def __init__(self, group: HostGroup, request: SaveRequest, stack: ExitStack) -> None:
+        self.group = group
+        self.request = request
+        self.stack = stack
         self.folder: Location | None = None
         self.rounds = 0
 
-    def deliver(self, parcels: Sequence[Parcel]) -> list[Source]:
-        """Sources that every process can read. All must call this with the same parcels."""
-        if not parcels:
+    def deliver(self, transfers: Sequence[ShardTransfer]) -> list[Source]:
+        """Sources that every process can read. All must call this with the same transfers."""
+        if not transfers:
             return []
-        group, folder = self.group, self._folder()
+        folder = self._folder()
         self.rounds += 1
-        order, rank = self.runner.order(folder, overwrite=False), group.runtime.rank
-        own = [
-            Stored(str(number), name, part.source, part.source.nbytes)
-            for number, (name, part, sender) in enumerate(parcels)
-            if sender == rank
-        ]
-        tasks = [
-            WriteEntries(folder / f"{self.rounds}-{rank}-{number}", 0, batch, order.block_bytes)
-            for number, batch in enumerate(families.batches(own, lambda stored: stored.nbytes, order.task_bytes))
-        ]
-        checksums = self.runner.run(tasks)
-        places: dict[str, Any] = {}
-        for task in tasks:
-            offset = 0
-            for stored in task.tensors:
-                places[stored.key] = (task.file.name, offset, stored.nbytes, checksums[stored.key])
-                offset += stored.nbytes
-        everyones = group.broadcast(merged(group.gather(places)))
+        own_receipts = self.request.runner.run(self._tasks(transfers, folder))
+        receipts = self.group.broadcast("relay", merged(self.group.gather("relay", own_receipts)))
         sources = []
-        for number, parcel in enumerate(parcels):
-            file, offset, size, (crc, tile_crcs) = everyones[str(number)]
-            sources.append(entry_at(folder / file, offset, size, parcel.part.source, crc, tile_crcs))
+        for number, transfer in enumerate(transfers):
+            receipt = Receipt(*receipts[str(number)])
+            sources.append(relay_files.source_of(receipt, folder, transfer.part.source))
         return sources
+
+    def _tasks(self, transfers: Sequence[ShardTransfer], folder: Location) -> list[WriteShards]:
+        rank = self.group.runtime.rank
+        own = []
+        for number, (name, part, sender) in enumerate(transfers):
+            if sender == rank:
+                own.append(ShardToRelay(str(number), name, part.source, part.source.nbytes))
+        task_bytes = self.request.runner.order(folder, overwrite=False).task_bytes
+        batches = families.batches(own, lambda shard: shard.nbytes, task_bytes)
+        return [WriteShards(folder / f"{self.rounds}-{rank}-{number}", batch) for number, batch in enumerate(batches)]
 
     def _folder(self) -> Location:
         if self.folder is None:
-            url = self.stack.enter_context(_scratch(self.beside())).url if self.group.is_leader else None
-            self.folder = locate(self.group.broadcast(url))
+            url = None
+            if self.group.is_leader:
+                url = self.stack.enter_context(_scratch(self.request.place_for_scratch())).url
+            self.folder = locate(self.group.broadcast("relay folder", url))
         return self.folder
 
 

@@ -75,6 +75,8 @@ def _on_host(tensor: TensorRecord, leaf: Any, values: np.ndarray) -> Any:
 
 
 class _Chooser:
+    """Chooses where each tensor of one load goes, and which regions this process must read for that."""
+
     def __init__(self, mesh: Any, shard: bool) -> None:
         self.mesh_was_given = mesh is not None
         self.mesh = _private.active_mesh() if mesh is None else _shardings.to_mesh(mesh)

@@ -25,8 +25,12 @@ def source_of(array: jax.Array, dtype: str) -> Source:
 
 
 class Buffer(OnDevice):
+    """A JAX array that NumPy cannot view in place."""
+
     def __init__(self, array: jax.Array, dtype: str) -> None:
-        self.array, self.shape, self.dtype = array, tuple(array.shape), dtype
+        self.array = array
+        self.shape = tuple(array.shape)
+        self.dtype = dtype
         (self.device,) = array.devices()
 
     @property

@@ -35,8 +35,14 @@ def from_sharding(sharding: Sharding, ndim: int) -> Layout:
     entries = list(getattr(spec, "partitions", spec))
     if any(entry is PartitionSpec.UNCONSTRAINED for entry in entries) or any(entries[ndim:]):
         raise BridgeError(f"{spec} does not say where each part of an array of {ndim} dimensions is")
-    axes = [[str(axis) for axis in (e if isinstance(e, tuple) else (e,)) if axis is not None] for e in entries[:ndim]]
+    axes = [_axes_of(entry) for entry in entries[:ndim]]
     return Layout(from_mesh(sharding.mesh), [*axes, *[None] * (ndim - len(axes))])
+
+
+def _axes_of(entry: Any) -> list[str]:
+    """An entry of a `PartitionSpec` is None, an axis or several."""
+    axes = entry if isinstance(entry, tuple) else (entry,)
+    return [str(axis) for axis in axes if axis is not None]
 
 
 def to_sharding(layout: Layout, mesh: jax.sharding.Mesh | Mesh | None = None) -> Sharding:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from math import prod
 from typing import NamedTuple
 
@@ -17,8 +17,12 @@ from bridge.reads import views
 
 _MOST_PARTS = 4096  # of one tensor, that reshaping may make
 
+ShareValues = Callable[[Iterable[Source]], None]  # makes sources readable in every process, if all call it
+
 
 class HeldPart(NamedTuple):
+    """A box of a tensor, with the ranks that can read it."""
+
     region: Region
     source: Source  # of that region alone; only its holders can read it
     holders: frozenset[int]
@@ -31,26 +35,30 @@ class HeldPart(NamedTuple):
 class Spread(Mosaic):
     """All the distinct shards of a tensor, wherever they are."""
 
-    def __init__(self, shape: Shape, dtype: str, held: Sequence[HeldPart]) -> None:
+    def __init__(self, name: str, shape: Shape, dtype: str, held: Sequence[HeldPart], share: ShareValues) -> None:
         super().__init__(shape, dtype, [])
+        self.name = name
+        self.share = share
         self.depth = 1
         self.hold(held)
 
     def hold(self, held: Sequence[HeldPart]) -> None:
         """The shards must be stored sources, since any views above know their depth."""
-        self.held, self.parts = held, [(part.region, part.source) for part in held]
+        self.held = held
+        self.parts = [(part.region, part.source) for part in held]
 
 
 class Divided(Shards):
     """A tensor as one process sees it once the work is divided. `writers` has every part, with the rank that writes it.
 
-    The parts' edges lie on a grid of `chunk`, if the format has one.
+    The parts' edges lie on a grid of `chunk`.
     """
 
-    def __init__(self, like: Source, given: Sequence[tuple[HeldPart, int]], rank: int, chunk: Shape | None) -> None:
+    def __init__(self, like: Source, given: Sequence[tuple[HeldPart, int]], rank: int, chunk: Shape) -> None:
         own = [(part.region, part.source) for part, writer in given if writer == rank]
         super().__init__(like.shape, like.dtype, own, [region for region, _ in own])
-        self.writers, self.chunk = [(part.region, writer) for part, writer in given], chunk
+        self.writers = [(part.region, writer) for part, writer in given]
+        self.chunk = chunk
 
 
 class Elsewhere(Source):
@@ -59,7 +67,8 @@ class Elsewhere(Source):
     is_at_hand = True
 
     def __init__(self, shape: Shape, dtype: str) -> None:
-        self.shape, self.dtype = shape, dtype
+        self.shape = shape
+        self.dtype = dtype
 
     def read_into(self, region: Region, out: np.ndarray) -> None:
         raise DamagedError("part of it is on devices that this process cannot address")
@@ -69,9 +78,17 @@ class _Entangled(Exception):
     """An element needs shards that no one process holds, the parts are too many, or the view is not known."""
 
 
-def spread_under(source: Source) -> list[Spread]:
-    """The spread tensors that a source is made from."""
-    found, seen, pending = [], set(), [source]
+def require_values(sources: Sequence[Source]) -> None:
+    """Says that these are about to be read. In a save by many hosts, that fetches the shards which others hold."""
+    if spreads := spread_under(sources):
+        spreads[0].share(spreads)
+
+
+def spread_under(sources: Iterable[Source]) -> list[Spread]:
+    """The spread tensors that some sources are made from, each once."""
+    found = []
+    seen = set()
+    pending = list(sources)
     while pending:
         source = pending.pop()
         if id(source) not in seen:
@@ -111,8 +128,7 @@ def _parts(source: Source, everyone: frozenset[int]) -> list[HeldPart]:
             window = source.forward(whole.region)[0].region
             return [part._replace(region=regions.relative(part.region, window)) for part in _within(inputs[0], window)]
         case views.Joined():
-            placed = zip(inputs, source.bounds, strict=False)
-            return [_moved(part, source.axis, by) for parts, by in placed for part in _within(parts, None)]
+            return _joined(inputs, source)
         case views.Resized():
             padding = [link.region for link in source.forward(whole.region) if link.source is not source.inner]
             zeros = whole._replace(source=views.zeros_like(source))
@@ -142,9 +158,14 @@ def _within(parts: Sequence[HeldPart], window: Region | None) -> list[HeldPart]:
     return [part.cut(common) for part, common in overlaps if common is not None]
 
 
-def _moved(part: HeldPart, axis: int, by: int) -> HeldPart:
-    start, stop = part.region[axis]
-    return part._replace(region=regions.with_axis(part.region, axis, (start + by, stop + by)))
+def _joined(inputs: Sequence[Sequence[HeldPart]], view: views.Joined) -> list[HeldPart]:
+    moved = []
+    for parts, offset in zip(inputs, view.bounds, strict=False):
+        for part in _within(parts, None):
+            start, stop = part.region[view.axis]
+            region = regions.with_axis(part.region, view.axis, (start + offset, stop + offset))
+            moved.append(part._replace(region=region))
+    return moved
 
 
 def _applied_to(elementwise: views.View, inner: Source) -> Source:
@@ -154,24 +175,23 @@ def _applied_to(elementwise: views.View, inner: Source) -> Source:
 
 
 def _summed(inputs: Sequence[Sequence[HeldPart]]) -> list[HeldPart]:
+    """Cuts the terms at each other's edges, so that each box has one part of every term."""
     sums = [[part] for part in inputs[0]]
     for parts in inputs[1:]:
-        sums = [
-            [*(term.cut(part.region) for term in terms), part]
-            for terms in sums
-            for part in _within(parts, terms[0].region)
-        ]
-    found = [
-        HeldPart(
-            terms[0].region,
-            views.Summed([t.source for t in terms]),
-            frozenset.intersection(*(t.holders for t in terms)),
-        )
-        for terms in sums
-    ]
-    if not all(part.holders for part in found):
+        longer_sums = []
+        for terms in sums:
+            for part in _within(parts, terms[0].region):
+                earlier = [term.cut(part.region) for term in terms]
+                longer_sums.append([*earlier, part])
+        sums = longer_sums
+    return [_sum_of(terms) for terms in sums]
+
+
+def _sum_of(terms: Sequence[HeldPart]) -> HeldPart:
+    holders = frozenset.intersection(*(term.holders for term in terms))
+    if not holders:
         raise _Entangled
-    return found
+    return HeldPart(terms[0].region, views.Summed([term.source for term in terms]), holders)
 
 
 def _reshaped(part: HeldPart, old: Shape, new: Shape) -> Iterator[HeldPart]:
@@ -180,7 +200,8 @@ def _reshaped(part: HeldPart, old: Shape, new: Shape) -> Iterator[HeldPart]:
     flat = views.reshaped(part.source, tuple(regions.volume(part.region[before]) for before, _ in groups))
     choices = []
     for before, after in groups:
-        boxes, at = [], 0
+        boxes = []
+        at = 0
         for start, stop in _runs(old[before], part.region[before]):
             for box in regions.span_regions(new[after], start, stop):
                 boxes.append(((at, at + regions.volume(box)), box))

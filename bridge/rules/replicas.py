@@ -9,7 +9,7 @@ from bridge.core.checkpoint import CheckpointRecord
 from bridge.core.errors import MismatchError
 from bridge.core.layout import shard_shape
 from bridge.core.tensor import Kind, TensorRecord, reading
-from bridge.reads import views
+from bridge.reads import shard_regions, views
 
 
 def unreplicated(checkpoint: CheckpointRecord) -> CheckpointRecord:
@@ -21,6 +21,7 @@ def unreplicated(checkpoint: CheckpointRecord) -> CheckpointRecord:
     if not arrays:
         raise MismatchError(f"{checkpoint.path} has no tensor with a replica axis. Leave out unreplicate=True")
     count = arrays[0].shape[0]
+    shard_regions.require_values([tensor.source for tensor in arrays])
     problems = [(tensor.name, problem) for tensor in arrays if (problem := _problem(tensor, count))]
     if problems:
         raise MismatchError(f"the replica axis of {checkpoint.path} cannot be dropped without losing values", problems)

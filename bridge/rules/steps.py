@@ -12,21 +12,27 @@ from bridge.core import dtypes
 from bridge.core.layout import Layout, split_axes
 from bridge.core.lazy import np
 from bridge.core.sources import InMemory, Source
-from bridge.reads import views
+from bridge.reads import shard_regions, views
 from bridge.rules.slot_trees import Follows
 
 
 class Part(NamedTuple):
+    """A tensor on its way through the steps of a rule."""
+
     source: Source
     layout: Layout | None = None
 
 
 class StepContext(NamedTuple):
+    """What a step may need to know of its rule."""
+
     outputs: int  # how many names the rule has for its results
     follows: Follows = Follows.WEIGHT  # what the parts are: weights, or slots that follow their weights' rule
 
 
 class Option(NamedTuple):
+    """The values that one option of a step takes."""
+
     accepts: Callable[[Any], bool]
     described: str
 
@@ -55,7 +61,7 @@ STEPS: dict[str, type[Step]] = {}
 
 
 class Step(ABC):
-    """A subclass that is given a `name` becomes a field of rules.
+    """One change to the values of a rule's tensors. A subclass that is given a `name` becomes a field of rules.
 
     Anything wrong with a step, or with what it is given, is a ValueError for the rule to put its name to.
     """
@@ -87,6 +93,10 @@ class Step(ABC):
     @abstractmethod
     def inverse(self) -> Step: ...
 
+    def values_needed(self, parts: Sequence[Part], use: StepContext) -> Sequence[Part]:
+        """The parts that `apply` reads. Most steps only make views, and read none."""
+        return ()
+
     def _only(self, parts: Sequence[Part]) -> Part:
         if len(parts) != 1:
             raise ValueError(f"{self.name} takes one tensor, and got {len(parts)}")
@@ -99,11 +109,20 @@ class Step(ABC):
 
 
 class _OnEachPart(Step):
+    """A step that changes each part by itself."""
+
     def apply(self, parts: Sequence[Part], use: StepContext) -> list[Part]:
         return [self.change(part, use) for part in parts]
 
     @abstractmethod
     def change(self, part: Part, use: StepContext) -> Part: ...
+
+
+class _OnValues(Step):
+    """A step that reads all of its parts."""
+
+    def values_needed(self, parts: Sequence[Part], use: StepContext) -> Sequence[Part]:
+        return parts
 
 
 class Transpose(_OnEachPart, name="transpose", takes={"axes": _INTEGERS}):
@@ -155,7 +174,7 @@ class Cast(_OnEachPart, name="cast", takes={"to": _DTYPE, "from": _DTYPE}):
 
 
 class Add(Step, name="add", takes={"amount": _AMOUNTS}):
-    """A shifted weight has the same gradient, so its slots stay as they are."""
+    """Adds a constant. A shifted weight has the same gradient, so its slots stay as they are."""
 
     def apply(self, parts: Sequence[Part], use: StepContext) -> list[Part]:
         written = self.options["amount"]
@@ -180,7 +199,7 @@ class Add(Step, name="add", takes={"amount": _AMOUNTS}):
 
 
 class Scale(_OnEachPart, name="scale", takes={"factor": _FACTOR}):
-    """A weight that is twice as large has half the gradient."""
+    """Multiplies by a constant. A weight that is twice as large has half the gradient."""
 
     def change(self, part: Part, use: StepContext) -> Part:
         if not dtypes.is_inexact(part.source.dtype):
@@ -266,7 +285,7 @@ _GROUPING = {"groups": _GROUPS, "zero": _INTEGERS}
 
 
 class Regroup(Step, name="regroup", takes=_GROUPING):
-    """Biases that are added have one gradient, so their slots are equal, and are not added."""
+    """Adds up groups of parts. Biases that are added have one gradient, so their slots are equal, and are not added."""
 
     def apply(self, parts: Sequence[Part], use: StepContext) -> list[Part]:
         if _members(self.options) != len(parts):
@@ -278,6 +297,11 @@ class Regroup(Step, name="regroup", takes=_GROUPING):
             if views.any_nonzero(parts[position].source):
                 raise ValueError(f"part {position} is not zero, and the target has no place for it")
         return [group[0] if len(group) == 1 else Part(views.Summed(_alike(group))) for group in groups]
+
+    def values_needed(self, parts: Sequence[Part], use: StepContext) -> Sequence[Part]:
+        if use.follows is not Follows.WEIGHT:
+            return ()
+        return [part for position, part in enumerate(parts) if position in self.options.get("zero", ())]
 
     def inverse(self) -> Step:
         return Ungroup(self.options)
@@ -307,7 +331,7 @@ class Copy(Step, name="copy", takes={"on": _TRUE}):
         return Same(True)
 
 
-class Same(Step, name="same", takes={"on": _TRUE}):
+class Same(_OnValues, name="same", takes={"on": _TRUE}):
     def apply(self, parts: Sequence[Part], use: StepContext) -> list[Part]:
         sources = [part.source for part in parts]
         if all(dtypes.integer_range(source.dtype) for source in sources):  # counters come in several widths
@@ -320,9 +344,10 @@ class Same(Step, name="same", takes={"on": _TRUE}):
         return Copy(True)
 
 
-class CountFromPowers(Step, name="count_from_powers", takes={"betas": _BETAS}):
+class CountFromPowers(_OnValues, name="count_from_powers", takes={"betas": _BETAS}):
     def apply(self, parts: Sequence[Part], use: StepContext) -> list[Part]:
-        betas, powers = self.options["betas"], [float(part.source.read().item()) for part in parts]
+        betas = self.options["betas"]
+        powers = [float(part.source.read().item()) for part in parts]
         count = round(np.log(max(*powers, 1e-38)) / np.log(float(np.float32(max(betas))))) - 1
         if len(powers) != len(betas) or not np.allclose(powers, _powers(betas, count), rtol=2e-3, atol=1e-37):
             raise ValueError(f"{powers} are not powers of the betas {betas}; put in the betas that training used")
@@ -332,7 +357,7 @@ class CountFromPowers(Step, name="count_from_powers", takes={"betas": _BETAS}):
         return PowersFromCount(self.options)
 
 
-class PowersFromCount(Step, name="powers_from_count", takes={"betas": _BETAS}):
+class PowersFromCount(_OnValues, name="powers_from_count", takes={"betas": _BETAS}):
     def apply(self, parts: Sequence[Part], use: StepContext) -> list[Part]:
         powers = _powers(self.options["betas"], int(self._only(parts).source.read().item()))
         return [Part(InMemory(np.array(power, np.float32))) for power in powers]
@@ -345,6 +370,7 @@ def run(steps: Sequence[Step], parts: Sequence[Part], use: StepContext) -> list[
     for step in steps:
         if any(part.source.dtype in dtypes.OPAQUE for part in parts):
             raise ValueError(f"{step.name} works on numbers, not on strings or variants")
+        shard_regions.require_values([part.source for part in step.values_needed(parts, use)])
         parts = step.apply(parts, use)
     return list(parts)
 
@@ -370,7 +396,11 @@ def _relaid(part: Part, source: Source, change: Callable[[list[Any]], list[Any]]
 
 def _alike(parts: Sequence[Part], but_axis: int | None = None) -> list[Source]:
     sources = [part.source for part in parts]
-    if len({(s.dtype, *(None if n == but_axis else dim for n, dim in enumerate(s.shape))) for s in sources}) > 1:
+    kinds = set()
+    for source in sources:
+        sizes = [None if axis == but_axis else size for axis, size in enumerate(source.shape)]
+        kinds.add((source.dtype, *sizes))
+    if len(kinds) > 1:
         found = dict.fromkeys(dtypes.describe(source.dtype, source.shape) for source in sources)
         raise ValueError(f"its parts do not go together: {', '.join(found)}")
     return sources

@@ -63,7 +63,8 @@ def regions_of(variable: Any, shape: Shape) -> list[Region]:
 
 
 def source_of(variable: Any) -> Source:
-    shape, dtype = shape_of(variable), variable.dtype.name
+    shape = shape_of(variable)
+    dtype = variable.dtype.name
     places = regions_of(variable, shape)
     if _is_distributed(variable):
         # `relayout` would change -0.0, denormals and NaN payloads.
@@ -88,10 +89,12 @@ def in_memory(tensor: Any) -> Source:
 
 
 class DeviceTensor(OnDevice):
-    """TF keeps a host copy with the handle that it was asked of, and each operation returns a new handle."""
+    """A tensor on an accelerator. TF keeps a host copy with the handle that was asked, so each copy has a new one."""
 
     def __init__(self, tensor: Any) -> None:
-        self.tensor, self.shape, self.dtype = tensor, tuple(tensor.shape), tensor.dtype.name
+        self.tensor = tensor
+        self.shape = tuple(tensor.shape)
+        self.dtype = tensor.dtype.name
         # With no kernel for a slice, TF would copy the whole tensor to the host for each block.
         self.can_be_cut = self.dtype in _SLICED_ON_DEVICES and len(self.shape) <= _MOST_SLICED_AXES
 

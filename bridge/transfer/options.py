@@ -28,12 +28,16 @@ class SelectKeywords(TypedDict, total=False):
 
 
 class ReadKeywords(SelectKeywords, total=False):
+    """The keyword arguments of every function that reads."""
+
     step: int | None
     item: str | None
 
 
 @dataclass(frozen=True)
 class ReadOptions:
+    """The reading options, once they have been validated."""
+
     choice: StepChoice
     naming: Naming
     include: tuple[str, ...]

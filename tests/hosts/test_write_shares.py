@@ -1,8 +1,11 @@
 """The rarer ways of dividing a save, with threads for hosts. test_hosts.py has the usual ones, in real processes."""
 
+import json
 import os
 import threading
+from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
@@ -10,11 +13,16 @@ import pytest
 
 import bridge
 from bridge.core import regions, tree
-from bridge.core.checkpoint import CheckpointRecord
-from bridge.core.sources import InMemory, Shards
+from bridge.core.checkpoint import CheckpointRecord, of_tree
+from bridge.core.sources import InMemory, Mosaic, Shards
 from bridge.core.tensor import TensorRecord
-from bridge.hosts import collective_write
+from bridge.formats import table
+from bridge.formats.protocol import SplitFormat, StoredAs
+from bridge.formats.ranges import FileRange
+from bridge.formats.writer_protocol import AppendTensors, Draft, Stored, Writer
+from bridge.hosts import collective_write, relay_files
 from bridge.hosts.channel import Channel, HostGroup, Runtime
+from bridge.hosts.relay_files import ShardToRelay, WriteShards
 from bridge.storage.bucket import BucketPath
 from bridge.storage.paths import locate
 from bridge.transfer.save_request import SaveRequest
@@ -65,7 +73,7 @@ def save(path, model, size=4, **options):
             )
             request = SaveRequest.of(locate(path), options | {"memory": "32MiB"})
             collective_write.write(group, held_by(rank, size, model), request)
-            group.broadcast()
+            group.broadcast("committed")
         return bytes_written_by_this_thread() - before
 
     with ThreadPoolExecutor(size) as pool:
@@ -141,6 +149,102 @@ def test_parts_that_fit_no_grid_of_chunks(tmp_path):
         rules=bridge.Rules([bridge.Rule(["a", "b"], "both", concatenate={"axis": 0, "sizes": [1004, 4]})]),
     )
     assert_holds(bridge.open(tmp_path / "c"), {"both": np.concatenate(list(values_of(model).values()))})
+
+
+class Tiles(SplitFormat):
+    """A folder with a file for each part that a host writes, and a list of them. Rows are stored in pairs."""
+
+    name = title = "tiles"
+    stored_as = StoredAs.FOLDER
+
+    def can_split(self, tensor):
+        return tensor.name != "whole"
+
+    def chunk_for(self, tensor, parts, most_bytes):
+        return (2, tensor.shape[1])
+
+    def sniff_folder(self, folder, entries):
+        return "tiles.json" in entries
+
+    def read(self, at, naming):
+        tensors = []
+        for name, shape, dtype, boxes in json.loads((at / "tiles.json").read()):
+            parts = [
+                (tuple(map(tuple, box)), FileRange(at / f"{name}-{box[0][0]}", 0, regions.extent(box), dtype))
+                for box in boxes
+            ]
+            tensors.append(TensorRecord("", Mosaic(tuple(shape), dtype, parts), (name,)))
+        return of_tree(self.name, at, tensors, {})
+
+    def plan(self, checkpoint, order):
+        return TilesWriter(checkpoint.tensors, order)
+
+
+class TilesWriter(Writer):
+    def __init__(self, tensors, order):
+        self.tensors, self.order = tensors, order
+
+    def check(self):
+        assert not self.order.destination.names()
+
+    @contextmanager
+    def staged(self):
+        self.order.destination.make_dir()
+        yield Draft(self.order.destination.url)
+
+    def tasks(self, draft, share):
+        root = locate(draft.root)
+        return [
+            AppendTensors(root / f"{t.name}-{box[0][0]}", 0, [Stored("", t.name, part, part.nbytes)], 4096)
+            for t in self.tensors
+            for box, part in t.source.parts
+        ]
+
+    def commit(self, draft, written):
+        listed = [(t.name, t.shape, t.source.dtype, [box for box, _ in t.source.writers]) for t in self.tensors]
+        (locate(draft.root) / "tiles.json").write(json.dumps(listed).encode())
+
+
+def test_hosts_share_the_writing_of_a_format_that_they_know_only_by_what_it_declares(tmp_path, monkeypatch):
+    monkeypatch.setattr(table, "FORMATS", [*table.FORMATS, Tiles()])
+    model = {"rows": (random_bits((8, 64)), 0), "whole": (random_bits((8, 64), seed=1), 0)}
+    model["replicated"] = (random_bits((101, 1001), seed=2), None)
+    written = save(tmp_path / "c", model, to="tiles")
+    assert_holds(bridge.open(tmp_path / "c"), values_of(model))
+    assert max(written) < 1.25 * sum(written) / 4
+    tiles = [name.split("-") for name in os.listdir(tmp_path / "c") if name != "tiles.json"]
+    assert Counter(name for name, _ in tiles) == {"rows": 4, "whole": 1, "replicated": 4}
+    assert all(int(first_row) % 2 == 0 for _, first_row in tiles)
+
+
+def test_an_integer_that_a_template_narrows_is_checked_in_every_shard(tmp_path):
+    bridge.convert({"ids": np.zeros(8, "i1")}, tmp_path / "template")
+    save(tmp_path / "c", {"ids": (np.arange(8), 0)}, like=tmp_path / "template")
+    assert_holds(bridge.open(tmp_path / "c"), {"ids": np.arange(8, dtype="i1")})
+    with pytest.raises(bridge.BridgeError, match="does not fit int8"):
+        save(tmp_path / "failed", {"ids": (np.arange(8) * 20, 0)}, like=tmp_path / "template")
+
+
+def test_a_relayed_shard_is_checked_when_it_is_read(tmp_path):
+    values = random_bits((700, 512))
+    shard = ShardToRelay("0", "w", InMemory(values), values.nbytes)
+    receipt = WriteShards(locate(tmp_path / "file"), [shard])(bool)["0"]
+    with open(tmp_path / "file", "r+b") as file:
+        file.write(bytes(8))
+    relayed = relay_files.source_of(receipt, locate(tmp_path), shard.source)
+    assert_same(relayed.read(((600, 650), (5, 9))), values[600:650, 5:9])
+    with pytest.raises(bridge.DamagedError):
+        relayed.read(((500, 650), (5, 9)))
+
+
+def test_each_round_is_logged_with_its_rank_before_and_after_the_wait(tmp_path, caplog):
+    with caplog.at_level("DEBUG", "bridge"):
+        save(tmp_path / "c", {"w": (random_bits((8, 8)), 0)}, 2)
+    assert [line for line in caplog.messages if line.startswith("process 0 of 2: round 'written'")] == [
+        "process 0 of 2: round 'written': waiting for process 1",
+        "process 0 of 2: round 'written': heard from process 1",
+    ]
+    assert "process 1 of 2: round 'committed': waiting for process 0" in caplog.messages
 
 
 def scenario_relaying_in_a_bucket(folder):
