@@ -9,6 +9,8 @@ from typing import TYPE_CHECKING
 
 from bridge.core.checkpoint import CheckpointRecord, Naming
 from bridge.core.errors import BridgeError
+from bridge.core.regions import Region, Shape
+from bridge.core.tensor import TensorRecord
 from bridge.storage.location import Location
 
 if TYPE_CHECKING:
@@ -69,6 +71,21 @@ class WrittenFormat(Format):
     def in_shards(self, shard_bytes: int) -> WrittenFormat:
         """This format, written as files of at most that size under an index."""
         raise BridgeError(f"max_shard_size= is for safetensors, and the output is {self.name}. Pass to='safetensors'")
+
+
+class SplitFormat(WrittenFormat):
+    """A format in which several processes can each write a part of one tensor.
+
+    In a save by many hosts, each of its tensors of numbers has a `Divided` source, which says who writes which part.
+    """
+
+    def can_split(self, tensor: TensorRecord) -> bool:
+        """False for a tensor that one process must write whole."""
+        return True
+
+    def chunk_for(self, tensor: TensorRecord, parts: Sequence[Region], most_bytes: int | None) -> Shape | None:
+        """The unit of storage, which only one process can write. None if no unit fits the edges of these parts."""
+        return (1,) * len(tensor.shape)
 
 
 class SteppedFormat(WrittenFormat):

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import Any
 
+from bridge.core.checkpoint import CheckpointRecord
 from bridge.core.errors import BridgeError
 from bridge.formats.jax_pytree.pytree_format import JaxPytree
 from bridge.formats.keras.keras_formats import KerasArchive, KerasFolder, KerasHdf5, KerasOrbax, KerasShards
@@ -14,7 +16,7 @@ from bridge.formats.protocol import Format, WrittenFormat
 from bridge.formats.safetensors.safetensors_format import Safetensors
 from bridge.formats.tensorflow.name_based import NameBasedBundle
 from bridge.formats.tensorflow.tf_formats import Bundle, SavedModel, V1Table
-from bridge.formats.zarr.zarr_format import Zarr
+from bridge.formats.zarr.zarr_format import Zarr, from_spec
 from bridge.storage.location import Location
 
 # In the order in which they are sniffed.
@@ -57,6 +59,11 @@ def of_suffix(destination: Location) -> Format | None:
     name = destination.name.lower()
     found = {suffix: format for format in FORMATS for suffix in format.suffixes if name.endswith(suffix)}
     return found[max(found, key=len)] if found else None
+
+
+def read_spec(spec: Mapping[str, Any]) -> CheckpointRecord:
+    """The array that a TensorStore spec names. Only zarr's drivers are read."""
+    return from_spec(spec)
 
 
 def named(name: str) -> Format | None:

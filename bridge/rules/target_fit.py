@@ -15,7 +15,7 @@ from bridge.core.report import Report
 from bridge.core.sources import Source
 from bridge.core.tensor import Kind, Purpose, TensorRecord, reading
 from bridge.core.user_warnings import warn
-from bridge.reads import views
+from bridge.reads import shard_regions, views
 from bridge.rules import layer_numbers, positions
 
 # Positions in an optimizer's lists shift with frozen layers, EMA and schedules, so they are a last resort.
@@ -179,6 +179,7 @@ def _wanted_dtype(tensor: TensorRecord, leaf: TensorRecord) -> str:
 
 def _fits(tensor: TensorRecord, limits: range) -> bool:
     source = tensor.source
+    shard_regions.require_values([source])
     with reading(tensor.name):
         for block in source.scan(source.blocks()):
             values = block.view(tensor.dtype)

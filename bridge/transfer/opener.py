@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, Unpack
 
 from bridge.core.checkpoint import CheckpointRecord, renamed
-from bridge.formats.zarr import zarr_format
+from bridge.formats import table
 from bridge.runs import path_lookup, step_choice
 from bridge.storage.paths import PathLike, locate
 from bridge.transfer import pending_saves
@@ -72,7 +72,7 @@ def _found(source: Any, options: ReadOptions) -> CheckpointRecord:
         return _found(source.to_json(), options)
     elif _is_spec(source):
         pending_saves.wait_for_all()
-        found = zarr_format.from_spec(source)
+        found = table.read_spec(source)
     elif isinstance(source, Mapping | list | tuple) or type(source).__name__ == "ndarray":
         from bridge.core import numpy_trees
 

@@ -6,9 +6,11 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from bridge.core.checkpoint import CheckpointRecord, Naming
+from bridge.core.regions import Region, Shape
+from bridge.core.tensor import TensorRecord
 from bridge.formats.msgpack.flax_format import is_msgpack_tree
 from bridge.formats.orbax import files, ownership, side_items, step_record
-from bridge.formats.protocol import SteppedFormat, StoredAs
+from bridge.formats.protocol import SplitFormat, SteppedFormat, StoredAs
 from bridge.formats.zarr.file_names import METADATA, is_array
 from bridge.storage import staging
 from bridge.storage.local import LocalPath
@@ -18,7 +20,7 @@ if TYPE_CHECKING:
     from bridge.formats.writer_protocol import Order, Writer
 
 
-class Orbax(SteppedFormat):
+class Orbax(SteppedFormat, SplitFormat):
     name, title = "orbax", "Orbax"
     stored_as = StoredAs.FOLDER
     members = files.OWN - {"d"}
@@ -54,6 +56,11 @@ class Orbax(SteppedFormat):
         from bridge.formats.orbax.store_writer import StoreWriter
 
         return StoreWriter(checkpoint, order)
+
+    def chunk_for(self, tensor: TensorRecord, parts: Sequence[Region], most_bytes: int | None) -> Shape | None:
+        from bridge.formats.orbax import store_writer
+
+        return store_writer.chunk_for(tensor, parts, most_bytes)
 
     def is_ours(self, step: Location, template: Location | None) -> bool:
         """A bare number holds items when `step=` writes it, so a tree there is a conversion that somebody wants."""

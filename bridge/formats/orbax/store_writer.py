@@ -174,7 +174,7 @@ def _piece(tensor: TensorRecord, array: str) -> Piece:
     source, nbytes = tensor.source, tensor.nbytes
     if source.dtype in dtypes.OPAQUE:
         return Piece(tensor.name, array, source, chunk_shape((nbytes,), (nbytes,), 1), [((0, nbytes),)], nbytes)
-    if isinstance(source, Divided) and source.chunk is not None:
+    if isinstance(source, Divided):
         return Piece(tensor.name, array, source, source.chunk, [region for region, _ in source.writers], nbytes)
     shape = source.shape
     shard = (tensor.layout and shard_shape(tensor.layout, shape)) or shape

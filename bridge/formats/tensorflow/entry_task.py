@@ -1,4 +1,4 @@
-"""The task that writes entries of a bundle into a data file, and the sources that read them back."""
+"""The task that writes entries of a bundle into a data file."""
 
 from __future__ import annotations
 
@@ -7,16 +7,14 @@ from dataclasses import dataclass
 from typing import Any
 
 from bridge.core import dtypes
-from bridge.core.byte_codecs import crc32c, masked
+from bridge.core.byte_codecs import crc32c
 from bridge.core.cancellation import Tick
 from bridge.core.sources import Source, packed, raw_bytes
 from bridge.core.tensor import reading
-from bridge.formats.ranges import FileRange, Packed
-from bridge.formats.tensorflow.bundle import BundleEntry
 from bridge.formats.tensorflow.tile_checksums import Scratch, TileSummer, Tiling
 from bridge.formats.writer_protocol import AppendTensors
 from bridge.reads import planned_scans
-from bridge.storage.location import Location, Sink
+from bridge.storage.location import Sink
 
 
 @dataclass(frozen=True)
@@ -48,16 +46,3 @@ class WriteEntries(AppendTensors):
             sink.write(raw)
             tick(raw.size)
         return crc, b"" if summer is None else summer.finish()
-
-
-def entry_at(file: Location, offset: int, size: int, like: Source, crc: int, tile_crcs: str) -> Source:
-    """What `WriteEntries` wrote from `like`, given the checksums that it returned."""
-    if like.dtype in dtypes.OPAQUE:
-        return Packed(FileRange(file, offset, (size,), "uint8"), like.shape, like.dtype, file, masked(crc))
-    entry = BundleEntry(file, offset, like.shape, like.dtype)
-    entry.crc, entry.tiling, entry.tile_crcs = (
-        masked(crc),
-        Tiling.of(like.shape, like.dtype),
-        base64.b64decode(tile_crcs),
-    )
-    return entry

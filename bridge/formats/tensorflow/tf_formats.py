@@ -8,8 +8,9 @@ from typing import TYPE_CHECKING
 
 from bridge.core.checkpoint import CheckpointRecord, Naming
 from bridge.core.errors import FormatError
-from bridge.formats.protocol import Format, SteppedFormat, StoredAs
-from bridge.formats.tensorflow import sstable, tf_files, tf_keys
+from bridge.core.tensor import TensorRecord
+from bridge.formats.protocol import Format, SplitFormat, SteppedFormat, StoredAs
+from bridge.formats.tensorflow import slices, sstable, tf_files, tf_keys
 from bridge.storage import staging
 from bridge.storage.local import LocalPath
 from bridge.storage.location import Location
@@ -20,7 +21,14 @@ if TYPE_CHECKING:
 _HAS_VARIABLES = rb'\x12(\x0bVarHandleOp|\x0aVariableV2|\x08Variable)[\x1a\x22\x2a]|op: "(VarHandleOp|Variable(V2)?)"'
 
 
-class Bundle(SteppedFormat):
+class _WrittenAsBundle(SteppedFormat, SplitFormat):
+    """A format whose tensors are entries of a bundle. One that has several writers is stored in slices."""
+
+    def can_split(self, tensor: TensorRecord) -> bool:
+        return slices.can_be_sliced(tensor.source)
+
+
+class Bundle(_WrittenAsBundle):
     name, title = "tf", "TF"
     stored_as = StoredAs.PREFIX
     keeps_metadata = True
@@ -91,7 +99,7 @@ class V1Table(Format):
         return Bundle()
 
 
-class SavedModel(SteppedFormat):
+class SavedModel(_WrittenAsBundle):
     name, title = "saved_model", "SavedModel"
     stored_as = StoredAs.FOLDER
     members = frozenset({*tf_files.GRAPHS, tf_files.FINGERPRINT, tf_files.KERAS_METADATA})
