@@ -3,6 +3,9 @@ VENV := .venv
 QUICK_VENV := .venv-quick
 BIN := $(VENV)/bin
 
+# The tests start hundreds of Pythons, each of which would otherwise compile the package anew.
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: test quick matrix demo benchmark format
 
 test: $(VENV)/ready
