@@ -13,7 +13,8 @@ import numpy as np
 from jax.extend.core import Literal
 
 from bridge.jax import _primitives, _private
-from bridge.migration.trace.program import Does, Instruction, Program, Value, rounding_of
+from bridge.migration.trace.operations import ElementwiseOp, Pointwise, Value
+from bridge.migration.trace.program import Instruction, Program, rounding_of
 
 _CALLS = {
     "jit", "pjit", "closed_call", "core_call", "remat", "remat2", "checkpoint", "custom_jvp_call", "custom_vjp_call",
@@ -30,6 +31,8 @@ _MOST_ITERATIONS = 100_000
 
 
 class JaxprLowering:
+    """A builder that adds the equations of jaxprs to a program."""
+
     def __init__(self, program: Program) -> None:
         self.program = program
 
@@ -64,17 +67,19 @@ class JaxprLowering:
         for variable in equation.outvars:
             self.program.rounding = max(self.program.rounding, rounding_of(str(getattr(variable.aval, "dtype", ""))))
         run = partial(_bind, equation.primitive, _unsharded(parameters))
-        if not (name not in _primitives.DRAWS and not equation.effects and self._fold(run, inputs, outputs)):
-            self.program.instructions.append(Instruction(run, inputs, outputs))
-            _primitives.describe(self.program, name, parameters, inputs, outputs)
+        is_pure = name not in _primitives.RANDOM and not equation.effects
+        if is_pure and self._fold(run, inputs, outputs):
+            return outputs
+        self.program.instructions.append(Instruction(run, inputs, outputs))
+        _primitives.describe(_primitives.Equation(self.program, name, parameters, inputs, outputs))
         return outputs
 
     def _fold(self, run: Callable[..., Sequence[Any]], inputs: Sequence[Value], outputs: Sequence[Value]) -> bool:
         """Works out a single number that no input or weight affects: a loop's counter, or an epsilon."""
         program = self.program
-        if any(value not in program.constants for value in inputs) or any(
-            prod(program.shapes[v] or ()) != 1 for v in outputs
-        ):
+        if any(value not in program.constants for value in inputs):
+            return False
+        if any(prod(program.shapes[value] or ()) != 1 for value in outputs):
             return False
         with program.engine.context():
             for value, array in zip(outputs, run(*[program.constants[value] for value in inputs]), strict=True):
@@ -83,49 +88,50 @@ class JaxprLowering:
 
     def _scan(self, parameters: Any, inputs: Sequence[Value], results: Sequence[Any]) -> list[Value]:
         fixed, carried = _private.scan_counts(parameters)
-        constants, carry, scanned = inputs[:fixed], list(inputs[fixed : fixed + carried]), inputs[fixed + carried :]
+        constants = inputs[:fixed]
+        carry = list(inputs[fixed : fixed + carried])
+        scanned = inputs[fixed + carried :]
         steps = range(parameters["length"])
+        order = steps[::-1] if parameters["reverse"] else steps
         made: dict[int, list[Value]] = {}
-        for step in reversed(steps) if parameters["reverse"] else steps:
-            outputs = self.inline(parameters["jaxpr"], [*constants, *carry, *(self._row(v, step) for v in scanned)])
-            carry, made[step] = outputs[:carried], outputs[carried:]
-        stacks = [self._stack([made[step][n] for step in steps], result) for n, result in enumerate(results[carried:])]
+        for step in order:
+            rows = [self._row(value, step) for value in scanned]
+            outputs = self.inline(parameters["jaxpr"], [*constants, *carry, *rows])
+            carry = outputs[:carried]
+            made[step] = outputs[carried:]
+        stacks = []
+        for position, result in enumerate(results[carried:]):
+            stacks.append(self._stack([made[step][position] for step in steps], result))
         return [*carry, *stacks]
 
     def _row(self, value: Value, position: int) -> Value:
-        program = self.program
-        shape = (program.shapes[value] or ())[1:]
-        row = program.derive(
-            Does.SLICE, [value], (1, *shape), [slice(position, position + 1), *[slice(None)] * len(shape)]
-        )
-        output = program.derive(Does.RESHAPE, [row], shape)
-        program.instructions.append(
-            Instruction(
-                lambda array: [jax.lax.dynamic_index_in_dim(array, position, keepdims=False)], [value], [output]
-            )
-        )
-        return output
+        def run(array: Any) -> list[Any]:
+            return [jax.lax.dynamic_index_in_dim(array, position, keepdims=False)]
+
+        row = self.program.value((self.program.shapes[value] or ())[1:])
+        self.program.add_item(value, 0, position, row)
+        self.program.instructions.append(Instruction(run, [value], [row]))
+        return row
 
     def _stack(self, rows: Sequence[Value], result: Any) -> Value:
         if not rows:
             return self.program.constant(np.zeros(result.shape, result.dtype))
-        parts = [self.program.derive(Does.RESHAPE, [row], (1, *result.shape[1:])) for row in rows]
-        output = self.program.derive(Does.CONCATENATE, parts, result.shape, 0)
+        output = self.program.value(result.shape)
+        self.program.add_stack(rows, 0, output)
         self.program.instructions.append(Instruction(lambda *arrays: [jnp.stack(arrays)], rows, [output]))
         return output
 
     def _cond(self, branches: Sequence[Any], index: Value, operands: Sequence[Value]) -> list[Value]:
         """Unless the branch is known, all are computed, so that the weights of each are seen."""
-        if index in self.program.scalars:
-            return self.inline(branches[int(self.program.scalars[index])], operands)
+        program = self.program
+        if index in program.scalars:
+            return self.inline(branches[int(program.scalars[index])], operands)
         outputs = []
         for choices in zip(*(self.inline(branch, operands) for branch in branches), strict=True):
-            outputs.append(
-                self.program.derive(Does.ELEMENTWISE, [index, *choices], self.program.shapes[choices[0]], "select")
-            )
-            self.program.instructions.append(
-                Instruction(lambda at, *arrays: [arrays[int(at)]], [index, *choices], outputs[-1:])
-            )
+            inputs = [index, *choices]
+            output = program.derive(ElementwiseOp, inputs, program.shapes[choices[0]], Pointwise.SELECT)
+            program.instructions.append(Instruction(lambda at, *arrays: [arrays[int(at)]], inputs, [output]))
+            outputs.append(output)
         return outputs
 
     def _while(self, parameters: Any, inputs: Sequence[Value]) -> list[Value] | None:

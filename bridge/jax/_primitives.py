@@ -1,120 +1,262 @@
-"""What JAX's primitives mean."""
+"""The meaning of JAX's primitives, as a program's operations. To add one, register a function with `_reads`."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
-from itertools import accumulate, pairwise
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 from bridge.core.regions import Shape
-from bridge.migration.trace.program import Contraction, Convolution, Does, Program, Value, Window
+from bridge.migration.trace.operations import (
+    BroadcastOp,
+    ConcatenateOp,
+    ContractionOp,
+    ConvolutionOp,
+    ElementwiseOp,
+    GatherOp,
+    OpaqueOp,
+    Padding,
+    Pointwise,
+    RandomOp,
+    ReshapeOp,
+    SliceOp,
+    TransposeOp,
+    Value,
+    WindowKind,
+    WindowOp,
+)
+from bridge.migration.trace.program import Program
 
-DRAWS = {"random_bits", "threefry2x32", "rng_bit_generator", "rng_uniform"}
-_RESHAPES = {"reshape", "squeeze", "expand_dims", "convert_element_type", "reduce_precision"}
+RANDOM = ("random_bits", "threefry2x32", "rng_bit_generator", "rng_uniform")
 _FUNCTIONS = {
-    "add": "add", "add_any": "add", "sub": "subtract", "mul": "multiply", "div": "divide", "neg": "negate",
-    "rsqrt": "root", "sqrt": "root", "tanh": "tanh", "logistic": "sigmoid", "erf": "erf", "erfc": "erf",
-    "exp": "exponential", "expm1": "elu", "log1p": "softplus", "min": "minimum",
-}  # fmt: skip
-_OTHER_ELEMENTWISE = {
-    "max", "pow", "integer_pow", "square", "abs", "sign", "log", "sin", "cos", "select_n", "clamp", "eq", "ne",
-    "lt", "le", "gt", "ge", "and", "or", "not", "is_finite", "floor", "ceil", "round", "rem",
-}  # fmt: skip
+    "add": Pointwise.ADD,
+    "add_any": Pointwise.ADD,
+    "sub": Pointwise.SUBTRACT,
+    "mul": Pointwise.MULTIPLY,
+    "div": Pointwise.DIVIDE,
+    "neg": Pointwise.NEGATE,
+    "sqrt": Pointwise.ROOT,
+    "rsqrt": Pointwise.ROOT,
+    "integer_pow": Pointwise.POWER,
+    "square": Pointwise.POWER,
+    "exp": Pointwise.EXP,
+    "log": Pointwise.LOG,
+    "sin": Pointwise.SIN,
+    "cos": Pointwise.COS,
+    "min": Pointwise.MINIMUM,
+    "clamp": Pointwise.CLAMP,
+    "select_n": Pointwise.SELECT,
+    "expm1": Pointwise.ELU,
+    "log1p": Pointwise.SOFTPLUS,
+    "logistic": Pointwise.SIGMOID,
+    "tanh": Pointwise.TANH,
+    "erf": Pointwise.ERF,
+    "erfc": Pointwise.ERF,
+    **dict.fromkeys(("eq", "ne", "lt", "le", "gt", "ge"), Pointwise.COMPARE),
+    **dict.fromkeys(("abs", "sign", "floor", "ceil", "round", "rem"), Pointwise.OTHER),
+    **dict.fromkeys(("and", "or", "not", "is_finite"), Pointwise.OTHER),
+}
+_POOLS = {
+    "reduce_window_max": WindowKind.MAX_POOL,
+    "reduce_window_sum": WindowKind.AVERAGE_POOL,
+    "reduce_window_min": WindowKind.OTHER,
+    "reduce_window": WindowKind.OTHER,
+}
 
 
-def describe(
-    program: Program, name: str, parameters: Mapping[str, Any], inputs: Sequence[Value], outputs: Sequence[Value]
-) -> None:
-    if name == "split":
-        rank, axis = len(_shape(program, inputs[0])), parameters["axis"]
-        for output, (start, stop) in zip(outputs, pairwise(accumulate(parameters["sizes"], initial=0)), strict=True):
-            slices = [slice(start, stop) if n == axis else slice(None) for n in range(rank)]
-            program.means(Does.SLICE, inputs, output, slices)
-    elif name == "unstack":
-        shape, axis = _shape(program, inputs[0]), parameters["axis"]
-        for position, output in enumerate(outputs):
-            slices = [slice(position, position + 1) if n == axis else slice(None) for n in range(len(shape))]
-            part = program.derive(Does.SLICE, inputs, (*shape[:axis], 1, *shape[axis + 1 :]), slices)
-            program.means(Does.RESHAPE, [part], output)
-    elif name == "stack":
-        shape, axis = _shape(program, inputs[0]), parameters["axis"]
-        parts = [program.derive(Does.RESHAPE, [value], (*shape[:axis], 1, *shape[axis:])) for value in inputs]
-        program.means(Does.CONCATENATE, parts, outputs[0], axis)
-    elif name == "reshape" and parameters["dimensions"] is not None:
-        order, shape = parameters["dimensions"], _shape(program, inputs[0])
-        moved = program.derive(Does.TRANSPOSE, inputs, tuple(shape[axis] for axis in order), order)
-        program.means(Does.RESHAPE, [moved], outputs[0])
+@dataclass
+class Equation:
+    """One application of a primitive, with its operands and results as values of a program."""
+
+    program: Program
+    name: str
+    parameters: Mapping[str, Any]
+    inputs: Sequence[Value]
+    outputs: Sequence[Value]
+
+    @property
+    def output(self) -> Value:
+        return self.outputs[0]
+
+    def shape(self, position: int = 0) -> Shape:
+        return self.program.shapes[self.inputs[position]] or ()
+
+    def scalar(self, position: int) -> float | None:
+        return self.program.scalars.get(self.inputs[position])
+
+
+Reader = Callable[[Equation], None]
+_READERS: dict[str, Reader] = {}
+
+
+def describe(equation: Equation) -> None:
+    """Adds to the program the operations that an equation stands for."""
+    _READERS.get(equation.name, _opaque)(equation)
+
+
+def _reads(*names: str) -> Callable[[Reader], Reader]:
+    def register(reader: Reader) -> Reader:
+        _READERS.update(dict.fromkeys(names, reader))
+        return reader
+
+    return register
+
+
+def _opaque(eq: Equation) -> None:
+    for output in eq.outputs:
+        eq.program.add(OpaqueOp(eq.inputs, output, eq.name))
+
+
+@_reads(*RANDOM)
+def _random(eq: Equation) -> None:
+    for output in eq.outputs:
+        eq.program.add(RandomOp(eq.inputs, output))
+
+
+# Elementwise functions
+
+
+@_reads(*_FUNCTIONS)
+def _elementwise(eq: Equation) -> None:
+    eq.program.add(ElementwiseOp(eq.inputs, eq.output, _FUNCTIONS[eq.name]))
+
+
+@_reads("max")
+def _maximum(eq: Equation) -> None:
+    function = Pointwise.RELU if 0 in (eq.scalar(0), eq.scalar(1)) else Pointwise.MAXIMUM
+    eq.program.add(ElementwiseOp(eq.inputs, eq.output, function))
+
+
+@_reads("pow")
+def _power(eq: Equation) -> None:
+    function = Pointwise.ROOT if eq.scalar(1) in (0.5, -0.5) else Pointwise.POWER
+    eq.program.add(ElementwiseOp(eq.inputs, eq.output, function))
+
+
+# Rearrangements
+
+
+@_reads("squeeze", "expand_dims", "convert_element_type", "reduce_precision")
+def _same_elements(eq: Equation) -> None:
+    eq.program.add(ReshapeOp(eq.inputs, eq.output))
+
+
+@_reads("reshape")
+def _reshape(eq: Equation) -> None:
+    array = eq.inputs[0]
+    if (order := eq.parameters["dimensions"]) is not None:
+        shape = tuple(eq.shape()[axis] for axis in order)
+        array = eq.program.derive(TransposeOp, [array], shape, order)
+    eq.program.add(ReshapeOp([array], eq.output))
+
+
+@_reads("transpose")
+def _transpose(eq: Equation) -> None:
+    eq.program.add(TransposeOp(eq.inputs, eq.output, eq.parameters["permutation"]))
+
+
+@_reads("broadcast_in_dim")
+def _broadcast(eq: Equation) -> None:
+    eq.program.add(BroadcastOp(eq.inputs, eq.output, eq.parameters["broadcast_dimensions"]))
+
+
+@_reads("tile")
+def _tile(eq: Equation) -> None:
+    eq.program.add_tile(eq.inputs[0], eq.parameters["reps"], eq.output)
+
+
+@_reads("concatenate")
+def _concatenate(eq: Equation) -> None:
+    eq.program.add(ConcatenateOp(eq.inputs, eq.output, eq.parameters["dimension"]))
+
+
+@_reads("stack")
+def _stack(eq: Equation) -> None:
+    eq.program.add_stack(eq.inputs, eq.parameters["axis"], eq.output)
+
+
+@_reads("unstack")
+def _unstack(eq: Equation) -> None:
+    for position, output in enumerate(eq.outputs):
+        eq.program.add_item(eq.inputs[0], eq.parameters["axis"], position, output)
+
+
+@_reads("split")
+def _split(eq: Equation) -> None:
+    eq.program.add_split(eq.inputs[0], eq.parameters["axis"], eq.outputs)
+
+
+@_reads("rev")
+def _reverse(eq: Equation) -> None:
+    eq.program.add_flip(eq.inputs[0], eq.parameters["dimensions"], eq.output)
+
+
+@_reads("slice")
+def _slice(eq: Equation) -> None:
+    starts = eq.parameters["start_indices"]
+    strides = eq.parameters["strides"] or [1] * len(starts)
+    slices = list(map(slice, starts, eq.parameters["limit_indices"], strides))
+    eq.program.add(SliceOp(eq.inputs, eq.output, slices))
+
+
+@_reads("dynamic_slice")
+def _dynamic_slice(eq: Equation) -> None:
+    """A slice where its start is known, and otherwise a lookup."""
+    slices = []
+    indexed_axes = []
+    for axis, (length, size) in enumerate(zip(eq.shape(), eq.parameters["slice_sizes"], strict=True)):
+        start = eq.scalar(1 + axis)
+        if start is None and size < length:
+            indexed_axes.append(axis)
+        clamped = min(max(int(start or 0), 0), length - size)
+        slices.append(slice(clamped, clamped + size))
+    if indexed_axes:
+        eq.program.add(GatherOp(eq.inputs, eq.output, indexed_axes))
     else:
-        does, detail = _meaning(program, name, parameters, inputs)
-        for output in outputs:
-            program.means(does, inputs[:1] if does is Does.SLICE else inputs, output, detail)
+        eq.program.add(SliceOp(eq.inputs[:1], eq.output, slices))
 
 
-def _meaning(program: Program, name: str, parameters: Mapping[str, Any], inputs: Sequence[Value]) -> tuple[Does, Any]:
-    scalars = [program.scalars.get(value) for value in inputs]
-    match name:
-        case _ if name in _RESHAPES:
-            return Does.RESHAPE, None
-        case _ if name in DRAWS:
-            return Does.DRAW, None
-        case "max" if 0 in scalars:
-            return Does.ELEMENTWISE, "relu"
-        case "pow" if scalars[1] in (0.5, -0.5):
-            return Does.ELEMENTWISE, "root"
-        case _ if name in _FUNCTIONS or name in _OTHER_ELEMENTWISE:
-            return Does.ELEMENTWISE, _FUNCTIONS.get(name, name)
-        case "transpose":
-            return Does.TRANSPOSE, parameters["permutation"]
-        case "broadcast_in_dim":
-            return Does.BROADCAST, parameters["broadcast_dimensions"]
-        case "concatenate":
-            return Does.CONCATENATE, parameters["dimension"]
-        case "rev":
-            axes = range(len(_shape(program, inputs[0])))
-            return Does.SLICE, [slice(None, None, -1 if axis in parameters["dimensions"] else 1) for axis in axes]
-        case "slice":
-            starts, stops = parameters["start_indices"], parameters["limit_indices"]
-            return Does.SLICE, list(map(slice, starts, stops, parameters["strides"] or [1] * len(starts)))
-        case "dynamic_slice":
-            return _dynamic_slice(_shape(program, inputs[0]), parameters["slice_sizes"], scalars[1:])
-        case "gather":
-            return Does.LOOK_UP, parameters["dimension_numbers"].start_index_map
-        case "dot_general":
-            ranks = [len(_shape(program, value)) for value in inputs]
-            return Does.CONTRACT, _contraction(parameters["dimension_numbers"], ranks[0], ranks[1])
-        case "conv_general_dilated":
-            is_transposed = any(factor > 1 for factor in parameters["lhs_dilation"])
-            data, kernel, result = parameters["dimension_numbers"]
-            return Does.CONVOLVE, Convolution(
-                data, kernel, result, None if is_transposed else _pairs(parameters["padding"])
-            )
-        case "pad":
-            return Does.SLIDE, Window(name, _pairs(parameters["padding_config"]))
-        case _ if name.startswith("reduce_window"):
-            return Does.SLIDE, Window(name, _pairs(parameters["padding"]))
-    return Does.OTHER, name
+# Layers
 
 
-def _shape(program: Program, value: Value) -> Shape:
-    return program.shapes[value] or ()
+@_reads("gather")
+def _gather(eq: Equation) -> None:
+    eq.program.add(GatherOp(eq.inputs, eq.output, eq.parameters["dimension_numbers"].start_index_map))
 
 
-def _pairs(padding: Sequence[Sequence[int]]) -> tuple[tuple[int, int], ...]:
-    return tuple((int(axis[0]), int(axis[1])) for axis in padding)
-
-
-def _dynamic_slice(shape: Shape, sizes: Shape, starts: Sequence[float | None]) -> tuple[Does, Any]:
-    unknown = [axis for axis, start in enumerate(starts) if start is None and sizes[axis] < shape[axis]]
-    if unknown:
-        return Does.LOOK_UP, unknown
-    clamped = [min(max(int(start or 0), 0), dim - size) for start, dim, size in zip(starts, shape, sizes, strict=True)]
-    return Does.SLICE, [slice(start, start + size) for start, size in zip(clamped, sizes, strict=True)]
-
-
-def _contraction(numbers: Any, left_rank: int, right_rank: int) -> Contraction:
-    (left_summed, right_summed), (left_batch, right_batch) = numbers
+@_reads("dot_general")
+def _dot(eq: Equation) -> None:
+    (left_summed, right_summed), (left_batch, right_batch) = eq.parameters["dimension_numbers"]
     shared = dict(zip([*right_summed, *right_batch], [*left_summed, *left_batch], strict=True))
-    left = list(range(left_rank))
-    right = [shared.get(axis, left_rank + axis) for axis in range(right_rank)]
+    left = list(range(len(eq.shape(0))))
+    right = [shared.get(axis, len(left) + axis) for axis in range(len(eq.shape(1)))]
     free = [label for label in (*left, *right) if label not in shared.values()]
-    return Contraction(left, right, [*left_batch, *free])
+    eq.program.add(ContractionOp(eq.inputs, eq.output, left, right, [*left_batch, *free]))
+
+
+@_reads("conv_general_dilated")
+def _convolution(eq: Equation) -> None:
+    data, kernel, result = eq.parameters["dimension_numbers"]
+    op = ConvolutionOp(eq.inputs, eq.output, data, kernel, result, None)
+    if all(factor == 1 for factor in eq.parameters["lhs_dilation"]):
+        op.padding = _padding(eq.parameters["padding"])
+        op.strides = eq.parameters["window_strides"]
+        op.dilations = eq.parameters["rhs_dilation"]
+    eq.program.add(op)
+
+
+@_reads("pad")
+def _pad(eq: Equation) -> None:
+    eq.program.add(WindowOp(eq.inputs, eq.output, WindowKind.PAD, _padding(eq.parameters["padding_config"])))
+
+
+@_reads(*_POOLS)
+def _pool(eq: Equation) -> None:
+    padding = _padding(eq.parameters["padding"])
+    window = eq.parameters["window_dimensions"]
+    for output in eq.outputs:
+        eq.program.add(WindowOp(eq.inputs, output, _POOLS[eq.name], padding, window, eq.parameters["window_strides"]))
+
+
+def _padding(amounts: Sequence[Sequence[int]]) -> Padding:
+    return tuple((int(axis[0]), int(axis[1])) for axis in amounts)

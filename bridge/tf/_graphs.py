@@ -12,8 +12,10 @@ import tensorflow as tf
 
 from bridge.core.errors import BridgeError
 from bridge.core.regions import Shape
-from bridge.migration.trace.program import BranchChangedError, Instruction, Program, Value, rounding_of
+from bridge.migration.trace.operations import Value
+from bridge.migration.trace.program import BranchChangedError, Instruction, Program, rounding_of
 from bridge.tf import _operations, _private
+from bridge.tf._executed_op import ExecutedOp
 
 _CALLS = ("PartitionedCall", "StatefulPartitionedCall")
 # A program runs on one device.
@@ -177,14 +179,14 @@ class GraphLowering:
         self.arrays.update(zip(outputs, results or (), strict=False))
         if "T" in node.attributes:
             program.rounding = max(program.rounding, rounding_of(_dtype_name(node.attributes["T"])))
-        is_drawn = _operations.is_draw(node.op)
+        is_drawn = _operations.is_random(node.op)
         if results is not None and not is_drawn and all(value in program.constants for value in inputs):
             for value in outputs:
                 self._fix(value)
             return outputs
         program.instructions.append(Instruction(node.run, inputs, outputs))
         if node.op not in _OF_SHAPE_ALONE:
-            _operations.Describer(program, self.arrays, node.attributes, inputs, outputs).describe(node.op)
+            _operations.describe(ExecutedOp(program, self.arrays, node.op, node.attributes, inputs, outputs))
         return outputs
 
     def _while(self, condition: str, body: str, state: list[Operand]) -> list[Operand]:

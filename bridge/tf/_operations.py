@@ -1,286 +1,339 @@
-"""What TF's operations mean."""
+"""The meaning of TF's operations, as a program's own. To add one, register a function with `_reads`."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from bridge.core.regions import Shape
-from bridge.migration.trace.program import Contraction, Convolution, Does, Padding, Program, Value, Window
+from bridge.migration.trace.operations import (
+    BroadcastOp,
+    ConcatenateOp,
+    ContractionOp,
+    ConvolutionOp,
+    ElementwiseOp,
+    GatherOp,
+    Labels,
+    OpaqueOp,
+    Pointwise,
+    RandomOp,
+    ReshapeOp,
+    SliceOp,
+    TransposeOp,
+    Value,
+    WindowKind,
+    WindowOp,
+)
+from bridge.tf._executed_op import ExecutedOp, NotInGraphError
 
-_RESHAPES = {"Reshape", "Squeeze", "ExpandDims", "Cast"}
 _FUNCTIONS = {
-    "Add": "add", "AddV2": "add", "AddN": "add", "Sub": "subtract", "Mul": "multiply", "MulNoNan": "multiply",
-    "RealDiv": "divide", "Div": "divide", "DivNoNan": "divide", "Neg": "negate", "Rsqrt": "root", "Sqrt": "root",
-    "Relu": "relu", "Tanh": "tanh", "Sigmoid": "sigmoid", "Erf": "erf", "Erfc": "erf",
-    "Exp": "exponential", "Softmax": "exponential", "LogSoftmax": "exponential", "Elu": "elu", "Selu": "elu",
-    "Expm1": "elu", "Softplus": "softplus", "Minimum": "minimum",
-}  # fmt: skip
-_OTHER_ELEMENTWISE = {
-    "Maximum", "Pow", "Square", "SquaredDifference", "Abs", "Sign", "Log", "Log1p", "Sin", "Cos",
-    "SelectV2", "Softsign", "Reciprocal", "Equal", "NotEqual", "Less", "LessEqual",
-    "Greater", "GreaterEqual", "LogicalAnd", "LogicalOr", "LogicalNot", "Floor", "Ceil", "Round",
-}  # fmt: skip
-_POOLS = {"MaxPool", "AvgPool", "MaxPool3D", "AvgPool3D"}
-_RESAMPLING = ("Resize", "SpaceToBatch", "BatchToSpace")
-_TRANSPOSED_CONVOLUTIONS = ("Conv2DBackpropInput", "Conv3DBackpropInputV2")
+    **dict.fromkeys(("Add", "AddV2", "AddN"), Pointwise.ADD),
+    "Sub": Pointwise.SUBTRACT,
+    **dict.fromkeys(("Mul", "MulNoNan"), Pointwise.MULTIPLY),
+    **dict.fromkeys(("RealDiv", "Div", "DivNoNan"), Pointwise.DIVIDE),
+    "Neg": Pointwise.NEGATE,
+    **dict.fromkeys(("Sqrt", "Rsqrt"), Pointwise.ROOT),
+    "Square": Pointwise.POWER,
+    **dict.fromkeys(("Exp", "Softmax", "LogSoftmax"), Pointwise.EXP),
+    "Log": Pointwise.LOG,
+    "Sin": Pointwise.SIN,
+    "Cos": Pointwise.COS,
+    "Minimum": Pointwise.MINIMUM,
+    "SelectV2": Pointwise.SELECT,
+    "Relu": Pointwise.RELU,
+    **dict.fromkeys(("Elu", "Selu", "Expm1"), Pointwise.ELU),
+    "Softplus": Pointwise.SOFTPLUS,
+    "Sigmoid": Pointwise.SIGMOID,
+    "Tanh": Pointwise.TANH,
+    **dict.fromkeys(("Erf", "Erfc"), Pointwise.ERF),
+    **dict.fromkeys(("Equal", "NotEqual", "Less", "LessEqual", "Greater", "GreaterEqual"), Pointwise.COMPARE),
+    **dict.fromkeys(("SquaredDifference", "Abs", "Sign", "Log1p", "Softsign", "Reciprocal"), Pointwise.OTHER),
+    **dict.fromkeys(("LogicalAnd", "LogicalOr", "LogicalNot", "Floor", "Ceil", "Round"), Pointwise.OTHER),
+}
+_RESIZES = {
+    "ResizeNearestNeighbor": WindowKind.RESIZE_NEAREST,
+    "ResizeBilinear": WindowKind.RESIZE_LINEAR,
+    **dict.fromkeys(("ResizeBicubic", "ResizeArea"), WindowKind.OTHER),
+}
+
+Reader = Callable[[ExecutedOp], None]
+_READERS: dict[str, Reader] = {}
 
 
-def is_draw(op: str) -> bool:
-    return any(word in op for word in ("Random", "TruncatedNormal", "Multinomial")) and "GetKeyCounter" not in op
+def describe(op: ExecutedOp) -> None:
+    """Adds to the program the operations that one of TF's stands for."""
+    reader = _random if is_random(op.name) else _READERS.get(op.name, _opaque)
+    try:
+        reader(op)
+    except NotInGraphError:
+        _opaque(op)
 
 
-class _UnknownError(Exception):
-    """A shape or an index that, with abstract inputs, the graph does not give."""
+def is_random(name: str) -> bool:
+    return any(word in name for word in ("Random", "TruncatedNormal", "Multinomial")) and "GetKeyCounter" not in name
 
 
-@dataclass
-class Describer:
-    program: Program
-    arrays: Mapping[Value, Any]
-    attributes: Mapping[str, Any]
-    inputs: Sequence[Value]
-    outputs: Sequence[Value]
+def _reads(*names: str) -> Callable[[Reader], Reader]:
+    def register(reader: Reader) -> Reader:
+        _READERS.update(dict.fromkeys(names, reader))
+        return reader
 
-    def describe(self, op: str) -> None:
-        try:
-            self._describe(op)
-        except _UnknownError:
-            self._means(Does.OTHER, self.inputs, op)
-
-    def _describe(self, op: str) -> None:
-        inputs, first = self.inputs, self.inputs[:1]
-        scalars = [self.program.scalars.get(value) for value in inputs]
-        match op:
-            case _ if op in _RESHAPES:
-                self._means(Does.RESHAPE, first)
-            case _ if is_draw(op):
-                self._means(Does.DRAW, [])
-            case "Maximum" if 0 in scalars:
-                self._means(Does.ELEMENTWISE, inputs, "relu")
-            case "Pow" if scalars[1] in (0.5, -0.5):
-                self._means(Does.ELEMENTWISE, inputs, "root")
-            case _ if op in _FUNCTIONS or op in _OTHER_ELEMENTWISE:
-                self._means(Does.ELEMENTWISE, inputs, _FUNCTIONS.get(op, op))
-            case "Relu6":
-                positive = self.program.derive(Does.ELEMENTWISE, inputs, self.program.shapes[inputs[0]], "relu")
-                self._means(Does.ELEMENTWISE, [positive, self.program.constant(np.float32(6))], "minimum")
-            case "ClipByValue":
-                positive = self.program.derive(
-                    Does.ELEMENTWISE, inputs[:2], self.program.shapes[inputs[0]], "relu" if scalars[1] == 0 else op
-                )
-                self._means(Does.ELEMENTWISE, [positive, inputs[2]], "minimum")
-            case "LeakyRelu":
-                self._means(
-                    Does.ELEMENTWISE, [*inputs, self.program.constant(np.float32(self.attributes["alpha"]))], op
-                )
-            case "BiasAdd":
-                self._means(Does.ELEMENTWISE, [inputs[0], self._along_channels(inputs[1])], "add")
-            case "FusedBatchNorm" | "FusedBatchNormV2" | "FusedBatchNormV3":
-                self._batch_norm()
-            case "Transpose":
-                order = self._known(1)
-                self._means(Does.TRANSPOSE, first, [axis % len(order) for axis in order])
-            case "BroadcastTo":
-                self._means(Does.BROADCAST, first)
-            case "Tile" if all(1 in sizes for sizes in zip(self._shape(inputs[0]), self._known(1), strict=True)):
-                self._means(Does.BROADCAST, first)
-            case "ConcatV2":
-                self._means(Does.CONCATENATE, inputs[:-1], self._known(-1) % len(self._shape(self.outputs[0])))
-            case "Pack":
-                self._pack()
-            case "ReverseV2":
-                rank = len(self._shape(inputs[0]))
-                axes = [axis % rank for axis in self._known(1)]
-                self._means(Does.SLICE, first, [slice(None, None, -1 if n in axes else 1) for n in range(rank)])
-            case "Slice":
-                spans = zip(self._known(1), self._shape(self.outputs[0]), strict=True)
-                self._means(Does.SLICE, first, [slice(start, start + size) for start, size in spans])
-            case "StridedSlice":
-                self._sliced(inputs[0], self._strided_slices(), self.outputs[0])
-            case "Split":
-                self._cut(inputs[1], self._known(0))
-            case "SplitV":
-                self._cut(inputs[0], self._known(2))
-            case "Unpack":
-                for position, output in enumerate(self.outputs):
-                    self._picked(inputs[0], self.attributes["axis"], position, output)
-            case "GatherV2":
-                self._gather()
-            case "MatMul" | "BatchMatMul" | "BatchMatMulV2" | "BatchMatMulV3":
-                self._means(Does.CONTRACT, inputs, self._matmul())
-            case "Einsum":
-                self._einsum()
-            case "Conv" | "Conv2D" | "Conv3D" | "DepthwiseConv2dNative":
-                self._convolution(is_depthwise=op.startswith("Depthwise"))
-            case _ if op in _TRANSPOSED_CONVOLUTIONS:
-                self._transposed_convolution()
-            case "Pad" | "PadV2" | "MirrorPad":
-                self._means(Does.SLIDE, first, Window(op, tuple(map(tuple, self._known(1)))))
-            case _ if op in _POOLS:
-                self._means(Does.SLIDE, first, Window(op, self._padding(self._spatial(self.attributes["ksize"]))))
-            case _ if op.startswith(_RESAMPLING):
-                self._means(Does.SLIDE, first, Window(op, None))
-            case _:
-                self._means(Does.OTHER, inputs, op)
-
-    def _means(self, does: Does, inputs: Sequence[Value], detail: Any = None) -> None:
-        for output in self.outputs:
-            self.program.means(does, inputs, output, detail)
-
-    def _shape(self, value: Value) -> Shape:
-        shape = self.program.shapes[value]
-        if shape is None:
-            raise _UnknownError
-        return shape
-
-    def _known(self, position: int) -> Any:
-        if self.inputs[position] not in self.arrays:
-            raise _UnknownError
-        return np.asarray(self.arrays[self.inputs[position]]).tolist()
-
-    @property
-    def _is_channels_first(self) -> bool:
-        return bool(self.attributes.get("data_format", b"").startswith((b"NC", b"CHANNELS_FIRST")))
-
-    def _along_channels(self, vector: Value) -> Value:
-        if not self._is_channels_first:
-            return vector
-        shape = (*self._shape(vector), *[1] * (len(self._shape(self.inputs[0])) - 2))
-        return self.program.derive(Does.RESHAPE, [vector], shape)
-
-    def _batch_norm(self) -> None:
-        """In training, and as a layer norm, it takes its statistics from the data."""
-        program, data = self.program, self.inputs[0]
-        shape, (scale, bias, mean, variance) = program.shapes[data], map(self._along_channels, self.inputs[1:])
-        if self.attributes["is_training"]:
-            mean = variance = program.derive(Does.OTHER, [data], None, "moments")
-        epsilon = program.constant(np.float32(self.attributes["epsilon"]))
-        spread = program.derive(Does.ELEMENTWISE, [variance, epsilon], program.shapes[variance], "add")
-        spread = program.derive(Does.ELEMENTWISE, [spread], program.shapes[variance], "root")
-        for function, operand in (("subtract", mean), ("multiply", spread), ("multiply", scale)):
-            data = program.derive(Does.ELEMENTWISE, [data, operand], shape, function)
-        program.means(Does.ELEMENTWISE, [data, bias], self.outputs[0], "add")
-
-    def _pack(self) -> None:
-        shape = self._shape(self.inputs[0])
-        axis = self.attributes["axis"] % (len(shape) + 1)
-        parts = [self.program.derive(Does.RESHAPE, [v], (*shape[:axis], 1, *shape[axis:])) for v in self.inputs]
-        self._means(Does.CONCATENATE, parts, axis)
-
-    def _sliced(self, value: Value, slices: Sequence[slice], output: Value) -> None:
-        shape = tuple(len(range(size)[part]) for size, part in zip(self._shape(value), slices, strict=True))
-        self.program.means(Does.RESHAPE, [self.program.derive(Does.SLICE, [value], shape, slices)], output)
-
-    def _along(self, value: Value, axis: int, part: slice) -> list[slice]:
-        rank = len(self._shape(value))
-        return [part if n == axis % rank else slice(None) for n in range(rank)]
-
-    def _picked(self, value: Value, axis: int, position: int, output: Value) -> None:
-        self._sliced(value, self._along(value, axis, slice(position, position + 1)), output)
-
-    def _cut(self, value: Value, axis: int) -> None:
-        start = 0
-        for output, shape in [(output, self._shape(output)) for output in self.outputs]:
-            self.program.means(Does.SLICE, [value], output, self._along(value, axis, slice(start, start + shape[axis])))
-            start += shape[axis]
-
-    def _strided_slices(self) -> list[slice]:
-        def has(mask: str, position: int) -> bool:
-            return bool(self.attributes[f"{mask}_mask"] >> position & 1)
-
-        rank, slices, ellipsis_at = len(self._shape(self.inputs[0])), list[slice](), None
-        for n, (start, stop, step) in enumerate(zip(self._known(1), self._known(2), self._known(3), strict=True)):
-            if has("ellipsis", n):
-                ellipsis_at = len(slices)
-            elif has("shrink_axis", n):
-                slices.append(slice(start, start + 1 or None))
-            elif not has("new_axis", n):
-                slices.append(slice(None if has("begin", n) else start, None if has("end", n) else stop, step))
-        at = len(slices) if ellipsis_at is None else ellipsis_at
-        return [*slices[:at], *[slice(None)] * (rank - len(slices)), *slices[at:]]
-
-    def _gather(self) -> None:
-        table, rows = self.inputs[:2]
-        axis = self._known(2) % len(self._shape(table))
-        if self.program.shapes[rows] == () and rows in self.program.scalars:
-            self._picked(table, axis, int(self.program.scalars[rows]), self.outputs[0])
-        else:
-            self._means(Does.LOOK_UP, [table, rows], [axis])
-
-    def _ranks(self) -> list[int]:
-        """An operand of unknown shape is data, whose leading axes matter little."""
-        return [2 if shape is None else len(shape) for shape in map(self.program.shapes.__getitem__, self.inputs)]
-
-    def _matmul(self) -> Contraction:
-        flags = self.attributes
-        left = "ki" if flags.get("transpose_a") or flags.get("adj_x") else "ik"
-        right = "jk" if flags.get("transpose_b") or flags.get("adj_y") else "kj"
-        return _contraction(f"...{left},...{right}->...ij", self._ranks())
-
-    def _einsum(self) -> None:
-        found = _contraction(self.attributes["equation"].decode(), self._ranks())
-        if len(self.inputs) == 2:
-            self._means(Does.CONTRACT, self.inputs, found)
-        elif len(found.left) == len(found.result):
-            self._means(Does.TRANSPOSE, self.inputs, [found.left.index(label) for label in found.result])
-        else:
-            raise _UnknownError
-
-    def _spatial(self, sizes: Sequence[int]) -> Sequence[int]:
-        return sizes[2:] if self._is_channels_first else sizes[1:-1]
-
-    def _data_axes(self, rank: int) -> list[int]:
-        return list(range(rank)) if self._is_channels_first else [0, rank - 1, *range(1, rank - 1)]
-
-    def _padding(self, window: Sequence[int]) -> Padding | None:
-        kind, shape = self.attributes["padding"], self.program.shapes[self.inputs[0]]
-        if kind == b"EXPLICIT":
-            amounts = self.attributes["explicit_paddings"]
-            return tuple(zip(amounts[::2], amounts[1::2], strict=True))
-        if kind == b"VALID" or shape is None:
-            return () if kind == b"VALID" else None
-        strides = self._spatial(self.attributes["strides"])
-        dilations = self._spatial(self.attributes.get("dilations") or [1] * len(shape))
-        padding = []
-        for size, width, stride, dilation in zip(self._spatial(shape), window, strides, dilations, strict=False):
-            total = max(0, (width - 1) * dilation + 1 - (size % stride or stride))
-            padding.append((total // 2, total - total // 2))
-        return tuple(padding)
-
-    def _convolution(self, is_depthwise: bool) -> None:
-        data, kernel = self.inputs
-        *window, first, second = self._shape(kernel)
-        if is_depthwise:
-            kernel = self.program.derive(Does.RESHAPE, [kernel], (*window, 1, first * second))
-        spatial, axes = len(window), self._data_axes(len(window) + 2)
-        detail = Convolution(axes, [spatial + 1, spatial, *range(spatial)], axes, self._padding(window))
-        self._means(Does.CONVOLVE, [data, kernel], detail)
-
-    def _transposed_convolution(self) -> None:
-        """It is a plain convolution of spread-out data, with the kernel flipped and its channel axes swapped."""
-        _, kernel, data = self.inputs
-        shape = self._shape(kernel)
-        spatial, axes = len(shape) - 2, self._data_axes(len(shape))
-        flipped = self.program.derive(
-            Does.SLICE, [kernel], shape, [slice(None, None, -1)] * spatial + [slice(None)] * 2
-        )
-        self._means(
-            Does.CONVOLVE, [data, flipped], Convolution(axes, [spatial, spatial + 1, *range(spatial)], axes, None)
-        )
+    return register
 
 
-def _contraction(equation: str, ranks: Sequence[int]) -> Contraction:
+def _opaque(op: ExecutedOp) -> None:
+    for output in op.outputs:
+        op.program.add(OpaqueOp(op.inputs, output, op.name))
+
+
+def _random(op: ExecutedOp) -> None:
+    for output in op.outputs:
+        op.program.add(RandomOp([], output))
+
+
+# Elementwise functions
+
+
+@_reads(*_FUNCTIONS)
+def _elementwise(op: ExecutedOp) -> None:
+    op.program.add(ElementwiseOp(op.inputs, op.output, _FUNCTIONS[op.name]))
+
+
+@_reads("Maximum")
+def _maximum(op: ExecutedOp) -> None:
+    function = Pointwise.RELU if 0 in (op.scalar(0), op.scalar(1)) else Pointwise.MAXIMUM
+    op.program.add(ElementwiseOp(op.inputs, op.output, function))
+
+
+@_reads("Pow")
+def _power(op: ExecutedOp) -> None:
+    function = Pointwise.ROOT if op.scalar(1) in (0.5, -0.5) else Pointwise.POWER
+    op.program.add(ElementwiseOp(op.inputs, op.output, function))
+
+
+@_reads("Relu6")
+def _relu6(op: ExecutedOp) -> None:
+    program = op.program
+    positive = program.derive(ElementwiseOp, op.inputs, program.shapes[op.output], Pointwise.RELU)
+    program.add(ElementwiseOp([positive, program.constant(np.float32(6))], op.output, Pointwise.MINIMUM))
+
+
+@_reads("ClipByValue")
+def _clip(op: ExecutedOp) -> None:
+    data, low, high = op.inputs
+    function = Pointwise.RELU if op.scalar(1) == 0 else Pointwise.MAXIMUM
+    raised = op.program.derive(ElementwiseOp, [data, low], op.program.shapes[data], function)
+    op.program.add(ElementwiseOp([raised, high], op.output, Pointwise.MINIMUM))
+
+
+@_reads("LeakyRelu")
+def _leaky_relu(op: ExecutedOp) -> None:
+    slope = op.program.constant(np.float32(op.attributes["alpha"]))
+    op.program.add(ElementwiseOp([*op.inputs, slope], op.output, Pointwise.LEAKY_RELU))
+
+
+@_reads("BiasAdd")
+def _bias_add(op: ExecutedOp) -> None:
+    data, bias = op.inputs
+    op.program.add(ElementwiseOp([data, _along_channels(op, bias)], op.output, Pointwise.ADD))
+
+
+@_reads("FusedBatchNorm", "FusedBatchNormV2", "FusedBatchNormV3")
+def _batch_norm(op: ExecutedOp) -> None:
+    """In training, and as a layer norm, it takes its statistics from the data."""
+    program = op.program
+    data = op.inputs[0]
+    scale, bias, mean, variance = (_along_channels(op, vector) for vector in op.inputs[1:])
+    if op.attributes["is_training"]:
+        mean = variance = program.derive(OpaqueOp, [data], None, "moments")
+    epsilon = program.constant(np.float32(op.attributes["epsilon"]))
+    spread = program.derive(ElementwiseOp, [variance, epsilon], program.shapes[variance], Pointwise.ADD)
+    spread = program.derive(ElementwiseOp, [spread], program.shapes[variance], Pointwise.ROOT)
+    for function, operand in ((Pointwise.SUBTRACT, mean), (Pointwise.MULTIPLY, spread), (Pointwise.MULTIPLY, scale)):
+        data = program.derive(ElementwiseOp, [data, operand], program.shapes[data], function)
+    program.add(ElementwiseOp([data, bias], op.output, Pointwise.ADD))
+
+
+def _along_channels(op: ExecutedOp, vector: Value) -> Value:
+    if not op.is_channels_first:
+        return vector
+    spatial_rank = len(op.shape(op.inputs[0])) - 2
+    return op.program.derive(ReshapeOp, [vector], (*op.shape(vector), *[1] * spatial_rank))
+
+
+# Rearrangements
+
+
+@_reads("Reshape", "Squeeze", "ExpandDims", "Cast")
+def _reshape(op: ExecutedOp) -> None:
+    op.program.add(ReshapeOp(op.inputs[:1], op.output))
+
+
+@_reads("Transpose")
+def _transpose(op: ExecutedOp) -> None:
+    order = op.known(1)
+    op.program.add(TransposeOp(op.inputs[:1], op.output, [axis % len(order) for axis in order]))
+
+
+@_reads("BroadcastTo")
+def _broadcast(op: ExecutedOp) -> None:
+    op.program.add(BroadcastOp(op.inputs[:1], op.output))
+
+
+@_reads("Tile")
+def _tile(op: ExecutedOp) -> None:
+    op.program.add_tile(_of_known_shape(op, 0), op.known(1), op.output)
+
+
+@_reads("ConcatV2")
+def _concatenate(op: ExecutedOp) -> None:
+    axis = op.known(-1) % len(op.shape(op.output))
+    op.program.add(ConcatenateOp(op.inputs[:-1], op.output, axis))
+
+
+@_reads("Pack")
+def _stack(op: ExecutedOp) -> None:
+    axis = op.attributes["axis"] % (len(op.shape(op.inputs[0])) + 1)
+    op.program.add_stack(op.inputs, axis, op.output)
+
+
+@_reads("Unpack")
+def _unstack(op: ExecutedOp) -> None:
+    for position, output in enumerate(op.outputs):
+        op.program.add_item(_of_known_shape(op, 0), op.attributes["axis"], position, output)
+
+
+@_reads("Split", "SplitV")
+def _split(op: ExecutedOp) -> None:
+    array_at, axis_at = (1, 0) if op.name == "Split" else (0, 2)
+    if any(op.program.shapes[output] is None for output in op.outputs):
+        raise NotInGraphError
+    op.program.add_split(_of_known_shape(op, array_at), op.known(axis_at), op.outputs)
+
+
+@_reads("ReverseV2")
+def _reverse(op: ExecutedOp) -> None:
+    op.program.add_flip(_of_known_shape(op, 0), op.known(1), op.output)
+
+
+@_reads("Slice")
+def _slice(op: ExecutedOp) -> None:
+    slices = [slice(start, start + size) for start, size in zip(op.known(1), op.shape(op.output), strict=True)]
+    op.program.add(SliceOp(op.inputs[:1], op.output, slices))
+
+
+@_reads("StridedSlice")
+def _strided_slice(op: ExecutedOp) -> None:
+    def has(mask: str, position: int) -> bool:
+        return bool(op.attributes[f"{mask}_mask"] >> position & 1)
+
+    slices: list[slice] = []
+    ellipsis_at = None
+    for n, (start, stop, step) in enumerate(zip(op.known(1), op.known(2), op.known(3), strict=True)):
+        if has("ellipsis", n):
+            ellipsis_at = len(slices)
+        elif has("shrink_axis", n):
+            slices.append(slice(start, start + 1 or None))
+        elif not has("new_axis", n):
+            slices.append(slice(None if has("begin", n) else start, None if has("end", n) else stop, step))
+    at = len(slices) if ellipsis_at is None else ellipsis_at
+    slices[at:at] = [slice(None)] * (len(op.shape(op.inputs[0])) - len(slices))
+    op.program.add_slice(op.inputs[0], slices, op.output)
+
+
+def _of_known_shape(op: ExecutedOp, position: int) -> Value:
+    op.shape(op.inputs[position])
+    return op.inputs[position]
+
+
+# Layers
+
+
+@_reads("GatherV2")
+def _gather(op: ExecutedOp) -> None:
+    table, rows = op.inputs[:2]
+    axis = op.known(2) % len(op.shape(table))
+    if op.program.shapes[rows] == () and (row := op.scalar(1)) is not None:
+        op.program.add_item(table, axis, int(row), op.output)
+    else:
+        op.program.add(GatherOp([table, rows], op.output, [axis]))
+
+
+@_reads("MatMul", "BatchMatMul", "BatchMatMulV2", "BatchMatMulV3")
+def _matmul(op: ExecutedOp) -> None:
+    flags = op.attributes
+    left = "ki" if flags.get("transpose_a") or flags.get("adj_x") else "ik"
+    right = "jk" if flags.get("transpose_b") or flags.get("adj_y") else "kj"
+    op.program.add(ContractionOp(op.inputs, op.output, *_labels(f"...{left},...{right}->...ij", op.ranks())))
+
+
+@_reads("Einsum")
+def _einsum(op: ExecutedOp) -> None:
+    left, right, result = _labels(op.attributes["equation"].decode(), op.ranks())
+    if len(op.inputs) == 2:
+        op.program.add(ContractionOp(op.inputs, op.output, left, right, result))
+    elif len(left) == len(result):
+        op.program.add(TransposeOp(op.inputs, op.output, [left.index(label) for label in result]))
+    else:
+        _opaque(op)
+
+
+def _labels(equation: str, ranks: Sequence[int]) -> tuple[Labels, Labels, Labels]:
     """The axes under an ellipsis are labelled by their distance from its end, as they are broadcast."""
 
-    def labels(term: str, unnamed: int) -> list[object]:
+    def of_term(term: str, unnamed: int) -> Labels:
         before, ellipsis, after = term.partition("...")
-        return [*before, *(range(unnamed, 0, -1) if ellipsis else ()), *after]
+        elided = range(unnamed, 0, -1) if ellipsis else ()
+        return [*before, *elided, *after]
 
     operands, result = equation.split("->")
     terms = operands.split(",")
     unnamed = [rank - len(term.replace("...", "")) for term, rank in zip(terms, ranks, strict=True)]
-    return Contraction(labels(terms[0], unnamed[0]), labels(terms[-1], unnamed[-1]), labels(result, max(unnamed)))
+    return of_term(terms[0], unnamed[0]), of_term(terms[-1], unnamed[-1]), of_term(result, max(unnamed))
+
+
+@_reads("Conv", "Conv2D", "Conv3D", "DepthwiseConv2dNative")
+def _convolution(op: ExecutedOp) -> None:
+    data, kernel = op.inputs
+    *window, inputs, outputs = op.shape(kernel)
+    if op.name == "DepthwiseConv2dNative":
+        kernel = op.program.derive(ReshapeOp, [kernel], (*window, 1, inputs * outputs))
+    spatial_rank = len(window)
+    axes = op.data_axes(spatial_rank + 2)
+    kernel_axes = [spatial_rank + 1, spatial_rank, *range(spatial_rank)]
+    padding = op.padding(window)
+    op.program.add(ConvolutionOp([data, kernel], op.output, axes, kernel_axes, axes, padding, op.strides, op.dilations))
+
+
+@_reads("Conv2DBackpropInput", "Conv3DBackpropInputV2")
+def _transposed_convolution(op: ExecutedOp) -> None:
+    """It is a plain convolution of spread-out data, with the kernel flipped and its channel axes swapped."""
+    _, kernel, data = op.inputs
+    spatial_rank = len(op.shape(kernel)) - 2
+    flipped = op.program.value(op.shape(kernel))
+    op.program.add_flip(kernel, range(spatial_rank), flipped)
+    axes = op.data_axes(spatial_rank + 2)
+    kernel_axes = [spatial_rank, spatial_rank + 1, *range(spatial_rank)]
+    op.program.add(ConvolutionOp([data, flipped], op.output, axes, kernel_axes, axes, None))
+
+
+@_reads("Pad", "PadV2", "MirrorPad")
+def _pad(op: ExecutedOp) -> None:
+    op.program.add(WindowOp(op.inputs[:1], op.output, WindowKind.PAD, tuple(map(tuple, op.known(1)))))
+
+
+@_reads("MaxPool", "MaxPool3D", "AvgPool", "AvgPool3D")
+def _pool(op: ExecutedOp) -> None:
+    kind = WindowKind.MAX_POOL if op.name.startswith("Max") else WindowKind.AVERAGE_POOL
+    window = op.spatial(op.attributes["ksize"])
+    op.program.add(WindowOp(op.inputs[:1], op.output, kind, op.padding(window), window, op.strides))
+
+
+@_reads(*_RESIZES)
+def _resize(op: ExecutedOp) -> None:
+    op.program.add(WindowOp(op.inputs[:1], op.output, _RESIZES[op.name], None))
+
+
+@_reads("SpaceToBatch", "SpaceToBatchND", "BatchToSpace", "BatchToSpaceND")
+def _around_a_dilated_convolution(op: ExecutedOp) -> None:
+    op.program.add(WindowOp(op.inputs[:1], op.output, WindowKind.OTHER, None))

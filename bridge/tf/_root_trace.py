@@ -12,7 +12,8 @@ from tensorflow.experimental import dtensor
 
 from bridge.core import regions
 from bridge.core.errors import BridgeError
-from bridge.migration.trace.program import Does, Engine, Instruction, Port, Program, Value
+from bridge.migration.trace.operations import SliceOp, Value
+from bridge.migration.trace.program import Engine, Instruction, Port, Program
 from bridge.migration.trace.traces import Trace, TraceRecord
 from bridge.tf import _normalization, _private, _variables
 from bridge.tf._graphs import GraphLowering, Operand, Variable
@@ -148,7 +149,7 @@ def _handles(variable: Any) -> list[Any]:
 def _rows(lowering: GraphLowering, value: Value, span: regions.Region) -> Value:
     """One part of a ShardedVariable."""
     slices = tuple(slice(*ends) for ends in span)
-    part = lowering.program.derive(Does.SLICE, [value], regions.extent(span), slices)
+    part = lowering.program.derive(SliceOp, [value], regions.extent(span), slices)
     lowering.program.instructions.append(Instruction(lambda array: [array[slices]], [value], [part]))
     if value in lowering.arrays:
         lowering.arrays[part] = lowering.arrays[value][slices]

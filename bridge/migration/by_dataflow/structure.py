@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from bridge.migration.trace.layer_graph import LayerGraph, Node
 from bridge.migration.trace.places import Place
-from bridge.migration.trace.uses import Function
+from bridge.migration.trace.weight_use import Role
 
 Key = Callable[[Node], Hashable]
 
@@ -125,21 +125,21 @@ class Structure:
         def summed(node: Node) -> Hashable:
             return self.numbers(node.summed_with) or None
 
-        def described(where: Key, by_function: bool) -> Key:
+        def described(where: Key, by_role: bool) -> Key:
             def key(node: Node) -> Hashable:
                 is_left_with_its_kernel = node.summed_with and not summed(node)
                 if where(node) is None or is_left_with_its_kernel:
                     return None
-                return where(node), node.place.size, node.function if by_function else None
+                return where(node), node.place.size, node.role if by_role else None
 
             return key
 
         self._gather(others, described(summed, True))
         places = ((between, True), (between, False), (after, True), (before, True), (after, False), (before, False))
         for accepts in (_are_even, _are_any):
-            for where, by_function in places:
+            for where, by_role in places:
                 guess = "" if where is between else "its size and its neighbours"
-                self._gather(others, described(where, by_function), guess, accepts)
+                self._gather(others, described(where, by_role), guess, accepts)
 
     def _unmatched(self, nodes: Iterable[Node]) -> list[Node]:
         return [node for node in nodes if node not in self.match_of]
@@ -203,7 +203,7 @@ class Structure:
 
 def _neighbours(node: Node) -> tuple[Iterable[Node], ...]:
     """A bias goes by its sum alone: the order in which that is added up differs between implementations."""
-    if node.function is Function.BIAS and node.summed_with:
+    if node.role is Role.BIAS and node.summed_with:
         return (), (), node.summed_with, ()
     return node.parents, node.children, (), node.attached
 

@@ -18,10 +18,11 @@ from bridge.migration.by_dataflow import ports
 from bridge.migration.by_dataflow.structure import NodeMatch, Structure
 from bridge.migration.trace import trial_weights
 from bridge.migration.trace.layer_graph import LayerGraph, Node
+from bridge.migration.trace.operations import Value
 from bridge.migration.trace.places import Place
-from bridge.migration.trace.program import Value, Values
+from bridge.migration.trace.program import Values
 from bridge.migration.trace.traces import Traced, Weights
-from bridge.migration.trace.uses import Function
+from bridge.migration.trace.weight_use import Role
 
 Response = dict[Hashable, np.ndarray]  # by what was watched: a match's number, or an output's
 
@@ -130,12 +131,12 @@ class _TrialModel:
     def _common_values(self, node: Node) -> np.ndarray | float:
         """Biases are zero if they can be, because one side may have two where the other has one."""
         match = self.structure.match_of.get(node)
-        functions = {other.function for other in match.nodes} if match else {node.function}
-        if self.has_biases and functions == {Function.BIAS} and match and len(match.sources) == len(match.targets):
+        roles = {other.role for other in match.nodes} if match else {node.role}
+        if self.has_biases and roles == {Role.BIAS} and match and len(match.sources) == len(match.targets):
             return np.asarray(trial_weights.random_values(match.sources[0], node.place.size, match.number) - node.shift)
-        if functions <= {Function.BIAS, Function.MEAN}:
+        if roles <= {Role.BIAS, Role.MEAN}:
             return -node.shift
-        if functions <= {Function.SCALE, Function.VARIANCE}:
+        if roles <= {Role.SCALE, Role.VARIANCE}:
             return 1 - node.shift
         if match is None:
             return trial_weights.random_values(node, node.place.size, 0)

@@ -15,9 +15,11 @@ from math import prod
 import numpy as np
 
 from bridge.migration.trace import places
+from bridge.migration.trace.operations import ConcatenateOp, Value
 from bridge.migration.trace.places import Place
-from bridge.migration.trace.program import Does, Port, Program, Value, Values
-from bridge.migration.trace.uses import Call, Function, Summand, Use, Uses
+from bridge.migration.trace.program import Port, Program, Values
+from bridge.migration.trace.uses import Uses
+from bridge.migration.trace.weight_use import Call, Role, Summand, Use
 
 Frontier = frozenset["Node"]
 _NONE: Frontier = frozenset()
@@ -27,7 +29,7 @@ _NONE: Frontier = frozenset()
 class Node:
     """A weight, or the part of one that acts as a layer: one of a scanned stack, or one gate of a fused cell."""
 
-    function: Function
+    role: Role
     place: Place
     ordered_place: Place | None  # the same elements in the order of the data's axes, where those could be followed
     calls: Sequence[Call]
@@ -49,14 +51,14 @@ class Node:
 
     @property
     def is_kernel(self) -> bool:
-        return self.function is Function.KERNEL
+        return self.role is Role.KERNEL
 
     @property
     def signature(self) -> tuple[int, int]:
         return self.place.size, self.width
 
     def __repr__(self) -> str:
-        return f"<{self.function.name} {self.place.tensor}@{self.place.offset}>"
+        return f"<{self.role.name} {self.place.tensor}@{self.place.offset}>"
 
     def results(self, values: Values) -> np.ndarray:
         """What a kernel gave in all its calls, with a column for each output."""
@@ -123,12 +125,12 @@ class LayerGraph:
                 if place is None:
                     continue
                 ordered = None
-                if use.data_order is not None and use.function is Function.KERNEL and piece is None:
+                if use.data_order is not None and use.role is Role.KERNEL and piece is None:
                     ordered = self._place(use, inputs[use.data_order], outputs)
-                elif use.data_order is not None and use.function is not Function.KERNEL and columns is None:
+                elif use.data_order is not None and use.role is not Role.KERNEL and columns is None:
                     ordered = self._place(use, inputs, outputs[use.data_order])
                 width = len(outputs)
-                yield Node(use.function, place, ordered, use.calls, width, columns, piece, use.shift, use.behind)
+                yield Node(use.role, place, ordered, use.calls, width, columns, piece, use.shift, use.behind)
 
     def _place(self, use: Use, inputs: np.ndarray, outputs: np.ndarray) -> Place | None:
         name, shape, start = self._uses.tensor_at(use.offset + int(inputs[0] + outputs[0]))
@@ -151,15 +153,12 @@ class LayerGraph:
         data, _, axes, _ = use.calls[0]
         op = None if data is None else self.program.op_of.get(data)
         is_cell = (
-            self._cuts is not Cuts.NONE
-            and use.function is Function.KERNEL
-            and len(use.calls) > 1
-            and len(use.window) == 1
+            self._cuts is not Cuts.NONE and use.role is Role.KERNEL and len(use.calls) > 1 and len(use.window) == 1
         )
-        if is_cell and op and op.does is Does.CONCATENATE and list(axes) == [op.detail] and len(op.inputs) == 2:
+        if is_cell and isinstance(op, ConcatenateOp) and list(axes) == [op.axis] and len(op.inputs) == 2:
             first = self.program.shapes[op.inputs[0]]
             if first is not None:
-                return [(op.inputs[0], slice(first[op.detail])), (op.inputs[1], slice(first[op.detail], None))]
+                return [(op.inputs[0], slice(first[op.axis])), (op.inputs[1], slice(first[op.axis], None))]
         return [(None, slice(None))]
 
     def _link_upstream(self) -> None:
@@ -266,7 +265,7 @@ def _worth_pairing(nodes_of: dict[Use, list[Node]]) -> dict[Use, list[Node]]:
             by_tensor[node.place.tensor].append(node)
     kept: set[Node] = set()
     for name, nodes in by_tensor.items():
-        layers = [node for node in nodes if node.function >= Function.TABLE]  # a tied table is both
+        layers = [node for node in nodes if node.role >= Role.TABLE]  # a tied table is both
         covering = [node for node in nodes if node.place.is_whole][:1]
         if not (layers or covering) and sum(node.place.size for node in nodes) != prod(nodes[0].place.shape):
             # Only some rows are used, as of a table of positions that is longer than the input.

@@ -7,70 +7,21 @@ from collections import defaultdict
 from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
-from enum import Enum, auto
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any, Concatenate, NamedTuple, ParamSpec
 
 import numpy as np
 
 from bridge.core.errors import BridgeError
 from bridge.core.regions import Shape
+from bridge.migration.trace.operations import BroadcastOp, ConcatenateOp, Op, ReshapeOp, SliceOp, Value
 
-Value = int  # the number of an array in a program
-Padding = tuple[tuple[int, int], ...]
 Values = dict[Value, Any]
-
-
-class Does(Enum):
-    """What an operation means, with the `detail` that each kind has."""
-
-    RESHAPE = auto()  # or a cast
-    TRANSPOSE = auto()  # the order of the axes
-    BROADCAST = auto()  # the output's axis for each of the input's
-    SLICE = auto()  # a slice for each axis
-    CONCATENATE = auto()  # the axis
-    CONTRACT = auto()  # a Contraction
-    CONVOLVE = auto()  # a Convolution
-    LOOK_UP = auto()  # the axes that are indexed
-    ELEMENTWISE = auto()  # the function's name
-    SLIDE = auto()  # a Window, as in pooling or padding: axes keep their meaning, and may change their size
-    DRAW = auto()  # random numbers
-    OTHER = auto()  # the framework's name for it
-
-
-class Contraction(NamedTuple):
-    """A label for each axis, as in einsum."""
-
-    left: Sequence[object]
-    right: Sequence[object]
-    result: Sequence[object]
-
-
-class Convolution(NamedTuple):
-    """The first three list axes as (batch or output feature, feature or input feature, *spatial)."""
-
-    data: Sequence[int]
-    kernel: Sequence[int]
-    result: Sequence[int]
-    padding: Padding | None  # None where it is not known
-
-
-class Window(NamedTuple):
-    name: str
-    padding: Padding | None
-
-
-class Op(NamedTuple):
-    """What is computed. It is analysed and never run, so its values need not exist in the framework."""
-
-    does: Does
-    inputs: Sequence[Value]
-    output: Value
-    detail: Any = None
+Details = ParamSpec("Details")
 
 
 class Instruction(NamedTuple):
-    """How it is computed, by the framework's own kernels."""
+    """One step of running a program, on the framework's own kernels."""
 
     run: Callable[..., Sequence[Any]]
     inputs: Sequence[Value]
@@ -78,17 +29,23 @@ class Instruction(NamedTuple):
 
 
 class Engine(NamedTuple):
+    """The framework that runs a program's instructions."""
+
     name: str
     put: Callable[[np.ndarray], Any]
     context: Callable[[], AbstractContextManager[Any]]
 
 
 class Port(NamedTuple):
+    """An input or an output of a program."""
+
     label: str  # its path in the nest of inputs or outputs
     value: Value
 
 
 class BranchChangedError(BridgeError):
+    """A run that would take another branch than the traced one."""
+
     def __init__(self) -> None:
         super().__init__(
             "the model branches on its values, and with these it takes another path than the one that was traced. "
@@ -98,13 +55,14 @@ class BranchChangedError(BridgeError):
 
 @dataclass(eq=False)
 class Program:
+    """One call of a model, twice over: as `ops` to analyse, and as `instructions` to run. They share their values."""
+
     engine: Engine
     shapes: list[Shape | None] = field(default_factory=list)
     ops: list[Op] = field(default_factory=list)
     instructions: list[Instruction] = field(default_factory=list)
     constants: Values = field(default_factory=dict)
     scalars: dict[Value, float] = field(default_factory=dict)  # the constants that are one number
-    unknown: dict[Value, str] = field(default_factory=dict)  # results of layers whose code is not at hand
     weights: dict[str, Value] = field(default_factory=dict)  # by tensor
     inputs: list[Port] = field(default_factory=list)
     outputs: list[Port] = field(default_factory=list)
@@ -128,14 +86,63 @@ class Program:
             except (TypeError, ValueError):
                 return  # a key, a string or a handle
 
-    def means(self, does: Does, inputs: Sequence[Value], output: Value, detail: Any = None) -> None:
-        self.ops.append(Op(does, inputs, output, detail))
+    def add(self, op: Op) -> None:
+        self.ops.append(op)
 
-    def derive(self, does: Does, inputs: Sequence[Value], shape: Shape | None, detail: Any = None) -> Value:
-        """A value on the way, where one of the framework's operations means several of ours."""
+    def derive(
+        self,
+        op_type: Callable[Concatenate[Sequence[Value], Value, Details], Op],
+        inputs: Sequence[Value],
+        shape: Shape | None,
+        /,
+        *details: Details.args,
+        **named: Details.kwargs,
+    ) -> Value:
+        """Adds an operation, and returns the new value that it makes."""
         output = self.value(shape)
-        self.means(does, inputs, output, detail)
+        self.add(op_type(inputs, output, *details, **named))
         return output
+
+    # Both frameworks have these, and each is made of plainer operations. The array's shape must be known.
+
+    def add_slice(self, array: Value, slices: Sequence[slice], output: Value) -> None:
+        """The output may lack or add axes of size one."""
+        shape = tuple(len(range(size)[part]) for size, part in zip(self._shape(array), slices, strict=True))
+        self.add(ReshapeOp([self.derive(SliceOp, [array], shape, slices)], output))
+
+    def add_item(self, array: Value, axis: int, position: int, output: Value) -> None:
+        self.add_slice(array, self._along(array, [axis], slice(position, position + 1)), output)
+
+    def add_split(self, array: Value, axis: int, outputs: Sequence[Value]) -> None:
+        start = 0
+        for output in outputs:
+            stop = start + self._shape(output)[axis]
+            self.add(SliceOp([array], output, self._along(array, [axis], slice(start, stop))))
+            start = stop
+
+    def add_flip(self, array: Value, axes: Collection[int], output: Value) -> None:
+        self.add(SliceOp([array], output, self._along(array, axes, slice(None, None, -1))))
+
+    def add_stack(self, arrays: Sequence[Value], axis: int, output: Value) -> None:
+        shape = self._shape(arrays[0])
+        parts = [self.derive(ReshapeOp, [array], (*shape[:axis], 1, *shape[axis:])) for array in arrays]
+        self.add(ConcatenateOp(parts, output, axis))
+
+    def add_tile(self, array: Value, counts: Sequence[int], output: Value) -> None:
+        shape: list[int] = []
+        for count, size in zip(counts, self._shape(array), strict=True):
+            shape += [count, size]
+        repeated = self.derive(BroadcastOp, [array], tuple(shape), range(1, len(shape), 2))
+        self.add(ReshapeOp([repeated], output))
+
+    def _shape(self, value: Value) -> Shape:
+        return self.shapes[value] or ()
+
+    def _along(self, array: Value, axes: Collection[int], part: slice) -> list[slice]:
+        slices = [slice(None)] * len(self._shape(array))
+        for axis in axes:
+            slices[axis] = part
+        return slices
 
     def prune(self) -> None:
         """Forgets whatever no output depends on."""

@@ -4,8 +4,7 @@ from __future__ import annotations
 
 from bisect import bisect_right
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field, replace
-from enum import IntEnum
+from dataclasses import dataclass, replace
 from math import nan, prod
 from typing import NamedTuple
 
@@ -14,71 +13,30 @@ import numpy as np
 from bridge.core.regions import Shape
 from bridge.migration.trace import grids
 from bridge.migration.trace.grids import Grid
-from bridge.migration.trace.program import Does, Op, Program, Value
+from bridge.migration.trace.operations import (
+    BroadcastOp,
+    ConcatenateOp,
+    ContractionOp,
+    ConvolutionOp,
+    ElementwiseOp,
+    GatherOp,
+    Op,
+    OpaqueOp,
+    Pointwise,
+    RandomOp,
+    ReshapeOp,
+    SliceOp,
+    TransposeOp,
+    UnknownLayerOp,
+    Value,
+    WindowOp,
+    applies,
+)
+from bridge.migration.trace.program import Program
+from bridge.migration.trace.weight_use import Attention, Call, Role, Sum, Summand, Use
 
-_REARRANGING = (Does.RESHAPE, Does.TRANSPOSE, Does.BROADCAST, Does.SLICE)
+_REARRANGING = (ReshapeOp, TransposeOp, BroadcastOp, SliceOp)
 _ROOM_TO_GROW = 16  # upsampling and concatenation must not make one axis's numbers run into another's
-
-
-class Function(IntEnum):
-    """What a weight does. Of two that it seems to have, the later counts: a norm's scale also multiplies its mean."""
-
-    OTHER = 0
-    BIAS = 1
-    MEAN = 2
-    SCALE = 3
-    VARIANCE = 4
-    TABLE = 5
-    KERNEL = 6
-
-
-class Call(NamedTuple):
-    data: Value | None  # what the weight meets
-    result: Value
-    input_axes: Sequence[int] = ()  # of the data, that a kernel sums over
-    output_axes: Sequence[int] = ()  # of the result, that hold a kernel's features
-
-
-@dataclass(eq=False)
-class Use:
-    """Some elements of the weights, which are numbered as if all lay end to end.
-
-    A kernel's are in the order `window`, `inputs`, `outputs`, and a table's rows are its `inputs`. Any other weight
-    has only `outputs`.
-    """
-
-    function: Function
-    offset: int
-    window: np.ndarray
-    inputs: np.ndarray
-    outputs: np.ndarray
-    calls: list[Call] = field(default_factory=list)
-    # Where the data's own axes could be followed: the order that puts them spatial first and features last.
-    data_order: np.ndarray | None = None
-    behind: str = ""  # an unknown layer that those axes were followed through
-    shift: float = 0.0  # a constant that is added to it, as in 1 + scale
-    is_taken_whole: bool = False
-    # Otherwise, the groups of outputs that go separate ways, as a fused layer's do.
-    portions: dict[bytes, np.ndarray] = field(default_factory=dict)
-    first_portions: dict[bytes, np.ndarray] = field(default_factory=dict)  # as first cut, before any further cut
-
-
-class Summand(NamedTuple):
-    use: Use
-    first_output: int  # which tells its portion
-
-
-class Sum(NamedTuple):
-    """Kernels' results and biases that are added up before anything else is done with them."""
-
-    summands: Sequence[Summand]
-    shift: float  # a constant, in the units of a bias. NaN if an unknown layer comes next, which may add one
-
-
-class Attention(NamedTuple):
-    query: Value
-    key: Value
-    value: Value
 
 
 class _Ingredient(NamedTuple):
@@ -149,37 +107,39 @@ class Uses:
     def _follow(self, op: Op) -> None:
         shape = self.program.shapes[op.output]
         has_weights = any(value in self._held for value in op.inputs)
-        has_data = op.does is Does.DRAW or any(value in self._data for value in op.inputs)
+        has_data = isinstance(op, RandomOp) or any(value in self._data for value in op.inputs)
         if has_weights and self._is_layer(op, shape):
             return
         if not has_data:
             if has_weights:
                 self._held[op.output] = self._combined(op, shape)
-        elif op.does in _REARRANGING:
+        elif isinstance(op, _REARRANGING):
             self._data[op.output] = self._rearranged(op, shape)
-        elif op.does is Does.ELEMENTWISE:
+        elif isinstance(op, ElementwiseOp):
             self._data[op.output] = self._elementwise(op, shape)
-        elif op.output in self.program.unknown:
+        elif isinstance(op, UnknownLayerOp):
             self._spend(op.inputs, more=nan)
-            self._data[op.output] = self._passed(op, shape)._replace(behind=self.program.unknown[op.output])
+            self._data[op.output] = self._passed(op, shape)._replace(behind=op.name)
         else:
             self._spend(op.inputs)
             self._meet(op, op.inputs, None)
-            self._data[op.output] = self._attended(op, shape) if op.does is Does.CONTRACT else self._passed(op, shape)
+            self._data[op.output] = (
+                self._attended(op, shape) if isinstance(op, ContractionOp) else self._passed(op, shape)
+            )
 
     # Weights alone
 
     def _combined(self, op: Op, shape: Shape | None) -> tuple[_Ingredient, ...]:
-        if op.does is Does.CONCATENATE:
+        if isinstance(op, ConcatenateOp):
             parts = [self._plain_grid(value) for value in op.inputs]
             known = [part for part in parts if part is not None]
-            if len(known) == len(parts) and (grid := grids.concatenated(known, op.detail)):
+            if len(known) == len(parts) and (grid := grids.concatenated(known, op.axis)):
                 return (_Ingredient(grid),)
         found = []
         for position, value in enumerate(op.inputs):
             for ingredient in self._held.get(value, ()):
                 grid = _moved(ingredient.grid, op, shape) if ingredient.is_aligned else None
-                if op.does is Does.ELEMENTWISE:
+                if isinstance(op, ElementwiseOp):
                     ingredient = self._after_arithmetic(ingredient, op, position)
                 found.append(ingredient._replace(grid=grid) if grid else ingredient._replace(is_aligned=False))
         return tuple({(item.grid.offset, item.is_aligned): item for item in found}.values())
@@ -189,37 +149,39 @@ class Uses:
         return held[0].grid if len(held) == 1 and held[0].is_aligned else None
 
     def _after_arithmetic(self, ingredient: _Ingredient, op: Op, position: int) -> _Ingredient:
-        if op.detail == "negate" or (op.detail == "subtract" and position == 1):
+        if applies(op, Pointwise.NEGATE) or (applies(op, Pointwise.SUBTRACT) and position == 1):
             return ingredient._replace(is_negated=not ingredient.is_negated)
-        if op.detail == "root":
+        if applies(op, Pointwise.ROOT):
             return ingredient._replace(is_rooted=True)
         return ingredient._replace(shift=ingredient.shift + self._constant_added(op))
 
     def _constant_added(self, op: Op) -> float:
-        return sum(self.program.scalars.get(value, 0.0) for value in op.inputs) if op.detail == "add" else 0.0
+        return sum(self.program.scalars.get(value, 0.0) for value in op.inputs) if applies(op, Pointwise.ADD) else 0.0
 
     # Kernels and tables
 
     def _is_layer(self, op: Op, shape: Shape | None) -> bool:
         """Records the operation if a weight is its kernel or its table."""
-        if op.does is Does.LOOK_UP and (grid := self._main_grid(op.inputs[0], range(0))):
-            columns = [axis for axis in range(len(grid.axes)) if axis not in op.detail]
-            use = self._use(Function.TABLE, grid, (), op.detail, columns)
+        if isinstance(op, GatherOp) and (grid := self._main_grid(op.inputs[0], range(0))):
+            columns = [axis for axis in range(len(grid.axes)) if axis not in op.indexed_axes]
+            use = self._use(Role.TABLE, grid, (), op.indexed_axes, columns)
             use.calls.append(Call(op.inputs[-1], op.output))
             self._meet(op, op.inputs, None, but=grid)
             self._data[op.output] = _Data()
             return True
-        if op.does is Does.CONVOLVE and (grid := self._main_grid(op.inputs[1], op.detail.kernel)):
-            data, kernel, result, _ = op.detail
-            use = self._use(Function.KERNEL, grid, kernel[2:], kernel[1:2], kernel[:1])
-            self._apply(use, grid, op, Call(op.inputs[0], op.output, data[1:2], result[1:2]), shape)
+        if isinstance(op, ConvolutionOp) and (grid := self._main_grid(op.inputs[1], op.kernel_axes)):
+            kernel = op.kernel_axes
+            use = self._use(Role.KERNEL, grid, kernel[2:], kernel[1:2], kernel[:1])
+            self._apply(use, grid, op, Call(op.inputs[0], op.output, op.data_axes[1:2], op.result_axes[1:2]), shape)
             return True
-        for side in (1, 0) if op.does is Does.CONTRACT else ():
-            own, other, result = op.detail[side], list(op.detail[1 - side]), list(op.detail.result)
+        if not isinstance(op, ContractionOp):
+            return False
+        for side in (1, 0):
+            own, other, result = op.labels(side), list(op.labels(1 - side)), list(op.result)
             summed = [label for label in other if label in own and label not in result]
             if grid := self._main_grid(op.inputs[side], [own.index(label) for label in summed]):
                 outputs = [axis for axis in grid.varying if own[axis] in result]
-                use = self._use(Function.KERNEL, grid, (), [own.index(label) for label in summed], outputs)
+                use = self._use(Role.KERNEL, grid, (), [own.index(label) for label in summed], outputs)
                 input_axes, output_axes = map(other.index, summed), (result.index(own[axis]) for axis in outputs)
                 call = Call(op.inputs[1 - side], op.output, list(input_axes), list(output_axes))
                 self._apply(use, grid, op, call, shape)
@@ -234,13 +196,11 @@ class Uses:
             return None
         return grid
 
-    def _use(
-        self, function: Function, grid: Grid, window: Iterable[int], inputs: Iterable[int], outputs: Iterable[int]
-    ) -> Use:
+    def _use(self, role: Role, grid: Grid, window: Iterable[int], inputs: Iterable[int], outputs: Iterable[int]) -> Use:
         axes = grid.merged(window), grid.merged(inputs), grid.merged(outputs)
-        key = (max(function, Function.VARIANCE), grid.offset, *(axis.tobytes() for axis in axes))
-        use = self._uses.setdefault(key, Use(function, grid.offset, *axes))
-        use.function = max(use.function, function)
+        key = (max(role, Role.VARIANCE), grid.offset, *(axis.tobytes() for axis in axes))
+        use = self._uses.setdefault(key, Use(role, grid.offset, *axes))
+        use.role = max(use.role, role)
         return use
 
     def _apply(self, use: Use, grid: Grid, op: Op, call: Call, shape: Shape | None) -> None:
@@ -270,13 +230,13 @@ class Uses:
                     continue
                 if is_aligned and shape is not None:
                     grid = grid.broadcast(shape)
-                use = self._use(_function_of(ingredient, op, position), grid, (), (), grid.varying)
+                use = self._use(_role_of(ingredient, op, position), grid, (), (), grid.varying)
                 if not use.calls:
                     use.shift = 0.0 if ingredient.is_rooted else ingredient.shift
                     if is_aligned and data is not None and shape is not None:
                         use.data_order, use.behind = _order(data, grid.varying, len(use.outputs)), data.behind
                 use.calls.append(Call(met, op.output))
-                if use.function is Function.BIAS and is_aligned and shape is not None:
+                if use.role is Role.BIAS and is_aligned and shape is not None:
                     biases.append(_Term(use, grids.numbered(shape, grid.varying)))
                 else:
                     use.is_taken_whole = True
@@ -293,12 +253,12 @@ class Uses:
                 self._spend(op.inputs)
                 terms = []
                 break
-            is_cut = op.does is Does.SLICE and any(grid.shape[n] < term.grid.shape[n] for n in term.grid.varying)
+            is_cut = isinstance(op, SliceOp) and any(grid.shape[n] < term.grid.shape[n] for n in term.grid.varying)
             terms.append(replace(term, grid=grid, is_whole=term.is_whole and not is_cut))
             if term.is_whole and is_cut:
                 outputs = terms[-1].outputs()
                 term.use.first_portions[outputs.tobytes()] = outputs
-        if op.does is Does.SLICE:
+        if isinstance(op, SliceOp):
             self.narrowed[op.output] = [(term.use, term.outputs()) for term in terms if not term.is_whole]
         return data._replace(terms=tuple(terms), origin=data.origin and _moved(data.origin, op, shape))
 
@@ -308,8 +268,10 @@ class Uses:
         lead = next((data for data in full if data.scores_of), full[0] if full else _Data())
         result = _Data(origin=lead.origin, scores_of=lead.scores_of, behind=lead.behind)
         biases = self._meet(op, op.inputs, result)
-        is_rescaling = op.detail in ("multiply", "divide") and any(value in self.program.scalars for value in op.inputs)
-        if shape is None or not (op.detail == "add" or is_rescaling):
+        is_rescaling = applies(op, Pointwise.MULTIPLY, Pointwise.DIVIDE) and any(
+            value in self.program.scalars for value in op.inputs
+        )
+        if shape is None or not (applies(op, Pointwise.ADD) or is_rescaling):
             self._spend(op.inputs)
             for term in biases:
                 term.use.is_taken_whole = True
@@ -322,29 +284,29 @@ class Uses:
 
     def _constant_factor(self, op: Op) -> float:
         number = self.program.scalars.get(op.inputs[-1])
-        if op.detail == "multiply":
+        if applies(op, Pointwise.MULTIPLY):
             return number or self.program.scalars.get(op.inputs[0]) or 1.0
-        return 1 / number if op.detail == "divide" and number else 1.0
+        return 1 / number if applies(op, Pointwise.DIVIDE) and number else 1.0
 
     def _passed(self, op: Op, shape: Shape | None) -> _Data:
         data = self._data.get(op.inputs[0], _Data()) if op.inputs else _Data()
         if data.origin is None or shape is None:
             return _Data()
-        if op.does in (Does.SLIDE, Does.CONCATENATE) or (op.does is Does.OTHER and data.origin.shape == shape):
+        if isinstance(op, WindowOp | ConcatenateOp) or (isinstance(op, OpaqueOp) and data.origin.shape == shape):
             return _Data(origin=data.origin.resized(shape), scores_of=data.scores_of, behind=data.behind)
         return _Data()
 
-    def _attended(self, op: Op, shape: Shape | None) -> _Data:
+    def _attended(self, op: ContractionOp, shape: Shape | None) -> _Data:
         """Of the two operands that made some scores, the keys are those whose axis the next product sums over."""
         for side, value in enumerate(op.inputs):
             data = self._data.get(value, _Data())
             if data.scores_of and data.origin:
                 first, second = data.scores_of
-                is_second_summed = any(op.detail[side][axis] not in op.detail.result for axis in data.origin.varying)
+                is_second_summed = any(op.labels(side)[axis] not in op.result for axis in data.origin.varying)
                 query, key = (first, second) if is_second_summed else (second, first)
                 self.attentions.append(Attention(query, key, op.inputs[1 - side]))
                 return _Data()
-        of_second = [axis for axis, label in enumerate(op.detail.result) if label not in op.detail.left]
+        of_second = [axis for axis, label in enumerate(op.result) if label not in op.left]
         if shape is None or all(shape[axis] == 1 for axis in of_second):
             return _Data()
         return _Data(origin=grids.numbered(shape, of_second), scores_of=(op.inputs[0], op.inputs[1]))
@@ -376,28 +338,28 @@ def _unspent(data: _Data) -> list[_Term]:
 
 
 def _moved(grid: Grid, op: Op, shape: Shape | None) -> Grid | None:
-    if op.does is Does.TRANSPOSE:
-        return grid.transposed(op.detail)
-    if op.does is Does.SLICE:
-        return grid.sliced(op.detail)
+    if isinstance(op, TransposeOp):
+        return grid.transposed(op.order)
+    if isinstance(op, SliceOp):
+        return grid.sliced(op.slices)
     if shape is None:
         return None
-    if op.does is Does.RESHAPE:
+    if isinstance(op, ReshapeOp):
         return grid.reshaped(shape)
-    if op.does is Does.BROADCAST:
-        return grid.broadcast(shape, op.detail)
-    return grid.broadcast(shape) if op.does is Does.ELEMENTWISE else None
+    if isinstance(op, BroadcastOp):
+        return grid.broadcast(shape, op.axes)
+    return grid.broadcast(shape) if isinstance(op, ElementwiseOp) else None
 
 
-def _function_of(ingredient: _Ingredient, op: Op, position: int) -> Function:
-    if op.does is not Does.ELEMENTWISE or not ingredient.is_aligned:
-        return Function.OTHER
-    if op.detail in ("multiply", "divide"):
-        return Function.VARIANCE if ingredient.is_rooted else Function.SCALE
-    if op.detail in ("add", "subtract"):
-        is_subtracted = op.detail == "subtract" and position == 1
-        return Function.BIAS if ingredient.is_negated == is_subtracted else Function.MEAN
-    return Function.OTHER
+def _role_of(ingredient: _Ingredient, op: Op, position: int) -> Role:
+    if not isinstance(op, ElementwiseOp) or not ingredient.is_aligned:
+        return Role.OTHER
+    if applies(op, Pointwise.MULTIPLY, Pointwise.DIVIDE):
+        return Role.VARIANCE if ingredient.is_rooted else Role.SCALE
+    if applies(op, Pointwise.ADD, Pointwise.SUBTRACT):
+        is_subtracted = applies(op, Pointwise.SUBTRACT) and position == 1
+        return Role.BIAS if ingredient.is_negated == is_subtracted else Role.MEAN
+    return Role.OTHER
 
 
 def _order(data: _Data, axes: Sequence[int], count: int) -> np.ndarray | None:

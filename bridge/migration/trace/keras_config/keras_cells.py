@@ -7,6 +7,7 @@ from dataclasses import replace
 
 from bridge.migration.trace.keras_config.layer_call import LayerCall
 from bridge.migration.trace.keras_config.sketch import NotUnderstood, SketchArray, concatenate
+from bridge.migration.trace.operations import Pointwise
 
 Step = Callable[
     [SketchArray, Sequence[SketchArray]], list[SketchArray]
@@ -66,7 +67,7 @@ def _cell(call: LayerCall) -> tuple[Step, list[int]]:
         else:
             parts = recurrent if len(recurrent) == 3 else recurrent[0].split(3)
             z, n = gate(z + state @ parts[0]), n + (gate(r + state @ parts[1]) * state) @ parts[2]
-        return [z * state + z.apply("complement", lambda z: 1 - z) * call.activated(n)]
+        return [z * state + z.apply(Pointwise.OTHER, lambda z: 1 - z) * call.activated(n)]
 
     units = recurrent[0].shape[0]
     return {"LSTM": lstm, "GRU": gru, "SimpleRNN": simple}[kind], [units, units] if kind == "LSTM" else [units]

@@ -12,13 +12,14 @@ import numpy as np
 from bridge.migration.trace.keras_config import keras_cells, keras_windows
 from bridge.migration.trace.keras_config.layer_call import ACTIVATIONS, LayerCall, elu, leaky, relu, softmax
 from bridge.migration.trace.keras_config.sketch import NotUnderstood, SketchArray, concatenate
+from bridge.migration.trace.operations import Pointwise, WindowKind
 
 _MERGES: dict[str, Callable[[SketchArray, SketchArray], SketchArray]] = {
     **dict.fromkeys(("add", "sum", "average", "ave"), lambda a, b: a + b),
     **dict.fromkeys(("multiply", "mul"), lambda a, b: a * b),
     **dict.fromkeys(("truedivide", "truediv", "divide"), lambda a, b: a / b),
-    **dict.fromkeys(("maximum", "max"), lambda a, b: a.apply("max", np.maximum, b)),
-    "minimum": lambda a, b: a.apply("minimum", np.minimum, b),
+    **dict.fromkeys(("maximum", "max"), lambda a, b: a.apply(Pointwise.MAXIMUM, np.maximum, b)),
+    "minimum": lambda a, b: a.apply(Pointwise.MINIMUM, np.minimum, b),
     "subtract": lambda a, b: a - b,
 }
 
@@ -90,7 +91,7 @@ def _group_norm(call: LayerCall) -> SketchArray:
 def _normalization(call: LayerCall) -> SketchArray:
     x, axes = call.x, call.integers("axis", ())
     mean, variance = (_along(call.optional(role) or _numbers(call, role), x, axes) for role in ("mean", "variance"))
-    deviation = variance.root().apply("max", np.maximum, 1e-7)
+    deviation = variance.root().apply(Pointwise.MAXIMUM, np.maximum, 1e-7)
     return x * deviation + mean if call.option("invert") else (x - mean) / deviation
 
 
@@ -122,7 +123,7 @@ def _attention(call: LayerCall) -> list[SketchArray]:
     )
     scores = (query / sqrt(query.shape[-1])).einsum("bqhk,bshk->bhqs", key)
     if call.keywords.get("use_causal_mask"):
-        scores = scores.apply("select_n", lambda x: np.where(np.tri(*x.shape[-2:]) > 0, x, np.float32(-1e9)))
+        scores = scores.apply(Pointwise.SELECT, lambda x: np.where(np.tri(*x.shape[-2:]) > 0, x, np.float32(-1e9)))
     shares = softmax(scores)
     result = projected("attention_output", "bqhk,hkd->bqd", shares.einsum("bhqs,bshk->bqhk", value))
     return [result, shares] if call.keywords.get("return_attention_scores") else [result]
@@ -152,7 +153,7 @@ def _flattened(call: LayerCall) -> SketchArray:
 
 def _repeated(call: LayerCall) -> SketchArray:
     x, (count,) = call.x.reshape((call.x.shape[0], 1, -1)), call.integers("n", None, 1)
-    return x.slide((x.shape[0], count, x.shape[2]), (), lambda values: values.repeat(count, 1))
+    return x.slide(WindowKind.OTHER, (x.shape[0], count, x.shape[2]), (), lambda values: values.repeat(count, 1))
 
 
 def _relu(call: LayerCall) -> SketchArray:
@@ -160,7 +161,9 @@ def _relu(call: LayerCall) -> SketchArray:
         raise NotUnderstood("it has a threshold")
     slope = call.number("negative_slope", 0)
     x = leaky(call.x, slope) if slope else relu(call.x)
-    return x if call.option("max_value") is None else x.apply("minimum", np.minimum, call.number("max_value", 0))
+    return (
+        x if call.option("max_value") is None else x.apply(Pointwise.MINIMUM, np.minimum, call.number("max_value", 0))
+    )
 
 
 def _dropout(call: LayerCall) -> SketchArray:

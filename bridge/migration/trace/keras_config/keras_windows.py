@@ -10,7 +10,7 @@ import numpy as np
 from bridge.core.regions import Shape
 from bridge.migration.trace.keras_config.layer_call import LayerCall, integers
 from bridge.migration.trace.keras_config.sketch import NotUnderstood, SketchArray, padded, taps, window_counts
-from bridge.migration.trace.program import Padding
+from bridge.migration.trace.operations import Padding, WindowKind, WindowOp
 
 
 def _has_channels_first(call: LayerCall) -> bool:
@@ -121,7 +121,8 @@ def pooling(call: LayerCall, x: SketchArray) -> SketchArray:
             return pooled(values, np.maximum, -np.inf)
         return np.asarray(pooled(values, np.add, 0) / pooled(np.ones_like(values), np.add, 0))
 
-    return x.slide((x.shape[0], *counts, x.shape[-1]), padding, run)
+    kind = WindowKind.MAX_POOL if call.config.kind.startswith("Max") else WindowKind.AVERAGE_POOL
+    return x.sketch.emit(run, WindowOp, [x], (x.shape[0], *counts, x.shape[-1]), kind, padding, window, strides)
 
 
 def global_pooling(call: LayerCall) -> SketchArray:
@@ -143,7 +144,9 @@ def margins(call: LayerCall, x: SketchArray) -> SketchArray:
     if len(padding) != count:
         raise NotUnderstood(f"its {name} does not fit {x.shape}")
     sizes = [size + sum(pair) for size, pair in zip(x.shape[1:-1], padding, strict=True)]
-    return x.slide((x.shape[0], *sizes, x.shape[-1]), padding, lambda values: padded(values, padding, 0))
+    return x.slide(
+        WindowKind.PAD, (x.shape[0], *sizes, x.shape[-1]), padding, lambda values: padded(values, padding, 0)
+    )
 
 
 @_spatial
@@ -158,7 +161,8 @@ def upsampling(call: LayerCall, x: SketchArray) -> SketchArray:
         return values
 
     sizes = [size * factor for size, factor in zip(x.shape[1:-1], factors, strict=True)]
-    return x.slide((x.shape[0], *sizes, x.shape[-1]), (), run)
+    kind = WindowKind.RESIZE_NEAREST if method == "nearest" else WindowKind.RESIZE_LINEAR
+    return x.slide(kind, (x.shape[0], *sizes, x.shape[-1]), (), run)
 
 
 def _interpolated(values: np.ndarray, factor: int, axis: int) -> np.ndarray:

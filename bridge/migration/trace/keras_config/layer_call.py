@@ -13,6 +13,7 @@ from bridge.core.regions import Shape
 from bridge.keras_model.model_config import LayerConfig
 from bridge.keras_model.variables import KerasVariable
 from bridge.migration.trace.keras_config.sketch import NotUnderstood, SketchArray
+from bridge.migration.trace.operations import Pointwise
 
 # What Keras 1 called the weights.
 _SPELLINGS = {
@@ -83,7 +84,7 @@ class LayerCall:
         name = self.option(option, default)
         if name == "hard_sigmoid":
             slope = 1 / 6 if self.dialect.major_version > 2 else 0.2
-            return (x * slope + 0.5).apply("clamp", np.clip, 0, 1)
+            return (x * slope + 0.5).apply(Pointwise.CLAMP, np.clip, 0, 1)
         if not isinstance(name, str) or name not in ACTIVATIONS:
             raise NotUnderstood(f"its {option} is not one of Keras's usual ones")
         return ACTIVATIONS[name](x)
@@ -98,46 +99,46 @@ def integers(value: Any, name: str, count: int | None = None, least: int = -64) 
 
 
 def relu(x: SketchArray) -> SketchArray:
-    return x.apply("relu", np.maximum, 0)
+    return x.apply(Pointwise.RELU, np.maximum, 0)
 
 
 def leaky(x: SketchArray, slope: SketchArray | float) -> SketchArray:
-    return relu(x) + x.apply("minimum", np.minimum, 0) * slope
+    return relu(x) + x.apply(Pointwise.MINIMUM, np.minimum, 0) * slope
 
 
 def elu(x: SketchArray, alpha: float = 1.0) -> SketchArray:
-    return x.apply("elu", lambda x: np.where(x > 0, x, alpha * np.expm1(np.minimum(x, 0))))
+    return x.apply(Pointwise.ELU, lambda x: np.where(x > 0, x, alpha * np.expm1(np.minimum(x, 0))))
 
 
 def softmax(x: SketchArray, axes: Sequence[int] = (-1,)) -> SketchArray:
-    powers = (x - x.reduce(np.max, axes)).apply("exponential", np.exp)
+    powers = (x - x.reduce(np.max, axes)).apply(Pointwise.EXP, np.exp)
     return powers / powers.reduce(np.sum, axes)
 
 
 def _sigmoid(x: SketchArray) -> SketchArray:
-    return x.apply("sigmoid", lambda x: 1 / (1 + np.exp(-x)))
+    return x.apply(Pointwise.SIGMOID, lambda x: 1 / (1 + np.exp(-x)))
 
 
 def _softplus(x: SketchArray) -> SketchArray:
-    return x.apply("softplus", lambda x: np.logaddexp(x, 0))
+    return x.apply(Pointwise.SOFTPLUS, lambda x: np.logaddexp(x, 0))
 
 
 ACTIVATIONS: dict[str, Callable[[SketchArray], SketchArray]] = {
     "linear": lambda x: x,
     "relu": relu,
-    "relu6": lambda x: relu(x).apply("minimum", np.minimum, 6),
+    "relu6": lambda x: relu(x).apply(Pointwise.MINIMUM, np.minimum, 6),
     "leaky_relu": lambda x: leaky(x, 0.2),
     "elu": elu,
     "selu": lambda x: elu(x, 1.6732632423543772) * 1.0507009873554805,
-    "tanh": lambda x: x.apply("tanh", np.tanh),
+    "tanh": lambda x: x.apply(Pointwise.TANH, np.tanh),
     "sigmoid": _sigmoid,
     **dict.fromkeys(("swish", "silu"), lambda x: x * _sigmoid(x)),
-    **dict.fromkeys(("hard_swish", "hard_silu"), lambda x: x * (x + 3).apply("clamp", np.clip, 0, 6) / 6),
-    "gelu": lambda x: x * 0.5 * ((x * math.sqrt(0.5)).apply("erf", _erf) + 1),
+    **dict.fromkeys(("hard_swish", "hard_silu"), lambda x: x * (x + 3).apply(Pointwise.CLAMP, np.clip, 0, 6) / 6),
+    "gelu": lambda x: x * 0.5 * ((x * math.sqrt(0.5)).apply(Pointwise.ERF, _erf) + 1),
     "softplus": _softplus,
-    "softsign": lambda x: x / (x.apply("abs", np.abs) + 1),
-    "mish": lambda x: x * _softplus(x).apply("tanh", np.tanh),
-    "exponential": lambda x: x.apply("exponential", np.exp),
+    "softsign": lambda x: x / (x.apply(Pointwise.OTHER, np.abs) + 1),
+    "mish": lambda x: x * _softplus(x).apply(Pointwise.TANH, np.tanh),
+    "exponential": lambda x: x.apply(Pointwise.EXP, np.exp),
     "softmax": softmax,
-    "log_softmax": lambda x: softmax(x).apply("log", np.log),
+    "log_softmax": lambda x: softmax(x).apply(Pointwise.LOG, np.log),
 }

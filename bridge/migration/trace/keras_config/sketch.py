@@ -5,24 +5,33 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from itertools import product
 from math import prod
-from typing import Any
+from typing import Any, Concatenate
 
 import numpy as np
 
 from bridge.core.regions import Shape
-from bridge.migration.trace.program import (
-    Contraction,
-    Convolution,
-    Does,
-    Engine,
-    Instruction,
+from bridge.migration.trace.operations import (
+    ConcatenateOp,
+    ContractionOp,
+    ConvolutionOp,
+    ElementwiseOp,
+    GatherOp,
+    Op,
+    OpaqueOp,
     Padding,
-    Program,
+    Pointwise,
+    ReshapeOp,
+    SliceOp,
+    TransposeOp,
+    UnknownLayerOp,
     Value,
-    Window,
+    WindowKind,
+    WindowOp,
 )
+from bridge.migration.trace.program import Details, Engine, Instruction, Program
 
 _MOST_VALUES = 1_000_000
 _MOST_ELEMENTS = 1 << 31
@@ -44,6 +53,8 @@ def _put(array: np.ndarray) -> np.ndarray:
 
 
 class Sketch:
+    """A program under construction, whose instructions are NumPy's."""
+
     def __init__(self) -> None:
         self.program = Program(Engine("Keras", _put, _quietly))
 
@@ -67,10 +78,19 @@ class Sketch:
         return array
 
     def emit(
-        self, does: Does, inputs: Sequence[SketchArray], shape: Sequence[int], detail: Any, run: Callable[..., Any]
+        self,
+        run: Callable[..., Any],
+        op_type: Callable[Concatenate[Sequence[Value], Value, Details], Op],
+        inputs: Sequence[SketchArray],
+        shape: Sequence[int],
+        /,
+        *details: Details.args,
+        **named: Details.kwargs,
     ) -> SketchArray:
-        output, values = self.new(shape), [array.value for array in inputs]
-        self.program.means(does, values, output.value, detail)
+        """Adds an operation, with the NumPy function that computes it."""
+        output = self.new(shape)
+        values = [array.value for array in inputs]
+        self.program.add(op_type(values, output.value, *details, **named))
         self.program.instructions.append(Instruction(lambda *arrays: [run(*arrays)], values, [output.value]))
         return output
 
@@ -80,13 +100,13 @@ class Sketch:
         def run(*arrays: np.ndarray) -> None:
             raise NotUnderstood(f"{name} cannot be run")
 
-        result = self.emit(Does.OTHER, inputs, shape, name, run)
-        self.program.unknown[result.value] = name
-        return result
+        return self.emit(run, UnknownLayerOp, inputs, shape, name)
 
 
 @dataclass(frozen=True, eq=False)
 class SketchArray:
+    """A value of a sketch. Computing with it adds operations to the program."""
+
     sketch: Sketch
     value: Value
     shape: Shape
@@ -100,8 +120,8 @@ class SketchArray:
             raise NotUnderstood(f"an array of the shape {self.shape} has no axis {axis}")
         return axis % self.rank
 
-    def apply(self, name: str, function: Callable[..., Any], *others: SketchArray | float) -> SketchArray:
-        """Elementwise. `name` is the one that traces give the function."""
+    def apply(self, function: Pointwise, run: Callable[..., Any], *others: SketchArray | float) -> SketchArray:
+        """Elementwise."""
         operands = [
             self,
             *(other if isinstance(other, SketchArray) else self.sketch.constant(other) for other in others),
@@ -111,39 +131,39 @@ class SketchArray:
         shape = [max(sizes) for sizes in zip(*padded, strict=True)]
         if any(size not in (1, full) for own in padded for size, full in zip(own, shape, strict=True)):
             raise NotUnderstood(f"the shapes {padded} do not broadcast")
-        return self.sketch.emit(Does.ELEMENTWISE, operands, shape, name, function)
+        return self.sketch.emit(run, ElementwiseOp, operands, shape, function)
 
     def __add__(self, other: SketchArray | float) -> SketchArray:
-        return self.apply("add", np.add, other)
+        return self.apply(Pointwise.ADD, np.add, other)
 
     def __sub__(self, other: SketchArray | float) -> SketchArray:
-        return self.apply("subtract", np.subtract, other)
+        return self.apply(Pointwise.SUBTRACT, np.subtract, other)
 
     def __mul__(self, other: SketchArray | float) -> SketchArray:
-        return self.apply("multiply", np.multiply, other)
+        return self.apply(Pointwise.MULTIPLY, np.multiply, other)
 
     def __truediv__(self, other: SketchArray | float) -> SketchArray:
-        return self.apply("divide", np.divide, other)
+        return self.apply(Pointwise.DIVIDE, np.divide, other)
 
     def __matmul__(self, kernel: SketchArray) -> SketchArray:
         rows = "abcdefghijklmnopqrstuvw"[: self.rank - 1]
         return self.einsum(f"{rows}y,yz->{rows}z", kernel)
 
     def root(self) -> SketchArray:
-        return self.apply("root", np.sqrt)
+        return self.apply(Pointwise.ROOT, np.sqrt)
 
     def reshape(self, shape: Sequence[int]) -> SketchArray:
         rest = prod(self.shape) // max(1, prod(size for size in shape if size != -1))
         sizes = [rest if size == -1 else size for size in shape]
         if prod(sizes) != prod(self.shape):
             raise NotUnderstood(f"the shape {self.shape} cannot become {tuple(shape)}")
-        return self.sketch.emit(Does.RESHAPE, [self], sizes, None, lambda x: np.reshape(x, sizes))
+        return self.sketch.emit(lambda x: np.reshape(x, sizes), ReshapeOp, [self], sizes)
 
     def transpose(self, order: Sequence[int]) -> SketchArray:
         if sorted(order) != list(range(self.rank)):
             raise NotUnderstood(f"{list(order)} is no order of {self.rank} axes")
         shape = [self.shape[axis] for axis in order]
-        return self.sketch.emit(Does.TRANSPOSE, [self], shape, order, lambda x: np.transpose(x, order))
+        return self.sketch.emit(lambda x: np.transpose(x, order), TransposeOp, [self], shape, order)
 
     def moved(self, axis: int, to: int) -> SketchArray:
         order = [other for other in range(self.rank) if other != self.axis(axis)]
@@ -153,7 +173,7 @@ class SketchArray:
     def cut(self, axis: int, part: slice) -> SketchArray:
         slices = [part if other == self.axis(axis) else slice(None) for other in range(self.rank)]
         shape = [len(range(size)[own]) for size, own in zip(self.shape, slices, strict=True)]
-        return self.sketch.emit(Does.SLICE, [self], shape, slices, lambda x: x[tuple(slices)])
+        return self.sketch.emit(lambda x: x[tuple(slices)], SliceOp, [self], shape, slices)
 
     def split(self, count: int) -> list[SketchArray]:
         size = self.shape[self.axis(-1)] // count
@@ -166,10 +186,12 @@ class SketchArray:
         """Keeps the axes, with the size 1."""
         over = tuple({self.axis(axis) for axis in axes})
         shape = [1 if axis in over else size for axis, size in enumerate(self.shape)]
-        return self.sketch.emit(Does.OTHER, [self], shape, "reduce", lambda x: function(x, over, keepdims=True))
+        return self.sketch.emit(lambda x: function(x, over, keepdims=True), OpaqueOp, [self], shape, function.__name__)
 
-    def slide(self, shape: Sequence[int], padding: Padding | None, run: Callable[..., Any]) -> SketchArray:
-        return self.sketch.emit(Does.SLIDE, [self], shape, Window("window", padding), run)
+    def slide(
+        self, kind: WindowKind, shape: Sequence[int], padding: Padding | None, run: Callable[..., Any]
+    ) -> SketchArray:
+        return self.sketch.emit(run, WindowOp, [self], shape, kind, padding)
 
     def einsum(self, equation: str, other: SketchArray) -> SketchArray:
         operands, _, result = equation.partition("->")
@@ -179,16 +201,15 @@ class SketchArray:
         is_plain = all(len(set(labels)) == len(labels) for labels in (left, right, result))
         if shapes != (self.shape, other.shape) or not is_plain or not sizes.keys() >= set(result):
             raise NotUnderstood(f"the shapes {self.shape} and {other.shape} do not fit {equation}")
-        shape, labels = [sizes[label] for label in result], Contraction(left, right, result)
-        return self.sketch.emit(
-            Does.CONTRACT, [self, other], shape, labels, lambda a, b: np.einsum(equation, a, b, optimize=True)
-        )
+        shape = [sizes[label] for label in result]
+        run = partial(np.einsum, equation, optimize=True)
+        return self.sketch.emit(run, ContractionOp, [self, other], shape, list(left), list(right), list(result))
 
     def look_up(self, rows: SketchArray) -> SketchArray:
-        shape = (*rows.shape, *self.shape[1:])
-        return self.sketch.emit(
-            Does.LOOK_UP, [self, rows], shape, (0,), lambda table, at: table.take(at.astype(int), 0, mode="clip")
-        )
+        def run(table: np.ndarray, indices: np.ndarray) -> np.ndarray:
+            return table.take(indices.astype(int), 0, mode="clip")
+
+        return self.sketch.emit(run, GatherOp, [self, rows], (*rows.shape, *self.shape[1:]), (0,))
 
     def convolve(
         self, kernel: SketchArray, padding: Padding, strides: Shape, dilations: Shape, spreads: Shape | None = None
@@ -212,9 +233,14 @@ class SketchArray:
                 total += rows @ weights[at].reshape(per_group, groups, -1).swapaxes(0, 1)
             return total.swapaxes(0, 1).reshape(shape)
 
-        last, data = self.rank - 1, (0, self.rank - 1, *range(1, self.rank - 1))
-        detail = Convolution(data, (last, last - 1, *range(last - 1)), data, None if spreads else padding)
-        return self.sketch.emit(Does.CONVOLVE, [self, kernel], shape, detail, run)
+        last = self.rank - 1
+        axes = (0, last, *range(1, last))
+        kernel_axes = (last, last - 1, *range(last - 1))
+        if spreads:
+            return self.sketch.emit(run, ConvolutionOp, [self, kernel], shape, axes, kernel_axes, axes, None)
+        return self.sketch.emit(
+            run, ConvolutionOp, [self, kernel], shape, axes, kernel_axes, axes, padding, strides, dilations
+        )
 
 
 def concatenate(arrays: Sequence[SketchArray], axis: int) -> SketchArray:
@@ -223,7 +249,7 @@ def concatenate(arrays: Sequence[SketchArray], axis: int) -> SketchArray:
     if len({(array.rank, array.shape[:axis], array.shape[axis + 1 :]) for array in arrays}) > 1:
         raise NotUnderstood(f"the shapes {[array.shape for array in arrays]} cannot be joined")
     shape = (*first.shape[:axis], sum(array.shape[axis] for array in arrays), *first.shape[axis + 1 :])
-    return first.sketch.emit(Does.CONCATENATE, arrays, shape, axis, lambda *parts: np.concatenate(parts, axis))
+    return first.sketch.emit(lambda *parts: np.concatenate(parts, axis), ConcatenateOp, arrays, shape, axis)
 
 
 def window_counts(
