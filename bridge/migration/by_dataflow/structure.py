@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from bridge.migration.trace.layer_graph import LayerGraph, Node
 from bridge.migration.trace.places import Place
-from bridge.migration.trace.weight_use import Role
+from bridge.migration.trace.weight_use import WeightRole
 
 Key = Callable[[Node], Hashable]
 
@@ -203,7 +203,7 @@ class Structure:
 
 def _neighbours(node: Node) -> tuple[Iterable[Node], ...]:
     """A bias goes by its sum alone: the order in which that is added up differs between implementations."""
-    if node.role is Role.BIAS and node.summed_with:
+    if node.role is WeightRole.BIAS and node.summed_with:
         return (), (), node.summed_with, ()
     return node.parents, node.children, (), node.attached
 

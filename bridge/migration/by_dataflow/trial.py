@@ -22,7 +22,7 @@ from bridge.migration.trace.operations import Value
 from bridge.migration.trace.places import Place
 from bridge.migration.trace.program import Values
 from bridge.migration.trace.traces import Traced, Weights
-from bridge.migration.trace.weight_use import Role
+from bridge.migration.trace.weight_use import WeightRole
 
 Response = dict[Hashable, np.ndarray]  # by what was watched: a match's number, or an output's
 
@@ -132,11 +132,11 @@ class _TrialModel:
         """Biases are zero if they can be, because one side may have two where the other has one."""
         match = self.structure.match_of.get(node)
         roles = {other.role for other in match.nodes} if match else {node.role}
-        if self.has_biases and roles == {Role.BIAS} and match and len(match.sources) == len(match.targets):
+        if self.has_biases and roles == {WeightRole.BIAS} and match and len(match.sources) == len(match.targets):
             return np.asarray(trial_weights.random_values(match.sources[0], node.place.size, match.number) - node.shift)
-        if roles <= {Role.BIAS, Role.MEAN}:
+        if roles <= {WeightRole.BIAS, WeightRole.MEAN}:
             return -node.shift
-        if roles <= {Role.SCALE, Role.VARIANCE}:
+        if roles <= {WeightRole.SCALE, WeightRole.VARIANCE}:
             return 1 - node.shift
         if match is None:
             return trial_weights.random_values(node, node.place.size, 0)

@@ -19,7 +19,7 @@ from bridge.migration.trace.operations import ConcatenateOp, Value
 from bridge.migration.trace.places import Place
 from bridge.migration.trace.program import Port, Program, Values
 from bridge.migration.trace.uses import Uses
-from bridge.migration.trace.weight_use import Call, Role, Summand, Use
+from bridge.migration.trace.weight_use import Call, Summand, Use, WeightRole
 
 Frontier = frozenset["Node"]
 _NONE: Frontier = frozenset()
@@ -29,7 +29,7 @@ _NONE: Frontier = frozenset()
 class Node:
     """A weight, or the part of one that acts as a layer: one of a scanned stack, or one gate of a fused cell."""
 
-    role: Role
+    role: WeightRole
     place: Place
     ordered_place: Place | None  # the same elements in the order of the data's axes, where those could be followed
     calls: Sequence[Call]
@@ -51,7 +51,7 @@ class Node:
 
     @property
     def is_kernel(self) -> bool:
-        return self.role is Role.KERNEL
+        return self.role is WeightRole.KERNEL
 
     @property
     def signature(self) -> tuple[int, int]:
@@ -125,9 +125,9 @@ class LayerGraph:
                 if place is None:
                     continue
                 ordered = None
-                if use.data_order is not None and use.role is Role.KERNEL and piece is None:
+                if use.data_order is not None and use.role is WeightRole.KERNEL and piece is None:
                     ordered = self._place(use, inputs[use.data_order], outputs)
-                elif use.data_order is not None and use.role is not Role.KERNEL and columns is None:
+                elif use.data_order is not None and use.role is not WeightRole.KERNEL and columns is None:
                     ordered = self._place(use, inputs, outputs[use.data_order])
                 width = len(outputs)
                 yield Node(use.role, place, ordered, use.calls, width, columns, piece, use.shift, use.behind)
@@ -153,7 +153,10 @@ class LayerGraph:
         data, _, axes, _ = use.calls[0]
         op = None if data is None else self.program.op_of.get(data)
         is_cell = (
-            self._cuts is not Cuts.NONE and use.role is Role.KERNEL and len(use.calls) > 1 and len(use.window) == 1
+            self._cuts is not Cuts.NONE
+            and use.role is WeightRole.KERNEL
+            and len(use.calls) > 1
+            and len(use.window) == 1
         )
         if is_cell and isinstance(op, ConcatenateOp) and list(axes) == [op.axis] and len(op.inputs) == 2:
             first = self.program.shapes[op.inputs[0]]
@@ -265,7 +268,7 @@ def _worth_pairing(nodes_of: dict[Use, list[Node]]) -> dict[Use, list[Node]]:
             by_tensor[node.place.tensor].append(node)
     kept: set[Node] = set()
     for name, nodes in by_tensor.items():
-        layers = [node for node in nodes if node.role >= Role.TABLE]  # a tied table is both
+        layers = [node for node in nodes if node.role >= WeightRole.TABLE]  # a tied table is both
         covering = [node for node in nodes if node.place.is_whole][:1]
         if not (layers or covering) and sum(node.place.size for node in nodes) != prod(nodes[0].place.shape):
             # Only some rows are used, as of a table of positions that is longer than the input.

@@ -33,7 +33,7 @@ from bridge.migration.trace.operations import (
     applies,
 )
 from bridge.migration.trace.program import Program
-from bridge.migration.trace.weight_use import Attention, Call, Role, Sum, Summand, Use
+from bridge.migration.trace.weight_use import Attention, Call, Sum, Summand, Use, WeightRole
 
 _REARRANGING = (ReshapeOp, TransposeOp, BroadcastOp, SliceOp)
 _ROOM_TO_GROW = 16  # upsampling and concatenation must not make one axis's numbers run into another's
@@ -164,14 +164,14 @@ class Uses:
         """Records the operation if a weight is its kernel or its table."""
         if isinstance(op, GatherOp) and (grid := self._main_grid(op.inputs[0], range(0))):
             columns = [axis for axis in range(len(grid.axes)) if axis not in op.indexed_axes]
-            use = self._use(Role.TABLE, grid, (), op.indexed_axes, columns)
+            use = self._use(WeightRole.TABLE, grid, (), op.indexed_axes, columns)
             use.calls.append(Call(op.inputs[-1], op.output))
             self._meet(op, op.inputs, None, but=grid)
             self._data[op.output] = _Data()
             return True
         if isinstance(op, ConvolutionOp) and (grid := self._main_grid(op.inputs[1], op.kernel_axes)):
             kernel = op.kernel_axes
-            use = self._use(Role.KERNEL, grid, kernel[2:], kernel[1:2], kernel[:1])
+            use = self._use(WeightRole.KERNEL, grid, kernel[2:], kernel[1:2], kernel[:1])
             self._apply(use, grid, op, Call(op.inputs[0], op.output, op.data_axes[1:2], op.result_axes[1:2]), shape)
             return True
         if not isinstance(op, ContractionOp):
@@ -181,7 +181,7 @@ class Uses:
             summed = [label for label in other if label in own and label not in result]
             if grid := self._main_grid(op.inputs[side], [own.index(label) for label in summed]):
                 outputs = [axis for axis in grid.varying if own[axis] in result]
-                use = self._use(Role.KERNEL, grid, (), [own.index(label) for label in summed], outputs)
+                use = self._use(WeightRole.KERNEL, grid, (), [own.index(label) for label in summed], outputs)
                 input_axes, output_axes = map(other.index, summed), (result.index(own[axis]) for axis in outputs)
                 call = Call(op.inputs[1 - side], op.output, list(input_axes), list(output_axes))
                 self._apply(use, grid, op, call, shape)
@@ -196,9 +196,11 @@ class Uses:
             return None
         return grid
 
-    def _use(self, role: Role, grid: Grid, window: Iterable[int], inputs: Iterable[int], outputs: Iterable[int]) -> Use:
+    def _use(
+        self, role: WeightRole, grid: Grid, window: Iterable[int], inputs: Iterable[int], outputs: Iterable[int]
+    ) -> Use:
         axes = grid.merged(window), grid.merged(inputs), grid.merged(outputs)
-        key = (max(role, Role.VARIANCE), grid.offset, *(axis.tobytes() for axis in axes))
+        key = (max(role, WeightRole.VARIANCE), grid.offset, *(axis.tobytes() for axis in axes))
         use = self._uses.setdefault(key, Use(role, grid.offset, *axes))
         use.role = max(use.role, role)
         return use
@@ -236,7 +238,7 @@ class Uses:
                     if is_aligned and data is not None and shape is not None:
                         use.data_order, use.behind = _order(data, grid.varying, len(use.outputs)), data.behind
                 use.calls.append(Call(met, op.output))
-                if use.role is Role.BIAS and is_aligned and shape is not None:
+                if use.role is WeightRole.BIAS and is_aligned and shape is not None:
                     biases.append(_Term(use, grids.numbered(shape, grid.varying)))
                 else:
                     use.is_taken_whole = True
@@ -351,15 +353,15 @@ def _moved(grid: Grid, op: Op, shape: Shape | None) -> Grid | None:
     return grid.broadcast(shape) if isinstance(op, ElementwiseOp) else None
 
 
-def _role_of(ingredient: _Ingredient, op: Op, position: int) -> Role:
+def _role_of(ingredient: _Ingredient, op: Op, position: int) -> WeightRole:
     if not isinstance(op, ElementwiseOp) or not ingredient.is_aligned:
-        return Role.OTHER
+        return WeightRole.OTHER
     if applies(op, Pointwise.MULTIPLY, Pointwise.DIVIDE):
-        return Role.VARIANCE if ingredient.is_rooted else Role.SCALE
+        return WeightRole.VARIANCE if ingredient.is_rooted else WeightRole.SCALE
     if applies(op, Pointwise.ADD, Pointwise.SUBTRACT):
         is_subtracted = applies(op, Pointwise.SUBTRACT) and position == 1
-        return Role.BIAS if ingredient.is_negated == is_subtracted else Role.MEAN
-    return Role.OTHER
+        return WeightRole.BIAS if ingredient.is_negated == is_subtracted else WeightRole.MEAN
+    return WeightRole.OTHER
 
 
 def _order(data: _Data, axes: Sequence[int], count: int) -> np.ndarray | None:

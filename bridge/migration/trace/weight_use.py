@@ -12,7 +12,7 @@ import numpy as np
 from bridge.migration.trace.operations import Value
 
 
-class Role(IntEnum):
+class WeightRole(IntEnum):
     """What a weight does. Of two that it seems to have, the later counts: a norm's scale also multiplies its mean."""
 
     OTHER = 0
@@ -41,7 +41,7 @@ class Use:
     has only `outputs`.
     """
 
-    role: Role
+    role: WeightRole
     offset: int
     window: np.ndarray
     inputs: np.ndarray
