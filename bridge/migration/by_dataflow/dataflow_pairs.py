@@ -56,7 +56,7 @@ class DataflowPairing:
             if (values := pattern(name).match(layer)) is not None:
                 free = list(targets.get(pattern(choice).fill(values), ()))
                 for node in nodes:
-                    alike = (o for o in free if (o.function, o.place.size) == (node.function, node.place.size))
+                    alike = (o for o in free if (o.role, o.place.size) == (node.role, node.place.size))
                     if partner := next((o for o in alike if not o.is_kernel or o.width == node.width), None):
                         free.remove(partner)
                         self.structure.force(node, partner)

@@ -12,9 +12,10 @@ import numpy as np
 from bridge.core.regions import Shape
 from bridge.migration.by_dataflow.structure import Structure
 from bridge.migration.trace.layer_graph import LayerGraph
-from bridge.migration.trace.program import Does, Port, Program, Value
+from bridge.migration.trace.operations import GatherOp, Op, OpaqueOp, Value, WindowOp
+from bridge.migration.trace.program import Port, Program
 from bridge.migration.trace.traces import Traced
-from bridge.migration.trace.uses import Function
+from bridge.migration.trace.weight_use import WeightRole
 
 
 class Paired(NamedTuple):
@@ -116,21 +117,21 @@ def _data_inputs(graph: LayerGraph) -> dict[Value, int]:
     """The values that a first layer reads, unlike masks. For an index, with the rows of its table; else 0."""
     program = graph.program
     first_reads = [node.calls[0].data for node in graph.kernels if not node.parents]
-    found = dict.fromkeys(_upstream(program, first_reads, stop_at=(Does.LOOK_UP,)), 0)
+    found = dict.fromkeys(_upstream(program, first_reads, stop_at=(GatherOp,)), 0)
     for node in graph.others:
-        if node.function is Function.TABLE:
+        if node.role is WeightRole.TABLE:
             rows = prod(node.place.shape) // node.width
-            for value in _upstream(program, [call.data for call in node.calls], stop_at=(Does.OTHER, Does.SLIDE)):
+            for value in _upstream(program, [call.data for call in node.calls], stop_at=(OpaqueOp, WindowOp)):
                 found[value] = min(found.get(value) or rows, rows)
     return found
 
 
-def _upstream(program: Program, values: Iterable[Value | None], stop_at: Sequence[Does]) -> set[Value]:
+def _upstream(program: Program, values: Iterable[Value | None], stop_at: tuple[type[Op], ...]) -> set[Value]:
     due = [value for value in values if value is not None]
     seen = set(due)
     while due:
         op = program.op_of.get(due.pop())
-        if op is not None and op.does not in stop_at:
+        if op is not None and not isinstance(op, stop_at):
             due += [value for value in op.inputs if value not in seen]
             seen.update(op.inputs)
     return seen

@@ -22,7 +22,8 @@ from bridge.migration.check.measurements import Errors, Measurer, Model
 from bridge.migration.check.stretches import Stretch, short
 from bridge.migration.trace import trial_weights
 from bridge.migration.trace.layer_graph import Node
-from bridge.migration.trace.program import BranchChangedError, Does, Port
+from bridge.migration.trace.operations import RandomOp
+from bridge.migration.trace.program import BranchChangedError, Port
 from bridge.migration.trace.traces import Trace, Traced, Weights, trace_record_of
 from bridge.rules import target_fit
 from bridge.rules.language import Rules
@@ -199,7 +200,7 @@ class _Judge:
         )
         rows += [*lone, *self._lone_layers()]
         for side, graph in zip(self.explainer.sides, (self.structure.source, self.structure.target), strict=True):
-            is_noisy = any(op.does is Does.DRAW for op in graph.program.ops)
+            is_noisy = any(isinstance(op, RandomOp) for op in graph.program.ops)
             if is_noisy and all(cause != stretches.dropout_in(side) for _, cause in rows):
                 rows.append(("also", stretches.dropout_in(side)))
         return Check(False, error, where, summary + table(rows))

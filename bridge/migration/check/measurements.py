@@ -11,7 +11,8 @@ import numpy as np
 
 from bridge.migration.by_dataflow import ports
 from bridge.migration.trace.layer_graph import Node, as_rows
-from bridge.migration.trace.program import Port, Program, Value, Values
+from bridge.migration.trace.operations import Value
+from bridge.migration.trace.program import Port, Program, Values
 from bridge.migration.trace.traces import Weights
 
 Pair = tuple[Node, Node]

@@ -7,12 +7,30 @@ from dataclasses import dataclass, field
 from math import inf, isclose, prod
 
 from bridge.migration.trace.layer_graph import LayerGraph, Node
-from bridge.migration.trace.program import Does, Op, Padding, Value
+from bridge.migration.trace.operations import (
+    BroadcastOp,
+    ContractionOp,
+    ConvolutionOp,
+    ElementwiseOp,
+    Op,
+    Padding,
+    Pointwise,
+    RandomOp,
+    ReshapeOp,
+    Value,
+    WindowOp,
+    applies,
+)
 
 _ACTIVATIONS = {
-    "relu": "relu", "tanh": "tanh", "sigmoid": "sigmoid or swish", "exponential": "softmax or exp", "elu": "elu",
-    "softplus": "softplus", "erf": "GELU",
-}  # fmt: skip
+    Pointwise.RELU: "relu",
+    Pointwise.TANH: "tanh",
+    Pointwise.SIGMOID: "sigmoid or swish",
+    Pointwise.EXP: "softmax or exp",
+    Pointwise.ELU: "elu",
+    Pointwise.SOFTPLUS: "softplus",
+    Pointwise.ERF: "GELU",
+}
 _CUBIC_OF_GELU = 0.044715
 
 
@@ -35,8 +53,8 @@ def before(graph: LayerGraph, kernel: Node) -> Stretch:
     call = kernel.calls[0]
     found = _stretch(graph, [kernel.piece or call.data], kernel.parents)
     op = graph.program.op_of[call.result]
-    if op.does is Does.CONVOLVE:
-        found.paddings.append(op.detail.padding)
+    if isinstance(op, ConvolutionOp):
+        found.paddings.append(op.padding)
     return found
 
 
@@ -50,25 +68,27 @@ def _stretch(graph: LayerGraph, ends: Sequence[Value | None], parents: frozenset
     found.layers = [node for op in ops for node in graph.starting_at(op.output)]
     clamps_of_variance = set()
     for op in ops:
-        added = program.op_of.get(_source(graph, op.inputs[0])) if op.detail == "root" else None
-        if added and added.detail == "add" and (epsilons := _scalars(graph, [added])):
+        added = program.op_of.get(_source(graph, op.inputs[0])) if applies(op, Pointwise.ROOT) else None
+        if added and applies(added, Pointwise.ADD) and (epsilons := _scalars(graph, [added])):
             found.epsilons.append(epsilons[0])
             clamps_of_variance |= {_source(graph, value) for value in added.inputs}
-    functions = {op.detail for op in ops if op.does is Does.ELEMENTWISE and op.output not in clamps_of_variance}
+    functions = {op.function for op in ops if isinstance(op, ElementwiseOp) and op.output not in clamps_of_variance}
     found.activations = {_ACTIVATIONS[name] for name in functions if name in _ACTIVATIONS}
-    if "tanh" in functions and any(isclose(number, _CUBIC_OF_GELU, rel_tol=0.01) for number in _scalars(graph, ops)):
+    if Pointwise.TANH in functions and any(
+        isclose(number, _CUBIC_OF_GELU, rel_tol=0.01) for number in _scalars(graph, ops)
+    ):
         found.gelu, found.activations = "the tanh approximation", found.activations - {"tanh"} | {"GELU"}
-    elif "erf" in functions:
+    elif Pointwise.ERF in functions:
         found.gelu = "exact"
-    found.paddings = [op.detail.padding for op in ops if op.does is Does.SLIDE]
-    arithmetic = [op for op in ops if op.does is Does.ELEMENTWISE]
-    found.is_capped = 6 in _scalars(graph, [op for op in arithmetic if op.detail == "minimum"])
+    found.paddings = [op.padding for op in ops if isinstance(op, WindowOp)]
+    arithmetic = [op for op in ops if isinstance(op, ElementwiseOp)]
+    found.is_capped = 6 in _scalars(graph, [op for op in arithmetic if applies(op, Pointwise.MINIMUM)])
     found.constants = {short(number, 3) for number in _scalars(graph, arithmetic) if abs(number) not in (0, 1, inf)}
-    found.draws = any(op.does is Does.DRAW for op in ops)
-    scores = next((op for op in ops if op.does is Does.CONTRACT), None)
+    found.draws = any(isinstance(op, RandomOp) for op in ops)
+    scores = next((op for op in ops if isinstance(op, ContractionOp)), None)
     queries = [parent.width for parent in parents if parent.attends_as == "query"]
     if scores and queries and (shape := program.shapes[scores.inputs[0]]):
-        left, _, result = scores.detail
+        left, result = scores.left, scores.result
         found.heads = sum(queries) // prod(size for size, label in zip(shape, left, strict=True) if label not in result)
     return found
 
@@ -83,7 +103,7 @@ def _ops_since(graph: LayerGraph, ends: Sequence[Value | None], parents: frozens
         frontier = graph.frontiers[op.output]
         if not frontier or not frontier.isdisjoint(parents):
             ops[op.output] = op
-            is_join = bool(parents) and op.detail == "add"
+            is_join = bool(parents) and applies(op, Pointwise.ADD)
             due += [
                 value for value in op.inputs if not is_join or graph.frontiers.get(value) or not graph.has_data(value)
             ]
@@ -92,7 +112,7 @@ def _ops_since(graph: LayerGraph, ends: Sequence[Value | None], parents: frozens
 
 def _source(graph: LayerGraph, value: Value) -> Value:
     """Before any casts and reshapes."""
-    while (op := graph.program.op_of.get(value)) and op.does in (Does.RESHAPE, Does.BROADCAST):
+    while (op := graph.program.op_of.get(value)) and isinstance(op, ReshapeOp | BroadcastOp):
         value = op.inputs[0]
     return value
 

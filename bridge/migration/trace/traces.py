@@ -81,7 +81,7 @@ class Trace(Live):
         nodes, rows = self._record.now().graph.nodes, dict[str, str]()
         for node in sorted(nodes, key=lambda node: node.calls[0].result):
             parents = sorted({parent.layer for parent in node.summed_with or node.parents})
-            role = f"{node.function.name.lower()} {dtypes.describe('', node.place.shape)}"
+            role = f"{node.role.name.lower()} {dtypes.describe('', node.place.shape)}"
             rows.setdefault(node.place.tensor, f"{role}, after {', '.join(parents) or 'the input'}")
         layers = counted(len({node.layer for node in nodes}), "layer")
         return f"<Trace: {layers} in {self._record.program.engine.name}>" + table(rows.items())

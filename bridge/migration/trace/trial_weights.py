@@ -11,15 +11,15 @@ from bridge.core import dtypes
 from bridge.core.checkpoint import CheckpointRecord
 from bridge.migration.trace.layer_graph import LayerGraph, Node
 from bridge.migration.trace.traces import Weights
-from bridge.migration.trace.uses import Function
+from bridge.migration.trace.weight_use import WeightRole
 
 _RANGES = {
-    Function.TABLE: (-1.5, 1.5),
-    Function.BIAS: (-0.3, 0.3),
-    Function.MEAN: (-0.3, 0.3),
-    Function.SCALE: (0.6, 1.2),
-    Function.VARIANCE: (0.7, 1.3),
-    Function.OTHER: (0.2, 0.8),
+    WeightRole.TABLE: (-1.5, 1.5),
+    WeightRole.BIAS: (-0.3, 0.3),
+    WeightRole.MEAN: (-0.3, 0.3),
+    WeightRole.SCALE: (0.6, 1.2),
+    WeightRole.VARIANCE: (0.7, 1.3),
+    WeightRole.OTHER: (0.2, 0.8),
 }
 
 
@@ -29,7 +29,7 @@ def random_values(node: Node, size: int, *seed: int) -> np.ndarray:
         high = sqrt(3 * node.width / node.place.size)
         low = -high
     else:
-        low, high = _RANGES[node.function]
+        low, high = _RANGES[node.role]
     values = np.random.default_rng(seed).random(size, np.float32)
     values *= high - low
     values += low
