@@ -18,13 +18,18 @@ if TYPE_CHECKING:
 
 
 class StoredAs(StrEnum):
+    """What the path of a checkpoint names."""
+
     FILE = "file"
     FOLDER = "folder"
     PREFIX = "prefix"  # of several files' names
 
 
 class Format(ABC):
-    """Every command imports every format, so each imports its parsers and its writer only when they are used."""
+    """A kind of checkpoint on disk: how it is recognised and read.
+
+    Every command imports every format, so each imports its parsers and its writer only when they are used.
+    """
 
     name: str
     title: str  # what users call it
@@ -58,8 +63,12 @@ class Format(ABC):
 
 
 class WrittenFormat(Format):
+    """A format that is written too. It declares what it can do, so that no caller need know it by name."""
+
     needs_template = False
     keeps_metadata = False
+    holds_items = False  # a step has named parts, which can be saved one by one
+    wraps = ""  # the format in which it keeps its tensors, if that has a name of its own
 
     @abstractmethod
     def plan(self, checkpoint: CheckpointRecord, order: Order) -> Writer:
@@ -67,6 +76,22 @@ class WrittenFormat(Format):
 
     def as_template(self) -> WrittenFormat:
         return self
+
+    def can_be_named_as(self, other: Format) -> bool:
+        """Whether a destination in this format may have the suffix of another."""
+        return not set(other.suffixes).isdisjoint(self.suffixes)
+
+    def is_variant_of(self, template: CheckpointRecord, written: WrittenFormat) -> bool:
+        """Whether `to=` may name this format, where the template has the output written as `written`."""
+        return self.name == written.name
+
+    def can_name_item(self, item: str) -> bool:
+        """False for a name that the format uses for a file of its own."""
+        return True
+
+    def replaces(self, destination: Location, file: Location) -> bool:
+        """Whether a write to `destination` could change or remove a file other than the destination itself."""
+        return self.stored_as is StoredAs.FOLDER and destination.contains(file)
 
     def in_shards(self, shard_bytes: int) -> WrittenFormat:
         """This format, written as files of at most that size under an index."""

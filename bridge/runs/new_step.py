@@ -18,6 +18,8 @@ from bridge.storage.location import Location
 
 
 class StepPlace(NamedTuple):
+    """Where a save goes: a step, and perhaps an item of it."""
+
     step: Location
     item: str = ""  # none, if the step is itself the checkpoint
     is_addition: bool = False  # the step is there, with other items that stay
@@ -36,7 +38,7 @@ def place_in_run(folder: Location, step: int, item: str | None, format: SteppedF
             )
         model = _model(run, step, format)
         at = folder / (f"{format.step_prefix}{step}" if model is None else model.with_number(step))
-        if format.name != "orbax":
+        if not format.holds_items:
             return StepPlace(at)
         if item is not None:
             return place_of_item(at, item)

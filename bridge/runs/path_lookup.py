@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from typing import NamedTuple
 
+from bridge.core import log
 from bridge.core.checkpoint import CheckpointRecord, Naming
 from bridge.core.errors import BridgeError, DeniedError, FormatError, parsing
 from bridge.core.user_warnings import warn
@@ -23,6 +24,8 @@ from bridge.storage.staging import UNFINISHED
 
 
 class _Found(NamedTuple):
+    """The one checkpoint that a path leads to."""
+
     format: Format
     at: Location
     wanted: StepChoice  # what the way there has not used up
@@ -31,6 +34,7 @@ class _Found(NamedTuple):
 def open_path(typed: Location, wanted: StepChoice, naming: Naming) -> CheckpointRecord:
     with typed.unchanging():
         format, at, left = _find(typed, wanted)
+        log.debug(f"opening {typed}: {at} is chosen, and read as {format.name}")
         pinned = at.pinned()
         try:
             with parsing(at):

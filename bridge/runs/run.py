@@ -26,6 +26,8 @@ _STEPS_LOOKED_BACK_IN_A_BUCKET = 4
 
 
 class Run:
+    """A folder, seen as series of numbered steps. A step is looked into only when it is asked about."""
+
     def __init__(self, folder: Location, entries: Sequence[str]) -> None:
         self.folder, self.entries = folder, entries
         self.own_format = table.of_folder(folder, entries)  # the folder may itself be a checkpoint, too
@@ -75,7 +77,9 @@ class Run:
     def main_item_up_to(self, last: StepName) -> tuple[StepName, str] | None:
         """The latest step that has a main item, and which. Other items may be saved first, or more often."""
         names = [name for name in reversed(self.numbered[last.series]) if name.number <= last.number]
-        for name in names[:_STEPS_LOOKED_BACK_IN_A_BUCKET] if self.folder.remote else names:
+        if self.folder.remote:
+            names = names[:_STEPS_LOOKED_BACK_IN_A_BUCKET]
+        for name in names:
             entries = commits.standing_for(self.folder / name.text).names()
             item = next((item for item in orbax.MAIN_ITEMS if item in entries), None)
             if item is not None and self.survey.finished(name.text):
@@ -120,7 +124,8 @@ class Run:
         """A save that was killed between its commit and the state file has finished all the same."""
         from bridge.formats.tensorflow import prefix_files, state_file
 
-        top, file = next(self.finished(head.series)), self.folder / tf_files.STATE_FILE
+        top = next(self.finished(head.series))
+        file = self.folder / tf_files.STATE_FILE
         if top.number <= head.number:
             return head
         if self.modified(top.text) < file.modified() or top.text in state_file.listed(file):

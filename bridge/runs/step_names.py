@@ -14,6 +14,8 @@ _MANAGERS_PREFIXES = ("", "ckpt-", "model.ckpt-", "checkpoint_")
 
 
 class Series(NamedTuple):
+    """What the names of some steps have in common, around their numbers."""
+
     prefix: str
     suffix: str
 
@@ -28,6 +30,8 @@ class Series(NamedTuple):
 
 
 class StepName(NamedTuple):
+    """The name of a step, taken apart."""
+
     number: int | float
     text: str
     series: Series

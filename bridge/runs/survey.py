@@ -23,6 +23,8 @@ _DEPTH = 3
 
 
 class FolderEntry(NamedTuple):
+    """A finished checkpoint in a folder, or a folder that holds some."""
+
     at: Location
     format: Format | None  # None for a folder whose checkpoints lie further down
     is_side_item: bool = False
@@ -34,7 +36,7 @@ def can_be_found(name: str) -> bool:
 
 
 class Survey:
-    """`names` are those that `item=` would give: a TF prefix in place of its files."""
+    """The checkpoints in one folder. `names` are those that `item=` would give: a TF prefix in place of its files."""
 
     def __init__(self, folder: Location, entries: Sequence[str], depth: int = _DEPTH) -> None:
         self.folder, self.entries, self._depth = folder, entries, depth

@@ -15,8 +15,11 @@ _WORTH_GOING_DIRECT = 1 << 20
 
 
 class PlainSink:
+    """A local file that is written through the page cache."""
+
     def __init__(self, path: str, offset: int, cleanup: ExitStack) -> None:
-        self.descriptor, self.offset = system.open_for_writing(path), offset
+        self.descriptor = system.open_for_writing(path)
+        self.offset = offset
         cleanup.callback(os.close, self.descriptor)
 
     def write(self, data: Any) -> None:
@@ -29,7 +32,7 @@ class PlainSink:
 
 
 class BulkSink(PlainSink):
-    """Gathers writes in an aligned buffer, and sends its whole pages straight to the disk where that is possible.
+    """A local file whose writes gather in an aligned buffer. Whole pages go straight to the disk where they can.
 
     Going through the page cache would cost a second copy, and push the source and everything else out of memory.
     """
@@ -55,7 +58,8 @@ class BulkSink(PlainSink):
         left = np.frombuffer(view, np.uint8)  # NumPy copies without holding the GIL
         while left.size:
             count = min(left.size, self.buffer.size - self.end)
-            self.buffer[self.end : self.end + count], left = left[:count], left[count:]
+            self.buffer[self.end : self.end + count] = left[:count]
+            left = left[count:]
             self.end += count
             if self.end == self.buffer.size:
                 self._flush()

@@ -4,14 +4,13 @@ from __future__ import annotations
 
 from dataclasses import dataclass, replace
 
+from bridge.core import log
 from bridge.core.checkpoint import CheckpointRecord
 from bridge.core.errors import BridgeError, counted
 from bridge.core.report import Report, format_size, parse_size
 from bridge.core.user_warnings import warn
 from bridge.formats import table, unreadable
-from bridge.formats.keras.keras_formats import WrittenByKeras
 from bridge.formats.protocol import Format, WrittenFormat
-from bridge.formats.tensorflow.tf_keys import is_name_based
 from bridge.formats.writer_protocol import Order, Writer
 from bridge.rules import target_fit
 from bridge.rules.target_fit import Fit
@@ -25,7 +24,7 @@ from bridge.transfer.options import ReadOptions
 
 @dataclass(frozen=True)
 class Output:
-    """Making one has matched it against any template."""
+    """The checkpoint to write and its format, after it has been matched against any template."""
 
     checkpoint: CheckpointRecord
     format: WrittenFormat
@@ -55,8 +54,8 @@ class Output:
             template = opener.opened(like, options.naming_only)
             format = _format_of(template)
             if to is not None:
-                _compare_with_template(to, format, template)
-            elif implied is not None and not _can_be_named_as(format, implied):
+                _compare_with_template(asked, format, template)
+            elif implied is not None and not format.can_be_named_as(implied):
                 raise BridgeError(
                     f"{destination} is named as {implied.title}, but the output takes the format of its template, "
                     f"{template.format}. Change the name, or the template"
@@ -70,8 +69,9 @@ class Output:
         return replace(output, format=output.format.in_shards(_shard_bytes(max_shard_size)))
 
     def writer(self, order: Order) -> Writer:
-        write_guards.spare_the_source(self.checkpoint.footprint, order, self.format.stored_as)
+        write_guards.spare_the_source(self.checkpoint.footprint, order, self.format)
         write_guards.require_readable(self.checkpoint)
+        log.debug(f"writing {order.destination} as {self.format.name}")
         return self.format.plan(self.checkpoint, replace(order, template=self.template))
 
     def report(self, verb: str, destination: Location) -> Report:
@@ -108,16 +108,11 @@ def _written_alone(implied: Format, destination: Location | None) -> WrittenForm
     return table.chosen(implied.name)
 
 
-def _can_be_named_as(format: Format, implied: Format) -> bool:
-    are_both_of_keras = isinstance(format, WrittenByKeras) and isinstance(implied, WrittenByKeras)
-    return are_both_of_keras or not set(implied.suffixes).isdisjoint(format.suffixes)
-
-
-def _compare_with_template(to: str, format: WrittenFormat, template: CheckpointRecord) -> None:
-    if to == format.name or (to == "tf1" and format.name == "tf" and is_name_based(template)):
+def _compare_with_template(asked: WrittenFormat, format: WrittenFormat, template: CheckpointRecord) -> None:
+    if asked.is_variant_of(template, format):
         return
-    overridden = f"the output takes the format of its template, {template.format}. Leave out to={to!r}"
-    if to != table.DEFAULT and (to, format.name) != ("tf", "saved_model"):
+    overridden = f"the output takes the format of its template, {template.format}. Leave out to={asked.name!r}"
+    if asked.name not in (table.DEFAULT, format.wraps):
         raise BridgeError(overridden)
     warn(overridden)
 

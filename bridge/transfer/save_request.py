@@ -7,12 +7,13 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
+from bridge.core import log
 from bridge.core.checkpoint import CheckpointRecord
 from bridge.core.errors import BridgeError
 from bridge.core.report import Report
 from bridge.formats import table
-from bridge.formats.orbax import files, step_record
-from bridge.formats.protocol import stepped
+from bridge.formats.orbax import step_record
+from bridge.formats.protocol import Format, StoredAs, stepped
 from bridge.formats.writer_protocol import Order
 from bridge.reads.scheduler import Progress
 from bridge.rules.target_fit import Fit
@@ -26,6 +27,8 @@ from bridge.transfer.task_runner import DEFAULT_MEMORY, Runner
 
 
 class SaveKeywords(SelectKeywords, total=False):
+    """The keyword arguments of `save`."""
+
     to: str | None
     like: Openable | None
     max_shard_size: int | str | None
@@ -45,6 +48,8 @@ class SaveKeywords(SelectKeywords, total=False):
 
 @dataclass(frozen=True)
 class SaveRequest:
+    """One call of `save`: its path, and its options once they have been validated."""
+
     path: Location
     to: str | None
     like: Openable | None
@@ -90,11 +95,17 @@ class SaveRequest:
         inside = self.path / (self.item or "shards")
         if self.step is not None:
             return inside
+        format = self._likely_format()
+        is_folder = format is not None and format.stored_as is StoredAs.FOLDER
+        return inside if self.path.remote and is_folder else self.path
+
+    def _likely_format(self) -> Format | None:
+        """The format of the output, as far as it is known before there is a checkpoint to write."""
         if self.like is not None:
-            name = opener.opened(self.like, self.reading.naming_only).format
-        else:
-            name = self.to or (table.of_suffix(self.path) or table.chosen(table.DEFAULT)).name
-        return inside if self.path.remote and name in ("orbax", "saved_model") else self.path
+            return table.named(opener.opened(self.like, self.reading.naming_only).format)
+        if self.to is not None:
+            return table.named(self.to)
+        return table.of_suffix(self.path) or table.named(table.DEFAULT)
 
     def output(self, checkpoint: CheckpointRecord) -> tuple[Output, Order]:
         source = opener.opened(checkpoint, self.reading)
@@ -103,10 +114,11 @@ class SaveRequest:
         format = output.format
         if self.metadata and not format.keeps_metadata:
             raise BridgeError(f"{format.title} has no place for metadata=. Leave it out, or put it in the tree")
-        if self.item is not None and format.name != "orbax":
+        if self.item is not None and not format.holds_items:
             raise BridgeError(f"item= names a part of an Orbax step, and {format.title} has none. Leave it out")
         if self.step is not None:
             place = new_step.place_in_run(self.path, self.step, self.item, stepped(format))
+            log.debug(f"step {self.step} of {self.path} goes to {place.step}, item {place.item or 'none'}")
         else:
             place = new_step.StepPlace(self.path) if self.item is None else new_step.place_of_item(self.path, self.item)
         order = self.runner.order(place.destination, self.overwrite)
@@ -123,9 +135,12 @@ class SaveRequest:
 
 
 def _item(value: Any) -> str | None:
-    if value is not None and not (isinstance(value, str) and survey.can_be_found(value) and value not in files.OWN):
-        raise BridgeError(f"item= is a folder's name such as 'state', and {value!r} cannot be one. Choose another")
-    return value
+    if value is None:
+        return None
+    if isinstance(value, str) and survey.can_be_found(value):
+        if all(format.can_name_item(value) for format in table.choices().values()):
+            return value
+    raise BridgeError(f"item= is a folder's name such as 'state', and {value!r} cannot be one. Choose another")
 
 
 def _metadata(value: Any) -> dict[str, Any]:

@@ -2,40 +2,40 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 from bridge.core import limits
 from bridge.core.checkpoint import CheckpointRecord
 from bridge.core.errors import DestinationError, MismatchError
-from bridge.formats.protocol import StoredAs
-from bridge.formats.tensorflow.tf_files import OF_A_PREFIX
+from bridge.formats.protocol import WrittenFormat
 from bridge.formats.writer_protocol import Order
 from bridge.storage.location import Location
 from bridge.storage.paths import locate
 
 
-def spare_the_source(footprint: Sequence[str], order: Order, stored_as: StoredAs) -> None:
+def spare_the_source(footprint: Sequence[str], order: Order, format: WrittenFormat) -> None:
     destination = order.destination
-    real = destination.resolved()
-    prefix = destination.parent.resolved() / destination.name if stored_as is StoredAs.PREFIX else None
-    for source in _with_targets_of_links(footprint, order.overwrite):
-        is_replaced = stored_as is StoredAs.FOLDER and real.contains(source)
-        is_of_prefix = prefix is not None and OF_A_PREFIX.sub("", source.resolved().url) == prefix.url
-        if source.contains(real) or is_replaced or is_of_prefix:
+    sources = [locate(url) for url in dict.fromkeys(footprint)]
+    if order.overwrite:
+        sources += _possible_links(sources)
+    for source in sources:
+        if source.contains(destination) or format.replaces(destination, source):
             raise DestinationError(
                 f"{destination} is, holds or is inside the source {source}, and a source is never modified. "
                 "Choose another destination"
             )
 
 
-def _with_targets_of_links(footprint: Sequence[str], overwrite: bool) -> Iterator[Location]:
-    """Any file in a source's folder may be a link into the destination. Only overwriting could harm it."""
-    sources = [locate(url) for url in dict.fromkeys(footprint)]
-    yield from sources
-    for folder in sources if overwrite else ():
+def _possible_links(sources: Sequence[Location]) -> list[Location]:
+    """The files in a source's own folder. Any may be a link into the destination, which overwriting would harm."""
+    files: list[Location] = []
+    for folder in sources:
+        if folder.remote or not folder.is_dir():
+            continue
         holds_another = any(other.url.startswith(f"{folder}/") and other.is_dir() for other in sources)
-        if not folder.remote and folder.is_dir() and not holds_another:
-            yield from (folder / name for name in folder.files())
+        if not holds_another:
+            files += [folder / name for name in folder.files()]
+    return files
 
 
 def require_readable(checkpoint: CheckpointRecord) -> None:

@@ -23,9 +23,12 @@ _STATE_TREE = re.compile(rb"\('(metrics|optimizer|(non_)?trainable)_variables',"
 
 
 class WrittenByKeras(WrittenFormat):
-    """A template of one of these can give a file of another, so their writer judges the destination's suffix."""
+    """A format of Keras's. A template of one can give a file of another, so the writer judges the suffix."""
 
     needs_template = True
+
+    def can_be_named_as(self, other: Format) -> bool:
+        return isinstance(other, WrittenByKeras)
 
     def plan(self, checkpoint: CheckpointRecord, order: Order) -> Writer:
         from bridge.formats.keras import keras_writer

@@ -20,15 +20,34 @@ def for_orbax(paths: Sequence[Path], containers: Containers) -> list[tuple[str, 
     if not (troubled := _troubled(keys)):
         return keys
     escaped = {paths[i][:depth] for i in troubled for depth in range(1, len(paths[i]) + 1)}
-    keys = [tuple(_escape(k) if p[: n + 1] in escaped else str(k) for n, k in enumerate(p)) for p in paths]
-    prefixes = {(p[:n], k[:n]) for p, k in zip(paths, keys, strict=True) for n in range(len(p) + 1)}
-    if not _troubled(keys) and len(prefixes) == len({key for _, key in prefixes}):
+    keys = [_escape_some(path, escaped) for path in paths]
+    if not _troubled(keys) and _nodes_stay_apart(paths, keys):
         return keys
-    in_sequence = {path for path, kind in containers.items() if kind in SEQUENCES}
-    return [
-        tuple(f"%i{k}" if isinstance(k, int) and p[:n] not in in_sequence else _escape(k) for n, k in enumerate(p))
-        for p in paths
-    ]
+    sequences = {path for path, kind in containers.items() if kind in SEQUENCES}
+    return [_escape_all(path, sequences) for path in paths]
+
+
+def _escape_some(path: Path, escaped: set[Path]) -> tuple[str, ...]:
+    return tuple(_escape(key) if path[: depth + 1] in escaped else str(key) for depth, key in enumerate(path))
+
+
+def _escape_all(path: Path, sequences: set[Path]) -> tuple[str, ...]:
+    """A dict's integer key is marked, so that it differs from the same digits as text."""
+    keys = []
+    for depth, key in enumerate(path):
+        is_integer_in_dict = isinstance(key, int) and path[:depth] not in sequences
+        keys.append(f"%i{key}" if is_integer_in_dict else _escape(key))
+    return tuple(keys)
+
+
+def _nodes_stay_apart(paths: Sequence[Path], keys: Sequence[tuple[str, ...]]) -> bool:
+    """Whether no two nodes of the tree have come to share their keys."""
+    path_of: dict[tuple[str, ...], Path] = {}
+    for path, key in zip(paths, keys, strict=True):
+        for depth in range(len(path) + 1):
+            if path_of.setdefault(key[:depth], path[:depth]) != path[:depth]:
+                return False
+    return True
 
 
 def _troubled(keys: Sequence[tuple[str, ...]]) -> list[int]:

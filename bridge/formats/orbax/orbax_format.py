@@ -25,6 +25,7 @@ class Orbax(SteppedFormat, SplitFormat):
     stored_as = StoredAs.FOLDER
     members = files.OWN - {"d"}
     keeps_metadata = True
+    holds_items = True
     continues = frozenset({"orbax", "flax", "t5x"})
 
     def sniff_folder(self, folder: Location, entries: Sequence[str]) -> bool:
@@ -61,6 +62,9 @@ class Orbax(SteppedFormat, SplitFormat):
         from bridge.formats.orbax import store_writer
 
         return store_writer.chunk_for(tensor, parts, most_bytes)
+
+    def can_name_item(self, item: str) -> bool:
+        return item not in files.OWN
 
     def is_ours(self, step: Location, template: Location | None) -> bool:
         """A bare number holds items when `step=` writes it, so a tree there is a conversion that somebody wants."""

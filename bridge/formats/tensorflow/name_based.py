@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 
 from bridge.core.checkpoint import CheckpointRecord
 from bridge.core.errors import MismatchError
+from bridge.formats.protocol import WrittenFormat
 from bridge.formats.tensorflow.tf_formats import Bundle
 from bridge.formats.tensorflow.tf_keys import TfKeys, is_name_based
 from bridge.storage.location import Location
@@ -20,6 +21,9 @@ class NameBasedBundle(Bundle):
 
     def sniff_prefix(self, prefix: Location) -> bool:
         return False  # once written, it is a bundle like any other
+
+    def is_variant_of(self, template: CheckpointRecord, written: WrittenFormat) -> bool:
+        return written.name == Bundle.name and is_name_based(template)
 
     def plan(self, checkpoint: CheckpointRecord, order: Order) -> Writer:
         return super().plan(checkpoint if is_name_based(checkpoint) else _keyed_by_names(checkpoint), order)
