@@ -137,10 +137,10 @@ class SaveRequest:
 def _item(value: Any) -> str | None:
     if value is None:
         return None
-    if isinstance(value, str) and survey.can_be_found(value):
-        if all(format.can_name_item(value) for format in table.choices().values()):
-            return value
-    raise BridgeError(f"item= is a folder's name such as 'state', and {value!r} cannot be one. Choose another")
+    is_a_name = isinstance(value, str) and survey.can_be_found(value)
+    if not (is_a_name and all(format.can_name_item(value) for format in table.choices().values())):
+        raise BridgeError(f"item= is a folder's name such as 'state', and {value!r} cannot be one. Choose another")
+    return str(value)
 
 
 def _metadata(value: Any) -> dict[str, Any]:
