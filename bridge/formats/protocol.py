@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from enum import StrEnum
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from bridge.core.checkpoint import CheckpointRecord, Naming
 from bridge.core.errors import BridgeError
@@ -130,6 +130,9 @@ class SteppedFormat(WrittenFormat):
     def items_of(self, step: Location) -> set[str]:
         """The parts of a step that can be saved one by one."""
         return set()
+
+    def add_item(self, step: Location, item: str, metadata: Mapping[str, Any]) -> None:
+        """Records an item that has been committed inside a step."""
 
     def is_remnant(self, step: Location, template: Location | None) -> bool:
         """Whether an unfinished step in a bucket is what a killed save or removal of ours left."""

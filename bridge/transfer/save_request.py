@@ -12,7 +12,6 @@ from bridge.core.checkpoint import CheckpointRecord
 from bridge.core.errors import BridgeError
 from bridge.core.report import Report
 from bridge.formats import table
-from bridge.formats.orbax import step_record
 from bridge.formats.protocol import Format, StoredAs, stepped
 from bridge.formats.writer_protocol import Order
 from bridge.reads.scheduler import Progress
@@ -128,7 +127,7 @@ class SaveRequest:
         place = output.place
         assert place is not None
         if place.is_addition:
-            step_record.add_item(place.step, place.item, self.metadata)
+            stepped(output.format).add_item(place.step, place.item, self.metadata)
         if self.step is not None:
             retention.record(place.step, stepped(output.format), self.keep, output.template)
         return output.report("wrote", order.destination)

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from typing import TYPE_CHECKING
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any
 
 from bridge.core.checkpoint import CheckpointRecord, Naming
 from bridge.core.regions import Region, Shape
@@ -72,6 +72,9 @@ class Orbax(SteppedFormat, SplitFormat):
 
     def items_of(self, step: Location) -> set[str]:
         return {root.name for root in ownership.trees_of(step) if root != step}
+
+    def add_item(self, step: Location, item: str, metadata: Mapping[str, Any]) -> None:
+        step_record.add_item(step, item, metadata)
 
     def remove(self, step: Location) -> None:
         if isinstance(step, LocalPath):
