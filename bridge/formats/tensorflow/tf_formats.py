@@ -49,6 +49,10 @@ class Bundle(_WrittenAsBundle):
 
         return BundleWriter(checkpoint, order)
 
+    def replaces(self, destination: Location, file: Location) -> bool:
+        prefix = destination.parent.resolved() / destination.name
+        return tf_files.OF_A_PREFIX.sub("", file.resolved().url) == prefix.url
+
     def is_ours(self, step: Location, template: Location | None) -> bool:
         from bridge.formats.tensorflow import prefix_files
 
@@ -104,6 +108,7 @@ class SavedModel(_WrittenAsBundle):
     stored_as = StoredAs.FOLDER
     members = frozenset({*tf_files.GRAPHS, tf_files.FINGERPRINT, tf_files.KERAS_METADATA})
     needs_template = keeps_metadata = True
+    wraps = Bundle.name
     continues = frozenset({"saved_model"})
 
     def sniff_folder(self, folder: Location, entries: Sequence[str]) -> bool:
