@@ -36,7 +36,8 @@ class FileRange(Source):
         read_flat(self.read_at, self.shape, region, out, 8 << 20 if self.file.remote else 32 << 10)
 
     def read_at(self, element: int, flat: np.ndarray) -> None:
-        start, raw = self.offset + element * flat.itemsize, flat.view(np.uint8)
+        start = self.offset + element * flat.itemsize
+        raw = flat.view(np.uint8)
         for at in range(0, max(raw.size, 1), _LONGEST_READ):
             stop_if_asked()
             self.file.read_into(start + at, raw[at : at + _LONGEST_READ])

@@ -1,159 +1,116 @@
-"""S3 and GCS, through TensorStore's key-value stores. A folder is only a prefix that some keys share."""
+"""A path in S3 or GCS. A folder is only a prefix that some keys share."""
 
 from __future__ import annotations
 
-import re
-from collections.abc import Iterator
+import os
+import time
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from typing import Any
+from dataclasses import dataclass, field
+from typing import Any, TypeVar
 
+from bridge.core import limits
 from bridge.core.errors import DeniedError, StorageError
-from bridge.storage import kvstores
-from bridge.storage.bucket_clients import Listing, Refusal, listing
-from bridge.storage.kvstores import REQUEST_SECONDS
+from bridge.storage import bucket_upload, overlap
+from bridge.storage.bucket_client import BucketClient, Download, Listing, ObjectInfo, Refusal
+from bridge.storage.bucket_upload import Upload
+from bridge.storage.connections import client_of
 from bridge.storage.location import Location, Sink
-from bridge.storage.versions import Version, changed
+from bridge.storage.urls import without_secrets
+from bridge.storage.versions import ANY, Version, Versions, changed
 
-_PROBE_BYTES = 64 << 10
-_PAST_THE_END = ("OUT_OF_RANGE", "Unexpected Content-Range")
-_UNSAID = bytes(8)  # the generation of a download from a GCS emulator, which sends none
-_LARGEST_UPLOAD = {"s3": 5 << 30, "gs": 5 << 40}
-_listings: ContextVar[dict[str, Listing] | None] = ContextVar("listings", default=None)  # of folders, by URL
+T = TypeVar("T")
+R = TypeVar("R")
+_START_BYTES = 64 << 10  # of an object, which hold most headers
+_READ_BYTES = 2 << 20  # in each request of a long read
+_DENIED = (401, 403)
+_MISSING, _BUSY, _CHANGED, _PAST_THE_END = 404, 409, 412, 416
+_TRIES_WHILE_BUSY = 5
 
 
-class _PastTheEnd(Exception):
-    """`size` is the object's, if the server said."""
+@dataclass
+class _Answers:
+    """What the bucket has said within `unchanging`, by URL. None stands for an object that is not there."""
 
-    def __init__(self, message: str) -> None:
-        said = re.search(r'total size (\d+)|<ActualObjectSize>(\d+)|received: "bytes [^/]*/(\d+)', message)
-        self.size = int(said[said.lastindex or 0]) if said else None
+    listings: dict[str, Listing] = field(default_factory=dict)
+    objects: dict[str, ObjectInfo | None] = field(default_factory=dict)
+    starts: dict[str, Download | None] = field(default_factory=dict)
+
+
+_remembered: ContextVar[_Answers | None] = ContextVar("remembered", default=None)
+
+
+def _answers() -> _Answers:
+    return _remembered.get() or _Answers()
 
 
 class BucketPath(Location):
+    """An object, or a folder of them. A change with `expected` is made only to that version, or for None to no file."""
+
     remote = True
 
     @property
-    def _parts(self) -> tuple[str, str, str]:
-        scheme, _, rest = self.url.partition("://")
-        bucket, _, key = rest.partition("/")
-        return scheme, bucket, key
+    def key(self) -> str:
+        return self.url.partition("://")[2].partition("/")[2]
 
     @property
     def _folder_key(self) -> str:
-        return f"{self._parts[2]}/".lstrip("/")
+        return f"{self.key}/".lstrip("/")
 
     @property
     def parent(self) -> BucketPath:
-        return BucketPath(self.url.rpartition("/")[0], self.versions) if self._parts[2] else self
-
-    @property
-    def largest_file(self) -> int:
-        return _LARGEST_UPLOAD[self._parts[0]]
+        return BucketPath(self.url.rpartition("/")[0], self.versions) if self.key else self
 
     def suffixed(self, suffix: str) -> BucketPath:
-        return BucketPath(self.url + ("" if self._parts[2] else "/") + suffix, self.versions)
+        return BucketPath(self.url + ("" if self.key else "/") + suffix, self.versions)
 
-    def _request(self, action: str, method: str, *arguments: Any, **options: Any) -> Any:
-        with self._asking(action):
-            store = kvstores.connected(*self._parts[:2])
-            return getattr(store, method)(*arguments, **options).result(timeout=REQUEST_SECONDS)
+    def _client(self) -> BucketClient:
+        scheme, _, rest = self.url.partition("://")
+        return client_of(scheme, rest.partition("/")[0])
 
     @contextmanager
-    def _asking(self, action: str) -> Iterator[None]:
+    def _asking(self, action: str, *harmless: int) -> Iterator[None]:
+        """An answer with a `harmless` status ends the block without an error. The cause may hold a password."""
         try:
             yield
         except Refusal as error:
-            raise self._refused(action, str(error), error.is_denial) from error
-        except (ValueError, TimeoutError) as error:
-            if action == "read" and any(sign in str(error) for sign in _PAST_THE_END):
-                raise _PastTheEnd(str(error)) from error
-            cause = re.sub(r" \[\w[\w -]*=.*", "", str(error), flags=re.DOTALL) or "no answer"
-            raise self._refused(action, cause, "PERMISSION_DENIED" in cause or "UNAUTHENTICATED" in cause) from error
+            if error.status in harmless:
+                return
+            start = f"cannot {action} {self}: {without_secrets(str(error))[:300].rstrip('.')}"
+            if error.status in _DENIED:
+                raise DeniedError(f"{start}. Access is denied: check the credentials and the bucket's policy") from None
+            raise StorageError(f"{start}. Check the bucket's name, the endpoint and the credentials") from None
 
-    def _refused(self, action: str, cause: str, is_denial: bool) -> StorageError:
-        start = f"cannot {action} {self}: {cause[:300]}"
-        if is_denial:
-            return DeniedError(f"{start}. Access is denied: check the credentials and the bucket's policy")
-        return StorageError(f"{start}. Check the bucket's name, the endpoint and the network")
-
-    def _get(self, start: int, stop: int) -> bytes | None:
-        found = self._request("read", "read", self._parts[2], byte_range=slice(start, stop))
-        is_missing = found.state == "missing"
-        if self.versions is not None:
-            if not is_missing and stop > start and found.stamp.generation.endswith(_UNSAID):
-                self.look()  # an object that is unchanged now was unchanged during the read
-            else:
-                self.versions.check(self.url, None if is_missing else found.stamp.generation)
-        return None if is_missing else found.value
-
-    def look(self) -> None:
-        self._get(0, 0)
+    def each(self, function: Callable[[T], R], items: Iterable[T]) -> list[R]:
+        return list(overlap.each(function, items))
 
     @contextmanager
     def unchanging(self) -> Iterator[None]:
-        token = _listings.set({})
+        token = _remembered.set(_Answers())
         try:
             yield
         finally:
-            _listings.reset(token)
+            _remembered.reset(token)
+
+    # Listings
 
     def _list(self, prefix: str, deep: bool = False) -> Listing:
         with self._asking("list"):
-            return listing(*self._parts[:2], prefix, deep)
+            return self._client().list(prefix, deep)
 
     def _contents(self) -> Listing:
-        remembered = _listings.get()
-        if remembered is None:
-            return self._list(self._folder_key)
-        if self.url not in remembered:
+        listings = _answers().listings
+        if self.url not in listings:
             above = self._siblings()
             is_absent = above is not None and self._folder_key not in above.folders
-            remembered[self.url] = Listing() if is_absent else self._list(self._folder_key)
-        return remembered[self.url]
+            listings[self.url] = Listing() if is_absent else self._list(self._folder_key)
+        return listings[self.url]
 
     def _siblings(self) -> Listing | None:
-        """The listing of the folder above, if that is being remembered."""
-        return (_listings.get() or {}).get(self.parent.url) if self._parts[2] else None
-
-    def is_file(self) -> bool:
-        if (above := self._siblings()) is not None:
-            return self._parts[2] in above.objects
-        return bool(self._parts[2]) and self._get(0, 0) is not None
-
-    def size(self) -> int | None:
-        """TensorStore cannot be asked for a size, but names it when a read runs off the end. So search for the end.
-
-        A listing would say, but the right to read an object does not bring the right to list it.
-        """
-        if not self._parts[2] or (self._siblings() is not None and not self.is_file()) or self._get(0, 0) is None:
-            return None
-        least, most = 0, None
-        while most is None or least < most:
-            start = 16 * least if most is None else max(least, (least + most - _PROBE_BYTES) // 2)
-            try:
-                if self._get(start, start + _PROBE_BYTES) is None:
-                    return None
-                least = start + _PROBE_BYTES
-            except _PastTheEnd as past:
-                if past.size is not None:
-                    return past.size
-                most = start
-        return least
-
-    def head(self, size: int = 512) -> bytes:
-        try:
-            return (self._get(0, size) or b"") if self._parts[2] else b""
-        except _PastTheEnd as past:
-            return self.read_range(0, past.size or 0)
-
-    def require(self, end: int) -> None:
-        try:
-            if self._get(max(0, end - 1), end) is not None:
-                return
-        except _PastTheEnd:
-            pass
-        super().require(end)
+        """The listing of the folder above, if that is remembered."""
+        return _answers().listings.get(self.parent.url) if self.key else None
 
     def is_dir(self) -> bool:
         return bool(self.names())
@@ -163,68 +120,252 @@ class BucketPath(Location):
         start = len(self._folder_key)
         return sorted({key[start:].partition("/")[0] for key in (*found.objects, *found.folders)} - {"", ".", ".."})
 
-    def files(self, prefix: str = "") -> dict[str, Version | None]:
+    def _below(self, prefix: str) -> dict[str, ObjectInfo]:
         objects = self._list(self._folder_key + prefix, deep=True).objects
         start = len(self._folder_key)
-        return {key[start:]: found.version for key, found in objects.items() if not key.endswith("/")}
+        return {key[start:]: found for key, found in objects.items() if not key.endswith("/")}
+
+    def files(self, prefix: str = "") -> dict[str, Version | None]:
+        return {name: found.version for name, found in self._below(prefix).items()}
 
     def modified(self) -> float:
-        key = self._parts[2]
-        objects = [self._list(key).objects.get(key)] if self.is_file() else self._contents().objects.values()
-        newest = max((found.modified for found in objects if found), default=0)
+        """From listings, whose times are finer than a HEAD's."""
+        if self.is_file():
+            found = (self._siblings() or self._list(self.key)).objects.get(self.key)
+            return found.modified if found else 0
+        newest = max((found.modified for found in self._contents().objects.values()), default=0)
         return newest or max(((self / name).modified() for name in self.names()), default=0)
+
+    # Versions
+
+    def _head(self) -> ObjectInfo | None:
+        if self.key:
+            with self._asking("read", _MISSING):
+                return self._client().head(self.key)
+        return None
+
+    def version(self) -> Version | None:
+        found = self._head()
+        return found.version if found else None
+
+    def _saw(self, found: ObjectInfo | Download | None) -> None:
+        if self.versions is not None:
+            self.versions.check(self.url, found.version if found else None)
+            if found and found.size is not None:
+                self.versions.sizes[self.url] = found.size
+
+    def look(self) -> None:
+        self._saw(self._head())
+
+    def pinned_with(self, inside: str) -> BucketPath:
+        pinned = BucketPath(self.url, Versions())
+        (pinned / inside).pin("")
+        assert pinned.versions is not None
+        pinned.versions.whole_folder = (self / inside).url
+        return pinned
+
+    def pin(self, prefix: str) -> None:
+        if self.versions is not None:
+            for name, found in self._below(prefix).items():
+                BucketPath(f"{self}/{name}", self.versions)._saw(found)
+
+    def check_pins(self) -> None:
+        by_folder = defaultdict(list)
+        for url in list(self.versions.seen if self.versions else ()):
+            file = BucketPath(url, self.versions)
+            by_folder[file.parent].append(file)
+        few = []
+        for files in by_folder.values():
+            if len(files) <= overlap.IN_FLIGHT or not self._check_by_listing(files):
+                few += files
+        self.each(BucketPath.look, few)
+
+    def _check_by_listing(self, files: list[BucketPath]) -> bool:
+        """False if that is denied: the right to read objects does not bring the right to list them."""
+        try:
+            listed = self._list(os.path.commonprefix([file.key for file in files])).objects  # noqa: RUF071
+        except DeniedError:
+            return False
+        for file in files:
+            file._saw(listed.get(file.key))
+        return True
+
+    # Reads
+
+    def size(self) -> int | None:
+        """A pinned object's is asked only once, since each read checks the version."""
+        if self.versions is not None and self.url in self.versions.sizes:
+            return self.versions.sizes[self.url]
+        answers = _answers()
+        found: ObjectInfo | Download | None = answers.starts.get(self.url)
+        if found is None or found.size is None:
+            if (above := self._siblings()) is not None:
+                answers.objects[self.url] = above.objects.get(self.key)
+            elif self.url not in answers.objects:
+                answers.objects[self.url] = self._head()
+            found = answers.objects[self.url]
+        self._saw(found)
+        return found.size if found else None
+
+    def _get(self, start: int, stop: int) -> Download | None:
+        pinned = self.versions.seen.get(self.url) if self.versions else None
+        with self._asking("read", _MISSING):
+            try:
+                found = self._client().get(self.key, start, stop, pinned or ANY)
+            except Refusal as error:
+                if error.status == _CHANGED:
+                    raise changed(self) from None
+                if error.status != _PAST_THE_END:
+                    raise
+                about = self._client().head(self.key)
+                if about.size > start:
+                    raise changed(self) from None
+                found = Download(b"", about.version, about.size)
+            self._saw(found)
+            return found
+        self._saw(None)
+        return None
+
+    def _start(self) -> Download | None:
+        """The first bytes, which within `unchanging` are fetched once for all who look at them."""
+        starts = _answers().starts
+        if self.url not in starts:
+            above = self._siblings()
+            is_absent = not self.key or (above is not None and self.key not in above.objects)
+            found = None if is_absent else self._get(0, _START_BYTES)
+            if found is not None and found.size is None and len(found.data) < _START_BYTES:
+                found = found._replace(size=len(found.data))
+            starts[self.url] = found
+        self._saw(starts[self.url])
+        return starts[self.url]
+
+    def head(self, size: int = 512) -> bytes:
+        if size > _START_BYTES:
+            return super().head(size)
+        found = self._start()
+        return found.data[:size] if found else b""
+
+    def read(self) -> bytes:
+        file = self.pinned()
+        found = file._start()
+        if found is None:
+            raise self.missing()
+        size = file.size() or 0
+        limits.check(size, limits.METADATA_BYTES, "the size of the metadata", self)
+        self.refuse_pointer(found.data)
+        return found.data + file.read_range(len(found.data), size - len(found.data))
+
+    def fetch(self, start: int, stop: int) -> bytes:
+        """A range, in one request."""
+        found = self._get(start, stop)
+        if found is None:
+            raise self.missing()
+        if len(found.data) != stop - start:
+            self.require(stop)
+            raise changed(self)
+        return found.data
 
     def read_into(self, offset: int, buffer: Any) -> None:
         view = memoryview(buffer)
+        end = offset + len(view)
+        if end <= _START_BYTES and _remembered.get() and len(start := self.head(end)) == end:
+            view[:] = start[offset:]
+            return
+        file = self.pinned()  # so that the parts are of one version
+        starts = range(offset, end, _READ_BYTES)
+        parts = overlap.each(lambda at: file.fetch(at, min(at + _READ_BYTES, end)), starts)
+        for at, data in zip(starts, parts, strict=True):
+            view[at - offset : at - offset + len(data)] = data
+
+    # Changes
+
+    @contextmanager
+    def _uploading(self, scratch: Location) -> Iterator[Upload]:
+        assert isinstance(scratch, BucketPath)
+        upload = Upload(self._client, self.key, f"{scratch.key}/")
         try:
-            data = self._get(offset, offset + len(view))
-        except _PastTheEnd:
-            super().require(offset + len(view))
-            raise changed(self) from None
-        if data is None:
-            raise self.missing()
-        view[:] = data
+            with self._asking("write"):
+                yield upload
+        except BaseException:
+            upload.abort()
+            raise
 
     @contextmanager
     def sink(self, offset: int = 0, buffer_bytes: int = 0) -> Iterator[Sink]:
-        sink = _Upload(self)
-        yield sink
-        self._request("write", "write", self._parts[2], sink.data)
+        """The object appears whole when the block ends."""
+        assert offset == 0
+        with self._uploading(self.parent / ".bridge-parts") as upload:
+            yield upload
+            if not upload.is_in_parts:
+                overlap.result(overlap.start(lambda: self.publish(upload.unsent)))
+                return
+            upload.finish()
+            if not overlap.result(overlap.start(lambda: self.complete(upload.receipt))):
+                raise StorageError(f"cannot write {self}: its upload was removed before it was finished. Run again")
 
-    def publish(self, data: bytes, replace: bool = True) -> bool:
-        """Without `replace`, no other writer may have the same `data`."""
-        if replace:
-            self.write(data)
-            return True
-        current = self._request("read", "read", self._parts[2], byte_range=slice(0, 0))
-        if current.state != "missing":
-            return False
-        if self._request("write", "write", self._parts[2], data, if_equal=current.stamp.generation).generation:
-            return True
-        # A write that took effect but lost its answer is sent again, and then refused because of our own object.
-        return bool(self._request("read", "read", self._parts[2]).value == data)
+    @contextmanager
+    def upload(self, scratch: Location) -> Iterator[Upload]:
+        """A sink of which nothing shows until `complete` is given its receipt. Parts may be kept under `scratch`."""
+        with self._uploading(scratch) as upload:
+            yield upload
+            upload.finish()
 
-    def kvstore_spec(self) -> dict[str, Any]:
-        with self._asking("open"):
-            return kvstores.spec(*self._parts[:2]) | {"path": self._folder_key}
+    def complete(self, receipt: str, expected: Version | None = ANY) -> bool:
+        """False if the condition fails, or the upload is gone."""
+        write_id = bucket_upload.write_id_of(receipt)
+        return self._write_once(lambda client: bucket_upload.complete(client, self.key, receipt, expected), write_id)
+
+    def discard(self, receipt: str) -> None:
+        with self._asking("remove the upload of", _MISSING):
+            bucket_upload.discard(self._client(), self.key, receipt)
+
+    def publish(self, data: bytes | bytearray, expected: Any = ANY, replace: bool = True) -> bool:  # type: ignore[override]
+        if expected is False or not replace:
+            expected = None
+        elif expected is True:
+            expected = ANY
+        write_id = bucket_upload.new_write_id()
+        if expected != ANY:
+            return self._write_once(lambda client: client.put(self.key, data, expected, write_id), write_id)
+        with self._asking("write"):
+            self._client().put(self.key, data, ANY, write_id)
+        return True
+
+    def _write_once(self, request: Callable[[BucketClient], None], write_id: str) -> bool:
+        """A write that took effect but lost its answer is sent again, and then refused because of our own object."""
+        for attempt in range(_TRIES_WHILE_BUSY):
+            with self._asking("write"):
+                try:
+                    request(self._client())
+                    return True
+                except Refusal as error:
+                    if error.status in (_MISSING, _CHANGED):
+                        break
+                    if error.status != _BUSY:
+                        raise
+            time.sleep(0.05 * 2**attempt)
+        found = self._head()
+        return found is not None and found.write_id == write_id
+
+    def copy_to(self, target: Location) -> bool:
+        """Inside the service, to a key of the same bucket. False if this object is missing."""
+        assert isinstance(target, BucketPath)
+        with self._asking("copy", _MISSING):
+            self._client().copy(self.key, target.key)
+            return True
+        return False
 
     def make_dir(self) -> None:
         return None
 
+    def remove_version(self, version: Version) -> None:
+        """Does nothing if the object has changed or gone."""
+        with self._asking("remove", _MISSING, _BUSY, _CHANGED):
+            self._client().delete(self.key, version)
+
     def remove(self) -> None:
-        """Key by key: on a server that ignores ranges, deleting a range would empty the bucket."""
-        keys = [self._parts[2]] if self.is_file() else list(self._list(self._folder_key, deep=True).objects)
-        with self._asking("remove"):
-            store = kvstores.connected(*self._parts[:2])
-            for deletion in [store.write(key, None) for key in keys]:
-                deletion.result(timeout=REQUEST_SECONDS)
+        def delete(key: str) -> None:
+            with self._asking("remove", _MISSING):
+                self._client().delete(key, ANY)
 
-
-class _Upload:
-    def __init__(self, file: Location) -> None:
-        self.file, self.data = file, bytearray()
-
-    def write(self, data: Any) -> None:
-        view = memoryview(data)
-        self.file.check_fits(len(self.data) + view.nbytes)
-        self.data += view
+        self.each(delete, [self.key] if self.is_file() else self._list(self._folder_key, deep=True).objects)

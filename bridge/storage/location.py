@@ -4,15 +4,18 @@ from __future__ import annotations
 
 import io
 from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
-from typing import Any, ClassVar, Protocol, Self
+from typing import Any, ClassVar, Protocol, Self, TypeVar
 
 from bridge.core import limits
-from bridge.core.errors import DamagedError, DestinationError, FormatError, damaged
+from bridge.core.errors import DamagedError, FormatError, damaged
 from bridge.storage import system
 from bridge.storage.versions import Version, Versions
 
+T = TypeVar("T")
+R = TypeVar("R")
 LFS_POINTER = b"version https://git-lfs"
 _READ_AHEAD_BYTES = 64 << 10
 
@@ -92,15 +95,11 @@ class Location(ABC):
         self.size()
 
     def check_fits(self, nbytes: int) -> None:
-        if self.largest_file is not None and nbytes > self.largest_file:
-            raise DestinationError(
-                f"{self} needs an object of {nbytes:,} bytes, and one upload takes at most {self.largest_file:,}. "
-                'Write to a local path and copy it up, or use to="orbax", which cuts tensors into chunks'
-            )
-
-    @property
-    def largest_file(self) -> int | None:
         return None
+
+    def each(self, function: Callable[[T], R], items: Iterable[T]) -> list[R]:
+        """The function's result for each item. In a bucket, where each would wait for answers, they run together."""
+        return [function(item) for item in items]
 
     def is_file(self) -> bool:
         return self.size() is not None
@@ -180,10 +179,6 @@ class Location(ABC):
         """Makes a whole file appear at once. False if another's is there and `replace` is off."""
 
     @abstractmethod
-    def kvstore_spec(self) -> dict[str, Any]:
-        """This folder, for TensorStore."""
-
-    @abstractmethod
     def make_dir(self) -> None: ...
 
     @abstractmethod
@@ -201,7 +196,9 @@ def stays_inside(relative: str) -> bool:
 
 class _Seekable(io.RawIOBase):
     def __init__(self, file: Location, size: int) -> None:
-        self.file, self.size, self.at = file, size, 0
+        self.file = file
+        self.size = size
+        self.at = 0
 
     def readable(self) -> bool:
         return True

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from bridge.core.errors import DamagedError
 
 Version = bytes  # what a file system or a bucket says of a file, which changes when the file does
+ANY: Version = b"*"  # as the version that a change expects, no condition
 
 
 @dataclass
@@ -15,6 +16,7 @@ class Versions:
 
     seen: dict[str, Version] = field(default_factory=dict)
     whole_folder: str | None = None
+    sizes: dict[str, int] = field(default_factory=dict)  # of those versions, in a bucket, where asking costs
 
     def check(self, url: str, now: Version | None, to_keep: Version | None = None) -> None:
         """`now` is None for a missing file. A kept version may be only part of a later one, as a listing's is."""

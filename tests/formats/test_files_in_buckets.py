@@ -2,17 +2,14 @@
 
 import io
 import json
-import os
-from pathlib import Path
 
-import h5py
 import numpy as np
 import pytest
 from safetensors.numpy import load
 
 import bridge
 from tests.network import isolated
-from tests.storage.test_buckets import Server
+from tests.storage.servers import Server
 from tests.support import assert_holds, assert_same, random_bits
 
 VALUES = {"a": random_bits((300, 200)), "b": random_bits((5,), "int8")}
@@ -40,27 +37,3 @@ def scenario_files(folder):
 
 def test_files_in_a_bucket(tmp_path):
     isolated(scenario_files, tmp_path)
-
-
-def scenario_too_large(folder):
-    """Sparse and broadcast values take no room, and no server listens: the refusal comes before any request."""
-    os.environ.update(AWS_ENDPOINT_URL="http://127.0.0.1:9000", AWS_EC2_METADATA_DISABLED="true")
-    os.environ.update(AWS_DEFAULT_REGION="us-east-1", AWS_ACCESS_KEY_ID="dummy", AWS_SECRET_ACCESS_KEY="dummy")
-    values, template = {"w": np.broadcast_to(np.float32(1), (3, 1 << 29))}, Path(folder, "t.weights.h5")
-    with h5py.File(template, "w") as file:
-        file.create_group("vars")
-        file.create_dataset("w", values["w"].shape, "f4")[-1, -1] = 1
-    for name, options in [
-        ("m.safetensors", {}),
-        ("m.safetensors", {"max_shard_size": "1GB"}),
-        ("m.npz", {}),
-        ("m.msgpack", {}),
-        ("m.weights.h5", {"like": template}),
-    ]:
-        with pytest.raises(bridge.DestinationError, match="one upload takes at most 5,368,709,120"):
-            bridge.convert(values, f"s3://bucket/{name}", dry_run=True, **options)
-    template.unlink()
-
-
-def test_a_file_too_large_for_one_upload_is_refused_before_it_is_read(tmp_path):
-    isolated(scenario_too_large, tmp_path)

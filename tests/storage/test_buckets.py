@@ -1,7 +1,6 @@
-"""S3 on moto's server, and GCS on an emulator. The scenarios run in an isolated network."""
+"""S3 on moto's server and MinIO, and GCS on an emulator. The scenarios run in an isolated network."""
 
 import os
-import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -10,58 +9,12 @@ import numpy as np
 import pytest
 
 import bridge
-from bridge.storage import kvstores
 from bridge.storage.bucket import BucketPath
-from tests.network import isolated, serve
+from tests.network import isolated
+from tests.storage.servers import Server, require_server
 from tests.support import CORPUS, VALUE, assert_holds, assert_same, random_bits, write
 
 VALUES = {"big": random_bits((2000, 1500)), "half": random_bits((5,), "bfloat16"), "é/n": np.int64(3)}
-
-
-class Server:
-    """With the cloud's own client, so that what is in the bucket is not only our word."""
-
-    def __init__(self, scheme, **environment):
-        self.url = f"{scheme}://bucket"
-        if scheme == "s3":
-            import boto3
-
-            os.environ.update(
-                AWS_ENDPOINT_URL="http://127.0.0.1:9000",
-                AWS_DEFAULT_REGION="us-east-1",
-                AWS_EC2_METADATA_DISABLED="true",
-            )
-            os.environ.update(AWS_ACCESS_KEY_ID="dummy", AWS_SECRET_ACCESS_KEY="dummy")
-            self.process = serve(
-                9000, sys.executable, "-m", "moto.server", "-H", "127.0.0.1", "-p", "9000", env=os.environ | environment
-            )
-            bucket = boto3.resource("s3").create_bucket(Bucket="bucket")
-            self.put = lambda key, data: bucket.put_object(Key=key, Body=data)
-            self.get = lambda key: bucket.Object(key).get()["Body"].read()
-            self.keys = lambda prefix: [found.key for found in bucket.objects.filter(Prefix=prefix)]
-        else:
-            from google.auth.credentials import AnonymousCredentials
-            from google.cloud import storage
-
-            os.environ.update(STORAGE_EMULATOR_HOST="http://127.0.0.1:9023")
-            options = ("--host=127.0.0.1", "--port=9023", "--in-memory", "--default-bucket=bucket")
-            self.process = serve(9023, sys.executable, "-m", "gcp_storage_emulator", "start", *options)
-            bucket = storage.Client("test", AnonymousCredentials()).bucket("bucket")
-            self.put = lambda key, data: bucket.blob(key).upload_from_string(data)
-            self.get = lambda key: bucket.blob(key).download_as_bytes()
-            self.keys = lambda prefix: [blob.name for blob in bucket.list_blobs(prefix=prefix)]
-
-    def upload(self, folder, prefix):
-        for file in Path(folder).rglob("*"):
-            if file.is_file() and file.stat().st_size:
-                self.put(f"{prefix}/{file.relative_to(folder)}", file.read_bytes())
-        return f"{self.url}/{prefix}"
-
-    def download(self, prefix, folder):
-        for key in self.keys(prefix + "/"):
-            (file := Path(folder, key)).parent.mkdir(parents=True, exist_ok=True)
-            file.write_bytes(self.get(key))
-        return Path(folder, prefix)
 
 
 def scenario_formats(folder, scheme):
@@ -79,7 +32,6 @@ def scenario_formats(folder, scheme):
         server.download(to, folder)
     assert max(len(server.get(key)) for key in server.keys("orbax/")) <= (32 << 20) // 3 + 4
     assert len(server.keys("tf/c.data")) > 2
-    assert not [name for name in os.environ if name.startswith(("GOOGLE_", "TENSORSTORE_"))]
 
     fetched, get = [], BucketPath._get
     checkpoint = bridge.open(f"{server.url}/orbax/c")
@@ -106,10 +58,11 @@ def scenario_formats(folder, scheme):
         assert bridge.diff(f"{server.url}/export", model).equal and server.keys("export/saved_model.pb")
 
 
-@pytest.mark.parametrize("scheme", ["s3", "gs"])
+@pytest.mark.parametrize("scheme", ["s3", "minio", "gs"])
 def test_every_format(scheme, tmp_path):
     from tests.frameworks import orbax_restore, tf_values
 
+    require_server(scheme)
     isolated(scenario_formats, tmp_path, scheme)
     assert_same(orbax_restore(tmp_path / "orbax/c")["big"], VALUES["big"])
     assert_same(tf_values(tmp_path / "tf/c")["big" + VALUE], VALUES["big"])
@@ -185,7 +138,7 @@ def scenario_outage(folder):
     relay.daemon_threads = True
     threading.Thread(target=relay.serve_forever, daemon=True).start()
     os.environ["AWS_ENDPOINT_URL"] = "http://127.0.0.1:9001"
-    kvstores.RETRIES["max_retries"] = 1
+    os.environ["AWS_MAX_ATTEMPTS"] = "1"
     many = {f"w{n}": random_bits((1 << 20,), seed=n) for n in range(6)}
     for to, before in (("orbax", None), ("tf", VALUES)):
         path = f"{server.url}/{to}/c"

@@ -56,6 +56,8 @@ def read(root: Location, names: Sequence[str]) -> CheckpointRecord:
 
 
 class _Tree:
+    """The leaves and containers of a pytree, gathered from whichever files its generation of Orbax wrote."""
+
     def __init__(self, root: Location, names: Sequence[str], open_arrays: Callable[[], Arrays]) -> None:
         self.root, self.names = root, names
         self._open_arrays = open_arrays
@@ -79,7 +81,8 @@ class _Tree:
         aggregated: dict[str, TensorRecord] | None = None
         for entry in entries.values():
             path = self._path(entry["key_metadata"])
-            key, value = ".".join(map(str, path)), entry["value_metadata"]
+            key = ".".join(map(str, path))
+            value = entry["value_metadata"]
             kind = value["value_type"]
             if kind in files.EMPTY_KINDS:
                 self.containers[path] = files.EMPTY_KINDS[kind]
@@ -146,7 +149,9 @@ class _Tree:
                 extra = entry["array_metadata"].get("ext_metadata") or {}
                 if "random_key_impl" in extra:
                     key_impls[entry["array_metadata"]["param_name"]] = str(extra["random_key_impl"])
-        for tensor in checkpoint.tensors if shardings or key_impls else ():
+        if not shardings and not key_impls:
+            return checkpoint
+        for tensor in checkpoint.tensors:
             name = ".".join(map(str, tensor.path))
             if name in key_impls and tensor.source.dtype == "uint32" and tensor.shape:
                 tensor.kind, tensor.key_impl = Kind.PRNG_KEY, key_impls[name]

@@ -163,23 +163,29 @@ class TileReader:
     def __init__(self, entry: FileRange, tiling: Tiling, crcs: bytes, blocks: Sequence[Region]) -> None:
         self.entry, self.tiling = entry, tiling
         self.crcs = np.frombuffer(crcs, "<u4").reshape(tiling.bands, tiling.strips)
-        self.outer, self.inner = entry.shape[: tiling.axis], entry.shape[tiling.axis :]
+        self.outer = entry.shape[: tiling.axis]
+        self.inner = entry.shape[tiling.axis :]
         self.itemsize = dtypes.ITEMSIZE[entry.dtype]
         first, last = regions.flat_span(self.inner, regions.hull(blocks)[tiling.axis :])
         self.strips = slice(first * self.itemsize // tiling.width, -(-last * self.itemsize // tiling.width))
-        self.left, self.right = self.strips.start * tiling.width, min(self.strips.stop * tiling.width, tiling.row_bytes)
+        self.left = self.strips.start * tiling.width
+        self.right = min(self.strips.stop * tiling.width, tiling.row_bytes)
         # In a bucket, a request for each row would cost far more than the bytes that it saves.
         self.is_skipping = not entry.file.remote and tiling.row_bytes - (self.right - self.left) >= _WORTH_SKIPPING
         self.first_byte, self.pitch = (self.left, self.right - self.left) if self.is_skipping else (0, tiling.row_bytes)
-        self.held_bands, self.held = range(0), np.empty((0, 0), np.uint8)
-        self.room, self.scratch = np.empty(0, np.uint8), Scratch()
+        self.held_bands = range(0)
+        self.held = np.empty((0, 0), np.uint8)
+        self.room = np.empty(0, np.uint8)
+        self.scratch = Scratch()
 
     def read_into(self, region: Region, out: np.ndarray) -> None:
-        axis, height = self.tiling.axis, self.tiling.height
+        axis = self.tiling.axis
+        height = self.tiling.height
         for bands in self._runs(region[:axis]):
             if bands.start not in self.held_bands:
                 self.held_bands = range(0)  # their room is about to be used again
-                self.held, self.held_bands = self._checked(bands), bands
+                self.held = self._checked(bands)
+                self.held_bands = bands
             top = self.held_bands.start * height
             for box in regions.span_regions(self.outer, top, top + len(self.held)):
                 if (rows := regions.intersect(box, region[:axis])) is not None:
@@ -191,7 +197,8 @@ class TileReader:
         height = self.tiling.height
         most = (_REMOTE_READ if self.entry.file.remote else _LARGEST_BAND) // (height * self.tiling.row_bytes)
         first, last = regions.flat_span(self.outer, rows)
-        band, end = first // height, -(-last // height)
+        band = first // height
+        end = -(-last // height)
         has_gaps = last - first > regions.volume(rows)
         while band < end:
             stop = self.held_bands.stop if band in self.held_bands else min(end, band + most)
@@ -208,7 +215,8 @@ class TileReader:
 
     def _view(self, part: Region, top: int, dtype: np.dtype[Any]) -> np.ndarray:
         axis, pitch = self.tiling.axis, self.pitch
-        row, column = regions.flat_span(self.outer, part[:axis])[0], regions.flat_span(self.inner, part[axis:])[0]
+        row = regions.flat_span(self.outer, part[:axis])[0]
+        column = regions.flat_span(self.inner, part[axis:])[0]
         strides = [prod(self.outer[n + 1 :]) * pitch for n in range(len(self.outer))]
         strides += [prod(self.inner[n + 1 :]) * self.itemsize for n in range(len(self.inner))]
         start = (row - top) * pitch + column * self.itemsize - self.first_byte
@@ -216,7 +224,8 @@ class TileReader:
 
     def _checked(self, bands: range) -> np.ndarray:
         tiling, file = self.tiling, self.entry.file
-        top, bottom = bands.start * tiling.height, min(bands.stop * tiling.height, tiling.rows)
+        top = bands.start * tiling.height
+        bottom = min(bands.stop * tiling.height, tiling.rows)
         offset = self.entry.offset + top * tiling.row_bytes
         size = (bottom - top) * self.pitch
         if self.room.size < size:

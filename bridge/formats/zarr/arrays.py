@@ -25,7 +25,9 @@ class Arrays:
     """A checkpoint's writer stores every chunk of an array with no fill value. Any other array may have gaps."""
 
     def __init__(self, root: Location, is_ocdbt: bool, all_written: bool, of_checkpoint: bool = False) -> None:
-        self.root, self.all_written, self.of_checkpoint = root.pinned(), all_written, of_checkpoint
+        self.root = root.pinned()
+        self.all_written = all_written
+        self.of_checkpoint = of_checkpoint
         self.index = ocdbt.Index(self.root) if is_ocdbt else None
         stored = self.index.values if self.index else {}
         self.values = {key.decode("utf-8", "surrogateescape"): value for key, value in stored.items()}

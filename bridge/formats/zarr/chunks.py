@@ -9,12 +9,11 @@ from math import prod
 
 from bridge.core import dtypes, limits, regions
 from bridge.core.errors import DamagedError, Malformed, damaged, parsing
-from bridge.core.lazy import np, require, too_old
+from bridge.core.lazy import np, too_old
 from bridge.core.regions import Region, Shape
 from bridge.core.sources import BLOCK_BYTES, Source, read_flat
 from bridge.core.user_warnings import warn
 from bridge.formats.zarr import values
-from bridge.formats.zarr.file_names import MANIFEST
 from bridge.formats.zarr.metadata import Metadata
 from bridge.formats.zarr.values import DecodedStream, Value, size_of
 from bridge.reads import planned_scans
@@ -58,6 +57,8 @@ def open_array(chunks: Chunks, metadata: Metadata, all_written: bool) -> Source:
 
 
 class _Array(Source):
+    """A zarr array whose chunks are plain, or compressed in a way that can be streamed."""
+
     streams_grain = True
     _is_count_checked = _is_size_checked = False
     _last_index: tuple[Position, bytes] | None = None  # of a shard
@@ -182,7 +183,8 @@ class _Array(Source):
 
     def fill(self) -> np.ndarray:
         warn(f"{self.chunks} lacks chunks, which read as its fill value: its writer may leave out chunks of zeros")
-        fill, dtype = self.metadata.fill, dtypes.to_numpy(self.dtype)
+        fill = self.metadata.fill
+        dtype = dtypes.to_numpy(self.dtype)
         try:
             if isinstance(fill, list):
                 fill = complex(*map(float, fill))
@@ -236,7 +238,8 @@ class _ChunkReader:
     def _read_chunk(self, position: Position, region: Region, out: np.ndarray) -> None:
         if self.stream is not None and self.stream[0] != position:
             self.finish()
-        metadata, stream = self.metadata, self.stream and self.stream[1]
+        metadata = self.metadata
+        stream = self.stream[1] if self.stream else None
         value = stream.value if stream else self.array.find(position)
         if value is None:
             out[...] = self.array.fill()
@@ -268,37 +271,31 @@ class _ThroughTensorStore(_Array):
         return self.scan_with(self.read_into, blocks) if self.suits(blocks) else planned_scans.scan(self, blocks)
 
     def read_into(self, region: Region, out: np.ndarray) -> None:
+        self.check_count()
+        for position in regions.cells(region, self.metadata.chunk):
+            cell = regions.cell_region(position, self.metadata.chunk)
+            common = regions.intersect(region, cell) or ()
+            if (value := self.find(position)) is None:
+                out[regions.index(common, region)] = self.fill()
+            else:
+                out[regions.index(common, region)] = self._decoded(value)[regions.index(common, cell)]
+
+    def _decoded(self, value: Value) -> np.ndarray:
+        """TensorStore is given the bytes, as an array of one chunk in memory, and so opens no file or bucket."""
         import tensorstore
 
-        require("tensorstore", "0.1.68", f"the codec of {self.chunks}")  # the first with fill_missing_data_reads
+        metadata = self.metadata
         if not hasattr(tensorstore, self.dtype):
             raise too_old("tensorstore", f"{self.dtype} in the codec of {self.chunks}")
-        self.check_count()
-        chunks, metadata = self.chunks, self.metadata
-        unit = metadata.shard or metadata.chunk
-        for position in regions.cells(region, unit):
-            if (value := self._stored(position)) is None:
-                self.fill()
-            elif prod(unit) > size_of(value) * limits.EXPANSION:
-                raise damaged(chunks, "a chunk is too small for its shape")
-        kvstore = chunks.root.kvstore_spec()
-        if chunks.listed is not None:
-            kvstore = {"driver": "ocdbt", "base": kvstore}
-        spec = {
-            "driver": "zarr3" if (metadata.foreign or {}).get("zarr_format") == 3 else "zarr",
-            "kvstore": kvstore,
-            "path": chunks.name,
-            "metadata": metadata.foreign,
-            "fill_missing_data_reads": not self.all_written,
-        }
+        if prod(metadata.chunk) > size_of(value) * limits.EXPANSION:
+            raise damaged(self.chunks, "a chunk is too small for its shape")
+        described = metadata.of_one_chunk()
+        spec = {"driver": "zarr3" if described.get("zarr_format") == 3 else "zarr", "metadata": described}
+        memory = tensorstore.KvStore.open("memory://").result()
+        memory[metadata.key((0,) * len(self.shape))] = values.read(value)
         try:
-            array = tensorstore.open(spec, open=True, assume_metadata=True).result()
-            found = array[regions.index(region)].read().result()
+            array = tensorstore.open(spec, kvstore=memory, open=True, assume_metadata=True).result()
+            decoded: np.ndarray = array.read().result()
         except ValueError as error:  # TensorStore's word for bytes or metadata that do not decode
-            raise damaged(chunks, str(error)[:300]) from error
-        finally:  # TensorStore reads whichever version is there
-            if chunks.listed is not None:
-                (chunks.root / MANIFEST).look()
-            for position in regions.cells(region, unit):
-                self._stored(position)
-        out[...] = found.view(out.dtype)
+            raise damaged(self.chunks, str(error)[:300]) from error
+        return decoded.view(dtypes.carrier(self.dtype))

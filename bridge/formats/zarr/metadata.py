@@ -40,6 +40,8 @@ class UnknownDtype(Exception):
 
 @dataclass(frozen=True)
 class Metadata:
+    """An array's shape and dtype, and how its chunks are named and encoded."""
+
     shape: Shape
     dtype: str
     chunk: Shape
@@ -55,6 +57,14 @@ class Metadata:
         if self.key_prefix:
             return self.separator.join([self.key_prefix, *map(str, position)])
         return self.separator.join(map(str, position)) or "0"
+
+    def of_one_chunk(self) -> dict[str, Any]:
+        """The foreign JSON, changed to that of an array which is a single chunk of this one."""
+        described = {**(self.foreign or {}), "shape": list(self.chunk)}
+        if self.shard is not None:
+            described["codecs"] = described["codecs"][0]["configuration"]["codecs"]
+            described["chunk_grid"] = {"name": "regular", "configuration": {"chunk_shape": list(self.chunk)}}
+        return described
 
 
 @lru_cache(maxsize=1024)  # models repeat a few shapes many times
@@ -90,11 +100,14 @@ def _from_v2(raw: Mapping[str, Any]) -> Metadata:
 def _from_v3(raw: Mapping[str, Any]) -> Metadata:
     conforming(raw, _V3)
     outer = chunk = limits.checked_shape(raw["chunk_grid"]["configuration"]["chunk_shape"])
-    codecs, shard = list(raw["codecs"]), None
+    codecs = list(raw["codecs"])
+    shard = None
     if len(codecs) == 1 and codecs[0]["name"] == "sharding_indexed":
         sharding = conforming(codecs[0], _SHARDING, "its sharding codec")["configuration"]
         if sharding["index_codecs"] == [_LITTLE[1], _CRC] and sharding.get("index_location", "end") == "end":
-            shard, chunk, codecs = outer, limits.checked_shape(sharding["chunk_shape"]), list(sharding["codecs"])
+            shard = outer
+            chunk = limits.checked_shape(sharding["chunk_shape"])
+            codecs = list(sharding["codecs"])
     if not codecs:
         raise Malformed("it lists no codec")
     crc = codecs[-1]["name"] == "crc32c"

@@ -98,10 +98,13 @@ class Index:
         limits.check(self._keys, most, f"the number of keys in {self._stored_bytes:,} bytes of index", self.root)
         if not count:
             return [], []
-        shared, fresh = [0, *body.varints(count - 1)], body.varints(count)
+        shared = [0, *body.varints(count - 1)]
+        fresh = body.varints(count)
         extra = body.varints(count) if extra_column else []
         self._spend(sum(shared) + 64 * count)
-        text, strings, last = body.take(sum(fresh)), [], b""
+        text = body.take(sum(fresh))
+        strings = []
+        last = b""
         for keep, (start, stop) in zip(shared, pairwise(accumulate(fresh, initial=0)), strict=True):
             last = last[:keep] + text[start:stop]
             strings.append(last)
@@ -161,12 +164,14 @@ def build(values: Mapping[bytes, NewValue], uuid: bytes, node_file: str) -> tupl
         leaf, value_bytes = _leaf(batch, [values[key] for key in batch])
         children.append((len(nodes), len(leaf), len(batch), len(leaf), value_bytes))
         nodes += leaf
-    height, top = 0, children[0] if children else (_NO_ROOT, _NO_ROOT, 0, 0, 0)
+    height = 0
+    top = children[0] if children else (_NO_ROOT, _NO_ROOT, 0, 0, 0)
     if len(children) > 1:
         columns = list(zip(*children, strict=True))
         tables = _pack_strings([node_file.encode()], True) + _pack_strings(keys[::_LEAF_ENTRIES], True)
         branch = _sealed(_NODE_MAGIC, [b"\x01", tables, bytes(len(children)), *map(varints, columns)])
-        height, top = 1, (len(nodes), len(branch), len(keys), len(nodes) + len(branch), sum(columns[4]))
+        height = 1
+        top = (len(nodes), len(branch), len(keys), len(nodes) + len(branch), sum(columns[4]))
         nodes += branch
     config = uuid + varints((0, _MAX_INLINE_BYTES, _MAX_NODE_BYTES, 4, 1)) + bytes(4)
     version = varints((1, 1, height, 0, *top)) + struct.pack("<Q", time.time_ns())

@@ -1,0 +1,79 @@
+"""Requests that are in flight together, each on a thread that nobody need wait for after an error or Ctrl-C."""
+
+from __future__ import annotations
+
+import contextvars
+import threading
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future, wait
+from functools import partial
+from typing import TypeVar
+
+from bridge.core.user_warnings import for_the_caller
+
+T = TypeVar("T")
+R = TypeVar("R")
+IN_FLIGHT = 32  # a request mostly waits, so this owes nothing to the number of cores
+POLL_SECONDS = 0.1
+_UPLOAD_BYTES = 32 << 20
+
+
+def start(request: Callable[[], R]) -> Future[R]:
+    """Not on a pool, which refuses work while the interpreter exits, and makes it wait for a stuck request."""
+    future: Future[R] = Future()
+
+    def run() -> None:
+        try:
+            future.set_result(request())
+        except BaseException as error:
+            future.set_exception(error)
+
+    in_context = partial(contextvars.copy_context().run, for_the_caller(run))
+    try:
+        threading.Thread(target=in_context, name="bridge-request", daemon=True).start()
+    except RuntimeError:  # from Python 3.12 on, no thread starts once the interpreter is exiting
+        run()
+    return future
+
+
+def result(future: Future[R]) -> R:
+    """Waits for a request, unless the work that wants it is stopped."""
+    while not future.done():
+        wait([future], POLL_SECONDS)
+    return future.result()
+
+
+def each(request: Callable[[T], R], items: Iterable[T], at_once: int = IN_FLIGHT) -> Iterator[R]:
+    """The results, in the order of the items."""
+    started: deque[Future[R]] = deque()
+    for item in items:
+        if len(started) == at_once:
+            yield result(started.popleft())
+        started.append(start(partial(request, item)))
+    while started:
+        yield result(started.popleft())
+
+
+class Allowance:
+    """The bytes that requests in flight may hold together. A request for more than all of it goes alone."""
+
+    def __init__(self, nbytes: int) -> None:
+        self.nbytes = nbytes
+        self._taken = 0
+        self._changed = threading.Condition()
+
+    def take(self, nbytes: int) -> None:
+        with self._changed:
+            while self._taken and self._taken + nbytes > self.nbytes:
+                self._changed.wait(POLL_SECONDS)
+            self._taken += nbytes
+
+    def give_back(self, nbytes: int) -> None:
+        with self._changed:
+            self._taken -= nbytes
+            self._changed.notify_all()
+
+
+def upload_allowance() -> Allowance:
+    return Allowance(_UPLOAD_BYTES)
