@@ -38,9 +38,10 @@ def isolated(scenario, folder, *arguments, timeout=300):
     """The scenario is process 1 of a new PID namespace too, so all that it starts ends with it."""
     require_unshare()
     command = [*UNSHARE, *python_call(scenario, folder, *arguments)]
-    environment = {
-        k: v for k, v in os.environ.items() if not k.startswith(("AWS_", "GOOGLE_")) and "proxy" not in k.lower()
-    }
+    environment = {"AWS_CONFIG_FILE": os.devnull, "AWS_SHARED_CREDENTIALS_FILE": os.devnull}
+    for name, value in os.environ.items():
+        if not name.startswith(("AWS_", "GOOGLE_", "CLOUDSDK_")) and "proxy" not in name.lower():
+            environment[name] = value
     done = subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True, timeout=timeout)
     assert done.returncode == 0, done.stdout[-3000:] + done.stderr[-6000:]
 

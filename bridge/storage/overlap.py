@@ -10,6 +10,7 @@ from concurrent.futures import Future, wait
 from functools import partial
 from typing import TypeVar
 
+from bridge.core.cancellation import stop_if_asked
 from bridge.core.user_warnings import for_the_caller
 
 T = TypeVar("T")
@@ -40,6 +41,7 @@ def start(request: Callable[[], R]) -> Future[R]:
 def result(future: Future[R]) -> R:
     """Waits for a request, unless the work that wants it is stopped."""
     while not future.done():
+        stop_if_asked()
         wait([future], POLL_SECONDS)
     return future.result()
 
@@ -66,6 +68,7 @@ class Allowance:
     def take(self, nbytes: int) -> None:
         with self._changed:
             while self._taken and self._taken + nbytes > self.nbytes:
+                stop_if_asked()
                 self._changed.wait(POLL_SECONDS)
             self._taken += nbytes
 

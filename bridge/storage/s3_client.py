@@ -164,6 +164,7 @@ def _connect() -> Any:
         retries={"mode": mode, "total_max_attempts": attempts},
         max_pool_connections=CONNECTIONS,
         read_timeout=TIMEOUT_SECONDS,
+        response_checksum_validation="when_required",  # a range has none
     )
     client = session.create_client("s3", os.environ.get("AWS_REGION") or None, config=config)
     client.meta.events.register_last("before-call.s3", _send_body_at_once)

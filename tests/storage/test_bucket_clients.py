@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import bridge
-from bridge.storage import bucket_upload, s3_client
+from bridge.storage import bucket_upload
 from bridge.storage.paths import locate
 from tests.network import isolated
 from tests.storage.servers import DENIED, KEY, PROXY_PORT, SECRET, Server, hooked, requests_of, require_server
@@ -96,6 +96,8 @@ def a_size_takes_one_request(server):
 
 
 def a_copy_past_the_limit_goes_in_parts(server):
+    from bridge.storage import s3_client  # not before HOME is set, where botocore then looks for tokens
+
     server.put("original", LARGE)
     s3_client._LARGEST_COPY = s3_client._COPIED_PART = 6 << 20
     too_large = (400, [], b"<Error><Code>InvalidRequest</Code></Error>")
@@ -182,7 +184,8 @@ def no_metadata_server_is_asked(server):
 
 def the_requester_pays(server):
     os.environ["AWS_REQUEST_PAYER"] = "requester"
-    made = requests_of(lambda: objects_of_any_size_arrive_whole(server))
+    file = locate(f"{server.url}/paid")
+    made = requests_of(lambda: (file.write(LARGE), file.read(), file.parent.names(), file.remove()))
     assert {request.headers["x-amz-request-payer"] for request in made} == {"requester"}
 
 
