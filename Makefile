@@ -8,7 +8,7 @@ unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: test quick matrix demo benchmark format
 
-test: $(VENV)/ready
+test: $(VENV)/ready .minio
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
@@ -24,12 +24,16 @@ matrix: $(VENV)/ready
 demo: $(VENV)/ready
 	$(BIN)/python tools/scripts/demo.py
 
-benchmark: $(VENV)/ready
+benchmark: $(VENV)/ready .minio
 	$(BIN)/python tools/benchmark/run.py
 
 format: $(VENV)/ready
 	$(BIN)/ruff check --fix .
 	$(BIN)/ruff format .
+
+# Where this fails, as it does without micromamba, what needs MinIO is skipped.
+.minio:
+	-micromamba create --quiet --yes --prefix $(CURDIR)/$@ --channel conda-forge minio-server
 
 $(VENV)/ready: EXTRA := test
 $(QUICK_VENV)/ready: EXTRA := quick

@@ -131,9 +131,6 @@ class LocalPath(Location):
         self.parent.sync()
         return True
 
-    def kvstore_spec(self) -> dict[str, Any]:
-        return {"driver": "file", "path": self.url + "/"}
-
     def make_dir(self) -> None:
         if not self.is_dir():
             if self.parent != self:  # as it is for a drive that is not there

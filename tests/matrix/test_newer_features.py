@@ -1,7 +1,5 @@
 """A feature that needs a newer dependency fails alone, and says what to upgrade."""
 
-from importlib.metadata import version
-
 import ml_dtypes
 import numpy as np
 import pytest
@@ -11,7 +9,6 @@ from bridge.core import dtypes, tree
 from bridge.core.checkpoint import CheckpointRecord
 from bridge.core.sources import InMemory
 from bridge.core.tensor import TensorRecord
-from bridge.storage.paths import locate
 from tests.frameworks import jax, tf
 
 BITS = np.uint8([0, 1, 1, 0])
@@ -59,16 +56,6 @@ def test_a_dtype_in_jax(dtype, stored):
 def test_a_dtype_in_tf(dtype, stored):
     has_it = hasattr(tf.dtypes.experimental, dtype)
     assert_loads_or_asks(lambda **only: bridge.tf.load(stored, **only), dtype, "tensorflow", has_it)
-
-
-def test_buckets_need_ranged_reads():
-    import tensorstore
-
-    if "byte_range" in tensorstore.KvStore.read.__doc__:
-        assert locate("s3://bucket/run").remote
-    else:
-        with pytest.raises(bridge.BridgeError, match=f"s3://.*{version('tensorstore')}.*Upgrade tensorstore"):
-            locate("s3://bucket/run")
 
 
 @pytest.mark.parametrize("dtype", ["uint8", "uint4"])

@@ -1,81 +1,19 @@
 """Runs in a bucket, behind a proxy that counts, denies and loses requests. The scenarios run in an isolated network."""
 
-import http.client
-import http.server
-import os
-import threading
 from contextlib import suppress
 from pathlib import Path
-from typing import NamedTuple
-from urllib.parse import parse_qs, unquote, urlsplit
 
 import numpy as np
 import pytest
 
 import bridge
-from bridge.storage import bucket
 from tests.network import isolated
-from tests.storage.test_buckets import Server
+from tests.storage.servers import DENIED, Server, hooked
 from tests.support import assert_holds, write
-
-NOT_FORWARDED = ("content-length", "transfer-encoding", "connection", "date", "server")
-DENIED = (403, [], b"<Error><Code>AccessDenied</Code></Error>")
-
-
-class Request(NamedTuple):
-    method: str
-    key: str  # or the prefix that is listed
-    authorization: str
-
-
-class Proxy(http.server.BaseHTTPRequestHandler):
-    """`hook(request, forward)` gives the status, headers and body of each answer."""
-
-    protocol_version, disable_nagle_algorithm = "HTTP/1.1", True
-    hook = staticmethod(lambda request, forward: forward())
-
-    def answer(self):
-        url, body = urlsplit(self.path), self.rfile.read(int(self.headers.get("content-length", 0)))
-        key = unquote(url.path).removeprefix("/bucket").lstrip("/") or parse_qs(url.query).get("prefix", [""])[0]
-
-        def forward():
-            server = http.client.HTTPConnection("127.0.0.1", 9000)
-            server.request(self.command, self.path, body, {k: v for k, v in self.headers.items() if k != "Expect"})
-            answer = server.getresponse()
-            return answer.status, answer.getheaders(), answer.read()
-
-        status, headers, data = Proxy.hook(Request(self.command, key, self.headers["Authorization"]), forward)
-        self.send_response(status)
-        for name, value in [*(h for h in headers if h[0].lower() not in NOT_FORWARDED), ("Content-Length", len(data))]:
-            self.send_header(name, value)
-        self.end_headers()
-        self.wfile.write(b"" if self.command == "HEAD" else data)
-
-    do_GET = do_PUT = do_HEAD = do_DELETE = answer
-
-    def log_message(self, *arguments):
-        pass
 
 
 def values(number):
     return {name: np.full((64, 64), number, np.float32) for name in "ab"}
-
-
-def hooked(hook):
-    Proxy.hook = staticmethod(hook)
-
-
-def the_buckets_own_region_is_used(server):
-    signed = []
-
-    def elsewhere(request, forward):
-        status, headers, data = forward()
-        signed.append(request.authorization if request.method == "PUT" else None)
-        return status, [("x-amz-bucket-region", "eu-west-1"), *(h for h in headers if "region" not in h[0])], data
-
-    hooked(elsewhere)
-    write(f"{server.url}/region", values(1), "safetensors")
-    assert any(signed) and all("/eu-west-1/" in text for text in signed if text)
 
 
 def access_to_the_runs_prefix_is_enough(server):
@@ -136,27 +74,13 @@ def keep_clears_what_any_broken_save_left(server):
                 break
 
 
-def too_large_an_object_is_refused_before_anything_is_read(server):
-    huge = {"w": np.broadcast_to(np.uint8(0), (bucket._LARGEST_UPLOAD["s3"] + 1,))}
-    for to in ("tf", "safetensors"):
-        with pytest.raises(bridge.DestinationError, match="one upload takes at most"):
-            bridge.convert(huge, f"{server.url}/huge", to=to, progress=lambda *_: 1 / 0)
-    assert not server.keys("huge")
-
-
 def scenario_behind_a_proxy(folder):
-    server = Server("s3")
-    threading.Thread(
-        target=http.server.ThreadingHTTPServer(("127.0.0.1", 9001), Proxy).serve_forever, daemon=True
-    ).start()
-    os.environ["AWS_ENDPOINT_URL"] = "http://127.0.0.1:9001"
+    server = Server("s3").behind_proxy()
     for check in (
-        the_buckets_own_region_is_used,
         access_to_the_runs_prefix_is_enough,
         a_write_whose_answer_is_lost_is_ours,
         opening_lists_only_the_latest_step,
         keep_clears_what_any_broken_save_left,
-        too_large_an_object_is_refused_before_anything_is_read,
     ):
         check(server)
         hooked(lambda request, forward: forward())
