@@ -12,10 +12,14 @@ from bridge.core.checkpoint import CheckpointRecord
 from bridge.core.user_warnings import warn
 from bridge.formats.tensorflow import keras_metadata
 from bridge.keras_model.variables import keras_model_of
+from bridge.migration import answers
 from bridge.migration.by_dataflow.dataflow_pairs import DataflowPairing
+from bridge.migration.by_name.answered_layers import TracedAnswers
 from bridge.migration.by_name.layers import Settings
 from bridge.migration.check import forward_check
-from bridge.migration.rules_draft import draft, leaving_out
+from bridge.migration.correspondence import TensorNames
+from bridge.migration.given_rules import leaving_out
+from bridge.migration.rules_draft import Draft, Evidence
 from bridge.migration.trace.keras_config import file_trace
 from bridge.migration.trace.traces import Trace, Traced, trace_record_of
 from bridge.rules import layer_numbers
@@ -60,7 +64,8 @@ def suggest(
 
     Returns:
         The rules. What is uncertain is listed in `undecided`, and makes them an error to use. What rests on a
-        guess is in `assumed`. `check` has the result of the check, or None.
+        guess is in `assumed`, and `check` has the result of the check, or None. After a guess or a failed check, they
+        are an error to use until `accept()`.
 
     Example:
         >>> bridge.suggest({"head": {"w": np.ones((4, 2))}}, like={"head": {"kernel": np.ones((4, 2))}}).rules
@@ -71,7 +76,31 @@ def suggest(
     source, source_settings = _presented(src, reading)
     target, target_settings = _presented(like, reading.naming_only)
     given = leaving_out(chosen.rules or Rules(), source, chosen.include, chosen.exclude)
+    given = replace(given, notes=[*given.notes, *layer_numbers.caveats(source, target)])
     settings = (source_settings, target_settings)
+    evidence = Evidence(given, answers.parsed(pairs))
+    old, new, remark = _traces(src, source, like, target)
+    if old is None or new is None:
+        return _noting(Draft(source, target, settings, evidence, optimizer, ema).rules(), remark)
+    pairing = DataflowPairing(old, new, evidence.answers)
+    evidence = replace(
+        evidence,
+        traced=pairing.correspondence(source.by_name, target.by_name),
+        traced_answers=TracedAnswers(pairing.used_answers, pairing.answered_tensors),
+    )
+    draft = Draft(source, target, settings, evidence, optimizer, ema)
+    if not pairing.can_run:
+        return _noting(draft.rules(), remark or "paired by structure alone: a trace is abstract, so nothing was run")
+    check = forward_check.of_draft(pairing.structure, old, new, draft.rules())
+    if not check.ok:
+        warn(f"the drafted rules fail their check: {check}")
+    return draft.rules(check, _tested(old, new))
+
+
+def _traces(
+    src: Any, source: CheckpointRecord, like: Any, target: CheckpointRecord
+) -> tuple[Traced | None, Traced | None, str]:
+    """Each side's trace, for which a Keras file may stand in, and a note on a file that cannot, or cannot run."""
     old = trace_record_of(src).now(source) if isinstance(src, Trace) else None
     new = trace_record_of(like).now(target) if isinstance(like, Trace) else None
     remark = ""
@@ -79,27 +108,15 @@ def suggest(
         old, remark = file_trace.of_file(source, new)
     elif new is None and old is not None:
         new, remark = file_trace.of_file(target, old)
-    caveats = layer_numbers.caveats(source, target)
-    given = replace(given, notes=[*given.notes, *filter(None, [remark]), *caveats])
-    if old is None or new is None:
-        return draft(source, target, settings, pairs or {}, optimizer, given, ema=ema)
-    pairing = DataflowPairing(old, new, pairs or {})
-    traced = pairing.correspondence(source.by_name, target.by_name)
-    drafted = draft(source, target, settings, pairing.unused_answers, optimizer, given, traced, ema=ema)
-    return drafted if remark else _checked(drafted, pairing, old, new)
+    return old, new, remark
 
 
-def _checked(rules: Rules, pairing: DataflowPairing, old: Traced, new: Traced) -> Rules:
-    if not pairing.can_run:
-        return replace(
-            rules, notes=[*rules.notes, "paired by structure alone: a trace is abstract, so nothing was run"]
-        )
-    check = forward_check.of_draft(pairing.structure, old, new, replace(rules, undecided=()))
-    if not check.ok:
-        warn(f"the drafted rules fail their check: {check}")
-        return replace(rules, check=check)
-    # The check cannot see a guess about an optimizer, or about a weight that this input does not reach.
-    return replace(rules, check=check, assumed=(), notes=[*rules.notes, *rules.assumed])
+def _noting(rules: Rules, remark: str) -> Rules:
+    return replace(rules, notes=[remark, *rules.notes]) if remark else rules
+
+
+def _tested(old: Traced, new: Traced) -> TensorNames:
+    return TensorNames(old.program.weights, new.program.weights)
 
 
 def _presented(model: Any, reading: ReadOptions) -> tuple[CheckpointRecord, Settings]:

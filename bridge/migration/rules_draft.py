@@ -1,120 +1,140 @@
-"""Drafts the rules from one checkpoint to another: layers first, then optimizer state, then what is left over."""
+"""The draft of the rules from one checkpoint to another: weights first, then optimizer state, then what is left."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
-from dataclasses import replace
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Any
 
 from bridge.core.checkpoint import CheckpointRecord
-from bridge.core.user_warnings import warn
+from bridge.migration import given_rules
+from bridge.migration.answers import Answer
+from bridge.migration.by_name import answered_layers, layout_doubts, named_layers, settings_notes, unpaired_weights
+from bridge.migration.by_name.answered_layers import TracedAnswers
+from bridge.migration.by_name.layer_pairs import LayerPairs
 from bridge.migration.by_name.layers import Settings
-from bridge.migration.correspondence import Correspondence
-from bridge.migration.findings import Findings
-from bridge.migration.optimizer import averages
-from bridge.migration.optimizer.optimizers import OptimizerDrafter
+from bridge.migration.by_name.recipes import Recipes
+from bridge.migration.correspondence import Correspondence, TensorNames, as_lines, merged
+from bridge.migration.optimizer import averages, optimizers
 from bridge.migration.short_patterns import condensed, covering
 from bridge.migration.sides import Side
-from bridge.migration.weight_rules import LayerDrafter
-from bridge.rules import slot_trees
-from bridge.rules.application import destinations
 from bridge.rules.language import Rules, SlotRule, as_rule
-from bridge.rules.name_index import AnyOf
-from bridge.rules.selection import selected
 from bridge.rules.slot_trees import SlotTree
 
-
-def draft(
-    source: CheckpointRecord,
-    target: CheckpointRecord,
-    settings: Sequence[Settings],
-    pairs: Mapping[str, str],
-    optimizer: bool,
-    given: Rules | None = None,
-    traced: Correspondence | None = None,
-    ema: bool = False,
-) -> Rules:
-    """`given` is kept and comes first, then `pairs`, then what `traced` has settled. Names pair the rest."""
-    given, traced = given or Rules(), traced or Correspondence()
-    found = _covered_by(given, source, target)
-    ours = Side(
-        source,
-        settings[0],
-        [SlotTree(move.source, move.source_root) for move in given.slots],
-        traced.source_asked.union(*(group.sources for group in traced.groups)),
-        dict(found.sent),
-        pairs.keys(),
-    )
-    theirs = Side(
-        target,
-        settings[1],
-        [SlotTree(move.target, move.target_root) for move in given.slots if not move.as_weights],
-        traced.target_asked.union(*(group.targets for group in traced.groups)),
-        dict(found.filled),
-        list(pairs.values()),
-    )
-    LayerDrafter(ours, theirs, found).draft(pairs, traced)
-    averages.draft(ours, theirs, given.slots, optimizer, ema, found)
-    if optimizer and ours.has_optimizer and theirs.has_optimizer:
-        drafter = OptimizerDrafter(ours, theirs, given.slots, found)
-        drafter.draft()
-        drafter.leave_spare_slots()
-    else:
-        _leave_optimizers(ours, theirs, given.slots, optimizer, found)
-    found.source_only.update(tensor.name for tensor in ours.incidental if tensor.name not in target.by_name)
-    found.target_only.update(tensor.name for tensor in theirs.incidental if tensor.name not in source.by_name)
-    return _assembled(found, given, traced, ours, theirs)
+_MOST_NOTED, _MOST_ASSUMED = 6, 20  # layers that one line names
 
 
-def leaving_out(rules: Rules, source: CheckpointRecord, include: Sequence[str], exclude: Sequence[str]) -> Rules:
-    """The rules, with what a selection leaves out, and the slots of that, as `source_only`."""
-    if not include and not exclude:
-        return rules
-    kept, slots = selected(source, include, exclude, optimizer=True).by_name, slot_trees.find(source)
-    left = {t.name for t in source.tensors if t.name not in kept or (t in slots and slots[t].variable not in kept)}
-    return replace(rules, source_only=[*rules.source_only, *covering(left, source.by_name)])
+@dataclass(frozen=True)
+class Evidence:
+    """What a draft goes by before names and shapes, surest first."""
+
+    given: Rules = field(default_factory=Rules)
+    answers: Sequence[Answer] = ()
+    traced: Correspondence = field(default_factory=Correspondence)
+    traced_answers: TracedAnswers = field(default_factory=TracedAnswers)
 
 
-def _covered_by(given: Rules, source: CheckpointRecord, target: CheckpointRecord) -> Findings:
-    found = Findings()
-    if given.rules or given.source_only:
-        found.sent.update(destinations(source, given))
-    for name, others in found.sent.items():
-        for other in others:
-            found.filled[other] = [*found.filled.get(other, ()), name]
-    spared = AnyOf(given.target_only)
-    found.filled.update({tensor.name: () for tensor in target.tensors if spared(tensor)})
-    return found
+class Draft:
+    """Everything that has been found about two checkpoints, and the rules that follow from it."""
+
+    def __init__(
+        self,
+        source: CheckpointRecord,
+        target: CheckpointRecord,
+        settings: Sequence[Settings],
+        evidence: Evidence,
+        optimizer: bool = True,
+        ema: bool = False,
+    ) -> None:
+        self.given = evidence.given
+        covered = given_rules.correspondence(self.given, source, target)
+        self.ours = _source_side(source, settings[0], evidence, covered)
+        self.theirs = _target_side(target, settings[1], evidence, covered)
+        self.found = self._weights(evidence, covered, trains_on=optimizer and self.theirs.has_optimizer)
+        averages.draft(self.ours, self.theirs, self.given.slots, optimizer, ema, self.found)
+        optimizers.draft(self.ours, self.theirs, self.given.slots, optimizer, self.found)
+        self.found.source_only.update(t.name for t in self.ours.incidental if t.name not in target.by_name)
+        self.found.target_only.update(t.name for t in self.theirs.incidental if t.name not in source.by_name)
+
+    def rules(self, check: Any = None, tested: TensorNames | None = None) -> Rules:
+        """A check that passed turns the guesses about the tensors that it `tested` into notes."""
+        proved = []
+        unproved = []
+        for guess in self.found.guesses:
+            if check is not None and check.ok and tested is not None and guess.is_proved_by(tested):
+                proved.append(guess)
+            else:
+                unproved.append(guess)
+        notes = [*self.given.notes, *as_lines([*self.found.notes, *proved], _MOST_NOTED)]
+        assumed = list(dict.fromkeys([*self.given.assumed, *as_lines(unproved, _MOST_ASSUMED)]))
+        has_new_doubts = set(assumed) != set(self.given.assumed) or (check is not None and not check.ok)
+        return replace(
+            self._without_remarks,
+            notes=list(dict.fromkeys(notes)),
+            assumed=assumed,
+            check=self.given.failed_check if check is None else check,
+            accepted=self.given.accepted and not has_new_doubts,
+        )
+
+    def _weights(self, evidence: Evidence, covered: Correspondence, trains_on: bool) -> Correspondence:
+        recipes = Recipes(self.ours.belief, self.theirs.belief)
+
+        def after(earlier: Correspondence) -> LayerPairs:
+            return LayerPairs(self.ours, self.theirs, recipes, earlier)
+
+        answered = answered_layers.correspondence(evidence.answers, after(covered), evidence.traced_answers)
+        known = merged(covered, answered, evidence.traced)
+        named = named_layers.correspondence(after(known))
+        paired = merged(known, named)
+        doubts = layout_doubts.correspondence(named, evidence.traced, after(paired))
+        unpaired = unpaired_weights.correspondence(after(paired), bool(evidence.traced.groups), trains_on)
+        settings = settings_notes.correspondence(paired.layers, self.ours, self.theirs)
+        return merged(doubts, settings, paired, unpaired)
+
+    @cached_property
+    def _without_remarks(self) -> Rules:
+        sources = self.ours.checkpoint.by_name
+        targets = self.theirs.checkpoint.by_name
+        drafted = [group.rule for group in self.found.groups if group.rule is not None]
+        changing = [rule for rule in drafted if rule.steps or rule.sources != rule.targets]
+        rules = [*self.given.rules, *map(as_rule, condensed(changing, sources, targets))]
+        return Rules(
+            rules,
+            slots=[*self.given.slots, *self._needed_moves(has_rules=bool(rules))],
+            source_only=[*self.given.source_only, *covering(self.found.source_only, sources)],
+            target_only=[*self.given.target_only, *covering(self.found.target_only, targets)],
+            mesh=self.given.mesh,
+            undecided=self.found.undecided,
+            paired=self._paired(),
+        )
+
+    def _needed_moves(self, has_rules: bool) -> list[SlotRule]:
+        """A tree that stays needs no move, unless its names and shapes may not show that it follows the weights."""
+        unclear = set()
+        if has_rules:
+            unclear = {tree.prefix for tree in (self.ours.trees if self.given.source_only else self.ours.averages)}
+        return [
+            move for move in self.found.moves if move != move.inverse() or move.scale != 1 or move.source in unclear
+        ]
+
+    def _paired(self) -> tuple[int, int]:
+        """How many of the source's layers go somewhere, and how many the user has not left out."""
+        paired = wanted = 0
+        for layer in self.ours.layers:
+            if any(self.ours.covered.get(name, True) for name in layer.tensor_names):
+                wanted += 1
+                paired += any(self.found.sent.get(name) for name in layer.tensor_names)
+        return paired, wanted
 
 
-def _leave_optimizers(ours: Side, theirs: Side, given: Sequence[SlotRule], is_wanted: bool, found: Findings) -> None:
-    moved = ({move.source for move in given}, {move.target for move in given})
-    for side, prefixes, kept in zip((ours, theirs), moved, (found.source_only, found.target_only), strict=True):
-        slots = [t for tree in side.optimizer_trees if tree.prefix not in prefixes for t in side.trees[tree].values()]
-        state = (*side.counters, *side.settings, *side.unlinked, *slots)
-        kept.update(tensor.name for tensor in state if tensor.name not in side.covered)
-    if is_wanted and theirs.has_optimizer:
-        remark = "the source has no optimizer state, so the target keeps its own"
-        found.notes.add(remark)
-        warn(remark)
+def _source_side(source: CheckpointRecord, settings: Settings, evidence: Evidence, covered: Correspondence) -> Side:
+    declared = [SlotTree(move.source, move.source_root) for move in evidence.given.slots]
+    traced = {*evidence.traced.sent, *evidence.traced.source_asked}
+    return Side(source, settings, declared, traced, covered.sent, [answer.source for answer in evidence.answers])
 
 
-def _assembled(found: Findings, given: Rules, traced: Correspondence, ours: Side, theirs: Side) -> Rules:
-    sources, targets = ours.checkpoint.by_name, theirs.checkpoint.by_name
-    changing = [rule for rule in found.rules if rule.steps or rule.sources != rule.targets]
-    rules = [*given.rules, *map(as_rule, condensed(changing, sources, targets))]
-    # A tree that stays needs no move, unless its names and shapes may not show that it follows the weights' rules.
-    unclear = {tree.prefix for tree in (ours.trees if given.source_only else ours.averages)} if rules else set()
-    moves = [move for move in found.moves if move != move.inverse() or move.scale != 1 or move.source in unclear]
-    layers = [[tensor.name for tensor in layer.weights.values()] for layer in ours.layers]
-    layers = [names for names in layers if any(ours.covered.get(name, True) for name in names)]
-    return Rules(
-        rules,
-        slots=[*given.slots, *moves],
-        source_only=[*given.source_only, *covering(found.source_only, sources)],
-        target_only=[*given.target_only, *covering(found.target_only, targets)],
-        mesh=given.mesh,
-        undecided=found.undecided,
-        notes=list(dict.fromkeys([*given.notes, *traced.notes, *found.notes.lines(6)])),
-        assumed=list(dict.fromkeys([*given.assumed, *traced.assumed, *found.assumed.lines(20)])),
-        paired=(sum(any(found.sent.get(name) for name in names) for names in layers), len(layers)),
-    )
+def _target_side(target: CheckpointRecord, settings: Settings, evidence: Evidence, covered: Correspondence) -> Side:
+    declared = [SlotTree(move.target, move.target_root) for move in evidence.given.slots if not move.as_weights]
+    traced = {*evidence.traced.filled, *evidence.traced.target_asked}
+    return Side(target, settings, declared, traced, covered.filled, [answer.target for answer in evidence.answers])

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import tomllib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
@@ -13,6 +12,7 @@ from bridge.rules import toml_text
 from bridge.rules.patterns import literal, pattern
 from bridge.rules.rule_record import RuleRecord, blaming, check_fields, texts
 from bridge.rules.slot_trees import SlotTree
+from bridge.rules.verdicts import Verdict
 from bridge.storage.paths import PathLike, locate
 
 
@@ -57,6 +57,11 @@ class Rule:
 
 def records_of(rules: Rules) -> list[RuleRecord]:
     return [rule._record for rule in rules.rules]
+
+
+def on_trial(rules: Rules) -> Rules:
+    """The rules as a check or a preview takes them, whatever they leave open."""
+    return replace(rules, undecided=(), accepted=True)
 
 
 def as_rule(record: RuleRecord) -> Rule:
@@ -118,9 +123,11 @@ class Rules:
         mesh: The sizes of the axes that layouts name.
         undecided: Open questions. The rules are an error to use while one is not covered.
         notes: Remarks for the report.
-        assumed: What a draft rests on that nothing proves.
-        check: What `suggest` found when it ran both models, or None. It is no part of the rules or of their file.
-        paired: How many of the source's layers `suggest` paired, and how many there are. Nor is this.
+        assumed: What a draft rests on that nothing proves. With any, the rules are an error to use until accepted.
+        check: What `suggest` found when it ran both models, or None. If it failed, the rules are an error to use until
+            accepted. A rules file keeps its `ok` and its text.
+        accepted: Whether the user takes the rules in spite of those two. `accept()` sets it.
+        paired: How many of the source's layers `suggest` paired, and how many there are. No file keeps this.
 
     Example:
         >>> rules = bridge.Rules([bridge.Rule("{layer}/w", "{layer}/kernel", transpose=[1, 0])])
@@ -137,6 +144,7 @@ class Rules:
     notes: Sequence[str] = field(default=(), kw_only=True)
     assumed: Sequence[str] = field(default=(), kw_only=True)
     check: Any = field(default=None, kw_only=True, compare=False, repr=False)
+    accepted: bool = field(default=False, kw_only=True)
     paired: tuple[int, int] | None = field(default=None, kw_only=True, compare=False, repr=False)
 
     def __post_init__(self) -> None:
@@ -145,6 +153,8 @@ class Rules:
                 object.__setattr__(self, name, texts(getattr(self, name), name))
             for text in (*self.source_only, *self.target_only):
                 pattern(text)
+            if not isinstance(self.accepted, bool):
+                raise ValueError(f"accepted must be true or false, not {self.accepted!r}")
         object.__setattr__(self, "rules", tuple(_rule(n, rule) for n, rule in enumerate(self.rules, 1)))
         for kind, name in (("slot", "slots"), ("undecided", "undecided")):
             object.__setattr__(self, name, tuple(_entry(kind, n, row) for n, row in enumerate(getattr(self, name), 1)))
@@ -171,8 +181,10 @@ class Rules:
     def from_toml(cls, text: str) -> Rules:
         """Returns the rules that `text`, the content of a rules file, holds."""
         with blaming("not a rules file"):
-            data = tomllib.loads(text.removeprefix("\ufeff"))
-            check_fields(data, ("rule", *_TABLES, "mesh", *_LISTS))
+            data = toml_text.parsed(text)
+            check_fields(data, ("rule", *_TABLES, "mesh", "check", "accepted", *_LISTS))
+            if "check" in data:
+                data["check"] = Verdict.parse(data["check"])
             for name in ("rule", *_TABLES):
                 if not isinstance(data.get(name, []), list):
                     raise ValueError(f"each {name} starts with [[{name}]], in double brackets")
@@ -185,6 +197,11 @@ class Rules:
     def to_toml(self) -> str:
         """Returns the text of a rules file."""
         blocks = [toml_text.tall_list(name, items) for name in _LISTS if (items := getattr(self, name))]
+        if self.accepted:
+            blocks.insert(0, "accepted = true\n")
+        if self.check is not None:
+            found = toml_text.tall_list("found", str(self.check).split("\n"))
+            blocks.append(toml_text.table("[check]", {"ok": bool(self.check.ok)}) + found)
         if self.mesh is not None:
             blocks.append(toml_text.table("[mesh]", self.mesh.axes))
         if self.undecided:
@@ -200,6 +217,18 @@ class Rules:
         file.parent.make_dir()
         file.publish(self.to_toml().encode())
 
+    def accept(self) -> Rules:
+        """Returns the same rules, to be used although their check failed or they rest on `assumed`.
+
+        Read both first. This answers no question in `undecided`.
+        """
+        return replace(self, accepted=True)
+
+    @property
+    def failed_check(self) -> Verdict | None:
+        """The verdict of `check` if that failed, and otherwise None."""
+        return None if self.check is None or self.check.ok else Verdict.of(self.check)
+
     def inverse(self) -> Rules:
         """Returns the rules that undo these. Layouts are not carried back."""
         if self.undecided:
@@ -212,7 +241,13 @@ class Rules:
         consumed = {move.source for move in self.slots} - {move.target for move in slots}
         kept = [*self.source_only, *(SlotTree(literal(prefix), "").name_for("{rest*}") for prefix in sorted(consumed))]
         return replace(
-            self, rules=rules, slots=slots, source_only=self.target_only, target_only=kept, check=None, paired=None
+            self,
+            rules=rules,
+            slots=slots,
+            source_only=self.target_only,
+            target_only=kept,
+            check=self.failed_check,
+            paired=None,
         )
 
     def __str__(self) -> str:

@@ -60,7 +60,8 @@ def _segment(segment: str, seen: set[str]) -> str:
     regex, at = "", 0
     for token in _TOKEN.finditer(segment):
         regex += re.escape(segment[at : token.start()])
-        at, name = token.end(), token[1]
+        at = token.end()
+        name = token[1]
         if name is None:
             regex += re.escape(token[0][0])
         elif name in seen:

@@ -38,6 +38,8 @@ def texts(value: Any, what: str) -> tuple[str, ...]:
 
 @dataclass(frozen=True)
 class RuleRecord:
+    """One rule: the patterns that it takes and makes, and the steps between."""
+
     sources: tuple[str, ...]
     targets: tuple[str, ...]
     steps: tuple[Step, ...] = ()

@@ -10,8 +10,8 @@ import bridge
 from bridge import Rule, Rules
 from bridge.cli.main import main
 from bridge.core import numpy_trees
-from bridge.migration.correspondence import Correspondence, WeightGroup
-from bridge.migration.rules_draft import draft
+from bridge.migration.correspondence import Correspondence, Guess, Note, WeightGroup
+from bridge.migration.rules_draft import Draft, Evidence
 from bridge.rules.language import Undecided
 from bridge.rules.rule_record import RuleRecord
 from tests.frameworks import jax
@@ -39,7 +39,7 @@ def with_adam(params):
 
 def loaded(source, like, rules, **options):
     return bridge.jax.load(
-        jax.tree.map(np.asarray, source), like=like, rules=Rules.from_toml(rules.to_toml()), **options
+        jax.tree.map(np.asarray, source), like=like, rules=Rules.from_toml(rules.accept().to_toml()), **options
     )
 
 
@@ -162,7 +162,7 @@ def group(sources, targets, **fields):
 
 def drafted(ours, theirs, traced, given=None):
     source, target = (numpy_trees.present(jax.tree.map(np.asarray, tree)) for tree in (ours, theirs))
-    return draft(source, target, ({}, {}), {}, True, given, traced)
+    return Draft(source, target, ({}, {}), Evidence(given or Rules(), traced=traced)).rules()
 
 
 def test_slots_follow_traced_groups_and_names_pair_the_rest():
@@ -173,7 +173,7 @@ def test_slots_follow_traced_groups_and_names_pair_the_rest():
         group(["params/l0/step", "params/l1/step"], ["params/all"], **stacking),
         group(["params/qk"], ["params/q", "params/k"], split=1),
     ]
-    rules = drafted(ours, like, Correspondence(groups, assumed=["a guess"], notes=["a note"]))
+    rules = drafted(ours, like, Correspondence(groups, guesses=[Guess("a guess")], notes=[Note("a note")]))
     assert (rules.assumed, rules.notes) == (("a guess",), ("a note",))
     got = loaded(ours, like, rules)
     mu, want = got["opt_state"][0].mu, ours["opt_state"][0].mu

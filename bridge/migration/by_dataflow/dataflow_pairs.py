@@ -3,68 +3,93 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Sequence
 from math import isnan
 
-from bridge.core.errors import some
+from bridge.core.errors import RuleError
+from bridge.migration.answers import Answer, literal_first
 from bridge.migration.by_dataflow import ports, rearrangements, ties
 from bridge.migration.by_dataflow.rearrangements import PlacePair
 from bridge.migration.by_dataflow.structure import NodeMatch, Structure
-from bridge.migration.correspondence import Correspondence
+from bridge.migration.correspondence import Correspondence, TensorNames
 from bridge.migration.trace.layer_graph import LayerGraph, Node
 from bridge.migration.trace.traces import Traced
+from bridge.migration.trace.uses import Function
 from bridge.rules.language import Undecided
-from bridge.rules.patterns import pattern
-from bridge.rules.rule_record import blaming
+from bridge.rules.name_index import NameIndex
 
 
 class DataflowPairing:
-    """`answers` are the caller's pairs. Those that name no traced layers are left in `unused_answers`."""
+    """The matches between two traces' layers. The caller's `answers` come first, where they name traced layers."""
 
-    def __init__(self, source: Traced, target: Traced, answers: Mapping[str, str]) -> None:
+    def __init__(self, source: Traced, target: Traced, answers: Sequence[Answer]) -> None:
         self.can_run = source.can_run and target.can_run
         self.structure: Structure = ties.structure_of(source, target)
-        self.unused_answers = {name: choice for name, choice in answers.items() if not self._take(name, choice)}
+        self.used_answers: set[Answer] = set()
+        self._answered: set[Node] = set()
+        if answers:
+            self._follow([answer for answer in answers if not answer.variant])
         ties.Settler(self.structure, source, target).settle()
 
-    def _guesses(self) -> list[str]:
-        pairs: dict[str, dict[str, None]] = defaultdict(dict)
-        for match in self.structure.matches:
-            if match.guess and not match.is_tie:
-                pairs[match.guess][f"{match.sources[0].layer} = {match.targets[0].layer}"] = None
-        guesses = [f"paired by {guess}: {some(list(layers))}" for guess, layers in pairs.items()]
-        for node in (*self.structure.source.kernels, *self.structure.target.kernels):
-            alike = [p for p in node.parents if p.signature == node.signature and p in self.structure.match_of]
-            if alike and node not in self.structure.match_of:
-                guesses.append(f"{node.layer} is the layer that the other side lacks, and not one like it before it")
-        for match in self.structure.matches:
-            if any(match.place_of(node) != node.place for node in match.nodes):
-                guesses += [
-                    f"{node.place.tensor} is reordered, rightly only if {node.behind} leaves each value in its place"
-                    for node in match.nodes
-                    if node.behind
-                ]
-        return guesses
+    @property
+    def answered_tensors(self) -> set[str]:
+        return {node.place.tensor for node in self.structure.source.nodes if node in self._answered}
 
-    def _take(self, name: str, choice: str) -> bool:
-        sources, targets = _by_layer(self.structure.source), _by_layer(self.structure.target)
-        with blaming(f"the pair {name!r}"):
-            if not pattern(choice).placeholders <= pattern(name).placeholders:
-                return False
-        is_taken = False
-        for layer, nodes in sources.items():
-            if (values := pattern(name).match(layer)) is not None:
-                free = list(targets.get(pattern(choice).fill(values), ()))
-                for node in nodes:
-                    alike = (o for o in free if (o.role, o.place.size) == (node.role, node.place.size))
-                    if partner := next((o for o in alike if not o.is_kernel or o.width == node.width), None):
-                        free.remove(partner)
-                        self.structure.force(node, partner)
-                        is_taken = True
-        return is_taken
+    def _follow(self, answers: Sequence[Answer]) -> None:
+        sources = _by_layer(self.structure.source)
+        targets = _by_layer(self.structure.target)
+        layers = NameIndex.of(dict.fromkeys(node.layer for node in self.structure.source.nodes))
+        every_name = NameIndex.of(sources)
+        for answer in literal_first(answers, sources):
+            if answer.source in sources:
+                names = {answer.source: answer.target}
+            else:
+                names = answer.pairs_among(layers) or answer.pairs_among(every_name)
+            for name, other in names.items():
+                for node in sources[name]:
+                    if node in self._answered or self._force(node, targets.get(other, ())):
+                        self.used_answers.add(answer)
+
+    def _force(self, node: Node, candidates: Iterable[Node]) -> bool:
+        alike = [other for other in candidates if _could_be(node, other)]
+        if not alike:
+            return False
+        partner = next((other for other in alike if other not in self._answered), None)
+        if partner is None:
+            if self.structure.match_of[alike[0]].sources[0].layer == node.layer:
+                return False  # this layer has more such parts than the other
+            raise RuleError(f"{node.layer} cannot be paired with {alike[0].layer}: another pair has taken one of them")
+        self.structure.force(node, partner)
+        self._answered.update((node, partner))
+        return True
+
+    def _add_guesses(self, found: Correspondence) -> None:
+        for node in (*self.structure.source.kernels, *self.structure.target.kernels):
+            if self._could_be_an_earlier_one(node):
+                guess = f"{node.layer} is the layer that the other side lacks, and not one like it before it"
+                found.assume(guess, about=TensorNames())
+        for match in self.structure.matches:
+            about = _tensors(match)
+            subject = f"{match.sources[0].layer} = {match.targets[0].layer}"
+            if match.guess and not match.is_tie:
+                found.assume(f"paired by {match.guess}", subject, about=about)
+            if not match.is_tie and any(map(_has_unseen_layout, match.nodes)):
+                found.assume("a trace does not show how this is laid out, so it goes as it is", subject, about=about)
+            if all(match.place_of(node) == node.place for node in match.nodes):
+                continue
+            for node in match.nodes:
+                if node.behind:
+                    condition = f"{node.behind} leaves each value in its place"
+                    found.assume(f"{node.place.tensor} is reordered, rightly only if {condition}", about=about)
+
+    def _could_be_an_earlier_one(self, node: Node) -> bool:
+        """Whether a kernel with no partner follows one of its size that has one."""
+        matched = self.structure.match_of
+        return node not in matched and any(p.signature == node.signature and p in matched for p in node.parents)
 
     def correspondence(self, source_names: Collection[str], target_names: Collection[str]) -> Correspondence:
-        found, links = Correspondence(), []
+        found = Correspondence()
+        links = []
         asked: dict[str, Undecided] = {}
         for match in self.structure.matches:
             if not match.is_tie or ties.is_one_sum(match):
@@ -75,9 +100,10 @@ class DataflowPairing:
                 found.target_asked.update(node.place.tensor for node in match.targets)
                 for node in match.sources:
                     asked.setdefault(node.layer, Undecided(node.layer, self._why(match), _layers(match.targets)))
-        found.groups = rearrangements.groups(links, source_names, target_names)
+        for group in rearrangements.groups(links, source_names, target_names):
+            found.settle(*group)
         found.undecided = list(asked.values())
-        found.assumed = self._guesses()
+        self._add_guesses(found)
         return found
 
     def _why(self, match: NodeMatch) -> str:
@@ -100,6 +126,20 @@ def _links(match: NodeMatch) -> list[PlacePair]:
             for number, (a, b) in enumerate(zip(sources, targets, strict=True))
         ]
     return [PlacePair(sources, targets, shift)]
+
+
+def _could_be(node: Node, other: Node) -> bool:
+    if node.function is not other.function or node.place.size != other.place.size:
+        return False
+    return not node.is_kernel or node.width == other.width
+
+
+def _has_unseen_layout(node: Node) -> bool:
+    return node.function is Function.OTHER and sum(size > 1 for size in node.place.shape) > 1
+
+
+def _tensors(match: NodeMatch) -> TensorNames:
+    return TensorNames({node.place.tensor for node in match.sources}, {node.place.tensor for node in match.targets})
 
 
 def _with_sums(nodes: Iterable[Node]) -> list[Node]:

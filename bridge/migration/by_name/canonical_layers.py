@@ -29,6 +29,8 @@ class CanonicalWeight(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class CanonicalLayer:
+    """One reading of a stored layer: a form that it may have, and its weights in that form."""
+
     form: Form
     convention: Convention
     odds: Odds

@@ -47,14 +47,11 @@ class Pairer:
         for theirs in dict.fromkeys(map(self.recipes.read_target, targets)):
             for reading in theirs:
                 by_key[reading.key][theirs] = None
-        return {
-            ours: [
-                theirs
-                for theirs in dict.fromkeys(chain.from_iterable(by_key[reading.key] for reading in ours))
-                if self._fit(ours, theirs, odds)
-            ]
-            for ours in dict.fromkeys(map(self.recipes.read_source, sources))
-        }
+        found = {}
+        for ours in dict.fromkeys(map(self.recipes.read_source, sources)):
+            alike = dict.fromkeys(chain.from_iterable(by_key[reading.key] for reading in ours))
+            found[ours] = [theirs for theirs in alike if self._fit(ours, theirs, odds)]
+        return found
 
     def pair(self, sources: Sequence[Layer], targets: Sequence[Layer], odds: Odds) -> NamePairing:
         def fits(source: Layer, target: Layer) -> bool:

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from bridge.core.errors import DamagedError
 from bridge.migration.by_name.canonical_layers import CanonicalLayer, LayerReader, Readings
-from bridge.migration.by_name.layers import SPARE
+from bridge.migration.by_name.layers import SPARE, stored_roles
 from bridge.migration.conventions.convention_table import Belief
 from bridge.migration.conventions.forms import Layer, Odds
 from bridge.migration.conventions.unknown_convention import UNKNOWN
@@ -65,6 +65,8 @@ class RecipeChoice(NamedTuple):
 
 
 class Recipes:
+    """The recipes from the layers of one checkpoint to those of another, and the choice among them."""
+
     def __init__(self, source: Belief, target: Belief) -> None:
         self.beliefs = source, target
         self.read_source, self.read_target = LayerReader(source), LayerReader(target)
@@ -184,7 +186,7 @@ def _roles(reading: CanonicalLayer) -> set[str]:
 
 def _is_only_form(reading: CanonicalLayer, belief: Belief) -> bool:
     """Whether its weights' names are such as the presumed library never gives."""
-    theirs = {role for form in belief.presumed.layers for roles in form.weights.values() for role in roles.split()}
+    theirs = {role for form in belief.presumed.layers for role in stored_roles(form)}
     return next(iter(reading.lines.values())).roles[0] not in theirs
 
 

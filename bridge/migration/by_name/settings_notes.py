@@ -4,26 +4,32 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from bridge.migration.by_name.layer_pairs import weights_of
 from bridge.migration.conventions.forms import Convention, Layer
 from bridge.migration.conventions.old_keras_conventions import KERAS_1, KERAS_ON_THEANO
-from bridge.migration.findings import Findings
+from bridge.migration.correspondence import Correspondence
+from bridge.migration.sides import Side
+
+Pairs = Sequence[tuple[Layer, Layer]]
 
 
-def add(pairs: Sequence[tuple[Layer, Layer]], ours: Convention, theirs: Convention, found: Findings) -> None:
+def correspondence(pairs: Pairs, source_side: Side, target_side: Side) -> Correspondence:
+    found = Correspondence()
+    ours = source_side.belief.presumed
+    theirs = target_side.belief.presumed
+    _flattening(pairs, ours, theirs, found)
     if ours is theirs:
-        return
+        return found
     for source, target in pairs:
         if remark := _epsilon(source, target, ours, theirs):
-            found.notes.add(remark, source.name)
+            found.note(remark, source.name)
         for layer in (source, target):
             known = layer.settings
             if known.get("activation") == "gelu":
-                found.notes.add("Keras's GELU is exact; in JAX pass approximate=False", layer.name)
+                found.note("Keras's GELU is exact; in JAX pass approximate=False", layer.name)
             if known.get("recurrent_activation", "sigmoid") != "sigmoid":
-                found.notes.add(
-                    f"the gates use {known['recurrent_activation']}; give the other cell the same", layer.name
-                )
-    _flattening(pairs, ours, theirs, found)
+                found.note(f"the gates use {known['recurrent_activation']}; give the other cell the same", layer.name)
+    return found
 
 
 def _is_normalization(layer: Layer) -> bool:
@@ -52,22 +58,38 @@ def _epsilon(source: Layer, target: Layer, ours: Convention, theirs: Convention)
     )
 
 
-def _flattening(pairs: Sequence[tuple[Layer, Layer]], ours: Convention, theirs: Convention, found: Findings) -> None:
+def _flattening(pairs: Pairs, ours: Convention, theirs: Convention, found: Correspondence) -> None:
     """Flattening an image puts its channels where the model keeps them, and the next kernel's rows follow."""
+    convolutions = [(source, target) for source, target in pairs if _rank(source) > 2]
+    denses = [(source, target) for source, target in pairs if _rank(source) == _rank(target) == 2]
+    if any(_is_channels_first(source, ours) != _is_channels_first(target, theirs) for source, target in convolutions):
+        remark = "one model has its channels first, and this does not take a flattened image. Tracing can tell"
+        for source, target in denses:
+            found.assume(remark, source.name, about=weights_of(source, target))
+        return
+    if ours.is_tf == theirs.is_tf:
+        return
+    tf_side = 0 if ours.is_tf else 1
+    channels = {_width(pair[tf_side]) for pair in convolutions if "data_format" not in pair[tf_side].settings}
+    remark = "it may take a flattened image, whose channels are taken to be last in TF too. Tracing can tell"
+    for pair in denses:
+        rows = pair[tf_side].shape("kernel")[0] if "kernel" in pair[tf_side].weights else 0
+        if rows not in channels and any(0 < count < rows and rows % count == 0 for count in channels):
+            found.assume(remark, pair[0].name, about=weights_of(*pair))
 
-    def rank(layer: Layer) -> int:
-        return max((len(layer.shape(role)) for role in ("kernel", "weight") if role in layer.weights), default=0)
 
-    def is_first(layer: Layer, convention: Convention) -> bool:
-        if "data_format" in layer.settings:
-            return bool(layer.settings["data_format"] == "channels_first")
-        if convention in (KERAS_1, KERAS_ON_THEANO) and "kernel" in layer.weights:
-            is_old = layer.weights["kernel"].name.endswith("/W")  # and so in the order of its data
-            return is_old and ("bias" not in layer.weights or layer.shape("bias") == layer.shape("kernel")[:1])
-        return convention.channels_first
+def _rank(layer: Layer) -> int:
+    return max((len(layer.shape(role)) for role in ("kernel", "weight") if role in layer.weights), default=0)
 
-    if any(rank(source) > 2 and is_first(source, ours) != is_first(target, theirs) for source, target in pairs):
-        for source, target in pairs:
-            if rank(source) == rank(target) == 2:
-                remark = "one model has its channels first, and this does not take a flattened image. Tracing can tell"
-                found.assumed.add(remark, source.name)
+
+def _width(layer: Layer) -> int:
+    return layer.shape("kernel")[-1] if "kernel" in layer.weights else 0
+
+
+def _is_channels_first(layer: Layer, convention: Convention) -> bool:
+    if "data_format" in layer.settings:
+        return bool(layer.settings["data_format"] == "channels_first")
+    if convention in (KERAS_1, KERAS_ON_THEANO) and "kernel" in layer.weights:
+        is_old = layer.weights["kernel"].name.endswith("/W")  # and so in the order of its data
+        return is_old and ("bias" not in layer.weights or layer.shape("bias") == layer.shape("kernel")[:1])
+    return convention.channels_first

@@ -22,6 +22,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import IntEnum
 from functools import cached_property
+from itertools import product
 from typing import Any, NamedTuple
 
 from bridge.core.checkpoint import CheckpointRecord
@@ -50,6 +51,10 @@ class Layer:
     @property
     def own_name(self) -> str:
         return re.sub(r"(/\d+)+$", "", self.name).rpartition("/")[2]
+
+    @property
+    def tensor_names(self) -> list[str]:
+        return [tensor.name for tensor in self.weights.values()]
 
     def shape(self, role: str) -> Shape:
         return self.weights[role].shape
@@ -98,8 +103,10 @@ class State:
 
     def scalar(self, *leaves: str) -> TensorRecord | None:
         """The first of these that lies beside its slots."""
-        names = (f"{tree.owner}/{leaf}{box}" for tree in self.trees for leaf in leaves for box in ("", "/value"))
-        return next((self.checkpoint.by_name[name] for name in names if name in self.checkpoint.by_name), None)
+        for tree, leaf, box in product(self.trees, leaves, ("", "/value")):
+            if tensor := self.checkpoint.by_name.get(f"{tree.owner}/{leaf}{box}"):
+                return tensor
+        return None
 
 
 class Rate(NamedTuple):
@@ -132,6 +139,8 @@ class Update:
 
 @dataclass(frozen=True, eq=False)
 class Convention:
+    """How one library names and lays out its layers and optimizers."""
+
     title: str
     layers: Sequence[Form] = ()
     spellings: Mapping[str, str] = field(default_factory=dict)  # the end of a weight's name, and the role that it has
@@ -154,7 +163,10 @@ class Convention:
 
     @cached_property
     def slot_names(self) -> set[str]:
-        return {name for update in self.optimizers for names in update.slots.values() for name in names.split()}
+        names: set[str] = set()
+        for update in self.optimizers:
+            names.update(" ".join(update.slots.values()).split())
+        return names
 
 
 def value_of(tensor: TensorRecord | None) -> float | None:

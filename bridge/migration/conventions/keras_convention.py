@@ -29,7 +29,7 @@ def _convolution(variant: str) -> Callable[[Layer], Odds]:
     """The attribute that holds the kernel tells some kinds apart."""
 
     def odds(layer: Layer) -> Odds:
-        kernel, by_name = layer.weights["kernel"], convolution_odds(variant)(layer)
+        kernel = layer.weights["kernel"]
         edges = {name.removesuffix(":0").rpartition("/")[2] for name in (kernel.name, *kernel.aliases)}
         if "depthwise_kernel" in edges:
             return Odds.SHOWN if variant == "depthwise" else Odds.RULED_OUT
@@ -37,7 +37,7 @@ def _convolution(variant: str) -> Callable[[Layer], Odds]:
             return Odds.SHOWN if variant == "conv" else Odds.RULED_OUT
         if variant == "conv" and any(re.search(r"/_operations/\d+/kernel$", alias) for alias in kernel.aliases):
             return Odds.RULED_OUT
-        return by_name
+        return convolution_odds(variant)(layer)
 
     return odds
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from bridge.core.errors import RuleError
-from bridge.migration.findings import Findings
+from bridge.migration.correspondence import Correspondence
 from bridge.migration.sides import Side
 from bridge.rules import slot_trees
 from bridge.rules.language import SlotRule, Undecided
@@ -17,7 +17,9 @@ _DEBIASED = (
 )
 
 
-def draft(source: Side, target: Side, given: Sequence[SlotRule], optimizer: bool, ema: bool, found: Findings) -> None:
+def draft(
+    source: Side, target: Side, given: Sequence[SlotRule], optimizer: bool, ema: bool, found: Correspondence
+) -> None:
     """With `ema`, the source's averages are also taken for its weights."""
     ours = [tree for tree in source.averages if all(tree.prefix != move.source for move in given)]
     theirs = [tree for tree in target.averages if all(tree.prefix != move.target for move in given)]
@@ -41,16 +43,16 @@ def draft(source: Side, target: Side, given: Sequence[SlotRule], optimizer: bool
             found.source_only.update(spare)
         elif tree not in taken:
             found.source_only.update(tensor.name for tensor in source.trees[tree].values())
-            found.notes.add("this moving average is left behind; ema=True takes it for the weights", tree.prefix)
+            found.note("this moving average is left behind; ema=True takes it for the weights", tree.prefix)
     for other in theirs:
         if _is_in_optimizer(target, other) or not optimizer:
             found.target_only.update(tensor.name for tensor in target.trees[other].values())
-            found.notes.add("the target keeps its own moving average, which is not of these weights", other.prefix)
+            found.note("the target keeps its own moving average, which is not of these weights", other.prefix)
         else:
-            found.notes.add(f"nothing fits the target's {other.prefix}: add rules, or restore with partial=True")
+            found.note(f"nothing fits the target's {other.prefix}: add rules, or restore with partial=True")
 
 
-def _as_weights(source: Side, found: Findings) -> list[SlotTree]:
+def _as_weights(source: Side, found: Correspondence) -> list[SlotTree]:
     trees = source.averages
     if not trees:
         raise RuleError(f"{source.checkpoint.path} has no moving average of its weights. Leave out ema=True")

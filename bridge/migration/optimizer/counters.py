@@ -9,7 +9,7 @@ from typing import Any
 
 from bridge.core.tensor import Purpose, TensorRecord
 from bridge.migration.conventions.forms import State, value_of
-from bridge.migration.findings import Findings
+from bridge.migration.correspondence import Correspondence
 from bridge.migration.optimizer import adam_powers
 from bridge.migration.sides import Side, leaf, parent
 from bridge.rules.language import Undecided
@@ -25,7 +25,7 @@ _CHAINED_COUNTERS = ("count", "step")
 _BRANCH = re.compile(r".*/inner_states/[^/]+/")
 
 
-def draft(source: Side, target: Side, partners: Partners, needed: Collection[str], found: Findings) -> None:
+def draft(source: Side, target: Side, partners: Partners, needed: Collection[str], found: Correspondence) -> None:
     """`needed` are the scalars that the target's optimizers cannot resume without."""
     _link_namesakes(source, target, partners, needed, found)
     asked = _ask_of_several_powers(source, target, found) or _link_powers(source, target, found)
@@ -41,19 +41,19 @@ def draft(source: Side, target: Side, partners: Partners, needed: Collection[str
     left = [t for t in (*source.counters, *source.settings) if t.name not in found.sent and t not in asked]
     found.source_only.update(tensor.name for tensor in left)
     if values := [f"{t.name} = {value:g}" for t in left if t in source.settings and (value := _number(t)) is not None]:
-        found.notes.add(f"left behind, so set them in the target's optimizer: {', '.join(values)}")
+        found.note(f"left behind, so set them in the target's optimizer: {', '.join(values)}")
     kept = [t for t in (*target.counters, *target.settings) if t.name not in found.filled and t not in asked]
     found.target_only.update(tensor.name for tensor in kept if leaf(tensor.name) not in needed)
     beside_slots = {tree.owner for _, state in partners for tree in state.trees}
     if unset := [tensor.name for tensor in kept if tensor in target.counters and parent(tensor.name) in beside_slots]:
-        found.assumed.add("the source counts no steps, so this keeps the target's own value", *unset)
+        found.assume("the source counts no steps, so this keeps the target's own value", *unset)
 
 
 def _number(tensor: TensorRecord) -> float | None:
     return value_of(tensor) if "int" in tensor.source.dtype or "float" in tensor.source.dtype else None
 
 
-def _link(sources: Tensors, targets: Tensors, found: Findings, *steps: dict[str, Any]) -> None:
+def _link(sources: Tensors, targets: Tensors, found: Correspondence, *steps: dict[str, Any]) -> None:
     if not sources or not targets:
         return
     if len(sources) > 1 and not any("count_from_powers" in step for step in steps):
@@ -69,7 +69,9 @@ def _link(sources: Tensors, targets: Tensors, found: Findings, *steps: dict[str,
     found.settle(ours, theirs, RuleRecord.parse(fields))
 
 
-def _link_namesakes(source: Side, target: Side, partners: Partners, needed: Collection[str], found: Findings) -> None:
+def _link_namesakes(
+    source: Side, target: Side, partners: Partners, needed: Collection[str], found: Correspondence
+) -> None:
     theirs = {tensor.name: tensor for tensor in (*target.counters, *target.settings)}
     # Where the target has further counts and the source has not, the namesakes must fill those too.
     names = {tensor.name for tensor in source.counters}
@@ -85,7 +87,7 @@ def _link_namesakes(source: Side, target: Side, partners: Partners, needed: Coll
                 _link([a], [b], found)
 
 
-def _ask_of_several_powers(source: Side, target: Side, found: Findings) -> set[TensorRecord]:
+def _ask_of_several_powers(source: Side, target: Side, found: Correspondence) -> set[TensorRecord]:
     """With several of TF1's Adams, only the order in which they were made says whose `beta1_power_1` is."""
     sides = ((source, found.sent), (target, found.filled))
     powers = [
@@ -104,7 +106,7 @@ def _ask_of_several_powers(source: Side, target: Side, found: Findings) -> set[T
     return {*powers, *counts}
 
 
-def _link_slotless(source: Side, target: Side, found: Findings) -> None:
+def _link_slotless(source: Side, target: Side, found: Correspondence) -> None:
     """Plain SGD beside another optimizer has only its count, which a schedule needs."""
     ours, theirs = _slotless(source, found.sent), _slotless(target, found.filled)
     if len(ours) == len(theirs) == 1:
@@ -113,9 +115,7 @@ def _link_slotless(source: Side, target: Side, found: Findings) -> None:
         return
     for side, counts in (("source", ours), ("target", theirs)):
         if names := [tensor.name for tensors in counts.values() for tensor in tensors]:
-            found.assumed.add(
-                f"the {side}'s optimizer with no slots is taken not to need a step count of its own", *names
-            )
+            found.assume(f"the {side}'s optimizer with no slots is taken not to need a step count of its own", *names)
 
 
 def _slotless(side: Side, done: Collection[str]) -> dict[str, list[TensorRecord]]:
@@ -131,7 +131,7 @@ def _slotless(side: Side, done: Collection[str]) -> dict[str, list[TensorRecord]
     return counts
 
 
-def _link_powers(source: Side, target: Side, found: Findings) -> set[TensorRecord]:
+def _link_powers(source: Side, target: Side, found: Correspondence) -> set[TensorRecord]:
     """TF1's Adam keeps powers of its betas in place of a count. Returns the tensors that a question is about."""
     ours, theirs = (
         [
@@ -159,7 +159,7 @@ def _link_powers(source: Side, target: Side, found: Findings) -> set[TensorRecor
         found.undecided.append(Undecided((ours or counts)[0].name, why))
         return {*powers, *counts}
     if not betas.is_sure:
-        found.assumed.add(f"taken for powers of the betas {betas.first} and {betas.second}", names)
+        found.assume(f"taken for powers of the betas {betas.first} and {betas.second}", names)
     if ours:
         _link(powers, counts, found, {"count_from_powers": [betas.first, betas.second]})
     else:
@@ -185,7 +185,7 @@ def _connected(partners: Partners) -> list[list[tuple[State, State]]]:
     return groups
 
 
-def _link_by_nearness(ours: Tensors, theirs: Tensors, groups: Sequence[Partners], found: Findings) -> None:
+def _link_by_nearness(ours: Tensors, theirs: Tensors, groups: Sequence[Partners], found: Correspondence) -> None:
     """With several optimizers, a count goes with the slots that it sits nearest to."""
 
     def nearness(count: TensorRecord, trees: Sequence[SlotTree]) -> int:
@@ -205,7 +205,7 @@ def _link_by_nearness(ours: Tensors, theirs: Tensors, groups: Sequence[Partners]
         _link(sources, targets, found)
 
 
-def _link_rates(source: Side, target: Side, found: Findings) -> None:
+def _link_rates(source: Side, target: Side, found: Correspondence) -> None:
     rates = []
     for side, done in ((source, found.sent), (target, found.filled)):
         if any(leaf(tensor.name) == "decay" and value_of(tensor) for tensor in side.settings):

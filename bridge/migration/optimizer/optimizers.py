@@ -4,14 +4,15 @@ from __future__ import annotations
 
 import re
 from collections import Counter, defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import NamedTuple
 
 from bridge.core.errors import some
+from bridge.core.user_warnings import warn
 from bridge.formats.tensorflow.tf_keys import tf_keys_of
 from bridge.migration.conventions.convention_table import CONVENTIONS
 from bridge.migration.conventions.forms import KERAS_STEPS, Convention, Rate, State, Update, value_of
-from bridge.migration.findings import Findings
+from bridge.migration.correspondence import Correspondence
 from bridge.migration.optimizer import counters
 from bridge.migration.short_patterns import covering
 from bridge.migration.sides import Side
@@ -33,6 +34,29 @@ _DRIFTS = (
 class _RecognisedUpdate(NamedTuple):
     update: Update
     trees: Mapping[str, SlotTree]
+
+
+def draft(source: Side, target: Side, given: Sequence[SlotRule], is_wanted: bool, found: Correspondence) -> None:
+    if is_wanted and source.has_optimizer and target.has_optimizer:
+        drafter = OptimizerDrafter(source, target, given, found)
+        drafter.draft()
+        drafter.leave_spare_slots()
+        return
+    found.source_only.update(_state_apart_from(source, {move.source for move in given}))
+    found.target_only.update(_state_apart_from(target, {move.target for move in given}))
+    if is_wanted and target.has_optimizer:
+        remark = "the source has no optimizer state, so the target keeps its own"
+        found.note(remark)
+        warn(remark)
+
+
+def _state_apart_from(side: Side, moved: Collection[str]) -> list[str]:
+    """The optimizer's tensors that neither the user's rules nor their moves of these trees take."""
+    state = [*side.counters, *side.settings, *side.unlinked]
+    for tree in side.optimizer_trees:
+        if tree.prefix not in moved:
+            state += side.trees[tree].values()
+    return [tensor.name for tensor in state if tensor.name not in side.covered]
 
 
 def convention_of(tree: SlotTree) -> Convention:
@@ -66,7 +90,7 @@ def _readings(state: State) -> list[_RecognisedUpdate]:
 class OptimizerDrafter:
     """`given` are the user's own moves, which answer for the trees that they name."""
 
-    def __init__(self, source: Side, target: Side, given: Sequence[SlotRule], found: Findings) -> None:
+    def __init__(self, source: Side, target: Side, given: Sequence[SlotRule], found: Correspondence) -> None:
         self.source, self.target, self.given, self.found = source, target, given, found
         self.in_doubt: set[SlotTree] = set()
         self.moves: list[tuple[SlotTree, SlotTree, float]] = []
@@ -111,15 +135,15 @@ class OptimizerDrafter:
                 is_unlabelled = len(kinds) > 1 and bool(chosen.update.labels)
                 if a.update is not b.update and (is_unlabelled or chosen.update.kind != kinds[0]):
                     remark = f"taken for {chosen.update.kind}, although {' and '.join(kinds)} have the same slots"
-                    self.found.assumed.add(remark, each.name)
+                    self.found.assume(remark, each.name)
                 if a.update is not b.update and chosen.update.guess:
-                    self.found.assumed.add(chosen.update.guess, each.name)
+                    self.found.assume(chosen.update.guess, each.name)
 
     def _move(self, state: State, other: State, ours: _RecognisedUpdate, theirs: _RecognisedUpdate) -> None:
         a, b = ours.update, theirs.update
         is_across = convention_of(state.trees[0]) is not convention_of(other.trees[0])
         if a.note != b.note and is_across:
-            self.found.notes.add(a.note or b.note)
+            self.found.note(a.note or b.note)
         for slot, tree in ours.trees.items():
             scale = a.sign / b.sign if slot == "momentum" else 1.0
             if slot == "momentum" and a.is_by_rate != b.is_by_rate and not self._is_given(tree):
@@ -129,9 +153,9 @@ class OptimizerDrafter:
                     continue
                 scale = scale * rate.value if a.is_by_rate else scale / rate.value
                 remark = f"momentum is rescaled for the learning rate {rate.value:g}; redraft if that changes"
-                self.found.notes.add(remark, state.name)
+                self.found.note(remark, state.name)
                 if not rate.is_constant:
-                    self.found.assumed.add(_DRIFTS, state.name)
+                    self.found.assume(_DRIFTS, state.name)
             self.moves.append((tree, theirs.trees[slot], scale))
 
     def _rate(self, state: State, other: State, only_target_has_it: bool) -> Rate | None:
@@ -185,7 +209,7 @@ class OptimizerDrafter:
         found.source_only.update(ours)
         found.target_only.update(theirs)
         if ours or theirs:
-            found.notes.add(f"slots that only one side has: {some([*ours, *theirs])}")
+            found.note(f"slots that only one side has: {some([*ours, *theirs])}")
 
     def _spare(
         self, side: Side, other: Side, routes: set[tuple[str, str]], settled: Mapping[str, Sequence[str]]
