@@ -93,7 +93,7 @@ def suggest(
         return _noting(draft.rules(), remark or "paired by structure alone: a trace is abstract, so nothing was run")
     check = forward_check.of_draft(pairing.structure, old, new, draft.rules())
     if not check.ok:
-        warn(f"the drafted rules fail their check: {check}")
+        warn("the drafted rules fail their check: ", str(check))
     return draft.rules(check, _tested(old, new))
 
 

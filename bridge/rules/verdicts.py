@@ -43,12 +43,14 @@ def refuse_unproved(check: Any, assumed: Sequence[str]) -> None:
         failure = [("check", line.strip()) for line in str(check).splitlines()]
         raise RuleError(
             "the rules failed their check. Mend the model or the pairs, and draft them again. "
-            f"To take them as they are, {_ACCEPT}{screenful([*failure, *rows], 'rules.check and rules.assumed')}"
+            f"To take them as they are, {_ACCEPT}",
+            screenful([*failure, *rows], "rules.check and rules.assumed"),
         )
     if assumed:
         raise RuleError(
             f"the rules rest on {counted(len(assumed), 'assumption')}. Settle each by drafting again, from traces or "
-            f"with pairs= or rules=. If you have read them and all hold, {_ACCEPT}{screenful(rows, 'rules.assumed')}"
+            f"with pairs= or rules=. If you have read them and all hold, {_ACCEPT}",
+            screenful(rows, "rules.assumed"),
         )
 
 

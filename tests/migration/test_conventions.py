@@ -34,7 +34,7 @@ def randomized(model):
 
 
 def crossed(source, like, **options):
-    return bridge.jax.load(source, like=like, rules=bridge.suggest(source, like, **options))
+    return bridge.jax.load(source, like=like, rules=bridge.suggest(source, like, **options).accept())
 
 
 def assert_crosses_both_ways(library, make, x, like, output, tmp_path):
@@ -42,11 +42,12 @@ def assert_crosses_both_ways(library, make, x, like, output, tmp_path):
     root = {"model": model}
     bridge.tf.restore(path := tf_write(tmp_path / "keras", **root), root)
     bridge.jax.save(tmp_path / "like", like)
-    state = bridge.jax.load(path, like=like, rules=bridge.suggest(path, tmp_path / "like"))
+    state = bridge.jax.load(path, like=like, rules=bridge.suggest(path, tmp_path / "like").accept())
     np.testing.assert_allclose(output(state), model(x), atol=1e-5)
     bridge.jax.save(tmp_path / "jax", state)
     root = {"model": keras_model(library, make, x)}
-    bridge.tf.restore(tmp_path / "jax", root, rules=bridge.suggest(tmp_path / "jax", tf_write(tmp_path / "t", **root)))
+    back = bridge.suggest(tmp_path / "jax", tf_write(tmp_path / "t", **root))
+    bridge.tf.restore(tmp_path / "jax", root, rules=back.accept())
     np.testing.assert_allclose(root["model"](x), model(x), atol=1e-5)
 
 
@@ -322,7 +323,7 @@ def test_an_einsum_kernel_goes_by_its_equation(equation, shape, output, net, tmp
     x = inputs(shape)
     model = keras_model(keras, lambda k: k.EinsumDense(equation, output), x)
     path, like = tf_write(tmp_path / "c", model=model), net.init(KEY, x)
-    state = bridge.jax.load(path, like=like, rules=bridge.suggest({"model": model}, like))
+    state = bridge.jax.load(path, like=like, rules=bridge.suggest({"model": model}, like).accept())
     np.testing.assert_allclose(net.apply(state, x), model(x), atol=1e-5)
     from_file = bridge.suggest(path, like)
     assert from_file.paired == (0, 1) or any("equation" in entry for entry in from_file.assumed)

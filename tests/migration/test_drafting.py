@@ -236,7 +236,7 @@ def test_the_work_grows_in_step_with_the_layers(ours, theirs):
         def run():
             rules = bridge.suggest(source, like)
             if not rules.undecided:
-                assert set(bridge.open(source, rules=rules)) == set(like)
+                assert set(bridge.open(source, rules=rules.accept())) == set(like)
                 return
             assert max(len(entry.candidates) for entry in rules.undecided) == 20
             with pytest.raises(bridge.RuleError, match=f"{count} questions"):

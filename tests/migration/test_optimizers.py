@@ -51,16 +51,17 @@ def trained(optimizer, tmp_path, library=keras):
     return root, tf_write(tmp_path / "c", **root)
 
 
-def assert_continues_both_ways(root, path, tx, is_live=False):
+def assert_continues_both_ways(root, path, tx, is_live=False, accept=False):
     state = new_state(tx)
     rules = bridge.Rules.from_toml(bridge.suggest(root if is_live else path, state).to_toml())
+    rules = rules.accept() if accept else rules
     state = bridge.jax.load(path, like=state, rules=rules)
     assert state.step == 5
     np.testing.assert_allclose(train_jax(state, 20)[1], train_tf(*root.values(), 20), atol=1e-4)
     state, _ = train_jax(new_state(tx), 5)
     for back in (bridge.suggest(state, root), rules.inverse()):
         bridge.jax.save(f"{path}-jax", state, overwrite=True)
-        bridge.tf.restore(f"{path}-jax", root, rules=back)
+        bridge.tf.restore(f"{path}-jax", root, rules=back.accept() if accept else back)
         np.testing.assert_allclose(train_tf(*root.values(), 20), train_jax(state, 20)[1], atol=1e-4)
     return rules
 
@@ -68,7 +69,7 @@ def assert_continues_both_ways(root, path, tx, is_live=False):
 @pytest.mark.parametrize("writer, name", [(w, n) for w in WRITERS for n in OPTIMIZERS if (w, n) not in ABSENT])
 def test_five_steps_here_then_twenty_in_each(writer, name, tmp_path):
     (library, optimizers), (make, tx) = WRITERS[writer], OPTIMIZERS[name]
-    assert_continues_both_ways(*trained(make(optimizers), tmp_path, library), tx)
+    assert_continues_both_ways(*trained(make(optimizers), tmp_path, library), tx, accept=name == "adamax")
 
 
 @pytest.mark.parametrize("writer", WRITERS)
@@ -79,7 +80,7 @@ def test_optax_sgd_takes_the_rate_that_a_schedule_has_reached(writer, tmp_path):
     tx = optax.sgd(optax.piecewise_constant_schedule(0.1, {3: 0.2}), 0.9)
     questions = bridge.suggest(path, new_state(tx)).undecided
     assert [("no file holds the rate" in entry.why) for entry in questions] == [True] * (writer != "tf-keras")
-    rules = assert_continues_both_ways(root, path, tx, is_live=bool(questions))
+    rules = assert_continues_both_ways(root, path, tx, is_live=bool(questions), accept=True)
     assert any("training drifts" in entry for entry in rules.assumed)
 
 
@@ -87,7 +88,7 @@ def test_optax_sgd_takes_a_decayed_rate(tmp_path):
     root, path = trained(tf_keras.optimizers.legacy.SGD(0.1, 0.9, decay=0.2), tmp_path, tf_keras)
     state = new_state(optax.sgd(lambda step: 0.1 / (1 + 0.2 * step), 0.9))
     rules = bridge.suggest(path, state)
-    losses = train_jax(bridge.jax.load(path, like=state, rules=rules), 2)[1]
+    losses = train_jax(bridge.jax.load(path, like=state, rules=rules.accept()), 2)[1]
     np.testing.assert_allclose(losses, train_tf(*root.values(), 2), atol=1e-6)
     assert any("training drifts" in entry for entry in rules.assumed)
 
@@ -195,10 +196,10 @@ def test_a_tf1_saver_both_ways(make, tx, tmp_path):
 
         train(4)
         path, state = saver.save(session, str(tmp_path / "c")), new_state(tx)
-        state, losses = train_jax(bridge.jax.load(path, like=state, rules=bridge.suggest(path, state)), 20)
+        state, losses = train_jax(bridge.jax.load(path, like=state, rules=bridge.suggest(path, state).accept()), 20)
         np.testing.assert_allclose(losses, train(20), atol=1e-4)
         state, _ = train_jax(state, 5)
-        bridge.jax.save(tmp_path / "back", state, like=path, rules=bridge.suggest(state, path))
+        bridge.jax.save(tmp_path / "back", state, like=path, rules=bridge.suggest(state, path).accept())
         saver.restore(session, str(tmp_path / "back"))
         np.testing.assert_allclose(train(20), train_jax(state, 20)[1], atol=1e-4)
 

@@ -129,12 +129,12 @@ def test_outputs_agree_both_ways(library, flavour, name, tmp_path):
         weights[-1][1, 2 * N :] = 0
     model.set_weights(weights)
     path = tf_write(tmp_path / "keras", model=model)
-    state = bridge.jax.load(path, like=state, rules=bridge.suggest(path, like=state))
+    state = bridge.jax.load(path, like=state, rules=bridge.suggest(path, like=state).accept())
     np.testing.assert_allclose(output(state), model(x), atol=1e-5)
 
     fresh = keras_model(library, make, x)
     template = tf_write(tmp_path / "template", model=fresh)
-    bridge.jax.save(tmp_path / "back", state, like=template, rules=bridge.suggest(state, like=template))
+    bridge.jax.save(tmp_path / "back", state, like=template, rules=bridge.suggest(state, like=template).accept())
     tf.train.Checkpoint(model=fresh).read(str(tmp_path / "back")).assert_consumed()
     np.testing.assert_allclose(fresh(x), model(x), atol=1e-5)
 
@@ -150,7 +150,7 @@ def test_a_square_kernel_of_unknown_kind_is_a_question(tmp_path):
         bridge.suggest(path, like, pairs={"mixer": question.candidates[1]}),
         bridge.suggest({"model": model}, like),
     ):
-        params = bridge.jax.load(path, like=like, rules=rules)["mixer"]
+        params = bridge.jax.load(path, like=like, rules=rules.accept())["mixer"]
         np.testing.assert_allclose(layer.apply({"params": params}, x), model(x), atol=1e-5)
 
 
@@ -164,7 +164,7 @@ def test_the_report_has_the_epsilon_that_a_saved_model_reveals(tmp_path):
     x = np.ones(SEQUENCE, "f4")
     keras_model(tf_keras, lambda k: k.LayerNormalization(epsilon=0.02), x).save(str(tmp_path / "model"))
     rules = bridge.suggest(tmp_path / "model", flax_model("linen", "layer_norm", x)[0])
-    assert "epsilon is 0.02" in str(bridge.convert(tmp_path / "model", tmp_path / "out", rules=rules))
+    assert "epsilon is 0.02" in str(bridge.convert(tmp_path / "model", tmp_path / "out", rules=rules.accept()))
 
 
 def test_keras_weights_that_came_by_way_of_a_pytree(tmp_path):
@@ -176,5 +176,5 @@ def test_keras_weights_that_came_by_way_of_a_pytree(tmp_path):
         assert bool(rules.undecided) != is_clear
         if is_clear:
             np.testing.assert_allclose(
-                output(bridge.jax.load(tmp_path / name, like=state, rules=rules)), model(x), atol=1e-5
+                output(bridge.jax.load(tmp_path / name, like=state, rules=rules.accept())), model(x), atol=1e-5
             )

@@ -33,7 +33,7 @@ def flax_tree(*names):
 )
 def test_names_settle_it(ours, theirs, tmp_path):
     path, like = keras_run(tmp_path / "c", *ours), flax_tree(*theirs)
-    params = bridge.jax.load(path, like=like, rules=bridge.suggest(path, like))["params"]
+    params = bridge.jax.load(path, like=like, rules=bridge.suggest(path, like).accept())["params"]
     for a, b in zip(ours, theirs):
         assert_same(params[b]["kernel"], bridge.open(path)[f"{a}/kernel"].read())
 
@@ -56,7 +56,7 @@ def test_order_and_shape_settle_nothing(ours, theirs, tmp_path):
         with pytest.raises(bridge.RuleError, match="2 questions undecided"):
             bridge.jax.load(path, like=like, rules=bridge.Rules.from_toml(rules.to_toml()), partial=partial)
     decided = bridge.suggest(path, like, pairs={ours[0]: f"params/{theirs[1]}"})
-    params = bridge.jax.load(path, like=like, rules=decided)["params"]
+    params = bridge.jax.load(path, like=like, rules=decided.accept())["params"]
     assert_same(params[theirs[0]]["kernel"], bridge.open(path)[f"{ours[1]}/kernel"].read())
 
 
@@ -87,7 +87,7 @@ def test_real_saved_models_map_onto_themselves_in_flax_form(corpus):
     cell = {f"i{g}": {"kernel": np.zeros((3, 32), "f4")} for g in "ifgo"}
     cell |= {f"h{g}": {"kernel": np.zeros((32, 32), "f4"), "bias": np.zeros(32, "f4")} for g in "ifgo"}
     like = {"LSTMCell_0": cell, "Dense_0": {"kernel": np.zeros((32, 1), "f4"), "bias": np.zeros(1, "f4")}}
-    params = bridge.jax.load(source, like=like, rules=bridge.suggest(source, like))
+    params = bridge.jax.load(source, like=like, rules=bridge.suggest(source, like).accept())
     assert_same(params["LSTMCell_0"]["hg"]["kernel"], source["lstm/lstm_cell/recurrent_kernel"][:, 64:96])
 
 
@@ -110,5 +110,5 @@ def test_a_subclass_goes_by_its_attributes(library, tmp_path):
     }
     path = tf_write(tmp_path / "c", model=model)
     assert "model/norm/gamma" in list(bridge.open(path)) and "model/enc/kernel" in bridge.open(path)
-    params = bridge.jax.load(path, like=like, rules=bridge.suggest(path, like))["params"]
+    params = bridge.jax.load(path, like=like, rules=bridge.suggest(path, like).accept())["params"]
     assert_same(params["enc"]["kernel"], model.enc.kernel.numpy())

@@ -198,7 +198,7 @@ def test_every_layer_continues_in_linen(library, tmp_path):
             apply_fn=None, tx=OPTIMIZERS["adam"][1], **net.init(jax.random.key(0), TOKENS)
         )
     )
-    rules = bridge.suggest(tmp_path, like=state)
+    rules = bridge.suggest(tmp_path, like=state).accept()
     state = bridge.jax.load(tmp_path, like=state, rules=rules).replace(tx=optax.adam(1e-3, eps=1e-7))
 
     @jax.jit
@@ -221,7 +221,7 @@ def test_every_layer_that_nnx_can_hold_continues_there(library, tmp_path):
     want, model = trained_run(library, False, tmp_path), EveryNnxLayer(nnx.Rngs(0))
     optimizer = nnx.Optimizer(model, optax.adam(1e-3, eps=1e-7), wrt=nnx.Param)
     state = {"model": nnx.state(model), "optimizer": nnx.state(optimizer)}
-    state = bridge.jax.load(tmp_path, like=state, rules=bridge.suggest(tmp_path, like=state))
+    state = bridge.jax.load(tmp_path, like=state, rules=bridge.suggest(tmp_path, like=state).accept())
     nnx.update(model, state["model"]), nnx.update(optimizer, state["optimizer"])
 
     @nnx.jit

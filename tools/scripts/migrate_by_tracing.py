@@ -13,6 +13,7 @@ parser.add_argument(
 )
 parser.add_argument("destination")
 parser.add_argument("--save-rules", metavar="FILE", help="keep the rules, for `ckpt-bridge convert --rules`")
+parser.add_argument("--accept", action="store_true", help="take the rules in spite of their assumptions")
 arguments = parser.parse_args()
 
 models = runpy.run_path(arguments.models_file)
@@ -22,6 +23,8 @@ rules = bridge.suggest(old, like=new)
 print(rules.check, *rules.notes, sep="\n")
 if not rules.check:
     sys.exit("The two models are not shown to compute the same, so nothing was written")
+if arguments.accept:
+    rules = rules.accept()
 if arguments.save_rules:
     rules.save(arguments.save_rules)
 print(bridge.jax.save(arguments.destination, bridge.jax.load(arguments.tf_run, like=models["jax_tree"], rules=rules)))

@@ -14,7 +14,7 @@ from bridge.migration.by_dataflow.structure import NodeMatch, Structure
 from bridge.migration.correspondence import Correspondence, TensorNames
 from bridge.migration.trace.layer_graph import LayerGraph, Node
 from bridge.migration.trace.traces import Traced
-from bridge.migration.trace.uses import Function
+from bridge.migration.trace.weight_use import WeightRole
 from bridge.rules.language import Undecided
 from bridge.rules.name_index import NameIndex
 
@@ -129,13 +129,13 @@ def _links(match: NodeMatch) -> list[PlacePair]:
 
 
 def _could_be(node: Node, other: Node) -> bool:
-    if node.function is not other.function or node.place.size != other.place.size:
+    if node.role is not other.role or node.place.size != other.place.size:
         return False
     return not node.is_kernel or node.width == other.width
 
 
 def _has_unseen_layout(node: Node) -> bool:
-    return node.function is Function.OTHER and sum(size > 1 for size in node.place.shape) > 1
+    return node.role is WeightRole.OTHER and sum(size > 1 for size in node.place.shape) > 1
 
 
 def _tensors(match: NodeMatch) -> TensorNames:

@@ -80,7 +80,13 @@ _OPTIMIZERS = (
         is_by_rate=True,
         guess="the learning rate is applied after the trace, as in optax.sgd. If before, its slot's scale is 1",
     ),
-    Update("sgd", _TRACE, _ends_its_chain, guess="the trace ends its chain, so the learning rate is applied before it"),
+    Update("sgd", _TRACE, lambda state: _ends_its_chain(state) and _follows_a_schedule(state)),
+    Update(
+        "sgd",
+        _TRACE,
+        lambda state: _ends_its_chain(state) and not _follows_a_schedule(state),
+        guess="the trace ends its chain, so the learning rate is applied before it",
+    ),
     Update(
         "sgd",
         _TRACE,
