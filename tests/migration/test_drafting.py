@@ -174,7 +174,8 @@ def test_slots_follow_traced_groups_and_names_pair_the_rest():
         group(["params/qk"], ["params/q", "params/k"], split=1),
     ]
     rules = drafted(ours, like, Correspondence(groups, guesses=[Guess("a guess")], notes=[Note("a note")]))
-    assert (rules.assumed, rules.notes) == (("a guess",), ("a note",))
+    assert rules.notes == ("a note",) and rules.assumed[1:] == ("a guess",)
+    assert rules.assumed[0].startswith("params/a/kernel = params/a/kernel: its shape fits")
     got = loaded(ours, like, rules)
     mu, want = got["opt_state"][0].mu, ours["opt_state"][0].mu
     assert_trees([mu["all"][1], mu["k"], mu["a"]], [want["l1"]["step"].T, want["qk"][:, 4:], want["a"]])

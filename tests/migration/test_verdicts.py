@@ -6,7 +6,7 @@ import pytest
 import bridge
 from bridge import Rules
 from bridge.cli.main import main
-from tests.frameworks import jax
+from tests.frameworks import jax, tf_raw_write
 from tests.migration.test_drafting import layers, values
 from tests.support import assert_same
 
@@ -110,8 +110,8 @@ def test_a_dense_layer_that_may_take_a_flattened_image_is_a_guess(tmp_path):
         return {"conv": {"kernel": values(3, 3, 2, 5)}, "head": {"kernel": values(rows, 7)}}
 
     for rows, is_flattened in ((20, True), (5, False)):
-        bridge.convert(model(rows), tmp_path / "tf/c", to="tf1", overwrite=True)
-        rules = bridge.suggest(tmp_path / "tf/c", like=model(rows))
+        flat = {f"{name}/kernel": layer["kernel"] for name, layer in model(rows).items()}
+        rules = bridge.suggest(tf_raw_write(str(tmp_path / str(rows)), flat), like=model(rows))
         assert any("flattened image" in line for line in rules.assumed) == is_flattened
 
 

@@ -40,7 +40,8 @@ def _leave_displaced(pairs: LayerPairs) -> None:
     if displaced:
         pairs.found.settle(displaced, ())
         pairs.found.source_only.update(displaced)
-        pairs.found.assume("left behind, since nothing fits it and another weight takes its name", *displaced)
+        guess = "left behind, since nothing fits it and another weight takes its name"
+        pairs.found.assume(guess, *displaced, about=TensorNames())
 
 
 def _leave_counts(pairs: LayerPairs) -> None:
