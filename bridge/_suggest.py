@@ -19,7 +19,7 @@ from bridge.migration.by_name.layers import Settings
 from bridge.migration.check import forward_check
 from bridge.migration.correspondence import TensorNames
 from bridge.migration.given_rules import leaving_out
-from bridge.migration.rules_draft import Draft, Evidence
+from bridge.migration.rules_draft import Evidence, RulesDraft
 from bridge.migration.trace.keras_config import file_trace
 from bridge.migration.trace.traces import Trace, Traced, trace_record_of
 from bridge.rules import layer_numbers
@@ -81,14 +81,14 @@ def suggest(
     evidence = Evidence(given, answers.parsed(pairs))
     old, new, remark = _traces(src, source, like, target)
     if old is None or new is None:
-        return _noting(Draft(source, target, settings, evidence, optimizer, ema).rules(), remark)
+        return _noting(RulesDraft(source, target, settings, evidence, optimizer, ema).rules(), remark)
     pairing = DataflowPairing(old, new, evidence.answers)
     evidence = replace(
         evidence,
         traced=pairing.correspondence(source.by_name, target.by_name),
         traced_answers=TracedAnswers(pairing.used_answers, pairing.answered_tensors),
     )
-    draft = Draft(source, target, settings, evidence, optimizer, ema)
+    draft = RulesDraft(source, target, settings, evidence, optimizer, ema)
     if not pairing.can_run:
         return _noting(draft.rules(), remark or "paired by structure alone: a trace is abstract, so nothing was run")
     check = forward_check.of_draft(pairing.structure, old, new, draft.rules())

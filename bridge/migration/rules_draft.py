@@ -35,7 +35,7 @@ class Evidence:
     traced_answers: TracedAnswers = field(default_factory=TracedAnswers)
 
 
-class Draft:
+class RulesDraft:
     """Everything that has been found about two checkpoints, and the rules that follow from it."""
 
     def __init__(

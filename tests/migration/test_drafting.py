@@ -11,7 +11,7 @@ from bridge import Rule, Rules
 from bridge.cli.main import main
 from bridge.core import numpy_trees
 from bridge.migration.correspondence import Correspondence, Guess, Note, WeightGroup
-from bridge.migration.rules_draft import Draft, Evidence
+from bridge.migration.rules_draft import Evidence, RulesDraft
 from bridge.rules.language import Undecided
 from bridge.rules.rule_record import RuleRecord
 from tests.frameworks import jax
@@ -162,7 +162,7 @@ def group(sources, targets, **fields):
 
 def drafted(ours, theirs, traced, given=None):
     source, target = (numpy_trees.present(jax.tree.map(np.asarray, tree)) for tree in (ours, theirs))
-    return Draft(source, target, ({}, {}), Evidence(given or Rules(), traced=traced)).rules()
+    return RulesDraft(source, target, ({}, {}), Evidence(given or Rules(), traced=traced)).rules()
 
 
 def test_slots_follow_traced_groups_and_names_pair_the_rest():
