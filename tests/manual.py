@@ -9,10 +9,10 @@ from pathlib import Path
 import bridge
 
 
-def run(page):
-    """Only in a guide do commands have their files made for them."""
+def run(page, text=None):
+    """Only in a guide do commands have their files made for them. `text` stands in for the page's own."""
     names = {"__name__": "__main__"}
-    for language, code in re.findall(r"^```(\w+)\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE):
+    for language, code in re.findall(r"^```(\w+)\n(.*?)^```", text or page.read_text(), re.DOTALL | re.MULTILINE):
         if language == "python":
             exec(compile(code, str(page), "exec"), names)
         elif language == "toml":

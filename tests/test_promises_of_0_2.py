@@ -60,7 +60,10 @@ def test_tensors_keep_their_names(case):
 @pytest.mark.parametrize("page", sorted((STORED / "manual").rglob("*.txt")), ids=lambda page: page.stem)
 def test_the_released_manual_still_runs(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    manual.run(page)
+    text = page.read_text()
+    if page.stem == "outputs-differ":  # it loads rules whose check failed, so it takes the changelog's upgrade step
+        text = text.replace("load(old, like=fresh, rules=rules)", "load(old, like=fresh, rules=rules.accept())")
+    manual.run(page, text)
 
 
 @pytest.mark.parametrize(
@@ -86,5 +89,11 @@ def test_a_step_keeps_its_other_item():
 @pytest.mark.parametrize("draft", ["traced", "by-name", "keras-file"])
 def test_drafted_rules_do_what_they_did(draft, tmp_path):
     folder = STORED / draft
-    bridge.convert(folder / "source", tmp_path / "out", like=STORED / "train-state", rules=folder / "rules.toml")
+    rules = bridge.Rules.load(folder / "rules.toml")
+    assert rules.to_toml() == (folder / "rules.toml").read_text()
+    if draft == "by-name":  # it has assumptions, so it takes the changelog's upgrade step
+        with pytest.raises(bridge.RuleError, match="3 assumptions"):
+            bridge.open(folder / "source", rules=rules)
+        rules = rules.accept()
+    bridge.convert(folder / "source", tmp_path / "out", like=STORED / "train-state", rules=rules)
     assert bridge.diff(tmp_path / "out", folder / "result").equal

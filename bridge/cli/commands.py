@@ -23,6 +23,8 @@ def _reading(arguments: Namespace) -> dict[str, Any]:
     if arguments.reverse and not arguments.rules:
         raise bridge.BridgeError("--reverse runs a rules file backwards; name one with --rules")
     rules = bridge.Rules.load(arguments.rules) if arguments.rules else None
+    if rules is not None and arguments.accept:
+        rules = rules.accept()
     return _choice(arguments) | {
         "rules": rules.inverse() if rules is not None and arguments.reverse else rules,
         "include": arguments.include,
@@ -90,7 +92,11 @@ def draft_rules(arguments: Namespace) -> int:
     options = {name: getattr(arguments, name) for name in ("rules", "include", "exclude", "ema", "names")}
     rules = bridge.suggest(source, arguments.like, pairs=pairs, optimizer=not arguments.no_optimizer, **options)
     paired, layers = rules.paired or (0, 0)
-    summary = f"paired {paired} of {layers} layers" + "".join(f"\nassumed: {entry}" for entry in rules.assumed)
+    summary = f"paired {paired} of {layers} layers" + "".join(f"\nassumed: {plain(line)}" for line in rules.assumed)
+    if arguments.accept:
+        rules = rules.accept()
+    elif rules.assumed:
+        summary += "\nif all of that holds, pass --accept here or where the rules are used"
     if arguments.dry_run:
         display.print_draft(source, rules)
         display.print_text(summary)
@@ -99,7 +105,7 @@ def draft_rules(arguments: Namespace) -> int:
         print(plain(summary, keep_lines=True), file=sys.stderr)
     else:
         rules.save(output.url)
-        display.print_text(f"wrote the rules to {output}" + "".join(f"\nnote: {note}" for note in rules.notes))
+        display.print_text(f"wrote the rules to {output}" + "".join(f"\nnote: {plain(note)}" for note in rules.notes))
         display.print_text(summary)
     for entry in rules.undecided:
         print(plain(f"undecided: {entry}"), file=sys.stderr)

@@ -6,7 +6,7 @@ import os
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 import bridge
@@ -49,7 +49,9 @@ def print_mapping(mapping: Sequence[tuple[str, str]]) -> None:
 
 
 def print_draft(source: Checkpoint, rules: Rules) -> None:
-    mapped = record_of(bridge.open(source, rules=replace(rules, undecided=())))
+    from bridge.rules.language import on_trial
+
+    mapped = record_of(bridge.open(source, rules=on_trial(rules)))
     moved = [(tensor.origin, tensor.name) for tensor in mapped.values() if tensor.origin]
     undecided = tuple(f"{entry.source}/" for entry in rules.undecided)
     same = [
@@ -59,7 +61,7 @@ def print_draft(source: Checkpoint, rules: Rules) -> None:
     ]
     print_mapping([*moved, *same, *((pattern, "(left behind)") for pattern in rules.source_only)])
     for note in rules.notes:
-        print_text(f"note: {note}")
+        print_text(f"note: {plain(note)}")
 
 
 @dataclass

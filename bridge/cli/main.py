@@ -47,6 +47,7 @@ def _parser() -> argparse.ArgumentParser:
             add("--unreplicate", action="store_true", help="drop pmap's leading axis, if the replicas agree")
             add("--rules", metavar="FILE", help="a TOML file of rules that rename and rearrange tensors")
             add("--reverse", action="store_true", help="run the rules backwards")
+        add("--accept", action="store_true", help="take the rules in spite of their assumptions, or a failed check")
         return sub.add_argument
 
     anything = "a checkpoint of any format: a folder, file or prefix; local, s3:// or gs://"

@@ -13,7 +13,7 @@ from bridge.core.errors import BridgeError, RuleError, counted, some
 from bridge.core.layout import Layout, Mesh, shard_shape
 from bridge.core.tensor import Kind, Purpose, Role, TensorRecord
 from bridge.reads import views
-from bridge.rules import inverse_strays, layer_numbers, open_questions, slot_trees, steps
+from bridge.rules import inverse_strays, layer_numbers, open_questions, slot_trees, steps, verdicts
 from bridge.rules.language import Rules, SlotRule, records_of
 from bridge.rules.name_index import AnyOf, NameIndex, unboxed
 from bridge.rules.patterns import pattern
@@ -45,6 +45,8 @@ def applied(checkpoint: CheckpointRecord, rules: Rules) -> CheckpointRecord:
     layer_numbers.heed_caveats(rules.notes, checkpoint)
     application = _Application(checkpoint, rules)
     application.run()
+    if not rules.accepted:
+        verdicts.refuse_unproved(rules.check, rules.assumed)
     return application.result()
 
 
@@ -312,7 +314,7 @@ class _Application:
         after = replace(before, tensors=tensors)
         after.target_only = (*before.target_only, AnyOf(self.rules.target_only))
         after.strays = inverse_strays.strays(self.records, self.makers) if self.records else before.strays
-        after.notes = (*before.notes, *self.rules.notes, *(f"assumed: {entry}" for entry in self.rules.assumed))
+        after.notes = (*before.notes, *self.rules.notes, *verdicts.remarks(self.rules.check, self.rules.assumed))
         if after.strays and self.records:
             after.notes += (f"reversed, these rules would wrongly take {some(list(after.strays))} as well",)
         if any(step.name not in _KEEP_LAYOUT for rule in self.records for step in rule.steps):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from concurrent.futures import Executor
+from dataclasses import replace
 from typing import Unpack
 
 from bridge.core.report import Report
@@ -62,6 +63,8 @@ def convert(
     """
     reading, destination = ReadOptions.of(options), locate(dst)
     runner = Runner(memory, destination.remote, executor, progress)
+    if dry_run and reading.rules is not None:
+        reading = replace(reading, rules=reading.rules.accept())
     source, fit = opener.opened(src, reading), Fit(partial, cast, resize)
     output = Output.of(source, to, like, fit, reading, destination, max_shard_size)
     writer = output.writer(runner.order(destination, overwrite))

@@ -157,7 +157,7 @@ def test_abstract_traces_pair_by_structure(name):
     model, old, like, traced, module, named = traces(name, abstract=True)
     draft, x = bridge.suggest(old, like=traced), LAYERS[name][0]
     assert draft.check is None and not draft.undecided
-    assert_close(module.apply(named(bridge.jax.load(old, like=like, rules=draft)), x), model(x))
+    assert_close(module.apply(named(bridge.jax.load(old, like=like, rules=draft.accept())), x), model(x))
     with pytest.raises(bridge.BridgeError, match="abstract"):
         bridge.check(old, traced)
 
@@ -203,7 +203,7 @@ def test_a_head_that_one_side_has_is_reported_and_the_rest_pairs():
         draft = bridge.suggest(old, like=traced)
     assert not draft.undecided and "classifier" in " ".join(draft.notes)
     with pytest.warns(bridge.BridgeWarning, match="classifier/kernel"):
-        tree = bridge.jax.load(old, like=tree, rules=draft, partial=True)
+        tree = bridge.jax.load(old, like=tree, rules=draft.accept(), partial=True)
     assert_close(Linen(trunk).apply(tree, SEQUENCE), model.layers[1](SEQUENCE, SEQUENCE))
 
 

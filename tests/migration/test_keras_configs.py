@@ -222,7 +222,7 @@ def test_keras_1_with_its_channels_first(tmp_path, on_theano):
     # With no configuration, by names and shapes, and by way of the store.
     bridge.convert(write_keras_1(tmp_path / "w.h5", layers, on_theano, with_config=False), tmp_path / "store")
     rules = bridge.suggest(tmp_path / "store", like=tree)
-    loaded = bridge.jax.load(tmp_path / "store", like=tree, rules=rules)
+    loaded = bridge.jax.load(tmp_path / "store", like=tree, rules=rules.accept())
     assert_close(Convolving().apply(loaded, x), maps.reshape(2, -1) @ last)
     assert any("flattened image" in guess for guess in rules.assumed)
 
@@ -259,7 +259,7 @@ def through(tmp_path, between, function):
         return dense(tree["last"], function(dense(tree["first"], x)))
 
     rules = bridge.suggest(tmp_path / "m.keras", like=bridge.jax.trace(TWO_LAYERS, x, call=call))
-    loaded = bridge.jax.load(tmp_path / "m.keras", like=TWO_LAYERS, rules=rules)
+    loaded = bridge.jax.load(tmp_path / "m.keras", like=TWO_LAYERS, rules=rules.accept())
     return rules, np.allclose(call(loaded, x), model(x), atol=1e-5)
 
 

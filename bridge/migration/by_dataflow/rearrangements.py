@@ -43,7 +43,7 @@ def groups(
         connected = _as_one(connected) or connected
         if group := _stacked(connected, source_names):
             found.append(group)
-        elif group := _stacked([link.reversed for link in connected], target_names):
+        elif (group := _stacked([link.reversed for link in connected], target_names)) and group.rule:
             found.append(WeightGroup(group.targets, group.sources, group.rule.inverse()))
         elif group := _listed(connected):
             found.append(group)

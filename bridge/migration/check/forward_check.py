@@ -26,7 +26,7 @@ from bridge.migration.trace.operations import RandomOp
 from bridge.migration.trace.program import BranchChangedError, Port
 from bridge.migration.trace.traces import Trace, Traced, Weights, trace_record_of
 from bridge.rules import target_fit
-from bridge.rules.language import Rules
+from bridge.rules.language import Rules, on_trial
 from bridge.rules.target_fit import Fit
 from bridge.storage.paths import PathLike
 from bridge.transfer import opener
@@ -147,7 +147,7 @@ def _holding(state: CheckpointRecord, weights: Weights) -> CheckpointRecord:
 
 
 def _through(rules: Rules, state: CheckpointRecord, target: Traced) -> Weights:
-    mapped = opener.opened(state, ReadOptions.of({"rules": rules}))
+    mapped = opener.opened(state, ReadOptions.of({"rules": on_trial(rules)}))
     found = target_fit.match(mapped, target.state, "checked", Fit(partial=True, cast=True))
     return {leaf.name: tensor.read() for leaf, tensor in found.values.items() if leaf.name in target.program.weights}
 
