@@ -43,6 +43,13 @@ class Layers(NamedTuple):
     target: str
 
 
+class Tested(NamedTuple):
+    """The tensors of each side that a passing check would have failed on, had they been misplaced."""
+
+    source: frozenset[str] = frozenset()
+    target: frozenset[str] = frozenset()
+
+
 @dataclass(frozen=True)
 class Check:
     """What `bridge.check` found. Printing it says where the models part, and the likely cause.
@@ -58,6 +65,7 @@ class Check:
     error: float
     first: Layers | None
     text: str
+    tested: Tested = Tested()
 
     def __str__(self) -> str:
         return self.text
@@ -114,6 +122,10 @@ def of_draft(structure: Structure, source: Traced, target: Traced, rules: Rules)
         on_random = on(trial_weights.random_weights(structure.source, source.state))
     if on_random is not None and not on_random.ok:
         return on_random
+    if on_random is not None:
+        sources = frozenset(node.place.tensor for match in structure.matches for node in match.sources)
+        targets = frozenset(node.place.tensor for match in structure.matches for node in match.targets)
+        on_random = replace(on_random, tested=Tested(sources, targets))
     try:
         on_own = on({})
     except _CANNOT_RUN as error:
