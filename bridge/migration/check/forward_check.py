@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Hashable, Iterator
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 import numpy as np
@@ -65,7 +65,7 @@ class Check:
     error: float
     first: Layers | None
     text: str
-    tested: Tested = Tested()
+    tested: Tested = field(default_factory=Tested)
 
     def __str__(self) -> str:
         return self.text
