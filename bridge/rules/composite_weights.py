@@ -11,6 +11,7 @@ from bridge.core import dtypes, tree
 from bridge.core.checkpoint import CheckpointRecord
 from bridge.core.composites import PART_INFIX, Lora, Quantization
 from bridge.core.errors import RuleError
+from bridge.core.regions import Shape
 from bridge.core.sources import Source
 from bridge.core.tensor import TensorRecord
 from bridge.keras_model.variables import keras_model_of
@@ -235,12 +236,17 @@ def _same_lora_scale(tensor: TensorRecord, leaf: TensorRecord) -> bool:
     return f"{tensor.lora_scale:.5g}" == f"{leaf.lora_scale:.5g}"
 
 
+def _could_be_packed(stored: Shape, wanted: Shape) -> bool:
+    if stored == wanted or len(stored) != len(wanted):
+        return False
+    return all(have in (want, (want + 1) // 2) for have, want in zip(stored, wanted, strict=True))
+
+
 def _as_leaf(tensor: TensorRecord, values: Source, leaf: TensorRecord) -> Resolved:
     """Keras packs an EinsumDense kernel as a matrix, and keeps no record of int4 outside a configuration."""
     scheme = tensor.quantization and tensor.quantization.scheme
     if scheme and scheme.packed_axis is not None and len(leaf.shape) > 2 and prod(leaf.shape) == prod(values.shape):
         values = views.reshaped(values, leaf.shape)
-    elif scheme and scheme.divides and values.shape != leaf.shape and len(values.shape) == len(leaf.shape):
-        if all(have in (want, (want + 1) // 2) for have, want in zip(values.shape, leaf.shape, strict=True)):
-            return Resolved(tensor, f"its shape is that of packed int4: {_UNKNOWN_SCHEME}")
+    elif scheme and scheme.divides and _could_be_packed(values.shape, leaf.shape):
+        return Resolved(tensor, f"its shape is that of packed int4: {_UNKNOWN_SCHEME}")
     return Resolved(replace(tensor, source=values, quantization=None, lora=None, layout=None))
