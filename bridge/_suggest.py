@@ -22,7 +22,7 @@ from bridge.migration.given_rules import leaving_out
 from bridge.migration.rules_draft import Evidence, RulesDraft
 from bridge.migration.trace.keras_config import file_trace
 from bridge.migration.trace.traces import Trace, Traced, trace_record_of
-from bridge.rules import layer_numbers
+from bridge.rules import composite_weights, layer_numbers
 from bridge.rules.language import Rules
 from bridge.storage.paths import PathLike
 from bridge.transfer import opener
@@ -75,6 +75,8 @@ def suggest(
     chosen = ReadOptions.of({"rules": rules, "include": include, "exclude": exclude})
     source, source_settings = _presented(src, reading)
     target, target_settings = _presented(like, reading.naming_only)
+    if not isinstance(src, Trace):
+        source = composite_weights.as_target_takes_them(source, target)
     given = leaving_out(chosen.rules or Rules(), source, chosen.include, chosen.exclude)
     given = replace(given, notes=[*given.notes, *layer_numbers.caveats(source, target)])
     settings = (source_settings, target_settings)

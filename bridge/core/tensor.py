@@ -7,6 +7,7 @@ from enum import StrEnum
 from typing import Any, NamedTuple
 
 from bridge.core import dtypes
+from bridge.core.composites import Lora, Quantization
 from bridge.core.errors import BridgeError, DamagedError, Malformed, StorageError, parsing
 from bridge.core.layout import Layout
 from bridge.core.lazy import np
@@ -57,6 +58,9 @@ class TensorRecord:
     box: str = ""  # the attribute of the wrapper that held it in a pytree, which files may count as a level
     role: Role | None = None
     origin: str = ""  # what rules made it from, for reports
+    quantization: Quantization | None = None
+    lora: Lora | None = None
+    lora_scale: float | None = None  # of LoRA's first factor: alpha / rank, where its file says
 
     @property
     def shape(self) -> Shape:

@@ -8,10 +8,11 @@ from functools import lru_cache
 from typing import Any
 
 from bridge.core.sources import Source
+from bridge.keras_model import quantized_weights
 
 _CELL = ("kernel", "recurrent_kernel", "bias")
 _STATISTICS = ("moving_mean", "moving_variance")
-UNTRAINED = frozenset({*_STATISTICS, "mean", "variance", "count", "vector_u", "kernel_scale", "embeddings_scale"})
+UNTRAINED = frozenset({*_STATISTICS, *quantized_weights.FLOAT_PARTS, "mean", "variance", "count", "vector_u"})
 # By class, in snake case. The last may be absent if it is a bias.
 _ROLES = {
     r"(einsum_|time_distributed_)?dense|conv(olution)?[123]d(_transpose)?|locally_connected[12]d": ("kernel", "bias"),
@@ -47,7 +48,7 @@ def of_class(kind: str, options: Mapping[str, Any], weights: Sequence[Source]) -
         roles = ["vector_u" if weight.shape[:-1] == (1,) else "kernel" for weight in weights]
         roles = roles if len(set(roles)) == 2 else ()
     elif roles and weights and weights[0].dtype == "int8":  # quantized
-        roles = (*roles[: len(weights) - 1], f"{roles[0]}_scale")
+        roles = quantized_weights.roles(str(roles[0]), weights)
     elif len(weights) == len(roles) - 1 and roles[-1] in ("bias", "reverse_embeddings"):
         roles = roles[:-1]
     return list(roles) if len(roles) == len(weights) else [None] * len(weights)

@@ -16,7 +16,8 @@ from bridge.core.sources import Source
 from bridge.core.tensor import Kind, Purpose, TensorRecord, reading
 from bridge.core.user_warnings import warn
 from bridge.reads import shard_regions, views
-from bridge.rules import layer_numbers, positions
+from bridge.rules import composite_marks, composite_weights, layer_numbers, positions
+from bridge.rules.composite_marks import NARROW_INTEGERS
 
 # Positions in an optimizer's lists shift with frozen layers, EMA and schedules, so they are a last resort.
 POSITIONAL = re.compile(r"(^|/)(_variables|_trainable_variables)/\d+($|/\.ATTRIBUTES)")
@@ -61,24 +62,30 @@ def match(source: CheckpointRecord, target: CheckpointRecord, verb: str, fit: Fi
     found = candidates(source, target)
     result = TargetMatch(source)
     problems = []
+    used = {tensor for tensors in found.values() for tensor in tensors}
+    composite_marks.mark(target)
+    resolver = composite_weights.Resolver(source, used, fit.cast)
     for leaf, tensors in found.items():
         if len(tensors) > 1:
             both = " and ".join(tensor.name for tensor in tensors)
             problems.append((leaf.name, f'matches both {both}   (rename one with a rule, or try names="paths")'))
         elif tensors:
             any_shape = target.native is not None and target.native.takes_any_shape(leaf.key)
-            misfits = list(_misfits(tensors[0], leaf, fit, any_shape))
+            tensor, problem = resolver.resolved(tensors[0], leaf)
+            misfits = [problem] if problem else list(_misfits(tensor, leaf, fit, any_shape))
             problems += [(leaf.name, misfit) for misfit in misfits]
             if not misfits:
-                result.values[leaf] = _fitted(tensors[0], leaf, any_shape)
+                result.values[leaf] = _fitted(tensor, leaf, any_shape)
         elif not (leaf.is_for(Purpose.BOOKKEEPING) or source.spares(leaf)):
             result.missing.append(leaf.name)
-    used = {tensor for tensors in found.values() for tensor in tensors}
+    used.update(tensor for tensor in source.tensors if tensor.source in resolver.absorbed)
     unused = [tensor for tensor in source.tensors if tensor not in used and not tensor.is_for(Purpose.BOOKKEEPING)]
     result.unused = [tensor.name for tensor in unused]
     nothing_matched = all(tensor.is_for(Purpose.BOOKKEEPING) for tensor in used)
     if not fit.partial or nothing_matched:
-        way_out = "add a rule" if fit.partial else "add a rule, or partial=True"
+        way_out = "add a rule"
+        if not fit.partial and not any(map(_may_be_in_use, unused)):
+            way_out = "add a rule, or partial=True"
         if positions.apply(source, target):
             way_out = f"leaves pair by position, and the file has {len(source)} where the target has {len(found)}"
         elif positions.are_all_it_has(source):
@@ -97,6 +104,12 @@ def match(source: CheckpointRecord, target: CheckpointRecord, verb: str, fit: Fi
         cause = "nothing matched" if nothing_matched else counted(len(problems), "problem")
         raise MismatchError(f"{source.path} does not fit the target: {cause}, nothing was {verb}", problems)
     return result
+
+
+def _may_be_in_use(tensor: TensorRecord) -> bool:
+    """Whether the model's outputs could change if this were left behind."""
+    is_counter = not tensor.shape and not dtypes.is_inexact(tensor.source.dtype)
+    return tensor.role is None and tensor.kind is Kind.ARRAY and not is_counter
 
 
 def candidates(source: CheckpointRecord, target: CheckpointRecord) -> dict[TensorRecord, list[TensorRecord]]:
@@ -163,10 +176,14 @@ def _misfits(tensor: TensorRecord, leaf: TensorRecord, fit: Fit, any_shape: bool
     limits = dtypes.integer_range(want)
     if have in dtypes.OPAQUE or want in dtypes.OPAQUE:
         yield misfit("strings and variants cannot be cast")
+    elif not fit.cast and tensor.shape and have in NARROW_INTEGERS and limits is None:
+        yield misfit("it may be quantized, and no scale is known for it; a rule can cast it and scale it")
+    elif not fit.cast and dtypes.is_inexact(have) and tensor.shape and not dtypes.is_inexact(want):
+        yield misfit("a cast would cut off the fractions; give the target floats")
     elif not fit.cast and (limits is None or dtypes.integer_range(have) is None):
         yield misfit("cast=True converts")
     elif not fit.cast and limits is not None and not _fits(tensor, limits):
-        yield misfit(f"a value does not fit {want}; widen the target, or cast=True wraps it")
+        yield misfit(f"a value does not fit {want}; widen the target")
 
 
 def _wanted_dtype(tensor: TensorRecord, leaf: TensorRecord) -> str:

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from functools import partial
 from typing import Any, Unpack
 
 from bridge.core.checkpoint import CheckpointRecord, renamed
 from bridge.formats import table
+from bridge.rules import composite_marks
 from bridge.runs import path_lookup, step_choice
 from bridge.storage.paths import PathLike, locate
 from bridge.transfer import pending_saves
@@ -46,6 +48,7 @@ def open(path: Openable, **options: Unpack[ReadKeywords]) -> Checkpoint:
 
 def opened(source: Openable | CheckpointRecord, options: ReadOptions) -> CheckpointRecord:
     found = renamed(_found(source, options), options.naming)
+    composite_marks.mark(found)
     if options.include or options.exclude or not options.optimizer:
         from bridge.rules.selection import selected
 
@@ -56,8 +59,9 @@ def opened(source: Openable | CheckpointRecord, options: ReadOptions) -> Checkpo
         found = unreplicated(found)
     if options.rules is not None:
         from bridge.rules.application import applied
+        from bridge.rules.composite_weights import through_rules
 
-        found = _forgetting_dropped(found, applied(found, options.rules))
+        found = _forgetting_dropped(found, through_rules(found, partial(applied, rules=options.rules)))
     return found
 
 

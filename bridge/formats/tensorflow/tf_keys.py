@@ -56,6 +56,8 @@ class TfKeys:
             again = from_keys(checkpoint.format, checkpoint.path, sources, self.graph, naming)
         for tensor in again.tensors:
             tensor.layout = before[tensor.key].layout
+            tensor.quantization = before[tensor.key].quantization
+            tensor.lora_scale = before[tensor.key].lora_scale
         return replace(checkpoint, tensors=again.tensors, containers=again.containers, naming=naming)
 
     @cached_property
