@@ -1,8 +1,7 @@
-"""A tree that may hold Keras models of the JAX backend, which are no pytrees, as one that holds their arrays."""
+"""A tree that holds Keras models of the JAX backend, which are no pytrees, as one that holds their arrays."""
 
 from __future__ import annotations
 
-import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
@@ -24,36 +23,28 @@ def _is_keras(leaf: Any) -> bool:
     return isinstance(leaf, keras().Layer | keras().optimizers.Optimizer | keras().Variable)
 
 
-def _is_on_jax() -> bool:
-    return hasattr(sys.modules.get("keras"), "StatelessScope") and keras().backend.backend() == "jax"
+def keras_objects_in(tree: Any) -> dict[str, Any]:
+    """By their places in the tree."""
+    leaves = jax.tree_util.tree_leaves_with_path(tree, is_leaf=_is_keras)
+    return {_private.path_text(path): leaf for path, leaf in leaves if _is_keras(leaf)}
 
 
-class Unpacked:
-    """An optimizer that has taken no step is built if `to_receive` has slots for it."""
+class KerasTree:
+    """A `LiveTree` with Keras objects in it. An optimizer that is not built is, if `to_receive` has slots for it."""
 
     def __init__(self, tree: Any, to_receive: CheckpointRecord | None = None) -> None:
-        self.tree, self.is_target = tree, to_receive is not None
-        self.objects: dict[str, Any] = {}  # by their places in the tree
-        if not self.is_needed_for(tree):
-            return
-        for path, leaf in jax.tree_util.tree_leaves_with_path(tree, is_leaf=_is_keras):
-            if _is_keras(leaf):
-                self.objects[_private.path_text(path)] = leaf
+        self.tree = tree
+        self.is_target = to_receive is not None
+        self.objects = keras_objects_in(tree)
         self._stored = {tensor.key: tensor.name for tensor in (to_receive.tensors if to_receive is not None else ())}
         has_slots = to_receive is not None and any(t.shape and t.is_for(*_STATE) for t in to_receive.tensors)
         for model in self._of_type(keras().Layer).values():
             _prepare(model, has_slots)
 
-    @staticmethod
-    def is_needed_for(tree: Any) -> bool:
-        return _is_on_jax() and any(map(_is_keras, jax.tree.leaves(tree, is_leaf=_is_keras)))
-
     def _of_type(self, kind: type) -> dict[str, Any]:
         return {place: leaf for place, leaf in self.objects.items() if isinstance(leaf, kind)}
 
     def present(self, values: bool, naming: Naming = Naming.AUTO) -> PresentedTree:
-        if not self.objects:
-            return present(self.tree, values)
         found = self._found = self._variables()
         held = {id(variable): variable for leaf in self.objects.values() for variable in _variables_of(leaf)}
         entries = [*found.entries.items(), *found.repeats]
@@ -96,9 +87,6 @@ class Unpacked:
         return found
 
     def assigned(self, filled: Any) -> Any:
-        """From a tree like the one that was presented: the user's own, with those values in its models."""
-        if not self.objects:
-            return filled
         rest, arrays = filled
         for variable, array in zip(self._held, arrays, strict=True):
             if array is not variable.value:
@@ -109,10 +97,6 @@ class Unpacked:
 
     @contextmanager
     def holding(self, filled: Any) -> Iterator[Any]:
-        """The same, but the models have the values only within the block."""
-        if not self.objects:
-            yield filled
-            return
         rest, arrays = filled
         before = [(layer, layer.mean, layer.variance) for layer in self._normalizations()]
         try:

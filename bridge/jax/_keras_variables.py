@@ -9,11 +9,10 @@ from typing import Any
 
 from bridge.core.sources import Abstract
 from bridge.core.tensor import Purpose, Role
-from bridge.keras_model import slot_names
+from bridge.keras_model import layer_settings, slot_names
 from bridge.keras_model.model_config import snake_case
 from bridge.keras_model.variables import KerasVariable
 
-_SETTINGS = ("epsilon", "activation", "recurrent_activation", "equation", "data_format", "reset_after")
 _SEED = "seed_generator_state"
 
 
@@ -23,7 +22,7 @@ def keras() -> Any:
 
 
 class Variables:
-    """`entries` has each variable once, by its identity."""
+    """The variables of some live models and optimizers. `entries` has each variable once, by its identity."""
 
     def __init__(self, is_target: bool) -> None:
         self.is_target = is_target
@@ -39,13 +38,13 @@ class Variables:
         self.layers[id(layer)] = layer
         children = [(at, child) for at, child in self._children(layer) if child is not layer]
         inside = {id(variable) for _, child in children for variable in child.variables}
-        known = {name: value for name in _SETTINGS if (value := getattr(layer, name, None)) is not None}
-        settings = {"class": type(layer).__name__} | {k: getattr(v, "__name__", v) for k, v in known.items()}
+        settings = layer_settings.of_layer(layer)
         own = [weight for weight in layer.weights if id(weight) not in inside]
         for number, weight in enumerate(own):
             leaf = "depthwise_kernel" if isinstance(layer, _depthwise()) and number == 0 else weight.name
             entry = self._new(weight, "/".join((*place, "vars", str(number))), weight.path)
-            entry.trail, entry.place = (*trail, leaf), "/".join((*place, leaf))
+            entry.trail = (*trail, leaf)
+            entry.place = "/".join((*place, leaf))
             entry.aliases = ("/".join((*trail, weight.name)), "/".join(entry.trail), entry.key)
             self._weights.append((weight.path, entry))
             self.settings |= dict.fromkeys((weight.path.rpartition("/")[0], "/".join(place)), settings)
@@ -53,7 +52,8 @@ class Variables:
         for number, seed in enumerate(seeds):
             ending = f"{_SEED}_{number}" if number else _SEED
             entry = self._new(seed, "/".join((*place, ending)), "/".join((*trail, ending)))
-            entry.place, entry.role = entry.key, Role(Purpose.BOOKKEEPING)
+            entry.place = entry.key
+            entry.role = Role(Purpose.BOOKKEEPING)
             entry.aliases = (seed.path,) if self.is_target else ()  # which has a number that few runs repeat
         for at, child in children:
             if id(child) not in self.layers:
@@ -104,7 +104,8 @@ def _members(container: Any, at: tuple[str, ...]) -> Iterator[tuple[tuple[str, .
     if not isinstance(container, list | tuple | Mapping) or len(at) > 8:
         return
     uses: Counter[str] = Counter()
-    for item in container.values() if isinstance(container, Mapping) else container:
+    items = container.values() if isinstance(container, Mapping) else container
+    for item in items:
         is_layer = isinstance(item, keras().Layer)
         kind = snake_case(type(item).__name__) if is_layer else "container"
         edge = f"{kind}_{uses[kind]}" if uses[kind] else kind

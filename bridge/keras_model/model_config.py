@@ -97,17 +97,3 @@ def snake_case(kind: str) -> str:
 
 def unnumbered(name: str) -> str:
     return re.sub(r"_\d+$", "", name)
-
-
-def settings_of(config: LayerConfig) -> dict[str, Any]:
-    """Its class, and the settings that no weight carries. Drafting computes with these, so their types are checked."""
-    options = config.options
-    found = {key: options[key] for key in ("activation", "recurrent_activation", "data_format") if key in options}
-    found = {key: value for key, value in found.items() if isinstance(value, str)}
-    if isinstance(options.get("epsilon"), float):
-        found["epsilon"] = options["epsilon"]
-    if isinstance(options.get("reset_after"), bool):
-        found["reset_after"] = options["reset_after"]
-    if re.fullmatch(r"[a-zA-Z.]+,[a-zA-Z]+->[a-zA-Z.]+", str(options.get("equation"))):
-        found["equation"] = options["equation"]
-    return found | {"class": config.kind}

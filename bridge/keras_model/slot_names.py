@@ -1,11 +1,13 @@
-"""Ties optimizer slots to their weights where the slots have names, and names an optimizer's scalars."""
+"""The names of a Keras optimizer's variables, which tell whose slot each is, in any file or live model."""
 
 from __future__ import annotations
 
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from typing import NamedTuple, TypeVar
 
+from bridge.core.regions import Shape
 from bridge.core.tensor import Purpose, Role
 from bridge.keras_model.model_config import unnumbered
 from bridge.keras_model.variables import OPTIMIZER, KerasVariable
@@ -17,59 +19,87 @@ _KERAS_3_SLOTS = {
 }  # fmt: skip
 _SCALARS = {"iteration": "_iterations", "learning_rate": "_learning_rate"}
 
+Key = TypeVar("Key")
 
-def keras_3_slot(ending: str, all_endings: Iterable[str]) -> str:
-    """RMSprop has velocities too, but makes them first."""
-    first = next((other for other in all_endings if other in ("momentum", "velocity")), None)
-    if first == "momentum" and {"velocity", "norm"}.intersection(all_endings):
-        ending = {"momentum": "m", "velocity": "v"}.get(ending, ending)
-    return _KERAS_3_SLOTS.get(ending, ending)
+
+class NamedVariable(NamedTuple):
+    """A variable's own name, and its shape."""
+
+    name: str
+    shape: Shape
 
 
 def as_slot(entry: KerasVariable, optimizer: str, slot: str, weight: KerasVariable) -> None:
-    entry.name, entry.role = "", Role(Purpose.SLOT, optimizer, slot, weight.key)
+    entry.name = ""
+    entry.role = Role(Purpose.SLOT, optimizer, slot, weight.key)
 
 
 def as_scalar(entry: KerasVariable, optimizer: str, name: str) -> None:
-    entry.name, entry.role = f"{optimizer}/{_SCALARS.get(name, name)}", Role(Purpose.OPTIMIZER)
+    entry.name = f"{optimizer}/{_SCALARS.get(name, name)}"
+    entry.role = Role(Purpose.OPTIMIZER)
     if name in _SCALARS:
         entry.aliases = (f"{optimizer}/{_SCALARS[name][1:]}",)
 
 
 def as_unknown(entry: KerasVariable, optimizer: str, position: int) -> None:
-    entry.name, entry.role = f"{optimizer}/_variables/{position}", Role(Purpose.OPTIMIZER)
+    entry.name = f"{optimizer}/_variables/{position}"
+    entry.role = Role(Purpose.OPTIMIZER)
+
+
+def slots_by_name(
+    state: Mapping[Key, NamedVariable], weights: Mapping[Key, NamedVariable]
+) -> dict[Key, tuple[str, Key]]:
+    """The slots among an optimizer's `state`, each with its name and its weight. A repeated name ties nothing."""
+    owners: dict[NamedVariable, list[Key]] = defaultdict(list)
+    for key, (name, shape) in weights.items():
+        for spelling in {name, name.replace("/", "_")}:
+            owners[NamedVariable(spelling, shape)].append(key)
+    slots = {}
+    of_keras_3 = []
+    for key, (name, shape) in state.items():
+        for slot, owner, is_keras_3 in _readings(name):
+            candidates = owners.get(NamedVariable(owner, shape), [])
+            if len(candidates) == 1:
+                slots[key] = (slot, candidates[0])
+                of_keras_3 += [key] if is_keras_3 else []
+            if candidates:
+                break
+    endings = list(dict.fromkeys(slots[key][0] for key in of_keras_3))
+    for key in of_keras_3:
+        ending, weight = slots[key]
+        slots[key] = (_keras_3_slot(ending, endings), weight)
+    return slots
 
 
 def tie(
     state: Sequence[tuple[str, KerasVariable]], weights: Sequence[tuple[str, KerasVariable]], optimizer: str = OPTIMIZER
 ) -> None:
-    """Both have each variable's own name. `state` is in the optimizer's order. A repeated name ties nothing."""
-    by_name: dict[str, list[KerasVariable]] = defaultdict(list)
-    for name, weight in weights:
-        for spelling in {name, name.replace("/", "_")}:
-            by_name[spelling].append(weight)
-    found = {entry: link for name, entry in state if (link := _link(name, entry, by_name))}
-    endings = list(dict.fromkeys(slot for slot, _, is_keras_3 in found.values() if is_keras_3))
+    """Names all of an optimizer's state. Both have each variable's own name; `state` is in the optimizer's order."""
+    slots = slots_by_name(_with_shapes(state), _with_shapes(weights))
     for position, (name, entry) in enumerate(state):
         leaf = unnumbered(name.rpartition("/")[2])
-        if entry in found:
-            slot, weight, is_keras_3 = found[entry]
-            as_slot(entry, optimizer, keras_3_slot(slot, endings) if is_keras_3 else slot, weight)
+        if entry in slots:
+            as_slot(entry, optimizer, *slots[entry])
         elif entry.source.shape or leaf.lower() in ("variable", "param"):
             as_unknown(entry, optimizer, position)
         else:
             as_scalar(entry, optimizer, leaf)
-    if "velocity" in endings and state[-1][0].startswith("variable") and not state[-1][1].source.shape:
-        as_scalar(state[-1][1], optimizer, "_u_product")  # Nadam's
+    if any(name.endswith("_velocity") and entry in slots for name, entry in state):
+        name, last = state[-1]
+        if name.startswith("variable") and not last.source.shape:
+            as_scalar(last, optimizer, "_u_product")  # Nadam's
 
 
-def _link(
-    name: str, entry: KerasVariable, by_name: Mapping[str, Sequence[KerasVariable]]
-) -> tuple[str, KerasVariable, bool] | None:
-    for slot, owner, is_keras_3 in _readings(name):
-        if owners := [weight for weight in by_name.get(owner, ()) if weight.source.shape == entry.source.shape]:
-            return (slot, owners[0], is_keras_3) if len(owners) == 1 else None
-    return None
+def _with_shapes(named: Sequence[tuple[str, KerasVariable]]) -> dict[KerasVariable, NamedVariable]:
+    return {entry: NamedVariable(name, entry.source.shape) for name, entry in named}
+
+
+def _keras_3_slot(ending: str, all_endings: Sequence[str]) -> str:
+    """RMSprop has velocities too, but makes them first."""
+    first = next((other for other in all_endings if other in ("momentum", "velocity")), None)
+    if first == "momentum" and {"velocity", "norm"}.intersection(all_endings):
+        ending = {"momentum": "m", "velocity": "v"}.get(ending, ending)
+    return _KERAS_3_SLOTS.get(ending, ending)
 
 
 def _readings(name: str) -> Iterator[tuple[str, str, bool]]:

@@ -18,6 +18,8 @@ OPTIMIZER = "optimizer"
 
 @dataclass(eq=False)
 class KerasVariable:
+    """A weight, or a variable of an optimizer or a metric, in a Keras file or a live model."""
+
     key: str
     source: Source
     name: str = ""  # a slot has none: it is called after its weight

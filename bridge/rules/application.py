@@ -26,6 +26,8 @@ _KEEP_LAYOUT = ("cast", "stack", "unstack", "copy", "same", "count_from_powers",
 
 
 class _Hit(NamedTuple):
+    """A match of one of a rule's patterns."""
+
     number: int  # of the rule, from 1
     position: int  # of the pattern, in its `from`
     values: dict[str, str]
@@ -86,9 +88,13 @@ def _with_averages_for_weights(checkpoint: CheckpointRecord, rules: Rules) -> Ch
 
 
 class _Application:
+    """One run of rules over one checkpoint."""
+
     def __init__(self, checkpoint: CheckpointRecord, rules: Rules) -> None:
-        self.before, self.checkpoint = checkpoint, _with_averages_for_weights(checkpoint, rules)
-        self.rules, self.records = rules, records_of(rules)
+        self.before = checkpoint
+        self.checkpoint = _with_averages_for_weights(checkpoint, rules)
+        self.rules = rules
+        self.records = records_of(rules)
         self.moves: dict[str, list[SlotRule]] = {}
         for move in rules.slots:
             if not move.as_weights:
@@ -171,7 +177,8 @@ class _Application:
         return next((hit for hit in self.hits.get(tensor.name, ()) if hit.number not in followed), None)
 
     def _plan(self, tensor: TensorRecord, slot: Slot | None) -> None:
-        own, followed = self._own_hit(tensor, slot), self.hits.get(slot.variable, []) if slot else []
+        own = self._own_hit(tensor, slot)
+        followed = self.hits.get(slot.variable, []) if slot else []
         if slot is None or not (followed or slot.tree.prefix in self.moves):
             self._add(tensor, own, None)
         elif own is None:
@@ -199,7 +206,8 @@ class _Application:
             self.sent[tensor.name] = []
         elif hit is not None:
             rule = self.records[hit.number - 1]
-            values, position = dict(hit.values), hit.position
+            values = dict(hit.values)
+            position = hit.position
             if rule.stack:
                 if not (text := values.pop(rule.stack.options["over"])).isdecimal():
                     raise RuleError(f"{rule.label(hit.number)} stacks by number, and in {tensor.name} that is {text!r}")
@@ -221,7 +229,8 @@ class _Application:
         use = StepContext(len(rule.targets), work.tree.follows if work.tree else Follows.WEIGHT)
         parts = steps.run(rule.steps, [Part(tensor.source, tensor.layout) for tensor in inputs], use)
         if rule.unstack:
-            over, start = rule.unstack.options["over"], rule.unstack.options.get("start", 0)
+            over = rule.unstack.options["over"]
+            start = rule.unstack.options.get("start", 0)
             names = [pattern(rule.targets[0]).fill(work.values | {over: str(start + n)}) for n in range(len(parts))]
         else:
             names = [pattern(target).fill(work.values) for target in rule.targets]
@@ -253,7 +262,8 @@ class _Application:
         rule: RuleRecord | None,
         by: str,
     ) -> None:
-        first, (source, layout) = inputs[0], part
+        first = inputs[0]
+        source, layout = part
         role = first.role if name == first.name or first.is_for(Purpose.OPTIMIZER, Purpose.METRIC) else None
         done = [step.name for step in rule.steps] if rule else []
         if within is not None:
@@ -265,7 +275,8 @@ class _Application:
             name = into.name_for(name)
             name = self.renamed_slots.get(first, (0, name))[1]
             if move.scale != 1:
-                source, done = views.Scaled(source, move.scale), [*done, f"times {move.scale:g}"]
+                source = views.Scaled(source, move.scale)
+                done.append(f"times {move.scale:g}")
         if rule is not None and rule.layout is not None:
             layout = self._layout(rule.layout, source.shape)
         elif layout is not None and shard_shape(layout, source.shape) is None:
@@ -280,7 +291,10 @@ class _Application:
         if source is not first.source and not is_still_a_key:
             tensor.kind, tensor.key_impl = Kind.ARRAY, ""
         if name != first.name:
-            tensor.name, tensor.key, tensor.aliases, tensor.path, tensor.box = name, name, (), tree.split(name), ""
+            tensor.name = tensor.key = name
+            tensor.path = tree.split(name)
+            tensor.aliases = ()
+            tensor.box = ""
         for taken in inputs:
             self.sent.setdefault(taken.name, []).append(name)
         self._emit(tensor, by)
@@ -288,7 +302,11 @@ class _Application:
     @cached_property
     def _mesh(self) -> Mesh:
         """With no [mesh] in the rules, the axes get their sizes from the mesh that a load is given."""
-        return self.rules.mesh or Mesh({a: 1 for rule in self.records for axes in rule.layout or () for a in axes})
+        sizes: dict[str, int] = {}
+        for rule in self.records:
+            for axes in rule.layout or ():
+                sizes |= dict.fromkeys(axes, 1)
+        return self.rules.mesh or Mesh(sizes)
 
     def _layout(self, spec: Sequence[Sequence[str]], shape: tuple[int, ...]) -> Layout:
         mesh = self._mesh
@@ -310,7 +328,8 @@ class _Application:
         self.made[tensor.name] = (tensor, by)
 
     def result(self) -> CheckpointRecord:
-        before, tensors = self.before, [tensor for tensor, _ in self.made.values()]
+        before = self.before
+        tensors = [tensor for tensor, _ in self.made.values()]
         after = replace(before, tensors=tensors)
         after.target_only = (*before.target_only, AnyOf(self.rules.target_only))
         after.strays = inverse_strays.strays(self.records, self.makers) if self.records else before.strays

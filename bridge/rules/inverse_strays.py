@@ -22,7 +22,9 @@ def strays(rules: Sequence[RuleRecord], makers: Mapping[str, tuple[int, str]]) -
         inverses = [rule.inverse() for rule in rules]
     except ValueError:
         return {}  # these rules have no inverse, and say so when asked for it
-    index, seen, found = NameIndex.of(makers), set(), {}
+    index = NameIndex.of(makers)
+    seen = set()
+    found = {}
     for number, inverse in enumerate(inverses, 1):
         for text in inverse.sources:
             for name, values in index.matching(text).items():

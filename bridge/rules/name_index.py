@@ -18,7 +18,7 @@ _FEW = 16  # patterns or names that are sooner tried than indexed
 
 
 class NameIndex:
-    """Takes pairs of a spelling and the name that it stands for."""
+    """Names that patterns can be looked up in. It takes pairs of a spelling and the name that it stands for."""
 
     def __init__(self, spellings: Iterable[tuple[str, str]]) -> None:
         self._names: dict[str, list[str]] = defaultdict(list)

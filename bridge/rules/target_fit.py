@@ -38,7 +38,7 @@ class Fit(NamedTuple):
 
 @dataclass
 class TargetMatch:
-    """`values` maps a target's leaf to its tensor, already in the leaf's shape and dtype."""
+    """What a checkpoint gives a target. `values` maps a target's leaf to its tensor, already in the leaf's shape and dtype."""
 
     source: CheckpointRecord
     values: dict[TensorRecord, TensorRecord] = field(default_factory=dict)
@@ -158,7 +158,8 @@ def _misfits(tensor: TensorRecord, leaf: TensorRecord, fit: Fit, any_shape: bool
     def misfit(way_out: str) -> str:
         return f"target {leaf.signature}, checkpoint {tensor.signature}   ({way_out})"
 
-    have, want = tensor.source.dtype, _wanted_dtype(tensor, leaf)
+    have = tensor.source.dtype
+    want = _wanted_dtype(tensor, leaf)
     if have == dtypes.UNKNOWN:
         with reading(tensor.name):
             tensor.source.check_size()  # raises why it cannot be read, which no cast would mend
@@ -219,12 +220,13 @@ def _fitted(tensor: TensorRecord, leaf: TensorRecord, any_shape: bool) -> Tensor
 
 def into_template(found: TargetMatch, template: CheckpointRecord) -> CheckpointRecord:
     """The template's keys and graph over the matched values. What did not match keeps the template's own."""
-    tensors = [
-        replace(leaf, source=value.source, origin=value.origin or value.name, layout=value.layout or leaf.layout)
-        if (value := found.values.get(leaf))
-        else replace(leaf, origin="(the template)")
-        for leaf in template.tensors
-    ]
+    tensors = []
+    for leaf in template.tensors:
+        if value := found.values.get(leaf):
+            layout = value.layout or leaf.layout
+            tensors.append(replace(leaf, source=value.source, origin=value.origin or value.name, layout=layout))
+        else:
+            tensors.append(replace(leaf, origin="(the template)"))
     footprint = found.source.footprint + template.footprint
     filled = replace(template, path=found.source.path, tensors=tensors, footprint=footprint)
     filled.notes, filled.strays = found.source.notes, found.source.strays

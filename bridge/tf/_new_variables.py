@@ -57,7 +57,8 @@ def build(source: CheckpointRecord, mesh: Any, shard: bool, fetching: LoadOption
     types = [tf.as_dtype(DTYPE_NUMBERS[tensor.source.dtype]) for tensor in tensors]
     fetched = deque(fetch(_device_values.requests_for(zip(tensors, types, layouts, strict=True)), fetching))
     for tensor, dtype, layout in zip(tensors, types, layouts, strict=True):  # in one order on every host
-        parts, trainable = fetched.popleft(), (dtype.is_floating or dtype.is_complex) and tensor.role is None
+        parts = fetched.popleft()
+        trainable = (dtype.is_floating or dtype.is_complex) and tensor.role is None
         if layout is None:
             variable = tf.Variable(parts[0], trainable)
         else:

@@ -13,17 +13,17 @@ from bridge.core.errors import BridgeError
 from bridge.core.sources import Abstract, InMemory, Source
 from bridge.formats.tensorflow import loaded_graph, object_graph, tf_keys
 from bridge.formats.tensorflow.object_graph import ObjectNode, Trail
+from bridge.keras_model import layer_settings
 from bridge.migration.conventions import convention_table
 from bridge.tf import _origins, _private, _variables
 from bridge.tf._stateful import Stateful
 
 # Keras's own registers of what a layer holds, which repeat its attributes or are not meant to be saved.
 _KERAS_OWN = ("_layers", "_metrics", "_seed_generators", "_trainable_variables", "_non_trainable_variables")
-_SETTINGS = ("epsilon", "activation", "recurrent_activation", "equation", "data_format", "reset_after")
 
 
 class PresentedRoot:
-    """`variables` has the variable behind each key. `stateful` has everything else that holds state.
+    """A live TF object graph as a checkpoint. `variables` has the variable behind each key, `stateful` all other state.
 
     With `as_loaded`, a result of `bridge.tf.load` has the keys and the graph of the TF checkpoint that it came from.
     """
@@ -31,8 +31,10 @@ class PresentedRoot:
     def __init__(self, root: Any, values: bool, naming: Naming = Naming.AUTO, as_loaded: bool = False) -> None:
         _variables.require_eager()
         self.values = values
-        self.nodes, self.trails = [ObjectNode()], list[Trail]([()])
-        self.objects, self.numbers = [root], {id(root): 0}
+        self.nodes = [ObjectNode()]
+        self.trails: list[Trail] = [()]
+        self.objects = [root]
+        self.numbers = {id(root): 0}
         self.variables: dict[str, Any] = {}
         self.sources: dict[str, Source] = {}
         self._walk(root)
@@ -146,9 +148,7 @@ class PresentedRoot:
             if not isinstance(obj, _private.Trackable):
                 continue
             if hasattr(obj, "count_params"):
-                known = {name: value for name in _SETTINGS if (value := getattr(obj, name, None)) is not None}
-                known = {name: getattr(value, "__name__", value) for name, value in known.items()}
-                settings[obj.name] = settings["/".join(trail)] = {"class": type(obj).__name__, **known}
+                settings[obj.name] = settings["/".join(trail)] = layer_settings.of_layer(obj)
             elif type(obj).__module__.startswith("sonnet."):
                 settings["/".join(trail)] = {"class": type(obj).__name__}
             elif (schedule := _private.schedule_of(obj)) is not None:

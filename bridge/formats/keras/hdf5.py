@@ -31,7 +31,7 @@ _HEAP_OBJECT = struct.Struct("<H6xQ")
 
 @dataclass
 class Contents:
-    """Paths have no slash at either end."""
+    """The datasets and groups of an HDF5 file, by their paths, which have no slash at either end."""
 
     datasets: dict[str, Source] = field(default_factory=dict)
     groups: dict[str, dict[str, list[str]]] = field(default_factory=dict)  # with the attributes that Keras writes
@@ -50,7 +50,8 @@ class Contents:
 
 
 def contents(extent: Extent) -> Contents:
-    found, seen = Contents(), set()
+    found = Contents()
+    seen = set()
     with _opened(extent) as file:
         due = [("", h5o.open(file.id, b"/"))]
         while due:
@@ -90,7 +91,8 @@ class _Guarded(Paged):
     """HDF5 never returns from a heap of strings whose sizes do not add up, so each is checked as it is fetched."""
 
     def readinto(self, buffer: Any) -> int:
-        start, count = self.at, super().readinto(buffer)
+        start = self.at
+        count = super().readinto(buffer)
         if count >= _HEAP_HEADER.size and bytes(buffer[:5]) == b"GCOL\1":
             size = _HEAP_HEADER.unpack(bytes(buffer[: _HEAP_HEADER.size]))[1]
             if size > min(self.extent.size - start, limits.METADATA_BYTES):

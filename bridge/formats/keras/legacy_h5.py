@@ -10,8 +10,8 @@ from typing import TYPE_CHECKING, Any
 from bridge.core.errors import Malformed
 from bridge.core.tensor import Purpose, Role
 from bridge.formats import schema
-from bridge.keras_model import model_config, slot_names, slot_order, weight_roles
-from bridge.keras_model.model_config import LayerConfig, settings_of, snake_case, unnumbered
+from bridge.keras_model import layer_settings, model_config, slot_names, slot_order, weight_roles
+from bridge.keras_model.model_config import LayerConfig, snake_case, unnumbered
 from bridge.keras_model.slot_order import Optimizer, Trained
 from bridge.keras_model.variables import OPTIMIZER, KerasModel, KerasVariable
 
@@ -49,11 +49,12 @@ def model(contents: Contents, where: object) -> KerasModel:
     is_standalone = is_keras_1 or bool(re.fullmatch(r"2\.[0-3]\.\d+", version))
     for layer, listed in layers.items():
         _name_weights(layer, listed, configs, is_keras_1, is_standalone)
-    settings: dict[str, Mapping[str, Any]] = {name: settings_of(layer) for name, layer in configs.items()}
+    settings: dict[str, Mapping[str, Any]] = {name: layer_settings.of_config(layer) for name, layer in configs.items()}
     for _, entry in weights:
         if owner := next((configs[part] for part in reversed(entry.trail[:-1]) if part in configs), None):
             is_own = owner.name == entry.trail[-2] and "layer" not in owner.inner
-            settings[entry.name.rpartition("/")[0]] = settings_of(owner if is_own else owner.inner.get("layer", owner))
+            holder = owner if is_own else owner.inner.get("layer", owner)
+            settings[entry.name.rpartition("/")[0]] = layer_settings.of_config(holder)
     # Keras 1 records no backend, but only TF's variables end in ":0".
     backend = contents.text(root, "backend") or contents.text("", "backend")
     has_tf_names = any(entry.key.endswith(":0") for _, entry in weights)

@@ -9,8 +9,8 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 from bridge.core.tensor import Purpose, Role
-from bridge.keras_model import slot_names, slot_order, weight_roles
-from bridge.keras_model.model_config import LayerConfig, settings_of, snake_case, unnumbered
+from bridge.keras_model import layer_settings, slot_names, slot_order, weight_roles
+from bridge.keras_model.model_config import LayerConfig, snake_case, unnumbered
 from bridge.keras_model.slot_order import Optimizer, Trained
 from bridge.keras_model.variables import KerasModel, KerasVariable
 
@@ -64,12 +64,14 @@ def has_layout(contents: Contents) -> bool:
 
 
 def model(contents: Contents, config: LayerConfig | None, optimizer: LayerConfig | None, version: str) -> KerasModel:
-    root, entries = _Hdf5Group(is_object=True, config=config), []
+    root = _Hdf5Group(is_object=True, config=config)
+    entries = []
     for path in contents.groups:
         *edges, last = re.split(r"[/\\]", path)  # Keras 2 on Windows joined them with backslashes
         if last == "vars":
             group = root.at(edges)
-            group.is_object, group.name = True, contents.text(path, "name") or group.name
+            group.is_object = True
+            group.name = contents.text(path, "name") or group.name
     for key, source in contents.datasets.items():
         entries.append(entry := KerasVariable(key, source, key))
         edges = re.split(r"[/\\]", key)
@@ -104,6 +106,8 @@ def _naturally(key: str) -> str:
 
 
 class _VariableNamer:
+    """A walk over a file's groups that names their variables, and gathers the settings and the optimizers."""
+
     def __init__(self, is_keras_3: bool, repeated: set[LayerConfig]) -> None:
         self.is_keras_3, self.repeated = is_keras_3, repeated
         self.settings: dict[str, dict[str, Any]] = {}
@@ -115,7 +119,8 @@ class _VariableNamer:
         """`scope` starts its variables' names. `trail` also has the models that add nothing to that."""
         config = group.config
         if config is not None:
-            group.kind, group.name = snake_case(config.kind), group.name or config.name
+            group.kind = snake_case(config.kind)
+            group.name = group.name or config.name
         scope = self._scope(group, place, scope)
         trail = (*trail, group.name) if place else trail
         trained = self._name_variables(group, place, scope, trail)
@@ -162,7 +167,8 @@ class _VariableNamer:
 
     def _identify(self, group: _Hdf5Group, parent: _Hdf5Group) -> None:
         """Finds the class and the name of a layer that is an attribute of another."""
-        edge, inner = group.edge.lstrip("_"), parent.config.inner if parent.config else {}
+        edge = group.edge.lstrip("_")
+        inner = parent.config.inner if parent.config else {}
         group.config = inner.get(edge) or (inner.get("layer") if edge in _ORDER[:2] else None)
         name = group.config.name if group.config else ""
         if edge in _ORDER[:2]:
@@ -238,10 +244,12 @@ class _VariableNamer:
             leaves = [role or f"vars/{number}"]
             if role == "depthwise_kernel" and group.kind.startswith("depthwise"):
                 leaves.insert(0 if self.is_keras_3 else 1, "kernel")
-            entry.name, entry.trail = "/".join((*scope, leaves[0])), (*trail, role or leaves[0])
+            entry.name = "/".join((*scope, leaves[0]))
+            entry.trail = (*trail, role or leaves[0])
             entry.place = "/".join((*place, role or leaves[0]))
             entry.aliases = tuple("/".join((*start, leaf)) for start in (scope, trail) for leaf in leaves)
-        if settings := settings_of(config) if config is not None else _convolution_class(group.kind):
+        settings = _convolution_class(group.kind) if config is None else layer_settings.of_config(config)
+        if settings:
             self.settings |= dict.fromkeys(("/".join(scope), "/".join(trail), "/".join(place)), settings)
         floats = [(entry, role) for entry, role in zip(entries, roles, strict=True) if "int" not in entry.source.dtype]
         trained = [entry for entry, role in floats if role not in weight_roles.UNTRAINED]

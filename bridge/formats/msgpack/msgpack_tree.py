@@ -38,9 +38,11 @@ def read(file: Location, arrays: Callable[[], Arrays]) -> CheckpointRecord:
         if isinstance(node, dict) and node.get(CHUNKED) is True:
             node = unreadable.deferring(file, partial(_joined, node, file, path))
         elif isinstance(node, dict) and isinstance(node.get("driver"), str) and "kvstore" in node:
-            node, format = unreadable.deferring(file, partial(_from_spec, node, file, arrays())), "t5x"
+            node = unreadable.deferring(file, partial(_from_spec, node, file, arrays()))
+            format = "t5x"
         elif isinstance(node, str) and node.startswith(_PLACEHOLDERS):
-            node, format = unreadable.deferring(file, partial(arrays().open, node.partition("://")[2])), "orbax"
+            node = unreadable.deferring(file, partial(arrays().open, node.partition("://")[2]))
+            format = "orbax"
         elif isinstance(node, str) and node.startswith(_IN_GDA_FOLDER):
             array = f"{file.name}_gda/{node.removeprefix(_IN_GDA_FOLDER)}"
             node = unreadable.deferring(file, partial(arrays().open, array))
@@ -49,7 +51,8 @@ def read(file: Location, arrays: Callable[[], Arrays]) -> CheckpointRecord:
         if isinstance(node, dict | list | tuple):
             if not node or not isinstance(node, dict) or "0" in node or 0 in node:
                 containers[path] = Container(type(node).__name__)
-            for key, child in node.items() if isinstance(node, dict) else enumerate(node):
+            children = node.items() if isinstance(node, dict) else enumerate(node)
+            for key, child in children:
                 visit(child, (*path, key))
         elif node is None:
             containers[path] = Container.NONE

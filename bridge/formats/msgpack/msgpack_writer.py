@@ -64,6 +64,8 @@ def _state_dict(node: Any, path: Path, is_in_chain: bool = False) -> Any:
 
 
 class _Packer:
+    """A msgpack encoder whose output is pieces: each array as it is, and the bytes between them."""
+
     def __init__(self) -> None:
         self.packer = msgpack.Packer(unicode_errors="surrogatepass")
         self.pending = bytearray()
@@ -104,7 +106,8 @@ class _Packer:
 
 
 def _chunked(tensor: TensorRecord) -> dict[str, Any]:
-    size, step = prod(tensor.shape), CHUNK_BYTES // dtypes.ITEMSIZE[tensor.source.dtype]
+    size = prod(tensor.shape)
+    step = CHUNK_BYTES // dtypes.ITEMSIZE[tensor.source.dtype]
     flat = views.reshaped(tensor.source, (size,))
     chunks = [views.Sliced(flat, 0, start, min(start + step, size)) for start in range(0, size, step)]
     return {

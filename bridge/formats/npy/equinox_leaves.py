@@ -18,7 +18,8 @@ from bridge.storage.location import Location
 
 def read(file: Location, start: int) -> CheckpointRecord:
     """The leaves are a list, so their names are their positions."""
-    stream, size = file.open(), file.size() or 0
+    stream = file.open()
+    size = file.size() or 0
     tensors: list[TensorRecord] = []
     at = start
     while at < size:

@@ -32,6 +32,8 @@ _SIMPLE = re.compile(r"[<>|=]?(?P<kind>[biufcSUVMm])(?P<size>[1-9]\d{0,9})(\[\w+
 
 @dataclass(frozen=True)
 class Header:
+    """What the start of an .npy record says of its array."""
+
     length: int  # in bytes; the values follow
     descr: str
     is_fortran: bool
@@ -130,7 +132,8 @@ class _Strings(Decoded):
         return self.size
 
     def decode(self) -> np.ndarray:
-        data, header = self.raw.read().tobytes(), self.header
+        data = self.raw.read().tobytes()
+        header = self.header
         width = len(data) // max(1, prod(self.shape))
         items = [data[n * width : (n + 1) * width] for n in range(prod(self.shape))]
         if header.code.startswith("U"):

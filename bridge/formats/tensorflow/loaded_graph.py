@@ -84,15 +84,14 @@ def _additions(nodes: list[ObjectNode], at: int, loaded: Collection[Trail]) -> d
 def _append(stored: list[ObjectNode], at: int, trail: Trail, nodes: list[ObjectNode]) -> dict[int, int]:
     """The stored root replaces node `at`. Returns the new number of each stored node."""
     number = {0: at} | {node: len(nodes) + node - 1 for node in range(1, len(stored))}
-    nodes[at], *others = (
-        ObjectNode(
-            {name: number[child] for name, child in node.edges.items()},
-            [(attribute, name, _under(trail, key)) for attribute, name, key in node.attributes],
-            [(number[v], name, number[slot]) for v, name, slot in node.slots if v in number and slot in number],
-        )
-        for node in stored
-    )
-    nodes += others
+    renumbered = []
+    for node in stored:
+        edges = {name: number[child] for name, child in node.edges.items()}
+        attributes = [(attribute, name, _under(trail, key)) for attribute, name, key in node.attributes]
+        slots = [(number[v], name, number[slot]) for v, name, slot in node.slots if v in number and slot in number]
+        renumbered.append(ObjectNode(edges, attributes, slots))
+    nodes[at] = renumbered[0]
+    nodes += renumbered[1:]
     return number
 
 

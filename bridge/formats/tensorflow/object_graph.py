@@ -23,6 +23,8 @@ _LISTED_PATHS = 8  # for each node, beyond one for each edge into it; a lookup f
 
 @dataclass(slots=True)
 class ObjectNode:
+    """One object in a checkpoint's graph: a variable, a container, a layer or an optimizer."""
+
     edges: dict[str, int] = field(default_factory=dict)
     attributes: list[tuple[str, str, str]] = field(default_factory=list)  # attribute, variable's name, key
     slots: Sequence[tuple[int, str, int]] = ()  # variable's node, slot's name, slot's node

@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 import re
-from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from bridge.core.sources import Source
 from bridge.formats.tensorflow.object_graph import ObjectNode
-from bridge.keras_model.slot_names import keras_3_slot
+from bridge.keras_model.slot_names import NamedVariable, slots_by_name
 
 _SAVER_SLOTS = {
     "Adam": "m", "Adam_1": "v", "Momentum": "momentum", "Adagrad": "accumulator", "RMSProp": "rms",
@@ -60,20 +59,16 @@ def in_graph(
     nodes: Sequence[ObjectNode], variables: Mapping[int, tuple[str, Source]], inside_optimizer: set[int]
 ) -> dict[int, GraphSlot]:
     """`variables` has the variable name and the values of each node that is one."""
-    by_name: dict[tuple[str, tuple[int, ...]], list[int]] = defaultdict(list)
     slots = {}
     for at, node in enumerate(nodes):
         if not node.is_optimizer:
             continue
         found = [(slot, GraphSlot(at, name, variable)) for variable, name, slot in node.slots]
         if "_trainable_variables" in node.edges:
-            found += list(_paired_by_position(nodes, at)) or _paired_by_ending(nodes, at, variables)
-        elif "_variables" in node.edges:
-            if not by_name:
-                for variable, (name, source) in variables.items():
-                    if variable not in inside_optimizer:
-                        by_name[name, source.shape].append(variable)
-            found += _paired_by_name(nodes, at, variables, by_name)
+            trained = nodes[node.edges["_trainable_variables"]].edges.values()
+            found += list(_paired_by_position(nodes, at)) or _paired_by_name(nodes, at, variables, trained)
+        else:
+            found += _paired_by_name(nodes, at, variables, variables.keys() - inside_optimizer)
         slots.update({slot: link for slot, link in found if slot in variables and link.variable in variables})
     return {slot: link for slot, link in slots.items() if link.variable not in slots}
 
@@ -92,42 +87,16 @@ def _paired_by_position(nodes: Sequence[ObjectNode], at: int) -> Iterator[tuple[
                     yield slot, GraphSlot(at, label, trained[position])
 
 
-def _paired_by_ending(
-    nodes: Sequence[ObjectNode], at: int, variables: Mapping[int, tuple[str, Source]]
-) -> list[tuple[int, GraphSlot]]:
-    """Early Keras 3 saved those lists empty, and only a name such as `adam/stem_kernel_momentum` tells."""
-    edges = nodes[at].edges
-    if "_variables" not in edges:
-        return []
-    owners: dict[tuple[str, tuple[int, ...]], list[int]] = defaultdict(list)
-    for weight in variables.keys() & nodes[edges["_trainable_variables"]].edges.values():
-        name, source = variables[weight]
-        owners[name.replace("/", "_"), source.shape].append(weight)
-    found = []
-    for slot in (slot for slot in nodes[edges["_variables"]].edges.values() if slot in variables):
-        name, source = variables[slot]
-        words = name.rpartition("/")[2].split("_")
-        for length in (1, 2, 3):
-            if len(weights := owners.get(("_".join(words[:-length]), source.shape), [])) == 1:
-                found.append((slot, "_".join(words[-length:]), weights[0]))
-                break
-    endings = list(dict.fromkeys(ending for _, ending, _ in found))
-    return [(slot, GraphSlot(at, keras_3_slot(ending, endings), weight)) for slot, ending, weight in found]
-
-
 def _paired_by_name(
-    nodes: Sequence[ObjectNode],
-    at: int,
-    variables: Mapping[int, tuple[str, Source]],
-    by_name: Mapping[tuple[str, tuple[int, ...]], list[int]],
-) -> Iterator[tuple[int, GraphSlot]]:
-    """tf-keras: only the slot's own name, `Adam/m/stem/kernel`, tells. A repeated name links nothing."""
-    for slot in nodes[nodes[at].edges["_variables"]].edges.values():
-        if slot in variables:
-            name, source = variables[slot]
-            parts = name.split("/")
-            for cut in range(1, len(parts)):
-                if owners := by_name.get(("/".join(parts[cut:]), source.shape)):
-                    if len(owners) == 1:
-                        yield slot, GraphSlot(at, parts[cut - 1], owners[0])
-                    break
+    nodes: Sequence[ObjectNode], at: int, variables: Mapping[int, tuple[str, Source]], weights: Iterable[int]
+) -> list[tuple[int, GraphSlot]]:
+    """In tf-keras, and in early Keras 3, which saved those lists empty, only a slot's own name tells."""
+
+    def named(listed: Iterable[int]) -> dict[int, NamedVariable]:
+        return {n: NamedVariable(variables[n][0], variables[n][1].shape) for n in listed if n in variables}
+
+    if "_variables" not in nodes[at].edges:
+        return []
+    state = nodes[nodes[at].edges["_variables"]].edges.values()
+    slots = slots_by_name(named(state), named(weights))
+    return [(slot, GraphSlot(at, name, weight)) for slot, (name, weight) in slots.items()]

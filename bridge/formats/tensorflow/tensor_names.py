@@ -79,6 +79,8 @@ def _path_in_key(key: str) -> Path:
 
 
 class _GraphNamer:
+    """An object graph with its tensors, to which it gives paths, aliases and roles."""
+
     def __init__(self, nodes: Sequence[ObjectNode], tensors: Mapping[str, TensorRecord], where: str) -> None:
         self.nodes, self.tensors = nodes, tensors
         self.trails, self.inside_optimizer = object_graph.trails(nodes, where)

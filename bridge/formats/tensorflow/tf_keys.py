@@ -86,7 +86,8 @@ def from_keys(
     from bridge.formats.tensorflow.tensor_names import named_tensors
 
     tensors, is_keras = named_tensors(sources, graph, where, use_variable_names=naming is not Naming.PATHS)
-    keys, convention = TfKeys(graph, names_follow=True), "keras" if is_keras else ""
+    keys = TfKeys(graph, names_follow=True)
+    convention = "keras" if is_keras else ""
     if naming is Naming.KEYS:
         return renamed(CheckpointRecord(format, where, tensors, native=keys, convention=convention), naming)
     return CheckpointRecord(format, where, tensors, tree.arrange(tensors, where), keys, naming, convention=convention)
