@@ -38,7 +38,7 @@ class Fit(NamedTuple):
 
 @dataclass
 class TargetMatch:
-    """What a checkpoint gives a target. `values` maps a target's leaf to its tensor, already in the leaf's shape and dtype."""
+    """What a checkpoint gives a target. `values` has each leaf's tensor, already in the leaf's shape and dtype."""
 
     source: CheckpointRecord
     values: dict[TensorRecord, TensorRecord] = field(default_factory=dict)
