@@ -19,7 +19,7 @@ def keras_settings(checkpoint: CheckpointRecord) -> dict[str, dict[str, Any]]:
     if checkpoint.format == "saved_model" and (file := locate(checkpoint.path) / KERAS_METADATA).is_file():
         with suppress(ValueError):
             texts += [node.config for node in protobufs.parse(protobufs.KerasMetadata, file.read()).nodes]
-    settings = {}
+    settings: dict[str, dict[str, Any]] = {}
     for text in texts:
         with suppress(ValueError, TypeError, RecursionError):
             config = model_config.parsed(json.loads(text))
