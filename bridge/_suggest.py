@@ -135,15 +135,15 @@ def _presented(model: Any, reading: ReadOptions) -> tuple[CheckpointRecord, Sett
         if holds_trackables(model):
             objects = PresentedRoot(model, True, reading.naming)
             return opener.opened(objects.checkpoint, reading), objects.keras_settings()
-    from bridge.jax._keras_models import Unpacked
+    from bridge.jax._live_trees import live_tree
 
-    pytree = Unpacked(model).present(has_values, reading.naming)
+    pytree = live_tree(model).present(has_values, reading.naming)
     return opener.opened(pytree.checkpoint, reading), pytree.settings
 
 
 def _holds_keras_on_jax(model: Any) -> bool:
     if "keras" not in sys.modules or "jax" not in sys.modules:
         return False
-    from bridge.jax._keras_models import Unpacked
+    from bridge.jax._live_trees import holds_keras
 
-    return Unpacked.is_needed_for(model)
+    return holds_keras(model)

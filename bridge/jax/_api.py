@@ -12,7 +12,7 @@ from bridge.core.user_warnings import warn
 from bridge.hosts import live_save
 from bridge.jax import _private
 from bridge.jax._device_arrays import place
-from bridge.jax._keras_models import Unpacked
+from bridge.jax._live_trees import live_tree
 from bridge.reads.scheduler import Progress
 from bridge.rules import target_fit
 from bridge.rules.target_fit import Fit
@@ -58,7 +58,7 @@ def save(path: PathLike, tree: Any, *, wait: bool = True, **options: Unpack[Save
         1
     """
     return live_save.save(
-        path, lambda naming: Unpacked(tree).present(True, naming).checkpoint, wait, options, _private.runtime()
+        path, lambda naming: live_tree(tree).present(True, naming).checkpoint, wait, options, _private.runtime()
     )
 
 
@@ -105,7 +105,7 @@ def load(
         fit.warn_of_no_target()
         values = place([(tensor, None) for tensor in source.tensors], mesh, shard, fetching)
         return trees.build(zip((t.path for t in source.tensors), values, strict=True), source.containers)
-    unpacked = Unpacked(like, to_receive=source)
+    unpacked = live_tree(like, to_receive=source)
     target = unpacked.present(False, reading.naming)
     found = target_fit.match(source, target.checkpoint, "restored", fit)
     leaves = dict(zip(target.records, target.leaves, strict=True))

@@ -11,7 +11,7 @@ import numpy as np
 from bridge.core.errors import BridgeError
 from bridge.jax import _private
 from bridge.jax._jaxprs import JaxprLowering
-from bridge.jax._keras_models import Unpacked
+from bridge.jax._live_trees import live_tree
 from bridge.jax._pytrees import is_key
 from bridge.migration.trace.program import Engine, Port, Program
 from bridge.migration.trace.traces import Trace, TraceRecord
@@ -36,7 +36,7 @@ def trace(tree: Any, *inputs: Any, call: Callable[..., Any] | None = None) -> Tr
     """
     if call is None and not callable(tree):
         raise BridgeError(f"a {type(tree).__name__} cannot be called. Say how to run it: call=lambda tree, x: ...")
-    unpacked = Unpacked(tree)
+    unpacked = live_tree(tree)
     state = unpacked.present(values=False)
     labelled, input_structure = jax.tree_util.tree_flatten_with_path(inputs)
     leaves = [*state.leaves, *(leaf for _, leaf in labelled)]
@@ -72,7 +72,7 @@ def trace(tree: Any, *inputs: Any, call: Callable[..., Any] | None = None) -> Tr
     can_run = has_values and not any(isinstance(array, jax.ShapeDtypeStruct) for array in arrays)
     copies = [np.array(array) for array in arrays] if can_run else None
     return Trace(
-        TraceRecord(program, copies, tree, lambda naming: Unpacked(tree).present(has_values, naming).checkpoint)
+        TraceRecord(program, copies, tree, lambda naming: live_tree(tree).present(has_values, naming).checkpoint)
     )
 
 
