@@ -178,6 +178,19 @@ def build(leaves: Iterable[tuple[Path, Any]], containers: Containers) -> Any:
     return finish(root, ())
 
 
+def demote_sequences_with_gaps(tensors: Iterable[TensorRecord], containers: dict[Path, Container]) -> None:
+    """Makes a dict of each sequence whose keys are not 0 to n-1. NNX's lists have fields too, and omit functions."""
+    keys_of: dict[Path, set[str | int]] = {path: set() for path, kind in containers.items() if kind in SEQUENCES}
+    depths = {len(path) for path in keys_of}
+    for path in [*containers, *(tensor.path for tensor in tensors)]:
+        for depth in depths:
+            if depth < len(path) and path[:depth] in keys_of:
+                keys_of[path[:depth]].add(path[depth])
+    for path, keys in keys_of.items():
+        if keys != set(range(len(keys))):
+            containers[path] = Container.DICT
+
+
 def empty_containers(tensors: Iterable[TensorRecord], containers: Containers) -> dict[Path, Container]:
     """The containers that hold nothing at all. Orbax lists these as leaves."""
     if not containers:

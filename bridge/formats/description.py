@@ -118,6 +118,7 @@ def rebuild(
             tensor.lora_scale = conforming(entry["lora_scale"], float, "LoRA's scale")
         tensors.append(tensor)
     quantization_entry.restore(description["tensors"], tensors)
+    tree.demote_sequences_with_gaps(tensors, containers)  # 0.2.0 recorded an NNX list as a sequence
     tree.build(((tensor.path, None) for tensor in tensors), containers)
     convention, strays = description.get("convention", ""), description.get("strays", {})
     checkpoint = CheckpointRecord(format, str(where), tensors, containers, convention=convention, strays=strays)
