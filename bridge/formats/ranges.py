@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from math import prod
 
 from bridge.core import byte_codecs, dtypes, regions
@@ -9,7 +10,7 @@ from bridge.core.cancellation import stop_if_asked
 from bridge.core.errors import Malformed, damaged, parsing
 from bridge.core.lazy import np
 from bridge.core.regions import Region, Shape
-from bridge.core.sources import Decoded, Source, objects, read_flat
+from bridge.core.sources import WORTH_A_REQUEST, ByteRange, Decoded, Source, flat_ranges, objects, read_flat
 from bridge.storage.location import Location
 
 _LONGEST_READ = 32 << 20  # Ctrl-C waits for one
@@ -32,8 +33,12 @@ class FileRange(Source):
         """Only a checksum ties its parts together."""
         return super().stream_shape(elements) if self.checksummed else regions.block_shape(self.shape, elements)
 
+    def stored_ranges(self, region: Region) -> Iterable[ByteRange]:
+        self.check_size()
+        return flat_ranges(self.file, self.offset, self.shape, self.dtype, region)
+
     def read_into(self, region: Region, out: np.ndarray) -> None:
-        read_flat(self.read_at, self.shape, region, out, 8 << 20 if self.file.remote else 32 << 10)
+        read_flat(self.read_at, self.shape, region, out, WORTH_A_REQUEST if self.file.remote else 32 << 10)
 
     def read_at(self, element: int, flat: np.ndarray) -> None:
         start = self.offset + element * flat.itemsize
@@ -52,6 +57,7 @@ class Packed(Decoded):
         if dtype not in dtypes.OPAQUE or prod(shape) > raw.nbytes:
             raise Malformed(f"{raw.nbytes:,} bytes cannot hold {dtypes.describe(dtype, shape)}")
         self.raw, self.shape, self.dtype, self.where, self.crc = raw, shape, dtype, where, crc
+        self.is_remote = raw.is_remote
 
     @property
     def nbytes(self) -> int:
@@ -59,6 +65,9 @@ class Packed(Decoded):
 
     def check_size(self) -> None:
         self.raw.check_size()
+
+    def stored_ranges(self, region: Region) -> Iterable[ByteRange]:
+        return self.raw.stored_ranges(regions.whole(self.raw.shape))
 
     def decode(self) -> np.ndarray:
         return objects(self.items(), self.shape)

@@ -2,46 +2,59 @@
 
 from __future__ import annotations
 
-import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
-from bridge.core.cancellation import stopped_by
+from bridge.core.cancellation import Tick, stopped_by
+from bridge.reads import stored_ranges
 from bridge.reads.planned_scans import Scan, Scans
+from bridge.reads.streams import Read
+from bridge.storage import read_ahead
+from bridge.storage.allowance import Allowance, InFlight
+
+_MOST_IN_FLIGHT = 192 << 20
 
 
-class Budget:
-    """A number of bytes, of which threads hold parts."""
+class Budget(Allowance):
+    """All the memory of one operation. Requests in flight take what work leaves free, up to 3/8 in each direction."""
 
     def __init__(self, nbytes: int) -> None:
-        self.nbytes = self._free = nbytes
-        self._freed = threading.Condition()
+        super().__init__(nbytes)
+        share = min(3 * nbytes // 8, _MOST_IN_FLIGHT)
+        self.in_flight = InFlight(Allowance(share, self), Allowance(share, self))
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A task in another process has the whole of it."""
         return Budget, (self.nbytes,)
 
+    @property
+    def request_bytes(self) -> int:
+        """What a thread that reads from a bucket must hold for a request of its own."""
+        return read_ahead.request_bytes(self.in_flight.downloads)
+
     @contextmanager
     def reading(
-        self, steps: Sequence[Sequence[Scan]], buffer_bytes: int, tick: Callable[[int], None], folder: str | None = None
+        self, steps: Sequence[Sequence[Scan]], buffer_bytes: int, tick: Tick, folder: str | None = None
     ) -> Iterator[None]:
         """Plans the scans, and holds room for that and for the caller's own buffers while they are made."""
-        scans = Scans(steps, max(self.nbytes - buffer_bytes, self.nbytes // 4), folder)
+        room = self.nbytes
+        is_remote = any(source.is_remote for step in steps for source, _ in step)
+        if is_remote:
+            room -= self.in_flight.downloads.nbytes
+            buffer_bytes += self.request_bytes
+        scans = Scans(steps, max(room - buffer_bytes, self.nbytes // 4), folder)
         scans.plan.tick = lambda _: tick(0)
-        with self.holding(buffer_bytes + scans.plan.held_bytes), scans.current(), stopped_by(tick):
+        with (
+            self.holding(buffer_bytes + scans.plan.held_bytes),
+            scans.current(),
+            stopped_by(tick),
+            self.fetching(scans.reads() if is_remote else ()),
+        ):
             yield
 
     @contextmanager
-    def holding(self, nbytes: int) -> Iterator[None]:
-        """More than the whole budget is held with nothing else beside it."""
-        claim = min(self.nbytes, nbytes)
-        with self._freed:
-            self._freed.wait_for(lambda: self._free >= claim)
-            self._free -= claim
-        try:
+    def fetching(self, reads: Iterable[Read]) -> Iterator[None]:
+        """Within this, requests use this budget, and what these reads need from a bucket is fetched ahead."""
+        with self.in_flight.current(), stored_ranges.fetched_ahead(reads):
             yield
-        finally:
-            with self._freed:
-                self._free += claim
-                self._freed.notify_all()

@@ -27,7 +27,9 @@ class Scans:
     """
 
     def __init__(self, steps: Sequence[Sequence[Scan]], memory: int, folder: str | None = None) -> None:
-        self.memory, self.folder = memory, folder
+        self.memory = memory
+        self.folder = folder
+        self._steps = steps
         shared = families.shared([source for step in steps for source, _ in step])
         turns: list[list[Read]] = []
         self._turns: dict[object, deque[range]] = defaultdict(deque)
@@ -40,6 +42,15 @@ class Scans:
             for number, (source, blocks) in enumerate(planned):
                 self._turns[id(source), *blocks].append(range(start + number, len(turns), len(planned)))
         self.plan = ReadPlan(turns, memory, folder)
+
+    def reads(self) -> Iterator[Read]:
+        """In the order in which they will be made. For a scan that is in the plan, those that go to a bucket."""
+        of_turns = iter(self.plan.remote_reads)
+        for step in self._steps:
+            are_planned = [(id(source), *blocks) in self._turns for source, blocks in step]
+            for together in zip(*(blocks for _, blocks in step), strict=True):
+                for (source, _), block, is_planned in zip(step, together, are_planned, strict=True):
+                    yield from next(of_turns) if is_planned else [(source, block)]
 
     @contextmanager
     def current(self) -> Iterator[None]:

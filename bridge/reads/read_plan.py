@@ -19,7 +19,7 @@ from bridge.reads.spill_file import SpillFile
 from bridge.reads.streams import Read, Stream, Want, cells_for, size_of, wants_of
 
 _CELL_BYTES = 2 << 20  # stays in the cache from the read to the last copy out
-_LARGE_CELL_BYTES = 16 << 20  # where requests are slow, or where small cells would make very many pieces
+_LARGE_CELL_BYTES = 16 << 20  # where small cells would make very many pieces
 _MANY_PIECES, _SMALL_PIECE_BYTES = 256, 128 << 10  # such a piece takes longer to direct than to copy
 _TOO_MANY_PIECES = 1 << 14  # a plan for more would take more memory than a tiny budget saves
 _DECODER_BYTES = 4 << 20  # what a stream may hold while it is open, beside its cell
@@ -43,8 +43,11 @@ class ReadPlan:
             for key in [key for key, wants in self._unplaced.items() if wants[0].source.depth == depth]:
                 self._place(self._unplaced.pop(key))
         rehearsal = _Rehearsal(self._largest_cell + _DECODER_BYTES, memory // 2)
+        self.remote_reads: list[list[Read]] = []  # by turn, those that go to a bucket
         for turn in self.wants:
+            rehearsal.remote_reads = []
             rehearsal.fill([want for wants in turn for want in wants])
+            self.remote_reads.append(rehearsal.remote_reads)
         fixed = rehearsal.most_open + self._largest_cell - self._cell_bytes
         room = memory - fixed
         if rehearsal.most_waiting_bytes > 2 * memory:  # most goes to the file anyway, so leave room for other work
@@ -65,7 +68,7 @@ class ReadPlan:
         stream_shape, cell_shape = _cut(source, self._cell_bytes)
         pieces = sum(regions.count_touched(want.region, cell_shape) - 1 for want in wants)
         nbytes = sum(size_of(source, want.region) for want in wants)
-        if pieces > max(_MANY_PIECES, nbytes // _SMALL_PIECE_BYTES) or (pieces and source.is_remote):
+        if pieces > max(_MANY_PIECES, nbytes // _SMALL_PIECE_BYTES):
             self._largest_cell = max(self._cell_bytes, min(self._memory // 8, _LARGE_CELL_BYTES))
             if pieces > _TOO_MANY_PIECES:
                 self._largest_cell = max(self._largest_cell, _CELL_BYTES)
@@ -114,7 +117,8 @@ class ReadPlan:
             self.tick(values.nbytes)
 
     def _advance(self, stream: Stream) -> None:
-        cell, source = stream.cells[stream.done], stream.source
+        cell = stream.cells[stream.done]
+        source = stream.source
         if source.inputs:
             parts = [np.empty(regions.extent(region), dtypes.carrier(s.dtype)) for (s, region), _ in cell.inputs]
             self.fill((wants, part) for (_, wants), part in zip(cell.inputs, parts, strict=True))
@@ -144,6 +148,7 @@ class _Rehearsal:
         self.done: Counter[Stream] = Counter()
         self.waiting: dict[Want, int] = {}
         self.filling: set[Want] = set()
+        self.remote_reads: list[Read] = []
 
     def fill(self, wants: Sequence[Want]) -> None:
         self.filling.update(wants)
@@ -170,6 +175,8 @@ class _Rehearsal:
 
     def _advance(self, stream: Stream) -> None:
         cell = stream.cells[self.done[stream]]
+        if stream.source.is_remote and not stream.source.inputs:
+            self.remote_reads.append((stream.source, cell.region))
         self.fill([want for _, wants in cell.inputs for want in wants])
         for want in cell.takers:
             if want not in self.filling:

@@ -6,27 +6,28 @@ import os
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 from bridge.core import limits
 from bridge.core.errors import DeniedError, StorageError
-from bridge.storage import bucket_upload, overlap
+from bridge.storage import bucket_upload, overlap, pages, read_ahead
 from bridge.storage.bucket_client import BucketClient, Download, Listing, ObjectInfo, Refusal
 from bridge.storage.bucket_upload import Upload
 from bridge.storage.connections import client_of
-from bridge.storage.location import Location, Sink
+from bridge.storage.location import Location, Sink, is_litter
+from bridge.storage.pages import Pages
 from bridge.storage.urls import without_secrets
 from bridge.storage.versions import ANY, Version, Versions, changed
 
 T = TypeVar("T")
 R = TypeVar("R")
-_START_BYTES = 64 << 10  # of an object, which hold most headers
 _READ_BYTES = 2 << 20  # in each request of a long read
 _DENIED = (401, 403)
 _MISSING, _BUSY, _CHANGED, _PAST_THE_END = 404, 409, 412, 416
+_NOT_IMPLEMENTED = 501
 _TRIES_WHILE_BUSY = 5
 
 
@@ -37,6 +38,7 @@ class _Answers:
     listings: dict[str, Listing] = field(default_factory=dict)
     objects: dict[str, ObjectInfo | None] = field(default_factory=dict)
     starts: dict[str, Download | None] = field(default_factory=dict)
+    pages: Pages = field(default_factory=Pages)
 
 
 _remembered: ContextVar[_Answers | None] = ContextVar("remembered", default=None)
@@ -103,14 +105,20 @@ class BucketPath(Location):
     def _contents(self) -> Listing:
         listings = _answers().listings
         if self.url not in listings:
-            above = self._siblings()
-            is_absent = above is not None and self._folder_key not in above.folders
-            listings[self.url] = Listing() if is_absent else self._list(self._folder_key)
+            listings[self.url] = Listing() if self._is_no_folder() else self._list(self._folder_key)
         return listings[self.url]
+
+    def _is_no_folder(self) -> bool:
+        """As far as remembered listings tell."""
+        above = self._siblings()
+        return above is not None and self._folder_key not in above.folders
 
     def _siblings(self) -> Listing | None:
         """The listing of the folder above, if that is remembered."""
-        return _answers().listings.get(self.parent.url) if self.key else None
+        if not self.key or _remembered.get() is None:
+            return None
+        listed = _answers().listings.get(self.parent.url)
+        return Listing() if listed is None and self.parent._is_no_folder() else listed
 
     def is_dir(self) -> bool:
         return bool(self.names())
@@ -118,12 +126,16 @@ class BucketPath(Location):
     def names(self, prefix: str = "") -> list[str]:
         found = self._list(self._folder_key + prefix) if prefix else self._contents()
         start = len(self._folder_key)
-        return sorted({key[start:].partition("/")[0] for key in (*found.objects, *found.folders)} - {"", ".", ".."})
+        names = {key[start:].partition("/")[0] for key in (*found.objects, *found.folders)} - {"", ".", ".."}
+        return sorted(name for name in names if not is_litter(name))
 
     def _below(self, prefix: str) -> dict[str, ObjectInfo]:
-        objects = self._list(self._folder_key + prefix, deep=True).objects
-        start = len(self._folder_key)
-        return {key[start:]: found for key, found in objects.items() if not key.endswith("/")}
+        below = {}
+        for key, found in self._list(self._folder_key + prefix, deep=True).objects.items():
+            name = key.removeprefix(self._folder_key)
+            if not key.endswith("/") and not any(map(is_litter, name.split("/"))):
+                below[name] = found
+        return below
 
     def files(self, prefix: str = "") -> dict[str, Version | None]:
         return {name: found.version for name, found in self._below(prefix).items()}
@@ -194,15 +206,18 @@ class BucketPath(Location):
 
     def size(self) -> int | None:
         """A pinned object's is asked only once, since each read checks the version."""
-        if self.versions is not None and self.url in self.versions.sizes:
-            return self.versions.sizes[self.url]
+        if self.versions is not None:
+            if self.url in self.versions.sizes:
+                return self.versions.sizes[self.url]
+            if self.versions.is_in_whole_folder(self.url):
+                return None
         answers = _answers()
         found: ObjectInfo | Download | None = answers.starts.get(self.url)
-        if found is None or found.size is None:
-            if (above := self._siblings()) is not None:
-                answers.objects[self.url] = above.objects.get(self.key)
-            elif self.url not in answers.objects:
-                answers.objects[self.url] = self._head()
+        is_known = self.url in answers.starts and (found is None or found.size is not None)
+        if not is_known:
+            if self.url not in answers.objects:
+                above = self._siblings()
+                answers.objects[self.url] = self._head() if above is None else above.objects.get(self.key)
             found = answers.objects[self.url]
         self._saw(found)
         return found.size if found else None
@@ -232,15 +247,17 @@ class BucketPath(Location):
         if self.url not in starts:
             above = self._siblings()
             is_absent = not self.key or (above is not None and self.key not in above.objects)
-            found = None if is_absent else self._get(0, _START_BYTES)
-            if found is not None and found.size is None and len(found.data) < _START_BYTES:
+            found = None if is_absent else self._get(0, pages.PAGE_BYTES)
+            if found is not None and found.size is None and len(found.data) < pages.PAGE_BYTES:
                 found = found._replace(size=len(found.data))
+            if found is not None:
+                _answers().pages.add((self.url, found.version), 0, found.data)
             starts[self.url] = found
         self._saw(starts[self.url])
         return starts[self.url]
 
     def head(self, size: int = 512) -> bytes:
-        if size > _START_BYTES:
+        if size > pages.PAGE_BYTES:
             return super().head(size)
         found = self._start()
         return found.data[:size] if found else b""
@@ -256,7 +273,6 @@ class BucketPath(Location):
         return found.data + file.read_range(len(found.data), size - len(found.data))
 
     def fetch(self, start: int, stop: int) -> bytes:
-        """A range, in one request."""
         found = self._get(start, stop)
         if found is None:
             raise self.missing()
@@ -267,10 +283,38 @@ class BucketPath(Location):
 
     def read_into(self, offset: int, buffer: Any) -> None:
         view = memoryview(buffer)
+        answers = _remembered.get()
+        if (ahead := read_ahead.current()) is not None:
+            ahead.read_into(self, offset, view)
+        elif answers is not None and len(view) <= pages.LARGEST_READ:
+            file = self.pinned()
+            file.require(offset + len(view))
+            view[:] = answers.pages.read(*file._for_pages(), file.fetch, offset, offset + len(view))
+        else:
+            self.fetch_into(offset, view)
+
+    def _for_pages(self) -> tuple[object, int]:
+        """What tells this version of a pinned object from any other, and its size."""
+        size = self.size() or 0
+        assert self.versions is not None
+        return (self.url, self.versions.seen.get(self.url)), size
+
+    def prefetch(self, spans: Iterable[range]) -> None:
+        if (answers := _remembered.get()) is not None and self.versions is not None:
+            version, size = self._for_pages()
+            runs = answers.pages.missing(version, size, spans)
+            self.each(lambda run: answers.pages.add(version, run.start, self.fetch(run.start, run.stop)), runs)
+
+    def prefetch_starts(self, names: Iterable[str]) -> None:
+        def start(name: str) -> None:
+            with suppress(DeniedError):
+                (BucketPath(self.url) / name)._start()
+
+        if _remembered.get() is not None:
+            self.each(start, names)
+
+    def fetch_into(self, offset: int, view: memoryview) -> None:
         end = offset + len(view)
-        if end <= _START_BYTES and _remembered.get() and len(start := self.head(end)) == end:
-            view[:] = start[offset:]
-            return
         file = self.pinned()  # so that the parts are of one version
         starts = range(offset, end, _READ_BYTES)
         parts = overlap.each(lambda at: file.fetch(at, min(at + _READ_BYTES, end)), starts)
@@ -314,6 +358,13 @@ class BucketPath(Location):
         """False if the condition fails, or the upload is gone."""
         write_id = bucket_upload.write_id_of(receipt)
         return self._write_once(lambda client: bucket_upload.complete(client, self.key, receipt, expected), write_id)
+
+    def unfinished_uploads(self, prefix: str = "") -> list[tuple[str, str]]:
+        """The name of each in this folder, and a receipt for `discard`. No listing shows them, but they are billed."""
+        with self._asking("list the uploads of", *_DENIED, _NOT_IMPLEMENTED):
+            found = self._client().unfinished_uploads(self._folder_key + prefix)
+            return [(key.removeprefix(self._folder_key), bucket_upload.receipt_of(upload)) for key, upload in found]
+        return []
 
     def discard(self, receipt: str) -> None:
         with self._asking("remove the upload of", _MISSING):

@@ -87,3 +87,7 @@ class BucketClient(ABC):
 
     @abstractmethod
     def abort_upload(self, key: str, upload: str) -> None: ...
+
+    def unfinished_uploads(self, prefix: str) -> Sequence[tuple[str, str]]:
+        """Keys and ids, where the service keeps parts out of sight."""
+        return []

@@ -10,14 +10,17 @@ from concurrent.futures import Future, wait
 from contextlib import suppress
 from typing import Any
 
+from bridge.core.cancellation import stop_if_asked
 from bridge.storage import overlap
+from bridge.storage.allowance import in_flight
 from bridge.storage.bucket_client import BucketClient, Part, Refusal
 from bridge.storage.versions import Version
 
-PART_BYTES = 8 << 20
-_PARTS_OF_ONE_SIZE, _PARTS_A_DOUBLING = 4000, 600  # so S3's 10,000 parts reach 5 TB
+PART_BYTES = 5 << 20  # the least that S3 takes; the same memory in more parts uses more connections
+_PARTS_OF_ONE_SIZE, _PARTS_A_DOUBLING = 4000, 550  # so S3's 10,000 parts reach 5 TB
 _INLINE_BYTES = 64 << 10
 _ABORT_SECONDS = 0.5
+_SECONDS_BETWEEN_TRIES = 0.01
 
 
 class Upload:
@@ -33,7 +36,8 @@ class Upload:
         self.write_id = new_write_id()
         self.receipt = ""
         self.unsent = bytearray()
-        self._allowance = overlap.upload_allowance()
+        self._allowance = in_flight().uploads
+        self._extra: Future[Part] | None = None  # the one part that may travel beyond the allowance
         self._begun: Future[str] | None = None
         self._parts: list[Future[Part]] = []
         self._failures: list[BaseException] = []
@@ -69,11 +73,23 @@ class Upload:
                 self._failures.append(error)
                 raise
             finally:
-                self._allowance.give_back(len(data))
+                if is_allowed:
+                    self._allowance.give_back(len(data))
 
-        self._allowance.take(len(data))
+        is_allowed = self._wait_for_room(len(data))
         self.unsent = bytearray()
         self._parts.append(overlap.start(send))
+        if not is_allowed:
+            self._extra = self._parts[-1]
+
+    def _wait_for_room(self, nbytes: int) -> bool:
+        """Whether the room is taken from the allowance."""
+        while self._extra is not None and not self._extra.done():
+            if self._allowance.try_take(nbytes):
+                return True
+            stop_if_asked()
+            wait([self._extra], _SECONDS_BETWEEN_TRIES)
+        return False
 
     def finish(self) -> None:
         """Sends what is left. A small object travels in the receipt instead."""
@@ -104,6 +120,11 @@ class Upload:
 
 def new_write_id() -> str:
     return os.urandom(12).hex()
+
+
+def receipt_of(upload: str) -> str:
+    """One that serves only to discard it."""
+    return json.dumps({"upload": upload})
 
 
 def write_id_of(receipt: str) -> str:

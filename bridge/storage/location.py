@@ -17,7 +17,7 @@ from bridge.storage.versions import Version, Versions
 T = TypeVar("T")
 R = TypeVar("R")
 LFS_POINTER = b"version https://git-lfs"
-_READ_AHEAD_BYTES = 64 << 10
+READ_AHEAD_BYTES = 64 << 10
 
 
 class Sink(Protocol):
@@ -122,7 +122,7 @@ class Location(ABC):
         size = self.size()
         if size is None:
             raise self.missing()
-        return io.BufferedReader(_Seekable(self, size), _READ_AHEAD_BYTES)
+        return io.BufferedReader(_Seekable(self, size), READ_AHEAD_BYTES)
 
     def read_range(self, offset: int, size: int) -> bytes:
         if size > 1 << 20:
@@ -131,6 +131,22 @@ class Location(ABC):
         if size:
             self.read_into(offset, buffer)
         return bytes(buffer)
+
+    def prefetch(self, spans: Iterable[range]) -> None:
+        """Tells of small parts of a pinned file that a parser will read within `unchanging`."""
+        return None
+
+    def prefetch_starts(self, names: Iterable[str]) -> None:
+        """Tells of files in this folder that will be read, or looked for, within `unchanging`."""
+        return None
+
+    def fetch(self, start: int, stop: int) -> bytes:
+        """A range, straight from where it is stored, in one request."""
+        return self.read_range(start, stop - start)
+
+    def fetch_into(self, offset: int, view: memoryview) -> None:
+        """As `read_into`, but never from what was read ahead."""
+        self.read_into(offset, view)
 
     def require(self, end: int) -> None:
         size = self.size()
@@ -188,6 +204,11 @@ class Location(ABC):
     def write(self, data: bytes) -> None:
         with self.sink() as sink:
             sink.write(data)
+
+
+def is_litter(name: str) -> bool:
+    """Whether macOS leaves an entry of this name beside other files."""
+    return name.startswith("._") or name in (".DS_Store", "__MACOSX")
 
 
 def stays_inside(relative: str) -> bool:

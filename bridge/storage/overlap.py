@@ -17,7 +17,6 @@ T = TypeVar("T")
 R = TypeVar("R")
 IN_FLIGHT = 32  # a request mostly waits, so this owes nothing to the number of cores
 POLL_SECONDS = 0.1
-_UPLOAD_BYTES = 32 << 20
 
 
 def start(request: Callable[[], R]) -> Future[R]:
@@ -55,28 +54,3 @@ def each(request: Callable[[T], R], items: Iterable[T], at_once: int = IN_FLIGHT
         started.append(start(partial(request, item)))
     while started:
         yield result(started.popleft())
-
-
-class Allowance:
-    """The bytes that requests in flight may hold together. A request for more than all of it goes alone."""
-
-    def __init__(self, nbytes: int) -> None:
-        self.nbytes = nbytes
-        self._taken = 0
-        self._changed = threading.Condition()
-
-    def take(self, nbytes: int) -> None:
-        with self._changed:
-            while self._taken and self._taken + nbytes > self.nbytes:
-                stop_if_asked()
-                self._changed.wait(POLL_SECONDS)
-            self._taken += nbytes
-
-    def give_back(self, nbytes: int) -> None:
-        with self._changed:
-            self._taken -= nbytes
-            self._changed.notify_all()
-
-
-def upload_allowance() -> Allowance:
-    return Allowance(_UPLOAD_BYTES)

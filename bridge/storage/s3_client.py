@@ -119,6 +119,11 @@ class S3Client(BucketClient):
     def abort_upload(self, key: str, upload: str) -> None:
         self._call("abort_multipart_upload", Key=key, UploadId=upload)
 
+    def unfinished_uploads(self, prefix: str) -> Sequence[tuple[str, str]]:
+        with _refusals():
+            pages = self.s3.get_paginator("list_multipart_uploads").paginate(**self.common, Prefix=prefix)
+            return [(upload["Key"], upload["UploadId"]) for page in pages for upload in page.get("Uploads", ())]
+
     def copy(self, key: str, to: str) -> None:
         source = {"Bucket": self.common["Bucket"], "Key": key}
         try:

@@ -18,6 +18,9 @@ class Versions:
     whole_folder: str | None = None
     sizes: dict[str, int] = field(default_factory=dict)  # of those versions, in a bucket, where asking costs
 
+    def is_in_whole_folder(self, url: str) -> bool:
+        return self.whole_folder is not None and url.startswith(f"{self.whole_folder}/")
+
     def check(self, url: str, now: Version | None, to_keep: Version | None = None) -> None:
         """`now` is None for a missing file. A kept version may be only part of a later one, as a listing's is."""
         first = self.seen.get(url)
@@ -26,8 +29,7 @@ class Versions:
         elif now is None:
             is_same = True
         else:
-            is_same = self.whole_folder is None or not url.startswith(f"{self.whole_folder}/")
-            is_same = is_same and self.seen.setdefault(url, to_keep or now) in now
+            is_same = not self.is_in_whole_folder(url) and self.seen.setdefault(url, to_keep or now) in now
         if not is_same:
             raise changed(url, is_missing=now is None)
 

@@ -167,9 +167,12 @@ def _take(
 def _read_batch(batch: Batch[_LoadJob], budget: Budget, hand_over: Callable[[_Filled], None], tick: Tick) -> None:
     """Small families are handed over together, and a large one turn by turn."""
     with stopped_by(tick):  # planning can take long too
-        loads = [_FamilyLoad(family, budget.nbytes, tick) for family in batch]
+        loads = [_FamilyLoad(family, budget, tick) for family in batch]
     held = sum(load.held_bytes for load in loads)
-    with stopped_by(tick), budget.holding(held + _WORKING_BYTES):
+    reads = [read for load in loads for read in load.remote_reads]
+    if reads:
+        held += budget.request_bytes
+    with stopped_by(tick), budget.holding(held + _WORKING_BYTES), budget.fetching(reads):
         if len(loads) == 1:
             with closing(loads[0].filled()) as turns:
                 for filled in turns:
@@ -184,7 +187,10 @@ def _read_batch(batch: Batch[_LoadJob], budget: Budget, hand_over: Callable[[_Fi
 class _FamilyLoad:
     """Requests that are cut from the same stored tensors. If they do not fit the budget together, they take turns."""
 
-    def __init__(self, family: Sequence[_LoadJob], memory: int, tick: Tick) -> None:
+    def __init__(self, family: Sequence[_LoadJob], budget: Budget, tick: Tick) -> None:
+        memory = budget.nbytes
+        if family[0].request.tensor.source.is_remote:
+            memory -= budget.in_flight.downloads.nbytes
         self.name = family[0].request.tensor.name
         self.tick = tick
         for job in family:
@@ -201,11 +207,13 @@ class _FamilyLoad:
         reads = [_reads_of(turn) for turn in self.turns]
         every = [read for turn in reads for read in turn]
         self.left = sum(size_of(*read) for read in every)
+        self.remote_reads = [read for read in every if read[0].is_remote]
         self.plan = None
         if len(every) > 1 or self.left > _BATCH_BYTES or any(source.inputs for source, _ in every):
             with reading(self.name):
                 self.plan = ReadPlan(reads, max(memory - self.held_bytes, memory // 8))
             self.held_bytes += self.plan.held_bytes
+            self.remote_reads = list(chain.from_iterable(self.plan.remote_reads))
 
     def filled(self) -> Generator[_Filled]:
         with ExitStack() as cleanup:
@@ -221,9 +229,13 @@ class _FamilyLoad:
 
     def _fill(self, turn: int) -> _Filled:
         """Unless they are copied, replicas get buffers of their own, since a framework may update one in place."""
-        filled, reads, replicas = [], [], []
+        filled = []
+        reads = []
+        replicas = []
         for number, request, places in self.turns[turn]:
-            source, positions, buffers = request.tensor.source, [], []
+            source = request.tensor.source
+            positions = []
+            buffers = []
             counts = {region: 1 if request.use is BufferUse.COPIED else len(own) for region, own in places.items()}
             fresh = _aligned_empty([regions.extent(r) for r in places for _ in range(counts[r])], source.dtype)
             for region, own in places.items():
@@ -296,7 +308,8 @@ def _aligned_empty(shapes: Sequence[Shape], dtype: str) -> Iterator[np.ndarray]:
         room = np.empty(nbytes, np.uint8)
     else:
         room = np.frombuffer(system.ordinary_pages(nbytes), np.uint8)
-    address, start = room.ctypes.data, 0
+    address = room.ctypes.data
+    start = 0
     for shape, size in zip(shapes, sizes, strict=True):
         start += -(address + start) % _ALIGNMENT
         yield room[start : start + size].view(dtypes.carrier(dtype)).reshape(shape)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import base64
 import json
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
 from types import NoneType
@@ -32,6 +32,7 @@ _ARRAY_METADATA = {"array_metadatas": [{"array_metadata": {"param_name": str, "e
 
 
 def read(root: Location, names: Sequence[str]) -> CheckpointRecord:
+    root.prefetch_starts([files.TREE, files.STRINGS, files.SHARDING, MANIFEST])
     has_tree = files.TREE in names
     with parsing(root / files.TREE if has_tree else root):
         metadata = load_json((root / files.TREE).read(), _TREE, root) if has_tree else {}
@@ -59,7 +60,9 @@ class _Tree:
     """The leaves and containers of a pytree, gathered from whichever files its generation of Orbax wrote."""
 
     def __init__(self, root: Location, names: Sequence[str], open_arrays: Callable[[], Arrays]) -> None:
-        self.root, self.names = root, names
+        self.root = root
+        self.names = names
+        self._opened: dict[str, Source] = {}
         self._open_arrays = open_arrays
         self._arrays: Arrays | None = None
         self.tensors: list[TensorRecord] = []
@@ -79,6 +82,10 @@ class _Tree:
     def from_metadata(self, entries: Mapping[str, Any]) -> None:
         limits.check(len(entries), limits.TENSORS, "the number of tensors", self.root)
         aggregated: dict[str, TensorRecord] | None = None
+        if self.root.remote and MANIFEST not in self.names:
+            self._open_together(
+                ".".join(str(key["key"]) for key in entry["key_metadata"]) for entry in entries.values()
+            )
         for entry in entries.values():
             path = self._path(entry["key_metadata"])
             key = ".".join(map(str, path))
@@ -109,7 +116,15 @@ class _Tree:
             )
 
     def _array(self, key: str) -> Source:
-        return unreadable.deferring(self.root, partial(self.arrays().open, key))
+        return self._opened.pop(key, None) or unreadable.deferring(self.root, partial(self.arrays().open, key))
+
+    def _open_together(self, keys: Iterable[str]) -> None:
+        """Where each array is a folder, opening it takes requests of its own."""
+        present = set(self.names)
+        folders = list({key for key in keys if key.partition("/")[0] in present})
+        if folders:
+            self.arrays()
+            self._opened = dict(zip(folders, self.root.each(self._array, folders), strict=True))
 
     def _add_lost(self, path: Path, key: str, file: str) -> None:
         lost = unreadable.broken(self.root, f"tensor {key!r} is missing from the file {file}")
@@ -132,6 +147,7 @@ class _Tree:
     def from_arrays(self) -> None:
         """With no record of the tree, the dots in the arrays' names are all that is left of it."""
         names = self.arrays().names()
+        self._open_together(names)
         self.tensors = [TensorRecord("", self._array(name), tuple(name.split(".")), name) for name in names]
         self.tensors += [python_value(tuple(key.split(".")), text, key) for key, text in self.strings.items()]
         if not self.tensors:

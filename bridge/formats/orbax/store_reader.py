@@ -34,6 +34,7 @@ _SIDECAR = {
 
 
 def read(root: Location) -> CheckpointRecord:
+    root.prefetch_starts([files.SIDECAR, files.TREE, files.STRINGS, files.SHARDING, MANIFEST])
     sidecar = root / files.SIDECAR
     with parsing(sidecar):
         described = description.loads(sidecar.read(), sidecar, _SIDECAR)

@@ -31,7 +31,6 @@ _NARROWEST_ROW = 8 * _NARROWEST_STRIP
 _BANDS, _STRIPS = 64, 32  # where the tensor is large enough
 _WORTH_SKIPPING = 512  # bytes between the wanted parts of two rows
 _MOST_HEADS, _LARGEST_HEAD = 128, 512
-_REMOTE_READ = 8 << 20
 
 
 @dataclass(frozen=True)
@@ -78,6 +77,22 @@ class Tiling:
     @property
     def strips(self) -> int:
         return -(-self.row_bytes // self.width)
+
+    def touches(self, band: int, shape: Shape, region: Region) -> bool:
+        top = band * self.height
+        boxes = regions.span_regions(shape[: self.axis], top, min(top + self.height, self.rows))
+        return any(regions.intersect(box, region[: self.axis]) is not None for box in boxes)
+
+    def spans_of_bands(self, shape: Shape, region: Region) -> Iterator[tuple[int, int]]:
+        """The start and stop, in the entry's bytes, of the bands that hold a region."""
+        first, last = regions.flat_span(shape[: self.axis], region[: self.axis])
+        bands = range(first // self.height, -(-last // self.height))
+        if last - first == regions.volume(region[: self.axis]):
+            runs = [bands]
+        else:
+            runs = [range(band, band + 1) for band in bands if self.touches(band, shape, region)]
+        for run in runs:
+            yield run.start * self.height * self.row_bytes, min(run.stop * self.height, self.rows) * self.row_bytes
 
     def crcs_of(self, matrix: np.ndarray, scratch: Scratch) -> np.ndarray:
         """By band and strip, for bytes that start at the corner of a tile."""
@@ -195,7 +210,7 @@ class TileReader:
     def _runs(self, rows: Region) -> Iterator[range]:
         """The bands that hold these rows, as many together as are worth one read."""
         height = self.tiling.height
-        most = (_REMOTE_READ if self.entry.file.remote else _LARGEST_BAND) // (height * self.tiling.row_bytes)
+        most = _LARGEST_BAND // (height * self.tiling.row_bytes)
         first, last = regions.flat_span(self.outer, rows)
         band = first // height
         end = -(-last // height)
@@ -203,15 +218,11 @@ class TileReader:
         while band < end:
             stop = self.held_bands.stop if band in self.held_bands else min(end, band + most)
             if has_gaps and band not in self.held_bands:
-                stop = next((other for other in range(band, stop) if not self._touches(other, rows)), stop)
+                untouched = (other for other in range(band, stop) if not self.tiling.touches(other, self.outer, rows))
+                stop = next(untouched, stop)
             if stop > band:
                 yield range(band, stop)
             band = max(stop, band + 1)
-
-    def _touches(self, band: int, rows: Region) -> bool:
-        top = band * self.tiling.height
-        boxes = regions.span_regions(self.outer, top, min(top + self.tiling.height, self.tiling.rows))
-        return any(regions.intersect(box, rows) is not None for box in boxes)
 
     def _view(self, part: Region, top: int, dtype: np.dtype[Any]) -> np.ndarray:
         axis, pitch = self.tiling.axis, self.pitch

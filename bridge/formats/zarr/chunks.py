@@ -11,7 +11,7 @@ from bridge.core import dtypes, limits, regions
 from bridge.core.errors import DamagedError, Malformed, damaged, parsing
 from bridge.core.lazy import np, too_old
 from bridge.core.regions import Region, Shape
-from bridge.core.sources import BLOCK_BYTES, Source, read_flat
+from bridge.core.sources import BLOCK_BYTES, WORTH_A_REQUEST, ByteRange, Source, flat_ranges, read_flat
 from bridge.core.user_warnings import warn
 from bridge.formats.zarr import values
 from bridge.formats.zarr.metadata import Metadata
@@ -111,12 +111,32 @@ class _Array(Source):
             stored += 0 if value is None else size_of(value)
             if isinstance(value, tuple) and self.chunks.listed is not None:
                 ends[value[0]] = max(ends.get(value[0], 0), value[1] + value[2])
-        for file, end in ends.items():
-            file.require(end)
+        self.chunks.root.each(lambda file: file.require(ends[file]), ends)
         expansion = limits.EXPANSION if self.metadata.compression or self.metadata.foreign else 1
         if self.nbytes > stored * expansion + (0 if self.all_written else _MOST_UNSTORED_BYTES):
             raise damaged(self.chunks, f"its chunks are truncated: {stored:,} bytes cannot hold {self.nbytes:,}")
         self._is_size_checked = True
+
+    def stored_ranges(self, region: Region) -> Iterator[ByteRange]:
+        self.check_count()
+        chunk = self.metadata.chunk
+        is_one_in_a_file = self.metadata.shard in (None, chunk)  # then a shard's index is best fetched along with it
+        for position in regions.cells(region, chunk):
+            value = self._stored(position) if is_one_in_a_file else self.find(position)
+            if isinstance(value, tuple):
+                cell = regions.cell_region(position, chunk)
+                yield from self._ranges_in_chunk(*value, regions.relative(regions.intersect(region, cell) or (), cell))
+
+    def _ranges_in_chunk(self, file: Location, offset: int, size: int, region: Region) -> Iterator[ByteRange]:
+        metadata = self.metadata
+        if size > BLOCK_BYTES:
+            file.require(offset + size)
+        if self.checksummed or metadata.foreign or (metadata.compression and size <= values.READ_AHEAD):
+            yield file, offset, offset + size
+        elif metadata.compression:  # decoded from its start, as far as the region goes
+            yield file, offset, offset + size * regions.flat_span(metadata.chunk, region)[1] // prod(metadata.chunk)
+        else:
+            yield from flat_ranges(file, offset, metadata.chunk, self.dtype, region)
 
     def read_into(self, region: Region, out: np.ndarray) -> None:
         reader = _ChunkReader(self)
@@ -259,7 +279,10 @@ class _ChunkReader:
             stored = value
             with parsing(self.array.file_of(value)):
                 self._check_length(value, self.chunk_bytes)
-            read_flat(lambda at, flat: values.read_at(stored, at * flat.itemsize, flat), metadata.chunk, region, out)
+            gap = WORTH_A_REQUEST if self.array.is_remote else 32 << 10
+            read_flat(
+                lambda at, flat: values.read_at(stored, at * flat.itemsize, flat), metadata.chunk, region, out, gap
+            )
 
 
 class _ThroughTensorStore(_Array):

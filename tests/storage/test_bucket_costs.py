@@ -1,0 +1,186 @@
+"""What work in a bucket costs, in requests, round trips in turn, bytes and memory."""
+
+import _thread
+import threading
+import time
+import tracemalloc
+
+import h5py
+import numpy as np
+import pytest
+
+import bridge
+from bridge.storage import system
+from bridge.transfer import device_loads
+from bridge.transfer.public_checkpoint import record_of
+from tests.storage.counted_bucket import counted_bucket
+from tests.support import assert_holds, assert_same, random_bits
+
+MIB = 1 << 20
+FORMATS = ["orbax", "tf", "safetensors", "npz", "flax", "hdf5"]
+LARGE = {f"w{n}": random_bits((2048, 2048), seed=n) for n in range(3)}
+LARGE_BYTES = 48 * MIB
+SMALL = {f"w{n}": np.full(1024, n, np.float32) for n in range(300)}
+
+
+@pytest.fixture
+def bucket(monkeypatch):
+    return counted_bucket(monkeypatch)
+
+
+def stored(bucket, values, to, folder):
+    if to != "hdf5":
+        bridge.convert(values, "s3://bucket/in/c", to=to)
+        return "s3://bucket/in/c"
+    with h5py.File(folder / "c.weights.h5", "w") as file:
+        file.create_group("vars")
+        for name, value in values.items():
+            file[f"layers/{name}/vars/0"] = value
+    return bucket.upload(folder, "in") + "/c.weights.h5"
+
+
+def load(checkpoint, part=lambda rows, columns: ((0, rows), (0, columns))):
+    """As a framework's load does, with one device."""
+    requests = [device_loads.Request(tensor, [part(*tensor.shape)]) for tensor in record_of(checkpoint).tensors]
+    return [parts[0] for parts in device_loads.fetch(requests, device_loads.LoadOptions(remote=True))]
+
+
+def assert_same_values(arrays, wanted):
+    assert sorted(array.tobytes() for array in arrays) == sorted(array.tobytes() for array in wanted)
+
+
+@pytest.mark.parametrize("to", FORMATS)
+def test_large_tensors_travel_together_on_one_core(to, bucket, tmp_path, monkeypatch):
+    monkeypatch.setattr(system, "core_count", lambda: 1)
+    checkpoint = bridge.open(stored(bucket, LARGE, to, tmp_path))
+    for work in (
+        lambda: assert_same_values(load(checkpoint), LARGE.values()),
+        lambda: bridge.convert(checkpoint, tmp_path / "out"),
+        lambda: bridge.verify(checkpoint),
+        lambda: [tensor.read() for tensor in checkpoint.values()],
+    ):
+        with bucket.counting() as cost:
+            work()
+        assert cost.round_trips <= 3 and cost.requests <= 30, cost
+        assert LARGE_BYTES <= sum(cost.fetched) <= 1.01 * LARGE_BYTES
+    assert_same_values([tensor.read() for tensor in bridge.open(tmp_path / "out").values()], LARGE.values())
+
+
+@pytest.mark.parametrize("to", FORMATS)
+def test_requests_follow_the_bytes_and_not_the_tensors(to, bucket, tmp_path):
+    path = stored(bucket, SMALL, to, tmp_path)
+    with bucket.counting() as cost:
+        checkpoint = bridge.open(path)
+    assert cost.round_trips <= 14, cost
+    with bucket.counting() as cost:
+        assert_same_values(load(checkpoint, lambda size: ((0, size),)), SMALL.values())
+        bridge.convert(checkpoint, tmp_path / "out")
+        assert bridge.diff(checkpoint, tmp_path / "out").equal
+    assert cost.requests <= 6, cost
+
+
+def rows(height, width):
+    return (height // 4, height // 2), (0, width)
+
+
+def columns(height, width):
+    return (0, height), (width // 4, width // 2)
+
+
+@pytest.mark.parametrize(("to", "part"), [("orbax", rows), ("orbax", columns), ("tf", rows), ("safetensors", rows)])
+def test_a_host_fetches_its_quarter(to, part, bucket, tmp_path):
+    checkpoint = bridge.open(stored(bucket, LARGE, to, tmp_path))
+    with bucket.counting() as cost:
+        loaded = load(checkpoint, part)
+    box = tuple(slice(*span) for span in part(2048, 2048))
+    assert_same_values(loaded, [value[box] for value in LARGE.values()])
+    assert sum(cost.fetched) <= 1.01 * LARGE_BYTES / 4 and min(cost.fetched) >= MIB and cost.round_trips <= 2, cost
+
+
+def test_columns_of_long_rows_are_fetched_alone(bucket, tmp_path):
+    values = {"w": LARGE["w0"].reshape(4, -1)}
+    checkpoint = bridge.open(stored(bucket, values, "safetensors", tmp_path))
+    with bucket.counting() as cost:
+        assert_same(load(checkpoint, columns)[0], values["w"][:, MIB // 4 : MIB // 2])
+    assert cost.fetched == [MIB] * 4 and cost.round_trips == 1
+
+
+def test_rearranged_tensors_are_fetched_once(bucket, tmp_path):
+    path = stored(bucket, LARGE, "orbax", tmp_path)
+    checkpoint = bridge.open(path, rules=bridge.Rules([bridge.Rule("w{i}", transpose=[1, 0])]))
+    with bucket.counting() as cost:
+        bridge.convert(checkpoint, tmp_path / "out", to="safetensors")
+    assert sum(cost.fetched) <= 1.01 * LARGE_BYTES and cost.round_trips <= 3, cost
+    assert_holds(bridge.open(tmp_path / "out"), {name: value.T for name, value in LARGE.items()})
+
+
+@pytest.mark.parametrize("to", ["orbax", "tf", "safetensors"])
+def test_parts_are_sent_together(to, bucket):
+    with bucket.counting() as cost:
+        bridge.convert(LARGE, "s3://bucket/c", to=to)
+    assert sum(any(request.startswith("PART") for request in together) for together in cost.rounds) == 1, cost
+    assert_holds(bridge.open("s3://bucket/c"), LARGE)
+
+
+def test_bucket_to_bucket_keeps_to_the_budget(bucket):
+    bridge.convert({"w": np.zeros(128 * MIB, np.uint8)}, "s3://bucket/in.safetensors")
+    sent = []
+    bucket.put_part = lambda key, upload, number, data: (time.sleep(0.01), sent.append(len(data)), {})[-1]
+    bucket.complete_upload = lambda *arguments: None
+    tracemalloc.start()
+    try:
+        bridge.convert("s3://bucket/in.safetensors", "s3://bucket/out.safetensors", memory="48MiB")
+        peak = tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+    assert sum(sent) > 128 * MIB and peak < 56 * MIB
+
+
+def test_one_slow_request_does_not_hold_up_the_others(bucket, tmp_path):
+    checkpoint = bridge.open(stored(bucket, LARGE, "safetensors", tmp_path))
+    arrived, last_has_come = [], threading.Event()
+
+    def first_waits_for_the_rest(request):
+        arrived.append(request)
+        if len(arrived) == 12:
+            last_has_come.set()
+        assert request != arrived[0] or last_has_come.wait(30)
+
+    bucket.before_answer = first_waits_for_the_rest
+    bridge.convert(checkpoint, tmp_path / "out")
+    assert_holds(bridge.open(tmp_path / "out"), LARGE)
+
+
+@pytest.mark.parametrize("stuck", ["GET", "PART"])
+def test_ctrl_c_waits_for_no_request(stuck, bucket, tmp_path):
+    checkpoint = bridge.open(stored(bucket, LARGE, "tf", tmp_path))
+    pressed, released, answered = threading.Lock(), threading.Event(), []
+
+    def hangs(request):
+        if request.startswith(stuck):
+            if pressed.acquire(blocking=False):
+                _thread.interrupt_main()
+            released.wait(30)
+            answered.append(request)
+
+    bucket.before_answer = hangs
+    with pytest.raises(KeyboardInterrupt):
+        bridge.convert(checkpoint, "s3://bucket/out", memory="128MiB")
+    assert not answered
+    released.set()
+    with pytest.raises(bridge.FormatError):
+        bridge.open("s3://bucket/out")
+
+
+def test_a_truncated_file_is_blamed_on_the_tensors_that_it_cuts(bucket, tmp_path):
+    path = stored(bucket, SMALL, "safetensors", tmp_path)
+    bucket.store("in/c", bucket.objects["in/c"][0][:-10])
+    assert len(bridge.verify(path).problems) == 1
+
+
+def test_two_versions_of_one_path_share_no_request(bucket):
+    bridge.convert({"a": np.zeros(4), "b": np.zeros(4)}, "s3://bucket/c.safetensors")
+    old = bridge.open("s3://bucket/c.safetensors")
+    bridge.convert({"a": np.ones(4), "b": np.ones(4)}, "s3://bucket/c.safetensors", overwrite=True)
+    with pytest.raises(bridge.DamagedError, match="changed after"):
+        bridge.diff("s3://bucket/c.safetensors", old)
