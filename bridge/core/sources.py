@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from math import prod
 from operator import itemgetter
 from typing import Any, NamedTuple
@@ -16,8 +16,10 @@ from bridge.core.regions import Region, Shape
 
 BLOCK_BYTES = 4 << 20  # small enough to stay in cache between a read, its checksum and the copy out
 SCRATCH_BYTES = 1 << 20
+WORTH_A_REQUEST = 512 << 10  # in a bucket, a shorter gap between two rows is read and thrown away
 
 
+ByteRange = tuple[Any, int, int]  # a file, a start and a stop
 Change = Callable[["np.ndarray"], "np.ndarray"]
 
 
@@ -44,7 +46,7 @@ class Source(ABC):
     checksummed = False
     grain: Shape | None = None  # reading any part of a cell of this shape costs as much as reading all of it
     streams_grain = False  # but `scan` can go through such a cell in parts at no more cost
-    is_remote = False  # then each read has a long wait, and had better be large
+    is_remote = False  # then each read has a long wait, unless it is fetched ahead
     inputs: Sequence[Source] = ()  # that it is made from; none if it is stored
     depth = 0  # of the longest chain of inputs
 
@@ -81,6 +83,10 @@ class Source(ABC):
         """Raises if a checksum fails that covers other tensors too. A copy that is sent elsewhere then knows."""
         for source in self.inputs:
             source.check_shared_checksum()
+
+    def stored_ranges(self, region: Region) -> Iterable[ByteRange]:
+        """What reading a region of a stored source fetches, in order, as far as that can be told."""
+        return ()
 
     def scan(self, blocks: Sequence[Region]) -> Iterator[np.ndarray]:
         """Each block in turn, read-only and valid until the next. Damage may only show by the last."""
@@ -196,6 +202,7 @@ class Mosaic(Source):
     def __init__(self, shape: Shape, dtype: str, parts: Sequence[tuple[Region, Source]]) -> None:
         self.shape, self.dtype, self.parts = shape, dtype, parts
         self.checksummed = all(part.checksummed for _, part in parts)
+        self.is_remote = any(part.is_remote for _, part in parts)
         self.depth = 1 + max((part.depth for _, part in parts), default=0)
 
     @property
@@ -280,20 +287,34 @@ def read_flat(
     if last - first == out.size and out.flags.c_contiguous:
         read_at(first, out.reshape(-1))
         return
+    pieces = _flat_pieces(shape, region, out.itemsize, worth_a_seek)
+    scratch = np.empty(max(map(regions.volume, pieces)), out.dtype)
+    for piece in pieces:
+        flat = scratch[: regions.volume(piece)]
+        read_at(regions.flat_span(shape, piece)[0], flat)
+        common = regions.intersect(piece, region) or ()
+        out[regions.index(common, region)] = flat.reshape(regions.extent(piece))[regions.index(common, piece)]
+
+
+def flat_ranges(file: Any, offset: int, shape: Shape, dtype: str, region: Region) -> Iterator[ByteRange]:
+    """What `read_flat` reads from a bucket, of a C-order array at an offset."""
+    itemsize = dtypes.ITEMSIZE[dtype]
+    is_one_run = regions.are_consecutive(shape, [region])
+    pieces = [region] if is_one_run else _flat_pieces(shape, region, itemsize, WORTH_A_REQUEST)
+    for piece in pieces:
+        first, last = regions.flat_span(shape, piece)
+        yield file, offset + first * itemsize, offset + last * itemsize
+
+
+def _flat_pieces(shape: Shape, region: Region, itemsize: int, worth_a_seek: int) -> list[Region]:
+    """Runs of elements that cover a region."""
     axis = 0
-    piece_bytes = max(SCRATCH_BYTES, worth_a_seek)
     while axis < len(shape) - 1:
-        row = prod(shape[axis + 1 :]) * out.itemsize
+        row = prod(shape[axis + 1 :]) * itemsize
         start, stop = regions.flat_span(shape[axis + 1 :], region[axis + 1 :])
-        if row <= piece_bytes and row - (stop - start) * out.itemsize < worth_a_seek:
+        if row <= SCRATCH_BYTES and row - (stop - start) * itemsize < worth_a_seek:
             break
         axis += 1
     inner = shape[axis + 1 :]
-    rows = max(1, piece_bytes // (prod(inner) * out.itemsize))
-    wanted = (*region[: axis + 1], *regions.whole(inner))
-    scratch = np.empty(min(rows, out.shape[axis]) * prod(inner), out.dtype)
-    for piece in regions.tiles(wanted, (*(1,) * axis, rows, *inner)):
-        flat = scratch[: regions.volume(piece)]
-        read_at(regions.flat_span(shape, piece)[0], flat)
-        common = (*piece[: axis + 1], *region[axis + 1 :])
-        out[regions.index(common, region)] = flat.reshape(regions.extent(piece))[regions.index(common, piece)]
+    rows = max(1, SCRATCH_BYTES // (prod(inner) * itemsize))
+    return regions.tiles((*region[: axis + 1], *regions.whole(inner)), (*(1,) * axis, rows, *inner))

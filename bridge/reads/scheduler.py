@@ -20,7 +20,6 @@ from bridge.reads.budget import Budget
 from bridge.storage import system
 
 _MOST_THREADS = 16
-_BYTES_WORTH_A_REQUEST = 1 << 20  # a bucket could have sent so much in the time that asking for anything takes
 
 
 class ReadJob(Protocol):
@@ -49,7 +48,6 @@ class Scheduler:
     def __init__(self, memory: int, is_remote: bool, progress: Progress | None = None, thread_bytes: int = 0) -> None:
         check_progress(progress)
         self.budget = Budget(memory)
-        self.is_remote = is_remote
         self.progress = progress
         # More than the cores, since a thread often waits for the disk or the network.
         self.threads = _MOST_THREADS if is_remote else min(2 * system.core_count(), _MOST_THREADS)
@@ -64,7 +62,7 @@ class Scheduler:
         """The jobs by family, and the families in batches of about `batch_bytes`. With 0, each family is a batch."""
 
         def cost(family: Sequence[J]) -> int:
-            return sum(job.nbytes for job in family) + (_BYTES_WORTH_A_REQUEST if self.is_remote else 0)
+            return sum(job.nbytes for job in family)
 
         linked = families.grouped([job.sources for job in jobs])
         by_family = [[jobs[number] for number in numbers] for numbers in linked]

@@ -26,6 +26,7 @@ class View(Source):
         self.inputs, self.inner = inputs, inputs[0]
         self.shape, self.dtype = shape, dtype or self.inner.dtype
         self.checksummed = all(source.checksummed for source in inputs)
+        self.is_remote = any(source.is_remote for source in inputs)
         self.depth = 1 + max(source.depth for source in inputs)
 
     @property

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from functools import lru_cache
+from operator import attrgetter
 from typing import Any
 
 from fastcrc import crc32
@@ -21,16 +22,30 @@ class Crc32Pieces:
     def add(self, offset: int, data: Any) -> None:
         self._crcs[offset, len(data)] = crc32.iso_hdlc(data)
 
-    def total(self, size: int, fetch: Callable[[int, int], Iterator[bytes]]) -> int:
-        """The CRC of all `size` bytes. `fetch(start, stop)` gives those that no piece covers."""
-        crc = at = 0
-        for (offset, length), own in [*sorted(self._crcs.copy().items()), ((size, 0), 0)]:
-            if offset >= at:
-                for block in fetch(at, offset):
-                    crc = crc32.iso_hdlc(block, crc)
-                crc = _product(_shift(length), crc) ^ own if crc and length else crc ^ own
-                at = offset + length
+    def total(self, size: int, fetch: Callable[[list[range]], dict[range, int]]) -> int:
+        """The CRC of all `size` bytes. `fetch` is given the gaps between the pieces, and gives the CRC of each."""
+        pieces = self._without_overlaps()
+        gaps = []
+        at = 0
+        for piece in [*pieces, range(size, size)]:
+            if piece.start > at:
+                gaps.append(range(at, piece.start))
+            at = piece.stop
+        crcs = {piece: self._crcs[piece.start, len(piece)] for piece in pieces} | fetch(gaps)
+        crc = 0
+        for piece in sorted(crcs, key=attrgetter("start")):
+            crc = _product(_shift(len(piece)), crc) ^ crcs[piece]
         return crc
+
+    def _without_overlaps(self) -> list[range]:
+        """Of two pieces that overlap, the longer is kept."""
+        kept: list[range] = []
+        for offset, length in sorted(self._crcs.copy()):
+            if not kept or offset >= kept[-1].stop:
+                kept.append(range(offset, offset + length))
+            elif length > len(kept[-1]):
+                kept[-1] = range(offset, offset + length)
+        return kept
 
 
 @lru_cache(1024)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import io
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any
@@ -12,7 +12,7 @@ from bridge.core import deferred_checks, regions
 from bridge.core.errors import damaged
 from bridge.core.lazy import np
 from bridge.core.regions import Region, Shape
-from bridge.core.sources import BLOCK_BYTES, Source, read_flat
+from bridge.core.sources import BLOCK_BYTES, WORTH_A_REQUEST, ByteRange, Source, flat_ranges, read_flat
 from bridge.storage.location import Location
 
 _PAGE_BYTES = 16 << 10
@@ -28,8 +28,20 @@ class Extent:
     checksummed = False
     is_seekable = True  # so that its parts can be read in any order at no cost
 
+    @property
+    def stored_size(self) -> int:
+        return self.size
+
     def read_into(self, offset: int, buffer: Any) -> None:
         self.file.read_into(self.start + offset, buffer)
+
+    def prefetch(self, spans: Iterable[range]) -> None:
+        """Tells of parts that `Paged` will read."""
+        if self.is_seekable:
+            a_page_before = self.start - _PAGE_BYTES
+            self.file.prefetch(
+                range(a_page_before + span.start, self.start + span.stop + _PAGE_BYTES) for span in spans
+            )
 
     def check(self) -> None:
         """Raises if it fails its checksum. That takes reading whatever has not been read."""
@@ -83,6 +95,13 @@ class ExtentRange(Source):
         if not self.is_alone:
             self.extent.check()
 
+    def stored_ranges(self, region: Region) -> Iterable[ByteRange]:
+        self.check_size()
+        extent = self.extent
+        if extent.is_seekable:
+            return flat_ranges(extent.file, extent.start + self.offset, self.shape, self.dtype, region)
+        return [(extent.file, extent.start, extent.start + extent.stored_size)] if self.is_alone else []
+
     def read_into(self, region: Region, out: np.ndarray) -> None:
         self._read_unchecked(region, out)
         self._check()
@@ -101,7 +120,7 @@ class ExtentRange(Source):
 
     def _read_unchecked(self, region: Region, out: np.ndarray) -> None:
         self.check_size()
-        read_flat(self._read_at, self.shape, region, out, 8 << 20 if self.is_remote else 32 << 10)
+        read_flat(self._read_at, self.shape, region, out, WORTH_A_REQUEST if self.is_remote else 32 << 10)
 
     def _read_at(self, element: int, flat: np.ndarray) -> None:
         self.extent.read_into(self.offset + element * flat.itemsize, flat.view(np.uint8))

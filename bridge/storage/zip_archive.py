@@ -6,11 +6,11 @@ import io
 import struct
 import zipfile
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 from bridge.core import limits
 from bridge.core.errors import FormatError, Malformed
-from bridge.storage.location import Location
+from bridge.storage.location import READ_AHEAD_BYTES, Location
 from bridge.storage.zip_members import DeflatedMember, Member, StoredMember, ZipEntry, inflate
 
 _LOCAL_HEADER = struct.Struct("<4s22xHH")  # the signature, then the lengths of the name and the extra field
@@ -19,6 +19,7 @@ _IS_ENCRYPTED = 1
 _HAS_UTF8_NAME = 0x800
 _MOST_DEFLATE_EXPANSION = 1032
 _HEAD_BYTES = 1 << 17
+_HEADS_AT_A_TIME = 128
 
 
 class ZipArchive:
@@ -40,6 +41,14 @@ class ZipArchive:
             raise Malformed("its members are together larger than it is")
         self._infos = {info.filename: info for info in listed if not info.filename.endswith("/")}
         self.names = list(self._infos)
+
+    def in_turn(self) -> Iterator[str]:
+        """The names, for a caller who will look at the start of each member."""
+        for first in range(0, len(self.names), _HEADS_AT_A_TIME):
+            names = self.names[first : first + _HEADS_AT_A_TIME]
+            offsets = (self._infos[name].header_offset for name in names)
+            self.file.prefetch(range(offset, offset + READ_AHEAD_BYTES) for offset in offsets)
+            yield from names
 
     def member(self, name: str) -> Member:
         info = self._infos[name]

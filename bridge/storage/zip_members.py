@@ -5,14 +5,14 @@ from __future__ import annotations
 import threading
 import zlib
 from bisect import bisect_right
-from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from fastcrc import crc32
 
 from bridge.core.cancellation import stop_if_asked
 from bridge.core.errors import damaged
-from bridge.core.sources import BLOCK_BYTES
+from bridge.core.sources import SCRATCH_BYTES
+from bridge.storage import read_ahead
 from bridge.storage.crc32_pieces import Crc32Pieces
 from bridge.storage.extents import Extent
 from bridge.storage.location import Location
@@ -46,6 +46,10 @@ class Member(Extent):
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), (self.file, self.entry, self.found_crc)
 
+    @property
+    def stored_size(self) -> int:
+        return self.entry.stored_size
+
     def check(self) -> None:
         with self._checking:
             if self.found_crc is None:
@@ -77,12 +81,19 @@ class StoredMember(Member):
             self._pieces.add(offset, data)
 
     def _read_the_rest(self) -> int:
-        return self._pieces.total(self.size, self._fetch)
+        return self._pieces.total(self.size, self._crcs_of)
 
-    def _fetch(self, start: int, stop: int) -> Iterator[bytes]:
-        for offset in range(start, stop, BLOCK_BYTES):
-            stop_if_asked()
-            yield self.file.read_range(self.start + offset, min(BLOCK_BYTES, stop - offset))
+    def _crcs_of(self, gaps: list[range]) -> dict[range, int]:
+        crcs = {}
+        with read_ahead.expecting((self.file, self.start + gap.start, self.start + gap.stop) for gap in gaps):
+            for gap in gaps:
+                crc = 0
+                for offset in gap[::SCRATCH_BYTES]:
+                    stop_if_asked()
+                    data = self.file.read_range(self.start + offset, min(SCRATCH_BYTES, gap.stop - offset))
+                    crc = crc32.iso_hdlc(data, crc)
+                crcs[gap] = crc
+        return crcs
 
 
 class _Bookmark(NamedTuple):

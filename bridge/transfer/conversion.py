@@ -62,10 +62,10 @@ def convert(
         32
     """
     reading, destination = ReadOptions.of(options), locate(dst)
-    runner = Runner(memory, destination.remote, executor, progress)
     if dry_run and reading.rules is not None:
         reading = replace(reading, rules=reading.rules.accept())
     source, fit = opener.opened(src, reading), Fit(partial, cast, resize)
+    runner = Runner(memory, destination.remote or source.is_remote, executor, progress)
     output = Output.of(source, to, like, fit, reading, destination, max_shard_size)
     writer = output.writer(runner.order(destination, overwrite))
     if dry_run:

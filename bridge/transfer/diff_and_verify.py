@@ -13,7 +13,7 @@ from bridge.core.lazy import np
 from bridge.core.report import Diff, Report, format_size
 from bridge.core.sources import BLOCK_BYTES, Source, raw_bytes
 from bridge.core.tensor import TensorRecord, reading
-from bridge.reads import planned_scans
+from bridge.reads import planned_scans, stored_ranges
 from bridge.reads.budget import Budget
 from bridge.reads.planned_scans import Scan
 from bridge.reads.scheduler import Batch, Scheduler
@@ -48,9 +48,11 @@ def _examine(items: Sequence[Item], examine: Examine, is_remote: bool, found: di
     scheduler = Scheduler(planned_scans.DEFAULT_MEMORY, is_remote)
 
     def work(batch: Batch[_Inspection], tick: Tick) -> None:
-        for family in batch:
-            problems = examine([job.item for job in family], scheduler.budget, tick)
-            found.update((job.number, problem) for job, problem in zip(family, problems, strict=True) if problem)
+        small = [source for family in batch for job in family for source in job.sources] if len(batch) > 1 else []
+        with scheduler.budget.fetching(stored_ranges.whole_of(small)):
+            for family in batch:
+                problems = examine([job.item for job in family], scheduler.budget, tick)
+                found.update((job.number, problem) for job, problem in zip(family, problems, strict=True) if problem)
 
     scheduler.run([_Inspection(number, item) for number, item in enumerate(items)], work, _BATCH_BYTES)
 

@@ -6,7 +6,7 @@ import operator
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
-from bridge.core import tree
+from bridge.core import regions, tree
 from bridge.core.checkpoint import CheckpointRecord, Naming
 from bridge.core.layout import Layout
 from bridge.core.lazy import np
@@ -71,18 +71,24 @@ class Tensor:
         Returns:
             A new NumPy array.
         """
-        return self._record.read()
+        return self._read(regions.whole(self.shape))
 
     def __getitem__(self, index: Any) -> Any:
         """NumPy's basic indexing. Only the box around the selection is held in memory."""
         box, within = self._box_around(index)
-        return self._record.read(box)[within]
+        return self._read(box)[within]
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
         return np.asarray(self.read(), dtype)
 
     def __repr__(self) -> str:
         return repr(self._record)
+
+    def _read(self, region: Region) -> np.ndarray:
+        from bridge.reads import stored_ranges
+
+        with stored_ranges.fetched_ahead([(self._record.source, region)]):
+            return self._record.read(region)
 
     def _box_around(self, index: Any) -> tuple[Region, tuple[Any, ...]]:
         """The region that an index touches, and the index that picks the same values from that region."""
@@ -164,17 +170,18 @@ class Checkpoint(Mapping[str, Tensor]):
 
 def _read_all(tensors: Sequence[TensorRecord]) -> dict[TensorRecord, np.ndarray]:
     """Layers that are cut from one stack share a pass over it."""
-    from bridge.reads import families, planned_scans
+    from bridge.reads import families, planned_scans, stored_ranges
 
     values = {}
-    for numbers in families.grouped([[tensor.source] for tensor in tensors]):
-        first, *others = family = [tensors[number] for number in numbers]
-        if not others:
-            values[first] = first.read()
-            continue
-        with reading(first.name):
-            arrays = planned_scans.read_together([tensor.source for tensor in family])
-        values |= {tensor: array.view(tensor.dtype) for tensor, array in zip(family, arrays, strict=True)}
+    with stored_ranges.fetched_ahead(stored_ranges.whole_of(tensor.source for tensor in tensors)):
+        for numbers in families.grouped([[tensor.source] for tensor in tensors]):
+            first, *others = family = [tensors[number] for number in numbers]
+            if not others:
+                values[first] = first.read()
+                continue
+            with reading(first.name):
+                arrays = planned_scans.read_together([tensor.source for tensor in family])
+            values |= {tensor: array.view(tensor.dtype) for tensor, array in zip(family, arrays, strict=True)}
     return values
 
 

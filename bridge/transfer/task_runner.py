@@ -18,6 +18,7 @@ from bridge.reads import families
 from bridge.reads.budget import Budget
 from bridge.reads.planned_scans import Scan
 from bridge.reads.scheduler import Batch, Progress, Scheduler, ignore_ticks
+from bridge.storage.bucket_upload import PART_BYTES
 from bridge.storage.location import Location
 
 DEFAULT_MEMORY = "256MiB"
@@ -25,8 +26,9 @@ DEFAULT_MEMORY = "256MiB"
 _LARGEST_BLOCK = 8 << 20
 _BLOCKS_PER_THREAD = 6  # one read, one being written, and the scratch space of whatever decodes or rearranges them
 _BLOCKS_PER_TASK = 3  # one read, one being written, and one open stream; its plan may hold more
-_COPIES_PER_UPLOAD = 3  # a bucket's client copies what it uploads
-_LOCAL_TASK_BYTES = 64 << 20
+_REMOTE_BLOCK = 4 << 20  # the rest of a thread's share is left to requests in flight
+_PARTS_PER_UPLOAD = 2  # one being filled, and one on its way; more travel while the budget has room
+_TASK_BYTES = 64 << 20
 _ATTEMPTS = 3
 
 
@@ -37,6 +39,7 @@ class Runner:
         self, memory: int | str, remote: bool, executor: Executor | None = None, progress: Progress | None = None
     ) -> None:
         self.scheduler = Scheduler(parse_size(memory), remote, progress, _BLOCKS_PER_THREAD * _LARGEST_BLOCK)
+        self.largest_block = _REMOTE_BLOCK if remote else _LARGEST_BLOCK
         self.executor = executor
 
     @property
@@ -49,9 +52,8 @@ class Runner:
 
     def order(self, destination: Location, overwrite: bool) -> Order:
         thread_bytes = self.scheduler.bytes_per_thread
-        block_bytes = max(4096, min(_LARGEST_BLOCK, thread_bytes // _BLOCKS_PER_THREAD))
-        task_bytes = thread_bytes // _COPIES_PER_UPLOAD if self.scheduler.is_remote else _LOCAL_TASK_BYTES
-        return Order(destination, overwrite, block_bytes, task_bytes, scattered=self.executor is not None)
+        block_bytes = max(4096, min(self.largest_block, thread_bytes // _BLOCKS_PER_THREAD))
+        return Order(destination, overwrite, block_bytes, _TASK_BYTES, scattered=self.executor is not None)
 
     def write(self, writer: Writer) -> None:
         with writer.staged() as draft:
@@ -89,14 +91,12 @@ class _Chain:
     def nbytes(self) -> int:
         return sum(task.nbytes for task in self.tasks)
 
-    @property
-    def held_bytes(self) -> int:
-        return max(task.held_bytes for task in self.tasks)
-
     def __call__(self, tick: Tick) -> Written:
         readers = [task for task in self.tasks if isinstance(task, TensorTask)]
         block_bytes = max((task.block_bytes for task in readers), default=0)
-        buffer_bytes = max(_BLOCKS_PER_TASK * block_bytes, _COPIES_PER_UPLOAD * self.held_bytes)
+        buffer_bytes = _BLOCKS_PER_TASK * block_bytes
+        if any(task.folder.remote for task in readers):
+            buffer_bytes += _PARTS_PER_UPLOAD * PART_BYTES
         folder = next((task.folder.url for task in readers if not task.folder.remote), None)
         with self.budget.reading(_scans(readers), buffer_bytes, tick, folder):
             return merged(task(tick) for task in self.tasks)
@@ -107,14 +107,14 @@ def _items(task: Task) -> Sequence[Item]:
 
 
 def _scans(tasks: Sequence[TensorTask]) -> list[list[Scan]]:
-    """Leaves out what a plan cannot help: strings, and small stored tensors that are read once."""
+    """Leaves out what a plan cannot help: strings, and small local tensors that are read once."""
     shared = families.shared([item.source for task in tasks for item in task.items])
     scans: list[list[Scan]] = []
     for task in tasks:
         for item in task.items:
             source = item.source
             is_simple = item.nbytes <= task.block_bytes and not source.inputs and id(source) not in shared
-            if not is_simple and source.dtype not in dtypes.OPAQUE:
+            if (source.is_remote or not is_simple) and source.dtype not in dtypes.OPAQUE:
                 with reading(item.name):
                     scans.append([(source, item.blocks(task.block_bytes))])
     return scans
@@ -124,11 +124,11 @@ def merged(results: Iterable[Written]) -> Written:
     return {key: value for written in results for key, value in written.items()}
 
 
-def _run_task(task: Task) -> Any:
+def _run_task(task: _Chain) -> Any:
     return task(ignore_ticks)
 
 
-def _on_executor(executor: Executor, tasks: Sequence[Task], tick: Tick) -> list[Any]:
+def _on_executor(executor: Executor, tasks: Sequence[_Chain], tick: Tick) -> list[Any]:
     """A task that fails for a reason other than its data, such as a lost worker, is tried again."""
     results: list[Any] = [None] * len(tasks)
     pending: dict[Future[Any], tuple[int, int]] = {}

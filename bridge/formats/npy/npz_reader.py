@@ -19,7 +19,7 @@ from bridge.storage.zip_archive import ZipArchive
 def read(file: Location) -> CheckpointRecord:
     archive = ZipArchive(file, limits.TENSORS)
     tensors = []
-    for name in archive.names:
+    for name in archive.in_turn():
         key = name.removesuffix(".npy")
         source = unreadable.deferring(file, partial(_source, archive, name, key))
         aliases = (key.replace(".", "/"),) if "." in key else ()

@@ -75,7 +75,9 @@ def read_sharded(index: Location) -> CheckpointRecord:
         listed = load_index(index)
         sources: dict[str, Source] = {}
         metadata: dict[str, Any] = {}
-        for name in sorted(set(listed["weight_map"].values())):
+        names = sorted(set(listed["weight_map"].values()))
+        index.parent.prefetch_starts(names)
+        for name in names:
             if name.endswith((".bin", ".pt", ".h5", ".msgpack")):
                 raise FormatError(f"{index} lists shards such as {name}, not safetensors. Get the safetensors release")
             shard = index.parent / name

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from functools import cache
 from typing import Any
 
@@ -12,12 +12,13 @@ from bridge.core.checkpoint import CheckpointRecord, Naming
 from bridge.core.errors import FormatError, Malformed, damaged, parsing
 from bridge.core.lazy import np
 from bridge.core.regions import Region, Shape
-from bridge.core.sources import BLOCK_BYTES, SCRATCH_BYTES, Source, raw_bytes
+from bridge.core.sources import BLOCK_BYTES, SCRATCH_BYTES, ByteRange, Source, raw_bytes
 from bridge.core.tensor import reading
 from bridge.formats import unreadable
 from bridge.formats.ranges import FileRange, Packed
 from bridge.formats.tensorflow import object_graph, protobufs, slices, sstable, tf_keys
 from bridge.formats.tensorflow.tile_checksums import TileReader, Tiling
+from bridge.storage import read_ahead
 from bridge.storage.location import Location
 
 VERSION = 1
@@ -36,6 +37,18 @@ class BundleEntry(FileRange):
     tile_crcs = b""
     _verified = False
 
+    @property
+    def _is_fetched_whole(self) -> bool:
+        """In a bucket, a small entry is not fetched once for its checksum and again for a part."""
+        return self.file.remote and self.nbytes <= BLOCK_BYTES and not self._verified
+
+    def stored_ranges(self, region: Region) -> Iterable[ByteRange]:
+        if self.tiling is not None:
+            self.check_size()
+            spans = self.tiling.spans_of_bands(self.shape, region)
+            return [(self.file, self.offset + start, self.offset + stop) for start, stop in spans]
+        return super().stored_ranges(regions.whole(self.shape) if self._is_fetched_whole else region)
+
     def read_into(self, region: Region, out: np.ndarray) -> None:
         if out.nbytes == self.nbytes and out.flags.c_contiguous:
             flat = out.reshape(-1)
@@ -50,8 +63,12 @@ class BundleEntry(FileRange):
             TileReader(self, self.tiling, self.tile_crcs, [region]).read_into(region, out)
             return
         if not self._verified:
-            for _ in self.scan(self.blocks(BLOCK_BYTES if self.file.remote else SCRATCH_BYTES)):
-                pass
+            if self._is_fetched_whole:
+                out[...] = self.read()[regions.index(region)]
+                return
+            with read_ahead.expecting([(self.file, self.offset, self.offset + self.nbytes)]):
+                for _ in self.scan(self.blocks(SCRATCH_BYTES)):
+                    pass
         super().read_into(region, out)
 
     def scan(self, blocks: Sequence[Region]) -> Iterator[np.ndarray]:
