@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 import numpy as np
 
+from bridge.core.checkpoint import CheckpointRecord, Naming
 from bridge.core.errors import BridgeError
-from bridge.jax import _private
+from bridge.jax import _float32_equations, _private
 from bridge.jax._jaxprs import JaxprLowering
 from bridge.jax._live_trees import live_tree
 from bridge.jax._pytrees import is_key
@@ -56,7 +57,7 @@ def trace(tree: Any, *inputs: Any, call: Callable[..., Any] | None = None) -> Tr
     # The highest precision, since by default an accelerator multiplies float32 as if it were narrower.
     with jax.default_matmul_precision("highest"):
         jaxpr, result = jax.make_jaxpr(flat_call, return_shape=True)(*(_abstract(leaves[at]) for at in traced))
-    program, arguments = Program(Engine("JAX", jax.device_put, _private.without_mesh)), []
+    program, arguments = Program(Engine("JAX", _float32_equations.put, _private.without_mesh)), []
     for position in traced:
         arguments.append(value := program.value(tuple(leaves[position].shape)))
         if position >= len(state.leaves):
@@ -71,9 +72,16 @@ def trace(tree: Any, *inputs: Any, call: Callable[..., Any] | None = None) -> Tr
     arrays = [leaves[position] for position in traced if position >= len(state.leaves)]
     can_run = has_values and not any(isinstance(array, jax.ShapeDtypeStruct) for array in arrays)
     copies = [np.array(array) for array in arrays] if can_run else None
-    return Trace(
-        TraceRecord(program, copies, tree, lambda naming: live_tree(tree).present(has_values, naming).checkpoint)
-    )
+
+    def present(naming: Naming) -> CheckpointRecord:
+        return live_tree(tree).present(has_values, naming).checkpoint
+
+    def retrace(others: Sequence[np.ndarray]) -> Trace:
+        remaining = iter(others)
+        filled = [next(remaining) if _is_traced(leaf) else leaf for _, leaf in labelled]
+        return trace(tree, *jax.tree.unflatten(input_structure, filled), call=call)
+
+    return Trace(TraceRecord(program, copies, tree, present, retrace))
 
 
 def _is_traced(leaf: Any) -> bool:

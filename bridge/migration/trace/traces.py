@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -24,13 +24,27 @@ Weights = dict[str, np.ndarray]
 class Traced:
     """A model's program, with its state at one moment."""
 
-    def __init__(self, program: Program, inputs: Sequence[np.ndarray] | None, state: CheckpointRecord) -> None:
-        self.program, self.state = program, state
+    def __init__(
+        self,
+        program: Program,
+        inputs: Sequence[np.ndarray] | None,
+        state: CheckpointRecord,
+        retrace: Callable[[Sequence[np.ndarray]], Traced] | None = None,
+    ) -> None:
+        self.program = program
+        self.state = state
+        self._retrace = retrace
         self.inputs = inputs  # None if they, or the weights, are abstract
 
     @property
     def can_run(self) -> bool:
         return self.inputs is not None
+
+    def retraced(self, inputs: Sequence[np.ndarray]) -> Traced:
+        """The same call on inputs of other shapes. Raises whatever the model does if it refuses them."""
+        if self._retrace is None:
+            raise BridgeError("it cannot be traced again")
+        return self._retrace(inputs)
 
     @cached_property
     def uses(self) -> Uses:
@@ -43,10 +57,13 @@ class Traced:
 
 @dataclass(frozen=True)
 class TraceRecord:
+    """What a trace holds: the program, and the live model that it was made from."""
+
     program: Program  # with its weights under their stored keys, which no naming changes
     inputs: Sequence[np.ndarray] | None
     model: Any
     present: Callable[[Naming], CheckpointRecord]  # the model's state as it is now
+    retrace: Callable[[Sequence[np.ndarray]], Trace] | None = None  # the same call, on other inputs
 
     def __post_init__(self) -> None:
         if not self.program.outputs:
@@ -61,7 +78,14 @@ class TraceRecord:
         if lost := self.program.weights.keys() - name_of.keys():
             raise BridgeError(f"the model no longer has {min(lost)!r}, which it had when it was traced. Trace it again")
         weights = {name_of[key]: value for key, value in self.program.weights.items()}
-        return Traced(replace(self.program, weights=weights), self.inputs, state)
+        retrace = partial(_retraced, self.retrace, state) if self.retrace else None
+        return Traced(replace(self.program, weights=weights), self.inputs, state, retrace)
+
+
+def _retraced(
+    retrace: Callable[[Sequence[np.ndarray]], Trace], state: CheckpointRecord, inputs: Sequence[np.ndarray]
+) -> Traced:
+    return trace_record_of(retrace(inputs)).now(state)
 
 
 class Trace(Live):
