@@ -25,7 +25,7 @@ def widened(array: Any) -> Any:
     return array.astype(np.float32) if rounding_in(array) else array
 
 
-def put(array: np.ndarray) -> jax.Array:
+def put(array: np.ndarray) -> Any:
     return jax.device_put(widened(array))
 
 
