@@ -12,9 +12,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import Literal
 
-from bridge.jax import _primitives, _private
+from bridge.jax import _float32_equations, _primitives, _private
 from bridge.migration.trace.operations import ElementwiseOp, Pointwise, Value
-from bridge.migration.trace.program import Instruction, Program, rounding_of
+from bridge.migration.trace.program import Instruction, Program
 
 _CALLS = {
     "jit", "pjit", "closed_call", "core_call", "remat", "remat2", "checkpoint", "custom_jvp_call", "custom_vjp_call",
@@ -39,12 +39,13 @@ class JaxprLowering:
     def inline(self, jaxpr: Any, arguments: Sequence[Value]) -> list[Value]:
         inner, constants = getattr(jaxpr, "jaxpr", jaxpr), getattr(jaxpr, "consts", ())
         values = dict(zip(inner.invars, arguments, strict=True))
-        values |= {
-            name: self.program.constant(_on_one_device(c)) for name, c in zip(inner.constvars, constants, strict=True)
-        }
+        for variable, constant in zip(inner.constvars, constants, strict=True):
+            values[variable] = _float32_equations.add_constant(self.program, _on_one_device(constant), variable.aval)
 
         def value_of(atom: Any) -> Value:
-            return self.program.constant(atom.val) if isinstance(atom, Literal) else values[atom]
+            if isinstance(atom, Literal):
+                return _float32_equations.add_constant(self.program, atom.val, atom.aval)
+            return values[atom]
 
         for equation in inner.eqns:
             results = self._equation(equation, [value_of(atom) for atom in equation.invars])
@@ -64,9 +65,14 @@ class JaxprLowering:
         if name == "while" and (unrolled := self._while(parameters, inputs)) is not None:
             return unrolled
         outputs = [self.program.value(getattr(variable.aval, "shape", None)) for variable in equation.outvars]
-        for variable in equation.outvars:
-            self.program.rounding = max(self.program.rounding, rounding_of(str(getattr(variable.aval, "dtype", ""))))
-        run = partial(_bind, equation.primitive, _unsharded(parameters))
+        rounding = max((_float32_equations.rounding_in(variable.aval) for variable in equation.outvars), default=0.0)
+        self.program.rounding = max(self.program.rounding, rounding)
+        run: Callable[..., Sequence[Any]]
+        if _float32_equations.has_fixed_types(equation):
+            run = _float32_equations.on_float32(equation, partial(_bind, equation.primitive, _unsharded(parameters)))
+            self.program.rounded |= dict.fromkeys(outputs, rounding)
+        else:
+            run = partial(_bind, equation.primitive, _unsharded(_float32_equations.widened_parameters(equation)))
         is_pure = name not in _primitives.RANDOM and not equation.effects
         if is_pure and self._fold(run, inputs, outputs):
             return outputs
@@ -84,6 +90,7 @@ class JaxprLowering:
         with program.engine.context():
             for value, array in zip(outputs, run(*[program.constants[value] for value in inputs]), strict=True):
                 program.fix(value, array)
+        program.pass_on_rounding(inputs, outputs)
         return True
 
     def _scan(self, parameters: Any, inputs: Sequence[Value], results: Sequence[Any]) -> list[Value]:

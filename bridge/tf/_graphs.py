@@ -14,7 +14,7 @@ from bridge.core.errors import BridgeError
 from bridge.core.regions import Shape
 from bridge.migration.trace.operations import Value
 from bridge.migration.trace.program import BranchChangedError, Instruction, Program, rounding_of
-from bridge.tf import _operations, _private
+from bridge.tf import _float32_nodes, _operations, _private
 from bridge.tf._executed_op import ExecutedOp
 
 _CALLS = ("PartitionedCall", "StatefulPartitionedCall")
@@ -65,7 +65,9 @@ class GraphLowering:
 
     def constant(self, tensor: Any) -> Value:
         value = self.program.value(tuple(tensor.shape))
-        self.arrays[value] = tensor
+        self.arrays[value] = _float32_nodes.widened(tensor)
+        if self.arrays[value] is not tensor:
+            self.program.rounded[value] = rounding_of(tensor.dtype.name)
         self._fix(value)
         return value
 
@@ -100,11 +102,17 @@ class GraphLowering:
 
     def _parse(self, node: Any, by_name: Mapping[str, Any]) -> _GraphNode:
         inputs = [self._reference(name, by_name) for name in node.input if not name.startswith("^")]
+        if rounding := _float32_nodes.rounding_in(node):
+            self.program.rounding = max(self.program.rounding, rounding)
+            node = _float32_nodes.widened_node(node)
         attributes = {} if node.op in self.functions else _private.attributes_of(node)
         count = sum(self._output_counts(node).values())
         shapes = [tf.TensorShape(shape) for shape in node.attr["_output_shapes"].list.shape]
         known = [tuple(shape) if shape.is_fully_defined() else None for shape in shapes] or [None] * count
-        return _GraphNode(node.name, node.op, inputs, attributes, known, _private.kernel(node.op, attributes, count))
+        run = _private.kernel(node.op, attributes, count)
+        if rounding:
+            run = _float32_nodes.on_float32(node, run)
+        return _GraphNode(node.name, node.op, inputs, attributes, known, run)
 
     def _output_counts(self, node: Any) -> dict[str, int]:
         signature = self.functions[node.op].signature if node.op in self.functions else _private.op_definition(node.op)
@@ -177,12 +185,11 @@ class GraphLowering:
             return [self.constant(tf.constant(program.shapes[inputs[0]], node.attributes["out_type"]))]
         outputs = [program.value(shape) for shape in shapes]
         self.arrays.update(zip(outputs, results or (), strict=False))
-        if "T" in node.attributes:
-            program.rounding = max(program.rounding, rounding_of(_dtype_name(node.attributes["T"])))
         is_drawn = _operations.is_random(node.op)
         if results is not None and not is_drawn and all(value in program.constants for value in inputs):
             for value in outputs:
                 self._fix(value)
+            program.pass_on_rounding(inputs, outputs)
             return outputs
         program.instructions.append(Instruction(node.run, inputs, outputs))
         if node.op not in _OF_SHAPE_ALONE:
@@ -219,10 +226,6 @@ def _in_order(after: Mapping[str, Sequence[str]]) -> Iterator[str]:
 
 def _read(operand: Operand) -> Value:
     return operand.value if isinstance(operand, Variable) else operand
-
-
-def _dtype_name(attribute: Any) -> str:
-    return str(tf.as_dtype(attribute).name) if isinstance(attribute, int) else ""
 
 
 def _on_a_copy(run: Callable[..., Sequence[Any]], array: Any, *others: Any) -> Sequence[Any]:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -15,12 +15,11 @@ from bridge.core.errors import BridgeError
 from bridge.migration.trace.operations import SliceOp, Value
 from bridge.migration.trace.program import Engine, Instruction, Port, Program
 from bridge.migration.trace.traces import Trace, TraceRecord
-from bridge.tf import _normalization, _private, _variables
+from bridge.tf import _float32_nodes, _normalization, _private, _variables
 from bridge.tf._graphs import GraphLowering, Operand, Variable
 from bridge.tf._trackables import PresentedRoot
 
 _SIZE_OF_AN_OPEN_AXIS = 2  # more than one, so that the axis is not taken for a broadcast
-_TENSOR_FLOAT_32_ROUNDING = 2.0**-10
 
 
 def trace(root: Any, *inputs: Any, call: Callable[..., Any] | None = None) -> Trace:
@@ -49,9 +48,15 @@ def trace(root: Any, *inputs: Any, call: Callable[..., Any] | None = None) -> Tr
         arrays = {position: _narrowed(array) for position, array in arrays.items()}
     can_run = not any(isinstance(array, tf.TensorSpec) for array in arrays.values())
 
-    def flat_call(*tensors: Any) -> dict[str, Any]:
+    def nested(tensors: Sequence[Any]) -> Any:
         given = dict(zip(arrays, tensors, strict=True))
-        arguments = tf.nest.pack_sequence_as(inputs, [given.get(n, leaf) for n, (_, leaf) in enumerate(labelled)])
+        return tf.nest.pack_sequence_as(inputs, [given.get(n, leaf) for n, (_, leaf) in enumerate(labelled)])
+
+    def retrace(others: Sequence[np.ndarray]) -> Trace:
+        return trace(root, *nested(others), call=call)
+
+    def flat_call(*tensors: Any) -> dict[str, Any]:
+        arguments = nested(tensors)
         with _attributes_kept(state.objects):
             _normalization.refresh(_normalization.among(state.objects))  # so that its copies are in the graph
             result = (root if call is None else call)(*arguments)
@@ -61,9 +66,7 @@ def trace(root: Any, *inputs: Any, call: Callable[..., Any] | None = None) -> Tr
 
     labels: list[str] = []
     function = _concrete(flat_call, [tf.TensorSpec(array.shape, array.dtype) for array in arrays.values()])
-    program = Program(Engine("TF", _tensor_of, nullcontext))
-    if tf.config.list_physical_devices("GPU") and tf.config.experimental.tensor_float_32_execution_enabled():
-        program.rounding = _TENSOR_FLOAT_32_ROUNDING
+    program = Program(Engine("TF", _tensor_of, _float32_nodes.without_tensor_float_32))
     lowering = GraphLowering(program, function.graph.as_graph_def(add_shapes=True), {})
     operands: list[Operand] = []
     for position, array in arrays.items():
@@ -84,7 +87,9 @@ def trace(root: Any, *inputs: Any, call: Callable[..., Any] | None = None) -> Tr
     ]
     program.prune()
     copies = list(arrays.values()) if can_run else None
-    return Trace(TraceRecord(program, copies, root, lambda naming: PresentedRoot(root, True, naming).checkpoint))
+    return Trace(
+        TraceRecord(program, copies, root, lambda naming: PresentedRoot(root, True, naming).checkpoint, retrace)
+    )
 
 
 @contextmanager
@@ -186,7 +191,7 @@ def _gathered(tensor: Any) -> np.ndarray:
 
 
 def _tensor_of(array: np.ndarray) -> Any:
-    return tf.convert_to_tensor(array)
+    return _float32_nodes.widened(tf.convert_to_tensor(array))
 
 
 def _label(path: Sequence[object]) -> str:

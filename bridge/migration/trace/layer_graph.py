@@ -85,7 +85,8 @@ class LayerGraph:
         self.program: Program = uses.program
         self.kernels: list[Node] = []
         self.frontiers: dict[Value, Frontier] = {}  # the nearest kernels upstream of each value
-        self._uses, self._cuts = uses, cuts
+        self._uses = uses
+        self.cuts = cuts
         self._nodes = _worth_pairing({use: list(self._nodes_of(use)) for use in uses.all})
         self.others = [node for nodes in self._nodes.values() for node in nodes if not node.is_kernel]
         self._ancestors: dict[Node, int] = {}  # as bits, by number
@@ -137,8 +138,8 @@ class LayerGraph:
         return places.fitted(name, shape, use.offset - start, (use.window, inputs, outputs))
 
     def _portions(self, use: Use) -> Sequence[np.ndarray | None]:
-        portions = _largest(use.portions.values() if self._cuts is Cuts.ALL else use.first_portions.values())
-        if self._cuts is not Cuts.NONE and not use.is_taken_whole and len(portions) > 1:
+        portions = _largest(use.portions.values() if self.cuts is Cuts.ALL else use.first_portions.values())
+        if self.cuts is not Cuts.NONE and not use.is_taken_whole and len(portions) > 1:
             covered = np.sort(np.concatenate(portions))
             if np.array_equal(covered, np.arange(len(use.outputs))):
                 return portions
@@ -153,10 +154,7 @@ class LayerGraph:
         data, _, axes, _ = use.calls[0]
         op = None if data is None else self.program.op_of.get(data)
         is_cell = (
-            self._cuts is not Cuts.NONE
-            and use.role is WeightRole.KERNEL
-            and len(use.calls) > 1
-            and len(use.window) == 1
+            self.cuts is not Cuts.NONE and use.role is WeightRole.KERNEL and len(use.calls) > 1 and len(use.window) == 1
         )
         if is_cell and isinstance(op, ConcatenateOp) and list(axes) == [op.axis] and len(op.inputs) == 2:
             first = self.program.shapes[op.inputs[0]]

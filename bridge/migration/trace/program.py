@@ -67,7 +67,8 @@ class Program:
     inputs: list[Port] = field(default_factory=list)
     outputs: list[Port] = field(default_factory=list)
     guards: list[Value] = field(default_factory=list)  # must be computed, though no output needs them
-    rounding: float = float(np.finfo(np.float32).eps)  # of the coarsest arithmetic in it
+    rounding: float = float(np.finfo(np.float32).eps)  # of the model's coarsest arithmetic. It is run in float32
+    rounded: dict[Value, float] = field(default_factory=dict)  # values that stay so coarse, with their own rounding
 
     def value(self, shape: Shape | None) -> Value:
         self.shapes.append(shape)
@@ -85,6 +86,11 @@ class Program:
                 self.scalars[value] = float(np.asarray(array).item())
             except (TypeError, ValueError):
                 return  # a key, a string or a handle
+
+    def pass_on_rounding(self, inputs: Sequence[Value], outputs: Sequence[Value]) -> None:
+        """A constant that is worked out from a coarse one is as coarse."""
+        if self.rounded and (unit := max((self.rounded.get(value, 0.0) for value in inputs), default=0.0)):
+            self.rounded |= dict.fromkeys(outputs, unit)
 
     def add(self, op: Op) -> None:
         self.ops.append(op)

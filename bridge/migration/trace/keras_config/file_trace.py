@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,7 +17,7 @@ from bridge.keras_model.model_config import LayerConfig
 from bridge.keras_model.variables import keras_model_of
 from bridge.migration.trace.keras_config.model_graph import Wiring, references
 from bridge.migration.trace.keras_config.sketch import NotUnderstood, Sketch
-from bridge.migration.trace.program import Port
+from bridge.migration.trace.program import Port, Program
 from bridge.migration.trace.traces import Traced
 
 # From the other side's input to Keras's, which has a batch, and may have its channels at the other end.
@@ -67,7 +68,14 @@ def of_file(state: CheckpointRecord, other: Traced) -> FileTrace:
         cause = "the file's model masks zeros. Trace varied inputs that have none"
     if cause:
         return FileTrace(Traced(program, None, state), f"paired by structure alone, and nothing was run: {cause}")
-    return FileTrace(Traced(program, arrays if other.can_run else None, state))
+    return FileTrace(Traced(program, arrays if other.can_run else None, state, partial(_retraced, program, state)))
+
+
+def _retraced(program: Program, state: CheckpointRecord, inputs: Sequence[np.ndarray]) -> Traced:
+    traced = of_file(state, Traced(program, inputs, state)).traced
+    if traced is None or [array.shape for array in traced.inputs or ()] != [array.shape for array in inputs]:
+        raise NotUnderstood("the file's model has inputs of another shape")
+    return traced
 
 
 def _declared_inputs(config: LayerConfig) -> list[tuple[str, Any]]:
