@@ -1,13 +1,15 @@
-"""The rules for what a write may replace."""
+"""The rules for what a write may replace, and the transaction that replaces it."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 
 from bridge.core.errors import DeniedError, DestinationError
-from bridge.storage import commits
+from bridge.storage import claims, commits
+from bridge.storage.local_transactions import LocalFiles, LocalFolder
 from bridge.storage.location import Location
+from bridge.storage.transaction import FileTransaction, FolderTransaction, OtherForm
 
 
 def taken(destination: Location) -> DestinationError:
@@ -25,16 +27,36 @@ def not_in_a_bucket(destination: Location) -> DestinationError:
     )
 
 
-def check_folder(destination: Location, overwrite: bool, strangers: Callable[[Location], list[str]]) -> None:
-    """`strangers` lists what in a folder is not part of a checkpoint: everything, if it holds none."""
+def refuse_half_removed(folder: Location, entries: Sequence[str]) -> None:
+    """In a bucket, a removal that is only slow could still delete what a writer put there."""
+    if folder.remote and claims.CLAIM in entries:
+        raise DestinationError(f"{folder} is being removed, or its removal was killed. Delete it, or use another step")
+
+
+def check_folder(
+    destination: Location,
+    overwrite: bool,
+    strangers: Callable[[Location], list[str]],
+    is_unfinished: Callable[[Sequence[str]], bool],
+    is_task_file: Callable[[str], bool] = lambda path: False,
+) -> None:
+    """`strangers` lists what in a folder is not part of a checkpoint: everything, if it holds none.
+
+    `is_unfinished` tells from the entries whether, in a bucket, the save that wrote them has not committed.
+    """
     with suppress(DeniedError):  # a bucket's policy may open only what is inside the folder
         if destination.is_file():
             raise not_a_checkpoint(destination)
-    if commits.contents(destination):
-        if found := strangers(destination):
-            raise not_a_checkpoint(destination, found[0])
-        if not overwrite:
-            raise taken(destination)
+    entries = destination.names()
+    refuse_half_removed(destination, entries)
+    if commits.is_vacant(destination, is_task_file):
+        return
+    if found := strangers(destination):
+        raise not_a_checkpoint(destination, found[0])
+    if not overwrite:
+        raise taken(destination)
+    if destination.remote and not (claims.in_force(entries) or is_unfinished(entries)):
+        raise not_in_a_bucket(destination)
 
 
 def check_file(destination: Location, overwrite: bool, is_same_format: Callable[[Location], bool]) -> None:
@@ -45,3 +67,26 @@ def check_file(destination: Location, overwrite: bool, is_same_format: Callable[
             raise not_a_checkpoint(destination)
         if not overwrite:
             raise taken(destination)
+
+
+def file_transaction(
+    file: Location,
+    check: Callable[[], None],
+    data_files: Callable[[], Sequence[Location]] = tuple,
+    other: OtherForm | None = None,
+) -> FileTransaction:
+    if not file.remote:
+        return LocalFiles(file, check, data_files, other)
+    from bridge.storage.bucket_transactions import BucketFiles
+
+    return BucketFiles(file, check, data_files, other)
+
+
+def folder_transaction(
+    folder: Location, check: Callable[[], None], is_task_file: Callable[[str], bool] = lambda path: False
+) -> FolderTransaction:
+    if not folder.remote:
+        return LocalFolder(folder, check)
+    from bridge.storage.bucket_transactions import BucketFolder
+
+    return BucketFolder(folder, check, is_task_file)

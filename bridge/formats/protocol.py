@@ -11,6 +11,8 @@ from bridge.core.checkpoint import CheckpointRecord, Naming
 from bridge.core.errors import BridgeError
 from bridge.core.regions import Region, Shape
 from bridge.core.tensor import TensorRecord
+from bridge.storage import folder_moves
+from bridge.storage.local import LocalPath
 from bridge.storage.location import Location
 
 if TYPE_CHECKING:
@@ -51,6 +53,10 @@ class Format(ABC):
 
     def is_shard(self, name: str, siblings: Sequence[str]) -> bool:
         """Whether a file is only a part of the checkpoint that one of its siblings lists."""
+        return False
+
+    def is_shadowed(self, file: Location, siblings: Sequence[str]) -> bool:
+        """Whether a file of this format gives way to another form of the same checkpoint beside it."""
         return False
 
     @abstractmethod
@@ -118,14 +124,20 @@ class SteppedFormat(WrittenFormat):
 
     step_prefix = ""
     continues: frozenset[str] = frozenset()  # the formats of the runs whose naming a new step follows
+    markers: frozenset[str] = frozenset()  # the files by which its own library takes a folder for a finished step
 
     @abstractmethod
     def is_ours(self, step: Location, template: Location | None) -> bool:
         """Whether we wrote the step, and nothing is in it but that and copies of the template's files."""
 
-    @abstractmethod
     def remove(self, step: Location) -> None:
         """So that half of one is never taken for the whole, and what a kill leaves can be known for ours."""
+        if isinstance(step, LocalPath):
+            folder_moves.retire(step)
+        else:
+            from bridge.storage import bucket_transactions
+
+            bucket_transactions.remove_folder(step, self.markers)
 
     def items_of(self, step: Location) -> set[str]:
         """The parts of a step that can be saved one by one."""
@@ -141,7 +153,7 @@ class SteppedFormat(WrittenFormat):
     def clear_after_kill(self, destination: Location) -> None:
         """Removes what a local write or removal, whose staging folder lies abandoned, left outside that folder."""
 
-    def announce(self, step: Location, pruned: Sequence[Location]) -> None:
+    def announce(self, step: Location, pruned: Sequence[Location], is_latest: bool) -> None:
         """Tells the format's own managers of a new step, and of those that are about to go."""
 
 

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol, TypeVar
 
@@ -15,9 +15,13 @@ from bridge.core.sources import Source, packed, raw_bytes
 from bridge.core.tensor import reading
 from bridge.reads import planned_scans
 from bridge.storage.location import Location
+from bridge.storage.paths import locate
+from bridge.storage.task_files import TaskFile
+from bridge.storage.transaction import Transaction
 
 T = TypeVar("T")
 Written = Mapping[str, Any]  # what a commit needs to know of the bytes, such as places and checksums, as JSON can hold
+_PART_BYTES = 8 << 20  # of an upload
 
 
 class Task(Protocol):
@@ -28,7 +32,7 @@ class Task(Protocol):
 
     @property
     def held_bytes(self) -> int:
-        """The largest object that it must buffer whole."""
+        """What it buffers for a bucket."""
 
     def __call__(self, tick: Tick) -> Written: ...
 
@@ -72,15 +76,16 @@ class Order:
     overwrite: bool
     block_bytes: int  # read at a time
     task_bytes: int  # written by a task, unless one tensor is larger
-    scattered: bool  # tasks may run on other machines, so they should not share a file
+    scattered: bool  # tasks may run on other machines, late or more than once, so no two may share a file
     template: Location | None = None
     item: str = ""  # where the format has steps that hold items, the one that the checkpoint is to be
+    is_step: bool = False  # of a run, which `keep=` may remove later
 
 
 class Draft(NamedTuple):
     """A write in progress. It is text, so that the process that commits can tell the others."""
 
-    root: str
+    root: str  # the staging folder
     token: str = ""  # whatever else the format's tasks need to name their files
 
 
@@ -105,26 +110,41 @@ class Share(NamedTuple):
 class Writer(ABC):
     """A plan for one write. Every process that has the same checkpoint and order makes the same plan.
 
-    Any process may run `tasks`. One alone holds `staged`, and calls `commit` inside it once all tasks are done.
+    Any process may run `tasks`. One alone, the driver, holds `staged`, and calls `commit` inside it once all tasks are
+    done. `storage/transaction.py` has the rules that keep writers, and executions of one task, apart.
     """
+
+    order: Order
+    transaction: Transaction
 
     @abstractmethod
     def check(self) -> None:
         """Raises if the destination must not be written."""
 
-    @abstractmethod
-    def staged(self) -> AbstractContextManager[Draft]:
-        """Checks, and makes room. The checkpoint is in place if the block ends well, and no part of it if not."""
+    @contextmanager
+    def staged(self) -> Iterator[Draft]:
+        """Checks, and makes room. Nothing of the checkpoint counts unless `commit` is called within."""
+        with self.transaction.begun():
+            yield Draft(self.transaction.scratch.url, self.token())
+
+    def token(self) -> str:
+        """The draft's. It is asked of the driver alone, once the transaction has begun."""
+        return self.transaction.token
+
+    def task_file(self, draft: Draft, target: Location) -> TaskFile:
+        return self.transaction.task_file(target, locate(draft.root), self.order.scattered)
 
     @abstractmethod
     def tasks(self, draft: Draft, share: Share) -> Sequence[Task]: ...
 
     @abstractmethod
     def commit(self, draft: Draft, written: Written) -> None:
-        """Writes the metadata, from the merged results of all tasks."""
+        """Makes the metadata from the merged results of all tasks, and commits the transaction."""
 
 
 class Stored(NamedTuple):
+    """A whole tensor, to be written as it is."""
+
     key: str
     name: str  # for errors
     source: Source
@@ -135,9 +155,9 @@ class Stored(NamedTuple):
 
 
 class FileTask(TensorTask):
-    """A task that writes in one file, which a bucket must be given whole."""
+    """A task that writes in one file."""
 
-    file: Location
+    file: TaskFile | Location
 
     @property
     def folder(self) -> Location:
@@ -148,19 +168,15 @@ class FileTask(TensorTask):
         return sum(item.nbytes for item in self.items)
 
     @property
-    def file_bytes(self) -> int:
-        return self.nbytes
-
-    @property
     def held_bytes(self) -> int:
-        return self.file_bytes if self.file.remote else 0
+        return min(self.nbytes, _PART_BYTES) if self.file.remote else 0
 
 
 @dataclass(frozen=True)
 class AppendTensors(FileTask):
     """Writes `header`, then whole tensors back to back, from an offset."""
 
-    file: Location
+    file: TaskFile
     offset: int
     tensors: Sequence[Stored]
     block_bytes: int
@@ -171,7 +187,8 @@ class AppendTensors(FileTask):
         return self.tensors
 
     def __call__(self, tick: Tick) -> Written:
-        with self.file.sink(self.offset, min(self.block_bytes, self.nbytes)) as sink:
+        written: dict[str, Any] = {}
+        with self.file.sink(written, self.offset, min(self.block_bytes, self.nbytes)) as sink:
             sink.write(self.header)
             for _, name, source, _ in self.tensors:
                 with reading(name):
@@ -184,11 +201,11 @@ class AppendTensors(FileTask):
                             raw = raw_bytes(block)
                             sink.write(raw)
                             tick(raw.size)
-        return {}
+        return written
 
 
 def back_to_back(
-    file: Location, groups: Sequence[Sequence[Stored]], order: Order, header: bytes = b""
+    file: TaskFile, groups: Sequence[Sequence[Stored]], order: Order, header: bytes = b""
 ) -> list[AppendTensors]:
     """Tasks that together fill one file."""
     tasks, offset = [], 0

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from typing import NamedTuple
 
 from bridge.core.errors import DestinationError
@@ -23,6 +24,7 @@ class StepPlace(NamedTuple):
     step: Location
     item: str = ""  # none, if the step is itself the checkpoint
     is_addition: bool = False  # the step is there, with other items that stay
+    highest: float = -math.inf  # the number of the highest finished step when the save began
 
     @property
     def destination(self) -> Location:
@@ -38,12 +40,10 @@ def place_in_run(folder: Location, step: int, item: str | None, format: SteppedF
             )
         model = _model(run, step, format)
         at = folder / (f"{format.step_prefix}{step}" if model is None else model.with_number(step))
-        if not format.holds_items:
-            return StepPlace(at)
-        if item is not None:
-            return place_of_item(at, item)
-        followed = orbax.DEFAULT_ITEM if model is None else _item_of(run, model, step)
-        return place_of_item(at, followed) if followed else StepPlace(at)
+        if item is None and format.holds_items:
+            item = orbax.DEFAULT_ITEM if model is None else _item_of(run, model, step)
+        place = place_of_item(at, item) if item else StepPlace(at)
+        return place._replace(highest=max((name.number for name in run.highest), default=-math.inf))
 
 
 def place_of_item(step: Location, item: str) -> StepPlace:

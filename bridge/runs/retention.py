@@ -2,35 +2,51 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Sequence
 from contextlib import suppress
 
+from bridge.core import log
 from bridge.core.errors import BridgeError
 from bridge.core.user_warnings import warn
 from bridge.formats import table
-from bridge.formats.protocol import SteppedFormat
+from bridge.formats.protocol import SteppedFormat, StoredAs
 from bridge.formats.tensorflow.tf_files import OF_A_PREFIX
 from bridge.runs import step_names
+from bridge.runs.new_step import StepPlace
 from bridge.runs.run import Run
 from bridge.runs.step_names import StepName
-from bridge.storage import locks, staging
+from bridge.storage import commits, folder_moves, links, locks, staging
+from bridge.storage.local import LocalPath
 from bridge.storage.location import Location
 
 
-def record(step: Location, format: SteppedFormat, keep: int | None, template: Location | None) -> None:
-    """Steps that others wrote, or that we wrote in another format, are neither counted nor removed."""
-    folder, new = step.parent, step_names.parse(step.name)
+def record(
+    place: StepPlace, format: SteppedFormat, keep: int | None, template: Location | None, in_use: Sequence[Location]
+) -> None:
+    """Steps that others wrote, or that we wrote in another format, are neither counted nor removed.
+
+    `in_use` are the files that the save read, such as its template's.
+    """
+    folder = place.step.parent
+    new = step_names.parse(place.step.name)
     assert new is not None
     with locks.locked(folder):
+        pruned: list[Location] = []
+        remnants: list[Location] = []
         with folder.unchanging():
             run = Run(folder, folder.names())
             higher = [name for name in run.highest if name.number > new.number]
-            pruned, remnants = ([], []) if keep is None else _to_remove(run, new, format, keep, template)
-        format.announce(step, pruned)
+            if keep is not None:
+                pruned, remnants = _to_remove(run, new, format, keep, template)
+        if pruned:
+            pruned = _unwanted(pruned, format, [*in_use, *links.targets_in(folder)])
+        was_overtaken = any(name.number > place.highest for name in higher)
+        format.announce(place.step, pruned, is_latest=not was_overtaken)
         for old in (*pruned, *remnants):
+            log.debug(f"pruning {old}, for keep={keep}")
             format.remove(old)
-        if not folder.remote:
-            _clear_after_kills(folder)
+        if isinstance(folder, LocalPath):
+            _clear_abandoned(folder)
     if higher:
         _warn_of_higher(folder, new, max(higher))
 
@@ -42,11 +58,37 @@ def _to_remove(
     names = filter(None, (step_names.parse(OF_A_PREFIX.sub("", entry)) for entry in run.entries))
     older = sorted({name for name in names if name.series == new.series and name.number < new.number})
     finished = [name for name in older if run.survey.finished(name.text)]
-    ours = [name for name in finished if _holds(format.is_ours, run.folder / name.text, template)] + [new]
-    unfinished = [name for name in older if run.folder.remote and name not in finished and name < ours[-keep:][0]]
-    remnants = [run.folder / name.text for name in unfinished]
+    ours = [name for name in finished if _is_ours(run.folder / name.text, format, template)] + [new]
     pruned = _superseded([run.folder / name.text for name in ours], format, keep)
-    return pruned, [step for step in remnants if _holds(format.is_remnant, step, template)]
+    if not run.folder.remote:
+        return pruned, []
+    unfinished = [run.folder / name.text for name in older if name not in finished and name < ours[-keep:][0]]
+    return pruned, [step for step in unfinished if _is_remnant(step, format, template)]
+
+
+def _is_ours(step: Location, format: SteppedFormat, template: Location | None) -> bool:
+    """A link that is named as a step is the user's."""
+    with suppress(BridgeError):
+        return not (links.is_link(step) or links.is_link(step.suffixed(".index"))) and format.is_ours(step, template)
+    return False
+
+
+def _is_remnant(step: Location, format: SteppedFormat, template: Location | None) -> bool:
+    with suppress(BridgeError):
+        is_folder = format.stored_as is StoredAs.FOLDER and step.is_dir()
+        return (is_folder and commits.is_vacant(step)) or format.is_remnant(step, template)
+    return False
+
+
+def _unwanted(steps: Sequence[Location], format: SteppedFormat, wanted: Sequence[Location]) -> list[Location]:
+    """The steps that hold none of `wanted`."""
+    unwanted = []
+    for step in steps:
+        if any(file.resolved() == step.resolved() or format.replaces(step, file) for file in wanted):
+            log.debug(f"sparing {step}: this save reads from it, or a link points to it")
+        else:
+            unwanted.append(step)
+    return unwanted
 
 
 def _superseded(steps: list[Location], format: SteppedFormat, keep: int) -> list[Location]:
@@ -63,17 +105,16 @@ def _superseded(steps: list[Location], format: SteppedFormat, keep: int) -> list
     return superseded[::-1]
 
 
-def _holds(question: Callable[[Location, Location | None], bool], step: Location, template: Location | None) -> bool:
-    with suppress(BridgeError):
-        return question(step, template)
-    return False
-
-
-def _clear_after_kills(folder: Location) -> None:
+def _clear_abandoned(folder: LocalPath) -> None:
+    """Removes the staging folders of dead writers and of pruned steps, and what those left at their destinations."""
     for scratch, name in staging.abandoned(folder).items():
-        for format in table.FORMATS:
-            if isinstance(format, SteppedFormat) and step_names.parse(name):
-                format.clear_after_kill(folder / name)
+        if step_names.parse(name):
+            if (folder / name).is_dir():
+                with locks.locked(folder / name):
+                    folder_moves.clear(folder / name, LocalPath(scratch.url))
+            for format in table.FORMATS:
+                if isinstance(format, SteppedFormat):
+                    format.clear_after_kill(folder / name)
         scratch.remove()
 
 

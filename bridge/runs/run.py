@@ -130,7 +130,7 @@ class Run:
             return head
         if self.modified(top.text) < file.modified() or top.text in state_file.listed(file):
             return top if state_file.latest(file) == top.text else head  # a live trainer may just have named it
-        is_ours = prefix_files.is_ours(self.entry(top).at)
+        is_ours = prefix_files.was_written_by_us(self.entry(top).at)
         if not is_ours and self.modified(top.text) == file.modified():
             return head
         used = top if is_ours else head

@@ -113,7 +113,12 @@ def _require_main_item(run: Run, head: StepName) -> None:
     """Items can be saved one by one, and a job can die between them."""
     entry = run.entry(head)
     entries = commits.contents(commits.standing_for(entry.at))
-    if orbax.STEP not in entries or not {*orbax.MAIN_ITEMS, *orbax.PYTREE_SIGNS}.isdisjoint(entries):
+    if not {*orbax.MAIN_ITEMS, *orbax.PYTREE_SIGNS}.isdisjoint(entries):
+        return
+    # In a bucket an item of ours commits before the step has its record.
+    might_have_items = entry.at.remote and entry.format is None
+    has_item_of_ours = might_have_items and any((entry.at / name / orbax.SIDECAR).is_file() for name in entries[:8])
+    if orbax.STEP not in entries and not has_item_of_ours:
         return
     if found := run.main_item_up_to(head):
         before, item = found

@@ -74,7 +74,7 @@ class Survey:
             is_foreign_index = (
                 format.name == "safetensors" and name.endswith(".index.json") and "safetensors" not in name
             )
-            return None if is_foreign_index else FolderEntry(file, format)
+            return None if is_foreign_index or format.is_shadowed(file, self.entries) else FolderEntry(file, format)
         is_pointer = name.endswith((".safetensors", ".msgpack", ".mpk")) and file.head().startswith(LFS_POINTER)
         return FolderEntry(file, None) if is_pointer else None
 

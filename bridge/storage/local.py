@@ -10,10 +10,10 @@ from contextlib import ExitStack, contextmanager, suppress
 from typing import Any, Self
 
 from bridge.core.errors import StorageError
-from bridge.storage import system
+from bridge.storage import permissions, system
 from bridge.storage.location import Location, Sink
 from bridge.storage.sinks import BulkSink, PlainSink
-from bridge.storage.versions import Version, changed
+from bridge.storage.versions import ANY, Version, changed
 
 _CLOCK_TICK_SECONDS = 2  # the coarsest of any file system
 
@@ -34,13 +34,19 @@ def _version(found: os.stat_result) -> Version:
     return b"[%d %d %d]%d." % (found.st_size, found.st_mtime_ns, found.st_ctime_ns, found.st_ino)
 
 
-def _version_to_keep(found: os.stat_result) -> Version:
+def _is_recent(found: os.stat_result) -> bool:
     """Only the inode tells two files of one clock tick apart. But mounts of a bucket give one file several inodes."""
+    return time.time() - found.st_mtime < _CLOCK_TICK_SECONDS
+
+
+def _version_to_keep(found: os.stat_result) -> Version:
     version = _version(found)
-    return version if time.time() - found.st_mtime < _CLOCK_TICK_SECONDS else version[: version.index(b"]") + 1]
+    return version if _is_recent(found) else version[: version.index(b"]") + 1]
 
 
 class LocalPath(Location):
+    """A file or a folder on a file system."""
+
     remote = False
 
     @property
@@ -68,6 +74,17 @@ class LocalPath(Location):
             is_new = self.url not in self.versions.seen
             self.versions.check(self.url, _version(found), _version_to_keep(found) if is_new else None)
         return found.st_size
+
+    def stamp(self, to_keep: bool) -> str:
+        """What tells a file from one that replaces it, whatever is done to its mode; empty if it is no file.
+
+        A later stamp starts with the one that was kept.
+        """
+        found = self._stat()
+        if found is None or not stat.S_ISREG(found.st_mode):
+            return ""
+        stamp = f"{found.st_size} {found.st_mtime_ns} "
+        return stamp if to_keep and not _is_recent(found) else f"{stamp}{found.st_ino} "
 
     def modified(self) -> float:
         times = [found.st_mtime for name in self.files() if (found := (self / name)._stat())]
@@ -120,15 +137,22 @@ class LocalPath(Location):
             yield sink
             sink.finish()
 
-    def publish(self, data: bytes, replace: bool = True) -> bool:
+    def version(self) -> Version | None:
+        return self.stamp(to_keep=True).encode() or None
+
+    def publish(self, data: bytes, expected: Version | None = ANY) -> bool:
         """The caller holds the lock on the folder."""
-        if not replace and self.is_file():
+        now = self.stamp(to_keep=False).encode()
+        if expected != ANY and not (now.startswith(expected) if expected else not now):
             return False
-        draft = self.parent / f".{self.name}.bridge-draft"
+        file = self.resolved()
+        draft = file.parent / f".{file.name}.bridge-draft"
         draft.remove()
-        draft.write(data)
-        draft.rename(self)
-        self.parent.sync()
+        with draft.sink() as sink:
+            permissions.copy([file], [draft])
+            sink.write(data)
+        draft.rename(file)
+        file.parent.sync()
         return True
 
     def make_dir(self) -> None:
@@ -145,6 +169,7 @@ class LocalPath(Location):
 
         if self.is_dir():
             to.make_dir()
+            permissions.copy([self], [to])
             for name in self.names():
                 (self / name).link(to / name)
             to.sync()
@@ -152,7 +177,8 @@ class LocalPath(Location):
         try:
             os.link(self.url, to.url)
         except OSError:
-            with to.sink() as sink, open(self.url, "rb") as source:
+            with attempting("copy", self), open(self.url, "rb") as source, to.sink() as sink:
+                permissions.copy([self], [to])
                 shutil.copyfileobj(source, sink)
 
     def rename(self, to: Location) -> None:

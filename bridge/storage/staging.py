@@ -7,11 +7,11 @@ import platform
 import re
 import time
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 
 from bridge.core.errors import BridgeError, StorageError
-from bridge.storage import system
+from bridge.storage import permissions, system
 from bridge.storage.local import LocalPath
 from bridge.storage.location import Location
 from bridge.storage.locks import claimed, locked
@@ -38,8 +38,8 @@ def is_scratch(name: str) -> bool:
 
 
 @contextmanager
-def staging(destination: Location) -> Iterator[LocalPath]:
-    """An empty folder beside the destination, gone afterwards unless it was moved."""
+def staging(destination: Location, replaced: Sequence[Location] = ()) -> Iterator[LocalPath]:
+    """An empty folder beside the destination, gone afterwards. It is as private as what is there, and as `replaced`."""
     root = scratch_beside(destination)
     root.parent.make_dir()
     claim = ExitStack()
@@ -48,12 +48,16 @@ def staging(destination: Location) -> Iterator[LocalPath]:
             clear_abandoned(destination)
             root.make_dir()
             claim.enter_context(claimed(root / _OWNER))
+        namesakes = [root.parent / name for name in root.parent.names(f"{destination.name}.") if not is_scratch(name)]
+        permissions.close_like([destination, *namesakes, *replaced], root)
         (root / "new").make_dir()
         yield root / "new"
     finally:
         with claim, suppress(BridgeError), locked(root.parent):  # what cannot be removed now, the next run will
             claim.close()
-            root.remove()
+            with suppress(BridgeError):
+                root.remove()
+            root.remove()  # again, if a late task made a file in it meanwhile
 
 
 def clear_abandoned(destination: Location) -> None:

@@ -28,6 +28,8 @@ _BINARY = getattr(os, "O_BINARY", 0)  # without it Windows rewrites line ends, a
 _NO_WAITING = getattr(os, "O_NONBLOCK", 0)  # a FIFO must not hang us
 _MOST_BYTES_A_CALL = 1 << 30  # macOS refuses 2 GiB
 _UNSUPPORTED = (errno.EINVAL, errno.ENOSYS, errno.ENOTSUP, errno.EOPNOTSUPP)
+_CANNOT_MOVE_A_FOLDER = (*_UNSUPPORTED, errno.EMFILE, errno.EXDEV)
+_ACCESS_LIST = "system.posix_acl_access"
 _AT_CWD, _RENAME_EXCHANGE, _RENAME_SWAP = -100, 2, 2
 _PAUSE_SECONDS, _MOST_PAUSES = 0.01, 200
 _MISREAD_BY_WINDOWS = re.compile(
@@ -228,6 +230,37 @@ def replace(source: str, destination: str) -> None:
     os.replace(source, destination)
 
 
+def rename_folder(source: str, destination: str) -> bool:
+    """False where that cannot be done: gcsfuse answers EMFILE for a folder that holds anything, and overlayfs EXDEV."""
+    try:
+        replace(source, destination)
+    except OSError as error:
+        if error.errno not in _CANNOT_MOVE_A_FOLDER:
+            raise
+        return False
+    return True
+
+
+def give_to(path: str, user: int, group: int) -> bool:
+    """Sets a file's owner and group, as far as this user may. Returns whether it has that group."""
+    if not hasattr(os, "chown"):
+        return True
+    for owner in (user, -1):
+        with suppress(OSError):
+            os.chown(path, owner, group)
+            return True
+    return False
+
+
+def copy_access_list(source: str, destination: str) -> None:
+    """Linux's. With one, the group bits of a mode are only a limit on the entries in the list."""
+    if hasattr(os, "getxattr"):
+        with suppress(OSError):
+            os.removexattr(destination, _ACCESS_LIST)
+        with suppress(OSError):
+            os.setxattr(destination, _ACCESS_LIST, os.getxattr(source, _ACCESS_LIST))
+
+
 def exchange(a: str, b: str) -> bool:
     """Swaps two folders atomically. False where the system or the file system cannot."""
     if _is_windows():
@@ -243,6 +276,6 @@ def exchange(a: str, b: str) -> bool:
     else:
         return False
     code = ctypes.get_errno()
-    if failed and code not in (*_UNSUPPORTED, errno.EXDEV):  # the last from overlayfs
+    if failed and code not in _CANNOT_MOVE_A_FOLDER:
         raise OSError(code, os.strerror(code))
     return not failed

@@ -51,7 +51,7 @@ class Output:
             fit.warn_of_no_target()
             output = cls(source, asked if implied is None else _written_alone(implied, destination))
         else:
-            template = opener.opened(like, options.naming_only)
+            template = _template(like, options)
             format = _format_of(template)
             if to is not None:
                 _compare_with_template(asked, format, template)
@@ -92,6 +92,13 @@ class Output:
         if self.checkpoint.metadata and not self.format.keeps_metadata:
             parts.append(f"the custom metadata, for which {self.format.title} has no place")
         return [f"left behind: {', '.join(parts)}"] if parts else []
+
+
+def _template(like: Openable, options: ReadOptions) -> CheckpointRecord:
+    """If it was found in a run, only its own step is a source. The others may be written."""
+    template = opener.opened(like, options.naming_only)
+    own = [url for url in template.footprint if not template.path.startswith(f"{url}/")]
+    return replace(template, footprint=tuple(own))
 
 
 def _shard_bytes(size: int | str) -> int:

@@ -18,6 +18,7 @@ from bridge.reads.scheduler import Progress
 from bridge.rules.target_fit import Fit
 from bridge.runs import new_step, retention, survey
 from bridge.storage.location import Location
+from bridge.storage.paths import locate
 from bridge.transfer import opener
 from bridge.transfer.opener import Openable
 from bridge.transfer.options import ReadOptions, SelectKeywords, whole_number
@@ -121,7 +122,8 @@ class SaveRequest:
         else:
             place = new_step.StepPlace(self.path) if self.item is None else new_step.place_of_item(self.path, self.item)
         order = self.runner.order(place.destination, self.overwrite)
-        return replace(output, place=place), replace(order, item="" if place.is_addition else place.item)
+        item = "" if place.is_addition else place.item
+        return replace(output, place=place), replace(order, item=item, is_step=self.step is not None)
 
     def finish(self, output: Output, order: Order) -> Report:
         place = output.place
@@ -129,7 +131,8 @@ class SaveRequest:
         if place.is_addition:
             stepped(output.format).add_item(place.step, place.item, self.metadata)
         if self.step is not None:
-            retention.record(place.step, stepped(output.format), self.keep, output.template)
+            in_use = [locate(url) for url in output.checkpoint.footprint]
+            retention.record(place, stepped(output.format), self.keep, output.template, in_use)
         return output.report("wrote", order.destination)
 
 

@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 
 import bridge
-from bridge.storage import commits
+from bridge.storage import system
 from tests.support import in_memory, write
 
 OLD, NEW = ({"w": np.full(100_000, n), f"only{n}": np.ones(1)} for n in (1, 2))
@@ -57,7 +57,7 @@ def state_of(path):
 def main(folder, to, fault, before):
     signal.signal(signal.SIGINT, signal.default_int_handler)
     if to == "orbax-without-exchange":
-        to, commits._exchange = "orbax", lambda a, b: False
+        to, system.exchange = "orbax", lambda a, b: False
     path, seen = Path(folder) / "run/c", set()
     for at in itertools.count():
         shutil.rmtree(path.parent, ignore_errors=True)

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import zipfile
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
-from dataclasses import dataclass, replace
-from typing import NamedTuple, cast
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, NamedTuple, cast
 
 from bridge.core.cancellation import Tick
 from bridge.core.checkpoint import CheckpointRecord
@@ -15,19 +15,22 @@ from bridge.core.lazy import np
 from bridge.core.sources import Source, raw_bytes
 from bridge.core.tensor import TensorRecord, reading
 from bridge.formats import destinations
-from bridge.formats.keras.keras_file import ASSETS, METADATA, WEIGHTS, KerasFile
+from bridge.formats.keras.keras_file import METADATA, WEIGHTS, KerasFile
 from bridge.formats.one_file import Appending, OneFileWriter
 from bridge.formats.writer_protocol import Draft, FileTask, Order, Share, Stored, Task, Writer, Written
 from bridge.reads import planned_scans
 from bridge.storage import commits
 from bridge.storage.extents import Extent, ExtentRange
 from bridge.storage.location import Location, Sink
-from bridge.storage.paths import locate
+from bridge.storage.task_files import TaskFile, receipt_for
+from bridge.storage.transaction import FolderTransaction
 
 _SUFFIXES = (".keras", ".weights.h5", ".h5", ".hdf5", ".weights.json")
 
 
 class _Patch(NamedTuple):
+    """A tensor, and where in the HDF5 file its bytes go."""
+
     offset: int
     tensor: Stored
 
@@ -36,7 +39,7 @@ class _Patch(NamedTuple):
 class _WriteFile(FileTask):
     """The template's HDF5 file with patches over it. With `members`, an archive of those, which hold that file."""
 
-    file: Location
+    file: TaskFile
     weights: Extent
     patches: Sequence[_Patch]
     members: Mapping[str, Extent]
@@ -46,17 +49,14 @@ class _WriteFile(FileTask):
     def items(self) -> Sequence[Stored]:
         return [patch.tensor for patch in self.patches]
 
-    @property
-    def file_bytes(self) -> int:
-        return sum(member.size for member in self.members.values()) or self.weights.size
-
     def __call__(self, tick: Tick) -> Written:
-        with self.file.sink(0, min(self.block_bytes, self.nbytes)) as sink:
+        written: dict[str, Any] = {}
+        with self.file.sink(written, 0, min(self.block_bytes, self.nbytes)) as sink:
             if self.members:
                 self._write_archive(sink, tick)
             else:
                 self._write_weights(sink, tick)
-        return {}
+        return written
 
     def _write_archive(self, sink: Sink, tick: Tick) -> None:
         with zipfile.ZipFile(Appending(sink), "w") as zipped:
@@ -92,7 +92,8 @@ def planned(checkpoint: CheckpointRecord, order: Order, is_keras: Callable[[Loca
     assert template is not None
     if not isinstance(model, KerasFile):
         raise BridgeError(f"rules have renamed the tensors of the template {template}. Give its path as like=")
-    task = _WriteFile(order.destination, model.weights, _patches(checkpoint, model, template), {}, order.block_bytes)
+    patches = _patches(checkpoint, model, template)
+    task = partial(_WriteFile, weights=model.weights, patches=patches, members={}, block_bytes=order.block_bytes)
     own = ".keras" if model.members else ".weights.h5" if model.is_by_position else ".h5"
     asked = _suffix_of(order.destination)
     if asked == ".weights.h5" and model.is_by_position:
@@ -104,49 +105,54 @@ def planned(checkpoint: CheckpointRecord, order: Order, is_keras: Callable[[Loca
         )
     if not asked and checkpoint.format == "keras_folder":
         return _FolderWriter(task, order, model.members)
-    return _FileWriter(replace(task, members=model.members), order, is_keras)
+    return _FileWriter(partial(task, members=model.members), order, is_keras)
 
 
 class _FileWriter(OneFileWriter):
-    def __init__(self, task: _WriteFile, order: Order, is_keras: Callable[[Location], bool]) -> None:
+    """The writer of an archive or an HDF5 file."""
+
+    def __init__(self, task: Callable[[TaskFile], Task], order: Order, is_keras: Callable[[Location], bool]) -> None:
         super().__init__(b"", (), order, is_keras)
-        order.destination.check_fits(task.file_bytes)
         self.task = task
 
-    def tasks(self, draft: Draft, share: Share) -> Sequence[Task]:
-        return share.of([replace(self.task, file=locate(draft.root))], lambda task: task.nbytes)
+    def tasks_for(self, file: TaskFile) -> Sequence[Task]:
+        return [self.task(file)]
 
 
 class _FolderWriter(Writer):
-    def __init__(self, task: _WriteFile, order: Order, members: Mapping[str, Extent]) -> None:
-        order.destination.check_fits(task.file_bytes)
-        self.task, self.order, self.members = task, order, members
+    """The writer of an unzipped archive."""
+
+    transaction: FolderTransaction
+
+    def __init__(self, task: Callable[[TaskFile], Task], order: Order, members: Mapping[str, Extent]) -> None:
+        self.task = task
+        self.order = order
+        self.members = members
+        self.weights = order.destination / WEIGHTS
+        self.transaction = destinations.folder_transaction(order.destination, self.check)
 
     def check(self) -> None:
-        destination = self.order.destination
-        if destination.remote and (names := destination.names()) and (METADATA in names or not self.order.overwrite):
-            raise destinations.not_in_a_bucket(destination)
-        destinations.check_folder(destination, self.order.overwrite, self._strangers)
+        order = self.order
+        destinations.check_folder(order.destination, order.overwrite, self._strangers, lambda got: METADATA not in got)
 
     def _strangers(self, folder: Location) -> list[str]:
+        """Keras records nowhere which assets it wrote, so only those that the template has too are the model's."""
+        folder = commits.standing_for(folder)
         names = commits.contents(folder)
-        return [name for name in names if WEIGHTS not in names or not (name == ASSETS or name in self.members)]
-
-    @contextmanager
-    def staged(self) -> Iterator[Draft]:
-        with commits.new_folder(self.order.destination, self.check) as folder:
-            yield Draft(folder.url)
+        if WEIGHTS not in names:
+            return names
+        return sorted(path for path in folder.files() if path not in self.members and not commits.is_bookkeeping(path))
 
     def tasks(self, draft: Draft, share: Share) -> Sequence[Task]:
-        return share.of([replace(self.task, file=locate(draft.root) / WEIGHTS)], lambda task: task.nbytes)
+        return share.of([self.task(self.task_file(draft, self.weights))], lambda task: task.nbytes)
 
     def commit(self, draft: Draft, written: Written) -> None:
-        """The metadata comes last: in a bucket, it is what makes the folder a model."""
-        for name in (*sorted(self.members.keys() - {WEIGHTS, METADATA}), METADATA):
-            file, member = locate(draft.root) / name, self.members[name]
-            file.parent.make_dir()
-            with file.sink() as sink:
-                _copy(member, 0, member.size, sink)
+        self.transaction.add(WEIGHTS, receipt_for(self.weights, written))
+        for name, member in self.members.items():
+            if name != WEIGHTS:
+                with self.transaction.file(name).sink() as sink:
+                    _copy(member, 0, member.size, sink)
+        self.transaction.commit(METADATA)
 
 
 def _suffix_of(file: Location) -> str:

@@ -16,22 +16,23 @@ from bridge.core.sources import raw_bytes
 from bridge.core.tensor import Kind, TensorRecord, reading
 from bridge.formats.npy import npy_record
 from bridge.formats.one_file import Appending, OneFileWriter
-from bridge.formats.writer_protocol import Draft, FileTask, Order, Share, Stored, Task, Written
+from bridge.formats.writer_protocol import FileTask, Order, Stored, Task, Written
 from bridge.reads import planned_scans
 from bridge.storage.location import Location
-from bridge.storage.paths import locate
+from bridge.storage.task_files import TaskFile
 
 
 class NpzWriter(OneFileWriter):
+    """The writer of an .npz archive."""
+
     def __init__(self, checkpoint: CheckpointRecord, order: Order, is_same_format: Callable[[Location], bool]) -> None:
         if problems := [(tensor.name, problem) for tensor in checkpoint.tensors if (problem := _problem(tensor))]:
             raise MismatchError(f"{checkpoint.path} cannot be written as npz", problems)
         super().__init__(b"", checkpoint.tensors, order, is_same_format)
-        self.tensors = checkpoint.tensors
 
-    def tasks(self, draft: Draft, share: Share) -> Sequence[Task]:
+    def tasks_for(self, file: TaskFile) -> Sequence[Task]:
         """One task, since the list of members at the end needs every checksum."""
-        return share.of([_WriteArchive(locate(draft.root), self.tensors, self.order.block_bytes)], lambda task: 1)
+        return [_WriteArchive(file, self.tensors, self.order.block_bytes)]
 
 
 def _problem(tensor: TensorRecord) -> str | None:
@@ -47,7 +48,9 @@ def _problem(tensor: TensorRecord) -> str | None:
 
 @dataclass(frozen=True)
 class _WriteArchive(FileTask):
-    file: Location
+    """The whole archive."""
+
+    file: TaskFile
     tensors: Sequence[TensorRecord]
     block_bytes: int
 
@@ -56,11 +59,12 @@ class _WriteArchive(FileTask):
         return [Stored(tensor.name, tensor.name, tensor.source, tensor.nbytes) for tensor in self.tensors]
 
     def __call__(self, tick: Tick) -> Written:
-        with self.file.sink(0, self.block_bytes) as sink, zipfile.ZipFile(Appending(sink), "w") as archive:
+        written: dict[str, Any] = {}
+        with self.file.sink(written, 0, self.block_bytes) as sink, zipfile.ZipFile(Appending(sink), "w") as archive:
             for tensor in self.tensors:
                 with archive.open(zipfile.ZipInfo(f"{tensor.name}.npy"), "w", force_zip64=True) as member:
                     self._write(tensor, member.write, tick)
-        return {}
+        return written
 
     def _write(self, tensor: TensorRecord, write: Callable[[Any], int], tick: Tick) -> None:
         source = tensor.source

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
@@ -16,6 +17,7 @@ from bridge.core.sources import InMemory, Source, packed, raw_bytes
 from bridge.core.tensor import reading
 from bridge.formats.writer_protocol import TensorTask
 from bridge.reads import planned_scans
+from bridge.storage.commits import DATA_FOLDER
 from bridge.storage.location import Location
 
 CHUNK_BYTES = 1 << 20
@@ -95,13 +97,17 @@ class Piece:
 
 @dataclass(frozen=True)
 class WriteChunks(TensorTask):
-    """Writes chunks, each followed by its CRC-32C, into data files of its own. Returns where each one went."""
+    """A task that writes chunks, each followed by its CRC-32C, into data files. It returns where each chunk went.
+
+    Each execution has files of its own in `root`, named by the draft's `token`, a random part, and `label`.
+    """
 
     root: Location
-    stem: str
+    token: str
+    label: str
     pieces: Sequence[Piece]
     block_bytes: int
-    file_bytes: int | None  # a bucket takes an object whole, so there files are kept small
+    file_bytes: int | None  # in a bucket a large tensor is cut into several files
     held_bytes: int = 0
 
     @property
@@ -118,6 +124,7 @@ class WriteChunks(TensorTask):
 
     def __call__(self, tick: Tick) -> dict[str, tuple[str, int, int]]:
         placed: dict[str, tuple[str, int, int]] = {}
+        stem = f"{self.token}{os.urandom(4).hex()}-{self.label}"
         files = offset = 0
         with ExitStack() as current:
             for piece in self.pieces:
@@ -126,12 +133,15 @@ class WriteChunks(TensorTask):
                         raw = raw_bytes(values)
                         if not files or (self.file_bytes and offset + raw.size > self.file_bytes):
                             current.close()
-                            file, files, offset = f"{self.stem}-{files}", files + 1, 0
+                            file = f"{stem}-{files}"
+                            path = f"{DATA_FOLDER}/{file}"
+                            files += 1
+                            offset = 0
                             sink = current.enter_context((self.root / file).sink(0, min(self.block_bytes, self.nbytes)))
                         sink.write(raw)
                         sink.write(crc32c(raw).to_bytes(4, "little"))
                         key = "/".join([piece.array, "c", *map(str, position)])
-                        placed[key] = (file, offset, raw.size + 4)
+                        placed[key] = (path, offset, raw.size + 4)
                         offset += raw.size + 4
                         tick(raw.size)
         return placed

@@ -13,6 +13,8 @@ STRINGS = "_strings.json"
 ARRAY_METADATA = "array_metadatas"
 AGGREGATE = "checkpoint"
 MARKER = "commit_success.txt"
+MARKER_TEXT = b"Checkpoint commit was successful\n"
+MARKER_TEXT_OF_NO_STEP = MARKER_TEXT + b"It was not saved as a step, so keep= spares it\n"
 DEFAULT_ITEM = "default"
 MAIN_ITEMS = (DEFAULT_ITEM, "state", "pytree")  # of Orbax's manager, of its v1 API, and of early v1 and Keras
 PARTIAL_SAVE = ".partial_save"

@@ -12,8 +12,6 @@ from bridge.formats.msgpack.flax_format import is_msgpack_tree
 from bridge.formats.orbax import files, ownership, side_items, step_record
 from bridge.formats.protocol import SplitFormat, SteppedFormat, StoredAs
 from bridge.formats.zarr.file_names import METADATA, is_array
-from bridge.storage import staging
-from bridge.storage.local import LocalPath
 from bridge.storage.location import Location
 
 if TYPE_CHECKING:
@@ -21,11 +19,14 @@ if TYPE_CHECKING:
 
 
 class Orbax(SteppedFormat, SplitFormat):
+    """Orbax's folders. What we write in this format is the store."""
+
     name, title = "orbax", "Orbax"
     stored_as = StoredAs.FOLDER
     members = files.OWN - {"d"}
     keeps_metadata = True
     holds_items = True
+    markers = frozenset({files.MARKER, files.STEP})
     continues = frozenset({"orbax", "flax", "t5x"})
 
     def sniff_folder(self, folder: Location, entries: Sequence[str]) -> bool:
@@ -67,28 +68,13 @@ class Orbax(SteppedFormat, SplitFormat):
         return item not in files.OWN
 
     def is_ours(self, step: Location, template: Location | None) -> bool:
-        """A bare number holds items when `step=` writes it, so a tree there is a conversion that somebody wants."""
-        return ownership.is_ours(step) and not (step.name.isdecimal() and (step / files.SIDECAR).is_file())
+        return ownership.is_ours(step) and not ownership.is_conversion(step)
 
     def items_of(self, step: Location) -> set[str]:
         return {root.name for root in ownership.trees_of(step) if root != step}
 
     def add_item(self, step: Location, item: str, metadata: Mapping[str, Any]) -> None:
         step_record.add_item(step, item, metadata)
-
-    def remove(self, step: Location) -> None:
-        if isinstance(step, LocalPath):
-            step.rename(staging.scratch_beside(step))
-            return
-        # The markers go first, and the signs that it is ours go last.
-        roots = ownership.trees_of(step)
-        for marked in dict.fromkeys([step, *roots]):
-            (marked / files.MARKER).remove()
-        (step / files.STEP).remove()
-        for root in roots:
-            for name in sorted(root.names(), key=lambda name: (name == "d", name == files.SIDECAR)):
-                (root / name).remove()
-        step.remove()
 
 
 def _read_tree(at: Location, entries: Sequence[str]) -> CheckpointRecord:

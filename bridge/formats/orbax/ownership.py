@@ -8,7 +8,7 @@ from collections.abc import Collection
 from bridge.formats.msgpack.flax_format import is_msgpack_tree
 from bridge.formats.orbax import files, step_record
 from bridge.formats.zarr.file_names import MANIFEST, METADATA
-from bridge.storage import commits, staging
+from bridge.storage import commits
 from bridge.storage.location import Location
 
 OUR_DATA_FILE = re.compile(r"[0-9a-f]{16}-(\d+-\d+-\d+|index)")
@@ -28,12 +28,12 @@ def strangers(folder: Location) -> list[str]:
         items = [name for name in names if name not in _FLAT]
         not_folders = [name for name in items if not (folder / name).is_dir()]
         return not_folders or [f"{item}/{name}" for item in items for name in strangers(folder / item)]
-    paths = {path for path in folder.files() if not staging.is_scratch(path.partition("/")[0])}
-    return sorted(path for path in paths - {"lost+found"} if not _belongs(folder, path, paths))
+    paths = {path for path in folder.files() if not commits.is_bookkeeping(path)}
+    return sorted(path for path in paths if not _belongs(folder, path, paths))
 
 
 def _belongs(folder: Location, path: str, paths: Collection[str]) -> bool:
-    if path in _FLAT or _DATABASE.fullmatch(path) or _PER_PROCESS.fullmatch(path):
+    if is_of_a_tree(path):
         return True
     if path == files.AGGREGATE:
         return is_msgpack_tree((folder / path).head())
@@ -56,22 +56,38 @@ def trees_of(step: Location) -> list[Location]:
 
 def has_items_besides(step: Location, item: str) -> bool:
     """Whether a save of `item` adds to a finished step, and must not replace it."""
-    entries = commits.contents(step)
+    step = commits.standing_for(step)
+    entries = step.names()
     is_finished = files.STEP in entries and not step_record.is_uncommitted(step, entries)
     return is_finished and any(root not in (step, step / item) for root in trees_of(step))
 
 
-def is_only_our_data(root: Location, entries: list[str]) -> bool:
-    """As in a bucket before a writer commits."""
-    return entries == ["d"] and all(map(OUR_DATA_FILE.fullmatch, (root / "d").names()))
+def is_task_file(path: str) -> bool:
+    """Whether a path in a tree is one of the data files that we name at random."""
+    folder, _, name = path.partition("/")
+    return folder == commits.DATA_FOLDER and OUR_DATA_FILE.fullmatch(name) is not None
+
+
+def is_of_a_tree(path: str) -> bool:
+    """Whether a path is one that Orbax gives a file of a tree in a database."""
+    return path in _FLAT or bool(_DATABASE.fullmatch(path) or _PER_PROCESS.fullmatch(path))
 
 
 def is_ours(step: Location) -> bool:
     """Whether we wrote all that is in a step, finished or not."""
     roots, items = trees_of(step), step_record.handlers(step_record.read(step))
-    if items and any(root != step and root.name not in items for root in roots):
-        return False  # a conversion that somebody keeps there
-    return bool(roots) and all(
-        is_only_our_data(root, root.names()) or ((root / files.SIDECAR).is_file() and not strangers(root))
-        for root in roots
-    )
+    for root in roots:
+        if root.names() and commits.is_vacant(root, is_task_file):
+            continue
+        if items and root != step and root.name not in items:
+            return False  # a conversion that somebody keeps there
+        if not (root / files.SIDECAR).is_file() or strangers(root):
+            return False
+    return bool(roots)
+
+
+def is_conversion(step: Location) -> bool:
+    """Whether one tree of ours was written there without `step=`, which under a bare number always makes an item."""
+    if not (step / files.SIDECAR).is_file():
+        return False
+    return step.name.isdecimal() or (step / files.MARKER).head() == files.MARKER_TEXT_OF_NO_STEP

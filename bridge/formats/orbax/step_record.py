@@ -8,9 +8,10 @@ from collections.abc import Collection, Mapping
 from contextlib import suppress
 from typing import Any
 
+from bridge.core import log
 from bridge.core.errors import DeniedError
 from bridge.formats.orbax import files
-from bridge.storage import locks
+from bridge.storage import claims, locks
 from bridge.storage.location import Location
 
 _HANDLER = "orbax.checkpoint._src.handlers.standard_checkpoint_handler.StandardCheckpointHandler"
@@ -37,6 +38,8 @@ def custom_metadata(record: Mapping[str, Any]) -> dict[str, Any]:
 
 def is_uncommitted(folder: Location, entries: Collection[str]) -> bool:
     """Where a save is written in place, as in a bucket or Orbax's commit-file mode, a marker says that it ended."""
+    if claims.in_force(entries):
+        return True
     if files.MARKER in entries:
         return False
     if folder.remote and files.SIDECAR in entries:
@@ -49,7 +52,8 @@ def is_uncommitted(folder: Location, entries: Collection[str]) -> bool:
     return any((folder / item / sign).is_file() for item in handlers(record) if item in entries for sign in signs)
 
 
-def write(folder: Location, item: str, metadata: Mapping[str, Any], started: int) -> None:
+def dumps(item: str, metadata: Mapping[str, Any], started: int) -> bytes:
+    """The record of a step that holds `item`, or without one, of a tree."""
     record: dict[str, Any] = {
         "item_handlers": {item: _HANDLER} if item else _HANDLER,
         "metrics": {},
@@ -59,12 +63,28 @@ def write(folder: Location, item: str, metadata: Mapping[str, Any], started: int
     }
     if metadata:
         record["custom_metadata"] = metadata
-    (folder / files.STEP).write(json.dumps(record).encode())
+    return json.dumps(record).encode()
 
 
 def add_item(step: Location, item: str, metadata: Mapping[str, Any]) -> None:
+    """Records an item that has committed. Starts again if another writer changes the record meanwhile."""
+    if step.remote:
+        (step / files.MARKER).write(files.MARKER_TEXT)  # first, since a record without it is of an unfinished step
     with locks.locked(step):
-        if record := read(step):
-            record["item_handlers"] = handlers(record) | {item: _HANDLER}
-            record["custom_metadata"] = custom_metadata(record) | dict(metadata)
-            (step / files.STEP).publish(json.dumps(record).encode())
+        while True:
+            version = (step / files.STEP).version()
+            record = {} if version is None else read(step)
+            if (step / files.STEP).publish(_with_item(record, item, metadata), version):
+                log.debug(f"recorded the item {item!r} in {step}")
+                return
+
+
+def _with_item(record: Mapping[str, Any], item: str, metadata: Mapping[str, Any]) -> bytes:
+    was_abandoned = record.get("commit_timestamp_nsecs", 0) is None and "item_handlers" in record
+    if not record or was_abandoned:
+        return dumps(item, metadata, time.time_ns())
+    changes = {
+        "item_handlers": handlers(record) | {item: _HANDLER},
+        "custom_metadata": custom_metadata(record) | dict(metadata),
+    }
+    return json.dumps({**record, **changes}).encode()

@@ -5,21 +5,20 @@ from __future__ import annotations
 import base64
 import os
 import time
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Mapping, Sequence
 from math import gcd
 from typing import Any
 
 from bridge.core import dtypes, regions
 from bridge.core.byte_codecs import crc32c
 from bridge.core.checkpoint import CheckpointRecord
-from bridge.core.errors import BridgeError, DestinationError, StorageError
+from bridge.core.errors import BridgeError
 from bridge.core.layout import shard_shape
 from bridge.core.regions import Region, Shape
 from bridge.core.sources import Mosaic, Shards
 from bridge.core.tensor import TensorRecord
 from bridge.formats import description, destinations
-from bridge.formats.orbax import files, ownership, step_record
+from bridge.formats.orbax import files, ownership, step_record, store_destinations
 from bridge.formats.orbax.chunk_tasks import CHUNK_BYTES, Piece, WriteChunks, chunk_shape
 from bridge.formats.orbax.stock_files import OrbaxTree
 from bridge.formats.orbax.store_reader import STAND_INS
@@ -29,79 +28,50 @@ from bridge.formats.zarr import metadata, ocdbt
 from bridge.formats.zarr.file_names import MANIFEST
 from bridge.reads import families
 from bridge.reads.shard_regions import Divided
-from bridge.storage import commits
+from bridge.storage import folder_moves
+from bridge.storage.commits import DATA_FOLDER
 from bridge.storage.local import LocalPath
-from bridge.storage.location import Location
+from bridge.storage.local_transactions import LocalFolder
 from bridge.storage.paths import locate
+from bridge.storage.transaction import FolderTransaction
 
 _CHUNKS_PER_PART, _SMALLEST_CHUNK = 64, 16 << 10  # more chunks than the one allows must each be as large as the other
 
 
 class StoreWriter(Writer):
-    """A draft's token starts the name of each of its data files."""
+    """The writer of the store, as a folder of its own or as an item of a step.
+
+    Locally a new step is staged whole. In a bucket the item commits by itself, and is then recorded in the step.
+    """
+
+    transaction: FolderTransaction
 
     def __init__(self, checkpoint: CheckpointRecord, order: Order) -> None:
-        self.checkpoint, self.order = checkpoint, order
+        self.checkpoint = checkpoint
+        self.order = order
         self.orbax_tree = OrbaxTree(checkpoint)
         self.pieces = list(map(_piece, checkpoint.tensors, self.orbax_tree.arrays))
+        self.root = order.destination / order.item if order.item else order.destination
+        self.started = time.time_ns()
+        if self.root.remote:
+            self.transaction = destinations.folder_transaction(self.root, self.check, ownership.is_task_file)
+        else:
+            self.transaction = LocalFolder(order.destination, self.check, order.item, self._join_the_other)
 
     def check(self) -> None:
-        destination, overwrite = self.order.destination, self.order.overwrite
-        if destination.remote and (names := commits.contents(destination)):
-            roots = ownership.trees_of(destination)
-            root = self._root_in(destination)
-            if roots == [root] and ownership.is_only_our_data(root, commits.contents(root)):
-                return  # left by a writer that died or is about to lose the race, beside any relayed shards
-            if overwrite:
-                is_stock = step_record.is_uncommitted(destination, names) and not ownership.strangers(destination)
-                if is_stock or (files.MARKER not in names and ownership.is_ours(destination)):
-                    return
-                raise destinations.not_in_a_bucket(destination)
-        if self._was_begun_by_another():
-            destinations.check_folder(self._root_in(destination), False, ownership.strangers)
-        else:
-            destinations.check_folder(destination, overwrite, ownership.strangers)
+        store_destinations.check(self.order)
 
-    def _was_begun_by_another(self) -> bool:
-        """Whether another process has made the step since this save began, with an item of its own."""
+    def token(self) -> str:
+        store_destinations.reopen_unfinished_item(self.order)
+        return super().token()
+
+    def _join_the_other(self, staged: LocalPath, scratch: LocalPath) -> bool:
         step, item = self.order.destination, self.order.item
-        return bool(item) and not step.remote and ownership.has_items_besides(step, item)
-
-    def _join_the_other(self, staged: LocalPath) -> bool:
-        if not self._was_begun_by_another():
+        if not (item and ownership.has_items_besides(step, item)):
             return False
-        (staged / self.order.item).rename(self._root_in(self.order.destination))
-        step_record.add_item(self.order.destination, self.order.item, self.checkpoint.metadata)
+        folder_moves.move(staged / item, LocalPath(self.root.url), scratch)
+        step_record.add_item(step, item, self.checkpoint.metadata)
         return True
-
-    def _root_in(self, folder: Location) -> Location:
-        return folder / self.order.item if self.order.item else folder
-
-    @contextmanager
-    def staged(self) -> Iterator[Draft]:
-        with commits.new_folder(self.order.destination, self.check, self._join_the_other) as folder:
-            root = self._root_in(folder)
-            draft, data = Draft(root.url, os.urandom(8).hex()), root / "d"
-            if folder.remote and self.order.overwrite:
-                for stale in (root / files.MARKER, root / files.SIDECAR):  # of a writer that died while committing
-                    stale.remove()
-            data.make_dir()
-            started = time.time_ns()
-            try:
-                yield draft
-            except BaseException as error:
-                if folder.remote and not isinstance(error, StorageError):
-                    with suppress(BridgeError):
-                        _remove(data, data.names(draft.token))
-                raise
-            self._mark_finished(folder, root, started)
-            if folder.remote:
-                _remove(data, (name for name in data.names() if not name.startswith(draft.token)))
-
-    def _mark_finished(self, folder: Location, root: Location, started: int) -> None:
-        step_record.write(folder, self.order.item, self.checkpoint.metadata, started)
-        for marked in dict.fromkeys([root, folder]):
-            (marked / files.MARKER).write(b"Checkpoint commit was successful\n")
 
     def tasks(self, draft: Draft, share: Share) -> list[WriteChunks]:
         """A tensor that is spread over the processes is written by those that own its shards."""
@@ -112,15 +82,46 @@ class StoreWriter(Writer):
             else:
                 whole.append(piece)
         pieces = [piece for piece in (*share.of(whole, _size), *own_shards) if piece.nbytes]
-        root, order = locate(draft.root), self.order
-        file_bytes = order.task_bytes if root.remote else None
+        order = self.order
+        folder = self.root / DATA_FOLDER if self.root.remote else locate(draft.root)
+        file_bytes = order.task_bytes if folder.remote else None
         return [
-            WriteChunks(root, f"d/{draft.token}-{share.rank}-{number}", group, order.block_bytes, file_bytes)
+            WriteChunks(folder, draft.token, f"{share.rank}-{number}", group, order.block_bytes, file_bytes)
             for number, group in enumerate(families.batches(pieces, _size, order.task_bytes))
         ]
 
     def commit(self, draft: Draft, written: Written) -> None:
-        root = locate(draft.root)
+        item, metadata = self.order.item, self.checkpoint.metadata
+        is_whole_step = bool(item) and not self.root.remote
+        inside = f"{item}/" if is_whole_step else ""
+        contents = {inside + name: data for name, data in self._files_of_the_tree(draft, written).items()}
+        if is_whole_step:
+            contents[files.MARKER] = files.MARKER_TEXT
+        if is_whole_step or not item:
+            contents[files.STEP] = step_record.dumps(item, metadata, self.started)
+        for path in {place[0] for place in written.values()}:
+            self.transaction.add(inside + path, path.removeprefix(f"{DATA_FOLDER}/"))
+        self.transaction.write(contents)
+        self.transaction.commit(files.MARKER, ownership.is_of_a_tree)
+        if item and self.root.remote:
+            step_record.add_item(self.order.destination, item, metadata)
+
+    def _files_of_the_tree(self, draft: Draft, written: Written) -> dict[str, bytes]:
+        """All but those that the tasks wrote."""
+        uuid = ocdbt.new_uuid()
+        node_file = f"{DATA_FOLDER}/{draft.token}{os.urandom(4).hex()}-index"
+        manifest, nodes = ocdbt.build(self._values(written), uuid, node_file)
+        for_orbax = self.orbax_tree.files([piece.chunk for piece in self.pieces])
+        return {
+            files.SIDECAR: description.dumps(self._sidecar(uuid, for_orbax)),
+            node_file: nodes,
+            MANIFEST: manifest,
+            files.MARKER: files.MARKER_TEXT if self.order.is_step else files.MARKER_TEXT_OF_NO_STEP,
+            **for_orbax,
+        }
+
+    def _values(self, written: Written) -> dict[bytes, ocdbt.NewValue]:
+        """The database's: where each chunk is, and the metadata of each array."""
         values: dict[bytes, ocdbt.NewValue] = {key.encode(): tuple(place) for key, place in written.items()}
         expected = 0
         for piece in self.pieces:
@@ -131,20 +132,11 @@ class StoreWriter(Writer):
             expected += 1 + (1 if shape == piece.chunk else regions.count_cells(shape, piece.chunk))
         if len(values) != expected:
             raise BridgeError(f"{expected - len(values)} chunks have no writer. Call save in every process")
-        uuid, node_file = ocdbt.new_uuid(), f"d/{draft.token}-index"
-        manifest, nodes = ocdbt.build(values, uuid, node_file)
-        for_orbax = self.orbax_tree.files([piece.chunk for piece in self.pieces])
-        sidecar = description.dumps(self._sidecar(uuid, for_orbax))
-        if not root.remote:
-            (root / files.SIDECAR).write(sidecar)
-        elif not (root / files.SIDECAR).publish(sidecar, replace=False):
-            raise DestinationError(f"another writer finished {root} first, and its checkpoint stands")
-        for name, data in {node_file: nodes, **for_orbax, MANIFEST: manifest}.items():
-            (root / name).parent.make_dir()
-            (root / name).write(data)
+        return values
 
     def _sidecar(self, uuid: bytes, for_orbax: Mapping[str, bytes]) -> dict[str, Any]:
-        checkpoint, tf_keys = self.checkpoint, tf_keys_of(self.checkpoint)
+        checkpoint = self.checkpoint
+        tf_keys = tf_keys_of(checkpoint)
         described = description.describe(checkpoint)
         for entry, tensor, piece in zip(described["tensors"], checkpoint.tensors, self.pieces, strict=True):
             entry["array"], entry["dtype"], entry["shape"] = piece.array, piece.source.dtype, piece.source.shape
@@ -197,8 +189,3 @@ def _part(piece: Piece, boxes: Sequence[Region]) -> Piece:
             raise BridgeError(f"the shards of {piece.name!r} are uneven, so hosts would share a chunk. Reshard it")
     nbytes = sum(map(regions.volume, boxes)) * dtypes.ITEMSIZE[piece.source.dtype]
     return Piece(piece.name, piece.array, piece.source, piece.chunk, boxes, nbytes)
-
-
-def _remove(folder: Location, names: Iterable[str]) -> None:
-    for name in names:
-        (folder / name).remove()

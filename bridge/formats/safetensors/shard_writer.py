@@ -1,140 +1,138 @@
-"""Writes safetensors in shards. The index is the commit: until it is in place, the old checkpoint is what opens."""
+"""The writers of safetensors. Either replaces both forms, since loaders prefer a whole file to an index."""
 
 from __future__ import annotations
 
 import json
-import os
-import re
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Collection, Sequence
+from contextlib import suppress
 
 from bridge.core.checkpoint import CheckpointRecord
-from bridge.core.errors import BridgeError, DestinationError, parsing
-from bridge.formats import destinations, shard_index
+from bridge.core.errors import BridgeError, DeniedError, Malformed
+from bridge.formats import destinations, one_file
 from bridge.formats.one_file import OneFileWriter
-from bridge.formats.safetensors import header, metadata_entries
+from bridge.formats.safetensors import header, metadata_entries, shard_files
+from bridge.formats.safetensors.shard_files import ShardFiles
 from bridge.formats.writer_protocol import Draft, Order, Share, Task, Writer, Written
 from bridge.reads import families
-from bridge.storage import locks, staging
-from bridge.storage.local import LocalPath
+from bridge.storage import links
 from bridge.storage.location import Location
-from bridge.storage.paths import locate
+from bridge.storage.task_files import receipt_for
+from bridge.storage.transaction import FileTransaction, OtherForm
 
-_SUFFIX = ".safetensors"
+
+class WholeFileWriter(OneFileWriter):
+    """The writer of one file, which takes the place of any shards of that name."""
+
+    alias: Location | None = None
+
+    def __init__(self, checkpoint: CheckpointRecord, order: Order, is_safetensors: Callable[[Location], bool]) -> None:
+        header.refuse_unwritable(checkpoint)
+        metadata = metadata_entries.for_transformers(checkpoint) | metadata_entries.ours(checkpoint)
+        super().__init__(*header.laid_out(checkpoint.tensors, metadata), order, is_safetensors)
+        self.files = shard_files.of_one_file(self.file)
+        if self.files.whole != self.file:  # the index is a link, and the file goes beside the shards that it replaces
+            self.alias = self.file
+            self.file = self.files.whole
+        index = OtherForm(self.files.index, is_preferred=False)
+        self.transaction = destinations.file_transaction(self.file, self.check, self._replaced_shards, index)
+
+    def check(self) -> None:
+        super().check()
+        with suppress(DeniedError):  # a bucket's policy may open one object alone
+            destinations.check_file(self.files.index, self.order.overwrite, _is_json)
+
+    def commit(self, draft: Draft, written: Written) -> None:
+        if self.alias is None:
+            super().commit(draft, written)
+            return
+        old_links = [self.alias, ShardFiles(self.alias).index, *ShardFiles(self.alias.parent / self.file.name).shards()]
+        with links.renewed({self.alias: self.file}, lambda: old_links):
+            super().commit(draft, written)
+
+    def _replaced_shards(self) -> list[Location]:
+        with suppress(DeniedError):
+            if self.files.index.is_file():
+                return self.files.shards()
+        return [self.files.folder / name for name in self.transaction.leftovers() if self.files.is_shard(name)]
 
 
 class ShardWriter(Writer):
-    """A draft's root is the folder that tasks write in, and its token is in the names that they write.
+    """The writer of shards, which their index commits. The draft's token is in their names.
 
-    Local shards lose the token as they move into place, unless an old checkpoint still needs the plain names.
+    Locally it is empty, unless an old checkpoint still needs the plain names.
     """
+
+    transaction: FileTransaction
 
     def __init__(
         self, checkpoint: CheckpointRecord, order: Order, shard_bytes: int, is_safetensors: Callable[[Location], bool]
     ) -> None:
         header.refuse_unwritable(checkpoint)
-        self.checkpoint, self.order, self.is_safetensors = checkpoint, order, is_safetensors
-        self.whole = _unsharded(order.destination)
-        self.folder, self.stem = self.whole.parent, self.whole.name.removesuffix(_SUFFIX)
-        self.index = self.whole.suffixed(shard_index.SUFFIX)
+        self.checkpoint = checkpoint
+        self.order = order
+        self.is_safetensors = is_safetensors
+        self.files = files = shard_files.behind(shard_files.as_typed(order.destination))
         self.groups = families.batches(checkpoint.tensors, lambda tensor: tensor.nbytes, shard_bytes)
-        for group in self.groups:
-            order.destination.check_fits(sum(tensor.nbytes for tensor in group))
         self.metadata = metadata_entries.for_transformers(checkpoint)
+        whole = OtherForm(files.whole, is_preferred=True)
+        self.transaction = destinations.file_transaction(files.index, self.check, files.shards, whole)
 
     def check(self) -> None:
-        if self.folder.is_file():
-            raise destinations.not_a_checkpoint(self.folder)
-        shards = self._shards_there()
-        for file in (self.index, self.whole, *shards):
-            if any(source.contains(file) for source in map(locate, self.checkpoint.footprint)):
-                raise DestinationError(
-                    f"{file} is part of the source, and a source is never modified. Choose another destination"
-                )
-        overwrite = self.order.overwrite
-        destinations.check_file(self.index, overwrite, lambda file: file.head().lstrip().startswith(b"{"))
-        # Loaders prefer an unsharded file to an index, so one cannot stay. A shard with a token is a dead write's.
-        for file in (self.whole, *(shard for shard, has_token in shards.items() if not has_token)):
-            destinations.check_file(file, overwrite, self.is_safetensors)
+        files, overwrite = self.files, self.order.overwrite
+        if files.folder.is_file():
+            raise destinations.not_a_checkpoint(files.folder)
+        destinations.check_file(files.index, overwrite, _is_json)
+        destinations.check_file(files.whole, overwrite, self.is_safetensors)
+        for shard in self._plain_shards():
+            destinations.check_file(shard, overwrite, self.is_safetensors)
 
-    @contextmanager
-    def staged(self) -> Iterator[Draft]:
-        self.check()
-        token = f"-{os.urandom(4).hex()}"
-        if self.folder.remote:
-            with self._removing_on_failure(self._names(token)):
-                yield Draft(self.folder.url, token)
-        else:
-            with staging.staging(self.index) as folder:
-                yield Draft(folder.url, token)
+    def _plain_shards(self) -> list[Location]:
+        """Those that are there, and not known for the leftovers of a write of ours."""
+        leftovers = self.transaction.leftovers()
+        shards = [shard for shard in self.files.shards() if not self.files.has_token(shard)]
+        return [shard for shard in shards if shard.name not in leftovers]
+
+    def token(self) -> str:
+        if not self.files.folder.remote:
+            in_use = {*_listed_in(self.files.index), *(shard.name for shard in self._plain_shards())}
+            if not any(shard.name in in_use for shard in self.files.numbered(len(self.groups), "")):
+                return ""
+        return f"-{self.transaction.token}"
 
     def tasks(self, draft: Draft, share: Share) -> Sequence[Task]:
         tasks: list[Task] = []
-        for name, group in zip(self._names(draft.token), self.groups, strict=True):
+        for shard, group in zip(self.files.numbered(len(self.groups), draft.token), self.groups, strict=True):
             start, tensors = header.laid_out(group, self.metadata)
-            shard = OneFileWriter(start, tensors, self.order, self.is_safetensors)
-            tasks += shard.tasks(Draft((locate(draft.root) / name).url), Share())
+            tasks += one_file.tasks_that_fill(self.task_file(draft, shard), start, tensors, self.order)
         return share.of(tasks, lambda task: task.nbytes)
 
     def commit(self, draft: Draft, written: Written) -> None:
-        with locks.locked(self.folder):
-            if self.folder.remote:
-                self._publish(self._names(draft.token))
-            else:
-                self._commit_locally(draft)
-            self._remove_unlisted([self.whole, *self._shards_there()])
+        shards = self.files.numbered(len(self.groups), draft.token)
+        index = self._index_of(shards)
+        data = {shard: receipt_for(shard, written) for shard in shards}
+        alias = ShardFiles(shard_files.as_typed(self.order.destination))
+        if not links.is_link(alias.index):
+            self.transaction.commit(index, data)
+            return
+        aliases = {alias.folder / shard.name: shard for shard in shards}
+        with links.renewed(aliases, ShardFiles(alias.folder / self.files.whole.name).shards):
+            self.transaction.commit(index, data)
 
-    def _commit_locally(self, draft: Draft) -> None:
-        staging.check_intact(LocalPath(draft.root))
-        self.check()  # another writer may have finished first
-        staged, names = self._names(draft.token), self._names("")
-        if any((self.folder / name).is_file() for name in names):
-            names = staged
-        with self._removing_on_failure(names):
-            for old, new in zip(staged, names, strict=True):
-                (LocalPath(draft.root) / old).rename(self.folder / new)
-            LocalPath(self.folder.url).sync()
-            self._publish(names)
-
-    def _publish(self, names: Sequence[str]) -> None:
-        is_whole = all((self.folder / name).is_file() for name in names)  # a writer that commits removes the others'
-        if not (is_whole and self.index.publish(self._index_of(names), self.order.overwrite)):
-            raise DestinationError(f"another writer finished {self.index} first, and its checkpoint stands")
-
-    @contextmanager
-    def _removing_on_failure(self, names: Sequence[str]) -> Iterator[None]:
-        try:
-            yield
-        except BaseException:
-            with suppress(BridgeError):
-                self._remove_unlisted([self.folder / name for name in names])
-            raise
-
-    def _names(self, token: str) -> list[str]:
-        count = len(self.groups)
-        return [f"{self.stem}{token}-{number:05d}-of-{count:05d}{_SUFFIX}" for number in range(1, count + 1)]
-
-    def _index_of(self, names: Sequence[str]) -> bytes:
+    def _index_of(self, shards: Sequence[Location]) -> bytes:
+        shard_of: dict[str, str] = {}
+        for shard, group in zip(shards, self.groups, strict=True):
+            shard_of |= {tensor.name: shard.name for tensor in group}
         total = sum(tensor.nbytes for tensor in self.checkpoint.tensors)
-        shard_of = {tensor.name: name for name, group in zip(names, self.groups, strict=True) for tensor in group}
         index = {"weight_map": shard_of, "metadata": {"total_size": total, **metadata_entries.ours(self.checkpoint)}}
         return json.dumps(index, indent=2).encode()
 
-    def _shards_there(self) -> dict[Location, bool]:
-        """Each with whether its name has a token."""
-        pattern = re.compile(re.escape(self.stem) + r"(-[0-9a-f]{8})?-\d{5,}-of-\d{5,}" + re.escape(_SUFFIX))
-        found = filter(None, map(pattern.fullmatch, self.folder.names(self.stem)))
-        return {self.folder / name[0]: bool(name[1]) for name in found}
 
-    def _remove_unlisted(self, files: Sequence[Location]) -> None:
-        with parsing(self.index):
-            listed = set(header.load_index(self.index)["weight_map"].values()) if self.index.is_file() else set()
-        for file in files:
-            if file.name not in listed and file.is_file():
-                file.remove()
+def _is_json(file: Location) -> bool:
+    return file.head().lstrip().startswith(b"{")
 
 
-def _unsharded(destination: Location) -> Location:
-    """The file that the shards stand for. A destination may name it, its index or its folder."""
-    name = destination.name.removesuffix(shard_index.SUFFIX)
-    return destination.parent / name if name.endswith(_SUFFIX) else destination / f"model{_SUFFIX}"
+def _listed_in(index: Location) -> Collection[str]:
+    """Nothing where there is no index, or a damaged one, which may be overwritten too."""
+    with suppress(BridgeError, Malformed, UnicodeError):
+        return set(header.load_index(index)["weight_map"].values())
+    return ()

@@ -19,11 +19,12 @@ from bridge.storage.location import Sink
 
 @dataclass(frozen=True)
 class WriteEntries(AppendTensors):
-    """Returns, by key, each entry's CRC-32C, and those of its tiles in Base64."""
+    """A task that writes entries. It returns, by key, each entry's CRC-32C, and those of its tiles in Base64."""
 
     def __call__(self, tick: Tick) -> dict[str, Any]:
-        written, scratch = {}, Scratch()
-        with self.file.sink(self.offset, min(self.block_bytes, self.nbytes)) as sink:
+        written: dict[str, Any] = {}
+        scratch = Scratch()
+        with self.file.sink(written, self.offset, min(self.block_bytes, self.nbytes)) as sink:
             for stored in self.tensors:
                 with reading(stored.name):
                     crc, tile_crcs = self._write(stored.source, sink, tick, scratch)

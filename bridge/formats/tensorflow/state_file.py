@@ -33,17 +33,28 @@ def listed(file: Location) -> list[str]:
     return [_base_name(path) for path in _read(file).all_model_checkpoint_paths]
 
 
-def record(file: Location, name: str, removed: Collection[str]) -> None:
-    """Makes `name` the latest. A CheckpointManager takes over only those listed with a time after its last sweep."""
-    old, now = _read(file) if file.is_file() else protobufs.State(), time.time()
+def record(file: Location, name: str, removed: Collection[str], is_latest: bool) -> None:
+    """Lists `name`, and makes it the latest unless told not to. Starts again if another writer changes the file."""
+    while True:
+        version = file.version()
+        old = protobufs.State() if version is None else _read(file)
+        if file.publish(text_format.MessageToString(_with(old, name, removed, is_latest)).encode(), version):
+            return
+
+
+def _with(old: Any, name: str, removed: Collection[str], is_latest: bool) -> Any:
+    """A CheckpointManager takes over only those listed with a time after its last sweep. The latest is listed last."""
+    now = time.time()
     times = [*old.all_model_checkpoint_timestamps, *[0.0] * len(old.all_model_checkpoint_paths)]
     listed = zip(old.all_model_checkpoint_paths, times, strict=False)
     kept = [(path, when) for path, when in listed if _base_name(path) not in (name, *removed)]
-    paths, timestamps = zip(*kept, (name, now), strict=True)
-    new = protobufs.State(
-        model_checkpoint_path=name,
-        all_model_checkpoint_paths=paths,
-        all_model_checkpoint_timestamps=timestamps,
+    if is_latest or not kept:
+        kept.append((name, now))
+    else:
+        kept.insert(-1, (name, kept[-1][1]))
+    return protobufs.State(
+        model_checkpoint_path=kept[-1][0],
+        all_model_checkpoint_paths=[path for path, _ in kept],
+        all_model_checkpoint_timestamps=[when for _, when in kept],
         last_preserved_timestamp=old.last_preserved_timestamp or now - 1,
     )
-    file.publish(text_format.MessageToString(new).encode())

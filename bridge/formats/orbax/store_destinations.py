@@ -1,0 +1,58 @@
+"""Where the store may be written: as a folder of its own, or as one item among those of a step."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from functools import partial
+
+from bridge.core.errors import DeniedError
+from bridge.formats import destinations
+from bridge.formats.orbax import files, ownership, step_record
+from bridge.formats.writer_protocol import Order
+from bridge.storage import commits
+from bridge.storage.location import Location
+
+
+def check(order: Order) -> None:
+    folder, item = order.destination, order.item
+    if item and folder.remote and ownership.trees_of(folder) != [folder]:
+        _check_item_in_a_bucket(folder, item, order.overwrite)
+    elif item and ownership.has_items_besides(folder, item):  # another process has made the step meanwhile
+        _check_tree(folder / item, False, lambda entries: False)
+    elif item and folder.remote:
+        raise destinations.not_in_a_bucket(folder) if order.overwrite else destinations.taken(folder)
+    else:
+        _check_tree(folder, order.overwrite, partial(step_record.is_uncommitted, folder))
+
+
+def _check_tree(root: Location, overwrite: bool, is_unfinished: Callable[[Sequence[str]], bool]) -> None:
+    destinations.check_folder(root, overwrite, ownership.strangers, is_unfinished, ownership.is_task_file)
+
+
+def _check_item_in_a_bucket(step: Location, item: str, overwrite: bool) -> None:
+    """The other items stay, whether they have committed or are still being written."""
+    with suppress(DeniedError):
+        if step.is_file():
+            raise destinations.not_a_checkpoint(step)
+    entries = step.names()
+    destinations.refuse_half_removed(step, entries)
+    for other in ownership.trees_of(step):
+        if other.name != item and files.STEP not in entries and not _is_an_item(other):
+            raise destinations.not_a_checkpoint(step, other.name)
+    is_unfinished = step_record.is_uncommitted(step, entries)
+    if is_unfinished and not overwrite:
+        raise destinations.taken(step)
+    root = step / item
+    _check_tree(root, overwrite, lambda inside: is_unfinished or step_record.is_uncommitted(root, inside))
+
+
+def _is_an_item(entry: Location) -> bool:
+    return not entry.is_file() and (commits.is_vacant(entry, ownership.is_task_file) or not ownership.strangers(entry))
+
+
+def reopen_unfinished_item(order: Order) -> None:
+    """Removes the marker of an item that Orbax, or an earlier release, finished in a step that it did not."""
+    step = order.destination
+    if order.item and order.overwrite and step.remote and step_record.is_uncommitted(step, step.names()):
+        (step / order.item / files.MARKER).remove()

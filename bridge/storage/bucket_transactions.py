@@ -1,0 +1,203 @@
+"""Transactions in a bucket, which has no locks and no renames. Any request may be delayed for any time."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from typing import Any
+
+from bridge.core import log
+from bridge.core.errors import BridgeError, DeniedError, StorageError
+from bridge.storage import claims, commits, staging
+from bridge.storage.bucket import BucketPath
+from bridge.storage.claims import CLAIM, Claim
+from bridge.storage.location import Location
+from bridge.storage.task_files import Isolation, TaskFile
+from bridge.storage.transaction import Content, FileTransaction, FolderTransaction
+from bridge.storage.versions import ANY, Version
+
+
+def _scratch_beside(destination: Location) -> BucketPath:
+    return BucketPath(staging.scratch_beside(destination).url)
+
+
+def _put(file: Location, content: Content, expected: Version | None) -> bool:
+    file = BucketPath(file.url)
+    return file.complete(content, expected) if isinstance(content, str) else file.publish(content, expected)
+
+
+def _remove_all(folder: Location, objects: Collection[Location]) -> None:
+    folder.each(lambda file: BucketPath(file.url).remove_version(ANY), objects)
+
+
+class BucketFiles(FileTransaction):
+    """Completes the uploads of the data files, and then replaces the version of the file that it saw at first.
+
+    So a writer that began before a commit can never follow it, and what it had written by then is safe to remove.
+    The names of data files must never be used again, since a removal may land late.
+    """
+
+    def task_file(self, target: Location, scratch: Location, is_scattered: bool) -> TaskFile:
+        return TaskFile(target, scratch, Isolation.OWN_UPLOAD)
+
+    def _versions(self) -> list[Version | None]:
+        files = [self.destination] if self.other is None else [self.destination, self.other.file]
+        return self.destination.each(self._version_of, files)
+
+    def _version_of(self, file: Location) -> Version | None:
+        try:
+            return BucketPath(file.url).version()
+        except DeniedError:
+            if file == self.destination:
+                raise
+            return None  # a bucket's policy may open one object alone
+
+    @contextmanager
+    def begun(self) -> Iterator[None]:
+        self.seen = self._versions()
+        with self.destination.unchanging():
+            self.check()
+        self.scratch = _scratch_beside(self.destination)
+        yield
+
+    def commit(self, content: Content, data: Mapping[Location, Content], reserved: Collection[Location] = ()) -> None:
+        folder = self.destination.parent
+        try:
+            old_data, old_parts, versions = self._look_around()
+        except BaseException:
+            self._discard({self.destination: content, **data})
+            raise
+        is_ours = versions == self.seen and set(reserved) <= set(old_data)
+        placed: list[Location] = []
+        if is_ours:
+            was_put = folder.each(lambda file: _put(file, data[file], None), data)
+            placed = [file for file, is_there in zip(data, was_put, strict=True) if is_there]
+        if not (is_ours and len(placed) == len(data) and _put(self.destination, content, self.seen[0])):
+            self._discard({self.destination: content, **data})
+            _remove_all(folder, placed)
+            _remove_all(folder, reserved)
+            raise self.superseded()
+        if self._removed_other_form():
+            _remove_all(folder, [file for file in old_data if file not in data and file not in reserved])
+        log.debug(f"committed {self.destination}")
+        _remove_all(folder, old_parts)
+
+    def _look_around(self) -> list[Any]:
+        """The data files, the parts of uploads and the versions, asked together."""
+        questions: list[Callable[[], Any]] = [self.data_files, self._parts_of_uploads, self._versions]
+        return self.destination.each(lambda ask: ask(), questions)
+
+    def _parts_of_uploads(self) -> list[Location]:
+        """Those in staging folders, where a service keeps parts as objects."""
+        folder = self.destination.parent
+        with suppress(DeniedError):
+            paths = folder.files(self.destination.name + staging.UNFINISHED)
+            return [folder / path for path in paths if staging.is_scratch(path.partition("/")[0])]
+        return []
+
+    def _removed_other_form(self) -> bool:
+        """False if a writer of the other form has got there meanwhile. Its data files are then in use."""
+        if self.other is None:
+            return True
+        other = BucketPath(self.other.file.url)
+        if self.seen[1] is not None:
+            other.remove_version(self.seen[1])
+        elif not self.other.is_preferred:
+            return False  # there was none, so the data files are not of what this write replaced
+        if self._version_of(other) is None:
+            return True
+        if self.other.is_preferred:
+            raise self.superseded()
+        return False
+
+    def _discard(self, contents: Mapping[Location, Content]) -> None:
+        receipts = {BucketPath(file.url): receipt for file, receipt in contents.items() if isinstance(receipt, str)}
+        with suppress(BridgeError):
+            self.destination.each(lambda file: file.discard(receipts[file]), receipts)
+
+
+class BucketFolder(FolderTransaction):
+    """Copies staged objects to their names, the marker last. A folder that has its marker is never written again.
+
+    The writer that is to do so is the last to have signed the claim. It first removes the staging folders of those
+    before it, dead or only slow, so that none of their copies can succeed any more.
+    """
+
+    def __init__(self, destination: Location, check: Callable[[], None], is_task_file: Callable[[str], bool]) -> None:
+        super().__init__(BucketPath(destination.url), check)
+        self.is_task_file = is_task_file
+        self.sources: dict[str, Location] = {}  # by the path that each is to have
+        self.may_have_committed = False
+
+    @contextmanager
+    def begun(self) -> Iterator[None]:
+        with self.destination.unchanging():
+            self.check()
+        self.scratch = _scratch_beside(self.destination / "next")
+        try:
+            yield
+        except BaseException as error:
+            if not isinstance(error, StorageError):  # or each further request would fail too, and slowly
+                with suppress(BridgeError):
+                    self._withdraw()
+            raise
+
+    def _withdraw(self) -> None:
+        self.scratch.remove()
+        if not self.may_have_committed:
+            own = self.destination.files(f"{commits.DATA_FOLDER}/{self.token}")
+            _remove_all(self.destination, [self.destination / path for path in own])
+
+    def file(self, path: str) -> Location:
+        self.sources[path] = self.destination / path if self.is_task_file(path) else self.scratch / "whole" / path
+        return self.sources[path]
+
+    def make_dir(self, path: str) -> None:
+        """A bucket has no empty folders."""
+
+    def add(self, path: str, receipt: str) -> None:
+        self.sources[path] = self.destination / path if self.is_task_file(path) else self.scratch / receipt
+
+    def commit(self, marker: str, is_of_format: Callable[[str], bool] = lambda path: False) -> None:
+        folder = self.destination
+        before = folder.files()
+        is_all_there = {f"{folder}/{path}" for path in before} >= {source.url for source in self.sources.values()}
+        if marker in before or CLAIM in before or not is_all_there:
+            raise self.superseded()
+        to_copy = [path for path, source in self.sources.items() if source != folder / path]
+        claim_file = BucketPath((folder / f"{marker}{CLAIM}").url)
+        earlier = self._sign(claim_file, before.get(claim_file.name), to_copy)
+        folder.each(lambda name: (folder / name).remove(), earlier.writers)
+        if (folder / marker).is_file():
+            claim_file.remove_version(ANY)
+            raise self.superseded()
+        if not all(folder.each(self._copy, [path for path in to_copy if path != marker])):
+            raise self.superseded()
+        self.may_have_committed = True
+        if not self._copy(marker):
+            raise self.superseded()
+        log.debug(f"committed {folder}")
+        spent = {claim_file.name, *earlier.files}
+        for path in before:
+            if staging.is_scratch(path.partition("/")[0]) or self.is_task_file(path) or is_of_format(path):
+                spent.add(path)
+        _remove_all(folder, [folder / path for path in spent - self.sources.keys()])
+
+    def _sign(self, file: BucketPath, version: Version | None, paths: Collection[str]) -> Claim:
+        """Adds this writer to the claim, and gives the claim as it was before."""
+        earlier = Claim() if version is None else claims.read(file)
+        if not file.publish(earlier.joined(paths, [self.scratch.name]).dumps(), version):
+            raise self.superseded()
+        return earlier
+
+    def _copy(self, path: str) -> bool:
+        return BucketPath(self.sources[path].url).copy_to(self.destination / path)
+
+
+def remove_folder(folder: Location, markers: Collection[str]) -> None:
+    """Under a claim, so that half of it is never taken for the whole, and is known for ours after a kill."""
+    paths = set(folder.files()) - {CLAIM}
+    (folder / CLAIM).write(Claim(frozenset(paths)).dumps())
+    _remove_all(folder, [folder / path for path in paths if path.rpartition("/")[2] in markers])
+    _remove_all(folder, [folder / path for path in paths if path.rpartition("/")[2] not in markers])
+    (folder / CLAIM).remove()
