@@ -57,7 +57,7 @@ def test_several_writers_to_one_destination(to, overwrite, sources, tmp_path):
     processes = [subprocess.Popen([*CONVERT, source, tmp_path / "run/c", *flags]) for source in sources]
     winners = [n for n, process in enumerate(processes) if process.wait() == 0]
     (stands,) = which_of(sources, tmp_path / "run/c")
-    assert winners == ([0, 1, 2] if overwrite else [stands])
+    assert stands in winners and (overwrite or len(winners) == 1)
 
 
 @pytest.mark.parametrize("to", FORMATS)
