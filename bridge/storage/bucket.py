@@ -370,11 +370,7 @@ class BucketPath(Location):
         with self._asking("remove the upload of", _MISSING):
             bucket_upload.discard(self._client(), self.key, receipt)
 
-    def publish(self, data: bytes | bytearray, expected: Any = ANY, replace: bool = True) -> bool:  # type: ignore[override]
-        if expected is False or not replace:
-            expected = None
-        elif expected is True:
-            expected = ANY
+    def publish(self, data: bytes | bytearray, expected: Version | None = ANY) -> bool:
         write_id = bucket_upload.new_write_id()
         if expected != ANY:
             return self._write_once(lambda client: client.put(self.key, data, expected, write_id), write_id)

@@ -12,7 +12,7 @@ from typing import Any, ClassVar, Protocol, Self, TypeVar
 from bridge.core import limits
 from bridge.core.errors import DamagedError, FormatError, damaged
 from bridge.storage import system
-from bridge.storage.versions import Version, Versions
+from bridge.storage.versions import ANY, Version, Versions
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -93,9 +93,6 @@ class Location(ABC):
     def look(self) -> None:
         """Checks a pinned file's version."""
         self.size()
-
-    def check_fits(self, nbytes: int) -> None:
-        return None
 
     def each(self, function: Callable[[T], R], items: Iterable[T]) -> list[R]:
         """The function's result for each item. In a bucket, where each would wait for answers, they run together."""
@@ -191,8 +188,12 @@ class Location(ABC):
         """Writes that are durable once the block ends. Nothing is truncated, so repeating them is harmless."""
 
     @abstractmethod
-    def publish(self, data: bytes, replace: bool = True) -> bool:
-        """Makes a whole file appear at once. False if another's is there and `replace` is off."""
+    def version(self) -> Version | None:
+        """Of the file as it is now, for `publish` to expect. None if there is none."""
+
+    @abstractmethod
+    def publish(self, data: bytes, expected: Version | None = ANY) -> bool:
+        """Makes a whole file appear at once, in place of the version `expected`. False if that is not what is there."""
 
     @abstractmethod
     def make_dir(self) -> None: ...

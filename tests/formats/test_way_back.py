@@ -134,15 +134,17 @@ def test_replacing_shards_is_atomic_and_leaves_nothing_stale(tmp_path, monkeypat
     states, rename = [], LocalPath.rename
     monkeypatch.setattr(LocalPath, "rename", lambda *call: (rename(*call), states.append(seen())))
     write(2, max_shard_size=32, overwrite=True)
-    assert states == [{1}, {1}, {2}]
+    assert states[0] == {1} and states[-1] == {2} and all(len(state) == 1 for state in states)
     assert len(os.listdir(tmp_path)) == 4 and (tmp_path / "config.json").exists()
 
 
 def test_a_failure_before_the_index_leaves_no_shards(tmp_path, monkeypatch):
-    def refuse(*_):
-        raise bridge.StorageError("the disk is full")
+    def refuse_the_index(file, to, rename=LocalPath.rename):
+        if to.name.endswith(".index.json"):
+            raise bridge.StorageError("the disk is full")
+        rename(file, to)
 
-    monkeypatch.setattr(LocalPath, "publish", refuse)
+    monkeypatch.setattr(LocalPath, "rename", refuse_the_index)
     with pytest.raises(bridge.StorageError):
         bridge.convert(TREE, tmp_path / "model.safetensors", max_shard_size=1)
     assert os.listdir(tmp_path) == []

@@ -17,7 +17,7 @@ _SCHEMA = {
     "Slice": "*Extent extents 1",
     "Version": "int32 producer 1, int32 min_consumer 2",
     # `description` is ours, and present, if empty, in all that we write. TF skips a field that it does not know.
-    "Header": "int32 shards 1, int32 big_endian 2, Version version 3, bytes description 7357",
+    "Header": "int32 shards 1, int32 big_endian 2, Version version 3, bytes description 7357, bool is_no_step 7358",
     "Tiles": "int32 axis 1, int64 height 2, int64 width 3, bytes crcs 4",  # ours too
     "Entry": "int32 dtype 1, Shape shape 2, int32 shard 3, int64 offset 4, int64 size 5, fixed32 crc 6, "
     "*Slice slices 7, Tiles tiles 7357",

@@ -11,8 +11,7 @@ from bridge.core.errors import FormatError
 from bridge.core.tensor import TensorRecord
 from bridge.formats.protocol import Format, SplitFormat, SteppedFormat, StoredAs
 from bridge.formats.tensorflow import slices, sstable, tf_files, tf_keys
-from bridge.storage import staging
-from bridge.storage.local import LocalPath
+from bridge.storage import links
 from bridge.storage.location import Location
 
 if TYPE_CHECKING:
@@ -50,7 +49,8 @@ class Bundle(_WrittenAsBundle):
         return BundleWriter(checkpoint, order)
 
     def replaces(self, destination: Location, file: Location) -> bool:
-        prefix = destination.parent.resolved() / destination.name
+        prefix = links.stem_behind(destination, ".index")
+        prefix = prefix.parent.resolved() / prefix.name
         return tf_files.OF_A_PREFIX.sub("", file.resolved().url) == prefix.url
 
     def is_ours(self, step: Location, template: Location | None) -> bool:
@@ -73,10 +73,10 @@ class Bundle(_WrittenAsBundle):
 
         prefix_files.remove_unindexed(destination)
 
-    def announce(self, step: Location, pruned: Sequence[Location]) -> None:
+    def announce(self, step: Location, pruned: Sequence[Location], is_latest: bool) -> None:
         from bridge.formats.tensorflow import state_file
 
-        state_file.record(step.parent / tf_files.STATE_FILE, step.name, [old.name for old in pruned])
+        state_file.record(step.parent / tf_files.STATE_FILE, step.name, [old.name for old in pruned], is_latest)
 
 
 class V1Table(Format):
@@ -109,6 +109,7 @@ class SavedModel(_WrittenAsBundle):
     members = frozenset({*tf_files.GRAPHS, tf_files.FINGERPRINT, tf_files.KERAS_METADATA})
     needs_template = keeps_metadata = True
     wraps = Bundle.name
+    markers = frozenset(tf_files.GRAPHS)
     continues = frozenset({"saved_model"})
 
     def sniff_folder(self, folder: Location, entries: Sequence[str]) -> bool:
@@ -146,12 +147,3 @@ class SavedModel(_WrittenAsBundle):
         return Bundle().is_remnant(step / tf_files.VARIABLES, None) and not tf_files.strangers_in_saved_model(
             step, template
         )
-
-    def remove(self, step: Location) -> None:
-        if isinstance(step, LocalPath):
-            step.rename(staging.scratch_beside(step))
-            return
-        variables = step / tf_files.VARIABLES
-        for name in sorted(set(step.names()) - {variables.parent.name}, key=lambda name: name not in tf_files.GRAPHS):
-            (step / name).remove()
-        Bundle().remove(variables)
