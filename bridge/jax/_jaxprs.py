@@ -58,6 +58,8 @@ class JaxprLowering:
             return inputs
         if name in _CALLS:
             return self.inline(next(parameters[key] for key in _BODIES if key in parameters), inputs)
+        if name == "call_hi_primitive":  # the newer remat and custom derivatives
+            return self.inline(_private.expanded(equation), inputs)
         if name == "scan":
             return self._scan(parameters, inputs, [variable.aval for variable in equation.outvars])
         if name == "cond":

@@ -18,6 +18,7 @@ from bridge.migration.trace.operations import (
     Padding,
     Pointwise,
     RandomOp,
+    RankingOp,
     ReshapeOp,
     SliceOp,
     TransposeOp,
@@ -226,12 +227,37 @@ def _gather(eq: Equation) -> None:
 
 @_reads("dot_general")
 def _dot(eq: Equation) -> None:
-    (left_summed, right_summed), (left_batch, right_batch) = eq.parameters["dimension_numbers"]
+    _add_product(eq, eq.parameters["dimension_numbers"])
+
+
+@_reads("ragged_dot")
+def _ragged_dot(eq: Equation) -> None:
+    _add_product(eq, (((1,), (1,)), ((), ())), group_axes=(0,))
+
+
+@_reads("ragged_dot_general")
+def _ragged_dot_general(eq: Equation) -> None:
+    numbers = eq.parameters["ragged_dot_dimension_numbers"]
+    if numbers.rhs_group_dimensions:
+        _add_product(eq, numbers.dot_dimension_numbers, numbers.rhs_group_dimensions)
+    else:
+        _opaque(eq)
+
+
+def _add_product(eq: Equation, dimension_numbers: Any, group_axes: Sequence[int] = ()) -> None:
+    (left_summed, right_summed), (left_batch, right_batch) = dimension_numbers
     shared = dict(zip([*right_summed, *right_batch], [*left_summed, *left_batch], strict=True))
     left = list(range(len(eq.shape(0))))
     right = [shared.get(axis, len(left) + axis) for axis in range(len(eq.shape(1)))]
-    free = [label for label in (*left, *right) if label not in shared.values()]
-    eq.program.add(ContractionOp(eq.inputs, eq.output, left, right, [*left_batch, *free]))
+    not_free = [*shared.values(), *(right[axis] for axis in group_axes)]
+    free = [label for label in (*left, *right) if label not in not_free]
+    eq.program.add(ContractionOp(eq.inputs, eq.output, left, right, [*left_batch, *free], group_axes))
+
+
+@_reads("argmax", "argmin", "top_k", "approx_top_k", "sort")
+def _ranking(eq: Equation) -> None:
+    for output in eq.outputs:
+        eq.program.add(RankingOp(eq.inputs, output, eq.name))
 
 
 @_reads("conv_general_dilated")

@@ -123,6 +123,12 @@ def bind(primitive: Any, parameters: Mapping[str, Any], *arrays: Any) -> Any:
     return primitive.bind(*functions, *arrays, **keywords)
 
 
+def expanded(equation: Any) -> Any:
+    """The jaxpr that one of JAX's higher-level primitives stands for."""
+    operands = [jax.ShapeDtypeStruct(atom.aval.shape, atom.aval.dtype) for atom in equation.invars]
+    return jax.make_jaxpr(lambda *arrays: equation.primitive.to_lojax(*arrays, **equation.params))(*operands)
+
+
 def scan_counts(parameters: Mapping[str, Any]) -> tuple[int, int]:
     """How many of a scan's inputs are constant, and how many are carried."""
     if "num_consts" in parameters:

@@ -17,6 +17,7 @@ from bridge.migration.trace.operations import (
     OpaqueOp,
     Pointwise,
     RandomOp,
+    RankingOp,
     ReshapeOp,
     SliceOp,
     TransposeOp,
@@ -257,6 +258,12 @@ def _gather(op: ExecutedOp) -> None:
         op.program.add_item(table, axis, int(row), op.output)
     else:
         op.program.add(GatherOp([table, rows], op.output, [axis]))
+
+
+@_reads("ArgMax", "ArgMin", "TopKV2", "ApproxTopK")
+def _ranking(op: ExecutedOp) -> None:
+    for output in op.outputs:
+        op.program.add(RankingOp(op.inputs, output, op.name))
 
 
 @_reads("MatMul", "BatchMatMul", "BatchMatMulV2", "BatchMatMulV3")

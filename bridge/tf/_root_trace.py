@@ -12,6 +12,7 @@ from tensorflow.experimental import dtensor
 
 from bridge.core import regions
 from bridge.core.errors import BridgeError
+from bridge.migration.trace import low_rank
 from bridge.migration.trace.operations import SliceOp, Value
 from bridge.migration.trace.program import Engine, Instruction, Port, Program
 from bridge.migration.trace.traces import Trace, TraceRecord
@@ -85,6 +86,7 @@ def trace(root: Any, *inputs: Any, call: Callable[..., Any] | None = None) -> Tr
     program.outputs = [
         Port(label, value) for label, value in zip(labels, results, strict=True) if isinstance(value, int)
     ]
+    low_rank.separate(program)
     program.prune()
     copies = list(arrays.values()) if can_run else None
     return Trace(

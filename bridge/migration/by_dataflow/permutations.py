@@ -127,7 +127,8 @@ def _blocks(small: Iterable[_Block]) -> list[_Block]:
 
 def _with_unit_axes(order: Sequence[int], shape: Shape, wanted: Shape) -> list[int]:
     """Axes of size one go where the target has them, which often saves a reshape."""
-    units, others = [axis for axis, size in enumerate(shape) if size == 1], list(order)
+    units = [axis for axis, size in enumerate(shape) if size == 1]
+    others = list(order)
     if len(wanted) != len(shape) or wanted.count(1) != len(units):
         return units + others
     return [units.pop(0) if size == 1 else others.pop(0) for size in wanted]

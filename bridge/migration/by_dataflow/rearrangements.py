@@ -56,7 +56,8 @@ def _connected(links: Sequence[PlacePair]) -> Iterator[list[PlacePair]]:
     taken: set[tuple[int, str]] = set()
 
     def ends(link: PlacePair) -> list[tuple[tuple[int, str], Place]]:
-        return [((side, place.tensor), place) for side in (0, 1) for place in (link.targets if side else link.sources)]
+        sources = [((0, place.tensor), place) for place in link.sources]
+        return sources + [((1, place.tensor), place) for place in link.targets]
 
     kept = []
     for number, link in enumerate(links):
@@ -131,7 +132,9 @@ def _joined_then_cut(by_tensor: Mapping[str, Sequence[Place]]) -> _Cut | None:
     if not all(shapes) or len({shape[1:] for shape in shapes}) > 1:
         return None
     sizes = [shape[0] for shape in shapes]
-    whole, original, start = (sum(sizes), *shapes[0][1:]), dict[Place, Place](), 0
+    whole = (sum(sizes), *shapes[0][1:])
+    original: dict[Place, Place] = {}
+    start = 0
     for parts in by_tensor.values():
         original |= {Place("", whole, start + part.offset, part.digits): part for part in parts}
         start += prod(parts[0].shape)
@@ -147,7 +150,7 @@ def _cut_along(shape: Shape, parts: Sequence[Place], cut: _Cut) -> list[Step] | 
     """Adds to `cut` if, in this shape of their tensor, the parts are the cells of a grid."""
     at: dict[Region, tuple[Place, Place]] = {}
     for part in parts:
-        box = _box(part, shape)
+        box = box_of(part, shape)
         if box is None:
             return None
         at[box[0]] = part, box[1]
@@ -168,7 +171,7 @@ def _cut_along(shape: Shape, parts: Sequence[Place], cut: _Cut) -> list[Step] | 
     return steps
 
 
-def _box(part: Place, shape: Shape) -> tuple[Region, Place] | None:
+def box_of(part: Place, shape: Shape) -> tuple[Region, Place] | None:
     """The box that the part fills in a tensor of this shape, and its place in an array of that box alone."""
     if part.is_whole:
         return tuple((0, dim) for dim in shape), part._replace(shape=shape)
@@ -259,7 +262,9 @@ def _stacked(links: Sequence[PlacePair], source_names: Collection[str]) -> Weigh
 def _series(names: Sequence[str], all_names: Collection[str]) -> tuple[str, int] | None:
     """The pattern that matches just these names, which count upwards, and their first number."""
     for number in re.finditer(r"\d+", names[0]):
-        before, after, start = names[0][: number.start()], names[0][number.end() :], int(number[0])
+        before = names[0][: number.start()]
+        after = names[0][number.end() :]
+        start = int(number[0])
         if all(name == f"{before}{n}{after}" for n, name in enumerate(names, start)):
             text = f"{literal(before)}{{i}}{literal(after)}"
             if sum(pattern(text).match(name) is not None for name in all_names) == len(names):

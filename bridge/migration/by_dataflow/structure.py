@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import defaultdict, deque
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass
+from itertools import chain
 
 from bridge.migration.trace.layer_graph import LayerGraph, Node
 from bridge.migration.trace.places import Place
@@ -49,7 +50,10 @@ def _are_single(sources: int, targets: int) -> bool:
 
 
 class Structure:
-    """A node that only one side has is in no match, and the others are compared as if it were not there."""
+    """The matches between two layer graphs.
+
+    A node that only one side has is in no match, and the others are compared as if it were not there.
+    """
 
     def __init__(self, source: LayerGraph, target: LayerGraph) -> None:
         self.source, self.target = source, target
@@ -183,7 +187,9 @@ class Structure:
         return alone
 
     def _around(self, nodes: Iterable[Node]) -> list[NodeMatch]:
-        near = (other for node in nodes for group in _neighbours(node) for other in group)
+        near: list[Node] = []
+        for node in nodes:
+            near += chain(*_neighbours(node))
         found = {self.match_of[other] for other in near if other in self.match_of}
         return sorted(found, key=lambda match: match.number)
 

@@ -7,28 +7,16 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from functools import cached_property
 
-from bridge.migration.by_dataflow import ports
+from bridge.migration.by_dataflow import perspectives, ports
 from bridge.migration.by_dataflow.structure import Key, NodeMatch, Structure
 from bridge.migration.by_dataflow.trial import Outcome, Trial
-from bridge.migration.trace.layer_graph import Cuts, LayerGraph, Node
+from bridge.migration.trace.layer_graph import Node
 from bridge.migration.trace.program import BranchChangedError
 from bridge.migration.trace.traces import Traced
 
 
 def structure_of(source: Traced, target: Traced) -> Structure:
-    """Fused layers are taken apart, unless more pairs without that."""
-    best = Structure(source.graph, target.graph)
-    if best.unmatched_size:
-        for graphs in [(a, b) for a in _variants(source) for b in _variants(target)][1:]:
-            if (other := Structure(*graphs)).unmatched_size < best.unmatched_size:
-                best = other
-    return best
-
-
-def _variants(trace: Traced) -> list[LayerGraph]:
-    if not trace.graph.has_split:
-        return [trace.graph]
-    return [trace.graph, LayerGraph(trace.uses, Cuts.FIRST), LayerGraph(trace.uses, Cuts.NONE)]
+    return perspectives.best_structure(source.graph, target.graph)
 
 
 def is_one_sum(match: NodeMatch) -> bool:
@@ -39,7 +27,7 @@ def is_one_sum(match: NodeMatch) -> bool:
 
 
 class Settler:
-    """`preferred` chooses among layers that no trial tells apart, before any other hint."""
+    """A splitter of ties. `preferred` chooses among layers that no trial tells apart, before any other hint."""
 
     def __init__(self, structure: Structure, source: Traced, target: Traced, preferred: Key | None = None):
         self.structure, self.source, self.target, self.preferred = structure, source, target, preferred
@@ -97,7 +85,9 @@ class Settler:
     def _tried(self, match: NodeMatch) -> Outcome | None:
         if not (self.source.can_run and self.target.can_run):
             return None
-        nodes, groups, silent = match.nodes, dict[Node, int](), list[Node]()
+        nodes = match.nodes
+        groups: dict[Node, int] = {}
+        silent: list[Node] = []
         with suppress(BranchChangedError):
             self.structure.split(match, self._trial.run(match, to_the_end=False).groups.get)
             for number, tie in enumerate(self._ties_among(nodes)):
@@ -121,7 +111,9 @@ class Settler:
         ):
             for tie in self._ties_among(nodes):
                 self.structure.split(tie, hint(tie), "" if are_alike else guess)
-        for node in nodes if may_go_by_order else ():
+        if not may_go_by_order:
+            return
+        for node in nodes:
             tie_left = self.structure.match_of.get(node)
             if tie_left and tie_left.is_tie and len(tie_left.sources) == len(tie_left.targets):
                 first = {tie_left.sources[0]: True, tie_left.targets[0]: True}

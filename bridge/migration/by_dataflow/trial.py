@@ -32,11 +32,15 @@ _CLEARLY = 4  # and any other must be this many times as far
 
 
 class Outcome(NamedTuple):
+    """What a trial found of a tie."""
+
     groups: dict[Node, int]  # the nodes that responded alike share a number
     silent: list[Node]  # nothing depends on these, on this input
 
 
 class Trial:
+    """Two models on the same random weights, ready to have one tied layer changed at a time."""
+
     def __init__(self, structure: Structure, source: Traced, target: Traced) -> None:
         self.structure = structure
         inputs = ports.telling_inputs(source, target)
@@ -71,11 +75,12 @@ class Trial:
 
     def _next_kernels(self, match: NodeMatch) -> dict[int, NodeMatch]:
         found = (self.structure.match_of.get(child) for node in match.nodes for child in node.children)
-        # A part of a concatenated kernel has no result of its own.
-        return {m.number: m for m in found if m is not None and all(node.piece is None for node in m.nodes)}
+        return {m.number: m for m in found if m is not None and all(node.has_own_result for node in m.nodes)}
 
 
 class _TrialModel:
+    """One side of a trial."""
+
     def __init__(
         self, structure: Structure, graph: LayerGraph, trace: Traced, inputs: Sequence[np.ndarray], has_biases: bool
     ):

@@ -9,6 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from bridge.core.regions import Shape
+from bridge.migration.trace.operations import BroadcastOp, ElementwiseOp, Op, ReshapeOp, SliceOp, TransposeOp
 
 _LONGEST_AXIS = 1 << 25
 
@@ -54,7 +55,9 @@ class Grid(NamedTuple):
             return self
         if prod(shape) != prod(self.shape) or 0 in shape:
             return None
-        old, sizes, new = [axis for axis in self.axes if len(axis) > 1], [size for size in shape if size > 1], []
+        old = [axis for axis in self.axes if len(axis) > 1]
+        sizes = [size for size in shape if size > 1]
+        new = []
         while old:
             joined, cut = [old.pop(0)], [sizes.pop(0)]
             while (have := prod(map(len, joined))) != prod(cut):
@@ -96,6 +99,21 @@ def concatenated(grids: Sequence[Grid], position: int) -> Grid | None:
             return None
     joined = np.concatenate([grid.axes[position] + grid.offset - first.offset for grid in grids])
     return Grid(first.offset, (*first.axes[:position], joined, *first.axes[position + 1 :]))
+
+
+def moved(op: Op, grid: Grid, shape: Shape | None) -> Grid | None:
+    """The grid of an operation's result, of this shape, from an operand's. None if elements cannot be followed."""
+    if isinstance(op, TransposeOp):
+        return grid.transposed(op.order)
+    if isinstance(op, SliceOp):
+        return grid.sliced(op.slices)
+    if shape is None:
+        return None
+    if isinstance(op, ReshapeOp):
+        return grid.reshaped(shape)
+    if isinstance(op, BroadcastOp):
+        return grid.broadcast(shape, op.axes)
+    return grid.broadcast(shape) if isinstance(op, ElementwiseOp) else None
 
 
 def _zeros(size: int) -> np.ndarray:

@@ -102,6 +102,8 @@ class ContractionOp(Op):
     left: Labels
     right: Labels
     result: Labels
+    # Of the right operand. Each row of the left meets just one position along these: that of its expert.
+    group_axes: Sequence[int] = ()
 
     def labels(self, side: int) -> Labels:
         return self.right if side else self.left
@@ -153,6 +155,11 @@ class OpaqueOp(Op):
     """An operation that runs, but whose meaning is not modelled. Data still flows through it."""
 
     name: str  # the framework's own
+
+
+@dataclass(eq=False, slots=True)
+class RankingOp(OpaqueOp):
+    """A sort, an argmax or a top-k."""
 
 
 @dataclass(eq=False, slots=True)

@@ -55,6 +55,17 @@ class Use:
     # Otherwise, the groups of outputs that go separate ways, as a fused layer's do.
     portions: dict[bytes, np.ndarray] = field(default_factory=dict)
     first_portions: dict[bytes, np.ndarray] = field(default_factory=dict)  # as first cut, before any further cut
+    rejoined: dict[bytes, list[np.ndarray]] = field(default_factory=dict)  # portions that were cut and put together
+    stack_size: int = 1  # of the first axis of its outputs, if they have several: its experts, or its heads
+    reads_by_expert: bool = False  # each expert has rows of the data to itself
+    is_routed: bool = False  # each row of the data meets just one expert
+
+
+class Portion(NamedTuple):
+    """Some of the outputs of a use."""
+
+    use: Use
+    outputs: np.ndarray
 
 
 class Summand(NamedTuple):

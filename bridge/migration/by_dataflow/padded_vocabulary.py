@@ -1,0 +1,80 @@
+"""A vocabulary that one model has rounded up, so that its table and its head divide evenly among devices."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+from bridge.migration.by_dataflow import rearrangements
+from bridge.migration.by_dataflow.structure import Structure
+from bridge.migration.trace.layer_graph import LayerGraph
+from bridge.migration.trace.layer_nodes import Node
+from bridge.migration.trace.places import Place
+from bridge.migration.trace.weight_use import Use, WeightRole
+from bridge.rules.steps import Step, Trim
+
+_ROUND = 4  # a padded size is a multiple of this
+
+
+def real_sizes(structure: Structure, graph: LayerGraph, other: LayerGraph) -> dict[Use, int]:
+    """For each use of a graph that is the other's with padding, its size without that."""
+    sizes = {}
+    vocabularies = set()
+    for table in _lone_tables(structure, graph):
+        rows = len(table.use.inputs)
+        alike = {len(node.use.inputs) for node in _lone_tables(structure, other) if node.width == table.width}
+        smaller = [size for size in alike if size < rows < 2 * size]
+        if len(smaller) == 1 and rows % _ROUND == 0:
+            sizes[table.use] = smaller[0]
+            vocabularies.add((rows, smaller[0]))
+    lone = {node.signature for node in other.kernels if node not in structure.match_of}
+    for head in graph.kernels:
+        if head in structure.match_of or head.columns is not None:
+            continue
+        candidates = [size for padded, size in vocabularies if padded == head.width]
+        for size in [_outputs_read(head.use), *candidates]:
+            if size < head.width and (head.place.size // head.width * size, size) in lone:
+                sizes[head.use] = size
+                sizes |= {bias.use: size for bias in head.attached if bias.summed_with and bias.width == head.width}
+                break
+    return sizes
+
+
+class PaddedTensors:
+    """The tensors of one model that end in padding."""
+
+    def __init__(self, graph: LayerGraph) -> None:
+        self._padded = {node.place.tensor for node in graph.nodes if node.use in graph.perspective.vocabulary}
+        self._trims: dict[str, Step] = {}
+
+    def without_padding(self, place: Place) -> Place:
+        """The same elements, in a tensor that has been cut down to them."""
+        if place.tensor not in self._padded or (box := rearrangements.box_of(place, place.shape)) is None:
+            return place
+        region, inside = box
+        shorter = [axis for axis, size in enumerate(place.shape) if region[axis] != (0, size)]
+        if len(shorter) != 1 or region[shorter[0]][0] != 0:
+            return place
+        (axis,) = shorter
+        self._trims[place.tensor] = Trim({"to": inside.shape[axis], "from": place.shape[axis], "axis": axis})
+        return inside
+
+    def trims(self, tensors: Iterable[str]) -> list[Step]:
+        return [self._trims[name] for name in tensors if name in self._trims]
+
+
+def slices_padding_away(graph: LayerGraph) -> bool:
+    """Whether a model itself shows where its vocabulary ends."""
+    return any(_outputs_read(use) == size for use, size in graph.perspective.vocabulary.items())
+
+
+def _outputs_read(use: Use) -> int:
+    """How many of a kernel's outputs come before those that the model slices away."""
+    if use.is_taken_whole or not use.portions:
+        return len(use.outputs)
+    return 1 + max(int(portion[-1]) for portion in use.portions.values())
+
+
+def _lone_tables(structure: Structure, graph: LayerGraph) -> list[Node]:
+    """Those with no partner that the model's input looks things up in, unlike a table of positions."""
+    tables = [node for node in graph.others if node.role is WeightRole.TABLE and node not in structure.match_of]
+    return [node for node in tables if node.inputs]

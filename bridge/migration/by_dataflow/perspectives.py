@@ -1,0 +1,117 @@
+"""The perspectives from which two models, however each is written, have the same layers."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Collection, Iterator
+from dataclasses import replace
+from itertools import product
+
+import numpy as np
+
+from bridge.migration.by_dataflow import padded_vocabulary
+from bridge.migration.by_dataflow.structure import Structure
+from bridge.migration.trace.layer_graph import LayerGraph
+from bridge.migration.trace.layer_nodes import Cuts, Perspective, halves_of
+from bridge.migration.trace.operations import RankingOp
+from bridge.migration.trace.weight_use import Use
+
+Both = tuple[Perspective, Perspective]
+
+
+def best_structure(source: LayerGraph, target: LayerGraph) -> Structure:
+    """Changes one thing at a time, and keeps each change that pairs more, or pairs with fewer guesses."""
+    best = Structure(source, target)
+    for proposals in (_of_padding, _of_experts, _of_cuts):
+        for perspectives in proposals(best):
+            other = _seen_from(perspectives, best)
+            if _shortfall(other) < _shortfall(best):
+                best = other
+    if _rotary_forms_differ(best.source, best.target):
+        ours, theirs = (replace(graph.perspective, sorts_halves=True) for graph in (best.source, best.target))
+        best = _seen_from((ours, theirs), best)
+    return best
+
+
+def _seen_from(perspectives: Both, structure: Structure) -> Structure:
+    graphs = []
+    for graph, perspective in zip((structure.source, structure.target), perspectives, strict=True):
+        graphs.append(graph if perspective is graph.perspective else LayerGraph(graph.uses, perspective))
+    return Structure(*graphs)
+
+
+def _shortfall(structure: Structure) -> tuple[int, int, int]:
+    nodes = [*structure.source.nodes, *structure.target.nodes]
+    unmatched = sum(node.place.size for node in nodes if node not in structure.match_of)
+    guesses = sum(len(match.nodes) for match in structure.matches if match.guess)
+    return structure.unmatched_size, unmatched, guesses
+
+
+def _of_padding(structure: Structure) -> Iterator[Both]:
+    ours = padded_vocabulary.real_sizes(structure, structure.source, structure.target)
+    theirs = padded_vocabulary.real_sizes(structure, structure.target, structure.source)
+    if ours or theirs:
+        yield (
+            replace(structure.source.perspective, vocabulary=ours),
+            replace(structure.target.perspective, vocabulary=theirs),
+        )
+
+
+def _of_experts(structure: Structure) -> Iterator[Both]:
+    source, target = structure.source, structure.target
+    if not any(_shortfall(structure)):
+        return
+    ours = replace(source.perspective, unstacked=_listed_in(target, source))
+    theirs = replace(target.perspective, unstacked=_listed_in(source, target))
+    if ours.unstacked or theirs.unstacked:
+        yield ours, theirs
+    if any(isinstance(op, RankingOp) for op in (*source.program.ops, *target.program.ops)):
+        yield replace(ours, hides_routers=True), replace(theirs, hides_routers=True)
+
+
+def _listed_in(other: LayerGraph, graph: LayerGraph) -> Collection[Use]:
+    """A graph's stacks, with their biases, of which the other model has each slice as a layer."""
+    surplus = Counter(node.signature for node in other.kernels)
+    surplus.subtract(node.signature for node in graph.kernels)
+    stacks = set()
+    for node in graph.kernels:
+        count = node.use.stack_size
+        if (
+            count > 1
+            and surplus[node.signature] < 0
+            and surplus[node.place.size // count, node.width // count] >= count
+        ):
+            stacks.add(node.use)
+            stacks.update(bias.use for bias in node.attached if bias.summed_with and bias.use.stack_size == count)
+    return stacks
+
+
+def _of_cuts(structure: Structure) -> Iterator[Both]:
+    """Fused layers stay in parts, unless more pairs without that. Those of one width are cut alike."""
+    widths = set()
+    for node in (*structure.source.kernels, *structure.target.kernels):
+        if node not in structure.match_of and (node.columns is not None or node.piece is not None):
+            widths.add(len(node.use.outputs))
+    choices = [[width] for width in sorted(widths)]
+    if len(widths) > 1:
+        choices.append(sorted(widths))
+    for chosen, (ours, theirs) in product(choices, list(product(Cuts, Cuts))[1:]):
+        yield (
+            replace(structure.source.perspective, cuts=dict.fromkeys(chosen, ours)),
+            replace(structure.target.perspective, cuts=dict.fromkeys(chosen, theirs)),
+        )
+
+
+def _rotary_forms_differ(source: LayerGraph, target: LayerGraph) -> bool:
+    """Whether both turn pairs of outputs, and one pairs neighbours where the other pairs the halves of a head."""
+    ours, theirs = _first_halves(source), _first_halves(target)
+    return sorted(map(len, ours)) == sorted(map(len, theirs)) and sorted(ours) != sorted(theirs)
+
+
+def _first_halves(graph: LayerGraph) -> list[bytes]:
+    """For each kernel that a rotary embedding turns, which of its outputs are the first of their pairs."""
+    found = []
+    for node in graph.kernels:
+        if halves := halves_of(node.use, node.columns):
+            found.append(np.isin(np.sort(np.concatenate(halves)), halves[0]).tobytes())
+    return found

@@ -1,0 +1,208 @@
+"""Models that are one function, written in ways that share little. The frameworks judge by outputs."""
+
+import warnings
+
+import flax.linen as nn
+import keras
+import numpy as np
+import pytest
+from flax import nnx
+
+import bridge
+from tests.frameworks import jax, tf
+from tests.migration.crossing import assert_close, cross, drafted, normal, randomised
+
+jnp = jax.numpy
+X = normal(2, 5, 8)
+
+
+def weights(**shapes):
+    return randomised({name: np.ones(shape, "f4") for name, shape in shapes.items()})
+
+
+def assert_crosses(old, old_call, new, new_call, x=X):
+    """Between two JAX functions, there and back. Returns the rules."""
+    source, target = bridge.jax.trace(old, x, call=old_call), bridge.jax.trace(new, x, call=new_call)
+    rules = drafted(source, target)
+    moved = bridge.jax.load(source, like=new, rules=rules)
+    assert_close(new_call(moved, x), np.asarray(old_call(old, x)))
+    back = bridge.jax.load(bridge.jax.trace(moved, x, call=new_call), like=randomised(old), rules=rules.inverse())
+    assert_close(old_call(back, x), np.asarray(old_call(old, x)))
+    return rules
+
+
+def failed_draft(old, old_call, new, new_call):
+    source = bridge.jax.trace(old, X, call=old_call)
+    with pytest.warns(bridge.BridgeWarning, match="fail their check"):
+        rules = bridge.suggest(source, like=bridge.jax.trace(new, X, call=new_call))
+    return rules, bridge.jax.load(source, like=new, rules=rules.accept())
+
+
+def test_a_norms_bias_stays_out_of_the_residual_after_it():
+    layers, inputs = keras.layers, keras.Input(X.shape[1:])
+    h = layers.LayerNormalization(epsilon=1e-6)(layers.Dense(8)(inputs))
+    model = keras.Model(inputs, h + layers.Dense(8)(layers.Dense(12, "relu")(h)))
+
+    class PostNorm(nn.Module):
+        @nn.compact
+        def __call__(self, x):
+            h = nn.LayerNorm()(nn.Dense(8)(x))
+            return h + nn.Dense(8)(nn.relu(nn.Dense(12)(h)))
+
+    rules = cross(model, PostNorm().init(jax.random.key(0), X), PostNorm().apply, X)
+    assert "group" not in rules.to_toml()
+
+
+def two_layers(between):
+    return lambda p, x: between(x @ p["a"] + p["bias"]) @ p["b"]
+
+
+@pytest.mark.parametrize(
+    "function", [nn.hard_sigmoid, lambda x: jnp.clip(0.2 * x + 0.5, 0, 1), lambda x: jnp.tanh(x + 1)]
+)
+def test_a_wrong_activation_moves_no_bias(function):
+    old, new = (weights(a=(8, 8), bias=8, b=(8, 8)) for _ in range(2))
+    _, moved = failed_draft(old, two_layers(function), new, two_layers(nn.sigmoid))
+    assert np.array_equal(moved["bias"], old["bias"])
+
+
+def test_a_constant_moves_only_with_evidence():
+    old, new = (weights(a=(8, 8), bias=8, b=(8, 8), c=(8, 8)) for _ in range(2))
+
+    def model(constant, last):
+        return lambda p, x: last(two_layers(lambda h: jnp.tanh(h + constant))(p, x)) @ p["c"]
+
+    rules, moved = failed_draft(old, model(1, nn.relu), new, model(0, nn.sigmoid))
+    assert rules.check.first.source == "c" and np.allclose(moved["bias"], old["bias"] + 1)
+    abstract = jax.ShapeDtypeStruct(X.shape, X.dtype)
+    traces = [bridge.jax.trace(p, abstract, call=model(n, nn.relu)) for p, n in ((old, 1), (new, 0))]
+    assert "1 is added" in bridge.suggest(*traces).assumed[0]
+
+
+ANGLES = np.arange(5)[:, None, None] * np.float32([1, 0.3])
+COS, SIN = np.cos(ANGLES).astype("f4"), np.sin(ANGLES).astype("f4")
+
+
+def by_halves(x):
+    a, b = jnp.split(x, 2, -1)
+    return jnp.concatenate([a * COS - b * SIN, b * COS + a * SIN], -1)
+
+
+def rotate_half(x):
+    return x * np.tile(COS, 2) + jnp.concatenate([-x[..., 2:], x[..., :2]], -1) * np.tile(SIN, 2)
+
+
+def rotate_every_two(x):
+    pairs = x.reshape(*x.shape[:-1], 2, 2)
+    turned = jnp.stack([-pairs[..., 1], pairs[..., 0]], -1).reshape(x.shape)
+    return x * COS.repeat(2, -1) + turned * SIN.repeat(2, -1)
+
+
+def llama(rotary):
+    def block(p, x):
+        fused = jnp.split(x @ p["qkv"], 3, -1) if "qkv" in p else [x @ p["q"] + p["q_bias"], x @ p["k"], x @ p["v"]]
+        q, k, v = (part.reshape(2, 5, 2, 4) for part in fused)
+        x = x + nn.dot_product_attention(rotary(q), rotary(k), v).reshape(x.shape) @ p["o"]
+        gate, up = jnp.split(x @ p["gate_up"], 2, -1) if "gate_up" in p else (x @ p["gate"], x @ p["up"])
+        return x + (nn.silu(gate) * up) @ p["down"]
+
+    return block
+
+
+@pytest.mark.parametrize("rotary", [by_halves, rotate_every_two])
+def test_rotary_embeddings_however_they_are_spelled(rotary):
+    common = {"q": (8, 8), "q_bias": 8, "k": (8, 8), "v": (8, 8), "o": (8, 8), "down": (12, 8)}
+    old, new = weights(**common, gate=(8, 12), up=(8, 12)), weights(**common, gate_up=(8, 24))
+    assert_crosses(old, llama(rotate_half), new, llama(rotary))
+
+
+def test_a_lora_that_is_merged_on_one_side():
+    model = keras.Sequential([keras.Input(X.shape[1:]), keras.layers.Dense(8, "relu"), keras.layers.Dense(8)])
+    for layer in model.layers:
+        layer.enable_lora(2)
+    first, second = (nnx.LoRALinear(8, 8, lora_rank=2, rngs=nnx.Rngs(0)) for _ in range(2))
+    cross(model, [first, second], lambda net, x: net[1](nn.relu(net[0](x))), X)
+
+
+TOKENS = normal(24, 8)
+
+
+def stacked_experts(p, x):
+    hidden = nn.silu(jnp.einsum("td,edf->tef", x, p["gate"])) * jnp.einsum("td,edf->tef", x, p["up"])
+    chosen = nn.one_hot(jnp.argmax(x @ p["router"], -1), 3)
+    return jnp.einsum("te,ted->td", chosen, jnp.einsum("tef,efd->ted", hidden, p["down"])) @ p["head"]
+
+
+def ragged_experts(p, x):
+    expert = jnp.argmax(x @ p["router"], -1)
+    order, sizes = jnp.argsort(expert), jnp.bincount(expert, length=3)
+    up, gate = jnp.split(jax.lax.ragged_dot(x[order], p["up_gate"], sizes), 2, -1)
+    return jax.lax.ragged_dot(nn.silu(gate) * up, p["down"], sizes)[jnp.argsort(order)] @ p["head"]
+
+
+def test_stacked_experts_against_a_ragged_dot():
+    common = {"router": (8, 3), "down": (3, 6, 8), "head": (8, 5)}
+    old, new = weights(**common, gate=(3, 8, 6), up=(3, 8, 6)), weights(**common, up_gate=(3, 8, 12))
+    assert_crosses(old, stacked_experts, new, ragged_experts, TOKENS)
+
+
+def test_a_list_of_experts_that_each_take_their_rows_against_a_stack():
+    class Listed(tf.Module):
+        def __init__(self):
+            self.router, self.head = tf.Variable(normal(8, 3)), tf.Variable(normal(8, 5))
+            self.experts = [[tf.Variable(normal(*shape)) for shape in ((8, 6), (8, 6), (6, 8))] for _ in range(3)]
+
+        def __call__(self, x):
+            chosen, total = tf.argmax(x @ self.router, -1), tf.zeros_like(x)
+            for number, (gate, up, down) in enumerate(self.experts):
+                rows = tf.where(chosen == number)
+                own = tf.gather_nd(x, rows)
+                total = tf.tensor_scatter_nd_add(total, rows, (tf.nn.silu(own @ gate) * (own @ up)) @ down)
+            return total @ self.head
+
+    tree = weights(router=(8, 3), gate=(3, 8, 6), up=(3, 8, 6), down=(3, 6, 8), head=(8, 5))
+    cross(Listed(), tree, stacked_experts, TOKENS)
+
+
+IDS = np.int32([[1, 12, 2, 7], [3, 0, 6, 4]])
+
+
+def language_model(p, ids):
+    x = jnp.tanh(p["table"][ids] @ p["mix"])
+    return (x @ p.get("head", p["table"].T) + p["bias"])[..., :13]
+
+
+@pytest.mark.parametrize("is_tied", [False, True])
+def test_a_vocabulary_that_is_padded_on_one_side(is_tied):
+    def of_size(size):
+        return weights(table=(size, 8), mix=(8, 8), bias=size, **({} if is_tied else {"head": (8, size)}))
+
+    rules = assert_crosses(of_size(13), language_model, of_size(16), language_model, IDS)
+    assert "pad = " in rules.to_toml() and "trim = " in rules.inverse().to_toml()
+
+
+def test_rows_that_may_be_tokens_are_not_dropped_unasked():
+    def encoder(p, ids):
+        return p["table"][ids] @ p["mix"]
+
+    old, new = (bridge.jax.trace(weights(table=(n, 8), mix=(8, 8)), IDS, call=encoder) for n in (16, 13))
+    rules = bridge.suggest(old, like=new)
+    assert rules.check.ok and "is padding, and is left out" in rules.assumed[0]
+
+
+def test_a_head_of_another_size_is_no_padding():
+    old, new = (weights(a=(8, 8), bias=8, b=(8, n)) for n in (10, 12))
+    with warnings.catch_warnings(action="ignore"):
+        rules = bridge.suggest(*(bridge.jax.trace(p, X, call=two_layers(nn.relu)) for p in (old, new)))
+    assert "pad = " not in rules.to_toml()
+
+
+def test_a_kernel_behind_a_tile_and_the_newer_remat():
+    def tiled(p, x):
+        return jnp.einsum("bti,boi->bto", x, jnp.tile(p["kernel"], (2, 1, 1)))
+
+    jax.config.update("jax_remat3", True)
+    try:
+        assert_crosses(weights(w=(8, 8)), lambda p, x: x @ p["w"], weights(kernel=(8, 8)), jax.checkpoint(tiled))
+    finally:
+        jax.config.update("jax_remat3", False)
