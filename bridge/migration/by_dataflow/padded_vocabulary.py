@@ -15,8 +15,8 @@ from bridge.rules.steps import Step, Trim
 _ROUND = 4  # a padded size is a multiple of this
 
 
-def real_sizes(structure: Structure, graph: LayerGraph, other: LayerGraph) -> dict[Use, int]:
-    """For each use of a graph that is the other's with padding, its size without that."""
+def real_sizes(structure: Structure, graph: LayerGraph, other: LayerGraph) -> dict[int, int]:
+    """By offset, for each use of a graph that is the other's with padding, its size without that."""
     sizes = {}
     vocabularies = set()
     for table in _lone_tables(structure, graph):
@@ -24,7 +24,7 @@ def real_sizes(structure: Structure, graph: LayerGraph, other: LayerGraph) -> di
         alike = {len(node.use.inputs) for node in _lone_tables(structure, other) if node.width == table.width}
         smaller = [size for size in alike if size < rows < 2 * size]
         if len(smaller) == 1 and rows % _ROUND == 0:
-            sizes[table.use] = smaller[0]
+            sizes[table.use.offset] = smaller[0]
             vocabularies.add((rows, smaller[0]))
     lone = {node.signature for node in other.kernels if node not in structure.match_of}
     for head in graph.kernels:
@@ -33,8 +33,10 @@ def real_sizes(structure: Structure, graph: LayerGraph, other: LayerGraph) -> di
         candidates = [size for padded, size in vocabularies if padded == head.width]
         for size in [_outputs_read(head.use), *candidates]:
             if size < head.width and (head.place.size // head.width * size, size) in lone:
-                sizes[head.use] = size
-                sizes |= {bias.use: size for bias in head.attached if bias.summed_with and bias.width == head.width}
+                sizes[head.use.offset] = size
+                sizes |= {
+                    bias.use.offset: size for bias in head.attached if bias.summed_with and bias.width == head.width
+                }
                 break
     return sizes
 
@@ -43,7 +45,7 @@ class PaddedTensors:
     """The tensors of one model that end in padding."""
 
     def __init__(self, graph: LayerGraph) -> None:
-        self._padded = {node.place.tensor for node in graph.nodes if node.use in graph.perspective.vocabulary}
+        self._padded = {node.place.tensor for node in graph.nodes if node.use.offset in graph.perspective.vocabulary}
         self._trims: dict[str, Step] = {}
 
     def without_padding(self, place: Place) -> Place:
@@ -64,7 +66,7 @@ class PaddedTensors:
 
 def slices_padding_away(graph: LayerGraph) -> bool:
     """Whether a model itself shows where its vocabulary ends."""
-    return any(_outputs_read(use) == size for use, size in graph.perspective.vocabulary.items())
+    return any(_outputs_read(node.use) == graph.perspective.vocabulary.get(node.use.offset) for node in graph.kernels)
 
 
 def _outputs_read(use: Use) -> int:

@@ -14,7 +14,6 @@ from bridge.migration.by_dataflow.structure import Structure
 from bridge.migration.trace.layer_graph import LayerGraph
 from bridge.migration.trace.layer_nodes import Cuts, Perspective, halves_of
 from bridge.migration.trace.operations import RankingOp
-from bridge.migration.trace.weight_use import Use
 
 Both = tuple[Perspective, Perspective]
 
@@ -69,7 +68,7 @@ def _of_experts(structure: Structure) -> Iterator[Both]:
         yield replace(ours, hides_routers=True), replace(theirs, hides_routers=True)
 
 
-def _listed_in(other: LayerGraph, graph: LayerGraph) -> Collection[Use]:
+def _listed_in(other: LayerGraph, graph: LayerGraph) -> Collection[int]:
     """A graph's stacks, with their biases, of which the other model has each slice as a layer."""
     surplus = Counter(node.signature for node in other.kernels)
     surplus.subtract(node.signature for node in graph.kernels)
@@ -81,8 +80,10 @@ def _listed_in(other: LayerGraph, graph: LayerGraph) -> Collection[Use]:
             and surplus[node.signature] < 0
             and surplus[node.place.size // count, node.width // count] >= count
         ):
-            stacks.add(node.use)
-            stacks.update(bias.use for bias in node.attached if bias.summed_with and bias.use.stack_size == count)
+            stacks.add(node.use.offset)
+            stacks.update(
+                bias.use.offset for bias in node.attached if bias.summed_with and bias.use.stack_size == count
+            )
     return stacks
 
 

@@ -31,7 +31,7 @@ class Term:
             return found
         # A row is the result of one expert, so a cut of it is a cut of them all.
         starts = np.arange(0, len(self.use.outputs), len(self.use.outputs) // self.use.stack_size)
-        return np.add.outer(starts, found).ravel()
+        return np.ravel(np.add.outer(starts, found))
 
 
 class Activation(NamedTuple):

@@ -95,11 +95,14 @@ class Cuts(Enum):
 
 @dataclass(frozen=True)
 class Perspective:
-    """A way to see a model as layers. Which one is right depends on how the other model is written."""
+    """A way to see a model as layers. Which one is right depends on how the other model is written.
+
+    It names a use by its offset, and so also holds for the same model traced on another input.
+    """
 
     cuts: Mapping[int, Cuts] = field(default_factory=dict)  # by a use's number of outputs. Otherwise, ALL
-    unstacked: Collection[Use] = ()  # stacks of experts, of which each is a node
-    vocabulary: Mapping[Use, int] = field(default_factory=dict)  # of padded uses, the rows or outputs that count
+    unstacked: Collection[int] = ()  # stacks of experts, of which each is a node
+    vocabulary: Mapping[int, int] = field(default_factory=dict)  # of padded uses, the rows or outputs that count
     sorts_halves: bool = False  # the outputs that a rotary embedding turns are ordered as first halves, then second
     hides_routers: bool = False  # no kernel counts as coming after one that only chooses experts
 
@@ -135,7 +138,7 @@ class NodeMaker:
         if layers := [node for node in nodes if node.role >= WeightRole.TABLE]:  # a tied table is a kernel too
             return layers
         for node in nodes:
-            if node.place.is_whole or node.use in self._perspective.vocabulary:
+            if node.place.is_whole or node.use.offset in self._perspective.vocabulary:
                 return [node]
         first = nodes[0]
         if sum(node.place.size for node in nodes) == prod(first.place.shape):
@@ -168,11 +171,11 @@ class NodeMaker:
         return self._perspective.cuts.get(len(use.outputs), Cuts.ALL)
 
     def _parts(self, use: Use) -> list[_Outputs]:
-        if use in self._perspective.vocabulary and use.role is not WeightRole.TABLE:
-            return [_Outputs(np.arange(self._perspective.vocabulary[use]))]
+        if use.offset in self._perspective.vocabulary and use.role is not WeightRole.TABLE:
+            return [_Outputs(np.arange(self._perspective.vocabulary[use.offset]))]
         parts = []
         for columns in self._portions(use):
-            if use in self._perspective.unstacked:
+            if use.offset in self._perspective.unstacked:
                 parts += _by_expert(use, columns)
             elif self._perspective.sorts_halves and (halves := halves_of(use, columns)):
                 parts.append(_Outputs(np.concatenate(halves)))
@@ -196,7 +199,7 @@ class NodeMaker:
     def _pieces(self, use: Use) -> Sequence[tuple[Value | None, slice]]:
         """A cell that concatenates its input and its state has in one kernel what others have in two."""
         if use.role is WeightRole.TABLE:
-            return [(None, slice(self._perspective.vocabulary.get(use)))]
+            return [(None, slice(self._perspective.vocabulary.get(use.offset)))]
         program = self._uses.program
         call = use.calls[0]
         op = None if call.data is None else program.op_of.get(call.data)

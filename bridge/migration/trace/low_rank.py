@@ -47,7 +47,7 @@ def separate(program: Program) -> None:
     for op in ops:
         if not (isinstance(op, ContractionOp) and rewriter.rewrite(op)):
             program.add(op)
-    instructions = []
+    instructions: list[Instruction] = []
     for instruction in program.instructions:
         for output in instruction.outputs:
             instructions += rewriter.instructions_before.get(output, ())

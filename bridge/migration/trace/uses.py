@@ -84,7 +84,8 @@ class Uses:
         if has_weights and type(op) in self._as_layer and self._as_layer[type(op)](op):
             return
         if isinstance(op, RandomOp) or any(value in self._data for value in op.inputs):
-            self._data[op.output] = self._on_data.get(type(op), self._taken)(op)
+            read: Callable[[Any], Activation] = self._on_data.get(type(op)) or self._taken
+            self._data[op.output] = read(op)
         elif has_weights:
             self.weights.follow(op)
 
