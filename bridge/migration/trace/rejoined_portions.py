@@ -21,14 +21,14 @@ from bridge.migration.trace.operations import (
     applies,
 )
 from bridge.migration.trace.program import Program
-from bridge.migration.trace.weight_use import Portion, Use
+from bridge.migration.trace.weight_use import OutputSubset, Use
 
 _ARITHMETIC = (Pointwise.NEGATE, Pointwise.MULTIPLY, Pointwise.ADD, Pointwise.SUBTRACT)
 
 
-def record(program: Program, narrowed: Mapping[Value, Sequence[Portion]]) -> None:
+def record(program: Program, narrowed: Mapping[Value, Sequence[OutputSubset]]) -> None:
     """Fills in each use's `rejoined`. `narrowed` has the results of slices."""
-    made_of: dict[Value, list[Portion]] = {}
+    made_of: dict[Value, list[OutputSubset]] = {}
     for op in program.ops:
         operands = [made_of[value] for value in op.inputs if value in made_of]
         if narrowed.get(op.output):
@@ -44,7 +44,7 @@ def _keeps_portions(op: Op) -> bool:
     return isinstance(op, ReshapeOp | TransposeOp | BroadcastOp) or applies(op, *_ARITHMETIC)
 
 
-def _rejoin(operands: Sequence[Sequence[Portion]]) -> list[Portion]:
+def _rejoin(operands: Sequence[Sequence[OutputSubset]]) -> list[OutputSubset]:
     """Returns the portions that a concatenation has put together again."""
     parts_of: dict[Use, dict[bytes, np.ndarray]] = defaultdict(dict)
     operands_with: Counter[Use] = Counter()
@@ -58,5 +58,5 @@ def _rejoin(operands: Sequence[Sequence[Portion]]) -> list[Portion]:
             whole = np.unique(np.concatenate(list(parts.values())))
             use.rejoined[whole.tobytes()] = sorted(parts.values(), key=lambda outputs: outputs[0])
             use.portions[whole.tobytes()] = whole
-            wholes.append(Portion(use, whole))
+            wholes.append(OutputSubset(use, whole))
     return wholes

@@ -31,7 +31,7 @@ from bridge.migration.trace.operations import (
 )
 from bridge.migration.trace.program import Program
 from bridge.migration.trace.weight_expressions import WeightExpressions, constant_added
-from bridge.migration.trace.weight_use import Attention, Call, Portion, Sum, Summand, Use, WeightRole
+from bridge.migration.trace.weight_use import Attention, Call, OutputSubset, Sum, Summand, Use, WeightRole
 
 _ROOM_TO_GROW = 16  # upsampling and concatenation must not make one axis's numbers run into another's
 _CLIPS = (Pointwise.RELU, Pointwise.MINIMUM, Pointwise.MAXIMUM, Pointwise.CLAMP)
@@ -46,7 +46,7 @@ class Uses:
         self.weights = WeightExpressions(program)
         self.sums: list[Sum] = []
         self.attentions: list[Attention] = []
-        self.narrowed: dict[Value, list[Portion]] = {}  # the results of slices, with the outputs that each kept
+        self.narrowed: dict[Value, list[OutputSubset]] = {}  # the results of slices, with the outputs that each kept
         self._uses: dict[object, Use] = {}
         self._data = {port.value: _NOTHING_KNOWN for port in program.inputs}
         # What an operation does when a weight is its kernel or its table. False if none is.
@@ -209,7 +209,7 @@ class Uses:
                 outputs = terms[-1].outputs()
                 term.use.first_portions[outputs.tobytes()] = outputs
         if isinstance(op, SliceOp):
-            self.narrowed[op.output] = [Portion(term.use, term.outputs()) for term in terms if not term.is_whole]
+            self.narrowed[op.output] = [OutputSubset(term.use, term.outputs()) for term in terms if not term.is_whole]
         return data._replace(terms=tuple(terms), origin=data.origin and grids.moved(op, data.origin, shape))
 
     def _elementwise(self, op: ElementwiseOp) -> Activation:

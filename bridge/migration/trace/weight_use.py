@@ -61,7 +61,7 @@ class Use:
     is_routed: bool = False  # each row of the data meets just one expert
 
 
-class Portion(NamedTuple):
+class OutputSubset(NamedTuple):
     """Some of the outputs of a use."""
 
     use: Use
