@@ -85,18 +85,32 @@ def suggest(
     if old is None or new is None:
         return _noting(RulesDraft(source, target, settings, evidence, optimizer, ema).rules(), remark)
     pairing = DataflowPairing(old, new, evidence.answers)
-    evidence = replace(
-        evidence,
-        traced=pairing.correspondence(source.by_name, target.by_name),
-        traced_answers=TracedAnswers(pairing.used_answers, pairing.answered_tensors),
-    )
-    draft = RulesDraft(source, target, settings, evidence, optimizer, ema)
+    evidence = replace(evidence, traced_answers=TracedAnswers(pairing.used_answers, pairing.answered_tensors))
+
+    def drafted(with_constants: bool) -> RulesDraft:
+        traced = pairing.correspondence(source.by_name, target.by_name, with_constants)
+        return RulesDraft(source, target, settings, replace(evidence, traced=traced), optimizer, ema)
+
+    draft = drafted(with_constants=True)
     if not pairing.can_run:
         return _noting(draft.rules(), remark or "paired by structure alone: a trace is abstract, so nothing was run")
     check = forward_check.of_draft(pairing.structure, old, new, draft.rules())
+    if not check.ok and pairing.has_constants:
+        # A constant that mends nothing may be the fault itself, and must not be hidden in a weight.
+        plain = drafted(with_constants=False)
+        plain_check = forward_check.of_draft(pairing.structure, old, new, plain.rules())
+        if not _is_nearer(check, plain_check, old):
+            draft, check = plain, plain_check
     if not check.ok:
         warn("the drafted rules fail their check: ", str(check))
     return draft.rules(check, _tested(old, new))
+
+
+def _is_nearer(check: forward_check.Check, other: forward_check.Check, source: Traced) -> bool:
+    """Whether the models agree up to a later layer in one failed check than in another, or far more closely."""
+    positions = {node.layer: node.calls[0].result for node in source.graph.nodes}
+    reached = [positions.get(found.first.source, 0) if found.first else 0 for found in (check, other)]
+    return reached[0] > reached[1] or check.error < other.error / 10
 
 
 def _traces(

@@ -14,6 +14,7 @@ from bridge.jax import _float32_equations, _private
 from bridge.jax._jaxprs import JaxprLowering
 from bridge.jax._live_trees import live_tree
 from bridge.jax._pytrees import is_key
+from bridge.migration.trace import low_rank
 from bridge.migration.trace.program import Engine, Port, Program
 from bridge.migration.trace.traces import Trace, TraceRecord
 
@@ -67,6 +68,7 @@ def trace(tree: Any, *inputs: Any, call: Callable[..., Any] | None = None) -> Tr
     outputs = JaxprLowering(program).inline(jaxpr, arguments)
     paths = (path for path, _ in jax.tree_util.tree_leaves_with_path(result))
     program.outputs = [Port(_private.path_text(path), value) for path, value in zip(paths, outputs, strict=True)]
+    low_rank.separate(program)
     program.prune()
     has_values = not any(isinstance(leaf, jax.ShapeDtypeStruct) for leaf in state.leaves)
     arrays = [leaves[position] for position in traced if position >= len(state.leaves)]

@@ -232,8 +232,8 @@ class _Zeros(InMemory):
         return np.broadcast_to(self.array, self.shape)
 
 
-def zeros_like(source: Source) -> Source:
-    return _Zeros(source.shape, source.dtype)
+def zeros_like(source: Source, shape: Shape | None = None) -> Source:
+    return _Zeros(source.shape if shape is None else shape, source.dtype)
 
 
 def any_nonzero(source: Source) -> bool:

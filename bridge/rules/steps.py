@@ -163,6 +163,45 @@ class Reshape(_OnEachPart, name="reshape", takes={"to": _INTEGERS, "from": _INTE
         return Reshape(self._from_and_to_swapped())
 
 
+_LENGTHS = {"to": _COUNT, "from": _COUNT, "axis": _INTEGER}
+
+
+class Pad(_OnEachPart, name="pad", takes=_LENGTHS):
+    """Lengthens an axis with zeros."""
+
+    def change(self, part: Part, use: StepContext) -> Part:
+        axis, length = _axis_and_length(self, part)
+        if self.options["to"] <= length:
+            raise ValueError(f"an axis of {length} cannot be padded to {self.options['to']}")
+        shape = list(part.source.shape)
+        shape[axis] = self.options["to"] - length
+        return Part(views.concatenated([part.source, views.zeros_like(part.source, tuple(shape))], axis), part.layout)
+
+    def inverse(self) -> Step:
+        return Trim(self.options | self._from_and_to_swapped())
+
+
+class Trim(_OnEachPart, name="trim", takes=_LENGTHS):
+    """Leaves out the end of an axis."""
+
+    def change(self, part: Part, use: StepContext) -> Part:
+        axis, length = _axis_and_length(self, part)
+        if self.options["to"] >= length:
+            raise ValueError(f"an axis of {length} cannot be trimmed to {self.options['to']}")
+        return Part(views.Sliced(part.source, axis, 0, self.options["to"]), part.layout)
+
+    def inverse(self) -> Step:
+        return Pad(self.options | self._from_and_to_swapped())
+
+
+def _axis_and_length(step: Step, part: Part) -> tuple[int, int]:
+    axis = _axis(step.options.get("axis", 0), len(part.source.shape))
+    length = part.source.shape[axis]
+    if step.options.get("from", length) != length:
+        raise ValueError(f"{step.name} starts from a length of {step.options['from']}, and got {length}")
+    return axis, length
+
+
 class Cast(_OnEachPart, name="cast", takes={"to": _DTYPE, "from": _DTYPE}):
     def change(self, part: Part, use: StepContext) -> Part:
         if self.options.get("from", part.source.dtype) != part.source.dtype:

@@ -4,12 +4,10 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Sequence
-from math import isnan
 
 from bridge.core.errors import RuleError
 from bridge.migration.answers import Answer, literal_first
-from bridge.migration.by_dataflow import ports, rearrangements, ties
-from bridge.migration.by_dataflow.rearrangements import PlacePair
+from bridge.migration.by_dataflow import matched_weights, ports, ties
 from bridge.migration.by_dataflow.structure import NodeMatch, Structure
 from bridge.migration.correspondence import Correspondence, TensorNames
 from bridge.migration.trace.layer_graph import LayerGraph, Node
@@ -69,7 +67,7 @@ class DataflowPairing:
                 guess = f"{node.layer} is the layer that the other side lacks, and not one like it before it"
                 found.assume(guess, about=TensorNames())
         for match in self.structure.matches:
-            about = _tensors(match)
+            about = matched_weights.tensors_of(match)
             subject = f"{match.sources[0].layer} = {match.targets[0].layer}"
             if match.guess and not match.is_tie:
                 found.assume(f"paired by {match.guess}", subject, about=about)
@@ -87,21 +85,26 @@ class DataflowPairing:
         matched = self.structure.match_of
         return node not in matched and any(p.signature == node.signature and p in matched for p in node.parents)
 
-    def correspondence(self, source_names: Collection[str], target_names: Collection[str]) -> Correspondence:
-        found = Correspondence()
-        links = []
+    @property
+    def has_constants(self) -> bool:
+        """Whether one model adds a constant to a weight, and the other does not."""
+        return any(map(matched_weights.constant_between, self.structure.matches))
+
+    def correspondence(
+        self, source_names: Collection[str], target_names: Collection[str], with_constants: bool = True
+    ) -> Correspondence:
+        settled = [match for match in self.structure.matches if _is_settled(match)]
+        found = matched_weights.correspondence(self.structure, settled, source_names, target_names, with_constants)
         asked: dict[str, Undecided] = {}
         for match in self.structure.matches:
-            if not match.is_tie or ties.is_one_sum(match):
-                links += _links(match)
-            elif not any(len(node.calls) > 1 and not node.place.is_whole for node in _with_sums(match.nodes)):
+            if _is_settled(match):
+                continue
+            if not any(len(node.calls) > 1 and not node.place.is_whole for node in _with_sums(match.nodes)):
                 # The gates of a fused cell have no names to ask by, and are left to its library's convention.
                 found.source_asked.update(node.place.tensor for node in match.sources)
                 found.target_asked.update(node.place.tensor for node in match.targets)
                 for node in match.sources:
                     asked.setdefault(node.layer, Undecided(node.layer, self._why(match), _layers(match.targets)))
-        for group in rearrangements.groups(links, source_names, target_names):
-            found.settle(*group)
         found.undecided = list(asked.values())
         self._add_guesses(found)
         return found
@@ -116,16 +119,8 @@ class DataflowPairing:
         return "on the traced input, nothing depends on which is which. Trace a longer or more varied one"
 
 
-def _links(match: NodeMatch) -> list[PlacePair]:
-    shift = sum(node.shift for node in match.sources) - sum(node.shift for node in match.targets)
-    shift = 0.0 if isnan(shift) else shift
-    sources, targets = (tuple(map(match.place_of, nodes)) for nodes in (match.sources, match.targets))
-    if len(sources) == len(targets) > 1:
-        return [
-            PlacePair((a,), (b,), 0.0 if number else shift)
-            for number, (a, b) in enumerate(zip(sources, targets, strict=True))
-        ]
-    return [PlacePair(sources, targets, shift)]
+def _is_settled(match: NodeMatch) -> bool:
+    return not match.is_tie or ties.is_one_sum(match)
 
 
 def _could_be(node: Node, other: Node) -> bool:
@@ -136,10 +131,6 @@ def _could_be(node: Node, other: Node) -> bool:
 
 def _has_unseen_layout(node: Node) -> bool:
     return node.role is WeightRole.OTHER and sum(size > 1 for size in node.place.shape) > 1
-
-
-def _tensors(match: NodeMatch) -> TensorNames:
-    return TensorNames({node.place.tensor for node in match.sources}, {node.place.tensor for node in match.targets})
 
 
 def _with_sums(nodes: Iterable[Node]) -> list[Node]:

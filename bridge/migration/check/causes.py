@@ -12,7 +12,7 @@ from bridge.migration.by_dataflow.structure import NodeMatch, Structure
 from bridge.migration.check import stretches
 from bridge.migration.check.measurements import Model, apart, rows_apart
 from bridge.migration.check.stretches import Stretch, short
-from bridge.migration.trace.layer_graph import Node, as_rows
+from bridge.migration.trace.layer_nodes import Node, as_rows
 from bridge.migration.trace.program import Values
 
 Row = tuple[str, str]

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from bridge.migration.by_dataflow import ports
-from bridge.migration.trace.layer_graph import Node, as_rows
+from bridge.migration.trace.layer_nodes import Node, as_rows
 from bridge.migration.trace.operations import Value
 from bridge.migration.trace.program import Port, Program, Values
 from bridge.migration.trace.traces import Weights
@@ -36,7 +36,7 @@ class Errors(NamedTuple):
 class Measurer:
     def __init__(self, source: Model, target: Model, pairs: Sequence[Pair], outputs: ports.Paired) -> None:
         self.target = target
-        self.pairs = [(a, b) for a, b in pairs if a.piece is None and b.piece is None]
+        self.pairs = [(a, b) for a, b in pairs if a.has_own_result and b.has_own_result]
         self.outputs = outputs
         self.source_values = source.program.run(source.weights, source.inputs, _watched([a for a, _ in self.pairs]))
 
