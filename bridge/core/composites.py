@@ -4,9 +4,11 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
+from bridge.core import dtypes
 from bridge.core.regions import Shape
 from bridge.core.sources import Source
 
+NARROW_INTEGERS = frozenset({"int8", "uint8", "int4", "uint4", "int2", "uint2", *dtypes.QUANTIZED})
 # A tensor's name with this and a part's name after it, as in `kernel_quantization_scale`, is that part of it.
 PART_INFIX = "_quantization_"
 SCALE, ZERO_POINT, MINIMUM, GROUPS = "scale", "zero_point", "minimum", "groups"

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import re
+
 from bridge.core.errors import FormatError
 from bridge.formats import shard_index
 from bridge.formats.npy import MAGIC
@@ -48,12 +50,8 @@ def _what_is(file: Location, head: bytes) -> str | None:
         return "an index of PyTorch's shards, whose pickles are never loaded. Get the safetensors release"
     if head.startswith(_ARCHIVE_MAGIC) or head[257:262] == b"ustar":
         return _ARCHIVE
-    if head[4:8] == b"TFL3" or head.startswith(b"GGUF") or file.name.endswith(".onnx"):
-        return "a model exported for inference (TFLite, GGUF or ONNX). Open the checkpoint that it was exported from"
-    has_graph_signs = b"Const" in head or b"Placeholder" in head or file.name.endswith(".pb")
-    if head.startswith(b"node {") or (head.startswith(b"\n") and has_graph_signs):
-        return (
-            "a frozen graph (a GraphDef): its weights are constants, not variables. Open the checkpoint or SavedModel "
-            "that it was frozen from"
-        )
+    if head.startswith(b"GGUF") or file.name.endswith(".onnx"):
+        return "a model exported for inference (GGUF or ONNX). Open the checkpoint that it was exported from"
+    if re.search(r"-shard\d+(of\d+)?(\.bin)?$", file.name):
+        return "a shard of a TensorFlow.js model. Open the model.json, or the weights manifest, that lists it"
     return None

@@ -4,19 +4,17 @@ from __future__ import annotations
 
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
-from math import prod
+from math import isclose, prod
 from typing import NamedTuple
 
 from bridge.core import dtypes, tree
 from bridge.core.checkpoint import CheckpointRecord
-from bridge.core.composites import PART_INFIX, Lora, Quantization
+from bridge.core.composites import NARROW_INTEGERS, PART_INFIX, Lora, Quantization
 from bridge.core.errors import RuleError
 from bridge.core.regions import Shape
 from bridge.core.sources import Source
 from bridge.core.tensor import TensorRecord
-from bridge.keras_model.variables import keras_model_of
 from bridge.reads import composite_views, views
-from bridge.rules import composite_marks
 
 _UNKNOWN_SCHEME = (
     "it is quantized, and this checkpoint does not say how its scales apply. Use the file that it was converted "
@@ -45,7 +43,7 @@ def merged(tensor: TensorRecord) -> Source | None:
     if found is None or found.base is not tensor.source:
         return None
     base = dequantized(tensor) if tensor.quantization else tensor.source
-    if base is None or found.scale is None:
+    if base is None or found.scale is None or len(found.factors) != 2:
         return found.moved
     a, b = found.factors
     if len(b.shape) != 2 or a.shape[-1:] != b.shape[:1] or not dtypes.is_inexact(base.dtype):
@@ -105,15 +103,10 @@ def _carry_quantization(before: CheckpointRecord, after: CheckpointRecord, moved
 
 def _carry_lora(before: CheckpointRecord, after: CheckpointRecord, moved: Mapping[str, Source]) -> None:
     adapted = {tensor.source: tensor for tensor in before.tensors if tensor.lora}
-    displaced: set[Source] = set()
     for tensor in after.tensors:
         if inputs := _made_from(tensor, adapted):
             total = moved.get(tensor.name) if all(map(merged, inputs)) else None
             tensor.lora = Lora(tensor.source, tuple(_factors(inputs)), moved=total)
-            displaced.update(tensor.lora.factors)
-    for tensor in after.tensors:
-        if tensor.source in displaced:
-            tensor.lora_scale = None  # so that no file of these tensors adds them up in the old layout
 
 
 def _made_from(tensor: TensorRecord, marked: Mapping[Source, TensorRecord]) -> list[TensorRecord]:
@@ -167,12 +160,8 @@ def as_target_takes_them(source: CheckpointRecord, target: CheckpointRecord) -> 
     result = source
     if not any("lora" in name.lower() for name in target):
         result = _without(_with_values(result, merged, drops_scales=True), _factors(source.tensors))
-    if not any(tensor.source.dtype in composite_marks.NARROW_INTEGERS for tensor in target.tensors):
+    if not any(tensor.source.dtype in NARROW_INTEGERS for tensor in target.tensors):
         result = _with_values(result, dequantized, drops_scales=True)
-    if result is not source and (model := keras_model_of(result)) is not None:
-        sources = {tensor.key: tensor.source for tensor in result.tensors}
-        entries = [replace(entry, source=sources[entry.key]) for entry in model.entries if entry.key in sources]
-        result.native = replace(model, entries=entries)
     return result
 
 
@@ -186,7 +175,10 @@ class Resolved(NamedTuple):
 class Resolver:
     """Dequantizes and merges for one target. `absorbed` has the scales and factors that went into a weight."""
 
-    def __init__(self, source: CheckpointRecord, placed: Collection[TensorRecord], cast: bool) -> None:
+    def __init__(
+        self, source: CheckpointRecord, target: CheckpointRecord, placed: Collection[TensorRecord], cast: bool
+    ) -> None:
+        self.target = target
         self.cast = cast
         parts = _scales(source.tensors) | _factors(source.tensors)
         present = [tensor for tensor in source.tensors if tensor.source in parts]
@@ -195,14 +187,14 @@ class Resolver:
         self.absorbed: set[Source] = set()
 
     def resolved(self, tensor: TensorRecord, leaf: TensorRecord) -> Resolved:
-        if not (tensor.quantization or tensor.lora or tensor.lora_scale or leaf.quantization):
+        wants_codes = leaf.source.dtype in NARROW_INTEGERS and self._has_scales(leaf)
+        if not (tensor.quantization or tensor.lora or wants_codes):
             return Resolved(tensor)
         wants_floats = dtypes.is_inexact(leaf.source.dtype)
-        if leaf.quantization and dtypes.is_inexact(tensor.source.dtype):
+        if wants_codes and dtypes.is_inexact(tensor.source.dtype):
             return Resolved(tensor, "the target is quantized. Load into a float model, and quantize that")
-        if None not in (tensor.lora_scale, leaf.lora_scale) and not _same_lora_scale(tensor, leaf):
-            scales = f"{leaf.lora_scale:g} in the target, and {tensor.lora_scale:g} in the checkpoint"
-            return Resolved(tensor, f"LoRA's alpha / rank is {scales}. Build the target with the same")
+        if problem := _against_factors(tensor.lora, leaf.lora):
+            return Resolved(tensor, problem)
         scales_used = tensor.quantization.parts if tensor.quantization and wants_floats else ()
         factors_used = tensor.lora.factors if tensor.lora and self.left.issuperset(tensor.lora.factors) else ()
         self.absorbed.update(scales_used, factors_used)
@@ -211,7 +203,7 @@ class Resolver:
             if problem := self._against_dequantizing(tensor, scales_used):
                 return Resolved(tensor, problem)
             values = dequantized(tensor)
-        elif tensor.quantization and leaf.dtype != tensor.dtype and not leaf.quantization:
+        elif tensor.quantization and leaf.dtype != tensor.dtype and not wants_codes:
             return Resolved(tensor, f"it is quantized as {tensor.signature}. Give the target floats, or that dtype")
         if factors_used and not wants_floats:
             return Resolved(tensor, "LoRA's factors cannot be merged into integers. Give the target LoRA, or floats")
@@ -223,6 +215,11 @@ class Resolver:
             return Resolved(tensor)
         return _as_leaf(tensor, values, leaf)
 
+    def _has_scales(self, leaf: TensorRecord) -> bool:
+        """A live target has not been through the marking that a file has."""
+        names = (leaf.name, *leaf.aliases)
+        return leaf.quantization is not None or any(f"{name}_scale" in self.target for name in names)
+
     def _against_dequantizing(self, tensor: TensorRecord, scales: Sequence[Source]) -> str:
         if dequantized(tensor) is None:
             return _UNKNOWN_SCHEME
@@ -231,9 +228,11 @@ class Resolver:
         return "" if self.cast else f"it is quantized as {tensor.signature}   (cast=True dequantizes it)"
 
 
-def _same_lora_scale(tensor: TensorRecord, leaf: TensorRecord) -> bool:
-    """A graph holds it in float32, and a configuration in full."""
-    return f"{tensor.lora_scale:.5g}" == f"{leaf.lora_scale:.5g}"
+def _against_factors(ours: Lora | None, theirs: Lora | None) -> str:
+    """A graph holds the multiple in float32, and a configuration in full."""
+    if not (ours and ours.scale and theirs and theirs.scale) or isclose(ours.scale, theirs.scale, rel_tol=1e-6):
+        return ""
+    return f"LoRA's alpha / rank is {theirs.scale:g} in the target, and {ours.scale:g} here. Give the target the same"
 
 
 def _could_be_packed(stored: Shape, wanted: Shape) -> bool:

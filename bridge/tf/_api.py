@@ -19,7 +19,7 @@ from bridge.reads.scheduler import Progress
 from bridge.rules import target_fit
 from bridge.rules.target_fit import Fit
 from bridge.storage.paths import PathLike
-from bridge.tf import _device_values, _new_variables, _normalization, _private, _variables
+from bridge.tf import _device_values, _new_variables, _normalization, _private, _static_state, _variables
 from bridge.tf._trackables import PresentedRoot
 from bridge.transfer import opener
 from bridge.transfer.device_loads import LoadOptions
@@ -62,7 +62,8 @@ def save(path: PathLike, root: Any, *, wait: bool = True, **options: Unpack[Save
     """
 
     def present(naming: Naming) -> CheckpointRecord:
-        return PresentedRoot(root, True, naming, as_loaded=True).checkpoint
+        presented = PresentedRoot(root, True, naming, as_loaded=True)
+        return presented.checkpoint if options.get("like") is None else _static_state.with_static_state(presented)
 
     return live_save.save(path, present, wait, options, _private.runtime())
 
@@ -106,14 +107,17 @@ def restore(
     source, target = opener.opened(path, reading), PresentedRoot(root, False, reading.naming)
     _answer_to_variable_names(target, always=is_name_based(source))
     _take_open_sizes(source, target)
-    found = target_fit.match(source, target.checkpoint, "restored", Fit(partial, cast, resize))
+    found = target_fit.match(source, _static_state.with_static_state(target), "restored", Fit(partial, cast, resize))
+    _static_state.refuse_baked_changes(target, found.values)
     assignments = [(target.variables[leaf.key], t) for leaf, t in found.values.items() if leaf.key in target.variables]
     assign = _device_values.checked(assignments, LoadOptions(source.is_remote, progress, memory))
     others = {leaf.key: tensor for leaf, tensor in found.values.items() if leaf.key not in target.variables}
     counter = _unclaimed_save_counter(source, root, target)
     target.stateful.restore({key: InMemory(t.read(), t.source.dtype) for key, t in others.items()})
     assign()
-    _normalization.refresh(_normalization.among(target.objects))
+    if layers := _normalization.among(target.objects):
+        _normalization.refresh(layers)
+        _normalization.forget_traces(target.objects)
     if counter is not None:
         root.save_counter.assign(counter)
     return found.report("restored")

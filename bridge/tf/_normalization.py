@@ -13,3 +13,11 @@ def among(objects: Iterable[Any]) -> list[Any]:
 def refresh(layers: Iterable[Any]) -> None:
     for layer in layers:
         layer.finalize_state()
+
+
+def forget_traces(objects: Iterable[Any]) -> None:
+    """The functions that a model traced for `predict`, `evaluate` and `fit` hold the old copies."""
+    for obj in objects:
+        for name in ("predict_function", "test_function", "train_function"):
+            if getattr(obj, "__dict__", {}).get(name) is not None:
+                setattr(obj, name, None)

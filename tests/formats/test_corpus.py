@@ -49,7 +49,8 @@ def test_goes_to_the_store_and_on_to_tf(corpus, name, tmp_path):
         assert sha256(in_tf[written[tensor.name].key]) == want["sha256"]
     if source.format in ("tf", "saved_model") and len(source):
         original = tf_values(source.path + ("/variables/variables" if source.format == "saved_model" else ""))
-        assert in_tf.keys() == original.keys()
+        from_the_graph = {tensor.key for tensor in record_of(source).tensors if tensor.is_fixed}
+        assert in_tf.keys() - from_the_graph == original.keys()
         assert in_tf.get(GRAPH) == original.get(GRAPH)
         for key, value in original.items():
             assert_same(in_tf[key], value)

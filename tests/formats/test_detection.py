@@ -109,7 +109,7 @@ FOREIGN = {
     "archive. Extract": lambda: archive("saved_model.pb"),
     "archive.": lambda: archive("w:gz"),
     "an archive": lambda: archive("w"),
-    "frozen graph.*frozen from": lambda: (
+    "a graph with no weights": lambda: (
         tf.function(lambda: tf.ones(2)).get_concrete_function().graph.as_graph_def().SerializeToString()
     ),
     "not a checkpoint|holds no checkpoint": lambda: b"hello",

@@ -49,6 +49,7 @@ with atheris.instrument_imports(include=["bridge"], enable_loader_override=False
     crc32.iso_hdlc = lambda *arguments: AnyChecksum(_iso_hdlc(*arguments))
 
     import bridge
+    from bridge.formats.tensorflow.graph_file import GraphDef
 
     for package in ("core", "reads", "keras_model", "formats", "runs"):  # only what is imported here gets instrumented
         for module in pkgutil.walk_packages([f"{bridge.__path__[0]}/{package}"], f"bridge.{package}."):
@@ -112,6 +113,26 @@ def make_keras_samples(folder: Path) -> None:
             file[group].attrs["weight_names"] = [name]
 
 
+def make_export_samples(folder: Path) -> None:
+    """TFLite's files and SavedModels take TF to write, so give some as extra folders."""
+    for name in ("tfjs", "frozen"):
+        (folder / name).mkdir()
+    weights = [
+        {"name": "a/w", "shape": [2, 2], "dtype": "float32", "quantization": {"dtype": "uint8", "scale": 1, "min": 0}},
+        {"name": "s", "shape": [1], "dtype": "string"},
+    ]
+    (folder / "tfjs/model.json").write_text(json.dumps({"weightsManifest": [{"paths": ["w"], "weights": weights}]}))
+    (folder / "tfjs/w").write_bytes(b"abcd\x02\0\0\0hi")
+    graph = GraphDef()
+    for name, size in (("small", 2), ("large", 1100)):
+        tensor = graph.node.add(name=name, op="Const").attr.add(key="value").value.tensor
+        tensor.dtype = 1
+        tensor.tensor_shape.dim.add(size=size)
+        tensor.tensor_content = bytes(4 * size)
+    graph.node.add(name="small/read", op="Identity", input=["small"])
+    (folder / "frozen/graph.pb").write_bytes(graph.SerializeToString())
+
+
 def exercise(sample: Path, scratch: Path) -> None:
     with suppress(bridge.BridgeError):
         checkpoint = bridge.open(sample)
@@ -129,7 +150,7 @@ def main() -> None:
     root = Path(tempfile.mkdtemp(prefix="bridge-fuzz-"))  # libFuzzer ends the process, so this stays behind
     samples, inputs = root / "samples", root / "inputs"
     samples.mkdir(), inputs.mkdir()
-    make_samples(samples), make_jax_samples(samples), make_keras_samples(samples)
+    make_samples(samples), make_jax_samples(samples), make_keras_samples(samples), make_export_samples(samples)
     flags = [argument for argument in sys.argv[1:] if argument.startswith("-")]
     for number, extra in enumerate(argument for argument in sys.argv[1:] if argument not in flags):
         shutil.copytree(extra, samples / f"extra{number}", copy_function=shutil.copyfile)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from typing import Any
 
 from google.protobuf import descriptor_pb2, message_factory
@@ -51,26 +52,32 @@ DTYPES = {
 DTYPE_NUMBERS = {name: number for number, name in DTYPES.items()}
 
 
-def _declare() -> dict[str, Any]:
+def declare(package: str, schema: Mapping[str, str], enums: Mapping[str, Mapping[str, int]]) -> dict[str, Any]:
+    """The class of each message, by its name."""
     field_type = descriptor_pb2.FieldDescriptorProto
-    file = descriptor_pb2.FileDescriptorProto(name="bridge.proto", package="bridge", syntax="proto2")
-    for message, fields in _SCHEMA.items():
+    file = descriptor_pb2.FileDescriptorProto(name=f"{package}.proto", package=package, syntax="proto2")
+    for enum, values in enums.items():
+        declared_enum = file.enum_type.add(name=enum)
+        for name, value in values.items():
+            declared_enum.value.add(name=name, number=value)
+    for message, fields in schema.items():
         declared = file.message_type.add(name=message)
         for kind, name, number in map(str.split, fields.split(",")):
             field = declared.field.add(name=name, number=int(number))
             field.label = field_type.LABEL_REPEATED if kind[0] == "*" else field_type.LABEL_OPTIONAL
             kind = kind.lstrip("*")
-            if kind in _SCHEMA:
-                field.type, field.type_name = field_type.TYPE_MESSAGE, f".bridge.{kind}"
+            if kind in schema or kind in enums:
+                field.type = field_type.TYPE_ENUM if kind in enums else field_type.TYPE_MESSAGE
+                field.type_name = f".{package}.{kind}"
             else:
                 field.type = getattr(field_type, f"TYPE_{kind.upper()}")
-    return message_factory.GetMessages([file])  # the one call that protobuf 3.20 and all later releases have
+    classes = message_factory.GetMessages([file])  # the one call that protobuf 3.20 and all later releases have
+    return {message: classes[f"{package}.{message}"] for message in schema}
 
 
-_DECLARED = _declare()
+_DECLARED = declare("bridge", _SCHEMA, {})
 _CLASSES: list[Any] = [
-    _DECLARED[f"bridge.{name}"]
-    for name in ("Header", "Entry", "Graph", "State", "Fingerprint", "KerasMetadata", "V1Record")
+    _DECLARED[name] for name in ("Header", "Entry", "Graph", "State", "Fingerprint", "KerasMetadata", "V1Record")
 ]
 Header, Entry, Graph, State, Fingerprint, KerasMetadata, V1Record = _CLASSES
 

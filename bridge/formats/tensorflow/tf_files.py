@@ -16,6 +16,7 @@ V1_SHARD = re.compile(r"(.+)-\d{5}-of-(\d{5})")
 
 GRAPHS = ("saved_model.pb", "saved_model.pbtxt")
 FINGERPRINT, KERAS_METADATA = "fingerprint.pb", "keras_metadata.pb"
+HUB_MODULE = "tfhub_module.pb"
 VARIABLES = "variables/variables"
 _WRITTEN_BY_TF = re.compile(
     r"saved_model\.(pb|pbtxt|cpb)|fingerprint\.pb|keras_metadata\.pb|debug/saved_model_debug_info\.pb"

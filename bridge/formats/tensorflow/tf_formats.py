@@ -1,4 +1,4 @@
-"""TF's three formats, as the table of formats sees them."""
+"""TF's formats, as the table of formats sees them."""
 
 from __future__ import annotations
 
@@ -10,14 +10,15 @@ from bridge.core.checkpoint import CheckpointRecord, Naming
 from bridge.core.errors import FormatError
 from bridge.core.tensor import TensorRecord
 from bridge.formats.protocol import Format, SplitFormat, SteppedFormat, StoredAs
-from bridge.formats.tensorflow import slices, sstable, tf_files, tf_keys
+from bridge.formats.tensorflow import slices, sstable, tf_files
 from bridge.storage import links
 from bridge.storage.location import Location
 
 if TYPE_CHECKING:
     from bridge.formats.writer_protocol import Order, Writer
 
-_HAS_VARIABLES = rb'\x12(\x0bVarHandleOp|\x0aVariableV2|\x08Variable)[\x1a\x22\x2a]|op: "(VarHandleOp|Variable(V2)?)"'
+# A first node, and its name: in binary, two fields with their lengths.
+_START_OF_A_GRAPH = re.compile(rb"\n[\x80-\xff]{0,4}[\x01-\x7f]\n[\x80-\xff]?[\x01-\x7f][\w./>-]+(\x12|$)|\s*node \{")
 
 
 class _WrittenAsBundle(SteppedFormat, SplitFormat):
@@ -106,7 +107,7 @@ class V1Table(Format):
 class SavedModel(_WrittenAsBundle):
     name, title = "saved_model", "SavedModel"
     stored_as = StoredAs.FOLDER
-    members = frozenset({*tf_files.GRAPHS, tf_files.FINGERPRINT, tf_files.KERAS_METADATA})
+    members = frozenset({*tf_files.GRAPHS, tf_files.FINGERPRINT, tf_files.KERAS_METADATA, tf_files.HUB_MODULE})
     needs_template = keeps_metadata = True
     wraps = Bundle.name
     markers = frozenset(tf_files.GRAPHS)
@@ -116,22 +117,25 @@ class SavedModel(_WrittenAsBundle):
         return any(name in entries for name in tf_files.GRAPHS)
 
     def read(self, at: Location, naming: Naming) -> CheckpointRecord:
-        """The graph is never run. It is looked at only to tell a model with no variables from one that lost them."""
+        from bridge.formats.tensorflow import saved_model_reader
+
         prefix = at / tf_files.VARIABLES
         if Bundle().sniff_prefix(prefix):
             found = Bundle().read(prefix, naming)
-            found.format, found.path = self.name, at.url
-            return found
+            found.format = self.name
+            found.path = at.url
+            return saved_model_reader.with_graph(found, at)
         inside = prefix.parent.names()
         tf_files.refuse_data_without_index(prefix.parent, inside)
         for name in inside:
             if tf_files.V1_SHARD.fullmatch(name):
-                return V1Table().read(prefix.parent / name, naming)
-        entries = at.names()
-        graph = next(at / name for name in tf_files.GRAPHS if name in entries)
-        if re.search(_HAS_VARIABLES, graph.read()):
-            raise prefix.suffixed(".index").missing()
-        return tf_keys.from_keys(self.name, at.url, {}, None, naming)
+                return saved_model_reader.with_graph(V1Table().read(prefix.parent / name, naming), at)
+        return saved_model_reader.without_variables(self.name, at, naming)
+
+    def check_template(self, checkpoint: CheckpointRecord, template: Location) -> None:
+        from bridge.formats.tensorflow import saved_model_reader
+
+        saved_model_reader.refuse_baked_changes(checkpoint, template)
 
     def plan(self, checkpoint: CheckpointRecord, order: Order) -> Writer:
         from bridge.formats.tensorflow.saved_model_writer import SavedModelWriter
@@ -147,3 +151,19 @@ class SavedModel(_WrittenAsBundle):
         return Bundle().is_remnant(step / tf_files.VARIABLES, None) and not tf_files.strangers_in_saved_model(
             step, template
         )
+
+
+class FrozenGraph(Format):
+    """A GraphDef whose weights are constants."""
+
+    name, title = "frozen_graph", "frozen graph"
+    stored_as = StoredAs.FILE
+    is_export = True
+
+    def sniff_file(self, file: Location, head: bytes) -> bool:
+        return bool(_START_OF_A_GRAPH.match(head))
+
+    def read(self, at: Location, naming: Naming) -> CheckpointRecord:
+        from bridge.formats.tensorflow import frozen_weights
+
+        return frozen_weights.read(at, self.name)

@@ -9,12 +9,11 @@ from typing import Any
 
 from bridge.core import dtypes
 from bridge.core.checkpoint import CheckpointRecord
-from bridge.core.composites import MINIMUM, PART_INFIX, SCALE, ZERO_POINT, Lora, Quantization, Scheme
+from bridge.core.composites import MINIMUM, NARROW_INTEGERS, PART_INFIX, SCALE, ZERO_POINT, Lora, Quantization, Scheme
 from bridge.core.tensor import TensorRecord
 from bridge.keras_model import quantized_weights
 from bridge.keras_model.variables import keras_model_of
 
-NARROW_INTEGERS = frozenset({"int8", "uint8", "int4", "uint4", "int2", "uint2", *dtypes.QUANTIZED})
 _SCALE = re.compile(r"(?P<stem>.+?)(_quantization_|[_./])scales?(:0|/value)?")
 _KERAS_FACTOR = re.compile(r"(?P<layer>(.*/)?)lora_(?P<weight>kernel|embeddings)_a")
 _NNX_FACTOR = re.compile(r"(?P<layer>(.*/)?)lora/lora_a(?P<box>(/value)?)")
@@ -26,8 +25,9 @@ def mark(checkpoint: CheckpointRecord) -> None:
     for tensor in checkpoint.tensors:
         if "scale" in tensor.name and tensor.role is None:
             marker.follow_scale(tensor)
-        if "lora_" in tensor.name and tensor.role is None:
-            marker.follow_factor(tensor)
+        for name in (*tensor.aliases, tensor.name):
+            if "lora_" in name and tensor.role is None:
+                marker.follow_factor(tensor, name)
     if checkpoint.convention == "keras":
         marker.doubt_the_rest()
 
@@ -96,22 +96,26 @@ class _Marker:
             for tensor in self.taken_for_int8:
                 tensor.quantization = tensor.quantization and tensor.quantization._replace(scheme=None)
 
-    def follow_factor(self, a: TensorRecord) -> None:
-        if found := _KERAS_FACTOR.fullmatch(a.name):
-            base = self._first(found["layer"] + found["weight"])
-            b = self._first(a.name.removesuffix("a") + "b")
-            options = self._options(found["layer"])
-            if a.lora_scale is None and isinstance(options.get("lora_alpha"), int | float) and all(a.shape or [0]):
-                a.lora_scale = options["lora_alpha"] / a.shape[-1]
-            scale = a.lora_scale
-        elif found := _NNX_FACTOR.fullmatch(a.name):
+    def follow_factor(self, a: TensorRecord, name: str) -> None:
+        if found := _KERAS_FACTOR.fullmatch(name):
+            base = self._first(found["layer"] + found["weight"]) or self._ending_in(found["layer"] + found["weight"])
+            b = self._first(name.removesuffix("a") + "b")
+            alpha = self._options(found["layer"]).get("lora_alpha")
+            scale = alpha / a.shape[-1] if isinstance(alpha, int | float) and a.shape and a.shape[-1] else None
+        elif found := _NNX_FACTOR.fullmatch(name):
             base = self._first(f"{found['layer']}kernel{found['box']}")
             b = self._first(f"{found['layer']}lora/lora_b{found['box']}")
             scale = 1.0
         else:
             return
-        if base is not None and b is not None and (base.lora is None or base.lora.base is not base.source):
-            base.lora = Lora(base.source, (a.source, b.source), scale)
+        if base is None or b is None or (base.lora and base.lora.base is base.source):
+            return
+        base.lora = Lora(base.source, (a.source, b.source), base.lora.scale if base.lora else scale)
+
+    def _ending_in(self, name: str) -> TensorRecord | None:
+        """Keras names the factors after their layer alone, and the weight after the models around it too."""
+        found = [tensor for tensor in self.checkpoint.tensors if tensor.name.endswith(f"/{name}")]
+        return found[0] if len(found) == 1 else None
 
     def _first(self, *names: str) -> TensorRecord | None:
         for name in names:

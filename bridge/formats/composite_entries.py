@@ -1,4 +1,4 @@
-"""A tensor's quantization, as an entry in the description of a checkpoint."""
+"""A tensor's quantization and LoRA's factors, as entries in the description of a checkpoint."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ from types import NoneType
 from typing import Any
 
 from bridge.core import dtypes, limits, regions
-from bridge.core.composites import GROUPS, MINIMUM, SCALE, ZERO_POINT, Quantization, Scheme
+from bridge.core.composites import GROUPS, MINIMUM, SCALE, ZERO_POINT, Lora, Quantization, Scheme
 from bridge.core.errors import Malformed
 from bridge.core.sources import Source
 from bridge.core.tensor import TensorRecord
@@ -24,19 +24,32 @@ _SCHEME = {
 
 
 def add(entries: Sequence[dict[str, Any]], tensors: Sequence[TensorRecord]) -> None:
-    names: dict[Source, str] = {}
+    if not any(tensor.quantization or tensor.lora for tensor in tensors):
+        return
+    names = {tensor.source: tensor.name for tensor in tensors}
     for entry, tensor in zip(entries, tensors, strict=True):
-        if tensor.quantization is not None and tensor.quantization.codes is tensor.source:
-            names = names or {other.source: other.name for other in tensors}
+        if tensor.quantization and tensor.quantization.codes is tensor.source:
             entry["quantization"] = _described(tensor.quantization, names)
+        if tensor.lora and all(factor in names for factor in tensor.lora.factors):
+            entry["lora"] = {"tensors": [names[factor] for factor in tensor.lora.factors], "scale": tensor.lora.scale}
 
 
 def restore(entries: Sequence[Mapping[str, Any]], tensors: Sequence[TensorRecord]) -> None:
-    sources: dict[str, Source] = {}
+    if not any("quantization" in entry or "lora" in entry for entry in entries):
+        return
+    sources = {tensor.name: tensor.source for tensor in tensors}
     for entry, tensor in zip(entries, tensors, strict=True):
         if "quantization" in entry:
-            sources = sources or {other.name: other.source for other in tensors}
             tensor.quantization = _rebuilt(entry["quantization"], tensor.source, sources)
+        if "lora" in entry:
+            lora = conforming(entry["lora"], {"tensors": [str], "scale": (float, NoneType)}, "LoRA's entry")
+            tensor.lora = Lora(tensor.source, _named(lora["tensors"], sources), lora["scale"])
+
+
+def _named(names: Sequence[str], sources: Mapping[str, Source]) -> tuple[Source, ...]:
+    if not sources.keys() >= set(names):
+        raise Malformed("a weight's scales or factors are missing")
+    return tuple(sources[name] for name in names)
 
 
 def _described(quantization: Quantization, names: Mapping[Source, str]) -> dict[str, Any]:
@@ -49,9 +62,7 @@ def _described(quantization: Quantization, names: Mapping[Source, str]) -> dict[
 
 def _rebuilt(entry: Any, codes: Source, sources: Mapping[str, Source]) -> Quantization:
     conforming(entry, {"tensors": [str], "scheme?": _SCHEME}, "a quantization")
-    if not sources.keys() >= set(entry["tensors"]):
-        raise Malformed("a quantized tensor's scales are missing")
-    parts = tuple(sources[name] for name in entry["tensors"])
+    parts = _named(entry["tensors"], sources)
     if "scheme" not in entry:
         return Quantization(codes, parts)
     stored = entry["scheme"]

@@ -1,0 +1,166 @@
+"""A graph with its functions' calls opened up, so that each use of a variable, a constant or a table can be seen."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from bridge.core import limits
+from bridge.formats.tensorflow import graph_file, protobufs
+
+VARIABLES = frozenset({"VarHandleOp", "Variable", "VariableV2"})
+STATIC_TABLES = frozenset({"HashTable", "HashTableV2"})
+ASSET = "Asset"
+_STATE = frozenset({"Const", ASSET, *VARIABLES, *STATIC_TABLES})
+_COPIES = frozenset(
+    {"Identity", "ReadVariableOp", "Cast", "Enter", "StopGradient", "Reshape", "PlaceholderWithDefault"}
+)
+NOT_SERVED = ("_adapt_function",)  # Keras's, which updates the variables that the model's calls have baked in
+
+
+@dataclass(eq=False, slots=True)
+class GraphOp:
+    """A node, or an object of a SavedModel that a function captures. An input is None where it is data."""
+
+    kind: str
+    name: str
+    node: Any = None
+    inputs: list[GraphOp | None] = field(default_factory=list)
+    object_id: int | None = None
+
+    def origin(self, position: int) -> GraphOp | None:
+        """What an input is a copy of."""
+        found = self.inputs[position] if position < len(self.inputs) else None
+        for _ in range(limits.NESTING):
+            if found is None or found.kind not in _COPIES or not found.inputs:
+                break
+            found = found.inputs[0]
+        return found
+
+    def origins(self) -> list[GraphOp]:
+        return [found for position in range(len(self.inputs)) if (found := self.origin(position))]
+
+    @property
+    def scope(self) -> str:
+        return self.name.rpartition("/")[0]
+
+
+class FlatGraph:
+    """`ops` has what a model can run, without TF's own functions for saving. `served` leaves out initializers too."""
+
+    def __init__(self, where: object, graph_def: Any) -> None:
+        self.where = where
+        self._count = 0
+        self.ops: list[GraphOp] = []
+        self.served: list[GraphOp] = []
+        self.functions = {function.signature.name: function for function in graph_def.library.function}
+        self.top = self._linked(graph_def.node, {})
+        self._opened: set[tuple[object, ...]] = set()
+
+    @classmethod
+    def of_graph(cls, where: object, graph_def: Any, outputs: Sequence[str] = ()) -> FlatGraph:
+        """TF1's kind of graph. With no `outputs`, all of it is served."""
+        graph = cls(where, graph_def)
+        graph.served = _leading_to(graph.top, outputs) if outputs else list(graph.top.values())
+        for op in list(graph.served):
+            graph.served += graph._called_by(op, 0)
+        graph.ops = list(dict.fromkeys([*graph.top.values(), *graph.served]))
+        return graph
+
+    @classmethod
+    def of_meta_graph(cls, where: object, meta: Any) -> FlatGraph:
+        objects = meta.object_graph_def
+        if not objects.nodes:
+            signatures = [entry.value for entry in meta.signature_def if not entry.key.startswith("__saved_model")]
+            return cls.of_graph(where, meta.graph_def, [out.value.name for s in signatures for out in s.outputs])
+        graph = cls(where, meta.graph_def)
+        captures = [graph._captured(meta, number) for number in range(len(objects.nodes))]
+        bound = {entry.key: entry.value.bound_inputs for entry in objects.concrete_functions}
+        for edge, name in _functions_of(objects.nodes):
+            arguments = [captures[at] if 0 <= at < len(captures) else None for at in bound.get(name, ())]
+            body = graph._body(name, arguments, 0)
+            graph.ops += body
+            if edge != "_initialize":
+                graph.served += body
+        return graph
+
+    def _captured(self, meta: Any, number: int) -> GraphOp | None:
+        objects = meta.object_graph_def.nodes
+        saved = objects[number]
+        if saved.HasField("variable"):
+            return GraphOp("VarHandleOp", "", saved.variable, object_id=number)
+        if saved.HasField("constant"):
+            return self.top.get(saved.constant.operation)
+        if saved.HasField("asset") and 0 <= saved.asset.asset_file_def_index < len(meta.asset_file_def):
+            return GraphOp(ASSET, meta.asset_file_def[saved.asset.asset_file_def_index].filename)
+        for edge in saved.children:
+            if edge.local_name == "_create_resource" and 0 <= edge.node_id < len(objects):
+                for name in objects[edge.node_id].function.concrete_functions:
+                    for node in self.functions[name].node_def if name in self.functions else ():
+                        if node.op in STATIC_TABLES:
+                            return GraphOp(node.op, node.name, node, object_id=number)
+        return None
+
+    def _body(self, name: str, arguments: Sequence[GraphOp | None], depth: int) -> list[GraphOp]:
+        """What a function captures comes last among its arguments, whichever operation calls it."""
+        if name not in self.functions or (name, *arguments) in self._opened:
+            return []
+        limits.check(depth, limits.NESTING, "the nesting of functions", self.where)
+        self._opened.add((name, *arguments))
+        function = self.functions[name]
+        names = [argument.name for argument in function.signature.input_arg]
+        own = list(self._linked(function.node_def, dict(zip(names[::-1], arguments[::-1], strict=False))).values())
+        body = list(own)
+        for op in own:
+            body += self._called_by(op, depth + 1)
+        return body
+
+    def _called_by(self, op: GraphOp, depth: int) -> list[GraphOp]:
+        if not self.functions or op.kind == "Const":
+            return []
+        names = [op.kind] if op.kind in self.functions else []
+        for entry in op.node.attr:
+            names += [called.name for called in (entry.value.func, *entry.value.list.func) if called.name]
+        origins = map(op.origin, range(len(op.inputs) if names else 0))
+        arguments = [found if found and found.kind in _STATE else None for found in origins]
+        return [inner for name in names for inner in self._body(name, arguments, depth)]
+
+    def _linked(self, nodes: Sequence[Any], arguments: Mapping[str, GraphOp | None]) -> dict[str, GraphOp]:
+        self._count += len(nodes)
+        limits.check(self._count, limits.TENSORS, "the number of operations", self.where)
+        ops = {node.name: GraphOp(node.op, node.name, node) for node in nodes}
+        for op in ops.values():
+            protobufs.require_text(op.name, op.kind, *op.node.input)
+            for name in op.node.input:
+                if not name.startswith("^"):
+                    op.inputs.append(arguments[name] if name in arguments else ops.get(name.partition(":")[0]))
+        return ops
+
+
+def _functions_of(objects: Sequence[Any]) -> Iterator[tuple[str, str]]:
+    """Each function that an object has: its attribute, and its name in the library."""
+    for saved in objects:
+        for edge in saved.children:
+            if 0 <= edge.node_id < len(objects) and edge.local_name not in NOT_SERVED:
+                child = objects[edge.node_id]
+                is_trace = saved.HasField("function")  # listed with its function already
+                bare = [] if is_trace else [child.bare_concrete_function.concrete_function_name]
+                for name in filter(None, [*child.function.concrete_functions, *bare]):
+                    yield edge.local_name, name
+
+
+def _leading_to(ops: Mapping[str, GraphOp], outputs: Iterable[str]) -> list[GraphOp]:
+    """In the graph's order."""
+    pending = [ops.get(str(name).partition(":")[0]) for name in outputs]
+    reached = set()
+    while pending:
+        op = pending.pop()
+        if op is not None and op not in reached:
+            reached.add(op)
+            pending += op.inputs
+    return [op for op in ops.values() if op in reached]
+
+
+def text_attribute(op: GraphOp, name: str) -> str:
+    return str(graph_file.attribute(op.node, name).s.decode("utf-8", "replace"))

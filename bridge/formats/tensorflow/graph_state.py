@@ -1,0 +1,206 @@
+"""What a SavedModel's graph holds beside its variables: tables, fixed statistics, LoRA's scales, frozen weights."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from functools import cached_property
+from math import prod
+from typing import Any, NamedTuple
+
+from bridge.core import dtypes, static_state, tree
+from bridge.core.checkpoint import CheckpointRecord
+from bridge.core.composites import Lora
+from bridge.core.errors import counted
+from bridge.core.lazy import np
+from bridge.core.sources import InMemory, Source
+from bridge.core.tensor import TensorRecord
+from bridge.formats.tensorflow import (
+    flat_graph,
+    frozen_weights,
+    graph_constants,
+    graph_file,
+    object_graph,
+    static_tables,
+)
+from bridge.formats.tensorflow.flat_graph import FlatGraph, GraphOp
+from bridge.formats.tensorflow.graph_file import GraphFile
+from bridge.formats.tensorflow.tf_keys import tf_keys_of
+from bridge.reads import views
+
+# A graph with none of these in it holds nothing but variables, and need not be gone through.
+_SIGNS = (b"HashTable", b"Sqrt", b"Bucketize", b"lora_", graph_file.SIGN_OF_A_LARGE_CONSTANT)
+_KERAS_EDGES = ("_misc_assets", "layer_with_weights-", "layer-")
+
+
+class Statistics(NamedTuple):
+    """The constants that a Normalization layer computes with."""
+
+    layer: str
+    mean: GraphOp
+    variance: GraphOp
+
+
+class ServedGraph:
+    """One of a SavedModel's graphs, beside the checkpoint of its variables."""
+
+    def __init__(self, stored: GraphFile, meta: Any, checkpoint: CheckpointRecord) -> None:
+        self.file = stored.file
+        self.checkpoint = checkpoint
+        self.graph = FlatGraph.of_meta_graph(stored.file, meta)
+        self.saved_objects = meta.object_graph_def.nodes
+        self.by_key = {tensor.key: tensor for tensor in checkpoint.tensors}
+
+    @cached_property
+    def _objects(self) -> list[object_graph.ObjectNode]:
+        """The checkpoint numbers its objects as the SavedModel does."""
+        keys = tf_keys_of(self.checkpoint)
+        return object_graph.parse(keys.graph, self.file) if keys and keys.graph else []
+
+    def variable(self, op: GraphOp | None) -> TensorRecord | None:
+        if op is None or op.kind not in flat_graph.VARIABLES:
+            return None
+        if op.object_id is None:
+            return self.by_key.get(op.name)
+        return (
+            self.by_key.get(self._objects[op.object_id].value_key or "") if op.object_id < len(self._objects) else None
+        )
+
+    @cached_property
+    def used(self) -> list[GraphOp]:
+        """The variables and constants that the model's outputs can depend on, in the graph's order."""
+        found: dict[GraphOp, None] = {}
+        for op in self.graph.served:
+            for candidate in (op, *op.inputs):
+                if candidate is not None and (candidate.kind == "Const" or candidate.kind in flat_graph.VARIABLES):
+                    found[candidate] = None
+        return list(found)
+
+    def trainable(self) -> set[TensorRecord]:
+        """TF1's graphs do not say."""
+        found = set()
+        for number, saved in enumerate(self.saved_objects):
+            if saved.variable.trainable and (tensor := self.variable(GraphOp("VarHandleOp", "", object_id=number))):
+                found.add(tensor)
+        return found
+
+    def source(self, constant: GraphOp) -> Source:
+        return graph_constants.source_of(constant.node, self.file)
+
+    def tables(self) -> Iterator[tuple[str, dict[str, Source]]]:
+        contents = static_tables.contents(self.graph, self.file)
+        layers = static_tables.users(self.graph)
+        trails = object_graph.trails(self._objects, self.file)[0] if contents and self._objects else []
+        for table in sorted(contents, key=lambda table: table.object_id or 0):
+            owner = table.name
+            if table.object_id is not None and table.object_id < len(trails) and trails[table.object_id]:
+                owner = "/".join(trails[table.object_id][0])
+            if any(edge in owner for edge in _KERAS_EDGES):
+                owner = layers.get(table, owner)
+            yield owner, contents[table]
+
+    def statistics(self) -> list[Statistics]:
+        """Keras computes `(x - mean) / maximum(sqrt(variance), epsilon)`, or its inverse."""
+        means = {}
+        variances = {}
+        for op in self.graph.served:
+            constants = [given for given in op.origins() if given.kind == "Const"] if op.scope else []
+            if op.kind in ("Sub", "Add", "AddV2") and constants:
+                means.setdefault(op.scope, constants[0])
+            elif op.kind == "Maximum" and (root := op.origin(0)) and root.kind == "Sqrt":
+                if (variance := root.origin(0)) and variance.kind == "Const":
+                    variances.setdefault(op.scope, variance)
+        found = {}
+        for scope, variance in variances.items():
+            if scope in means:
+                found.setdefault(variance, Statistics(scope.rpartition("/")[2], means[scope], variance))
+        return list(found.values())
+
+    def fixed_statistics(self) -> Iterator[tuple[str, dict[str, Source]]]:
+        """Those that were given to a layer, which then has no variables for them."""
+        used = set(map(self.variable, self.used))
+        spare = Counter(prod(t.shape) for t in self.checkpoint.tensors if t not in used and self._is_variance(t))
+        for layer, mean, variance in sorted(self.statistics(), key=lambda found: not self._has_variables(found.layer)):
+            size = prod(self.source(variance).shape)
+            if spare[size]:
+                spare[size] -= 1
+            else:
+                yield layer, {"mean": _squeezed(self.source(mean)), "variance": _squeezed(self.source(variance))}
+
+    def _is_variance(self, tensor: TensorRecord) -> bool:
+        return any(name.rpartition("/")[2] == "variance" for name in (tensor.name, self._name_in_tf(tensor)))
+
+    def _name_in_tf(self, variable: TensorRecord) -> str:
+        keys = tf_keys_of(self.checkpoint)
+        return keys.variable_names.get(variable.key, "") if keys else ""
+
+    def _has_variables(self, layer: str) -> bool:
+        return any(tensor.name.endswith(f"{layer}/variance") for tensor in self.checkpoint.tensors)
+
+    def boundaries(self) -> Iterator[tuple[str, dict[str, Source]]]:
+        """Of Keras's Discretization. TF1's feature columns have theirs in code."""
+        found = {}
+        for op in self.graph.served if self._objects else ():
+            if op.kind == "Bucketize" and op.scope:
+                found[op.scope.rpartition("/")[2]] = graph_file.attribute(op.node, "boundaries").list.f
+        for layer, values in found.items():
+            yield layer, {"bin_boundaries": InMemory(np.array(values, np.float32))}
+
+    def mark_lora(self) -> None:
+        """Keras computes with `base + scale * (a @ b)`. Its names cannot always tell whose the factors are."""
+        for op in self.graph.served:
+            total = _operands(op, ("Add", "AddV2"))
+            scaled = _operands(total[1], ("Mul",)) if total else []
+            factors = _operands(scaled[1], ("MatMul", "BatchMatMulV2")) if scaled else []
+            if not factors or scaled[0].kind != "Const":
+                continue
+            base, a, b = map(self.variable, (total[0], *factors))
+            scale = self.source(scaled[0])
+            if base and a and b and "lora_" in self._name_in_tf(a) and "float" in scale.dtype and not scale.shape:
+                value = float(scale.read().view(dtypes.to_numpy(scale.dtype)))
+                base.lora = Lora(base.source, (a.source, b.source), value)
+
+
+def _operands(op: GraphOp, kinds: Sequence[str]) -> list[GraphOp]:
+    """Both of them, if it is a binary operation of one of these kinds."""
+    found = op.origins() if op.kind in kinds else []
+    return found if len(found) == 2 else []
+
+
+def _squeezed(source: Source) -> Source:
+    return views.reshaped(source, tuple(size for size in source.shape if size != 1))
+
+
+def completed(checkpoint: CheckpointRecord, stored: GraphFile) -> CheckpointRecord:
+    """The checkpoint of a SavedModel's variables, with what its graphs hold."""
+    is_frozen = not any(map(_is_weight, checkpoint.tensors))
+    if not is_frozen and not any(sign in stored.outline for sign in _SIGNS):
+        return checkpoint
+    tensors: list[TensorRecord] = []
+    left = 0
+    for meta in stored.message.meta_graphs:
+        served = ServedGraph(stored, meta, checkpoint)
+        served.mark_lora()
+        groups = [*served.tables(), *served.fixed_statistics(), *served.boundaries()]
+        owners = tree.distinct(owner for owner, _ in groups)
+        for owner, (_, parts) in zip(owners, groups, strict=True):
+            tensors += [static_state.record(owner, part, source) for part, source in parts.items()]
+        statistics = {constant for found in served.statistics() for constant in (found.mean, found.variance)}
+        constants = [op for op in served.used if op.kind == "Const" and op not in statistics]
+        if is_frozen:
+            tensors += frozen_weights.records(constants, served.graph.served, stored.file)
+        else:
+            left += sum(_is_large_float(served.source(constant)) for constant in constants)
+    if left:
+        remark = f"{counted(left, 'large constant')} in the graph of {checkpoint.path}"
+        checkpoint = replace(checkpoint, left_behind=(*checkpoint.left_behind, remark))
+    return static_state.added(checkpoint, list({tensor.name: tensor for tensor in tensors}.values()))
+
+
+def _is_weight(tensor: TensorRecord) -> bool:
+    return tensor.role is None and dtypes.is_inexact(tensor.source.dtype)
+
+
+def _is_large_float(source: Source) -> bool:
+    return dtypes.is_inexact(source.dtype) and source.nbytes >= graph_file.LARGE

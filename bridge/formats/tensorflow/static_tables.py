@@ -1,0 +1,99 @@
+"""The static hash tables of a SavedModel, from the constants and the asset files that initialize them."""
+
+from __future__ import annotations
+
+import posixpath
+from collections.abc import Mapping
+from typing import Any
+
+from bridge.core import dtypes
+from bridge.core.errors import Malformed
+from bridge.core.lazy import np
+from bridge.core.sources import InMemory, Source, objects
+from bridge.core.static_state import KEYS, VALUES
+from bridge.formats import unreadable
+from bridge.formats.tensorflow import flat_graph, graph_constants, graph_file, protobufs
+from bridge.formats.tensorflow.flat_graph import FlatGraph, GraphOp
+from bridge.storage.location import Location
+
+_FROM_TENSORS = frozenset({"InitializeTable", "InitializeTableV2", "LookupTableImport", "LookupTableImportV2"})
+_FROM_FILE = frozenset({"InitializeTableFromTextFile", "InitializeTableFromTextFileV2"})
+_WHOLE_LINE, _LINE_NUMBER = -2, -1
+
+
+def contents(graph: FlatGraph, file: Location) -> dict[GraphOp, dict[str, Source]]:
+    """Each table's keys and values. What its initializer computes, such as a range, is left out."""
+    found: dict[GraphOp, dict[str, Source]] = {}
+    for op in graph.ops:
+        table = op.origin(0) if op.kind in _FROM_TENSORS or op.kind in _FROM_FILE else None
+        if table is None or table.kind not in flat_graph.STATIC_TABLES or table in found:
+            continue
+        if op.kind in _FROM_FILE:
+            found[table] = _from_asset(op, table, file)
+            continue
+        found[table] = {}
+        for position, part in ((1, KEYS), (2, VALUES)):
+            if (given := op.origin(position)) and given.kind == "Const":
+                found[table][part] = graph_constants.source_of(given.node, file)
+    return found
+
+
+def users(graph: FlatGraph) -> dict[GraphOp, str]:
+    """The layer that looks things up in each table, from names such as `model/words/None_Lookup/LookupTableFindV2`."""
+    layers: dict[GraphOp, str] = {}
+    for op in graph.served:
+        if op.kind.startswith("LookupTableFind") and (table := op.origin(0)):
+            scopes = [scope for scope in op.scope.split("/") if not scope.endswith("_Lookup") and scope]
+            if scopes:
+                layers.setdefault(table, scopes[-1])
+    return layers
+
+
+def _from_asset(op: GraphOp, table: GraphOp, file: Location) -> dict[str, Source]:
+    asset = _asset(op.origin(1), file)
+    if asset is None:
+        return {}
+    options = {entry.key: entry.value for entry in op.node.attr}
+    columns = {}
+    for part, prefix in ((KEYS, "key"), (VALUES, "value")):
+        dtype = protobufs.DTYPES.get(graph_file.attribute(table.node, f"{prefix}_dtype").type, "string")
+        index = graph_file.attribute(op.node, f"{prefix}_index").i
+        columns[part] = _column(asset, index, dtype, options)
+    return columns
+
+
+def _asset(given: GraphOp | None, file: Location) -> Location | None:
+    """None for a file that the SavedModel does not hold."""
+    name = ""
+    if given is not None and given.kind == flat_graph.ASSET:
+        name = given.name
+    elif given is not None and given.kind == "Const":  # TF1 keeps the path that it had when it was exported
+        paths = graph_file.attribute(given.node, "value").tensor.string_val
+        name = posixpath.basename(paths[0].decode("utf-8", "replace").replace("\\", "/")) if paths else ""
+    protobufs.require_text(name)
+    if name in ("", ".", ".."):
+        return None
+    asset = file.parent / "assets" / name
+    return asset if asset.is_file() else None
+
+
+def _column(asset: Location, index: int, dtype: str, options: Mapping[str, Any]) -> Source:
+    def read() -> Source:
+        text = asset.read()
+        asset.refuse_pointer(text[:512])
+        lines = text.replace(b"\r", b"").removesuffix(b"\n").split(b"\n") if text else []
+        if "vocab_size" in options and options["vocab_size"].i > 0:
+            lines = lines[: options["vocab_size"].i]
+        if index == _LINE_NUMBER:
+            return InMemory(np.arange(len(lines), dtype=np.int64) + (options["offset"].i if "offset" in options else 0))
+        delimiter = (options["delimiter"].s if "delimiter" in options else b"") or b"\t"
+        try:
+            cells = lines if index == _WHOLE_LINE else [line.split(delimiter)[index] for line in lines]
+            if dtype == "string":
+                return InMemory(objects(cells, (len(cells),)))
+            number = float if dtypes.is_inexact(dtype) else int
+            return InMemory(np.array([number(cell) for cell in cells], dtypes.to_numpy(dtype)))
+        except (IndexError, ValueError, OverflowError) as error:
+            raise Malformed(f"a line has no {dtype} in column {index}") from error
+
+    return unreadable.deferring(asset, read)

@@ -1,0 +1,1 @@
+"""TensorFlow.js's models: a manifest in JSON, and shards of weights."""

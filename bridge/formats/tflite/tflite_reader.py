@@ -1,0 +1,190 @@
+"""The constant tensors of a TFLite model, each with its scales and zero points if it is quantized."""
+
+from __future__ import annotations
+
+import struct
+from collections.abc import Sequence
+from enum import IntEnum
+from functools import partial
+from itertools import pairwise
+from math import prod
+from typing import NamedTuple
+
+from bridge.core import dtypes, limits, regions, tree
+from bridge.core.checkpoint import CheckpointRecord
+from bridge.core.composites import SCALE, ZERO_POINT, Quantization
+from bridge.core.errors import FormatError, Malformed, parsing
+from bridge.core.lazy import np
+from bridge.core.regions import Region, Shape
+from bridge.core.sources import Decoded, Source, objects, read_flat
+from bridge.core.tensor import TensorRecord
+from bridge.formats import exported_weights, flatbuffer, unreadable
+from bridge.formats.flatbuffer import Table
+from bridge.formats.ranges import FileRange
+from bridge.storage.location import Location
+
+# The fields that are read, by their positions in TFLite's schema.fbs.
+_SUBGRAPHS, _BUFFERS = 2, 4  # of the model
+_TENSORS = 0  # of a subgraph
+_DATA, _OFFSET, _SIZE = 0, 1, 2  # of a buffer
+
+
+class _TensorField(IntEnum):
+    """The fields of a tensor."""
+
+    SHAPE = 0
+    TYPE = 1
+    BUFFER = 2
+    NAME = 3
+    QUANTIZATION = 4
+    SPARSITY = 6
+    EXTERNAL_BUFFER = 10
+
+
+class _QuantizationField(IntEnum):
+    """The fields of a tensor's quantization."""
+
+    SCALE = 2
+    ZERO_POINT = 3
+    DETAILS_TYPE = 4
+    AXIS = 6
+
+
+_DTYPES = {
+    0: "float32", 1: "float16", 2: "int32", 3: "uint8", 4: "int64", 5: "string", 6: "bool", 7: "int16",
+    8: "complex64", 9: "int8", 10: "float64", 11: "complex128", 12: "uint64", 15: "uint32", 16: "uint16", 17: "int4",
+    18: "bfloat16",
+}  # fmt: skip
+
+
+class _Span(NamedTuple):
+    """Where a buffer lies in the file."""
+
+    offset: int
+    size: int
+
+
+class _PackedInt4(Source):
+    """Two values to a byte, the first in its low half."""
+
+    dtype = "int4"
+
+    def __init__(self, file: Location, offset: int, shape: Shape) -> None:
+        self.file = file
+        self.offset = offset
+        self.shape = shape
+
+    def read_into(self, region: Region, out: np.ndarray) -> None:
+        read_flat(self._read_at, self.shape, region, out)
+
+    def _read_at(self, element: int, flat: np.ndarray) -> None:
+        skipped = element % 2
+        pairs = np.empty((skipped + flat.size + 1) // 2, np.uint8)
+        self.file.read_into(self.offset + element // 2, pairs)
+        flat[:] = np.stack([pairs & 15, pairs >> 4], 1).reshape(-1)[skipped : skipped + flat.size]
+
+
+class _OffsetStrings(Decoded):
+    """Their number, where each starts and the last ends, and then their bytes."""
+
+    dtype = "string"
+
+    def __init__(self, file: Location, span: _Span, shape: Shape) -> None:
+        self.file = file
+        self.span = span
+        self.shape = shape
+
+    def decode(self) -> np.ndarray:
+        data = self.file.read_range(*self.span)
+        count, *edges = struct.unpack_from(f"<{prod(self.shape) + 2}I", data)
+        with parsing(self.file):
+            if count != prod(self.shape) or edges != sorted(edges) or edges[-1] > len(data):
+                raise Malformed("a tensor's strings do not fit its buffer")
+        return objects([data[start:stop] for start, stop in pairwise(edges)], self.shape)
+
+
+def read(file: Location, format: str) -> CheckpointRecord:
+    size = file.size() or 0
+    with file.open() as stream:
+        model = flatbuffer.root(stream, size)
+        spans = [_span_of(buffer, size) for buffer in model.tables(_BUFFERS)]
+        constants = []
+        for subgraph in model.tables(_SUBGRAPHS):
+            constants += [tensor for tensor in subgraph.tables(_TENSORS) if _is_constant(tensor, spans)]
+            limits.check(len(constants), limits.TENSORS, "the number of tensors", file)
+        names = tree.distinct(table.content(_TensorField.NAME).decode() or "tensor" for table in constants)
+        tensors = []
+        for name, table in zip(names, constants, strict=True):
+            tensors += _records(file, name, table, spans[table.number(_TensorField.BUFFER, "I")])
+    if not tensors:
+        raise FormatError(f"{file} is a TFLite model with no constants. Open the model that it was converted from")
+    exported_weights.check_total(tensors, size, file)
+    return CheckpointRecord(format, str(file), tensors, tree.arrange(tensors, file))
+
+
+def _span_of(buffer: Table, file_size: int) -> _Span:
+    """A model over 2 GB has its buffers after the FlatBuffer."""
+    span = _Span(buffer.number(_OFFSET, "Q"), buffer.number(_SIZE, "Q"))
+    if span.offset <= 1:
+        return _Span(*buffer.span(_DATA))
+    if span.offset + span.size > file_size:
+        raise Malformed("a buffer runs past its end")
+    return span
+
+
+def _is_constant(tensor: Table, spans: Sequence[_Span]) -> bool:
+    number = tensor.number(_TensorField.BUFFER, "I")
+    if number >= len(spans):
+        raise Malformed("a tensor names a buffer that is not there")
+    return bool(spans[number].size or tensor.number(_TensorField.EXTERNAL_BUFFER, "I"))
+
+
+def _records(file: Location, name: str, table: Table, span: _Span) -> list[TensorRecord]:
+    shape = limits.checked_shape(table.numbers(_TensorField.SHAPE, "i"))
+    number = table.number(_TensorField.TYPE, "B")
+    source: Source
+    if number not in _DTYPES:
+        source = unreadable.of_unknown_dtype(file, name, number, shape)
+    elif table.table(_TensorField.SPARSITY) or not span.size:
+        source = unreadable.unsupported(file, name, "is sparse, or is in another file, and cannot be read", shape)
+    else:
+        source = unreadable.deferring(
+            file, partial(_source, file, span, shape, _DTYPES[number]), shape, _DTYPES[number]
+        )
+    quantization = table.table(_TensorField.QUANTIZATION) if dtypes.integer_range(source.dtype) else None
+    parts = _scale_and_zero_point(file, quantization, shape) if quantization else {}
+    tensor = exported_weights.constant(name, source, is_weight=bool(parts))
+    if parts is None:
+        tensor.quantization = Quantization(source)
+    return [tensor, *exported_weights.quantization_parts(name, parts or {})]
+
+
+def _source(file: Location, span: _Span, shape: Shape, dtype: str) -> Source:
+    count = prod(shape)
+    if dtype == "string" and span.size >= 4 * (count + 2):
+        return _OffsetStrings(file, span, shape)
+    if dtype == "int4" and span.size == (count + 1) // 2:
+        return _PackedInt4(file, span.offset, shape)
+    if dtype not in ("string", "int4") and span.size == count * dtypes.ITEMSIZE[dtype]:
+        return FileRange(file, span.offset, shape, dtype)
+    raise Malformed(f"a buffer of {span.size:,} bytes cannot hold {dtypes.describe(dtype, shape)}")
+
+
+def _scale_and_zero_point(file: Location, quantization: Table, shape: Shape) -> dict[str, Source] | None:
+    """In a shape that broadcasts against the tensor. None for a custom or blockwise scheme."""
+    if quantization.number(_QuantizationField.DETAILS_TYPE, "B"):
+        return None
+    scales_at, count = quantization.span(_QuantizationField.SCALE, 4)
+    zeros_at, zero_count = quantization.span(_QuantizationField.ZERO_POINT, 8)
+    if not count:
+        return {}
+    axis = quantization.number(_QuantizationField.AXIS, "i") if len(shape) > 1 else 0  # a bias may have its kernel's
+    if count > 1 and not (0 <= axis < len(shape) and shape[axis] == count):
+        return None
+    scale_shape = regions.with_axis((1,) * len(shape), axis, count) if count > 1 else ()
+    parts: dict[str, Source] = {SCALE: FileRange(file, scales_at, scale_shape, "float32")}
+    if zero_count == count:
+        parts[ZERO_POINT] = FileRange(file, zeros_at, scale_shape, "int64")
+    elif any(quantization.numbers(_QuantizationField.ZERO_POINT, "q")):
+        return None
+    return parts

@@ -1,0 +1,194 @@
+"""Vocabularies, tables and statistics outside the variables, judged by what stock TF then serves."""
+
+import keras
+import numpy as np
+import pytest
+import tf_keras
+
+import bridge
+from tests.frameworks import tf
+
+v1 = tf.compat.v1
+WORDS = np.array([["cat"], ["eel"], ["fox"]], object)
+AMOUNTS = np.float32([[1, 2], [3, 5], [0, 9]])
+INPUTS = [tf.constant(WORDS), tf.constant(AMOUNTS)]
+KINDS = {"export": keras, "tf-keras": tf_keras, "m.keras": keras}
+
+
+def recommender(library, text="cat dog dog eel eel eel", amounts=AMOUNTS, level=1.0):
+    layers = library.layers
+    words, numbers = library.Input((1,), dtype="string"), library.Input((2,))
+    lookup, norm = layers.StringLookup(name="words"), layers.Normalization(name="norm")
+    lookup.adapt(text.split())
+    norm.adapt(amounts)
+    embedded = layers.Flatten()(layers.Embedding(4, 2, name="embed")(lookup(words)))
+    given = layers.Normalization(mean=[level, 2.0], variance=[4.0, 9.0], name="given")
+    joined = layers.Concatenate()([embedded, norm(numbers), given(numbers)])
+    return library.Model([words, numbers], layers.Dense(1, name="score")(joined), name="net")
+
+
+def write(model, path):
+    if path.name == "export":
+        model.export(str(path), verbose=False)
+    else:
+        model.save(str(path))
+    return path
+
+
+def served(path):
+    if path.suffix == ".keras":
+        return keras.models.load_model(path)(INPUTS)
+    loaded = tf.saved_model.load(str(path))
+    return (loaded.serve if path.name == "export" else loaded)(INPUTS)
+
+
+@pytest.fixture(scope="module")
+def templates(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("templates")
+    return {kind: write(recommender(library), folder / kind) for kind, library in KINDS.items()}
+
+
+def saved(model, folder):
+    return write(model, folder / "source.keras")
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_vocabulary_is_carried_through_every_format(templates, kind, tmp_path):
+    checkpoint = bridge.open(templates[kind])
+    assert checkpoint["words/static-keys"].read().tolist() == [b"eel", b"dog", b"cat"]
+    assert checkpoint["words/static-values"].read().tolist() == [1, 2, 3]
+    assert checkpoint["given/static-variance"].read().tolist() == [4, 9]
+    for to in ("orbax", "tf", "npz", "safetensors", "flax"):
+        report = bridge.convert(checkpoint, tmp_path / to, to=to)
+        assert bridge.open(tmp_path / to)["words/static-keys"].read().tolist() == [b"eel", b"dog", b"cat"]
+        assert not report.notes
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_new_weights_are_served_with_the_same_vocabulary_and_statistics(templates, kind, tmp_path):
+    model = recommender(keras)
+    out = tmp_path / kind
+    bridge.convert(saved(model, tmp_path), out, like=templates[kind], partial=True)
+    np.testing.assert_allclose(served(out), model(INPUTS), atol=1e-6)
+
+
+@pytest.mark.parametrize(
+    ("change", "layer", "kinds"),
+    [
+        ({"text": "eel dog dog cat cat cat"}, "words", KINDS),
+        ({"level": 7.0}, "given", KINDS),
+        ({"amounts": 3 * AMOUNTS}, "norm/mean", ["export"]),
+    ],
+)
+def test_a_template_that_would_serve_its_own_is_refused(templates, change, layer, kinds, tmp_path):
+    source = saved(recommender(keras, **change), tmp_path)
+    assert not bridge.diff(source, templates["m.keras"], include=layer.partition("/")[0]).equal
+    for kind in kinds:
+        with pytest.raises(bridge.MismatchError) as caught:
+            bridge.convert(source, tmp_path / kind, like=templates[kind], partial=True, resize=True)
+        assert layer in dict(caught.value.problems)
+        assert not (tmp_path / kind).exists()
+    for live in (tf.saved_model.load(str(templates["export"])), recommender(keras)):
+        if layer == "words" or (layer == "norm/mean") != isinstance(live, keras.Model):
+            with pytest.raises(bridge.MismatchError):
+                bridge.tf.restore(source, live, partial=True)
+
+
+def test_statistics_of_tf_keras_are_not_published_either(templates, tmp_path):
+    with pytest.raises(bridge.MismatchError, match=r"variance +the graph computes with a constant"):
+        bridge.convert({"variance": np.float32([5, 6])}, tmp_path / "out", like=templates["tf-keras"], partial=True)
+
+
+def test_a_restore_reaches_a_model_that_has_predicted(tmp_path):
+    source, live = recommender(keras, amounts=3 * AMOUNTS), recommender(keras)
+    live.predict(INPUTS, verbose=0)
+    bridge.tf.restore(saved(source, tmp_path), live, partial=True)
+    np.testing.assert_allclose(live.predict(INPUTS, verbose=0), source(INPUTS), atol=1e-6)
+
+
+def test_a_trip_through_jax_needs_no_place_for_the_vocabulary(templates, tmp_path):
+    template = templates["export"]
+    weights = ["embed", "score"]
+    like = bridge.jax.load(template, include=weights)
+    params = bridge.jax.load(template, like=like, exclude=["norm", "variables"])
+    params["score"]["bias"] += 1
+    bridge.jax.save(tmp_path / "export", params, like=template, partial=True)
+    np.testing.assert_allclose(served(tmp_path / "export"), served(template) + 1, atol=1e-6)
+
+
+def test_tables_of_a_module_from_tensors_and_from_a_file(tmp_path):
+    def export(name, lines, ids):
+        (tmp_path / "words.txt").write_text(lines)
+        module = tf.Module()
+        module.w = tf.Variable([1.0, 2.0])
+        from_file = tf.lookup.TextFileInitializer(
+            str(tmp_path / "words.txt"), tf.string, 1, tf.int64, -1, delimiter=","
+        )
+        module.words = tf.lookup.StaticHashTable(from_file, -1)
+        module.ids = tf.lookup.StaticHashTable(tf.lookup.KeyValueTensorInitializer(list(ids), list(ids.values())), 0.0)
+        tf.saved_model.save(module, str(tmp_path / name))
+        return tmp_path / name
+
+    first = export("first", "x,cat\r\ny,dog\r\n", {5: 0.5, 6: 1.5})
+    tree = bridge.jax.load(first)
+    assert tree["words"]["static-keys"].tolist() == [b"cat", b"dog"]
+    assert tree["ids"]["static-values"].tolist() == [0.5, 1.5]
+    bridge.jax.save(tmp_path / "same", tree, like=export("reordered", "a,cat\nb,dog", {6: 1.5, 5: 0.5}))
+    bridge.tf.restore(first, tf.saved_model.load(str(tmp_path / "same")))
+    with pytest.raises(bridge.MismatchError) as caught:
+        bridge.jax.save(tmp_path / "out", tree, like=export("other", "x,dog\ny,cat\n", {5: 1.5, 6: 0.5}))
+    assert set(dict(caught.value.problems)) == {"words", "ids"}
+
+
+def test_a_weight_that_the_graph_has_folded_into_a_constant_is_not_published(tmp_path):
+    module = tf.Module()
+    module.w, module.b = tf.Variable([[1.0, 2.0], [3.0, 4.0]]), tf.Variable([0.0, 0.0])
+    folded = 2 * module.w.numpy().T
+    module.f = tf.function(lambda x: x @ folded + module.b + tf.zeros(2), input_signature=[tf.TensorSpec((1, 2))])
+    tf.saved_model.save(module, str(tmp_path / "1"))
+    new = {"w": module.w.numpy(), "b": np.float32([1, 1])}
+    bridge.convert(new, tmp_path / "2", like=tmp_path / "1")
+    assert tf.saved_model.load(str(tmp_path / "2")).f([[1.0, 0.0]]).numpy().tolist() == [[3, 7]]
+    with pytest.raises(bridge.MismatchError, match=r"w +the graph computes with a constant"):
+        bridge.convert(new | {"w": new["w"] + 1}, tmp_path / "3", like=tmp_path / "1")
+
+
+@pytest.mark.parametrize("as_text", [False, True])
+def test_a_tf1_saved_model_with_frozen_weights_and_a_table(tmp_path, as_text):
+    kernel = np.random.default_rng(0).normal(size=(40, 30)).astype(np.float32)
+    with tf.Graph().as_default(), v1.Session() as session:
+        x = v1.placeholder(tf.string, (None,))
+        table = tf.lookup.StaticHashTable(tf.lookup.KeyValueTensorInitializer(["a", "b"], [1, 0]), 0, name="ids")
+        y = tf.gather(tf.constant(kernel, name="embed/table"), table.lookup(x))
+        builder = v1.saved_model.Builder(str(tmp_path / "sm"))
+        signature = v1.saved_model.predict_signature_def({"x": x}, {"y": y})
+        builder.add_meta_graph_and_variables(session, ["serve"], {"f": signature}, main_op=v1.tables_initializer())
+        builder.save(as_text)
+    bridge.convert(tmp_path / "sm", tmp_path / "store")
+    stored = bridge.open(tmp_path / "store")
+    assert stored["embed/table"].read().tobytes() == kernel.tobytes()
+    assert stored["ids/static-keys"].read().tolist() == [b"a", b"b"]
+    with pytest.raises(bridge.MismatchError, match="a constant of the target's graph"):
+        bridge.convert({"embed": {"table": kernel + 1}}, tmp_path / "out", like=tmp_path / "sm")
+    (tmp_path / "sm/tfhub_module.pb").write_bytes(b"\x08\x03")
+    assert "embed/table" in bridge.open(tmp_path / "sm/tfhub_module.pb")
+
+
+def test_lora_merges_by_the_multiple_in_the_graph(tmp_path):
+    def network():
+        layers = [keras.layers.Embedding(5, 4, name="embed"), keras.layers.Dense(3, name="fc")]
+        return keras.Sequential([keras.Input((2,), dtype="int32"), *layers], name="net")
+
+    tuned, tokens = network(), np.int32([[1, 4]])
+    for alpha, layer in enumerate(tuned.layers, 3):
+        layer.enable_lora(2, lora_alpha=alpha)
+    for weight in tuned.trainable_weights:
+        weight.assign(np.random.default_rng(0).normal(size=weight.shape))
+    bridge.convert(write(tuned, tmp_path / "export"), tmp_path / "store")
+    for source in ("export", "store"):
+        plain = network()
+        bridge.tf.restore(tmp_path / source, plain)
+        np.testing.assert_allclose(plain(tokens), tuned(tokens), atol=1e-5)
+    prefix = tf.train.Checkpoint(model=tuned).write(str(tmp_path / "ckpt"))
+    with pytest.raises(bridge.MismatchError, match="merged"):
+        bridge.tf.restore(prefix, tf.train.Checkpoint(model=network()), partial=True)
