@@ -108,9 +108,10 @@ class ServedGraph:
             constants = [given for given in op.origins() if given.kind == "Const"] if op.scope else []
             if op.kind in ("Sub", "Add", "AddV2") and constants:
                 means.setdefault(op.scope, constants[0])
-            elif op.kind == "Maximum" and (root := op.origin(0)) and root.kind == "Sqrt":
-                if (variance := root.origin(0)) and variance.kind == "Const":
-                    variances.setdefault(op.scope, variance)
+            root = op.origin(0) if op.kind == "Maximum" else None
+            variance = root.origin(0) if root and root.kind == "Sqrt" else None
+            if variance and variance.kind == "Const":
+                variances.setdefault(op.scope, variance)
         found = {}
         for scope, variance in variances.items():
             if scope in means:
