@@ -123,7 +123,8 @@ def test_tfjs_reads_across_shards_and_dequantizes(tmp_path):
     assert checkpoint["text"].read().item() == b"hi"
     assert_same(checkpoint["q"].read(), np.uint8([[0, 100], [200, 255]]))
     like = {"fc": {"kernel": KERNEL}, "q": np.zeros((2, 2), "f4")}
-    for source in (checkpoint, bridge.jax.load(checkpoint)):
+    bridge.jax.save(tmp_path / "store", bridge.jax.load(checkpoint))
+    for source in (checkpoint, tmp_path / "store"):
         loaded = bridge.jax.load(source, like=like, cast=True, exclude=["text", "Reshape"])
         assert_same(np.asarray(loaded["fc"]["kernel"]), KERNEL)
         assert loaded["q"].tolist() == [[-3, 7], [17, 22.5]]

@@ -12,7 +12,6 @@ class TfLite(Format):
 
     name, title = "tflite", "TFLite"
     stored_as = StoredAs.FILE
-    suffixes = (".tflite",)
     is_export = True
 
     def sniff_file(self, file: Location, head: bytes) -> bool:
