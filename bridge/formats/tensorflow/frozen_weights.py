@@ -9,6 +9,7 @@ from bridge.core.checkpoint import CheckpointRecord
 from bridge.core.composites import MINIMUM, SCALE, Quantization
 from bridge.core.errors import FormatError
 from bridge.core.lazy import np
+from bridge.core.sources import Source
 from bridge.core.tensor import TensorRecord
 from bridge.formats import exported_weights
 from bridge.formats.tensorflow import flat_graph, graph_constants, graph_file, protobufs
@@ -37,7 +38,7 @@ def records(constants: Sequence[GraphOp], ops: Sequence[GraphOp], file: Location
     """Each under its node's name. Shapes, axes and the scalars that were never variables are part of the program."""
     were_variables = {op.origin(0) for op in ops if op.name.endswith(_ONCE_A_VARIABLE)}
     dequantizers = {op.origin(0): op for op in ops if op.kind == "Dequantize"}
-    weights = {}
+    weights: dict[tuple[str, bytes], tuple[GraphOp, Source]] = {}
     for constant in constants:
         source = graph_constants.source_of(constant.node, file)
         was_variable = constant in were_variables or constant.name.endswith(_ONCE_A_VARIABLE)

@@ -102,8 +102,8 @@ class ServedGraph:
 
     def statistics(self) -> list[Statistics]:
         """Keras computes `(x - mean) / maximum(sqrt(variance), epsilon)`, or its inverse."""
-        means = {}
-        variances = {}
+        means: dict[str, GraphOp] = {}
+        variances: dict[str, GraphOp] = {}
         for op in self.graph.served:
             constants = [given for given in op.origins() if given.kind == "Const"] if op.scope else []
             if op.kind in ("Sub", "Add", "AddV2") and constants:
@@ -112,7 +112,7 @@ class ServedGraph:
             variance = root.origin(0) if root and root.kind == "Sqrt" else None
             if variance and variance.kind == "Const":
                 variances.setdefault(op.scope, variance)
-        found = {}
+        found: dict[GraphOp, Statistics] = {}
         for scope, variance in variances.items():
             if scope in means:
                 found.setdefault(variance, Statistics(scope.rpartition("/")[2], means[scope], variance))
