@@ -10,7 +10,7 @@ from bridge.core.errors import Malformed
 _REUSE = 4  # offsets can point at one thing many times, and so claim more than the file holds
 
 
-class _Buffer:
+class _CheckedBytes:
     """The bytes, and how many more may be read out of its vectors."""
 
     def __init__(self, stream: BinaryIO, size: int) -> None:
@@ -44,7 +44,7 @@ class _Buffer:
 class Table:
     """A field is asked for by its position in the schema. One that is absent is zero, or empty."""
 
-    def __init__(self, buffer: _Buffer, at: int) -> None:
+    def __init__(self, buffer: _CheckedBytes, at: int) -> None:
         self._buffer = buffer
         self._at = at
 
@@ -95,5 +95,5 @@ class Table:
 
 
 def root(stream: BinaryIO, size: int) -> Table:
-    buffer = _Buffer(stream, size)
+    buffer = _CheckedBytes(stream, size)
     return Table(buffer, buffer.follow(0))
