@@ -12,7 +12,7 @@ from bridge.core.checkpoint import CheckpointRecord
 from bridge.core.user_warnings import warn
 from bridge.formats.tensorflow import keras_metadata
 from bridge.keras_model.variables import keras_model_of
-from bridge.migration import answers
+from bridge.migration import answers, plain_weights
 from bridge.migration.by_dataflow.dataflow_pairs import DataflowPairing
 from bridge.migration.by_name.answered_layers import TracedAnswers
 from bridge.migration.by_name.layers import Settings
@@ -22,7 +22,7 @@ from bridge.migration.given_rules import leaving_out
 from bridge.migration.rules_draft import Evidence, RulesDraft
 from bridge.migration.trace.keras_config import file_trace
 from bridge.migration.trace.traces import Trace, Traced, trace_record_of
-from bridge.rules import composite_weights, layer_numbers
+from bridge.rules import layer_numbers
 from bridge.rules.language import Rules
 from bridge.storage.paths import PathLike
 from bridge.transfer import opener
@@ -76,7 +76,7 @@ def suggest(
     source, source_settings = _presented(src, reading)
     target, target_settings = _presented(like, reading.naming_only)
     if not isinstance(src, Trace):
-        source = composite_weights.as_target_takes_them(source, target)
+        source = plain_weights.for_drafting(source, target)
     given = leaving_out(chosen.rules or Rules(), source, chosen.include, chosen.exclude)
     given = replace(given, notes=[*given.notes, *layer_numbers.caveats(source, target)])
     settings = (source_settings, target_settings)

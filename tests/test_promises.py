@@ -10,6 +10,7 @@ import pytest
 
 import bridge
 from bridge.cli.main import main
+from bridge.transfer.public_checkpoint import record_of
 from tests.frameworks import jax, tf
 from tests.support import CORPUS, ROOT, assert_same
 
@@ -113,8 +114,10 @@ def test_tensors_keep_their_names(case):
         pytest.skip(f"the published checkpoint is not at {path}")
     for names in ("auto", "paths", "keys"):
         checkpoint = bridge.open(path, names=names)
-        listing = json.dumps(sorted((name, tensor.key) for name, tensor in checkpoint.items()))
-        assert (checkpoint.format, len(checkpoint)) == (want["format"], want["tensors"])
+        # What a SavedModel's graph holds, such as a vocabulary, was not listed then, and has no released name.
+        released = [tensor for tensor in record_of(checkpoint).tensors if not tensor.is_fixed]
+        listing = json.dumps(sorted((tensor.name, tensor.key) for tensor in released))
+        assert (checkpoint.format, len(released)) == (want["format"], want["tensors"])
         assert hashlib.sha256(listing.encode()).hexdigest()[:16] == want[names], listing
 
 

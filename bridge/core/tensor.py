@@ -60,7 +60,7 @@ class TensorRecord:
     origin: str = ""  # what rules made it from, for reports
     quantization: Quantization | None = None
     lora: Lora | None = None
-    lora_scale: float | None = None  # of LoRA's first factor: alpha / rank, where its file says
+    is_fixed: bool = False  # it is held where no write or restore can change it, as a constant of a graph is
 
     @property
     def shape(self) -> Shape:

@@ -17,7 +17,7 @@ from bridge.core.layout import Layout, shard_shape
 from bridge.core.sources import Source
 from bridge.core.tensor import Kind, Path, Purpose, Role, TensorRecord
 from bridge.core.tree import Container
-from bridge.formats import quantization_entry
+from bridge.formats import composite_entries
 from bridge.formats.schema import MapOf, Schema, conforming, load_json
 
 VERSION = 1
@@ -42,7 +42,7 @@ def describe(checkpoint: CheckpointRecord) -> dict[str, Any]:
         "containers": [[path, kind] for path, kind in checkpoint.containers.items()],
         "tensors": entries,
     }
-    quantization_entry.add(entries, checkpoint.tensors)
+    composite_entries.add(entries, checkpoint.tensors)
     if checkpoint.convention:
         described["convention"] = checkpoint.convention
     if checkpoint.strays:
@@ -68,8 +68,6 @@ def _describe_tensor(tensor: TensorRecord) -> dict[str, Any]:
         entry["box"] = tensor.box
     if tensor.role:
         entry["role"] = tensor.role
-    if tensor.lora_scale is not None:
-        entry["lora_scale"] = tensor.lora_scale
     return entry
 
 
@@ -114,10 +112,8 @@ def rebuild(
             tensor.role = _role(entry["role"])
         if "layout" in entry:
             tensor.layout = _layout(entry["layout"], tensor)
-        if "lora_scale" in entry:
-            tensor.lora_scale = conforming(entry["lora_scale"], float, "LoRA's scale")
         tensors.append(tensor)
-    quantization_entry.restore(description["tensors"], tensors)
+    composite_entries.restore(description["tensors"], tensors)
     tree.demote_sequences_with_gaps(tensors, containers)  # 0.2.0 recorded an NNX list as a sequence
     tree.build(((tensor.path, None) for tensor in tensors), containers)
     convention, strays = description.get("convention", ""), description.get("strays", {})

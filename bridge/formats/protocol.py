@@ -39,6 +39,7 @@ class Format(ABC):
     members: frozenset[str] = frozenset()  # files in a folder of this format, any of which a user may point at
     suffixes: tuple[str, ...] = ()  # a destination that ends in one of these asks for this format
     is_general_purpose = False  # such a file beside other checkpoints is more likely data than a rival
+    is_export = False  # made for inference, so in a folder it counts only where there is no checkpoint
 
     def sniff_file(self, file: Location, head: bytes) -> bool:
         """Whether a file, which starts with `head`, is a checkpoint of this format."""
@@ -73,6 +74,7 @@ class WrittenFormat(Format):
 
     needs_template = False
     keeps_metadata = False
+    holds_string_arrays = True
     holds_items = False  # a step has named parts, which can be saved one by one
     wraps = ""  # the format in which it keeps its tensors, if that has a name of its own
 
@@ -82,6 +84,9 @@ class WrittenFormat(Format):
 
     def as_template(self) -> WrittenFormat:
         return self
+
+    def check_template(self, checkpoint: CheckpointRecord, template: Location) -> None:
+        """Raises if a copy of the template, with these values in it, would not compute with them."""
 
     def can_be_named_as(self, other: Format) -> bool:
         """Whether a destination in this format may have the suffix of another."""

@@ -15,7 +15,9 @@ from bridge.formats.orbax.orbax_format import Orbax
 from bridge.formats.protocol import Format, WrittenFormat
 from bridge.formats.safetensors.safetensors_format import Safetensors
 from bridge.formats.tensorflow.name_based import NameBasedBundle
-from bridge.formats.tensorflow.tf_formats import Bundle, SavedModel, V1Table
+from bridge.formats.tensorflow.tf_formats import Bundle, FrozenGraph, SavedModel, V1Table
+from bridge.formats.tfjs.tfjs_format import TensorFlowJs
+from bridge.formats.tflite.tflite_format import TfLite
 from bridge.formats.zarr.zarr_format import Zarr, from_spec
 from bridge.storage.location import Location
 
@@ -36,6 +38,9 @@ FORMATS: list[Format] = [
     Npz(),
     Equinox(),
     V1Table(),
+    TfLite(),
+    TensorFlowJs(),
+    FrozenGraph(),
     Flax(),
 ]
 DEFAULT = "orbax"

@@ -7,7 +7,7 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from bridge.core import tree
+from bridge.core import static_state, tree
 from bridge.core.checkpoint import CheckpointRecord, Naming, renamed
 from bridge.core.sources import Source
 from bridge.core.tensor import Purpose, Role, TensorRecord
@@ -62,6 +62,7 @@ class KerasModel:
             for new in named_tensors(self.entries, naming)
             if new.key in before
         ]
+        tensors += [replace(tensor) for tensor in checkpoint.tensors if static_state.is_static(tensor)]
         containers = tree.arrange(tensors, checkpoint.path)
         return replace(checkpoint, tensors=tensors, containers=containers, naming=naming)
 

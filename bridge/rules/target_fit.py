@@ -9,15 +9,16 @@ from typing import NamedTuple
 
 from bridge.core import dtypes
 from bridge.core.checkpoint import CheckpointRecord, hint_closest
+from bridge.core.composites import NARROW_INTEGERS
 from bridge.core.errors import MismatchError, counted
 from bridge.core.layout import shard_shape
 from bridge.core.report import Report
 from bridge.core.sources import Source
+from bridge.core.static_state import is_static
 from bridge.core.tensor import Kind, Purpose, TensorRecord, reading
 from bridge.core.user_warnings import warn
 from bridge.reads import shard_regions, views
-from bridge.rules import composite_marks, composite_weights, layer_numbers, positions
-from bridge.rules.composite_marks import NARROW_INTEGERS
+from bridge.rules import composite_weights, fixed_leaves, layer_numbers, positions
 
 # Positions in an optimizer's lists shift with frozen layers, EMA and schedules, so they are a last resort.
 POSITIONAL = re.compile(r"(^|/)(_variables|_trainable_variables)/\d+($|/\.ATTRIBUTES)")
@@ -61,27 +62,28 @@ def match(source: CheckpointRecord, target: CheckpointRecord, verb: str, fit: Fi
     layer_numbers.heed_caveats(source.notes, target)
     found = candidates(source, target)
     result = TargetMatch(source)
-    problems = []
+    problems = fixed_leaves.problems(source, found)
     used = {tensor for tensors in found.values() for tensor in tensors}
-    composite_marks.mark(target)
-    resolver = composite_weights.Resolver(source, used, fit.cast)
+    resolver = composite_weights.Resolver(source, target, used, fit.cast)
     for leaf, tensors in found.items():
         if len(tensors) > 1:
             both = " and ".join(tensor.name for tensor in tensors)
             problems.append((leaf.name, f'matches both {both}   (rename one with a rule, or try names="paths")'))
+        elif tensors and leaf.is_fixed:
+            continue
         elif tensors:
-            any_shape = target.native is not None and target.native.takes_any_shape(leaf.key)
+            any_shape = is_static(leaf) or (target.native is not None and target.native.takes_any_shape(leaf.key))
             tensor, problem = resolver.resolved(tensors[0], leaf)
             misfits = [problem] if problem else list(_misfits(tensor, leaf, fit, any_shape))
             problems += [(leaf.name, misfit) for misfit in misfits]
             if not misfits:
                 result.values[leaf] = _fitted(tensor, leaf, any_shape)
-        elif not (leaf.is_for(Purpose.BOOKKEEPING) or source.spares(leaf)):
+        elif not (leaf.is_for(Purpose.BOOKKEEPING) or is_static(leaf) or source.spares(leaf)):
             result.missing.append(leaf.name)
-    used.update(tensor for tensor in source.tensors if tensor.source in resolver.absorbed)
+    used.update(tensor for tensor in source.tensors if tensor.source in resolver.absorbed or is_static(tensor))
     unused = [tensor for tensor in source.tensors if tensor not in used and not tensor.is_for(Purpose.BOOKKEEPING)]
     result.unused = [tensor.name for tensor in unused]
-    nothing_matched = all(tensor.is_for(Purpose.BOOKKEEPING) for tensor in used)
+    nothing_matched = all(tensor.is_for(Purpose.BOOKKEEPING) or is_static(tensor) for tensor in used)
     if not fit.partial or nothing_matched:
         way_out = "add a rule"
         if not fit.partial and not any(map(_may_be_in_use, unused)):
@@ -222,6 +224,8 @@ def into_template(found: TargetMatch, template: CheckpointRecord) -> CheckpointR
     """The template's keys and graph over the matched values. What did not match keeps the template's own."""
     tensors = []
     for leaf in template.tensors:
+        if leaf.is_fixed:
+            continue  # it comes with the copy of the template
         if value := found.values.get(leaf):
             layout = value.layout or leaf.layout
             tensors.append(replace(leaf, source=value.source, origin=value.origin or value.name, layout=layout))

@@ -14,7 +14,7 @@ from bridge.formats import table
 from bridge.formats.msgpack.flax_format import Flax
 from bridge.formats.protocol import Format
 from bridge.formats.tensorflow import tf_files
-from bridge.runs import step_choice, step_names
+from bridge.runs import exports, step_choice, step_names
 from bridge.runs.run import ask
 from bridge.runs.step_choice import StepChoice
 from bridge.runs.survey import is_unfinished
@@ -113,6 +113,8 @@ def _from_folder(folder: Location, entries: Sequence[str], wanted: StepChoice, w
     own_format, chosen = ask(folder, lambda run: (run.own_format, step_choice.choose(run, wanted)))
     if chosen:
         return _find(*chosen)
+    if own_format is None and (export := exports.chosen(folder, entries, wanted.item)):
+        return _find(export, StepChoice(wanted.step, None))
     if own_format is None:
         raise _nothing_in(folder, entries)
     return _Found(own_format, folder, wanted)

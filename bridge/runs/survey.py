@@ -70,6 +70,8 @@ class Survey:
         if any(format.is_shard(name, self.entries) for format in table.FORMATS) or self._is_flax_part(name):
             return None
         if format := table.of_file(file):
+            if format.is_export:
+                return None
             # An index of another kind of shards is sniffed only so that, when it is named, its error can say so.
             is_foreign_index = (
                 format.name == "safetensors" and name.endswith(".index.json") and "safetensors" not in name

@@ -8,10 +8,9 @@ from typing import Any, Unpack
 
 from bridge.core.checkpoint import CheckpointRecord, renamed
 from bridge.formats import table
-from bridge.rules import composite_marks
 from bridge.runs import path_lookup, step_choice
 from bridge.storage.paths import PathLike, locate
-from bridge.transfer import pending_saves
+from bridge.transfer import composite_marks, pending_saves, static_strings
 from bridge.transfer.options import ReadKeywords, ReadOptions
 from bridge.transfer.public_checkpoint import Checkpoint, Live, record_of, state_of
 
@@ -49,6 +48,7 @@ def open(path: Openable, **options: Unpack[ReadKeywords]) -> Checkpoint:
 def opened(source: Openable | CheckpointRecord, options: ReadOptions) -> CheckpointRecord:
     found = renamed(_found(source, options), options.naming)
     composite_marks.mark(found)
+    static_strings.recognize(found)
     if options.include or options.exclude or not options.optimizer:
         from bridge.rules.selection import selected
 

@@ -17,7 +17,7 @@ from bridge.rules.target_fit import Fit
 from bridge.runs.new_step import StepPlace
 from bridge.storage.location import Location
 from bridge.storage.paths import locate
-from bridge.transfer import opener, write_guards
+from bridge.transfer import opener, static_strings, write_guards
 from bridge.transfer.opener import Openable
 from bridge.transfer.options import ReadOptions
 
@@ -62,8 +62,11 @@ class Output:
                 )
             found = target_fit.match(source, template, "written", fit)
             filled = target_fit.into_template(found, template)
+            format.check_template(filled, locate(template.path))
             output = cls(filled, format, locate(template.path), tuple(found.missing), tuple(found.unused))
         unreadable.refuse_any(output.checkpoint.tensors)
+        if not output.format.holds_string_arrays:
+            output = replace(output, checkpoint=static_strings.as_bytes(output.checkpoint))
         if max_shard_size is None:
             return output
         return replace(output, format=output.format.in_shards(_shard_bytes(max_shard_size)))

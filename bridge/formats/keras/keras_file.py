@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 
+from bridge.core import limits, static_state
 from bridge.core.checkpoint import CheckpointRecord, Naming
 from bridge.core.errors import some
+from bridge.keras_model import static_options
 from bridge.keras_model.variables import KerasModel
 from bridge.storage.extents import Extent
 
@@ -15,6 +18,7 @@ CONFIG = "config.json"
 METADATA = "metadata.json"
 WEIGHTS = "model.weights.h5"
 ASSETS = "assets"
+_VOCABULARY = re.compile(rf"{ASSETS}/(?!tokenizer/)(?:(.*)/)?vocabulary\.txt")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -25,10 +29,20 @@ class KerasFile(KerasModel):
     def checkpoint(self, format: str, where: object, naming: Naming) -> CheckpointRecord:
         found = super().checkpoint(format, where, naming)
         found.left_behind = self._beside_the_weights()
-        return found
+        return static_state.added(found, static_options.records(self.config, self._vocabularies(where)))
+
+    def _vocabularies(self, where: object) -> dict[str, bytes]:
+        """The text of each, by the place of its layer."""
+        texts = {}
+        for name, member in self.members.items():
+            if found := _VOCABULARY.fullmatch(name):
+                limits.check(member.size, limits.METADATA_BYTES, f"the size of {name}", where)
+                texts[found[1] or ""] = b"".join(member.blocks(0, member.size))
+        return texts
 
     def _beside_the_weights(self) -> tuple[str, ...]:
-        """Vocabularies are assets, and a KerasHub preset has its task's weights in a file of their own."""
+        """A KerasHub preset has its tokenizer among the assets, and its task's weights in a file of their own."""
         assets = [name for name, member in self.members.items() if name.startswith(f"{ASSETS}/") and member.size]
+        assets = [name for name in assets if not _VOCABULARY.fullmatch(name)]
         others = [name for name in self.members if name.endswith(".weights.h5") and name != WEIGHTS]
         return (some(assets + others, 4),) if assets or others else ()

@@ -22,6 +22,7 @@ _ROOTS = {*range(0x81, 0xA0), *range(0xDC, 0xE0), 0xC7, 0xC8, 0xC9, 0xD8}  # a m
 
 class Flax(WrittenFormat):
     name, title = "flax", "Flax, T5X"
+    holds_string_arrays = False
     stored_as = StoredAs.FILE
     suffixes = (_SUFFIX,)
 

@@ -26,6 +26,7 @@ class Safetensors(WrittenFormat):
     name = title = "safetensors"
     stored_as = StoredAs.FILE
     keeps_metadata = True
+    holds_string_arrays = False
     suffixes = (_SUFFIX, _INDEX)
 
     def __init__(self, shard_bytes: int | None = None) -> None:

@@ -146,7 +146,7 @@ def _description(checkpoint: CheckpointRecord, keys: Sequence[str]) -> bytes:
     tf_keys = tf_keys_of(checkpoint)
     names_follow = tf_keys is not None and tf_keys.names_follow
     has_more = checkpoint.strays or checkpoint.metadata or any(tensor.layout for tensor in checkpoint.tensors)
-    has_more = has_more or any(tensor.quantization or tensor.lora_scale for tensor in checkpoint.tensors)
+    has_more = has_more or any(tensor.quantization or tensor.lora for tensor in checkpoint.tensors)
     if names_follow and not has_more:
         return b""
     described = description.describe(checkpoint)

@@ -57,7 +57,8 @@ class TfKeys:
         for tensor in again.tensors:
             tensor.layout = before[tensor.key].layout
             tensor.quantization = before[tensor.key].quantization
-            tensor.lora_scale = before[tensor.key].lora_scale
+            tensor.is_fixed = before[tensor.key].is_fixed
+            tensor.lora = before[tensor.key].lora
         return replace(checkpoint, tensors=again.tensors, containers=again.containers, naming=naming)
 
     @cached_property
