@@ -103,7 +103,7 @@ def suggest(
             draft, check = plain, plain_check
     if not check.ok:
         warn("the drafted rules fail their check: ", str(check))
-    return draft.rules(check, _tested(old, new))
+    return draft.rules(check, TensorNames(*check.tested))
 
 
 def _is_nearer(check: forward_check.Check, other: forward_check.Check, source: Traced) -> bool:
@@ -129,10 +129,6 @@ def _traces(
 
 def _noting(rules: Rules, remark: str) -> Rules:
     return replace(rules, notes=[remark, *rules.notes]) if remark else rules
-
-
-def _tested(old: Traced, new: Traced) -> TensorNames:
-    return TensorNames(old.program.weights, new.program.weights)
 
 
 def _presented(model: Any, reading: ReadOptions) -> tuple[CheckpointRecord, Settings]:

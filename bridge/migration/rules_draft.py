@@ -8,7 +8,7 @@ from functools import cached_property
 from typing import Any
 
 from bridge.core.checkpoint import CheckpointRecord
-from bridge.migration import given_rules
+from bridge.migration import given_rules, loss_scale, stock_restore
 from bridge.migration.answers import Answer
 from bridge.migration.by_name import answered_layers, layout_doubts, named_layers, settings_notes, unpaired_weights
 from bridge.migration.by_name.answered_layers import TracedAnswers
@@ -20,6 +20,7 @@ from bridge.migration.optimizer import averages, optimizers
 from bridge.migration.short_patterns import condensed, covering
 from bridge.migration.sides import Side
 from bridge.rules.language import Rules, SlotRule, as_rule
+from bridge.rules.patterns import literal
 from bridge.rules.slot_trees import SlotTree
 
 _MOST_NOTED, _MOST_ASSUMED = 6, 20  # layers that one line names
@@ -102,12 +103,22 @@ class RulesDraft:
         return Rules(
             rules,
             slots=[*self.given.slots, *self._needed_moves(has_rules=bool(rules))],
-            source_only=[*self.given.source_only, *covering(self.found.source_only, sources)],
+            source_only=[*self.given.source_only, *covering(self.found.source_only, sources), *self._in_files_only()],
             target_only=[*self.given.target_only, *covering(self.found.target_only, targets)],
             mesh=self.given.mesh,
+            source_tree=stock_restore.outline(self.ours, self.theirs),
+            target_tree=stock_restore.outline(self.theirs, self.ours),
             undecided=self.found.undecided,
             paired=self._paired(),
         )
+
+    def _in_files_only(self) -> list[str]:
+        """Patterns of what the source's files hold besides the state of a live model."""
+        patterns = stock_restore.bookkeeping(self.ours, self.theirs)
+        for place in loss_scale.copies_in_files(self.ours.checkpoint):
+            if place not in loss_scale.copies_in_files(self.theirs.checkpoint):
+                patterns.append(f"{literal(place)}/{{number}}")
+        return patterns
 
     def _needed_moves(self, has_rules: bool) -> list[SlotRule]:
         """A tree that stays needs no move, unless its names and shapes may not show that it follows the weights."""

@@ -9,11 +9,12 @@ from collections.abc import Collection, Mapping, Sequence
 from bridge.core import dtypes
 from bridge.core.checkpoint import CheckpointRecord
 from bridge.core.tensor import Kind, Purpose, TensorRecord
+from bridge.migration import loss_scale
 from bridge.migration.by_name import layers
 from bridge.migration.by_name.layers import Settings
 from bridge.migration.conventions import convention_table
 from bridge.migration.conventions.convention_table import CONVENTIONS
-from bridge.migration.conventions.forms import KERAS_STEPS
+from bridge.migration.conventions.forms import KERAS_STEPS, SECOND
 from bridge.rules import slot_trees
 from bridge.rules.slot_trees import AVERAGE, Follows, Slot, SlotTree
 
@@ -25,7 +26,7 @@ _TF1_AVERAGES = SlotTree("*/ExponentialMovingAverage", "")
 
 
 def leaf(name: str) -> str:
-    return name.removesuffix(":0").removesuffix("/value").rpartition("/")[2]
+    return name.removesuffix(":0").removesuffix("/value").removesuffix(SECOND).rpartition("/")[2]
 
 
 def parent(name: str) -> str:
@@ -33,8 +34,9 @@ def parent(name: str) -> str:
 
 
 class Side:
-    """`known` are weights whatever they look like. `named` are in `pairs=`.
+    """The source or the target of a draft, with its tensors sorted by what they are for.
 
+    `known` are weights whatever they look like. `named` are in `pairs=`.
     `covered` has the tensors that the user's rules take, each with its counterparts: none, if it stays behind.
     """
 
@@ -47,18 +49,27 @@ class Side:
         covered: Mapping[str, Sequence[str]],
         named: Collection[str],
     ) -> None:
-        self.checkpoint, self.known_settings, self.covered = checkpoint, settings, covered
+        self.checkpoint = checkpoint
+        self.known_settings = settings
+        self.covered = covered
+        wrapper = loss_scale.wrapper_state(checkpoint)
         self.belief = convention_table.belief(checkpoint)
         slots = slot_trees.find(checkpoint, declared, _CHAINED_SLOTS)
-        self.slots = {tensor: slot for tensor, slot in slots.items() if tensor.name not in known}
+        self.slots = {
+            tensor: slot for tensor, slot in slots.items() if tensor.name not in known and tensor not in wrapper
+        }
         self.weights: list[TensorRecord] = []
         self.counters: list[TensorRecord] = []
         self.settings: list[TensorRecord] = []  # an optimizer's scalars
-        self.incidental: list[TensorRecord] = []  # metrics, options and random state, which do not carry over
+        self.incidental: list[
+            TensorRecord
+        ] = []  # metrics, options, loss scaling and random state, which do not carry over
         self.unlinked: list[TensorRecord] = []  # slots whose weight cannot be told
         for tensor in checkpoint.tensors:
             if tensor.name in known:
                 self.weights.append(tensor)
+            elif tensor in wrapper:
+                self.incidental.append(tensor)
             elif tensor not in self.slots and not tensor.is_for(Purpose.BOOKKEEPING):
                 group = self._group_of(tensor)
                 if group is self.weights or tensor.name not in covered:
@@ -90,6 +101,11 @@ class Side:
 
     @property
     def has_optimizer(self) -> bool:
+        """Even one that keeps nothing, as Optax's plain SGD does."""
+        return self.has_optimizer_state or any("opt_state" in path for path in self.checkpoint.containers)
+
+    @property
+    def has_optimizer_state(self) -> bool:
         counts_steps = any(map(slot_trees.is_optimizer_state, self.counters))
         return bool(self.optimizer_trees or self.settings or self.unlinked or counts_steps)
 

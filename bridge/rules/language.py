@@ -9,9 +9,11 @@ from typing import Any, NamedTuple
 from bridge.core.errors import BridgeError, RuleError
 from bridge.core.layout import Mesh
 from bridge.rules import toml_text
+from bridge.rules.learning_rates import LearningRate
 from bridge.rules.patterns import literal, pattern
 from bridge.rules.rule_record import RuleRecord, blaming, check_fields, texts
 from bridge.rules.slot_trees import SlotTree
+from bridge.rules.tree_outline import TreeOutline
 from bridge.rules.verdicts import Verdict
 from bridge.storage.paths import PathLike, locate
 
@@ -82,6 +84,8 @@ class SlotRule(NamedTuple):
     source_weights: tuple[str, ...] = ()
     target_weights: tuple[str, ...] = ()
     as_weights: bool = False  # the tree goes nowhere, and its values replace the weights'
+    divide_by_rate: LearningRate | None = None  # for momentum that only the source keeps times its learning rate
+    multiply_by_rate: LearningRate | None = None
 
     def inverse(self) -> SlotRule:
         return SlotRule(
@@ -92,6 +96,8 @@ class SlotRule(NamedTuple):
             1 / self.scale,
             self.target_weights,
             self.source_weights,
+            divide_by_rate=self.multiply_by_rate,
+            multiply_by_rate=self.divide_by_rate,
         )
 
 
@@ -105,8 +111,13 @@ class Undecided(NamedTuple):
 
 
 _LISTS = ("assumed", "notes", "source_only", "target_only")
+_RATES = ("divide_by_rate", "multiply_by_rate")
+_TREES = ("source_tree", "target_tree")
 _TABLES: dict[str, tuple[Any, tuple[str, ...]]] = {
-    "slot": (SlotRule, ("from", "to", "from_root", "to_root", "scale", "from_weights", "to_weights", "as_weights")),
+    "slot": (
+        SlotRule,
+        ("from", "to", "from_root", "to_root", "scale", "from_weights", "to_weights", "as_weights", *_RATES),
+    ),
     "undecided": (Undecided, ("from", "why", "candidates")),
 }
 
@@ -121,6 +132,8 @@ class Rules:
         target_only: Patterns of a target's leaves that keep their own values.
         slots: Dicts with the fields of `[[slot]]`, each of which moves a tree of optimizer slots.
         mesh: The sizes of the axes that layouts name.
+        target_tree: What a drafted target has besides tensors, such as empty states. The result gets the same.
+        source_tree: The same of the source, for the reversed rules.
         undecided: Open questions. The rules are an error to use while one is not covered.
         notes: Remarks for the report.
         assumed: What a draft rests on that nothing proves. With any, the rules are an error to use until accepted.
@@ -140,6 +153,8 @@ class Rules:
     target_only: Sequence[str] = field(default=(), kw_only=True)
     slots: Sequence[SlotRule] = field(default=(), kw_only=True)
     mesh: Mesh | None = field(default=None, kw_only=True)
+    source_tree: TreeOutline = field(default_factory=TreeOutline, kw_only=True)
+    target_tree: TreeOutline = field(default_factory=TreeOutline, kw_only=True)
     undecided: Sequence[Undecided] = field(default=(), kw_only=True)
     notes: Sequence[str] = field(default=(), kw_only=True)
     assumed: Sequence[str] = field(default=(), kw_only=True)
@@ -182,9 +197,11 @@ class Rules:
         """Returns the rules that `text`, the content of a rules file, holds."""
         with blaming("not a rules file"):
             data = toml_text.parsed(text)
-            check_fields(data, ("rule", *_TABLES, "mesh", "check", "accepted", *_LISTS))
+            check_fields(data, ("rule", *_TABLES, "mesh", "check", "accepted", *_TREES, *_LISTS))
             if "check" in data:
                 data["check"] = Verdict.parse(data["check"])
+            for name in data.keys() & _TREES:
+                data[name] = TreeOutline.parse(data[name])
             for name in ("rule", *_TABLES):
                 if not isinstance(data.get(name, []), list):
                     raise ValueError(f"each {name} starts with [[{name}]], in double brackets")
@@ -204,6 +221,9 @@ class Rules:
             blocks.append(toml_text.table("[check]", {"ok": bool(self.check.ok)}) + found)
         if self.mesh is not None:
             blocks.append(toml_text.table("[mesh]", self.mesh.axes))
+        for name in _TREES:
+            if outline := getattr(self, name):
+                blocks.append(toml_text.table(f"[{name}]", outline.as_written()))
         if self.undecided:
             blocks.append("# Each of these is an error until a rule covers it, or you delete it.\n")
         blocks += [toml_text.table("[[undecided]]", _row_fields("undecided", row)) for row in self.undecided]
@@ -246,6 +266,8 @@ class Rules:
             slots=slots,
             source_only=self.target_only,
             target_only=kept,
+            source_tree=self.target_tree,
+            target_tree=self.source_tree,
             check=self.failed_check,
             paired=None,
         )
@@ -281,6 +303,8 @@ def _entry(kind: str, number: int, given: Any) -> Any:
 
 
 def _value(name: str, value: Any) -> Any:
+    if name in _RATES:
+        return None if value is None else LearningRate.parse(value)
     if name == "candidates":
         return texts(value, name)
     if name in ("from_weights", "to_weights"):
@@ -298,4 +322,5 @@ def _value(name: str, value: Any) -> Any:
 
 def _row_fields(kind: str, row: Any) -> dict[str, Any]:
     named = zip(_TABLES[kind][1], row._fields, row, strict=True)
-    return {name: value for name, attribute, value in named if value != row._field_defaults.get(attribute)}
+    fields = {name: value for name, attribute, value in named if value != row._field_defaults.get(attribute)}
+    return {name: value.as_written() if name in _RATES else value for name, value in fields.items()}

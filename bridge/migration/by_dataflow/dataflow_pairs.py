@@ -16,6 +16,8 @@ from bridge.migration.trace.weight_use import WeightRole
 from bridge.rules.language import Undecided
 from bridge.rules.name_index import NameIndex
 
+_MERGED_BIASES = "one side trains two biases where the other has their sum. Outputs agree; further training drifts"
+
 
 class DataflowPairing:
     """The matches between two traces' layers. The caller's `answers` come first, where they name traced layers."""
@@ -95,6 +97,9 @@ class DataflowPairing:
     ) -> Correspondence:
         settled = [match for match in self.structure.matches if _is_settled(match)]
         found = matched_weights.correspondence(self.structure, settled, source_names, target_names, with_constants)
+        for match in settled:
+            if len(match.sources) != len(match.targets):
+                found.note(_MERGED_BIASES, match.sources[0].layer)
         asked: dict[str, Undecided] = {}
         for match in self.structure.matches:
             if _is_settled(match):

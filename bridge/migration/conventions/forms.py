@@ -26,7 +26,6 @@ from itertools import product
 from typing import Any, NamedTuple
 
 from bridge.core.checkpoint import CheckpointRecord
-from bridge.core.errors import DamagedError
 from bridge.core.regions import Shape
 from bridge.core.tensor import TensorRecord
 from bridge.rules.slot_trees import SlotTree
@@ -34,6 +33,7 @@ from bridge.rules.slot_trees import SlotTree
 Steps = Mapping[str, Sequence[Mapping[str, Any]]]  # for a canonical role, rule steps from what is stored
 
 KERAS_STEPS = ("_iterations", "iterations", "iteration", "iter")  # what its optimizers call their count
+SECOND = "~2"  # the ending of a name that a file has twice
 
 _CLASS = re.compile(r"(Depthwise)?Conv([123][Dd])?(Transpose([123]d)?)?")
 _DEFAULT_NAME = re.compile(r"(depthwise_)?conv[123]_?d(_transpose)?(_\d+)?|Conv(Transpose)?_\d+")
@@ -103,15 +103,18 @@ class State:
 
     def scalar(self, *leaves: str) -> TensorRecord | None:
         """The first of these that lies beside its slots."""
-        for tree, leaf, box in product(self.trees, leaves, ("", "/value")):
+        for tree, leaf, box in product(self.trees, leaves, (SECOND, "", "/value")):
             if tensor := self.checkpoint.by_name.get(f"{tree.owner}/{leaf}{box}"):
                 return tensor
         return None
 
 
 class Rate(NamedTuple):
+    """An optimizer's learning rate at one step."""
+
     value: float
     is_constant: bool
+    tensor: str = ""  # that holds it as it is
 
 
 @dataclass(frozen=True, eq=False)
@@ -167,15 +170,6 @@ class Convention:
         for update in self.optimizers:
             names.update(" ".join(update.slots.values()).split())
         return names
-
-
-def value_of(tensor: TensorRecord | None) -> float | None:
-    if tensor is None:
-        return None
-    try:
-        return float(str(tensor.read()[()]))  # 0.01, where float() would give 0.009999999776
-    except DamagedError:  # a target's values may be abstract
-        return None
 
 
 def reshape(start: Sequence[int], end: Sequence[int]) -> dict[str, Any]:

@@ -19,8 +19,8 @@ from bridge.migration.conventions.forms import (
     convolution_odds,
     gates,
     reshape,
-    value_of,
 )
+from bridge.rules.learning_rates import value_of
 
 _CELL = {"recurrent_kernel": "recurrent_kernel", "kernel": "kernel", "bias": "bias"}
 
@@ -126,17 +126,21 @@ def _is_nadam(state: State) -> bool:
 
 def _rate(state: State, step: int | None) -> Rate | None:
     schedule = state.settings.get("schedule")
-    rate = value_of(state.scalar("learning_rate", "_learning_rate"))
+    stored = state.scalar("learning_rate", "_learning_rate")
+    rate = value_of(stored)
     decay = value_of(state.scalar("decay"))
-    if rate and not decay:
-        return Rate(rate, is_constant=True)
+    if stored and rate and not decay:
+        return Rate(rate, is_constant=True, tensor=stored.name)
     if step is None:
         return None
+    current = state.scalar("_current_learning_rate")
     if schedule is not None:
         rate = float(schedule(step))
     elif not rate and _step(state) == step:
-        rate = value_of(state.scalar("_current_learning_rate"))
-    return Rate(rate / (1 + (decay or 0) * step), is_constant=False) if rate else None
+        rate = value_of(current)
+    if not rate:
+        return None
+    return Rate(rate / (1 + (decay or 0) * step), is_constant=False, tensor=current.name if current else "")
 
 
 _ADAM = {"mu": "m", "nu": "v"}

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 from bridge.core import tree
-from bridge.migration.conventions.forms import Convention, Rate, State, Update, value_of
+from bridge.migration.conventions.forms import Convention, Rate, State, Update
+from bridge.rules.learning_rates import value_of
 from bridge.rules.name_index import ancestors
 
+_BOXES = ("", "/value")
 _ADAM = {"mu": "mu", "nu": "nu"}
 
 
@@ -34,6 +36,12 @@ def _is_as_in_rmsprop(state: State) -> bool:
     return "trace" not in owners or (owners["nu"].endswith("/0") and owners["trace"].endswith("/2"))
 
 
+def precedes_a_schedule(state: State) -> bool:
+    """Whether the next state in its chain counts steps, as in `optax.sgd` with a schedule."""
+    chain, _, position = state.name.rpartition("/")
+    return position.isdecimal() and any(f"{chain}/{int(position) + 1}/count{box}" in state.checkpoint for box in _BOXES)
+
+
 def _follows_a_schedule(state: State) -> bool:
     """Whether a state that holds a count and nothing else comes earlier in any chain that it is in."""
     for place in ancestors(state.name):
@@ -48,9 +56,10 @@ def _follows_a_schedule(state: State) -> bool:
 def _rate(state: State, step: int | None) -> Rate | None:
     """Only `inject_hyperparams` keeps one, and it holds for the state's own step."""
     for place in reversed(ancestors(state.name)):
-        for box in ("", "/value"):
-            if rate := value_of(state.checkpoint.by_name.get(f"{place}/hyperparams/learning_rate{box}")):
-                return Rate(rate, f"{place}/hyperparams_states/learning_rate/count{box}" not in state.checkpoint)
+        for box in _BOXES:
+            name = f"{place}/hyperparams/learning_rate{box}"
+            if rate := value_of(state.checkpoint.by_name.get(name)):
+                return Rate(rate, f"{place}/hyperparams_states/learning_rate/count{box}" not in state.checkpoint, name)
     return None
 
 

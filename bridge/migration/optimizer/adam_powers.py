@@ -15,9 +15,12 @@ _SMALLEST = 1e-37  # float32 has little below this
 
 
 class Betas(NamedTuple):
+    """The decay rates of Adam's two moments."""
+
     first: float
     second: float
     is_sure: bool
+    are_spent: bool = False  # both powers have reached zero, and no longer show the step
 
 
 def betas(powers: Sequence[float | None], step: float | None) -> Betas | None:
@@ -26,14 +29,15 @@ def betas(powers: Sequence[float | None], step: float | None) -> Betas | None:
     if first is None or second is None or not 0 <= first < 1 or not 0 <= second < 1:
         return None
     if second < _SMALLEST:  # long runs lose both
-        return Betas(*_USUAL, is_sure=False) if first < _SMALLEST else None
+        return Betas(*_USUAL, is_sure=False, are_spent=True) if first < _SMALLEST else None
     exponents = {beta: max(1, round(log(second) / log(np.float32(beta)))) for beta in _SECONDS}
     exponents = {beta: exponent for beta, exponent in exponents.items() if _gives(beta, exponent, second)}
-    if step is not None and step + 1 in exponents.values():
+    is_counted = step is not None and step + 1 in exponents.values()
+    if step is not None and is_counted:
         exponents = {beta: exponent for beta, exponent in exponents.items() if exponent == step + 1}
     found = [(a, b) for b, exponent in exponents.items() for a in _FIRSTS if _gives(a, exponent, first)]
     if _USUAL in found:
-        return Betas(*_USUAL, is_sure=first >= _SMALLEST)
+        return Betas(*_USUAL, is_sure=is_counted or first >= _SMALLEST)
     if first < _SMALLEST:
         found = [pair for pair in found if pair[0] == _USUAL[0]]
     return Betas(*found[0], is_sure=False) if len(found) == 1 else None

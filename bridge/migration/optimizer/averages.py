@@ -43,13 +43,17 @@ def draft(
             found.source_only.update(spare)
         elif tree not in taken:
             found.source_only.update(tensor.name for tensor in source.trees[tree].values())
-            found.note("this moving average is left behind; ema=True takes it for the weights", tree.prefix)
+            is_lost_state = optimizer and target.has_optimizer and _is_in_optimizer(source, tree)
+            say = found.assume if is_lost_state else found.note
+            say("this moving average is left behind; ema=True takes it for the weights", tree.prefix)
     for other in theirs:
         if _is_in_optimizer(target, other) or not optimizer:
             found.target_only.update(tensor.name for tensor in target.trees[other].values())
-            found.note("the target keeps its own moving average, which is not of these weights", other.prefix)
+            starts_afresh = _is_in_optimizer(target, other) and not (optimizer and source.has_optimizer)
+            say = found.note if starts_afresh else found.assume
+            say("the target keeps its own moving average, which is not of these weights", other.prefix)
         else:
-            found.note(f"nothing fits the target's {other.prefix}: add rules, or restore with partial=True")
+            found.note(f"nothing fits the target's {other.prefix}: add rules or, if it is new, load with partial=True")
 
 
 def _as_weights(source: Side, found: Correspondence) -> list[SlotTree]:

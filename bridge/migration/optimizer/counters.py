@@ -8,35 +8,35 @@ from collections.abc import Collection, Sequence
 from typing import Any
 
 from bridge.core.tensor import Purpose, TensorRecord
-from bridge.migration.conventions.forms import State, value_of
+from bridge.migration.conventions.forms import State
 from bridge.migration.correspondence import Correspondence
 from bridge.migration.optimizer import adam_powers
 from bridge.migration.sides import Side, leaf, parent
 from bridge.rules.language import Undecided
+from bridge.rules.learning_rates import value_of
+from bridge.rules.name_index import ancestors
 from bridge.rules.patterns import literal
 from bridge.rules.rule_record import RuleRecord
-from bridge.rules.slot_trees import SlotTree
+from bridge.rules.slot_trees import SlotTree, is_optimizer_state
 
 Partners = Sequence[tuple[State, State]]
 Tensors = Sequence[TensorRecord]
 _POWERS = ("beta1_power", "beta2_power")
 _ANY_POWER = re.compile(r"beta[12]_power(_\d+)?")
 _CHAINED_COUNTERS = ("count", "step")
+_LOOP_COUNTERS = ("step", "global_step")
+_ACCUMULATORS = ("accumulated_gradients", "acc_grads")
 _BRANCH = re.compile(r".*/inner_states/[^/]+/")
 
 
 def draft(source: Side, target: Side, partners: Partners, needed: Collection[str], found: Correspondence) -> None:
     """`needed` are the scalars that the target's optimizers cannot resume without."""
-    _link_namesakes(source, target, partners, needed, found)
-    asked = _ask_of_several_powers(source, target, found) or _link_powers(source, target, found)
-    _link_slotless(source, target, found)
-    ours = _clocks([t for t in source.counters if t.name not in found.sent], [state for state, _ in partners])
-    theirs = _clocks([t for t in target.counters if t.name not in found.filled], [state for _, state in partners])
-    ours, theirs = ([tensor for tensor in side if tensor not in asked] for side in (ours, theirs))
-    if len(ours) > 1 and len(theirs) > 1 and len(groups := _connected(partners)) > 1:
-        _link_by_nearness(ours, theirs, groups, found)
-    else:
-        _link(ours, theirs, found)
+    asked = _ask_of_accumulation(source, target, found)
+    if not asked:
+        _link_namesakes(source, target, partners, needed, found)
+        asked = _ask_of_several_powers(source, target, found) or _link_powers(source, target, found)
+        _link_slotless(source, target, found)
+        _link_steps(source, target, partners, asked, found)
     _link_rates(source, target, found)
     left = [t for t in (*source.counters, *source.settings) if t.name not in found.sent and t not in asked]
     found.source_only.update(tensor.name for tensor in left)
@@ -44,9 +44,57 @@ def draft(source: Side, target: Side, partners: Partners, needed: Collection[str
         found.note(f"left behind, so set them in the target's optimizer: {', '.join(values)}")
     kept = [t for t in (*target.counters, *target.settings) if t.name not in found.filled and t not in asked]
     found.target_only.update(tensor.name for tensor in kept if leaf(tensor.name) not in needed)
-    beside_slots = {tree.owner for _, state in partners for tree in state.trees}
-    if unset := [tensor.name for tensor in kept if tensor in target.counters and parent(tensor.name) in beside_slots]:
-        found.assume("the source counts no steps, so this keeps the target's own value", *unset)
+    for tensor in kept:
+        if tensor in target.counters:
+            say = found.assume if is_optimizer_state(tensor) else found.note
+            say("no count of the source's is for this, so it keeps the target's own value", tensor.name)
+
+
+def link_step_alone(source: Side, target: Side, found: Correspondence) -> None:
+    """Where no slots cross, the step still does. It stays out of an optimizer whose slots start afresh."""
+    ours = [t for t in source.counters if is_optimizer_state(t) or leaf(t.name) in _LOOP_COUNTERS]
+    ours = [tensor for tensor in ours if leaf(tensor.name) in _LOOP_COUNTERS] or ours
+    theirs = [t for t in target.counters if leaf(t.name) in _LOOP_COUNTERS or is_optimizer_state(t)]
+    if target.optimizer_trees:
+        theirs = [tensor for tensor in theirs if leaf(tensor.name) in _LOOP_COUNTERS]
+    namesakes = {tensor.name for tensor in ours} & {tensor.name for tensor in theirs}
+    if len(ours) == 1 or (not namesakes and len(set(map(value_of, ours))) == 1):
+        _link(ours, theirs, found)
+        return
+    for tensor in theirs:
+        if tensor.name in namesakes:
+            _link([source.checkpoint.by_name[tensor.name]], [tensor], found)
+        elif ours:
+            found.assume("the source has several step counts, so this keeps the target's own value", tensor.name)
+
+
+def _link_steps(
+    source: Side, target: Side, partners: Partners, asked: Collection[TensorRecord], found: Correspondence
+) -> None:
+    free_ours = [t for t in source.counters if t.name not in found.sent and t not in asked]
+    free_theirs = [t for t in target.counters if t.name not in found.filled and t not in asked]
+    ours = _clocks(free_ours, [state for state, _ in partners])
+    theirs = _clocks(free_theirs, [state for _, state in partners])
+    groups = _connected(partners)
+    if len(ours) > 1 and len(theirs) > 1 and len(groups) > 1:
+        _link_by_nearness(ours, theirs, groups, found)
+    else:
+        _link(ours, [t for t in free_theirs if t in theirs or leaf(t.name) in _LOOP_COUNTERS], found)
+
+
+def _ask_of_accumulation(source: Side, target: Side, found: Correspondence) -> set[TensorRecord]:
+    """Keras counts batches, and Optax's MultiSteps counts updates. Returns the tensors that the question is about."""
+    ours = {tree.slot for tree in source.trees}.intersection(_ACCUMULATORS)
+    theirs = {tree.slot for tree in target.trees}.intersection(_ACCUMULATORS)
+    if ours == theirs:
+        return set()
+    why = (
+        "with gradient accumulation, one side counts batches and the other updates. Draft with rules= that leave the "
+        "counts alone, as source_only and target_only, and set them after loading"
+    )
+    candidates = tuple(tensor.name for tensor in target.counters)
+    found.undecided += [Undecided(tensor.name, why, candidates) for tensor in source.counters]
+    return {*source.counters, *target.counters}
 
 
 def _number(tensor: TensorRecord) -> float | None:
@@ -77,7 +125,8 @@ def _link_namesakes(
     names = {tensor.name for tensor in source.counters}
     has_powers = any(leaf(tensor.name) in _POWERS for tensor in (*source.settings, *target.settings))
     is_short = names < {tensor.name for tensor in target.counters} and not has_powers
-    for tensor in source.settings if is_short else (*source.counters, *source.settings):
+    scalars = source.settings if is_short else [*source.counters, *source.settings]
+    for tensor in scalars:
         if tensor.name in theirs:
             _link([tensor], [theirs[tensor.name]], found)
     for state, other in partners:
@@ -120,8 +169,10 @@ def _link_slotless(source: Side, target: Side, found: Correspondence) -> None:
 
 def _slotless(side: Side, done: Collection[str]) -> dict[str, list[TensorRecord]]:
     """Counts by their optimizer: one of TF's, or a branch of Optax's `multi_transform`."""
-    counts = defaultdict(list)
-    for tensor in side.counters if side.optimizer_trees else ():
+    counts: dict[str, list[TensorRecord]] = defaultdict(list)
+    if not side.optimizer_trees:
+        return {}
+    for tensor in side.counters:
         branch = _BRANCH.match(tensor.name)
         is_tfs = tensor.is_for(Purpose.OPTIMIZER) and leaf(tensor.name) not in _CHAINED_COUNTERS
         owner = branch[0] if branch else f"{parent(tensor.name)}/"
@@ -133,15 +184,8 @@ def _slotless(side: Side, done: Collection[str]) -> dict[str, list[TensorRecord]
 
 def _link_powers(source: Side, target: Side, found: Correspondence) -> set[TensorRecord]:
     """TF1's Adam keeps powers of its betas in place of a count. Returns the tensors that a question is about."""
-    ours, theirs = (
-        [
-            tensor
-            for name in _POWERS
-            for tensor in side.settings
-            if leaf(tensor.name) == name and tensor.name not in done
-        ]
-        for side, done in ((source, found.sent), (target, found.filled))
-    )
+    ours = _powers(source, found.sent)
+    theirs = _powers(target, found.filled)
     if sorted((len(ours), len(theirs))) != [0, 2]:
         return set()
     side, other, done = (source, target, found.filled) if ours else (target, source, found.sent)
@@ -160,15 +204,24 @@ def _link_powers(source: Side, target: Side, found: Correspondence) -> set[Tenso
         return {*powers, *counts}
     if not betas.is_sure:
         found.assume(f"taken for powers of the betas {betas.first} and {betas.second}", names)
-    if ours:
+    if ours and betas.are_spent:
+        guess = "the run is past the last step that its beta powers hold, so this gets that step and not the true one"
+        found.assume(guess, *(tensor.name for tensor in counts))
+        _link(powers, counts, found, {"count_from_powers": {"betas": [betas.first, betas.second], "or_more": True}})
+    elif ours:
         _link(powers, counts, found, {"count_from_powers": [betas.first, betas.second]})
     else:
         _link(counts, powers, found, {"powers_from_count": [betas.first, betas.second]})
     return set()
 
 
+def _powers(side: Side, done: Collection[str]) -> list[TensorRecord]:
+    found = [tensor for tensor in side.settings if leaf(tensor.name) in _POWERS and tensor.name not in done]
+    return sorted(found, key=lambda tensor: leaf(tensor.name))
+
+
 def _clocks(counters: Tensors, states: Sequence[State]) -> Tensors:
-    """All of a chain's counts are the step. In TF only the optimizer's own is: not a wrapper's, or a loop's."""
+    """All of a chain's counts are the step. In TF only the optimizer's own is: not a loop's."""
     if all(leaf(tensor.name) in _CHAINED_COUNTERS for tensor in counters):
         return counters
     counters = [tensor for tensor in counters if tensor.is_for(Purpose.OPTIMIZER)] or counters
@@ -189,8 +242,8 @@ def _link_by_nearness(ours: Tensors, theirs: Tensors, groups: Sequence[Partners]
     """With several optimizers, a count goes with the slots that it sits nearest to."""
 
     def nearness(count: TensorRecord, trees: Sequence[SlotTree]) -> int:
-        parts = count.name.split("/")
-        return max(n for n in range(len(parts)) for tree in trees if tree.prefix.split("/")[:n] == parts[:n])
+        places = set(ancestors(count.name))
+        return max(len(places.intersection(ancestors(tree.prefix))) for tree in trees)
 
     members: dict[int, tuple[list[TensorRecord], list[TensorRecord]]] = defaultdict(lambda: ([], []))
     for side, counts in enumerate((ours, theirs)):

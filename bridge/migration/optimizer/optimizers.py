@@ -7,16 +7,17 @@ from collections import Counter, defaultdict
 from collections.abc import Collection, Mapping, Sequence
 from typing import NamedTuple
 
-from bridge.core.errors import some
 from bridge.core.user_warnings import warn
 from bridge.formats.tensorflow.tf_keys import tf_keys_of
 from bridge.migration.conventions.convention_table import CONVENTIONS
-from bridge.migration.conventions.forms import KERAS_STEPS, Convention, Rate, State, Update, value_of
+from bridge.migration.conventions.forms import KERAS_STEPS, Convention, Rate, State, Update
+from bridge.migration.conventions.optax_convention import precedes_a_schedule
 from bridge.migration.correspondence import Correspondence
 from bridge.migration.optimizer import counters
 from bridge.migration.short_patterns import covering
 from bridge.migration.sides import Side
 from bridge.rules.language import SlotRule, Undecided
+from bridge.rules.learning_rates import LearningRate, value_of
 from bridge.rules.slot_trees import OPTAX_SLOTS, SlotTree
 
 _WITH_OPTIMIZERS = [convention for convention in CONVENTIONS if convention.optimizers]
@@ -29,9 +30,23 @@ _DRIFTS = (
     "the learning rate changes, and Keras applies it before momentum where optax.sgd does after, so training drifts. "
     "optax.chain(optax.scale_by_learning_rate(schedule), optax.trace(momentum)) does exactly what Keras does"
 )
+_ONE_SIDED = "only the {} has slots for this, so it may be frozen on one side and trained on the other"
+_FROZEN = "it is frozen in Keras, and nothing shows that the other side's optimizer leaves it alone"
+
+
+class _SlotMove(NamedTuple):
+    """One tree of slots, where it goes, and what it is multiplied by."""
+
+    source: SlotTree
+    target: SlotTree
+    scale: float = 1.0
+    divide_by_rate: LearningRate | None = None
+    multiply_by_rate: LearningRate | None = None
 
 
 class _RecognisedUpdate(NamedTuple):
+    """A kind of optimizer that a state could be, and the state's trees by their canonical names."""
+
     update: Update
     trees: Mapping[str, SlotTree]
 
@@ -41,22 +56,46 @@ def draft(source: Side, target: Side, given: Sequence[SlotRule], is_wanted: bool
         drafter = OptimizerDrafter(source, target, given, found)
         drafter.draft()
         drafter.leave_spare_slots()
+        _doubt_frozen_layers(source, target, found)
+        _note_settings(source, target, found)
         return
-    found.source_only.update(_state_apart_from(source, {move.source for move in given}))
-    found.target_only.update(_state_apart_from(target, {move.target for move in given}))
-    if is_wanted and target.has_optimizer:
+    if is_wanted:
+        counters.link_step_alone(source, target, found)
+    found.source_only.update(_state_apart_from(source, {move.source for move in given}) - found.sent.keys())
+    kept = _state_apart_from(target, {move.target for move in given}) - found.filled.keys()
+    found.target_only.update(kept)
+    if is_wanted and kept and target.has_optimizer_state:
         remark = "the source has no optimizer state, so the target keeps its own"
         found.note(remark)
         warn(remark)
 
 
-def _state_apart_from(side: Side, moved: Collection[str]) -> list[str]:
-    """The optimizer's tensors that neither the user's rules nor their moves of these trees take."""
+def _state_apart_from(side: Side, moved: Collection[str]) -> set[str]:
+    """The optimizer's tensors, without the trees that the user's own rules move."""
     state = [*side.counters, *side.settings, *side.unlinked]
     for tree in side.optimizer_trees:
         if tree.prefix not in moved:
             state += side.trees[tree].values()
-    return [tensor.name for tensor in state if tensor.name not in side.covered]
+    return {tensor.name for tensor in state}
+
+
+def _doubt_frozen_layers(source: Side, target: Side, found: Correspondence) -> None:
+    """Plain SGD has no slots to show what it trains. Optax can freeze only inside a mask, which has an inner state."""
+    for side, other, settled in ((source, target, found.sent), (target, source, found.filled)):
+        is_masked = any("inner_state" in path for path in other.checkpoint.containers)
+        if other.optimizer_trees or is_masked or other.checkpoint.native is not None:
+            continue
+        for layer in side.layers:
+            if layer.settings.get("trainable") is False and any(map(settled.get, layer.tensor_names)):
+                found.assume(_FROZEN, layer.name)
+
+
+def _note_settings(source: Side, target: Side, found: Correspondence) -> None:
+    for side in (source, target):
+        for name, settings in side.known_settings.items():
+            if known := settings.get("hyperparameters"):
+                listed = ", ".join(f"{setting} = {value}" for setting, value in known.items())
+                found.note(f"give the other optimizer the same settings: {listed}", name)
 
 
 def convention_of(tree: SlotTree) -> Convention:
@@ -88,12 +127,15 @@ def _readings(state: State) -> list[_RecognisedUpdate]:
 
 
 class OptimizerDrafter:
-    """`given` are the user's own moves, which answer for the trees that they name."""
+    """The pairing of two sides' optimizers. `given` are the user's own moves, which answer for the trees that they name."""
 
     def __init__(self, source: Side, target: Side, given: Sequence[SlotRule], found: Correspondence) -> None:
-        self.source, self.target, self.given, self.found = source, target, given, found
+        self.source = source
+        self.target = target
+        self.given = given
+        self.found = found
         self.in_doubt: set[SlotTree] = set()
-        self.moves: list[tuple[SlotTree, SlotTree, float]] = []
+        self.moves: list[_SlotMove] = []
 
     def draft(self) -> None:
         ours, theirs = _states(self.source), _states(self.target)
@@ -109,7 +151,8 @@ class OptimizerDrafter:
         self._add_moves()
         why = "the weight of this slot cannot be told, or has another shape. Give it a rule, or use optimizer=False"
         self.found.undecided += [Undecided(tensor.name, why) for tensor in self.source.unlinked]
-        needed = {leaf for state in theirs for reading in _readings(state) for leaf in reading.update.scalars}
+        readings = [reading for state in theirs for reading in _readings(state)]
+        needed = {leaf for reading in readings for leaf in reading.update.scalars}
         counters.draft(self.source, self.target, partners, needed, self.found)
 
     def _pair(self, state: State, other: State) -> None:
@@ -119,7 +162,7 @@ class OptimizerDrafter:
         slots = [[tree.slot for tree in each.trees] for each in (state, other)]
         if not (ours or theirs) and sorted(slots[0]) == sorted(slots[1]):  # one that we do not know, on both sides
             trees = (sorted(each.trees, key=lambda tree: (tree.slot, tree.prefix)) for each in (state, other))
-            self.moves += [(a, b, 1.0) for a, b in zip(*trees, strict=True)]
+            self.moves += [_SlotMove(a, b) for a, b in zip(*trees, strict=True)]
         elif not alike:
             has = f"{_described(state, ours)}, the other {_described(other, theirs)}"
             self._ask(state, other, f"the optimizers differ: one has {has}. {_WAY_OUT}")
@@ -146,33 +189,40 @@ class OptimizerDrafter:
             self.found.note(a.note or b.note)
         for slot, tree in ours.trees.items():
             scale = a.sign / b.sign if slot == "momentum" else 1.0
+            move = _SlotMove(tree, theirs.trees[slot], scale)
             if slot == "momentum" and a.is_by_rate != b.is_by_rate and not self._is_given(tree):
-                rate = self._rate(state, other, a.is_by_rate)
+                rate = self._learning_rate(state, other, a.is_by_rate)
                 if rate is None:
-                    self._ask(state, other, _NO_RATE, {tree: theirs.trees[slot].prefix})
+                    self._ask(state, other, _NO_RATE, {tree: move.target.prefix})
                     continue
-                scale = scale * rate.value if a.is_by_rate else scale / rate.value
-                remark = f"momentum is rescaled for the learning rate {rate.value:g}; redraft if that changes"
-                self.found.note(remark, state.name)
-                if not rate.is_constant:
-                    self.found.assume(_DRIFTS, state.name)
-            self.moves.append((tree, theirs.trees[slot], scale))
+                move = move._replace(multiply_by_rate=rate) if a.is_by_rate else move._replace(divide_by_rate=rate)
+            self.moves.append(move)
 
-    def _rate(self, state: State, other: State, only_target_has_it: bool) -> Rate | None:
+    def _learning_rate(self, state: State, other: State, only_target_has_it: bool) -> LearningRate | None:
         """At the source's step. The source's own comes first, since it is copied to a target that keeps one."""
         clock = state.scalar(*KERAS_STEPS) or next(iter(self.source.counters), None)
         value = value_of(clock)
         step = None if value is None else int(value)
-        ours, theirs = (convention_of(each.trees[0]).rate(each, step) for each in (state, other))
-        if only_target_has_it and theirs is not None and not theirs.is_constant:
-            return theirs
-        return ours or (theirs if only_target_has_it or (theirs and theirs.is_constant) else None)
+        ours = convention_of(state.trees[0]).rate(state, step)
+        theirs = convention_of(other.trees[0]).rate(other, step)
+        rate = _chosen_rate(ours, theirs, only_target_has_it)
+        if rate is None:
+            return None
+        changes = any(not known.is_constant for known in (ours, theirs) if known)
+        if changes or precedes_a_schedule(state) or precedes_a_schedule(other):
+            self.found.assume(_DRIFTS, state.name)
+        if rate.is_constant and (rate is ours or only_target_has_it):
+            return LearningRate(rate.value, rate.tensor)
+        if clock is None or step is None:
+            return LearningRate(rate.value, rate.tensor) if rate is ours else None
+        return LearningRate(rate.value, rate.tensor if rate is ours else "", clock.name, step)
 
     def _is_given(self, tree: SlotTree) -> bool:
         return any(move.source == tree.prefix for move in self.given)
 
     def _ask(self, state: State, other: State | None, why: str, targets: Mapping[SlotTree, str] | None = None) -> None:
-        for tree in state.trees if targets is None else targets:
+        trees = state.trees if targets is None else list(targets)
+        for tree in trees:
             if tree not in self.in_doubt and not self._is_given(tree):
                 candidates = [targets[tree]] if targets else [each.prefix for each in (other.trees if other else ())]
                 self.found.undecided.append(Undecided(tree.prefix, why, tuple(candidates)))
@@ -187,18 +237,23 @@ class OptimizerDrafter:
                     continue
                 slots = ", ".join(tree.prefix for tree in state.trees)
                 if not others:
-                    why = f"only one side has slots ({slots}). Build TF's optimizer first, or try optimizer=False"
+                    why = (
+                        f"only one side has slots ({slots}). Build TF's optimizer first, or give both the same kind, "
+                        "or draft with optimizer=False"
+                    )
                     self._ask(state, None, f"the optimizers differ: {why}")
                 elif not convention_of(state.trees[0]).is_chained:
                     self._ask(state, None, f"the optimizers differ: one has {slots}, the other none for these weights")
 
     def _add_moves(self) -> None:
-        moves = [move for move in self.moves if not self._is_given(move[0])]
-        splits, joins = Counter(move[0] for move in moves), Counter(move[1] for move in moves)
-        for tree, other, scale in moves:
+        moves = [move for move in self.moves if not self._is_given(move.source)]
+        splits = Counter(move.source for move in moves)
+        joins = Counter(move.target for move in moves)
+        for tree, other, scale, divisor, factor in moves:
             ours = _weights(self.source, tree) if joins[other] > 1 else ()
             theirs = _weights(self.target, other) if splits[tree] > 1 else ()
-            self.found.moves.append(SlotRule(tree.prefix, other.prefix, tree.root, other.root, scale, ours, theirs))
+            rule = SlotRule(tree.prefix, other.prefix, tree.root, other.root, scale, ours, theirs)
+            self.found.moves.append(rule._replace(divide_by_rate=divisor, multiply_by_rate=factor))
 
     def leave_spare_slots(self) -> None:
         """A frozen weight, for one, has slots on one side only."""
@@ -208,21 +263,32 @@ class OptimizerDrafter:
         theirs = self._spare(self.target, self.source, {(b, a) for a, b in routes}, found.filled)
         found.source_only.update(ours)
         found.target_only.update(theirs)
-        if ours or theirs:
-            found.note(f"slots that only one side has: {some([*ours, *theirs])}")
+        for side, spare, settled in (("source", ours, found.sent), ("target", theirs, found.filled)):
+            for weight in spare.values():
+                if settled[weight]:  # else the weight itself does not cross
+                    found.assume(_ONE_SIDED.format(side), weight)
 
     def _spare(
         self, side: Side, other: Side, routes: set[tuple[str, str]], settled: Mapping[str, Sequence[str]]
-    ) -> list[str]:
-        spare = []
+    ) -> dict[str, str]:
+        """The slots that have no counterpart, each with its weight."""
+        spare = {}
         for tree in side.optimizer_trees:
             ends = [each for each in other.trees if (tree.prefix, each.prefix) in routes]
             held = {weight for each in ends for weight in other.trees[each]}
             for weight, slot in side.trees[tree].items():
                 is_open = weight in settled and slot.name not in settled and tree not in self.in_doubt
                 if is_open and not (settled[weight] and held.issuperset(settled[weight])):
-                    spare.append(slot.name)
+                    spare[slot.name] = weight
         return spare
+
+
+def _chosen_rate(ours: Rate | None, theirs: Rate | None, only_target_has_it: bool) -> Rate | None:
+    if only_target_has_it and theirs is not None and not theirs.is_constant:
+        return theirs
+    if ours is not None:
+        return ours
+    return theirs if theirs is not None and (only_target_has_it or theirs.is_constant) else None
 
 
 def _weights(side: Side, tree: SlotTree) -> tuple[str, ...]:
