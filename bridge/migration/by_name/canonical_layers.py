@@ -12,7 +12,7 @@ from bridge.migration.by_name.layers import SPARE, covered, stored_roles
 from bridge.migration.conventions.convention_table import CONVENTIONS, Belief
 from bridge.migration.conventions.forms import Convention, Form, Layer, Odds, reshape
 from bridge.migration.conventions.unknown_convention import UNKNOWN
-from bridge.rules.steps import STEPS, Part, Step, StepContext, run
+from bridge.rules.steps import STEPS, Concatenate, Part, Step, StepContext, run
 
 # Whatever no form accounts for keeps its role. A norm is no more than that.
 _NORM = Form("norm", {})
@@ -39,8 +39,24 @@ class CanonicalLayer:
     @property
     def key(self) -> tuple[str, Shape]:
         """Readings that could fit each other have the same."""
+        if self.form.joins_kernels:
+            width = self.lines["kernel"].shape[1]
+            return self.form.kind, (width // 4, width)  # the shape of an LSTM's recurrent kernel
         role = next(iter(self.form.weights), None) or min(self.lines.keys() - SPARE or self.lines)
         return self.form.kind, self.lines[role].shape
+
+    def with_kernels_joined(self) -> Mapping[str, CanonicalWeight]:
+        """A cell's weights, with its two kernels as one if the same steps lead to both."""
+        lines = dict(self.lines)
+        if not {"kernel", "recurrent_kernel"} <= lines.keys():
+            return lines
+        first = lines["kernel"]
+        second = lines.pop("recurrent_kernel")
+        if _as_text(first.steps) != _as_text(second.steps):
+            return self.lines
+        join = Concatenate({"axis": 0, "sizes": [first.shape[0], second.shape[0]]})
+        shape = (first.shape[0] + second.shape[0], *first.shape[1:])
+        return lines | {"kernel": CanonicalWeight(first.roles + second.roles, (*first.steps, join), shape)}
 
 
 Readings = tuple[CanonicalLayer, ...]
@@ -105,6 +121,10 @@ def _lines(
             return None
         lines[role] = CanonicalWeight(roles, made, result.source.shape)
     return lines
+
+
+def _as_text(steps: Sequence[Step]) -> str:
+    return str([(step.name, step.options) for step in steps])
 
 
 def _does_nothing(step: Step) -> bool:

@@ -98,7 +98,10 @@ def _value(tensor: TensorRecord) -> Layer:
 
 def _simple(name: str, weights: dict[str, TensorRecord]) -> Layer:
     """A name such as `weight` or `alpha` may be a layer's, or just what someone called a tensor."""
-    common = {role: tensor for role, tensor in weights.items() if role in _COMMON and "/" in tensor.name}
+    common = {}
+    for role, tensor in weights.items():
+        if role in _COMMON and "/" in tensor.name and segments(tensor.name)[-1] not in ("weights", "biases"):
+            common[role] = tensor
     if len(common) == len(weights):
         return Layer(name, weights)
     parts = [_value(tensor) for role, tensor in weights.items() if role not in common]

@@ -191,7 +191,8 @@ def _is_only_form(reading: CanonicalLayer, belief: Belief) -> bool:
 
 
 def _composed(way: Way) -> Recipe | None:
-    ours, theirs = way.source.lines, way.target.lines
+    ours = way.source.with_kernels_joined() if way.target.form.joins_kernels else way.source.lines
+    theirs = way.target.with_kernels_joined() if way.source.form.joins_kernels else way.target.lines
     if ours.keys() - SPARE != theirs.keys() - SPARE:
         return None
     if way.source.form.differs != way.target.form.differs:

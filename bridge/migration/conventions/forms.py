@@ -80,6 +80,7 @@ class Form:
     odds: Callable[[Layer], Odds] = lambda layer: Odds.LIKELY
     variant: str = ""  # what a question calls it, where that is not its kind
     title: str = ""  # and whose it says it is, where that is not its convention's
+    joins_kernels: bool = False  # a cell whose kernel has the recurrent kernel's rows after its own
     is_divisible: bool = False  # its sublayers are ordinary layers too
     differs: str = ""  # how it computes something else than the canonical layer. It pairs only with its like
     lacks: str = ""  # what to say of values that it has no place for

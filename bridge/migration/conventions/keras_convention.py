@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Callable, Sequence
 
+from bridge.migration.conventions import old_tf_cells
 from bridge.migration.conventions import shared_forms as shared
 from bridge.migration.conventions.forms import (
     KERAS_STEPS,
@@ -31,9 +32,9 @@ def _convolution(variant: str) -> Callable[[Layer], Odds]:
     def odds(layer: Layer) -> Odds:
         kernel = layer.weights["kernel"]
         edges = {name.removesuffix(":0").rpartition("/")[2] for name in (kernel.name, *kernel.aliases)}
-        if "depthwise_kernel" in edges:
+        if edges & {"depthwise_kernel", "depthwise_weights"}:
             return Odds.SHOWN if variant == "depthwise" else Odds.RULED_OUT
-        if edges & {"_kernel", "pointwise_kernel"}:  # Keras 3 has the first in a plain convolution only
+        if edges & {"_kernel", "pointwise_kernel", "pointwise_weights"}:  # Keras 3 has _kernel in a plain one only
             return Odds.SHOWN if variant == "conv" else Odds.RULED_OUT
         if variant == "conv" and any(re.search(r"/_operations/\d+/kernel$", alias) for alias in kernel.aliases):
             return Odds.RULED_OUT
@@ -60,6 +61,10 @@ def _by_equation(layer: Layer) -> Steps:
     inputs, kernel, outputs = re.split(r",|->", layer.settings["equation"])
     order = sorted(kernel, key=lambda axis: (1, outputs.index(axis)) if axis in outputs else (0, inputs.find(axis)))
     return {"kernel": [{"transpose": [kernel.index(axis) for axis in order]}]}
+
+
+def _is_gru(layer: Layer) -> bool:
+    return gates("recurrent_kernel", 3)(layer) and not old_tf_cells.is_cudnn(layer)
 
 
 def _has_one_bias(layer: Layer) -> bool:
@@ -100,14 +105,15 @@ _LAYERS = (
     shared.PRELU,
     shared.ATTENTION,
     Form("rnn", _CELL, when=gates("recurrent_kernel", 1)),
-    Form("lstm", _CELL, when=gates("recurrent_kernel", 4)),
-    Form("gru", _CELL, when=lambda layer: gates("recurrent_kernel", 3)(layer) and not _has_one_bias(layer)),
+    Form("lstm", _CELL, when=lambda layer: gates("recurrent_kernel", 4)(layer) and not old_tf_cells.is_cudnn(layer)),
+    Form("gru", _CELL, when=lambda layer: _is_gru(layer) and not _has_one_bias(layer)),
     Form(
         "gru",
         _CELL,
-        when=lambda layer: gates("recurrent_kernel", 3)(layer) and _has_one_bias(layer),
+        when=lambda layer: _is_gru(layer) and _has_one_bias(layer),
         differs="Keras's GRU has reset_after=False, and the other computes something else",
     ),
+    *old_tf_cells.CELLS,
 )
 
 
@@ -199,6 +205,8 @@ KERAS = Convention(
         "depthwise_kernel": "kernel", "pointwise_kernel": "pointwise_kernel", "beta": "bias", "gamma": "scale",
         "embeddings": "embedding", "moving_mean": "mean", "moving_variance": "var", "variance": "var",
         "attention_output": "out",
+        # TF-Slim's
+        "weights": "kernel", "biases": "bias", "depthwise_weights": "kernel", "pointwise_weights": "pointwise_kernel",
     },
     collections={"non_trainable_variables": "trainable_variables"},
     divide=_separated,

@@ -127,7 +127,7 @@ def _readings(state: State) -> list[_RecognisedUpdate]:
 
 
 class OptimizerDrafter:
-    """The pairing of two sides' optimizers. `given` are the user's own moves, which answer for the trees that they name."""
+    """The pairing of two sides' optimizers. `given` are the user's own moves, which answer for their trees."""
 
     def __init__(self, source: Side, target: Side, given: Sequence[SlotRule], found: Correspondence) -> None:
         self.source = source

@@ -1,0 +1,79 @@
+"""Layers of TF1, TF-Slim and CuDNN pair from their files alone. TF's own outputs are the judge."""
+
+import flax.linen as nn
+import numpy as np
+import pytest
+import tf_keras
+from tf_keras.src.layers.rnn.cudnn_gru import CuDNNGRU
+from tf_keras.src.layers.rnn.cudnn_lstm import CuDNNLSTM
+from tf_keras.src.layers.rnn.legacy_cells import BasicLSTMCell, LSTMCell
+
+import bridge
+from tests.frameworks import jax, tf
+from tests.migration.crossing import assert_close, normal, randomise
+
+v1 = tf.compat.v1
+SEQUENCE = normal(2, 5, 3)
+
+
+def saved_by_tf1(build, path):
+    """Returns the outputs, on random weights."""
+    with tf.Graph().as_default(), v1.Session() as session:
+        output = build()
+        session.run([variable.assign(normal(*variable.shape) / 2) for variable in v1.global_variables()])
+        v1.train.Saver().save(session, str(path))
+        return session.run(output)
+
+
+def assert_crosses(path, net, x, want, **options):
+    fresh = net.init(jax.random.key(0), x)
+    rules = bridge.suggest(path, like=fresh, **options)
+    params = bridge.jax.load(path, like=fresh, rules=rules.accept())
+    assert_close(net.apply(params, x), want)
+    return rules, params
+
+
+def test_slims_weights_and_biases(tmp_path):
+    x = normal(2, 6, 6, 3)
+
+    def build():
+        maps = tf.nn.conv2d(x, v1.get_variable("conv1/weights", (3, 3, 3, 4)), 1, "SAME")
+        maps += v1.get_variable("conv1/biases", (4,))
+        depthwise = v1.get_variable("separable/depthwise_weights", (3, 3, 4, 2))
+        pointwise = v1.get_variable("separable/pointwise_weights", (1, 1, 8, 5))
+        maps = tf.nn.separable_conv2d(maps, depthwise, pointwise, [1] * 4, "SAME")
+        maps += v1.get_variable("separable/biases", (5,))
+        return maps @ v1.get_variable("fc/weights", (5, 2)) + v1.get_variable("fc/biases", (2,))
+
+    depthwise = nn.Conv(8, (3, 3), feature_group_count=4, use_bias=False)
+    net = nn.Sequential([nn.Conv(4, (3, 3)), depthwise, nn.Conv(5, (1, 1)), nn.Dense(2)])
+    assert_crosses(tmp_path / "c", net, x, saved_by_tf1(build, tmp_path / "c"))
+
+
+@pytest.mark.parametrize(
+    "make, pairs",
+    [(lambda: LSTMCell(4), {}), (lambda: BasicLSTMCell(4, name="encoder"), {"rnn/encoder": "params/cell"})],
+)
+def test_a_tf1_lstm_cell(make, pairs, tmp_path):
+    path = tmp_path / "c"
+    want = saved_by_tf1(lambda: v1.nn.dynamic_rnn(make(), tf.constant(SEQUENCE), dtype=tf.float32)[0], path)
+    rules, params = assert_crosses(path, nn.RNN(nn.LSTMCell(4)), SEQUENCE, want, pairs=pairs)
+    assert any("forget_bias" in guess for guess in rules.assumed)
+    assert bridge.diff(jax.tree.map(np.asarray, params), path, rules=rules.inverse().accept(), atol=1e-6).equal
+
+
+@pytest.mark.parametrize(
+    "on_gpu, on_cpu, cell",
+    [(CuDNNLSTM, tf_keras.layers.LSTM, nn.LSTMCell), (CuDNNGRU, tf_keras.layers.GRU, nn.GRUCell)],
+)
+def test_cudnn_layers_give_what_keras_makes_of_them_on_a_cpu(on_gpu, on_cpu, cell, tmp_path):
+    old, judge = (
+        tf_keras.Sequential([tf_keras.Input((5, 3)), kind(4, return_sequences=True)]) for kind in (on_gpu, on_cpu)
+    )
+    randomise(old.weights)
+    old.save(path := str(tmp_path / "m.h5"))
+    judge.load_weights(path)
+    net = nn.RNN(cell(4))
+    _, params = assert_crosses(path, net, SEQUENCE, judge(SEQUENCE))
+    rules = bridge.suggest(path, like=bridge.jax.trace(params, SEQUENCE, call=net.apply))
+    assert_close(net.apply(bridge.jax.load(path, like=params, rules=rules.accept()), SEQUENCE), judge(SEQUENCE))
