@@ -42,9 +42,9 @@ def _cudnn(kind: str, count: int, note: str = "") -> Form:
 def _could_be_lstm_cell(layer: Layer) -> bool:
     """Its kernel has a row for each input, then one for each unit."""
     shape = layer.shape("kernel")
-    return (
-        layer.weights.keys() == {"kernel", "bias"} and len(shape) == 2 and not shape[1] % 4 and shape[0] > shape[1] / 4
-    )
+    if layer.weights.keys() != {"kernel", "bias"} or len(shape) != 2:
+        return False
+    return shape[1] % 4 == 0 and shape[0] > shape[1] // 4
 
 
 def _is_for_cudnn(layer: Layer) -> bool:
@@ -73,7 +73,7 @@ CELLS = (
         _by_name,
         title="TF1",
         joins_kernels=True,
-        guess="TF1's LSTMCell has its default forget_bias of 1, which no file holds. For another, change the rule's add",
+        guess="TF1's LSTMCell has its default forget_bias of 1, which no file holds. If not, change the rule's add",
     ),
     Form(
         "lstm",
