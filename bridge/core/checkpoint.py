@@ -49,6 +49,7 @@ class CheckpointRecord(Mapping[str, TensorRecord]):
     naming: Naming = Naming.AUTO
     footprint: tuple[str, ...] = ()  # folders, files and prefixes that a conversion must not write into
     target_only: tuple[Callable[[TensorRecord], bool], ...] = ()  # each tells leaves that a target may keep
+    requirements: tuple[Callable[[CheckpointRecord], None], ...] = ()  # each raises for a target that it rules out
     notes: tuple[str, ...] = ()
     convention: str = ""  # whose layouts its weights have, such as "keras", where that is known
     strays: Mapping[str, str] = field(default_factory=dict)  # a tensor, and the reversed rule that must not take it

@@ -9,7 +9,7 @@ from typing import Any
 
 from bridge.core.sources import Abstract
 from bridge.core.tensor import Purpose, Role
-from bridge.keras_model import layer_settings, slot_names
+from bridge.keras_model import layer_settings, optimizer_settings, slot_names
 from bridge.keras_model.model_config import snake_case
 from bridge.keras_model.variables import KerasVariable
 
@@ -69,6 +69,7 @@ class Variables:
                 if stored[entry.key] == f"{name}/_variables/{number}":  # its file only numbers it, as Keras loads it
                     slot_names.as_unknown(entry, name, number)
         self.settings[name] = {"optimizer": type(optimizer).__name__.lower()}
+        self.settings[name]["hyperparameters"] = optimizer_settings.of_optimizer(optimizer)
         if f"{name}/inner_optimizer/vars/0" in stored and hasattr(optimizer, "inner_optimizer"):
             self._repeat(optimizer.inner_optimizer.variables, f"{name}/inner_optimizer")
 

@@ -11,7 +11,7 @@ from bridge.keras_model.model_config import LayerConfig
 # Drafting computes with these, and a file may hold anything, so their types are checked.
 _TYPES: dict[str, type] = {
     "activation": str, "recurrent_activation": str, "data_format": str, "equation": str, "epsilon": float,
-    "reset_after": bool,
+    "reset_after": bool, "trainable": bool,
 }  # fmt: skip
 _EQUATION = re.compile(r"[a-zA-Z.]+,[a-zA-Z]+->[a-zA-Z.]+")
 

@@ -13,7 +13,7 @@ from bridge.core.errors import BridgeError, RuleError, counted, some
 from bridge.core.layout import Layout, Mesh, shard_shape
 from bridge.core.tensor import Kind, Purpose, Role, TensorRecord
 from bridge.reads import views
-from bridge.rules import inverse_strays, layer_numbers, open_questions, slot_trees, steps, verdicts
+from bridge.rules import inverse_strays, layer_numbers, open_questions, slot_scales, slot_trees, steps, verdicts
 from bridge.rules.language import Rules, SlotRule, records_of
 from bridge.rules.name_index import AnyOf, NameIndex, unboxed
 from bridge.rules.patterns import pattern
@@ -45,11 +45,12 @@ class _Work:
 
 def applied(checkpoint: CheckpointRecord, rules: Rules) -> CheckpointRecord:
     layer_numbers.heed_caveats(rules.notes, checkpoint)
+    checkpoint, rules = slot_scales.with_rates(checkpoint, rules, destinations)
     application = _Application(checkpoint, rules)
     application.run()
     if not rules.accepted:
         verdicts.refuse_unproved(rules.check, rules.assumed)
-    return application.result()
+    return rules.target_tree.imposed_on(application.result())
 
 
 def destinations(checkpoint: CheckpointRecord, rules: Rules) -> dict[str, list[str]]:

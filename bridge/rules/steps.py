@@ -383,10 +383,18 @@ class Same(_OnValues, name="same", takes={"on": _TRUE}):
         return Copy(True)
 
 
-class CountFromPowers(_OnValues, name="count_from_powers", takes={"betas": _BETAS}):
+_POWERS = {"betas": _BETAS, "or_more": _TRUE}
+
+
+class CountFromPowers(_OnValues, name="count_from_powers", takes=_POWERS):
     def apply(self, parts: Sequence[Part], use: StepContext) -> list[Part]:
         betas = self.options["betas"]
         powers = [float(part.source.read().item()) for part in parts]
+        if max(powers) < 1e-37 and "or_more" not in self.options:
+            raise ValueError(
+                "the run is too long for these powers, which have reached zero. To take the last count that they can "
+                f"hold, draft from this checkpoint or write {self.name} = {{ betas = {betas}, or_more = true }}"
+            )
         count = round(np.log(max(*powers, 1e-38)) / np.log(float(np.float32(max(betas))))) - 1
         if len(powers) != len(betas) or not np.allclose(powers, _powers(betas, count), rtol=2e-3, atol=1e-37):
             raise ValueError(f"{powers} are not powers of the betas {betas}; put in the betas that training used")
@@ -396,7 +404,7 @@ class CountFromPowers(_OnValues, name="count_from_powers", takes={"betas": _BETA
         return PowersFromCount(self.options)
 
 
-class PowersFromCount(_OnValues, name="powers_from_count", takes={"betas": _BETAS}):
+class PowersFromCount(_OnValues, name="powers_from_count", takes=_POWERS):
     def apply(self, parts: Sequence[Part], use: StepContext) -> list[Part]:
         powers = _powers(self.options["betas"], int(self._only(parts).source.read().item()))
         return [Part(InMemory(np.array(power, np.float32))) for power in powers]

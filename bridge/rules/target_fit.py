@@ -60,6 +60,8 @@ class TargetMatch:
 
 def match(source: CheckpointRecord, target: CheckpointRecord, verb: str, fit: Fit) -> TargetMatch:
     layer_numbers.heed_caveats(source.notes, target)
+    for require in source.requirements:
+        require(target)
     found = candidates(source, target)
     result = TargetMatch(source)
     problems = fixed_leaves.problems(source, found)

@@ -13,7 +13,7 @@ from bridge.core.errors import BridgeError
 from bridge.core.sources import Abstract, InMemory, Source
 from bridge.formats.tensorflow import loaded_graph, object_graph, tf_keys
 from bridge.formats.tensorflow.object_graph import ObjectNode, Trail
-from bridge.keras_model import layer_settings
+from bridge.keras_model import layer_settings, optimizer_settings
 from bridge.migration.conventions import convention_table
 from bridge.tf import _origins, _private, _variables
 from bridge.tf._stateful import Stateful
@@ -98,7 +98,7 @@ class PresentedRoot:
         self.variables[key] = variable
         self.sources[key] = (
             _variables.source_of(variable)
-            if self.values
+            if self.values or (variable.shape.rank == 0 and variable.dtype.is_floating)  # rules may need a rate
             else Abstract(_variables.shape_of(variable), variable.dtype.name)
         )
 
@@ -151,8 +151,9 @@ class PresentedRoot:
                 settings[obj.name] = settings["/".join(trail)] = layer_settings.of_layer(obj)
             elif type(obj).__module__.startswith("sonnet."):
                 settings["/".join(trail)] = {"class": type(obj).__name__}
-            elif (schedule := _private.schedule_of(obj)) is not None:
-                settings["/".join(trail)] = {"schedule": schedule}
+            elif hasattr(obj, "apply_gradients"):
+                hyperparameters = optimizer_settings.of_optimizer(obj)
+                settings["/".join(trail)] = {"schedule": _private.schedule_of(obj), "hyperparameters": hyperparameters}
         return settings
 
     def _is_stateful(self, at: int, obj: Any) -> bool:

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 from bridge.core.tensor import Purpose, Role
-from bridge.keras_model import layer_settings, slot_names, slot_order, weight_roles
+from bridge.keras_model import layer_settings, optimizer_settings, slot_names, slot_order, weight_roles
 from bridge.keras_model.model_config import LayerConfig, snake_case, unnumbered
 from bridge.keras_model.slot_order import Optimizer, Trained
 from bridge.keras_model.variables import KerasModel, KerasVariable
@@ -81,7 +81,10 @@ def model(contents: Contents, config: LayerConfig | None, optimizer: LayerConfig
     namer = _VariableNamer(is_keras_3, _repeated(config))
     trained = namer.visit(root, (), (), ())
     for place, group in namer.optimizers:
-        _name_optimizer(group, place, trained, optimizer if place == "optimizer" else None, version, namer.settings)
+        own = optimizer if place == "optimizer" else None
+        if place == "optimizer/inner_optimizer" and optimizer is not None:
+            own = optimizer.inner.get("inner_optimizer", optimizer)  # which is recorded alone if compile() wrapped it
+        _name_optimizer(group, place, trained, own, version, namer.settings)
     order = {layer.name: number for number, layer in enumerate(config.layers if config else ())}
     entries.sort(key=lambda entry: (bool(entry.role), order.get("".join(entry.trail[:1]), -1), _naturally(entry.key)))
     notes = [
@@ -304,4 +307,4 @@ def _name_optimizer(
     options = config.options if config is not None and config.options else None
     generation = "keras 2" if version.startswith("2") else "keras 3"
     slot_order.tie(state, [model], Optimizer(name, kind, options, generation))
-    settings[name] = {"optimizer": kind}
+    settings[name] = {"optimizer": kind, "hyperparameters": optimizer_settings.of_options(options or {})}
