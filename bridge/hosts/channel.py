@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import base64
 import json
+import os
 import threading
 import time
 import zlib
@@ -14,6 +15,7 @@ from typing import Any
 
 from bridge.core import errors, log
 from bridge.core.errors import BridgeError
+from bridge.reads.scheduler import Progress
 
 KEYS = "checkpoint-bridge"
 LONGEST_GET = 1.0  # seconds; no signal handler runs during one
@@ -22,6 +24,7 @@ Message = dict[str, Any]  # a "value" and its "round", or an "error" and its "ty
 _HEARTBEAT = "-"
 _STALLED_AFTER = 10  # timeouts without progress
 _PASSED_ON = ("DestinationError", "StorageError", "MismatchError", "RuleError")
+_members: set[int] = set()  # the id of the process that has spoken through a runtime, which a child inherits
 
 
 @dataclass(frozen=True)
@@ -37,16 +40,26 @@ class Runtime:
     put: Callable[[str, str], None]
     get: Callable[[str, int], str | bytes]
     delete: Callable[[str], None]
+    is_mirrored: bool = False  # every process holds the whole state
+
+    def first_value(self, key: str, value: str, timeout: float) -> str:
+        """Sets a key unless it has been set, and returns what it holds."""
+        with suppress(Exception):  # each framework has its own
+            self.put(key, value)
+        try:
+            first = self.get(key, max(1, int(1000 * timeout)))
+        except Exception as error:
+            raise unreachable(error) from error
+        return first if isinstance(first, str) else first.decode()
 
 
 class Channel:
-    """A numbered stream each way, between process 0 and one call from another process. No other call ever reads it."""
+    """A numbered stream each way between this process and a peer, under a folder of keys that serves one save."""
 
-    def __init__(self, runtime: Runtime, caller: int, number: int) -> None:
+    def __init__(self, runtime: Runtime, folder: str, peer: int) -> None:
         self.runtime = runtime
-        self.caller = caller
-        self.number = number
-        self.peer = caller if runtime.rank == 0 else 0
+        self.folder = folder
+        self.peer = peer
         self.heard_at = time.monotonic()
         self._sent = self._received = 0
         self._sending = threading.RLock()
@@ -59,7 +72,7 @@ class Channel:
 
     def poll(self, seconds: float) -> Message | None:
         """The next message, unless a heartbeat or nothing comes."""
-        key = f"{self._folder(self.number)}{self.peer}/{self._received}"
+        key = f"{self.folder}{self.peer}/{self._received}"
         end = time.monotonic() + seconds
         try:
             text = self.runtime.get(key, max(1, int(1000 * seconds)))
@@ -73,18 +86,10 @@ class Channel:
         message: Message = json.loads(zlib.decompress(base64.b64decode(text)))
         return message
 
-    def forget_previous(self) -> None:
-        """A process that has spoken on this line is done with its previous one."""
-        with suppress(Exception):
-            self.runtime.delete(self._folder(self.number - 1))
-
-    def _folder(self, number: int) -> str:
-        return f"{KEYS}/lines/{self.caller}/{number}/"
-
     def _put(self, text: str) -> None:
         with self._sending:
             try:
-                self.runtime.put(f"{self._folder(self.number)}{self.runtime.rank}/{self._sent}", text)
+                self.runtime.put(f"{self.folder}{self.runtime.rank}/{self._sent}", text)
             except Exception as error:
                 raise unreachable(error) from error
             self._sent += 1
@@ -121,10 +126,20 @@ class HostGroup:
                 with suppress(BridgeError):
                     line.send(message_of(error))
 
-    def note_progress(self, *_: int) -> None:
+    def note_progress(self) -> None:
         if self._has_left:
             raise BridgeError("this save was given up for one that a signal handler made")
         self._progressed_at = time.monotonic()
+
+    def watching(self, callers: Progress | None) -> Progress:
+        """A `progress` function that also keeps the heartbeats going."""
+
+        def progress(done: int, total: int) -> None:
+            self.note_progress()
+            if callers is not None:
+                callers(done, total)
+
+        return progress
 
     def log(self, text: str) -> None:
         log.debug(f"process {self.runtime.rank} of {self.runtime.size}: {text}")
@@ -187,6 +202,12 @@ class HostGroup:
                         line.beat()
             if self._has_left:
                 return
+
+
+def refuse_forked_child() -> None:
+    if _members - {os.getpid()}:
+        raise BridgeError("a forked child cannot take its parent's part in a save by many hosts. Pass collective=False")
+    _members.add(os.getpid())
 
 
 def message_of(error: BaseException) -> Message:

@@ -1,4 +1,4 @@
-"""Finds the calls of `save`, one in each process, that are one save. Nothing is written before they have met.
+"""The rendezvous of the calls of `save`, one in each process, that are one save. Nothing is written before it.
 
 They are one save if all are under way at once, have one identity, and none can be a late partner of a failed call.
 Calls are not paired by counting them, so one that fails or is left out does not shift the later ones.
@@ -9,7 +9,7 @@ from __future__ import annotations
 import os
 import time
 from collections import defaultdict
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import asdict, dataclass, field
 from typing import NamedTuple
@@ -20,107 +20,111 @@ from bridge.hosts.channel import Channel, HostGroup, Runtime
 from bridge.hosts.save_identity import Identity
 
 _SHORTEST_GET = 0.05  # seconds; long enough to fetch a key that is there
-_ARE_YOU_THERE, _HERE, _AGREED, _CALL_AGAIN = "are you there", "here", "agreed", "call again"
+_ARE_YOU_THERE = "are you there"
+_HERE = "here"
+_AGREED = "agreed"
+_CALL_AGAIN = "call again"
 _TOO_LATE = "the other processes have given up on this save, which came too late. Raise timeout="
 _IN_DOUBT = (
     "an earlier save just like this one was not made by every process, so these calls may be of different steps, and "
-    "nothing was saved. Tell saves apart: pass step=, or keep a step counter in the tree"
+    "nothing was saved. Pass step=, keep a counter named 'step' in the tree, or use a new path"
+)
+_LOOK_ALIKE = (
+    "nothing tells this save from a later one that overwrites the same path, so the processes could mix the shards of "
+    "two steps, and nothing was saved. Pass step=, or keep a counter named 'step' in the tree or in metadata="
 )
 
 
-class _Failed(NamedTuple):
+class _FailedCall(NamedTuple):
+    """Either field is empty if the call failed before it was known."""
+
     destination: str
     digest: str
-    site: str
 
 
 @dataclass
-class _Ledger:
+class _History:
     """What a process remembers between saves. Only the leader keeps the calls that failed since all last agreed."""
 
-    next_line: dict[int, int] = field(default_factory=lambda: defaultdict(int))
-    failed: dict[int, list[_Failed]] = field(default_factory=lambda: defaultdict(list))
+    next_line: dict[int, int] = field(default_factory=lambda: defaultdict(int))  # by the rank that calls on it
+    failed: dict[int, list[_FailedCall]] = field(default_factory=lambda: defaultdict(list))
     group: HostGroup | None = None
 
-    def note_used(self, line: Channel) -> None:
+    def note_used(self, caller: int, number: int) -> None:
         """A signal handler's save may have gone further meanwhile."""
-        self.next_line[line.caller] = max(self.next_line[line.caller], line.number + 1)
+        self.next_line[caller] = max(self.next_line[caller], number + 1)
 
     def note_failed(self, rank: int, call: Identity) -> None:
-        self.failed[rank].append(_Failed(call.destination, call.digest, call.site))
+        self.failed[rank].append(_FailedCall(call.destination, call.digest))
 
     def note_arrival(self, rank: int, call: Identity) -> None:
         """A call that failed before it had an identity is taken to have been like the next one."""
-        self.failed[rank] = [
-            old._replace(digest=call.digest) if not old.digest and old.destination in ("", call.destination) else old
-            for old in self.failed[rank]
-        ]
+        for position, old in enumerate(self.failed[rank]):
+            if not old.digest and old.destination in ("", call.destination):
+                self.failed[rank][position] = old._replace(digest=call.digest)
 
     def late(self, calls: Mapping[int, Identity]) -> list[int]:
         """The processes that are at a save which another has given up, and gone on from."""
-
-        def times(rank: int, digest: str) -> int:
-            return sum(old.digest == digest for old in self.failed[rank])
-
-        most = {
-            digest: max((times(rank, digest) for rank, call in calls.items() if call.digest != digest), default=0)
-            for digest in {call.digest for call in calls.values()}
-        }
-        return [rank for rank, call in calls.items() if call.digest and times(rank, call.digest) < most[call.digest]]
+        late = []
+        for rank, call in calls.items():
+            gone_on = [other for other in calls if calls[other].digest != call.digest]
+            own_failures = self._failures_like(rank, call)
+            if call.digest and any(self._failures_like(other, call) > own_failures for other in gone_on):
+                late.append(rank)
+        return late
 
     def are_in_step(self, calls: Mapping[int, Identity]) -> bool:
-        """Whether all have failed equally often: at this destination, with this identity, or with it at this line."""
+        """Whether all have failed equally often, either at this destination or with this identity."""
+        at_destination = {self._failures_at(rank, call.destination) for rank, call in calls.items()}
+        with_identity = {self._failures_like(rank, call) for rank, call in calls.items()}
+        return len(at_destination) == 1 or len(with_identity) == 1
 
-        def equally_often(is_alike: Callable[[_Failed, Identity], bool]) -> bool:
-            return len({sum(is_alike(old, call) for old in self.failed[rank]) for rank, call in calls.items()}) == 1
+    def _failures_like(self, rank: int, call: Identity) -> int:
+        return sum(old.digest == call.digest for old in self.failed[rank])
 
-        is_one_site = len({call.site for call in calls.values()}) == 1
-        return (
-            equally_often(lambda old, call: old.destination in ("", call.destination))
-            or equally_often(lambda old, call: old.digest == call.digest)
-            or (is_one_site and equally_often(lambda old, call: (old.digest, old.site) == (call.digest, call.site)))
-        )
+    def _failures_at(self, rank: int, destination: str) -> int:
+        return sum(old.destination in ("", destination) for old in self.failed[rank])
 
 
-_ledgers: dict[tuple[int, str], _Ledger] = {}  # by this process's id, and the name that it has in each store
+_histories: dict[str, _History] = {}  # by the name that this process has in each store
 
 
 def meet(runtime: Runtime, timeout: float, call: Identity) -> HostGroup:
     """The group of this save, which the caller must leave. Raises in every process if there is no such save."""
-    ledger = _ledger_of(runtime, timeout)
-    if ledger.group is not None:  # still there only under a signal handler, which the others would wait for in vain
-        ledger.group.leave(BridgeError("the save was given up for one that a signal handler made"))
-    group = ledger.group = HostGroup(runtime, timeout)
+    history = _history_of(runtime, timeout)
+    if history.group is not None:  # still there only under a signal handler, which the others would wait for in vain
+        history.group.leave(BridgeError("the save was given up for one that a signal handler made"))
+    group = history.group = HostGroup(runtime, timeout)
     try:
         if group.is_leader:
-            _lead(group, ledger, call)
+            _lead(group, history, call)
         else:
-            _follow(group, ledger, call)
+            _follow(group, history, call)
     except BaseException as error:
         group.leave(error)
         raise
     return group
 
 
-def _ledger_of(runtime: Runtime, timeout: float) -> _Ledger:
+def _history_of(runtime: Runtime, timeout: float) -> _History:
     """A process may have the stores of two frameworks, or start one anew."""
-    if any(process != os.getpid() for process, _ in _ledgers):
-        raise BridgeError("a forked child cannot take its parent's part in a save by many hosts. Pass collective=False")
-    key = f"{channel.KEYS}/names/{runtime.rank}"
-    with suppress(Exception):  # a key is set only once
-        runtime.put(key, os.urandom(8).hex())
-    try:
-        name = runtime.get(key, max(1, int(1000 * timeout)))
-    except Exception as error:
-        raise channel.unreachable(error) from error
-    return _ledgers.setdefault((os.getpid(), str(name)), _Ledger())
+    channel.refuse_forked_child()
+    name = runtime.first_value(f"{channel.KEYS}/names/{runtime.rank}", os.urandom(8).hex(), timeout)
+    return _histories.setdefault(name, _History())
 
 
-def _follow(group: HostGroup, ledger: _Ledger, call: Identity) -> None:
-    rank, answer = group.runtime.rank, _CALL_AGAIN
+def _folder(caller: int, number: int) -> str:
+    """Of the line between the leader and one call from another process. No other call ever reads it."""
+    return f"{channel.KEYS}/lines/{caller}/{number}/"
+
+
+def _follow(group: HostGroup, history: _History, call: Identity) -> None:
+    rank = group.runtime.rank
+    answer = _CALL_AGAIN
     while answer == _CALL_AGAIN:
-        line = Channel(group.runtime, rank, ledger.next_line[rank])
-        ledger.note_used(line)
+        number = history.next_line[rank]
+        line = Channel(group.runtime, _folder(rank, number), peer=0)
+        history.note_used(rank, number)
         try:
             line.send({"value": asdict(call)})
         finally:  # no heartbeat may come first, and no line may stay empty: the leader reads them in order
@@ -130,28 +134,31 @@ def _follow(group: HostGroup, ledger: _Ledger, call: Identity) -> None:
         answer = group.broadcast("agreement")
 
 
-def _lead(group: HostGroup, ledger: _Ledger, own: Identity) -> None:
+def _lead(group: HostGroup, history: _History, own: Identity) -> None:
     calls = {0: own}
-    ledger.note_arrival(0, own)
+    history.note_arrival(0, own)
     try:
-        _wait_for_all(group, ledger, calls)
+        _wait_for_all(group, history, calls)
         everyone = [calls[rank] for rank in range(group.runtime.size)]
         for rank, call in enumerate(everyone):
             if call.failure is not None:
                 channel.value_of(call.failure, rank)
         save_identity.require_same_facts([call.facts for call in everyone])
         save_identity.require_same_values([call.checksums for call in everyone])
-        if any(call.is_repeatable for call in everyone) and not ledger.are_in_step(calls):
-            raise BridgeError(_IN_DOUBT)
+        if any(call.hides_its_step for call in everyone):
+            if own.overwrites:
+                raise BridgeError(_LOOK_ALIKE)
+            if not history.are_in_step(calls):
+                raise BridgeError(_IN_DOUBT)
     except BaseException:
         for rank, call in calls.items():
-            ledger.note_failed(rank, call)
+            history.note_failed(rank, call)
         raise
-    ledger.failed.clear()
+    history.failed.clear()
     group.broadcast("agreement", _AGREED)
 
 
-def _wait_for_all(group: HostGroup, ledger: _Ledger, calls: dict[int, Identity]) -> None:
+def _wait_for_all(group: HostGroup, history: _History, calls: dict[int, Identity]) -> None:
     """Listens for each process in turn, so that those which have come hear of one that has not."""
     deadline = time.monotonic() + group.timeout
     while absent := [rank for rank in range(group.runtime.size) if rank not in calls]:
@@ -160,38 +167,40 @@ def _wait_for_all(group: HostGroup, ledger: _Ledger, calls: dict[int, Identity])
         group.log(f"round 'roll call': waiting for a call of save in process {some(absent)}")
         patience = max(_SHORTEST_GET, min(channel.LONGEST_GET, group.timeout / (4 * len(absent))))
         for rank in absent:
-            if (call := _pick_up(group, ledger, rank, patience)) is not None:
+            if (call := _pick_up(group, history, rank, patience)) is not None:
                 calls[rank] = call
-        _dismiss_the_late(group, ledger, calls)
+        _dismiss_the_late(group, history, calls)
 
 
-def _pick_up(group: HostGroup, ledger: _Ledger, rank: int, patience: float) -> Identity | None:
+def _pick_up(group: HostGroup, history: _History, rank: int, patience: float) -> Identity | None:
     """The call that a process is in now. Those that it has given up are passed over."""
     while True:
         group.note_progress()
-        line = Channel(group.runtime, rank, ledger.next_line[rank])
+        number = history.next_line[rank]
+        line = Channel(group.runtime, _folder(rank, number), peer=rank)
         if (first := line.poll(patience)) is None:
             return None
-        ledger.note_used(line)
-        line.forget_previous()
+        history.note_used(rank, number)
+        with suppress(Exception):  # a process that has spoken on this line is done with its previous one
+            group.runtime.delete(_folder(rank, number - 1))
         if "error" in first:
             continue
         call = Identity(**first["value"])
-        ledger.note_arrival(rank, call)
+        history.note_arrival(rank, call)
         group.lines[rank] = line
         group.send("roll call", rank, _ARE_YOU_THERE)
         if "error" not in group.receive("roll call", rank):
             return call
         del group.lines[rank]
-        ledger.note_failed(rank, call)
+        history.note_failed(rank, call)
 
 
-def _dismiss_the_late(group: HostGroup, ledger: _Ledger, calls: dict[int, Identity]) -> None:
+def _dismiss_the_late(group: HostGroup, history: _History, calls: dict[int, Identity]) -> None:
     """Only they fail, so that they catch up. If all did, a process that is one save behind would stay so."""
-    late = ledger.late(calls)
+    late = history.late(calls)
     for rank in late:
         if rank != 0:
-            ledger.note_failed(rank, calls.pop(rank))
+            history.note_failed(rank, calls.pop(rank))
             group.lines.pop(rank).send(channel.message_of(BridgeError(_TOO_LATE)))
     if 0 in late:
         for rank in list(group.lines):

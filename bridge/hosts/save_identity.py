@@ -5,30 +5,36 @@ from __future__ import annotations
 import hashlib
 import json
 import os
-import sys
-import traceback
-from collections.abc import Iterator, Mapping, Sequence
+import re
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, fields, is_dataclass, replace
 from functools import cached_property
 from itertools import zip_longest
 from typing import Any
 
-from bridge.core import dtypes, regions
+from bridge.core import dtypes
 from bridge.core.byte_codecs import crc32c
 from bridge.core.checkpoint import CheckpointRecord
 from bridge.core.errors import BridgeError
-from bridge.core.sources import Shards, Source, packed, raw_bytes
+from bridge.core.sources import Source, packed, raw_bytes
+from bridge.core.tensor import TensorRecord
 from bridge.formats import table
 from bridge.hosts.channel import Message, message_of
+from bridge.reads.shard_regions import Spread, is_held_whole, is_spread
 from bridge.rules.language import Rules
 from bridge.storage.location import Location
 from bridge.storage.paths import locate
-from bridge.transfer import opener
+from bridge.transfer import live_save
 from bridge.transfer.public_checkpoint import Checkpoint
 from bridge.transfer.save_request import SaveRequest
 from bridge.transfer.task_runner import Runner
 
-_SMALL_BYTES = 1 << 20  # larger replicas are not compared, since every process would have to read all of each
+_SMALL_BYTES = 1 << 20  # larger replicas are compared later, so that a background save need not wait for it
+# What frameworks and their users call the number that every training step raises.
+_STEP_COUNTER = re.compile(
+    r"(^|/)_?((global_|train_)?steps?|step_count(er)?|iter|iterations?|count(er)?)(/value)?$", re.IGNORECASE
+)
+_COUNTS_SOMETHING_ELSE = re.compile(r"rng|metric", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -36,37 +42,53 @@ class Identity:
     """One call of `save`. It is plain data."""
 
     destination: str
-    site: str  # a digest of the lines of code that made the call
     facts: list[str] = field(default_factory=list)  # the options and the tree
     checksums: dict[str, int] = field(default_factory=dict)  # of values that other processes may hold too
-    is_repeatable: bool = False  # a later save could look just the same, and yet have other shards
+    hides_its_step: bool = False  # another step's call could look just the same, and yet have other shards
+    overwrites: bool = False
     failure: Message | None = None  # why there is nothing to compare
 
     @cached_property
     def digest(self) -> str:
-        return "" if self.failure else _digest([self.facts, self.checksums])
+        if self.failure:
+            return ""
+        return hashlib.sha256(json.dumps([self.facts, self.checksums]).encode()).hexdigest()
 
 
 def identity_of(request: SaveRequest, checkpoint: CheckpointRecord) -> Identity:
-    saved = chosen(request, checkpoint)
-    checksums = {tensor.name: _checksum(tensor.source) for tensor in saved.tensors if _is_compared(tensor.source)}
-    is_numbered = request.step is not None and not request.overwrite
+    saved = live_save.selected(checkpoint, request)
+    compared = [tensor for tensor in saved.tensors if _is_compared(tensor.source)]
+    hides_its_step = not all(is_held_whole(tensor.source) for tensor in saved.tensors)
+    if hides_its_step and _names_its_step(request, saved):
+        hides_its_step = False
+    if hides_its_step:  # a counter that is left out of the checkpoint serves as well
+        counters = [tensor for tensor in checkpoint.tensors if _is_counter(tensor) and _is_compared(tensor.source)]
+        compared += counters
+        hides_its_step = not counters
     return Identity(
         _destination(request),
-        _site(),
         [*options_of(request), *tree_of(saved)],
-        checksums,
-        is_repeatable=len(checksums) < len(saved) and not is_numbered,
+        {tensor.name: _checksum(tensor.source) for tensor in compared},
+        hides_its_step,
+        bool(request.overwrite),
     )
 
 
 def identity_of_failure(request: SaveRequest | None, error: BaseException) -> Identity:
-    return Identity("" if request is None else _destination(request), _site(), failure=message_of(error))
+    return Identity("" if request is None else _destination(request), failure=message_of(error))
 
 
-def chosen(request: SaveRequest, checkpoint: CheckpointRecord) -> CheckpointRecord:
-    """The tensors that the request does not leave out, as this process holds them."""
-    return opener.opened(checkpoint, replace(request.reading, rules=None, unreplicate=False))
+def checksums_of_large_replicas(spreads: Sequence[Spread], rank: int, on_block: Callable[[], None]) -> dict[str, int]:
+    """Of each shard that this process and another both hold, and that their identities did not cover."""
+    checksums = {}
+    for spread in spreads:
+        is_whole = len(spread.held) == 1
+        for part in spread.held:
+            is_replica = rank in part.holders and len(part.holders) > 1
+            if is_replica and not (is_whole and part.source.nbytes <= _SMALL_BYTES):
+                spans = ", ".join(f"{start}:{stop}" for start, stop in part.region)
+                checksums[spread.name if is_whole else f"{spread.name}[{spans}]"] = _checksum(part.source, on_block)
+    return checksums
 
 
 def options_of(request: SaveRequest) -> list[str]:
@@ -81,17 +103,6 @@ def tree_of(checkpoint: CheckpointRecord) -> list[str]:
         layout = f" {tensor.layout or 'in shards'}" if tensor.layout or is_spread(tensor.source) else ""
         facts.append(f"{tensor.name}, {tensor.signature}{origin}{layout}")
     return facts
-
-
-def is_spread(source: Source) -> bool:
-    """Whether devices of other processes have a part in it, be that a shard or a replica."""
-    return isinstance(source, Shards) and source.owned is not None
-
-
-def is_held_whole(source: Source) -> bool:
-    if not isinstance(source, Shards):
-        return True
-    return sum(regions.volume(region) for region, _ in source.parts) == regions.volume(regions.whole(source.shape))
 
 
 def require_same_facts(everyones: Sequence[Sequence[str]]) -> None:
@@ -157,27 +168,29 @@ def _is_compared(source: Source) -> bool:
     return not is_spread(source) or (is_held_whole(source) and source.nbytes <= _SMALL_BYTES)
 
 
-def _checksum(source: Source) -> int:
+def _names_its_step(request: SaveRequest, saved: CheckpointRecord) -> bool:
+    if request.step is not None or any(map(_STEP_COUNTER.search, request.metadata)):
+        return True
+    # With `unreplicate`, a counter that has one entry for each device is compared entry by entry.
+    counters = filter(_is_counter, saved.tensors)
+    return any(request.reading.unreplicate or _is_compared(counter.source) for counter in counters)
+
+
+def _is_counter(tensor: TensorRecord) -> bool:
+    """By its name, since other values may well be the same at every step: a seed, a rate or a frozen weight."""
+    is_a_number = len(tensor.shape) <= 1 and tensor.source.dtype not in dtypes.OPAQUE
+    return is_a_number and bool(_STEP_COUNTER.search(tensor.name)) and not _COUNTS_SOMETHING_ELSE.search(tensor.name)
+
+
+def _checksum(source: Source, on_block: Callable[[], None] = lambda: None) -> int:
     if source.dtype in dtypes.OPAQUE:
         return packed(source)[1]
     crc = 0
     for block in source.scan(source.blocks()):
         crc = crc32c(raw_bytes(block), crc)
+        on_block()
     return crc
 
 
 def _destination(request: SaveRequest) -> str:
     return f"{request.path} {request.step}"
-
-
-def _site() -> str:
-    stack = traceback.walk_stack(sys._getframe())
-    return _digest([(frame.f_code.co_name, line) for frame, line in stack if not _is_ours(frame.f_globals)])
-
-
-def _is_ours(namespace: Mapping[str, Any]) -> bool:
-    return str(namespace.get("__name__")).startswith("bridge.")
-
-
-def _digest(data: Any) -> str:
-    return hashlib.sha256(json.dumps(data).encode()).hexdigest()

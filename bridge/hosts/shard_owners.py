@@ -11,9 +11,8 @@ from bridge.core.errors import BridgeError
 from bridge.core.regions import Region
 from bridge.core.sources import Shards, Source
 from bridge.core.tensor import TensorRecord
-from bridge.hosts import save_identity
 from bridge.hosts.channel import HostGroup
-from bridge.reads.shard_regions import Elsewhere, HeldPart, ShareValues, Spread
+from bridge.reads.shard_regions import Elsewhere, HeldPart, ShareValues, Spread, is_spread
 
 H = TypeVar("H", bound=Hashable)
 Owners = dict[Region, frozenset[int]]  # the ranks that hold each shard; empty where no device of another has a part
@@ -60,7 +59,7 @@ def _own_parts(source: Source) -> Sequence[tuple[Region, Source]]:
 
 
 def _own_placement(source: Source) -> tuple[bool, tuple[Region, ...]]:
-    return save_identity.is_spread(source), tuple(region for region, _ in _own_parts(source))
+    return is_spread(source), tuple(region for region, _ in _own_parts(source))
 
 
 def _region(spans: Iterable[Sequence[int]]) -> Region:
@@ -88,7 +87,7 @@ def _merged(reports: Sequence[Any]) -> tuple[list[Any], list[int]]:
 
 
 def _shards_with_ranks(by_rank: Sequence[Any]) -> list[tuple[Region, list[int]]]:
-    if not any(is_spread for is_spread, _ in by_rank):
+    if not any(spans_hosts for spans_hosts, _ in by_rank):
         return []
     ranks: dict[Region, list[int]] = {}
     for rank, (_, held) in enumerate(by_rank):

@@ -9,7 +9,7 @@ from typing import Any, Literal, Unpack, overload
 from bridge.core import tree as trees
 from bridge.core.report import Report
 from bridge.core.user_warnings import warn
-from bridge.hosts import live_save
+from bridge.hosts.savers import saver_for
 from bridge.jax import _private
 from bridge.jax._device_arrays import place
 from bridge.jax._live_trees import live_tree
@@ -17,7 +17,7 @@ from bridge.reads.scheduler import Progress
 from bridge.rules import target_fit
 from bridge.rules.target_fit import Fit
 from bridge.storage.paths import PathLike
-from bridge.transfer import opener
+from bridge.transfer import live_save, opener
 from bridge.transfer.device_loads import LoadOptions
 from bridge.transfer.opener import Openable
 from bridge.transfer.options import ReadKeywords, ReadOptions
@@ -57,9 +57,8 @@ def save(path: PathLike, tree: Any, *, wait: bool = True, **options: Unpack[Save
         >>> bridge.jax.save("run", {"w": jax.numpy.ones(3)}, step=100, keep=2).tensors
         1
     """
-    return live_save.save(
-        path, lambda naming: live_tree(tree).present(True, naming).checkpoint, wait, options, _private.runtime()
-    )
+    saver = saver_for(_private.runtime(), options)
+    return live_save.save(path, lambda naming: live_tree(tree).present(True, naming).checkpoint, wait, options, saver)
 
 
 def load(

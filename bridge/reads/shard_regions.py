@@ -78,6 +78,17 @@ class _Entangled(Exception):
     """An element needs shards that no one process holds, the parts are too many, or the view is not known."""
 
 
+def is_spread(source: Source) -> bool:
+    """Whether devices of other processes have a part in a live tensor, be that a shard or a replica."""
+    return isinstance(source, Shards) and source.owned is not None
+
+
+def is_held_whole(source: Source) -> bool:
+    if not isinstance(source, Shards):
+        return True
+    return sum(regions.volume(region) for region, _ in source.parts) == prod(source.shape)
+
+
 def require_values(sources: Sequence[Source]) -> None:
     """Says that these are about to be read. In a save by many hosts, that fetches the shards which others hold."""
     if spreads := spread_under(sources):

@@ -6,24 +6,26 @@ import atexit
 import gc
 import io
 import logging
+import multiprocessing.util
 import os
 import sys
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future
 from contextlib import suppress
+from functools import cache
 
 from bridge.core.report import Report
 from bridge.core.user_warnings import for_the_caller
 from bridge.storage import system
 from bridge.transfer import pending_saves
-from bridge.transfer.pending_saves import Pending
+from bridge.transfer.pending_saves import PendingSave
 
 _unseen: dict[object, str] = {}  # only the text, since an error's traceback holds the copy of the state
 
 
 class _Handle(Future[Report]):
-    """Knows whether anybody has asked how the save ended."""
+    """The future of a background save. It knows whether anybody has asked how the save ended."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -40,9 +42,11 @@ class _Handle(Future[Report]):
         return error
 
 
-def start(save: Pending, write: Callable[[], Report], at_once: bool) -> Future[Report]:
-    """Runs `write` on a thread, or here if `at_once` or if the interpreter is past waiting for threads."""
-    handle, writes = _Handle(), [write]
+def start(save: PendingSave, write: Callable[[], Report]) -> Future[Report]:
+    """Runs `write` on a thread, or here under a signal handler, or if the interpreter is past waiting for threads."""
+    _watch_if_multiprocessing_child(os.getpid())
+    handle = _Handle()
+    writes = [write]
 
     def work() -> None:
         save.thread = threading.current_thread()
@@ -57,29 +61,46 @@ def start(save: Pending, write: Callable[[], Report], at_once: bool) -> Future[R
             save.end()
             handle.set_result(report)
 
-    if at_once or not threading.main_thread().is_alive():
+    if save.overtakes or not threading.main_thread().is_alive():
         work()
     else:
         # Left to itself, a thread is a daemon if the one that starts it is.
         thread = threading.Thread(target=for_the_caller(work), name="bridge-save", daemon=False)
         thread.start()
-        save.thread, save.is_handed_over = thread, True
+        save.thread = thread
+        save.is_handed_over = True
     return handle
 
 
 class _AtExit:
-    """`atexit` lets go of this once every handler has run, any of which may still save, or ask a future."""
+    """The check at exit. `atexit` lets go of it once every handler has run, any of which may save or ask a future."""
 
     def __call__(self) -> None:
         pending_saves.wait_for_all()  # those that daemon threads are in
 
     def __del__(self) -> None:
-        if _unseen:
-            try:
-                print(*(f"bridge: {failure}" for failure in list(_unseen.values())), sep="\n", file=sys.stderr)
-                _flush_open_files()
-            finally:
-                os._exit(1)  # by now nothing else can change the status
+        _exit_if_any_unseen()
+
+
+@cache
+def _watch_if_multiprocessing_child(process_id: int) -> None:
+    """Unless it was spawned, such a child ends without `atexit`. Of its own finalizers, ours is then the last."""
+    if multiprocessing.parent_process() is not None and multiprocessing.get_start_method() != "spawn":
+        multiprocessing.util.Finalize(None, _end_child, exitpriority=-sys.maxsize)
+
+
+def _end_child() -> None:
+    pending_saves.wait_for_all()
+    _exit_if_any_unseen()
+
+
+def _exit_if_any_unseen() -> None:
+    if _unseen:
+        try:
+            print(*(f"bridge: {failure}" for failure in list(_unseen.values())), sep="\n", file=sys.stderr)
+            _flush_open_files()
+        finally:
+            os._exit(1)  # by now nothing else can change the status
 
 
 def _flush_open_files() -> None:

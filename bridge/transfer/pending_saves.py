@@ -1,32 +1,78 @@
-"""The saves that this process has under way. Later saves wait for them, and so do reads of what they write."""
+"""The saves that this process has under way. Later saves wait for them, and so do reads of what they write.
+
+Only a signal handler's save cannot wait, since the save that it interrupts is below it on the stack. It goes ahead, and
+the interrupted one is then told what it has saved. Waiting is by polling, as a handler could deadlock on a lock.
+"""
 
 from __future__ import annotations
 
 import threading
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
+from itertools import dropwhile, takewhile
+from typing import NamedTuple, TypeVar
 
+from bridge.core.user_warnings import for_the_caller
 from bridge.storage import system
 from bridge.storage.location import Location
 
-_POLL_SECONDS = 0.002  # a signal handler could deadlock on the lock inside an Event
+T = TypeVar("T")
+_POLL_SECONDS = 0.002
+
+
+class SavedPlace(NamedTuple):
+    """Where a save goes, as plain data."""
+
+    url: str  # of the checkpoint, or of the step that has it as an item
+    item: str
+    run: str  # the path that was given, which is the run's folder if there is a step
+    step: int | None
 
 
 @dataclass(eq=False)
-class Pending:
-    path: Location | None = None  # none until the options have been read
+class PendingSave:
+    """One call of `save`, from its start until it has committed or failed."""
+
+    path: Location | None = None  # none until its turn has come
     thread: threading.Thread = field(default_factory=threading.current_thread)
     is_handed_over: bool = False
+    busy_on: threading.Thread | None = None  # while it stages or commits
+    overtakes: list[PendingSave] = field(default_factory=list)  # earlier saves that it goes ahead of
+    saved_since: list[SavedPlace] = field(default_factory=list)  # by later saves that went ahead of it
+
+    def note_saved(self, place: SavedPlace) -> None:
+        for earlier in self.overtakes:
+            earlier.saved_since.append(place)
+
+    def uninterrupted(self, work: Callable[[], T]) -> T:
+        """Runs `work` wholly before a signal handler's save, or wholly after it."""
+        is_interruptible = self.thread is threading.main_thread() and self.thread.is_alive()
+        # A handler's own work stays on its thread, which may hold a lock that the work needs.
+        if is_interruptible and not self.overtakes:
+            return _on_another_thread(lambda: self._between_handlers(work))
+        return self._between_handlers(work)
 
     def end(self) -> None:
         with suppress(ValueError):  # a forked child has forgotten it
             _saves.remove(self)
 
+    def _between_handlers(self, work: Callable[[], T]) -> T:
+        """This side sets `busy_on` and then looks for a handler, and a handler does the reverse. So one gives way."""
+        try:
+            while True:
+                self.busy_on = threading.current_thread()
+                if not any(self in save.overtakes for save in list(_saves)):
+                    return work()
+                self.busy_on = None
+                time.sleep(_POLL_SECONDS)
+        finally:
+            self.busy_on = None
 
-_saves: list[Pending] = []
-_calling = threading.RLock()  # re-entrant, since a signal handler may save in the middle of a save
+
+_saves: list[PendingSave] = []  # in the order of their calls
 
 
 def wait_for(path: Location) -> None:
@@ -35,36 +81,57 @@ def wait_for(path: Location) -> None:
 
 
 def wait_for_all() -> None:
-    _wait(list(_saves))
-
-
-def is_interrupting() -> bool:
-    """Whether this thread is in the middle of a save, as it can be under a signal handler."""
-    return any(save.thread is threading.current_thread() for save in list(_saves))
+    _wait([save for save in list(_saves) if save.path is not None])
 
 
 @contextmanager
-def turn() -> Iterator[Pending]:
+def turn() -> Iterator[PendingSave]:
     """One save at a time: they finish in order, and at most one snapshot is held.
 
     The turn ends with the block, unless it was handed over to a thread that will end it.
     """
-    with _calling:
-        while _saves and not is_interrupting():  # again, if a signal handler has started one meanwhile
-            wait_for_all()
-        save = Pending()
-        try:
-            _saves.append(save)
-            yield save
-        finally:
-            if not save.is_handed_over:
-                save.end()
-
-
-def _wait(saves: Iterable[Pending]) -> None:
-    for save in saves:
-        while save in _saves and save.thread is not threading.current_thread():
+    save = PendingSave()
+    try:
+        _saves.append(save)
+        earlier = list(takewhile(lambda other: other is not save, list(_saves)))
+        save.overtakes = list(dropwhile(lambda other: other.thread is not save.thread, earlier))
+        _wait(earlier)
+        while any(other.busy_on not in (None, save.thread) for other in save.overtakes):
             time.sleep(_POLL_SECONDS)
+        yield save
+    finally:
+        if not save.is_handed_over:
+            save.end()
+
+
+def _wait(saves: Iterable[PendingSave]) -> None:
+    for save in saves:
+        while save in _saves and not _is_held_up_by_this_thread(save):
+            time.sleep(_POLL_SECONDS)
+
+
+def _is_held_up_by_this_thread(save: PendingSave) -> bool:
+    own = [other for other in list(_saves) if other.thread is threading.current_thread()]
+    return any(save is other or save in other.overtakes for other in own)
+
+
+def _on_another_thread(work: Callable[[], T]) -> T:
+    """Signal handlers run only on the main thread. If one raises, `work` either never starts or is waited for."""
+    outcome: Future[T] = Future()
+
+    def run() -> None:
+        if outcome.set_running_or_notify_cancel():
+            try:
+                outcome.set_result(work())
+            except BaseException as error:
+                outcome.set_exception(error)
+
+    try:
+        threading.Thread(target=for_the_caller(run), name="bridge-commit").start()
+        return outcome.result()
+    finally:
+        if not outcome.cancel():
+            outcome.exception()
 
 
 def _overlap(saved: Location, read: Location) -> bool:
@@ -72,10 +139,4 @@ def _overlap(saved: Location, read: Location) -> bool:
     return saved.contains(read) or read.contains(saved) or is_file_of_prefix
 
 
-def _forget_the_parents() -> None:
-    global _calling
-    _calling = threading.RLock()
-    _saves.clear()
-
-
-system.in_forked_children(_forget_the_parents)
+system.in_forked_children(_saves.clear)

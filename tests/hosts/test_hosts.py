@@ -156,8 +156,8 @@ def jax_loads(folder, rank):
             assert_same(shard.data, values[shard.index])
 
 
-def run_pair(function, folder):
-    processes = [subprocess.Popen(python_call(function, folder, rank)) for rank in range(2)]
+def run_pair(function, folder, before=()):
+    processes = [subprocess.Popen([*before, *python_call(function, folder, rank)]) for rank in range(2)]
     return [process.wait(200) for process in processes]
 
 

@@ -85,12 +85,12 @@ def fill_disk():
 
 def a_save_by_one_process_leaves_no_trace(host):
     for alone in range(SIZE):
-        for name, counted in (("config", True), ("latest", True), ("latest", False)):
+        for name in ("config", "latest"):
             if host.rank == alone:
-                assert "was not heard from" in host.attempt(name, 0, counted=counted, timeout=SHORT)
+                assert "was not heard from" in host.attempt(name, 0, timeout=SHORT)
             for step in (1, 2):
                 host.sync()
-                host.save("latest", step, counted=counted, wait=step == 1)
+                host.save("latest", step, wait=step == 1)
     assert not (host.folder / "config").exists()
 
 
@@ -102,9 +102,9 @@ def all_hear_which_process_is_missing(host):
 def options_must_agree(host):
     for odd in range(SIZE):
         for option in ({"rules": bridge.Rules([bridge.Rule("w", "k")])}, {"to": "tf"}, {"overwrite": False}):
-            error = host.attempt("options", 1, counted=False, **(option if host.rank == odd else {}))
+            error = host.attempt("options", 1, **(option if host.rank == odd else {}))
             assert "disagree" in error and f"{next(iter(option))}=" in error
-            host.save("options", 2, counted=False)
+            host.save("options", 2)
         assert "keep=" in host.attempt("options", 3, keep=1 if host.rank == odd else None)
     host.save("options", 4, **({"to": "orbax", "optimizer": True, "memory": "1GiB"} if host.rank else {}))
 
@@ -113,8 +113,28 @@ def replicas_must_agree(host):
     drifted = {"bias": host.array(np.full(5, host.rank == 2, "f4"))}
     assert "process 2 has bias with CRC" in host.attempt("replicas", 1, drifted)
     assert not (host.folder / "replicas").exists()
+    large = np.zeros((700, 600), "f4")
+    large[-1, -1] = host.rank == 1
+    for wait in (True, False):
+        assert "process 1 has large with CRC" in host.attempt("replicas", 1, {"large": host.array(large)}, wait=wait)
+    assert not (host.folder / "replicas").exists()
     host.sync()
     host.save("replicas", 1, drifted, exclude="bias")
+
+
+def saves_that_look_alike_are_refused(host):
+    """Each process is at a step of its own, as after one has skipped a save."""
+    constants = {"seed": 0, "frozen": host.array(np.ones(3, "f4")), "rngs": {"count": 0}, "num_steps": 100}
+    for tree in ({}, constants):
+        assert "nothing tells this save" in host.attempt("alike", host.rank, tree, counted=False)
+    assert "disagree" in host.attempt("alike", host.rank, exclude="step")
+    assert not (host.folder / "alike").exists()
+    host.sync()
+    host.save("alike", 1, exclude="step")
+    host.save("alike", 2, counted=False, metadata={"step": 2})
+    host.save("alike", 3, {"optimizer": [{"count": 3}]}, counted=False)
+    bridge.jax.save(host.folder / "alike", {"replicated": host.array(np.ones((700, 600), "f4"))}, overwrite=True)
+    bridge.jax.save(host.folder / "alike run", host.state(4, counted=False), step=4, overwrite=True)
 
 
 def an_uneven_model_is_shared_out_and_pruned(host):
@@ -142,7 +162,7 @@ def a_process_saves_alone(host):
 def a_late_call_is_not_paired_with_the_next_step(host):
     for late in range(SIZE):
         for counted in (True, False):
-            save = partial(host.attempt, f"late {late} {counted}", counted=counted)
+            save = partial(host.attempt, f"late {late} {counted}", counted=counted, overwrite=counted)
             outcomes = []
             for step in (1, 2):
                 if step == (1 if host.rank == late else 2):
@@ -153,18 +173,8 @@ def a_late_call_is_not_paired_with_the_next_step(host):
             if counted:
                 assert outcomes[1] == "saved" and ("too late" in outcomes[0]) == (host.rank == late)
             else:
-                assert "pass step=" in outcomes[-1] and not (host.folder / f"late {late} {counted}").exists()
+                assert "Pass step=" in outcomes[-1] and not (host.folder / f"late {late} {counted}").exists()
             host.save("after late", 3)
-
-
-def a_background_call_is_not_paired_with_the_next_step(host):
-    handles = []
-    for step in range(3):
-        host.sync()
-        if (host.rank, step) != (1, 0):
-            tree = host.state(step, counted=False)
-            handles.append(bridge.jax.save(host.folder / "skipped", tree, overwrite=True, wait=False, timeout=1))
-    assert all(handle.exception() for handle in handles) and not (host.folder / "skipped").exists()
 
 
 def a_stuck_process_is_given_up(host):
@@ -200,9 +210,9 @@ def a_forked_child_saves_only_alone(host):
 
 def random_schedules(host):
     """All go to one path with the same options. `Host.save` checks each that commits."""
-    for seed in range(24):
+    for seed in range(16):
         chance, name = random.Random(seed), "schedule"
-        is_coupled, counted = [(True, True), (True, False), (False, True)][seed % 3]
+        is_coupled = seed % 2
         for step in range(10 * seed, 10 * seed + 4):
             faults = chance.choices(["none", "late", "missing", "bad leaf", "full disk"], [12, 2, 2, 1, 1], k=SIZE)
             delays, waits = [chance.uniform(0, 2 * SHORT) for _ in faults], [chance.random() < 0.5 for _ in faults]
@@ -214,7 +224,7 @@ def random_schedules(host):
             if fault != "missing":
                 with before_each_write(fill_disk if fault == "full disk" else bool):
                     extra = {"bad": object()} if fault == "bad leaf" else {}
-                    outcome = host.attempt(name, step, extra, counted=counted, wait=waits[host.rank], timeout=SHORT)
+                    outcome = host.attempt(name, step, extra, wait=waits[host.rank], timeout=SHORT)
                 assert outcome != "saved" or set(faults) <= {"none", "late"}, (seed, step)
         host.sync()
         host.save(name, 10 * seed + 9)
@@ -225,10 +235,10 @@ CASES = [
     all_hear_which_process_is_missing,
     options_must_agree,
     replicas_must_agree,
+    saves_that_look_alike_are_refused,
     an_uneven_model_is_shared_out_and_pruned,
     a_process_saves_alone,
     a_late_call_is_not_paired_with_the_next_step,
-    a_background_call_is_not_paired_with_the_next_step,
     a_stuck_process_is_given_up,
     a_signal_handler_saves_during_a_save,
     a_forked_child_saves_only_alone,

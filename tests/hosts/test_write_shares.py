@@ -20,11 +20,12 @@ from bridge.formats import table
 from bridge.formats.protocol import SplitFormat, StoredAs
 from bridge.formats.ranges import FileRange
 from bridge.formats.writer_protocol import AppendTensors, Draft, Stored, Writer
-from bridge.hosts import collective_write, relay_files
+from bridge.hosts import collective_save, relay_files
 from bridge.hosts.channel import Channel, HostGroup, Runtime
 from bridge.hosts.relay_files import ShardToRelay, WriteShards
 from bridge.storage.bucket import BucketPath
 from bridge.storage.paths import locate
+from bridge.transfer.pending_saves import PendingSave
 from bridge.transfer.save_request import SaveRequest
 from tests.network import isolated
 from tests.reads.counters import shards
@@ -67,13 +68,11 @@ def save(path, model, size=4, **options):
     def host(rank):
         before = bytes_written_by_this_thread()
         runtime = Runtime(rank, size, store.put, store.get, bool)
-        with HostGroup(runtime, 60) as group:
-            group.lines = (
-                {0: Channel(runtime, rank, 0)} if rank else {n: Channel(runtime, n, 0) for n in range(1, size)}
-            )
-            request = SaveRequest.of(locate(path), options | {"memory": "32MiB"})
-            collective_write.write(group, held_by(rank, size, model), request)
-            group.broadcast("committed")
+        group = HostGroup(runtime, 60)
+        for peer in [0] if rank else range(1, size):
+            group.lines[peer] = Channel(runtime, f"{rank or peer}/", peer)
+        request = SaveRequest.of(locate(path), options | {"memory": "32MiB"})
+        collective_save.write_together(group, held_by(rank, size, model), request, PendingSave())
         return bytes_written_by_this_thread() - before
 
     with ThreadPoolExecutor(size) as pool:
@@ -139,6 +138,19 @@ def test_replicas_on_other_hosts_are_compared(tmp_path):
     replicas[3, 0, 0] = 1
     with pytest.raises(bridge.BridgeError, match="replica 3 differs"):
         save(tmp_path / "failed", {"w": (replicas, 0)}, unreplicate=True)
+
+
+def test_a_shard_that_two_hosts_hold_must_be_the_same_in_both(tmp_path, monkeypatch):
+    def held(rank, size, model):
+        region = ((rank // 2, rank // 2 + 1),)
+        source = Shards((2,), "float32", [(region, InMemory(np.float32([rank == 3])))], [])
+        tensors = [TensorRecord("w", source, ("w",))]
+        return CheckpointRecord("pytree", "the tree", tensors, tree.arrange(tensors, "the tree"))
+
+    monkeypatch.setitem(globals(), "held_by", held)
+    with pytest.raises(bridge.BridgeError, match=r"process 2 has w\[1:2\] with CRC .* process 3 has"):
+        save(tmp_path / "c", {})
+    assert not os.listdir(tmp_path)
 
 
 def test_parts_that_fit_no_grid_of_chunks(tmp_path):

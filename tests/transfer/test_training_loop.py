@@ -235,3 +235,24 @@ def test_a_failure_that_nobody_asked_about_fails_the_process(unasked, status, tm
     assert (done.returncode, done.stdout) == (status, "asked: DestinationError\n")
     assert done.stderr.count("bridge: the background save to") == status
     assert (tmp_path / "log").read_text() == "kept"
+
+
+CHILDREN = """
+import multiprocessing, bridge, bridge.jax
+def child(path, asks, queue):
+    pending = bridge.jax.save(path, {"w": 1}, wait=False)
+    queue.put(asks and type(pending.exception()).__name__)
+open("file", "w").close()
+forking = multiprocessing.get_context("fork")
+queue = forking.Queue()
+for path, asks in [("file/c", False), ("file", True), ("c", False)]:
+    process = forking.Process(target=child, args=(path, asks, queue))
+    process.start(), process.join()
+    print(process.exitcode, queue.get(timeout=10))
+"""
+
+
+def test_a_multiprocessing_child_fails_as_a_main_process_does(tmp_path):
+    printed = run_python("-c", CHILDREN, cwd=tmp_path, env=os.environ | {"PYTHONPATH": str(ROOT)}, timeout=120)
+    assert printed.splitlines() == ["1 False", "0 DestinationError", "0 False"]
+    assert bridge.jax.load(tmp_path / "c") == {"w": 1}
