@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextvars
 from collections.abc import Callable
 from concurrent.futures import Future
 from dataclasses import replace
@@ -39,20 +40,30 @@ class Saver:
 
 def save(path: PathLike, present: Present, wait: bool, keywords: SaveKeywords, saver: Saver) -> Report | Future[Report]:
     with pending_saves.turn() as turn:
-        try:
-            refuse_unknown(keywords, SaveKeywords.__optional_keys__)
-            request = SaveRequest.of(locate(path), keywords)
-        except Exception as error:
-            saver.tell_of_failure(None, error)
-            raise
-        turn.path = request.path
-        if wait:
-            return _prepared(present, request, saver, turn)()
-        try:
-            write = _prepared(lambda naming: _snapshot(present(naming)), request, saver, turn)
-        except Exception as error:
-            write = partial(_raise, error)
-        return background_saves.start(turn, write)
+        if (
+            turn.is_nested
+        ):  # a signal handler must not inherit the read plan or the cached listings of what it interrupts
+            return contextvars.Context().run(_save_in_turn, path, present, wait, keywords, saver, turn)
+        return _save_in_turn(path, present, wait, keywords, saver, turn)
+
+
+def _save_in_turn(
+    path: PathLike, present: Present, wait: bool, keywords: SaveKeywords, saver: Saver, turn: PendingSave
+) -> Report | Future[Report]:
+    try:
+        refuse_unknown(keywords, SaveKeywords.__optional_keys__)
+        request = SaveRequest.of(locate(path), keywords)
+    except Exception as error:
+        saver.tell_of_failure(None, error)
+        raise
+    turn.path = request.path
+    if wait:
+        return _prepared(present, request, saver, turn)()
+    try:
+        write = _prepared(lambda naming: _snapshot(present(naming)), request, saver, turn)
+    except Exception as error:
+        write = partial(_raise, error)
+    return background_saves.start(turn, write)
 
 
 def selected(checkpoint: CheckpointRecord, request: SaveRequest) -> CheckpointRecord:

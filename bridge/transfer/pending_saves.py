@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import threading
 import time
+import traceback
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future
 from contextlib import contextmanager, suppress
@@ -38,6 +39,7 @@ class PendingSave:
 
     path: Location | None = None  # none until its turn has come
     thread: threading.Thread = field(default_factory=threading.current_thread)
+    is_nested: bool = False  # its thread may hold a lock that the save needs, so no other thread could do its work
     is_handed_over: bool = False
     busy_on: threading.Thread | None = None  # while it stages or commits
     overtakes: list[PendingSave] = field(default_factory=list)  # earlier saves that it goes ahead of
@@ -50,8 +52,7 @@ class PendingSave:
     def uninterrupted(self, work: Callable[[], T]) -> T:
         """Runs `work` wholly before a signal handler's save, or wholly after it."""
         is_interruptible = self.thread is threading.main_thread() and self.thread.is_alive()
-        # A handler's own work stays on its thread, which may hold a lock that the work needs.
-        if is_interruptible and not self.overtakes:
+        if is_interruptible and not self.is_nested:
             return _on_another_thread(lambda: self._between_handlers(work))
         return self._between_handlers(work)
 
@@ -90,7 +91,7 @@ def turn() -> Iterator[PendingSave]:
 
     The turn ends with the block, unless it was handed over to a thread that will end it.
     """
-    save = PendingSave()
+    save = PendingSave(is_nested=_is_nested())
     try:
         _saves.append(save)
         earlier = list(takewhile(lambda other: other is not save, list(_saves)))
@@ -102,6 +103,13 @@ def turn() -> Iterator[PendingSave]:
     finally:
         if not save.is_handed_over:
             save.end()
+
+
+def _is_nested() -> bool:
+    """Whether the caller has itself interrupted this package or `logging`, as a signal handler may."""
+    packages = [str(frame.f_globals.get("__name__")).partition(".")[0] for frame, _ in traceback.walk_stack(None)]
+    callers = dropwhile(lambda package: package in ("bridge", "contextlib"), packages)
+    return not {"bridge", "logging"}.isdisjoint(callers)
 
 
 def _wait(saves: Iterable[PendingSave]) -> None:
