@@ -40,9 +40,7 @@ class Saver:
 
 def save(path: PathLike, present: Present, wait: bool, keywords: SaveKeywords, saver: Saver) -> Report | Future[Report]:
     with pending_saves.turn() as turn:
-        if (
-            turn.is_nested
-        ):  # a signal handler must not inherit the read plan or the cached listings of what it interrupts
+        if turn.is_nested:  # a signal handler must not inherit the read plan or cached listings of other work
             return contextvars.Context().run(_save_in_turn, path, present, wait, keywords, saver, turn)
         return _save_in_turn(path, present, wait, keywords, saver, turn)
 
