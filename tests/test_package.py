@@ -63,6 +63,13 @@ def test_subfolders_import_one_way(layer):
     graphlib.TopologicalSorter(edges).prepare()
 
 
+def test_what_drives_formats_imports_no_particular_one():
+    particular = [f"bridge.formats.{folder.parent.name}" for folder in ROOT.glob("bridge/formats/*/__init__.py")]
+    for layer in ("rules", "transfer", "hosts"):
+        for file in (ROOT / "bridge" / layer).rglob("*.py"):
+            assert not [module for module in imports(file) if module.startswith(tuple(particular))], file
+
+
 def test_the_core_is_small_and_does_no_io():
     files = list(ROOT.glob("bridge/core/*.py"))
     assert sum(len(file.read_text().splitlines()) for file in files) <= 2000

@@ -14,14 +14,14 @@ from bridge.core.sources import Abstract, InMemory
 from bridge.core.tensor import Purpose
 from bridge.formats.tensorflow.object_graph import SAVE_COUNTER
 from bridge.formats.tensorflow.tf_keys import is_name_based
-from bridge.hosts import live_save
+from bridge.hosts.savers import saver_for
 from bridge.reads.scheduler import Progress
 from bridge.rules import target_fit
 from bridge.rules.target_fit import Fit
 from bridge.storage.paths import PathLike
 from bridge.tf import _device_values, _new_variables, _normalization, _private, _static_state, _variables
 from bridge.tf._trackables import PresentedRoot
-from bridge.transfer import opener
+from bridge.transfer import live_save, opener
 from bridge.transfer.device_loads import LoadOptions
 from bridge.transfer.opener import Openable
 from bridge.transfer.options import ReadKeywords, ReadOptions
@@ -37,7 +37,8 @@ def save(path: PathLike, root: Any, *, wait: bool, **options: Unpack[SaveKeyword
 def save(path: PathLike, root: Any, *, wait: bool = True, **options: Unpack[SaveKeywords]) -> Report | Future[Report]:
     """Saves TF objects with the keys and graph of `tf.train.Checkpoint.write`, and their layouts.
 
-    Each distinct shard is written once, and nothing is gathered. With several processes, all must call this.
+    Each distinct shard is written once, and nothing is gathered. With several DTensor clients, all must call this.
+    Under a MultiWorkerMirroredStrategy any or all of the workers may, and one writes for them.
 
     Args:
         path: Where to write. With `step`, the run's folder.
@@ -65,7 +66,7 @@ def save(path: PathLike, root: Any, *, wait: bool = True, **options: Unpack[Save
         presented = PresentedRoot(root, True, naming, as_loaded=True)
         return presented.checkpoint if options.get("like") is None else _static_state.with_static_state(presented)
 
-    return live_save.save(path, present, wait, options, _private.runtime())
+    return live_save.save(path, present, wait, options, saver_for(_private.runtime(), options))
 
 
 def restore(

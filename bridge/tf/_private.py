@@ -48,12 +48,21 @@ def root_and_children(root: Any) -> tuple[Any, dict[str, Any]]:
 
 
 def runtime() -> Runtime | None:
-    """The key-value store of DTensor's coordination service, if there are several clients."""
-    if dtensor.num_clients() == 1:
-        return None
+    """The key-value store of TF's coordination service, among DTensor's clients or a strategy's mirrored workers."""
     current = context.context()
     store = (current.set_config_key_value, current.get_config_key_value, current.delete_config_key_value)
-    return Runtime(dtensor.client_id(), dtensor.num_clients(), *store)
+    if dtensor.num_clients() > 1:
+        return Runtime(dtensor.client_id(), dtensor.num_clients(), *store)
+    server = current._collective_ops_server_def
+    if server is None or current.coordination_service is None:
+        return None
+    workers: list[tuple[str, int]] = []
+    for job in current.coordination_service.coordinated_job_list:
+        workers += [(job.name, task) for task in range(job.num_tasks)]
+    own = (server.job_name, server.task_index)
+    if len(workers) < 2 or own not in workers:
+        return None
+    return Runtime(workers.index(own), len(workers), *store, is_mirrored=True)
 
 
 def require_dtype(tensor: TensorRecord) -> None:

@@ -29,7 +29,7 @@ def spread(values, chance):
         shard = Counted(values[regions.index(region)])
         shard.holders = frozenset(chance.sample(sorted(EVERYONE), chance.randint(1, 3)))
         parts.append(HeldPart(region, shard, shard.holders))
-    return Spread(values.shape, values.dtype.name, parts)
+    return Spread("w", values.shape, values.dtype.name, parts, bool)
 
 
 def another_shape(size, chance):
@@ -88,6 +88,6 @@ def test_random_chains(seed):
 
 def test_a_sum_of_shards_that_lie_apart_has_no_parts():
     def held_by(rank):
-        return Spread((2,), "float32", [HeldPart(((0, 2),), InMemory(np.ones(2, "f4")), frozenset([rank]))])
+        return Spread("w", (2,), "float32", [HeldPart(((0, 2),), InMemory(np.ones(2, "f4")), frozenset([rank]))], bool)
 
     assert shard_regions.parts_of(views.Summed([held_by(0), held_by(1)]), EVERYONE) is None

@@ -11,13 +11,13 @@ import pytest
 
 import bridge
 from bridge.core import numpy_trees
-from bridge.hosts import live_save
 from bridge.storage.local import LocalPath
+from bridge.transfer import live_save
 
 
 def save(run, step, to, keep=None):
     tree = numpy_trees.present({"w": np.full(2, step)})
-    live_save.save(run, lambda naming: tree, True, {"step": step, "to": to, "keep": keep}, None)
+    live_save.save(run, lambda naming: tree, True, {"step": step, "to": to, "keep": keep}, live_save.Saver())
 
 
 def with_a_save_at_each_look(folder, to, read):
