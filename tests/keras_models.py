@@ -29,7 +29,7 @@ def zoo(keras):
     x = layers.RNN([layers.GRUCell(4, name="low"), layers.SimpleRNNCell(4, name="up")], True, name="stack")(x)
     x = layers.TimeDistributed(layers.Dense(4, name="each"), name="timed")(x)
     x = x + layers.MultiHeadAttention(2, 2, name="attend")(x, x)
-    x = layers.Dense(4, name="frozen", trainable=False)(x)
+    x = layers.Dense(4, use_bias=False, name="frozen", trainable=False)(x)
     chain = [layers.Dense(4, name="in"), layers.BatchNormalization(scale=False, name="norm")]
     x = keras.Sequential(chain, name="chain")(x)
     inner = keras.Input((4, 4))

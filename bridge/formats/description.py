@@ -1,4 +1,4 @@
-"""The JSON record of what a format cannot hold by itself: names, nesting, Python types and layouts.
+"""The JSON record of what a format cannot hold by itself: names, nesting, Python types, layouts and marks.
 
 The store keeps it in bridge.json, a TF bundle in its header, and a safetensors file in its metadata.
 """
@@ -15,23 +15,24 @@ from bridge.core.checkpoint import CheckpointRecord
 from bridge.core.errors import BridgeError, FormatError, Malformed
 from bridge.core.layout import Layout, shard_shape
 from bridge.core.sources import Source
-from bridge.core.tensor import Kind, Path, Purpose, Role, TensorRecord
+from bridge.core.tensor import Kind, Path, TensorRecord
 from bridge.core.tree import Container
-from bridge.formats import composite_entries
+from bridge.formats import tensor_marks
 from bridge.formats.schema import MapOf, Schema, conforming, load_json
+from bridge.keras_model.layer_positions import LIST_POSITION
 
 VERSION = 1
 
 _PATH = [(str, int)]
 _LAYOUT = {"mesh": {"axis_names": [str], "shape": [int]}, "spec": [(str, list, NoneType)]}
-_TENSOR = {"name": str, "path": _PATH, "aliases?": [str], "layout?": _LAYOUT, "kind?": str, "box?": str, "role?": [str]}
+_TENSOR = {"name": str, "path": _PATH, "aliases?": [str], "layout?": _LAYOUT, "kind?": str, "box?": str}
 _DESCRIPTION = {
     "tensors": [_TENSOR],
     "containers": [[(list, str)]],
     "convention?": str,
     "strays?": MapOf(str),
     "metadata?": dict,
-    "numbers_its_layers?": bool,
+    "numbers_its_layers?": bool,  # only release 0.2.0 wrote this
 }
 
 
@@ -42,15 +43,13 @@ def describe(checkpoint: CheckpointRecord) -> dict[str, Any]:
         "containers": [[path, kind] for path, kind in checkpoint.containers.items()],
         "tensors": entries,
     }
-    composite_entries.add(entries, checkpoint.tensors)
+    tensor_marks.add(entries, checkpoint.tensors)
     if checkpoint.convention:
         described["convention"] = checkpoint.convention
     if checkpoint.strays:
         described["strays"] = checkpoint.strays
     if checkpoint.metadata:
         described["metadata"] = checkpoint.metadata
-    if checkpoint.numbers_its_layers and not any(tensor.origin for tensor in checkpoint.tensors):
-        described["numbers_its_layers"] = True  # unless rules have chosen names
     return described
 
 
@@ -66,8 +65,6 @@ def _describe_tensor(tensor: TensorRecord) -> dict[str, Any]:
         entry["kind"] = tensor.kind
     if tensor.box:
         entry["box"] = tensor.box
-    if tensor.role:
-        entry["role"] = tensor.role
     return entry
 
 
@@ -108,18 +105,17 @@ def rebuild(
         tensor.box = entry.get("box", "")
         if entry.get("kind"):
             tensor.kind, tensor.key_impl = _kind(entry["kind"], tensor)
-        if "role" in entry:
-            tensor.role = _role(entry["role"])
         if "layout" in entry:
             tensor.layout = _layout(entry["layout"], tensor)
         tensors.append(tensor)
-    composite_entries.restore(description["tensors"], tensors)
+    tensor_marks.restore(description["tensors"], tensors)
     tree.demote_sequences_with_gaps(tensors, containers)  # 0.2.0 recorded an NNX list as a sequence
     tree.build(((tensor.path, None) for tensor in tensors), containers)
     convention, strays = description.get("convention", ""), description.get("strays", {})
     checkpoint = CheckpointRecord(format, str(where), tensors, containers, convention=convention, strays=strays)
     checkpoint.metadata = description.get("metadata", {})
-    checkpoint.numbers_its_layers = description.get("numbers_its_layers", False)
+    checkpoint.list_positions = LIST_POSITION
+    tensor_marks.recall(checkpoint, description.get("numbers_its_layers", False))
     return checkpoint
 
 
@@ -141,14 +137,6 @@ def _kind(text: str, tensor: TensorRecord) -> tuple[Kind, str]:
     if not fits:
         raise Malformed(f"{tensor.name!r} cannot be a {text}")
     return Kind(kind), key_impl
-
-
-def _role(fields: list[str]) -> Role:
-    try:
-        purpose, optimizer, slot, variable = fields
-        return Role(Purpose(purpose), optimizer, slot, variable)
-    except ValueError:
-        raise Malformed(f"{fields!r} is not a role") from None
 
 
 def _layout(data: Mapping[str, Any], tensor: TensorRecord) -> Layout:

@@ -16,6 +16,8 @@ from bridge.core.tensor import Purpose
 from bridge.jax import _private
 from bridge.jax._keras_variables import Variables, keras
 from bridge.jax._pytrees import PresentedTree, present
+from bridge.keras_model import live_identities
+from bridge.keras_model.layer_positions import LIST_POSITION
 from bridge.keras_model.variables import OPTIMIZER, named_tensors
 
 
@@ -62,6 +64,7 @@ class KerasTree:
         kept = {path: kind for path, kind in others.checkpoint.containers.items() if path and path in parents}
         checkpoint = CheckpointRecord("pytree", "the Keras model", tensors, trees.arrange(tensors, "the tree", kept))
         checkpoint.convention = "keras"
+        checkpoint.list_positions = LIST_POSITION
         structure = jax.tree.structure((rest, arrays.leaves))
         leaves, records = [*others.leaves, *arrays.leaves], [*others.records, *own]
         return replace(
@@ -75,6 +78,10 @@ class KerasTree:
         for place, model in models.items():
             root = tuple(place.split("/")) if len(models) > 1 else ()
             found.add_layer(model, root, root)
+            for weight, identity in live_identities.identities(model, "/".join(root)):
+                entry = found.entries.get(id(weight))
+                if entry is not None and entry.identity is None:
+                    entry.identity = identity
             if getattr(model, "optimizer", None) not in (None, *optimizers.values()):
                 optimizers["/".join((*root, OPTIMIZER))] = model.optimizer
         for place, variable in self._of_type(keras().Variable).items():

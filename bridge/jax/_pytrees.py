@@ -62,7 +62,7 @@ def present(pytree: Any, values: bool) -> PresentedTree:
     tensors = [tensor for tensor in records if tensor is not None]
     tree.demote_sequences_with_gaps(tensors, containers)
     tree.name_by_paths(tensors, containers)
-    checkpoint = CheckpointRecord("pytree", "the pytree", tensors, containers)
+    checkpoint = CheckpointRecord("pytree", "the pytree", tensors, containers, keeps_leaf_order=True)
     checkpoint.convention = convention_table.of_live(checkpoint, types, in_tf=False)
     return PresentedTree(checkpoint, leaves, records, structure, settings)
 

@@ -1,7 +1,8 @@
 """Ties optimizer slots to their weights where a file only numbers the slots.
 
-An optimizer lists its slots in the order of the trained weights. A file may not say what that order is, or which layers
-were frozen, so a slot is tied only if every order that fits the shapes gives it the same weight.
+An optimizer lists its slots in the order of the trained weights. A file may not say what that order is, and never says
+which layers were frozen then: its flags are those at the time of saving. So a slot is tied only if every order, and
+every choice of frozen layers, that fits the shapes gives it the same weight.
 """
 
 from __future__ import annotations
@@ -42,8 +43,11 @@ class Trained:
 
     weights: list[KerasVariable] = field(default_factory=list)
     chains: list[list[Trained]] = field(default_factory=list)
-    is_frozen: bool = False
     is_custom: bool = False  # any of its weights may be untrained
+
+    @property
+    def size(self) -> int:
+        return len(self.weights) + sum(layer.size for chain in self.chains for layer in chain)
 
 
 class Optimizer(NamedTuple):
@@ -56,9 +60,10 @@ class Optimizer(NamedTuple):
 def tie(state: Sequence[KerasVariable], orders: Sequence[Trained], optimizer: Optimizer) -> None:
     """`state` has the slots alone, and `orders` the model in each order that it may have."""
     dealings = [slots for layout in _layouts(optimizer) if (slots := _dealt(state, layout))]
-    for may_skip in (False, True):
+    for_every_weight = [slots for slots in dealings if len(next(iter(slots.values()))) == orders[0].size]
+    for may_skip, tried in ((False, for_every_weight), (True, dealings)):
         readings = []
-        for slots in dealings:
+        for slots in tried:
             aligner = _Aligner([entry.source.shape for entry in next(iter(slots.values()))], may_skip)
             try:
                 found = [ties for model in orders if (ties := aligner.ties(model)) is not None]
@@ -117,7 +122,7 @@ class _TooManyOrders(Exception):
 
 
 class _Aligner:
-    """With `may_skip`, any layer may have been frozen when the optimizer was built."""
+    """The ways to line weights up with slots of these shapes. With `may_skip`, any layer may have been frozen."""
 
     def __init__(self, shapes: Sequence[Shape], may_skip: bool) -> None:
         self.shapes, self.may_skip, self.effort = shapes, may_skip, 0
@@ -128,8 +133,6 @@ class _Aligner:
 
     def _ends(self, layer: Trained, start: int) -> dict[int, Ties]:
         """Where a layer's weights can end, each with the ties that all the ways there share."""
-        if layer.is_frozen and not self.may_skip:
-            return {start: frozenset()}
         if (id(layer), start) not in self._known:
             front = {(end, (0,) * len(layer.chains)): ties for end, ties in self._own(layer, start).items()}
             for _ in range(sum(map(len, layer.chains))):

@@ -9,8 +9,10 @@ from typing import Any
 
 from bridge.core import static_state, tree
 from bridge.core.checkpoint import CheckpointRecord, Naming, renamed
+from bridge.core.identity import Identity
 from bridge.core.sources import Source
 from bridge.core.tensor import Purpose, Role, TensorRecord
+from bridge.keras_model.layer_positions import LIST_POSITION
 from bridge.keras_model.model_config import LayerConfig
 
 OPTIMIZER = "optimizer"
@@ -27,6 +29,7 @@ class KerasVariable:
     place: str = ""  # by classes and positions, which is what Keras 3 goes by when it loads
     aliases: tuple[str, ...] = ()
     role: Role | None = None  # a slot's has its weight's key
+    identity: Identity | None = None
 
     @property
     def is_slot(self) -> bool:
@@ -44,7 +47,6 @@ class KerasModel:
     convention: str = "keras"
     is_by_position: bool = True  # it has the layout of a `.weights.h5`
     notes: tuple[str, ...] = ()
-    is_nameless: bool = False
 
     def key_at(self, path: str) -> str | None:
         return None
@@ -70,7 +72,7 @@ class KerasModel:
         tensors = named_tensors(self.entries, naming)
         found = CheckpointRecord(format, str(where), tensors, tree.arrange(tensors, where), self)
         found.convention, found.notes = self.convention, self.notes
-        found.numbers_its_layers = self.is_nameless
+        found.list_positions = LIST_POSITION
         found.naming = Naming.AUTO if naming is Naming.KEYS else naming
         return renamed(found, naming)
 
@@ -92,7 +94,9 @@ def named_tensors(entries: Sequence[KerasVariable], naming: Naming) -> list[Tens
         if role and entry.is_slot:
             role = role._replace(variable=own[role.variable])
         aliases = tuple(alias for alias in dict.fromkeys(names[entry.key]) if alias != name and uses[alias] == 1)
-        tensors.append(TensorRecord(name, entry.source, tree.split(name), entry.key, aliases, role=role))
+        tensor = TensorRecord(name, entry.source, tree.split(name), entry.key, aliases, role=role)
+        tensor.identity = entry.identity
+        tensors.append(tensor)
     return tensors
 
 

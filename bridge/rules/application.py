@@ -13,14 +13,13 @@ from bridge.core.errors import BridgeError, RuleError, counted, some
 from bridge.core.layout import Layout, Mesh, shard_shape
 from bridge.core.tensor import Kind, Purpose, Role, TensorRecord
 from bridge.reads import views
-from bridge.rules import inverse_strays, layer_numbers, open_questions, slot_scales, slot_trees, steps, verdicts
+from bridge.rules import drafted_names, inverse_strays, open_questions, slot_scales, slot_trees, steps, verdicts
 from bridge.rules.language import Rules, SlotRule, records_of
 from bridge.rules.name_index import AnyOf, NameIndex, unboxed
 from bridge.rules.patterns import pattern
 from bridge.rules.rule_record import RuleRecord, blaming
 from bridge.rules.slot_trees import Follows, Slot, SlotTree
 from bridge.rules.steps import Part, StepContext
-from bridge.rules.target_fit import POSITIONAL
 
 _KEEP_LAYOUT = ("cast", "stack", "unstack", "copy", "same", "count_from_powers", "powers_from_count")
 
@@ -44,13 +43,15 @@ class _Work:
 
 
 def applied(checkpoint: CheckpointRecord, rules: Rules) -> CheckpointRecord:
-    layer_numbers.heed_caveats(rules.notes, checkpoint)
+    checkpoint = drafted_names.as_drafted(checkpoint, rules.source_model, AnyOf(rules.source_only).matches)
     checkpoint, rules = slot_scales.with_rates(checkpoint, rules, destinations)
     application = _Application(checkpoint, rules)
     application.run()
     if not rules.accepted:
         verdicts.refuse_unproved(rules.check, rules.assumed)
-    return rules.target_tree.imposed_on(application.result())
+    result = application.result()
+    drafted_names.give_identities(result, rules.target_model)
+    return rules.target_tree.imposed_on(result)
 
 
 def destinations(checkpoint: CheckpointRecord, rules: Rules) -> dict[str, list[str]]:
@@ -134,7 +135,7 @@ class _Application:
             (spelling, tensor.name)
             for tensor in self.checkpoint.tensors
             for spelling in (*tensor.aliases, tensor.key)
-            if not POSITIONAL.search(spelling)
+            if not self.checkpoint.is_list_position(spelling)
         )
         boxed_hits = []
         for number, rule in enumerate(self.records, 1):
@@ -296,6 +297,7 @@ class _Application:
             tensor.path = tree.split(name)
             tensor.aliases = ()
             tensor.box = ""
+            tensor.identity = None
         for taken in inputs:
             self.sent.setdefault(taken.name, []).append(name)
         self._emit(tensor, by)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
@@ -18,10 +17,9 @@ from bridge.core.static_state import is_static
 from bridge.core.tensor import Kind, Purpose, TensorRecord, reading
 from bridge.core.user_warnings import warn
 from bridge.reads import shard_regions, views
-from bridge.rules import composite_weights, fixed_leaves, layer_numbers, positions
+from bridge.rules import composite_weights, fixed_leaves
+from bridge.rules.fit_strategies import Candidates, has_only_order
 
-# Positions in an optimizer's lists shift with frozen layers, EMA and schedules, so they are a last resort.
-POSITIONAL = re.compile(r"(^|/)(_variables|_trainable_variables)/\d+($|/\.ATTRIBUTES)")
 _MOST_HINTS = 20  # looking for the closest name is slow
 
 
@@ -59,16 +57,18 @@ class TargetMatch:
 
 
 def match(source: CheckpointRecord, target: CheckpointRecord, verb: str, fit: Fit) -> TargetMatch:
-    layer_numbers.heed_caveats(source.notes, target)
     for require in source.requirements:
         require(target)
-    found = candidates(source, target)
+    search = Candidates(source, target)
+    found = search.found
     result = TargetMatch(source)
     problems = fixed_leaves.problems(source, found)
-    used = {tensor for tensors in found.values() for tensor in tensors}
+    used = search.claimed()
     resolver = composite_weights.Resolver(source, target, used, fit.cast)
     for leaf, tensors in found.items():
-        if len(tensors) > 1:
+        if leaf in search.doubted:
+            problems.append((leaf.name, _doubt_about(tensors)))
+        elif len(tensors) > 1:
             both = " and ".join(tensor.name for tensor in tensors)
             problems.append((leaf.name, f'matches both {both}   (rename one with a rule, or try names="paths")'))
         elif tensors and leaf.is_fixed:
@@ -90,10 +90,10 @@ def match(source: CheckpointRecord, target: CheckpointRecord, verb: str, fit: Fi
         way_out = "add a rule"
         if not fit.partial and not any(map(_may_be_in_use, unused)):
             way_out = "add a rule, or partial=True"
-        if positions.apply(source, target):
+        if search.is_by_order:
             way_out = f"leaves pair by position, and the file has {len(source)} where the target has {len(found)}"
-        elif positions.are_all_it_has(source):
-            way_out = positions.HINT
+        elif has_only_order(source):
+            way_out = "this file has no names: load it with bridge.jax.load(like=model), or name its leaves with rules"
         for position, name in enumerate(result.missing):
             hint = hint_closest(name, result.unused or list(source)) if position < _MOST_HINTS else ""
             problems.append((name, f"not in the checkpoint{hint}   ({way_out})"))
@@ -117,45 +117,13 @@ def _may_be_in_use(tensor: TensorRecord) -> bool:
 
 
 def candidates(source: CheckpointRecord, target: CheckpointRecord) -> dict[TensorRecord, list[TensorRecord]]:
-    if positions.apply(source, target):
-        return positions.paired(source, target)
-    found = {leaf: _by_names(source, leaf, _firm_names(leaf)) for leaf in target.tensors}
-    moved = layer_numbers.moved_layers(source, target)
-    for leaf in found if moved else ():
-        layer, _, rest = (leaf.role.variable if leaf.role else leaf.name).partition("/")
-        if layer in moved:
-            found[leaf] = [] if leaf.role else list(source.candidates(f"{moved[layer]}/{rest}"))
-    claimed = {tensor for tensors in found.values() for tensor in tensors}
-    for leaf, tensors in found.items():
-        if not tensors and not leaf.is_for(Purpose.SLOT):
-            by_position = _by_names(source, leaf, [leaf.name, leaf.key, *leaf.aliases])
-            tensors += [tensor for tensor in by_position if tensor not in claimed and not tensor.is_for(Purpose.SLOT)]
-    slots: dict[tuple[str, str], list[TensorRecord]] = {}
-    for tensor in source.tensors:
-        if tensor.role and tensor.is_for(Purpose.SLOT) and tensor not in claimed:
-            slots.setdefault((tensor.role.slot, tensor.role.variable), []).append(tensor)
-    for leaf, tensors in found.items() if slots else ():
-        if not tensors and leaf.role and leaf.role.variable in target.by_name:
-            for variable in found[target[leaf.role.variable]]:  # a slot goes where its variable went
-                of_variable = slots.get((leaf.role.slot, variable.name), [])
-                tensors += [t for t in of_variable if t.role and t.role.optimizer in (leaf.role.optimizer, "optimizer")]
-    return found
+    return Candidates(source, target).found
 
 
-def _firm_names(leaf: TensorRecord) -> list[str]:
-    others = [name for name in (leaf.key, *leaf.aliases) if name and not POSITIONAL.search(name)]
-    if leaf.role and leaf.is_for(Purpose.SLOT):
-        others = [name for name in others if f"/{leaf.role.slot}/" in name]
-    return [leaf.name, *others]
-
-
-def _by_names(source: CheckpointRecord, leaf: TensorRecord, names: list[str]) -> list[TensorRecord]:
-    if source.native is None and leaf.name in source.by_name and not leaf.aliases:
-        return [source[leaf.name]]  # a tree has one name for each leaf; its keys are only where Orbax filed them
-    for suffix in ("", "/value"):  # Orbax saves an NNX variable one level down
-        if found := list(dict.fromkeys(tensor for name in names for tensor in source.candidates(name + suffix))):
-            return found
-    return []
+def _doubt_about(tensors: list[TensorRecord]) -> str:
+    names = sorted(tensor.name for tensor in tensors)
+    found = f"matches both {' and '.join(names)}" if len(names) > 1 else f"may not be {names[0]}"
+    return f"{found}: neither names nor positions settle it   (use the model as it was built, or rename with a rule)"
 
 
 def _misfits(tensor: TensorRecord, leaf: TensorRecord, fit: Fit, any_shape: bool) -> Iterator[str]:

@@ -13,9 +13,11 @@ from bridge.core import dtypes, tree
 from bridge.core.checkpoint import CheckpointRecord
 from bridge.core.errors import BridgeError
 from bridge.core.layout import Layout
-from bridge.core.tensor import TensorRecord
+from bridge.core.tensor import Path, TensorRecord
 from bridge.core.user_warnings import warn
+from bridge.formats.tensorflow.graph_identities import is_register
 from bridge.formats.tensorflow.protobufs import DTYPE_NUMBERS
+from bridge.formats.tensorflow.tf_keys import tf_keys_of
 from bridge.tf import _device_values, _layouts, _origins, _private
 from bridge.transfer.device_loads import LoadOptions, fetch
 from bridge.transfer.placement import Placer
@@ -66,10 +68,31 @@ def build(source: CheckpointRecord, mesh: Any, shard: bool, fetching: LoadOption
         if origin is not None:
             _origins.note_dependence(variable, tensor)
         leaves.append((tensor.path, variable))
-    root = _private.tracked(_trackable(tree.build(leaves, source.containers)))
+    root = _private.tracked(_trackable(_tree_of(leaves, source)))
     if origin is not None:
         _origins.attach(root, origin)
     return root
+
+
+def _tree_of(leaves: list[tuple[Path, Any]], source: CheckpointRecord) -> Any:
+    """A tied variable is in each of the objects that held it."""
+    values = dict(leaves)
+    tied = [(path, values[tensor.path]) for tensor in source.tensors for path in _other_paths(tensor, source)]
+    if not tied:
+        return tree.build(leaves, source.containers)
+    places = [TensorRecord("", source.tensors[0].source, path) for path, _ in (*leaves, *tied)]
+    containers = tree.arrange(places, source.path, source.containers)
+    placed = zip(places, (*leaves, *tied), strict=True)
+    return tree.build(((place.path, value) for place, (_, value) in placed), containers)
+
+
+def _other_paths(tensor: TensorRecord, source: CheckpointRecord) -> list[Path]:
+    """The attributes that lead to a variable, if it is named by one. Keras's lists of what it holds are left out."""
+    keys = tf_keys_of(source)
+    if keys is None or not tensor.aliases or tensor.role or keys.key_at(tensor.name) != tensor.key:
+        return []
+    paths = [tree.split(alias) for alias in tensor.aliases if keys.key_at(alias) == tensor.key]
+    return [path for path in paths if not any(is_register(str(edge)) for edge in path)]
 
 
 def _layouts_for(tensors: list[TensorRecord], mesh: Any, shard: bool) -> list[Any]:

@@ -13,7 +13,7 @@ from bridge.core.errors import BridgeError
 from bridge.core.sources import Abstract, InMemory, Source
 from bridge.formats.tensorflow import loaded_graph, object_graph, tf_keys
 from bridge.formats.tensorflow.object_graph import ObjectNode, Trail
-from bridge.keras_model import layer_settings, optimizer_settings
+from bridge.keras_model import layer_settings, live_identities, optimizer_settings
 from bridge.migration.conventions import convention_table
 from bridge.tf import _origins, _private, _variables
 from bridge.tf._stateful import Stateful
@@ -55,6 +55,24 @@ class PresentedRoot:
         for tensor in self.checkpoint.tensors:
             if tensor.key in self.variables:
                 tensor.layout = _variables.layout_of(self.variables[tensor.key])
+        self._identify_keras_weights()
+
+    def _identify_keras_weights(self) -> None:
+        """The graph gives a weight its path. Only its live model can tell where Keras's own files have it."""
+        tensors = {id(self.variables[t.key]): t for t in self.checkpoint.tensors if t.key in self.variables}
+        for trail, model in self._outermost_layers():
+            for weight, identity in live_identities.identities(model, "/".join(trail)):
+                tensor = tensors.pop(id(_variables.as_variable(weight)), None)
+                if tensor is not None and tensor.identity is not None:
+                    tensor.identity = identity._replace(path=tensor.identity.path)
+
+    def _outermost_layers(self) -> list[tuple[Trail, Any]]:
+        """The largest first, since a root may hold a model, and beside it a part of that."""
+        layers: dict[Trail, Any] = {}
+        for trail, obj in zip(self.trails, self.objects, strict=False):
+            if live_identities.is_layer(obj) and not any(trail[:depth] in layers for depth in range(len(trail))):
+                layers[trail] = obj
+        return sorted(layers.items(), key=lambda item: (-len(live_identities.weights_of(item[1])), item[0]))
 
     def _walk(self, root: Any) -> None:
         """Breadth first, as TF does, since a key is the first path that reaches a variable."""

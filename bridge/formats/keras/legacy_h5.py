@@ -8,9 +8,10 @@ from itertools import dropwhile, groupby
 from typing import TYPE_CHECKING, Any
 
 from bridge.core.errors import Malformed
+from bridge.core.identity import Identity, LayerPath, Listed
 from bridge.core.tensor import Purpose, Role
 from bridge.formats import schema
-from bridge.keras_model import layer_settings, model_config, slot_names, slot_order, weight_roles
+from bridge.keras_model import layer_positions, layer_settings, model_config, slot_names, slot_order, weight_roles
 from bridge.keras_model.model_config import LayerConfig, snake_case, unnumbered
 from bridge.keras_model.slot_order import Optimizer, Trained
 from bridge.keras_model.variables import OPTIMIZER, KerasModel, KerasVariable
@@ -49,6 +50,7 @@ def model(contents: Contents, where: object) -> KerasModel:
     is_standalone = is_keras_1 or bool(re.fullmatch(r"2\.[0-3]\.\d+", version))
     for layer, listed in layers.items():
         _name_weights(layer, listed, configs, is_keras_1, is_standalone)
+    _give_identities(layers, config)
     settings: dict[str, Mapping[str, Any]] = {name: layer_settings.of_config(layer) for name, layer in configs.items()}
     for _, entry in weights:
         if owner := next((configs[part] for part in reversed(entry.trail[:-1]) if part in configs), None):
@@ -66,7 +68,7 @@ def model(contents: Contents, where: object) -> KerasModel:
         slot_names.tie(state, weights)
         if not any(entry.is_slot for _, entry in state):
             may_be_sorted = is_keras_1 or version.startswith("2.0.")
-            _tie_by_order(state, _orders(weights, configs, may_be_sorted, is_theano), optimizer, version)
+            _tie_by_order(state, _orders(weights, may_be_sorted, is_theano), optimizer, version)
         settings[OPTIMIZER] = {"optimizer": optimizer.kind.lower() if optimizer else ""}
     entries = {entry.key: entry for _, entry in (*weights, *state)}
     for key, source in contents.datasets.items():  # in transformers' shards, no layer lists its weights
@@ -120,6 +122,36 @@ def _name_weights(
         entry.aliases = (name,) if layer == _OWN_WEIGHTS else (name, "/".join(entry.trail))
 
 
+def _give_identities(layers: Mapping[str, Sequence[Named]], config: LayerConfig | None) -> None:
+    classes = layer_positions.classes_in(config)
+    configs = {layer.name: layer for layer in config.layers} if config else {}
+    with_weights = [layer for layer, listed in layers.items() if listed]
+    for number, layer in enumerate(with_weights, 1):
+        entries = [entry for _, entry in layers[layer]]
+        outer = 0 if layer == _OWN_WEIGHTS else number
+        for order, (entry, inner) in enumerate(zip(entries, _inner_layers(entries, configs.get(layer)), strict=True)):
+            entry.identity = Identity(
+                variable=entry.name,
+                layers=tuple((outer, *path) for path in inner),
+                order=order,
+                listed=Listed.FROZEN_LAST,
+                automatic=layer_positions.automatic_in(entry.name, classes),
+            )
+
+
+def _inner_layers(entries: Sequence[KerasVariable], config: LayerConfig | None) -> list[list[LayerPath]]:
+    """Where each weight of a nested model is inside it. Their names tell, given its configuration."""
+    unknown: list[list[LayerPath]] = [[()]] * len(entries)
+    if config is None or not config.is_model:
+        return unknown
+    listed = layer_positions.layers_by_name(config, {layer.name for layer in config.walk()})
+    owners = [next((part for part in entry.name.split("/")[:-1] if part in listed), "") for entry in entries]
+    if not all(owners):
+        return unknown
+    paths = layer_positions.layers_by_name(config, set(owners))
+    return [paths[owner] for owner in owners]
+
+
 def _wrapper_of(direction: str, config: LayerConfig | None) -> str:
     """The Bidirectional layer, which may be inside a nested model."""
     wrapped = direction.partition("_")[2]
@@ -149,22 +181,17 @@ def _tie_by_order(
     slot_order.tie(slots, orders, Optimizer(OPTIMIZER, kind, options, "legacy"))
 
 
-def _orders(
-    weights: Sequence[Named], configs: Mapping[str, LayerConfig], may_be_sorted: bool, is_theano: bool
-) -> list[Trained]:
+def _orders(weights: Sequence[Named], may_be_sorted: bool, is_theano: bool) -> list[Trained]:
     """Until some release of 2.0, Keras sorted the weights by name: under Theano, by names that no file has."""
     trained = [(name, entry) for name, entry in weights if entry.trail[-1] not in _UNTRAINED]
     if not may_be_sorted:
-        return [Trained(chains=[_layers(trained, configs)])]
+        return [Trained(chains=[_layers(trained)])]
     if is_theano:
-        return [Trained(chains=[[layer] for named in trained for layer in _layers([named], configs)])]
+        return [Trained(chains=[[Trained([entry])] for _, entry in trained])]
     by_name = sorted(trained, key=lambda named: f"{named[0]}:0")
-    return [Trained(chains=[_layers(order, configs)]) for order in (trained, by_name)]
+    return [Trained(chains=[_layers(order)]) for order in (trained, by_name)]
 
 
-def _layers(weights: Sequence[Named], configs: Mapping[str, LayerConfig]) -> list[Trained]:
-    layers = []
-    for trail, named in groupby(weights, lambda named: named[1].trail[:-1]):
-        is_frozen = any(configs[part].options.get("trainable") is False for part in trail if part in configs)
-        layers.append(Trained([entry for _, entry in named], is_frozen=is_frozen))
-    return layers
+def _layers(weights: Sequence[Named]) -> list[Trained]:
+    entries = (entry for _, entry in weights)
+    return [Trained(list(of_layer)) for _, of_layer in groupby(entries, lambda entry: entry.trail[:-1])]

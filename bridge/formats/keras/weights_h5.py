@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 import re
-from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 from bridge.core.tensor import Purpose, Role
+from bridge.formats.keras.hdf5_groups import Hdf5Group, give_identities
 from bridge.keras_model import layer_settings, optimizer_settings, slot_names, slot_order, weight_roles
 from bridge.keras_model.model_config import LayerConfig, snake_case, unnumbered
 from bridge.keras_model.slot_order import Optimizer, Trained
@@ -17,7 +16,6 @@ from bridge.keras_model.variables import KerasModel, KerasVariable
 if TYPE_CHECKING:
     from bridge.formats.keras.hdf5 import Contents
 
-_LAYERS_IN_2_13 = "_layer_checkpoint_dependencies"
 _METRICS = ("metrics", "_metrics", "_compile_metrics", "_loss_tracker")
 _RECURRENT = re.compile(r"simple_rnn|lstm|gru|conv_lstm[123]d")
 # The sublayers of Keras's own layers, in the order in which they are made, and their names.
@@ -25,46 +23,12 @@ _PROJECTIONS = {"query_dense": "query", "key_dense": "key", "value_dense": "valu
 _ORDER = ("forward_layer", "backward_layer", *_PROJECTIONS)
 
 
-@dataclass(eq=False)
-class _Hdf5Group:
-    """An object if it has `vars`; otherwise a list or a dict of objects."""
-
-    edge: str = ""
-    children: dict[str, _Hdf5Group] = field(default_factory=dict)
-    variables: dict[int, KerasVariable] = field(default_factory=dict)
-    is_object: bool = False
-    name: str = ""
-    kind: str = ""  # its class, in snake case
-    config: LayerConfig | None = None
-
-    def at(self, path: Sequence[str]) -> _Hdf5Group:
-        group = self
-        for edge in path:
-            edge = "layers" if edge == _LAYERS_IN_2_13 else edge
-            group = group.children.setdefault(edge, _Hdf5Group(edge))
-        return group
-
-    @property
-    def entries(self) -> list[KerasVariable]:
-        return [self.variables[number] for number in sorted(self.variables)]
-
-    @property
-    def is_empty(self) -> bool:
-        return not self.variables and all(child.is_empty for child in self.children.values())
-
-    def by_class(self) -> dict[str, list[_Hdf5Group]]:
-        found = defaultdict(list)
-        for edge in sorted(self.children, key=lambda edge: (len(edge), edge)):
-            found[unnumbered(edge)].append(self.children[edge])
-        return found
-
-
 def has_layout(contents: Contents) -> bool:
     return any(path.rpartition("/")[2] == "vars" for path in contents.groups)
 
 
 def model(contents: Contents, config: LayerConfig | None, optimizer: LayerConfig | None, version: str) -> KerasModel:
-    root = _Hdf5Group(is_object=True, config=config)
+    root = Hdf5Group(is_object=True, config=config)
     entries = []
     for path in contents.groups:
         *edges, last = re.split(r"[/\\]", path)  # Keras 2 on Windows joined them with backslashes
@@ -72,6 +36,7 @@ def model(contents: Contents, config: LayerConfig | None, optimizer: LayerConfig
             group = root.at(edges)
             group.is_object = True
             group.name = contents.text(path, "name") or group.name
+            group.has_own_name = bool(group.name)
     for key, source in contents.datasets.items():
         entries.append(entry := KerasVariable(key, source, key))
         edges = re.split(r"[/\\]", key)
@@ -85,6 +50,7 @@ def model(contents: Contents, config: LayerConfig | None, optimizer: LayerConfig
         if place == "optimizer/inner_optimizer" and optimizer is not None:
             own = optimizer.inner.get("inner_optimizer", optimizer)  # which is recorded alone if compile() wrapped it
         _name_optimizer(group, place, trained, own, version, namer.settings)
+    give_identities(root)
     order = {layer.name: number for number, layer in enumerate(config.layers if config else ())}
     entries.sort(key=lambda entry: (bool(entry.role), order.get("".join(entry.trail[:1]), -1), _naturally(entry.key)))
     notes = [
@@ -93,9 +59,7 @@ def model(contents: Contents, config: LayerConfig | None, optimizer: LayerConfig
         if not namer.settings.get(place, {}).get("optimizer")
         and any(e.role and e.role.slot == "m" for e in group.entries)
     ]
-    return KerasModel(
-        entries, namer.settings, config, version, notes=tuple(notes), is_nameless=not (config or is_keras_3)
-    )
+    return KerasModel(entries, namer.settings, config, version, notes=tuple(notes))
 
 
 def _repeated(model: LayerConfig | None) -> set[LayerConfig]:
@@ -114,10 +78,10 @@ class _VariableNamer:
     def __init__(self, is_keras_3: bool, repeated: set[LayerConfig]) -> None:
         self.is_keras_3, self.repeated = is_keras_3, repeated
         self.settings: dict[str, dict[str, Any]] = {}
-        self.optimizers: list[tuple[str, _Hdf5Group]] = []
+        self.optimizers: list[tuple[str, Hdf5Group]] = []
 
     def visit(
-        self, group: _Hdf5Group, place: tuple[str, ...], scope: tuple[str, ...], trail: tuple[str, ...]
+        self, group: Hdf5Group, place: tuple[str, ...], scope: tuple[str, ...], trail: tuple[str, ...]
     ) -> Trained:
         """`scope` starts its variables' names. `trail` also has the models that add nothing to that."""
         config = group.config
@@ -127,7 +91,6 @@ class _VariableNamer:
         scope = self._scope(group, place, scope)
         trail = (*trail, group.name) if place else trail
         trained = self._name_variables(group, place, scope, trail)
-        trained.is_frozen = config is not None and config.options.get("trainable") is False and not config.is_model
         known: dict[int, Trained] = {}
         for edge, child in group.children.items():
             if child.is_empty:
@@ -152,11 +115,11 @@ class _VariableNamer:
             trained.chains += [[found] for found in known.values()]
         return trained
 
-    def _scope(self, group: _Hdf5Group, place: tuple[str, ...], outer: tuple[str, ...]) -> tuple[str, ...]:
+    def _scope(self, group: Hdf5Group, place: tuple[str, ...], outer: tuple[str, ...]) -> tuple[str, ...]:
         """The layers of a Functional model are built before it is. Keras 2 gives no model's layers its name."""
         config = group.config
         has_inputs = (
-            "input_layer" in group.children.get("layers", _Hdf5Group()).by_class() and group.kind != "sequential"
+            "input_layer" in group.children.get("layers", Hdf5Group()).by_class() and group.kind != "sequential"
         )
         is_functional = has_inputs or (config is not None and config.is_functional)  # a subclass has its own settings
         if not place:
@@ -168,7 +131,7 @@ class _VariableNamer:
         is_unnamed = group.kind == "sequential" or place[-1] == "layer"
         return outer if is_unnamed and not self.is_keras_3 else (*outer, group.name)
 
-    def _identify(self, group: _Hdf5Group, parent: _Hdf5Group) -> None:
+    def _identify(self, group: Hdf5Group, parent: Hdf5Group) -> None:
         """Finds the class and the name of a layer that is an attribute of another."""
         edge = group.edge.lstrip("_")
         inner = parent.config.inner if parent.config else {}
@@ -196,7 +159,7 @@ class _VariableNamer:
 
     def _visit_list(
         self,
-        group: _Hdf5Group,
+        group: Hdf5Group,
         configs: Sequence[LayerConfig],
         place: tuple[str, ...],
         scope: tuple[str, ...],
@@ -223,7 +186,7 @@ class _VariableNamer:
             return [[in_config[config] for config in configs if config in in_config]]
         return [chain for chain in chains if chain]
 
-    def _match(self, members: Sequence[_Hdf5Group], configs: Sequence[LayerConfig]) -> None:
+    def _match(self, members: Sequence[Hdf5Group], configs: Sequence[LayerConfig]) -> None:
         """Gives the layers of one class their configurations. Only in Keras 3 is a number always a position."""
         by_name = {config.name: config for config in configs}
         by_edge = {f"{snake_case(c.kind)}_{n}" if n else snake_case(c.kind): c for n, c in enumerate(configs)}
@@ -237,7 +200,7 @@ class _VariableNamer:
                 member.config = by_edge[member.edge]
 
     def _name_variables(
-        self, group: _Hdf5Group, place: tuple[str, ...], scope: tuple[str, ...], trail: tuple[str, ...]
+        self, group: Hdf5Group, place: tuple[str, ...], scope: tuple[str, ...], trail: tuple[str, ...]
     ) -> Trained:
         config, entries = group.config, group.entries
         roles = weight_roles.of_class(group.kind, config.options if config else {}, [e.source for e in entries])
@@ -258,14 +221,14 @@ class _VariableNamer:
         trained = [entry for entry, role in floats if role not in weight_roles.UNTRAINED]
         return Trained(trained, is_custom=not weight_roles.is_known(group.kind))
 
-    def _name_metrics(self, group: _Hdf5Group, place: tuple[str, ...]) -> None:
+    def _name_metrics(self, group: Hdf5Group, place: tuple[str, ...]) -> None:
         roles = weight_roles.of_class(unnumbered(group.edge), {}, [entry.source for entry in group.entries])
         for number, entry, role in zip(sorted(group.variables), group.entries, roles, strict=True):
             entry.name, entry.role = "/".join((*place, role or f"vars/{number}")), Role(Purpose.BOOKKEEPING)
         for edge, child in group.children.items():
             self._name_metrics(child, (*place, edge))
 
-    def _find_optimizers(self, group: _Hdf5Group, place: tuple[str, ...]) -> None:
+    def _find_optimizers(self, group: Hdf5Group, place: tuple[str, ...]) -> None:
         self.optimizers.append(("/".join(place), group))
         for edge, child in group.children.items():
             self._find_optimizers(child, (*place, edge))
@@ -277,17 +240,17 @@ def _convolution_class(kind: str) -> dict[str, Any]:
     return {"class": kind.title().replace("_", "")} if is_convolution else {}
 
 
-def _edges(group: _Hdf5Group) -> Iterator[str]:
+def _edges(group: Hdf5Group) -> Iterator[str]:
     return (edge.lstrip("_") for edge in group.children)
 
 
-def _is_cell(group: _Hdf5Group) -> bool:
+def _is_cell(group: Hdf5Group) -> bool:
     shapes = [entry.source.shape for entry in group.entries]
     return len(shapes) in (2, 3) and len(shapes[0]) == len(shapes[1]) > 1 and len({s[-1:] for s in shapes}) == 1
 
 
 def _name_optimizer(
-    group: _Hdf5Group, name: str, model: Trained, config: LayerConfig | None, version: str, settings: dict[str, Any]
+    group: Hdf5Group, name: str, model: Trained, config: LayerConfig | None, version: str, settings: dict[str, Any]
 ) -> None:
     state = group.entries
     for number, entry in group.variables.items():

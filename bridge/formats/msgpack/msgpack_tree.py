@@ -13,7 +13,7 @@ from bridge.core.errors import DamagedError, Malformed, parsing
 from bridge.core.sources import Source
 from bridge.core.tensor import Path, TensorRecord, python_value
 from bridge.core.tree import Container
-from bridge.formats import unreadable
+from bridge.formats import tensor_marks, unreadable
 from bridge.formats.msgpack.msgpack_scanner import CHUNKED, Unsupported, scan
 from bridge.formats.schema import MapOf, conforming, load_json
 from bridge.reads import views
@@ -60,8 +60,12 @@ def read(file: Location, arrays: Callable[[], Arrays]) -> CheckpointRecord:
             tensors.append(TensorRecord("", node, path) if isinstance(node, Source) else python_value(path, node))
 
     with parsing(file):
-        visit(scan(file), ())
-        return of_tree(format, file, tensors, containers)
+        root, hidden = scan(file)
+        visit(root, ())
+        checkpoint = of_tree(format, file, tensors, containers)
+        if marks := tensor_marks.decoded(hidden, file):
+            tensor_marks.restore_alone([marks.get(tree.join(tensor.path), {}) for tensor in tensors], checkpoint)
+        return checkpoint
 
 
 def read_sharded(index: Location, arrays: Callable[[], Arrays]) -> CheckpointRecord:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from math import prod
 from typing import Any
 
@@ -15,6 +15,7 @@ from bridge.core.errors import MismatchError
 from bridge.core.lazy import np
 from bridge.core.sources import InMemory
 from bridge.core.tensor import Kind, Path, TensorRecord
+from bridge.formats import tensor_marks
 from bridge.formats.msgpack.msgpack_scanner import ARRAY, CHUNKED, COMPLEX
 from bridge.reads import views
 
@@ -27,12 +28,22 @@ def pieces(checkpoint: CheckpointRecord) -> list[TensorRecord]:
     problems = [(tensor.name, problem) for tensor in checkpoint.tensors if (problem := _problem(tensor))]
     if problems:
         raise MismatchError(f"{checkpoint.path} cannot be written for Flax", problems)
-    leaves = (((*t.path, t.box) if t.box else t.path, t) for t in checkpoint.tensors)
-    root = tree.build(leaves, checkpoint.containers)
-    packer = _Packer()
+    paths = [(*tensor.path, tensor.box) if tensor.box else tensor.path for tensor in checkpoint.tensors]
+    root = tree.build(zip(paths, checkpoint.tensors, strict=True), checkpoint.containers)
+    packer = _Packer(_marks(checkpoint, paths))
     # A tree that Flax wrote is a state dict already, or was never meant to be one.
     packer.pack(root if checkpoint.format == "flax" else _state_dict(root, ()), may_chunk=True)
     return packer.finish()
+
+
+def _marks(checkpoint: CheckpointRecord, paths: Sequence[Path]) -> bytes:
+    """Empty for a tree whose names say all that Flax would take them to, so that its file is Flax's to the byte."""
+    entries = tensor_marks.alone(checkpoint)
+    has_automatic_names = any(tensor.identity and tensor.identity.automatic for tensor in checkpoint.tensors)
+    has_more = any(entry.keys() - {"convention", "role", "identity"} for entry in entries)
+    if checkpoint.convention in ("", "flax") and not has_automatic_names and not has_more:
+        return b""
+    return tensor_marks.encoded(dict(zip(map(tree.join, paths), entries, strict=True)))
 
 
 def _problem(tensor: TensorRecord) -> str | None:
@@ -66,7 +77,8 @@ def _state_dict(node: Any, path: Path, is_in_chain: bool = False) -> Any:
 class _Packer:
     """A msgpack encoder whose output is pieces: each array as it is, and the bytes between them."""
 
-    def __init__(self) -> None:
+    def __init__(self, marks: bytes) -> None:
+        self.marks = marks
         self.packer = msgpack.Packer(unicode_errors="surrogatepass")
         self.pending = bytearray()
         self.pieces: list[TensorRecord] = []
@@ -78,7 +90,7 @@ class _Packer:
 
     def pack(self, node: Any, may_chunk: bool) -> None:
         if isinstance(node, dict):
-            self.pending += self.packer.pack_map_header(len(node))
+            self._pack_map_header(node)
             for key, child in node.items():
                 self.pending += self.packer.pack(key)
                 self.pack(child, may_chunk)
@@ -97,6 +109,15 @@ class _Packer:
             self.pack(_chunked(node), may_chunk=False)
         else:
             self._pack_array(node)
+
+    def _pack_map_header(self, node: dict[Any, Any]) -> None:
+        """The root's first key comes twice, first with the marks. Flax keeps only the second, and never sees them."""
+        if self.marks and node:
+            self.pending += self.packer.pack_map_header(len(node) + 1)
+            self.pending += self.packer.pack(next(iter(node))) + self.packer.pack(self.marks)
+        else:
+            self.pending += self.packer.pack_map_header(len(node))
+        self.marks = b""
 
     def _pack_array(self, tensor: TensorRecord) -> None:
         start = b"\x93" + msgpack.packb(tensor.shape) + msgpack.packb(tensor.source.dtype)  # a list of three

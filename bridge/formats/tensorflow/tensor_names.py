@@ -10,7 +10,7 @@ from bridge.core import tree
 from bridge.core.errors import Malformed
 from bridge.core.sources import Source
 from bridge.core.tensor import Path, Purpose, Role, TensorRecord
-from bridge.formats.tensorflow import object_graph, slot_links
+from bridge.formats.tensorflow import graph_identities, object_graph, slot_links
 from bridge.formats.tensorflow.object_graph import ObjectNode, Trail
 
 _KERAS_EDGES = frozenset(
@@ -115,6 +115,18 @@ class _GraphNamer:
         for at, name in self.variable_names.items():
             if name.endswith("seed_generator_state"):  # an export has Keras 3's dropout seeds, a checkpoint does not
                 self.variables[at].role = Role(Purpose.BOOKKEEPING)
+        self._give_identities()
+
+    def _give_identities(self) -> None:
+        every_name = set(self.variable_names.values())
+        weights = {}
+        for at, name in self.variable_names.items():
+            # A Normalization layer's count passes for a metric.
+            counts_samples = name.endswith("/count") and name.removesuffix("count") + "variance" in every_name
+            if self.variables[at].role is None or counts_samples:
+                weights[at] = name
+        for at, identity in graph_identities.identities(self.nodes, weights).items():
+            self.variables[at].identity = identity
 
     def _place(self, tensor: TensorRecord, trails: Sequence[Trail]) -> None:
         if trails:

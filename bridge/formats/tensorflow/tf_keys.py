@@ -11,6 +11,7 @@ from bridge.core import tree
 from bridge.core.checkpoint import CheckpointRecord, Naming, renamed
 from bridge.core.errors import Malformed, parsing
 from bridge.core.sources import Source
+from bridge.keras_model.layer_positions import LIST_POSITION
 
 if TYPE_CHECKING:
     from bridge.formats.tensorflow.object_graph import ObjectNode
@@ -56,6 +57,7 @@ class TfKeys:
             again = from_keys(checkpoint.format, checkpoint.path, sources, self.graph, naming)
         for tensor in again.tensors:
             tensor.layout = before[tensor.key].layout
+            tensor.identity = before[tensor.key].identity
             tensor.quantization = before[tensor.key].quantization
             tensor.is_fixed = before[tensor.key].is_fixed
             tensor.lora = before[tensor.key].lora
@@ -80,6 +82,17 @@ def is_name_based(checkpoint: CheckpointRecord) -> bool:
     return keys is not None and keys.graph is None
 
 
+def attach(checkpoint: CheckpointRecord, graph: bytes | None, names_follow: bool) -> None:
+    """Gives a described checkpoint its keys. One of release 0.2.0 has no identities, and gets the graph's."""
+    checkpoint.native = TfKeys(graph, names_follow)
+    identities = [tensor.identity for tensor in checkpoint.tensors if tensor.identity]
+    if graph and names_follow and not any(identity.path or identity.layers for identity in identities):
+        sources = {tensor.key: tensor.source for tensor in checkpoint.tensors}
+        again = from_keys(checkpoint.format, checkpoint.path, sources, graph, Naming.AUTO)
+        for tensor, named in zip(checkpoint.tensors, again.tensors, strict=True):
+            tensor.identity = named.identity
+
+
 def from_keys(
     format: str, where: str, sources: Mapping[str, Source], graph: bytes | None, naming: Naming
 ) -> CheckpointRecord:
@@ -87,8 +100,11 @@ def from_keys(
     from bridge.formats.tensorflow.tensor_names import named_tensors
 
     tensors, is_keras = named_tensors(sources, graph, where, use_variable_names=naming is not Naming.PATHS)
-    keys = TfKeys(graph, names_follow=True)
-    convention = "keras" if is_keras else ""
+    found = CheckpointRecord(format, where, tensors, native=TfKeys(graph, names_follow=True))
+    found.convention = "keras" if is_keras else ""
+    found.list_positions = LIST_POSITION
     if naming is Naming.KEYS:
-        return renamed(CheckpointRecord(format, where, tensors, native=keys, convention=convention), naming)
-    return CheckpointRecord(format, where, tensors, tree.arrange(tensors, where), keys, naming, convention=convention)
+        return renamed(found, naming)
+    found.containers = tree.arrange(tensors, where)
+    found.naming = naming
+    return found

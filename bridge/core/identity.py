@@ -1,0 +1,42 @@
+"""Where a weight stands in its model. Unlike an automatic name, that is the same in every process."""
+
+from __future__ import annotations
+
+from enum import StrEnum
+from typing import NamedTuple
+
+LayerPath = tuple[int, ...]  # (3, 1): the first layer with weights inside the third. 0 is a model's own weights
+NTH_LAYER = "#"  # in a path or a key, before a layer's number
+UNKNOWN_NAME = "?"
+
+
+class Listed(StrEnum):
+    """What order a file lists its weights in."""
+
+    AS_BUILT = ""
+    FROZEN_LAST = "frozen last"
+    BY_CLASS = "by class"  # only the layers of one class are in order
+
+
+class Identity(NamedTuple):
+    """A weight's place, in each of the ways that its file can tell. A live model can tell them all."""
+
+    variable: str = ""  # its own name, after those of the layers that it is in
+    model: str = ""  # the path to its model, where a checkpoint holds more than that
+    path: str = ""  # by attributes, from the checkpoint's root: `student/#2/cell/kernel`
+    keys: tuple[str, ...] = ()  # by classes, as its model's own file has it: `layers/dense#2/0`
+    layers: tuple[LayerPath, ...] = ()  # as deep as is known. A shared layer has several
+    order: int | None = None  # among the weights there
+    listed: Listed = Listed.AS_BUILT
+    is_frozen: bool = False
+    is_named: bool = True  # if not, its reader made `variable` up
+    automatic: tuple[str, ...] = ()  # the names in `variable` that are numbered in order of creation, without numbers
+    is_drafted: bool = False  # rules carried it here
+
+    @property
+    def is_in_a_model(self) -> bool:
+        return bool(self.layers or self.keys)
+
+    def agrees_with(self, other: Identity) -> bool:
+        """In all but the last two fields, which say nothing of its place."""
+        return self[:-2] == other[:-2]

@@ -1,0 +1,117 @@
+"""The tree of groups in a `.weights.h5`, and the identities that it gives the weights."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from bridge.core.identity import UNKNOWN_NAME, Identity, LayerPath, Listed
+from bridge.keras_model import layer_positions
+from bridge.keras_model.model_config import LayerConfig, unnumbered
+from bridge.keras_model.variables import KerasVariable
+
+_LAYERS_IN_2_13 = "_layer_checkpoint_dependencies"
+
+
+@dataclass(eq=False)
+class Hdf5Group:
+    """An object if it has `vars`; otherwise a list or a dict of objects."""
+
+    edge: str = ""
+    children: dict[str, Hdf5Group] = field(default_factory=dict)
+    variables: dict[int, KerasVariable] = field(default_factory=dict)
+    is_object: bool = False
+    name: str = ""
+    has_own_name: bool = False  # the file records it
+    kind: str = ""  # its class, in snake case
+    config: LayerConfig | None = None
+
+    def at(self, path: Sequence[str]) -> Hdf5Group:
+        group = self
+        for edge in path:
+            edge = "layers" if edge == _LAYERS_IN_2_13 else edge
+            group = group.children.setdefault(edge, Hdf5Group(edge))
+        return group
+
+    @property
+    def entries(self) -> list[KerasVariable]:
+        return [self.variables[number] for number in sorted(self.variables)]
+
+    @property
+    def is_empty(self) -> bool:
+        return not self.variables and all(child.is_empty for child in self.children.values())
+
+    def by_class(self) -> dict[str, list[Hdf5Group]]:
+        found = defaultdict(list)
+        for edge in sorted(self.children, key=lambda edge: (len(edge), edge)):
+            found[unnumbered(edge)].append(self.children[edge])
+        return found
+
+
+class _StoredWeight(NamedTuple):
+    """A weight, with the objects from the model down to its own layer."""
+
+    entry: KerasVariable
+    number: int
+    key: str
+    objects: tuple[Hdf5Group, ...]
+
+    @property
+    def listed_layer(self) -> Hdf5Group | None:
+        """The outermost of them that is no Functional or Sequential model."""
+        return next((group for group in self.objects if group.config is None or not group.config.is_model), None)
+
+
+def give_identities(root: Hdf5Group) -> None:
+    """The variables must have their names."""
+    weights = list(_weights_in(root, (), (root,)))
+    classes = {group.kind for weight in weights for group in weight.objects}
+    layers = _configured_layers(root, weights)
+    for position, weight in enumerate(weights):
+        own = weight.objects[-1]
+        variable = weight.entry.name.removesuffix(f"vars/{weight.number}")
+        variable += UNKNOWN_NAME if variable != weight.entry.name else ""
+        identity = Identity(
+            variable=variable,
+            keys=(weight.key,),
+            is_named=own.has_own_name or own.config is not None,
+            automatic=layer_positions.automatic_in(variable, classes),
+        )
+        if layers is None:
+            order = position if _is_in_class_order(weight) else None
+            weight.entry.identity = identity._replace(layers=((),), order=order, listed=Listed.BY_CLASS)
+        elif weight.listed_layer is None:
+            weight.entry.identity = identity._replace(layers=((0,),), order=weight.number)
+        else:
+            order = weight.number if own is weight.listed_layer else None
+            weight.entry.identity = identity._replace(layers=tuple(layers[weight.listed_layer.name]), order=order)
+
+
+def _weights_in(group: Hdf5Group, key: tuple[str, ...], objects: tuple[Hdf5Group, ...]) -> Iterator[_StoredWeight]:
+    for number, entry in sorted(group.variables.items()):
+        if entry.role is None:
+            yield _StoredWeight(entry, number, "/".join((*key, str(number))), objects)
+    for kind, members in group.by_class().items():
+        for count, child in enumerate((member for member in members if not member.is_empty), 1):
+            edge = layer_positions.attribute(child.edge) if group.is_object else layer_positions.member(kind, count)
+            yield from _weights_in(child, (*key, edge), (*objects, child) if child.is_object else objects)
+
+
+def _configured_layers(root: Hdf5Group, weights: Sequence[_StoredWeight]) -> dict[str, list[LayerPath]] | None:
+    """Where each layer is, by its name. None unless the configuration lists them all."""
+    if root.config is None or not root.config.is_model:
+        return None
+    names = {weight.listed_layer.name for weight in weights if weight.listed_layer is not None}
+    layers = layer_positions.layers_by_name(root.config, names)
+    return layers if layers.keys() == names else None
+
+
+def _is_in_class_order(weight: _StoredWeight) -> bool:
+    """Only the model's own list has the layers of each class in order, and only Keras's own are plain inside."""
+    if not weight.key.startswith("layers/") or len(weight.objects) < 2:
+        return False
+    layer = weight.objects[1]
+    is_plain = layer is weight.objects[-1] or bool(layer_positions.automatic_in(layer.kind))
+    return is_plain and "layers" not in layer.children

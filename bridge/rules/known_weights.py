@@ -1,0 +1,73 @@
+"""A weight as it is compared with those of another file: its name there, its shape and its identity."""
+
+from __future__ import annotations
+
+import re
+from collections import defaultdict
+from collections.abc import Callable, Collection, Hashable, Iterable
+from dataclasses import dataclass
+from typing import TypeVar
+
+from bridge.core.checkpoint import CheckpointRecord
+from bridge.core.identity import Identity
+from bridge.core.regions import Shape
+
+Key = TypeVar("Key", bound=Hashable)
+_NUMBER = re.compile(r"_\d+$")
+
+
+@dataclass(eq=False, slots=True)
+class KnownWeight:
+    """One weight of a checkpoint, or of the model that rules were drafted for."""
+
+    name: str
+    shape: Shape
+    identity: Identity
+    has_only_a_name: bool = False
+
+    @property
+    def scope(self) -> str:
+        """The layers that it is in, by their own names."""
+        return self.identity.variable.rpartition("/")[0]
+
+
+Pair = tuple[KnownWeight, KnownWeight]
+
+
+def weights_of(checkpoint: CheckpointRecord) -> list[KnownWeight]:
+    """Where a file has nothing but names, any tensor may be a weight, and is stored under its variable's name."""
+    if any(tensor.identity for tensor in checkpoint.tensors):
+        return [KnownWeight(t.name, t.shape, t.identity) for t in checkpoint.tensors if t.identity]
+    weights = []
+    for tensor in checkpoint.tensors:
+        stored_as = tensor.key if tensor.role else tensor.name
+        identity = Identity(variable=stored_as.removesuffix(":0"))
+        weights.append(KnownWeight(tensor.name, tensor.shape, identity, has_only_a_name=True))
+    return weights
+
+
+def stem(name: str) -> str:
+    return _NUMBER.sub("", name)
+
+
+def without_numbers(name: str, automatic: Collection[str]) -> str:
+    """What is left of a name in any process: `dense_3/kernel` is `dense/kernel`, and `block_3/kernel` stays."""
+    parts = [stem(part) if stem(part) in automatic else part for part in name.split("/")]
+    return "/".join(parts)
+
+
+def grouped(weights: Iterable[KnownWeight], key_of: Callable[[KnownWeight], Key]) -> dict[Key, list[KnownWeight]]:
+    groups = defaultdict(list)
+    for weight in weights:
+        groups[key_of(weight)].append(weight)
+    return dict(groups)
+
+
+def shapes_of(weights: Iterable[KnownWeight]) -> list[Shape]:
+    return sorted(weight.shape for weight in weights)
+
+
+def have_one_name(ours: KnownWeight, theirs: KnownWeight) -> bool:
+    """To the last number."""
+    are_named = ours.identity.is_named and theirs.identity.is_named
+    return are_named and ours.identity.variable == theirs.identity.variable

@@ -1,0 +1,126 @@
+"""The weights that rules were drafted for, with where each stands in its model, and their table in a rules file."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from bridge.core.checkpoint import CheckpointRecord
+from bridge.core.identity import UNKNOWN_NAME, Identity, LayerPath, Listed
+from bridge.rules import folded_rows, toml_text
+from bridge.rules.folded_rows import Row
+from bridge.rules.known_weights import KnownWeight
+from bridge.rules.rule_record import check_fields, texts
+
+SIDES = ("source_model", "target_model")
+_COMMENT = "# Where each weight stands in its model. By this, the names above are found in any file of that model.\n"
+_AS_ITS_NAME = "="
+_COLUMNS = ("name", "shape", "variable", "model", "path", "keys", "layers", "order", "listed", "frozen", "named")
+# Release 0.2.0 had no table, and began a note with this where its rules would have swapped a nameless file's layers.
+_NOTE_OF_0_2 = "these rules do not fit a .weights.h5 that records no names"
+
+
+@dataclass(frozen=True)
+class ModelTable:
+    """One side of a draft. With no weights, rules go by names alone; with `needs_names`, only by a file's real ones."""
+
+    weights: Sequence[KnownWeight] = ()
+    needs_names: bool = False
+
+    def __bool__(self) -> bool:
+        return bool(self.weights or self.needs_names)
+
+    @classmethod
+    def of(cls, checkpoint: CheckpointRecord) -> ModelTable:
+        weights = []
+        for tensor in checkpoint.tensors:
+            if tensor.identity and (tensor.identity.variable or tensor.identity.path):
+                weights.append(KnownWeight(tensor.name, tensor.shape, tensor.identity._replace(is_drafted=True)))
+        return cls(tuple(weights))
+
+    @classmethod
+    def parse(cls, table: Any) -> ModelTable:
+        if not isinstance(table, Mapping):
+            raise ValueError(f"{table!r:.60} is not a table")
+        check_fields(table, ("automatic", "weights", "needs_names"))
+        rows = table.get("weights", [])
+        if not isinstance(rows, list) or not all(map(_is_row, rows)):
+            raise ValueError("weights must be a list of tables of text, each with a name")
+        automatic = texts(table.get("automatic", []), "automatic")
+        weights = tuple(_weight(row, automatic) for row in folded_rows.unfolded(rows))
+        if len({weight.name for weight in weights}) < len(weights):
+            raise ValueError("two of its weights have one name")
+        return cls(weights, bool(table.get("needs_names")))
+
+    def fields(self) -> dict[str, Any]:
+        """As a rules file has it."""
+        automatic = sorted({name for weight in self.weights for name in weight.identity.automatic})
+        rows = folded_rows.folded([_row(weight) for weight in self.weights], by="name")
+        fields = {"needs_names": self.needs_names, "automatic": automatic, "weights": rows}
+        return {name: value for name, value in fields.items() if value}
+
+
+def tables_in(file: Mapping[str, Any]) -> dict[str, ModelTable]:
+    """Each side's table in a parsed rules file."""
+    tables = {}
+    needs_names = any(note.startswith(_NOTE_OF_0_2) for note in texts(file.get("notes", []), "notes"))
+    for side in SIDES:
+        try:
+            tables[side] = ModelTable.parse(file.get(side, {"needs_names": needs_names}))
+        except ValueError as error:
+            raise ValueError(f"[{side}]: {error}. Draft the rules again") from error
+    return tables
+
+
+def blocks(source: ModelTable, target: ModelTable) -> list[str]:
+    """The end of a rules file."""
+    sides = zip(SIDES, (source, target), strict=True)
+    return [_COMMENT + toml_text.table(f"[{side}]", table.fields()) for side, table in sides if table]
+
+
+def _is_row(row: Any) -> bool:
+    return isinstance(row, Mapping) and "name" in row and all(isinstance(text, str) for text in row.values())
+
+
+def _row(weight: KnownWeight) -> Row:
+    identity = weight.identity
+    return {
+        "name": weight.name,
+        "shape": "x".join(map(str, weight.shape)),
+        "variable": "" if identity.variable == weight.name else identity.variable or UNKNOWN_NAME,
+        "model": identity.model,
+        "path": _AS_ITS_NAME if identity.path == weight.name else identity.path,
+        "keys": " ".join(identity.keys),
+        "layers": " ".join(map(_layer_text, identity.layers)),
+        "order": "" if identity.order is None else str(identity.order),
+        "listed": str(identity.listed),
+        "frozen": "yes" if identity.is_frozen else "",
+        "named": "" if identity.is_named else "no",
+    }
+
+
+def _weight(row: Row, automatic: tuple[str, ...]) -> KnownWeight:
+    check_fields(row, _COLUMNS)
+    identity = Identity(
+        variable=row.get("variable") or row["name"],
+        model=row.get("model", ""),
+        path=row["name"] if row.get("path") == _AS_ITS_NAME else row.get("path", ""),
+        keys=tuple(row.get("keys", "").split()),
+        layers=tuple(map(_layer_path, row.get("layers", "").split())),
+        order=int(row["order"]) if row.get("order") else None,
+        listed=Listed(row.get("listed", "")),
+        is_frozen=row.get("frozen") == "yes",
+        is_named=row.get("named") != "no",
+        automatic=automatic,
+        is_drafted=True,
+    )
+    return KnownWeight(row["name"], tuple(int(size) for size in row.get("shape", "").split("x") if size), identity)
+
+
+def _layer_text(layer: LayerPath) -> str:
+    return ".".join(map(str, layer)) or "any"
+
+
+def _layer_path(text: str) -> LayerPath:
+    return () if text == "any" else tuple(map(int, text.split(".")))

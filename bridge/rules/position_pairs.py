@@ -1,0 +1,172 @@
+"""The weights of one model that stand in the same place on both sides: by paths, by keys, or by layers and order.
+
+A position counts only if both sides have the same positions. With one layer more, the others may have moved, and
+then it takes the same name as well.
+"""
+
+from __future__ import annotations
+
+import re
+from collections import Counter, defaultdict
+from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence
+
+from bridge.core.identity import NTH_LAYER, LayerPath, Listed
+from bridge.rules.known_weights import KnownWeight, Pair, grouped, have_one_name, shapes_of, without_numbers
+from bridge.rules.model_pairs import ModelPair, path_below
+
+_LAYER_NUMBER = re.compile(rf"{NTH_LAYER}\d+")
+
+
+def by_paths(model: ModelPair) -> list[Pair]:
+    if model.our_root is None or model.their_root is None:
+        return []
+    ours = {path_below(model.our_root, weight): weight for weight in model.ours if weight.identity.path}
+    theirs = {path_below(model.their_root, weight): weight for weight in model.theirs if weight.identity.path}
+    return _at_equal_positions(ours, theirs)
+
+
+def by_keys(model: ModelPair) -> list[Pair]:
+    ours = {key: weight for weight in model.ours for key in weight.identity.keys}
+    theirs = {key: weight for weight in model.theirs for key in weight.identity.keys}
+    return _at_equal_positions(ours, theirs)
+
+
+def _at_equal_positions(ours: Mapping[str, KnownWeight], theirs: Mapping[str, KnownWeight]) -> list[Pair]:
+    may_have_moved = {_LAYER_NUMBER.sub(NTH_LAYER, position) for position in ours.keys() ^ theirs.keys()}
+    pairs = []
+    for position, weight in ours.items():
+        other = theirs.get(position)
+        if other is None:
+            continue
+        if _LAYER_NUMBER.sub(NTH_LAYER, position) not in may_have_moved or have_one_name(weight, other):
+            pairs.append((weight, other))
+    return pairs
+
+
+def by_layers(ours: Sequence[KnownWeight], theirs: Sequence[KnownWeight], automatic: Collection[str]) -> list[Pair]:
+    """One side may know less of the nesting than the other, so layers are taken as deep as both know them."""
+    known = {layer for weight in (*ours, *theirs) for layer in weight.identity.layers}
+    our_layers = _by_layer(ours, known)
+    their_layers = _by_layer(theirs, known)
+    pairs: list[Pair] = []
+    by_frozen_order: list[Pair] = []
+    for layer, weights in our_layers.items():
+        if layer in their_layers:
+            inside = _LayerPair(layer, weights, their_layers[layer], automatic)
+            pairs += inside.pairs
+            by_frozen_order += inside.by_frozen_order
+    if our_layers.keys() != their_layers.keys():
+        return [pair for pair in pairs if have_one_name(*pair)]
+    # Another choice of frozen layers changes such an order. If nothing else shows that the layers were made in another
+    # order, that may be what happened, and their numbers would be right.
+    renumbered = _out_of_creation_order(pairs, automatic)
+    if renumbered <= set(by_frozen_order):
+        return [pair for pair in pairs if pair not in renumbered]
+    return pairs
+
+
+def _by_layer(weights: Sequence[KnownWeight], known: Collection[LayerPath]) -> dict[LayerPath, list[KnownWeight]]:
+    layers = defaultdict(list)
+    for weight in weights:
+        for outer in {_outermost(layer, known) for layer in weight.identity.layers}:
+            layers[outer].append(weight)
+    return layers
+
+
+def _outermost(layer: LayerPath, known: Collection[LayerPath]) -> LayerPath:
+    return next(layer[:depth] for depth in range(len(layer) + 1) if layer[:depth] in known)
+
+
+def _out_of_creation_order(pairs: Sequence[Pair], automatic: Collection[str]) -> set[Pair]:
+    families = defaultdict(list)
+    for pair in pairs:
+        families[without_numbers(pair[0].identity.variable, automatic)].append(pair)
+    found = set()
+    for family in families.values():
+        as_we_made = sorted(family, key=lambda pair: _numbers_in(pair[0]))
+        as_they_made = sorted(family, key=lambda pair: _numbers_in(pair[1]))
+        found |= {one for one, other in zip(as_we_made, as_they_made, strict=True) if one != other}
+    return found
+
+
+def _numbers_in(weight: KnownWeight) -> list[tuple[int, str]]:
+    """Sorts `dense`, `dense_2` and `dense_10` in that order."""
+    return [(len(part), part) for part in reversed(weight.identity.variable.split("/"))]
+
+
+class _LayerPair:
+    """The weights in one layer of each side. They pair by ever less of their names, and by order where names repeat."""
+
+    def __init__(
+        self, layer: LayerPath, ours: list[KnownWeight], theirs: list[KnownWeight], automatic: Collection[str]
+    ) -> None:
+        self.layer = layer
+        self.automatic = automatic
+        self.pairs: list[Pair] = []
+        self.by_frozen_order: list[Pair] = []
+        self.is_order_disproved = False
+        identities = [weight.identity for weight in (*ours, *theirs)]
+        self.is_frozen_last = bool(layer) and any(identity.listed is Listed.FROZEN_LAST for identity in identities)
+        endings = [slice(None)]
+        if all(identity.is_named and identity.listed is not Listed.BY_CLASS for identity in identities):
+            endings += [slice(1, None), slice(-2, None), slice(-1, None)]
+        for ending in endings:
+            self._pair_like_names(ours, theirs, ending)
+            taken = {weight for pair in self.pairs for weight in pair}
+            ours = [weight for weight in ours if weight not in taken]
+            theirs = [weight for weight in theirs if weight not in taken]
+        if self.is_order_disproved:
+            self.pairs = [pair for pair in self.pairs if pair not in self.by_frozen_order]
+        if shapes_of(ours) == shapes_of(theirs):
+            for like_ours, like_theirs in _alike(ours, theirs, lambda weight: weight.shape):
+                if len(like_ours) == 1:
+                    self.pairs.append((like_ours[0], like_theirs[0]))
+
+    def _pair_like_names(self, ours: list[KnownWeight], theirs: list[KnownWeight], ending: slice) -> None:
+        def name_of(weight: KnownWeight) -> str:
+            parts = without_numbers(weight.identity.variable, self.automatic).split("/")
+            is_too_short = ending.start == 1 and len(parts) < 3  # what it drops is to be a model's name
+            return "/".join(parts if is_too_short else parts[ending])
+
+        for like_ours, like_theirs in _alike(ours, theirs, name_of):
+            if len(like_ours) == 1:
+                self.pairs.append((like_ours[0], like_theirs[0]))
+            else:
+                self._pair_in_order(like_ours, like_theirs)
+
+    def _pair_in_order(self, ours: list[KnownWeight], theirs: list[KnownWeight]) -> None:
+        our_order = self._in_order(ours)
+        their_order = self._in_order(theirs)
+        if not our_order or not their_order or self.is_order_disproved:
+            return
+        pairs = list(zip(our_order, their_order, strict=True))
+        if shapes_of(ours) == shapes_of(theirs) and any(one.shape != other.shape for one, other in pairs):
+            self.is_order_disproved = True
+            return
+        self.pairs += pairs
+        for side, listed in enumerate((our_order, their_order)):
+            lists = Counter(w.identity.layers for w in listed if w.identity.listed is Listed.FROZEN_LAST)
+            self.by_frozen_order += [pair for pair in pairs if lists[pair[side].identity.layers] > 1]
+
+    def _in_order(self, weights: list[KnownWeight]) -> list[KnownWeight]:
+        """Empty where their side does not know the order."""
+        ranks = {}
+        for weight in weights:
+            first = min(layer for layer in weight.identity.layers if layer[: len(self.layer)] == self.layer)
+            is_last = self.is_frozen_last and weight.identity.is_frozen
+            ranks[weight] = (is_last, first, weight.identity.order or 0)
+        in_layer = grouped(weights, lambda weight: ranks[weight][1])
+        for weight in weights:
+            if weight.identity.order is None and len(in_layer[ranks[weight][1]]) > 1:
+                return []
+        return sorted(weights, key=ranks.__getitem__) if len(set(ranks.values())) == len(weights) else []
+
+
+def _alike(
+    ours: Sequence[KnownWeight], theirs: Sequence[KnownWeight], key_of: Callable[[KnownWeight], Hashable]
+) -> Iterator[tuple[list[KnownWeight], list[KnownWeight]]]:
+    """Each side's weights with one key, where both have as many."""
+    their_groups = grouped(theirs, key_of)
+    for key, weights in grouped(ours, key_of).items():
+        if len(their_groups.get(key, ())) == len(weights):
+            yield weights, their_groups[key]
