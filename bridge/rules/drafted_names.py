@@ -10,6 +10,7 @@ from bridge.core import log, tree
 from bridge.core.checkpoint import CheckpointRecord
 from bridge.core.errors import RuleError, counted, some, table
 from bridge.core.identity import Identity, Listed
+from bridge.core.static_state import is_static
 from bridge.core.tensor import TensorRecord
 from bridge.reads import views
 from bridge.rules import weight_pairs
@@ -99,7 +100,8 @@ def _with_their_layers(
     found = {}
     for tensor in checkpoint.tensors:
         layer, _, leaf = tensor.name.rpartition("/")
-        if tensor.identity and tensor.name not in new_names and len(layers.get(layer, ())) == 1:
+        is_new = tensor.name not in new_names and (tensor.identity or is_static(tensor))
+        if is_new and len(layers.get(layer, ())) == 1:
             name = under(min(layers[layer]), leaf)
             if name not in drafted:
                 found[tensor.name] = [name]
