@@ -1,7 +1,5 @@
 """Where a weight stands in its model. Unlike an automatic name, that is the same in every process."""
 
-from __future__ import annotations
-
 from enum import StrEnum
 from typing import NamedTuple
 
@@ -36,7 +34,3 @@ class Identity(NamedTuple):
     @property
     def is_in_a_model(self) -> bool:
         return bool(self.layers or self.keys)
-
-    def agrees_with(self, other: Identity) -> bool:
-        """In all but the last two fields, which say nothing of its place."""
-        return self[:-2] == other[:-2]

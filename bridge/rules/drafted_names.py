@@ -94,7 +94,7 @@ def _with_their_layers(
     checkpoint: CheckpointRecord, new_names: Mapping[str, list[str]], drafted: set[str]
 ) -> dict[str, list[str]]:
     """Names for the weights that a layer has gained, such as a quantized kernel's scales."""
-    layers = defaultdict(set)
+    layers: dict[str, set[str]] = defaultdict(set)
     for old, names in new_names.items():
         layers[old.rpartition("/")[0]].update(name.rpartition("/")[0] for name in names)
     found = {}

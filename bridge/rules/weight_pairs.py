@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 
-from bridge.core.identity import NTH_LAYER
+from bridge.core.identity import NTH_LAYER, Identity
 from bridge.core.regions import Shape
 from bridge.rules import position_pairs
 from bridge.rules.known_weights import KnownWeight, Pair, grouped, shapes_of, stem, without_numbers
@@ -80,7 +80,7 @@ class _WeightPairer:
             other = by_name.get(weight.name)
             if other is None:
                 continue
-            if weight.identity.agrees_with(other.identity) or (other.has_only_a_name and not self._family(weight)):
+            if _place_of(weight) == _place_of(other) or (other.has_only_a_name and not self._family(weight)):
                 pairs.append((weight, other))
         return pairs
 
@@ -170,6 +170,10 @@ class _WeightPairer:
             others = self._left(theirs[family])
             for weight in self._left(ours[family]):
                 self.found.doubts += [(weight, other) for other in others[:_MOST_DOUBTS] if _both_claim(weight, other)]
+
+
+def _place_of(weight: KnownWeight) -> Identity:
+    return weight.identity._replace(automatic=(), is_drafted=False)
 
 
 def _both_claim(ours: KnownWeight, theirs: KnownWeight) -> bool:
