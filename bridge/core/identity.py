@@ -8,7 +8,7 @@ NTH_LAYER = "#"  # in a path or a key, before a layer's number
 UNKNOWN_NAME = "?"
 
 
-class Listed(StrEnum):
+class ListOrder(StrEnum):
     """What order a file lists its weights in."""
 
     AS_BUILT = ""
@@ -16,7 +16,7 @@ class Listed(StrEnum):
     BY_CLASS = "by class"  # only the layers of one class are in order
 
 
-class Identity(NamedTuple):
+class WeightIdentity(NamedTuple):
     """A weight's place, in each of the ways that its file can tell. A live model can tell them all."""
 
     variable: str = ""  # its own name, after those of the layers that it is in
@@ -25,7 +25,7 @@ class Identity(NamedTuple):
     keys: tuple[str, ...] = ()  # by classes, as its model's own file has it: `layers/dense#2/0`
     layers: tuple[LayerPath, ...] = ()  # as deep as is known. A shared layer has several
     order: int | None = None  # among the weights there
-    listed: Listed = Listed.AS_BUILT
+    listed: ListOrder = ListOrder.AS_BUILT
     is_frozen: bool = False
     is_named: bool = True  # if not, its reader made `variable` up
     automatic: tuple[str, ...] = ()  # the names in `variable` that are numbered in order of creation, without numbers

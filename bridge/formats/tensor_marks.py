@@ -12,7 +12,7 @@ from typing import Any
 from bridge.core import byte_codecs
 from bridge.core.checkpoint import CheckpointRecord
 from bridge.core.errors import Malformed
-from bridge.core.identity import Identity, Listed
+from bridge.core.identity import ListOrder, WeightIdentity
 from bridge.core.tensor import Purpose, Role, TensorRecord
 from bridge.formats import composite_entries
 from bridge.formats.schema import conforming, load_json
@@ -24,7 +24,7 @@ _IDENTITY = {
     "is_frozen?": bool, "is_named?": bool, "automatic?": [str],
 }  # fmt: skip
 _MARKS = {"role?": [str], "identity?": _IDENTITY, "convention?": str, "stray?": str}
-_USUAL = Identity()
+_USUAL = WeightIdentity()
 
 
 def add(entries: Sequence[dict[str, Any]], tensors: Sequence[TensorRecord]) -> None:
@@ -32,7 +32,7 @@ def add(entries: Sequence[dict[str, Any]], tensors: Sequence[TensorRecord]) -> N
         if tensor.role:
             entry["role"] = tensor.role
         if tensor.identity:
-            fields = zip(Identity._fields, tensor.identity, _USUAL, strict=True)
+            fields = zip(WeightIdentity._fields, tensor.identity, _USUAL, strict=True)
             entry["identity"] = {name: value for name, value, usual in fields if value != usual}
             entry["identity"].pop("is_drafted", None)
     composite_entries.add(entries, tensors)
@@ -53,7 +53,7 @@ def recall(checkpoint: CheckpointRecord, were_numbered: bool) -> None:
         return
     if checkpoint.convention == "equinox" and all(name.isdecimal() and len(name) < 10 for name in checkpoint):
         for tensor in checkpoint.tensors:
-            tensor.identity = Identity(order=int(tensor.name))
+            tensor.identity = WeightIdentity(order=int(tensor.name))
     elif checkpoint.convention.startswith("keras"):
         layer_positions.recall(checkpoint.tensors, were_numbered)
 
@@ -104,17 +104,17 @@ def _role(fields: list[str]) -> Role:
         raise Malformed(f"{fields!r} is not a role") from None
 
 
-def _identity(fields: Mapping[str, Any]) -> Identity:
-    if fields.get("listed", "") not in list(Listed):
+def _identity(fields: Mapping[str, Any]) -> WeightIdentity:
+    if fields.get("listed", "") not in list(ListOrder):
         raise Malformed(f"{fields['listed']!r:.60} is no known order of weights")
-    return Identity(
+    return WeightIdentity(
         variable=fields.get("variable", ""),
         model=fields.get("model", ""),
         path=fields.get("path", ""),
         keys=tuple(fields.get("keys", ())),
         layers=tuple(map(tuple, fields.get("layers", ()))),
         order=fields.get("order"),
-        listed=Listed(fields.get("listed", "")),
+        listed=ListOrder(fields.get("listed", "")),
         is_frozen=fields.get("is_frozen", False),
         is_named=fields.get("is_named", True),
         automatic=tuple(fields.get("automatic", ())),

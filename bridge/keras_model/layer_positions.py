@@ -7,7 +7,7 @@ from collections import defaultdict
 from collections.abc import Collection, Sequence
 from functools import lru_cache
 
-from bridge.core.identity import NTH_LAYER, Identity, LayerPath, Listed
+from bridge.core.identity import NTH_LAYER, LayerPath, ListOrder, WeightIdentity
 from bridge.core.tensor import TensorRecord
 from bridge.keras_model import weight_roles
 from bridge.keras_model.model_config import LayerConfig, snake_case, unnumbered
@@ -73,9 +73,9 @@ def recall(tensors: Sequence[TensorRecord], were_numbered: bool) -> None:
     for number, tensor in enumerate(tensors):
         if tensor.role is not None:
             continue
-        tensor.identity = Identity(variable=tensor.name)
+        tensor.identity = WeightIdentity(variable=tensor.name)
         if were_numbered:
             classes = [unnumbered(layer) for layer in tensor.name.split("/")[:-1]]
             tensor.identity = tensor.identity._replace(
-                layers=((),), order=number, listed=Listed.BY_CLASS, is_named=False, automatic=tuple(classes)
+                layers=((),), order=number, listed=ListOrder.BY_CLASS, is_named=False, automatic=tuple(classes)
             )

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from typing import Any
 
-from bridge.core.identity import Identity, LayerPath
+from bridge.core.identity import LayerPath, WeightIdentity
 from bridge.keras_model import layer_positions
 from bridge.keras_model.model_config import snake_case
 
@@ -34,7 +34,7 @@ def weights_of(layer: Any) -> list[Any]:
     return []
 
 
-def identities(model: Any, at: str) -> list[tuple[Any, Identity]]:
+def identities(model: Any, at: str) -> list[tuple[Any, WeightIdentity]]:
     """Each weight of a model, or of a layer by itself, with its identity. `at` is the model's path in a checkpoint."""
     saved = _SavedKeys(model)
     layers: dict[int, list[LayerPath]] = defaultdict(list)
@@ -48,7 +48,7 @@ def identities(model: Any, at: str) -> list[tuple[Any, Identity]]:
     found = []
     for weight in weights:
         name = getattr(weight, "path", None) or str(getattr(weight, "name", "")).removesuffix(":0")
-        identity = Identity(
+        identity = WeightIdentity(
             variable=name,
             model=at,
             keys=tuple(saved.keys[id(weight)]),

@@ -9,7 +9,7 @@ from typing import Any
 
 from bridge.core import static_state, tree
 from bridge.core.checkpoint import CheckpointRecord, Naming, renamed
-from bridge.core.identity import Identity
+from bridge.core.identity import WeightIdentity
 from bridge.core.sources import Source
 from bridge.core.tensor import Purpose, Role, TensorRecord
 from bridge.keras_model.layer_positions import LIST_POSITION
@@ -29,7 +29,7 @@ class KerasVariable:
     place: str = ""  # by classes and positions, which is what Keras 3 goes by when it loads
     aliases: tuple[str, ...] = ()
     role: Role | None = None  # a slot's has its weight's key
-    identity: Identity | None = None
+    identity: WeightIdentity | None = None
 
     @property
     def is_slot(self) -> bool:

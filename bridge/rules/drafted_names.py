@@ -9,7 +9,7 @@ from dataclasses import replace
 from bridge.core import log, tree
 from bridge.core.checkpoint import CheckpointRecord
 from bridge.core.errors import RuleError, counted, some, table
-from bridge.core.identity import Identity, Listed
+from bridge.core.identity import ListOrder, WeightIdentity
 from bridge.core.static_state import is_static
 from bridge.core.tensor import TensorRecord
 from bridge.reads import views
@@ -70,11 +70,11 @@ def give_identities(checkpoint: CheckpointRecord, model: ModelTable) -> None:
         if tensor.name in identities:
             tensor.identity = identities[tensor.name]
         elif model.needs_names and tensor.role is None and tensor.identity is None:
-            tensor.identity = Identity(variable=tensor.name)
+            tensor.identity = WeightIdentity(variable=tensor.name)
 
 
-def _is_numbered(identity: Identity) -> bool:
-    return not identity.is_named and identity.listed is Listed.BY_CLASS
+def _is_numbered(identity: WeightIdentity) -> bool:
+    return not identity.is_named and identity.listed is ListOrder.BY_CLASS
 
 
 def _refuse_doubts(doubts: Sequence[Pair], checkpoint: CheckpointRecord) -> None:

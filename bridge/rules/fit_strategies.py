@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Iterable
 
 from bridge.core.checkpoint import CheckpointRecord
-from bridge.core.identity import Identity
+from bridge.core.identity import WeightIdentity
 from bridge.core.tensor import Purpose, Role, TensorRecord
 from bridge.reads import views
 from bridge.rules import weight_pairs
@@ -38,7 +38,7 @@ class Candidates:
 def has_only_order(source: CheckpointRecord) -> bool:
     """Whether its leaves are only numbered, as they are until a rule names them."""
     identities = (tensor.identity for tensor in source.tensors)
-    return len(source) > 0 and all(i is not None and i == Identity(order=i.order) for i in identities)
+    return len(source) > 0 and all(i is not None and i == WeightIdentity(order=i.order) for i in identities)
 
 
 def _by_order(candidates: Candidates) -> None:

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import TypeVar
 
 from bridge.core.checkpoint import CheckpointRecord
-from bridge.core.identity import Identity
+from bridge.core.identity import WeightIdentity
 from bridge.core.regions import Shape
 
 Key = TypeVar("Key", bound=Hashable)
@@ -22,7 +22,7 @@ class KnownWeight:
 
     name: str
     shape: Shape
-    identity: Identity
+    identity: WeightIdentity
     has_only_a_name: bool = False
 
     @property
@@ -41,7 +41,7 @@ def weights_of(checkpoint: CheckpointRecord) -> list[KnownWeight]:
     weights = []
     for tensor in checkpoint.tensors:
         stored_as = tensor.key if tensor.role else tensor.name
-        identity = Identity(variable=stored_as.removesuffix(":0"))
+        identity = WeightIdentity(variable=stored_as.removesuffix(":0"))
         weights.append(KnownWeight(tensor.name, tensor.shape, identity, has_only_a_name=True))
     return weights
 

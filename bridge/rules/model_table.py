@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from bridge.core.checkpoint import CheckpointRecord
-from bridge.core.identity import UNKNOWN_NAME, Identity, LayerPath, Listed
+from bridge.core.identity import UNKNOWN_NAME, LayerPath, ListOrder, WeightIdentity
 from bridge.rules import folded_rows, toml_text
 from bridge.rules.folded_rows import Row
 from bridge.rules.known_weights import KnownWeight
@@ -102,14 +102,14 @@ def _row(weight: KnownWeight) -> Row:
 
 def _weight(row: Row, automatic: tuple[str, ...]) -> KnownWeight:
     check_fields(row, _COLUMNS)
-    identity = Identity(
+    identity = WeightIdentity(
         variable=row.get("variable") or row["name"],
         model=row.get("model", ""),
         path=row["name"] if row.get("path") == _AS_ITS_NAME else row.get("path", ""),
         keys=tuple(row.get("keys", "").split()),
         layers=tuple(map(_layer_path, row.get("layers", "").split())),
         order=int(row["order"]) if row.get("order") else None,
-        listed=Listed(row.get("listed", "")),
+        listed=ListOrder(row.get("listed", "")),
         is_frozen=row.get("frozen") == "yes",
         is_named=row.get("named") != "no",
         automatic=automatic,

@@ -10,7 +10,7 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence
 
-from bridge.core.identity import NTH_LAYER, LayerPath, Listed
+from bridge.core.identity import NTH_LAYER, LayerPath, ListOrder
 from bridge.rules.known_weights import KnownWeight, Pair, grouped, have_one_name, shapes_of, without_numbers
 from bridge.rules.model_pairs import ModelPair, path_below
 
@@ -106,9 +106,9 @@ class _LayerPair:
         self.by_frozen_order: list[Pair] = []
         self.is_order_disproved = False
         identities = [weight.identity for weight in (*ours, *theirs)]
-        self.is_frozen_last = bool(layer) and any(identity.listed is Listed.FROZEN_LAST for identity in identities)
+        self.is_frozen_last = bool(layer) and any(identity.listed is ListOrder.FROZEN_LAST for identity in identities)
         endings = [slice(None)]
-        if all(identity.is_named and identity.listed is not Listed.BY_CLASS for identity in identities):
+        if all(identity.is_named and identity.listed is not ListOrder.BY_CLASS for identity in identities):
             endings += [slice(1, None), slice(-2, None), slice(-1, None)]
         for ending in endings:
             self._pair_like_names(ours, theirs, ending)
@@ -145,7 +145,7 @@ class _LayerPair:
             return
         self.pairs += pairs
         for side, listed in enumerate((our_order, their_order)):
-            lists = Counter(w.identity.layers for w in listed if w.identity.listed is Listed.FROZEN_LAST)
+            lists = Counter(w.identity.layers for w in listed if w.identity.listed is ListOrder.FROZEN_LAST)
             self.by_frozen_order += [pair for pair in pairs if lists[pair[side].identity.layers] > 1]
 
     def _in_order(self, weights: list[KnownWeight]) -> list[KnownWeight]:

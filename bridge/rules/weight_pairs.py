@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 
-from bridge.core.identity import NTH_LAYER, Identity
+from bridge.core.identity import NTH_LAYER, WeightIdentity
 from bridge.core.regions import Shape
 from bridge.rules import position_pairs
 from bridge.rules.known_weights import KnownWeight, Pair, grouped, shapes_of, stem, without_numbers
@@ -172,7 +172,7 @@ class _WeightPairer:
                 self.found.doubts += [(weight, other) for other in others[:_MOST_DOUBTS] if _both_claim(weight, other)]
 
 
-def _place_of(weight: KnownWeight) -> Identity:
+def _place_of(weight: KnownWeight) -> WeightIdentity:
     return weight.identity._replace(automatic=(), is_drafted=False)
 
 

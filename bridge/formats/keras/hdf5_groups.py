@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from bridge.core.identity import UNKNOWN_NAME, Identity, LayerPath, Listed
+from bridge.core.identity import UNKNOWN_NAME, LayerPath, ListOrder, WeightIdentity
 from bridge.keras_model import layer_positions
 from bridge.keras_model.model_config import LayerConfig, unnumbered
 from bridge.keras_model.variables import KerasVariable
@@ -73,7 +73,7 @@ def give_identities(root: Hdf5Group) -> None:
         own = weight.objects[-1]
         variable = weight.entry.name.removesuffix(f"vars/{weight.number}")
         variable += UNKNOWN_NAME if variable != weight.entry.name else ""
-        identity = Identity(
+        identity = WeightIdentity(
             variable=variable,
             keys=(weight.key,),
             is_named=own.has_own_name or own.config is not None,
@@ -81,7 +81,7 @@ def give_identities(root: Hdf5Group) -> None:
         )
         if layers is None:
             order = position if _is_in_class_order(weight) else None
-            weight.entry.identity = identity._replace(layers=((),), order=order, listed=Listed.BY_CLASS)
+            weight.entry.identity = identity._replace(layers=((),), order=order, listed=ListOrder.BY_CLASS)
         elif weight.listed_layer is None:
             weight.entry.identity = identity._replace(layers=((0,),), order=weight.number)
         else:

@@ -8,7 +8,7 @@ from itertools import dropwhile, groupby
 from typing import TYPE_CHECKING, Any
 
 from bridge.core.errors import Malformed
-from bridge.core.identity import Identity, LayerPath, Listed
+from bridge.core.identity import LayerPath, ListOrder, WeightIdentity
 from bridge.core.tensor import Purpose, Role
 from bridge.formats import schema
 from bridge.keras_model import layer_positions, layer_settings, model_config, slot_names, slot_order, weight_roles
@@ -130,11 +130,11 @@ def _give_identities(layers: Mapping[str, Sequence[Named]], config: LayerConfig 
         entries = [entry for _, entry in layers[layer]]
         outer = 0 if layer == _OWN_WEIGHTS else number
         for order, (entry, inner) in enumerate(zip(entries, _inner_layers(entries, configs.get(layer)), strict=True)):
-            entry.identity = Identity(
+            entry.identity = WeightIdentity(
                 variable=entry.name,
                 layers=tuple((outer, *path) for path in inner),
                 order=order,
-                listed=Listed.FROZEN_LAST,
+                listed=ListOrder.FROZEN_LAST,
                 automatic=layer_positions.automatic_in(entry.name, classes),
             )
 

@@ -7,7 +7,7 @@ from functools import partial
 from bridge.core import limits
 from bridge.core.checkpoint import CheckpointRecord, of_tree
 from bridge.core.errors import FormatError
-from bridge.core.identity import Identity
+from bridge.core.identity import WeightIdentity
 from bridge.core.tensor import TensorRecord
 from bridge.core.tree import Container
 from bridge.formats import unreadable
@@ -36,7 +36,7 @@ def read(file: Location, start: int) -> CheckpointRecord:
         if at > size:  # and how many leaves are lost is unknown
             file.require(at)
         source = unreadable.deferring(file, partial(npy_record.source_of, header, stored, file, str(position)))
-        tensors.append(TensorRecord("", source, (position,), identity=Identity(order=position)))
+        tensors.append(TensorRecord("", source, (position,), identity=WeightIdentity(order=position)))
     checkpoint = of_tree("equinox", file, tensors, {(): Container.LIST})
     checkpoint.convention = "equinox"
     if start:

@@ -9,7 +9,7 @@ from functools import cached_property
 
 from bridge.core import limits
 from bridge.core.errors import Malformed
-from bridge.core.identity import NTH_LAYER, Identity, LayerPath
+from bridge.core.identity import NTH_LAYER, LayerPath, WeightIdentity
 from bridge.formats.tensorflow.object_graph import ObjectNode
 from bridge.keras_model import layer_positions
 
@@ -22,16 +22,16 @@ _LISTED_LAYER = re.compile(r"layer(_with_weights)?-\d+")
 _PUBLIC = {"_kernel": "kernel", "_embeddings": "embeddings"}
 
 
-def identities(nodes: Sequence[ObjectNode], names: Mapping[int, str]) -> dict[int, Identity]:
+def identities(nodes: Sequence[ObjectNode], names: Mapping[int, str]) -> dict[int, WeightIdentity]:
     """`names` has the variable name of each node that is a weight."""
     graph = _ModelGraph(nodes, names.keys())
     outside = graph.paths_from(0, "", stop_at_models=True)
-    found = {at: Identity(name, path=outside.get(at, "")) for at, name in names.items()}
+    found = {at: WeightIdentity(name, path=outside.get(at, "")) for at, name in names.items()}
     for model in reversed(graph.outermost_models(outside)):
         layers = graph.layers_of_weights(model)
         for at, path in graph.paths_from(model, outside[model]).items():
             if at in names:
-                found[at] = Identity(names[at], outside[model], path, layers=tuple(layers.get(at, [(0,)])))
+                found[at] = WeightIdentity(names[at], outside[model], path, layers=tuple(layers.get(at, [(0,)])))
     exported = graph.exported()
     for at, identity in found.items():
         if at in exported and not identity.path:
