@@ -22,7 +22,7 @@ from bridge.migration.given_rules import leaving_out
 from bridge.migration.rules_draft import Evidence, RulesDraft
 from bridge.migration.trace.keras_config import file_trace
 from bridge.migration.trace.traces import Trace, Traced, trace_record_of
-from bridge.rules import layer_numbers
+from bridge.rules import drafted_names
 from bridge.rules.language import Rules
 from bridge.storage.paths import PathLike
 from bridge.transfer import opener
@@ -78,7 +78,8 @@ def suggest(
     if not isinstance(src, Trace):
         source = plain_weights.for_drafting(source, target)
     given = leaving_out(chosen.rules or Rules(), source, chosen.include, chosen.exclude)
-    given = replace(given, notes=[*given.notes, *layer_numbers.caveats(source, target)])
+    drafted_names.refuse_other_names(source, given.source_model)
+    drafted_names.refuse_other_names(target, given.target_model)
     settings = (source_settings, target_settings)
     evidence = Evidence(given, answers.parsed(pairs))
     old, new, remark = _traces(src, source, like, target)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from enum import StrEnum
@@ -54,7 +55,8 @@ class CheckpointRecord(Mapping[str, TensorRecord]):
     convention: str = ""  # whose layouts its weights have, such as "keras", where that is known
     strays: Mapping[str, str] = field(default_factory=dict)  # a tensor, and the reversed rule that must not take it
     metadata: Mapping[str, Any] = field(default_factory=dict)  # the user's own, as JSON
-    numbers_its_layers: bool = False  # `dense_1` is the second Dense layer, and may have had another name
+    list_positions: re.Pattern[str] | None = None  # finds the keys and aliases that are only places in a list
+    keeps_leaf_order: bool = False  # its tensors are in the order in which its framework flattens them
     left_behind: tuple[str, ...] = ()  # what was saved together with it, and is not in it
 
     def __post_init__(self) -> None:
@@ -94,6 +96,9 @@ class CheckpointRecord(Mapping[str, TensorRecord]):
     def spares(self, leaf: TensorRecord) -> bool:
         """Whether a target's leaf that nothing here matches is to be left as it is."""
         return any(is_spared(leaf) for is_spared in self.target_only)
+
+    def is_list_position(self, name: str) -> bool:
+        return self.list_positions is not None and bool(self.list_positions.search(name))
 
     def candidates(self, name: str) -> list[TensorRecord]:
         found = self._by_any_name.get(name)

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 from bridge.core import dtypes
 from bridge.core.composites import Lora, Quantization
 from bridge.core.errors import BridgeError, DamagedError, Malformed, StorageError, parsing
+from bridge.core.identity import WeightIdentity
 from bridge.core.layout import Layout
 from bridge.core.lazy import np
 from bridge.core.regions import Region, Shape
@@ -57,6 +58,7 @@ class TensorRecord:
     key_impl: str = ""  # of a PRNG key
     box: str = ""  # the attribute of the wrapper that held it in a pytree, which files may count as a level
     role: Role | None = None
+    identity: WeightIdentity | None = None  # of a weight, where its file or its live model tells more than a name
     origin: str = ""  # what rules made it from, for reports
     quantization: Quantization | None = None
     lora: Lora | None = None

@@ -20,6 +20,7 @@ from bridge.migration.optimizer import averages, optimizers
 from bridge.migration.short_patterns import condensed, covering
 from bridge.migration.sides import Side
 from bridge.rules.language import Rules, SlotRule, as_rule
+from bridge.rules.model_table import ModelTable
 from bridge.rules.patterns import literal
 from bridge.rules.slot_trees import SlotTree
 
@@ -109,6 +110,8 @@ class RulesDraft:
             source_tree=stock_restore.outline(self.ours, self.theirs),
             target_tree=stock_restore.outline(self.theirs, self.ours),
             undecided=self.found.undecided,
+            source_model=ModelTable.of(self.ours.checkpoint),
+            target_model=ModelTable.of(self.theirs.checkpoint),
             paired=self._paired(),
         )
 

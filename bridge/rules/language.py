@@ -8,8 +8,9 @@ from typing import Any, NamedTuple
 
 from bridge.core.errors import BridgeError, RuleError
 from bridge.core.layout import Mesh
-from bridge.rules import toml_text
+from bridge.rules import model_table, toml_text
 from bridge.rules.learning_rates import LearningRate
+from bridge.rules.model_table import ModelTable
 from bridge.rules.patterns import literal, pattern
 from bridge.rules.rule_record import RuleRecord, blaming, check_fields, texts
 from bridge.rules.slot_trees import SlotTree
@@ -140,6 +141,9 @@ class Rules:
         check: What `suggest` found when it ran both models, or None. If it failed, the rules are an error to use until
             accepted. A rules file keeps its `ok` and its text.
         accepted: Whether the user takes the rules in spite of those two. `accept()` sets it.
+        source_model: Where the weights that `suggest` saw in its source stand in their model. By this the rules find
+            them in any file of that model, whatever they are called there.
+        target_model: The same, for its target.
         paired: How many of the source's layers `suggest` paired, and how many there are. No file keeps this.
 
     Example:
@@ -160,6 +164,8 @@ class Rules:
     assumed: Sequence[str] = field(default=(), kw_only=True)
     check: Any = field(default=None, kw_only=True, compare=False, repr=False)
     accepted: bool = field(default=False, kw_only=True)
+    source_model: ModelTable = field(default=ModelTable(), kw_only=True, compare=False, repr=False)
+    target_model: ModelTable = field(default=ModelTable(), kw_only=True, compare=False, repr=False)
     paired: tuple[int, int] | None = field(default=None, kw_only=True, compare=False, repr=False)
 
     def __post_init__(self) -> None:
@@ -197,7 +203,8 @@ class Rules:
         """Returns the rules that `text`, the content of a rules file, holds."""
         with blaming("not a rules file"):
             data = toml_text.parsed(text)
-            check_fields(data, ("rule", *_TABLES, "mesh", "check", "accepted", *_TREES, *_LISTS))
+            check_fields(data, ("rule", *_TABLES, "mesh", "check", "accepted", *_TREES, *_LISTS, *model_table.SIDES))
+            data |= model_table.tables_in(data)
             if "check" in data:
                 data["check"] = Verdict.parse(data["check"])
             for name in data.keys() & _TREES:
@@ -229,6 +236,7 @@ class Rules:
         blocks += [toml_text.table("[[undecided]]", _row_fields("undecided", row)) for row in self.undecided]
         blocks += [toml_text.table("[[rule]]", rule.fields()) for rule in records_of(self)]
         blocks += [toml_text.table("[[slot]]", _row_fields("slot", row)) for row in self.slots]
+        blocks += model_table.blocks(self.source_model, self.target_model)
         return "\n".join(blocks) or "# No rules: every tensor keeps its name.\n"
 
     def save(self, path: PathLike) -> None:
@@ -268,6 +276,8 @@ class Rules:
             target_only=kept,
             source_tree=self.target_tree,
             target_tree=self.source_tree,
+            source_model=self.target_model,
+            target_model=self.source_model,
             check=self.failed_check,
             paired=None,
         )

@@ -50,6 +50,9 @@ class ZipArchive:
             self.file.prefetch(range(offset, offset + READ_AHEAD_BYTES) for offset in offsets)
             yield from names
 
+    def comment_on(self, name: str) -> bytes:
+        return self._infos[name].comment
+
     def member(self, name: str) -> Member:
         info = self._infos[name]
         if info.flag_bits & _IS_ENCRYPTED or info.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):

@@ -35,12 +35,13 @@ class Unsupported:
     shape: Shape = ()
 
 
-def scan(file: Location) -> Any:
+def scan(file: Location) -> tuple[Any, bytes]:
+    """The tree, and any bytes in it that a repeated key hides."""
     scanner = _Scanner(file)
     root = scanner.value()
     if scanner.at != scanner.size:
         raise Malformed("it goes on after the end of its tree")
-    return root
+    return root, scanner.hidden
 
 
 def parses(file: Location) -> bool:
@@ -59,6 +60,7 @@ class _Scanner:
         self.stream = file.open()
         self.size = self.stream.seek(0, io.SEEK_END)
         self.values = 0
+        self.hidden = b""
         self._seek(0)
 
     def _seek(self, at: int) -> None:
@@ -90,7 +92,7 @@ class _Scanner:
         if not head:
             raise Malformed("it is truncated")
         if head[0] in _MAPS:
-            return {self._key(depth): self.value(depth + 1) for _ in range(self._next(self.unpacker.read_map_header))}
+            return self._map(depth)
         if head[0] in _LISTS:
             return [self.value(depth + 1) for _ in range(self._next(self.unpacker.read_array_header))]
         if head[0] not in _SIZED_EXTENSIONS and head[0] not in _FIXED_EXTENSIONS:
@@ -110,6 +112,15 @@ class _Scanner:
             return unpack()
         except (msgpack.UnpackException, ValueError) as error:
             raise Malformed(f"it is truncated, or not msgpack ({type(error).__name__})") from error
+
+    def _map(self, depth: int) -> dict[str | int, Any]:
+        items: dict[str | int, Any] = {}
+        for _ in range(self._next(self.unpacker.read_map_header)):
+            key = self._key(depth)
+            if isinstance(items.get(key), bytes):
+                self.hidden = items[key]
+            items[key] = self.value(depth + 1)
+        return items
 
     def _key(self, depth: int) -> str | int:
         key = self.value(depth + 1)

@@ -9,7 +9,7 @@ from bridge.core.checkpoint import CheckpointRecord
 from bridge.core.errors import Malformed
 from bridge.core.sources import Source
 from bridge.core.tensor import TensorRecord
-from bridge.formats import unreadable
+from bridge.formats import tensor_marks, unreadable
 from bridge.formats.npy import npy_record
 from bridge.storage.extents import ExtentRange
 from bridge.storage.location import Location
@@ -24,7 +24,11 @@ def read(file: Location) -> CheckpointRecord:
         source = unreadable.deferring(file, partial(_source, archive, name, key))
         aliases = (key.replace(".", "/"),) if "." in key else ()
         tensors.append(TensorRecord(key, source, tree.split(key), key, aliases, kind=npy_record.kind_of(source)))
-    return CheckpointRecord("npz", str(file), tensors, tree.arrange(tensors, file))
+    checkpoint = CheckpointRecord("npz", str(file), tensors, tree.arrange(tensors, file))
+    marks = [tensor_marks.decoded(archive.comment_on(name), file) for name in archive.names]
+    if any(marks):
+        tensor_marks.restore_alone(marks, checkpoint)
+    return checkpoint
 
 
 def _source(archive: ZipArchive, name: str, key: str) -> Source:

@@ -14,6 +14,7 @@ from bridge.core.errors import MismatchError
 from bridge.core.lazy import np
 from bridge.core.sources import raw_bytes
 from bridge.core.tensor import Kind, TensorRecord, reading
+from bridge.formats import tensor_marks
 from bridge.formats.npy import npy_record
 from bridge.formats.one_file import Appending, OneFileWriter
 from bridge.formats.writer_protocol import FileTask, Order, Stored, Task, Written
@@ -29,10 +30,11 @@ class NpzWriter(OneFileWriter):
         if problems := [(tensor.name, problem) for tensor in checkpoint.tensors if (problem := _problem(tensor))]:
             raise MismatchError(f"{checkpoint.path} cannot be written as npz", problems)
         super().__init__(b"", checkpoint.tensors, order, is_same_format)
+        self.comments = [tensor_marks.encoded(marks) if marks else b"" for marks in tensor_marks.alone(checkpoint)]
 
     def tasks_for(self, file: TaskFile) -> Sequence[Task]:
         """One task, since the list of members at the end needs every checksum."""
-        return [_WriteArchive(file, self.tensors, self.order.block_bytes)]
+        return [_WriteArchive(file, self.tensors, self.comments, self.order.block_bytes)]
 
 
 def _problem(tensor: TensorRecord) -> str | None:
@@ -52,6 +54,7 @@ class _WriteArchive(FileTask):
 
     file: TaskFile
     tensors: Sequence[TensorRecord]
+    comments: Sequence[bytes]  # NumPy ignores a member's comment, so that is where its marks go
     block_bytes: int
 
     @property
@@ -61,8 +64,10 @@ class _WriteArchive(FileTask):
     def __call__(self, tick: Tick) -> Written:
         written: dict[str, Any] = {}
         with self.file.sink(written, 0, self.block_bytes) as sink, zipfile.ZipFile(Appending(sink), "w") as archive:
-            for tensor in self.tensors:
-                with archive.open(zipfile.ZipInfo(f"{tensor.name}.npy"), "w", force_zip64=True) as member:
+            for tensor, comment in zip(self.tensors, self.comments, strict=True):
+                info = zipfile.ZipInfo(f"{tensor.name}.npy")
+                info.comment = comment
+                with archive.open(info, "w", force_zip64=True) as member:
                     self._write(tensor, member.write, tick)
         return written
 

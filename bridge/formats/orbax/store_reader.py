@@ -17,7 +17,7 @@ from bridge.formats import description
 from bridge.formats.orbax import files
 from bridge.formats.ranges import Packed
 from bridge.formats.schema import MapOf
-from bridge.formats.tensorflow.tf_keys import TfKeys
+from bridge.formats.tensorflow import tf_keys
 from bridge.formats.zarr.arrays import Arrays
 from bridge.formats.zarr.file_names import MANIFEST
 from bridge.storage.location import Location
@@ -64,7 +64,7 @@ def read(root: Location) -> CheckpointRecord:
 
         checkpoint = description.rebuild(described, "orbax", root, source_of)
         if described["tf_graph"] is not None:
-            checkpoint.native = TfKeys(_decoded(described["tf_graph"]) or None, described["tf_names"])
+            tf_keys.attach(checkpoint, _decoded(described["tf_graph"]) or None, described["tf_names"])
         return checkpoint
 
 

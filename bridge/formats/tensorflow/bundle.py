@@ -118,7 +118,7 @@ def read(prefix: Location, naming: Naming) -> CheckpointRecord:
         if sorted(entry["key"] for entry in described["tensors"]) != sorted(sources):
             raise Malformed("its header describes other tensors than it holds")
         checkpoint = description.rebuild(described, "tf", prefix, lambda entry: (entry["key"], sources[entry["key"]]))
-        checkpoint.native = tf_keys.TfKeys(graph, described["tf_names"])
+        tf_keys.attach(checkpoint, graph, described["tf_names"])
         return checkpoint
 
 
