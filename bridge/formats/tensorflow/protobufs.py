@@ -31,7 +31,7 @@ _SCHEMA = {
     "State": "string model_checkpoint_path 1, *string all_model_checkpoint_paths 2, "
     "*double all_model_checkpoint_timestamps 3, double last_preserved_timestamp 4",
     "Fingerprint": "uint64 checkpoint_hash 5, string uuid 7",
-    "KerasObject": "string config 5",
+    "KerasObject": "int32 number 2, string config 5",
     "KerasMetadata": "*KerasObject nodes 1",
     # Floats are declared as integers of their width, so that NaN payloads come through.
     "V1Values": "bytes raw 4, *fixed32 floats 5, *fixed64 doubles 6, *int32 ints 7, *bytes strings 8, "

@@ -1,0 +1,71 @@
+"""Configurations that lie in a SavedModel, beside a file of weights or in a TensorFlow.js model pair like layers."""
+
+import json
+
+import flax.linen as nn
+import keras
+import numpy as np
+import pytest
+import tf_keras
+
+import bridge
+from tests.frameworks import jax
+
+X = np.random.default_rng(0).normal(size=(2, 6)).astype(np.float32)
+
+
+class Port(nn.Module):
+    @nn.compact
+    def __call__(self, x):
+        x = nn.tanh(nn.Dense(6, name="c")(x))
+        x = x + nn.relu(nn.Dense(6, name="a")(x))
+        return nn.Dense(6, name="b")(x)
+
+
+def network(library):
+    """Its layers' names are those that Keras gives to positions, in another order."""
+    inputs = library.Input((6,))
+    x = library.layers.Dense(6, "tanh", bias_initializer="normal", name="dense_1")(inputs)
+    inner = library.Sequential([library.layers.Dense(6, "relu", name="branch")], name="inner")
+    return library.Model(inputs, library.layers.Dense(6, name="dense")(library.layers.Add()([x, inner(x)])))
+
+
+@pytest.fixture(scope="module")
+def port():
+    fresh = Port().init(jax.random.key(0), X)
+    return fresh, bridge.jax.trace(fresh, X, call=Port().apply)
+
+
+def assert_crosses(path, model, port):
+    fresh, traced = port
+    rules = bridge.suggest(path, like=traced)
+    assert rules.check.ok
+    np.testing.assert_allclose(Port().apply(bridge.jax.load(path, like=fresh, rules=rules), X), model(X), atol=1e-5)
+
+
+def test_the_metadata_of_a_saved_model(port, tmp_path):
+    model = network(tf_keras)
+    model.save(str(tmp_path / "sm"), save_traces=False)
+    assert_crosses(tmp_path / "sm", model, port)
+
+
+@pytest.mark.parametrize(("library", "name"), [(tf_keras, "w.h5"), (tf_keras, "m.weights.h5"), (keras, "m.weights.h5")])
+def test_json_beside_the_weights(library, name, port, tmp_path):
+    model = network(library)
+    model.save_weights(str(tmp_path / name))
+    (tmp_path / "architecture.json").write_text(model.to_json())
+    other = library.Sequential([library.Input((6,)), library.layers.Dense(2, name="other")])
+    (tmp_path / "another.json").write_text(other.to_json())
+    assert_crosses(tmp_path / name, model, port)
+    (tmp_path / "copy.json").write_text(model.to_json())
+    assert bridge.suggest(tmp_path / name, like=port[1]).check is None  # neither is known to be theirs
+
+
+def test_a_layers_model_of_tensorflow_js(port, tmp_path):
+    model = network(tf_keras)
+    weights = [{"name": w.name.removesuffix(":0"), "shape": list(w.shape), "dtype": "float32"} for w in model.weights]
+    (tmp_path / "w.bin").write_bytes(b"".join(values.tobytes() for values in model.get_weights()))
+    topology = {"keras_version": "2.15.0", "model_config": json.loads(model.to_json())}
+    document = {"modelTopology": topology, "weightsManifest": [{"paths": ["w.bin"], "weights": weights}]}
+    (tmp_path / "model.json").write_text(json.dumps(document))
+    assert_crosses(tmp_path / "model.json", model, port)
