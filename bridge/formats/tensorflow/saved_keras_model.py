@@ -54,7 +54,7 @@ def _in_saved_model(checkpoint: CheckpointRecord) -> dict[int, Any]:
     folder = locate(checkpoint.path)
     if (file := folder / tf_files.KERAS_METADATA).is_file():
         return {node.number: node.config for node in protobufs.parse(protobufs.KerasMetadata, file.read()).nodes}
-    texts = {}
+    texts: dict[int, Any] = {}
     if (file := folder / tf_files.GRAPHS[0]).is_file():
         for meta in graph_file.read(file, graph_file.SavedModelDef).message.meta_graphs:
             texts |= {number: saved.user_object.metadata for number, saved in enumerate(meta.object_graph_def.nodes)}
