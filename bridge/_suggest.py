@@ -11,7 +11,6 @@ from typing import Any
 from bridge.core.checkpoint import CheckpointRecord
 from bridge.core.user_warnings import warn
 from bridge.formats.tensorflow import keras_metadata
-from bridge.keras_model.variables import keras_model_of
 from bridge.migration import answers, plain_weights
 from bridge.migration.by_dataflow.dataflow_pairs import DataflowPairing
 from bridge.migration.by_name.answered_layers import TracedAnswers
@@ -20,7 +19,7 @@ from bridge.migration.check import forward_check
 from bridge.migration.correspondence import TensorNames
 from bridge.migration.given_rules import leaving_out
 from bridge.migration.rules_draft import Evidence, RulesDraft
-from bridge.migration.trace.keras_config import file_trace
+from bridge.migration.trace.keras_config import file_trace, found_configs
 from bridge.migration.trace.traces import Trace, Traced, trace_record_of
 from bridge.rules import drafted_names
 from bridge.rules.language import Rules
@@ -138,7 +137,7 @@ def _presented(model: Any, reading: ReadOptions) -> tuple[CheckpointRecord, Sett
         model = trace_record_of(model).model
     if isinstance(model, str | os.PathLike | Checkpoint):
         checkpoint = opener.opened(model, reading)
-        keras_model = keras_model_of(checkpoint)
+        keras_model = found_configs.model_of(checkpoint)
         return checkpoint, keras_model.settings if keras_model else keras_metadata.keras_settings(checkpoint)
     if sys.modules.get("tensorflow") and not _holds_keras_on_jax(model):
         from bridge.tf._trackables import PresentedRoot, holds_trackables

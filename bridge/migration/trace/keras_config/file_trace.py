@@ -14,7 +14,7 @@ from bridge.core.checkpoint import CheckpointRecord
 from bridge.core.errors import some
 from bridge.core.regions import Shape
 from bridge.keras_model.model_config import LayerConfig
-from bridge.keras_model.variables import keras_model_of
+from bridge.migration.trace.keras_config import found_configs
 from bridge.migration.trace.keras_config.model_graph import Wiring, references
 from bridge.migration.trace.keras_config.sketch import NotUnderstood, Sketch
 from bridge.migration.trace.program import Port, Program
@@ -36,7 +36,7 @@ class FileTrace(NamedTuple):
 
 
 def of_file(state: CheckpointRecord, other: Traced) -> FileTrace:
-    model = keras_model_of(state)
+    model = found_configs.model_of(state)
     if model is None:
         return FileTrace(None)
     if model.config is None or not model.config.is_model:
