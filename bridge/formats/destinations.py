@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 
+from bridge.core import limits
 from bridge.core.errors import DeniedError, DestinationError
 from bridge.storage import claims, commits
 from bridge.storage.local_transactions import LocalFiles, LocalFolder
@@ -25,6 +26,16 @@ def not_in_a_bucket(destination: Location) -> DestinationError:
     return DestinationError(
         f"{destination} exists, and a bucket cannot overwrite a folder in one step. Use a new path or step"
     )
+
+
+def readable(metadata: bytes, destination: Location) -> bytes:
+    """An index or a header, unless it is larger than a reader will take."""
+    if len(metadata) > limits.METADATA_BYTES:
+        raise DestinationError(
+            f"{destination} would need {len(metadata):,} bytes of metadata, and could not be read back with over "
+            f"{limits.METADATA_BYTES:,}. Write it in parts, with --include"
+        )
+    return metadata
 
 
 def refuse_half_removed(folder: Location, entries: Sequence[str]) -> None:
@@ -74,12 +85,13 @@ def file_transaction(
     check: Callable[[], None],
     data_files: Callable[[], Sequence[Location]] = tuple,
     other: OtherForm | None = None,
+    is_data_file: Callable[[str], bool] = lambda name: False,
 ) -> FileTransaction:
     if not file.remote:
-        return LocalFiles(file, check, data_files, other)
+        return LocalFiles(file, check, data_files, other, is_data_file)
     from bridge.storage.bucket_transactions import BucketFiles
 
-    return BucketFiles(file, check, data_files, other)
+    return BucketFiles(file, check, data_files, other, is_data_file)
 
 
 def folder_transaction(

@@ -24,7 +24,7 @@ class OneFileWriter(Writer):
     def __init__(
         self, header: bytes, tensors: Sequence[TensorRecord], order: Order, is_same_format: Callable[[Location], bool]
     ) -> None:
-        self.header = header
+        self.header = destinations.readable(header, order.destination)
         self.tensors = tensors
         self.order = order
         self.is_same_format = is_same_format

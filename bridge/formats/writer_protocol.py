@@ -21,7 +21,6 @@ from bridge.storage.transaction import Transaction
 
 T = TypeVar("T")
 Written = Mapping[str, Any]  # what a commit needs to know of the bytes, such as places and checksums, as JSON can hold
-_PART_BYTES = 8 << 20  # of an upload
 
 
 class Task(Protocol):
@@ -29,10 +28,6 @@ class Task(Protocol):
 
     @property
     def nbytes(self) -> int: ...
-
-    @property
-    def held_bytes(self) -> int:
-        """What it buffers for a bucket."""
 
     def __call__(self, tick: Tick) -> Written: ...
 
@@ -166,10 +161,6 @@ class FileTask(TensorTask):
     @property
     def nbytes(self) -> int:
         return sum(item.nbytes for item in self.items)
-
-    @property
-    def held_bytes(self) -> int:
-        return min(self.nbytes, _PART_BYTES) if self.file.remote else 0
 
 
 @dataclass(frozen=True)

@@ -18,7 +18,7 @@ from bridge.runs import exports, step_choice, step_names
 from bridge.runs.run import ask
 from bridge.runs.step_choice import StepChoice
 from bridge.runs.survey import is_unfinished
-from bridge.storage import commits
+from bridge.storage import commits, links
 from bridge.storage.location import Location
 from bridge.storage.staging import UNFINISHED
 
@@ -73,6 +73,8 @@ def _find(at: Location, wanted: StepChoice) -> _Found:
     at = commits.standing_for(at)
     if entries := at.names():
         return _from_folder(at, entries, wanted)
+    if links.is_link(at) and not at.is_dir() and not links.is_link(at.resolved()):  # as to a TF prefix, or to shards
+        return _find(at.resolved(), wanted)
     beside = []
     with suppress(DeniedError):
         beside = at.parent.names(at.name)

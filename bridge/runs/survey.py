@@ -101,12 +101,19 @@ class Survey:
         return FolderEntry(folder, table.named("orbax") if is_orbax_step else None)
 
 
-def is_unfinished(folder: Location, entries: Sequence[str]) -> bool:
-    """Whether a folder is, or is an item of, a save that is still running or has died."""
-    for name in folder.url.split("/")[-3:]:
+def is_named_unfinished(path: str) -> bool:
+    """Whether a folder, its step or its run has the name of a save that has not been committed."""
+    for name in path.split("/")[-3:]:
         is_standing_in = name == commits.ARRIVING or name.endswith(commits.PREVIOUS)
         if (UNFINISHED in name and not is_standing_in) or orbax.PARTIAL_SAVE in name:
             return True
+    return False
+
+
+def is_unfinished(folder: Location, entries: Sequence[str]) -> bool:
+    """Whether a folder is, or is an item of, a save that is still running or has died."""
+    if is_named_unfinished(folder.url):
+        return True
     if step_record.is_uncommitted(folder, entries):
         return True
     step = folder.parent

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager, suppress
+from functools import partial
 from typing import Any
 
 from bridge.core import log
@@ -28,6 +30,32 @@ def _put(file: Location, content: Content, expected: Version | None) -> bool:
 
 def _remove_all(folder: Location, objects: Collection[Location]) -> None:
     folder.each(lambda file: BucketPath(file.url).remove_version(ANY), objects)
+
+
+def _together(place: Location, *requests: Callable[[], Any]) -> list[Any]:
+    return place.each(lambda request: request(), requests)
+
+
+def _uploads_in(folder: Location, prefix: str = "") -> list[tuple[str, str]]:
+    """The unfinished ones, each as a path and a receipt. No listing shows them, but they are billed."""
+    return BucketPath(folder.url).unfinished_uploads(prefix)
+
+
+def _discard_all(folder: Location, uploads: Collection[tuple[str, str]]) -> None:
+    with suppress(BridgeError):
+        folder.each(lambda upload: BucketPath(f"{folder}/{upload[0]}").discard(upload[1]), uploads)
+
+
+def _clear_up(folder: Location, objects: Collection[Location], uploads: Collection[tuple[str, str]]) -> None:
+    """After a commit, which stands even where the bucket's policy lets nothing be deleted."""
+    try:
+        _together(folder, lambda: _remove_all(folder, objects), lambda: _discard_all(folder, uploads))
+    except StorageError as error:
+        log.debug(f"leaving files that are no longer needed: {error}")
+
+
+def discard_uploads(folder: Location, prefix: str = "") -> None:
+    _discard_all(folder, _uploads_in(folder, prefix))
 
 
 class BucketFiles(FileTransaction):
@@ -62,10 +90,12 @@ class BucketFiles(FileTransaction):
 
     def commit(self, content: Content, data: Mapping[Location, Content], reserved: Collection[Location] = ()) -> None:
         folder = self.destination.parent
+        contents = {self.destination: content, **data}
+        own_uploads = [(file.name, receipt) for file, receipt in contents.items() if isinstance(receipt, str)]
         try:
-            old_data, old_parts, versions = self._look_around()
+            versions, old_data, old_parts, uploads = self._look_around([file.name for file in contents])
         except BaseException:
-            self._discard({self.destination: content, **data})
+            _discard_all(folder, own_uploads)
             raise
         is_ours = versions == self.seen and set(reserved) <= set(old_data)
         placed: list[Location] = []
@@ -73,26 +103,31 @@ class BucketFiles(FileTransaction):
             was_put = folder.each(lambda file: _put(file, data[file], None), data)
             placed = [file for file, is_there in zip(data, was_put, strict=True) if is_there]
         if not (is_ours and len(placed) == len(data) and _put(self.destination, content, self.seen[0])):
-            self._discard({self.destination: content, **data})
+            _discard_all(folder, own_uploads)
             _remove_all(folder, placed)
             _remove_all(folder, reserved)
             raise self.superseded()
+        spent = list(old_parts)
         if self._removed_other_form():
-            _remove_all(folder, [file for file in old_data if file not in data and file not in reserved])
+            spent += [file for file in old_data if file not in data and file not in reserved]
         log.debug(f"committed {self.destination}")
-        _remove_all(folder, old_parts)
+        _clear_up(folder, spent, [upload for upload in uploads if self._is_of_a_rival(upload[0], data)])
 
-    def _look_around(self) -> list[Any]:
-        """The data files, the parts of uploads and the versions, asked together."""
-        questions: list[Callable[[], Any]] = [self.data_files, self._parts_of_uploads, self._versions]
-        return self.destination.each(lambda ask: ask(), questions)
+    def _is_of_a_rival(self, name: str, data: Collection[Location]) -> bool:
+        """Whether an upload of that name, if it began before this commit, is for this destination and is not needed."""
+        return name == self.destination.name or (self.is_data_file(name) and self.destination.parent / name not in data)
+
+    def _look_around(self, names: list[str]) -> list[Any]:
+        folder = self.destination.parent
+        uploads = partial(_uploads_in, folder, os.path.commonprefix(names))  # noqa: RUF071
+        return _together(folder, self._versions, self.data_files, self._parts_of_uploads, uploads)
 
     def _parts_of_uploads(self) -> list[Location]:
         """Those in staging folders, where a service keeps parts as objects."""
         folder = self.destination.parent
         with suppress(DeniedError):
             paths = folder.files(self.destination.name + staging.UNFINISHED)
-            return [folder / path for path in paths if staging.is_scratch(path.partition("/")[0])]
+            return [folder / path for path in paths if commits.is_staged(path)]
         return []
 
     def _removed_other_form(self) -> bool:
@@ -109,11 +144,6 @@ class BucketFiles(FileTransaction):
         if self.other.is_preferred:
             raise self.superseded()
         return False
-
-    def _discard(self, contents: Mapping[Location, Content]) -> None:
-        receipts = {BucketPath(file.url): receipt for file, receipt in contents.items() if isinstance(receipt, str)}
-        with suppress(BridgeError):
-            self.destination.each(lambda file: file.discard(receipts[file]), receipts)
 
 
 class BucketFolder(FolderTransaction):
@@ -160,7 +190,7 @@ class BucketFolder(FolderTransaction):
 
     def commit(self, marker: str, is_of_format: Callable[[str], bool] = lambda path: False) -> None:
         folder = self.destination
-        before = folder.files()
+        before, uploads = _together(folder, folder.files, lambda: _uploads_in(folder))
         is_all_there = {f"{folder}/{path}" for path in before} >= {source.url for source in self.sources.values()}
         if marker in before or CLAIM in before or not is_all_there:
             raise self.superseded()
@@ -179,9 +209,10 @@ class BucketFolder(FolderTransaction):
         log.debug(f"committed {folder}")
         spent = {claim_file.name, *earlier.files}
         for path in before:
-            if staging.is_scratch(path.partition("/")[0]) or self.is_task_file(path) or is_of_format(path):
+            if commits.is_staged(path) or self.is_task_file(path) or is_of_format(path):
                 spent.add(path)
-        _remove_all(folder, [folder / path for path in spent - self.sources.keys()])
+        uploads = [(path, at) for path, at in uploads if commits.is_staged(path) or self.is_task_file(path)]
+        _clear_up(folder, [folder / path for path in spent - self.sources.keys()], uploads)
 
     def _sign(self, file: BucketPath, version: Version | None, paths: Collection[str]) -> Claim:
         """Adds this writer to the claim, and gives the claim as it was before."""
@@ -196,7 +227,8 @@ class BucketFolder(FolderTransaction):
 
 def remove_folder(folder: Location, markers: Collection[str]) -> None:
     """Under a claim, so that half of it is never taken for the whole, and is known for ours after a kill."""
-    paths = set(folder.files()) - {CLAIM}
+    listed, _ = _together(folder, folder.files, lambda: discard_uploads(folder))
+    paths = set(listed) - {CLAIM}
     (folder / CLAIM).write(Claim(frozenset(paths)).dumps())
     _remove_all(folder, [folder / path for path in paths if path.rpartition("/")[2] in markers])
     _remove_all(folder, [folder / path for path in paths if path.rpartition("/")[2] not in markers])

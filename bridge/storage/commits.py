@@ -29,7 +29,13 @@ def standing_for(folder: Location) -> Location:
 def is_bookkeeping(path: str) -> bool:
     """Whether a path in a folder is in one of our staging folders, is a claim, or came with a new file system."""
     name = path.partition("/")[0]
-    return staging.is_scratch(name) or name.endswith(claims.CLAIM) or name == "lost+found"
+    return is_staged(path) or name.endswith(claims.CLAIM) or name == "lost+found"
+
+
+def is_staged(path: str) -> bool:
+    """Whether a path in a folder is in one of our staging folders, or is a part of an upload."""
+    names = path.split("/")
+    return staging.is_scratch(names[0]) or staging.PARTS in names
 
 
 def contents(folder: Location) -> list[str]:

@@ -31,17 +31,22 @@ def stem_behind(stem: Location, suffix: str) -> Location:
 @contextmanager
 def renewed(new: Mapping[Location, Location], there: Callable[[], Sequence[Location]]) -> Iterator[None]:
     """Around a commit that gives data files other names: links to the `new` ones, in place of those that it breaks."""
-    for link, target in new.items():
-        if link.resolved() != target.resolved():
-            link.remove()
-            with attempting("link to", target):
-                os.symlink(os.path.relpath(target.resolved().url, link.parent.resolved().url), link.url)
+    _point(new)
     try:
         yield
+        _point(new)  # a writer that lost may have taken them for broken
     finally:
         for link in there():
             if is_link(link) and not link.is_file():
                 link.remove()
+
+
+def _point(links: Mapping[Location, Location]) -> None:
+    for link, target in links.items():
+        if link != target and link.resolved() != target.resolved():
+            link.remove()
+            with attempting("link to", target):
+                os.symlink(os.path.relpath(target.resolved().url, link.parent.resolved().url), link.url)
 
 
 def targets_in(folder: Location, depth: int = _DEPTH) -> list[Location]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import errno
 import os
 import stat
 import time
@@ -11,7 +12,7 @@ from typing import Any, Self
 
 from bridge.core.errors import StorageError
 from bridge.storage import permissions, system
-from bridge.storage.location import Location, Sink
+from bridge.storage.location import Location, Sink, is_litter
 from bridge.storage.sinks import BulkSink, PlainSink
 from bridge.storage.versions import ANY, Version, changed
 
@@ -62,6 +63,8 @@ class LocalPath(Location):
         except (FileNotFoundError, NotADirectoryError, UnicodeError):
             return None
         except OSError as error:
+            if error.errno == errno.ENAMETOOLONG:  # as a long name is with the suffix of some format
+                return None
             raise _refused("look at", self, error) from error
 
     def size(self) -> int | None:
@@ -110,7 +113,7 @@ class LocalPath(Location):
 
     def names(self, prefix: str = "") -> list[str]:
         with attempting("list", self), suppress(FileNotFoundError, NotADirectoryError):
-            return sorted(name for name in os.listdir(self.url) if name.startswith(prefix))
+            return sorted(name for name in os.listdir(self.url) if name.startswith(prefix) and not is_litter(name))
         return []
 
     def read_into(self, offset: int, buffer: Any) -> None:

@@ -17,6 +17,7 @@ from bridge.storage.location import Location
 from bridge.storage.locks import claimed, locked
 
 UNFINISHED = ".orbax-checkpoint-tmp"  # Orbax skips folders with this in their name
+PARTS = ".bridge-parts"  # the folder of the parts of an upload, where a service keeps those as objects
 _STAGING = re.compile(
     rf"(?P<destination>.*){re.escape(UNFINISHED)}-bridge-[0-9a-f]{{12}}(-(?P<host>[0-9a-f]{{8}}))?", re.S
 )

@@ -61,7 +61,8 @@ class OtherForm(NamedTuple):
 class FileTransaction(Transaction):
     """A write that commits by replacing one file, `destination`, which may refer to data files beside it.
 
-    `data_files` lists those that are there, or of them those that a commit may remove.
+    `data_files` lists those that are there, or of them those that a commit may remove. `is_data_file` knows their
+    names, by which a bucket's unfinished uploads are found.
     """
 
     def __init__(
@@ -70,10 +71,12 @@ class FileTransaction(Transaction):
         check: Callable[[], None],
         data_files: Callable[[], Sequence[Location]] = tuple,
         other: OtherForm | None = None,
+        is_data_file: Callable[[str], bool] = lambda name: False,
     ) -> None:
         super().__init__(destination, check)
         self.data_files = data_files
         self.other = other
+        self.is_data_file = is_data_file
 
     def leftovers(self) -> Collection[str]:
         """The names of the data files that a killed commit with an `other` form was placing or removing."""

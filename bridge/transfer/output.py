@@ -9,11 +9,12 @@ from bridge.core.checkpoint import CheckpointRecord
 from bridge.core.errors import BridgeError, counted
 from bridge.core.report import Report, format_size, parse_size
 from bridge.core.user_warnings import warn
-from bridge.formats import table, unreadable
+from bridge.formats import foreign_suffixes, table, unreadable
 from bridge.formats.protocol import Format, WrittenFormat
 from bridge.formats.writer_protocol import Order, Writer
 from bridge.rules import target_fit
 from bridge.rules.target_fit import Fit
+from bridge.runs import destination_names
 from bridge.runs.new_step import StepPlace
 from bridge.storage.location import Location
 from bridge.storage.paths import locate
@@ -64,6 +65,8 @@ class Output:
             filled = target_fit.into_template(found, template)
             format.check_template(filled, locate(template.path))
             output = cls(filled, format, locate(template.path), tuple(found.missing), tuple(found.unused))
+        if to is None and implied is None and destination is not None:
+            _refuse_foreign_suffix(destination, output.template)
         unreadable.refuse_any(output.checkpoint.tensors)
         if not output.format.holds_string_arrays:
             output = replace(output, checkpoint=static_strings.as_bytes(output.checkpoint))
@@ -73,6 +76,8 @@ class Output:
 
     def writer(self, order: Order) -> Writer:
         write_guards.spare_the_source(self.checkpoint.footprint, order, self.format)
+        if not order.is_step:
+            destination_names.require_findable(order.destination, self.format)
         write_guards.require_readable(self.checkpoint)
         log.debug(f"writing {order.destination} as {self.format.name}")
         return self.format.plan(self.checkpoint, replace(order, template=self.template))
@@ -116,6 +121,16 @@ def _written_alone(implied: Format, destination: Location | None) -> WrittenForm
         how = "only through a template. Pass like=" if implied.as_template() else "by no conversion. Change the name"
         raise BridgeError(f"{destination} is named as {implied.title}, which is written {how}, or choose with to=")
     return table.chosen(implied.name)
+
+
+def _refuse_foreign_suffix(destination: Location, template: Location | None) -> None:
+    """A template of that suffix shows that the user keeps this format under it."""
+    suffix = foreign_suffixes.suffix_of(destination)
+    if suffix and (template is None or foreign_suffixes.suffix_of(template) != suffix):
+        raise BridgeError(
+            f"{destination} is named as {foreign_suffixes.kind_of(destination)}, which no conversion writes. Change "
+            f"the name, or choose one of {', '.join(table.choices())} with to="
+        )
 
 
 def _compare_with_template(asked: WrittenFormat, format: WrittenFormat, template: CheckpointRecord) -> None:

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from math import prod
 
 from bridge.core import limits
 from bridge.core.checkpoint import CheckpointRecord
 from bridge.core.errors import DestinationError, MismatchError
+from bridge.core.regions import Shape
 from bridge.formats.protocol import WrittenFormat
 from bridge.formats.writer_protocol import Order
 from bridge.storage.location import Location
@@ -39,6 +41,11 @@ def _possible_links(sources: Sequence[Location]) -> list[Location]:
 
 
 def require_readable(checkpoint: CheckpointRecord) -> None:
-    advice = f"it has over {limits.RANK} axes; reshape it with a rule"
-    if problems := [(tensor.name, advice) for tensor in checkpoint.tensors if len(tensor.shape) > limits.RANK]:
+    advice = f"it has over {limits.RANK} axes or 2**56 elements; reshape it with a rule"
+    if problems := [(tensor.name, advice) for tensor in checkpoint.tensors if _is_over_the_limits(tensor.shape)]:
         raise MismatchError(f"{checkpoint.path} could not be read back, so it is not written", problems)
+
+
+def _is_over_the_limits(shape: Shape) -> bool:
+    """As a reader counts, to whom an empty axis is as long as 1."""
+    return len(shape) > limits.RANK or prod(filter(None, shape)) > limits.ELEMENTS

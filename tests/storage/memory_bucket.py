@@ -77,5 +77,8 @@ class MemoryBucket(BucketClient):
         sent = self.parts.pop((key, upload))
         self._store(key, b"".join(sent[part["number"]] for part in parts), write_id)
 
+    def unfinished_uploads(self, prefix):
+        return [(key, upload) for key, upload in self.parts if key.startswith(prefix)]
+
     def abort_upload(self, key, upload):
         self.parts.pop((key, upload), None)

@@ -42,6 +42,7 @@ FORMATS = {
 FOLDERS = ("store", "saved_model", "keras_folder")
 BUCKET_CHANGES = ("put", "delete", "copy", "complete_upload")
 BUCKET_REQUESTS = (*BUCKET_CHANGES, "head", "get", "list", "begin_upload", "put_part", "abort_upload")
+RACES = [*FORMATS, "items", "steps of orbax", "steps of tf"]
 
 
 @pytest.fixture(scope="module")
@@ -222,19 +223,50 @@ def require_success_or_refusal(writer):
         raise error
 
 
+def planned_save(folder, number, **options):
+    """What `save` does, without the rule that one process makes one save at a time."""
+    request = SaveRequest.of(locate(folder), {"memory": "1MiB", **options})
+    values = opener.opened({"a": np.full(4, number), "b": np.full(4, number)}, request.reading)
+    output, order = request.output(values)
+
+    def save():
+        request.runner.write(output.writer(order))
+        request.finish(output, order)
+
+    return save
+
+
+def race_for_steps(folder, to, seed):
+    """Saves of different steps prune each other. The run never opens below the highest that reported success."""
+    stage = Stage(random.Random(seed))
+    planned_save(folder, 0, step=0, to=to)()
+    writers = {step: stage.start(planned_save(folder, step, step=step, to=to, keep=1)) for step in (1, 2, 3)}
+
+    def after_turn(has_changed):
+        if has_changed:
+            done = [
+                step for step, writer in writers.items() if writer.outcome.done() and not writer.outcome.exception()
+            ]
+            assert whole_save_at(folder) >= max(done, default=0)
+
+    stage.run(after_turn)
+    after_turn(True)
+    for writer in writers.values():
+        require_success_or_refusal(writer)
+    planned_save(folder, 4, step=4, to=to, keep=1)()
+    assert bridge.steps(folder) == [4]
+
+
 def race_for_items(folder, seed):
     """Each item that reports success is recorded and whole, and of two saves of one item at most one succeeds."""
     choice = random.Random(seed)
     stage = Stage(choice)
 
-    def save(item, number):
-        request = SaveRequest.of(locate(folder), {"step": 1, "item": item, "memory": "1MiB"})
-        values = opener.opened({"a": np.full(4, number), "b": np.full(4, number)}, request.reading)
-        output, order = request.output(values)
-        request.runner.write(output.writer(order))
-        request.finish(output, order)
-
     items = [choice.choice(["state", "data", "ema"]) for _ in range(3)]
+
+    def save(item, number):
+        planned_save(folder, number, step=1, item=item)()
+
     writers = [stage.start(partial(save, item, number)) for number, item in enumerate(items)]
 
     def after_turn(has_changed):
@@ -262,6 +294,8 @@ def race(folder, format, templates, seed):
             warnings.simplefilter("ignore", bridge.BridgeWarning)
             if format == "items":
                 race_for_items(folder, seed)
+            elif format.startswith("steps of "):
+                race_for_steps(folder, format.removeprefix("steps of "), seed)
             else:
                 Race(folder, format, templates, seed).run()
     except BaseException as error:
@@ -269,7 +303,7 @@ def race(folder, format, templates, seed):
         raise
 
 
-@pytest.mark.parametrize("format", [*FORMATS, "items"])
+@pytest.mark.parametrize("format", RACES)
 def test_on_file_systems(format, templates, tmp_path):
     for seed in range(SEEDS):
         with pytest.MonkeyPatch.context() as patch:
@@ -277,7 +311,7 @@ def test_on_file_systems(format, templates, tmp_path):
             race(f"{tmp_path}/{seed}", format, templates, seed)
 
 
-@pytest.mark.parametrize("format", [*FORMATS, "items"])
+@pytest.mark.parametrize("format", RACES)
 def test_in_a_bucket_in_memory(format, templates):
     for seed in range(2 * SEEDS):
         with pytest.MonkeyPatch.context() as patch:
@@ -288,7 +322,7 @@ def test_in_a_bucket_in_memory(format, templates):
 def scenario_on_a_server(templates, kind):
     server = servers.Server(kind)
     client = bucket.client_of("s3", "bucket")
-    for number, format in enumerate([*FORMATS, "items"]):
+    for number, format in enumerate(RACES):
         with pytest.MonkeyPatch.context() as patch:
             pause_at_requests(patch, client, number)
             race(f"{server.url}/{number}", format, templates, number)

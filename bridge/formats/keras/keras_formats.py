@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from bridge.formats.writer_protocol import Order, Writer
 
 _HDF5 = b"\x89HDF\r\n\x1a\n"
+_LISTS_WEIGHTS = re.compile(re.escape(WEIGHTS.encode()) + rb"(?!\.npy|/)")
 _SHARD = re.compile(r"(.*)_\d{5,}\.weights\.h5")
 _STATE_TREE = re.compile(rb"\('(metrics|optimizer|(non_)?trainable)_variables',")
 
@@ -44,10 +45,11 @@ class KerasArchive(WrittenByKeras):
     def sniff_file(self, file: Location, head: bytes) -> bool:
         if not head.startswith(b"PK\3\4"):
             return False
-        if file.name.endswith(".keras") or b'"keras_version"' in head:
+        is_npz = head[30 : 30 + int.from_bytes(head[26:28], "little")].endswith(b".npy")
+        if not is_npz and (file.name.endswith(".keras") or b'"keras_version"' in head):
             return True
         size = file.size() or 0
-        return WEIGHTS.encode() in file.read_range(max(0, size - 65536), min(size, 65536))
+        return _LISTS_WEIGHTS.search(file.read_range(max(0, size - 65536), min(size, 65536))) is not None
 
     def read(self, at: Location, naming: Naming) -> CheckpointRecord:
         from bridge.formats.keras import keras_reader
@@ -90,7 +92,8 @@ class KerasShards(Format):
 
     def sniff_file(self, file: Location, head: bytes) -> bool:
         is_named_so = file.name.endswith((".weights.json", f".h5{shard_index.SUFFIX}"))
-        return b'"weight_map"' in head and (b'.h5"' in head or is_named_so)
+        lists_h5 = b'.h5"' in head and not file.name.endswith(f".safetensors{shard_index.SUFFIX}")
+        return b'"weight_map"' in head and (lists_h5 or is_named_so)
 
     def is_shard(self, name: str, siblings: Sequence[str]) -> bool:
         shard = _SHARD.fullmatch(name)

@@ -8,9 +8,10 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from bridge.core import limits
 from bridge.core.cancellation import Tick
 from bridge.core.checkpoint import CheckpointRecord
-from bridge.core.errors import MismatchError
+from bridge.core.errors import BridgeError, MismatchError
 from bridge.core.lazy import np
 from bridge.core.sources import raw_bytes
 from bridge.core.tensor import Kind, TensorRecord, reading
@@ -29,6 +30,8 @@ class NpzWriter(OneFileWriter):
     def __init__(self, checkpoint: CheckpointRecord, order: Order, is_same_format: Callable[[Location], bool]) -> None:
         if problems := [(tensor.name, problem) for tensor in checkpoint.tensors if (problem := _problem(tensor))]:
             raise MismatchError(f"{checkpoint.path} cannot be written as npz", problems)
+        if not checkpoint.tensors and not order.destination.name.endswith(".npz"):
+            raise BridgeError(f"{checkpoint.path} has no tensors, and an empty npz opens only if its name ends in .npz")
         super().__init__(b"", checkpoint.tensors, order, is_same_format)
         self.comments = [tensor_marks.encoded(marks) if marks else b"" for marks in tensor_marks.alone(checkpoint)]
 
@@ -40,6 +43,8 @@ class NpzWriter(OneFileWriter):
 def _problem(tensor: TensorRecord) -> str | None:
     if re.search("[\0\ud800-\udfff]", tensor.name):
         return "a zip file cannot hold this name; rename it with a rule"
+    if tensor.name.count("/") >= limits.NESTING:
+        return f"its slashes would nest it over {limits.NESTING} deep; rename it with a rule"
     if tensor.source.dtype == "string":
         if any(item.endswith(b"\0") for item in tensor.read().flat):
             return "NumPy drops the zero bytes at the end of a string; leave it out with --exclude"

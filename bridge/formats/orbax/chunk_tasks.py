@@ -108,7 +108,6 @@ class WriteChunks(TensorTask):
     pieces: Sequence[Piece]
     block_bytes: int
     file_bytes: int | None  # in a bucket a large tensor is cut into several files
-    held_bytes: int = 0
 
     @property
     def nbytes(self) -> int:

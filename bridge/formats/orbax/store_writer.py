@@ -112,8 +112,11 @@ class StoreWriter(Writer):
         node_file = f"{DATA_FOLDER}/{draft.token}{os.urandom(4).hex()}-index"
         manifest, nodes = ocdbt.build(self._values(written), uuid, node_file)
         for_orbax = self.orbax_tree.files([piece.chunk for piece in self.pieces])
+        sidecar = description.dumps(self._sidecar(uuid, for_orbax))
+        for data in (sidecar, *for_orbax.values()):
+            destinations.readable(data, self.root)
         return {
-            files.SIDECAR: description.dumps(self._sidecar(uuid, for_orbax)),
+            files.SIDECAR: sidecar,
             node_file: nodes,
             MANIFEST: manifest,
             files.MARKER: files.MARKER_TEXT if self.order.is_step else files.MARKER_TEXT_OF_NO_STEP,

@@ -75,7 +75,7 @@ class ShardWriter(Writer):
         self.groups = families.batches(checkpoint.tensors, lambda tensor: tensor.nbytes, shard_bytes)
         self.metadata = metadata_entries.for_transformers(checkpoint)
         whole = OtherForm(files.whole, is_preferred=True)
-        self.transaction = destinations.file_transaction(files.index, self.check, files.shards, whole)
+        self.transaction = destinations.file_transaction(files.index, self.check, files.shards, whole, files.is_shard)
 
     def check(self) -> None:
         files, overwrite = self.files, self.order.overwrite
@@ -108,7 +108,7 @@ class ShardWriter(Writer):
 
     def commit(self, draft: Draft, written: Written) -> None:
         shards = self.files.numbered(len(self.groups), draft.token)
-        index = self._index_of(shards)
+        index = destinations.readable(self._index_of(shards), self.files.index)
         data = {shard: receipt_for(shard, written) for shard in shards}
         alias = ShardFiles(shard_files.as_typed(self.order.destination))
         if not links.is_link(alias.index):

@@ -12,7 +12,7 @@ from bridge.core.checkpoint import CheckpointRecord
 from bridge.core.errors import BridgeError, Malformed, MismatchError
 from bridge.core.regions import Region, Shape
 from bridge.core.sources import InMemory, Source, objects
-from bridge.formats import description
+from bridge.formats import description, destinations
 from bridge.formats.tensorflow import bundle, object_graph, protobufs, slices, sstable
 from bridge.formats.tensorflow.entry_task import WriteEntries
 from bridge.formats.tensorflow.tf_keys import tf_keys_of
@@ -72,7 +72,8 @@ class BundlePlan:
     def index(self, shards: int, written: Written) -> bytes:
         header = protobufs.Header(shards=shards, description=self.description, is_no_step=not self.order.is_step)
         header.version.producer = bundle.VERSION
-        return sstable.build([(b"", header.SerializeToString()), *self._records(written)])
+        index = sstable.build([(b"", header.SerializeToString()), *self._records(written)])
+        return destinations.readable(index, self.order.destination)
 
     def _records(self, written: Written) -> list[tuple[bytes, bytes]]:
         records: dict[bytes, Any] = {}

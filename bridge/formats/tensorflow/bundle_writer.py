@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import partial
 
 from bridge.core.checkpoint import CheckpointRecord
 from bridge.core.errors import DestinationError
@@ -31,7 +32,12 @@ class BundleWriter(Writer):
         self.plan = BundlePlan(checkpoint, order)
         self.prefix = prefix_files.behind(order.destination)
         self.shards = 0
-        self.transaction = destinations.file_transaction(self.prefix.suffixed(".index"), self.check, self._removable)
+        self.transaction = destinations.file_transaction(
+            self.prefix.suffixed(".index"),
+            self.check,
+            self._removable,
+            is_data_file=partial(prefix_files.is_data_file, self.prefix),
+        )
 
     def check(self) -> None:
         prefix, index = self.prefix, self.transaction.destination

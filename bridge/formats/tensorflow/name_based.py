@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
@@ -15,8 +16,12 @@ from bridge.storage.location import Location
 if TYPE_CHECKING:
     from bridge.formats.writer_protocol import Order, Writer
 
+_UNWRITABLE = re.compile("^\0|[\ud800-\udc7f\udd00-\udfff]")  # the other surrogates stand for bytes of a key
+
 
 class NameBasedBundle(Bundle):
+    """A bundle whose keys are the tensors' names."""
+
     name, title = "tf1", "TF name-based"
 
     def sniff_prefix(self, prefix: Location) -> bool:
@@ -32,9 +37,9 @@ class NameBasedBundle(Bundle):
 def _keyed_by_names(checkpoint: CheckpointRecord) -> CheckpointRecord:
     from bridge.formats.tensorflow import object_graph
 
-    reserved = [name for name in checkpoint if name in ("", object_graph.KEY) or name.startswith("\0")]
+    reserved = [name for name in checkpoint if name in ("", object_graph.KEY) or _UNWRITABLE.search(name)]
     if reserved:
-        problems = [(name, "TF reserves this name; rename it with a rule") for name in reserved]
+        problems = [(name, "TF reserves this name, or it is not UTF-8; rename it with a rule") for name in reserved]
         raise MismatchError(f"{checkpoint.path} cannot be written for TF", problems)
     tensors = [replace(tensor, key=tensor.name) for tensor in checkpoint.tensors]
     return replace(checkpoint, tensors=tensors, native=TfKeys(graph=None, names_follow=False))

@@ -49,6 +49,10 @@ def data_files(prefix: Location) -> dict[Location, int]:
     return {prefix.parent / name: int(suffix[1]) for name, suffix in found if suffix}
 
 
+def is_data_file(prefix: Location, name: str) -> bool:
+    return name.startswith(prefix.name) and _DATA_SUFFIX.fullmatch(name, len(prefix.name)) is not None
+
+
 def reserve(prefix: Location, at_least: int) -> int:
     """In a bucket an unused last shard, created only if absent, reserves a shard count and with it a set of names.
 
@@ -80,6 +84,10 @@ def remove(prefix: Location) -> None:
     if not prefix.remote:
         staging.scratch_beside(prefix).make_dir()
     prefix.suffixed(".index").remove()
+    if prefix.remote:
+        from bridge.storage.bucket_transactions import discard_uploads
+
+        discard_uploads(prefix.parent, f"{prefix.name}.data-")
     found = data_files(prefix)
     last_shards = {bundle.data_file(prefix, shards - 1, shards) for shards in found.values()}
     prefix.each(lambda file: file.remove(), found.keys() - last_shards)
