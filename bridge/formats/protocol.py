@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from enum import StrEnum
 from typing import TYPE_CHECKING, Any
 
@@ -158,8 +158,11 @@ class SteppedFormat(WrittenFormat):
     def clear_after_kill(self, destination: Location) -> None:
         """Removes what a local write or removal, whose staging folder lies abandoned, left outside that folder."""
 
-    def announce(self, step: Location, pruned: Sequence[Location], is_latest: bool) -> None:
-        """Tells the format's own managers of a new step, and of those that are about to go."""
+    def announce(self, step: Location, pruned: Sequence[Location], is_newer: Callable[[str], bool]) -> None:
+        """Tells the format's own managers of a new step, and of those that are about to go.
+
+        A step whose name `is_newer` has overtaken this one, and stays the latest.
+        """
 
 
 def stepped(format: WrittenFormat) -> SteppedFormat:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from contextlib import suppress
+from functools import partial
 
 from bridge.core import log
 from bridge.core.errors import BridgeError
@@ -40,8 +41,7 @@ def record(
                 pruned, remnants = _to_remove(run, new, format, keep, template)
         if pruned:
             pruned = _unwanted(pruned, format, [*in_use, *links.targets_in(folder)])
-        was_overtaken = any(name.number > place.highest for name in higher)
-        format.announce(place.step, pruned, is_latest=not was_overtaken)
+        format.announce(place.step, pruned, partial(_is_above, max(new.number, place.highest)))
         for old in (*pruned, *remnants):
             log.debug(f"pruning {old}, for keep={keep}")
             format.remove(old)
@@ -49,6 +49,11 @@ def record(
             _clear_abandoned(folder)
     if higher:
         _warn_of_higher(folder, new, max(higher))
+
+
+def _is_above(number: float, name: str) -> bool:
+    step = step_names.parse(name)
+    return step is not None and step.number > number
 
 
 def _to_remove(

@@ -9,7 +9,7 @@ from functools import partial
 from typing import Any
 
 from bridge.core import log
-from bridge.core.errors import BridgeError, DeniedError, StorageError
+from bridge.core.errors import BridgeError, DeniedError, DestinationError, StorageError
 from bridge.storage import claims, commits, staging
 from bridge.storage.bucket import BucketPath
 from bridge.storage.claims import CLAIM, Claim
@@ -83,10 +83,12 @@ class BucketFiles(FileTransaction):
     @contextmanager
     def begun(self) -> Iterator[None]:
         self.seen = self._versions()
-        with self.destination.unchanging():
-            self.check()
+        self.may_have_committed = False
         self.scratch = _scratch_beside(self.destination)
-        yield
+        with self._blaming_a_rival(lambda: not self.may_have_committed and self._versions() != self.seen):
+            with self.destination.unchanging():
+                self.check()
+            yield
 
     def commit(self, content: Content, data: Mapping[Location, Content], reserved: Collection[Location] = ()) -> None:
         folder = self.destination.parent
@@ -102,7 +104,8 @@ class BucketFiles(FileTransaction):
         if is_ours:
             was_put = folder.each(lambda file: _put(file, data[file], None), data)
             placed = [file for file, is_there in zip(data, was_put, strict=True) if is_there]
-        if not (is_ours and len(placed) == len(data) and _put(self.destination, content, self.seen[0])):
+        self.may_have_committed = is_ours and len(placed) == len(data)
+        if not (self.may_have_committed and _put(self.destination, content, self.seen[0])):
             _discard_all(folder, own_uploads)
             _remove_all(folder, placed)
             _remove_all(folder, reserved)
@@ -161,16 +164,24 @@ class BucketFolder(FolderTransaction):
 
     @contextmanager
     def begun(self) -> Iterator[None]:
-        with self.destination.unchanging():
+        with self._blaming_a_rival(self._is_taken), self.destination.unchanging():
             self.check()
         self.scratch = _scratch_beside(self.destination / "next")
         try:
-            yield
+            with self._blaming_a_rival(self._is_taken):
+                yield
         except BaseException as error:
             if not isinstance(error, StorageError):  # or each further request would fail too, and slowly
                 with suppress(BridgeError):
                     self._withdraw()
             raise
+
+    def _is_taken(self) -> bool:
+        try:
+            self.check()
+        except DestinationError:
+            return not self.may_have_committed
+        return False
 
     def _withdraw(self) -> None:
         self.scratch.remove()

@@ -83,7 +83,8 @@ class LocalFiles(FileTransaction):
     @contextmanager
     def begun(self) -> Iterator[None]:
         self.stamps = _Stamps(self._watched)
-        self.check()
+        with self._blaming_a_rival(self.stamps.have_changed):
+            self.check()
         with staging.staging(self._namesake, [*self._watched().values(), *self.data_files()]) as self.scratch:
             yield
 
@@ -174,7 +175,8 @@ class LocalFolder(FolderTransaction):
         self._recover(place.parent)  # a step, if this is an item of one
         self._recover(place)
         self.stamps = _Stamps(self._watched)
-        self.check()
+        with self._blaming_a_rival(self.stamps.have_changed):
+            self.check()
         self.must_stay = _must_stay(place)
         if self.must_stay:
             with suppress(BridgeError), locked(place.parent):  # the parent need not be ours to change

@@ -11,11 +11,11 @@ from __future__ import annotations
 
 import os
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Mapping, Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager, suppress
 from typing import NamedTuple
 
-from bridge.core.errors import DestinationError
+from bridge.core.errors import DamagedError, DestinationError, StorageError
 from bridge.storage.location import Location
 from bridge.storage.task_files import Isolation, TaskFile
 
@@ -43,6 +43,17 @@ class Transaction(ABC):
     def task_file(self, target: Location, scratch: Location, is_scattered: bool) -> TaskFile:
         """Any process may ask, with the `scratch` of the one that began the transaction."""
         return TaskFile(target, scratch, Isolation.OWN_NAME if is_scattered else Isolation.NONE)
+
+    @contextmanager
+    def _blaming_a_rival(self, has_lost: Callable[[], bool]) -> Iterator[None]:
+        """A winner removes files and uploads that the losers are still using. They are told why those have gone."""
+        try:
+            yield
+        except (StorageError, DamagedError) as error:
+            with suppress(StorageError, DamagedError):
+                if has_lost():
+                    raise self.superseded() from error
+            raise
 
     def superseded(self) -> Superseded:
         return Superseded(

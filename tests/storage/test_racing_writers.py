@@ -217,6 +217,10 @@ def whole_save_at(path):
     return number
 
 
+def has_succeeded(writer):
+    return writer.outcome.done() and writer.outcome.exception() is None
+
+
 def require_success_or_refusal(writer):
     error = writer.outcome.exception()
     if not (isinstance(error, Killed | bridge.DestinationError | None) or "the executor failed" in str(error)):
@@ -240,13 +244,12 @@ def race_for_steps(folder, to, seed):
     """Saves of different steps prune each other. The run never opens below the highest that reported success."""
     stage = Stage(random.Random(seed))
     planned_save(folder, 0, step=0, to=to)()
-    writers = {step: stage.start(planned_save(folder, step, step=step, to=to, keep=1)) for step in (1, 2, 3)}
+    keep = 1 + seed % 3
+    writers = {step: stage.start(planned_save(folder, step, step=step, to=to, keep=keep)) for step in (1, 2, 3)}
 
     def after_turn(has_changed):
         if has_changed:
-            done = [
-                step for step, writer in writers.items() if writer.outcome.done() and not writer.outcome.exception()
-            ]
+            done = [step for step, writer in writers.items() if has_succeeded(writer)]
             assert whole_save_at(folder) >= max(done, default=0)
 
     stage.run(after_turn)
@@ -271,7 +274,7 @@ def race_for_items(folder, seed):
 
     def after_turn(has_changed):
         for number, writer in enumerate(writers):
-            if has_changed and writer.outcome.done() and writer.outcome.exception() is None:
+            if has_changed and has_succeeded(writer):
                 assert whole_save_at(f"{folder}/1/{items[number]}") == number
                 record = json.loads(locate(f"{folder}/1/_CHECKPOINT_METADATA").read())
                 assert items[number] in record["item_handlers"]

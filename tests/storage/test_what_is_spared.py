@@ -187,6 +187,10 @@ def test_a_step_that_a_later_one_overtook_does_not_become_tfs_latest(tmp_path):
     with pytest.warns(bridge.BridgeWarning, match="gives step 2"):
         bridge.jax.save(tmp_path, values(1), step=1, to="tf", progress=meanwhile)
     assert tf.train.latest_checkpoint(str(tmp_path)).endswith("ckpt-2")
+    for file in tmp_path.glob("ckpt-*"):
+        file.unlink()
+    bridge.jax.save(tmp_path, values(1), step=1, to="tf")
+    assert tf.train.latest_checkpoint(str(tmp_path)).endswith("ckpt-1")
 
 
 def test_a_run_on_a_mount_that_cannot_rename_a_folder(tmp_path, monkeypatch, caplog):
@@ -204,9 +208,8 @@ def test_a_run_on_a_mount_that_cannot_rename_a_folder(tmp_path, monkeypatch, cap
         bridge.jax.save(tmp_path, {"at": 7}, step=2, item="data")
         assert_holds(bridge.open(tmp_path), values(2))
     assert os.listdir(tmp_path) == ["2"] and not list(tmp_path.rglob("*-tmp*"))
-    items = ocp.args.Composite(default=ocp.args.StandardRestore(), data=ocp.args.StandardRestore())
-    restored = ocp.CheckpointManager(tmp_path).restore(2, args=items)
-    assert restored["default"]["a"][0] == 2 and restored["data"] == {"at": 7}
+    assert ocp.CheckpointManager(tmp_path).restore(2, args=ocp.args.StandardRestore())["a"][0] == 2
+    assert orbax_restore(tmp_path / "2/data") == {"at": 7}
     for line in (f"goes to {tmp_path}/2", f"committed {tmp_path}/2", f"pruning {tmp_path}/1", "read as orbax"):
         assert line in caplog.text
 

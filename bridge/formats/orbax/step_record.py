@@ -9,7 +9,7 @@ from contextlib import suppress
 from typing import Any
 
 from bridge.core import log
-from bridge.core.errors import DeniedError
+from bridge.core.errors import DamagedError, DeniedError
 from bridge.formats.orbax import files
 from bridge.storage import claims, locks
 from bridge.storage.location import Location
@@ -19,7 +19,7 @@ _HANDLER = "orbax.checkpoint._src.handlers.standard_checkpoint_handler.StandardC
 
 def read(folder: Location) -> dict[str, Any]:
     """Empty if there is none, or none that can be read: no value depends on it."""
-    with suppress(ValueError, RecursionError, DeniedError):
+    with suppress(ValueError, RecursionError, DeniedError, DamagedError):
         if (folder / files.STEP).is_file() and isinstance(record := json.loads((folder / files.STEP).read()), dict):
             return record
     return {}

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 import time
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from typing import Any
 
 from google.protobuf import text_format
@@ -33,11 +33,13 @@ def listed(file: Location) -> list[str]:
     return [_base_name(path) for path in _read(file).all_model_checkpoint_paths]
 
 
-def record(file: Location, name: str, removed: Collection[str], is_latest: bool) -> None:
-    """Lists `name`, and makes it the latest unless told not to. Starts again if another writer changes the file."""
+def record(file: Location, name: str, removed: Collection[str], is_newer: Callable[[str], bool]) -> None:
+    """Lists `name`, and makes it the latest unless the one that is there `is_newer`. Starts again after a race."""
     while True:
         version = file.version()
         old = protobufs.State() if version is None else _read(file)
+        named = _base_name(old.model_checkpoint_path)
+        is_latest = not (is_newer(named) and (file.parent / f"{named}.index").is_file())
         if file.publish(text_format.MessageToString(_with(old, name, removed, is_latest)).encode(), version):
             return
 
