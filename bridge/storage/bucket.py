@@ -19,6 +19,7 @@ from bridge.storage.bucket_upload import Upload
 from bridge.storage.connections import client_of
 from bridge.storage.location import Location, Sink, is_litter
 from bridge.storage.pages import Pages
+from bridge.storage.staging import PARTS
 from bridge.storage.urls import without_secrets
 from bridge.storage.versions import ANY, Version, Versions, changed
 
@@ -338,7 +339,7 @@ class BucketPath(Location):
     def sink(self, offset: int = 0, buffer_bytes: int = 0) -> Iterator[Sink]:
         """The object appears whole when the block ends."""
         assert offset == 0
-        with self._uploading(self.parent / ".bridge-parts") as upload:
+        with self._uploading(self.parent / PARTS) as upload:
             yield upload
             if not upload.is_in_parts:
                 overlap.result(overlap.start(lambda: self.publish(upload.unsent)))

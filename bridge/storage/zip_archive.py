@@ -10,11 +10,12 @@ from collections.abc import Callable, Iterator
 
 from bridge.core import limits
 from bridge.core.errors import FormatError, Malformed
-from bridge.storage.location import READ_AHEAD_BYTES, Location
+from bridge.storage.location import READ_AHEAD_BYTES, Location, is_litter
 from bridge.storage.zip_members import DeflatedMember, Member, StoredMember, ZipEntry, inflate
 
 _LOCAL_HEADER = struct.Struct("<4s22xHH")  # the signature, then the lengths of the name and the extra field
 _END = struct.Struct("<4s6xH10x")  # the signature, then the number of members
+_OF_MACOS = (b"\0\5\x16\7", b"\0\0\0\1Bud1")  # how AppleDouble files and .DS_Store start
 _IS_ENCRYPTED = 1
 _HAS_UTF8_NAME = 0x800
 _MOST_DEFLATE_EXPANSION = 1032
@@ -40,7 +41,11 @@ class ZipArchive:
         if sum(info.compress_size for info in listed) > self._size:
             raise Malformed("its members are together larger than it is")
         self._infos = {info.filename: info for info in listed if not info.filename.endswith("/")}
-        self.names = list(self._infos)
+        self.names = [name for name in self._infos if not self._is_litter(name)]
+
+    def _is_litter(self, name: str) -> bool:
+        """Whether a member is one of macOS's own files. An array may have such a name, so its content decides."""
+        return any(map(is_litter, name.split("/"))) and self.head_of(self.member(name))(8).startswith(_OF_MACOS)
 
     def in_turn(self) -> Iterator[str]:
         """The names, for a caller who will look at the start of each member."""

@@ -9,7 +9,7 @@ from typing import Any
 
 import msgpack
 
-from bridge.core import dtypes, tree
+from bridge.core import dtypes, limits, tree
 from bridge.core.checkpoint import CheckpointRecord
 from bridge.core.errors import MismatchError
 from bridge.core.lazy import np
@@ -20,6 +20,7 @@ from bridge.formats.msgpack.msgpack_scanner import ARRAY, CHUNKED, COMPLEX
 from bridge.reads import views
 
 CHUNK_BYTES = 1 << 30  # Flax cuts a larger array into flat chunks
+_MOST_NESTING = limits.NESTING - 4  # an array's own fields, and its chunks, lie deeper
 _OPTIMIZER_STATE = re.compile(r"opt(imizer)?(_state)?")
 
 
@@ -50,6 +51,10 @@ def _problem(tensor: TensorRecord) -> str | None:
     dtype = tensor.source.dtype
     if re.search("[\ud800-\udfff]", tensor.name):
         return "its name is not UTF-8; rename it with a rule"
+    if len(tensor.path) + bool(tensor.box) > _MOST_NESTING:
+        return f"it is nested over {_MOST_NESTING} deep; rename it with a rule"
+    if CHUNKED in tensor.path:
+        return "Flax reserves this key; rename it with a rule"
     if dtype == "string" and tensor.shape:
         return "Flax has no arrays of strings; leave it out with --exclude"
     if dtype == "variant" or dtype in dtypes.QUANTIZED:

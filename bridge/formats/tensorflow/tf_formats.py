@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING
 
 from bridge.core.checkpoint import CheckpointRecord, Naming
@@ -74,10 +74,10 @@ class Bundle(_WrittenAsBundle):
 
         prefix_files.remove_unindexed(destination)
 
-    def announce(self, step: Location, pruned: Sequence[Location], is_latest: bool) -> None:
+    def announce(self, step: Location, pruned: Sequence[Location], is_newer: Callable[[str], bool]) -> None:
         from bridge.formats.tensorflow import state_file
 
-        state_file.record(step.parent / tf_files.STATE_FILE, step.name, [old.name for old in pruned], is_latest)
+        state_file.record(step.parent / tf_files.STATE_FILE, step.name, [old.name for old in pruned], is_newer)
 
 
 class V1Table(Format):
