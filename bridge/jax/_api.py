@@ -10,8 +10,8 @@ from bridge.core import tree as trees
 from bridge.core.report import Report
 from bridge.core.user_warnings import warn
 from bridge.hosts.savers import saver_for
-from bridge.jax import _private
-from bridge.jax._device_arrays import place
+from bridge.jax import _flax_annotations, _private
+from bridge.jax._device_arrays import Destination, DeviceChooser, place
 from bridge.jax._live_trees import live_tree
 from bridge.reads.scheduler import Progress
 from bridge.rules import target_fit
@@ -87,7 +87,7 @@ def load(
         shard: Splits large tensors that have no layout over `mesh`, where they would be replicated.
         memory: The budget for host memory beside the result, 1 GiB by default. A larger shard is held alone.
         progress: Is called, from any thread, with the bytes done and the bytes in all.
-        **options: The reading options of `bridge.open`.
+        **options: The reading options of `bridge.open`, such as `layouts`.
 
     Returns:
         The pytree.
@@ -100,16 +100,21 @@ def load(
     reading = ReadOptions.of(options)
     source, fit = opener.opened(path, reading), Fit(partial, cast, resize)
     fetching = LoadOptions(source.is_remote, progress, memory)
+    chooser = DeviceChooser(mesh, shard, reading.layouts)
     if like is None:
         fit.warn_of_no_target()
-        values = place([(tensor, None) for tensor in source.tensors], mesh, shard, fetching)
+        values = place([Destination(tensor) for tensor in source.tensors], chooser, fetching)
         return trees.build(zip((t.path for t in source.tensors), values, strict=True), source.containers)
     unpacked = live_tree(like, to_receive=source)
     target = unpacked.present(False, reading.naming)
     found = target_fit.match(source, target.checkpoint, "restored", fit)
     leaves = dict(zip(target.records, target.leaves, strict=True))
-    pairs = [(replace(t, kind=leaf.kind, key_impl=leaf.key_impl), leaves[leaf]) for leaf, t in found.values.items()]
-    leaves.update(zip(found.values, place(pairs, mesh, shard, fetching), strict=True))
+    annotations = _flax_annotations.of_target(target)
+    destinations = []
+    for leaf, tensor in found.values.items():
+        as_leaf = replace(tensor, kind=leaf.kind, key_impl=leaf.key_impl)
+        destinations.append(Destination(as_leaf, leaves[leaf], annotations.get(leaf)))
+    leaves.update(zip(found.values, place(destinations, chooser, fetching), strict=True))
     if found.missing or found.unused:
         warn(str(found.report("restored")))
     both = zip(target.records, target.leaves, strict=True)

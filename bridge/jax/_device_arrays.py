@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import cache, partial
-from typing import Any
+from itertools import chain
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -12,22 +14,32 @@ from jax.sharding import NamedSharding, Sharding, SingleDeviceSharding
 
 from bridge.core import dtypes, regions
 from bridge.core.errors import BridgeError, MismatchError
+from bridge.core.layout import Layout, Mesh
 from bridge.core.regions import Shape
 from bridge.core.tensor import Kind, TensorRecord, reading
 from bridge.jax import _private, _shardings
+from bridge.jax._flax_annotations import Annotation
+from bridge.rules.layout_patterns import LayoutPatterns
 from bridge.transfer.device_loads import BufferUse, LoadOptions, Request, fetch
 from bridge.transfer.placement import Placer
 
 _ON_HOST = "host"
 
 
-def place(pairs: Sequence[tuple[TensorRecord, Any]], mesh: Any, shard: bool, fetching: LoadOptions) -> list[Any]:
+class Destination(NamedTuple):
+    """A tensor to load, with the target's leaf that it replaces, and what a box around that leaf asks for."""
+
+    tensor: TensorRecord
+    leaf: Any = None
+    annotation: Annotation | None = None
+
+
+def place(destinations: Sequence[Destination], chooser: DeviceChooser, options: LoadOptions) -> list[Any]:
     """The value of each tensor, in the form and on the devices that its target leaf, or else its layout, asks for."""
-    chooser = _Chooser(mesh, shard)
-    places = [chooser.place(tensor, leaf) for tensor, leaf in pairs]
+    places = [chooser.place(*destination) for destination in destinations]
     problems = []
     requests = []
-    for (tensor, _), where in zip(pairs, places, strict=True):
+    for (tensor, _, _), where in zip(destinations, places, strict=True):
         try:
             requests.append(chooser.request(tensor, where))
         except (ValueError, AssertionError, IndexError) as error:
@@ -36,12 +48,16 @@ def place(pairs: Sequence[tuple[TensorRecord, Any]], mesh: Any, shard: bool, fet
         raise MismatchError("the target's shardings do not fit its shapes, nothing was restored", problems)
     chooser.placer.warn_once()
     values = []
-    for (tensor, leaf), where, parts in zip(pairs, places, fetch(requests, fetching), strict=True):
+    for (tensor, leaf, _), where, parts in zip(destinations, places, fetch(requests, options), strict=True):
         if where is _ON_HOST:
             values.append(_on_host(tensor, leaf, parts[0]))
             continue
         array = parts[0] if where is None else _private.assembled(tensor.shape, tensor.dtype, where, parts)
-        values.append(_as_key(tensor, array) if tensor.kind is Kind.PRNG_KEY else array)
+        if tensor.kind is Kind.PRNG_KEY:
+            array = _as_key(tensor, array)
+        elif where is not None and where is getattr(leaf, "sharding", None):
+            array = _private.with_device_layout_of(array, leaf)
+        values.append(array)
     return values
 
 
@@ -74,39 +90,69 @@ def _on_host(tensor: TensorRecord, leaf: Any, values: np.ndarray) -> Any:
     return tensor.as_saved(values)
 
 
-class _Chooser:
+class DeviceChooser:
     """Chooses where each tensor of one load goes, and which regions this process must read for that."""
 
-    def __init__(self, mesh: Any, shard: bool) -> None:
-        self.mesh_was_given = mesh is not None
+    def __init__(self, mesh: Any, shard: bool, layouts: LayoutPatterns | None) -> None:
+        self.was_asked_to_place = mesh is not None or layouts is not None
+        self.has_layouts = layouts is not None
         self.mesh = _private.active_mesh() if mesh is None else _shardings.to_mesh(mesh)
         ours = None if self.mesh is None else _shardings.from_mesh(self.mesh)
+        if layouts is not None:
+            layouts.require_axes_in(ours)
         self.placer = Placer(ours, jax.device_count(), shard, stack_axes=True)
         self.to_mesh = cache(_shardings.to_mesh)
+        self.from_mesh = cache(_shardings.from_mesh)
         self.devices = cache(self._devices)
         self.regions = cache(self._regions)
 
-    def place(self, tensor: TensorRecord, leaf: Any) -> Any:
+    def place(self, tensor: TensorRecord, leaf: Any, annotation: Annotation | None) -> Any:
         """A sharding, the host, or None for JAX's default device."""
         if tensor.source.dtype == dtypes.UNKNOWN:
             with reading(tensor.name):
                 tensor.source.check_size()  # which says why it cannot be read
         if tensor.kind in (Kind.SCALAR, Kind.STR, Kind.BYTES) or not _jax_can_hold(tensor):
             return _ON_HOST
-        if isinstance(leaf, np.ndarray | np.generic) and not self.mesh_was_given:
+        if isinstance(leaf, np.ndarray | np.generic) and not self.was_asked_to_place:
             return _ON_HOST
         _private.require_dtype(tensor)
         own = getattr(leaf, "sharding", None)
+        mesh = self.mesh
         if isinstance(own, NamedSharding) and isinstance(own.mesh, jax.sharding.AbstractMesh):
             if not own.mesh.empty:
-                mesh = self.mesh if self.mesh and self.mesh.shape == own.mesh.shape else self.to_mesh(own.mesh)
-                return NamedSharding(mesh, own.spec, memory_kind=own.memory_kind)
+                mesh = self._concrete(own.mesh)
+                # `jax.eval_shape` under a mesh calls replicated whatever it was told nothing of.
+                if any(own.spec) or not (annotation or self.has_layouts):
+                    return NamedSharding(mesh, own.spec, memory_kind=own.memory_kind)
         elif own is not None and (_private.is_committed(leaf) or own.num_devices > 1):
             return own
-        elif own is not None and not self.mesh_was_given:
+        elif own is not None and not self.was_asked_to_place:
             return None  # an array that nobody placed stays free to move
-        layout = self.placer.layout(tensor)
-        return None if layout is None else _shardings.named(layout, self.mesh or self.to_mesh(layout.mesh))
+        if annotation is not None and annotation.mesh is not None:
+            mesh = self._concrete(annotation.mesh)
+        return self._by_layout(tensor, annotation, mesh)
+
+    def _concrete(self, mesh: Any) -> Any:
+        if isinstance(mesh, jax.sharding.AbstractMesh) and self.mesh and self.mesh.shape == mesh.shape:
+            return self.mesh
+        return self.to_mesh(mesh)
+
+    def _by_layout(self, tensor: TensorRecord, annotation: Annotation | None, mesh: Any) -> Any:
+        ours = None if mesh is None else self.from_mesh(mesh)
+        if annotation is not None and ours is not None:
+            tensor = replace(tensor, layout=self._annotated(tensor, annotation, ours))
+        layout = self.placer.layout(tensor, ours)
+        return None if layout is None else _shardings.named(layout, mesh or self.to_mesh(layout.mesh))
+
+    def _annotated(self, tensor: TensorRecord, annotation: Annotation, mesh: Mesh) -> Layout | None:
+        spec = [_shardings.axes_of(entry) for entry in annotation.spec]
+        if len(spec) > len(tensor.shape):  # Adafactor's rows and columns come in their weight's box
+            return tensor.layout
+        for axis in chain.from_iterable(spec):
+            if axis not in mesh.axis_names:
+                self.placer.note(tensor, f"the target's axis {axis!r} is not in the mesh, nor in Flax's axis rules")
+                return tensor.layout
+        return Layout(mesh, spec)
 
     def request(self, tensor: TensorRecord, where: Any) -> Request:
         if where is _ON_HOST:

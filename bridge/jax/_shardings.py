@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+from math import prod
 from typing import Any
 
 import jax
 import numpy as np
+from jax.experimental import mesh_utils
 from jax.sharding import NamedSharding, PartitionSpec, Sharding, SingleDeviceSharding
 
 from bridge.core.errors import BridgeError
@@ -35,11 +37,11 @@ def from_sharding(sharding: Sharding, ndim: int) -> Layout:
     entries = list(getattr(spec, "partitions", spec))
     if any(entry is PartitionSpec.UNCONSTRAINED for entry in entries) or any(entries[ndim:]):
         raise BridgeError(f"{spec} does not say where each part of an array of {ndim} dimensions is")
-    axes = [_axes_of(entry) for entry in entries[:ndim]]
+    axes = [axes_of(entry) for entry in entries[:ndim]]
     return Layout(from_mesh(sharding.mesh), [*axes, *[None] * (ndim - len(axes))])
 
 
-def _axes_of(entry: Any) -> list[str]:
+def axes_of(entry: Any) -> list[str]:
     """An entry of a `PartitionSpec` is None, an axis or several."""
     axes = entry if isinstance(entry, tuple) else (entry,)
     return [str(axis) for axis in axes if axis is not None]
@@ -85,10 +87,19 @@ def to_mesh(mesh: Any) -> jax.sharding.Mesh:
         raise BridgeError(
             f"the mesh {mesh} needs {mesh.size} devices, and JAX has {jax.device_count()}. Use a smaller one"
         )
-    devices = np.array(jax.devices()[: mesh.size], object)
+    devices = _ordered_devices(mesh.shape if isinstance(mesh, Mesh) else tuple(mesh.shape.values()))
     if isinstance(mesh, Mesh):
-        return jax.sharding.Mesh(devices.reshape(mesh.shape), mesh.axis_names)
+        return jax.sharding.Mesh(devices, mesh.axis_names)
     return _private.on_devices(mesh, devices)
+
+
+def _ordered_devices(shape: Shape) -> np.ndarray:
+    """As `jax.make_mesh` orders them. On a TPU that follows the wiring, and `jit` takes no arrays in two orders."""
+    devices = jax.devices()[: prod(shape)]
+    try:
+        return mesh_utils.create_device_mesh(shape, devices, allow_split_physical_axes=True)
+    except (AssertionError, NotImplementedError, ValueError):  # several slices, or a part of one: JAX has no order
+        return np.array(devices, object).reshape(shape)
 
 
 def region_of(index: Any, shape: Shape) -> Region:

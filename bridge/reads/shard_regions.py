@@ -207,7 +207,7 @@ def _sum_of(terms: Sequence[HeldPart]) -> HeldPart:
 
 def _reshaped(part: HeldPart, old: Shape, new: Shape) -> Iterator[HeldPart]:
     """Each group of axes is reshaped by itself. There the part is some runs of elements, and each run a few boxes."""
-    groups = list(_axis_groups(old, new))
+    groups = list(axis_groups(old, new))
     flat = views.reshaped(part.source, tuple(regions.volume(part.region[before]) for before, _ in groups))
     choices = []
     for before, after in groups:
@@ -226,7 +226,7 @@ def _reshaped(part: HeldPart, old: Shape, new: Shape) -> Iterator[HeldPart]:
         yield HeldPart(region, views.reshaped(values, regions.extent(region)), part.holders)
 
 
-def _axis_groups(old: Shape, new: Shape) -> Iterator[tuple[slice, slice]]:
+def axis_groups(old: Shape, new: Shape) -> Iterator[tuple[slice, slice]]:
     """Consecutive axes of the two shapes that hold the same elements."""
     old_start = new_start = 0
     for old_stop in range(1, len(old)):

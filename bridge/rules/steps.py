@@ -4,13 +4,14 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
-from itertools import accumulate, pairwise
+from itertools import accumulate, chain, pairwise
 from math import isfinite, prod
 from typing import Any, ClassVar, NamedTuple
 
 from bridge.core import dtypes
 from bridge.core.layout import Layout, split_axes
 from bridge.core.lazy import np
+from bridge.core.regions import Shape
 from bridge.core.sources import InMemory, Source
 from bridge.reads import shard_regions, views
 from bridge.rules.slot_trees import Follows
@@ -157,7 +158,8 @@ class Reshape(_OnEachPart, name="reshape", takes={"to": _INTEGERS, "from": _INTE
 
         if "from" in self.options and resolved(self.options["from"]) != part.source.shape:
             raise ValueError(f"reshape starts from {self.options['from']}, and got {list(part.source.shape)}")
-        return Part(views.reshaped(part.source, resolved(self.options["to"])))
+        source = views.reshaped(part.source, resolved(self.options["to"]))
+        return Part(source, part.layout and _reshaped_layout(part.layout, part.source.shape, source.shape))
 
     def inverse(self) -> Step:
         return Reshape(self._from_and_to_swapped())
@@ -335,7 +337,7 @@ class Regroup(Step, name="regroup", takes=_GROUPING):
         for position in self.options.get("zero", ()):
             if views.any_nonzero(parts[position].source):
                 raise ValueError(f"part {position} is not zero, and the target has no place for it")
-        return [group[0] if len(group) == 1 else Part(views.Summed(_alike(group))) for group in groups]
+        return [group[0] if len(group) == 1 else Part(views.Summed(_alike(group)), group[0].layout) for group in groups]
 
     def values_needed(self, parts: Sequence[Part], use: StepContext) -> Sequence[Part]:
         if use.follows is not Follows.WEIGHT:
@@ -351,11 +353,11 @@ class Ungroup(Step, name="ungroup", takes=_GROUPING):
         groups = self.options["groups"]
         if len(groups) != len(parts):
             raise ValueError(f"ungroup lists {len(groups)} groups, and got {len(parts)} parts")
-        results = [Part(views.zeros_like(parts[0].source))] * _members(self.options)
+        results = [_zeros_like(parts[0])] * _members(self.options)
         for part, (first, *others) in zip(parts, groups, strict=True):
             results[first] = part
             for position in others:
-                results[position] = Part(views.zeros_like(part.source)) if use.follows is Follows.WEIGHT else part
+                results[position] = _zeros_like(part) if use.follows is Follows.WEIGHT else part
         return results
 
     def inverse(self) -> Step:
@@ -439,6 +441,25 @@ def _relaid(part: Part, source: Source, change: Callable[[list[Any]], list[Any]]
     if part.layout is None:
         return Part(source)
     return Part(source, Layout(part.layout.mesh, change(split_axes(part.layout, len(part.source.shape)))))
+
+
+def _reshaped_layout(layout: Layout, old: Shape, new: Shape) -> Layout:
+    """Among axes that hold the same elements, each mesh axis goes to the first new one that it divides."""
+    old_spec = split_axes(layout, len(old))
+    spec: list[list[str]] = [[] for _ in new]
+    left = list(new)
+    for before, after in shard_regions.axis_groups(old, new):
+        for mesh_axis in chain.from_iterable(old_spec[before]):
+            size = layout.mesh.axes[mesh_axis]
+            fitting = [axis for axis in range(len(new))[after] if left[axis] > 1 and left[axis] % size == 0]
+            if fitting:
+                spec[fitting[0]].append(mesh_axis)
+                left[fitting[0]] //= size
+    return Layout(layout.mesh, spec)
+
+
+def _zeros_like(part: Part) -> Part:
+    return Part(views.zeros_like(part.source), part.layout)
 
 
 def _alike(parts: Sequence[Part], but_axis: int | None = None) -> list[Source]:

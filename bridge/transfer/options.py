@@ -14,6 +14,7 @@ from bridge.storage.paths import PathLike
 
 if TYPE_CHECKING:
     from bridge.rules.language import Rules
+    from bridge.rules.layout_patterns import LayoutPatterns
 
 
 class SelectKeywords(TypedDict, total=False):
@@ -32,6 +33,7 @@ class ReadKeywords(SelectKeywords, total=False):
 
     step: int | None
     item: str | None
+    layouts: Any
 
 
 @dataclass(frozen=True)
@@ -45,6 +47,7 @@ class ReadOptions:
     optimizer: bool
     unreplicate: bool
     rules: Rules | None
+    layouts: LayoutPatterns | None
 
     @classmethod
     def of(cls, keywords: Mapping[str, Any]) -> ReadOptions:
@@ -65,6 +68,7 @@ class ReadOptions:
             flag("optimizer", keywords.get("optimizer", True)),
             flag("unreplicate", keywords.get("unreplicate", False)),
             _rules(keywords.get("rules")),
+            _layouts(keywords.get("layouts")),
         )
 
     @property
@@ -99,6 +103,14 @@ def _patterns(option: str, value: Any) -> tuple[str, ...]:
     if not all(isinstance(pattern, str) for pattern in patterns):
         raise BridgeError(f"{option}= is a pattern or a list of patterns, not {value!r:.60}")
     return patterns
+
+
+def _layouts(value: Any) -> LayoutPatterns | None:
+    if value is None:
+        return None
+    from bridge.rules import layout_patterns
+
+    return layout_patterns.parse(value)
 
 
 def _rules(value: Any) -> Rules | None:

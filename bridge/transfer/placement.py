@@ -11,29 +11,36 @@ LARGE_BYTES = 64 << 10  # below this, sharding saves too little to be worth the 
 
 
 class Placer:
-    """`mesh` is the caller's, if any. With `stack_axes` off, a dimension gets at most one axis, as in DTensor."""
+    """Fits layouts to `mesh`, the caller's. With `stack_axes` off, a dimension gets at most one axis, as in DTensor."""
 
     def __init__(self, mesh: Mesh | None, devices: int, shard: bool, stack_axes: bool) -> None:
         if shard and mesh is None:
             raise BridgeError("shard=True needs a mesh to shard over; pass mesh= too")
-        self.mesh, self.devices, self.shard, self.stack_axes = mesh, devices, shard, stack_axes
+        self.mesh = mesh
+        self.devices = devices
+        self.shard = shard
+        self.stack_axes = stack_axes
         self.compromises: dict[str, list[str]] = {}
 
-    def layout(self, tensor: TensorRecord) -> Layout | None:
+    def layout(self, tensor: TensorRecord, targets_mesh: Mesh | None = None) -> Layout | None:
+        mesh = targets_mesh or self.mesh
         saved = tensor.layout
         if saved is None or not saved.mesh.shape:
-            if self.mesh is None:
+            if mesh is None:
                 return None
             if self.shard and tensor.nbytes >= LARGE_BYTES and tensor.kind is Kind.ARRAY:
-                return spread(self.mesh, tensor.shape, self.stack_axes)
-            return Layout(self.mesh, [None] * len(tensor.shape))
-        layout, reasons = moved(saved, self.mesh or shrunk(saved.mesh, self.devices), tensor.shape)
+                return spread(mesh, tensor.shape, self.stack_axes)
+            return Layout(mesh, [None] * len(tensor.shape))
+        layout, reasons = moved(saved, mesh or shrunk(saved.mesh, self.devices), tensor.shape)
         if not self.stack_axes:
             layout, stacked = one_axis_each(layout)
             reasons += [f"DTensor cannot split one dimension over {' and '.join(axes)}" for axes in stacked]
         for reason in reasons:
-            self.compromises.setdefault(reason, []).append(tensor.name)
+            self.note(tensor, reason)
         return layout
+
+    def note(self, tensor: TensorRecord, compromise: str) -> None:
+        self.compromises.setdefault(compromise, []).append(tensor.name)
 
     def warn_once(self) -> None:
         causes = [

@@ -5,7 +5,6 @@ import os
 import threading
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
@@ -16,15 +15,16 @@ from bridge.core import regions, tree
 from bridge.core.checkpoint import CheckpointRecord, of_tree
 from bridge.core.sources import InMemory, Mosaic, Shards
 from bridge.core.tensor import TensorRecord
-from bridge.formats import table
+from bridge.formats import destinations, table
 from bridge.formats.protocol import SplitFormat, StoredAs
 from bridge.formats.ranges import FileRange
-from bridge.formats.writer_protocol import AppendTensors, Draft, Stored, Writer
+from bridge.formats.writer_protocol import AppendTensors, Stored, Writer
 from bridge.hosts import collective_save, relay_files
 from bridge.hosts.channel import Channel, HostGroup, Runtime
 from bridge.hosts.relay_files import ShardToRelay, WriteShards
 from bridge.storage.bucket import BucketPath
 from bridge.storage.paths import locate
+from bridge.storage.task_files import receipt_for
 from bridge.transfer.pending_saves import PendingSave
 from bridge.transfer.save_request import SaveRequest
 from tests.network import isolated
@@ -195,26 +195,25 @@ class Tiles(SplitFormat):
 class TilesWriter(Writer):
     def __init__(self, tensors, order):
         self.tensors, self.order = tensors, order
+        self.transaction = destinations.folder_transaction(order.destination, self.check)
 
     def check(self):
         assert not self.order.destination.names()
 
-    @contextmanager
-    def staged(self):
-        self.order.destination.make_dir()
-        yield Draft(self.order.destination.url)
-
     def tasks(self, draft, share):
-        root = locate(draft.root)
-        return [
-            AppendTensors(root / f"{t.name}-{box[0][0]}", 0, [Stored("", t.name, part, part.nbytes)], 4096)
-            for t in self.tensors
-            for box, part in t.source.parts
-        ]
+        tasks = []
+        for tensor in self.tensors:
+            for box, part in tensor.source.parts:
+                file = self.task_file(draft, self.order.destination / f"{tensor.name}-{box[0][0]}")
+                tasks.append(AppendTensors(file, 0, [Stored("", tensor.name, part, part.nbytes)], 4096))
+        return tasks
 
     def commit(self, draft, written):
         listed = [(t.name, t.shape, t.source.dtype, [box for box, _ in t.source.writers]) for t in self.tensors]
-        (locate(draft.root) / "tiles.json").write(json.dumps(listed).encode())
+        for tile in [f"{name}-{box[0][0]}" for name, _, _, boxes in listed for box in boxes]:
+            self.transaction.add(tile, receipt_for(self.order.destination / tile, written))
+        self.transaction.write({"tiles.json": json.dumps(listed).encode()})
+        self.transaction.commit("tiles.json")
 
 
 def test_hosts_share_the_writing_of_a_format_that_they_know_only_by_what_it_declares(tmp_path, monkeypatch):
