@@ -56,7 +56,7 @@ def _annotation(box: Any) -> Annotation | None:
     return Annotation(specs[0], metadata.get("mesh")) if len(specs) == 1 and len(specs[0]) else None
 
 
-def _linen_spec(box: Any) -> PartitionSpec:
+def _linen_spec(box: Any) -> Any:
     """As in linen, a logical axis that the rules leave out is replicated. With no rules, the names are the mesh's."""
     linen = sys.modules.get("flax.linen")
     if linen is None:

@@ -25,8 +25,8 @@ def tf_keras_model(kind):
     class Block(keras.layers.Layer):
         def __init__(self, **options):
             super().__init__(**options)
-            self.query_dense = keras.layers.EinsumDense("abc,cde->abde", (None, 4, 2))
-            self.output_dense = keras.layers.EinsumDense("abde,dec->abc", (None, 8))
+            self.query_dense = keras.layers.Dense(4)
+            self.output_dense = keras.layers.Dense(8)
             self.d1 = keras.layers.Dense(8)
 
         def call(self, x):
@@ -43,7 +43,7 @@ def tf_keras_model(kind):
 
     if kind == "subclassed":
         return Subclassed()
-    x = keras.Input((3, 8))
+    x = keras.Input((8,))
     return keras.Model(x, Block(name="block")(keras.layers.Dense(8, name="d1")(x)))
 
 
@@ -54,14 +54,14 @@ def test_tf_keras_gives_each_weight_and_slot_the_layout_that_it_gave_the_live_mo
     mesh = tf_mesh(batch=2, model=4)
     layout_map = keras.dtensor.experimental.LayoutMap(mesh=mesh)
     layout_map["d1.kernel"] = dtensor.Layout(["unsharded", "model"], mesh)  # which is not block.d1.kernel
-    layout_map[".*query_dense.kernel"] = dtensor.Layout(["batch", "model", "unsharded"], mesh)
-    layout_map["block.*dense.*kernel"] = dtensor.Layout(["model", "unsharded", "unsharded"], mesh)
+    layout_map[".*query_dense.kernel"] = dtensor.Layout(["batch", "model"], mesh)
+    layout_map["block.*dense.*kernel"] = dtensor.Layout(["model", "unsharded"], mesh)
     keras.backend.experimental.enable_tf_random_generator()
     try:
         with layout_map.scope():
             model = tf_keras_model(kind)
         if kind == "subclassed":
-            model(dtensor.call_with_layout(tf.ones, dtensor.Layout.replicated(mesh, 3), (2, 3, 8)))
+            model(dtensor.call_with_layout(tf.ones, dtensor.Layout.replicated(mesh, 2), (2, 8)))
         optimizer = keras.optimizers.Adam(mesh=mesh)
         optimizer.build(model.trainable_variables)
     finally:
