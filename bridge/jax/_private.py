@@ -69,6 +69,16 @@ def is_committed(leaf: Any) -> bool:
     return bool(getattr(leaf, "committed" if hasattr(leaf, "committed") else "_committed", True))
 
 
+def with_device_layout_of(array: jax.Array, target: Any) -> jax.Array:
+    """The array, with its elements in the order that `target` has in memory. Before JAX 0.6.2 the names differ."""
+    whole, part = ("format", "layout") if hasattr(array, "format") else ("layout", "device_local_layout")
+    wanted = getattr(target, whole, None)
+    if not hasattr(getattr(wanted, part, None), "major_to_minor") or wanted == getattr(array, whole):
+        return array
+    moved: jax.Array = jax.device_put(array, wanted)
+    return moved
+
+
 def require_dtype(tensor: TensorRecord) -> None:
     if tensor.source.dtype in dtypes.EXTENDED and not hasattr(jax.numpy, tensor.dtype.name):
         raise BridgeError(

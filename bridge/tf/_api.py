@@ -19,7 +19,7 @@ from bridge.reads.scheduler import Progress
 from bridge.rules import target_fit
 from bridge.rules.target_fit import Fit
 from bridge.storage.paths import PathLike
-from bridge.tf import _device_values, _new_variables, _normalization, _private, _static_state, _variables
+from bridge.tf import _device_values, _layouts, _new_variables, _normalization, _private, _static_state, _variables
 from bridge.tf._trackables import PresentedRoot
 from bridge.transfer import live_save, opener
 from bridge.transfer.device_loads import LoadOptions
@@ -183,5 +183,8 @@ def load(
         [1.0, 2.0]
     """
     _variables.require_eager()
-    source = opener.opened(path, ReadOptions.of(options))
+    reading = ReadOptions.of(options)
+    if reading.layouts is not None:
+        reading.layouts.require_axes_in(None if mesh is None else _layouts.from_mesh(_layouts.to_mesh(mesh)))
+    source = opener.opened(path, reading)
     return _new_variables.build(source, mesh, shard, LoadOptions(source.is_remote, progress, memory))

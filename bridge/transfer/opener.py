@@ -31,6 +31,7 @@ def open(path: Openable, **options: Unpack[ReadKeywords]) -> Checkpoint:
             exclude: A pattern, or several, of the names to leave out.
             optimizer: False leaves out optimizer state.
             unreplicate: True drops pmap's leading axis, after checking that the replicas agree.
+            layouts: A `LayoutMap`, or a list of (regular expression, spec). The rules carry each layout along.
             rules: `Rules`, or the path of a rules file. They apply last.
 
     Returns:
@@ -57,6 +58,8 @@ def opened(source: Openable | CheckpointRecord, options: ReadOptions) -> Checkpo
         from bridge.rules.replicas import unreplicated
 
         found = unreplicated(found)
+    if options.layouts is not None:
+        found = options.layouts.applied(found)
     if options.rules is not None:
         from bridge.rules.application import applied
         from bridge.rules.composite_weights import through_rules
