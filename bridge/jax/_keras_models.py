@@ -82,6 +82,7 @@ class KerasTree:
                 entry = found.entries.get(id(weight))
                 if entry is not None and entry.identity is None:
                     entry.identity = identity
+                    found.model_weights.append(weight)
             if getattr(model, "optimizer", None) not in (None, *optimizers.values()):
                 optimizers["/".join((*root, OPTIMIZER))] = model.optimizer
         for place, variable in self._of_type(keras().Variable).items():

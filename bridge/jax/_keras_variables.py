@@ -5,13 +5,16 @@ from __future__ import annotations
 import sys
 from collections import Counter
 from collections.abc import Iterator, Mapping
+from itertools import groupby
 from typing import Any
 
 from bridge.core.sources import Abstract
 from bridge.core.tensor import Purpose, Role
-from bridge.keras_model import layer_settings, optimizer_settings, slot_names
+from bridge.keras_model import layer_settings, optimizer_settings, slot_names, slot_order
 from bridge.keras_model.model_config import snake_case
+from bridge.keras_model.slot_order import Trained
 from bridge.keras_model.variables import KerasVariable
+from bridge.keras_model.weight_roles import UNTRAINED
 
 _SEED = "seed_generator_state"
 
@@ -30,6 +33,7 @@ class Variables:
         self.repeats: list[tuple[int, KerasVariable]] = []
         self.settings: dict[str, dict[str, Any]] = {}
         self.layers: dict[int, Any] = {}
+        self.model_weights: list[Any] = []  # in their models' order
         self._weights: list[tuple[str, KerasVariable]] = []
         self._inherited = set(dir(keras().layers.Layer(name="plain")))
 
@@ -64,7 +68,8 @@ class Variables:
         fresh = [(n, variable) for n, variable in enumerate(optimizer.variables) if id(variable) not in self.entries]
         state = [(variable.path, self._new(variable, f"{name}/vars/{number}", "")) for number, variable in fresh]
         slot_names.tie(state, self._weights, name)
-        if {key for key in stored if key.startswith(f"{name}/vars/")} == {entry.key for _, entry in state}:
+        has_the_same_list = {key for key in stored if key.startswith(f"{name}/vars/")} == {e.key for _, e in state}
+        if has_the_same_list and self._shows_what_it_trains():
             for (number, _), (_, entry) in zip(fresh, state, strict=True):
                 if stored[entry.key] == f"{name}/_variables/{number}":  # its file only numbers it, as Keras loads it
                     slot_names.as_unknown(entry, name, number)
@@ -72,6 +77,17 @@ class Variables:
         self.settings[name]["hyperparameters"] = optimizer_settings.of_optimizer(optimizer)
         if f"{name}/inner_optimizer/vars/0" in stored and hasattr(optimizer, "inner_optimizer"):
             self._repeat(optimizer.inner_optimizer.variables, f"{name}/inner_optimizer")
+
+    def _shows_what_it_trains(self) -> bool:
+        """Whether no other choice of frozen layers would give an optimizer slots of the same shapes."""
+        layers = []
+        shapes = []
+        for _, of_layer in groupby(self.model_weights, lambda weight: weight.path.rpartition("/")[0]):
+            weights = [weight for weight in of_layer if weight.trainable or weight.name not in UNTRAINED]
+            is_mixed = len({weight.trainable for weight in weights}) > 1
+            layers.append(Trained([self.entries[id(weight)] for weight in weights], is_custom=is_mixed))
+            shapes += [tuple(weight.shape) for weight in weights if weight.trainable]
+        return slot_order.shapes_settle(layers, shapes)
 
     def _repeat(self, variables: list[Any], name: str) -> None:
         """Under loss scaling, Keras's files hold the inner optimizer's state twice."""

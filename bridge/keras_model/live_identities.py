@@ -25,7 +25,7 @@ _DEEPEST_CONTAINER = 8
 
 def is_layer(obj: Any) -> bool:
     """In Keras 2, a metric is a layer too."""
-    return hasattr(type(obj), "count_params") and not hasattr(type(obj), "update_state")
+    return hasattr(type(obj), "count_params") and _is_a(obj, "Layer") and not hasattr(type(obj), "update_state")
 
 
 def weights_of(layer: Any) -> list[Any]:
@@ -47,7 +47,7 @@ def identities(model: Any, at: str) -> list[tuple[Any, WeightIdentity]]:
     trained = {id(weight) for weight in model.trainable_weights} if weights else set()
     found = []
     for weight in weights:
-        name = getattr(weight, "path", None) or str(getattr(weight, "name", "")).removesuffix(":0")
+        name = getattr(weight, "path", None) or _name_of(weight)
         identity = WeightIdentity(
             variable=name,
             model=at,
@@ -59,6 +59,15 @@ def identities(model: Any, at: str) -> list[tuple[Any, WeightIdentity]]:
         )
         found.append((weight, identity))
     return found
+
+
+def _name_of(weight: Any) -> str:
+    """In Keras 2, a lookup layer's table is among its weights, and has no name."""
+    return str(getattr(weight, "name", "")).removesuffix(":0")
+
+
+def _may_hold_layers(value: Any) -> bool:
+    return isinstance(value, list | tuple | Mapping) or is_layer(value)
 
 
 def _is_a(layer: Any, *names: str) -> bool:
@@ -96,13 +105,14 @@ def _saved_weights(layer: Any) -> list[Any]:
     weights = _own_weights(layer)
     if saver.__name__ == "Layer" or not weights:
         return weights
-    spec = getattr(layer, "variable_serialization_spec", {}).get(getattr(layer, "quantization_mode", None))
+    specs = getattr(layer, "variable_serialization_spec", None) or {}
+    spec = specs.get(getattr(layer, "quantization_mode", None))
     if spec is not None:
         held = [getattr(layer, f"_{name}" if hasattr(layer, f"_{name}") else name, None) for name in spec]
         return [weight for weight in held if weight is not None]
     # LoRA's factors are added into the kernel, and quantizing a layer moves its kernel behind its bias.
-    plain = [weight for weight in weights if not weight.name.startswith("lora_")]
-    return sorted(plain, key=lambda weight: weight.name not in ("kernel", "embeddings"))
+    plain = [weight for weight in weights if not _name_of(weight).startswith("lora_")]
+    return sorted(plain, key=lambda weight: _name_of(weight) not in ("kernel", "embeddings"))
 
 
 class _SavedKeys:
@@ -123,7 +133,7 @@ class _SavedKeys:
             return False
         stored: Counter[str] = Counter()
         items = node.values() if isinstance(node, Mapping) else node
-        for item in items:
+        for item in filter(_may_hold_layers, items):
             kind = snake_case(type(item).__name__) if is_layer(item) else "container"
             stored[kind] += self._visit(item, (*at, layer_positions.member(kind, stored[kind] + 1)), depth + 1)
         return stored.total() > 0
@@ -144,7 +154,7 @@ class _SavedKeys:
         """Keras reads every property too, which may change a model. We take one only where it stands for `_name`."""
         found = {}
         for name, value in vars(layer).items():
-            if name not in _REGISTERS and (is_layer(value) or isinstance(value, list | tuple | Mapping)):
+            if name not in _REGISTERS and _may_hold_layers(value):
                 is_public = isinstance(getattr(type(layer), name.removeprefix("_"), None), property)
                 found[name.removeprefix("_") if is_public else name] = value
         if _is_a(layer, "Model"):

@@ -79,6 +79,16 @@ def tie(state: Sequence[KerasVariable], orders: Sequence[Trained], optimizer: Op
             return
 
 
+def shapes_settle(layers: Sequence[Trained], shapes: Sequence[Shape]) -> bool:
+    """Whether only one choice among layers, whose order is known, has weights of these shapes."""
+    model = Trained(chains=[list(layers)])
+    try:
+        ties = _Aligner(shapes, may_skip=model.size != len(shapes)).ties(model)
+    except _TooManyOrders:
+        return False
+    return ties is not None and len(ties) == len(shapes)
+
+
 def _layouts(optimizer: Optimizer) -> Iterator[Layout]:
     _, kind, options, generation = optimizer
     if not kind:  # Adam and its kin make two slots in turn. What any others are is not known, only whose

@@ -11,10 +11,10 @@ from bridge.core.checkpoint import CheckpointRecord
 from bridge.core.errors import RuleError, counted, some, table
 from bridge.core.identity import ListOrder, WeightIdentity
 from bridge.core.static_state import is_static
-from bridge.core.tensor import TensorRecord
+from bridge.core.tensor import Purpose, Role, TensorRecord
 from bridge.reads import views
 from bridge.rules import weight_pairs
-from bridge.rules.known_weights import Pair, weights_of
+from bridge.rules.known_weights import Pair, sole_optimizer, weights_of
 from bridge.rules.model_table import ModelTable
 from bridge.rules.slot_trees import under
 
@@ -32,6 +32,7 @@ def as_drafted(
         return checkpoint
     found = weight_pairs.paired(model.weights, weights_of(checkpoint))
     _refuse_doubts([pair for pair in found.doubts if not is_left_behind(pair[0].name)], checkpoint)
+    checkpoint = _with_training_state_as_drafted(checkpoint, model)
     if all(drafted.name == stored.name for drafted, stored in found.pairs):
         return checkpoint
     stored_as: dict[str, list[TensorRecord]] = defaultdict(list)
@@ -64,13 +65,41 @@ def refuse_other_names(checkpoint: CheckpointRecord, model: ModelTable) -> None:
 
 
 def give_identities(checkpoint: CheckpointRecord, model: ModelTable) -> None:
-    """So that what the rules made is found in any file of the target's model."""
+    """So that what the rules made is found in any file of the target's model, whose metrics keep their values."""
+    if model.weights:
+        checkpoint.target_only = (*checkpoint.target_only, _is_metric)
     identities = {weight.name: weight.identity for weight in model.weights}
     for tensor in checkpoint.tensors:
         if tensor.name in identities:
             tensor.identity = identities[tensor.name]
         elif model.needs_names and tensor.role is None and tensor.identity is None:
             tensor.identity = WeightIdentity(variable=tensor.name)
+
+
+def _is_metric(tensor: TensorRecord) -> bool:
+    return tensor.is_for(Purpose.METRIC)
+
+
+def _with_training_state_as_drafted(checkpoint: CheckpointRecord, model: ModelTable) -> CheckpointRecord:
+    """Each file keeps a model's optimizer and metrics under a root of its own. No target need take the metrics."""
+    stored = sole_optimizer(checkpoint)
+    wraps = stored.startswith(f"{model.optimizer}/") or model.optimizer.startswith(f"{stored}/")
+    moves = bool(stored and model.optimizer) and stored != model.optimizer and not wraps
+    if not moves and not any(map(_is_metric, checkpoint.tensors)):
+        return checkpoint
+    tensors = []
+    for tensor in checkpoint.tensors:
+        role = tensor.role
+        if _is_metric(tensor):
+            role = Role(Purpose.BOOKKEEPING)
+        name = tensor.name
+        if moves and role and name.startswith(f"{stored}/"):
+            name = model.optimizer + name.removeprefix(stored)
+            role = role._replace(optimizer=model.optimizer) if role.slot else role
+        tensors.append(replace(_called(name, tensor) if moves else tensor, role=role))
+    if not moves:
+        return replace(checkpoint, tensors=tensors)
+    return replace(checkpoint, tensors=tensors, containers=tree.arrange(tensors, checkpoint.path), native=None)
 
 
 def _is_numbered(identity: WeightIdentity) -> bool:

@@ -35,15 +35,22 @@ Pair = tuple[KnownWeight, KnownWeight]
 
 
 def weights_of(checkpoint: CheckpointRecord) -> list[KnownWeight]:
-    """Where a file has nothing but names, any tensor may be a weight, and is stored under its variable's name."""
+    """Where a file has nothing but names, any tensor may be a weight. In a graph of objects, a name is a path too."""
     if any(tensor.identity for tensor in checkpoint.tensors):
         return [KnownWeight(t.name, t.shape, t.identity) for t in checkpoint.tensors if t.identity]
     weights = []
     for tensor in checkpoint.tensors:
         stored_as = tensor.key if tensor.role else tensor.name
-        identity = WeightIdentity(variable=stored_as.removesuffix(":0"))
+        path = tensor.name if checkpoint.native is not None and tensor.role is None else ""
+        identity = WeightIdentity(variable=stored_as.removesuffix(":0"), path=path)
         weights.append(KnownWeight(tensor.name, tensor.shape, identity, has_only_a_name=True))
     return weights
+
+
+def sole_optimizer(checkpoint: CheckpointRecord) -> str:
+    """What the optimizer that has all the slots is called, or "" if there is none or several."""
+    names = {tensor.role.optimizer for tensor in checkpoint.tensors if tensor.role and tensor.role.slot}
+    return names.pop() if len(names) == 1 else ""
 
 
 def stem(name: str) -> str:

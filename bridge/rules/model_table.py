@@ -10,7 +10,7 @@ from bridge.core.checkpoint import CheckpointRecord
 from bridge.core.identity import UNKNOWN_NAME, LayerPath, ListOrder, WeightIdentity
 from bridge.rules import folded_rows, toml_text
 from bridge.rules.folded_rows import Row
-from bridge.rules.known_weights import KnownWeight
+from bridge.rules.known_weights import KnownWeight, sole_optimizer, weights_of
 from bridge.rules.rule_record import check_fields, texts
 
 SIDES = ("source_model", "target_model")
@@ -26,6 +26,7 @@ class ModelTable:
     """One side of a draft. With no weights, rules go by names alone; with `needs_names`, only by a file's real ones."""
 
     weights: Sequence[KnownWeight] = ()
+    optimizer: str = ""  # what it was called, if there was one
     needs_names: bool = False
 
     def __bool__(self) -> bool:
@@ -34,16 +35,16 @@ class ModelTable:
     @classmethod
     def of(cls, checkpoint: CheckpointRecord) -> ModelTable:
         weights = []
-        for tensor in checkpoint.tensors:
-            if tensor.identity and (tensor.identity.variable or tensor.identity.path):
-                weights.append(KnownWeight(tensor.name, tensor.shape, tensor.identity._replace(is_drafted=True)))
-        return cls(tuple(weights))
+        for weight in weights_of(checkpoint):
+            if weight.identity.path or (weight.identity.variable and not weight.has_only_a_name):
+                weights.append(KnownWeight(weight.name, weight.shape, weight.identity._replace(is_drafted=True)))
+        return cls(tuple(weights), sole_optimizer(checkpoint) if weights else "")
 
     @classmethod
     def parse(cls, table: Any) -> ModelTable:
         if not isinstance(table, Mapping):
             raise ValueError(f"{table!r:.60} is not a table")
-        check_fields(table, ("automatic", "weights", "needs_names"))
+        check_fields(table, ("automatic", "weights", "optimizer", "needs_names"))
         rows = table.get("weights", [])
         if not isinstance(rows, list) or not all(map(_is_row, rows)):
             raise ValueError("weights must be a list of tables of text, each with a name")
@@ -51,13 +52,13 @@ class ModelTable:
         weights = tuple(_weight(row, automatic) for row in folded_rows.unfolded(rows))
         if len({weight.name for weight in weights}) < len(weights):
             raise ValueError("two of its weights have one name")
-        return cls(weights, bool(table.get("needs_names")))
+        return cls(weights, str(table.get("optimizer", "")), bool(table.get("needs_names")))
 
     def fields(self) -> dict[str, Any]:
         """As a rules file has it."""
         automatic = sorted({name for weight in self.weights for name in weight.identity.automatic})
         rows = folded_rows.folded([_row(weight) for weight in self.weights], by="name")
-        fields = {"needs_names": self.needs_names, "automatic": automatic, "weights": rows}
+        fields = {"needs_names": self.needs_names, "optimizer": self.optimizer, "automatic": automatic, "weights": rows}
         return {name: value for name, value in fields.items() if value}
 
 

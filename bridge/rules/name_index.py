@@ -79,7 +79,7 @@ def _sure_marks(skeleton: str) -> list[str]:
 
 
 def unboxed(names: Collection[str]) -> dict[str, str]:
-    """Stock Orbax saves an NNX or boxed variable one level down. For each such name, the name without that level."""
+    """A boxed variable may be saved one level down. For each such name, the name without that level."""
     boxes = {name.removesuffix(_BOX): name for name in names if name.endswith(_BOX)}
     inside = Counter(parent for name in names for parent in ancestors(name) if parent in boxes) if boxes else {}
     return {name: box for box, name in boxes.items() if inside[box] == 1}

@@ -111,16 +111,23 @@ class _LayerPair:
         if all(identity.is_named and identity.listed is not ListOrder.BY_CLASS for identity in identities):
             endings += [slice(1, None), slice(-2, None), slice(-1, None)]
         for ending in endings:
-            self._pair_like_names(ours, theirs, ending)
-            taken = {weight for pair in self.pairs for weight in pair}
-            ours = [weight for weight in ours if weight not in taken]
-            theirs = [weight for weight in theirs if weight not in taken]
+            self._pair_like_names(self._left(ours), self._left(theirs), ending)
+        left = self._left(ours), self._left(theirs)
         if self.is_order_disproved:
-            self.pairs = [pair for pair in self.pairs if pair not in self.by_frozen_order]
-        if shapes_of(ours) == shapes_of(theirs):
-            for like_ours, like_theirs in _alike(ours, theirs, lambda weight: weight.shape):
-                if len(like_ours) == 1:
-                    self.pairs.append((like_ours[0], like_theirs[0]))
+            doubtful = set(self.by_frozen_order)
+            self.pairs = [pair for pair in self.pairs if pair not in doubtful]
+        elif shapes_of(left[0]) == shapes_of(left[1]):  # what a file only numbers, as a custom layer's own weights
+            self._pair_single(*left, lambda weight: (without_numbers(weight.scope, automatic), weight.shape))
+            self._pair_single(self._left(ours), self._left(theirs), lambda weight: weight.shape)
+
+    def _left(self, weights: list[KnownWeight]) -> list[KnownWeight]:
+        taken = {weight for pair in self.pairs for weight in pair}
+        return [weight for weight in weights if weight not in taken]
+
+    def _pair_single(
+        self, ours: list[KnownWeight], theirs: list[KnownWeight], key_of: Callable[[KnownWeight], Hashable]
+    ) -> None:
+        self.pairs += [(one[0], other[0]) for one, other in _alike(ours, theirs, key_of) if len(one) == 1]
 
     def _pair_like_names(self, ours: list[KnownWeight], theirs: list[KnownWeight], ending: slice) -> None:
         def name_of(weight: KnownWeight) -> str:

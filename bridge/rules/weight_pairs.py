@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
+from itertools import product
 
 from bridge.core.identity import NTH_LAYER, WeightIdentity
 from bridge.core.regions import Shape
@@ -119,8 +120,10 @@ class _WeightPairer:
     def _by_whole_names(self) -> Iterator[list[Pair]]:
         """Some files leave the model's own name out of its variables'."""
         yield self._by_names(self.ours, self.theirs, self._variable, self._variable)
-        yield self._by_names(self.ours, self.theirs, self._inside_its_model, self._variable)
-        yield self._by_names(self.ours, self.theirs, self._variable, self._inside_its_model)
+        for names in ((self._inside_its_model, self._variable), (self._variable, self._inside_its_model)):
+            pairs = self._by_names(self.ours, self.theirs, *names)
+            if len(pairs) > len(self.found.pairs):  # a few such names are other layers, and no other root
+                yield pairs
 
     def _by_names(
         self,
@@ -155,21 +158,26 @@ class _WeightPairer:
     def _family(self, weight: KnownWeight) -> str:
         """What its name has in common with those that it could be taken for. Empty if its name is not automatic."""
         name = weight.name.removesuffix(":0")
-        is_its_path = name.rpartition("/")[0] == weight.identity.path.rpartition("/")[0]
-        if is_its_path or self.automatic.isdisjoint(map(stem, name.split("/"))):
+        if not self.automatic or self.automatic.isdisjoint(map(stem, name.split("/"))):
             return ""
-        return without_numbers(name, self.automatic)
+        is_its_path = name.rpartition("/")[0] == weight.identity.path.rpartition("/")[0]
+        return "" if is_its_path and not weight.has_only_a_name else without_numbers(name, self.automatic)
 
     def _doubt_the_rest(self) -> None:
         """Whatever is left goes by its name, unless another process could have given that name to another weight."""
-        ours = grouped(self.ours, self._family)
         theirs = grouped(self.theirs, self._family)
-        for family in (ours.keys() & theirs.keys()) - {""}:
-            if len(ours[family]) == len(theirs[family]) == 1:
+        for family, ours in grouped(self.ours, self._family).items():
+            if not family or not self._left(ours):
                 continue
-            others = self._left(theirs[family])
-            for weight in self._left(ours[family]):
-                self.found.doubts += [(weight, other) for other in others[:_MOST_DOUBTS] if _both_claim(weight, other)]
+            # One of these may have our name as an alias, with an outer scope more or less.
+            related = [weight for other in theirs if _is_scoped_alike(family, other) for weight in theirs[other]]
+            if len(ours) > 1 or len(related) > 1:
+                others = self._left(related)[:_MOST_DOUBTS]
+                self.found.doubts += [pair for pair in product(self._left(ours), others) if _both_claim(*pair)]
+
+
+def _is_scoped_alike(name: str, other: str) -> bool:
+    return name == other or name.endswith(f"/{other}") or other.endswith(f"/{name}")
 
 
 def _place_of(weight: KnownWeight) -> WeightIdentity:

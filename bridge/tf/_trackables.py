@@ -65,6 +65,8 @@ class PresentedRoot:
                 tensor = tensors.pop(id(_variables.as_variable(weight)), None)
                 if tensor is not None and tensor.identity is not None:
                     tensor.identity = identity._replace(path=tensor.identity.path)
+                elif tensor is not None and tensor.role is None:
+                    tensor.identity = identity._replace(path=tensor.name)
 
     def _outermost_layers(self) -> list[tuple[Trail, Any]]:
         """The largest first, since a root may hold a model, and beside it a part of that."""

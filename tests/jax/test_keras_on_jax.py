@@ -68,6 +68,17 @@ def step_a_model_under_loss_scaling_loads_its_own_file(keras, folder):
     assert_alike(model, bridge.jax.load(folder / "m.keras", like=other))
 
 
+def step_slots_never_go_to_another_layer_of_the_same_shapes(keras, folder):
+    def with_frozen(number):
+        model = keras.Sequential([keras.Input((3,)), keras.layers.Dense(3), keras.layers.Dense(3)])
+        model.layers[number].trainable = False
+        return with_slots(model, keras.optimizers.Adam())
+
+    with_frozen(0).save(folder / "m.keras")
+    with pytest.raises(bridge.MismatchError, match="optimizer/m/"):
+        bridge.jax.load(folder / "m.keras", like=with_frozen(1))
+
+
 def step_a_misfit_changes_nothing(keras, folder):
     model = small(keras)
     before = model.get_weights()

@@ -256,6 +256,59 @@ def test_slots_follow_their_weights_both_ways(tmp_path):
     assert_same(second.optimizer._velocities[0].numpy(), want)
 
 
+def test_an_optimizer_and_metrics_may_be_under_another_root(tmp_path):
+    first, second = (with_slots(chain(tf_keras, order=order), tf_keras.optimizers.Adam()) for order in ((0, 1), (1, 0)))
+    state = {"params": PARAMS, "opt_state": optax.adam(1e-3).init(PARAMS)}
+    rules = traced(first, state, lambda state, x: two_layers(state["params"], x))
+    second.test_on_batch(X, X)
+    second.save(tmp_path / "saved_model", save_traces=False)
+    for path in (tf.train.Checkpoint(net=second).write(str(tmp_path / "ckpt")), tmp_path / "saved_model"):
+        adam = bridge.jax.load(path, like=state, rules=rules)["opt_state"][0]
+        assert adam.count == 7
+        assert_same(adam.nu["p"]["w"], second.optimizer._velocities[0].numpy())
+
+
+def test_a_plain_module_may_be_under_another_root(tmp_path):
+    module = tf.Module()
+    module.layers = {
+        name: {leaf: tf.Variable(array) for leaf, array in layer.items()} for name, layer in PARAMS.items()
+    }
+    randomise(module.variables)
+
+    def call(x):
+        for name in ("q", "p"):
+            x = tf.tanh(x @ module.layers[name]["w"] + module.layers[name]["b"])
+        return x
+
+    rules = traced(module, PARAMS, two_layers, call=call)
+    assert_loads(tf.train.Checkpoint(model=module).write(str(tmp_path / "ckpt")), rules, call)
+
+
+@LIBRARIES
+def test_every_kind_of_layer_is_found_in_each_file(library, tmp_path):
+    def build():
+        layers = library.layers
+        inputs = library.Input((4,), dtype="int32")
+        x = layers.Embedding(9, 4)(inputs)
+        for _ in range(2):
+            x = layers.Bidirectional(layers.LSTM(2, return_sequences=True))(x)
+            x = layers.Conv1D(4, 1)(layers.MultiHeadAttention(1, 4)(x, x))
+            x = layers.Normalization()(layers.BatchNormalization()(x))
+        model = library.Model(inputs, x)
+        randomise(model.weights)
+        return model
+
+    model, other = build(), build()  # whose automatic numbers go on from the first one's
+    model.save(str(tmp_path / "m.h5"))
+    model.save_weights(str(tmp_path / "m.weights.h5"))
+    tf.train.Checkpoint(model).write(str(tmp_path / "ckpt"))
+    for name in ("m.h5", "m.weights.h5", "ckpt"):
+        randomise(other.weights)
+        bridge.tf.restore(tmp_path / name, other)
+        for ours, theirs in zip(other.get_weights(), model.get_weights(), strict=True):
+            assert_same(ours, theirs)
+
+
 def test_a_quantized_layer_keeps_its_scales(chain_rules, tmp_path):
     model = chain(keras, order=(1, 0))
     model.quantize("int8")

@@ -331,3 +331,17 @@ def test_a_loaded_variable_is_not_replaced_by_a_value_that_would_not_be_saved(tm
     loaded.w = tf.Variable(5.0)
     bridge.tf.save(tmp_path / "d", loaded)
     assert bridge.open(tmp_path / "d")["w"].read() == 5
+
+
+def test_a_load_keeps_an_object_whose_only_variable_is_tied(tmp_path):
+    def tied(value):
+        embed, head = tf.Module(), tf.Module()
+        embed.w = head.w = tf.Variable([value])
+        return tf.train.Checkpoint(embed=embed, head=head)
+
+    loaded = bridge.tf.load(tied(1.0).write(str(tmp_path / "old")))
+    assert loaded.head.w is loaded.embed.w
+    loaded.head.w.assign([2.0])
+    bridge.tf.save(tmp_path / "new", loaded, to="tf")
+    (other := tied(0.0)).read(str(tmp_path / "new")).assert_consumed()
+    assert other.head.w.numpy() == 2

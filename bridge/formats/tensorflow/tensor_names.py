@@ -118,7 +118,10 @@ class _GraphNamer:
         self._give_identities()
 
     def _give_identities(self) -> None:
+        """In a graph of plain modules, a tensor's name is its path, and there is no more to tell."""
         every_name = set(self.variable_names.values())
+        if not self.is_keras and not any("/" in name for name in every_name):
+            return
         weights = {}
         for at, name in self.variable_names.items():
             # A Normalization layer's count passes for a metric.

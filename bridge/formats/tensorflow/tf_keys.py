@@ -86,7 +86,8 @@ def attach(checkpoint: CheckpointRecord, graph: bytes | None, names_follow: bool
     """Gives a described checkpoint its keys. One of release 0.2.0 has no identities, and gets the graph's."""
     checkpoint.native = TfKeys(graph, names_follow)
     identities = [tensor.identity for tensor in checkpoint.tensors if tensor.identity]
-    if graph and names_follow and not any(identity.path or identity.layers for identity in identities):
+    has_positions = any(identity.path or identity.layers for identity in identities)
+    if graph and names_follow and checkpoint.convention == "keras" and not has_positions:
         sources = {tensor.key: tensor.source for tensor in checkpoint.tensors}
         again = from_keys(checkpoint.format, checkpoint.path, sources, graph, Naming.AUTO)
         for tensor, named in zip(checkpoint.tensors, again.tensors, strict=True):
