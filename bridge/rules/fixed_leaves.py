@@ -11,8 +11,8 @@ from bridge.core.checkpoint import CheckpointRecord
 from bridge.core.lazy import np
 from bridge.core.static_state import KEYS, VALUES
 from bridge.core.tensor import TensorRecord
-from bridge.keras_model.model_config import unnumbered
 from bridge.reads import views
+from bridge.rules.known_weights import stem
 
 _STATIC_DIFFERS = (
     "the target has another {what} than {theirs}, and keeps it outside its variables. Build or export the target "
@@ -94,7 +94,7 @@ def _owner(tensor: TensorRecord) -> str:
 
 def _stem(owner: str) -> str:
     """A graph may number a layer's name, and rules may put it under another root."""
-    return unnumbered(owner.rpartition("/")[2])
+    return stem(owner.rpartition("/")[2])
 
 
 def _is_table(group: Group) -> bool:

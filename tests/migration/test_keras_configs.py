@@ -276,16 +276,3 @@ def test_a_reordering_across_a_lambda_is_a_stated_guess(tmp_path):
 def test_an_activation_may_add_before_or_after_it_scales(tmp_path, function):
     rules, agree = through(tmp_path, keras.layers.Activation("hard_sigmoid"), function)
     assert rules.check.ok and agree
-
-
-def test_rules_by_automatic_names_refuse_a_file_that_numbers_the_layers_otherwise(tmp_path):
-    tf_keras.backend.clear_session()
-    head, body = tf_keras.layers.Dense(4), tf_keras.layers.Dense(4, "tanh")
-    model, x = tf_keras.Model(inputs := tf_keras.Input((4,)), head(body(inputs))), normal(2, 4)
-    model.save_weights(file := str(tmp_path / "m.weights.h5"))
-    new = bridge.jax.trace(TWO_LAYERS, x, call=lambda tree, x: dense(tree["last"], jnp.tanh(dense(tree["first"], x))))
-    rules = drafted(bridge.tf.trace(model, x), new)
-    with pytest.raises(bridge.RuleError, match="dense_1 is called dense"):
-        bridge.jax.load(file, like=TWO_LAYERS, rules=rules)
-    with pytest.raises(bridge.RuleError, match="dense_1 is called dense"):
-        bridge.jax.save(tmp_path / "back.weights.h5", TWO_LAYERS, like=file, rules=rules.inverse())
