@@ -60,16 +60,18 @@ def measure(command: Command) -> dict[str, float]:
 
 
 class Comparisons:
+    """Commands that are timed in turns. The others' times are given as ratios to the first's."""
+
+    first = "ours"
+
     def __init__(self, folder: Path, runs: int) -> None:
         self.folder, self.runs, self.out = folder, runs, folder / "out/result"
 
     def compare(self, title: str, commands: dict[str, Command], needed_bytes: int = 0) -> None:
-        """The first command is ours. A first, untimed run of it warms the page cache."""
+        """A first, untimed run of the first command warms the page cache."""
         samples: dict[str, list[dict[str, float]]] = {name: [] for name in commands}
         for name in [next(iter(commands)), *list(commands) * self.runs]:
-            shutil.rmtree(self.out.parent, ignore_errors=True)
-            self.out.parent.mkdir()
-            os.sync()
+            self.clear()
             samples[name].append(measure(commands[name]))
         shutil.rmtree(self.out.parent)
         print(f"\n{title}")
@@ -78,11 +80,18 @@ class Comparisons:
             times = [run["seconds"] for run in runs[-self.runs :]]
             median = statistics.median(times)
             ours = ours or median
-            line = f"  {name:<30}{median:7.2f} s ({min(times):.2f} to {max(times):.2f}){median / ours:7.2f}x ours"
+            line = (
+                f"  {name:<30}{median:7.2f} s ({min(times):.2f} to {max(times):.2f}){median / ours:7.2f}x {self.first}"
+            )
             line += f"{statistics.median(run['processor'] for run in runs[-self.runs :]):7.2f} s of processor"
             line += f"{max(run['peak'] for run in runs) / 2**20:8.0f} MiB"
             read = f"   {runs[-1]['read'] / needed_bytes:.2f} bytes read per byte needed" if needed_bytes else ""
             print(line + (read if name.startswith("bridge") else ""), flush=True)
+
+    def clear(self) -> None:
+        shutil.rmtree(self.out.parent, ignore_errors=True)
+        self.out.parent.mkdir()
+        os.sync()
 
     def made(self, name: str, command: Command) -> Path:
         path = self.folder / name / "input"

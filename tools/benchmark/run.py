@@ -190,6 +190,9 @@ class Benchmark(Comparisons):
     def run_shares(self) -> None:
         subprocess.run([*HOSTS, "compare_shares", "4"], check=True)
 
+    def run_buckets(self) -> None:
+        subprocess.run([sys.executable, Path(__file__).with_name("buckets.py"), "--runs", str(self.runs)], check=True)
+
 
 def main() -> None:
     rows = [name.removeprefix("run_") for name in vars(Benchmark) if name.startswith("run_")]
