@@ -90,8 +90,8 @@ class BucketPath(Location):
         return list(overlap.each(function, items))
 
     @contextmanager
-    def unchanging(self) -> Iterator[None]:
-        token = _remembered.set(_Answers())
+    def unchanging(self, anew: bool = True) -> Iterator[None]:
+        token = _remembered.set(_Answers() if anew else _answers())
         try:
             yield
         finally:
@@ -129,6 +129,15 @@ class BucketPath(Location):
         start = len(self._folder_key)
         names = {key[start:].partition("/")[0] for key in (*found.objects, *found.folders)} - {"", ".", ".."}
         return sorted(name for name in names if not is_litter(name))
+
+    def names_now(self) -> list[str]:
+        with self.unchanging():
+            names = self.names()
+        answers = _answers()
+        if self.url in answers.listings and names != self.names():
+            for remembered in (answers.listings, answers.objects, answers.starts):
+                remembered.clear()
+        return names
 
     def _below(self, prefix: str) -> dict[str, ObjectInfo]:
         below = {}
@@ -289,6 +298,8 @@ class BucketPath(Location):
             ahead.read_into(self, offset, view)
         elif answers is not None and len(view) <= pages.LARGEST_READ:
             file = self.pinned()
+            if offset < pages.PAGE_BYTES:
+                file._start()  # which tells the size too
             file.require(offset + len(view))
             view[:] = answers.pages.read(*file._for_pages(), file.fetch, offset, offset + len(view))
         else:

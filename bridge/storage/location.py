@@ -64,9 +64,13 @@ class Location(ABC):
     def resolved(self) -> Self:
         return self
 
-    def unchanging(self) -> AbstractContextManager[None]:
-        """Within this, listings may be remembered."""
+    def unchanging(self, anew: bool = True) -> AbstractContextManager[None]:
+        """Within this, answers may be remembered. Unless `anew`, it shares those of a block around it."""
         return nullcontext()
+
+    def names_now(self) -> list[str]:
+        """As `names`, but not from memory. If they have changed, all that was remembered is forgotten."""
+        return self.names()
 
     def pinned(self) -> Self:
         """From here on, each file must stay as it is when first looked at."""

@@ -1,9 +1,11 @@
 """What work in a bucket costs, in requests, round trips in turn, bytes and memory."""
 
 import _thread
+import contextvars
 import threading
 import time
 import tracemalloc
+from functools import partial
 
 import h5py
 import numpy as np
@@ -71,12 +73,49 @@ def test_requests_follow_the_bytes_and_not_the_tensors(to, bucket, tmp_path):
     path = stored(bucket, SMALL, to, tmp_path)
     with bucket.counting() as cost:
         checkpoint = bridge.open(path)
-    assert cost.round_trips <= 14, cost
+    assert cost.round_trips <= 12, cost
     with bucket.counting() as cost:
         assert_same_values(load(checkpoint, lambda size: ((0, size),)), SMALL.values())
         bridge.convert(checkpoint, tmp_path / "out")
         assert bridge.diff(checkpoint, tmp_path / "out").equal
     assert cost.requests <= 6, cost
+
+
+@pytest.mark.parametrize("to", ["orbax", "tf"])
+def test_a_run_takes_as_few_round_trips_however_long_it_is(to, bucket):
+    values = {"w": np.ones(3)}
+    for step in range(30):
+        bridge.jax.save("s3://bucket/run", values, step=step, to=to)
+    with bucket.counting() as cost:
+        bridge.open("s3://bucket/run")
+    assert cost.round_trips <= 12, cost
+    with bucket.counting() as cost:
+        assert bridge.steps("s3://bucket/run") == list(range(30))
+    assert cost.round_trips <= 12, cost
+    with bucket.counting() as cost:
+        bridge.jax.save("s3://bucket/run", values, step=30, to=to, keep=30)
+    assert cost.round_trips <= 32, cost
+    assert bridge.steps("s3://bucket/run") == list(range(1, 31))
+
+
+def test_a_step_that_is_saved_and_one_that_is_pruned_while_the_run_is_opened(bucket):
+    bridge.jax.save("s3://bucket/run", {"w": np.zeros(3)}, step=1)
+
+    def trainer_goes_on(request):
+        if request == "LIST run/1/*":
+            bucket.before_answer = lambda request: None
+            save = partial(bridge.jax.save, "s3://bucket/run", {"w": np.ones(3)}, step=2, keep=1)
+            contextvars.Context().run(save)
+
+    bucket.before_answer = trainer_goes_on
+    assert_holds(bridge.open("s3://bucket/run"), {"w": np.ones(3)})
+
+
+def test_shards_are_opened_together(bucket):
+    bridge.convert(dict(list(SMALL.items())[:25]), "s3://bucket/hub/model.safetensors", max_shard_size=4096)
+    with bucket.counting() as cost:
+        assert len(bridge.open("s3://bucket/hub")) == 25
+    assert cost.round_trips <= 5, cost
 
 
 def rows(height, width):
@@ -95,6 +134,14 @@ def test_a_host_fetches_its_quarter(to, part, bucket, tmp_path):
     box = tuple(slice(*span) for span in part(2048, 2048))
     assert_same_values(loaded, [value[box] for value in LARGE.values()])
     assert sum(cost.fetched) <= 1.01 * LARGE_BYTES / 4 and min(cost.fetched) >= MIB and cost.round_trips <= 2, cost
+
+
+@pytest.mark.parametrize("part", [rows, columns])
+def test_a_quarter_of_a_wide_kernel_is_a_quarter_of_its_chunks(part, bucket, tmp_path):
+    checkpoint = bridge.open(stored(bucket, {"w": LARGE["w0"].reshape(1024, 4096)}, "orbax", tmp_path))
+    with bucket.counting() as cost:
+        load(checkpoint, part)
+    assert sum(cost.fetched) <= 1.01 * 4 * MIB
 
 
 def test_columns_of_long_rows_are_fetched_alone(bucket, tmp_path):

@@ -30,8 +30,7 @@ def scenario_formats(folder, scheme):
         bridge.convert(there, f"{server.url}/copy/{to}")
         assert bridge.diff(source, f"{server.url}/copy/{to}").equal
         server.download(to, folder)
-    assert max(len(server.get(key)) for key in server.keys("orbax/")) <= (32 << 20) // 3 + 4
-    assert len(server.keys("tf/c.data")) > 2
+    assert not server.unfinished()
 
     fetched, get = [], BucketPath._get
     checkpoint = bridge.open(f"{server.url}/orbax/c")

@@ -313,11 +313,13 @@ class _ThroughTensorStore(_Array):
         if prod(metadata.chunk) > size_of(value) * limits.EXPANSION:
             raise damaged(self.chunks, "a chunk is too small for its shape")
         described = metadata.of_one_chunk()
-        spec = {"driver": "zarr3" if described.get("zarr_format") == 3 else "zarr", "metadata": described}
-        memory = tensorstore.KvStore.open("memory://").result()
+        driver = "zarr3" if described.get("zarr_format") == 3 else "zarr"
+        spec = {"driver": driver, "kvstore": {"driver": "memory"}, "metadata": described}
+        context = tensorstore.Context()
+        memory = tensorstore.KvStore.open(spec["kvstore"], context=context).result()
         memory[metadata.key((0,) * len(self.shape))] = values.read(value)
         try:
-            array = tensorstore.open(spec, kvstore=memory, open=True, assume_metadata=True).result()
+            array = tensorstore.open(spec, context=context, open=True, assume_metadata=True).result()
             decoded: np.ndarray = array.read().result()
         except ValueError as error:  # TensorStore's word for bytes or metadata that do not decode
             raise damaged(self.chunks, str(error)[:300]) from error

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 from bridge.storage.location import Location
 
 METADATA = ("zarr.json", ".zarray")
@@ -10,3 +12,8 @@ MANIFEST = "manifest.ocdbt"
 
 def is_array(folder: Location) -> bool:
     return any((folder / file).is_file() for file in METADATA)
+
+
+def holds_an_array(folder: Location, entries: Sequence[str]) -> bool:
+    folder.prefetch_starts(f"{entry}/{file}" for entry in entries for file in METADATA)
+    return any(is_array(folder / entry) for entry in entries)
