@@ -6,9 +6,7 @@ import os
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager, suppress
-from contextvars import ContextVar
-from dataclasses import dataclass, field
+from contextlib import AbstractContextManager, contextmanager, suppress
 from typing import Any, TypeVar
 
 from bridge.core import limits
@@ -18,7 +16,7 @@ from bridge.storage.bucket_client import BucketClient, Download, Listing, Object
 from bridge.storage.bucket_upload import Upload
 from bridge.storage.connections import client_of
 from bridge.storage.location import Location, Sink, is_litter
-from bridge.storage.pages import Pages
+from bridge.storage.remembered_answers import BucketAnswers, answers, is_remembering
 from bridge.storage.staging import PARTS
 from bridge.storage.urls import without_secrets
 from bridge.storage.versions import ANY, Version, Versions, changed
@@ -30,23 +28,6 @@ _DENIED = (401, 403)
 _MISSING, _BUSY, _CHANGED, _PAST_THE_END = 404, 409, 412, 416
 _NOT_IMPLEMENTED = 501
 _TRIES_WHILE_BUSY = 5
-
-
-@dataclass
-class _Answers:
-    """What the bucket has said within `unchanging`, by URL. None stands for an object that is not there."""
-
-    listings: dict[str, Listing] = field(default_factory=dict)
-    objects: dict[str, ObjectInfo | None] = field(default_factory=dict)
-    starts: dict[str, Download | None] = field(default_factory=dict)
-    pages: Pages = field(default_factory=Pages)
-
-
-_remembered: ContextVar[_Answers | None] = ContextVar("remembered", default=None)
-
-
-def _answers() -> _Answers:
-    return _remembered.get() or _Answers()
 
 
 class BucketPath(Location):
@@ -89,13 +70,8 @@ class BucketPath(Location):
     def each(self, function: Callable[[T], R], items: Iterable[T]) -> list[R]:
         return list(overlap.each(function, items))
 
-    @contextmanager
-    def unchanging(self, anew: bool = True) -> Iterator[None]:
-        token = _remembered.set(_Answers() if anew else _answers())
-        try:
-            yield
-        finally:
-            _remembered.reset(token)
+    def unchanging(self, anew: bool = True) -> AbstractContextManager[None]:
+        return (BucketAnswers() if anew else answers()).remembered()
 
     # Listings
 
@@ -104,7 +80,7 @@ class BucketPath(Location):
             return self._client().list(prefix, deep)
 
     def _contents(self) -> Listing:
-        listings = _answers().listings
+        listings = answers().listings
         if self.url not in listings:
             listings[self.url] = Listing() if self._is_no_folder() else self._list(self._folder_key)
         return listings[self.url]
@@ -116,9 +92,9 @@ class BucketPath(Location):
 
     def _siblings(self) -> Listing | None:
         """The listing of the folder above, if that is remembered."""
-        if not self.key or _remembered.get() is None:
+        if not self.key or not is_remembering():
             return None
-        listed = _answers().listings.get(self.parent.url)
+        listed = answers().listings.get(self.parent.url)
         return Listing() if listed is None and self.parent._is_no_folder() else listed
 
     def is_dir(self) -> bool:
@@ -133,10 +109,8 @@ class BucketPath(Location):
     def names_now(self) -> list[str]:
         with self.unchanging():
             names = self.names()
-        answers = _answers()
-        if self.url in answers.listings and names != self.names():
-            for remembered in (answers.listings, answers.objects, answers.starts):
-                remembered.clear()
+        if self.url in answers().listings and names != self.names():
+            answers().forget()
         return names
 
     def _below(self, prefix: str) -> dict[str, ObjectInfo]:
@@ -221,14 +195,14 @@ class BucketPath(Location):
                 return self.versions.sizes[self.url]
             if self.versions.is_in_whole_folder(self.url):
                 return None
-        answers = _answers()
-        found: ObjectInfo | Download | None = answers.starts.get(self.url)
-        is_known = self.url in answers.starts and (found is None or found.size is not None)
+        known = answers()
+        found: ObjectInfo | Download | None = known.starts.get(self.url)
+        is_known = self.url in known.starts and (found is None or found.size is not None)
         if not is_known:
-            if self.url not in answers.objects:
+            if self.url not in known.objects:
                 above = self._siblings()
-                answers.objects[self.url] = self._head() if above is None else above.objects.get(self.key)
-            found = answers.objects[self.url]
+                known.objects[self.url] = self._head() if above is None else above.objects.get(self.key)
+            found = known.objects[self.url]
         self._saw(found)
         return found.size if found else None
 
@@ -253,7 +227,7 @@ class BucketPath(Location):
 
     def _start(self) -> Download | None:
         """The first bytes, which within `unchanging` are fetched once for all who look at them."""
-        starts = _answers().starts
+        starts = answers().starts
         if self.url not in starts:
             above = self._siblings()
             is_absent = not self.key or (above is not None and self.key not in above.objects)
@@ -261,7 +235,7 @@ class BucketPath(Location):
             if found is not None and found.size is None and len(found.data) < pages.PAGE_BYTES:
                 found = found._replace(size=len(found.data))
             if found is not None:
-                _answers().pages.add((self.url, found.version), 0, found.data)
+                answers().pages.add((self.url, found.version), 0, found.data)
             starts[self.url] = found
         self._saw(starts[self.url])
         return starts[self.url]
@@ -293,15 +267,14 @@ class BucketPath(Location):
 
     def read_into(self, offset: int, buffer: Any) -> None:
         view = memoryview(buffer)
-        answers = _remembered.get()
         if (ahead := read_ahead.current()) is not None:
             ahead.read_into(self, offset, view)
-        elif answers is not None and len(view) <= pages.LARGEST_READ:
+        elif is_remembering() and len(view) <= pages.LARGEST_READ:
             file = self.pinned()
             if offset < pages.PAGE_BYTES:
                 file._start()  # which tells the size too
             file.require(offset + len(view))
-            view[:] = answers.pages.read(*file._for_pages(), file.fetch, offset, offset + len(view))
+            view[:] = answers().pages.read(*file._for_pages(), file.fetch, offset, offset + len(view))
         else:
             self.fetch_into(offset, view)
 
@@ -312,17 +285,17 @@ class BucketPath(Location):
         return (self.url, self.versions.seen.get(self.url)), size
 
     def prefetch(self, spans: Iterable[range]) -> None:
-        if (answers := _remembered.get()) is not None and self.versions is not None:
+        if is_remembering() and self.versions is not None:
             version, size = self._for_pages()
-            runs = answers.pages.missing(version, size, spans)
-            self.each(lambda run: answers.pages.add(version, run.start, self.fetch(run.start, run.stop)), runs)
+            runs = answers().pages.missing(version, size, spans)
+            self.each(lambda run: answers().pages.add(version, run.start, self.fetch(run.start, run.stop)), runs)
 
     def prefetch_starts(self, names: Iterable[str]) -> None:
         def start(name: str) -> None:
             with suppress(DeniedError):
                 (BucketPath(self.url) / name)._start()
 
-        if _remembered.get() is not None:
+        if is_remembering():
             self.each(start, names)
 
     def fetch_into(self, offset: int, view: memoryview) -> None:
@@ -419,6 +392,8 @@ class BucketPath(Location):
 
     def remove_version(self, version: Version) -> None:
         """Does nothing if the object has changed or gone."""
+        if version != ANY and self.version() != version:  # some servers ignore the condition of a DELETE
+            return
         with self._asking("remove", _MISSING, _BUSY, _CHANGED):
             self._client().delete(self.key, version)
 

@@ -14,7 +14,7 @@ PathLike = str | os.PathLike[str]
 # pathlib folds a URL's two slashes into one. A scheme of one letter is a drive.
 _SCHEME = re.compile(r"(gs|s3|file|https?|ftp):/+|\s*[a-zA-Z][\w+.:-]+://")
 _BUCKET_NAME = re.compile(r"[\w.-]+(/|$)")
-_SIGNED = re.compile(r"[?&]([\w-]*(signature|token|secret|password|credential)\w*|sig)=", re.IGNORECASE)
+_SIGNED = re.compile(r"\?(.*&)?([\w-]*(signature|token|secret|password|credential)\w*|sig)=", re.IGNORECASE)
 
 
 def locate(path: PathLike) -> Location:

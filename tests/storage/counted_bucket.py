@@ -54,8 +54,10 @@ class CountedBucket(BucketClient):
     def _serve(self, cost):
         quiet = 0
         while self.cost is cost or self._waiting:
+            before = (len(self._waiting), _seconds_used_by_others())
             time.sleep(0.002)
-            quiet = quiet + 1 if self._waiting and _others_are_asleep() else 0
+            is_idle = _others_are_asleep() and _seconds_used_by_others() - before[1] < 1e-4
+            quiet = quiet + 1 if is_idle and 0 < len(self._waiting) == before[0] else 0
             if quiet == 3:
                 together = [self._waiting.pop(0) for _ in range(len(self._waiting))]
                 cost.rounds.append([request for request, _ in together])
@@ -152,6 +154,10 @@ class CountedBucket(BucketClient):
     def unfinished_uploads(self, prefix):
         self._travel(f"UPLOADS {prefix}")
         return []
+
+
+def _seconds_used_by_others():
+    return time.process_time() - time.thread_time()
 
 
 def _others_are_asleep():

@@ -65,6 +65,8 @@ def changes_are_conditional(server):
     assert server.get("conditional") == LARGE[2:100_002]
     for receipt in receipts[:2]:
         file.discard(receipt)
+    file.remove_version(first)
+    assert server.keys("conditional")
     file.remove_version(file.version())
     assert not server.keys("conditional")
 
@@ -182,6 +184,14 @@ def no_metadata_server_is_asked(server):
     assert [request.key for request in requests_of(public.read)] == ["public"]
 
 
+def what_a_killed_writer_left_can_be_found(server):
+    folder = locate(f"{server.url}/killed")
+    receipt_for(folder / "file", LARGE[:100_000])
+    ((name, receipt),) = folder.unfinished_uploads()
+    (folder / name).discard(receipt)
+    assert not server.unfinished()
+
+
 def the_requester_pays(server):
     os.environ["AWS_REQUEST_PAYER"] = "requester"
     file = locate(f"{server.url}/paid")
@@ -223,6 +233,7 @@ def scenario_credentials(folder):
     run_checks(
         Server("s3").behind_proxy(),
         a_size_takes_one_request,
+        what_a_killed_writer_left_can_be_found,
         lambda server: profiles_and_rotated_keys_are_used(server, folder),
         lambda server: workload_identity_and_sso_are_used(server, folder),
         no_metadata_server_is_asked,
@@ -257,10 +268,9 @@ def conditions_are_sent(server):
     hooked(refuses)
     assert not file.publish(b"new", None) and not file.complete(receipt, file.version())
     file.remove_version(file.version())
+    pinned = file.pinned()
+    pinned.look()
     with pytest.raises(bridge.DamagedError, match="changed after"):
-        file.read()
-        pinned = file.pinned()
-        pinned.look()
         pinned.read_range(0, 10)
     assert conditions == ["0", generation, generation, generation]
 

@@ -10,6 +10,7 @@ import pytest
 
 import bridge
 from bridge.storage.bucket import BucketPath
+from bridge.transfer import task_runner
 from tests.network import isolated
 from tests.storage.servers import Server, require_server
 from tests.support import CORPUS, VALUE, assert_holds, assert_same, random_bits, write
@@ -138,6 +139,7 @@ def scenario_outage(folder):
     threading.Thread(target=relay.serve_forever, daemon=True).start()
     os.environ["AWS_ENDPOINT_URL"] = "http://127.0.0.1:9001"
     os.environ["AWS_MAX_ATTEMPTS"] = "1"
+    task_runner._TASK_BYTES = 4 << 20  # so that some files are whole by then
     many = {f"w{n}": random_bits((1 << 20,), seed=n) for n in range(6)}
     for to, before in (("orbax", None), ("tf", VALUES)):
         path = f"{server.url}/{to}/c"

@@ -49,4 +49,5 @@ def test_a_password_or_signature_is_never_shown(url):
 def test_what_is_no_secret_is_still_shown():
     said = 'Could not connect to "http://me:SECRET@proxy:81/bucket/key?uploadId=SECRET" in time'
     assert without_secrets(said) == 'Could not connect to "http://***@proxy:81/bucket/key?***" in time'
-    assert locate("s3://bucket/me@home/what?").url == "s3://bucket/me@home/what?"
+    for url in ("s3://bucket/me@home/what?", "gs://bucket/rate=1&tokens=4096"):
+        assert locate(url).url == url

@@ -80,10 +80,8 @@ class Comparisons:
             times = [run["seconds"] for run in runs[-self.runs :]]
             median = statistics.median(times)
             ours = ours or median
-            line = (
-                f"  {name:<30}{median:7.2f} s ({min(times):.2f} to {max(times):.2f})"
+            line = f"  {name:<30}{median:7.2f} s ({min(times):.2f} to {max(times):.2f})"
             line += f"{median / ours:7.2f}x {self.first}"
-            )
             line += f"{statistics.median(run['processor'] for run in runs[-self.runs :]):7.2f} s of processor"
             line += f"{max(run['peak'] for run in runs) / 2**20:8.0f} MiB"
             read = f"   {runs[-1]['read'] / needed_bytes:.2f} bytes read per byte needed" if needed_bytes else ""

@@ -15,5 +15,5 @@ def is_array(folder: Location) -> bool:
 
 
 def holds_an_array(folder: Location, entries: Sequence[str]) -> bool:
-    folder.prefetch_starts(f"{entry}/{file}" for entry in entries for file in METADATA)
-    return any(is_array(folder / entry) for entry in entries)
+    files = [folder / entry / name for entry in entries for name in METADATA]
+    return any(folder.each(lambda file: file.is_file(), files))
