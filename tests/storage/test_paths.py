@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 import bridge
+from bridge.cli.main import main
 from bridge.storage.paths import locate
 from bridge.storage.urls import without_secrets
 
@@ -44,6 +45,12 @@ def test_a_password_or_signature_is_never_shown(url):
     with pytest.raises(bridge.FormatError) as raised:
         locate(url)
     assert "SECRET" not in "".join(traceback.format_exception(raised.value))
+
+
+def test_the_command_does_not_echo_a_secret_that_it_has_no_use_for(capsys):
+    with pytest.raises(SystemExit):
+        main(["ls", "model", "https://user:SECRET@host.invalid/m"])
+    assert "https://***@host.invalid/m" in capsys.readouterr().err
 
 
 def test_what_is_no_secret_is_still_shown():
