@@ -17,13 +17,21 @@ from bridge.cli import commands
 from bridge.core.checkpoint import Naming
 from bridge.core.errors import plain
 from bridge.formats import table
+from bridge.storage.urls import without_secrets
 
 _EPILOG = "Exit status: 0 on success, 1 when diff, verify or map finds something, 2 on an error."
 _DEBUG = "log each stage of the work, and show an error's traceback"
 
 
+class _DiscreetParser(argparse.ArgumentParser):
+    """A parser that quotes no URL's password or signature."""
+
+    def error(self, message: str) -> NoReturn:
+        super().error(without_secrets(message))
+
+
 def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(
+    parser = _DiscreetParser(
         prog="ckpt-bridge", description="Move model state between TensorFlow and JAX, bit for bit.", epilog=_EPILOG
     )
     parser.add_argument("--version", action="version", version=f"ckpt-bridge {bridge.__version__}")

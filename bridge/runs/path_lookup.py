@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import NamedTuple
 
@@ -12,6 +12,7 @@ from bridge.core.errors import BridgeError, DeniedError, FormatError, parsing
 from bridge.core.user_warnings import warn
 from bridge.formats import table
 from bridge.formats.msgpack.flax_format import Flax
+from bridge.formats.orbax import files as orbax
 from bridge.formats.protocol import Format
 from bridge.formats.tensorflow import tf_files
 from bridge.runs import exports, step_choice, step_names
@@ -33,6 +34,8 @@ class _Found(NamedTuple):
 
 def open_path(typed: Location, wanted: StepChoice, naming: Naming) -> CheckpointRecord:
     with typed.unchanging():
+        if typed.remote:
+            _look_around(typed)
         format, at, left = _find(typed, wanted)
         log.debug(f"opening {typed}: {at} is chosen, and read as {format.name}")
         pinned = at.pinned()
@@ -45,6 +48,19 @@ def open_path(typed: Location, wanted: StepChoice, naming: Naming) -> Checkpoint
     step_choice.require_named(at.url.replace(f"/{commits.ARRIVING}", ""), left)
     checkpoint.footprint = (typed.url, at.url, *(pinned.versions.seen if pinned.versions else ()))
     return checkpoint
+
+
+def _look_around(at: Location) -> None:
+    """Asks at one time what `_find` would ask in turn. The answers are remembered."""
+
+    def ask_unless_denied(question: Callable[[], object]) -> None:
+        with suppress(DeniedError):
+            question()
+
+    index = at.suffixed(".index")
+    step_record = at.parent / orbax.STEP
+    questions: list[Callable[[], object]] = [at.head, at.names, index.head, step_record.head]
+    at.each(ask_unless_denied, questions)
 
 
 def _tell_of_other_parts(checkpoint: CheckpointRecord, at: Location, is_named: bool) -> None:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from contextlib import suppress
 from functools import partial
+from itertools import compress
 
 from bridge.core import log
 from bridge.core.errors import BridgeError
@@ -36,6 +37,8 @@ def record(
         remnants: list[Location] = []
         with folder.unchanging():
             run = Run(folder, folder.names())
+            if keep is not None:
+                run.look_at_every_step()
             higher = [name for name in run.highest if name.number > new.number]
             if keep is not None:
                 pruned, remnants = _to_remove(run, new, format, keep, template)
@@ -63,7 +66,8 @@ def _to_remove(
     names = filter(None, (step_names.parse(OF_A_PREFIX.sub("", entry)) for entry in run.entries))
     older = sorted({name for name in names if name.series == new.series and name.number < new.number})
     finished = [name for name in older if run.survey.finished(name.text)]
-    ours = [name for name in finished if _is_ours(run.folder / name.text, format, template)] + [new]
+    are_ours = run.folder.each(lambda name: _is_ours(run.folder / name.text, format, template), finished)
+    ours = [*compress(finished, are_ours), new]
     pruned = _superseded([run.folder / name.text for name in ours], format, keep)
     if not run.folder.remote:
         return pruned, []

@@ -52,6 +52,11 @@ class Run:
         same = (name for names in self.numbered.values() for name in names if name.number == step)
         return [name for name in same if self.survey.finished(name.text)]
 
+    def look_at_every_step(self) -> None:
+        """In a bucket this is much quicker than coming to each in turn."""
+        if self.folder.remote:
+            self.folder.each(self.survey.finished, [name.text for names in self.numbered.values() for name in names])
+
     def numbers(self) -> list[int | float]:
         return sorted({name.number for series in self.numbered for name in self.finished(series)})
 
@@ -168,14 +173,17 @@ def ask(folder: Location, question: Callable[[Run], Answer]) -> Answer:
     for _ in range(_LOOKS):
         before: Sequence[str] | None = None
         try:
-            with folder.unchanging():
+            with folder.unchanging(anew=False):
                 before = folder.names()
-                answer = question(Run(folder, before))
+                run = Run(folder, before)
+                answer = question(run)
         except BridgeError:
-            if before is None or folder.names() == before:
+            if before is None or folder.names_now() == before:
                 raise
         else:
-            if set(filter(can_be_found, before)) <= set(folder.names()):
+            if folder.remote and not run.numbered:
+                return answer
+            if set(filter(can_be_found, before)) <= set(folder.names_now()):
                 return answer
     raise StorageError(
         f"the steps of {folder} are removed faster than they can be listed. Give its writer a larger keep="

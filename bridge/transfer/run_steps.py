@@ -31,6 +31,7 @@ def steps(path: PathLike) -> list[int | float]:
 
 
 def _numbers(run: Run) -> list[int | float]:
+    run.look_at_every_step()
     heads = run.heads(say=lambda message: None)
     if not run.is_one_run(heads):
         raise step_choice.several(run.folder, sorted(head.text for head in heads))

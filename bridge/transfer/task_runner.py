@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from bridge.core import dtypes, log
-from bridge.core.cancellation import Tick
+from bridge.core.cancellation import Tick, stopped_by
 from bridge.core.errors import BridgeError, counted
 from bridge.core.report import parse_size
 from bridge.core.sources import Source
@@ -98,7 +98,7 @@ class _Chain:
         if any(task.folder.remote for task in readers):
             buffer_bytes += _PARTS_PER_UPLOAD * PART_BYTES
         folder = next((task.folder.url for task in readers if not task.folder.remote), None)
-        with self.budget.reading(_scans(readers), buffer_bytes, tick, folder):
+        with stopped_by(tick), self.budget.reading(_scans(readers), buffer_bytes, tick, folder):
             return merged(task(tick) for task in self.tasks)
 
 

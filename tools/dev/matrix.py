@@ -43,7 +43,8 @@ PAIRS = {
     "newest": Pair(("3.13", "3.12", "3.11"), ("tensorflow", "jax")),
 }
 EXTRAS = ".[tensorflow,jax]"
-FOR_TESTS = ("equinox", "flax", "hypothesis", "optax", "orbax-checkpoint", "pytest", "scipy")
+FOR_BUCKETS = ("boto3", "gcp-storage-emulator")
+FOR_TESTS = ("equinox", "flax", "hypothesis", "optax", "orbax-checkpoint", "pytest", "scipy", *FOR_BUCKETS)
 SHORT_TESTS = [f"tests/matrix/test_{name}.py" for name in ("files", "jax_alone", "migrating", "newer_features")]
 TESTS = [
     "tests/matrix",

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import os
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from math import prod
 
@@ -22,6 +21,7 @@ from bridge.storage.location import Location
 
 CHUNK_BYTES = 1 << 20
 BAND_BYTES = 8 << 20
+_LONG_AXIS = 512
 
 
 def chunk_shape(shape: Shape, shard: Shape, itemsize: int) -> Shape:
@@ -46,7 +46,9 @@ def chunk_shape(shape: Shape, shard: Shape, itemsize: int) -> Shape:
                 pass
     free = list(range(len(shape)))
     while free and prod(chunk) * itemsize > CHUNK_BYTES:
-        axis = max(free, key=chunk.__getitem__)
+        # An axis that hosts might split four ways is cut so before another is cut finer.
+        coarse = [axis for axis in free if shape[axis] >= _LONG_AXIS and chunk[axis] > -(-shape[axis] // 4)]
+        axis = max(coarse or free, key=chunk.__getitem__)
         if not shrink(axis):
             free.remove(axis)
     return tuple(chunk)
@@ -97,9 +99,9 @@ class Piece:
 
 @dataclass(frozen=True)
 class WriteChunks(TensorTask):
-    """A task that writes chunks, each followed by its CRC-32C, into data files. It returns where each chunk went.
+    """A task that writes chunks, each followed by its CRC-32C, into a data file. It returns where each chunk went.
 
-    Each execution has files of its own in `root`, named by the draft's `token`, a random part, and `label`.
+    Each execution has a file of its own in `root`, named by the draft's `token`, a random part, and `label`.
     """
 
     root: Location
@@ -107,7 +109,6 @@ class WriteChunks(TensorTask):
     label: str
     pieces: Sequence[Piece]
     block_bytes: int
-    file_bytes: int | None  # in a bucket a large tensor is cut into several files
 
     @property
     def nbytes(self) -> int:
@@ -123,20 +124,14 @@ class WriteChunks(TensorTask):
 
     def __call__(self, tick: Tick) -> dict[str, tuple[str, int, int]]:
         placed: dict[str, tuple[str, int, int]] = {}
-        stem = f"{self.token}{os.urandom(4).hex()}-{self.label}"
-        files = offset = 0
-        with ExitStack() as current:
+        file = f"{self.token}{os.urandom(4).hex()}-{self.label}-0"
+        path = f"{DATA_FOLDER}/{file}"
+        offset = 0
+        with (self.root / file).sink(0, min(self.block_bytes, self.nbytes)) as sink:
             for piece in self.pieces:
                 with reading(piece.name):
                     for position, values in piece.chunks(self.block_bytes):
                         raw = raw_bytes(values)
-                        if not files or (self.file_bytes and offset + raw.size > self.file_bytes):
-                            current.close()
-                            file = f"{stem}-{files}"
-                            path = f"{DATA_FOLDER}/{file}"
-                            files += 1
-                            offset = 0
-                            sink = current.enter_context((self.root / file).sink(0, min(self.block_bytes, self.nbytes)))
                         sink.write(raw)
                         sink.write(crc32c(raw).to_bytes(4, "little"))
                         key = "/".join([piece.array, "c", *map(str, position)])

@@ -11,7 +11,7 @@ from bridge.core.tensor import TensorRecord
 from bridge.formats.msgpack.flax_format import is_msgpack_tree
 from bridge.formats.orbax import files, ownership, side_items, step_record
 from bridge.formats.protocol import SplitFormat, SteppedFormat, StoredAs
-from bridge.formats.zarr.file_names import METADATA, is_array
+from bridge.formats.zarr.file_names import METADATA, holds_an_array
 from bridge.storage.location import Location
 
 if TYPE_CHECKING:
@@ -40,7 +40,7 @@ class Orbax(SteppedFormat, SplitFormat):
             return False
         if files.STEP in entries and step_record.handlers(step_record.read(folder)):
             return False  # it lists items, and in a bucket it is slow to look into each
-        return any(is_array(folder / name) for name in entries[:16])
+        return holds_an_array(folder, entries[:16])
 
     def read(self, at: Location, naming: Naming) -> CheckpointRecord:
         entries = at.names()

@@ -84,9 +84,8 @@ class StoreWriter(Writer):
         pieces = [piece for piece in (*share.of(whole, _size), *own_shards) if piece.nbytes]
         order = self.order
         folder = self.root / DATA_FOLDER if self.root.remote else locate(draft.root)
-        file_bytes = order.task_bytes if folder.remote else None
         return [
-            WriteChunks(folder, draft.token, f"{share.rank}-{number}", group, order.block_bytes, file_bytes)
+            WriteChunks(folder, draft.token, f"{share.rank}-{number}", group, order.block_bytes)
             for number, group in enumerate(families.batches(pieces, _size, order.task_bytes))
         ]
 
