@@ -6,13 +6,16 @@ import sys
 from argparse import Namespace
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import bridge
 from bridge.cli import display
-from bridge.core.errors import MissingExtraError, plain
+from bridge.core.errors import MissingExtraError, plain, some
 from bridge.storage.paths import locate
 from bridge.transfer.public_checkpoint import record_of
+
+if TYPE_CHECKING:
+    from bridge.transfer.run_conversion import RunConversion
 
 
 def _choice(arguments: Namespace) -> dict[str, Any]:
@@ -52,6 +55,9 @@ def _cluster(address: str | None) -> Iterator[Any]:
 
 
 def convert(arguments: Namespace) -> int:
+    if arguments.all_steps:
+        with _cluster(arguments.scheduler) as executor:
+            return _convert_steps(_run_conversion(arguments, executor))
     names = ("to", "like", "max_shard_size", "overwrite", "memory", "partial", "cast", "resize", "dry_run")
     options = {name: getattr(arguments, name) for name in names} | _reading(arguments)
     with _cluster(arguments.scheduler) as executor, display.progress_bar() as progress:
@@ -59,6 +65,61 @@ def convert(arguments: Namespace) -> int:
     if arguments.dry_run:
         display.print_mapping(report.mapping)
     display.print_text(report)
+    return 0
+
+
+def _run_conversion(arguments: Namespace, executor: Any) -> RunConversion:
+    from bridge.rules.target_fit import Fit
+    from bridge.transfer.options import ReadOptions
+    from bridge.transfer.run_conversion import RunConversion
+
+    if arguments.step is not None:
+        raise bridge.BridgeError("--all-steps converts every step, and --step one. Leave out either")
+    reading = _reading(arguments)
+    if arguments.dry_run and reading["rules"] is not None:
+        reading["rules"] = reading["rules"].accept()
+    names = ("to", "like", "max_shard_size", "overwrite", "memory", "dry_run")
+    return RunConversion(
+        locate(arguments.src),
+        locate(arguments.dst),
+        ReadOptions.of(reading),
+        fit=Fit(arguments.partial, arguments.cast, arguments.resize),
+        executor=executor,
+        **{name: getattr(arguments, name) for name in names},
+    )
+
+
+def _convert_steps(run: RunConversion) -> int:
+    """A step that cannot be read does not hold up the later ones."""
+    numbers = run.steps()
+    done = set() if run.overwrite else set(bridge.steps(run.destination.url))
+    unreadable = []
+    for position, step in enumerate(numbers, 1):
+        label = f"[{position}/{len(numbers)}] step {step}"
+        try:
+            if step in done:
+                if step == max(done):
+                    run.announce_again(step)
+                display.print_text(f"{label} is done already")
+                continue
+            with display.progress_bar() as progress:
+                report = run.convert(step, progress)
+            display.print_text(f"{label}: {report}")
+        except (bridge.DamagedError, bridge.FormatError) as error:
+            display.print_text(f"{label} failed: {error}")
+            unreadable.append(step)
+    if unreadable:
+        raise bridge.BridgeError(f"these steps could not be read, and all others are done: {some(unreadable, 40)}")
+    return 0
+
+
+def steps(arguments: Namespace) -> int:
+    numbers = bridge.steps(arguments.run_folder)
+    folder = locate(arguments.run_folder)
+    if not numbers and not folder.is_dir():
+        raise bridge.FormatError(f"{folder} is not the folder of a run. Check the path")
+    for number in numbers:
+        display.print_text(number)
     return 0
 
 
@@ -72,9 +133,22 @@ def ls(arguments: Namespace) -> int:
 
 
 def diff(arguments: Namespace) -> int:
-    result = bridge.diff(arguments.a, arguments.b, atol=arguments.atol, rtol=arguments.rtol, **_reading(arguments))
+    reading = _reading(arguments)
+    second = arguments.b
+    if arguments.step is not None and _is_a_run(arguments.b):
+        second = bridge.open(arguments.b, step=arguments.step, names=arguments.names)
+        if not _is_a_run(arguments.a):
+            reading["step"] = None
+    result = bridge.diff(arguments.a, second, atol=arguments.atol, rtol=arguments.rtol, **reading)
     display.print_text(result)
     return 0 if result.equal else 1
+
+
+def _is_a_run(path: str) -> bool:
+    try:
+        return locate(path).is_dir() and bool(bridge.steps(path))
+    except bridge.FormatError:  # it holds the steps of several models
+        return True
 
 
 def verify(arguments: Namespace) -> int:

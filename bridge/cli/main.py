@@ -44,8 +44,10 @@ def _parser() -> argparse.ArgumentParser:
         sub.add_argument("--debug", action="store_true", default=argparse.SUPPRESS, help=_DEBUG)
         for path, meaning in paths.items():
             sub.add_argument(path, metavar=path.upper(), help=meaning)
+        if name == "steps":
+            return sub.add_argument
         add = sub.add_argument_group("choosing what to read").add_argument
-        add("--step", type=int, help="the step of a run (default: the latest finished one)")
+        add("--step", type=int, help="the step of each run (default: the latest finished one)")
         add("--item", help="which checkpoint, where a folder holds several")
         add("--names", choices=list(map(str, Naming)), default="auto", help="how tensors are named")
         add("--no-optimizer", action="store_true", help="leave out optimizer state")
@@ -68,12 +70,15 @@ def _parser() -> argparse.ArgumentParser:
     add("--cast", action="store_true", help="with --like: convert to the template's dtypes")
     add("--resize", action="store_true", help="with --like: crop or zero-pad to the template's shapes")
     add("--overwrite", action="store_true", help="replace a checkpoint at DST")
+    add("--all-steps", action="store_true", help="SRC and DST are runs: convert each step that DST lacks")
     add("--dry-run", action="store_true", help="check everything and show the mapping, but write nothing")
     add("--memory", default="256MiB", metavar="SIZE", help="the budget for tensor data (default: 256MiB)")
     add("--scheduler", metavar="ADDRESS", help="run on the Dask cluster at this address")
     add = command("ls", commands.ls, "list a checkpoint's tensors", path=anything)
     add("--aliases", action="store_true", help="also show each tensor's stored key and other names")
     add("--json", action="store_true", help="print JSON")
+    add = command("steps", commands.steps, "list a run's finished steps, one a line")
+    add("run_folder", metavar="RUN", help="a folder of steps; local, s3:// or gs://")
     add = command("diff", commands.diff, "compare two checkpoints", a=anything, b="what to compare it with")
     add("--atol", type=float, default=0, help="absolute tolerance (default: bit for bit)")
     add("--rtol", type=float, default=0, help="tolerance relative to B")

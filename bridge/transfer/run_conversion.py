@@ -1,0 +1,88 @@
+"""The conversion of a run, step by step, into another run: `ckpt-bridge convert --all-steps`."""
+
+from __future__ import annotations
+
+from concurrent.futures import Executor
+from dataclasses import dataclass, replace
+
+from bridge.core.errors import FormatError
+from bridge.core.report import Report
+from bridge.formats.protocol import SteppedFormat
+from bridge.reads.scheduler import Progress
+from bridge.rules.target_fit import Fit
+from bridge.runs import new_step, step_names
+from bridge.runs.new_step import StepPlace
+from bridge.storage.location import Location
+from bridge.transfer import opener, run_steps
+from bridge.transfer.options import ReadOptions
+from bridge.transfer.output import Output
+from bridge.transfer.task_runner import Runner
+
+
+@dataclass(frozen=True)
+class RunConversion:
+    """The options are those of `bridge.convert`. Each step appears whole or not at all, so the work can be resumed."""
+
+    source: Location
+    destination: Location
+    reading: ReadOptions
+    to: str | None
+    like: str | None
+    max_shard_size: str | None
+    fit: Fit
+    overwrite: bool
+    dry_run: bool
+    memory: str
+    executor: Executor | None
+
+    def steps(self) -> list[int]:
+        numbers = run_steps.steps(self.source.url)
+        if not numbers:
+            raise FormatError(f"{self.source} holds no finished step. Check the path, or leave out --all-steps")
+        if odd := [number for number in numbers if number < 0 or number != int(number)]:
+            raise FormatError(
+                f"{self.source} has the step {odd[0]}, which no run of ours can. Convert each by its path"
+            )
+        return [int(number) for number in numbers]
+
+    def convert(self, step: int, progress: Progress | None) -> Report:
+        output = self._output(step)
+        place = self._place(step, output)
+        runner = Runner(self.memory, self.destination.remote or self.source.remote, self.executor, progress)
+        order = runner.order(place.destination, self.overwrite)
+        writer = output.writer(replace(order, item=place.item))
+        if self.dry_run:
+            writer.check()
+            return output.report("would write", place.destination)
+        runner.write(writer)
+        _announce(step, place, output)
+        return output.report("wrote", place.destination)
+
+    def announce_again(self, step: int) -> None:
+        """For a step that is done, since a kill may have come between its commit and the news of it."""
+        output = self._output(step)
+        place = self._place(step, output)
+        if not self.dry_run and output.format.sniff_prefix(place.step):
+            _announce(step, place, output)
+
+    def _output(self, step: int) -> Output:
+        reading = replace(self.reading, choice=replace(self.reading.choice, step=step))
+        source = opener.opened(self.source.url, reading)
+        return Output.of(source, self.to, self.like, self.fit, reading, None, self.max_shard_size)
+
+    def _place(self, step: int, output: Output) -> StepPlace:
+        """Where the format's own manager looks. A format that has none gets a folder for each step."""
+        if isinstance(output.format, SteppedFormat):
+            place = new_step.place_in_run(self.destination, step, None, output.format)
+            return StepPlace(place.destination) if place.is_addition else place
+        suffix = output.format.suffixes[0] if output.format.suffixes else ""
+        return StepPlace(self.destination / str(step) / f"model{suffix}")
+
+
+def _announce(step: int, place: StepPlace, output: Output) -> None:
+    def is_newer(name: str) -> bool:
+        other = step_names.parse(name)
+        return other is not None and other.number > step
+
+    if isinstance(output.format, SteppedFormat):
+        output.format.announce(place.step, [], is_newer)
