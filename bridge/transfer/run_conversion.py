@@ -40,9 +40,7 @@ class RunConversion:
         if not numbers:
             raise FormatError(f"{self.source} holds no finished step. Check the path, or leave out --all-steps")
         if odd := [number for number in numbers if number < 0 or number != int(number)]:
-            raise FormatError(
-                f"{self.source} has the step {odd[0]}, which no run of ours can. Convert each by its path"
-            )
+            raise FormatError(f"{self.source} has a step {odd[0]}, which is no count. Convert each step by its path")
         return [int(number) for number in numbers]
 
     def convert(self, step: int, progress: Progress | None) -> Report:
@@ -50,7 +48,7 @@ class RunConversion:
         place = self._place(step, output)
         runner = Runner(self.memory, self.destination.remote or self.source.remote, self.executor, progress)
         order = runner.order(place.destination, self.overwrite)
-        writer = output.writer(replace(order, item=place.item))
+        writer = output.writer(replace(order, item="" if place.is_addition else place.item))
         if self.dry_run:
             writer.check()
             return output.report("would write", place.destination)
@@ -73,8 +71,7 @@ class RunConversion:
     def _place(self, step: int, output: Output) -> StepPlace:
         """Where the format's own manager looks. A format that has none gets a folder for each step."""
         if isinstance(output.format, SteppedFormat):
-            place = new_step.place_in_run(self.destination, step, None, output.format)
-            return StepPlace(place.destination) if place.is_addition else place
+            return new_step.place_in_run(self.destination, step, None, output.format)
         suffix = output.format.suffixes[0] if output.format.suffixes else ""
         return StepPlace(self.destination / str(step) / f"model{suffix}")
 
@@ -85,4 +82,6 @@ def _announce(step: int, place: StepPlace, output: Output) -> None:
         return other is not None and other.number > step
 
     if isinstance(output.format, SteppedFormat):
+        if place.is_addition:
+            output.format.add_item(place.step, place.item, output.checkpoint.metadata)
         output.format.announce(place.step, [], is_newer)

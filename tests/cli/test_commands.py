@@ -9,19 +9,9 @@ import numpy as np
 import pytest
 
 import bridge
-from bridge.cli.main import main
 from tests.support import flip_bit, largest_file, run_python, snapshot, write
 
 VALUES = {"enc/kernel": np.ones((64, 32), "f4"), "enc/bias": np.zeros(32, "f4"), "step": np.int64(3)}
-
-
-@pytest.fixture
-def cli(capsys):
-    def run(*arguments):
-        status = main(list(map(str, arguments)))
-        return (status, *capsys.readouterr())
-
-    return run
 
 
 @pytest.fixture

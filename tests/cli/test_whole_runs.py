@@ -7,7 +7,6 @@ from safetensors.numpy import load_file
 
 import bridge
 from bridge.formats.tensorflow import state_file
-from tests.cli.test_commands import cli  # noqa: F401
 from tests.frameworks import ocp, tf
 from tests.support import VALUE, flip_bit, snapshot
 

@@ -54,8 +54,8 @@ def test_tf_keras_gives_each_weight_and_slot_the_layout_that_it_gave_the_live_mo
     mesh = tf_mesh(batch=2, model=4)
     layout_map = keras.dtensor.experimental.LayoutMap(mesh=mesh)
     layout_map["d1.kernel"] = dtensor.Layout(["unsharded", "model"], mesh)  # which is not block.d1.kernel
-    layout_map[".*query_dense.kernel"] = dtensor.Layout(["batch", "model"], mesh)
-    layout_map["block.*dense.*kernel"] = dtensor.Layout(["model", "unsharded"], mesh)
+    layout_map[".*query_dense.kernel"] = dtensor.Layout(["model", "unsharded"], mesh)
+    layout_map["block.*dense.*kernel"] = dtensor.Layout(["unsharded", "batch"], mesh)
     keras.backend.experimental.enable_tf_random_generator()
     try:
         with layout_map.scope():
