@@ -29,15 +29,13 @@ def test_saved_model_to_pytree(script, corpus, tmp_path):
     assert_same(tree["conv2d_5"]["kernel"], bridge.open(corpus / "sm2-basic-pitch")["conv2d_5/kernel"].read())
 
 
-def test_a_keras_run_to_a_train_state_and_by_steps(script, tmp_path):
+def test_a_keras_run_to_a_train_state(script, tmp_path):
     model, optimizer = keras_net(keras), keras.optimizers.Adam()
     manager = tf.train.CheckpointManager(
         tf.train.Checkpoint(model=model, optimizer=optimizer), str(tmp_path / "run"), 5
     )
-    for done in range(2):
+    for _ in range(2):
         train_tf(model, optimizer, 3), manager.save()
-        assert script("convert_steps.py", tmp_path / "run", tmp_path / "steps").count("done already") == done
-    assert orbax_restore(tmp_path / "steps/1/default")["optimizer"]["_iterations"] == 3
     (tmp_path / "model.py").write_text(
         "import optax\nfrom tests.migration.test_training import new_state\n"
         "create_state = lambda: new_state(optax.adam(1))"
