@@ -4,6 +4,7 @@ import base64
 import marshal
 
 import flax.linen as nn
+import h5py
 import keras
 import numpy as np
 import optax
@@ -14,7 +15,7 @@ import bridge
 from bridge.migration.trace.keras_config import file_trace
 from bridge.migration.trace.traces import trace_record_of
 from bridge.transfer.public_checkpoint import record_of
-from tests.frameworks import jax
+from tests.frameworks import jax, tf
 from tests.keras_models import IDS, KERAS_CORPUS, randomise, write_keras_1, zoo
 from tests.migration.crossing import assert_close, drafted, normal, randomised, scrambled
 
@@ -276,3 +277,78 @@ def test_a_reordering_across_a_lambda_is_a_stated_guess(tmp_path):
 def test_an_activation_may_add_before_or_after_it_scales(tmp_path, function):
     rules, agree = through(tmp_path, keras.layers.Activation("hard_sigmoid"), function)
     assert rules.check.ok and agree
+
+
+def remark_on(path, *inputs):
+    other = bridge.jax.trace({"w": np.ones(1)}, *inputs, call=lambda tree, *inputs: tree["w"] + 1)
+    traced, remark = file_trace.of_file(record_of(bridge.open(path)), trace_record_of(other).now())
+    assert traced.can_run == (not remark)
+    return remark
+
+
+def in_training(library, x):
+    inner = library.Input(x.shape[1:])
+    return library.Model(inner, library.layers.BatchNormalization()(inner))(x, training=True)
+
+
+NOT_MODELLED = {
+    "argument mask": lambda k, x, mask: k.layers.Bidirectional(k.layers.GRU(4))(x, mask=mask),
+    "argument training": lambda k, x, mask: in_training(k, x),
+    "setting mask_zero": lambda k, x, mask: k.layers.Embedding(2, 4, mask_zero=True)(x),
+}
+
+
+@pytest.mark.parametrize("library", [keras, tf_keras], ids=["keras3", "tf_keras"])
+@pytest.mark.parametrize("cause", NOT_MODELLED)
+def test_what_is_not_modelled_is_not_run(library, cause, tmp_path):
+    x, mask = library.Input((4, 2)), library.Input((4,), dtype="bool")
+    library.Model([x, mask], NOT_MODELLED[cause](library, x, mask)).save(path := tmp_path / "m.h5")
+    assert f"its {cause} is not modelled" in remark_on(path, normal(4, 4, 2), np.tri(4, dtype=bool))
+
+
+def test_a_setting_of_a_later_or_an_earlier_keras_is_not_run(tmp_path):
+    layers, x = tf_keras.layers, normal(1, 4, 4, 2)
+    upsampling = layers.UpSampling2D(interpolation="bilinear")
+    tf_keras.Sequential([layers.Dense(2, input_shape=x.shape[1:]), upsampling]).save(path := tmp_path / "m.h5")
+    assert not remark_on(path, x)
+    with h5py.File(path, "r+") as file:
+        file.attrs["keras_version"] = file["model_weights"].attrs["keras_version"] = "2.2.4"
+    assert "where bilinear samples lie" in remark_on(path, x)
+    with h5py.File(path, "r+") as file:
+        file.attrs["model_config"] = file.attrs["model_config"].replace('"units"', '"centred": false, "units"')
+    assert "its setting centred is not modelled" in remark_on(path, x)
+
+
+def test_the_arguments_of_operators_and_merges(tmp_path):
+    layers, x, value = tf_keras.layers, tf_keras.Input((4, 4)), normal(4, 4, 4)
+    product = layers.Multiply()([x, layers.Dense(4)(layers.GlobalMaxPooling1D()(x))])
+    model = tf_keras.Model(x, [tf.concat([x, product], axis=1), tf.subtract(x=2.0, y=x), x - product])
+    model.save(tmp_path / "m.h5")
+    assert_close(outputs_by_config(tmp_path / "m.h5", value), model(value))
+
+
+@pytest.mark.parametrize("library", [keras, tf_keras], ids=["keras3", "tf_keras"])
+def test_dicts_of_inputs_and_outputs_go_by_their_keys(library, tmp_path):
+    def inputs():
+        return [library.Input((4,), name=name) for name in ("user", "item")]
+
+    dense, x = library.layers.Dense, {"user": normal(3, 4), "item": normal(3, 4)}
+    user, item = inputs()
+    towers = library.Model([user, item], dense(3)(user) - dense(3)(item))
+    user, item = inputs()
+    model = library.Model(
+        {"user": user, "item": item}, {"z": towers({"user": user, "item": item}), "a": dense(2)(user)}
+    )
+    model.save(path := tmp_path / "m.keras")
+    assert_close(outputs_by_config(path, x), model(x))
+    assert "inputs do not match" in remark_on(path, x["user"], x["item"])
+
+
+def test_a_recurrent_model_pairs_on_a_shorter_input_than_it_declares(tmp_path):
+    lstms = [tf_keras.layers.LSTM(2, return_sequences=True) for _ in range(2)]
+    model, x = tf_keras.Sequential([tf_keras.Input((30, 2)), *lstms]), normal(2, 30, 2)
+    model.save(path := tmp_path / "m.h5")
+    net = nn.Sequential([nn.RNN(nn.OptimizedLSTMCell(2)) for _ in range(2)])
+    tree = jax.tree.map(jnp.zeros_like, jax.eval_shape(net.init, jax.random.key(0), x))
+    rules = drafted(path, bridge.jax.trace(tree, x[:, :3], call=net.apply))
+    assert_close(net.apply(bridge.jax.load(path, like=tree, rules=rules), x), model(x))

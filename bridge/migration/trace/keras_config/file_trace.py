@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
+from itertools import chain
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,8 +16,10 @@ from bridge.core.checkpoint import CheckpointRecord
 from bridge.core.errors import some
 from bridge.core.regions import Shape
 from bridge.keras_model.model_config import LayerConfig
+from bridge.keras_model.variables import KerasModel
 from bridge.migration.trace.keras_config import found_configs
-from bridge.migration.trace.keras_config.model_graph import Wiring, references
+from bridge.migration.trace.keras_config.inbound_nodes import references
+from bridge.migration.trace.keras_config.model_graph import Wiring, input_names
 from bridge.migration.trace.keras_config.sketch import NotUnderstood, Sketch
 from bridge.migration.trace.program import Port, Program
 from bridge.migration.trace.traces import Traced
@@ -31,6 +35,8 @@ _LAYOUTS: Sequence[Callable[[np.ndarray], np.ndarray]] = (
 
 
 class FileTrace(NamedTuple):
+    """What could be made of a file."""
+
     traced: Traced | None
     remark: str = ""  # why there is none, or why it cannot run
 
@@ -41,31 +47,20 @@ def of_file(state: CheckpointRecord, other: Traced) -> FileTrace:
         return FileTrace(None)
     if model.config is None or not model.config.is_model:
         return FileTrace(None, f"paired by names and shapes: {state.path} does not say how its layers are connected")
-    sketch, wiring = Sketch(), Wiring(model)
-    program = sketch.program
     try:
-        labels, arrays, is_given = _inputs(model.config, other)
-        inputs = [sketch.new(array.shape) for array in arrays]
-        outputs = wiring.of_model(model.config, inputs)
+        inputs, program, wiring = _wired(model, model.config, other)
     except NotUnderstood as error:
         return FileTrace(None, f"paired by names and shapes: in {state.path}, {error}")
-    program.inputs = [Port(label, array.value) for label, array in zip(labels, inputs, strict=True)]
-    names = _output_labels(model.config, len(outputs), other)
-    program.outputs = [Port(name, array.value) for name, array in zip(names, outputs, strict=True)]
     program.prune()
     name_of = {tensor.key: tensor.name for tensor in state.tensors}
     if not program.weights or not program.weights.keys() <= name_of.keys():
         return FileTrace(None, f"paired by names and shapes: the layers of {state.path} do not lead to its weights")
     program = replace(program, weights={name_of[key]: value for key, value in program.weights.items()})
-    cause = ""
-    if wiring.opaque:
-        cause = (
-            f"the file does not say all that {some([f'{n} ({why})' for n, why in wiring.opaque.items()], 3)} computes"
-        )
-    elif not is_given:
-        cause = "the trace's inputs do not fit the file's model"
-    elif wiring.masks_zeros and other.can_run and not all(array.all() and np.ptp(array) for array in arrays):
-        cause = "the file's model masks zeros. Trace varied inputs that have none"
+    arrays = inputs.arrays
+    cause = inputs.doubt
+    if wiring.inexact:
+        layers = [f"{name} ({why})" for name, why in wiring.inexact.items()]
+        cause = f"we do not know exactly what {some(layers, 3)} computes"
     if cause:
         return FileTrace(Traced(program, None, state), f"paired by structure alone, and nothing was run: {cause}")
     return FileTrace(Traced(program, arrays if other.can_run else None, state, partial(_retraced, program, state)))
@@ -78,12 +73,44 @@ def _retraced(program: Program, state: CheckpointRecord, inputs: Sequence[np.nda
     return traced
 
 
+class _ModelInputs(NamedTuple):
+    """The inputs of the file's model, in its order."""
+
+    labels: list[str]
+    arrays: list[np.ndarray]
+    doubt: str = ""  # why they are not the other side's, if so
+
+
+def _wired(model: KerasModel, config: LayerConfig, other: Traced) -> tuple[_ModelInputs, Program, Wiring]:
+    """On the other side's inputs if the layers can take them, even where they are shorter than the file declares."""
+    inputs = _given_inputs(config, other)
+    if inputs is not None:
+        with suppress(NotUnderstood):
+            program, wiring = _program(model, config, inputs, other)
+            if not wiring.has_unknown_layers or _are_as_declared(config, inputs):
+                return inputs, program, wiring
+    if inputs is None or not _are_as_declared(config, inputs):
+        inputs = _blank_inputs(config)
+    return inputs, *_program(model, config, inputs, other)
+
+
+def _program(model: KerasModel, config: LayerConfig, inputs: _ModelInputs, other: Traced) -> tuple[Program, Wiring]:
+    sketch = Sketch()
+    wiring = Wiring(model)
+    arrays = [sketch.new(array.shape) for array in inputs.arrays]
+    outputs = wiring.of_model(config, arrays)
+    names = _output_labels(config, len(outputs), other)
+    sketch.program.inputs = [Port(label, array.value) for label, array in zip(inputs.labels, arrays, strict=True)]
+    sketch.program.outputs = [Port(name, array.value) for name, array in zip(names, outputs, strict=True)]
+    return sketch.program, wiring
+
+
 def _declared_inputs(config: LayerConfig) -> list[tuple[str, Any]]:
     """Each one's name, and its shape if that is recorded."""
     if config.is_functional:
-        by_name = {layer.name: layer for layer in config.layers}
-        names = [found.layer for found in references(config.options["input_layers"])]
-        return [(name, by_name[name].input_shape if name in by_name else None) for name in names]
+        shapes = {layer.name: layer.input_shape for layer in config.layers}
+        layers = references(config.options["input_layers"])
+        return [(name, shapes.get(found.layer)) for name, found in zip(input_names(config), layers, strict=True)]
     if not config.layers:
         return []
     first = config.layers[0]
@@ -94,21 +121,49 @@ def _declared_inputs(config: LayerConfig) -> list[tuple[str, Any]]:
     return [(first.name, first.input_shape or config.input_shape)]
 
 
-def _inputs(config: LayerConfig, other: Traced) -> tuple[list[str], list[np.ndarray], bool]:
-    """Labels and values, and whether those are the other side's."""
-    declared, ports = _declared_inputs(config), other.program.inputs
+def _given_inputs(config: LayerConfig, other: Traced) -> _ModelInputs | None:
+    """The other side's, if it is certain which is which."""
+    declared = _declared_inputs(config)
+    ports = other.program.inputs
     given = other.inputs or [_blank(other.program.shapes[port.value] or ()) for port in ports]
     by_name = {port.label.rpartition("/")[2]: number for number, port in enumerate(ports)}
-    is_named = all(name in by_name for name, _ in declared)
-    order = [by_name[name] for name, _ in declared] if is_named else list(range(len(ports)))
-    if len(order) == len(declared):
-        fitted = [_fitted(given[number], shape) for number, (_, shape) in zip(order, declared, strict=True)]
-        if len(arrays := [array for array in fitted if array is not None]) == len(declared):
-            return [ports[number].label for number in order], arrays, True
-    shapes = [shape for _, shape in declared if isinstance(shape, list) and 0 < len(shape) <= limits.RANK]
-    if len(shapes) < len(declared) or not all(type(n) is int and 0 < n < 1 << 20 for s in shapes for n in s[1:]):
-        raise NotUnderstood("the model's inputs are not like the trace's, and their shapes are not recorded")
-    return [str(number) for number in range(len(shapes))], [_blank((1, *shape[1:])) for shape in shapes], False
+    is_dict = isinstance(config.options.get("input_layers"), dict) or not all(name.isdigit() for name in by_name)
+    if all(name in by_name for name, _ in declared):
+        order = [by_name[name] for name, _ in declared]
+    elif len(ports) != len(declared):
+        return None
+    elif is_dict and len(declared) > 1:  # the order of a dict says nothing, so only their shapes can
+        fitting = [[n for n, array in enumerate(given) if _laid_out(array, shape) is not None] for _, shape in declared]
+        order = list(chain(*fitting))
+        if not all(fitting) or sorted(order) != list(range(len(given))):
+            return None
+    else:
+        order = list(range(len(ports)))
+    arrays = []
+    for number, (_, shape) in zip(order, declared, strict=True):
+        array = _laid_out(given[number], shape)
+        if array is None and not (isinstance(shape, list) and given[number].ndim == len(shape) > 0):
+            return None
+        arrays.append(given[number] if array is None else array)
+    return _ModelInputs([ports[number].label for number in order], arrays)
+
+
+def _are_as_declared(config: LayerConfig, inputs: _ModelInputs) -> bool:
+    declared = zip(inputs.arrays, _declared_inputs(config), strict=True)
+    return all(_laid_out(array, shape) is not None for array, (_, shape) in declared)
+
+
+def _blank_inputs(config: LayerConfig) -> _ModelInputs:
+    """Of the declared shapes, for a program that is only analysed."""
+    declared = _declared_inputs(config)
+    arrays = []
+    for _, shape in declared:
+        has_rank = isinstance(shape, list) and 0 < len(shape) <= limits.RANK
+        if not has_rank or not all(type(size) is int and 0 < size < 1 << 20 for size in shape[1:]):
+            raise NotUnderstood("the model's inputs are not like the trace's, and their shapes are not recorded")
+        arrays.append(_blank((1, *shape[1:])))
+    names = [name for name, _ in declared]
+    return _ModelInputs(names, arrays, f"the trace's inputs do not match those of the file's model, {some(names)}")
 
 
 def _blank(shape: Shape) -> np.ndarray:
@@ -117,7 +172,8 @@ def _blank(shape: Shape) -> np.ndarray:
     return np.broadcast_to(np.float32(0), shape)
 
 
-def _fitted(array: np.ndarray, shape: Any) -> np.ndarray | None:
+def _laid_out(array: np.ndarray, shape: Any) -> np.ndarray | None:
+    """As Keras has it, if some layout gives the declared shape."""
     if not isinstance(shape, list):
         return array if array.ndim else None
     for candidate in (layout(array) for layout in _LAYOUTS):
@@ -128,9 +184,11 @@ def _fitted(array: np.ndarray, shape: Any) -> np.ndarray | None:
 
 
 def _output_labels(config: LayerConfig, count: int, other: Traced) -> list[str]:
-    """Names count only if the other side has the same."""
+    """The keys of a dict. The names of a list's layers count only if the other side has the same."""
     listed = config.options.get("output_layers")
-    names = list(listed) if isinstance(listed, dict) else [found.layer for found in references(listed)]
+    if isinstance(listed, dict) and len(listed) == count:
+        return sorted(listed)
+    names = [found.layer for found in references(listed)]
     if len(names) == count and set(names) <= {port.label for port in other.program.outputs}:
         return names
     return [str(number) for number in range(count)] if count > 1 else [""]

@@ -4,14 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from itertools import chain
 
 from bridge.migration.trace.keras_config.layer_call import LayerCall
 from bridge.migration.trace.keras_config.sketch import NotUnderstood, SketchArray, concatenate
 from bridge.migration.trace.operations import Pointwise
 
-Step = Callable[
-    [SketchArray, Sequence[SketchArray]], list[SketchArray]
-]  # from an input and the states to the next states
+# From an input and the states to the next states.
+Step = Callable[[SketchArray, Sequence[SketchArray]], list[SketchArray]]
 
 
 def _gates(call: LayerCall, role: str, letter: str, order: str) -> list[SketchArray]:
@@ -60,13 +60,16 @@ def _cell(call: LayerCall) -> tuple[Step, list[int]]:
         return [gate(o) * call.activated(memory), memory]
 
     def gru(x: SketchArray, states: Sequence[SketchArray]) -> list[SketchArray]:
-        (z, r, n), state = _projected(x, kernels, biases, 3), states[0]
+        z, r, n = _projected(x, kernels, biases, 3)
+        state = states[0]
         if call.option("reset_after"):
             of_state = _projected(state, recurrent, state_biases, 3)
-            z, n = gate(z + of_state[0]), n + gate(r + of_state[1]) * of_state[2]
+            z = gate(z + of_state[0])
+            n = n + gate(r + of_state[1]) * of_state[2]
         else:
             parts = recurrent if len(recurrent) == 3 else recurrent[0].split(3)
-            z, n = gate(z + state @ parts[0]), n + (gate(r + state @ parts[1]) * state) @ parts[2]
+            z = gate(z + state @ parts[0])
+            n = n + (gate(r + state @ parts[1]) * state) @ parts[2]
         return [z * state + z.apply(Pointwise.OTHER, lambda z: 1 - z) * call.activated(n)]
 
     units = recurrent[0].shape[0]
@@ -74,14 +77,23 @@ def _cell(call: LayerCall) -> tuple[Step, list[int]]:
 
 
 def recurrent(call: LayerCall) -> list[SketchArray]:
-    cell, x = call.config.inner.get("cell", call.config), call.x
+    x = call.x
+    cell = call.config.inner.get("cell", call.config)
     stack = [call.within(each.name).on(each, x) for each in cell.layers] or [call.on(cell, x)]
-    if x.rank != 3 or call.option("time_major") or call.keywords.get("mask") is not None:
-        raise NotUnderstood("its input is masked, or is not a batch of sequences")
-    cells, given = [_cell(each) for each in stack], list(call.inputs[1:])
-    states = [[given.pop(0) if given else x.sketch.zeros((x.shape[0], n)) for n in widths] for _, widths in cells]
-    outputs, times = [], range(x.shape[1])
-    for time in reversed(times) if call.option("go_backwards") else times:
+    if x.rank != 3 or call.option("time_major"):
+        raise NotUnderstood("its input is not a batch of sequences")
+    cells = [_cell(each) for each in stack]
+    given = [*call.inputs[1:], *call.tensors("initial_state")]
+    if given and len(given) != sum(len(widths) for _, widths in cells):
+        raise NotUnderstood("it is given other tensors than its states")
+    states = []
+    for _, widths in cells:
+        states.append([given.pop(0) if given else x.sketch.zeros((x.shape[0], width)) for width in widths])
+    times = range(x.shape[1])
+    if call.option("go_backwards"):
+        times = times[::-1]
+    outputs = []
+    for time in times:
         output = x.item(1, time)
         for number, (step, _) in enumerate(cells):
             states[number] = step(output, states[number])
@@ -90,7 +102,7 @@ def recurrent(call: LayerCall) -> list[SketchArray]:
     result = outputs[-1]
     if call.option("return_sequences"):
         result = concatenate([output.reshape((x.shape[0], 1, -1)) for output in outputs], 1)
-    return [result, *(state for own in states for state in own if call.option("return_state"))]
+    return [result, *chain(*states)] if call.option("return_state") else [result]
 
 
 def bidirectional(call: LayerCall) -> list[SketchArray]:
@@ -98,7 +110,7 @@ def bidirectional(call: LayerCall) -> list[SketchArray]:
     if forward is None:
         raise NotUnderstood("it wraps no layer")
     turned = replace(forward, options={**forward.options, "go_backwards": not forward.options.get("go_backwards")})
-    given = call.inputs[1:]
+    given = [*call.inputs[1:], *call.tensors("initial_state")]
     ahead, *states = recurrent(call.within("forward").on(forward, call.x, *given[: len(given) // 2]))
     backward = call.config.inner.get("backward_layer", turned)
     behind, *more = recurrent(call.within("backward").on(backward, call.x, *given[len(given) // 2 :]))

@@ -60,9 +60,12 @@ def _standardised(x: SketchArray, axes: Sequence[int], epsilon: float) -> Sketch
 
 
 def _batch_norm(call: LayerCall) -> SketchArray:
-    if call.option("mode") or call.keywords.get("training"):
+    if call.option("mode"):
         raise NotUnderstood("it uses each batch's own statistics")
-    x, axes = call.x, call.integers("axis", -1)
+    if call.dialect.is_keras_1 and call.dialect.version < (1, 1):
+        call.doubts.append("Keras's first releases differ in whether they keep a variance or a deviation")
+    x = call.x
+    axes = call.integers("axis", -1)
     mean, variance = (_along(call.weight(role), x, axes) for role in ("moving_mean", "moving_variance"))
     return _affine(call, (x - mean) / (variance + call.number("epsilon", 1e-3)).root(), axes)
 
@@ -75,12 +78,14 @@ def _layer_norm(call: LayerCall) -> SketchArray:
 
 
 def _rms_norm(call: LayerCall) -> SketchArray:
-    x, axes = call.x, call.integers("axis", -1)
+    x = call.x
+    axes = call.integers("axis", -1)
     return _affine(call, x / ((x * x).reduce(np.mean, axes) + call.number("epsilon", 1e-6)).root(), axes)
 
 
 def _group_norm(call: LayerCall) -> SketchArray:
-    (axis,), (groups,) = call.integers("axis", -1, 1), call.integers("groups", 32, 1)
+    (axis,) = call.integers("axis", -1, 1)
+    (groups,) = call.integers("groups", 32, 1)
     x = call.x.moved(axis, -1)
     groups = x.shape[-1] if groups < 1 else groups
     grouped = x.reshape((x.shape[0], -1, groups, x.shape[-1] // groups))
@@ -89,7 +94,9 @@ def _group_norm(call: LayerCall) -> SketchArray:
 
 
 def _normalization(call: LayerCall) -> SketchArray:
-    x, axes = call.x, call.integers("axis", ())
+    x = call.x
+    axes = call.integers("axis", ())
+    call.options_read.update(("mean", "variance"))
     mean, variance = (_along(call.optional(role) or _numbers(call, role), x, axes) for role in ("mean", "variance"))
     deviation = variance.root().apply(Pointwise.MAXIMUM, np.maximum, 1e-7)
     return x * deviation + mean if call.option("invert") else (x - mean) / deviation
@@ -103,47 +110,56 @@ def _numbers(call: LayerCall, name: str) -> SketchArray:
 
 
 def _attention(call: LayerCall) -> list[SketchArray]:
-    given = [
-        call.keywords[name] for name in ("query", "value", "key") if isinstance(call.keywords.get(name), SketchArray)
-    ]
-    by_position = [array for array in call.inputs if not any(array is other for other in call.keywords.values())]
-    query, *others = [*by_position, *given] or call.inputs
-    value, key = (others[0], others[-1]) if others else (query, query)
-    is_masked = any(name.endswith("_mask") and isinstance(mask, SketchArray) for name, mask in call.keywords.items())
-    is_plain = call.option("attention_axes", [1]) in ([1], 1) and not call.option("use_gate")
-    if is_masked or not is_plain or len(call.inputs) > 3 or call.option("sliding_window"):
-        raise NotUnderstood("it has a mask or a gate, or attends over several axes")
+    given = dict(zip(("query", "value", "key"), call.inputs, strict=False))
+    for name in ("query", "value", "key"):
+        if tensors := call.tensors(name):
+            given[name] = tensors[0]
+    if not given.keys() >= {"query", "value"} or call.option("attention_axes", [1]) not in ([1], 1):
+        raise NotUnderstood("it lacks an input, or attends over several axes")
+    if call.option("use_gate"):
+        raise NotUnderstood("it has a gate")
 
     def projected(name: str, equation: str, x: SketchArray) -> SketchArray:
         part = call.within(name)
         return part.biased(x.einsum(equation, part.weight("kernel")))
 
-    query, key, value = (
-        projected(n, "bsd,dhk->bshk", x) for n, x in (("query", query), ("key", key), ("value", value))
-    )
+    query = projected("query", "bsd,dhk->bshk", given["query"])
+    key = projected("key", "bsd,dhk->bshk", given.get("key", given["value"]))
+    value = projected("value", "bsd,dhk->bshk", given["value"])
     scores = (query / sqrt(query.shape[-1])).einsum("bqhk,bshk->bhqs", key)
-    if call.keywords.get("use_causal_mask"):
+    if call.keyword("use_causal_mask"):
         scores = scores.apply(Pointwise.SELECT, lambda x: np.where(np.tri(*x.shape[-2:]) > 0, x, np.float32(-1e9)))
     shares = softmax(scores)
     result = projected("attention_output", "bqhk,hkd->bqd", shares.einsum("bhqs,bshk->bqhk", value))
-    return [result, shares] if call.keywords.get("return_attention_scores") else [result]
+    return [result, shares] if call.keyword("return_attention_scores") else [result]
 
 
 def _merged(call: LayerCall) -> SketchArray:
     """A merging layer, Keras 1's Merge, or an operator between two tensors or a tensor and a number."""
     name = str(call.option("mode") or call.option("function") or call.config.kind).rpartition(".")[2].lower()
     if name in ("concat", "concatenate"):
-        return concatenate(call.inputs, *call.integers("axis", call.option("concat_axis", -1), 1))
-    operands = list(call.inputs)
-    for keyword, number in call.keywords.items():
-        if keyword in ("x", "y", "0", "1") and isinstance(number, int | float) and abs(number) < 1e38:
-            operands.insert(0 if keyword in ("x", "0") else len(operands), call.x.sketch.constant(number))
-    if name in ACTIVATIONS and len(operands) == 1 and not call.keywords.keys() - {"name"}:
+        axis = call.keyword("axis") if call.config.kind == "TFOpLambda" else call.option("concat_axis", -1)
+        return concatenate(call.inputs or [call.x], *call.integers("axis", axis, 1))
+    if name in ACTIVATIONS:
         return ACTIVATIONS[name](call.x)
+    operands = [*_operand(call, "x", "0"), *call.inputs, *_operand(call, "y", "1")]
+    is_operator = call.config.kind == "TFOpLambda" or "trainable" not in call.config.options
+    if not is_operator:  # a layer broadcasts after the batch, where an operator does so before it
+        rank = max(x.rank for x in [call.x, *operands])
+        operands = [x.reshape((*x.shape[:1], *[1] * (rank - x.rank), *x.shape[1:])) for x in operands]
     if name not in _MERGES or len(operands) < 2:
         raise NotUnderstood(f"it computes {name!r:.40}")
     total = reduce(_MERGES[name], operands)
     return total / len(operands) if name.startswith("ave") else total
+
+
+def _operand(call: LayerCall, name: str, position: str) -> list[SketchArray]:
+    """One of an operator's that is a number, or that was given by its name."""
+    for keyword in (name, position):
+        number = call.keywords.get(keyword)
+        if isinstance(number, int | float) and abs(number) < 1e38:
+            return [call.x.sketch.constant(call.keyword(keyword))]
+    return call.tensors(name)
 
 
 def _flattened(call: LayerCall) -> SketchArray:
@@ -152,7 +168,8 @@ def _flattened(call: LayerCall) -> SketchArray:
 
 
 def _repeated(call: LayerCall) -> SketchArray:
-    x, (count,) = call.x.reshape((call.x.shape[0], 1, -1)), call.integers("n", None, 1)
+    x = call.x.reshape((call.x.shape[0], 1, -1))
+    (count,) = call.integers("n", None, 1)
     return x.slide(WindowKind.OTHER, (x.shape[0], count, x.shape[2]), (), lambda values: values.repeat(count, 1))
 
 
@@ -167,8 +184,8 @@ def _relu(call: LayerCall) -> SketchArray:
 
 
 def _dropout(call: LayerCall) -> SketchArray:
-    if call.keywords.get("training"):
-        raise NotUnderstood("it is on in inference too")
+    """In inference it does nothing, whatever its settings."""
+    call.options_read.update(call.config.options)
     return call.x
 
 

@@ -30,7 +30,8 @@ def _spatial(layer: Callable[[LayerCall, SketchArray], SketchArray]) -> Callable
 
 
 def _padding(call: LayerCall, x: SketchArray, window: Sequence[int], strides: Shape, dilations: Shape) -> Padding:
-    mode, pairs = call.option("padding", "valid"), []
+    mode = call.option("padding", "valid")
+    pairs = []
     if mode not in ("valid", "same", "causal", "full") or len(window) != x.rank - 2:
         raise NotUnderstood(f"its padding is {mode!r:.40}, with the window {tuple(window)}")
     for size, width, stride, gap in zip(x.shape[1:-1], window, strides, dilations, strict=True):
@@ -48,11 +49,11 @@ def _flipped(kernel: SketchArray) -> SketchArray:
 
 def _kernel(call: LayerCall, x: SketchArray, role: str = "kernel") -> SketchArray:
     kernel = call.weight(role)
-    if call.dialect.major_version < 2 and kernel.rank == x.rank + 1 == 4:  # one dimension was computed as two
+    if call.dialect.is_keras_1 and kernel.rank == x.rank + 1 == 4:  # one dimension was computed as two
         if kernel.shape[1:3] != (1, x.shape[-1]):
             kernel = kernel.transpose((2, 3, 1, 0))
         kernel = kernel.reshape((kernel.shape[0], *kernel.shape[2:]))
-    elif call.dialect.major_version < 2 and _has_channels_first(call):
+    elif call.dialect.is_keras_1 and _has_channels_first(call):
         kernel = kernel.transpose((*range(2, kernel.rank), 1, 0))
     if kernel.rank != x.rank:
         raise NotUnderstood(f"the kernel {kernel.shape} does not fit {x.shape}")
@@ -88,9 +89,11 @@ def separable(call: LayerCall, x: SketchArray) -> SketchArray:
 
 @_spatial
 def transposed(call: LayerCall, x: SketchArray) -> SketchArray:
-    if call.dialect.major_version < 2:
+    if call.dialect.is_keras_1:
         raise NotUnderstood("Keras 1's releases differ in how they lay out its kernel")
-    kernel, count, pairs = _flipped(_kernel(call, x)).moved(-1, -2), x.rank - 2, []
+    kernel = _flipped(_kernel(call, x)).moved(-1, -2)
+    count = x.rank - 2
+    pairs = []
     strides, dilations = (call.integers(name, 1, count, least=1) for name in ("strides", "dilation_rate"))
     extras = call.integers("output_padding", -1, count)
     for width, stride, gap, extra in zip(kernel.shape, strides, dilations, extras, strict=False):
@@ -106,7 +109,10 @@ def transposed(call: LayerCall, x: SketchArray) -> SketchArray:
 
 @_spatial
 def pooling(call: LayerCall, x: SketchArray) -> SketchArray:
-    window, ones = call.integers("pool_size", 2, x.rank - 2, least=1), (1,) * (x.rank - 2)
+    window = call.integers("pool_size", 2, x.rank - 2, least=1)
+    ones = (1,) * len(window)
+    if call.dialect.is_theano and call.option("padding") == "same":
+        call.doubts.append("Theano pads a pooling in a way of its own")
     strides = call.integers("strides", window, len(window), least=1)
     padding = _padding(call, x, window, strides, ones)
     counts = window_counts(x.shape[1:-1], window, padding, strides, ones)
@@ -126,8 +132,8 @@ def pooling(call: LayerCall, x: SketchArray) -> SketchArray:
 
 
 def global_pooling(call: LayerCall) -> SketchArray:
-    x, is_first = call.x, _has_channels_first(call)
-    axes = range(2, x.rank) if is_first else range(1, x.rank - 1)
+    x = call.x
+    axes = range(2, x.rank) if _has_channels_first(call) else range(1, x.rank - 1)
     pooled = x.reduce(np.max if "Max" in call.config.kind else np.mean, axes)
     return pooled if call.option("keepdims") else pooled.reshape((x.shape[0], -1))
 
@@ -135,7 +141,8 @@ def global_pooling(call: LayerCall) -> SketchArray:
 @_spatial
 def margins(call: LayerCall, x: SketchArray) -> SketchArray:
     name, sign = ("cropping", -1) if call.config.kind.startswith("Cropping") else ("padding", 1)
-    given, count = call.option(name), x.rank - 2
+    given = call.option(name)
+    count = x.rank - 2
     if not isinstance(given, list):
         given = [given] * count
     elif len(given) == 2 * count:
@@ -151,7 +158,10 @@ def margins(call: LayerCall, x: SketchArray) -> SketchArray:
 
 @_spatial
 def upsampling(call: LayerCall, x: SketchArray) -> SketchArray:
-    factors, method = call.integers("size", 2, x.rank - 2, least=1), call.option("interpolation", "nearest")
+    factors = call.integers("size", 2, x.rank - 2, least=1)
+    method = call.option("interpolation", "nearest")
+    if method == "bilinear" and call.dialect.version < (2, 4):
+        call.doubts.append("before Keras 2.4, where bilinear samples lie depends on the backend and its release")
     if method not in ("nearest", "bilinear"):
         raise NotUnderstood(f"its interpolation is {method!r:.40}")
 

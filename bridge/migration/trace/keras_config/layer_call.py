@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 import math
+import re
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 
 from bridge.core.regions import Shape
 from bridge.keras_model.model_config import LayerConfig
-from bridge.keras_model.variables import KerasVariable
+from bridge.keras_model.variables import KerasModel, KerasVariable
 from bridge.migration.trace.keras_config.sketch import NotUnderstood, SketchArray
 from bridge.migration.trace.operations import Pointwise
 
@@ -25,24 +26,49 @@ _erf = np.vectorize(math.erf, otypes=[np.float32])
 
 @dataclass(frozen=True)
 class Dialect:
-    major_version: int
+    """The release and backend of Keras that wrote a file."""
+
+    version: tuple[int, ...]  # empty if the file does not say
     is_theano: bool  # whose convolutions flip their kernels
+
+    @classmethod
+    def of(cls, model: KerasModel) -> Dialect:
+        numbers = re.findall(r"\d{1,4}", model.version)[:2]
+        return cls(tuple(map(int, numbers)), model.convention == "keras on theano")
+
+    @property
+    def is_keras_1(self) -> bool:
+        return bool(self.version) and self.version < (2,)
+
+
+class Tensors(list[SketchArray]):
+    """The tensors in one keyword argument."""
 
 
 @dataclass(frozen=True)
 class LayerCall:
+    """One call of a layer. It remembers what has been read of it, so that nothing is ignored unnoticed."""
+
     config: LayerConfig
-    inputs: Sequence[SketchArray]
+    x: SketchArray  # its first tensor
+    inputs: Sequence[SketchArray]  # those that it was given by position
     keywords: Mapping[str, Any]
     entries: Sequence[KerasVariable]
     dialect: Dialect
-
-    @property
-    def x(self) -> SketchArray:
-        return self.inputs[0]
+    options_read: set[str] = field(default_factory=set)
+    keywords_read: set[str] = field(default_factory=set)
+    doubts: list[str] = field(default_factory=list)  # why its values may be wrong, though its structure is right
 
     def on(self, config: LayerConfig, *inputs: SketchArray) -> LayerCall:
-        return replace(self, config=config, inputs=inputs, keywords={})
+        return replace(self, config=config, x=inputs[0], inputs=inputs, keywords={})
+
+    def keyword(self, name: str) -> Any:
+        self.keywords_read.add(name)
+        return self.keywords.get(name)
+
+    def tensors(self, name: str) -> list[SketchArray]:
+        """Those in a keyword argument."""
+        return self.keyword(name) if isinstance(self.keywords.get(name), Tensors) else []
 
     def within(self, start: str) -> LayerCall:
         """With only the weights of the sublayer whose name starts so."""
@@ -65,6 +91,7 @@ class LayerCall:
         return x if bias is None else x + bias
 
     def option(self, name: str, default: Any = None) -> Any:
+        self.options_read.add(name)
         value = self.config.options.get(name)
         if isinstance(value, dict) and value.get("class_name") == "__tuple__":
             inner = value.get("config")
@@ -83,10 +110,14 @@ class LayerCall:
     def activated(self, x: SketchArray, option: str = "activation", default: str = "linear") -> SketchArray:
         name = self.option(option, default)
         if name == "hard_sigmoid":
-            slope = 1 / 6 if self.dialect.major_version > 2 else 0.2
+            if not self.dialect.version:
+                self.doubts.append("Keras's releases differ in hard_sigmoid, and the file does not name its own")
+            slope = 1 / 6 if self.dialect.version >= (3,) else 0.2
             return (x * slope + 0.5).apply(Pointwise.CLAMP, np.clip, 0, 1)
         if not isinstance(name, str) or name not in ACTIVATIONS:
             raise NotUnderstood(f"its {option} is not one of Keras's usual ones")
+        if name == "gelu" and () < self.dialect.version < (2, 4):
+            self.doubts.append("its release of Keras had no gelu, so that is a function of the model's own")
         return ACTIVATIONS[name](x)
 
 

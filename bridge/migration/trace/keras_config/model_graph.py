@@ -3,73 +3,32 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
-from typing import Any, NamedTuple
+from itertools import chain
+from typing import Any
 
 from bridge.core import limits
 from bridge.core.regions import Shape
 from bridge.keras_model.model_config import LayerConfig
 from bridge.keras_model.variables import KerasModel, KerasVariable
-from bridge.migration.trace.keras_config import keras_layers
-from bridge.migration.trace.keras_config.layer_call import Dialect, LayerCall
+from bridge.migration.trace.keras_config import keras_layers, unmodelled_settings
+from bridge.migration.trace.keras_config.inbound_nodes import Arguments, Reference, arguments, references
+from bridge.migration.trace.keras_config.layer_call import Dialect, LayerCall, Tensors
 from bridge.migration.trace.keras_config.sketch import NotUnderstood, SketchArray
+from bridge.migration.trace.program import rounding_of
 
 _MOST_CALLS = 200_000
 
 
-class Reference(NamedTuple):
-    """One output of one call of a layer."""
-
-    layer: str
-    call: int
-    output: int
-    shape: Any = None  # Keras 3 records it
-
-
-def references(node: Any, depth: int = 0) -> Iterator[Reference]:
-    """All that a nest holds, in order."""
-    if depth > limits.NESTING:
-        raise NotUnderstood("its inputs are nested too deeply")
-    if found := _as_reference(node):
-        yield found
-        if isinstance(node, list):
-            yield from references(node[3:], depth + 1)  # Keras 2 keeps a call's keywords with its first input
-    elif isinstance(node, dict | list):
-        for item in node.values() if isinstance(node, dict) else node:
-            yield from references(item, depth + 1)
-
-
-def _as_reference(node: Any) -> Reference | None:
-    shape = None
-    if isinstance(node, dict) and node.get("class_name") == "__keras_tensor__" and isinstance(node.get("config"), dict):
-        node, shape = node["config"].get("keras_history"), node["config"].get("shape")
-    if isinstance(node, list) and [type(item) for item in node[:3]] == [str, int, int]:
-        return Reference(node[0], node[1], node[2], shape)
-    return None
-
-
-def _arguments(node: Any) -> tuple[list[Any], dict[str, Any]]:
-    """A call's positional arguments and its keywords. An operator's numbers go by their positions, "0" and "1"."""
-    if isinstance(node, dict) and isinstance(node.get("args"), list) and isinstance(node.get("kwargs"), dict):
-        numbers = {str(at): value for at, value in enumerate(node["args"]) if isinstance(value, int | float)}
-        return node["args"], numbers | node["kwargs"]
-    items = [node] if not isinstance(node, list) or (node and isinstance(node[0], str)) else node
-    first = items[0] if items and isinstance(items[0], list) else []
-    keywords = dict(first[3]) if len(first) == 4 and isinstance(first[3], dict) else {}
-    if first[:1] == ["_CONSTANT_VALUE"] and len(first) > 2:
-        return [], {"0": first[2]} | keywords
-    return [item[:3] if _as_reference(item) and isinstance(item, list) else item for item in items], keywords
-
-
 class Wiring:
-    """`opaque` has the layers whose computation is not known, with the cause. Data is taken to flow through them."""
+    """A builder of a whole model's program, layer by layer."""
 
     def __init__(self, model: KerasModel) -> None:
-        major = int(model.version[0]) if model.version[:1] in ("0", "1", "2", "3") else 2
-        self.dialect = Dialect(major, model.convention == "keras on theano")
-        self.opaque: dict[str, str] = {}
-        self.masks_zeros = False
+        self.dialect = Dialect.of(model)
+        # The layers whose computation is not exactly known, with the cause. With any, the program must not be run.
+        self.inexact: dict[str, str] = {}
+        self.has_unknown_layers = False  # data is only taken to flow through those
         self._calls = 0
         self._inside: dict[str, list[KerasVariable]] = defaultdict(list)
         for entry in model.entries:
@@ -79,6 +38,8 @@ class Wiring:
     def of_model(
         self, config: LayerConfig, inputs: Sequence[SketchArray], path: tuple[str, ...] = ()
     ) -> list[SketchArray]:
+        if config.is_custom or config.kind not in ("Functional", "Model", "Sequential"):
+            self._doubt(config, ["a subclass may compute more than its layers do"])
         if config.is_functional:
             return self._of_functional(config, inputs, path)
         for layer, following in zip(config.layers, [*config.layers[1:], None], strict=False):
@@ -95,8 +56,11 @@ class Wiring:
         made: dict[str, list[Sequence[SketchArray]]] = defaultdict(list)
         for reference, array in zip(references(config.options["input_layers"]), inputs, strict=False):
             made[reference.layer].append([array])
-        shapes = {found[:3]: found.shape for layer in config.layers for found in references(layer.calls)}
-        wanted = list(references(config.options.get("output_layers")))
+        calls = {layer.name: [arguments(node) for node in layer.calls] for layer in config.layers}
+        shapes = {}
+        for given in chain(*calls.values()):
+            shapes |= {found[:3]: found.shape for found in given.all_references()}
+        wanted = references(config.options.get("output_layers"))
         # A nested model's own construction may count as its first call.
         numbers = [*(found[:2] for found in shapes), *(found[:2] for found in wanted)]
         skipped = {
@@ -112,16 +76,13 @@ class Wiring:
         while is_moving:
             is_moving = False
             for layer in config.layers:
-                for node in layer.calls[len(made[layer.name]) :]:
-                    positional, keywords = _arguments(node)
-                    found = [array_at(reference) for reference in references([positional, keywords])]
+                for given in calls[layer.name][len(made[layer.name]) :]:
+                    found = [array_at(reference) for reference in given.all_references()]
                     if not found or None in found:
                         break
-                    arrays = [replace(array) for array in found if array is not None]
-                    at = len(list(references(positional)))
-                    for name, value in keywords.items():
-                        if count := len(list(references(value))):
-                            keywords[name], at = arrays[at], at + count
+                    arrays, keywords = _filled(given, [array for array in found if array is not None])
+                    if layer.is_model and given.input_names:
+                        arrays = _in_declared_order(layer, given.input_names, arrays)
                     shape = shapes.get((layer.name, len(made[layer.name]), 0))
                     made[layer.name].append(self._of_layer(layer, arrays, keywords, path, shape))
                     is_moving = True
@@ -139,24 +100,46 @@ class Wiring:
         shape: Any,
     ) -> list[SketchArray]:
         self._calls += 1
-        if self._calls > _MOST_CALLS or not inputs:
+        tensors = [*inputs, *chain(*(value for value in keywords.values() if isinstance(value, Tensors)))]
+        if self._calls > _MOST_CALLS or not tensors:
             raise NotUnderstood("it has too many layers, or one with no input")
-        x, path = inputs[0], (*path, layer.name)
+        x = tensors[0]
+        path = (*path, layer.name)
+        is_time_distributed = layer.kind == "TimeDistributed" and "layer" in layer.inner and x.rank > 2
+        if layer.is_model or is_time_distributed:
+            self._doubt(layer, unmodelled_settings.of_keywords(dict(keywords)))
         if layer.is_model:
             return self.of_model(layer, inputs, path)
-        if layer.kind == "TimeDistributed" and "layer" in layer.inner and x.rank > 2:
-            inner, frames = layer.inner["layer"], [x.reshape((-1, *x.shape[2:]))]
-            if inner.is_model:
-                result = self.of_model(inner, frames, path)[0]
-            else:
-                result = self._of_layer(replace(inner, name=layer.name), frames, {}, path[:-1], None)[0]
-            return [result.reshape((*x.shape[:2], *result.shape[1:]))]
-        self.masks_zeros |= bool(layer.options.get("mask_zero"))
+        if is_time_distributed:
+            if len(inputs) != 1 or layer.is_custom:
+                self._doubt(layer, ["it has several inputs, or is not Keras's own"])
+            return [self._of_each_frame(layer, x, path)]
+        call = LayerCall(layer, x, inputs, keywords, self._entries(path), self.dialect)
+        program = x.sketch.program
+        program.rounding = max(program.rounding, _rounding_of_policy(layer.options.get("dtype")))
+        first_op = len(program.ops)
         try:
-            return keras_layers.outputs(LayerCall(layer, inputs, keywords, self._entries(path), self.dialect))
+            outputs = keras_layers.outputs(call)
         except NotUnderstood as error:
-            self.opaque.setdefault(layer.name, f"{layer.kind}: {error}")
-            return [x.sketch.opaque(inputs, _shape_like(shape, x), layer.name)]
+            self._doubt(layer, [str(error)])
+            self.has_unknown_layers = True
+            return [x.sketch.opaque(tensors, _shape_like(shape, x), layer.name)]
+        operands = {array.value for array in outputs}.union(*(op.inputs for op in program.ops[first_op:]))
+        self._doubt(layer, unmodelled_settings.of_call(call, operands))
+        return outputs
+
+    def _of_each_frame(self, layer: LayerConfig, x: SketchArray, path: tuple[str, ...]) -> SketchArray:
+        inner = layer.inner["layer"]
+        frames = [x.reshape((-1, *x.shape[2:]))]
+        if inner.is_model:
+            result = self.of_model(inner, frames, path)[0]
+        else:
+            result = self._of_layer(replace(inner, name=layer.name), frames, {}, path[:-1], None)[0]
+        return result.reshape((*x.shape[:2], *result.shape[1:]))
+
+    def _doubt(self, layer: LayerConfig, causes: Iterable[str]) -> None:
+        for cause in causes:
+            self.inexact.setdefault(layer.name, f"{layer.kind}: {cause}")
 
     def _entries(self, path: tuple[str, ...]) -> list[KerasVariable]:
         """With their trails cut to start at the layer. One that two models share is stored in only one of them."""
@@ -168,6 +151,39 @@ class Wiring:
         else:
             found = [entry for entry in found if entry.name.startswith(f"{path[-1]}/")]
         return [replace(entry, trail=entry.trail[entry.trail.index(path[-1]) :]) for entry in found]
+
+
+def input_names(config: LayerConfig) -> list[str]:
+    """What a functional model's inputs go by in a dict, in the order in which it takes them."""
+    declared = config.options["input_layers"]
+    if isinstance(declared, dict) and len(declared) == len(references(declared)):
+        return sorted(declared)
+    return [found.layer for found in references(declared)]
+
+
+def _in_declared_order(model: LayerConfig, names: Sequence[str], arrays: list[SketchArray]) -> list[SketchArray]:
+    if len(arrays) == 1:
+        return arrays
+    if not model.is_functional or len(names) != len(arrays) or not set(input_names(model)) <= set(names):
+        raise NotUnderstood(f"{model.name} is given a dict whose keys are not the names of its inputs")
+    return [arrays[names.index(name)] for name in input_names(model)]
+
+
+def _filled(given: Arguments, arrays: Sequence[SketchArray]) -> tuple[list[SketchArray], dict[str, Any]]:
+    """A call's inputs and keywords, with these arrays for its references."""
+    keywords = dict(given.keywords)
+    start = len(given.inputs)
+    for name in sorted(keywords):
+        if count := len(references(keywords[name])):
+            keywords[name] = Tensors(arrays[start : start + count])
+            start += count
+    return list(arrays[: len(given.inputs)]), keywords
+
+
+def _rounding_of_policy(policy: Any) -> float:
+    if isinstance(policy, dict) and isinstance(policy.get("config"), dict):
+        policy = policy["config"].get("name")
+    return rounding_of(str(policy).removeprefix("mixed_"))
 
 
 def _shape_like(recorded: Any, x: SketchArray) -> Shape:

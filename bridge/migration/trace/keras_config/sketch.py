@@ -218,7 +218,8 @@ class SketchArray:
         if kernel.rank != self.rank or self.shape[-1] % kernel.shape[-2]:
             raise NotUnderstood(f"the kernel {kernel.shape} does not fit {self.shape}")
         *window, per_group, features = kernel.shape
-        groups, apart = self.shape[-1] // per_group, spreads or (1,) * len(window)
+        groups = self.shape[-1] // per_group
+        apart = spreads or (1,) * len(window)
         spread = [(size - 1) * step + 1 for size, step in zip(self.shape[1:-1], apart, strict=True)]
         shape = (self.shape[0], *window_counts(spread, window, padding, strides, dilations), features)
         if features % groups:
