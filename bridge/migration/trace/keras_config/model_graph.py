@@ -57,7 +57,7 @@ class Wiring:
         for reference, array in zip(references(config.options["input_layers"]), inputs, strict=False):
             made[reference.layer].append([array])
         calls = {layer.name: [arguments(node) for node in layer.calls] for layer in config.layers}
-        shapes = {}
+        shapes: dict[tuple[str, int, int], Any] = {}
         for given in chain(*calls.values()):
             shapes |= {found[:3]: found.shape for found in given.all_references()}
         wanted = references(config.options.get("output_layers"))
