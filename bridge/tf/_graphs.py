@@ -1,231 +1,251 @@
-"""Flattens a TF function's graph into a program: calls are inlined, loops unrolled, and no variable is ever written."""
+"""Flattens a TF graph into a program: calls are inlined, loops unrolled, and no variable is ever written."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
-from graphlib import TopologicalSorter
-from typing import Any, NamedTuple
+from typing import Any
 
 import tensorflow as tf
 
 from bridge.core.errors import BridgeError
-from bridge.core.regions import Shape
 from bridge.migration.trace.operations import Value
-from bridge.migration.trace.program import BranchChangedError, Instruction, Program, rounding_of
-from bridge.tf import _float32_nodes, _operations, _private
+from bridge.migration.trace.program import BranchChangedError, Instruction
+from bridge.tf import _cudnn, _operations, _tensor_arrays
 from bridge.tf._executed_op import ExecutedOp
+from bridge.tf._graph_nodes import CONTROL, GraphNode, GraphParser, TensorName, WhileFrame
+from bridge.tf._graph_values import GraphValues, Operand, Scope, Variable, value_of
 
-_CALLS = ("PartitionedCall", "StatefulPartitionedCall")
+CALLS = ("PartitionedCall", "StatefulPartitionedCall")
 # A program runs on one device.
-_UNCHANGED = {
-    "Identity", "StopGradient", "PreventGradient", "Snapshot", "EnsureShape", "PlaceholderWithDefault",
-    "CheckNumerics", "DTensorLayout", "Relayout", "RelayoutLike", "CopyToMesh", "XlaSharding",
-}  # fmt: skip
+UNCHANGED = (
+    "Identity", "IdentityN", "StopGradient", "PreventGradient", "Snapshot", "EnsureShape", "PlaceholderWithDefault",
+    "CheckNumerics", "DTensorLayout", "Relayout", "RelayoutLike", "CopyToMesh", "XlaSharding", "Enter", "Exit",
+    "NextIteration",
+)  # fmt: skip
 _OF_SHAPE_ALONE = {"Shape", "ShapeN", "Size", "Rank", "ZerosLike", "OnesLike"}
-_OLD_CONTROL_FLOW = ("Switch", "Merge", "Enter")
 _MOST_ITERATIONS = 100_000
 _ITERATIONS_TO_SEE_A_LOOP = 2  # the second shows what each step takes from the one before
+_HAS_RUN = -1  # what a scope holds for a node's control output
 
-
-@dataclass
-class Variable:
-    """A resource handle. An assignment changes only what later reads in the program see."""
-
-    value: Value
-
-
-Operand = Value | Variable
-
-
-class _GraphNode(NamedTuple):
-    name: str
-    op: str
-    inputs: list[tuple[str, int]]  # a node's name and the position of its output
-    attributes: dict[str, Any]
-    shapes: list[Shape | None]  # of its outputs, as far as the graph knows
-    run: Callable[..., Sequence[Any]]
+Step = GraphNode | WhileFrame
+# An output that is None is not computed, as on the side of a TF1 conditional that is not taken.
+Lowering = Callable[[GraphNode, list[Operand]], Sequence[Operand | None]]
 
 
 class GraphLowering:
-    """`arrays` has the values that are known, which in a trace of real inputs is all of them."""
+    """A builder that adds the nodes of one graph to a program, and runs them as far as their inputs are known."""
 
-    def __init__(self, program: Program, graph_def: Any, arrays: dict[Value, Any]) -> None:
-        self.program, self.arrays = program, arrays
-        self.graph_def = graph_def
-        self.functions = {function.signature.name: function for function in graph_def.library.function}
-        self._bodies: dict[str, tuple[list[_GraphNode], list[tuple[str, int]]]] = {}
+    def __init__(self, values: GraphValues, graph_def: Any) -> None:
+        self.values = values
+        self.program = values.program
+        self._parser = GraphParser(graph_def)
+        self._bodies: dict[str, tuple[list[Step], list[TensorName]]] = {}
+        self._special: dict[str, Lowering] = {
+            "Const": self._constant,
+            **dict.fromkeys(UNCHANGED, lambda node, inputs: inputs[: len(node.shapes)]),
+            **dict.fromkeys((*CALLS, *self._parser.functions), self._called),
+            **dict.fromkeys(("While", "StatelessWhile"), self._while),
+            **dict.fromkeys(("If", "StatelessIf"), self._if),
+            **dict.fromkeys(("Case", "StatelessCase"), self._case),
+            "Switch": self._switch,
+            "Merge": lambda node, inputs: inputs[:1],
+            **dict.fromkeys(("Variable", "VariableV2"), _refuse_reference_variable),
+            **dict.fromkeys(("Assign", "AssignVariableOp"), _assign),
+            **dict.fromkeys(("AssignAdd", "AssignSub"), lambda node, inputs: inputs[:1]),
+            **dict.fromkeys(_cudnn.OPS, self._cudnn),
+            **{op: partial(lower, values, self.inline) for op, lower in _tensor_arrays.LOWERINGS.items()},
+        }
 
-    def run(self, feeds: Mapping[str, Operand], fetches: Sequence[str]) -> list[Operand]:
-        """Both are by the names of the graph's tensors."""
-        known = {name.partition(":")[0]: [operand] for name, operand in feeds.items()}
-        nodes = [node for node in self.graph_def.node if node.name not in known]
-        return self._evaluate(self._parsed(nodes), known, [self._reference(name, {}) for name in fetches])
+    def run(
+        self, nodes: Iterable[Any], feeds: Mapping[TensorName, Operand], fetches: Sequence[TensorName]
+    ) -> list[Operand]:
+        """Of these NodeDefs, any whose first output is fed is left out."""
+        steps = self._parser.steps(node for node in nodes if TensorName(node.name) not in feeds)
+        results = self._evaluate(steps, dict(feeds), fetches)
+        self.program.rounding = max(self.program.rounding, self._parser.rounding)
+        return results
 
-    def constant(self, tensor: Any) -> Value:
-        value = self.program.value(tuple(tensor.shape))
-        self.arrays[value] = _float32_nodes.widened(tensor)
-        if self.arrays[value] is not tensor:
-            self.program.rounded[value] = rounding_of(tensor.dtype.name)
-        self._fix(value)
-        return value
-
-    def _fix(self, value: Value) -> None:
-        if self.arrays[value].dtype in (tf.resource, tf.variant):
-            self.program.constants[value] = self.arrays[value]
-        else:
-            self.program.fix(value, self.arrays[value])
+    def inline(
+        self, function: Callable[..., Sequence[Any]], inputs: Sequence[Value], dtypes: Sequence[Any]
+    ) -> list[Value]:
+        """Adds a Python function of tensors, which stands for an operation that hides what it does."""
+        specs = [tf.TensorSpec(self.program.shapes[value], dtype) for value, dtype in zip(inputs, dtypes, strict=True)]
+        concrete = tf.function(function, autograph=False).get_concrete_function(*specs)
+        graph_def = concrete.graph.as_graph_def(add_shapes=True)
+        feeds = {TensorName.parse(tensor.name): value for tensor, value in zip(concrete.inputs, inputs, strict=True)}
+        fetches = [TensorName.parse(tensor.name) for tensor in concrete.outputs]
+        return list(map(value_of, GraphLowering(self.values, graph_def).run(graph_def.node, feeds, fetches)))
 
     def _call(self, name: str, arguments: Sequence[Operand]) -> list[Operand]:
-        function = self.functions[name]
+        function = self._parser.functions[name]
         if name not in self._bodies:
-            by_name = {node.name: node for node in function.node_def}
-            results = [self._reference(function.ret[out.name], by_name) for out in function.signature.output_arg]
-            self._bodies[name] = self._parsed(function.node_def), results
-        known = {arg.name: [operand] for arg, operand in zip(function.signature.input_arg, arguments, strict=True)}
-        nodes, results = self._bodies[name]
-        return self._evaluate(nodes, known, results)
+            steps = self._parser.steps(function.node_def, is_compiled=function.attr["_XlaMustCompile"].b)
+            self._bodies[name] = steps, self._parser.results_of(function)
+        steps, results = self._bodies[name]
+        names = [TensorName(argument.name) for argument in function.signature.input_arg]
+        return self._evaluate(steps, dict(zip(names, arguments, strict=True)), results)
 
-    def _evaluate(
-        self, nodes: Sequence[_GraphNode], known: dict[str, list[Operand]], results: Sequence[tuple[str, int]]
-    ) -> list[Operand]:
-        for node in nodes:
-            if all(name in known for name, _ in node.inputs) and node.op != "Placeholder":
-                known[node.name] = list(self._node(node, [known[name][position] for name, position in node.inputs]))
-        return [known[name][position] for name, position in results]
+    def _evaluate(self, steps: Sequence[Step], scope: Scope, results: Sequence[TensorName]) -> list[Operand]:
+        kept = {*scope, *results}
+        last_reader = {tensor: step for step in steps for tensor in step.inputs if tensor not in kept}
+        with self.values.holding(scope):
+            for step in steps:
+                self._step(step, scope)
+                for tensor in step.inputs:
+                    if last_reader.get(tensor) is step:
+                        scope.pop(tensor, None)
+                self.values.release_unheld()
+        if missing := [tensor for tensor in results if tensor not in scope]:
+            raise BridgeError(f"{missing[0]} is not computed on these inputs: it is in a branch that is not taken")
+        return [scope[tensor] for tensor in results]
 
-    def _parsed(self, node_defs: Sequence[Any]) -> list[_GraphNode]:
-        by_name = {node.name: node for node in node_defs}
-        after = {node.name: [name.lstrip("^").partition(":")[0] for name in node.input] for node in node_defs}
-        return [self._parse(by_name[name], by_name) for name in _in_order(after)]
+    def _step(self, step: Step, scope: Scope) -> None:
+        if isinstance(step, WhileFrame):
+            self._while_frame(step, scope)
+            return
+        inputs = [scope[tensor] for tensor in step.inputs if tensor in scope]
+        has_all = len(inputs) == len(step.inputs) and all(tensor in scope for tensor in step.after)
+        if step.op != "Placeholder" and (inputs if step.op == "Merge" else has_all):
+            _record(step, self._special.get(step.op, self._plain)(step, inputs), scope)
 
-    def _parse(self, node: Any, by_name: Mapping[str, Any]) -> _GraphNode:
-        inputs = [self._reference(name, by_name) for name in node.input if not name.startswith("^")]
-        if rounding := _float32_nodes.rounding_in(node):
-            self.program.rounding = max(self.program.rounding, rounding)
-            node = _float32_nodes.widened_node(node)
-        attributes = {} if node.op in self.functions else _private.attributes_of(node)
-        count = sum(self._output_counts(node).values())
-        shapes = [tf.TensorShape(shape) for shape in node.attr["_output_shapes"].list.shape]
-        known = [tuple(shape) if shape.is_fully_defined() else None for shape in shapes] or [None] * count
-        run = _private.kernel(node.op, attributes, count)
-        if rounding:
-            run = _float32_nodes.on_float32(node, run)
-        return _GraphNode(node.name, node.op, inputs, attributes, known, run)
-
-    def _output_counts(self, node: Any) -> dict[str, int]:
-        signature = self.functions[node.op].signature if node.op in self.functions else _private.op_definition(node.op)
-        counts = {}
-        for output in signature.output_arg:
-            if output.number_attr:
-                counts[output.name] = node.attr[output.number_attr].i
-            else:
-                counts[output.name] = len(node.attr[output.type_list_attr].list.type) if output.type_list_attr else 1
-        return counts
-
-    def _reference(self, text: str, by_name: Mapping[str, Any]) -> tuple[str, int]:
-        """`node:2` in a graph; in a function, `node:output:2`, which counts within one named output."""
-        name, *rest = text.split(":")
-        position = int(rest[-1]) if rest else 0
-        if len(rest) == 2:
-            counts = self._output_counts(by_name[name])
-            position += sum(list(counts.values())[: list(counts).index(rest[0])])
-        return name, position
-
-    def _node(self, node: _GraphNode, inputs: list[Operand]) -> Sequence[Operand]:
-        op, attributes, first = node.op, node.attributes, inputs[0] if inputs else None
-        if op in _OLD_CONTROL_FLOW:
-            raise BridgeError(
-                f"{node.name} uses TF1's control flow, which cannot be traced. Pair it from files instead"
-            )
-        if op == "Const":
-            return [self.constant(tf.convert_to_tensor(tf.make_ndarray(attributes["value"]), attributes["dtype"]))]
-        if op in _UNCHANGED or op == "IdentityN":
-            return inputs[: len(node.shapes)]
-        if op in _CALLS or op in self.functions:
-            return self._call(attributes.get("f", op), inputs)
-        if op in ("While", "StatelessWhile"):
-            return self._while(attributes["cond"], attributes["body"], inputs)
-        if op in ("If", "StatelessIf"):
-            is_true = self._decide(inputs[0])
-            return self._call(attributes["else_branch" if is_true == 0 else "then_branch"], inputs[1:])
-        if op in ("Case", "StatelessCase"):
-            branches, index = attributes["branches"], self._decide(inputs[0]) or 0
-            return self._call(branches[index if 0 <= index < len(branches) else -1], inputs[1:])
-        if isinstance(first, Variable):
-            return self._on_variable(node, first, [_read(operand) for operand in inputs[1:]])
+    def _plain(self, node: GraphNode, inputs: list[Operand]) -> Sequence[Operand]:
         if not node.shapes:
             return []  # it is there for its effect alone
-        return self._compute(node, [_read(operand) for operand in inputs])
-
-    def _on_variable(self, node: _GraphNode, variable: Variable, others: list[Value]) -> Sequence[Operand]:
+        operands = list(map(value_of, inputs))
+        if not (inputs and isinstance(inputs[0], Variable)) or inputs[0].is_reference:
+            return self._compute(node, operands)
         if node.op == "ReadVariableOp":
-            return [variable.value]
-        if node.op == "AssignVariableOp":
-            variable.value = others[0]
-        if not node.shapes:
-            return []
+            return operands
         if node.op == "ResourceGather":
             axis = node.attributes["batch_dims"]
-            node = node._replace(
-                op="GatherV2", run=lambda table, rows, _: [tf.gather(table, rows, axis=axis, batch_dims=axis)]
-            )
-            return self._compute(node, [variable.value, *others, self.constant(tf.constant(axis))])
+            gather = node._replace(op="GatherV2", run=partial(_gather, axis))
+            return self._compute(gather, [*operands, self.values.constant(tf.constant(axis))])
         op = "Shape" if node.op == "VariableShape" else node.op
-        return self._compute(node._replace(op=op, run=partial(_on_a_copy, node.run)), [variable.value, *others])
+        return self._compute(node._replace(op=op, run=partial(_on_a_copy, node.run)), operands)
 
-    def _compute(self, node: _GraphNode, inputs: Sequence[Value]) -> list[Value]:
-        program, shapes = self.program, node.shapes
-        results = None
-        if all(value in self.arrays for value in inputs):
-            results = node.run(*[self.arrays[value] for value in inputs])
-            shapes = [tuple(result.shape) for result in results]
+    def _compute(self, node: GraphNode, inputs: Sequence[Value]) -> list[Value]:
+        program = self.program
+        arrays = self.values.arrays
+        if all(value in arrays for value in inputs):
+            outputs = [self.values.known(result) for result in node.run(*[arrays[value] for value in inputs])]
+            if not _operations.is_random(node.op) and all(value in program.constants for value in inputs):
+                for value in outputs:
+                    self.values.fix(value)
+                program.pass_on_rounding(inputs, outputs)
+                return outputs
         elif node.op == "Shape" and program.shapes[inputs[0]] is not None:
-            return [self.constant(tf.constant(program.shapes[inputs[0]], node.attributes["out_type"]))]
-        outputs = [program.value(shape) for shape in shapes]
-        self.arrays.update(zip(outputs, results or (), strict=False))
-        is_drawn = _operations.is_random(node.op)
-        if results is not None and not is_drawn and all(value in program.constants for value in inputs):
-            for value in outputs:
-                self._fix(value)
-            program.pass_on_rounding(inputs, outputs)
-            return outputs
+            return [self.values.constant(tf.constant(program.shapes[inputs[0]], node.attributes["out_type"]))]
+        else:
+            outputs = [program.value(shape) for shape in node.shapes]
         program.instructions.append(Instruction(node.run, inputs, outputs))
         if node.op not in _OF_SHAPE_ALONE:
-            _operations.describe(ExecutedOp(program, self.arrays, node.op, node.attributes, inputs, outputs))
+            _operations.describe(ExecutedOp(program, arrays, node.op, node.attributes, inputs, outputs))
         return outputs
 
-    def _while(self, condition: str, body: str, state: list[Operand]) -> list[Operand]:
+    def _constant(self, node: GraphNode, inputs: list[Operand]) -> list[Operand]:
+        array = tf.make_ndarray(node.attributes["value"])
+        weight = self.values.frozen_weight(node.name, array)
+        return [
+            self.values.constant(tf.convert_to_tensor(array, node.attributes["dtype"])) if weight is None else weight
+        ]
+
+    def _cudnn(self, node: GraphNode, inputs: list[Operand]) -> Sequence[Operand]:
+        operands = list(map(value_of, inputs))
+        return _cudnn.unrolled(self.program, self.inline, node, operands) or self._compute(node, operands)
+
+    # Control flow
+
+    def _called(self, node: GraphNode, inputs: list[Operand]) -> list[Operand]:
+        return self._call(node.attributes.get("f", node.op), inputs)
+
+    def _if(self, node: GraphNode, inputs: list[Operand]) -> list[Operand]:
+        branch = "else_branch" if self._decide(inputs[0]) == 0 else "then_branch"
+        return self._call(node.attributes[branch], inputs[1:])
+
+    def _case(self, node: GraphNode, inputs: list[Operand]) -> list[Operand]:
+        branches = node.attributes["branches"]
+        index = self._decide(inputs[0]) or 0
+        return self._call(branches[index if 0 <= index < len(branches) else -1], inputs[1:])
+
+    def _switch(self, node: GraphNode, inputs: list[Operand]) -> list[Operand | None]:
+        data, predicate = inputs
+        return [data, None] if self._decide(predicate) == 0 else [None, data]
+
+    def _while(self, node: GraphNode, state: list[Operand]) -> list[Operand]:
         for iteration in range(_MOST_ITERATIONS):
-            goes_on = self._decide(self._call(condition, state)[0])
-            if goes_on == 0 or (goes_on is None and iteration == _ITERATIONS_TO_SEE_A_LOOP):
+            if not self._goes_on(self._call(node.attributes["cond"], state)[0], iteration):
                 return state
-            state = self._call(body, state)
-        raise BridgeError(f"a loop of the model runs over {_MOST_ITERATIONS:,} times. Trace it on a shorter input")
+            state = self._call(node.attributes["body"], state)
+        raise _endless(node.name)
+
+    def _while_frame(self, frame: WhileFrame, scope: Scope) -> None:
+        inside = set(frame.outputs)
+        for iteration in range(_MOST_ITERATIONS):
+            carried = []
+            for merge in frame.merges:
+                sources = [tensor for tensor in merge.inputs if (tensor in inside) == (iteration > 0)]
+                carried.append([scope[tensor] for tensor in sources if tensor in scope])
+            for tensor in inside:
+                scope.pop(tensor, None)
+            for merge, operands in zip(frame.merges, carried, strict=True):
+                if operands:
+                    _record(merge, operands[:1], scope)
+            goes_on = False
+            for step in frame.body:
+                if isinstance(step, GraphNode) and step.op == "LoopCond" and step.inputs[0] in scope:
+                    goes_on = self._goes_on(scope[step.inputs[0]], iteration)
+                    _record(step, [self.values.constant(tf.constant(goes_on))], scope)
+                else:
+                    self._step(step, scope)
+            if not goes_on:
+                return
+        raise _endless(frame.outputs[0].node)
+
+    def _goes_on(self, condition: Operand, iteration: int) -> bool:
+        decided = self._decide(condition)
+        return iteration < _ITERATIONS_TO_SEE_A_LOOP if decided is None else bool(decided)
 
     def _decide(self, operand: Operand) -> int | None:
         """Takes the path of the traced values, and makes any later run that would take another an error."""
-        value = _read(operand)
-        if value not in self.arrays:
+        value = value_of(operand)
+        if value not in self.values.arrays:
             return None
-        taken = int(self.arrays[value])
+        taken = int(self.values.arrays[value])
         if value not in self.program.constants:
-            self.program.guards.append(self.program.value(()))
-            self.program.instructions.append(Instruction(partial(_require, taken), [value], self.program.guards[-1:]))
+            guard = self.program.value(())
+            self.program.guards.append(guard)
+            self.program.instructions.append(Instruction(partial(_require, taken), [value], [guard]))
         return taken
 
 
-def _in_order(after: Mapping[str, Sequence[str]]) -> Iterator[str]:
-    """As the graph lists its nodes, which is as the model made them, unless one comes before its inputs."""
-    position = {name: number for number, name in enumerate(after)}
-    if all(position.get(other, -1) < position[name] for name, others in after.items() for other in others):
-        return iter(after)
-    return (name for name in TopologicalSorter(after).static_order() if name in after)
+def _record(node: GraphNode, outputs: Sequence[Operand | None], scope: Scope) -> None:
+    scope[TensorName(node.name, CONTROL)] = _HAS_RUN
+    for position, output in enumerate(outputs):
+        if output is not None:
+            scope.setdefault(TensorName(node.name, position), output)
 
 
-def _read(operand: Operand) -> Value:
-    return operand.value if isinstance(operand, Variable) else operand
+def _assign(node: GraphNode, inputs: list[Operand]) -> list[Operand]:
+    variable, new = inputs
+    if isinstance(variable, Variable):
+        variable.value = value_of(new)
+    return inputs[: len(node.shapes)]
+
+
+def _refuse_reference_variable(node: GraphNode, inputs: list[Operand]) -> list[Operand]:
+    raise BridgeError(
+        f"{node.name} is a reference variable of TF1, which a loaded model does not give access to. "
+        "Give bridge.tf.trace the path of the model's files instead"
+    )
+
+
+def _endless(name: str) -> BridgeError:
+    return BridgeError(f"the loop at {name} runs over {_MOST_ITERATIONS:,} times. Trace it on a shorter input")
+
+
+def _gather(axis: int, table: Any, rows: Any, _: Any) -> list[Any]:
+    return [tf.gather(table, rows, axis=axis, batch_dims=axis)]
 
 
 def _on_a_copy(run: Callable[..., Sequence[Any]], array: Any, *others: Any) -> Sequence[Any]:

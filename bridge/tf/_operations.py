@@ -133,7 +133,7 @@ def _leaky_relu(op: ExecutedOp) -> None:
     op.program.add(ElementwiseOp([*op.inputs, slope], op.output, Pointwise.LEAKY_RELU))
 
 
-@_reads("BiasAdd")
+@_reads("BiasAdd", "BiasAddV1")
 def _bias_add(op: ExecutedOp) -> None:
     data, bias = op.inputs
     op.program.add(ElementwiseOp([data, _along_channels(op, bias)], op.output, Pointwise.ADD))
@@ -186,10 +186,11 @@ def _tile(op: ExecutedOp) -> None:
     op.program.add_tile(_of_known_shape(op, 0), op.known(1), op.output)
 
 
-@_reads("ConcatV2")
+@_reads("Concat", "ConcatV2")
 def _concatenate(op: ExecutedOp) -> None:
-    axis = op.known(-1) % len(op.shape(op.output))
-    op.program.add(ConcatenateOp(op.inputs[:-1], op.output, axis))
+    axis_at = 0 if op.name == "Concat" else len(op.inputs) - 1
+    parts = [value for position, value in enumerate(op.inputs) if position != axis_at]
+    op.program.add(ConcatenateOp(parts, op.output, op.known(axis_at) % len(op.shape(op.output))))
 
 
 @_reads("Pack")
@@ -250,10 +251,10 @@ def _of_known_shape(op: ExecutedOp, position: int) -> Value:
 # Layers
 
 
-@_reads("GatherV2")
+@_reads("Gather", "GatherV2")
 def _gather(op: ExecutedOp) -> None:
     table, rows = op.inputs[:2]
-    axis = op.known(2) % len(op.shape(table))
+    axis = 0 if op.name == "Gather" else op.known(2) % len(op.shape(table))
     if op.program.shapes[rows] == () and (row := op.scalar(1)) is not None:
         op.program.add_item(table, axis, int(row), op.output)
     else:

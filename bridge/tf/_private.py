@@ -7,6 +7,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from functools import cache
+from importlib import import_module
 from typing import Any
 
 import tensorflow as tf
@@ -14,7 +15,7 @@ from tensorflow.experimental import dtensor
 from tensorflow.python.distribute.sharded_variable import ShardedVariableMixin
 from tensorflow.python.eager import context, execute
 from tensorflow.python.framework import op_def_registry
-from tensorflow.python.saved_model import registration
+from tensorflow.python.saved_model import nested_structure_coder, registration
 from tensorflow.python.util import nest
 
 from bridge.core.errors import BridgeError
@@ -25,6 +26,10 @@ from bridge.hosts.channel import Runtime
 Trackable = tf.__internal__.tracking.Trackable
 AutoTrackable = tf.__internal__.tracking.AutoTrackable
 
+_MATHEMATICAL_FAMILIES = (
+    "array audio bitwise ctc image linalg list manip math nn parsing ragged_array ragged_conversion ragged_math random "
+    "rnn set sparse special_math spectral stateless_random string"
+)
 _ATTRIBUTE_FIELDS: dict[str, tuple[str, Callable[[Any], Any]]] = {
     "string": ("s", bytes),
     "int": ("i", int),
@@ -83,6 +88,12 @@ def is_sharded_variable(obj: Any) -> bool:
     return isinstance(obj, ShardedVariableMixin)
 
 
+def packed_handles(variable: Any) -> list[Any]:
+    """Under TPUStrategy, a function captures one handle for all the copies of a variable."""
+    packed = getattr(variable, "_packed_var", None)
+    return [] if packed is None else [packed.packed_handle]
+
+
 def has_registered_saver(obj: Any) -> bool:
     return registration.get_registered_saver_name(obj) is not None
 
@@ -99,9 +110,21 @@ def leaves_with_paths(nested: Any) -> list[tuple[tuple[Any, ...], Any]]:
     return list(nest.flatten_with_tuple_paths(nested))
 
 
+def decoded(structure: Any) -> Any:
+    """The nest of specs and Python values that a SavedModel records for a function's arguments or results."""
+    return nested_structure_coder.decode_proto(structure)
+
+
 @cache
 def op_definition(op: str) -> Any:
     return op_def_registry.get(op)
+
+
+@cache
+def is_mathematical(op: str) -> bool:
+    """Whether TF defines it among its operations on values, unlike those on files, queues, datasets or Python."""
+    modules = [f"gen_{family}_ops" for family in _MATHEMATICAL_FAMILIES.split()] + ["gen_stateless_random_ops_v2"]
+    return any(hasattr(import_module(f"tensorflow.python.ops.{module}"), op) for module in modules)
 
 
 def attributes_of(node: Any) -> dict[str, Any]:

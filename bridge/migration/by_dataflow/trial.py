@@ -90,7 +90,8 @@ class _TrialModel:
         self.weights: Weights = {}
         for node in graph.nodes:
             tensor = state[node.place.tensor]
-            if dtypes.is_inexact(tensor.source.dtype):
+            is_constant = tensor.is_fixed and node not in structure.match_of  # the other side may have it as one too
+            if dtypes.is_inexact(tensor.source.dtype) and not is_constant:
                 if tensor.name not in self.weights:
                     self.weights[tensor.name] = np.zeros(tensor.shape, tensor.dtype)
                 _fill(self.weights[tensor.name], self._place(node), self._common_values(node))
@@ -98,7 +99,9 @@ class _TrialModel:
 
     @cached_property
     def before(self) -> Values:
-        return self.graph.program.run(self.all_weights, self.inputs)
+        program = self.graph.program
+        results = {call.result for kernel in self.graph.kernels for call in kernel.calls}
+        return program.run(self.all_weights, self.inputs, results | program.needed_to_rerun())
 
     def has_died_out(self) -> bool:
         """With neither biases nor norms, a deep model can shrink its input to nothing."""
@@ -117,7 +120,7 @@ class _TrialModel:
             tensor, self._place(node), trial_weights.random_values(match.sources[0], node.place.size, match.number, 1)
         )
         kernels = [(number, kernel) for number, m in watched.items() for kernel in m.nodes if kernel in self.own]
-        wanted = [*outputs, *(call.result for _, kernel in kernels for call in kernel.calls)]
+        wanted = {*outputs, *(call.result for _, kernel in kernels for call in kernel.calls)}
         changed = self.graph.program.rerun(self.before, {name: tensor}, wanted)
         after = {value: changed.get(value, self.before[value]) for value in wanted}
         response: Response = {}

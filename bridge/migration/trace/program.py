@@ -7,7 +7,8 @@ from collections import defaultdict
 from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, reduce
+from operator import or_
 from typing import Any, Concatenate, NamedTuple, ParamSpec
 
 import numpy as np
@@ -64,6 +65,7 @@ class Program:
     constants: Values = field(default_factory=dict)
     scalars: dict[Value, float] = field(default_factory=dict)  # the constants that are one number
     weights: dict[str, Value] = field(default_factory=dict)  # by tensor
+    carried: list[str] = field(default_factory=list)  # the keys of variables that hold state from call to call
     inputs: list[Port] = field(default_factory=list)
     outputs: list[Port] = field(default_factory=list)
     guards: list[Value] = field(default_factory=list)  # must be computed, though no output needs them
@@ -180,17 +182,31 @@ class Program:
                         values.pop(value, None)
         return values
 
+    def needed_to_rerun(self) -> set[Value]:
+        """The values that `rerun` may read: those that meet another that depends on other weights."""
+        weights_in = {value: 1 << number for number, value in enumerate(self.weights.values())}  # as bits
+        needed: set[Value] = set()
+        for _, inputs, outputs in self.instructions:
+            bits = reduce(or_, (weights_in.get(value, 0) for value in inputs), 0)
+            needed.update(value for value in inputs if weights_in.get(value, 0) != bits)
+            weights_in |= dict.fromkeys(outputs, bits)
+        return needed
+
     def rerun(self, before: Values, weights: Mapping[str, np.ndarray], wanted: Collection[Value]) -> Values:
-        """The values that change with some weights, computed only as far as the last that is wanted."""
+        """Those of the wanted values that change with some weights. Nothing is computed beyond the last of them."""
         last = max((self._makers.get(value, -1) for value in wanted), default=-1)
         with self.engine.context():
             changed = {self.weights[name]: self.engine.put(array) for name, array in weights.items()}
             due = sorted({number for value in changed for number in self._readers[value]})
             seen = set(due)
             while due and due[0] <= last:
-                run, needs, makes = self.instructions[heapq.heappop(due)]
+                current = heapq.heappop(due)
+                run, needs, makes = self.instructions[current]
                 results = run(*[changed[value] if value in changed else before[value] for value in needs])
                 changed.update(zip(makes, results, strict=True))
+                for value in needs:
+                    if self._readers[value][-1] == current and value not in wanted:
+                        changed.pop(value, None)
                 for number in {number for value in makes for number in self._readers[value]} - seen:
                     seen.add(number)
                     heapq.heappush(due, number)

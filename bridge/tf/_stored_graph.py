@@ -1,0 +1,176 @@
+"""The graph that lies with a checkpoint's files, with its signatures and the stored tensor of each variable."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import tensorflow as tf
+from google.protobuf import message, text_format
+from tensorflow.core.protobuf import saved_model_pb2
+
+from bridge.core import limits
+from bridge.core.checkpoint import CheckpointRecord
+from bridge.core.errors import BridgeError, damaged, some
+from bridge.core.regions import Region
+from bridge.core.tensor import TensorRecord
+from bridge.formats.tensorflow import tf_files
+from bridge.formats.tensorflow.tf_formats import Bundle, FrozenGraph, SavedModel, V1Table
+from bridge.storage.location import Location
+from bridge.storage.paths import locate
+from bridge.tf import _saved_call
+from bridge.tf._graphs import CALLS
+
+VARIABLES = ("VarHandleOp", "Variable", "VariableV2")
+_DEFAULT_SIGNATURES = ("serving_default", "default")
+_PART = re.compile(r"(.+)/part_(\d+)")
+
+
+class GraphSignature(NamedTuple):
+    """The names of tensors in the graph, by what a SavedModel calls them."""
+
+    inputs: dict[str, str]
+    outputs: dict[str, str]
+
+
+class StoredPart(NamedTuple):
+    """What a variable holds."""
+
+    tensor: TensorRecord
+    region: Region | None = None  # None for all of it
+
+
+class StoredGraph:
+    """A SavedModel's graph, a checkpoint's `.meta`, or a frozen graph. It is only parsed."""
+
+    def __init__(self, checkpoint: CheckpointRecord) -> None:
+        self.checkpoint = checkpoint
+        self.meta = _meta_graph(checkpoint)
+        called = {} if self._signature_names() else _saved_call.add_as_signature(self.meta, checkpoint)
+        self.graph_def = self.meta.graph_def
+        self.nodes = {node.name: node for node in self.graph_def.node}
+        self.functions = {function.signature.name: function for function in self.graph_def.library.function}
+        self._by_key = {tensor.key: tensor for tensor in checkpoint.tensors}
+        self._restored = dict(self._restores(self.nodes, {name: name for name in self.nodes}, 0))
+        self._restored |= {name: (key, "") for name, key in called.items()}
+
+    def _signature_names(self) -> list[str]:
+        return sorted(key for key in self.meta.signature_def if not key.startswith("__saved_model"))
+
+    def signature(self, name: str | None, is_needed: bool) -> GraphSignature | None:
+        """By default the only one, or the one that TF would serve. None if there is no such one to go by."""
+        names = self._signature_names()
+        if name is None:
+            name = next((key for key in names if key in _DEFAULT_SIGNATURES or len(names) == 1), None)
+        if name is None and not (names and is_needed):
+            return None
+        if name not in names:
+            listed = f"Give signature= as one of {some(names, 20)}" if names else "It has none, so leave signature= out"
+            problem = "several signatures" if name is None else f"no signature {name!r}"
+            raise BridgeError(f"{self.checkpoint.path} has {problem}. {listed}")
+        found = self.meta.signature_def[name]
+        inputs, outputs = (
+            {key: info.name for key, info in sorted(side.items())} for side in (found.inputs, found.outputs)
+        )
+        return GraphSignature(inputs, outputs)
+
+    def held_by(self, variable: Any) -> StoredPart:
+        """As the graph's own saver would restore it. With no saver, as in a TF-Hub module, by its name."""
+        key, spec = self._restored.get(variable.name, (variable.name, ""))
+        if key not in self._by_key and variable.name in self._by_key:
+            key, spec = variable.name, ""
+        if key in self._by_key:
+            return StoredPart(self._by_key[key], _region(spec, self._by_key[key]))
+        if (part := _PART.fullmatch(key)) and part[1] in self._by_key:
+            whole = self._by_key[part[1]]
+            start = sum(self._rows(f"{part[1]}/part_{number}") for number in range(int(part[2])))
+            return StoredPart(whole, ((start, start + self._rows(key)), *((0, size) for size in whole.shape[1:])))
+        raise BridgeError(
+            f"the outputs need the variable {variable.name!r}, and {self.checkpoint.path} has no value for it. "
+            "Give it one with fixed=, or trace the checkpoint that was saved with this graph"
+        )
+
+    def _rows(self, variable: str) -> int:
+        return (
+            sum(dim.size for dim in self.nodes[variable].attr["shape"].shape.dim[:1]) if variable in self.nodes else 0
+        )
+
+    def _restores(
+        self, nodes: Mapping[str, Any], variables: Mapping[str, str], depth: int
+    ) -> Iterator[tuple[str, tuple[str, str]]]:
+        """Each variable that these nodes restore, with its key and its slice. `variables` are by their names here."""
+        for node in nodes.values():
+            if node.op in ("Assign", "AssignVariableOp") and len(node.input) > 1 and node.input[0] in variables:
+                if read := _read_by(node.input[1], nodes):
+                    yield variables[node.input[0]], read
+            elif node.op in CALLS and depth < 2 and (function := self.functions.get(node.attr["f"].func.name)):
+                passed = zip(function.signature.input_arg, node.input, strict=False)
+                inside = {argument.name: variables[name] for argument, name in passed if name in variables}
+                yield from self._restores({inner.name: inner for inner in function.node_def}, inside, depth + 1)
+
+
+def _read_by(tensor: str, nodes: Mapping[str, Any]) -> tuple[str, str] | None:
+    """The key and the slice that a tensor is read from, if it comes from a checkpoint."""
+    node = None
+    for _ in range(limits.NESTING):
+        node = nodes.get(tensor.partition(":")[0])
+        if node is None or node.op != "Identity" or not node.input:
+            break
+        tensor = node.input[0]
+    if node is None or node.op not in ("RestoreV2", "RestoreSlice", "Restore"):
+        return None
+    position = int(tensor.rpartition(":")[2]) if ":" in tensor else 0
+    keys, slices = (_strings(nodes, node.input[at : at + 1]) for at in (1, 2))
+    if position >= len(keys):
+        return None
+    return keys[position], slices[position] if position < len(slices) else ""
+
+
+def _strings(nodes: Mapping[str, Any], tensors: Sequence[str]) -> list[str]:
+    node = nodes.get(tensors[0].partition(":")[0]) if tensors else None
+    if node is None or node.op != "Const":
+        return []
+    return [text.decode("utf-8", "replace") for text in node.attr["value"].tensor.string_val]
+
+
+def _region(spec: str, tensor: TensorRecord) -> Region | None:
+    """From the whole shape and then a start and a length for each axis, as in `10 4 0,5:-`."""
+    if not spec:
+        return None
+    region = []
+    for span, size in zip(spec.split()[-1].split(":"), tensor.shape, strict=True):
+        start, length = (0, size) if span == "-" else map(int, span.split(","))
+        region.append((start, start + length))
+    return tuple(region)
+
+
+def _meta_graph(checkpoint: CheckpointRecord) -> Any:
+    at = locate(checkpoint.path)
+    if checkpoint.format == FrozenGraph.name:
+        return tf.compat.v1.MetaGraphDef(graph_def=_parsed(at, tf.compat.v1.GraphDef()))
+    if checkpoint.format == SavedModel.name:
+        file = next(at / name for name in tf_files.GRAPHS if (at / name).is_file())
+        graphs = _parsed(file, saved_model_pb2.SavedModel()).meta_graphs
+        if not graphs:
+            raise damaged(file, "it holds no graph")
+        # The one for inference on any device.
+        return min(graphs, key=lambda graph: len(set(graph.meta_info_def.tags) - {"serve"}))
+    if checkpoint.format in (Bundle.name, V1Table.name) and at.suffixed(".meta").is_file():
+        return _parsed(at.suffixed(".meta"), tf.compat.v1.MetaGraphDef())
+    raise BridgeError(
+        f"{checkpoint.path} has no graph to trace: it is no SavedModel, frozen graph or TF1 checkpoint with a .meta "
+        "file. Trace the model's own code, or give the path itself to bridge.suggest"
+    )
+
+
+def _parsed(file: Location, empty: Any) -> Any:
+    content = file.read()
+    file.refuse_pointer(content[:512])
+    try:
+        if re.match(rb"\s*(#|\w+ ?[{:])", content[:512]) and content[:512].isascii() and b"\x12" not in content[:512]:
+            return text_format.Parse(content, empty)
+        empty.ParseFromString(content)
+    except (message.DecodeError, text_format.ParseError, UnicodeDecodeError) as error:
+        raise damaged(file, f"it does not parse as a graph ({error})") from error
+    return empty
