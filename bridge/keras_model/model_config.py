@@ -71,6 +71,7 @@ def parsed(node: Any, depth: int = 0) -> LayerConfig | None:
     kind = _KERAS_1_CLASSES.get(kind) or re.sub(r"^(?:Atrous)?(Separable)?Convolution(?=\dD$)", r"\1Conv", kind)
     config = LayerConfig(kind, options, _listed(node.get("inbound_nodes")))
     config.is_custom = "module" in node and not f"{node['module']}.".startswith(_OWN_MODULES)
+    config.is_custom |= ">" in node["class_name"] and not node["class_name"].startswith(("Keras>", "keras>"))
     config.name = next((name for name in (node.get("name"), options.get("name")) if isinstance(name, str)), "")
     if isinstance(built := node.get("build_config"), dict):
         config.built_for = built.get("input_shape")

@@ -25,6 +25,7 @@ class DataflowPairing:
     def __init__(self, source: Traced, target: Traced, answers: Sequence[Answer]) -> None:
         self.can_run = source.can_run and target.can_run
         self.structure: Structure = ties.structure_of(source, target)
+        self._carried = TensorNames(_carried_by(source), _carried_by(target))
         self.used_answers: set[Answer] = set()
         self._answered: set[Node] = set()
         if answers:
@@ -110,6 +111,10 @@ class DataflowPairing:
                 found.target_asked.update(node.place.tensor for node in match.targets)
                 for node in match.sources:
                     asked.setdefault(node.layer, Undecided(node.layer, self._why(match), _layers(match.targets)))
+        found.source_only.update(self._carried.sources)
+        found.target_only.update(self._carried.targets)
+        for name in (*self._carried.sources, *self._carried.targets):
+            found.note("the model keeps it from one call to the next, so it is no weight", name)
         found.undecided = list(asked.values())
         self._add_guesses(found)
         return found
@@ -122,6 +127,10 @@ class DataflowPairing:
         if ports.outputs_of(self.structure).guessed:
             return "they make outputs whose names differ between the two models. Give those the same names"
         return "on the traced input, nothing depends on which is which. Trace a longer or more varied one"
+
+
+def _carried_by(traced: Traced) -> list[str]:
+    return [tensor.name for tensor in traced.state.tensors if tensor.key in traced.program.carried]
 
 
 def _is_settled(match: NodeMatch) -> bool:
