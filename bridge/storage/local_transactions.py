@@ -55,7 +55,10 @@ class _Stamps:
         return {name: stamp for name, stamp in stamps.items() if stamp}
 
     def have_changed(self) -> bool:
+        """If they have only been removed, there is no checkpoint that a commit could undo."""
         now = self._now(to_keep=False)
+        if not now:
+            return False
         return now.keys() != self.first.keys() or not all(now[name].startswith(self.first[name]) for name in now)
 
 

@@ -7,6 +7,7 @@ import os
 import signal
 import stat
 import zipfile
+from contextlib import nullcontext
 
 import numpy as np
 import pytest
@@ -14,6 +15,7 @@ import pytest
 import bridge
 from bridge.storage import bucket, system
 from bridge.storage.bucket_client import Refusal
+from bridge.storage.paths import locate
 from tests.frameworks import ocp, orbax_restore, orbax_save, tf, tf_values
 from tests.storage.memory_bucket import MemoryBucket
 from tests.support import VALUE, assert_holds, snapshot
@@ -106,6 +108,27 @@ def test_a_link_is_followed(tmp_path, kind, linked):
         assert all(link.is_symlink() and (link.exists() or linked == "its name") for link in links.iterdir())
     if (kind, linked) == ("tf", "each file"):
         assert tf_values(links / "c")["a" + VALUE][0] == 3
+
+
+@pytest.mark.parametrize("kind", ["store", "tf", "npz"])
+@pytest.mark.parametrize("change", ["replaced", "removed", "made private"])
+def test_only_another_save_stops_a_commit(tmp_path, kind, change):
+    path = write(tmp_path, kind, 1)
+    entries = list(tmp_path.iterdir())
+
+    def meanwhile(done, total):
+        if entries and change == "replaced":
+            write(tmp_path, kind, 3, overwrite=True)
+        while entries and (entry := entries.pop()):
+            if change == "removed":
+                locate(entry).remove()
+            elif change == "made private":
+                entry.chmod(0o700)
+
+    with pytest.raises(bridge.DestinationError, match="another writer") if change == "replaced" else nullcontext():
+        write(tmp_path, kind, 2, overwrite=True, progress=meanwhile)
+    assert_holds(bridge.open(path), values(3 if change == "replaced" else 2))
+    assert change != "made private" or not any(entry.stat().st_mode & 0o077 for entry in tmp_path.iterdir())
 
 
 def test_one_file_replaces_its_shards(tmp_path):
