@@ -73,8 +73,8 @@ class LocalFiles(FileTransaction):
 
     @property
     def _namesake(self) -> Location:
-        """What temporary files are named after. It is the same for the writers of both forms."""
-        return min(self._watched().values())
+        """What temporary files are named after: the checkpoint's own name, whichever form it has."""
+        return LocalPath(min(self._watched().values()).url.removesuffix(".index"))
 
     @property
     def _journal(self) -> Location:
