@@ -3,22 +3,21 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterable, Sequence
-from math import prod
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from bridge.core.regions import Shape
 from bridge.migration.by_dataflow.structure import Structure
-from bridge.migration.trace.layer_graph import LayerGraph
-from bridge.migration.trace.operations import GatherOp, Op, OpaqueOp, Value, WindowOp
-from bridge.migration.trace.program import Port, Program
+from bridge.migration.trace.input_kinds import InputKind, input_uses
+from bridge.migration.trace.program import Port
 from bridge.migration.trace.traces import Traced
-from bridge.migration.trace.weight_use import WeightRole
 
 
 class Paired(NamedTuple):
+    """The ports of two programs, in pairs and alone."""
+
     sure: list[tuple[Port, Port]]
     guessed: list[tuple[Port, Port]]  # named on one side and not, or otherwise, on the other
     source_only: list[Port]
@@ -34,7 +33,8 @@ def paired(sources: Sequence[Port], targets: Sequence[Port], key: Callable[[Port
     if not any(map(_is_named, (*sources, *targets))):
         sure = list(zip(sources, targets, strict=False))
         return Paired(sure, [], list(sources[len(sure) :]), list(targets[len(sure) :]))
-    sources, targets = list(sources), list(targets)
+    sources = list(sources)
+    targets = list(targets)
     sure = _take_alike(sources, targets, lambda port: port.label if _is_named(port) else None)
     if len(sources) == len(targets) == 1:
         sure.append((sources.pop(), targets.pop()))
@@ -90,48 +90,33 @@ def laid_out_as(array: np.ndarray, shape: Shape) -> np.ndarray | None:
 
 def telling_inputs(source: Traced, target: Traced) -> tuple[list[np.ndarray], list[np.ndarray]]:
     """The traced inputs, except that data which is all one number becomes random: it would hide most faults."""
-    ours, theirs = list(source.inputs or ()), list(target.inputs or ())
+    ours = list(source.inputs or ())
+    theirs = list(target.inputs or ())
     random = np.random.default_rng(0)
-    data, other_data = _data_inputs(source.graph), _data_inputs(target.graph)
     for port, other in paired(source.program.inputs, target.program.inputs).pairs:
-        a, b = source.program.inputs.index(port), target.program.inputs.index(other)
-        if port.value not in data or other.value not in other_data or not _are_one_number(ours[a], theirs[b]):
+        here = source.program.inputs.index(port)
+        there = target.program.inputs.index(other)
+        if not _are_one_number(ours[here], theirs[there]):
             continue
-        rows = min(data[port.value], other_data[other.value])
-        drawn = random.integers(0, rows, ours[a].shape) if rows else random.normal(size=ours[a].shape)
-        if not rows and ours[a].dtype.kind in "iub":
-            drawn = random.integers(0, 2 if ours[a].dtype.kind == "b" else 128, ours[a].shape)
-        drawn = drawn.astype(ours[a].dtype)
-        if (moved := laid_out_as(drawn, theirs[b].shape)) is not None:
-            ours[a], theirs[b] = drawn, moved.astype(theirs[b].dtype)
+        uses = input_uses(source.graph, source.inputs or ())[here], input_uses(target.graph, target.inputs or ())[there]
+        if all(use.kind in (InputKind.DATA, InputKind.INDICES) for use in uses):
+            drawn = _drawn_like(ours[here], min(use.rows for use in uses), random)
+            if (moved := laid_out_as(drawn, theirs[there].shape)) is not None:
+                ours[here] = drawn
+                theirs[there] = moved.astype(theirs[there].dtype)
     return ours, theirs
+
+
+def _drawn_like(array: np.ndarray, rows: int, random: np.random.Generator) -> np.ndarray:
+    """Indices into a table of so many rows, if any. They leave out 0, which often means padding."""
+    if rows:
+        return random.integers(1 if rows > 2 else 0, rows, array.shape).astype(array.dtype)
+    if array.dtype.kind in "iub":
+        return random.integers(0, 2 if array.dtype.kind == "b" else 128, array.shape).astype(array.dtype)
+    return random.normal(size=array.shape).astype(array.dtype)
 
 
 def _are_one_number(a: np.ndarray, b: np.ndarray) -> bool:
     if a.dtype.kind in "OSU" or b.dtype.kind in "OSU" or min(a.size, b.size) == 0:
         return False
     return bool((a == a.flat[0]).all() and (b == a.flat[0]).all())
-
-
-def _data_inputs(graph: LayerGraph) -> dict[Value, int]:
-    """The values that a first layer reads, unlike masks. For an index, with the rows of its table; else 0."""
-    program = graph.program
-    first_reads = [node.calls[0].data for node in graph.kernels if not node.parents]
-    found = dict.fromkeys(_upstream(program, first_reads, stop_at=(GatherOp,)), 0)
-    for node in graph.others:
-        if node.role is WeightRole.TABLE:
-            rows = prod(node.place.shape) // node.width
-            for value in _upstream(program, [call.data for call in node.calls], stop_at=(OpaqueOp, WindowOp)):
-                found[value] = min(found.get(value) or rows, rows)
-    return found
-
-
-def _upstream(program: Program, values: Iterable[Value | None], stop_at: tuple[type[Op], ...]) -> set[Value]:
-    due = [value for value in values if value is not None]
-    seen = set(due)
-    while due:
-        op = program.op_of.get(due.pop())
-        if op is not None and not isinstance(op, stop_at):
-            due += [value for value in op.inputs if value not in seen]
-            seen.update(op.inputs)
-    return seen

@@ -1,128 +1,207 @@
-"""Runs two traced models, and measures how far apart they are at each paired kernel and at the outputs."""
+"""Two models on one probe: how far apart they are at each paired kernel and output, against what rounding explains."""
 
 from __future__ import annotations
 
-from collections import defaultdict
-from collections.abc import Callable, Sequence
-from functools import partial
-from typing import Any, NamedTuple
+from collections.abc import Collection, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
 from bridge.migration.by_dataflow import ports
-from bridge.migration.trace.layer_nodes import Node, as_rows
+from bridge.migration.check.distances import EPSILON, MISFIT, Gap, OutputDifference
+from bridge.migration.check.model_pair import ModelPair, ProbeRefusedError
+from bridge.migration.check.model_run import Amendments, Model, ModelResults, Nudge
+from bridge.migration.check.probes import Probe
+from bridge.migration.trace.layer_graph import Node
 from bridge.migration.trace.operations import Value
-from bridge.migration.trace.program import Port, Program, Values
-from bridge.migration.trace.traces import Weights
+from bridge.migration.trace.program import Port
 
-Pair = tuple[Node, Node]
-_SMALLEST_MASK = 5e3  # BERT's is 1e4
+Point = Node | Port  # where the models are compared: one of the source's kernels or outputs
 
 
-class Model(NamedTuple):
-    program: Program
-    weights: Weights
-    inputs: Sequence[np.ndarray]
+class Strictness(NamedTuple):
+    """How much more than the measured noise is allowed."""
+
+    margin: float
+    least_size: float  # a column that is smaller is held to this size
+
+    @property
+    def floor(self) -> float:
+        """For a result that no nudge moves, in whose last digits the frameworks may still differ."""
+        return 2 * self.margin * EPSILON
 
 
-class Errors(NamedTuple):
-    """None where the two have different shapes."""
-
-    kernels: dict[Node, float | None]  # by the source's node
-    outputs: dict[Port, float | None]
-    target_values: Values
-
-
-class Measurer:
-    def __init__(self, source: Model, target: Model, pairs: Sequence[Pair], outputs: ports.Paired) -> None:
-        self.target = target
-        self.pairs = [(a, b) for a, b in pairs if a.has_own_result and b.has_own_result]
-        self.outputs = outputs
-        self.source_values = source.program.run(source.weights, source.inputs, _watched([a for a, _ in self.pairs]))
-
-    def free(self) -> Errors:
-        """As the model would run by itself."""
-        program, weights, inputs = self.target
-        return self._errors(program.run(weights, inputs, _watched([b for _, b in self.pairs])))
-
-    def guided(self, tolerance: float) -> Errors:
-        """Where a kernel agrees, the target goes on from the source's result, so that rounding does not pile up."""
-        program, weights, inputs = self.target
-        guides: dict[Value, list[_Guide]] = defaultdict(list)
-        for source, target in self.pairs:
-            guide = _Guide(target, source.results(self.source_values), tolerance)
-            for call in target.calls:
-                guides[call.result].append(guide)
-        own: Values = {}
-
-        def amend(value: Value, array: Any) -> Any:
-            own[value] = array
-            result = np.array(array)
-            for guide in guides[value]:
-                guide.amend(value, result)
-            return program.engine.put(result)
-
-        amendments: dict[Value, Callable[[Any], Any]] = {value: partial(amend, value) for value in guides}
-        return self._errors(program.run(weights, inputs, _watched([b for _, b in self.pairs]), amendments) | own)
-
-    def _errors(self, values: Values) -> Errors:
-        kernels = {a: rows_apart(a.results(self.source_values), b.results(values)) for a, b in self.pairs}
-        outputs: dict[Port, float | None] = {}
-        for source, target in self.outputs.pairs:
-            ours = ports.as_numbers(self.source_values[source.value])
-            theirs = ports.laid_out_as(ports.as_numbers(values[target.value]), ours.shape)
-            outputs[source] = None if theirs is None else apart(ours, theirs)
-        return Errors(kernels, outputs, values)
+# Probes look for gross faults, on values that saturate functions and lengths that multiply the rounding of an angle.
+_FOR_GIVEN_INPUTS, _FOR_PROBES = Strictness(8, 0), Strictness(64, 1)
+_MOST_NUDGES = 6  # a column with one row may sit out a nudge by chance, but not all of these
+_BEYOND_CHANCE = 1000
+_GROSS = 0.01
+_LARGEST_RESULT = 1e15  # its square must not overflow
+_LARGEST_QUERY = 100  # beyond this, attention scores rival the -1e4 that masks them
 
 
-class _Guide:
-    """Hands out the source's rows, call by call."""
+class Measurement:
+    """The differences between two models on one probe. Raises ProbeRefusedError if it is no input of theirs."""
 
-    def __init__(self, node: Node, rows: np.ndarray, tolerance: float) -> None:
-        self.node, self.rows, self.allowed = node, rows, tolerance * float(np.abs(rows).max(initial=0))
-        self.axes = {call.result: call.output_axes for call in node.calls}
+    def __init__(
+        self, pair: ModelPair, probe: Probe, rtol: float | None, ranges_of: Sequence[Collection[Value]] = ((), ())
+    ) -> None:
+        self.pair, self.probe, self.rtol = pair, probe, rtol
+        self.strictness = _FOR_GIVEN_INPUTS if probe.is_given else _FOR_PROBES
+        self.models = pair.models(probe)
+        self.results = [self._first_run(side, ranges_of[side]) for side in (0, 1)]
+        self._layer_errors = self._compare_layers(self.results)
+        self._layer_noise = dict.fromkeys(self._layer_errors, 0.0)
+        self.differences = self._compare_outputs(self.results)
+        self._judge()
+        for count in range(_MOST_NUDGES):
+            if not self._needs_nudge(count):
+                break
+            self._measure_noise(seed=count)
+            self._judge()
 
-    def amend(self, value: Value, result: np.ndarray) -> None:
-        axes, columns = self.axes[value], slice(None) if self.node.columns is None else self.node.columns
-        own = as_rows(result, axes).copy()
-        wanted, self.rows = self.rows[: len(own)], self.rows[len(own) :]
-        if len(wanted) == len(own) and np.abs(own[:, columns] - wanted).max(initial=0) <= self.allowed:
-            own[:, columns] = wanted
-            features_last = np.moveaxis(result, axes, range(-len(axes), 0))
-            features_last[...] = own.reshape(features_last.shape)
+    @property
+    def error(self) -> float:
+        """The outputs' largest difference, over their largest value."""
+        return max((np.inf if found is None else found.overall for found in self.differences.values()), default=np.inf)
+
+    def gap(self, point: Point) -> Gap:
+        return self.layers[point] if isinstance(point, Node) else self.outputs[point]
+
+    def first_fault(self) -> Point | None:
+        """A layer if one is to blame, else an output."""
+        output = next((port for port, gap in self.outputs.items() if not gap.agrees), None)
+        for node in self._harmful_layers():
+            if output is not None or not self._has_padded_rows(node):
+                return node
+        return output
+
+    def is_mended(self, point: Point, side: int, amendments: Amendments) -> bool:
+        """Whether the models agree at a point once some values of one are replaced. That confirms a cause."""
+        results = list(self.results)
+        results[side] = self.models[side].results(amendments=amendments)
+        if isinstance(point, Node):
+            error = self._compare_layers(results)[point]
+            return error is not None and error <= max(self.layers[point].allowed, self.layers[point].error / 1000)
+        before, after = self.differences[point], self._compare_outputs(results)[point]
+        return before is not None and after is not None and after.overall <= max(64 * EPSILON, before.overall / 1000)
+
+    # Running
+
+    def _first_run(self, side: int, ranges_of: Collection[Value]) -> ModelResults:
+        model, name = self.models[side], self.pair.sides[side]
+        if model.graph is not self.pair.graphs[side]:
+            ranges_of = ()  # traced again, with other numbers for its values
+        if self.probe.is_given and self.probe.inputs is None:
+            return model.results(ranges_of=ranges_of)
+        tables = model.table_sizes()
+        with self.pair.refusal_by(side):
+            results = model.results(ranges_of={*ranges_of, *tables})
+        # Out of range, a lookup fails, clamps or gives zeros, by the framework and the device.
+        if any(results.ranges.get(value, (0, 0))[1] >= rows for value, rows in tables.items()):
+            raise ProbeRefusedError(side, f"{name} has a table that is too short for it")
+        if side == 0 and not self.probe.is_given:
+            self._require_in_range(results, name)
+        return results if ranges_of else results._replace(ranges={})
+
+    def _require_in_range(self, results: ModelResults, name: str) -> None:
+        for node, summary in results.layers.items():
+            if not summary.size < _LARGEST_RESULT:
+                raise ProbeRefusedError(0, f"{name} overflows, or gives NaN")
+            if self.probe.is_magnified and node.attends_as in ("query", "key") and summary.size > _LARGEST_QUERY:
+                raise ProbeRefusedError(0, "attention scores would outgrow their masks")
+        for output in results.outputs:
+            if output.dtype.kind == "f" and not (output < np.inf).all():
+                raise ProbeRefusedError(0, f"{name} overflows, or gives NaN")
+
+    def _needs_nudge(self, count: int) -> bool:
+        """What the caller gave is always measured. A probe that agrees to its last digits need not be."""
+        unexplained = [gap for gap in (*self.layers.values(), *self.outputs.values()) if gap.fits and not gap.agrees]
+        if count == 0:
+            return self.probe.is_given or bool(unexplained)
+        if any(gap.excess > _BEYOND_CHANCE and gap.allowed for gap in self.outputs.values()):
+            return False
+        return any(gap.excess < _BEYOND_CHANCE or not gap.allowed for gap in unexplained)
+
+    def _measure_noise(self, seed: int) -> None:
+        for side, model in enumerate(self.models):
+            if self.pair.draws[side]:
+                continue  # dropout would pass for rounding
+            spared = _narrow_scalars(self.models[1 - side])
+            with self.pair.refusal_by(side):
+                nudged = model.results(Nudge(2 * seed + side, self.strictness.margin, spared))
+            for node, noise in self._layer_noise.items():
+                moved = self.results[side].layers[node].distance(nudged.layers[node])
+                if moved is not None and np.isfinite(moved):
+                    self._layer_noise[node] = max(noise, moved)
+            for port, difference in self.differences.items():
+                before, after = self._output(self.results[side], side, port), self._output(nudged, side, port)
+                if difference is not None and before is not None and after is not None and before.shape == after.shape:
+                    difference.add_noise(before, after)
+
+    # Comparing
+
+    def _compare_layers(self, results: Sequence[ModelResults]) -> dict[Node, float | None]:
+        ours, theirs = results[0].layers, results[1].layers
+        return {
+            node: ours[node].distance(theirs[node]) for node in self.pair.partner if node in ours and node in theirs
+        }
+
+    def _output(self, results: ModelResults, side: int, port: Port) -> np.ndarray | None:
+        """In the source's layout."""
+        positions = self.pair.output_positions[port]
+        array = results.outputs[positions[side]]
+        return ports.laid_out_as(array, self.results[0].outputs[positions[0]].shape)
+
+    def _compare_outputs(self, results: Sequence[ModelResults]) -> dict[Port, OutputDifference | None]:
+        found: dict[Port, OutputDifference | None] = {}
+        for port in self.pair.output_positions:
+            ours, theirs = self._output(results[0], 0, port), self._output(results[1], 1, port)
+            if ours is None or theirs is None:
+                found[port] = None
+            else:
+                found[port] = OutputDifference(ours, theirs, self.probe.unspecified(theirs))
+        return found
+
+    def _judge(self) -> None:
+        margin, floor = self.strictness.margin, self.strictness.floor
+        # On a probe, the caller's tolerance may only loosen: nobody chose it with such values in mind.
+        rtol = self.rtol if self.probe.is_given else None
+        if self.rtol is not None and rtol is None:
+            floor = max(floor, self.rtol)
+        self.layers: dict[Node, Gap] = {}
+        for node, error in self._layer_errors.items():
+            allowed = max(margin * self._layer_noise[node], floor) if rtol is None else rtol
+            self.layers[node] = MISFIT if error is None else Gap(error, allowed)
+        self.outputs: dict[Port, Gap] = {}
+        for port, difference in self.differences.items():
+            self.outputs[port] = (
+                difference.gap(margin, floor, self.strictness.least_size, rtol) if difference else MISFIT
+            )
+
+    def _harmful_layers(self) -> list[Node]:
+        """A kernel's results may differ and do no harm, as when one side scales before it and the other after."""
+        differing = [node for node, gap in self.layers.items() if not gap.agrees]
+        right_outputs = set()
+        for port, difference in self.differences.items():
+            if difference is not None and not difference.is_discrete and self.outputs[port].agrees:
+                right_outputs.add(port.label)  # an argmax that agrees clears nothing before it
+        harmless: set[Node] = set()
+        for node in reversed(differing):
+            children = [child for child in node.children if child in self.layers]
+            stops_here = all(self.layers[c].agrees or (not self.layers[c].fits and c in harmless) for c in children)
+            is_gross = self.layers[node].error > _GROSS
+            if is_gross and stops_here and node.outputs <= right_outputs and not self.pair.weights.difference(node):
+                harmless.add(node)
+        return [node for node in differing if node not in harmless]
+
+    def _has_padded_rows(self, node: Node) -> bool:
+        """What a layer gives at a padded position is its own affair, and its summary cannot leave that out."""
+        if self.probe.empty_row is not None:
+            return True
+        return any(self.results[0].layers[node].count >= padding.size for padding in self.probe.padding)
 
 
-def _watched(kernels: Sequence[Node]) -> list[Value]:
-    return [value for node in kernels for call in node.calls for value in (call.data, call.result) if value is not None]
-
-
-def apart(a: np.ndarray, b: np.ndarray) -> float:
-    """The largest difference, relative to the largest value. A NaN is infinitely far from anything."""
-    if a.dtype == object or b.dtype == object:
-        return 0.0 if np.array_equal(a, b) else np.inf
-    size = float(max(np.abs(a).max(initial=0), np.abs(b).max(initial=0)))
-    if size > _SMALLEST_MASK:
-        # Entries that are masked with a huge number would dwarf all the others.
-        is_masked = (np.abs(a) > _SMALLEST_MASK) & (np.abs(b) > _SMALLEST_MASK) & (np.sign(a) == np.sign(b))
-        rest, masked = np.abs(a[~is_masked]), np.abs(a[is_masked])
-        if rest.size and masked.size and masked.min() > 20 * rest.max():
-            return apart(a[~is_masked], b[~is_masked])
-    with np.errstate(invalid="ignore", over="ignore"):
-        gap = float(np.abs(a - b).max(initial=0))
-    if not np.isfinite(gap):
-        return np.inf
-    return gap / size if gap else 0.0
-
-
-def rows_apart(a: np.ndarray, b: np.ndarray) -> float | None:
-    """Whatever the order of the rows, and however often one side repeats them, as a broadcast does."""
-    fewer, more = sorted((a, b), key=len)
-    if a.shape[1] != b.shape[1] or not len(fewer) or len(more) % len(fewer):
-        return None
-    in_order = apart(a, b) if len(a) == len(b) else np.inf
-    if in_order < 1e-3:
-        return in_order
-    in_any_order = apart(np.sort(fewer, 0).repeat(len(more) // len(fewer), 0), np.sort(more, 0))
-    if len(a) != len(b):
-        return in_any_order if in_any_order < 0.05 else None
-    return in_any_order if in_any_order < in_order / 10 else in_order
+def _narrow_scalars(model: Model) -> set[float]:
+    scalars = model.program.scalars
+    return {scalars[value] for value in model.program.rounded if value in scalars}

@@ -1,0 +1,289 @@
+"""Inputs made from the traced ones: larger values, other ids, padding, and larger shapes."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from math import ceil, prod
+
+import numpy as np
+
+from bridge.migration.by_dataflow import ports
+from bridge.migration.check import thresholds
+from bridge.migration.check.distances import is_discrete
+from bridge.migration.check.model_pair import ModelPair
+from bridge.migration.check.probes import Probe, ProbeGroup
+from bridge.migration.trace.input_kinds import InputKind
+from bridge.migration.trace.weight_use import WeightRole
+
+_LONG = 131  # past the usual small windows and buckets, and odd
+_ROUTED_ROWS = 256  # enough to fill an expert
+_MOST_ELEMENTS = 3e8  # that a larger probe may compute in all, if the traced call computed fewer
+_MOST_SPECIAL_IDS = 3
+
+
+class InputProber:
+    """Makes the probes that change a pair's inputs. Each new shape costs a compilation, so one probe has them all."""
+
+    def __init__(self, pair: ModelPair) -> None:
+        self.pair, self.graphs = pair, pair.graphs
+        self.arrays = pair.inputs.traced[0]
+        self.kinds = [use.kind for use in pair.inputs.uses]
+        self.random = np.random.default_rng(0)
+        self.special = [self._compared_with(position) for position in range(len(self.arrays))]
+        self.batch = next((len(array) for array in self.arrays if array.ndim), 0)
+        self.length_axes = [self._length_axes(position) for position in range(len(self.arrays))]
+        self.lengths = {
+            array.shape[axis] for array, axes in zip(self.arrays, self.length_axes, strict=True) for axis in axes
+        }
+        self.routes = any(thresholds.routes(graph.program) for graph in self.graphs)
+        self.untried: list[str] = []
+
+    def _compared_with(self, position: int) -> list[float]:
+        ours = thresholds.compared_with(self.graphs[0], position)
+        theirs = thresholds.compared_with(self.graphs[1], self.pair.inputs.target_position(position))
+        return list(dict.fromkeys([*ours, *theirs]))
+
+    # Other values
+
+    def magnified(self, factor: float) -> Probe | None:
+        arrays = list(self.arrays)
+        for position, array in enumerate(arrays):
+            if self.kinds[position] is InputKind.DATA and array.dtype.kind not in "iub":
+                arrays[position] = (ports.as_numbers(array) * factor).astype(array.dtype)
+        if all(a is b for a, b in zip(arrays, self.arrays, strict=True)):
+            return None
+        return Probe(f"inputs {factor:.3g} times as large", arrays, is_magnified=True)
+
+    def other_ids(self) -> Iterator[ProbeGroup]:
+        arrays = list(self.arrays)
+        for position, use in enumerate(self.pair.inputs.uses):
+            if use.kind is InputKind.INDICES:
+                array = arrays[position]
+                ids = np.linspace(use.rows - 1, 0, array.size).astype(array.dtype)
+                arrays[position] = self._unpadded(position, self.random.permutation(ids).reshape(array.shape))
+        if InputKind.INDICES in self.kinds:
+            yield ProbeGroup("other ids", [Probe("ids from the whole of each table", arrays)])
+
+    def _unpadded(self, position: int, array: np.ndarray) -> np.ndarray:
+        """With ordinary values in place of any that may mean padding."""
+        special = self.special[position]
+        if self.kinds[position] is InputKind.INDICES and self.pair.inputs.uses[position].rows > 2:
+            special = [0, *special]
+        if not special:
+            return array
+        ordinary = self.arrays[position][~np.isin(self.arrays[position], special)]
+        if not ordinary.size:
+            return array
+        return np.where(np.isin(array, special), self.random.choice(ordinary, array.shape), array)
+
+    # Padding
+
+    def padded(self, arrays: Sequence[np.ndarray]) -> Iterator[ProbeGroup]:
+        sequences = [position for position in range(len(arrays)) if self._can_pad(position, arrays[position])]
+        if not sequences:
+            return
+        yield ProbeGroup("padding at the end", [self._padded("inputs padded at the end", arrays, sequences, _at_end)])
+        for choice in range(1, min(_MOST_SPECIAL_IDS, max(len(self.special[position]) for position in sequences))):
+            probe = self._padded("inputs that end in an id that the traces name", arrays, sequences, _at_end, choice)
+            yield ProbeGroup("a special id", [probe])
+        if InputKind.LENGTHS not in self.kinds:
+            probe = self._padded("inputs padded at the start", arrays, sequences, _at_start)
+            yield ProbeGroup("padding at the start", [probe])
+            yield ProbeGroup("an empty row", [self._padded("a row that is all padding", arrays, sequences, _first_row)])
+
+    def _can_pad(self, position: int, array: np.ndarray) -> bool:
+        kind = self.kinds[position]
+        if kind in (InputKind.MASK, InputKind.LENGTHS):
+            return True
+        return array.ndim > 1 and (kind is InputKind.INDICES or bool(self.special[position]))
+
+    def _padded(
+        self,
+        name: str,
+        arrays: Sequence[np.ndarray],
+        sequences: Sequence[int],
+        pattern: Callable[[int, int], np.ndarray],
+        choice: int = 0,
+    ) -> Probe:
+        """`choice` picks among the numbers that an input is compared with."""
+        padded, masked = list(arrays), []
+        for position in sequences:
+            array, kind = arrays[position], self.kinds[position]
+            if kind is InputKind.LENGTHS:
+                padding = pattern(len(array), next(other.shape[1] for other in arrays if other.ndim > 1))
+                padded[position] = (~padding).sum(1).astype(array.dtype)
+            elif kind is InputKind.MASK:
+                axis = 1 if array.shape[-1] == 1 else -1
+                padding = pattern(len(array), array.shape[axis])
+                padded[position] = np.full_like(array, self._kept(position))
+                np.moveaxis(padded[position], axis, 1)[padding] = not self._kept(position)
+            else:
+                padding, special = pattern(*array.shape[:2]), self.special[position] or [0]
+                padded[position] = self._unpadded(position, array).copy()
+                padded[position][padding] = special[min(choice, len(special) - 1)]
+            if self._both_mask(position):
+                masked.append(padding)
+        has_constant = any(thresholds.has_mask_constant(graph.program) for graph in self.graphs)
+        empty_row = 0 if pattern is _first_row and masked and has_constant else None
+        return Probe(name, padded, is_padded=True, padding=masked, empty_row=empty_row)
+
+    def _kept(self, position: int) -> bool:
+        """What a mask holds for a position that is not padding."""
+        return bool(self.arrays[position].any())
+
+    def _both_mask(self, position: int) -> bool:
+        there = self.pair.inputs.target_position(position)
+        if self.kinds[position] is InputKind.DATA:
+            return bool(
+                thresholds.compared_with(self.graphs[0], position) and thresholds.compared_with(self.graphs[1], there)
+            )
+        return not thresholds.is_only_looked_up(self.graphs[0], position) and not thresholds.is_only_looked_up(
+            self.graphs[1], there
+        )
+
+    # Larger shapes
+
+    def larger(self) -> ProbeGroup:
+        return ProbeGroup("longer inputs" if self.lengths else "a larger batch", self._larger())
+
+    def larger_batch(self) -> ProbeGroup:
+        return ProbeGroup("a larger batch", [self._grown(self._batch_for(1), {})])
+
+    def repeated(self, arrays: Sequence[np.ndarray]) -> ProbeGroup:
+        """Every row goes to the same experts, which fills them whatever their capacity."""
+        repeated = list(arrays)
+        for position, array in enumerate(arrays):
+            if self.kinds[position] in (InputKind.DATA, InputKind.INDICES) and array.ndim:
+                first = array[
+                    tuple(slice(1 if n in (0, *self.length_axes[position]) else None) for n in range(array.ndim))
+                ]
+                repeated[position] = self._varied(np.broadcast_to(first, array.shape).copy(), 0.98)
+        return ProbeGroup("one row repeated", [Probe("one row repeated", repeated)])
+
+    def _larger(self) -> Iterator[Probe]:
+        if not self.lengths:
+            yield from self.larger_batch().probes
+            return
+        longest = max(self.lengths)
+        choices = [dict.fromkeys(self.lengths, length) for length in self._long_lengths(longest)]
+        choices.append({length: _of_other_parity(length) for length in self.lengths})
+        if self._cost(2 * longest) < _MOST_ELEMENTS:
+            choices.append({length: 2 * length for length in self.lengths})  # for a model that cuts patches
+        for sizes in choices:
+            yield self._grown(self._batch_for(max(sizes.values())), sizes)
+        for sizes in choices:  # a call may have its batch size written into it
+            yield self._grown(self.batch, sizes)
+
+    def _long_lengths(self, length: int) -> list[int]:
+        """Past each threshold in the traces, then as far as a table of positions may reach. The longest first."""
+        if any(len(axes) > 1 for axes in self.length_axes):
+            return []  # an image
+        aimed = [limit + 3 for limit in thresholds.lengths(self.graphs) if limit >= length]
+        is_recurrent = any(len(node.calls) >= max(length, 2) for node in self.graphs[0].kernels)
+        if is_recurrent:  # its loop is unrolled, so each step costs as much as a layer
+            return [limit for limit in aimed if _of_other_parity(length) < limit <= _LONG][-1:]
+        too_long = [limit - 3 for limit in aimed if self._cost(limit) > _MOST_ELEMENTS]
+        if too_long:
+            self.untried.append(f"a length past {min(too_long)}, a number in the traces: it would take too long")
+        tables = set()
+        for node in self.graphs[0].others:
+            if len(node.place.shape) > 1 and (
+                node.role is not WeightRole.TABLE or not node.inputs or len(self.arrays) > 1
+            ):
+                tables.add(prod(node.place.shape[:-1]))
+        longest = max(_LONG, *aimed, 0)
+        found = {_LONG, *aimed[-2:], *([size for size in tables if size < longest] or [32])}
+        found = {size for size in found if size > _of_other_parity(length) and self._cost(size) <= _MOST_ELEMENTS}
+        return sorted(found, reverse=True)
+
+    def _cost(self, length: int) -> float:
+        """About how many elements a run would compute at this length, with the traced batch."""
+        graph, traced = self.graphs[0], max(self.lengths, default=1)
+        total = 0.0
+        for op in graph.program.ops:
+            shape = graph.program.shapes[op.output] or ()
+            if graph.has_data(op.output):
+                total += prod(shape) * (length / traced) ** min(2, shape[1:].count(traced))
+        return total
+
+    def _batch_for(self, length: int) -> int:
+        wanted = self.batch + 1
+        if self.routes:
+            rows = max(_ROUTED_ROWS, 4 * max(thresholds.lengths(self.graphs), default=0))
+            affordable = int(self.batch * _MOST_ELEMENTS / max(self._cost(length), 1))
+            wanted = max(wanted, min(ceil(rows / length), affordable))
+        return wanted
+
+    def _length_axes(self, position: int) -> list[int]:
+        """The axes of an input that are neither its batch nor its features."""
+        array, kind = self.arrays[position], self.kinds[position]
+        axes = list(range(1, array.ndim))
+        if kind is InputKind.MASK:
+            return []  # it follows the others
+        if kind is InputKind.INDICES or (array.ndim == 2 and array.dtype.kind in "iu"):
+            return axes[:1]
+        features = self._first_features()
+        if array.ndim < 3:
+            is_waveform = len(self.arrays) == 1 and features == {1}
+            return axes if is_waveform else []
+        is_channels_first = array.shape[-1] not in features and array.shape[1] in features
+        return axes[1:] if is_channels_first else axes[:-1]
+
+    def _first_features(self) -> set[int]:
+        """The numbers of features that the first kernels read."""
+        found = set()
+        for node in self.graphs[0].kernels:
+            call = node.calls[0]
+            if not node.parents and call.data is not None and (shape := self.graphs[0].program.shapes[call.data]):
+                found.add(prod(shape[axis] for axis in call.input_axes))
+        return found
+
+    def _grown(self, batch: int, sizes: dict[int, int]) -> Probe:
+        arrays = []
+        for position, array in enumerate(self.arrays):
+            kind, shape = self.kinds[position], list(array.shape)
+            for axis in range(1, array.ndim) if kind is InputKind.MASK else self.length_axes[position]:
+                shape[axis] = sizes.get(shape[axis], shape[axis])
+            if array.ndim and shape[0] == self.batch:
+                shape[0] = batch
+            if kind is InputKind.MASK:
+                arrays.append(np.full(shape, self._kept(position), array.dtype))
+            elif kind is InputKind.LENGTHS:
+                arrays.append(np.full(shape, min(sizes.values(), default=array.max()), array.dtype))
+            else:
+                arrays.append(self._varied(self._unpadded(position, self._resampled(array, shape)), 0.6))
+        return Probe("inputs of the shape " + " and ".join(dict.fromkeys(str(a.shape) for a in arrays)), arrays)
+
+    def _resampled(self, array: np.ndarray, shape: Sequence[int]) -> np.ndarray:
+        """Each new position takes the features of one of the old, so that they stay in their own range."""
+        grown = [axis for axis in range(array.ndim) if shape[axis] != array.shape[axis]]
+        if not grown or not array.size:
+            return array
+        picks = tuple(self.random.integers(array.shape[axis], size=[shape[n] for n in grown]) for axis in grown)
+        front = range(len(grown))
+        return np.moveaxis(np.moveaxis(array, grown, front)[picks], front, grown)
+
+    def _varied(self, array: np.ndarray, least: float) -> np.ndarray:
+        """Equal rows would tie in a ranking, where rounding then decides."""
+        if array.dtype.kind in "iubOSU" or is_discrete(ports.as_numbers(array)):
+            return array
+        return np.asarray(ports.as_numbers(array) * self.random.uniform(least, 1, array.shape), array.dtype)
+
+
+def _of_other_parity(length: int) -> int:
+    """An even size grows to one that stays odd when it is halved, and an odd size to one that stays even."""
+    return (length + 7) // 8 * 8 + 1 - length % 2
+
+
+def _at_end(rows: int, length: int) -> np.ndarray:
+    """Each row keeps another number of its positions, and at least one."""
+    kept = np.maximum(1, (length // 2 + np.arange(rows)) % length)
+    return np.asarray(np.arange(length) >= kept[:, None])
+
+
+def _at_start(rows: int, length: int) -> np.ndarray:
+    return _at_end(rows, length)[:, ::-1]
+
+
+def _first_row(rows: int, length: int) -> np.ndarray:
+    return np.broadcast_to(np.arange(rows)[:, None] == 0, (rows, length))

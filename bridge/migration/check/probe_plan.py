@@ -1,0 +1,110 @@
+"""Which probes a check runs, and in what order."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
+
+from bridge.migration.check import thresholds
+from bridge.migration.check.input_probes import InputProber
+from bridge.migration.check.model_pair import ModelPair
+from bridge.migration.check.model_run import ModelResults
+from bridge.migration.check.probes import Probe, ProbeGroup
+from bridge.migration.check.thresholds import Bound
+from bridge.migration.trace.layer_graph import Node
+
+# The later ones are for a model that overflows on the earlier.
+_INPUT_FACTORS, _KERNEL_FACTORS = (30, 5), (4, 2, 1.3)
+_SHORTEST_TO_PAD = 3
+_PAST_A_BOUND = 3  # how many times as far as a bound a probe aims
+
+
+class ProbePlan:
+    """The groups of probes for one pair. `used` is kept up by the caller, and later probes build on it."""
+
+    def __init__(self, pair: ModelPair) -> None:
+        self.pair = pair
+        self.prober = None if pair.inputs.obstacle else InputProber(pair)
+        self.used: Probe | None = None  # of the last group
+        self.bounds = [thresholds.bounds(graph) for graph in pair.graphs]
+        self._ranges: list[dict[int, tuple[float, float]]] = []  # on the traced input
+        self._passed: set[tuple[int, Bound]] = set()
+
+    @property
+    def untried(self) -> list[str]:
+        return self.prober.untried if self.prober else [f"other inputs: {self.pair.inputs.obstacle}"]
+
+    @property
+    def bounded_values(self) -> list[set[int]]:
+        return [{bound.value for bound in bounds} for bounds in self.bounds]
+
+    def note(self, results: Sequence[ModelResults]) -> None:
+        """Takes in how far the values went in a run."""
+        self._ranges = self._ranges or [side.ranges for side in results]
+        for side, bounds in enumerate(self.bounds):
+            for bound in bounds:
+                if bound.is_passed_by(results[side].ranges.get(bound.value, (0, 0))):
+                    self._passed.add((side, bound))
+
+    def unreached(self) -> list[tuple[int, Bound]]:
+        """With their sides."""
+        found = [(side, bound) for side, bounds in enumerate(self.bounds) for bound in bounds]
+        return [(side, bound) for side, bound in found if (side, bound) not in self._passed]
+
+    def groups(self) -> Iterator[ProbeGroup]:
+        """Those at the traced shapes come first: they are cheap, and a fault that they show is easier to explain."""
+        prober = self.prober
+        can_pad = prober is not None and min(prober.lengths, default=0) >= _SHORTEST_TO_PAD
+        if prober is not None:
+            yield from prober.other_ids()
+            yield from prober.padded(prober.arrays) if can_pad else ()
+            if magnified := list(filter(None, map(prober.magnified, _INPUT_FACTORS))):
+                yield ProbeGroup("larger inputs", magnified)
+        if self.pair.partner:
+            yield ProbeGroup("larger weights", filter(None, map(self.scaled_kernels, _KERNEL_FACTORS)))
+        if unreached := self.unreached():
+            aimed = [self._aimed(unreached), self._aimed(unreached[:1])]
+            yield ProbeGroup("values past the bounds in the traces", filter(None, aimed))
+        if prober is not None and prober.batch:
+            yield from self._larger(prober, is_padded=can_pad)
+
+    def _larger(self, prober: InputProber, is_padded: bool) -> Iterator[ProbeGroup]:
+        yield prober.larger()
+        if self.used is None and prober.lengths:
+            yield prober.larger_batch()
+        arrays = self.used.inputs if self.used is not None and self.used.inputs else prober.arrays
+        if not is_padded:
+            yield from prober.padded(arrays)
+        if prober.routes:
+            yield prober.repeated(arrays)
+
+    def scaled_kernels(self, factor: float) -> Probe | None:
+        factors = dict.fromkeys(self._tensors(self.pair.partner), factor)
+        return Probe(f"kernels {factor:.3g} times as large", factors=factors, is_magnified=True) if factors else None
+
+    def _tensors(self, nodes: Iterable[Node]) -> set[tuple[int, str]]:
+        found: set[tuple[int, str]] = set()
+        for node in nodes:
+            if (0, node.place.tensor) not in found:
+                found.update(self.pair.weights.scaled_together(node))
+        return found
+
+    def _aimed(self, bounds: Sequence[tuple[int, Bound]]) -> Probe | None:
+        """With the weights just before each bound, or else the inputs, as much larger as it takes."""
+        factors: dict[tuple[int, str], float] = {}
+        input_factor = 1.0
+        for side, bound in bounds:
+            low, high = self._ranges[side].get(bound.value, (0, 0))
+            reach = (high if bound.limit > 0 else -low) or max(high, -low)
+            factor = max(_PAST_A_BOUND * abs(bound.limit) / reach, _PAST_A_BOUND) if reach else 1.0
+            nodes = thresholds.nearest_factors(self.pair.graphs[side], bound.value)
+            if not nodes:
+                input_factor = max(input_factor, factor)
+            for node in nodes:
+                for tensor in self.pair.weights.scaled_together(node):
+                    factors[tensor] = max(factors.get(tensor, 1.0), factor)
+        probe = self.prober.magnified(input_factor) if self.prober and input_factor > 1 else None
+        if probe is None and not factors:
+            return None
+        name = "values that pass the bounds in the traces"
+        return replace(probe or Probe(""), name=name, factors=factors, is_magnified=True, is_aimed=True)

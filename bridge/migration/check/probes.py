@@ -1,0 +1,45 @@
+"""A probe: one input, and perhaps larger weights, on which two models are compared."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import numpy as np
+
+
+@dataclass(frozen=True)
+class Probe:
+    """The name completes "they differ on ..."."""
+
+    name: str
+    inputs: Sequence[np.ndarray] | None = None  # the source's. None for those that were traced
+    factors: Mapping[tuple[int, str], float] = field(default_factory=dict)  # for weights, by their side and name
+    is_given: bool = False  # by the caller
+    is_magnified: bool = False
+    is_aimed: bool = False  # at the bounds in the traces
+    is_padded: bool = False
+    is_retraced: bool = False  # even at the traced shapes, since a model takes another branch
+    padding: Sequence[np.ndarray] = ()  # for each length of sequence, the positions that both models mask
+    empty_row: int | None = None  # one that is wholly masked, where the result depends on the mask's constant
+
+    def unspecified(self, output: np.ndarray) -> np.ndarray:
+        """Where two right implementations may differ, given the target's output."""
+        found = np.zeros(output.shape, bool)
+        for padding in self.padding:
+            if output.shape[:2] == padding.shape:
+                found[padding] = True
+            if output.ndim == 4 and (output.shape[0], output.shape[2]) == padding.shape:  # attention's weights
+                found.swapaxes(1, 2)[padding] = True
+        if self.empty_row is not None and output.ndim and len(output) > self.empty_row:
+            row = output[self.empty_row]
+            found[self.empty_row] |= ~np.isnan(row) if row.dtype.kind == "f" else True
+        return found
+
+
+class ProbeGroup(NamedTuple):
+    """Probes for one kind of fault, the most telling first. Only the first that both models take is used."""
+
+    title: str
+    probes: Iterable[Probe]

@@ -1,0 +1,182 @@
+"""Why two stretches differ, from the first values that one computes and the other does not."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+
+import numpy as np
+
+from bridge.migration.check import attention_causes, known_functions, thresholds
+from bridge.migration.check.distances import distance, short
+from bridge.migration.check.stretch_values import Attempt, Fork, StretchValues
+from bridge.migration.trace.operations import GatherOp, Pointwise, WindowKind, WindowOp, applies
+
+_POOLS = {WindowKind.MAX_POOL: "max pooling", WindowKind.AVERAGE_POOL: "average pooling"}
+_MOST_FORKS = 8
+_MOST_STEPS = 24  # that one function is spelled in
+
+
+class ValueExplainer:
+    """Each method gives a cause or nothing. A cause that is only likely is confirmed by running with it mended."""
+
+    def __init__(self, values: Sequence[StretchValues], sides: Sequence[str], attempt: Attempt) -> None:
+        self.values, self.sides, self.attempt = values, sides, attempt
+        self.forks = [list(side.forks())[:_MOST_FORKS] for side in values]
+
+    def cause(self) -> str:
+        explanations = (
+            self._attention, self._window, self._pooling, self._activation, self._arithmetic, self._norm, self._lookup,
+        )  # fmt: skip
+        for explain in explanations:
+            if cause := explain():
+                return cause
+        return ""
+
+    def _attention(self) -> str:
+        ours, theirs = map(attention_causes.attention_in, self.values)
+        return attention_causes.cause(ours, theirs, self.sides, self.attempt) if ours and theirs else ""
+
+    def _window(self) -> str:
+        windows = [[fork.op for fork in forks if isinstance(fork.op, WindowOp)] for forks in self.forks]
+        if any(op.kind is WindowKind.RESIZE for ops in windows for op in ops):
+            return "resizing differs: its method, its alignment of corners and centres, or its antialiasing"
+        ours, theirs = (next((op for op in ops if op.kind in _POOLS), None) for ops in windows)
+        if ours is None or theirs is None:
+            return ""
+        if ours.kind is not theirs.kind:
+            return f"it is {_POOLS[ours.kind]} in {self.sides[0]} and {_POOLS[theirs.kind]} in {self.sides[1]}"
+        for name, settings in (
+            ("window is", (ours.window, theirs.window)),
+            ("strides are", (ours.strides, theirs.strides)),
+            ("padding is", (ours.padding, theirs.padding)),
+        ):
+            a, b = (_without_idle_axes(setting or ()) for setting in settings)
+            if a != b:
+                return f"the pooling's {name} {a or 'none'} in {self.sides[0]} and {b or 'none'} in {self.sides[1]}"
+        if ours.kind is WindowKind.AVERAGE_POOL and ours.padding and any(map(any, ours.padding)):
+            return "average pooling divides by other counts: one side counts the padding, and one does not"
+        return ""
+
+    def _functions(self, side: int, recognise: Callable[[np.ndarray, np.ndarray], str]) -> list[str]:
+        """What a side does to the last values that it shares. Of a function and a part of it, the whole is named."""
+        values, found = self.values[side], []
+        for start in dict.fromkeys(fork.shared for fork in self.forks[side]):
+            later = [value for value in values.made_from(start) if value in values.lost and value in values.arrays]
+            names = (recognise(values.arrays[start], values.arrays[value]) for value in later[_MOST_STEPS::-1])
+            found.append(next(filter(None, names), ""))
+        return list(dict.fromkeys(filter(None, found)))
+
+    def _pooling(self) -> str:
+        ours, theirs = (self._functions(side, known_functions.pooling) for side in (0, 1))
+        if ours and theirs and ours[0] != theirs[0]:
+            return f"pooling takes {ours[0]} in {self.sides[0]} and {theirs[0]} in {self.sides[1]}"
+        return ""
+
+    def _activation(self) -> str:
+        found = [self._functions(side, known_functions.activation) for side in (0, 1)]
+        ours = [name for name in found[0] if name not in found[1]]
+        theirs = [name for name in found[1] if name not in found[0]]
+        if ours and theirs:
+            return f"the activation is {ours[0]} in {self.sides[0]} and {theirs[0]} in {self.sides[1]}"
+        for side, names in enumerate((ours, theirs)):
+            if names and self._is_mended_without_activation(side, names[0]):
+                return (
+                    f"an activation is missing: {self.sides[side]} has {names[0]}, and {self.sides[1 - side]} does not"
+                )
+        return ""
+
+    def _is_mended_without_activation(self, side: int, name: str) -> bool:
+        values = self.values[side]
+        for fork in self.forks[side]:
+            before = values.arrays[fork.shared]
+            for value in values.made_from(fork.shared)[:_MOST_STEPS]:
+                if value in values.arrays and known_functions.activation(before, values.arrays[value]) == name:
+                    return self.attempt(side, value, partial(_replaced, before))
+        return False
+
+    def _arithmetic(self) -> str:
+        for side, forks in enumerate(self.forks):
+            for fork in forks:
+                for cause, replacement in self._alternatives(side, fork):
+                    if self.attempt(side, fork.op.output, partial(_replaced, replacement)):
+                        return cause
+        return ""
+
+    def _alternatives(self, side: int, fork: Fork) -> Iterator[tuple[str, np.ndarray]]:
+        """What else the operation at a fork might have given, with what it would mean if that mends the fault."""
+        values, op = self.values[side], fork.op
+        name, other = self.sides[side], self.sides[1 - side]
+        before = values.arrays[fork.shared]
+        if op.output not in values.arrays or values.arrays[op.output].size != before.size:
+            return
+        numbers = thresholds.scalars_of(values.graph.program, [op])
+        if factor := self._factor(side, fork):
+            yield f"{name} multiplies by the factor {short(factor, 3)}, and {other} does not", before
+            for own in filter(None, (self._factor(1 - side, fork) for fork in self.forks[1 - side])):
+                yield f"a factor is {short(factor, 3)} in {name} and {short(own, 3)} in {other}", before * own
+        elif applies(op, Pointwise.ADD, Pointwise.SUBTRACT) and numbers:
+            yield f"{name} shifts values by {short(numbers[0], 3)}, and {other} does not", before
+        elif applies(op, Pointwise.ADD) and all(map(values.graph.has_data, op.inputs)):
+            if not values.graph.starting_at(op.output):
+                yield f"only {name} adds another value here, as a skip connection does", before
+        elif applies(op, Pointwise.MULTIPLY, Pointwise.SELECT) and (values.arrays[op.output] == 0).any():
+            yield f"only {name} masks values here", before
+
+    def _factor(self, side: int, fork: Fork) -> float | None:
+        number = thresholds.scalar_at(self.values[side].graph.program, fork.op.inputs[-1])
+        if applies(fork.op, Pointwise.DIVIDE) and number:
+            return 1 / number
+        if applies(fork.op, Pointwise.MULTIPLY):
+            return number or thresholds.scalar_at(self.values[side].graph.program, fork.op.inputs[0])
+        return None
+
+    def _norm(self) -> str:
+        """A norm takes one root for each group of values that it standardises."""
+        ours, theirs = self._first_root(0), self._first_root(1)
+        if ours is None or theirs is None:
+            return ""
+        counts = len(np.unique(ours)), len(np.unique(theirs))
+        if counts[0] != counts[1] and ours.size != theirs.size:
+            return (
+                f"a norm has other groups or axes: it takes {counts[0]} variances in {self.sides[0]} "
+                f"and {counts[1]} in {self.sides[1]}"
+            )
+        centres = self._centres(0, ours), self._centres(1, theirs)
+        if set(centres) == {True, False}:
+            return f"a norm subtracts the mean only in {self.sides[centres.index(True)]}: the other is an RMS norm"
+        return ""
+
+    def _first_root(self, side: int) -> np.ndarray | None:
+        values = self.values[side]
+        roots = (op.output for op in values.ops if applies(op, Pointwise.ROOT) and op.output in values.lost)
+        return values.arrays.get(next(roots, -1))
+
+    def _centres(self, side: int, root: np.ndarray) -> bool | None:
+        """Whether a root is that of a variance or of a mean square. None if it is not clearly either."""
+        for fork in self.forks[side]:
+            data = np.atleast_1d(self.values[side].arrays[fork.shared])
+            if data.size == root.size * data.shape[-1]:
+                spreads = (data.std(-1).ravel(), np.sqrt(np.square(data).mean(-1)).ravel())
+                fits = [min(distance(root.ravel() ** power, spread) for power in (1, -1)) for spread in spreads]
+                if min(fits) < 0.01 and min(fits) < max(fits) / 3:
+                    return fits[0] < fits[1]
+        return None
+
+    def _lookup(self) -> str:
+        """The tables are known to hold the same values."""
+        tables = []
+        for values in self.values:
+            lookups = [op.output for op in values.ops if isinstance(op, GatherOp) and op.output in values.lost]
+            tables.append([node.layer for value in lookups for node in values.graph.starting_at(value)])
+        if all(tables):
+            return f"the table {tables[0][0]} is read at other rows: the ids or the positions differ"
+        return ""
+
+
+def _without_idle_axes(setting: Sequence[object]) -> list[object]:
+    return [entry for entry in setting if entry not in (1, (0, 0))]
+
+
+def _replaced(replacement: np.ndarray, array: np.ndarray) -> np.ndarray:
+    return replacement.reshape(array.shape)
