@@ -35,7 +35,7 @@ def original(name):
 
     def layer(name, kind, *arguments, **options):
         if name not in layers:
-            layers[name] = kind(*arguments, **options)
+            layers[name] = kind(*arguments, name=name, **options)
         return layers[name]
 
     keras.utils.set_random_seed(0)

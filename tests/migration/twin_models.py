@@ -132,10 +132,10 @@ def encoder_port(mistake, ids, mask):
     return {"pooled": pooled} if mistake == "missing output" else {"states": x, "pooled": pooled}
 
 
-def rotated(join, x, base=10_000, is_interleaved=False):
+def rotated(join, x, base=10_000, sign=1):
     angles = np.arange(x.shape[1])[:, None, None] * base ** -np.float32([0, 0.5])
-    cos, sin = np.cos(angles).astype("f4"), np.sin(angles).astype("f4")
-    a, b = (x[..., ::2], x[..., 1::2]) if is_interleaved else (x[..., :2], x[..., 2:])
+    cos, sin = np.cos(angles).astype("f4"), sign * np.sin(angles).astype("f4")
+    a, b = x[..., :2], x[..., 2:]
     return join([a * cos - b * sin, b * cos + a * sin], -1)
 
 
@@ -159,8 +159,7 @@ def decoder_port(mistake, ids):
     q, k, v = (nn.Dense(4 * heads, False)(h).reshape(*ids.shape, heads, 4) for heads in (4, 2, 2))
     base = 500_000 if mistake == "rotary base" else 10_000
     if mistake != "no rotary":
-        q = rotated(jnp.concatenate, q, base, mistake == "rotary form")
-        k = rotated(jnp.concatenate, k, base)
+        q, k = (rotated(jnp.concatenate, y, base, -1 if mistake == "rotary sign" else 1) for y in (q, k))
     k, v = (jnp.tile(y, (2, 1)) if mistake == "tiled key heads" else y.repeat(2, 2) for y in (k, v))
     scores = jnp.einsum("bqhd,bkhd->bhqk", q, k) / {"no scale": 1, "scale by width": 8**0.5}.get(mistake, 2)
     back = jnp.arange(ids.shape[1])[:, None] - jnp.arange(ids.shape[1])
@@ -171,10 +170,12 @@ def decoder_port(mistake, ids):
     return logits if mistake == "no soft cap" else 30 * jnp.tanh(logits / 30)
 
 
+def both_ways(name):
+    return K.Bidirectional(K.LSTM(4, return_sequences=True), name=name)
+
+
 def tagger(layer, ids):
-    x = layer("lstm", lambda: K.Bidirectional(K.LSTM(4, return_sequences=True)))(
-        layer("words", K.Embedding, 16, 4)(ids)
-    )
+    x = layer("lstm", both_ways)(layer("words", K.Embedding, 16, 4)(ids))
     return tf.argmax(layer("head", K.Dense, 2)(x), -1, tf.int32)
 
 
@@ -263,7 +264,7 @@ def mixed_precision_port(mistake, x):
     x += nn.MultiHeadDotProductAttention(1, **half)(x) * (0.96875 if mistake == "factor" else 1)
     x = nn.Dense(8, **half)(x)
     x = x * nn.sigmoid(1.702 * x) if mistake == "quick gelu" else nn.gelu(x, approximate=mistake == "tanh gelu")
-    return nn.Dense(3, **half)(x) + (0.03125 if mistake == "offset" else 0)
+    return nn.Dense(3, **half)(x) * (1.04 if mistake == "output scale" else 1)
 
 
 MASK, PADDED = "masks differ", "mask"
@@ -326,7 +327,7 @@ TWINS = {
     "decoder": Twins((IDS,), decoder, decoder_port, {
         "epsilon": Mistake("epsilon is 1e-6 in TF and 1e-5 in JAX"),
         "rotary base": Mistake("base is 10,000 in TF and 500,000 in JAX"),
-        "rotary form": Mistake("another form"),
+        "rotary sign": Mistake("another form"),
         "no rotary": Mistake("only TF applies a rotary"),
         "tiled key heads": Mistake("key heads"),
         "no scale": Mistake("2 times as large in JAX"),
@@ -348,7 +349,7 @@ TWINS = {
         "not causal": Mistake("padding is"),
         "relu": Mistake("softplus in TF and relu in JAX"),
         "price scale": Mistake("a factor is"),
-        "rate offset": Mistake("shift"),
+        "rate offset": Mistake("shifted by -5 in TF and by -4"),
         "clipped input": hidden("JAX clips values at 500"),
         "fixed step": hidden("position"),
     }),
@@ -382,6 +383,6 @@ TWINS = {
         "factor": hidden("JAX multiplies by the factor 0.969"),
         "quick gelu": hidden("GELU"),
         "tanh gelu": hidden("GELU is exact in TF"),
-        "offset": hidden("JAX shifts values"),
+        "output scale": hidden("JAX multiplies by the factor 1.04"),
     }),
 }  # fmt: skip

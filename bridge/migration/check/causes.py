@@ -15,7 +15,8 @@ from bridge.migration.check.model_pair import ModelPair
 from bridge.migration.check.stretch_values import StretchValues
 from bridge.migration.check.stretches import Stretch
 from bridge.migration.check.value_causes import ValueExplainer
-from bridge.migration.trace.layer_graph import LayerGraph, Node, as_rows
+from bridge.migration.trace.layer_graph import LayerGraph
+from bridge.migration.trace.layer_nodes import Node, as_rows
 from bridge.migration.trace.operations import (
     ConcatenateOp,
     ConvolutionOp,
@@ -148,7 +149,7 @@ class Explainer:
             if isinstance(self.point, Node):
                 arrays.append(results.layers[self.point].quantiles)
             else:
-                arrays.append(results.outputs[self.pair.output_positions[self.point][side]])
+                arrays.append(self.pair.output_of(results, side, self.point))
         sides = [
             side for side, a in zip(self.sides, arrays, strict=True) if a.dtype.kind == "f" and not np.isfinite(a).all()
         ]
@@ -198,7 +199,7 @@ class Explainer:
         cause = ValueExplainer(self.values, self.sides, self._attempt).cause()
         if not cause or "ReLU6" in cause:
             cause = self._clip() or cause
-        cause = cause or self._order() or next(self._kernel_causes(), "") or self._padding_values()
+        cause = cause or self._capacity() or self._order() or next(self._kernel_causes(), "") or self._padding_values()
         if not cause and self.measurement.probe.is_padded:
             return "they agree until the input is padded: a mask is missing, or treats padding in another way"
         return cause
@@ -210,6 +211,14 @@ class Explainer:
                 if thresholds.limits_of(values.graph, op) and op.output in values.lost and values.is_still_shared(op):
                     return stretches.clip_difference(*self.stretches, sides=self.sides)
         return ""
+
+    def _capacity(self) -> str:
+        ours, theirs = (stretch.capacity for stretch in self.stretches)
+        if ours == theirs or self.measurement.probe.is_given:
+            return ""
+        return (
+            f"the capacity is {ours or 'unlimited'} in {self.sides[0]} and {theirs or 'unlimited'} in {self.sides[1]}"
+        )
 
     def _order(self) -> str:
         if not self.inputs or self.inputs[0].quantiles.shape != self.inputs[1].quantiles.shape:
@@ -257,6 +266,9 @@ def lone_layers(pair: ModelPair) -> Iterator[Row]:
         if lone:
             yield f"only {side} has", some(list(dict.fromkeys(node.layer for node in lone)))
             groups.append(_groups_of(graph, lone[0]))
+    tied = [node for node in pair.graphs[0].kernels if node in pair.structure.match_of and node not in pair.partner]
+    if tied:
+        yield "not told apart", some(list(dict.fromkeys(node.layer for node in tied)))
     if len(groups) == 2 and all(groups) and groups[0] != groups[1]:
         yield (
             "",

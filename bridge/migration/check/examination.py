@@ -20,7 +20,7 @@ from bridge.migration.check.model_pair import ModelPair, ProbeRefusedError
 from bridge.migration.check.probe_plan import ProbePlan
 from bridge.migration.check.probes import Probe, ProbeGroup
 from bridge.migration.trace.input_kinds import upstream
-from bridge.migration.trace.layer_graph import Node
+from bridge.migration.trace.layer_nodes import Node
 from bridge.migration.trace.program import BranchChangedError, Port, rounding_of
 
 _LOOSE = 0.05  # a layer that rounding alone moves this far has not been compared

@@ -20,7 +20,7 @@ from bridge.migration.check.examination import Examination
 from bridge.migration.check.layer_table import LayerTable
 from bridge.migration.check.model_pair import ModelPair
 from bridge.migration.trace import trial_weights
-from bridge.migration.trace.layer_graph import Node
+from bridge.migration.trace.layer_nodes import Node
 from bridge.migration.trace.program import BranchChangedError
 from bridge.migration.trace.traces import Trace, Traced, Weights, trace_record_of
 from bridge.rules import target_fit
@@ -96,7 +96,7 @@ def of_draft(
 
     on_random: Check | None = None
     with suppress(*_CANNOT_RUN):  # a rule may insist on zeros, and a model may branch on its weights
-        on_random = on(trial_weights.random_weights(structure.source, source.state), "random weights")
+        on_random = on(_random_weights(structure, source), "random weights")
     if on_random is not None and not on_random.ok:
         return _finished(on_random, probes)
     try:
@@ -112,6 +112,13 @@ def of_draft(
     if not on_own.ok:
         return _finished(replace(on_own, covered=covered), probes)
     return _finished(replace(on_random, covered=covered, layers=_worst(on_random.layers, on_own.layers)), probes)
+
+
+def _random_weights(structure: Structure, source: Traced) -> Weights:
+    """A graph's constant that has no partner keeps its values: the other model may have it written in its code."""
+    paired = {node.place.tensor for match in structure.matches for node in match.sources}
+    drawn = trial_weights.random_weights(structure.source, source.state)
+    return {name: array for name, array in drawn.items() if name in paired or not source.state[name].is_fixed}
 
 
 def _worst(on_random: LayerTable, on_own: LayerTable) -> LayerTable:

@@ -12,7 +12,7 @@ from bridge.migration.check.distances import EPSILON, MISFIT, Gap, OutputDiffere
 from bridge.migration.check.model_pair import ModelPair, ProbeRefusedError
 from bridge.migration.check.model_run import Amendments, Model, ModelResults, Nudge
 from bridge.migration.check.probes import Probe
-from bridge.migration.trace.layer_graph import Node
+from bridge.migration.trace.layer_nodes import Node
 from bridge.migration.trace.operations import Value
 from bridge.migration.trace.program import Port
 
@@ -84,7 +84,11 @@ class Measurement:
             error = self._compare_layers(results)[point]
             return error is not None and error <= max(self.layers[point].allowed, self.layers[point].error / 1000)
         before, after = self.differences[point], self._compare_outputs(results)[point]
-        return before is not None and after is not None and after.overall <= max(64 * EPSILON, before.overall / 1000)
+        if before is None or after is None:
+            return False
+        after.noise = before.noise
+        gap = after.gap(self.strictness.margin, self.strictness.floor, self.strictness.least_size, None)
+        return gap.agrees or gap.error <= self.outputs[point].error / 1000
 
     # Running
 
@@ -149,9 +153,8 @@ class Measurement:
 
     def _output(self, results: ModelResults, side: int, port: Port) -> np.ndarray | None:
         """In the source's layout."""
-        positions = self.pair.output_positions[port]
-        array = results.outputs[positions[side]]
-        return ports.laid_out_as(array, self.results[0].outputs[positions[0]].shape)
+        shape = self.pair.output_of(self.results[0], 0, port).shape
+        return ports.laid_out_as(self.pair.output_of(results, side, port), shape)
 
     def _compare_outputs(self, results: Sequence[ModelResults]) -> dict[Port, OutputDifference | None]:
         found: dict[Port, OutputDifference | None] = {}

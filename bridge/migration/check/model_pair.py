@@ -12,11 +12,12 @@ from bridge.core.errors import BridgeError
 from bridge.migration.by_dataflow import ports
 from bridge.migration.by_dataflow.structure import Structure
 from bridge.migration.check.distances import distance
-from bridge.migration.check.model_run import Model
+from bridge.migration.check.model_run import Model, ModelResults
 from bridge.migration.check.paired_inputs import PairedInputs
 from bridge.migration.check.paired_weights import PairedWeights
 from bridge.migration.check.probes import Probe
-from bridge.migration.trace.layer_graph import Cuts, LayerGraph, Node
+from bridge.migration.trace.layer_graph import LayerGraph
+from bridge.migration.trace.layer_nodes import Node
 from bridge.migration.trace.operations import RandomOp
 from bridge.migration.trace.program import BranchChangedError, Port
 from bridge.migration.trace.traces import Traced, Weights
@@ -65,6 +66,15 @@ class ModelPair:
         graphs = {side: self._graph(side, inputs[side], probe.is_retraced) for side in list(self._order)}
         return [self._model(side, graphs[side], inputs[side], probe) for side in (0, 1)]
 
+    def output_of(self, results: ModelResults, side: int, port: Port) -> np.ndarray:
+        """One side's partner of a source's output, without the logits of a vocabulary's padding."""
+        position = self.output_positions[port][side]
+        array, graph = results.outputs[position], self.graphs[side]
+        for node in graph.frontiers.get(graph.program.outputs[position].value, ()):
+            if node.use.offset in graph.perspective.vocabulary and array.shape[-1:] == (len(node.use.outputs),):
+                return array[..., : node.width]
+        return array
+
     @contextmanager
     def refusal_by(self, side: int) -> Iterator[None]:
         """A model refuses an input by raising whatever its framework or its author chose."""
@@ -104,16 +114,14 @@ class ModelPair:
         has_same_weights = traced.program.weights.keys() <= first.program.weights.keys()
         if not has_same_weights or len(traced.program.outputs) != len(first.program.outputs):
             raise ProbeRefusedError(side, f"on it, {self.sides[side]} has other weights or outputs")
-        cuts = self.graphs[side].cuts
-        return traced.graph if cuts is Cuts.ALL else LayerGraph(traced.uses, cuts)
+        return LayerGraph(traced.uses, self.graphs[side].perspective)
 
     def _model(self, side: int, graph: LayerGraph, inputs: Sequence[np.ndarray], probe: Probe) -> Model:
         by_place = {node.place: node for node in graph.kernels}
         kernels = {}
         for nodes in self.partner.items():
             node = nodes[side] if graph is self.graphs[side] else by_place.get(nodes[side].place)
-            # A part of a concatenated kernel has no result of its own.
-            if node is not None and nodes[0].piece is None and nodes[1].piece is None:
+            if node is not None and nodes[0].has_own_result and nodes[1].has_own_result:
                 kernels[nodes[0]] = node
         factors = {name: factor for (owner, name), factor in probe.factors.items() if owner == side}
         return Model(graph, kernels, self.weights.arrays[side], inputs, factors)

@@ -13,7 +13,8 @@ import numpy as np
 
 from bridge.migration.by_dataflow import ports
 from bridge.migration.check.distances import EPSILON, RowSummary
-from bridge.migration.trace.layer_graph import LayerGraph, Node, as_rows
+from bridge.migration.trace.layer_graph import LayerGraph
+from bridge.migration.trace.layer_nodes import Node, as_rows
 from bridge.migration.trace.operations import Pointwise, Value, applies
 from bridge.migration.trace.program import Program, Values
 from bridge.migration.trace.traces import Weights

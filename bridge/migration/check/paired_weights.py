@@ -7,10 +7,10 @@ from collections.abc import Iterable, Sequence
 
 import numpy as np
 
-from bridge.migration.by_dataflow import ports
+from bridge.migration.by_dataflow import ports, ties
 from bridge.migration.by_dataflow.structure import NodeMatch, Structure
 from bridge.migration.check.distances import EPSILON, distance
-from bridge.migration.trace.layer_graph import Node
+from bridge.migration.trace.layer_nodes import Node
 from bridge.migration.trace.program import rounding_of
 from bridge.migration.trace.traces import Weights
 
@@ -43,12 +43,19 @@ class PairedWeights:
     def difference(self, node: Node) -> str:
         """How the values of a paired weight differ. Empty if they do not."""
         match = self.structure.match_of[node]
+        if match.is_tie and not ties.is_one_sum(match):
+            return ""
         ours, theirs = self._total(match.sources), self._total(match.targets)
         name, source_name = match.targets[0].place.tensor, match.sources[0].place.tensor
         if ours.shape != theirs.shape or distance(ours, theirs) <= _SAME:
             return ""
+        if distance(ours, theirs + (_shift(match.sources) - _shift(match.targets))) <= _SAME:
+            return ""  # the weights are the same, and the models add other constants to them
         if distance(np.sort(ours), np.sort(theirs)) <= EPSILON:
-            return f"{name} has the right values in the wrong order: a transpose or a flip is missing, or one too many"
+            cause = "a transpose or a flip is missing, or one too many"
+            if self.structure.source.perspective.sorts_halves and node.attends_as in ("query", "key"):
+                cause = "the rotary embedding has interleaved pairs on one side, and halves on the other"
+            return f"{name} has the right values in the wrong order: {cause}"
         for other in self.structure.source.nodes if np.ptp(theirs) else ():
             is_alike = other.place.size == theirs.size and other not in match.sources
             if is_alike and distance(self._values(other), theirs) <= _SAME:

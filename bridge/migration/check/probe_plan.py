@@ -11,7 +11,7 @@ from bridge.migration.check.model_pair import ModelPair
 from bridge.migration.check.model_run import ModelResults
 from bridge.migration.check.probes import Probe, ProbeGroup
 from bridge.migration.check.thresholds import Bound
-from bridge.migration.trace.layer_graph import Node
+from bridge.migration.trace.layer_nodes import Node
 
 # The later ones are for a model that overflows on the earlier.
 _INPUT_FACTORS, _KERNEL_FACTORS = (30, 5), (4, 2, 1.3)

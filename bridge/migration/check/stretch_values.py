@@ -76,11 +76,11 @@ class StretchValues:
 
     def made_from(self, start: Value) -> list[Value]:
         """In order."""
-        found = {start}
+        found = {start: None}
         for op in self.ops:
-            if not found.isdisjoint(op.inputs):
-                found.add(op.output)
-        return sorted(found - {start})
+            if not found.keys().isdisjoint(op.inputs):
+                found[op.output] = None
+        return list(found)[1:]
 
 
 class Fork(NamedTuple):

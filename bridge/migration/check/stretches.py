@@ -9,7 +9,8 @@ from math import inf, isclose
 from bridge.migration.check import thresholds
 from bridge.migration.check.distances import short
 from bridge.migration.check.thresholds import before_reshapes, scalars_of
-from bridge.migration.trace.layer_graph import LayerGraph, Node
+from bridge.migration.trace.layer_graph import LayerGraph
+from bridge.migration.trace.layer_nodes import Node
 from bridge.migration.trace.operations import ElementwiseOp, Op, Pointwise, Value, applies
 
 _CUBIC_OF_GELU = 0.044715
@@ -24,7 +25,7 @@ class Stretch:
         self.program = graph.program
         self.ends = [value for value in ends if value is not None]
         found = {op.output: op for end in self.ends for op in self._ops_before(end)}
-        self.ops = [found[value] for value in sorted(found)]
+        self.ops = sorted(found.values(), key=_when_made)
 
     @classmethod
     def before(cls, graph: LayerGraph, kernel: Node) -> Stretch:
@@ -81,9 +82,26 @@ class Stretch:
         return {float(f"{number:.4g}") for number in scalars_of(self.program, arithmetic)} - {0, 1, -1, inf, -inf}
 
     @property
+    def capacity(self) -> str:
+        """The number that a running count is compared with, as that of an expert's rows is. Empty if none is."""
+        counts = set()
+        for op in self.ops:
+            if applies(op, Pointwise.COMPARE) and not counts.isdisjoint(op.inputs):
+                return ", ".join(f"{limit:g}" for limit in scalars_of(self.program, [op]))
+            if thresholds.is_running_count(op) or not counts.isdisjoint(op.inputs):
+                counts.add(op.output)
+        return ""
+
+    @property
     def clips(self) -> set[float]:
         ops = [op for op in self.ops if not applies(op, Pointwise.COMPARE)]
         return {float(f"{limit:.4g}") for op in ops for limit in thresholds.limits_of(self.graph, op)}
+
+
+def _when_made(op: Op) -> tuple[int, bool]:
+    """Values are numbered in order, but a framework's operation is numbered before the steps that we split it into."""
+    latest = max((op.output, *op.inputs))
+    return latest, latest != op.output
 
 
 def settings_differences(a: Stretch, b: Stretch, sides: Sequence[str]) -> Iterator[str]:

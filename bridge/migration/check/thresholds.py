@@ -7,13 +7,15 @@ from typing import NamedTuple
 
 from bridge.migration.check.distances import SMALLEST_MASK
 from bridge.migration.trace.input_kinds import upstream
-from bridge.migration.trace.layer_graph import LayerGraph, Node
+from bridge.migration.trace.layer_graph import LayerGraph
+from bridge.migration.trace.layer_nodes import Node
 from bridge.migration.trace.operations import (
     BroadcastOp,
     GatherOp,
     Op,
     OpaqueOp,
     Pointwise,
+    RankingOp,
     ReshapeOp,
     Value,
     applies,
@@ -22,7 +24,6 @@ from bridge.migration.trace.program import Program
 from bridge.migration.trace.weight_use import WeightRole
 
 _BOUNDING = (Pointwise.MINIMUM, Pointwise.MAXIMUM, Pointwise.CLAMP, Pointwise.COMPARE)
-_ROUTING = ("topk", "top_k", "cumsum", "sort")
 
 
 class Bound(NamedTuple):
@@ -138,5 +139,8 @@ def has_mask_constant(program: Program) -> bool:
 
 def routes(program: Program) -> bool:
     """Whether a model ranks or counts its rows, as one with experts does."""
-    names = {op.name.lower() for op in program.ops if isinstance(op, OpaqueOp)}
-    return any(word in name for word in _ROUTING for name in names)
+    return any(isinstance(op, RankingOp) or is_running_count(op) for op in program.ops)
+
+
+def is_running_count(op: Op) -> bool:
+    return isinstance(op, OpaqueOp) and op.name.lower() == "cumsum"

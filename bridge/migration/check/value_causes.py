@@ -13,6 +13,7 @@ from bridge.migration.check.stretch_values import Attempt, Fork, StretchValues
 from bridge.migration.trace.operations import GatherOp, Pointwise, WindowKind, WindowOp, applies
 
 _POOLS = {WindowKind.MAX_POOL: "max pooling", WindowKind.AVERAGE_POOL: "average pooling"}
+_RESIZES = (WindowKind.RESIZE_NEAREST, WindowKind.RESIZE_LINEAR)
 _MOST_FORKS = 8
 _MOST_STEPS = 24  # that one function is spelled in
 
@@ -39,7 +40,7 @@ class ValueExplainer:
 
     def _window(self) -> str:
         windows = [[fork.op for fork in forks if isinstance(fork.op, WindowOp)] for forks in self.forks]
-        if any(op.kind is WindowKind.RESIZE for ops in windows for op in ops):
+        if any(op.kind in _RESIZES for ops in windows for op in ops):
             return "resizing differs: its method, its alignment of corners and centres, or its antialiasing"
         ours, theirs = (next((op for op in ops if op.kind in _POOLS), None) for ops in windows)
         if ours is None or theirs is None:
@@ -110,18 +111,26 @@ class ValueExplainer:
         before = values.arrays[fork.shared]
         if op.output not in values.arrays or values.arrays[op.output].size != before.size:
             return
-        numbers = thresholds.scalars_of(values.graph.program, [op])
         if factor := self._factor(side, fork):
             yield f"{name} multiplies by the factor {short(factor, 3)}, and {other} does not", before
             for own in filter(None, (self._factor(1 - side, fork) for fork in self.forks[1 - side])):
                 yield f"a factor is {short(factor, 3)} in {name} and {short(own, 3)} in {other}", before * own
-        elif applies(op, Pointwise.ADD, Pointwise.SUBTRACT) and numbers:
-            yield f"{name} shifts values by {short(numbers[0], 3)}, and {other} does not", before
+        elif self._shift(side, fork):
+            shift = short(self._shift(side, fork), 3)
+            yield f"{name} shifts values by {shift}, and {other} does not", before
+            for own in filter(None, (self._shift(1 - side, fork) for fork in self.forks[1 - side])):
+                yield f"values are shifted by {shift} in {name} and by {short(own, 3)} in {other}", before + own
         elif applies(op, Pointwise.ADD) and all(map(values.graph.has_data, op.inputs)):
             if not values.graph.starting_at(op.output):
                 yield f"only {name} adds another value here, as a skip connection does", before
         elif applies(op, Pointwise.MULTIPLY, Pointwise.SELECT) and (values.arrays[op.output] == 0).any():
             yield f"only {name} masks values here", before
+
+    def _shift(self, side: int, fork: Fork) -> float:
+        program = self.values[side].graph.program
+        if applies(fork.op, Pointwise.SUBTRACT):
+            return -(thresholds.scalar_at(program, fork.op.inputs[1]) or 0)
+        return sum(thresholds.scalars_of(program, [fork.op])) if applies(fork.op, Pointwise.ADD) else 0
 
     def _factor(self, side: int, fork: Fork) -> float | None:
         number = thresholds.scalar_at(self.values[side].graph.program, fork.op.inputs[-1])
