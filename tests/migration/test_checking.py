@@ -279,7 +279,7 @@ def test_a_masked_output_does_not_dwarf_the_others(mask):
     "activation, in_jax, cause",
     [
         ("relu6", nn.relu, "ReLU6 in TF and ReLU in JAX"),
-        ("leaky_relu", nn.leaky_relu, "TF uses 0.2 and only JAX uses 1e-2"),
+        ("leaky_relu", nn.leaky_relu, "slope 0.2 in TF and leaky relu with the slope 1e-2 in JAX"),
     ],
 )
 def test_a_draft_is_checked_on_the_models_own_values_too(activation, in_jax, cause):

@@ -213,12 +213,10 @@ class Explainer:
         return ""
 
     def _capacity(self) -> str:
-        ours, theirs = (stretch.capacity for stretch in self.stretches)
+        ours, theirs = (stretch.capacity or "unlimited" for stretch in self.stretches)
         if ours == theirs or self.measurement.probe.is_given:
             return ""
-        return (
-            f"the capacity is {ours or 'unlimited'} in {self.sides[0]} and {theirs or 'unlimited'} in {self.sides[1]}"
-        )
+        return f"the capacity is {ours} in {self.sides[0]} and {theirs} in {self.sides[1]}"
 
     def _order(self) -> str:
         if not self.inputs or self.inputs[0].quantiles.shape != self.inputs[1].quantiles.shape:

@@ -62,8 +62,10 @@ class Measurement:
 
     @property
     def error(self) -> float:
-        """The outputs' largest difference, over their largest value."""
-        return max((np.inf if found is None else found.overall for found in self.differences.values()), default=np.inf)
+        """The outputs' largest difference, over their largest value. In a column that differs, over its own."""
+        errors = [gap.error for gap in self.outputs.values() if not gap.agrees]
+        errors += [found.overall for found in self.differences.values() if found is not None]
+        return max(errors, default=np.inf)
 
     def gap(self, point: Point) -> Gap:
         return self.layers[point] if isinstance(point, Node) else self.outputs[point]
