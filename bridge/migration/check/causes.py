@@ -32,7 +32,7 @@ Row = tuple[str, str]
 _SAME = 2e-5
 
 
-def stretches_before(pair: ModelPair, point: Point, graphs: Sequence[LayerGraph] = ()) -> list[Stretch]:
+def stretches_before(pair: ModelPair, point: Point, graphs: Sequence[LayerGraph] = ()) -> tuple[Stretch, Stretch]:
     """In the graphs that were paired, or in others of the same models."""
     found = []
     for side, graph in enumerate(graphs or pair.graphs):
@@ -43,7 +43,7 @@ def stretches_before(pair: ModelPair, point: Point, graphs: Sequence[LayerGraph]
             if graph is not pair.graphs[side]:
                 node = next(kernel for kernel in graph.kernels if kernel.place == node.place)
             found.append(Stretch.before(graph, node))
-    return found
+    return found[0], found[1]
 
 
 def last_layer(pair: ModelPair, point: Point) -> Node | None:
@@ -109,9 +109,7 @@ class Explainer:
         layers = [node.layer for node in self.stretches[0].layers if not node.summed_with]
         if layers:
             label += f": {some(list(dict.fromkeys(layers)), 4)}"
-        causes = list(dict.fromkeys(self._stretch_causes())) or [
-            stretches.last_resort(*self.stretches, sides=self.sides)
-        ]
+        causes = list(dict.fromkeys(self._stretch_causes())) or [stretches.last_resort(*self.stretches, self.sides)]
         return [*rows, (label, causes[0]), *(("", cause) for cause in causes[1:6])]
 
     def _inputs(self) -> list[RowSummary]:
@@ -189,7 +187,7 @@ class Explainer:
                 return
         sure = [
             *differing_weights(self.pair, self.point),
-            *stretches.settings_differences(*self.stretches, sides=self.sides),
+            *stretches.settings_differences(*self.stretches, self.sides),
         ]
         yield from sure
         if not sure and (cause := self._from_values()):
@@ -209,7 +207,7 @@ class Explainer:
         for values in self.values:
             for op in values.ops:
                 if thresholds.limits_of(values.graph, op) and op.output in values.lost and values.is_still_shared(op):
-                    return stretches.clip_difference(*self.stretches, sides=self.sides)
+                    return stretches.clip_difference(*self.stretches, self.sides)
         return ""
 
     def _capacity(self) -> str:
@@ -240,7 +238,7 @@ class Explainer:
     def _padding_values(self) -> str:
         forks = [fork.op for values in self.values for fork in values.forks()]
         is_padding = any(isinstance(op, WindowOp) and op.kind is WindowKind.PAD for op in forks)
-        if is_padding and self.inputs and self.inputs[0].count == self.inputs[1].count:
+        if is_padding and self.inputs and self.inputs[0].rows == self.inputs[1].rows:
             return "the same array is padded with other values, such as zeros against a reflection"
         return ""
 

@@ -41,7 +41,7 @@ class RowSummary(NamedTuple):
     They are small, and the same however an implementation orders or repeats its rows. A change to one row shifts them.
     """
 
-    count: int
+    rows: int
     quantiles: np.ndarray
 
     @classmethod
@@ -60,7 +60,7 @@ class RowSummary(NamedTuple):
         if self.quantiles.shape != other.quantiles.shape:
             return None
         error = distance(self.quantiles, other.quantiles)
-        return error if self.count == other.count or error < _UNLIKE else None
+        return error if self.rows == other.rows or error < _UNLIKE else None
 
 
 def distance(a: np.ndarray, b: np.ndarray) -> float:
@@ -76,7 +76,8 @@ def differences(a: np.ndarray, b: np.ndarray) -> np.ndarray:
     if a.dtype.kind in "OSU" or b.dtype.kind in "OSU":
         return np.where(a == b, 0.0, np.inf)
     if a.dtype.kind in "iub" and b.dtype.kind in "iub":
-        return np.maximum(np.abs(a.astype(float) - b.astype(float)), a != b)  # float64 cannot tell all int64s apart
+        # float64 cannot tell all int64s apart.
+        return np.asarray(np.maximum(np.abs(a.astype(float) - b.astype(float)), a != b))
     with np.errstate(invalid="ignore", over="ignore"):
         gaps = np.asarray(np.abs(a - b))
     if np.isnan(gaps).any():

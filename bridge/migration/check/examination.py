@@ -147,7 +147,8 @@ class Examination:
         self.plan.note(measurement.results)
         self._discrete.update(port for port, found in measurement.differences.items() if found and found.is_discrete)
         is_past_fault = False
-        for point in (*measurement.layers, *measurement.outputs):
+        points: list[Point] = [*measurement.layers, *measurement.outputs]
+        for point in points:
             gap = measurement.gap(point)
             is_past_fault |= point is fault
             status = "agrees" if gap.agrees else "differs" if is_past_fault else "harmless"
@@ -189,7 +190,7 @@ class Examination:
             both = causes.stretches_before(self.pair, point)
             read = [{value for op in stretch.ops for value in op.inputs} for stretch in both]
             is_open = any(bound.value in read[side] for side, bound in unreached)
-            if is_open and (cause := stretches.clip_difference(both[0], both[1], self.pair.sides)):
+            if is_open and (cause := stretches.clip_difference(*both, self.pair.sides)):
                 raise self._unseen_fault(point, cause)
 
     def _unseen_fault(self, point: Point, cause: str) -> _FaultError:

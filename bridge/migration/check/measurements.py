@@ -204,7 +204,7 @@ class Measurement:
         """What a layer gives at a padded position is its own affair, and its summary cannot leave that out."""
         if self.probe.empty_row is not None:
             return True
-        return any(self.results[0].layers[node].count >= padding.size for padding in self.probe.padding)
+        return any(self.results[0].layers[node].rows >= padding.size for padding in self.probe.padding)
 
 
 def _narrow_scalars(model: Model) -> set[float]:

@@ -102,7 +102,7 @@ class Model:
 
     def table_sizes(self) -> dict[Value, int]:
         """The indices with which tables are read, each with the number of rows that there are."""
-        found = {}
+        found: dict[Value, int] = {}
         for node in self.graph.others:
             if node.role is WeightRole.TABLE:
                 rows = prod(node.place.shape) // node.width

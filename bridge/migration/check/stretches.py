@@ -84,7 +84,7 @@ class Stretch:
     @property
     def capacity(self) -> str:
         """The number that a running count is compared with, as that of an expert's rows is. Empty if none is."""
-        counts = set()
+        counts: set[Value] = set()
         for op in self.ops:
             if applies(op, Pointwise.COMPARE) and not counts.isdisjoint(op.inputs):
                 return ", ".join(f"{limit:g}" for limit in scalars_of(self.program, [op]))

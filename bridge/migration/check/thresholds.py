@@ -107,7 +107,7 @@ def lengths(graphs: Sequence[LayerGraph]) -> list[int]:
 def _numbers_about_positions(graph: LayerGraph) -> Iterator[float]:
     """Those that do not meet the data, or only in a comparison. TF works out the first kind as it is traced."""
     program = graph.program
-    in_arithmetic = set()
+    in_arithmetic: set[Value] = set()
     for op in program.ops:
         if graph.has_data(op.output) and not applies(op, Pointwise.COMPARE) and not isinstance(op, OpaqueOp):
             in_arithmetic.update(before_reshapes(program, value) for value in op.inputs)

@@ -1,0 +1,33 @@
+"""The mutation study of the check: how many planted mistakes it catches and explains, and its false alarms."""
+
+import os
+import sys
+from pathlib import Path
+
+
+def main() -> None:
+    os.environ |= {"TF_CPP_MIN_LOG_LEVEL": "3", "JAX_PLATFORMS": "cpu", "CUDA_VISIBLE_DEVICES": ""}
+    sys.path.append(str(Path(__file__).resolve().parents[2]))
+    from tests.migration.mutation_study import checked, outcome
+    from tests.migration.twin_models import TWINS
+
+    print("\nMistakes planted in twin models")
+    alarms, caught, named = [], [], []
+    for name, twins in TWINS.items():
+        alarms.append(not checked(name).ok)
+        if alarms[-1]:
+            print(f"  false alarm: {name}")
+        for mistake, expected in twins.mistakes.items():
+            found = outcome(name, mistake)
+            caught.append(found.is_caught)
+            if expected.is_plain:
+                named.append(found.is_named)
+            if not found.is_named:
+                print(f"  {'not explained' if found.is_caught else 'missed'}: {name}, {mistake}", flush=True)
+    print(f"  caught {sum(caught)} of {len(caught)} mistakes in {len(TWINS)} architectures")
+    print(f"  named the cause of {sum(named)} of the {len(named)} that show on the traced input in float32")
+    print(f"  false alarms on {sum(alarms)} of {len(alarms)} right ports")
+
+
+if __name__ == "__main__":
+    main()
