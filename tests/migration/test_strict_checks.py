@@ -1,4 +1,4 @@
-"""The check measures strictly, probes beyond its input, and shows what it found. Also the mutation study's quick part."""
+"""The check measures strictly, probes beyond its input, and shows what it found."""
 
 import html.parser
 from unittest import mock
