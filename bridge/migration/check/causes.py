@@ -9,9 +9,9 @@ import numpy as np
 
 from bridge.core.errors import counted, some
 from bridge.migration.check import stretches, thresholds
+from bridge.migration.check.checked_pair import CheckedPair
 from bridge.migration.check.distances import RowSummary, distance, short
 from bridge.migration.check.measurements import Measurement, Point
-from bridge.migration.check.model_pair import ModelPair
 from bridge.migration.check.stretch_values import StretchValues
 from bridge.migration.check.stretches import Stretch
 from bridge.migration.check.value_causes import ValueExplainer
@@ -32,7 +32,7 @@ Row = tuple[str, str]
 _SAME = 2e-5
 
 
-def stretches_before(pair: ModelPair, point: Point, graphs: Sequence[LayerGraph] = ()) -> tuple[Stretch, Stretch]:
+def stretches_before(pair: CheckedPair, point: Point, graphs: Sequence[LayerGraph] = ()) -> tuple[Stretch, Stretch]:
     """In the graphs that were paired, or in others of the same models."""
     found = []
     for side, graph in enumerate(graphs or pair.graphs):
@@ -46,7 +46,7 @@ def stretches_before(pair: ModelPair, point: Point, graphs: Sequence[LayerGraph]
     return found[0], found[1]
 
 
-def last_layer(pair: ModelPair, point: Point) -> Node | None:
+def last_layer(pair: CheckedPair, point: Point) -> Node | None:
     """A kernel itself, or the last paired layer before an output."""
     if isinstance(point, Node):
         return point
@@ -55,7 +55,7 @@ def last_layer(pair: ModelPair, point: Point) -> Node | None:
     return next((node for node in reversed(before) if node in pair.structure.match_of), None)
 
 
-def name_of(pair: ModelPair, point: Point) -> str:
+def name_of(pair: CheckedPair, point: Point) -> str:
     node = last_layer(pair, point)
     layers = f"{node.layer} = {pair.structure.match_of[node].targets[0].layer}" if node else ""
     if isinstance(point, Node):
@@ -67,7 +67,7 @@ def output_name(port: Port) -> str:
     return f"output {port.label}" if port.label else "the output"
 
 
-def differing_weights(pair: ModelPair, point: Point) -> Iterator[str]:
+def differing_weights(pair: CheckedPair, point: Point) -> Iterator[str]:
     """Of the biases, norms and tables before a point."""
     for side, stretch in enumerate(stretches_before(pair, point)):
         for node in stretch.layers:
@@ -254,7 +254,7 @@ def dropout_in(side: str) -> str:
     return f"dropout, or other noise, is on in {side}; trace it in inference mode"
 
 
-def lone_layers(pair: ModelPair) -> Iterator[Row]:
+def lone_layers(pair: CheckedPair) -> Iterator[Row]:
     """The kernels that have no partner."""
     groups = []
     for side, graph in zip(pair.sides, pair.graphs, strict=True):

@@ -13,10 +13,10 @@ from bridge.core.log import debug
 from bridge.migration.check import causes, stretches
 from bridge.migration.check.causes import Explainer, Row
 from bridge.migration.check.check_result import Check, Coverage, Layers, Tested
+from bridge.migration.check.checked_pair import CheckedPair, ProbeRefusedError
 from bridge.migration.check.distances import Gap, short
 from bridge.migration.check.layer_table import LayerRow, LayerTable
 from bridge.migration.check.measurements import Measurement, Point
-from bridge.migration.check.model_pair import ModelPair, ProbeRefusedError
 from bridge.migration.check.probe_plan import ProbePlan
 from bridge.migration.check.probes import Probe, ProbeGroup
 from bridge.migration.trace.input_kinds import upstream
@@ -40,7 +40,7 @@ class Examination:
     A second examination of the same models, with other weights, only runs the inputs that were given.
     """
 
-    def __init__(self, pair: ModelPair, weights: str, rtol: float | None = None, is_second: bool = False) -> None:
+    def __init__(self, pair: CheckedPair, weights: str, rtol: float | None = None, is_second: bool = False) -> None:
         self.pair = pair
         self.weights = weights
         self.rtol = rtol

@@ -16,9 +16,9 @@ from bridge.core.sources import InMemory
 from bridge.migration.by_dataflow import ties
 from bridge.migration.by_dataflow.structure import Structure
 from bridge.migration.check.check_result import Check, Coverage, Tested
+from bridge.migration.check.checked_pair import CheckedPair
 from bridge.migration.check.examination import Examination
 from bridge.migration.check.layer_table import LayerTable
-from bridge.migration.check.model_pair import ModelPair
 from bridge.migration.trace import trial_weights
 from bridge.migration.trace.layer_nodes import Node
 from bridge.migration.trace.program import BranchChangedError
@@ -76,7 +76,7 @@ def check(
         return values.real.astype(dtypes.to_numpy("bfloat16")).tobytes()
 
     ties.Settler(structure, source, target, first_values).settle()
-    pair = ModelPair(structure, (source, target), weights)
+    pair = CheckedPair(structure, (source, target), weights)
     found = Examination(pair, "the model's own weights", rtol).check(_examples(pair, inputs), probes)
     # A model's own zeros and ones would have hidden a misplaced tensor.
     return _finished(replace(found, tested=Tested()), probes)
@@ -91,7 +91,7 @@ def of_draft(
     """
 
     def on(drawn: Weights, name: str) -> Check:
-        pair = ModelPair(structure, (source, target), _weights(source, target, drawn, rules))
+        pair = CheckedPair(structure, (source, target), _weights(source, target, drawn, rules))
         return Examination(pair, name, is_second=on_random is not None).check(_examples(pair, inputs), probes)
 
     on_random: Check | None = None
@@ -136,7 +136,7 @@ def _finished(found: Check, probes: bool, *untried: str) -> Check:
     return replace(found, covered=Coverage(sorted(dict.fromkeys(lines), key=lambda line: line.startswith("not"))))
 
 
-def _examples(pair: ModelPair, inputs: Sequence[Any] | None) -> list[list[np.ndarray]]:
+def _examples(pair: CheckedPair, inputs: Sequence[Any] | None) -> list[list[np.ndarray]]:
     if not isinstance(inputs, list | tuple | None):
         raise BridgeError("inputs= is a list of examples, each a tuple of arguments: inputs=[(x2,), (x3,)]")
     return [pair.inputs.of_example(example, f"inputs[{number}]") for number, example in enumerate(inputs or ())]

@@ -9,8 +9,8 @@ import numpy as np
 
 from bridge.migration.by_dataflow import ports
 from bridge.migration.check import thresholds
+from bridge.migration.check.checked_pair import CheckedPair
 from bridge.migration.check.distances import is_discrete
-from bridge.migration.check.model_pair import ModelPair
 from bridge.migration.check.probes import Probe, ProbeGroup
 from bridge.migration.trace.input_kinds import InputKind
 from bridge.migration.trace.weight_use import WeightRole
@@ -24,7 +24,7 @@ _MOST_SPECIAL_IDS = 3
 class InputProber:
     """Makes the probes that change a pair's inputs. Each new shape costs a compilation, so one probe has them all."""
 
-    def __init__(self, pair: ModelPair) -> None:
+    def __init__(self, pair: CheckedPair) -> None:
         self.pair, self.graphs = pair, pair.graphs
         self.arrays = pair.inputs.traced[0]
         self.kinds = [use.kind for use in pair.inputs.uses]

@@ -8,8 +8,8 @@ from typing import NamedTuple
 import numpy as np
 
 from bridge.migration.by_dataflow import ports
+from bridge.migration.check.checked_pair import CheckedPair, ProbeRefusedError
 from bridge.migration.check.distances import EPSILON, MISFIT, Gap, OutputDifference
-from bridge.migration.check.model_pair import ModelPair, ProbeRefusedError
 from bridge.migration.check.model_run import Amendments, Model, ModelResults, Nudge
 from bridge.migration.check.probes import Probe
 from bridge.migration.trace.layer_nodes import Node
@@ -44,7 +44,7 @@ class Measurement:
     """The differences between two models on one probe. Raises ProbeRefusedError if it is no input of theirs."""
 
     def __init__(
-        self, pair: ModelPair, probe: Probe, rtol: float | None, ranges_of: Sequence[Collection[Value]] = ((), ())
+        self, pair: CheckedPair, probe: Probe, rtol: float | None, ranges_of: Sequence[Collection[Value]] = ((), ())
     ) -> None:
         self.pair, self.probe, self.rtol = pair, probe, rtol
         self.strictness = _FOR_GIVEN_INPUTS if probe.is_given else _FOR_PROBES

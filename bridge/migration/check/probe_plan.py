@@ -6,8 +6,8 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 
 from bridge.migration.check import thresholds
+from bridge.migration.check.checked_pair import CheckedPair
 from bridge.migration.check.input_probes import InputProber
-from bridge.migration.check.model_pair import ModelPair
 from bridge.migration.check.model_run import ModelResults
 from bridge.migration.check.probes import Probe, ProbeGroup
 from bridge.migration.check.thresholds import Bound
@@ -22,7 +22,7 @@ _PAST_A_BOUND = 3  # how many times as far as a bound a probe aims
 class ProbePlan:
     """The groups of probes for one pair. `used` is kept up by the caller, and later probes build on it."""
 
-    def __init__(self, pair: ModelPair) -> None:
+    def __init__(self, pair: CheckedPair) -> None:
         self.pair = pair
         self.prober = None if pair.inputs.obstacle else InputProber(pair)
         self.used: Probe | None = None  # of the last group

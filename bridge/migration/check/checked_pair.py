@@ -34,7 +34,7 @@ class ProbeRefusedError(BridgeError):
         self.side = side
 
 
-class ModelPair:
+class CheckedPair:
     """Side 0 is the source, and side 1 the target."""
 
     def __init__(self, structure: Structure, traces: Sequence[Traced], weights: Sequence[Weights]) -> None:
