@@ -24,7 +24,8 @@ if TYPE_CHECKING:
     )
     from bridge.core.layout import Layout, Mesh
     from bridge.core.report import Diff, Report
-    from bridge.migration.check.forward_check import Check, check
+    from bridge.migration.check.check_result import Check
+    from bridge.migration.check.forward_check import check
     from bridge.migration.trace.traces import Trace
     from bridge.rules.language import Rule, Rules
     from bridge.transfer.conversion import convert
@@ -41,7 +42,7 @@ __all__ = [
 
 # Each loads on first use, so that a command pays only for the imports that it needs.
 _HOMES = {
-    "Check": "migration.check.forward_check",
+    "Check": "migration.check.check_result",
     "Checkpoint": "transfer.public_checkpoint",
     "Diff": "core.report",
     "Layout": "core.layout",

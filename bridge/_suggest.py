@@ -16,6 +16,7 @@ from bridge.migration.by_dataflow.dataflow_pairs import DataflowPairing
 from bridge.migration.by_name.answered_layers import TracedAnswers
 from bridge.migration.by_name.layers import Settings
 from bridge.migration.check import forward_check
+from bridge.migration.check.check_result import Check
 from bridge.migration.correspondence import TensorNames
 from bridge.migration.given_rules import leaving_out
 from bridge.migration.rules_draft import Evidence, RulesDraft
@@ -42,6 +43,8 @@ def suggest(
     step: int | None = None,
     item: str | None = None,
     names: str = "auto",
+    inputs: Sequence[Any] = (),
+    probes: bool = True,
 ) -> Rules:
     """Drafts the rules that take one model's state to another's.
 
@@ -60,6 +63,8 @@ def suggest(
         step: As in `bridge.open`, for `src`.
         item: As in `bridge.open`, for `src`.
         names: As in `bridge.open`, for both sides.
+        inputs: As in `bridge.check`: more examples to check on.
+        probes: As in `bridge.check`: False checks only on the inputs given.
 
     Returns:
         The rules. What is uncertain is listed in `undecided`, and makes them an error to use. What rests on a
@@ -94,11 +99,11 @@ def suggest(
     draft = drafted(with_constants=True)
     if not pairing.can_run:
         return _noting(draft.rules(), remark or "paired by structure alone: a trace is abstract, so nothing was run")
-    check = forward_check.of_draft(pairing.structure, old, new, draft.rules())
+    check = forward_check.of_draft(pairing.structure, old, new, draft.rules(), inputs, probes)
     if not check.ok and pairing.has_constants:
         # A constant that mends nothing may be the fault itself, and must not be hidden in a weight.
         plain = drafted(with_constants=False)
-        plain_check = forward_check.of_draft(pairing.structure, old, new, plain.rules())
+        plain_check = forward_check.of_draft(pairing.structure, old, new, plain.rules(), inputs, probes)
         if not _is_nearer(check, plain_check, old):
             draft, check = plain, plain_check
     if not check.ok:
@@ -106,7 +111,7 @@ def suggest(
     return draft.rules(check, TensorNames(*check.tested))
 
 
-def _is_nearer(check: forward_check.Check, other: forward_check.Check, source: Traced) -> bool:
+def _is_nearer(check: Check, other: Check, source: Traced) -> bool:
     """Whether the models agree up to a later layer in one failed check than in another, or far more closely."""
     positions = {node.layer: node.calls[0].result for node in source.graph.nodes}
     reached = [positions.get(found.first.source, 0) if found.first else 0 for found in (check, other)]

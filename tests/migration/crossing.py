@@ -42,9 +42,9 @@ def assert_close(got, want, rtol=2e-4):
         np.testing.assert_allclose(np.asarray(a), np.asarray(b), rtol=0, atol=rtol * np.abs(b).max())
 
 
-def drafted(old, new):
+def drafted(old, new, **options):
     """Through the text of a rules file, since that is what users keep."""
-    rules = bridge.suggest(old, like=new)
+    rules = bridge.suggest(old, like=new, **options)
     assert not rules.undecided and not rules.assumed and rules.check.ok, f"{rules}\n{rules.check}"
     return bridge.Rules.from_toml(rules.to_toml())
 
@@ -53,7 +53,7 @@ def cross(model, tree, jax_call, *inputs, tf_call=None):
     """Returns the rules from TF to JAX."""
     tf_call, root = tf_call or model, {"model": model}
     old, new = bridge.tf.trace(root, *inputs, call=tf_call), bridge.jax.trace(tree, *inputs, call=jax_call)
-    there, back = drafted(old, new), drafted(new, old)
+    there, back = drafted(old, new), drafted(new, old, probes=False)
     tensors = tf.nest.map_structure(tf.constant, inputs)
     with tempfile.TemporaryDirectory() as folder:
         randomise(model.variables)

@@ -164,6 +164,9 @@ class Benchmark(Comparisons):
             "Tracing, pairing and checking ResNet50", {name: [*LAYERS, "resnet50", who] for name, who in peers.items()}
         )
 
+    def run_mutations(self) -> None:
+        subprocess.run([sys.executable, Path(__file__).with_name("benchmark_mutations.py")], check=True)
+
     def run_layers(self) -> None:
         for title, how in (
             ("by dataflow, with the check", "real"),
