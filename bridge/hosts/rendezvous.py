@@ -9,17 +9,19 @@ from __future__ import annotations
 import os
 import time
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import asdict, dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from bridge.core.errors import BridgeError, some
 from bridge.hosts import channel, save_identity
 from bridge.hosts.channel import Channel, HostGroup, Runtime
 from bridge.hosts.save_identity import Identity
+from bridge.transfer import pending_saves
 
 _SHORTEST_GET = 0.05  # seconds; long enough to fetch a key that is there
+_GATHER_TIMEOUT = 120  # seconds
 _ARE_YOU_THERE = "are you there"
 _HERE = "here"
 _AGREED = "agreed"
@@ -104,6 +106,20 @@ def meet(runtime: Runtime, timeout: float, call: Identity) -> HostGroup:
         group.leave(error)
         raise
     return group
+
+
+def meet_to_gather(runtime: Runtime | None, arrays: Sequence[Any]) -> None:
+    """Raises unless every process has come to gather such arrays. A framework's collective would wait for ever."""
+    if runtime is None:
+        return
+    pending_saves.wait_for_all()
+    try:
+        meet(runtime, _GATHER_TIMEOUT, Identity("gather", [str(array.shape) for array in arrays])).leave(None)
+    except BridgeError as error:
+        raise BridgeError(
+            "this process holds only part of the model or its input, and the others did not come to gather it. Make "
+            "the same calls of trace, suggest and check in every process, or load the model in one"
+        ) from error
 
 
 def _history_of(runtime: Runtime, timeout: float) -> _History:

@@ -44,7 +44,8 @@ class Division:
 
     def share_with_all(self, sources: Iterable[Source]) -> None:
         """Lets every process read all of these."""
-        lacking = [spread for spread in shard_regions.spread_under(sources) if not self._is_everywhere(spread)]
+        spreads = shard_regions.sources_under(sources, Spread)
+        lacking = [spread for spread in spreads if not self._is_everywhere(spread)]
         transfers = [self._transfer(spread.name, part) for spread in lacking for part in spread.held]
         delivered = iter(self.relay.deliver(transfers))
         for spread in lacking:

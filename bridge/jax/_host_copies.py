@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
 import jax
 import numpy as np
+from jax.experimental.multihost_utils import process_allgather
 
 from bridge.core import regions
 from bridge.core.regions import Region, Shape
 from bridge.core.sources import InMemory, Source
+from bridge.hosts import rendezvous
 from bridge.jax import _private
 from bridge.reads.device_source import Copying, OnDevice
 
@@ -22,6 +25,19 @@ def source_of(array: jax.Array, dtype: str) -> Source:
     (device,) = array.devices()
     is_viewed = device.platform == "cpu" and dtype not in _PACKED
     return InMemory(array, dtype) if is_viewed else Buffer(array, dtype)
+
+
+def gathered(arrays: Sequence[Any]) -> list[np.ndarray]:
+    """A copy of each, whole. If any spans hosts, every process must call this."""
+    spanning = [array for array in arrays if _spans_hosts(array)]
+    if spanning:
+        rendezvous.meet_to_gather(_private.runtime(), spanning)
+    with _private.without_mesh():
+        return [np.array(process_allgather(array, tiled=True) if _spans_hosts(array) else array) for array in arrays]
+
+
+def _spans_hosts(array: Any) -> bool:
+    return isinstance(array, jax.Array) and not (array.is_fully_addressable or array.is_fully_replicated)
 
 
 class Buffer(OnDevice):

@@ -6,7 +6,7 @@ import copy
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from math import prod
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 from bridge.core import regions
 from bridge.core.errors import DamagedError
@@ -17,6 +17,7 @@ from bridge.reads import views
 
 _MOST_PARTS = 4096  # of one tensor, that reshaping may make
 
+S = TypeVar("S", bound=Source)
 ShareValues = Callable[[Iterable[Source]], None]  # makes sources readable in every process, if all call it
 
 
@@ -91,12 +92,12 @@ def is_held_whole(source: Source) -> bool:
 
 def require_values(sources: Sequence[Source]) -> None:
     """Says that these are about to be read. In a save by many hosts, that fetches the shards which others hold."""
-    if spreads := spread_under(sources):
+    if spreads := sources_under(sources, Spread):
         spreads[0].share(spreads)
 
 
-def spread_under(sources: Iterable[Source]) -> list[Spread]:
-    """The spread tensors that some sources are made from, each once."""
+def sources_under(sources: Iterable[Source], kind: type[S]) -> list[S]:
+    """The sources of one kind that some others are made from, each once."""
     found = []
     seen = set()
     pending = list(sources)
@@ -104,7 +105,7 @@ def spread_under(sources: Iterable[Source]) -> list[Spread]:
         source = pending.pop()
         if id(source) not in seen:
             seen.add(id(source))
-            if isinstance(source, Spread):
+            if isinstance(source, kind):
                 found.append(source)
             else:
                 pending += source.inputs

@@ -4,17 +4,30 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
-from itertools import accumulate, chain, pairwise
-from math import isfinite, prod
+from itertools import accumulate, pairwise
+from math import prod
 from typing import Any, ClassVar, NamedTuple
 
 from bridge.core import dtypes
-from bridge.core.layout import Layout, split_axes
+from bridge.core.layout import Layout
 from bridge.core.lazy import np
-from bridge.core.regions import Shape
 from bridge.core.sources import InMemory, Source
 from bridge.reads import shard_regions, views
+from bridge.rules import step_layouts
 from bridge.rules.slot_trees import Follows
+from bridge.rules.step_options import (
+    AMOUNTS,
+    BETAS,
+    COUNT,
+    DTYPE,
+    FACTOR,
+    GROUPS,
+    INTEGER,
+    INTEGERS,
+    PLACEHOLDER,
+    TRUE,
+    Option,
+)
 
 
 class Part(NamedTuple):
@@ -31,33 +44,6 @@ class StepContext(NamedTuple):
     follows: Follows = Follows.WEIGHT  # what the parts are: weights, or slots that follow their weights' rule
 
 
-class Option(NamedTuple):
-    """The values that one option of a step takes."""
-
-    accepts: Callable[[Any], bool]
-    described: str
-
-
-def _list_of(item: Option, described: str) -> Option:
-    return Option(lambda value: isinstance(value, list) and all(map(item.accepts, value)), described)
-
-
-_INTEGER = Option(lambda value: type(value) is int, "an integer")
-_INTEGERS = _list_of(_INTEGER, "a list of integers")
-_COUNT = Option(lambda value: type(value) is int and value > 0, "a positive integer")
-_NUMBER = Option(lambda value: type(value) in (int, float) and isfinite(value), "a number")
-_AMOUNTS = Option(
-    lambda value: _NUMBER.accepts(value) or _list_of(_NUMBER, "").accepts(value), "a number, or one for each part"
-)
-_FACTOR = Option(lambda value: _NUMBER.accepts(value) and value != 0, "a number other than zero")
-_DTYPE = Option(
-    lambda value: isinstance(value, str) and value in dtypes.ITEMSIZE.keys() - dtypes.OPAQUE, "a dtype's name"
-)
-_PLACEHOLDER = Option(lambda value: isinstance(value, str), "a placeholder's name")
-_GROUPS = _list_of(Option(lambda group: bool(group) and _INTEGERS.accepts(group), ""), "a list of lists of integers")
-_BETAS = _list_of(Option(lambda beta: isinstance(beta, float) and 0 < beta < 1, ""), "a list of numbers below 1")
-_TRUE = Option(lambda value: value is True, "true")
-
 STEPS: dict[str, type[Step]] = {}
 
 
@@ -72,7 +58,9 @@ class Step(ABC):
 
     def __init_subclass__(cls, name: str = "", takes: Mapping[str, Option] | None = None) -> None:
         if name:
-            cls.name, cls.takes, STEPS[name] = name, takes or {}, cls
+            cls.name = name
+            cls.takes = takes or {}
+            STEPS[name] = cls
 
     def __init__(self, written: Any) -> None:
         required = next(iter(self.takes))
@@ -126,7 +114,7 @@ class _OnValues(Step):
         return parts
 
 
-class Transpose(_OnEachPart, name="transpose", takes={"axes": _INTEGERS}):
+class Transpose(_OnEachPart, name="transpose", takes={"axes": INTEGERS}):
     def change(self, part: Part, use: StepContext) -> Part:
         ndim = len(part.source.shape)
         axes = [_axis(axis, ndim) for axis in self.options["axes"]]
@@ -139,7 +127,7 @@ class Transpose(_OnEachPart, name="transpose", takes={"axes": _INTEGERS}):
         return Transpose(sorted(range(len(axes)), key=axes.__getitem__))
 
 
-class Flip(_OnEachPart, name="flip", takes={"axes": _INTEGERS}):
+class Flip(_OnEachPart, name="flip", takes={"axes": INTEGERS}):
     def change(self, part: Part, use: StepContext) -> Part:
         axes = {_axis(axis, len(part.source.shape)) for axis in self.options["axes"]}
         return Part(views.Flipped(part.source, sorted(axes)), part.layout)
@@ -148,7 +136,7 @@ class Flip(_OnEachPart, name="flip", takes={"axes": _INTEGERS}):
         return self
 
 
-class Reshape(_OnEachPart, name="reshape", takes={"to": _INTEGERS, "from": _INTEGERS}):
+class Reshape(_OnEachPart, name="reshape", takes={"to": INTEGERS, "from": INTEGERS}):
     def change(self, part: Part, use: StepContext) -> Part:
         def resolved(shape: list[int]) -> tuple[int, ...]:
             if shape.count(-1) > 1 or min(shape, default=0) < -1:
@@ -159,13 +147,13 @@ class Reshape(_OnEachPart, name="reshape", takes={"to": _INTEGERS, "from": _INTE
         if "from" in self.options and resolved(self.options["from"]) != part.source.shape:
             raise ValueError(f"reshape starts from {self.options['from']}, and got {list(part.source.shape)}")
         source = views.reshaped(part.source, resolved(self.options["to"]))
-        return Part(source, part.layout and _reshaped_layout(part.layout, part.source.shape, source.shape))
+        return Part(source, part.layout and step_layouts.reshaped(part.layout, part.source.shape, source.shape))
 
     def inverse(self) -> Step:
         return Reshape(self._from_and_to_swapped())
 
 
-_LENGTHS = {"to": _COUNT, "from": _COUNT, "axis": _INTEGER}
+_LENGTHS = {"to": COUNT, "from": COUNT, "axis": INTEGER}
 
 
 class Pad(_OnEachPart, name="pad", takes=_LENGTHS):
@@ -204,7 +192,7 @@ def _axis_and_length(step: Step, part: Part) -> tuple[int, int]:
     return axis, length
 
 
-class Cast(_OnEachPart, name="cast", takes={"to": _DTYPE, "from": _DTYPE}):
+class Cast(_OnEachPart, name="cast", takes={"to": DTYPE, "from": DTYPE}):
     def change(self, part: Part, use: StepContext) -> Part:
         if self.options.get("from", part.source.dtype) != part.source.dtype:
             raise ValueError(f"cast starts from {self.options['from']}, and got {part.source.dtype}")
@@ -214,7 +202,7 @@ class Cast(_OnEachPart, name="cast", takes={"to": _DTYPE, "from": _DTYPE}):
         return Cast(self._from_and_to_swapped())
 
 
-class Add(Step, name="add", takes={"amount": _AMOUNTS}):
+class Add(Step, name="add", takes={"amount": AMOUNTS}):
     """Adds a constant. A shifted weight has the same gradient, so its slots stay as they are."""
 
     def apply(self, parts: Sequence[Part], use: StepContext) -> list[Part]:
@@ -239,7 +227,7 @@ class Add(Step, name="add", takes={"amount": _AMOUNTS}):
         )
 
 
-class Scale(_OnEachPart, name="scale", takes={"factor": _FACTOR}):
+class Scale(_OnEachPart, name="scale", takes={"factor": FACTOR}):
     """Multiplies by a constant. A weight that is twice as large has half the gradient."""
 
     def change(self, part: Part, use: StepContext) -> Part:
@@ -253,7 +241,7 @@ class Scale(_OnEachPart, name="scale", takes={"factor": _FACTOR}):
         return Scale(1 / self.options["factor"])
 
 
-_CUT = {"axis": _INTEGER, "parts": _COUNT, "sizes": _INTEGERS}
+_CUT = {"axis": INTEGER, "parts": COUNT, "sizes": INTEGERS}
 
 
 class Split(Step, name="split", takes=_CUT):
@@ -297,7 +285,7 @@ class Concatenate(Step, name="concatenate", takes=_CUT):
         return Part(views.concatenated(sources, axis), parts[0].layout)
 
 
-_STACKING = {"over": _PLACEHOLDER, "axis": _INTEGER, "start": _INTEGER}
+_STACKING = {"over": PLACEHOLDER, "axis": INTEGER, "start": INTEGER}
 
 
 class Stack(Step, name="stack", takes=_STACKING):
@@ -322,7 +310,7 @@ class Unstack(Step, name="unstack", takes=_STACKING):
         return Stack(self.options)
 
 
-_GROUPING = {"groups": _GROUPS, "zero": _INTEGERS}
+_GROUPING = {"groups": GROUPS, "zero": INTEGERS}
 
 
 class Regroup(Step, name="regroup", takes=_GROUPING):
@@ -364,7 +352,7 @@ class Ungroup(Step, name="ungroup", takes=_GROUPING):
         return Regroup(self.options)
 
 
-class Copy(Step, name="copy", takes={"on": _TRUE}):
+class Copy(Step, name="copy", takes={"on": TRUE}):
     def apply(self, parts: Sequence[Part], use: StepContext) -> list[Part]:
         return [self._only(parts)] * use.outputs
 
@@ -372,7 +360,7 @@ class Copy(Step, name="copy", takes={"on": _TRUE}):
         return Same(True)
 
 
-class Same(_OnValues, name="same", takes={"on": _TRUE}):
+class Same(_OnValues, name="same", takes={"on": TRUE}):
     def apply(self, parts: Sequence[Part], use: StepContext) -> list[Part]:
         sources = [part.source for part in parts]
         if all(dtypes.integer_range(source.dtype) for source in sources):  # counters come in several widths
@@ -385,7 +373,7 @@ class Same(_OnValues, name="same", takes={"on": _TRUE}):
         return Copy(True)
 
 
-_POWERS = {"betas": _BETAS, "or_more": _TRUE}
+_POWERS = {"betas": BETAS, "or_more": TRUE}
 
 
 class CountFromPowers(_OnValues, name="count_from_powers", takes=_POWERS):
@@ -438,24 +426,7 @@ def _axis(axis: int, ndim: int) -> int:
 
 
 def _relaid(part: Part, source: Source, change: Callable[[list[Any]], list[Any]]) -> Part:
-    if part.layout is None:
-        return Part(source)
-    return Part(source, Layout(part.layout.mesh, change(split_axes(part.layout, len(part.source.shape)))))
-
-
-def _reshaped_layout(layout: Layout, old: Shape, new: Shape) -> Layout:
-    """Among axes that hold the same elements, each mesh axis goes to the first new one that it divides."""
-    old_spec = split_axes(layout, len(old))
-    spec: list[list[str]] = [[] for _ in new]
-    left = list(new)
-    for before, after in shard_regions.axis_groups(old, new):
-        for mesh_axis in chain.from_iterable(old_spec[before]):
-            size = layout.mesh.axes[mesh_axis]
-            fitting = [axis for axis in range(len(new))[after] if left[axis] > 1 and left[axis] % size == 0]
-            if fitting:
-                spec[fitting[0]].append(mesh_axis)
-                left[fitting[0]] //= size
-    return Layout(layout.mesh, spec)
+    return Part(source, step_layouts.rearranged(part.layout, len(part.source.shape), change))
 
 
 def _zeros_like(part: Part) -> Part:

@@ -15,8 +15,10 @@ from bridge.core.errors import BridgeError
 from bridge.core.layout import Layout
 from bridge.core.regions import Region, Shape
 from bridge.core.sources import InMemory, Mosaic, Shards, Source, objects
+from bridge.hosts import rendezvous
 from bridge.reads.device_source import Copying, OnDevice
-from bridge.tf import _layouts, _private
+from bridge.reads.spanning_shards import SpanningShards
+from bridge.tf import _call_inputs, _layouts, _private
 
 _WORTH_ADOPTING = 64 << 10
 _SLICED_ON_DEVICES = {"bool", "int8", "int64", "bfloat16", "float16", "float32", "float64", "complex64", "complex128"}
@@ -67,18 +69,26 @@ def source_of(variable: Any) -> Source:
     dtype = variable.dtype.name
     places = regions_of(variable, shape)
     if _is_distributed(variable):
-        # `relayout` would change -0.0, denormals and NaN payloads.
-        parts = dict(zip(places, map(in_memory, dtensor.unpack(variable.read_value())), strict=True))
-        everywhere = _layouts.from_dtensor(variable.layout).regions(shape)
-        mine = set(_layouts.local_positions(variable.layout.mesh))
-        first_holder = {region: at for at, region in reversed(list(enumerate(everywhere)))}
-        owned = [region for region, at in first_holder.items() if at in mine]
-        return Shards(shape, dtype, list(parts.items()), None if len(mine) == len(everywhere) else owned)
+        return _shards_of(variable, shape, places)
     if _private.is_sharded_variable(variable):
         return Mosaic(
             shape, dtype, [(p, in_memory(v.value())) for p, v in zip(places, variable.variables, strict=True)]
         )
     return in_memory(tf.convert_to_tensor(variable))
+
+
+def _shards_of(variable: Any, shape: Shape, places: Sequence[Region]) -> Shards:
+    """They are unpacked, since `relayout` would change -0.0, denormals and NaN payloads."""
+    value = variable.read_value()
+    parts = dict(zip(places, map(in_memory, dtensor.unpack(value)), strict=True))
+    if len(places) == variable.layout.mesh.size:
+        return Shards(shape, variable.dtype.name, list(parts.items()), None)
+    return SpanningShards(shape, variable.dtype.name, list(parts.items()), value, _gathered_from_all)
+
+
+def _gathered_from_all(tensors: Sequence[Any]) -> list[np.ndarray]:
+    rendezvous.meet_to_gather(_private.runtime(), tensors)
+    return [_call_inputs.gathered(tensor) for tensor in tensors]
 
 
 def in_memory(tensor: Any) -> Source:

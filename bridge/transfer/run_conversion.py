@@ -12,6 +12,7 @@ from bridge.reads.scheduler import Progress
 from bridge.rules.target_fit import Fit
 from bridge.runs import new_step, step_names
 from bridge.runs.new_step import StepPlace
+from bridge.storage import locks
 from bridge.storage.location import Location
 from bridge.transfer import opener, run_steps
 from bridge.transfer.options import ReadOptions
@@ -84,4 +85,5 @@ def _announce(step: int, place: StepPlace, output: Output) -> None:
     if isinstance(output.format, SteppedFormat):
         if place.is_addition:
             output.format.add_item(place.step, place.item, output.checkpoint.metadata)
-        output.format.announce(place.step, [], is_newer)
+        with locks.locked(place.step.parent):
+            output.format.announce(place.step, [], is_newer)

@@ -36,6 +36,7 @@ RULES = bridge.Rules(
 )
 RULED = {name: values for name, (values, _) in UNEVEN.items()}
 RULED |= {"embedding": RULED["embedding"].T, "grid": RULED["grid"].reshape(512, 8, 64).transpose(1, 0, 2)}
+KERNEL, ROWS = (np.random.default_rng(0).normal(size=shape).astype("f4") for shape in [(8, 4), (4, 8)])
 
 
 def io_bytes(field):
@@ -130,13 +131,30 @@ def dtensor_restores_and_saves(folder, rank):
     bridge.tf.save(f"{folder}/dtensor_tf", root, to="tf")
     uneven = bridge.tf.load(f"{folder}/uneven_jax_tf", mesh=mesh)
     assert_even_saves(bridge.tf.save, folder, "dtensor", {name: getattr(uneven, name) for name in UNEVEN})
+    kernel = bridge.tf.load({"w": KERNEL}, mesh=mesh, layouts=[("w", ["x"])]).w
+    rows = bridge.tf.load({"x": ROWS}, mesh=mesh, layouts=[("x", ["x"])]).x.read_value()
+    assert_checked_whole(bridge.tf.trace({"w": kernel}, rows, call=lambda x: tf.matmul(x, kernel)))
     dtensor.barrier(mesh)
+
+
+def assert_checked_whole(old):
+    """`old` multiplies by `KERNEL`, of which this process holds half."""
+    assert "1 layer" in repr(old)
+    like = {"kernel": np.zeros((4, 8), "f4")}
+    new = bridge.jax.trace(like, ROWS, call=lambda weights, x: x @ weights["kernel"].T)
+    rules = bridge.suggest(old, like=new)
+    assert rules.check.ok and not rules.undecided
+    rectified = bridge.jax.trace(like, ROWS, call=lambda weights, x: (x @ weights["kernel"].T).clip(0))
+    assert not bridge.check(old, rectified, rules=rules).ok
 
 
 def jax_loads(folder, rank):
     import jax
 
     mesh, _ = start_jax(int(rank), 1)
+    by_rows = jax.NamedSharding(mesh, jax.P("y"))
+    kernel, rows = (jax.make_array_from_callback(v.shape, by_rows, v.__getitem__) for v in (KERNEL, ROWS))
+    assert_checked_whole(bridge.jax.trace({"w": kernel}, rows, call=lambda weights, x: x @ weights["w"]))
     for path, spec in itertools.product(("by_one", "uneven_jax_tf", "uneven_dtensor_tf"), (["y"], [None, "y"])):
         wanted = {name: UNEVEN[name][0] for name in ("embedding", "columns", "grid")}
         sharding = jax.NamedSharding(mesh, jax.P(*spec))
