@@ -22,6 +22,7 @@ from bridge.core.tree import Container
 from bridge.jax import _host_copies, _private
 from bridge.jax._shardings import from_sharding, region_of
 from bridge.migration.conventions import convention_table
+from bridge.reads.spanning_shards import SpanningShards
 
 _SETTINGS = {"epsilon": "epsilon", "eps": "epsilon", "transpose_kernel": "transpose_kernel"}
 _BOXES = ("Variable", "VariableState", "AxisMetadata")
@@ -188,11 +189,10 @@ def _shards(array: jax.Array, dtype: str) -> Source:
     if array.sharding.num_devices == 1 and array.is_fully_addressable:
         return _host_copies.source_of(array, dtype)
     parts: dict[regions.Region, Source] = {}
-    owned = []
     for shard in array.addressable_shards:
         region = region_of(shard.index, array.shape)
         if region not in parts:
             parts[region] = _host_copies.source_of(shard.data, dtype)
-        if shard.replica_id == 0:
-            owned.append(region)
-    return Shards(array.shape, dtype, list(parts.items()), None if array.is_fully_addressable else owned)
+    if array.is_fully_addressable:
+        return Shards(array.shape, dtype, list(parts.items()), None)
+    return SpanningShards(array.shape, dtype, list(parts.items()), array, _host_copies.gathered)

@@ -10,7 +10,7 @@ import numpy as np
 
 from bridge.core.checkpoint import CheckpointRecord, Naming
 from bridge.core.errors import BridgeError
-from bridge.jax import _float32_equations, _private
+from bridge.jax import _float32_equations, _host_copies, _private
 from bridge.jax._jaxprs import JaxprLowering
 from bridge.jax._live_trees import live_tree
 from bridge.jax._pytrees import is_key
@@ -73,7 +73,7 @@ def trace(tree: Any, *inputs: Any, call: Callable[..., Any] | None = None) -> Tr
     has_values = not any(isinstance(leaf, jax.ShapeDtypeStruct) for leaf in state.leaves)
     arrays = [leaves[position] for position in traced if position >= len(state.leaves)]
     can_run = has_values and not any(isinstance(array, jax.ShapeDtypeStruct) for array in arrays)
-    copies = [np.array(array) for array in arrays] if can_run else None
+    copies = _host_copies.gathered(arrays) if can_run else None
 
     def present(naming: Naming) -> CheckpointRecord:
         return live_tree(tree).present(has_values, naming).checkpoint

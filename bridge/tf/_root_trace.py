@@ -13,6 +13,7 @@ from tensorflow.experimental import dtensor
 
 from bridge.core.errors import BridgeError
 from bridge.migration.trace.traces import Trace, TraceRecord
+from bridge.reads import spanning_shards
 from bridge.tf import _normalization, _private, _variables
 from bridge.tf._call_inputs import CallInputs, gathered, label_of
 from bridge.tf._graph_nodes import TensorName
@@ -95,6 +96,8 @@ def _of_live_model(root: Any, given: CallInputs, call: Callable[..., Any]) -> Tr
         known.update(*map(_handles, _parts(variable)))
     if any(known.isdisjoint(_handles(variable)) for variable in function.variables):
         state = PresentedRoot(root, True)  # the call has built the model
+    if given.are_real:
+        spanning_shards.make_whole(state.checkpoint)
     values = GraphValues(given.are_real)
     operands: list[Operand] = list(map(values.input, given.labels, given.arrays))
     operands += _captured(function, state, values)

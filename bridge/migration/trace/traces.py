@@ -16,6 +16,7 @@ from bridge.core.user_warnings import warn
 from bridge.migration.trace.layer_graph import LayerGraph
 from bridge.migration.trace.program import Program
 from bridge.migration.trace.uses import Uses
+from bridge.reads import spanning_shards
 from bridge.transfer.public_checkpoint import Live
 
 Weights = dict[str, np.ndarray]
@@ -72,8 +73,13 @@ class TraceRecord:
             warn("the traced call uses none of the weights that it was given. Does it run another copy of the model?")
 
     def now(self, state: CheckpointRecord | None = None) -> Traced:
+        """With every value readable here. Where the model spans hosts, every process must call this."""
         if state is None:
             state = self.present(Naming.AUTO)
+        spanning_shards.make_whole(state)
+        return self.with_state(state)
+
+    def with_state(self, state: CheckpointRecord) -> Traced:
         name_of = {tensor.key: tensor.name for tensor in state.tensors}
         if lost := self.program.weights.keys() - name_of.keys():
             raise BridgeError(f"the model no longer has {min(lost)!r}, which it had when it was traced. Trace it again")
@@ -85,7 +91,7 @@ class TraceRecord:
 def _retraced(
     retrace: Callable[[Sequence[np.ndarray]], Trace], state: CheckpointRecord, inputs: Sequence[np.ndarray]
 ) -> Traced:
-    return trace_record_of(retrace(inputs)).now(state)
+    return trace_record_of(retrace(inputs)).with_state(state)
 
 
 class Trace(Live):
@@ -102,7 +108,8 @@ class Trace(Live):
         return str(self).partition("\n")[0]
 
     def __str__(self) -> str:
-        nodes, rows = self._record.now().graph.nodes, dict[str, str]()
+        nodes = self._record.with_state(self._record.present(Naming.AUTO)).graph.nodes
+        rows: dict[str, str] = {}
         for node in sorted(nodes, key=lambda node: node.calls[0].result):
             parents = sorted({parent.layer for parent in node.summed_with or node.parents})
             role = f"{node.role.name.lower()} {dtypes.describe('', node.place.shape)}"
