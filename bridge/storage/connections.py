@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import os
 import threading
-from functools import lru_cache
 
+from bridge.storage import overlap
 from bridge.storage.bucket_client import BucketClient
 
 _VARIABLES = ("AWS_", "GOOGLE_", "CLOUDSDK_", "STORAGE_EMULATOR_HOST")
@@ -14,18 +14,33 @@ _FILES = {
     "AWS_CONFIG_FILE": "~/.aws/config",
     "GOOGLE_APPLICATION_CREDENTIALS": "~/.config/gcloud/application_default_credentials.json",
 }
-_locks: dict[int, threading.RLock] = {}  # by process, since a child may be forked while its parent holds one
+Settings = tuple[object, ...]
+_clients: dict[tuple[str, str], tuple[Settings, BucketClient]] = {}
+_locks: dict[int, threading.Lock] = {}  # by process, since a child may be forked while its parent holds one
 
 
 def client_of(scheme: str, bucket: str) -> BucketClient:
-    process = os.getpid()
-    with _locks.setdefault(process, threading.RLock()):
-        return _client(scheme, bucket, process, _settings())
+    """The caller's thread takes no lock, since a signal handler that saves may interrupt it."""
+    settings = _settings()
+    return _kept(scheme, bucket, settings) or overlap.result(overlap.start(lambda: _made(scheme, bucket, settings)))
 
 
-def _settings() -> tuple[object, ...]:
+def _kept(scheme: str, bucket: str, settings: Settings) -> BucketClient | None:
+    kept = _clients.get((scheme, bucket))
+    return kept[1] if kept and kept[0] == settings else None
+
+
+def _made(scheme: str, bucket: str, settings: Settings) -> BucketClient:
+    with _locks.setdefault(os.getpid(), threading.Lock()):
+        client = _kept(scheme, bucket, settings) or _new_client(scheme, bucket)
+        _clients[scheme, bucket] = (settings, client)
+        return client
+
+
+def _settings() -> Settings:
     """Clients renew temporary credentials by themselves, but read variables and files only once."""
-    settings: list[object] = [(name, os.environ.get(name)) for name in os.environ if name.startswith(_VARIABLES)]
+    settings: list[object] = [os.getpid()]  # a forked child must not share its parent's connections
+    settings += [(name, os.environ.get(name)) for name in os.environ if name.startswith(_VARIABLES)]
     for variable, default in _FILES.items():
         try:
             found = os.stat(os.path.expanduser(os.environ.get(variable, default)))
@@ -35,9 +50,7 @@ def _settings() -> tuple[object, ...]:
     return tuple(settings)
 
 
-@lru_cache(maxsize=16)
-def _client(scheme: str, bucket: str, process: int, settings: tuple[object, ...]) -> BucketClient:
-    """The last two are only the cache's key. A forked child must not share its parent's connections."""
+def _new_client(scheme: str, bucket: str) -> BucketClient:
     if scheme == "s3":
         from bridge.storage.s3_client import S3Client
 

@@ -10,6 +10,7 @@ import pytest
 
 import bridge
 from bridge.storage import bucket_upload
+from bridge.storage.connections import client_of
 from bridge.storage.paths import locate
 from tests.network import isolated
 from tests.storage.servers import DENIED, KEY, PROXY_PORT, SECRET, Server, hooked, requests_of, require_server
@@ -192,6 +193,13 @@ def what_a_killed_writer_left_can_be_found(server):
     assert not server.unfinished()
 
 
+def a_forked_child_has_connections_of_its_own(server):
+    parents = client_of("s3", "bucket")
+    if (child := os.fork()) == 0:
+        os._exit(client_of("s3", "bucket") is parents)
+    assert os.waitpid(child, 0)[1] == 0 and client_of("s3", "bucket") is parents
+
+
 def the_requester_pays(server):
     os.environ["AWS_REQUEST_PAYER"] = "requester"
     file = locate(f"{server.url}/paid")
@@ -233,6 +241,7 @@ def scenario_credentials(folder):
     run_checks(
         Server("s3").behind_proxy(),
         a_size_takes_one_request,
+        a_forked_child_has_connections_of_its_own,
         what_a_killed_writer_left_can_be_found,
         lambda server: profiles_and_rotated_keys_are_used(server, folder),
         lambda server: workload_identity_and_sso_are_used(server, folder),
