@@ -19,11 +19,11 @@ from bridge.core.errors import DamagedError
 from bridge.core.sources import ByteRange
 from bridge.storage import overlap
 from bridge.storage.allowance import Allowance, in_flight
+from bridge.storage.bucket_client import CONNECTIONS
 from bridge.storage.location import Location
 
 _SMALLEST_REQUEST, _LARGEST_REQUEST = 1 << 20, 4 << 20
 _REQUESTS_WANTED = 24  # in flight, where the allowance has room for so many
-_MOST_AHEAD = 48
 _GAP_BYTES = 32 << 10  # costs less to fetch and drop than another request does
 _REQUESTS_APART = 4  # bytes that are wanted further apart than this would hold their request's memory for too long
 
@@ -91,14 +91,18 @@ class ReadAhead:
             return None
 
     def _start_more(self) -> None:
-        while self._due and len(self._allowed) < _MOST_AHEAD:
+        while self._due:
             fetch = self._due[0]
             if fetch.answer is None and fetch.unread > 0:
-                if not self._allowance.try_take(fetch.stop - fetch.start):
+                if not self._allowance.try_take(self._cost(fetch)):
                     return
                 self._allowed.add(fetch)
                 self._start(fetch)
             self._due.popleft()
+
+    def _cost(self, fetch: _Fetch) -> int:
+        """A small request still takes a connection, so it counts for a connection's share."""
+        return max(fetch.stop - fetch.start, self._allowance.nbytes // CONNECTIONS)
 
     def _start(self, fetch: _Fetch) -> None:
         fetch.answer = overlap.start(partial(fetch.file.fetch, fetch.start, fetch.stop))
@@ -109,7 +113,7 @@ class ReadAhead:
             self._extra = None
         elif fetch in self._allowed:
             self._allowed.remove(fetch)
-            self._allowance.give_back(fetch.stop - fetch.start)
+            self._allowance.give_back(self._cost(fetch))
 
 
 _current: ContextVar[ReadAhead | None] = ContextVar("read_ahead", default=None)

@@ -152,6 +152,14 @@ def test_columns_of_long_rows_are_fetched_alone(bucket, tmp_path):
     assert cost.fetched == [MIB] * 4 and cost.round_trips == 1
 
 
+def test_small_requests_do_not_use_up_the_sockets(bucket, tmp_path):
+    values = {f"w{n}": np.full((4, 16384), n, np.float32) for n in range(150)}
+    checkpoint = bridge.open(stored(bucket, values, "safetensors", tmp_path))
+    with bucket.counting() as cost:
+        load(checkpoint, rows)
+    assert cost.requests == 150 and 64 <= max(map(len, cost.rounds)) <= 64 + 16, cost
+
+
 def test_rearranged_tensors_are_fetched_once(bucket, tmp_path):
     path = stored(bucket, LARGE, "orbax", tmp_path)
     checkpoint = bridge.open(path, rules=bridge.Rules([bridge.Rule("w{i}", transpose=[1, 0])]))
