@@ -58,7 +58,8 @@ def trace(tree: Any, *inputs: Any, call: Callable[..., Any] | None = None) -> Tr
     # The highest precision, since by default an accelerator multiplies float32 as if it were narrower.
     with jax.default_matmul_precision("highest"):
         jaxpr, result = jax.make_jaxpr(flat_call, return_shape=True)(*(_abstract(leaves[at]) for at in traced))
-    program, arguments = Program(Engine("JAX", _float32_equations.put, _private.without_mesh)), []
+    program = Program(Engine("JAX", _float32_equations.put, _private.without_mesh))
+    arguments = []
     for position in traced:
         arguments.append(value := program.value(tuple(leaves[position].shape)))
         if position >= len(state.leaves):

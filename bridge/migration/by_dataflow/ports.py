@@ -81,7 +81,9 @@ def laid_out_as(array: np.ndarray, shape: Shape) -> np.ndarray | None:
     """With channels moved between first and last, or axes of size one added or dropped, if that gives the shape."""
     if [size for size in array.shape if size != 1] == [size for size in shape if size != 1]:
         return array.reshape(shape)
-    for start in (1, 0) if array.ndim == len(shape) > 1 else ():
+    if array.ndim != len(shape) or array.ndim < 2:
+        return None
+    for start in (1, 0):
         for moved in (np.moveaxis(array, start, -1), np.moveaxis(array, -1, start)):
             if moved.shape == shape:
                 return moved

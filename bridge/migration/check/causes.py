@@ -227,7 +227,8 @@ class Explainer:
         return "the same features come in another order, as after another reshape, transpose or split"
 
     def _padding(self) -> str:
-        convolutions, totals = self._convolutions(), []
+        convolutions = self._convolutions()
+        totals = []
         for side, stretch in enumerate(self.stretches):
             paddings = [op.padding for op in stretch.ops if isinstance(op, WindowOp)]
             totals.append(_total([*paddings, convolutions[side].padding] if len(convolutions) == 2 else paddings))

@@ -31,7 +31,9 @@ class _FaultError(Exception):
     """Ends an examination with its verdict."""
 
     def __init__(self, summary: str, rows: Sequence[Row] = (), point: Point | None = None) -> None:
-        self.summary, self.rows, self.point = summary, rows, point
+        self.summary = summary
+        self.rows = rows
+        self.point = point
 
 
 class Examination:
@@ -174,7 +176,9 @@ class Examination:
             raise _FaultError(f"{self.pair.sides[0]} lacks an output. Return the same outputs from both calls:")
 
     def _require_same_settings(self) -> None:
-        for point in self.points if self.rtol is None else ():
+        if self.rtol is not None:
+            return
+        for point in self.points:
             ours, theirs = causes.stretches_before(self.pair, point)
             found = list(stretches.settings_differences(ours, theirs, self.pair.sides))
             if point in self._discrete:
@@ -188,8 +192,7 @@ class Examination:
             return
         for point in self.points:
             both = causes.stretches_before(self.pair, point)
-            read = [{value for op in stretch.ops for value in op.inputs} for stretch in both]
-            is_open = any(bound.value in read[side] for side, bound in unreached)
+            is_open = any(bound.value in both[side].operands for side, bound in unreached)
             if is_open and (cause := stretches.clip_difference(*both, self.pair.sides)):
                 raise self._unseen_fault(point, cause)
 
@@ -202,8 +205,8 @@ class Examination:
 
     def _require_tight_layers(self, probes: bool) -> None:
         """A chaotic model blows up its own rounding until anything would pass. Smaller weights calm it."""
-        for factor in _CALMING_FACTORS if probes else ():
-            if self._loose_layers() and (probe := self.plan.scaled_kernels(factor)):
+        for factor in _CALMING_FACTORS:
+            if probes and self._loose_layers() and (probe := self.plan.scaled_kernels(factor)):
                 self._try_group(ProbeGroup("smaller weights", [probe]))
         if loose := self._loose_layers():
             names = some([node.layer for node in loose])
@@ -242,7 +245,7 @@ class Examination:
             yield "precision", f"{sides[0]} uses {ours} and {sides[1]} {theirs}; both were run in float32"
         elif ours != "float32":
             yield "precision", f"both use {ours}, and were run in float32"
-        if self.pair.weights.is_rounded:
+        if self.pair.weights.rounded:
             yield "precision", "one side holds weights in a narrower type; both were run on the same values"
         if self.pair.inputs.were_replaced:
             yield "the input", "was all one number, so random values took its place"

@@ -106,7 +106,8 @@ class InputProber:
         choice: int = 0,
     ) -> Probe:
         """`choice` picks among the numbers that an input is compared with."""
-        padded, masked = list(arrays), []
+        padded = list(arrays)
+        masked = []
         for position in sequences:
             array, kind = arrays[position], self.kinds[position]
             if kind is InputKind.LENGTHS:
@@ -118,7 +119,8 @@ class InputProber:
                 padded[position] = np.full_like(array, self._kept(position))
                 np.moveaxis(padded[position], axis, 1)[padding] = not self._kept(position)
             else:
-                padding, special = pattern(*array.shape[:2]), self.special[position] or [0]
+                padding = pattern(*array.shape[:2])
+                special = self.special[position] or [0]
                 padded[position] = self._unpadded(position, array).copy()
                 padded[position][padding] = special[min(choice, len(special) - 1)]
             if self._both_mask(position):
@@ -198,7 +200,8 @@ class InputProber:
 
     def _cost(self, length: int) -> float:
         """About how many elements a run would compute at this length, with the traced batch."""
-        graph, traced = self.graphs[0], max(self.lengths, default=1)
+        graph = self.graphs[0]
+        traced = max(self.lengths, default=1)
         total = 0.0
         for op in graph.program.ops:
             shape = graph.program.shapes[op.output] or ()
@@ -241,8 +244,10 @@ class InputProber:
     def _grown(self, batch: int, sizes: dict[int, int]) -> Probe:
         arrays = []
         for position, array in enumerate(self.arrays):
-            kind, shape = self.kinds[position], list(array.shape)
-            for axis in range(1, array.ndim) if kind is InputKind.MASK else self.length_axes[position]:
+            kind = self.kinds[position]
+            shape = list(array.shape)
+            axes = range(1, array.ndim) if kind is InputKind.MASK else self.length_axes[position]
+            for axis in axes:
                 shape[axis] = sizes.get(shape[axis], shape[axis])
             if array.ndim and shape[0] == self.batch:
                 shape[0] = batch

@@ -78,7 +78,9 @@ def _over_an_axis(before: np.ndarray, after: np.ndarray) -> str:
 
 def pooling(before: np.ndarray, after: np.ndarray) -> str:
     """The name of the way in which all the positions of one array become the other."""
-    for name, pooled in _poolings(before) if before.ndim > 2 and before.size > after.size else ():
+    if before.ndim < 3 or before.size <= after.size:
+        return ""
+    for name, pooled in _poolings(before):
         if pooled.size == after.size and distance(pooled.ravel(), after.ravel()) <= 4 * _SAME:
             return name
     return ""

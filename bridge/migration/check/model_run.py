@@ -155,7 +155,8 @@ class _Watcher:
         if change is not None:
             array = change(array)
         for paired, call in self._calls.get(value, ()):
-            node, rows = self._kernels[paired], as_rows(array, call.output_axes)
+            node = self._kernels[paired]
+            rows = as_rows(array, call.output_axes)
             self._rows[paired].append(rows if node.columns is None else rows[:, node.columns])
             if len(self._rows[paired]) == len(node.calls):
                 self.summaries[paired] = RowSummary.of(np.concatenate(self._rows.pop(paired)))

@@ -23,7 +23,7 @@ class PairedWeights:
     def __init__(self, structure: Structure, source: Weights, target: Weights) -> None:
         self.structure = structure
         self.arrays = (_widened(source), _widened(target))
-        self.is_rounded = False  # whether the target stores any weight less exactly than the source
+        self.rounded: set[str] = set()  # the target's tensors that differed from the source's only by rounding
         self._nodes_in: dict[tuple[int, str], list[Node]] = defaultdict(list)
         self._side_of: dict[Node, int] = {}
         for side, graph in enumerate((structure.source, structure.target)):
@@ -56,9 +56,10 @@ class PairedWeights:
             if self.structure.source.perspective.sorts_halves and node.attends_as in ("query", "key"):
                 cause = "the rotary embedding has interleaved pairs on one side, and halves on the other"
             return f"{name} has the right values in the wrong order: {cause}"
-        for other in self.structure.source.nodes if np.ptp(theirs) else ():
+        is_varied = np.ptp(theirs) > 0
+        for other in self.structure.source.nodes:
             is_alike = other.place.size == theirs.size and other not in match.sources
-            if is_alike and distance(self._values(other), theirs) <= _SAME:
+            if is_varied and is_alike and distance(self._values(other), theirs) <= _SAME:
                 return f"{name} has the values of {other.place.tensor}: the layers are swapped"
         return f"{name} has other values than {source_name}"
 
@@ -81,11 +82,11 @@ class PairedWeights:
         if ours.shape != theirs.shape or not 0 < distance(ours, theirs) <= unit * len(match.nodes) / 2:
             return
         name = match.targets[0].place.tensor
-        if self.arrays[1][name].base is not None or not self.arrays[1][name].flags.writeable:
-            self.arrays[1][name] = self.arrays[1][name].copy()
+        if name not in self.rounded:
+            self.arrays[1][name] = self.arrays[1][name].copy()  # it may be the live model's own
+            self.rounded.add(name)
         view = match.place_of(match.targets[0]).view(self.arrays[1][name])
         view += (ours - theirs).reshape(view.shape)
-        self.is_rounded = True
 
     def _total(self, nodes: Sequence[Node]) -> np.ndarray:
         """Several nodes in one match are biases that are added up."""

@@ -57,13 +57,14 @@ class ProbePlan:
         can_pad = prober is not None and min(prober.lengths, default=0) >= _SHORTEST_TO_PAD
         if prober is not None:
             yield from prober.other_ids()
-            yield from prober.padded(prober.arrays) if can_pad else ()
+            if can_pad:
+                yield from prober.padded(prober.arrays)
             if magnified := list(filter(None, map(prober.magnified, _INPUT_FACTORS))):
                 yield ProbeGroup("larger inputs", magnified)
         if self.pair.partner:
             yield ProbeGroup("larger weights", filter(None, map(self.scaled_kernels, _KERNEL_FACTORS)))
         if unreached := self.unreached():
-            aimed = [self._aimed(unreached), self._aimed(unreached[:1])]
+            aimed = [self._aimed(unreached, are_all=True), self._aimed(unreached[:1], are_all=False)]
             yield ProbeGroup("values past the bounds in the traces", filter(None, aimed))
         if prober is not None and prober.batch:
             yield from self._larger(prober, is_padded=can_pad)
@@ -89,7 +90,7 @@ class ProbePlan:
                 found.update(self.pair.weights.scaled_together(node))
         return found
 
-    def _aimed(self, bounds: Sequence[tuple[int, Bound]]) -> Probe | None:
+    def _aimed(self, bounds: Sequence[tuple[int, Bound]], are_all: bool) -> Probe | None:
         """With the weights just before each bound, or else the inputs, as much larger as it takes."""
         factors: dict[tuple[int, str], float] = {}
         input_factor = 1.0
@@ -107,4 +108,4 @@ class ProbePlan:
         if probe is None and not factors:
             return None
         name = "values that pass the bounds in the traces"
-        return replace(probe or Probe(""), name=name, factors=factors, is_magnified=True, is_aimed=True)
+        return replace(probe or Probe(""), name=name, factors=factors, is_magnified=True, is_aimed=are_all)

@@ -18,7 +18,7 @@ class Probe:
     factors: Mapping[tuple[int, str], float] = field(default_factory=dict)  # for weights, by their side and name
     is_given: bool = False  # by the caller
     is_magnified: bool = False
-    is_aimed: bool = False  # at the bounds in the traces
+    is_aimed: bool = False  # at every bound in the traces that no value has passed
     is_padded: bool = False
     is_retraced: bool = False  # even at the traced shapes, since a model takes another branch
     padding: Sequence[np.ndarray] = ()  # for each length of sequence, the positions that both models mask

@@ -53,6 +53,10 @@ class Stretch:
                     due.append(value)
         return list(ops.values())
 
+    @cached_property
+    def operands(self) -> set[Value]:
+        return {value for op in self.ops for value in op.inputs}
+
     @property
     def layers(self) -> list[Node]:
         return [node for op in self.ops for node in self.graph.starting_at(op.output)]

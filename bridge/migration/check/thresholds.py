@@ -71,7 +71,9 @@ def bounds(graph: LayerGraph) -> list[Bound]:
     computed = upstream(program, [port.value for port in program.outputs], (GatherOp,))
     found = []
     for op in program.ops:
-        for limit in limits_of(graph, op) if op.output in computed else ():
+        if op.output not in computed:
+            continue
+        for limit in limits_of(graph, op):
             value = next(value for value in op.inputs if graph.has_data(value))
             while value not in real and value in program.op_of:  # one of the framework's operations is several of ours
                 value = program.op_of[value].inputs[0]
@@ -99,8 +101,12 @@ def nearest_factors(graph: LayerGraph, value: Value) -> list[Node]:
 
 def lengths(graphs: Sequence[LayerGraph]) -> list[int]:
     """Whole numbers that may be a window or a capacity, in order. The sizes of axes are left out."""
-    numbers = {abs(number) for graph in graphs for number in _numbers_about_positions(graph)}
-    sizes = {size for graph in graphs for shape in graph.program.shapes for size in shape or ()}
+    numbers: set[float] = set()
+    sizes: set[int] = set()
+    for graph in graphs:
+        numbers.update(map(abs, _numbers_about_positions(graph)))
+        for shape in graph.program.shapes:
+            sizes.update(shape or ())
     return sorted(int(number) for number in numbers - sizes if 1 < number < SMALLEST_MASK and number.is_integer())
 
 
