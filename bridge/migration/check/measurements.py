@@ -33,7 +33,8 @@ class Strictness(NamedTuple):
 
 # Probes look for gross faults, on values that saturate functions and lengths that multiply the rounding of an angle.
 _FOR_GIVEN_INPUTS, _FOR_PROBES = Strictness(8, 0), Strictness(64, 1)
-_MOST_NUDGES = 6  # a column with one row may sit out a nudge by chance, but not all of these
+_MOST_NUDGES = 12  # of the sides in turn. A column with one row may sit out a nudge by chance, but not all
+_NUDGES_TO_BE_SURE = 4  # of a difference that is far past what is allowed
 _BEYOND_CHANCE = 1000
 _GROSS = 0.01
 _LARGEST_RESULT = 1e15  # its square must not overflow
@@ -57,7 +58,7 @@ class Measurement:
         for count in range(_MOST_NUDGES):
             if not self._needs_nudge(count):
                 break
-            self._measure_noise(seed=count)
+            self._measure_noise(side=count % 2, seed=count)
             self._judge()
 
     @property
@@ -125,25 +126,30 @@ class Measurement:
         unexplained = [gap for gap in (*self.layers.values(), *self.outputs.values()) if gap.fits and not gap.agrees]
         if count == 0:
             return self.probe.is_given or bool(unexplained)
-        if any(gap.excess > _BEYOND_CHANCE and gap.allowed for gap in self.outputs.values()):
+        if count == 1:
+            return bool(unexplained)
+        is_gross = any(gap.allowed and gap.excess > _BEYOND_CHANCE for gap in self.outputs.values())
+        if is_gross and count >= _NUDGES_TO_BE_SURE:
             return False
-        return any(gap.excess < _BEYOND_CHANCE or not gap.allowed for gap in unexplained)
+        if any(not gap.agrees for gap in self.outputs.values() if gap.fits):
+            return True
+        return any(gap.excess < _BEYOND_CHANCE for gap in unexplained)
 
-    def _measure_noise(self, seed: int) -> None:
-        for side, model in enumerate(self.models):
-            if self.pair.draws[side]:
-                continue  # dropout would pass for rounding
-            spared = _narrow_scalars(self.models[1 - side])
-            with self.pair.refusal_by(side):
-                nudged = model.results(Nudge(2 * seed + side, self.strictness.margin, spared))
-            for node, noise in self._layer_noise.items():
-                moved = self.results[side].layers[node].distance(nudged.layers[node])
-                if moved is not None and np.isfinite(moved):
-                    self._layer_noise[node] = max(noise, moved)
-            for port, difference in self.differences.items():
-                before, after = self._output(self.results[side], side, port), self._output(nudged, side, port)
-                if difference is not None and before is not None and after is not None and before.shape == after.shape:
-                    difference.add_noise(before, after)
+    def _measure_noise(self, side: int, seed: int) -> None:
+        if self.pair.draws[side]:
+            return  # dropout would pass for rounding
+        spared = _narrow_scalars(self.models[1 - side])
+        with self.pair.refusal_by(side):
+            nudged = self.models[side].results(Nudge(seed, self.strictness.margin, spared))
+        for node, noise in self._layer_noise.items():
+            moved = self.results[side].layers[node].distance(nudged.layers[node])
+            if moved is not None and np.isfinite(moved):
+                self._layer_noise[node] = max(noise, moved)
+        for port, difference in self.differences.items():
+            before = self._output(self.results[side], side, port)
+            after = self._output(nudged, side, port)
+            if difference is not None and before is not None and after is not None:
+                difference.add_noise(before, after)
 
     # Comparing
 

@@ -50,7 +50,9 @@ class Nudge:
     def __call__(self, array: np.ndarray, size: float = _NUDGE) -> np.ndarray:
         start = self._random.integers(_PATTERN_LENGTH)
         factors = 1 + np.float32(size) * self._pattern[start : start + min(array.size, _PATTERN_LENGTH)]
-        return np.asarray(array * np.resize(factors, array.shape), array.dtype)
+        nudged = np.tile(factors.astype(array.dtype), array.size // _PATTERN_LENGTH + 1)[: array.size]
+        nudged *= array.ravel()
+        return nudged.reshape(array.shape)
 
     def of_narrow_constant(self, array: np.ndarray, unit: float) -> np.ndarray:
         """A constant that was written in bfloat16 stays rounded in float32, unless it is a number like 0.75 or 7."""
