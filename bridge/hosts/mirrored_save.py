@@ -6,13 +6,14 @@ the first writes its own copy whole, and the others return what came of that.
 
 from __future__ import annotations
 
+import math
 from collections import Counter
 from dataclasses import asdict, dataclass
 from functools import partial
 from typing import Any
 
 from bridge.core.checkpoint import CheckpointRecord
-from bridge.core.errors import BridgeError
+from bridge.core.errors import BridgeError, FormatError
 from bridge.core.report import Report
 from bridge.hosts import channel, save_identity
 from bridge.hosts.channel import Channel, HostGroup, Runtime
@@ -53,7 +54,7 @@ class MirroredSaver(Saver):
                 group.send("committed", writer, outcome)
             else:
                 outcome = channel.value_of(group.receive("committed", writer), writer)
-        if writer != self.runtime.rank and _modified(locate(outcome["destination"])) != outcome["modified"]:
+        if writer != self.runtime.rank and not _is_in_view(request, outcome):
             outcome = _written(checkpoint, request, turn)  # the path is on another machine's own disk
         turn.note_saved(SavedPlace(*outcome["place"]))
         return Report(**{name: _as_tuples(value) for name, value in outcome["report"].items()})
@@ -64,24 +65,28 @@ def _written(checkpoint: CheckpointRecord, request: SaveRequest, turn: PendingSa
     output, order = request.output(checkpoint)
     commit = OrderedCommit(turn, request, output, order)
     report = live_save.write_alone(commit)
-    destination = locate(commit.place.url) / commit.place.item if commit.place.item else order.destination
-    return {
-        "report": asdict(report),
-        "place": commit.place,
-        "destination": destination.url,
-        "modified": _modified(destination),
-    }
+    opens_as = order.destination / order.item if order.item else order.destination
+    if request.max_shard_size is not None:
+        opens_as = opens_as.parent
+    return {"report": asdict(report), "place": commit.place, "opens as": opens_as.url, "written": _written_at(opens_as)}
 
 
-def _modified(destination: Location) -> float | None:
-    """When a local checkpoint was written, by which a worker tells whether it sees the same one as another."""
-    if destination.remote:
-        return None
+def _is_in_view(request: SaveRequest, outcome: dict[str, Any]) -> bool:
+    """Whether this worker sees what another wrote, or a later save that has replaced or pruned it."""
+    places = [locate(outcome["opens as"]), request.path]
+    return any(_written_at(place) >= outcome["written"] for place in places)
+
+
+def _written_at(path: Location) -> float:
+    if path.remote:
+        return 0  # a bucket is the same for all
     try:
-        footprint = opener.opened(destination.url, ReadOptions.of({})).footprint
-    except BridgeError:
-        return None
-    return max(locate(url).modified() for url in footprint)
+        files = opener.opened(path.url, ReadOptions.of({})).footprint[1:]
+    except FormatError:
+        return -math.inf
+    except BridgeError:  # it is being replaced
+        return math.inf
+    return max(locate(url).modified() for url in files)
 
 
 def _as_tuples(value: Any) -> Any:
