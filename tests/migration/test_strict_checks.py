@@ -92,6 +92,12 @@ def test_precision_is_reported_and_is_no_fault():
     assert bridge.check(in_half, after_kernel(jnp.tanh), probes=False).error < 1e-6
 
 
+def test_a_live_weight_is_not_unrounded():
+    own = W.copy()
+    assert bridge.check(after_kernel(jnp.tanh, w=W.astype(jnp.bfloat16)), after_kernel(jnp.tanh, w=own), probes=False)
+    assert (own == W).all()
+
+
 def test_tensor_float_32_is_off_only_while_a_check_runs():
     old, switch = in_tf(tf.tanh), tf.config.experimental.enable_tensor_float_32_execution
     with mock.patch.object(tf.config.experimental, "enable_tensor_float_32_execution", wraps=switch) as spy:
@@ -113,6 +119,18 @@ def test_examples_and_probes_reach_what_the_traced_input_does_not():
     assert "on inputs of the shape (5, 4)" in str(bridge.check(old, new))
     with pytest.warns(bridge.BridgeWarning, match=r"on inputs\[1\]"):
         bridge.suggest(old, like=new, inputs=[(-X,), (normal(5, 4),)], probes=False)
+
+
+def test_what_both_models_mask_may_differ():
+    def trace(at_padding):
+        def call(p, ids):
+            return at_padding(p["table"][ids] @ p["w"], ids[..., None] == 0)
+
+        return bridge.jax.trace({"table": normal(16, 4), "w": W}, IDS, call=call)
+
+    zeroed = trace(lambda h, is_padding: jnp.where(is_padding, 0, h))
+    assert bridge.check(zeroed, trace(lambda h, is_padding: h + is_padding)).ok
+    assert "on inputs padded at the end" in str(bridge.check(zeroed, trace(lambda h, is_padding: h)))
 
 
 @pytest.mark.parametrize(

@@ -74,10 +74,17 @@ class Measurement:
     def first_fault(self) -> Point | None:
         """A layer if one is to blame, else an output."""
         output = next((port for port, gap in self.outputs.items() if not gap.agrees), None)
-        for node in self._harmful_layers():
-            if output is not None or not self._has_padded_rows(node):
-                return node
-        return output
+        layers = [node for node in self._harmful_layers() if output is not None or not self._has_padded_rows(node)]
+        if not layers:
+            return output
+        # A cell's recurrent kernel may run first, and yet differ only because the kernel of its input does.
+        first = layers[0]
+        if len(first.calls) > 1 and first.calls[1].data is not None:
+            feeding = self.pair.graphs[0].frontiers.get(first.calls[1].data, frozenset())
+            for node in layers:
+                if node in feeding and node.parents and node.parents.isdisjoint(layers) and not first.parents:
+                    return node
+        return first
 
     def is_mended(self, point: Point, side: int, amendments: Amendments) -> bool:
         """Whether the models agree at a point once some values of one are replaced. That confirms a cause."""
