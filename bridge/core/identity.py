@@ -26,7 +26,7 @@ class WeightIdentity(NamedTuple):
     layers: tuple[LayerPath, ...] = ()  # as deep as is known. A shared layer has several
     order: int | None = None  # among the weights there
     listed: ListOrder = ListOrder.AS_BUILT
-    is_frozen: bool = False
+    is_frozen: bool | None = None  # only a live model tells
     is_named: bool = True  # if not, its reader made `variable` up
     automatic: tuple[str, ...] = ()  # the names in `variable` that are numbered in order of creation, without numbers
     is_drafted: bool = False  # rules carried it here

@@ -115,7 +115,7 @@ def _identity(fields: Mapping[str, Any]) -> WeightIdentity:
         layers=tuple(map(tuple, fields.get("layers", ()))),
         order=fields.get("order"),
         listed=ListOrder(fields.get("listed", "")),
-        is_frozen=fields.get("is_frozen", False),
+        is_frozen=fields.get("is_frozen"),
         is_named=fields.get("is_named", True),
         automatic=tuple(fields.get("automatic", ())),
     )

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from collections import defaultdict
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from functools import lru_cache
 
 from bridge.core.identity import NTH_LAYER, LayerPath, ListOrder, WeightIdentity
@@ -34,6 +34,12 @@ def _is_built_in(name: str) -> bool:
 
 def classes_in(config: LayerConfig | None) -> set[str]:
     return {snake_case(layer.kind) for layer in config.walk()} if config else set()
+
+
+def likely_classes(variables: Iterable[str]) -> set[str]:
+    """Where a file has no classes, Keras's numbering shows those of custom layers: `gain`, then `gain_1`."""
+    layers = {layer for variable in variables for layer in variable.split("/")[:-1]}
+    return {layer for layer in layers if f"{layer}_1" in layers}
 
 
 def member(kind: str, number: int) -> str:

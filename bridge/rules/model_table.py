@@ -96,7 +96,7 @@ def _row(weight: KnownWeight) -> Row:
         "layers": " ".join(map(_layer_text, identity.layers)),
         "order": "" if identity.order is None else str(identity.order),
         "listed": str(identity.listed),
-        "frozen": "yes" if identity.is_frozen else "",
+        "frozen": {True: "yes", False: "no", None: ""}[identity.is_frozen],
         "named": "" if identity.is_named else "no",
     }
 
@@ -111,7 +111,7 @@ def _weight(row: Row, automatic: tuple[str, ...]) -> KnownWeight:
         layers=tuple(map(_layer_path, row.get("layers", "").split())),
         order=int(row["order"]) if row.get("order") else None,
         listed=ListOrder(row.get("listed", "")),
-        is_frozen=row.get("frozen") == "yes",
+        is_frozen={"yes": True, "no": False}.get(row.get("frozen", "")),
         is_named=row.get("named") != "no",
         automatic=automatic,
         is_drafted=True,

@@ -57,10 +57,13 @@ def by_layers(ours: Sequence[KnownWeight], theirs: Sequence[KnownWeight], automa
             by_frozen_order += inside.by_frozen_order
     if our_layers.keys() != their_layers.keys():
         return [pair for pair in pairs if have_one_name(*pair)]
-    # Another choice of frozen layers changes such an order. If nothing else shows that the layers were made in another
-    # order, that may be what happened, and their numbers would be right.
+    if not by_frozen_order:
+        return pairs
+    doubtful = set(by_frozen_order)
     renumbered = _out_of_creation_order(pairs, automatic)
-    if renumbered <= set(by_frozen_order):
+    if renumbered and any(one.identity.is_frozen is other.identity.is_frozen is None for one, other in doubtful):
+        return [pair for pair in pairs if pair not in doubtful]  # neither side says which layers were frozen
+    if renumbered <= doubtful:  # nothing else shows another order of building, so other layers may have been frozen
         return [pair for pair in pairs if pair not in renumbered]
     return pairs
 
@@ -113,12 +116,19 @@ class _LayerPair:
         for ending in endings:
             self._pair_like_names(self._left(ours), self._left(theirs), ending)
         left = self._left(ours), self._left(theirs)
-        if self.is_order_disproved:
+        if self.is_order_disproved or self._is_listed_otherwise():
             doubtful = set(self.by_frozen_order)
             self.pairs = [pair for pair in self.pairs if pair not in doubtful]
         elif shapes_of(left[0]) == shapes_of(left[1]):  # what a file only numbers, as a custom layer's own weights
             self._pair_single(*left, lambda weight: (without_numbers(weight.scope, automatic), weight.shape))
             self._pair_single(self._left(ours), self._left(theirs), lambda weight: weight.shape)
+
+    def _is_listed_otherwise(self) -> bool:
+        """Whether weights of different names, too, are in another order, as after freezing other layers."""
+        if not self.by_frozen_order or not self.is_frozen_last:
+            return False
+        partner = dict(self.pairs)
+        return [partner[weight] for weight in self._in_order(list(partner))] != self._in_order(list(partner.values()))
 
     def _left(self, weights: list[KnownWeight]) -> list[KnownWeight]:
         taken = {weight for pair in self.pairs for weight in pair}
@@ -160,7 +170,7 @@ class _LayerPair:
         ranks = {}
         for weight in weights:
             first = min(layer for layer in weight.identity.layers if layer[: len(self.layer)] == self.layer)
-            is_last = self.is_frozen_last and weight.identity.is_frozen
+            is_last = self.is_frozen_last and bool(weight.identity.is_frozen)
             ranks[weight] = (is_last, first, weight.identity.order or 0)
         in_layer = grouped(weights, lambda weight: ranks[weight][1])
         for weight in weights:

@@ -122,7 +122,7 @@ def candidates(source: CheckpointRecord, target: CheckpointRecord) -> dict[Tenso
 
 def _doubt_about(tensors: list[TensorRecord]) -> str:
     names = sorted(tensor.name for tensor in tensors)
-    found = f"matches both {' and '.join(names)}" if len(names) > 1 else f"may not be {names[0]}"
+    found = f"matches both {' and '.join(names[:2])}" if len(names) > 1 else f"may not be {names[0]}"
     return f"{found}: neither names nor positions settle it   (use the model as it was built, or rename with a rule)"
 
 

@@ -16,7 +16,7 @@ from bridge.rules import position_pairs
 from bridge.rules.known_weights import KnownWeight, Pair, grouped, shapes_of, stem, without_numbers
 from bridge.rules.model_pairs import ModelPair, models_in_common
 
-_MOST_DOUBTS = 4  # for one weight; the rest would only lengthen the error
+_FEW = 4
 
 
 @dataclass
@@ -172,8 +172,12 @@ class _WeightPairer:
             # One of these may have our name as an alias, with an outer scope more or less.
             related = [weight for other in theirs if _is_scoped_alike(family, other) for weight in theirs[other]]
             if len(ours) > 1 or len(related) > 1:
-                others = self._left(related)[:_MOST_DOUBTS]
-                self.found.doubts += [pair for pair in product(self._left(ours), others) if _both_claim(*pair)]
+                self.found.doubts += filter(_both_claim, _each_with_a_few(self._left(ours), self._left(related)))
+
+
+def _each_with_a_few(ours: Sequence[KnownWeight], theirs: Sequence[KnownWeight]) -> list[Pair]:
+    """Every weight of both sides is in a pair. All the pairs would only lengthen an error."""
+    return [*product(ours, theirs[:_FEW]), *product(ours[:1], theirs[_FEW:])]
 
 
 def _is_scoped_alike(name: str, other: str) -> bool:
@@ -184,8 +188,9 @@ def _place_of(weight: KnownWeight) -> WeightIdentity:
     return weight.identity._replace(automatic=(), is_drafted=False)
 
 
-def _both_claim(ours: KnownWeight, theirs: KnownWeight) -> bool:
+def _both_claim(pair: Pair) -> bool:
     """Against a plain tree, and with no rules, the user has asked for names."""
+    ours, theirs = pair
     return ours.identity.is_drafted or theirs.identity.is_in_a_model or not ours.identity.is_named
 
 

@@ -123,7 +123,8 @@ def _name_weights(
 
 
 def _give_identities(layers: Mapping[str, Sequence[Named]], config: LayerConfig | None) -> None:
-    classes = layer_positions.classes_in(config)
+    names = (entry.name for listed in layers.values() for _, entry in listed)
+    classes = layer_positions.classes_in(config) | layer_positions.likely_classes(names)
     configs = {layer.name: layer for layer in config.layers} if config else {}
     with_weights = [layer for layer, listed in layers.items() if listed]
     for number, layer in enumerate(with_weights, 1):

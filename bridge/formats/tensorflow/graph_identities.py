@@ -33,11 +33,12 @@ def identities(nodes: Sequence[ObjectNode], names: Mapping[int, str]) -> dict[in
             if at in names:
                 found[at] = WeightIdentity(names[at], outside[model], path, layers=tuple(layers.get(at, [(0,)])))
     exported = graph.exported()
+    classes = layer_positions.likely_classes(names.values())
     for at, identity in found.items():
         if at in exported and not identity.path:
             identity = identity._replace(layers=((),), order=exported[at])
         if identity.path or identity.layers:  # in TF1, a name is all the identity that a variable has
-            found[at] = identity._replace(automatic=layer_positions.automatic_in(identity.variable))
+            found[at] = identity._replace(automatic=layer_positions.automatic_in(identity.variable, classes))
     return found
 
 
