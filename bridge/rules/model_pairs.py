@@ -6,7 +6,7 @@ from collections import Counter, defaultdict
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
-from bridge.rules.known_weights import KnownWeight, grouped
+from bridge.rules.known_weights import KnownWeight, grouped, shapes_of
 from bridge.rules.slot_trees import under
 
 
@@ -88,6 +88,6 @@ def _by_names_or_shapes(
         yield from (ModelPair(ours[model], theirs[model]) for model in sorted(common))
     elif 1 in (len(ours), len(theirs)):
         every = [ModelPair(one, other) for one in ours.values() for other in theirs.values()]
-        alike = [pair for pair in every if {w.shape for w in pair.ours} == {w.shape for w in pair.theirs}]
+        alike = [pair for pair in every if set(shapes_of(pair.ours)) == set(shapes_of(pair.theirs))]
         if len(alike) == 1:
             yield alike[0]

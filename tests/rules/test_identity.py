@@ -434,6 +434,13 @@ def test_layers_that_were_frozen_after_compiling_do_not_get_each_others_slots(tm
     assert not [name for name in bridge.open(tmp_path / "m.keras") if name.startswith("optimizer/m/")]
 
 
+def test_that_a_nameless_optimizer_is_adam_is_an_assumption(tmp_path):
+    with_slots(chain(tf_keras), tf_keras.optimizers.Adamax()).save_weights(str(tmp_path / "m.weights.h5"))
+    like = {"params": PARAMS, "opt_state": optax.adam(1e-3).init(PARAMS)}
+    rules = bridge.suggest(tmp_path / "m.weights.h5", like=like, pairs={"dense": "params/p", "dense_1": "params/q"})
+    assert any("taken for Adam" in guess for guess in rules.assumed)
+
+
 def test_the_table_of_a_deep_model_is_a_few_lines():
     blocks = [keras.layers.Dense(4) for _ in range(30)]
     rules = bridge.suggest(keras.Sequential([keras.Input((4,)), *blocks]), like={"w": np.ones(1)})

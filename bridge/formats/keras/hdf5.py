@@ -41,7 +41,8 @@ class Contents:
     def texts(self, group: str, attribute: str) -> list[str]:
         """Keras splits a long list among `name0`, `name1` and so on."""
         own = self.groups.get(group, {})
-        found, number = list(own.get(attribute, ())), 0
+        found = list(own.get(attribute, ()))
+        number = 0
         while attribute not in own and f"{attribute}{number}" in own:
             found += own[f"{attribute}{number}"]
             number += 1
