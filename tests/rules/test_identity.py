@@ -125,7 +125,8 @@ def files_of(model, library, folder):
 
 
 def traced(model, params, apply, **options):
-    rules = bridge.suggest(bridge.tf.trace(model, X, **options), like=bridge.jax.trace(params, X, call=apply))
+    old = bridge.tf.trace(model, X, **options)
+    rules = bridge.suggest(old, like=bridge.jax.trace(params, X, call=apply), probes=False)
     assert rules.check.ok
     return bridge.Rules.from_toml(rules.to_toml())
 
