@@ -31,6 +31,7 @@ _DRIFTS = (
     "optax.chain(optax.scale_by_learning_rate(schedule), optax.trace(momentum)) does exactly what Keras does"
 )
 _ONE_SIDED = "only the {} has slots for this, so it may be frozen on one side and trained on the other"
+_UNNAMED = "the file does not name its optimizer, which is taken for Adam, though Adamax and others have two slots too"
 _FROZEN = "it is frozen in Keras, and nothing shows that the other side's optimizer leaves it alone"
 
 
@@ -57,6 +58,7 @@ def draft(source: Side, target: Side, given: Sequence[SlotRule], is_wanted: bool
         drafter.draft()
         drafter.leave_spare_slots()
         _doubt_frozen_layers(source, target, found)
+        _doubt_unnamed_optimizers([*_states(source), *_states(target)], found)
         _note_settings(source, target, found)
         return
     if is_wanted:
@@ -88,6 +90,15 @@ def _doubt_frozen_layers(source: Side, target: Side, found: Correspondence) -> N
         for layer in side.layers:
             if layer.settings.get("trainable") is False and any(map(settled.get, layer.tensor_names)):
                 found.assume(_FROZEN, layer.name)
+
+
+def _doubt_unnamed_optimizers(states: Sequence[State], found: Correspondence) -> None:
+    """A file that records no names has none for its optimizer either. Its slots are called after Adam's."""
+    for state in states:
+        weights = (state.checkpoint.by_name.get(name) for name in state.weights)
+        is_nameless = any(weight and weight.identity and not weight.identity.is_named for weight in weights)
+        if is_nameless and not state.label and {tree.slot for tree in state.trees} == {"m", "v"}:
+            found.assume(_UNNAMED, state.trees[0].owner)
 
 
 def _note_settings(source: Side, target: Side, found: Correspondence) -> None:
