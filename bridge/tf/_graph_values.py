@@ -143,7 +143,8 @@ class GraphValues:
             for operand in scope.values():
                 held.update(operand.items.values() if isinstance(operand, TensorArray) else [value_of(operand)])
         for value in self.arrays.keys() - held:
-            del self.arrays[value]
+            if len(self.program.shapes[value] or ()) > 1:  # cuDNN's operations go back to the vectors that were packed
+                del self.arrays[value]
 
     def _given(self, shape: Shape, read: Callable[[], Any]) -> Value:
         return self.known(tensor_of(read())) if self.can_run else self.program.value(shape)

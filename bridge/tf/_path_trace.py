@@ -83,8 +83,8 @@ class GraphCall:
             scope[name] = self._setting(name, value, values)
         try:
             results = GraphLowering(values, self.graph.graph_def).run(self.nodes, scope, list(self.outputs.values()))
-        except tf.errors.OpError as error:
-            raise BridgeError(f"TF cannot run the graph of {self.path} on these inputs: {error.message}") from error
+        except (tf.errors.OpError, ValueError) as error:
+            raise BridgeError(f"TF cannot run the graph of {self.path} on these inputs: {error}") from error
         program = values.finished(list(self.outputs), results)
         return Trace(TraceRecord(program, arrays if values.can_run else None, self.path, self._present, self.trace))
 

@@ -16,7 +16,8 @@ from bridge.core.errors import BridgeError, damaged, some
 from bridge.core.regions import Region
 from bridge.core.tensor import TensorRecord
 from bridge.formats.tensorflow import tf_files
-from bridge.formats.tensorflow.tf_formats import Bundle, FrozenGraph, SavedModel, V1Table
+from bridge.formats.tensorflow.tf_formats import FrozenGraph, SavedModel
+from bridge.migration.trace.stored_graphs import has_graph
 from bridge.storage.location import Location
 from bridge.storage.paths import locate
 from bridge.tf import _saved_call
@@ -146,6 +147,11 @@ def _region(spec: str, tensor: TensorRecord) -> Region | None:
 
 
 def _meta_graph(checkpoint: CheckpointRecord) -> Any:
+    if not has_graph(checkpoint):
+        raise BridgeError(
+            f"{checkpoint.path} has no graph to trace: it is no SavedModel, frozen graph or TF1 checkpoint with a "
+            ".meta file. Trace the model's own code, or give the path itself to bridge.suggest"
+        )
     at = locate(checkpoint.path)
     if checkpoint.format == FrozenGraph.name:
         return tf.compat.v1.MetaGraphDef(graph_def=_parsed(at, tf.compat.v1.GraphDef()))
@@ -156,12 +162,7 @@ def _meta_graph(checkpoint: CheckpointRecord) -> Any:
             raise damaged(file, "it holds no graph")
         # The one for inference on any device.
         return min(graphs, key=lambda graph: len(set(graph.meta_info_def.tags) - {"serve"}))
-    if checkpoint.format in (Bundle.name, V1Table.name) and at.suffixed(".meta").is_file():
-        return _parsed(at.suffixed(".meta"), tf.compat.v1.MetaGraphDef())
-    raise BridgeError(
-        f"{checkpoint.path} has no graph to trace: it is no SavedModel, frozen graph or TF1 checkpoint with a .meta "
-        "file. Trace the model's own code, or give the path itself to bridge.suggest"
-    )
+    return _parsed(at.suffixed(".meta"), tf.compat.v1.MetaGraphDef())
 
 
 def _parsed(file: Location, empty: Any) -> Any:

@@ -83,6 +83,12 @@ def test_unclear_inputs_and_outputs_are_listed(trained):
         bridge.tf.trace(loaded, X, call=lambda x: serve(x=x, training=tf.constant(False)))
 
 
+def test_a_draft_from_files_that_leaves_questions_says_to_trace(trained):
+    prefix = trained[0] / "model.ckpt"
+    rules = bridge.suggest(prefix, like=MLP.init(jax.random.key(0), X))
+    assert rules.undecided and f"bridge.tf.trace({str(prefix)!r}, x)" in rules.notes[0]
+
+
 class Recurrent(nn.Module):
     @nn.compact
     def __call__(self, x):

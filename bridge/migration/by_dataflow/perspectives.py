@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from dataclasses import replace
-from itertools import product
+from itertools import chain, product
 
 import numpy as np
 
@@ -21,15 +21,22 @@ Both = tuple[Perspective, Perspective]
 def best_structure(source: LayerGraph, target: LayerGraph) -> Structure:
     """Changes one thing at a time, and keeps each change that pairs more, or pairs with fewer guesses."""
     best = Structure(source, target)
-    for proposals in (_of_padding, _of_experts, _of_cuts):
-        for perspectives in proposals(best):
-            other = _seen_from(perspectives, best)
-            if _shortfall(other) < _shortfall(best):
-                best = other
+    best = _best_of(best, _of_padding(best))
+    best = _best_of(best, _of_experts(best))
+    # Fused layers stay in parts, unless more pairs without that. Those of one width are cut alike.
+    if len(widths := _widths_in_unmatched_parts(best)) > 1:
+        best = _best_of(best, _of_cuts(best, widths))
+    for width in _widths_in_unmatched_parts(best):
+        best = _best_of(best, _of_cuts(best, [width]))
     if _rotary_forms_differ(best.source, best.target):
         ours, theirs = (replace(graph.perspective, sorts_halves=True) for graph in (best.source, best.target))
         best = _seen_from((ours, theirs), best)
     return best
+
+
+def _best_of(present: Structure, proposals: Iterable[Both]) -> Structure:
+    others = (_seen_from(perspectives, present) for perspectives in proposals)
+    return min(chain([present], others), key=_shortfall)
 
 
 def _seen_from(perspectives: Both, structure: Structure) -> Structure:
@@ -87,20 +94,20 @@ def _listed_in(other: LayerGraph, graph: LayerGraph) -> Collection[int]:
     return stacks
 
 
-def _of_cuts(structure: Structure) -> Iterator[Both]:
-    """Fused layers stay in parts, unless more pairs without that. Those of one width are cut alike."""
+def _widths_in_unmatched_parts(structure: Structure) -> list[int]:
     widths = set()
     for node in (*structure.source.kernels, *structure.target.kernels):
         if node not in structure.match_of and (node.columns is not None or node.piece is not None):
             widths.add(len(node.use.outputs))
-    choices = [[width] for width in sorted(widths)]
-    if len(widths) > 1:
-        choices.append(sorted(widths))
-    for chosen, (ours, theirs) in product(choices, list(product(Cuts, Cuts))[1:]):
-        yield (
-            replace(structure.source.perspective, cuts=dict.fromkeys(chosen, ours)),
-            replace(structure.target.perspective, cuts=dict.fromkeys(chosen, theirs)),
-        )
+    return sorted(widths)
+
+
+def _of_cuts(structure: Structure, widths: Collection[int]) -> Iterator[Both]:
+    def recut(graph: LayerGraph, cuts: Cuts) -> Perspective:
+        return replace(graph.perspective, cuts={**graph.perspective.cuts, **dict.fromkeys(widths, cuts)})
+
+    for ours, theirs in product(Cuts, Cuts):
+        yield recut(structure.source, ours), recut(structure.target, theirs)
 
 
 def _rotary_forms_differ(source: LayerGraph, target: LayerGraph) -> bool:

@@ -1,4 +1,4 @@
 """Private. One call of a model as a program, and the layers that it shows.
 
-program ─► uses ─► layer_graph
+operations, program ─► uses ─► layer_nodes ─► layer_graph
 """

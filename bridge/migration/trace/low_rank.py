@@ -41,6 +41,7 @@ def separate(program: Program) -> None:
 
     The three products are computed on the side, for comparing. The outputs still come from the model's own arithmetic.
     """
+    program.prune()
     rewriter = _AdapterRewriter(program)
     ops = program.ops
     program.ops = []

@@ -233,6 +233,8 @@ class Uses:
         for data in operands:
             terms += [replace(term, grid=term.grid.broadcast(shape)) for term in data.live_terms]
         open_sums = [data for data in operands if any(not term.is_summed for term in data.live_terms)]
+        for bias in biases:
+            bias.is_summed = not open_sums  # as a norm's is: no kernel's bias can stand in for it
         shift = sum(data.shift for data in open_sums) * factor + constant_added(self.program, op)
         scale = open_sums[0].scale * factor if len(open_sums) == 1 and not biases else 1.0
         return result._replace(terms=(*terms, *biases), shift=shift, scale=scale)

@@ -33,7 +33,8 @@ class Dialect:
 
     @classmethod
     def of(cls, model: KerasModel) -> Dialect:
-        numbers = re.findall(r"\d{1,4}", model.version)[:2]
+        release = re.match(r"([0-3])(?:\.(\d{1,3}))?", model.version)  # TensorFlow.js writes a version of its own
+        numbers = release.groups("0") if release else ()
         return cls(tuple(map(int, numbers)), model.convention == "keras on theano")
 
     @property
