@@ -350,5 +350,5 @@ def test_a_recurrent_model_pairs_on_a_shorter_input_than_it_declares(tmp_path):
     model.save(path := tmp_path / "m.h5")
     net = nn.Sequential([nn.RNN(nn.OptimizedLSTMCell(2)) for _ in range(2)])
     tree = jax.tree.map(jnp.zeros_like, jax.eval_shape(net.init, jax.random.key(0), x))
-    rules = drafted(path, bridge.jax.trace(tree, x[:, :3], call=net.apply))
+    rules = drafted(path, bridge.jax.trace(tree, x[:, :3], call=net.apply), probes=False)
     assert_close(net.apply(bridge.jax.load(path, like=tree, rules=rules), x), model(x))

@@ -23,7 +23,7 @@ def weights(**shapes):
 def assert_crosses(old, old_call, new, new_call, x=X):
     """Between two JAX functions, there and back. Returns the rules."""
     source, target = bridge.jax.trace(old, x, call=old_call), bridge.jax.trace(new, x, call=new_call)
-    rules = drafted(source, target)
+    rules = drafted(source, target, probes=False)
     moved = bridge.jax.load(source, like=new, rules=rules)
     assert_close(new_call(moved, x), np.asarray(old_call(old, x)))
     back = bridge.jax.load(bridge.jax.trace(moved, x, call=new_call), like=randomised(old), rules=rules.inverse())
@@ -34,7 +34,7 @@ def assert_crosses(old, old_call, new, new_call, x=X):
 def failed_draft(old, old_call, new, new_call):
     source = bridge.jax.trace(old, X, call=old_call)
     with pytest.warns(bridge.BridgeWarning, match="fail their check"):
-        rules = bridge.suggest(source, like=bridge.jax.trace(new, X, call=new_call))
+        rules = bridge.suggest(source, like=bridge.jax.trace(new, X, call=new_call), probes=False)
     return rules, bridge.jax.load(source, like=new, rules=rules.accept())
 
 

@@ -32,7 +32,7 @@ def test_cudnns_recurrent_operations(layer, cell, monkeypatch):
         old = bridge.tf.trace(model, x, call=lambda x: model(x)[0])
     port = nn.Sequential([nn.RNN(cell(3), reverse=True), lambda h: h[:, -1]])
     fresh = port.init(jax.random.key(0), x)
-    rules = drafted(old, bridge.jax.trace(fresh, x, call=port.apply))
+    rules = drafted(old, bridge.jax.trace(fresh, x, call=port.apply), probes=False)
     assert_close(port.apply(bridge.jax.load(old, like=fresh, rules=rules), x), want[0])
 
 
