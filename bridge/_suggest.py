@@ -20,6 +20,7 @@ from bridge.migration.check.check_result import Check
 from bridge.migration.correspondence import TensorNames
 from bridge.migration.given_rules import leaving_out
 from bridge.migration.rules_draft import Evidence, RulesDraft
+from bridge.migration.trace import stored_graphs
 from bridge.migration.trace.keras_config import file_trace, found_configs
 from bridge.migration.trace.traces import Trace, Traced, trace_record_of
 from bridge.rules import drafted_names
@@ -87,8 +88,10 @@ def suggest(
     settings = (source_settings, target_settings)
     evidence = Evidence(given, answers.parsed(pairs))
     old, new, remark = _traces(src, source, like, target)
+    untraced = [state for side, state in ((src, source), (like, target)) if isinstance(side, str | os.PathLike)]
     if old is None or new is None:
-        return _noting(RulesDraft(source, target, settings, evidence, optimizer, ema).rules(), remark)
+        by_names = RulesDraft(source, target, settings, evidence, optimizer, ema).rules()
+        return stored_graphs.advising_a_trace(_noting(by_names, remark), *untraced)
     pairing = DataflowPairing(old, new, evidence.answers)
     evidence = replace(evidence, traced_answers=TracedAnswers(pairing.used_answers, pairing.answered_tensors))
 
@@ -98,7 +101,8 @@ def suggest(
 
     draft = drafted(with_constants=True)
     if not pairing.can_run:
-        return _noting(draft.rules(), remark or "paired by structure alone: a trace is abstract, so nothing was run")
+        remark = remark or "paired by structure alone: a trace is abstract, so nothing was run"
+        return stored_graphs.advising_a_trace(_noting(draft.rules(), remark), *untraced)
     check = forward_check.of_draft(pairing.structure, old, new, draft.rules(), inputs, probes)
     if not check.ok and pairing.has_constants:
         # A constant that mends nothing may be the fault itself, and must not be hidden in a weight.

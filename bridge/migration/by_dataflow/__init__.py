@@ -1,4 +1,4 @@
 """Private. Pairs the layers of two traced models by what they compute.
 
-structure ─► ties (trial, then hints) ─► rearrangements
+perspectives ─► structure ─► ties (trial, then hints) ─► matched_weights ─► rearrangements
 """
