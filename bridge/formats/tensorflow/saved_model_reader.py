@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from contextlib import suppress
 from dataclasses import replace
 
 from bridge.core.checkpoint import CheckpointRecord, Naming
@@ -19,6 +20,12 @@ def _graph_of(folder: Location) -> graph_file.GraphFile:
     file = next(folder / name for name in tf_files.GRAPHS if name in entries)
     with parsing(file):
         return graph_file.read(file, graph_file.SavedModelDef)
+
+
+def mentions(folder: Location, operation: str) -> bool:
+    with suppress(DamagedError):
+        return operation.encode() in _graph_of(folder).outline
+    return False
 
 
 def with_graph(variables: CheckpointRecord, folder: Location) -> CheckpointRecord:

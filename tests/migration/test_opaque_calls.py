@@ -1,0 +1,59 @@
+"""SavedModels that jax2tf exported, as sources and as templates."""
+
+import flax.linen as nn
+import numpy as np
+import pytest
+from jax.experimental import jax2tf
+
+import bridge
+from tests.frameworks import jax, tf
+
+X = np.random.default_rng(0).normal(size=(4, 6)).astype(np.float32)
+NET = nn.Sequential([nn.Dense(6, bias_init=nn.initializers.normal(0.3)), nn.tanh, nn.Dense(6), nn.tanh, nn.Dense(6)])
+FIRST, SECOND = (NET.init(jax.random.key(seed), X) for seed in (0, 1))
+
+
+def export(path, arrange=list, names=None):
+    leaves, tree = jax.tree.flatten(jax.device_get(FIRST))
+    leaves = [tf.Variable(leaf, name=name) for leaf, name in zip(leaves, names or [None] * 6, strict=True)]
+    module = tf.Module()
+    module.leaves = arrange(leaves)
+    call = jax2tf.convert(NET.apply, with_gradient=False)
+    signature = [tf.TensorSpec(X.shape)]
+    module.serve = tf.function(lambda x: call(tree.unflatten(leaves), x), input_signature=signature, autograph=False)
+    tf.saved_model.save(module, str(path), options=tf.saved_model.SaveOptions(experimental_custom_gradients=False))
+    loaded = tf.saved_model.load(str(path))
+    return bridge.tf.trace(loaded, X, call=loaded.serve)
+
+
+@pytest.fixture(scope="module")
+def trained():
+    return bridge.jax.trace(FIRST, X, call=NET.apply)
+
+
+def test_an_export_is_a_template_and_a_source(trained, tmp_path):
+    exported = export(tmp_path / "1")
+    rules = bridge.suggest(trained, like=exported)
+    assert rules.check.ok and not rules.assumed and rules.paired == (3, 3)
+    bridge.jax.save(tmp_path / "2", SECOND, like=tmp_path / "1", rules=rules)
+    np.testing.assert_allclose(tf.saved_model.load(str(tmp_path / "2")).serve(X), NET.apply(SECOND, X), atol=1e-5)
+    back = bridge.jax.load(tmp_path / "2", like=FIRST, rules=bridge.suggest(exported, like=trained))
+    np.testing.assert_array_equal(NET.apply(back, X), NET.apply(SECOND, X))
+
+    from_files = bridge.suggest(tmp_path / "2", like=FIRST)
+    assert "by order and shape" in from_files.assumed[0]
+    back = bridge.jax.load(tmp_path / "2", like=FIRST, rules=from_files.accept())
+    np.testing.assert_array_equal(NET.apply(back, X), NET.apply(SECOND, X))
+
+
+def test_the_names_of_variables_sort_a_list_that_is_in_another_order(trained, tmp_path):
+    def kernels_first(leaves):
+        return leaves[1::2] + leaves[::2]
+
+    assert bridge.suggest(trained, like=export(tmp_path, kernels_first, ["bias", "kernel"] * 3)).check.ok
+
+
+def test_a_wrong_order_fails_its_check(trained, tmp_path):
+    exported = export(tmp_path, lambda leaves: [leaves[at] for at in (0, 1, 4, 3, 2, 5)])  # two biases of zeros
+    with pytest.warns(bridge.BridgeWarning, match="fail their check"):
+        assert not bridge.suggest(exported, like=trained).check.ok
