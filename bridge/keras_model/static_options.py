@@ -26,7 +26,8 @@ def records(model: LayerConfig | None, vocabularies: Mapping[str, bytes]) -> lis
     files = {_plain_place(place): text for place, text in vocabularies.items() if text}
     groups: list[tuple[str, dict[str, Source]]] = []
     seen = set()
-    for place, layer in _placed(model, "") if model else ():
+    layers = list(_placed(model, "")) if model else []
+    for place, layer in layers:
         text = files.pop(place, None)
         parts = numbers(layer.kind, layer.options)
         if layer.kind in _LOOKUPS:

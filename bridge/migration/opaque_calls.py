@@ -10,6 +10,7 @@ from typing import NamedTuple
 from bridge.core.checkpoint import CheckpointRecord
 from bridge.core.tensor import TensorRecord
 from bridge.formats.tensorflow import saved_model_reader
+from bridge.formats.tensorflow.flat_graph import COMPILED_CALL
 from bridge.formats.tensorflow.tf_keys import tf_keys_of
 from bridge.migration.correspondence import Correspondence, TensorNames
 from bridge.migration.sides import Side
@@ -19,7 +20,6 @@ from bridge.rules.patterns import literal
 from bridge.rules.rule_record import RuleRecord
 from bridge.storage.paths import locate
 
-COMPILED_CALL = "XlaCallModule"
 _GUESS = "paired by order and shape, since the exported call does not show its layers"
 _IN_FLAX = {
     "gamma": "scale",

@@ -87,12 +87,15 @@ def refuse_baked_changes(root: PresentedRoot, values: Mapping[TensorRecord, Tens
                 used.add(old)
             if variable.trainable:
                 trainable.add(old)
-    baked_values.refuse_changes("the loaded SavedModel", changes, _constants(functions), used, trainable)
+    baked_values.refuse_changes(
+        "the loaded SavedModel", changes, baked_values.GraphUses(_constants(functions), used, trainable)
+    )
 
 
 def _loaded_functions(obj: Any) -> Iterator[Any]:
-    is_loaded = type(obj).__module__.startswith("tensorflow.") and not hasattr(obj, "resource_handle")
-    for name, value in getattr(obj, "__dict__", {}).items() if is_loaded else ():
+    if not type(obj).__module__.startswith("tensorflow.") or hasattr(type(obj), "resource_handle"):
+        return
+    for name, value in getattr(obj, "__dict__", {}).items():
         if name == "signatures" and isinstance(value, Mapping):
             yield from value.values()
         elif name not in flat_graph.NOT_SERVED:

@@ -145,7 +145,8 @@ def test_a_weight_that_the_graph_has_folded_into_a_constant_is_not_published(tmp
     module.w, module.b = tf.Variable([[1.0, 2.0], [3.0, 4.0]]), tf.Variable([0.0, 0.0])
     folded = 2 * module.w.numpy().T
     module.f = tf.function(lambda x: x @ folded + module.b + tf.zeros(2), input_signature=[tf.TensorSpec((1, 2))])
-    tf.saved_model.save(module, str(tmp_path / "1"))
+    module.train = tf.function(lambda: module.w.assign_add(module.w), input_signature=[])
+    tf.saved_model.save(module, str(tmp_path / "1"), signatures=module.f)
     new = {"w": module.w.numpy(), "b": np.float32([1, 1])}
     bridge.convert(new, tmp_path / "2", like=tmp_path / "1")
     assert tf.saved_model.load(str(tmp_path / "2")).f([[1.0, 0.0]]).numpy().tolist() == [[3, 7]]

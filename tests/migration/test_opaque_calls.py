@@ -57,3 +57,17 @@ def test_a_wrong_order_fails_its_check(trained, tmp_path):
     exported = export(tmp_path, lambda leaves: [leaves[at] for at in (0, 1, 4, 3, 2, 5)])  # two biases of zeros
     with pytest.warns(bridge.BridgeWarning, match="fail their check"):
         assert not bridge.suggest(exported, like=trained).check.ok
+
+
+def test_weights_that_were_compiled_in_are_neither_lost_nor_left_stale(tmp_path):
+    module = tf.Module()
+    call = jax2tf.convert(lambda x: NET.apply(FIRST, x), with_gradient=False)
+    module.serve = tf.function(call, input_signature=[tf.TensorSpec(X.shape)], autograph=False)
+    options = tf.saved_model.SaveOptions(experimental_custom_gradients=False)
+    tf.saved_model.save(module, str(tmp_path / "bare"), options=options)
+    with pytest.raises(bridge.FormatError, match="constants in a call that JAX compiled"):
+        bridge.convert(tmp_path / "bare", tmp_path / "out")
+    module.kernel = tf.Variable(np.asarray(FIRST["params"]["layers_0"]["kernel"]))
+    tf.saved_model.save(module, str(tmp_path / "stale"), options=options)
+    with pytest.raises(bridge.MismatchError, match="computes with a constant"):
+        bridge.convert({"kernel": module.kernel.numpy() + 1}, tmp_path / "out", like=tmp_path / "stale")

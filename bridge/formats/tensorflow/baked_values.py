@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from math import prod
+from typing import NamedTuple
 
 from bridge.core import dtypes
 from bridge.core.errors import MismatchError
@@ -19,34 +20,49 @@ _ADVICE = (
 )
 
 
-def refuse_changes(
-    where: object,
-    changes: Mapping[TensorRecord, Source],
-    constants: Iterable[Source],
-    used: Collection[TensorRecord],
-    trainable: Collection[TensorRecord],
-) -> None:
-    """`changes` has each variable, with its old value, and its new one. `used` are those that the graph reads."""
+class GraphUses(NamedTuple):
+    """What some functions of a model compute with."""
+
+    constants: Iterable[Source]
+    read: Collection[TensorRecord]  # the variables
+    trainable: Collection[TensorRecord]  # of all the model's, read or not
+    compiled_calls: Sequence[bytes] = ()  # which hold their own constants' bytes as they are
+    copied: Collection[TensorRecord] = ()  # variables that are known to be baked in
+
+
+def refuse_changes(where: object, changes: Mapping[TensorRecord, Source], uses: GraphUses) -> None:
+    """`changes` has each variable, with its old value, and its new one."""
     by_size: dict[int, list[Source]] = defaultdict(list)
-    for constant in constants:
+    for constant in uses.constants:
         if dtypes.is_inexact(constant.dtype):
             by_size[prod(constant.shape)].append(constant)
     problems = []
     for variable, new in changes.items():
-        alike = by_size.get(prod(variable.shape))
-        if not alike or variable.role is not None or not dtypes.is_inexact(variable.source.dtype):
+        if variable.role is not None or not dtypes.is_inexact(variable.source.dtype):
             continue
         with reading(variable.name):
-            is_baked = _is_baked(variable, alike, variable in used, variable in trainable)
+            alike = by_size.get(prod(variable.shape), [])
+            is_baked = variable in uses.copied or _is_constant(variable, alike, uses) or _is_compiled(variable, uses)
             if is_baked and views.first_unlike([variable.source, new]) is not None:
                 problems.append((variable.name, _ADVICE))
     if problems:
         raise MismatchError(f"{where} would not compute with some of the new values, so nothing was changed", problems)
 
 
-def _is_baked(variable: TensorRecord, alike: list[Source], is_used: bool, is_trainable: bool) -> bool:
+def _is_compiled(variable: TensorRecord, uses: GraphUses) -> bool:
+    roomy = [call for call in uses.compiled_calls if len(call) > variable.nbytes]
+    if not roomy:
+        return False
+    old = _flat(variable.source)
+    return not (old == old[:1]).all() and any(old.tobytes() in call for call in roomy)
+
+
+def _is_constant(variable: TensorRecord, alike: Sequence[Source], uses: GraphUses) -> bool:
     """An unused weight may be in any constant of its size, changed. Zeros or a scalar can equal one by chance."""
-    if not is_used and (is_trainable or prod(variable.shape) > 1):
+    if not alike:
+        return False
+    is_used = variable in uses.read
+    if not is_used and (variable in uses.trainable or prod(variable.shape) > 1):
         return True
     if is_used and prod(variable.shape) < 2:
         return False

@@ -11,6 +11,7 @@ from bridge.formats.tensorflow import graph_file, protobufs
 
 VARIABLES = frozenset({"VarHandleOp", "Variable", "VariableV2"})
 STATIC_TABLES = frozenset({"HashTable", "HashTableV2"})
+COMPILED_CALL = "XlaCallModule"  # what JAX exports: StableHLO, which is not looked into
 ASSET = "Asset"
 _STATE = frozenset({"Const", ASSET, *VARIABLES, *STATIC_TABLES})
 _COPIES = frozenset(
@@ -69,7 +70,7 @@ class FlatGraph:
         return graph
 
     @classmethod
-    def of_meta_graph(cls, where: object, meta: Any) -> FlatGraph:
+    def of_meta_graph(cls, where: object, meta: Any, only_signatures: bool = False) -> FlatGraph:
         objects = meta.object_graph_def
         if not objects.nodes:
             signatures = [entry.value for entry in meta.signature_def if not entry.key.startswith("__saved_model")]
@@ -77,7 +78,8 @@ class FlatGraph:
         graph = cls(where, meta.graph_def)
         captures = [graph._captured(meta, number) for number in range(len(objects.nodes))]
         bound = {entry.key: entry.value.bound_inputs for entry in objects.concrete_functions}
-        for edge, name in _functions_of(objects.nodes):
+        owners = _signature_maps(objects.nodes) if only_signatures else objects.nodes
+        for edge, name in _functions_of(owners, objects.nodes):
             arguments = [captures[at] if 0 <= at < len(captures) else None for at in bound.get(name, ())]
             body = graph._body(name, arguments, 0)
             graph.ops += body
@@ -94,12 +96,13 @@ class FlatGraph:
             return self.top.get(saved.constant.operation)
         if saved.HasField("asset") and 0 <= saved.asset.asset_file_def_index < len(meta.asset_file_def):
             return GraphOp(ASSET, meta.asset_file_def[saved.asset.asset_file_def_index].filename)
-        for edge in saved.children:
-            if edge.local_name == "_create_resource" and 0 <= edge.node_id < len(objects):
-                for name in objects[edge.node_id].function.concrete_functions:
-                    for node in self.functions[name].node_def if name in self.functions else ():
-                        if node.op in STATIC_TABLES:
-                            return GraphOp(node.op, node.name, node, object_id=number)
+        makers = [edge.node_id for edge in saved.children if edge.local_name == "_create_resource"]
+        if not makers or not 0 <= makers[0] < len(objects):
+            return None
+        for name in self.functions.keys() & objects[makers[0]].function.concrete_functions:
+            for node in self.functions[name].node_def:
+                if node.op in STATIC_TABLES:
+                    return GraphOp(node.op, node.name, node, object_id=number)
         return None
 
     def _body(self, name: str, arguments: Sequence[GraphOp | None], depth: int) -> list[GraphOp]:
@@ -138,9 +141,14 @@ class FlatGraph:
         return ops
 
 
-def _functions_of(objects: Sequence[Any]) -> Iterator[tuple[str, str]]:
+def _signature_maps(objects: Sequence[Any]) -> list[Any]:
+    numbers = [edge.node_id for edge in objects[0].children if edge.local_name == "signatures"]
+    return [objects[number] for number in numbers if 0 <= number < len(objects)]
+
+
+def _functions_of(owners: Sequence[Any], objects: Sequence[Any]) -> Iterator[tuple[str, str]]:
     """Each function that an object has: its attribute, and its name in the library."""
-    for saved in objects:
+    for saved in owners:
         for edge in saved.children:
             if 0 <= edge.node_id < len(objects) and edge.local_name not in NOT_SERVED:
                 child = objects[edge.node_id]

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 from bridge.core import dtypes, static_state, tree
 from bridge.core.checkpoint import CheckpointRecord
 from bridge.core.composites import Lora
-from bridge.core.errors import counted
+from bridge.core.errors import FormatError, counted
 from bridge.core.lazy import np
 from bridge.core.sources import InMemory, Source
 from bridge.core.tensor import TensorRecord
@@ -45,10 +45,12 @@ class Statistics(NamedTuple):
 class ServedGraph:
     """One of a SavedModel's graphs, beside the checkpoint of its variables."""
 
-    def __init__(self, stored: GraphFile, meta: Any, checkpoint: CheckpointRecord) -> None:
+    def __init__(
+        self, stored: GraphFile, meta: Any, checkpoint: CheckpointRecord, only_signatures: bool = False
+    ) -> None:
         self.file = stored.file
         self.checkpoint = checkpoint
-        self.graph = FlatGraph.of_meta_graph(stored.file, meta)
+        self.graph = FlatGraph.of_meta_graph(stored.file, meta, only_signatures)
         self.saved_objects = meta.object_graph_def.nodes
         self.by_key = {tensor.key: tensor for tensor in checkpoint.tensors}
 
@@ -84,6 +86,16 @@ class ServedGraph:
             if saved.variable.trainable and (tensor := self.variable(GraphOp("VarHandleOp", "", object_id=number))):
                 found.add(tensor)
         return found
+
+    def compiled_calls(self) -> list[bytes]:
+        calls = [op for op in self.graph.served if op.kind == flat_graph.COMPILED_CALL]
+        return [graph_file.attribute(op.node, "module").s for op in calls]
+
+    def copied_by_keras(self) -> set[TensorRecord]:
+        """A Normalization layer computes with copies, though a compiled call takes its variables too."""
+        if self.checkpoint.convention != "keras" or not self.compiled_calls():
+            return set()
+        return {t for t in self.checkpoint.tensors if self._name_in_tf(t).rpartition("/")[2] in ("mean", "variance")}
 
     def source(self, constant: GraphOp) -> Source:
         return graph_constants.source_of(constant.node, self.file)
@@ -142,8 +154,8 @@ class ServedGraph:
     def boundaries(self) -> Iterator[tuple[str, dict[str, Source]]]:
         """Of Keras's Discretization. TF1's feature columns have theirs in code."""
         found = {}
-        for op in self.graph.served if self._objects else ():
-            if op.kind == "Bucketize" and op.scope:
+        for op in self.graph.served:
+            if op.kind == "Bucketize" and op.scope and self._objects:
                 found[op.scope.rpartition("/")[2]] = graph_file.attribute(op.node, "boundaries").list.f
         for layer, values in found.items():
             yield layer, {"bin_boundaries": InMemory(np.array(values, np.float32))}
@@ -189,6 +201,11 @@ def completed(checkpoint: CheckpointRecord, stored: GraphFile) -> CheckpointReco
             tensors += [static_state.record(owner, part, source) for part, source in parts.items()]
         statistics = {constant for found in served.statistics() for constant in (found.mean, found.variance)}
         constants = [op for op in served.used if op.kind == "Const" and op not in statistics]
+        if is_frozen and served.compiled_calls() and not any(map(served.variable, served.used)):
+            raise FormatError(
+                f"{checkpoint.path} has no variables: any weights are constants in a call that JAX compiled, which "
+                "cannot be read. Open the checkpoint that it was exported from"
+            )
         if is_frozen:
             tensors += frozen_weights.records(constants, served.graph.served, stored.file)
         else:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import re
 from contextlib import suppress
 from dataclasses import replace
@@ -9,6 +10,7 @@ from dataclasses import replace
 from bridge.core.checkpoint import CheckpointRecord, Naming
 from bridge.core.errors import DamagedError, parsing
 from bridge.formats.tensorflow import baked_values, bundle, graph_file, graph_state, tf_files, tf_keys
+from bridge.formats.tensorflow.baked_values import GraphUses
 from bridge.formats.tensorflow.graph_state import ServedGraph
 from bridge.storage.location import Location
 
@@ -54,9 +56,11 @@ def refuse_baked_changes(new: CheckpointRecord, template: Location) -> None:
     old = bundle.read(prefix, Naming.AUTO)
     values = {tensor.key: tensor.source for tensor in new.tensors}
     changes = {tensor: values[tensor.key] for tensor in old.tensors if tensor.key in values}
-    for meta in stored.message.meta_graphs:
+    # A training step may read a variable that the signatures have baked in, so those are also looked at alone.
+    for meta, only_signatures in itertools.product(stored.message.meta_graphs, (False, True)):
         with parsing(stored.file):
-            served = ServedGraph(stored, meta, old)
+            served = ServedGraph(stored, meta, old, only_signatures)
             constants = [served.source(op) for op in served.used if op.kind == "Const"]
-            used = {variable for op in served.used if (variable := served.variable(op))}
-        baked_values.refuse_changes(f"a copy of {template}", changes, constants, used, served.trainable())
+            read = {variable for op in served.used if (variable := served.variable(op))}
+            uses = GraphUses(constants, read, served.trainable(), served.compiled_calls(), served.copied_by_keras())
+        baked_values.refuse_changes(f"a copy of {template}", changes, uses)

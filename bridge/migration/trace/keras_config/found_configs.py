@@ -75,7 +75,9 @@ def _beside(weights: KerasFile, file: Location) -> KerasModel | None:
 
 def _documents(folder: Location) -> Iterator[tuple[str, Any]]:
     names = [name for name in folder.names() if name.endswith(".json")]
-    for name in names if len(names) <= _MOST_FILES else ():
+    if len(names) > _MOST_FILES:
+        return
+    for name in names:
         file = folder / name
         if 0 < (file.size() or 0) <= limits.METADATA_BYTES and re.search(rb'"(class_name|config)"', file.head()):
             with suppress(Malformed):
