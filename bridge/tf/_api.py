@@ -19,7 +19,7 @@ from bridge.reads.scheduler import Progress
 from bridge.rules import target_fit
 from bridge.rules.target_fit import Fit
 from bridge.storage.paths import PathLike
-from bridge.tf import _device_values, _layouts, _new_variables, _normalization, _private, _static_state, _variables
+from bridge.tf import _device_values, _live_lora, _layouts, _new_variables, _normalization, _private, _static_state, _variables
 from bridge.tf._trackables import PresentedRoot
 from bridge.transfer import live_save, opener
 from bridge.transfer.device_loads import LoadOptions
@@ -64,6 +64,7 @@ def save(path: PathLike, root: Any, *, wait: bool = True, **options: Unpack[Save
 
     def present(naming: Naming) -> CheckpointRecord:
         presented = PresentedRoot(root, True, naming, as_loaded=True)
+        _live_lora.mark(presented)
         return presented.checkpoint if options.get("like") is None else _static_state.with_static_state(presented)
 
     return live_save.save(path, present, wait, options, saver_for(_private.runtime(), options))
@@ -108,6 +109,7 @@ def restore(
     source, target = opener.opened(path, reading), PresentedRoot(root, False, reading.naming)
     _answer_to_variable_names(target, always=is_name_based(source))
     _take_open_sizes(source, target)
+    _live_lora.mark(target)
     found = target_fit.match(source, _static_state.with_static_state(target), "restored", Fit(partial, cast, resize))
     _static_state.refuse_baked_changes(target, found.values)
     assignments = [(target.variables[leaf.key], t) for leaf, t in found.values.items() if leaf.key in target.variables]

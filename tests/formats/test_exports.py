@@ -6,6 +6,8 @@ import random
 import numpy as np
 import pytest
 import tf_keras
+from tensorflow.lite.python import schema_py_generated as schema
+from tensorflow.lite.tools import flatbuffer_utils
 
 import bridge
 from tests.frameworks import tf
@@ -99,6 +101,32 @@ def test_tflite_has_a_scale_for_each_channel(tflite, to, tmp_path):
     loaded = bridge.jax.load(tmp_path / to, like={"kernel": kernel, "bias": bias}, rules=bridge.Rules(rules), cast=True)
     assert (np.abs(loaded["kernel"] - kernel) <= np.abs(kernel).max((0, 1, 2)) / 253).all()
     np.testing.assert_allclose(loaded["bias"], bias, atol=1e-4)
+
+
+def test_tflite_int4_strings_and_sparse_tensors(tmp_path):
+    def tensor(name, shape, kind, data, **fields):
+        made, buffer = schema.TensorT(), schema.BufferT()
+        vars(made).update(name=name, shape=shape, type=kind, buffer=len(model.buffers), **fields)
+        buffer.data = np.frombuffer(data, np.uint8)
+        model.buffers.append(buffer)
+        return made
+
+    model, graph, halves = schema.ModelT(), schema.SubGraphT(), schema.QuantizationParametersT()
+    model.buffers, model.subgraphs = [schema.BufferT()], [graph]
+    halves.scale, halves.zeroPoint = [0.5], [1]
+    graph.tensors = [
+        tensor("codes", [1, 3], 17, b"\xf7\x08", quantization=halves),
+        tensor("words", [2], schema.TensorType.STRING, np.int32([2, 16, 17, 19]).tobytes() + b"abc"),
+        tensor("sparse", [9], schema.TensorType.FLOAT32, bytes(4), sparsity=schema.SparsityParametersT()),
+    ]
+    flatbuffer_utils.write_model(model, str(tmp_path / "m.tflite"))
+    checkpoint = bridge.open(tmp_path / "m.tflite")
+    assert checkpoint["codes"][0, 1:].astype(int).tolist() == [-1, -8]
+    loaded = bridge.jax.load(checkpoint, like={"codes": np.zeros((1, 3), "f4")}, cast=True, exclude="sparse")
+    assert loaded["codes"].tolist() == [[3, -1, -4.5]]
+    assert checkpoint["words"].read().tolist() == [b"a", b"bc"]
+    with pytest.raises(bridge.FormatError, match="is sparse"):
+        checkpoint["sparse"].read()
 
 
 def write_tfjs(folder):

@@ -186,10 +186,16 @@ def test_lora_merges_by_the_multiple_in_the_graph(tmp_path):
     for weight in tuned.trainable_weights:
         weight.assign(np.random.default_rng(0).normal(size=weight.shape))
     bridge.convert(write(tuned, tmp_path / "export"), tmp_path / "store")
-    for source in ("export", "store"):
+    bridge.tf.save(tmp_path / "live", tuned)
+    for source in ("export", "store", "live"):
         plain = network()
         bridge.tf.restore(tmp_path / source, plain)
         np.testing.assert_allclose(plain(tokens), tuned(tokens), atol=1e-5)
+    other = network()
+    for layer in other.layers:
+        layer.enable_lora(2)
+    with pytest.raises(bridge.MismatchError, match=r"alpha / rank is 1 in the target, and 1\.5 here"):
+        bridge.tf.restore(tmp_path / "live", other)
     prefix = tf.train.Checkpoint(model=tuned).write(str(tmp_path / "ckpt"))
     with pytest.raises(bridge.MismatchError, match="merged"):
         bridge.tf.restore(prefix, tf.train.Checkpoint(model=network()), partial=True)
