@@ -92,7 +92,7 @@ def _table(layer: LayerConfig, text: bytes | None) -> dict[str, Source]:
     elif isinstance(given, list) and given:
         tokens = [str(_unwrapped(token)) for token in given]
     else:
-        return {}
+        tokens = []  # so that a template with no vocabulary does not pass for one with the source's
     is_text = layer.kind == "TextVectorization"
     mask = "" if is_text else options.get("mask_token")
     has_mask = mask is not None and options.get("output_mode", "int") == "int"
@@ -100,6 +100,8 @@ def _table(layer: LayerConfig, text: bytes | None) -> dict[str, Source]:
     unknown = unknown if isinstance(unknown, int) and 0 <= unknown < 1 << 31 else 1
     reserved = [str(options.get("oov_token", "[UNK]")), *([] if mask is None else [str(mask)])]
     parts = _keys_and_ids(tokens, reserved, has_mask + unknown, layer.kind == "IntegerLookup")
+    if isinstance(given, str) and text is None:  # a path outside the model, which is not followed
+        return parts | {"file": InMemory(objects([given.encode("utf-8", "replace")], (1,)))}
     return {KEYS: parts[VALUES], VALUES: parts[KEYS]} if options.get("invert") else parts
 
 

@@ -36,7 +36,7 @@ def problems(source: CheckpointRecord, found: Mapping[TensorRecord, Sequence[Ten
             result.append((leaf.name, _CONSTANT_DIFFERS))
     for ours, theirs in _counterparts(source, found):
         if not _hold_the_same(ours, theirs):
-            what = "vocabulary" if _is_table(ours) else " and ".join(ours)
+            what = " and ".join(dict.fromkeys("vocabulary" if part in (KEYS, VALUES) else part for part in ours))
             name = next(iter(theirs.values())).name
             result.append((_owner(next(iter(ours.values()))), _STATIC_DIFFERS.format(what=what, theirs=name)))
     return result

@@ -99,6 +99,25 @@ def test_statistics_of_tf_keras_are_not_published_either(templates, tmp_path):
         bridge.convert({"variance": np.float32([5, 6])}, tmp_path / "out", like=templates["tf-keras"], partial=True)
 
 
+def test_a_target_with_no_vocabulary_yet_or_other_idf_weights_is_refused(tmp_path):
+    def text_model(*documents):
+        layer = keras.layers.TextVectorization(4, output_mode="tf_idf", pad_to_max_tokens=True, name="text")
+        if documents:
+            layer.adapt(list(documents))
+        words = keras.Input((1,), dtype="string")
+        return keras.Model(words, keras.layers.Dense(1, name="score")(layer(words)))
+
+    (tmp_path / "other").mkdir()
+    source = write(text_model("a a b", "a"), tmp_path / "export")
+    with pytest.raises(bridge.MismatchError, match=r"text +the target has another vocabulary and idf_weights"):
+        bridge.convert(source, tmp_path / "out", like=write(text_model("a a b", "a b"), tmp_path / "other/export"))
+    blank = text_model()
+    with pytest.raises(bridge.MismatchError, match=r"text +the target has another vocabulary"):
+        bridge.tf.restore(source, blank, partial=True)
+    with pytest.raises(bridge.MismatchError, match=r"text +the target has another vocabulary"):
+        bridge.convert(source, tmp_path / "out.keras", like=write(blank, tmp_path / "blank.keras"), partial=True)
+
+
 def test_a_restore_reaches_a_model_that_has_predicted(tmp_path):
     source, live = recommender(keras, amounts=3 * AMOUNTS), recommender(keras)
     live.predict(INPUTS, verbose=0)

@@ -151,6 +151,17 @@ class ServedGraph:
     def _has_variables(self, layer: str) -> bool:
         return any(tensor.name.endswith(f"{layer}/variance") for tensor in self.checkpoint.tensors)
 
+    def idf_weights(self) -> dict[str, Source]:
+        """By layer. A lookup layer multiplies by no other floats."""
+        layers = set(static_tables.users(self.graph).values())
+        found: dict[str, Source] = {}
+        for op in self.graph.served:
+            layer = op.scope.rpartition("/")[2]
+            if op.kind == "Mul" and layer in layers and self.checkpoint.convention == "keras":
+                factors = [self.source(given) for given in op.origins() if given.kind == "Const"]
+                found |= {layer: factor for factor in factors if len(factor.shape) == 1 and "float" in factor.dtype}
+        return found
+
     def boundaries(self) -> Iterator[tuple[str, dict[str, Source]]]:
         """Of Keras's Discretization. TF1's feature columns have theirs in code."""
         found = {}
@@ -199,6 +210,7 @@ def completed(checkpoint: CheckpointRecord, stored: GraphFile) -> CheckpointReco
         owners = tree.distinct(owner for owner, _ in groups)
         for owner, (_, parts) in zip(owners, groups, strict=True):
             tensors += [static_state.record(owner, part, source) for part, source in parts.items()]
+        tensors += [static_state.record(layer, "idf_weights", idf) for layer, idf in served.idf_weights().items()]
         statistics = {constant for found in served.statistics() for constant in (found.mean, found.variance)}
         constants = [op for op in served.used if op.kind == "Const" and op not in statistics]
         if is_frozen and served.compiled_calls() and not any(map(served.variable, served.used)):
