@@ -21,7 +21,12 @@ from bridge.tf._trackables import PresentedRoot
 from bridge.transfer import static_strings
 
 # Where a layer keeps each option that its configuration would have.
-_ATTRIBUTES = {"mean": "input_mean", "variance": "input_variance", "bin_boundaries": "bin_boundaries"}
+_ATTRIBUTES = {
+    "mean": "input_mean",
+    "variance": "input_variance",
+    "bin_boundaries": "bin_boundaries",
+    "idf_weights": "idf_weights_const",
+}
 
 
 def with_static_state(root: PresentedRoot) -> CheckpointRecord:
@@ -39,15 +44,18 @@ def _groups(root: PresentedRoot) -> Iterator[tuple[str, dict[str, Source]]]:
     for obj, trail in zip(root.objects, root.trails, strict=True):
         table = obj
         owner = "/".join(trail)
+        parts: dict[str, Source] = {}
         if hasattr(obj, "count_params"):  # a Keras layer, which comes before its table
             owner = obj.name
-            table = getattr(getattr(obj, "_lookup_layer", obj), "lookup_table", None)
-            options = {name: getattr(obj, attribute, None) for name, attribute in _ATTRIBUTES.items()}
-            if parts := static_options.numbers(type(obj).__name__, options):
-                yield owner, parts
-        if id(table) not in seen and (types := _types_if_static(table)):
+            inner = getattr(obj, "_lookup_layer", obj)
+            table = getattr(inner, "lookup_table", None)
+            options = {name: getattr(inner, attribute, None) for name, attribute in _ATTRIBUTES.items()}
+            parts = static_options.numbers(type(obj).__name__, options)
+        if types := _types_if_static(table):
+            parts = {} if id(table) in seen else _exported(table, *types) | parts
             seen.add(id(table))
-            yield owner, _exported(table, *types)
+        if parts:
+            yield owner, parts
 
 
 def _types_if_static(table: Any) -> tuple[Any, Any] | None:
@@ -63,6 +71,8 @@ def _types_if_static(table: Any) -> tuple[Any, Any] | None:
 
 
 def _exported(table: Any, key_dtype: Any, value_dtype: Any) -> dict[str, Source]:
+    if not tf.raw_ops.LookupTableSizeV2(table_handle=table.resource_handle):  # TF exports none that is uninitialized
+        return dict.fromkeys((KEYS, VALUES), InMemory(np.empty(0, np.int64)))
     exported = tf.raw_ops.LookupTableExportV2(table_handle=table.resource_handle, Tkeys=key_dtype, Tvalues=value_dtype)
     keys = exported.keys.numpy()
     values = exported.values.numpy()

@@ -10,6 +10,7 @@ import tf_keras
 
 import bridge
 from tests.frameworks import jax
+from tests.support import CORPUS
 
 X = np.random.default_rng(0).normal(size=(2, 6)).astype(np.float32)
 
@@ -69,3 +70,26 @@ def test_a_layers_model_of_tensorflow_js(port, tmp_path):
     document = {"modelTopology": topology, "weightsManifest": [{"paths": ["w.bin"], "weights": weights}]}
     (tmp_path / "model.json").write_text(json.dumps(document))
     assert_crosses(tmp_path / "model.json", model, port)
+
+
+class KeywordSpotter(nn.Module):
+    @nn.compact
+    def __call__(self, x):
+        def normalized(x):
+            return nn.relu(nn.BatchNorm(use_running_average=True, epsilon=1e-3)(x))
+
+        x = normalized(nn.Conv(64, (10, 4), 2)(x))
+        for _ in range(4):
+            x = normalized(nn.Conv(64, (3, 3), feature_group_count=64)(x))
+            x = normalized(nn.Conv(64, (1, 1))(x))
+        return nn.softmax(nn.Dense(12)(nn.avg_pool(x, (25, 5), (25, 5)).reshape(len(x), -1)))
+
+
+def test_a_published_saved_model_that_keeps_its_metadata_in_its_graph():
+    path = CORPUS.with_name("corpus-released") / "sm2-mlperf-kws"
+    if not path.is_dir():
+        pytest.skip("the corpus of released models is absent")
+    x = np.random.default_rng(0).normal(size=(1, 49, 10, 1)).astype(np.float32)
+    shapes = jax.eval_shape(KeywordSpotter().init, jax.random.key(0), x)
+    rules = bridge.suggest(path, like=bridge.jax.trace(shapes, x, call=KeywordSpotter().apply), optimizer=False)
+    assert rules.paired == (19, 19) and not rules.undecided and not rules.assumed
