@@ -100,8 +100,8 @@ def test_statistics_of_tf_keras_are_not_published_either(templates, tmp_path):
 
 
 def test_a_target_with_no_vocabulary_yet_or_other_idf_weights_is_refused(tmp_path):
-    def text_model(*documents):
-        layer = keras.layers.TextVectorization(4, output_mode="tf_idf", pad_to_max_tokens=True, name="text")
+    def text_model(*documents, mode="tf_idf"):
+        layer = keras.layers.TextVectorization(4, output_mode=mode, pad_to_max_tokens=True, name="text")
         if documents:
             layer.adapt(list(documents))
         words = keras.Input((1,), dtype="string")
@@ -111,7 +111,7 @@ def test_a_target_with_no_vocabulary_yet_or_other_idf_weights_is_refused(tmp_pat
     source = write(text_model("a a b", "a"), tmp_path / "export")
     with pytest.raises(bridge.MismatchError, match=r"text +the target has another vocabulary and idf_weights"):
         bridge.convert(source, tmp_path / "out", like=write(text_model("a a b", "a b"), tmp_path / "other/export"))
-    blank = text_model()
+    blank = text_model(mode="count")  # Keras cannot save one that lacks its IDF weights
     with pytest.raises(bridge.MismatchError, match=r"text +the target has another vocabulary"):
         bridge.tf.restore(source, blank, partial=True)
     with pytest.raises(bridge.MismatchError, match=r"text +the target has another vocabulary"):

@@ -39,7 +39,7 @@ def port():
 
 def assert_crosses(path, model, port):
     fresh, traced = port
-    rules = bridge.suggest(path, like=traced)
+    rules = bridge.suggest(path, like=traced, probes=False)
     assert rules.check.ok
     np.testing.assert_allclose(Port().apply(bridge.jax.load(path, like=fresh, rules=rules), X), model(X), atol=1e-5)
 
