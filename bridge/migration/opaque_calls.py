@@ -15,6 +15,7 @@ from bridge.formats.tensorflow.tf_keys import tf_keys_of
 from bridge.migration.correspondence import Correspondence, TensorNames
 from bridge.migration.sides import Side
 from bridge.migration.trace.operations import OpaqueOp
+from bridge.migration.trace.program import Program
 from bridge.migration.trace.traces import Traced
 from bridge.rules.patterns import literal
 from bridge.rules.rule_record import RuleRecord
@@ -49,9 +50,13 @@ def among(source: CheckpointRecord, target: CheckpointRecord, old: Traced | None
     return Export(is_source, is_target, list(dict.fromkeys(node.place.tensor for node in nodes)))
 
 
+def has_one(program: Program) -> bool:
+    return any(isinstance(op, OpaqueOp) and op.name == COMPILED_CALL for op in program.ops)
+
+
 def _is_export(state: CheckpointRecord, traced: Traced | None) -> bool:
     if traced is not None:
-        return any(isinstance(op, OpaqueOp) and op.name == COMPILED_CALL for op in traced.program.ops)
+        return has_one(traced.program)
     return state.format == "saved_model" and saved_model_reader.mentions(locate(state.path), COMPILED_CALL)
 
 

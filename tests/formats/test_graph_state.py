@@ -168,7 +168,8 @@ def test_a_weight_that_the_graph_has_folded_into_a_constant_is_not_published(tmp
     tf.saved_model.save(module, str(tmp_path / "1"), signatures=module.f)
     new = {"w": module.w.numpy(), "b": np.float32([1, 1])}
     bridge.convert(new, tmp_path / "2", like=tmp_path / "1")
-    assert tf.saved_model.load(str(tmp_path / "2")).f([[1.0, 0.0]]).numpy().tolist() == [[3, 7]]
+    published = tf.saved_model.load(str(tmp_path / "2"))
+    assert published.f([[1.0, 0.0]]).numpy().tolist() == [[3, 7]]
     with pytest.raises(bridge.MismatchError, match=r"w +the graph computes with a constant"):
         bridge.convert(new | {"w": new["w"] + 1}, tmp_path / "3", like=tmp_path / "1")
 

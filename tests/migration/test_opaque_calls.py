@@ -33,11 +33,12 @@ def trained():
 
 def test_an_export_is_a_template_and_a_source(trained, tmp_path):
     exported = export(tmp_path / "1")
-    rules = bridge.suggest(trained, like=exported)
+    rules = bridge.suggest(trained, like=exported, probes=False)
     assert rules.check.ok and not rules.assumed and rules.paired == (3, 3)
     bridge.jax.save(tmp_path / "2", SECOND, like=tmp_path / "1", rules=rules)
-    np.testing.assert_allclose(tf.saved_model.load(str(tmp_path / "2")).serve(X), NET.apply(SECOND, X), atol=1e-5)
-    back = bridge.jax.load(tmp_path / "2", like=FIRST, rules=bridge.suggest(exported, like=trained))
+    published = tf.saved_model.load(str(tmp_path / "2"))
+    np.testing.assert_allclose(published.serve(X), NET.apply(SECOND, X), atol=1e-5)
+    back = bridge.jax.load(tmp_path / "2", like=FIRST, rules=bridge.suggest(exported, like=trained, probes=False))
     np.testing.assert_array_equal(NET.apply(back, X), NET.apply(SECOND, X))
 
     from_files = bridge.suggest(tmp_path / "2", like=FIRST)
@@ -56,7 +57,7 @@ def test_the_names_of_variables_sort_a_list_that_is_in_another_order(trained, tm
 def test_a_wrong_order_fails_its_check(trained, tmp_path):
     exported = export(tmp_path, lambda leaves: [leaves[at] for at in (0, 1, 4, 3, 2, 5)])  # two biases of zeros
     with pytest.warns(bridge.BridgeWarning, match="fail their check"):
-        assert not bridge.suggest(exported, like=trained).check.ok
+        assert not bridge.suggest(exported, like=trained, probes=False).check.ok
 
 
 def test_weights_that_were_compiled_in_are_neither_lost_nor_left_stale(tmp_path):
