@@ -19,7 +19,16 @@ from bridge.reads.scheduler import Progress
 from bridge.rules import target_fit
 from bridge.rules.target_fit import Fit
 from bridge.storage.paths import PathLike
-from bridge.tf import _device_values, _live_lora, _layouts, _new_variables, _normalization, _private, _static_state, _variables
+from bridge.tf import (
+    _device_values,
+    _layouts,
+    _live_lora,
+    _new_variables,
+    _normalization,
+    _private,
+    _static_state,
+    _variables,
+)
 from bridge.tf._trackables import PresentedRoot
 from bridge.transfer import live_save, opener
 from bridge.transfer.device_loads import LoadOptions

@@ -62,10 +62,11 @@ def int8(tmp_path_factory):
 def test_converts_as_stored_and_a_cast_dequantizes(mode, tmp_path):
     source = tmp_path / "m.keras"
     wanted = real_weights(quantized(mode, source))
-    for to in ("orbax", "tf", "safetensors"):
+    formats = ("orbax", "tf", "safetensors", "npz", "flax")
+    for to in formats:
         bridge.convert(source, tmp_path / to, to=to)
         assert bridge.diff(source, tmp_path / to).equal
-    for path in (source, tmp_path / "orbax", tmp_path / "tf", tmp_path / "safetensors"):
+    for path in (source, *(tmp_path / to for to in formats)):
         with pytest.raises(bridge.MismatchError, match="quantized.*cast=True dequantizes") as caught:
             bridge.jax.load(path, like=wanted)
         assert "partial" not in str(caught.value)
