@@ -159,7 +159,8 @@ class ServedGraph:
             layer = op.scope.rpartition("/")[2]
             if op.kind == "Mul" and layer in layers and self.checkpoint.convention == "keras":
                 factors = [self.source(given) for given in op.origins() if given.kind == "Const"]
-                found |= {layer: factor for factor in factors if len(factor.shape) == 1 and "float" in factor.dtype}
+                if factors and len(factors[0].shape) == 1 and "float" in factors[0].dtype:
+                    found[layer] = factors[0]
         return found
 
     def boundaries(self) -> Iterator[tuple[str, dict[str, Source]]]:
