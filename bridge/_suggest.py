@@ -11,7 +11,7 @@ from typing import Any
 from bridge.core.checkpoint import CheckpointRecord
 from bridge.core.user_warnings import warn
 from bridge.formats.tensorflow import keras_metadata
-from bridge.migration import answers, plain_weights
+from bridge.migration import answers, opaque_calls, plain_weights
 from bridge.migration.by_dataflow.dataflow_pairs import DataflowPairing
 from bridge.migration.by_name.answered_layers import TracedAnswers
 from bridge.migration.by_name.layers import Settings
@@ -88,14 +88,17 @@ def suggest(
     settings = (source_settings, target_settings)
     evidence = Evidence(given, answers.parsed(pairs))
     old, new, remark = _traces(src, source, like, target)
+    evidence = replace(evidence, export=opaque_calls.among(source, target, old, new))
     untraced = [state for side, state in ((src, source), (like, target)) if isinstance(side, str | os.PathLike)]
     if old is None or new is None:
         by_names = RulesDraft(source, target, settings, evidence, optimizer, ema).rules()
         return stored_graphs.advising_a_trace(_noting(by_names, remark), *untraced)
-    pairing = DataflowPairing(old, new, evidence.answers)
+    pairing = DataflowPairing(old, new, () if evidence.export else evidence.answers)
     evidence = replace(evidence, traced_answers=TracedAnswers(pairing.used_answers, pairing.answered_tensors))
 
     def drafted(with_constants: bool) -> RulesDraft:
+        if evidence.export:
+            return RulesDraft(source, target, settings, evidence, optimizer, ema)
         traced = pairing.correspondence(source.by_name, target.by_name, with_constants)
         return RulesDraft(source, target, settings, replace(evidence, traced=traced), optimizer, ema)
 

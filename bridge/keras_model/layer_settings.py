@@ -9,9 +9,9 @@ from typing import Any
 from bridge.keras_model.model_config import LayerConfig
 
 # Drafting computes with these, and a file may hold anything, so their types are checked.
-_TYPES: dict[str, type] = {
+_TYPES: dict[str, Any] = {
     "activation": str, "recurrent_activation": str, "data_format": str, "equation": str, "epsilon": float,
-    "reset_after": bool, "trainable": bool,
+    "reset_after": bool, "trainable": bool, "lora_alpha": int | float,
 }  # fmt: skip
 _EQUATION = re.compile(r"[a-zA-Z.]+,[a-zA-Z]+->[a-zA-Z.]+")
 

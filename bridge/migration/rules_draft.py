@@ -8,7 +8,7 @@ from functools import cached_property
 from typing import Any
 
 from bridge.core.checkpoint import CheckpointRecord
-from bridge.migration import given_rules, loss_scale, stock_restore
+from bridge.migration import given_rules, loss_scale, opaque_calls, stock_restore
 from bridge.migration.answers import Answer
 from bridge.migration.by_name import answered_layers, layout_doubts, named_layers, settings_notes, unpaired_weights
 from bridge.migration.by_name.answered_layers import TracedAnswers
@@ -35,6 +35,7 @@ class Evidence:
     answers: Sequence[Answer] = ()
     traced: Correspondence = field(default_factory=Correspondence)
     traced_answers: TracedAnswers = field(default_factory=TracedAnswers)
+    export: opaque_calls.Export | None = None
 
 
 class RulesDraft:
@@ -87,6 +88,7 @@ class RulesDraft:
 
         answered = answered_layers.correspondence(evidence.answers, after(covered), evidence.traced_answers)
         known = merged(covered, answered, evidence.traced)
+        known = merged(known, opaque_calls.correspondence(evidence.export, self.ours, self.theirs, known))
         named = named_layers.correspondence(after(known))
         paired = merged(known, named)
         doubts = layout_doubts.correspondence(named, evidence.traced, after(paired))

@@ -153,6 +153,8 @@ def _misfits(tensor: TensorRecord, leaf: TensorRecord, fit: Fit, any_shape: bool
         yield misfit("it may be quantized, and no scale is known for it; a rule can cast it and scale it")
     elif not fit.cast and dtypes.is_inexact(have) and tensor.shape and not dtypes.is_inexact(want):
         yield misfit("a cast would cut off the fractions; give the target floats")
+    elif not fit.cast and "complex" in have and "complex" not in want:
+        yield misfit("a cast would drop the imaginary parts; give the target complex numbers")
     elif not fit.cast and (limits is None or dtypes.integer_range(have) is None):
         yield misfit("cast=True converts")
     elif not fit.cast and limits is not None and not _fits(tensor, limits):

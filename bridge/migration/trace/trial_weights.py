@@ -28,6 +28,10 @@ def random_values(node: Node, size: int, *seed: int) -> np.ndarray:
     if node.is_kernel:
         high = sqrt(3 * node.width / node.place.size)
         low = -high
+    elif node.role is WeightRole.OTHER and len(node.place.shape) > 1:
+        # It may be a kernel inside an opaque call, and positive values would saturate all that follows it.
+        high = sqrt(3 * node.place.shape[-1] / max(1, node.place.size))
+        low = -high
     else:
         low, high = _RANGES[node.role]
     values = np.random.default_rng(seed).random(size, np.float32)
