@@ -15,7 +15,7 @@ from bridge.migration import answers, opaque_calls, plain_weights
 from bridge.migration.by_dataflow.dataflow_pairs import DataflowPairing
 from bridge.migration.by_name.answered_layers import TracedAnswers
 from bridge.migration.by_name.layers import Settings
-from bridge.migration.check import forward_check
+from bridge.migration.check import forward_check, training_check
 from bridge.migration.check.check_result import Check
 from bridge.migration.correspondence import TensorNames
 from bridge.migration.given_rules import leaving_out
@@ -23,6 +23,7 @@ from bridge.migration.rules_draft import Evidence, RulesDraft
 from bridge.migration.trace import stored_graphs
 from bridge.migration.trace.keras_config import file_trace, found_configs
 from bridge.migration.trace.traces import Trace, Traced, trace_record_of
+from bridge.migration.training import slot_evidence
 from bridge.rules import drafted_names
 from bridge.rules.language import Rules
 from bridge.storage.paths import PathLike
@@ -106,6 +107,9 @@ def suggest(
     if not pairing.can_run:
         remark = remark or "paired by structure alone: a trace is abstract, so nothing was run"
         return stored_graphs.advising_a_trace(_noting(draft.rules(), remark), *untraced)
+    if old.step and new.step and draft.rules().undecided:
+        evidence = replace(evidence, given=slot_evidence.with_slots(given, draft.rules(), old, new))
+        draft = drafted(with_constants=True)
     check = forward_check.of_draft(pairing.structure, old, new, draft.rules(), inputs, probes)
     if not check.ok and pairing.has_constants:
         # A constant that mends nothing may be the fault itself, and must not be hidden in a weight.
@@ -113,6 +117,7 @@ def suggest(
         plain_check = forward_check.of_draft(pairing.structure, old, new, plain.rules(), inputs, probes)
         if not _is_nearer(check, plain_check, old):
             draft, check = plain, plain_check
+    check = training_check.added_to(check, old, new, draft.rules())
     if not check.ok:
         warn("the drafted rules fail their check: ", str(check))
     return draft.rules(check, TensorNames(*check.tested))

@@ -41,10 +41,11 @@ class Guess(NamedTuple):
     text: str
     subject: str = ""
     about: TensorNames | None = None  # what a check must test to prove it; None if no check of outputs can
+    shows_in_training: bool = False  # then a few training steps that agree prove it
 
-    def is_proved_by(self, tested: TensorNames) -> bool:
+    def is_proved_by(self, tested: TensorNames, trains_the_same: bool) -> bool:
         if self.about is None:
-            return False
+            return self.shows_in_training and trains_the_same
         has_sources = all(name in tested.sources for name in self.about.sources)
         return has_sources and all(name in tested.targets for name in self.about.targets)
 
@@ -83,6 +84,9 @@ class Correspondence:
 
     def assume(self, text: str, *subjects: str, about: TensorNames | None = None) -> None:
         self.guesses += [Guess(text, subject, about) for subject in subjects or [""]]
+
+    def assume_until_trained(self, text: str, subject: str) -> None:
+        self.guesses.append(Guess(text, subject, shows_in_training=True))
 
     def _index(self, group: WeightGroup) -> None:
         self.sent.update(dict.fromkeys(group.sources, group.targets))

@@ -65,7 +65,12 @@ class RulesDraft:
         proved = []
         unproved = []
         for guess in self.found.guesses:
-            if check is not None and check.ok and tested is not None and guess.is_proved_by(tested):
+            if (
+                check is not None
+                and check.ok
+                and tested is not None
+                and guess.is_proved_by(tested, bool(check.training))
+            ):
                 proved.append(guess)
             else:
                 unproved.append(guess)

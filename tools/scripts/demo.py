@@ -72,8 +72,8 @@ def main() -> None:
         model.train(y)
 
     fresh = {"w0": np.zeros((32, 8), np.float32), "w1": np.zeros((1, 32), np.float32)}
-    old = bridge.tf.trace(model, X)
-    rules = bridge.suggest(old, like=bridge.jax.trace(fresh, X, call=predict))
+    old = bridge.tf.trace(model, X, train=lambda: model.train(y))
+    rules = bridge.suggest(old, like=bridge.jax.trace(fresh, X, call=predict, train=train))
     print(f"The rules, from tracing both models:\n\n{rules}\nOn random weights, {rules.check}")
 
     with tempfile.TemporaryDirectory() as folder:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from collections import defaultdict
 from collections.abc import Collection, Sequence
+from itertools import chain
 from typing import Any
 
 from bridge.core.tensor import Purpose, TensorRecord
@@ -234,7 +235,7 @@ def _connected(partners: Partners) -> list[list[tuple[State, State]]]:
     for both in partners:
         joined = [group for group in groups if any(set(both) & set(other) for other in group)]
         groups = [group for group in groups if group not in joined]
-        groups.append([both, *(other for group in joined for other in group)])
+        groups.append([both, *chain.from_iterable(joined)])
     return groups
 
 

@@ -89,7 +89,7 @@ def _doubt_frozen_layers(source: Side, target: Side, found: Correspondence) -> N
             continue
         for layer in side.layers:
             if layer.settings.get("trainable") is False and any(map(settled.get, layer.tensor_names)):
-                found.assume(_FROZEN, layer.name)
+                found.assume_until_trained(_FROZEN, layer.name)
 
 
 def _doubt_unnamed_optimizers(states: Sequence[State], found: Correspondence) -> None:
@@ -189,9 +189,9 @@ class OptimizerDrafter:
                 is_unlabelled = len(kinds) > 1 and bool(chosen.update.labels)
                 if a.update is not b.update and (is_unlabelled or chosen.update.kind != kinds[0]):
                     remark = f"taken for {chosen.update.kind}, although {' and '.join(kinds)} have the same slots"
-                    self.found.assume(remark, each.name)
+                    self.found.assume_until_trained(remark, each.name)
                 if a.update is not b.update and chosen.update.guess:
-                    self.found.assume(chosen.update.guess, each.name)
+                    self.found.assume_until_trained(chosen.update.guess, each.name)
 
     def _move(self, state: State, other: State, ours: _RecognisedUpdate, theirs: _RecognisedUpdate) -> None:
         a, b = ours.update, theirs.update
@@ -277,7 +277,7 @@ class OptimizerDrafter:
         for side, spare, settled in (("source", ours, found.sent), ("target", theirs, found.filled)):
             for weight in spare.values():
                 if settled[weight]:  # else the weight itself does not cross
-                    found.assume(_ONE_SIDED.format(side), weight)
+                    found.assume_until_trained(_ONE_SIDED.format(side), weight)
 
     def _spare(
         self, side: Side, other: Side, routes: set[tuple[str, str]], settled: Mapping[str, Sequence[str]]

@@ -1,0 +1,35 @@
+"""`check.training`: the part of a check that takes training steps."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+import numpy as np
+
+from bridge.migration.check.check_result import Check, Coverage, Layers
+from bridge.migration.trace.traces import Traced
+from bridge.migration.training import step_comparison
+from bridge.rules.language import Rules
+
+NO_TRAINING = "not tried: training, and any preprocessing outside the traced calls"
+_NOT_COVERED = "not tried: later steps of a schedule, and any preprocessing outside the traced calls"
+
+
+def added_to(forward: Check, source: Traced, target: Traced, rules: Rules | None) -> Check:
+    """It needs `train=` on both sides, and rules to give them one state."""
+    if source.step is None or target.step is None or rules is None:
+        return forward
+    if not forward.ok:
+        return replace(forward, training=_not_compared("the outputs differ"))
+    if rules.undecided:
+        training = _not_compared(f"{rules.undecided[0].source} is undecided")
+        return replace(forward, ok=False, text=f"{forward}\n{training}", training=training)
+    ok, error, first, text = step_comparison.compared(source, target, rules)
+    training = Check(ok, error, Layers(*first) if first else None, text)
+    lines = [line for line in forward.covered if line != NO_TRAINING]
+    covered = Coverage([step_comparison.COVERED, *lines, _NOT_COVERED])
+    return replace(forward, ok=ok, text=f"{forward}\n{training}", covered=covered, training=training)
+
+
+def _not_compared(why: str) -> Check:
+    return Check(False, np.inf, None, f"training was not compared, since {why}")

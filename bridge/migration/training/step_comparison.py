@@ -1,0 +1,101 @@
+"""The comparison of a few training steps of two models."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import numpy as np
+
+from bridge.core.errors import MismatchError, RuleError, counted, table
+from bridge.migration.trace.traces import Traced
+from bridge.migration.training.state_parts import StateParts
+from bridge.migration.training.step_errors import StepErrors, changes, size
+from bridge.migration.training.step_faults import Fault, FaultFinder, side_names
+from bridge.migration.training.twin_runs import Arrays, Trainee, TwinRuns, TwinStep
+from bridge.rules.application import applied
+from bridge.rules.language import Rules
+
+_STEPS = 3
+_LARGER = 4  # kernels of this size make gradients that reach a clip, and a weight decay that shows
+COVERED = f"training: {_STEPS} steps on the given batch, then one with kernels {_LARGER} times as large"
+
+
+class TrainingOutcome(NamedTuple):
+    """What a comparison found. `first` has the source's and the target's names of the tensor that differs."""
+
+    ok: bool
+    error: float
+    first: tuple[str, str] | None
+    text: str
+
+
+def compared(source: Traced, target: Traced, rules: Rules) -> TrainingOutcome:
+    """Each step starts from the source's state on both sides, so that rounding does not add up."""
+    try:
+        return _Comparison(TwinRuns(Trainee(source), Trainee(target), rules)).outcome()
+    except (MismatchError, RuleError) as error:
+        return TrainingOutcome(False, np.inf, None, f"training could not be compared: {error}")
+
+
+class _Comparison:
+    """One run of the steps."""
+
+    def __init__(self, runs: TwinRuns) -> None:
+        self.runs = runs
+        self.ours = StateParts(runs.source.state)
+        self.theirs = StateParts(runs.target.state)
+        self.largest_error = 0.0
+        self.has_trained = False
+
+    def outcome(self) -> TrainingOutcome:
+        state = (self.runs.source.start, self.runs.target.start)
+        for number in range(1, _STEPS + 1):
+            step = self.runs.step(*state)
+            if broken := self._not_finite(step):
+                return TrainingOutcome(False, np.inf, None, f"training could not be compared: {broken} is not finite")
+            if failure := self._judged(state, step, f"at step {number}"):
+                return failure
+            state = (step.source_after, step.target_after)
+        if not self.has_trained:
+            sides = " or ".join(side_names(self.runs))
+            return TrainingOutcome(False, np.inf, None, f"training could not be compared: no weight changes in {sides}")
+        state = (self._with_larger_kernels(state[0]), state[1])
+        larger = self.runs.step(*state)
+        if not self._not_finite(larger) and (
+            failure := self._judged(state, larger, f"with kernels {_LARGER} times as large")
+        ):
+            return failure
+        summary = f"{counted(_STEPS, 'training step')} agree; {counted(len(step.before), 'tensor')} compared"
+        return TrainingOutcome(True, self.largest_error, None, summary)
+
+    def _judged(self, state: tuple[Arrays, Arrays], step: TwinStep, when: str) -> TrainingOutcome | None:
+        errors = StepErrors(step, self.runs.step(self._nudged(state[0]), state[1]), self.theirs)
+        weights = [name for name in self.theirs.weights if name in step.before]
+        self.has_trained |= any(changes(step, name)[0].any() for name in weights)
+        self.largest_error = max([self.largest_error, *map(errors.error, weights)])
+        fault = FaultFinder(self.runs, state, errors, self.ours).fault()
+        return None if fault is None else self._failure(fault, step, when)
+
+    def _failure(self, fault: Fault, step: TwinStep, when: str) -> TrainingOutcome:
+        made = applied(self.runs.source.state, self.runs.rules).by_name.get(fault.tensor)
+        origin = (made.origin or made.name).partition(" (")[0] if made else fault.tensor
+        ours, theirs = changes(step, fault.tensor)
+        error = size(ours - theirs) / (max(size(ours), size(theirs)) or 1)
+        rows = [(f"{origin} = {fault.tensor}", fault.cause)]
+        text = f"training differs {when}, and the fault is in {fault.part}:{table(rows)}"
+        return TrainingOutcome(False, error, (origin, fault.tensor), text)
+
+    def _not_finite(self, step: TwinStep) -> str:
+        """Where the old model itself has no answer, there is nothing to compare with."""
+        return next((name for name, array in step.ours.items() if not np.isfinite(array).all()), "")
+
+    def _nudged(self, values: Arrays) -> Arrays:
+        random = np.random.default_rng(0)
+        nudged = dict(values)
+        for name in self.ours.weights:
+            towards = random.choice([-np.inf, np.inf], values[name].shape).astype(values[name].dtype)
+            nudged[name] = np.where(values[name] == 0, values[name], np.nextafter(values[name], towards))
+        return nudged
+
+    def _with_larger_kernels(self, values: Arrays) -> Arrays:
+        return values | {name: values[name] * _LARGER for name in self.ours.weights if values[name].ndim > 1}

@@ -1,0 +1,85 @@
+"""How far two steps differ, beyond what rounding and an optimizer's epsilon explain."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterable
+
+import numpy as np
+
+from bridge.migration.training.state_parts import StateParts
+from bridge.migration.training.twin_runs import TwinStep
+from bridge.rules.slot_trees import Follows
+
+TOLERANCE = 2e-4  # of a tensor's change. Right optimizers agree to about 3e-5
+_ROUNDING = float(np.finfo(np.float32).eps)
+_TIMES_THE_NOISE = 8
+_NEGLIGIBLE = 1e-5  # of the largest gradient. Below it, one is zero but for rounding
+_USUAL_EPSILON = 1.2e-7  # Keras adds its 1e-7 before bias correction, and Optax after
+
+
+def size(array: np.ndarray) -> float:
+    """The root of the mean square."""
+    return float(np.sqrt(np.mean(np.square(np.abs(array), dtype=np.float64)))) if array.size else 0.0
+
+
+def multiple_of(basis: np.ndarray, array: np.ndarray, misfit: float) -> float:
+    """The multiple of `basis` that an array is, but for this share of it. Zero if it is none."""
+    if not basis.any():
+        return 0.0
+    factor = float(np.vdot(basis, array).real / np.vdot(basis, basis).real)
+    return factor if size(array - factor * basis) < misfit * size(array) else 0.0
+
+
+def changes(step: TwinStep, name: str) -> tuple[np.ndarray, np.ndarray]:
+    """Of one tensor, in the source and in the target."""
+    before = step.before[name].astype(np.promote_types(step.before[name].dtype, np.float64))
+    return step.ours[name] - before, step.theirs[name] - before
+
+
+class StepErrors:
+    """`nudged` is the same step from weights that differ by one unit of rounding, which shows what that can do."""
+
+    def __init__(self, step: TwinStep, nudged: TwinStep, parts: StateParts) -> None:
+        self.step = step
+        self.nudged = nudged
+        self.parts = parts
+        self._squares = {
+            weight: name for name, weight in parts.following(Follows.SQUARED_GRADIENT).items() if name in step.before
+        }
+        self._largest_root = max((size(step.ours[name]) for name in self._squares.values()), default=0.0) ** 0.5
+        self._largest_change: dict[object, float] = defaultdict(float)
+        for name in (*parts.weights, *parts.slots, *parts.statistics):
+            if name in step.before:
+                kin = self._kin(name)
+                self._largest_change[kin] = max(self._largest_change[kin], size(changes(step, name)[0]))
+
+    def differing(self, names: Iterable[str]) -> list[str]:
+        return [name for name in names if name in self.step.before and not self.error(name) <= TOLERANCE]
+
+    def error(self, name: str) -> float:
+        """The unexplained difference between a tensor's two changes, over their size."""
+        ours, theirs = changes(self.step, name)
+        if self.step.before[name].dtype.kind not in "fc":
+            return 0.0 if np.array_equal(ours, theirs) else np.inf
+        excess = size(np.maximum(np.abs(ours - theirs) - self._slack(name, ours, theirs), 0))
+        again = changes(self.nudged, name)
+        noise = size(again[0] - ours) + size(again[1] - theirs)
+        power = 2 if name in self._squares.values() else 1
+        floor = _NEGLIGIBLE**power * self._largest_change[self._kin(name)]
+        excess -= _TIMES_THE_NOISE * noise + floor
+        return 0.0 if excess <= 0 else excess / max(size(ours), size(theirs))
+
+    def _kin(self, name: str) -> object:
+        return self.parts.slots[name].tree if name in self.parts.slots else name in self.parts.statistics
+
+    def _slack(self, name: str, ours: np.ndarray, theirs: np.ndarray) -> np.ndarray:
+        """For each element. An optimizer that divides by a tiny gradient makes anything of it."""
+        slack = 2 * _ROUNDING * np.abs(self.step.ours[name])
+        weight = self.parts.slots[name].variable if name in self.parts.slots else name
+        is_like_a_weight = name == weight or self.parts.slots[name].tree.follows is Follows.WEIGHT
+        if is_like_a_weight and weight in self._squares:
+            floor = _USUAL_EPSILON + _NEGLIGIBLE * self._largest_root
+            root = np.sqrt(np.abs(self.step.ours[self._squares[weight]]))
+            slack = slack + (np.abs(ours) + np.abs(theirs)) * floor / (root + floor)
+        return np.asarray(slack)

@@ -1,0 +1,187 @@
+"""Where two steps part, and the cause where the numbers show one."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from bridge.migration.training.state_parts import StateParts
+from bridge.migration.training.step_errors import StepErrors, changes, multiple_of, size
+from bridge.migration.training.twin_runs import Arrays, TwinRuns, TwinStep
+from bridge.rules.slot_trees import Follows
+
+GRADIENTS, OPTIMIZER, STATISTICS = "the gradients", "the optimizer", "the statistics"
+_SLOT_TITLES = {
+    Follows.GRADIENT: "the first moment", Follows.SQUARED_GRADIENT: "the second moment",
+    Follows.WEIGHT: "the moving average", Follows.UNKNOWN: "the slot",
+}  # fmt: skip
+_GOOD_FIT = 0.1  # the share of a difference that a cause may leave unexplained
+
+
+class Fault(NamedTuple):
+    """The first of the target's tensors that differs, the part of training that is to blame, and why."""
+
+    tensor: str
+    part: str
+    cause: str
+
+
+class FaultFinder:
+    """The search for the fault in one step, which started from `start`."""
+
+    def __init__(self, runs: TwinRuns, start: tuple[Arrays, Arrays], errors: StepErrors, ours: StateParts) -> None:
+        self.runs = runs
+        self.start = start
+        self.errors = errors
+        self.step = errors.step
+        self.parts = errors.parts
+        self.source_parts = ours
+        self.sides = side_names(runs)
+        self._shifted_steps: dict[Follows, TwinStep] = {}
+
+    def fault(self) -> Fault | None:
+        """Causes come before their effects: a gradient reaches its slots, and those its weight."""
+        slots = self.errors.differing([*self.parts.slots, *self.parts.other_slots])
+        slots.sort(key=lambda name: self._follows(name) is not Follows.GRADIENT)
+        averages = [name for name in slots if self._follows(name) is Follows.WEIGHT]
+        moments = [name for name in slots if name not in averages]
+        weights = self.errors.differing(self.parts.weights)
+        return (
+            self._of_dropout()
+            or self._of_frozen(weights)
+            or self._of_decay(moments, OPTIMIZER)
+            or self._of_moments(moments)
+            or self._of_weights(weights)
+            or self._of_counts()
+            or self._of_averages(averages, OPTIMIZER)
+            or self._of_averages(self.errors.differing(self.parts.statistics), STATISTICS)
+        )
+
+    def _follows(self, name: str) -> Follows:
+        return self.parts.slots[name].tree.follows if name in self.parts.slots else Follows.UNKNOWN
+
+    def _in_each(self, ours: object, theirs: object) -> str:
+        return f"{ours} in {self.sides[0]} and {theirs} in {self.sides[1]}"
+
+    def _of_dropout(self) -> Fault | None:
+        """Dropout written by hand may show no rate, so one side's alone is a cause only for a difference."""
+        ours = self.runs.source.dropout_rates
+        theirs = self.runs.target.dropout_rates
+        differing = self.errors.differing(self.parts.weights) or self.errors.differing(self.parts.slots)
+        if ours == theirs or not (differing or (ours and theirs)):
+            return None
+        rates = [", ".join(f"{rate:g}" for rate in sorted(side)) or "0" for side in (ours, theirs)]
+        return Fault((differing or self.parts.weights)[0], GRADIENTS, f"dropout's rate is {self._in_each(*rates)}")
+
+    def _still_in(self, name: str) -> str:
+        """The side on which a tensor does not change, if there is one."""
+        unchanged = [
+            side for side, change in zip(self.sides, changes(self.step, name), strict=True) if not change.any()
+        ]
+        return unchanged[0] if unchanged else ""
+
+    def _of_frozen(self, weights: Sequence[str]) -> Fault | None:
+        frozen = [name for name in weights if self._still_in(name)]
+        if not frozen:
+            return None
+        side = self._still_in(frozen[0])
+        index = self.sides.index(side)
+        if not any(changes(self.step, name)[index].any() for name in self.parts.weights if name in self.step.before):
+            return Fault(frozen[0], OPTIMIZER, f"no weight changes in {side}: its rate is 0, or it skips this step")
+        return Fault(frozen[0], GRADIENTS, f"frozen in {side} only")
+
+    def _shifted(self, follows: Follows) -> TwinStep:
+        """The same step with one kind of state shifted. What is left of the shift shows its decay."""
+        if follows not in self._shifted_steps:
+            parts = self.source_parts
+            values = dict(self.start[0])
+            unknown = [*parts.other_slots, *parts.statistics] if follows is Follows.UNKNOWN else []
+            for name in (*parts.following(follows), *unknown):
+                if name in values and values[name].dtype.kind == "f":
+                    values[name] = np.asarray(values[name] + (1 + size(values[name])), values[name].dtype)
+            self._shifted_steps[follows] = self.runs.step(values, self.start[1])
+        return self._shifted_steps[follows]
+
+    def _decays(self, name: str) -> tuple[float, float]:
+        shifted = self._shifted(self._follows(name))
+        shift = np.sum(shifted.before[name] - self.step.before[name], dtype=np.float64) or np.nan
+        ours = np.sum(shifted.ours[name] - self.step.ours[name], dtype=np.float64) / shift
+        theirs = np.sum(shifted.theirs[name] - self.step.theirs[name], dtype=np.float64) / shift
+        return float(ours), float(theirs)
+
+    def _of_decay(self, names: Sequence[str], part: str) -> Fault | None:
+        for name in names:
+            ours, theirs = self._decays(name)
+            if abs(ours - theirs) > 5e-6:
+                title = "its moving average" if part == STATISTICS else _SLOT_TITLES[self._follows(name)]
+                return Fault(name, part, f"{title} decays by {self._in_each(f'{ours:.5g}', f'{theirs:.5g}')}")
+        return None
+
+    def _of_moments(self, moments: Sequence[str]) -> Fault | None:
+        """Their decays agree, so what is added to them differs."""
+        if not moments:
+            return None
+        name = moments[0]
+        follows = self._follows(name)
+        if follows is not Follows.GRADIENT and self.parts.following(Follows.GRADIENT):
+            cause = f"{_SLOT_TITLES[follows]} takes the same gradient in another way"
+            return Fault(name, OPTIMIZER, f"{cause}, as AdaBelief does, and Keras 3 where a batch repeats a token")
+        if follows is not Follows.GRADIENT:
+            return Fault(name, GRADIENTS, "compare the losses, their regularizers and any clip")
+        kept = self._decays(name)[0] * self.step.before[name].astype(np.float64)
+        ours = self.step.ours[name] - kept
+        theirs = self.step.theirs[name] - kept
+        if factor := _factor(ours, theirs - ours):
+            cause = f"they are {1 + factor:.4g} times as large in {self.sides[1]}: a clip, or the scale of the loss"
+        elif _factor(self.step.before.get(self.parts.slots[name].variable, 0 * ours), theirs - ours):
+            cause = "they differ by a multiple of the weight: an L2 regularizer, or a decay that is added to them"
+        else:
+            cause = "compare the losses, their regularizers, any clip, and whether both are in training mode"
+        return Fault(name, GRADIENTS, cause)
+
+    def _of_weights(self, weights: Sequence[str]) -> Fault | None:
+        if not weights:
+            return None
+        has_slots = any(name in self.step.before for name in (*self.parts.slots, *self.parts.other_slots))
+        part = OPTIMIZER if has_slots else f"{GRADIENTS} or {OPTIMIZER}"
+        factors = []
+        for name in weights:
+            ours, theirs = changes(self.step, name)
+            factors.append(_factor(ours, theirs - ours))
+        ours, theirs = changes(self.step, weights[0])
+        if all(factors) and np.ptp(factors) < _GOOD_FIT * abs(factors[0]):
+            cause = f"updates are {1 + factors[0]:.3g} times as large in {self.sides[1]}: the learning rate"
+            cause += "" if has_slots else ", a clip, or the scale of the loss"
+        elif decay := _factor(self.step.before[weights[0]], theirs - ours):
+            side = self.sides[int(decay < 0)]
+            cause = f"weight decay takes {abs(decay):.2g} more of it at each step in {side}"
+        elif factors[0]:
+            cause = "each layer's update has a scale of its own on one side, as in Lamb and LARS"
+        else:
+            cause = "the updates differ: compare the optimizers' kinds, epsilons, Nesterov momentum and weight decay"
+        return Fault(weights[0], part, cause)
+
+    def _of_counts(self) -> Fault | None:
+        for name in self.errors.differing([*self.parts.counters, *self.parts.scalars]):
+            return Fault(name, OPTIMIZER, f"it becomes {self._in_each(self.step.ours[name], self.step.theirs[name])}")
+        return None
+
+    def _of_averages(self, names: Sequence[str], part: str) -> Fault | None:
+        if not names:
+            return None
+        if side := self._still_in(names[0]):
+            return Fault(names[0], part, f"it is not updated in {side}")
+        cause = "it averages other values" + (", as where one variance is unbiased" if part == STATISTICS else "")
+        return self._of_decay(names, part) or Fault(names[0], part, cause)
+
+
+def side_names(runs: TwinRuns) -> tuple[str, str]:
+    if runs.source.framework == runs.target.framework:
+        return "the old model", "the new model"
+    return runs.source.framework, runs.target.framework
+
+
+def _factor(basis: np.ndarray, difference: np.ndarray) -> float:
+    return multiple_of(basis, difference, _GOOD_FIT)
