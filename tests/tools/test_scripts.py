@@ -55,7 +55,9 @@ def test_orbax_to_serving(script, tmp_path):
 
 
 def test_the_demo():
-    assert run_python(ROOT / "tools/scripts/demo.py").count("outputs agree") == 2
+    output = run_python(ROOT / "tools/scripts/demo.py")
+    assert "On random weights, outputs agree" in output and "On the trained weights, outputs agree" in output
+    assert "3 training steps agree" in output
 
 
 def test_distilgpt2():
