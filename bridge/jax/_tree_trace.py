@@ -11,6 +11,7 @@ import numpy as np
 from bridge.core.checkpoint import CheckpointRecord, Naming
 from bridge.core.errors import BridgeError
 from bridge.jax import _float32_equations, _host_copies, _private
+from bridge.jax._jax_step import JaxStep
 from bridge.jax._jaxprs import JaxprLowering
 from bridge.jax._live_trees import live_tree
 from bridge.jax._pytrees import is_key
@@ -19,7 +20,9 @@ from bridge.migration.trace.program import Engine, Port, Program
 from bridge.migration.trace.traces import Trace, TraceRecord
 
 
-def trace(tree: Any, *inputs: Any, call: Callable[..., Any] | None = None) -> Trace:
+def trace(
+    tree: Any, *inputs: Any, call: Callable[..., Any] | None = None, train: Callable[[Any], Any] | None = None
+) -> Trace:
     """Records what a JAX model computes, for `bridge.suggest` and `bridge.check`. The model is not changed.
 
     Args:
@@ -27,6 +30,8 @@ def trace(tree: Any, *inputs: Any, call: Callable[..., Any] | None = None) -> Tr
             abstract.
         *inputs: Arrays or nests of them, real or abstract. Anything else is passed on as it is.
         call: `call(tree, *inputs)` runs the model, in inference mode. By default, `tree(*inputs)`.
+        train: `train(tree)` returns the tree after one training step on a fixed batch, or None if it updates NNX
+            objects in place. It is only traced, and is run on copies.
 
     Returns:
         The trace.
@@ -84,7 +89,8 @@ def trace(tree: Any, *inputs: Any, call: Callable[..., Any] | None = None) -> Tr
         filled = [next(remaining) if _is_traced(leaf) else leaf for _, leaf in labelled]
         return trace(tree, *jax.tree.unflatten(input_structure, filled), call=call)
 
-    return Trace(TraceRecord(program, copies, tree, present, retrace))
+    step = JaxStep(tree, train) if train is not None and has_values else None
+    return Trace(TraceRecord(program, copies, tree, present, retrace, step))
 
 
 def _is_traced(leaf: Any) -> bool:

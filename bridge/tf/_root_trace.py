@@ -9,17 +9,18 @@ from typing import Any
 
 import numpy as np
 import tensorflow as tf
-from tensorflow.experimental import dtensor
 
 from bridge.core.errors import BridgeError
 from bridge.migration.trace.traces import Trace, TraceRecord
 from bridge.reads import spanning_shards
 from bridge.tf import _normalization, _private, _variables
 from bridge.tf._call_inputs import CallInputs, gathered, label_of
+from bridge.tf._captures import handles_of, local, parts_of
 from bridge.tf._graph_nodes import TensorName
 from bridge.tf._graph_values import GraphValues, Operand, Variable, tensor_of
 from bridge.tf._graphs import GraphLowering
 from bridge.tf._path_trace import GraphCall
+from bridge.tf._tf_step import TfStep
 from bridge.tf._trackables import PresentedRoot
 
 
@@ -27,6 +28,7 @@ def trace(
     root: Any,
     *inputs: Any,
     call: Callable[..., Any] | None = None,
+    train: Callable[[], Any] | None = None,
     signature: str | None = None,
     feeds: str | Sequence[str] | None = None,
     fetches: str | Sequence[str] | None = None,
@@ -40,6 +42,8 @@ def trace(
             compute are run.
         *inputs: Arrays, tensors or `tf.TensorSpec`s, or nests of them. Anything else is passed on as it is.
         call: `call(*inputs)` runs the model, in inference mode. By default, `root(*inputs)`. Not for a path.
+        train: `train()` takes one training step on a fixed batch, by updating the variables. It is only traced, and
+            is run on copies. Not for a path.
         signature: For the path of a SavedModel that has several, the one to run.
         feeds: For a path, the name of the tensor that each array goes to, where the graph leaves a choice.
         fetches: For a path, the name of each output, where the graph leaves a choice.
@@ -56,14 +60,16 @@ def trace(
     _variables.require_eager()
     given = CallInputs(inputs)
     if isinstance(root, str | os.PathLike):
-        if call is not None:
-            raise BridgeError("a path is traced by its own graph, so it takes no call=. Use signature= or fetches=")
+        if call is not None or train is not None:
+            raise BridgeError("a path has its own graph, so it takes no call= or train=. Use signature= or fetches=")
         return GraphCall(root, given, signature, feeds, fetches, fixed or {}).trace(given.arrays)
     if any(option is not None for option in (signature, feeds, fetches, fixed)):
         raise BridgeError("signature=, feeds=, fetches= and fixed= are for a path. Say how to run a model with call=")
     if call is None and not callable(root):
         raise BridgeError(f"a {type(root).__name__} cannot be called. Say how to run it: call=model")
-    return _of_live_model(_by_stored_names(root), given, root if call is None else call)
+    named = _by_stored_names(root)
+    step = None if train is None else _step_of(named, train)
+    return _of_live_model(named, given, root if call is None else call, step)
 
 
 def _by_stored_names(root: Any) -> Any:
@@ -73,7 +79,7 @@ def _by_stored_names(root: Any) -> Any:
     return root
 
 
-def _of_live_model(root: Any, given: CallInputs, call: Callable[..., Any]) -> Trace:
+def _of_live_model(root: Any, given: CallInputs, call: Callable[..., Any], step: TfStep | None = None) -> Trace:
     state = PresentedRoot(root, True)
     if not any(variable.dtype == tf.float64 for variable in state.variables.values()):
         given.narrow()
@@ -93,8 +99,8 @@ def _of_live_model(root: Any, given: CallInputs, call: Callable[..., Any]) -> Tr
     function = _concrete(flat_call, [tf.TensorSpec(array.shape, array.dtype) for array in given.arrays])
     known: set[int] = set()
     for variable in state.variables.values():
-        known.update(*map(_handles, _parts(variable)))
-    if any(known.isdisjoint(_handles(variable)) for variable in function.variables):
+        known.update(*map(handles_of, parts_of(variable)))
+    if any(known.isdisjoint(handles_of(variable)) for variable in function.variables):
         state = PresentedRoot(root, True)  # the call has built the model
     if given.are_real:
         spanning_shards.make_whole(state.checkpoint)
@@ -107,8 +113,20 @@ def _of_live_model(root: Any, given: CallInputs, call: Callable[..., Any]) -> Tr
     program = values.finished(labels, GraphLowering(values, graph_def).run(graph_def.node, feeds, fetches))
     arrays = given.arrays if given.are_real else None
     return Trace(
-        TraceRecord(program, arrays, root, lambda naming: PresentedRoot(root, True, naming).checkpoint, retrace)
+        TraceRecord(program, arrays, root, lambda naming: PresentedRoot(root, True, naming).checkpoint, retrace, step)
     )
+
+
+def _step_of(root: Any, train: Callable[[], Any]) -> TfStep:
+    if not callable(train):
+        raise BridgeError(f"train= is a function that takes one step, not a {type(train).__name__}")
+    objects = PresentedRoot(root, True).objects
+
+    def without_results() -> None:
+        with _attributes_kept(objects):
+            train()
+
+    return TfStep(root, _concrete(without_results, []))
 
 
 @contextmanager
@@ -140,28 +158,14 @@ def _captured(function: Any, state: PresentedRoot, values: GraphValues) -> list[
     by_handle: dict[int, Operand] = {}
     captured = set(map(id, function.captured_inputs))
     for tensor in state.checkpoint.tensors:
-        parts = _parts(state.variables[tensor.key]) if tensor.key in state.variables else []
-        if all(captured.isdisjoint(_handles(part)) for part in parts):
+        parts = parts_of(state.variables[tensor.key]) if tensor.key in state.variables else []
+        if all(captured.isdisjoint(handles_of(part)) for part in parts):
             continue
         spans = _variables.regions_of(state.variables[tensor.key], tensor.shape) if len(parts) > 1 else [None]
         for part, span in zip(parts, spans, strict=True):
-            by_handle |= dict.fromkeys(_handles(part), values.variable(tensor, span))
+            by_handle |= dict.fromkeys(handles_of(part), values.variable(tensor, span))
     for variable in function.variables:
-        if by_handle.keys().isdisjoint(_handles(variable)):
+        if by_handle.keys().isdisjoint(handles_of(variable)):
             constant = values.constant(tensor_of(gathered(tf.convert_to_tensor(variable))))
-            by_handle |= dict.fromkeys(_handles(variable), Variable(constant))
-    return [by_handle.get(id(held)) or values.constant(_local(held)) for held in function.captured_inputs]
-
-
-def _parts(variable: Any) -> list[Any]:
-    return list(variable.variables) if _private.is_sharded_variable(variable) else [variable]
-
-
-def _handles(variable: Any) -> list[int]:
-    """The `id` of each. A mirrored variable has one for each device, and may have one that packs those."""
-    handles = [copy.handle for copy in getattr(variable, "values", None) or [variable]]
-    return list(map(id, [*handles, *_private.packed_handles(variable)]))
-
-
-def _local(tensor: Any) -> Any:
-    return tensor_of(gathered(tensor)) if dtensor.is_dtensor(tensor) else tensor
+            by_handle |= dict.fromkeys(handles_of(variable), Variable(constant))
+    return [by_handle.get(id(held)) or values.constant(local(held)) for held in function.captured_inputs]

@@ -47,6 +47,7 @@ class Check:
         text: What printing it shows.
         layers: A row for each layer and output: `source`, `target`, `error`, `allowed`, and the worst `probe`.
         covered: What was tried, and what could not be, a line each.
+        training: With `train=` on both traces, the check of their training steps, which `ok` includes. Else None.
     """
 
     ok: bool
@@ -56,6 +57,7 @@ class Check:
     tested: Tested = field(default_factory=Tested, repr=False)
     layers: LayerTable = field(default_factory=LayerTable, repr=False)
     covered: Coverage = field(default_factory=Coverage, repr=False)
+    training: Check | None = field(default=None, repr=False)
 
     def __str__(self) -> str:
         return self.text

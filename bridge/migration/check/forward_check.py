@@ -15,6 +15,7 @@ from bridge.core.errors import BridgeError, MismatchError, RuleError
 from bridge.core.sources import InMemory
 from bridge.migration.by_dataflow import ties
 from bridge.migration.by_dataflow.structure import Structure
+from bridge.migration.check import training_check
 from bridge.migration.check.check_result import Check, Coverage, Tested
 from bridge.migration.check.checked_pair import CheckedPair
 from bridge.migration.check.examination import Examination
@@ -32,7 +33,6 @@ from bridge.transfer.options import ReadOptions
 
 _CANNOT_RUN = (MismatchError, RuleError, BranchChangedError)
 _NO_PROBES = "not tried: any probe, since probes=False"
-_NO_TRAINING = "not tried: training, and any preprocessing outside the traced calls"
 
 
 def check(
@@ -67,7 +67,8 @@ def check(
     source, target = _runnable(old, "old"), _runnable(new, "new")
     if rtol is not None and not (isinstance(rtol, int | float | np.floating) and rtol >= 0):
         raise BridgeError(f"rtol= is a number that is not negative, not {rtol!r}")
-    weights = _weights(source, target, {}, ReadOptions.of({"rules": rules}).rules)
+    rules = ReadOptions.of({"rules": rules}).rules
+    weights = _weights(source, target, {}, rules)
     structure = ties.structure_of(source, target)
     holder = dict.fromkeys(structure.source.nodes, weights[0]) | dict.fromkeys(structure.target.nodes, weights[1])
 
@@ -79,7 +80,7 @@ def check(
     pair = CheckedPair(structure, (source, target), weights)
     found = Examination(pair, "the model's own weights", rtol).check(_examples(pair, inputs), probes)
     # A model's own zeros and ones would have hidden a misplaced tensor.
-    return _finished(replace(found, tested=Tested()), probes)
+    return training_check.added_to(_finished(replace(found, tested=Tested()), probes), source, target, rules)
 
 
 def of_draft(
@@ -132,7 +133,7 @@ def _worst(on_random: LayerTable, on_own: LayerTable) -> LayerTable:
 
 
 def _finished(found: Check, probes: bool, *untried: str) -> Check:
-    lines = [*found.covered, *untried, *([] if probes else [_NO_PROBES]), _NO_TRAINING]
+    lines = [*found.covered, *untried, *([] if probes else [_NO_PROBES]), training_check.NO_TRAINING]
     return replace(found, covered=Coverage(sorted(dict.fromkeys(lines), key=lambda line: line.startswith("not"))))
 
 

@@ -15,6 +15,7 @@ from bridge.core.errors import BridgeError, counted, table
 from bridge.core.user_warnings import warn
 from bridge.migration.trace.layer_graph import LayerGraph
 from bridge.migration.trace.program import Program
+from bridge.migration.trace.train_step import TrainStep
 from bridge.migration.trace.uses import Uses
 from bridge.reads import spanning_shards
 from bridge.transfer.public_checkpoint import Live
@@ -31,9 +32,11 @@ class Traced:
         inputs: Sequence[np.ndarray] | None,
         state: CheckpointRecord,
         retrace: Callable[[Sequence[np.ndarray]], Traced] | None = None,
+        step: TrainStep | None = None,
     ) -> None:
         self.program = program
         self.state = state
+        self.step = step
         self._retrace = retrace
         self.inputs = inputs  # None if they, or the weights, are abstract
 
@@ -65,6 +68,7 @@ class TraceRecord:
     model: Any
     present: Callable[[Naming], CheckpointRecord]  # the model's state as it is now
     retrace: Callable[[Sequence[np.ndarray]], Trace] | None = None  # the same call, on other inputs
+    step: TrainStep | None = None
 
     def __post_init__(self) -> None:
         if not self.program.outputs:
@@ -85,7 +89,7 @@ class TraceRecord:
             raise BridgeError(f"the model no longer has {min(lost)!r}, which it had when it was traced. Trace it again")
         weights = {name_of[key]: value for key, value in self.program.weights.items()}
         retrace = partial(_retraced, self.retrace, state) if self.retrace else None
-        return Traced(replace(self.program, weights=weights), self.inputs, state, retrace)
+        return Traced(replace(self.program, weights=weights), self.inputs, state, retrace, self.step)
 
 
 def _retraced(
