@@ -249,7 +249,7 @@ def _link_by_nearness(ours: Tensors, theirs: Tensors, groups: Sequence[Partners]
     members: dict[int, tuple[list[TensorRecord], list[TensorRecord]]] = defaultdict(lambda: ([], []))
     for side, counts in enumerate((ours, theirs)):
         for count in counts:
-            near = [nearness(count, [tree for both in group for tree in both[side].trees]) for group in groups]
+            near = [max(nearness(count, both[side].trees) for both in group) for group in groups]
             if near.count(max(near)) == 1:
                 members[near.index(max(near))][side].append(count)
             elif side == 1:
