@@ -29,8 +29,5 @@ class WeightIdentity(NamedTuple):
     is_frozen: bool | None = None  # only a live model tells
     is_named: bool = True  # if not, its reader made `variable` up
     automatic: tuple[str, ...] = ()  # the names in `variable` that are numbered in order of creation, without numbers
+    activation: str = ""  # of its layer, where that has one and a live model or a configuration tells
     is_drafted: bool = False  # rules carried it here
-
-    @property
-    def is_in_a_model(self) -> bool:
-        return bool(self.layers or self.keys)

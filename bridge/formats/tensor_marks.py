@@ -21,7 +21,7 @@ from bridge.keras_model import layer_positions
 SIGNATURE = b"checkpoint-bridge:"
 _IDENTITY = {
     "variable?": str, "model?": str, "path?": str, "keys?": [str], "layers?": [[int]], "order?": int, "listed?": str,
-    "is_frozen?": bool, "is_named?": bool, "automatic?": [str],
+    "is_frozen?": bool, "is_named?": bool, "automatic?": [str], "activation?": str,
 }  # fmt: skip
 _MARKS = {"role?": [str], "identity?": _IDENTITY, "convention?": str, "stray?": str}
 _USUAL = WeightIdentity()
@@ -118,4 +118,5 @@ def _identity(fields: Mapping[str, Any]) -> WeightIdentity:
         is_frozen=fields.get("is_frozen"),
         is_named=fields.get("is_named", True),
         automatic=tuple(fields.get("automatic", ())),
+        activation=fields.get("activation", ""),
     )

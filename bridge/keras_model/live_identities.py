@@ -56,6 +56,7 @@ def identities(model: Any, at: str) -> list[tuple[Any, WeightIdentity]]:
             order=order.get(id(weight)),
             is_frozen=id(weight) not in trained,
             automatic=layer_positions.automatic_in(name, saved.classes),
+            activation=saved.activations.get(id(weight), ""),
         )
         found.append((weight, identity))
     return found
@@ -121,6 +122,7 @@ class _SavedKeys:
     def __init__(self, model: Any) -> None:
         self.keys: dict[int, list[str]] = defaultdict(list)
         self.classes: set[str] = set()
+        self.activations: dict[int, str] = {}
         self._seen: set[int] = set()
         self._is_keras_2 = _is_keras_2(model)
         self._visit(model, ())
@@ -145,6 +147,8 @@ class _SavedKeys:
         self.classes.add(snake_case(type(layer).__name__))
         for number, weight in enumerate(_saved_weights(layer)):
             self.keys[id(weight)].append("/".join((*at, str(number))))
+        activation = getattr(vars(layer).get("activation"), "__name__", "")
+        self.activations |= dict.fromkeys(map(id, _own_weights(layer)), activation)
         stores = bool(_own_weights(layer))
         for name, value in self._attributes(layer):
             stores |= self._visit(value, (*at, layer_positions.attribute(name)))

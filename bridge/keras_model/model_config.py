@@ -42,6 +42,12 @@ class LayerConfig:
         return self.is_functional or self.kind == "Sequential"
 
     @property
+    def activation(self) -> str:
+        """Empty unless it is one that has a name."""
+        activation = self.options.get("activation")
+        return activation if isinstance(activation, str) else ""
+
+    @property
     def input_shape(self) -> Any:
         """With its batch, and None where a size is free."""
         shape = self.options.get("batch_shape") or self.options.get("batch_input_shape") or self.built_for

@@ -11,6 +11,7 @@ from bridge.core import tree
 from bridge.core.checkpoint import CheckpointRecord, hint_closest
 from bridge.core.errors import BridgeError, RuleError, counted, some
 from bridge.core.layout import Layout, Mesh, shard_shape
+from bridge.core.static_state import is_static
 from bridge.core.tensor import Kind, Purpose, Role, TensorRecord
 from bridge.reads import views
 from bridge.rules import drafted_names, inverse_strays, open_questions, slot_scales, slot_trees, steps, verdicts
@@ -157,7 +158,13 @@ class _Application:
     def _is_left_behind(self, tensor: TensorRecord) -> bool:
         names = [tensor.name, self.slots[tensor].variable] if tensor in self.slots else [tensor.name]
         names += [self.unboxed[name] for name in names if name in self.unboxed]
-        return any(map(self.source_only.matches, names))
+        return any(map(self.source_only.matches, names)) or self._is_spare_bookkeeping(tensor)
+
+    def _is_spare_bookkeeping(self, tensor: TensorRecord) -> bool:
+        """Some files of a model hold metrics and seeds that its draft never saw, and a pytree has no place for them."""
+        if not tensor.is_for(Purpose.BOOKKEEPING) or is_static(tensor) or tensor.name in self.hits:
+            return False
+        return bool(self.records and self.rules.source_model.weights) and not self.rules.target_model.weights
 
     def _is_answered(self, tensor: TensorRecord) -> bool:
         is_moved = tensor in self.slots and self.slots[tensor].tree.prefix in self.moves

@@ -111,10 +111,12 @@ def _refuse_doubts(doubts: Sequence[Pair], checkpoint: CheckpointRecord) -> None
     for drafted, stored in doubts:
         candidates[drafted.name].append(stored.name)
     if candidates:
+        way_out = "Trace the model as it was when it saved this file, or draft the rules from this file"
+        if not any(stored.is_in_a_model for _, stored in doubts):  # otherwise, that could hide a difference
+            way_out += ". A file that the model itself saved has its positions"
         raise RuleError(
             f"{checkpoint.path} does not settle which of its tensors these weights of the rules are. Automatic names "
-            "depend on the order of building, and its positions are unknown or differ. Use another file of the model, "
-            "trace the model as it was when it saved this one, or draft the rules from this file",
+            f"depend on the order of building, and its positions are unknown or differ. {way_out}",
             table([(name, f"could be {some(names)}") for name, names in candidates.items()]),
         )
 

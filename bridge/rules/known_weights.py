@@ -26,6 +26,10 @@ class KnownWeight:
     has_only_a_name: bool = False
 
     @property
+    def is_in_a_model(self) -> bool:
+        return bool(self.identity.layers or self.identity.keys)
+
+    @property
     def scope(self) -> str:
         """The layers that it is in, by their own names."""
         return self.identity.variable.rpartition("/")[0]

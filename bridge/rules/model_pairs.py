@@ -32,7 +32,7 @@ def models_in_common(ours: Sequence[KnownWeight], theirs: Sequence[KnownWeight])
 
 
 def _models_among(weights: Sequence[KnownWeight]) -> dict[str, list[KnownWeight]]:
-    inside = [weight for weight in weights if weight.identity.is_in_a_model]
+    inside = [weight for weight in weights if weight.is_in_a_model]
     return grouped(inside, lambda weight: weight.identity.model)
 
 

@@ -16,7 +16,9 @@ from bridge.rules.rule_record import check_fields, texts
 SIDES = ("source_model", "target_model")
 _COMMENT = "# Where each weight stands in its model. By this, the names above are found in any file of that model.\n"
 _AS_ITS_NAME = "="
-_COLUMNS = ("name", "shape", "variable", "model", "path", "keys", "layers", "order", "listed", "frozen", "named")
+_COLUMNS = (
+    "name", "shape", "variable", "model", "path", "keys", "layers", "order", "listed", "frozen", "named", "activation",
+)  # fmt: skip
 # Release 0.2.0 had no table, and began a note with this where its rules would have swapped a nameless file's layers.
 _NOTE_OF_0_2 = "these rules do not fit a .weights.h5 that records no names"
 
@@ -98,6 +100,7 @@ def _row(weight: KnownWeight) -> Row:
         "listed": str(identity.listed),
         "frozen": {True: "yes", False: "no", None: ""}[identity.is_frozen],
         "named": "" if identity.is_named else "no",
+        "activation": identity.activation,
     }
 
 
@@ -114,6 +117,7 @@ def _weight(row: Row, automatic: tuple[str, ...]) -> KnownWeight:
         is_frozen={"yes": True, "no": False}.get(row.get("frozen", "")),
         is_named=row.get("named") != "no",
         automatic=automatic,
+        activation=row.get("activation", ""),
         is_drafted=True,
     )
     return KnownWeight(row["name"], tuple(int(size) for size in row.get("shape", "").split("x") if size), identity)

@@ -92,11 +92,14 @@ def under(root: str, name: str) -> str:
 
 
 def is_optimizer_state(tensor: TensorRecord) -> bool:
-    """Outside TF's files it goes by the usual names. T5X keeps its weights under `optimizer/target`."""
-    parts = tensor.name.split("/")
-    if tensor.is_for(Purpose.SLOT, Purpose.OPTIMIZER) or not _OPTIMIZER_KEYS.isdisjoint(parts):
-        return True
-    if _SUFFIX.search(tensor.name):
+    """Outside TF's files it goes by the usual names."""
+    return tensor.is_for(Purpose.SLOT, Purpose.OPTIMIZER) or is_optimizer_name(tensor.name)
+
+
+def is_optimizer_name(name: str) -> bool:
+    """T5X keeps its weights under `optimizer/target`."""
+    parts = name.split("/")
+    if not _OPTIMIZER_KEYS.isdisjoint(parts) or _SUFFIX.search(name):
         return True
     return parts[0] == "optimizer" and {"target", "model", "_trainable_variables"}.isdisjoint(parts[1:2])
 

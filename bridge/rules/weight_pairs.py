@@ -38,8 +38,7 @@ def paired(ours: Sequence[KnownWeight], theirs: Sequence[KnownWeight]) -> Weight
 
 def _standing(weights: Sequence[KnownWeight]) -> tuple[bool, int]:
     """The side that knows best where its models start is looked for in the other."""
-    identities = [weight.identity for weight in weights]
-    return any(i.is_drafted for i in identities), sum(i.is_in_a_model for i in identities)
+    return any(weight.identity.is_drafted for weight in weights), sum(weight.is_in_a_model for weight in weights)
 
 
 class _WeightPairer:
@@ -47,7 +46,7 @@ class _WeightPairer:
 
     def __init__(self, ours: Sequence[KnownWeight], theirs: Sequence[KnownWeight]) -> None:
         # Outside any model, a variable's path is its name, and is followed only for rules.
-        self.ours = [weight for weight in ours if weight.identity.is_drafted or weight.identity.is_in_a_model]
+        self.ours = [weight for weight in ours if weight.identity.is_drafted or weight.is_in_a_model]
         self.theirs = theirs
         self.automatic = {name for weight in (*ours, *theirs) for name in weight.identity.automatic}
         self.found = WeightPairs()
@@ -88,7 +87,8 @@ class _WeightPairer:
     def _pair_model(self, model: ModelPair) -> None:
         at_paths = position_pairs.by_paths(model)
         self._take([pair for pair in at_paths if NTH_LAYER not in pair[0].identity.path])  # attributes are names too
-        in_place = at_paths + position_pairs.by_keys(model)
+        at_a_path = {weight for pair in at_paths for weight in pair}
+        in_place = at_paths + [pair for pair in position_pairs.by_keys(model) if at_a_path.isdisjoint(pair)]
         placed = {weight for pair in in_place for weight in pair}
         ours = [weight for weight in self._left(model.ours) if weight not in placed]
         theirs = [weight for weight in self._left(model.theirs) if weight not in placed]
@@ -107,6 +107,8 @@ class _WeightPairer:
                 agreed.append((weight, other))
             elif weight in named and other in namesakes and _is_wired(weight) and weight not in self.taken:
                 self.found.doubts += [(weight, by_name), (weight, other)]
+        unnamed = [pair for pair in agreed if pair[0] not in named and pair[0] not in self.taken]
+        self.found.doubts += _exchanged(unnamed)
         self.taken.update(weight for weight, _ in self.found.doubts)
         self._take([pair for pair in agreed if _may_be_one_layer(*pair)])
         self._take(list(named.items()))
@@ -175,6 +177,26 @@ class _WeightPairer:
                 self.found.doubts += filter(_both_claim, _each_with_a_few(self._left(ours), self._left(related)))
 
 
+def _exchanged(in_place: Sequence[Pair]) -> list[Pair]:
+    """Doubts for like layers that have each other's activations, as when two branches have changed places."""
+    unlike = []
+    for ours, theirs in in_place:
+        activations = {ours.identity.activation, theirs.identity.activation}
+        if len(activations) == 2 and all(activations):
+            unlike.append((ours, theirs))
+    our_kinds = grouped([ours for ours, _ in unlike], _kind_of)
+    their_kinds = grouped([theirs for _, theirs in unlike], _kind_of)
+    doubts = []
+    for ours, theirs in unlike:
+        if _kind_of(ours) in their_kinds and _kind_of(theirs) in our_kinds:
+            doubts += [(ours, theirs), (ours, their_kinds[_kind_of(ours)][0])]
+    return doubts
+
+
+def _kind_of(weight: KnownWeight) -> tuple[Shape, str]:
+    return weight.shape, weight.identity.activation
+
+
 def _each_with_a_few(ours: Sequence[KnownWeight], theirs: Sequence[KnownWeight]) -> list[Pair]:
     """Every weight of both sides is in a pair. All the pairs would only lengthen an error."""
     return [*product(ours, theirs[:_FEW]), *product(ours[:1], theirs[_FEW:])]
@@ -191,7 +213,7 @@ def _place_of(weight: KnownWeight) -> WeightIdentity:
 def _both_claim(pair: Pair) -> bool:
     """Against a plain tree, and with no rules, the user has asked for names."""
     ours, theirs = pair
-    return ours.identity.is_drafted or theirs.identity.is_in_a_model or not ours.identity.is_named
+    return ours.identity.is_drafted or theirs.is_in_a_model or not ours.identity.is_named
 
 
 def _is_wired(weight: KnownWeight) -> bool:

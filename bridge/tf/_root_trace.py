@@ -10,10 +10,11 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from bridge.core.checkpoint import CheckpointRecord, Naming
 from bridge.core.errors import BridgeError
 from bridge.migration.trace.traces import Trace, TraceRecord
 from bridge.reads import spanning_shards
-from bridge.tf import _normalization, _private, _variables
+from bridge.tf import _live_lora, _normalization, _private, _variables
 from bridge.tf._call_inputs import CallInputs, gathered, label_of
 from bridge.tf._captures import handles_of, local, parts_of
 from bridge.tf._graph_nodes import TensorName
@@ -112,9 +113,13 @@ def _of_live_model(root: Any, given: CallInputs, call: Callable[..., Any], step:
     graph_def = function.graph.as_graph_def(add_shapes=True)
     program = values.finished(labels, GraphLowering(values, graph_def).run(graph_def.node, feeds, fetches))
     arrays = given.arrays if given.are_real else None
-    return Trace(
-        TraceRecord(program, arrays, root, lambda naming: PresentedRoot(root, True, naming).checkpoint, retrace, step)
-    )
+
+    def present(naming: Naming) -> CheckpointRecord:
+        presented = PresentedRoot(root, True, naming)
+        _live_lora.mark(presented)
+        return presented.checkpoint
+
+    return Trace(TraceRecord(program, arrays, root, present, retrace, step))
 
 
 def _step_of(root: Any, train: Callable[[], Any]) -> TfStep:

@@ -63,8 +63,10 @@ def opened(source: Openable | CheckpointRecord, options: ReadOptions) -> Checkpo
     if options.rules is not None:
         from bridge.rules.application import applied
         from bridge.rules.composite_weights import through_rules
+        from bridge.rules.optimizer_rules import set_aside
 
-        found = _forgetting_dropped(found, through_rules(found, partial(applied, rules=options.rules)))
+        rules = options.rules if options.optimizer else set_aside(options.rules, found)
+        found = _forgetting_dropped(found, through_rules(found, partial(applied, rules=rules)))
     return found
 
 

@@ -78,6 +78,7 @@ def give_identities(root: Hdf5Group) -> None:
             keys=(weight.key,),
             is_named=own.has_own_name or own.config is not None,
             automatic=layer_positions.automatic_in(variable, classes),
+            activation=own.config.activation if own.config else "",
         )
         if layers is None:
             order = position if _is_in_class_order(weight) else None

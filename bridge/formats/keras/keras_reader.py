@@ -7,6 +7,7 @@ from typing import Any
 
 from bridge.core import limits
 from bridge.core.errors import FormatError, Malformed, parsing
+from bridge.core.identity import WeightIdentity
 from bridge.formats.foreign import PICKLE_ADVICE
 from bridge.formats.keras import hdf5, legacy_h5, weights_h5
 from bridge.formats.keras.hdf5 import Contents
@@ -66,6 +67,8 @@ def of_shards(index: Location) -> KerasModel:
         entries = [entry for contents in shards.values() for entry in legacy_h5.model(contents, index).entries]
         if len({entry.key for entry in entries}) < len(entries):
             raise Malformed("two shards hold one weight")
+        for entry in entries:
+            entry.identity = WeightIdentity(variable=entry.name)  # a shard knows no positions
         return KerasModel(entries)
     merged = Contents(groups={"": {}})
     for contents in shards.values():

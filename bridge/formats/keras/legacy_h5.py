@@ -126,6 +126,7 @@ def _give_identities(layers: Mapping[str, Sequence[Named]], config: LayerConfig 
     names = (entry.name for listed in layers.values() for _, entry in listed)
     classes = layer_positions.classes_in(config) | layer_positions.likely_classes(names)
     configs = {layer.name: layer for layer in config.layers} if config else {}
+    activations = {layer.name: layer.activation for layer in config.walk()} if config else {}
     with_weights = [layer for layer, listed in layers.items() if listed]
     for number, layer in enumerate(with_weights, 1):
         entries = [entry for _, entry in layers[layer]]
@@ -137,6 +138,7 @@ def _give_identities(layers: Mapping[str, Sequence[Named]], config: LayerConfig 
                 order=order,
                 listed=ListOrder.FROZEN_LAST,
                 automatic=layer_positions.automatic_in(entry.name, classes),
+                activation=activations.get("".join(entry.trail[-2:-1]), ""),
             )
 
 
