@@ -40,7 +40,7 @@ def test_no_flipped_bit_or_truncation_gives_a_wrong_value(to, tmp_path):
                 assert str(tmp_path) in str(error)
         file.write_bytes(original)
         # Only markers, and the padding and the empty block of a TF index, go unread.
-        assert noticed > len(original) - 60 or file.name == "_CHECKPOINT_METADATA"
+        assert noticed > len(original) - 60 or file.name in ("_CHECKPOINT_METADATA", "commit_success.txt")
 
 
 @pytest.mark.parametrize("to", ["orbax", "tf"])

@@ -135,12 +135,14 @@ def test_a_folder_and_an_archive_that_was_zipped_again(tmp_path):
 
 
 @pytest.mark.parametrize("template, out", [("t.keras", "out.keras"), ("t", "out"), ("t", "out.keras")])
-def test_a_vocabulary_goes_with_a_template_and_is_otherwise_reported(template, out, tmp_path):
+def test_a_vocabulary_goes_with_a_template_and_into_a_store(template, out, tmp_path):
     words = keras.layers.IntegerLookup()
     words.adapt([7, 7, 9])
     model = keras.Sequential([keras.Input((1,), dtype="int64"), words, keras.layers.Embedding(3, 1, name="e")])
     model.save(template := tmp_path / template, zipped=template.suffix == ".keras")
-    assert "left behind: assets/layers/integer_lookup" in bridge.convert(template, tmp_path / "store").notes[0]
+    bridge.convert(template, tmp_path / "store")
+    (keys,) = bridge.open(tmp_path / "store", include="*static-keys").values()
+    assert keys.read().tolist() == [7, 9]
     bridge.convert({model.weights[0].path: np.float32([[0], [1], [2]])}, tmp_path / out, like=template)
     assert keras.models.load_model(tmp_path / out)(np.int64([[9], [7], [5]])).numpy().ravel().tolist() == [2, 1, 0]
 
@@ -276,7 +278,7 @@ def test_reads_are_ranged_and_can_go_to_other_processes(tmp_path, monkeypatch, m
     monkeypatch.setattr(LocalPath, "read_into", lambda *a: (fetched.append(len(a[2])), read(*a))[1])
     tensor = bridge.open(tmp_path / "m.keras")["dense/kernel"]
     assert_same(tensor[2900, 5:9], big[2900, 5:9])
-    fetched = [] if method == zipfile.ZIP_DEFLATED else fetched  # it had to be inflated once
+    fetched.clear()  # the first read went through all of it, for its checksum
     assert_same(tensor[1200:1202], big[1200:1202])
     assert sum(fetched) < (1 << 18 if method == zipfile.ZIP_STORED else 2 << 20)
     with ProcessPoolExecutor(1, get_context("spawn")) as executor:
