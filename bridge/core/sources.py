@@ -52,7 +52,7 @@ class Source(ABC):
 
     @property
     def nbytes(self) -> int:
-        """For strings and variants, their size as `packing.pack` lays them out."""
+        """For strings and variants, their size as `byte_codecs.pack` lays them out."""
         if self.dtype in dtypes.OPAQUE:
             return len(packed(self)[0])
         return prod(self.shape) * dtypes.ITEMSIZE[self.dtype]

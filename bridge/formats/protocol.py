@@ -11,7 +11,6 @@ from bridge.core.checkpoint import CheckpointRecord, Naming
 from bridge.core.errors import BridgeError
 from bridge.core.regions import Region, Shape
 from bridge.core.tensor import TensorRecord
-from bridge.storage import folder_moves
 from bridge.storage.local import LocalPath
 from bridge.storage.location import Location
 
@@ -38,7 +37,6 @@ class Format(ABC):
     stored_as: StoredAs
     members: frozenset[str] = frozenset()  # files in a folder of this format, any of which a user may point at
     suffixes: tuple[str, ...] = ()  # a destination that ends in one of these asks for this format
-    is_general_purpose = False  # such a file beside other checkpoints is more likely data than a rival
     is_export = False  # made for inference, so in a folder it counts only where there is no checkpoint
 
     def sniff_file(self, file: Location, head: bytes) -> bool:
@@ -138,6 +136,8 @@ class SteppedFormat(WrittenFormat):
     def remove(self, step: Location) -> None:
         """So that half of one is never taken for the whole, and what a kill leaves can be known for ours."""
         if isinstance(step, LocalPath):
+            from bridge.storage import folder_moves
+
             folder_moves.retire(step)
         else:
             from bridge.storage import bucket_transactions

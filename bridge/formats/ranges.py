@@ -49,7 +49,7 @@ class FileRange(Source):
 
 
 class Packed(Decoded):
-    """A string or variant tensor, from a source of the bytes that `packing.pack` makes."""
+    """A string or variant tensor, from a source of the bytes that `byte_codecs.pack` makes."""
 
     checksummed = True
 

@@ -16,7 +16,6 @@ from bridge.core.identity import ListOrder, WeightIdentity
 from bridge.core.tensor import Purpose, Role, TensorRecord
 from bridge.formats import composite_entries
 from bridge.formats.schema import conforming, load_json
-from bridge.keras_model import layer_positions
 
 SIGNATURE = b"checkpoint-bridge:"
 _IDENTITY = {
@@ -55,6 +54,8 @@ def recall(checkpoint: CheckpointRecord, were_numbered: bool) -> None:
         for tensor in checkpoint.tensors:
             tensor.identity = WeightIdentity(order=int(tensor.name))
     elif checkpoint.convention.startswith("keras"):
+        from bridge.keras_model import layer_positions
+
         layer_positions.recall(checkpoint.tensors, were_numbered)
 
 
@@ -71,6 +72,8 @@ def alone(checkpoint: CheckpointRecord) -> list[dict[str, Any]]:
 
 
 def restore_alone(entries: Sequence[Any], checkpoint: CheckpointRecord) -> None:
+    from bridge.keras_model import layer_positions
+
     conforming(list(entries), [_MARKS], "what it records of its tensors")
     restore(entries, checkpoint.tensors)
     marked = zip(entries, checkpoint.tensors, strict=True)

@@ -5,14 +5,15 @@ from __future__ import annotations
 import re
 from collections.abc import Mapping
 from functools import cached_property
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from bridge.core import dtypes
 from bridge.core.checkpoint import CheckpointRecord
 from bridge.core.composites import MINIMUM, NARROW_INTEGERS, PART_INFIX, SCALE, ZERO_POINT, Lora, Quantization, Scheme
 from bridge.core.tensor import TensorRecord
-from bridge.keras_model import quantized_weights
-from bridge.keras_model.variables import keras_model_of
+
+if TYPE_CHECKING:
+    from bridge.keras_model.variables import KerasModel
 
 _SCALE = re.compile(r"(?P<stem>.+?)(_quantization_|[_./])scales?(:0|/value)?")
 _KERAS_FACTOR = re.compile(r"(?P<layer>(.*/)?)lora_(?P<weight>kernel|embeddings)_a")
@@ -68,6 +69,8 @@ class _Marker:
         return Quantization(codes.source, tuple(parts.values()), scheme)
 
     def _of_keras(self, codes: TensorRecord, scale: TensorRecord, stem: str) -> Quantization:
+        from bridge.keras_model import quantized_weights
+
         weight = stem.rpartition("/")[2]
         layer = stem.removesuffix(weight)
         zero = self._first(f"{stem}_zero", f"{layer}zero_point")
@@ -125,15 +128,21 @@ class _Marker:
         return found[0] if len(found) == 1 else None
 
     def _options(self, layer: str) -> Mapping[str, Any]:
-        model = keras_model_of(self.checkpoint)
+        model = self._keras_model
         settings = model.settings.get(layer.rstrip("/"), {}) if model else {}
         configured = self._configured.get(_last_name(layer), [])
         return {**settings, **configured[0]} if len(configured) == 1 else settings
 
     @cached_property
+    def _keras_model(self) -> KerasModel | None:
+        from bridge.keras_model.variables import keras_model_of
+
+        return keras_model_of(self.checkpoint)
+
+    @cached_property
     def _configured(self) -> dict[str, list[Mapping[str, Any]]]:
         """The options of the layers that have each name."""
-        model = keras_model_of(self.checkpoint)
+        model = self._keras_model
         found: dict[str, list[Mapping[str, Any]]] = {}
         if model is not None and model.config is not None:
             for config in model.config.walk():

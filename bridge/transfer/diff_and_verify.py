@@ -52,7 +52,9 @@ def _examine(items: Sequence[Item], examine: Examine, is_remote: bool, found: di
         with scheduler.budget.fetching(stored_ranges.whole_of(small)):
             for family in batch:
                 problems = examine([job.item for job in family], scheduler.budget, tick)
-                found.update((job.number, problem) for job, problem in zip(family, problems, strict=True) if problem)
+                for job, problem in zip(family, problems, strict=True):
+                    if problem:
+                        found[job.number] = problem
 
     scheduler.run([_Inspection(number, item) for number, item in enumerate(items)], work, _BATCH_BYTES)
 

@@ -8,9 +8,7 @@ from __future__ import annotations
 
 import threading
 import time
-import traceback
 from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import Future
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from itertools import dropwhile, takewhile
@@ -107,6 +105,8 @@ def turn() -> Iterator[PendingSave]:
 
 def _is_nested() -> bool:
     """Whether the caller has itself interrupted this package or `logging`, as a signal handler may."""
+    import traceback
+
     packages = [str(frame.f_globals.get("__name__")).partition(".")[0] for frame, _ in traceback.walk_stack(None)]
     callers = dropwhile(lambda package: package in ("bridge", "contextlib"), packages)
     return not {"bridge", "logging"}.isdisjoint(callers)
@@ -125,6 +125,8 @@ def _is_held_up_by_this_thread(save: PendingSave) -> bool:
 
 def _on_another_thread(work: Callable[[], T]) -> T:
     """Signal handlers run only on the main thread. If one raises, `work` either never starts or is waited for."""
+    from concurrent.futures import Future
+
     outcome: Future[T] = Future()
 
     def run() -> None:

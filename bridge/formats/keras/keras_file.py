@@ -9,15 +9,11 @@ from dataclasses import dataclass
 from bridge.core import limits, static_state
 from bridge.core.checkpoint import CheckpointRecord, Naming
 from bridge.core.errors import some
+from bridge.formats.keras import ASSETS, WEIGHTS
 from bridge.keras_model import static_options
 from bridge.keras_model.variables import KerasModel
 from bridge.storage.extents import Extent
 
-# The members of a `.keras` archive or folder.
-CONFIG = "config.json"
-METADATA = "metadata.json"
-WEIGHTS = "model.weights.h5"
-ASSETS = "assets"
 _VOCABULARY = re.compile(rf"{ASSETS}/(?!tokenizer/)(?:(.*)/)?vocabulary\.txt")
 
 

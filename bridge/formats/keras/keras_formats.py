@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 from bridge.core.checkpoint import CheckpointRecord, Naming
 from bridge.core.errors import DamagedError, FormatError, parsing
 from bridge.formats import shard_index
-from bridge.formats.keras.keras_file import CONFIG, METADATA, WEIGHTS
+from bridge.formats.keras import CONFIG, METADATA, WEIGHTS
 from bridge.formats.orbax.orbax_format import Orbax
 from bridge.formats.protocol import Format, StoredAs, WrittenFormat
 from bridge.storage.location import Location
@@ -74,7 +74,6 @@ class KerasHdf5(WrittenByKeras):
     name, title = "keras_h5", "Keras's .h5"
     stored_as = StoredAs.FILE
     suffixes = (".h5", ".hdf5")
-    is_general_purpose = True
 
     def sniff_file(self, file: Location, head: bytes) -> bool:
         return head.startswith(_HDF5)

@@ -9,9 +9,9 @@ from bridge.core import limits
 from bridge.core.errors import FormatError, Malformed, parsing
 from bridge.core.identity import WeightIdentity
 from bridge.formats.foreign import PICKLE_ADVICE
-from bridge.formats.keras import hdf5, legacy_h5, weights_h5
+from bridge.formats.keras import ASSETS, CONFIG, METADATA, WEIGHTS, hdf5, legacy_h5, weights_h5
 from bridge.formats.keras.hdf5 import Contents
-from bridge.formats.keras.keras_file import ASSETS, CONFIG, METADATA, WEIGHTS, KerasFile
+from bridge.formats.keras.keras_file import KerasFile
 from bridge.formats.schema import MapOf, conforming, load_json
 from bridge.keras_model import model_config
 from bridge.keras_model.model_config import LayerConfig

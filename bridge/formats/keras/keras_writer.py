@@ -15,7 +15,8 @@ from bridge.core.lazy import np
 from bridge.core.sources import Source, raw_bytes
 from bridge.core.tensor import TensorRecord, reading
 from bridge.formats import destinations
-from bridge.formats.keras.keras_file import METADATA, WEIGHTS, KerasFile
+from bridge.formats.keras import METADATA, WEIGHTS
+from bridge.formats.keras.keras_file import KerasFile
 from bridge.formats.one_file import Appending, OneFileWriter
 from bridge.formats.writer_protocol import Draft, FileTask, Order, Share, Stored, Task, Writer, Written
 from bridge.reads import planned_scans

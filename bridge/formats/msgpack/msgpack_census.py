@@ -28,7 +28,8 @@ def check_limits(file: Location) -> None:
     start = scalars = containers = keys = 0
     while start < size:
         window = file.read_range(start, min(_WINDOW_BYTES + _LONGEST_HEAD, size - start))
-        at, end = 0, min(_WINDOW_BYTES, len(window))
+        end = min(_WINDOW_BYTES, len(window))
+        at = 0
         while at < end:
             code = window[at]
             if step := _SIZE_BY_CODE[code]:

@@ -20,7 +20,6 @@ class Npz(WrittenFormat):
     name = title = "npz"
     stored_as = StoredAs.FILE
     suffixes = (".npz",)
-    is_general_purpose = True
 
     def sniff_file(self, file: Location, head: bytes) -> bool:
         if not head.startswith(_ZIP_MEMBER):
@@ -44,7 +43,6 @@ class Equinox(Format):
     name, title = "equinox", "Equinox"
     stored_as = StoredAs.FILE
     suffixes = (".eqx",)
-    is_general_purpose = True
 
     def sniff_file(self, file: Location, head: bytes) -> bool:
         return not file.name.endswith(".npy") and _start_of_leaves(file, head) is not None

@@ -18,7 +18,6 @@ from bridge.formats import unreadable
 from bridge.formats.ranges import FileRange, Packed
 from bridge.formats.tensorflow import object_graph, protobufs, slices, sstable, tf_keys
 from bridge.formats.tensorflow.tile_checksums import TileReader, Tiling
-from bridge.storage import read_ahead
 from bridge.storage.location import Location
 
 VERSION = 1
@@ -66,6 +65,8 @@ class BundleEntry(FileRange):
             if self._is_fetched_whole:
                 out[...] = self.read()[regions.index(region)]
                 return
+            from bridge.storage import read_ahead
+
             with read_ahead.expecting([(self.file, self.offset, self.offset + self.nbytes)]):
                 for _ in self.scan(self.blocks(SCRATCH_BYTES)):
                     pass
