@@ -15,10 +15,10 @@ from jax.tree_util import DictKey, FlattenedIndexKey, GetAttrKey, SequenceKey
 from bridge.core import dtypes, limits, regions, tree
 from bridge.core.checkpoint import CheckpointRecord
 from bridge.core.errors import BridgeError
-from bridge.core.numpy_trees import checked_key
 from bridge.core.sources import Abstract, InMemory, Shards, Source
 from bridge.core.tensor import Kind, Path, TensorRecord, host_array, python_value
 from bridge.core.tree import Container
+from bridge.formats.numpy_trees import checked_key
 from bridge.jax import _host_copies, _private
 from bridge.jax._shardings import from_sharding, region_of
 from bridge.migration.conventions import convention_table

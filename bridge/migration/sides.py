@@ -8,6 +8,7 @@ from collections.abc import Collection, Mapping, Sequence
 
 from bridge.core import dtypes
 from bridge.core.checkpoint import CheckpointRecord
+from bridge.core.optimizer_names import AVERAGE, TREE_SLOTS, Follows
 from bridge.core.tensor import Kind, Purpose, TensorRecord
 from bridge.migration import loss_scale
 from bridge.migration.by_name import layers
@@ -16,10 +17,10 @@ from bridge.migration.conventions import convention_table
 from bridge.migration.conventions.convention_table import CONVENTIONS
 from bridge.migration.conventions.forms import KERAS_STEPS, SECOND
 from bridge.rules import slot_trees
-from bridge.rules.slot_trees import AVERAGE, Follows, Slot, SlotTree
+from bridge.rules.slot_trees import Slot, SlotTree
 
 _COUNTERS = (*KERAS_STEPS, "global_step", "count", "step")
-_CHAINED_SLOTS = slot_trees.OPTAX_SLOTS.union(*(c.slot_names for c in CONVENTIONS if c.is_chained))
+_CHAINED_SLOTS = TREE_SLOTS.union(*(c.slot_names for c in CONVENTIONS if c.is_chained))
 _RANDOM = re.compile(r"(^|/)_?rngs/|/_state_var$")
 _RAW_KEY = re.compile(r"rng|key", re.IGNORECASE)
 _TF1_AVERAGES = SlotTree("*/ExponentialMovingAverage", "")

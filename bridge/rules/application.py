@@ -11,6 +11,7 @@ from bridge.core import tree
 from bridge.core.checkpoint import CheckpointRecord, hint_closest
 from bridge.core.errors import BridgeError, RuleError, counted, some
 from bridge.core.layout import Layout, Mesh, shard_shape
+from bridge.core.optimizer_names import AVERAGE, Follows
 from bridge.core.static_state import is_static
 from bridge.core.tensor import Kind, Purpose, Role, TensorRecord
 from bridge.reads import views
@@ -19,7 +20,7 @@ from bridge.rules.language import Rules, SlotRule, records_of
 from bridge.rules.name_index import AnyOf, NameIndex, unboxed
 from bridge.rules.patterns import pattern
 from bridge.rules.rule_record import RuleRecord, blaming
-from bridge.rules.slot_trees import Follows, Slot, SlotTree
+from bridge.rules.slot_trees import Slot, SlotTree
 from bridge.rules.steps import Part, StepContext
 
 _KEEP_LAYOUT = ("cast", "stack", "unstack", "copy", "same", "count_from_powers", "powers_from_count")
@@ -279,7 +280,7 @@ class _Application:
             move = self._move(within, first, name)
             into = SlotTree(move.target, move.target_root)
             role = Role(Purpose.SLOT, into.owner, into.slot, name)
-            if into.is_suffix or slot_trees.AVERAGE.fullmatch(into.slot):
+            if into.is_suffix or AVERAGE.fullmatch(into.slot):
                 role = None  # its name says what it is
             name = into.name_for(name)
             name = self.renamed_slots.get(first, (0, name))[1]

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import replace
 
 from bridge.core.checkpoint import CheckpointRecord
-from bridge.rules import slot_trees
+from bridge.core.optimizer_names import is_optimizer_name
 from bridge.rules.language import Rules, as_rule, records_of
 from bridge.rules.name_index import NameIndex
 from bridge.rules.patterns import literal
@@ -21,7 +21,7 @@ def set_aside(rules: Rules, checkpoint: CheckpointRecord) -> Rules:
     def is_left_out(text: str) -> bool:
         drafted = rules.source_model.optimizer
         is_in_drafted = bool(drafted) and text.startswith(f"{literal(drafted)}/")
-        return (is_in_drafted or slot_trees.is_optimizer_name(text)) and not names.matching(text)
+        return (is_in_drafted or is_optimizer_name(text)) and not names.matching(text)
 
     kept_rules = []
     for rule in records_of(rules):

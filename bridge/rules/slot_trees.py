@@ -1,47 +1,22 @@
-"""Which tensors are optimizer slots, and of which weights: TF's files say, and an Optax state shows by its shape."""
+"""Which tensors are optimizer slots, and of which weights: a file may say, and a tree of slots shows by its shape."""
 
 from __future__ import annotations
 
-import re
 from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
-from enum import Enum, auto
 from typing import NamedTuple
 
 from bridge.core.checkpoint import CheckpointRecord
-from bridge.core.tensor import Purpose, TensorRecord
-
-OPTAX_SLOTS = frozenset({"mu", "nu", "nu_max", "trace", "sum_of_squares", "ema", "e_g", "e_x", "acc_grads"})
-_OPTIMIZER_KEYS = frozenset({"opt_state", "optimizer_state", "param_states"})
-_USUAL_ROOTS = ("params", "model")
-# Google BERT's slots and Mesh-TF's, which are named by an ending after their weight's name.
-_SUFFIX = re.compile(r"(/adam_[mv]|_slot_(m|v|vr|vc))$")
-# What people call a moving average of the weights.
-AVERAGE = re.compile(
-    r"ema(_state)?|(ema|avg|averaged?)_(params|weights|model)|(params|weights|model)_(ema|avg)|ExponentialMovingAverage"
+from bridge.core.optimizer_names import (
+    AVERAGE,
+    FOLLOWS,
+    SLOT_ENDING,
+    TREE_SLOTS,
+    USUAL_ROOTS,
+    Follows,
+    is_optimizer_name,
 )
-
-
-class Follows(Enum):
-    """What a slot accumulates, which says how it changes when its weight does."""
-
-    WEIGHT = auto()
-    GRADIENT = auto()
-    SQUARED_GRADIENT = auto()
-    UNKNOWN = auto()
-
-
-_FOLLOWS = {
-    "average": Follows.WEIGHT,
-    **dict.fromkeys(
-        ["m", "mu", "momentum", "trace", "mg", "average_gradient", "acc_grads", "adam_m"], Follows.GRADIENT
-    ),
-    **dict.fromkeys(
-        ["v", "nu", "vhat", "nu_max", "velocity", "rms", "accumulator", "sum_of_squares", "e_g", "adam_v",
-         "accum_grad", "accumulated_grad", "accumulated_grads"],
-        Follows.SQUARED_GRADIENT,
-    ),
-}  # fmt: skip
+from bridge.core.tensor import Purpose, TensorRecord
 
 
 class SlotTree(NamedTuple):
@@ -68,7 +43,7 @@ class SlotTree(NamedTuple):
         is_in_chain = self.owner.rpartition("/")[2].isdigit()  # where Optax's ema averages updates
         if AVERAGE.fullmatch(self.slot) and not is_in_chain:
             return Follows.WEIGHT
-        return _FOLLOWS.get(self.slot, Follows.UNKNOWN)
+        return FOLLOWS.get(self.slot, Follows.UNKNOWN)
 
     def name_for(self, weight: str) -> str:
         rest = weight.removeprefix(self.root + "/") if self.root else weight
@@ -96,16 +71,8 @@ def is_optimizer_state(tensor: TensorRecord) -> bool:
     return tensor.is_for(Purpose.SLOT, Purpose.OPTIMIZER) or is_optimizer_name(tensor.name)
 
 
-def is_optimizer_name(name: str) -> bool:
-    """T5X keeps its weights under `optimizer/target`."""
-    parts = name.split("/")
-    if not _OPTIMIZER_KEYS.isdisjoint(parts) or _SUFFIX.search(name):
-        return True
-    return parts[0] == "optimizer" and {"target", "model", "_trainable_variables"}.isdisjoint(parts[1:2])
-
-
 def find(
-    checkpoint: CheckpointRecord, declared: Sequence[SlotTree] = (), optax_slots: Collection[str] = OPTAX_SLOTS
+    checkpoint: CheckpointRecord, declared: Sequence[SlotTree] = (), tree_slots: Collection[str] = TREE_SLOTS
 ) -> dict[TensorRecord, Slot]:
     found: dict[TensorRecord, Slot] = {}
     likely: dict[str, dict[str, TensorRecord]] = defaultdict(dict)
@@ -118,7 +85,7 @@ def find(
             rest = name.removeprefix(prefix + "/")
             root = role.variable.removesuffix(rest).rstrip("/") if role.variable.endswith(rest) else ""
             found[tensor] = Slot(SlotTree(prefix, root), role.variable)
-        elif suffix := _SUFFIX.search(name):
+        elif suffix := SLOT_ENDING.search(name):
             weight = name[: suffix.start()]
             # Adafactor's rows and columns have shapes of their own, and cannot follow a weight's steps.
             if (
@@ -130,7 +97,7 @@ def find(
         else:
             parts = name.split("/")
             for at, part in enumerate(parts[1:-1], 1):
-                if part in optax_slots and (parts[at - 1].isdigit() or is_optimizer_state(tensor)):
+                if part in tree_slots and (parts[at - 1].isdigit() or is_optimizer_state(tensor)):
                     likely["/".join(parts[: at + 1])]["/".join(parts[at + 1 :])] = tensor
                     break
     taken = {tensor for members in likely.values() for tensor in members.values()} | found.keys()
@@ -154,7 +121,7 @@ def root_of(prefix: str, members: Mapping[str, TensorRecord], weights: Mapping[s
     def rank(root: str) -> tuple[int, bool]:
         parts = root.split("/")
         shared = next((n for n, (a, b) in enumerate(zip(parts, prefix.split("/"), strict=False)) if a != b), len(parts))
-        return shared, any(part in _USUAL_ROOTS for part in parts[shared : shared + 1])
+        return shared, any(part in USUAL_ROOTS for part in parts[shared : shared + 1])
 
     ranked = sorted(filter(fits, roots), key=rank, reverse=True)
     return ranked[0] if ranked and not (ranked[1:] and rank(ranked[0]) == rank(ranked[1])) else None

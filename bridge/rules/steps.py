@@ -11,10 +11,10 @@ from typing import Any, ClassVar, NamedTuple
 from bridge.core import dtypes
 from bridge.core.layout import Layout
 from bridge.core.lazy import np
+from bridge.core.optimizer_names import Follows
 from bridge.core.sources import InMemory, Source
 from bridge.reads import shard_regions, views
 from bridge.rules import step_layouts
-from bridge.rules.slot_trees import Follows
 from bridge.rules.step_options import (
     AMOUNTS,
     BETAS,

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from functools import partial
+from itertools import chain
 from typing import NamedTuple, Unpack
 
 from bridge.core import dtypes
@@ -48,7 +49,10 @@ def _examine(items: Sequence[Item], examine: Examine, is_remote: bool, found: di
     scheduler = Scheduler(planned_scans.DEFAULT_MEMORY, is_remote)
 
     def work(batch: Batch[_Inspection], tick: Tick) -> None:
-        small = [source for family in batch for job in family for source in job.sources] if len(batch) > 1 else []
+        small: list[Source] = []
+        if len(batch) > 1:
+            for job in chain.from_iterable(batch):
+                small += job.sources
         with scheduler.budget.fetching(stored_ranges.whole_of(small)):
             for family in batch:
                 problems = examine([job.item for job in family], scheduler.budget, tick)

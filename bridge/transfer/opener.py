@@ -7,10 +7,10 @@ from functools import partial
 from typing import Any, Unpack
 
 from bridge.core.checkpoint import CheckpointRecord, renamed
-from bridge.formats import table
+from bridge.formats import composite_marks, table
 from bridge.runs import path_lookup, step_choice
 from bridge.storage.paths import PathLike, locate
-from bridge.transfer import composite_marks, pending_saves, static_strings
+from bridge.transfer import pending_saves, static_strings
 from bridge.transfer.options import ReadKeywords, ReadOptions
 from bridge.transfer.public_checkpoint import Checkpoint, Live, record_of, state_of
 
@@ -83,7 +83,7 @@ def _found(source: Any, options: ReadOptions) -> CheckpointRecord:
         pending_saves.wait_for_all()
         found = table.read_spec(source)
     elif isinstance(source, Mapping | list | tuple) or type(source).__name__ == "ndarray":
-        from bridge.core import numpy_trees
+        from bridge.formats import numpy_trees
 
         found = numpy_trees.present(source)
     else:

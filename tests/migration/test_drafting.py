@@ -9,7 +9,7 @@ import pytest
 import bridge
 from bridge import Rule, Rules
 from bridge.cli.main import main
-from bridge.core import numpy_trees
+from bridge.formats import numpy_trees
 from bridge.migration.correspondence import Correspondence, Guess, Note, WeightGroup
 from bridge.migration.rules_draft import Evidence, RulesDraft
 from bridge.rules.language import Undecided

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import bridge
-from bridge.core import numpy_trees
+from bridge.formats import numpy_trees
 from bridge.storage.local import LocalPath
 from bridge.transfer import live_save
 

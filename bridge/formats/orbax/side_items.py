@@ -38,7 +38,7 @@ def read(folder: Location, entries: Sequence[str]) -> CheckpointRecord:
 
 
 def _json(file: Location) -> CheckpointRecord:
-    from bridge.core import numpy_trees
+    from bridge.formats import numpy_trees
     from bridge.formats.schema import load_json
 
     with parsing(file):

@@ -7,6 +7,7 @@ from collections import Counter, defaultdict
 from collections.abc import Collection, Mapping, Sequence
 from typing import NamedTuple
 
+from bridge.core.optimizer_names import TREE_SLOTS
 from bridge.core.user_warnings import warn
 from bridge.formats.tensorflow.tf_keys import tf_keys_of
 from bridge.migration.conventions.convention_table import CONVENTIONS
@@ -18,7 +19,7 @@ from bridge.migration.short_patterns import covering
 from bridge.migration.sides import Side
 from bridge.rules.language import SlotRule, Undecided
 from bridge.rules.learning_rates import LearningRate, value_of
-from bridge.rules.slot_trees import OPTAX_SLOTS, SlotTree
+from bridge.rules.slot_trees import SlotTree
 
 _WITH_OPTIMIZERS = [convention for convention in CONVENTIONS if convention.optimizers]
 _WAY_OUT = "Answer with a [[slot]], or draft with optimizer=False"
@@ -111,7 +112,7 @@ def _note_settings(source: Side, target: Side, found: Correspondence) -> None:
 
 def convention_of(tree: SlotTree) -> Convention:
     """An optimizer's convention shows in its own slots: any library's layers may be trained by it."""
-    is_chained = tree.slot in OPTAX_SLOTS
+    is_chained = tree.slot in TREE_SLOTS
     by_name = (convention for convention in _WITH_OPTIMIZERS if tree.slot in convention.slot_names)
     return next(by_name, None) or next(c for c in _WITH_OPTIMIZERS if c.is_chained == is_chained)
 

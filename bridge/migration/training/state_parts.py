@@ -6,8 +6,9 @@ import re
 
 from bridge.core import dtypes
 from bridge.core.checkpoint import CheckpointRecord
+from bridge.core.optimizer_names import Follows
 from bridge.migration.sides import Side
-from bridge.rules.slot_trees import Follows, Slot
+from bridge.rules.slot_trees import Slot
 
 _STATISTIC = re.compile(r"(^|/)batch_stats/|(^|/)((moving|running)_)?(mean|var|variance)(_ema/\w+)?$")
 

@@ -7,9 +7,9 @@ from collections.abc import Iterable
 
 import numpy as np
 
+from bridge.core.optimizer_names import Follows
 from bridge.migration.training.state_parts import StateParts
 from bridge.migration.training.twin_runs import TwinStep
-from bridge.rules.slot_trees import Follows
 
 TOLERANCE = 2e-4  # of a tensor's change. Right optimizers agree to about 3e-5
 _ROUNDING = float(np.finfo(np.float32).eps)

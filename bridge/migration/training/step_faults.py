@@ -7,10 +7,10 @@ from typing import NamedTuple
 
 import numpy as np
 
+from bridge.core.optimizer_names import Follows
 from bridge.migration.training.state_parts import StateParts
 from bridge.migration.training.step_errors import StepErrors, changes, multiple_of, size
 from bridge.migration.training.twin_runs import Arrays, TwinRuns, TwinStep
-from bridge.rules.slot_trees import Follows
 
 GRADIENTS, OPTIMIZER, STATISTICS = "the gradients", "the optimizer", "the statistics"
 _SLOT_TITLES = {
