@@ -108,6 +108,31 @@ def test_a_live_layer_may_make_or_freeze_its_own_weights_otherwise():
     assert_same(second.layers[0].u.numpy(), params["a"])
 
 
+def test_a_custom_layer_whose_like_layers_were_frozen_otherwise_is_a_doubt(tmp_path):
+    """An .h5 lists frozen weights last, and its configuration does not show the inside of a custom layer."""
+
+    class Block(keras.layers.Layer):
+        def __init__(self):
+            super().__init__()
+            self.up = keras.layers.Dense(4, "tanh")
+            self.down = keras.layers.Dense(4, "tanh")
+
+        def build(self, shape):
+            self.up.build(shape)
+            self.down.build(shape)
+
+        def call(self, x):
+            return self.down(self.up(x))
+
+    inputs = keras.Input((4,))
+    model = keras.Model(inputs, Block()(inputs))
+    rules = traced(model, PARAMS, two_layers)
+    model.layers[1].up.trainable = False
+    model.save(tmp_path / "m.h5")
+    with pytest.raises(bridge.RuleError, match="does not settle which"):
+        bridge.jax.load(tmp_path / "m.h5", like=PARAMS, rules=rules)
+
+
 def test_the_trace_of_a_model_with_lora_is_merged():
     rules = traced(chain(keras), PARAMS, two_layers)
     model = chain(keras, order=(1, 0))
