@@ -63,6 +63,7 @@ class _WeightPairer:
         for pairs in self._by_whole_names():
             self._take([pair for pair in pairs if pair[0] not in in_known_models])
         self._doubt_the_rest()
+        self._doubt_like_variables()
         return self.found
 
     def _take(self, pairs: Sequence[Pair]) -> None:
@@ -175,6 +176,15 @@ class _WeightPairer:
             related = [weight for other in theirs if _is_scoped_alike(family, other) for weight in theirs[other]]
             if len(ours) > 1 or len(related) > 1:
                 self.found.doubts += filter(_both_claim, _each_with_a_few(self._left(ours), self._left(related)))
+
+    def _doubt_like_variables(self) -> None:
+        """A draft may have called a weight by its path, where a file has only its variable's automatic name."""
+        their_names = {weight.name for weight in self.theirs}
+        lost = [w for w in self._left(self.ours) if w.name not in their_names and not self._family(w)]
+        theirs = grouped([w for w in self._left(self.theirs) if w.is_in_a_model and self._family(w)], self._variable)
+        for variable, ours in grouped(lost, self._variable).items():
+            if len(ours) > 1 and ours[0].identity.is_drafted:
+                self.found.doubts += _each_with_a_few(ours, theirs.get(variable, []))
 
 
 def _exchanged(in_place: Sequence[Pair]) -> list[Pair]:
