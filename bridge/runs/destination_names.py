@@ -9,11 +9,24 @@ from bridge.formats import shard_index, table
 from bridge.formats.protocol import StoredAs, WrittenFormat
 from bridge.formats.tensorflow import tf_files
 from bridge.runs import survey
+from bridge.storage import claims
 from bridge.storage.location import Location, is_litter
 
 
 def require_findable(destination: Location, format: WrittenFormat) -> None:
-    if cause := _misleading(destination, format) or _taken_by_another(destination, format):
+    _refuse(destination, _misleading(destination, format) or _taken_by_another(destination, format))
+
+
+def require_unshared(destination: Location, format: WrittenFormat) -> None:
+    """For the commit, by which time another writer may have given the name to another kind of checkpoint."""
+    _refuse(destination, _taken_by_another(destination, format))
+    with suppress(DeniedError):
+        if format.stored_as is StoredAs.PREFIX and (destination.is_file() or destination.is_dir()):
+            _refuse(destination, "another writer has made a file or a folder of that name")
+
+
+def _refuse(destination: Location, cause: str) -> None:
+    if cause:
         raise DestinationError(f"{destination} would not open as what is written there: {cause}. Use another name")
 
 
@@ -33,10 +46,13 @@ def _misleading(destination: Location, format: WrittenFormat) -> str:
 
 def _taken_by_another(destination: Location, format: WrittenFormat) -> str:
     """A path opens as the prefix of other files before it does as a file or a folder."""
-    if format.stored_as is StoredAs.PREFIX:
-        return ""
+    for other in table.FORMATS:
+        is_own = other.name == format.name or other.stored_as is format.stored_as is StoredAs.PREFIX
+        with suppress(DeniedError):
+            if not is_own and other.sniff_prefix(destination):
+                return f"it is the name of a checkpoint of {other.title}, whose files lie beside it"
     with suppress(DeniedError):
-        other = table.of_prefix(destination)
-        if other is not None and other.name != format.name:
-            return f"it is the name of a checkpoint of {other.title}, whose files lie beside it"
+        entries = destination.names() if format.stored_as is StoredAs.FILE else []
+        if entries and (claims.in_force(entries) or table.of_folder(destination, entries)):
+            return "it is a folder that is itself another kind of checkpoint"
     return ""

@@ -10,7 +10,7 @@ from contextlib import AbstractContextManager, contextmanager, suppress
 from typing import Any, TypeVar
 
 from bridge.core import limits
-from bridge.core.errors import DeniedError, StorageError
+from bridge.core.errors import DeniedError, DestinationError, StorageError
 from bridge.storage import bucket_upload, overlap, pages, read_ahead
 from bridge.storage.bucket_client import BucketClient, Download, Listing, ObjectInfo, Refusal
 from bridge.storage.bucket_upload import Upload
@@ -333,11 +333,17 @@ class BucketPath(Location):
                 raise StorageError(f"cannot write {self}: its upload was removed before it was finished. Run again")
 
     @contextmanager
-    def upload(self, scratch: Location) -> Iterator[Upload]:
+    def upload(self, scratch: Location, is_revocable: bool = False) -> Iterator[Upload]:
         """A sink of which nothing shows until `complete` is given its receipt. Parts may be kept under `scratch`."""
         with self._uploading(scratch) as upload:
-            yield upload
-            upload.finish()
+            upload.is_revocable = is_revocable
+            try:
+                yield upload
+                upload.finish()
+            except Refusal as error:
+                if is_revocable and error.status == _MISSING:
+                    raise DestinationError(f"another writer aborted the upload of {self}, so it is not saved") from None
+                raise
 
     def complete(self, receipt: str, expected: Version | None = ANY) -> bool:
         """False if the condition fails, or the upload is gone."""

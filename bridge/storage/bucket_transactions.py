@@ -14,6 +14,7 @@ from bridge.storage import claims, commits, staging
 from bridge.storage.bucket import BucketPath
 from bridge.storage.claims import CLAIM, Claim
 from bridge.storage.location import Location
+from bridge.storage.remembered_answers import answers
 from bridge.storage.task_files import Isolation, TaskFile
 from bridge.storage.transaction import Content, FileTransaction, FolderTransaction
 from bridge.storage.versions import ANY, Version
@@ -41,6 +42,22 @@ def _uploads_in(folder: Location, prefix: str = "") -> list[tuple[str, str]]:
     return BucketPath(folder.url).unfinished_uploads(prefix)
 
 
+def _parts_for(file: Location) -> list[Location]:
+    """Those in the staging folders of its writers, where a service keeps the parts of an upload as objects."""
+    with suppress(DeniedError):
+        paths = file.parent.files(file.name + staging.UNFINISHED)
+        return [file.parent / path for path in paths if commits.is_staged(path)]
+    return []
+
+
+def _abort_uploads_to(file: Location) -> None:
+    """None that has begun can be completed afterwards, as far as the bucket's policy lets us see and abort them."""
+    uploads, parts = _together(file, lambda: _uploads_in(file.parent, file.name), lambda: _parts_for(file))
+    with suppress(DeniedError):
+        file.each(BucketPath(file.url).discard, [receipt for name, receipt in uploads if name == file.name])
+        _remove_all(file, parts)
+
+
 def _discard_all(folder: Location, uploads: Collection[tuple[str, str]]) -> None:
     with suppress(BridgeError):
         folder.each(lambda upload: BucketPath(f"{folder}/{upload[0]}").discard(upload[1]), uploads)
@@ -63,10 +80,15 @@ class BucketFiles(FileTransaction):
 
     So a writer that began before a commit can never follow it, and what it had written by then is safe to remove.
     The names of data files must never be used again, since a removal may land late.
+
+    Two forms of a checkpoint commit by different objects, and no condition spans both. So the writer of the preferred
+    form begins an upload, looks at the other form, and completes the upload. The other commits, aborts such uploads,
+    and looks for the preferred form. In any order, one of them is stopped.
     """
 
     def task_file(self, target: Location, scratch: Location, is_scattered: bool) -> TaskFile:
-        return TaskFile(target, scratch, Isolation.OWN_UPLOAD)
+        is_preferred_form = self.other is not None and not self.other.is_preferred
+        return TaskFile(target, scratch, Isolation.OWN_UPLOAD, is_revocable=is_preferred_form)
 
     def _versions(self) -> list[Version | None]:
         files = [self.destination] if self.other is None else [self.destination, self.other.file]
@@ -95,7 +117,7 @@ class BucketFiles(FileTransaction):
         contents = {self.destination: content, **data}
         own_uploads = [(file.name, receipt) for file, receipt in contents.items() if isinstance(receipt, str)]
         try:
-            versions, old_data, old_parts, uploads = self._look_around([file.name for file in contents])
+            versions, old_data, old_parts, uploads, _ = self._look_around([file.name for file in contents])
         except BaseException:
             _discard_all(folder, own_uploads)
             raise
@@ -110,6 +132,8 @@ class BucketFiles(FileTransaction):
             _remove_all(folder, placed)
             _remove_all(folder, reserved)
             raise self.superseded()
+        if self.seen[0] is None:
+            self._give_way_to_a_namesake([*placed, *reserved])
         spent = list(old_parts)
         if self._removed_other_form():
             spent += [file for file in old_data if file not in data and file not in reserved]
@@ -123,21 +147,25 @@ class BucketFiles(FileTransaction):
     def _look_around(self, names: list[str]) -> list[Any]:
         folder = self.destination.parent
         uploads = partial(_uploads_in, folder, os.path.commonprefix(names))  # noqa: RUF071
-        return _together(folder, self._versions, self.data_files, self._parts_of_uploads, uploads)
+        parts = partial(_parts_for, self.destination)
+        return _together(folder, self._versions, self.data_files, parts, uploads, self.check_name)
 
-    def _parts_of_uploads(self) -> list[Location]:
-        """Those in staging folders, where a service keeps parts as objects."""
-        folder = self.destination.parent
-        with suppress(DeniedError):
-            paths = folder.files(self.destination.name + staging.UNFINISHED)
-            return [folder / path for path in paths if commits.is_staged(path)]
-        return []
+    def _give_way_to_a_namesake(self, data: Collection[Location]) -> None:
+        """Each writer looks for other formats once it can be seen itself, so two cannot both miss each other."""
+        try:
+            self.check_name()
+        except DestinationError:
+            BucketPath(self.destination.url).remove_version(ANY)
+            _remove_all(self.destination.parent, data)
+            raise
 
     def _removed_other_form(self) -> bool:
         """False if a writer of the other form has got there meanwhile. Its data files are then in use."""
         if self.other is None:
             return True
         other = BucketPath(self.other.file.url)
+        if self.other.is_preferred:
+            _abort_uploads_to(other)
         if self.seen[1] is not None:
             other.remove_version(self.seen[1])
         elif not self.other.is_preferred:
@@ -178,7 +206,9 @@ class BucketFolder(FolderTransaction):
 
     def _is_taken(self) -> bool:
         try:
-            self.check()
+            with self.destination.unchanging(anew=False):
+                self.check()
+                self.check_name()
         except DestinationError:
             return not self.may_have_committed
         return False
@@ -208,8 +238,14 @@ class BucketFolder(FolderTransaction):
         to_copy = [path for path, source in self.sources.items() if source != folder / path]
         claim_file = BucketPath((folder / f"{marker}{CLAIM}").url)
         earlier = self._sign(claim_file, before.get(claim_file.name), to_copy)
-        folder.each(lambda name: (folder / name).remove(), earlier.writers)
-        if (folder / marker).is_file():
+        with folder.unchanging():
+            _together(folder, folder.names, claim_file.head)  # at one time, what the checks would ask in turn
+            earlier = self._with_other_formats(earlier, claim_file)
+            if earlier.writers:
+                folder.each(lambda name: (folder / name).remove(), earlier.writers)
+                answers().forget()
+            has_lost = (folder / marker).is_file() or self._is_taken()
+        if has_lost:
             claim_file.remove_version(ANY)
             raise self.superseded()
         if not all(folder.each(self._copy, [path for path in to_copy if path != marker])):
@@ -230,6 +266,14 @@ class BucketFolder(FolderTransaction):
         earlier = Claim() if version is None else claims.read(file)
         if not file.publish(earlier.joined(paths, [self.scratch.name]).dumps(), version):
             raise self.superseded()
+        return earlier
+
+    def _with_other_formats(self, earlier: Claim, own: Location) -> Claim:
+        """Their claims have other names. They are read after ours is signed, so two cannot both miss each other."""
+        for name in claims.in_force(self.destination.names()):
+            if name != own.name:
+                other = claims.read(self.destination / name)
+                earlier = earlier.joined([name, *other.files], other.writers)
         return earlier
 
     def _copy(self, path: str) -> bool:

@@ -35,6 +35,7 @@ class Upload:
         self.scratch = scratch
         self.write_id = new_write_id()
         self.receipt = ""
+        self.is_revocable = False  # it goes up in parts however small it is, so that a rival can abort it
         self.unsent = bytearray()
         self._allowance = in_flight().uploads
         self._extra: Future[Part] | None = None  # the one part that may travel beyond the allowance
@@ -94,7 +95,7 @@ class Upload:
     def finish(self) -> None:
         """Sends what is left. A small object travels in the receipt instead."""
         described: dict[str, Any] = {"write_id": self.write_id}
-        if self.is_in_parts or len(self.unsent) > _INLINE_BYTES:
+        if self.is_in_parts or self.is_revocable or len(self.unsent) > _INLINE_BYTES:
             self._send_part()
             assert self._begun is not None
             described["parts"] = [overlap.result(part) for part in self._parts]

@@ -12,7 +12,7 @@ from typing import Any, Self
 
 from bridge.core.errors import StorageError
 from bridge.storage import permissions, system
-from bridge.storage.location import Location, Sink, is_litter
+from bridge.storage.location import MACOS_FOLDER, Location, Sink, is_litter
 from bridge.storage.sinks import BulkSink, PlainSink
 from bridge.storage.versions import ANY, Version, changed
 
@@ -113,8 +113,12 @@ class LocalPath(Location):
 
     def names(self, prefix: str = "") -> list[str]:
         with attempting("list", self), suppress(FileNotFoundError, NotADirectoryError):
-            return sorted(name for name in os.listdir(self.url) if name.startswith(prefix) and not is_litter(name))
+            return sorted(name for name in os.listdir(self.url) if name.startswith(prefix) and self._counts(name))
         return []
+
+    def _counts(self, name: str) -> bool:
+        """macOS makes only one folder of its own, so any other is the user's, whatever it is called."""
+        return not is_litter(name) or (name != MACOS_FOLDER and os.path.isdir(f"{self.url}/{name}"))
 
     def read_into(self, offset: int, buffer: Any) -> None:
         if self.versions is not None and self.url not in self.versions.seen:

@@ -96,6 +96,7 @@ class LocalFiles(FileTransaction):
         last = self._staged(content)
         with _turn(self, self.destination, self.scratch):
             self.check()
+            self.check_name()
             if self.stamps.have_changed():
                 raise self.superseded()
             old_data = self.data_files()
@@ -213,6 +214,7 @@ class LocalFolder(FolderTransaction):
             has_changed = self.stamps.have_changed()
             folder_moves.settle(place, self.scratch)
             self.check()
+            self.check_name()
             if has_changed:
                 raise self.superseded()
             permissions.copy(_files_in(place), _files_in(new))

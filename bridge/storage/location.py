@@ -18,6 +18,7 @@ T = TypeVar("T")
 R = TypeVar("R")
 LFS_POINTER = b"version https://git-lfs"
 READ_AHEAD_BYTES = 64 << 10
+MACOS_FOLDER = "__MACOSX"
 
 
 class Sink(Protocol):
@@ -213,7 +214,7 @@ class Location(ABC):
 
 def is_litter(name: str) -> bool:
     """Whether macOS leaves an entry of this name beside other files."""
-    return name.startswith("._") or name in (".DS_Store", "__MACOSX")
+    return name.startswith("._") or name in (".DS_Store", MACOS_FOLDER)
 
 
 def stays_inside(relative: str) -> bool:

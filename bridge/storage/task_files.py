@@ -30,6 +30,7 @@ class TaskFile:
     target: Location
     parent: Location
     isolation: Isolation
+    is_revocable: bool = False  # as an upload, by a rival that has committed
 
     @property
     def remote(self) -> bool:
@@ -40,7 +41,7 @@ class TaskFile:
         """Once the block has ended, the receipt is among the task's `results`."""
         name = self.target.name if self.isolation is Isolation.NONE else os.urandom(12).hex()
         if self.isolation is Isolation.OWN_UPLOAD:
-            with cast("BucketPath", self.target).upload(self.parent / name) as upload:
+            with cast("BucketPath", self.target).upload(self.parent / name, self.is_revocable) as upload:
                 yield upload
             results[_key(self.target)] = upload.receipt
         else:

@@ -34,6 +34,7 @@ class Transaction(ABC):
     def __init__(self, destination: Location, check: Callable[[], None]) -> None:
         self.destination = destination
         self.check = check
+        self.check_name: Callable[[], None] = lambda: None  # raises if another kind of checkpoint has taken the name
         self.token = os.urandom(4).hex()  # for names that no other writer has
 
     @abstractmethod

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
+from functools import partial
 
 from bridge.core import log
 from bridge.core.checkpoint import CheckpointRecord
@@ -80,7 +81,10 @@ class Output:
             destination_names.require_findable(order.destination, self.format)
         write_guards.require_readable(self.checkpoint)
         log.debug(f"writing {order.destination} as {self.format.name}")
-        return self.format.plan(self.checkpoint, replace(order, template=self.template))
+        writer = self.format.plan(self.checkpoint, replace(order, template=self.template))
+        if not order.is_step:
+            writer.transaction.check_name = partial(destination_names.require_unshared, order.destination, self.format)
+        return writer
 
     def report(self, verb: str, destination: Location) -> Report:
         tensors = self.checkpoint.tensors

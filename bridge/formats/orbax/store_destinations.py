@@ -16,6 +16,10 @@ from bridge.storage.location import Location
 
 def check(order: Order) -> None:
     folder, item = order.destination, order.item
+    if item and folder.remote:
+        questions: list[Callable[[], object]] = [folder.names, folder.is_file]
+        with suppress(DeniedError):  # both are needed below, and the answers are remembered
+            folder.each(lambda ask: ask(), questions)
     if item and folder.remote and ownership.trees_of(folder) != [folder]:
         _check_item_in_a_bucket(folder, item, order.overwrite)
     elif item and ownership.has_items_besides(folder, item):  # another process has made the step meanwhile

@@ -8,7 +8,7 @@ from functools import partial
 from bridge.core.checkpoint import CheckpointRecord
 from bridge.core.errors import DestinationError
 from bridge.formats import destinations
-from bridge.formats.tensorflow import bundle, prefix_files, sstable
+from bridge.formats.tensorflow import bundle, prefix_files, sstable, state_file, tf_files
 from bridge.formats.tensorflow.bundle_plan import BundlePlan
 from bridge.formats.writer_protocol import Draft, Order, Share, Task, Writer, Written
 from bridge.storage import links
@@ -46,6 +46,9 @@ class BundleWriter(Writer):
         if prefix.is_file() or index.is_dir():
             raise destinations.not_a_checkpoint(prefix)
         destinations.check_file(index, self.order.overwrite, sstable.is_table)
+        state = self.order.destination.parent / tf_files.STATE_FILE
+        if self.order.is_step and (state.is_dir() or not state_file.is_state(state)):
+            raise DestinationError(f"{state} is not TF's list of steps, which needs that name. Use another folder")
 
     def token(self) -> str:
         needed = self.plan.file_count

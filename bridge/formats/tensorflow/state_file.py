@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import codecs
 import re
 import time
 from collections.abc import Callable, Collection
@@ -11,6 +12,9 @@ from google.protobuf import text_format
 
 from bridge.formats.tensorflow import protobufs
 from bridge.storage.location import Location
+
+_FIRST_FIELD = b"model_checkpoint_path"
+_HEAD_BYTES = 4096
 
 
 def _read(file: Location) -> Any:
@@ -23,6 +27,12 @@ def _read(file: Location) -> Any:
 def _base_name(path: str) -> str:
     """Only the last part of a path counts: the rest may be from another machine, and must not lead outside."""
     return re.split(r"[/\\]", path)[-1].removesuffix("-?????-of-00001")
+
+
+def is_state(file: Location) -> bool:
+    """Whether a file may be rewritten as one. So may one that a crash has cut short or filled with zeros."""
+    text = file.head(_HEAD_BYTES).removeprefix(codecs.BOM_UTF8).strip(b"\0 \t\r\n")
+    return _FIRST_FIELD.startswith(text) or _FIRST_FIELD in text
 
 
 def latest(file: Location) -> str:

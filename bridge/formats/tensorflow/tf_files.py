@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 import re
 from collections.abc import Sequence
 
@@ -34,13 +33,11 @@ def strangers_in_saved_model(folder: Location, template: Location | None) -> lis
         return names
     paths = [path for path in folder.files() if path.partition("/")[0] in names and not _WRITTEN_BY_TF.fullmatch(path)]
     others = [path for path in paths if template is None or not _are_equal(folder / path, template / path)]
-    named = graph.read() if graph is not None and any(path.startswith("assets/") for path in others) else b""
-    return sorted(path for path in others if not _is_asset(path, named))
+    if graph is None or not any(path.startswith("assets/") for path in others):
+        return sorted(others)
+    from bridge.formats.tensorflow import saved_assets
 
-
-def _is_asset(path: str, graph: bytes) -> bool:
-    folder, _, name = path.partition("/")
-    return folder == "assets" and os.fsencode(name) in graph
+    return sorted(set(others) - saved_assets.paths_named_by(graph))
 
 
 def _are_equal(a: Location, b: Location) -> bool:
