@@ -136,6 +136,10 @@ class Writer(ABC):
     def commit(self, draft: Draft, written: Written) -> None:
         """Makes the metadata from the merged results of all tasks, and commits the transaction."""
 
+    def close(self) -> None:
+        """Lets go of the tensors. It and its transaction refer to each other, and would hold them until collected."""
+        vars(self).clear()
+
 
 class Stored(NamedTuple):
     """A whole tensor, to be written as it is."""

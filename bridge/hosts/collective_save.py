@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, closing, suppress
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -74,12 +74,12 @@ def _write(
     else:
         division.share_with_all(tensor.source for tensor in output.checkpoint.tensors)
         share = Share(group.runtime.rank, hosts=group.runtime.size)
-    writer = output.writer(replace(order, scattered=True, task_bytes=task_bytes))
-    run_tasks = partial(_run_tasks, group, writer, request.runner, share)
-    if group.is_leader:
-        return OrderedCommit(turn, request, output, order).write(writer, run_tasks)
-    run_tasks(None)
-    return output.report("wrote", order.destination)
+    with closing(output.writer(replace(order, scattered=True, task_bytes=task_bytes))) as writer:
+        run_tasks = partial(_run_tasks, group, writer, request.runner, share)
+        if group.is_leader:
+            return OrderedCommit(turn, request, output, order).write(writer, run_tasks)
+        run_tasks(None)
+        return output.report("wrote", order.destination)
 
 
 def _compare_replicas(group: HostGroup, spreads: Sequence[Spread]) -> None:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextvars
 from collections.abc import Callable
 from concurrent.futures import Future
+from contextlib import closing
 from dataclasses import replace
 from functools import partial
 from typing import NoReturn
@@ -84,8 +85,8 @@ def take_every_shard(checkpoint: CheckpointRecord, request: SaveRequest) -> None
 
 
 def write_alone(commit: OrderedCommit) -> Report:
-    writer = commit.output.writer(commit.order)
-    return commit.write(writer, lambda draft: commit.request.runner.run(writer.tasks(draft, Share())))
+    with closing(commit.output.writer(commit.order)) as writer:
+        return commit.write(writer, lambda draft: commit.request.runner.run(writer.tasks(draft, Share())))
 
 
 def _write(checkpoint: CheckpointRecord, request: SaveRequest, turn: PendingSave) -> Report:

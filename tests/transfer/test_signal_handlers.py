@@ -80,7 +80,7 @@ def test_a_signal_during_the_commit(kind, tmp_path, on_signal, monkeypatch):
         def interrupted(descriptor, moment=moment, syncs=syncs, handled=handled):
             if next(syncs) == moment:
                 signal.pthread_kill(threading.main_thread().ident, signal.SIGUSR1)
-                handled.wait(30)
+                handled.wait(2)  # a signal that comes just before a wait is handled after it
                 time.sleep(0.02)  # in which a handler that did not wait for the commit would get ahead of it
             fsync(descriptor)
 

@@ -1,3 +1,4 @@
+import gc
 import os
 import signal
 import subprocess
@@ -5,6 +6,7 @@ import sys
 import threading
 import time
 import tracemalloc
+import weakref
 
 import numpy as np
 import pytest
@@ -256,3 +258,16 @@ def test_a_multiprocessing_child_fails_as_a_main_process_does(tmp_path):
     printed = run_python("-c", CHILDREN, cwd=tmp_path, env=os.environ | {"PYTHONPATH": str(ROOT)}, timeout=120)
     assert printed.splitlines() == ["1 False", "0 DestinationError", "0 False"]
     assert bridge.jax.load(tmp_path / "c") == {"w": 1}
+
+
+@pytest.mark.parametrize("to", ["orbax", "tf", "safetensors", "npz", "flax"])
+def test_a_finished_save_holds_no_array(to, tmp_path):
+    values = np.ones(1000)
+    alive = weakref.ref(values)
+    gc.disable()
+    try:
+        bridge.jax.save(tmp_path / "c", {"w": values}, to=to)
+        del values
+        assert alive() is None
+    finally:
+        gc.enable()

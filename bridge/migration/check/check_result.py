@@ -66,7 +66,7 @@ class Check:
         return self.ok
 
     def save(self, path: PathLike) -> None:
-        """Writes a report, as one HTML page that makes no request.
+        """Writes a report, as one HTML page that makes no request. Returns nothing.
 
         Args:
             path: A local file. One that is there is replaced.
