@@ -150,4 +150,6 @@ def run() -> NoReturn:
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that a stopped job cleans up too
     for stream in (sys.stdout, sys.stderr):
         stream.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
-    sys.exit(main())
+    status = main()
+    gc.freeze()  # or the exit would search all that for garbage
+    sys.exit(status)
