@@ -9,8 +9,6 @@ from contextlib import contextmanager
 from bridge.storage.local import LocalPath, attempting
 from bridge.storage.location import Location
 
-_DEPTH = 2
-
 
 def is_link(path: Location) -> bool:
     return not path.remote and os.path.islink(path.url)
@@ -49,8 +47,8 @@ def _point(links: Mapping[Location, Location]) -> None:
                 os.symlink(os.path.relpath(target.resolved().url, link.parent.resolved().url), link.url)
 
 
-def targets_in(folder: Location, depth: int = _DEPTH) -> list[Location]:
-    """What the links in a folder, and in the folders in it, point to."""
+def targets_in(folder: Location) -> list[Location]:
+    """What the links in a folder, at any depth, point to."""
     if folder.remote:
         return []
     try:
@@ -61,6 +59,6 @@ def targets_in(folder: Location, depth: int = _DEPTH) -> list[Location]:
     for entry in entries:
         if entry.is_symlink():
             targets.append(LocalPath(f"{folder}/{entry.name}").resolved())
-        elif depth > 1 and entry.is_dir():
-            targets += targets_in(LocalPath(f"{folder}/{entry.name}"), depth - 1)
+        elif entry.is_dir():
+            targets += targets_in(LocalPath(f"{folder}/{entry.name}"))
     return targets

@@ -165,12 +165,12 @@ def test_a_users_file_in_a_keras_folder_stops_an_overwrite(tmp_path, keras_folde
 
 @pytest.mark.parametrize(
     "to, link, target",
-    [("orbax", "best", "1"), ("orbax", "serving/model", "../1/default"), ("tf", "best.index", "ckpt-1.index")],
+    [("orbax", "best", "1"), ("orbax", "serving/eu/model", "../../1/default"), ("tf", "best.index", "ckpt-1.index")],
 )
 @pytest.mark.filterwarnings("ignore::bridge.BridgeWarning")
 def test_keep_spares_a_step_that_a_link_points_to(tmp_path, to, link, target):
     bridge.jax.save(tmp_path, values(1), step=1, to=to)
-    (tmp_path / link).parent.mkdir(exist_ok=True)
+    (tmp_path / link).parent.mkdir(parents=True, exist_ok=True)
     (tmp_path / link).symlink_to(target)
     for step in (2, 3):
         bridge.jax.save(tmp_path, values(step), step=step, to=to, keep=1)
