@@ -12,7 +12,7 @@ test: $(VENV)/ready .minio
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
-	$(BIN)/pytest -q -n 3
+	$(BIN)/pytest -q -n 3 --dist worksteal
 	$(BIN)/python tools/dev/matrix.py --short
 
 quick: $(QUICK_VENV)/ready
