@@ -49,11 +49,11 @@ def drafted(old, new, **options):
     return bridge.Rules.from_toml(rules.to_toml())
 
 
-def cross(model, tree, jax_call, *inputs, tf_call=None):
+def cross(model, tree, jax_call, *inputs, tf_call=None, probes=True):
     """Returns the rules from TF to JAX."""
     tf_call, root = tf_call or model, {"model": model}
     old, new = bridge.tf.trace(root, *inputs, call=tf_call), bridge.jax.trace(tree, *inputs, call=jax_call)
-    there, back = drafted(old, new), drafted(new, old, probes=False)
+    there, back = drafted(old, new, probes=probes), drafted(new, old, probes=False)
     tensors = tf.nest.map_structure(tf.constant, inputs)
     with tempfile.TemporaryDirectory() as folder:
         randomise(model.variables)

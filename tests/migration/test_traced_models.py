@@ -50,7 +50,7 @@ def cross_transformers(name):
     in_tf(tf.constant(x))
     cross(model, twin.params, in_jax, x, tf_call=in_tf)
     tree, named = scrambled(twin.params)
-    cross(model, tree, lambda tree, x: in_jax(named(tree), x), x, tf_call=in_tf)
+    cross(model, tree, lambda tree, x: in_jax(named(tree), x), x, tf_call=in_tf, probes=False)
 
 
 @pytest.mark.parametrize("names", ["Bert DistilBert GPT2", "T5 ViT ResNet"])
