@@ -50,6 +50,14 @@ class Place(NamedTuple):
             sizes, tensor.dtype, tensor.reshape(-1).view(np.uint8), self.offset * tensor.itemsize, strides
         )
 
+    def read(self, tensor: np.ndarray, count: int | None = None) -> np.ndarray:
+        """Its elements, or the first few, in one row. It may share the tensor's memory."""
+        return self.view(tensor).ravel() if count is None else self.view(tensor).flat[:count]
+
+    def write(self, tensor: np.ndarray, values: np.ndarray | float) -> None:
+        view = self.view(tensor)
+        view[...] = values.reshape(view.shape) if isinstance(values, np.ndarray) else values
+
 
 def whole(tensor: str, shape: Shape) -> Place:
     return Place(tensor, shape, 0, joined([Digit(prod(shape), 1)]))
