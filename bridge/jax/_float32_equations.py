@@ -8,6 +8,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from bridge.jax import _host_equations
 from bridge.migration.trace.operations import Value
 from bridge.migration.trace.program import Program, rounding_of
 
@@ -26,7 +27,8 @@ def widened(array: Any) -> Any:
 
 
 def put(array: np.ndarray) -> Any:
-    return jax.device_put(widened(array))
+    """A small array stays on the host, where most that is done with it is done."""
+    return widened(array) if array.size <= _host_equations.MOST_ELEMENTS else jax.device_put(widened(array))
 
 
 def add_constant(program: Program, array: Any, abstract: Any) -> Value:
