@@ -23,6 +23,7 @@ def kernel(equation: Any) -> Callable[..., Sequence[Any]] | None:
         return None
     *operand_types, result_type = [_widened(abstract.dtype) for abstract in abstracts]
     kinds = {dtype.kind for dtype in operand_types}
+    compute: Kernel
     if name == "convert_element_type" and (result_type.kind in "fb" or "f" not in kinds):
         compute = _unchanged  # XLA saturates a float that no integer can hold
     elif name == "select_n" and operand_types[0].kind == "b" and len(operand_types) == 3:
