@@ -113,6 +113,8 @@ class RulesDraft:
             slots=[*self.given.slots, *self._needed_moves(has_rules=bool(rules))],
             source_only=[*self.given.source_only, *covering(self.found.source_only, sources), *self._in_files_only()],
             target_only=[*self.given.target_only, *covering(self.found.target_only, targets)],
+            source_means=self.given.source_means,
+            target_means=self.given.target_means,
             mesh=self.given.mesh,
             source_tree=stock_restore.outline(self.ours, self.theirs),
             target_tree=stock_restore.outline(self.theirs, self.ours),

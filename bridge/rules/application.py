@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import NamedTuple
 
 from bridge.core import tree
@@ -15,7 +15,16 @@ from bridge.core.optimizer_names import AVERAGE, Follows
 from bridge.core.static_state import is_static
 from bridge.core.tensor import Kind, Purpose, Role, TensorRecord
 from bridge.reads import views
-from bridge.rules import drafted_names, inverse_strays, open_questions, slot_scales, slot_trees, steps, verdicts
+from bridge.rules import (
+    drafted_names,
+    inverse_strays,
+    open_questions,
+    running_means,
+    slot_scales,
+    slot_trees,
+    steps,
+    verdicts,
+)
 from bridge.rules.language import Rules, SlotRule, records_of
 from bridge.rules.name_index import AnyOf, NameIndex, unboxed
 from bridge.rules.patterns import pattern
@@ -23,7 +32,7 @@ from bridge.rules.rule_record import RuleRecord, blaming
 from bridge.rules.slot_trees import Slot, SlotTree
 from bridge.rules.steps import Part, StepContext
 
-_KEEP_LAYOUT = ("cast", "stack", "unstack", "copy", "same", "count_from_powers", "powers_from_count")
+_KEEP_LAYOUT = ("cast", "stack", "unstack", "copy", "same", "count_from_powers", "powers_from_count", "recount")
 
 
 class _Hit(NamedTuple):
@@ -46,12 +55,13 @@ class _Work:
 
 def applied(checkpoint: CheckpointRecord, rules: Rules) -> CheckpointRecord:
     checkpoint = drafted_names.as_drafted(checkpoint, rules.source_model, AnyOf(rules.source_only).matches)
-    checkpoint, rules = slot_scales.with_rates(checkpoint, rules, destinations)
+    checkpoint, rules = slot_scales.with_rates(checkpoint, rules, partial(_results, checkpoint, rules))
+    checkpoint = running_means.as_sums(checkpoint, rules.source_means)
     application = _Application(checkpoint, rules)
     application.run()
     if not rules.accepted:
         verdicts.refuse_unproved(rules.check, rules.assumed)
-    result = application.result()
+    result = running_means.as_means(application.result(), rules.target_means)
     drafted_names.give_identities(result, rules.target_model)
     return rules.target_tree.imposed_on(result)
 
@@ -61,9 +71,17 @@ def destinations(checkpoint: CheckpointRecord, rules: Rules) -> dict[str, list[s
 
     Slots that only follow their weights are not among them, and no move of a whole tree is made.
     """
+    return _of_what_is_taken(checkpoint, rules).sent
+
+
+def _results(checkpoint: CheckpointRecord, rules: Rules) -> dict[str, TensorRecord]:
+    return {name: tensor for name, (tensor, _) in _of_what_is_taken(checkpoint, rules).made.items()}
+
+
+def _of_what_is_taken(checkpoint: CheckpointRecord, rules: Rules) -> _Application:
     application = _Application(checkpoint, replace(rules, undecided=(), slots=()))
     application.run(only_taken=True)
-    return application.sent
+    return application
 
 
 def _with_averages_for_weights(checkpoint: CheckpointRecord, rules: Rules) -> CheckpointRecord:

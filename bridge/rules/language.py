@@ -113,6 +113,7 @@ class Undecided(NamedTuple):
 
 _LISTS = ("assumed", "notes", "source_only", "target_only")
 _RATES = ("divide_by_rate", "multiply_by_rate")
+_MEANS = ("source_means", "target_means")
 _TREES = ("source_tree", "target_tree")
 _TABLES: dict[str, tuple[Any, tuple[str, ...]]] = {
     "slot": (
@@ -132,6 +133,9 @@ class Rules:
         source_only: Patterns of tensors to leave behind.
         target_only: Patterns of a target's leaves that keep their own values.
         slots: Dicts with the fields of `[[slot]]`, each of which moves a tree of optimizer slots.
+        source_means: Patterns of the source's accumulated gradients that are running means where the target's are
+            sums, each with the name of the tensor that counts them.
+        target_means: The same, where the target's are the means.
         mesh: The sizes of the axes that layouts name.
         target_tree: What a drafted target has besides tensors, such as empty states. The result gets the same.
         source_tree: The same of the source, for the reversed rules.
@@ -156,6 +160,8 @@ class Rules:
     source_only: Sequence[str] = field(default=(), kw_only=True)
     target_only: Sequence[str] = field(default=(), kw_only=True)
     slots: Sequence[SlotRule] = field(default=(), kw_only=True)
+    source_means: Mapping[str, str] = field(default_factory=dict, kw_only=True, hash=False)
+    target_means: Mapping[str, str] = field(default_factory=dict, kw_only=True, hash=False)
     mesh: Mesh | None = field(default=None, kw_only=True)
     source_tree: TreeOutline = field(default_factory=TreeOutline, kw_only=True)
     target_tree: TreeOutline = field(default_factory=TreeOutline, kw_only=True)
@@ -172,7 +178,13 @@ class Rules:
         with blaming("the rules"):
             for name in _LISTS:
                 object.__setattr__(self, name, texts(getattr(self, name), name))
-            for text in (*self.source_only, *self.target_only):
+            for name in _MEANS:
+                means = getattr(self, name)
+                if not isinstance(means, Mapping) or not all(
+                    isinstance(text, str) for text in (*means, *means.values())
+                ):
+                    raise ValueError(f"{name} must give each pattern the name of a count, not {means!r}")
+            for text in (*self.source_only, *self.target_only, *self.source_means, *self.target_means):
                 pattern(text)
             if not isinstance(self.accepted, bool):
                 raise ValueError(f"accepted must be true or false, not {self.accepted!r}")
@@ -203,7 +215,8 @@ class Rules:
         """Returns the rules that `text`, the content of a rules file, holds."""
         with blaming("not a rules file"):
             data = toml_text.parsed(text)
-            check_fields(data, ("rule", *_TABLES, "mesh", "check", "accepted", *_TREES, *_LISTS, *model_table.SIDES))
+            known = ("rule", *_TABLES, "mesh", "check", "accepted", *_MEANS, *_TREES, *_LISTS, *model_table.SIDES)
+            check_fields(data, known)
             data |= model_table.tables_in(data)
             if "check" in data:
                 data["check"] = Verdict.parse(data["check"])
@@ -228,6 +241,9 @@ class Rules:
             blocks.append(toml_text.table("[check]", {"ok": bool(self.check.ok)}) + found)
         if self.mesh is not None:
             blocks.append(toml_text.table("[mesh]", self.mesh.axes))
+        for name in _MEANS:
+            if means := getattr(self, name):
+                blocks.append(toml_text.table(f"[{name}]", means))
         for name in _TREES:
             if outline := getattr(self, name):
                 blocks.append(toml_text.table(f"[{name}]", outline.as_written()))
@@ -274,6 +290,8 @@ class Rules:
             slots=slots,
             source_only=self.target_only,
             target_only=kept,
+            source_means=self.target_means,
+            target_means=self.source_means,
             source_tree=self.target_tree,
             target_tree=self.source_tree,
             source_model=self.target_model,

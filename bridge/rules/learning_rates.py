@@ -6,12 +6,16 @@ from collections.abc import Callable, Mapping
 from math import isclose, isfinite
 from typing import Any, NamedTuple
 
+from bridge.core import tree
 from bridge.core.checkpoint import CheckpointRecord
 from bridge.core.errors import DamagedError, RuleError
-from bridge.core.tensor import TensorRecord
+from bridge.core.lazy import np
+from bridge.core.sources import InMemory
+from bridge.core.tensor import Purpose, Role, TensorRecord
 from bridge.rules.rule_record import check_fields
+from bridge.rules.slot_trees import is_optimizer_state
 
-Lookup = Callable[[str], TensorRecord | None]  # the source's tensor that has a name, or that the rules give it
+Lookup = Callable[[str], TensorRecord | None]  # the tensor of a name, in the source or in what rules make of it
 
 
 class LearningRate(NamedTuple):
@@ -57,13 +61,26 @@ class LearningRate(NamedTuple):
             )
         return self.value
 
+    def as_tensor(self) -> TensorRecord:
+        source = InMemory(np.array(self.value, np.float32))
+        return TensorRecord(self.tensor, source, tree.split(self.tensor), self.tensor, role=Role(Purpose.OPTIMIZER))
+
     def require_in_target(self, target: CheckpointRecord) -> None:
         """Where the source has no rate, training goes on at the target's."""
-        stored = value_of(target.by_name.get(self.tensor))
-        if stored is not None and not isclose(stored, self.value, rel_tol=1e-6):
+        if not any(map(is_optimizer_state, target.tensors)):
+            return
+        found = target.candidates(self.tensor) or target.candidates(f"{self.tensor}/value")
+        stored = value_of(found[0]) if len(found) == 1 else None
+        rescaled = f"the rules rescale momentum for the learning rate {self.value:g}"
+        if stored is None:
             raise RuleError(
-                f"the rules rescale momentum for the learning rate {self.value:g}, and the {self.tensor} of "
-                f"{target.path} is {stored:g}. Set it to the rate that training has reached, and draft them again"
+                f"{rescaled}, and {target.path} has no value for {self.tensor} to confirm it. Give the target the rate "
+                "that training has reached as a real number, or draft the rules from this target"
+            )
+        if not isclose(stored, self.value, rel_tol=1e-6):
+            raise RuleError(
+                f"{rescaled}, and the {self.tensor} of {target.path} is {stored:g}. "
+                "Set it to the rate that training has reached, and draft them again"
             )
 
 

@@ -36,7 +36,8 @@ def set_aside(rules: Rules, checkpoint: CheckpointRecord) -> Rules:
             target_only.append(_all_of(move.target))
         else:
             kept_moves.append(move)
-    return replace(rules, rules=kept_rules, slots=kept_moves, source_only=source_only, target_only=target_only)
+    kept = replace(rules, rules=kept_rules, slots=kept_moves, source_only=source_only, target_only=target_only)
+    return replace(kept, source_means={}, target_means={})
 
 
 def _all_of(tree: str) -> str:

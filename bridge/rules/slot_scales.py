@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import replace
 from functools import cache
 
@@ -10,26 +10,23 @@ from bridge.core.checkpoint import CheckpointRecord
 from bridge.core.errors import RuleError
 from bridge.core.tensor import TensorRecord
 from bridge.rules.language import Rules
+from bridge.rules.learning_rates import LearningRate
 
-Destinations = Callable[[CheckpointRecord, Rules], Mapping[str, Sequence[str]]]
+Results = Callable[[], Mapping[str, TensorRecord]]  # what the rules make, by name
 
 
-def with_rates(
-    checkpoint: CheckpointRecord, rules: Rules, destinations: Destinations
-) -> tuple[CheckpointRecord, Rules]:
+def with_rates(checkpoint: CheckpointRecord, rules: Rules, results: Results) -> tuple[CheckpointRecord, Rules]:
     """Rules whose slots have plain scales, and the checkpoint with what those require of a target."""
     if not any(move.divide_by_rate or move.multiply_by_rate for move in rules.slots):
         return checkpoint, rules
 
-    @cache
-    def origins() -> dict[str, str]:
-        return {new: old for old, names in destinations(checkpoint, rules).items() for new in names}
+    made = cache(results)
 
     def lookup(name: str) -> TensorRecord | None:
-        return checkpoint.by_name.get(name) or checkpoint.by_name.get(origins().get(name, ""))
+        return checkpoint.by_name.get(name) or made().get(name)
 
     moves = []
-    requirements = list(checkpoint.requirements)
+    presumed: dict[str, LearningRate] = {}
     for move in rules.slots:
         scale = move.scale
         if rate := move.divide_by_rate:
@@ -42,8 +39,17 @@ def with_rates(
             scale /= value or rate.value
         if rate := move.multiply_by_rate:
             value = rate.in_source(lookup, checkpoint.path)
-            if value is None:
-                requirements.append(rate.require_in_target)
+            if value is None and rate.tensor:
+                presumed[rate.tensor] = rate
             scale *= value or rate.value
         moves.append(move._replace(scale=scale, divide_by_rate=None, multiply_by_rate=None))
-    return replace(checkpoint, requirements=tuple(requirements)), replace(rules, slots=moves)
+    return _holding(checkpoint, presumed.values()), replace(rules, slots=moves)
+
+
+def _holding(checkpoint: CheckpointRecord, rates: Collection[LearningRate]) -> CheckpointRecord:
+    """A target must confirm a rate that the source lacks. With no target, the rate goes along with its momentum."""
+    if not rates:
+        return checkpoint
+    tensors = [*checkpoint.tensors, *(rate.as_tensor() for rate in rates)]
+    requirements = (*checkpoint.requirements, *(rate.require_in_target for rate in rates))
+    return replace(checkpoint, tensors=tensors, requirements=requirements)

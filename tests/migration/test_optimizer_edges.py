@@ -34,6 +34,23 @@ def test_momentum_is_scaled_by_the_rate_of_the_checkpoint_that_is_loaded(tmp_pat
         bridge.tf.restore(tmp_path / "jax", root, rules=rules.inverse())
 
 
+def test_momentum_goes_back_only_beside_the_rate_that_it_was_scaled_for(tmp_path):
+    _, path = trained(keras.optimizers.SGD(0.1, 0.9), tmp_path)
+    rules = bridge.suggest(path, new_state(optax.sgd(0.1, 0.9)))
+    state = bridge.jax.load(path, like=new_state(optax.sgd(0.1, 0.9)), rules=rules)
+    bridge.jax.save(tmp_path / "jax", state)
+    tree = bridge.jax.load(path)
+    back = bridge.jax.load(tmp_path / "jax", like=tree, rules=rules.inverse())
+    jax.tree.map(lambda got, want: np.testing.assert_allclose(got, want, 1e-6), back, tree)
+    with pytest.raises(bridge.RuleError, match="no value for optimizer/_learning_rate"):
+        bridge.jax.load(tmp_path / "jax", like=jax.eval_shape(lambda: tree), rules=rules.inverse())
+    scheduled, _ = trained(keras.optimizers.SGD(keras.optimizers.schedules.CosineDecay(0.5, 9), 0.9), tmp_path)
+    with pytest.raises(bridge.RuleError, match="no value for optimizer/_learning_rate"):
+        bridge.tf.restore(tmp_path / "jax", scheduled, rules=rules.inverse())
+    bridge.convert(tmp_path / "jax", tmp_path / "alone", rules=rules.inverse())
+    assert bridge.open(tmp_path / "alone")["optimizer/_learning_rate"].read() == np.float32(0.1)
+
+
 def test_a_schedules_rate_holds_for_one_step(tmp_path):
     schedule = keras.optimizers.schedules.ExponentialDecay(0.1, 10, 0.5)
     root, _ = trained(keras.optimizers.SGD(schedule, 0.9), tmp_path)

@@ -1,12 +1,12 @@
 """The steps of rules. Importing a step's module enters it in `STEPS`."""
 
 from bridge.rules.steps.axis_steps import Flip, Reshape, Transpose, Trim
-from bridge.rules.steps.count_steps import CountFromPowers
+from bridge.rules.steps.count_steps import Recount
 from bridge.rules.steps.part_steps import Concatenate, Regroup, Split, Stack, Ungroup, Unstack
 from bridge.rules.steps.step import STEPS, Part, Step, StepContext, run
 from bridge.rules.steps.value_steps import Add, Scale
 
 __all__ = [
-    "STEPS", "Add", "Concatenate", "CountFromPowers", "Flip", "Part", "Regroup", "Reshape", "Scale", "Split", "Stack",
+    "STEPS", "Add", "Concatenate", "Flip", "Part", "Recount", "Regroup", "Reshape", "Scale", "Split", "Stack",
     "Step", "StepContext", "Transpose", "Trim", "Ungroup", "Unstack", "run",
 ]  # fmt: skip

@@ -7,11 +7,7 @@ from math import prod
 from bridge.reads import views
 from bridge.rules.steps.step import OnEachPart, Part, Step, StepContext, checked_axis, relaid
 from bridge.rules.steps.step_layouts import reshaped
-from bridge.rules.steps.step_options import (
-    COUNT,
-    INTEGER,
-    INTEGERS,
-)
+from bridge.rules.steps.step_options import COUNT, INTEGER, INTEGERS
 
 
 class Transpose(OnEachPart, name="transpose", takes={"axes": INTEGERS}):

@@ -7,10 +7,45 @@ from collections.abc import Sequence
 from bridge.core.lazy import np
 from bridge.core.sources import InMemory
 from bridge.rules.steps.step import OnValues, Part, Step, StepContext
-from bridge.rules.steps.step_options import (
-    BETAS,
-    TRUE,
-)
+from bridge.rules.steps.step_options import BETAS, COUNT, TRUE, UNITS
+
+
+class Recount(OnValues, name="recount", takes={"to": UNITS, "from": UNITS, "every": COUNT}):
+    """Turns counts of some units into counts of others, where an update takes `every` batches.
+
+    "pending" are the batches since the last update. "calls" are a loop's steps, some of which may have been skipped.
+    """
+
+    def apply(self, parts: Sequence[Part], use: StepContext) -> list[Part]:
+        units = self.options.get("from", ["batches"] * len(parts))
+        if len(units) != len(parts) or any(part.source.shape for part in parts):
+            raise ValueError(f"recount takes one number for each of {units}")
+        given = [(unit, int(part.source.read().item())) for unit, part in zip(units, parts, strict=True)]
+        counts = self._counts(dict(given))
+        if any(counts[unit] != count for unit, count in given):
+            listed = ", ".join(f"{count} {unit}" for unit, count in given)
+            raise ValueError(
+                f"{listed} are not the counts of one run that updates every {self.options.get('every', 1)} batches. "
+                "Draft the rules from this run"
+            )
+        return [Part(InMemory(np.array(counts[unit], np.int64))) for unit in self.options["to"]]
+
+    def inverse(self) -> Step:
+        return Recount(self.options | self._from_and_to_swapped())
+
+    def _counts(self, given: dict[str, int]) -> dict[str, int]:
+        every = self.options.get("every", 1)
+        if "batches" in given:
+            batches = given["batches"]
+        elif "updates" in given and ("pending" in given or every == 1):
+            batches = given["updates"] * every + given.get("pending", 0)
+        elif "calls" in given:
+            batches = given["calls"]
+        else:
+            raise ValueError("recount needs a count of batches, or one of updates and one of pending batches")
+        updates, pending = divmod(batches, every)
+        return {"batches": batches, "updates": updates, "pending": pending, "calls": given.get("calls", batches)}
+
 
 _POWERS = {"betas": BETAS, "or_more": TRUE}
 

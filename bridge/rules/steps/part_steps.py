@@ -11,14 +11,7 @@ from bridge.core.optimizer_names import Follows
 from bridge.core.sources import Source
 from bridge.reads import views
 from bridge.rules.steps.step import OnValues, Part, Step, StepContext, checked_axis, relaid
-from bridge.rules.steps.step_options import (
-    COUNT,
-    GROUPS,
-    INTEGER,
-    INTEGERS,
-    PLACEHOLDER,
-    TRUE,
-)
+from bridge.rules.steps.step_options import COUNT, GROUPS, INTEGER, INTEGERS, PLACEHOLDER, TRUE
 
 _CUT = {"axis": INTEGER, "parts": COUNT, "sizes": INTEGERS}
 

@@ -34,4 +34,8 @@ DTYPE = Option(
 PLACEHOLDER = Option(lambda value: isinstance(value, str), "a placeholder's name")
 GROUPS = _list_of(Option(lambda group: bool(group) and INTEGERS.accepts(group), ""), "a list of lists of integers")
 BETAS = _list_of(Option(lambda beta: isinstance(beta, float) and 0 < beta < 1, ""), "a list of numbers below 1")
+UNITS = _list_of(
+    Option(lambda unit: unit in ("batches", "updates", "pending", "calls"), ""),
+    'a list of "batches", "updates", "pending" or "calls"',
+)
 TRUE = Option(lambda value: value is True, "true")

@@ -8,11 +8,7 @@ from bridge.core import dtypes
 from bridge.core.optimizer_names import Follows
 from bridge.reads import views
 from bridge.rules.steps.step import OnEachPart, Part, Step, StepContext
-from bridge.rules.steps.step_options import (
-    AMOUNTS,
-    DTYPE,
-    FACTOR,
-)
+from bridge.rules.steps.step_options import AMOUNTS, DTYPE, FACTOR
 
 
 class Cast(OnEachPart, name="cast", takes={"to": DTYPE, "from": DTYPE}):
