@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import Literal
 
-from bridge.jax import _float32_equations, _primitives, _private
+from bridge.jax import _float32_equations, _host_equations, _primitives, _private
 from bridge.migration.trace.operations import ElementwiseOp, Pointwise, Value
 from bridge.migration.trace.program import Instruction, Program
 
@@ -73,6 +73,8 @@ class JaxprLowering:
         if _float32_equations.has_fixed_types(equation):
             run = _float32_equations.on_float32(equation, partial(_bind, equation.primitive, _unsharded(parameters)))
             self.program.rounded |= dict.fromkeys(outputs, rounding)
+        elif on_host := _host_equations.kernel(equation):
+            run = on_host
         else:
             run = partial(_bind, equation.primitive, _unsharded(_float32_equations.widened_parameters(equation)))
         is_pure = name not in _primitives.RANDOM and not equation.effects
@@ -115,6 +117,8 @@ class JaxprLowering:
 
     def _row(self, value: Value, position: int) -> Value:
         def run(array: Any) -> list[Any]:
+            if isinstance(array, np.ndarray):
+                return [array[position]]
             return [jax.lax.dynamic_index_in_dim(array, position, keepdims=False)]
 
         row = self.program.value((self.program.shapes[value] or ())[1:])
