@@ -195,4 +195,6 @@ def _shards(array: jax.Array, dtype: str) -> Source:
             parts[region] = _host_copies.source_of(shard.data, dtype)
     if array.is_fully_addressable:
         return Shards(array.shape, dtype, list(parts.items()), None)
+    # A host that is a step ahead then waits here for the others' collectives, and never meets their earlier save.
+    array.block_until_ready()
     return SpanningShards(array.shape, dtype, list(parts.items()), array, _host_copies.gathered)

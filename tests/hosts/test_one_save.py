@@ -177,6 +177,22 @@ def a_late_call_is_not_paired_with_the_next_step(host):
             host.save("after late", 3)
 
 
+def a_process_that_is_a_step_ahead_does_not_join_the_save(host):
+    """Each step has a collective, as in training. Nothing in the tree counts the steps, and the path is new."""
+    train = host.jax.jit(lambda w: w + w.sum() / w.sum())
+    for ahead in (0, 1):
+        path, w = host.folder / f"ahead {ahead}", train(host.state(0.5)["w"]).block_until_ready()
+        if host.rank == ahead:
+            w = train(w)
+        with pytest.raises(bridge.BridgeError, match=r"was not heard from|too late"):
+            bridge.jax.save(path, {"w": w}, timeout=SHORT)
+        if host.rank != ahead:
+            train(w).block_until_ready()
+        host.sync()
+        assert not path.exists()
+        host.save("after ahead", 1)
+
+
 def a_stuck_process_is_given_up(host):
     freed = threading.Event()
     if host.rank == 2:
@@ -239,6 +255,7 @@ CASES = [
     an_uneven_model_is_shared_out_and_pruned,
     a_process_saves_alone,
     a_late_call_is_not_paired_with_the_next_step,
+    a_process_that_is_a_step_ahead_does_not_join_the_save,
     a_stuck_process_is_given_up,
     a_signal_handler_saves_during_a_save,
     a_forked_child_saves_only_alone,
