@@ -12,6 +12,7 @@ from bridge.storage import claims, commits, permissions, staging, system
 from bridge.storage.claims import CLAIM, Claim
 from bridge.storage.commits import ARRIVING
 from bridge.storage.local import LocalPath, attempting
+from bridge.storage.locks import locked
 
 
 def replace(new: LocalPath, place: LocalPath, scratch: LocalPath, must_stay: bool) -> None:
@@ -107,8 +108,9 @@ def _withdraw(folder: LocalPath, scratch: LocalPath) -> None:
 
 def clear(folder: LocalPath, scratch: LocalPath) -> None:
     """Removes what a move or a `retire` that did not finish has left."""
-    _remove_claimed(folder, scratch)
-    if folder.is_dir() and not folder.names() and not os.path.islink(folder.url):
+    with locked(folder):
+        _remove_claimed(folder, scratch)
+    if not folder.names() and not os.path.islink(folder.url):
         with suppress(OSError):
             os.rmdir(folder.url)
 

@@ -103,7 +103,9 @@ class LocalFiles(FileTransaction):
             permissions.copy([*self._watched().values(), *old_data], [last, *staged.values()])
             if self.other is not None and (data or old_data):
                 names = frozenset(file.name for file in (*data, *old_data))
-                self._staged(claims.Claim(names).dumps()).rename(self._journal)
+                journal = self._staged(claims.Claim(names).dumps())
+                permissions.copy([last], [journal])
+                journal.rename(self._journal)
             self._rename_all(staged, last, is_journal_needed=bool(old_data))
             if self.other is not None and self.other.file.is_file():
                 self._take_away([self.other.file])

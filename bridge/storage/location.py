@@ -19,6 +19,7 @@ R = TypeVar("R")
 LFS_POINTER = b"version https://git-lfs"
 READ_AHEAD_BYTES = 64 << 10
 MACOS_FOLDER = "__MACOSX"
+TURN_MARK = ".bridge-turn-"
 
 
 class Sink(Protocol):
@@ -213,8 +214,8 @@ class Location(ABC):
 
 
 def is_litter(name: str) -> bool:
-    """Whether macOS leaves an entry of this name beside other files."""
-    return name.startswith("._") or name in (".DS_Store", MACOS_FOLDER)
+    """Whether an entry of this name is no part of any checkpoint, because macOS or a writer's turn left it."""
+    return name.startswith(("._", TURN_MARK)) or name in (".DS_Store", MACOS_FOLDER)
 
 
 def stays_inside(relative: str) -> bool:

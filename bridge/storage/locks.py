@@ -7,7 +7,7 @@ import threading
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 
-from bridge.storage import system
+from bridge.storage import system, turn_marks
 from bridge.storage.local import attempting
 from bridge.storage.location import Location
 
@@ -26,7 +26,11 @@ def locked(folder: Location) -> Iterator[None]:
         _folders.add(holder)
         held.callback(_folders.discard, holder)
         with attempting("open", folder):
-            held.enter_context(_holding(held.enter_context(system.opened_folder(folder.url))))
+            descriptor = held.enter_context(system.opened_folder(folder.url))
+            has_lock = held.enter_context(_holding(descriptor))
+            if not (has_lock and system.is_on_own_disk(descriptor)):
+                name = system.name_of_lock(descriptor) if has_lock else os.urandom(8).hex()
+                held.enter_context(turn_marks.marked(folder.url, name))
         yield
 
 
@@ -43,11 +47,10 @@ def claimed(file: Location) -> Iterator[None]:
 
 
 @contextmanager
-def _holding(descriptor: int) -> Iterator[None]:
+def _holding(descriptor: int) -> Iterator[bool]:
     _descriptors.add(descriptor)
     try:
-        system.lock(descriptor)
-        yield
+        yield system.lock(descriptor)
     finally:
         _descriptors.discard(descriptor)
 

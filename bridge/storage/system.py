@@ -6,10 +6,12 @@ import errno
 import io
 import mmap
 import os
+import platform
 import re
 import sys
 import time
 import unicodedata
+import zlib
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from importlib import import_module
@@ -29,6 +31,7 @@ _NO_WAITING = getattr(os, "O_NONBLOCK", 0)  # a FIFO must not hang us
 _MOST_BYTES_A_CALL = 1 << 30  # macOS refuses 2 GiB
 _UNSUPPORTED = (errno.EINVAL, errno.ENOSYS, errno.ENOTSUP, errno.EOPNOTSUPP)
 _CANNOT_MOVE_A_FOLDER = (*_UNSUPPORTED, errno.EMFILE, errno.EXDEV)
+_OWN_DISKS = (b"ext2", b"ext3", b"ext4", b"xfs", b"btrfs", b"zfs", b"f2fs", b"tmpfs", b"overlay")
 _ACCESS_LIST = "system.posix_acl_access"
 _AT_CWD, _RENAME_EXCHANGE, _RENAME_SWAP = -100, 2, 2
 _PAUSE_SECONDS, _MOST_PAUSES = 0.01, 200
@@ -181,14 +184,36 @@ def _stand_in(folder: str) -> str:
     return os.path.join(tempfile.gettempdir(), f"checkpoint-bridge-{digest[:32]}.lock")
 
 
-def lock(descriptor: int) -> None:
-    """Waits for the lock, which lasts until the descriptor is closed or the process dies."""
+def lock(descriptor: int) -> bool:
+    """Waits for the lock, which lasts until the descriptor is closed or the process dies. False if there are none."""
     with suppress(OSError):  # some network file systems cannot lock
         if _fcntl:
             _fcntl.flock(descriptor, _fcntl.LOCK_EX)
         elif _msvcrt:
             while not _lock_if_free(descriptor):  # Windows's own wait gives up after ten seconds
                 time.sleep(_PAUSE_SECONDS)
+        return bool(_fcntl or _msvcrt)
+    return False
+
+
+def is_on_own_disk(descriptor: int) -> bool:
+    """Whether Linux says that no other host can reach the file. NFS keeps the lock on a folder to one host."""
+    device = os.fstat(descriptor).st_dev
+    with suppress(OSError), open("/proc/self/mountinfo", "rb") as mounts:
+        number = b"%d:%d" % (os.major(device), os.minor(device))
+        for line in mounts:
+            if line.split()[2] == number:
+                return line.partition(b" - ")[2].split()[0] in _OWN_DISKS
+    return False
+
+
+def name_of_lock(descriptor: int) -> str:
+    """The same in every process that a lock on this file keeps out, and in no other."""
+    boot = ""  # hosts may have the same name
+    with suppress(OSError), open("/proc/sys/kernel/random/boot_id") as file:
+        boot = file.read()
+    found = os.fstat(descriptor)
+    return f"{zlib.crc32(os.fsencode(f'{platform.node()} {boot} {found.st_dev} {found.st_ino}')):08x}"
 
 
 def _lock_if_free(descriptor: int) -> bool:

@@ -46,6 +46,17 @@ def pause(changes=False, is_blocked=False):
         raise Killed
 
 
+def current_actor():
+    return _actor.get()
+
+
+def give_way():
+    """As a process that polls does."""
+    if actor := _actor.get():
+        actor.priority = min(other.priority for other in actor.stage.actors) - 1
+    pause()
+
+
 def paused(call, changes):
     """`changes(*arguments)` tells `pause` about the call."""
 

@@ -4,6 +4,7 @@ import errno
 import json
 import os
 import random
+import stat
 import warnings
 from concurrent.futures import Future
 from contextlib import nullcontext, suppress
@@ -15,13 +16,13 @@ import pytest
 
 import bridge
 from bridge.runs.run import Run
-from bridge.storage import bucket, bucket_upload, overlap, staging, system
+from bridge.storage import bucket, bucket_upload, overlap, staging, system, turn_marks
 from bridge.storage.paths import locate
 from bridge.transfer import opener
 from bridge.transfer.save_request import SaveRequest
 from tests.network import isolated
 from tests.storage import servers
-from tests.storage.interleavings import Killed, Stage, UnreliableCluster, pause, paused
+from tests.storage.interleavings import Killed, Stage, UnreliableCluster, current_actor, give_way, pause, paused
 from tests.storage.memory_bucket import MemoryBucket
 
 SEEDS = int(os.environ.get("BRIDGE_RACE_SEEDS", "6"))
@@ -77,11 +78,13 @@ def pause_at_system_calls(patch, file_system):
         pause()
         while not system._lock_if_free(descriptor):
             pause(is_blocked=True)
+        return True
 
     patch.setattr(os, "fsync", lambda descriptor: None)
     patch.setattr(os, "replace", replace)
     patch.setattr(system, "lock", lock)
     if file_system != "ext4":
+        put_each_writer_on_its_own_host(patch)
         patch.setattr(system, "exchange", lambda a, b: False)
     if file_system == "gcsfuse":
         patch.setattr(os, "link", no_link)
@@ -90,6 +93,26 @@ def pause_at_system_calls(patch, file_system):
     patch.setattr(system, "exchange", paused(system.exchange, is_seen_by_readers))
     patch.setattr(system, "open_for_writing", paused(system.open_for_writing, is_seen_by_readers))
     patch.setattr(system, "write_at", paused(system.write_at, lambda *arguments: False))
+
+
+def put_each_writer_on_its_own_host(patch):
+    """No lock on a folder keeps another out. A mark goes still as soon as its writer has ended."""
+    writers = {}
+
+    def name_of_lock(descriptor):
+        name = f"{random.Random(len(writers)).random()}"
+        writers[turn_marks.TURN_MARK + name] = current_actor()
+        return name
+
+    def lock(descriptor, real=system.lock):
+        return stat.S_ISDIR(os.fstat(descriptor).st_mode) or real(descriptor)
+
+    patch.setattr(system, "lock", lock)
+    patch.setattr(system, "is_on_own_disk", lambda descriptor: False)
+    patch.setattr(system, "name_of_lock", name_of_lock)
+    patch.setattr(turn_marks, "_pause", give_way)
+    patch.setattr(turn_marks, "_has_gone_still", lambda mark, seen: writers[mark.name].outcome.done())
+    patch.setattr(Path, "touch", paused(Path.touch, lambda *arguments: False))
 
 
 def pause_at_requests(patch, client, seed):
