@@ -38,8 +38,7 @@ class _Marker:
 
     def __init__(self, checkpoint: CheckpointRecord) -> None:
         self.checkpoint = checkpoint
-        self.taken_for_int8: list[TensorRecord] = []  # whose shapes would be the same in int4
-        self.has_ungrouped_int4 = False
+        self.taken_for_int8: list[TensorRecord] = []  # kernels that an earlier Keras may have packed by rows
 
     def follow_scale(self, scale: TensorRecord) -> None:
         if not (found := _SCALE.fullmatch(scale.name)) or not dtypes.is_inexact(scale.source.dtype):
@@ -84,10 +83,11 @@ class _Marker:
         elif len(parts) == 1:
             options = self._options(layer)
             scheme = quantized_weights.per_channel(weight, codes.shape, scale.shape, _last_name(layer), options)
-            if scheme is not None and scheme.packed_axis is not None:
-                self.has_ungrouped_int4 = True
-            elif "dtype" not in options and (weight != "kernel" or scale.shape == (1,)):
-                self.taken_for_int8.append(codes)
+            if scheme is not None and scheme.packed_axis is None and len(codes.shape) == 2 and "dtype" not in options:
+                if weight == "kernel" and scale.shape != (1,):
+                    self.taken_for_int8.append(codes)
+                else:
+                    scheme = quantized_weights.by_its_codes(weight, codes.source, scheme)
         return Quantization(codes.source, parts, scheme)
 
     def doubt_the_rest(self) -> None:
@@ -95,9 +95,13 @@ class _Marker:
         for tensor in self.checkpoint.tensors:
             if tensor.source.dtype == "int8" and len(tensor.shape) > 1 and tensor.quantization is None:
                 tensor.quantization = Quantization(tensor.source)
-        if self.has_ungrouped_int4:
-            for tensor in self.taken_for_int8:
-                tensor.quantization = tensor.quantization and tensor.quantization._replace(scheme=None)
+        if self.taken_for_int8:
+            from bridge.keras_model import quantized_weights
+
+            smallest = min(self.taken_for_int8, key=lambda tensor: tensor.nbytes)  # which speaks for the model
+            if not quantized_weights.could_be_int8("kernel", smallest.source):
+                for tensor in self.taken_for_int8:
+                    tensor.quantization = tensor.quantization and tensor.quantization._replace(scheme=None)
 
     def follow_factor(self, a: TensorRecord, name: str) -> None:
         if found := _KERAS_FACTOR.fullmatch(name):

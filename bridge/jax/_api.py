@@ -7,12 +7,14 @@ from dataclasses import replace
 from typing import Any, Literal, Unpack, overload
 
 from bridge.core import tree as trees
+from bridge.core.checkpoint import CheckpointRecord, Naming
 from bridge.core.report import Report
 from bridge.core.user_warnings import warn
 from bridge.hosts.savers import saver_for
-from bridge.jax import _flax_annotations, _private
+from bridge.jax import _flax_annotations, _keras_statics, _private
 from bridge.jax._device_arrays import Destination, DeviceChooser, place
 from bridge.jax._live_trees import live_tree
+from bridge.keras_model import live_statics
 from bridge.reads.scheduler import Progress
 from bridge.rules import target_fit
 from bridge.rules.target_fit import Fit
@@ -57,8 +59,12 @@ def save(path: PathLike, tree: Any, *, wait: bool = True, **options: Unpack[Save
         >>> bridge.jax.save("run", {"w": jax.numpy.ones(3)}, step=100, keep=2).tensors
         1
     """
-    saver = saver_for(_private.runtime(), options)
-    return live_save.save(path, lambda naming: live_tree(tree).present(True, naming).checkpoint, wait, options, saver)
+
+    def present(naming: Naming) -> CheckpointRecord:
+        checkpoint = live_tree(tree).present(True, naming).checkpoint
+        return checkpoint if options.get("like") is None else _keras_statics.with_static_state(checkpoint, tree)
+
+    return live_save.save(path, present, wait, options, saver_for(_private.runtime(), options))
 
 
 def load(
@@ -107,7 +113,7 @@ def load(
         return trees.build(zip((t.path for t in source.tensors), values, strict=True), source.containers)
     unpacked = live_tree(like, to_receive=source)
     target = unpacked.present(False, reading.naming)
-    found = target_fit.match(source, target.checkpoint, "restored", fit)
+    found = target_fit.match(source, _keras_statics.with_static_state(target.checkpoint, like), "restored", fit)
     leaves = dict(zip(target.records, target.leaves, strict=True))
     annotations = _flax_annotations.of_target(target)
     destinations = []
@@ -118,4 +124,5 @@ def load(
     if found.missing or found.unused:
         warn(str(found.report("restored")))
     both = zip(target.records, target.leaves, strict=True)
+    live_statics.forget_traces(_keras_statics.layers_in(like))
     return unpacked.assigned(target.structure.unflatten(leaf if r is None else leaves[r] for r, leaf in both))

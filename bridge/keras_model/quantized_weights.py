@@ -9,6 +9,7 @@ from typing import Any
 
 from bridge.core import regions
 from bridge.core.composites import GROUPS, SCALE, ZERO_POINT, Scheme
+from bridge.core.errors import BridgeError
 from bridge.core.regions import Shape
 from bridge.core.sources import Source
 
@@ -21,6 +22,7 @@ _ATTENTION_EQUATIONS = {
     r"attention_output|_?output_dense": "abcd,cde->abe",
 }
 _MOST_AXES = 6
+_SAMPLED_CHANNELS = 16
 
 
 def roles(weight: str, weights: Sequence[Source]) -> list[str]:
@@ -66,6 +68,25 @@ def per_channel(weight: str, codes: Shape, scale: Shape, layer: str, options: Ma
     if codes != _halved(shape, packed):
         return None
     return Scheme((SCALE,), shape, axes, divides=True, packed_axis=packed)
+
+
+def by_its_codes(weight: str, codes: Source, as_int8: Scheme) -> Scheme | None:
+    """For a matrix whose shape would be the same in int4. A kernel of one column then fills only the low halves."""
+    if could_be_int8(weight, codes):
+        return as_int8
+    is_half_empty = weight == "kernel" and not (codes.read() >> 4).any()
+    return as_int8._replace(packed_axis=_AXES[weight][1]) if is_half_empty else None
+
+
+def could_be_int8(weight: str, codes: Source) -> bool:
+    """Keras scales each channel so that its largest code is 127, which packed int4 hardly ever reaches."""
+    covered = _AXES[weight][0]
+    channels = min(codes.shape[1 - covered], _SAMPLED_CHANNELS)
+    try:
+        sample = codes.read(regions.whole(regions.with_axis(codes.shape, 1 - covered, channels)))
+    except BridgeError:  # it is abstract or damaged, so nothing will be made of its values
+        return True
+    return set(abs(sample.astype(int)).max(covered, initial=0).tolist()) <= {0, 127}
 
 
 def is_int4(options: Mapping[str, Any]) -> bool:

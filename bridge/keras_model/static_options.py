@@ -5,54 +5,69 @@ from __future__ import annotations
 import re
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
+from math import prod
 from typing import Any
 
-from bridge.core import static_state, tree
 from bridge.core.errors import Malformed
 from bridge.core.lazy import np
 from bridge.core.sources import InMemory, Source, objects
-from bridge.core.static_state import KEYS, VALUES
-from bridge.core.tensor import TensorRecord
+from bridge.core.static_state import BUCKETS, CONSTANT, DEFAULT, KEYS, VALUES, Group
 from bridge.keras_model.model_config import LayerConfig, snake_case
 
 _LOOKUPS = ("StringLookup", "IntegerLookup", "TextVectorization", "IndexLookup")
-_NUMBERS = {"Normalization": ("mean", "variance"), "Discretization": ("bin_boundaries",)}
-_NUMBERS |= dict.fromkeys(_LOOKUPS, ("idf_weights",))
+NUMBERS = {
+    "Normalization": ("mean", "variance"),
+    "Discretization": ("bin_boundaries",),
+    "Rescaling": ("scale", "offset"),
+    **dict.fromkeys(_LOOKUPS, ("idf_weights",)),
+}
+_INTEGER = re.compile(r"-?[0-9]{1,18}")
 _USUAL_RESERVED = ("", "[UNK]", "-1")
 
 
-def records(model: LayerConfig | None, vocabularies: Mapping[str, bytes]) -> list[TensorRecord]:
-    """`vocabularies` has each vocabulary file's text, by the place of its layer, such as `layers/string_lookup_1`."""
+def groups(model: LayerConfig | None, vocabularies: Mapping[str, bytes], stored: Mapping[str, Source]) -> list[Group]:
+    """`vocabularies` has each vocabulary file's text, by the place of its layer, such as `layers/string_lookup_1`.
+
+    `stored` has the weights file's tensors by their keys.
+    """
     files = {_plain_place(place): text for place, text in vocabularies.items() if text}
-    groups: list[tuple[str, dict[str, Source]]] = []
+    found: list[Group] = []
     seen = set()
-    layers = list(_placed(model, "")) if model else []
-    for place, layer in layers:
-        text = files.pop(place, None)
-        parts = numbers(layer.kind, layer.options)
+    for place, layer in _placed(model, "") if model else ():
+        own = of_options(layer.name, layer.kind, layer.options)
         if layer.kind in _LOOKUPS:
-            parts |= _table(layer, text)
-        content = str([source.read().tolist() for source in parts.values()])
-        if parts and (layer.name, content) not in seen:  # a shared layer is in each model's configuration
+            parts = _table(layer, files.pop(place, None)) | (own[0][1] if own else {})
+            if idf_weights := stored.get(f"{place}/vars/idf_weights"):
+                parts["idf_weights"] = idf_weights
+            own = [(layer.name, parts)]
+        content = str([source.read().tolist() for _, parts in own for source in parts.values()])
+        if (layer.name, content) not in seen:  # a shared layer is in each model's configuration
             seen.add((layer.name, content))
-            groups.append((layer.name, parts))
+            found += own
     for place, text in files.items():  # in a custom layer, which has no configuration for what it holds
-        groups.append((place, _keys_and_ids(_lines(text), _USUAL_RESERVED, 0, False)))
-    tensors = []
-    for owner, (_, parts) in zip(tree.distinct(owner for owner, _ in groups), groups, strict=True):
-        tensors += [static_state.record(owner, part, source) for part, source in parts.items()]
-    return tensors
-
-
-def numbers(kind: str, options: Mapping[str, Any]) -> dict[str, Source]:
-    found: dict[str, Source] = {}
-    for name in _NUMBERS.get(kind, ()):
-        if (value := _unwrapped(options.get(name))) is not None:
-            try:
-                found[name] = InMemory(np.array(value, np.float32))
-            except (ValueError, TypeError, OverflowError) as error:
-                raise Malformed(f"a layer's {name} is not an array of numbers") from error
+        found.append((place, _keys_and_ids(_lines(text), _USUAL_RESERVED, 0, False)))
     return found
+
+
+def of_options(name: str, kind: str, options: Mapping[str, Any]) -> list[Group]:
+    """The numbers that a layer was given. A graph shows those of Rescaling as plain constants."""
+    found: dict[str, Source] = {}
+    for option in NUMBERS.get(kind, ()):
+        if (value := _unwrapped(options.get(option))) is not None:
+            try:
+                found[option] = InMemory(np.array(value, np.float32))
+            except (ValueError, TypeError, OverflowError) as error:
+                raise Malformed(f"a layer's {option} is not an array of numbers") from error
+    if kind == "Rescaling":
+        return [(name, {CONSTANT: source}) for source in found.values() if prod(source.shape) > 1]
+    return [(name, found)] if found else []
+
+
+def for_unknown_tokens(default: Any, buckets: int) -> dict[str, Source]:
+    """What a table answers to a key that it lacks, and among how many ids such keys are then spread by a hash."""
+    is_text = isinstance(default, str | bytes)
+    parts: dict[str, Source] = {DEFAULT: InMemory(np.array([default], object if is_text else None))}
+    return parts | {BUCKETS: InMemory(np.array([buckets]))} if buckets else parts
 
 
 def _plain_place(place: str) -> str:
@@ -102,7 +117,11 @@ def _table(layer: LayerConfig, text: bytes | None) -> dict[str, Source]:
     parts = _keys_and_ids(tokens, reserved, has_mask + unknown, layer.kind == "IntegerLookup")
     if isinstance(given, str) and text is None:  # a path outside the model, which is not followed
         return parts | {"file": InMemory(objects([given.encode("utf-8", "replace")], (1,)))}
-    return {KEYS: parts[VALUES], VALUES: parts[KEYS]} if options.get("invert") else parts
+    if options.get("invert"):
+        default = int(reserved[0]) if layer.kind == "IntegerLookup" and _INTEGER.fullmatch(reserved[0]) else reserved[0]
+        return {KEYS: parts[VALUES], VALUES: parts[KEYS]} | for_unknown_tokens(default, 0)
+    is_hashed = unknown > 1 and layer.kind != "IntegerLookup"
+    return parts | for_unknown_tokens(int(has_mask) if unknown == 1 else -1, unknown if is_hashed else 0)
 
 
 def _keys_and_ids(

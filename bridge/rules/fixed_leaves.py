@@ -2,43 +2,90 @@
 
 from __future__ import annotations
 
+import hashlib
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
 
 from bridge.core import dtypes, static_state
 from bridge.core.checkpoint import CheckpointRecord
 from bridge.core.lazy import np
-from bridge.core.static_state import KEYS, VALUES
+from bridge.core.sources import raw_bytes
+from bridge.core.static_state import BUCKETS, CONSTANT, CONTENT, DEFAULT, KEYS, STRINGS, VALUES
 from bridge.core.tensor import TensorRecord
 from bridge.reads import views
 from bridge.rules.known_weights import stem
 
 _STATIC_DIFFERS = (
     "the target has another {what} than {theirs}, and keeps it outside its variables. Build or export the target "
-    "with the checkpoint's {what}"
+    "with the checkpoint's {what}. If it is meant to keep its own, say so with exclude={pattern!r}"
 )
 _CONSTANT_DIFFERS = (
     "it is a constant of the target's graph, and cannot be given other values. Use a target with variables"
 )
+_ROWS = "rows"  # a table's keys with their values, which are in no order
+_KEYS_TEXT = "keys_text"  # what a graph computes a table's keys from
+_IN_WORDS = {
+    **dict.fromkeys((_ROWS, KEYS, VALUES, _KEYS_TEXT, "values_text"), "vocabulary"),
+    **dict.fromkeys((DEFAULT, BUCKETS), "id for unknown tokens"),
+    STRINGS: "list of strings",
+    CONTENT: "asset",
+    "idf_weights": "set of IDF weights",
+    "bin_boundaries": "set of boundaries",
+}
+Found = Mapping[TensorRecord, Sequence[TensorRecord]]  # the source's tensors for each of the target's leaves
 
-Group = dict[str, TensorRecord]  # one layer's static state, by part
+
+@dataclass(eq=False)
+class _LayerState:
+    """One layer's static state."""
+
+    owner: str
+    parts: dict[str, TensorRecord]
+
+    @property
+    def kind(self) -> str:
+        return KEYS if self.parts.keys() & {KEYS, VALUES, DEFAULT} else min(self.parts)
+
+    @cached_property
+    def contents(self) -> dict[str, Hashable]:
+        tokens = {}
+        found: dict[str, Hashable] = {}
+        for part, tensor in self.parts.items():
+            if part in (KEYS, VALUES, DEFAULT) or tensor.source.dtype in dtypes.OPAQUE:
+                found[part] = tokens[part] = _items(tensor)
+            else:
+                found[part] = _digest(tensor)
+        if KEYS in tokens and VALUES in tokens:
+            found[_ROWS] = frozenset(zip(tokens[KEYS], tokens[VALUES], strict=False))
+        return found
+
+    def differences(self, other: _LayerState) -> list[str]:
+        shared = [part for part in self.contents if part in other.contents]
+        if _KEYS_TEXT in self.parts.keys() ^ other.parts.keys():
+            return [KEYS]  # nothing shows that they are the same
+        if _ROWS in shared:
+            shared = [_ROWS, *(part for part in shared if part not in (_ROWS, KEYS, VALUES))]
+        return [part for part in shared if self.contents[part] != other.contents[part]]
 
 
-def problems(source: CheckpointRecord, found: Mapping[TensorRecord, Sequence[TensorRecord]]) -> list[tuple[str, str]]:
-    """`found` has the source's tensors for each of the target's leaves."""
-    fixed = [leaf for leaf in found if leaf.is_fixed]
-    if not fixed:
-        return []
+Layers = list[_LayerState]
+Pairs = list[tuple[_LayerState, _LayerState]]  # the target's, and the source's
+
+
+def problems(source: CheckpointRecord, found: Found) -> list[tuple[str, str]]:
     result = []
-    for leaf in fixed:
-        if not static_state.is_static(leaf) and found[leaf] and not _are_identical(found[leaf][0], leaf):
+    for leaf, tensors in found.items():
+        if leaf.is_fixed and not static_state.is_static(leaf) and tensors and not _are_identical(tensors[0], leaf):
             result.append((leaf.name, _CONSTANT_DIFFERS))
     for ours, theirs in _counterparts(source, found):
-        if not _hold_the_same(ours, theirs):
-            what = " and ".join(dict.fromkeys("vocabulary" if part in (KEYS, VALUES) else part for part in ours))
-            name = next(iter(theirs.values())).name
-            result.append((_owner(next(iter(ours.values()))), _STATIC_DIFFERS.format(what=what, theirs=name)))
+        is_left_out = theirs.parts.get(KEYS) in source.set_aside
+        if (parts := ours.differences(theirs)) and not (is_left_out and _keeps_its_rows(ours, found)):
+            what = " and ".join(dict.fromkeys(_IN_WORDS.get(part, part) for part in parts))
+            name = theirs.parts.get(parts[0], next(iter(theirs.parts.values()))).name
+            pattern = f"{theirs.owner}/{static_state.PREFIX}*" if static_state.PREFIX in name else name
+            result.append((ours.owner, _STATIC_DIFFERS.format(what=what, theirs=name, pattern=pattern)))
     return result
 
 
@@ -48,74 +95,114 @@ def _are_identical(tensor: TensorRecord, leaf: TensorRecord) -> bool:
     return views.first_unlike([tensor.source, leaf.source]) is None
 
 
-def _counterparts(
-    source: CheckpointRecord, found: Mapping[TensorRecord, Sequence[TensorRecord]]
-) -> list[tuple[Group, Group]]:
-    """Each layer's static state in the target, and in the source. Names come first, and order settles the rest."""
+def _keeps_its_rows(table: _LayerState, found: Found) -> bool:
+    """Whether the target's own vocabulary goes on with the target's own weights for its tokens."""
+    ids = table.parts.get(VALUES)
+    if ids is None or not ids.nbytes or dtypes.integer_range(ids.source.dtype) is None:
+        return False
+    rows = int(ids.read().max()) + 1
+    weights = [leaf for leaf in found if leaf.role is None and leaf.shape]
+    written = [leaf for leaf in weights if found[leaf]]
+    if all(max(leaf.shape) < rows for leaf in written):
+        return True
+    embeddings = [leaf for leaf in weights if leaf.shape[0] == rows and "embed" in leaf.name.lower()]
+    namesakes = [leaf for leaf in found if leaf.name.endswith(static_state.PREFIX + VALUES) and leaf.shape == ids.shape]
+    return len(embeddings) >= len(namesakes) and not any(found[leaf] for leaf in embeddings)
+
+
+def _counterparts(source: CheckpointRecord, found: Found) -> Pairs:
+    """Names come first, then order among the layers of a kind, and last the shapes of plain constants."""
+    fixed = _by_layer(leaf for leaf in found if leaf.is_fixed)
+    if not fixed:
+        return []
     claimed = {tensor for tensors in found.values() for tensor in tensors}
-    spare = _grouped(tensor for tensor in source.tensors if tensor not in claimed)
+    spare = _by_layer(tensor for tensor in (*source.tensors, *source.set_aside) if tensor not in claimed)
     pairs = []
-    unnamed = {}
-    for owner, ours in _grouped(leaf for leaf in found if leaf.is_fixed).items():
-        if theirs := {part: found[leaf][0] for part, leaf in ours.items() if found[leaf]}:
-            pairs.append((ours, theirs))
+    unnamed = []
+    for ours in fixed:
+        if named := {part: found[leaf][0] for part, leaf in ours.parts.items() if found[leaf]}:
+            pairs.append((ours, _LayerState(_owner(next(iter(named.values()))), named)))
         else:
-            unnamed[owner] = ours
-    for owner in list(unnamed):
-        namesakes = [other for other in spare if _stem(other) == _stem(owner)]
-        if len(namesakes) == 1 and sum(_stem(other) == _stem(owner) for other in unnamed) == 1:
-            pairs.append((unnamed.pop(owner), spare.pop(namesakes[0])))
-    for kind in {_kind(group) for group in unnamed.values()}:
-        left = [group for group in unnamed.values() if _kind(group) == kind]
-        others = [group for group in spare.values() if _kind(group) == kind]
-        pairs += _in_order(left, others)
+            unnamed.append(ours)
+    for key in (_exact_name, _likely_name):
+        for left, right in _alike(unnamed, spare, key):
+            if len(left) == len(right) == 1:
+                pairs.append((left[0], right[0]))
+                unnamed.remove(left[0])
+                spare.remove(right[0])
+    for left, right in _alike(unnamed, spare, lambda layer: layer.kind):
+        if left[0].kind not in (CONSTANT, STRINGS):
+            pairs += zip(left, right, strict=True) if len(left) == len(right) else _without_equals(left, right)
+    paired = {layer for pair in pairs for layer in pair}
+    constants = [_as_constants(layer for layer in side if layer not in paired) for side in (unnamed, spare)]
+    for left, right in _alike(constants[0], constants[1], _shape):
+        pairs += _without_equals(left, right)
     return pairs
 
 
-def _in_order(ours: Sequence[Group], theirs: Sequence[Group]) -> list[tuple[Group, Group]]:
-    """Where one side has more, those that nothing on the other equals may be its own, until the other runs out."""
-    if len(ours) == len(theirs):
-        return list(zip(ours, theirs, strict=True))
-    ours_alone = [group for group in ours if not any(_hold_the_same(group, other) for other in theirs)]
-    theirs_alone = [other for other in theirs if not any(_hold_the_same(group, other) for group in ours)]
+def _exact_name(layer: _LayerState) -> Hashable:
+    return layer.owner, layer.kind
+
+
+def _likely_name(layer: _LayerState) -> Hashable:
+    """A graph may number a layer's name, and rules may put it under another root."""
+    return stem(layer.owner.rpartition("/")[2]), layer.kind
+
+
+def _shape(layer: _LayerState) -> Hashable:
+    source = layer.parts[CONSTANT].source
+    return dtypes.is_inexact(source.dtype), tuple(size for size in source.shape if size != 1)
+
+
+def _alike(ours: Layers, theirs: Layers, key: Callable[[_LayerState], Hashable]) -> list[tuple[Layers, Layers]]:
+    """Each side's layers that have one key, for every key that both sides have."""
+    groups: dict[Hashable, tuple[Layers, Layers]] = defaultdict(lambda: ([], []))
+    for side, layers in enumerate((ours, theirs)):
+        for layer in layers:
+            groups[key(layer)][side].append(layer)
+    return [(left, right) for left, right in groups.values() if left and right]
+
+
+def _without_equals(ours: Layers, theirs: Layers) -> Pairs:
+    """Those that nothing on the other side equals, in order. A side that has more of them may have its own."""
+    ours_alone = [layer for layer in ours if all(map(layer.differences, theirs))]
+    theirs_alone = [layer for layer in theirs if all(map(layer.differences, ours))]
     return list(zip(ours_alone, theirs_alone, strict=False))
 
 
-def _grouped(tensors: Iterable[TensorRecord]) -> dict[str, Group]:
-    groups: dict[str, Group] = defaultdict(dict)
+def _as_constants(layers: Iterable[_LayerState]) -> Layers:
+    """What one model has as a Normalization layer's mean, another may subtract as a plain constant."""
+    found = []
+    for layer in layers:
+        if tensor := layer.parts.get(CONSTANT) or layer.parts.get(STRINGS) or layer.parts.get("mean"):
+            found.append(_LayerState(layer.owner, {CONSTANT: tensor}))
+    return found
+
+
+def _by_layer(tensors: Iterable[TensorRecord]) -> Layers:
+    parts: dict[str, dict[str, TensorRecord]] = defaultdict(dict)
     for tensor in filter(static_state.is_static, tensors):
-        groups[_owner(tensor)][tensor.name.rpartition(static_state.PREFIX)[2]] = tensor
-    return groups
+        parts[_owner(tensor)].setdefault(tensor.name.rpartition(static_state.PREFIX)[2], tensor)
+    return [_LayerState(owner, held) for owner, held in parts.items()]
 
 
 def _owner(tensor: TensorRecord) -> str:
     return tensor.name.rpartition("/")[0] or tensor.name
 
 
-def _stem(owner: str) -> str:
-    """A graph may number a layer's name, and rules may put it under another root."""
-    return stem(owner.rpartition("/")[2])
-
-
-def _is_table(group: Group) -> bool:
-    return KEYS in group or VALUES in group
-
-
-def _kind(group: Group) -> str:
-    return KEYS if _is_table(group) else min(group)
-
-
-def _hold_the_same(ours: Group, theirs: Group) -> bool:
-    shared = [part for part in ours if part in theirs]
-    columns = [[_items(group[part]) for part in shared] for group in (ours, theirs)]
-    if set(shared) == {KEYS, VALUES}:  # a table's rows are in no order
-        return set(zip(*columns[0], strict=False)) == set(zip(*columns[1], strict=False))
-    return columns[0] == columns[1]
-
-
-def _items(tensor: TensorRecord) -> list[Any]:
-    """Alike for all the ways in which files hold one value: a vocabulary file has integers as text."""
+def _digest(tensor: TensorRecord) -> bytes:
+    """Alike for all the widths in which files and live objects hold numbers."""
     values = tensor.read().reshape(-1)
     if dtypes.is_inexact(tensor.source.dtype):
-        return list(values.astype(np.float32).view(np.uint32).tolist())
-    return [item if isinstance(item, bytes) else str(item).encode() for item in values.tolist()]
+        values = values.astype(np.complex64 if values.dtype.kind == "c" else np.float32, copy=False)
+    elif values.dtype != np.uint8:
+        values = values.astype(np.int64, copy=False)
+    return hashlib.sha256(raw_bytes(values).data).digest()
+
+
+def _items(tensor: TensorRecord) -> tuple[Hashable, ...]:
+    """Alike for all the ways in which files hold a token: a vocabulary file has integers as text."""
+    values = tensor.read().reshape(-1)
+    if dtypes.is_inexact(tensor.source.dtype):
+        return tuple(values.astype(np.float32).view(np.uint32).tolist())
+    return tuple(item if isinstance(item, bytes) else str(item).encode() for item in values.tolist())

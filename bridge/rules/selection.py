@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from fnmatch import translate
 
-from bridge.core import tree
+from bridge.core import static_state, tree
 from bridge.core.checkpoint import CheckpointRecord, hint_closest
 from bridge.core.errors import RuleError
 from bridge.core.tensor import TensorRecord
@@ -33,6 +33,11 @@ def selected(
         return checkpoint
     containers = tree.arrange(tensors, checkpoint.path, checkpoint.containers)
     return replace(checkpoint, tensors=tensors, containers=containers)
+
+
+def waived(checkpoint: CheckpointRecord, exclude: Sequence[str]) -> set[TensorRecord]:
+    """The static state that is excluded by its own name, which says that a target is meant to have other."""
+    return _matching(checkpoint, [pattern for pattern in exclude if static_state.PREFIX in pattern], "exclude")
 
 
 def _matching(checkpoint: CheckpointRecord, patterns: Sequence[str], option: str) -> set[TensorRecord]:

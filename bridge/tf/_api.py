@@ -15,6 +15,7 @@ from bridge.core.tensor import Purpose
 from bridge.formats.tensorflow.object_graph import SAVE_COUNTER
 from bridge.formats.tensorflow.tf_keys import is_name_based
 from bridge.hosts.savers import saver_for
+from bridge.keras_model import live_statics
 from bridge.reads.scheduler import Progress
 from bridge.rules import target_fit
 from bridge.rules.target_fit import Fit
@@ -29,6 +30,7 @@ from bridge.tf import (
     _static_state,
     _variables,
 )
+from bridge.tf._loaded_functions import LoadedFunctions
 from bridge.tf._trackables import PresentedRoot
 from bridge.transfer import live_save, opener
 from bridge.transfer.device_loads import LoadOptions
@@ -74,7 +76,7 @@ def save(path: PathLike, root: Any, *, wait: bool = True, **options: Unpack[Save
     def present(naming: Naming) -> CheckpointRecord:
         presented = PresentedRoot(root, True, naming, as_loaded=True)
         _live_lora.mark(presented)
-        return presented.checkpoint if options.get("like") is None else _static_state.with_static_state(presented)
+        return presented.checkpoint if options.get("like") is None else _static_state.with_static_state_aside(presented)
 
     return live_save.save(path, present, wait, options, saver_for(_private.runtime(), options))
 
@@ -119,17 +121,18 @@ def restore(
     _answer_to_variable_names(target, always=is_name_based(source))
     _take_open_sizes(source, target)
     _live_lora.mark(target)
-    found = target_fit.match(source, _static_state.with_static_state(target), "restored", Fit(partial, cast, resize))
-    _static_state.refuse_baked_changes(target, found.values)
+    loaded = LoadedFunctions(target)
+    whole = _static_state.with_static_state(target, loaded)
+    found = target_fit.match(source, whole, "restored", Fit(partial, cast, resize))
+    _static_state.refuse_baked_changes(target, loaded, found.values)
     assignments = [(target.variables[leaf.key], t) for leaf, t in found.values.items() if leaf.key in target.variables]
     assign = _device_values.checked(assignments, LoadOptions(source.is_remote, progress, memory))
     others = {leaf.key: tensor for leaf, tensor in found.values.items() if leaf.key not in target.variables}
     counter = _unclaimed_save_counter(source, root, target)
     target.stateful.restore({key: InMemory(t.read(), t.source.dtype) for key, t in others.items()})
     assign()
-    if layers := _normalization.among(target.objects):
-        _normalization.refresh(layers)
-        _normalization.forget_traces(target.objects)
+    _normalization.refresh(_normalization.among(target.objects))
+    live_statics.forget_traces(target.objects)
     if counter is not None:
         root.save_counter.assign(counter)
     return found.report("restored")

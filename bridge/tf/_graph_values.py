@@ -123,6 +123,7 @@ class GraphValues:
         self._fix_state()
         low_rank.separate(program)
         program.prune()
+        self.arrays.clear()  # the lowering is in a cycle, and would hold a copy of every weight until that is collected
         return program
 
     @contextmanager

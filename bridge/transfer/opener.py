@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from functools import partial
 from typing import Any, Unpack
 
 from bridge.core.checkpoint import CheckpointRecord, renamed
+from bridge.core.static_state import is_static
+from bridge.core.tensor import TensorRecord
 from bridge.formats import composite_marks, table
 from bridge.runs import path_lookup, step_choice
 from bridge.storage.paths import PathLike, locate
@@ -51,9 +53,10 @@ def opened(source: Openable | CheckpointRecord, options: ReadOptions) -> Checkpo
     composite_marks.mark(found)
     static_strings.recognize(found)
     if options.include or options.exclude or not options.optimizer:
-        from bridge.rules.selection import selected
+        from bridge.rules.selection import selected, waived
 
-        found = _forgetting_dropped(found, selected(found, options.include, options.exclude, options.optimizer))
+        kept = selected(found, options.include, options.exclude, options.optimizer)
+        found = _after_dropping(found, kept, waived(found, options.exclude))
     if options.unreplicate:
         from bridge.rules.replicas import unreplicated
 
@@ -66,7 +69,7 @@ def opened(source: Openable | CheckpointRecord, options: ReadOptions) -> Checkpo
         from bridge.rules.optimizer_rules import set_aside
 
         rules = options.rules if options.optimizer else set_aside(options.rules, found)
-        found = _forgetting_dropped(found, through_rules(found, partial(applied, rules=rules)))
+        found = _after_dropping(found, through_rules(found, partial(applied, rules=rules)))
     return found
 
 
@@ -109,7 +112,12 @@ def _holds_arrays(node: Any) -> bool:
     return any(map(_holds_arrays, node)) if isinstance(node, list | tuple) else hasattr(node, "shape")
 
 
-def _forgetting_dropped(before: CheckpointRecord, after: CheckpointRecord) -> CheckpointRecord:
+def _after_dropping(
+    before: CheckpointRecord, after: CheckpointRecord, waived: Collection[TensorRecord] = ()
+) -> CheckpointRecord:
+    """The weights that are left still go with the vocabularies and statistics that are not."""
     if after.native is not None and len(after) < len(before):
         after.native = after.native.without({t.key for t in before.tensors} - {t.key for t in after.tensors})
+    kept = {tensor.source for tensor in after.tensors if is_static(tensor)}
+    after.set_aside += tuple(t for t in before.tensors if is_static(t) and t.source not in kept and t not in waived)
     return after

@@ -14,6 +14,7 @@ from bridge.core.sources import InMemory, objects
 from bridge.core.tensor import Purpose, Role, TensorRecord
 from bridge.formats.schema import load_json
 
+_BEHIND_IDF_WEIGHTS = ("/idf_weights", "/num_documents")  # variables that only some files of a model have
 _SCRATCH = re.compile(r"(_misc_assets/\d+|token_(document_)?counts)/table-(keys|values)$")
 
 
@@ -26,6 +27,10 @@ def as_bytes(checkpoint: CheckpointRecord) -> CheckpointRecord:
 
 def recognize(checkpoint: CheckpointRecord) -> None:
     """Gives static state its role and its strings back, in whatever format or pytree it has been."""
+    if any(name.endswith("static-idf_weights") for name in checkpoint):
+        for tensor in checkpoint.tensors:
+            if tensor.name.endswith(_BEHIND_IDF_WEIGHTS):
+                tensor.role = Role(Purpose.BOOKKEEPING)
     for tensor in filter(_is_outside_the_model, checkpoint.tensors):
         tensor.role = Role(Purpose.BOOKKEEPING)
         if _is_list(tensor, "uint8"):  # which TF's tables cannot hold
@@ -47,7 +52,8 @@ def _is_scratch(table: TensorRecord) -> bool:
 
 
 def _is_list(tensor: TensorRecord, dtype: str) -> bool:
-    return tensor.source.dtype == dtype and len(tensor.shape) == 1 and _is_outside_the_model(tensor)
+    is_numbers = tensor.name.endswith((static_state.CONSTANT, static_state.CONTENT))
+    return tensor.source.dtype == dtype and len(tensor.shape) == 1 and _is_outside_the_model(tensor) and not is_numbers
 
 
 def _encoded(tensor: TensorRecord) -> TensorRecord:

@@ -89,7 +89,7 @@ def test_a_template_that_would_serve_its_own_is_refused(templates, change, layer
         assert layer in dict(caught.value.problems)
         assert not (tmp_path / kind).exists()
     for live in (tf.saved_model.load(str(templates["export"])), recommender(keras)):
-        if layer == "words" or (layer == "norm/mean") != isinstance(live, keras.Model):
+        if layer != "norm/mean" or not isinstance(live, keras.Model):
             with pytest.raises(bridge.MismatchError):
                 bridge.tf.restore(source, live, partial=True)
 
@@ -109,8 +109,10 @@ def test_a_target_with_no_vocabulary_yet_or_other_idf_weights_is_refused(tmp_pat
 
     (tmp_path / "other").mkdir()
     source = write(text_model("a a b", "a"), tmp_path / "export")
-    with pytest.raises(bridge.MismatchError, match=r"text +the target has another vocabulary and idf_weights"):
+    with pytest.raises(bridge.MismatchError, match=r"text +the target has another set of IDF weights"):
         bridge.convert(source, tmp_path / "out", like=write(text_model("a a b", "a b"), tmp_path / "other/export"))
+    bridge.tf.restore(source, same := text_model("a a b", "a"))
+    bridge.convert(write(same, tmp_path / "same.keras"), tmp_path / "again", like=source)
     blank = text_model(mode="count")  # Keras cannot save one that lacks its IDF weights
     with pytest.raises(bridge.MismatchError, match=r"text +the target has another vocabulary"):
         bridge.tf.restore(source, blank, partial=True)
@@ -157,6 +159,84 @@ def test_tables_of_a_module_from_tensors_and_from_a_file(tmp_path):
     with pytest.raises(bridge.MismatchError) as caught:
         bridge.jax.save(tmp_path / "out", tree, like=export("other", "x,dog\ny,cat\n", {5: 1.5, 6: 0.5}))
     assert set(dict(caught.value.problems)) == {"words", "ids"}
+
+
+def test_a_selection_or_a_rule_does_not_hide_another_vocabulary(templates, tmp_path):
+    model = recommender(keras, text="eel dog dog cat cat cat")
+    source, template = saved(model, tmp_path), templates["export"]
+    dropping = bridge.Rules([bridge.Rule("words/{part}", drop=True)])
+    for options in ({"include": "embed"}, {"exclude": "words"}, {"rules": dropping}):
+        with pytest.raises(bridge.MismatchError, match=r"words +the target has another vocabulary"):
+            bridge.convert(bridge.open(source, **options), tmp_path / "out", like=template, partial=True)
+    with pytest.raises(bridge.MismatchError, match=r"words +the target has another vocabulary"):
+        bridge.tf.save(tmp_path / "out", model, like=template, partial=True)
+    bridge.convert(source, tmp_path / "on_purpose", like=template, partial=True, exclude="words/static-*")
+    live = recommender(keras)
+    bridge.tf.restore(source, live, include="score", partial=True)  # its embedding stays with its vocabulary
+    assert np.array_equal(live.get_layer("score").kernel, model.get_layer("score").kernel)
+
+
+class Scorer(tf.Module):
+    """All that it knows but `w` is outside its variables."""
+
+    def __init__(self, folder, table=(1, 2), labels="no yes", words="a b", buckets=1, stop="x", w=1.0):
+        (folder / "stop.txt").write_text(stop)
+        self.w = tf.Variable([w, 2.0])
+        self.table = tf.constant(np.outer(np.arange(5), table), tf.float32)
+        self.labels = tf.constant(labels.split())
+        initializer = tf.lookup.KeyValueTensorInitializer(words.split(), np.int64([0, 1]))
+        self.ids = tf.lookup.StaticVocabularyTable(initializer, buckets)
+        self.stop = tf.saved_model.Asset(str(folder / "stop.txt"))
+        self.serve = tf.function(self.scores, input_signature=[tf.TensorSpec((None,), tf.string)], autograph=False)
+
+    def scores(self, words):
+        with tf.name_scope("frozen"):
+            scores = tf.gather(self.table, self.ids.lookup(words)) * self.w
+        with tf.name_scope("labels"):
+            return scores, tf.gather(self.labels, tf.argmax(scores, 1)), words == tf.io.read_file(self.stop)
+
+
+def scorer_saved_in(folder, **changes):
+    folder.mkdir()
+    tf.saved_model.save(module := Scorer(folder, **changes), str(folder / "saved"), signatures={})
+    return module, folder / "saved"
+
+
+def test_constants_assets_and_unknown_tokens_must_be_the_sources(tmp_path):
+    source, path = scorer_saved_in(tmp_path / "source", w=5.0)
+    bridge.convert(path, stored := tmp_path / "model.safetensors")
+    assert np.array_equal(bridge.open(stored)["frozen/static-constant"].read(), source.table)
+    same, template = scorer_saved_in(tmp_path / "same")
+    bridge.convert(stored, tmp_path / "out", like=template)
+    bridge.tf.restore(stored, same)
+    bridge.tf.restore(stored, loaded := tf.saved_model.load(str(template)))
+    words = tf.constant(["a", "b", "x"])
+    for model in (same, loaded, tf.saved_model.load(str(tmp_path / "out"))):
+        assert all(map(np.array_equal, model.serve(words), source.serve(words)))
+    changes = {"table": (2, 1), "labels": "yes no", "buckets": 3, "stop": "y"}
+    other, template = scorer_saved_in(tmp_path / "other", **changes)
+    assert len(bridge.diff(stored, template, exclude="w").differences) == 1 + len(changes)
+    with pytest.raises(bridge.MismatchError) as caught:
+        bridge.convert(stored, tmp_path / "refused", like=template)
+    assert set(dict(caught.value.problems)) == {"frozen", "labels", "ids", "stop.txt"}
+    for target in (other, tf.saved_model.load(str(template))):
+        with pytest.raises(bridge.MismatchError, match="4 problems"):
+            bridge.tf.restore(stored, target)
+
+
+def test_a_loaded_tf1_model_keeps_its_vocabulary_too(tmp_path):
+    for words in ("a b", "b a"):
+        with tf.Graph().as_default(), v1.Session() as session:
+            x = v1.placeholder(tf.string, (None,))
+            table = tf.lookup.StaticHashTable(tf.lookup.KeyValueTensorInitializer(words.split(), [0, 1]), 0, name="ids")
+            y = tf.gather(v1.get_variable("rows", initializer=[1.0, 2.0]), table.lookup(x))
+            session.run(v1.global_variables_initializer())
+            v1.saved_model.simple_save(session, str(tmp_path / words), {"x": x}, {"y": y}, v1.tables_initializer())
+    loaded = tf.saved_model.load(str(tmp_path / "b a"))
+    bridge.tf.restore(tmp_path / "b a", loaded)
+    with pytest.raises(bridge.MismatchError, match=r"ids +the target has another vocabulary"):
+        bridge.tf.restore(tmp_path / "a b", loaded)
+    assert loaded.signatures["serving_default"](tf.constant(["a"]))["y"].numpy().tolist() == [2]
 
 
 def test_a_weight_that_the_graph_has_folded_into_a_constant_is_not_published(tmp_path):

@@ -133,6 +133,24 @@ def step_an_orbax_run_has_its_optimizer_known(keras, folder):
     assert_same(adam.nu["a"]["kernel"], model.optimizer._velocities[0].numpy())
 
 
+def step_statistics_are_the_files_or_an_error(keras, folder):
+    def normalising(data, level=1.0):
+        adapted = keras.layers.Normalization(name="adapted")
+        adapted.adapt(data)
+        given = keras.layers.Normalization(mean=[level, 2, 3], variance=[4, 5, 6], name="given")
+        return keras.Sequential([keras.Input((3,)), adapted, given, keras.layers.Dense(1, name="score")])
+
+    source, live, other = normalising(X), normalising(Y), normalising(X, level=7.0)
+    source.save(folder / "m.keras")
+    live.predict(X, verbose=0)
+    bridge.jax.load(folder / "m.keras", like=live)
+    np.testing.assert_allclose(live.predict(X, verbose=0), source(X), atol=1e-6)
+    with pytest.raises(bridge.MismatchError, match=r"given +the target has another mean"):
+        bridge.jax.load(folder / "m.keras", like=other)
+    with pytest.raises(bridge.MismatchError, match=r"given +the target has another mean"):
+        bridge.jax.save(folder / "out.keras", other, like=folder / "m.keras")
+
+
 def test_on_the_jax_backend(tmp_path):
     run_python("-m", __name__, tmp_path, cwd=ROOT, env=os.environ | {"KERAS_BACKEND": "jax"})
 

@@ -75,6 +75,26 @@ def test_converts_as_stored_and_a_cast_dequantizes(mode, tmp_path):
     np.testing.assert_allclose(piece[1:, 3:6], wanted["fc"]["kernel"][1:, 3:6], atol=1e-6)
 
 
+@pytest.mark.parametrize("mode", ["int8", "int4"])
+def test_with_no_configuration_the_codes_show_their_width(mode, tmp_path):
+    config = getattr(getattr(keras, "quantizers", None), "Int4QuantizationConfig", None)
+    if config is None:
+        pytest.skip("this Keras has no int4")
+    dense, embed = keras.layers.Dense(1, use_bias=False, name="fc"), keras.layers.Embedding(3, 6, name="embed")
+    model = keras.Model(tokens := keras.Input((), dtype="int32"), dense(embed(tokens)))
+    model.quantize(**({"mode": mode} if mode == "int8" else {"config": config(block_size=None)}))
+    model.save_weights(path := tmp_path / "m.weights.h5")
+    dense.inputs_quantizer = None
+    wanted = {"fc": {"kernel": np.asarray(dense(np.eye(6, dtype="f4")))}}
+    assert_close(bridge.jax.load(path, like=wanted, include="fc", cast=True), wanted)
+    as_floats = Rules([Rule("embed/embeddings", to="table", cast="float32")])
+    if mode == "int8":
+        np.testing.assert_allclose(bridge.open(path, rules=as_floats)["table"].read(), embed(np.arange(3)), atol=1e-6)
+    else:  # its rows could have had five values or six
+        with pytest.raises(bridge.RuleError, match="does not say how its scales apply"):
+            bridge.open(path, rules=as_floats)
+
+
 def test_scales_follow_their_weight_through_rules_and_selection(int8, tmp_path):
     path, wanted = int8
     rules = Rules([Rule("square/kernel", to="linear/weight", transpose=[1, 0])])

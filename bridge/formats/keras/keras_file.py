@@ -25,7 +25,8 @@ class KerasFile(KerasModel):
     def checkpoint(self, format: str, where: object, naming: Naming) -> CheckpointRecord:
         found = super().checkpoint(format, where, naming)
         found.left_behind = self._beside_the_weights()
-        return static_state.added(found, static_options.records(self.config, self._vocabularies(where)))
+        stored = {entry.key: entry.source for entry in self.entries}
+        return static_state.added(found, static_options.groups(self.config, self._vocabularies(where), stored))
 
     def _vocabularies(self, where: object) -> dict[str, bytes]:
         """The text of each, by the place of its layer."""

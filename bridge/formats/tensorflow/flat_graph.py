@@ -14,9 +14,7 @@ STATIC_TABLES = frozenset({"HashTable", "HashTableV2"})
 COMPILED_CALL = "XlaCallModule"  # what JAX exports: StableHLO, which is not looked into
 ASSET = "Asset"
 _STATE = frozenset({"Const", ASSET, *VARIABLES, *STATIC_TABLES})
-_COPIES = frozenset(
-    {"Identity", "ReadVariableOp", "Cast", "Enter", "StopGradient", "Reshape", "PlaceholderWithDefault"}
-)
+COPIES = frozenset({"Identity", "ReadVariableOp", "Cast", "Enter", "StopGradient", "Reshape", "PlaceholderWithDefault"})
 NOT_SERVED = ("_adapt_function",)  # Keras's, which updates the variables that the model's calls have baked in
 
 
@@ -34,7 +32,7 @@ class GraphOp:
         """What an input is a copy of."""
         found = self.inputs[position] if position < len(self.inputs) else None
         for _ in range(limits.NESTING):
-            if found is None or found.kind not in _COPIES or not found.inputs:
+            if found is None or found.kind not in COPIES or not found.inputs:
                 break
             found = found.inputs[0]
         return found

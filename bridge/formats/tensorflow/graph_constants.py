@@ -42,11 +42,22 @@ class _Listed(Decoded):
         return np.pad(given, (0, prod(self.shape) - given.size), "edge").reshape(self.shape)
 
 
+def dtype_of(tensor: Any) -> str:
+    return protobufs.DTYPES.get(tensor.dtype, dtypes.UNKNOWN)
+
+
+def repeats_one_value(tensor: Any) -> bool:
+    if tensor.HasField("place") or tensor.tensor_content:
+        return False
+    dtype = dtype_of(tensor)
+    return len(tensor.string_val if dtype == "string" else getattr(tensor, _LISTS.get(dtype, ("int_val",))[0])) < 2
+
+
 def source_of(node: Any, file: Location) -> Source:
     tensor = graph_file.attribute(node, "value").tensor
     shape = limits.checked_shape(dim.size for dim in tensor.tensor_shape.dim)
-    dtype = protobufs.DTYPES.get(tensor.dtype)
-    if dtype is None or dtype == "variant":
+    dtype = dtype_of(tensor)
+    if dtype in (dtypes.UNKNOWN, "variant"):
         return unreadable.of_unknown_dtype(file, node.name, tensor.dtype, shape)
     return unreadable.deferring(file, lambda: _source(tensor, shape, dtype, file), shape, dtype)
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Iterator
 from typing import Any, BinaryIO, NamedTuple
 
@@ -32,6 +33,10 @@ _SCHEMA = {
     "SignatureDef": "*Output outputs 2",
     "SignatureEntry": "string key 1, SignatureDef value 2",
     "Asset": "Named tensor_info 1, string filename 2",
+    "Any": "bytes value 2, Asset asset 7357",  # the second is ours, for what the text format spells out
+    "AnyList": "*Any value 1",
+    "Collection": "AnyList any_list 5",
+    "CollectionEntry": "string key 1, Collection value 2",
     "Edge": "int32 node_id 1, string local_name 2",
     "SavedAsset": "int32 asset_file_def_index 1",
     "SavedFunction": "*string concrete_functions 1",
@@ -44,8 +49,8 @@ _SCHEMA = {
     "Concrete": "*int32 bound_inputs 2",
     "ConcreteEntry": "string key 1, Concrete value 2",
     "Objects": "*Object nodes 1, *ConcreteEntry concrete_functions 2",
-    "MetaGraph": "GraphDef graph_def 2, *SignatureEntry signature_def 5, *Asset asset_file_def 6, "
-    "Objects object_graph_def 7",
+    "MetaGraph": "GraphDef graph_def 2, *CollectionEntry collection_def 4, *SignatureEntry signature_def 5, "
+    "*Asset asset_file_def 6, Objects object_graph_def 7",
     "SavedModel": "*MetaGraph meta_graphs 2",
 }
 _SPELLINGS = {"float32": "float", "float64": "double", "float16": "half"}
@@ -58,7 +63,6 @@ GraphDef, SavedModelDef = _CLASSES["GraphDef"], _CLASSES["SavedModel"]
 LARGE = 4096  # bytes; a smaller field is parsed whole
 _VARINT, _FIXED_64, _SIZED, _FIXED_32 = 0, 1, 2, 5
 _PLACE = 7357
-SIGN_OF_A_LARGE_CONSTANT = byte_codecs.varints([_PLACE * 8 + _SIZED])
 
 
 class GraphFile(NamedTuple):
@@ -84,6 +88,7 @@ def read(file: Location, message: Any) -> GraphFile:
 def _from_text(text: bytes, message: Any) -> Any:
     from google.protobuf import text_format
 
+    text = text.replace(b"[type.googleapis.com/tensorflow.AssetFileDef]", b"asset")
     try:
         return text_format.Parse(text, message(), allow_unknown_extension=True, allow_unknown_field=True)
     except (text_format.ParseError, RecursionError, ValueError) as error:
@@ -148,3 +153,13 @@ def _sized(number: int, content: bytes) -> bytes:
 def attribute(node: Any, name: str) -> Any:
     """An empty value if the node has none of that name."""
     return next((entry.value for entry in node.attr if entry.key == name), _CLASSES["Value"]())
+
+
+def asset_names(meta: Any) -> list[str]:
+    """Of the files in `assets/` that one of a SavedModel's graphs has as its own. TF1 lists them in a collection."""
+    assets = list(meta.asset_file_def)
+    for collection in meta.collection_def:
+        if collection.key == "saved_model_assets":
+            for item in collection.value.any_list.value:
+                assets.append(item.asset if item.HasField("asset") else protobufs.parse(_CLASSES["Asset"], item.value))
+    return list(dict.fromkeys(os.fsdecode(asset.filename) for asset in assets))

@@ -1,4 +1,4 @@
-"""What a SavedModel's graph holds beside its variables: tables, fixed statistics, LoRA's scales, frozen weights."""
+"""What a SavedModel's graph holds beside its variables: tables, statistics, constants, assets and LoRA's scales."""
 
 from __future__ import annotations
 
@@ -12,11 +12,13 @@ from typing import Any, NamedTuple
 from bridge.core import dtypes, static_state, tree
 from bridge.core.checkpoint import CheckpointRecord
 from bridge.core.composites import Lora
-from bridge.core.errors import FormatError, counted
+from bridge.core.errors import FormatError
 from bridge.core.lazy import np
 from bridge.core.sources import InMemory, Source
+from bridge.core.static_state import Group
 from bridge.core.tensor import TensorRecord
 from bridge.formats.tensorflow import (
+    baked_constants,
     flat_graph,
     frozen_weights,
     graph_constants,
@@ -29,8 +31,8 @@ from bridge.formats.tensorflow.graph_file import GraphFile
 from bridge.formats.tensorflow.tf_keys import tf_keys_of
 from bridge.reads import views
 
-# A graph with none of these in it holds nothing but variables, and need not be gone through.
-_SIGNS = (b"HashTable", b"Sqrt", b"Bucketize", b"lora_", graph_file.SIGN_OF_A_LARGE_CONSTANT)
+# A graph with none of these in it, and no arrays or assets, need not be gone through.
+_SIGNS = (b"HashTable", b"Sqrt", b"Bucketize", b"lora_")
 _KERAS_EDGES = ("_misc_assets", "layer_with_weights-", "layer-")
 
 
@@ -100,7 +102,7 @@ class ServedGraph:
     def source(self, constant: GraphOp) -> Source:
         return graph_constants.source_of(constant.node, self.file)
 
-    def tables(self) -> Iterator[tuple[str, dict[str, Source]]]:
+    def tables(self) -> Iterator[Group]:
         contents = static_tables.contents(self.graph, self.file)
         layers = static_tables.users(self.graph)
         trails = object_graph.trails(self._objects, self.file)[0] if contents and self._objects else []
@@ -110,7 +112,8 @@ class ServedGraph:
                 owner = "/".join(trails[table.object_id][0])
             if any(edge in owner for edge in _KERAS_EDGES):
                 owner = layers.get(table, owner)
-            yield owner, contents[table]
+            idf_weights = self.idf_weights.get(layers.get(table, ""))
+            yield owner, contents[table] | ({"idf_weights": idf_weights} if idf_weights else {})
 
     def statistics(self) -> list[Statistics]:
         """Keras computes `(x - mean) / maximum(sqrt(variance), epsilon)`, or its inverse."""
@@ -130,7 +133,10 @@ class ServedGraph:
                 found.setdefault(variance, Statistics(scope.rpartition("/")[2], means[scope], variance))
         return list(found.values())
 
-    def fixed_statistics(self) -> Iterator[tuple[str, dict[str, Source]]]:
+    def of_statistics(self) -> set[GraphOp]:
+        return {constant for found in self.statistics() for constant in (found.mean, found.variance)}
+
+    def fixed_statistics(self) -> Iterator[Group]:
         """Those that were given to a layer, which then has no variables for them."""
         used = set(map(self.variable, self.used))
         spare = Counter(prod(t.shape) for t in self.checkpoint.tensors if t not in used and self._is_variance(t))
@@ -151,6 +157,7 @@ class ServedGraph:
     def _has_variables(self, layer: str) -> bool:
         return any(tensor.name.endswith(f"{layer}/variance") for tensor in self.checkpoint.tensors)
 
+    @cached_property
     def idf_weights(self) -> dict[str, Source]:
         """By layer. A lookup layer multiplies by no other floats."""
         layers = set(static_tables.users(self.graph).values())
@@ -163,7 +170,7 @@ class ServedGraph:
                     found[layer] = factors[0]
         return found
 
-    def boundaries(self) -> Iterator[tuple[str, dict[str, Source]]]:
+    def boundaries(self) -> Iterator[Group]:
         """Of Keras's Discretization. TF1's feature columns have theirs in code."""
         found = {}
         for op in self.graph.served:
@@ -200,38 +207,37 @@ def _squeezed(source: Source) -> Source:
 def completed(checkpoint: CheckpointRecord, stored: GraphFile) -> CheckpointRecord:
     """The checkpoint of a SavedModel's variables, with what its graphs hold."""
     is_frozen = not any(map(_is_weight, checkpoint.tensors))
-    if not is_frozen and not any(sign in stored.outline for sign in _SIGNS):
-        return checkpoint
-    tensors: list[TensorRecord] = []
-    left = 0
+    has_signs = is_frozen or any(sign in stored.outline for sign in _SIGNS)
     for meta in stored.message.meta_graphs:
+        assets = graph_file.asset_names(meta)
+        if not (has_signs or assets or baked_constants.may_have_any(meta.graph_def)):
+            continue
         served = ServedGraph(stored, meta, checkpoint)
         served.mark_lora()
         groups = [*served.tables(), *served.fixed_statistics(), *served.boundaries()]
-        owners = tree.distinct(owner for owner, _ in groups)
-        for owner, (_, parts) in zip(owners, groups, strict=True):
-            tensors += [static_state.record(owner, part, source) for part, source in parts.items()]
-        tensors += [static_state.record(layer, "idf_weights", idf) for layer, idf in served.idf_weights().items()]
-        statistics = {constant for found in served.statistics() for constant in (found.mean, found.variance)}
-        constants = [op for op in served.used if op.kind == "Const" and op not in statistics]
-        if is_frozen and served.compiled_calls() and not any(map(served.variable, served.used)):
-            raise FormatError(
-                f"{checkpoint.path} has no variables: any weights are constants in a call that JAX compiled, which "
-                "cannot be read. Open the checkpoint that it was exported from"
-            )
+        groups += static_tables.other_assets(served.graph, assets, stored.file)
         if is_frozen:
-            tensors += frozen_weights.records(constants, served.graph.served, stored.file)
+            checkpoint = _with_frozen_weights(checkpoint, served)
         else:
-            left += sum(_is_large_float(served.source(constant)) for constant in constants)
-    if left:
-        remark = f"{counted(left, 'large constant')} in the graph of {checkpoint.path}"
-        checkpoint = replace(checkpoint, left_behind=(*checkpoint.left_behind, remark))
-    return static_state.added(checkpoint, list({tensor.name: tensor for tensor in tensors}.values()))
+            known = [*map(served.source, served.of_statistics()), *served.idf_weights.values()]
+            groups += baked_constants.groups(served.graph.served, known, stored.file)
+        checkpoint = static_state.added(checkpoint, groups)
+    return checkpoint
+
+
+def _with_frozen_weights(checkpoint: CheckpointRecord, served: ServedGraph) -> CheckpointRecord:
+    if served.compiled_calls() and not any(map(served.variable, served.used)):
+        raise FormatError(
+            f"{checkpoint.path} has no variables: any weights are constants in a call that JAX compiled, which "
+            "cannot be read. Open the checkpoint that it was exported from"
+        )
+    statistics = served.of_statistics()
+    constants = [op for op in served.used if op.kind == "Const" and op not in statistics]
+    weights = frozen_weights.records(constants, served.graph.served, served.file)
+    tensors = [*checkpoint.tensors, *(tensor for tensor in weights if tensor.name not in checkpoint.by_name)]
+    containers = tree.arrange(tensors, checkpoint.path, checkpoint.containers)
+    return replace(checkpoint, tensors=tensors, containers=containers)
 
 
 def _is_weight(tensor: TensorRecord) -> bool:
     return tensor.role is None and dtypes.is_inexact(tensor.source.dtype)
-
-
-def _is_large_float(source: Source) -> bool:
-    return dtypes.is_inexact(source.dtype) and source.nbytes >= graph_file.LARGE

@@ -3,26 +3,29 @@
 from __future__ import annotations
 
 import posixpath
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from bridge.core import dtypes
 from bridge.core.errors import Malformed
 from bridge.core.lazy import np
 from bridge.core.sources import InMemory, Source, objects
-from bridge.core.static_state import KEYS, VALUES
+from bridge.core.static_state import BUCKETS, CONTENT, DEFAULT, KEYS, VALUES, Group
 from bridge.formats import unreadable
+from bridge.formats.ranges import FileRange
 from bridge.formats.tensorflow import flat_graph, graph_constants, graph_file, protobufs
 from bridge.formats.tensorflow.flat_graph import FlatGraph, GraphOp
+from bridge.reads import views
 from bridge.storage.location import Location
 
 _FROM_TENSORS = frozenset({"InitializeTable", "InitializeTableV2", "LookupTableImport", "LookupTableImportV2"})
 _FROM_FILE = frozenset({"InitializeTableFromTextFile", "InitializeTableFromTextFileV2"})
+_MOST_STEPS = 1000
 _WHOLE_LINE, _LINE_NUMBER = -2, -1
 
 
 def contents(graph: FlatGraph, file: Location) -> dict[GraphOp, dict[str, Source]]:
-    """Each table's keys and values. What its initializer computes, such as a range, is left out."""
+    """Each table's parts. For keys or values that its initializer computes, it has the text that they are made from."""
     found: dict[GraphOp, dict[str, Source]] = {}
     for op in graph.ops:
         table = op.origin(0) if op.kind in _FROM_TENSORS or op.kind in _FROM_FILE else None
@@ -35,7 +38,51 @@ def contents(graph: FlatGraph, file: Location) -> dict[GraphOp, dict[str, Source
         for position, part in ((1, KEYS), (2, VALUES)):
             if (given := op.origin(position)) and given.kind == "Const":
                 found[table][part] = graph_constants.source_of(given.node, file)
+            elif given and (texts := _texts_behind(given, file)):
+                found[table][f"{part}_text"] = InMemory(objects(texts, (len(texts),)))
+    for table, parts in for_unknown_keys(graph, file).items():
+        if found.get(table):
+            found[table] |= parts
     return found
+
+
+def _texts_behind(computed: GraphOp, file: Location) -> list[bytes]:
+    """An asset that is read on the way is listed by itself."""
+    texts = []
+    reached = [computed]
+    for op in reached:
+        if op.kind == "Const" and (source := graph_constants.source_of(op.node, file)).dtype == "string":
+            texts += source.read().reshape(-1).tolist()
+        elif op.kind != "ReadFile" and len(reached) < _MOST_STEPS:
+            reached += [given for given in op.origins() if given not in reached]
+    return texts
+
+
+def for_unknown_keys(graph: FlatGraph, file: Location) -> dict[GraphOp, dict[str, Source]]:
+    """A table that has buckets for them is looked up beside a hash."""
+    hashes = {op.scope: op for op in graph.served if op.kind.startswith("StringToHashBucket") and op.scope}
+    found: dict[GraphOp, dict[str, Source]] = {}
+    for op in graph.served:
+        if op.kind.startswith("LookupTableFind") and (table := op.origin(0)):
+            parts = found.setdefault(table, {})
+            default = op.origin(2)
+            source = graph_constants.source_of(default.node, file) if default and default.kind == "Const" else None
+            if source is not None and not source.shape:
+                parts[DEFAULT] = views.reshaped(source, (1,))
+            if hashed := hashes.get(op.scope.rpartition("/")[0]):
+                parts[BUCKETS] = InMemory(np.array([graph_file.attribute(hashed.node, "num_buckets").i]))
+    return found
+
+
+def other_assets(graph: FlatGraph, names: Iterable[str], file: Location) -> list[Group]:
+    """Those of these files that fill no table, such as a tokenizer's model."""
+    in_tables = {_asset_name(op.origin(1)) for op in graph.ops if op.kind in _FROM_FILE}
+    files = [_asset(name, file) for name in names if name not in in_tables]
+    return [of_asset(asset) for asset in files if asset is not None]
+
+
+def of_asset(asset: Location) -> Group:
+    return asset.name, {CONTENT: FileRange(asset, 0, (asset.size() or 0,), "uint8")}
 
 
 def users(graph: FlatGraph) -> dict[GraphOp, str]:
@@ -50,7 +97,7 @@ def users(graph: FlatGraph) -> dict[GraphOp, str]:
 
 
 def _from_asset(op: GraphOp, table: GraphOp, file: Location) -> dict[str, Source]:
-    asset = _asset(op.origin(1), file)
+    asset = _asset(_asset_name(op.origin(1)), file)
     if asset is None:
         return {}
     options = {entry.key: entry.value for entry in op.node.attr}
@@ -62,8 +109,7 @@ def _from_asset(op: GraphOp, table: GraphOp, file: Location) -> dict[str, Source
     return columns
 
 
-def _asset(given: GraphOp | None, file: Location) -> Location | None:
-    """None for a file that the SavedModel does not hold."""
+def _asset_name(given: GraphOp | None) -> str:
     name = ""
     if given is not None and given.kind == flat_graph.ASSET:
         name = given.name
@@ -71,6 +117,11 @@ def _asset(given: GraphOp | None, file: Location) -> Location | None:
         paths = graph_file.attribute(given.node, "value").tensor.string_val
         name = posixpath.basename(paths[0].decode("utf-8", "replace").replace("\\", "/")) if paths else ""
     protobufs.require_text(name)
+    return name
+
+
+def _asset(name: str, file: Location) -> Location | None:
+    """None for a file that the SavedModel does not hold."""
     if name in ("", ".", ".."):
         return None
     asset = file.parent / "assets" / name

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import re
 from collections.abc import Sequence
+from contextlib import suppress
 
+from bridge.core.errors import DamagedError, Malformed
 from bridge.storage import commits
 from bridge.storage.location import Location
 
@@ -35,9 +37,17 @@ def strangers_in_saved_model(folder: Location, template: Location | None) -> lis
     others = [path for path in paths if template is None or not _are_equal(folder / path, template / path)]
     if graph is None or not any(path.startswith("assets/") for path in others):
         return sorted(others)
-    from bridge.formats.tensorflow import saved_assets
+    return sorted(set(others) - _assets_named_by(graph))
 
-    return sorted(set(others) - saved_assets.paths_named_by(graph))
+
+def _assets_named_by(graph: Location) -> set[str]:
+    """A damaged graph names none."""
+    from bridge.formats.tensorflow import graph_file
+
+    with suppress(Malformed, DamagedError):
+        metas = graph_file.read(graph, graph_file.SavedModelDef).message.meta_graphs
+        return {f"assets/{name}" for meta in metas for name in graph_file.asset_names(meta)}
+    return set()
 
 
 def _are_equal(a: Location, b: Location) -> bool:

@@ -13,12 +13,12 @@ import numpy as np
 
 from bridge.core import limits
 from bridge.core.checkpoint import CheckpointRecord
-from bridge.core.errors import some
+from bridge.core.errors import Malformed, some
 from bridge.core.regions import Shape
+from bridge.keras_model.inbound_nodes import references
 from bridge.keras_model.model_config import LayerConfig
 from bridge.keras_model.variables import KerasModel
 from bridge.migration.trace.keras_config import found_configs
-from bridge.migration.trace.keras_config.inbound_nodes import references
 from bridge.migration.trace.keras_config.model_graph import Wiring, input_names
 from bridge.migration.trace.keras_config.sketch import NotUnderstood, Sketch
 from bridge.migration.trace.program import Port, Program
@@ -49,7 +49,7 @@ def of_file(state: CheckpointRecord, other: Traced) -> FileTrace:
         return FileTrace(None, f"paired by names and shapes: {state.path} does not say how its layers are connected")
     try:
         inputs, program, wiring = _wired(model, model.config, other)
-    except NotUnderstood as error:
+    except (NotUnderstood, Malformed) as error:
         return FileTrace(None, f"paired by names and shapes: in {state.path}, {error}")
     program.prune()
     name_of = {tensor.key: tensor.name for tensor in state.tensors}

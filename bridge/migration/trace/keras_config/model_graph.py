@@ -10,10 +10,10 @@ from typing import Any
 
 from bridge.core import limits
 from bridge.core.regions import Shape
+from bridge.keras_model.inbound_nodes import Arguments, Reference, arguments, references
 from bridge.keras_model.model_config import LayerConfig
 from bridge.keras_model.variables import KerasModel, KerasVariable
 from bridge.migration.trace.keras_config import keras_layers, unmodelled_settings
-from bridge.migration.trace.keras_config.inbound_nodes import Arguments, Reference, arguments, references
 from bridge.migration.trace.keras_config.layer_call import Dialect, LayerCall, Tensors
 from bridge.migration.trace.keras_config.sketch import NotUnderstood, SketchArray
 from bridge.migration.trace.program import rounding_of

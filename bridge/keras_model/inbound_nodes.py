@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from bridge.core import limits
-from bridge.migration.trace.keras_config.sketch import NotUnderstood
+from bridge.core.errors import Malformed
 
 
 class Reference(NamedTuple):
@@ -55,7 +55,7 @@ def arguments(node: Any) -> Arguments:
 def _leaves(nest: Any, depth: int = 0) -> Iterator[Any]:
     """A dict's go by its sorted keys, whatever their order in the file."""
     if depth > limits.NESTING:
-        raise NotUnderstood("its inputs are nested too deeply")
+        raise Malformed("its inputs are nested too deeply")
     if _as_reference(nest) or _is_constant(nest) or not isinstance(nest, dict | list):
         yield nest
         return

@@ -1,0 +1,80 @@
+"""The arrays that a graph computes with beside its variables, such as a frozen embedding or a list of labels."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Iterable, Sequence
+from math import prod
+from typing import Any
+
+from bridge.core import dtypes, limits
+from bridge.core.sources import Source
+from bridge.core.static_state import CONSTANT, STRINGS, Group
+from bridge.formats.tensorflow import flat_graph, graph_constants, graph_file
+from bridge.formats.tensorflow.flat_graph import GraphOp
+from bridge.formats.unreadable import Unreadable
+from bridge.reads import views
+from bridge.storage.location import Location
+
+# What these take is a first value, or text that is part of the program.
+_NO_USES = ("Assign", "Save", "Restore", "Assert", "Parse", "InitializeTable", "LookupTableImport", "DecodeProto")
+_OF_A_SAVER = ("tensor_names", "shape_and_slices")
+_SAMPLED = 256  # values, at each of a few places
+
+
+def may_have_any(graph_def: Any) -> bool:
+    """Is much quicker than opening up the graph's functions."""
+    for nodes in (graph_def.node, *(function.node_def for function in graph_def.library.function)):
+        if any(node.op == "Const" and _is_array(node) for node in nodes):
+            return True
+    return False
+
+
+def _is_array(node: Any) -> bool:
+    """Not a shape, a list of axes, a number in a formula, or what `tf.zeros` makes."""
+    tensor = graph_file.attribute(node, "value").tensor
+    count = prod(dim.size for dim in tensor.tensor_shape.dim)
+    if count < 2 or str(node.name).endswith(_OF_A_SAVER):
+        return False
+    dtype = graph_constants.dtype_of(tensor)
+    least = 1 if dtype == "string" or dtypes.is_inexact(dtype) else limits.RANK
+    return count > least and not graph_constants.repeats_one_value(tensor)
+
+
+def groups(ops: Sequence[GraphOp], known: Iterable[Source], file: Location) -> list[Group]:
+    """Each under the name of the layer that uses it, unless it is among the `known`."""
+    users: dict[GraphOp, list[GraphOp]] = {}
+    for op in ops:
+        if op.kind not in flat_graph.COPIES:
+            for constant in op.origins():
+                if constant.kind == "Const":
+                    users.setdefault(constant, []).append(op)
+    seen = set(map(_sample, known))
+    best: dict[Hashable, tuple[GraphOp, Source]] = {}  # each function that is traced may have its own copy
+    for constant, using in users.items():
+        if not _is_array(constant.node) or any(op.kind.startswith(_NO_USES) for op in using):
+            continue
+        source = graph_constants.source_of(constant.node, file)
+        user = max(using, key=_tells_a_layer)
+        key = _sample(source)
+        if key not in seen and (key not in best or _tells_a_layer(user) > _tells_a_layer(best[key][0])):
+            best[key] = (user, source)
+    found = []
+    for user, source in best.values():
+        owner = user.scope.rpartition("/")[2] or user.name
+        found.append((owner, {STRINGS if source.dtype == "string" else CONSTANT: source}))
+    return found
+
+
+def _tells_a_layer(op: GraphOp) -> tuple[bool, bool]:
+    return not op.kind.endswith("PartitionedCall"), bool(op.scope)
+
+
+def _sample(source: Source) -> Hashable:
+    """Enough to know a copy by, without reading a large constant whole."""
+    if isinstance(source, Unreadable):
+        return source
+    count = prod(source.shape)
+    flat = views.reshaped(source, (count,))
+    starts = range(0, count, max(_SAMPLED, count // 8))
+    pieces = [flat.read(((start, min(count, start + _SAMPLED)),)) for start in starts]
+    return count, tuple(tuple(piece) if piece.dtype == object else piece.tobytes() for piece in pieces)

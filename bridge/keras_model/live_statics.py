@@ -1,0 +1,89 @@
+"""The state that live layers and modules keep outside their variables, as their files would have it."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Sequence
+from math import prod
+from typing import Any
+
+from bridge.core import dtypes
+from bridge.core.lazy import np
+from bridge.core.sources import InMemory, Source
+from bridge.core.static_state import CONSTANT, KEYS, STRINGS, VALUES, Group
+from bridge.keras_model import static_options
+
+# Where a layer keeps an option under another name than its configuration does.
+_ATTRIBUTES = {"mean": "input_mean", "variance": "input_variance", "idf_weights": "idf_weights_const"}
+
+
+def is_layer(obj: Any) -> bool:
+    return hasattr(type(obj), "count_params")
+
+
+def layers_of(model: Any) -> list[Any]:
+    """Keras has no public list that reaches into a custom layer."""
+    return list(model._flatten_layers())
+
+
+def lookup_table_of(layer: Any) -> Any:
+    """None if it is no lookup layer."""
+    return getattr(getattr(layer, "_lookup_layer", layer), "lookup_table", None)
+
+
+def of_layers(layers: Iterable[Any]) -> list[Group]:
+    """A layer must come before those that it holds, as TextVectorization does a lookup layer."""
+    groups: list[Group] = []
+    tables = set()
+    for layer in layers:
+        kind = next((base.__name__ for base in type(layer).__mro__ if base.__name__ in static_options.NUMBERS), "")
+        inner = getattr(layer, "_lookup_layer", layer)
+        names = static_options.NUMBERS.get(kind, ())
+        options = {name: getattr(inner, _ATTRIBUTES.get(name, name), None) for name in names}
+        given = static_options.of_options(layer.name, kind, options)
+        table = lookup_table_of(layer) if kind else None
+        if table is None:
+            groups += given if kind else held_arrays(layer, layer.name)
+        elif id(table) not in tables:
+            tables.add(id(table))
+            is_hashed = inner.num_oov_indices > 1 and table.key_dtype.name == "string"
+            parts = of_table(table, inner.num_oov_indices if is_hashed else 0)
+            groups.append((layer.name, parts | (given[0][1] if given else {})))
+    return groups
+
+
+def of_table(table: Any, buckets: int) -> dict[str, Source]:
+    """Of a StaticHashTable. TF exports none that is uninitialized."""
+    keys, values = table.export() if table.size() else (np.empty(0, np.int64),) * 2
+    default = np.asarray(table.default_value.numpy(), object).item()
+    return rows(np.asarray(keys), np.asarray(values)) | static_options.for_unknown_tokens(default, buckets)
+
+
+def rows(keys: np.ndarray, values: np.ndarray) -> dict[str, Source]:
+    order = np.argsort(values if values.dtype.kind == "i" else keys, kind="stable")
+    return {KEYS: InMemory(keys[order]), VALUES: InMemory(values[order])}
+
+
+def held_arrays(obj: Any, owner: str) -> Iterator[Group]:
+    """The arrays among an object's attributes, which its graph would have as constants."""
+    for name, value in getattr(obj, "__dict__", {}).items():
+        if type(value).__name__ in ("ndarray", "EagerTensor", "ArrayImpl") and prod(value.shape) > 1:
+            dtype = value.dtype.name
+            if dtype in dtypes.ITEMSIZE and dtype != "variant":
+                part = STRINGS if dtype == "string" else CONSTANT
+                yield f"{owner}.{name}".removeprefix("."), {part: InMemory(value, dtype)}
+
+
+def has_copies(obj: Any) -> bool:
+    """Whether it is a layer that computes with copies of its variables."""
+    attributes = getattr(obj, "__dict__", {})
+    return hasattr(type(obj), "finalize_state") and ("adapt_mean" in attributes or "idf_weights_const" in attributes)
+
+
+def forget_traces(objects: Sequence[Any]) -> None:
+    """The functions that a model traced for `predict`, `evaluate` and `fit` hold the old copies."""
+    if not any(map(has_copies, objects)):
+        return
+    for obj in objects:
+        for name in ("predict_function", "test_function", "train_function"):
+            if getattr(obj, "__dict__", {}).get(name) is not None:
+                setattr(obj, name, None)
