@@ -13,6 +13,7 @@ Parameters = Mapping[str, Any]
 Kernel = Callable[..., Any]  # of an equation's parameters, and then its operands
 
 MOST_ELEMENTS = 1 << 20  # of an array that is not worth a compilation
+_MOST_MULTIPLICATIONS = 1 << 22
 
 
 def kernel(equation: Any) -> Callable[..., Sequence[Any]] | None:
@@ -20,6 +21,8 @@ def kernel(equation: Any) -> Callable[..., Sequence[Any]] | None:
     name = equation.primitive.name
     abstracts = [atom.aval for atom in (*equation.invars, *equation.outvars)]
     if not all(map(_is_small_array, abstracts)) or len(equation.outvars) != 1:
+        return None
+    if name == "dot_general" and _multiplications(equation) > _MOST_MULTIPLICATIONS:
         return None
     *operand_types, result_type = [_widened(abstract.dtype) for abstract in abstracts]
     kinds = {dtype.kind for dtype in operand_types}
@@ -42,6 +45,11 @@ def _is_small_array(abstract: Any) -> bool:
     if not isinstance(dtype, np.dtype) or not (dtype.kind in "fiub" or dtype.name == "bfloat16"):
         return False
     return not dtype.name.startswith("float8") and prod(abstract.shape) <= MOST_ELEMENTS
+
+
+def _multiplications(product: Any) -> int:
+    (summed, _), _ = product.params["dimension_numbers"]
+    return int(product.outvars[0].aval.size * prod(product.invars[0].aval.shape[axis] for axis in summed))
 
 
 def _widened(dtype: np.dtype[Any]) -> np.dtype[Any]:
@@ -116,7 +124,7 @@ def _product(parameters: Parameters, left: np.ndarray, right: np.ndarray) -> Any
     shape = [left.shape[axis] for axis in (*left_batch, *left_own)] + [right.shape[axis] for axis in right_own]
     rows = _grouped(left, left_batch, left_own, left_summed)
     columns = _grouped(right, right_batch, right_summed, right_own)
-    return (rows @ columns).reshape(shape)
+    return np.einsum("brs,bsc->brc", rows, columns).reshape(shape)  # BLAS would leave its threads spinning
 
 
 def _grouped(array: np.ndarray, *groups: Sequence[int]) -> np.ndarray:

@@ -128,9 +128,10 @@ class _SplitModel:
 
 
 def bind(primitive: Any, parameters: Mapping[str, Any], *arrays: Any) -> Any:
+    """It waits for the result, or JAX would hold the memory of many operations at once."""
     prepared = primitive.get_bind_params(dict(parameters))
     functions, keywords = prepared if isinstance(prepared, tuple) else ((), prepared)
-    return primitive.bind(*functions, *arrays, **keywords)
+    return jax.block_until_ready(primitive.bind(*functions, *arrays, **keywords))
 
 
 def expanded(equation: Any) -> Any:

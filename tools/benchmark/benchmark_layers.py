@@ -1,5 +1,6 @@
 """What tools/benchmark/run.py times of tracing, pairing and rules: `python benchmark_layers.py NAME ARGS`."""
 
+import os
 import sys
 from collections.abc import Callable
 from pathlib import Path
@@ -31,6 +32,40 @@ def resnet50(who: str) -> None:
 
     apply = jax.jit(module.apply) if who == "jitted" else module.apply
     timed(migrate if who == "bridge" else lambda: (model(x).numpy(), apply(tree, x)))
+
+
+def whisper(who: str) -> None:
+    """transformers' two models at the size of whisper-tiny, on 30 s of sound. The whole process is measured."""
+    os.environ["TF_USE_LEGACY_KERAS"] = "1"
+    import jax
+    import numpy as np
+    import tensorflow as tf
+    import transformers
+
+    import bridge.jax
+    import bridge.tf
+
+    random = np.random.default_rng(0)
+    inputs = random.standard_normal((1, 80, 3000), np.float32), np.int32([[50258, 50259, 50359, 50363]])
+    config = transformers.WhisperConfig(use_cache=False)  # its defaults are whisper-tiny's
+    model = transformers.TFWhisperForConditionalGeneration(config)
+    model.build_in_name_scope()
+    twin = transformers.FlaxWhisperForConditionalGeneration(config, _do_init=False)
+    params = jax.tree.map(lambda leaf: jax.device_put(np.full(leaf.shape, 0.01, leaf.dtype)), twin.params_shape_tree)
+
+    def in_tf(sound: Any, ids: Any) -> Any:
+        return model(input_features=sound, decoder_input_ids=ids).logits
+
+    def in_jax(params: Any, sound: Any, ids: Any) -> Any:
+        return twin(sound, ids, params=params).logits
+
+    if who == "bridge":
+        old = bridge.tf.trace(model, *inputs, call=in_tf)
+        rules = bridge.suggest(old, like=bridge.jax.trace(params, *inputs, call=in_jax))
+        assert rules.check.ok and not rules.undecided, rules.check
+    else:
+        in_tf(*map(tf.constant, inputs)).numpy()
+        in_jax(params, *inputs).block_until_ready()
 
 
 def pair(how: str, count: str) -> None:

@@ -164,6 +164,10 @@ class Benchmark(Comparisons):
             "Tracing, pairing and checking ResNet50", {name: [*LAYERS, "resnet50", who] for name, who in peers.items()}
         )
 
+    def run_whisper(self) -> None:
+        commands = {"bridge": [*LAYERS, "whisper", "bridge"], "running both models": [*LAYERS, "whisper", "models"]}
+        self.compare("Tracing, pairing and checking whisper-tiny", commands)
+
     def run_mutations(self) -> None:
         subprocess.run([sys.executable, Path(__file__).with_name("benchmark_mutations.py")], check=True)
 

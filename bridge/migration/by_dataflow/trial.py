@@ -17,10 +17,10 @@ from bridge.core import dtypes
 from bridge.migration.by_dataflow import ports
 from bridge.migration.by_dataflow.structure import NodeMatch, Structure
 from bridge.migration.trace import trial_weights
+from bridge.migration.trace.kept_run import KeptRun
 from bridge.migration.trace.layer_graph import LayerGraph, Node
 from bridge.migration.trace.operations import Value
 from bridge.migration.trace.places import Place
-from bridge.migration.trace.program import Values
 from bridge.migration.trace.traces import Traced, Weights
 from bridge.migration.trace.weight_use import WeightRole
 
@@ -94,20 +94,19 @@ class _TrialModel:
             if dtypes.is_inexact(tensor.source.dtype) and not is_constant:
                 if tensor.name not in self.weights:
                     self.weights[tensor.name] = np.zeros(tensor.shape, tensor.dtype)
-                _fill(self.weights[tensor.name], self._place(node), self._common_values(node))
+                self._place(node).write(self.weights[tensor.name], self._common_values(node))
         self.all_weights = trial_weights.completed(self.weights, graph.program.weights, state)
 
     @cached_property
-    def before(self) -> Values:
-        program = self.graph.program
+    def before(self) -> KeptRun:
         results = {call.result for kernel in self.graph.kernels for call in kernel.calls}
-        return program.run(self.all_weights, self.inputs, results | program.needed_to_rerun())
+        return KeptRun(self.graph.program, self.all_weights, self.inputs, results)
 
     def has_died_out(self) -> bool:
         """With neither biases nor norms, a deep model can shrink its input to nothing."""
         last = [call.result for kernel in self.graph.kernels[-1:] for call in kernel.calls]
         return bool(last) and all(
-            np.abs(ports.as_numbers(self.before[value])).max(initial=0) < _FAINT for value in last
+            np.abs(ports.as_numbers(self.before.values[value])).max(initial=0) < _FAINT for value in last
         )
 
     def response(self, node: Node, watched: dict[int, NodeMatch], outputs: Sequence[Value]) -> Response:
@@ -116,20 +115,18 @@ class _TrialModel:
         if name not in self.weights:
             return {}
         tensor = self.weights[name].copy()
-        _fill(
-            tensor, self._place(node), trial_weights.random_values(match.sources[0], node.place.size, match.number, 1)
-        )
+        self._place(node).write(tensor, trial_weights.random_values(match.sources[0], node.place.size, match.number, 1))
         kernels = [(number, kernel) for number, m in watched.items() for kernel in m.nodes if kernel in self.own]
         wanted = {*outputs, *(call.result for _, kernel in kernels for call in kernel.calls)}
-        changed = self.graph.program.rerun(self.before, {name: tensor}, wanted)
-        after = {value: changed.get(value, self.before[value]) for value in wanted}
+        before = self.before.values
+        after = self.before.with_weight(name, tensor, wanted)
         response: Response = {}
         for number, kernel in kernels:
-            change = kernel.results(after) - kernel.results(self.before)
+            change = kernel.results(after) - kernel.results(before)
             response[number] = response.get(number, 0) + np.stack([change.mean(0), np.abs(change).mean(0)])
         for position, value in enumerate(outputs):
             if (array := ports.as_numbers(after[value])).dtype != object:
-                response["output", position] = np.nan_to_num(array - ports.as_numbers(self.before[value]))
+                response["output", position] = np.nan_to_num(array - ports.as_numbers(before[value]))
         return response
 
     def _place(self, node: Node) -> Place:
@@ -149,11 +146,6 @@ class _TrialModel:
         if match is None:
             return trial_weights.random_values(node, node.place.size, 0)
         return trial_weights.random_values(match.sources[0], node.place.size, match.number)
-
-
-def _fill(tensor: np.ndarray, place: Place, values: np.ndarray | float) -> None:
-    view = place.view(tensor)
-    view[...] = values.reshape(view.shape) if isinstance(values, np.ndarray) else values
 
 
 def _distance(a: Response, b: Response) -> float:

@@ -49,7 +49,9 @@ class RowSummary(NamedTuple):
         if not len(rows):
             return cls(0, np.zeros((len(_QUANTILES), rows.shape[1]), rows.dtype))
         ranks = np.minimum((_QUANTILES * len(rows)).astype(int), len(rows) - 1)
-        return cls(len(rows), np.sort(rows, axis=0)[ranks])
+        columns = rows.T.copy()  # NumPy sorts neighbours far faster
+        columns.sort()
+        return cls(len(rows), columns[:, ranks].T)
 
     @property
     def size(self) -> float:

@@ -12,7 +12,7 @@ import numpy as np
 from bridge.core import dtypes
 from bridge.core.checkpoint import CheckpointRecord
 from bridge.core.errors import BridgeError, MismatchError, RuleError
-from bridge.core.sources import InMemory
+from bridge.core.sources import InMemory, Source
 from bridge.migration.by_dataflow import ties
 from bridge.migration.by_dataflow.structure import Structure
 from bridge.migration.check import training_check
@@ -73,7 +73,7 @@ def check(
     holder = dict.fromkeys(structure.source.nodes, weights[0]) | dict.fromkeys(structure.target.nodes, weights[1])
 
     def first_values(node: Node) -> Hashable:
-        values = node.place.view(holder[node][node.place.tensor]).flat[:8]
+        values = node.place.read(holder[node][node.place.tensor], count=8)
         return values.real.astype(dtypes.to_numpy("bfloat16")).tobytes()
 
     ties.Settler(structure, source, target, first_values).settle()
@@ -162,13 +162,21 @@ def _weights(source: Traced, target: Traced, drawn: Weights, rules: Rules | None
 
 
 def _holding(state: CheckpointRecord, weights: Weights) -> CheckpointRecord:
-    tensors = [
-        replace(t, source=InMemory(weights[t.name], t.source.dtype)) if t.name in weights else t for t in state.tensors
-    ]
+    sources: dict[Source, Source] = {}
+    tensors = []
+    for tensor in state.tensors:
+        source = InMemory(weights[tensor.name], tensor.source.dtype) if tensor.name in weights else tensor.source
+        sources[tensor.source] = source
+        tensors.append(replace(tensor, source=source))
+    for tensor in tensors:
+        if lora := tensor.lora:
+            factors = tuple(sources.get(factor, factor) for factor in lora.factors)
+            tensor.lora = lora._replace(base=sources.get(lora.base, lora.base), factors=factors)
     return replace(state, tensors=tensors)
 
 
 def _through(rules: Rules, state: CheckpointRecord, target: Traced) -> Weights:
     mapped = opener.opened(state, ReadOptions.of({"rules": on_trial(rules)}))
     found = target_fit.match(mapped, target.state, "checked", Fit(partial=True, cast=True))
-    return {leaf.name: tensor.read() for leaf, tensor in found.values.items() if leaf.name in target.program.weights}
+    used = {leaf.name: tensor for leaf, tensor in found.values.items() if leaf.name in target.program.weights}
+    return {name: trial_weights.values_of(tensor) for name, tensor in used.items()}

@@ -161,7 +161,8 @@ class _Watcher:
             rows = as_rows(array, call.output_axes)
             self._rows[paired].append(rows if node.columns is None else rows[:, node.columns])
             if len(self._rows[paired]) == len(node.calls):
-                self.summaries[paired] = RowSummary.of(np.concatenate(self._rows.pop(paired)))
+                parts = self._rows.pop(paired)
+                self.summaries[paired] = RowSummary.of(np.concatenate(parts) if len(parts) > 1 else parts[0])
         if value in self._ranges_of and (numbers := np.asarray(array)).dtype.kind in "fiu":
             self.ranges[value] = (float(numbers.min(initial=0)), float(numbers.max(initial=0)))
         return array

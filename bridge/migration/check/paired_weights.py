@@ -85,8 +85,8 @@ class PairedWeights:
         if name not in self.rounded:
             self.arrays[1][name] = self.arrays[1][name].copy()  # it may be the live model's own
             self.rounded.add(name)
-        view = match.place_of(match.targets[0]).view(self.arrays[1][name])
-        view += (ours - theirs).reshape(view.shape)
+        place, array = match.place_of(match.targets[0]), self.arrays[1][name]
+        place.write(array, place.read(array) + (ours - theirs))
 
     def _total(self, nodes: Sequence[Node]) -> np.ndarray:
         """Several nodes in one match are biases that are added up."""
@@ -96,7 +96,7 @@ class PairedWeights:
         match = self.structure.match_of.get(node)
         place = node.place if match is None else match.place_of(node)
         array = self.arrays[self._side_of[node]][place.tensor]
-        return np.asarray(ports.as_numbers(place.view(array)).ravel() + node.shift)
+        return np.asarray(ports.as_numbers(place.read(array)) + node.shift)
 
 
 def _widened(weights: Weights) -> Weights:

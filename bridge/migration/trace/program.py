@@ -2,13 +2,11 @@
 
 from __future__ import annotations
 
-import heapq
 from collections import defaultdict
 from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
-from functools import cached_property, reduce
-from operator import or_
+from functools import cached_property
 from typing import Any, Concatenate, NamedTuple, ParamSpec
 
 import numpy as np
@@ -169,55 +167,40 @@ class Program:
     ) -> Values:
         """The outputs and the values in `keep`, or all values. An amendment replaces a value as soon as it is made."""
         kept = {*(range(len(self.shapes)) if keep is None else keep), *(port.value for port in self.outputs)}
-        amendments = amendments or {}
         with self.engine.context():
             values = dict(self.constants)
-            values |= {value: self.engine.put(weights[name]) for name, value in self.weights.items()}
+            values |= {value: self.engine.put(weights[name]) for name, value in self.weights.items() if value in kept}
             values |= {port.value: self.engine.put(array) for port, array in zip(self.inputs, inputs, strict=True)}
-            for number, (run, needs, makes) in enumerate(self.instructions):
-                for value, array in zip(makes, run(*[values[value] for value in needs]), strict=True):
-                    values[value] = amendments[value](array) if value in amendments else array
-                for value in needs:
-                    if self._readers[value][-1] == number and value not in kept:
-                        values.pop(value, None)
+            self.execute(self.instructions, values, weights, kept, amendments)
         return values
 
-    def needed_to_rerun(self) -> set[Value]:
-        """The values that `rerun` may read: those that meet another that depends on other weights."""
-        weights_in = {value: 1 << number for number, value in enumerate(self.weights.values())}  # as bits
-        needed: set[Value] = set()
-        for _, inputs, outputs in self.instructions:
-            bits = reduce(or_, (weights_in.get(value, 0) for value in inputs), 0)
-            needed.update(value for value in inputs if weights_in.get(value, 0) != bits)
-            weights_in |= dict.fromkeys(outputs, bits)
-        return needed
-
-    def rerun(self, before: Values, weights: Mapping[str, np.ndarray], wanted: Collection[Value]) -> Values:
-        """Those of the wanted values that change with some weights. Nothing is computed beyond the last of them."""
-        last = max((self._makers.get(value, -1) for value in wanted), default=-1)
-        with self.engine.context():
-            changed = {self.weights[name]: self.engine.put(array) for name, array in weights.items()}
-            due = sorted({number for value in changed for number in self._readers[value]})
-            seen = set(due)
-            while due and due[0] <= last:
-                current = heapq.heappop(due)
-                run, needs, makes = self.instructions[current]
-                results = run(*[changed[value] if value in changed else before[value] for value in needs])
-                changed.update(zip(makes, results, strict=True))
-                for value in needs:
-                    if self._readers[value][-1] == current and value not in wanted:
-                        changed.pop(value, None)
-                for number in {number for value in makes for number in self._readers[value]} - seen:
-                    seen.add(number)
-                    heapq.heappush(due, number)
-        return changed
+    def execute(
+        self,
+        instructions: Sequence[Instruction],
+        values: Values,
+        weights: Mapping[str, np.ndarray],
+        kept: Collection[Value],
+        amendments: Mapping[Value, Callable[[Any], Any]] | None = None,
+    ) -> None:
+        """Adds to `values`. The framework holds a weight, or any value that is not kept, only while it is needed."""
+        amendments = amendments or {}
+        last_reader = {value: number for number, (_, needs, _) in enumerate(instructions) for value in needs}
+        for number, (run, needs, makes) in enumerate(instructions):
+            for value in needs:
+                if value not in values:
+                    values[value] = self.engine.put(weights[self._tensor_of[value]])
+            for value, array in zip(makes, run(*[values[value] for value in needs]), strict=True):
+                values[value] = amendments[value](array) if value in amendments else array
+            for value in (*needs, *makes):
+                if last_reader.get(value, number) == number and value not in kept:
+                    values.pop(value, None)
 
     @cached_property
     def op_of(self) -> dict[Value, Op]:
         return {op.output: op for op in self.ops}
 
     @cached_property
-    def _readers(self) -> dict[Value, list[int]]:
+    def readers(self) -> dict[Value, list[int]]:
         readers = defaultdict(list)
         for number, instruction in enumerate(self.instructions):
             for value in instruction.inputs:
@@ -225,8 +208,8 @@ class Program:
         return readers
 
     @cached_property
-    def _makers(self) -> dict[Value, int]:
-        return {value: n for n, instruction in enumerate(self.instructions) for value in instruction.outputs}
+    def _tensor_of(self) -> dict[Value, str]:
+        return {value: name for name, value in self.weights.items()}
 
 
 def _needed(items: Sequence[Any], needed: set[Value], outputs_of: Callable[[Any], Sequence[Value]]) -> list[Any]:

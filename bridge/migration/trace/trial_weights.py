@@ -9,6 +9,8 @@ import numpy as np
 
 from bridge.core import dtypes
 from bridge.core.checkpoint import CheckpointRecord
+from bridge.core.sources import InMemory
+from bridge.core.tensor import TensorRecord
 from bridge.migration.trace.layer_graph import LayerGraph, Node
 from bridge.migration.trace.traces import Weights
 from bridge.migration.trace.weight_use import WeightRole
@@ -53,4 +55,11 @@ def random_weights(graph: LayerGraph, state: CheckpointRecord) -> Weights:
 
 def completed(weights: Weights, names: Collection[str], state: CheckpointRecord) -> Weights:
     """With the model's own values for the rest."""
-    return {name: weights[name] if name in weights else state[name].read() for name in names}
+    return {name: weights[name] if name in weights else values_of(state[name]) for name in names}
+
+
+def values_of(tensor: TensorRecord) -> np.ndarray:
+    """Not to be changed: values that are in memory are not copied."""
+    if isinstance(tensor.source, InMemory):
+        return tensor.source.decode().view(tensor.dtype)
+    return tensor.read()
