@@ -33,7 +33,13 @@ def randomised(tree):
     def is_array(leaf):
         return isinstance(leaf, jax.Array | np.ndarray) and jax.numpy.issubdtype(leaf.dtype, jax.numpy.floating)
 
-    return jax.tree.map(lambda leaf: jax.numpy.asarray(random_like(leaf)) if is_array(leaf) else leaf, tree)
+    return jax.tree.map(lambda leaf: jax.device_put(random_like(leaf)) if is_array(leaf) else leaf, tree)
+
+
+def random_tree(module, *inputs):
+    """Of a linen module. Its own initialisers would each be compiled for each shape."""
+    shapes = jax.eval_shape(module.init, jax.random.key(0), *inputs)
+    return randomised(jax.tree.map(lambda leaf: np.zeros(leaf.shape, leaf.dtype), shapes))
 
 
 def assert_close(got, want, rtol=2e-4):
@@ -70,7 +76,7 @@ def cross(model, tree, jax_call, *inputs, tf_call=None, probes=True):
 
 
 def cross_linen(model, module, *inputs, **options):
-    return cross(model, module.init(jax.random.key(0), *inputs), module.apply, *inputs, **options)
+    return cross(model, random_tree(module, *inputs), jax.jit(module.apply), *inputs, **options)
 
 
 def scrambled(tree):

@@ -10,7 +10,7 @@ import pytest
 
 import bridge
 from tests.frameworks import jax, tf
-from tests.migration.crossing import assert_close, drafted, normal, randomise, scrambled
+from tests.migration.crossing import assert_close, drafted, normal, random_tree, randomise, scrambled
 from tests.migration.test_traced_layers import FUSED, LAYERS, SEQUENCE, Linen, attend, functional
 from tests.support import assert_same
 
@@ -39,10 +39,10 @@ class Net(nn.Module):
         first, second = ("second", "first") if fault == "swap" else ("first", "second")
         x = nn.Dense(8, name=second)(nn.gelu(nn.Dense(8, name=first)(x), approximate=fault == "gelu"))
         x = nn.Dense(3, name="head")(x if fault == "activation" else nn.relu(x))
-        return nn.LayerNorm(1e-2 if fault == "last epsilon" else 1e-6, name="last_norm")(x)
+        return nn.LayerNorm(1e-2 if fault == "last epsilon" else 1e-6, use_fast_variance=False, name="last_norm")(x)
 
 
-TREE = Net().init(jax.random.key(0), X)
+TREE = random_tree(Net(), X)
 
 
 @pytest.fixture(scope="module")
@@ -96,12 +96,12 @@ def test_suggest_warns_of_a_fault_and_still_pairs_rightly(old, rules, fault):
 
 
 def test_a_right_model_passes_and_nothing_is_changed(model, old, rules):
-    before, traced = model.get_weights(), new()
+    before, traced, tree = model.get_weights(), new(), jax.tree.map(np.array, TREE)
     found = bridge.check(old, traced, rules=rules)
     assert found.ok and found.first is None and found.error < 1e-5
     assert not bridge.check(old, traced).ok
     assert bridge.check(old, new(tree=bridge.jax.load(old, like=TREE, rules=rules))).ok
-    assert bridge.diff(traced, jax.tree.map(np.asarray, Net().init(jax.random.key(0), X))).equal
+    assert bridge.diff(traced, tree).equal
     for a, b in zip(before, model.get_weights()):
         assert_same(a, b)
 
@@ -138,7 +138,7 @@ def test_an_input_of_zeros_hides_nothing(model, rules):
 def test_scaling_before_or_after_a_kernel_is_no_fault():
     model = functional(keras, lambda k, x: k.Dense(4)(k.Dense(4, use_bias=False)(x * 3)), SEQUENCE)
     module = Linen(lambda x: nn.Dense(4)(nn.Dense(4, False)(x) * 3))
-    tree = module.init(jax.random.key(0), SEQUENCE)
+    tree = random_tree(module, SEQUENCE)
     drafted(bridge.tf.trace(model, SEQUENCE), bridge.jax.trace(tree, SEQUENCE, call=module.apply))
 
 
@@ -146,7 +146,7 @@ def traces(name, abstract=False):
     x, body, in_linen = LAYERS[name]
     model, module = functional(keras, body, x), Linen(in_linen)
     randomise(model.variables)
-    tree, named = scrambled(module.init(jax.random.key(0), x))
+    tree, named = scrambled(random_tree(module, x))
     like = jax.eval_shape(lambda: tree) if abstract else tree
     old = bridge.tf.trace(model, tf.TensorSpec((None, *x.shape[1:])) if abstract else x)
     return model, old, like, bridge.jax.trace(like, x, call=lambda tree, x: module.apply(named(tree), x)), module, named
@@ -157,7 +157,7 @@ def test_abstract_traces_pair_by_structure(name):
     model, old, like, traced, module, named = traces(name, abstract=True)
     draft, x = bridge.suggest(old, like=traced), LAYERS[name][0]
     assert draft.check is None and not draft.undecided
-    assert_close(module.apply(named(bridge.jax.load(old, like=like, rules=draft.accept())), x), model(x))
+    assert_close(jax.jit(module.apply)(named(bridge.jax.load(old, like=like, rules=draft.accept())), x), model(x))
     with pytest.raises(bridge.BridgeError, match="abstract"):
         bridge.check(old, traced)
 
@@ -178,17 +178,17 @@ def test_a_tie_that_nothing_settles_is_a_question_that_pairs_answers():
     gate = next(layer.name for layer in model.layers[1:] if layer.activation.__name__ == "sigmoid")
     partner = named({name: name for name in like})["params"]["Dense_2"]["kernel"]
     draft = bridge.suggest(old, like=traced, pairs={gate: partner})
-    assert_close(module.apply(named(bridge.jax.load(old, like=like, rules=draft)), SEQUENCE), model(SEQUENCE))
+    assert_close(jax.jit(module.apply)(named(bridge.jax.load(old, like=like, rules=draft)), SEQUENCE), model(SEQUENCE))
 
 
 def test_one_step_is_enough_for_gates_that_share_their_sums():
     x, module = normal(2, 1, 4), Linen(lambda x: nn.RNN(nn.LSTMCell(4))(x)[:, -1])
     model = keras.Sequential([keras.Input((None, 4)), keras.layers.LSTM(4)])
     randomise(model.variables)
-    tree, named = scrambled(module.init(jax.random.key(0), x))
+    tree, named = scrambled(random_tree(module, x))
     old, traced = bridge.tf.trace(model, x), bridge.jax.trace(tree, x, call=lambda t, x: module.apply(named(t), x))
     tree = bridge.jax.load(old, like=tree, rules=drafted(old, traced))
-    assert_close(module.apply(named(tree), SEQUENCE), model(SEQUENCE))
+    assert_close(jax.jit(module.apply)(named(tree), SEQUENCE), model(SEQUENCE))
 
 
 def test_a_head_that_one_side_has_is_reported_and_the_rest_pairs():
@@ -197,14 +197,14 @@ def test_a_head_that_one_side_has_is_reported_and_the_rest_pairs():
 
     model = functional(keras, lambda k, x: k.Dense(4, name="classifier")(k.MultiHeadAttention(2, 4)(x, x)), SEQUENCE)
     randomise(model.variables)
-    tree = Linen(trunk).init(jax.random.key(0), SEQUENCE)
+    tree = random_tree(Linen(trunk), SEQUENCE)
     old, traced = bridge.tf.trace(model, SEQUENCE), bridge.jax.trace(tree, SEQUENCE, call=Linen(trunk).apply)
     with pytest.warns(bridge.BridgeWarning, match="only TF has +classifier"):
         draft = bridge.suggest(old, like=traced)
     assert not draft.undecided and "classifier" in " ".join(draft.notes)
     with pytest.warns(bridge.BridgeWarning, match="classifier/kernel"):
         tree = bridge.jax.load(old, like=tree, rules=draft.accept(), partial=True)
-    assert_close(Linen(trunk).apply(tree, SEQUENCE), model.layers[1](SEQUENCE, SEQUENCE))
+    assert_close(jax.jit(Linen(trunk).apply)(tree, SEQUENCE), model.layers[1](SEQUENCE, SEQUENCE))
 
 
 def test_an_unused_weight_falls_back_on_names():
@@ -286,7 +286,7 @@ def test_a_draft_is_checked_on_the_models_own_values_too(activation, in_jax, cau
     model = functional(keras, lambda k, x: k.Dense(4)(k.Dense(4, activation)(x)), SEQUENCE)
     model.set_weights([20 * weight for weight in model.get_weights()])
     module = Linen(lambda x: nn.Dense(4)(in_jax(nn.Dense(4)(x))))
-    traced = bridge.jax.trace(module.init(jax.random.key(0), SEQUENCE), SEQUENCE, call=module.apply)
+    traced = bridge.jax.trace(random_tree(module, SEQUENCE), SEQUENCE, call=module.apply)
     with pytest.warns(bridge.BridgeWarning, match=cause):
         bridge.suggest(bridge.tf.trace(model, SEQUENCE), like=traced)
 

@@ -13,7 +13,7 @@ from flax.training.train_state import TrainState
 import bridge
 from tests.frameworks import dtensor, dvariable, jax, jax_mesh, tf, tf_mesh
 from tests.migration.applications import EfficientNetB0, MobileNetV2, ResNet50
-from tests.migration.crossing import cross, drafted, normal, scrambled
+from tests.migration.crossing import cross, drafted, normal, randomised, scrambled
 from tests.support import ROOT, run_python
 
 jnp = jax.numpy
@@ -37,19 +37,21 @@ def cross_transformers(name):
     jnp.clip = lambda x, min=None, max=None, a_min=None, a_max=None: clip(x, a_min or min, a_max or max)
     config = getattr(transformers, f"{name}Config")(**TRANSFORMERS[name])
     model = getattr(transformers, f"TF{name}Model")(config)
-    twin = getattr(transformers, f"Flax{name}Model")(config)
+    twin = getattr(transformers, f"Flax{name}Model")(config, _do_init=False)
+    params = randomised(jax.tree.map(lambda leaf: np.zeros(leaf.shape, leaf.dtype), twin.params_shape_tree))
     x = normal(2, 3, *[8 if name == "ViT" else 32] * 2) if name in ("ViT", "ResNet") else TOKENS
     more = (lambda x: {"decoder_input_ids": x[:, :3]}) if name == "T5" else (lambda x: {})
 
     def in_tf(x):
         return dict(model(x, **more(x)))
 
+    @jax.jit
     def in_jax(params, x):
         return dict(twin(x, params=params, **more(x)))
 
     in_tf(tf.constant(x))
-    cross(model, twin.params, in_jax, x, tf_call=in_tf)
-    tree, named = scrambled(twin.params)
+    cross(model, params, in_jax, x, tf_call=in_tf)
+    tree, named = scrambled(params)
     cross(model, tree, lambda tree, x: in_jax(named(tree), x), x, tf_call=in_tf, probes=False)
 
 
