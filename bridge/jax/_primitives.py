@@ -53,9 +53,10 @@ _FUNCTIONS = {
     "tanh": Pointwise.TANH,
     "erf": Pointwise.ERF,
     "erfc": Pointwise.ERF,
+    "complex": Pointwise.COMPLEX,
     **dict.fromkeys(("eq", "ne", "lt", "le", "gt", "ge"), Pointwise.COMPARE),
     **dict.fromkeys(("abs", "sign", "floor", "ceil", "round", "rem"), Pointwise.OTHER),
-    **dict.fromkeys(("and", "or", "not", "is_finite"), Pointwise.OTHER),
+    **dict.fromkeys(("and", "or", "not", "is_finite", "real", "imag", "conj"), Pointwise.OTHER),
 }
 _POOLS = {
     "reduce_window_max": WindowKind.MAX_POOL,

@@ -46,6 +46,8 @@ _FUNCTIONS = {
     "Softplus": Pointwise.SOFTPLUS,
     "Sigmoid": Pointwise.SIGMOID,
     "Tanh": Pointwise.TANH,
+    "Complex": Pointwise.COMPLEX,
+    **dict.fromkeys(("Real", "Imag", "Conj"), Pointwise.OTHER),
     **dict.fromkeys(("Erf", "Erfc"), Pointwise.ERF),
     **dict.fromkeys(("Equal", "NotEqual", "Less", "LessEqual", "Greater", "GreaterEqual"), Pointwise.COMPARE),
     **dict.fromkeys(("SquaredDifference", "Abs", "Sign", "Log1p", "Softsign", "Reciprocal"), Pointwise.OTHER),

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from itertools import accumulate, pairwise
 from math import prod
@@ -10,7 +11,9 @@ from typing import Any, NamedTuple
 
 from bridge.core.regions import Shape
 from bridge.migration.trace.places import Digit, Place
-from bridge.rules.steps import Flip, Reshape, Step, Transpose
+from bridge.rules.steps import Flip, Reshape, Split, Step, Transpose
+from bridge.rules.steps.chosen_parts import On
+from bridge.rules.steps.head_steps import Interleave
 
 
 class _Block(NamedTuple):
@@ -22,12 +25,46 @@ class _Block(NamedTuple):
     is_flipped: bool
 
 
+def for_pairs(pairs: Sequence[tuple[Place, Place]]) -> list[Step]:
+    """Steps for several parts at once. In each pair of whole arrays, the nth element of one is the nth of the other."""
+    before, between, after = [], [], []
+    for source, target in pairs:
+        if source.halves == target.halves:
+            source, target = source._replace(halves=None), target._replace(halves=None)
+        ours, source = _interleaving(source)
+        theirs, target = _interleaving(target)
+        before.append(ours)
+        between.append(steps_between(source, target))
+        after.append([step.inverse() for step in reversed(theirs)])
+    return [*for_all(before), *for_all(between), *for_all(after)]
+
+
+def _interleaving(place: Place) -> tuple[list[Step], Place]:
+    """The steps that interleave its halves, and the place afterwards."""
+    if place.halves is None:
+        return [], place
+    head, spans = place.halves
+    steps = []
+    if place.digits[-1].size % head or place.digits[-1].stride not in _strides(place.shape):
+        steps = steps_between(place, _flat(place))
+        place = _flat(place)
+    options: dict[str, Any] = {"head": head}
+    if later_axes := _strides(place.shape)[::-1].index(place.digits[-1].stride):
+        options["axis"] = -1 - later_axes
+    if spans != ((0, head),):
+        options["spans"] = spans
+    return [*steps, Interleave(options)], place
+
+
+def _flat(place: Place) -> Place:
+    return Place("", (place.size,), 0, (Digit(place.size, 1),))
+
+
 def steps_between(source: Place, target: Place) -> list[Step]:
-    """Both places are whole arrays, and the nth element of one is to become the nth of the other."""
+    """For one pair, by their digits alone."""
     counts = sorted({*_counts(source.digits), *_counts(target.digits)})
     if not _is_chain(counts):
-        flat = Place("", (source.size,), 0, (Digit(source.size, 1),))
-        return steps_between(source, flat) + steps_between(flat, target)
+        return steps_between(source, _flat(source)) + steps_between(_flat(source), target)
     pairs = zip(_cut_at_counts(source.digits, counts), _cut_at_counts(target.digits, counts), strict=True)
     blocks = _blocks(_Block(a.size, abs(a.stride), abs(b.stride), a.stride * b.stride < 0) for a, b in pairs)
     if len(blocks) < 2 and not any(block.is_flipped for block in blocks):
@@ -54,8 +91,34 @@ def steps_between(source: Place, target: Place) -> list[Step]:
     ]
 
 
-def for_all(plans: Sequence[Sequence[Step]]) -> list[Step] | None:
-    """Steps that do for every part what its own plan does. Reshapes may differ in one size, which becomes -1."""
+def for_all(plans: Sequence[Sequence[Step]]) -> list[Step]:
+    """Steps that do for every part what its own plan does."""
+    if (common := _common_plan(plans)) is not None:
+        return common
+    if any(isinstance(step, Split) for plan in plans for step in plan):
+        return _one_after_another(plans)
+    alike: dict[str, list[int]] = defaultdict(list)
+    for position, plan in enumerate(plans):
+        alike[str([(step.name, step.options) for step in plan])].append(position)
+    return [On.of(step, positions, positions) for positions in alike.values() for step in plans[positions[0]]]
+
+
+def _one_after_another(plans: Sequence[Sequence[Step]]) -> list[Step]:
+    steps: list[Step] = []
+    start = 0
+    for plan in plans:
+        count = 1
+        for step in plan:
+            parts = range(start, start + count)
+            if isinstance(step, Split):
+                count *= step.options.get("parts") or len(step.options["sizes"])
+            steps.append(On.of(step, parts, range(start, start + count)))
+        start += count
+    return steps
+
+
+def _common_plan(plans: Sequence[Sequence[Step]]) -> list[Step] | None:
+    """Reshapes may differ in one size, which becomes -1."""
     if len({tuple(step.name for step in plan) for plan in plans}) > 1:
         return None
     common: list[Step] = []

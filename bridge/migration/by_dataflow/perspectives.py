@@ -12,8 +12,9 @@ import numpy as np
 from bridge.migration.by_dataflow import padded_vocabulary
 from bridge.migration.by_dataflow.structure import Structure
 from bridge.migration.trace.layer_graph import LayerGraph
-from bridge.migration.trace.layer_nodes import Cuts, Perspective, halves_of
+from bridge.migration.trace.layer_nodes import Cuts, Node, Perspective, halves_of
 from bridge.migration.trace.operations import RankingOp
+from bridge.migration.trace.places import Halves
 
 Both = tuple[Perspective, Perspective]
 
@@ -112,14 +113,16 @@ def _of_cuts(structure: Structure, widths: Collection[int]) -> Iterator[Both]:
 
 def _rotary_forms_differ(source: LayerGraph, target: LayerGraph) -> bool:
     """Whether both turn pairs of outputs, and one pairs neighbours where the other pairs the halves of a head."""
-    ours, theirs = _first_halves(source), _first_halves(target)
-    return sorted(map(len, ours)) == sorted(map(len, theirs)) and sorted(ours) != sorted(theirs)
+    ours, theirs = _rotary_forms(source), _rotary_forms(target)
+    return bool(ours and theirs) and ours != theirs
 
 
-def _first_halves(graph: LayerGraph) -> list[bytes]:
-    """For each kernel that a rotary embedding turns, which of its outputs are the first of their pairs."""
-    found = []
-    for node in graph.kernels:
-        if halves := halves_of(node.use, node.columns):
-            found.append(np.isin(np.sort(np.concatenate(halves)), halves[0]).tobytes())
-    return found
+def _rotary_forms(graph: LayerGraph) -> Counter[Halves | None]:
+    """How many of the kernels whose outputs are turned have each form."""
+    turned = [node for node in graph.kernels if node.use.partners is not None]
+    return Counter(halves_of(node.use, node.columns) for node in turned if _is_turned(node))
+
+
+def _is_turned(node: Node) -> bool:
+    is_paired = node.use.partners != np.arange(len(node.use.outputs))
+    return bool(is_paired.any() if node.columns is None else is_paired[node.columns].any())

@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import re
 from collections import defaultdict
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 from math import prod
 from typing import NamedTuple
@@ -19,7 +19,7 @@ from bridge.migration.trace import places
 from bridge.migration.trace.places import Digit, Place
 from bridge.rules.patterns import literal, pattern
 from bridge.rules.rule_record import RuleRecord
-from bridge.rules.steps import Add, Concatenate, Regroup, Reshape, Split, Stack, Step, Ungroup
+from bridge.rules.steps import Add, Regroup, Reshape, Split, Stack, Step, Ungroup
 
 
 class PlacePair(NamedTuple):
@@ -119,31 +119,8 @@ def _cut(parts: Sequence[Place]) -> _Cut | None:
         if steps is None:
             return None
         plans.append(steps)
-    common = permutations.for_all(plans)
-    if common is None:
-        return _joined_then_cut(by_tensor)
-    cut.steps = common
+    cut.steps = permutations.for_all(plans)
     return cut
-
-
-def _joined_then_cut(by_tensor: Mapping[str, Sequence[Place]]) -> _Cut | None:
-    """A step treats all its tensors alike, so those that are to be cut differently are first made one."""
-    shapes = [parts[0].shape for parts in by_tensor.values()]
-    if not all(shapes) or len({shape[1:] for shape in shapes}) > 1:
-        return None
-    sizes = [shape[0] for shape in shapes]
-    whole = (sum(sizes), *shapes[0][1:])
-    original: dict[Place, Place] = {}
-    start = 0
-    for parts in by_tensor.values():
-        original |= {Place("", whole, start + part.offset, part.digits): part for part in parts}
-        start += prod(parts[0].shape)
-    cut = _cut(list(original))
-    if cut is None:
-        return None
-    steps = [Concatenate({"axis": 0, "sizes": sizes}), *cut.steps]
-    boxes = {original[part]: box for part, box in cut.boxes.items()}
-    return _Cut(list(by_tensor), steps, [original[part] for part in cut.parts], boxes)
 
 
 def _cut_along(shape: Shape, parts: Sequence[Place], cut: _Cut) -> list[Step] | None:
@@ -188,7 +165,7 @@ def box_of(part: Place, shape: Shape) -> tuple[Region, Place] | None:
         if stride % strides[axis] or abs(stride) // strides[axis] * size > sizes[axis]:
             return None
         inside.append(Digit(size, stride // strides[axis] * prod(sizes[axis + 1 :])))
-    return region, Place(part.tensor, sizes, 0, places.joined(inside))
+    return region, Place(part.tensor, sizes, 0, places.joined(inside), part.halves)
 
 
 def _listed(links: Sequence[PlacePair]) -> WeightGroup | None:
@@ -208,8 +185,6 @@ def _listed(links: Sequence[PlacePair]) -> WeightGroup | None:
         source.parts = [place for link in links for place in link.sources]
         source.tensors = [place.tensor for place in source.parts]
     moves = _moves([(source.boxes[link.sources[0]], target.boxes[link.targets[0]]) for link in links], links)
-    if moves is None:
-        return None
     steps = [
         *source.steps,
         *_grouping(Regroup, [link.sources for link in links], source.parts),
@@ -221,10 +196,10 @@ def _listed(links: Sequence[PlacePair]) -> WeightGroup | None:
     return WeightGroup(tuple(source.tensors), tuple(target.tensors), rule)
 
 
-def _moves(pairs: Sequence[tuple[Place, Place]], links: Sequence[PlacePair]) -> list[Step] | None:
-    steps = permutations.for_all([permutations.steps_between(source, target) for source, target in pairs])
+def _moves(pairs: Sequence[tuple[Place, Place]], links: Sequence[PlacePair]) -> list[Step]:
+    steps = permutations.for_pairs(pairs)
     shifts = [link.shift for link in links]
-    if steps is not None and any(shifts):
+    if any(shifts):
         steps.append(Add(shifts if len(set(shifts)) > 1 else shifts[0]))
     return steps
 
@@ -250,8 +225,6 @@ def _stacked(links: Sequence[PlacePair], source_names: Collection[str]) -> Weigh
         return None
     one = (*shape[:axis], *shape[axis + 1 :])
     moves = _moves([(link.sources[0], target.boxes[link.targets[0]]._replace(shape=one)) for link in links], links)
-    if moves is None:
-        return None
     text, start = series
     stack = Stack({"over": "i"} | {option: n for option, n in (("axis", axis), ("start", start)) if n})
     return WeightGroup(

@@ -13,7 +13,7 @@ import numpy as np
 
 from bridge.migration.trace import places
 from bridge.migration.trace.operations import ConcatenateOp, Value
-from bridge.migration.trace.places import Place
+from bridge.migration.trace.places import Halves, Place
 from bridge.migration.trace.program import Port, Values
 from bridge.migration.trace.uses import Uses
 from bridge.migration.trace.weight_use import Call, Use, WeightRole
@@ -103,7 +103,7 @@ class Perspective:
     cuts: Mapping[int, Cuts] = field(default_factory=dict)  # by a use's number of outputs. Otherwise, ALL
     unstacked: Collection[int] = ()  # stacks of experts, of which each is a node
     vocabulary: Mapping[int, int] = field(default_factory=dict)  # of padded uses, the rows or outputs that count
-    sorts_halves: bool = False  # the outputs that a rotary embedding turns are ordered as first halves, then second
+    sorts_halves: bool = False  # the outputs that a rotary embedding pairs are ordered as neighbours
     hides_routers: bool = False  # no kernel counts as coming after one that only chooses experts
 
 
@@ -161,6 +161,10 @@ class NodeMaker:
                     ordered = self._place(use, inputs[use.data_order], outputs)
                 elif use.data_order is not None and use.role is not WeightRole.KERNEL and columns is None:
                     ordered = self._place(use, inputs, outputs[use.data_order])
+                if self._perspective.sorts_halves and (halves := halves_of(use, columns)):
+                    place = place._replace(halves=halves)
+                    ordered = ordered._replace(halves=halves) if ordered and use.role is WeightRole.KERNEL else None
+                    columns = halves.interleaved(_listed(use, columns))
                 yield Node(use, place, ordered, len(outputs), columns, piece, expert, use.shift)
 
     def _place(self, use: Use, inputs: np.ndarray, outputs: np.ndarray) -> Place | None:
@@ -177,8 +181,6 @@ class NodeMaker:
         for columns in self._portions(use):
             if use.offset in self._perspective.unstacked:
                 parts += _by_expert(use, columns)
-            elif self._perspective.sorts_halves and (halves := halves_of(use, columns)):
-                parts.append(_Outputs(np.concatenate(halves)))
             else:
                 parts.append(_Outputs(columns))
         return parts
@@ -211,10 +213,15 @@ class NodeMaker:
         return [(None, slice(None))]
 
 
-def halves_of(use: Use, columns: np.ndarray | None) -> list[np.ndarray] | None:
-    """The two halves of these outputs that a rotary embedding turns into each other."""
-    parts = use.rejoined.get(_listed(use, columns).tobytes(), [])
-    return parts if len(parts) == 2 and len(parts[0]) == len(parts[1]) else None
+def halves_of(use: Use, columns: np.ndarray | None) -> Halves | None:
+    """Among these outputs, those that a rotary embedding turns into each other without being neighbours."""
+    if use.partners is None:
+        return None
+    columns = _listed(use, columns)
+    partners = use.partners[columns]
+    if not np.isin(partners, columns).all():
+        return None
+    return places.halves_of(np.searchsorted(columns, partners) - np.arange(len(columns)))
 
 
 def _listed(use: Use, columns: np.ndarray | None) -> np.ndarray:

@@ -40,6 +40,7 @@ class Pointwise(Enum):
     SIGMOID = auto()
     TANH = auto()
     ERF = auto()
+    COMPLEX = auto()  # of a real and an imaginary part
     OTHER = auto()
 
 

@@ -19,6 +19,20 @@ class Digit(NamedTuple):
     stride: int
 
 
+class Halves(NamedTuple):
+    """The spans of each head in which a rotary embedding pairs the first half with the second."""
+
+    head: int  # its size
+    spans: tuple[tuple[int, int], ...]
+
+    def interleaved(self, numbers: np.ndarray) -> np.ndarray:
+        """One row of whole heads, reordered so that each pair are neighbours."""
+        order = np.arange(self.head)
+        for start, stop in self.spans:
+            order[start:stop] = np.arange(start, stop).reshape(2, -1).T.ravel()
+        return numbers.reshape(-1, self.head)[:, order].ravel()
+
+
 class Place(NamedTuple):
     """Counting through the digits, the last fastest, gives offsets in the flattened tensor."""
 
@@ -26,6 +40,7 @@ class Place(NamedTuple):
     shape: Shape  # the whole tensor's
     offset: int
     digits: tuple[Digit, ...]
+    halves: Halves | None = None  # which are then interleaved
 
     @property
     def size(self) -> int:
@@ -45,18 +60,40 @@ class Place(NamedTuple):
 
     def view(self, tensor: np.ndarray) -> np.ndarray:
         """Of a contiguous array, with an axis for each digit."""
-        sizes, strides = [d.size for d in self.digits], [d.stride * tensor.itemsize for d in self.digits]
-        return np.ndarray(
-            sizes, tensor.dtype, tensor.reshape(-1).view(np.uint8), self.offset * tensor.itemsize, strides
-        )
+        sizes = [digit.size for digit in self.digits]
+        strides = [digit.stride * tensor.itemsize for digit in self.digits]
+        buffer = tensor.reshape(-1).view(np.uint8)
+        return np.ndarray(sizes, tensor.dtype, buffer, self.offset * tensor.itemsize, strides)
 
     def read(self, tensor: np.ndarray, count: int | None = None) -> np.ndarray:
         """Its elements, or the first few, in one row. It may share the tensor's memory."""
-        return self.view(tensor).ravel() if count is None else self.view(tensor).flat[:count]
+        view = self.view(tensor)
+        if self.halves is not None:
+            return self.halves.interleaved(view)[:count]
+        return view.ravel() if count is None else view.flat[:count]
 
     def write(self, tensor: np.ndarray, values: np.ndarray | float) -> None:
         view = self.view(tensor)
+        if isinstance(values, np.ndarray) and self.halves is not None:
+            back = np.argsort(self.halves.interleaved(np.arange(self.halves.head)))
+            values = values.reshape(-1, self.halves.head)[:, back]
         view[...] = values.reshape(view.shape) if isinstance(values, np.ndarray) else values
+
+
+def halves_of(distances: np.ndarray) -> Halves | None:
+    """From how far each output is from its partner. None if the pairs are neighbours, or are not halves."""
+    sizes = np.flatnonzero(len(distances) % np.arange(1, len(distances) + 1) == 0) + 1
+    head = next(int(size) for size in sizes if (distances.reshape(-1, size) == distances[:size]).all())
+    spans = []
+    start = 0
+    while start < head:
+        half = int(distances[start])
+        if half < 0 or list(distances[start:head][: 2 * half]) != [half] * half + [-half] * half:
+            return None
+        if half > 1:
+            spans.append((start, start + 2 * half))
+        start += max(1, 2 * half)
+    return Halves(head, tuple(spans)) if spans else None
 
 
 def whole(tensor: str, shape: Shape) -> Place:

@@ -7,7 +7,7 @@ from dataclasses import replace
 from math import nan
 from typing import Any
 
-from bridge.migration.trace import grids, rejoined_portions
+from bridge.migration.trace import grids, rotations
 from bridge.migration.trace.activations import Activation, Term, shared_values
 from bridge.migration.trace.grids import Grid
 from bridge.migration.trace.operations import (
@@ -70,7 +70,7 @@ class Uses:
             if op.output in shared and op.output in self._data:
                 self._end_sum(self._data[op.output])
         self._consume([port.value for port in program.outputs])
-        rejoined_portions.record(program, self.narrowed)
+        rotations.record(program, self.all, self.has_data)
 
     @property
     def all(self) -> Iterable[Use]:
@@ -184,7 +184,7 @@ class Uses:
                     if is_lined_up and data is not None:
                         use.data_order = data.order_along(grid.varying, len(use.outputs))
                         use.behind = data.behind
-                use.calls.append(Call(met, op.output))
+                use.calls.append(Call(met, op.output, (), grid.varying if is_lined_up else ()))
                 if use.role is WeightRole.BIAS and is_lined_up:
                     biases.append(Term(use, grids.numbered(grid.shape, grid.varying)))
                 else:

@@ -30,7 +30,7 @@ class Call(NamedTuple):
     data: Value | None  # what the weight meets
     result: Value
     input_axes: Sequence[int] = ()  # of the data, that a kernel sums over
-    output_axes: Sequence[int] = ()  # of the result, that hold a kernel's features
+    output_axes: Sequence[int] = ()  # of the result, that hold the weight's outputs
 
 
 @dataclass(eq=False)
@@ -55,7 +55,7 @@ class Use:
     # Otherwise, the groups of outputs that go separate ways, as a fused layer's do.
     portions: dict[bytes, np.ndarray] = field(default_factory=dict)
     first_portions: dict[bytes, np.ndarray] = field(default_factory=dict)  # as first cut, before any further cut
-    rejoined: dict[bytes, list[np.ndarray]] = field(default_factory=dict)  # portions that were cut and put together
+    partners: np.ndarray | None = None  # for each output, the one that a rotary embedding mixes it with, or itself
     stack_size: int = 1  # of the first axis of its outputs, if they have several: its experts, or its heads
     reads_by_expert: bool = False  # each expert has rows of the data to itself
     is_routed: bool = False  # each row of the data meets just one expert
