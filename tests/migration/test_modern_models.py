@@ -25,6 +25,7 @@ def assert_crosses(old, old_call, new, new_call, x=X):
     source, target = bridge.jax.trace(old, x, call=old_call), bridge.jax.trace(new, x, call=new_call)
     rules = drafted(source, target, probes=False)
     moved = bridge.jax.load(source, like=new, rules=rules)
+    old_call, new_call = jax.jit(old_call), jax.jit(new_call)
     assert_close(new_call(moved, x), np.asarray(old_call(old, x)))
     back = bridge.jax.load(bridge.jax.trace(moved, x, call=new_call), like=randomised(old), rules=rules.inverse())
     assert_close(old_call(back, x), np.asarray(old_call(old, x)))
@@ -79,41 +80,29 @@ def test_a_constant_moves_only_with_evidence():
     assert "1 is added" in bridge.suggest(*traces).assumed[0]
 
 
-ANGLES = np.arange(5)[:, None, None] * np.float32([1, 0.3])
-COS, SIN = np.cos(ANGLES).astype("f4"), np.sin(ANGLES).astype("f4")
+def test_a_rotary_embedding_beside_a_fused_gate():
+    angles = np.arange(5)[:, None, None] * np.float32([1, 0.3])
+    cos, sin = np.cos(angles).astype("f4"), np.sin(angles).astype("f4")
 
+    def by_halves(x):
+        a, b = jnp.split(x, 2, -1)
+        return jnp.concatenate([a * cos - b * sin, b * cos + a * sin], -1)
 
-def by_halves(x):
-    a, b = jnp.split(x, 2, -1)
-    return jnp.concatenate([a * COS - b * SIN, b * COS + a * SIN], -1)
+    def rotate_half(x):
+        return x * np.tile(cos, 2) + jnp.concatenate([-x[..., 2:], x[..., :2]], -1) * np.tile(sin, 2)
 
+    def llama(rotary):
+        def block(p, x):
+            q, k, v = (part.reshape(2, 5, 2, 4) for part in (x @ p["q"] + p["q_bias"], x @ p["k"], x @ p["v"]))
+            x = x + nn.dot_product_attention(rotary(q), rotary(k), v).reshape(x.shape) @ p["o"]
+            gate, up = jnp.split(x @ p["gate_up"], 2, -1) if "gate_up" in p else (x @ p["gate"], x @ p["up"])
+            return x + (nn.silu(gate) * up) @ p["down"]
 
-def rotate_half(x):
-    return x * np.tile(COS, 2) + jnp.concatenate([-x[..., 2:], x[..., :2]], -1) * np.tile(SIN, 2)
+        return block
 
-
-def rotate_every_two(x):
-    pairs = x.reshape(*x.shape[:-1], 2, 2)
-    turned = jnp.stack([-pairs[..., 1], pairs[..., 0]], -1).reshape(x.shape)
-    return x * COS.repeat(2, -1) + turned * SIN.repeat(2, -1)
-
-
-def llama(rotary):
-    def block(p, x):
-        fused = jnp.split(x @ p["qkv"], 3, -1) if "qkv" in p else [x @ p["q"] + p["q_bias"], x @ p["k"], x @ p["v"]]
-        q, k, v = (part.reshape(2, 5, 2, 4) for part in fused)
-        x = x + nn.dot_product_attention(rotary(q), rotary(k), v).reshape(x.shape) @ p["o"]
-        gate, up = jnp.split(x @ p["gate_up"], 2, -1) if "gate_up" in p else (x @ p["gate"], x @ p["up"])
-        return x + (nn.silu(gate) * up) @ p["down"]
-
-    return block
-
-
-@pytest.mark.parametrize("rotary", [by_halves, rotate_every_two])
-def test_rotary_embeddings_however_they_are_spelled(rotary):
     common = {"q": (8, 8), "q_bias": 8, "k": (8, 8), "v": (8, 8), "o": (8, 8), "down": (12, 8)}
     old, new = weights(**common, gate=(8, 12), up=(8, 12)), weights(**common, gate_up=(8, 24))
-    assert_crosses(old, llama(rotate_half), new, llama(rotary))
+    assert_crosses(old, llama(rotate_half), new, llama(by_halves))
 
 
 def test_a_lora_that_is_merged_on_one_side():

@@ -12,6 +12,8 @@ from bridge.migration.by_dataflow.rearrangements import PlacePair
 from bridge.migration.by_dataflow.structure import NodeMatch, Structure
 from bridge.migration.correspondence import Correspondence, TensorNames
 
+_OTHER_ROTARY = "its columns are reordered, since the two models' rotary embeddings pair them differently"
+
 
 def correspondence(
     structure: Structure,
@@ -37,6 +39,8 @@ def correspondence(
             found.assume(
                 "only the sum of these biases counts, so it goes to one", _subject(match), about=tensors_of(match)
             )
+        if sources[0].halves != targets[0].halves:
+            found.note(_OTHER_ROTARY, targets[0].tensor)
         if shift:
             found.assume(
                 f"{shift:g} is added, since only one model adds it itself", _subject(match), about=tensors_of(match)
