@@ -105,6 +105,20 @@ def test_a_rotary_embedding_beside_a_fused_gate():
     assert_crosses(old, llama(rotate_half), new, llama(by_halves))
 
 
+def test_attention_with_no_softmax_may_be_grouped_either_way():
+    def scores_first(p, x):
+        return x @ p["a"] @ (x @ p["b"]).mT @ (x @ p["c"])
+
+    def state_first(p, x):
+        return x @ p["d"] @ ((x @ p["e"]).mT @ (x @ p["f"]))
+
+    old, new = (weights(**dict.fromkeys(names, (8, 8))) for names in ("abc", "def"))
+    assert_crosses(old, scores_first, new, state_first)
+    x = jax.ShapeDtypeStruct(X.shape, X.dtype)
+    traces = bridge.jax.trace(old, x, call=scores_first), bridge.jax.trace(new, x, call=state_first)
+    assert bridge.suggest(*traces).undecided
+
+
 def test_a_lora_that_is_merged_on_one_side():
     model = keras.Sequential([keras.Input(X.shape[1:]), keras.layers.Dense(8, "relu"), keras.layers.Dense(8)])
     for layer in model.layers:

@@ -7,12 +7,10 @@ from collections.abc import Collection, Iterable, Iterator
 from dataclasses import replace
 from itertools import chain, product
 
-import numpy as np
-
 from bridge.migration.by_dataflow import padded_vocabulary
 from bridge.migration.by_dataflow.structure import Structure
 from bridge.migration.trace.layer_graph import LayerGraph
-from bridge.migration.trace.layer_nodes import Cuts, Node, Perspective, halves_of
+from bridge.migration.trace.layer_nodes import Cuts, Perspective, halves_of
 from bridge.migration.trace.operations import RankingOp
 from bridge.migration.trace.places import Halves
 
@@ -119,10 +117,4 @@ def _rotary_forms_differ(source: LayerGraph, target: LayerGraph) -> bool:
 
 def _rotary_forms(graph: LayerGraph) -> Counter[Halves | None]:
     """How many of the kernels whose outputs are turned have each form."""
-    turned = [node for node in graph.kernels if node.use.partners is not None]
-    return Counter(halves_of(node.use, node.columns) for node in turned if _is_turned(node))
-
-
-def _is_turned(node: Node) -> bool:
-    is_paired = node.use.partners != np.arange(len(node.use.outputs))
-    return bool(is_paired.any() if node.columns is None else is_paired[node.columns].any())
+    return Counter(halves_of(node.use, node.columns) for node in graph.kernels if node.is_turned)

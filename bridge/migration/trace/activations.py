@@ -43,6 +43,7 @@ class Activation(NamedTuple):
     behind: str = ""  # an unknown layer since the last kernel
     origin: Grid | None = None  # where each element was in the result of the last kernel
     scores_of: tuple[Value, Value] | None = None  # for attention scores, `origin` marks the axes of the second instead
+    is_weighed: bool = False  # the scores have been through a softmax or the like, so the products cannot be regrouped
 
     @property
     def live_terms(self) -> list[Term]:

@@ -67,6 +67,14 @@ class Node:
         return self.piece is None and self.expert is None and not self.use.is_routed
 
     @property
+    def is_turned(self) -> bool:
+        """Whether a rotary embedding mixes any of its outputs."""
+        if self.use.partners is None:
+            return False
+        columns = _listed(self.use, self.columns)
+        return not np.array_equal(self.use.partners[columns], columns)
+
+    @property
     def signature(self) -> tuple[int, int]:
         return self.place.size, self.width
 

@@ -161,7 +161,7 @@ class _ColumnFollower:
         matrix = self._constant(op.inputs[1 - side])
         if matrix is None and shape[kept[0]] > 2:
             return None
-        is_taken = np.broadcast_to(True, shape) if matrix is None else np.asarray(matrix) != 0
+        is_taken: Any = np.broadcast_to(True, shape) if matrix is None else np.asarray(matrix) != 0
         is_taken = np.moveaxis(is_taken, kept, range(len(kept))).any(axis=tuple(range(len(kept), len(shape))))
         counts = is_taken.sum(axis=0)
         if counts.max() > 2:
@@ -228,7 +228,7 @@ def _mixed(use: Use, first: Columns, second: Columns) -> Columns:
             use.partners = np.arange(len(use.outputs))
         use.partners[low[is_pair]] = high[is_pair]
         use.partners[high[is_pair]] = low[is_pair]
-    return np.where(low == _NONE, high, low)
+    return np.asarray(np.where(low == _NONE, high, low))
 
 
 def _summed_in_twos(use: Use, columns: Columns, shape: Shape) -> Columns | None:
@@ -255,4 +255,4 @@ def _compact(columns: Columns, but: int | None = None) -> Columns:
     """With one element along each axis that it is broadcast along."""
     columns = np.asarray(columns)
     parts = [slice(None if stride or axis == but else 1) for axis, stride in enumerate(columns.strides)]
-    return columns[(*parts, ...)]
+    return np.asarray(columns[tuple(parts)])

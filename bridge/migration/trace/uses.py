@@ -35,6 +35,7 @@ from bridge.migration.trace.weight_use import Attention, Call, OutputSubset, Sum
 
 _ROOM_TO_GROW = 16  # upsampling and concatenation must not make one axis's numbers run into another's
 _CLIPS = (Pointwise.RELU, Pointwise.MINIMUM, Pointwise.MAXIMUM, Pointwise.CLAMP)
+_WEIGHING = (Pointwise.EXP, Pointwise.RELU, Pointwise.SIGMOID)
 _NOTHING_KNOWN = Activation()
 
 
@@ -217,7 +218,8 @@ class Uses:
         operands = [self._data[value] for value in op.inputs if value in self._data]
         full = [data for data in operands if data.origin is not None and data.origin.shape == shape]
         lead = next((data for data in full if data.scores_of), full[0] if full else _NOTHING_KNOWN)
-        result = Activation(origin=lead.origin, scores_of=lead.scores_of, behind=lead.behind)
+        is_weighed = lead.is_weighed or op.function in _WEIGHING
+        result = Activation(origin=lead.origin, scores_of=lead.scores_of, behind=lead.behind, is_weighed=is_weighed)
         biases = self._meet(op, result)
         factor = self._constant_factor(op)
         if shape is None or factor is None:
@@ -265,7 +267,7 @@ class Uses:
         data = self._data.get(op.inputs[0], _NOTHING_KNOWN)
         if data.origin is None or shape is None:
             return _NOTHING_KNOWN
-        return Activation(origin=data.origin.resized(shape), scores_of=data.scores_of, behind=data.behind)
+        return data._replace(terms=(), shift=0.0, scale=1.0, origin=data.origin.resized(shape))
 
     def _opaque(self, op: OpaqueOp) -> Activation:
         keeps_shape = self.program.shapes[op.inputs[0]] == self.program.shapes[op.output]
@@ -281,7 +283,7 @@ class Uses:
         self._taken(op)
         for side, value in enumerate(op.inputs[:2]):
             data = self._data.get(value, _NOTHING_KNOWN)
-            if data.scores_of and data.origin:
+            if data.scores_of and data.is_weighed and data.origin:
                 is_second_summed = any(op.labels(side)[axis] not in op.result for axis in data.origin.varying)
                 query, key = data.scores_of if is_second_summed else data.scores_of[::-1]
                 self.attentions.append(Attention(query, key, op.inputs[1 - side]))
