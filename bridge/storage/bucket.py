@@ -134,14 +134,15 @@ class BucketPath(Location):
 
     # Versions
 
-    def _head(self) -> ObjectInfo | None:
+    def info(self) -> ObjectInfo | None:
+        """Of the object as it is now."""
         if self.key:
             with self._asking("read", _MISSING):
                 return self._client().head(self.key)
         return None
 
     def version(self) -> Version | None:
-        found = self._head()
+        found = self.info()
         return found.version if found else None
 
     def _saw(self, found: ObjectInfo | Download | None) -> None:
@@ -151,7 +152,7 @@ class BucketPath(Location):
                 self.versions.sizes[self.url] = found.size
 
     def look(self) -> None:
-        self._saw(self._head())
+        self._saw(self.info())
 
     def pinned_with(self, inside: str) -> BucketPath:
         pinned = BucketPath(self.url, Versions())
@@ -201,7 +202,7 @@ class BucketPath(Location):
         if not is_known:
             if self.url not in known.objects:
                 above = self._siblings()
-                known.objects[self.url] = self._head() if above is None else above.objects.get(self.key)
+                known.objects[self.url] = self.info() if above is None else above.objects.get(self.key)
             found = known.objects[self.url]
         self._saw(found)
         return found.size if found else None
@@ -350,19 +351,20 @@ class BucketPath(Location):
         write_id = bucket_upload.write_id_of(receipt)
         return self._write_once(lambda client: bucket_upload.complete(client, self.key, receipt, expected), write_id)
 
-    def unfinished_uploads(self, prefix: str = "") -> list[tuple[str, str]]:
-        """The name of each in this folder, and a receipt for `discard`. No listing shows them, but they are billed."""
+    def unfinished_uploads(self, prefix: str = "") -> list[tuple[str, str]] | None:
+        """The name of each in this folder, and a receipt for `discard`. None if we may not see them."""
         with self._asking("list the uploads of", *_DENIED, _NOT_IMPLEMENTED):
             found = self._client().unfinished_uploads(self._folder_key + prefix)
             return [(key.removeprefix(self._folder_key), bucket_upload.receipt_of(upload)) for key, upload in found]
-        return []
+        return None
 
     def discard(self, receipt: str) -> None:
         with self._asking("remove the upload of", _MISSING):
             bucket_upload.discard(self._client(), self.key, receipt)
 
-    def publish(self, data: bytes | bytearray, expected: Version | None = ANY) -> bool:
-        write_id = bucket_upload.new_write_id()
+    def publish(self, data: bytes | bytearray, expected: Version | None = ANY, mark: str = "") -> bool:
+        """`mark` is what the object's `write_id` is to start with."""
+        write_id = mark + bucket_upload.new_write_id()
         if expected != ANY:
             return self._write_once(lambda client: client.put(self.key, data, expected, write_id), write_id)
         with self._asking("write"):
@@ -382,7 +384,7 @@ class BucketPath(Location):
                     if error.status != _BUSY:
                         raise
             time.sleep(0.05 * 2**attempt)
-        found = self._head()
+        found = self.info()
         return found is not None and found.write_id == write_id
 
     def copy_to(self, target: Location) -> bool:

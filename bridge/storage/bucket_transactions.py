@@ -10,8 +10,9 @@ from typing import Any
 
 from bridge.core import log
 from bridge.core.errors import BridgeError, DeniedError, DestinationError, StorageError
-from bridge.storage import claims, commits, staging
+from bridge.storage import bucket_upload, claims, commits, staging
 from bridge.storage.bucket import BucketPath
+from bridge.storage.bucket_client import ObjectInfo
 from bridge.storage.claims import CLAIM, Claim
 from bridge.storage.location import Location
 from bridge.storage.remembered_answers import answers
@@ -19,14 +20,16 @@ from bridge.storage.task_files import Isolation, TaskFile
 from bridge.storage.transaction import Content, FileTransaction, FolderTransaction
 from bridge.storage.versions import ANY, Version
 
+_UNGUARDED = "unguarded-"  # marks an object whose writer cannot abort the uploads of rivals
+
 
 def _scratch_beside(destination: Location) -> BucketPath:
     return BucketPath(staging.scratch_beside(destination).url)
 
 
-def _put(file: Location, content: Content, expected: Version | None) -> bool:
+def _put(file: Location, content: Content, expected: Version | None, mark: str = "") -> bool:
     file = BucketPath(file.url)
-    return file.complete(content, expected) if isinstance(content, str) else file.publish(content, expected)
+    return file.complete(content, expected) if isinstance(content, str) else file.publish(content, expected, mark)
 
 
 def _remove_all(folder: Location, objects: Collection[Location]) -> None:
@@ -39,7 +42,7 @@ def _together(place: Location, *requests: Callable[[], Any]) -> list[Any]:
 
 def _uploads_in(folder: Location, prefix: str = "") -> list[tuple[str, str]]:
     """The unfinished ones, each as a path and a receipt. No listing shows them, but they are billed."""
-    return BucketPath(folder.url).unfinished_uploads(prefix)
+    return BucketPath(folder.url).unfinished_uploads(prefix) or []
 
 
 def _parts_for(file: Location) -> list[Location]:
@@ -50,12 +53,23 @@ def _parts_for(file: Location) -> list[Location]:
     return []
 
 
+def _info_unless_denied(file: Location) -> ObjectInfo | None:
+    with suppress(DeniedError):  # a bucket's policy may open one object alone
+        return BucketPath(file.url).info()
+    return None
+
+
 def _abort_uploads_to(file: Location) -> None:
-    """None that has begun can be completed afterwards, as far as the bucket's policy lets us see and abort them."""
+    """None that has begun can be completed afterwards."""
     uploads, parts = _together(file, lambda: _uploads_in(file.parent, file.name), lambda: _parts_for(file))
-    with suppress(DeniedError):
+    try:
         file.each(BucketPath(file.url).discard, [receipt for name, receipt in uploads if name == file.name])
         _remove_all(file, parts)
+    except DeniedError as error:
+        raise DestinationError(
+            f"another writer has begun to upload {file}, which would hide this checkpoint, and the bucket's policy "
+            "does not let us abort that. Use another path, or have the unfinished upload removed"
+        ) from error
 
 
 def _discard_all(folder: Location, uploads: Collection[tuple[str, str]]) -> None:
@@ -83,7 +97,8 @@ class BucketFiles(FileTransaction):
 
     Two forms of a checkpoint commit by different objects, and no condition spans both. So the writer of the preferred
     form begins an upload, looks at the other form, and completes the upload. The other commits, aborts such uploads,
-    and looks for the preferred form. In any order, one of them is stopped.
+    and looks for the preferred form. In any order, one of them is stopped. Where the policy hides uploads from the
+    other, it marks its commit, and the first takes back its own if it then finds that mark.
     """
 
     def task_file(self, target: Location, scratch: Location, is_scattered: bool) -> TaskFile:
@@ -95,12 +110,8 @@ class BucketFiles(FileTransaction):
         return self.destination.each(self._version_of, files)
 
     def _version_of(self, file: Location) -> Version | None:
-        try:
-            return BucketPath(file.url).version()
-        except DeniedError:
-            if file == self.destination:
-                raise
-            return None  # a bucket's policy may open one object alone
+        found = BucketPath(file.url).info() if file == self.destination else _info_unless_denied(file)
+        return found.version if found else None
 
     @contextmanager
     def begun(self) -> Iterator[None]:
@@ -122,23 +133,26 @@ class BucketFiles(FileTransaction):
             _discard_all(folder, own_uploads)
             raise
         is_ours = versions == self.seen and set(reserved) <= set(old_data)
+        self.sees_uploads = uploads is not None
+        mark = "" if self.sees_uploads else _UNGUARDED
         placed: list[Location] = []
         if is_ours:
             was_put = folder.each(lambda file: _put(file, data[file], None), data)
             placed = [file for file, is_there in zip(data, was_put, strict=True) if is_there]
         self.may_have_committed = is_ours and len(placed) == len(data)
-        if not (self.may_have_committed and _put(self.destination, content, self.seen[0])):
+        if not (self.may_have_committed and _put(self.destination, content, self.seen[0], mark)):
             _discard_all(folder, own_uploads)
             _remove_all(folder, placed)
             _remove_all(folder, reserved)
             raise self.superseded()
         if self.seen[0] is None:
+            self._give_way_to_the_other_form(content)
             self._give_way_to_a_namesake([*placed, *reserved])
         spent = list(old_parts)
         if self._removed_other_form():
             spent += [file for file in old_data if file not in data and file not in reserved]
         log.debug(f"committed {self.destination}")
-        _clear_up(folder, spent, [upload for upload in uploads if self._is_of_a_rival(upload[0], data)])
+        _clear_up(folder, spent, [upload for upload in uploads or () if self._is_of_a_rival(upload[0], data)])
 
     def _is_of_a_rival(self, name: str, data: Collection[Location]) -> bool:
         """Whether an upload of that name, if it began before this commit, is for this destination and is not needed."""
@@ -146,9 +160,28 @@ class BucketFiles(FileTransaction):
 
     def _look_around(self, names: list[str]) -> list[Any]:
         folder = self.destination.parent
-        uploads = partial(_uploads_in, folder, os.path.commonprefix(names))  # noqa: RUF071
+        uploads = partial(BucketPath(folder.url).unfinished_uploads, os.path.commonprefix(names))  # noqa: RUF071
         parts = partial(_parts_for, self.destination)
         return _together(folder, self._versions, self.data_files, parts, uploads, self.check_name)
+
+    def _give_way_to_the_other_form(self, content: Content) -> None:
+        """Its writer may have reported success, if it had no way to stop this one."""
+        if self.other is None or self.other.is_preferred or not isinstance(content, str):
+            return
+        rival = _info_unless_denied(self.other.file)
+        if rival is None or rival.version == self.seen[1] or not (rival.write_id or "").startswith(_UNGUARDED):
+            return
+        file = BucketPath(self.destination.url)
+        own = file.info()
+        if own is not None and own.write_id == bucket_upload.write_id_of(content):
+            try:
+                file.remove_version(own.version)
+            except DeniedError as error:
+                raise DestinationError(
+                    f"another writer finished {self.other.file} first, and {file} now hides that checkpoint. The "
+                    f"bucket's policy does not let us take it back: delete {file}"
+                ) from error
+        raise self.superseded()
 
     def _give_way_to_a_namesake(self, data: Collection[Location]) -> None:
         """Each writer looks for other formats once it can be seen itself, so two cannot both miss each other."""
@@ -164,7 +197,7 @@ class BucketFiles(FileTransaction):
         if self.other is None:
             return True
         other = BucketPath(self.other.file.url)
-        if self.other.is_preferred:
+        if self.other.is_preferred and self.sees_uploads:
             _abort_uploads_to(other)
         if self.seen[1] is not None:
             other.remove_version(self.seen[1])

@@ -26,6 +26,13 @@ class Superseded(DestinationError):
     """Another writer got to the destination while this one was writing."""
 
 
+def superseded(destination: Location) -> Superseded:
+    return Superseded(
+        f"another writer finished {destination} first, or took it over, so this checkpoint is not saved. "
+        "Use a path or a step for each writer"
+    )
+
+
 class Transaction(ABC):
     """One write, from the first look at its destination to its commit. `check` raises if that must not be written."""
 
@@ -57,10 +64,7 @@ class Transaction(ABC):
             raise
 
     def superseded(self) -> Superseded:
-        return Superseded(
-            f"another writer finished {self.destination} first, or took it over, so this checkpoint is not saved. "
-            "Use a path or a step for each writer"
-        )
+        return superseded(self.destination)
 
 
 class OtherForm(NamedTuple):

@@ -6,12 +6,13 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import partial
 
-from bridge.core.errors import DeniedError
+from bridge.core.errors import DeniedError, DestinationError, some
 from bridge.formats import destinations
 from bridge.formats.orbax import files, ownership, step_record
 from bridge.formats.writer_protocol import Order
 from bridge.storage import commits
 from bridge.storage.location import Location
+from bridge.storage.transaction import superseded
 
 
 def check(order: Order) -> None:
@@ -23,11 +24,26 @@ def check(order: Order) -> None:
     if item and folder.remote and ownership.trees_of(folder) != [folder]:
         _check_item_in_a_bucket(folder, item, order.overwrite)
     elif item and ownership.has_items_besides(folder, item):  # another process has made the step meanwhile
+        if order.overwrite and not commits.is_vacant(folder / item):
+            raise superseded(folder / item)
         _check_tree(folder / item, False, lambda entries: False)
     elif item and folder.remote:
         raise destinations.not_in_a_bucket(folder) if order.overwrite else destinations.taken(folder)
     else:
+        if not item:
+            _refuse_several_items(folder)
         _check_tree(folder, order.overwrite, partial(step_record.is_uncommitted, folder))
+
+
+def _refuse_several_items(step: Location) -> None:
+    """One tree in their place would take the others with it."""
+    step_now = commits.standing_for(step)
+    if files.STEP in step_now.names() and len(trees := ownership.trees_of(step_now)) > 1:
+        items = [tree.name for tree in trees]
+        raise DestinationError(
+            f"{step} is a step that holds {some(items)}, and a write replaces only one item. Name it, as in "
+            f"{step / items[0]}"
+        )
 
 
 def _check_tree(root: Location, overwrite: bool, is_unfinished: Callable[[Sequence[str]], bool]) -> None:
