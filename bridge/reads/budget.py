@@ -17,11 +17,11 @@ _MOST_IN_FLIGHT = 192 << 20
 
 
 class Budget(Allowance):
-    """All the memory of one operation. Requests in flight take what work leaves free, up to 3/8 in each direction."""
+    """All the memory of one operation. Requests in flight take what work leaves free, up to half in each direction."""
 
     def __init__(self, nbytes: int) -> None:
         super().__init__(nbytes)
-        share = min(3 * nbytes // 8, _MOST_IN_FLIGHT)
+        share = min(nbytes // 2, _MOST_IN_FLIGHT)
         self.in_flight = InFlight(Allowance(share, self), Allowance(share, self))
 
     def __reduce__(self) -> tuple[Any, ...]:

@@ -19,13 +19,32 @@ class Allowance:
         self._within = within
         self._free = nbytes
         self._freed = threading.Condition()
+        self._spares: list[memoryview] = []  # they stand in the free part
 
     def try_take(self, nbytes: int) -> bool:
         with self._freed:
             if nbytes > self._free or (self._within is not None and not self._within.try_take(nbytes)):
                 return False
             self._free -= nbytes
+            while self._spares and len(self._spares) * len(self._spares[0]) > self._free:
+                self._spares.pop()
             return True
+
+    def spare(self) -> memoryview | None:
+        """A buffer that was used before. All are of one size."""
+        if self._within is not None:
+            return self._within.spare()
+        with self._freed:
+            return self._spares.pop() if self._spares else None
+
+    def keep_spare(self, buffer: memoryview) -> None:
+        """Until its memory is wanted for something else. Fresh memory costs more than filling it does."""
+        if self._within is not None:
+            self._within.keep_spare(buffer)
+            return
+        with self._freed:
+            if (len(self._spares) + 1) * len(buffer) <= self._free:
+                self._spares.append(buffer)
 
     def give_back(self, nbytes: int) -> None:
         with self._freed:

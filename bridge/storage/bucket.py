@@ -207,11 +207,11 @@ class BucketPath(Location):
         self._saw(found)
         return found.size if found else None
 
-    def _get(self, start: int, stop: int) -> Download | None:
+    def _get(self, start: int, stop: int, room: memoryview | None = None) -> Download | None:
         pinned = self.versions.seen.get(self.url) if self.versions else None
         with self._asking("read", _MISSING):
             try:
-                found = self._client().get(self.key, start, stop, pinned or ANY)
+                found = self._client().get(self.key, start, stop, pinned or ANY, room)
             except Refusal as error:
                 if error.status == _CHANGED:
                     raise changed(self) from None
@@ -245,7 +245,7 @@ class BucketPath(Location):
         if size > pages.PAGE_BYTES:
             return super().head(size)
         found = self._start()
-        return found.data[:size] if found else b""
+        return bytes(found.data[:size]) if found else b""
 
     def read(self) -> bytes:
         file = self.pinned()
@@ -254,11 +254,13 @@ class BucketPath(Location):
             raise self.missing()
         size = file.size() or 0
         limits.check(size, limits.METADATA_BYTES, "the size of the metadata", self)
-        self.refuse_pointer(found.data)
-        return found.data + file.read_range(len(found.data), size - len(found.data))
+        start = bytes(found.data)
+        self.refuse_pointer(start)
+        return start + file.read_range(len(start), size - len(start))
 
-    def fetch(self, start: int, stop: int) -> bytes:
-        found = self._get(start, stop)
+    def fetch_range(self, start: int, stop: int, room: memoryview | None = None) -> bytes | memoryview:
+        """Straight from the service, in one request. It may be put in `room`."""
+        found = self._get(start, stop, room)
         if found is None:
             raise self.missing()
         if len(found.data) != stop - start:
@@ -275,7 +277,7 @@ class BucketPath(Location):
             if offset < pages.PAGE_BYTES:
                 file._start()  # which tells the size too
             file.require(offset + len(view))
-            view[:] = answers().pages.read(*file._for_pages(), file.fetch, offset, offset + len(view))
+            view[:] = answers().pages.read(*file._for_pages(), file.fetch_range, offset, offset + len(view))
         else:
             self.fetch_into(offset, view)
 
@@ -289,7 +291,7 @@ class BucketPath(Location):
         if is_remembering() and self.versions is not None:
             version, size = self._for_pages()
             runs = answers().pages.missing(version, size, spans)
-            self.each(lambda run: answers().pages.add(version, run.start, self.fetch(run.start, run.stop)), runs)
+            self.each(lambda run: answers().pages.add(version, run.start, self.fetch_range(run.start, run.stop)), runs)
 
     def prefetch_starts(self, names: Iterable[str]) -> None:
         def start(name: str) -> None:
@@ -303,7 +305,7 @@ class BucketPath(Location):
         end = offset + len(view)
         file = self.pinned()  # so that the parts are of one version
         starts = range(offset, end, _READ_BYTES)
-        parts = overlap.each(lambda at: file.fetch(at, min(at + _READ_BYTES, end)), starts)
+        parts = overlap.each(lambda at: file.fetch_range(at, min(at + _READ_BYTES, end)), starts)
         for at, data in zip(starts, parts, strict=True):
             view[at - offset : at - offset + len(data)] = data
 

@@ -27,7 +27,7 @@ class ObjectInfo(NamedTuple):
 class Download(NamedTuple):
     """The bytes of a range, cut short where the object ends. `size` is the object's, if the service said."""
 
-    data: bytes
+    data: bytes | memoryview
     version: Version
     size: int | None = None
 
@@ -58,7 +58,8 @@ class BucketClient(ABC):
     def head(self, key: str) -> ObjectInfo: ...
 
     @abstractmethod
-    def get(self, key: str, start: int, stop: int, expected: Version) -> Download: ...
+    def get(self, key: str, start: int, stop: int, expected: Version, room: memoryview | None = None) -> Download:
+        """The bytes may be put in `room`, which is large enough, to spare the cost of fresh memory."""
 
     @abstractmethod
     def list(self, prefix: str, deep: bool) -> Listing:

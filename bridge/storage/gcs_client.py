@@ -59,7 +59,7 @@ class GcsClient(BucketClient):
             blob.reload(**_PATIENCE)
         return _info(blob)
 
-    def get(self, key: str, start: int, stop: int, expected: Version) -> Download:
+    def get(self, key: str, start: int, stop: int, expected: Version, room: memoryview | None = None) -> Download:
         blob = self.bucket.blob(key)
         with _refusals():
             data = blob.download_as_bytes(

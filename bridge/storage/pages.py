@@ -10,6 +10,7 @@ LARGEST_READ = 1 << 20
 _LONGEST_STRIDE = 4 << 20
 _NEAR_BYTES = 256 << 10  # a link carries more than this while a request waits for its answer
 _MOST_PAGES = 512
+Fetch = Callable[[int, int], bytes | memoryview]
 
 
 class Pages:
@@ -20,13 +21,13 @@ class Pages:
         self._last_fetch: dict[object, range] = {}
         self._lock = threading.Lock()
 
-    def read(self, version: object, size: int, fetch: Callable[[int, int], bytes], start: int, stop: int) -> bytes:
+    def read(self, version: object, size: int, fetch: Fetch, start: int, stop: int) -> bytes:
         """A range of an object of `size` bytes, which `version` tells from any other."""
         first = start - start % PAGE_BYTES
         found = []
         at = first
         while at < stop:
-            data = self._pages.get((version, at))
+            data: bytes | memoryview | None = self._pages.get((version, at))
             if data is None:
                 end = max(stop + -stop % PAGE_BYTES, at + self._stride(version, at))
                 data = fetch(at, min(end, size))
@@ -50,11 +51,11 @@ class Pages:
                 runs.append(range(at, stop))
         return runs
 
-    def add(self, version: object, start: int, data: bytes) -> None:
+    def add(self, version: object, start: int, data: bytes | memoryview) -> None:
         with self._lock:
             self._last_fetch[version] = range(start, start + len(data))
             for at in range(0, len(data), PAGE_BYTES):
-                self._pages[version, start + at] = data[at : at + PAGE_BYTES]
+                self._pages[version, start + at] = bytes(data[at : at + PAGE_BYTES])
             while len(self._pages) > _MOST_PAGES:
                 del self._pages[next(iter(self._pages))]
 

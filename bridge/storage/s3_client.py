@@ -28,7 +28,7 @@ from bridge.storage.versions import ANY, Version
 
 _ATTEMPTS = 7  # unless AWS_MAX_ATTEMPTS or the profile says otherwise
 _LARGEST_COPY, _COPIED_PART = 5 << 30, 1 << 30
-_BROKEN_BODY = (HTTPClientError, IncompleteReadError, HTTPError)
+_BROKEN_BODY = (HTTPClientError, IncompleteReadError, HTTPError, OSError)
 
 
 @contextmanager
@@ -64,12 +64,17 @@ class S3Client(BucketClient):
         modified = found["LastModified"].timestamp()
         return ObjectInfo(found["ContentLength"], modified, _version(found), metadata.get(WRITE_ID))
 
-    def get(self, key: str, start: int, stop: int, expected: Version) -> Download:
+    def get(self, key: str, start: int, stop: int, expected: Version, room: memoryview | None = None) -> Download:
         attempt = 1
         while True:
             found = self._call("get_object", Key=key, Range=f"bytes={start}-{stop - 1}", **_condition(expected))
             try:
-                data = found["Body"].read()
+                is_range = "ContentRange" in found and found["ContentLength"] <= stop - start
+                data = (
+                    _filled(room[: found["ContentLength"]], found["Body"])
+                    if room and is_range
+                    else found["Body"].read()
+                )
                 break
             except _BROKEN_BODY as error:  # botocore's own retries end when the headers have come
                 if attempt == _ATTEMPTS:
@@ -174,6 +179,16 @@ def _connect() -> Any:
     client = session.create_client("s3", os.environ.get("AWS_REGION") or None, config=config)
     client.meta.events.register_last("before-call.s3", _send_body_at_once)
     return client
+
+
+def _filled(room: memoryview, body: Any) -> memoryview:
+    """From the standard library's response. urllib3's `readinto` copies, which costs a third of a load's time."""
+    with body as response:
+        count = getattr(response, "_original_response", response).readinto(room)
+        if count < len(room):
+            raise IncompleteReadError(actual_bytes=count, expected_bytes=len(room))
+        response.read()  # which gives the connection back
+    return room
 
 
 def _send_body_at_once(params: dict[str, Any], **_: Any) -> None:

@@ -98,12 +98,15 @@ class CountedBucket(BucketClient):
         self._travel(f"HEAD {key}")
         return self._find(key)[1]
 
-    def get(self, key, start, stop, expected):
+    def get(self, key, start, stop, expected, room=None):
         self._travel(f"GET {key} {start}+{stop - start}")
         data, about = self._find(key, expected)
+        part = memoryview(data)[start:stop]
         if self.cost is not None:
-            self.cost.fetched.append(len(data[start:stop]))
-        return Download(data[start:stop], about.version, about.size)
+            self.cost.fetched.append(len(part))
+        if room is not None:
+            room[: len(part)] = part
+        return Download(bytes(part) if room is None else room[: len(part)], about.version, about.size)
 
     def list(self, prefix, deep):
         self._travel(f"LIST {prefix}{'**' if deep else '*'}")

@@ -32,7 +32,7 @@ class MemoryBucket(BucketClient):
     def head(self, key):
         return self._found(key)[0]
 
-    def get(self, key, start, stop, expected):
+    def get(self, key, start, stop, expected, room=None):
         about, data = self._found(key)
         self._require(key, expected)
         return Download(data[start:stop], about.version, about.size)

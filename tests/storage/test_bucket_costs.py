@@ -197,7 +197,7 @@ def test_one_slow_request_does_not_hold_up_the_others(bucket, tmp_path):
 
     def first_waits_for_the_rest(request):
         arrived.append(request)
-        if len(arrived) == 12:
+        if len(arrived) == 8:
             last_has_come.set()
         assert request != arrived[0] or last_has_come.wait(30)
 

@@ -34,7 +34,7 @@ def host_buffers(monkeypatch):
     def forget(nbytes):
         Alive.now -= nbytes
 
-    def pages(nbytes, ordinary=system.ordinary_pages):
+    def pages(nbytes, at_once=False, ordinary=system.ordinary_pages):
         Alive.now += nbytes
         Alive.most = max(Alive.most, Alive.now)
         weakref.finalize(mapped := ordinary(nbytes), forget, nbytes)
