@@ -119,8 +119,7 @@ def _clear_abandoned(folder: LocalPath) -> None:
     for scratch, name in staging.abandoned(folder).items():
         if step_names.parse(name):
             if (folder / name).is_dir():
-                with locks.locked(folder / name):
-                    folder_moves.clear(folder / name, LocalPath(scratch.url))
+                folder_moves.clear(folder / name, LocalPath(scratch.url))
             for format in table.FORMATS:
                 if isinstance(format, SteppedFormat):
                     format.clear_after_kill(folder / name)
