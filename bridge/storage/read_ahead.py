@@ -14,7 +14,7 @@ from contextvars import ContextVar
 from dataclasses import dataclass
 from functools import partial
 from operator import attrgetter
-from typing import TYPE_CHECKING
+from typing import Protocol
 
 from bridge.core.cancellation import stop_if_asked
 from bridge.core.errors import DamagedError
@@ -22,9 +22,7 @@ from bridge.core.sources import ByteRange
 from bridge.storage import overlap, system
 from bridge.storage.allowance import Allowance, in_flight
 from bridge.storage.bucket_client import CONNECTIONS
-
-if TYPE_CHECKING:
-    from bridge.storage.bucket import BucketPath
+from bridge.storage.versions import Versions
 
 _SMALLEST_REQUEST, _LARGEST_REQUEST = 1 << 20, 8 << 20
 _REQUESTS_WANTED = 20  # in flight, where the allowance has room for so many
@@ -33,11 +31,25 @@ _SECONDS_BETWEEN_TRIES = 0.02
 _REQUESTS_APART = 4  # bytes that are wanted further apart than this would hold their request's memory for too long
 
 
+class RemoteFile(Protocol):
+    """An object in a bucket."""
+
+    @property
+    def url(self) -> str: ...
+
+    @property
+    def versions(self) -> Versions | None: ...
+
+    def fetch_range(self, start: int, stop: int, room: memoryview | None) -> bytes | memoryview: ...
+
+    def fetch_into(self, offset: int, view: memoryview) -> None: ...
+
+
 @dataclass(slots=True, eq=False)
 class _Fetch:
     """One request."""
 
-    file: BucketPath
+    file: RemoteFile
     start: int
     stop: int
     turn: int  # how many expected bytes are read before the first of these
@@ -58,7 +70,7 @@ class ReadAhead:
         self._allowed: set[_Fetch] = set()
         self._extra: _Fetch | None = None
 
-    def read_into(self, file: BucketPath, offset: int, view: memoryview) -> None:
+    def read_into(self, file: RemoteFile, offset: int, view: memoryview) -> None:
         fetches = self._by_file.get(_identity(file), [])
         while view:
             number = bisect_right(fetches, offset, key=attrgetter("stop"))
@@ -164,7 +176,7 @@ def request_bytes(allowance: Allowance) -> int:
     return max(_SMALLEST_REQUEST, min(allowance.nbytes // _REQUESTS_WANTED, _LARGEST_REQUEST))
 
 
-def _identity(file: BucketPath) -> tuple[str, int]:
+def _identity(file: RemoteFile) -> tuple[str, int]:
     """One path may be open twice, at two versions."""
     return file.url, id(file.versions)
 
