@@ -67,10 +67,15 @@ def in_forked_children(call: Callable[[], None]) -> None:
         os.register_at_fork(after_in_child=call)
 
 
-def ordinary_pages(nbytes: int) -> mmap.mmap:
-    """NumPy would ask for huge pages. In a virtual machine that returns idle memory, they are often far slower."""
+def ordinary_pages(nbytes: int, at_once: bool = False) -> mmap.mmap:
+    """NumPy would ask for huge pages. In a virtual machine that returns idle memory, they are often far slower.
+
+    Pages that will all be used cost half as much if they are taken `at_once`.
+    """
     try:
-        return mmap.mmap(-1, nbytes, mmap.MAP_PRIVATE) if hasattr(mmap, "MAP_PRIVATE") else mmap.mmap(-1, nbytes)
+        if not hasattr(mmap, "MAP_PRIVATE"):
+            return mmap.mmap(-1, nbytes)
+        return mmap.mmap(-1, nbytes, mmap.MAP_PRIVATE | (getattr(mmap, "MAP_POPULATE", 0) if at_once else 0))
     except OSError as error:
         raise MemoryError from error
 
