@@ -4,14 +4,16 @@ from __future__ import annotations
 
 import os
 import sys
+import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
 from bridge.core.checkpoint import CheckpointRecord
+from bridge.core.errors import BridgeWarning
 from bridge.core.user_warnings import warn
 from bridge.formats.tensorflow import keras_metadata
-from bridge.migration import answers, opaque_calls, plain_weights
+from bridge.migration import answers, loss_scale, opaque_calls, plain_weights
 from bridge.migration.by_dataflow.dataflow_pairs import DataflowPairing
 from bridge.migration.by_name.answered_layers import TracedAnswers
 from bridge.migration.by_name.layers import Settings
@@ -23,7 +25,8 @@ from bridge.migration.rules_draft import Evidence, RulesDraft
 from bridge.migration.trace import stored_graphs
 from bridge.migration.trace.keras_config import file_trace, found_configs
 from bridge.migration.trace.traces import Trace, Traced, trace_record_of
-from bridge.migration.training import slot_evidence
+from bridge.migration.training import state_evidence
+from bridge.migration.training.trainee import Trainee
 from bridge.rules import drafted_names
 from bridge.rules.language import Rules
 from bridge.storage.paths import PathLike
@@ -87,8 +90,14 @@ def suggest(
     drafted_names.refuse_other_names(source, given.source_model)
     drafted_names.refuse_other_names(target, given.target_model)
     settings = (source_settings, target_settings)
-    evidence = Evidence(given, answers.parsed(pairs))
     old, new, remark = _traces(src, source, like, target)
+    trainees = (Trainee(old), Trainee(new)) if old and new and old.step and new.step else None
+    if optimizer:
+        scales = [loss_scale.by_names(source), loss_scale.by_names(target)]
+        for side, trainee in enumerate(trainees or ()):
+            scales[side] = scales[side] or state_evidence.loss_scale_of(trainee)
+        given = loss_scale.added_to(given, source, scales[0], target, scales[1])
+    evidence = Evidence(given, answers.parsed(pairs))
     evidence = replace(evidence, export=opaque_calls.among(source, target, old, new))
     untraced = [state for side, state in ((src, source), (like, target)) if isinstance(side, str | os.PathLike)]
     if old is None or new is None:
@@ -97,23 +106,23 @@ def suggest(
     pairing = DataflowPairing(old, new, () if evidence.export else evidence.answers)
     evidence = replace(evidence, traced_answers=TracedAnswers(pairing.used_answers, pairing.answered_tensors))
 
-    def drafted(with_constants: bool) -> RulesDraft:
-        if evidence.export:
-            return RulesDraft(source, target, settings, evidence, optimizer, ema)
-        traced = pairing.correspondence(source.by_name, target.by_name, with_constants)
-        return RulesDraft(source, target, settings, replace(evidence, traced=traced), optimizer, ema)
+    def drafted(given: Rules, with_constants: bool = True) -> RulesDraft:
+        known = replace(evidence, given=given)
+        if not evidence.export:
+            known = replace(known, traced=pairing.correspondence(source.by_name, target.by_name, with_constants))
+        return RulesDraft(source, target, settings, known, optimizer, ema)
 
-    draft = drafted(with_constants=True)
+    if trainees and optimizer and pairing.can_run:
+        with warnings.catch_warnings(action="ignore", category=BridgeWarning):  # of drafts that are only tried
+            given = state_evidence.with_training_state(given, lambda rules: drafted(rules).rules(), *trainees)
+    draft = drafted(given)
     if not pairing.can_run:
         remark = remark or "paired by structure alone: a trace is abstract, so nothing was run"
         return stored_graphs.advising_a_trace(_noting(draft.rules(), remark), *untraced)
-    if old.step and new.step and draft.rules().undecided:
-        evidence = replace(evidence, given=slot_evidence.with_slots(given, draft.rules(), old, new))
-        draft = drafted(with_constants=True)
     check = forward_check.of_draft(pairing.structure, old, new, draft.rules(), inputs, probes)
     if not check.ok and pairing.has_constants:
         # A constant that mends nothing may be the fault itself, and must not be hidden in a weight.
-        plain = drafted(with_constants=False)
+        plain = drafted(given, with_constants=False)
         plain_check = forward_check.of_draft(pairing.structure, old, new, plain.rules(), inputs, probes)
         if not _is_nearer(check, plain_check, old):
             draft, check = plain, plain_check

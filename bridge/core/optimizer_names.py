@@ -7,6 +7,7 @@ from enum import Enum, auto
 
 # Optax's slots, each of which is a tree like that of the weights.
 TREE_SLOTS = frozenset({"mu", "nu", "nu_max", "trace", "sum_of_squares", "ema", "e_g", "e_x", "acc_grads"})
+ACCUMULATORS = ("accumulated_gradients", "acc_grads")  # Keras's and Optax's gradients since the last update
 _OPTIMIZER_KEYS = frozenset({"opt_state", "optimizer_state", "param_states"})
 USUAL_ROOTS = ("params", "model")
 # Google BERT's slots and Mesh-TF's, which are named by an ending after their weight's name.
@@ -28,9 +29,8 @@ class Follows(Enum):
 
 FOLLOWS = {
     "average": Follows.WEIGHT,
-    **dict.fromkeys(
-        ["m", "mu", "momentum", "trace", "mg", "average_gradient", "acc_grads", "adam_m"], Follows.GRADIENT
-    ),
+    **dict.fromkeys(["m", "mu", "momentum", "trace", "mg", "average_gradient", "adam_m"], Follows.GRADIENT),
+    **dict.fromkeys(ACCUMULATORS, Follows.GRADIENT),
     **dict.fromkeys(
         ["v", "nu", "vhat", "nu_max", "velocity", "rms", "accumulator", "sum_of_squares", "e_g", "adam_v",
          "accum_grad", "accumulated_grad", "accumulated_grads"],

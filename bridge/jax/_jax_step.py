@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
+from functools import cache
 from typing import Any
 
 import jax
@@ -11,14 +12,16 @@ import numpy as np
 from bridge.core.errors import BridgeError
 from bridge.jax import _float32_equations, _private
 from bridge.jax._jaxprs import JaxprLowering
-from bridge.jax._live_trees import holds_keras
-from bridge.jax._pytrees import is_key, present
+from bridge.jax._live_trees import live_tree
+from bridge.jax._pytrees import is_key
 from bridge.migration.trace.operations import Value
 from bridge.migration.trace.program import Engine, Port, Program
-from bridge.migration.trace.train_step import HIGHEST_DRAW, StepResult
+from bridge.migration.trace.train_step import HIGHEST_DRAW, StepResult, held_comparison
 
 # By the names of jax.random's inner functions.
 _HELD_DRAWS = {"_bernoulli": True, "_uniform": HIGHEST_DRAW, "_normal": 0.0}
+_COMPARISONS = ("lt", "le", "gt", "ge")
+_SAME_VALUES = ("convert_element_type", "broadcast_in_dim", "reshape")
 
 
 class JaxStep:
@@ -27,80 +30,114 @@ class JaxStep:
     def __init__(self, tree: Any, train: Callable[[Any], Any]) -> None:
         if not callable(train):
             raise BridgeError(f"train= is a function that takes one step, not a {type(train).__name__}")
-        if holds_keras(tree):
-            raise BridgeError("train= takes a pytree or an NNX model, and not Keras on the JAX backend")
-        state = present(tree, values=False)
-        keys = {
-            at: record.key
-            for at, record in enumerate(state.records)
-            if record and _changes(state.leaves[at], record.name)
-        }
+        self.tree = live_tree(tree)
+        self.state = self.tree.present(values=False)
+        self.train = train
+        self.keys: dict[int, str] = {}  # of the leaves that are traced, by their positions
+        for at, (leaf, record) in enumerate(zip(self.state.leaves, self.state.records, strict=True)):
+            if record and (_is_array(leaf) or (type(leaf) is int and record.name.rpartition("/")[2] == "step")):
+                self.keys[at] = record.key
+        self._changed_numbers: dict[int, str] = {}
+        self.jaxpr = self._traced()
+        if self._changed_numbers:
+            self.keys |= self._changed_numbers
+            self.jaxpr = self._traced()
+        self._lowered = cache(self._lower)
 
-        def flat_step(*arrays: Any) -> list[Any]:
-            given = dict(zip(keys, arrays, strict=True))
-            own = state.structure.unflatten([given.get(at, leaf) for at, leaf in enumerate(state.leaves)])
-            result = train(own)
-            leaves = jax.tree.leaves(_private.with_nnx_models_opened(own if result is None else result))
-            if len(leaves) != len(state.leaves) or any(np.shape(leaves[at]) != given[at].shape for at in keys):
-                raise BridgeError(
-                    "train= must return the new state alone, with the structure of the one that it is given"
-                )
-            return [leaves[at] for at in keys]
+    def compares_below(self) -> bool:
+        return self._lowered(False).compares_below
 
-        shapes = [jax.ShapeDtypeStruct(np.shape(state.leaves[at]), _dtype_of(state.leaves[at])) for at in keys]
-        with jax.default_matmul_precision("highest"):
-            jaxpr = jax.make_jaxpr(flat_step)(*shapes)
-        self.program = Program(Engine("JAX", _float32_equations.put, _private.without_mesh))
-        self.program.weights = {
-            key: self.program.value(like.shape) for key, like in zip(keys.values(), shapes, strict=True)
-        }
-        self.dtypes = {key: like.dtype for key, like in zip(keys.values(), shapes, strict=True)}
-        lowering = _HeldDrawsLowering(self.program)
-        outputs = lowering.inline(jaxpr, list(self.program.weights.values()))
-        self.program.outputs = [Port(key, value) for key, value in zip(keys.values(), outputs, strict=True)]
-        self.program.prune()
-        self.dropout_rates = frozenset(lowering.dropout_rates)
-
-    def run(self, values: Mapping[str, np.ndarray]) -> StepResult:
+    def run(self, values: Mapping[str, np.ndarray], keeps_below: bool) -> StepResult:
+        lowering = self._lowered(keeps_below)
         given = {}
-        for key in self.program.weights:
-            is_narrow_float = self.dtypes[key].name in ("bfloat16", "float16")
-            given[key] = values[key].astype(np.float32 if is_narrow_float else self.dtypes[key], copy=False)
-        results = self.program.run(given, [], keep=())
-        after = {port.label: np.asarray(results[port.value]) for port in self.program.outputs}
-        return StepResult({**values, **after}, self.dropout_rates)
+        for key, like in zip(self.keys.values(), self.jaxpr.in_avals, strict=True):
+            is_narrow_float = like.dtype.name in ("bfloat16", "float16")
+            given[key] = values[key].astype(np.float32 if is_narrow_float else like.dtype, copy=False)
+        results = lowering.program.run(given, [], keep=())
+        after = {port.label: np.asarray(results[port.value]) for port in lowering.program.outputs}
+        return StepResult({**values, **after}, frozenset(lowering.dropout_rates))
+
+    def _traced(self) -> Any:
+        leaves = [self.state.leaves[at] for at in self.keys]
+        with jax.default_matmul_precision("highest"):
+            return jax.make_jaxpr(self._flat_step)(*(jax.ShapeDtypeStruct(np.shape(x), _dtype_of(x)) for x in leaves))
+
+    def _flat_step(self, *arrays: Any) -> list[Any]:
+        """Python's numbers are settings, unless the step changes them, as it does a new DynamicScale's."""
+        before = list(self.state.leaves)
+        for at, array in zip(self.keys, arrays, strict=True):
+            before[at] = array
+        with self.tree.holding(self.state.structure.unflatten(before)) as own:
+            result = self.train(own)
+            after = live_tree(own if result is None else result).present(values=False).leaves
+        if len(after) != len(before) or any(np.shape(after[at]) != before[at].shape for at in self.keys):
+            raise BridgeError("train= must return the new state alone, with the structure of the one that it is given")
+        for at, record in enumerate(self.state.records):
+            if record and type(before[at]) in (int, float) and after[at] is not before[at]:
+                self._changed_numbers[at] = record.key
+        return [after[at] for at in self.keys]
+
+    def _lower(self, keeps_below: bool) -> _HeldDrawsLowering:
+        program = Program(Engine("JAX", _float32_equations.put, _private.without_mesh))
+        for key, like in zip(self.keys.values(), self.jaxpr.in_avals, strict=True):
+            program.weights[key] = program.value(like.shape)
+        lowering = _HeldDrawsLowering(program, keeps_below)
+        outputs = lowering.inline(self.jaxpr, list(program.weights.values()))
+        program.outputs = [Port(key, value) for key, value in zip(self.keys.values(), outputs, strict=True)]
+        program.prune()
+        return lowering
 
 
 class _HeldDrawsLowering(JaxprLowering):
     """A lowering in which dropout keeps everything, and noise is zero."""
 
-    def __init__(self, program: Program) -> None:
+    def __init__(self, program: Program, keeps_below: bool) -> None:
         super().__init__(program)
+        self.keeps_below = keeps_below
+        self.compares_below = False
         self.dropout_rates: set[float] = set()
+        self._draws: set[Value] = set()
 
     def _equation(self, equation: Any, inputs: list[Value]) -> Sequence[Value]:
-        name = equation.params.get("name") if equation.primitive.name in ("jit", "pjit") else None
-        if name not in _HELD_DRAWS:
-            return super()._equation(equation, inputs)
+        primitive = equation.primitive.name
+        if primitive in ("jit", "pjit") and equation.params.get("name") in _HELD_DRAWS:
+            return [self._draw(equation, inputs)]
+        is_draw = [value in self._draws for value in inputs]
+        if primitive in _COMPARISONS and any(is_draw) and inputs[is_draw[0]] in self.program.scalars:
+            is_below = (primitive in ("lt", "le")) == is_draw[0]
+            answer, rate = held_comparison(is_below, self.program.scalars[inputs[is_draw[0]]], self.keeps_below)
+            self.compares_below |= is_below
+            self.dropout_rates |= {rate} - {0}
+            return [self._full(equation, answer)]
+        outputs = super()._equation(equation, inputs)
+        if primitive in _SAME_VALUES and is_draw[0]:
+            self._draws.update(outputs)
+        return outputs
+
+    def _draw(self, equation: Any, inputs: list[Value]) -> Value:
+        name = equation.params["name"]
         held = _HELD_DRAWS[name]
         numbers = [self.program.scalars[value] for value in inputs[1:] if value in self.program.scalars]
         if name == "_bernoulli" and numbers and numbers[0] < 1:
             self.dropout_rates.add(round(1 - numbers[0], 4))
         if name == "_uniform" and len(numbers) == 2:
             held = numbers[0] + held * (numbers[1] - numbers[0])
+        draw = self._full(equation, held)
+        if name == "_uniform" and numbers == [0, 1]:
+            self._draws.add(draw)
+        return draw
+
+    def _full(self, equation: Any, number: float) -> Value:
         like = equation.outvars[0].aval
-        array = np.full(like.shape, held, bool if name == "_bernoulli" else np.result_type(np.float32, like.dtype))
-        return [self.program.constant(_float32_equations.put(array))]
+        dtype = bool if like.dtype == bool else np.result_type(np.float32, like.dtype)
+        return self.program.constant(_float32_equations.put(np.full(like.shape, number, dtype)))
 
 
-def _changes(leaf: Any, name: str) -> bool:
-    """Python's numbers are settings, except for the step of a new TrainState."""
+def _is_array(leaf: Any) -> bool:
     if isinstance(leaf, np.ndarray | np.generic):
         return leaf.dtype.kind not in "OSUT"
-    if isinstance(leaf, jax.Array):
-        return not is_key(leaf)
-    return type(leaf) is int and name.rpartition("/")[2] == "step"
+    return isinstance(leaf, jax.Array) and not is_key(leaf)
 
 
 def _dtype_of(leaf: Any) -> Any:
-    return jax.dtypes.canonicalize_dtype(getattr(leaf, "dtype", int))
+    return jax.dtypes.canonicalize_dtype(getattr(leaf, "dtype", type(leaf)))

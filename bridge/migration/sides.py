@@ -34,6 +34,13 @@ def parent(name: str) -> str:
     return name.removesuffix("/value").rpartition("/")[0]
 
 
+def is_random(tensor: TensorRecord) -> bool:
+    """Whether it is the state of a random generator."""
+    if tensor.kind is Kind.PRNG_KEY or _RANDOM.search(tensor.name):
+        return True
+    return tensor.source.dtype == "uint32" and tensor.shape in ((2,), (4,)) and bool(_RAW_KEY.search(tensor.name))
+
+
 class Side:
     """The source or the target of a draft, with its tensors sorted by what they are for.
 
@@ -54,6 +61,7 @@ class Side:
         self.known_settings = settings
         self.covered = covered
         wrapper = loss_scale.wrapper_state(checkpoint)
+        self.may_skip_steps = loss_scale.by_names(checkpoint) is not None
         self.belief = convention_table.belief(checkpoint)
         slots = slot_trees.find(checkpoint, declared, _CHAINED_SLOTS)
         self.slots = {
@@ -62,15 +70,13 @@ class Side:
         self.weights: list[TensorRecord] = []
         self.counters: list[TensorRecord] = []
         self.settings: list[TensorRecord] = []  # an optimizer's scalars
-        self.incidental: list[
-            TensorRecord
-        ] = []  # metrics, options, loss scaling and random state, which do not carry over
+        self.incidental: list[TensorRecord] = []  # metrics, options and random state, which do not carry over
         self.unlinked: list[TensorRecord] = []  # slots whose weight cannot be told
         for tensor in checkpoint.tensors:
             if tensor.name in known:
                 self.weights.append(tensor)
             elif tensor in wrapper:
-                self.incidental.append(tensor)
+                self.incidental += [] if tensor.name in covered else [tensor]
             elif tensor not in self.slots and not tensor.is_for(Purpose.BOOKKEEPING):
                 group = self._group_of(tensor)
                 if group is self.weights or tensor.name not in covered:
@@ -87,9 +93,7 @@ class Side:
 
     def _group_of(self, tensor: TensorRecord) -> list[TensorRecord]:
         name = tensor.name
-        if tensor.is_for(Purpose.METRIC) or tensor.kind is Kind.PRNG_KEY or _RANDOM.search(name):
-            return self.incidental
-        if tensor.source.dtype == "uint32" and tensor.shape in ((2,), (4,)) and _RAW_KEY.search(name):
+        if tensor.is_for(Purpose.METRIC) or is_random(tensor):
             return self.incidental
         if not tensor.shape and leaf(name) in _COUNTERS and dtypes.integer_range(tensor.source.dtype):
             counts_samples = leaf(name) == "count" and "variance".join(name.rsplit("count", 1)) in self.checkpoint

@@ -11,7 +11,7 @@ import tensorflow as tf
 
 from bridge.core.errors import BridgeError
 from bridge.migration.trace.operations import Value
-from bridge.migration.trace.train_step import HIGHEST_DRAW, StepResult
+from bridge.migration.trace.train_step import HIGHEST_DRAW, StepResult, held_comparison
 from bridge.tf import _float32_nodes
 from bridge.tf._call_inputs import gathered
 from bridge.tf._captures import handles_of, local, parts_of
@@ -22,6 +22,7 @@ from bridge.tf._trackables import PresentedRoot
 
 _UNIFORM = ("RandomUniform", "StatelessRandomUniform", "StatelessRandomUniformV2", "StatefulUniform")
 _NORMAL = ("RandomStandardNormal", "StatelessRandomNormal", "StatelessRandomNormalV2", "StatefulStandardNormalV2")
+_BELOW = ("Less", "LessEqual")
 _ALL_REDUCES = ("CollectiveReduceV2", "NcclAllReduce")
 _READS_OF_TABLES = ("LookupTableFindV2", "LookupTableSizeV2")
 
@@ -36,7 +37,12 @@ class TfStep:
         for nodes in (self.graph_def.node, *(body.node_def for body in self.graph_def.library.function)):
             _sum_replicas_locally(nodes)
 
-    def run(self, values: Mapping[str, np.ndarray]) -> StepResult:
+    def compares_below(self) -> bool:
+        bodies = (self.graph_def.node, *(body.node_def for body in self.graph_def.library.function))
+        operations = {node.op for nodes in bodies for node in nodes}
+        return not operations.isdisjoint(_UNIFORM) and not operations.isdisjoint(_BELOW)
+
+    def run(self, values: Mapping[str, np.ndarray], keeps_below: bool) -> StepResult:
         with _float32_nodes.without_tensor_float_32():
             copies = _VariableCopies(self.function)
             variables = PresentedRoot(self.root, False).variables
@@ -46,7 +52,7 @@ class TfStep:
             for variable in self.function.variables:  # those outside the root, such as a metric's
                 if not copies.has(variable):
                     copies.add(variable, gathered(tf.convert_to_tensor(variable)))
-            interpreter = _StepInterpreter(self.graph_def, copies.handles())
+            interpreter = _StepInterpreter(self.graph_def, copies.handles(), keeps_below)
             feeds: dict[TensorName, Operand] = {}
             for tensor, held in zip(self.function.inputs, self.function.captured_inputs, strict=True):
                 feeds[TensorName.parse(tensor.name)] = interpreter.values.constant(copies.stand_in(held))
@@ -119,10 +125,11 @@ class _VariableCopies:
 class _StepInterpreter(GraphLowering):
     """Runs a graph with its assignments, and records nothing. Only the `writable` resources are ever changed."""
 
-    def __init__(self, graph_def: Any, writable: set[int]) -> None:
+    def __init__(self, graph_def: Any, writable: set[int], keeps_below: bool) -> None:
         super().__init__(GraphValues(can_run=True), graph_def)
         self._special["AssignVariableOp"] = self._plain
         self.writable = writable
+        self.keeps_below = keeps_below
         self.dropout_rates: set[float] = set()
         self._draws: set[Value] = set()
 
@@ -140,10 +147,12 @@ class _StepInterpreter(GraphLowering):
         results = list(node.run(*tensors))
         if node.op in _UNIFORM or node.op in _NORMAL:
             results = [tf.zeros_like(results[0]) + (HIGHEST_DRAW if node.op in _UNIFORM else 0)]
-        outputs = [self.values.known(result) for result in results]
         takes_a_draw = bool(operands) and operands[0] in self._draws
-        if takes_a_draw and node.op in ("GreaterEqual", "Greater") and not tensors[1].shape.rank:
-            self.dropout_rates.add(round(float(tensors[1]), 4))
+        if takes_a_draw and node.op in ("GreaterEqual", "Greater", *_BELOW) and not tensors[1].shape.rank:
+            answer, rate = held_comparison(node.op in _BELOW, float(tensors[1]), self.keeps_below)
+            results = [tf.fill(results[0].shape, answer)]
+            self.dropout_rates |= {rate} - {0}
+        outputs = [self.values.known(result) for result in results]
         # TF stretches a draw to its range, even where that is 0 to 1.
         if node.op in _UNIFORM or (takes_a_draw and np.array_equal(results[0], tensors[0])):
             self._draws.update(outputs)

@@ -1,7 +1,5 @@
 """`train=`: right ports pass, and each mistake in training is caught and named."""
 
-from typing import Any, NamedTuple
-
 import equinox as eqx
 import flax.linen as nn
 import haiku as hk
@@ -15,7 +13,7 @@ from flax.training.train_state import TrainState
 from tensorflow.experimental import dtensor
 
 import bridge
-from tests.frameworks import jax, tf, tf_write
+from tests.frameworks import jax, tf
 
 RANDOM = np.random.default_rng(0)
 X, Y = RANDOM.normal(size=(8, 4)).astype("f4"), RANDOM.normal(size=(8, 3)).astype("f4")
@@ -299,66 +297,3 @@ def test_a_step_that_cannot_be_compared_says_why():
     assert next(batches) == 0
     with pytest.raises(bridge.BridgeError, match="the new state alone"):
         bridge.jax.trace({"w": X}, X, call=lambda tree, x: x * tree["w"], train=lambda tree: (tree, 0.0))
-
-
-class Smoothed(NamedTuple):
-    recent: Any
-    energy: Any
-
-
-def own_optimizer(rate):
-    """RMSprop with momentum, under names that no table has."""
-
-    def update(gradients, state, params=None):
-        energy = jax.tree.map(lambda old, g: 0.9 * old + 0.1 * g**2, state.energy, gradients)
-        recent = jax.tree.map(
-            lambda old, g, e: 0.5 * old - rate * g / (e + 1e-7) ** 0.5, state.recent, gradients, energy
-        )
-        return recent, Smoothed(recent, energy)
-
-    return optax.GradientTransformation(lambda p: Smoothed(*[optax.tree_utils.tree_zeros_like(p)] * 2), update)
-
-
-def adafactor(rate):
-    scaling = optax.scale_by_factored_rms(min_dim_size_to_factor=2)
-    by_size = optax.scale_by_param_block_rms(1e-3)
-    return optax.chain(scaling, optax.clip_by_block_rms(1.0), optax.scale(-rate), by_size)
-
-
-@pytest.mark.parametrize("library", [keras, tf_keras], ids=["keras3", "tf-keras"])
-@pytest.mark.parametrize(
-    "make, tx",
-    [
-        (lambda o: o.RMSprop(0.01, momentum=0.5), own_optimizer(0.01)),
-        (lambda o: o.Adafactor(0.01, relative_step=False), adafactor(0.01)),
-    ],
-    ids=["own", "adafactor"],
-)
-def test_slots_in_no_table_pair_by_evidence_across_transposed_kernels(library, make, tx, tmp_path):
-    model = library.Sequential([library.Input((4,)), library.layers.Dense(4, "tanh"), library.layers.Dense(3)])
-    model.compile(make(library.optimizers), "mse")
-    for _ in range(3):
-        model.train_on_batch(X, Y)
-    root, batch = {"model": model, "optimizer": model.optimizer}, (tf.constant(X), tf.constant(Y))
-    old = bridge.tf.trace(root, X, call=model, train=lambda: model.train_step(batch))
-
-    def apply(layers, x):
-        return jax.numpy.tanh(x @ layers["p"]["w"].T + layers["p"]["b"]) @ layers["q"]["w"].T + layers["q"]["b"]
-
-    params = {name: {"w": np.ones((n, 4), "f4"), "b": np.ones(n, "f4")} for name, n in (("p", 4), ("q", 3))}
-    rules = bridge.suggest(old, like=tree_trace(params, apply, tx), probes=False)
-    assert rules.check.training.ok and not rules.undecided, f"{rules}\n{rules.check}"
-    rules.save(tmp_path / "rules.toml")
-    like = {"params": params, "opt_state": tx.init(params)}
-    state = bridge.jax.load(tf_write(tmp_path / "c", **root), like=like, rules=tmp_path / "rules.toml")
-    params, opt_state = state["params"], state["opt_state"]
-    for _ in range(10):
-        model.train_on_batch(X, Y)
-        updates, opt_state = tx.update(jax.grad(lambda p: mse(apply(p, X)))(params), opt_state, params)
-        params = optax.apply_updates(params, updates)
-    np.testing.assert_allclose(apply(params, X), model(X), atol=1e-4)
-    bridge.jax.save(tmp_path / "jax", state)
-    bridge.tf.restore(tmp_path / "jax", root, rules=rules.inverse())
-    for _ in range(10):
-        model.train_on_batch(X, Y)
-    np.testing.assert_allclose(apply(params, X), model(X), atol=1e-4)

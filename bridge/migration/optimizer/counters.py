@@ -8,6 +8,7 @@ from collections.abc import Collection, Sequence
 from itertools import chain
 from typing import Any
 
+from bridge.core.optimizer_names import ACCUMULATORS
 from bridge.core.tensor import Purpose, TensorRecord
 from bridge.migration.conventions.forms import State
 from bridge.migration.correspondence import Correspondence
@@ -25,8 +26,7 @@ Tensors = Sequence[TensorRecord]
 _POWERS = ("beta1_power", "beta2_power")
 _ANY_POWER = re.compile(r"beta[12]_power(_\d+)?")
 _CHAINED_COUNTERS = ("count", "step")
-_LOOP_COUNTERS = ("step", "global_step")
-_ACCUMULATORS = ("accumulated_gradients", "acc_grads")
+LOOP_COUNTERS = ("step", "global_step")
 _BRANCH = re.compile(r".*/inner_states/[^/]+/")
 
 
@@ -53,11 +53,11 @@ def draft(source: Side, target: Side, partners: Partners, needed: Collection[str
 
 def link_step_alone(source: Side, target: Side, found: Correspondence) -> None:
     """Where no slots cross, the step still does. It stays out of an optimizer whose slots start afresh."""
-    ours = [t for t in source.counters if is_optimizer_state(t) or leaf(t.name) in _LOOP_COUNTERS]
-    ours = [tensor for tensor in ours if leaf(tensor.name) in _LOOP_COUNTERS] or ours
-    theirs = [t for t in target.counters if leaf(t.name) in _LOOP_COUNTERS or is_optimizer_state(t)]
+    ours = [t for t in source.counters if is_optimizer_state(t) or leaf(t.name) in LOOP_COUNTERS]
+    ours = [tensor for tensor in ours if leaf(tensor.name) in LOOP_COUNTERS] or ours
+    theirs = [t for t in target.counters if leaf(t.name) in LOOP_COUNTERS or is_optimizer_state(t)]
     if target.optimizer_trees:
-        theirs = [tensor for tensor in theirs if leaf(tensor.name) in _LOOP_COUNTERS]
+        theirs = [tensor for tensor in theirs if leaf(tensor.name) in LOOP_COUNTERS]
     namesakes = {tensor.name for tensor in ours} & {tensor.name for tensor in theirs}
     if len(ours) == 1 or (not namesakes and len(set(map(value_of, ours))) == 1):
         _link(ours, theirs, found)
@@ -80,18 +80,27 @@ def _link_steps(
     if len(ours) > 1 and len(theirs) > 1 and len(groups) > 1:
         _link_by_nearness(ours, theirs, groups, found)
     else:
-        _link(ours, [t for t in free_theirs if t in theirs or leaf(t.name) in _LOOP_COUNTERS], found)
+        theirs = [t for t in free_theirs if t in theirs or leaf(t.name) in LOOP_COUNTERS]
+        if source.may_skip_steps or target.may_skip_steps:
+            _link(ours, theirs, found, {"recount": {"from": list(map(_unit, ours)), "to": list(map(_unit, theirs))}})
+        else:
+            _link(ours, theirs, found)
+
+
+def _unit(count: TensorRecord) -> str:
+    """A loop also counts the batches that its optimizer skips."""
+    return "calls" if leaf(count.name) in LOOP_COUNTERS else "batches"
 
 
 def _ask_of_accumulation(source: Side, target: Side, found: Correspondence) -> set[TensorRecord]:
     """Keras counts batches, and Optax's MultiSteps counts updates. Returns the tensors that the question is about."""
-    ours = {tree.slot for tree in source.trees}.intersection(_ACCUMULATORS)
-    theirs = {tree.slot for tree in target.trees}.intersection(_ACCUMULATORS)
+    ours = {tree.slot for tree in source.trees}.intersection(ACCUMULATORS)
+    theirs = {tree.slot for tree in target.trees}.intersection(ACCUMULATORS)
     if ours == theirs:
         return set()
     why = (
-        "with gradient accumulation, one side counts batches and the other updates. Draft with rules= that leave the "
-        "counts alone, as source_only and target_only, and set them after loading"
+        "with gradient accumulation, one side counts batches and the other updates. Give both sides accumulation, "
+        "and both traces train=. Or draft with rules= that have a recount for the counts"
     )
     candidates = tuple(tensor.name for tensor in target.counters)
     found.undecided += [Undecided(tensor.name, why, candidates) for tensor in source.counters]
@@ -102,17 +111,19 @@ def _number(tensor: TensorRecord) -> float | None:
     return value_of(tensor) if "int" in tensor.source.dtype or "float" in tensor.source.dtype else None
 
 
-def _link(sources: Tensors, targets: Tensors, found: Correspondence, *steps: dict[str, Any]) -> None:
+def _link(sources: Tensors, targets: Tensors, found: Correspondence, step: dict[str, Any] | None = None) -> None:
     if not sources or not targets:
         return
-    if len(sources) > 1 and not any("count_from_powers" in step for step in steps):
-        steps = ({"same": True}, *steps)
+    (name,) = step or [""]
+    steps = [step] if step else []
+    if len(sources) > 1 and name not in ("count_from_powers", "recount"):
+        steps.insert(0, {"same": True})
     have, want = sources[0].source.dtype, targets[0].source.dtype
     is_float_count = any(leaf(t.name) == "iterations" and "float" in t.source.dtype for t in (*sources, *targets))
-    if is_float_count and have != want and not any("powers" in name for step in steps for name in step):
-        steps = (*steps, {"cast": {"from": have, "to": want}})
-    if len(targets) > 1 and not any("powers_from_count" in step for step in steps):
-        steps = (*steps, {"copy": True})
+    if is_float_count and have != want and not step:
+        steps.append({"cast": {"from": have, "to": want}})
+    if len(targets) > 1 and name not in ("powers_from_count", "recount"):
+        steps.append({"copy": True})
     ours, theirs = [tensor.name for tensor in sources], [tensor.name for tensor in targets]
     fields = {"from": list(map(literal, ours)), "to": list(map(literal, theirs)), "steps": steps}
     found.settle(ours, theirs, RuleRecord.parse(fields))

@@ -7,7 +7,7 @@ from collections import Counter, defaultdict
 from collections.abc import Collection, Mapping, Sequence
 from typing import NamedTuple
 
-from bridge.core.optimizer_names import TREE_SLOTS
+from bridge.core.optimizer_names import ACCUMULATORS, TREE_SLOTS
 from bridge.core.user_warnings import warn
 from bridge.formats.tensorflow.tf_keys import tf_keys_of
 from bridge.migration.conventions.convention_table import CONVENTIONS
@@ -117,9 +117,11 @@ def convention_of(tree: SlotTree) -> Convention:
     return next(by_name, None) or next(c for c in _WITH_OPTIMIZERS if c.is_chained == is_chained)
 
 
-def _states(side: Side) -> list[State]:
+def _states(side: Side, apart: Collection[str] = ()) -> list[State]:
     groups: dict[tuple[str, frozenset[str]], list[SlotTree]] = defaultdict(list)
     for tree in side.optimizer_trees:
+        if tree.prefix in apart:
+            continue
         groups["" if convention_of(tree).is_chained else tree.owner, frozenset(side.trees[tree])].append(tree)
     keys = tf_keys_of(side.checkpoint)
     states = []
@@ -130,6 +132,10 @@ def _states(side: Side) -> list[State]:
         label = re.sub(r"_\d+$", "", scope).lower() or settings.get("optimizer", "")
         states.append(State(side.checkpoint, trees, weights, label, settings))
     return states
+
+
+def _is_accumulator(prefix: str) -> bool:
+    return prefix.rpartition("/")[2] in ACCUMULATORS
 
 
 def _readings(state: State) -> list[_RecognisedUpdate]:
@@ -150,7 +156,9 @@ class OptimizerDrafter:
         self.moves: list[_SlotMove] = []
 
     def draft(self) -> None:
-        ours, theirs = _states(self.source), _states(self.target)
+        accumulators = [move for move in self.given if _is_accumulator(move.source) or _is_accumulator(move.target)]
+        ours = _states(self.source, apart=[move.source for move in accumulators])
+        theirs = _states(self.target, apart=[move.target for move in accumulators])
         partners = []
         for state in ours:
             reached = {name for weight in state.weights for name in self.found.sent.get(weight, ())}

@@ -22,4 +22,15 @@ class StepResult(NamedTuple):
 class TrainStep(Protocol):
     """What `train=` gave. It runs on one device, in float32, and on copies."""
 
-    def run(self, values: Mapping[str, np.ndarray]) -> StepResult: ...
+    def run(self, values: Mapping[str, np.ndarray], keeps_below: bool) -> StepResult:
+        """With `keeps_below`, `draw < p` is true, as a dropout that is written that way needs."""
+
+    def compares_below(self) -> bool:
+        """Whether it may have a `draw < p`."""
+
+
+def held_comparison(is_below: bool, threshold: float, keeps_below: bool) -> tuple[bool, float]:
+    """The result of comparing a held draw with a threshold, and the rate of that dropout."""
+    if is_below and keeps_below:
+        return True, round(1 - threshold, 4)
+    return not is_below, round(threshold, 4)

@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
 
 from bridge.core.errors import MismatchError, RuleError, counted, table
 from bridge.migration.trace.traces import Traced
-from bridge.migration.training.state_parts import StateParts
-from bridge.migration.training.step_errors import StepErrors, changes, size
+from bridge.migration.training.cycles import cycle_of
+from bridge.migration.training.step_errors import StepErrors, changes
 from bridge.migration.training.step_faults import Fault, FaultFinder, side_names
-from bridge.migration.training.twin_runs import Arrays, Trainee, TwinRuns, TwinStep
+from bridge.migration.training.step_sizes import size
+from bridge.migration.training.trainee import Arrays, Trainee, changed
+from bridge.migration.training.twin_runs import TwinRuns, TwinStep
 from bridge.rules.application import applied
 from bridge.rules.language import Rules
 
@@ -34,7 +37,7 @@ def compared(source: Traced, target: Traced, rules: Rules) -> TrainingOutcome:
     try:
         return _Comparison(TwinRuns(Trainee(source), Trainee(target), rules)).outcome()
     except (MismatchError, RuleError) as error:
-        return TrainingOutcome(False, np.inf, None, f"training could not be compared: {error}")
+        return _not_compared(str(error))
 
 
 class _Comparison:
@@ -42,38 +45,53 @@ class _Comparison:
 
     def __init__(self, runs: TwinRuns) -> None:
         self.runs = runs
-        self.ours = StateParts(runs.source.state)
-        self.theirs = StateParts(runs.target.state)
+        self.ours = runs.source.parts
         self.largest_error = 0.0
         self.has_trained = False
+        self.cycle_length = 0  # until a step leaves the weights as they are
+        self.compared: set[str] = set()
 
     def outcome(self) -> TrainingOutcome:
-        state = (self.runs.source.start, self.runs.target.start)
+        state = self.runs.source.start
         for number in range(1, _STEPS + 1):
-            step = self.runs.step(*state)
-            if broken := self._not_finite(step):
-                return TrainingOutcome(False, np.inf, None, f"training could not be compared: {broken} is not finite")
-            if failure := self._judged(state, step, f"at step {number}"):
-                return failure
-            state = (step.source_after, step.target_after)
+            for before, step in self._up_to_an_update(state):
+                if broken := _not_finite(step):
+                    return _not_compared(f"{broken} is not finite")
+                if failure := self._judged(before, step, f"at step {number}"):
+                    return failure
+                state = step.source_after
         if not self.has_trained:
-            sides = " or ".join(side_names(self.runs))
-            return TrainingOutcome(False, np.inf, None, f"training could not be compared: no weight changes in {sides}")
-        state = (self._with_larger_kernels(state[0]), state[1])
-        larger = self.runs.step(*state)
-        if not self._not_finite(larger) and (
-            failure := self._judged(state, larger, f"with kernels {_LARGER} times as large")
-        ):
-            return failure
-        summary = f"{counted(_STEPS, 'training step')} agree; {counted(len(step.before), 'tensor')} compared"
+            return _not_compared(f"no weight changes in {' or '.join(side_names(self.runs))}")
+        for before, step in self._up_to_an_update(self._with_larger_kernels(state)):
+            if _not_finite(step):
+                break
+            if failure := self._judged(before, step, f"with kernels {_LARGER} times as large"):
+                return failure
+        summary = f"{counted(_STEPS, 'training step')} agree; {counted(len(self.compared), 'tensor')} compared"
         return TrainingOutcome(True, self.largest_error, None, summary)
 
-    def _judged(self, state: tuple[Arrays, Arrays], step: TwinStep, when: str) -> TrainingOutcome | None:
-        errors = StepErrors(step, self.runs.step(self._nudged(state[0]), state[1]), self.theirs)
-        weights = [name for name in self.theirs.weights if name in step.before]
+    def _up_to_an_update(self, state: Arrays) -> Iterator[tuple[Arrays, TwinStep]]:
+        """One step. If that only accumulates, also the one that ends its cycle. Each comes with its state before."""
+        step = self.runs.step(state)
+        yield state, step
+        if changed(state, step.source_after, self.ours.weights):
+            return
+        self.cycle_length = self.cycle_length or cycle_of(self.runs.source).length
+        state = step.source_after
+        for _ in range(self.cycle_length - 1):
+            after = self.runs.source.stepped(state)
+            if changed(state, after, self.ours.weights):
+                yield state, self.runs.step(state)
+                return
+            state = after
+
+    def _judged(self, state: Arrays, step: TwinStep, when: str) -> TrainingOutcome | None:
+        errors = StepErrors(step, self.runs.step(self._nudged(state)), self.runs.target.parts)
+        weights = [name for name in errors.parts.weights if name in step.before]
+        self.compared.update(step.before)
         self.has_trained |= any(changes(step, name)[0].any() for name in weights)
         self.largest_error = max([self.largest_error, *map(errors.error, weights)])
-        fault = FaultFinder(self.runs, state, errors, self.ours).fault()
+        fault = FaultFinder(self.runs, state, errors).fault()
         return None if fault is None else self._failure(fault, step, when)
 
     def _failure(self, fault: Fault, step: TwinStep, when: str) -> TrainingOutcome:
@@ -85,10 +103,6 @@ class _Comparison:
         text = f"training differs {when}, and the fault is in {fault.part}:{table(rows)}"
         return TrainingOutcome(False, error, (origin, fault.tensor), text)
 
-    def _not_finite(self, step: TwinStep) -> str:
-        """Where the old model itself has no answer, there is nothing to compare with."""
-        return next((name for name, array in step.ours.items() if not np.isfinite(array).all()), "")
-
     def _nudged(self, values: Arrays) -> Arrays:
         random = np.random.default_rng(0)
         nudged = dict(values)
@@ -99,3 +113,12 @@ class _Comparison:
 
     def _with_larger_kernels(self, values: Arrays) -> Arrays:
         return values | {name: values[name] * _LARGER for name in self.ours.weights if values[name].ndim > 1}
+
+
+def _not_finite(step: TwinStep) -> str:
+    """Where the old model itself has no answer, there is nothing to compare with."""
+    return next((name for name, array in step.ours.items() if not np.isfinite(array).all()), "")
+
+
+def _not_compared(why: str) -> TrainingOutcome:
+    return TrainingOutcome(False, np.inf, None, f"training could not be compared: {why}")

@@ -9,6 +9,7 @@ import numpy as np
 
 from bridge.core.optimizer_names import Follows
 from bridge.migration.training.state_parts import StateParts
+from bridge.migration.training.step_sizes import size
 from bridge.migration.training.twin_runs import TwinStep
 
 TOLERANCE = 2e-4  # of a tensor's change. Right optimizers agree to about 3e-5
@@ -16,19 +17,6 @@ _ROUNDING = float(np.finfo(np.float32).eps)
 _TIMES_THE_NOISE = 8
 _NEGLIGIBLE = 1e-5  # of the largest gradient. Below it, one is zero but for rounding
 _USUAL_EPSILON = 1.2e-7  # Keras adds its 1e-7 before bias correction, and Optax after
-
-
-def size(array: np.ndarray) -> float:
-    """The root of the mean square."""
-    return float(np.sqrt(np.mean(np.square(np.abs(array), dtype=np.float64)))) if array.size else 0.0
-
-
-def multiple_of(basis: np.ndarray, array: np.ndarray, misfit: float) -> float:
-    """The multiple of `basis` that an array is, but for this share of it. Zero if it is none."""
-    if not basis.any():
-        return 0.0
-    factor = float(np.vdot(basis, array).real / np.vdot(basis, basis).real)
-    return factor if size(array - factor * basis) < misfit * size(array) else 0.0
 
 
 def changes(step: TwinStep, name: str) -> tuple[np.ndarray, np.ndarray]:

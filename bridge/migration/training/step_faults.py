@@ -8,9 +8,11 @@ from typing import NamedTuple
 import numpy as np
 
 from bridge.core.optimizer_names import Follows
-from bridge.migration.training.state_parts import StateParts
-from bridge.migration.training.step_errors import StepErrors, changes, multiple_of, size
-from bridge.migration.training.twin_runs import Arrays, TwinRuns, TwinStep
+from bridge.migration.training.cycles import cycle_of
+from bridge.migration.training.step_errors import StepErrors, changes
+from bridge.migration.training.step_sizes import multiple_of, size
+from bridge.migration.training.trainee import Arrays
+from bridge.migration.training.twin_runs import TwinRuns, TwinStep
 
 GRADIENTS, OPTIMIZER, STATISTICS = "the gradients", "the optimizer", "the statistics"
 _SLOT_TITLES = {
@@ -31,25 +33,25 @@ class Fault(NamedTuple):
 class FaultFinder:
     """The search for the fault in one step, which started from `start`."""
 
-    def __init__(self, runs: TwinRuns, start: tuple[Arrays, Arrays], errors: StepErrors, ours: StateParts) -> None:
+    def __init__(self, runs: TwinRuns, start: Arrays, errors: StepErrors) -> None:
         self.runs = runs
         self.start = start
         self.errors = errors
         self.step = errors.step
         self.parts = errors.parts
-        self.source_parts = ours
         self.sides = side_names(runs)
         self._shifted_steps: dict[Follows, TwinStep] = {}
 
     def fault(self) -> Fault | None:
         """Causes come before their effects: a gradient reaches its slots, and those its weight."""
-        slots = self.errors.differing([*self.parts.slots, *self.parts.other_slots])
+        slots = self.errors.differing(self.parts.all_slots)
         slots.sort(key=lambda name: self._follows(name) is not Follows.GRADIENT)
         averages = [name for name in slots if self._follows(name) is Follows.WEIGHT]
         moments = [name for name in slots if name not in averages]
         weights = self.errors.differing(self.parts.weights)
         return (
-            self._of_dropout()
+            self._of_cycle([*weights, *slots])
+            or self._of_dropout()
             or self._of_frozen(weights)
             or self._of_decay(moments, OPTIMIZER)
             or self._of_moments(moments)
@@ -65,12 +67,25 @@ class FaultFinder:
     def _in_each(self, ours: object, theirs: object) -> str:
         return f"{ours} in {self.sides[0]} and {theirs} in {self.sides[1]}"
 
+    def _of_cycle(self, differing: Sequence[str]) -> Fault | None:
+        """Where one side's weights stay as they are, it may be accumulating."""
+        if not differing or not any(self._is_resting(side) for side in (0, 1)):
+            return None
+        ours = cycle_of(self.runs.source).length
+        theirs = cycle_of(self.runs.target).length
+        if ours == theirs:
+            return None
+        return Fault(differing[0], OPTIMIZER, f"the batches in one update are {self._in_each(ours, theirs)}")
+
+    def _is_resting(self, side: int) -> bool:
+        return not any(changes(self.step, name)[side].any() for name in self.parts.weights if name in self.step.before)
+
     def _of_dropout(self) -> Fault | None:
         """Dropout written by hand may show no rate, so one side's alone is a cause only for a difference."""
         ours = self.runs.source.dropout_rates
         theirs = self.runs.target.dropout_rates
         differing = self.errors.differing(self.parts.weights) or self.errors.differing(self.parts.slots)
-        if ours == theirs or not (differing or (ours and theirs)):
+        if ours == theirs or not (differing or (ours - theirs and theirs - ours)):
             return None
         rates = [", ".join(f"{rate:g}" for rate in sorted(side)) or "0" for side in (ours, theirs)]
         return Fault((differing or self.parts.weights)[0], GRADIENTS, f"dropout's rate is {self._in_each(*rates)}")
@@ -87,21 +102,20 @@ class FaultFinder:
         if not frozen:
             return None
         side = self._still_in(frozen[0])
-        index = self.sides.index(side)
-        if not any(changes(self.step, name)[index].any() for name in self.parts.weights if name in self.step.before):
+        if self._is_resting(self.sides.index(side)):
             return Fault(frozen[0], OPTIMIZER, f"no weight changes in {side}: its rate is 0, or it skips this step")
         return Fault(frozen[0], GRADIENTS, f"frozen in {side} only")
 
     def _shifted(self, follows: Follows) -> TwinStep:
         """The same step with one kind of state shifted. What is left of the shift shows its decay."""
         if follows not in self._shifted_steps:
-            parts = self.source_parts
-            values = dict(self.start[0])
-            unknown = [*parts.other_slots, *parts.statistics] if follows is Follows.UNKNOWN else []
+            parts = self.runs.source.parts
+            values = dict(self.start)
+            unknown = [*parts.other_slots, *parts.unknown, *parts.statistics] if follows is Follows.UNKNOWN else []
             for name in (*parts.following(follows), *unknown):
                 if name in values and values[name].dtype.kind == "f":
                     values[name] = np.asarray(values[name] + (1 + size(values[name])), values[name].dtype)
-            self._shifted_steps[follows] = self.runs.step(values, self.start[1])
+            self._shifted_steps[follows] = self.runs.step(values)
         return self._shifted_steps[follows]
 
     def _decays(self, name: str) -> tuple[float, float]:
@@ -164,7 +178,7 @@ class FaultFinder:
         return Fault(weights[0], part, cause)
 
     def _of_counts(self) -> Fault | None:
-        for name in self.errors.differing([*self.parts.counters, *self.parts.scalars]):
+        for name in self.errors.differing(self.parts.numbers):
             return Fault(name, OPTIMIZER, f"it becomes {self._in_each(self.step.ours[name], self.step.theirs[name])}")
         return None
 

@@ -1,0 +1,83 @@
+"""What one side does from one update to the next: how many batches it takes, and what it counts and accumulates."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from bridge.core.optimizer_names import Follows
+from bridge.migration.training.step_sizes import multiple_of
+from bridge.migration.training.trainee import Arrays, Trainee, changed, joined, with_zeros
+
+_MOST_BATCHES = 1000
+_MISFIT = 1e-3
+
+
+class Cycle(NamedTuple):
+    """With no accumulation, its length is 1."""
+
+    length: int
+    accumulators: Sequence[str]
+    are_means: bool  # and not sums
+    units: dict[str, str]  # each count's, as the rule step `recount` has them
+    changing: set[str]  # all that an update changes
+
+
+def cycle_of(side: Trainee) -> Cycle:
+    """Every step has the same batch, so until the weights change it has the same gradient."""
+    start = _at_a_beginning(side)
+    first = side.stepped(start)
+    averages = side.parts.following(Follows.WEIGHT)
+    filled = [name for name in changed(start, first, side.parts.all_slots) if name not in averages]
+    last = side.stepped(first)
+    counts = [_numbers(side, state) for state in (start, first, last)]
+    are_means = False
+    while len(counts) <= _MOST_BATCHES and not changed(start, last, side.parts.weights):
+        factor = multiple_of(joined(first, filled), joined(last, filled), _MISFIT)
+        if not np.isclose(factor, [1, len(counts) - 1], _MISFIT).any():
+            break
+        are_means = factor < 1.5
+        last = side.stepped(last)
+        counts.append(_numbers(side, last))
+    changing = {*changed(start, first, start), *changed(start, last, start)}
+    if not filled or joined(last, filled).any() or changed(start, first, side.parts.weights):
+        return Cycle(1, [], False, _units(counts, 1), changing)
+    length = len(counts) - 1
+    return Cycle(length, _with_their_trees(side, filled), are_means, _units(counts, length), changing)
+
+
+def _at_a_beginning(side: Trainee) -> Arrays:
+    """Of what has no known kind, only what a step changes is set to zero. The rest may be settings."""
+    parts = side.parts
+    start = side.shaken(side.start)
+    moving = changed(start, side.stepped(start), [*parts.unknown, *parts.numbers])
+    moving = [name for name in moving if start[name].shape or start[name].dtype.kind in "iu"]
+    return with_zeros(start, [*parts.slots, *parts.other_slots, *parts.counters, *moving])
+
+
+def _numbers(side: Trainee, state: Arrays) -> Arrays:
+    return {name: state[name] for name in side.parts.numbers}
+
+
+def _with_their_trees(side: Trainee, names: Sequence[str]) -> list[str]:
+    """A weight may have no gradient on this batch."""
+    found = dict.fromkeys(names)
+    for slots in side.parts.trees(side.parts.all_slots).values():
+        if not found.keys().isdisjoint(slots.values()):
+            found |= dict.fromkeys(slots.values())
+    return list(found)
+
+
+def _units(counts: Sequence[Arrays], length: int) -> dict[str, str]:
+    batches = np.arange(len(counts))
+    series = {"batches": batches}
+    if length > 1:
+        series |= {"updates": batches // length, "pending": batches % length}
+    units = {}
+    for name, start in counts[0].items():
+        for unit, expected in series.items():
+            if np.array_equal([state[name] - start for state in counts], expected):
+                units[name] = unit
+    return units

@@ -1,0 +1,100 @@
+"""What the same gradients make of two optimizers, when each starts afresh."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterable
+from dataclasses import replace
+
+import numpy as np
+
+from bridge.migration.short_patterns import covering
+from bridge.migration.sides import leaf
+from bridge.migration.training.cycles import Cycle
+from bridge.migration.training.step_sizes import size
+from bridge.migration.training.trainee import Arrays, Trainee, with_zeros
+from bridge.migration.training.twin_runs import TwinRuns
+from bridge.rules.language import Rules, on_trial
+
+_UPDATES = 3
+_LATER = 100_000  # updates, by which a schedule has another rate
+_NO_EFFECT = 1e-3  # of a tensor's change
+
+
+class FreshRun:
+    """One side's run. `values` is its state at the end, and `accumulated` its state after one batch."""
+
+    def __init__(self, side: Trainee, cycle: Cycle) -> None:
+        self.side = side
+        self.cycle = cycle
+        parts = side.parts
+        changing = cycle.changing
+        self.slots = [*parts.slots, *parts.other_slots, *(name for name in parts.unknown if name in changing)]
+        floats = [name for name in parts.numbers if side.start[name].dtype.kind == "f" and name not in cycle.units]
+        self.products = [name for name in floats if name in changing]  # such as a power of a beta
+        self.rates = [name for name in parts.numbers if leaf(name).endswith("learning_rate") and name not in changing]
+        self.values = with_zeros(side.start, [*self.slots, *parts.counters, *cycle.units])
+        self.values |= {name: np.full_like(side.start[name], 0.5) for name in self.products}
+        self.accumulated: Arrays = {}
+        self.first_update: Arrays = {}
+
+    def later_and_faster(self) -> FreshRun:
+        """A run that has not begun, far into any schedule and at twice any rate that its state holds."""
+        run = FreshRun(self.side, self.cycle)
+        for name, unit in self.cycle.units.items():
+            count = {"batches": _LATER * self.cycle.length, "updates": _LATER, "pending": 0}[unit]
+            run.values[name] = np.full_like(run.values[name], count)
+        for name in self.rates:
+            run.values[name] = np.asarray(run.values[name] * 2, run.values[name].dtype)
+        return run
+
+    def update(self) -> None:
+        after_one = self.side.stepped(self.values)
+        self.values = self.side.stepped(after_one, self.cycle.length - 1)
+        self.accumulated = self.accumulated or {name: after_one[name] for name in self.cycle.accumulators}
+        self.first_update = self.first_update or {name: self.values[name] for name in self.slots}
+
+    def affected_by(self, names: Collection[str]) -> set[str]:
+        """The tensors that come out of the next update otherwise, if some slots go into it otherwise."""
+        usual = self.side.stepped(self.values, self.cycle.length)
+        other = self.side.stepped(self._shifted(names), self.cycle.length)
+        affected = set()
+        for name in (*self.slots, *self.side.parts.weights):
+            if not size(other[name] - usual[name]) <= _NO_EFFECT * size(usual[name] - self.values[name]):
+                affected.add(name)
+        return affected
+
+    def idle(self, names: Collection[str]) -> set[str]:
+        """The slots whose values no update reads: placeholders, and what is worked out anew from other slots."""
+        if not names:
+            return set()
+        affected = self.affected_by(names)
+        placeholders = {name for name in names if self.values[name].size <= 1 and name not in self.cycle.changing}
+        idle = placeholders | (set(names) - affected)
+        if idle and len(idle) < len(names):
+            affected = self.affected_by(idle)
+        return idle if affected <= placeholders else set()
+
+    def _shifted(self, names: Iterable[str]) -> Arrays:
+        shifted = dict(self.values)
+        for name in names:
+            slot = self.values[name]
+            ramp = np.linspace(1, 2, slot.size).reshape(slot.shape)
+            shifted[name] = np.asarray(slot + ramp * (1 + size(slot)), slot.dtype)
+        return shifted
+
+
+def weights_only(drafted: Rules, source: FreshRun, but_for: Collection[str] = ()) -> Rules:
+    """The draft, with the optimizer's state left behind."""
+    left = {*source.slots, *source.side.parts.numbers}.difference(but_for)
+    source_only = [*drafted.source_only, *covering(left, source.side.state.by_name)]
+    return on_trial(replace(drafted, slots=(), source_means={}, target_means={}, source_only=source_only))
+
+
+def train_both(drafted: Rules, source: FreshRun, target: FreshRun, seed: int = 0) -> None:
+    """Only the weights cross before each update, so each side's slots are its own work."""
+    runs = TwinRuns(source.side, target.side, weights_only(drafted, source))
+    for update in range(_UPDATES):
+        source.values = source.side.shaken(source.values, seed * _UPDATES + update)
+        target.values = target.values | runs.moved(source.values)
+        source.update()
+        target.update()

@@ -1,0 +1,163 @@
+"""Pairs slots one by one: those in no tree, and those of their own shapes, such as Adafactor's rows and columns."""
+
+from __future__ import annotations
+
+import re
+from collections import Counter
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from functools import cache
+from itertools import permutations
+from typing import NamedTuple
+
+import numpy as np
+
+from bridge.migration.training.fresh_runs import FreshRun
+from bridge.migration.training.step_sizes import factor_between, size
+from bridge.migration.training.trainee import Arrays
+from bridge.rules.patterns import literal
+from bridge.rules.rule_record import RuleRecord
+from bridge.rules.steps import Reshape, Scale, Step, Transpose
+
+_MOST_AXES = 5  # that are tried in every order
+_MOST_UNCLEAR = 64  # slots that each cost some steps
+
+
+class Partner(NamedTuple):
+    """The source's slot for one of the target's. `axes` is the order of those of its axes that are longer than 1."""
+
+    name: str
+    axes: tuple[int, ...]
+    factor: float
+
+
+class LooseSlots:
+    """Those of one side's slots that are still to be paired."""
+
+    def __init__(self, run: FreshRun, values: Arrays, names: Collection[str]) -> None:
+        self.run = run
+        self.values = values
+        self.left = dict.fromkeys(names)
+        self.idle: set[str] = set()
+        self.weights: dict[str, set[str]] = {}
+        self.families = {name: re.sub(r"\d+", "", name) for name in names}
+        for tree, slots in run.side.parts.trees(names).items():
+            for weight, name in slots.items():
+                self.weights[name] = {weight}
+                self.families[name] = tree.prefix
+        self.outline = cache(self._outline)
+
+    def set_idle_aside(self) -> None:
+        self.idle |= self.run.idle(self.left)
+        self.left = {name: None for name in self.left if name not in self.idle}
+
+    def weights_of(self, name: str) -> set[str]:
+        """Where its name does not tell, those whose updates depend on it."""
+        if name not in self.weights:
+            self.weights[name] = self.run.affected_by([name]).intersection(self.run.side.parts.weights)
+        return self.weights[name]
+
+    def _outline(self, name: str) -> float:
+        """A number that no factor and no order of axes changes."""
+        return float(np.abs(self.values[name]).max(initial=0)) / (size(self.values[name]) or 1)
+
+
+class SingleSlotPairer:
+    """`sent` has the target's weights for each of the source's. `partners` are by the target's names."""
+
+    def __init__(self, ours: LooseSlots, theirs: LooseSlots, sent: Mapping[str, Sequence[str]]) -> None:
+        self.ours = ours
+        self.theirs = theirs
+        self.sent = sent
+        self.partners: dict[str, Partner] = {}
+
+    def pair(self) -> bool:
+        """Whether each slot that the target reads has found one partner."""
+        found = {name: fitting[0] for name in self.theirs.left if len(fitting := self._fitting(name)) == 1}
+        uses = Counter(partner.name for partner in found.values())
+        for name, partner in found.items():
+            if uses[partner.name] == 1:
+                self._settle(name, partner)
+        self.ours.set_idle_aside()
+        self.theirs.set_idle_aside()
+        if not self.theirs.left:
+            return True
+        if len(self.ours.left) + len(self.theirs.left) > _MOST_UNCLEAR:
+            return False
+        for name in list(self.theirs.left):
+            if partner := self._by_its_weight(name):
+                self._settle(name, partner)
+        self.ours.set_idle_aside()
+        self.theirs.set_idle_aside()
+        return not self.theirs.left
+
+    def rules(self) -> Iterator[RuleRecord]:
+        for name, partner in self.partners.items():
+            steps = _steps(partner, self.ours.values[partner.name].shape, self.theirs.values[name].shape)
+            yield RuleRecord((literal(partner.name),), (literal(name),), tuple(steps))
+
+    def _settle(self, name: str, partner: Partner) -> None:
+        self.partners[name] = partner
+        del self.ours.left[partner.name], self.theirs.left[name]
+
+    def _may_be_partners(self, other: str, name: str) -> bool:
+        if self.ours.values[other].size != self.theirs.values[name].size:
+            return False
+        if other not in self.ours.weights or name not in self.theirs.weights:
+            return True
+        reached = {sent for weight in self.ours.weights[other] for sent in self.sent.get(weight, [weight])}
+        return not reached.isdisjoint(self.theirs.weights[name])
+
+    def _fitting(self, name: str) -> list[Partner]:
+        """Two slots of one weight may be nearly multiples, and one number is a multiple of any other."""
+        wanted = self.theirs.values[name].squeeze()
+        fitting = []
+        for other in self.ours.left:
+            if not self._may_be_partners(other, name):
+                continue
+            if not np.isclose(self.ours.outline(other), self.theirs.outline(name), 0.05):
+                continue
+            values = self.ours.values[other].squeeze()
+            for axes in permutations(range(values.ndim)) if values.ndim <= _MOST_AXES else ():
+                moved = values.transpose(axes)
+                if moved.shape == wanted.shape and (factor := factor_between(moved, wanted)):
+                    fitting.append(Partner(other, axes, factor))
+        exact = [partner for partner in fitting if abs(partner.factor) == 1]
+        return exact if exact or wanted.size == 1 else fitting
+
+    def _by_its_weight(self, name: str) -> Partner | None:
+        """A gradient that is zero but for rounding shows nothing, so such a slot does as its kin do."""
+        alike = [other for other in self.ours.left if self._may_be_partners(other, name)]
+        if alike:
+            self.theirs.weights_of(name)
+        alike = [other for other in alike if self.ours.weights_of(other) and self._may_be_partners(other, name)]
+        fitting = [partner for partner in self._fitting(name) if partner.name in alike]
+        if fitting and self.theirs.outline(name) > 1.01:  # they are equal, and not because all their values are
+            return fitting[0]
+        kin = {}
+        for paired, partner in self.partners.items():
+            if self.theirs.families[paired] == self.theirs.families[name]:
+                kin[self.ours.families[partner.name]] = partner.factor
+        if len(alike) > 1:
+            alike = [other for other in alike if self.ours.families[other] in kin]
+        if len(alike) != 1:
+            return None
+        shape = self.ours.values[alike[0]].squeeze().shape
+        if shape != self.theirs.values[name].squeeze().shape or len(set(shape)) < len(shape):
+            return None
+        return Partner(alike[0], tuple(range(len(shape))), kin.get(self.ours.families[alike[0]], 1.0))
+
+
+def _steps(partner: Partner, start: tuple[int, ...], end: tuple[int, ...]) -> Iterator[Step]:
+    """With a step of its own, however idle, a slot does not take its weight's."""
+    if list(partner.axes) == sorted(partner.axes):
+        yield Reshape({"from": start, "to": end})
+    else:
+        squeezed = tuple(length for length in start if length != 1)
+        moved = tuple(squeezed[axis] for axis in partner.axes)
+        if squeezed != start:
+            yield Reshape({"from": start, "to": squeezed})
+        yield Transpose(partner.axes)
+        if moved != end:
+            yield Reshape({"from": moved, "to": end})
+    if partner.factor != 1:
+        yield Scale(partner.factor)

@@ -1,0 +1,232 @@
+"""With `train=`, state that no table explains crosses by what a step does to it. Further real steps are the judge."""
+
+import warnings
+from typing import Any, NamedTuple
+
+import jmp
+import keras
+import numpy as np
+import optax
+import pytest
+import tf_keras
+from flax.training.dynamic_scale import DynamicScale
+from flax.training.train_state import TrainState
+
+import bridge
+from tests.frameworks import jax, tf, tf_write
+
+RANDOM = np.random.default_rng(0)
+BATCHES = [(RANDOM.normal(size=(8, 4)).astype("f4"), RANDOM.normal(size=(8, 3)).astype("f4")) for _ in range(7)]
+X = BATCHES[0][0]
+
+
+def predict(state, x):
+    """Its kernels are the other way round, and the first is square."""
+    p, q = state.params["p"], state.params["q"]
+    return jax.numpy.tanh(x @ p["w"].T + p["b"]) @ q["w"].T + q["b"]
+
+
+def loss_of(params, state, batch):
+    return ((predict(state.replace(params=params), batch[0]) - batch[1]) ** 2).mean()
+
+
+def plain_step(state, batch):
+    return state.apply_gradients(grads=jax.grad(loss_of)(state.params, state, batch))
+
+
+class Twins:
+    """A run in TF, and its port. `make_step` gives TF's root and step, where those are not Keras's own."""
+
+    def __init__(self, optimizer, tx, library=keras, make_step=None, step=plain_step, kind=TrainState, **fields):
+        library.utils.set_random_seed(0)
+        self.model = library.Sequential([library.Input((4,)), library.layers.Dense(4, "tanh"), library.layers.Dense(3)])
+        if make_step is None:
+            self.model.compile(optimizer, "mse")
+            self.root, self.tf_step = {"model": self.model, "optimizer": optimizer}, self.model.train_step
+        else:
+            self.root, self.tf_step = make_step(self.model)
+        params = {name: {"w": np.zeros((n, 4), "f4"), "b": np.zeros(n, "f4")} for name, n in (("p", 4), ("q", 3))}
+        self.like = kind.create(apply_fn=None, params=params, tx=tx, **fields)
+        self.traced_step, self.step, self.compiled = step, jax.jit(step), tf.function(self.tf_step, autograph=False)
+        self.train_tf(BATCHES[:3])
+
+    def traces(self):
+        old = bridge.tf.trace(self.root, X, call=self.model, train=lambda: self.tf_step(as_tensors(BATCHES[0])))
+        return old, bridge.jax.trace(self.like, X, call=predict, train=lambda s: self.traced_step(s, BATCHES[0]))
+
+    def train_tf(self, batches):
+        for batch in batches:
+            self.compiled(as_tensors(batch))
+
+    def assert_go_on_alike(self, state):
+        self.train_tf(BATCHES)
+        for batch in BATCHES:
+            state = self.step(state, batch)
+        np.testing.assert_allclose(predict(state, X), self.model(X), atol=2e-5)
+        return state
+
+    def assert_crosses(self, folder, times=1, drafts_back=True):
+        """Each crossing is at another point of any cycle. Returns the rules."""
+        old, new = self.traces()
+        there = proved(old, new)
+        backs = [there.inverse(), proved(new, old)] if drafts_back else [there.inverse()]
+        for number in range(times):
+            state = bridge.jax.load(tf_write(folder / f"tf{number}", **self.root), like=self.like, rules=there)
+            state = self.assert_go_on_alike(state)
+            for back in backs:
+                state = self.step(self.step(state, BATCHES[1]), BATCHES[2])
+                bridge.jax.save(folder / "jax", state, overwrite=True)
+                bridge.tf.restore(folder / "jax", self.root, rules=back)
+                state = self.assert_go_on_alike(state)
+        return there
+
+
+def as_tensors(batch):
+    return tuple(map(tf.constant, batch))
+
+
+def proved(old, new):
+    rules = bridge.suggest(old, like=new, probes=False)
+    assert rules.check.training.ok and not rules.undecided and not rules.assumed, f"{rules}\n{rules.check}"
+    return bridge.Rules.from_toml(rules.to_toml())
+
+
+class Smoothed(NamedTuple):
+    recent: Any
+    energy: Any
+
+
+def own_rmsprop(rate):
+    def update(gradients, state, params=None):
+        energy = jax.tree.map(lambda old, g: 0.9 * old + 0.1 * g**2, state.energy, gradients)
+        recent = jax.tree.map(
+            lambda old, g, e: 0.5 * old - rate * g / (e + 1e-7) ** 0.5, state.recent, gradients, energy
+        )
+        return recent, Smoothed(recent, energy)
+
+    return optax.GradientTransformation(lambda p: Smoothed(*[optax.tree_utils.tree_zeros_like(p)] * 2), update)
+
+
+def adafactor(rate):
+    return optax.adafactor(rate, min_dim_size_to_factor=2)
+
+
+@pytest.mark.parametrize(
+    "library, make, tx",
+    [
+        (keras, lambda o: o.RMSprop(0.01, momentum=0.5), own_rmsprop(0.01)),
+        (keras, lambda o: o.Adafactor(0.01), adafactor(0.01)),
+    ],
+    ids=["own", "adafactor"],
+)
+def test_slots_in_no_table_pair_both_ways_across_transposed_kernels(library, make, tx, tmp_path):
+    Twins(make(library.optimizers), tx, library).assert_crosses(tmp_path)
+
+
+def own_momentum(rate):
+    """It keeps an average of the gradients, which is Keras's momentum times -0.1 / rate."""
+
+    def update(gradients, state, params=None):
+        speed = jax.tree.map(lambda old, g: 0.9 * old + 0.1 * g, state["speed"], gradients)
+        return jax.tree.map(lambda s: -10 * rate * s, speed), {"speed": speed}
+
+    return optax.GradientTransformation(lambda p: {"speed": optax.tree_utils.tree_zeros_like(p)}, update)
+
+
+def test_a_factor_that_holds_the_rate_follows_the_checkpoints_rate(tmp_path):
+    twins = Twins(keras.optimizers.SGD(0.05, 0.9), own_momentum(0.05))
+    rules = twins.assert_crosses(tmp_path)
+    twins.root["optimizer"].learning_rate.assign(0.01)
+    state = bridge.jax.load(tf_write(tmp_path / "later", **twins.root), like=twins.like, rules=rules)
+    twins.assert_go_on_alike(state.replace(tx=own_momentum(0.01)))
+
+
+def test_a_wrong_clip_does_not_pass_for_a_factor():
+    tx = optax.chain(optax.clip_by_global_norm(0.02), own_rmsprop(0.01))
+    old, new = Twins(keras.optimizers.RMSprop(0.01, momentum=0.5, epsilon=1e-20, global_clipnorm=0.01), tx).traces()
+    with warnings.catch_warnings(action="ignore"), pytest.raises(bridge.RuleError):
+        bridge.open(old, rules=bridge.suggest(old, like=new, probes=False))
+
+
+def hand_written_adam(model, every=3):
+    """With accumulation, and with nothing in its names that says what any of it is."""
+    own = tf.Module()
+    own.a, own.b, own.c = ([tf.Variable(tf.zeros(w.shape)) for w in model.weights] for _ in range(3))
+    own.seen, own.done = tf.Variable(0), tf.Variable(0)
+
+    def update():
+        t = tf.cast(own.done.assign_add(1), tf.float32)
+        for weight, total, m, v in zip(model.weights, own.a, own.b, own.c):
+            m.assign(0.9 * m + 0.1 * total / every)
+            v.assign(0.999 * v + 0.001 * (total / every) ** 2)
+            weight.assign_sub(0.01 * m / (1 - 0.9**t) / (tf.sqrt(v / (1 - 0.999**t)) + 1e-8))
+            total.assign(tf.zeros_like(total))
+        own.seen.assign(0)
+
+    def step(batch):
+        with tf.GradientTape() as tape:
+            loss = tf.reduce_mean(tf.square(model(batch[0]) - batch[1]))
+        for total, gradient in zip(own.a, tape.gradient(loss, model.weights)):
+            total.assign_add(gradient)
+        tf.cond(own.seen.assign_add(1) == every, update, lambda: None)
+
+    return {"model": model, "own": own}, step
+
+
+def test_an_optimizer_that_is_plain_lists_of_variables(tmp_path):
+    tx = optax.MultiSteps(optax.adam(0.01), 3)
+    Twins(None, tx, tf_keras, hand_written_adam).assert_crosses(tmp_path)
+
+
+@pytest.mark.parametrize(
+    "make, tx",
+    [
+        (lambda **k: keras.optimizers.Adam(0.01, **k), optax.MultiSteps(optax.adam(0.01, eps=1e-7), 4)),
+        (lambda **k: keras.optimizers.SGD(0.04, 0.9, **k), optax.MultiSteps(optax.sgd(0.04, 0.9), 4)),
+        (lambda **k: keras.optimizers.SGD(0.04, **k), optax.MultiSteps(optax.sgd(0.01), 4, use_grad_mean=False)),
+    ],
+    ids=["adam", "momentum", "sums"],
+)
+def test_accumulation_crosses_at_every_point_of_its_cycle(make, tx, tmp_path):
+    Twins(make(gradient_accumulation_steps=4), tx).assert_crosses(tmp_path, times=4)
+
+
+class ScaledState(TrainState):
+    scaler: Any
+
+
+def scaled_step(state, batch):
+    """As in Flax's examples, where `step` also counts a batch that is skipped."""
+    scaler, is_finite, _, gradients = state.scaler.value_and_grad(loss_of)(state.params, state, batch)
+    new = state.apply_gradients(grads=gradients)
+    kept = jax.tree.map(lambda a, b: jax.numpy.where(is_finite, a, b), new, state)
+    return kept.replace(step=new.step, scaler=scaler)
+
+
+def jmp_step(state, batch):
+    gradients = state.scaler.unscale(jax.grad(lambda p: state.scaler.scale(loss_of(p, state, batch)))(state.params))
+    is_finite = jmp.all_finite(gradients)
+    kept = jmp.select_tree(is_finite, state.apply_gradients(grads=gradients), state)
+    return kept.replace(scaler=state.scaler.adjust(is_finite))
+
+
+@pytest.mark.parametrize("name", ["flax", "tf-keras", "jmp"])
+def test_a_loss_scale_crosses_with_its_count(name, tmp_path):
+    library = tf_keras if name == "tf-keras" else keras
+    optimizer = library.optimizers.Adam(0.01)
+    optimizer = library.mixed_precision.LossScaleOptimizer(optimizer, initial_scale=64.0, dynamic_growth_steps=5)
+    scaler, step = DynamicScale(growth_interval=4), scaled_step
+    if name == "jmp":
+        scaler, step = jmp.DynamicLossScale(np.float32(2**15), period=5), jmp_step
+    twins = Twins(optimizer, optax.adam(0.01, eps=1e-7), library, step=step, kind=ScaledState, scaler=scaler)
+    rules = twins.assert_crosses(tmp_path)
+    twins.train_tf([(X * np.nan, BATCHES[0][1]), *BATCHES[:2]])
+    state = bridge.jax.load(tf_write(tmp_path / "c", **twins.root), like=twins.like, rules=rules)
+    scale = optimizer.loss_scale if name == "tf-keras" else optimizer.dynamic_scale
+    assert sorted(jax.tree.leaves(state.scaler)) == [2, scale.numpy()]
+    state = twins.step(twins.step(state, (X * np.nan, BATCHES[0][1])), BATCHES[0])
+    bridge.jax.save(tmp_path / "skipped", state)
+    bridge.tf.restore(tmp_path / "skipped", twins.root, rules=rules.inverse())
+    scale = optimizer.loss_scale if name == "tf-keras" else optimizer.dynamic_scale
+    assert scale.numpy() == max(jax.tree.leaves(state.scaler))
+    twins.assert_go_on_alike(state)
