@@ -1,89 +1,39 @@
 """`train=`: right ports pass, and each mistake in training is caught and named."""
 
+import re
+
 import equinox as eqx
-import flax.linen as nn
 import haiku as hk
-import keras
 import numpy as np
 import optax
 import pytest
 import tf_keras
 from flax import nnx
-from flax.training.train_state import TrainState
 from tensorflow.experimental import dtensor
 
 import bridge
 from tests.frameworks import jax, tf
+from tests.migration import training_mistakes
+from tests.migration.training_mistakes import (
+    KEY,
+    MISTAKES,
+    RANDOM,
+    X,
+    Y,
+    adamw,
+    adamw_run,
+    keras_trace,
+    linen_trace,
+    mse,
+)
 
-RANDOM = np.random.default_rng(0)
-X, Y = RANDOM.normal(size=(8, 4)).astype("f4"), RANDOM.normal(size=(8, 3)).astype("f4")
-KEY = jax.random.key(0)
-
-
-def mse(outputs):
-    return ((outputs - Y) ** 2).mean()
-
-
-class Net(nn.Module):
-    """The bias before the norm has a gradient that is zero but for rounding."""
-
-    rate: float = 0.25
-    momentum: float = 0.9
-
-    @nn.compact
-    def __call__(self, x, training=False):
-        x = nn.BatchNorm(not training, momentum=self.momentum, epsilon=1e-3)(nn.Dense(6, name="stem")(x))
-        return nn.Dense(3, name="head")(nn.Dropout(self.rate, deterministic=not training)(nn.tanh(x)))
+# The benchmark's study has them all.
+QUICK = ["first beta", "rate, slightly", "weight decay", "lamb", "clip", "frozen", "dropout's rate", "momentum",
+         "a clip that only larger gradients reach", "batches in an update"]  # fmt: skip
 
 
-class State(TrainState):
-    batch_stats: dict
-
-
-def keras_trace(optimizer, library=keras, steps=2):
-    library.utils.set_random_seed(0)
-    k = library.layers
-    layers = [k.Dense(6, name="stem"), k.BatchNormalization(momentum=0.9), k.Activation("tanh"), k.Dropout(0.25)]
-    model = library.Sequential([library.Input((4,)), *layers, k.Dense(3, name="head")])
-    model.compile(optimizer, "mse")
-    for _ in range(steps):
-        model.train_on_batch(X, Y)
-    root = {"model": model, "optimizer": optimizer}
-    batch = (tf.constant(X), tf.constant(Y))
-    return root, bridge.tf.trace(root, X, call=model, train=lambda: model.train_step(batch))
-
-
-def linen_trace(tx, loss=lambda outputs, params: mse(outputs), keeps_statistics=True, **options):
-    net = Net(**options)
-
-    def predict(state, x):
-        return net.apply({"params": state.params, "batch_stats": state.batch_stats}, x)
-
-    def train(state):
-        def loss_of(params):
-            variables = {"params": params, "batch_stats": state.batch_stats}
-            rngs = {"dropout": jax.random.fold_in(KEY, state.step)}
-            outputs, updated = net.apply(variables, X, True, mutable="batch_stats", rngs=rngs)
-            return loss(outputs, params), updated if keeps_statistics else {}
-
-        gradients, updated = jax.grad(loss_of, has_aux=True)(state.params)
-        return state.apply_gradients(grads=gradients, **updated)
-
-    return bridge.jax.trace(State.create(apply_fn=None, tx=tx, **net.init(KEY, X)), X, call=predict, train=train)
-
-
-def adamw(rate=0.01, clip=0.5, make=optax.adamw, **options):
-    return optax.chain(optax.clip_by_global_norm(clip), make(rate, **{"eps": 1e-7, "weight_decay": 0.1} | options))
-
-
-@pytest.fixture(scope="module")
-def run():
-    root, old = keras_trace(keras.optimizers.AdamW(0.01, weight_decay=0.1, global_clipnorm=0.5))
-    return root, old, bridge.suggest(old, like=linen_trace(adamw()), probes=False)
-
-
-def test_a_right_port_passes_and_nothing_of_the_users_changes(run):
-    root, old, rules = run
+def test_a_right_port_passes_and_nothing_of_the_users_changes():
+    root, old, rules = adamw_run()
     assert rules.check.ok and rules.check.training.ok and not rules.assumed, rules.check
     variables = [*root["model"].variables, *root["optimizer"].variables]
     before = [variable.numpy() for variable in variables]
@@ -94,72 +44,25 @@ def test_a_right_port_passes_and_nothing_of_the_users_changes(run):
     )
 
 
-def with_l2(outputs, params):
-    return mse(outputs) + 0.01 * (params["head"]["kernel"] ** 2).sum()
-
-
-def with_frozen_stem(tx):
-    def update(gradients, state, params):
-        updates, state = tx.update(gradients, state, params)
-        return updates | {"stem": jax.tree.map(jax.numpy.zeros_like, updates["stem"])}, state
-
-    return optax.GradientTransformation(tx.init, update)
-
-
-MISTAKES = {
-    "first beta": (lambda: linen_trace(adamw(b1=0.8)), "the first moment decays by 0.9 in TF and 0.8 in JAX"),
-    "second beta": (lambda: linen_trace(adamw(b2=0.99)), "the second moment decays by 0.999 in TF and 0.99 in JAX"),
-    "rate": (lambda: linen_trace(adamw(0.02)), "2 times as large in JAX: the learning rate"),
-    "rate, slightly": (lambda: linen_trace(adamw(0.0101)), "1.01 times as large in JAX"),
-    "schedule": (lambda: linen_trace(adamw(0.01, make=decaying)), "fault is in the optimizer"),
-    "weight decay": (lambda: linen_trace(adamw(weight_decay=1e-4)), "weight decay takes 0.001 more of it .* in TF"),
-    "masked decay": (lambda: linen_trace(adamw(mask=lambda p: jax.tree.map(lambda w: w.ndim > 1, p))), "weight decay"),
-    "epsilon": (lambda: linen_trace(adamw(eps=1e-3)), "fault is in the optimizer"),
-    "nesterov": (lambda: linen_trace(adamw(nesterov=True)), "fault is in the optimizer"),
-    "lamb": (lambda: linen_trace(adamw(make=optax.lamb)), "Lamb"),
-    "adabelief": (lambda: linen_trace(adamw(make=believing)), "AdaBelief"),
-    "clip": (lambda: linen_trace(adamw(clip=0.25)), "0.5 times as large in JAX: a clip"),
-    "no clip": (lambda: linen_trace(adamw(clip=1e9)), "a clip"),
-    "regularizer": (lambda: linen_trace(adamw(), with_l2), "fault is in the gradients"),
-    "another loss": (lambda: linen_trace(adamw(), lambda y, _: abs(y - Y).mean()), "compare the losses"),
-    "frozen": (lambda: linen_trace(with_frozen_stem(adamw())), "frozen in JAX only"),
-    "dropout's rate": (lambda: linen_trace(adamw(), rate=0.75), "dropout's rate is 0.25 in TF and 0.75 in JAX"),
-    "no dropout": (lambda: linen_trace(adamw(), rate=0.0), "dropout's rate is 0.25 in TF and 0 in JAX"),
-    "momentum": (lambda: linen_trace(adamw(), momentum=0.99), "(?s)statistics.*decays by 0.9 in TF and 0.99 in JAX"),
-    "statistics dropped": (lambda: linen_trace(adamw(), keeps_statistics=False), "not updated in JAX"),
-}
-
-
-def decaying(rate, **options):
-    """It has AdamW's state, and starts to decay only after the step that the run has reached."""
-    plain = optax.adamw(rate, **options)
-
-    def update(gradients, state, params):
-        updates, new = plain.update(gradients, state, params)
-        return jax.tree.map(lambda update: update * jax.numpy.where(state[0].count > 3, 0.9, 1.0), updates), new
-
-    return optax.GradientTransformation(plain.init, update)
-
-
-def believing(rate, eps, weight_decay):
-    return optax.chain(optax.scale_by_belief(eps=eps), optax.add_decayed_weights(weight_decay), optax.scale(-rate))
-
-
-@pytest.mark.parametrize("mistake", MISTAKES)
-def test_a_mistake_in_training_is_named(run, mistake):
-    _, old, rules = run
-    make, cause = MISTAKES[mistake]
-    found = bridge.check(old, make(), rules=rules, probes=False)
+@pytest.mark.parametrize("mistake", QUICK)
+def test_a_mistake_in_training_is_named(mistake):
+    found = training_mistakes.checked(mistake)
     assert not found.ok and not found.training.ok and found.training.first is not None
-    with pytest.raises(AssertionError, match=cause):
-        raise AssertionError(str(found))
+    assert re.search(MISTAKES[mistake], str(found)), found
 
 
-def test_rules_that_fail_in_training_are_an_error_to_use(run):
+@pytest.mark.parametrize("spelling", ["uniform < keep", "uniform < rate"])
+def test_dropout_that_is_written_by_hand_is_no_false_alarm(spelling):
+    found = training_mistakes.checked(spelling)
+    assert found.training.ok, found
+
+
+def test_rules_that_fail_in_training_are_an_error_to_use():
+    _, old, _ = adamw_run()
     with pytest.warns(bridge.BridgeWarning, match="first moment decays"):
-        rules = bridge.suggest(run[1], like=linen_trace(adamw(b1=0.8)), probes=False)
+        rules = bridge.suggest(old, like=linen_trace(adamw(b1=0.8)), probes=False)
     with pytest.raises(bridge.RuleError, match="first moment decays"):
-        bridge.open(run[1], rules=rules)
+        bridge.open(old, rules=rules)
 
 
 def test_a_training_check_proves_a_guess_about_the_optimizer():
@@ -167,12 +70,6 @@ def test_a_training_check_proves_a_guess_about_the_optimizer():
     _, old = keras_trace(tf_keras.optimizers.Adamax(0.01), tf_keras, steps=0)
     rules = bridge.suggest(old, like=linen_trace(optax.adamax(0.01, eps=1e-7)), probes=False)
     assert rules.check.training.ok and not rules.assumed and "taken for adamax" in str(rules.notes), rules.check
-
-
-def test_a_clip_that_only_larger_gradients_reach_is_caught():
-    _, old = keras_trace(keras.optimizers.SGD(0.05, 0.9, global_clipnorm=5.0))
-    with pytest.warns(bridge.BridgeWarning, match="(?s)with kernels 4 times as large.*a clip"):
-        bridge.suggest(old, like=linen_trace(optax.sgd(0.05, 0.9)), probes=False)
 
 
 def taped(make_variable=tf.Variable, x=X, y=Y):
@@ -223,6 +120,27 @@ def test_two_optimizers_in_a_tape_loop():
     old = bridge.tf.trace({"model": model, "adam": adam, "sgd": sgd}, X, call=call, train=train)
     tx = optax.multi_transform({"a": optax.adam(0.01, eps=1e-7), "b": optax.sgd(0.1, 0.9)}, {"a": "a", "b": "b"})
     assert_trains_the_same(old, plain_trace(tx))
+
+
+def test_dropout_that_tf_spells_with_less_than():
+    model, call, _ = taped()
+
+    def train():
+        with tf.GradientTape() as tape:
+            kept = tf.cast(tf.random.uniform(X.shape) < 0.8, tf.float32)
+            loss = tf.reduce_mean(tf.square(call(X * kept / 0.8) - Y))
+        for weight, gradient in zip((model.a, model.b), tape.gradient(loss, [model.a, model.b])):
+            weight.assign_sub(0.1 * gradient)
+
+    def apply(params, x):
+        return jax.numpy.tanh(x @ params["a"]) @ params["b"]
+
+    def step(params):
+        gradients = jax.grad(lambda p: mse(apply(p, X * jax.random.bernoulli(KEY, 0.8, X.shape) / 0.8)))(params)
+        return jax.tree.map(lambda weight, gradient: weight - 0.1 * gradient, params, gradients)
+
+    new = bridge.jax.trace({"a": np.zeros((4, 6), "f4"), "b": np.zeros((6, 3), "f4")}, X, call=apply, train=step)
+    assert_trains_the_same(bridge.tf.trace(model, X, call=call, train=train), new)
 
 
 def test_mirrored_variables():
