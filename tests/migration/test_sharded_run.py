@@ -95,17 +95,25 @@ def test_there_and_back_with_twenty_steps_after_each(name, generators, tmp_path)
         layout = weight.layout if name == "adamw" else dtensor.Layout.replicated(mesh, weight.shape.rank)
         return dtensor.relayout(tf.convert_to_tensor(gradient), layout)
 
-    def old_step(ids, labels, training=False):
+    def gradients_of(ids, labels, training=False):
         with tf.GradientTape() as tape:
             loss = tf.reduce_mean(tf.nn.sparse_softmax_cross_entropy_with_logits(labels, model(ids, training)))
-        gradients = map(laid_out, tape.gradient(loss, model.weights), model.weights)
-        optimizer.apply_gradients(zip(gradients, model.weights))
-        return loss
+        return loss, list(map(laid_out, tape.gradient(loss, model.weights), model.weights))
 
-    old_compiled, new_compiled = tf.function(old_step, autograph=False), jax.jit(new_step)
+    def apply(gradients):
+        optimizer.apply_gradients(zip(gradients, model.weights))
+
+    # As one function, DTensor's clipped step on these layouts is not that of the same model on one device.
+    compiled_gradients, compiled_apply = (tf.function(part, autograph=False) for part in (gradients_of, apply))
+    new_compiled = jax.jit(new_step)
 
     def losses_in_tf(batches):
-        return [float(old_compiled(*spread(batch))) for batch in batches]
+        losses = []
+        for batch in batches:
+            loss, gradients = compiled_gradients(*spread(batch))
+            compiled_apply(gradients)
+            losses.append(float(loss))
+        return losses
 
     def trained_in_jax(state, batches):
         losses = []
@@ -120,7 +128,7 @@ def test_there_and_back_with_twenty_steps_after_each(name, generators, tmp_path)
     shapes = jax.eval_shape(NewTransformer().init, jax.random.key(0), ids)["params"]
     params = jax.tree.map(lambda leaf: np.zeros(leaf.shape, leaf.dtype), shapes)
     fresh = TrainState.create(apply_fn=NewTransformer().apply, params=params, tx=tx)
-    old = bridge.tf.trace(root, ids, call=model, train=lambda: old_step(*first, training=True))
+    old = bridge.tf.trace(root, ids, call=model, train=lambda: apply(gradients_of(*first, training=True)[1]))
     new = bridge.jax.trace(
         fresh,
         ids,

@@ -8,7 +8,7 @@ from collections.abc import Collection
 
 from bridge.core import dtypes
 from bridge.core.checkpoint import CheckpointRecord
-from bridge.core.optimizer_names import Follows
+from bridge.core.optimizer_names import ACCUMULATORS, Follows
 from bridge.core.tensor import Purpose
 from bridge.migration.sides import Side, is_random
 from bridge.rules.name_index import ancestors
@@ -55,6 +55,9 @@ class StateParts:
     def following(self, follows: Follows) -> dict[str, str]:
         """The slots that accumulate this, each with its weight."""
         return {name: slot.variable for name, slot in self.slots.items() if slot.tree.follows is follows}
+
+    def is_accumulator(self, name: str) -> bool:
+        return name in self.slots and self.slots[name].tree.slot in ACCUMULATORS
 
     def trees(self, names: Collection[str]) -> dict[SlotTree, dict[str, str]]:
         """Those of some slots that are in a known tree, or whose names end as the weights' do, by their weights."""

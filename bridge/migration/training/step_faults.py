@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import cache
 from typing import NamedTuple
 
 import numpy as np
@@ -40,7 +41,7 @@ class FaultFinder:
         self.step = errors.step
         self.parts = errors.parts
         self.sides = side_names(runs)
-        self._shifted_steps: dict[Follows, TwinStep] = {}
+        self._shifted_step = cache(self._shifted)
 
     def fault(self) -> Fault | None:
         """Causes come before their effects: a gradient reaches its slots, and those its weight."""
@@ -106,20 +107,20 @@ class FaultFinder:
             return Fault(frozen[0], OPTIMIZER, f"no weight changes in {side}: its rate is 0, or it skips this step")
         return Fault(frozen[0], GRADIENTS, f"frozen in {side} only")
 
-    def _shifted(self, follows: Follows) -> TwinStep:
+    def _shifted(self, follows: Follows, accumulators: bool) -> TwinStep:
         """The same step with one kind of state shifted. What is left of the shift shows its decay."""
-        if follows not in self._shifted_steps:
-            parts = self.runs.source.parts
-            values = dict(self.start)
-            unknown = [*parts.other_slots, *parts.unknown, *parts.statistics] if follows is Follows.UNKNOWN else []
-            for name in (*parts.following(follows), *unknown):
-                if name in values and values[name].dtype.kind == "f":
-                    values[name] = np.asarray(values[name] + (1 + size(values[name])), values[name].dtype)
-            self._shifted_steps[follows] = self.runs.step(values)
-        return self._shifted_steps[follows]
+        parts = self.runs.source.parts
+        names = [name for name in parts.following(follows) if parts.is_accumulator(name) == accumulators]
+        if follows is Follows.UNKNOWN:
+            names += [*parts.other_slots, *parts.unknown, *parts.statistics]
+        values = dict(self.start)
+        for name in names:
+            if name in values and values[name].dtype.kind == "f":
+                values[name] = np.asarray(values[name] + (1 + size(values[name])), values[name].dtype)
+        return self.runs.step(values)
 
     def _decays(self, name: str) -> tuple[float, float]:
-        shifted = self._shifted(self._follows(name))
+        shifted = self._shifted_step(self._follows(name), self.parts.is_accumulator(name))
         shift = np.sum(shifted.before[name] - self.step.before[name], dtype=np.float64) or np.nan
         ours = np.sum(shifted.ours[name] - self.step.ours[name], dtype=np.float64) / shift
         theirs = np.sum(shifted.theirs[name] - self.step.theirs[name], dtype=np.float64) / shift
