@@ -84,8 +84,8 @@ class SingleSlotPairer:
         if len(self.ours.left) + len(self.theirs.left) > _MOST_UNCLEAR:
             return False
         for name in list(self.theirs.left):
-            if partner := self._by_its_weight(name):
-                self._settle(name, partner)
+            if likely := self._by_its_weight(name):
+                self._settle(name, likely)
         self.ours.set_idle_aside()
         self.theirs.set_idle_aside()
         return not self.theirs.left

@@ -69,7 +69,7 @@ class Trainee:
     def _reached(self, keeps_below: bool) -> int:
         before = with_zeros(self.shaken(self.start), self.parts.all_slots)
         after = self._run(before, keeps_below)
-        return sum(np.count_nonzero(after[name] != before[name]) for name in before)
+        return sum(int(np.count_nonzero(after[name] != before[name])) for name in before)
 
 
 def with_zeros(values: Arrays, names: Iterable[str]) -> Arrays:
