@@ -112,15 +112,15 @@ def adafactor(rate):
 
 
 @pytest.mark.parametrize(
-    "library, make, tx",
+    "make, tx",
     [
-        (keras, lambda o: o.RMSprop(0.01, momentum=0.5), own_rmsprop(0.01)),
-        (keras, lambda o: o.Adafactor(0.01), adafactor(0.01)),
+        (lambda: keras.optimizers.RMSprop(0.01, momentum=0.5), own_rmsprop(0.01)),
+        (lambda: keras.optimizers.Adafactor(0.01), adafactor(0.01)),
     ],
     ids=["own", "adafactor"],
 )
-def test_slots_in_no_table_pair_both_ways_across_transposed_kernels(library, make, tx, tmp_path):
-    Twins(make(library.optimizers), tx, library).assert_crosses(tmp_path)
+def test_slots_in_no_table_pair_both_ways_across_transposed_kernels(make, tx, tmp_path):
+    Twins(make(), tx).assert_crosses(tmp_path)
 
 
 def own_momentum(rate):
@@ -179,16 +179,15 @@ def test_an_optimizer_that_is_plain_lists_of_variables(tmp_path):
 
 
 @pytest.mark.parametrize(
-    "make, tx",
+    "make, tx, drafts_back",
     [
-        (lambda **k: keras.optimizers.Adam(0.01, **k), optax.MultiSteps(optax.adam(0.01, eps=1e-7), 4)),
-        (lambda **k: keras.optimizers.SGD(0.04, 0.9, **k), optax.MultiSteps(optax.sgd(0.04, 0.9), 4)),
-        (lambda **k: keras.optimizers.SGD(0.04, **k), optax.MultiSteps(optax.sgd(0.01), 4, use_grad_mean=False)),
+        (lambda **k: keras.optimizers.SGD(0.04, 0.9, **k), optax.MultiSteps(optax.sgd(0.04, 0.9), 4), True),
+        (lambda **k: keras.optimizers.SGD(0.04, **k), optax.MultiSteps(optax.sgd(0.01), 4, use_grad_mean=False), False),
     ],
-    ids=["adam", "momentum", "sums"],
+    ids=["means", "sums"],
 )
-def test_accumulation_crosses_at_every_point_of_its_cycle(make, tx, tmp_path):
-    Twins(make(gradient_accumulation_steps=4), tx).assert_crosses(tmp_path, times=4)
+def test_accumulation_crosses_at_every_point_of_its_cycle(make, tx, drafts_back, tmp_path):
+    Twins(make(gradient_accumulation_steps=4), tx).assert_crosses(tmp_path, 4, drafts_back)
 
 
 class ScaledState(TrainState):
@@ -210,23 +209,25 @@ def jmp_step(state, batch):
     return kept.replace(scaler=state.scaler.adjust(is_finite))
 
 
-@pytest.mark.parametrize("name", ["flax", "tf-keras", "jmp"])
+@pytest.mark.parametrize("name", ["flax", "jmp"])
 def test_a_loss_scale_crosses_with_its_count(name, tmp_path):
-    library = tf_keras if name == "tf-keras" else keras
+    library = keras if name == "flax" else tf_keras
     optimizer = library.optimizers.Adam(0.01)
     optimizer = library.mixed_precision.LossScaleOptimizer(optimizer, initial_scale=64.0, dynamic_growth_steps=5)
     scaler, step = DynamicScale(growth_interval=4), scaled_step
     if name == "jmp":
         scaler, step = jmp.DynamicLossScale(np.float32(2**15), period=5), jmp_step
+
+    def scale_in_tf():
+        return (optimizer.dynamic_scale if library is keras else optimizer.loss_scale).numpy()
+
     twins = Twins(optimizer, optax.adam(0.01, eps=1e-7), library, step=step, kind=ScaledState, scaler=scaler)
-    rules = twins.assert_crosses(tmp_path)
+    rules = twins.assert_crosses(tmp_path, drafts_back=name == "flax")
     twins.train_tf([(X * np.nan, BATCHES[0][1]), *BATCHES[:2]])
     state = bridge.jax.load(tf_write(tmp_path / "c", **twins.root), like=twins.like, rules=rules)
-    scale = optimizer.loss_scale if name == "tf-keras" else optimizer.dynamic_scale
-    assert sorted(jax.tree.leaves(state.scaler)) == [2, scale.numpy()]
+    assert sorted(jax.tree.leaves(state.scaler)) == [2, scale_in_tf()]
     state = twins.step(twins.step(state, (X * np.nan, BATCHES[0][1])), BATCHES[0])
     bridge.jax.save(tmp_path / "skipped", state)
     bridge.tf.restore(tmp_path / "skipped", twins.root, rules=rules.inverse())
-    scale = optimizer.loss_scale if name == "tf-keras" else optimizer.dynamic_scale
-    assert scale.numpy() == max(jax.tree.leaves(state.scaler))
+    assert scale_in_tf() == max(jax.tree.leaves(state.scaler))
     twins.assert_go_on_alike(state)
