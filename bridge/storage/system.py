@@ -160,8 +160,10 @@ def sync_folder(path: str) -> None:
         return
     try:
         os.fsync(descriptor)
+        if hasattr(_fcntl, "F_FULLFSYNC"):  # macOS's fsync leaves the data, of files too, in the drive's own cache
+            _fcntl.fcntl(descriptor, _fcntl.F_FULLFSYNC)
     except OSError as error:
-        if error.errno not in (*_UNSUPPORTED, errno.EBADF, errno.EACCES):
+        if error.errno not in (*_UNSUPPORTED, errno.EBADF, errno.EACCES, errno.ENOTTY):
             raise
     finally:
         os.close(descriptor)

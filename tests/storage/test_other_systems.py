@@ -114,3 +114,13 @@ def test_names_that_would_lead_elsewhere_on_windows_are_not_followed(name, tmp_p
 @pytest.mark.parametrize("name", ["d/0.1", ".zarray", "console/nul_", "a b/conv.kernel", "com10", "aux_head.bias/c/0"])
 def test_ordinary_names_are_followed_on_windows(name):
     assert on_windows(lambda: locate("C:\\run") / name).url == f"C:/run/{name}"
+
+
+def test_on_macos_a_commit_ends_by_emptying_the_drives_cache(tmp_path, monkeypatch):
+    fcntl = pytest.importorskip("fcntl")
+    seen = []
+    monkeypatch.setattr(fcntl, "F_FULLFSYNC", 51, raising=False)
+    monkeypatch.setattr(fcntl, "fcntl", lambda descriptor, command: seen.append((command, os.listdir(descriptor))))
+    bridge.convert({"step": 1}, tmp_path / "m.safetensors")
+    command, entries = seen[-1]
+    assert command == 51 and "m.safetensors" in entries
