@@ -4,6 +4,7 @@ from enum import StrEnum
 from typing import NamedTuple
 
 LayerPath = tuple[int, ...]  # (3, 1): the first layer with weights inside the third. 0 is a model's own weights
+Outline = tuple[str, ...]  # digests of a model's layers, each as one kind of file shows them
 NTH_LAYER = "#"  # in a path or a key, before a layer's number
 UNKNOWN_NAME = "?"
 
@@ -13,6 +14,7 @@ class ListOrder(StrEnum):
 
     AS_BUILT = ""
     FROZEN_LAST = "frozen last"
+    TRAINED_FIRST = "trained first"  # in the whole model, and it says which those are
     BY_CLASS = "by class"  # only the layers of one class are in order
 
 
@@ -26,8 +28,9 @@ class WeightIdentity(NamedTuple):
     layers: tuple[LayerPath, ...] = ()  # as deep as is known. A shared layer has several
     order: int | None = None  # among the weights there
     listed: ListOrder = ListOrder.AS_BUILT
-    is_frozen: bool | None = None  # only a live model tells
+    is_frozen: bool | None = None  # only a live model and an export tell
     is_named: bool = True  # if not, its reader made `variable` up
     automatic: tuple[str, ...] = ()  # the names in `variable` that are numbered in order of creation, without numbers
-    activation: str = ""  # of its layer, where that has one and a live model or a configuration tells
+    outline: Outline = ()  # of the layers around its own, unless it is known that none runs beside that
+    trained_as: int | None = None  # its place among its model's trained weights, where a file has that and no layers
     is_drafted: bool = False  # rules carried it here

@@ -20,7 +20,7 @@ from bridge.formats.schema import conforming, load_json
 SIGNATURE = b"checkpoint-bridge:"
 _IDENTITY = {
     "variable?": str, "model?": str, "path?": str, "keys?": [str], "layers?": [[int]], "order?": int, "listed?": str,
-    "is_frozen?": bool, "is_named?": bool, "automatic?": [str], "activation?": str,
+    "is_frozen?": bool, "is_named?": bool, "automatic?": [str], "outline?": [str], "trained_as?": int,
 }  # fmt: skip
 _MARKS = {"role?": [str], "identity?": _IDENTITY, "convention?": str, "stray?": str}
 _USUAL = WeightIdentity()
@@ -121,5 +121,6 @@ def _identity(fields: Mapping[str, Any]) -> WeightIdentity:
         is_frozen=fields.get("is_frozen"),
         is_named=fields.get("is_named", True),
         automatic=tuple(fields.get("automatic", ())),
-        activation=fields.get("activation", ""),
+        outline=tuple(fields.get("outline", ())),
+        trained_as=fields.get("trained_as"),
     )

@@ -78,10 +78,11 @@ class KerasTree:
         for place, model in models.items():
             root = tuple(place.split("/")) if len(models) > 1 else ()
             found.add_layer(model, root, root)
+            paths = live_identities.paths(model, "/".join(root))
             for weight, identity in live_identities.identities(model, "/".join(root)):
                 entry = found.entries.get(id(weight))
                 if entry is not None and entry.identity is None:
-                    entry.identity = identity
+                    entry.identity = identity._replace(path=paths.get(id(weight), ""))
                     found.model_weights.append(weight)
             if getattr(model, "optimizer", None) not in (None, *optimizers.values()):
                 optimizers["/".join((*root, OPTIMIZER))] = model.optimizer

@@ -14,6 +14,7 @@ from bridge.keras_model.model_config import LayerConfig, snake_case, unnumbered
 
 # A name that is only a position in one of an optimizer's lists.
 LIST_POSITION = re.compile(r"(^|/)(_variables|_trainable_variables)/\d+($|/\.ATTRIBUTES)")
+PUBLIC = {"_kernel": "kernel", "_embeddings": "embeddings"}  # attributes of Keras 3, as a path spells them
 # What Keras calls things by itself, besides the classes that `weight_roles` knows.
 _AUTOMATIC = re.compile(
     r"sequential|functional|model|variable|rnn|stacked_rnn_cells|bidirectional|time_distributed|spectral_normalization"

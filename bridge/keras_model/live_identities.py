@@ -1,37 +1,18 @@
-"""The identities of a live model's weights, in any version of Keras and on any backend. Keras is not imported."""
+"""The identities of a live model's weights, in any version of Keras and on any backend."""
 
 from __future__ import annotations
 
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Mapping
-from contextlib import suppress
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from bridge.core.identity import LayerPath, WeightIdentity
-from bridge.keras_model import layer_positions
+from bridge.core.identity import NTH_LAYER, LayerPath, Outline, WeightIdentity
+from bridge.keras_model import layer_positions, live_config, live_layers
+from bridge.keras_model.live_layers import is_a, is_keras_2, is_layer, is_wired, own_weights, weights_of
 from bridge.keras_model.model_config import snake_case
+from bridge.keras_model.model_outline import Outlines
 
-_OWN_MODULES = ("keras", "tf_keras", "tensorflow")
-# The lists in which each version keeps a layer's own weights, in the order in which it saves them.
-_KERAS_3_WEIGHTS = ("_trainable_variables", "_non_trainable_variables")
-_KERAS_2_WEIGHTS = ("_trainable_weights", "_non_trainable_weights")
-# Keras's registers of a layer's sublayers, which it does not save by.
-_REGISTERS = frozenset(
-    {"_layers", "_operations", "_operations_by_depth", "_functional", "_input_layers", "_output_layers",
-     "_self_tracked_trackables", "_self_unconditional_dependency_names"}
-)  # fmt: skip
 _DEEPEST_CONTAINER = 8
-
-
-def is_layer(obj: Any) -> bool:
-    """In Keras 2, a metric is a layer too."""
-    return hasattr(type(obj), "count_params") and _is_a(obj, "Layer") and not hasattr(type(obj), "update_state")
-
-
-def weights_of(layer: Any) -> list[Any]:
-    with suppress(ValueError):  # Keras 2 raises this for a model that is not built
-        return list(layer.weights)
-    return []
 
 
 def identities(model: Any, at: str) -> list[tuple[Any, WeightIdentity]]:
@@ -45,9 +26,12 @@ def identities(model: Any, at: str) -> list[tuple[Any, WeightIdentity]]:
             order.setdefault(id(weight), number)
     weights = weights_of(model)
     trained = {id(weight) for weight in model.trainable_weights} if weights else set()
+    classes = {snake_case(type(layer).__name__) for layer in saved.layers}
+    names = [getattr(weight, "path", None) or _name_of(weight) for weight in weights]
+    automatic = [layer_positions.automatic_in(name, classes) for name in names]
+    outlines = _outlines(saved.layers) if any(automatic) else {}
     found = []
-    for weight in weights:
-        name = getattr(weight, "path", None) or _name_of(weight)
+    for weight, name, stems in zip(weights, names, automatic, strict=True):
         identity = WeightIdentity(
             variable=name,
             model=at,
@@ -55,11 +39,64 @@ def identities(model: Any, at: str) -> list[tuple[Any, WeightIdentity]]:
             layers=tuple(layers[id(weight)]),
             order=order.get(id(weight)),
             is_frozen=id(weight) not in trained,
-            automatic=layer_positions.automatic_in(name, saved.classes),
-            activation=saved.activations.get(id(weight), ""),
+            automatic=stems,
+            outline=outlines.get(id(weight), ()),
         )
         found.append((weight, identity))
     return found
+
+
+def paths(model: Any, at: str) -> dict[int, str]:
+    """By `id`, the path that a TF checkpoint would have to each weight, for backends that have no such graph."""
+    found = {id(model): at}
+    due = [model]
+    for holder in due:
+        for edge, held in _edges(holder):
+            if id(held) not in found:
+                found[id(held)] = f"{found[id(holder)]}/{edge}".removeprefix("/")
+                due += [held] if live_layers.may_hold_layers(held) else []
+    return found
+
+
+def _edges(holder: Any) -> Iterator[tuple[str, Any]]:
+    if isinstance(holder, Mapping):
+        yield from sorted((key, held) for key, held in holder.items() if isinstance(key, str))
+    elif isinstance(holder, list | tuple):
+        yield from ((str(number), held) for number, held in enumerate(holder))
+    else:
+        for number, layer in enumerate(filter(weights_of, holder.layers) if is_wired(holder) else (), 1):
+            yield f"{NTH_LAYER}{number}", layer
+        for name, held in sorted(live_layers.attributes(holder).items()):
+            yield layer_positions.PUBLIC.get(name, name), held
+
+
+def _outlines(layers: Sequence[Any]) -> dict[int, Outline]:
+    """By `id` of a weight. `layers` is the outermost, and all that are in it."""
+    models = [layer for layer in layers if is_wired(layer)]
+    inner = {id(layer) for model in models for layer in model.layers}
+    found: dict[int, Outline] = defaultdict(tuple)
+    for model in models:
+        if id(model) in inner or not _has_a_fork(model) or (config := live_config.of(model)) is None:
+            continue
+        holders = list(_holders(model))
+        version = "2" if is_keras_2(model) else "3"
+        outlines = Outlines(config, {layer.name for layer in holders}, version, is_outermost=model is layers[0])
+        for layer in holders:
+            for weight in weights_of(layer):
+                found[id(weight)] = tuple(sorted({*found[id(weight)], *outlines.of([layer.name])}))
+    return found
+
+
+def _has_a_fork(model: Any) -> bool:
+    """Only saves the time that a configuration takes."""
+    depths = {} if is_a(model, "Sequential") else model._nodes_by_depth
+    return any(len(nodes) > 1 for nodes in depths.values()) or any(map(_has_a_fork, filter(is_wired, model.layers)))
+
+
+def _holders(model: Any) -> Iterator[Any]:
+    for layer in filter(weights_of, model.layers):
+        yield layer
+        yield from _holders(layer) if is_wired(layer) else ()
 
 
 def _name_of(weight: Any) -> str:
@@ -67,43 +104,22 @@ def _name_of(weight: Any) -> str:
     return str(getattr(weight, "name", "")).removesuffix(":0")
 
 
-def _may_hold_layers(value: Any) -> bool:
-    return isinstance(value, list | tuple | Mapping) or is_layer(value)
-
-
-def _is_a(layer: Any, *names: str) -> bool:
-    return any(base.__name__ in names and base.__module__.startswith(_OWN_MODULES) for base in type(layer).__mro__)
-
-
-def _is_wired(layer: Any) -> bool:
-    return _is_a(layer, "Functional", "Sequential")
-
-
-def _is_keras_2(layer: Any) -> bool:
-    return _KERAS_2_WEIGHTS[0] in vars(layer)
-
-
 def _listed_layers(layer: Any, at: LayerPath) -> Iterator[tuple[LayerPath, list[Any]]]:
     """The layers that a configuration would list, with their weights. The outermost model lists its own in any case."""
-    if not (_is_wired(layer) if at else _is_a(layer, "Model")):
+    if not (is_wired(layer) if at else is_a(layer, "Model")):
         yield at, weights_of(layer)
         return
-    yield (*at, 0), _own_weights(layer)
+    yield (*at, 0), own_weights(layer)
     for number, inner in enumerate(filter(weights_of, layer.layers), 1):
         yield from _listed_layers(inner, (*at, number))
-
-
-def _own_weights(layer: Any) -> list[Any]:
-    lists = _KERAS_2_WEIGHTS if _is_keras_2(layer) else _KERAS_3_WEIGHTS
-    return [weight for name in lists for weight in getattr(layer, name, ())]
 
 
 def _saved_weights(layer: Any) -> list[Any]:
     """What the layer saves as `vars/0`, `vars/1` and so on. Empty where its own code decides."""
     saver = next((base for base in type(layer).__mro__ if "save_own_variables" in vars(base)), None)
-    if saver is None or not saver.__module__.startswith(_OWN_MODULES):
+    if saver is None or not saver.__module__.startswith(live_layers.OWN_MODULES):
         return []
-    weights = _own_weights(layer)
+    weights = own_weights(layer)
     if saver.__name__ == "Layer" or not weights:
         return weights
     specs = getattr(layer, "variable_serialization_spec", None) or {}
@@ -121,10 +137,9 @@ class _SavedKeys:
 
     def __init__(self, model: Any) -> None:
         self.keys: dict[int, list[str]] = defaultdict(list)
-        self.classes: set[str] = set()
-        self.activations: dict[int, str] = {}
+        self.layers: list[Any] = []
         self._seen: set[int] = set()
-        self._is_keras_2 = _is_keras_2(model)
+        self._is_keras_2 = is_keras_2(model)
         self._visit(model, ())
 
     def _visit(self, node: Any, at: tuple[str, ...], depth: int = 0) -> bool:
@@ -135,7 +150,7 @@ class _SavedKeys:
             return False
         stored: Counter[str] = Counter()
         items = node.values() if isinstance(node, Mapping) else node
-        for item in filter(_may_hold_layers, items):
+        for item in filter(live_layers.may_hold_layers, items):
             kind = snake_case(type(item).__name__) if is_layer(item) else "container"
             stored[kind] += self._visit(item, (*at, layer_positions.member(kind, stored[kind] + 1)), depth + 1)
         return stored.total() > 0
@@ -144,12 +159,10 @@ class _SavedKeys:
         if id(layer) in self._seen:
             return False
         self._seen.add(id(layer))
-        self.classes.add(snake_case(type(layer).__name__))
+        self.layers.append(layer)
         for number, weight in enumerate(_saved_weights(layer)):
             self.keys[id(weight)].append("/".join((*at, str(number))))
-        activation = getattr(vars(layer).get("activation"), "__name__", "")
-        self.activations |= dict.fromkeys(map(id, _own_weights(layer)), activation)
-        stores = bool(_own_weights(layer))
+        stores = bool(own_weights(layer))
         for name, value in self._attributes(layer):
             stores |= self._visit(value, (*at, layer_positions.attribute(name)))
         return stores
@@ -157,15 +170,15 @@ class _SavedKeys:
     def _attributes(self, layer: Any) -> list[tuple[str, Any]]:
         """Keras reads every property too, which may change a model. We take one only where it stands for `_name`."""
         found = {}
-        for name, value in vars(layer).items():
-            if name not in _REGISTERS and _may_hold_layers(value):
+        for name, value in live_layers.attributes(layer).items():
+            if live_layers.may_hold_layers(value):
                 is_public = isinstance(getattr(type(layer), name.removeprefix("_"), None), property)
                 found[name.removeprefix("_") if is_public else name] = value
-        if _is_a(layer, "Model"):
+        if is_a(layer, "Model"):
             found["layers"] = layer.layers
         if self._is_keras_2:
             return [(name, found[name]) for name in sorted(found, reverse=True)]
         names = sorted(found, key=lambda name: (name.startswith("_"), name))
-        if _is_wired(layer):
+        if is_wired(layer):
             names.insert(0, "layers")
         return [(name, found[name]) for name in names]

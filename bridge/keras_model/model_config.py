@@ -32,6 +32,7 @@ class LayerConfig:
     is_custom: bool = False  # its class is known not to be Keras's, whatever it is called
     name: str = ""
     built_for: Any = None
+    is_operation: bool = False  # Keras 3 does not count `x + y` as a layer
 
     @property
     def is_functional(self) -> bool:
@@ -40,6 +41,11 @@ class LayerConfig:
     @property
     def is_model(self) -> bool:
         return self.is_functional or self.kind == "Sequential"
+
+    @property
+    def is_plain_model(self) -> bool:
+        """A subclass of one may leave its layers out of its configuration."""
+        return self.is_model and self.kind in ("Functional", "Model", "Sequential")
 
     @property
     def activation(self) -> str:
@@ -78,6 +84,12 @@ def parsed(node: Any, depth: int = 0) -> LayerConfig | None:
     config = LayerConfig(kind, options, _listed(node.get("inbound_nodes")))
     config.is_custom = "module" in node and not f"{node['module']}.".startswith(_OWN_MODULES)
     config.is_custom |= ">" in node["class_name"] and not node["class_name"].startswith(("Keras>", "keras>"))
+    if "module" in node:
+        config.is_operation = str(node["module"]).startswith("keras.src.ops")
+    else:  # in an .h5, where Keras 3 still records each call as a dict
+        config.is_operation = "trainable" not in options and any(
+            isinstance(call, dict) and "args" in call for call in config.calls
+        )
     config.name = next((name for name in (node.get("name"), options.get("name")) if isinstance(name, str)), "")
     if isinstance(built := node.get("build_config"), dict):
         config.built_for = built.get("input_shape")

@@ -9,11 +9,11 @@ from dataclasses import dataclass
 from typing import TypeVar
 
 from bridge.core.checkpoint import CheckpointRecord
-from bridge.core.identity import WeightIdentity
+from bridge.core.identity import UNKNOWN_NAME, WeightIdentity
 from bridge.core.regions import Shape
 
 Key = TypeVar("Key", bound=Hashable)
-_NUMBER = re.compile(r"_\d+$")
+_NUMBER = re.compile(r"_(\d{1,18})$")
 
 
 @dataclass(eq=False, slots=True)
@@ -28,6 +28,11 @@ class KnownWeight:
     @property
     def is_in_a_model(self) -> bool:
         return bool(self.identity.layers or self.identity.keys)
+
+    @property
+    def is_only_numbered(self) -> bool:
+        """As a `.keras` file has a custom layer's own weights."""
+        return self.identity.variable.endswith(UNKNOWN_NAME)
 
     @property
     def scope(self) -> str:
@@ -65,6 +70,12 @@ def without_numbers(name: str, automatic: Collection[str]) -> str:
     """What is left of a name in any process: `dense_3/kernel` is `dense/kernel`, and `block_3/kernel` stays."""
     parts = [stem(part) if stem(part) in automatic else part for part in name.split("/")]
     return "/".join(parts)
+
+
+def numbers_in(weight: KnownWeight) -> list[int]:
+    """The number in each part of its name, innermost first. `dense` has 0, and `dense_2` has 2."""
+    numbers = map(_NUMBER.search, reversed(weight.identity.variable.split("/")))
+    return [int(found[1]) if found else 0 for found in numbers]
 
 
 def grouped(weights: Iterable[KnownWeight], key_of: Callable[[KnownWeight], Key]) -> dict[Key, list[KnownWeight]]:

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from bridge.core.checkpoint import CheckpointRecord
-from bridge.core.identity import UNKNOWN_NAME, LayerPath, ListOrder, WeightIdentity
+from bridge.core.identity import UNKNOWN_NAME, LayerPath, ListOrder, Outline, WeightIdentity
 from bridge.rules import folded_rows, toml_text
 from bridge.rules.folded_rows import Row
 from bridge.rules.known_weights import KnownWeight, sole_optimizer, weights_of
@@ -17,7 +17,8 @@ SIDES = ("source_model", "target_model")
 _COMMENT = "# Where each weight stands in its model. By this, the names above are found in any file of that model.\n"
 _AS_ITS_NAME = "="
 _COLUMNS = (
-    "name", "shape", "variable", "model", "path", "keys", "layers", "order", "listed", "frozen", "named", "activation",
+    "name", "shape", "variable", "model", "path", "keys", "layers", "order", "listed", "frozen", "named", "outline",
+    "trained_as",
 )  # fmt: skip
 # Release 0.2.0 had no table, and began a note with this where its rules would have swapped a nameless file's layers.
 _NOTE_OF_0_2 = "these rules do not fit a .weights.h5 that records no names"
@@ -46,12 +47,13 @@ class ModelTable:
     def parse(cls, table: Any) -> ModelTable:
         if not isinstance(table, Mapping):
             raise ValueError(f"{table!r:.60} is not a table")
-        check_fields(table, ("automatic", "weights", "optimizer", "needs_names"))
+        check_fields(table, ("automatic", "outlines", "weights", "optimizer", "needs_names"))
         rows = table.get("weights", [])
         if not isinstance(rows, list) or not all(map(_is_row, rows)):
             raise ValueError("weights must be a list of tables of text, each with a name")
         automatic = texts(table.get("automatic", []), "automatic")
-        weights = tuple(_weight(row, automatic) for row in folded_rows.unfolded(rows))
+        outlines = [tuple(text.split()) for text in texts(table.get("outlines", []), "outlines")]
+        weights = tuple(_weight(row, automatic, outlines) for row in folded_rows.unfolded(rows))
         if len({weight.name for weight in weights}) < len(weights):
             raise ValueError("two of its weights have one name")
         return cls(weights, str(table.get("optimizer", "")), bool(table.get("needs_names")))
@@ -59,8 +61,14 @@ class ModelTable:
     def fields(self) -> dict[str, Any]:
         """As a rules file has it."""
         automatic = sorted({name for weight in self.weights for name in weight.identity.automatic})
-        rows = folded_rows.folded([_row(weight) for weight in self.weights], by="name")
-        fields = {"needs_names": self.needs_names, "optimizer": self.optimizer, "automatic": automatic, "weights": rows}
+        outlines = list(dict.fromkeys(weight.identity.outline for weight in self.weights if weight.identity.outline))
+        fields = {
+            "needs_names": self.needs_names,
+            "optimizer": self.optimizer,
+            "automatic": automatic,
+            "outlines": [" ".join(outline) for outline in outlines],
+            "weights": folded_rows.folded([_row(weight, outlines) for weight in self.weights], by="name"),
+        }
         return {name: value for name, value in fields.items() if value}
 
 
@@ -86,7 +94,7 @@ def _is_row(row: Any) -> bool:
     return isinstance(row, Mapping) and "name" in row and all(isinstance(text, str) for text in row.values())
 
 
-def _row(weight: KnownWeight) -> Row:
+def _row(weight: KnownWeight, outlines: Sequence[Outline]) -> Row:
     identity = weight.identity
     return {
         "name": weight.name,
@@ -100,12 +108,16 @@ def _row(weight: KnownWeight) -> Row:
         "listed": str(identity.listed),
         "frozen": {True: "yes", False: "no", None: ""}[identity.is_frozen],
         "named": "" if identity.is_named else "no",
-        "activation": identity.activation,
+        "outline": str(outlines.index(identity.outline) + 1) if identity.outline else "",
+        "trained_as": "" if identity.trained_as is None else str(identity.trained_as),
     }
 
 
-def _weight(row: Row, automatic: tuple[str, ...]) -> KnownWeight:
+def _weight(row: Row, automatic: tuple[str, ...], outlines: Sequence[Outline]) -> KnownWeight:
     check_fields(row, _COLUMNS)
+    outline = int(row.get("outline") or 0)
+    if not 0 <= outline <= len(outlines):
+        raise ValueError(f"{row['name']} has outline {outline}, which is not listed")
     identity = WeightIdentity(
         variable=row.get("variable") or row["name"],
         model=row.get("model", ""),
@@ -117,7 +129,8 @@ def _weight(row: Row, automatic: tuple[str, ...]) -> KnownWeight:
         is_frozen={"yes": True, "no": False}.get(row.get("frozen", "")),
         is_named=row.get("named") != "no",
         automatic=automatic,
-        activation=row.get("activation", ""),
+        outline=outlines[outline - 1] if outline else (),
+        trained_as=int(row["trained_as"]) if row.get("trained_as") else None,
         is_drafted=True,
     )
     return KnownWeight(row["name"], tuple(int(size) for size in row.get("shape", "").split("x") if size), identity)

@@ -11,7 +11,7 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence
 
 from bridge.core.identity import NTH_LAYER, LayerPath, ListOrder
-from bridge.rules.known_weights import KnownWeight, Pair, grouped, have_one_name, shapes_of, without_numbers
+from bridge.rules.known_weights import KnownWeight, Pair, grouped, have_one_name, numbers_in, shapes_of, without_numbers
 from bridge.rules.model_pairs import ModelPair, path_below
 
 _LAYER_NUMBER = re.compile(rf"{NTH_LAYER}\d+")
@@ -86,15 +86,10 @@ def _out_of_creation_order(pairs: Sequence[Pair], automatic: Collection[str]) ->
         families[without_numbers(pair[0].identity.variable, automatic)].append(pair)
     found = set()
     for family in families.values():
-        as_we_made = sorted(family, key=lambda pair: _numbers_in(pair[0]))
-        as_they_made = sorted(family, key=lambda pair: _numbers_in(pair[1]))
+        as_we_made = sorted(family, key=lambda pair: numbers_in(pair[0]))
+        as_they_made = sorted(family, key=lambda pair: numbers_in(pair[1]))
         found |= {one for one, other in zip(as_we_made, as_they_made, strict=True) if one != other}
     return found
-
-
-def _numbers_in(weight: KnownWeight) -> list[tuple[int, str]]:
-    """Sorts `dense`, `dense_2` and `dense_10` in that order."""
-    return [(len(part), part) for part in reversed(weight.identity.variable.split("/"))]
 
 
 class _LayerPair:
@@ -115,13 +110,13 @@ class _LayerPair:
             endings += [slice(1, None), slice(-2, None), slice(-1, None)]
         for ending in endings:
             self._pair_like_names(self._left(ours), self._left(theirs), ending)
+        self._pair_numbered(self._left(ours), self._left(theirs))
         left = self._left(ours), self._left(theirs)
         if self.is_order_disproved or self._is_listed_otherwise():
             doubtful = set(self.by_frozen_order)
             self.pairs = [pair for pair in self.pairs if pair not in doubtful]
-        elif shapes_of(left[0]) == shapes_of(left[1]):  # what a file only numbers, as a custom layer's own weights
-            self._pair_single(*left, lambda weight: (without_numbers(weight.scope, automatic), weight.shape))
-            self._pair_single(self._left(ours), self._left(theirs), lambda weight: weight.shape)
+        elif shapes_of(left[0]) == shapes_of(left[1]):
+            self.pairs += [(one[0], other[0]) for one, other in _alike(*left, lambda w: w.shape) if len(one) == 1]
 
     def _is_listed_otherwise(self) -> bool:
         """Whether weights of different names, too, are in another order, as after freezing other layers."""
@@ -134,39 +129,55 @@ class _LayerPair:
         taken = {weight for pair in self.pairs for weight in pair}
         return [weight for weight in weights if weight not in taken]
 
-    def _pair_single(
-        self, ours: list[KnownWeight], theirs: list[KnownWeight], key_of: Callable[[KnownWeight], Hashable]
-    ) -> None:
-        self.pairs += [(one[0], other[0]) for one, other in _alike(ours, theirs, key_of) if len(one) == 1]
-
     def _pair_like_names(self, ours: list[KnownWeight], theirs: list[KnownWeight], ending: slice) -> None:
         def name_of(weight: KnownWeight) -> str:
             parts = without_numbers(weight.identity.variable, self.automatic).split("/")
             is_too_short = ending.start == 1 and len(parts) < 3  # what it drops is to be a model's name
             return "/".join(parts if is_too_short else parts[ending])
 
-        for like_ours, like_theirs in _alike(ours, theirs, name_of):
-            if len(like_ours) == 1:
-                self.pairs.append((like_ours[0], like_theirs[0]))
-            else:
-                self._pair_in_order(like_ours, like_theirs)
+        for like in _alike(ours, theirs, name_of):
+            self._pair_in_order(*like)
+
+    def _pair_numbered(self, ours: list[KnownWeight], theirs: list[KnownWeight]) -> None:
+        """A file may only number a custom layer's own weights. They go by their layer's name, shape and order."""
+
+        def kind_of(weight: KnownWeight) -> Hashable:
+            return without_numbers(weight.scope, self.automatic).rpartition("/")[2], weight.shape
+
+        for like in _alike(ours, theirs, kind_of):
+            if any(all(weight.is_only_numbered for weight in side) for side in like):
+                self._pair_in_order(*like)
 
     def _pair_in_order(self, ours: list[KnownWeight], theirs: list[KnownWeight]) -> None:
+        if len(ours) == 1:
+            self.pairs.append((ours[0], theirs[0]))
+            return
         our_order = self._in_order(ours)
         their_order = self._in_order(theirs)
         if not our_order or not their_order or self.is_order_disproved:
             return
+        if _lists_frozen_apart(ours) or _lists_frozen_apart(theirs):
+            our_order.sort(key=lambda weight: bool(weight.identity.is_frozen))
+            their_order.sort(key=lambda weight: bool(weight.identity.is_frozen))
+            if [w.identity.is_frozen for w in our_order] != [w.identity.is_frozen for w in their_order]:
+                return
         pairs = list(zip(our_order, their_order, strict=True))
         if shapes_of(ours) == shapes_of(theirs) and any(one.shape != other.shape for one, other in pairs):
             self.is_order_disproved = True
             return
         self.pairs += pairs
         for side, listed in enumerate((our_order, their_order)):
-            lists = Counter(w.identity.layers for w in listed if w.identity.listed is ListOrder.FROZEN_LAST)
+            # A layer's own weights are in one order, whether or not it is frozen.
+            movable = {w.scope: w for w in listed}.values() if pairs[0][1 - side].is_only_numbered else listed
+            lists = Counter(w.identity.layers for w in movable if w.identity.listed is ListOrder.FROZEN_LAST)
             self.by_frozen_order += [pair for pair in pairs if lists[pair[side].identity.layers] > 1]
 
     def _in_order(self, weights: list[KnownWeight]) -> list[KnownWeight]:
         """Empty where their side does not know the order."""
+        if all(weight.is_only_numbered and weight.identity.keys for weight in weights):
+            keys = {weight: weight.identity.keys[0].rpartition("/") for weight in weights}
+            if len({layer for layer, _, _ in keys.values()}) == 1:
+                return sorted(weights, key=lambda weight: keys[weight][2].zfill(9))
         ranks = {}
         for weight in weights:
             first = min(layer for layer in weight.identity.layers if layer[: len(self.layer)] == self.layer)
@@ -177,6 +188,11 @@ class _LayerPair:
             if weight.identity.order is None and len(in_layer[ranks[weight][1]]) > 1:
                 return []
         return sorted(weights, key=ranks.__getitem__) if len(set(ranks.values())) == len(weights) else []
+
+
+def _lists_frozen_apart(weights: Sequence[KnownWeight]) -> bool:
+    is_mixed = len({weight.identity.is_frozen for weight in weights}) > 1
+    return is_mixed and weights[0].identity.listed is ListOrder.TRAINED_FIRST
 
 
 def _alike(

@@ -12,7 +12,7 @@ from itertools import product
 
 from bridge.core.identity import NTH_LAYER, WeightIdentity
 from bridge.core.regions import Shape
-from bridge.rules import position_pairs
+from bridge.rules import moved_layers, position_pairs
 from bridge.rules.known_weights import KnownWeight, Pair, grouped, shapes_of, stem, without_numbers
 from bridge.rules.model_pairs import ModelPair, models_in_common
 
@@ -64,6 +64,7 @@ class _WeightPairer:
             self._take([pair for pair in pairs if pair[0] not in in_known_models])
         self._doubt_the_rest()
         self._doubt_like_variables()
+        self._doubt_numbered()
         return self.found
 
     def _take(self, pairs: Sequence[Pair]) -> None:
@@ -108,11 +109,23 @@ class _WeightPairer:
                 agreed.append((weight, other))
             elif weight in named and other in namesakes and _is_wired(weight) and weight not in self.taken:
                 self.found.doubts += [(weight, by_name), (weight, other)]
-        unnamed = [pair for pair in agreed if pair[0] not in named and pair[0] not in self.taken]
-        self.found.doubts += _exchanged(unnamed)
+        placed = [pair for pair in agreed if pair[0] not in named and pair[0] not in self.taken]
+        sure = [pair for pair in in_place if pair[0] not in named and pair[0] in self.taken]
+        self.found.doubts += moved_layers.doubts(placed, [*sure, *named.items()], self.automatic)
+        self.found.doubts += self._with_each_others_names(placed)
         self.taken.update(weight for weight, _ in self.found.doubts)
         self._take([pair for pair in agreed if _may_be_one_layer(*pair)])
         self._take(list(named.items()))
+
+    def _with_each_others_names(self, placed: Sequence[Pair]) -> list[Pair]:
+        """A file may name a layer, and only number its weights."""
+        unlike = {}
+        for pair in placed:
+            scopes = tuple(without_numbers(weight.scope, self.automatic) for weight in pair)
+            if scopes[0] != scopes[1] and all(weight.identity.is_named for weight in pair):
+                unlike[pair] = scopes
+        their_scopes = {theirs for _, theirs in unlike.values()}
+        return [pair for pair, (ours, _) in unlike.items() if ours in their_scopes]
 
     def _variable(self, weight: KnownWeight) -> str:
         return without_numbers(weight.identity.variable, self.automatic)
@@ -186,25 +199,17 @@ class _WeightPairer:
             if len(ours) > 1 and ours[0].identity.is_drafted:
                 self.found.doubts += _each_with_a_few(ours, theirs.get(variable, []))
 
-
-def _exchanged(in_place: Sequence[Pair]) -> list[Pair]:
-    """Doubts for like layers that have each other's activations, as when two branches have changed places."""
-    unlike = []
-    for ours, theirs in in_place:
-        activations = {ours.identity.activation, theirs.identity.activation}
-        if len(activations) == 2 and all(activations):
-            unlike.append((ours, theirs))
-    our_kinds = grouped([ours for ours, _ in unlike], _kind_of)
-    their_kinds = grouped([theirs for _, theirs in unlike], _kind_of)
-    doubts = []
-    for ours, theirs in unlike:
-        if _kind_of(ours) in their_kinds and _kind_of(theirs) in our_kinds:
-            doubts += [(ours, theirs), (ours, their_kinds[_kind_of(ours)][0])]
-    return doubts
+    def _doubt_numbered(self) -> None:
+        """One side only numbers a custom layer's like weights, and the other names them in no known order."""
+        theirs = grouped(self._left(self.theirs), _layer_and_shape)
+        for kind, ours in grouped(self._left(self.ours), _layer_and_shape).items():
+            like = theirs.get(kind, [])
+            if len(like) > 1 and ours[0].is_only_numbered != like[0].is_only_numbered:
+                self.found.doubts += _each_with_a_few(ours, like)
 
 
-def _kind_of(weight: KnownWeight) -> tuple[Shape, str]:
-    return weight.shape, weight.identity.activation
+def _layer_and_shape(weight: KnownWeight) -> tuple[str, Shape]:
+    return stem(weight.scope.rpartition("/")[2]), weight.shape
 
 
 def _each_with_a_few(ours: Sequence[KnownWeight], theirs: Sequence[KnownWeight]) -> list[Pair]:

@@ -13,7 +13,7 @@ from bridge.core.errors import BridgeError
 from bridge.core.sources import Abstract, InMemory, Source
 from bridge.formats.tensorflow import loaded_graph, object_graph, tf_keys
 from bridge.formats.tensorflow.object_graph import ObjectNode, Trail
-from bridge.keras_model import layer_settings, live_identities, optimizer_settings
+from bridge.keras_model import layer_settings, live_identities, live_layers, optimizer_settings
 from bridge.migration.conventions import convention_table
 from bridge.tf import _origins, _private, _variables
 from bridge.tf._stateful import Stateful
@@ -72,9 +72,9 @@ class PresentedRoot:
         """The largest first, since a root may hold a model, and beside it a part of that."""
         layers: dict[Trail, Any] = {}
         for trail, obj in zip(self.trails, self.objects, strict=False):
-            if live_identities.is_layer(obj) and not any(trail[:depth] in layers for depth in range(len(trail))):
+            if live_layers.is_layer(obj) and not any(trail[:depth] in layers for depth in range(len(trail))):
                 layers[trail] = obj
-        return sorted(layers.items(), key=lambda item: (-len(live_identities.weights_of(item[1])), item[0]))
+        return sorted(layers.items(), key=lambda item: (-len(live_layers.weights_of(item[1])), item[0]))
 
     def _walk(self, root: Any) -> None:
         """Breadth first, as TF does, since a key is the first path that reaches a variable."""

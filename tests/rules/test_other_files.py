@@ -14,7 +14,7 @@ from flax.training.train_state import TrainState
 
 import bridge
 from tests.keras_models import randomise
-from tests.rules.test_identity import LIBRARIES, PARAMS, X, assert_loads, chain, traced, two_layers
+from tests.rules.test_identity import PARAMS, X, assert_loads, chain, traced, two_layers
 from tests.support import assert_same
 
 pytestmark = pytest.mark.filterwarnings("ignore:You are saving your model as an HDF5")
@@ -58,35 +58,6 @@ def test_stock_orbax_restores_what_is_made_of_a_file_that_has_metrics(training, 
     restored = ocp.StandardCheckpointer().restore(tmp_path / "out", state)
     assert restored.step == 1
     assert_same(restored.params["p"]["w"], model.get_weights()[0])
-
-
-@LIBRARIES
-def test_branches_that_have_changed_places_are_an_error(library, tmp_path):
-    def build(*activations):
-        library.backend.clear_session()
-        inputs = library.Input((4,))
-        branches = [library.layers.Dense(4, activation)(inputs) for activation in activations]
-        return library.Model(inputs, library.layers.Add()(branches))
-
-    def apply(params, x):
-        p, q = params["p"], params["q"]
-        return jnp.tanh(x @ p["w"] + p["b"]) + jnp.maximum(x @ q["w"] + q["b"], 0)
-
-    rules = traced(build("tanh", "relu"), PARAMS, apply)
-    other = build("relu", "tanh")
-    for name in ("m.keras", "m.h5"):
-        other.save(str(tmp_path / name))
-    bridge.convert(tmp_path / "m.keras", tmp_path / "m.npz")
-    for source in (bridge.tf.trace(other, X), tmp_path / "m.keras", tmp_path / "m.h5", tmp_path / "m.npz"):
-        with pytest.raises(bridge.RuleError, match="does not settle which") as error:
-            bridge.jax.load(source, like=PARAMS, rules=rules)
-        assert "has its positions" not in str(error.value)  # a file with fewer facts would load, swapped
-    with pytest.raises(bridge.MismatchError, match="neither names nor positions"):
-        bridge.tf.restore(PARAMS, other, rules=rules.inverse())
-
-    changed = build("tanh", "sigmoid")  # another activation alone is no sign of another place
-    changed.save(str(tmp_path / "m.keras"))
-    assert_same(bridge.jax.load(tmp_path / "m.keras", like=PARAMS, rules=rules)["q"]["w"], changed.get_weights()[2])
 
 
 def test_a_live_layer_may_make_or_freeze_its_own_weights_otherwise():

@@ -8,11 +8,20 @@ from itertools import dropwhile, groupby
 from typing import TYPE_CHECKING, Any
 
 from bridge.core.errors import Malformed
-from bridge.core.identity import LayerPath, ListOrder, WeightIdentity
+from bridge.core.identity import LayerPath, ListOrder, Outline, WeightIdentity
 from bridge.core.tensor import Purpose, Role
 from bridge.formats import schema
-from bridge.keras_model import layer_positions, layer_settings, model_config, slot_names, slot_order, weight_roles
+from bridge.keras_model import (
+    layer_positions,
+    layer_settings,
+    model_config,
+    model_outline,
+    slot_names,
+    slot_order,
+    weight_roles,
+)
 from bridge.keras_model.model_config import LayerConfig, snake_case, unnumbered
+from bridge.keras_model.model_outline import Outlines
 from bridge.keras_model.slot_order import Optimizer, Trained
 from bridge.keras_model.variables import OPTIMIZER, KerasModel, KerasVariable
 
@@ -50,7 +59,7 @@ def model(contents: Contents, where: object) -> KerasModel:
     is_standalone = is_keras_1 or bool(re.fullmatch(r"2\.[0-3]\.\d+", version))
     for layer, listed in layers.items():
         _name_weights(layer, listed, configs, is_keras_1, is_standalone)
-    _give_identities(layers, config)
+    _give_identities(layers, config, "1" if is_keras_1 else version)
     settings: dict[str, Mapping[str, Any]] = {name: layer_settings.of_config(layer) for name, layer in configs.items()}
     for _, entry in weights:
         if owner := next((configs[part] for part in reversed(entry.trail[:-1]) if part in configs), None):
@@ -122,11 +131,11 @@ def _name_weights(
         entry.aliases = (name,) if layer == _OWN_WEIGHTS else (name, "/".join(entry.trail))
 
 
-def _give_identities(layers: Mapping[str, Sequence[Named]], config: LayerConfig | None) -> None:
+def _give_identities(layers: Mapping[str, Sequence[Named]], config: LayerConfig | None, version: str) -> None:
     names = (entry.name for listed in layers.values() for _, entry in listed)
     classes = layer_positions.classes_in(config) | layer_positions.likely_classes(names)
     configs = {layer.name: layer for layer in config.layers} if config else {}
-    activations = {layer.name: layer.activation for layer in config.walk()} if config else {}
+    outlines = _outlines(layers, config, version)
     with_weights = [layer for layer, listed in layers.items() if listed]
     for number, layer in enumerate(with_weights, 1):
         entries = [entry for _, entry in layers[layer]]
@@ -138,8 +147,20 @@ def _give_identities(layers: Mapping[str, Sequence[Named]], config: LayerConfig 
                 order=order,
                 listed=ListOrder.FROZEN_LAST,
                 automatic=layer_positions.automatic_in(entry.name, classes),
-                activation=activations.get("".join(entry.trail[-2:-1]), ""),
+                outline=outlines[entry],
             )
+
+
+def _outlines(
+    layers: Mapping[str, Sequence[Named]], config: LayerConfig | None, version: str
+) -> dict[KerasVariable, Outline]:
+    entries = [entry for listed in layers.values() for _, entry in listed]
+    if config is not None and config.is_model:
+        outlines = Outlines(config, {name for entry in entries for name in entry.trail[:-1]}, version)
+        if outlines.is_whole:
+            return {entry: outlines.of(entry.trail[:-1]) for entry in entries}
+    named = [(layer, bool(listed)) for layer, listed in layers.items() if layer != _OWN_WEIGHTS]
+    return dict.fromkeys(entries, (model_outline.by_names(named, model_outline.generation_of(version)),))
 
 
 def _inner_layers(entries: Sequence[KerasVariable], config: LayerConfig | None) -> list[list[LayerPath]]:

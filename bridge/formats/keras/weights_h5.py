@@ -50,7 +50,7 @@ def model(contents: Contents, config: LayerConfig | None, optimizer: LayerConfig
         if place == "optimizer/inner_optimizer" and optimizer is not None:
             own = optimizer.inner.get("inner_optimizer", optimizer)  # which is recorded alone if compile() wrapped it
         _name_optimizer(group, place, trained, own, version, namer.settings)
-    give_identities(root)
+    give_identities(root, "3" if is_keras_3 else "2")
     order = {layer.name: number for number, layer in enumerate(config.layers if config else ())}
     entries.sort(key=lambda entry: (bool(entry.role), order.get("".join(entry.trail[:1]), -1), _naturally(entry.key)))
     notes = [
@@ -256,6 +256,10 @@ def _name_optimizer(
     for number, entry in group.variables.items():
         slot_names.as_unknown(entry, name, number)
     kind = config.kind.lower() if config else unnumbered(group.name).replace("_", "").lower()
+    if unnumbered(group.name) == "loss_scale_optimizer" and len(state) >= 4:  # only Keras 3 records that name
+        for number, scalar in ((2, "step_counter"), (3, "dynamic_scale")):
+            slot_names.as_scalar(state[number], name, scalar)
+            state[number].aliases = (f"{name}/_variables/{number}",)
     if kind == "lossscaleoptimizer" and config is not None and "inner_optimizer" in config.inner and len(state) > 4:
         config, state = config.inner["inner_optimizer"], state[4:]
         kind = config.kind.lower()

@@ -9,17 +9,17 @@ from functools import cached_property
 
 from bridge.core import limits
 from bridge.core.errors import Malformed
-from bridge.core.identity import NTH_LAYER, LayerPath, WeightIdentity
+from bridge.core.identity import NTH_LAYER, LayerPath, ListOrder, Outline, WeightIdentity
 from bridge.formats.tensorflow.object_graph import ObjectNode
-from bridge.keras_model import layer_positions
+from bridge.keras_model import layer_positions, model_outline
 
 # Edges that only some files of a model have, or whose numbers count more than its layers with weights.
 _REGISTERS = frozenset(
     {"variables", "trainable_variables", "non_trainable_variables", "_all_variables", "keras_api", "signatures",
      "_operations", "_functional", "_trainable_variables"}
 )  # fmt: skip
+_NUMBERED_LAYER = re.compile(r"(?:layer-)?([0-9]{1,9})")
 _LISTED_LAYER = re.compile(r"layer(_with_weights)?-\d+")
-_PUBLIC = {"_kernel": "kernel", "_embeddings": "embeddings"}
 
 
 def identities(nodes: Sequence[ObjectNode], names: Mapping[int, str]) -> dict[int, WeightIdentity]:
@@ -31,14 +31,37 @@ def identities(nodes: Sequence[ObjectNode], names: Mapping[int, str]) -> dict[in
         layers = graph.layers_of_weights(model)
         for at, path in graph.paths_from(model, outside[model]).items():
             if at in names:
-                found[at] = WeightIdentity(names[at], outside[model], path, layers=tuple(layers.get(at, [(0,)])))
-    exported = graph.exported()
+                places = tuple(layers.get(at, [(0,)]))
+                found[at] = WeightIdentity(names[at], outside[model], path, layers=places, order=graph.orders.get(at))
+    outlines = graph.outlines()
+    exported = _exported(nodes, names)
     classes = layer_positions.likely_classes(names.values())
     for at, identity in found.items():
-        if at in exported and not identity.path:
-            identity = identity._replace(layers=((),), order=exported[at])
+        identity = identity._replace(outline=outlines.get(at, ())) if identity.path else exported.get(at, identity)
         if identity.path or identity.layers:  # in TF1, a name is all the identity that a variable has
             found[at] = identity._replace(automatic=layer_positions.automatic_in(identity.variable, classes))
+    return found
+
+
+def _exported(nodes: Sequence[ObjectNode], names: Mapping[int, str]) -> dict[int, WeightIdentity]:
+    """Keras 3 exports a model's variables as one list. From JAX they have no scopes, and trained ones come first."""
+    edges = nodes[0].edges
+    if "_all_variables" not in edges or "variables" not in edges:
+        return {}
+    trained = set(nodes[edges.get("trainable_variables", edges["variables"])].edges.values())
+    listed = ListOrder.AS_BUILT if any("/" in name for name in names.values()) else ListOrder.TRAINED_FIRST
+    found = {}
+    for number, at in nodes[edges["variables"]].edges.items():
+        if at in names and number.isdecimal() and len(number) < 10:
+            found[at] = WeightIdentity(
+                names[at],
+                layers=((),),
+                order=int(number),
+                listed=listed,
+                is_frozen=at not in trained,
+                outline=model_outline.UNKNOWN,
+                trained_as=int(number) if at in trained else None,
+            )
     return found
 
 
@@ -55,20 +78,30 @@ class _ModelGraph:
         self.weights = weights
         self._layers: dict[int, list[int]] = {}
         self._effort = 0
+        self.orders: dict[int, int] = {}  # of weights in their layers, where a SavedModel lists those
 
     def layers_of(self, at: int) -> list[int]:
         """Empty for what is no such model."""
         if at not in self._layers:
-            edges = self.nodes[self.nodes[at].edges.get("_functional", at)].edges
+            edges = self._edges_of_model(at)
             if "_operations" in edges:
-                operations = self.nodes[edges["_operations"]].edges
-                in_order = [operations[name] for name in sorted(operations, key=lambda name: (len(name), name))]
-                self._layers[at] = [operation for operation in in_order if operation in self._holders]
+                self._layers[at] = [layer for layer in self._numbered_layers(at).values() if layer in self._holders]
             else:
                 self._layers[at] = []
                 while (layer := edges.get(f"layer_with_weights-{len(self._layers[at])}")) is not None:
                     self._layers[at].append(layer)
         return self._layers[at]
+
+    def _edges_of_model(self, at: int) -> Mapping[str, int]:
+        return self.nodes[self.nodes[at].edges.get("_functional", at)].edges
+
+    def _numbered_layers(self, model: int) -> dict[int, int]:
+        """All of them, with weights or without, in order."""
+        edges = self._edges_of_model(model)
+        if "_operations" in edges:
+            edges = self.nodes[edges["_operations"]].edges
+        numbered = {int(found[1]): at for name, at in edges.items() if (found := _NUMBERED_LAYER.fullmatch(name))}
+        return dict(sorted(numbered.items()))
 
     @cached_property
     def _holders(self) -> set[int]:
@@ -91,7 +124,7 @@ class _ModelGraph:
             yield f"{NTH_LAYER}{number}", layer
         for name, child in sorted(self.nodes[at].edges.items()):
             if not is_register(name):
-                yield _PUBLIC.get(name, name), child
+                yield layer_positions.PUBLIC.get(name, name), child
 
     def paths_from(self, start: int, path: str, stop_at_models: bool = False) -> dict[int, str]:
         """The shortest path to each node, outside any optimizer."""
@@ -126,15 +159,36 @@ class _ModelGraph:
             if not self.layers_of(at):
                 for inside in self.paths_from(at, ""):
                     found[inside].append(path)
+                if "variables" in self.nodes[at].edges:
+                    listed = self.nodes[self.nodes[at].edges["variables"]].edges.values()
+                    self._spend(len(listed))
+                    self.orders |= {weight: order for order, weight in enumerate(listed)}
         return {at: sorted(paths) for at, paths in found.items()}
 
-    def exported(self) -> dict[int, int]:
-        """Keras 3 exports a model's variables as one list. Each has its position there."""
-        edges = self.nodes[0].edges
-        if "_all_variables" not in edges or "variables" not in edges:
-            return {}
-        listed = self.nodes[edges["variables"]].edges
-        return {child: int(name) for name, child in listed.items() if name.isdecimal() and len(name) < 10}
+    def outlines(self) -> dict[int, Outline]:
+        """For each node, a view of every model that it is in."""
+        found: dict[int, Outline] = defaultdict(tuple)
+        for model, node in enumerate(self.nodes):
+            if "_functional" not in node.edges and node.edges and len(self.layers_of(model)) > 1:
+                view = model_outline.by_numbers(self._marks(model, 0), "3" if "_operations" in node.edges else "2")
+                for at in self.paths_from(model, "").keys() & self.weights:
+                    found[at] += (view,)
+        return {at: tuple(sorted(set(views))) for at, views in found.items()}
+
+    def _marks(self, model: int, depth: int) -> str:
+        limits.check(depth, limits.NESTING, "the nesting of models", "an object graph")
+        with_weights = set(self.layers_of(model))
+        marks = []
+        before = -1
+        for number, layer in self._numbered_layers(model).items():
+            self._spend(1 + number - before)
+            marks += [model_outline.NO_WEIGHTS] * (number - before - 1)  # Keras 3 numbers operations too
+            before = number
+            if layer not in with_weights:
+                marks.append(model_outline.NO_WEIGHTS)
+            else:
+                marks.append(self._marks(layer, depth + 1) if self.layers_of(layer) else model_outline.WEIGHTS)
+        return model_outline.marked(marks)
 
     def _spend(self, effort: int) -> None:
         self._effort += effort

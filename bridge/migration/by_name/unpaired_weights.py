@@ -16,6 +16,7 @@ from bridge.migration.correspondence import Correspondence, TensorNames
 def correspondence(pairs: LayerPairs, is_traced: bool, trains_on: bool) -> Correspondence:
     _leave_displaced(pairs)
     if is_traced:
+        _leave_constants(pairs)
         _leave_counts(pairs)
     _leave_sums(pairs, trains_on)
     _doubt_namesakes(pairs)
@@ -42,6 +43,14 @@ def _leave_displaced(pairs: LayerPairs) -> None:
         pairs.found.source_only.update(displaced)
         guess = "left behind, since nothing fits it and another weight takes its name"
         pairs.found.assume(guess, *displaced, about=TensorNames())
+
+
+def _leave_constants(pairs: LayerPairs) -> None:
+    """Those of a frozen graph. A check shows whether the other model does have them."""
+    if fixed := [tensor.name for tensor in _tensors(pairs.sources_left()) if tensor.is_fixed]:
+        pairs.found.settle(fixed, ())
+        pairs.found.source_only.update(fixed)
+        pairs.found.note("a constant of the graph, which the other model has in its code", *fixed)
 
 
 def _leave_counts(pairs: LayerPairs) -> None:

@@ -1,0 +1,110 @@
+"""What a Keras model's SavedModel adds to the identities that its variables have by themselves.
+
+tf-keras records its configuration. Keras 3 has none, but each operation in its graph has its layers' names as scopes.
+"""
+
+from __future__ import annotations
+
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+
+from bridge.core.checkpoint import CheckpointRecord
+from bridge.core.identity import WeightIdentity
+from bridge.core.tensor import TensorRecord
+from bridge.formats.tensorflow import saved_keras_model
+from bridge.formats.tensorflow.flat_graph import GraphOp
+from bridge.formats.tensorflow.graph_file import GraphFile
+from bridge.formats.tensorflow.graph_state import ServedGraph
+from bridge.keras_model import layer_positions, model_outline, weight_flow
+from bridge.keras_model.model_config import unnumbered
+from bridge.keras_model.model_outline import Outlines
+from bridge.keras_model.weight_flow import Flow, FlowStep
+
+Identities = dict[TensorRecord, WeightIdentity]
+Reads = Mapping[GraphOp, TensorRecord]  # the weight that an operation reads
+
+
+def complete(checkpoint: CheckpointRecord, stored: GraphFile) -> None:
+    identities = {
+        tensor: tensor.identity for tensor in checkpoint.tensors if tensor.identity and tensor.identity.outline
+    }
+    if not _has_like_weights(identities):
+        return
+    if any(identity.path for identity in identities.values()):
+        _add_configuration(identities, checkpoint)
+    elif stored.message.meta_graphs:
+        served = ServedGraph(stored, stored.message.meta_graphs[0], checkpoint, only_signatures=True)
+        ops = [op for op in served.graph.served if op.scope]
+        reads = {op: weight for op in ops for weight in map(served.variable, op.inputs) if weight in identities}
+        _add_scopes(identities, reads)
+        for weights, views in _flows(ops, reads, identities):
+            for weight in weights:
+                _add_views(identities, weight, views)
+    for tensor, identity in identities.items():
+        tensor.identity = identity
+
+
+def _has_like_weights(identities: Identities) -> bool:
+    """Whether any two have one shape, and one name but for numbers."""
+    kinds = Counter((weight.shape, *map(unnumbered, found.variable.split("/"))) for weight, found in identities.items())
+    return len(kinds) < len(identities)
+
+
+def _add_views(identities: Identities, weight: TensorRecord, views: Sequence[str]) -> None:
+    identities[weight] = identities[weight]._replace(outline=tuple(sorted({*identities[weight].outline, *views})))
+
+
+def _add_configuration(identities: Identities, checkpoint: CheckpointRecord) -> None:
+    model = saved_keras_model.model(checkpoint)
+    if model is None or model.config is None:
+        return
+    layers = {entry.key: entry.trail[:-1] for entry in model.entries}
+    outlines = Outlines(model.config, {name for trail in layers.values() for name in trail}, "2")
+    for weight in identities:
+        _add_views(identities, weight, outlines.of(layers.get(weight.key, ())))
+
+
+def _add_scopes(identities: Identities, reads: Reads) -> None:
+    """Inside a subclass or a custom layer, a variable's own name leaves out the layers that it is in."""
+    names = {}
+    for op, weight in reads.items():
+        *own, leaf = identities[weight].variable.split("/")
+        if weight in names or not own or op.kind != "ReadVariableOp":
+            continue
+        scopes = op.name.split("/")[:-2]
+        if own[-1] not in scopes:  # some releases number every scope once more
+            scopes = [unnumbered(scope) for scope in scopes]
+        inside = scopes[scopes.index(own[-1]) + 1 :] if own[-1] in scopes else []
+        names[weight] = "/".join((*own, *inside, leaf))
+    classes = layer_positions.likely_classes(names.values())
+    for weight, name in names.items():
+        automatic = layer_positions.automatic_in(name, classes)
+        identities[weight] = identities[weight]._replace(variable=name, automatic=automatic)
+
+
+def _flows(
+    ops: Sequence[GraphOp], reads: Reads, identities: Identities
+) -> Iterator[tuple[list[TensorRecord], list[str]]]:
+    """Any scope may be a model's, and the scopes just inside it those of its layers."""
+    models: dict[tuple[str, ...], dict[GraphOp, str]] = defaultdict(dict)
+    for op in ops:
+        parts = op.name.split("/")
+        for depth in range(1, len(parts)):
+            models[tuple(parts[:depth])][op] = parts[depth]
+    for layer_of in models.values():
+        layers: dict[TensorRecord, set[str]] = defaultdict(set)
+        for op in layer_of.keys() & reads.keys():
+            layers[reads[op]].add(layer_of[op])
+        holders = _numbered([layers[weight] for weight in sorted(layers, key=lambda w: identities[w].order or 0)])
+        if len(set(holders.values())) > 1:
+            steps = []
+            for op, layer in layer_of.items():
+                steps.append(FlowStep(op, op.inputs, holders.get(layer), weight_flow.ACTIVATIONS & {op.kind.lower()}))
+            yield list(layers), model_outline.by_flow(Flow(steps))
+
+
+def _numbered(readers: Sequence[set[str]]) -> dict[str, int]:
+    """Numbers the scopes that read each weight. A layer has one for each call. Empty if two layers share a weight."""
+    layers = list(dict.fromkeys(map(frozenset, readers)))
+    numbers = {scope: number for number, scopes in enumerate(layers) for scope in scopes}
+    return numbers if len(numbers) == sum(map(len, layers)) else {}

@@ -1,0 +1,54 @@
+"""A live model's configuration. `get_config()` would fail for the whole model if one custom layer has none."""
+
+from __future__ import annotations
+
+import json
+import sys
+from contextlib import suppress
+from typing import Any
+
+from bridge.keras_model import model_config
+from bridge.keras_model.live_layers import is_a, is_keras_2, is_wired
+from bridge.keras_model.model_config import LayerConfig
+
+
+def of(model: Any) -> LayerConfig | None:
+    """`model` is a Functional or Sequential one."""
+    return model_config.parsed(json.loads(json.dumps(_entry(model), default=_as_json, skipkeys=True)))
+
+
+def _as_json(value: Any) -> Any:
+    return value.tolist() if hasattr(value, "tolist") else str(value)
+
+
+def _entry(layer: Any) -> dict[str, Any]:
+    options: dict[str, Any] = {}
+    if is_wired(layer):
+        options = {"layers": [_entry(inner) for inner in layer.layers]} if is_a(layer, "Sequential") else _graph(layer)
+    else:
+        with suppress(Exception):  # the user's own code, which Keras too may be unable to call
+            options = dict(layer.get_config())
+    kind = type(layer)
+    return {"class_name": kind.__name__, "module": kind.__module__, "name": layer.name, "config": options}
+
+
+def _graph(model: Any) -> dict[str, Any]:
+    own_nodes = {id(node) for nodes in model._nodes_by_depth.values() for node in nodes}
+    layers = []
+    for layer in model.layers if is_keras_2(model) else model.operations:
+        calls = [node for node in layer._inbound_nodes if id(node) in own_nodes and not node.is_input]
+        layers.append(_entry(layer) | {"inbound_nodes": [_call(node) for node in calls]})
+    return {"layers": layers, "input_layers": _makers(model.inputs), "output_layers": _makers(model.outputs)}
+
+
+def _call(node: Any) -> Any:
+    with suppress(TypeError):  # an argument that Keras cannot save
+        if hasattr(node, "serialize"):
+            return node.serialize(lambda name, number: name, {})
+        serialize = sys.modules["keras"].saving.serialize_keras_object
+        return {"args": serialize(list(node.arguments.args)), "kwargs": serialize(node.arguments.kwargs)}
+    return _makers(node.keras_inputs if hasattr(node, "serialize") else node.input_tensors)
+
+
+def _makers(tensors: Any) -> list[list[Any]]:
+    return [[tensor._keras_history[0].name, 0, 0] for tensor in tensors]

@@ -1,0 +1,114 @@
+"""The layers of a Functional model that run side by side, and what tells one of them from another.
+
+Keras lists such layers in the order of the inputs of whatever merges them. So they alone can change places while the
+model computes what it did.
+"""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+from bridge.core import limits
+from bridge.keras_model import inbound_nodes
+from bridge.keras_model.model_config import LayerConfig
+
+# Options that say how a layer is called, trained or stored, and not what it computes.
+_INCIDENTAL = re.compile(
+    r"name|trainable|training|dtype|seed|module|registered_name|shared_object_id|layers|(in|out)put_layers|function"
+    r"|(batch|lora|quantization|build|compile)_\w+|\w*(initializer|regularizer|constraint)|(?!target)\w*_shape"
+)
+
+
+class BranchLayer(NamedTuple):
+    """A layer that runs beside others or merges them, described without any name."""
+
+    kind: str
+    feeds: str  # which of the others it is called with
+    activation: str = ""
+    settings: str = ""
+    code: str = ""  # of a Lambda, still encoded
+
+
+def listed(model: LayerConfig) -> list[LayerConfig]:
+    """Files differ in whether a Sequential has an input layer."""
+    return [layer for layer in model.layers if model.is_functional or layer.kind != "InputLayer"]
+
+
+def is_whole(config: LayerConfig) -> bool:
+    """tf-keras may record, for a layer that two models share, its calls in one of them as those in both."""
+    for model in config.walk():
+        names = {layer.name for layer in model.layers}
+        if model.is_functional and any(name not in names for layer in model.layers for _, name in feeds_of(layer)):
+            return False
+    return True
+
+
+def side_by_side(model: LayerConfig) -> list[LayerConfig]:
+    """The layers for which there is another that neither leads to them nor follows them."""
+    numbers = {layer.name: number for number, layer in enumerate(model.layers)}
+    ancestors: list[int] = []  # a set of layers is the bits of a number
+    found = 0
+    for number, layer in enumerate(model.layers if model.is_functional else ()):
+        before = 0
+        for _, name in feeds_of(layer):
+            maker = numbers.get(name, number)
+            if maker < number:  # a shared layer is listed at its first call
+                before |= ancestors[maker] | (1 << maker)
+        ancestors.append(before)
+        unrelated = ((1 << number) - 1) & ~before
+        if unrelated:
+            found |= unrelated | (1 << number)
+    return [layer for number, layer in enumerate(model.layers) if (found >> number) & 1]
+
+
+def branches(model: LayerConfig, beside: Sequence[LayerConfig]) -> Iterator[BranchLayer]:
+    numbers = {layer.name: number for number, layer in enumerate(beside)}
+    for layer in listed(model):
+        feeds = [(keyword, numbers.get(name)) for keyword, name in feeds_of(layer) if model.is_functional]
+        if layer.name in numbers and layer.is_plain_model:
+            yield BranchLayer("model", str(feeds))
+            yield from branches(layer, listed(layer))
+        elif layer.name in numbers:
+            code = ascii(_plain(layer.options.get("function"), 0))
+            yield BranchLayer(layer.kind, str(feeds), layer.activation, _settings(layer), code)
+        elif any(maker is not None for _, maker in feeds):
+            yield BranchLayer("model" if layer.is_plain_model else layer.kind, str(feeds))
+    for ends in ("input_layers", "output_layers"):
+        makers = [numbers.get(end.layer) for end in inbound_nodes.references(model.options.get(ends))]
+        if any(maker is not None for maker in makers):
+            yield BranchLayer(ends, str(makers))
+
+
+def feeds_of(layer: LayerConfig) -> list[tuple[str, str]]:
+    """For each tensor that it is called with: its keyword, if it has one, and the layer that made it."""
+    feeds = []
+    for arguments in map(inbound_nodes.arguments, layer.calls):
+        feeds += [("", given.layer) for given in arguments.inputs]
+        for keyword, value in sorted(arguments.keywords.items()):
+            feeds += [(keyword, given.layer) for given in inbound_nodes.references(value)]
+    return feeds
+
+
+def _settings(layer: LayerConfig) -> str:
+    settings = _plain(dict(layer.options), 0)
+    for arguments in map(inbound_nodes.arguments, layer.calls):
+        constants = {key: value for key, value in arguments.keywords.items() if not inbound_nodes.references(value)}
+        settings += _plain(constants, 0)
+    return ascii(settings)
+
+
+def _plain(value: Any, depth: int) -> Any:
+    """The same for each way in which Keras's files spell one value."""
+    if depth > limits.NESTING:
+        return None
+    if isinstance(value, dict) and value.get("class_name") == "__tuple__":
+        inner = value.get("config")
+        return _plain(inner.get("value") if isinstance(inner, dict) else value.get("items"), depth + 1)
+    if isinstance(value, dict):
+        kept = [key for key in sorted(value) if value[key] is not None and not _INCIDENTAL.fullmatch(key)]
+        return [(key, _plain(value[key], depth + 1)) for key in kept]
+    if isinstance(value, list):
+        return [_plain(item, depth + 1) for item in value]
+    return value

@@ -1,0 +1,42 @@
+"""Which layers with weights feed which, and through what activations: what a graph and a configuration both show."""
+
+from __future__ import annotations
+
+from collections import Counter, defaultdict
+from collections.abc import Hashable, Sequence
+from typing import NamedTuple
+
+ACTIVATIONS = frozenset({"relu", "tanh", "sigmoid", "softmax", "elu", "selu", "softplus"})  # each is one operation
+
+
+class FlowStep(NamedTuple):
+    """A layer of a model, or an operation of a graph."""
+
+    key: Hashable
+    inputs: Sequence[Hashable]
+    holder: int | None  # which of the model's layers with weights it is, or is in
+    activations: frozenset[str]
+
+
+class Flow:
+    """The flow through steps that come after their inputs. Each list has an item for each layer with weights."""
+
+    def __init__(self, steps: Sequence[FlowStep]) -> None:
+        nearest = {step.key: {step.holder} for step in steps if step.holder is not None}
+        activations: dict[int, set[str]] = defaultdict(set)
+        feeders: dict[int, set[int]] = defaultdict(set)
+        for step in steps:
+            if step.holder is None:
+                nearest[step.key] = {holder for given in step.inputs for holder in nearest.get(given, ())}
+            for holder in nearest[step.key]:
+                activations[holder] |= step.activations
+        for step in steps:
+            if step.holder is not None:
+                feeders[step.holder].update(holder for given in step.inputs for holder in nearest.get(given, ()))
+        self.feeders = [sorted(feeders[holder] - {holder}) for holder in sorted(feeders)]
+        self.activations = [" ".join(sorted(activations[holder])) for holder in sorted(feeders)]
+
+    def degrees(self) -> list[tuple[int, int]]:
+        """How many feed each layer, and how many it feeds, in no order."""
+        fed = Counter(holder for feeders in self.feeders for holder in feeders)
+        return sorted((len(feeders), fed[holder]) for holder, feeders in enumerate(self.feeders))

@@ -1,0 +1,142 @@
+"""Doubts about weights that have only their positions in common, where something shows that those may have changed.
+
+Two kinds of position can change while a model computes what it did. Layers that run side by side are listed in the
+order of a merge's inputs, and a subclass's in the order of its attributes, or of a dict.
+"""
+
+from __future__ import annotations
+
+import re
+from collections import defaultdict
+from collections.abc import Collection, Hashable, Iterator, Sequence, Set
+from itertools import pairwise
+
+from bridge.core.identity import NTH_LAYER, Outline, WeightIdentity
+from bridge.keras_model.outline_view import OutlineView, ViewKind
+from bridge.rules.known_weights import KnownWeight, Pair, numbers_in, without_numbers
+
+_POSITION = re.compile(rf"{NTH_LAYER}\d+")
+_FIXED_EDGE = re.compile(rf"{NTH_LAYER}?\d+")  # in a path: a model's nth layer, or an item of a list
+_OF_SETTINGS = (ViewKind.SETTINGS, ViewKind.ACTIVATIONS)  # which may change in a layer that stays where it is
+_UNSTEADY = (ViewKind.CODE, ViewKind.FLOW, ViewKind.FLOW_ACTIVATIONS)  # which may differ between two files of one model
+
+
+def doubts(placed: Sequence[Pair], sure: Sequence[Pair], automatic: Collection[str]) -> list[Pair]:
+    """`placed` are the pairs that rest on positions alone, and `sure` the model's others."""
+    is_reordered = _is_listed_otherwise([*placed, *sure])
+    found = []
+    for like in _like_weights(placed, automatic):
+        beside = [pair for pair in like if _runs_beside_others(*pair)]
+        is_renumbered = _is_renumbered([[pair] for pair in beside])
+        if len(beside) > 1 and (is_reordered or any(_outlines_disagree(*pair, is_renumbered) for pair in beside)):
+            found += _each_with_the_next(beside)
+        for attributes in _by_attributes(like):
+            if is_reordered or _is_renumbered(attributes):
+                found += _each_with_the_next([pair for pairs in attributes for pair in pairs])
+    return list(dict.fromkeys(found))
+
+
+def _each_with_the_next(pairs: Sequence[Pair]) -> list[Pair]:
+    return [*pairs, *((ours, theirs) for (ours, _), (_, theirs) in pairwise([*pairs, pairs[0]]))]
+
+
+def _like_weights(placed: Sequence[Pair], automatic: Collection[str]) -> list[list[Pair]]:
+    """Those that would fit each other's places, and whose keys or paths differ only in their numbers."""
+    groups: dict[Hashable, list[Pair]] = defaultdict(list)
+    for ours, theirs in placed:
+        place = ""
+        if ours.identity.path and theirs.identity.path:
+            place = ours.identity.path
+        elif ours.identity.keys and theirs.identity.keys:
+            place = ours.identity.keys[0]
+        elif ours.is_only_numbered:
+            place = ours.name.rpartition("/")[2]
+        name = without_numbers(ours.identity.variable, automatic)
+        groups[name, ours.shape, _POSITION.sub(NTH_LAYER, place)].append((ours, theirs))
+    return [like for like in groups.values() if len({ours for ours, _ in like}) > 1]
+
+
+def _runs_beside_others(ours: KnownWeight, theirs: KnownWeight) -> bool:
+    """A side that knows its wiring has an outline only for such a weight. The others have one for all."""
+    outlines = (ours.identity.outline, theirs.identity.outline)
+    return all(outlines) or any(map(_has_wiring, outlines))
+
+
+def _has_wiring(outline: Outline) -> bool:
+    return any(view.startswith(ViewKind.WIRING) for view in outline)
+
+
+def _outlines_disagree(ours: KnownWeight, theirs: KnownWeight, is_renumbered: bool) -> bool:
+    """The same layers in another order always count. Other layers do for rules, or if automatic numbers disagree."""
+    outlines = (ours.identity.outline, theirs.identity.outline)
+    is_drafted = (ours.identity.is_drafted or theirs.identity.is_drafted) and any(map(_has_wiring, outlines))
+    our_views = [OutlineView.parse(text) for text in ours.identity.outline]
+    their_views = [OutlineView.parse(text) for text in theirs.identity.outline]
+    for kind, generation in {view[:2] for view in our_views}:
+        one = {view for view in our_views if view[:2] == (kind, generation)}
+        other = {view for view in their_views if view[:2] == (kind, generation)}
+        if _is_within(one, other):
+            continue
+        if _is_within({view.layers for view in one}, {view.layers for view in other}):
+            return True
+        if kind not in _UNSTEADY and (is_renumbered or (is_drafted and kind not in _OF_SETTINGS)):
+            return True
+    return False
+
+
+def _is_within(one: Set[Hashable], other: Set[Hashable]) -> bool:
+    """One side may have a view of each model that a weight is in, and the other of only some."""
+    return one <= other or other <= one
+
+
+def _by_attributes(like: Sequence[Pair]) -> Iterator[list[list[Pair]]]:
+    """For each object that holds these weights under several attributes or keys, the pairs under each."""
+    holders: dict[tuple[str, ...], dict[str, list[Pair]]] = defaultdict(lambda: defaultdict(list))
+    for ours, theirs in like:
+        if ours.identity.path and theirs.identity.path:
+            continue  # they were paired by those attributes
+        edges = (ours.identity.path or theirs.identity.path).split("/")
+        for depth, edge in enumerate(edges[:-1]):
+            if not _FIXED_EDGE.fullmatch(edge):
+                holders[tuple(edges[:depth])][edge].append((ours, theirs))
+    return (list(attributes.values()) for attributes in holders.values() if len(attributes) > 1)
+
+
+def _is_renumbered(groups: Sequence[Sequence[Pair]]) -> bool:
+    """Whether automatic numbers show that the two sides made these in different orders."""
+    firsts = []
+    for pairs in groups:
+        if not all(weight.identity.is_named for pair in pairs for weight in pair):
+            return False
+        firsts.append((min(numbers_in(ours) for ours, _ in pairs), min(numbers_in(theirs) for _, theirs in pairs)))
+    return any(theirs > later for (_, theirs), (_, later) in pairwise(sorted(firsts)))
+
+
+def _is_listed_otherwise(pairs: Sequence[Pair]) -> bool:
+    """Whether any two weights, of whatever kind, come in one order on one side and in another on the other."""
+    by_layers = []
+    in_one_list = []
+    for one, other in pairs:
+        ours, theirs = one.identity, other.identity
+        if _is_in_one_layer(ours) and _is_in_one_layer(theirs):
+            depth = min(len(ours.layers[0]), len(theirs.layers[0]))
+            by_layers.append((ours.layers[0][:depth], theirs.layers[0][:depth]))
+        elif _trained_rank(ours) and _trained_rank(theirs):
+            in_one_list.append((_trained_rank(ours), _trained_rank(theirs)))
+    is_one_to_one = len(set(by_layers)) == len(dict(by_layers)) == len({theirs for _, theirs in by_layers})
+    return not (is_one_to_one and _keeps_its_order(by_layers) and _keeps_its_order(in_one_list))
+
+
+def _is_in_one_layer(identity: WeightIdentity) -> bool:
+    return len(identity.layers) == 1 and any(identity.layers[0])
+
+
+def _trained_rank(identity: WeightIdentity) -> tuple[int, ...]:
+    """Where it comes among the weights that are trained. Empty if that is not known."""
+    if identity.trained_as is not None:
+        return (identity.trained_as,)
+    return identity.layers[0] if _is_in_one_layer(identity) else ()
+
+
+def _keeps_its_order(ranks: Sequence[tuple[tuple[int, ...], tuple[int, ...]]]) -> bool:
+    return all(theirs <= later for (_, theirs), (_, later) in pairwise(sorted(ranks)))

@@ -1,0 +1,243 @@
+"""Files of a model whose code was edited, so that like weights changed places. They load rightly, or not at all."""
+
+import keras
+import numpy as np
+import pytest
+import tensorflow as tf
+import tf_keras
+
+import bridge
+from tests.keras_models import randomise, with_slots
+from tests.rules.test_identity import LIBRARIES
+from tests.support import assert_same
+
+pytestmark = pytest.mark.filterwarnings("ignore:You are saving your model as an HDF5")
+UNSETTLED = "does not settle which"
+
+
+def saved(model, name, folder):
+    """Yields nothing for a kind of file that this version of Keras does not write."""
+    folder.mkdir(exist_ok=True)
+    path = str(folder / name)
+    is_keras_3 = isinstance(model, keras.Model)
+    if name == "ckpt":
+        tf.train.Checkpoint(model=model).write(path)
+    elif name == "m.weights.h5" or (name == "weights.h5" and not is_keras_3):
+        model.save_weights(path)
+    elif name == "saved_model" and not is_keras_3:
+        model.save(path, save_traces=False)
+    elif name == "export" and is_keras_3:
+        model.export(path, verbose=False)
+    elif name in ("m.keras", "m.h5"):
+        model.save(path)
+    else:
+        return
+    yield path
+
+
+def files(model, names, folder):
+    return [path for name in names.split() for path in saved(model, name, folder)]
+
+
+def drafted(source, weights, folder):
+    """Rules for a live model or a file, which call `weights` w0, w1 and so on, and leave the rest behind."""
+    if not isinstance(source, str):
+        bridge.tf.save(folder / "names", source, overwrite=True)
+    opened = bridge.open(source if isinstance(source, str) else folder / "names")
+    names = [next(name for name in opened if np.array_equal(opened[name].read(), w.numpy())) for w in weights]
+    rules = [bridge.Rule(name, to=f"w{number}") for number, name in enumerate(names)]
+    others = [name for name in opened if name not in names]
+    like = {f"w{number}": weight.numpy() for number, weight in enumerate(weights)}
+    found = bridge.suggest(source, like=like, rules=bridge.Rules(rules), exclude=others, optimizer=False)
+    return bridge.Rules.from_toml(found.to_toml())
+
+
+def assert_gives(path, rules, weights):
+    opened = bridge.open(path, rules=rules)
+    for number, weight in enumerate(weights):
+        assert_same(opened[f"w{number}"].read(), weight.numpy())
+
+
+def assert_refused(path, rules):
+    with pytest.raises(bridge.RuleError, match=UNSETTLED):
+        bridge.open(path, rules=rules)
+
+
+def dense(layers, number):
+    return layers.Dense(4)
+
+
+def nothing(layers, number):
+    return lambda x: x
+
+
+def towers(library, like, after, is_swapped=False, is_rebuilt=False):
+    """A sum of two branches, each a layer and what comes after it; and those two layers' kernels."""
+    library.backend.clear_session()
+    made = {number: like(library.layers, number) for number in ((1, 0) if is_rebuilt else (0, 1))}
+    inputs = library.Input((2, 4))
+    branches = [after(library.layers, number)(made[number](inputs)) for number in (0, 1)]
+    model = library.Model(inputs, library.layers.Add()(branches[::-1] if is_swapped else branches))
+    randomise(model.weights)
+    return model, [made[0].weights[0], made[1].weights[0]]
+
+
+def unlike_layers(layers, number):
+    return layers.Conv1D(4, 3, padding="same") if number else layers.EinsumDense("abc,bcd->abd", (2, 4))
+
+
+# What sets two branches apart, and the files that show it.
+BRANCHES = {
+    "activation": (lambda layers, n: layers.Dense(4, ["relu", "tanh"][n]), nothing, "m.keras m.h5 saved_model export"),
+    "setting": (lambda layers, n: layers.Conv1D(4, 2, padding="same", dilation_rate=n + 1), nothing, "m.keras"),
+    "constant": (dense, lambda layers, n: lambda x: x * (n + 2), "m.keras m.h5"),
+    "code": (dense, lambda layers, n: layers.Lambda([lambda x: x + 1, lambda x: x - 1][n]), "m.keras"),
+    "class": (dense, lambda layers, n: [layers.ReLU, layers.Softmax][n](), "m.h5 weights.h5"),
+    "length": (dense, lambda layers, n: [layers.ReLU(), layers.Dense(4)][n], "ckpt weights.h5 export"),
+    "name": (dense, lambda layers, n: layers.ReLU(name="ab"[n]), "weights.h5"),
+    "other layers": (dense, unlike_layers, "ckpt m.keras"),
+}
+
+
+@LIBRARIES
+@pytest.mark.parametrize("sign", BRANCHES)
+def test_a_merge_whose_inputs_changed_places_is_an_error(library, sign, tmp_path):
+    like, after, names = BRANCHES[sign]
+    names += " m.weights.h5" if sign == "name" and library is keras else ""
+    rules = drafted(*towers(library, like, after), tmp_path)
+    rebuilt, kernels = towers(library, like, after, is_rebuilt=True)
+    for path in files(rebuilt, names, tmp_path / "rebuilt"):
+        assert_gives(path, rules, kernels)
+    swapped, _ = towers(library, like, after, is_swapped=True, is_rebuilt=True)  # so each number keeps its position
+    for path in files(swapped, names, tmp_path / "swapped"):
+        assert_refused(path, rules)
+
+
+def test_the_order_of_an_optimizers_slots_shows_that_branches_changed_places(tmp_path):
+    rules = drafted(*towers(keras, dense, unlike_layers), tmp_path)
+    for is_swapped in (False, True):
+        model, kernels = towers(keras, dense, unlike_layers, is_swapped, is_rebuilt=True)
+        (path,) = files(with_slots(model, keras.optimizers.Adam()), "m.weights.h5", tmp_path)
+        assert_refused(path, rules) if is_swapped else assert_gives(path, rules, kernels)
+
+
+def test_swapped_branches_are_an_error_in_a_copy_a_template_and_a_live_model(tmp_path):
+    like, after, _ = BRANCHES["class"]
+    model, kernels = towers(keras, like, after)
+    rules = drafted(model, kernels, tmp_path)
+    (own,) = files(model, "m.keras", tmp_path / "own")
+    swapped, _ = towers(keras, like, after, is_swapped=True)
+    (path,) = files(swapped, "m.keras", tmp_path)
+    bridge.convert(path, tmp_path / "m.npz")
+    assert_refused(tmp_path / "m.npz", rules)
+    with pytest.raises(bridge.MismatchError, match="neither names nor positions"):
+        bridge.convert(bridge.open(own, rules=rules), tmp_path / "out.keras", like=path, rules=rules.inverse())
+    with pytest.raises(bridge.MismatchError, match="neither names nor positions"):
+        bridge.tf.restore(own, swapped)
+
+
+def test_another_setting_alone_is_no_sign_of_another_place(tmp_path):
+    rules = drafted(*towers(keras, *BRANCHES["activation"][:2]), tmp_path)
+    model, kernels = towers(keras, lambda layers, n: layers.Dense(4, ["relu", "sigmoid"][n]), nothing)
+    assert_gives(*files(model, "m.keras", tmp_path), rules, kernels)
+
+
+def test_a_layer_that_changed_places_with_a_nested_model_is_an_error(tmp_path):
+    def like(layers, number):
+        return layers.Dense(4) if number else tf_keras.Sequential([layers.Dense(4), layers.BatchNormalization()])
+
+    rules = drafted(*towers(tf_keras, like, nothing), tmp_path)
+    swapped, _ = towers(tf_keras, like, nothing, is_swapped=True)
+    assert_refused(*files(swapped, "weights.h5", tmp_path), rules)
+
+
+def test_an_export_from_jax_lists_its_frozen_layers_last(tmp_path):
+    """It has its variables as Keras lays them out on that backend: with no scopes, and the trained ones first."""
+    model, kernels = towers(keras, dense, nothing)
+    trained_rules = drafted(model, kernels, tmp_path)
+    model.layers[1].trainable = False
+    export = tf.__internal__.tracking.AutoTrackable()
+    export.trainable_variables = [tf.Variable(weight.numpy(), name=weight.name) for weight in model.trainable_weights]
+    frozen = [tf.Variable(weight.numpy(), False, name=weight.name) for weight in model.non_trainable_weights]
+    export.variables = export._all_variables = [*export.trainable_variables, *frozen]
+    tf.saved_model.save(export, tmp_path / "export")
+    assert_gives(tmp_path / "export", drafted(model, kernels, tmp_path), kernels)
+    with pytest.raises(bridge.RuleError):
+        bridge.open(tmp_path / "export", rules=trained_rules)
+
+
+def subclass(library, order, in_a_dict, names=(None, None)):
+    class Net(library.Model):
+        def __init__(self):
+            super().__init__()
+            made = dict(zip("pq", [library.layers.Dense(4, name=name) for name in names]))
+            if in_a_dict:
+                self.both = {key: made[key] for key in order}
+            else:
+                for key in order:
+                    setattr(self, key, made[key])
+
+        def parts(self):
+            return [self.both[key] if in_a_dict else getattr(self, key) for key in "pq"]
+
+        def call(self, x):
+            first, second = self.parts()
+            return second(first(x))
+
+    library.backend.clear_session()
+    model = Net()
+    model(np.ones((1, 4), "f4"))
+    randomise(model.weights)
+    return model, [layer.kernel for layer in model.parts()]
+
+
+@pytest.mark.parametrize("in_a_dict", [False, True])
+def test_a_subclass_whose_attributes_changed_places_goes_by_given_names_or_is_an_error(in_a_dict, tmp_path):
+    rules = drafted(*subclass(keras, "pq", in_a_dict), tmp_path)
+    model, _ = subclass(keras, "qp", in_a_dict)
+    for path in files(model, "m.weights.h5 m.h5 export", tmp_path / "automatic"):
+        assert_refused(path, rules)
+    rules = drafted(*subclass(keras, "pq", in_a_dict, "ab"), tmp_path)
+    model, kernels = subclass(keras, "qp", in_a_dict, "ab")
+    for path in files(model, "m.weights.h5 m.h5 export", tmp_path / "given"):
+        assert_gives(path, rules, kernels)
+
+
+def twice(library, names=(None, None), order=(0, 1), is_swapped=False):
+    """Two custom layers, each with two weights of one shape."""
+
+    class Twice(library.layers.Layer):
+        def build(self, shape):
+            self.v = self.add_weight(name="v", shape=(4, 4))
+            self.u = self.add_weight(name="u", shape=(4, 4))
+
+        def call(self, x):
+            return x @ self.u @ self.v
+
+    library.backend.clear_session()
+    made = {number: Twice(name=names[number]) for number in order}
+    inputs = library.Input((4,))
+    branches = [made[0](inputs), made[1](inputs)]
+    model = library.Model(inputs, library.layers.Add()(branches[::-1] if is_swapped else branches))
+    randomise(model.weights)
+    return model, [made[0].u, made[0].v, made[1].u, made[1].v]
+
+
+@LIBRARIES
+def test_rules_from_one_file_fit_a_custom_layers_like_weights_in_another(library, tmp_path):
+    first, weights = twice(library)
+    second, wanted = twice(library, order=(1, 0))
+    others = files(second, "m.keras m.weights.h5 m.h5 export", tmp_path / "second")
+    for source in files(first, "m.keras m.weights.h5 m.h5", tmp_path / "first"):
+        rules = drafted(source, weights, tmp_path)
+        for path in others:
+            assert_gives(path, rules, wanted)
+    # A TF checkpoint does not say in which order a layer's weights would be saved.
+    rules = drafted(*files(first, "ckpt", tmp_path / "first"), weights, tmp_path)
+    assert_refused(others[0], rules)
+
+
+def test_named_layers_whose_weights_are_only_numbered_do_not_change_places(tmp_path):
+    rules = drafted(*twice(keras, ("part_1", "part_2")), tmp_path)
+    swapped, _ = twice(keras, ("part_1", "part_2"), is_swapped=True)
+    assert_refused(*files(swapped, "m.weights.h5", tmp_path), rules)
