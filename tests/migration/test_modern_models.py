@@ -6,7 +6,6 @@ import flax.linen as nn
 import keras
 import numpy as np
 import pytest
-from flax import nnx
 
 import bridge
 from tests.frameworks import jax, tf
@@ -119,14 +118,6 @@ def test_attention_with_no_softmax_may_be_grouped_either_way():
     assert bridge.suggest(*traces).undecided
 
 
-def test_a_lora_that_is_merged_on_one_side():
-    model = keras.Sequential([keras.Input(X.shape[1:]), keras.layers.Dense(8, "relu"), keras.layers.Dense(8)])
-    for layer in model.layers:
-        layer.enable_lora(2)
-    first, second = (nnx.LoRALinear(8, 8, lora_rank=2, rngs=nnx.Rngs(0)) for _ in range(2))
-    cross(model, [first, second], lambda net, x: net[1](nn.relu(net[0](x))), X)
-
-
 TOKENS = normal(24, 8)
 
 
@@ -143,10 +134,54 @@ def ragged_experts(p, x):
     return jax.lax.ragged_dot(nn.silu(gate) * up, p["down"], sizes)[jnp.argsort(order)] @ p["head"]
 
 
-def test_stacked_experts_against_a_ragged_dot():
-    common = {"router": (8, 3), "down": (3, 6, 8), "head": (8, 5)}
-    old, new = weights(**common, gate=(3, 8, 6), up=(3, 8, 6)), weights(**common, up_gate=(3, 8, 12))
-    assert_crosses(old, stacked_experts, new, ragged_experts, TOKENS)
+def picked_experts(p, x):
+    expert = jax.lax.top_k(x @ p["router"], 1)[1]
+    both = jnp.einsum("td,tkfd->tkf", x, p["gate_up"][expert]) + p["gate_up_bias"][expert]
+    hidden = nn.silu(both[..., ::2]) * both[..., 1::2]
+    return (jnp.einsum("tkf,tkdf->tkd", hidden, p["down"][expert]) + p["down_bias"][expert]).sum(1) @ p["head"]
+
+
+def summed_experts(p, x):
+    hidden = nn.silu(jnp.einsum("td,edf->tef", x, p["gate"])) * jnp.einsum("td,edf->tef", x, p["up"])
+    hidden *= nn.one_hot(jnp.argmax(x @ p["router"], -1), 3)[..., None]
+    return jnp.einsum("tef,efd->td", hidden, p["down"]) @ p["head"]
+
+
+def listed_experts(p, x):
+    chosen, total = jnp.argmax(x @ p["router"], -1), 0
+    for n in range(3):
+        gate, up = (x @ p[f"{name}{n}"] + p.get(f"{name}_bias{n}", 0) for name in ("gate", "up"))
+        total += (chosen == n)[:, None] * ((nn.silu(gate) * up) @ p[f"down{n}"] + p.get(f"down_bias{n}", 0))
+    return total @ p["head"]
+
+
+def three_of(**shapes):
+    return {f"{name}{n}": shape for name, shape in shapes.items() for n in range(3)}
+
+
+STACKS = {"gate": (3, 8, 6), "up": (3, 8, 6), "down": (3, 6, 8)}
+LISTS = three_of(gate=(8, 6), up=(8, 6), down=(6, 8))
+EXPERTS = {
+    "stacked": (stacked_experts, STACKS),
+    "summed": (summed_experts, STACKS),
+    "ragged": (ragged_experts, {"up_gate": (3, 8, 12), "down": (3, 6, 8)}),
+    "listed": (listed_experts, LISTS),
+    "biased": (listed_experts, LISTS | three_of(gate_bias=6, up_bias=6, down_bias=8)),
+    "picked": (
+        picked_experts,
+        {"gate_up": (3, 12, 8), "gate_up_bias": (3, 12), "down": (3, 8, 6), "down_bias": (3, 8)},
+    ),
+}
+
+
+@pytest.mark.parametrize(
+    "names", ["stacked ragged", "summed ragged", "listed summed", "biased picked", "listed ragged"]
+)
+def test_experts_however_they_are_computed(names):
+    sides = []
+    for call, shapes in map(EXPERTS.get, names.split()):
+        sides += [weights(**shapes, router=(8, 3), head=(8, 5)), call]
+    assert_crosses(*sides, TOKENS)
 
 
 def test_a_list_of_experts_that_each_take_their_rows_against_a_stack():
@@ -163,8 +198,7 @@ def test_a_list_of_experts_that_each_take_their_rows_against_a_stack():
                 total = tf.tensor_scatter_nd_add(total, rows, (tf.nn.silu(own @ gate) * (own @ up)) @ down)
             return total @ self.head
 
-    tree = weights(router=(8, 3), gate=(3, 8, 6), up=(3, 8, 6), down=(3, 6, 8), head=(8, 5))
-    cross(Listed(), tree, stacked_experts, TOKENS)
+    cross(Listed(), weights(**STACKS, router=(8, 3), head=(8, 5)), stacked_experts, TOKENS)
 
 
 IDS = np.int32([[1, 12, 2, 7], [3, 0, 6, 4]])

@@ -7,7 +7,7 @@ from collections.abc import Collection, Iterable, Iterator
 from dataclasses import replace
 from itertools import chain, product
 
-from bridge.migration.by_dataflow import padded_vocabulary
+from bridge.migration.by_dataflow import expert_stacks, lone_adapters, padded_vocabulary
 from bridge.migration.by_dataflow.structure import Structure
 from bridge.migration.trace.layer_graph import LayerGraph
 from bridge.migration.trace.layer_nodes import Cuts, Perspective, halves_of
@@ -20,6 +20,7 @@ Both = tuple[Perspective, Perspective]
 def best_structure(source: LayerGraph, target: LayerGraph) -> Structure:
     """Changes one thing at a time, and keeps each change that pairs more, or pairs with fewer guesses."""
     best = Structure(source, target)
+    best = _best_of(best, _of_adapters(best))
     best = _best_of(best, _of_padding(best))
     best = _best_of(best, _of_experts(best))
     # Fused layers stay in parts, unless more pairs without that. Those of one width are cut alike.
@@ -62,35 +63,29 @@ def _of_padding(structure: Structure) -> Iterator[Both]:
         )
 
 
-def _of_experts(structure: Structure) -> Iterator[Both]:
+def _of_adapters(structure: Structure) -> Iterator[Both]:
     source, target = structure.source, structure.target
+    ours, theirs = lone_adapters.offsets(source, target), lone_adapters.offsets(target, source)
+    if ours or theirs:
+        yield replace(source.perspective, adapters=ours), replace(target.perspective, adapters=theirs)
+
+
+def _of_experts(structure: Structure) -> Iterator[Both]:
     if not any(_shortfall(structure)):
         return
-    ours = replace(source.perspective, unstacked=_listed_in(target, source))
-    theirs = replace(target.perspective, unstacked=_listed_in(source, target))
-    if ours.unstacked or theirs.unstacked:
+    source = _with_expert_axes(structure.source, structure.target)
+    target = _with_expert_axes(structure.target, structure.source)
+    ours = replace(source.perspective, unstacked=expert_stacks.listed(source, target))
+    theirs = replace(target.perspective, unstacked=expert_stacks.listed(target, source))
+    if ours != structure.source.perspective or theirs != structure.target.perspective:
         yield ours, theirs
     if any(isinstance(op, RankingOp) for op in (*source.program.ops, *target.program.ops)):
         yield replace(ours, hides_routers=True), replace(theirs, hides_routers=True)
 
 
-def _listed_in(other: LayerGraph, graph: LayerGraph) -> Collection[int]:
-    """A graph's stacks, with their biases, of which the other model has each slice as a layer."""
-    surplus = Counter(node.signature for node in other.kernels)
-    surplus.subtract(node.signature for node in graph.kernels)
-    stacks = set()
-    for node in graph.kernels:
-        count = node.use.stack_size
-        if (
-            count > 1
-            and surplus[node.signature] < 0
-            and surplus[node.place.size // count, node.width // count] >= count
-        ):
-            stacks.add(node.use.offset)
-            stacks.update(
-                bias.use.offset for bias in node.attached if bias.summed_with and bias.use.stack_size == count
-            )
-    return stacks
+def _with_expert_axes(graph: LayerGraph, other: LayerGraph) -> LayerGraph:
+    counts = expert_stacks.summed(graph, other)
+    return LayerGraph(graph.uses, replace(graph.perspective, summed_experts=counts)) if counts else graph
 
 
 def _widths_in_unmatched_parts(structure: Structure) -> list[int]:

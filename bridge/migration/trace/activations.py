@@ -34,6 +34,18 @@ class Term:
         return np.ravel(np.add.outer(starts, found))
 
 
+class Pick(NamedTuple):
+    """Rows that were looked up in a table, and may yet prove to be some experts' kernels or biases."""
+
+    table: Use
+    grid: Grid  # of one row's elements, in the value's shape
+
+    @property
+    def stacked(self) -> Grid:
+        """With a first axis for the rows."""
+        return Grid(self.grid.offset, (self.table.inputs, *self.grid.axes))
+
+
 class Activation(NamedTuple):
     """A value that depends on the model's inputs."""
 
@@ -43,6 +55,7 @@ class Activation(NamedTuple):
     behind: str = ""  # an unknown layer since the last kernel
     origin: Grid | None = None  # where each element was in the result of the last kernel
     scores_of: tuple[Value, Value] | None = None  # for attention scores, `origin` marks the axes of the second instead
+    pick: Pick | None = None
     is_weighed: bool = False  # the scores have been through a softmax or the like, so the products cannot be regrouped
 
     @property

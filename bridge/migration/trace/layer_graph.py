@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Iterable
+from itertools import chain
 
 import numpy as np
 
@@ -34,11 +35,15 @@ class LayerGraph:
         self._nodes = NodeMaker(uses, self.perspective).nodes_by_use()
         self._ancestors: dict[Node, int] = {}  # as bits, by number
         self._starting: dict[Value, list[Node]] = defaultdict(list)
-        for use, nodes in self._nodes.items():
-            self.others += [node for node in nodes if not node.is_kernel]
-            for call in use.calls:
-                self._starting[call.result] += nodes
-        self._hidden = self._routers() if self.perspective.hides_routers else _NONE
+        self._adapters: set[Node] = set()
+        for node in chain(*self._nodes.values()):
+            for call in node.calls:
+                self._starting[call.result].append(node)
+            if not node.is_kernel:
+                self.others.append(node)
+            elif node.use.offset in self.perspective.adapters:
+                self._adapters.add(node)
+        self._hidden = self._adapters | (self._routers() if self.perspective.hides_routers else _NONE)
         self._link_upstream()
         self._link_downstream()
         self._link_sums()
@@ -146,7 +151,7 @@ class LayerGraph:
             for node in self.starting_at(op.output):
                 if not node.is_kernel and node.calls[0].result == op.output:
                     node.children = _beside(node, frontier)
-            frontier = self._earliest(frontier, self._kernels_at(op.output))
+            frontier = self._earliest(frontier, self._kernels_at(op.output) - self._adapters)
             for value in op.inputs:
                 ahead[value] = self._earliest(ahead.get(value, _NONE), frontier)
 

@@ -4,15 +4,16 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from enum import Enum, auto
+from functools import cached_property
 from math import prod
 from typing import NamedTuple
 
 import numpy as np
 
 from bridge.migration.trace import places
-from bridge.migration.trace.operations import ConcatenateOp, Value
+from bridge.migration.trace.operations import ConcatenateOp, Pointwise, Value, applies
 from bridge.migration.trace.places import Halves, Place
 from bridge.migration.trace.program import Port, Values
 from bridge.migration.trace.uses import Uses
@@ -64,7 +65,7 @@ class Node:
     @property
     def has_own_result(self) -> bool:
         """Whether `results` are what its partner computes too. Which rows an expert sees differs between models."""
-        return self.piece is None and self.expert is None and not self.use.is_routed
+        return self.piece is None and self.expert is None and not (self.use.is_routed or self.use.lacks_adapter)
 
     @property
     def is_turned(self) -> bool:
@@ -109,7 +110,9 @@ class Perspective:
     """
 
     cuts: Mapping[int, Cuts] = field(default_factory=dict)  # by a use's number of outputs. Otherwise, ALL
-    unstacked: Collection[int] = ()  # stacks of experts, of which each is a node
+    summed_experts: Mapping[int, int] = field(default_factory=dict)  # products that sum over so many experts
+    unstacked: Collection[int] = frozenset()  # stacks of experts, of which each is a node
+    adapters: Collection[int] = frozenset()  # low-rank factors, which count as parts of the kernels beside them
     vocabulary: Mapping[int, int] = field(default_factory=dict)  # of padded uses, the rows or outputs that count
     sorts_halves: bool = False  # the outputs that a rotary embedding pairs are ordered as neighbours
     hides_routers: bool = False  # no kernel counts as coming after one that only chooses experts
@@ -128,10 +131,14 @@ class NodeMaker:
     def __init__(self, uses: Uses, perspective: Perspective) -> None:
         self._uses = uses
         self._perspective = perspective
+        self._adapted: set[Use] = set()
+        for summands, _ in uses.sums:
+            if any(summand.use.offset in perspective.adapters for summand in summands):
+                self._adapted.update(summand.use for summand in summands)
 
     def nodes_by_use(self) -> dict[Use, list[Node]]:
         """Only those that together cover a tensor once, so that each element has one place on the other side."""
-        nodes_of = {use: list(self._nodes_of(use)) for use in self._uses.all}
+        nodes_of = {use: list(self._nodes_of(self._as_seen(use))) for use in self._uses.all}
         by_tensor: dict[str, list[Node]] = defaultdict(list)
         for nodes in nodes_of.values():
             for node in nodes:
@@ -140,6 +147,26 @@ class NodeMaker:
         for nodes in by_tensor.values():
             kept.update(self._covering(nodes))
         return {use: [node for node in nodes if node in kept] for use, nodes in nodes_of.items()}
+
+    def _as_seen(self, use: Use) -> Use:
+        if use.offset in self._perspective.summed_experts and len(use.input_sizes) == 2:
+            return _with_experts_as_outputs(use, self._perspective.summed_experts[use.offset])
+        if use.role is not WeightRole.KERNEL or use not in self._adapted or use.offset in self._perspective.adapters:
+            return use
+        if any(call.result not in self._totals for call in use.calls):
+            return replace(use, lacks_adapter=True)
+        return replace(use, calls=[call._replace(result=self._totals[call.result]) for call in use.calls])
+
+    @cached_property
+    def _totals(self) -> dict[Value, Value]:
+        """For a result to which an adapter's is added directly, their sum."""
+        adapters = [use for use in self._uses.all if use.offset in self._perspective.adapters]
+        updates = {call.result for use in adapters for call in use.calls}
+        totals = {}
+        for op in self._uses.program.ops:
+            if applies(op, Pointwise.ADD) and len(op.inputs) == 2 and op.inputs[1] in updates:
+                totals[op.inputs[0]] = op.output
+        return totals
 
     def _covering(self, nodes: list[Node]) -> list[Node]:
         """Of the nodes of one tensor."""
@@ -234,6 +261,16 @@ def halves_of(use: Use, columns: np.ndarray | None) -> Halves | None:
 
 def _listed(use: Use, columns: np.ndarray | None) -> np.ndarray:
     return np.arange(len(use.outputs), dtype=np.int64) if columns is None else columns
+
+
+def _with_experts_as_outputs(use: Use, count: int) -> Use:
+    """Of two summed axes of one size, the experts' is taken to be the outer in the tensor."""
+    rows = use.inputs.reshape(use.input_sizes)
+    if rows.shape[0] != count or (rows.shape[1] == count and rows[0, 1] > rows[1, 0]):
+        rows = rows.T
+    outputs = np.add.outer(rows[:, 0], use.outputs).ravel()
+    routed = replace(use, inputs=rows[0], outputs=outputs, data_order=None, stack_size=count)
+    return replace(routed, is_routed=True, reads_by_expert=True, is_taken_whole=True)
 
 
 def _by_expert(use: Use, columns: np.ndarray | None) -> list[_Outputs]:

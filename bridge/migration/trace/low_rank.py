@@ -1,15 +1,20 @@
-"""Low-rank adapters (LoRA), which one model adds into a kernel and another applies beside it."""
+"""Low-rank adapters (LoRA), which one model adds into a kernel or a table and another applies beside it."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from math import prod
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from bridge.core.regions import Shape
 from bridge.migration.trace.operations import (
     ContractionOp,
+    ConvolutionOp,
     ElementwiseOp,
+    GatherOp,
     Labels,
     Op,
     Pointwise,
@@ -20,6 +25,8 @@ from bridge.migration.trace.operations import (
 )
 from bridge.migration.trace.program import Instruction, Program
 
+_RANK = "rank"  # the label of the axis that an adapter's two factors share
+
 
 class _Factor(NamedTuple):
     """An operand of an einsum."""
@@ -29,24 +36,30 @@ class _Factor(NamedTuple):
 
 
 class _Adapted(NamedTuple):
-    """A kernel that is `base + down @ up`."""
+    """A weight that is its base, if it has one, plus the product of two factors. Labels are the weight's axes."""
 
-    base: _Factor
-    down: _Factor
-    up: _Factor
+    base: _Factor | None
+    first: _Factor
+    second: _Factor
+
+    def relabelled(self, labels: Labels) -> _Adapted:
+        def renamed(factor: _Factor) -> _Factor:
+            return _Factor(factor.value, [labels[axis] if isinstance(axis, int) else axis for axis in factor.labels])
+
+        return _Adapted(self.base and renamed(self.base), renamed(self.first), renamed(self.second))
 
 
 def separate(program: Program) -> None:
-    """Describes each `x @ (w + a @ b)` as `x @ w + x @ a @ b`.
+    """Describes each `x @ (w + a @ b)` as `x @ w + x @ a @ b`, and so too a convolution or a lookup.
 
-    The three products are computed on the side, for comparing. The outputs still come from the model's own arithmetic.
+    The three results are computed on the side, for comparing. The outputs still come from the model's own arithmetic.
     """
     program.prune()
     rewriter = _AdapterRewriter(program)
     ops = program.ops
     program.ops = []
     for op in ops:
-        if not (isinstance(op, ContractionOp) and rewriter.rewrite(op)):
+        if not rewriter.rewrite(op):
             program.add(op)
     instructions: list[Instruction] = []
     for instruction in program.instructions:
@@ -57,12 +70,14 @@ def separate(program: Program) -> None:
 
 
 class _AdapterRewriter:
-    """A finder of adapted kernels in one program."""
+    """A finder of adapted weights in one program. What it adds in vain is pruned."""
 
     def __init__(self, program: Program) -> None:
         self.program = program
         self.instructions_before: dict[Value, list[Instruction]] = {}
+        self._added: list[Instruction] = []
         self._op_of = {op.output: op for op in program.ops}
+        self._makers = {value: maker for maker in program.instructions for value in maker.outputs}
         self._data = {port.value for port in program.inputs}
         self._of_weights = set(program.weights.values())
         for op in program.ops:
@@ -71,81 +86,208 @@ class _AdapterRewriter:
             elif not self._of_weights.isdisjoint(op.inputs):
                 self._of_weights.add(op.output)
 
-    def rewrite(self, op: ContractionOp) -> bool:
-        """Adds the operations that stand for this one, if it has an adapted kernel."""
-        if op.group_axes:
+    def rewrite(self, op: Op) -> bool:
+        """Adds the operations that stand for this one, if it has an adapted weight."""
+        if not isinstance(op, ContractionOp | ConvolutionOp | GatherOp) or op.output not in self._data:
             return False
-        side = 0 if op.inputs[0] in self._of_weights else 1
-        data = _Factor(op.inputs[1 - side], op.labels(1 - side))
-        summed = set(data.labels) - set(op.result)
-        adapted = self._adapted(_Factor(op.inputs[side], op.labels(side)), summed)
-        if adapted is None or self.program.shapes[data.value] is None:
+        weight = next((value for value in op.inputs[:2] if value in self._of_weights), None)
+        if weight is None or any(self.program.shapes[value] is None for value in (*op.inputs, op.output)):
             return False
-        base, down, up = adapted
-        hidden_labels = [label for label in dict.fromkeys([*data.labels, *down.labels]) if label not in summed]
-        plain = self._product(data, base, op.result, op.output)
-        hidden = self._product(data, down, hidden_labels, op.output)
-        update = self._product(hidden, up, op.result, op.output)
-        self.program.add(ElementwiseOp([plain.value, update.value], op.output, Pointwise.ADD))
+        self._added = []
+        results = []
+        if adapted := self._adapted(weight):
+            if adapted.base is None and not self._is_low_rank(adapted):
+                return False
+            if isinstance(op, ContractionOp):
+                results = self._of_product(op, op.inputs.index(weight), adapted)
+            else:
+                results = self._of_convolution_or_lookup(op, weight, adapted)
+        elif isinstance(op, ContractionOp) and weight == op.inputs[1]:
+            results = self._of_product_with_merged_outputs(op)
+        if not results:
+            return False
+        is_sum = len(results) > 1
+        self.program.add(ElementwiseOp(results, op.output, Pointwise.ADD) if is_sum else ReshapeOp(results, op.output))
+        self.program.guards += results
+        self.instructions_before[op.output] = self._added
         return True
 
-    def _adapted(self, kernel: _Factor, summed: set[object]) -> _Adapted | None:
-        total, labels = self._maker(kernel)
-        if kernel.value not in self._of_weights or total is None or not applies(total, Pointwise.ADD):
+    def _is_low_rank(self, adapted: _Adapted) -> bool:
+        """Unlike learned queries times their kernel."""
+        rank = self._sizes(adapted.first)[_RANK]
+        return all(prod(self._shape(factor.value)) > rank * rank for factor in (adapted.first, adapted.second))
+
+    # The weight
+
+    def _adapted(self, value: Value) -> _Adapted | None:
+        op = self._op_of.get(value)
+        if op is None or any(self.program.shapes[operand] is None for operand in (value, *op.inputs)):
             return None
-        if len(total.inputs) != 2 or any(
-            self.program.shapes[v] != self.program.shapes[total.output] for v in total.inputs
-        ):
+        weights = [operand for operand in op.inputs if operand in self._of_weights]
+        if isinstance(op, ContractionOp):
+            return _factors(op) if len(weights) == 2 else None
+        if isinstance(op, TransposeOp | ReshapeOp):
+            inner = self._adapted(op.inputs[0])
+            if inner is not None and isinstance(op, TransposeOp):
+                return inner.relabelled(np.argsort(op.order).tolist())
+            return inner and self._reshaped(inner, self._shape(op.inputs[0]), self._shape(value))
+        if any(self._shape(weight) != self._shape(value) for weight in weights):
             return None
-        for base, update in (total.inputs, total.inputs[::-1]):
-            product, own_labels = self._maker(_Factor(update, labels))
-            if not isinstance(product, ContractionOp) or not self._of_weights.issuperset([base, *product.inputs]):
-                continue
-            first, second = _factors(product, own_labels)
-            for down, up in ((first, second), (second, first)):
-                if summed <= set(down.labels) and summed.isdisjoint(up.labels):
-                    return _Adapted(_Factor(base, labels), down, up)
+        if applies(op, Pointwise.MULTIPLY, Pointwise.DIVIDE) and len(weights) == 1:
+            return self._adapted(weights[0])
+        if applies(op, Pointwise.ADD) and len(weights) == len(op.inputs) == 2:
+            for base, update in (weights, weights[::-1]):
+                if (product := self._adapted(update)) and product.base is None:
+                    return product._replace(base=_Factor(base, range(len(self._shape(base)))))
         return None
 
-    def _maker(self, factor: _Factor) -> tuple[Op | None, Labels]:
-        """The operation that makes a value, behind casts, transposes and constant factors, with its result's labels."""
-        value, labels = factor
-        while (op := self._op_of.get(value)) is not None:
-            weights = [operand for operand in op.inputs if operand in self._of_weights]
-            is_scalable = isinstance(op, ReshapeOp) or applies(op, Pointwise.MULTIPLY, Pointwise.DIVIDE)
-            if isinstance(op, TransposeOp):
-                labels = [labels[list(op.order).index(axis)] for axis in range(len(labels))]
-            elif not is_scalable or len(weights) != 1 or self.program.shapes[weights[0]] != self.program.shapes[value]:
-                break
-            value = weights[0] if weights else op.inputs[0]
-        return op, labels
+    def _reshaped(self, adapted: _Adapted, old: Shape, new: Shape) -> _Adapted | None:
+        """None unless one factor has the leading axes and the other the rest, before and after."""
+        if old == new:
+            return adapted
+        axes = [axis for axis, size in enumerate(old) if size > 1]
+        factors = sorted(adapted[1:], key=lambda factor: not axes or axes[0] not in factor.labels)
+        leading, trailing = ([axis for axis in axes if axis in factor.labels] for factor in factors)
+        size = prod(old[axis] for axis in leading)
+        cut = next((count for count in range(len(new) + 1) if prod(new[:count]) == size), None)
+        if cut is None or leading + trailing != axes:
+            return None
+        sizes: dict[object, int] = {_RANK: self._sizes(adapted.first)[_RANK]}
+        sizes.update(enumerate(new))
 
-    def _product(self, left: _Factor, right: _Factor, result: Labels, before: Value) -> _Factor:
-        program = self.program
-        sizes: dict[object, int] = {}
-        for factor in (left, right):
-            for label, size in zip(factor.labels, program.shapes[factor.value] or (), strict=True):
-                sizes[label] = max(size, sizes.get(label, 1))
+        def moved(factor: _Factor, order: Labels, labels: Labels) -> _Factor:
+            return _Factor(self._arranged(factor, order, tuple(sizes[label] for label in labels)), labels)
+
+        base = adapted.base and moved(adapted.base, axes, range(len(new)))
+        first = moved(factors[0], [*leading, _RANK], [*range(cut), _RANK])
+        return _Adapted(base, first, moved(factors[1], [_RANK, *trailing], [_RANK, *range(cut, len(new))]))
+
+    # Its layer
+
+    def _of_product(self, op: ContractionOp, side: int, adapted: _Adapted) -> list[Value]:
+        data = _Factor(op.inputs[1 - side], op.labels(1 - side))
+        base, down, up = adapted.relabelled(op.labels(side))
+        summed = [label for label, size in self._sizes(data).items() if label not in op.result and size > 1]
+        if any(label in up.labels for label in summed):
+            down, up = up, down
+        if op.group_axes or any(label in up.labels or label not in down.labels for label in summed):
+            return []
+        labels = [label for label in dict.fromkeys([*data.labels, *down.labels]) if label in (*op.result, _RANK)]
+        results = [] if base is None else [self._product(data, base, op.result)]
+        hidden = _Factor(self._product(data, down, labels), labels)
+        return [*results, self._product(hidden, up, op.result)]
+
+    def _of_product_with_merged_outputs(self, op: ContractionOp) -> list[Value]:
+        """Keras flattens a kernel of several heads to a matrix, where each factor has a part of the last axis."""
+        flattening = self._op_of.get(op.inputs[1])
+        adapted = self._adapted(flattening.inputs[0]) if isinstance(flattening, ReshapeOp) else None
+        if flattening is None or adapted is None or adapted.base is None or op.right[1:] != op.result[-1:]:
+            return []
+        rows, *heads = self._shape(flattening.inputs[0])
+        if rows != self._shape(op.inputs[1])[0]:
+            return []
+        labels = [("head", axis) for axis in range(len(heads))]
+        unmerged = replace(op, right=[op.right[0], *labels], result=[*op.result[:-1], *labels])
+        results = self._of_product(unmerged, 1, adapted)
+        if not results:
+            return []
+        total = self.program.derive(ElementwiseOp, results, self._shape(results[0]), Pointwise.ADD)
+        self._compute(np.add, results, total)
+        return [total]
+
+    def _of_convolution_or_lookup(self, op: ConvolutionOp | GatherOp, weight: Value, adapted: _Adapted) -> list[Value]:
+        shape, result_shape = self._shape(weight), self._shape(op.output)
+        if isinstance(op, ConvolutionOp):
+            axis, result_axis = op.kernel_axes[0], op.result_axes[1]
+            is_plain = shape[op.kernel_axes[1]] == self._shape(op.inputs[0])[op.data_axes[1]]  # with no groups
+        else:
+            axis, result_axis = 1, len(result_shape) - 1
+            is_plain = list(op.indexed_axes) == [0] and shape[1:] == result_shape[-1:]
+        base, down, up = adapted
+        if axis in down.labels:
+            down, up = up, down
+        rank = self._sizes(up)[_RANK]
+        maker = self._makers[op.output]
+        if not is_plain or weight not in maker.inputs or prod(self._shape(up.value)) != rank * shape[axis]:
+            return []
+        if axis in down.labels or rank > shape[axis]:
+            return []
+
+        def applied(factor: _Factor, width: int) -> Value:
+            order = [_RANK if n == axis and factor is down else n for n in range(len(shape))]
+            own = self._arranged(factor, order, _with_size(shape, axis, width))
+            output = self.program.value(_with_size(result_shape, result_axis, width))
+            self.program.add(replace(op, inputs=[own if v == weight else v for v in op.inputs], output=output))
+            position = maker.inputs.index(weight)
+            padding = [(0, size - part) for size, part in zip(shape, self._shape(own), strict=True)]
+
+            def run(*arrays: Any) -> Any:
+                """The framework's operation is made for the weight's own shape."""
+                padded = self.program.engine.put(np.pad(np.asarray(arrays[position]), padding))
+                (result,) = maker.run(*arrays[:position], padded, *arrays[position + 1 :])
+                return np.take(np.asarray(result), range(width), result_axis)
+
+            self._compute(run, [own if value == weight else value for value in maker.inputs], output)
+            return output
+
+        results = [] if base is None else [applied(base, shape[axis])]
+        labels: list[object] = [("result", n) for n in range(len(result_shape))]
+        hidden = _Factor(applied(down, rank), [*labels[:result_axis], _RANK, *labels[result_axis + 1 :]])
+        matrix = _Factor(self._arranged(up, [_RANK, axis], (rank, shape[axis])), [_RANK, labels[result_axis]])
+        return [*results, self._product(hidden, matrix, labels)]
+
+    # Values on the side
+
+    def _arranged(self, factor: _Factor, order: Labels, shape: Shape) -> Value:
+        """With its axes in this order, and then reshaped. Either may lack axes of size one."""
+        labels = list(factor.labels)
+        axes = [labels.index(label) for label in order if label in labels]
+        axes += [axis for axis in range(len(labels)) if axis not in axes]
+        sizes = tuple(self._shape(factor.value)[axis] for axis in axes)
+        output = self.program.derive(ReshapeOp, [self.program.derive(TransposeOp, [factor.value], sizes, axes)], shape)
+        self._compute(lambda array: np.asarray(array).transpose(axes).reshape(shape), [factor.value], output)
+        return output
+
+    def _product(self, left: _Factor, right: _Factor, result: Labels) -> Value:
+        sizes = self._sizes(left, right)
         numbers = list(sizes)
         subscripts = [[numbers.index(label) for label in labels] for labels in (left.labels, right.labels, result)]
 
-        def run(a: Any, b: Any) -> Sequence[Any]:
+        def run(a: Any, b: Any) -> Any:
             a, b = np.asarray(a, np.float32), np.asarray(b, np.float32)
-            return [program.engine.put(np.einsum(a, subscripts[0], b, subscripts[1], subscripts[2], optimize=True))]
+            return np.einsum(a, subscripts[0], b, subscripts[1], subscripts[2], optimize=True)
 
         inputs = [left.value, right.value]
         shape = tuple(sizes[label] for label in result)
-        output = program.derive(ContractionOp, inputs, shape, left.labels, right.labels, result)
-        self.instructions_before.setdefault(before, []).append(Instruction(run, inputs, [output]))
-        program.guards.append(output)
-        return _Factor(output, result)
+        output = self.program.derive(ContractionOp, inputs, shape, left.labels, right.labels, result)
+        self._compute(run, inputs, output)
+        return output
+
+    def _compute(self, run: Callable[..., np.ndarray], inputs: Sequence[Value], output: Value) -> None:
+        put = self.program.engine.put
+        self._added.append(Instruction(lambda *arrays: [put(run(*arrays))], inputs, [output]))
+
+    def _shape(self, value: Value) -> Shape:
+        return self.program.shapes[value] or ()
+
+    def _sizes(self, *factors: _Factor) -> dict[object, int]:
+        sizes: dict[object, int] = {}
+        for factor in factors:
+            for label, size in zip(factor.labels, self._shape(factor.value), strict=True):
+                sizes[label] = max(size, sizes.get(label, 1))
+        return sizes
 
 
-def _factors(product: ContractionOp, result: Labels) -> list[_Factor]:
-    """Its operands, in the labels that its result has elsewhere."""
-    renamed = dict(zip(product.result, result, strict=True))
+def _factors(product: ContractionOp) -> _Adapted | None:
+    summed = {*product.left, *product.right} - set(product.result)
+    if len(summed) != 1 or not summed <= set(product.left) & set(product.right):
+        return None
     factors = []
     for side in (0, 1):
-        labels = [renamed.get(label, ("rank", label)) for label in product.labels(side)]
+        labels = [_RANK if label in summed else product.result.index(label) for label in product.labels(side)]
         factors.append(_Factor(product.inputs[side], labels))
-    return factors
+    return _Adapted(None, *factors)
+
+
+def _with_size(shape: Shape, axis: int, size: int) -> Shape:
+    return (*shape[:axis], size, *shape[axis + 1 :])

@@ -109,6 +109,10 @@ class ContractionOp(Op):
     def labels(self, side: int) -> Labels:
         return self.right if side else self.left
 
+    def summed(self, side: int) -> Labels:
+        """The labels that both operands have and the result lacks, in the order of the operand that is not this one."""
+        return [label for label in self.labels(1 - side) if label in self.labels(side) and label not in self.result]
+
 
 @dataclass(eq=False, slots=True)
 class ConvolutionOp(Op):

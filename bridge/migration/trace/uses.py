@@ -8,7 +8,7 @@ from math import nan
 from typing import Any
 
 from bridge.migration.trace import grids, rotations
-from bridge.migration.trace.activations import Activation, Term, shared_values
+from bridge.migration.trace.activations import Activation, Pick, Term, shared_values
 from bridge.migration.trace.grids import Grid
 from bridge.migration.trace.operations import (
     BroadcastOp,
@@ -17,6 +17,7 @@ from bridge.migration.trace.operations import (
     ConvolutionOp,
     ElementwiseOp,
     GatherOp,
+    Labels,
     Op,
     OpaqueOp,
     Pointwise,
@@ -49,6 +50,7 @@ class Uses:
         self.attentions: list[Attention] = []
         self.narrowed: dict[Value, list[OutputSubset]] = {}  # the results of slices, with the outputs that each kept
         self._uses: dict[object, Use] = {}
+        self._picked_from: set[Use] = set()  # stacks of experts that at first looked like tables
         self._data = {port.value: _NOTHING_KNOWN for port in program.inputs}
         # What an operation does when a weight is its kernel or its table. False if none is.
         self._as_layer: dict[type[Op], Callable[[Any], bool]] = {
@@ -62,7 +64,7 @@ class Uses:
             **dict.fromkeys((WindowOp, ConcatenateOp), self._resized),
             **dict.fromkeys((OpaqueOp, RankingOp), self._opaque),
             ElementwiseOp: self._elementwise,
-            ContractionOp: self._attended,
+            ContractionOp: self._of_two_activations,
             UnknownLayerOp: self._unknown_layer,
         }
         shared = shared_values(program)
@@ -75,7 +77,7 @@ class Uses:
 
     @property
     def all(self) -> Iterable[Use]:
-        return self._uses.values()
+        return [use for use in self._uses.values() if use not in self._picked_from]
 
     def has_data(self, value: Value) -> bool:
         return value in self._data
@@ -101,6 +103,10 @@ class Uses:
         use.calls.append(Call(op.inputs[-1], op.output))
         self._meet(op, but=grid)
         self._data[op.output] = _NOTHING_KNOWN
+        shape = self.program.shapes[op.output]
+        row = Grid(grid.offset, grid.axes[1:])
+        if list(op.indexed_axes) == [0] and shape and shape[-len(row.axes) :] == row.shape:
+            self._data[op.output] = Activation(pick=Pick(use, row.broadcast(shape)))
         return True
 
     def _as_convolution(self, op: ConvolutionOp) -> bool:
@@ -113,25 +119,54 @@ class Uses:
         return True
 
     def _as_product(self, op: ContractionOp) -> bool:
-        return self._as_product_with_kernel_at(op, 1) or self._as_product_with_kernel_at(op, 0)
+        for side in (1, 0):
+            own = op.labels(side)
+            grid = self.weights.main_grid(op.inputs[side], [own.index(label) for label in op.summed(side)])
+            if grid is not None:
+                self._multiply(op, side, grid, own, op.group_axes if side == 1 else ())
+                return True
+        return False
 
-    def _as_product_with_kernel_at(self, op: ContractionOp, side: int) -> bool:
-        own = op.labels(side)
+    def _multiply(self, op: ContractionOp, side: int, grid: Grid, own: Labels, experts: Sequence[int]) -> None:
+        """The kernel is the operand on one side. `own` labels the axes of its grid."""
         other = op.labels(1 - side)
-        summed = [label for label in other if label in own and label not in op.result]
+        summed = [label for label in op.summed(side) if not experts or own.index(label) in grid.varying]
         inputs = [own.index(label) for label in summed]
-        grid = self.weights.main_grid(op.inputs[side], inputs)
-        if grid is None:
-            return False
         features = [axis for axis in grid.varying if own[axis] in op.result]
-        experts = list(op.group_axes) if side == 1 else []
         use = self._use(WeightRole.KERNEL, grid, (), inputs, [*experts, *features])
+        use.input_sizes = [grid.shape[axis] for axis in inputs if grid.shape[axis] > 1]
         use.is_routed = bool(experts)
         use.reads_by_expert = use.is_routed or any(own[axis] in other for axis in features)
         input_axes = [other.index(label) for label in summed]
         output_axes = [op.result.index(own[axis]) for axis in features]
         self._apply(use, grid, op, Call(op.inputs[1 - side], op.output, input_axes, output_axes))
-        return True
+
+    def _of_two_activations(self, op: ContractionOp) -> Activation:
+        """One may be the kernels of the experts that each row has picked."""
+        for side in (1, 0):
+            pick = self._data.get(op.inputs[side], _NOTHING_KNOWN).pick
+            if pick is None or len(self.weights.tensor_at(pick.grid.offset).shape) < 3:
+                continue
+            varying = {op.labels(side)[axis] for axis in pick.grid.varying}
+            if varying.intersection(op.summed(side)) and varying.difference(op.labels(1 - side)):
+                self._picked_from.add(pick.table)
+                self._multiply(op, side, pick.stacked, ["expert", *op.labels(side)], [0])
+                return self._data[op.output]
+        return self._attended(op)
+
+    def _picked_biases(self, op: ElementwiseOp, operands: Sequence[Activation]) -> list[Term]:
+        """Rows of a table that are added to the results of as many experts."""
+        shape = self.program.shapes[op.output]
+        counts = {term.use.stack_size for data in operands for term in data.live_terms if term.use.is_routed}
+        biases = []
+        for pick in (data.pick for data in operands):
+            if pick and shape and op.function is Pointwise.ADD and len(pick.table.inputs) in counts:
+                self._picked_from.add(pick.table)
+                use = self._use(WeightRole.BIAS, pick.stacked, (), (), pick.stacked.varying)
+                use.is_routed = True
+                use.calls.append(Call(op.inputs[0], op.output))
+                biases.append(Term(use, grids.numbered(shape, pick.grid.broadcast(shape).varying)))
+        return biases
 
     def _use(
         self, role: WeightRole, grid: Grid, window: Iterable[int], inputs: Iterable[int], outputs: Sequence[int]
@@ -211,7 +246,9 @@ class Uses:
                 term.use.first_portions[outputs.tobytes()] = outputs
         if isinstance(op, SliceOp):
             self.narrowed[op.output] = [OutputSubset(term.use, term.outputs()) for term in terms if not term.is_whole]
-        return data._replace(terms=tuple(terms), origin=data.origin and grids.moved(op, data.origin, shape))
+        picked = data.pick and grids.moved(op, data.pick.grid, shape)
+        pick = data.pick._replace(grid=picked) if data.pick and picked else None
+        return data._replace(terms=tuple(terms), origin=data.origin and grids.moved(op, data.origin, shape), pick=pick)
 
     def _elementwise(self, op: ElementwiseOp) -> Activation:
         shape = self.program.shapes[op.output]
@@ -220,7 +257,7 @@ class Uses:
         lead = next((data for data in full if data.scores_of), full[0] if full else _NOTHING_KNOWN)
         is_weighed = lead.is_weighed or op.function in _WEIGHING
         result = Activation(origin=lead.origin, scores_of=lead.scores_of, behind=lead.behind, is_weighed=is_weighed)
-        biases = self._meet(op, result)
+        biases = self._meet(op, result) + self._picked_biases(op, operands)
         factor = self._constant_factor(op)
         if shape is None or factor is None:
             if op.function in _CLIPS:

@@ -56,9 +56,11 @@ class Use:
     portions: dict[bytes, np.ndarray] = field(default_factory=dict)
     first_portions: dict[bytes, np.ndarray] = field(default_factory=dict)  # as first cut, before any further cut
     partners: np.ndarray | None = None  # for each output, the one that a rotary embedding mixes it with, or itself
+    input_sizes: Sequence[int] = ()  # of the axes that a product sums over
     stack_size: int = 1  # of the first axis of its outputs, if they have several: its experts, or its heads
     reads_by_expert: bool = False  # each expert has rows of the data to itself
     is_routed: bool = False  # each row of the data meets just one expert
+    lacks_adapter: bool = False  # in its results, where the other model's kernel has it added in
 
 
 class OutputSubset(NamedTuple):
