@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
+import numpy as np
 import tensorflow as tf
 
 from bridge.core.errors import BridgeError
@@ -127,6 +128,8 @@ class GraphLowering:
     def _compute(self, node: GraphNode, inputs: Sequence[Value]) -> list[Value]:
         program = self.program
         arrays = self.values.arrays
+        if node.op == "GatherV2":
+            node = node._replace(run=partial(_gather_in_range, node.run))
         if all(value in arrays for value in inputs):
             outputs = [self.values.known(result) for result in node.run(*[arrays[value] for value in inputs])]
             if not _operations.is_random(node.op) and all(value in program.constants for value in inputs):
@@ -246,6 +249,14 @@ def _endless(name: str) -> BridgeError:
 
 def _gather(axis: int, table: Any, rows: Any, _: Any) -> list[Any]:
     return [tf.gather(table, rows, axis=axis, batch_dims=axis)]
+
+
+def _gather_in_range(run: Callable[..., Sequence[Any]], table: Any, rows: Any, axis: Any) -> Sequence[Any]:
+    """On a CPU, TF refuses a row past the end too, but logs a stack trace. Long probes ask for such rows."""
+    size, last = table.shape[int(axis)], np.max(rows, initial=0)
+    if last >= size > 0 and not tf.config.list_logical_devices("GPU"):
+        raise tf.errors.InvalidArgumentError(None, None, f"a table of {size} rows is read at row {last}")
+    return run(table, rows, axis)
 
 
 def _on_a_copy(run: Callable[..., Sequence[Any]], array: Any, *others: Any) -> Sequence[Any]:
