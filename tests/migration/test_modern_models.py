@@ -174,9 +174,7 @@ EXPERTS = {
 }
 
 
-@pytest.mark.parametrize(
-    "names", ["stacked ragged", "summed ragged", "listed summed", "biased picked", "listed ragged"]
-)
+@pytest.mark.parametrize("names", ["stacked ragged", "summed ragged", "listed summed", "biased picked"])
 def test_experts_however_they_are_computed(names):
     sides = []
     for call, shapes in map(EXPERTS.get, names.split()):

@@ -24,7 +24,7 @@ def summed(graph: LayerGraph, other: LayerGraph) -> dict[int, int]:
 def listed(graph: LayerGraph, other: LayerGraph) -> Collection[int]:
     """The offsets of the stacks, with their biases, of which the other model has each slice as a layer."""
     surplus = _surplus(graph, other)
-    offsets = set()
+    offsets: set[int] = set()
     for node in graph.kernels:
         size, width = node.signature
         count = node.use.stack_size

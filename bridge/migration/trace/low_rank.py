@@ -192,7 +192,8 @@ class _AdapterRewriter:
         if not results:
             return []
         total = self.program.derive(ElementwiseOp, results, self._shape(results[0]), Pointwise.ADD)
-        self._compute(np.add, results, total)
+        maker = self._makers[op.output]
+        self._compute(lambda *arrays: np.reshape(maker.run(*arrays)[0], self._shape(total)), maker.inputs, total)
         return [total]
 
     def _of_convolution_or_lookup(self, op: ConvolutionOp | GatherOp, weight: Value, adapted: _Adapted) -> list[Value]:
