@@ -9,7 +9,7 @@ import pytest
 
 import bridge
 from tests.frameworks import jax, tf
-from tests.migration.crossing import assert_close, cross, drafted, normal, randomised
+from tests.migration.crossing import assert_close, cross, drafted, normal, random_tree, randomised
 
 jnp = jax.numpy
 X = normal(2, 5, 8)
@@ -199,6 +199,45 @@ def test_a_list_of_experts_that_each_take_their_rows_against_a_stack():
     cross(Listed(), weights(**STACKS, router=(8, 3), head=(8, 5)), stacked_experts, TOKENS)
 
 
+def test_experts_that_the_input_does_not_reach():
+    old, new = (weights(**shapes, router=(8, 3), head=(8, 5)) for shapes in (LISTS, STACKS))
+    source = bridge.jax.trace(old, TOKENS[:1], call=listed_experts)
+    rules = drafted(source, bridge.jax.trace(new, TOKENS[:1], call=stacked_experts), probes=False)
+    assert_close(
+        jax.jit(stacked_experts)(bridge.jax.load(source, like=new, rules=rules), TOKENS),
+        jax.jit(listed_experts)(old, TOKENS),
+    )
+
+
+def test_answers_in_any_order_give_each_expert_its_own_slice():
+    old, new = (weights(**shapes, router=(8, 3), head=(8, 5)) for shapes in (LISTS, STACKS))
+    x = jax.ShapeDtypeStruct(TOKENS.shape, TOKENS.dtype)
+    source, target = bridge.jax.trace(old, x, call=listed_experts), bridge.jax.trace(new, x, call=stacked_experts)
+    rules = bridge.suggest(source, like=target, pairs={"gate2": "gate", "gate0": "gate", "gate1": "gate"})
+    moved = bridge.open(jax.tree.map(np.asarray, old), rules=rules)
+    for name in STACKS:
+        np.testing.assert_array_equal(moved[name].read(), [old[f"{name}{n}"] for n in range(3)])
+
+
+def test_recurrent_layers_on_one_step():
+    layers = [keras.layers.GRU(4, return_sequences=True) for _ in range(2)]
+    model, x = keras.Sequential([keras.Input((None, 4)), *layers]), normal(2, 6, 4)
+    module = nn.Sequential([nn.RNN(nn.GRUCell(4)), nn.RNN(nn.GRUCell(4))])
+    tree, source = random_tree(module, x), bridge.tf.trace(model, x[:, :1])
+    rules = drafted(source, bridge.jax.trace(tree, x[:, :1], call=module.apply), probes=False)
+    assert_close(jax.jit(module.apply)(bridge.jax.load(source, like=tree, rules=rules), x), model(x))
+
+
+def test_a_fused_layer_that_is_clipped_before_it_is_cut():
+    def attention(p, x):
+        parts = [jnp.clip(x @ p[name] + p[f"{name}_bias"], -1, 1) for name in ("qkv", "q", "k", "v") if name in p]
+        q, k, v = parts if len(parts) == 3 else jnp.split(parts[0], 3, -1)
+        return nn.softmax(q @ k.mT) @ v @ p["o"]
+
+    apart = weights(**dict.fromkeys("qkvo", (8, 8)), q_bias=8, k_bias=8, v_bias=8)
+    assert_crosses(weights(qkv=(8, 24), qkv_bias=24, o=(8, 8)), attention, apart, attention)
+
+
 IDS = np.int32([[1, 12, 2, 7], [3, 0, 6, 4]])
 
 
@@ -214,6 +253,15 @@ def test_a_vocabulary_that_is_padded_on_one_side(is_tied):
 
     rules = assert_crosses(of_size(13), language_model, of_size(16), language_model, IDS)
     assert "pad = " in rules.to_toml() and "trim = " in rules.inverse().to_toml()
+
+
+@pytest.mark.parametrize("size", [13, 128])
+def test_a_tied_table_that_one_side_multiplies_by_one_hot_rows(size):
+    def one_hot_model(p, ids):
+        return (jnp.tanh(nn.one_hot(ids, size) @ p["table"] @ p["mix"]) @ p["table"].T + p["bias"])[..., :13]
+
+    old, new = (weights(table=(rows, 8), mix=(8, 8), bias=rows) for rows in (13, size))
+    assert_crosses(old, language_model, new, one_hot_model, IDS)
 
 
 def test_rows_that_may_be_tokens_are_not_dropped_unasked():

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Sequence
 
@@ -55,7 +56,7 @@ class DataflowPairing:
         alike = [other for other in candidates if _could_be(node, other)]
         if not alike:
             return False
-        partner = next((other for other in alike if other not in self._answered), None)
+        partner = next((other for other in self._in_turn(node, alike) if other not in self._answered), None)
         if partner is None:
             if self.structure.match_of[alike[0]].sources[0].layer == node.layer:
                 return False  # this layer has more such parts than the other
@@ -63,6 +64,14 @@ class DataflowPairing:
         self.structure.force(node, partner)
         self._answered.update((node, partner))
         return True
+
+    def _in_turn(self, node: Node, slices: Sequence[Node]) -> Sequence[Node]:
+        """Of the slices of a stack, that at a numbered layer's own position first, in whatever order answers come."""
+        if len(slices) < 2:
+            return slices
+        name = re.sub(r"\d+", "", node.place.tensor)
+        series = [other for other in self.structure.source.nodes if re.sub(r"\d+", "", other.place.tensor) == name]
+        return [slices[series.index(node)], *slices] if len(series) == len(slices) else slices
 
     def _add_guesses(self, found: Correspondence) -> None:
         for node in (*self.structure.source.kernels, *self.structure.target.kernels):

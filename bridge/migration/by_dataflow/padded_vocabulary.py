@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
+from math import gcd
 
 from bridge.migration.by_dataflow import rearrangements
 from bridge.migration.by_dataflow.structure import Structure
@@ -12,18 +13,22 @@ from bridge.migration.trace.places import Place
 from bridge.migration.trace.weight_use import Use, WeightRole
 from bridge.rules.steps import Step, Trim
 
-_ROUND = 4  # a padded size is a multiple of this
+_LEAST_UNIT, _USUAL_UNIT = 4, 128  # of which a padded size is a multiple
+
+
+def is_rounded_up(size: int, padded: int) -> bool:
+    return padded % _LEAST_UNIT == 0 and 0 < padded - size < max(size, gcd(padded, _USUAL_UNIT))
 
 
 def real_sizes(structure: Structure, graph: LayerGraph, other: LayerGraph) -> dict[int, int]:
     """By offset, for each use of a graph that is the other's with padding, its size without that."""
     sizes = {}
     vocabularies = set()
-    for table in _lone_tables(structure, graph):
+    for table in lone_tables(structure, graph):
         rows = len(table.use.inputs)
-        alike = {len(node.use.inputs) for node in _lone_tables(structure, other) if node.width == table.width}
-        smaller = [size for size in alike if size < rows < 2 * size]
-        if len(smaller) == 1 and rows % _ROUND == 0:
+        alike = {len(node.use.inputs) for node in lone_tables(structure, other) if node.width == table.width}
+        smaller = [size for size in alike if is_rounded_up(size, rows)]
+        if len(smaller) == 1:
             sizes[table.use.offset] = smaller[0]
             vocabularies.add((rows, smaller[0]))
     lone = {node.signature for node in other.kernels if node not in structure.match_of}
@@ -76,7 +81,7 @@ def _outputs_read(use: Use) -> int:
     return 1 + max(int(portion[-1]) for portion in use.portions.values())
 
 
-def _lone_tables(structure: Structure, graph: LayerGraph) -> list[Node]:
+def lone_tables(structure: Structure, graph: LayerGraph) -> list[Node]:
     """Those with no partner that the model's input looks things up in, unlike a table of positions."""
     tables = [node for node in graph.others if node.role is WeightRole.TABLE and node not in structure.match_of]
     return [node for node in tables if node.inputs]

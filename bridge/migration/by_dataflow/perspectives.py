@@ -7,7 +7,7 @@ from collections.abc import Collection, Iterable, Iterator
 from dataclasses import replace
 from itertools import chain, product
 
-from bridge.migration.by_dataflow import expert_stacks, lone_adapters, padded_vocabulary
+from bridge.migration.by_dataflow import expert_stacks, lone_adapters, one_hot_tables, padded_vocabulary
 from bridge.migration.by_dataflow.structure import Structure
 from bridge.migration.trace.layer_graph import LayerGraph
 from bridge.migration.trace.layer_nodes import Cuts, Perspective, halves_of
@@ -21,7 +21,7 @@ def best_structure(source: LayerGraph, target: LayerGraph) -> Structure:
     """Changes one thing at a time, and keeps each change that pairs more, or pairs with fewer guesses."""
     best = Structure(source, target)
     best = _best_of(best, _of_adapters(best))
-    best = _best_of(best, _of_padding(best))
+    best = _best_of(best, _of_tables(best))
     best = _best_of(best, _of_experts(best))
     # Fused layers stay in parts, unless more pairs without that. Those of one width are cut alike.
     if len(widths := _widths_in_unmatched_parts(best)) > 1:
@@ -51,6 +51,16 @@ def _shortfall(structure: Structure) -> tuple[int, int, int]:
     unmatched = sum(node.place.size for node in nodes if node not in structure.match_of)
     guesses = sum(len(match.nodes) for match in structure.matches if match.guess)
     return structure.unmatched_size, unmatched, guesses
+
+
+def _of_tables(structure: Structure) -> Iterator[Both]:
+    yield from _of_padding(structure)
+    source, target = structure.source, structure.target
+    ours, theirs = one_hot_tables.kernels(structure, source, target), one_hot_tables.kernels(structure, target, source)
+    if ours or theirs:
+        both = replace(source.perspective, tables=ours), replace(target.perspective, tables=theirs)
+        yield both
+        yield from _of_padding(_seen_from(both, structure))
 
 
 def _of_padding(structure: Structure) -> Iterator[Both]:

@@ -7,10 +7,10 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from functools import cached_property
 
-from bridge.migration.by_dataflow import perspectives, ports
+from bridge.migration.by_dataflow import longer_traces, perspectives, ports
 from bridge.migration.by_dataflow.structure import Key, NodeMatch, Structure
 from bridge.migration.by_dataflow.trial import Outcome, Trial
-from bridge.migration.trace.layer_graph import Node
+from bridge.migration.trace.layer_graph import LayerGraph, Node
 from bridge.migration.trace.program import BranchChangedError
 from bridge.migration.trace.traces import Traced
 
@@ -32,6 +32,7 @@ class Settler:
     def __init__(self, structure: Structure, source: Traced, target: Traced, preferred: Key | None = None):
         self.structure, self.source, self.target, self.preferred = structure, source, target, preferred
         self._hopeless: set[NodeMatch] = set()
+        self.may_retrace = True
 
     def settle(self) -> None:
         """Later kernels first: a trial watches those, and each answer may settle earlier ties by structure."""
@@ -43,6 +44,26 @@ class Settler:
     @cached_property
     def _trial(self) -> Trial:
         return Trial(self.structure, self.source, self.target)
+
+    @cached_property
+    def _on_more_data(self) -> dict[Node, int]:
+        """For each node that pairs with no guess once the models are traced on more data, its match's number."""
+        graphs = (self.structure.source, self.structure.target)
+        experts = max((node.expert + 1 for g in graphs for node in g.kernels if node.expert is not None), default=0)
+        traces = longer_traces.retraced(self.source, self.target, experts) if self.may_retrace else None
+        if traces is None:
+            return {}
+        longer = Structure(*(LayerGraph(trace.uses, g.perspective) for trace, g in zip(traces, graphs, strict=True)))
+        settler = Settler(longer, *traces)
+        settler.may_retrace = False
+        settler.settle()
+        numbers = {}
+        for graph, other in zip(graphs, (longer.source, longer.target), strict=True):
+            match_at = {node.place: longer.match_of.get(node) for node in other.nodes}
+            for node in graph.nodes:
+                if (match := match_at.get(node.place)) and not match.guess:
+                    numbers[node] = match.number
+        return numbers
 
     def _ties_among(self, nodes: Sequence[Node]) -> Iterator[NodeMatch]:
         """Lazily, since settling one may settle the next."""
@@ -60,6 +81,8 @@ class Settler:
                 self.structure.split(match, lambda node: self.structure.numbers(node.parents))
             return
         outcome = self._tried(match)
+        for tie in self._ties_among(outcome.silent if outcome else ()):
+            self.structure.split(tie, self._on_more_data.get)
         for tie in self._ties_among(nodes):
             self.structure.split(tie, self._by_inputs(tie), "" if outcome else "the inputs that they read")
         for tie in self._ties_among(nodes):

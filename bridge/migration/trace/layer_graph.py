@@ -162,8 +162,10 @@ class LayerGraph:
             biases = [node for node in nodes if not node.is_kernel and not node.summed_with]
             if not kernels:
                 continue
+            is_whole = all(summand.first_output is None for summand in summands)
             for bias in biases:
-                bias.summed_with = _beside(bias, kernels)
+                own = frozenset(kernel for kernel in kernels if not (is_whole and _are_apart(bias, kernel)))
+                bias.summed_with = _beside(bias, own)
                 if bias.use is biases[0].use:
                     bias.shift += shift
         for number, node in enumerate(self.others, len(self.kernels)):
@@ -176,7 +178,8 @@ class LayerGraph:
         per_expert = len(use.outputs) // use.stack_size
         nodes = []
         for node in self._nodes.get(use, []):
-            if node.columns is None or first_output + (node.expert or 0) * per_expert in node.columns:
+            start = (node.expert or 0) * per_expert
+            if first_output is None or node.columns is None or start + first_output in node.columns:
                 nodes.append(node)
         return nodes
 
@@ -188,6 +191,13 @@ class LayerGraph:
         for node in self.nodes:
             folder = node.place.tensor.rpartition("/")[0]
             node.layer = folder if folder and len(kernels_in[folder]) < 2 else node.place.tensor
+
+
+def _are_apart(bias: Node, kernel: Node) -> bool:
+    """Whether they are different portions of a sum that is cut only later."""
+    if bias.columns is None or kernel.columns is None or len(bias.use.outputs) != len(kernel.use.outputs):
+        return False
+    return bias.columns[0] not in kernel.columns
 
 
 def _beside(node: Node, kernels: Frontier) -> Frontier:

@@ -102,6 +102,14 @@ class Cuts(Enum):
     NONE = auto()
 
 
+UseKey = tuple[int, int]
+
+
+def key_of(use: Use) -> UseKey:
+    """Unlike an offset alone, it tells a table from the head that is tied to it."""
+    return use.offset, int(use.inputs[-1])
+
+
 @dataclass(frozen=True)
 class Perspective:
     """A way to see a model as layers. Which one is right depends on how the other model is written.
@@ -112,6 +120,7 @@ class Perspective:
     cuts: Mapping[int, Cuts] = field(default_factory=dict)  # by a use's number of outputs. Otherwise, ALL
     summed_experts: Mapping[int, int] = field(default_factory=dict)  # products that sum over so many experts
     unstacked: Collection[int] = frozenset()  # stacks of experts, of which each is a node
+    tables: Collection[UseKey] = frozenset()  # kernels that only ever meet one-hot rows
     adapters: Collection[int] = frozenset()  # low-rank factors, which count as parts of the kernels beside them
     vocabulary: Mapping[int, int] = field(default_factory=dict)  # of padded uses, the rows or outputs that count
     sorts_halves: bool = False  # the outputs that a rotary embedding pairs are ordered as neighbours
@@ -149,6 +158,8 @@ class NodeMaker:
         return {use: [node for node in nodes if node in kept] for use, nodes in nodes_of.items()}
 
     def _as_seen(self, use: Use) -> Use:
+        if use.role is WeightRole.KERNEL and key_of(use) in self._perspective.tables:
+            return replace(use, role=WeightRole.TABLE, data_order=None)
         if use.offset in self._perspective.summed_experts and len(use.input_sizes) == 2:
             return _with_experts_as_outputs(use, self._perspective.summed_experts[use.offset])
         if use.role is not WeightRole.KERNEL or use not in self._adapted or use.offset in self._perspective.adapters:
@@ -210,8 +221,9 @@ class NodeMaker:
         return self._perspective.cuts.get(len(use.outputs), Cuts.ALL)
 
     def _parts(self, use: Use) -> list[_Outputs]:
-        if use.offset in self._perspective.vocabulary and use.role is not WeightRole.TABLE:
-            return [_Outputs(np.arange(self._perspective.vocabulary[use.offset]))]
+        size = self._perspective.vocabulary.get(use.offset)
+        if size is not None and size < len(use.outputs) and use.role is not WeightRole.TABLE:
+            return [_Outputs(np.arange(size))]
         parts = []
         for columns in self._portions(use):
             if use.offset in self._perspective.unstacked:
@@ -240,8 +252,10 @@ class NodeMaker:
         program = self._uses.program
         call = use.calls[0]
         op = None if call.data is None else program.op_of.get(call.data)
-        is_cell = use.role is WeightRole.KERNEL and len(use.calls) > 1 and len(use.window) == 1
-        if is_cell and self._cuts(use) is not Cuts.NONE and isinstance(op, ConcatenateOp) and len(op.inputs) == 2:
+        if use.role is not WeightRole.KERNEL or not isinstance(op, ConcatenateOp) or len(op.inputs) != 2:
+            return [(None, slice(None))]
+        is_cell = len(use.calls) > 1 or not all(map(self._uses.has_data, op.inputs))  # its first state is constant
+        if is_cell and len(use.window) == 1 and self._cuts(use) is not Cuts.NONE:
             first = program.shapes[op.inputs[0]]
             if first is not None and list(call.input_axes) == [op.axis]:
                 return [(op.inputs[0], slice(first[op.axis])), (op.inputs[1], slice(first[op.axis], None))]

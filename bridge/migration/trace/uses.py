@@ -35,7 +35,8 @@ from bridge.migration.trace.weight_expressions import WeightExpressions, constan
 from bridge.migration.trace.weight_use import Attention, Call, OutputSubset, Sum, Summand, Use, WeightRole
 
 _ROOM_TO_GROW = 16  # upsampling and concatenation must not make one axis's numbers run into another's
-_CLIPS = (Pointwise.RELU, Pointwise.MINIMUM, Pointwise.MAXIMUM, Pointwise.CLAMP)
+_BOUNDS = (Pointwise.MINIMUM, Pointwise.MAXIMUM, Pointwise.CLAMP)
+_CLIPS = (Pointwise.RELU, *_BOUNDS)
 _WEIGHING = (Pointwise.EXP, Pointwise.RELU, Pointwise.SIGMOID)
 _NOTHING_KNOWN = Activation()
 
@@ -264,6 +265,8 @@ class Uses:
                 # A constant before a clip belongs to the activation function, as in a hard sigmoid, and not to a bias.
                 for data in operands:
                     self._end_sum(data._replace(shift=0.0))
+            if op.function in _BOUNDS and len(operands) == 1 and not any(v in self.weights for v in op.inputs):
+                return result._replace(terms=tuple(operands[0].live_terms))  # a fused layer may be cut after its clip
             self._consume(op.inputs)
             for term in biases:
                 term.use.is_taken_whole = True
@@ -349,7 +352,7 @@ class Uses:
         for term in data.live_terms:
             if not term.is_summed:
                 term.is_summed = True
-                summands.append(Summand(term.use, 0 if term.is_whole else int(term.outputs()[0])))
+                summands.append(Summand(term.use, None if term.is_whole else int(term.outputs()[0])))
         if summands:
             self.sums.append(Sum(summands, _rounded(data.shift / data.scale)))
 

@@ -74,7 +74,7 @@ class Summand(NamedTuple):
     """A kernel's result or a bias, in a sum."""
 
     use: Use
-    first_output: int  # which tells its portion
+    first_output: int | None  # which tells its portion. None if it is whole
 
 
 class Sum(NamedTuple):
