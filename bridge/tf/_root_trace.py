@@ -151,10 +151,10 @@ def _attributes_kept(objects: Sequence[Any]) -> Iterator[None]:
 
 
 def _concrete(function: Callable[..., Any], specs: Sequence[Any]) -> Any:
-    """AutoGraph is slow, and only a model that branches in Python on a tensor needs it."""
+    """AutoGraph is slow, and only a model that branches in Python on a tensor, or takes its len, needs it."""
     try:
         return tf.function(function, autograph=False).get_concrete_function(*specs)
-    except tf.errors.OperatorNotAllowedInGraphError:
+    except TypeError:  # which OperatorNotAllowedInGraphError is too
         return tf.function(function).get_concrete_function(*specs)
 
 
