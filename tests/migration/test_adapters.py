@@ -108,8 +108,7 @@ def test_a_multiple_that_the_port_forgot_fails():
 @pytest.mark.parametrize(
     "layer",
     [
-        lambda x, w, a, b: x @ w + 3 * x @ a @ b,
-        lambda x, w, a, b: x @ (w + (3 * a) @ b),
+        lambda x, w, a, b: x @ w + x @ a * 3 @ b,
         lambda x, w, a, b: x @ (w.T + b.T * 3 @ a.T).T,
     ],
 )

@@ -192,6 +192,7 @@ class _AdapterRewriter:
         if not results:
             return []
         total = self.program.derive(ElementwiseOp, results, self._shape(results[0]), Pointwise.ADD)
+        self.program.guards += results
         maker = self._makers[op.output]
         self._compute(lambda *arrays: np.reshape(maker.run(*arrays)[0], self._shape(total)), maker.inputs, total)
         return [total]
