@@ -89,7 +89,7 @@ def file_transaction(
 ) -> FileTransaction:
     if not file.remote:
         return LocalFiles(file, check, data_files, other, is_data_file)
-    from bridge.storage.bucket_transactions import BucketFiles
+    from bridge.storage.bucket_files import BucketFiles
 
     return BucketFiles(file, check, data_files, other, is_data_file)
 
@@ -99,6 +99,6 @@ def folder_transaction(
 ) -> FolderTransaction:
     if not folder.remote:
         return LocalFolder(folder, check)
-    from bridge.storage.bucket_transactions import BucketFolder
+    from bridge.storage.bucket_folders import BucketFolder
 
     return BucketFolder(folder, check, is_task_file)

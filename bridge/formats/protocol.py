@@ -133,16 +133,23 @@ class SteppedFormat(WrittenFormat):
     def is_ours(self, step: Location, template: Location | None) -> bool:
         """Whether we wrote the step, and nothing is in it but that and copies of the template's files."""
 
+    def withdraw(self, step: Location) -> None:
+        """The start of a removal, which other libraries do not notice."""
+        if step.remote and self.stored_as is StoredAs.FOLDER:
+            from bridge.storage import bucket_folders
+
+            bucket_folders.claim_for_removal(step)
+
     def remove(self, step: Location) -> None:
-        """So that half of one is never taken for the whole, and what a kill leaves can be known for ours."""
+        """After `withdraw`. Half of one is never taken for the whole, and what a kill leaves can be known for ours."""
         if isinstance(step, LocalPath):
             from bridge.storage import folder_moves
 
             folder_moves.retire(step)
         else:
-            from bridge.storage import bucket_transactions
+            from bridge.storage import bucket_folders
 
-            bucket_transactions.remove_folder(step, self.markers)
+            bucket_folders.remove_claimed(step, self.markers)
 
     def items_of(self, step: Location) -> set[str]:
         """The parts of a step that can be saved one by one."""

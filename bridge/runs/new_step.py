@@ -16,6 +16,7 @@ from bridge.runs.step_names import StepName
 from bridge.runs.survey import Survey
 from bridge.storage import commits
 from bridge.storage.location import Location
+from bridge.storage.remembered_answers import BucketAnswers
 
 
 class StepPlace(NamedTuple):
@@ -25,6 +26,12 @@ class StepPlace(NamedTuple):
     item: str = ""  # none, if the step is itself the checkpoint
     is_addition: bool = False  # the step is there, with other items that stay
     highest: float = -math.inf  # the number of the highest finished step when the save began
+    known: BucketAnswers | None = None  # what a bucket said of the run then
+
+    @property
+    def is_recorded_apart(self) -> bool:
+        """Whether the item commits by itself, and is then added to the step's record."""
+        return self.is_addition or (bool(self.item) and self.step.remote)
 
     @property
     def destination(self) -> Location:
@@ -32,7 +39,8 @@ class StepPlace(NamedTuple):
 
 
 def place_in_run(folder: Location, step: int, item: str | None, format: SteppedFormat) -> StepPlace:
-    with folder.unchanging():
+    known = BucketAnswers()
+    with known.remembered():
         run = Run(folder, folder.names())
         if run.own_format is not None and not run.highest:
             warn(
@@ -43,7 +51,8 @@ def place_in_run(folder: Location, step: int, item: str | None, format: SteppedF
         if item is None and format.holds_items:
             item = orbax.DEFAULT_ITEM if model is None else _item_of(run, model, step)
         place = place_of_item(at, item) if item else StepPlace(at)
-        return place._replace(highest=max((name.number for name in run.highest), default=-math.inf))
+        highest = max((name.number for name in run.highest), default=-math.inf)
+        return place._replace(highest=highest, known=known)
 
 
 def place_of_item(step: Location, item: str) -> StepPlace:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from typing import NamedTuple
 
@@ -19,7 +19,7 @@ from bridge.runs import exports, step_choice, step_names
 from bridge.runs.run import ask
 from bridge.runs.step_choice import StepChoice
 from bridge.runs.survey import is_unfinished
-from bridge.storage import commits, links
+from bridge.storage import commits, links, overlap
 from bridge.storage.location import Location
 from bridge.storage.staging import UNFINISHED
 
@@ -35,7 +35,8 @@ class _Found(NamedTuple):
 def open_path(typed: Location, wanted: StepChoice, naming: Naming) -> CheckpointRecord:
     with typed.unchanging():
         if typed.remote:
-            _look_around(typed)
+            step_record = typed.parent / orbax.STEP
+            overlap.ask_ahead(typed, typed.head, typed.names, typed.suffixed(".index").head, step_record.head)
         format, at, left = _find(typed, wanted)
         log.debug(f"opening {typed}: {at} is chosen, and read as {format.name}")
         pinned = at.pinned()
@@ -48,19 +49,6 @@ def open_path(typed: Location, wanted: StepChoice, naming: Naming) -> Checkpoint
     step_choice.require_named(at.url.replace(f"/{commits.ARRIVING}", ""), left)
     checkpoint.footprint = (typed.url, at.url, *(pinned.versions.seen if pinned.versions else ()))
     return checkpoint
-
-
-def _look_around(at: Location) -> None:
-    """Asks at one time what `_find` would ask in turn. The answers are remembered."""
-
-    def ask_unless_denied(question: Callable[[], object]) -> None:
-        with suppress(DeniedError):
-            question()
-
-    index = at.suffixed(".index")
-    step_record = at.parent / orbax.STEP
-    questions: list[Callable[[], object]] = [at.head, at.names, index.head, step_record.head]
-    at.each(ask_unless_denied, questions)
 
 
 def _tell_of_other_parts(checkpoint: CheckpointRecord, at: Location, is_named: bool) -> None:

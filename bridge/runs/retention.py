@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import partial
 from itertools import compress
+from typing import NamedTuple
 
 from bridge.core import log
 from bridge.core.errors import BridgeError
@@ -17,62 +18,95 @@ from bridge.runs import step_names
 from bridge.runs.new_step import StepPlace
 from bridge.runs.run import Run
 from bridge.runs.step_names import StepName
-from bridge.storage import commits, folder_moves, links, locks, staging
+from bridge.storage import commits, folder_moves, links, locks, overlap, staging
 from bridge.storage.local import LocalPath
 from bridge.storage.location import Location
+from bridge.storage.remembered_answers import BucketAnswers
 
 
-def record(
-    place: StepPlace, format: SteppedFormat, keep: int | None, template: Location | None, in_use: Sequence[Location]
-) -> None:
-    """Steps that others wrote, or that we wrote in another format, are neither counted nor removed.
+class _Findings(NamedTuple):
+    """What a look at a run has shown, beside a new step."""
 
-    `in_use` are the files that the save read, such as its template's.
+    higher: list[StepName]
+    pruned: list[Location]
+    remnants: list[Location]
+
+
+class Retention:
+    """One save's. Steps that others wrote, or that we wrote in another format, are neither counted nor removed.
+
+    It is made just before the commit. In a bucket it looks at the run meanwhile, and changes nothing until `record`.
     """
-    folder = place.step.parent
-    new = step_names.parse(place.step.name)
-    assert new is not None
-    with locks.locked(folder):
-        pruned: list[Location] = []
-        remnants: list[Location] = []
-        with folder.unchanging():
-            run = Run(folder, folder.names())
-            if keep is not None:
-                run.look_at_every_step()
-            higher = [name for name in run.highest if name.number > new.number]
-            if keep is not None:
-                pruned, remnants = _to_remove(run, new, format, keep, template)
-        if pruned:
-            pruned = _unwanted(pruned, format, [*in_use, *links.targets_in(folder)])
-        format.announce(place.step, pruned, partial(_is_above, max(new.number, place.highest)))
-        for old in (*pruned, *remnants):
-            log.debug(f"pruning {old}, for keep={keep}")
-            format.remove(old)
-        if isinstance(folder, LocalPath):
-            _clear_abandoned(folder)
-    if higher:
-        _warn_of_higher(folder, new, max(higher))
+
+    def __init__(self, place: StepPlace, format: SteppedFormat, keep: int | None, template: Location | None) -> None:
+        self.place = place
+        self.format = format
+        self.keep = keep
+        self.template = template
+        self.folder = place.step.parent
+        new = step_names.parse(place.step.name)
+        assert new is not None
+        self.new = new
+        self._known = BucketAnswers()
+        self._findings = overlap.meanwhile(self.folder, self._look)
+
+    def record(self, added: Callable[[], None], in_use: Sequence[Location]) -> None:
+        """`added` waits until the step has its item. `in_use` are the files that the save read, as its template's."""
+        folder = self.folder
+        if not folder.remote:
+            added()
+        with locks.locked(folder):
+            try:
+                higher, pruned, remnants = self._findings()
+                if pruned:
+                    pruned = _unwanted(pruned, self.format, [*in_use, *links.targets_in(folder)])
+                with self._known.remembered():
+                    folder.each(self.format.withdraw, [*pruned, *remnants])
+            except BridgeError:
+                added()  # the new step is whole, whatever becomes of the others
+                raise
+            added()
+            self.format.announce(self.place.step, pruned, partial(_is_above, max(self.new.number, self.place.highest)))
+            with self._known.remembered():
+                folder.each(self._remove, [*pruned, *remnants])
+            if isinstance(folder, LocalPath):
+                _clear_abandoned(folder)
+        if higher:
+            _warn_of_higher(folder, self.new, max(higher))
+
+    def _remove(self, step: Location) -> None:
+        log.debug(f"pruning {step}, for keep={self.keep}")
+        self.format.remove(step)
+
+    def _look(self) -> _Findings:
+        with self._known.remembered():
+            others = [entry for entry in self.folder.names() if OF_A_PREFIX.sub("", entry) != self.new.text]
+            run = Run(self.folder, others)
+            pruned, remnants = ([], []) if self.keep is None else self._to_remove(run, self.keep)
+            return _Findings([name for name in run.highest if name.number > self.new.number], pruned, remnants)
+
+    def _to_remove(self, run: Run, keep: int) -> tuple[list[Location], list[Location]]:
+        """Finished steps of ours beyond `keep`; and, in a bucket, unfinished ones that are older than all that stay."""
+        folder, new = self.folder, self.new
+        new_items = overlap.meanwhile(folder, partial(self.format.items_of, self.place.step))
+        run.look_at_every_step()
+        names = filter(None, (step_names.parse(OF_A_PREFIX.sub("", entry)) for entry in run.entries))
+        older = sorted({name for name in names if name.series == new.series and name.number < new.number})
+        finished = [name for name in older if run.survey.finished(name.text)]
+        are_ours = folder.each(lambda name: _is_ours(folder / name.text, self.format, self.template), finished)
+        ours = list(compress(finished, are_ours))
+        steps = [folder / name.text for name in ours]
+        pruned = _superseded(steps, self.format, keep - 1, new_items() | {self.place.item})
+        if not folder.remote:
+            return pruned, []
+        oldest_kept = [*ours, new][-keep:][0]
+        unfinished = [folder / name.text for name in older if name not in finished and name < oldest_kept]
+        return pruned, [step for step in unfinished if _is_remnant(step, self.format, self.template)]
 
 
 def _is_above(number: float, name: str) -> bool:
     step = step_names.parse(name)
     return step is not None and step.number > number
-
-
-def _to_remove(
-    run: Run, new: StepName, format: SteppedFormat, keep: int, template: Location | None
-) -> tuple[list[Location], list[Location]]:
-    """Finished steps of ours beyond `keep`; and, in a bucket, unfinished ones that are older than all that stay."""
-    names = filter(None, (step_names.parse(OF_A_PREFIX.sub("", entry)) for entry in run.entries))
-    older = sorted({name for name in names if name.series == new.series and name.number < new.number})
-    finished = [name for name in older if run.survey.finished(name.text)]
-    are_ours = run.folder.each(lambda name: _is_ours(run.folder / name.text, format, template), finished)
-    ours = [*compress(finished, are_ours), new]
-    pruned = _superseded([run.folder / name.text for name in ours], format, keep)
-    if not run.folder.remote:
-        return pruned, []
-    unfinished = [run.folder / name.text for name in older if name not in finished and name < ours[-keep:][0]]
-    return pruned, [step for step in unfinished if _is_remnant(step, format, template)]
 
 
 def _is_ours(step: Location, format: SteppedFormat, template: Location | None) -> bool:
@@ -100,15 +134,15 @@ def _unwanted(steps: Sequence[Location], format: SteppedFormat, wanted: Sequence
     return unwanted
 
 
-def _superseded(steps: list[Location], format: SteppedFormat, keep: int) -> list[Location]:
+def _superseded(steps: list[Location], format: SteppedFormat, keep: int, new_items: set[str]) -> list[Location]:
     """All but the last `keep`, and but those that hold the last copy of an item."""
     if len(steps) <= keep:
         return []
-    saved_later = {item for step in steps[-keep:] for item in format.items_of(step)}
+    saved_later = set(new_items)
     superseded = []
-    for step in reversed(steps[:-keep]):
+    for age, step in enumerate(reversed(steps)):
         items = format.items_of(step)
-        if items <= saved_later:
+        if age >= keep and items <= saved_later:
             superseded.append(step)
         saved_later |= items
     return superseded[::-1]

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
-from functools import cached_property
+from functools import cached_property, partial
 from typing import TypeVar
 
 from bridge.core.checkpoint import Naming
@@ -16,7 +16,7 @@ from bridge.formats.tensorflow import tf_files
 from bridge.runs import step_names
 from bridge.runs.step_names import Series, StepName
 from bridge.runs.survey import FolderEntry, Survey, can_be_found
-from bridge.storage import commits
+from bridge.storage import commits, overlap
 from bridge.storage.location import Location
 
 Say = Callable[[str], None]
@@ -30,6 +30,8 @@ class Run:
 
     def __init__(self, folder: Location, entries: Sequence[str]) -> None:
         self.folder, self.entries = folder, entries
+        if folder.remote:
+            _look_ahead(folder, entries)
         self.own_format = table.of_folder(folder, entries)  # the folder may itself be a checkpoint, too
         if self.own_format is not None:
             entries = [name for name in entries if name == tf_files.STATE_FILE or _is_a_managers_step(folder, name)]
@@ -54,8 +56,14 @@ class Run:
 
     def look_at_every_step(self) -> None:
         """In a bucket this is much quicker than coming to each in turn."""
+
+        def look_at(name: StepName) -> None:
+            step = self.folder / name.text
+            overlap.ask_ahead(step, step.names, (step / orbax.STEP).head)
+            self.survey.finished(name.text)
+
         if self.folder.remote:
-            self.folder.each(self.survey.finished, [name.text for names in self.numbered.values() for name in names])
+            self.folder.each(look_at, [name for names in self.numbered.values() for name in names])
 
     def numbers(self) -> list[int | float]:
         return sorted({name.number for series in self.numbered for name in self.finished(series)})
@@ -188,6 +196,15 @@ def ask(folder: Location, question: Callable[[Run], Answer]) -> Answer:
     raise StorageError(
         f"the steps of {folder} are removed faster than they can be listed. Give its writer a larger keep="
     )
+
+
+def _look_ahead(folder: Location, entries: Sequence[str]) -> None:
+    """Nearly every question about a run leads to its last step."""
+    if last := max(filter(None, map(step_names.parse, filter(can_be_found, entries))), default=None):
+        step = folder / last.text
+        items = [(step / item).names for item in orbax.MAIN_ITEMS]
+        sniff = partial(table.of_folder, folder, entries)
+        overlap.ask_ahead(folder, sniff, step.names, (step / orbax.STEP).head, *items)
 
 
 def _is_a_managers_step(folder: Location, entry: str) -> bool:

@@ -1,4 +1,4 @@
-"""A path in S3 or GCS. A folder is only a prefix that some keys share."""
+"""A path in S3 or GCS: reading its object, and changing it."""
 
 from __future__ import annotations
 
@@ -6,123 +6,33 @@ import os
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import AbstractContextManager, contextmanager, suppress
-from typing import Any, TypeVar
+from contextlib import contextmanager, suppress
+from typing import Any
 
 from bridge.core import limits
 from bridge.core.errors import DeniedError, DestinationError, StorageError
 from bridge.storage import bucket_upload, overlap, pages, read_ahead
-from bridge.storage.bucket_client import BucketClient, Download, Listing, ObjectInfo, Refusal
+from bridge.storage.bucket_client import BucketClient, Download, ObjectInfo, Refusal
+from bridge.storage.bucket_prefix import DENIED, BucketPrefix
 from bridge.storage.bucket_upload import Upload
 from bridge.storage.connections import client_of
-from bridge.storage.location import Location, Sink, is_litter
-from bridge.storage.remembered_answers import BucketAnswers, answers, is_remembering
+from bridge.storage.location import Location, Sink
+from bridge.storage.remembered_answers import answers, is_remembering
 from bridge.storage.staging import PARTS
-from bridge.storage.urls import without_secrets
 from bridge.storage.versions import ANY, Version, Versions, changed
 
-T = TypeVar("T")
-R = TypeVar("R")
 _READ_BYTES = 2 << 20  # in each request of a long read
-_DENIED = (401, 403)
 _MISSING, _BUSY, _CHANGED, _PAST_THE_END = 404, 409, 412, 416
 _NOT_IMPLEMENTED = 501
 _TRIES_WHILE_BUSY = 5
 
 
-class BucketPath(Location):
+class BucketPath(BucketPrefix):
     """An object, or a folder of them. A change with `expected` is made only to that version, or for None to no file."""
-
-    remote = True
-
-    @property
-    def key(self) -> str:
-        return self.url.partition("://")[2].partition("/")[2]
-
-    @property
-    def _folder_key(self) -> str:
-        return f"{self.key}/".lstrip("/")
-
-    @property
-    def parent(self) -> BucketPath:
-        return BucketPath(self.url.rpartition("/")[0], self.versions) if self.key else self
-
-    def suffixed(self, suffix: str) -> BucketPath:
-        return BucketPath(self.url + ("" if self.key else "/") + suffix, self.versions)
 
     def _client(self) -> BucketClient:
         scheme, _, rest = self.url.partition("://")
         return client_of(scheme, rest.partition("/")[0])
-
-    @contextmanager
-    def _asking(self, action: str, *harmless: int) -> Iterator[None]:
-        """An answer with a `harmless` status ends the block without an error. The cause may hold a password."""
-        try:
-            yield
-        except Refusal as error:
-            if error.status in harmless:
-                return
-            start = f"cannot {action} {self}: {without_secrets(str(error))[:300].rstrip('.')}"
-            if error.status in _DENIED:
-                raise DeniedError(f"{start}. Access is denied: check the credentials and the bucket's policy") from None
-            raise StorageError(f"{start}. Check the bucket's name, the endpoint and the credentials") from None
-
-    def each(self, function: Callable[[T], R], items: Iterable[T]) -> list[R]:
-        return list(overlap.each(function, items))
-
-    def unchanging(self, anew: bool = True) -> AbstractContextManager[None]:
-        return (BucketAnswers() if anew else answers()).remembered()
-
-    # Listings
-
-    def _list(self, prefix: str, deep: bool = False) -> Listing:
-        with self._asking("list"):
-            return self._client().list(prefix, deep)
-
-    def _contents(self) -> Listing:
-        listings = answers().listings
-        if self.url not in listings:
-            listings[self.url] = Listing() if self._is_no_folder() else self._list(self._folder_key)
-        return listings[self.url]
-
-    def _is_no_folder(self) -> bool:
-        """As far as remembered listings tell."""
-        above = self._siblings()
-        return above is not None and self._folder_key not in above.folders
-
-    def _siblings(self) -> Listing | None:
-        """The listing of the folder above, if that is remembered."""
-        if not self.key or not is_remembering():
-            return None
-        listed = answers().listings.get(self.parent.url)
-        return Listing() if listed is None and self.parent._is_no_folder() else listed
-
-    def is_dir(self) -> bool:
-        return bool(self.names())
-
-    def names(self, prefix: str = "") -> list[str]:
-        found = self._list(self._folder_key + prefix) if prefix else self._contents()
-        start = len(self._folder_key)
-        names = {key[start:].partition("/")[0] for key in (*found.objects, *found.folders)} - {"", ".", ".."}
-        return sorted(name for name in names if not is_litter(name))
-
-    def names_now(self) -> list[str]:
-        with self.unchanging():
-            names = self.names()
-        if self.url in answers().listings and names != self.names():
-            answers().forget()
-        return names
-
-    def _below(self, prefix: str) -> dict[str, ObjectInfo]:
-        below = {}
-        for key, found in self._list(self._folder_key + prefix, deep=True).objects.items():
-            name = key.removeprefix(self._folder_key)
-            if not key.endswith("/") and not any(map(is_litter, name.split("/"))):
-                below[name] = found
-        return below
-
-    def files(self, prefix: str = "") -> dict[str, Version | None]:
-        return {name: found.version for name, found in self._below(prefix).items()}
 
     def modified(self) -> float:
         """From listings, whose times are finer than a HEAD's."""
@@ -142,8 +52,20 @@ class BucketPath(Location):
         return None
 
     def version(self) -> Version | None:
-        found = self.info()
+        """Within `unchanging`, that of the bytes which have been read."""
+        found = answers().starts.get(self.url) or self._as_known()
         return found.version if found else None
+
+    def _as_known(self) -> ObjectInfo | Download | None:
+        known = answers()
+        if self.url in known.starts:
+            start = known.starts[self.url]
+            if start is None or start.size is not None:
+                return start
+        if self.url not in known.objects:
+            above = self._siblings()
+            known.objects[self.url] = self.info() if above is None else above.objects.get(self.key)
+        return known.objects[self.url]
 
     def _saw(self, found: ObjectInfo | Download | None) -> None:
         if self.versions is not None:
@@ -163,7 +85,7 @@ class BucketPath(Location):
 
     def pin(self, prefix: str) -> None:
         if self.versions is not None:
-            for name, found in self._below(prefix).items():
+            for name, found in self._below(self._list(self._folder_key + prefix, deep=True)).items():
                 BucketPath(f"{self}/{name}", self.versions)._saw(found)
 
     def check_pins(self) -> None:
@@ -196,14 +118,7 @@ class BucketPath(Location):
                 return self.versions.sizes[self.url]
             if self.versions.is_in_whole_folder(self.url):
                 return None
-        known = answers()
-        found: ObjectInfo | Download | None = known.starts.get(self.url)
-        is_known = self.url in known.starts and (found is None or found.size is not None)
-        if not is_known:
-            if self.url not in known.objects:
-                above = self._siblings()
-                known.objects[self.url] = self.info() if above is None else above.objects.get(self.key)
-            found = known.objects[self.url]
+        found = self._as_known()
         self._saw(found)
         return found.size if found else None
 
@@ -355,7 +270,7 @@ class BucketPath(Location):
 
     def unfinished_uploads(self, prefix: str = "") -> list[tuple[str, str]] | None:
         """The name of each in this folder, and a receipt for `discard`. None if we may not see them."""
-        with self._asking("list the uploads of", *_DENIED, _NOT_IMPLEMENTED):
+        with self._asking("list the uploads of", *DENIED, _NOT_IMPLEMENTED):
             found = self._client().unfinished_uploads(self._folder_key + prefix)
             return [(key.removeprefix(self._folder_key), bucket_upload.receipt_of(upload)) for key, upload in found]
         return None
@@ -402,8 +317,10 @@ class BucketPath(Location):
 
     def remove_version(self, version: Version) -> None:
         """Does nothing if the object has changed or gone."""
-        if version != ANY and self.version() != version:  # some servers ignore the condition of a DELETE
-            return
+        if version != ANY:  # some servers ignore the condition of a DELETE
+            now = self.info()
+            if now is None or now.version != version:
+                return
         with self._asking("remove", _MISSING, _BUSY, _CHANGED):
             self._client().delete(self.key, version)
 

@@ -7,11 +7,14 @@ import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, wait
-from functools import partial
-from typing import TypeVar
+from contextlib import suppress
+from functools import cache, partial
+from typing import Any, TypeVar
 
 from bridge.core.cancellation import stop_if_asked
+from bridge.core.errors import DeniedError
 from bridge.core.user_warnings import for_the_caller
+from bridge.storage.location import Location
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -54,3 +57,23 @@ def each(request: Callable[[T], R], items: Iterable[T], at_once: int = IN_FLIGHT
         started.append(start(partial(request, item)))
     while started:
         yield result(started.popleft())
+
+
+def together(place: Location, *requests: Callable[[], Any]) -> list[Any]:
+    return place.each(lambda request: request(), requests)
+
+
+def ask_ahead(place: Location, *questions: Callable[[], object]) -> None:
+    """Asks a bucket at one time what would be asked in turn. Within `unchanging`, the answers are remembered."""
+
+    def ask(question: Callable[[], object]) -> None:
+        with suppress(DeniedError):
+            question()
+
+    if place.remote:
+        place.each(ask, questions)
+
+
+def meanwhile(place: Location, work: Callable[[], R]) -> Callable[[], R]:
+    """A function that gives the work's result. In a bucket the work starts now, and otherwise at the first call."""
+    return partial(result, start(work)) if place.remote else cache(work)

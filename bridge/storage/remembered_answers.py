@@ -16,6 +16,7 @@ class BucketAnswers:
     """Answers by URL, where None stands for an object that is not there. Pages are kept by version."""
 
     listings: dict[str, Listing] = field(default_factory=dict)
+    deep_listings: dict[str, Listing] = field(default_factory=dict)
     objects: dict[str, ObjectInfo | None] = field(default_factory=dict)
     starts: dict[str, Download | None] = field(default_factory=dict)
     pages: Pages = field(default_factory=Pages)
@@ -30,6 +31,7 @@ class BucketAnswers:
 
     def forget(self) -> None:
         self.listings.clear()
+        self.deep_listings.clear()
         self.objects.clear()
         self.starts.clear()
 

@@ -42,6 +42,7 @@ class Transaction(ABC):
         self.destination = destination
         self.check = check
         self.check_name: Callable[[], None] = lambda: None  # raises if another kind of checkpoint has taken the name
+        self.look_ahead: Callable[[], None] = lambda: None  # asks a bucket what `check` will, outside the destination
         self.token = os.urandom(4).hex()  # for names that no other writer has
 
     @abstractmethod

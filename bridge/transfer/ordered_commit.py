@@ -10,6 +10,8 @@ from bridge.core.errors import DestinationError
 from bridge.core.report import Report
 from bridge.core.user_warnings import warn
 from bridge.formats.writer_protocol import Draft, Order, Writer, Written
+from bridge.runs.retention import Retention
+from bridge.storage.remembered_answers import BucketAnswers
 from bridge.transfer.output import Output
 from bridge.transfer.pending_saves import PendingSave, SavedPlace
 from bridge.transfer.save_request import SaveRequest
@@ -35,7 +37,7 @@ class OrderedCommit:
         place = self.place
         try:
             with ExitStack() as staging:
-                draft = self.turn.uninterrupted(lambda: staging.enter_context(writer.staged()))
+                draft = self.turn.uninterrupted(lambda: self._stage(writer, staging))
                 written = run_tasks(draft)
                 report = self.turn.uninterrupted(lambda: self._commit(writer, draft, written, staging, place))
         except DestinationError:
@@ -47,14 +49,25 @@ class OrderedCommit:
         self.turn.note_saved(place)
         return report
 
+    def _stage(self, writer: Writer, staging: ExitStack) -> Draft:
+        assert self.output.place is not None
+        with (self.output.place.known or BucketAnswers()).remembered():
+            return staging.enter_context(writer.staged())
+
     def _commit(self, writer: Writer, draft: Draft, written: Written, staging: ExitStack, place: SavedPlace) -> Report:
-        with staging.pop_all():
+        with staging.pop_all() as staged:
             if self._is_replaced(place):
                 raise DestinationError(f"{self.order.destination} holds a newer state")
+            retention = self.request.retention(self.output)
             writer.commit(draft, written)
+            if not self.order.destination.remote:  # a bucket is cleared up while the rest goes on
+                staged.close()
+            return self._finish(place, retention)
+
+    def _finish(self, place: SavedPlace, retention: Retention | None) -> Report:
         later_step = self._later_step(place)
         if later_step is None:
-            return self.request.finish(self.output, self.order)
+            return self.request.finish(self.output, self.order, retention)
         warn(
             f"step {place.step} is saved below step {later_step} of {place.run}, which a signal handler saved meanwhile"
         )

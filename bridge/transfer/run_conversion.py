@@ -83,7 +83,7 @@ def _announce(step: int, place: StepPlace, output: Output) -> None:
         return other is not None and other.number > step
 
     if isinstance(output.format, SteppedFormat):
-        if place.is_addition:
+        if place.is_recorded_apart:
             output.format.add_item(place.step, place.item, output.checkpoint.metadata)
         with locks.locked(place.step.parent):
             output.format.announce(place.step, [], is_newer)

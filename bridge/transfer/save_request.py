@@ -16,7 +16,9 @@ from bridge.formats.protocol import Format, StoredAs, stepped
 from bridge.formats.writer_protocol import Order
 from bridge.reads.scheduler import Progress
 from bridge.rules.target_fit import Fit
-from bridge.runs import new_step, retention, survey
+from bridge.runs import new_step, survey
+from bridge.runs.retention import Retention
+from bridge.storage import overlap
 from bridge.storage.location import Location
 from bridge.storage.paths import locate
 from bridge.transfer import opener
@@ -125,14 +127,25 @@ class SaveRequest:
         item = "" if place.is_addition else place.item
         return replace(output, place=place), replace(order, item=item, is_step=self.step is not None)
 
-    def finish(self, output: Output, order: Order) -> Report:
+    def retention(self, output: Output) -> Retention | None:
+        assert output.place is not None
+        if self.step is None:
+            return None
+        return Retention(output.place, stepped(output.format), self.keep, output.template)
+
+    def finish(self, output: Output, order: Order, retention: Retention | None = None) -> Report:
+        """After the commit. In a bucket it is quicker with a `retention` that was made before."""
         place = output.place
         assert place is not None
-        if place.is_addition:
-            stepped(output.format).add_item(place.step, place.item, self.metadata)
-        if self.step is not None:
-            in_use = [locate(url) for url in output.checkpoint.footprint]
-            retention.record(place, stepped(output.format), self.keep, output.template, in_use)
+
+        def add_item() -> None:
+            if place.is_recorded_apart:
+                stepped(output.format).add_item(place.step, place.item, self.metadata)
+
+        added = overlap.meanwhile(place.step, add_item)
+        if retention := retention or self.retention(output):
+            retention.record(added, [locate(url) for url in output.checkpoint.footprint])
+        added()
         return output.report("wrote", order.destination)
 
 

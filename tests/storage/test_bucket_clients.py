@@ -93,6 +93,30 @@ def failed_requests_are_sent_again(server):
     assert large.read() == LARGE
 
 
+def a_throttled_range_holds_up_no_other(server):
+    """The first range is told to slow down until the others have come, and each of those is cut short once."""
+    values = {"w": np.frombuffer(LARGE, np.uint8)}
+    checkpoint = bridge.open(write(f"{server.url}/throttled.safetensors", values, "safetensors"))
+    cut, answered, refusals = set(), [], []
+
+    def throttling(request, forward):
+        span = request.headers["Range"]
+        start, last = map(int, span.removeprefix("bytes=").split("-"))
+        if start < 1000 and not (answered and max(answered) > len(LARGE)):
+            refusals.append(span)
+            return 503, [], b"<Error><Code>SlowDown</Code></Error>"
+        status, headers, data = forward()
+        if start >= 1000 and span not in cut:
+            cut.add(span)
+            return status, headers, data[: len(data) // 2]
+        answered.append(last)
+        return status, headers, data
+
+    hooked(throttling)
+    assert checkpoint["w"].read().tobytes() == LARGE
+    assert refusals and len(cut) > 1
+
+
 def a_size_takes_one_request(server):
     server.put("sized", LARGE[:70_000])
     assert [request.method for request in requests_of(locate(f"{server.url}/sized").size)] == ["HEAD"]
@@ -227,6 +251,7 @@ def scenario_minio(folder):
         an_upload_that_fails_leaves_nothing,
         changes_are_conditional,
         failed_requests_are_sent_again,
+        a_throttled_range_holds_up_no_other,
         a_copy_past_the_limit_goes_in_parts,
     )
 

@@ -94,7 +94,7 @@ def test_a_run_takes_as_few_round_trips_however_long_it_is(to, bucket):
     assert cost.round_trips <= 12, cost
     with bucket.counting() as cost:
         bridge.jax.save("s3://bucket/run", values, step=30, to=to, keep=30)
-    assert cost.round_trips <= 32, cost
+    assert cost.round_trips <= 12, cost
     assert bridge.steps("s3://bucket/run") == list(range(1, 31))
 
 

@@ -1,5 +1,6 @@
 """Runs in a bucket, behind a proxy that counts, denies and loses requests. The scenarios run in an isolated network."""
 
+import math
 from contextlib import suppress
 from pathlib import Path
 
@@ -7,8 +8,11 @@ import numpy as np
 import pytest
 
 import bridge
+from bridge.storage.bucket_client import Refusal
 from tests.network import isolated
+from tests.storage.memory_bucket import MemoryBucket
 from tests.storage.servers import DENIED, Server, hooked
+from tests.storage.test_racing_writers import pause_at_requests
 from tests.support import assert_holds, write
 
 
@@ -52,26 +56,44 @@ def opening_lists_only_the_latest_step(server):
     assert not any(f"<Key>long/{step}/".encode() in body for body in listings for step in (1, 2))
 
 
-def keep_clears_what_any_broken_save_left(server):
-    for to in ("orbax", "tf"):
-        for allowed in range(1, 100, 3):
-            run, changes = f"{server.url}/broken/{to}{allowed}/", []
+class Breaking(MemoryBucket):
+    """Denies all changes after some."""
 
-            def breaks(request, forward, changes=changes, allowed=allowed):
-                changes += [request] if request.method in ("PUT", "DELETE") else []
-                return forward() if len(changes) <= allowed else DENIED
+    changes_left = math.inf
 
-            hooked(lambda request, forward: forward())
-            bridge.jax.save(run, values(1), step=1, to=to)
-            hooked(breaks)
+    def _change(self):
+        self.changes_left -= 1
+        if self.changes_left < 0:
+            raise Refusal("access denied", 403)
+
+    def _store(self, key, data, write_id):
+        self._change()
+        super()._store(key, data, write_id)
+
+    def delete(self, key, expected):
+        self._change()
+        super().delete(key, expected)
+
+
+@pytest.mark.parametrize("to", ["orbax", "tf"])
+def test_keep_clears_what_any_broken_save_left(to, monkeypatch):
+    for allowed in range(100):
+        client = Breaking()
+        with monkeypatch.context() as patch:
+            pause_at_requests(patch, client, allowed)
+            bridge.jax.save("s3://bucket/run", values(1), step=1, to=to)
+            client.changes_left = allowed
             with suppress(bridge.StorageError):
-                bridge.jax.save(run, values(2), step=2, to=to, keep=1)
-            hooked(lambda request, forward: forward())
-            bridge.jax.save(run, values(3), step=3, to=to, keep=1)
-            left = {key.split("/")[2].partition(".")[0] for key in server.keys(f"broken/{to}{allowed}/")}
-            assert left == ({"3"} if to == "orbax" else {"ckpt-3", "checkpoint"}), (allowed, left)
-            if len(changes) <= allowed:
-                break
+                bridge.jax.save("s3://bucket/run", values(2), step=2, to=to, keep=1)
+            was_whole = client.changes_left >= 0
+            client.changes_left = math.inf
+            assert bridge.steps("s3://bucket/run") in ([1], [1, 2], [2])
+            bridge.jax.save("s3://bucket/run", values(3), step=3, to=to, keep=1)
+        left = {key.split("/")[1].partition(".")[0] for key in client.objects}
+        assert left == ({"3"} if to == "orbax" else {"ckpt-3", "checkpoint"}), (allowed, left)
+        if was_whole:
+            break
+    assert 5 < allowed < 99
 
 
 def scenario_behind_a_proxy(folder):
@@ -80,7 +102,6 @@ def scenario_behind_a_proxy(folder):
         access_to_the_runs_prefix_is_enough,
         a_write_whose_answer_is_lost_is_ours,
         opening_lists_only_the_latest_step,
-        keep_clears_what_any_broken_save_left,
     ):
         check(server)
         hooked(lambda request, forward: forward())

@@ -12,7 +12,7 @@ import bridge
 from bridge.storage.bucket import BucketPath
 from bridge.transfer import task_runner
 from tests.network import isolated
-from tests.storage.servers import Server, require_server
+from tests.storage.servers import Server, minio
 from tests.support import CORPUS, VALUE, assert_holds, assert_same, random_bits, write
 
 VALUES = {"big": random_bits((2000, 1500)), "half": random_bits((5,), "bfloat16"), "é/n": np.int64(3)}
@@ -35,9 +35,10 @@ def scenario_formats(folder, scheme):
 
     fetched, get = [], BucketPath._get
     checkpoint = bridge.open(f"{server.url}/orbax/c")
-    BucketPath._get = lambda self, start, stop: (fetched.append(stop - start), get(self, start, stop))[1]
+    BucketPath._get = lambda self, start, stop, room: (fetched.append(stop - start), get(self, start, stop, room))[1]
     assert_same(checkpoint["big"][7, :9], VALUES["big"][7, :9])
     assert sum(fetched) <= 1 << 20
+    BucketPath._get = get
 
     with pytest.raises(bridge.DestinationError, match="bucket cannot overwrite"):
         bridge.convert(source, f"{server.url}/orbax/c", overwrite=True)
@@ -58,11 +59,10 @@ def scenario_formats(folder, scheme):
         assert bridge.diff(f"{server.url}/export", model).equal and server.keys("export/saved_model.pb")
 
 
-@pytest.mark.parametrize("scheme", ["s3", "minio", "gs"])
+@pytest.mark.parametrize("scheme", ["minio" if minio() else "s3", "gs"])
 def test_every_format(scheme, tmp_path):
     from tests.frameworks import orbax_restore, tf_values
 
-    require_server(scheme)
     isolated(scenario_formats, tmp_path, scheme)
     assert_same(orbax_restore(tmp_path / "orbax/c")["big"], VALUES["big"])
     assert_same(tf_values(tmp_path / "tf/c")["big" + VALUE], VALUES["big"])
@@ -70,13 +70,15 @@ def test_every_format(scheme, tmp_path):
 
 
 def scenario_steps(folder, scheme):
-    server = Server(scheme)
-    with ThreadPoolExecutor(4) as pool:
-        list(pool.map(lambda n: server.put(f"run/0-logs/{n}.txt", b"x"), range(1100)))
+    server = Server(scheme, MOTO_S3_DEFAULT_MAX_KEYS="4")
+    for number in range(9):
+        server.put(f"run/0-logs-{number}.txt", b"x")
+    if scheme == "s3":
+        assert server.bucket.meta.client.list_objects_v2(Bucket="bucket")["IsTruncated"]
     for step in (8, 9, 10):
         bridge.jax.save(f"{server.url}/run", {"step": step}, step=step, keep=2)
         bridge.jax.save(f"{server.url}/tf", {"step": step}, step=step, keep=1, to="tf")
-    assert not server.keys("run/8/") and not server.keys("tf/ckpt-9") and len(server.keys("run/0-logs")) == 1100
+    assert not server.keys("run/8/") and not server.keys("tf/ckpt-9") and len(server.keys("run/0-logs")) == 9
     for key in server.keys("run/10/"):
         if "commit_success" not in key:
             server.put(key.replace("/10/", "/11/"), server.get(key))
@@ -89,7 +91,7 @@ def scenario_steps(folder, scheme):
 
 
 @pytest.mark.parametrize("scheme", ["s3", "gs"])
-def test_steps_beyond_a_thousand_keys(scheme, tmp_path):
+def test_steps_beyond_the_first_page_of_a_listing(scheme, tmp_path):
     isolated(scenario_steps, tmp_path, scheme)
 
 

@@ -76,6 +76,8 @@ def is_of_a_tree(path: str) -> bool:
 def is_ours(step: Location) -> bool:
     """Whether we wrote all that is in a step, finished or not."""
     roots, items = trees_of(step), step_record.handlers(step_record.read(step))
+    if step.remote and any((root / files.SIDECAR).is_file() for root in roots[:1]):
+        step.files()  # one listing, which is remembered, serves all its items and its removal
     for root in roots:
         if root.names() and commits.is_vacant(root, is_task_file):
             continue

@@ -6,12 +6,13 @@ import json
 import time
 from collections.abc import Collection, Mapping
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 from bridge.core import log
 from bridge.core.errors import DamagedError, DeniedError
 from bridge.formats.orbax import files
-from bridge.storage import claims, locks
+from bridge.storage import claims, locks, overlap
 from bridge.storage.location import Location
 
 _HANDLER = "orbax.checkpoint._src.handlers.standard_checkpoint_handler.StandardCheckpointHandler"
@@ -68,13 +69,15 @@ def dumps(item: str, metadata: Mapping[str, Any], started: int) -> bytes:
 
 def add_item(step: Location, item: str, metadata: Mapping[str, Any]) -> None:
     """Records an item that has committed. Starts again if another writer changes the record meanwhile."""
-    if step.remote:
-        (step / files.MARKER).write(files.MARKER_TEXT)  # first, since a record without it is of an unfinished step
+    file = step / files.STEP
     with locks.locked(step):
         while True:
-            version = (step / files.STEP).version()
-            record = {} if version is None else read(step)
-            if (step / files.STEP).publish(_with_item(record, item, metadata), version):
+            with step.unchanging():
+                if step.remote:  # the marker comes first, since a record without it is of an unfinished step
+                    overlap.together(step, partial((step / files.MARKER).write, files.MARKER_TEXT), file.head)
+                version = file.version()
+                record = {} if version is None else read(step)
+            if file.publish(_with_item(record, item, metadata), version):
                 log.debug(f"recorded the item {item!r} in {step}")
                 return
 

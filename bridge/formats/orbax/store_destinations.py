@@ -10,17 +10,19 @@ from bridge.core.errors import DeniedError, DestinationError, some
 from bridge.formats import destinations
 from bridge.formats.orbax import files, ownership, step_record
 from bridge.formats.writer_protocol import Order
-from bridge.storage import commits
+from bridge.storage import commits, overlap
 from bridge.storage.location import Location
 from bridge.storage.transaction import superseded
 
 
+def look_ahead(order: Order) -> None:
+    folder = order.destination
+    overlap.ask_ahead(folder, folder.is_file, *([folder.names] if order.item else []))
+
+
 def check(order: Order) -> None:
     folder, item = order.destination, order.item
-    if item and folder.remote:
-        questions: list[Callable[[], object]] = [folder.names, folder.is_file]
-        with suppress(DeniedError):  # both are needed below, and the answers are remembered
-            folder.each(lambda ask: ask(), questions)
+    overlap.ask_ahead(folder, folder.is_file, folder.names)
     if item and folder.remote and ownership.trees_of(folder) != [folder]:
         _check_item_in_a_bucket(folder, item, order.overwrite)
     elif item and ownership.has_items_besides(folder, item):  # another process has made the step meanwhile
@@ -75,4 +77,6 @@ def reopen_unfinished_item(order: Order) -> None:
     """Removes the marker of an item that Orbax, or an earlier release, finished in a step that it did not."""
     step = order.destination
     if order.item and order.overwrite and step.remote and step_record.is_uncommitted(step, step.names()):
-        (step / order.item / files.MARKER).remove()
+        with step.unchanging():  # the answer may have been an old one
+            if step_record.is_uncommitted(step, step.names()):
+                (step / order.item / files.MARKER).remove()

@@ -6,6 +6,7 @@ import base64
 import os
 import time
 from collections.abc import Mapping, Sequence
+from functools import partial
 from math import gcd
 from typing import Any
 
@@ -41,7 +42,7 @@ _CHUNKS_PER_PART, _SMALLEST_CHUNK = 64, 16 << 10  # more chunks than the one all
 class StoreWriter(Writer):
     """The writer of the store, as a folder of its own or as an item of a step.
 
-    Locally a new step is staged whole. In a bucket the item commits by itself, and is then recorded in the step.
+    Locally a new step is staged whole. In a bucket the item commits by itself, for the caller to record in the step.
     """
 
     transaction: FolderTransaction
@@ -55,6 +56,7 @@ class StoreWriter(Writer):
         self.started = time.time_ns()
         if self.root.remote:
             self.transaction = destinations.folder_transaction(self.root, self.check, ownership.is_task_file)
+            self.transaction.look_ahead = partial(store_destinations.look_ahead, order)
         else:
             self.transaction = LocalFolder(order.destination, self.check, order.item, self._join_the_other)
 
@@ -102,8 +104,6 @@ class StoreWriter(Writer):
             self.transaction.add(inside + path, path.removeprefix(f"{DATA_FOLDER}/"))
         self.transaction.write(contents)
         self.transaction.commit(files.MARKER, ownership.is_of_a_tree)
-        if item and self.root.remote:
-            step_record.add_item(self.order.destination, item, metadata)
 
     def _files_of_the_tree(self, draft: Draft, written: Written) -> dict[str, bytes]:
         """All but those that the tasks wrote."""

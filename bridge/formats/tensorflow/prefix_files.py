@@ -9,7 +9,7 @@ from typing import Any
 
 from bridge.core.errors import DamagedError, Malformed
 from bridge.formats.tensorflow import bundle, protobufs, sstable
-from bridge.storage import links, staging
+from bridge.storage import links, overlap, staging
 from bridge.storage.location import Location
 
 _DATA_SUFFIX = re.compile(r"\.data-\d{5,}-of-(\d{5,})")
@@ -81,13 +81,14 @@ def remove_unindexed(prefix: Location) -> None:
 
 def remove(prefix: Location) -> None:
     """After a kill, what is left is known by an abandoned staging folder, or by its reservation, which goes last."""
-    if not prefix.remote:
-        staging.scratch_beside(prefix).make_dir()
-    prefix.suffixed(".index").remove()
+    index = prefix.suffixed(".index")
     if prefix.remote:
-        from bridge.storage.bucket_transactions import discard_uploads
+        from bridge.storage.bucket_litter import discard_uploads
 
-        discard_uploads(prefix.parent, f"{prefix.name}.data-")
+        overlap.together(prefix, index.remove, lambda: discard_uploads(prefix.parent, f"{prefix.name}.data-"))
+    else:
+        staging.scratch_beside(prefix).make_dir()
+        index.remove()
     found = data_files(prefix)
     last_shards = {bundle.data_file(prefix, shards - 1, shards) for shards in found.values()}
     prefix.each(lambda file: file.remove(), found.keys() - last_shards)

@@ -11,6 +11,7 @@ from typing import Any
 from google.protobuf import text_format
 
 from bridge.formats.tensorflow import protobufs
+from bridge.storage import overlap
 from bridge.storage.location import Location
 
 _FIRST_FIELD = b"model_checkpoint_path"
@@ -46,8 +47,10 @@ def listed(file: Location) -> list[str]:
 def record(file: Location, name: str, removed: Collection[str], is_newer: Callable[[str], bool]) -> None:
     """Lists `name`, and makes it the latest unless the one that is there `is_newer`. Starts again after a race."""
     while True:
-        version = file.version()
-        old = protobufs.State() if version is None else _read(file)
+        with file.unchanging():
+            overlap.ask_ahead(file, file.head)  # which tells the version too
+            version = file.version()
+            old = protobufs.State() if version is None else _read(file)
         named = _base_name(old.model_checkpoint_path)
         is_latest = not (is_newer(named) and (file.parent / f"{named}.index").is_file())
         if file.publish(text_format.MessageToString(_with(old, name, removed, is_latest)).encode(), version):
