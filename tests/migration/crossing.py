@@ -61,6 +61,8 @@ def cross(model, tree, jax_call, *inputs, tf_call=None, probes=True):
     old, new = bridge.tf.trace(root, *inputs, call=tf_call), bridge.jax.trace(tree, *inputs, call=jax_call)
     there, back = drafted(old, new, probes=probes), drafted(new, old, probes=False)
     tensors = tf.nest.map_structure(tf.constant, inputs)
+    if all(isinstance(leaf, jax.Array | np.ndarray) for leaf in jax.tree.leaves((tree, inputs))):
+        jax_call = jax.jit(jax_call)  # one compilation, and not one for each operation
     with tempfile.TemporaryDirectory() as folder:
         randomise(model.variables)
         for layer in getattr(model, "layers", ()):
@@ -76,7 +78,7 @@ def cross(model, tree, jax_call, *inputs, tf_call=None, probes=True):
 
 
 def cross_linen(model, module, *inputs, **options):
-    return cross(model, random_tree(module, *inputs), jax.jit(module.apply), *inputs, **options)
+    return cross(model, random_tree(module, *inputs), module.apply, *inputs, **options)
 
 
 def scrambled(tree):

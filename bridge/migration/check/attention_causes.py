@@ -31,6 +31,11 @@ class AttentionValues:
         self.head_size = prod(self.operands[0].shape[axis] for axis in summed)
         self._before = upstream(values.graph.program, scores.inputs)
 
+    @property
+    def is_turned(self) -> bool:
+        parents = self.values.graph.frontiers.get(self.values.stretch.ends[0], ())
+        return any(node.is_turned for node in parents)
+
     def width(self, part: str) -> int:
         parents = self.values.graph.frontiers.get(self.values.stretch.ends[0], ())
         return sum(node.width for node in parents if node.attends_as == part)
@@ -86,12 +91,23 @@ def cause(a: AttentionValues, b: AttentionValues, sides: Sequence[str], attempt:
             return "key heads are repeated in another order: one side tiles them (0, 1, 0, 1), and one repeats each"
         return ""
     if are_alike(fingerprint(a.softmax), fingerprint(b.softmax), _SAME):
-        return ""
+        return _mask_cause(a, b, sides)  # a long window hides too few scores to move a fingerprint
     for name, side in zip(sides, (a, b), strict=True):
         sums = [side.softmax.sum(axis) for axis in range(side.softmax.ndim) if axis not in side.key_axes]
         if not np.allclose(side.softmax.sum(side.key_axes), 1, atol=0.01) and any(np.allclose(s, 1) for s in sums):
             return f"in {name}, attention's softmax is over another axis than the keys'"
     return _scale_cause(a, b, sides, attempt) or _mask_cause(a, b, sides)
+
+
+def vaguer_cause(a: AttentionValues, b: AttentionValues) -> str:
+    """The step of attention at which the values part, if nothing more exact is known."""
+    if not all(any(_are_proportional(ours, theirs) for theirs in b.operands) for ours in a.operands):
+        return ""
+    if not _are_proportional(a.scores, b.scores):
+        return "attention has the same queries and keys, and other scores: they are split into heads in another order"
+    if not are_alike(fingerprint(a.softmax), fingerprint(b.softmax), _SAME):
+        return "attention has the same scores, and other weights: a mask, a position bias or a cap on them differs"
+    return ""
 
 
 def _are_proportional(a: np.ndarray, b: np.ndarray) -> bool:
@@ -104,7 +120,9 @@ def _rotary_cause(a: AttentionValues, b: AttentionValues, sides: Sequence[str]) 
     if not ours.size and not theirs.size:
         return ""
     if not ours.size or not theirs.size:
-        return f"only {sides[0] if ours.size else sides[1]} applies a rotary embedding to queries and keys"
+        if a.is_turned == b.is_turned:
+            return ""  # one side turns them without a table of its own, as a product of complex numbers does
+        return f"only {sides[0] if a.is_turned else sides[1]} applies a rotary embedding to queries and keys"
     if _are_among(ours, theirs) and _are_among(theirs, ours):
         lengths = [sorted(float(np.linalg.norm(array)) for array in side.operands) for side in (a, b)]
         if not any(np.isclose(x, y, rtol=_SAME) for x in lengths[0] for y in lengths[1]):
@@ -143,7 +161,8 @@ def _mask_cause(a: AttentionValues, b: AttentionValues, sides: Sequence[str]) ->
         ours, theirs = np.sort(ours), np.sort(theirs)  # the layouts differ, so only the counts can be compared
     if not (((ours == 0) & (theirs > 1e-9)) | ((theirs == 0) & (ours > 1e-9))).any():
         return ""
-    shares = [f"{(weights == 0).mean():.1%}" for weights in (ours, theirs)]
-    if shares[0] == shares[1]:
+    hidden = [int((weights == 0).sum()) for weights in (ours, theirs)]
+    if hidden[0] == hidden[1]:
         return "the attention masks differ: they hide other positions"
-    return f"the attention masks differ: {sides[0]} hides {shares[0]} of the scores, and {sides[1]} {shares[1]}"
+    counts = f"{sides[0]} hides {hidden[0]:,} of {ours.size:,} scores, and {sides[1]} {hidden[1]:,}"
+    return f"the attention masks differ: {counts}"

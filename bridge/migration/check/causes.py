@@ -3,33 +3,31 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from bridge.core.errors import counted, some
-from bridge.migration.check import stretches, thresholds
+from bridge.migration.by_dataflow import ports
+from bridge.migration.check import convolution_causes, step_causes, stretches, thresholds
 from bridge.migration.check.checked_pair import CheckedPair
 from bridge.migration.check.distances import RowSummary, distance, short
 from bridge.migration.check.measurements import Measurement, Point
 from bridge.migration.check.stretch_values import StretchValues
 from bridge.migration.check.stretches import Stretch
 from bridge.migration.check.value_causes import ValueExplainer
+from bridge.migration.trace.input_kinds import upstream
 from bridge.migration.trace.layer_graph import LayerGraph
 from bridge.migration.trace.layer_nodes import Node, as_rows
-from bridge.migration.trace.operations import (
-    ConcatenateOp,
-    ConvolutionOp,
-    Padding,
-    RandomOp,
-    Value,
-    WindowKind,
-    WindowOp,
-)
+from bridge.migration.trace.operations import ConcatenateOp, Pointwise, RandomOp, Value, WindowKind, WindowOp, applies
 from bridge.migration.trace.program import Port
+from bridge.migration.trace.weight_use import WeightRole
 
 Row = tuple[str, str]
 _SAME = 2e-5
+_GROSS = 0.01
+_FEWEST_VALUES = 6
 
 
 def stretches_before(pair: CheckedPair, point: Point, graphs: Sequence[LayerGraph] = ()) -> tuple[Stretch, Stretch]:
@@ -77,6 +75,20 @@ def differing_weights(pair: CheckedPair, point: Point) -> Iterator[str]:
                 yield cause
 
 
+def explainer_of(measurement: Measurement, point: Point) -> Explainer:
+    """A kernel whose results differ is not to blame if the models have values in common again soon after it."""
+    while isinstance(point, Node) and not measurement.pair.weights.difference(point):
+        later: list[Point] = [node for node in measurement.layers if node in point.children]
+        later += [port for port in measurement.outputs if port.label in point.outputs]
+        differing = [other for other in later if not measurement.gap(other).agrees]
+        if not differing or measurement.gap(point).error < _GROSS:
+            break
+        if not Explainer(measurement, differing[0]).has_rejoined_after(point):
+            break
+        point = differing[0]
+    return Explainer(measurement, point)
+
+
 class Explainer:
     """The rows of a failed check's table, for the first point at which a measurement differs."""
 
@@ -104,13 +116,24 @@ class Explainer:
         if is_first and self.pair.inputs.differ:
             return [*rows, ("before it", "the two models were traced on different inputs")]
         if self._has_same_input():
-            return rows + [("", cause) for cause in self._kernel_causes() if not weights]
+            cause = "" if weights else convolution_causes.cause(self.stretches, self.kernels, self.sides)
+            return [*rows, ("", cause)] if cause else rows
         label = f"between it and {'the input' if is_first else 'the last that agrees'}"
         layers = [node.layer for node in self.stretches[0].layers if not node.summed_with]
         if layers:
             label += f": {some(list(dict.fromkeys(layers)), 4)}"
-        causes = list(dict.fromkeys(self._stretch_causes())) or [stretches.last_resort(*self.stretches, self.sides)]
+        causes = list(dict.fromkeys(self._stretch_causes())) or self._leads()
         return [*rows, (label, causes[0]), *(("", cause) for cause in causes[1:6])]
+
+    def has_rejoined_after(self, kernel: Node) -> bool:
+        """Whether both models compute some value from an earlier kernel's results, and the same one."""
+        own = self.models[0].kernels[kernel]
+        values = self.values[0]
+        for value in values.shared:
+            is_varied = len(np.unique(values.prints[value])) > _FEWEST_VALUES  # unlike a mask or a saturated function
+            if is_varied and own in values.graph.frontiers.get(value, ()):
+                return True
+        return False
 
     def _inputs(self) -> list[RowSummary]:
         """What the two kernels read in their first calls, or the two outputs. Empty if either is not at hand."""
@@ -137,7 +160,7 @@ class Explainer:
             return self._not_finite()
         if not self.kernels:
             return f"differs by {short(gap.error)}"
-        if self.input_error and not self._has_same_input():
+        if (self.input_error or 0) > self.tolerance:
             return f"its input differs by {short(self.input_error)}"
         return f"its output differs by {short(gap.error)}"
 
@@ -166,19 +189,9 @@ class Explainer:
 
     # Causes
 
-    def _convolutions(self) -> list[ConvolutionOp]:
-        ops = [self.models[side].program.op_of[node.calls[0].result] for side, node in enumerate(self.kernels)]
-        return [op for op in ops if isinstance(op, ConvolutionOp)]
-
-    def _kernel_causes(self) -> Iterator[str]:
-        if len(convolutions := self._convolutions()) == 2:
-            for name in ("strides", "dilations"):
-                ours, theirs = (tuple(getattr(op, name)) for op in convolutions)
-                if ours and theirs and set(ours) != set(theirs):
-                    yield f"the {name} are {ours} in {self.sides[0]} and {theirs} in {self.sides[1]}"
-                    return  # padding follows from these
-        if cause := self._padding():
-            yield cause
+    def _leads(self) -> list[str]:
+        leads = step_causes.lead(self.values, self.sides), stretches.lone_constants(*self.stretches, self.sides)
+        return ["the traces show no sure cause", *filter(None, leads)]
 
     def _stretch_causes(self) -> Iterator[str]:
         for side, stretch in zip(self.sides, self.stretches, strict=True):
@@ -189,18 +202,62 @@ class Explainer:
             *differing_weights(self.pair, self.point),
             *stretches.settings_differences(*self.stretches, self.sides),
         ]
+        if sure and (cause := self._norm_weights()):
+            yield cause
         yield from sure
         if not sure and (cause := self._from_values()):
             yield cause
 
+    def _norm_weights(self) -> str:
+        """What it means that one side has a norm's weights here, and the other lacks them."""
+        paired = self.pair.structure.match_of
+        for side, (name, other) in enumerate((self.sides, self.sides[::-1])):
+            lone = [node for node in self.stretches[side].layers if node not in paired]
+            roles = {node.role for node in lone}
+            has_root = [any(applies(op, Pointwise.ROOT) for op in stretch.ops) for stretch in self.stretches]
+            if self.models[side].graph is not self.pair.graphs[side] or not has_root[side]:
+                continue
+            if WeightRole.VARIANCE in roles and has_root[1 - side] and WeightRole.SCALE not in roles:
+                return f"{name} normalises with running statistics, and {other} with the input's, as in training mode"
+            if WeightRole.SCALE in roles and not has_root[1 - side]:
+                spare = [node for node in self.pair.graphs[1 - side].others if node not in paired]
+                if any(node.role is WeightRole.SCALE for node in spare):
+                    return f"a norm is here in {name}, and in another place in {other}, as in pre-norm and post-norm"
+                return f"a norm is missing: only {name} has one here"
+        return ""
+
     def _from_values(self) -> str:
-        cause = ValueExplainer(self.values, self.sides, self._attempt).cause()
+        probe, gap = self.measurement.probe, self.measurement.gap(self.point)
+        if probe.is_edge:
+            return "they agree until the input has such values: one side guards against them, or does so another way"
+        if gap.fits and not np.isfinite(gap.error):
+            return "one side overflows, divides by zero or masks a whole row with -inf, where the other is guarded"
+        cause = self._recurrence() or ValueExplainer(self.values, self.sides, self._attempt).cause(
+            is_padded=probe.is_padded
+        )
         if not cause or "ReLU6" in cause:
             cause = self._clip() or cause
-        cause = cause or self._capacity() or self._order() or next(self._kernel_causes(), "") or self._padding_values()
-        if not cause and self.measurement.probe.is_padded:
+        cause = cause or self._capacity() or self._order()
+        cause = cause or convolution_causes.cause(self.stretches, self.kernels, self.sides) or self._padding_values()
+        if not cause and probe.is_padded:
             return "they agree until the input is padded: a mask is missing, or treats padding in another way"
-        return cause
+        return cause or step_causes.other_order(self.values, self.sides)
+
+    def _recurrence(self) -> str:
+        if not self.kernels or len(self.kernels[0].calls) < 3:
+            return ""
+        states = [values.arrays.get(values.stretch.ends[0]) for values in self.values]
+        are_zero = [state is not None and not state.any() for state in states]
+        if are_zero[0] != are_zero[1] and not self.kernels[0].piece and not self.kernels[1].piece:
+            return f"the initial state is zero only in {self.sides[are_zero.index(True)]}"
+        steps = len(self.kernels[1].calls)
+        inputs = []
+        for array in self.models[1].inputs:
+            axes = [axis for axis, size in enumerate(array.shape) if size == steps]
+            inputs.append(np.flip(array, axes[:1]))
+        if self.measurement.is_mended(self.point, 1, replace(self.models[1], inputs=inputs).results()):
+            return "one side runs over the steps in reverse, and the other forwards"
+        return ""
 
     def _clip(self) -> str:
         """Only if a clip is where the values part."""
@@ -219,28 +276,29 @@ class Explainer:
     def _order(self) -> str:
         if not self.inputs or self.inputs[0].quantiles.shape != self.inputs[1].quantiles.shape:
             return ""
+        if self.kernels and (self.input_error or 0) <= self.tolerance:
+            return ""
         ours, theirs = (summary.quantiles[:, np.argsort(summary.quantiles.sum(0))] for summary in self.inputs)
         if distance(ours, theirs) > self.tolerance or (self.input_error or 0) <= self.tolerance:
-            return ""
+            return self._rearrangement()
         if any(isinstance(op, ConcatenateOp) for stretch in self.stretches for op in stretch.ops):
             return "the same features come in another order: the order of a concatenation differs"
         return "the same features come in another order, as after another reshape, transpose or split"
 
-    def _padding(self) -> str:
-        convolutions = self._convolutions()
-        totals = []
-        for side, stretch in enumerate(self.stretches):
-            paddings = [op.padding for op in stretch.ops if isinstance(op, WindowOp)]
-            totals.append(_total([*paddings, convolutions[side].padding] if len(convolutions) == 2 else paddings))
-        if None in totals or totals[0] == totals[1]:
+    def _rearrangement(self) -> str:
+        arrays = [np.sort(values.arrays[values.stretch.ends[-1]], axis=None) for values in self.values]
+        if arrays[0].shape != arrays[1].shape or distance(*arrays) > self.tolerance:
             return ""
-        return f"padding is {totals[0] or 'none'} in {self.sides[0]} and {totals[1] or 'none'} in {self.sides[1]}"
+        reverses = [any(map(step_causes.is_reversal, stretch.ops)) for stretch in self.stretches]
+        if reverses[0] != reverses[1]:
+            return f"the same values come in another order: only {self.sides[reverses.index(True)]} reverses them"
+        return "the same values come in another order: a reshape or a transpose differs, as where heads are merged"
 
     def _padding_values(self) -> str:
         forks = [fork.op for values in self.values for fork in values.forks()]
         is_padding = any(isinstance(op, WindowOp) and op.kind is WindowKind.PAD for op in forks)
         if is_padding and self.inputs and self.inputs[0].rows == self.inputs[1].rows:
-            return "the same array is padded with other values, such as zeros against a reflection"
+            return convolution_causes.PADDED_OTHERWISE
         return ""
 
     def _attempt(self, side: int, value: Value, change: Callable[[np.ndarray], np.ndarray]) -> bool:
@@ -248,11 +306,22 @@ class Explainer:
             numbers = np.asarray(array)
             return self.models[side].program.engine.put(change(numbers).astype(numbers.dtype))
 
-        return self.measurement.is_mended(self.point, side, {value: amend})
+        return self.measurement.is_mended(self.point, side, self.models[side].results(amendments={value: amend}))
 
 
 def dropout_in(side: str) -> str:
     return f"dropout, or other noise, is on in {side}; trace it in inference mode"
+
+
+def unread_inputs(pair: CheckedPair) -> Iterator[Row]:
+    """Those that only the source's outputs depend on. A flag or a key may be there for dropout alone."""
+    source, target = (graph.program for graph in pair.graphs)
+    read = [upstream(program, [port.value for port in program.outputs]) for program in (source, target)]
+    for ours, theirs in ports.paired(source.inputs, target.inputs).sure:
+        array = pair.inputs.traced[0][source.inputs.index(ours)]
+        is_flag = array.shape == () and array.dtype.kind == "b"
+        if ours.value in read[0] and theirs.value not in read[1] and not is_flag and not pair.draws[0]:
+            yield f"the input {ours.label}", f"{pair.sides[0]} reads it, and {pair.sides[1]} does not"
 
 
 def lone_layers(pair: CheckedPair) -> Iterator[Row]:
@@ -262,7 +331,7 @@ def lone_layers(pair: CheckedPair) -> Iterator[Row]:
         lone = [node for node in graph.kernels if node not in pair.structure.match_of]
         if lone:
             yield f"only {side} has", some(list(dict.fromkeys(node.layer for node in lone)))
-            groups.append(_groups_of(graph, lone[0]))
+            groups.append(convolution_causes.groups_of(graph, lone[0]))
     tied = [node for node in pair.graphs[0].kernels if node in pair.structure.match_of and node not in pair.partner]
     if tied:
         yield "not told apart", some(list(dict.fromkeys(node.layer for node in tied)))
@@ -271,27 +340,3 @@ def lone_layers(pair: CheckedPair) -> Iterator[Row]:
             "",
             f"a convolution's number of groups is {groups[0]} in {pair.sides[0]} and {groups[1]} in {pair.sides[1]}",
         )
-
-
-def _groups_of(graph: LayerGraph, kernel: Node) -> int:
-    """Zero for a kernel that is no convolution's."""
-    op = graph.program.op_of[kernel.calls[0].result]
-    if not isinstance(op, ConvolutionOp):
-        return 0
-    data, weights = (graph.program.shapes[value] for value in op.inputs)
-    return data[op.data_axes[1]] // weights[op.kernel_axes[1]] if data and weights else 0
-
-
-def _total(paddings: Sequence[Padding | None]) -> list[tuple[int, int]] | None:
-    """Over the axes that are padded at all, since one side may pad first where the other lets a layer do it."""
-    total: list[tuple[int, int]] = []
-    for padding in paddings:
-        if padding is None:
-            return None
-        padded = [pair for pair in padding if pair != (0, 0)]
-        if total and padded and len(padded) != len(total):
-            return None
-        if total and padded:
-            padded = [(a[0] + b[0], a[1] + b[1]) for a, b in zip(total, padded, strict=True)]
-        total = padded or total
-    return total

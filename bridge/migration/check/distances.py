@@ -64,6 +64,13 @@ class RowSummary(NamedTuple):
         error = distance(self.quantiles, other.quantiles)
         return error if self.rows == other.rows or error < _UNLIKE else None
 
+    def distance_in_proportion(self, other: RowSummary) -> float:
+        """With the other scaled to fit: column by column, if there are enough rows for that to say something."""
+        axis = 0 if self.rows > 2 else None
+        sizes = [np.abs(summary.quantiles).max(axis, initial=_SMALLEST_SIZE) for summary in (self, other)]
+        with np.errstate(all="ignore"):
+            return distance(self.quantiles, other.quantiles * (sizes[0] / sizes[1]))
+
 
 def distance(a: np.ndarray, b: np.ndarray) -> float:
     """The largest difference, over the largest finite value. A NaN is infinitely far from anything."""

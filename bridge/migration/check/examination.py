@@ -12,7 +12,7 @@ from bridge.core.errors import BridgeError, counted, some, table
 from bridge.core.log import debug
 from bridge.migration import opaque_calls
 from bridge.migration.check import causes, stretches
-from bridge.migration.check.causes import Explainer, Row
+from bridge.migration.check.causes import Row
 from bridge.migration.check.check_result import Check, Coverage, Layers, Tested
 from bridge.migration.check.checked_pair import CheckedPair, ProbeRefusedError
 from bridge.migration.check.distances import Gap, short
@@ -90,6 +90,8 @@ class Examination:
                 self.plan.used = self._try_group(group)
             self._untried += self.plan.untried
         self._require_same_clips()
+        if any(causes.unread_inputs(self.pair)):
+            raise _FaultError(f"outputs agree to {short(self.error)} on these values, but the traces differ:")
         self._require_tight_layers(probes)
         if limits := sorted({bound.limit for _, bound in self.plan.unreached()}):
             listed = some([short(limit, 3) for limit in limits])
@@ -110,15 +112,17 @@ class Examination:
         point = measurement.first_fault()
         if point is not None and any(model.graph not in self.pair.graphs for model in measurement.models):
             self.pair.require_unchanged_calls()
+        explainer = None if point is None else causes.explainer_of(measurement, point)
+        point = explainer.point if explainer else None
         if point is not None or not self._tried:
             self.error = measurement.error
         self._record(measurement, point)
-        if point is not None:
+        if explainer is not None:
             agreeing = list(measurement.layers).index(point) if isinstance(point, Node) else len(measurement.layers)
             where = "" if len(self._tried) == 1 else f"on {probe.name}, "
             summary = f"{where}outputs differ by {short(self.error)}; "
             summary += f"{agreeing} of {counted(len(measurement.layers), 'layer')} agree, then:"
-            raise _FaultError(summary, Explainer(measurement, point).rows(), point)
+            raise _FaultError(summary, explainer.rows(), point)
 
     def _try_example(self, probe: Probe) -> None:
         try:
@@ -219,7 +223,7 @@ class Examination:
     # The result
 
     def _failed(self, fault: _FaultError) -> Check:
-        rows = [*fault.rows, *self._lone_outputs(), *causes.lone_layers(self.pair)]
+        rows = [*fault.rows, *causes.unread_inputs(self.pair), *self._lone_outputs(), *causes.lone_layers(self.pair)]
         for side, draws in zip(self.pair.sides, self.pair.draws, strict=True):
             if draws and all(cause != causes.dropout_in(side) for _, cause in rows):
                 rows.append(("also", causes.dropout_in(side)))
@@ -249,6 +253,10 @@ class Examination:
             yield "precision", f"both use {ours}, and were run in float32"
         if self.pair.weights.rounded:
             yield "precision", "one side holds weights in a narrower type; both were run on the same values"
+        for port, theirs in self.pair.outputs.pairs:
+            shapes = self.pair.graphs[0].program.shapes[port.value], self.pair.graphs[1].program.shapes[theirs.value]
+            if shapes[0] != shapes[1]:
+                yield causes.output_name(port), f"has the shape {shapes[0]} in {sides[0]} and {shapes[1]} in {sides[1]}"
         if self.pair.inputs.were_replaced:
             yield "the input", "was all one number, so random values took its place"
 

@@ -119,7 +119,12 @@ def _random_weights(structure: Structure, source: Traced) -> Weights:
     """A graph's constant that has no partner keeps its values: the other model may have it written in its code."""
     paired = {node.place.tensor for match in structure.matches for node in match.sources}
     drawn = trial_weights.random_weights(structure.source, source.state)
-    return {name: array for name, array in drawn.items() if name in paired or not source.state[name].is_fixed}
+    return {name: array for name, array in drawn.items() if name in paired or not _may_be_in_code(source.state, name)}
+
+
+def _may_be_in_code(state: CheckpointRecord, name: str) -> bool:
+    """Ports often write the statistics of Keras's Normalization as constants."""
+    return state[name].is_fixed or (state.convention == "keras" and name.rpartition("/")[2] in ("mean", "variance"))
 
 
 def _worst(on_random: LayerTable, on_own: LayerTable) -> LayerTable:

@@ -11,6 +11,7 @@ from bridge.migration.by_dataflow import ports
 from bridge.migration.check import thresholds
 from bridge.migration.check.checked_pair import CheckedPair
 from bridge.migration.check.distances import is_discrete
+from bridge.migration.check.edge_values import EdgeProber
 from bridge.migration.check.probes import Probe, ProbeGroup
 from bridge.migration.trace.input_kinds import InputKind
 from bridge.migration.trace.weight_use import WeightRole
@@ -29,7 +30,8 @@ class InputProber:
         self.arrays = pair.inputs.traced[0]
         self.kinds = [use.kind for use in pair.inputs.uses]
         self.random = np.random.default_rng(0)
-        self.special = [self._compared_with(position) for position in range(len(self.arrays))]
+        self.edges = [EdgeProber(pair, position) for position in range(len(self.arrays))]
+        self.special = [edge.special for edge in self.edges]
         self.batch = next((len(array) for array in self.arrays if array.ndim), 0)
         self.length_axes = [self._length_axes(position) for position in range(len(self.arrays))]
         self.lengths = {
@@ -37,11 +39,6 @@ class InputProber:
         }
         self.routes = any(thresholds.routes(graph.program) for graph in self.graphs)
         self.untried: list[str] = []
-
-    def _compared_with(self, position: int) -> list[float]:
-        ours = thresholds.compared_with(self.graphs[0], position)
-        theirs = thresholds.compared_with(self.graphs[1], self.pair.inputs.target_position(position))
-        return list(dict.fromkeys([*ours, *theirs]))
 
     # Other values
 
@@ -55,14 +52,19 @@ class InputProber:
         return Probe(f"inputs {factor:.3g} times as large", arrays, is_magnified=True)
 
     def other_ids(self) -> Iterator[ProbeGroup]:
+        """The second is for a model that adds to an input before it looks it up, as it does to an offset."""
+        if InputKind.INDICES in self.kinds:
+            whole = Probe("ids from the whole of each table", self._ids(1))
+            yield ProbeGroup("other ids", [whole, Probe("ids from the first half of each table", self._ids(0.5))])
+
+    def _ids(self, share: float) -> list[np.ndarray]:
         arrays = list(self.arrays)
         for position, use in enumerate(self.pair.inputs.uses):
             if use.kind is InputKind.INDICES:
                 array = arrays[position]
-                ids = np.linspace(use.rows - 1, 0, array.size).astype(array.dtype)
+                ids = np.linspace(int(share * (use.rows - 1)), 0, array.size).astype(array.dtype)
                 arrays[position] = self._unpadded(position, self.random.permutation(ids).reshape(array.shape))
-        if InputKind.INDICES in self.kinds:
-            yield ProbeGroup("other ids", [Probe("ids from the whole of each table", arrays)])
+        return arrays
 
     def _unpadded(self, position: int, array: np.ndarray) -> np.ndarray:
         """With ordinary values in place of any that may mean padding."""
@@ -82,6 +84,10 @@ class InputProber:
         sequences = [position for position in range(len(arrays)) if self._can_pad(position, arrays[position])]
         if not sequences:
             return
+        empty = ProbeGroup("an empty row", [self._padded("a row that is all padding", arrays, sequences, _first_row)])
+        if all(self.kinds[position] is InputKind.INDICES and self._is_unmasked(position) for position in sequences):
+            yield empty  # no id is special, though a table's first row may be
+            return
         yield ProbeGroup("padding at the end", [self._padded("inputs padded at the end", arrays, sequences, _at_end)])
         for choice in range(1, min(_MOST_SPECIAL_IDS, max(len(self.special[position]) for position in sequences))):
             probe = self._padded("inputs that end in an id that the traces name", arrays, sequences, _at_end, choice)
@@ -89,7 +95,15 @@ class InputProber:
         if InputKind.LENGTHS not in self.kinds:
             probe = self._padded("inputs padded at the start", arrays, sequences, _at_start)
             yield ProbeGroup("padding at the start", [probe])
-            yield ProbeGroup("an empty row", [self._padded("a row that is all padding", arrays, sequences, _first_row)])
+            yield empty
+
+    def _is_unmasked(self, position: int) -> bool:
+        there = self.pair.inputs.target_position(position)
+        return all(map(thresholds.is_only_looked_up, self.graphs, (position, there))) and not self._feeds_positions()
+
+    def _feeds_positions(self) -> bool:
+        """Whether a model counts ids, as one does that numbers the positions that are not padding."""
+        return any(thresholds.is_running_count(op) for graph in self.graphs for op in graph.program.ops)
 
     def _can_pad(self, position: int, array: np.ndarray) -> bool:
         kind = self.kinds[position]
@@ -169,8 +183,12 @@ class InputProber:
         longest = max(self.lengths)
         choices = [dict.fromkeys(self.lengths, length) for length in self._long_lengths(longest)]
         choices.append({length: _of_other_parity(length) for length in self.lengths})
-        if self._cost(2 * longest) < _MOST_ELEMENTS:
+        if self._cost(2 * longest, longest) < _MOST_ELEMENTS:
             choices.append({length: 2 * length for length in self.lengths})  # for a model that cuts patches
+        if len(self.lengths) > 1:  # an encoder may take one length only, and its decoder any
+            shortest = min(self.lengths)
+            lengths = [*self._long_lengths(shortest), _of_other_parity(shortest)]
+            choices += [{shortest: length} for length in lengths]
         for sizes in choices:
             yield self._grown(self._batch_for(max(sizes.values())), sizes)
         for sizes in choices:  # a call may have its batch size written into it
@@ -184,7 +202,8 @@ class InputProber:
         is_recurrent = any(len(node.calls) >= max(length, 2) for node in self.graphs[0].kernels)
         if is_recurrent:  # its loop is unrolled, so each step costs as much as a layer
             return [limit for limit in aimed if _of_other_parity(length) < limit <= _LONG][-1:]
-        too_long = [limit - 3 for limit in aimed if self._cost(limit) > _MOST_ELEMENTS]
+        budget = max(_MOST_ELEMENTS, 1.2 * self._cost(length, length))
+        too_long = [limit - 3 for limit in aimed if self._cost(limit, length) > budget]
         if too_long:
             self.untried.append(f"a length past {min(too_long)}, a number in the traces: it would take too long")
         tables = set()
@@ -195,13 +214,12 @@ class InputProber:
                 tables.add(prod(node.place.shape[:-1]))
         longest = max(_LONG, *aimed, 0)
         found = {_LONG, *aimed[-2:], *([size for size in tables if size < longest] or [32])}
-        found = {size for size in found if size > _of_other_parity(length) and self._cost(size) <= _MOST_ELEMENTS}
-        return sorted(found, reverse=True)
+        longer = [size for size in sorted(found, reverse=True) if size > _of_other_parity(length)]
+        return [size for size in longer if self._cost(size, length) <= budget]
 
-    def _cost(self, length: int) -> float:
-        """About how many elements a run would compute at this length, with the traced batch."""
+    def _cost(self, length: int, traced: int) -> float:
+        """About how many elements a run would compute with this length for a traced one, and the traced batch."""
         graph = self.graphs[0]
-        traced = max(self.lengths, default=1)
         total = 0.0
         for op in graph.program.ops:
             shape = graph.program.shapes[op.output] or ()
@@ -213,7 +231,7 @@ class InputProber:
         wanted = self.batch + 1
         if self.routes:
             rows = max(_ROUTED_ROWS, 4 * max(thresholds.lengths(self.graphs), default=0))
-            affordable = int(self.batch * _MOST_ELEMENTS / max(self._cost(length), 1))
+            affordable = int(self.batch * _MOST_ELEMENTS / max(self._cost(length, max(self.lengths, default=1)), 1))
             wanted = max(wanted, min(ceil(rows / length), affordable))
         return wanted
 

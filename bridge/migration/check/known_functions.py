@@ -44,6 +44,12 @@ _ACTIVATIONS: dict[str, Function] = {
     "a hard sigmoid with the slope 0.2": lambda x: np.clip(x / 5 + 0.5, 0, 1),
     "hard swish": lambda x: x * np.clip(x / 6 + 0.5, 0, 1),
 }
+_OVER_AN_AXIS: dict[str, Function] = {
+    "softmax": lambda x: np.exp(x - np.logaddexp.reduce(x)),
+    "log softmax": lambda x: x - np.logaddexp.reduce(x),
+    "L2 normalisation": lambda x: x / np.linalg.norm(x),
+    "a division by the sum, which normalises": lambda x: x / np.abs(x).sum(),
+}
 
 
 def activation(before: np.ndarray, after: np.ndarray) -> str:
@@ -60,6 +66,9 @@ def activation(before: np.ndarray, after: np.ndarray) -> str:
             return name
     if x[0] < 0 < x[-1] and distance(np.where(x > 0, x, x * y[0] / x[0]), y) <= _SAME and 0 < y[0] / x[0] < 1:
         return f"leaky relu with the slope {short(y[0] / x[0], 3)}"
+    alpha = y[0] / np.expm1(x[0]) if x[0] < 0 < x[-1] else 0
+    if alpha > 0 and distance(_elu(x, alpha), y) <= _SAME:
+        return f"elu with the alpha {short(alpha, 3)}"
     for cap in _SOFT_CAPS:
         if distance(cap * np.tanh(x / cap), y) <= _SAME:
             return f"a soft cap at {cap}"
@@ -67,12 +76,14 @@ def activation(before: np.ndarray, after: np.ndarray) -> str:
 
 
 def _over_an_axis(before: np.ndarray, after: np.ndarray) -> str:
-    if before.shape != after.shape or after.min() < 0 or after.max() > 1:
+    if before.shape != after.shape:
         return ""
     for axis in reversed(range(before.ndim)):
-        powers = np.exp(before - before.max(axis, keepdims=True))
-        if distance(powers / powers.sum(axis, keepdims=True), after) <= _SAME:
-            return "softmax" if axis == before.ndim - 1 else f"softmax over axis {axis}"
+        line = tuple(slice(None) if other == axis else -1 for other in range(before.ndim))
+        for name, function in _OVER_AN_AXIS.items():
+            with np.errstate(all="ignore"):
+                if before.shape[axis] > 1 and distance(function(before[line].astype(float)), after[line]) <= _SAME:
+                    return name if axis == before.ndim - 1 else f"{name} over axis {axis}"
     return ""
 
 

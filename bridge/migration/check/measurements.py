@@ -10,7 +10,7 @@ import numpy as np
 from bridge.migration.by_dataflow import ports
 from bridge.migration.check.checked_pair import CheckedPair, ProbeRefusedError
 from bridge.migration.check.distances import EPSILON, MISFIT, Gap, OutputDifference
-from bridge.migration.check.model_run import Amendments, Model, ModelResults, Nudge
+from bridge.migration.check.model_run import Model, ModelResults, Nudge
 from bridge.migration.check.probes import Probe
 from bridge.migration.trace.layer_nodes import Node
 from bridge.migration.trace.operations import Value
@@ -37,6 +37,7 @@ _MOST_NUDGES = 12  # of the sides in turn. A column with one row may sit out a n
 _NUDGES_TO_BE_SURE = 4  # of a difference that is far past what is allowed
 _BEYOND_CHANCE = 1000
 _GROSS = 0.01
+_CLEAR = 100
 _LARGEST_RESULT = 1e15  # its square must not overflow
 _LARGEST_QUERY = 100  # beyond this, attention scores rival the -1e4 that masks them
 
@@ -75,6 +76,8 @@ class Measurement:
         """A layer if one is to blame, else an output."""
         output = next((port for port, gap in self.outputs.items() if not gap.agrees), None)
         layers = [node for node in self._harmful_layers() if output is not None or not self._has_padded_rows(node)]
+        if self.probe.is_padded and output is not None and np.isinf(self.outputs[output].error):
+            layers = [node for node in layers if np.isinf(self.layers[node].error)]  # others may differ at padding
         if not layers:
             return output
         # A cell's recurrent kernel may run first, and yet differ only because the kernel of its input does.
@@ -86,19 +89,19 @@ class Measurement:
                     return node
         return first
 
-    def is_mended(self, point: Point, side: int, amendments: Amendments) -> bool:
-        """Whether the models agree at a point once some values of one are replaced. That confirms a cause."""
+    def is_mended(self, point: Point, side: int, mended: ModelResults) -> bool:
+        """Whether the models agree at a point with these results for one of them. That confirms a cause."""
         results = list(self.results)
-        results[side] = self.models[side].results(amendments=amendments)
+        results[side] = mended
         if isinstance(point, Node):
             error = self._compare_layers(results)[point]
-            return error is not None and error <= max(self.layers[point].allowed, self.layers[point].error / 1000)
+            return error is not None and _is_mended(self.layers[point], self.layers[point]._replace(error=error))
         before, after = self.differences[point], self._compare_outputs(results)[point]
         if before is None or after is None:
             return False
         after.noise = before.noise
         gap = after.gap(self.strictness.margin, self.strictness.floor, self.strictness.least_size, None)
-        return gap.agrees or gap.error <= self.outputs[point].error / 1000
+        return _is_mended(self.outputs[point], gap)
 
     # Running
 
@@ -108,7 +111,7 @@ class Measurement:
             ranges_of = ()  # traced again, with other numbers for its values
         if self.probe.is_given and self.probe.inputs is None:
             return model.results(ranges_of=ranges_of)
-        tables = model.table_sizes()
+        tables = {} if self.probe.is_edge else model.table_sizes()  # there, to leave a table may be the fault
         with self.pair.refusal_by(side):
             results = model.results(ranges_of={*ranges_of, *tables})
         # Out of range, a lookup fails, clamps or gives zeros, by the framework and the device.
@@ -178,7 +181,7 @@ class Measurement:
             if ours is None or theirs is None:
                 found[port] = None
             else:
-                found[port] = OutputDifference(ours, theirs, self.probe.unspecified(theirs))
+                found[port] = OutputDifference(ours, theirs, self.probe.unspecified(ours, theirs))
         return found
 
     def _judge(self) -> None:
@@ -198,7 +201,10 @@ class Measurement:
             )
 
     def _harmful_layers(self) -> list[Node]:
-        """A kernel's results may differ and do no harm, as when one side scales before it and the other after."""
+        """A kernel's results may differ and do no harm, as when one side scales before it and the other after.
+
+        The difference must be gone by the next layers, or go on through them as a mere factor or other number of rows.
+        """
         differing = [node for node, gap in self.layers.items() if not gap.agrees]
         right_outputs = set()
         for port, difference in self.differences.items():
@@ -207,17 +213,31 @@ class Measurement:
         harmless: set[Node] = set()
         for node in reversed(differing):
             children = [child for child in node.children if child in self.layers]
-            stops_here = all(self.layers[c].agrees or (not self.layers[c].fits and c in harmless) for c in children)
-            is_gross = self.layers[node].error > _GROSS
-            if is_gross and stops_here and node.outputs <= right_outputs and not self.pair.weights.difference(node):
+            stops = all(self.layers[c].agrees or (c in harmless and self._is_regrouped(c)) for c in children)
+            if not stops or not node.outputs <= right_outputs:
+                continue
+            is_plain = self.layers[node].error > _GROSS or self._is_regrouped(node)
+            if is_plain and not self.pair.weights.difference(node):
                 harmless.add(node)
         return [node for node in differing if node not in harmless]
+
+    def _is_regrouped(self, node: Node) -> bool:
+        gap = self.layers[node]
+        if not gap.fits:
+            return True
+        ours, theirs = (results.layers[node] for results in self.results)
+        is_clear = gap.excess > _CLEAR or not self.probe.is_given  # a smaller one might fade before the next layer
+        return is_clear and ours.distance_in_proportion(theirs) <= 2 * gap.allowed
 
     def _has_padded_rows(self, node: Node) -> bool:
         """What a layer gives at a padded position is its own affair, and its summary cannot leave that out."""
         if self.probe.empty_row is not None:
             return True
         return any(self.results[0].layers[node].rows >= padding.size for padding in self.probe.padding)
+
+
+def _is_mended(before: Gap, after: Gap) -> bool:
+    return after.error <= after.allowed or after.error <= before.error / 1000 < np.inf
 
 
 def _narrow_scalars(model: Model) -> set[float]:

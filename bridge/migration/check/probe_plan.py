@@ -59,6 +59,8 @@ class ProbePlan:
             yield from prober.other_ids()
             if can_pad:
                 yield from prober.padded(prober.arrays)
+            for edge in prober.edges:
+                yield from edge.groups()
             if magnified := list(filter(None, map(prober.magnified, _INPUT_FACTORS))):
                 yield ProbeGroup("larger inputs", magnified)
         if self.pair.partner:

@@ -20,22 +20,22 @@ class Probe:
     is_magnified: bool = False
     is_aimed: bool = False  # at every bound in the traces that no value has passed
     is_padded: bool = False
+    is_edge: bool = False  # with values that the source guards against, or may
     is_retraced: bool = False  # even at the traced shapes, since a model takes another branch
     padding: Sequence[np.ndarray] = ()  # for each length of sequence, the positions that both models mask
     empty_row: int | None = None  # one that is wholly masked, where the result depends on the mask's constant
 
-    def unspecified(self, output: np.ndarray) -> np.ndarray:
-        """Where two right implementations may differ, given the target's output."""
+    def unspecified(self, source: np.ndarray, output: np.ndarray) -> np.ndarray:
+        """Where two right implementations may differ. Never by a NaN, nor where the source has set its padding to 0."""
         found = np.zeros(output.shape, bool)
         for padding in self.padding:
-            if output.shape[:2] == padding.shape:
+            if output.shape[:2] == padding.shape and source[padding].any():
                 found[padding] = True
             if output.ndim == 4 and (output.shape[0], output.shape[2]) == padding.shape:  # attention's weights
                 found.swapaxes(1, 2)[padding] = True
         if self.empty_row is not None and output.ndim and len(output) > self.empty_row:
-            row = output[self.empty_row]
-            found[self.empty_row] |= ~np.isnan(row) if row.dtype.kind == "f" else True
-        return found
+            found[self.empty_row] = True
+        return found & ~np.isnan(output) if output.dtype.kind == "f" else found
 
 
 class ProbeGroup(NamedTuple):

@@ -9,6 +9,7 @@ import numpy as np
 
 from bridge.migration.check.model_run import Model
 from bridge.migration.check.stretches import Stretch
+from bridge.migration.trace.input_kinds import upstream
 from bridge.migration.trace.operations import Op, Value
 
 _QUANTILES = np.linspace(0, 1, 17)
@@ -73,6 +74,15 @@ class StretchValues:
             if not self.lost.isdisjoint(self.graph.program.op_of[value].inputs):
                 return False
         return True
+
+    def constant_in(self, op: Op) -> np.ndarray | None:
+        """An operand that is neither data, nor a weight, nor all one number."""
+        program = self.graph.program
+        for value in op.inputs:
+            array = self.arrays.get(value)
+            if array is not None and array.size and not self.graph.has_data(value) and np.ptp(array) > 0:
+                return array if upstream(program, [value]).isdisjoint(program.weights.values()) else None
+        return None
 
     def made_from(self, start: Value) -> list[Value]:
         """In order."""

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from functools import cached_property
-from math import inf, isclose
+from math import isclose, isfinite
 
 from bridge.migration.check import thresholds
-from bridge.migration.check.distances import short
+from bridge.migration.check.distances import SMALLEST_MASK, short
 from bridge.migration.check.thresholds import before_reshapes, scalars_of
 from bridge.migration.trace.layer_graph import LayerGraph
 from bridge.migration.trace.layer_nodes import Node
@@ -15,6 +15,8 @@ from bridge.migration.trace.operations import ElementwiseOp, Op, Pointwise, Valu
 
 _CUBIC_OF_GELU = 0.044715
 _LARGEST_EPSILON = 0.5
+_HARMLESS_EPSILON = 5e-7  # a smaller one only keeps zeros from being divided by, wherever it is added
+_MOST_LEADS = 4
 
 
 class Stretch:
@@ -73,6 +75,19 @@ class Stretch:
         return sorted(found)
 
     @property
+    def epsilons_after_roots(self) -> list[float]:
+        found = []
+        for op in self.ops:
+            operands = [self.program.op_of.get(before_reshapes(self.program, value)) for value in op.inputs]
+            if applies(op, Pointwise.ADD) and any(applies(operand, Pointwise.ROOT) for operand in operands):
+                found += scalars_of(self.program, [op])
+        return found
+
+    @property
+    def clips_on_weights(self) -> set[float]:
+        return {limit for op in self.ops for limit in thresholds.limits_on_weights(self.graph, op)}
+
+    @property
     def gelu(self) -> str:
         if any(applies(op, Pointwise.TANH) for op in self.ops):
             cubics = (_CUBIC_OF_GELU, _CUBIC_OF_GELU * 0.79788)  # the second is with the square root multiplied in
@@ -83,7 +98,8 @@ class Stretch:
     @cached_property
     def constants(self) -> set[float]:
         arithmetic = [op for op in self.ops if isinstance(op, ElementwiseOp)]
-        return {float(f"{number:.4g}") for number in scalars_of(self.program, arithmetic)} - {0, 1, -1, inf, -inf}
+        numbers = filter(isfinite, scalars_of(self.program, arithmetic))
+        return {float(f"{number:.4g}") for number in numbers} - {0, 1, -1}
 
     @property
     def capacity(self) -> str:
@@ -113,10 +129,23 @@ def settings_differences(a: Stretch, b: Stretch, sides: Sequence[str]) -> Iterat
     epsilons = (a.epsilons, b.epsilons)
     if len(epsilons[0]) == len(epsilons[1]):
         for ours, theirs in zip(*epsilons, strict=True):
-            if not isclose(ours, theirs, rel_tol=0.02, abs_tol=1e-20):
+            if not isclose(ours, theirs, rel_tol=0.02, abs_tol=1e-20) and not _is_for_a_sum(ours, theirs, a, b):
                 yield f"epsilon is {short(ours, 3)} in {sides[0]} and {short(theirs, 3)} in {sides[1]}"
+    for ours, theirs, (name, other) in ((a, b, sides), (b, a, sides[::-1])):
+        moved = set(ours.epsilons).intersection(theirs.epsilons_after_roots).difference(theirs.epsilons)
+        if max(moved, default=0) > _HARMLESS_EPSILON:
+            yield f"epsilon is added to the variance in {name}, and to its square root in {other}"
+        if ours.clips_on_weights and not any(applies(op, *thresholds.BOUNDING) for op in theirs.ops):
+            yield f"{name} clips a weight at {_listed(ours.clips_on_weights)}, and {other} does not"
     if a.gelu and b.gelu and a.gelu != b.gelu:
         yield f"GELU is {a.gelu} in {sides[0]} and {b.gelu} in {sides[1]}"
+
+
+def _is_for_a_sum(ours: float, theirs: float, a: Stretch, b: Stretch) -> bool:
+    """A norm may add n times the epsilon to a sum of n squares, and multiply by the root of n afterwards."""
+    larger, smaller = (a, b) if ours > theirs else (b, a)
+    root = (max(ours, theirs) / max(min(ours, theirs), 1e-30)) ** 0.5
+    return any(isclose(number, root, rel_tol=1e-3) for number in larger.constants - smaller.constants)
 
 
 def clip_difference(a: Stretch, b: Stretch, sides: Sequence[str]) -> str:
@@ -136,14 +165,14 @@ def clip_difference(a: Stretch, b: Stretch, sides: Sequence[str]) -> str:
     return f"{has} clips values at {_listed(clipped.clips)}, and {lacks} does not"
 
 
-def last_resort(a: Stretch, b: Stretch, sides: Sequence[str]) -> str:
+def lone_constants(a: Stretch, b: Stretch, sides: Sequence[str]) -> str:
     """Equal functions are often written with other constants, so these are only a lead."""
-    found = []
-    for side, numbers in zip(sides, (a.constants - b.constants, b.constants - a.constants), strict=True):
-        if numbers:
-            found.append(f"only {side} uses {_listed(numbers)}")
-    return f"the traces show no sure cause; {' and '.join(found)}" if found else "the traces show no cause"
+    masks = {number for number in a.constants | b.constants if abs(number) >= SMALLEST_MASK}
+    lone = a.constants - b.constants - masks, b.constants - a.constants - masks
+    if not all(lone) or len(lone[0] | lone[1]) > _MOST_LEADS:
+        return ""
+    return f"only {sides[0]} uses {_listed(lone[0])} and only {sides[1]} uses {_listed(lone[1])}"
 
 
 def _listed(numbers: set[float]) -> str:
-    return ", ".join(short(number, 3) for number in sorted(numbers)[:6])
+    return ", ".join(short(number, 4) for number in sorted(numbers)[:6])

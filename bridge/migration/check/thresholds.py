@@ -3,7 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Sequence
+from math import prod
 from typing import NamedTuple
+
+import numpy as np
 
 from bridge.migration.check.distances import SMALLEST_MASK
 from bridge.migration.trace.input_kinds import upstream
@@ -23,7 +26,9 @@ from bridge.migration.trace.operations import (
 from bridge.migration.trace.program import Program
 from bridge.migration.trace.weight_use import WeightRole
 
-_BOUNDING = (Pointwise.MINIMUM, Pointwise.MAXIMUM, Pointwise.CLAMP, Pointwise.COMPARE)
+BOUNDING = (Pointwise.MINIMUM, Pointwise.MAXIMUM, Pointwise.CLAMP, Pointwise.COMPARE)
+LARGEST_BOUND = 1e30  # a larger one only keeps a value finite
+_MOST_AXES = 5
 
 
 class Bound(NamedTuple):
@@ -54,9 +59,21 @@ def before_reshapes(program: Program, value: Value) -> Value:
 
 def limits_of(graph: LayerGraph, op: Op) -> list[float]:
     """The bounds of one operation. One that keeps a value away from zero, as before a division, is none."""
-    if not applies(op, *_BOUNDING) or not graph.has_data(op.output):
+    return _limits(graph.program, op) if graph.has_data(op.output) else []
+
+
+def limits_on_weights(graph: LayerGraph, op: Op) -> list[float]:
+    """The bounds that an operation puts on weights before they meet the data, as on a learned temperature."""
+    program = graph.program
+    if graph.has_data(op.output) or applies(op, Pointwise.COMPARE) or not (limits := _limits(program, op)):
         return []
-    limits = [limit for limit in scalars_of(graph.program, [op]) if 0 < abs(limit) < 1e30]
+    return [] if upstream(program, op.inputs).isdisjoint(program.weights.values()) else limits
+
+
+def _limits(program: Program, op: Op) -> list[float]:
+    if not applies(op, *BOUNDING):
+        return []
+    limits = [limit for limit in scalars_of(program, [op]) if 0 < abs(limit) < LARGEST_BOUND]
     if applies(op, Pointwise.MINIMUM):
         return [limit for limit in limits if limit > 0]
     if applies(op, Pointwise.MAXIMUM):
@@ -65,10 +82,12 @@ def limits_of(graph: LayerGraph, op: Op) -> list[float]:
 
 
 def bounds(graph: LayerGraph) -> list[Bound]:
-    """All but those on indices, which frameworks add to every lookup."""
+    """All but those on indices, which frameworks add to every lookup, and those that make a mask of an input."""
     program = graph.program
     real = {value for instruction in program.instructions for value in (*instruction.inputs, *instruction.outputs)}
     computed = upstream(program, [port.value for port in program.outputs], (GatherOp,))
+    for position in range(len(program.inputs)):
+        computed -= {op.output for op in masks_of(graph, position)}
     found = []
     for op in program.ops:
         if op.output not in computed:
@@ -117,20 +136,43 @@ def _numbers_about_positions(graph: LayerGraph) -> Iterator[float]:
     for op in program.ops:
         if graph.has_data(op.output) and not applies(op, Pointwise.COMPARE) and not isinstance(op, OpaqueOp):
             in_arithmetic.update(before_reshapes(program, value) for value in op.inputs)
-    return (number for value, number in program.scalars.items() if value not in in_arithmetic)
+    yield from (number for value, number in program.scalars.items() if value not in in_arithmetic)
+    for value, array in program.constants.items():  # the ends of TF's slices, as in ids[:, :512]
+        shape = program.shapes[value] or ()
+        if len(shape) == 1 and shape[0] <= _MOST_AXES and "int" in str(array.dtype):
+            yield from np.asarray(array, float).tolist()
+
+
+def front_of(graph: LayerGraph, position: int) -> list[Op]:
+    """What a model does to an input before it meets a kernel or a table."""
+    made = {graph.program.inputs[position].value}
+    found = []
+    for op in graph.program.ops:
+        is_layer = any(node.role >= WeightRole.TABLE for node in graph.starting_at(op.output))
+        if not made.isdisjoint(op.inputs) and not is_layer and not graph.frontiers[op.output]:
+            made.add(op.output)
+            found.append(op)
+    return found
+
+
+def masks_of(graph: LayerGraph, position: int) -> list[Op]:
+    """The comparisons of an input with a number, or of the sum of its features with zero, that make a mask."""
+    program = graph.program
+    value = program.inputs[position].value
+    computed = upstream(program, [port.value for port in program.outputs], (GatherOp,))
+    found = []
+    for op in front_of(graph, position):
+        if applies(op, Pointwise.COMPARE) and op.output in computed and (numbers := scalars_of(program, [op])):
+            shape = program.shapes[value] or ()
+            is_of_steps = len(shape) > 2 and prod(program.shapes[op.output] or ()) == prod(shape[:2]) and numbers == [0]
+            if is_of_steps or any(before_reshapes(program, operand) == value for operand in op.inputs):
+                found.append(op)
+    return found
 
 
 def compared_with(graph: LayerGraph, position: int) -> list[float]:
     """The numbers that an input is compared with to make a mask, such as the id that means padding."""
-    program = graph.program
-    computed = upstream(program, [port.value for port in program.outputs], (GatherOp,))
-    found = []
-    for op in program.ops:
-        if applies(op, Pointwise.COMPARE) and op.output in computed:
-            operands = {before_reshapes(program, value) for value in op.inputs}
-            if program.inputs[position].value in operands:
-                found += scalars_of(program, [op])
-    return found
+    return scalars_of(graph.program, masks_of(graph, position))
 
 
 def is_only_looked_up(graph: LayerGraph, position: int) -> bool:

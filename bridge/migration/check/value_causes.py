@@ -4,16 +4,19 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
+from itertools import product
 
 import numpy as np
 
 from bridge.migration.check import attention_causes, known_functions, thresholds
-from bridge.migration.check.distances import distance, short
+from bridge.migration.check.distances import SMALLEST_MASK, distance, short
 from bridge.migration.check.stretch_values import Attempt, Fork, StretchValues
-from bridge.migration.trace.operations import GatherOp, Pointwise, WindowKind, WindowOp, applies
+from bridge.migration.trace.operations import GatherOp, Op, Pointwise, WindowKind, WindowOp, applies
 
 _POOLS = {WindowKind.MAX_POOL: "max pooling", WindowKind.AVERAGE_POOL: "average pooling"}
 _RESIZES = (WindowKind.RESIZE_NEAREST, WindowKind.RESIZE_LINEAR)
+_ARITHMETIC = (Pointwise.ADD, Pointwise.SUBTRACT, Pointwise.MULTIPLY, Pointwise.DIVIDE)
+_SAME = 1e-5
 _MOST_FORKS = 8
 _MOST_STEPS = 24  # that one function is spelled in
 
@@ -25,10 +28,14 @@ class ValueExplainer:
         self.values, self.sides, self.attempt = values, sides, attempt
         self.forks = [list(side.forks())[:_MOST_FORKS] for side in values]
 
-    def cause(self) -> str:
-        explanations = (
+    def cause(self, is_padded: bool) -> str:
+        """Models that agree until their input is padded have the same functions and norms."""
+        explanations = [
             self._attention, self._window, self._pooling, self._activation, self._arithmetic, self._norm, self._lookup,
-        )  # fmt: skip
+            self._constants, self._skip, self._scores,
+        ]  # fmt: skip
+        if is_padded:
+            explanations = [self._attention, self._pooling, self._arithmetic, self._lookup]
         for explain in explanations:
             if cause := explain():
                 return cause
@@ -37,6 +44,10 @@ class ValueExplainer:
     def _attention(self) -> str:
         ours, theirs = map(attention_causes.attention_in, self.values)
         return attention_causes.cause(ours, theirs, self.sides, self.attempt) if ours and theirs else ""
+
+    def _scores(self) -> str:
+        ours, theirs = map(attention_causes.attention_in, self.values)
+        return attention_causes.vaguer_cause(ours, theirs) if ours and theirs else ""
 
     def _window(self) -> str:
         windows = [[fork.op for fork in forks if isinstance(fork.op, WindowOp)] for forks in self.forks]
@@ -79,12 +90,13 @@ class ValueExplainer:
         ours = [name for name in found[0] if name not in found[1]]
         theirs = [name for name in found[1] if name not in found[0]]
         if ours and theirs:
+            if ours[0].partition(" over ")[0] == theirs[0].partition(" over ")[0]:
+                return f"the axis differs: it is {ours[0]} in {self.sides[0]} and {theirs[0]} in {self.sides[1]}"
             return f"the activation is {ours[0]} in {self.sides[0]} and {theirs[0]} in {self.sides[1]}"
         for side, names in enumerate((ours, theirs)):
             if names and self._is_mended_without_activation(side, names[0]):
-                return (
-                    f"an activation is missing: {self.sides[side]} has {names[0]}, and {self.sides[1 - side]} does not"
-                )
+                kind = "a step" if "normalis" in names[0] else "an activation"
+                return f"{kind} is missing: {self.sides[side]} has {names[0]}, and {self.sides[1 - side]} does not"
         return ""
 
     def _is_mended_without_activation(self, side: int, name: str) -> bool:
@@ -112,19 +124,50 @@ class ValueExplainer:
         if op.output not in values.arrays or values.arrays[op.output].size != before.size:
             return
         if factor := self._factor(side, fork):
-            yield f"{name} multiplies by the factor {short(factor, 3)}, and {other} does not", before
+            number = short(factor, 4)
+            yield f"a scale differs: {name} multiplies by the factor {number} here, and {other} does not", before
             for own in filter(None, (self._factor(1 - side, fork) for fork in self.forks[1 - side])):
-                yield f"a factor is {short(factor, 3)} in {name} and {short(own, 3)} in {other}", before * own
+                yield f"a scale differs: a factor is {number} in {name} and {short(own, 4)} in {other}", before * own
         elif self._shift(side, fork):
             shift = short(self._shift(side, fork), 3)
             yield f"{name} shifts values by {shift}, and {other} does not", before
             for own in filter(None, (self._shift(1 - side, fork) for fork in self.forks[1 - side])):
                 yield f"values are shifted by {shift} in {name} and by {short(own, 3)} in {other}", before + own
+        elif applies(op, *_ARITHMETIC) and (constant := values.constant_in(op)) is not None:
+            yield f"only {name} applies {_constant_name(op, constant)} here", before
         elif applies(op, Pointwise.ADD) and all(map(values.graph.has_data, op.inputs)):
             if not values.graph.starting_at(op.output):
-                yield f"only {name} adds another value here, as a skip connection does", before
+                yield f"only {name} adds another value here, as a skip (residual) connection does", before
         elif applies(op, Pointwise.MULTIPLY, Pointwise.SELECT) and (values.arrays[op.output] == 0).any():
             yield f"only {name} masks values here", before
+
+    def _constants(self) -> str:
+        """Both apply a constant array to the same values."""
+        found = []
+        for values, forks in zip(self.values, self.forks, strict=True):
+            ops = [fork.op for fork in forks if applies(fork.op, *_ARITHMETIC)]
+            found.append([(op, array) for op in ops if (array := values.constant_in(op)) is not None])
+        if not all(found):
+            return ""
+        (op, ours), (other, theirs) = found[0][0], found[1][0]
+        result = self.values[0].arrays.get(op.output)
+        if result is None or result.shape != self.values[1].graph.program.shapes[other.output]:
+            return ""
+        if not self.attempt(1, other.output, partial(_replaced, result)):
+            return ""
+        is_reordered = ours.size == theirs.size and distance(np.sort(ours, None), np.sort(theirs, None)) < _SAME
+        how = "the same values in another order" if is_reordered else "other values"
+        return f"both apply {_constant_name(op, ours)}, with {how}"
+
+    def _skip(self) -> str:
+        """Both add something from an earlier layer to the same values, and not the same thing."""
+        added = []
+        for values, forks in zip(self.values, self.forks, strict=True):
+            sums = [fork.op for fork in forks if applies(fork.op, Pointwise.ADD)]
+            operands = {value for op in sums if len(op.inputs) == 2 for value in op.inputs}
+            earlier = operands.intersection(values.prints) - values.shared - values.lost
+            added.append([value for value in earlier if not any(n.is_kernel for n in values.graph.starting_at(value))])
+        return "a skip (residual) connection adds another value on each side" if all(added) else ""
 
     def _shift(self, side: int, fork: Fork) -> float:
         program = self.values[side].graph.program
@@ -151,9 +194,20 @@ class ValueExplainer:
                 f"a norm has other groups or axes: it takes {counts[0]} variances in {self.sides[0]} "
                 f"and {counts[1]} in {self.sides[1]}"
             )
+        if cause := self._variance(ours, theirs):
+            return cause
         centres = self._centres(0, ours), self._centres(1, theirs)
         if set(centres) == {True, False}:
             return f"a norm subtracts the mean only in {self.sides[centres.index(True)]}: the other is an RMS norm"
+        return ""
+
+    def _variance(self, ours: np.ndarray, theirs: np.ndarray) -> str:
+        """Either root may be one over the deviation."""
+        sizes = {self.values[0].arrays[fork.shared].size // ours.size for fork in self.forks[0]} - {0, 1}
+        for count, power in product(sizes if ours.size == theirs.size else (), (1, -1)):
+            ratios = np.abs(np.log(ours.ravel() / theirs.ravel() ** power))
+            if np.allclose(ratios, np.log(count / (count - 1)) / 2, rtol=0.05):
+                return f"a norm's variance is unbiased on one side: it divides by {count - 1}, and not by {count}"
         return ""
 
     def _first_root(self, side: int) -> np.ndarray | None:
@@ -181,6 +235,15 @@ class ValueExplainer:
         if all(tables):
             return f"the table {tables[0][0]} is read at other rows: the ids or the positions differ"
         return ""
+
+
+def _constant_name(op: Op, constant: np.ndarray) -> str:
+    """By what such a constant usually is."""
+    if constant.squeeze().ndim < 2:
+        return "a constant for each feature, such as the mean or the scale that normalises an input"
+    if not applies(op, Pointwise.ADD) or constant.min() <= -SMALLEST_MASK:
+        return "a constant array, such as a mask"
+    return "a constant array, such as a position encoding or a bias by position"
 
 
 def _without_idle_axes(setting: Sequence[object]) -> list[object]:

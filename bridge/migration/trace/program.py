@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import AbstractContextManager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, Concatenate, NamedTuple, ParamSpec
 
@@ -157,6 +157,12 @@ class Program:
         self.instructions = _needed(self.instructions, needed, lambda instruction: instruction.outputs)
         self.weights = {name: value for name, value in self.weights.items() if value in needed}
         self.constants = {value: array for value, array in self.constants.items() if value in needed}
+
+    def up_to(self, values: Collection[Value]) -> Program:
+        """The part that computes these values, as its outputs."""
+        part = replace(self, outputs=[Port("", value) for value in values], guards=[])
+        part.prune()
+        return part
 
     def run(
         self,

@@ -1,0 +1,70 @@
+"""Why two convolutions differ, from their settings in the traces."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from math import prod
+
+from bridge.migration.check.stretches import Stretch
+from bridge.migration.trace.layer_graph import LayerGraph
+from bridge.migration.trace.layer_nodes import Node
+from bridge.migration.trace.operations import ConvolutionOp, Padding, WindowOp
+
+PADDED_OTHERWISE = "the same array is padded with other values, such as zeros against a reflection"
+
+
+def cause(stretches: Sequence[Stretch], kernels: Sequence[Node], sides: Sequence[str]) -> str:
+    """Of the kernels at the ends of two stretches, if any, and of the padding before them."""
+    ops = [stretch.program.op_of[node.calls[0].result] for stretch, node in zip(stretches, kernels, strict=False)]
+    convolutions = [op for op in ops if isinstance(op, ConvolutionOp)]
+    if len(convolutions) < 2:
+        return _padding(stretches, [], sides)
+    for name in ("strides", "dilations"):
+        ours, theirs = (tuple(getattr(op, name)) for op in convolutions)
+        if ours and theirs and set(ours) != set(theirs):
+            return f"the {name} are {ours} in {sides[0]} and {theirs} in {sides[1]}"  # padding follows from these
+    return _padding(stretches, convolutions, sides)
+
+
+def _padding(stretches: Sequence[Stretch], convolutions: Sequence[ConvolutionOp], sides: Sequence[str]) -> str:
+    totals = []
+    for side, stretch in enumerate(stretches):
+        paddings = [op.padding for op in stretch.ops if isinstance(op, WindowOp)]
+        totals.append(_total([*paddings, convolutions[side].padding] if convolutions else paddings))
+    if None in totals or totals[0] == totals[1]:
+        return ""
+    if convolutions and [] in totals:
+        bare = totals.index([])
+        reads = [_size(stretch, op.inputs[0]) for stretch, op in zip(stretches, convolutions, strict=True)]
+        gives = [_size(stretch, op.output) for stretch, op in zip(stretches, convolutions, strict=True)]
+        if gives[0] == gives[1] and reads[bare] >= reads[1 - bare] and set(convolutions[bare].strides) == {1}:
+            return PADDED_OTHERWISE  # by slices, as JAX pads with anything but a constant
+    return f"padding is {totals[0] or 'none'} in {sides[0]} and {totals[1] or 'none'} in {sides[1]}"
+
+
+def _size(stretch: Stretch, value: int) -> int:
+    return prod(stretch.program.shapes[value] or ())
+
+
+def _total(paddings: Sequence[Padding | None]) -> list[tuple[int, int]] | None:
+    """Over the axes that are padded at all, since one side may pad first where the other lets a layer do it."""
+    total: list[tuple[int, int]] = []
+    for padding in paddings:
+        if padding is None:
+            return None
+        padded = [pair for pair in padding if pair != (0, 0)]
+        if total and padded and len(padded) != len(total):
+            return None
+        if total and padded:
+            padded = [(a[0] + b[0], a[1] + b[1]) for a, b in zip(total, padded, strict=True)]
+        total = padded or total
+    return total
+
+
+def groups_of(graph: LayerGraph, kernel: Node) -> int:
+    """Zero for a kernel that is no convolution's."""
+    op = graph.program.op_of[kernel.calls[0].result]
+    if not isinstance(op, ConvolutionOp):
+        return 0
+    data, weights = (graph.program.shapes[value] for value in op.inputs)
+    return data[op.data_axes[1]] // weights[op.kernel_axes[1]] if data and weights else 0
