@@ -11,7 +11,10 @@ import numpy as np
 
 import bridge
 from tests.frameworks import jax, tf
-from tests.migration.twin_models import TWINS
+from tests.migration.more_twin_models import MORE_TWINS
+from tests.migration.twin_models import FIRST_TWINS
+
+TWINS = FIRST_TWINS | MORE_TWINS
 
 
 class Outcome(NamedTuple):

@@ -28,6 +28,7 @@ class Twins(NamedTuple):
     in_keras: object  # (layer, *inputs), where layer(name, kind, ...) makes a layer once
     in_flax: object  # (mistake, *inputs)
     mistakes: dict
+    spellings: tuple = ()  # names that the port takes too, and with which it is still right
 
 
 def normal(*shape):
@@ -268,7 +269,7 @@ def mixed_precision_port(mistake, x):
 
 
 MASK, PADDED = "masks differ", "mask"
-TWINS = {
+FIRST_TWINS = {
     "perceptron": Twins((normal(2, 5),), perceptron, perceptron_port, {
         "epsilon": Mistake("epsilon is 1e-3 in TF and 1e-6 in JAX"),
         "rms norm": Mistake("mean|only TF has norm/beta"),
@@ -313,7 +314,7 @@ TWINS = {
         "no sigmoid": Mistake("missing: TF has sigmoid"),
     }),
     "encoder": Twins((IDS, np.ones_like(IDS)), encoder, encoder_port, {
-        "no embedding scale": Mistake("TF multiplies by the factor 2.83"),
+        "no embedding scale": Mistake("TF multiplies by the factor 2.828"),
         "positions from 1": Mistake("other rows"),
         "causal": Mistake(MASK),
         "heads": Mistake("heads is 2 in TF and 4 in JAX"),
@@ -380,9 +381,9 @@ TWINS = {
     }),
     "mixed precision": Twins((normal(2, 3, 4),), mixed_precision, mixed_precision_port, {
         "epsilon": hidden("epsilon is"),
-        "factor": hidden("JAX multiplies by the factor 0.969"),
+        "factor": hidden("JAX multiplies by the factor 0.9688"),
         "quick gelu": hidden("GELU"),
         "tanh gelu": hidden("GELU is exact in TF"),
-        "output scale": hidden("JAX multiplies by the factor 1.04"),
+        "output scale": hidden("JAX multiplies by the factor 1.039"),
     }),
 }  # fmt: skip

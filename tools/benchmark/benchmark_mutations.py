@@ -8,15 +8,15 @@ from pathlib import Path
 def main() -> None:
     os.environ |= {"TF_CPP_MIN_LOG_LEVEL": "3", "JAX_PLATFORMS": "cpu", "CUDA_VISIBLE_DEVICES": ""}
     sys.path.append(str(Path(__file__).resolve().parents[2]))
-    from tests.migration.mutation_study import checked, outcome
-    from tests.migration.twin_models import TWINS
+    from tests.migration.mutation_study import TWINS, checked, outcome
 
     print("\nMistakes planted in twin models")
     alarms, caught, named = [], [], []
     for name, twins in TWINS.items():
-        alarms.append(not checked(name).ok)
-        if alarms[-1]:
-            print(f"  false alarm: {name}")
+        for spelling in ("", *twins.spellings):
+            alarms.append(not checked(name, spelling).ok)
+            if alarms[-1]:
+                print(f"  false alarm: {name} {spelling}")
         for mistake, expected in twins.mistakes.items():
             found = outcome(name, mistake)
             caught.append(found.is_caught)

@@ -116,7 +116,7 @@ class Explainer:
         if is_first and self.pair.inputs.differ:
             return [*rows, ("before it", "the two models were traced on different inputs")]
         if self._has_same_input():
-            cause = "" if weights else convolution_causes.cause(self.stretches, self.kernels, self.sides)
+            cause = "" if weights else self._with_same_input()
             return [*rows, ("", cause)] if cause else rows
         label = f"between it and {'the input' if is_first else 'the last that agrees'}"
         layers = [node.layer for node in self.stretches[0].layers if not node.summed_with]
@@ -126,12 +126,13 @@ class Explainer:
         return [*rows, (label, causes[0]), *(("", cause) for cause in causes[1:6])]
 
     def has_rejoined_after(self, kernel: Node) -> bool:
-        """Whether both models compute some value from an earlier kernel's results, and the same one."""
+        """Whether both models compute some value of about the size of an earlier kernel's results from them."""
         own = self.models[0].kernels[kernel]
+        size = own.width * min(results.layers[kernel].rows for results in self.measurement.results)
         values = self.values[0]
         for value in values.shared:
             is_varied = len(np.unique(values.prints[value])) > _FEWEST_VALUES  # unlike a mask or a saturated function
-            if is_varied and own in values.graph.frontiers.get(value, ()):
+            if is_varied and values.arrays[value].size * 2 > size and own in values.graph.frontiers.get(value, ()):
                 return True
         return False
 
@@ -189,6 +190,18 @@ class Explainer:
 
     # Causes
 
+    def _with_same_input(self) -> str:
+        """Inputs are compared feature by feature, whatever the order of their rows."""
+        if cause := convolution_causes.cause(self.stretches, self.kernels, self.sides):
+            return cause
+        reverses = any(step_causes.is_reversal(op) for stretch in self.stretches for op in stretch.ops)
+        if reverses and self._concatenates():
+            return "its features have the same values at other positions: a part of a concatenation is in reverse order"
+        return ""
+
+    def _concatenates(self) -> bool:
+        return any(isinstance(op, ConcatenateOp) for stretch in self.stretches for op in stretch.ops)
+
     def _leads(self) -> list[str]:
         leads = step_causes.lead(self.values, self.sides), stretches.lone_constants(*self.stretches, self.sides)
         return ["the traces show no sure cause", *filter(None, leads)]
@@ -232,9 +245,8 @@ class Explainer:
             return "they agree until the input has such values: one side guards against them, or does so another way"
         if gap.fits and not np.isfinite(gap.error):
             return "one side overflows, divides by zero or masks a whole row with -inf, where the other is guarded"
-        cause = self._recurrence() or ValueExplainer(self.values, self.sides, self._attempt).cause(
-            is_padded=probe.is_padded
-        )
+        explainer = ValueExplainer(self.values, self.sides, self._attempt)
+        cause = self._recurrence() or explainer.cause(is_padded=probe.is_padded)
         if not cause or "ReLU6" in cause:
             cause = self._clip() or cause
         cause = cause or self._capacity() or self._order()
@@ -281,7 +293,7 @@ class Explainer:
         ours, theirs = (summary.quantiles[:, np.argsort(summary.quantiles.sum(0))] for summary in self.inputs)
         if distance(ours, theirs) > self.tolerance or (self.input_error or 0) <= self.tolerance:
             return self._rearrangement()
-        if any(isinstance(op, ConcatenateOp) for stretch in self.stretches for op in stretch.ops):
+        if self._concatenates():
             return "the same features come in another order: the order of a concatenation differs"
         return "the same features come in another order, as after another reshape, transpose or split"
 

@@ -6,9 +6,10 @@ from collections.abc import Sequence
 from math import prod
 
 from bridge.migration.check.stretches import Stretch
+from bridge.migration.check.thresholds import before_reshapes
 from bridge.migration.trace.layer_graph import LayerGraph
 from bridge.migration.trace.layer_nodes import Node
-from bridge.migration.trace.operations import ConvolutionOp, Padding, WindowOp
+from bridge.migration.trace.operations import ConvolutionOp, Padding, WindowKind, WindowOp
 
 PADDED_OTHERWISE = "the same array is padded with other values, such as zeros against a reflection"
 
@@ -19,11 +20,26 @@ def cause(stretches: Sequence[Stretch], kernels: Sequence[Node], sides: Sequence
     convolutions = [op for op in ops if isinstance(op, ConvolutionOp)]
     if len(convolutions) < 2:
         return _padding(stretches, [], sides)
-    for name in ("strides", "dilations"):
-        ours, theirs = (tuple(getattr(op, name)) for op in convolutions)
-        if ours and theirs and set(ours) != set(theirs):
+    strides = [tuple(op.strides) for op in convolutions]
+    dilations = list(map(_dilations, stretches, convolutions))
+    for name, (ours, theirs) in (("strides", strides), ("dilations", dilations)):
+        if ours and theirs and set(ours) - {1} != set(theirs) - {1}:
             return f"the {name} are {ours} in {sides[0]} and {theirs} in {sides[1]}"  # padding follows from these
     return _padding(stretches, convolutions, sides)
+
+
+def _dilations(stretch: Stretch, op: ConvolutionOp) -> tuple[int, ...]:
+    """TF dilates by moving blocks of an image into the batch."""
+    program = stretch.program
+    before = program.op_of.get(before_reshapes(program, op.inputs[0]))
+    if not isinstance(before, WindowOp) or before.kind is not WindowKind.OTHER:
+        return tuple(op.dilations)
+    image, blocks = program.shapes[before.inputs[0]], program.shapes[before.output]
+    if not image or not blocks or len(image) < 3 or blocks[0] == image[0]:
+        return tuple(op.dilations)
+    axes = len(image) - 2
+    rate = round((blocks[0] / image[0]) ** (1 / axes))
+    return (rate,) * axes if rate**axes * image[0] == blocks[0] else ()
 
 
 def _padding(stretches: Sequence[Stretch], convolutions: Sequence[ConvolutionOp], sides: Sequence[str]) -> str:

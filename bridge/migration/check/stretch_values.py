@@ -34,7 +34,7 @@ def are_alike(a: np.ndarray, b: np.ndarray, tolerance: float) -> np.ndarray:
 
 
 class StretchValues:
-    """One side's values. `shared` are those that the other side computes too, and `lost` lead to none of those."""
+    """One side's values. `shared` are those that the other side computes too, and `lost` reach the end past those."""
 
     def __init__(self, model: Model, stretch: Stretch) -> None:
         self.stretch = stretch
@@ -55,11 +55,12 @@ class StretchValues:
     def compare(self, other: StretchValues, tolerance: float) -> None:
         theirs = np.array(list(other.prints.values())).reshape(-1, len(_QUANTILES) + 1)
         self.shared = {value for value, own in self.prints.items() if are_alike(own, theirs, tolerance).any()}
-        rejoining = set(self.shared)
+        made = {op.output for op in self.ops if self.graph.has_data(op.output)}
+        apart = made.difference(value for op in self.ops for value in op.inputs).union(self.stretch.ends)
         for op in reversed(self.ops):
-            if op.output in rejoining:
-                rejoining.update(op.inputs)
-        self.lost = {op.output for op in self.ops if self.graph.has_data(op.output)} - rejoining
+            if op.output in apart and op.output not in self.shared:
+                apart.update(op.inputs)
+        self.lost = (made & apart) - self.shared
 
     def forks(self) -> Iterator[Fork]:
         """The operations that take a shared value to where the other side never comes."""
