@@ -8,7 +8,7 @@ import pytest
 
 import bridge
 from tests.frameworks import jax, tf
-from tests.migration.mutation_study import checked, outcome
+from tests.migration.mutation_study import TWINS, checked, outcome
 from tests.migration.twin_models import IDS, normal
 
 jnp = jax.numpy
@@ -29,13 +29,18 @@ QUICK = {
     "unet": ["counts padding", "nearest", "concatenation"],
     "decoder": ["rotary base", "rotary sign", "tiled key heads", "no scale", "not causal", "window off by one"],
     "recommender": ["temperature", "no mask", "empty row"],
+    "tabular": ["not normalised", "no imputation", "negative amounts", "row of zeros", "boundary"],
+    "bags": ["no mask", "not hashed", "not truncated"],
+    "packed": ["interleaved", "unbiased", "post-norm", "merge", "epsilon outside", "segments as padding"],
+    "adapted": ["alpha", "relu first", "backwards"],
 }
 
 
 @pytest.mark.parametrize("name", QUICK)
 def test_a_right_port_passes_and_each_mistake_is_named(name):
-    right = checked(name)
-    assert right.ok, right
+    for spelling in ("", *TWINS[name].spellings):
+        right = checked(name, spelling)
+        assert right.ok, f"{spelling}: {right}"
     for mistake in QUICK[name]:
         found = outcome(name, mistake)
         assert found.is_named, f"{mistake}: {found.text}"
@@ -128,9 +133,44 @@ def test_what_both_models_mask_may_differ():
 
         return bridge.jax.trace({"table": normal(16, 4), "w": W}, IDS, call=call)
 
-    zeroed = trace(lambda h, is_padding: jnp.where(is_padding, 0, h))
-    assert bridge.check(zeroed, trace(lambda h, is_padding: h + is_padding)).ok
-    assert "on inputs padded at the end" in str(bridge.check(zeroed, trace(lambda h, is_padding: h)))
+    shifted, zeroed = trace(jnp.add), trace(lambda h, is_padding: jnp.where(is_padding, 0, h))
+    assert bridge.check(shifted, zeroed).ok
+    not_masked, with_nan = trace(lambda h, is_padding: h), trace(lambda h, is_padding: jnp.where(is_padding, np.nan, h))
+    for old, new in ((shifted, not_masked), (shifted, with_nan), (zeroed, shifted)):
+        assert "on inputs padded at the end" in str(bridge.check(old, new))
+
+
+def test_an_input_that_the_port_never_reads_is_a_fault():
+    def trace(call):
+        return bridge.jax.trace({"w": W}, X, np.float32(0), call=call)
+
+    found = bridge.check(trace(lambda p, x, shift: x @ p["w"] + shift), trace(lambda p, x, _: x @ p["w"]))
+    assert not found.ok and "the source reads it, and the target does not" in str(found)
+
+
+def test_a_clip_on_a_weight_counts_though_no_weight_reaches_it():
+    def trace(last):
+        return bridge.jax.trace({"w": W, "t": np.float32(1)}, X, call=lambda p, x: x @ p["w"] * last(jnp.exp(p["t"])))
+
+    assert "the source clips a weight at 100" in str(bridge.check(trace(lambda t: t.clip(max=100)), trace(lambda t: t)))
+
+
+def test_a_layer_that_gives_more_rows_than_are_used_is_not_blamed_for_a_later_fault():
+    def trace(middle):
+        return bridge.jax.trace({"a": W, "b": W.T}, normal(8, 4), call=lambda p, x: middle(x, p["a"]) @ p["b"])
+
+    found = bridge.check(trace(lambda x, a: jnp.tanh(x[1:] @ a)), trace(lambda x, a: jax.nn.relu((x @ a)[1:])))
+    assert found.first.source == "b" and "tanh in the source and relu in the target" in str(found)
+
+
+def test_a_decoder_gets_longer_inputs_though_its_encoder_takes_one_length():
+    def trace(last):
+        def call(p, sound, ids):
+            return last(p["table"][ids] @ p["w"]) + (sound + normal(16, 4)).mean(1, keepdims=True) @ p["v"]
+
+        return bridge.jax.trace({"table": normal(16, 4), "w": W, "v": W.T}, normal(2, 16, 4), IDS, call=call)
+
+    assert not bridge.check(trace(lambda h: h), trace(lambda h: h * (jnp.arange(h.shape[1]) < 40)[:, None])).ok
 
 
 @pytest.mark.parametrize(

@@ -81,7 +81,8 @@ def explainer_of(measurement: Measurement, point: Point) -> Explainer:
         later: list[Point] = [node for node in measurement.layers if node in point.children]
         later += [port for port in measurement.outputs if port.label in point.outputs]
         differing = [other for other in later if not measurement.gap(other).agrees]
-        if not differing or measurement.gap(point).error < _GROSS:
+        is_recurrent = any(len(model.kernels[point].calls) > 1 for model in measurement.models)  # its first steps agree
+        if not differing or is_recurrent or measurement.gap(point).error < _GROSS:
             break
         if not Explainer(measurement, differing[0]).has_rejoined_after(point):
             break
