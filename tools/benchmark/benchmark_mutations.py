@@ -1,6 +1,7 @@
 """The mutation study of the check: how many planted mistakes it catches and explains, and its false alarms."""
 
 import os
+import re
 import sys
 from pathlib import Path
 
@@ -27,6 +28,22 @@ def main() -> None:
     print(f"  caught {sum(caught)} of {len(caught)} mistakes in {len(TWINS)} architectures")
     print(f"  named the cause of {sum(named)} of the {len(named)} that show on the traced input in float32")
     print(f"  false alarms on {sum(alarms)} of {len(alarms)} right ports")
+    training()
+
+
+def training() -> None:
+    from tests.migration.training_mistakes import MISTAKES, RIGHT, checked
+
+    print("\nMistakes planted in training steps")
+    checks = {name: checked(name) for name in (*MISTAKES, *RIGHT)}
+    caught = [name for name in MISTAKES if not checks[name].ok]
+    named = [name for name in caught if re.search(MISTAKES[name], str(checks[name]))]
+    alarms = [name for name in RIGHT if not checks[name].ok]
+    for name in MISTAKES:
+        if name not in named:
+            print(f"  {'not explained' if name in caught else 'missed'}: {name}")
+    print(f"  caught {len(caught)} of {len(MISTAKES)} mistakes, and named the cause of {len(named)}")
+    print(f"  false alarms on {len(alarms)} of {len(RIGHT)} right steps {', '.join(alarms)}")
 
 
 if __name__ == "__main__":

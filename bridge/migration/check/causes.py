@@ -162,7 +162,7 @@ class Explainer:
             return self._not_finite()
         if not self.kernels:
             return f"differs by {short(gap.error)}"
-        if (self.input_error or 0) > self.tolerance:
+        if self.input_error is not None and self.input_error > self.tolerance:
             return f"its input differs by {short(self.input_error)}"
         return f"its output differs by {short(gap.error)}"
 
@@ -267,7 +267,7 @@ class Explainer:
         inputs = []
         for array in self.models[1].inputs:
             axes = [axis for axis, size in enumerate(array.shape) if size == steps]
-            inputs.append(np.flip(array, axes[:1]))
+            inputs.append(np.flip(array, tuple(axes[:1])))
         if self.measurement.is_mended(self.point, 1, replace(self.models[1], inputs=inputs).results()):
             return "one side runs over the steps in reverse, and the other forwards"
         return ""

@@ -253,8 +253,8 @@ class Examination:
             yield "precision", f"both use {ours}, and were run in float32"
         if self.pair.weights.rounded:
             yield "precision", "one side holds weights in a narrower type; both were run on the same values"
-        for port, theirs in self.pair.outputs.pairs:
-            shapes = self.pair.graphs[0].program.shapes[port.value], self.pair.graphs[1].program.shapes[theirs.value]
+        for port, other in self.pair.outputs.pairs:
+            shapes = self.pair.graphs[0].program.shapes[port.value], self.pair.graphs[1].program.shapes[other.value]
             if shapes[0] != shapes[1]:
                 yield causes.output_name(port), f"has the shape {shapes[0]} in {sides[0]} and {shapes[1]} in {sides[1]}"
         if self.pair.inputs.were_replaced:

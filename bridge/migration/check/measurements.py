@@ -85,7 +85,7 @@ class Measurement:
         if len(first.calls) > 1 and first.calls[1].data is not None:
             feeding = self.pair.graphs[0].frontiers.get(first.calls[1].data, frozenset())
             for node in layers:
-                if node in feeding and node.parents and node.parents.isdisjoint(layers) and not first.parents:
+                if node in feeding and node.inputs and node.parents.isdisjoint(layers) and not first.inputs:
                     return node
         return first
 

@@ -13,6 +13,7 @@ from bridge.migration.check.distances import EPSILON, distance
 from bridge.migration.trace.layer_nodes import Node
 from bridge.migration.trace.program import rounding_of
 from bridge.migration.trace.traces import Weights
+from bridge.migration.trace.weight_use import WeightRole
 
 _SAME = 64 * EPSILON  # a rule may have added two biases, or a constant
 
@@ -23,6 +24,7 @@ class PairedWeights:
     def __init__(self, structure: Structure, source: Weights, target: Weights) -> None:
         self.structure = structure
         self.arrays = (_widened(source), _widened(target))
+        self._has_lone_adapters = bool(structure.source.perspective.adapters or structure.target.perspective.adapters)
         self.rounded: set[str] = set()  # the target's tensors that differed from the source's only by rounding
         self._nodes_in: dict[tuple[int, str], list[Node]] = defaultdict(list)
         self._side_of: dict[Node, int] = {}
@@ -43,7 +45,7 @@ class PairedWeights:
     def difference(self, node: Node) -> str:
         """How the values of a paired weight differ. Empty if they do not."""
         match = self.structure.match_of[node]
-        if match.is_tie and not ties.is_one_sum(match):
+        if (match.is_tie and not ties.is_one_sum(match)) or self._holds_an_adapter(match):
             return ""
         ours, theirs = self._total(match.sources), self._total(match.targets)
         name, source_name = match.targets[0].place.tensor, match.sources[0].place.tensor
@@ -71,11 +73,17 @@ class PairedWeights:
                 match = self.structure.match_of.get(member)
                 if match is None or self.arrays[side][name].dtype.kind != "f":
                     return []
-                if _shift(match.sources) != _shift(match.targets):
+                if _shift(match.sources) != _shift(match.targets) or self._holds_an_adapter(match):
                     return []
                 tensors = {(self._side_of[other], other.place.tensor) for other in match.nodes}
                 found += sorted(tensors.difference(found))
         return found
+
+    def _holds_an_adapter(self, match: NodeMatch) -> bool:
+        """Whether one side's weight may be the other's with its low-rank adapter added in."""
+        if not self._has_lone_adapters or match.sources[0].role < WeightRole.TABLE:
+            return False
+        return not np.array_equal(self._total(match.sources), self._total(match.targets))
 
     def _undo_rounding(self, match: NodeMatch, unit: float) -> None:
         ours, theirs = self._total(match.sources), self._total(match.targets)

@@ -131,12 +131,12 @@ def settings_differences(a: Stretch, b: Stretch, sides: Sequence[str]) -> Iterat
         for ours, theirs in zip(*epsilons, strict=True):
             if not isclose(ours, theirs, rel_tol=0.02, abs_tol=1e-20) and not _is_for_a_sum(ours, theirs, a, b):
                 yield f"epsilon is {short(ours, 3)} in {sides[0]} and {short(theirs, 3)} in {sides[1]}"
-    for ours, theirs, (name, other) in ((a, b, sides), (b, a, sides[::-1])):
-        moved = set(ours.epsilons).intersection(theirs.epsilons_after_roots).difference(theirs.epsilons)
+    for one, another, (name, other) in ((a, b, sides), (b, a, sides[::-1])):
+        moved = set(one.epsilons).intersection(another.epsilons_after_roots).difference(another.epsilons)
         if max(moved, default=0) > _HARMLESS_EPSILON:
             yield f"epsilon is added to the variance in {name}, and to its square root in {other}"
-        if ours.clips_on_weights and not any(applies(op, *thresholds.BOUNDING) for op in theirs.ops):
-            yield f"{name} clips a weight at {_listed(ours.clips_on_weights)}, and {other} does not"
+        if one.clips_on_weights and not any(applies(op, *thresholds.BOUNDING) for op in another.ops):
+            yield f"{name} clips a weight at {_listed(one.clips_on_weights)}, and {other} does not"
     if a.gelu and b.gelu and a.gelu != b.gelu:
         yield f"GELU is {a.gelu} in {sides[0]} and {b.gelu} in {sides[1]}"
 
