@@ -143,14 +143,6 @@ class Location(ABC):
         """Tells of files in this folder that will be read, or looked for, within `unchanging`."""
         return None
 
-    def fetch(self, start: int, stop: int) -> bytes:
-        """A range, straight from where it is stored, in one request."""
-        return self.read_range(start, stop - start)
-
-    def fetch_into(self, offset: int, view: memoryview) -> None:
-        """As `read_into`, but never from what was read ahead."""
-        self.read_into(offset, view)
-
     def require(self, end: int) -> None:
         size = self.size()
         if size is None:

@@ -15,6 +15,7 @@ import numpy as np
 import pytest
 
 import bridge
+from bridge.formats.writer_protocol import Share
 from bridge.runs.run import Run
 from bridge.storage import bucket, bucket_upload, overlap, staging, system, turn_marks
 from bridge.storage.paths import locate
@@ -257,8 +258,12 @@ def planned_save(folder, number, **options):
     output, order = request.output(values)
 
     def save():
-        request.runner.write(output.writer(order))
-        request.finish(output, order)
+        writer = output.writer(order)
+        with writer.staged() as draft:
+            written = request.runner.run(writer.tasks(draft, Share()))
+            retention = request.retention(output)
+            writer.commit(draft, written)
+        request.finish(output, order, retention)
 
     return save
 
