@@ -171,11 +171,12 @@ def _without_equals(ours: Layers, theirs: Layers) -> Pairs:
 
 
 def _as_constants(layers: Iterable[_LayerState]) -> Layers:
-    """What one model has as a Normalization layer's mean, another may subtract as a plain constant."""
+    """What one model has as a layer's statistics, another may have as plain constants."""
     found = []
     for layer in layers:
-        if tensor := layer.parts.get(CONSTANT) or layer.parts.get(STRINGS) or layer.parts.get("mean"):
-            found.append(_LayerState(layer.owner, {CONSTANT: tensor}))
+        for part, tensor in layer.parts.items():
+            if part not in (KEYS, VALUES, DEFAULT, BUCKETS, CONTENT):
+                found.append(_LayerState(layer.owner, {CONSTANT: tensor}))
     return found
 
 

@@ -16,10 +16,11 @@ from bridge.core.errors import BridgeError
 from bridge.core.regions import Shape
 from bridge.core.tensor import TensorRecord
 from bridge.migration.trace import low_rank
-from bridge.migration.trace.operations import SliceOp, Value
+from bridge.migration.trace.operations import ReshapeOp, SliceOp, Value
 from bridge.migration.trace.program import Engine, Instruction, Port, Program, rounding_of
 from bridge.tf import _float32_nodes
 from bridge.tf._graph_nodes import TensorName
+from bridge.tf._graph_weights import ConstantWeights
 
 _ELEMENTS_BETWEEN_RELEASES = 1 << 24
 
@@ -62,7 +63,7 @@ class GraphValues:
         self.can_run = can_run
         self.program = Program(Engine("TF", tensor_of, _float32_nodes.without_tensor_float_32))
         self.arrays: dict[Value, Any] = {}
-        self.frozen: dict[str, TensorRecord] = {}  # the weights that are constants of the graph, by their nodes
+        self.frozen: ConstantWeights | None = None  # of a graph from a file
         self._variables: dict[TensorRecord, Variable] = {}
         self._scopes: list[Scope] = []
         self._elements_since_release = 0
@@ -97,11 +98,17 @@ class GraphValues:
         return self.program.weights[tensor.key]
 
     def frozen_weight(self, node: str, array: np.ndarray) -> Value | None:
-        """None if this constant is no weight. Nodes of different functions may share a name."""
-        tensor = self.frozen.get(node)
-        if tensor is None or tensor.shape != array.shape or tensor.read().tobytes() != array.tobytes():
-            return None
-        return self.weight(tensor)
+        """None if this constant is no weight."""
+        tensor = self.frozen.held_by(node, array) if self.frozen else None
+        if tensor is None or tensor.shape == array.shape:
+            return tensor and self.weight(tensor)
+        whole = self.weight(tensor)
+        shape = array.shape
+        value = self.program.derive(ReshapeOp, [whole], shape)
+        self.program.instructions.append(Instruction(lambda weight: [tf.reshape(weight, shape)], [whole], [value]))
+        if whole in self.arrays:
+            self.arrays[value] = tf.reshape(self.arrays[whole], shape)
+        return value
 
     def variable(
         self, tensor: TensorRecord, part: regions.Region | None = None, is_reference: bool = False

@@ -10,8 +10,15 @@ import tensorflow as tf
 
 from bridge.core.sources import Source
 from bridge.core.static_state import Group
-from bridge.formats.tensorflow import baked_constants, flat_graph, graph_constants, graph_file, static_tables
-from bridge.formats.tensorflow.flat_graph import FlatGraph
+from bridge.formats.tensorflow import (
+    baked_constants,
+    flat_graph,
+    graph_constants,
+    graph_file,
+    keras_operations,
+    static_tables,
+)
+from bridge.formats.tensorflow.flat_graph import FlatGraph, GraphOp
 from bridge.keras_model import live_statics
 from bridge.storage.paths import locate
 from bridge.tf._trackables import PresentedRoot
@@ -27,13 +34,16 @@ class LoadedFunctions:
         self._tables: dict[str, dict[str, Source]] = {}
         self._owners: dict[int, str] = {}  # by the table's handle
         self._arrays: list[Group] = []
+        self._statistics: dict[str, dict[str, Source]] = {}
+        self._bucketizers: list[GraphOp] = []
         for obj, trail in zip(root.objects, root.trails, strict=True):
             if (maker := _maker_of_table(obj)) is not None:
                 self._owners[id(obj.resource_handle)] = "/".join(trail)
                 self._tables["/".join(trail)] = _rows(obj.resource_handle, maker)
         for function in self.functions:
             self._add(function)
-        self.groups = [*self._tables.items(), *self._arrays]
+        self.groups = [*self._tables.items(), *self._statistics.items(), *self._arrays]
+        self.groups += keras_operations.boundaries(self._bucketizers)
 
     def _add(self, function: Any) -> None:
         graph_def = function.graph.as_graph_def()
@@ -46,7 +56,14 @@ class LoadedFunctions:
         for table, parts in static_tables.for_unknown_keys(graph, self._where).items():
             if table.name in owners:
                 self._tables[owners[table.name]] |= parts
-        known = [source for _, parts in self._arrays for source in parts.values()]
+        for table, weights in keras_operations.idf_weights(graph, self._where).items():
+            if table.name in owners:
+                self._tables[owners[table.name]]["idf_weights"] = weights
+        self._bucketizers += [op for op in graph.served if op.kind == "Bucketize"]
+        for layer, mean, variance in keras_operations.statistics(graph.served):
+            sources = [graph_constants.source_of(constant.node, self._where) for constant in (mean, variance)]
+            self._statistics.setdefault(layer, dict(zip(("mean", "variance"), sources, strict=True)))
+        known = [source for _, parts in (*self._arrays, *self._statistics.items()) for source in parts.values()]
         self._arrays += baked_constants.groups(graph.served, known, self._where)
         self.constants += [graph_constants.source_of(op.node, self._where) for op in graph.served if op.kind == "Const"]
 

@@ -8,12 +8,13 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from bridge.core import dtypes, log, regions
+from bridge.core import log, regions
 from bridge.core.checkpoint import CheckpointRecord, Naming
 from bridge.core.errors import BridgeError, counted
+from bridge.formats.tensorflow.flat_graph import STATIC_TABLES
 from bridge.migration.trace.traces import Trace, TraceRecord
 from bridge.storage.paths import PathLike
-from bridge.tf import _graph_ports, _pure_operations
+from bridge.tf import _graph_ports, _graph_weights, _pure_operations, _stored_tables
 from bridge.tf._call_inputs import CallInputs
 from bridge.tf._graph_nodes import TensorName
 from bridge.tf._graph_values import GraphValues, Operand, Scope, Variable
@@ -62,8 +63,10 @@ class GraphCall:
         if wanted:
             raise _graph_ports.unclear_inputs(graph, wanted, aliases)
         self.variables = [node for node in nodes if node.op in VARIABLES]
-        self.nodes = [node for node in nodes if node.op not in VARIABLES]
+        self.nodes = [node for node in nodes if node.op not in VARIABLES and node.op not in STATIC_TABLES]
         _pure_operations.require_pure(self.nodes, graph.functions, self.path)
+        self.tables = _stored_tables.filled(graph, [node for node in nodes if node.op in STATIC_TABLES])
+        self.constants = _graph_weights.ConstantWeights(graph.checkpoint)
         log.debug(f"tracing {len(nodes)} of the {len(graph.nodes)} nodes of {self.path}")
 
     def trace(self, given: Sequence[Any]) -> Trace:
@@ -73,10 +76,10 @@ class GraphCall:
             if not declared.is_compatible_with(array.shape):
                 raise BridgeError(f"{name} of {self.path} has the shape {declared}, and is given {tuple(array.shape)}")
         values = GraphValues(self.inputs.are_real)
-        for tensor in self.graph.checkpoint.tensors:
-            if tensor.is_fixed and dtypes.is_inexact(tensor.source.dtype):
-                values.frozen[tensor.key] = tensor
+        values.frozen = self.constants
         scope: Scope = {TensorName(node.name): self._variable(node, values) for node in self.variables}
+        for table, handle in self.tables.items():
+            scope[TensorName(table)] = values.constant(handle)
         for name, label, array in zip(self.feeds, self.inputs.labels, arrays, strict=True):
             scope[name] = values.input(label, array)
         for name, value in self.fixed.items():

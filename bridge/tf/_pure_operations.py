@@ -16,7 +16,10 @@ _INTERPRETED = {
     "ReadVariableOp", "ResourceGather", "VariableShape", "Assign", "AssignAdd", "AssignSub", "AssignVariableOp",
     "AssignAddVariableOp", "AssignSubVariableOp", "DisableCopyOnRead",
 }  # fmt: skip
-_ALSO_PURE = {"DynamicPartition", "DynamicStitch", "ParallelDynamicStitch", "ResourceGatherNd"}
+_ALSO_PURE = {
+    "DynamicPartition", "DynamicStitch", "ParallelDynamicStitch", "ResourceGatherNd", "LookupTableFindV2",
+    "LookupTableSizeV2",
+}  # fmt: skip
 # These are among TF's operations on arrays, but can map a file, or send a tensor to one or to a server.
 _IMPURE = ("ImmutableConst", "Debug", "Copy")
 

@@ -6,51 +6,45 @@ from typing import Any
 
 import tensorflow as tf
 
-from bridge.core.checkpoint import CheckpointRecord
 from bridge.core.errors import BridgeError
-from bridge.formats.tensorflow import object_graph
-from bridge.formats.tensorflow.tf_keys import tf_keys_of
 from bridge.tf import _private
 from bridge.tf._call_inputs import label_of
 
 _CALL = "__call__"
+_OPERATIONS = {"variable": "VarHandleOp", "resource": "HashTableV2"}
 
 
-def add_as_signature(meta: Any, checkpoint: CheckpointRecord) -> dict[str, str]:
-    """Adds the nodes that call it in inference mode, if there is one. Returns the stored key of each new variable."""
-    name = _for_inference(meta.object_graph_def, checkpoint.path)
+def add_as_signature(meta: Any, path: str) -> dict[str, int]:
+    """Adds the nodes that call it in inference mode, if there is one. Returns the object that each stands for."""
+    name = _for_inference(meta.object_graph_def, path)
     function = next((f for f in meta.graph_def.library.function if f.signature.name == name), None)
     if function is None:
         return {}
     saved = meta.object_graph_def.concrete_functions[name]
     signature = meta.signature_def[_CALL]
     call = meta.graph_def.node.add(name=_CALL, op=name)
-    for path, spec in _specs(saved.canonicalized_input_signature):
-        key = path[-1] if isinstance(path[-1], str) else f"input_{len(call.input)}"
+    for place, spec in _specs(saved.canonicalized_input_signature):
+        key = place[-1] if isinstance(place[-1], str) else f"input_{len(call.input)}"
         node = meta.graph_def.node.add(name=f"{_CALL}/input_{len(call.input)}", op="Placeholder")
         node.attr["dtype"].type = spec.dtype.as_datatype_enum
         node.attr["shape"].shape.CopyFrom(spec.shape.as_proto())
         signature.inputs[key].name = node.name
         call.input.append(node.name)
-    for position, (path, _) in enumerate(_specs(saved.output_signature)):
-        signature.outputs[label_of(path)].name = f"{_CALL}:{position}"
-    keys = tf_keys_of(checkpoint)
-    stored = object_graph.parse(keys.graph, checkpoint.path) if keys and keys.graph else []
-    variables = {}
+    for position, (place, _) in enumerate(_specs(saved.output_signature)):
+        signature.outputs[label_of(place)].name = f"{_CALL}:{position}"
+    objects = {}
     for number in saved.bound_inputs:
         captured = meta.object_graph_def.nodes[number]
         if captured.HasField("constant"):
             call.input.append(captured.constant.operation)
             continue
-        # A table or an asset gets an operation that is refused.
-        op = "VarHandleOp" if captured.HasField("variable") else f"saved {captured.WhichOneof('kind')}"
+        op = _OPERATIONS.get(captured.WhichOneof("kind"), "saved asset")  # the last is refused
         node = meta.graph_def.node.add(name=f"{_CALL}/{captured.variable.name or 'object'}_{number}", op=op)
         call.input.append(node.name)
-        if number < len(stored) and (key := stored[number].value_key):  # the checkpoint numbers its objects alike
-            variables[node.name] = key
+        objects[node.name] = number
     if len(call.input) != len(function.signature.input_arg):
-        raise BridgeError(f"{checkpoint.path} is called on more than plain tensors. Load it with TF, and trace that")
-    return variables
+        raise BridgeError(f"{path} is called on more than plain tensors. Load it with TF, and trace that")
+    return objects
 
 
 def _for_inference(objects: Any, path: str) -> str | None:

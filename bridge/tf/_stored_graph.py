@@ -15,8 +15,9 @@ from bridge.core.checkpoint import CheckpointRecord
 from bridge.core.errors import BridgeError, damaged, some
 from bridge.core.regions import Region
 from bridge.core.tensor import TensorRecord
-from bridge.formats.tensorflow import tf_files
+from bridge.formats.tensorflow import object_graph, tf_files
 from bridge.formats.tensorflow.tf_formats import FrozenGraph, SavedModel
+from bridge.formats.tensorflow.tf_keys import tf_keys_of
 from bridge.migration.trace.stored_graphs import has_graph
 from bridge.storage.location import Location
 from bridge.storage.paths import locate
@@ -47,14 +48,24 @@ class StoredGraph:
 
     def __init__(self, checkpoint: CheckpointRecord) -> None:
         self.checkpoint = checkpoint
-        self.meta = _meta_graph(checkpoint)
-        called = {} if self._signature_names() else _saved_call.add_as_signature(self.meta, checkpoint)
+        self.file = _graph_file(checkpoint)
+        self.meta = _meta_graph(self.file, checkpoint.format)
+        self.objects = _captured_objects(self.meta)  # the number of the SavedModel's object that a node stands for
+        if not self._signature_names():
+            self.objects |= _saved_call.add_as_signature(self.meta, checkpoint.path)
         self.graph_def = self.meta.graph_def
         self.nodes = {node.name: node for node in self.graph_def.node}
+        for node in self.graph_def.node:
+            if node.op in ("LookupTableFind", "LookupTableSize"):  # which took a reference, and not a handle
+                node.op += "V2"
         self.functions = {function.signature.name: function for function in self.graph_def.library.function}
         self._by_key = {tensor.key: tensor for tensor in checkpoint.tensors}
         self._restored = dict(self._restores(self.nodes, {name: name for name in self.nodes}, 0))
-        self._restored |= {name: (key, "") for name, key in called.items()}
+        keys = tf_keys_of(checkpoint)
+        stored = object_graph.parse(keys.graph, checkpoint.path) if keys and keys.graph and self.objects else []
+        for name, number in self.objects.items():  # the checkpoint numbers its objects alike
+            if number < len(stored) and (key := stored[number].value_key):
+                self._restored.setdefault(name, (key, ""))
 
     def _signature_names(self) -> list[str]:
         return sorted(key for key in self.meta.signature_def if not key.startswith("__saved_model"))
@@ -146,23 +157,40 @@ def _region(spec: str, tensor: TensorRecord) -> Region | None:
     return tuple(region)
 
 
-def _meta_graph(checkpoint: CheckpointRecord) -> Any:
+def _captured_objects(meta: Any) -> dict[str, int]:
+    """What a function captures comes last among its arguments."""
+    functions = meta.object_graph_def.concrete_functions
+    objects = {}
+    for node in meta.graph_def.node:
+        if node.op in CALLS and node.attr["f"].func.name in functions:
+            bound = functions[node.attr["f"].func.name].bound_inputs
+            arguments = [name for name in node.input if not name.startswith("^")]
+            objects.update(zip(reversed(arguments), reversed(bound), strict=False))
+    return objects
+
+
+def _graph_file(checkpoint: CheckpointRecord) -> Location:
     if not has_graph(checkpoint):
         raise BridgeError(
             f"{checkpoint.path} has no graph to trace: it is no SavedModel, frozen graph or TF1 checkpoint with a "
             ".meta file. Trace the model's own code, or give the path itself to bridge.suggest"
         )
     at = locate(checkpoint.path)
-    if checkpoint.format == FrozenGraph.name:
-        return tf.compat.v1.MetaGraphDef(graph_def=_parsed(at, tf.compat.v1.GraphDef()))
     if checkpoint.format == SavedModel.name:
-        file = next(at / name for name in tf_files.GRAPHS if (at / name).is_file())
-        graphs = _parsed(file, saved_model_pb2.SavedModel()).meta_graphs
-        if not graphs:
-            raise damaged(file, "it holds no graph")
-        # The one for inference on any device.
-        return min(graphs, key=lambda graph: len(set(graph.meta_info_def.tags) - {"serve"}))
-    return _parsed(at.suffixed(".meta"), tf.compat.v1.MetaGraphDef())
+        return next(at / name for name in tf_files.GRAPHS if (at / name).is_file())
+    return at if checkpoint.format == FrozenGraph.name else at.suffixed(".meta")
+
+
+def _meta_graph(file: Location, format: str) -> Any:
+    if format == FrozenGraph.name:
+        return tf.compat.v1.MetaGraphDef(graph_def=_parsed(file, tf.compat.v1.GraphDef()))
+    if format != SavedModel.name:
+        return _parsed(file, tf.compat.v1.MetaGraphDef())
+    graphs = _parsed(file, saved_model_pb2.SavedModel()).meta_graphs
+    if not graphs:
+        raise damaged(file, "it holds no graph")
+    # The one for inference on any device.
+    return min(graphs, key=lambda graph: len(set(graph.meta_info_def.tags) - {"serve"}))
 
 
 def _parsed(file: Location, empty: Any) -> Any:

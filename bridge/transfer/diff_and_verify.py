@@ -7,8 +7,9 @@ from functools import partial
 from itertools import chain
 from typing import NamedTuple, Unpack
 
-from bridge.core import dtypes
+from bridge.core import dtypes, static_state
 from bridge.core.cancellation import Tick
+from bridge.core.checkpoint import CheckpointRecord
 from bridge.core.errors import BridgeError, DamagedError, StorageError, counted
 from bridge.core.lazy import np
 from bridge.core.report import Diff, Report, format_size
@@ -149,6 +150,7 @@ def diff(a: Openable, b: Openable, *, atol: float = 0, rtol: float = 0, **option
     first = opener.opened(a, reading_a)
     second = opener.opened(b, reading_a.naming_only)
     found = target_fit.candidates(first, second)
+    in_one_graph = _constants_of_one_side(first, second)
     pairs, differences = [], []
     for theirs, ours in found.items():
         if len(ours) != 1 and theirs.name in first.by_name:
@@ -157,14 +159,22 @@ def diff(a: Openable, b: Openable, *, atol: float = 0, rtol: float = 0, **option
             pairs.append((theirs, ours[0]))
         elif ours:
             differences.append((theirs.name, f"could be {' or '.join(t.name for t in ours)} in {first.path}"))
-        elif not first.spares(theirs):
+        elif not first.spares(theirs) and theirs not in in_one_graph:
             differences.append((theirs.name, f"only in {second.path}"))
-    used = {tensor for tensors in found.values() for tensor in tensors}
+    used = {tensor for tensors in found.values() for tensor in tensors} | in_one_graph
     differences += [(tensor.name, f"only in {first.path}") for tensor in first.tensors if tensor not in used]
     unequal: dict[int, str] = {}
     _examine(pairs, partial(_differences, atol, rtol), first.is_remote or second.is_remote, unequal)
     differences += [(pairs[number][0].name, unequal[number]) for number in sorted(unequal)]
     return Diff(len(pairs), tuple(differences))
+
+
+def _constants_of_one_side(first: CheckpointRecord, second: CheckpointRecord) -> set[TensorRecord]:
+    """A graph's masks and tables are no difference from weights that come with no graph, whose code has them."""
+    constants = []
+    for side in (first, second):
+        constants.append({t for t in side.tensors if t.name.endswith(static_state.PREFIX + static_state.CONSTANT)})
+    return set() if all(constants) else constants[0] | constants[1]
 
 
 def _differences(atol: float, rtol: float, family: Sequence[Item], budget: Budget, tick: Tick) -> list[str | None]:

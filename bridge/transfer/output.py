@@ -9,6 +9,7 @@ from bridge.core import log
 from bridge.core.checkpoint import CheckpointRecord
 from bridge.core.errors import BridgeError, counted
 from bridge.core.report import Report, format_size, parse_size
+from bridge.core.static_state import is_static
 from bridge.core.user_warnings import warn
 from bridge.formats import foreign_suffixes, table, unreadable
 from bridge.formats.protocol import Format, WrittenFormat
@@ -64,7 +65,8 @@ class Output:
                 )
             found = target_fit.match(source, template, "written", fit)
             filled = target_fit.into_template(found, template)
-            format.check_template(filled, locate(template.path))
+            unplaced = set(filter(is_static, (*source.tensors, *source.set_aside))) - set(found.values.values())
+            format.check_template(replace(filled, set_aside=tuple(unplaced)), locate(template.path))
             output = cls(filled, format, locate(template.path), tuple(found.missing), tuple(found.unused))
         if to is None and implied is None and destination is not None:
             _refuse_foreign_suffix(destination, output.template)

@@ -9,7 +9,7 @@ from typing import Any
 from bridge.core import dtypes, limits
 from bridge.core.sources import Source
 from bridge.core.static_state import CONSTANT, STRINGS, Group
-from bridge.formats.tensorflow import flat_graph, graph_constants, graph_file
+from bridge.formats.tensorflow import flat_graph, graph_constants, graph_file, stablehlo
 from bridge.formats.tensorflow.flat_graph import GraphOp
 from bridge.formats.unreadable import Unreadable
 from bridge.reads import views
@@ -24,7 +24,7 @@ _SAMPLED = 256  # values, at each of a few places
 def may_have_any(graph_def: Any) -> bool:
     """Is much quicker than opening up the graph's functions."""
     for nodes in (graph_def.node, *(function.node_def for function in graph_def.library.function)):
-        if any(node.op == "Const" and _is_array(node) for node in nodes):
+        if any(node.op == flat_graph.COMPILED_CALL or (node.op == "Const" and _is_array(node)) for node in nodes):
             return True
     return False
 
@@ -58,9 +58,14 @@ def groups(ops: Sequence[GraphOp], known: Iterable[Source], file: Location) -> l
         key = _sample(source)
         if key not in seen and (key not in best or _tells_a_layer(user) > _tells_a_layer(best[key][0])):
             best[key] = (user, source)
+    for op in ops:
+        if op.kind == flat_graph.COMPILED_CALL:
+            for source in stablehlo.arrays(graph_file.attribute(op.node, "module").s):
+                if (key := _sample(source)) not in seen:
+                    best.setdefault(key, (op, source))
     found = []
     for user, source in best.values():
-        owner = user.scope.rpartition("/")[2] or user.name
+        owner = user.layer or user.name
         found.append((owner, {STRINGS if source.dtype == "string" else CONSTANT: source}))
     return found
 

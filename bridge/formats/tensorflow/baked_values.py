@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from math import prod
 from typing import NamedTuple
 
@@ -18,12 +18,17 @@ _ADVICE = (
     "the graph computes with a constant that was made from its old value, and would go on doing so. "
     "Export the model again with the new value, and use that"
 )
+_NOT_COMPILED_IN = (
+    "the template's compiled call does not have these values. Export the model again with them. If the template is "
+    "meant to do without, say so with exclude={name!r}"
+)
+_STATISTICS = ("-mean", "-variance", "-bin_boundaries")
 
 
 class GraphUses(NamedTuple):
     """What some functions of a model compute with."""
 
-    constants: Iterable[Source]
+    constants: Sequence[Source]
     read: Collection[TensorRecord]  # the variables
     trainable: Collection[TensorRecord]  # of all the model's, read or not
     compiled_calls: Sequence[bytes] = ()  # which hold their own constants' bytes as they are
@@ -47,6 +52,20 @@ def refuse_changes(where: object, changes: Mapping[TensorRecord, Source], uses: 
                 problems.append((variable.name, _ADVICE))
     if problems:
         raise MismatchError(f"{where} would not compute with some of the new values, so nothing was changed", problems)
+
+
+def require_compiled_in(where: object, static: Sequence[TensorRecord], uses: GraphUses) -> None:
+    """A call that JAX compiled does not show its statistics, but it has their bytes if they are the source's."""
+    problems = []
+    for tensor in sorted(static, key=lambda tensor: tensor.name) if uses.compiled_calls else ():
+        if tensor.name.endswith(_STATISTICS):
+            values = _flat(tensor.source).astype(np.float32)
+            alike = [_flat(constant) for constant in uses.constants if prod(constant.shape) == values.size]
+            stored = (values[:1] if (values == values[:1]).all() else values).tobytes()
+            if not any(stored in held for held in (*uses.compiled_calls, *map(bytes, alike))):
+                problems.append((tensor.name, _NOT_COMPILED_IN.format(name=tensor.name)))
+    if problems:
+        raise MismatchError(f"{where} would not compute with the source's statistics, so nothing was written", problems)
 
 
 def _is_compiled(variable: TensorRecord, uses: GraphUses) -> bool:

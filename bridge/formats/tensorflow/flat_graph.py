@@ -11,7 +11,7 @@ from bridge.formats.tensorflow import graph_file, protobufs
 
 VARIABLES = frozenset({"VarHandleOp", "Variable", "VariableV2"})
 STATIC_TABLES = frozenset({"HashTable", "HashTableV2"})
-COMPILED_CALL = "XlaCallModule"  # what JAX exports: StableHLO, which is not looked into
+COMPILED_CALL = "XlaCallModule"  # what JAX exports: StableHLO, whose operations are not looked into
 ASSET = "Asset"
 _STATE = frozenset({"Const", ASSET, *VARIABLES, *STATIC_TABLES})
 COPIES = frozenset({"Identity", "ReadVariableOp", "Cast", "Enter", "StopGradient", "Reshape", "PlaceholderWithDefault"})
@@ -43,6 +43,10 @@ class GraphOp:
     @property
     def scope(self) -> str:
         return self.name.rpartition("/")[0]
+
+    @property
+    def layer(self) -> str:
+        return self.scope.rpartition("/")[2]
 
 
 class FlatGraph:

@@ -58,7 +58,9 @@ _TYPES = {"invalid": 0, "resource": 20} | {_SPELLINGS.get(name, name): n for n, 
 _DATA_TYPES = {f"DT_{name.upper()}": number for name, number in _TYPES.items()}
 _DATA_TYPES |= {f"{name}_REF": number + 100 for name, number in _DATA_TYPES.items()}
 _CLASSES = protobufs.declare("bridge_graph", _SCHEMA, {"DataType": _DATA_TYPES})
-GraphDef, SavedModelDef = _CLASSES["GraphDef"], _CLASSES["SavedModel"]
+GraphDef = _CLASSES["GraphDef"]
+MetaGraphDef = _CLASSES["MetaGraph"]
+SavedModelDef = _CLASSES["SavedModel"]
 
 LARGE = 4096  # bytes; a smaller field is parsed whole
 _VARINT, _FIXED_64, _SIZED, _FIXED_32 = 0, 1, 2, 5

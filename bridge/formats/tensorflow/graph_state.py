@@ -7,14 +7,13 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import cached_property
 from math import prod
-from typing import Any, NamedTuple
+from typing import Any
 
 from bridge.core import dtypes, static_state, tree
 from bridge.core.checkpoint import CheckpointRecord
 from bridge.core.composites import Lora
 from bridge.core.errors import FormatError
-from bridge.core.lazy import np
-from bridge.core.sources import InMemory, Source
+from bridge.core.sources import Source
 from bridge.core.static_state import Group
 from bridge.core.tensor import TensorRecord
 from bridge.formats.tensorflow import (
@@ -23,25 +22,19 @@ from bridge.formats.tensorflow import (
     frozen_weights,
     graph_constants,
     graph_file,
+    keras_operations,
     object_graph,
     static_tables,
 )
 from bridge.formats.tensorflow.flat_graph import FlatGraph, GraphOp
 from bridge.formats.tensorflow.graph_file import GraphFile
+from bridge.formats.tensorflow.keras_operations import Statistics
 from bridge.formats.tensorflow.tf_keys import tf_keys_of
 from bridge.reads import views
 
 # A graph with none of these in it, and no arrays or assets, need not be gone through.
 _SIGNS = (b"HashTable", b"Sqrt", b"Bucketize", b"lora_")
 _KERAS_EDGES = ("_misc_assets", "layer_with_weights-", "layer-")
-
-
-class Statistics(NamedTuple):
-    """The constants that a Normalization layer computes with."""
-
-    layer: str
-    mean: GraphOp
-    variance: GraphOp
 
 
 class ServedGraph:
@@ -112,35 +105,21 @@ class ServedGraph:
                 owner = "/".join(trails[table.object_id][0])
             if any(edge in owner for edge in _KERAS_EDGES):
                 owner = layers.get(table, owner)
-            idf_weights = self.idf_weights.get(layers.get(table, ""))
+            idf_weights = self.idf_weights.get(table)
             yield owner, contents[table] | ({"idf_weights": idf_weights} if idf_weights else {})
 
+    @cached_property
     def statistics(self) -> list[Statistics]:
-        """Keras computes `(x - mean) / maximum(sqrt(variance), epsilon)`, or its inverse."""
-        means: dict[str, GraphOp] = {}
-        variances: dict[str, GraphOp] = {}
-        for op in self.graph.served:
-            constants = [given for given in op.origins() if given.kind == "Const"] if op.scope else []
-            if op.kind in ("Sub", "Add", "AddV2") and constants:
-                means.setdefault(op.scope, constants[0])
-            root = op.origin(0) if op.kind == "Maximum" else None
-            variance = root.origin(0) if root and root.kind == "Sqrt" else None
-            if variance and variance.kind == "Const":
-                variances.setdefault(op.scope, variance)
-        found: dict[GraphOp, Statistics] = {}
-        for scope, variance in variances.items():
-            if scope in means:
-                found.setdefault(variance, Statistics(scope.rpartition("/")[2], means[scope], variance))
-        return list(found.values())
+        return keras_operations.statistics(self.graph.served)
 
     def of_statistics(self) -> set[GraphOp]:
-        return {constant for found in self.statistics() for constant in (found.mean, found.variance)}
+        return {constant for found in self.statistics for constant in (found.mean, found.variance)}
 
     def fixed_statistics(self) -> Iterator[Group]:
         """Those that were given to a layer, which then has no variables for them."""
         used = set(map(self.variable, self.used))
         spare = Counter(prod(t.shape) for t in self.checkpoint.tensors if t not in used and self._is_variance(t))
-        for layer, mean, variance in sorted(self.statistics(), key=lambda found: not self._has_variables(found.layer)):
+        for layer, mean, variance in sorted(self.statistics, key=lambda found: not self._has_variables(found.layer)):
             size = prod(self.source(variance).shape)
             if spare[size]:
                 spare[size] -= 1
@@ -158,26 +137,8 @@ class ServedGraph:
         return any(tensor.name.endswith(f"{layer}/variance") for tensor in self.checkpoint.tensors)
 
     @cached_property
-    def idf_weights(self) -> dict[str, Source]:
-        """By layer. A lookup layer multiplies by no other floats."""
-        layers = set(static_tables.users(self.graph).values())
-        found: dict[str, Source] = {}
-        for op in self.graph.served:
-            layer = op.scope.rpartition("/")[2]
-            if op.kind == "Mul" and layer in layers and self.checkpoint.convention == "keras":
-                factors = [self.source(given) for given in op.origins() if given.kind == "Const"]
-                if factors and len(factors[0].shape) == 1 and "float" in factors[0].dtype:
-                    found[layer] = factors[0]
-        return found
-
-    def boundaries(self) -> Iterator[Group]:
-        """Of Keras's Discretization. TF1's feature columns have theirs in code."""
-        found = {}
-        for op in self.graph.served:
-            if op.kind == "Bucketize" and op.scope and self._objects:
-                found[op.scope.rpartition("/")[2]] = graph_file.attribute(op.node, "boundaries").list.f
-        for layer, values in found.items():
-            yield layer, {"bin_boundaries": InMemory(np.array(values, np.float32))}
+    def idf_weights(self) -> dict[GraphOp, Source]:
+        return keras_operations.idf_weights(self.graph, self.file) if self.checkpoint.convention == "keras" else {}
 
     def mark_lora(self) -> None:
         """Keras computes with `base + scale * (a @ b)`. Its names cannot always tell whose the factors are."""
@@ -214,12 +175,13 @@ def completed(checkpoint: CheckpointRecord, stored: GraphFile) -> CheckpointReco
             continue
         served = ServedGraph(stored, meta, checkpoint)
         served.mark_lora()
-        groups = [*served.tables(), *served.fixed_statistics(), *served.boundaries()]
+        groups = [*served.tables(), *served.fixed_statistics(), *keras_operations.boundaries(served.graph.served)]
         groups += static_tables.other_assets(served.graph, assets, stored.file)
         if is_frozen:
             checkpoint = _with_frozen_weights(checkpoint, served)
         else:
             known = [*map(served.source, served.of_statistics()), *served.idf_weights.values()]
+            known += [variable.source for variable in served.copied_by_keras()]
             groups += baked_constants.groups(served.graph.served, known, stored.file)
         checkpoint = static_state.added(checkpoint, groups)
     return checkpoint

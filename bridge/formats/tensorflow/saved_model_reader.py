@@ -64,3 +64,4 @@ def refuse_baked_changes(new: CheckpointRecord, template: Location) -> None:
             read = {variable for op in served.used if (variable := served.variable(op))}
             uses = GraphUses(constants, read, served.trainable(), served.compiled_calls(), served.copied_by_keras())
         baked_values.refuse_changes(f"a copy of {template}", changes, uses)
+        baked_values.require_compiled_in(f"a copy of {template}", new.set_aside, uses)

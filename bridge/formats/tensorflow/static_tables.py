@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import posixpath
 from collections.abc import Iterable, Mapping
+from math import prod
 from typing import Any
 
 from bridge.core import dtypes
@@ -25,7 +26,7 @@ _WHOLE_LINE, _LINE_NUMBER = -2, -1
 
 
 def contents(graph: FlatGraph, file: Location) -> dict[GraphOp, dict[str, Source]]:
-    """Each table's parts. For keys or values that its initializer computes, it has the text that they are made from."""
+    """Each table's parts. For a column that is computed, and is no range, it has the text that it is made from."""
     found: dict[GraphOp, dict[str, Source]] = {}
     for op in graph.ops:
         table = op.origin(0) if op.kind in _FROM_TENSORS or op.kind in _FROM_FILE else None
@@ -34,16 +35,37 @@ def contents(graph: FlatGraph, file: Location) -> dict[GraphOp, dict[str, Source
         if op.kind in _FROM_FILE:
             found[table] = _from_asset(op, table, file)
             continue
-        found[table] = {}
-        for position, part in ((1, KEYS), (2, VALUES)):
-            if (given := op.origin(position)) and given.kind == "Const":
-                found[table][part] = graph_constants.source_of(given.node, file)
-            elif given and (texts := _texts_behind(given, file)):
-                found[table][f"{part}_text"] = InMemory(objects(texts, (len(texts),)))
+        found[table] = _from_tensors(op, table, file)
     for table, parts in for_unknown_keys(graph, file).items():
         if found.get(table):
             found[table] |= parts
     return found
+
+
+def _from_tensors(op: GraphOp, table: GraphOp, file: Location) -> dict[str, Source]:
+    given = {KEYS: op.origin(1), VALUES: op.origin(2)}
+    parts = {part: graph_constants.source_of(c.node, file) for part, c in given.items() if c and c.kind == "Const"}
+    count = max((prod(column.shape) for column in parts.values()), default=0)
+    for part, computed in given.items():
+        if computed is None or part in parts:
+            continue
+        start, step = (_integer(computed.origin(position), file) for position in (0, 2))
+        if computed.kind == "Range" and start is not None and step is not None and count:
+            dtype = _dtype_of_column(table, part)
+            parts[part] = InMemory((start + step * np.arange(count)).astype(dtypes.to_numpy(dtype)))
+        elif computed.kind != "Range" and (texts := _texts_behind(computed, file)):
+            parts[f"{part}_text"] = InMemory(objects(texts, (len(texts),)))
+    return parts
+
+
+def _integer(op: GraphOp | None, file: Location) -> int | None:
+    source = graph_constants.source_of(op.node, file) if op and op.kind == "Const" else None
+    return int(source.read()) if source and not source.shape and source.dtype in ("int32", "int64") else None
+
+
+def _dtype_of_column(table: GraphOp, part: str) -> str:
+    attribute = "key_dtype" if part == KEYS else "value_dtype"
+    return protobufs.DTYPES.get(graph_file.attribute(table.node, attribute).type, "string")
 
 
 def _texts_behind(computed: GraphOp, file: Location) -> list[bytes]:
@@ -103,9 +125,8 @@ def _from_asset(op: GraphOp, table: GraphOp, file: Location) -> dict[str, Source
     options = {entry.key: entry.value for entry in op.node.attr}
     columns = {}
     for part, prefix in ((KEYS, "key"), (VALUES, "value")):
-        dtype = protobufs.DTYPES.get(graph_file.attribute(table.node, f"{prefix}_dtype").type, "string")
         index = graph_file.attribute(op.node, f"{prefix}_index").i
-        columns[part] = _column(asset, index, dtype, options)
+        columns[part] = _column(asset, index, _dtype_of_column(table, part), options)
     return columns
 
 

@@ -119,13 +119,12 @@ class _GraphNamer:
 
     def _give_identities(self) -> None:
         """In a graph of plain modules, a tensor's name is its path, and there is no more to tell."""
-        every_name = set(self.variable_names.values())
-        if not self.is_keras and not any("/" in name for name in every_name):
+        if not self.is_keras and not any("/" in name for name in self.variable_names.values()):
             return
         weights = {}
         for at, name in self.variable_names.items():
-            # A Normalization layer's count passes for a metric.
-            counts_samples = name.endswith("/count") and name.removesuffix("count") + "variance" in every_name
+            # A Normalization layer's count passes for a metric, but those count in floats.
+            counts_samples = name.rpartition("/")[2] == "count" and "int" in self.variables[at].source.dtype
             if self.variables[at].role is None or counts_samples:
                 weights[at] = name
         for at, identity in graph_identities.identities(self.nodes, weights).items():
