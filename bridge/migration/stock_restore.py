@@ -36,7 +36,8 @@ def bookkeeping(source: Side, target: Side) -> list[str]:
     """Patterns of what the source's files hold besides its state, and a pytree has no place for."""
     if target.checkpoint.native is not None:
         return []
-    names = [tensor.name for tensor in source.checkpoint.tensors if tensor.is_for(Purpose.BOOKKEEPING)]
+    weights = set(source.weights)  # a trace may show that a graph's constant is one
+    names = [t.name for t in source.checkpoint.tensors if t.is_for(Purpose.BOOKKEEPING) and t not in weights]
     has_object_graph = tf_keys_of(source.checkpoint) is not None and not is_name_based(source.checkpoint)
     if has_object_graph and _SAVE_COUNTER not in source.checkpoint.by_name:
         names.append(_SAVE_COUNTER)

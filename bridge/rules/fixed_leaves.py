@@ -7,6 +7,7 @@ from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Any
 
 from bridge.core import dtypes, static_state
 from bridge.core.checkpoint import CheckpointRecord
@@ -49,16 +50,17 @@ class _LayerState:
         return KEYS if self.parts.keys() & {KEYS, VALUES, DEFAULT} else min(self.parts)
 
     @cached_property
+    def rows(self) -> frozenset[tuple[Any, Any]] | None:
+        if KEYS not in self.parts or VALUES not in self.parts:
+            return None
+        return frozenset(zip(_items(self.parts[KEYS]), _items(self.parts[VALUES]), strict=False))
+
+    @cached_property
     def contents(self) -> dict[str, Hashable]:
-        tokens = {}
-        found: dict[str, Hashable] = {}
+        found: dict[str, Hashable] = {} if self.rows is None else {_ROWS: self.rows}
         for part, tensor in self.parts.items():
-            if part in (KEYS, VALUES, DEFAULT) or tensor.source.dtype in dtypes.OPAQUE:
-                found[part] = tokens[part] = _items(tensor)
-            else:
-                found[part] = _digest(tensor)
-        if KEYS in tokens and VALUES in tokens:
-            found[_ROWS] = frozenset(zip(tokens[KEYS], tokens[VALUES], strict=False))
+            is_tokens = part in (KEYS, VALUES, DEFAULT) or tensor.source.dtype in dtypes.OPAQUE
+            found[part] = _items(tensor) if is_tokens else _digest(tensor)
         return found
 
     def differences(self, other: _LayerState) -> list[str]:
@@ -66,7 +68,7 @@ class _LayerState:
         if _KEYS_TEXT in self.parts.keys() ^ other.parts.keys():
             return [KEYS]  # nothing shows that they are the same
         if _ROWS in shared:
-            shared = [_ROWS, *(part for part in shared if part not in (_ROWS, KEYS, VALUES))]
+            shared = [part for part in shared if part not in (KEYS, VALUES)]
         return [part for part in shared if self.contents[part] != other.contents[part]]
 
 
@@ -87,6 +89,11 @@ def problems(source: CheckpointRecord, found: Found) -> list[tuple[str, str]]:
             pattern = f"{theirs.owner}/{static_state.PREFIX}*" if static_state.PREFIX in name else name
             result.append((ours.owner, _STATIC_DIFFERS.format(what=what, theirs=name, pattern=pattern)))
     return result
+
+
+def vocabularies(tensors: Iterable[TensorRecord]) -> dict[str, frozenset[tuple[Any, Any]]]:
+    """The rows of each table, by its layer."""
+    return {layer.owner: layer.rows for layer in _by_layer(tensors) if layer.rows is not None}
 
 
 def _are_identical(tensor: TensorRecord, leaf: TensorRecord) -> bool:

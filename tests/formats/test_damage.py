@@ -17,6 +17,7 @@ from bridge.core import limits
 from bridge.formats.npy import npy_record
 from bridge.formats.tensorflow import protobufs, sstable
 from bridge.formats.zarr import ocdbt
+from tests.formats import exported_models
 from tests.frameworks import jax, jax_mesh, orbax_save, tf
 from tests.support import ROOT, assert_holds, assert_same, flip_bit, largest_file, random_bits, run_python, write
 
@@ -230,7 +231,9 @@ def test_a_short_seeded_fuzz(tmp_path):
     tf.raw_ops.Save(filename=str(tmp_path / "v1/c"), tensor_names=["w"], data=[np.ones(3)])
     orbax_save(tmp_path / "orbax", {"a": [np.ones(2)], "s": "text"}, use_ocdbt=False, use_zarr3=True)
     pytree_serialization.save({"a": [jax.numpy.ones(2)], "b": None}, tmp_path / "pytree")
-    samples = [tmp_path / name for name in ("sliced", "v1", "orbax", "pytree")]
+    exported_models.write_tflite(tmp_path / "lite/m.tflite")
+    exported_models.write_saved_model(tmp_path / "saved")
+    samples = [tmp_path / name for name in ("sliced", "v1", "orbax", "pytree", "lite", "saved")]
     run_python(
         ROOT / "tools/dev/fuzz.py", *samples, "-runs=4000", "-seed=1", env=os.environ | {"TMPDIR": str(tmp_path)}
     )

@@ -1,15 +1,14 @@
 """Frozen graphs, TFLite and TensorFlow.js: published files against stock readers' hashes, and files made here."""
 
 import json
-import random
 
 import numpy as np
 import pytest
 import tf_keras
-from tensorflow.lite.python import schema_py_generated as schema
 from tensorflow.lite.tools import flatbuffer_utils
 
 import bridge
+from tests.formats import exported_models
 from tests.frameworks import tf
 from tests.support import CORPUS, assert_same, sha256
 
@@ -49,7 +48,7 @@ def test_a_frozen_graph_gives_its_weights_and_not_its_shapes(name, tmp_path):
     assert_same(checkpoint["kernel"][3:5, 7], KERNEL[3:5, 7])
 
 
-@pytest.mark.parametrize("mode", ["MIN_FIRST", "MIN_COMBINED"])
+@pytest.mark.parametrize("mode", ["MIN_FIRST", "MIN_COMBINED", "SCALED"])
 def test_a_quantized_constant_dequantizes_as_tf_does(mode, tmp_path):
     codes, low, high = tf.quantization.quantize(KERNEL, -3.3, 4.1, tf.quint8, mode)
     with tf.Graph().as_default() as graph:
@@ -67,6 +66,22 @@ def test_a_graph_with_variables_is_not_taken_for_a_frozen_one(tmp_path):
         tf.compat.v1.get_variable("w", initializer=KERNEL)
     tf.io.write_graph(graph, str(tmp_path), "graph.pb", as_text=False)
     with pytest.raises(bridge.FormatError, match=r"not frozen.*'w'"):
+        bridge.open(tmp_path / "graph.pb")
+
+
+def test_a_frozen_graph_may_keep_its_state_in_variables(tmp_path):
+    with tf.Graph().as_default() as graph:
+        tf.compat.v1.get_variable("state", (1, 40)) @ tf.identity(tf.constant(KERNEL, name="w"), "w/read")
+    tf.io.write_graph(graph, str(tmp_path), "graph.pb", as_text=False)
+    assert "not frozen" in bridge.convert(tmp_path / "graph.pb", tmp_path / "store", include="w").notes[0]
+    assert_same(bridge.open(tmp_path / "store")["w"].read(), KERNEL)
+
+
+def test_a_graph_whose_values_were_taken_out_is_not_read_as_zeros(tmp_path):
+    graph = tf.compat.v1.GraphDef.FromString(freeze(tmp_path / "graph.pb", w=KERNEL).read_bytes())
+    graph.node[0].attr["value"].tensor.ClearField("tensor_content")
+    (tmp_path / "graph.pb").write_bytes(graph.SerializeToString())
+    with pytest.raises(bridge.FormatError, match="no weights among its constants"):
         bridge.open(tmp_path / "graph.pb")
 
 
@@ -103,30 +118,29 @@ def test_tflite_has_a_scale_for_each_channel(tflite, to, tmp_path):
     np.testing.assert_allclose(loaded["bias"], bias, atol=1e-4)
 
 
-def test_tflite_int4_strings_and_sparse_tensors(tmp_path):
-    def tensor(name, shape, kind, data, **fields):
-        made, buffer = schema.TensorT(), schema.BufferT()
-        vars(made).update(name=name, shape=shape, type=kind, buffer=len(model.buffers), **fields)
-        buffer.data = np.frombuffer(data, np.uint8)
-        model.buffers.append(buffer)
-        return made
-
-    model, graph, halves = schema.ModelT(), schema.SubGraphT(), schema.QuantizationParametersT()
-    model.buffers, model.subgraphs = [schema.BufferT()], [graph]
-    halves.scale, halves.zeroPoint = [0.5], [1]
-    graph.tensors = [
-        tensor("codes", [1, 3], 17, b"\xf7\x08", quantization=halves),
-        tensor("words", [2], schema.TensorType.STRING, np.int32([2, 16, 17, 19]).tobytes() + b"abc"),
-        tensor("sparse", [9], schema.TensorType.FLOAT32, bytes(4), sparsity=schema.SparsityParametersT()),
-    ]
-    flatbuffer_utils.write_model(model, str(tmp_path / "m.tflite"))
-    checkpoint = bridge.open(tmp_path / "m.tflite")
+def test_tflite_packed_integers_strings_and_long_names(tmp_path):
+    checkpoint = bridge.open(exported_models.write_tflite(tmp_path / "m.tflite"))
     assert checkpoint["codes"][0, 1:].astype(int).tolist() == [-1, -8]
-    loaded = bridge.jax.load(checkpoint, like={"codes": np.zeros((1, 3), "f4")}, cast=True, exclude="sparse")
+    assert checkpoint["quarters"][1:].astype(int).tolist() == [1, -2, -1, 1]
+    loaded = bridge.jax.load(checkpoint, like={"codes": np.zeros((1, 3), "f4")}, cast=True, include="codes*")
     assert loaded["codes"].tolist() == [[3, -1, -4.5]]
     assert checkpoint["words"].read().tolist() == [b"a", b"bc"]
-    with pytest.raises(bridge.FormatError, match="is sparse"):
-        checkpoint["sparse"].read()
+    assert checkpoint["sparse"].read().tolist() == [[0, 0, 7], [0, 0, 0]]
+    assert checkpoint[exported_models.FUSED_NAME].name == "model/block_0/norm/FusedBatchNormV3"
+
+
+def test_a_pruned_tflite_model_gets_its_zeros_back(tmp_path):
+    scattered = np.where(KERNEL > 1.2, KERNEL, 0).reshape(2, 2, 10, 30)
+    in_blocks = KERNEL[:32].T * np.repeat(KERNEL[:30, :2] > 0.8, 16, 1)
+    model = tf.function(lambda x, y: (tf.nn.conv2d(x, scattered, 1, "VALID"), y @ in_blocks.T), autograph=False)
+    function = model.get_concrete_function(tf.TensorSpec((1, 2, 2, 10)), tf.TensorSpec((1, 32)))
+    converter = tf.lite.TFLiteConverter.from_concrete_functions([function])
+    converter.optimizations = [tf.lite.Optimize.EXPERIMENTAL_SPARSITY]
+    (path := tmp_path / "m.tflite").write_bytes(converter.convert())
+    stored = flatbuffer_utils.read_model(str(path)).subgraphs[0].tensors
+    sparse = {len(t.sparsity.dimMetadata): t.name.decode() for t in stored if t.sparsity}
+    assert_same(bridge.open(path)[sparse[4]].read(), scattered.transpose(3, 0, 1, 2))
+    assert np.array_equal(bridge.open(path)[sparse[3]].read(), in_blocks)
 
 
 def write_tfjs(folder):
@@ -173,19 +187,8 @@ def test_tfjs_names_a_shard_that_is_missing_short_or_elsewhere(tmp_path):
         bridge.open(model)
 
 
-def test_a_damaged_export_gives_a_result_or_an_error_of_ours(tflite, tmp_path):
-    lite = tmp_path / "m.tflite"
-    lite.write_bytes(tflite[0].read_bytes())
-    chance, refused = random.Random(0), 0
-    for file in (lite, write_tfjs(tmp_path), freeze(tmp_path / "f.pb", a=KERNEL[:2], b=np.float16([1]))):
-        whole = file.read_bytes()
-        for _ in range(100):
-            damaged = bytearray(whole)
-            for _ in range(4):
-                damaged[chance.randrange(len(whole))] = chance.randrange(256)
-            file.write_bytes(damaged)
-            try:
-                bridge.verify(file)
-            except bridge.BridgeError:
-                refused += 1
-    assert 0 < refused < 300
+def test_a_shard_is_not_taken_for_a_checkpoint_of_its_own(tmp_path):
+    write_tfjs(tmp_path)
+    shard = tmp_path / "group1-shard1of2.bin"
+    shard.write_bytes(b"\x81\xa1w\x01" + shard.read_bytes()[4:])  # as Flax's files begin
+    assert bridge.open(tmp_path).format == "tfjs"

@@ -6,6 +6,7 @@ import pytest
 import tf_keras
 
 import bridge
+from tests.formats import exported_models
 from tests.frameworks import tf
 
 v1 = tf.compat.v1
@@ -222,6 +223,16 @@ def test_constants_assets_and_unknown_tokens_must_be_the_sources(tmp_path):
     for target in (other, tf.saved_model.load(str(template))):
         with pytest.raises(bridge.MismatchError, match="4 problems"):
             bridge.tf.restore(stored, target)
+
+
+def test_the_constants_of_a_compiled_call_are_listed_and_statistics_must_be_among_them(tmp_path):
+    path = exported_models.write_saved_model(tmp_path / "saved")
+    constants = [tensor.read().tolist() for name, tensor in bridge.open(path).items() if name.endswith("constant")]
+    assert constants == [[1, 2], [3, 4]]
+    source = {"rows": np.float32([4, 5, 6]), "norm": {"static-mean": np.float32([3, 4])}}
+    bridge.convert(source, tmp_path / "same", like=path)
+    with pytest.raises(bridge.MismatchError, match="compiled call does not have these values"):
+        bridge.convert(source | {"norm": {"static-mean": np.float32(5)}}, tmp_path / "other", like=path)
 
 
 def test_a_loaded_tf1_model_keeps_its_vocabulary_too(tmp_path):

@@ -186,6 +186,21 @@ def test_a_saved_model_that_has_only_a_call(tmp_path):
     assert_close(crossed(tmp_path, nn.Sequential([nn.Dense(4, False), nn.tanh, nn.Dense(4, False)]), X), want)
 
 
+def test_tables_are_filled_from_the_files_and_a_baked_embedding_is_a_weight(tmp_path):
+    words, rows = np.array(["b", "new", "a"], object), normal(3, 4)
+    with session_of_tf1() as session:
+        x = v1.placeholder(tf.string, (None,))
+        initializer = tf.lookup.KeyValueTensorInitializer(["a", "b"], tf.range(2, dtype=tf.int64))
+        y = dense("head", tf.gather(rows, tf.lookup.StaticVocabularyTable(initializer, 1).lookup(x)))
+        session.run([v1.global_variables_initializer(), v1.tables_initializer()])
+        v1.saved_model.simple_save(session, str(tmp_path / "saved"), {"x": x}, {"y": y}, v1.tables_initializer())
+        want = session.run(y, {x: words})
+    port, ids = nn.Sequential([nn.Embed(3, 4), nn.Dense(4)]), np.int32([1, 2, 0])
+    fresh = port.init(jax.random.key(0), ids)
+    rules = drafted(bridge.tf.trace(tmp_path / "saved", words), bridge.jax.trace(fresh, ids, call=port.apply))
+    assert_close(port.apply(bridge.jax.load(tmp_path / "saved", like=fresh, rules=rules), ids), want)
+
+
 def test_the_state_of_a_recurrent_layer_is_no_weight(tmp_path):
     sequences, layers = normal(2, 3, 4), tf_keras.layers
     lstm = layers.LSTM(4, stateful=True, return_sequences=True, unroll=True)

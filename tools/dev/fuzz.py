@@ -141,7 +141,7 @@ def exercise(sample: Path, scratch: Path) -> None:
             checkpoint.tree()
             for to in ("orbax", "tf"):
                 bridge.convert(checkpoint, scratch / to, to=to, overwrite=True)
-            if checkpoint.format in ("keras", "keras_h5"):
+            if checkpoint.format in ("keras", "keras_h5", "saved_model"):
                 bridge.convert(checkpoint, scratch / checkpoint.format, like=sample, overwrite=True)
 
 

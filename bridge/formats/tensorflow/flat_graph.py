@@ -62,9 +62,15 @@ class FlatGraph:
         self._opened: set[tuple[object, ...]] = set()
 
     @classmethod
-    def of_graph(cls, where: object, graph_def: Any, outputs: Sequence[str] = ()) -> FlatGraph:
+    def of_graph(
+        cls, where: object, graph_def: Any, outputs: Sequence[str] = (), assets: Sequence[tuple[str, str]] = ()
+    ) -> FlatGraph:
         """TF1's kind of graph. With no `outputs`, all of it is served."""
         graph = cls(where, graph_def)
+        for node, name in assets:  # a loader feeds each its file's path
+            if node in graph.top:
+                graph.top[node].kind = ASSET
+                graph.top[node].name = name
         graph.served = _leading_to(graph.top, outputs) if outputs else list(graph.top.values())
         for op in list(graph.served):
             graph.served += graph._called_by(op, 0)
@@ -76,7 +82,8 @@ class FlatGraph:
         objects = meta.object_graph_def
         if not objects.nodes:
             signatures = [entry.value for entry in meta.signature_def if not entry.key.startswith("__saved_model")]
-            return cls.of_graph(where, meta.graph_def, [out.value.name for s in signatures for out in s.outputs])
+            outputs = [out.value.name for signature in signatures for out in signature.outputs]
+            return cls.of_graph(where, meta.graph_def, outputs, graph_file.assets(meta))
         graph = cls(where, meta.graph_def)
         captures = [graph._captured(meta, number) for number in range(len(objects.nodes))]
         bound = {entry.key: entry.value.bound_inputs for entry in objects.concrete_functions}

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from bridge.core import dtypes, tree
 from bridge.core.checkpoint import CheckpointRecord
 from bridge.core.composites import MINIMUM, SCALE, Quantization
-from bridge.core.errors import FormatError
+from bridge.core.errors import FormatError, some
 from bridge.core.lazy import np
 from bridge.core.sources import Source
 from bridge.core.tensor import TensorRecord
@@ -21,27 +21,49 @@ _ONCE_A_VARIABLE = ("/read", "ReadVariableOp", "/resource")  # how freezing leav
 
 def read(file: Location, format: str) -> CheckpointRecord:
     graph = FlatGraph.of_graph(file, graph_file.read(file, graph_file.GraphDef).message)
-    for op in graph.ops:
-        dtype = graph_file.attribute(op.node, "dtype").type if op.kind in flat_graph.VARIABLES else 0
-        if dtypes.is_inexact(protobufs.DTYPES.get(dtype, "")):
-            raise FormatError(
-                f"{file} is a graph that was not frozen: it names the variable {op.name!r}, and has no values for it. "
-                "Open the checkpoint that was saved with it"
-            )
-    tensors = records([op for op in graph.ops if op.kind == "Const"], graph.ops, file)
-    if not tensors:
-        raise FormatError(f"{file} is a graph with no weights among its constants. Open the model's checkpoint")
-    return CheckpointRecord(format, str(file), tensors, tree.arrange(tensors, file))
+    constants = [op for op in graph.ops if op.kind == "Const"]
+    tensors = records(constants, graph.ops, file)
+    variables = [op.name for op in graph.ops if op.kind in flat_graph.VARIABLES and _holds_floats(op)]
+    if variables and not any(_was_a_variable(constants, graph.ops)):
+        raise FormatError(
+            f"{file} is a graph that was not frozen: it names the variable {variables[0]!r}, and has no values for it. "
+            "Open the checkpoint that was saved with it"
+        )
+    if not tensors or _is_stripped(graph):
+        raise FormatError(
+            f"{file} is a graph with no weights among its constants. Open the model's checkpoint, or the frozen graph "
+            "or the manifest of weights that came with it"
+        )
+    found = CheckpointRecord(format, str(file), tensors, tree.arrange(tensors, file))
+    if variables:  # as the state of a recurrent layer is
+        found.left_behind = (f"the variables that were not frozen, and have no values here: {some(variables)}",)
+    return found
+
+
+def _holds_floats(variable: GraphOp) -> bool:
+    return dtypes.is_inexact(protobufs.DTYPES.get(graph_file.attribute(variable.node, "dtype").type, ""))
+
+
+def _was_a_variable(constants: Sequence[GraphOp], ops: Sequence[GraphOp]) -> list[bool]:
+    read = {op.origin(0) for op in ops if op.name.endswith(_ONCE_A_VARIABLE)}
+    return [constant in read or constant.name.endswith(_ONCE_A_VARIABLE) for constant in constants]
+
+
+def _is_stripped(graph: FlatGraph) -> bool:
+    """OpenCV's tools take the weights' nodes out of a graph. TensorFlow.js once took their values, which leaves zeros."""
+    tensors = [graph_file.attribute(op.node, "value").tensor for op in graph.ops if op.kind == "Const"]
+    matrices = [tensor for tensor in tensors if sum(dim.size > 1 for dim in tensor.tensor_shape.dim) > 1]
+    lacks_nodes = any(None in op.inputs for op in graph.top.values())
+    has_values = not all(map(graph_constants.repeats_one_value, matrices))
+    return not has_values and (lacks_nodes or not all(tensor.float_val for tensor in matrices))
 
 
 def records(constants: Sequence[GraphOp], ops: Sequence[GraphOp], file: Location) -> list[TensorRecord]:
     """Each under its node's name. Shapes, axes and the scalars that were never variables are part of the program."""
-    were_variables = {op.origin(0) for op in ops if op.name.endswith(_ONCE_A_VARIABLE)}
     dequantizers = {op.origin(0): op for op in ops if op.kind == "Dequantize"}
     weights: dict[tuple[str, bytes], tuple[GraphOp, Source]] = {}
-    for constant in constants:
+    for constant, was_variable in zip(constants, _was_a_variable(constants, ops), strict=True):
         source = graph_constants.source_of(constant.node, file)
-        was_variable = constant in were_variables or constant.name.endswith(_ONCE_A_VARIABLE)
         if exported_weights.looks_like_one(source) or (was_variable and dtypes.is_inexact(source.dtype)):
             # A function that is called with other arguments has the same nodes.
             weights.setdefault((constant.name, constant.node.SerializeToString()), (constant, source))
@@ -58,15 +80,18 @@ def records(constants: Sequence[GraphOp], ops: Sequence[GraphOp], file: Location
 
 
 def _scale_and_minimum(codes: TensorRecord, op: GraphOp | None, file: Location) -> dict[str, float]:
-    """As TF's Dequantize has them. Nothing, for a way of quantizing that TF's tools for frozen graphs do not use."""
+    """As TF's Dequantize has them. Nothing for a range that is computed, or that each channel has by itself."""
     if op is None:
         return {}
     mode = flat_graph.text_attribute(op, "mode") or "MIN_COMBINED"
     ends = [graph_constants.source_of(end.node, file) for end in op.origins()[1:] if end.kind == "Const"]
-    if mode not in ("MIN_COMBINED", "MIN_FIRST") or [(end.shape, end.dtype) for end in ends] != [((), "float32")] * 2:
+    if [(end.shape, end.dtype) for end in ends] != [((), "float32")] * 2:
         return {}
     low, high = (float(end.read()) for end in ends)
     allowed = np.iinfo(codes.dtype)
+    if mode == "SCALED":
+        least = allowed.min + graph_file.attribute(op.node, "narrow_range").b
+        return {SCALE: max(low / least, high / allowed.max) if allowed.min else high / allowed.max}
     scale = (high - low) / (allowed.max - allowed.min)
     if mode == "MIN_FIRST" and scale:  # which keeps zero exact
         low = float(np.trunc(low / scale + np.copysign(0.5, low / scale))) * scale

@@ -157,11 +157,11 @@ def attribute(node: Any, name: str) -> Any:
     return next((entry.value for entry in node.attr if entry.key == name), _CLASSES["Value"]())
 
 
-def asset_names(meta: Any) -> list[str]:
-    """Of the files in `assets/` that one of a SavedModel's graphs has as its own. TF1 lists them in a collection."""
-    assets = list(meta.asset_file_def)
+def assets(meta: Any) -> list[tuple[str, str]]:
+    """Each file in `assets/` that a SavedModel's graph has, after the node for its path. TF1 has a collection of them."""
+    found = list(meta.asset_file_def)
     for collection in meta.collection_def:
         if collection.key == "saved_model_assets":
             for item in collection.value.any_list.value:
-                assets.append(item.asset if item.HasField("asset") else protobufs.parse(_CLASSES["Asset"], item.value))
-    return list(dict.fromkeys(os.fsdecode(asset.filename) for asset in assets))
+                found.append(item.asset if item.HasField("asset") else protobufs.parse(_CLASSES["Asset"], item.value))
+    return [(str(asset.tensor_info.name).partition(":")[0], os.fsdecode(asset.filename)) for asset in found]

@@ -170,7 +170,7 @@ def completed(checkpoint: CheckpointRecord, stored: GraphFile) -> CheckpointReco
     is_frozen = not any(map(_is_weight, checkpoint.tensors))
     has_signs = is_frozen or any(sign in stored.outline for sign in _SIGNS)
     for meta in stored.message.meta_graphs:
-        assets = graph_file.asset_names(meta)
+        assets = dict.fromkeys(name for _, name in graph_file.assets(meta))
         if not (has_signs or assets or baked_constants.may_have_any(meta.graph_def)):
             continue
         served = ServedGraph(stored, meta, checkpoint)

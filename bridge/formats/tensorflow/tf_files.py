@@ -46,7 +46,7 @@ def _assets_named_by(graph: Location) -> set[str]:
 
     with suppress(Malformed, DamagedError):
         metas = graph_file.read(graph, graph_file.SavedModelDef).message.meta_graphs
-        return {f"assets/{name}" for meta in metas for name in graph_file.asset_names(meta)}
+        return {f"assets/{name}" for meta in metas for _, name in graph_file.assets(meta)}
     return set()
 
 

@@ -18,7 +18,8 @@ if TYPE_CHECKING:
     from bridge.formats.writer_protocol import Order, Writer
 
 # A first node, and its name: in binary, two fields with their lengths.
-_START_OF_A_GRAPH = re.compile(rb"\n[\x80-\xff]{0,4}[\x01-\x7f]\n[\x80-\xff]?[\x01-\x7f][\w./>-]+(\x12|$)|\s*node \{")
+_START_OF_A_GRAPH = re.compile(rb"\n[\x80-\xff]{0,4}[\x01-\x7f]\n[\x80-\xff]?[\x01-\x7f][\w./>-]+(\x12|$)")
+_START_OF_A_TEXT_GRAPH = re.compile(rb"(\s|#.*\n)*node:? ?\{")
 
 
 class _WrittenAsBundle(SteppedFormat, SplitFormat):
@@ -161,7 +162,9 @@ class FrozenGraph(Format):
     is_export = True
 
     def sniff_file(self, file: Location, head: bytes) -> bool:
-        return bool(_START_OF_A_GRAPH.match(head))
+        if file.name == "tensorflowjs_model.pb":  # whose weights were moved to a manifest beside it
+            return False
+        return bool(_START_OF_A_GRAPH.match(head) or _START_OF_A_TEXT_GRAPH.match(head))
 
     def read(self, at: Location, naming: Naming) -> CheckpointRecord:
         from bridge.formats.tensorflow import frozen_weights

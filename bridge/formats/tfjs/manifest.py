@@ -15,7 +15,7 @@ from bridge.core.errors import FormatError, Malformed
 from bridge.core.lazy import np
 from bridge.core.regions import Region, Shape
 from bridge.core.sources import InMemory, Source, objects, read_flat
-from bridge.core.tensor import TensorRecord
+from bridge.core.tensor import Purpose, Role, TensorRecord
 from bridge.formats import exported_weights
 from bridge.formats.schema import conforming, load_json
 from bridge.storage import extents
@@ -113,6 +113,8 @@ def _records(group: _Group, weights: Sequence[Mapping[str, Any]], is_graph: bool
             offset += source.nbytes
         parts = _scale_and_minimum(name, quantization) if dtypes.integer_range(dtype) and quantization else {}
         tensors.append(exported_weights.constant(name, source, is_weight=not is_graph or bool(parts)))
+        if weight.get("group") == "optimizer":
+            tensors[-1].role = Role(Purpose.OPTIMIZER)
         tensors += exported_weights.quantization_parts(name, parts)
     if offset != group.size:  # with no checksums, this is all that shows a shard to be another model's, or cut short
         raise Malformed(f"its shards hold {group.size:,} bytes, and the weights that it lists in them {offset:,}")

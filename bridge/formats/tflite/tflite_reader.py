@@ -2,25 +2,22 @@
 
 from __future__ import annotations
 
-import struct
 from collections.abc import Sequence
 from enum import IntEnum
 from functools import partial
-from itertools import pairwise
-from math import prod
-from typing import NamedTuple
 
 from bridge.core import dtypes, limits, regions, tree
 from bridge.core.checkpoint import CheckpointRecord
 from bridge.core.composites import SCALE, ZERO_POINT, Quantization
-from bridge.core.errors import FormatError, Malformed, parsing
-from bridge.core.lazy import np
-from bridge.core.regions import Region, Shape
-from bridge.core.sources import Decoded, Source, objects, read_flat
+from bridge.core.errors import FormatError, Malformed
+from bridge.core.regions import Shape
+from bridge.core.sources import Source
 from bridge.core.tensor import TensorRecord
 from bridge.formats import exported_weights, flatbuffer, unreadable
 from bridge.formats.flatbuffer import Table
 from bridge.formats.ranges import FileRange
+from bridge.formats.tflite import tflite_sources
+from bridge.formats.tflite.tflite_sources import Span, SparseTensor
 from bridge.storage.location import Location
 
 # The fields that are read, by their positions in TFLite's schema.fbs.
@@ -53,54 +50,8 @@ class _QuantizationField(IntEnum):
 _DTYPES = {
     0: "float32", 1: "float16", 2: "int32", 3: "uint8", 4: "int64", 5: "string", 6: "bool", 7: "int16",
     8: "complex64", 9: "int8", 10: "float64", 11: "complex128", 12: "uint64", 15: "uint32", 16: "uint16", 17: "int4",
-    18: "bfloat16",
+    18: "bfloat16", 19: "int2", 20: "uint4", 21: "float8_e4m3fn", 22: "float8_e5m2",
 }  # fmt: skip
-
-
-class _Span(NamedTuple):
-    """Where a buffer lies in the file."""
-
-    offset: int
-    size: int
-
-
-class _PackedInt4(Source):
-    """Two values to a byte, the first in its low half."""
-
-    dtype = "int4"
-
-    def __init__(self, file: Location, offset: int, shape: Shape) -> None:
-        self.file = file
-        self.offset = offset
-        self.shape = shape
-
-    def read_into(self, region: Region, out: np.ndarray) -> None:
-        read_flat(self._read_at, self.shape, region, out)
-
-    def _read_at(self, element: int, flat: np.ndarray) -> None:
-        skipped = element % 2
-        pairs = np.empty((skipped + flat.size + 1) // 2, np.uint8)
-        self.file.read_into(self.offset + element // 2, pairs)
-        flat[:] = np.stack([pairs & 15, pairs >> 4], 1).reshape(-1)[skipped : skipped + flat.size]
-
-
-class _OffsetStrings(Decoded):
-    """Their number, where each starts and the last ends, and then their bytes."""
-
-    dtype = "string"
-
-    def __init__(self, file: Location, span: _Span, shape: Shape) -> None:
-        self.file = file
-        self.span = span
-        self.shape = shape
-
-    def decode(self) -> np.ndarray:
-        data = self.file.read_range(*self.span)
-        count, *edges = struct.unpack_from(f"<{prod(self.shape) + 2}I", data)
-        with parsing(self.file):
-            if count != prod(self.shape) or edges != sorted(edges) or edges[-1] > len(data):
-                raise Malformed("a tensor's strings do not fit its buffer")
-        return objects([data[start:stop] for start, stop in pairwise(edges)], self.shape)
 
 
 def read(file: Location, format: str) -> CheckpointRecord:
@@ -112,62 +63,61 @@ def read(file: Location, format: str) -> CheckpointRecord:
         for subgraph in model.tables(_SUBGRAPHS):
             constants += [tensor for tensor in subgraph.tables(_TENSORS) if _is_constant(tensor, spans)]
             limits.check(len(constants), limits.TENSORS, "the number of tensors", file)
-        names = tree.distinct(table.content(_TensorField.NAME).decode() or "tensor" for table in constants)
+        stored = [table.content(_TensorField.NAME).decode(errors="replace") or "tensor" for table in constants]
         tensors = []
-        for name, table in zip(names, constants, strict=True):
-            tensors += _records(file, name, table, spans[table.number(_TensorField.BUFFER, "I")])
+        for name, whole, table in zip(tree.distinct(map(_short, stored)), stored, constants, strict=True):
+            weight, *parts = _records(file, name, table, spans[table.number(_TensorField.BUFFER, "I")])
+            weight.aliases = () if whole == _short(whole) else (whole,)
+            tensors += [weight, *parts]
     if not tensors:
         raise FormatError(f"{file} is a TFLite model with no constants. Open the model that it was converted from")
     exported_weights.check_total(tensors, size, file)
     return CheckpointRecord(format, str(file), tensors, tree.arrange(tensors, file))
 
 
-def _span_of(buffer: Table, file_size: int) -> _Span:
+def _short(name: str) -> str:
+    """The converter joins the names of all that it has fused or merged into a tensor, however many they are."""
+    is_too_long = len(name) > limits.NAME_LENGTH // 2 or name.count("/") > limits.NESTING // 4
+    return name.partition(";")[0] if is_too_long else name
+
+
+def _span_of(buffer: Table, file_size: int) -> Span:
     """A model over 2 GB has its buffers after the FlatBuffer."""
-    span = _Span(buffer.number(_OFFSET, "Q"), buffer.number(_SIZE, "Q"))
+    span = Span(buffer.number(_OFFSET, "Q"), buffer.number(_SIZE, "Q"))
     if span.offset <= 1:
-        return _Span(*buffer.span(_DATA))
+        return Span(*buffer.span(_DATA))
     if span.offset + span.size > file_size:
         raise Malformed("a buffer runs past its end")
     return span
 
 
-def _is_constant(tensor: Table, spans: Sequence[_Span]) -> bool:
+def _is_constant(tensor: Table, spans: Sequence[Span]) -> bool:
     number = tensor.number(_TensorField.BUFFER, "I")
     if number >= len(spans):
         raise Malformed("a tensor names a buffer that is not there")
-    return bool(spans[number].size or tensor.number(_TensorField.EXTERNAL_BUFFER, "I"))
+    is_elsewhere = tensor.number(_TensorField.EXTERNAL_BUFFER, "I")
+    return bool(spans[number].size or is_elsewhere or tensor.table(_TensorField.SPARSITY))
 
 
-def _records(file: Location, name: str, table: Table, span: _Span) -> list[TensorRecord]:
+def _records(file: Location, name: str, table: Table, span: Span) -> list[TensorRecord]:
     shape = limits.checked_shape(table.numbers(_TensorField.SHAPE, "i"))
     number = table.number(_TensorField.TYPE, "B")
     source: Source
     if number not in _DTYPES:
         source = unreadable.of_unknown_dtype(file, name, number, shape)
-    elif table.table(_TensorField.SPARSITY) or not span.size:
-        source = unreadable.unsupported(file, name, "is sparse, or is in another file, and cannot be read", shape)
+    elif table.number(_TensorField.EXTERNAL_BUFFER, "I"):
+        source = unreadable.unsupported(file, name, "is in another file, and cannot be read", shape)
     else:
-        source = unreadable.deferring(
-            file, partial(_source, file, span, shape, _DTYPES[number]), shape, _DTYPES[number]
-        )
+        dtype = _DTYPES[number]
+        sparsity = table.table(_TensorField.SPARSITY)
+        stored = tflite_sources.dense if sparsity is None else partial(SparseTensor, sparsity=sparsity)
+        source = unreadable.deferring(file, lambda: stored(file, span, shape, dtype), shape, dtype)
     quantization = table.table(_TensorField.QUANTIZATION) if dtypes.integer_range(source.dtype) else None
     parts = _scale_and_zero_point(file, quantization, shape) if quantization else {}
     tensor = exported_weights.constant(name, source, is_weight=bool(parts))
     if parts is None:
         tensor.quantization = Quantization(source)
     return [tensor, *exported_weights.quantization_parts(name, parts or {})]
-
-
-def _source(file: Location, span: _Span, shape: Shape, dtype: str) -> Source:
-    count = prod(shape)
-    if dtype == "string" and span.size >= 4 * (count + 2):
-        return _OffsetStrings(file, span, shape)
-    if dtype == "int4" and span.size == (count + 1) // 2:
-        return _PackedInt4(file, span.offset, shape)
-    if dtype not in ("string", "int4") and span.size == count * dtypes.ITEMSIZE[dtype]:
-        return FileRange(file, span.offset, shape, dtype)
-    raise Malformed(f"a buffer of {span.size:,} bytes cannot hold {dtypes.describe(dtype, shape)}")
 
 
 def _scale_and_zero_point(file: Location, quantization: Table, shape: Shape) -> dict[str, Source] | None:
