@@ -11,8 +11,6 @@ from bridge.core import dtypes, static_state
 from bridge.core.checkpoint import CheckpointRecord
 from bridge.core.tensor import TensorRecord
 
-_STATISTICS = ("/mean", "/variance", "/static-mean", "/static-variance")
-
 
 class ConstantWeights:
     """A frozen graph's weights go by their nodes. A Normalization layer's statistics and baked tables go by values."""
@@ -23,10 +21,11 @@ class ConstantWeights:
         for tensor in checkpoint.tensors:
             if not dtypes.is_inexact(tensor.source.dtype):
                 continue
-            is_table = tensor.name.endswith(static_state.CONSTANT) and sum(size > 1 for size in tensor.shape) > 1
+            leaves = {name.rpartition("/")[2] for name in (tensor.name, *tensor.aliases)}
+            is_table = "static-constant" in leaves and sum(size > 1 for size in tensor.shape) > 1
             if tensor.is_fixed and not static_state.is_static(tensor):
                 self._by_node[tensor.key] = tensor
-            elif (is_table and tensor.is_fixed) or any(n.endswith(_STATISTICS) for n in (tensor.name, *tensor.aliases)):
+            elif is_table or leaves & {"mean", "variance"}:
                 self._by_size[prod(tensor.shape)].append(tensor)
 
     def held_by(self, node: str, array: np.ndarray) -> TensorRecord | None:

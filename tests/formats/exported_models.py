@@ -50,7 +50,7 @@ def write_saved_model(path):
     with tf.Graph().as_default(), v1.Session() as session:
         x = v1.placeholder(tf.string, (2,))
         ids = tf.lookup.StaticVocabularyTable(tf.lookup.TextFileInitializer(str(words), tf.string, -2, tf.int64, -1), 1)
-        rows = tf.gather(v1.get_variable("rows", initializer=[1.0, 2, 3]), ids.lookup(x)) + [1.0, 2.0]
+        rows = tf.gather(v1.get_variable("rows", initializer=[1.0, 2, 3]), ids.lookup(x)) + np.float32([1, 2])
         y = jax2tf.convert(lambda rows: rows * np.float32([3, 4]), with_gradient=False)(rows)
         session.run(v1.global_variables_initializer())
         v1.saved_model.simple_save(session, str(path), {"x": x}, {"y": y}, v1.tables_initializer())

@@ -38,7 +38,9 @@ def export(library, path, users="ann bob bob cy cy cy"):
 
 
 def served(path):
-    return tf.saved_model.load(str(path)).serve({name: tf.constant(values) for name, values in BATCH.items()})
+    model = tf.saved_model.load(str(path))
+    [scores] = model.signatures["serving_default"](**{name: tf.constant(x) for name, x in BATCH.items()}).values()
+    return scores.numpy()
 
 
 class Recommender(nn.Module):

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from bridge.core import limits, static_state
@@ -19,8 +19,9 @@ _VOCABULARY = re.compile(rf"{ASSETS}/(?!tokenizer/)(?:(.*)/)?vocabulary\.txt")
 
 @dataclass(frozen=True, kw_only=True)
 class KerasFile(KerasModel):
-    weights: Extent  # the HDF5 file
+    weights: Extent  # the HDF5 file, or the first
     members: Mapping[str, Extent]  # of an archive or a folder, with the weights
+    parts: Sequence[str] = (WEIGHTS,)  # the members that hold its tensors, which are several in shards or with a task
 
     def checkpoint(self, format: str, where: object, naming: Naming) -> CheckpointRecord:
         found = super().checkpoint(format, where, naming)
@@ -38,8 +39,8 @@ class KerasFile(KerasModel):
         return texts
 
     def _beside_the_weights(self) -> tuple[str, ...]:
-        """A KerasHub preset has its tokenizer among the assets, and its task's weights in a file of their own."""
+        """A KerasHub preset has its tokenizer among the assets."""
         assets = [name for name, member in self.members.items() if name.startswith(f"{ASSETS}/") and member.size]
         assets = [name for name in assets if not _VOCABULARY.fullmatch(name)]
-        others = [name for name in self.members if name.endswith(".weights.h5") and name != WEIGHTS]
+        others = [name for name in self.members if name.endswith(".weights.h5") and name not in self.parts]
         return (some(assets + others, 4),) if assets or others else ()

@@ -50,7 +50,7 @@ def _was_a_variable(constants: Sequence[GraphOp], ops: Sequence[GraphOp]) -> lis
 
 
 def _is_stripped(graph: FlatGraph) -> bool:
-    """OpenCV's tools take the weights' nodes out of a graph. TensorFlow.js once took their values, which leaves zeros."""
+    """OpenCV's tools take the weights' nodes out. TensorFlow.js once took their values, which leaves zeros."""
     tensors = [graph_file.attribute(op.node, "value").tensor for op in graph.ops if op.kind == "Const"]
     matrices = [tensor for tensor in tensors if sum(dim.size > 1 for dim in tensor.tensor_shape.dim) > 1]
     lacks_nodes = any(None in op.inputs for op in graph.top.values())

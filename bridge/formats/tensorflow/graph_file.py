@@ -158,7 +158,7 @@ def attribute(node: Any, name: str) -> Any:
 
 
 def assets(meta: Any) -> list[tuple[str, str]]:
-    """Each file in `assets/` that a SavedModel's graph has, after the node for its path. TF1 has a collection of them."""
+    """Each of a graph's files in `assets/`, after the node for its path. TF1 has a collection of them."""
     found = list(meta.asset_file_def)
     for collection in meta.collection_def:
         if collection.key == "saved_model_assets":

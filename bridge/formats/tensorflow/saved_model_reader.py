@@ -9,7 +9,7 @@ from dataclasses import replace
 
 from bridge.core.checkpoint import CheckpointRecord, Naming
 from bridge.core.errors import DamagedError, parsing
-from bridge.formats.tensorflow import baked_values, bundle, graph_file, graph_state, tf_files, tf_keys
+from bridge.formats.tensorflow import baked_values, bundle, graph_file, graph_state, saved_identities, tf_files, tf_keys
 from bridge.formats.tensorflow.baked_values import GraphUses
 from bridge.formats.tensorflow.graph_state import ServedGraph
 from bridge.storage.location import Location
@@ -35,6 +35,7 @@ def with_graph(variables: CheckpointRecord, folder: Location) -> CheckpointRecor
     try:
         stored = _graph_of(folder)
         with parsing(stored.file):
+            saved_identities.complete(variables, stored)
             return graph_state.completed(variables, stored)
     except DamagedError as error:
         return replace(variables, left_behind=(*variables.left_behind, f"whatever the graph holds ({error})"))
