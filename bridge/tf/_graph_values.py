@@ -100,10 +100,12 @@ class GraphValues:
     def frozen_weight(self, node: str, array: np.ndarray) -> Value | None:
         """None if this constant is no weight."""
         tensor = self.frozen.held_by(node, array) if self.frozen else None
-        if tensor is None or tensor.shape == array.shape:
-            return tensor and self.weight(tensor)
+        if tensor is None:
+            return None
         whole = self.weight(tensor)
         shape = array.shape
+        if shape == tensor.shape:
+            return whole
         value = self.program.derive(ReshapeOp, [whole], shape)
         self.program.instructions.append(Instruction(lambda weight: [tf.reshape(weight, shape)], [whole], [value]))
         if whole in self.arrays:

@@ -160,7 +160,7 @@ def _region(spec: str, tensor: TensorRecord) -> Region | None:
 def _captured_objects(meta: Any) -> dict[str, int]:
     """What a function captures comes last among its arguments."""
     functions = meta.object_graph_def.concrete_functions
-    objects = {}
+    objects: dict[str, int] = {}
     for node in meta.graph_def.node:
         if node.op in CALLS and node.attr["f"].func.name in functions:
             bound = functions[node.attr["f"].func.name].bound_inputs

@@ -58,7 +58,7 @@ class _PackedIntegers(Source):
         first, skipped = divmod(element, 8 // bits)
         packed = np.empty(((skipped + flat.size) * bits + 7) // 8, np.uint8)
         self.file.read_into(self.offset + first, packed)
-        codes = (packed[:, None] >> np.arange(0, 8, bits, np.uint8)) & (2**bits - 1)
+        codes = (packed[:, None] >> np.arange(0, 8, bits, dtype=np.uint8)) & (2**bits - 1)
         flat[:] = codes.reshape(-1)[skipped : skipped + flat.size]
 
 
@@ -117,8 +117,8 @@ class SparseTensor(Decoded):
 
 def _one_level_down(places: np.ndarray, level: _Level) -> np.ndarray:
     if level.segments is None or level.indices is None:
-        return (places[:, None] + level.stride * np.arange(level.size)).reshape(-1)
-    counts = np.diff(level.segments.read().astype(np.int64))
+        return np.ravel(places[:, None] + level.stride * np.arange(level.size))
+    counts = np.diff(level.segments.read().astype(np.int64)).astype(np.intp)
     indices = level.indices.read().astype(np.int64)
     fits = (
         len(counts) == len(places) and counts.sum() == len(indices) and ((counts >= 0) & (counts <= level.size)).all()
