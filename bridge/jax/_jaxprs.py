@@ -13,6 +13,7 @@ import numpy as np
 from jax.extend.core import Literal
 
 from bridge.jax import _float32_equations, _host_equations, _primitives, _private
+from bridge.migration.trace.op_readers import FrameworkOp
 from bridge.migration.trace.operations import ElementwiseOp, Pointwise, Value
 from bridge.migration.trace.program import Instruction, Program
 
@@ -81,7 +82,7 @@ class JaxprLowering:
         if is_pure and self._fold(run, inputs, outputs):
             return outputs
         self.program.instructions.append(Instruction(run, inputs, outputs))
-        _primitives.describe(_primitives.Equation(self.program, name, parameters, inputs, outputs))
+        _primitives.READERS.describe(FrameworkOp(self.program, name, parameters, inputs, outputs))
         return outputs
 
     def _fold(self, run: Callable[..., Sequence[Any]], inputs: Sequence[Value], outputs: Sequence[Value]) -> bool:

@@ -2,61 +2,50 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
 from typing import Any
 
-from bridge.core.regions import Shape
+from bridge.migration.trace.op_readers import FrameworkOp, OpReaders, opaque
 from bridge.migration.trace.operations import (
     BroadcastOp,
     ConcatenateOp,
     ContractionOp,
     ConvolutionOp,
-    ElementwiseOp,
     GatherOp,
-    OpaqueOp,
     Padding,
     Pointwise,
-    RandomOp,
-    RankingOp,
     ReshapeOp,
     SliceOp,
     TransposeOp,
-    Value,
     WindowKind,
     WindowOp,
 )
-from bridge.migration.trace.program import Program
 
 RANDOM = ("random_bits", "threefry2x32", "rng_bit_generator", "rng_uniform")
 _FUNCTIONS = {
-    "add": Pointwise.ADD,
-    "add_any": Pointwise.ADD,
-    "sub": Pointwise.SUBTRACT,
-    "mul": Pointwise.MULTIPLY,
-    "div": Pointwise.DIVIDE,
-    "neg": Pointwise.NEGATE,
-    "sqrt": Pointwise.ROOT,
-    "rsqrt": Pointwise.ROOT,
-    "integer_pow": Pointwise.POWER,
-    "square": Pointwise.POWER,
-    "exp": Pointwise.EXP,
-    "log": Pointwise.LOG,
-    "sin": Pointwise.SIN,
-    "cos": Pointwise.COS,
-    "min": Pointwise.MINIMUM,
-    "clamp": Pointwise.CLAMP,
-    "select_n": Pointwise.SELECT,
-    "expm1": Pointwise.ELU,
-    "log1p": Pointwise.SOFTPLUS,
-    "logistic": Pointwise.SIGMOID,
-    "tanh": Pointwise.TANH,
-    "erf": Pointwise.ERF,
-    "erfc": Pointwise.ERF,
-    "complex": Pointwise.COMPLEX,
-    **dict.fromkeys(("eq", "ne", "lt", "le", "gt", "ge"), Pointwise.COMPARE),
-    **dict.fromkeys(("abs", "sign", "floor", "ceil", "round", "rem"), Pointwise.OTHER),
-    **dict.fromkeys(("and", "or", "not", "is_finite", "real", "imag", "conj"), Pointwise.OTHER),
+    Pointwise.ADD: "add add_any",
+    Pointwise.SUBTRACT: "sub",
+    Pointwise.MULTIPLY: "mul",
+    Pointwise.DIVIDE: "div",
+    Pointwise.NEGATE: "neg",
+    Pointwise.ROOT: "sqrt rsqrt",
+    Pointwise.POWER: "pow integer_pow square",
+    Pointwise.EXP: "exp",
+    Pointwise.LOG: "log",
+    Pointwise.SIN: "sin",
+    Pointwise.COS: "cos",
+    Pointwise.MINIMUM: "min",
+    Pointwise.MAXIMUM: "max",
+    Pointwise.CLAMP: "clamp",
+    Pointwise.COMPARE: "eq ne lt le gt ge",
+    Pointwise.SELECT: "select_n",
+    Pointwise.ELU: "expm1",
+    Pointwise.SOFTPLUS: "log1p",
+    Pointwise.SIGMOID: "logistic",
+    Pointwise.TANH: "tanh",
+    Pointwise.ERF: "erf erfc",
+    Pointwise.COMPLEX: "complex",
+    Pointwise.OTHER: "abs sign floor ceil round rem and or not is_finite real imag conj",
 }
 _POOLS = {
     "reduce_window_max": WindowKind.MAX_POOL,
@@ -65,224 +54,143 @@ _POOLS = {
     "reduce_window": WindowKind.OTHER,
 }
 
-
-@dataclass
-class Equation:
-    """One application of a primitive, with its operands and results as values of a program."""
-
-    program: Program
-    name: str
-    parameters: Mapping[str, Any]
-    inputs: Sequence[Value]
-    outputs: Sequence[Value]
-
-    @property
-    def output(self) -> Value:
-        return self.outputs[0]
-
-    def shape(self, position: int = 0) -> Shape:
-        return self.program.shapes[self.inputs[position]] or ()
-
-    def scalar(self, position: int) -> float | None:
-        return self.program.scalars.get(self.inputs[position])
-
-
-Reader = Callable[[Equation], None]
-_READERS: dict[str, Reader] = {}
-
-
-def describe(equation: Equation) -> None:
-    """Adds to the program the operations that an equation stands for."""
-    _READERS.get(equation.name, _opaque)(equation)
-
-
-def _reads(*names: str) -> Callable[[Reader], Reader]:
-    def register(reader: Reader) -> Reader:
-        _READERS.update(dict.fromkeys(names, reader))
-        return reader
-
-    return register
-
-
-def _opaque(eq: Equation) -> None:
-    for output in eq.outputs:
-        eq.program.add(OpaqueOp(eq.inputs, output, eq.name))
-
-
-@_reads(*RANDOM)
-def _random(eq: Equation) -> None:
-    for output in eq.outputs:
-        eq.program.add(RandomOp(eq.inputs, output))
-
-
-# Elementwise functions
-
-
-@_reads(*_FUNCTIONS)
-def _elementwise(eq: Equation) -> None:
-    eq.program.add(ElementwiseOp(eq.inputs, eq.output, _FUNCTIONS[eq.name]))
-
-
-@_reads("max")
-def _maximum(eq: Equation) -> None:
-    function = Pointwise.RELU if 0 in (eq.scalar(0), eq.scalar(1)) else Pointwise.MAXIMUM
-    eq.program.add(ElementwiseOp(eq.inputs, eq.output, function))
-
-
-@_reads("pow")
-def _power(eq: Equation) -> None:
-    function = Pointwise.ROOT if eq.scalar(1) in (0.5, -0.5) else Pointwise.POWER
-    eq.program.add(ElementwiseOp(eq.inputs, eq.output, function))
+READERS = OpReaders[FrameworkOp](
+    _FUNCTIONS,
+    reshapes="squeeze expand_dims convert_element_type reduce_precision",
+    rankings="argmax argmin top_k approx_top_k sort",
+    stack="stack",
+    unstack="unstack",
+    is_random=RANDOM.__contains__,
+)
+_reads = READERS.reads
 
 
 # Rearrangements
 
 
-@_reads("squeeze", "expand_dims", "convert_element_type", "reduce_precision")
-def _same_elements(eq: Equation) -> None:
-    eq.program.add(ReshapeOp(eq.inputs, eq.output))
-
-
 @_reads("reshape")
-def _reshape(eq: Equation) -> None:
-    array = eq.inputs[0]
-    if (order := eq.parameters["dimensions"]) is not None:
-        shape = tuple(eq.shape()[axis] for axis in order)
-        array = eq.program.derive(TransposeOp, [array], shape, order)
-    eq.program.add(ReshapeOp([array], eq.output))
+def _reshape(op: FrameworkOp) -> None:
+    array = op.inputs[0]
+    if (order := op.attributes["dimensions"]) is not None:
+        shape = tuple(op.shape(op.inputs[0])[axis] for axis in order)
+        array = op.program.derive(TransposeOp, [array], shape, order)
+    op.program.add(ReshapeOp([array], op.output))
 
 
 @_reads("transpose")
-def _transpose(eq: Equation) -> None:
-    eq.program.add(TransposeOp(eq.inputs, eq.output, eq.parameters["permutation"]))
+def _transpose(op: FrameworkOp) -> None:
+    op.program.add(TransposeOp(op.inputs, op.output, op.attributes["permutation"]))
 
 
 @_reads("broadcast_in_dim")
-def _broadcast(eq: Equation) -> None:
-    eq.program.add(BroadcastOp(eq.inputs, eq.output, eq.parameters["broadcast_dimensions"]))
+def _broadcast(op: FrameworkOp) -> None:
+    op.program.add(BroadcastOp(op.inputs, op.output, op.attributes["broadcast_dimensions"]))
 
 
 @_reads("tile")
-def _tile(eq: Equation) -> None:
-    eq.program.add_tile(eq.inputs[0], eq.parameters["reps"], eq.output)
+def _tile(op: FrameworkOp) -> None:
+    op.program.add_tile(op.inputs[0], op.attributes["reps"], op.output)
 
 
 @_reads("concatenate")
-def _concatenate(eq: Equation) -> None:
-    eq.program.add(ConcatenateOp(eq.inputs, eq.output, eq.parameters["dimension"]))
-
-
-@_reads("stack")
-def _stack(eq: Equation) -> None:
-    eq.program.add_stack(eq.inputs, eq.parameters["axis"], eq.output)
-
-
-@_reads("unstack")
-def _unstack(eq: Equation) -> None:
-    for position, output in enumerate(eq.outputs):
-        eq.program.add_item(eq.inputs[0], eq.parameters["axis"], position, output)
+def _concatenate(op: FrameworkOp) -> None:
+    op.program.add(ConcatenateOp(op.inputs, op.output, op.attributes["dimension"]))
 
 
 @_reads("split")
-def _split(eq: Equation) -> None:
-    eq.program.add_split(eq.inputs[0], eq.parameters["axis"], eq.outputs)
+def _split(op: FrameworkOp) -> None:
+    op.program.add_split(op.inputs[0], op.attributes["axis"], op.outputs)
 
 
 @_reads("rev")
-def _reverse(eq: Equation) -> None:
-    eq.program.add_flip(eq.inputs[0], eq.parameters["dimensions"], eq.output)
+def _reverse(op: FrameworkOp) -> None:
+    op.program.add_flip(op.inputs[0], op.attributes["dimensions"], op.output)
 
 
 @_reads("slice")
-def _slice(eq: Equation) -> None:
-    starts = eq.parameters["start_indices"]
-    strides = eq.parameters["strides"] or [1] * len(starts)
-    slices = list(map(slice, starts, eq.parameters["limit_indices"], strides))
-    eq.program.add(SliceOp(eq.inputs, eq.output, slices))
+def _slice(op: FrameworkOp) -> None:
+    starts = op.attributes["start_indices"]
+    strides = op.attributes["strides"] or [1] * len(starts)
+    slices = list(map(slice, starts, op.attributes["limit_indices"], strides))
+    op.program.add(SliceOp(op.inputs, op.output, slices))
 
 
 @_reads("dynamic_slice")
-def _dynamic_slice(eq: Equation) -> None:
+def _dynamic_slice(op: FrameworkOp) -> None:
     """A slice where its start is known, and otherwise a lookup."""
     slices = []
     indexed_axes = []
-    for axis, (length, size) in enumerate(zip(eq.shape(), eq.parameters["slice_sizes"], strict=True)):
-        start = eq.scalar(1 + axis)
+    for axis, (length, size) in enumerate(zip(op.shape(op.inputs[0]), op.attributes["slice_sizes"], strict=True)):
+        start = op.scalar(1 + axis)
         if start is None and size < length:
             indexed_axes.append(axis)
         clamped = min(max(int(start or 0), 0), length - size)
         slices.append(slice(clamped, clamped + size))
     if indexed_axes:
-        eq.program.add(GatherOp(eq.inputs, eq.output, indexed_axes))
+        op.program.add(GatherOp(op.inputs, op.output, indexed_axes))
     else:
-        eq.program.add(SliceOp(eq.inputs[:1], eq.output, slices))
+        op.program.add(SliceOp(op.inputs[:1], op.output, slices))
 
 
 # Layers
 
 
 @_reads("gather")
-def _gather(eq: Equation) -> None:
-    eq.program.add(GatherOp(eq.inputs, eq.output, eq.parameters["dimension_numbers"].start_index_map))
+def _gather(op: FrameworkOp) -> None:
+    op.program.add(GatherOp(op.inputs, op.output, op.attributes["dimension_numbers"].start_index_map))
 
 
 @_reads("dot_general")
-def _dot(eq: Equation) -> None:
-    _add_product(eq, eq.parameters["dimension_numbers"])
+def _dot(op: FrameworkOp) -> None:
+    _add_product(op, op.attributes["dimension_numbers"])
 
 
 @_reads("ragged_dot")
-def _ragged_dot(eq: Equation) -> None:
-    _add_product(eq, (((1,), (1,)), ((), ())), group_axes=(0,))
+def _ragged_dot(op: FrameworkOp) -> None:
+    _add_product(op, (((1,), (1,)), ((), ())), group_axes=(0,))
 
 
 @_reads("ragged_dot_general")
-def _ragged_dot_general(eq: Equation) -> None:
-    numbers = eq.parameters["ragged_dot_dimension_numbers"]
+def _ragged_dot_general(op: FrameworkOp) -> None:
+    numbers = op.attributes["ragged_dot_dimension_numbers"]
     if numbers.rhs_group_dimensions:
-        _add_product(eq, numbers.dot_dimension_numbers, numbers.rhs_group_dimensions)
+        _add_product(op, numbers.dot_dimension_numbers, numbers.rhs_group_dimensions)
     else:
-        _opaque(eq)
+        opaque(op)
 
 
-def _add_product(eq: Equation, dimension_numbers: Any, group_axes: Sequence[int] = ()) -> None:
+def _add_product(op: FrameworkOp, dimension_numbers: Any, group_axes: Sequence[int] = ()) -> None:
     (left_summed, right_summed), (left_batch, right_batch) = dimension_numbers
     shared = dict(zip([*right_summed, *right_batch], [*left_summed, *left_batch], strict=True))
-    left = list(range(len(eq.shape(0))))
-    right = [shared.get(axis, len(left) + axis) for axis in range(len(eq.shape(1)))]
+    left = list(range(len(op.shape(op.inputs[0]))))
+    right = [shared.get(axis, len(left) + axis) for axis in range(len(op.shape(op.inputs[1])))]
     not_free = [*shared.values(), *(right[axis] for axis in group_axes)]
     free = [label for label in (*left, *right) if label not in not_free]
-    eq.program.add(ContractionOp(eq.inputs, eq.output, left, right, [*left_batch, *free], group_axes))
-
-
-@_reads("argmax", "argmin", "top_k", "approx_top_k", "sort")
-def _ranking(eq: Equation) -> None:
-    for output in eq.outputs:
-        eq.program.add(RankingOp(eq.inputs, output, eq.name))
+    op.program.add(ContractionOp(op.inputs, op.output, left, right, [*left_batch, *free], group_axes))
 
 
 @_reads("conv_general_dilated")
-def _convolution(eq: Equation) -> None:
-    data, kernel, result = eq.parameters["dimension_numbers"]
-    op = ConvolutionOp(eq.inputs, eq.output, data, kernel, result, None)
-    if all(factor == 1 for factor in eq.parameters["lhs_dilation"]):
-        op.padding = _padding(eq.parameters["padding"])
-        op.strides = eq.parameters["window_strides"]
-        op.dilations = eq.parameters["rhs_dilation"]
-    eq.program.add(op)
+def _convolution(op: FrameworkOp) -> None:
+    data, kernel, result = op.attributes["dimension_numbers"]
+    convolution = ConvolutionOp(op.inputs, op.output, data, kernel, result, None)
+    if all(factor == 1 for factor in op.attributes["lhs_dilation"]):
+        convolution.padding = _padding(op.attributes["padding"])
+        convolution.strides = op.attributes["window_strides"]
+        convolution.dilations = op.attributes["rhs_dilation"]
+    op.program.add(convolution)
 
 
 @_reads("pad")
-def _pad(eq: Equation) -> None:
-    eq.program.add(WindowOp(eq.inputs, eq.output, WindowKind.PAD, _padding(eq.parameters["padding_config"])))
+def _pad(op: FrameworkOp) -> None:
+    op.program.add(WindowOp(op.inputs, op.output, WindowKind.PAD, _padding(op.attributes["padding_config"])))
 
 
 @_reads(*_POOLS)
-def _pool(eq: Equation) -> None:
-    padding = _padding(eq.parameters["padding"])
-    window = eq.parameters["window_dimensions"]
-    for output in eq.outputs:
-        eq.program.add(WindowOp(eq.inputs, output, _POOLS[eq.name], padding, window, eq.parameters["window_strides"]))
+def _pool(op: FrameworkOp) -> None:
+    padding = _padding(op.attributes["padding"])
+    window = op.attributes["window_dimensions"]
+    for output in op.outputs:
+        op.program.add(WindowOp(op.inputs, output, _POOLS[op.name], padding, window, op.attributes["window_strides"]))
 
 
 def _padding(amounts: Sequence[Sequence[int]]) -> Padding:

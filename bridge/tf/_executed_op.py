@@ -8,44 +8,21 @@ from typing import Any
 
 import numpy as np
 
-from bridge.core.regions import Shape
+from bridge.migration.trace.op_readers import FrameworkOp, NotInGraphError
 from bridge.migration.trace.operations import Padding, Value
-from bridge.migration.trace.program import Program
-
-
-class NotInGraphError(Exception):
-    """A shape or an index that, with abstract inputs, the graph does not give."""
 
 
 @dataclass
-class ExecutedOp:
-    """A node of a graph, with its operands and results as values of a program."""
+class ExecutedOp(FrameworkOp):
+    """A node of a graph."""
 
-    program: Program
     arrays: Mapping[Value, Any]  # the values that are known
-    name: str
-    attributes: Mapping[str, Any]
-    inputs: Sequence[Value]
-    outputs: Sequence[Value]
-
-    @property
-    def output(self) -> Value:
-        return self.outputs[0]
-
-    def shape(self, value: Value) -> Shape:
-        shape = self.program.shapes[value]
-        if shape is None:
-            raise NotInGraphError
-        return shape
 
     def known(self, position: int) -> Any:
         """An operand as Python numbers."""
         if self.inputs[position] not in self.arrays:
             raise NotInGraphError
         return np.asarray(self.arrays[self.inputs[position]]).tolist()
-
-    def scalar(self, position: int) -> float | None:
-        return self.program.scalars.get(self.inputs[position])
 
     def ranks(self) -> list[int]:
         """An operand of unknown shape is data, whose leading axes matter little."""

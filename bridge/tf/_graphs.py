@@ -143,7 +143,7 @@ class GraphLowering:
             outputs = [program.value(shape) for shape in node.shapes]
         program.instructions.append(Instruction(node.run, inputs, outputs))
         if node.op not in _OF_SHAPE_ALONE:
-            _operations.describe(ExecutedOp(program, arrays, node.op, node.attributes, inputs, outputs))
+            _operations.READERS.describe(ExecutedOp(program, node.op, node.attributes, inputs, outputs, arrays))
         return outputs
 
     def _constant(self, node: GraphNode, inputs: list[Operand]) -> list[Operand]:

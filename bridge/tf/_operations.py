@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 
+from bridge.migration.trace.op_readers import NotInGraphError, OpReaders, opaque
 from bridge.migration.trace.operations import (
     BroadcastOp,
     ConcatenateOp,
@@ -16,8 +17,6 @@ from bridge.migration.trace.operations import (
     Labels,
     OpaqueOp,
     Pointwise,
-    RandomOp,
-    RankingOp,
     ReshapeOp,
     SliceOp,
     TransposeOp,
@@ -25,33 +24,35 @@ from bridge.migration.trace.operations import (
     WindowKind,
     WindowOp,
 )
-from bridge.tf._executed_op import ExecutedOp, NotInGraphError
+from bridge.tf._executed_op import ExecutedOp
 
 _FUNCTIONS = {
-    **dict.fromkeys(("Add", "AddV2", "AddN"), Pointwise.ADD),
-    "Sub": Pointwise.SUBTRACT,
-    **dict.fromkeys(("Mul", "MulNoNan"), Pointwise.MULTIPLY),
-    **dict.fromkeys(("RealDiv", "Div", "DivNoNan"), Pointwise.DIVIDE),
-    "Neg": Pointwise.NEGATE,
-    **dict.fromkeys(("Sqrt", "Rsqrt"), Pointwise.ROOT),
-    "Square": Pointwise.POWER,
-    **dict.fromkeys(("Exp", "Softmax", "LogSoftmax"), Pointwise.EXP),
-    "Log": Pointwise.LOG,
-    "Sin": Pointwise.SIN,
-    "Cos": Pointwise.COS,
-    "Minimum": Pointwise.MINIMUM,
-    "SelectV2": Pointwise.SELECT,
-    "Relu": Pointwise.RELU,
-    **dict.fromkeys(("Elu", "Selu", "Expm1"), Pointwise.ELU),
-    "Softplus": Pointwise.SOFTPLUS,
-    "Sigmoid": Pointwise.SIGMOID,
-    "Tanh": Pointwise.TANH,
-    "Complex": Pointwise.COMPLEX,
-    **dict.fromkeys(("Real", "Imag", "Conj"), Pointwise.OTHER),
-    **dict.fromkeys(("Erf", "Erfc"), Pointwise.ERF),
-    **dict.fromkeys(("Equal", "NotEqual", "Less", "LessEqual", "Greater", "GreaterEqual"), Pointwise.COMPARE),
-    **dict.fromkeys(("SquaredDifference", "Abs", "Sign", "Log1p", "Softsign", "Reciprocal"), Pointwise.OTHER),
-    **dict.fromkeys(("LogicalAnd", "LogicalOr", "LogicalNot", "Floor", "Ceil", "Round"), Pointwise.OTHER),
+    Pointwise.ADD: "Add AddV2 AddN",
+    Pointwise.SUBTRACT: "Sub",
+    Pointwise.MULTIPLY: "Mul MulNoNan",
+    Pointwise.DIVIDE: "RealDiv Div DivNoNan",
+    Pointwise.NEGATE: "Neg",
+    Pointwise.ROOT: "Sqrt Rsqrt",
+    Pointwise.POWER: "Pow Square",
+    Pointwise.EXP: "Exp Softmax LogSoftmax",
+    Pointwise.LOG: "Log",
+    Pointwise.SIN: "Sin",
+    Pointwise.COS: "Cos",
+    Pointwise.MINIMUM: "Minimum",
+    Pointwise.MAXIMUM: "Maximum",
+    Pointwise.COMPARE: "Equal NotEqual Less LessEqual Greater GreaterEqual",
+    Pointwise.SELECT: "SelectV2",
+    Pointwise.RELU: "Relu",
+    Pointwise.ELU: "Elu Selu Expm1",
+    Pointwise.SOFTPLUS: "Softplus",
+    Pointwise.SIGMOID: "Sigmoid",
+    Pointwise.TANH: "Tanh",
+    Pointwise.ERF: "Erf Erfc",
+    Pointwise.COMPLEX: "Complex",
+    Pointwise.OTHER: (
+        "SquaredDifference Abs Sign Log1p Softsign Reciprocal LogicalAnd LogicalOr LogicalNot Floor Ceil Round "
+        "Real Imag Conj"
+    ),
 }
 _RESIZES = {
     "ResizeNearestNeighbor": WindowKind.RESIZE_NEAREST,
@@ -59,59 +60,23 @@ _RESIZES = {
     **dict.fromkeys(("ResizeBicubic", "ResizeArea"), WindowKind.OTHER),
 }
 
-Reader = Callable[[ExecutedOp], None]
-_READERS: dict[str, Reader] = {}
-
-
-def describe(op: ExecutedOp) -> None:
-    """Adds to the program the operations that one of TF's stands for."""
-    reader = _random if is_random(op.name) else _READERS.get(op.name, _opaque)
-    try:
-        reader(op)
-    except NotInGraphError:
-        _opaque(op)
-
 
 def is_random(name: str) -> bool:
     return any(word in name for word in ("Random", "TruncatedNormal", "Multinomial")) and "GetKeyCounter" not in name
 
 
-def _reads(*names: str) -> Callable[[Reader], Reader]:
-    def register(reader: Reader) -> Reader:
-        _READERS.update(dict.fromkeys(names, reader))
-        return reader
-
-    return register
-
-
-def _opaque(op: ExecutedOp) -> None:
-    for output in op.outputs:
-        op.program.add(OpaqueOp(op.inputs, output, op.name))
-
-
-def _random(op: ExecutedOp) -> None:
-    for output in op.outputs:
-        op.program.add(RandomOp([], output))
+READERS = OpReaders[ExecutedOp](
+    _FUNCTIONS,
+    reshapes="Reshape Squeeze ExpandDims Cast",
+    rankings="ArgMax ArgMin TopKV2 ApproxTopK",
+    stack="Pack",
+    unstack="Unpack",
+    is_random=is_random,
+)
+_reads = READERS.reads
 
 
 # Elementwise functions
-
-
-@_reads(*_FUNCTIONS)
-def _elementwise(op: ExecutedOp) -> None:
-    op.program.add(ElementwiseOp(op.inputs, op.output, _FUNCTIONS[op.name]))
-
-
-@_reads("Maximum")
-def _maximum(op: ExecutedOp) -> None:
-    function = Pointwise.RELU if 0 in (op.scalar(0), op.scalar(1)) else Pointwise.MAXIMUM
-    op.program.add(ElementwiseOp(op.inputs, op.output, function))
-
-
-@_reads("Pow")
-def _power(op: ExecutedOp) -> None:
-    function = Pointwise.ROOT if op.scalar(1) in (0.5, -0.5) else Pointwise.POWER
-    op.program.add(ElementwiseOp(op.inputs, op.output, function))
 
 
 @_reads("Relu6")
@@ -167,11 +132,6 @@ def _along_channels(op: ExecutedOp, vector: Value) -> Value:
 # Rearrangements
 
 
-@_reads("Reshape", "Squeeze", "ExpandDims", "Cast")
-def _reshape(op: ExecutedOp) -> None:
-    op.program.add(ReshapeOp(op.inputs[:1], op.output))
-
-
 @_reads("Transpose")
 def _transpose(op: ExecutedOp) -> None:
     order = op.known(1)
@@ -185,7 +145,7 @@ def _broadcast(op: ExecutedOp) -> None:
 
 @_reads("Tile")
 def _tile(op: ExecutedOp) -> None:
-    op.program.add_tile(_of_known_shape(op, 0), op.known(1), op.output)
+    op.program.add_tile(op.shaped(0), op.known(1), op.output)
 
 
 @_reads("Concat", "ConcatV2")
@@ -195,29 +155,17 @@ def _concatenate(op: ExecutedOp) -> None:
     op.program.add(ConcatenateOp(parts, op.output, op.known(axis_at) % len(op.shape(op.output))))
 
 
-@_reads("Pack")
-def _stack(op: ExecutedOp) -> None:
-    axis = op.attributes["axis"] % (len(op.shape(op.inputs[0])) + 1)
-    op.program.add_stack(op.inputs, axis, op.output)
-
-
-@_reads("Unpack")
-def _unstack(op: ExecutedOp) -> None:
-    for position, output in enumerate(op.outputs):
-        op.program.add_item(_of_known_shape(op, 0), op.attributes["axis"], position, output)
-
-
 @_reads("Split", "SplitV")
 def _split(op: ExecutedOp) -> None:
     array_at, axis_at = (1, 0) if op.name == "Split" else (0, 2)
     if any(op.program.shapes[output] is None for output in op.outputs):
         raise NotInGraphError
-    op.program.add_split(_of_known_shape(op, array_at), op.known(axis_at), op.outputs)
+    op.program.add_split(op.shaped(array_at), op.known(axis_at), op.outputs)
 
 
 @_reads("ReverseV2")
 def _reverse(op: ExecutedOp) -> None:
-    op.program.add_flip(_of_known_shape(op, 0), op.known(1), op.output)
+    op.program.add_flip(op.shaped(0), op.known(1), op.output)
 
 
 @_reads("Slice")
@@ -245,11 +193,6 @@ def _strided_slice(op: ExecutedOp) -> None:
     op.program.add_slice(op.inputs[0], slices, op.output)
 
 
-def _of_known_shape(op: ExecutedOp, position: int) -> Value:
-    op.shape(op.inputs[position])
-    return op.inputs[position]
-
-
 # Layers
 
 
@@ -261,12 +204,6 @@ def _gather(op: ExecutedOp) -> None:
         op.program.add_item(table, axis, int(row), op.output)
     else:
         op.program.add(GatherOp([table, rows], op.output, [axis]))
-
-
-@_reads("ArgMax", "ArgMin", "TopKV2", "ApproxTopK")
-def _ranking(op: ExecutedOp) -> None:
-    for output in op.outputs:
-        op.program.add(RankingOp(op.inputs, output, op.name))
 
 
 @_reads("MatMul", "BatchMatMul", "BatchMatMulV2", "BatchMatMulV3")
@@ -285,7 +222,7 @@ def _einsum(op: ExecutedOp) -> None:
     elif len(left) == len(result):
         op.program.add(TransposeOp(op.inputs, op.output, [left.index(label) for label in result]))
     else:
-        _opaque(op)
+        opaque(op)
 
 
 def _labels(equation: str, ranks: Sequence[int]) -> tuple[Labels, Labels, Labels]:

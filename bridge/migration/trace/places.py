@@ -58,7 +58,7 @@ class Place(NamedTuple):
     def highest(self) -> int:
         return self.offset + sum((size - 1) * stride for size, stride in self.digits if stride > 0)
 
-    def view(self, tensor: np.ndarray) -> np.ndarray:
+    def _view(self, tensor: np.ndarray) -> np.ndarray:
         """Of a contiguous array, with an axis for each digit."""
         sizes = [digit.size for digit in self.digits]
         strides = [digit.stride * tensor.itemsize for digit in self.digits]
@@ -67,13 +67,13 @@ class Place(NamedTuple):
 
     def read(self, tensor: np.ndarray, count: int | None = None) -> np.ndarray:
         """Its elements, or the first few, in one row. It may share the tensor's memory."""
-        view = self.view(tensor)
+        view = self._view(tensor)
         if self.halves is not None:
             return self.halves.interleaved(view)[:count]
         return view.ravel() if count is None else view.flat[:count]
 
     def write(self, tensor: np.ndarray, values: np.ndarray | float) -> None:
-        view = self.view(tensor)
+        view = self._view(tensor)
         if isinstance(values, np.ndarray) and self.halves is not None:
             back = np.argsort(self.halves.interleaved(np.arange(self.halves.head)))
             values = values.reshape(-1, self.halves.head)[:, back]

@@ -149,7 +149,9 @@ class _ColumnFollower:
     def _multiplied(self, op: ContractionOp, use: Use, operands: list[Columns | None]) -> Columns | None:
         """By a matrix that takes one or two columns for each result. Unless it is constant, it takes them all."""
         side = 1 if operands[0] is None else 0
-        columns, own, other = operands[side], op.labels(side), op.labels(1 - side)
+        columns = operands[side]
+        own = op.labels(side)
+        other = op.labels(1 - side)
         summed = [label for label in own if label not in op.result]
         shape = self.program.shapes[op.inputs[1 - side]]
         if columns is None or operands[1 - side] is not None or shape is None:
