@@ -9,7 +9,7 @@ PAGE_BYTES = 64 << 10
 LARGEST_READ = 1 << 20
 _LONGEST_STRIDE = 4 << 20
 _NEAR_BYTES = 256 << 10  # a link carries more than this while a request waits for its answer
-_MOST_PAGES = 512
+_MOST_PAGES = 1024
 Fetch = Callable[[int, int], bytes | memoryview]
 
 

@@ -307,7 +307,7 @@ def _aligned_empty(shapes: Sequence[Shape], dtype: str) -> Iterator[np.ndarray]:
     if nbytes < SCRATCH_BYTES:
         room = np.empty(nbytes, np.uint8)
     else:
-        room = np.frombuffer(system.ordinary_pages(nbytes), np.uint8)
+        room = np.frombuffer(system.ordinary_pages(nbytes, at_once=True), np.uint8)
     address = room.ctypes.data
     start = 0
     for shape, size in zip(shapes, sizes, strict=True):

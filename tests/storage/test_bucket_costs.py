@@ -31,6 +31,11 @@ def bucket(monkeypatch):
 
 
 def stored(bucket, values, to, folder):
+    if to == "stock Orbax":
+        from tests.frameworks import orbax_save
+
+        orbax_save(folder / "c", values)
+        return bucket.upload(folder, "in") + "/c"
     if to != "hdf5":
         bridge.convert(values, "s3://bucket/in/c", to=to)
         return "s3://bucket/in/c"
@@ -68,7 +73,7 @@ def test_large_tensors_travel_together_on_one_core(to, bucket, tmp_path, monkeyp
     assert_same_values([tensor.read() for tensor in bridge.open(tmp_path / "out").values()], LARGE.values())
 
 
-@pytest.mark.parametrize("to", FORMATS)
+@pytest.mark.parametrize("to", [*FORMATS, "tf1", "stock Orbax"])
 def test_requests_follow_the_bytes_and_not_the_tensors(to, bucket, tmp_path):
     path = stored(bucket, SMALL, to, tmp_path)
     with bucket.counting() as cost:
@@ -142,6 +147,43 @@ def test_a_quarter_of_a_wide_kernel_is_a_quarter_of_its_chunks(part, bucket, tmp
     with bucket.counting() as cost:
         load(checkpoint, part)
     assert sum(cost.fetched) <= 1.01 * 4 * MIB
+
+
+@pytest.mark.parametrize("part", [rows, columns])
+def test_a_quarter_of_small_kernels_is_a_quarter_of_their_chunks(part, bucket, tmp_path):
+    shapes = [(768, 768), (768, 3072), (3072, 768), (12_000, 256)]
+    values = {f"w{n}": random_bits(shape, seed=n) for n, shape in enumerate(shapes)}
+    checkpoint = bridge.open(stored(bucket, values, "orbax", tmp_path))
+    with bucket.counting() as cost:
+        loaded = load(checkpoint, part)
+    wanted = [value[tuple(slice(*span) for span in part(*value.shape))] for value in values.values()]
+    assert_same_values(loaded, wanted)
+    assert sum(cost.fetched) <= 1.01 * sum(value.nbytes for value in wanted), cost
+
+
+def blocks_of_a_transformer(count):
+    sizes = {"query": 1, "key": 1, "value": 1, "out": 1, "up": 3, "down": 3}
+    block = {name: {"bias": np.zeros(256, "f4"), "kernel": np.zeros((400 * n, 256), "f4")} for name, n in sizes.items()}
+    return {f"block{number}": block for number in range(count)}
+
+
+def test_the_headers_of_layers_that_repeat_are_fetched_together(bucket, tmp_path):
+    path = stored(bucket, blocks_of_a_transformer(16), "flax", tmp_path)
+    with bucket.counting() as cost:
+        assert len(bridge.open(path)) == 16 * 12
+    assert cost.round_trips <= 20 and cost.requests <= 130, cost
+
+
+def test_the_groups_of_an_hdf5_file_are_fetched_together(bucket, tmp_path):
+    with h5py.File(tmp_path / "c.weights.h5", "w") as file:
+        file.create_group("vars")
+        for block, layers in blocks_of_a_transformer(16).items():
+            for name, layer in layers.items():
+                file[f"layers/{block}/{name}/vars/0"] = layer["kernel"]
+                file[f"layers/{block}/{name}/vars/1"] = layer["bias"]
+    with bucket.counting() as cost:
+        assert len(bridge.open(bucket.upload(tmp_path, "in") + "/c.weights.h5")) == 16 * 12
+    assert cost.round_trips <= 14, cost
 
 
 def test_columns_of_long_rows_are_fetched_alone(bucket, tmp_path):

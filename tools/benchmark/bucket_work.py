@@ -29,49 +29,67 @@ def make(kind: str, mib: str, path: str) -> None:
 
     import bridge
 
+    is_small = kind.startswith("small-")
+    kind = kind.removeprefix("small-")
+
+    def values() -> dict[str, Any]:
+        if not is_small:
+            return _model(mib)
+        return {f"w{n}": np.random.default_rng(n).random(1024, "f4") for n in range(1000)}
+
     if kind == "stock":
         import orbax.checkpoint as ocp
 
-        ocp.PyTreeCheckpointer().save(path, _model(mib))
+        ocp.PyTreeCheckpointer().save(path, values())
     elif kind == "keras":
-        os.environ["KERAS_BACKEND"] = "jax"
-        import keras
-
-        values = _model(mib)
-        layers = [keras.layers.Embedding(*values["embedding"].shape)]
-        for number in range(LAYERS):
-            layers.append(keras.layers.Dense(WIDTH if number % 2 else len(values["layer0_kernel"])))
-        keras.Sequential([keras.Input((1,), dtype="int32"), *layers]).save(path)
+        _keras_model(is_small, mib).save(path)
+    elif kind == "one-tensor":
+        bridge.convert({"w": np.ones((int(mib), 1 << 18), "f4")}, path, to="safetensors")
     elif kind == "run":
         for step in range(STEPS):
             bridge.jax.save(path, {"w": np.ones(1024)}, step=step)
     elif kind == "shards":
         bridge.convert({f"w{n}": np.ones(1024) for n in range(SHARDS)}, path, max_shard_size=8192)
-    elif kind.startswith("small-"):
-        bridge.convert({f"w{n}": np.ones(1024, "f4") for n in range(1000)}, path, to=kind.removeprefix("small-"))
     else:
-        bridge.convert(_model(mib), path, to=kind)
+        bridge.convert(values(), path, to=kind)
+
+
+def _keras_model(is_small: bool, mib: str) -> Any:
+    os.environ["KERAS_BACKEND"] = "jax"
+    import keras
+
+    if is_small:
+        layers = [keras.layers.Dense(32, use_bias=False) for _ in range(1000)]
+        inputs = keras.Input((32,))
+        return keras.Model(inputs, [layer(inputs) for layer in layers])
+    values = _model(mib)
+    layers = [keras.layers.Embedding(*values["embedding"].shape)]
+    for number in range(LAYERS):
+        layers.append(keras.layers.Dense(WIDTH if number % 2 else len(values["layer0_kernel"])))
+    return keras.Sequential([keras.Input((1,), dtype="int32"), *layers])
 
 
 def _timed(client: str, mib: str, work: Callable[[], Any]) -> None:
     """A process's first call also imports and makes the bucket's client. With "warm", that has been done."""
-    import jax
+    import bridge
 
-    import bridge.jax
-
-    jax.devices()
     if client == "warm":
         bridge.steps("s3://bucket/nothing")
     timed(work, needs_bytes=2 * int(mib) << 20)
 
 
 def load(client: str, mib: str, path: str) -> None:
-    import bridge
+    import jax
 
+    import bridge.jax
+
+    jax.devices()
     _timed(client, mib, lambda: bridge.jax.load(path))
 
 
 def convert(client: str, mib: str, source: str, destination: str) -> None:
+    import numpy  # noqa: F401  # as a program that calls us has
+
     import bridge
 
     _timed(client, mib, lambda: bridge.convert(source, _unused(destination)))
@@ -80,7 +98,7 @@ def convert(client: str, mib: str, source: str, destination: str) -> None:
 def save(client: str, mib: str, to: str, folder: str) -> None:
     import jax
 
-    import bridge
+    import bridge.jax
 
     tree = jax.block_until_ready(jax.device_put(_model(mib)))
     _timed(client, mib, lambda: bridge.jax.save(_unused(folder), tree, to=to))
@@ -92,6 +110,9 @@ def look(what: str, path: str) -> None:
     import bridge
 
     if what == "keep":
+        import bridge.jax
+
+        bridge.jax.save(_unused("s3://bucket/out"), {"w": np.ones(1024)}, step=1)  # as a trainer has before
         step = int(bridge.steps(path)[-1]) + 1
         _timed("warm", "0", lambda: bridge.jax.save(path, {"w": np.ones(1024)}, step=step, keep=STEPS))
     else:

@@ -5,8 +5,10 @@ It starts both servers in a network of its own, which has loopback only. Run it 
 
 import argparse
 import os
+import re
 import shlex
 import shutil
+import signal
 import socket
 import subprocess
 import sys
@@ -21,6 +23,7 @@ from slow_link import SlowLink
 
 ROOT = Path(__file__).resolve().parents[2]
 WORK = [sys.executable, str(Path(__file__).with_name("bucket_work.py"))]
+CONVERT = [sys.executable, "-m", "bridge", "convert"]
 MINIO_PORT, LINK_PORT = 9000, 9001
 KEY, SECRET = "benchmark", "benchmark-secret"
 OURS = {"the store": "orbax", "TF": "tf", "safetensors": "safetensors"}
@@ -41,31 +44,44 @@ def copy(source: object, destination: object) -> Command:
     return s5cmd("cp", "--concurrency", 16, "--part-size", 8, source, destination)
 
 
+def seconds_to_stop(command: Command, after: float) -> float:
+    process = subprocess.Popen(list(map(str, command)), stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
+    time.sleep(after)
+    start = time.perf_counter()
+    process.send_signal(signal.SIGINT)
+    if process.wait() == 0:
+        sys.exit("the command ended before it was interrupted. Give a larger --mib")
+    return time.perf_counter() - start
+
+
 class BucketBenchmark(Comparisons):
     """Each row's first line is s5cmd on one file of the same bytes, so the ratios are to that."""
 
     first = "s5cmd"
 
-    def __init__(self, folder: Path, runs: int, mib: int) -> None:
+    def __init__(self, folder: Path, runs: int, mib: int, only: str) -> None:
         super().__init__(folder, runs)
         self.mib = mib
-        self.inputs: dict[str, str] = {}
+        self.only = only
 
     def clear(self) -> None:
         subprocess.run(list(map(str, s5cmd("rm", f"{OUT}/*", port=MINIO_PORT))), capture_output=True)
         super().clear()
 
-    def stored(self, kind: str) -> str:
+    def stored(self, kind: str, mib: int = 0) -> str:
         """Made on the disk, and copied in past the link."""
-        if kind not in self.inputs:
-            name = {"keras": "c.keras", "shards": "c.safetensors"}.get(kind, "c")
-            local = self.folder / kind
+        mib = mib or self.mib
+        name = {"keras": "c.keras", "small-keras": "c.keras", "shards": "c.safetensors"}.get(kind, "c")
+        local = self.folder / f"{kind}-{mib}"
+        done = self.folder / f"{local.name}.done"
+        if not done.exists():
+            shutil.rmtree(local, ignore_errors=True)
             local.mkdir()
-            measure([*WORK, "make", kind, self.mib, local / name])
-            measure(s5cmd("cp", f"{local}/", f"s3://bucket/{kind}/", port=MINIO_PORT))
+            measure([*WORK, "make", kind, mib, local / name])
+            measure(s5cmd("cp", f"{local}/", f"s3://bucket/{local.name}/", port=MINIO_PORT))
             shutil.rmtree(local)
-            self.inputs[kind] = f"s3://bucket/{kind}/{name}"
-        return self.inputs[kind]
+            done.touch()
+        return f"s3://bucket/{local.name}/{name}"
 
     @cached_property
     def local_file(self) -> Path:
@@ -78,6 +94,11 @@ class BucketBenchmark(Comparisons):
     def calls(self, title: str, function: str, *arguments: object) -> dict[str, Command]:
         return {f"{title}, {client}": [*WORK, function, client, self.mib, *arguments] for client in ("warm", "cold")}
 
+    def compare(self, title: str, commands: dict[str, Command], needed_bytes: int = 0) -> None:
+        first = next(iter(commands))
+        chosen = {name: command for name, command in commands.items() if name == first or re.search(self.only, name)}
+        super().compare(title, chosen, needed_bytes)
+
     def run_load(self) -> None:
         commands = {"s5cmd": self.download}
         for title, kind in SOURCES.items():
@@ -85,10 +106,11 @@ class BucketBenchmark(Comparisons):
         self.compare(f"bridge.jax.load of {self.mib} MiB from the bucket", commands)
 
     def run_convert(self) -> None:
-        commands = {"s5cmd": self.download}
+        durable = ["sh", "-c", f"{shlex.join(map(str, self.download))} && sync {self.out}"]
+        commands: dict[str, Command] = {"s5cmd": self.download, "s5cmd and sync": durable}
         for title, kind in SOURCES.items():
             commands[f"{title}, warm"] = [*WORK, "convert", "warm", self.mib, self.stored(kind), self.out]
-            commands[f"{title}, the command"] = [sys.executable, "-m", "bridge", "convert", self.stored(kind), self.out]
+            commands[f"{title}, the command"] = [*CONVERT, self.stored(kind), self.out]
         self.compare(f"Converting {self.mib} MiB from the bucket to a store on the disk", commands)
 
     def run_save(self) -> None:
@@ -106,9 +128,32 @@ class BucketBenchmark(Comparisons):
 
     def run_small(self) -> None:
         commands = {"s5cmd": copy(self.stored("small-safetensors"), self.out)}
-        for title, kind in (OURS | {"npz": "npz", "msgpack": "flax"}).items():
+        for title, kind in (SOURCES | {"npz": "npz", "msgpack": "flax"}).items():
             commands[f"{title}, warm"] = [*WORK, "convert", "warm", 0, self.stored(f"small-{kind}"), self.out]
         self.compare("Converting 1,000 tensors of 4 KB from the bucket", commands)
+
+    def run_scale(self) -> None:
+        """Ratios are to the first line, and the peaks count."""
+        huge = self.stored("one-tensor", 8 * self.mib)
+        commands: dict[str, Command] = {
+            "the model": [*CONVERT, self.stored("safetensors"), self.out],
+            "ten times the model": [*CONVERT, self.stored("safetensors", 10 * self.mib), self.out],
+            "one tensor, to the disk": [*CONVERT, huge, self.out],
+            "one tensor, to one object": [*CONVERT, huge, f"{OUT}/c.safetensors"],
+        }
+        self.first = "the first"
+        self.compare(f"The command on {self.mib} MiB, on ten times that, and on a tensor of eight times that", commands)
+        self.first = "s5cmd"
+
+    def run_interrupt(self) -> None:
+        print("\nFrom Ctrl-C to the command's end")
+        for title, destination in {"to the disk": self.out, "to the bucket": f"{OUT}/c.safetensors"}.items():
+            command = [*CONVERT, self.stored("safetensors"), destination]
+            waits = []
+            for run in range(self.runs):
+                self.clear()
+                waits.append(seconds_to_stop(command, after=1.2 + 0.2 * run))
+            print(f"  {title:<30}{max(waits):7.2f} s at most", flush=True)
 
     def run_open(self) -> None:
         run = self.stored("run")
@@ -116,6 +161,7 @@ class BucketBenchmark(Comparisons):
             "s5cmd ls": s5cmd("ls", f"{run}/"),
             "opening a run of 30 steps": [*WORK, "look", "open", run],
             "opening 25 shards": [*WORK, "look", "open", self.stored("shards")],
+            "opening .keras": [*WORK, "look", "open", self.stored("keras")],
             "bridge.steps": [*WORK, "look", "steps", run],
             "a save with keep=": [*WORK, "look", "keep", run],
         }
@@ -139,7 +185,8 @@ def start_servers(folder: Path) -> None:
             sys.exit("MinIO did not start")
         time.sleep(0.1)
     threading.Thread(target=SlowLink(LINK_PORT, MINIO_PORT).serve_forever, daemon=True).start()
-    measure(s5cmd("mb", "s3://bucket", port=MINIO_PORT))
+    if not (folder / "minio/bucket").exists():
+        measure(s5cmd("mb", "s3://bucket", port=MINIO_PORT))
 
 
 def is_listening(port: int) -> bool:
@@ -153,6 +200,8 @@ def main() -> None:
     parser.add_argument("rows", nargs="*", metavar="ROW", help=f"any of: {', '.join(rows)}")
     parser.add_argument("--runs", type=int, default=3)
     parser.add_argument("--mib", type=int, default=512, help="the size of the model")
+    parser.add_argument("--only", default="", metavar="REGEX", help="the lines of each row to run, after its first")
+    parser.add_argument("--folder", type=Path, help="keeps the inputs there, for later runs")
     parser.add_argument("--inside", type=Path, help=argparse.SUPPRESS)
     arguments = parser.parse_args()
     if unknown := set(arguments.rows) - set(rows):
@@ -160,9 +209,10 @@ def main() -> None:
     if arguments.inside is None:
         with tempfile.TemporaryDirectory() as folder:
             isolated = ["unshare", "-rnp", "--mount-proc", "--kill-child", sys.executable, *sys.argv]
-            sys.exit(subprocess.run([*isolated, "--inside", folder]).returncode)
+            sys.exit(subprocess.run([*isolated, "--inside", arguments.folder or folder]).returncode)
+    arguments.inside.mkdir(exist_ok=True)
     start_servers(arguments.inside)
-    benchmark = BucketBenchmark(arguments.inside, arguments.runs, arguments.mib)
+    benchmark = BucketBenchmark(arguments.inside, arguments.runs, arguments.mib, arguments.only)
     for row in arguments.rows or rows:
         getattr(benchmark, f"run_{row}")()
 

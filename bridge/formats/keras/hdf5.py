@@ -19,14 +19,13 @@ from bridge.core.errors import BridgeError, FormatError, Malformed, damaged, par
 from bridge.core.regions import Region, Shape
 from bridge.core.sources import Source, objects
 from bridge.formats import unreadable
+from bridge.formats.keras import hdf5_headers
 from bridge.storage.extents import Extent, ExtentRange, Paged
 
 _ATTRIBUTES = re.compile(r"(layer|weight)_names\d*|(model|training)_config|keras_version|backend|name|nb_layers")
 _BUILT_IN_FILTERS = (h5z.FILTER_DEFLATE, h5z.FILTER_SHUFFLE, h5z.FILTER_FLETCHER32, h5z.FILTER_LZF)
 _OF_H5PY = (OSError, KeyError, RuntimeError, ValueError, TypeError, OverflowError, MemoryError)
 _LARGEST_CHUNK = 1 << 30
-_HEADERS_BYTES = 8 << 10  # of a layer: its groups and its first dataset
-_FETCHED_WHOLE = 16 << 20  # in one round trip, where following its pointers would take many
 _HEAP_HEADER = struct.Struct("<4s4xQ")
 _HEAP_OBJECT = struct.Struct("<H6xQ")
 
@@ -55,8 +54,7 @@ class Contents:
 def contents(extent: Extent) -> Contents:
     found = Contents()
     seen = set()
-    if extent.file.remote and extent.size <= _FETCHED_WHOLE:
-        extent.prefetch([range(extent.size)])
+    hdf5_headers.fetch(extent)
     with _opened(extent) as file:
         due = [("", h5o.open(file.id, b"/"))]
         while due:
@@ -67,9 +65,9 @@ def contents(extent: Extent) -> Contents:
             limits.check(path.count("/"), limits.NESTING, "the nesting of a name", extent.file)
             limits.check(len(seen) + len(found.datasets), limits.TENSORS, "the number of objects", extent.file)
             found.groups[path] = _attributes(group, extent)
-            if extent.file.remote:  # the members' headers lie apart, between their values
+            if extent.file.remote:  # for groups of a later kind than `fetch` follows
                 addresses = [group.links.get_info(name).u for name in group]
-                extent.prefetch(range(address, address + _HEADERS_BYTES) for address in addresses)
+                extent.prefetch(range(address, address + hdf5_headers.HEADERS_BYTES) for address in addresses)
             for name in group:
                 inner = f"{path}/{name.decode()}".removeprefix("/")
                 limits.check(len(inner), limits.NAME_LENGTH, "the length of a name", extent.file)

@@ -15,6 +15,7 @@ from bridge.core.regions import Shape
 from bridge.core.sources import Source
 from bridge.formats import unreadable
 from bridge.formats.msgpack import msgpack_census
+from bridge.formats.msgpack.header_guesses import HeaderGuesses
 from bridge.formats.ranges import FileRange
 from bridge.formats.schema import conforming
 from bridge.storage.location import Location
@@ -61,6 +62,7 @@ class _Scanner:
         self.size = self.stream.seek(0, io.SEEK_END)
         self.values = 0
         self.hidden = b""
+        self.guesses = HeaderGuesses(file)
         self._seek(0)
 
     def _seek(self, at: int) -> None:
@@ -156,6 +158,7 @@ class _Scanner:
         offset = self.at + 1 + width
         size = int.from_bytes(head[1 : 1 + width], "big")
         self._seek(offset + size)
+        self.guesses.after_array(size, offset + size)
         if not dtypes.is_numeric(dtype):
             return Unsupported(f"has the dtype {dtype!r:.80}, which cannot be read", shape)
         source = FileRange(self.file, offset, shape, dtype)

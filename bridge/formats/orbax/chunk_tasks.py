@@ -21,7 +21,8 @@ from bridge.storage.location import Location
 
 CHUNK_BYTES = 1 << 20
 BAND_BYTES = 8 << 20
-_LONG_AXIS = 512
+_SMALLEST_CUT_BYTES = 128 << 10  # a request for less costs more than fetching what is not needed
+_LONG_AXIS = 256
 
 
 def chunk_shape(shape: Shape, shard: Shape, itemsize: int) -> Shape:
@@ -45,9 +46,12 @@ def chunk_shape(shape: Shape, shard: Shape, itemsize: int) -> Shape:
             while chunk[axis] * prod(shape[axis + 1 :]) * itemsize > BAND_BYTES and shrink(axis):
                 pass
     free = list(range(len(shape)))
-    while free and prod(chunk) * itemsize > CHUNK_BYTES:
-        # An axis that hosts might split four ways is cut so before another is cut finer.
+    while free:
+        # An axis that hosts might split four ways is cut so before another is cut finer, in a small array too.
         coarse = [axis for axis in free if shape[axis] >= _LONG_AXIS and chunk[axis] > -(-shape[axis] // 4)]
+        nbytes = prod(chunk) * itemsize
+        if nbytes <= CHUNK_BYTES and (not coarse or len(shape) < 2 or nbytes < 2 * _SMALLEST_CUT_BYTES):
+            break
         axis = max(coarse or free, key=chunk.__getitem__)
         if not shrink(axis):
             free.remove(axis)
