@@ -14,7 +14,7 @@ from bridge.core.static_state import is_static
 from bridge.core.tensor import Purpose, Role, TensorRecord
 from bridge.reads import views
 from bridge.rules import weight_pairs
-from bridge.rules.known_weights import Pair, sole_optimizer, weights_of
+from bridge.rules.known_weights import Pair, are_other_roots, sole_optimizer, weights_of
 from bridge.rules.model_table import ModelTable
 from bridge.rules.slot_trees import under
 
@@ -72,6 +72,8 @@ def give_identities(checkpoint: CheckpointRecord, model: ModelTable) -> None:
     for tensor in checkpoint.tensors:
         if tensor.name in identities:
             tensor.identity = identities[tensor.name]
+        elif model.optimizer and tensor.role is None and tensor.name.startswith(f"{model.optimizer}/"):
+            tensor.role = Role(Purpose.OPTIMIZER)
         elif model.needs_names and tensor.role is None and tensor.identity is None:
             tensor.identity = WeightIdentity(variable=tensor.name)
 
@@ -83,8 +85,7 @@ def _is_metric(tensor: TensorRecord) -> bool:
 def _with_training_state_as_drafted(checkpoint: CheckpointRecord, model: ModelTable) -> CheckpointRecord:
     """Each file keeps a model's optimizer and metrics under a root of its own. No target need take the metrics."""
     stored = sole_optimizer(checkpoint)
-    wraps = stored.startswith(f"{model.optimizer}/") or model.optimizer.startswith(f"{stored}/")
-    moves = bool(stored and model.optimizer) and stored != model.optimizer and not wraps
+    moves = are_other_roots(stored, model.optimizer)
     if not moves and not any(map(_is_metric, checkpoint.tensors)):
         return checkpoint
     tensors = []

@@ -4,13 +4,15 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Iterable
+from dataclasses import replace
+from itertools import filterfalse
 
 from bridge.core.checkpoint import CheckpointRecord
 from bridge.core.identity import WeightIdentity
 from bridge.core.tensor import Purpose, Role, TensorRecord
 from bridge.reads import views
 from bridge.rules import weight_pairs
-from bridge.rules.known_weights import KnownWeight, weights_of
+from bridge.rules.known_weights import KnownWeight, are_other_roots, sole_optimizer, weights_of
 
 
 class Candidates:
@@ -24,12 +26,23 @@ class Candidates:
         self.doubted: set[TensorRecord] = set()  # leaves whose candidates have only automatic names to go by
         self.identified: set[TensorRecord] = set()  # tensors whose leaves are known, whatever they are called
         self.is_by_order = target.keeps_leaf_order and has_only_order(source)
+        self.moved_optimizer = ""  # the source's, if the target has the same one under another root
+        self._own_root = f"{sole_optimizer(target)}/"
         strategies = (_by_order,) if self.is_by_order else _STRATEGIES
         for strategy in strategies:
             strategy(self)
 
     def open_leaves(self) -> list[TensorRecord]:
         return [leaf for leaf, tensors in self.found.items() if not tensors]
+
+    def moved(self, name: str) -> str:
+        """What the source would call one of the target's names."""
+        if self.moved_optimizer and name.startswith(self._own_root):
+            return f"{self.moved_optimizer}/{name.removeprefix(self._own_root)}"
+        return name
+
+    def is_spared(self, leaf: TensorRecord) -> bool:
+        return self.source.spares(leaf) or self.source.spares(replace(leaf, name=self.moved(leaf.name)))
 
     def claimed(self) -> set[TensorRecord]:
         return self.copies.union(*self.found.values())
@@ -66,6 +79,8 @@ def _by_identity(candidates: Candidates) -> None:
         namesake = source.by_name.get(record.name)
         if tensors and namesake and namesake.origin and not namesake.identity and namesake not in tensors:
             tensors.append(namesake)  # a rule of the user's made it for this leaf
+    if paired.pairs and are_other_roots(sole_optimizer(source), sole_optimizer(target)):
+        candidates.moved_optimizer = sole_optimizer(source)
     for leaf, tensor in paired.doubts:
         candidates.found[target.by_name[leaf.name]].append(source.by_name[tensor.name])
         candidates.doubted.add(target.by_name[leaf.name])
@@ -122,10 +137,22 @@ def _slots_by_their_weights(candidates: Candidates) -> None:
     for leaf in candidates.open_leaves():
         if leaf.role is None or leaf.role.variable not in candidates.target.by_name:
             continue
-        optimizers = _optimizers_of(leaf) | {"optimizer"}
+        optimizers = _optimizers_of(leaf) | {"optimizer", candidates.moved_optimizer}
         for weight in candidates.found[candidates.target.by_name[leaf.role.variable]]:
             of_weight = slots.get((leaf.role.slot, weight.name), [])
             candidates.found[leaf] += [slot for slot in of_weight if optimizers & _optimizers_of(slot)]
+
+
+def _scalars_of_a_moved_optimizer(candidates: Candidates) -> None:
+    """If none of its slots is the target's, it trained other weights."""
+    slots = [tensors for leaf, tensors in candidates.found.items() if leaf.is_for(Purpose.SLOT)]
+    if not candidates.moved_optimizer or (slots and not any(slots)):
+        return
+    for leaf in candidates.open_leaves():
+        if leaf.is_for(Purpose.OPTIMIZER):
+            names = filterfalse(candidates.target.is_list_position, (leaf.name, *leaf.aliases))
+            named = _called(candidates.source, leaf, [candidates.moved(name) for name in names])
+            candidates.found[leaf] = [tensor for tensor in named if not tensor.is_for(Purpose.SLOT)]
 
 
 def _optimizers_of(slot: TensorRecord) -> set[str]:
@@ -145,4 +172,4 @@ def _called(source: CheckpointRecord, leaf: TensorRecord, names: Iterable[str]) 
     return []
 
 
-_STRATEGIES = (_by_identity, _by_names, _by_list_positions, _slots_by_their_weights)
+_STRATEGIES = (_by_identity, _by_names, _by_list_positions, _slots_by_their_weights, _scalars_of_a_moved_optimizer)

@@ -11,6 +11,7 @@ from typing import TypeVar
 from bridge.core.checkpoint import CheckpointRecord
 from bridge.core.identity import UNKNOWN_NAME, WeightIdentity
 from bridge.core.regions import Shape
+from bridge.core.tensor import Purpose
 
 Key = TypeVar("Key", bound=Hashable)
 _NUMBER = re.compile(r"_(\d{1,18})$")
@@ -59,7 +60,16 @@ def weights_of(checkpoint: CheckpointRecord) -> list[KnownWeight]:
 def sole_optimizer(checkpoint: CheckpointRecord) -> str:
     """What the optimizer that has all the slots is called, or "" if there is none or several."""
     names = {tensor.role.optimizer for tensor in checkpoint.tensors if tensor.role and tensor.role.slot}
+    if not names:  # plain SGD has only its scalars
+        scalars = [tensor.name for tensor in checkpoint.tensors if tensor.is_for(Purpose.OPTIMIZER)]
+        names = {name.rpartition("/")[0].removesuffix("/_variables") for name in scalars}
     return names.pop() if len(names) == 1 else ""
+
+
+def are_other_roots(optimizer: str, other: str) -> bool:
+    """Whether two sole optimizers have different names, and neither is a wrapper of the other."""
+    is_nested = f"{optimizer}/".startswith(f"{other}/") or f"{other}/".startswith(f"{optimizer}/")
+    return bool(optimizer and other) and not is_nested
 
 
 def stem(name: str) -> str:

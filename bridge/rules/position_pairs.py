@@ -28,7 +28,22 @@ def by_paths(model: ModelPair) -> list[Pair]:
 def by_keys(model: ModelPair) -> list[Pair]:
     ours = {key: weight for weight in model.ours for key in weight.identity.keys}
     theirs = {key: weight for weight in model.theirs for key in weight.identity.keys}
-    return _at_equal_positions(ours, theirs)
+    return _at_equal_positions(_part_that_is(theirs, ours), _part_that_is(ours, theirs))
+
+
+def _part_that_is(inner: Mapping[str, KnownWeight], outer: Mapping[str, KnownWeight]) -> Mapping[str, KnownWeight]:
+    """One side may be a layer of the other, as a KerasHub backbone is of a task. A name that someone chose shows it."""
+    roots = set()
+    by_name = {weight.identity.variable: key for key, weight in outer.items() if weight.identity.is_named}
+    for key, weight in inner.items():
+        is_chosen = weight.identity.is_named and weight.scope and not weight.identity.automatic
+        other = by_name.get(weight.identity.variable, "") if is_chosen else ""
+        if other == key or other.endswith(f"/{key}"):
+            roots.add(other.removesuffix(key))
+    if len(roots) != 1:
+        return outer
+    (root,) = roots
+    return {key.removeprefix(root): weight for key, weight in outer.items() if key.startswith(root)}
 
 
 def _at_equal_positions(ours: Mapping[str, KnownWeight], theirs: Mapping[str, KnownWeight]) -> list[Pair]:

@@ -11,6 +11,7 @@ from bridge.core.checkpoint import CheckpointRecord, hint_closest
 from bridge.core.composites import NARROW_INTEGERS
 from bridge.core.errors import MismatchError, counted
 from bridge.core.layout import shard_shape
+from bridge.core.lazy import np
 from bridge.core.report import Report
 from bridge.core.sources import Source
 from bridge.core.static_state import is_static
@@ -80,7 +81,7 @@ def match(source: CheckpointRecord, target: CheckpointRecord, verb: str, fit: Fi
             problems += [(leaf.name, misfit) for misfit in misfits]
             if not misfits:
                 result.values[leaf] = _fitted(tensor, leaf, any_shape)
-        elif not (leaf.is_for(Purpose.BOOKKEEPING) or is_static(leaf) or source.spares(leaf)):
+        elif not (leaf.is_for(Purpose.BOOKKEEPING) or is_static(leaf) or search.is_spared(leaf)):
             result.missing.append(leaf.name)
     used.update(tensor for tensor in source.tensors if tensor.source in resolver.absorbed or is_static(tensor))
     unused = [tensor for tensor in source.tensors if tensor not in used and not tensor.is_for(Purpose.BOOKKEEPING)]
@@ -149,6 +150,8 @@ def _misfits(tensor: TensorRecord, leaf: TensorRecord, fit: Fit, any_shape: bool
     limits = dtypes.integer_range(want)
     if have in dtypes.OPAQUE or want in dtypes.OPAQUE:
         yield misfit("strings and variants cannot be cast")
+    elif tensor.kind is Kind.SCALAR and have == "float64" and "float" in want and _holds_exactly(want, tensor):
+        return
     elif not fit.cast and tensor.shape and have in NARROW_INTEGERS and limits is None:
         yield misfit("it may be quantized, and no scale is known for it; a rule can cast it and scale it")
     elif not fit.cast and dtypes.is_inexact(have) and tensor.shape and not dtypes.is_inexact(want):
@@ -167,6 +170,14 @@ def _wanted_dtype(tensor: TensorRecord, leaf: TensorRecord) -> str:
     if leaf.kind is Kind.SCALAR and want == "float64" and "float" in have:
         return have
     return have if dtypes.QUANTIZED.get(have, have) == dtypes.QUANTIZED.get(want, want) else want
+
+
+def _holds_exactly(dtype: str, number: TensorRecord) -> bool:
+    """A Python float has no width of its own, so it fits any that keeps its value."""
+    shard_regions.require_values([number.source])
+    value = number.read()
+    with np.errstate(over="ignore"):
+        return bool(value.astype(dtypes.to_numpy(dtype)).astype(value.dtype) == value)
 
 
 def _fits(tensor: TensorRecord, limits: range) -> bool:

@@ -257,16 +257,25 @@ def test_slots_follow_their_weights_both_ways(tmp_path):
     assert_same(second.optimizer._velocities[0].numpy(), want)
 
 
-def test_an_optimizer_and_metrics_may_be_under_another_root(tmp_path):
-    first, second = (with_slots(chain(tf_keras, order=order), tf_keras.optimizers.Adam()) for order in ((0, 1), (1, 0)))
-    state = {"params": PARAMS, "opt_state": optax.adam(1e-3).init(PARAMS)}
-    rules = traced(first, state, lambda state, x: two_layers(state["params"], x))
+@pytest.mark.parametrize("library, name", [(tf_keras, "Adam"), (keras, "Adam"), (keras, "SGD")])
+def test_an_optimizer_and_metrics_may_be_under_another_root(library, name, tmp_path):
+    optimizer = getattr(library.optimizers, name)
+    first, second = (with_slots(chain(library, order=order), optimizer()) for order in ((0, 1), (1, 0)))
+    state = {"params": PARAMS, "step": np.int32(0), "opt_state": getattr(optax, name.lower())(1e-3).init(PARAMS)}
+    rules = traced({"model": first}, state, lambda state, x: two_layers(state["params"], x), call=first)
     second.test_on_batch(X, X)
-    second.save(tmp_path / "saved_model", save_traces=False)
-    for path in (tf.train.Checkpoint(net=second).write(str(tmp_path / "ckpt")), tmp_path / "saved_model"):
-        adam = bridge.jax.load(path, like=state, rules=rules)["opt_state"][0]
-        assert adam.count == 7
-        assert_same(adam.nu["p"]["w"], second.optimizer._velocities[0].numpy())
+    second.save(tmp_path / "m.keras")
+    checkpoint = tf.train.Checkpoint(net=second)
+    for path in (checkpoint.write(str(tmp_path / "ckpt")), str(tmp_path / "m.keras")):
+        loaded = jax.device_get(bridge.jax.load(path, like=state, rules=rules))
+        assert loaded["step"] == 7
+        doubled = jax.tree.map(lambda leaf: leaf * 2, loaded)
+        out = path.replace("ckpt", "out").replace("m.keras", "out.keras")
+        bridge.convert(doubled, out, like=path, rules=rules.inverse())
+        second.load_weights(out) if out.endswith(".keras") else checkpoint.read(out)
+        assert second.optimizer.iterations.numpy() == 14
+        if name == "Adam":
+            assert_same(second.optimizer._velocities[0].numpy(), doubled["opt_state"][0].nu["p"]["w"])
 
 
 def test_a_plain_module_may_be_under_another_root(tmp_path):

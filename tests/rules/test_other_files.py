@@ -9,6 +9,7 @@ import numpy as np
 import optax
 import orbax.checkpoint as ocp
 import pytest
+import tensorflow as tf
 import tf_keras
 from flax.training.train_state import TrainState
 
@@ -137,3 +138,10 @@ def test_the_shards_that_transformers_writes_go_by_their_names(tmp_path):
             file.attrs["layer_names"] = [name.encode()]
     (tmp_path / "tf_model.h5.index.json").write_text(json.dumps({"weight_map": shards}))
     assert_loads(tmp_path / "tf_model.h5.index.json", rules, model)
+
+
+def test_a_python_float_fits_a_narrower_float_that_holds_it():
+    bridge.tf.restore({"scale": 32768.0}, target := {"scale": tf.Variable(1.0)})
+    assert target["scale"].numpy() == 32768
+    with pytest.raises(bridge.MismatchError, match="cast=True converts"):
+        bridge.tf.restore({"scale": 0.1}, target)

@@ -5,3 +5,7 @@ CONFIG = "config.json"
 METADATA = "metadata.json"
 WEIGHTS = "model.weights.h5"
 ASSETS = "assets"
+# A KerasHub preset may have shards in place of the weights, and a task around the model.
+SHARD_INDEX = "model.weights.json"
+TASK_CONFIG = "task.json"
+TASK_WEIGHTS = "task.weights.h5"

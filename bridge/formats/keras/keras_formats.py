@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 from bridge.core.checkpoint import CheckpointRecord, Naming
 from bridge.core.errors import DamagedError, FormatError, parsing
 from bridge.formats import shard_index
-from bridge.formats.keras import CONFIG, METADATA, WEIGHTS
+from bridge.formats.keras import CONFIG, METADATA, SHARD_INDEX, WEIGHTS
 from bridge.formats.orbax.orbax_format import Orbax
 from bridge.formats.protocol import Format, StoredAs, WrittenFormat
 from bridge.storage.location import Location
@@ -62,7 +62,7 @@ class KerasFolder(WrittenByKeras):
     stored_as = StoredAs.FOLDER
 
     def sniff_folder(self, folder: Location, entries: Sequence[str]) -> bool:
-        return all(name in entries for name in (CONFIG, METADATA, WEIGHTS))
+        return CONFIG in entries and METADATA in entries and (WEIGHTS in entries or SHARD_INDEX in entries)
 
     def read(self, at: Location, naming: Naming) -> CheckpointRecord:
         from bridge.formats.keras import keras_reader
@@ -103,6 +103,10 @@ class KerasShards(Format):
         from bridge.formats.keras import keras_reader
 
         return keras_reader.of_shards(at).checkpoint(self.name, at, naming)
+
+    def as_template(self) -> WrittenFormat:
+        """The shards and their index are written as a folder."""
+        return KerasFolder()
 
 
 class KerasOrbax(Format):

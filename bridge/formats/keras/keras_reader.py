@@ -2,19 +2,31 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 from bridge.core import limits
 from bridge.core.errors import FormatError, Malformed, parsing
-from bridge.core.identity import WeightIdentity
 from bridge.formats.foreign import PICKLE_ADVICE
-from bridge.formats.keras import ASSETS, CONFIG, METADATA, WEIGHTS, hdf5, legacy_h5, weights_h5
+from bridge.formats.keras import (
+    ASSETS,
+    CONFIG,
+    METADATA,
+    SHARD_INDEX,
+    TASK_CONFIG,
+    TASK_WEIGHTS,
+    WEIGHTS,
+    hdf5,
+    legacy_h5,
+    weights_h5,
+)
 from bridge.formats.keras.hdf5 import Contents
+from bridge.formats.keras.hdf5_shards import Shards
 from bridge.formats.keras.keras_file import KerasFile
-from bridge.formats.schema import MapOf, conforming, load_json
+from bridge.formats.schema import load_json
 from bridge.keras_model import model_config
-from bridge.keras_model.model_config import LayerConfig
+from bridge.keras_model.model_config import LayerConfig, snake_case
 from bridge.keras_model.variables import KerasModel
 from bridge.storage import extents
 from bridge.storage.extents import Extent
@@ -44,44 +56,24 @@ def of_archive(file: Location) -> KerasModel:
 
 
 def of_folder(folder: Location) -> KerasModel:
-    members = {name: extents.whole(folder / name) for name in (METADATA, CONFIG, WEIGHTS)}
     beside = [name for name in folder.names() if name.endswith(_OF_A_PRESET) and not name.startswith(".")]
+    weights = SHARD_INDEX if SHARD_INDEX in beside and WEIGHTS not in beside else WEIGHTS
+    members = {name: extents.whole(folder / name) for name in (METADATA, CONFIG, weights)}
     assets = [f"{ASSETS}/{name}" for name in (folder / ASSETS).files()]
     for name in beside + assets:
         if name not in members and (size := (folder / name).size()) is not None:
             members[name] = Extent(folder / name, 0, size)
-    return _of_members(members, folder)
+    if weights == WEIGHTS:
+        return _of_members(members, folder)
+    shards = Shards(folder / SHARD_INDEX)
+    return _of_members(members | shards.files, folder, shards)
 
 
 def of_shards(index: Location) -> KerasModel:
-    listed = load_json(index.read(), {"weight_map": MapOf((str, list))}, index)["weight_map"]
-    holders = {
-        group.strip("/"): conforming([names] if isinstance(names, str) else names, [str], "a list of shards")
-        for group, names in listed.items()
-    }
-    shards = {}
-    for name in dict.fromkeys(name for names in holders.values() for name in names):
-        with parsing(shard := index.parent / name):
-            shards[name] = hdf5.contents(extents.whole(shard))
-    if shards and all(map(legacy_h5.has_layout, shards.values())):  # as transformers writes them
-        entries = [entry for contents in shards.values() for entry in legacy_h5.model(contents, index).entries]
-        if len({entry.key for entry in entries}) < len(entries):
-            raise Malformed("two shards hold one weight")
-        for entry in entries:
-            entry.identity = WeightIdentity(variable=entry.name)  # a shard knows no positions
-        return KerasModel(entries)
-    merged = Contents(groups={"": {}})
-    for contents in shards.values():
-        if repeated := merged.datasets.keys() & contents.datasets.keys():
-            raise Malformed(f"two shards hold {min(repeated)!r}")
-        merged.datasets |= contents.datasets
-        for path, attributes in contents.groups.items():
-            merged.groups.setdefault(path, {}).update(attributes)
-    filled = {name: {key.rpartition("/")[0] for key in contents.datasets} for name, contents in shards.items()}
-    for group, names in holders.items():
-        if lacking := [name for name in names if group not in filled[name]]:
-            raise Malformed(f"it lists {group!r} in {lacking[0]}, which does not hold it")
-    return _of_contents(merged, index)
+    shards = Shards(index)
+    model = _of_contents(shards.merged(), index) if shards.are_of_keras else shards.of_transformers()
+    members = {index.name: extents.whole(index), **shards.files}
+    return _in_files(model, members, list(shards.files))
 
 
 def _of_contents(contents: Contents, where: Location) -> KerasModel:
@@ -92,18 +84,37 @@ def _of_contents(contents: Contents, where: Location) -> KerasModel:
     raise FormatError(f"{where} is an HDF5 file, but not a model or weights as Keras writes them. Read it with h5py")
 
 
-def _of_members(members: Mapping[str, Extent], where: Location) -> KerasModel:
+def _of_members(members: Mapping[str, Extent], where: Location, shards: Shards | None = None) -> KerasModel:
     def loaded(name: str) -> Any:
         return load_json(_metadata_in(members[name]), dict, where) if name in members else {}
 
-    config, metadata = loaded(CONFIG), loaded(METADATA)
-    model = weights_h5.model(
-        hdf5.contents(members[WEIGHTS]),
-        model_config.parsed(config),
-        _optimizer_in(config.get("compile_config")),
-        str(metadata.get("keras_version", "")),
-    )
-    return KerasFile(**vars(model), weights=members[WEIGHTS], members=members)
+    document = loaded(CONFIG)
+    config = model_config.parsed(document)
+    contents = shards.merged() if shards else hdf5.contents(members[WEIGHTS])
+    parts = list(shards.files) if shards else [WEIGHTS]
+    task = model_config.parsed(loaded(TASK_CONFIG)) if TASK_WEIGHTS in members else None
+    if task is not None and config is not None:
+        with parsing(members[TASK_WEIGHTS].file):
+            contents = _with_backbone(hdf5.contents(members[TASK_WEIGHTS]), contents, config)
+        config = replace(task, layers=[config], inner={})
+        parts.append(TASK_WEIGHTS)
+    version = str(loaded(METADATA).get("keras_version", ""))
+    model = weights_h5.model(contents, config, _optimizer_in(document.get("compile_config")), version)
+    return _in_files(model, members, parts)
+
+
+def _with_backbone(task: Contents, backbone: Contents, config: LayerConfig) -> Contents:
+    """KerasHub saves a task without its backbone. This is what Keras would have saved of the two."""
+    place = f"layers/{snake_case(config.kind)}"
+    if any(key.startswith(f"{place}/") for key in task.datasets):
+        raise Malformed("it holds weights of the backbone, which has a file of its own")
+    datasets = {f"{place}/{key}": source for key, source in backbone.datasets.items()}
+    groups = {f"{place}/{path}".rstrip("/"): attributes for path, attributes in backbone.groups.items()}
+    return Contents(datasets | task.datasets, task.groups | groups)
+
+
+def _in_files(model: KerasModel, members: Mapping[str, Extent], parts: Sequence[str]) -> KerasFile:
+    return KerasFile(**vars(model), weights=members[parts[0]], members=members, parts=parts)
 
 
 def _optimizer_in(compiled: Any) -> LayerConfig | None:

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import zipfile
+from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
+from itertools import pairwise
 from typing import Any, NamedTuple, cast
 
 from bridge.core.cancellation import Tick
@@ -94,9 +96,19 @@ def planned(checkpoint: CheckpointRecord, order: Order, is_keras: Callable[[Loca
     if not isinstance(model, KerasFile):
         raise BridgeError(f"rules have renamed the tensors of the template {template}. Give its path as like=")
     patches = _patches(checkpoint, model, template)
-    task = partial(_WriteFile, weights=model.weights, patches=patches, members={}, block_bytes=order.block_bytes)
+
+    def task(file: TaskFile, weights: Extent = model.weights, is_zipped: bool = False) -> Task:
+        return _WriteFile(file, weights, patches[weights], model.members if is_zipped else {}, order.block_bytes)
+
     own = ".keras" if model.members else ".weights.h5" if model.is_by_position else ".h5"
     asked = _suffix_of(order.destination)
+    if not asked and checkpoint.format in ("keras_folder", "keras_shards"):
+        return _FolderWriter(task, order, model)
+    if list(model.parts) != [WEIGHTS]:
+        raise DestinationError(
+            f"the template {template} has its weights in several files, so the output is a folder of them. "
+            f"Name one that does not end in {asked}"
+        )
     if asked == ".weights.h5" and model.is_by_position:
         return _FileWriter(task, order, is_keras)
     if asked not in ("", own, _suffix_of(template)):
@@ -104,9 +116,7 @@ def planned(checkpoint: CheckpointRecord, order: Order, is_keras: Callable[[Loca
             f"{order.destination} would be a {own} file, as its template is, and Keras goes by a file's suffix. "
             f"End its name in {own}, or use a {asked} template"
         )
-    if not asked and checkpoint.format == "keras_folder":
-        return _FolderWriter(task, order, model.members)
-    return _FileWriter(partial(task, members=model.members), order, is_keras)
+    return _FileWriter(partial(task, is_zipped=True), order, is_keras)
 
 
 class _FileWriter(OneFileWriter):
@@ -121,63 +131,75 @@ class _FileWriter(OneFileWriter):
 
 
 class _FolderWriter(Writer):
-    """The writer of an unzipped archive."""
+    """The writer of an unzipped archive, a preset, or shards with their index."""
 
     transaction: FolderTransaction
 
-    def __init__(self, task: Callable[[TaskFile], Task], order: Order, members: Mapping[str, Extent]) -> None:
+    def __init__(self, task: Callable[[TaskFile, Extent], Task], order: Order, template: KerasFile) -> None:
         self.task = task
         self.order = order
-        self.members = members
-        self.weights = order.destination / WEIGHTS
+        self.members = template.members
+        self.parts = template.parts
+        self.marker = METADATA if METADATA in self.members else next(iter(self.members))  # or the index
+        if nested := [name for name in self.parts if "/" in name or "\\" in name]:
+            raise BridgeError(f"the template {order.template} has a shard in another folder: {nested[0]}")
         self.transaction = destinations.folder_transaction(order.destination, self.check)
 
     def check(self) -> None:
         order = self.order
-        destinations.check_folder(order.destination, order.overwrite, self._strangers, lambda got: METADATA not in got)
+        destinations.check_folder(
+            order.destination, order.overwrite, self._strangers, lambda entries: self.marker not in entries
+        )
 
     def _strangers(self, folder: Location) -> list[str]:
         """Keras records nowhere which assets it wrote, so only those that the template has too are the model's."""
         folder = commits.standing_for(folder)
         names = commits.contents(folder)
-        if WEIGHTS not in names:
+        if set(self.parts).isdisjoint(names):
             return names
         return sorted(path for path in folder.files() if path not in self.members and not commits.is_bookkeeping(path))
 
     def tasks(self, draft: Draft, share: Share) -> Sequence[Task]:
-        return share.of([self.task(self.task_file(draft, self.weights))], lambda task: task.nbytes)
+        files = {name: self.task_file(draft, self.order.destination / name) for name in self.parts}
+        return share.of([self.task(file, self.members[name]) for name, file in files.items()], lambda task: task.nbytes)
 
     def commit(self, draft: Draft, written: Written) -> None:
-        self.transaction.add(WEIGHTS, receipt_for(self.weights, written))
         for name, member in self.members.items():
-            if name != WEIGHTS:
+            if name in self.parts:
+                self.transaction.add(name, receipt_for(self.order.destination / name, written))
+            else:
                 with self.transaction.file(name).sink() as sink:
                     _copy(member, 0, member.size, sink)
-        self.transaction.commit(METADATA)
+        self.transaction.commit(self.marker)
 
 
 def _suffix_of(file: Location) -> str:
     return next((suffix.replace(".hdf5", ".h5") for suffix in _SUFFIXES if file.name.lower().endswith(suffix)), "")
 
 
-def _patches(checkpoint: CheckpointRecord, model: KerasFile, template: Location) -> list[_Patch]:
-    stored, patches, end = {entry.key: entry.source for entry in model.entries}, [], 0
+def _patches(checkpoint: CheckpointRecord, model: KerasFile, template: Location) -> dict[Extent, list[_Patch]]:
+    """For each of the template's HDF5 files, in order."""
+    stored = {entry.key: entry.source for entry in model.entries}
+    patches: dict[Extent, list[_Patch]] = defaultdict(list)
     for tensor in checkpoint.tensors:
         own = stored[tensor.key]
         if isinstance(own, ExtentRange) and (own.shape, own.dtype) == (tensor.shape, tensor.source.dtype):
             own.check_size()
             if own.nbytes:
-                patches.append(_Patch(own.offset, Stored(tensor.key, tensor.name, tensor.source, own.nbytes)))
+                patch = _Patch(own.offset, Stored(tensor.key, tensor.name, tensor.source, own.nbytes))
+                patches[own.extent].append(patch)
         elif not _is_unchanged(tensor, own):
             raise BridgeError(
                 f"the template {template} holds {tensor.name!r} compressed, as strings or in some other way "
                 "that cannot be written over. Load the template with Keras, and save it again"
             )
-    patches.sort(key=lambda patch: patch.offset)
-    for offset, (_, name, _, nbytes) in patches:
-        if offset < end:
-            raise damaged(template, f"{name!r} shares its bytes with another tensor")
-        end = offset + nbytes
+    files = {model.weights, *(model.members.get(name) for name in model.parts)}
+    assert files.issuperset(patches), "a tensor lies in none of the files that are written"
+    for in_file in patches.values():
+        in_file.sort(key=lambda patch: patch.offset)
+        for before, patch in pairwise(in_file):
+            if patch.offset < before.offset + before.tensor.nbytes:
+                raise damaged(template, f"{patch.tensor.name!r} shares its bytes with another tensor")
     return patches
 
 

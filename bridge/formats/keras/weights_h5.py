@@ -152,6 +152,8 @@ class _VariableNamer:
                 group.kind = unnumbered(group.name)
             elif "layers" in group.children:
                 group.kind = "functional" if "input_layer" in group.children["layers"].children else "sequential"
+            elif edge in _ORDER[:2] and _is_cell(group):  # CuDNN's layers hold their weights themselves
+                group.kind = "lstm_cell"
             elif all(child.is_empty for child in group.children.values()):
                 sources = [entry.source for entry in group.entries]
                 group.kind = weight_roles.class_by_shapes(f"{edge}_{group.name}".lower(), sources)

@@ -93,6 +93,7 @@ class Recipes:
         """Where we are unsure, a convention that is only possible counts as much as the presumed one."""
         a, b = way
         is_same_storage = a.convention is b.convention and _roles(a) == _roles(b) and a.form.kind != "dense"
+        is_same_storage &= a.form.title == b.form.title  # CuDNN's cells have Keras's names, and their shapes show them
         if a.form is not b.form and (is_same_storage or a.form.guess == b.form.guess != ""):
             # Within one library, layers of two forms pair only where both are known to have them.
             return Odds.LIKELY if a.odds == b.odds == Odds.SHOWN else Odds.RULED_OUT
