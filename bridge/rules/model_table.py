@@ -8,7 +8,7 @@ from typing import Any
 
 from bridge.core.checkpoint import CheckpointRecord
 from bridge.core.identity import UNKNOWN_NAME, LayerPath, ListOrder, Outline, WeightIdentity
-from bridge.rules import folded_rows, toml_text
+from bridge.rules import drafted_vocabularies, folded_rows, toml_text
 from bridge.rules.folded_rows import Row
 from bridge.rules.known_weights import KnownWeight, sole_optimizer, weights_of
 from bridge.rules.rule_record import check_fields, texts
@@ -31,9 +31,10 @@ class ModelTable:
     weights: Sequence[KnownWeight] = ()
     optimizer: str = ""  # what it was called, if there was one
     needs_names: bool = False
+    vocabularies: tuple[str, ...] = ()  # a digest of each of its tables, and the layer
 
     def __bool__(self) -> bool:
-        return bool(self.weights or self.needs_names)
+        return bool(self.weights or self.needs_names or self.vocabularies)
 
     @classmethod
     def of(cls, checkpoint: CheckpointRecord) -> ModelTable:
@@ -41,13 +42,17 @@ class ModelTable:
         for weight in weights_of(checkpoint):
             if weight.identity.path or (weight.identity.variable and not weight.has_only_a_name):
                 weights.append(KnownWeight(weight.name, weight.shape, weight.identity._replace(is_drafted=True)))
-        return cls(tuple(weights), sole_optimizer(checkpoint) if weights else "")
+        return cls(
+            tuple(weights),
+            sole_optimizer(checkpoint) if weights else "",
+            vocabularies=drafted_vocabularies.of(checkpoint),
+        )
 
     @classmethod
     def parse(cls, table: Any) -> ModelTable:
         if not isinstance(table, Mapping):
             raise ValueError(f"{table!r:.60} is not a table")
-        check_fields(table, ("automatic", "outlines", "weights", "optimizer", "needs_names"))
+        check_fields(table, ("automatic", "outlines", "weights", "optimizer", "needs_names", "vocabularies"))
         rows = table.get("weights", [])
         if not isinstance(rows, list) or not all(map(_is_row, rows)):
             raise ValueError("weights must be a list of tables of text, each with a name")
@@ -56,7 +61,8 @@ class ModelTable:
         weights = tuple(_weight(row, automatic, outlines) for row in folded_rows.unfolded(rows))
         if len({weight.name for weight in weights}) < len(weights):
             raise ValueError("two of its weights have one name")
-        return cls(weights, str(table.get("optimizer", "")), bool(table.get("needs_names")))
+        vocabularies = tuple(texts(table.get("vocabularies", []), "vocabularies"))
+        return cls(weights, str(table.get("optimizer", "")), bool(table.get("needs_names")), vocabularies)
 
     def fields(self) -> dict[str, Any]:
         """As a rules file has it."""
@@ -65,6 +71,7 @@ class ModelTable:
         fields = {
             "needs_names": self.needs_names,
             "optimizer": self.optimizer,
+            "vocabularies": list(self.vocabularies),
             "automatic": automatic,
             "outlines": [" ".join(outline) for outline in outlines],
             "weights": folded_rows.folded([_row(weight, outlines) for weight in self.weights], by="name"),

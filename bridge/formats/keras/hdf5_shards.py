@@ -13,7 +13,7 @@ from bridge.storage.extents import Extent
 from bridge.storage.location import Location
 
 
-class Shards:
+class Hdf5Shards:
     """`files` has each by its name."""
 
     def __init__(self, index: Location) -> None:

@@ -22,7 +22,7 @@ from bridge.formats.keras import (
     weights_h5,
 )
 from bridge.formats.keras.hdf5 import Contents
-from bridge.formats.keras.hdf5_shards import Shards
+from bridge.formats.keras.hdf5_shards import Hdf5Shards
 from bridge.formats.keras.keras_file import KerasFile
 from bridge.formats.schema import load_json
 from bridge.keras_model import model_config
@@ -65,12 +65,12 @@ def of_folder(folder: Location) -> KerasModel:
             members[name] = Extent(folder / name, 0, size)
     if weights == WEIGHTS:
         return _of_members(members, folder)
-    shards = Shards(folder / SHARD_INDEX)
+    shards = Hdf5Shards(folder / SHARD_INDEX)
     return _of_members(members | shards.files, folder, shards)
 
 
 def of_shards(index: Location) -> KerasModel:
-    shards = Shards(index)
+    shards = Hdf5Shards(index)
     model = _of_contents(shards.merged(), index) if shards.are_of_keras else shards.of_transformers()
     members = {index.name: extents.whole(index), **shards.files}
     return _in_files(model, members, list(shards.files))
@@ -84,7 +84,7 @@ def _of_contents(contents: Contents, where: Location) -> KerasModel:
     raise FormatError(f"{where} is an HDF5 file, but not a model or weights as Keras writes them. Read it with h5py")
 
 
-def _of_members(members: Mapping[str, Extent], where: Location, shards: Shards | None = None) -> KerasModel:
+def _of_members(members: Mapping[str, Extent], where: Location, shards: Hdf5Shards | None = None) -> KerasModel:
     def loaded(name: str) -> Any:
         return load_json(_metadata_in(members[name]), dict, where) if name in members else {}
 
