@@ -12,7 +12,7 @@ import numpy as np
 from bridge.core.errors import BridgeError
 from bridge.jax import _float32_equations, _private
 from bridge.jax._jaxprs import JaxprLowering
-from bridge.jax._live_trees import live_tree
+from bridge.jax._live_trees import holds_keras, live_tree
 from bridge.jax._pytrees import is_key
 from bridge.migration.trace.operations import Value
 from bridge.migration.trace.program import Engine, Port, Program
@@ -69,7 +69,8 @@ class JaxStep:
             before[at] = array
         with self.tree.holding(self.state.structure.unflatten(before)) as own:
             result = self.train(own)
-            after = live_tree(own if result is None else result).present(values=False).leaves
+            is_in_place = result is None or (holds_keras(own) and not holds_keras(result))
+            after = live_tree(own if is_in_place else result).present(values=False).leaves
         if len(after) != len(before) or any(np.shape(after[at]) != before[at].shape for at in self.keys):
             raise BridgeError("train= must return the new state alone, with the structure of the one that it is given")
         for at, record in enumerate(self.state.records):

@@ -123,6 +123,26 @@ def test_slots_in_no_table_pair_both_ways_across_transposed_kernels(make, tx, tm
     Twins(make(), tx).assert_crosses(tmp_path)
 
 
+def test_adafactor_with_a_head_of_one_column(tmp_path):
+    """Optax does not factor such a kernel, and Keras does."""
+    model, y = keras.Sequential([keras.Input((4,)), keras.layers.Dense(1, use_bias=False)]), X[:, :1]
+    model.compile(keras.optimizers.Adafactor(0.01), "mse")
+    root, batch = {"model": model, "optimizer": model.optimizer}, as_tensors((X, y))
+
+    def train(state):
+        return state.apply_gradients(grads=jax.grad(lambda p: ((X @ p["w"] - y) ** 2).mean())(state.params))
+
+    state = TrainState.create(apply_fn=None, params={"w": np.ones((4, 1), "f4")}, tx=optax.adafactor(0.01))
+    old = bridge.tf.trace(root, X, call=model, train=lambda: model.train_step(batch))
+    new = bridge.jax.trace(state, X, call=lambda state, x: x @ state.params["w"], train=train)
+    state = train(train(state))
+    bridge.jax.save(tmp_path / "jax", state)
+    for back in (proved(old, new).inverse(), proved(new, old)):
+        bridge.tf.restore(tmp_path / "jax", root, rules=back)
+        model.train_step(batch)
+        np.testing.assert_allclose(model.weights[0].numpy(), train(state).params["w"], rtol=1e-6)
+
+
 def own_momentum(rate):
     """It keeps an average of the gradients, which is Keras's momentum times -0.1 / rate."""
 

@@ -100,7 +100,7 @@ def _ask_of_accumulation(source: Side, target: Side, found: Correspondence) -> s
         return set()
     why = (
         "with gradient accumulation, one side counts batches and the other updates. Give both sides accumulation, "
-        "and both traces train=. Or draft with rules= that have a recount for the counts"
+        "and both traces train=. Or draft with rules= that have a recount, and list any running means"
     )
     candidates = tuple(tensor.name for tensor in target.counters)
     found.undecided += [Undecided(tensor.name, why, candidates) for tensor in source.counters]

@@ -23,6 +23,10 @@ from bridge.rules.slot_trees import SlotTree
 
 _WITH_OPTIMIZERS = [convention for convention in CONVENTIONS if convention.optimizers]
 _WAY_OUT = "Answer with a [[slot]], or draft with optimizer=False"
+_UNLINKED = (
+    "the weight of this slot cannot be told, or has another shape. With train= on both traces, it pairs if both "
+    "optimizers compute it. Or give it a rule, or use optimizer=False"
+)
 _NO_RATE = (
     "one side keeps momentum times the learning rate, and no file holds the rate that its schedule has reached. "
     "Draft from the live Keras optimizer, or add a [[slot]] whose scale is -1 / rate (-rate, towards Keras)"
@@ -169,8 +173,7 @@ class OptimizerDrafter:
             self._pair(state, other)
         self._ask_of_the_single(ours, theirs, {state for both in partners for state in both})
         self._add_moves()
-        why = "the weight of this slot cannot be told, or has another shape. Give it a rule, or use optimizer=False"
-        self.found.undecided += [Undecided(tensor.name, why) for tensor in self.source.unlinked]
+        self.found.undecided += [Undecided(tensor.name, _UNLINKED) for tensor in self.source.unlinked]
         readings = [reading for state in theirs for reading in _readings(state)]
         needed = {leaf for reading in readings for leaf in reading.update.scalars}
         counters.draft(self.source, self.target, partners, needed, self.found)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Collection, Iterable
 from dataclasses import replace
+from functools import cached_property
 
 import numpy as np
 
@@ -53,9 +54,13 @@ class FreshRun:
         self.accumulated = self.accumulated or {name: after_one[name] for name in self.cycle.accumulators}
         self.first_update = self.first_update or {name: self.values[name] for name in self.slots}
 
+    @cached_property
+    def _after_another_update(self) -> Arrays:
+        return self.side.stepped(self.values, self.cycle.length)
+
     def affected_by(self, names: Collection[str]) -> set[str]:
         """The tensors that come out of the next update otherwise, if some slots go into it otherwise."""
-        usual = self.side.stepped(self.values, self.cycle.length)
+        usual = self._after_another_update
         other = self.side.stepped(self._shifted(names), self.cycle.length)
         affected = set()
         for name in (*self.slots, *self.side.parts.weights):

@@ -16,10 +16,10 @@ from bridge.migration.training.step_sizes import factor_between, size
 from bridge.migration.training.trainee import Arrays
 from bridge.rules.patterns import literal
 from bridge.rules.rule_record import RuleRecord
-from bridge.rules.steps import Reshape, Scale, Step, Transpose
+from bridge.rules.steps import AppendMean, DropMean, Reshape, Scale, Step, Transpose
 
 _MOST_AXES = 5  # that are tried in every order
-_MOST_UNCLEAR = 64  # slots that each cost some steps
+_MOST_UNCLEAR = 256  # slots that each cost a step
 
 
 class Partner(NamedTuple):
@@ -38,6 +38,7 @@ class LooseSlots:
         self.values = values
         self.left = dict.fromkeys(names)
         self.idle: set[str] = set()
+        self.means: dict[str, str] = {}  # a slot, and another that is only its mean
         self.weights: dict[str, set[str]] = {}
         self.families = {name: re.sub(r"\d+", "", name) for name in names}
         for tree, slots in run.side.parts.trees(names).items():
@@ -50,11 +51,23 @@ class LooseSlots:
         self.idle |= self.run.idle(self.left)
         self.left = {name: None for name in self.left if name not in self.idle}
 
-    def weights_of(self, name: str) -> set[str]:
-        """Where its name does not tell, those whose updates depend on it."""
-        if name not in self.weights:
-            self.weights[name] = self.run.affected_by([name]).intersection(self.run.side.parts.weights)
-        return self.weights[name]
+    def try_each(self) -> None:
+        """Shows whose slot each is where its name does not, and which of them are idle."""
+        for name in list(self.left):
+            affected = self.run.affected_by([name])
+            self.weights.setdefault(name, affected.intersection(self.run.side.parts.weights))
+            if not affected:
+                self.idle.add(name)
+                del self.left[name]
+
+    def set_means_aside(self, paired: Collection[str]) -> None:
+        """A kernel of one column has a slot for that column in Keras's Adafactor, and none in Optax's."""
+        for name in [name for name in self.left if self.values[name].shape == (1,)]:
+            vectors = [other for other in paired if self.values[other].ndim == 1 and other not in self.means]
+            whole = [v for v in vectors if np.isclose(self.values[v].mean(), self.values[name][0], atol=0)]
+            if len(whole) == 1:
+                self.means[whole[0]] = name
+                del self.left[name]
 
     def _outline(self, name: str) -> float:
         """A number that no factor and no order of axes changes."""
@@ -79,41 +92,55 @@ class SingleSlotPairer:
                 self._settle(name, partner)
         self.ours.set_idle_aside()
         self.theirs.set_idle_aside()
-        if not self.theirs.left:
-            return True
+        for name in list(self.theirs.left):
+            is_tied = name in self.theirs.weights and all(other in self.ours.weights for other in self._alike(name))
+            if is_tied and not self._fitting(name):
+                self._settle_by_its_weight(name)
         if len(self.ours.left) + len(self.theirs.left) > _MOST_UNCLEAR:
             return False
+        self.ours.try_each()
+        self.theirs.try_each()
         for name in list(self.theirs.left):
-            if likely := self._by_its_weight(name):
-                self._settle(name, likely)
-        self.ours.set_idle_aside()
-        self.theirs.set_idle_aside()
+            self._settle_by_its_weight(name)
+        self.ours.set_means_aside([partner.name for partner in self.partners.values()])
+        self.theirs.set_means_aside(self.partners)
         return not self.theirs.left
 
     def rules(self) -> Iterator[RuleRecord]:
         for name, partner in self.partners.items():
-            steps = _steps(partner, self.ours.values[partner.name].shape, self.theirs.values[name].shape)
-            yield RuleRecord((literal(partner.name),), (literal(name),), tuple(steps))
+            sources = [partner.name]
+            targets = [name]
+            steps = list(_steps(partner, self.ours.values[partner.name].shape, self.theirs.values[name].shape))
+            if partner.name in self.ours.means:
+                sources.append(self.ours.means[partner.name])
+                steps.insert(0, DropMean(True))
+            if name in self.theirs.means:
+                targets.append(self.theirs.means[name])
+                steps.append(AppendMean(True))
+            yield RuleRecord(tuple(map(literal, sources)), tuple(map(literal, targets)), tuple(steps))
 
     def _settle(self, name: str, partner: Partner) -> None:
         self.partners[name] = partner
         del self.ours.left[partner.name], self.theirs.left[name]
 
-    def _may_be_partners(self, other: str, name: str) -> bool:
-        if self.ours.values[other].size != self.theirs.values[name].size:
-            return False
-        if other not in self.ours.weights or name not in self.theirs.weights:
-            return True
-        reached = {sent for weight in self.ours.weights[other] for sent in self.sent.get(weight, [weight])}
-        return not reached.isdisjoint(self.theirs.weights[name])
+    def _alike(self, name: str) -> list[str]:
+        """The source's slots of its size that are not known to be another weight's."""
+        alike = []
+        for other in self.ours.left:
+            if self.ours.values[other].size != self.theirs.values[name].size:
+                continue
+            if other in self.ours.weights and name in self.theirs.weights:
+                reached = {sent for weight in self.ours.weights[other] for sent in self.sent.get(weight, [weight])}
+                if reached.isdisjoint(self.theirs.weights[name]):
+                    continue
+            alike.append(other)
+        return alike
 
     def _fitting(self, name: str) -> list[Partner]:
         """Two slots of one weight may be nearly multiples, and one number is a multiple of any other."""
         wanted = self.theirs.values[name].squeeze()
         fitting = []
-        for other in self.ours.left:
-            if not self._may_be_partners(other, name):
-                continue
+        for other in self._alike(name):
             if not np.isclose(self.ours.outline(other), self.theirs.outline(name), 0.05):
                 continue
             values = self.ours.values[other].squeeze()
@@ -124,27 +151,24 @@ class SingleSlotPairer:
         exact = [partner for partner in fitting if abs(partner.factor) == 1]
         return exact if exact or wanted.size == 1 else fitting
 
-    def _by_its_weight(self, name: str) -> Partner | None:
+    def _settle_by_its_weight(self, name: str) -> None:
         """A gradient that is zero but for rounding shows nothing, so such a slot does as its kin do."""
-        alike = [other for other in self.ours.left if self._may_be_partners(other, name)]
-        if alike:
-            self.theirs.weights_of(name)
-        alike = [other for other in alike if self.ours.weights_of(other) and self._may_be_partners(other, name)]
-        fitting = [partner for partner in self._fitting(name) if partner.name in alike]
-        if fitting and self.theirs.outline(name) > 1.01:  # they are equal, and not because all their values are
-            return fitting[0]
+        fitting = self._fitting(name)
+        if len(fitting) == 1:
+            self._settle(name, fitting[0])
+            return
         kin = {}
         for paired, partner in self.partners.items():
             if self.theirs.families[paired] == self.theirs.families[name]:
                 kin[self.ours.families[partner.name]] = partner.factor
+        alike = self._alike(name)
         if len(alike) > 1:
             alike = [other for other in alike if self.ours.families[other] in kin]
         if len(alike) != 1:
-            return None
+            return
         shape = self.ours.values[alike[0]].squeeze().shape
-        if shape != self.theirs.values[name].squeeze().shape or len(set(shape)) < len(shape):
-            return None
-        return Partner(alike[0], tuple(range(len(shape))), kin.get(self.ours.families[alike[0]], 1.0))
+        if shape == self.theirs.values[name].squeeze().shape and len(set(shape)) == len(shape):
+            self._settle(name, Partner(alike[0], tuple(range(len(shape))), kin.get(self.ours.families[alike[0]], 1.0)))
 
 
 def _steps(partner: Partner, start: tuple[int, ...], end: tuple[int, ...]) -> Iterator[Step]:

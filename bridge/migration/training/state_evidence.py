@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from bridge.core import log
-from bridge.core.errors import MismatchError, RuleError
+from bridge.core.errors import MismatchError, RuleError, some
 from bridge.migration import given_rules
 from bridge.migration.loss_scale import LossScale
 from bridge.migration.optimizer.counters import LOOP_COUNTERS
@@ -25,6 +25,7 @@ from bridge.rules.patterns import literal
 from bridge.rules.slot_trees import SlotTree
 
 Drafter = Callable[[Rules], Rules]  # the whole draft that follows from some given rules
+_NO_PARTNER = "from the same gradients, no slot of the source's becomes a multiple of this, so the optimizers differ"
 _MARK = 1008  # a count that the end of no cycle follows, since 1009 is prime
 
 
@@ -120,7 +121,9 @@ class _StateDrafter:
         if ours.slots and theirs.slots and (has_unknown_slots or draft(rules).undecided):
             pairing = self._pairing(ours.slots, theirs.slots)
             if pairing.is_complete:
-                rules = self._with_products(pairing.added_to(rules))
+                return self._with_products(pairing.added_to(rules))
+            if alone := list(pairing.singles.theirs.left):
+                return replace(rules, notes=[*rules.notes, f"{some(alone)}: {_NO_PARTNER}"])
         return rules
 
     def _pairing(self, ours: Collection[str], theirs: Collection[str]) -> SlotPairing:

@@ -166,7 +166,11 @@ class FaultFinder:
             ours, theirs = changes(self.step, name)
             factors.append(_factor(ours, theirs - ours))
         ours, theirs = changes(self.step, weights[0])
-        if all(factors) and np.ptp(factors) < _GOOD_FIT * abs(factors[0]):
+        if self.parts.slots and not has_slots:
+            cause = (
+                f"the rules leave {next(iter(self.parts.slots))} and the other slots as they are, so they start afresh"
+            )
+        elif all(factors) and np.ptp(factors) < _GOOD_FIT * abs(factors[0]):
             cause = f"updates are {1 + factors[0]:.3g} times as large in {self.sides[1]}: the learning rate"
             cause += "" if has_slots else ", a clip, or the scale of the loss"
         elif decay := _factor(self.step.before[weights[0]], theirs - ours):

@@ -6,9 +6,10 @@ from bridge.rules.steps.count_steps import Recount
 from bridge.rules.steps.head_steps import Deinterleave, Interleave
 from bridge.rules.steps.part_steps import Concatenate, Regroup, Split, Stack, Ungroup, Unstack
 from bridge.rules.steps.step import STEPS, Part, Step, StepContext, run
-from bridge.rules.steps.value_steps import Add, Scale
+from bridge.rules.steps.value_steps import Add, AppendMean, DropMean, Scale
 
 __all__ = [
-    "STEPS", "Add", "Concatenate", "Deinterleave", "Flip", "Interleave", "On", "Part", "Recount", "Regroup", "Reshape",
-    "Scale", "Split", "Stack", "Step", "StepContext", "Transpose", "Trim", "Ungroup", "Unstack", "run",
+    "STEPS", "Add", "AppendMean", "Concatenate", "Deinterleave", "DropMean", "Flip", "Interleave", "On", "Part",
+    "Recount", "Regroup", "Reshape", "Scale", "Split", "Stack", "Step", "StepContext", "Transpose", "Trim", "Ungroup",
+    "Unstack", "run",
 ]  # fmt: skip

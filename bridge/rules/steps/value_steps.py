@@ -5,10 +5,12 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from bridge.core import dtypes
+from bridge.core.lazy import np
 from bridge.core.optimizer_names import Follows
+from bridge.core.sources import InMemory
 from bridge.reads import views
-from bridge.rules.steps.step import OnEachPart, Part, Step, StepContext
-from bridge.rules.steps.step_options import AMOUNTS, DTYPE, FACTOR
+from bridge.rules.steps.step import OnEachPart, OnValues, Part, Step, StepContext
+from bridge.rules.steps.step_options import AMOUNTS, DTYPE, FACTOR, TRUE
 
 
 class Cast(OnEachPart, name="cast", takes={"to": DTYPE, "from": DTYPE}):
@@ -58,6 +60,28 @@ class Scale(OnEachPart, name="scale", takes={"factor": FACTOR}):
 
     def inverse(self) -> Step:
         return Scale(1 / self.options["factor"])
+
+
+class AppendMean(OnValues, name="append_mean", takes={"on": TRUE}):
+    """Gives a tensor, and its mean as a vector of one number."""
+
+    def apply(self, parts: Sequence[Part], use: StepContext) -> list[Part]:
+        part = self._only(parts)
+        values = part.source.read()
+        return [part, Part(InMemory(np.array([values.mean(dtype=np.float64)], values.dtype)))]
+
+    def inverse(self) -> Step:
+        return DropMean(True)
+
+
+class DropMean(Step, name="drop_mean", takes={"on": TRUE}):
+    def apply(self, parts: Sequence[Part], use: StepContext) -> list[Part]:
+        if len(parts) != 2 or parts[1].source.shape != (1,):
+            raise ValueError("drop_mean takes a tensor, and its mean as a vector of one number")
+        return [parts[0]]
+
+    def inverse(self) -> Step:
+        return AppendMean(True)
 
 
 def _require_known(step: Step, use: StepContext) -> None:
