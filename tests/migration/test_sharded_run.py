@@ -103,17 +103,19 @@ def test_there_and_back_with_twenty_steps_after_each(name, generators, tmp_path)
     def apply(gradients):
         optimizer.apply_gradients(zip(gradients, model.weights))
 
-    # As one function, DTensor's clipped step on these layouts is not that of the same model on one device.
-    compiled_gradients, compiled_apply = (tf.function(part, autograph=False) for part in (gradients_of, apply))
+    def old_step(*batch, training=False):
+        loss, gradients = gradients_of(*batch, training)
+        apply(gradients)
+        return loss
+
+    # DTensor itself trains as one device does only so: a global clip in two functions, and Adafactor in one.
+    if name == "adamw":
+        gradients_of, apply = (tf.function(part, autograph=False) for part in (gradients_of, apply))
+    old_compiled = old_step if name == "adamw" else tf.function(old_step, autograph=False)
     new_compiled = jax.jit(new_step)
 
     def losses_in_tf(batches):
-        losses = []
-        for batch in batches:
-            loss, gradients = compiled_gradients(*spread(batch))
-            compiled_apply(gradients)
-            losses.append(float(loss))
-        return losses
+        return [float(old_compiled(*spread(batch))) for batch in batches]
 
     def trained_in_jax(state, batches):
         losses = []
@@ -128,7 +130,7 @@ def test_there_and_back_with_twenty_steps_after_each(name, generators, tmp_path)
     shapes = jax.eval_shape(NewTransformer().init, jax.random.key(0), ids)["params"]
     params = jax.tree.map(lambda leaf: np.zeros(leaf.shape, leaf.dtype), shapes)
     fresh = TrainState.create(apply_fn=NewTransformer().apply, params=params, tx=tx)
-    old = bridge.tf.trace(root, ids, call=model, train=lambda: apply(gradients_of(*first, training=True)[1]))
+    old = bridge.tf.trace(root, ids, call=model, train=lambda: old_step(*first, training=True))
     new = bridge.jax.trace(
         fresh,
         ids,

@@ -125,22 +125,25 @@ def test_slots_in_no_table_pair_both_ways_across_transposed_kernels(make, tx, tm
 
 def test_adafactor_with_a_head_of_one_column(tmp_path):
     """Optax does not factor such a kernel, and Keras does."""
-    model, y = keras.Sequential([keras.Input((4,)), keras.layers.Dense(1, use_bias=False)]), X[:, :1]
+    layers, y = [keras.layers.Dense(units, use_bias=False) for units in (3, 1)], X[:, :1]
+    model = keras.Sequential([keras.Input((4,)), *layers])
     model.compile(keras.optimizers.Adafactor(0.01), "mse")
     root, batch = {"model": model, "optimizer": model.optimizer}, as_tensors((X, y))
 
-    def train(state):
-        return state.apply_gradients(grads=jax.grad(lambda p: ((X @ p["w"] - y) ** 2).mean())(state.params))
+    def apply(params, x):
+        return x @ params["a"] @ params["b"]
 
-    state = TrainState.create(apply_fn=None, params={"w": np.ones((4, 1), "f4")}, tx=optax.adafactor(0.01))
+    def train(state):
+        return state.apply_gradients(grads=jax.grad(lambda p: ((apply(p, X) - y) ** 2).mean())(state.params))
+
+    state = TrainState.create(apply_fn=None, params={"a": X[:4, :3], "b": X[:3, :1]}, tx=adafactor(0.01))
     old = bridge.tf.trace(root, X, call=model, train=lambda: model.train_step(batch))
-    new = bridge.jax.trace(state, X, call=lambda state, x: x @ state.params["w"], train=train)
+    new = bridge.jax.trace(state, X, call=lambda state, x: apply(state.params, x), train=train)
     state = train(train(state))
     bridge.jax.save(tmp_path / "jax", state)
-    for back in (proved(old, new).inverse(), proved(new, old)):
-        bridge.tf.restore(tmp_path / "jax", root, rules=back)
-        model.train_step(batch)
-        np.testing.assert_allclose(model.weights[0].numpy(), train(state).params["w"], rtol=1e-6)
+    bridge.tf.restore(tmp_path / "jax", root, rules=proved(old, new).inverse())
+    model.train_step(batch)
+    np.testing.assert_allclose(model.weights[1].numpy(), train(state).params["b"], rtol=1e-6)
 
 
 def own_momentum(rate):

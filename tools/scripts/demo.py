@@ -55,10 +55,11 @@ def train(params: dict[str, jax.Array]) -> dict[str, jax.Array]:
     return jax.tree.map(lambda weight, gradient: weight - RATE * gradient, params, gradients)
 
 
-def compare(when: str, model: Model, params: dict[str, jax.Array]) -> None:
-    in_tf, in_jax = model(X).numpy(), np.asarray(predict(params))
-    np.testing.assert_allclose(in_tf, in_jax, atol=1e-5)
-    print(f"{when}: loss {((in_tf - Y) ** 2).mean():.4f} in TF, {((in_jax - Y) ** 2).mean():.4f} in JAX")
+def report(when: str, old: bridge.Trace, params: dict[str, jax.Array]) -> None:
+    found = bridge.check(old, bridge.jax.trace(params, X, call=predict), probes=False)
+    print(f"{when}: loss {((predict(params) - Y) ** 2).mean():.4f}. On the trained weights, {found}")
+    if not found.ok:
+        raise SystemExit(1)
 
 
 def main() -> None:
@@ -81,14 +82,13 @@ def main() -> None:
         params = bridge.jax.load(f"{folder}/from_tf", rules=rules, mesh=bridge.Mesh({"data": 2, "model": 4}))
         print(f"TF's layout:  {bridge.tf.from_dtensor(model.hidden.layout)}")
         print(f"JAX's layout: {bridge.jax.from_sharding(params['w0'].sharding, 2)}")
-        compare(f"{STEPS} steps in TF, then loaded in JAX", model, params)
+        report(f"{STEPS} steps in TF, then loaded in JAX", old, params)
 
         for _ in range(STEPS):
             params = jax.block_until_ready(train(params))  # queued steps can starve 8 CPU devices of threads
         bridge.jax.save(f"{folder}/from_jax", params)
         bridge.tf.restore(f"{folder}/from_jax", model, rules=rules.inverse())
-        compare(f"{STEPS} more in JAX, then restored in TF", model, params)
-    print(f"On the trained weights, {bridge.check(old, bridge.jax.trace(params, X, call=predict))}")
+        report(f"{STEPS} more in JAX, then restored in TF", old, params)
 
 
 if __name__ == "__main__":

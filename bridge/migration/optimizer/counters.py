@@ -41,7 +41,7 @@ def draft(source: Side, target: Side, partners: Partners, needed: Collection[str
     _link_rates(source, target, found)
     left = [t for t in (*source.counters, *source.settings) if t.name not in found.sent and t not in asked]
     found.source_only.update(tensor.name for tensor in left)
-    if values := [f"{t.name} = {value:g}" for t in left if t in source.settings and (value := _number(t)) is not None]:
+    if values := [f"{t.name} = {value:g}" for t in left if t in source.settings and (value := _number(t))]:
         found.note(f"left behind, so set them in the target's optimizer: {', '.join(values)}")
     kept = [t for t in (*target.counters, *target.settings) if t.name not in found.filled and t not in asked]
     found.target_only.update(tensor.name for tensor in kept if leaf(tensor.name) not in needed)

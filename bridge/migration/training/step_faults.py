@@ -167,9 +167,7 @@ class FaultFinder:
             factors.append(_factor(ours, theirs - ours))
         ours, theirs = changes(self.step, weights[0])
         if self.parts.slots and not has_slots:
-            cause = (
-                f"the rules leave {next(iter(self.parts.slots))} and the other slots as they are, so they start afresh"
-            )
+            cause = f"the rules fill no slot, so {next(iter(self.parts.slots))} and the others start afresh"
         elif all(factors) and np.ptp(factors) < _GOOD_FIT * abs(factors[0]):
             cause = f"updates are {1 + factors[0]:.3g} times as large in {self.sides[1]}: the learning rate"
             cause += "" if has_slots else ", a clip, or the scale of the loss"
