@@ -5,13 +5,14 @@ from __future__ import annotations
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import tensorflow as tf
 
 from bridge.core.checkpoint import CheckpointRecord, Naming
 from bridge.core.errors import BridgeError
+from bridge.core.tensor import TensorRecord
 from bridge.migration.trace.traces import Trace, TraceRecord
 from bridge.reads import spanning_shards
 from bridge.tf import _live_lora, _normalization, _private, _static_state, _variables
@@ -70,7 +71,7 @@ def trace(
         raise BridgeError(f"a {type(root).__name__} cannot be called. Say how to run it: call=model")
     named = _by_stored_names(root)
     step = None if train is None else _step_of(named, train)
-    return _of_live_model(named, given, root if call is None else call, step)
+    return _of_live_model(named, _members_of(named), given, root if call is None else call, step)
 
 
 def _by_stored_names(root: Any) -> Any:
@@ -80,8 +81,22 @@ def _by_stored_names(root: Any) -> Any:
     return root
 
 
-def _of_live_model(root: Any, given: CallInputs, call: Callable[..., Any], step: TfStep | None = None) -> Trace:
+class _Members(NamedTuple):
+    """What a root holds, without its values. Finding it takes longer than a trace, and a check makes several."""
+
+    objects: Sequence[Any]
+    variables: Mapping[str, Any]  # by key
+
+
+def _members_of(root: Any) -> _Members:
     state = PresentedRoot(root, True)
+    keys = [tensor.key for tensor in state.checkpoint.tensors if tensor.key in state.variables]
+    return _Members(state.objects, {key: state.variables[key] for key in keys})
+
+
+def _of_live_model(
+    root: Any, state: _Members, given: CallInputs, call: Callable[..., Any], step: TfStep | None = None
+) -> Trace:
     if not any(variable.dtype == tf.float64 for variable in state.variables.values()):
         given.narrow()
     labels: list[str] = []
@@ -95,19 +110,20 @@ def _of_live_model(root: Any, given: CallInputs, call: Callable[..., Any], step:
         return list(outputs.values())
 
     def retrace(others: Sequence[np.ndarray]) -> Trace:
-        return _of_live_model(root, CallInputs(given.nested(others)), call)
+        return _of_live_model(root, state, CallInputs(given.nested(others)), call)
 
     function = _concrete(flat_call, [tf.TensorSpec(array.shape, array.dtype) for array in given.arrays])
     known: set[int] = set()
     for variable in state.variables.values():
         known.update(*map(handles_of, parts_of(variable)))
     if any(known.isdisjoint(handles_of(variable)) for variable in function.variables):
-        state = PresentedRoot(root, True)  # the call has built the model
+        state = _members_of(root)  # the call has built the model
+    tensors = [TensorRecord(key, _variables.source_of(variable), key=key) for key, variable in state.variables.items()]
     if given.are_real:
-        spanning_shards.make_whole(state.checkpoint)
+        spanning_shards.make_whole(CheckpointRecord("tf", "the TF object", tensors))
     values = GraphValues(given.are_real)
     operands: list[Operand] = list(map(values.input, given.labels, given.arrays))
-    operands += _captured(function, state, values)
+    operands += _captured(function, tensors, state.variables, values)
     feeds = {TensorName.parse(tensor.name): operand for tensor, operand in zip(function.inputs, operands, strict=True)}
     fetches = [TensorName.parse(tensor.name) for tensor in function.structured_outputs]
     graph_def = function.graph.as_graph_def(add_shapes=True)
@@ -158,15 +174,17 @@ def _concrete(function: Callable[..., Any], specs: Sequence[Any]) -> Any:
         return tf.function(function).get_concrete_function(*specs)
 
 
-def _captured(function: Any, state: PresentedRoot, values: GraphValues) -> list[Operand]:
+def _captured(
+    function: Any, tensors: Sequence[TensorRecord], variables: Mapping[str, Any], values: GraphValues
+) -> list[Operand]:
     """What the function reads besides its arguments. A variable outside the root counts as a constant."""
     by_handle: dict[int, Operand] = {}
     captured = set(map(id, function.captured_inputs))
-    for tensor in state.checkpoint.tensors:
-        parts = parts_of(state.variables[tensor.key]) if tensor.key in state.variables else []
+    for tensor in tensors:
+        parts = parts_of(variables[tensor.key])
         if all(captured.isdisjoint(handles_of(part)) for part in parts):
             continue
-        spans = _variables.regions_of(state.variables[tensor.key], tensor.shape) if len(parts) > 1 else [None]
+        spans = _variables.regions_of(variables[tensor.key], tensor.shape) if len(parts) > 1 else [None]
         for part, span in zip(parts, spans, strict=True):
             by_handle |= dict.fromkeys(handles_of(part), values.variable(tensor, span))
     for variable in function.variables:

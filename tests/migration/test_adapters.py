@@ -68,7 +68,7 @@ def added_in(p, ids):
 def test_keras_adapters_in_a_table_a_convolution_and_products(adapted, call):
     model, old = adapted
     tree = weights(**PLAIN, **({} if call is plain else FACTORS))
-    rules = bridge.suggest(old, like=bridge.jax.trace(tree, IDS, call=call), probes=False)
+    rules = bridge.suggest(old, like=bridge.jax.trace(tree, IDS, call=call), probes=call is plain)
     assert rules.check.ok and not rules.assumed, rules.check
     assert len(rules.check.layers) == (4 if call is plain else 11)
     assert_close(jax.jit(call)(bridge.jax.load(old, like=tree, rules=rules), IDS), model(IDS))
@@ -108,7 +108,8 @@ def test_a_multiple_that_the_port_forgot_fails():
 @pytest.mark.parametrize(
     "layer",
     [
-        lambda x, w, a, b: x @ w + x @ a * 3 @ b,
+        lambda x, w, a, b: x @ w + 3 * x @ a @ b,
+        lambda x, w, a, b: x @ (w + (3 * a) @ b),
         lambda x, w, a, b: x @ (w.T + b.T * 3 @ a.T).T,
     ],
 )
