@@ -168,6 +168,16 @@ def test_one_position_shows_the_form():
     np.testing.assert_array_equal(bridge.jax.load(source, like=new, rules=rules)["k"], as_neighbours(old["k"]))
 
 
+def test_a_rotation_that_one_trace_hides_is_a_guess():
+    def hidden(x):
+        return jax.pure_callback(strided, jax.ShapeDtypeStruct(x.shape, x.dtype), x)
+
+    x = jax.ShapeDtypeStruct(X.shape, X.dtype)
+    old, new = (bridge.jax.trace(parameters(groups=2), x, call=attention(rotary)) for rotary in (halves, hidden))
+    (guess,) = bridge.suggest(old, like=new).assumed
+    assert guess.startswith("q = q, k = k: the traces do not show that a rotary embedding pairs")
+
+
 def test_a_rotation_the_other_way_round_is_not_mended():
     old, new = parameters(), parameters()
     backwards = attention(lambda x: strided(x * np.tile([1, -1], HEAD // 2)) * np.tile([1, -1], HEAD // 2))

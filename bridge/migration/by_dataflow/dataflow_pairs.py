@@ -6,6 +6,8 @@ import re
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Sequence
 
+import numpy as np
+
 from bridge.core.errors import RuleError
 from bridge.migration.answers import Answer, literal_first
 from bridge.migration.by_dataflow import matched_weights, ports, ties
@@ -85,6 +87,10 @@ class DataflowPairing:
                 found.assume(f"paired by {match.guess}", subject, about=about)
             if not match.is_tie and any(map(_has_unseen_layout, match.nodes)):
                 found.assume("a trace does not show how this is laid out, so it goes as it is", subject, about=about)
+            if not match.is_tie and _turn_other_pairs(*match.nodes):
+                found.assume(
+                    "the traces do not show that a rotary embedding pairs its columns alike", subject, about=about
+                )
             if all(match.place_of(node) == node.place for node in match.nodes):
                 continue
             for node in match.nodes:
@@ -150,6 +156,12 @@ def _could_be(node: Node, other: Node) -> bool:
     if node.role is not other.role or node.place.size != other.place.size:
         return False
     return not node.is_kernel or node.width == other.width
+
+
+def _turn_other_pairs(node: Node, other: Node) -> bool:
+    if not node.is_kernel or (node.use.partners is None and other.use.partners is None):
+        return False
+    return not np.array_equal(node.rotary_distances, other.rotary_distances)
 
 
 def _has_unseen_layout(node: Node) -> bool:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
-from math import gcd
 
 from bridge.migration.by_dataflow import rearrangements
 from bridge.migration.by_dataflow.structure import Structure
@@ -13,11 +12,12 @@ from bridge.migration.trace.places import Place
 from bridge.migration.trace.weight_use import Use, WeightRole
 from bridge.rules.steps import Step, Trim
 
-_LEAST_UNIT, _USUAL_UNIT = 4, 128  # of which a padded size is a multiple
+_LEAST_UNIT = 4  # of which a padded size is a multiple
+_USUAL_UNITS = (64, 128)  # which may more than double a small vocabulary
 
 
 def is_rounded_up(size: int, padded: int) -> bool:
-    return padded % _LEAST_UNIT == 0 and 0 < padded - size < max(size, gcd(padded, _USUAL_UNIT))
+    return size < padded and padded % _LEAST_UNIT == 0 and (padded < 2 * size or padded in _USUAL_UNITS)
 
 
 def real_sizes(structure: Structure, graph: LayerGraph, other: LayerGraph) -> dict[int, int]:

@@ -70,10 +70,12 @@ class Node:
     @property
     def is_turned(self) -> bool:
         """Whether a rotary embedding mixes any of its outputs."""
-        if self.use.partners is None:
-            return False
-        columns = _listed(self.use, self.columns)
-        return not np.array_equal(self.use.partners[columns], columns)
+        return bool(self.rotary_distances.any())
+
+    @property
+    def rotary_distances(self) -> np.ndarray:
+        """For each output, how far on the one is that a rotary embedding mixes it with."""
+        return _rotary_distances(self.use, self.columns)
 
     @property
     def signature(self) -> tuple[int, int]:
@@ -264,13 +266,18 @@ class NodeMaker:
 
 def halves_of(use: Use, columns: np.ndarray | None) -> Halves | None:
     """Among these outputs, those that a rotary embedding turns into each other without being neighbours."""
-    if use.partners is None:
-        return None
+    return None if use.partners is None else places.halves_of(_rotary_distances(use, columns))
+
+
+def _rotary_distances(use: Use, columns: np.ndarray | None) -> np.ndarray:
+    """Zero for an output whose partner is not among these."""
     columns = _listed(use, columns)
-    partners = use.partners[columns]
-    if not np.isin(partners, columns).all():
-        return None
-    return places.halves_of(np.searchsorted(columns, partners) - np.arange(len(columns)))
+    if use.partners is None:
+        return np.zeros_like(columns)
+    positions = np.full(len(use.outputs), -1)
+    positions[columns] = np.arange(len(columns))
+    of_partners = positions[use.partners[columns]]
+    return np.where(of_partners < 0, 0, of_partners - np.arange(len(columns)))
 
 
 def _listed(use: Use, columns: np.ndarray | None) -> np.ndarray:
