@@ -161,6 +161,21 @@ def test_layouts_biases_groups_and_norms(ours, theirs, is_partial, options):
     assert_crosses(old, attention(forms[0]), new, attention(forms[1]), X)
 
 
+def test_queries_and_keys_that_are_turned_together():
+    def together(p, x):
+        fused = (x @ p["qkv"] + p["qkv_bias"]).reshape(*x.shape[:2], 3 * HEADS, HEAD)
+        q, k = jnp.split(halves(fused[:, :, : 2 * HEADS]), 2, 2)
+        return jax.nn.dot_product_attention(q, k, fused[:, :, 2 * HEADS :]).reshape(*x.shape[:2], -1) @ p["out"]
+
+    old, new = parameters("fused", has_biases=True), parameters(has_biases=True)
+    x = jax.ShapeDtypeStruct(X.shape, X.dtype)
+    rules = bridge.suggest(
+        bridge.jax.trace(old, x, call=together), like=bridge.jax.trace(new, x, call=attention(strided))
+    )
+    keys = as_neighbours(np.split(old["qkv_bias"], 3)[1][None])
+    np.testing.assert_array_equal(bridge.open(old, rules=rules)["k_bias"].read(), keys[0])
+
+
 def test_one_position_shows_the_form():
     old, new = parameters(), parameters()
     source = bridge.jax.trace(old, X[:, :1], call=attention(halves))

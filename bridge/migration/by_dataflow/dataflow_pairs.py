@@ -19,6 +19,7 @@ from bridge.migration.trace.weight_use import WeightRole
 from bridge.rules.language import Undecided
 from bridge.rules.name_index import NameIndex
 
+_UNSEEN_ROTARY = "the traces do not show that a rotary embedding pairs its columns alike"
 _MERGED_BIASES = "one side trains two biases where the other has their sum. Outputs agree; further training drifts"
 
 
@@ -88,9 +89,7 @@ class DataflowPairing:
             if not match.is_tie and any(map(_has_unseen_layout, match.nodes)):
                 found.assume("a trace does not show how this is laid out, so it goes as it is", subject, about=about)
             if not match.is_tie and _turn_other_pairs(*match.nodes):
-                found.assume(
-                    "the traces do not show that a rotary embedding pairs its columns alike", subject, about=about
-                )
+                found.assume(_UNSEEN_ROTARY, subject, about=about)
             if all(match.place_of(node) == node.place for node in match.nodes):
                 continue
             for node in match.nodes:

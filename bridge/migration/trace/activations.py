@@ -26,6 +26,8 @@ class Term:
     is_consumed: bool = False  # something other than a sum or a rearrangement has taken it
 
     def outputs(self) -> np.ndarray:
+        if self.is_whole:
+            return np.arange(len(self.use.outputs))
         found = np.unique(self.grid.merged(self.grid.varying) + self.grid.offset)
         if not self.use.is_routed:
             return found

@@ -17,7 +17,7 @@ from bridge.migration.trace.layer_nodes import Node as Node
 from bridge.migration.trace.operations import Op, RankingOp, Value
 from bridge.migration.trace.program import Program
 from bridge.migration.trace.uses import Uses
-from bridge.migration.trace.weight_use import Summand
+from bridge.migration.trace.weight_use import OutputSubset
 
 _NONE: Frontier = frozenset()
 
@@ -162,10 +162,8 @@ class LayerGraph:
             biases = [node for node in nodes if not node.is_kernel and not node.summed_with]
             if not kernels:
                 continue
-            is_whole = all(summand.first_output is None for summand in summands)
             for bias in biases:
-                own = frozenset(kernel for kernel in kernels if not (is_whole and _are_apart(bias, kernel)))
-                bias.summed_with = _beside(bias, own)
+                bias.summed_with = _beside(bias, _with_its_columns(bias, kernels))
                 if bias.use is biases[0].use:
                     bias.shift += shift
         for number, node in enumerate(self.others, len(self.kernels)):
@@ -173,15 +171,12 @@ class LayerGraph:
             for kernel in node.summed_with or node.parents | node.children:
                 kernel.attached.append(node)
 
-    def _summed(self, summand: Summand) -> list[Node]:
-        use, first_output = summand
-        per_expert = len(use.outputs) // use.stack_size
-        nodes = []
-        for node in self._nodes.get(use, []):
-            start = (node.expert or 0) * per_expert
-            if first_output is None or node.columns is None or start + first_output in node.columns:
-                nodes.append(node)
-        return nodes
+    def _summed(self, summand: OutputSubset) -> list[Node]:
+        use, outputs = summand
+        nodes = self._nodes.get(use, [])
+        return [
+            node for node in nodes if node.columns is None or outputs[0] in node.columns or node.columns[0] in outputs
+        ]
 
     def _name(self) -> None:
         """A layer is called by its weights' folder, unless that holds several kernels."""
@@ -193,11 +188,13 @@ class LayerGraph:
             node.layer = folder if folder and len(kernels_in[folder]) < 2 else node.place.tensor
 
 
-def _are_apart(bias: Node, kernel: Node) -> bool:
-    """Whether they are different portions of a sum that is cut only later."""
-    if bias.columns is None or kernel.columns is None or len(bias.use.outputs) != len(kernel.use.outputs):
-        return False
-    return bias.columns[0] not in kernel.columns
+def _with_its_columns(bias: Node, kernels: Frontier) -> Frontier:
+    """Of several portions of one kernel, in a sum that is cut only later, a bias goes with its own."""
+    if bias.columns is None:
+        return kernels
+    own = {kernel for kernel in kernels if kernel.columns is not None and bias.columns[0] in kernel.columns}
+    uses = {kernel.use for kernel in own}
+    return frozenset(kernel for kernel in kernels if kernel in own or kernel.use not in uses)
 
 
 def _beside(node: Node, kernels: Frontier) -> Frontier:

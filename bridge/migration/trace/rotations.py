@@ -7,7 +7,7 @@ different outputs of that layer. So each element on that way is labelled with th
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cached_property
 from math import prod
 from typing import Any
@@ -34,7 +34,7 @@ from bridge.migration.trace.operations import (
     applies,
 )
 from bridge.migration.trace.program import Instruction, Program
-from bridge.migration.trace.weight_use import Use, WeightRole
+from bridge.migration.trace.weight_use import OutputSubset, Use, WeightRole
 
 # For each element of a value, the output of a use that it comes from, or _NONE. It takes no memory along an axis
 # that it is broadcast along. Once two outputs have been mixed, the lesser stands for both.
@@ -45,8 +45,13 @@ _MOVING = ("gather", "scatter", "update", "roll")  # in the names of opaque oper
 _CODE = 1.25  # added to a column's number, so that neither a zero nor a sum of two passes for one
 
 
-def record(program: Program, uses: Iterable[Use], has_data: Callable[[Value], bool]) -> None:
-    """Fills in each use's `partners`. What goes to one attention is one portion, however the rotation slices it."""
+def record(
+    program: Program, uses: Iterable[Use], has_data: Callable[[Value], bool], narrowed: dict[Value, list[OutputSubset]]
+) -> None:
+    """Fills in each use's `partners`, and adds to `narrowed` the slices that come after a rotation.
+
+    What goes to one attention as its queries or its keys is one portion, however the rotation slices it.
+    """
     starts: dict[Value, list[tuple[Use, Sequence[int]]]] = defaultdict(list)
     for use in uses:
         for call in use.calls:
@@ -65,6 +70,8 @@ def record(program: Program, uses: Iterable[Use], has_data: Callable[[Value], bo
             continue
         if op.output not in layers:
             follower.follow(op, shape)
+        if isinstance(op, SliceOp):
+            narrowed.setdefault(op.output, []).extend(follower.turned(op.output))
         for use, axes in starts.get(op.output, ()):
             if prod(shape[axis] for axis in axes) == len(use.outputs) > 1:
                 follower.columns[op.output][use] = _numbered(shape, axes)
@@ -98,13 +105,17 @@ class _ColumnFollower:
             else:
                 self.join_portions(op.inputs)
 
+    def turned(self, value: Value) -> Iterator[OutputSubset]:
+        """The outputs that a value is made from, of each use that has been turned."""
+        for use, columns in self.columns[value].items():
+            if use.partners is not None and (present := np.setdiff1d(_compact(columns), [_NONE])).size:
+                yield OutputSubset(use, np.union1d(present, use.partners[present]))
+
     def join_portions(self, values: Iterable[Value]) -> None:
         for value in values:
-            for use, columns in self.columns[value].items():
-                if use.partners is not None:
-                    present = np.setdiff1d(_compact(columns), [_NONE])
-                    portion = np.union1d(present, use.partners[present])
-                    use.portions[portion.tobytes()] = portion
+            for use, portion in self.turned(value):
+                use.portions = {key: other for key, other in use.portions.items() if not np.isin(other, portion).any()}
+                use.portions[portion.tobytes()] = portion
 
     def _result(self, op: Op, shape: Shape, use: Use, operands: list[Columns | None]) -> Columns | None:
         """None if the elements cannot be followed."""

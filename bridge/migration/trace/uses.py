@@ -32,7 +32,7 @@ from bridge.migration.trace.operations import (
 )
 from bridge.migration.trace.program import Program
 from bridge.migration.trace.weight_expressions import WeightExpressions, constant_added
-from bridge.migration.trace.weight_use import Attention, Call, OutputSubset, Sum, Summand, Use, WeightRole
+from bridge.migration.trace.weight_use import Attention, Call, OutputSubset, Sum, Use, WeightRole
 
 _ROOM_TO_GROW = 16  # upsampling and concatenation must not make one axis's numbers run into another's
 _BOUNDS = (Pointwise.MINIMUM, Pointwise.MAXIMUM, Pointwise.CLAMP)
@@ -74,7 +74,7 @@ class Uses:
             if op.output in shared and op.output in self._data:
                 self._end_sum(self._data[op.output])
         self._consume([port.value for port in program.outputs])
-        rotations.record(program, self.all, self.has_data)
+        rotations.record(program, self.all, self.has_data, self.narrowed)
 
     @property
     def all(self) -> Iterable[Use]:
@@ -352,7 +352,7 @@ class Uses:
         for term in data.live_terms:
             if not term.is_summed:
                 term.is_summed = True
-                summands.append(Summand(term.use, None if term.is_whole else int(term.outputs()[0])))
+                summands.append(OutputSubset(term.use, term.outputs()))
         if summands:
             self.sums.append(Sum(summands, _rounded(data.shift / data.scale)))
 

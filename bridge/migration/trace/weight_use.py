@@ -70,17 +70,10 @@ class OutputSubset(NamedTuple):
     outputs: np.ndarray
 
 
-class Summand(NamedTuple):
-    """A kernel's result or a bias, in a sum."""
-
-    use: Use
-    first_output: int | None  # which tells its portion. None if it is whole
-
-
 class Sum(NamedTuple):
     """Kernels' results and biases that are added up before anything else is done with them."""
 
-    summands: Sequence[Summand]
+    summands: Sequence[OutputSubset]
     shift: float  # a constant, in the units of a bias. NaN if an unknown layer comes next, which may add one
 
 
