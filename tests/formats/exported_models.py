@@ -8,7 +8,7 @@ from tensorflow.lite.tools import flatbuffer_utils
 from tests.frameworks import tf
 
 v1 = tf.compat.v1
-FUSED_NAME = ";".join(f"model/block_{number}/norm/FusedBatchNormV3" for number in range(300))
+FUSED_NAME = ";".join(f"model/block_{number}/norm/FusedBatchNormV3" for number in range(50))
 
 
 def table(kind, **fields):

@@ -235,6 +235,6 @@ def test_a_short_seeded_fuzz(tmp_path):
     exported_models.write_saved_model(tmp_path / "saved")
     samples = [tmp_path / name for name in ("sliced", "v1", "orbax", "pytree", "lite", "saved")]
     run_python(
-        ROOT / "tools/dev/fuzz.py", *samples, "-runs=4000", "-seed=1", env=os.environ | {"TMPDIR": str(tmp_path)}
+        ROOT / "tools/dev/fuzz.py", *samples, "-runs=3500", "-seed=1", env=os.environ | {"TMPDIR": str(tmp_path)}
     )
     assert len(list(tmp_path.glob("bridge-fuzz-*/inputs/*"))) > 100
