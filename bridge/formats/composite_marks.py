@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 
 _SCALE = re.compile(r"(?P<stem>.+?)(_quantization_|[_./])scales?(:0|/value)?")
 _KERAS_FACTOR = re.compile(r"(?P<layer>(.*/)?)lora_(?P<weight>kernel|embeddings)_a")
-_NNX_FACTOR = re.compile(r"(?P<layer>(.*/)?)lora/lora_a(?P<box>(/value)?)")
+_NNX_FACTOR = re.compile(r"(?P<adapter>(.*/)?)lora_a(?P<box>(/value)?)")
 
 
 def mark(checkpoint: CheckpointRecord) -> None:
@@ -110,8 +110,11 @@ class _Marker:
             alpha = self._options(found["layer"]).get("lora_alpha")
             scale = alpha / a.shape[-1] if isinstance(alpha, int | float) and a.shape and a.shape[-1] else None
         elif found := _NNX_FACTOR.fullmatch(name):
-            base = self._first(f"{found['layer']}kernel{found['box']}")
-            b = self._first(f"{found['layer']}lora/lora_b{found['box']}")
+            adapter, box = found["adapter"], found["box"]
+            base = self._first(f"{adapter}base_module/kernel{box}")
+            if base is None and f"/{adapter}".endswith("/lora/"):  # as in LoRALinear
+                base = self._first(f"{adapter.removesuffix('lora/')}kernel{box}")
+            b = self._first(f"{adapter}lora_b{box}")
             scale = 1.0
         else:
             return

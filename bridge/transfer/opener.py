@@ -64,12 +64,14 @@ def opened(source: Openable | CheckpointRecord, options: ReadOptions) -> Checkpo
     if options.layouts is not None:
         found = options.layouts.applied(found)
     if options.rules is not None:
+        from bridge.rules import drafted_vocabularies
         from bridge.rules.application import applied
         from bridge.rules.composite_weights import through_rules
         from bridge.rules.optimizer_rules import set_aside
 
         rules = options.rules if options.optimizer else set_aside(options.rules, found)
         found = _after_dropping(found, through_rules(found, partial(applied, rules=rules)))
+        found = drafted_vocabularies.required(found, rules.target_model.vocabularies)
     return found
 
 

@@ -72,6 +72,13 @@ def test_a_layers_model_of_tensorflow_js(port, tmp_path):
     assert_crosses(tmp_path / "model.json", model, port)
 
 
+def test_json_beside_a_tf_checkpoint(port, tmp_path):
+    model = network(tf_keras)
+    model.save_weights(str(tmp_path / "weights"))
+    (tmp_path / "model.json").write_text(model.to_json())
+    assert_crosses(tmp_path / "weights", model, port)
+
+
 class KeywordSpotter(nn.Module):
     @nn.compact
     def __call__(self, x):

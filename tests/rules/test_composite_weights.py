@@ -148,3 +148,7 @@ def test_nnx_factors_merge_unless_they_are_left_out():
     assert_close(bridge.jax.load(stored, like=plain), {"fc": {"kernel": kernel + a @ b}})
     assert_close(bridge.jax.load(stored, like=plain, exclude="fc/lora"), plain)
     assert_close(bridge.jax.load(stored, like=stored), plain)
+    wrapped = {"base_module": {"kernel": kernel}, "lora_a": a, "lora_b": b}
+    assert_close(
+        bridge.jax.load(wrapped, like={"base_module": plain["fc"]}), {"base_module": {"kernel": kernel + a @ b}}
+    )

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from bridge.core import limits
@@ -21,7 +22,7 @@ from bridge.keras_model.variables import KerasModel, KerasVariable, keras_model_
 from bridge.storage.location import Location
 from bridge.storage.paths import locate
 
-_SUFFIX_OF_WEIGHTS = re.compile(r"([._-]?weights)?\.(h5|hdf5)$")
+_SUFFIX_OF_WEIGHTS = re.compile(r"([._-]?weights)?(\.(h5|hdf5|ckpt))?$")
 _MOST_FILES = 50  # of JSON in one folder, since each is looked into
 
 
@@ -34,9 +35,11 @@ def model_of(checkpoint: CheckpointRecord) -> KerasModel | None:
         if checkpoint.format == "tfjs":
             found = _of_tfjs(checkpoint)
         elif isinstance(own, KerasFile) and not own.members:
-            found = _beside(own, locate(checkpoint.path))
+            found = _beside(locate(checkpoint.path), partial(_with_config, own))
         elif own is None:
             found = saved_keras_model.model(checkpoint)
+            if found is None and checkpoint.format == "tf" and checkpoint.convention == "keras":
+                found = _beside(locate(checkpoint.path), partial(_by_variable_names, checkpoint))
     if found is None or found.config is None:
         return own
     settings = {layer.name: layer_settings.of_config(layer) for layer in found.config.walk()}
@@ -61,16 +64,16 @@ def _of_tfjs(checkpoint: CheckpointRecord) -> KerasModel:
     return KerasModel(entries, config=config, version=version)
 
 
-def _beside(weights: KerasFile, file: Location) -> KerasModel | None:
+def _beside(file: Location, configured: Callable[[LayerConfig, str], KerasModel | None]) -> KerasModel | None:
     """The JSON that has the name of the weights' file, or else the only one in its folder that has their layers."""
     fitting = {}
     for name, document in _documents(file.parent):
         config, version = _configured(document)
-        if config is not None and (model := _with_config(weights, config, version)):
+        if config is not None and (model := configured(config, version)):
             fitting[name] = model
     if len(fitting) == 1:
         return next(iter(fitting.values()))
-    return fitting.get(_SUFFIX_OF_WEIGHTS.sub(".json", file.name))
+    return fitting.get(_SUFFIX_OF_WEIGHTS.sub("", file.name, count=1) + ".json")
 
 
 def _documents(folder: Location) -> Iterator[tuple[str, Any]]:
@@ -95,3 +98,15 @@ def _with_config(weights: KerasFile, config: LayerConfig, version: str) -> Keras
     layers = {layer.name for layer in config.layers}
     outermost = {entry.trail[0] for entry in model.entries if entry.role is None and entry.trail}
     return model if outermost and outermost <= layers else None
+
+
+def _by_variable_names(checkpoint: CheckpointRecord, config: LayerConfig, version: str) -> KerasModel | None:
+    """Of a TF checkpoint. None if some weight is named after no layer of the configuration."""
+    entries = []
+    for tensor in checkpoint.tensors:
+        if tensor.role is None and tensor.identity is not None:
+            name = tensor.identity.variable
+            entries.append(KerasVariable(tensor.key, tensor.source, name, tuple(name.split("/"))))
+    layers = {layer.name for layer in config.walk()}
+    fits = entries and all(entry.trail[0] in layers for entry in entries)
+    return KerasModel(entries, config=config, version=version) if fits else None
