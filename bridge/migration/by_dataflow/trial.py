@@ -7,9 +7,10 @@ short run for each member, where trying the pairings would take one for each per
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Hashable, Sequence
 from functools import cached_property
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -25,6 +26,7 @@ from bridge.migration.trace.traces import Traced, Weights
 from bridge.migration.trace.weight_use import WeightRole
 
 Response = dict[Hashable, np.ndarray]  # by what was watched: a match's number, or an output's
+_Drawn = dict[Hashable, np.ndarray]  # kernels and tables, by their matches and their layout
 
 _NEAR = 0.2  # partners' responses may be this far apart, relative to their size, where the models differ a little
 _FAINT = 1e-12
@@ -44,10 +46,11 @@ class Trial:
     def __init__(self, structure: Structure, source: Traced, target: Traced) -> None:
         self.structure = structure
         inputs = ports.telling_inputs(source, target)
-        self.source = _TrialModel(structure, structure.source, source, inputs[0], has_biases=False)
+        drawn: _Drawn = {}
+        self.source = _TrialModel(structure, structure.source, source, inputs[0], drawn, has_biases=False)
         if has_biases := self.source.has_died_out():
-            self.source = _TrialModel(structure, structure.source, source, inputs[0], has_biases)
-        self.target = _TrialModel(structure, structure.target, target, inputs[1], has_biases)
+            self.source = _TrialModel(structure, structure.source, source, inputs[0], drawn, has_biases)
+        self.target = _TrialModel(structure, structure.target, target, inputs[1], drawn, has_biases)
         self.outputs = ports.paired(source.program.outputs, target.program.outputs).sure
         self.noise = max(1e-3, 8 * source.program.rounding, 8 * target.program.rounding)
 
@@ -82,20 +85,41 @@ class _TrialModel:
     """One side of a trial."""
 
     def __init__(
-        self, structure: Structure, graph: LayerGraph, trace: Traced, inputs: Sequence[np.ndarray], has_biases: bool
+        self,
+        structure: Structure,
+        graph: LayerGraph,
+        trace: Traced,
+        inputs: Sequence[np.ndarray],
+        drawn: _Drawn,
+        has_biases: bool,
     ):
         self.structure, self.graph, self.inputs, self.has_biases = structure, graph, inputs, has_biases
         self.own = set(graph.kernels)
         state = trace.state
         self.weights: Weights = {}
+        nodes_in = defaultdict(list)
         for node in graph.nodes:
             tensor = state[node.place.tensor]
             is_constant = tensor.is_fixed and node not in structure.match_of  # the other side may have it as one too
             if dtypes.is_inexact(tensor.source.dtype) and not is_constant:
-                if tensor.name not in self.weights:
-                    self.weights[tensor.name] = np.zeros(tensor.shape, tensor.dtype)
-                self._place(node).write(self.weights[tensor.name], self._common_values(node))
+                nodes_in[tensor.name].append(node)
+        for name, nodes in nodes_in.items():
+            self.weights[name] = self._tensor(nodes, state[name].dtype, drawn)
         self.all_weights = trial_weights.completed(self.weights, graph.program.weights, state)
+
+    def _tensor(self, nodes: Sequence[Node], dtype: np.dtype[Any], drawn: _Drawn) -> np.ndarray:
+        """Kernels and tables that would hold the same values share one array, even across the two sides."""
+        matches = [self.structure.match_of.get(node) for node in nodes]
+        places = [self._place(node)._replace(tensor="") for node in nodes]
+        key = (*matches, *places, dtype)
+        if key in drawn:
+            return drawn[key]
+        tensor = np.zeros(places[0].shape, dtype)
+        for node, place in zip(nodes, places, strict=True):
+            place.write(tensor, self._common_values(node))
+        if all(matches) and all(node.role >= WeightRole.TABLE for node in nodes):
+            drawn[key] = tensor
+        return tensor
 
     @cached_property
     def before(self) -> KeptRun:
