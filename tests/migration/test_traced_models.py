@@ -14,6 +14,7 @@ import bridge
 from tests.frameworks import dtensor, dvariable, jax, jax_mesh, tf, tf_mesh
 from tests.migration.applications import EfficientNetB0, MobileNetV2, ResNet50
 from tests.migration.crossing import cross, drafted, normal, randomised, scrambled
+from tests.migration.transformers_files import assert_files_fit
 from tests.support import ROOT, run_python
 
 jnp = jax.numpy
@@ -27,7 +28,14 @@ TRANSFORMERS = {
     "T5": {"vocab_size": 32, "d_model": 16, "d_kv": 8, "d_ff": 16, "num_layers": 2, "num_heads": 2, "use_cache": False},
     "ViT": ENCODER | {"image_size": 8, "patch_size": 4},
     "ResNet": {"embedding_size": 8, "hidden_sizes": [8, 16], "depths": [2, 2]},
-}
+    "Whisper": {
+        "vocab_size": 32, "num_mel_bins": 4, "d_model": 16, "encoder_layers": 1, "decoder_layers": 1,
+        "encoder_attention_heads": 2, "decoder_attention_heads": 2, "encoder_ffn_dim": 16, "decoder_ffn_dim": 16,
+        "max_source_positions": 4, "max_target_positions": 8, "pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2,
+        "decoder_start_token_id": 1, "use_cache": False,
+    },
+}  # fmt: skip
+INPUT_SHAPES = {"ViT": (2, 3, 8, 8), "ResNet": (2, 3, 32, 32), "Whisper": (2, 4, 8)}
 
 
 def cross_transformers(name):
@@ -39,8 +47,12 @@ def cross_transformers(name):
     model = getattr(transformers, f"TF{name}Model")(config)
     twin = getattr(transformers, f"Flax{name}Model")(config, _do_init=False)
     params = randomised(jax.tree.map(lambda leaf: np.zeros(leaf.shape, leaf.dtype), twin.params_shape_tree))
-    x = normal(2, 3, *[8 if name == "ViT" else 32] * 2) if name in ("ViT", "ResNet") else TOKENS
-    more = (lambda x: {"decoder_input_ids": x[:, :3]}) if name == "T5" else (lambda x: {})
+    x = normal(*INPUT_SHAPES[name]) if name in INPUT_SHAPES else TOKENS
+
+    def more(x):
+        if name == "Whisper":
+            return {"decoder_input_ids": TOKENS[:, :3]}
+        return {"decoder_input_ids": x[:, :3]} if name == "T5" else {}
 
     def in_tf(x):
         return dict(model(x, **more(x)))
@@ -50,12 +62,18 @@ def cross_transformers(name):
         return dict(twin(x, params=params, **more(x)))
 
     in_tf(tf.constant(x))
-    cross(model, params, in_jax, x, tf_call=in_tf)
+    rules = cross(model, params, in_jax, x, tf_call=in_tf, probes=name != "Whisper")
+    if name in ("GPT2", "T5", "Whisper"):
+        assert_files_fit(
+            model, params, rules, lambda: in_tf(tf.constant(x)), lambda p: in_jax(p, x), with_shards=name == "GPT2"
+        )
+    if name == "Whisper":
+        return
     tree, named = scrambled(params)
     cross(model, tree, lambda tree, x: in_jax(named(tree), x), x, tf_call=in_tf, probes=False)
 
 
-@pytest.mark.parametrize("names", ["Bert DistilBert GPT2", "T5 ViT ResNet"])
+@pytest.mark.parametrize("names", ["Bert DistilBert GPT2 Whisper", "T5 ViT ResNet"])
 def test_transformers(names):
     """In a process of their own, since that library changes which Keras is TF's."""
     code = f"from {__name__} import cross_transformers; [cross_transformers(name) for name in {names.split()}]"
