@@ -57,6 +57,8 @@ class JaxprLowering:
         name, parameters = equation.primitive.name, equation.params
         if name in _UNCHANGED:
             return inputs
+        if name == "select_n" and len(set(inputs[1:])) == 1:  # a mapped `cond` does this to each weight
+            return inputs[1:2]
         if name in _CALLS:
             return self.inline(next(parameters[key] for key in _BODIES if key in parameters), inputs)
         if name == "call_hi_primitive":  # the newer remat and custom derivatives

@@ -155,6 +155,17 @@ def listed_experts(p, x):
     return total @ p["head"]
 
 
+def switched_experts(p, x):
+    def expert(n):
+        return lambda row: (nn.silu(row @ p[f"gate{n}"]) * (row @ p[f"up{n}"])) @ p[f"down{n}"]
+
+    def routed(row):
+        chosen = jnp.argmax(row @ p["router"])
+        return sum(jax.lax.cond(chosen == n, expert(n), jnp.zeros_like, row) for n in range(3))
+
+    return jax.vmap(routed)(x) @ p["head"]
+
+
 def three_of(**shapes):
     return {f"{name}{n}": shape for name, shape in shapes.items() for n in range(3)}
 
@@ -162,9 +173,9 @@ def three_of(**shapes):
 STACKS = {"gate": (3, 8, 6), "up": (3, 8, 6), "down": (3, 6, 8)}
 LISTS = three_of(gate=(8, 6), up=(8, 6), down=(6, 8))
 EXPERTS = {
-    "stacked": (stacked_experts, STACKS),
     "summed": (summed_experts, STACKS),
     "ragged": (ragged_experts, {"up_gate": (3, 8, 12), "down": (3, 6, 8)}),
+    "switched": (switched_experts, LISTS),
     "listed": (listed_experts, LISTS),
     "biased": (listed_experts, LISTS | three_of(gate_bias=6, up_bias=6, down_bias=8)),
     "picked": (
@@ -174,7 +185,7 @@ EXPERTS = {
 }
 
 
-@pytest.mark.parametrize("names", ["stacked ragged", "summed ragged", "listed summed", "biased picked"])
+@pytest.mark.parametrize("names", ["switched ragged", "summed ragged", "listed summed", "biased picked"])
 def test_experts_however_they_are_computed(names):
     sides = []
     for call, shapes in map(EXPERTS.get, names.split()):
@@ -226,6 +237,17 @@ def test_recurrent_layers_on_one_step():
     tree, source = random_tree(module, x), bridge.tf.trace(model, x[:, :1])
     rules = drafted(source, bridge.jax.trace(tree, x[:, :1], call=module.apply), probes=False)
     assert_close(jax.jit(module.apply)(bridge.jax.load(source, like=tree, rules=rules), x), model(x))
+
+
+def test_one_kernel_of_concatenated_inputs_against_one_for_each():
+    def joined(p, x):
+        return jnp.tanh(jnp.concatenate([x[0], x[1], x[0] * x[1]], -1) @ p["all"] + p["bias"]) @ p["out"]
+
+    def apart(p, x):
+        return jnp.tanh(x[0] * x[1] @ p["a"] + x[1] @ p["b"] + x[0] @ p["c"] + p["bias"]) @ p["out"]
+
+    common = {"bias": 6, "out": (6, 3)}
+    assert_crosses(weights(all=(24, 6), **common), joined, weights(a=(8, 6), b=(8, 6), c=(8, 6), **common), apart)
 
 
 def test_a_fused_layer_that_is_clipped_before_it_is_cut():

@@ -10,7 +10,7 @@ from itertools import chain, product
 from bridge.migration.by_dataflow import expert_stacks, lone_adapters, one_hot_tables, padded_vocabulary
 from bridge.migration.by_dataflow.structure import Structure
 from bridge.migration.trace.layer_graph import LayerGraph
-from bridge.migration.trace.layer_nodes import Cuts, Perspective, halves_of
+from bridge.migration.trace.layer_nodes import Cuts, Perspective, concatenation_before, halves_of
 from bridge.migration.trace.operations import RankingOp
 from bridge.migration.trace.places import Halves
 
@@ -23,6 +23,7 @@ def best_structure(source: LayerGraph, target: LayerGraph) -> Structure:
     best = _best_of(best, _of_adapters(best))
     best = _best_of(best, _of_tables(best))
     best = _best_of(best, _of_experts(best))
+    best = _best_of(best, _of_joined_inputs(best))
     # Fused layers stay in parts, unless more pairs without that. Those of one width are cut alike.
     if len(widths := _widths_in_unmatched_parts(best)) > 1:
         best = _best_of(best, _of_cuts(best, widths))
@@ -96,6 +97,20 @@ def _of_experts(structure: Structure) -> Iterator[Both]:
 def _with_expert_axes(graph: LayerGraph, other: LayerGraph) -> LayerGraph:
     counts = expert_stacks.summed(graph, other)
     return LayerGraph(graph.uses, replace(graph.perspective, summed_experts=counts)) if counts else graph
+
+
+def _of_joined_inputs(structure: Structure) -> Iterator[Both]:
+    def cut_apart(graph: LayerGraph, other: LayerGraph) -> Perspective:
+        known = {node.signature for node in other.kernels}
+        lone = [node.use for node in graph.kernels if node.signature not in known and node.piece is None]
+        return replace(
+            graph.perspective, joined={use.offset for use in lone if concatenation_before(graph.program, use)}
+        )
+
+    source, target = structure.source, structure.target
+    ours, theirs = cut_apart(source, target), cut_apart(target, source)
+    if ours.joined or theirs.joined:
+        yield ours, theirs
 
 
 def _widths_in_unmatched_parts(structure: Structure) -> list[int]:

@@ -1,4 +1,4 @@
 """Private. One call of a model as a program, and the layers that it shows.
 
-operations, program ─► uses ─► layer_nodes ─► layer_graph
+operations, program ─► low_rank ─► uses, rotations ─► layer_nodes ─► layer_graph
 """

@@ -7,6 +7,7 @@ from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from enum import Enum, auto
 from functools import cached_property
+from itertools import accumulate, pairwise
 from math import prod
 from typing import NamedTuple
 
@@ -15,7 +16,7 @@ import numpy as np
 from bridge.migration.trace import places
 from bridge.migration.trace.operations import ConcatenateOp, Pointwise, Value, applies
 from bridge.migration.trace.places import Halves, Place
-from bridge.migration.trace.program import Port, Values
+from bridge.migration.trace.program import Port, Program, Values
 from bridge.migration.trace.uses import Uses
 from bridge.migration.trace.weight_use import Call, Use, WeightRole
 
@@ -123,6 +124,7 @@ class Perspective:
     summed_experts: Mapping[int, int] = field(default_factory=dict)  # products that sum over so many experts
     unstacked: Collection[int] = frozenset()  # stacks of experts, of which each is a node
     tables: Collection[UseKey] = frozenset()  # kernels that only ever meet one-hot rows
+    joined: Collection[int] = frozenset()  # kernels of concatenated inputs, with a node for each input
     adapters: Collection[int] = frozenset()  # low-rank factors, which count as parts of the kernels beside them
     vocabulary: Mapping[int, int] = field(default_factory=dict)  # of padded uses, the rows or outputs that count
     sorts_halves: bool = False  # the outputs that a rotary embedding pairs are ordered as neighbours
@@ -248,20 +250,28 @@ class NodeMaker:
         return [np.flatnonzero(starts == start) for start in dict.fromkeys(starts)]
 
     def _pieces(self, use: Use) -> Sequence[tuple[Value | None, slice]]:
-        """A cell that concatenates its input and its state has in one kernel what others have in two."""
+        """A layer that concatenates its inputs, as a cell may its state, has in one kernel what others have in two."""
         if use.role is WeightRole.TABLE:
             return [(None, slice(self._perspective.vocabulary.get(use.offset)))]
         program = self._uses.program
-        call = use.calls[0]
-        op = None if call.data is None else program.op_of.get(call.data)
-        if use.role is not WeightRole.KERNEL or not isinstance(op, ConcatenateOp) or len(op.inputs) != 2:
+        op = concatenation_before(program, use)
+        if op is None or self._cuts(use) is Cuts.NONE:
             return [(None, slice(None))]
         is_cell = len(use.calls) > 1 or not all(map(self._uses.has_data, op.inputs))  # its first state is constant
-        if is_cell and len(use.window) == 1 and self._cuts(use) is not Cuts.NONE:
-            first = program.shapes[op.inputs[0]]
-            if first is not None and list(call.input_axes) == [op.axis]:
-                return [(op.inputs[0], slice(first[op.axis])), (op.inputs[1], slice(first[op.axis], None))]
-        return [(None, slice(None))]
+        if not (is_cell and len(op.inputs) == 2) and use.offset not in self._perspective.joined:
+            return [(None, slice(None))]
+        bounds = accumulate(((program.shapes[value] or ())[op.axis] for value in op.inputs), initial=0)
+        return [(value, slice(*span)) for value, span in zip(op.inputs, pairwise(bounds), strict=True)]
+
+
+def concatenation_before(program: Program, use: Use) -> ConcatenateOp | None:
+    """The one that makes a kernel's input, along the axis that the kernel sums over."""
+    call = use.calls[0]
+    op = None if call.data is None else program.op_of.get(call.data)
+    if use.role is not WeightRole.KERNEL or len(use.window) > 1 or not isinstance(op, ConcatenateOp):
+        return None
+    is_known = all(program.shapes[value] is not None and all(program.shapes[value] or ()) for value in op.inputs)
+    return op if is_known and list(call.input_axes) == [op.axis] else None
 
 
 def halves_of(use: Use, columns: np.ndarray | None) -> Halves | None:
