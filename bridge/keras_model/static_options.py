@@ -33,7 +33,8 @@ def groups(model: LayerConfig | None, vocabularies: Mapping[str, bytes], stored:
     files = {_plain_place(place): text for place, text in vocabularies.items() if text}
     found: list[Group] = []
     seen = set()
-    for place, layer in _placed(model, "") if model else ():
+    layers = list(_placed(model, "")) if model else []
+    for place, layer in layers:
         own = of_options(layer.name, layer.kind, layer.options)
         if layer.kind in _LOOKUPS:
             parts = _table(layer, files.pop(place, None)) | (own[0][1] if own else {})

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Hashable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
+from bridge.core import dtypes
 from bridge.core.sources import Source
 from bridge.core.static_state import Group
 from bridge.formats.tensorflow import (
@@ -25,11 +26,11 @@ from bridge.tf._trackables import PresentedRoot
 
 
 class LoadedFunctions:
-    """`groups` has their tables and arrays as their files would, and `constants` all that they compute with."""
+    """`groups` has their tables and arrays as their files would, and `constants` all their floats."""
 
     def __init__(self, root: PresentedRoot) -> None:
         self.functions = [function for obj in root.objects for function in _functions_of(obj)]
-        self.constants: list[Source] = []
+        self.constants: dict[Hashable, Source] = {}  # once each, since every function has its own copies
         self._where = locate("the loaded SavedModel")
         self._tables: dict[str, dict[str, Source]] = {}
         self._owners: dict[int, str] = {}  # by the table's handle
@@ -65,7 +66,9 @@ class LoadedFunctions:
             self._statistics.setdefault(layer, dict(zip(("mean", "variance"), sources, strict=True)))
         known = [source for _, parts in (*self._arrays, *self._statistics.items()) for source in parts.values()]
         self._arrays += baked_constants.groups(graph.served, known, self._where)
-        self.constants += [graph_constants.source_of(op.node, self._where) for op in graph.served if op.kind == "Const"]
+        for source in (graph_constants.source_of(op.node, self._where) for op in graph.served if op.kind == "Const"):
+            if dtypes.is_inexact(source.dtype):
+                self.constants.setdefault(baked_constants.sample(source), source)
 
     def _fill_in_captures(self, function: Any, graph_def: Any) -> dict[str, str]:
         """Puts a constant or a table in the place of its placeholder. Returns each such table's owner by its node."""

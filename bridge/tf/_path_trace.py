@@ -11,7 +11,7 @@ import tensorflow as tf
 from bridge.core import log, regions
 from bridge.core.checkpoint import CheckpointRecord, Naming
 from bridge.core.errors import BridgeError, counted
-from bridge.formats.tensorflow.flat_graph import STATIC_TABLES
+from bridge.formats.tensorflow.flat_graph import STATIC_TABLES, VARIABLES
 from bridge.migration.trace.traces import Trace, TraceRecord
 from bridge.storage.paths import PathLike
 from bridge.tf import _graph_ports, _graph_weights, _pure_operations, _stored_tables
@@ -19,7 +19,7 @@ from bridge.tf._call_inputs import CallInputs
 from bridge.tf._graph_nodes import TensorName
 from bridge.tf._graph_values import GraphValues, Operand, Scope, Variable
 from bridge.tf._graphs import GraphLowering
-from bridge.tf._stored_graph import VARIABLES, StoredGraph
+from bridge.tf._stored_graph import StoredGraph
 from bridge.transfer import opener
 from bridge.transfer.options import ReadOptions
 

@@ -6,8 +6,8 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from bridge.core.errors import BridgeError, some
+from bridge.formats.tensorflow.flat_graph import VARIABLES
 from bridge.tf import _cudnn, _graphs, _private, _tensor_arrays
-from bridge.tf._stored_graph import VARIABLES
 
 # The tracer itself does what these mean, and never runs their kernels.
 _INTERPRETED = {

@@ -69,5 +69,5 @@ def refuse_baked_changes(
                 used.add(old)
             if variable.trainable:
                 trainable.add(old)
-    uses = baked_values.GraphUses(loaded.constants, used, trainable)
+    uses = baked_values.GraphUses(list(loaded.constants.values()), used, trainable)
     baked_values.refuse_changes("the loaded SavedModel", changes, uses)

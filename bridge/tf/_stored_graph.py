@@ -15,16 +15,15 @@ from bridge.core.checkpoint import CheckpointRecord
 from bridge.core.errors import BridgeError, damaged, some
 from bridge.core.regions import Region
 from bridge.core.tensor import TensorRecord
-from bridge.formats.tensorflow import object_graph, tf_files
+from bridge.formats.tensorflow import graph_file, tf_files
 from bridge.formats.tensorflow.tf_formats import FrozenGraph, SavedModel
-from bridge.formats.tensorflow.tf_keys import tf_keys_of
+from bridge.formats.tensorflow.tf_keys import variable_under
 from bridge.migration.trace.stored_graphs import has_graph
 from bridge.storage.location import Location
 from bridge.storage.paths import locate
 from bridge.tf import _saved_call
 from bridge.tf._graphs import CALLS
 
-VARIABLES = ("VarHandleOp", "Variable", "VariableV2")
 _DEFAULT_SIGNATURES = ("serving_default", "default")
 _PART = re.compile(r"(.+)/part_(\d+)")
 
@@ -60,12 +59,10 @@ class StoredGraph:
                 node.op += "V2"
         self.functions = {function.signature.name: function for function in self.graph_def.library.function}
         self._by_key = {tensor.key: tensor for tensor in checkpoint.tensors}
-        self._restored = dict(self._restores(self.nodes, {name: name for name in self.nodes}, 0))
-        keys = tf_keys_of(checkpoint)
-        stored = object_graph.parse(keys.graph, checkpoint.path) if keys and keys.graph and self.objects else []
-        for name, number in self.objects.items():  # the checkpoint numbers its objects alike
-            if number < len(stored) and (key := stored[number].value_key):
-                self._restored.setdefault(name, (key, ""))
+        self._restored = dict(_restores(self.nodes))
+        for name, number in self.objects.items():
+            if key := variable_under(checkpoint, number):
+                self._restored[name] = (key, "")
 
     def _signature_names(self) -> list[str]:
         return sorted(key for key in self.meta.signature_def if not key.startswith("__saved_model"))
@@ -108,18 +105,13 @@ class StoredGraph:
             sum(dim.size for dim in self.nodes[variable].attr["shape"].shape.dim[:1]) if variable in self.nodes else 0
         )
 
-    def _restores(
-        self, nodes: Mapping[str, Any], variables: Mapping[str, str], depth: int
-    ) -> Iterator[tuple[str, tuple[str, str]]]:
-        """Each variable that these nodes restore, with its key and its slice. `variables` are by their names here."""
-        for node in nodes.values():
-            if node.op in ("Assign", "AssignVariableOp") and len(node.input) > 1 and node.input[0] in variables:
-                if read := _read_by(node.input[1], nodes):
-                    yield variables[node.input[0]], read
-            elif node.op in CALLS and depth < 2 and (function := self.functions.get(node.attr["f"].func.name)):
-                passed = zip(function.signature.input_arg, node.input, strict=False)
-                inside = {argument.name: variables[name] for argument, name in passed if name in variables}
-                yield from self._restores({inner.name: inner for inner in function.node_def}, inside, depth + 1)
+
+def _restores(nodes: Mapping[str, Any]) -> Iterator[tuple[str, tuple[str, str]]]:
+    """Each variable that TF1's saver restores, with its key and its slice."""
+    for node in nodes.values():
+        is_assignment = node.op in ("Assign", "AssignVariableOp") and len(node.input) > 1
+        if is_assignment and (read := _read_by(node.input[1], nodes)):
+            yield node.input[0], read
 
 
 def _read_by(tensor: str, nodes: Mapping[str, Any]) -> tuple[str, str] | None:
@@ -197,7 +189,7 @@ def _parsed(file: Location, empty: Any) -> Any:
     content = file.read()
     file.refuse_pointer(content[:512])
     try:
-        if re.match(rb"\s*(#|\w+ ?[{:])", content[:512]) and content[:512].isascii() and b"\x12" not in content[:512]:
+        if graph_file.is_text(content[:512]):
             return text_format.Parse(content, empty)
         empty.ParseFromString(content)
     except (message.DecodeError, text_format.ParseError, UnicodeDecodeError) as error:

@@ -48,20 +48,20 @@ def groups(ops: Sequence[GraphOp], known: Iterable[Source], file: Location) -> l
             for constant in op.origins():
                 if constant.kind == "Const":
                     users.setdefault(constant, []).append(op)
-    seen = set(map(_sample, known))
+    seen = set(map(sample, known))
     best: dict[Hashable, tuple[GraphOp, Source]] = {}  # each function that is traced may have its own copy
     for constant, using in users.items():
         if not _is_array(constant.node) or any(op.kind.startswith(_NO_USES) for op in using):
             continue
         source = graph_constants.source_of(constant.node, file)
         user = max(using, key=_tells_a_layer)
-        key = _sample(source)
+        key = sample(source)
         if key not in seen and (key not in best or _tells_a_layer(user) > _tells_a_layer(best[key][0])):
             best[key] = (user, source)
     for op in ops:
         if op.kind == flat_graph.COMPILED_CALL:
             for source in stablehlo.arrays(graph_file.attribute(op.node, "module").s):
-                if (key := _sample(source)) not in seen:
+                if (key := sample(source)) not in seen:
                     best.setdefault(key, (op, source))
     found = []
     for user, source in best.values():
@@ -74,7 +74,7 @@ def _tells_a_layer(op: GraphOp) -> tuple[bool, bool]:
     return not op.kind.endswith("PartitionedCall"), bool(op.scope)
 
 
-def _sample(source: Source) -> Hashable:
+def sample(source: Source) -> Hashable:
     """Enough to know a copy by, without reading a large constant whole."""
     if isinstance(source, Unreadable):
         return source

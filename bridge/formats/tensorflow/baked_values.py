@@ -57,8 +57,8 @@ def refuse_changes(where: object, changes: Mapping[TensorRecord, Source], uses: 
 def require_compiled_in(where: object, static: Sequence[TensorRecord], uses: GraphUses) -> None:
     """A call that JAX compiled does not show its statistics, but it has their bytes if they are the source's."""
     problems = []
-    for tensor in sorted(static, key=lambda tensor: tensor.name) if uses.compiled_calls else ():
-        if tensor.name.endswith(_STATISTICS):
+    for tensor in sorted(static, key=lambda tensor: tensor.name):
+        if uses.compiled_calls and tensor.name.endswith(_STATISTICS):
             values = _flat(tensor.source).astype(np.float32)
             alike = [_flat(constant) for constant in uses.constants if prod(constant.shape) == values.size]
             stored = (values[:1] if (values == values[:1]).all() else values).tobytes()

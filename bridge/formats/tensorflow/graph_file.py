@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 from collections.abc import Iterator
 from typing import Any, BinaryIO, NamedTuple
 
@@ -79,12 +80,17 @@ def read(file: Location, message: Any) -> GraphFile:
     size = file.size() or 0
     head = file.head()
     file.refuse_pointer(head)
-    if head.isascii() and head.lstrip().startswith((b"node", b"saved_model_schema_version", b"meta_graphs", b"#")):
+    if is_text(head):
         parsed = _from_text(file.read(), message)
         return GraphFile(file, parsed, parsed.SerializeToString())
     with file.open() as stream:
         outline = _outline(stream, size, message.DESCRIPTOR, file)
     return GraphFile(file, protobufs.parse(message, outline), outline)
+
+
+def is_text(head: bytes) -> bool:
+    """Whether a graph's file is in protobuf's text format. In binary, a tag soon follows the first name."""
+    return bool(re.match(rb"\s*(#|\w+ ?[{:])", head)) and head.isascii() and b"\x12" not in head
 
 
 def _from_text(text: bytes, message: Any) -> Any:

@@ -29,7 +29,7 @@ from bridge.formats.tensorflow import (
 from bridge.formats.tensorflow.flat_graph import FlatGraph, GraphOp
 from bridge.formats.tensorflow.graph_file import GraphFile
 from bridge.formats.tensorflow.keras_operations import Statistics
-from bridge.formats.tensorflow.tf_keys import tf_keys_of
+from bridge.formats.tensorflow.tf_keys import objects_of, tf_keys_of, variable_under
 from bridge.reads import views
 
 # A graph with none of these in it, and no arrays or assets, need not be gone through.
@@ -49,20 +49,11 @@ class ServedGraph:
         self.saved_objects = meta.object_graph_def.nodes
         self.by_key = {tensor.key: tensor for tensor in checkpoint.tensors}
 
-    @cached_property
-    def _objects(self) -> list[object_graph.ObjectNode]:
-        """The checkpoint numbers its objects as the SavedModel does."""
-        keys = tf_keys_of(self.checkpoint)
-        return object_graph.parse(keys.graph, self.file) if keys and keys.graph else []
-
     def variable(self, op: GraphOp | None) -> TensorRecord | None:
         if op is None or op.kind not in flat_graph.VARIABLES:
             return None
-        if op.object_id is None:
-            return self.by_key.get(op.name)
-        return (
-            self.by_key.get(self._objects[op.object_id].value_key or "") if op.object_id < len(self._objects) else None
-        )
+        key = op.name if op.object_id is None else variable_under(self.checkpoint, op.object_id)
+        return self.by_key.get(key or "")
 
     @cached_property
     def used(self) -> list[GraphOp]:
@@ -98,7 +89,8 @@ class ServedGraph:
     def tables(self) -> Iterator[Group]:
         contents = static_tables.contents(self.graph, self.file)
         layers = static_tables.users(self.graph)
-        trails = object_graph.trails(self._objects, self.file)[0] if contents and self._objects else []
+        objects = objects_of(self.checkpoint) if contents else []
+        trails = object_graph.trails(objects, self.file)[0] if objects else []
         for table in sorted(contents, key=lambda table: table.object_id or 0):
             owner = table.name
             if table.object_id is not None and table.object_id < len(trails) and trails[table.object_id]:

@@ -9,9 +9,9 @@ from typing import Any
 
 from bridge.core.checkpoint import CheckpointRecord
 from bridge.core.errors import Malformed
-from bridge.formats.tensorflow import graph_file, object_graph, protobufs, tf_files
+from bridge.formats.tensorflow import graph_file, protobufs, tf_files
 from bridge.formats.tensorflow.object_graph import ObjectNode
-from bridge.formats.tensorflow.tf_keys import tf_keys_of
+from bridge.formats.tensorflow.tf_keys import objects_of
 from bridge.keras_model import model_config
 from bridge.keras_model.variables import KerasModel, KerasVariable
 from bridge.storage.paths import locate
@@ -35,15 +35,10 @@ def metadata(checkpoint: CheckpointRecord) -> dict[int, dict[str, Any]]:
     return found
 
 
-def _objects(checkpoint: CheckpointRecord) -> list[ObjectNode]:
-    keys = tf_keys_of(checkpoint)
-    return object_graph.parse(keys.graph, checkpoint.path) if keys and keys.graph else []
-
-
 def _in_checkpoint(checkpoint: CheckpointRecord) -> dict[int, Any]:
     stored = {tensor.key: tensor for tensor in checkpoint.tensors if tensor.key.endswith(_CONFIG) and not tensor.shape}
     texts = {}
-    for number, node in enumerate(_objects(checkpoint) if stored else ()):
+    for number, node in enumerate(objects_of(checkpoint) if stored else ()):
         for _, _, key in node.attributes:
             if key in stored:
                 texts[number] = stored[key].read().item()
@@ -65,7 +60,7 @@ def model(checkpoint: CheckpointRecord) -> KerasModel | None:
     """None unless a Functional or Sequential model is what was saved."""
     described = metadata(checkpoint)
     config = model_config.parsed(described.get(0))
-    objects = _objects(checkpoint) if config is not None and config.is_model else []
+    objects = objects_of(checkpoint) if config is not None and config.is_model else []
     if not objects:
         return None
     sources = {tensor.key: tensor.source for tensor in checkpoint.tensors}

@@ -26,19 +26,19 @@ class TfKeys:
 
     def key_at(self, path: str) -> str | None:
         """A cycle gives a variable endless paths."""
-        if not self._nodes:
+        if not self.nodes:
             return None
-        node = self._nodes[0]
+        node = self.nodes[0]
         for edge in path.split("/"):
             if edge not in node.edges:
                 return None
-            node = self._nodes[node.edges[edge]]
+            node = self.nodes[node.edges[edge]]
         return node.value_key
 
     @cached_property
     def variable_names(self) -> dict[str, str]:
         """What TF called the variable under each key."""
-        return {key: name for node in self._nodes for _, name, key in node.attributes}
+        return {key: name for node in self.nodes for _, name, key in node.attributes}
 
     def without(self, keys: Collection[str]) -> TfKeys:
         from bridge.formats.tensorflow import object_graph
@@ -64,7 +64,7 @@ class TfKeys:
         return replace(checkpoint, tensors=again.tensors, containers=again.containers, naming=naming)
 
     @cached_property
-    def _nodes(self) -> list[ObjectNode]:
+    def nodes(self) -> list[ObjectNode]:
         from bridge.formats.tensorflow import object_graph
 
         try:
@@ -75,6 +75,18 @@ class TfKeys:
 
 def tf_keys_of(checkpoint: CheckpointRecord) -> TfKeys | None:
     return checkpoint.native if isinstance(checkpoint.native, TfKeys) else None
+
+
+def objects_of(checkpoint: CheckpointRecord) -> list[ObjectNode]:
+    """The nodes of its object graph, which a SavedModel numbers alike. Empty if it has none."""
+    keys = tf_keys_of(checkpoint)
+    return keys.nodes if keys else []
+
+
+def variable_under(checkpoint: CheckpointRecord, number: int) -> str | None:
+    """The key of the value of the object that has this number."""
+    objects = objects_of(checkpoint)
+    return objects[number].value_key if 0 <= number < len(objects) else None
 
 
 def is_name_based(checkpoint: CheckpointRecord) -> bool:
