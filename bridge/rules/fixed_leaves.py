@@ -7,6 +7,7 @@ from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from math import prod
 from typing import Any
 
 from bridge.core import dtypes, static_state
@@ -158,6 +159,8 @@ def _likely_name(layer: _LayerState) -> Hashable:
 
 def _shape(layer: _LayerState) -> Hashable:
     source = layer.parts[CONSTANT].source
+    if source.dtype == "string":
+        return prod(source.shape)
     return dtypes.is_inexact(source.dtype), tuple(size for size in source.shape if size != 1)
 
 

@@ -16,7 +16,7 @@ from bridge.core.errors import BridgeError
 from bridge.core.regions import Shape
 from bridge.core.tensor import TensorRecord
 from bridge.migration.trace import low_rank
-from bridge.migration.trace.operations import ReshapeOp, SliceOp, Value
+from bridge.migration.trace.operations import OpaqueOp, ReshapeOp, SliceOp, Value
 from bridge.migration.trace.program import Engine, Instruction, Port, Program, rounding_of
 from bridge.tf import _float32_nodes
 from bridge.tf._graph_nodes import TensorName
@@ -166,6 +166,11 @@ class GraphValues:
             if not of_inputs.isdisjoint(instruction.inputs):
                 of_inputs.update(instruction.outputs)
         for tensor, variable in self._variables.items():
-            if variable.value in of_inputs:
+            if variable.value in of_inputs and not self._is_handed_back(tensor, variable.value):
                 self.program.fix(self.program.weights.pop(tensor.key), tensor_of(tensor.read()))
                 self.program.carried.append(tensor.key)
+
+    def _is_handed_back(self, tensor: TensorRecord, new: Value) -> bool:
+        """Keras on JAX assigns every untrained variable what its one compiled call returns, changed or not."""
+        is_opaque = any(isinstance(op, OpaqueOp) and op.output == new for op in self.program.ops)
+        return is_opaque and new in self.arrays and np.array_equal(self.arrays[new], tensor.read())

@@ -54,6 +54,24 @@ def test_the_names_of_variables_sort_a_list_that_is_in_another_order(trained, tm
     assert bridge.suggest(trained, like=export(tmp_path, kernels_first, ["bias", "kernel"] * 3)).check.ok
 
 
+def test_a_variable_that_the_call_hands_back_unchanged_is_still_a_weight(tmp_path):
+    params = {"mean": X[0], "w": X.T}
+    module = tf.Module()
+    module.leaves = [tf.Variable(leaf) for leaf in params.values()]
+    call = jax2tf.convert(lambda mean, w, x: ((x - mean) @ w, mean), with_gradient=False)
+
+    def serve(x):
+        y, mean = call(*module.leaves, x)
+        module.leaves[0].assign(mean)  # as Keras's export from JAX does
+        return y
+
+    module.serve = tf.function(serve, input_signature=[tf.TensorSpec(X.shape)], autograph=False)
+    tf.saved_model.save(module, str(tmp_path), options=tf.saved_model.SaveOptions(experimental_custom_gradients=False))
+    port = bridge.jax.trace(params, X, call=lambda p, x: (x - p["mean"]) @ p["w"])
+    rules = bridge.suggest(bridge.tf.trace(tmp_path, X), like=port, probes=False)
+    assert rules.check.ok and not rules.assumed
+
+
 def test_a_wrong_order_fails_its_check(trained, tmp_path):
     exported = export(tmp_path, lambda leaves: [leaves[at] for at in (0, 1, 4, 3, 2, 5)])  # two biases of zeros
     with pytest.warns(bridge.BridgeWarning, match="fail their check"):

@@ -66,7 +66,10 @@ def groups(ops: Sequence[GraphOp], known: Iterable[Source], file: Location) -> l
     found = []
     for user, source in best.values():
         owner = user.layer or user.name
-        found.append((owner, {STRINGS if source.dtype == "string" else CONSTANT: source}))
+        if source.dtype == "string":  # as a list, which every format can hold
+            found.append((owner, {STRINGS: views.reshaped(source, (prod(source.shape),))}))
+        else:
+            found.append((owner, {CONSTANT: source}))
     return found
 
 

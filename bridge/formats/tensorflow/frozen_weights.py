@@ -52,7 +52,8 @@ def _was_a_variable(constants: Sequence[GraphOp], ops: Sequence[GraphOp]) -> lis
 def _is_stripped(graph: FlatGraph) -> bool:
     """OpenCV's tools take the weights' nodes out. TensorFlow.js once took their values, which leaves zeros."""
     tensors = [graph_file.attribute(op.node, "value").tensor for op in graph.ops if op.kind == "Const"]
-    matrices = [tensor for tensor in tensors if sum(dim.size > 1 for dim in tensor.tensor_shape.dim) > 1]
+    floats = [tensor for tensor in tensors if dtypes.is_inexact(graph_constants.dtype_of(tensor))]
+    matrices = [tensor for tensor in floats if sum(dim.size > 1 for dim in tensor.tensor_shape.dim) > 1]
     lacks_nodes = any(None in op.inputs for op in graph.top.values())
     has_values = not all(map(graph_constants.repeats_one_value, matrices))
     return not has_values and (lacks_nodes or not all(tensor.float_val for tensor in matrices))
