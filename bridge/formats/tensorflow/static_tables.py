@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import posixpath
 from collections.abc import Iterable, Mapping
 from math import prod
 from typing import Any
@@ -131,13 +130,7 @@ def _from_asset(op: GraphOp, table: GraphOp, file: Location) -> dict[str, Source
 
 
 def _asset_name(given: GraphOp | None) -> str:
-    """A graph that does not list its assets still has the paths that they had when it was made."""
-    name = ""
-    if given is not None and given.kind == flat_graph.ASSET:
-        name = given.name
-    elif given is not None and given.kind == "Const":
-        paths = graph_file.attribute(given.node, "value").tensor.string_val
-        name = posixpath.basename(paths[0].decode("utf-8", "replace").replace("\\", "/")) if paths else ""
+    name = given.name if given is not None and given.kind == flat_graph.ASSET else ""
     protobufs.require_text(name)
     return name
 
