@@ -20,6 +20,7 @@ WORTH_A_REQUEST = 512 << 10  # in a bucket, a shorter gap between two rows is re
 
 
 ByteRange = tuple[Any, int, int]  # a file, a start and a stop
+ReadRange = Callable[[Any, int, int], memoryview]  # of a file, from an offset, so many bytes
 Change = Callable[["np.ndarray"], "np.ndarray"]
 
 
@@ -87,6 +88,10 @@ class Source(ABC):
     def stored_ranges(self, region: Region) -> Iterable[ByteRange]:
         """What reading a region of a stored source fetches, in order, as far as that can be told."""
         return ()
+
+    def small_bytes(self, read: ReadRange) -> memoryview | None:
+        """All the bytes of a small tensor, checked. None unless they are one range of a file, as they are."""
+        return None
 
     def scan(self, blocks: Sequence[Region]) -> Iterator[np.ndarray]:
         """Each block in turn, read-only and valid until the next. Damage may only show by the last."""

@@ -10,7 +10,7 @@ from bridge.core.cancellation import stop_if_asked
 from bridge.core.errors import Malformed, damaged, parsing
 from bridge.core.lazy import np
 from bridge.core.regions import Region, Shape
-from bridge.core.sources import WORTH_A_REQUEST, ByteRange, Decoded, Source, flat_ranges, objects, read_flat
+from bridge.core.sources import WORTH_A_REQUEST, ByteRange, Decoded, ReadRange, Source, flat_ranges, objects, read_flat
 from bridge.storage.location import Location
 
 _LONGEST_READ = 32 << 20  # Ctrl-C waits for one
@@ -39,6 +39,9 @@ class FileRange(Source):
 
     def read_into(self, region: Region, out: np.ndarray) -> None:
         read_flat(self.read_at, self.shape, region, out, WORTH_A_REQUEST if self.file.remote else 32 << 10)
+
+    def small_bytes(self, read: ReadRange) -> memoryview:
+        return read(self.file, self.offset, self.nbytes)
 
     def read_at(self, element: int, flat: np.ndarray) -> None:
         start = self.offset + element * flat.itemsize

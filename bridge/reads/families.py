@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
-from itertools import groupby
-from operator import itemgetter
+from collections.abc import Callable, Collection, Iterable, Sequence
+from itertools import chain, groupby
+from operator import attrgetter, itemgetter
 from typing import TypeVar
 
 from bridge.core.sources import Source
@@ -14,9 +14,12 @@ T = TypeVar("T")
 _WORTH_A_TASK = 1 << 20
 
 
-def labels(groups: Sequence[Iterable[Source]]) -> list[int]:
+def labels(groups: Sequence[Collection[Source]]) -> list[int]:
     """For each group, the position of the first that it is linked to, however indirectly, by a stored source."""
     parents = list(range(len(groups)))
+    every = list(chain.from_iterable(groups))
+    if len(set(map(id, every))) == len(every) and not any(map(attrgetter("inputs"), every)):
+        return parents
 
     def root(number: int) -> int:
         while parents[number] != number:
@@ -40,7 +43,7 @@ def labels(groups: Sequence[Iterable[Source]]) -> list[int]:
     return [root(number) for number in range(len(groups))]
 
 
-def grouped(groups: Sequence[Iterable[Source]]) -> list[list[int]]:
+def grouped(groups: Sequence[Collection[Source]]) -> list[list[int]]:
     """The positions of the groups, family by family."""
     found: dict[int, list[int]] = {}
     for number, label in enumerate(labels(groups)):
@@ -52,6 +55,8 @@ def shared(sources: Sequence[Source]) -> set[int]:
     """The ids of those that have a relative among the others."""
     found = labels([[source] for source in sources])
     sizes = Counter(found)
+    if len(sizes) == len(sources):
+        return set()
     return {id(source) for source, label in zip(sources, found, strict=True) if sizes[label] > 1}
 
 

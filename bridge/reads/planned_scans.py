@@ -15,9 +15,11 @@ from bridge.core.user_warnings import warn
 from bridge.reads import families
 from bridge.reads.read_plan import ReadPlan
 from bridge.reads.streams import Read, Want
+from bridge.storage.small_reads import SmallReads
 
 Scan = tuple[Source, Sequence[Region]]
 DEFAULT_MEMORY = 256 << 20
+_SMALL_BYTES = 16 << 10
 
 
 class Scans:
@@ -42,6 +44,8 @@ class Scans:
             for number, (source, blocks) in enumerate(planned):
                 self._turns[id(source), *blocks].append(range(start + number, len(turns), len(planned)))
         self.plan = ReadPlan(turns, memory, folder)
+        self.source_ids = {id(source) for step in steps for source, _ in step}
+        self.small_reads = SmallReads()
 
     def reads(self) -> Iterator[Read]:
         """In the order in which they will be made. For a scan that is in the plan, those that go to a bucket."""
@@ -80,6 +84,14 @@ def scan(source: Source, blocks: Sequence[Region]) -> Iterator[np.ndarray]:
     if scans is not None and (planned := scans.take(source, blocks)) is not None:
         return planned
     return source.scan(blocks) if source.suits(blocks) else _alone(source, blocks)
+
+
+def small_bytes(source: Source, nbytes: int) -> memoryview | None:
+    """A short way for a writer to get a whole tensor. None where it must scan."""
+    scans = _current.get()
+    if scans is None or not 0 < nbytes < _SMALL_BYTES or id(source) in scans.source_ids:
+        return None
+    return source.small_bytes(scans.small_reads.read)
 
 
 def read_into(source: Source, region: Region, out: np.ndarray) -> None:

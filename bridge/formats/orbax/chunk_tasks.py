@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import lru_cache
 from math import prod
 
 from bridge.core import dtypes, regions
@@ -25,6 +26,7 @@ _SMALLEST_CUT_BYTES = 128 << 10  # a request for less costs more than fetching w
 _LONG_AXIS = 256
 
 
+@lru_cache(1024)
 def chunk_shape(shape: Shape, shard: Shape, itemsize: int) -> Shape:
     """Near-square tiles, so that a shard of any later layout reads little that it does not need.
 
@@ -77,14 +79,16 @@ class Piece:
         elements, order = block_bytes // dtypes.ITEMSIZE[self.source.dtype], self.source.stored_order
         return [block for box in self.boxes for block in regions.blocks_in_order(box, elements, self.chunk, order)]
 
-    def chunks(self, block_bytes: int) -> Iterator[tuple[tuple[int, ...], np.ndarray]]:
+    def chunks(self, block_bytes: int) -> Iterator[tuple[tuple[int, ...], memoryview]]:
+        """The position of each, and its bytes."""
         source, chunk = self.source, self.chunk
         if source.dtype in dtypes.OPAQUE:
             raw = InMemory(np.frombuffer(packed(source)[0], np.uint8))
             yield from replace(self, source=raw).chunks(block_bytes)
             return
         if source.shape == chunk and self.boxes:
-            yield (0,) * len(chunk), next(planned_scans.scan(source, self.boxes))
+            data = planned_scans.small_bytes(source, self.nbytes)
+            yield (0,) * len(chunk), data or raw_bytes(next(planned_scans.scan(source, self.boxes))).data
             return
         tile, blocks = np.empty(chunk, dtypes.carrier(source.dtype)), self.blocks(block_bytes)
         for block, values in zip(blocks, planned_scans.scan(source, blocks), strict=True):
@@ -95,10 +99,10 @@ class Piece:
                 if common != cell:
                     tile[...] = 0  # zarr pads a chunk that overhangs the array
                 elif part.flags.c_contiguous:
-                    yield position, part
+                    yield position, raw_bytes(part).data
                     continue
                 tile[regions.index(common, cell)] = part
-                yield position, tile
+                yield position, raw_bytes(tile).data
 
 
 @dataclass(frozen=True)
@@ -134,12 +138,11 @@ class WriteChunks(TensorTask):
         with (self.root / file).sink(0, min(self.block_bytes, self.nbytes)) as sink:
             for piece in self.pieces:
                 with reading(piece.name):
-                    for position, values in piece.chunks(self.block_bytes):
-                        raw = raw_bytes(values)
+                    for position, raw in piece.chunks(self.block_bytes):
                         sink.write(raw)
                         sink.write(crc32c(raw).to_bytes(4, "little"))
                         key = "/".join([piece.array, "c", *map(str, position)])
-                        placed[key] = (path, offset, raw.size + 4)
-                        offset += raw.size + 4
-                        tick(raw.size)
+                        placed[key] = (path, offset, len(raw) + 4)
+                        offset += len(raw) + 4
+                        tick(len(raw))
         return placed

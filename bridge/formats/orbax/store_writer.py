@@ -168,6 +168,9 @@ def _piece(tensor: TensorRecord, array: str) -> Piece:
     source, nbytes = tensor.source, tensor.nbytes
     if source.dtype in dtypes.OPAQUE:
         return Piece(tensor.name, array, source, chunk_shape((nbytes,), (nbytes,), 1), [((0, nbytes),)], nbytes)
+    if not source.depth and tensor.layout is None:  # stored as a whole, as most are
+        chunk = chunk_shape(source.shape, source.shape, dtypes.ITEMSIZE[source.dtype])
+        return Piece(tensor.name, array, source, chunk, [regions.whole(source.shape)], nbytes)
     if isinstance(source, Divided):
         return Piece(tensor.name, array, source, source.chunk, [region for region, _ in source.writers], nbytes)
     shape = source.shape

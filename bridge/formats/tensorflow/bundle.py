@@ -12,7 +12,7 @@ from bridge.core.checkpoint import CheckpointRecord, Naming
 from bridge.core.errors import FormatError, Malformed, damaged, parsing
 from bridge.core.lazy import np
 from bridge.core.regions import Region, Shape
-from bridge.core.sources import BLOCK_BYTES, SCRATCH_BYTES, ByteRange, Source, raw_bytes
+from bridge.core.sources import BLOCK_BYTES, SCRATCH_BYTES, ByteRange, ReadRange, Source, raw_bytes
 from bridge.core.tensor import reading
 from bridge.formats import unreadable
 from bridge.formats.ranges import FileRange, Packed
@@ -47,6 +47,11 @@ class BundleEntry(FileRange):
             spans = self.tiling.spans_of_bands(self.shape, region)
             return [(self.file, self.offset + start, self.offset + stop) for start, stop in spans]
         return super().stored_ranges(regions.whole(self.shape) if self._is_fetched_whole else region)
+
+    def small_bytes(self, read: ReadRange) -> memoryview:
+        data = super().small_bytes(read)
+        self._check(crc32c(data))
+        return data
 
     def read_into(self, region: Region, out: np.ndarray) -> None:
         if out.nbytes == self.nbytes and out.flags.c_contiguous:

@@ -9,6 +9,7 @@ from __future__ import annotations
 import os
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 from math import prod
 from typing import Any
 
@@ -44,6 +45,7 @@ class Tiling:
     row_bytes: int
 
     @classmethod
+    @lru_cache(1024)
     def of(cls, shape: Shape, dtype: str) -> Tiling | None:
         """Sizes are powers of two, as the edges of shards mostly are. None for an entry that is best read whole."""
         nbytes = prod(shape) * dtypes.ITEMSIZE[dtype]

@@ -11,7 +11,7 @@ from bridge.core import dtypes, limits, regions
 from bridge.core.errors import DamagedError, Malformed, damaged, parsing
 from bridge.core.lazy import np, too_old
 from bridge.core.regions import Region, Shape
-from bridge.core.sources import BLOCK_BYTES, WORTH_A_REQUEST, ByteRange, Source, flat_ranges, read_flat
+from bridge.core.sources import BLOCK_BYTES, WORTH_A_REQUEST, ByteRange, ReadRange, Source, flat_ranges, read_flat
 from bridge.core.user_warnings import warn
 from bridge.formats.zarr import values
 from bridge.formats.zarr.metadata import Metadata
@@ -137,6 +137,19 @@ class _Array(Source):
             yield file, offset, offset + size * regions.flat_span(metadata.chunk, region)[1] // prod(metadata.chunk)
         else:
             yield from flat_ranges(file, offset, metadata.chunk, self.dtype, region)
+
+    def small_bytes(self, read: ReadRange) -> memoryview | None:
+        """What is amiss is left for `scan` to report."""
+        metadata = self.metadata
+        if metadata.chunk != self.shape or metadata.shard or metadata.foreign or not self._is_plain:
+            return None
+        value = self.chunks.get(metadata.key((0,) * len(self.shape)))
+        if not isinstance(value, tuple) or value[2] != self.nbytes + 4:
+            return None
+        try:
+            return memoryview(values.checked(read(*value)))
+        except Malformed:
+            return None
 
     def read_into(self, region: Region, out: np.ndarray) -> None:
         reader = _ChunkReader(self)
