@@ -70,7 +70,7 @@ class Retention:
             with self._known.remembered():
                 folder.each(self._remove, [*pruned, *remnants])
             if isinstance(folder, LocalPath):
-                _clear_abandoned(folder)
+                clear_abandoned(folder)
         if higher:
             _warn_of_higher(folder, self.new, max(higher))
 
@@ -148,7 +148,7 @@ def _superseded(steps: list[Location], format: SteppedFormat, keep: int, new_ite
     return superseded[::-1]
 
 
-def _clear_abandoned(folder: LocalPath) -> None:
+def clear_abandoned(folder: LocalPath) -> None:
     """Removes the staging folders of dead writers and of pruned steps, and what those left at their destinations."""
     for scratch, name in staging.abandoned(folder).items():
         if step_names.parse(name):

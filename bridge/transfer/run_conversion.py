@@ -5,14 +5,15 @@ from __future__ import annotations
 from concurrent.futures import Executor
 from dataclasses import dataclass, replace
 
-from bridge.core.errors import FormatError
+from bridge.core.errors import DestinationError, FormatError
 from bridge.core.report import Report
 from bridge.formats.protocol import SteppedFormat
 from bridge.reads.scheduler import Progress
 from bridge.rules.target_fit import Fit
-from bridge.runs import new_step, step_names
+from bridge.runs import new_step, retention, step_names
 from bridge.runs.new_step import StepPlace
 from bridge.storage import locks
+from bridge.storage.local import LocalPath
 from bridge.storage.location import Location
 from bridge.transfer import opener, run_steps
 from bridge.transfer.options import ReadOptions
@@ -37,6 +38,8 @@ class RunConversion:
     executor: Executor | None
 
     def steps(self) -> list[int]:
+        if self.source.resolved() == self.destination.resolved():
+            raise DestinationError(f"{self.destination} is the source run itself. Give another folder")
         numbers = run_steps.steps(self.source.url)
         if not numbers:
             raise FormatError(f"{self.source} holds no finished step. Check the path, or leave out --all-steps")
@@ -61,8 +64,13 @@ class RunConversion:
         """For a step that is done, since a kill may have come between its commit and the news of it."""
         output = self._output(step)
         place = self._place(step, output)
-        if not self.dry_run and output.format.sniff_prefix(place.step):
+        if self.dry_run:
+            return
+        if output.format.sniff_prefix(place.step):
             _announce(step, place, output)
+        if isinstance(folder := place.step.parent, LocalPath) and folder.is_dir():
+            with locks.locked(folder):
+                retention.clear_abandoned(folder)
 
     def _output(self, step: int) -> Output:
         reading = replace(self.reading, choice=replace(self.reading.choice, step=step))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Sequence
 
 from bridge.storage.location import Location
@@ -15,5 +16,11 @@ def is_array(folder: Location) -> bool:
 
 
 def holds_an_array(folder: Location, entries: Sequence[str]) -> bool:
-    files = [folder / entry / name for entry in entries for name in METADATA]
+    """Of names that differ only in their numbers, as a run's steps do, two stand for all."""
+    alike: dict[str, list[str]] = {}
+    for entry in entries:
+        alike.setdefault(re.sub(r"\d+", "0", entry), []).append(entry)
+    files: list[Location] = []
+    for names in alike.values():
+        files += [folder / name / file for name in names[:2] for file in METADATA]
     return any(folder.each(lambda file: file.is_file(), files))
