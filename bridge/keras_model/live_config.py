@@ -4,17 +4,20 @@ from __future__ import annotations
 
 import json
 import sys
+import warnings
 from contextlib import suppress
 from typing import Any
 
-from bridge.keras_model import model_config
+from bridge.keras_model import model_config, model_wiring
 from bridge.keras_model.live_layers import is_a, is_keras_2, is_wired
 from bridge.keras_model.model_config import LayerConfig
 
 
 def of(model: Any) -> LayerConfig | None:
     """`model` is a Functional or Sequential one."""
-    return model_config.parsed(json.loads(json.dumps(_entry(model), default=_as_json, skipkeys=True)))
+    with warnings.catch_warnings(action="ignore"):  # of what would be unsafe to load, such as a lambda
+        entry = _entry(model)
+    return model_config.parsed(json.loads(json.dumps(entry, default=_as_json, skipkeys=True)))
 
 
 def _as_json(value: Any) -> Any:
@@ -25,17 +28,25 @@ def _entry(layer: Any) -> dict[str, Any]:
     options: dict[str, Any] = {}
     if is_wired(layer):
         options = {"layers": [_entry(inner) for inner in layer.layers]} if is_a(layer, "Sequential") else _graph(layer)
-    else:
+    elif not _has_bulky_options(layer):
         with suppress(Exception):  # the user's own code, which Keras too may be unable to call
             options = dict(layer.get_config())
     kind = type(layer)
     return {"class_name": kind.__name__, "module": kind.__module__, "name": layer.name, "config": options}
 
 
+def _has_bulky_options(layer: Any) -> bool:
+    """Its configuration would spell out a vocabulary, or the array that a weight starts from."""
+    initializers = [value for name, value in vars(layer).items() if name.endswith("_initializer")]
+    starts_from_an_array = any(getattr(getattr(initializer, "value", None), "ndim", 0) for initializer in initializers)
+    return starts_from_an_array or type(layer).__name__ in model_wiring.TABLES
+
+
 def _graph(model: Any) -> dict[str, Any]:
     own_nodes = {id(node) for nodes in model._nodes_by_depth.values() for node in nodes}
     layers = []
-    for layer in model.layers if is_keras_2(model) else model.operations:
+    operations = model.layers if is_keras_2(model) else model.operations
+    for layer in operations:
         calls = [node for node in layer._inbound_nodes if id(node) in own_nodes and not node.is_input]
         layers.append(_entry(layer) | {"inbound_nodes": [_call(node) for node in calls]})
     return {"layers": layers, "input_layers": _makers(model.inputs), "output_layers": _makers(model.outputs)}

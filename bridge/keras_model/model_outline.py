@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import zlib
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Hashable, Iterable, Sequence
 
 from bridge.core.identity import Outline
 from bridge.keras_model import model_wiring, weight_flow
@@ -30,8 +30,12 @@ class Outlines:
         self.with_weights = with_weights
         self.generation = generation_of(version)
         self.by_layer: dict[str, list[str]] = defaultdict(list)
+        leaves = (layer.name for layer in config.walk() if layer.name in with_weights and not layer.is_model)
+        self._order = {name: number for number, name in enumerate(dict.fromkeys(leaves))}
         self.is_whole = model_wiring.is_whole(config)
-        for model in config.walk() if self.is_whole else ():
+        if not self.is_whole:
+            return
+        for model in config.walk():
             beside = model_wiring.side_by_side(model)
             if sum(map(self._has_weights, beside)) > 1:
                 views = self._views(model, beside, is_outermost and model is config)
@@ -67,7 +71,10 @@ class Outlines:
         return any(inner.name in self.with_weights for inner in layer.walk())
 
     def _flow(self, model: LayerConfig) -> Flow:
-        holders = {layer: number for number, layer in enumerate(filter(self._has_weights, model.layers))}
+        held: dict[Hashable, set[int]] = {}
+        for layer in model.layers:
+            held[layer] = {self._order[inner.name] for inner in layer.walk() if inner.name in self._order}
+        holders = weight_flow.holders(held)
         steps = []
         for layer in model.layers:
             called = {name for inner in layer.walk() for name in (inner.activation, inner.kind.lower())}

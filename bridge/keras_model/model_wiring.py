@@ -20,6 +20,8 @@ _INCIDENTAL = re.compile(
     r"|(batch|lora|quantization|build|compile)_\w+|\w*(initializer|regularizer|constraint)|(?!target)\w*_shape"
 )
 
+TABLES = ("Embedding", "StringLookup", "IntegerLookup", "TextVectorization")  # whose settings are not compared
+
 
 class BranchLayer(NamedTuple):
     """A layer that runs beside others or merges them, described without any name."""
@@ -47,10 +49,12 @@ def is_whole(config: LayerConfig) -> bool:
 
 def side_by_side(model: LayerConfig) -> list[LayerConfig]:
     """The layers for which there is another that neither leads to them nor follows them."""
+    if not model.is_functional:
+        return []
     numbers = {layer.name: number for number, layer in enumerate(model.layers)}
     ancestors: list[int] = []  # a set of layers is the bits of a number
     found = 0
-    for number, layer in enumerate(model.layers if model.is_functional else ()):
+    for number, layer in enumerate(model.layers):
         before = 0
         for _, name in feeds_of(layer):
             maker = numbers.get(name, number)
@@ -92,7 +96,7 @@ def feeds_of(layer: LayerConfig) -> list[tuple[str, str]]:
 
 
 def _settings(layer: LayerConfig) -> str:
-    settings = _plain(dict(layer.options), 0)
+    settings = [] if layer.kind in TABLES else _plain(dict(layer.options), 0)
     for arguments in map(inbound_nodes.arguments, layer.calls):
         constants = {key: value for key, value in arguments.keywords.items() if not inbound_nodes.references(value)}
         settings += _plain(constants, 0)

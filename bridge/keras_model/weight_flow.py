@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter, defaultdict
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Mapping, Sequence, Set
 from typing import NamedTuple
 
 ACTIVATIONS = frozenset({"relu", "tanh", "sigmoid", "softmax", "elu", "selu", "softplus"})  # each is one operation
@@ -16,6 +16,21 @@ class FlowStep(NamedTuple):
     inputs: Sequence[Hashable]
     holder: int | None  # which of the model's layers with weights it is, or is in
     activations: frozenset[str]
+
+
+def holders(held: Mapping[Hashable, Set[int]]) -> dict[Hashable, int]:
+    """Numbers the layers that have weights of their own. `held` has the place of each one's weights in the model.
+
+    Those with the same weights are calls of one layer, and one whose weights are all in others too has no number.
+    """
+    layers = set(map(frozenset, held.values()))
+    uses = Counter(weight for layer in layers for weight in layer)
+    firsts = {}
+    for layer in layers:
+        if own := [weight for weight in layer if uses[weight] == 1]:
+            firsts[layer] = min(own)
+    numbers = {layer: number for number, layer in enumerate(sorted(firsts, key=firsts.__getitem__))}
+    return {key: numbers[frozenset(weights)] for key, weights in held.items() if frozenset(weights) in numbers}
 
 
 class Flow:

@@ -24,7 +24,7 @@ _UNSTEADY = (ViewKind.CODE, ViewKind.FLOW, ViewKind.FLOW_ACTIVATIONS)  # which m
 def doubts(placed: Sequence[Pair], sure: Sequence[Pair], automatic: Collection[str]) -> list[Pair]:
     """`placed` are the pairs that rest on positions alone, and `sure` the model's others."""
     is_reordered = _is_listed_otherwise([*placed, *sure])
-    found = []
+    found = _made_in_another_order(placed)
     for like in _like_weights(placed, automatic):
         beside = [pair for pair in like if _runs_beside_others(*pair)]
         is_renumbered = _is_renumbered([[pair] for pair in beside])
@@ -34,6 +34,21 @@ def doubts(placed: Sequence[Pair], sure: Sequence[Pair], automatic: Collection[s
             if is_reordered or _is_renumbered(attributes):
                 found += _each_with_the_next([pair for pairs in attributes for pair in pairs])
     return list(dict.fromkeys(found))
+
+
+def _made_in_another_order(placed: Sequence[Pair]) -> list[Pair]:
+    """The weights of a custom layer that a file only numbers, if their shapes come in another order."""
+    layers: dict[str, list[Pair]] = defaultdict(list)
+    for pair in placed:
+        if all(weight.identity.keys for weight in pair) and any(weight.is_only_numbered for weight in pair):
+            layers[pair[0].identity.keys[0].rpartition("/")[0]].append(pair)
+    found = []
+    for pairs in layers.values():
+        ours = [weight.shape for weight, _ in pairs]
+        theirs = [weight.shape for _, weight in pairs]
+        if ours != theirs and sorted(ours) == sorted(theirs):
+            found += _each_with_the_next(pairs)
+    return found
 
 
 def _each_with_the_next(pairs: Sequence[Pair]) -> list[Pair]:

@@ -22,6 +22,7 @@ from bridge.rules import composite_weights, fixed_leaves
 from bridge.rules.fit_strategies import Candidates, has_only_order
 
 _MOST_HINTS = 20  # looking for the closest name is slow
+_OWN_FACTORS = "the target's own factors would be added to the weight: leave LoRA out of it, unless they are fresh"
 
 
 class Fit(NamedTuple):
@@ -97,7 +98,8 @@ def match(source: CheckpointRecord, target: CheckpointRecord, verb: str, fit: Fi
             way_out = "this file has no names: load it with bridge.jax.load(like=model), or name its leaves with rules"
         for position, name in enumerate(result.missing):
             hint = hint_closest(name, result.unused or list(source)) if position < _MOST_HINTS else ""
-            problems.append((name, f"not in the checkpoint{hint}   ({way_out})"))
+            advice = _OWN_FACTORS if "lora" in name.lower() and "partial" in way_out else way_out
+            problems.append((name, f"not in the checkpoint{hint}   ({advice})"))
         for tensor in unused:
             hint = (
                 "build the optimizer first, or optimizer=False"

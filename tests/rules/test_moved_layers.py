@@ -241,3 +241,21 @@ def test_named_layers_whose_weights_are_only_numbered_do_not_change_places(tmp_p
     rules = drafted(*twice(keras, ("part_1", "part_2")), tmp_path)
     swapped, _ = twice(keras, ("part_1", "part_2"), is_swapped=True)
     assert_refused(*files(swapped, "m.weights.h5", tmp_path), rules)
+
+
+def test_a_layer_whose_shapes_show_another_order_of_weights_is_an_error(tmp_path):
+    shapes = {"u": (4, 4), "v": (4, 4), "gain": (1,), "shift": (4,)}
+
+    class Many(keras.layers.Layer):
+        def __init__(self, order):
+            super().__init__()
+            self.made = {name: self.add_weight(name=name, shape=shapes[name]) for name in order}
+
+        def call(self, x):
+            return x
+
+    first, second = (
+        keras.Sequential([keras.Input((4,)), Many(order)]) for order in (shapes, ["v", "u", "shift", "gain"])
+    )
+    rules = drafted(first, first.weights[:2], tmp_path)
+    assert_refused(*files(second, "m.weights.h5", tmp_path), rules)

@@ -145,3 +145,11 @@ def test_a_python_float_fits_a_narrower_float_that_holds_it():
     assert target["scale"].numpy() == 32768
     with pytest.raises(bridge.MismatchError, match="cast=True converts"):
         bridge.tf.restore({"scale": 0.1}, target)
+
+
+def test_leaving_a_targets_lora_as_it_is_is_not_advised(tmp_path):
+    chain(keras).save(tmp_path / "plain.keras")
+    (adapted := chain(keras)).layers[1].enable_lora(2)
+    with pytest.raises(bridge.MismatchError, match="own factors would be added") as error:
+        bridge.tf.restore(tmp_path / "plain.keras", adapted)
+    assert "partial=True" not in str(error.value)

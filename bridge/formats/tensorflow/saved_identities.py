@@ -6,7 +6,7 @@ tf-keras records its configuration. Keras 3 has none, but each operation in its 
 from __future__ import annotations
 
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 
 from bridge.core.checkpoint import CheckpointRecord
 from bridge.core.identity import WeightIdentity
@@ -84,7 +84,7 @@ def _add_scopes(identities: Identities, reads: Reads) -> None:
 
 def _flows(
     ops: Sequence[GraphOp], reads: Reads, identities: Identities
-) -> Iterator[tuple[list[TensorRecord], list[str]]]:
+) -> Iterator[tuple[set[TensorRecord], list[str]]]:
     """Any scope may be a model's, and the scopes just inside it those of its layers."""
     models: dict[tuple[str, ...], dict[GraphOp, str]] = defaultdict(dict)
     for op in ops:
@@ -92,19 +92,15 @@ def _flows(
         for depth in range(1, len(parts)):
             models[tuple(parts[:depth])][op] = parts[depth]
     for layer_of in models.values():
-        layers: dict[TensorRecord, set[str]] = defaultdict(set)
+        held: dict[Hashable, set[int]] = defaultdict(set)
+        weights = set()
         for op in layer_of.keys() & reads.keys():
-            layers[reads[op]].add(layer_of[op])
-        holders = _numbered([layers[weight] for weight in sorted(layers, key=lambda w: identities[w].order or 0)])
-        if len(set(holders.values())) > 1:
-            steps = []
-            for op, layer in layer_of.items():
-                steps.append(FlowStep(op, op.inputs, holders.get(layer), weight_flow.ACTIVATIONS & {op.kind.lower()}))
-            yield list(layers), model_outline.by_flow(Flow(steps))
-
-
-def _numbered(readers: Sequence[set[str]]) -> dict[str, int]:
-    """Numbers the scopes that read each weight. A layer has one for each call. Empty if two layers share a weight."""
-    layers = list(dict.fromkeys(map(frozenset, readers)))
-    numbers = {scope: number for number, scopes in enumerate(layers) for scope in scopes}
-    return numbers if len(numbers) == sum(map(len, layers)) else {}
+            held[layer_of[op]].add(identities[reads[op]].order or 0)
+            weights.add(reads[op])
+        if len({identities[weight].variable.rpartition("/")[0] for weight in weights}) < 2:
+            continue  # it is one layer's scope
+        holders = weight_flow.holders(held)
+        steps = []
+        for op, layer in layer_of.items():
+            steps.append(FlowStep(op, op.inputs, holders.get(layer), weight_flow.ACTIVATIONS & {op.kind.lower()}))
+        yield weights, model_outline.by_flow(Flow(steps))
