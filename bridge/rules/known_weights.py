@@ -9,12 +9,13 @@ from dataclasses import dataclass
 from typing import TypeVar
 
 from bridge.core.checkpoint import CheckpointRecord
-from bridge.core.identity import UNKNOWN_NAME, WeightIdentity
+from bridge.core.identity import NTH_LAYER, UNKNOWN_NAME, WeightIdentity
 from bridge.core.regions import Shape
 from bridge.core.tensor import Purpose
 
 Key = TypeVar("Key", bound=Hashable)
 _NUMBER = re.compile(r"_(\d{1,18})$")
+_POSITION = re.compile(rf"{NTH_LAYER}\d+")
 
 
 @dataclass(eq=False, slots=True)
@@ -80,6 +81,11 @@ def without_numbers(name: str, automatic: Collection[str]) -> str:
     """What is left of a name in any process: `dense_3/kernel` is `dense/kernel`, and `block_3/kernel` stays."""
     parts = [stem(part) if stem(part) in automatic else part for part in name.split("/")]
     return "/".join(parts)
+
+
+def without_positions(place: str) -> str:
+    """A path or a key, less the numbers of its layers."""
+    return _POSITION.sub(NTH_LAYER, place)
 
 
 def numbers_in(weight: KnownWeight) -> list[int]:

@@ -13,9 +13,8 @@ from itertools import pairwise
 
 from bridge.core.identity import NTH_LAYER, Outline, WeightIdentity
 from bridge.keras_model.outline_view import OutlineView, ViewKind
-from bridge.rules.known_weights import KnownWeight, Pair, numbers_in, without_numbers
+from bridge.rules.known_weights import KnownWeight, Pair, numbers_in, without_numbers, without_positions
 
-_POSITION = re.compile(rf"{NTH_LAYER}\d+")
 _FIXED_EDGE = re.compile(rf"{NTH_LAYER}?\d+")  # in a path: a model's nth layer, or an item of a list
 _OF_SETTINGS = (ViewKind.SETTINGS, ViewKind.ACTIVATIONS)  # which may change in a layer that stays where it is
 _UNSTEADY = (ViewKind.CODE, ViewKind.FLOW, ViewKind.FLOW_ACTIVATIONS)  # which may differ between two files of one model
@@ -24,7 +23,7 @@ _UNSTEADY = (ViewKind.CODE, ViewKind.FLOW, ViewKind.FLOW_ACTIVATIONS)  # which m
 def doubts(placed: Sequence[Pair], sure: Sequence[Pair], automatic: Collection[str]) -> list[Pair]:
     """`placed` are the pairs that rest on positions alone, and `sure` the model's others."""
     is_reordered = _is_listed_otherwise([*placed, *sure])
-    found = _made_in_another_order(placed)
+    found = _made_in_another_order(placed) + _with_each_others_names(placed, automatic)
     for like in _like_weights(placed, automatic):
         beside = [pair for pair in like if _runs_beside_others(*pair)]
         is_renumbered = _is_renumbered([[pair] for pair in beside])
@@ -51,6 +50,17 @@ def _made_in_another_order(placed: Sequence[Pair]) -> list[Pair]:
     return found
 
 
+def _with_each_others_names(placed: Sequence[Pair], automatic: Collection[str]) -> list[Pair]:
+    """A file may name a layer, and only number its weights."""
+    unlike = {}
+    for pair in placed:
+        scopes = tuple(without_numbers(weight.scope, automatic) for weight in pair)
+        if scopes[0] != scopes[1] and all(weight.identity.is_named for weight in pair):
+            unlike[pair] = scopes
+    their_scopes = {theirs for _, theirs in unlike.values()}
+    return [pair for pair, (ours, _) in unlike.items() if ours in their_scopes]
+
+
 def _each_with_the_next(pairs: Sequence[Pair]) -> list[Pair]:
     return [*pairs, *((ours, theirs) for (ours, _), (_, theirs) in pairwise([*pairs, pairs[0]]))]
 
@@ -67,7 +77,7 @@ def _like_weights(placed: Sequence[Pair], automatic: Collection[str]) -> list[li
         elif ours.is_only_numbered:
             place = ours.name.rpartition("/")[2]
         name = without_numbers(ours.identity.variable, automatic)
-        groups[name, ours.shape, _POSITION.sub(NTH_LAYER, place)].append((ours, theirs))
+        groups[name, ours.shape, without_positions(place)].append((ours, theirs))
     return [like for like in groups.values() if len({ours for ours, _ in like}) > 1]
 
 

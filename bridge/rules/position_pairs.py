@@ -6,15 +6,21 @@ then it takes the same name as well.
 
 from __future__ import annotations
 
-import re
 from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence
 
-from bridge.core.identity import NTH_LAYER, LayerPath, ListOrder
-from bridge.rules.known_weights import KnownWeight, Pair, grouped, have_one_name, numbers_in, shapes_of, without_numbers
+from bridge.core.identity import LayerPath, ListOrder
+from bridge.rules.known_weights import (
+    KnownWeight,
+    Pair,
+    grouped,
+    have_one_name,
+    numbers_in,
+    shapes_of,
+    without_numbers,
+    without_positions,
+)
 from bridge.rules.model_pairs import ModelPair, path_below
-
-_LAYER_NUMBER = re.compile(rf"{NTH_LAYER}\d+")
 
 
 def by_paths(model: ModelPair) -> list[Pair]:
@@ -47,13 +53,13 @@ def _part_that_is(inner: Mapping[str, KnownWeight], outer: Mapping[str, KnownWei
 
 
 def _at_equal_positions(ours: Mapping[str, KnownWeight], theirs: Mapping[str, KnownWeight]) -> list[Pair]:
-    may_have_moved = {_LAYER_NUMBER.sub(NTH_LAYER, position) for position in ours.keys() ^ theirs.keys()}
+    may_have_moved = {without_positions(position) for position in ours.keys() ^ theirs.keys()}
     pairs = []
     for position, weight in ours.items():
         other = theirs.get(position)
         if other is None:
             continue
-        if _LAYER_NUMBER.sub(NTH_LAYER, position) not in may_have_moved or have_one_name(weight, other):
+        if without_positions(position) not in may_have_moved or have_one_name(weight, other):
             pairs.append((weight, other))
     return pairs
 

@@ -112,20 +112,9 @@ class _WeightPairer:
         placed = [pair for pair in agreed if pair[0] not in named and pair[0] not in self.taken]
         sure = [pair for pair in in_place if pair[0] not in named and pair[0] in self.taken]
         self.found.doubts += moved_layers.doubts(placed, [*sure, *named.items()], self.automatic)
-        self.found.doubts += self._with_each_others_names(placed)
         self.taken.update(weight for weight, _ in self.found.doubts)
         self._take([pair for pair in agreed if _may_be_one_layer(*pair)])
         self._take(list(named.items()))
-
-    def _with_each_others_names(self, placed: Sequence[Pair]) -> list[Pair]:
-        """A file may name a layer, and only number its weights."""
-        unlike = {}
-        for pair in placed:
-            scopes = tuple(without_numbers(weight.scope, self.automatic) for weight in pair)
-            if scopes[0] != scopes[1] and all(weight.identity.is_named for weight in pair):
-                unlike[pair] = scopes
-        their_scopes = {theirs for _, theirs in unlike.values()}
-        return [pair for pair, (ours, _) in unlike.items() if ours in their_scopes]
 
     def _variable(self, weight: KnownWeight) -> str:
         return without_numbers(weight.identity.variable, self.automatic)

@@ -8,6 +8,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from functools import cache
 from typing import NamedTuple
 
+from bridge.keras_model.model_config import unnumbered
 from bridge.migration.conventions.forms import Layer
 
 _KERAS_CLASSES = re.compile(
@@ -26,15 +27,11 @@ class Name(NamedTuple):
     numbers: tuple[int, ...]
 
 
-def _stem(segment: str) -> str:
-    return re.sub(r"_\d+$", "", segment)
-
-
 def _families(layers: Sequence[Layer]) -> dict[str, set[str]]:
     families = defaultdict(set)
     for layer in layers:
         for segment in layer.name.split("/"):
-            families[_stem(segment)].add(segment)
+            families[unnumbered(segment)].add(segment)
     return families
 
 
@@ -61,7 +58,7 @@ class Namer:
         return names
 
     def _told(self, segment: str) -> str:
-        stem = _stem(segment)
+        stem = unnumbered(segment)
         family = self._ours.get(stem, set())
         if stem in self._same or segment not in family:
             return segment
