@@ -53,7 +53,7 @@ def _graph(model: Any) -> dict[str, Any]:
 
 
 def _call(node: Any) -> Any:
-    with suppress(TypeError):  # an argument that Keras cannot save
+    with suppress(Exception):  # an argument that Keras cannot save
         if hasattr(node, "serialize"):
             return node.serialize(lambda name, number: name, {})
         serialize = sys.modules["keras"].saving.serialize_keras_object

@@ -20,6 +20,7 @@ _INCIDENTAL = re.compile(
     r"|(batch|lora|quantization|build|compile)_\w+|\w*(initializer|regularizer|constraint)|(?!target)\w*_shape"
 )
 
+_MOST_LAYERS = 30_000  # finding their ancestors takes the square of this in bits. With more, all count as side by side
 TABLES = ("Embedding", "StringLookup", "IntegerLookup", "TextVectorization")  # whose settings are not compared
 
 
@@ -51,6 +52,8 @@ def side_by_side(model: LayerConfig) -> list[LayerConfig]:
     """The layers for which there is another that neither leads to them nor follows them."""
     if not model.is_functional:
         return []
+    if len(model.layers) > _MOST_LAYERS:
+        return model.layers
     numbers = {layer.name: number for number, layer in enumerate(model.layers)}
     ancestors: list[int] = []  # a set of layers is the bits of a number
     found = 0
