@@ -53,7 +53,7 @@ class Retention:
     def record(self, added: Callable[[], None], in_use: Sequence[Location]) -> None:
         """`added` waits until the step has its item. `in_use` are the files that the save read, as its template's."""
         folder = self.folder
-        if not folder.remote:
+        if not self._counts_already():
             added()
         with locks.locked(folder):
             try:
@@ -73,6 +73,13 @@ class Retention:
                 clear_abandoned(folder)
         if higher:
             _warn_of_higher(folder, self.new, max(higher))
+
+    def _counts_already(self) -> bool:
+        """In a bucket a new step opens once its item has committed. One that another writer began may not."""
+        if not self.folder.remote or self.place.known is None:
+            return False
+        with self.place.known.remembered():
+            return not self.place.step.names()
 
     def _remove(self, step: Location) -> None:
         log.debug(f"pruning {step}, for keep={self.keep}")

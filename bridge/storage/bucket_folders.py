@@ -94,13 +94,10 @@ class BucketFolder(FolderTransaction):
         _, uploads, earlier = together(folder, stage, partial(uploads_in, folder), sign)
         with folder.unchanging():
             before, _, _ = together(folder, folder.files, claim_file.head, self.look_ahead)
-            is_all_there = {f"{folder}/{path}" for path in before} >= {source.url for source in self.sources.values()}
-            is_our_turn = is_all_there and claims.read(claim_file) == self._signed(earlier, to_copy)
+            is_our_turn = self._is_all_in(before) and claims.read(claim_file) == self._signed(earlier, to_copy)
             if is_our_turn and marker not in before and CLAIM not in before:
                 earlier = self._with_other_formats(earlier, claim_file)
-                if earlier.writers:
-                    folder.each(lambda name: (folder / name).remove(), earlier.writers)
-                    answers().forget()
+                self._stop(earlier.writers)
             has_lost = CLAIM in before or (folder / marker).is_file() or self._is_taken()
         if has_lost:
             claim_file.remove_version(ANY)
@@ -113,12 +110,23 @@ class BucketFolder(FolderTransaction):
             raise self.superseded()
         log.debug(f"committed {folder}")
         spent = {claim_file.name, *earlier.files}
-        for path in before:
-            if commits.is_staged(path) or self.is_task_file(path) or is_of_format(path):
-                spent.add(path)
+        spent.update(path for path in before if self._is_of_a_writer(path) or is_of_format(path))
         files = [folder / path for path in spent - self.sources.keys()]
-        uploads = [(path, at) for path, at in uploads if commits.is_staged(path) or self.is_task_file(path)]
+        uploads = [(path, receipt) for path, receipt in uploads if self._is_of_a_writer(path)]
         self.clearing = overlap.start(partial(clear_up, folder, files, uploads))
+
+    def _is_of_a_writer(self, path: str) -> bool:
+        return commits.is_staged(path) or self.is_task_file(path)
+
+    def _is_all_in(self, paths: Collection[str]) -> bool:
+        urls = {f"{self.destination}/{path}" for path in paths}
+        return all(source.url in urls for source in self.sources.values())
+
+    def _stop(self, writers: Collection[str]) -> None:
+        """They may have got further until then, so the folder is looked at again."""
+        if writers:
+            self.destination.each(lambda name: (self.destination / name).remove(), writers)
+            answers().forget()
 
     def _signed(self, earlier: Claim, paths: Collection[str]) -> Claim:
         return earlier.joined(paths, [self.scratch.name])

@@ -124,5 +124,5 @@ class FolderTransaction(Transaction):
         """`marker` makes the folder a checkpoint in a bucket, where other files `is_of_format` are then removed."""
 
     def write(self, files: Mapping[str, bytes]) -> None:
-        staged = {self.file(path): data for path, data in files.items()}
-        self.scratch.each(lambda file: file.write(staged[file]), staged)
+        for path, data in files.items():
+            self.file(path).write(data)

@@ -8,7 +8,9 @@ import numpy as np
 import pytest
 
 import bridge
+from bridge.storage import bucket
 from bridge.storage.bucket_client import Refusal
+from bridge.storage.versions import ANY
 from tests.network import isolated
 from tests.storage.memory_bucket import MemoryBucket
 from tests.storage.servers import DENIED, Server, hooked
@@ -94,6 +96,23 @@ def test_keep_clears_what_any_broken_save_left(to, monkeypatch):
         if was_whole:
             break
     assert 5 < allowed < 99
+
+
+def test_the_last_step_stays_until_one_that_orbax_abandoned_is_finished(monkeypatch):
+    client = MemoryBucket()
+    monkeypatch.setattr(bucket, "client_of", lambda scheme, name: client)
+    bridge.jax.save("s3://bucket/run", values(1), step=1)
+    client.put("run/2/_CHECKPOINT_METADATA", b'{"item_handlers": {}, "commit_timestamp_nsecs": null}', ANY, "")
+
+    def put(key, *arguments, real=client.put):
+        if key == "run/2/_CHECKPOINT_METADATA" or key == "run/2/commit_success.txt":
+            raise Refusal("access denied", 403)
+        real(key, *arguments)
+
+    client.put = put
+    with pytest.raises(bridge.StorageError, match="denied"):
+        bridge.jax.save("s3://bucket/run", values(2), step=2, keep=1, overwrite=True)
+    assert bridge.steps("s3://bucket/run") == [1]
 
 
 def scenario_behind_a_proxy(folder):
