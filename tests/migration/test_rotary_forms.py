@@ -101,7 +101,7 @@ def parameters(layout="apart", groups=HEADS, has_biases=False, has_norms=False):
 
 def projections(p, x):
     def dense(name):
-        return x @ p[name] + p.get(f"{name}_bias", 0)
+        return x @ (p[name] * p.get(f"{name}_gain", 1)) + p.get(f"{name}_bias", 0)
 
     if "kv" in p:
         return jnp.einsum("btd,hdk->bthk", x, p["queries"]), *jnp.einsum("btd,chdk->cbthk", x, p["kv"])
@@ -191,6 +191,27 @@ def test_a_rotation_that_one_trace_hides_is_a_guess():
     old, new = (bridge.jax.trace(parameters(groups=2), x, call=attention(rotary)) for rotary in (halves, hidden))
     (guess,) = bridge.suggest(old, like=new).assumed
     assert guess.startswith("q = q, k = k: the traces do not show that a rotary embedding pairs")
+
+
+def test_a_gain_inside_a_kernel_follows_its_columns():
+    old = parameters(groups=2) | {"q_gain": normal(HEADS * HEAD)}
+    x = jax.ShapeDtypeStruct(X.shape, X.dtype)
+    source, target = (bridge.jax.trace(old, x, call=attention(rotary)) for rotary in (halves, strided))
+    moved = bridge.open(old, rules=bridge.suggest(source, like=target))
+    np.testing.assert_array_equal(moved["q_gain"].read(), as_neighbours(old["q_gain"][None])[0])
+
+
+def test_a_weight_that_joins_turned_keys_makes_the_reordering_a_guess():
+    def with_learned_keys(rotary):
+        def call(p, x):
+            q, k, v = (part.reshape(2, 5, -1, HEAD) for part in projections(p, x))
+            return jax.nn.dot_product_attention(rotary(q), rotary(k) + p["offset"], v)
+
+        return call
+
+    old, x = parameters(groups=2) | {"offset": normal(HEAD)}, jax.ShapeDtypeStruct(X.shape, X.dtype)
+    source, target = (bridge.jax.trace(old, x, call=with_learned_keys(rotary)) for rotary in (halves, strided))
+    assert bridge.suggest(source, like=target).assumed[0].startswith("k = k: the traces do not show")
 
 
 def test_a_rotation_the_other_way_round_is_not_mended():

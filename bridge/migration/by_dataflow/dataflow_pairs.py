@@ -88,7 +88,7 @@ class DataflowPairing:
                 found.assume(f"paired by {match.guess}", subject, about=about)
             if not match.is_tie and any(map(_has_unseen_layout, match.nodes)):
                 found.assume("a trace does not show how this is laid out, so it goes as it is", subject, about=about)
-            if not match.is_tie and _turn_other_pairs(*match.nodes):
+            if not match.is_tie and _may_turn_other_pairs(*match.nodes):
                 found.assume(_UNSEEN_ROTARY, subject, about=about)
             if all(match.place_of(node) == node.place for node in match.nodes):
                 continue
@@ -157,10 +157,14 @@ def _could_be(node: Node, other: Node) -> bool:
     return not node.is_kernel or node.width == other.width
 
 
-def _turn_other_pairs(node: Node, other: Node) -> bool:
+def _may_turn_other_pairs(node: Node, other: Node) -> bool:
+    """Also where the columns are reordered, and a weight that follows them is not seen to be turned with them."""
     if not node.is_kernel or (node.use.partners is None and other.use.partners is None):
         return False
-    return not np.array_equal(node.rotary_distances, other.rotary_distances)
+    if not np.array_equal(node.rotary_distances, other.rotary_distances):
+        return True
+    later = [weight for kernel in (node, other) for weight in kernel.attached if weight.parents == {kernel}]
+    return node.place.halves != other.place.halves and any(weight.use.partners is None for weight in later)
 
 
 def _has_unseen_layout(node: Node) -> bool:

@@ -11,9 +11,7 @@ from typing import Any, NamedTuple
 
 from bridge.core.regions import Shape
 from bridge.migration.trace.places import Digit, Place
-from bridge.rules.steps import Flip, Reshape, Split, Step, Transpose
-from bridge.rules.steps.chosen_parts import On
-from bridge.rules.steps.head_steps import Interleave
+from bridge.rules.steps import Flip, Interleave, On, Reshape, Split, Step, Transpose
 
 
 class _Block(NamedTuple):

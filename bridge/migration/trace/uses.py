@@ -31,7 +31,7 @@ from bridge.migration.trace.operations import (
     WindowOp,
 )
 from bridge.migration.trace.program import Program
-from bridge.migration.trace.weight_expressions import WeightExpressions, constant_added
+from bridge.migration.trace.weight_expressions import Ingredient, WeightExpressions, constant_added
 from bridge.migration.trace.weight_use import Attention, Call, OutputSubset, Sum, Use, WeightRole
 
 _ROOM_TO_GROW = 16  # upsampling and concatenation must not make one axis's numbers run into another's
@@ -221,7 +221,8 @@ class Uses:
                     if is_lined_up and data is not None:
                         use.data_order = data.order_along(grid.varying, len(use.outputs))
                         use.behind = data.behind
-                use.calls.append(Call(met, op.output, (), grid.varying if is_lined_up else ()))
+                axes = grid.varying if is_lined_up else _as_gain(ingredient, op, position)
+                use.calls.append(Call(met, op.output, (), axes))
                 if use.role is WeightRole.BIAS and is_lined_up:
                     biases.append(Term(use, grids.numbered(grid.shape, grid.varying)))
                 else:
@@ -355,6 +356,14 @@ class Uses:
                 summands.append(OutputSubset(term.use, term.outputs()))
         if summands:
             self.sums.append(Sum(summands, _rounded(data.shift / data.scale)))
+
+
+def _as_gain(ingredient: Ingredient, op: Op, position: int) -> Sequence[int]:
+    """For a weight inside a kernel that has a value for each output, as under weight normalisation, their axes."""
+    if not isinstance(op, ContractionOp) or position > 1 or not ingredient.is_aligned:
+        return ()
+    labels = [op.labels(position)[axis] for axis in ingredient.grid.varying]
+    return [op.result.index(label) for label in labels] if set(labels) <= set(op.result) else ()
 
 
 def _rounded(number: float) -> float:
