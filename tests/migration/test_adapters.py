@@ -89,8 +89,13 @@ def keras_layers(**options):
     return model
 
 
-def test_keras_and_nnx():
-    model, net = keras_layers(rank=2), nnx_layers(nnx.LoRALinear, lora_rank=2)
+def wrapped(rows, columns, lora_rank, rngs):
+    return nnx.LoRA(rows, lora_rank, columns, base_module=nnx.Linear(rows, columns, rngs=rngs), rngs=rngs)
+
+
+@pytest.mark.parametrize("layer_type", [nnx.LoRALinear, wrapped])
+def test_keras_and_nnx(layer_type):
+    model, net = keras_layers(rank=2), nnx_layers(layer_type, lora_rank=2)
     old = bridge.tf.trace(model, X)
     net = bridge.jax.load(old, like=net, rules=drafted(old, bridge.jax.trace(net, X), probes=False))
     assert_close(net(X), model(X))
