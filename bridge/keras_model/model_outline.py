@@ -33,14 +33,20 @@ class Outlines:
         leaves = (layer.name for layer in config.walk() if layer.name in with_weights and not layer.is_model)
         self._order = {name: number for number, name in enumerate(dict.fromkeys(leaves))}
         self.is_whole = model_wiring.is_whole(config)
-        if not self.is_whole:
-            return
-        for model in config.walk():
-            beside = model_wiring.side_by_side(model)
-            if sum(map(self._has_weights, beside)) > 1:
-                views = self._views(model, beside, is_outermost and model is config)
-                for name in {inner.name for layer in beside for inner in layer.walk()}:
-                    self.by_layer[name] += views
+        if self.is_whole:
+            for model in config.walk():
+                self._add(model, is_outermost and model is config)
+        if self.generation == "2" and (self.by_layer or not self.is_whole):  # all that one which is not whole shows
+            view = _view(ViewKind.LAYERS, "2", list(model_wiring.unwired(config)))
+            for name in list(self.by_layer or with_weights):
+                self.by_layer[name].append(view)
+
+    def _add(self, model: LayerConfig, is_outermost: bool) -> None:
+        beside = model_wiring.side_by_side(model)
+        if sum(map(self._has_weights, beside)) > 1:
+            views = self._views(model, beside, is_outermost)
+            for name in {inner.name for layer in beside for inner in layer.walk()}:
+                self.by_layer[name] += views
 
     def of(self, layers: Iterable[str]) -> Outline:
         """For a weight that is inside all these layers."""

@@ -88,6 +88,15 @@ def branches(model: LayerConfig, beside: Sequence[LayerConfig]) -> Iterator[Bran
             yield BranchLayer(ends, str(makers))
 
 
+def unwired(model: LayerConfig) -> Iterator[str]:
+    """The class and the settings of every layer, in order."""
+    for layer in listed(model):
+        if layer.is_plain_model:
+            yield from unwired(layer)
+        else:
+            yield f"{layer.kind} {_options(layer)!a}"
+
+
 def feeds_of(layer: LayerConfig) -> list[tuple[str, str]]:
     """For each tensor that it is called with: its keyword, if it has one, and the layer that made it."""
     feeds = []
@@ -98,8 +107,12 @@ def feeds_of(layer: LayerConfig) -> list[tuple[str, str]]:
     return feeds
 
 
+def _options(layer: LayerConfig) -> list[Any]:
+    return [] if layer.kind in TABLES else list(_plain(dict(layer.options), 0))
+
+
 def _settings(layer: LayerConfig) -> str:
-    settings = [] if layer.kind in TABLES else _plain(dict(layer.options), 0)
+    settings = _options(layer)
     for arguments in map(inbound_nodes.arguments, layer.calls):
         constants = {key: value for key, value in arguments.keywords.items() if not inbound_nodes.references(value)}
         settings += _plain(constants, 0)

@@ -12,6 +12,7 @@ class ViewKind(StrEnum):
     WIRING = "wiring"
     SETTINGS = "settings"
     ACTIVATIONS = "activations"
+    LAYERS = "layers"
     CODE = "code"
     NAMES = "names"
     NUMBERS = "numbers"

@@ -17,7 +17,8 @@ from bridge.rules.known_weights import KnownWeight, Pair, numbers_in, without_nu
 
 _FIXED_EDGE = re.compile(rf"{NTH_LAYER}?\d+")  # in a path: a model's nth layer, or an item of a list
 _OF_SETTINGS = (ViewKind.SETTINGS, ViewKind.ACTIVATIONS)  # which may change in a layer that stays where it is
-_UNSTEADY = (ViewKind.CODE, ViewKind.FLOW, ViewKind.FLOW_ACTIVATIONS)  # which may differ between two files of one model
+# These may differ where no layer has moved, so only another order of the same things counts.
+_UNSTEADY = (ViewKind.CODE, ViewKind.LAYERS, ViewKind.FLOW, ViewKind.FLOW_ACTIVATIONS)
 
 
 def doubts(placed: Sequence[Pair], sure: Sequence[Pair], automatic: Collection[str]) -> list[Pair]:

@@ -151,6 +151,19 @@ def test_a_layer_that_changed_places_with_a_nested_model_is_an_error(tmp_path):
     assert_refused(*files(swapped, "weights.h5", tmp_path), rules)
 
 
+def test_settings_show_it_where_a_shared_layer_spoils_the_recorded_wiring(tmp_path):
+    def build(*order):
+        tf_keras.backend.clear_session()
+        layers = tf_keras.layers
+        shared, made = layers.Dense(4), [layers.Dense(4, "relu"), layers.Dense(4, "tanh")]
+        inputs, inner = tf_keras.Input((4,)), tf_keras.Input((4,))
+        x = tf_keras.Model(inner, shared(inner))(shared(inputs))
+        return tf_keras.Model(inputs, layers.Add()([made[n](x) for n in order])), [layer.kernel for layer in made]
+
+    rules = drafted(*build(0, 1), tmp_path)
+    assert_refused(*files(build(1, 0)[0], "m.h5", tmp_path), rules)
+
+
 def test_an_export_from_jax_lists_its_frozen_layers_last(tmp_path):
     """It has its variables as Keras lays them out on that backend: with no scopes, and the trained ones first."""
     model, kernels = towers(keras, dense, nothing)

@@ -155,12 +155,14 @@ def _outlines(
     layers: Mapping[str, Sequence[Named]], config: LayerConfig | None, version: str
 ) -> dict[KerasVariable, Outline]:
     entries = [entry for listed in layers.values() for _, entry in listed]
-    if config is not None and config.is_model:
-        outlines = Outlines(config, {name for entry in entries for name in entry.trail[:-1]}, version)
-        if outlines.is_whole:
-            return {entry: outlines.of(entry.trail[:-1]) for entry in entries}
     named = [(layer, bool(listed)) for layer, listed in layers.items() if layer != _OWN_WEIGHTS]
-    return dict.fromkeys(entries, (model_outline.by_names(named, model_outline.generation_of(version)),))
+    own: Outline = (model_outline.by_names(named, model_outline.generation_of(version)),)
+    if config is None or not config.is_model:
+        return dict.fromkeys(entries, own)
+    outlines = Outlines(config, {name for entry in entries for name in entry.trail[:-1]}, version)
+    if outlines.is_whole:
+        own = ()
+    return {entry: outlines.of(entry.trail[:-1]) + own for entry in entries}
 
 
 def _inner_layers(entries: Sequence[KerasVariable], config: LayerConfig | None) -> list[list[LayerPath]]:
