@@ -16,7 +16,7 @@ from bridge.jax._live_trees import holds_keras, live_tree
 from bridge.jax._pytrees import is_key
 from bridge.migration.trace.operations import Value
 from bridge.migration.trace.program import Engine, Port, Program
-from bridge.migration.trace.train_step import HIGHEST_DRAW, StepResult, held_comparison
+from bridge.migration.trace.train_step import HIGHEST_DRAW, Draws, StepResult, held_comparison
 
 # By the names of jax.random's inner functions.
 _HELD_DRAWS = {"_bernoulli": True, "_uniform": HIGHEST_DRAW, "_normal": 0.0}
@@ -55,7 +55,7 @@ class JaxStep:
             given[key] = values[key].astype(np.float32 if is_narrow_float else like.dtype, copy=False)
         results = lowering.program.run(given, [], keep=())
         after = {port.label: np.asarray(results[port.value]) for port in lowering.program.outputs}
-        return StepResult({**values, **after}, frozenset(lowering.dropout_rates))
+        return StepResult({**values, **after}, lowering.draws)
 
     def _traced(self) -> Any:
         leaves = [self.state.leaves[at] for at in self.keys]
@@ -96,23 +96,23 @@ class _HeldDrawsLowering(JaxprLowering):
         super().__init__(program)
         self.keeps_below = keeps_below
         self.compares_below = False
-        self.dropout_rates: set[float] = set()
-        self._draws: set[Value] = set()
+        self.draws = Draws()
+        self._uniforms: set[Value] = set()
 
     def _equation(self, equation: Any, inputs: list[Value]) -> Sequence[Value]:
         primitive = equation.primitive.name
         if primitive in ("jit", "pjit") and equation.params.get("name") in _HELD_DRAWS:
             return [self._draw(equation, inputs)]
-        is_draw = [value in self._draws for value in inputs]
+        is_draw = [value in self._uniforms for value in inputs]
         if primitive in _COMPARISONS and any(is_draw) and inputs[is_draw[0]] in self.program.scalars:
             is_below = (primitive in ("lt", "le")) == is_draw[0]
             answer, rate = held_comparison(is_below, self.program.scalars[inputs[is_draw[0]]], self.keeps_below)
             self.compares_below |= is_below
-            self.dropout_rates |= {rate} - {0}
+            self.draws.rates |= {rate} - {0}
             return [self._full(equation, answer)]
         outputs = super()._equation(equation, inputs)
         if primitive in _SAME_VALUES and is_draw[0]:
-            self._draws.update(outputs)
+            self._uniforms.update(outputs)
         return outputs
 
     def _draw(self, equation: Any, inputs: list[Value]) -> Value:
@@ -120,12 +120,15 @@ class _HeldDrawsLowering(JaxprLowering):
         held = _HELD_DRAWS[name]
         numbers = [self.program.scalars[value] for value in inputs[1:] if value in self.program.scalars]
         if name == "_bernoulli" and numbers and numbers[0] < 1:
-            self.dropout_rates.add(round(1 - numbers[0], 4))
+            self.draws.rates.add(round(1 - numbers[0], 4))
         if name == "_uniform" and len(numbers) == 2:
             held = numbers[0] + held * (numbers[1] - numbers[0])
+        self.draws.has_noise |= name == "_normal"
+        if name != "_normal" and not (name == "_bernoulli" and numbers == [1]):
+            self.draws.shapes.append(equation.outvars[0].aval.shape)
         draw = self._full(equation, held)
         if name == "_uniform" and numbers == [0, 1]:
-            self._draws.add(draw)
+            self._uniforms.add(draw)
         return draw
 
     def _full(self, equation: Any, number: float) -> Value:

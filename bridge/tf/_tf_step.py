@@ -11,7 +11,7 @@ import tensorflow as tf
 
 from bridge.core.errors import BridgeError
 from bridge.migration.trace.operations import Value
-from bridge.migration.trace.train_step import HIGHEST_DRAW, StepResult, held_comparison
+from bridge.migration.trace.train_step import HIGHEST_DRAW, Draws, StepResult, held_comparison
 from bridge.tf import _float32_nodes
 from bridge.tf._call_inputs import gathered
 from bridge.tf._captures import handles_of, local, parts_of
@@ -58,7 +58,7 @@ class TfStep:
                 feeds[TensorName.parse(tensor.name)] = interpreter.values.constant(copies.stand_in(held))
             interpreter.run(self.graph_def.node, feeds, [])
             after = {key: copies.read(variables[key]) for key in keys if copies.has(variables[key])}
-        return StepResult({**values, **after}, frozenset(interpreter.dropout_rates))
+        return StepResult({**values, **after}, interpreter.draws)
 
 
 def _sum_replicas_locally(nodes: Sequence[Any]) -> None:
@@ -130,8 +130,8 @@ class _StepInterpreter(GraphLowering):
         self._special["AssignVariableOp"] = self._plain
         self.writable = writable
         self.keeps_below = keeps_below
-        self.dropout_rates: set[float] = set()
-        self._draws: set[Value] = set()
+        self.draws = Draws()
+        self._uniforms: set[Value] = set()
 
     def _plain(self, node: GraphNode, inputs: list[Operand]) -> Sequence[Operand]:
         operands = list(map(value_of, inputs))
@@ -147,13 +147,16 @@ class _StepInterpreter(GraphLowering):
         results = list(node.run(*tensors))
         if node.op in _UNIFORM or node.op in _NORMAL:
             results = [tf.zeros_like(results[0]) + (HIGHEST_DRAW if node.op in _UNIFORM else 0)]
-        takes_a_draw = bool(operands) and operands[0] in self._draws
+        self.draws.has_noise |= node.op in _NORMAL
+        if node.op in _UNIFORM:
+            self.draws.shapes.append(tuple(results[0].shape))
+        takes_a_draw = bool(operands) and operands[0] in self._uniforms
         if takes_a_draw and node.op in ("GreaterEqual", "Greater", *_BELOW) and not tensors[1].shape.rank:
             answer, rate = held_comparison(node.op in _BELOW, float(tensors[1]), self.keeps_below)
             results = [tf.fill(results[0].shape, answer)]
-            self.dropout_rates |= {rate} - {0}
+            self.draws.rates |= {rate} - {0}
         outputs = [self.values.known(result) for result in results]
         # TF stretches a draw to its range, even where that is 0 to 1.
         if node.op in _UNIFORM or (takes_a_draw and np.array_equal(results[0], tensors[0])):
-            self._draws.update(outputs)
+            self._uniforms.update(outputs)
         return outputs

@@ -164,6 +164,37 @@ def test_a_factor_that_holds_the_rate_follows_the_checkpoints_rate(tmp_path):
     twins.assert_go_on_alike(state.replace(tx=own_momentum(0.01)))
 
 
+def own_amsgrad(rate, keeps_the_maximum=True):
+    def update(gradients, state, params=None):
+        count = state["count"] + 1
+        first = jax.tree.map(lambda m, g: 0.9 * m + 0.1 * g, state["first"], gradients)
+        second = jax.tree.map(lambda v, g: 0.999 * v + 0.001 * g**2, state["second"], gradients)
+        peak = jax.tree.map(jax.numpy.maximum, state.get("peak", second), second)
+        size = rate * (1 - 0.999**count) ** 0.5 / (1 - 0.9**count)
+        new = {"count": count, "first": first, "second": second, "peak": peak}
+        return jax.tree.map(lambda m, v: -size * m / (v**0.5 + 1e-7), first, peak), {name: new[name] for name in state}
+
+    names = ["first", "second", "peak"][: 2 + keeps_the_maximum]
+    return optax.GradientTransformation(lambda p: {"count": np.int32(0)} | dict.fromkeys(names, p), update)
+
+
+def test_slots_that_stay_equal_for_many_steps_are_told_apart():
+    twins = Twins(keras.optimizers.Adam(0.01, amsgrad=True), own_amsgrad(0.01))
+    old, new = twins.traces()
+    moves = {move.source: move.target for move in proved(old, new).slots}
+    assert (moves["optimizer/v"], moves["optimizer/vhat"]) == ("opt_state/second", "opt_state/peak")
+    twins.like = TrainState.create(apply_fn=None, params=twins.like.params, tx=own_amsgrad(0.01, False))
+    with pytest.warns(bridge.BridgeWarning, match="undecided"):
+        assert "optimizer/vhat" in str(bridge.suggest(old, like=twins.traces()[1], probes=False).notes)
+
+
+def test_a_schedules_rate_serves_the_checks_later_steps():
+    schedule = keras.optimizers.schedules.PiecewiseConstantDecay([20], [0.1, 0.01])
+    old, new = Twins(keras.optimizers.SGD(schedule, 0.9), optax.sgd(lambda step: 0.1, 0.9)).traces()
+    rules = bridge.suggest(old, like=new, probes=False)
+    assert rules.check.training.ok and "drifts" in rules.assumed[0]
+
+
 def test_a_wrong_clip_does_not_pass_for_a_factor():
     tx = optax.chain(optax.clip_by_global_norm(0.02), own_rmsprop(0.01))
     old, new = Twins(keras.optimizers.RMSprop(0.01, momentum=0.5, epsilon=1e-20, global_clipnorm=0.01), tx).traces()

@@ -106,6 +106,10 @@ def believing(rate, eps, weight_decay):
     return optax.chain(optax.scale_by_belief(eps=eps), optax.add_decayed_weights(weight_decay), optax.scale(-rate))
 
 
+def per_row(x):
+    return jax.random.bernoulli(KEY, 0.75, (len(x), 1))
+
+
 def by_hand(dropout):
     return linen_trace(adamw(), dropout=dropout)
 
@@ -135,11 +139,16 @@ _OF_ADAMW = {
     "no dropout": (lambda: linen_trace(adamw(), rate=0.0), "dropout's rate is 0.25 in TF and 0 in JAX"),
     "dropout by hand, unscaled": (lambda: by_hand(lambda draw, x: (draw < 0.75) * x), "fault is in the gradients"),
     "dropout by hand, at its rate": (lambda: by_hand(lambda draw, x: (draw < 0.25) * x / 0.25), "0.25 in TF and 0.75"),
+    "a mask for each row": (lambda: by_hand(lambda draw, x: x * per_row(x) / 0.75), "masks are"),
+    "noise": (lambda: by_hand(lambda draw, x: x * (draw < 0.75) / 0.75 + jax.random.normal(KEY, x.shape)), "JAX only"),
     "momentum": (lambda: linen_trace(adamw(), momentum=0.99), "(?s)statistics.*decays by 0.9 in TF and 0.99 in JAX"),
     "statistics dropped": (lambda: linen_trace(adamw(), keeps_statistics=False), "not updated in JAX"),
 }
 
 
+_OF_FINE_TUNING = {
+    "a decay under rounding": (lambda: linen_trace(adamw(2e-5, 1e9, weight_decay=0)), "weight decay takes .* in TF"),
+}
 _OF_SGD = {
     "a clip that only larger gradients reach": (
         lambda: linen_trace(optax.sgd(0.05, 0.9)),
@@ -158,8 +167,8 @@ _RIGHT = {
     "uniform < rate": lambda: by_hand(lambda draw, x: jax.numpy.where(draw < 0.25, 0, x / 0.75)),
     "uniform >= rate": lambda: by_hand(lambda draw, x: x * (draw >= 0.25) / 0.75),
 }
-MISTAKES = {name: cause for name, (_, cause) in (_OF_ADAMW | _OF_SGD | _OF_ACCUMULATION).items()}
-RIGHT = [*_RIGHT, "accumulation"]
+MISTAKES = {name: cause for name, (_, cause) in (_OF_ADAMW | _OF_FINE_TUNING | _OF_SGD | _OF_ACCUMULATION).items()}
+RIGHT = [*_RIGHT, "accumulation", "fine-tuning"]
 
 
 @cache
@@ -169,15 +178,21 @@ def adamw_run():
 
 
 @cache
-def sgd_trace(**options):
-    return keras_trace(keras.optimizers.SGD(0.05, 0.9, **options))[1]
+def old_trace(kind, *arguments, **options):
+    return keras_trace(kind(*arguments, **options))[1]
 
 
 def checked(name):
     if name in _OF_ADAMW or name in _RIGHT:
         _, old, rules = adamw_run()
         return bridge.check(old, (_RIGHT.get(name) or _OF_ADAMW[name][0])(), rules=rules, probes=False)
-    old = sgd_trace(global_clipnorm=5.0) if name in _OF_SGD else sgd_trace(gradient_accumulation_steps=3)
-    new = accumulating() if name == "accumulation" else (_OF_SGD | _OF_ACCUMULATION)[name][0]()
+    if name in _OF_SGD:
+        old, new = old_trace(keras.optimizers.SGD, 0.05, 0.9, global_clipnorm=5.0), _OF_SGD[name][0]()
+    elif name in (*_OF_ACCUMULATION, "accumulation"):
+        old = old_trace(keras.optimizers.SGD, 0.05, 0.9, gradient_accumulation_steps=3)
+        new = _OF_ACCUMULATION[name][0]() if name in MISTAKES else accumulating()
+    else:
+        old = old_trace(keras.optimizers.AdamW, 2e-5, weight_decay=0.01)
+        new = _OF_FINE_TUNING[name][0]() if name in MISTAKES else linen_trace(adamw(2e-5, 1e9, weight_decay=0.01))
     with warnings.catch_warnings(action="ignore"):
         return bridge.suggest(old, like=new, probes=False).check

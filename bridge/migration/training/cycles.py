@@ -12,6 +12,7 @@ from bridge.migration.training.step_sizes import multiple_of
 from bridge.migration.training.trainee import Arrays, Trainee, changed, joined, with_zeros
 
 _MOST_BATCHES = 1000
+_MOST_UPDATES = 12
 _MISFIT = 1e-3
 
 
@@ -22,7 +23,8 @@ class Cycle(NamedTuple):
     accumulators: Sequence[str]
     are_means: bool  # and not sums
     units: dict[str, str]  # each count's, as the rule step `recount` has them
-    changing: set[str]  # all that an update changes
+    changing: set[str]  # all that updates change
+    updates: int  # until they have, since Lookahead's slow weights change only now and then
 
 
 def cycle_of(side: Trainee) -> Cycle:
@@ -41,11 +43,19 @@ def cycle_of(side: Trainee) -> Cycle:
         are_means = factor < 1.5
         last = side.stepped(last)
         counts.append(_numbers(side, last))
+    accumulates = bool(filled) and not joined(last, filled).any() and not changed(start, first, side.parts.weights)
+    length = len(counts) - 1 if accumulates else 1
     changing = {*changed(start, first, start), *changed(start, last, start)}
-    if not filled or joined(last, filled).any() or changed(start, first, side.parts.weights):
-        return Cycle(1, [], False, _units(counts, 1), changing)
-    length = len(counts) - 1
-    return Cycle(length, _with_their_trees(side, filled), are_means, _units(counts, length), changing)
+    updates = 1
+    rare = [name for name in (*side.parts.other_slots, *side.parts.unknown) if start[name].size > 1]
+    while not changing.issuperset(rare) and len(counts) <= _MOST_UPDATES * length:
+        last = side.stepped(last)
+        counts.append(_numbers(side, last))
+        if newly := set(changed(start, last, rare)) - changing:
+            changing |= newly
+            updates = len(counts) // length
+    accumulators = _with_their_trees(side, filled) if accumulates else []
+    return Cycle(length, accumulators, accumulates and are_means, _units(counts, length), changing, updates)
 
 
 def _at_a_beginning(side: Trainee) -> Arrays:

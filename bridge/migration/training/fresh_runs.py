@@ -18,6 +18,7 @@ from bridge.rules.language import Rules, on_trial
 
 _UPDATES = 3
 _LATER = 100_000  # updates, by which a schedule has another rate
+SAME_DECAY = 2e-5
 _NO_EFFECT = 1e-3  # of a tensor's change
 
 
@@ -68,6 +69,16 @@ class FreshRun:
                 affected.add(name)
         return affected
 
+    def decays(self, names: Collection[str]) -> dict[str, float]:
+        """How much of each of some slots an update keeps. That tells apart two which have been equal so far."""
+        shifted = self._shifted(names)
+        after = self.side.stepped(shifted, self.cycle.length)
+        decays = {}
+        for name in names:
+            kept = np.sum(after[name] - self._after_another_update[name], dtype=np.float64)
+            decays[name] = float(kept / (np.sum(shifted[name] - self.values[name], dtype=np.float64) or 1))
+        return decays
+
     def idle(self, names: Collection[str]) -> set[str]:
         """The slots whose values no update reads: placeholders, and what is worked out anew from other slots."""
         if not names:
@@ -98,8 +109,9 @@ def weights_only(drafted: Rules, source: FreshRun, but_for: Collection[str] = ()
 def train_both(drafted: Rules, source: FreshRun, target: FreshRun, seed: int = 0) -> None:
     """Only the weights cross before each update, so each side's slots are its own work."""
     runs = TwinRuns(source.side, target.side, weights_only(drafted, source))
-    for update in range(_UPDATES):
-        source.values = source.side.shaken(source.values, seed * _UPDATES + update)
+    updates = max(_UPDATES, source.cycle.updates + 1, target.cycle.updates + 1)
+    for update in range(updates):
+        source.values = source.side.shaken(source.values, seed * updates + update)
         target.values = target.values | runs.moved(source.values)
         source.update()
         target.update()

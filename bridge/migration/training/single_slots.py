@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from bridge.migration.training.fresh_runs import FreshRun
+from bridge.migration.training.fresh_runs import SAME_DECAY, FreshRun
 from bridge.migration.training.step_sizes import factor_between, size
 from bridge.migration.training.trainee import Arrays
 from bridge.rules.patterns import literal
@@ -46,6 +46,14 @@ class LooseSlots:
                 self.weights[name] = {weight}
                 self.families[name] = tree.prefix
         self.outline = cache(self._outline)
+        self._decays: dict[str, float] = {}
+
+    def decay(self, name: str) -> float:
+        if name not in self._decays:
+            self._decays |= self.run.decays(
+                [other for other in self.left if self.families[other] == self.families[name]]
+            )
+        return self._decays[name]
 
     def set_idle_aside(self) -> None:
         self.idle |= self.run.idle(self.left)
@@ -84,7 +92,7 @@ class SingleSlotPairer:
         self.partners: dict[str, Partner] = {}
 
     def pair(self) -> bool:
-        """Whether each slot that the target reads has found one partner."""
+        """Whether each slot that either side reads has found one partner."""
         found = {name: fitting[0] for name in self.theirs.left if len(fitting := self._fitting(name)) == 1}
         uses = Counter(partner.name for partner in found.values())
         for name, partner in found.items():
@@ -104,7 +112,7 @@ class SingleSlotPairer:
             self._settle_by_its_weight(name)
         self.ours.set_means_aside([partner.name for partner in self.partners.values()])
         self.theirs.set_means_aside(self.partners)
-        return not self.theirs.left
+        return not self.theirs.left and not self.ours.left
 
     def rules(self) -> Iterator[RuleRecord]:
         for name, partner in self.partners.items():
@@ -149,7 +157,11 @@ class SingleSlotPairer:
                 if moved.shape == wanted.shape and (factor := factor_between(moved, wanted)):
                     fitting.append(Partner(other, axes, factor))
         exact = [partner for partner in fitting if abs(partner.factor) == 1]
-        return exact if exact or wanted.size == 1 else fitting
+        fitting = exact if exact or wanted.size == 1 else fitting
+        if len(fitting) > 1:
+            decay = self.theirs.decay(name)
+            fitting = [partner for partner in fitting if abs(self.ours.decay(partner.name) - decay) < SAME_DECAY]
+        return fitting
 
     def _settle_by_its_weight(self, name: str) -> None:
         """A gradient that is zero but for rounding shows nothing, so such a slot does as its kin do."""

@@ -2,21 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
 
 import numpy as np
 
 from bridge.migration.short_patterns import condensed, covering
-from bridge.migration.training.fresh_runs import FreshRun, train_both, weights_only
+from bridge.migration.training.fresh_runs import SAME_DECAY, FreshRun, train_both, weights_only
 from bridge.migration.training.single_slots import LooseSlots, SingleSlotPairer
 from bridge.migration.training.step_sizes import factor_between, size
 from bridge.migration.training.trainee import Arrays, joined
 from bridge.rules.application import applied, destinations
 from bridge.rules.language import Rules, SlotRule, as_rule
 from bridge.rules.learning_rates import LearningRate, value_of
-from bridge.rules.patterns import literal
-from bridge.rules.rule_record import RuleRecord
 from bridge.rules.slot_trees import SlotTree
 
 Trees = Mapping[SlotTree, Mapping[str, str]]  # each tree's slots, by their weights
@@ -47,11 +45,9 @@ class SlotPairing:
         self.is_complete = self.singles.pair() and bool(self.moves or self.singles.partners)
 
     def added_to(self, given: Rules) -> Rules:
-        """What the source reads and the target has no place for is dropped, so that the rules cannot be reversed."""
         sources = self.source.side.state.by_name
         targets = self.target.side.state.by_name
         records = condensed(list(self.singles.rules()), sources, targets)
-        records += [RuleRecord((literal(name),), (literal(name),), drop=True) for name in self.singles.ours.left]
         moves = self._steady_moves()
         return replace(
             given,
@@ -76,9 +72,10 @@ class SlotPairing:
                 wanted = joined(self.target_values, [slots[weight] for weight in values])
                 if factor := factor_between(joined(values, values), wanted):
                     moves.append(SlotRule(tree.prefix, other.prefix, tree.root, other.root, factor))
-        sources = [move.source for move in moves]
-        targets = [move.target for move in moves]
-        return [move for move in moves if sources.count(move.source) == targets.count(move.target) == 1]
+        if len(_unrivalled(moves)) < len(moves):
+            decays = _decays(self.source, ours), _decays(self.target, theirs)
+            moves = [move for move in moves if abs(decays[0][move.source] - decays[1][move.target]) < SAME_DECAY]
+        return _unrivalled(moves)
 
     def _factors(self) -> dict[tuple[str, str], float]:
         factors = {(move.source, move.target): move.scale for move in self.moves}
@@ -118,6 +115,16 @@ class SlotPairing:
                 if first.any() and np.isclose(measure(first), measure(second), rtol=1e-4, atol=0):
                     return True
         return False
+
+
+def _unrivalled(moves: Sequence[SlotRule]) -> list[SlotRule]:
+    sources = [move.source for move in moves]
+    targets = [move.target for move in moves]
+    return [move for move in moves if sources.count(move.source) == targets.count(move.target) == 1]
+
+
+def _decays(run: FreshRun, trees: Trees) -> dict[str, float]:
+    return {tree.prefix: float(np.median([*run.decays(slots.values()).values()])) for tree, slots in trees.items()}
 
 
 def _sole_rate(run: FreshRun) -> LearningRate | None:

@@ -25,7 +25,8 @@ from bridge.rules.patterns import literal
 from bridge.rules.slot_trees import SlotTree
 
 Drafter = Callable[[Rules], Rules]  # the whole draft that follows from some given rules
-_NO_PARTNER = "from the same gradients, no slot of the source's becomes a multiple of this, so the optimizers differ"
+_NO_PARTNER = "from the same gradients, no slot of the other side becomes a multiple of this, so the optimizers differ"
+_NO_COUNT = "no count of the source's goes as this does, so it keeps the target's own value"
 _MARK = 1008  # a count that the end of no cycle follows, since 1009 is prime
 
 
@@ -51,11 +52,14 @@ def with_training_state(given: Rules, draft: Drafter, source: Trainee, target: T
     if not is_unclear and not drafted.undecided:
         return given
     try:
-        found = _StateDrafter(given, drafted, source, target).rules(draft)
-        applied(source.state, on_trial(draft(found)))
+        drafter = _StateDrafter(given, drafted, source, target)
+        found = drafter.rules(draft)
+        filled = applied(source.state, on_trial(draft(found)))
     except (MismatchError, RuleError) as error:  # such as a weight's rule that slots of an unknown kind cannot follow
         log.debug(f"training steps give no rules: {error}")
         return given
+    if unfilled := [name for name in drafter.theirs.unknown_counts if name not in filled]:
+        return replace(found, assumed=[*found.assumed, f"{some(unfilled)}: {_NO_COUNT}"], accepted=False)
     return found
 
 
@@ -83,7 +87,9 @@ class _OpenState:
             if name not in covered:
                 self.units[name] = "calls" if leaf(name) in LOOP_COUNTERS and unit == "batches" else unit
         self.has_unknown_slots = any(name not in side.parts.slots for name in self.slots)
-        self.has_unknown_counts = any(name not in side.parts.counters for name in self.units)
+        integers = [name for name in side.parts.numbers if side.start[name].dtype.kind in "iu" or name in self.units]
+        counts = [name for name in integers if name in self.cycle.changing and name not in covered]
+        self.unknown_counts = [name for name in counts if name not in side.parts.counters]
 
     def means(self) -> dict[str, str] | None:
         """As rules list them. None if the state does not count the gradients that they are the mean of."""
@@ -115,14 +121,14 @@ class _StateDrafter:
         rules = self._with_accumulators() if accumulates else self.given
         if rules is None:
             return self.given
-        if accumulates or ours.has_unknown_counts or theirs.has_unknown_counts:
+        if accumulates or ours.unknown_counts or theirs.unknown_counts:
             rules = self._with_counts(rules)
         has_unknown_slots = ours.has_unknown_slots or theirs.has_unknown_slots
         if ours.slots and theirs.slots and (has_unknown_slots or draft(rules).undecided):
             pairing = self._pairing(ours.slots, theirs.slots)
             if pairing.is_complete:
                 return self._with_products(pairing.added_to(rules))
-            if alone := list(pairing.singles.theirs.left):
+            if alone := [*pairing.singles.ours.left, *pairing.singles.theirs.left]:
                 return replace(rules, notes=[*rules.notes, f"{some(alone)}: {_NO_PARTNER}"])
         return rules
 

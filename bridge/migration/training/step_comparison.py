@@ -20,7 +20,10 @@ from bridge.rules.language import Rules
 
 _STEPS = 3
 _LARGER = 4  # kernels of this size make gradients that reach a clip, and a weight decay that shows
-COVERED = f"training: {_STEPS} steps on the given batch, then one with kernels {_LARGER} times as large"
+_LARGER_BIAS = 0.25
+COVERED = (
+    f"training: {_STEPS} steps on the given batch, then one with kernels {_LARGER} times as large, and larger biases"
+)
 
 
 class TrainingOutcome(NamedTuple):
@@ -62,7 +65,7 @@ class _Comparison:
                 state = step.source_after
         if not self.has_trained:
             return _not_compared(f"no weight changes in {' or '.join(side_names(self.runs))}")
-        for before, step in self._up_to_an_update(self._with_larger_kernels(state)):
+        for before, step in self._up_to_an_update(self._with_larger_weights(state)):
             if _not_finite(step):
                 break
             if failure := self._judged(before, step, f"with kernels {_LARGER} times as large"):
@@ -111,8 +114,13 @@ class _Comparison:
             nudged[name] = np.where(values[name] == 0, values[name], np.nextafter(values[name], towards))
         return nudged
 
-    def _with_larger_kernels(self, values: Arrays) -> Arrays:
-        return values | {name: values[name] * _LARGER for name in self.ours.weights if values[name].ndim > 1}
+    def _with_larger_weights(self, values: Arrays) -> Arrays:
+        """Biases may be far smaller than they will become."""
+        larger = dict(values)
+        for name in self.ours.weights:
+            weight = values[name]
+            larger[name] = weight * _LARGER if weight.ndim > 1 else np.asarray(weight + np.sign(weight) * _LARGER_BIAS)
+        return larger
 
 
 def _not_finite(step: TwinStep) -> str:

@@ -9,11 +9,13 @@ import numpy as np
 
 from bridge.core.optimizer_names import Follows
 from bridge.migration.training.state_parts import StateParts
-from bridge.migration.training.step_sizes import size
+from bridge.migration.training.step_sizes import multiple_of, size
 from bridge.migration.training.twin_runs import TwinStep
 
 TOLERANCE = 2e-4  # of a tensor's change. Right optimizers agree to about 3e-5
 _ROUNDING = float(np.finfo(np.float32).eps)
+DECAY_MISFIT = 0.5  # a small decay lies under as much rounding
+_FEWEST_FOR_A_DIRECTION = 16
 _TIMES_THE_NOISE = 8
 _NEGLIGIBLE = 1e-5  # of the largest gradient. Below it, one is zero but for rounding
 _USUAL_EPSILON = 1.2e-7  # Keras adds its 1e-7 before bias correction, and Optax after
@@ -32,6 +34,7 @@ class StepErrors:
         self.step = step
         self.nudged = nudged
         self.parts = parts
+        self._weights = set(parts.weights)
         self._squares = {
             weight: name for name, weight in parts.following(Follows.SQUARED_GRADIENT).items() if name in step.before
         }
@@ -50,24 +53,36 @@ class StepErrors:
         ours, theirs = changes(self.step, name)
         if self.step.before[name].dtype.kind not in "fc":
             return 0.0 if np.array_equal(ours, theirs) else np.inf
-        excess = size(np.maximum(np.abs(ours - theirs) - self._slack(name, ours, theirs), 0))
         again = changes(self.nudged, name)
         noise = size(again[0] - ours) + size(again[1] - theirs)
+        difference = ours - theirs
+        rounding = 2 * _ROUNDING * np.abs(self.step.ours[name])
+        if decay := self._decay(name, difference):  # it may be less than rounding, which has no direction
+            difference = decay * self.step.before[name]
+            noise = max(0, noise - size(rounding))
+            rounding = 0 * rounding
+        excess = size(np.maximum(np.abs(difference) - rounding - self._slack(name, ours, theirs), 0))
         power = 2 if name in self._squares.values() else 1
         floor = _NEGLIGIBLE**power * self._largest_change[self._kin(name)]
         excess -= _TIMES_THE_NOISE * noise + floor
         return 0.0 if excess <= 0 else excess / max(size(ours), size(theirs))
+
+    def _decay(self, name: str, difference: np.ndarray) -> float:
+        """The multiple of a weight by which its two updates differ, if they do so."""
+        if name not in self._weights or difference.size < _FEWEST_FOR_A_DIRECTION:
+            return 0.0
+        decay = multiple_of(self.step.before[name].astype(difference.dtype), difference, DECAY_MISFIT)
+        return decay if abs(decay) > _ROUNDING / 2 else 0.0
 
     def _kin(self, name: str) -> object:
         return self.parts.slots[name].tree if name in self.parts.slots else name in self.parts.statistics
 
     def _slack(self, name: str, ours: np.ndarray, theirs: np.ndarray) -> np.ndarray:
         """For each element. An optimizer that divides by a tiny gradient makes anything of it."""
-        slack = 2 * _ROUNDING * np.abs(self.step.ours[name])
         weight = self.parts.slots[name].variable if name in self.parts.slots else name
         is_like_a_weight = name == weight or self.parts.slots[name].tree.follows is Follows.WEIGHT
         if is_like_a_weight and weight in self._squares:
             floor = _USUAL_EPSILON + _NEGLIGIBLE * self._largest_root
             root = np.sqrt(np.abs(self.step.ours[self._squares[weight]]))
-            slack = slack + (np.abs(ours) + np.abs(theirs)) * floor / (root + floor)
-        return np.asarray(slack)
+            return np.asarray((np.abs(ours) + np.abs(theirs)) * floor / (root + floor))
+        return np.zeros(())

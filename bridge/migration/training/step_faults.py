@@ -10,7 +10,7 @@ import numpy as np
 
 from bridge.core.optimizer_names import Follows
 from bridge.migration.training.cycles import cycle_of
-from bridge.migration.training.step_errors import StepErrors, changes
+from bridge.migration.training.step_errors import DECAY_MISFIT, StepErrors, changes
 from bridge.migration.training.step_sizes import multiple_of, size
 from bridge.migration.training.trainee import Arrays
 from bridge.migration.training.twin_runs import TwinRuns, TwinStep
@@ -20,6 +20,7 @@ _SLOT_TITLES = {
     Follows.GRADIENT: "the first moment", Follows.SQUARED_GRADIENT: "the second moment",
     Follows.WEIGHT: "the moving average", Follows.UNKNOWN: "the slot",
 }  # fmt: skip
+_NOTHING = 1e-5  # of the other side's gradient
 _GOOD_FIT = 0.1  # the share of a difference that a cause may leave unexplained
 
 
@@ -50,16 +51,18 @@ class FaultFinder:
         averages = [name for name in slots if self._follows(name) is Follows.WEIGHT]
         moments = [name for name in slots if name not in averages]
         weights = self.errors.differing(self.parts.weights)
+        statistics = self.errors.differing(self.parts.statistics)
         return (
             self._of_cycle([*weights, *slots])
             or self._of_dropout()
             or self._of_frozen(weights)
+            or self._of_resting(statistics)
             or self._of_decay(moments, OPTIMIZER)
             or self._of_moments(moments)
             or self._of_weights(weights)
             or self._of_counts()
             or self._of_averages(averages, OPTIMIZER)
-            or self._of_averages(self.errors.differing(self.parts.statistics), STATISTICS)
+            or self._of_averages(statistics, STATISTICS)
         )
 
     def _follows(self, name: str) -> Follows:
@@ -83,13 +86,20 @@ class FaultFinder:
 
     def _of_dropout(self) -> Fault | None:
         """Dropout written by hand may show no rate, so one side's alone is a cause only for a difference."""
-        ours = self.runs.source.dropout_rates
-        theirs = self.runs.target.dropout_rates
+        ours = self.runs.source.draws
+        theirs = self.runs.target.draws
         differing = self.errors.differing(self.parts.weights) or self.errors.differing(self.parts.slots)
-        if ours == theirs or not (differing or (ours - theirs and theirs - ours)):
+        if ours.rates != theirs.rates and (differing or (ours.rates - theirs.rates and theirs.rates - ours.rates)):
+            rates = [", ".join(f"{rate:g}" for rate in sorted(side.rates)) or "0" for side in (ours, theirs)]
+            cause = f"dropout's rate is {self._in_each(*rates)}"
+        elif ours.has_noise != theirs.has_noise:
+            cause = f"normal noise is drawn in {self.sides[theirs.has_noise]} only"
+        elif not ours.may_have_the_shapes_of(theirs):
+            shapes = [", ".join(str(list(shape)) for shape in sorted(set(side.shapes))) for side in (ours, theirs)]
+            cause = f"dropout's masks are {self._in_each(*shapes)}: it is in another place, or spatial on one side"
+        else:
             return None
-        rates = [", ".join(f"{rate:g}" for rate in sorted(side)) or "0" for side in (ours, theirs)]
-        return Fault((differing or self.parts.weights)[0], GRADIENTS, f"dropout's rate is {self._in_each(*rates)}")
+        return Fault((differing or self.parts.weights)[0], GRADIENTS, cause)
 
     def _still_in(self, name: str) -> str:
         """The side on which a tensor does not change, if there is one."""
@@ -106,6 +116,14 @@ class FaultFinder:
         if self._is_resting(self.sides.index(side)):
             return Fault(frozen[0], OPTIMIZER, f"no weight changes in {side}: its rate is 0, or it skips this step")
         return Fault(frozen[0], GRADIENTS, f"frozen in {side} only")
+
+    def _of_resting(self, statistics: Sequence[str]) -> Fault | None:
+        """A norm that is in inference mode on one side also has other gradients."""
+        for name in statistics:
+            if side := self._still_in(name):
+                cause = f"it is not updated in {side}: its norm is frozen or in inference mode there, or it is not kept"
+                return Fault(name, STATISTICS, cause)
+        return None
 
     def _shifted(self, follows: Follows, accumulators: bool) -> TwinStep:
         """The same step with one kind of state shifted. What is left of the shift shows its decay."""
@@ -148,7 +166,9 @@ class FaultFinder:
         kept = self._decays(name)[0] * self.step.before[name].astype(np.float64)
         ours = self.step.ours[name] - kept
         theirs = self.step.theirs[name] - kept
-        if factor := _factor(ours, theirs - ours):
+        if size(theirs) < _NOTHING * size(ours) or size(ours) < _NOTHING * size(theirs):
+            cause = f"they are zero in {self.sides[size(theirs) < size(ours)]} only, as behind a stop_gradient"
+        elif factor := _factor(ours, theirs - ours):
             cause = f"they are {1 + factor:.4g} times as large in {self.sides[1]}: a clip, or the scale of the loss"
         elif _factor(self.step.before.get(self.parts.slots[name].variable, 0 * ours), theirs - ours):
             cause = "they differ by a multiple of the weight: an L2 regularizer, or a decay that is added to them"
@@ -166,12 +186,13 @@ class FaultFinder:
             ours, theirs = changes(self.step, name)
             factors.append(_factor(ours, theirs - ours))
         ours, theirs = changes(self.step, weights[0])
+        decay = multiple_of(self.step.before[weights[0]], theirs - ours, DECAY_MISFIT)
         if self.parts.slots and not has_slots:
             cause = f"the rules fill no slot, so {next(iter(self.parts.slots))} and the others start afresh"
         elif all(factors) and np.ptp(factors) < _GOOD_FIT * abs(factors[0]):
             cause = f"updates are {1 + factors[0]:.3g} times as large in {self.sides[1]}: the learning rate"
             cause += "" if has_slots else ", a clip, or the scale of the loss"
-        elif decay := _factor(self.step.before[weights[0]], theirs - ours):
+        elif decay and (not factors[0] or _factor(self.step.before[weights[0]], theirs - ours)):
             side = self.sides[int(decay < 0)]
             cause = f"weight decay takes {abs(decay):.2g} more of it at each step in {side}"
         elif factors[0]:

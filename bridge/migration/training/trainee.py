@@ -12,6 +12,7 @@ from bridge.core.checkpoint import CheckpointRecord
 from bridge.core.sources import InMemory
 from bridge.core.tensor import Kind, TensorRecord
 from bridge.migration.trace.traces import Traced
+from bridge.migration.trace.train_step import Draws
 from bridge.migration.training.state_parts import StateParts
 from bridge.migration.training.step_sizes import size
 
@@ -29,7 +30,7 @@ class Trainee:
         self.parts = StateParts(traced.state, traced.program.weights)
         self.framework = traced.program.engine.name
         self.start = {tensor.name: _widened(tensor.read()) for tensor in self.state.tensors if _is_numeric(tensor)}
-        self.dropout_rates: frozenset[float] = frozenset()
+        self.draws = Draws()
         self._keeps_below: bool | None = None
 
     def stepped(self, values: Arrays, times: int = 1) -> Arrays:
@@ -57,7 +58,7 @@ class Trainee:
     def _run(self, values: Arrays, keeps_below: bool) -> Arrays:
         keys = {name: self.state.by_name[name].key for name in values}
         result = self.step.run({keys[name]: array for name, array in values.items()}, keeps_below)
-        self.dropout_rates = result.dropout_rates
+        self.draws = result.draws
         return {name: result.values[key] for name, key in keys.items()}
 
     def _dropout_keeps_below(self) -> bool:

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from typing import NamedTuple
 
 from bridge.migration.training.trainee import Arrays, Trainee
 from bridge.rules import target_fit
 from bridge.rules.application import applied
-from bridge.rules.language import Rules, on_trial
+from bridge.rules.language import Rules, SlotRule, on_trial
+from bridge.rules.learning_rates import LearningRate
 from bridge.rules.target_fit import Fit
 
 
@@ -26,7 +28,7 @@ class TwinRuns:
     def __init__(self, source: Trainee, target: Trainee, rules: Rules) -> None:
         self.source = source
         self.target = target
-        self.rules = on_trial(rules)
+        self.rules = on_trial(replace(rules, slots=[_at_any_step(move) for move in rules.slots]))
         self._template = target.holding(target.start)
 
     def moved(self, values: Arrays) -> Arrays:
@@ -40,3 +42,12 @@ class TwinRuns:
         source_after = self.source.stepped(values)
         target_after = self.target.stepped(self.target.start | before)
         return TwinStep(before, self.moved(source_after), {name: target_after[name] for name in before}, source_after)
+
+
+def _at_any_step(move: SlotRule) -> SlotRule:
+    """Rules refuse a schedule's rate at another step than their own. These steps go on from that one."""
+    if move.divide_by_rate and move.divide_by_rate.counter:
+        return move._replace(divide_by_rate=LearningRate(move.divide_by_rate.value))
+    if move.multiply_by_rate and move.multiply_by_rate.counter:
+        return move._replace(multiply_by_rate=LearningRate(move.multiply_by_rate.value))
+    return move
