@@ -72,7 +72,10 @@ class JaxStep:
             is_in_place = result is None or (holds_keras(own) and not holds_keras(result))
             after = live_tree(own if is_in_place else result).present(values=False).leaves
         if len(after) != len(before) or any(np.shape(after[at]) != before[at].shape for at in self.keys):
-            raise BridgeError("train= must return the new state alone, with the structure of the one that it is given")
+            raise BridgeError(
+                "train= must return the new state alone, with the structure of the one that it is given, "
+                "or None if it updates NNX objects in place"
+            )
         for at, record in enumerate(self.state.records):
             if record and type(before[at]) in (int, float) and after[at] is not before[at]:
                 self._changed_numbers[at] = record.key

@@ -34,6 +34,12 @@ def parent(name: str) -> str:
     return name.removesuffix("/value").rpartition("/")[0]
 
 
+def counts_updates(count: TensorRecord) -> bool:
+    """Whether a count is an optimizer's. Those of Optax are in a chain, whatever the state that holds it is called."""
+    is_in_a_chain = leaf(count.name) == "count" and leaf(parent(count.name)).isdecimal()
+    return is_in_a_chain or slot_trees.is_optimizer_state(count)
+
+
 def is_random(tensor: TensorRecord) -> bool:
     """Whether it is the state of a random generator."""
     if tensor.kind is Kind.PRNG_KEY or _RANDOM.search(tensor.name):
@@ -111,7 +117,7 @@ class Side:
 
     @property
     def has_optimizer_state(self) -> bool:
-        counts_steps = any(map(slot_trees.is_optimizer_state, self.counters))
+        counts_steps = any(map(counts_updates, self.counters))
         return bool(self.optimizer_trees or self.settings or self.unlinked or counts_steps)
 
 

@@ -56,7 +56,8 @@ class LayoutPatterns:
             spec = split_axes(given, len(tensor.shape))
             layouts[tensor] = Layout(given.mesh, spec[: len(tensor.shape)])
             if any(spec[len(tensor.shape) :]) or shard_shape(layouts[tensor], tensor.shape) is None:
-                problems.append((tensor.name, f"{tensor.signature} cannot be split as {given}   (narrow the pattern)"))
+                split = given.spec if self.unsized_axes else given
+                problems.append((tensor.name, f"{tensor.signature} cannot be split as {split}   (narrow the pattern)"))
         if problems:
             raise MismatchError(f"layouts= does not fit {path}", problems)
         return layouts

@@ -94,6 +94,28 @@ def test_the_step_crosses_with_no_slots(tmp_path):
     assert root["optimizer"].iterations.numpy() == root["global_step"].numpy() == 9
 
 
+def test_a_schedules_count_crosses_whatever_its_state_is_called(tmp_path):
+    root, path = trained(keras.optimizers.SGD(0.1), tmp_path)
+    state = new_state(optax.sgd(lambda step: 0.1))
+    like = (state.params, state.opt_state)
+    assert bridge.jax.load(path, like=like, rules=bridge.suggest(path, like))[1][1].count == 5
+    bridge.jax.save(tmp_path / "jax", like)
+    bridge.tf.restore(tmp_path / "jax", root, rules=bridge.suggest(tmp_path / "jax", root))
+    assert root["optimizer"].iterations.numpy() == 0
+
+
+def test_a_loops_step_is_not_its_optimizers(tmp_path):
+    root, _ = trained(keras.optimizers.Adam(), tmp_path)
+    root["global_step"], state = tf.Variable(5), new_state(optax.adam(1))
+    rules = bridge.suggest(root, state)
+    root["global_step"].assign(105)
+    state = bridge.jax.load(tf_write(tmp_path / "later", **root), like=state, rules=rules)
+    assert (state.step, state.opt_state[0].count) == (105, 5)
+    bridge.jax.save(tmp_path / "jax", state.replace(step=200))
+    bridge.tf.restore(tmp_path / "jax", root, rules=bridge.suggest(tmp_path / "jax", root))
+    assert (root["global_step"].numpy(), root["optimizer"].iterations.numpy()) == (200, 5)
+
+
 def test_the_step_stays_out_of_an_adam_that_starts_afresh():
     state = new_state(optax.adam(1))
     source = {"params": jax.tree.map(np.asarray, state.params), "global_step": np.int64(7)}

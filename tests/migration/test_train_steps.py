@@ -29,7 +29,8 @@ from tests.migration.training_mistakes import (
 
 # The benchmark's study has them all.
 QUICK = ["first beta", "rate, slightly", "weight decay", "lamb", "clip", "frozen", "dropout's rate", "momentum",
-         "a clip that only larger gradients reach", "batches in an update", "a decay under rounding", "a mask for each row"]  # fmt: skip
+         "a clip that only larger gradients reach", "batches in an update", "a decay under rounding",
+         "a mask for each row"]  # fmt: skip
 
 
 def test_a_right_port_passes_and_nothing_of_the_users_changes():

@@ -13,13 +13,13 @@ from bridge.core.tensor import Purpose, TensorRecord
 from bridge.migration.conventions.forms import State
 from bridge.migration.correspondence import Correspondence
 from bridge.migration.optimizer import adam_powers
-from bridge.migration.sides import Side, leaf, parent
+from bridge.migration.sides import Side, counts_updates, leaf, parent
 from bridge.rules.language import Undecided
 from bridge.rules.learning_rates import value_of
 from bridge.rules.name_index import ancestors
 from bridge.rules.patterns import literal
 from bridge.rules.rule_record import RuleRecord
-from bridge.rules.slot_trees import SlotTree, is_optimizer_state
+from bridge.rules.slot_trees import SlotTree
 
 Partners = Sequence[tuple[State, State]]
 Tensors = Sequence[TensorRecord]
@@ -47,15 +47,15 @@ def draft(source: Side, target: Side, partners: Partners, needed: Collection[str
     found.target_only.update(tensor.name for tensor in kept if leaf(tensor.name) not in needed)
     for tensor in kept:
         if tensor in target.counters:
-            say = found.assume if is_optimizer_state(tensor) else found.note
+            say = found.assume if counts_updates(tensor) else found.note
             say("no count of the source's is for this, so it keeps the target's own value", tensor.name)
 
 
 def link_step_alone(source: Side, target: Side, found: Correspondence) -> None:
     """Where no slots cross, the step still does. It stays out of an optimizer whose slots start afresh."""
-    ours = [t for t in source.counters if is_optimizer_state(t) or leaf(t.name) in LOOP_COUNTERS]
+    ours = [t for t in source.counters if counts_updates(t) or leaf(t.name) in LOOP_COUNTERS]
     ours = [tensor for tensor in ours if leaf(tensor.name) in LOOP_COUNTERS] or ours
-    theirs = [t for t in target.counters if leaf(t.name) in LOOP_COUNTERS or is_optimizer_state(t)]
+    theirs = [t for t in target.counters if leaf(t.name) in LOOP_COUNTERS or counts_updates(t)]
     if target.optimizer_trees:
         theirs = [tensor for tensor in theirs if leaf(tensor.name) in LOOP_COUNTERS]
     namesakes = {tensor.name for tensor in ours} & {tensor.name for tensor in theirs}
@@ -79,16 +79,23 @@ def _link_steps(
     groups = _connected(partners)
     if len(ours) > 1 and len(theirs) > 1 and len(groups) > 1:
         _link_by_nearness(ours, theirs, groups, found)
+        return
+    theirs = [t for t in free_theirs if t in theirs or leaf(t.name) in LOOP_COUNTERS]
+    has_trained = any(map(value_of, ours))
+    loops = [t for t in free_ours if leaf(t.name) in LOOP_COUNTERS and (value_of(t) or not has_trained)]
+    both_have_loops = bool(loops) and "calls" in map(_unit, theirs)
+    if both_have_loops:
+        ours = list(dict.fromkeys([*ours, *loops]))
+    are_integers = all("int" in tensor.source.dtype for tensor in (*ours, *theirs))
+    may_differ = both_have_loops or source.may_skip_steps or target.may_skip_steps
+    if may_differ and are_integers and len(ours) + len(theirs) > 2:
+        _link(ours, theirs, found, {"recount": {"from": list(map(_unit, ours)), "to": list(map(_unit, theirs))}})
     else:
-        theirs = [t for t in free_theirs if t in theirs or leaf(t.name) in LOOP_COUNTERS]
-        if source.may_skip_steps or target.may_skip_steps:
-            _link(ours, theirs, found, {"recount": {"from": list(map(_unit, ours)), "to": list(map(_unit, theirs))}})
-        else:
-            _link(ours, theirs, found)
+        _link(ours, theirs, found)
 
 
 def _unit(count: TensorRecord) -> str:
-    """A loop also counts the batches that its optimizer skips."""
+    """A loop also counts the batches that its optimizer skips, and those of any optimizer before it."""
     return "calls" if leaf(count.name) in LOOP_COUNTERS else "batches"
 
 
@@ -99,8 +106,8 @@ def _ask_of_accumulation(source: Side, target: Side, found: Correspondence) -> s
     if ours == theirs:
         return set()
     why = (
-        "with gradient accumulation, one side counts batches and the other updates. Give both sides accumulation, "
-        "and both traces train=. Or draft with rules= that have a recount, and list any running means"
+        "with gradient accumulation, one side counts batches and the other updates. They pair with train= on both "
+        "traces, if both accumulate as Keras and optax.MultiSteps do. Or write a recount, and list any running means"
     )
     candidates = tuple(tensor.name for tensor in target.counters)
     found.undecided += [Undecided(tensor.name, why, candidates) for tensor in source.counters]

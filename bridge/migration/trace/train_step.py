@@ -25,7 +25,7 @@ class Draws:
     has_noise: bool = False
 
     def may_have_the_shapes_of(self, other: Draws) -> bool:
-        """Loops, replicas and reshapes cut the same draws up otherwise. A side with none may draw in a way of its own."""
+        """Loops and replicas cut the same draws up otherwise. A side with none may draw in a way of its own."""
         if not self.shapes or not other.shapes or sum(map(prod, self.shapes)) == sum(map(prod, other.shapes)):
             return True
         ours = [_sizes(shape) for shape in set(self.shapes)]

@@ -34,7 +34,8 @@ class FreshRun:
         floats = [name for name in parts.numbers if side.start[name].dtype.kind == "f" and name not in cycle.units]
         self.products = [name for name in floats if name in changing]  # such as a power of a beta
         self.rates = [name for name in parts.numbers if leaf(name).endswith("learning_rate") and name not in changing]
-        self.values = with_zeros(side.start, [*self.slots, *parts.counters, *cycle.units])
+        self.values = with_zeros(side.start, [*self.slots, *parts.counters])
+        self._count_from(1)  # at 0, Keras's moving average takes the weights as they are
         self.values |= {name: np.full_like(side.start[name], 0.5) for name in self.products}
         self.accumulated: Arrays = {}
         self.first_update: Arrays = {}
@@ -42,12 +43,15 @@ class FreshRun:
     def later_and_faster(self) -> FreshRun:
         """A run that has not begun, far into any schedule and at twice any rate that its state holds."""
         run = FreshRun(self.side, self.cycle)
-        for name, unit in self.cycle.units.items():
-            count = {"batches": _LATER * self.cycle.length, "updates": _LATER, "pending": 0}[unit]
-            run.values[name] = np.full_like(run.values[name], count)
+        run._count_from(_LATER)
         for name in self.rates:
             run.values[name] = np.asarray(run.values[name] * 2, run.values[name].dtype)
         return run
+
+    def _count_from(self, updates: int) -> None:
+        counts = {"batches": updates * self.cycle.length, "updates": updates, "pending": 0}
+        for name, unit in self.cycle.units.items():
+            self.values[name] = np.full_like(self.values[name], counts[unit])
 
     def update(self) -> None:
         after_one = self.side.stepped(self.values)

@@ -49,11 +49,16 @@ def with_training_state(given: Rules, draft: Drafter, source: Trainee, target: T
     drafted = draft(given)
     covered = given_rules.correspondence(given, source.state, target.state)
     is_unclear = _has_unknown_state(source, covered.sent) or _has_unknown_state(target, covered.filled)
-    if not is_unclear and not drafted.undecided:
+    try:
+        filled = applied(source.state, on_trial(drafted))
+        lacks_a_count = any(name not in filled and name not in covered.filled for name in target.parts.counters)
+    except RuleError:  # its questions may leave two tensors with one name
+        lacks_a_count = False
+    if not (is_unclear or lacks_a_count or drafted.undecided):
         return given
     try:
         drafter = _StateDrafter(given, drafted, source, target)
-        found = drafter.rules(draft)
+        found = drafter.rules(draft, lacks_a_count)
         filled = applied(source.state, on_trial(draft(found)))
     except (MismatchError, RuleError) as error:  # such as a weight's rule that slots of an unknown kind cannot follow
         log.debug(f"training steps give no rules: {error}")
@@ -114,14 +119,14 @@ class _StateDrafter:
         self.ours = _OpenState(source, covered.sent, [move.source for move in given.slots])
         self.theirs = _OpenState(target, covered.filled, [move.target for move in given.slots])
 
-    def rules(self, draft: Drafter) -> Rules:
+    def rules(self, draft: Drafter, lacks_a_count: bool) -> Rules:
         ours = self.ours
         theirs = self.theirs
         accumulates = ours.cycle.length > 1 or theirs.cycle.length > 1
         rules = self._with_accumulators() if accumulates else self.given
         if rules is None:
             return self.given
-        if accumulates or ours.unknown_counts or theirs.unknown_counts:
+        if accumulates or lacks_a_count or ours.unknown_counts or theirs.unknown_counts:
             rules = self._with_counts(rules)
         has_unknown_slots = ours.has_unknown_slots or theirs.has_unknown_slots
         if ours.slots and theirs.slots and (has_unknown_slots or draft(rules).undecided):

@@ -21,9 +21,7 @@ from bridge.rules.language import Rules
 _STEPS = 3
 _LARGER = 4  # kernels of this size make gradients that reach a clip, and a weight decay that shows
 _LARGER_BIAS = 0.25
-COVERED = (
-    f"training: {_STEPS} steps on the given batch, then one with kernels {_LARGER} times as large, and larger biases"
-)
+COVERED = f"training: {_STEPS} steps on the given batch, then one with larger weights"
 
 
 class TrainingOutcome(NamedTuple):

@@ -187,16 +187,18 @@ class FaultFinder:
             factors.append(_factor(ours, theirs - ours))
         ours, theirs = changes(self.step, weights[0])
         decay = multiple_of(self.step.before[weights[0]], theirs - ours, DECAY_MISFIT)
+        are_most = 2 * len(weights) > sum(name in self.step.before for name in self.parts.weights)
         if self.parts.slots and not has_slots:
             cause = f"the rules fill no slot, so {next(iter(self.parts.slots))} and the others start afresh"
-        elif all(factors) and np.ptp(factors) < _GOOD_FIT * abs(factors[0]):
+        elif are_most and all(factors) and np.ptp(factors) < _GOOD_FIT * abs(factors[0]):
             cause = f"updates are {1 + factors[0]:.3g} times as large in {self.sides[1]}: the learning rate"
             cause += "" if has_slots else ", a clip, or the scale of the loss"
         elif decay and (not factors[0] or _factor(self.step.before[weights[0]], theirs - ours)):
             side = self.sides[int(decay < 0)]
             cause = f"weight decay takes {abs(decay):.2g} more of it at each step in {side}"
+            cause += "" if are_most else ". Compare its mask, and any constraint"
         elif factors[0]:
-            cause = "each layer's update has a scale of its own on one side, as in Lamb and LARS"
+            cause = "this update has a scale of its own on one side: Lamb, LARS, a rate for each layer, or a constraint"
         else:
             cause = "the updates differ: compare the optimizers' kinds, epsilons, Nesterov momentum and weight decay"
         return Fault(weights[0], part, cause)
