@@ -30,7 +30,7 @@ class FreshRun:
         self.cycle = cycle
         parts = side.parts
         changing = cycle.changing
-        self.slots = [*parts.slots, *parts.other_slots, *(name for name in parts.unknown if name in changing)]
+        self.slots = [*parts.slots, *parts.other_slots, *_unknown_slots(side, changing)]
         floats = [name for name in parts.numbers if side.start[name].dtype.kind == "f" and name not in cycle.units]
         self.products = [name for name in floats if name in changing]  # such as a power of a beta
         self.rates = [name for name in parts.numbers if leaf(name).endswith("learning_rate") and name not in changing]
@@ -119,3 +119,12 @@ def train_both(drafted: Rules, source: FreshRun, target: FreshRun, seed: int = 0
         target.values = target.values | runs.moved(source.values)
         source.update()
         target.update()
+
+
+def _unknown_slots(side: Trainee, changing: Collection[str]) -> list[str]:
+    """Those that change, the rest of their trees, and trees of placeholders. A teacher's weights are none."""
+    found = {name for name in side.parts.unknown if name in changing}
+    for slots in side.parts.trees(side.parts.unknown).values() if found else ():
+        if not found.isdisjoint(slots.values()) or all(side.start[name].size <= 1 for name in slots.values()):
+            found.update(slots.values())
+    return [name for name in side.parts.unknown if name in found]
