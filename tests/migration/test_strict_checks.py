@@ -148,6 +148,22 @@ def test_an_input_that_the_port_never_reads_is_a_fault():
     assert not found.ok and "the source reads it, and the target does not" in str(found)
 
 
+def test_positions_that_skip_the_padding_are_probed_with_it():
+    def trace(positions):
+        tree = {"table": normal(16, 4), "positions": normal(9, 4), "w": W}
+        return bridge.jax.trace(
+            tree, IDS + 1, call=lambda p, x: (p["table"][x] + p["positions"][positions(x)]) @ p["w"]
+        )
+
+    skipping, counting = trace(lambda ids: (ids != 1).cumsum(1)), trace(lambda ids: (ids * 0 + 1).cumsum(1))
+    assert "padded" in str(bridge.check(skipping, counting))
+
+
+def test_the_bound_on_the_index_of_a_switch_is_no_clip():
+    chosen = after_kernel(lambda h: jax.lax.switch(h[0, :2].argmax(), [jnp.sin, jnp.cos], h))
+    assert bridge.check(chosen, after_kernel(lambda h: jnp.where(h[0, 0] >= h[0, 1], jnp.sin(h), jnp.cos(h)))).ok
+
+
 def test_a_clip_on_a_weight_counts_though_no_weight_reaches_it():
     def trace(last):
         return bridge.jax.trace({"w": W, "t": np.float32(1)}, X, call=lambda p, x: x @ p["w"] * last(jnp.exp(p["t"])))

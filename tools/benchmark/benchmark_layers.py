@@ -100,8 +100,8 @@ def pair(how: str, count: str) -> None:
         new = bridge.jax.trace(like, x, call=lambda tree, x: chain(jax.numpy, jax.nn.sigmoid, tree, "Block", x))
 
     def draft() -> None:
-        rules = bridge.suggest(old, like=new)
-        assert not rules.undecided and (how != "real" or rules.check.ok)
+        rules = bridge.suggest(old, like=new, probes=how == "probed")
+        assert not rules.undecided and (how in ("abstract", "names") or rules.check.ok)
 
     timed(draft)
 

@@ -173,13 +173,14 @@ class Benchmark(Comparisons):
 
     def run_layers(self) -> None:
         for title, how in (
-            ("by dataflow, with the check", "real"),
+            ("by dataflow, with the check and no probes", "real"),
             ("by dataflow, abstract", "abstract"),
             ("by names", "names"),
         ):
             self.compare(
                 f"Pairing layers {title}", {f"bridge, {n:,}": [*LAYERS, "pair", how, n] for n in (1_000, 10_000)}
             )
+        self.compare("Pairing layers by dataflow, with probes", {"bridge, 1,000": [*LAYERS, "pair", "probed", 1_000]})
 
     def run_patterns(self) -> None:
         for option in ("rules", "exclude", "source_only"):

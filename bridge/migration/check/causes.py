@@ -3,25 +3,26 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from bridge.core.errors import counted, some
-from bridge.migration.by_dataflow import ports
 from bridge.migration.check import convolution_causes, step_causes, stretches, thresholds
-from bridge.migration.check.checked_pair import CheckedPair
+from bridge.migration.check.checked_pair import CheckedPair, ProbeRefusedError
 from bridge.migration.check.distances import RowSummary, distance, short
 from bridge.migration.check.measurements import Measurement, Point
+from bridge.migration.check.model_run import ModelResults
 from bridge.migration.check.stretch_values import StretchValues
 from bridge.migration.check.stretches import Stretch
 from bridge.migration.check.value_causes import ValueExplainer
-from bridge.migration.trace.input_kinds import upstream
 from bridge.migration.trace.layer_graph import LayerGraph
 from bridge.migration.trace.layer_nodes import Node, as_rows
 from bridge.migration.trace.operations import ConcatenateOp, Pointwise, RandomOp, Value, WindowKind, WindowOp, applies
-from bridge.migration.trace.program import Port
+from bridge.migration.trace.program import BranchChangedError, Port
 from bridge.migration.trace.weight_use import WeightRole
 
 Row = tuple[str, str]
@@ -123,7 +124,8 @@ class Explainer:
         layers = [node.layer for node in self.stretches[0].layers if not node.summed_with]
         if layers:
             label += f": {some(list(dict.fromkeys(layers)), 4)}"
-        causes = list(dict.fromkeys(self._stretch_causes())) or self._leads()
+        with np.errstate(all="ignore"):
+            causes = list(dict.fromkeys(self._stretch_causes())) or self._leads()
         return [*rows, (label, causes[0]), *(("", cause) for cause in causes[1:6])]
 
     def has_rejoined_after(self, kernel: Node) -> bool:
@@ -184,7 +186,8 @@ class Explainer:
             ours, theirs = (self.measurement.results[side].outputs[positions[side]].shape for side in (0, 1))
             return f"has the shape {ours} in {self.sides[0]} and {theirs} in {self.sides[1]}"
         shapes = [self.models[side].program.shapes[node.calls[0].result] for side, node in enumerate(self.kernels)]
-        if shapes[0] != shapes[1]:
+        counts = {len(node.calls) for node in self.kernels}
+        if shapes[0] != shapes[1] and (len(counts) == 1 or 1 in counts):
             return f"its output has the shape {shapes[0]} in {self.sides[0]} and {shapes[1]} in {self.sides[1]}"
         calls = [counted(len(node.calls), "time") for node in self.kernels]
         return f"it is called {calls[0]} in {self.sides[0]} and {calls[1]} in {self.sides[1]}"
@@ -198,7 +201,7 @@ class Explainer:
         reverses = any(step_causes.is_reversal(op) for stretch in self.stretches for op in stretch.ops)
         if reverses and self._concatenates():
             return "its features have the same values at other positions: a part of a concatenation is in reverse order"
-        return ""
+        return convolution_causes.vaguer_cause(self.stretches, self.kernels)
 
     def _concatenates(self) -> bool:
         return any(isinstance(op, ConcatenateOp) for stretch in self.stretches for op in stretch.ops)
@@ -254,7 +257,18 @@ class Explainer:
         cause = cause or convolution_causes.cause(self.stretches, self.kernels, self.sides) or self._padding_values()
         if not cause and probe.is_padded:
             return "they agree until the input is padded: a mask is missing, or treats padding in another way"
-        return cause or step_causes.other_order(self.values, self.sides)
+        return cause or step_causes.other_order(self.values, self.sides) or self._affine()
+
+    def _affine(self) -> str:
+        if not self.inputs or self.inputs[0].quantiles.shape != self.inputs[1].quantiles.shape:
+            return ""
+        ours, theirs = (summary.quantiles.astype(float) for summary in self.inputs)
+        if len(np.unique(ours[:, 0])) < _FEWEST_VALUES or (self.input_error or 0) < _GROSS:
+            return ""
+        standardised = [(array - array.mean(0)) / array.std(0) for array in (ours, theirs)]
+        if distance(*standardised) > self.tolerance:
+            return ""
+        return "each feature has the same values but for a scale or a shift, as after another normalisation"
 
     def _recurrence(self) -> str:
         if not self.kernels or len(self.kernels[0].calls) < 3:
@@ -268,7 +282,7 @@ class Explainer:
         for array in self.models[1].inputs:
             axes = [axis for axis, size in enumerate(array.shape) if size == steps]
             inputs.append(np.flip(array, tuple(axes[:1])))
-        if self.measurement.is_mended(self.point, 1, replace(self.models[1], inputs=inputs).results()):
+        if self._is_mended_by(1, replace(self.models[1], inputs=inputs).results):
             return "one side runs over the steps in reverse, and the other forwards"
         return ""
 
@@ -319,37 +333,14 @@ class Explainer:
             numbers = np.asarray(array)
             return self.models[side].program.engine.put(change(numbers).astype(numbers.dtype))
 
-        return self.measurement.is_mended(self.point, side, self.models[side].results(amendments={value: amend}))
+        return self._is_mended_by(side, partial(self.models[side].results, amendments={value: amend}))
+
+    def _is_mended_by(self, side: int, run: Callable[[], ModelResults]) -> bool:
+        """A model that cannot run with a change is not mended by it, and its fault stands."""
+        with suppress(ProbeRefusedError, BranchChangedError), self.pair.refusal_by(side):
+            return self.measurement.is_mended(self.point, side, run())
+        return False
 
 
 def dropout_in(side: str) -> str:
     return f"dropout, or other noise, is on in {side}; trace it in inference mode"
-
-
-def unread_inputs(pair: CheckedPair) -> Iterator[Row]:
-    """Those that only the source's outputs depend on. A flag or a key may be there for dropout alone."""
-    source, target = (graph.program for graph in pair.graphs)
-    read = [upstream(program, [port.value for port in program.outputs]) for program in (source, target)]
-    for ours, theirs in ports.paired(source.inputs, target.inputs).sure:
-        array = pair.inputs.traced[0][source.inputs.index(ours)]
-        is_flag = array.shape == () and array.dtype.kind == "b"
-        if ours.value in read[0] and theirs.value not in read[1] and not is_flag and not pair.draws[0]:
-            yield f"the input {ours.label}", f"{pair.sides[0]} reads it, and {pair.sides[1]} does not"
-
-
-def lone_layers(pair: CheckedPair) -> Iterator[Row]:
-    """The kernels that have no partner."""
-    groups = []
-    for side, graph in zip(pair.sides, pair.graphs, strict=True):
-        lone = [node for node in graph.kernels if node not in pair.structure.match_of]
-        if lone:
-            yield f"only {side} has", some(list(dict.fromkeys(node.layer for node in lone)))
-            groups.append(convolution_causes.groups_of(graph, lone[0]))
-    tied = [node for node in pair.graphs[0].kernels if node in pair.structure.match_of and node not in pair.partner]
-    if tied:
-        yield "not told apart", some(list(dict.fromkeys(node.layer for node in tied)))
-    if len(groups) == 2 and all(groups) and groups[0] != groups[1]:
-        yield (
-            "",
-            f"a convolution's number of groups is {groups[0]} in {pair.sides[0]} and {groups[1]} in {pair.sides[1]}",
-        )

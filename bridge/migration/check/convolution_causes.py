@@ -9,15 +9,22 @@ from bridge.migration.check.stretches import Stretch
 from bridge.migration.check.thresholds import before_reshapes
 from bridge.migration.trace.layer_graph import LayerGraph
 from bridge.migration.trace.layer_nodes import Node
-from bridge.migration.trace.operations import ConvolutionOp, Padding, WindowKind, WindowOp
+from bridge.migration.trace.operations import (
+    BroadcastOp,
+    ConvolutionOp,
+    Padding,
+    SliceOp,
+    TransposeOp,
+    WindowKind,
+    WindowOp,
+)
 
 PADDED_OTHERWISE = "the same array is padded with other values, such as zeros against a reflection"
 
 
 def cause(stretches: Sequence[Stretch], kernels: Sequence[Node], sides: Sequence[str]) -> str:
     """Of the kernels at the ends of two stretches, if any, and of the padding before them."""
-    ops = [stretch.program.op_of[node.calls[0].result] for stretch, node in zip(stretches, kernels, strict=False)]
-    convolutions = [op for op in ops if isinstance(op, ConvolutionOp)]
+    convolutions = _convolutions(stretches, kernels)
     if len(convolutions) < 2:
         return _padding(stretches, [], sides)
     strides = [tuple(op.strides) for op in convolutions]
@@ -26,6 +33,23 @@ def cause(stretches: Sequence[Stretch], kernels: Sequence[Node], sides: Sequence
         if ours and theirs and set(ours) - {1} != set(theirs) - {1}:
             return f"the {name} are {ours} in {sides[0]} and {theirs} in {sides[1]}"  # padding follows from these
     return _padding(stretches, convolutions, sides)
+
+
+def vaguer_cause(stretches: Sequence[Stretch], kernels: Sequence[Node]) -> str:
+    """For two convolutions whose inputs have the same values in each feature."""
+    convolutions = _convolutions(stretches, kernels)
+    if len(convolutions) < 2:
+        return ""
+    if not all(op.strides for op in convolutions):
+        return "a transposed convolution has other padding or strides, which shifts or crops its result"
+    if any(isinstance(op, BroadcastOp | TransposeOp | SliceOp) for stretch in stretches for op in stretch.ops):
+        return "its input has the same values at other positions: a reshape, a transpose or a repeat differs"
+    return ""
+
+
+def _convolutions(stretches: Sequence[Stretch], kernels: Sequence[Node]) -> list[ConvolutionOp]:
+    ops = [stretch.program.op_of[node.calls[0].result] for stretch, node in zip(stretches, kernels, strict=False)]
+    return [op for op in ops if isinstance(op, ConvolutionOp)]
 
 
 def _dilations(stretch: Stretch, op: ConvolutionOp) -> tuple[int, ...]:

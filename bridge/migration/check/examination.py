@@ -11,7 +11,7 @@ import numpy as np
 from bridge.core.errors import BridgeError, counted, some, table
 from bridge.core.log import debug
 from bridge.migration import opaque_calls
-from bridge.migration.check import causes, stretches
+from bridge.migration.check import causes, lone_parts, stretches
 from bridge.migration.check.causes import Row
 from bridge.migration.check.check_result import Check, Coverage, Layers, Tested
 from bridge.migration.check.checked_pair import CheckedPair, ProbeRefusedError
@@ -68,7 +68,7 @@ class Examination:
         text = f"outputs agree to {short(self.error)}; {counted(compared, 'layer')} compared"
         if len(self._tried) > 1:
             text += f", on {len(self._tried)} inputs and probes"
-        rows = [*self._lone_outputs(), *causes.lone_layers(self.pair), *self._remarks()]
+        rows = [*self._lone_outputs(), *lone_parts.lone_layers(self.pair), *self._remarks()]
         return Check(True, self.error, None, text + table(rows), self._tested(), self._table(), self._coverage())
 
     def _examine(self, examples: Sequence[Sequence[np.ndarray]], probes: bool) -> None:
@@ -90,7 +90,7 @@ class Examination:
                 self.plan.used = self._try_group(group)
             self._untried += self.plan.untried
         self._require_same_clips()
-        if any(causes.unread_inputs(self.pair)):
+        if any(lone_parts.unread_inputs(self.pair)):
             raise _FaultError(f"outputs agree to {short(self.error)} on these values, but the traces differ:")
         self._require_tight_layers(probes)
         if limits := sorted({bound.limit for _, bound in self.plan.unreached()}):
@@ -223,7 +223,12 @@ class Examination:
     # The result
 
     def _failed(self, fault: _FaultError) -> Check:
-        rows = [*fault.rows, *causes.unread_inputs(self.pair), *self._lone_outputs(), *causes.lone_layers(self.pair)]
+        rows = [
+            *fault.rows,
+            *lone_parts.unread_inputs(self.pair),
+            *self._lone_outputs(),
+            *lone_parts.lone_layers(self.pair),
+        ]
         for side, draws in zip(self.pair.sides, self.pair.draws, strict=True):
             if draws and all(cause != causes.dropout_in(side) for _, cause in rows):
                 rows.append(("also", causes.dropout_in(side)))

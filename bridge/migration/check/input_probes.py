@@ -99,11 +99,7 @@ class InputProber:
 
     def _is_unmasked(self, position: int) -> bool:
         there = self.pair.inputs.target_position(position)
-        return all(map(thresholds.is_only_looked_up, self.graphs, (position, there))) and not self._feeds_positions()
-
-    def _feeds_positions(self) -> bool:
-        """Whether a model counts ids, as one does that numbers the positions that are not padding."""
-        return any(thresholds.is_running_count(op) for graph in self.graphs for op in graph.program.ops)
+        return all(map(thresholds.is_only_looked_up, self.graphs, (position, there))) and not self.special[position]
 
     def _can_pad(self, position: int, array: np.ndarray) -> bool:
         kind = self.kinds[position]

@@ -91,13 +91,13 @@ def pooling(before: np.ndarray, after: np.ndarray) -> str:
     """The name of the way in which all the positions of one array become the other."""
     if before.ndim < 3 or before.size <= after.size:
         return ""
-    for name, pooled in _poolings(before):
+    for name, pooled in poolings(before):
         if pooled.size == after.size and distance(pooled.ravel(), after.ravel()) <= 4 * _SAME:
             return name
     return ""
 
 
-def _poolings(array: np.ndarray) -> Iterator[tuple[str, np.ndarray]]:
+def poolings(array: np.ndarray) -> Iterator[tuple[str, np.ndarray]]:
     positions = array.reshape(len(array), -1, array.shape[-1])
     yield "the mean", positions.mean(1)
     yield "the sum", positions.sum(1)

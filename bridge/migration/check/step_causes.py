@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from math import prod
 
 from bridge.migration.check import known_functions, thresholds
 from bridge.migration.check.stretch_values import StretchValues
@@ -40,15 +39,11 @@ def steps_of(values: StretchValues) -> list[str]:
     lost = [op for op in values.ops if op.output in values.lost]
     found = []
     for op in lost:
-        is_statistic = any(_size(values, op.output) < _size(values, end) for end in values.stretch.ends)
+        is_statistic = any(values.size_of(op.output) < values.size_of(end) for end in values.stretch.ends)
         roots = [other.output for other in lost if applies(other, Pointwise.ROOT)] if is_statistic else []
         if applies(op, Pointwise.ROOT) or op.output not in upstream(program, roots):
             found.append(_step(values, op))
     return list(dict.fromkeys(filter(None, found)))
-
-
-def _size(values: StretchValues, value: int) -> int:
-    return prod(values.graph.program.shapes[value] or ())
 
 
 def _step(values: StretchValues, op: Op) -> str:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
+from math import prod
 from typing import NamedTuple
 
 import numpy as np
@@ -10,7 +11,7 @@ import numpy as np
 from bridge.migration.check.model_run import Model
 from bridge.migration.check.stretches import Stretch
 from bridge.migration.trace.input_kinds import upstream
-from bridge.migration.trace.operations import Op, Value
+from bridge.migration.trace.operations import Op, Pointwise, Value, applies
 
 _QUANTILES = np.linspace(0, 1, 17)
 _MOST_OPS = 400  # a recurrent cell's stretch reaches back through every step, and the first steps say it all
@@ -38,6 +39,7 @@ class StretchValues:
 
     def __init__(self, model: Model, stretch: Stretch) -> None:
         self.stretch = stretch
+        self._weights = model.weights
         self.graph = stretch.graph
         self.ops = stretch.ops[:_MOST_OPS]
         wanted = {*stretch.ends, *(value for op in self.ops for value in (*op.inputs, op.output))}
@@ -75,6 +77,27 @@ class StretchValues:
             if not self.lost.isdisjoint(self.graph.program.op_of[value].inputs):
                 return False
         return True
+
+    def size_of(self, value: Value) -> int:
+        return prod(self.graph.program.shapes[value] or ())
+
+    def tables_added_at_a_fork(self) -> list[str]:
+        """The matrices of which some rows, as they are, are added to a shared value, and give one that is not."""
+        program, found = self.graph.program, []
+        for op in self.ops:
+            if applies(op, Pointwise.ADD) and op.output in self.lost and self.shared.intersection(op.inputs):
+                for added in (self.arrays.keys() & op.inputs) - self.shared:
+                    sources = upstream(program, [added])
+                    names = [name for name, value in program.weights.items() if value in sources]
+                    table = self._weights[names[0]] if len(names) == 1 else None
+                    if table is not None and table.squeeze().ndim == 2 and np.isin(self.arrays[added], table).all():
+                        found += names
+        return found
+
+    def is_of_inputs(self, value: Value) -> bool:
+        """Rows of a table are data, but those at fixed positions owe nothing to the inputs."""
+        program = self.graph.program
+        return not upstream(program, [value]).isdisjoint(port.value for port in program.inputs)
 
     def constant_in(self, op: Op) -> np.ndarray | None:
         """An operand that is neither data, nor a weight, nor all one number."""

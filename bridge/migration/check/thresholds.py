@@ -59,7 +59,17 @@ def before_reshapes(program: Program, value: Value) -> Value:
 
 def limits_of(graph: LayerGraph, op: Op) -> list[float]:
     """The bounds of one operation. One that keeps a value away from zero, as before a division, is none."""
-    return _limits(graph.program, op) if graph.has_data(op.output) else []
+    limits = _limits(graph.program, op) if graph.has_data(op.output) else []
+    return [] if limits and _bounds_a_choice(graph.program, op) else limits
+
+
+def _bounds_a_choice(program: Program, op: Op) -> bool:
+    """Whether it only keeps an index among the choices that there are, as `lax.switch` does."""
+    if any(isinstance(program.op_of.get(before_reshapes(program, value)), RankingOp) for value in op.inputs):
+        return True
+    if not applies(op, Pointwise.CLAMP):
+        return False
+    return any(applies(other, Pointwise.SELECT) and other.inputs[0] == op.output for other in program.ops)
 
 
 def limits_on_weights(graph: LayerGraph, op: Op) -> list[float]:
@@ -159,7 +169,8 @@ def masks_of(graph: LayerGraph, position: int) -> list[Op]:
     """The comparisons of an input with a number, or of the sum of its features with zero, that make a mask."""
     program = graph.program
     value = program.inputs[position].value
-    computed = upstream(program, [port.value for port in program.outputs], (GatherOp,))
+    counts = [op.output for op in program.ops if is_running_count(op)]  # positions may skip the padding
+    computed = upstream(program, [*counts, *(port.value for port in program.outputs)], (GatherOp,))
     found = []
     for op in front_of(graph, position):
         if applies(op, Pointwise.COMPARE) and op.output in computed and (numbers := scalars_of(program, [op])):

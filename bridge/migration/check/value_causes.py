@@ -11,7 +11,7 @@ import numpy as np
 from bridge.migration.check import attention_causes, known_functions, thresholds
 from bridge.migration.check.distances import SMALLEST_MASK, distance, short
 from bridge.migration.check.stretch_values import Attempt, Fork, StretchValues
-from bridge.migration.trace.operations import GatherOp, Op, Pointwise, WindowKind, WindowOp, applies
+from bridge.migration.trace.operations import ContractionOp, GatherOp, Op, Pointwise, WindowKind, WindowOp, applies
 
 _POOLS = {WindowKind.MAX_POOL: "max pooling", WindowKind.AVERAGE_POOL: "average pooling"}
 _RESIZES = (WindowKind.RESIZE_NEAREST, WindowKind.RESIZE_LINEAR)
@@ -51,8 +51,8 @@ class ValueExplainer:
 
     def _window(self) -> str:
         windows = [[fork.op for fork in forks if isinstance(fork.op, WindowOp)] for forks in self.forks]
-        if any(op.kind in _RESIZES for ops in windows for op in ops):
-            return "resizing differs: its method, its alignment of corners and centres, or its antialiasing"
+        if any(op.kind in _RESIZES for ops in windows for op in ops) or any(map(self._interpolates, (0, 1))):
+            return "resizing differs: its method (nearest, linear, cubic), its alignment or its antialiasing"
         ours, theirs = (next((op for op in ops if op.kind in _POOLS), None) for ops in windows)
         if ours is None or theirs is None:
             return ""
@@ -70,6 +70,16 @@ class ValueExplainer:
             return "average pooling divides by other counts: one side counts the padding, and one does not"
         return ""
 
+    def _interpolates(self, side: int) -> bool:
+        """JAX resizes an image by multiplying it with constant matrices."""
+        values = self.values[side]
+        for op in values.ops:
+            if isinstance(op, ContractionOp) and op.output in values.lost and values.constant_in(op) is not None:
+                for value in values.shared.intersection(op.inputs):
+                    if values.arrays[value].ndim == 4 and values.arrays[value].size != values.size_of(op.output):
+                        return True
+        return False
+
     def _functions(self, side: int, recognise: Callable[[np.ndarray, np.ndarray], str]) -> list[str]:
         """What a side does to the last values that it shares. Of a function and a part of it, the whole is named."""
         values, found = self.values[side], []
@@ -83,6 +93,21 @@ class ValueExplainer:
         ours, theirs = (self._functions(side, known_functions.pooling) for side in (0, 1))
         if ours and theirs and ours[0] != theirs[0]:
             return f"pooling takes {ours[0]} in {self.sides[0]} and {theirs[0]} in {self.sides[1]}"
+        return self._other_pooling(0) or self._other_pooling(1)
+
+    def _other_pooling(self, side: int) -> str:
+        """For when the other side never has all the positions in one array, as a recurrent layer may not."""
+        values = self.values[side]
+        end = values.stretch.ends[0]
+        for op in values.ops[: -_MOST_FORKS - 1 : -1]:
+            positions = values.arrays.get(op.inputs[0]) if op.inputs else None
+            if positions is None or end not in values.lost or end not in values.arrays:
+                continue
+            if own := known_functions.pooling(positions, values.arrays[end]):
+                for name, pooled in known_functions.poolings(positions):
+                    if name != own and self.attempt(side, end, partial(_replaced, pooled)):
+                        return f"pooling takes {own} in {self.sides[side]} and {name} in {self.sides[1 - side]}"
+                break
         return ""
 
     def _activation(self) -> str:
@@ -94,19 +119,28 @@ class ValueExplainer:
                 return f"the axis differs: it is {ours[0]} in {self.sides[0]} and {theirs[0]} in {self.sides[1]}"
             return f"the activation is {ours[0]} in {self.sides[0]} and {theirs[0]} in {self.sides[1]}"
         for side, names in enumerate((ours, theirs)):
-            if names and self._is_mended_without_activation(side, names[0]):
+            instead = self._what_mends(side, names[0]) if names else None
+            if instead:
+                return f"the activation is {names[0]} in {self.sides[side]} and {instead} in {self.sides[1 - side]}"
+            if instead is not None:
                 kind = "a step" if "normalis" in names[0] else "an activation"
                 return f"{kind} is missing: {self.sides[side]} has {names[0]}, and {self.sides[1 - side]} does not"
         return ""
 
-    def _is_mended_without_activation(self, side: int, name: str) -> bool:
+    def _what_mends(self, side: int, name: str) -> str | None:
+        """A part of an activation that the other side has in its place, as sigmoid is of silu. Empty for none."""
         values = self.values[side]
         for fork in self.forks[side]:
             before = values.arrays[fork.shared]
-            for value in values.made_from(fork.shared)[:_MOST_STEPS]:
-                if value in values.arrays and known_functions.activation(before, values.arrays[value]) == name:
-                    return self.attempt(side, value, partial(_replaced, before))
-        return False
+            parts = {"": before}
+            for value in filter(values.arrays.__contains__, values.made_from(fork.shared)[:_MOST_STEPS]):
+                found = known_functions.activation(before, values.arrays[value])
+                if found == name:
+                    mending = (part for part in parts if self.attempt(side, value, partial(_replaced, parts[part])))
+                    return next(mending, None)
+                if found and value in values.shared:
+                    parts[found] = values.arrays[value]
+        return None
 
     def _arithmetic(self) -> str:
         for side, forks in enumerate(self.forks):
@@ -136,7 +170,9 @@ class ValueExplainer:
         elif applies(op, *_ARITHMETIC) and (constant := values.constant_in(op)) is not None:
             yield f"only {name} applies {_constant_name(op, constant)} here", before
         elif applies(op, Pointwise.ADD) and all(map(values.graph.has_data, op.inputs)):
-            if not values.graph.starting_at(op.output):
+            if not all(map(values.is_of_inputs, op.inputs)):
+                yield f"only {name} adds rows of a table here, such as embeddings or a bias by position", before
+            elif not values.graph.starting_at(op.output):
                 yield f"only {name} adds another value here, as a skip (residual) connection does", before
         elif applies(op, Pointwise.MULTIPLY, Pointwise.SELECT) and (values.arrays[op.output] == 0).any():
             yield f"only {name} masks values here", before
@@ -165,7 +201,7 @@ class ValueExplainer:
         for values, forks in zip(self.values, self.forks, strict=True):
             sums = [fork.op for fork in forks if applies(fork.op, Pointwise.ADD)]
             operands = {value for op in sums if len(op.inputs) == 2 for value in op.inputs}
-            earlier = operands.intersection(values.prints) - values.shared - values.lost
+            earlier = filter(values.is_of_inputs, operands.intersection(values.prints) - values.shared - values.lost)
             added.append([value for value in earlier if not any(n.is_kernel for n in values.graph.starting_at(value))])
         return "a skip (residual) connection adds another value on each side" if all(added) else ""
 
@@ -203,7 +239,7 @@ class ValueExplainer:
 
     def _variance(self, ours: np.ndarray, theirs: np.ndarray) -> str:
         """Either root may be one over the deviation."""
-        sizes = {self.values[0].arrays[fork.shared].size // ours.size for fork in self.forks[0]} - {0, 1}
+        sizes = {self.values[0].arrays[value].size // ours.size for value in self.values[0].shared} - {0, 1}
         for count, power in product(sizes if ours.size == theirs.size else (), (1, -1)):
             ratios = np.abs(np.log(ours.ravel() / theirs.ravel() ** power))
             if np.allclose(ratios, np.log(count / (count - 1)) / 2, rtol=0.05):
@@ -217,8 +253,8 @@ class ValueExplainer:
 
     def _centres(self, side: int, root: np.ndarray) -> bool | None:
         """Whether a root is that of a variance or of a mean square. None if it is not clearly either."""
-        for fork in self.forks[side]:
-            data = np.atleast_1d(self.values[side].arrays[fork.shared])
+        for value in sorted(self.values[side].shared):
+            data = self.values[side].arrays[value]
             if data.size == root.size * data.shape[-1]:
                 spreads = (data.std(-1).ravel(), np.sqrt(np.square(data).mean(-1)).ravel())
                 fits = [min(distance(root.ravel() ** power, spread) for power in (1, -1)) for spread in spreads]
@@ -232,6 +268,8 @@ class ValueExplainer:
         for values in self.values:
             lookups = [op.output for op in values.ops if isinstance(op, GatherOp) and op.output in values.lost]
             tables.append([node.layer for value in lookups for node in values.graph.starting_at(value)])
+        if not all(tables):
+            tables = [values.tables_added_at_a_fork() for values in self.values]
         if all(tables):
             return f"the table {tables[0][0]} is read at other rows: the ids or the positions differ"
         return ""
