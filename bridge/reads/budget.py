@@ -13,7 +13,7 @@ from bridge.reads.streams import Read
 from bridge.storage import read_ahead
 from bridge.storage.allowance import Allowance, InFlight
 
-_MOST_IN_FLIGHT = 192 << 20
+_MOST_IN_FLIGHT = 256 << 20
 
 
 class Budget(Allowance):

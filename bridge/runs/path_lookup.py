@@ -15,6 +15,7 @@ from bridge.formats.msgpack.flax_format import Flax
 from bridge.formats.orbax import files as orbax
 from bridge.formats.protocol import Format
 from bridge.formats.tensorflow import tf_files
+from bridge.formats.zarr.file_names import MANIFEST
 from bridge.runs import exports, step_choice, step_names
 from bridge.runs.run import ask
 from bridge.runs.step_choice import StepChoice
@@ -22,6 +23,8 @@ from bridge.runs.survey import is_unfinished
 from bridge.storage import commits, links, overlap
 from bridge.storage.location import Location
 from bridge.storage.staging import UNFINISHED
+
+_READ_FIRST = (orbax.STEP, orbax.SIDECAR, orbax.TREE, MANIFEST)
 
 
 class _Found(NamedTuple):
@@ -36,7 +39,8 @@ def open_path(typed: Location, wanted: StepChoice, naming: Naming) -> Checkpoint
     with typed.unchanging():
         if typed.remote:
             step_record = typed.parent / orbax.STEP
-            overlap.ask_ahead(typed, typed.head, typed.names, typed.suffixed(".index").head, step_record.head)
+            beside = [typed.suffixed(".index").head, typed.suffixed(tf_files.FLAX_PART).is_file, step_record.head]
+            overlap.ask_ahead(typed, typed.head, typed.names, *beside)
         format, at, left = _find(typed, wanted)
         log.debug(f"opening {typed}: {at} is chosen, and read as {format.name}")
         pinned = at.pinned()
@@ -112,6 +116,7 @@ def _from_file(file: Location, wanted: StepChoice) -> _Found:
 
 
 def _from_folder(folder: Location, entries: Sequence[str], wanted: StepChoice, with_steps: bool = True) -> _Found:
+    folder.prefetch_starts(name for name in _READ_FIRST if name in entries)
     if is_unfinished(folder, entries):
         raise FormatError(f"{folder} is an unfinished checkpoint: its save is still running, or died. Use another step")
     if not with_steps and (own_format := table.of_folder(folder, entries)):

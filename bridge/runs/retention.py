@@ -16,7 +16,7 @@ from bridge.formats.protocol import SteppedFormat, StoredAs
 from bridge.formats.tensorflow.tf_files import OF_A_PREFIX
 from bridge.runs import step_names
 from bridge.runs.new_step import StepPlace
-from bridge.runs.run import Run
+from bridge.runs.run import Run, glance_at_all_steps
 from bridge.runs.step_names import StepName
 from bridge.storage import commits, folder_moves, links, locks, overlap, staging
 from bridge.storage.local import LocalPath
@@ -87,6 +87,8 @@ class Retention:
 
     def _look(self) -> _Findings:
         with self._known.remembered():
+            if self.keep is not None and self.format.stored_as is StoredAs.FOLDER:
+                glance_at_all_steps(self.folder)
             others = [entry for entry in self.folder.names() if OF_A_PREFIX.sub("", entry) != self.new.text]
             run = Run(self.folder, others)
             pruned, remnants = ([], []) if self.keep is None else self._to_remove(run, self.keep)

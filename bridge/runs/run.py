@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property, partial
-from typing import TypeVar
+from typing import TYPE_CHECKING, TypeVar, cast
 
 from bridge.core.checkpoint import Naming
 from bridge.core.errors import BridgeError, FormatError, StorageError, parsing, some
@@ -18,6 +18,9 @@ from bridge.runs.step_names import Series, StepName
 from bridge.runs.survey import FolderEntry, Survey, can_be_found
 from bridge.storage import commits, overlap
 from bridge.storage.location import Location
+
+if TYPE_CHECKING:
+    from bridge.storage.bucket_prefix import BucketPrefix
 
 Say = Callable[[str], None]
 Answer = TypeVar("Answer")
@@ -196,6 +199,12 @@ def ask(folder: Location, question: Callable[[Run], Answer]) -> Answer:
     raise StorageError(
         f"the steps of {folder} are removed faster than they can be listed. Give its writer a larger keep="
     )
+
+
+def glance_at_all_steps(folder: Location) -> None:
+    """One listing of a short run in a bucket spares three for each of its steps."""
+    if folder.remote:
+        overlap.ask_ahead(folder, folder.names, cast("BucketPrefix", folder).glance_below)
 
 
 def _look_ahead(folder: Location, entries: Sequence[str]) -> None:

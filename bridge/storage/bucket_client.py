@@ -62,8 +62,11 @@ class BucketClient(ABC):
         """The bytes may be put in `room`, which is large enough, to spare the cost of fresh memory."""
 
     @abstractmethod
-    def list(self, prefix: str, deep: bool) -> Listing:
-        """The keys that start with `prefix`. Unless `deep`, those in a further folder are given as that folder."""
+    def list(self, prefix: str, deep: bool, most: int | None = None) -> Listing:
+        """The keys that start with `prefix`. Unless `deep`, those in a further folder are given as that folder.
+
+        It may stop once it has `most` objects.
+        """
 
     @abstractmethod
     def put(self, key: str, data: bytes | bytearray, expected: Version | None, write_id: str) -> None: ...

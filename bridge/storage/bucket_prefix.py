@@ -19,6 +19,7 @@ from bridge.storage.versions import Version
 T = TypeVar("T")
 R = TypeVar("R")
 DENIED = (401, 403)
+_KEYS_IN_A_PAGE = 1000
 
 
 class BucketPrefix(Location):
@@ -63,9 +64,9 @@ class BucketPrefix(Location):
     def unchanging(self, anew: bool = True) -> AbstractContextManager[None]:
         return (BucketAnswers() if anew else answers()).remembered()
 
-    def _list(self, prefix: str, deep: bool = False) -> Listing:
+    def _list(self, prefix: str, deep: bool = False, most: int | None = None) -> Listing:
         with self._asking("list"):
-            return self._client().list(prefix, deep)
+            return self._client().list(prefix, deep, most)
 
     def _contents(self) -> Listing:
         listings = answers().listings
@@ -117,6 +118,12 @@ class BucketPrefix(Location):
             if not prefix and is_remembering():
                 self._remember(deep)
         return {name: found.version for name, found in self._below(deep).items()}
+
+    def glance_below(self) -> None:
+        """Lists all that is below, if that fits one page."""
+        deep = self._list(self._folder_key, deep=True, most=_KEYS_IN_A_PAGE)
+        if len(deep.objects) < _KEYS_IN_A_PAGE:
+            self._remember(deep)
 
     def _remember(self, deep: Listing) -> None:
         """For every folder inside too, in place of older answers, so that all that is said of them agrees."""

@@ -76,9 +76,11 @@ class GcsClient(BucketClient):
             return Download(data, found.version, found.size)
         return Download(data, _version(blob))
 
-    def list(self, prefix: str, deep: bool) -> Listing:
+    def list(self, prefix: str, deep: bool, most: int | None = None) -> Listing:
         with _refusals():
-            blobs = self.bucket.list_blobs(prefix=prefix, delimiter=None if deep else "/", **_PATIENCE)
+            blobs = self.bucket.list_blobs(
+                max_results=most, prefix=prefix, delimiter=None if deep else "/", **_PATIENCE
+            )
             objects = {blob.name: _info(blob) for blob in blobs}
         return Listing(objects, set(blobs.prefixes))
 

@@ -84,7 +84,7 @@ class S3Client(BucketClient):
             return Download(data[start:stop], _version(found), len(data))
         return Download(data, _version(found), int(found["ContentRange"].rpartition("/")[2]))
 
-    def list(self, prefix: str, deep: bool) -> Listing:
+    def list(self, prefix: str, deep: bool, most: int | None = None) -> Listing:
         found = Listing()
         delimiter = {} if deep else {"Delimiter": "/"}
         with _refusals():
@@ -94,6 +94,8 @@ class S3Client(BucketClient):
                     found.objects[item["Key"]] = ObjectInfo(
                         item["Size"], item["LastModified"].timestamp(), _version(item)
                     )
+                if most is not None and len(found.objects) >= most:
+                    break
         return found
 
     def put(self, key: str, data: bytes | bytearray, expected: Version | None, write_id: str) -> None:

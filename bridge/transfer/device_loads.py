@@ -31,6 +31,7 @@ from bridge.storage import system
 
 _DEFAULT_MEMORY = 1 << 30
 _BATCH_BYTES = 16 << 20
+_REMOTE_BATCH_BYTES = 40 << 20  # nothing is fetched for a batch until its thread comes to it
 _WORKING_BYTES = 8 << 20  # a thread's cell and decoder
 _ALIGNMENT = 64  # what JAX and TF need to adopt a buffer without copying it
 _SECONDS_TO_STOP = 0.3  # a thread that the network holds up for longer stops by itself, later
@@ -125,7 +126,8 @@ def fetch(requests: Sequence[Request], options: LoadOptions) -> list[Any]:
 
     def read_all() -> None:
         try:
-            scheduler.run(jobs, read_batch, min(_BATCH_BYTES, scheduler.bytes_per_thread))
+            batch_bytes = _REMOTE_BATCH_BYTES if options.remote else _BATCH_BYTES
+            scheduler.run(jobs, read_batch, min(batch_bytes, scheduler.bytes_per_thread))
             inbox.put(None)
         except BaseException as error:
             inbox.put(error)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from bridge.runs import step_choice
-from bridge.runs.run import Run, ask
+from bridge.runs.run import Run, ask, glance_at_all_steps
 from bridge.storage.paths import PathLike, locate
 from bridge.transfer import pending_saves
 
@@ -31,6 +31,8 @@ def steps(path: PathLike) -> list[int | float]:
 
 
 def _numbers(run: Run) -> list[int | float]:
+    if run.numbered:
+        glance_at_all_steps(run.folder)
     run.look_at_every_step()
     heads = run.heads(say=lambda message: None)
     if not run.is_one_run(heads):

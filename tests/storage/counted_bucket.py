@@ -108,7 +108,7 @@ class CountedBucket(BucketClient):
             room[: len(part)] = part
         return Download(bytes(part) if room is None else room[: len(part)], about.version, about.size)
 
-    def list(self, prefix, deep):
+    def list(self, prefix, deep, most=None):
         self._travel(f"LIST {prefix}{'**' if deep else '*'}")
         found = Listing()
         for key, (_, about) in sorted(self.objects.copy().items()):

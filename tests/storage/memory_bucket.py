@@ -37,7 +37,7 @@ class MemoryBucket(BucketClient):
         self._require(key, expected)
         return Download(data[start:stop], about.version, about.size)
 
-    def list(self, prefix, deep):
+    def list(self, prefix, deep, most=None):
         found = Listing()
         for key in sorted(self.objects):
             name, slash, _ = key.removeprefix(prefix).partition("/")

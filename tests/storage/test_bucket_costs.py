@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 
 import bridge
-from bridge.storage import system
+from bridge.storage import bucket_prefix, system
 from bridge.transfer import device_loads
 from bridge.transfer.public_checkpoint import record_of
 from tests.storage.counted_bucket import counted_bucket
@@ -86,8 +86,9 @@ def test_requests_follow_the_bytes_and_not_the_tensors(to, bucket, tmp_path):
     assert cost.requests <= 6, cost
 
 
-@pytest.mark.parametrize("to", ["orbax", "tf"])
-def test_a_run_takes_as_few_round_trips_however_long_it_is(to, bucket):
+@pytest.mark.parametrize(("to", "page"), [("orbax", 1000), ("orbax", 100), ("tf", 1000)])
+def test_a_run_takes_as_few_round_trips_however_long_it_is(to, page, bucket, monkeypatch):
+    monkeypatch.setattr(bucket_prefix, "_KEYS_IN_A_PAGE", page)
     values = {"w": np.ones(3)}
     for step in range(30):
         bridge.jax.save("s3://bucket/run", values, step=step, to=to)
