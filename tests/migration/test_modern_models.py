@@ -193,6 +193,15 @@ def test_experts_however_they_are_computed(names):
     assert_crosses(*sides, TOKENS)
 
 
+def test_which_of_two_like_axes_holds_the_experts_is_a_guess_until_it_is_checked():
+    old = weights(gate=(3, 8, 3), up=(3, 8, 3), down=(3, 3, 8), router=(8, 3), head=(8, 5))
+    new = weights(up_gate=(3, 8, 6), down=(3, 3, 8), router=(8, 3), head=(8, 5))
+    assert_crosses(old, summed_experts, new, ragged_experts, TOKENS)
+    source = bridge.jax.trace(jax.eval_shape(lambda: old), TOKENS, call=summed_experts)
+    rules = bridge.suggest(source, like=bridge.jax.trace(new, TOKENS, call=ragged_experts))
+    assert "taken for the experts'" in str(rules.assumed)
+
+
 def test_a_list_of_experts_that_each_take_their_rows_against_a_stack():
     class Listed(tf.Module):
         def __init__(self):

@@ -88,6 +88,8 @@ class DataflowPairing:
                 found.assume(f"paired by {match.guess}", subject, about=about)
             if not match.is_tie and any(map(_has_unseen_layout, match.nodes)):
                 found.assume("a trace does not show how this is laid out, so it goes as it is", subject, about=about)
+            if any(node.use.has_guessed_experts for node in match.nodes):
+                found.assume("of two axes of one size, the first is taken for the experts'", subject, about=about)
             if not match.is_tie and _may_turn_other_pairs(*match.nodes):
                 found.assume(_UNSEEN_ROTARY, subject, about=about)
             if all(match.place_of(node) == node.place for node in match.nodes):

@@ -301,7 +301,8 @@ def _with_experts_as_outputs(use: Use, count: int) -> Use:
         rows = rows.T
     outputs = np.add.outer(rows[:, 0], use.outputs).ravel()
     routed = replace(use, inputs=rows[0], outputs=outputs, data_order=None, stack_size=count)
-    return replace(routed, is_routed=True, reads_by_expert=True, is_taken_whole=True)
+    is_square = rows.shape[0] == rows.shape[1]
+    return replace(routed, is_routed=True, reads_by_expert=True, is_taken_whole=True, has_guessed_experts=is_square)
 
 
 def _by_expert(use: Use, columns: np.ndarray | None) -> list[_Outputs]:

@@ -60,6 +60,7 @@ class Use:
     stack_size: int = 1  # of the first axis of its outputs, if they have several: its experts, or its heads
     reads_by_expert: bool = False  # each expert has rows of the data to itself
     is_routed: bool = False  # each row of the data meets just one expert
+    has_guessed_experts: bool = False  # either of two axes could be theirs
     lacks_adapter: bool = False  # in its results, where the other model's kernel has it added in
 
 
