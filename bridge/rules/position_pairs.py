@@ -166,7 +166,8 @@ class _LayerPair:
             return without_numbers(weight.scope, self.automatic).rpartition("/")[2], weight.shape
 
         for like in _alike(ours, theirs, kind_of):
-            if any(all(weight.is_only_numbered for weight in side) for side in like):
+            is_numbered = any(all(weight.is_only_numbered for weight in side) for side in like)
+            if is_numbered and not any(map(_may_be_out_of_order, like)):
                 self._pair_in_order(*like)
 
     def _pair_in_order(self, ours: list[KnownWeight], theirs: list[KnownWeight]) -> None:
@@ -188,9 +189,7 @@ class _LayerPair:
             return
         self.pairs += pairs
         for side, listed in enumerate((our_order, their_order)):
-            # A layer's own weights are in one order, whether or not it is frozen.
-            movable = {w.scope: w for w in listed}.values() if pairs[0][1 - side].is_only_numbered else listed
-            lists = Counter(w.identity.layers for w in movable if w.identity.listed is ListOrder.FROZEN_LAST)
+            lists = Counter(w.identity.layers for w in listed if w.identity.listed is ListOrder.FROZEN_LAST)
             self.by_frozen_order += [pair for pair in pairs if lists[pair[side].identity.layers] > 1]
 
     def _in_order(self, weights: list[KnownWeight]) -> list[KnownWeight]:
@@ -209,6 +208,12 @@ class _LayerPair:
             if weight.identity.order is None and len(in_layer[ranks[weight][1]]) > 1:
                 return []
         return sorted(weights, key=ranks.__getitem__) if len(set(ranks.values())) == len(weights) else []
+
+
+def _may_be_out_of_order(weights: Sequence[KnownWeight]) -> bool:
+    """Keras 3 can freeze one of a layer's weights. An `.h5` then lists it after the others, and does not say so."""
+    listed = [weight for weight in weights if weight.identity.listed is ListOrder.FROZEN_LAST]
+    return len({weight.scope for weight in listed}) < len(listed)
 
 
 def _lists_frozen_apart(weights: Sequence[KnownWeight]) -> bool:

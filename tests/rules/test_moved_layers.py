@@ -240,14 +240,25 @@ def twice(library, names=(None, None), order=(0, 1), is_swapped=False):
 def test_rules_from_one_file_fit_a_custom_layers_like_weights_in_another(library, tmp_path):
     first, weights = twice(library)
     second, wanted = twice(library, order=(1, 0))
-    others = files(second, "m.keras m.weights.h5 m.h5 export", tmp_path / "second")
-    for source in files(first, "m.keras m.weights.h5 m.h5", tmp_path / "first"):
+    others = files(second, "m.keras m.weights.h5 export", tmp_path / "second")
+    for source in files(first, "m.keras m.weights.h5", tmp_path / "first"):
         rules = drafted(source, weights, tmp_path)
         for path in others:
             assert_gives(path, rules, wanted)
     # A TF checkpoint does not say in which order a layer's weights would be saved.
     rules = drafted(*files(first, "ckpt", tmp_path / "first"), weights, tmp_path)
     assert_refused(others[0], rules)
+
+
+def test_a_weight_that_is_frozen_alone_does_not_take_its_twins_place_in_an_h5(tmp_path):
+    first, weights = twice(keras)
+    second, wanted = twice(keras)
+    wanted[1].trainable = False
+    (path,) = files(second, "m.h5", tmp_path / "second")
+    assert_gives(path, drafted(first, weights, tmp_path), wanted)
+    (numbered,) = files(first, "m.keras", tmp_path / "first")
+    assert_refused(path, drafted(numbered, weights, tmp_path))
+    assert_refused(numbered, drafted(path, wanted, tmp_path))
 
 
 def test_named_layers_whose_weights_are_only_numbered_do_not_change_places(tmp_path):
