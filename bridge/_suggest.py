@@ -166,13 +166,13 @@ def _presented(model: Any, reading: ReadOptions) -> tuple[CheckpointRecord, Sett
         keras_model = found_configs.model_of(checkpoint)
         return checkpoint, keras_model.settings if keras_model else keras_metadata.keras_settings(checkpoint)
     if sys.modules.get("tensorflow") and not _holds_keras_on_jax(model):
-        from bridge.tf import _live_lora
+        from bridge.tf import _live_lora, _static_state
         from bridge.tf._trackables import PresentedRoot, holds_trackables
 
         if holds_trackables(model):
             objects = PresentedRoot(model, True, reading.naming)
             _live_lora.mark(objects)
-            return opener.opened(objects.checkpoint, reading), objects.keras_settings()
+            return opener.opened(_static_state.with_static_state_aside(objects), reading), objects.keras_settings()
     from bridge.jax._live_trees import live_tree
 
     pytree = live_tree(model).present(has_values, reading.naming)

@@ -20,14 +20,14 @@ _DIFFERS = (
 def of(checkpoint: CheckpointRecord) -> tuple[str, ...]:
     """Each as a digest and its layer's name."""
     found = []
-    for layer, rows in fixed_leaves.vocabularies(checkpoint.tensors).items():
+    for layer, rows in fixed_leaves.vocabularies(checkpoint).items():
         found.append(f"{hashlib.sha256(repr(sorted(rows)).encode()).hexdigest()[:16]} {layer}")
     return tuple(found)
 
 
 def required(checkpoint: CheckpointRecord, drafted: Sequence[str]) -> CheckpointRecord:
     """Of any target, unless the checkpoint has vocabularies of its own to compare."""
-    if not drafted or fixed_leaves.vocabularies((*checkpoint.tensors, *checkpoint.set_aside)):
+    if not drafted or fixed_leaves.vocabularies(checkpoint):
         return checkpoint
     return replace(checkpoint, requirements=(*checkpoint.requirements, partial(_require, drafted)))
 

@@ -92,9 +92,10 @@ def problems(source: CheckpointRecord, found: Found) -> list[tuple[str, str]]:
     return result
 
 
-def vocabularies(tensors: Iterable[TensorRecord]) -> dict[str, frozenset[tuple[Any, Any]]]:
+def vocabularies(checkpoint: CheckpointRecord) -> dict[str, frozenset[tuple[Any, Any]]]:
     """The rows of each table, by its layer."""
-    return {layer.owner: layer.rows for layer in _by_layer(tensors) if layer.rows is not None}
+    layers = _by_layer((*checkpoint.tensors, *checkpoint.set_aside))
+    return {layer.owner: layer.rows for layer in layers if layer.rows is not None}
 
 
 def _are_identical(tensor: TensorRecord, leaf: TensorRecord) -> bool:
@@ -104,18 +105,13 @@ def _are_identical(tensor: TensorRecord, leaf: TensorRecord) -> bool:
 
 
 def _keeps_its_rows(table: _LayerState, found: Found) -> bool:
-    """Whether the target's own vocabulary goes on with the target's own weights for its tokens."""
+    """Whether no weight that is written is large enough to have a row for each of the target's tokens."""
     ids = table.parts.get(VALUES)
     if ids is None or not ids.nbytes or dtypes.integer_range(ids.source.dtype) is None:
         return False
     rows = int(ids.read().max()) + 1
-    weights = [leaf for leaf in found if leaf.role is None and leaf.shape]
-    written = [leaf for leaf in weights if found[leaf]]
-    if all(max(leaf.shape) < rows for leaf in written):
-        return True
-    embeddings = [leaf for leaf in weights if leaf.shape[0] == rows and "embed" in leaf.name.lower()]
-    namesakes = [leaf for leaf in found if leaf.name.endswith(static_state.PREFIX + VALUES) and leaf.shape == ids.shape]
-    return len(embeddings) >= len(namesakes) and not any(found[leaf] for leaf in embeddings)
+    written = [leaf for leaf in found if found[leaf] and leaf.role is None and leaf.shape]
+    return all(max(leaf.shape) < rows for leaf in written)
 
 
 def _counterparts(source: CheckpointRecord, found: Found) -> Pairs:

@@ -173,8 +173,23 @@ def test_a_selection_or_a_rule_does_not_hide_another_vocabulary(templates, tmp_p
         bridge.tf.save(tmp_path / "out", model, like=template, partial=True)
     bridge.convert(source, tmp_path / "on_purpose", like=template, partial=True, exclude="words/static-*")
     live = recommender(keras)
-    bridge.tf.restore(source, live, include="score", partial=True)  # its embedding stays with its vocabulary
+    with pytest.raises(bridge.MismatchError, match="another vocabulary"):  # one-hot tokens could feed it too
+        bridge.tf.restore(source, live, include="score", partial=True)
+    bridge.tf.restore(source, live, include="score", exclude="words/static-*", partial=True)
     assert np.array_equal(live.get_layer("score").kernel, model.get_layer("score").kernel)
+
+
+def test_rules_from_a_live_trace_remember_its_vocabulary(templates, tmp_path):
+    model = recommender(keras)
+    trace = bridge.tf.trace(model, INPUTS)
+    like = {"embed": {"embedding": np.zeros((4, 2), "f4")}}
+    rules = bridge.suggest(trace, like=like, include="embed")
+    tree = bridge.jax.load(trace, like=like, rules=rules, include="embed", partial=True)
+    back = bridge.Rules.from_toml(rules.to_toml()).inverse()
+    bridge.jax.save(tmp_path / "same.keras", tree, like=templates["m.keras"], rules=back, partial=True)
+    other = saved(recommender(keras, text="eel dog dog cat cat cat"), tmp_path)
+    with pytest.raises(bridge.MismatchError, match=r"words +it has another vocabulary"):
+        bridge.jax.save(tmp_path / "other.keras", tree, like=other, rules=back, partial=True)
 
 
 class Scorer(tf.Module):
