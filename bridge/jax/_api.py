@@ -62,7 +62,9 @@ def save(path: PathLike, tree: Any, *, wait: bool = True, **options: Unpack[Save
 
     def present(naming: Naming) -> CheckpointRecord:
         checkpoint = live_tree(tree).present(True, naming).checkpoint
-        return checkpoint if options.get("like") is None else _keras_statics.with_static_state(checkpoint, tree)
+        if options.get("like") is None:
+            return _keras_statics.with_digests(checkpoint, tree)
+        return _keras_statics.with_static_state(checkpoint, tree)
 
     return live_save.save(path, present, wait, options, saver_for(_private.runtime(), options))
 

@@ -7,7 +7,7 @@ from typing import Any
 from bridge.core import static_state
 from bridge.core.checkpoint import CheckpointRecord
 from bridge.jax._live_trees import holds_keras
-from bridge.keras_model import live_statics
+from bridge.keras_model import live_statics, vocabulary_digests
 
 
 def layers_in(tree: Any) -> list[Any]:
@@ -24,3 +24,7 @@ def layers_in(tree: Any) -> list[Any]:
 
 def with_static_state(checkpoint: CheckpointRecord, tree: Any) -> CheckpointRecord:
     return static_state.added(checkpoint, live_statics.of_layers(layers_in(tree)))
+
+
+def with_digests(checkpoint: CheckpointRecord, tree: Any) -> CheckpointRecord:
+    return vocabulary_digests.remembered(checkpoint, live_statics.digests(live_statics.tables_of(layers_in(tree))))

@@ -5,15 +5,17 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator, Sequence
 from math import prod
 from typing import Any
+from weakref import WeakKeyDictionary
 
-from bridge.core import dtypes
+from bridge.core import dtypes, tree
 from bridge.core.lazy import np
 from bridge.core.sources import InMemory, Source
 from bridge.core.static_state import CONSTANT, KEYS, STRINGS, VALUES, Group
-from bridge.keras_model import static_options
+from bridge.keras_model import static_options, vocabulary_digests
 
 # Where a layer keeps an option under another name than its configuration does.
 _ATTRIBUTES = {"mean": "input_mean", "variance": "input_variance", "idf_weights": "idf_weights_const"}
+_DIGESTS: WeakKeyDictionary[Any, str] = WeakKeyDictionary()
 
 
 def is_layer(obj: Any) -> bool:
@@ -35,7 +37,7 @@ def of_layers(layers: Iterable[Any]) -> list[Group]:
     groups: list[Group] = []
     tables = set()
     for layer in layers:
-        kind = next((base.__name__ for base in type(layer).__mro__ if base.__name__ in static_options.NUMBERS), "")
+        kind = _kind_of(layer)
         inner = getattr(layer, "_lookup_layer", layer)
         names = static_options.NUMBERS.get(kind, ())
         options = {name: getattr(inner, _ATTRIBUTES.get(name, name), None) for name in names}
@@ -49,6 +51,26 @@ def of_layers(layers: Iterable[Any]) -> list[Group]:
             parts = of_table(table, inner.num_oov_indices if is_hashed else 0)
             groups.append((layer.name, parts | (given[0][1] if given else {})))
     return groups
+
+
+def digests(tables: Iterable[tuple[str, Any]]) -> list[str]:
+    """Of each table that has rows, under its first owner. A table cannot change, so a training loop pays once."""
+    owners: dict[Any, str] = {}
+    for owner, table in tables:
+        if table is not None and table.size():
+            owners.setdefault(table, owner)
+    for table in owners.keys() - _DIGESTS.keys():
+        parts = of_table(table, 0)
+        _DIGESTS[table] = vocabulary_digests.digest(parts[KEYS], parts[VALUES])
+    return [f"{_DIGESTS[table]} {owner}" for table, owner in zip(owners, tree.distinct(owners.values()), strict=True)]
+
+
+def tables_of(layers: Iterable[Any]) -> list[tuple[str, Any]]:
+    return [(layer.name, lookup_table_of(layer)) for layer in layers if _kind_of(layer)]
+
+
+def _kind_of(layer: Any) -> str:
+    return next((base.__name__ for base in type(layer).__mro__ if base.__name__ in static_options.NUMBERS), "")
 
 
 def of_table(table: Any, buckets: int) -> dict[str, Source]:

@@ -8,14 +8,14 @@ from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from math import prod
-from typing import Any
 
 from bridge.core import dtypes, static_state
 from bridge.core.checkpoint import CheckpointRecord
 from bridge.core.lazy import np
 from bridge.core.sources import raw_bytes
-from bridge.core.static_state import BUCKETS, CONSTANT, CONTENT, DEFAULT, KEYS, STRINGS, VALUES
+from bridge.core.static_state import BUCKETS, CONSTANT, CONTENT, DEFAULT, DIGEST, KEYS, STRINGS, VALUES
 from bridge.core.tensor import TensorRecord
+from bridge.keras_model import vocabulary_digests
 from bridge.reads import views
 from bridge.rules.known_weights import stem
 
@@ -26,10 +26,9 @@ _STATIC_DIFFERS = (
 _CONSTANT_DIFFERS = (
     "it is a constant of the target's graph, and cannot be given other values. Use a target with variables"
 )
-_ROWS = "rows"  # a table's keys with their values, which are in no order
 _KEYS_TEXT = "keys_text"  # what a graph computes a table's keys from
 _IN_WORDS = {
-    **dict.fromkeys((_ROWS, KEYS, VALUES, _KEYS_TEXT, "values_text"), "vocabulary"),
+    **dict.fromkeys((DIGEST, KEYS, VALUES, _KEYS_TEXT, "values_text"), "vocabulary"),
     **dict.fromkeys((DEFAULT, BUCKETS), "id for unknown tokens"),
     STRINGS: "list of strings",
     CONTENT: "asset",
@@ -48,27 +47,23 @@ class _LayerState:
 
     @property
     def kind(self) -> str:
-        return KEYS if self.parts.keys() & {KEYS, VALUES, DEFAULT} else min(self.parts)
-
-    @cached_property
-    def rows(self) -> frozenset[tuple[Any, Any]] | None:
-        if KEYS not in self.parts or VALUES not in self.parts:
-            return None
-        return frozenset(zip(_items(self.parts[KEYS]), _items(self.parts[VALUES]), strict=False))
+        return KEYS if self.parts.keys() & {KEYS, VALUES, DEFAULT, DIGEST} else min(self.parts)
 
     @cached_property
     def contents(self) -> dict[str, Hashable]:
-        found: dict[str, Hashable] = {} if self.rows is None else {_ROWS: self.rows}
+        found: dict[str, Hashable] = {}
+        if KEYS in self.parts and VALUES in self.parts:
+            found[DIGEST] = (vocabulary_digests.digest(self.parts[KEYS].source, self.parts[VALUES].source).encode(),)
         for part, tensor in self.parts.items():
             is_tokens = part in (KEYS, VALUES, DEFAULT) or tensor.source.dtype in dtypes.OPAQUE
-            found[part] = _items(tensor) if is_tokens else _digest(tensor)
+            found[part] = vocabulary_digests.tokens(tensor.source) if is_tokens else _digest(tensor)
         return found
 
     def differences(self, other: _LayerState) -> list[str]:
         shared = [part for part in self.contents if part in other.contents]
         if _KEYS_TEXT in self.parts.keys() ^ other.parts.keys():
             return [KEYS]  # nothing shows that they are the same
-        if _ROWS in shared:
+        if DIGEST in shared:
             shared = [part for part in shared if part not in (KEYS, VALUES)]
         return [part for part in shared if self.contents[part] != other.contents[part]]
 
@@ -83,19 +78,14 @@ def problems(source: CheckpointRecord, found: Found) -> list[tuple[str, str]]:
         if leaf.is_fixed and not static_state.is_static(leaf) and tensors and not _are_identical(tensors[0], leaf):
             result.append((leaf.name, _CONSTANT_DIFFERS))
     for ours, theirs in _counterparts(source, found):
-        is_left_out = theirs.parts.get(KEYS) in source.set_aside
+        is_left_out = theirs.parts.get(KEYS, theirs.parts.get(DIGEST)) in source.set_aside
         if (parts := ours.differences(theirs)) and not (is_left_out and _keeps_its_rows(ours, found)):
             what = " and ".join(dict.fromkeys(_IN_WORDS.get(part, part) for part in parts))
             name = theirs.parts.get(parts[0], next(iter(theirs.parts.values()))).name
             pattern = f"{theirs.owner}/{static_state.PREFIX}*" if static_state.PREFIX in name else name
+            name = "the one that these weights go by" if DIGEST in theirs.parts else name
             result.append((ours.owner, _STATIC_DIFFERS.format(what=what, theirs=name, pattern=pattern)))
     return result
-
-
-def vocabularies(checkpoint: CheckpointRecord) -> dict[str, frozenset[tuple[Any, Any]]]:
-    """The rows of each table, by its layer."""
-    layers = _by_layer((*checkpoint.tensors, *checkpoint.set_aside))
-    return {layer.owner: layer.rows for layer in layers if layer.rows is not None}
 
 
 def _are_identical(tensor: TensorRecord, leaf: TensorRecord) -> bool:
@@ -181,7 +171,7 @@ def _as_constants(layers: Iterable[_LayerState]) -> Layers:
     found = []
     for layer in layers:
         for part, tensor in layer.parts.items():
-            if part not in (KEYS, VALUES, DEFAULT, BUCKETS, CONTENT):
+            if part not in (KEYS, VALUES, DEFAULT, BUCKETS, DIGEST, CONTENT):
                 found.append(_LayerState(layer.owner, {CONSTANT: tensor}))
     return found
 
@@ -205,11 +195,3 @@ def _digest(tensor: TensorRecord) -> bytes:
     elif values.dtype != np.uint8:
         values = values.astype(np.int64, copy=False)
     return hashlib.sha256(raw_bytes(values).data).digest()
-
-
-def _items(tensor: TensorRecord) -> tuple[Hashable, ...]:
-    """Alike for all the ways in which files hold a token: a vocabulary file has integers as text."""
-    values = tensor.read().reshape(-1)
-    if dtypes.is_inexact(tensor.source.dtype):
-        return tuple(values.astype(np.float32).view(np.uint32).tolist())
-    return tuple(item if isinstance(item, bytes) else str(item).encode() for item in values.tolist())

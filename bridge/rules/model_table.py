@@ -8,7 +8,8 @@ from typing import Any
 
 from bridge.core.checkpoint import CheckpointRecord
 from bridge.core.identity import UNKNOWN_NAME, LayerPath, ListOrder, Outline, WeightIdentity
-from bridge.rules import drafted_vocabularies, folded_rows, toml_text
+from bridge.keras_model import vocabulary_digests
+from bridge.rules import folded_rows, toml_text
 from bridge.rules.folded_rows import Row
 from bridge.rules.known_weights import KnownWeight, sole_optimizer, weights_of
 from bridge.rules.rule_record import check_fields, texts
@@ -45,7 +46,7 @@ class ModelTable:
         return cls(
             tuple(weights),
             sole_optimizer(checkpoint) if weights else "",
-            vocabularies=drafted_vocabularies.of(checkpoint),
+            vocabularies=tuple(vocabulary_digests.lines((*checkpoint.tensors, *checkpoint.set_aside))),
         )
 
     @classmethod

@@ -35,26 +35,31 @@ def selected(
     return replace(checkpoint, tensors=tensors, containers=containers)
 
 
-def waived(checkpoint: CheckpointRecord, exclude: Sequence[str]) -> set[TensorRecord]:
+def waived(set_aside: Sequence[TensorRecord], exclude: Sequence[str]) -> set[TensorRecord]:
     """The static state that is excluded by its own name, which says that a target is meant to have other."""
-    return _matching(checkpoint, [pattern for pattern in exclude if static_state.PREFIX in pattern], "exclude")
+    index = NameIndex.of({tensor.name for tensor in set_aside})
+    names = {name for pattern in exclude if static_state.PREFIX in pattern for name in _names(index, pattern)}
+    return {tensor for tensor in set_aside if tensor.name in names or tensor.name in exclude}
 
 
 def _matching(checkpoint: CheckpointRecord, patterns: Sequence[str], option: str) -> set[TensorRecord]:
-    """A pattern is a shell's, with `*` crossing slashes, and takes all that is under the names that it matches."""
     found: set[TensorRecord] = set()
     index = NameIndex.of(checkpoint.by_name if patterns else ())
     for pattern in patterns:
-        glob = re.sub(r"\{\w+\*?\}", "*", pattern).rstrip("/")
-        skeleton = _WILDCARD.sub(GAP, glob)
-        names = index.candidates(skeleton)
-        if GAP in skeleton:
-            names = list(filter(re.compile(f"{translate(glob)}|{translate(glob + '/*')}").match, names))
-        else:
-            names = [name for name in names if name == glob or name.startswith(glob + "/")]
-        hits = {checkpoint[name] for name in (*names, pattern) if name in checkpoint.by_name}
-        if not hits:
+        hits = {checkpoint[name] for name in (*_names(index, pattern), pattern) if name in checkpoint.by_name}
+        may_waive = option == "exclude" and static_state.PREFIX in pattern  # what the checkpoint only goes by
+        if not hits and not may_waive:
             hint = hint_closest(pattern, list(checkpoint))
             raise RuleError(f"{option}={pattern!r} matches nothing in {checkpoint.path}{hint}")
         found |= hits
     return found
+
+
+def _names(index: NameIndex, pattern: str) -> list[str]:
+    """A pattern is a shell's, with `*` crossing slashes, and takes all that is under the names that it matches."""
+    glob = re.sub(r"\{\w+\*?\}", "*", pattern).rstrip("/")
+    skeleton = _WILDCARD.sub(GAP, glob)
+    names = index.candidates(skeleton)
+    if GAP in skeleton:
+        return list(filter(re.compile(f"{translate(glob)}|{translate(glob + '/*')}").match, names))
+    return [name for name in names if name == glob or name.startswith(glob + "/")]

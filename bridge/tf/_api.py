@@ -76,7 +76,9 @@ def save(path: PathLike, root: Any, *, wait: bool = True, **options: Unpack[Save
     def present(naming: Naming) -> CheckpointRecord:
         presented = PresentedRoot(root, True, naming, as_loaded=True)
         _live_lora.mark(presented)
-        return presented.checkpoint if options.get("like") is None else _static_state.with_static_state_aside(presented)
+        if options.get("like") is None:
+            return _static_state.with_digests(presented)
+        return _static_state.with_static_state_aside(presented)
 
     return live_save.save(path, present, wait, options, saver_for(_private.runtime(), options))
 

@@ -13,7 +13,7 @@ from bridge.core.checkpoint import CheckpointRecord
 from bridge.core.static_state import Group
 from bridge.core.tensor import TensorRecord
 from bridge.formats.tensorflow import baked_values, static_tables
-from bridge.keras_model import live_statics
+from bridge.keras_model import live_statics, vocabulary_digests
 from bridge.storage.paths import locate
 from bridge.tf import _variables
 from bridge.tf._loaded_functions import LoadedFunctions
@@ -40,12 +40,22 @@ def with_static_state_aside(root: PresentedRoot) -> CheckpointRecord:
     return replace(root.checkpoint, set_aside=tuple(whole.tensors[len(root.checkpoint) :]))
 
 
-def _groups_of(obj: Any, owner: str) -> list[Group]:
-    if isinstance(obj, tf.lookup.StaticHashTable):
-        return [(owner, live_statics.of_table(obj, 0))]
+def with_digests(root: PresentedRoot) -> CheckpointRecord:
+    """The root as it is saved, which remembers its vocabularies and does not hold them."""
+    tables = live_statics.tables_of(filter(live_statics.is_layer, root.objects))
+    tables += [("/".join(trail), _table_of(obj)) for obj, trail in zip(root.objects, root.trails, strict=True)]
+    return vocabulary_digests.remembered(root.checkpoint, live_statics.digests(tables))
+
+
+def _table_of(obj: Any) -> Any:
     if isinstance(obj, tf.lookup.StaticVocabularyTable):
-        table = vars(obj)["_table"]  # which TF does not track
-        return [(owner, live_statics.of_table(table, vars(obj)["_num_oov_buckets"]))] if table is not None else []
+        return vars(obj)["_table"]  # which TF does not track
+    return obj if isinstance(obj, tf.lookup.StaticHashTable) else None
+
+
+def _groups_of(obj: Any, owner: str) -> list[Group]:
+    if (table := _table_of(obj)) is not None:
+        return [(owner, live_statics.of_table(table, vars(obj).get("_num_oov_buckets", 0)))]
     if isinstance(obj, tf.saved_model.Asset):
         file = locate(obj.asset_path.numpy())
         return [static_tables.of_asset(file)] if not file.remote and file.is_file() else []

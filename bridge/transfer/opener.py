@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any, Unpack
 
 from bridge.core.checkpoint import CheckpointRecord, renamed
 from bridge.core.static_state import is_static
-from bridge.core.tensor import TensorRecord
 from bridge.formats import composite_marks, table
 from bridge.runs import path_lookup, step_choice
 from bridge.storage.paths import PathLike, locate
@@ -53,10 +53,9 @@ def opened(source: Openable | CheckpointRecord, options: ReadOptions) -> Checkpo
     composite_marks.mark(found)
     static_strings.recognize(found)
     if options.include or options.exclude or not options.optimizer:
-        from bridge.rules.selection import selected, waived
+        from bridge.rules.selection import selected
 
-        kept = selected(found, options.include, options.exclude, options.optimizer)
-        found = _after_dropping(found, kept, waived(found, options.exclude))
+        found = _after_dropping(found, selected(found, options.include, options.exclude, options.optimizer))
     if options.unreplicate:
         from bridge.rules.replicas import unreplicated
 
@@ -64,14 +63,19 @@ def opened(source: Openable | CheckpointRecord, options: ReadOptions) -> Checkpo
     if options.layouts is not None:
         found = options.layouts.applied(found)
     if options.rules is not None:
-        from bridge.rules import drafted_vocabularies
+        from bridge.keras_model import vocabulary_digests
         from bridge.rules.application import applied
         from bridge.rules.composite_weights import through_rules
         from bridge.rules.optimizer_rules import set_aside
 
         rules = options.rules if options.optimizer else set_aside(options.rules, found)
         found = _after_dropping(found, through_rules(found, partial(applied, rules=rules)))
-        found = drafted_vocabularies.required(found, rules.target_model.vocabularies)
+        found = vocabulary_digests.remembered(found, rules.target_model.vocabularies)
+    if options.exclude and found.set_aside:
+        from bridge.rules.selection import waived
+
+        unwanted = waived(found.set_aside, options.exclude)
+        found = replace(found, set_aside=tuple(tensor for tensor in found.set_aside if tensor not in unwanted))
     return found
 
 
@@ -114,12 +118,10 @@ def _holds_arrays(node: Any) -> bool:
     return any(map(_holds_arrays, node)) if isinstance(node, list | tuple) else hasattr(node, "shape")
 
 
-def _after_dropping(
-    before: CheckpointRecord, after: CheckpointRecord, waived: Collection[TensorRecord] = ()
-) -> CheckpointRecord:
+def _after_dropping(before: CheckpointRecord, after: CheckpointRecord) -> CheckpointRecord:
     """The weights that are left still go with the vocabularies and statistics that are not."""
     if after.native is not None and len(after) < len(before):
         after.native = after.native.without({t.key for t in before.tensors} - {t.key for t in after.tensors})
     kept = {tensor.source for tensor in after.tensors if is_static(tensor)}
-    after.set_aside += tuple(t for t in before.tensors if is_static(t) and t.source not in kept and t not in waived)
+    after.set_aside += tuple(t for t in before.tensors if is_static(t) and t.source not in kept)
     return after

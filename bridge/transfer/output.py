@@ -14,6 +14,7 @@ from bridge.core.user_warnings import warn
 from bridge.formats import foreign_suffixes, table, unreadable
 from bridge.formats.protocol import Format, WrittenFormat
 from bridge.formats.writer_protocol import Order, Writer
+from bridge.keras_model import vocabulary_digests
 from bridge.rules import target_fit
 from bridge.rules.target_fit import Fit
 from bridge.runs import destination_names
@@ -65,8 +66,11 @@ class Output:
                 )
             found = target_fit.match(source, template, "written", fit)
             filled = target_fit.into_template(found, template)
-            unplaced = set(filter(is_static, (*source.tensors, *source.set_aside))) - set(found.values.values())
-            format.check_template(replace(filled, set_aside=tuple(unplaced)), locate(template.path))
+            placed = set(found.values.values())
+            unplaced = tuple(t for t in (*source.tensors, *source.set_aside) if is_static(t) and t not in placed)
+            format.check_template(replace(filled, set_aside=unplaced), locate(template.path))
+            if unplaced and not vocabulary_digests.has_any(template.tensors):
+                filled.set_aside = unplaced
             output = cls(filled, format, locate(template.path), tuple(found.missing), tuple(found.unused))
         if to is None and implied is None and destination is not None:
             _refuse_foreign_suffix(destination, output.template)

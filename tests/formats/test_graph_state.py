@@ -188,8 +188,52 @@ def test_rules_from_a_live_trace_remember_its_vocabulary(templates, tmp_path):
     back = bridge.Rules.from_toml(rules.to_toml()).inverse()
     bridge.jax.save(tmp_path / "same.keras", tree, like=templates["m.keras"], rules=back, partial=True)
     other = saved(recommender(keras, text="eel dog dog cat cat cat"), tmp_path)
-    with pytest.raises(bridge.MismatchError, match=r"words +it has another vocabulary"):
+    with pytest.raises(bridge.MismatchError, match=r"words +the target has another vocabulary"):
         bridge.jax.save(tmp_path / "other.keras", tree, like=other, rules=back, partial=True)
+
+
+@pytest.mark.parametrize("to", ["orbax", "tf", "safetensors", "npz", "flax"])
+def test_a_save_of_a_live_model_remembers_its_vocabulary(to, templates, tmp_path):
+    model, other = recommender(keras), recommender(keras, text="eel dog dog cat cat cat")
+    bridge.tf.save(tmp_path / "saved", model, to=to)
+    assert not [name for name in bridge.open(tmp_path / "saved") if "static-" in name]
+    bridge.convert(tmp_path / "saved", tmp_path / "again", names="paths" if to == "tf" else "auto")
+    for source in (tmp_path / "saved", tmp_path / "again"):
+        with pytest.raises(bridge.MismatchError, match=r"words +the target has another vocabulary"):
+            bridge.tf.restore(source, other)
+    same = recommender(keras)
+    bridge.tf.restore(tmp_path / "saved", same)
+    np.testing.assert_array_equal(same(INPUTS), model(INPUTS))
+    bridge.convert(tmp_path / "saved", tmp_path / "export", like=templates["export"], partial=True)
+    np.testing.assert_allclose(served(tmp_path / "export"), model(INPUTS), atol=1e-6)
+    bridge.tf.restore(tmp_path / "saved", other, exclude="words/static-*")
+    np.testing.assert_array_equal(other.get_layer("embed").embeddings, model.get_layer("embed").embeddings)
+
+
+def test_weights_that_were_converted_without_their_vocabulary_remember_it(templates, tmp_path):
+    other = recommender(keras, text="eel dog dog cat cat cat")
+    bridge.convert(templates["m.keras"], tmp_path / "selected", include="embed")
+    prefix = tf.train.Checkpoint(recommender(keras)).write(str(tmp_path / "template"))
+    bridge.convert(templates["m.keras"], tmp_path / "filled", like=prefix, partial=True)
+    for source in (tmp_path / "selected", tmp_path / "filled"):
+        with pytest.raises(bridge.MismatchError, match="another vocabulary"):
+            bridge.tf.restore(source, other, partial=True)
+        bridge.tf.restore(source, recommender(keras), partial=True)
+
+
+def test_a_module_remembers_its_table_and_stock_tf_still_restores_it(tmp_path):
+    def module(keys):
+        found = tf.Module()
+        found.ids = tf.lookup.StaticVocabularyTable(tf.lookup.KeyValueTensorInitializer(keys, np.arange(2)), 1)
+        found.rows = tf.Variable(tf.random.normal((3, 2)))
+        return found
+
+    first, same = module(["a", "b"]), module(["a", "b"])
+    bridge.tf.save(tmp_path / "ckpt", first, to="tf")
+    with pytest.raises(bridge.MismatchError, match="another vocabulary"):
+        bridge.tf.restore(tmp_path / "ckpt", module(["b", "a"]))
+    tf.train.Checkpoint(same).read(str(tmp_path / "ckpt")).assert_consumed()
+    np.testing.assert_array_equal(same.rows, first.rows)
 
 
 class Scorer(tf.Module):

@@ -89,5 +89,5 @@ def test_there_and_back(library, tmp_path):
     with pytest.raises(bridge.MismatchError, match=r"mean +the graph computes with a constant"):
         bridge.jax.save(tmp_path / "3", moved, like=first, rules=rules.inverse())
     other = export(library, tmp_path / "other", users="cy bob bob ann ann ann")
-    with pytest.raises(bridge.MismatchError, match=r"users +it has another vocabulary"):
+    with pytest.raises(bridge.MismatchError, match=r"users +the target has another vocabulary"):
         bridge.jax.save(tmp_path / "3", state, like=other, rules=rules.inverse())

@@ -146,9 +146,8 @@ def _description(checkpoint: CheckpointRecord, keys: Sequence[str]) -> bytes:
     """Empty where the keys and the graph already say everything."""
     tf_keys = tf_keys_of(checkpoint)
     names_follow = tf_keys is not None and tf_keys.names_follow
-    has_more = checkpoint.strays or checkpoint.metadata or any(tensor.layout for tensor in checkpoint.tensors)
-    has_more = has_more or any(tensor.quantization or tensor.lora for tensor in checkpoint.tensors)
-    if names_follow and not has_more:
+    has_marks = any(tensor.layout or tensor.quantization or tensor.lora for tensor in checkpoint.tensors)
+    if names_follow and not (has_marks or checkpoint.strays or checkpoint.metadata or checkpoint.set_aside):
         return b""
     described = description.describe(checkpoint)
     described["tf_names"] = names_follow
