@@ -155,7 +155,7 @@ def test_a_keras_suffix_never_names_another_format(tmp_path):
         with pytest.raises(bridge.BridgeError, match="format of its template"):
             bridge.convert(values, tmp_path / "out" / name, like=tmp_path / "tf")
     with pytest.raises(bridge.BridgeError, match="by no conversion"):
-        bridge.convert(values, tmp_path / "out/m.weights.json")
+        bridge.convert(values, tmp_path / "out/m.eqx")
     assert not (tmp_path / "out").exists()
 
 
