@@ -10,7 +10,7 @@ import numpy as np
 
 from bridge.jax import _host_equations
 from bridge.migration.trace.operations import Value
-from bridge.migration.trace.program import Program, rounding_of
+from bridge.migration.trace.program import Program, rounded_counts, rounding_of
 
 _WITH_PRECISION = ("dot_general", "conv_general_dilated", "ragged_dot", "ragged_dot_general")
 _DTYPE_PARAMETERS = ("dtype", "new_dtype", "preferred_element_type")
@@ -70,3 +70,16 @@ def on_float32(equation: Any, run: Callable[..., Sequence[Any]]) -> Callable[...
         return [widened(result) for result in run(*narrowed)]
 
     return run_narrow
+
+
+def rounding_counts(equation: Any, run: Callable[..., Sequence[Any]]) -> Callable[..., Sequence[Any]]:
+    result = equation.outvars[0].aval if equation.primitive.name in ("convert_element_type", "iota") else None
+    if result is None or not rounding_in(result):
+        return run
+
+    def run_and_round(*arrays: Any) -> Sequence[Any]:
+        (wide,) = run(*arrays)
+        rounded = rounded_counts(np.asarray(wide), result.dtype)
+        return [wide if rounded is None else rounded]
+
+    return run_and_round

@@ -80,6 +80,7 @@ class JaxprLowering:
             run = on_host
         else:
             run = partial(_bind, equation.primitive, _unsharded(_float32_equations.widened_parameters(equation)))
+        run = _float32_equations.rounding_counts(equation, run)
         is_pure = name not in _primitives.RANDOM and not equation.effects
         if is_pure and self._fold(run, inputs, outputs):
             return outputs

@@ -8,7 +8,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from bridge.migration.trace.program import rounding_of
+from bridge.migration.trace.program import rounded_counts, rounding_of
 
 _NARROW = {dtype.as_datatype_enum: dtype for dtype in (tf.bfloat16, tf.float16)}
 # These have their types built in, so they get what they expect. The values name the attribute that says what that is.
@@ -64,3 +64,17 @@ def on_float32(node: Any, run: Callable[..., Sequence[Any]]) -> Callable[..., Se
         return [widened(result) for result in run(*narrowed)]
 
     return run_narrow
+
+
+def rounding_counts(node: Any, run: Callable[..., Sequence[Any]]) -> Callable[..., Sequence[Any]]:
+    """`node` is as the model has it."""
+    dtype = _NARROW.get(node.attr["DstT"].type) if node.op == "Cast" else None
+    if dtype is None:
+        return run
+
+    def run_and_round(*tensors: Any) -> Sequence[Any]:
+        (wide,) = run(*tensors)
+        rounded = rounded_counts(wide.numpy(), dtype.as_numpy_dtype)
+        return [wide if rounded is None else tf.constant(rounded)]
+
+    return run_and_round

@@ -87,6 +87,7 @@ class GraphParser:
         references = [self._reference(name, by_name) for name in node.input]
         inputs = [tensor for tensor in references if tensor.position != CONTROL]
         after = [tensor for tensor in references if tensor.position == CONTROL and tensor.node in by_name]
+        original = node
         if rounding := _float32_nodes.rounding_in(node):
             self.rounding = max(self.rounding, rounding)
             node = _float32_nodes.widened_node(node)
@@ -102,7 +103,7 @@ class GraphParser:
         else:
             run = _private.kernel(node.op, attributes, count)
         if rounding:
-            run = _float32_nodes.on_float32(node, run)
+            run = _float32_nodes.rounding_counts(original, _float32_nodes.on_float32(node, run))
         op = node.op.removeprefix("Ref") if node.op not in self.functions else node.op
         return GraphNode(node.name, op, inputs, after, attributes, shapes, run)
 

@@ -32,9 +32,9 @@ class AttentionValues:
         self._before = upstream(values.graph.program, scores.inputs)
 
     @property
-    def is_turned(self) -> bool:
+    def turned_parts(self) -> set[str]:
         parents = self.values.graph.frontiers.get(self.values.stretch.ends[0], ())
-        return any(node.is_turned for node in parents)
+        return {node.attends_as for node in parents if node.is_turned}
 
     def width(self, part: str) -> int:
         parents = self.values.graph.frontiers.get(self.values.stretch.ends[0], ())
@@ -120,13 +120,17 @@ def _rotary_cause(a: AttentionValues, b: AttentionValues, sides: Sequence[str]) 
     if not ours.size and not theirs.size:
         return ""
     if not ours.size or not theirs.size:
-        if a.is_turned == b.is_turned:
+        if bool(a.turned_parts) == bool(b.turned_parts):
             return ""  # one side turns them without a table of its own, as a product of complex numbers does
-        return f"only {sides[0] if a.is_turned else sides[1]} applies a rotary embedding to queries and keys"
+        return f"only {sides[0] if a.turned_parts else sides[1]} applies a rotary embedding to queries and keys"
     if _are_among(ours, theirs) and _are_among(theirs, ours):
         lengths = [sorted(float(np.linalg.norm(array)) for array in side.operands) for side in (a, b)]
         if not any(np.isclose(x, y, rtol=_SAME) for x in lengths[0] for y in lengths[1]):
             return ""  # more than a rotation has changed
+        turned = [side.turned_parts for side in (a, b)]
+        if all(turned) and turned[0] != turned[1] and "" not in turned[0] | turned[1]:
+            parts = [" and ".join(sorted(side)) for side in turned]
+            return f"the rotary embedding turns the {parts[0]} in {sides[0]}, and the {parts[1]} in {sides[1]}"
         return "the rotary embedding has the same angles in another form: interleaved pairs against halves, or a sign"
     if a.rotary_base() and b.rotary_base() and a.rotary_base() != b.rotary_base():
         return f"the rotary base is {a.rotary_base()} in {sides[0]} and {b.rotary_base()} in {sides[1]}"

@@ -193,8 +193,15 @@ class Examination:
                 raise self._unseen_fault(point, found[0])
 
     def _require_same_clips(self) -> None:
-        """A probe that aimed past a clip has settled it: the value passed it, or no weight can take it there."""
-        if self.rtol is not None or self._has_aimed or not (unreached := self.plan.unreached()):
+        """A probe that aimed past a clip has settled it: the value passed it, or no weight can take it there.
+
+        But a recurrent state grows with its steps, and not with its weights.
+        """
+        unreached = self.plan.unreached()
+        if self._has_aimed:
+            is_recurrent = any(len(node.calls) > 2 for node in self.pair.partner)
+            unreached = [(side, bound) for side, bound in unreached if is_recurrent and abs(bound.limit) > 1]
+        if self.rtol is not None or not unreached:
             return
         for point in self.points:
             both = causes.stretches_before(self.pair, point)

@@ -20,6 +20,7 @@ _LONG = 131  # past the usual small windows and buckets, and odd
 _ROUTED_ROWS = 256  # enough to fill an expert
 _MOST_ELEMENTS = 3e8  # that a larger probe may compute in all, if the traced call computed fewer
 _MOST_SPECIAL_IDS = 3
+_SMALL_IMAGE, _IMAGE_GROWTH = 32, 4
 
 
 class InputProber:
@@ -57,6 +58,21 @@ class InputProber:
             whole = Probe("ids from the whole of each table", self._ids(1))
             yield ProbeGroup("other ids", [whole, Probe("ids from the first half of each table", self._ids(0.5))])
 
+    def shuffled(self) -> Iterator[ProbeGroup]:
+        """Whole numbers may have a symmetry that hides a fault, as the edges of an undirected graph do."""
+        arrays = list(self.arrays)
+        for position, array in enumerate(arrays):
+            is_plain = self.kinds[position] in (InputKind.DATA, InputKind.OTHER) and array.dtype.kind in "iubf"
+            if not (is_plain and array.ndim and is_discrete(array) and (array[..., 1:] < array[..., :-1]).any()):
+                continue  # sorted ones may have to stay so
+            if array.max() <= 1:
+                arrays[position] = self.random.permuted(array, axis=-1)  # a one-hot row stays one
+            else:
+                picks = self.random.integers(array.shape[-1], size=array.shape)
+                arrays[position] = np.take_along_axis(array, picks, -1)
+        if any(a is not b for a, b in zip(arrays, self.arrays, strict=True)):
+            yield ProbeGroup("another order", [Probe("inputs with their whole numbers shuffled", arrays)])
+
     def _ids(self, share: float) -> list[np.ndarray]:
         arrays = list(self.arrays)
         for position, use in enumerate(self.pair.inputs.uses):
@@ -92,8 +108,12 @@ class InputProber:
         for choice in range(1, min(_MOST_SPECIAL_IDS, max(len(self.special[position]) for position in sequences))):
             probe = self._padded("inputs that end in an id that the traces name", arrays, sequences, _at_end, choice)
             yield ProbeGroup("a special id", [probe])
+        masking = [position for position in sequences if self.kinds[position] is InputKind.MASK]
+        masking = masking or [position for position in sequences if self.special[position]]
+        if len(masking) > 1:  # one sequence's mask may have been taken for another's
+            yield ProbeGroup("one padded input", [self._padded("one input padded", arrays, masking[:1], _at_end)])
         if InputKind.LENGTHS not in self.kinds:
-            probe = self._padded("inputs padded at the start", arrays, sequences, _at_start)
+            probe = self._padded("inputs padded at the start or in the middle", arrays, sequences, _at_start)
             yield ProbeGroup("padding at the start", [probe])
             yield empty
 
@@ -177,6 +197,8 @@ class InputProber:
             yield from self.larger_batch().probes
             return
         longest = max(self.lengths)
+        if any(len(axes) > 1 for axes in self.length_axes) and (image := self._oblong_image(longest)):
+            yield image
         choices = [dict.fromkeys(self.lengths, length) for length in self._long_lengths(longest)]
         choices.append({length: _of_other_parity(length) for length in self.lengths})
         if self._cost(2 * longest, longest) < _MOST_ELEMENTS:
@@ -189,6 +211,14 @@ class InputProber:
             yield self._grown(self._batch_for(max(sizes.values())), sizes)
         for sizes in choices:  # a call may have its batch size written into it
             yield self._grown(self.batch, sizes)
+
+    def _oblong_image(self, side: int) -> Probe | None:
+        """A small one grows several times, past the size that it may be resized to."""
+        factor = min(_IMAGE_GROWTH, max(1, _SMALL_IMAGE // side))
+        if self._cost(factor * side, side) > _MOST_ELEMENTS:
+            factor = 1
+        sizes = {length: _of_other_parity(factor * length) for length in self.lengths}
+        return self._grown(self._batch_for(max(sizes.values())), sizes, wider_by=8) if len(sizes) == 1 else None
 
     def _long_lengths(self, length: int) -> list[int]:
         """Past each threshold in the traces, then as far as a table of positions may reach. The longest first."""
@@ -255,7 +285,7 @@ class InputProber:
                 found.add(prod(shape[axis] for axis in call.input_axes))
         return found
 
-    def _grown(self, batch: int, sizes: dict[int, int]) -> Probe:
+    def _grown(self, batch: int, sizes: dict[int, int], wider_by: int = 0) -> Probe:
         arrays = []
         for position, array in enumerate(self.arrays):
             kind = self.kinds[position]
@@ -263,6 +293,8 @@ class InputProber:
             axes = range(1, array.ndim) if kind is InputKind.MASK else self.length_axes[position]
             for axis in axes:
                 shape[axis] = sizes.get(shape[axis], shape[axis])
+            if len(axes) > 1:
+                shape[axes[1]] += wider_by
             if array.ndim and shape[0] == self.batch:
                 shape[0] = batch
             if kind is InputKind.MASK:
@@ -301,7 +333,11 @@ def _at_end(rows: int, length: int) -> np.ndarray:
 
 
 def _at_start(rows: int, length: int) -> np.ndarray:
-    return _at_end(rows, length)[:, ::-1]
+    """The last of several rows has a gap instead."""
+    padding = _at_end(rows, length)[:, ::-1].copy()
+    if rows > 1:
+        padding[-1] = np.arange(length) == length // 2
+    return padding
 
 
 def _first_row(rows: int, length: int) -> np.ndarray:

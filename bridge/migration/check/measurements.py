@@ -112,6 +112,9 @@ class Measurement:
         if self.probe.is_given and self.probe.inputs is None:
             return model.results(ranges_of=ranges_of)
         tables = {} if self.probe.is_edge else model.table_sizes()  # there, to leave a table may be the fault
+        if side == 1:  # the source has kept within its own
+            sizes = set(self.models[0].table_sizes().values())
+            tables = {value: rows for value, rows in tables.items() if rows not in sizes}
         with self.pair.refusal_by(side):
             results = model.results(ranges_of={*ranges_of, *tables})
         # Out of range, a lookup fails, clamps or gives zeros, by the framework and the device.

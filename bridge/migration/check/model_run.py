@@ -58,6 +58,8 @@ class Nudge:
         """A constant that was written in bfloat16 stays rounded in float32, unless it is a number like 0.75 or 7."""
         if array.dtype.kind != "f" or (array.size == 1 and array.item() in self.spared):
             return array
+        if array.size > 1 and 0 <= array.min() <= 1 and not (array % 1).any():
+            return array  # positions, which must be exact
         eighths = np.frexp(array)[0] * 8
         is_exact = (eighths == np.rint(eighths)) | ((array == np.rint(array)) & (np.abs(array) <= 64))
         # Equal constants were rounded alike, so they move alike.

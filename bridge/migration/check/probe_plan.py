@@ -57,6 +57,7 @@ class ProbePlan:
         can_pad = prober is not None and min(prober.lengths, default=0) >= _SHORTEST_TO_PAD
         if prober is not None:
             yield from prober.other_ids()
+            yield from prober.shuffled()
             if can_pad:
                 yield from prober.padded(prober.arrays)
             for edge in prober.edges:

@@ -23,7 +23,7 @@ from bridge.migration.trace.operations import (
     Value,
     applies,
 )
-from bridge.migration.trace.program import Program
+from bridge.migration.trace.program import EXACT_IN_BFLOAT16, Program, rounding_of
 from bridge.migration.trace.weight_use import WeightRole
 
 BOUNDING = (Pointwise.MINIMUM, Pointwise.MAXIMUM, Pointwise.CLAMP, Pointwise.COMPARE)
@@ -142,6 +142,8 @@ def lengths(graphs: Sequence[LayerGraph]) -> list[int]:
 def _numbers_about_positions(graph: LayerGraph) -> Iterator[float]:
     """Those that do not meet the data, or only in a comparison. TF works out the first kind as it is traced."""
     program = graph.program
+    if program.rounding == rounding_of("bfloat16"):
+        yield float(EXACT_IN_BFLOAT16)
     in_arithmetic: set[Value] = set()
     for op in program.ops:
         if graph.has_data(op.output) and not applies(op, Pointwise.COMPARE) and not isinstance(op, OpaqueOp):

@@ -114,6 +114,9 @@ class ValueExplainer:
         found = [self._functions(side, known_functions.activation) for side in (0, 1)]
         ours = [name for name in found[0] if name not in found[1]]
         theirs = [name for name in found[1] if name not in found[0]]
+        for name, (own, other) in zip(self.sides, ((ours, theirs), (theirs, ours)), strict=True):
+            if own and own[0].startswith("a soft cap") and other[:1] == ["softmax"]:
+                return f"only {name} has {own[0]} before its softmax"
         if ours and theirs:
             if ours[0].partition(" over ")[0] == theirs[0].partition(" over ")[0]:
                 return f"the axis differs: it is {ours[0]} in {self.sides[0]} and {theirs[0]} in {self.sides[1]}"

@@ -17,6 +17,7 @@ from bridge.migration.trace.operations import BroadcastOp, ConcatenateOp, Op, Re
 
 Values = dict[Value, Any]
 Details = ParamSpec("Details")
+EXACT_IN_BFLOAT16, _LARGEST_COUNT = 256, 60_000  # float16 holds no more
 
 
 class Instruction(NamedTuple):
@@ -230,3 +231,13 @@ def _needed(items: Sequence[Any], needed: set[Value], outputs_of: Callable[[Any]
 
 def rounding_of(dtype: str) -> float:
     return {"bfloat16": 2.0**-7, "float16": 2.0**-10}.get(dtype, 0.0)
+
+
+def rounded_counts(array: np.ndarray, dtype: Any) -> np.ndarray | None:
+    """What a narrow type makes of positions or ids that it cannot hold. That is a fault, and not a matter of precision.
+
+    None for any other array.
+    """
+    if array.size < 2 or array.flat[-1] % 1 or not EXACT_IN_BFLOAT16 < array.max() <= _LARGEST_COUNT:
+        return None
+    return None if (array % 1).any() else array.astype(dtype).astype(np.float32)
