@@ -9,6 +9,7 @@ from enum import Enum, auto
 TREE_SLOTS = frozenset({"mu", "nu", "nu_max", "trace", "sum_of_squares", "ema", "e_g", "e_x", "acc_grads"})
 ACCUMULATORS = ("accumulated_gradients", "acc_grads")  # Keras's and Optax's gradients since the last update
 _OPTIMIZER_KEYS = frozenset({"opt_state", "optimizer_state", "param_states"})
+_WRAPPER_KEYS = frozenset({"inner_opt_state", "acc_grads", "mini_step", "gradient_step", "hyperparams_states"})
 USUAL_ROOTS = ("params", "model")
 # Google BERT's slots and Mesh-TF's, which are named by an ending after their weight's name.
 SLOT_ENDING = re.compile(r"(/adam_[mv]|_slot_(m|v|vr|vc))$")
@@ -42,6 +43,6 @@ FOLLOWS = {
 def is_optimizer_name(name: str) -> bool:
     """T5X keeps its weights under `optimizer/target`."""
     parts = name.split("/")
-    if not _OPTIMIZER_KEYS.isdisjoint(parts) or SLOT_ENDING.search(name):
+    if not (_OPTIMIZER_KEYS.isdisjoint(parts) and _WRAPPER_KEYS.isdisjoint(parts)) or SLOT_ENDING.search(name):
         return True
     return parts[0] == "optimizer" and {"target", "model", "_trainable_variables"}.isdisjoint(parts[1:2])

@@ -108,6 +108,8 @@ class Side:
             return self.counters  # Keras once counted in floats
         if slot_trees.is_optimizer_state(tensor):
             return self.unlinked if tensor.shape else self.settings
+        if leaf(parent(name)) == "hyperparams" and f"{parent(parent(name))}/count" in self.checkpoint:
+            return self.settings  # Optax's `inject_hyperparams`, under any name
         return self.weights if tensor.kind is Kind.ARRAY else self.incidental
 
     @property

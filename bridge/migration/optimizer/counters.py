@@ -23,10 +23,12 @@ from bridge.rules.slot_trees import SlotTree
 
 Partners = Sequence[tuple[State, State]]
 Tensors = Sequence[TensorRecord]
+Link = tuple[list[TensorRecord], list[TensorRecord]]  # the source's counts of one optimizer, and the target's
 _POWERS = ("beta1_power", "beta2_power")
 _ANY_POWER = re.compile(r"beta[12]_power(_\d+)?")
 _CHAINED_COUNTERS = ("count", "step")
 LOOP_COUNTERS = ("step", "global_step")
+_LOOP_LEFT = "no optimizer counts as this does, so it is left behind, and the reversed rules do not fill it"
 _BRANCH = re.compile(r".*/inner_states/[^/]+/")
 
 
@@ -42,12 +44,12 @@ def draft(source: Side, target: Side, partners: Partners, needed: Collection[str
     left = [t for t in (*source.counters, *source.settings) if t.name not in found.sent and t not in asked]
     found.source_only.update(tensor.name for tensor in left)
     if values := [f"{t.name} = {value:g}" for t in left if t in source.settings and (value := _number(t))]:
-        found.note(f"left behind, so set them in the target's optimizer: {', '.join(values)}")
+        found.note(f"left behind, so set them in the target's optimizer. At drafting, {', '.join(values)}")
     kept = [t for t in (*target.counters, *target.settings) if t.name not in found.filled and t not in asked]
     found.target_only.update(tensor.name for tensor in kept if leaf(tensor.name) not in needed)
     for tensor in kept:
         if tensor in target.counters:
-            say = found.assume if counts_updates(tensor) else found.note
+            say = found.assume if counts_updates(tensor) or _unit(tensor) == "calls" else found.note
             say("no count of the source's is for this, so it keeps the target's own value", tensor.name)
 
 
@@ -77,21 +79,38 @@ def _link_steps(
     ours = _clocks(free_ours, [state for state, _ in partners])
     theirs = _clocks(free_theirs, [state for _, state in partners])
     groups = _connected(partners)
-    if len(ours) > 1 and len(theirs) > 1 and len(groups) > 1:
-        _link_by_nearness(ours, theirs, groups, found)
-        return
-    theirs = [t for t in free_theirs if t in theirs or leaf(t.name) in LOOP_COUNTERS]
     has_trained = any(map(value_of, ours))
-    loops = [t for t in free_ours if leaf(t.name) in LOOP_COUNTERS and (value_of(t) or not has_trained)]
-    both_have_loops = bool(loops) and "calls" in map(_unit, theirs)
-    if both_have_loops:
-        ours = list(dict.fromkeys([*ours, *loops]))
-    are_integers = all("int" in tensor.source.dtype for tensor in (*ours, *theirs))
-    may_differ = both_have_loops or source.may_skip_steps or target.may_skip_steps
-    if may_differ and are_integers and len(ours) + len(theirs) > 2:
-        _link(ours, theirs, found, {"recount": {"from": list(map(_unit, ours)), "to": list(map(_unit, theirs))}})
-    else:
-        _link(ours, theirs, found)
+    our_loops = [t for t in free_ours if _unit(t) == "calls" and t not in ours and (value_of(t) or not has_trained)]
+    their_loops = [t for t in free_theirs if _unit(t) == "calls" and t not in theirs]
+    links = [(list(ours), list(theirs))]
+    if len(ours) > 1 and len(theirs) > 1 and len(groups) > 1:
+        links = _by_nearness(ours, theirs, groups, found)
+    if with_the_loop := _link_of_the_loop(links, our_loops):
+        with_the_loop[0].extend(our_loops)
+        with_the_loop[1].extend(their_loops)
+    elif our_loops:
+        found.assume(_LOOP_LEFT, *(tensor.name for tensor in our_loops))
+    for sources, targets in links:
+        _link_counts(sources, targets, source.may_skip_steps or target.may_skip_steps, found)
+
+
+def _link_of_the_loop(links: Sequence[Link], loops: Tensors) -> Link | None:
+    """A loop may update one of its optimizers several times, so only equal counts show which it goes with."""
+    if len(links) == 1:
+        return links[0]
+    counted = [link for link in links if link[0]]
+    wanted = {value_of(count) for count in loops or [link[0][0] for link in counted]}
+    return next((link for link in counted if value_of(link[0][0]) and wanted == {value_of(link[0][0])}), None)
+
+
+def _link_counts(ours: Tensors, theirs: Tensors, may_skip_steps: bool, found: Correspondence) -> None:
+    units = {"from": list(map(_unit, ours)), "to": list(map(_unit, theirs))}
+    is_beside_tfs_own = "calls" in units["from"] and any(count.is_for(Purpose.OPTIMIZER) for count in ours)
+    do_differ = "calls" in units["from"] and len(set(map(value_of, ours))) > 1
+    may_differ = may_skip_steps or do_differ or is_beside_tfs_own or all("calls" in side for side in units.values())
+    are_integers = all("int" in count.source.dtype for count in (*ours, *theirs))
+    needs_units = may_differ and are_integers and len(ours) + len(theirs) > 2
+    _link(ours, theirs, found, {"recount": units} if needs_units else None)
 
 
 def _unit(count: TensorRecord) -> str:
@@ -257,14 +276,14 @@ def _connected(partners: Partners) -> list[list[tuple[State, State]]]:
     return groups
 
 
-def _link_by_nearness(ours: Tensors, theirs: Tensors, groups: Sequence[Partners], found: Correspondence) -> None:
+def _by_nearness(ours: Tensors, theirs: Tensors, groups: Sequence[Partners], found: Correspondence) -> list[Link]:
     """With several optimizers, a count goes with the slots that it sits nearest to."""
 
     def nearness(count: TensorRecord, trees: Sequence[SlotTree]) -> int:
         places = set(ancestors(count.name))
         return max(len(places.intersection(ancestors(tree.prefix))) for tree in trees)
 
-    members: dict[int, tuple[list[TensorRecord], list[TensorRecord]]] = defaultdict(lambda: ([], []))
+    members: dict[int, Link] = defaultdict(lambda: ([], []))
     for side, counts in enumerate((ours, theirs)):
         for count in counts:
             near = [max(nearness(count, both[side].trees) for both in group) for group in groups]
@@ -273,8 +292,7 @@ def _link_by_nearness(ours: Tensors, theirs: Tensors, groups: Sequence[Partners]
             elif side == 1:
                 why = "it could be the step of several optimizers. Draft with rules= that fill it, or keep it"
                 found.undecided.append(Undecided(count.name, why, tuple(tensor.name for tensor in ours)))
-    for sources, targets in members.values():
-        _link(sources, targets, found)
+    return list(members.values())
 
 
 def _link_rates(source: Side, target: Side, found: Correspondence) -> None:

@@ -71,7 +71,8 @@ def draft(source: Side, target: Side, given: Sequence[SlotRule], is_wanted: bool
     found.source_only.update(_state_apart_from(source, {move.source for move in given}) - found.sent.keys())
     kept = _state_apart_from(target, {move.target for move in given}) - found.filled.keys()
     found.target_only.update(kept)
-    if is_wanted and kept and target.has_optimizer_state:
+    are_slots_filled = bool(given) or any(slot.name in found.filled for slot in target.slots)
+    if is_wanted and kept and target.has_optimizer_state and not are_slots_filled:
         remark = "the source has no optimizer state, so the target keeps its own"
         found.note(remark)
         warn(remark)
