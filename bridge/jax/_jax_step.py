@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import cache
 from typing import Any
 
@@ -43,6 +43,9 @@ class JaxStep:
             self.keys |= self._changed_numbers
             self.jaxpr = self._traced()
         self._lowered = cache(self._lower)
+
+    def reads_numbers_besides(self, keys: Collection[str]) -> bool:
+        return False  # what is not in its tree is a constant
 
     def compares_below(self) -> bool:
         return self._lowered(False).compares_below

@@ -18,6 +18,7 @@ from bridge.reads import views
 from bridge.rules import (
     drafted_names,
     inverse_strays,
+    learning_rates,
     open_questions,
     running_means,
     slot_scales,
@@ -363,6 +364,8 @@ class _Application:
         after.target_only = (*before.target_only, AnyOf(self.rules.target_only))
         after.strays = inverse_strays.strays(self.records, self.makers) if self.records else before.strays
         after.notes = (*before.notes, *self.rules.notes, *verdicts.remarks(self.rules.check, self.rules.assumed))
+        left_behind = [tensor for tensor in before.tensors if self.sent.get(tensor.name) == []]
+        after.notes += tuple(learning_rates.of_this_checkpoint(left_behind))
         if after.strays and self.records:
             after.notes += (f"reversed, these rules would wrongly take {some(list(after.strays))} as well",)
         if any(step.name not in _KEEP_LAYOUT for rule in self.records for step in rule.steps):

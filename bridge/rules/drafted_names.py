@@ -73,7 +73,9 @@ def give_identities(checkpoint: CheckpointRecord, model: ModelTable) -> None:
         if tensor.name in identities:
             tensor.identity = identities[tensor.name]
         elif model.optimizer and tensor.role is None and tensor.name.startswith(f"{model.optimizer}/"):
-            tensor.role = Role(Purpose.OPTIMIZER)
+            slot, _, weight = tensor.name.removeprefix(f"{model.optimizer}/").partition("/")
+            is_slot = weight in identities and weight in checkpoint.by_name and checkpoint[weight].shape == tensor.shape
+            tensor.role = Role(Purpose.SLOT, model.optimizer, slot, weight) if is_slot else Role(Purpose.OPTIMIZER)
         elif model.needs_names and tensor.role is None and tensor.identity is None:
             tensor.identity = WeightIdentity(variable=tensor.name)
 

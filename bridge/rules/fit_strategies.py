@@ -42,7 +42,12 @@ class Candidates:
         return name
 
     def is_spared(self, leaf: TensorRecord) -> bool:
-        return self.source.spares(leaf) or self.source.spares(replace(leaf, name=self.moved(leaf.name)))
+        """Under its own name, or under the one that the source would have for it."""
+        name = self.moved(leaf.name)
+        weight = self.target.by_name.get(leaf.role.variable) if leaf.role else None
+        if weight is not None and self.found.get(weight) and name.endswith(f"/{weight.name}"):
+            name = name.removesuffix(weight.name) + self.found[weight][0].name
+        return self.source.spares(leaf) or self.source.spares(replace(leaf, name=name))
 
     def claimed(self) -> set[TensorRecord]:
         return self.copies.union(*self.found.values())

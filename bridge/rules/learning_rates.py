@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from math import isclose, isfinite
 from typing import Any, NamedTuple
 
-from bridge.core import tree
+from bridge.core import dtypes, tree
 from bridge.core.checkpoint import CheckpointRecord
 from bridge.core.errors import DamagedError, RuleError
 from bridge.core.lazy import np
@@ -82,6 +82,14 @@ class LearningRate(NamedTuple):
                 f"{rescaled}, and the {self.tensor} of {target.path} is {stored:g}. "
                 "Set it to the rate that training has reached, and draft them again"
             )
+
+
+def of_this_checkpoint(left_behind: Iterable[TensorRecord]) -> Iterator[str]:
+    """Notes, since a draft's own notes have the rate of the day that it was made."""
+    for tensor in left_behind:
+        is_a_rate = tensor.name.endswith("learning_rate") and dtypes.is_inexact(tensor.source.dtype)
+        if is_a_rate and (rate := value_of(tensor)):
+            yield f"in this checkpoint, {tensor.name} is {rate:g}, and it is left behind"
 
 
 def value_of(tensor: TensorRecord | None) -> float | None:

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import re
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -24,6 +25,7 @@ _UNIFORM = ("RandomUniform", "StatelessRandomUniform", "StatelessRandomUniformV2
 _NORMAL = ("RandomStandardNormal", "StatelessRandomNormal", "StatelessRandomNormalV2", "StatefulStandardNormalV2")
 _BELOW = ("Less", "LessEqual")
 _ALL_REDUCES = ("CollectiveReduceV2", "NcclAllReduce")
+_OF_A_METRIC = re.compile(r"(^|/)(total|count)(_\d+)?:")
 _READS_OF_TABLES = ("LookupTableFindV2", "LookupTableSizeV2")
 
 
@@ -36,6 +38,14 @@ class TfStep:
         self.graph_def = function.graph.as_graph_def(add_shapes=True)
         for nodes in (self.graph_def.node, *(body.node_def for body in self.graph_def.library.function)):
             _sum_replicas_locally(nodes)
+
+    def reads_numbers_besides(self, keys: Collection[str]) -> bool:
+        """A metric's variable is no setting."""
+        variables = PresentedRoot(self.root, False).variables
+        parts = [part for key in variables.keys() & keys for part in parts_of(variables[key])]
+        known = {handle for part in parts for handle in handles_of(part)}
+        numbers = [v for v in self.function.variables if v.dtype.is_floating and not v.shape.rank]
+        return any(known.isdisjoint(handles_of(v)) for v in numbers if not _OF_A_METRIC.search(v.name))
 
     def compares_below(self) -> bool:
         bodies = (self.graph_def.node, *(body.node_def for body in self.graph_def.library.function))

@@ -285,3 +285,68 @@ def test_a_loss_scale_crosses_with_its_count(name, tmp_path):
     bridge.tf.restore(tmp_path / "skipped", twins.root, rules=rules.inverse())
     assert scale_in_tf() == max(jax.tree.leaves(state.scaler))
     twins.assert_go_on_alike(state)
+
+
+def test_a_schedule_that_parts_later_fails_or_is_noted_by_how_far_off_that_is():
+    schedule = keras.optimizers.schedules.CosineDecay(0.0, 100, warmup_target=0.01, warmup_steps=20)
+
+    def port(decay_steps):
+        tx = optax.adam(optax.warmup_cosine_decay_schedule(0, 0.01, 20, decay_steps), eps=1e-7)
+        return Twins(keras.optimizers.Adam(schedule), tx).traces()
+
+    assert "that far" not in str(proved(*port(120)).notes)
+    old, new = port(100)  # Optax counts the warm-up in, and Keras does not
+    with pytest.warns(bridge.BridgeWarning, match="differs at update 30,"):
+        assert not bridge.suggest(old, like=new, probes=False).check.ok
+    far_off = proved(*Twins(keras.optimizers.Adafactor(0.01), adafactor(0.01)).traces())
+    assert "if the run gets that far, training differs at update 30,000" in far_off.notes[0]
+
+
+@pytest.mark.parametrize(
+    "make, tx",
+    [
+        (lambda: keras.optimizers.SGD(0.05, 0.9), optax.chain(optax.scale(0.05), optax.trace(0.9), optax.scale(-1))),
+        (
+            lambda: keras.optimizers.RMSprop(0.003, momentum=0.8),
+            optax.chain(optax.scale_by_rms(eps=1e-7), optax.trace(0.8), optax.scale(-0.003)),
+        ),
+    ],
+    ids=["sgd", "rmsprop"],
+)
+def test_the_scale_of_a_trace_is_measured_where_its_chain_is_not_the_stock_one(make, tx, tmp_path):
+    Twins(make(), tx).assert_crosses(tmp_path, drafts_back=False)
+
+
+@pytest.mark.parametrize("is_in_the_root", [True, False])
+def test_a_factor_that_holds_a_variable_rate_is_not_fixed_whatever_the_rate_is_called(is_in_the_root):
+    def make_step(model):
+        own, pace = tf.Module(), tf.Variable(0.05)
+        own.speeds = [tf.Variable(tf.zeros(w.shape)) for w in model.weights]
+
+        def step(batch):
+            with tf.GradientTape() as tape:
+                loss = tf.reduce_mean(tf.square(model(batch[0]) - batch[1]))
+            for weight, speed, gradient in zip(model.weights, own.speeds, tape.gradient(loss, model.weights)):
+                weight.assign_add(speed.assign(0.9 * speed - pace * gradient))
+
+        return {"model": model, "own": own} | ({"pace": pace} if is_in_the_root else {}), step
+
+    old, new = Twins(None, optax.sgd(0.05, 0.9), tf_keras, make_step).traces()
+    assert "only while the learning rate" in str(bridge.suggest(old, like=new, probes=False).assumed)
+
+
+def test_adafactors_reversed_rules_fit_a_model_that_was_built_again(tmp_path):
+    first, second = (Twins(keras.optimizers.Adafactor(0.01), adafactor(0.01)) for _ in range(2))
+    rules = proved(*first.traces())
+    state = first.step(bridge.jax.load(first.traces()[0], like=first.like, rules=rules), BATCHES[4])
+    bridge.jax.save(tmp_path / "jax", state)
+    bridge.tf.restore(tmp_path / "jax", second.root, rules=rules.inverse())
+    second.assert_go_on_alike(state)
+
+
+def test_a_report_has_the_rate_of_the_checkpoint_and_not_only_that_of_the_draft(tmp_path):
+    twins = Twins(keras.optimizers.Adam(0.01), optax.adam(0.01, eps=1e-7))
+    rules = proved(*twins.traces())
+    twins.root["optimizer"].learning_rate.assign(0.001)
+    report = bridge.convert(tf_write(tmp_path / "later", **twins.root), tmp_path / "out", rules=rules)
+    assert "in this checkpoint, optimizer/_learning_rate is 0.001" in report.notes[-1]

@@ -58,6 +58,7 @@ class Check:
     layers: LayerTable = field(default_factory=LayerTable, repr=False)
     covered: Coverage = field(default_factory=Coverage, repr=False)
     training: Check | None = field(default=None, repr=False)
+    note: str = field(default="", repr=False)  # for the rules' notes
 
     def __str__(self) -> str:
         return self.text

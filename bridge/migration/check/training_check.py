@@ -12,7 +12,7 @@ from bridge.migration.training import step_comparison
 from bridge.rules.language import Rules
 
 NO_TRAINING = "not tried: training, and any preprocessing outside the traced calls"
-_NOT_COVERED = "not tried: later steps of a schedule, and any preprocessing outside the traced calls"
+_NOT_COVERED = "not tried: the steps in between, callbacks, and any preprocessing outside the traced calls"
 _NOT_DRAWN = "not tried: random draws, which are held. Only dropout's rates and the sizes of its masks are compared"
 _OWN_COVERAGE = (step_comparison.COVERED, _NOT_COVERED, _NOT_DRAWN)
 
@@ -26,11 +26,12 @@ def added_to(forward: Check, source: Traced, target: Traced, rules: Rules | None
     if rules.undecided:
         training = _not_compared(f"{rules.undecided[0].source} is undecided")
         return replace(forward, ok=False, text=f"{forward}\n{training}", training=training)
-    ok, error, first, text = step_comparison.compared(source, target, rules)
+    ok, error, first, text, far_off = step_comparison.compared(source, target, rules)
+    text = f"{text}\n{far_off}".strip()
     training = Check(ok, error, Layers(*first) if first else None, text, covered=Coverage(_OWN_COVERAGE))
     lines = [line for line in forward.covered if line != NO_TRAINING]
     covered = Coverage([step_comparison.COVERED, *lines, _NOT_COVERED, _NOT_DRAWN])
-    return replace(forward, ok=ok, text=f"{forward}\n{training}", covered=covered, training=training)
+    return replace(forward, ok=ok, text=f"{forward}\n{training}", covered=covered, training=training, note=far_off)
 
 
 def _not_compared(why: str) -> Check:

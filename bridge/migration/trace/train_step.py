@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from math import prod
 from typing import NamedTuple, Protocol
@@ -51,6 +51,9 @@ class TrainStep(Protocol):
 
     def run(self, values: Mapping[str, np.ndarray], keeps_below: bool) -> StepResult:
         """With `keeps_below`, `draw < p` is true, as a dropout that is written that way needs."""
+
+    def reads_numbers_besides(self, keys: Collection[str]) -> bool:
+        """Whether it reads a scalar variable, such as a rate, that is not one of these tensors."""
 
     def compares_below(self) -> bool:
         """Whether it may have a `draw < p`."""

@@ -58,6 +58,12 @@ def cycle_of(side: Trainee) -> Cycle:
     return Cycle(length, accumulators, accumulates and are_means, _units(counts, length), changing, updates)
 
 
+def products(side: Trainee, cycle: Cycle) -> list[str]:
+    """The numbers that change and are no counts, such as a power of a beta."""
+    floats = [name for name in side.parts.numbers if side.start[name].dtype.kind == "f" and name not in cycle.units]
+    return [name for name in floats if name in cycle.changing]
+
+
 def _at_a_beginning(side: Trainee) -> Arrays:
     """Of what has no known kind, only what a step changes is set to zero. The rest may be settings."""
     parts = side.parts

@@ -9,16 +9,16 @@ from functools import cached_property
 import numpy as np
 
 from bridge.migration.short_patterns import covering
-from bridge.migration.sides import leaf
-from bridge.migration.training.cycles import Cycle
-from bridge.migration.training.step_sizes import size
-from bridge.migration.training.trainee import Arrays, Trainee, with_zeros
+from bridge.migration.training.cycles import Cycle, products
+from bridge.migration.training.step_sizes import multiple_of, size
+from bridge.migration.training.trainee import Arrays, Trainee, joined, with_zeros
 from bridge.migration.training.twin_runs import TwinRuns
 from bridge.rules.language import Rules, on_trial
 
 _UPDATES = 3
 _LATER = 100_000  # updates, by which a schedule has another rate
 SAME_DECAY = 2e-5
+_MISFIT = 0.05
 _NO_EFFECT = 1e-3  # of a tensor's change
 
 
@@ -31,27 +31,36 @@ class FreshRun:
         parts = side.parts
         changing = cycle.changing
         self.slots = [*parts.slots, *parts.other_slots, *_unknown_slots(side, changing)]
-        floats = [name for name in parts.numbers if side.start[name].dtype.kind == "f" and name not in cycle.units]
-        self.products = [name for name in floats if name in changing]  # such as a power of a beta
-        self.rates = [name for name in parts.numbers if leaf(name).endswith("learning_rate") and name not in changing]
-        self.values = with_zeros(side.start, [*self.slots, *parts.counters])
-        self._count_from(1)  # at 0, Keras's moving average takes the weights as they are
+        self.products = products(side, cycle)
+        fresh = with_zeros(side.start, [*self.slots, *parts.counters])
+        self.values = _at_update(fresh, cycle, 1)  # at 0, Keras's moving average takes the weights as they are
         self.values |= {name: np.full_like(side.start[name], 0.5) for name in self.products}
         self.accumulated: Arrays = {}
         self.first_update: Arrays = {}
 
+    @cached_property
+    def rates(self) -> list[str]:
+        """The settings that the first update is in proportion to, whatever they are called."""
+        side = self.side
+        fresh = _at_update(with_zeros(side.shaken(side.start), self.slots), self.cycle, 1)
+
+        def update(doubled: Collection[str]) -> np.ndarray:
+            before = fresh | {name: np.asarray(fresh[name] * 2) for name in doubled}
+            after = side.stepped(before, self.cycle.length)
+            return np.asarray(joined(after, side.parts.weights) - joined(before, side.parts.weights))
+
+        usual = update([])
+        floats = [name for name in side.parts.numbers if fresh[name].dtype.kind == "f"]
+        settings = [name for name in floats if name not in self.cycle.changing]
+        return [name for name in settings if abs(multiple_of(usual, update([name]), _MISFIT) - 2) < _MISFIT]
+
     def later_and_faster(self) -> FreshRun:
         """A run that has not begun, far into any schedule and at twice any rate that its state holds."""
         run = FreshRun(self.side, self.cycle)
-        run._count_from(_LATER)
+        run.values = _at_update(run.values, self.cycle, _LATER)
         for name in self.rates:
             run.values[name] = np.asarray(run.values[name] * 2, run.values[name].dtype)
         return run
-
-    def _count_from(self, updates: int) -> None:
-        counts = {"batches": updates * self.cycle.length, "updates": updates, "pending": 0}
-        for name, unit in self.cycle.units.items():
-            self.values[name] = np.full_like(self.values[name], counts[unit])
 
     def update(self) -> None:
         after_one = self.side.stepped(self.values)
@@ -128,3 +137,9 @@ def _unknown_slots(side: Trainee, changing: Collection[str]) -> list[str]:
         if not found.isdisjoint(slots.values()) or all(side.start[name].size <= 1 for name in slots.values()):
             found.update(slots.values())
     return [name for name in side.parts.unknown if name in found]
+
+
+def _at_update(values: Arrays, cycle: Cycle, updates: int) -> Arrays:
+    """With each count as it is after so many updates."""
+    counts = {"batches": updates * cycle.length, "updates": updates, "pending": 0}
+    return values | {name: np.full_like(values[name], counts[unit]) for name, unit in cycle.units.items()}

@@ -86,6 +86,8 @@ class SlotPairing:
         factors = self._factors()
         if all(abs(factor) == 1 for factor in factors.values()):
             return self.moves
+        if any(run.side.may_have_a_rate_elsewhere for run in (self.source, self.target)):
+            return None
         source = self.source.later_and_faster()
         target = self.target.later_and_faster()
         train_both(self.drafted, source, target, seed=1)

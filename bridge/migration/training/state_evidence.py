@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Collection
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
@@ -68,6 +69,19 @@ def with_training_state(given: Rules, draft: Drafter, source: Trainee, target: T
     return found
 
 
+def with_measured_momentum(given: Rules, draft: Drafter, source: Trainee, target: Trainee) -> Rules | None:
+    """Optax's `trace` has whatever scale the rest of its chain gives it, which a table can only guess."""
+    drafted = draft(given)
+    if not any("trace" in (leaf(move.source), leaf(move.target)) for move in drafted.slots):
+        return None
+    with suppress(MismatchError, RuleError):
+        drafter = _StateDrafter(given, drafted, source, target)
+        pairing = drafter.pairing(drafter.ours.slots, drafter.theirs.slots)
+        if pairing.is_complete:
+            return pairing.added_to(given)
+    return None
+
+
 def _has_unknown_state(side: Trainee, covered: Collection[str]) -> bool:
     parts = side.parts
     numbers = [name for name in parts.numbers if name not in parts.counters and "learning_rate" not in name]
@@ -130,14 +144,14 @@ class _StateDrafter:
             rules = self._with_counts(rules)
         has_unknown_slots = ours.has_unknown_slots or theirs.has_unknown_slots
         if ours.slots and theirs.slots and (has_unknown_slots or draft(rules).undecided):
-            pairing = self._pairing(ours.slots, theirs.slots)
+            pairing = self.pairing(ours.slots, theirs.slots)
             if pairing.is_complete:
                 return self._with_products(pairing.added_to(rules))
             if alone := [*pairing.singles.ours.left, *pairing.singles.theirs.left]:
                 return replace(rules, notes=[*rules.notes, f"{some(alone)}: {_NO_PARTNER}"])
         return rules
 
-    def _pairing(self, ours: Collection[str], theirs: Collection[str]) -> SlotPairing:
+    def pairing(self, ours: Collection[str], theirs: Collection[str]) -> SlotPairing:
         if not self.ours.run.first_update:
             train_both(self.drafted, self.ours.run, self.theirs.run)
         return SlotPairing(self.drafted, self.ours.run, self.theirs.run, ours, theirs)
@@ -150,7 +164,7 @@ class _StateDrafter:
         if source_means is None or target_means is None or 1 in (self.ours.cycle.length, self.theirs.cycle.length):
             return None
         if self.ours.accumulators or self.theirs.accumulators:
-            pairing = self._pairing(self.ours.accumulators, self.theirs.accumulators)
+            pairing = self.pairing(self.ours.accumulators, self.theirs.accumulators)
             if not pairing.is_complete:
                 return None
             rules = pairing.added_to(rules)

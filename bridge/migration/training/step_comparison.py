@@ -8,8 +8,10 @@ from typing import NamedTuple
 import numpy as np
 
 from bridge.core.errors import MismatchError, RuleError, counted, table
+from bridge.migration.sides import leaf
 from bridge.migration.trace.traces import Traced
-from bridge.migration.training.cycles import cycle_of
+from bridge.migration.training.cycles import cycle_of, products
+from bridge.migration.training.state_evidence import loss_scale_of
 from bridge.migration.training.step_errors import StepErrors, changes
 from bridge.migration.training.step_faults import Fault, FaultFinder, side_names
 from bridge.migration.training.step_sizes import size
@@ -21,7 +23,11 @@ from bridge.rules.language import Rules
 _STEPS = 3
 _LARGER = 4  # kernels of this size make gradients that reach a clip, and a weight decay that shows
 _LARGER_BIAS = 0.25
-COVERED = f"training: {_STEPS} steps on the given batch, then one with larger weights"
+# Updates to jump to. What a run does now and then falls on such numbers, and a piecewise rate changes just after.
+_LATER = (30, 100, 300, 1_000, 3_000, 10_000, 30_000, 100_000, 300_000, 1_000_000)
+_SURELY_REACHED = 300
+COVERED = f"training: {_STEPS} steps on the given batch, one with larger weights, and some up to step {_LATER[-1]:,}"
+_CALLBACK = "A callback that sets the rate between steps is not seen. If one makes up for this, accept the rules"
 
 
 class TrainingOutcome(NamedTuple):
@@ -31,6 +37,7 @@ class TrainingOutcome(NamedTuple):
     error: float
     first: tuple[str, str] | None
     text: str
+    far_off: str = ""  # a difference that comes long after the present step
 
 
 def compared(source: Traced, target: Traced, rules: Rules) -> TrainingOutcome:
@@ -49,7 +56,7 @@ class _Comparison:
         self.ours = runs.source.parts
         self.largest_error = 0.0
         self.has_trained = False
-        self.cycle_length = 0  # until a step leaves the weights as they are
+        self.cycle = cycle_of(runs.source)
         self.compared: set[str] = set()
 
     def outcome(self) -> TrainingOutcome:
@@ -63,13 +70,45 @@ class _Comparison:
                 state = step.source_after
         if not self.has_trained:
             return _not_compared(f"no weight changes in {' or '.join(side_names(self.runs))}")
-        for before, step in self._up_to_an_update(self._with_larger_weights(state)):
+        if failure := self._probed(self._with_larger_weights(state, _LARGER), f"with kernels {_LARGER} times as large"):
+            return failure
+        summary = f"{counted(_STEPS, 'training step')} agree; {counted(len(self.compared), 'tensor')} compared"
+        return self._later(state, TrainingOutcome(True, self.largest_error, None, summary))
+
+    def _later(self, state: Arrays, so_far: TrainingOutcome) -> TrainingOutcome:
+        """Nothing tells how long the run is to be, so a difference that it may never reach is no failure."""
+        clocks = self._clocks()
+        done = min((int(state[name]) // pace for name, pace in clocks.items()), default=_LATER[-1])
+        for update in [update for update in _LATER if update > done]:
+            later, skipped = self._with_larger_weights(state, 1), update - 1 - done
+            for name, pace in clocks.items():
+                later[name] = np.asarray(state[name] + skipped * pace, state[name].dtype)
+            if failure := self._probed(later, f"at update {update:,}"):
+                has_rate = any(leaf(name) == "learning_rate" for name in self.ours.numbers)
+                text = f"{failure.text}\n{_CALLBACK}" if has_rate else failure.text
+                if update <= max(_SURELY_REACHED, 3 * done):
+                    return failure._replace(text=text)
+                return so_far._replace(far_off=f"if the run gets that far, {text}")
+        return so_far
+
+    def _probed(self, state: Arrays, when: str) -> TrainingOutcome | None:
+        for before, step in self._up_to_an_update(state):
             if _not_finite(step):
                 break
-            if failure := self._judged(before, step, f"with kernels {_LARGER} times as large"):
+            if failure := self._judged(before, step, when):
                 return failure
-        summary = f"{counted(_STEPS, 'training step')} agree; {counted(len(self.compared), 'tensor')} compared"
-        return TrainingOutcome(True, self.largest_error, None, summary)
+        return None
+
+    def _clocks(self) -> dict[str, int]:
+        """The counts that tell the time, each with what an update adds to it. None if anything else may tell it too."""
+        source, cycle = self.runs.source, self.cycle
+        scale = loss_scale_of(source)
+        units = {name: unit for name, unit in cycle.units.items() if unit != "pending" and name not in (scale or ())}
+        may_wrap = any(unit == "batches" and name not in self.ours.counters for name, unit in units.items())
+        has_powers = any(not name.endswith("learning_rate") for name in set(products(source, cycle)) - {*(scale or ())})
+        if may_wrap or has_powers or self.runs.has_rate_of_one_step:
+            return {}
+        return {name: cycle.length if unit == "batches" else 1 for name, unit in units.items()}
 
     def _up_to_an_update(self, state: Arrays) -> Iterator[tuple[Arrays, TwinStep]]:
         """One step. If that only accumulates, also the one that ends its cycle. Each comes with its state before."""
@@ -77,9 +116,8 @@ class _Comparison:
         yield state, step
         if changed(state, step.source_after, self.ours.weights):
             return
-        self.cycle_length = self.cycle_length or cycle_of(self.runs.source).length
         state = step.source_after
-        for _ in range(self.cycle_length - 1):
+        for _ in range(self.cycle.length - 1):
             after = self.runs.source.stepped(state)
             if changed(state, after, self.ours.weights):
                 yield state, self.runs.step(state)
@@ -87,7 +125,9 @@ class _Comparison:
             state = after
 
     def _judged(self, state: Arrays, step: TwinStep, when: str) -> TrainingOutcome | None:
-        errors = StepErrors(step, self.runs.step(self._nudged(state)), self.runs.target.parts)
+        errors = StepErrors(step, step, self.runs.target.parts)
+        if errors.differing(step.before):
+            errors = StepErrors(step, self.runs.step(self._nudged(state)), self.runs.target.parts)
         weights = [name for name in errors.parts.weights if name in step.before]
         self.compared.update(step.before)
         self.has_trained |= any(changes(step, name)[0].any() for name in weights)
@@ -112,12 +152,12 @@ class _Comparison:
             nudged[name] = np.where(values[name] == 0, values[name], np.nextafter(values[name], towards))
         return nudged
 
-    def _with_larger_weights(self, values: Arrays) -> Arrays:
+    def _with_larger_weights(self, values: Arrays, factor: int) -> Arrays:
         """Biases may be far smaller than they will become."""
         larger = dict(values)
         for name in self.ours.weights:
             weight = values[name]
-            larger[name] = weight * _LARGER if weight.ndim > 1 else np.asarray(weight + np.sign(weight) * _LARGER_BIAS)
+            larger[name] = weight * factor if weight.ndim > 1 else np.asarray(weight + np.sign(weight) * _LARGER_BIAS)
         return larger
 
 

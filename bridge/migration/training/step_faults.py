@@ -12,7 +12,7 @@ from bridge.core.optimizer_names import Follows
 from bridge.migration.training.cycles import cycle_of
 from bridge.migration.training.step_errors import DECAY_MISFIT, StepErrors, changes
 from bridge.migration.training.step_sizes import multiple_of, size
-from bridge.migration.training.trainee import Arrays
+from bridge.migration.training.trainee import Arrays, joined
 from bridge.migration.training.twin_runs import TwinRuns, TwinStep
 
 GRADIENTS, OPTIMIZER, STATISTICS = "the gradients", "the optimizer", "the statistics"
@@ -21,6 +21,8 @@ _SLOT_TITLES = {
     Follows.WEIGHT: "the moving average", Follows.UNKNOWN: "the slot",
 }  # fmt: skip
 _NOTHING = 1e-5  # of the other side's gradient
+_CLEAR_ROOT = 1e-3  # of the largest. A gradient below it may be only rounding
+_LARGEST_DECAY = 0.5
 _GOOD_FIT = 0.1  # the share of a difference that a cause may leave unexplained
 
 
@@ -170,6 +172,8 @@ class FaultFinder:
             cause = f"they are zero in {self.sides[size(theirs) < size(ours)]} only, as behind a stop_gradient"
         elif factor := _factor(ours, theirs - ours):
             cause = f"they are {1 + factor:.4g} times as large in {self.sides[1]}: a clip, or the scale of the loss"
+            if not self.parts.following(Follows.SQUARED_GRADIENT):
+                cause += ". Or the learning rate, if it is applied before momentum"
         elif _factor(self.step.before.get(self.parts.slots[name].variable, 0 * ours), theirs - ours):
             cause = "they differ by a multiple of the weight: an L2 regularizer, or a decay that is added to them"
         else:
@@ -186,22 +190,41 @@ class FaultFinder:
             ours, theirs = changes(self.step, name)
             factors.append(_factor(ours, theirs - ours))
         ours, theirs = changes(self.step, weights[0])
-        decay = multiple_of(self.step.before[weights[0]], theirs - ours, DECAY_MISFIT)
+        weight = self.step.before[weights[0]]
+        decay = multiple_of(weight, theirs - ours, DECAY_MISFIT)
         are_most = 2 * len(weights) > sum(name in self.step.before for name in self.parts.weights)
         if self.parts.slots and not has_slots:
             cause = f"the rules fill no slot, so {next(iter(self.parts.slots))} and the others start afresh"
+        elif side := self._larger_epsilon(weights):
+            cause = f"updates shrink most where gradients are small in {side}: its epsilon is larger"
         elif are_most and all(factors) and np.ptp(factors) < _GOOD_FIT * abs(factors[0]):
             cause = f"updates are {1 + factors[0]:.3g} times as large in {self.sides[1]}: the learning rate"
-            cause += "" if has_slots else ", a clip, or the scale of the loss"
-        elif decay and (not factors[0] or _factor(self.step.before[weights[0]], theirs - ours)):
+            cause += ", or another factor of all updates" if has_slots else ", a clip, or the scale of the loss"
+        elif 0 < abs(decay) < _LARGEST_DECAY and (not factors[0] or _factor(weight, theirs - ours)):
             side = self.sides[int(decay < 0)]
             cause = f"weight decay takes {abs(decay):.2g} more of it at each step in {side}"
             cause += "" if are_most else ". Compare its mask, and any constraint"
         elif factors[0]:
             cause = "this update has a scale of its own on one side: Lamb, LARS, a rate for each layer, or a constraint"
         else:
-            cause = "the updates differ: compare the optimizers' kinds, epsilons, Nesterov momentum and weight decay"
+            cause = "the updates differ: compare the optimizers' kinds, rates, Nesterov momentum and weight decay"
         return Fault(weights[0], part, cause)
+
+    def _larger_epsilon(self, weights: Sequence[str]) -> str:
+        """The side whose updates are the other's times `root / (root + epsilon)`, for the root of the second moment."""
+        squares = {weight: name for name, weight in self.parts.following(Follows.SQUARED_GRADIENT).items()}
+        names = [name for name in weights if squares.get(name) in self.step.before]
+        root = np.sqrt(np.abs(joined(self.step.ours, [squares[name] for name in names])))
+        start = joined(self.step.before, names)
+        updates = [joined(after, names) - start for after in (self.step.ours, self.step.theirs)]
+        if not root.any() or root.shape != start.shape:
+            return ""
+        is_clear = root > _CLEAR_ROOT * root.max()
+        for side in (0, 1):
+            smaller, larger = updates[side][is_clear], updates[1 - side][is_clear]
+            if not _factor(smaller, larger - smaller) and _factor(smaller / root[is_clear], larger - smaller) > 0:
+                return self.sides[side]
+        return ""
 
     def _of_counts(self) -> Fault | None:
         for name in self.errors.differing(self.parts.numbers):

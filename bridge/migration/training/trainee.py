@@ -33,6 +33,10 @@ class Trainee:
         self.draws = Draws()
         self._keeps_below: bool | None = None
 
+    @property
+    def may_have_a_rate_elsewhere(self) -> bool:
+        return self.step.reads_numbers_besides({tensor.key for tensor in self.state.tensors})
+
     def stepped(self, values: Arrays, times: int = 1) -> Arrays:
         for _ in range(times):
             values = self._run(values, self._dropout_keeps_below())

@@ -29,6 +29,7 @@ class TwinRuns:
         self.source = source
         self.target = target
         self.rules = on_trial(replace(rules, slots=[_at_any_step(move) for move in rules.slots]))
+        self.has_rate_of_one_step = list(self.rules.slots) != list(rules.slots)
         self._template = target.holding(target.start)
 
     def moved(self, values: Arrays) -> Arrays:
