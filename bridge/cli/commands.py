@@ -99,7 +99,7 @@ def _convert_steps(run: RunConversion) -> int:
         try:
             if step in done:
                 if step == max(done):
-                    run.announce_again(step)
+                    run.resume_after(step)
                 display.print_text(f"{label} is done already")
                 continue
             with display.progress_bar() as progress:

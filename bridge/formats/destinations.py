@@ -64,10 +64,10 @@ def check_folder(
         return
     if found := strangers(destination):
         raise not_a_checkpoint(destination, found[0])
-    if not overwrite:
-        raise taken(destination)
     if destination.remote and not (claims.in_force(entries) or is_unfinished(entries)):
         raise not_in_a_bucket(destination)
+    if not overwrite:
+        raise taken(destination)
 
 
 def check_file(destination: Location, overwrite: bool, is_same_format: Callable[[Location], bool]) -> None:

@@ -158,6 +158,9 @@ class SteppedFormat(WrittenFormat):
     def add_item(self, step: Location, item: str, metadata: Mapping[str, Any]) -> None:
         """Records an item that has been committed inside a step."""
 
+    def complete_after_kill(self, step: Location) -> None:
+        """Adds to a finished step what its writer was killed before adding, and that other readers need."""
+
     def is_remnant(self, step: Location, template: Location | None) -> bool:
         """Whether an unfinished step in a bucket is what a killed save or removal of ours left."""
         return self.is_ours(step, template)

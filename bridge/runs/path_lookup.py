@@ -39,8 +39,8 @@ def open_path(typed: Location, wanted: StepChoice, naming: Naming) -> Checkpoint
     with typed.unchanging():
         if typed.remote:
             step_record = typed.parent / orbax.STEP
-            beside = [typed.suffixed(".index").head, typed.suffixed(tf_files.FLAX_PART).is_file, step_record.head]
-            overlap.ask_ahead(typed, typed.head, typed.names, *beside)
+            index, flax_part = typed.suffixed(".index"), typed.suffixed(tf_files.FLAX_PART)
+            overlap.ask_ahead(typed, typed.head, typed.names, index.head, flax_part.is_file, step_record.head)
         format, at, left = _find(typed, wanted)
         log.debug(f"opening {typed}: {at} is chosen, and read as {format.name}")
         pinned = at.pinned()

@@ -9,7 +9,7 @@ from itertools import compress
 from typing import NamedTuple
 
 from bridge.core import log
-from bridge.core.errors import BridgeError
+from bridge.core.errors import BridgeError, StorageError
 from bridge.core.user_warnings import warn
 from bridge.formats import table
 from bridge.formats.protocol import SteppedFormat, StoredAs
@@ -30,6 +30,7 @@ class _Findings(NamedTuple):
     higher: list[StepName]
     pruned: list[Location]
     remnants: list[Location]
+    latest: list[Location]  # of the other steps, one in each series
 
 
 class Retention:
@@ -57,14 +58,15 @@ class Retention:
             added()
         with locks.locked(folder):
             try:
-                higher, pruned, remnants = self._findings()
+                higher, pruned, remnants, latest = self._findings()
                 if pruned:
                     pruned = _unwanted(pruned, self.format, [*in_use, *links.targets_in(folder)])
                 with self._known.remembered():
                     folder.each(self.format.withdraw, [*pruned, *remnants])
-            except BridgeError:
+                    folder.each(self.format.complete_after_kill, [step for step in latest if step not in pruned])
+            except BridgeError as error:
                 added()  # the new step is whole, whatever becomes of the others
-                raise
+                raise StorageError(f"step {self.new.number} is saved, but none is pruned: {error}") from error
             added()
             self.format.announce(self.place.step, pruned, partial(_is_above, max(self.new.number, self.place.highest)))
             with self._known.remembered():
@@ -92,7 +94,9 @@ class Retention:
             others = [entry for entry in self.folder.names() if OF_A_PREFIX.sub("", entry) != self.new.text]
             run = Run(self.folder, others)
             pruned, remnants = ([], []) if self.keep is None else self._to_remove(run, self.keep)
-            return _Findings([name for name in run.highest if name.number > self.new.number], pruned, remnants)
+            higher = [name for name in run.highest if name.number > self.new.number]
+            latest = [self.folder / name.text for name in run.highest if run.entry(name).format is self.format]
+            return _Findings(higher, pruned, remnants, latest)
 
     def _to_remove(self, run: Run, keep: int) -> tuple[list[Location], list[Location]]:
         """Finished steps of ours beyond `keep`; and, in a bucket, unfinished ones that are older than all that stay."""

@@ -18,7 +18,9 @@ from bridge.storage.staging import UNFINISHED
 _UNFINISHED = re.compile(
     rf"{re.escape(UNFINISHED)}|{re.escape(orbax.PARTIAL_SAVE)}|\.tmp-\d+$|^temp-\d+$|_temp(_[0-9a-f]+)?$|[_.-]tmp$"
 )
-_NOT_A_CHECKPOINT = re.compile(r"\.data-\d+-of-\d+|\.meta$|^events\.out\.|^\.|\.(txt|md|py|log|csv)$|\d_gda$")
+_NOT_A_CHECKPOINT = re.compile(
+    r"\.data-\d+-of-\d+|^events\.out\.|^\.|\d_gda$|\.(meta|txt|md|py|log|csv|png|jpe?g|gif|svg|wav|mp[34])$"
+)
 _DEPTH = 3
 
 

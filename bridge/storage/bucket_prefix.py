@@ -19,6 +19,7 @@ from bridge.storage.versions import Version
 T = TypeVar("T")
 R = TypeVar("R")
 DENIED = (401, 403)
+_BUSY = (429, 500, 502, 503, 504)
 _KEYS_IN_A_PAGE = 1000
 
 
@@ -56,6 +57,8 @@ class BucketPrefix(Location):
             start = f"cannot {action} {self}: {without_secrets(str(error))[:300].rstrip('.')}"
             if error.status in DENIED:
                 raise DeniedError(f"{start}. Access is denied: check the credentials and the bucket's policy") from None
+            if error.status in _BUSY:
+                raise StorageError(f"{start}. The service is busy or failing: try again later") from None
             raise StorageError(f"{start}. Check the bucket's name, the endpoint and the credentials") from None
 
     def each(self, function: Callable[[T], R], items: Iterable[T]) -> list[R]:

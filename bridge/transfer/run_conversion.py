@@ -7,11 +7,14 @@ from dataclasses import dataclass, replace
 
 from bridge.core.errors import DestinationError, FormatError
 from bridge.core.report import Report
+from bridge.core.static_state import is_static
+from bridge.core.tensor import TensorRecord
 from bridge.formats.protocol import SteppedFormat
 from bridge.reads.scheduler import Progress
 from bridge.rules.target_fit import Fit
 from bridge.runs import new_step, retention, step_names
 from bridge.runs.new_step import StepPlace
+from bridge.runs.step_choice import StepChoice
 from bridge.storage import locks
 from bridge.storage.local import LocalPath
 from bridge.storage.location import Location
@@ -60,17 +63,31 @@ class RunConversion:
         _announce(step, place, output)
         return output.report("wrote", place.destination)
 
-    def announce_again(self, step: int) -> None:
-        """For a step that is done, since a kill may have come between its commit and the news of it."""
+    def resume_after(self, step: int) -> None:
+        """For the last step that is done, since a kill may have come between its commit and the news of it."""
         output = self._output(step)
         place = self._place(step, output)
+        self._require_same_tensors(step, output, place)
         if self.dry_run:
             return
+        if isinstance(output.format, SteppedFormat):
+            output.format.complete_after_kill(place.step)
         if output.format.sniff_prefix(place.step):
             _announce(step, place, output)
         if isinstance(folder := place.step.parent, LocalPath) and folder.is_dir():
             with locks.locked(folder):
                 retention.clear_abandoned(folder)
+
+    def _require_same_tensors(self, step: int, output: Output, place: StepPlace) -> None:
+        """With other rules or options than the last time, the run would be half one thing and half another."""
+        choice = StepChoice(step, place.item or None)
+        done = opener.opened(self.destination.url, replace(self.reading.naming_only, choice=choice))
+        shapes = [{t.name: t.shape for t in side.tensors if _is_written(t)} for side in (done, output.checkpoint)]
+        if shapes[0] != shapes[1]:
+            raise DestinationError(
+                f"step {step} of {self.destination} has other tensors than these options would give it. Convert with "
+                "the rules and options that it was written with, or to another folder"
+            )
 
     def _output(self, step: int) -> Output:
         reading = replace(self.reading, choice=replace(self.reading.choice, step=step))
@@ -83,6 +100,10 @@ class RunConversion:
             return new_step.place_in_run(self.destination, step, None, output.format)
         suffix = output.format.suffixes[0] if output.format.suffixes else ""
         return StepPlace(self.destination / str(step) / f"model{suffix}")
+
+
+def _is_written(tensor: TensorRecord) -> bool:
+    return not tensor.is_fixed and not is_static(tensor)
 
 
 def _announce(step: int, place: StepPlace, output: Output) -> None:

@@ -76,6 +76,11 @@ class Orbax(SteppedFormat, SplitFormat):
     def add_item(self, step: Location, item: str, metadata: Mapping[str, Any]) -> None:
         step_record.add_item(step, item, metadata)
 
+    def complete_after_kill(self, step: Location) -> None:
+        from bridge.formats.orbax import store_destinations
+
+        store_destinations.record_committed_items(step)
+
 
 def _read_tree(at: Location, entries: Sequence[str]) -> CheckpointRecord:
     if files.SIDECAR in entries:

@@ -6,8 +6,8 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import partial
 
-from bridge.core.errors import DeniedError, DestinationError, some
-from bridge.formats import destinations
+from bridge.core.errors import DamagedError, DeniedError, DestinationError, FormatError, parsing, some
+from bridge.formats import description, destinations
 from bridge.formats.orbax import files, ownership, step_record
 from bridge.formats.writer_protocol import Order
 from bridge.storage import commits, overlap
@@ -30,7 +30,7 @@ def check(order: Order) -> None:
             raise superseded(folder / item)
         _check_tree(folder / item, False, lambda entries: False)
     elif item and folder.remote:
-        raise destinations.not_in_a_bucket(folder) if order.overwrite else destinations.taken(folder)
+        raise destinations.not_in_a_bucket(folder)
     else:
         if not item:
             _refuse_several_items(folder)
@@ -71,6 +71,18 @@ def _check_item_in_a_bucket(step: Location, item: str, overwrite: bool) -> None:
 
 def _is_an_item(entry: Location) -> bool:
     return not entry.is_file() and (commits.is_vacant(entry, ownership.is_task_file) or not ownership.strangers(entry))
+
+
+def record_committed_items(step: Location) -> None:
+    """In a bucket an item commits first, and a kill may leave its step without the record that Orbax reads."""
+    if not step.remote or files.STEP in step.names():
+        return
+    for root in ownership.trees_of(step):
+        if root != step and {files.SIDECAR, files.MARKER} <= set(root.names()):
+            sidecar = root / files.SIDECAR
+            with suppress(DamagedError, FormatError), parsing(sidecar):
+                described = description.loads(sidecar.read(), sidecar, {})
+                step_record.add_item(step, root.name, described.get("metadata", {}))
 
 
 def reopen_unfinished_item(order: Order) -> None:

@@ -5,7 +5,8 @@ from __future__ import annotations
 import base64
 import os
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from functools import partial
 from math import gcd
 from typing import Any
@@ -62,6 +63,13 @@ class StoreWriter(Writer):
 
     def check(self) -> None:
         store_destinations.check(self.order)
+
+    @contextmanager
+    def staged(self) -> Iterator[Draft]:
+        if self.order.item:
+            store_destinations.record_committed_items(self.order.destination)
+        with super().staged() as draft:
+            yield draft
 
     def token(self) -> str:
         store_destinations.reopen_unfinished_item(self.order)
