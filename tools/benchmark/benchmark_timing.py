@@ -1,5 +1,6 @@
 """How tools/benchmark/run.py measures: a whole process from outside, or one call from inside it."""
 
+import compileall
 import json
 import os
 import shutil
@@ -66,6 +67,7 @@ class Comparisons:
 
     def __init__(self, folder: Path, runs: int) -> None:
         self.folder, self.runs, self.out = folder, runs, folder / "out/result"
+        compileall.compile_dir(Path(__file__).resolve().parents[2] / "bridge", quiet=1)  # as an installed package is
 
     def compare(self, title: str, commands: dict[str, Command], needed_bytes: int = 0) -> None:
         """A first, untimed run of the first command warms the page cache."""

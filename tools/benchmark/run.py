@@ -4,7 +4,6 @@ Run it on an idle machine. `scale` needs 45 GB of disk, and runs only when it is
 """
 
 import argparse
-import compileall
 import shlex
 import shutil
 import subprocess
@@ -211,7 +210,6 @@ def main() -> None:
     arguments = parser.parse_args()
     if unknown := set(arguments.rows) - set(rows):
         parser.error(f"no such row: {', '.join(unknown)}")
-    compileall.compile_dir(bridge.__path__[0], quiet=1)  # as an installed package is
     with tempfile.TemporaryDirectory() as scratch:
         folder = (arguments.keep or Path(scratch)).resolve()
         folder.mkdir(parents=True, exist_ok=True)
