@@ -20,6 +20,7 @@ from bridge.reads import planned_scans
 from bridge.storage.location import Location
 
 Position = tuple[int, ...]
+_MOST_FRAMING_BYTES = 64
 _ABSENT = (1 << 64) - 1
 _MOST_UNSTORED_BYTES = 64 << 30  # that an array may claim through chunks left out for being all zeros
 
@@ -141,15 +142,18 @@ class _Array(Source):
     def small_bytes(self, read: ReadRange) -> memoryview | None:
         """What is amiss is left for `scan` to report."""
         metadata = self.metadata
-        if metadata.chunk != self.shape or metadata.shard or metadata.foreign or not self._is_plain:
+        if metadata.chunk != self.shape or metadata.shard or metadata.foreign or metadata.compression == "gzip":
             return None
         value = self.chunks.get(metadata.key((0,) * len(self.shape)))
-        if not isinstance(value, tuple) or value[2] != self.nbytes + 4:
+        if value is None or size_of(value) > self.nbytes + _MOST_FRAMING_BYTES:
             return None
         try:
-            return memoryview(values.checked(read(*value)))
+            data = value if isinstance(value, bytes) else read(*value)
+            data = values.checked(data) if metadata.crc else data
+            data = values.from_one_frame(data, self.nbytes) if metadata.compression else data
         except Malformed:
             return None
+        return memoryview(data) if len(data) == self.nbytes else None
 
     def read_into(self, region: Region, out: np.ndarray) -> None:
         reader = _ChunkReader(self)

@@ -53,6 +53,16 @@ def checked(data: Any) -> Any:
     return body
 
 
+def from_one_frame(data: Any, size: int) -> bytes:
+    """Of zstd, which is quicker than a stream for a small chunk."""
+    try:
+        if zstandard.frame_content_size(data) not in (size, -1):
+            raise Malformed("a chunk has another size than its shape")
+        return zstandard.ZstdDecompressor().decompress(data, size, allow_extra_data=False)
+    except zstandard.ZstdError as error:
+        raise Malformed(f"a chunk does not decompress ({error})") from error
+
+
 class _ValueFile(io.RawIOBase):
     def __init__(self, value: Value) -> None:
         self.value, self.at = value, 0
