@@ -14,6 +14,7 @@ import tensorflow as tf
 from bridge.core import regions
 from bridge.core.errors import BridgeError
 from bridge.core.regions import Shape
+from bridge.core.sources import InMemory
 from bridge.core.tensor import TensorRecord
 from bridge.migration.trace import low_rank
 from bridge.migration.trace.operations import OpaqueOp, ReshapeOp, SliceOp, Value
@@ -56,6 +57,12 @@ def tensor_of(array: Any) -> Any:
     return _float32_nodes.widened(tf.convert_to_tensor(array))
 
 
+def _uncopied(tensor: TensorRecord) -> Any:
+    """A live variable's own tensor, which no later assignment changes."""
+    source = tensor.source
+    return source.array if isinstance(source, InMemory) and isinstance(source.array, tf.Tensor) else tensor.read()
+
+
 class GraphValues:
     """A program under construction. With `can_run`, each value is computed as soon as it is made."""
 
@@ -94,7 +101,7 @@ class GraphValues:
 
     def weight(self, tensor: TensorRecord) -> Value:
         if tensor.key not in self.program.weights:
-            self.program.weights[tensor.key] = self._given(tensor.shape, tensor.read)
+            self.program.weights[tensor.key] = self._given(tensor.shape, lambda: _uncopied(tensor))
         return self.program.weights[tensor.key]
 
     def frozen_weight(self, node: str, array: np.ndarray) -> Value | None:
