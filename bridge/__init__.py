@@ -6,7 +6,7 @@ The names in `__all__`, `bridge.jax` and `bridge.tf` are public. Every other mod
 from importlib import import_module as _import_module
 from typing import TYPE_CHECKING, Any
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 if TYPE_CHECKING:
     from bridge import jax as jax
