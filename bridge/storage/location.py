@@ -152,7 +152,10 @@ class Location(ABC):
             raise damaged(self, f"it is truncated to {size:,} bytes, and {end:,} are needed")
 
     def missing(self) -> DamagedError:
-        return DamagedError(f"the file {self} is missing. Copy the whole checkpoint again, with all its data files")
+        return DamagedError(
+            f"the file {self} is missing. Copy the whole checkpoint again, with all its data files. "
+            "If it was replaced or pruned after the checkpoint was opened, open that again"
+        )
 
     def refuse_pointer(self, head: bytes) -> None:
         if head.startswith(LFS_POINTER):
