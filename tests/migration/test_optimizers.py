@@ -348,9 +348,7 @@ def test_several_tf1_adams_are_a_question_that_rules_answer(tmp_path):
         )
         for end, label in (("", "a"), ("_1", "b"))
     ]
-    rules = bridge.suggest(path, state, rules=bridge.Rules(given))
-    assert rules.assumed == ("step: no count of the source's is for this, so it keeps the target's own value",)
-    state = bridge.jax.load(path, like=state, rules=rules.accept())
+    state = bridge.jax.load(path, like=state, rules=bridge.suggest(path, state, rules=bridge.Rules(given)))
     assert [state.opt_state.inner_states[label].inner_state[0].count for label in "ab"] == [20, 4]
 
 

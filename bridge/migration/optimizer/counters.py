@@ -49,7 +49,8 @@ def draft(source: Side, target: Side, partners: Partners, needed: Collection[str
     found.target_only.update(tensor.name for tensor in kept if leaf(tensor.name) not in needed)
     for tensor in kept:
         if tensor in target.counters:
-            say = found.assume if counts_updates(tensor) or _unit(tensor) == "calls" else found.note
+            could_be_known = _unit(tensor) == "calls" and bool(source.counters)
+            say = found.assume if counts_updates(tensor) or could_be_known else found.note
             say("no count of the source's is for this, so it keeps the target's own value", tensor.name)
 
 
