@@ -126,12 +126,17 @@ def suggest(
         plain_check = forward_check.of_draft(pairing.structure, old, new, plain.rules(), inputs, probes)
         if not _is_nearer(check, plain_check, old):
             draft, check = plain, plain_check
-    forward, check = check, training_check.added_to(check, old, new, draft.rules())
+    forward = check
+    check = training_check.added_to(forward, old, new, draft.rules())
     if trainees and optimizer and forward.ok and not check.ok:
         with warnings.catch_warnings(action="ignore", category=BridgeWarning):
             measured = state_evidence.with_measured_momentum(given, lambda rules: drafted(rules).rules(), *trainees)
-        if measured is not None and (again := training_check.added_to(forward, old, new, drafted(measured).rules())):
-            draft, check = drafted(measured), again
+        if measured is not None:
+            second = drafted(measured)
+            second_check = training_check.added_to(forward, old, new, second.rules())
+            if second_check.ok:
+                draft = second
+                check = second_check
     if not check.ok:
         warn("the drafted rules fail their check: ", str(check))
     return _noting(draft.rules(check, TensorNames(*check.tested)), " ".join(check.note.split()))

@@ -253,7 +253,8 @@ def _gather(axis: int, table: Any, rows: Any, _: Any) -> list[Any]:
 
 def _gather_in_range(run: Callable[..., Sequence[Any]], table: Any, rows: Any, axis: Any) -> Sequence[Any]:
     """On a CPU, TF refuses a row past the end too, but logs a stack trace. Long probes ask for such rows."""
-    size, last = table.shape[int(axis)], np.max(rows, initial=0)
+    size = table.shape[int(axis)]
+    last = np.max(rows, initial=0)
     if last >= size > 0 and not tf.config.list_logical_devices("GPU"):
         raise tf.errors.InvalidArgumentError(None, None, f"a table of {size} rows is read at row {last}")
     return run(table, rows, axis)

@@ -244,7 +244,8 @@ class Explainer:
         return ""
 
     def _from_values(self) -> str:
-        probe, gap = self.measurement.probe, self.measurement.gap(self.point)
+        probe = self.measurement.probe
+        gap = self.measurement.gap(self.point)
         if probe.is_edge:
             return "they agree until the input has such values: one side guards against them, or does so another way"
         if gap.fits and not np.isfinite(gap.error):

@@ -93,7 +93,8 @@ class PairedWeights:
         if name not in self.rounded:
             self.arrays[1][name] = self.arrays[1][name].copy()  # it may be the live model's own
             self.rounded.add(name)
-        place, array = match.place_of(match.targets[0]), self.arrays[1][name]
+        place = match.place_of(match.targets[0])
+        array = self.arrays[1][name]
         place.write(array, place.read(array) + (ours - theirs))
 
     def _total(self, nodes: Sequence[Node]) -> np.ndarray:

@@ -17,7 +17,8 @@ from bridge.migration.trace.operations import BroadcastOp, ConcatenateOp, Op, Re
 
 Values = dict[Value, Any]
 Details = ParamSpec("Details")
-EXACT_IN_BFLOAT16, _LARGEST_COUNT = 256, 60_000  # float16 holds no more
+EXACT_IN_BFLOAT16 = 256
+_LARGEST_COUNT = 60_000  # float16 holds no more
 
 
 class Instruction(NamedTuple):

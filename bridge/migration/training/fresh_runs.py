@@ -133,7 +133,9 @@ def train_both(drafted: Rules, source: FreshRun, target: FreshRun, seed: int = 0
 def _unknown_slots(side: Trainee, changing: Collection[str]) -> list[str]:
     """Those that change, the rest of their trees, and trees of placeholders. A teacher's weights are none."""
     found = {name for name in side.parts.unknown if name in changing}
-    for slots in side.parts.trees(side.parts.unknown).values() if found else ():
+    if not found:
+        return []
+    for slots in side.parts.trees(side.parts.unknown).values():
         if not found.isdisjoint(slots.values()) or all(side.start[name].size <= 1 for name in slots.values()):
             found.update(slots.values())
     return [name for name in side.parts.unknown if name in found]

@@ -152,7 +152,9 @@ class SingleSlotPairer:
             if not np.isclose(self.ours.outline(other), self.theirs.outline(name), 0.05):
                 continue
             values = self.ours.values[other].squeeze()
-            for axes in permutations(range(values.ndim)) if values.ndim <= _MOST_AXES else ():
+            if values.ndim > _MOST_AXES:
+                continue
+            for axes in permutations(range(values.ndim)):
                 moved = values.transpose(axes)
                 if moved.shape == wanted.shape and (factor := factor_between(moved, wanted)):
                     fitting.append(Partner(other, axes, factor))
