@@ -350,3 +350,13 @@ def test_a_report_has_the_rate_of_the_checkpoint_and_not_only_that_of_the_draft(
     twins.root["optimizer"].learning_rate.assign(0.001)
     report = bridge.convert(tf_write(tmp_path / "later", **twins.root), tmp_path / "out", rules=rules)
     assert "in this checkpoint, optimizer/_learning_rate is 0.001" in report.notes[-1]
+
+
+def test_covered_names_only_the_later_steps_that_were_taken():
+    def tried(optimizer, tx):
+        old, new = Twins(optimizer, tx).traces()
+        return bridge.suggest(old, like=new, probes=False).check.training.covered[0]
+
+    assert tried(keras.optimizers.Adafactor(0.01), adafactor(0.01)).endswith("up to update 10,000")
+    schedule = keras.optimizers.schedules.PiecewiseConstantDecay([20], [0.1, 0.01])
+    assert "later" not in tried(keras.optimizers.SGD(schedule, 0.9), optax.sgd(lambda step: 0.1, 0.9))

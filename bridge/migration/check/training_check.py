@@ -12,9 +12,8 @@ from bridge.migration.training import step_comparison
 from bridge.rules.language import Rules
 
 NO_TRAINING = "not tried: training, and any preprocessing outside the traced calls"
-_NOT_COVERED = "not tried: the steps in between, callbacks, and any preprocessing outside the traced calls"
+_NOT_COVERED = "not tried: any other step, callbacks, and any preprocessing outside the traced calls"
 _NOT_DRAWN = "not tried: random draws, which are held. Only dropout's rates and the sizes of its masks are compared"
-_OWN_COVERAGE = (step_comparison.COVERED, _NOT_COVERED, _NOT_DRAWN)
 
 
 def added_to(forward: Check, source: Traced, target: Traced, rules: Rules | None) -> Check:
@@ -26,11 +25,13 @@ def added_to(forward: Check, source: Traced, target: Traced, rules: Rules | None
     if rules.undecided:
         training = _not_compared(f"{rules.undecided[0].source} is undecided")
         return replace(forward, ok=False, text=f"{forward}\n{training}", training=training)
-    ok, error, first, text, far_off = step_comparison.compared(source, target, rules)
+    ok, error, first, text, far_off, reached = step_comparison.compared(source, target, rules)
     text = f"{text}\n{far_off}".strip()
-    training = Check(ok, error, Layers(*first) if first else None, text, covered=Coverage(_OWN_COVERAGE))
+    tried = step_comparison.COVERED + (f", and some later ones, up to update {reached:,}" if reached else "")
+    own = Coverage([tried, _NOT_COVERED, _NOT_DRAWN])
+    training = Check(ok, error, Layers(*first) if first else None, text, covered=own)
     lines = [line for line in forward.covered if line != NO_TRAINING]
-    covered = Coverage([step_comparison.COVERED, *lines, _NOT_COVERED, _NOT_DRAWN])
+    covered = Coverage([tried, *lines, _NOT_COVERED, _NOT_DRAWN])
     return replace(forward, ok=ok, text=f"{forward}\n{training}", covered=covered, training=training, note=far_off)
 
 

@@ -26,7 +26,7 @@ _LARGER_BIAS = 0.25
 # Updates to jump to. What a run does now and then falls on such numbers, and a piecewise rate changes just after.
 _LATER = (30, 100, 300, 1_000, 3_000, 10_000, 30_000, 100_000, 300_000, 1_000_000)
 _SURELY_REACHED = 300
-COVERED = f"training: {_STEPS} steps on the given batch, one with larger weights, and some up to step {_LATER[-1]:,}"
+COVERED = f"training: {_STEPS} steps on the given batch, then one with larger weights"
 _CALLBACK = "A callback that sets the rate between steps is not seen. If one makes up for this, accept the rules"
 
 
@@ -38,6 +38,7 @@ class TrainingOutcome(NamedTuple):
     first: tuple[str, str] | None
     text: str
     far_off: str = ""  # a difference that comes long after the present step
+    reached: int = 0  # the last of the later updates that agreed
 
 
 def compared(source: Traced, target: Traced, rules: Rules) -> TrainingOutcome:
@@ -79,8 +80,9 @@ class _Comparison:
         """Nothing tells how long the run is to be, so a difference that it may never reach is no failure."""
         clocks = self._clocks()
         done = min((int(state[name]) // pace for name, pace in clocks.items()), default=_LATER[-1])
+        later = self._with_larger_weights(state, 1)
         for update in [update for update in _LATER if update > done]:
-            later, skipped = self._with_larger_weights(state, 1), update - 1 - done
+            skipped = update - 1 - done
             for name, pace in clocks.items():
                 later[name] = np.asarray(state[name] + skipped * pace, state[name].dtype)
             if failure := self._probed(later, f"at update {update:,}"):
@@ -89,6 +91,7 @@ class _Comparison:
                 if update <= max(_SURELY_REACHED, 3 * done):
                     return failure._replace(text=text)
                 return so_far._replace(far_off=f"if the run gets that far, {text}")
+            so_far = so_far._replace(reached=update)
         return so_far
 
     def _probed(self, state: Arrays, when: str) -> TrainingOutcome | None:
@@ -100,12 +103,12 @@ class _Comparison:
         return None
 
     def _clocks(self) -> dict[str, int]:
-        """The counts that tell the time, each with what an update adds to it. None if anything else may tell it too."""
+        """The counts that tell the time, each with what an update adds to it. Empty if anything else tells it too."""
         source, cycle = self.runs.source, self.cycle
-        scale = loss_scale_of(source)
-        units = {name: unit for name, unit in cycle.units.items() if unit != "pending" and name not in (scale or ())}
+        scale = set(loss_scale_of(source) or ())
+        units = {name: unit for name, unit in cycle.units.items() if unit != "pending" and name not in scale}
         may_wrap = any(unit == "batches" and name not in self.ours.counters for name, unit in units.items())
-        has_powers = any(not name.endswith("learning_rate") for name in set(products(source, cycle)) - {*(scale or ())})
+        has_powers = any(not name.endswith("learning_rate") for name in set(products(source, cycle)) - scale)
         if may_wrap or has_powers or self.runs.has_rate_of_one_step:
             return {}
         return {name: cycle.length if unit == "batches" else 1 for name, unit in units.items()}
