@@ -8,6 +8,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from math import prod
 from typing import Any
 
+from bridge.core import limits
 from bridge.core.errors import Malformed
 from bridge.core.lazy import np
 from bridge.core.sources import InMemory, Source, objects
@@ -23,6 +24,7 @@ NUMBERS = {
 }
 _INTEGER = re.compile(r"-?[0-9]{1,18}")
 _USUAL_RESERVED = ("", "[UNK]", "-1")
+_DEEPEST_OPTION = 2
 
 
 def groups(model: LayerConfig | None, vocabularies: Mapping[str, bytes], stored: Mapping[str, Source]) -> list[Group]:
@@ -41,6 +43,8 @@ def groups(model: LayerConfig | None, vocabularies: Mapping[str, bytes], stored:
             if idf_weights := stored.get(f"{place}/vars/idf_weights"):
                 parts["idf_weights"] = idf_weights
             own = [(layer.name, parts)]
+        elif layer.is_custom:
+            own = own or list(_given_to_custom(layer.name, layer.options))
         content = str([source.read().tolist() for _, parts in own for source in parts.values()])
         if (layer.name, content) not in seen:  # a shared layer is in each model's configuration
             seen.add((layer.name, content))
@@ -62,6 +66,28 @@ def of_options(name: str, kind: str, options: Mapping[str, Any]) -> list[Group]:
     if kind == "Rescaling":
         return [(name, {CONSTANT: source}) for source in found.values() if prod(source.shape) > 1]
     return [(name, found)] if found else []
+
+
+def _given_to_custom(owner: str, options: Mapping[str, Any], depth: int = 0) -> Iterator[Group]:
+    """Keras saves no file for a vocabulary that a layer was given. It is only in the options of the layer around it."""
+    for option, value in options.items():
+        name = f"{owner}.{option}"
+        if isinstance(items := _unwrapped(value), list):
+            if parts := _as_state(items, name.partition(".")[2]):
+                yield name, parts
+        elif isinstance(value, dict) and "class_name" not in value and depth < _DEEPEST_OPTION:
+            yield from _given_to_custom(name, value, depth + 1)
+
+
+def _as_state(items: list[Any], option: str) -> dict[str, Source]:
+    """A short list is a setting, such as the widths of some layers, unless its name says otherwise."""
+    kinds = set(map(type, items))
+    is_long = len(items) > limits.RANK
+    if kinds in ({str}, {int}) and len(set(items)) == len(items) and (is_long or "vocab" in option):
+        return {KEYS: _keys_and_ids(list(map(str, items)), _USUAL_RESERVED, 0, False)[KEYS]}
+    if kinds == {float} and len(items) > 1 and re.search("mean|variance", option):
+        return {CONSTANT: InMemory(np.array(items, np.float32))}
+    return {}
 
 
 def for_unknown_tokens(default: Any, buckets: int) -> dict[str, Source]:

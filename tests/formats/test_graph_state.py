@@ -1,5 +1,7 @@
 """Vocabularies, tables and statistics outside the variables, judged by what stock TF then serves."""
 
+from contextlib import nullcontext
+
 import keras
 import numpy as np
 import pytest
@@ -119,6 +121,50 @@ def test_a_target_with_no_vocabulary_yet_or_other_idf_weights_is_refused(tmp_pat
         bridge.tf.restore(source, blank, partial=True)
     with pytest.raises(bridge.MismatchError, match=r"text +the target has another vocabulary"):
         bridge.convert(source, tmp_path / "out.keras", like=write(blank, tmp_path / "blank.keras"), partial=True)
+
+
+class Tower(keras.layers.Layer):
+    def __init__(self, vocabularies, user_ids, mean, widths=(3, 2), **options):
+        super().__init__(**options)
+        self.given = {"vocabularies": vocabularies, "user_ids": user_ids, "mean": mean, "widths": widths}
+        self.words = keras.layers.StringLookup(vocabulary=vocabularies["words"], mask_token="")
+        self.users = keras.layers.IntegerLookup(vocabulary=user_ids)
+        self.norm = keras.layers.Normalization(mean=mean, variance=[4.0, 9.0])
+        self.embed = keras.layers.Embedding(64, 2)
+
+    def build(self, shapes):
+        self.norm.build(shapes[1])
+        self.embed.build(())
+
+    def call(self, inputs):
+        words, amounts = inputs
+        ids = self.words(words[:, 0]) + self.users(tf.cast(amounts[:, 0], "int64"))
+        return self.embed(ids) + self.norm(amounts)
+
+    def get_config(self):
+        return super().get_config() | self.given
+
+
+def towered(words="cat dog eel", first_user=1, level=1.0):
+    inputs = [keras.Input((1,), dtype="string"), keras.Input((2,))]
+    tower = Tower({"words": words.split()}, np.arange(first_user, first_user + 40), [level, 2.0])
+    return keras.Model(inputs, tower(inputs))
+
+
+@pytest.mark.parametrize("change", [{}, {"words": "eel dog cat"}, {"first_user": 2}, {"level": 5.0}])
+def test_what_a_custom_layer_was_given_must_be_the_sources(change, tmp_path):
+    model, other = towered(), towered(**change)
+    source = saved(model, tmp_path)
+    (tmp_path / "new").mkdir()
+    for kind in ("m.keras", "export"):
+        template = write(other, tmp_path / kind)
+        with pytest.raises(bridge.MismatchError, match="outside its variables") if change else nullcontext():
+            bridge.convert(source, tmp_path / "new" / kind, like=template)
+    with pytest.raises(bridge.MismatchError, match="outside its variables") if change else nullcontext():
+        bridge.tf.restore(source, other)
+    if not change:
+        assert np.allclose(served(tmp_path / "new" / "export"), model(INPUTS))
+        assert np.array_equal(other(INPUTS), model(INPUTS))
 
 
 def test_a_restore_reaches_a_model_that_has_predicted(tmp_path):
