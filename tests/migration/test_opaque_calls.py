@@ -1,7 +1,8 @@
-"""SavedModels that jax2tf exported, as sources and as templates."""
+"""SavedModels that jax2tf or orbax-export wrote, as sources and as templates."""
 
 import flax.linen as nn
 import numpy as np
+import orbax.export
 import pytest
 from jax.experimental import jax2tf
 
@@ -44,6 +45,17 @@ def test_an_export_is_a_template_and_a_source(trained, tmp_path):
     from_files = bridge.suggest(tmp_path / "2", like=FIRST)
     assert "by order and shape" in from_files.assumed[0]
     back = bridge.jax.load(tmp_path / "2", like=FIRST, rules=from_files.accept())
+    np.testing.assert_array_equal(NET.apply(back, X), NET.apply(SECOND, X))
+
+
+def test_so_is_what_orbax_export_writes(trained, tmp_path):
+    serving = orbax.export.ServingConfig("serving_default", input_signature=[tf.TensorSpec(X.shape)])
+    orbax.export.ExportManager(orbax.export.JaxModule(FIRST, NET.apply), [serving]).save(str(tmp_path / "1"))
+    rules = bridge.suggest(trained, like=bridge.tf.trace(tmp_path / "1", X), probes=False)
+    assert rules.check.ok and not rules.assumed and rules.paired == (3, 3)
+    bridge.jax.save(tmp_path / "2", SECOND, like=tmp_path / "1", rules=rules)
+    np.testing.assert_allclose(tf.saved_model.load(str(tmp_path / "2"))(X), NET.apply(SECOND, X), atol=1e-5)
+    back = bridge.jax.load(tmp_path / "2", like=FIRST, rules=rules.inverse())
     np.testing.assert_array_equal(NET.apply(back, X), NET.apply(SECOND, X))
 
 
