@@ -139,7 +139,8 @@ def suggest(
                 check = second_check
     if not check.ok:
         warn("the drafted rules fail their check: ", str(check))
-    return _noting(draft.rules(check, TensorNames(*check.tested)), " ".join(check.note.split()))
+    checked = replace(draft.rules(check, TensorNames(*check.tested)), trains_alike_until=check.trains_alike_until)
+    return _noting(checked, " ".join(check.note.split()))
 
 
 def _is_nearer(check: Check, other: Check, source: Traced) -> bool:

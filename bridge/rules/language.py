@@ -114,6 +114,7 @@ class Undecided(NamedTuple):
 _LISTS = ("assumed", "notes", "source_only", "target_only")
 _RATES = ("divide_by_rate", "multiply_by_rate")
 _MEANS = ("source_means", "target_means")
+_MAPS = (*_MEANS, "trains_alike_until")
 _TREES = ("source_tree", "target_tree")
 _TABLES: dict[str, tuple[Any, tuple[str, ...]]] = {
     "slot": (
@@ -144,7 +145,9 @@ class Rules:
         assumed: What a draft rests on that nothing proves. With any, the rules are an error to use until accepted.
         check: What `suggest` found when it ran both models, or None. If it failed, the rules are an error to use until
             accepted. A rules file keeps its `ok` and its text.
-        accepted: Whether the user takes the rules in spite of those two. `accept()` sets it.
+        trains_alike_until: Counts of steps, by name on either side, each with the value after which the two sides
+            train differently. A checkpoint that has reached it is an error until accepted.
+        accepted: Whether the user takes the rules in spite of those three. `accept()` sets it.
         source_model: Where the weights that `suggest` saw in its source stand in their model. By this the rules find
             them in any file of that model, whatever they are called there.
         target_model: The same, for its target.
@@ -169,6 +172,7 @@ class Rules:
     notes: Sequence[str] = field(default=(), kw_only=True)
     assumed: Sequence[str] = field(default=(), kw_only=True)
     check: Any = field(default=None, kw_only=True, compare=False, repr=False)
+    trains_alike_until: Mapping[str, int] = field(default_factory=dict, kw_only=True, hash=False)
     accepted: bool = field(default=False, kw_only=True)
     source_model: ModelTable = field(default=ModelTable(), kw_only=True, compare=False, repr=False)
     target_model: ModelTable = field(default=ModelTable(), kw_only=True, compare=False, repr=False)
@@ -186,6 +190,9 @@ class Rules:
                     raise ValueError(f"{name} must give each pattern the name of a count, not {means!r}")
             for text in (*self.source_only, *self.target_only, *self.source_means, *self.target_means):
                 pattern(text)
+            counts = self.trains_alike_until
+            if not isinstance(counts, Mapping) or not all(type(count) is int for count in counts.values()):
+                raise ValueError(f"trains_alike_until must give each name a count, not {counts!r}")
             if not isinstance(self.accepted, bool):
                 raise ValueError(f"accepted must be true or false, not {self.accepted!r}")
         object.__setattr__(self, "rules", tuple(_rule(n, rule) for n, rule in enumerate(self.rules, 1)))
@@ -215,7 +222,7 @@ class Rules:
         """Returns the rules that `text`, the content of a rules file, holds."""
         with blaming("not a rules file"):
             data = toml_text.parsed(text)
-            known = ("rule", *_TABLES, "mesh", "check", "accepted", *_MEANS, *_TREES, *_LISTS, *model_table.SIDES)
+            known = ("rule", *_TABLES, "mesh", "check", "accepted", *_MAPS, *_TREES, *_LISTS, *model_table.SIDES)
             check_fields(data, known)
             data |= model_table.tables_in(data)
             if "check" in data:
@@ -241,9 +248,9 @@ class Rules:
             blocks.append(toml_text.table("[check]", {"ok": bool(self.check.ok)}) + found)
         if self.mesh is not None:
             blocks.append(toml_text.table("[mesh]", self.mesh.axes))
-        for name in _MEANS:
-            if means := getattr(self, name):
-                blocks.append(toml_text.table(f"[{name}]", means))
+        for name in _MAPS:
+            if entries := getattr(self, name):
+                blocks.append(toml_text.table(f"[{name}]", entries))
         for name in _TREES:
             if outline := getattr(self, name):
                 blocks.append(toml_text.table(f"[{name}]", outline.as_written()))

@@ -6,7 +6,9 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from bridge.core.checkpoint import CheckpointRecord
 from bridge.core.errors import RuleError, counted, screenful
+from bridge.rules.learning_rates import value_of
 from bridge.rules.rule_record import check_fields, texts
 
 _ACCEPT = "use rules.accept(), or --accept in the shell"
@@ -52,6 +54,18 @@ def refuse_unproved(check: Any, assumed: Sequence[str]) -> None:
             f"with pairs= or rules=. If you have read them and all hold, {_ACCEPT}",
             screenful(rows, "rules.assumed"),
         )
+
+
+def refuse_later_steps(last_counts: Mapping[str, int], source: CheckpointRecord, result: CheckpointRecord) -> None:
+    """Reversed rules find the counts in their result."""
+    for name, last in last_counts.items():
+        count = value_of(source.by_name.get(name) or result.by_name.get(name))
+        if count is not None and count >= last:
+            raise RuleError(
+                f"the two models train alike only until {name} is {last:,}, and in {source.path} it is {count:,.0f}. "
+                "The rules' notes say why: mend that, and draft them again. For the weights alone, pass "
+                f"optimizer=False. To take the run as it is, {_ACCEPT}"
+            )
 
 
 def remarks(check: Any, assumed: Sequence[str]) -> list[str]:

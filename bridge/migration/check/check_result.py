@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
@@ -59,6 +60,7 @@ class Check:
     covered: Coverage = field(default_factory=Coverage, repr=False)
     training: Check | None = field(default=None, repr=False)
     note: str = field(default="", repr=False)  # for the rules' notes
+    trains_alike_until: Mapping[str, int] = field(default_factory=dict, repr=False, hash=False)  # for the rules too
 
     def __str__(self) -> str:
         return self.text

@@ -25,14 +25,23 @@ def added_to(forward: Check, source: Traced, target: Traced, rules: Rules | None
     if rules.undecided:
         training = _not_compared(f"{rules.undecided[0].source} is undecided")
         return replace(forward, ok=False, text=f"{forward}\n{training}", training=training)
-    ok, error, first, text, far_off, reached = step_comparison.compared(source, target, rules)
-    text = f"{text}\n{far_off}".strip()
-    tried = step_comparison.COVERED + (f", and some later ones, up to update {reached:,}" if reached else "")
-    own = Coverage([tried, _NOT_COVERED, _NOT_DRAWN])
-    training = Check(ok, error, Layers(*first) if first else None, text, covered=own)
+    found = step_comparison.compared(source, target, rules)
+    text = f"{found.text}\n{found.far_off}".strip()
+    tried = step_comparison.COVERED
+    if found.reached:
+        tried += f", and some later ones, up to update {found.reached:,}"
+    first = Layers(*found.first) if found.first else None
+    training = Check(found.ok, found.error, first, text, covered=Coverage([tried, _NOT_COVERED, _NOT_DRAWN]))
     lines = [line for line in forward.covered if line != NO_TRAINING]
-    covered = Coverage([tried, *lines, _NOT_COVERED, _NOT_DRAWN])
-    return replace(forward, ok=ok, text=f"{forward}\n{training}", covered=covered, training=training, note=far_off)
+    return replace(
+        forward,
+        ok=found.ok,
+        text=f"{forward}\n{training}",
+        covered=Coverage([tried, *lines, _NOT_COVERED, _NOT_DRAWN]),
+        training=training,
+        note=found.far_off,
+        trains_alike_until=found.last_counts,
+    )
 
 
 def _not_compared(why: str) -> Check:

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from bisect import bisect_left
+from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
 import numpy as np
@@ -37,8 +38,10 @@ class TrainingOutcome(NamedTuple):
     error: float
     first: tuple[str, str] | None
     text: str
-    far_off: str = ""  # a difference that comes long after the present step
     reached: int = 0  # the last of the later updates that agreed
+    may_lie_past_the_run: bool = False
+    far_off: str = ""  # such a difference, long after the present step
+    last_counts: Mapping[str, int] = {}  # the source's, when they last agreed
 
 
 def compared(source: Traced, target: Traced, rules: Rules) -> TrainingOutcome:
@@ -77,20 +80,27 @@ class _Comparison:
         return self._later(state, TrainingOutcome(True, self.largest_error, None, summary))
 
     def _later(self, state: Arrays, so_far: TrainingOutcome) -> TrainingOutcome:
-        """Nothing tells how long the run is to be, so a difference that it may never reach is no failure."""
         clocks = self._clocks()
         done = min((int(state[name]) // pace for name, pace in clocks.items()), default=_LATER[-1])
-        later = self._with_larger_weights(state, 1)
+        start = self._with_larger_weights(state, 1)
+
+        def counts_after(update: int) -> dict[str, int]:
+            return {name: int(state[name]) + (update - done) * pace for name, pace in clocks.items()}
+
+        def failure_at(update: int) -> TrainingOutcome | None:
+            counts = {name: np.asarray(count, state[name].dtype) for name, count in counts_after(update - 1).items()}
+            return self._probed(start | counts, f"at update {update:,}")
+
         for update in [update for update in _LATER if update > done]:
-            skipped = update - 1 - done
-            for name, pace in clocks.items():
-                later[name] = np.asarray(state[name] + skipped * pace, state[name].dtype)
-            if failure := self._probed(later, f"at update {update:,}"):
+            if failure := failure_at(update):
+                between = range(max(so_far.reached, done) + 1, update)
+                last = between.start - 1 + bisect_left(between, True, key=lambda at: failure_at(at) is not None)
+                text = f"{failure.text}\nThey agree up to update {last:,}."
+                if failure.may_lie_past_the_run and update > max(_SURELY_REACHED, 3 * done):
+                    far_off = f"if the run gets that far, {text}"
+                    return so_far._replace(far_off=far_off, reached=last, last_counts=counts_after(last))
                 has_rate = any(leaf(name) == "learning_rate" for name in self.ours.numbers)
-                text = f"{failure.text}\n{_CALLBACK}" if has_rate else failure.text
-                if update <= max(_SURELY_REACHED, 3 * done):
-                    return failure._replace(text=text)
-                return so_far._replace(far_off=f"if the run gets that far, {text}")
+                return failure._replace(text=f"{text} {_CALLBACK}" if has_rate else text)
             so_far = so_far._replace(reached=update)
         return so_far
 
@@ -145,7 +155,8 @@ class _Comparison:
         error = size(ours - theirs) / (max(size(ours), size(theirs)) or 1)
         rows = [(f"{origin} = {fault.tensor}", fault.cause)]
         text = f"training differs {when}, and the fault is in {fault.part}:{table(rows)}"
-        return TrainingOutcome(False, error, (origin, fault.tensor), text)
+        first = origin, fault.tensor
+        return TrainingOutcome(False, error, first, text, may_lie_past_the_run=fault.may_lie_past_the_run)
 
     def _nudged(self, values: Arrays) -> Arrays:
         random = np.random.default_rng(0)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from functools import cache
+from itertools import product
 from typing import NamedTuple
 
 import numpy as np
@@ -23,6 +24,7 @@ _SLOT_TITLES = {
 _NOTHING = 1e-5  # of the other side's gradient
 _CLEAR_ROOT = 1e-3  # of the largest. A gradient below it may be only rounding
 _LARGEST_DECAY = 0.5
+_CAP_MISFIT = 0.2  # of what the cap takes away. A weight decay is not capped
 _GOOD_FIT = 0.1  # the share of a difference that a cause may leave unexplained
 
 
@@ -32,6 +34,7 @@ class Fault(NamedTuple):
     tensor: str
     part: str
     cause: str
+    may_lie_past_the_run: bool = False  # right ports have it too, once a schedule has ended or a rate is capped
 
 
 class FaultFinder:
@@ -61,6 +64,7 @@ class FaultFinder:
             or self._of_resting(statistics)
             or self._of_decay(moments, OPTIMIZER)
             or self._of_moments(moments)
+            or self._of_capped_rate(weights)
             or self._of_weights(weights)
             or self._of_counts()
             or self._of_averages(averages, OPTIMIZER)
@@ -116,7 +120,8 @@ class FaultFinder:
             return None
         side = self._still_in(frozen[0])
         if self._is_resting(self.sides.index(side)):
-            return Fault(frozen[0], OPTIMIZER, f"no weight changes in {side}: its rate is 0, or it skips this step")
+            cause = f"no weight changes in {side}: its rate is 0, or it skips this step"
+            return Fault(frozen[0], OPTIMIZER, cause, may_lie_past_the_run=True)
         return Fault(frozen[0], GRADIENTS, f"frozen in {side} only")
 
     def _of_resting(self, statistics: Sequence[str]) -> Fault | None:
@@ -179,6 +184,24 @@ class FaultFinder:
         else:
             cause = "compare the losses, their regularizers, any clip, and whether both are in training mode"
         return Fault(name, GRADIENTS, cause)
+
+    def _of_capped_rate(self, weights: Sequence[str]) -> Fault | None:
+        """One side's updates are those of a rate of `1 / sqrt(step)`, and the other's of the rate that it stores."""
+        if not weights:
+            return None
+        start = joined(self.step.before, weights)
+        sizes = [size(joined(after, weights) - start) for after in (self.step.ours, self.step.theirs)]
+        states = [self.step.source_after, self.runs.target.start | self.step.theirs]
+        side = int(sizes[1] < sizes[0])
+        parts = (self.runs.source, self.runs.target)[side].parts
+        rates = [states[side][name] for name in parts.numbers if name.endswith("learning_rate")]
+        counts = [states[side][name] for name in parts.counters]
+        for rate, count in product(rates, counts):
+            excess = rate * np.sqrt(count)
+            if abs(excess * sizes[side] - sizes[1 - side]) < _CAP_MISFIT * (excess - 1) * sizes[side]:
+                cause = f"{self.sides[side]} caps its rate at 1 / sqrt(step), as Keras's Adafactor does"
+                return Fault(weights[0], OPTIMIZER, f"{cause}. Give the other the same cap", may_lie_past_the_run=True)
+        return None
 
     def _of_weights(self, weights: Sequence[str]) -> Fault | None:
         if not weights:
