@@ -42,6 +42,30 @@ def crossed(p, queries, keys, is_wrong):
     return (jax.nn.softmax(jnp.where(mask, scores, -1e9)) @ p["table"][keys] * (queries != 0)[..., None]).sum(1)
 
 
+def attended(p, queries, keys, mask, floor=-1e9):
+    scores = jnp.einsum("bqd,bkd->bqk", p["table"][queries] @ p["w"], p["table"][keys])
+    return jax.nn.softmax(scores + jnp.where(mask, 0, floor)) @ p["table"][keys]
+
+
+def windowed(p, ids, is_wrong):
+    positions = np.arange(ids.shape[1])
+    return attended(p, ids, ids, abs(positions - positions[:, None]) < (256 if is_wrong else 512))
+
+
+def counted(p, ids, is_wrong):
+    positions = np.arange(ids.shape[1]).astype(np.uint8 if is_wrong else np.int32)
+    return (p["table"][ids] + np.sin(positions.astype(np.float32))[:, None]) @ p["w"]
+
+
+def weakly_masked(p, ids, is_wrong):
+    return attended(p, ids, ids, ids[:, None] != 0, -18 if is_wrong else -1e9)
+
+
+def cut_keys(p, queries, keys, mask, is_wrong):
+    length = queries.shape[1] if is_wrong else None
+    return attended(p, queries, keys[:, :length], mask[:, None, :length])
+
+
 def recurrent(p, ids, is_wrong):
     state = jnp.zeros((len(ids), 4))
     for step in range(ids.shape[1]):
@@ -57,8 +81,12 @@ def recurrent(p, ids, is_wrong):
         (pooled, [normal(2, 6, 6, 4)], r"(3, 25, 33, 4)"),
         (resized, [normal(2, 6, 6, 4)], r"(3, 25, 33, 4)"),
         (graph, [normal(4, 4), *RING], "shuffled"),
-        (bucketed, [IDS], "(3, 131)"),
-        (positioned, [IDS], "(3, 259)"),
+        (bucketed, [IDS], "(3, 523)"),
+        (positioned, [IDS], "(3, 523)"),
+        (windowed, [IDS], "(3, 523)"),
+        (counted, [IDS], "(3, 523)"),
+        (weakly_masked, [IDS], "padded at the end, and kernels"),
+        (cut_keys, [IDS, IDS[::-1], IDS > 0], "(2, 5) and (2, 9)"),
         (crossed, [IDS, IDS[::-1]], "one input padded"),
         (recurrent, [IDS], "in the middle"),
     ],

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from math import ceil, prod
 
 import numpy as np
@@ -13,10 +13,11 @@ from bridge.migration.check.checked_pair import CheckedPair
 from bridge.migration.check.distances import is_discrete
 from bridge.migration.check.edge_values import EdgeProber
 from bridge.migration.check.probes import Probe, ProbeGroup
-from bridge.migration.trace.input_kinds import InputKind
+from bridge.migration.trace.input_kinds import InputKind, upstream
 from bridge.migration.trace.weight_use import WeightRole
 
-_LONG = 131  # past the usual small windows and buckets, and odd
+_LONG, _FAR = 131, 523  # odd, and past the usual windows, buckets and tables that a trace may not show
+_FAR_ELEMENTS = 5e7  # the second is for a model that computes no more on it
 _ROUTED_ROWS = 256  # enough to fill an expert
 _MOST_ELEMENTS = 3e8  # that a larger probe may compute in all, if the traced call computed fewer
 _MOST_SPECIAL_IDS = 3
@@ -38,6 +39,7 @@ class InputProber:
         self.lengths = {
             array.shape[axis] for array, axes in zip(self.arrays, self.length_axes, strict=True) for axis in axes
         }
+        self.has_images = any(len(axes) > 1 for axes in self.length_axes)
         self.routes = any(thresholds.routes(graph.program) for graph in self.graphs)
         self.untried: list[str] = []
 
@@ -117,6 +119,12 @@ class InputProber:
             yield ProbeGroup("padding at the start", [probe])
             yield empty
 
+    def masked_at_end(self) -> Probe | None:
+        """None unless both models mask some padding."""
+        sequences = [position for position, array in enumerate(self.arrays) if self._can_pad(position, array)]
+        probe = self._padded("inputs padded at the end", self.arrays, sequences, _at_end)
+        return probe if probe.padding else None
+
     def _is_unmasked(self, position: int) -> bool:
         there = self.pair.inputs.target_position(position)
         return all(map(thresholds.is_only_looked_up, self.graphs, (position, there))) and not self.special[position]
@@ -181,6 +189,27 @@ class InputProber:
     def larger_batch(self) -> ProbeGroup:
         return ProbeGroup("a larger batch", [self._grown(self._batch_for(1), {})])
 
+    def unequal(self) -> Iterator[ProbeGroup]:
+        """Two sequences that were traced on one length, as queries and keys often are, may need no such thing."""
+        sequences = [position for position, axes in enumerate(self.length_axes) if len(axes) == 1]
+        if len(sequences) == 2 and len(self.lengths) == 1 and self._have_own_layers(sequences):
+            for position in sequences:
+                yield ProbeGroup("two lengths", self._with_one_longer(position))
+
+    def _have_own_layers(self, positions: Sequence[int]) -> bool:
+        """Tokens and their types are added up before any kernel reads them."""
+        program = self.graphs[0].program
+        inputs = {program.inputs[position].value for position in positions}
+        reads = [upstream(program, [node.calls[0].data]) for node in self.graphs[0].kernels]
+        return any(len(inputs & read) == 1 for read in reads)
+
+    def _with_one_longer(self, position: int) -> Iterator[Probe]:
+        """With each choice of its mask. The source refuses one that is the other sequence's."""
+        sizes = {length: _of_other_parity(length + 1) for length in self.lengths}
+        masks = [at for at, kind in enumerate(self.kinds) if kind is InputKind.MASK]
+        for mask in (*masks, None):
+            yield self._grown(self.batch, sizes, only=(position, mask))
+
     def repeated(self, arrays: Sequence[np.ndarray]) -> ProbeGroup:
         """Every row goes to the same experts, which fills them whatever their capacity."""
         repeated = list(arrays)
@@ -197,7 +226,7 @@ class InputProber:
             yield from self.larger_batch().probes
             return
         longest = max(self.lengths)
-        if any(len(axes) > 1 for axes in self.length_axes) and (image := self._oblong_image(longest)):
+        if self.has_images and (image := self._oblong_image(longest)):
             yield image
         choices = [dict.fromkeys(self.lengths, length) for length in self._long_lengths(longest)]
         choices.append({length: _of_other_parity(length) for length in self.lengths})
@@ -222,8 +251,8 @@ class InputProber:
 
     def _long_lengths(self, length: int) -> list[int]:
         """Past each threshold in the traces, then as far as a table of positions may reach. The longest first."""
-        if any(len(axes) > 1 for axes in self.length_axes):
-            return []  # an image
+        if self.has_images:
+            return []
         aimed = [limit + 3 for limit in thresholds.lengths(self.graphs) if limit >= length]
         is_recurrent = any(len(node.calls) >= max(length, 2) for node in self.graphs[0].kernels)
         if is_recurrent:  # its loop is unrolled, so each step costs as much as a layer
@@ -238,8 +267,9 @@ class InputProber:
                 node.role is not WeightRole.TABLE or not node.inputs or len(self.arrays) > 1
             ):
                 tables.add(prod(node.place.shape[:-1]))
-        longest = max(_LONG, *aimed, 0)
-        found = {_LONG, *aimed[-2:], *([size for size in tables if size < longest] or [32])}
+        usual = [_LONG, _FAR] if self._cost(_FAR, length) < _FAR_ELEMENTS else [_LONG]
+        longest = max(*usual, *aimed, 0)
+        found = {*usual, *aimed[-2:], *([size for size in tables if size < longest] or [32])}
         longer = [size for size in sorted(found, reverse=True) if size > _of_other_parity(length)]
         return [size for size in longer if self._cost(size, length) <= budget]
 
@@ -285,9 +315,12 @@ class InputProber:
                 found.add(prod(shape[axis] for axis in call.input_axes))
         return found
 
-    def _grown(self, batch: int, sizes: dict[int, int], wider_by: int = 0) -> Probe:
+    def _grown(self, batch: int, sizes: dict[int, int], wider_by: int = 0, only: Collection[int | None] = ()) -> Probe:
         arrays = []
         for position, array in enumerate(self.arrays):
+            if only and position not in only:
+                arrays.append(array)
+                continue
             kind = self.kinds[position]
             shape = list(array.shape)
             axes = range(1, array.ndim) if kind is InputKind.MASK else self.length_axes[position]
@@ -303,7 +336,9 @@ class InputProber:
                 arrays.append(np.full(shape, min(sizes.values(), default=array.max()), array.dtype))
             else:
                 arrays.append(self._varied(self._unpadded(position, self._resampled(array, shape)), 0.6))
-        return Probe("inputs of the shape " + " and ".join(dict.fromkeys(str(a.shape) for a in arrays)), arrays)
+        name = "inputs of the shape " + " and ".join(dict.fromkeys(str(a.shape) for a in arrays))
+        # The rounding of a position's angle grows with it, and no nudge reaches a table that NumPy made.
+        return Probe(name, arrays, leeway=_FAR / _LONG if _FAR in sizes.values() else 1)
 
     def _resampled(self, array: np.ndarray, shape: Sequence[int]) -> np.ndarray:
         """Each new position takes the features of one of the old, so that they stay in their own range."""

@@ -50,6 +50,7 @@ class Measurement:
     ) -> None:
         self.pair, self.probe, self.rtol = pair, probe, rtol
         self.strictness = _FOR_GIVEN_INPUTS if probe.is_given else _FOR_PROBES
+        self.strictness = self.strictness._replace(margin=self.strictness.margin * probe.leeway)
         self.models = pair.models(probe)
         self.results = [self._first_run(side, ranges_of[side]) for side in (0, 1)]
         self._layer_errors = self._compare_layers(self.results)

@@ -66,6 +66,8 @@ class ProbePlan:
                 yield ProbeGroup("larger inputs", magnified)
         if self.pair.partner:
             yield ProbeGroup("larger weights", filter(None, map(self.scaled_kernels, _KERNEL_FACTORS)))
+            if prober is not None and can_pad and (padded := prober.masked_at_end()):
+                yield ProbeGroup("padding with larger weights", self._with_larger_kernels(padded))
         if unreached := self.unreached():
             aimed = [self._aimed(unreached, are_all=True), self._aimed(unreached[:1], are_all=False)]
             yield ProbeGroup("values past the bounds in the traces", filter(None, aimed))
@@ -81,6 +83,12 @@ class ProbePlan:
             yield from prober.padded(arrays)
         if prober.routes:
             yield prober.repeated(arrays)
+        yield from prober.unequal()
+
+    def _with_larger_kernels(self, padded: Probe) -> Iterator[Probe]:
+        """A mask that only lowers a score gives way to a large one."""
+        for larger in filter(None, map(self.scaled_kernels, _KERNEL_FACTORS)):
+            yield replace(padded, name=f"{padded.name}, and {larger.name}", factors=larger.factors, is_magnified=True)
 
     def scaled_kernels(self, factor: float) -> Probe | None:
         factors = dict.fromkeys(self._tensors(self.pair.partner), factor)

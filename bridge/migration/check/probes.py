@@ -22,6 +22,7 @@ class Probe:
     is_padded: bool = False
     is_edge: bool = False  # with values that the source guards against, or may
     is_retraced: bool = False  # even at the traced shapes, since a model takes another branch
+    leeway: float = 1  # how many times the usual margin it needs
     padding: Sequence[np.ndarray] = ()  # for each length of sequence, the positions that both models mask
     empty_row: int | None = None  # one that is wholly masked, where the result depends on the mask's constant
 
