@@ -92,7 +92,7 @@ def _run_conversion(arguments: Namespace, executor: Any) -> RunConversion:
 def _convert_steps(run: RunConversion) -> int:
     """A step that cannot be read does not hold up the later ones."""
     numbers = run.steps()
-    done = set() if run.overwrite else set(bridge.steps(run.destination.url))
+    done = set() if run.overwrite else set(bridge.steps(run.destination.url)).intersection(numbers)
     unreadable = []
     for position, step in enumerate(numbers, 1):
         label = f"[{position}/{len(numbers)}] step {step}"

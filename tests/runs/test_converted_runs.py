@@ -2,6 +2,7 @@
 
 import json
 
+import ml_dtypes
 import numpy as np
 import pytest
 
@@ -36,6 +37,17 @@ def test_a_run_is_not_finished_with_other_rules_than_it_was_begun_with(tmp_path,
     bridge.jax.save(tmp_path / "run", {"w": np.ones(3)}, step=6)
     assert main(command) == 2 and "has other tensors" in capsys.readouterr().err
     assert bridge.steps(tmp_path / "out") == [5]
+
+
+@pytest.mark.parametrize("to", ["orbax", "tf", "tf1", "safetensors", "npz", "flax"])
+def test_nor_with_rules_that_give_the_same_names_other_values(to, tmp_path, capsys):
+    state = {"w": np.arange(4.0).reshape(2, 2), "half": np.ones(2, ml_dtypes.bfloat16), "step": 5, "on": True}
+    bridge.jax.save(tmp_path / "run", state, step=5)
+    bridge.Rules([bridge.Rule("w", transpose=[1, 0])]).save(tmp_path / "rules.toml")
+    command = ["convert", f"{tmp_path}/run", f"{tmp_path}/out", "--all-steps", "--to", to]
+    for _ in range(2):
+        assert main([*command, "--rules", f"{tmp_path}/rules.toml"]) == 0
+    assert main(command) == 2 and "has other tensors" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize("then", ["the same step", "the next step", "all steps"])
