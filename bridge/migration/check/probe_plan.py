@@ -10,6 +10,7 @@ from bridge.migration.check.checked_pair import CheckedPair
 from bridge.migration.check.input_probes import InputProber
 from bridge.migration.check.model_run import ModelResults
 from bridge.migration.check.probes import Probe, ProbeGroup
+from bridge.migration.check.shape_probes import ShapeProber
 from bridge.migration.check.thresholds import Bound
 from bridge.migration.trace.layer_nodes import Node
 
@@ -25,6 +26,7 @@ class ProbePlan:
     def __init__(self, pair: CheckedPair) -> None:
         self.pair = pair
         self.prober = None if pair.inputs.obstacle else InputProber(pair)
+        self.shapes = ShapeProber(self.prober) if self.prober else None
         self.used: Probe | None = None  # of the last group
         self.bounds = [thresholds.bounds(graph) for graph in pair.graphs]
         self._ranges: list[dict[int, tuple[float, float]]] = []  # on the traced input
@@ -32,7 +34,7 @@ class ProbePlan:
 
     @property
     def untried(self) -> list[str]:
-        return self.prober.untried if self.prober else [f"other inputs: {self.pair.inputs.obstacle}"]
+        return self.shapes.untried if self.shapes else [f"other inputs: {self.pair.inputs.obstacle}"]
 
     @property
     def bounded_values(self) -> list[set[int]]:
@@ -54,7 +56,7 @@ class ProbePlan:
     def groups(self) -> Iterator[ProbeGroup]:
         """Those at the traced shapes come first: they are cheap, and a fault that they show is easier to explain."""
         prober = self.prober
-        can_pad = prober is not None and min(prober.lengths, default=0) >= _SHORTEST_TO_PAD
+        can_pad = self.shapes is not None and min(self.shapes.lengths, default=0) >= _SHORTEST_TO_PAD
         if prober is not None:
             yield from prober.other_ids()
             yield from prober.shuffled()
@@ -71,19 +73,19 @@ class ProbePlan:
         if unreached := self.unreached():
             aimed = [self._aimed(unreached, are_all=True), self._aimed(unreached[:1], are_all=False)]
             yield ProbeGroup("values past the bounds in the traces", filter(None, aimed))
-        if prober is not None and prober.batch:
-            yield from self._larger(prober, is_padded=can_pad)
+        if self.shapes is not None and self.shapes.batch:
+            yield from self._larger(self.shapes, is_padded=can_pad)
 
-    def _larger(self, prober: InputProber, is_padded: bool) -> Iterator[ProbeGroup]:
-        yield prober.larger()
-        if self.used is None and prober.lengths:
-            yield prober.larger_batch()
-        arrays = self.used.inputs if self.used is not None and self.used.inputs else prober.arrays
+    def _larger(self, shapes: ShapeProber, is_padded: bool) -> Iterator[ProbeGroup]:
+        yield shapes.larger()
+        if self.used is None and shapes.lengths:
+            yield shapes.larger_batch()
+        arrays = self.used.inputs if self.used is not None and self.used.inputs else shapes.arrays
         if not is_padded:
-            yield from prober.padded(arrays)
-        if prober.routes:
-            yield prober.repeated(arrays)
-        yield from prober.unequal()
+            yield from shapes.prober.padded(arrays)
+        if shapes.routes:
+            yield shapes.repeated(arrays)
+        yield from shapes.unequal()
 
     def _with_larger_kernels(self, padded: Probe) -> Iterator[Probe]:
         """A mask that only lowers a score gives way to a large one."""
