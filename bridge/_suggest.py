@@ -139,8 +139,13 @@ def suggest(
                 check = second_check
     if not check.ok:
         warn("the drafted rules fail their check: ", str(check))
-    checked = replace(draft.rules(check, TensorNames(*check.tested)), trains_alike_until=check.trains_alike_until)
-    return _noting(checked, " ".join(check.note.split()))
+    checked = draft.rules(check, TensorNames(*check.tested))
+    return replace(
+        checked,
+        notes=[*(" ".join(note.split()) for note in check.notes), *checked.notes],
+        trains_alike_from=check.trains_alike_from or checked.trains_alike_from,
+        trains_alike_until=check.trains_alike_until or checked.trains_alike_until,
+    )
 
 
 def _is_nearer(check: Check, other: Check, source: Traced) -> bool:

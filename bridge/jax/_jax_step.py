@@ -21,6 +21,7 @@ from bridge.migration.trace.train_step import HIGHEST_DRAW, Draws, StepResult, h
 # By the names of jax.random's inner functions.
 _HELD_DRAWS = {"_bernoulli": True, "_uniform": HIGHEST_DRAW, "_normal": 0.0}
 _COMPARISONS = ("lt", "le", "gt", "ge")
+_SHORT_LIST = 8
 _SAME_VALUES = ("convert_element_type", "broadcast_in_dim", "reshape")
 
 
@@ -46,6 +47,11 @@ class JaxStep:
 
     def reads_numbers_besides(self, keys: Collection[str]) -> bool:
         return False  # what is not in its tree is a constant
+
+    def numbers(self) -> set[float]:
+        arrays = [array for array in self._lowered(False).program.constants.values() if not is_key(array)]
+        lists = [np.ravel(array) for array in arrays if np.ndim(array) < 2 and np.size(array) <= _SHORT_LIST]
+        return {float(number) for numbers in lists if numbers.dtype.kind in "if" for number in numbers}
 
     def compares_below(self) -> bool:
         return self._lowered(False).compares_below

@@ -115,6 +115,7 @@ class RulesDraft:
             target_only=[*self.given.target_only, *covering(self.found.target_only, targets)],
             source_means=self.given.source_means,
             target_means=self.given.target_means,
+            trains_alike_from=self.given.trains_alike_from,
             trains_alike_until=self.given.trains_alike_until,
             mesh=self.given.mesh,
             source_tree=stock_restore.outline(self.ours, self.theirs),

@@ -64,7 +64,7 @@ def applied(checkpoint: CheckpointRecord, rules: Rules) -> CheckpointRecord:
         verdicts.refuse_unproved(rules.check, rules.assumed)
     result = running_means.as_means(application.result(), rules.target_means)
     if not rules.accepted:
-        verdicts.refuse_later_steps(rules.trains_alike_until, checkpoint, result)
+        verdicts.refuse_other_steps(rules.trains_alike_from, rules.trains_alike_until, checkpoint, result)
     drafted_names.give_identities(result, rules.target_model)
     return rules.target_tree.imposed_on(result)
 

@@ -114,7 +114,8 @@ class Undecided(NamedTuple):
 _LISTS = ("assumed", "notes", "source_only", "target_only")
 _RATES = ("divide_by_rate", "multiply_by_rate")
 _MEANS = ("source_means", "target_means")
-_MAPS = (*_MEANS, "trains_alike_until")
+_SPAN = ("trains_alike_from", "trains_alike_until")
+_MAPS = (*_MEANS, *_SPAN)
 _TREES = ("source_tree", "target_tree")
 _TABLES: dict[str, tuple[Any, tuple[str, ...]]] = {
     "slot": (
@@ -147,7 +148,8 @@ class Rules:
             accepted. A rules file keeps its `ok` and its text.
         trains_alike_until: Counts of steps, by name on either side, each with the value after which the two sides
             train differently. A checkpoint that has reached it is an error until accepted.
-        accepted: Whether the user takes the rules in spite of those three. `accept()` sets it.
+        trains_alike_from: The same, for the value before which they do.
+        accepted: Whether the user takes the rules in spite of those four. `accept()` sets it.
         source_model: Where the weights that `suggest` saw in its source stand in their model. By this the rules find
             them in any file of that model, whatever they are called there.
         target_model: The same, for its target.
@@ -173,6 +175,7 @@ class Rules:
     assumed: Sequence[str] = field(default=(), kw_only=True)
     check: Any = field(default=None, kw_only=True, compare=False, repr=False)
     trains_alike_until: Mapping[str, int] = field(default_factory=dict, kw_only=True, hash=False)
+    trains_alike_from: Mapping[str, int] = field(default_factory=dict, kw_only=True, hash=False)
     accepted: bool = field(default=False, kw_only=True)
     source_model: ModelTable = field(default=ModelTable(), kw_only=True, compare=False, repr=False)
     target_model: ModelTable = field(default=ModelTable(), kw_only=True, compare=False, repr=False)
@@ -190,9 +193,10 @@ class Rules:
                     raise ValueError(f"{name} must give each pattern the name of a count, not {means!r}")
             for text in (*self.source_only, *self.target_only, *self.source_means, *self.target_means):
                 pattern(text)
-            counts = self.trains_alike_until
-            if not isinstance(counts, Mapping) or not all(type(count) is int for count in counts.values()):
-                raise ValueError(f"trains_alike_until must give each name a count, not {counts!r}")
+            for name in _SPAN:
+                counts = getattr(self, name)
+                if not isinstance(counts, Mapping) or not all(type(count) is int for count in counts.values()):
+                    raise ValueError(f"{name} must give each name a count, not {counts!r}")
             if not isinstance(self.accepted, bool):
                 raise ValueError(f"accepted must be true or false, not {self.accepted!r}")
         object.__setattr__(self, "rules", tuple(_rule(n, rule) for n, rule in enumerate(self.rules, 1)))

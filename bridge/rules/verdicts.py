@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from math import inf
 from typing import Any
 
 from bridge.core.checkpoint import CheckpointRecord
@@ -56,16 +57,19 @@ def refuse_unproved(check: Any, assumed: Sequence[str]) -> None:
         )
 
 
-def refuse_later_steps(last_counts: Mapping[str, int], source: CheckpointRecord, result: CheckpointRecord) -> None:
+def refuse_other_steps(
+    first: Mapping[str, int], last: Mapping[str, int], source: CheckpointRecord, result: CheckpointRecord
+) -> None:
     """Reversed rules find the counts in their result."""
-    for name, last in last_counts.items():
+    for name in {**first, **last}:
         count = value_of(source.by_name.get(name) or result.by_name.get(name))
-        if count is not None and count >= last:
-            raise RuleError(
-                f"the two models train alike only until {name} is {last:,}, and in {source.path} it is {count:,.0f}. "
-                "The rules' notes say why: mend that, and draft them again. For the weights alone, pass "
-                f"optimizer=False. To take the run as it is, {_ACCEPT}"
-            )
+        if count is None or first.get(name, 0) <= count < last.get(name, inf):
+            continue
+        span = f"once {name} is {first[name]:,}" if count < first.get(name, 0) else f"until {name} is {last[name]:,}"
+        raise RuleError(
+            f"the two models train alike only {span}, and in {source.path} it is {count:,.0f}. The rules' notes say "
+            f"why: mend that, and draft them again. For the weights alone, pass optimizer=False. Or else {_ACCEPT}"
+        )
 
 
 def remarks(check: Any, assumed: Sequence[str]) -> list[str]:

@@ -36,7 +36,8 @@ class TfStep:
         self.root = root
         self.function = function
         self.graph_def = function.graph.as_graph_def(add_shapes=True)
-        for nodes in (self.graph_def.node, *(body.node_def for body in self.graph_def.library.function)):
+        self.bodies = (self.graph_def.node, *(body.node_def for body in self.graph_def.library.function))
+        for nodes in self.bodies:
             _sum_replicas_locally(nodes)
 
     def reads_numbers_besides(self, keys: Collection[str]) -> bool:
@@ -47,9 +48,14 @@ class TfStep:
         numbers = [v for v in self.function.variables if v.dtype.is_floating and not v.shape.rank]
         return any(known.isdisjoint(handles_of(v)) for v in numbers if not _OF_A_METRIC.search(v.name))
 
+    def numbers(self) -> set[float]:
+        """A graph's short lists are mostly shapes, and are left out."""
+        constants = [node.attr["value"].tensor for nodes in self.bodies for node in nodes if node.op == "Const"]
+        scalars = [tf.make_ndarray(tensor) for tensor in constants if not tensor.tensor_shape.dim]
+        return {float(scalar) for scalar in scalars if scalar.dtype.kind in "if"}
+
     def compares_below(self) -> bool:
-        bodies = (self.graph_def.node, *(body.node_def for body in self.graph_def.library.function))
-        operations = {node.op for nodes in bodies for node in nodes}
+        operations = {node.op for nodes in self.bodies for node in nodes}
         return not operations.isdisjoint(_UNIFORM) and not operations.isdisjoint(_BELOW)
 
     def run(self, values: Mapping[str, np.ndarray], keeps_below: bool) -> StepResult:

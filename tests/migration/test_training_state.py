@@ -287,53 +287,6 @@ def test_a_loss_scale_crosses_with_its_count(name, tmp_path):
     twins.assert_go_on_alike(state)
 
 
-def test_a_schedule_that_parts_later_fails():
-    schedule = keras.optimizers.schedules.CosineDecay(0.0, 100, warmup_target=0.01, warmup_steps=20)
-
-    def port(decay_steps):
-        tx = optax.adam(optax.warmup_cosine_decay_schedule(0, 0.01, 20, decay_steps), eps=1e-7)
-        return Twins(keras.optimizers.Adam(schedule), tx).traces()
-
-    assert "that far" not in str(proved(*port(120)).notes)
-    old, new = port(100)  # Optax counts the warm-up in, and Keras does not
-    with pytest.warns(bridge.BridgeWarning, match="differs at update 30,"):
-        assert not bridge.suggest(old, like=new, probes=False).check.ok
-
-
-def test_a_rate_that_falls_at_another_step_fails_however_far_off_that_is():
-    schedule = keras.optimizers.schedules.PiecewiseConstantDecay([24_999], [0.01, 0.001])
-    tx = optax.adam(optax.piecewise_constant_schedule(0.01, {40_000: 0.1}), eps=1e-7)
-    old, new = Twins(keras.optimizers.Adam(schedule), tx).traces()
-    with pytest.warns(bridge.BridgeWarning, match="They agree up to update 25,000"):
-        assert not bridge.suggest(old, like=new, probes=False).check.ok
-
-
-def test_schedules_may_part_once_one_has_ended():
-    class EndlessCosine(keras.optimizers.schedules.LearningRateSchedule):
-        def __call__(self, step):
-            return 0.005 * (1 + tf.cos(np.pi * tf.cast(step, "float32") / 5000))
-
-    tx = optax.adam(optax.cosine_decay_schedule(0.01, 5000), eps=1e-7)
-    rules = proved(*Twins(keras.optimizers.Adam(EndlessCosine()), tx).traces())
-    assert 5000 <= rules.trains_alike_until["optimizer/_iterations"] < 5100
-
-
-def test_rules_refuse_a_checkpoint_past_the_step_at_which_adafactors_rates_part(tmp_path):
-    twins = Twins(keras.optimizers.Adafactor(0.01), adafactor(0.01))
-    rules = bridge.Rules.from_toml(proved(*twins.traces()).to_toml())
-    assert "caps its rate at 1 / sqrt(step)" in rules.notes[0]
-    twins.root["optimizer"].iterations.assign(9000)
-    assert bridge.jax.load(tf_write(tmp_path / "early", **twins.root), like=twins.like, rules=rules).step == 9000
-    twins.root["optimizer"].iterations.assign(40_000)
-    late = tf_write(tmp_path / "late", **twins.root)
-    with pytest.raises(bridge.RuleError, match="train alike only until optimizer/_iterations is 10,0"):
-        bridge.jax.load(late, like=twins.like, rules=rules)
-    assert bridge.jax.load(late, like=twins.like, rules=rules, optimizer=False).step == 0
-    bridge.jax.save(tmp_path / "jax", bridge.jax.load(late, like=twins.like, rules=rules.accept()))
-    with pytest.raises(bridge.RuleError, match="train alike only"):
-        bridge.tf.restore(tmp_path / "jax", twins.root, rules=rules.inverse())
-
-
 @pytest.mark.parametrize(
     "make, tx",
     [
@@ -384,11 +337,20 @@ def test_a_report_has_the_rate_of_the_checkpoint_and_not_only_that_of_the_draft(
     assert "in this checkpoint, optimizer/_learning_rate is 0.001" in report.notes[-1]
 
 
-def test_covered_names_only_the_later_steps_that_were_taken():
-    def tried(optimizer, tx):
-        old, new = Twins(optimizer, tx).traces()
-        return bridge.suggest(old, like=new, probes=False).check.training.covered[0]
+def test_adams_epsilon_is_no_false_alarm_where_its_state_has_no_usual_name():
+    tx = optax.scale_by_adam(eps=1e-7)
+    twins = Twins(keras.optimizers.Adam(0.01), tx)
+    for variable in twins.root["optimizer"].variables:
+        if "learning_rate" not in variable.name:
+            variable.assign(variable * 0)
+    twins.model.compile(twins.root["optimizer"], "mse", loss_weights=[0.001])
+    holder = twins.like
 
-    assert "up to update 10,0" in tried(keras.optimizers.Adafactor(0.01), adafactor(0.01))
-    schedule = keras.optimizers.schedules.PiecewiseConstantDecay([20], [0.1, 0.01])
-    assert "later" not in tried(keras.optimizers.SGD(schedule, 0.9), optax.sgd(lambda step: 0.1, 0.9))
+    def step(state):
+        gradients = jax.grad(lambda params: 0.001 * loss_of(params, holder, BATCHES[0]))(state["p"])
+        updates, kept = tx.update(gradients, state["o"])
+        return {"p": jax.tree.map(lambda weight, update: weight - 0.01 * update, state["p"], updates), "o": kept}
+
+    state = {"p": holder.params, "o": holder.opt_state}
+    new = bridge.jax.trace(state, X, call=lambda state, x: predict(holder.replace(params=state["p"]), x), train=step)
+    proved(twins.traces()[0], new)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
@@ -59,8 +59,10 @@ class Check:
     layers: LayerTable = field(default_factory=LayerTable, repr=False)
     covered: Coverage = field(default_factory=Coverage, repr=False)
     training: Check | None = field(default=None, repr=False)
-    note: str = field(default="", repr=False)  # for the rules' notes
-    trains_alike_until: Mapping[str, int] = field(default_factory=dict, repr=False, hash=False)  # for the rules too
+    # These three go into drafted rules.
+    notes: Sequence[str] = field(default=(), repr=False, hash=False)
+    trains_alike_from: Mapping[str, int] = field(default_factory=dict, repr=False, hash=False)
+    trains_alike_until: Mapping[str, int] = field(default_factory=dict, repr=False, hash=False)
 
     def __str__(self) -> str:
         return self.text

@@ -26,7 +26,7 @@ def added_to(forward: Check, source: Traced, target: Traced, rules: Rules | None
         training = _not_compared(f"{rules.undecided[0].source} is undecided")
         return replace(forward, ok=False, text=f"{forward}\n{training}", training=training)
     found = step_comparison.compared(source, target, rules)
-    text = f"{found.text}\n{found.far_off}".strip()
+    text = "\n".join([found.text, *found.notes])
     tried = step_comparison.COVERED
     if found.reached:
         tried += f", and some later ones, up to update {found.reached:,}"
@@ -39,8 +39,9 @@ def added_to(forward: Check, source: Traced, target: Traced, rules: Rules | None
         text=f"{forward}\n{training}",
         covered=Coverage([tried, *lines, _NOT_COVERED, _NOT_DRAWN]),
         training=training,
-        note=found.far_off,
-        trains_alike_until=found.last_counts,
+        notes=found.notes,
+        trains_alike_from=found.alike_from,
+        trains_alike_until=found.alike_until,
     )
 
 

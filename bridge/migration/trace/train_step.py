@@ -55,6 +55,9 @@ class TrainStep(Protocol):
     def reads_numbers_besides(self, keys: Collection[str]) -> bool:
         """Whether it reads a scalar variable, such as a rate, that is not one of these tensors."""
 
+    def numbers(self) -> set[float]:
+        """Its constants that are one number, or a short list."""
+
     def compares_below(self) -> bool:
         """Whether it may have a `draw < p`."""
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from bisect import bisect_left
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -11,12 +11,12 @@ import numpy as np
 from bridge.core.errors import MismatchError, RuleError, counted, table
 from bridge.migration.sides import leaf
 from bridge.migration.trace.traces import Traced
-from bridge.migration.training.cycles import cycle_of, products
-from bridge.migration.training.state_evidence import loss_scale_of
+from bridge.migration.training.clocks import Clocks
+from bridge.migration.training.cycles import cycle_of
 from bridge.migration.training.step_errors import StepErrors, changes
-from bridge.migration.training.step_faults import Fault, FaultFinder, side_names
+from bridge.migration.training.step_faults import Fault, FaultFinder, FaultKind, side_names
 from bridge.migration.training.step_sizes import size
-from bridge.migration.training.trainee import Arrays, Trainee, changed
+from bridge.migration.training.trainee import Arrays, Trainee, changed, joined
 from bridge.migration.training.twin_runs import TwinRuns, TwinStep
 from bridge.rules.application import applied
 from bridge.rules.language import Rules
@@ -24,8 +24,9 @@ from bridge.rules.language import Rules
 _STEPS = 3
 _LARGER = 4  # kernels of this size make gradients that reach a clip, and a weight decay that shows
 _LARGER_BIAS = 0.25
-# Updates to jump to. What a run does now and then falls on such numbers, and a piecewise rate changes just after.
-_LATER = (30, 100, 300, 1_000, 3_000, 10_000, 30_000, 100_000, 300_000, 1_000_000)
+_CREEPING = 0.01  # of the largest update
+_SCHEDULE_ROUNDING = 0.01  # of what one update changes in a rate. Optax's warm-up subtracts from its peak in float32
+_COUNT_ROUNDING = 4 * float(np.finfo(np.float32).eps)
 _SURELY_REACHED = 300
 COVERED = f"training: {_STEPS} steps on the given batch, then one with larger weights"
 _CALLBACK = "A callback that sets the rate between steps is not seen. If one makes up for this, accept the rules"
@@ -39,9 +40,10 @@ class TrainingOutcome(NamedTuple):
     first: tuple[str, str] | None
     text: str
     reached: int = 0  # the last of the later updates that agreed
-    may_lie_past_the_run: bool = False
-    far_off: str = ""  # such a difference, long after the present step
-    last_counts: Mapping[str, int] = {}  # the source's, when they last agreed
+    kind: FaultKind = FaultKind.OTHER
+    notes: Sequence[str] = ()  # on differences that a run from the present step need not meet
+    alike_from: Mapping[str, int] = {}  # the source's counts between those
+    alike_until: Mapping[str, int] = {}
 
 
 def compared(source: Traced, target: Traced, rules: Rules) -> TrainingOutcome:
@@ -61,6 +63,8 @@ class _Comparison:
         self.largest_error = 0.0
         self.has_trained = False
         self.cycle = cycle_of(runs.source)
+        self.clocks = Clocks(runs, self.cycle)
+        self.largest_update = 0.0  # among those that agreed
         self.compared: set[str] = set()
 
     def outcome(self) -> TrainingOutcome:
@@ -77,32 +81,51 @@ class _Comparison:
         if failure := self._probed(self._with_larger_weights(state, _LARGER), f"with kernels {_LARGER} times as large"):
             return failure
         summary = f"{counted(_STEPS, 'training step')} agree; {counted(len(self.compared), 'tensor')} compared"
-        return self._later(state, TrainingOutcome(True, self.largest_error, None, summary))
+        return self._at_other_times(state, TrainingOutcome(True, self.largest_error, None, summary))
 
-    def _later(self, state: Arrays, so_far: TrainingOutcome) -> TrainingOutcome:
-        clocks = self._clocks()
-        done = min((int(state[name]) // pace for name, pace in clocks.items()), default=_LATER[-1])
+    def _at_other_times(self, state: Arrays, outcome: TrainingOutcome) -> TrainingOutcome:
         start = self._with_larger_weights(state, 1)
-
-        def counts_after(update: int) -> dict[str, int]:
-            return {name: int(state[name]) + (update - done) * pace for name, pace in clocks.items()}
-
-        def failure_at(update: int) -> TrainingOutcome | None:
-            counts = {name: np.asarray(count, state[name].dtype) for name, count in counts_after(update - 1).items()}
-            return self._probed(start | counts, f"at update {update:,}")
-
-        for update in [update for update in _LATER if update > done]:
-            if failure := failure_at(update):
-                between = range(max(so_far.reached, done) + 1, update)
-                last = between.start - 1 + bisect_left(between, True, key=lambda at: failure_at(at) is not None)
-                text = f"{failure.text}\nThey agree up to update {last:,}."
-                if failure.may_lie_past_the_run and update > max(_SURELY_REACHED, 3 * done):
-                    far_off = f"if the run gets that far, {text}"
-                    return so_far._replace(far_off=far_off, reached=last, last_counts=counts_after(last))
+        done = self.clocks.updates_done(state)
+        updates = self.clocks.updates_to_try({*self.runs.source.step.numbers(), *self.runs.target.step.numbers()})
+        last, failure = self._agreement(start, done, [update for update in updates if update > done])
+        if failure is not None:
+            text = f"{failure.text}\nThey agree up to update {last:,}."
+            if last < max(_SURELY_REACHED, 3 * done) or not self._may_lie_past_the_run(start, last + 1, failure):
                 has_rate = any(leaf(name) == "learning_rate" for name in self.ours.numbers)
                 return failure._replace(text=f"{text} {_CALLBACK}" if has_rate else text)
-            so_far = so_far._replace(reached=update)
-        return so_far
+            until = self.clocks.counts_after(state, last)
+            outcome = outcome._replace(notes=[f"if the run gets that far, {text}"], alike_until=until)
+        # A port may well leave out a warm-up that is over.
+        first, failure = self._agreement(start, done, [update for update in updates[::-1] if update < done - _STEPS])
+        if failure is not None:
+            note = f"earlier in the run, {failure.text}\nThey agree from update {first:,}."
+            since = self.clocks.counts_after(state, first - 1)
+            outcome = outcome._replace(notes=[*outcome.notes, note], alike_from=since)
+        return outcome._replace(reached=last if last > done else 0)
+
+    def _agreement(self, state: Arrays, agreed: int, updates: Sequence[int]) -> tuple[int, TrainingOutcome | None]:
+        """The farthest update that agrees, going from one that does through these, and the failure beyond it."""
+        for update in updates:
+            if failure := self._failure_at(state, update):
+                between = range(agreed, update, 1 if update > agreed else -1)
+                beyond = bisect_left(between, True, lo=1, key=lambda at: self._failure_at(state, at) is not None)
+                return between[beyond - 1], failure
+            agreed = update
+        return agreed, None
+
+    def _failure_at(self, state: Arrays, update: int) -> TrainingOutcome | None:
+        return self._probed(self.clocks.set_before(state, update), f"at update {update:,}")
+
+    def _may_lie_past_the_run(self, state: Arrays, update: int, failure: TrainingOutcome) -> bool:
+        """Right ports part where Keras caps a rate, or where a schedule has run out and a formula creeps on."""
+        if failure.kind is not FaultKind.ONE_RESTS:
+            return failure.kind is FaultKind.CAPPED_RATE
+        steps = self._up_to_an_update(self.clocks.set_before(state, update))
+        return max(self._update_size(step) for _, step in steps) < _CREEPING * self.largest_update
+
+    def _update_size(self, step: TwinStep) -> float:
+        weights = [name for name in self.runs.target.parts.weights if name in step.before]
+        return max(size(joined(after, weights) - joined(step.before, weights)) for after in (step.ours, step.theirs))
 
     def _probed(self, state: Arrays, when: str) -> TrainingOutcome | None:
         for before, step in self._up_to_an_update(state):
@@ -111,17 +134,6 @@ class _Comparison:
             if failure := self._judged(before, step, when):
                 return failure
         return None
-
-    def _clocks(self) -> dict[str, int]:
-        """The counts that tell the time, each with what an update adds to it. Empty if anything else tells it too."""
-        source, cycle = self.runs.source, self.cycle
-        scale = set(loss_scale_of(source) or ())
-        units = {name: unit for name, unit in cycle.units.items() if unit != "pending" and name not in scale}
-        may_wrap = any(unit == "batches" and name not in self.ours.counters for name, unit in units.items())
-        has_powers = any(not name.endswith("learning_rate") for name in set(products(source, cycle)) - scale)
-        if may_wrap or has_powers or self.runs.has_rate_of_one_step:
-            return {}
-        return {name: cycle.length if unit == "batches" else 1 for name, unit in units.items()}
 
     def _up_to_an_update(self, state: Arrays) -> Iterator[tuple[Arrays, TwinStep]]:
         """One step. If that only accumulates, also the one that ends its cycle. Each comes with its state before."""
@@ -140,13 +152,25 @@ class _Comparison:
     def _judged(self, state: Arrays, step: TwinStep, when: str) -> TrainingOutcome | None:
         errors = StepErrors(step, step, self.runs.target.parts)
         if errors.differing(step.before):
-            errors = StepErrors(step, self.runs.step(self._nudged(state)), self.runs.target.parts)
+            nudged = self.runs.step(self._nudged(state))
+            errors = StepErrors(step, nudged, self.runs.target.parts, self._rate_rounding(state, step))
         weights = [name for name in errors.parts.weights if name in step.before]
         self.compared.update(step.before)
         self.has_trained |= any(changes(step, name)[0].any() for name in weights)
+        if fault := FaultFinder(self.runs, state, errors).fault():
+            return self._failure(fault, step, when)
         self.largest_error = max([self.largest_error, *map(errors.error, weights)])
-        fault = FaultFinder(self.runs, state, errors).fault()
-        return None if fault is None else self._failure(fault, step, when)
+        self.largest_update = max(self.largest_update, self._update_size(step))
+        return None
+
+    def _rate_rounding(self, state: Arrays, step: TwinStep) -> dict[str, float]:
+        """How far a schedule's rounding may move each tensor: a small part of what being one update later does."""
+        if not self.clocks.paces:
+            return {}
+        done = self.clocks.updates_done(state)
+        later = self.runs.moved(self.runs.source.stepped(self.clocks.set_before(state, done + 2)))
+        share = _SCHEDULE_ROUNDING + _COUNT_ROUNDING * done
+        return {name: share * size(later[name] - ours) for name, ours in step.ours.items() if ours.dtype.kind == "f"}
 
     def _failure(self, fault: Fault, step: TwinStep, when: str) -> TrainingOutcome:
         made = applied(self.runs.source.state, self.runs.rules).by_name.get(fault.tensor)
@@ -155,8 +179,7 @@ class _Comparison:
         error = size(ours - theirs) / (max(size(ours), size(theirs)) or 1)
         rows = [(f"{origin} = {fault.tensor}", fault.cause)]
         text = f"training differs {when}, and the fault is in {fault.part}:{table(rows)}"
-        first = origin, fault.tensor
-        return TrainingOutcome(False, error, first, text, may_lie_past_the_run=fault.may_lie_past_the_run)
+        return TrainingOutcome(False, error, (origin, fault.tensor), text, kind=fault.kind)
 
     def _nudged(self, values: Arrays) -> Arrays:
         random = np.random.default_rng(0)

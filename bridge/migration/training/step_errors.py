@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 
 import numpy as np
 
@@ -28,16 +28,27 @@ def changes(step: TwinStep, name: str) -> tuple[np.ndarray, np.ndarray]:
 
 
 class StepErrors:
-    """`nudged` is the same step from weights that differ by one unit of rounding, which shows what that can do."""
+    """`nudged` is the same step from weights that differ by one unit of rounding, which shows what that can do.
 
-    def __init__(self, step: TwinStep, nudged: TwinStep, parts: StateParts) -> None:
+    `allowed` is how far each tensor may be off for other reasons.
+    """
+
+    def __init__(self, step: TwinStep, nudged: TwinStep, parts: StateParts, allowed: Mapping[str, float] = {}) -> None:
         self.step = step
         self.nudged = nudged
         self.parts = parts
+        self.allowed = allowed
         self._weights = set(parts.weights)
-        self._squares = {
-            weight: name for name, weight in parts.following(Follows.SQUARED_GRADIENT).items() if name in step.before
-        }
+        self._squares: dict[str, str] = {}  # each weight's second moment
+        self._averaged: dict[str, str] = {}  # the weight that a slot may be an average of
+        for tree, slots in parts.trees([name for name in parts.all_slots if name in step.before]).items():
+            is_unsigned = all((step.ours[name] >= 0).all() for name in slots.values())
+            if tree.follows is Follows.SQUARED_GRADIENT:
+                self._squares |= slots
+            elif tree.follows is Follows.UNKNOWN and is_unsigned:
+                self._squares = slots | self._squares
+            elif tree.follows is not Follows.GRADIENT:
+                self._averaged |= {name: weight for weight, name in slots.items()}
         self._largest_root = max((size(step.ours[name]) for name in self._squares.values()), default=0.0) ** 0.5
         self._largest_change: dict[object, float] = defaultdict(float)
         for name in (*parts.weights, *parts.slots, *parts.statistics):
@@ -64,7 +75,7 @@ class StepErrors:
         excess = size(np.maximum(np.abs(difference) - rounding - self._slack(name, ours, theirs), 0))
         power = 2 if name in self._squares.values() else 1
         floor = _NEGLIGIBLE**power * self._largest_change[self._kin(name)]
-        excess -= _TIMES_THE_NOISE * noise + floor
+        excess -= _TIMES_THE_NOISE * noise + floor + self.allowed.get(name, 0)
         return 0.0 if excess <= 0 else excess / max(size(ours), size(theirs))
 
     def _decay(self, name: str, difference: np.ndarray) -> float:
@@ -79,9 +90,8 @@ class StepErrors:
 
     def _slack(self, name: str, ours: np.ndarray, theirs: np.ndarray) -> np.ndarray:
         """For each element. An optimizer that divides by a tiny gradient makes anything of it."""
-        weight = self.parts.slots[name].variable if name in self.parts.slots else name
-        is_like_a_weight = name == weight or self.parts.slots[name].tree.follows is Follows.WEIGHT
-        if is_like_a_weight and weight in self._squares:
+        weight = self._averaged.get(name, name)
+        if weight in self._squares and self.step.ours[self._squares[weight]].shape == ours.shape:
             floor = _USUAL_EPSILON + _NEGLIGIBLE * self._largest_root
             root = np.sqrt(np.abs(self.step.ours[self._squares[weight]]))
             return np.asarray((np.abs(ours) + np.abs(theirs)) * floor / (root + floor))

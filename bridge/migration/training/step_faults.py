@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from enum import Enum, auto
 from functools import cache
 from itertools import product
 from typing import NamedTuple
@@ -28,13 +29,21 @@ _CAP_MISFIT = 0.2  # of what the cap takes away. A weight decay is not capped
 _GOOD_FIT = 0.1  # the share of a difference that a cause may leave unexplained
 
 
+class FaultKind(Enum):
+    """The faults that right ports have too, late in a run."""
+
+    ONE_RESTS = auto()
+    CAPPED_RATE = auto()
+    OTHER = auto()
+
+
 class Fault(NamedTuple):
     """The first of the target's tensors that differs, the part of training that is to blame, and why."""
 
     tensor: str
     part: str
     cause: str
-    may_lie_past_the_run: bool = False  # right ports have it too, once a schedule has ended or a rate is capped
+    kind: FaultKind = FaultKind.OTHER
 
 
 class FaultFinder:
@@ -121,7 +130,7 @@ class FaultFinder:
         side = self._still_in(frozen[0])
         if self._is_resting(self.sides.index(side)):
             cause = f"no weight changes in {side}: its rate is 0, or it skips this step"
-            return Fault(frozen[0], OPTIMIZER, cause, may_lie_past_the_run=True)
+            return Fault(frozen[0], OPTIMIZER, cause, FaultKind.ONE_RESTS)
         return Fault(frozen[0], GRADIENTS, f"frozen in {side} only")
 
     def _of_resting(self, statistics: Sequence[str]) -> Fault | None:
@@ -174,7 +183,10 @@ class FaultFinder:
         ours = self.step.ours[name] - kept
         theirs = self.step.theirs[name] - kept
         if size(theirs) < _NOTHING * size(ours) or size(ours) < _NOTHING * size(theirs):
-            cause = f"they are zero in {self.sides[size(theirs) < size(ours)]} only, as behind a stop_gradient"
+            side = self.sides[size(theirs) < size(ours)]
+            if self._is_resting(0) and self._is_resting(1):
+                return Fault(name, OPTIMIZER, f"the rate is 0 here, and only {side} applies it before momentum")
+            cause = f"they are zero in {side} only, as behind a stop_gradient"
         elif factor := _factor(ours, theirs - ours):
             cause = f"they are {1 + factor:.4g} times as large in {self.sides[1]}: a clip, or the scale of the loss"
             if not self.parts.following(Follows.SQUARED_GRADIENT):
@@ -200,7 +212,7 @@ class FaultFinder:
             excess = rate * np.sqrt(count)
             if abs(excess * sizes[side] - sizes[1 - side]) < _CAP_MISFIT * (excess - 1) * sizes[side]:
                 cause = f"{self.sides[side]} caps its rate at 1 / sqrt(step), as Keras's Adafactor does"
-                return Fault(weights[0], OPTIMIZER, f"{cause}. Give the other the same cap", may_lie_past_the_run=True)
+                return Fault(weights[0], OPTIMIZER, f"{cause}. Give the other the same cap", FaultKind.CAPPED_RATE)
         return None
 
     def _of_weights(self, weights: Sequence[str]) -> Fault | None:
@@ -221,7 +233,8 @@ class FaultFinder:
         elif side := self._larger_epsilon(weights):
             cause = f"updates shrink most where gradients are small in {side}: its epsilon is larger"
         elif are_most and all(factors) and np.ptp(factors) < _GOOD_FIT * abs(factors[0]):
-            cause = f"updates are {1 + factors[0]:.3g} times as large in {self.sides[1]}: the learning rate"
+            digits = 3 if abs(factors[0]) > 0.005 else 5
+            cause = f"updates are {1 + factors[0]:.{digits}g} times as large in {self.sides[1]}: the learning rate"
             cause += ", or another factor of all updates" if has_slots else ", a clip, or the scale of the loss"
         elif 0 < abs(decay) < _LARGEST_DECAY and (not factors[0] or _factor(weight, theirs - ours)):
             side = self.sides[int(decay < 0)]

@@ -1,0 +1,111 @@
+"""A training check moves the counts to other times of a run, and rules keep to the span that agreed."""
+
+import keras
+import numpy as np
+import optax
+import pytest
+
+import bridge
+from tests.frameworks import tf, tf_write
+from tests.migration.test_training_state import Twins, adafactor, proved
+
+SCHEDULES = keras.optimizers.schedules
+
+
+def falling_twice():
+    return SCHEDULES.PiecewiseConstantDecay([32_000, 48_000], [1e-2, 1e-3, 1e-4])
+
+
+def falling(*boundaries):
+    return optax.piecewise_constant_schedule(1e-2, dict.fromkeys(boundaries, 0.1))
+
+
+def test_a_schedule_that_parts_later_fails():
+    schedule = SCHEDULES.CosineDecay(0.0, 100, warmup_target=0.01, warmup_steps=20)
+
+    def port(decay_steps):
+        tx = optax.adam(optax.warmup_cosine_decay_schedule(0, 0.01, 20, decay_steps), eps=1e-7)
+        return Twins(keras.optimizers.Adam(schedule), tx).traces()
+
+    assert "that far" not in str(proved(*port(120)).notes)
+    old, new = port(100)  # Optax counts the warm-up in, and Keras does not
+    with pytest.warns(bridge.BridgeWarning, match="differs at update 30,"):
+        assert not bridge.suggest(old, like=new, probes=False).check.ok
+
+
+@pytest.mark.parametrize(
+    "make, rate, last",
+    [
+        (falling_twice, falling(32_000, 64_000), 48_001),
+        (lambda: SCHEDULES.PiecewiseConstantDecay([1_500_000], [1e-2, 1e-3]), 1e-2, 1_500_001),
+        (lambda: SCHEDULES.CosineDecayRestarts(1e-2, 5000, t_mul=1.0), optax.cosine_decay_schedule(1e-2, 5000), 5000),
+    ],
+    ids=["another boundary", "no boundary", "no restart"],
+)
+def test_a_difference_at_a_number_in_either_step_fails_however_far_off_that_is(make, rate, last):
+    old, new = Twins(keras.optimizers.Adam(make()), optax.adam(rate, eps=1e-7)).traces()
+    with pytest.warns(bridge.BridgeWarning, match=f"They agree up to update {last:,}"):
+        assert not bridge.suggest(old, like=new, probes=False).check.ok
+
+
+@pytest.mark.parametrize(
+    "make, rate",
+    [
+        (falling_twice, falling(32_000, 48_000)),
+        (
+            lambda: SCHEDULES.CosineDecay(0.0, 275_000, warmup_target=1e-3, warmup_steps=25_000),
+            optax.warmup_cosine_decay_schedule(0, 1e-3, 25_000, 300_000),
+        ),
+    ],
+    ids=["boundaries", "a long warm-up"],
+)
+def test_the_libraries_own_schedules_agree(make, rate):
+    rules = proved(*Twins(keras.optimizers.Adam(make()), optax.adam(rate, eps=1e-7)).traces())
+    assert not rules.trains_alike_until
+
+
+def test_a_port_without_a_warm_up_that_is_over_refuses_a_checkpoint_from_it(tmp_path):
+    schedule = SCHEDULES.PolynomialDecay(0.0, 1000, 0.01)
+    twins = Twins(keras.optimizers.Adam(schedule), optax.adam(0.01, eps=1e-7))
+    early = tf_write(tmp_path / "early", **twins.root)
+    twins.root["optimizer"].iterations.assign(2000)
+    rules = proved(*twins.traces())
+    assert bridge.jax.load(tf_write(tmp_path / "late", **twins.root), like=twins.like, rules=rules).step == 2000
+    with pytest.raises(bridge.RuleError, match="train alike only once optimizer/_iterations is 1,000"):
+        bridge.jax.load(early, like=twins.like, rules=rules)
+
+
+def test_schedules_may_part_once_one_has_ended():
+    class EndlessCosine(SCHEDULES.LearningRateSchedule):
+        def __call__(self, step):
+            return 0.005 * (1 + tf.cos(np.pi * tf.cast(step, "float32") / 5000))
+
+    tx = optax.adam(optax.cosine_decay_schedule(0.01, 5000), eps=1e-7)
+    rules = proved(*Twins(keras.optimizers.Adam(EndlessCosine()), tx).traces())
+    assert 5000 <= rules.trains_alike_until["optimizer/_iterations"] < 5100
+
+
+def test_rules_refuse_a_checkpoint_past_the_step_at_which_adafactors_rates_part(tmp_path):
+    twins = Twins(keras.optimizers.Adafactor(0.01), adafactor(0.01))
+    rules = bridge.Rules.from_toml(proved(*twins.traces()).to_toml())
+    assert "caps its rate at 1 / sqrt(step)" in rules.notes[0]
+    twins.root["optimizer"].iterations.assign(9000)
+    assert bridge.jax.load(tf_write(tmp_path / "early", **twins.root), like=twins.like, rules=rules).step == 9000
+    twins.root["optimizer"].iterations.assign(40_000)
+    late = tf_write(tmp_path / "late", **twins.root)
+    with pytest.raises(bridge.RuleError, match="train alike only until optimizer/_iterations is 10,0"):
+        bridge.jax.load(late, like=twins.like, rules=rules)
+    assert bridge.jax.load(late, like=twins.like, rules=rules, optimizer=False).step == 0
+    bridge.jax.save(tmp_path / "jax", bridge.jax.load(late, like=twins.like, rules=rules.accept()))
+    with pytest.raises(bridge.RuleError, match="train alike only"):
+        bridge.tf.restore(tmp_path / "jax", twins.root, rules=rules.inverse())
+
+
+def test_covered_names_only_the_later_steps_that_were_taken():
+    def tried(optimizer, tx):
+        old, new = Twins(optimizer, tx).traces()
+        return bridge.suggest(old, like=new, probes=False).check.training.covered[0]
+
+    assert "up to update 10,0" in tried(keras.optimizers.Adafactor(0.01), adafactor(0.01))
+    schedule = SCHEDULES.PiecewiseConstantDecay([20], [0.1, 0.01])
+    assert "later" not in tried(keras.optimizers.SGD(schedule, 0.9), optax.sgd(lambda step: 0.1, 0.9))
