@@ -15,7 +15,7 @@ from bridge.core.tensor import Purpose, Role, TensorRecord
 
 PREFIX = "static-"
 KEYS, VALUES, DEFAULT, BUCKETS = "keys", "values", "default", "buckets"  # of a table
-DIGEST = "digest"  # of a table that is not there itself
+ROWS = "rows"  # both, of a table that has left only a digest
 CONSTANT, STRINGS, CONTENT = "constant", "strings", "content"  # an array of numbers or of text, and a file's bytes
 Group = tuple[str, dict[str, Source]]  # a layer's name, and its parts
 

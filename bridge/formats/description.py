@@ -19,7 +19,7 @@ from bridge.core.tensor import Kind, Path, TensorRecord
 from bridge.core.tree import Container
 from bridge.formats import tensor_marks
 from bridge.formats.schema import MapOf, Schema, conforming, load_json
-from bridge.keras_model import vocabulary_digests
+from bridge.keras_model import static_digests
 from bridge.keras_model.layer_positions import LIST_POSITION
 
 VERSION = 1
@@ -33,7 +33,7 @@ _DESCRIPTION = {
     "convention?": str,
     "strays?": MapOf(str),
     "metadata?": dict,
-    "vocabularies?": [str],
+    "static?": [str],
     "numbers_its_layers?": bool,  # only release 0.2.0 wrote this
 }
 
@@ -52,8 +52,8 @@ def describe(checkpoint: CheckpointRecord) -> dict[str, Any]:
         described["strays"] = checkpoint.strays
     if checkpoint.metadata:
         described["metadata"] = checkpoint.metadata
-    if vocabularies := vocabulary_digests.lines(checkpoint.set_aside):
-        described["vocabularies"] = vocabularies
+    if static := static_digests.lines(checkpoint.set_aside):
+        described["static"] = static
     return described
 
 
@@ -118,7 +118,7 @@ def rebuild(
     convention, strays = description.get("convention", ""), description.get("strays", {})
     checkpoint = CheckpointRecord(format, str(where), tensors, containers, convention=convention, strays=strays)
     checkpoint.metadata = description.get("metadata", {})
-    checkpoint.set_aside = vocabulary_digests.as_tensors(description.get("vocabularies", ()))
+    checkpoint.set_aside = static_digests.as_tensors(description.get("static", ()))
     checkpoint.list_positions = LIST_POSITION
     tensor_marks.recall(checkpoint, description.get("numbers_its_layers", False))
     return checkpoint

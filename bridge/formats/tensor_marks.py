@@ -17,14 +17,14 @@ from bridge.core.identity import ListOrder, WeightIdentity
 from bridge.core.tensor import Purpose, Role, TensorRecord
 from bridge.formats import composite_entries
 from bridge.formats.schema import conforming, load_json
-from bridge.keras_model import vocabulary_digests
+from bridge.keras_model import static_digests
 
 SIGNATURE = b"checkpoint-bridge:"
 _IDENTITY = {
     "variable?": str, "model?": str, "path?": str, "keys?": [str], "layers?": [[int]], "order?": int, "listed?": str,
     "is_frozen?": bool, "is_named?": bool, "automatic?": [str], "outline?": [str], "trained_as?": int,
 }  # fmt: skip
-_MARKS = {"role?": [str], "identity?": _IDENTITY, "convention?": str, "stray?": str, "vocabularies?": [str]}
+_MARKS = {"role?": [str], "identity?": _IDENTITY, "convention?": str, "stray?": str, "static?": [str]}
 _USUAL = WeightIdentity()
 
 
@@ -70,8 +70,8 @@ def alone(checkpoint: CheckpointRecord) -> list[dict[str, Any]]:
             entry["convention"] = checkpoint.convention
         if tensor.name in checkpoint.strays:
             entry["stray"] = checkpoint.strays[tensor.name]
-    for entry, line in zip(cycle(entries), vocabulary_digests.lines(checkpoint.set_aside)):
-        entry.setdefault("vocabularies", []).append(line)
+    for entry, line in zip(cycle(entries), static_digests.lines(checkpoint.set_aside)):
+        entry.setdefault("static", []).append(line)
     return entries
 
 
@@ -83,8 +83,8 @@ def restore_alone(entries: Sequence[Any], checkpoint: CheckpointRecord) -> None:
     marked = zip(entries, checkpoint.tensors, strict=True)
     checkpoint.strays = {tensor.name: entry["stray"] for entry, tensor in marked if "stray" in entry}
     checkpoint.convention = next((entry["convention"] for entry in entries if "convention" in entry), "")
-    vocabularies = [line for entry in entries for line in entry.get("vocabularies", ())]
-    checkpoint.set_aside = vocabulary_digests.as_tensors(vocabularies)
+    static = [line for entry in entries for line in entry.get("static", ())]
+    checkpoint.set_aside = static_digests.as_tensors(static)
     checkpoint.list_positions = layer_positions.LIST_POSITION
 
 

@@ -7,7 +7,7 @@ from typing import Any
 from bridge.core import static_state
 from bridge.core.checkpoint import CheckpointRecord
 from bridge.jax._live_trees import holds_keras
-from bridge.keras_model import live_statics, vocabulary_digests
+from bridge.keras_model import live_statics
 
 
 def layers_in(tree: Any) -> list[Any]:
@@ -27,4 +27,4 @@ def with_static_state(checkpoint: CheckpointRecord, tree: Any) -> CheckpointReco
 
 
 def with_digests(checkpoint: CheckpointRecord, tree: Any) -> CheckpointRecord:
-    return vocabulary_digests.remembered(checkpoint, live_statics.digests(live_statics.tables_of(layers_in(tree))))
+    return live_statics.remembering(checkpoint, live_statics.of_layers(layers_in(tree), as_digests=True))

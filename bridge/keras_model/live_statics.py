@@ -8,14 +8,15 @@ from typing import Any
 from weakref import WeakKeyDictionary
 
 from bridge.core import dtypes, tree
+from bridge.core.checkpoint import CheckpointRecord
 from bridge.core.lazy import np
 from bridge.core.sources import InMemory, Source
 from bridge.core.static_state import CONSTANT, KEYS, STRINGS, VALUES, Group
-from bridge.keras_model import static_options, vocabulary_digests
+from bridge.keras_model import static_digests, static_options
 
 # Where a layer keeps an option under another name than its configuration does.
 _ATTRIBUTES = {"mean": "input_mean", "variance": "input_variance", "idf_weights": "idf_weights_const"}
-_DIGESTS: WeakKeyDictionary[Any, str] = WeakKeyDictionary()
+_DIGESTS: WeakKeyDictionary[Any, dict[str, Source]] = WeakKeyDictionary()
 
 
 def is_layer(obj: Any) -> bool:
@@ -32,14 +33,14 @@ def lookup_table_of(layer: Any) -> Any:
     return getattr(getattr(layer, "_lookup_layer", layer), "lookup_table", None)
 
 
-def of_layers(layers: Iterable[Any]) -> list[Group]:
+def of_layers(layers: Iterable[Any], as_digests: bool = False) -> list[Group]:
     """A layer must come before those that it holds, as TextVectorization does a lookup layer."""
     groups: list[Group] = []
     tables = set()
     for layer in layers:
         kind = _kind_of(layer)
         inner = getattr(layer, "_lookup_layer", layer)
-        names = static_options.NUMBERS.get(kind, ())
+        names = () if _adapts_boundaries(layer) else static_options.NUMBERS.get(kind, ())
         options = {name: getattr(inner, _ATTRIBUTES.get(name, name), None) for name in names}
         given = static_options.of_options(layer.name, kind, options)
         table = lookup_table_of(layer) if kind else None
@@ -48,33 +49,27 @@ def of_layers(layers: Iterable[Any]) -> list[Group]:
         elif id(table) not in tables:
             tables.add(id(table))
             is_hashed = inner.num_oov_indices > 1 and table.key_dtype.name == "string"
-            parts = of_table(table, inner.num_oov_indices if is_hashed else 0)
+            parts = of_table(table, inner.num_oov_indices if is_hashed else 0, as_digests)
             groups.append((layer.name, parts | (given[0][1] if given else {})))
     return groups
 
 
-def digests(tables: Iterable[tuple[str, Any]]) -> list[str]:
-    """Of each table that has rows, under its first owner. A table cannot change, so a training loop pays once."""
-    owners: dict[Any, str] = {}
-    for owner, table in tables:
-        if table is not None and table.size():
-            owners.setdefault(table, owner)
-    for table in owners.keys() - _DIGESTS.keys():
-        parts = of_table(table, 0)
-        _DIGESTS[table] = vocabulary_digests.digest(parts[KEYS], parts[VALUES])
-    return [f"{_DIGESTS[table]} {owner}" for table, owner in zip(owners, tree.distinct(owners.values()), strict=True)]
-
-
-def tables_of(layers: Iterable[Any]) -> list[tuple[str, Any]]:
-    return [(layer.name, lookup_table_of(layer)) for layer in layers if _kind_of(layer)]
+def remembering(checkpoint: CheckpointRecord, groups: Sequence[Group]) -> CheckpointRecord:
+    owners = tree.distinct(owner for owner, _ in groups)
+    lines = [static_digests.line(owner, parts) for owner, (_, parts) in zip(owners, groups, strict=True)]
+    return static_digests.remembered(checkpoint, lines)
 
 
 def _kind_of(layer: Any) -> str:
     return next((base.__name__ for base in type(layer).__mro__ if base.__name__ in static_options.NUMBERS), "")
 
 
-def of_table(table: Any, buckets: int) -> dict[str, Source]:
+def of_table(table: Any, buckets: int, as_digests: bool = False) -> dict[str, Source]:
     """Of a StaticHashTable. TF exports none that is uninitialized."""
+    if as_digests and table.size():  # it cannot change, so a training loop pays once
+        if table not in _DIGESTS:
+            _DIGESTS[table] = static_digests.digested(of_table(table, buckets))
+        return _DIGESTS[table]
     keys, values = table.export() if table.size() else (np.empty(0, np.int64),) * 2
     default = np.asarray(table.default_value.numpy(), object).item()
     return rows(np.asarray(keys), np.asarray(values)) | static_options.for_unknown_tokens(default, buckets)
@@ -98,7 +93,14 @@ def held_arrays(obj: Any, owner: str) -> Iterator[Group]:
 def has_copies(obj: Any) -> bool:
     """Whether it is a layer that computes with copies of its variables."""
     attributes = getattr(obj, "__dict__", {})
-    return hasattr(type(obj), "finalize_state") and ("adapt_mean" in attributes or "idf_weights_const" in attributes)
+    is_copying = "adapt_mean" in attributes or "idf_weights_const" in attributes or _adapts_boundaries(obj)
+    return is_copying and hasattr(type(obj), "finalize_state")
+
+
+def _adapts_boundaries(obj: Any) -> bool:
+    """Keras 2's Discretization works them out from a variable."""
+    attributes = getattr(obj, "__dict__", {})
+    return "input_bin_boundaries" in attributes and hasattr(attributes.get("summary"), "assign")
 
 
 def forget_traces(objects: Sequence[Any]) -> None:

@@ -24,6 +24,8 @@ NUMBERS = {
 }
 _INTEGER = re.compile(r"-?[0-9]{1,18}")
 _USUAL_RESERVED = ("", "[UNK]", "-1")
+_OF_TOKENS = re.compile("vocab|words|categories")
+_OF_STATISTICS = re.compile("mean|variance|std")
 _DEEPEST_OPTION = 2
 
 
@@ -42,9 +44,11 @@ def groups(model: LayerConfig | None, vocabularies: Mapping[str, bytes], stored:
             parts = _table(layer, files.pop(place, None)) | (own[0][1] if own else {})
             if idf_weights := stored.get(f"{place}/vars/idf_weights"):
                 parts["idf_weights"] = idf_weights
+            elif "idf_weights" in parts:
+                parts["idf_weights"] = _with_weights_for_unknown_tokens(parts["idf_weights"], parts[VALUES])
             own = [(layer.name, parts)]
-        elif layer.is_custom:
-            own = own or list(_given_to_custom(layer.name, layer.options))
+        elif layer.kind not in NUMBERS:  # an .h5 does not always say that a class is custom
+            own = list(_given_to_custom(layer.name, layer.options))
         content = str([source.read().tolist() for _, parts in own for source in parts.values()])
         if (layer.name, content) not in seen:  # a shared layer is in each model's configuration
             seen.add((layer.name, content))
@@ -59,13 +63,17 @@ def of_options(name: str, kind: str, options: Mapping[str, Any]) -> list[Group]:
     found: dict[str, Source] = {}
     for option in NUMBERS.get(kind, ()):
         if (value := _unwrapped(options.get(option))) is not None:
-            try:
-                found[option] = InMemory(np.array(value, np.float32))
-            except (ValueError, TypeError, OverflowError) as error:
-                raise Malformed(f"a layer's {option} is not an array of numbers") from error
+            found[option] = _floats(value, option)
     if kind == "Rescaling":
-        return [(name, {CONSTANT: source}) for source in found.values() if prod(source.shape) > 1]
+        found = {option: source for option, source in found.items() if prod(source.shape) > 1}
     return [(name, found)] if found else []
+
+
+def _floats(value: Any, option: str) -> Source:
+    try:
+        return InMemory(np.array(value, np.float32))
+    except (ValueError, TypeError, OverflowError) as error:
+        raise Malformed(f"a layer's {option} is not an array of numbers") from error
 
 
 def _given_to_custom(owner: str, options: Mapping[str, Any], depth: int = 0) -> Iterator[Group]:
@@ -82,11 +90,11 @@ def _given_to_custom(owner: str, options: Mapping[str, Any], depth: int = 0) -> 
 def _as_state(items: list[Any], option: str) -> dict[str, Source]:
     """A short list is a setting, such as the widths of some layers, unless its name says otherwise."""
     kinds = set(map(type, items))
-    is_long = len(items) > limits.RANK
-    if kinds in ({str}, {int}) and len(set(items)) == len(items) and (is_long or "vocab" in option):
+    if kinds <= {int, float} and len(items) > 1 and _OF_STATISTICS.search(option):
+        return {CONSTANT: _floats(items, option)}
+    is_named_or_long = _OF_TOKENS.search(option) or len(items) > limits.RANK
+    if kinds in ({str}, {int}) and len(set(items)) == len(items) and is_named_or_long:
         return {KEYS: _keys_and_ids(list(map(str, items)), _USUAL_RESERVED, 0, False)[KEYS]}
-    if kinds == {float} and len(items) > 1 and re.search("mean|variance", option):
-        return {CONSTANT: InMemory(np.array(items, np.float32))}
     return {}
 
 
@@ -95,6 +103,15 @@ def for_unknown_tokens(default: Any, buckets: int) -> dict[str, Source]:
     is_text = isinstance(default, str | bytes)
     parts: dict[str, Source] = {DEFAULT: InMemory(np.array([default], object if is_text else None))}
     return parts | {BUCKETS: InMemory(np.array([buckets]))} if buckets else parts
+
+
+def _with_weights_for_unknown_tokens(weights: Source, ids: Source) -> Source:
+    """Keras gives them the mean of those that it was given."""
+    if weights.shape != ids.shape or ids.dtype != "int64" or not prod(ids.shape):
+        return weights
+    values = weights.read()
+    unknown = min(int(ids.read().min()), len(values))
+    return InMemory(np.pad(values, (unknown, 0), constant_values=values.mean(dtype=np.float64)))
 
 
 def _plain_place(place: str) -> str:

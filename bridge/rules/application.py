@@ -17,6 +17,7 @@ from bridge.core.tensor import Kind, Purpose, Role, TensorRecord
 from bridge.reads import views
 from bridge.rules import (
     drafted_names,
+    fixed_leaves,
     inverse_strays,
     learning_rates,
     open_questions,
@@ -56,6 +57,9 @@ class _Work:
 
 def applied(checkpoint: CheckpointRecord, rules: Rules) -> CheckpointRecord:
     checkpoint = drafted_names.as_drafted(checkpoint, rules.source_model, AnyOf(rules.source_only).matches)
+    if rules.source_model.static and not rules.target_model.static:
+        taken = AnyOf([text for rule in records_of(rules) for text in rule.sources])
+        fixed_leaves.require_as_drafted(checkpoint, rules.source_model.static, taken.matches)
     checkpoint, rules = slot_scales.with_rates(checkpoint, rules, partial(_results, checkpoint, rules))
     checkpoint = running_means.as_sums(checkpoint, rules.source_means)
     application = _Application(checkpoint, rules)

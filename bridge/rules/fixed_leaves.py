@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import hashlib
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -11,11 +10,11 @@ from math import prod
 
 from bridge.core import dtypes, static_state
 from bridge.core.checkpoint import CheckpointRecord
+from bridge.core.errors import RuleError
 from bridge.core.lazy import np
-from bridge.core.sources import raw_bytes
-from bridge.core.static_state import BUCKETS, CONSTANT, CONTENT, DEFAULT, DIGEST, KEYS, STRINGS, VALUES
+from bridge.core.static_state import BUCKETS, CONSTANT, CONTENT, DEFAULT, KEYS, ROWS, STRINGS, VALUES
 from bridge.core.tensor import TensorRecord
-from bridge.keras_model import vocabulary_digests
+from bridge.keras_model import static_digests
 from bridge.reads import views
 from bridge.rules.known_weights import stem
 
@@ -28,7 +27,7 @@ _CONSTANT_DIFFERS = (
 )
 _KEYS_TEXT = "keys_text"  # what a graph computes a table's keys from
 _IN_WORDS = {
-    **dict.fromkeys((DIGEST, KEYS, VALUES, _KEYS_TEXT, "values_text"), "vocabulary"),
+    **dict.fromkeys((ROWS, KEYS, VALUES, _KEYS_TEXT, "values_text"), "vocabulary"),
     **dict.fromkeys((DEFAULT, BUCKETS), "id for unknown tokens"),
     STRINGS: "list of strings",
     CONTENT: "asset",
@@ -47,23 +46,17 @@ class _LayerState:
 
     @property
     def kind(self) -> str:
-        return KEYS if self.parts.keys() & {KEYS, VALUES, DEFAULT, DIGEST} else min(self.parts)
+        return KEYS if self.parts.keys() & {KEYS, VALUES, DEFAULT, ROWS} else min(self.parts)
 
     @cached_property
-    def contents(self) -> dict[str, Hashable]:
-        found: dict[str, Hashable] = {}
-        if KEYS in self.parts and VALUES in self.parts:
-            found[DIGEST] = (vocabulary_digests.digest(self.parts[KEYS].source, self.parts[VALUES].source).encode(),)
-        for part, tensor in self.parts.items():
-            is_tokens = part in (KEYS, VALUES, DEFAULT) or tensor.source.dtype in dtypes.OPAQUE
-            found[part] = vocabulary_digests.tokens(tensor.source) if is_tokens else _digest(tensor)
-        return found
+    def contents(self) -> dict[str, str]:
+        return static_digests.of_layer({part: tensor.source for part, tensor in self.parts.items()})
 
     def differences(self, other: _LayerState) -> list[str]:
         shared = [part for part in self.contents if part in other.contents]
         if _KEYS_TEXT in self.parts.keys() ^ other.parts.keys():
             return [KEYS]  # nothing shows that they are the same
-        if DIGEST in shared:
+        if ROWS in shared:
             shared = [part for part in shared if part not in (KEYS, VALUES)]
         return [part for part in shared if self.contents[part] != other.contents[part]]
 
@@ -78,14 +71,29 @@ def problems(source: CheckpointRecord, found: Found) -> list[tuple[str, str]]:
         if leaf.is_fixed and not static_state.is_static(leaf) and tensors and not _are_identical(tensors[0], leaf):
             result.append((leaf.name, _CONSTANT_DIFFERS))
     for ours, theirs in _counterparts(source, found):
-        is_left_out = theirs.parts.get(KEYS, theirs.parts.get(DIGEST)) in source.set_aside
+        is_left_out = theirs.parts.get(KEYS) in source.set_aside
         if (parts := ours.differences(theirs)) and not (is_left_out and _keeps_its_rows(ours, found)):
             what = " and ".join(dict.fromkeys(_IN_WORDS.get(part, part) for part in parts))
             name = theirs.parts.get(parts[0], next(iter(theirs.parts.values()))).name
             pattern = f"{theirs.owner}/{static_state.PREFIX}*" if static_state.PREFIX in name else name
-            name = "the one that these weights go by" if DIGEST in theirs.parts else name
+            if any(isinstance(tensor.source, static_digests.Digested) for tensor in theirs.parts.values()):
+                name = "the one that these weights go by"
             result.append((ours.owner, _STATIC_DIFFERS.format(what=what, theirs=name, pattern=pattern)))
     return result
+
+
+def require_as_drafted(source: CheckpointRecord, recorded: Sequence[str], is_carried: Callable[[str], bool]) -> None:
+    """The other model has in its code the statistics that rules do not carry. Its ids may come from any vocabulary."""
+    layers = [layer for layer in _by_layer(static_digests.as_tensors(recorded)) if layer.kind != KEYS]
+    drafted = [tensor for layer in layers for tensor in layer.parts.values()]
+    for ours, theirs in _counterparts(source, dict.fromkeys(drafted, ())):
+        for part in ours.differences(theirs):
+            if not is_carried(ours.parts[part].name):
+                raise RuleError(
+                    f"{theirs.parts[part].name} of {source.path} is not what it was when the rules were drafted, and "
+                    "they do not carry it. Give the other model the new values and draft them again, or else say so "
+                    f"with exclude={f'{theirs.owner}/{static_state.PREFIX}*'!r}"
+                )
 
 
 def _are_identical(tensor: TensorRecord, leaf: TensorRecord) -> bool:
@@ -171,27 +179,15 @@ def _as_constants(layers: Iterable[_LayerState]) -> Layers:
     found = []
     for layer in layers:
         for part, tensor in layer.parts.items():
-            if part not in (KEYS, VALUES, DEFAULT, BUCKETS, DIGEST, CONTENT):
+            if part not in (KEYS, VALUES, DEFAULT, BUCKETS, ROWS, CONTENT):
                 found.append(_LayerState(layer.owner, {CONSTANT: tensor}))
     return found
 
 
 def _by_layer(tensors: Iterable[TensorRecord]) -> Layers:
-    parts: dict[str, dict[str, TensorRecord]] = defaultdict(dict)
-    for tensor in filter(static_state.is_static, tensors):
-        parts[_owner(tensor)].setdefault(tensor.name.rpartition(static_state.PREFIX)[2], tensor)
-    return [_LayerState(owner, held) for owner, held in parts.items()]
+    layers = static_digests.by_layer(tensors)
+    return [_LayerState(_owner(next(iter(parts.values()))), parts) for parts in layers.values()]
 
 
 def _owner(tensor: TensorRecord) -> str:
     return tensor.name.rpartition("/")[0] or tensor.name
-
-
-def _digest(tensor: TensorRecord) -> bytes:
-    """Alike for all the widths in which files and live objects hold numbers."""
-    values = tensor.read().reshape(-1)
-    if dtypes.is_inexact(tensor.source.dtype):
-        values = values.astype(np.complex64 if values.dtype.kind == "c" else np.float32, copy=False)
-    elif values.dtype != np.uint8:
-        values = values.astype(np.int64, copy=False)
-    return hashlib.sha256(raw_bytes(values).data).digest()

@@ -8,7 +8,7 @@ from typing import Any
 
 from bridge.core.checkpoint import CheckpointRecord
 from bridge.core.identity import UNKNOWN_NAME, LayerPath, ListOrder, Outline, WeightIdentity
-from bridge.keras_model import vocabulary_digests
+from bridge.keras_model import static_digests
 from bridge.rules import folded_rows, toml_text
 from bridge.rules.folded_rows import Row
 from bridge.rules.known_weights import KnownWeight, sole_optimizer, weights_of
@@ -32,10 +32,10 @@ class ModelTable:
     weights: Sequence[KnownWeight] = ()
     optimizer: str = ""  # what it was called, if there was one
     needs_names: bool = False
-    vocabularies: tuple[str, ...] = ()  # a digest of each of its tables, and the layer
+    static: tuple[str, ...] = ()  # digests of its vocabularies and statistics, a line for each layer
 
     def __bool__(self) -> bool:
-        return bool(self.weights or self.needs_names or self.vocabularies)
+        return bool(self.weights or self.needs_names or self.static)
 
     @classmethod
     def of(cls, checkpoint: CheckpointRecord) -> ModelTable:
@@ -46,14 +46,14 @@ class ModelTable:
         return cls(
             tuple(weights),
             sole_optimizer(checkpoint) if weights else "",
-            vocabularies=tuple(vocabulary_digests.lines((*checkpoint.tensors, *checkpoint.set_aside))),
+            static=tuple(static_digests.lines((*checkpoint.tensors, *checkpoint.set_aside))),
         )
 
     @classmethod
     def parse(cls, table: Any) -> ModelTable:
         if not isinstance(table, Mapping):
             raise ValueError(f"{table!r:.60} is not a table")
-        check_fields(table, ("automatic", "outlines", "weights", "optimizer", "needs_names", "vocabularies"))
+        check_fields(table, ("automatic", "outlines", "weights", "optimizer", "needs_names", "static"))
         rows = table.get("weights", [])
         if not isinstance(rows, list) or not all(map(_is_row, rows)):
             raise ValueError("weights must be a list of tables of text, each with a name")
@@ -62,8 +62,8 @@ class ModelTable:
         weights = tuple(_weight(row, automatic, outlines) for row in folded_rows.unfolded(rows))
         if len({weight.name for weight in weights}) < len(weights):
             raise ValueError("two of its weights have one name")
-        vocabularies = tuple(texts(table.get("vocabularies", []), "vocabularies"))
-        return cls(weights, str(table.get("optimizer", "")), bool(table.get("needs_names")), vocabularies)
+        static = tuple(texts(table.get("static", []), "static"))
+        return cls(weights, str(table.get("optimizer", "")), bool(table.get("needs_names")), static)
 
     def fields(self) -> dict[str, Any]:
         """As a rules file has it."""
@@ -72,7 +72,7 @@ class ModelTable:
         fields = {
             "needs_names": self.needs_names,
             "optimizer": self.optimizer,
-            "vocabularies": list(self.vocabularies),
+            "static": list(self.static),
             "automatic": automatic,
             "outlines": [" ".join(outline) for outline in outlines],
             "weights": folded_rows.folded([_row(weight, outlines) for weight in self.weights], by="name"),

@@ -1,4 +1,4 @@
-"""Keras's Normalization and TF-IDF compute with copies of their variables, which a restore must refresh."""
+"""Some of Keras's preprocessing layers compute with copies of their variables, which a restore must refresh."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ def among(objects: Iterable[Any]) -> list[Any]:
 
 def refresh(layers: Iterable[Any]) -> None:
     for layer in layers:
-        if hasattr(layer, "adapt_mean"):
-            layer.finalize_state()
-        else:
+        if hasattr(layer, "idf_weights_const"):
             layer.idf_weights_const = layer.idf_weights.value()
+        else:
+            layer.finalize_state()

@@ -13,7 +13,7 @@ from bridge.core.checkpoint import CheckpointRecord
 from bridge.core.static_state import Group
 from bridge.core.tensor import TensorRecord
 from bridge.formats.tensorflow import baked_values, static_tables
-from bridge.keras_model import live_statics, vocabulary_digests
+from bridge.keras_model import live_statics
 from bridge.storage.paths import locate
 from bridge.tf import _variables
 from bridge.tf._loaded_functions import LoadedFunctions
@@ -23,13 +23,7 @@ from bridge.transfer import static_strings
 
 def with_static_state(root: PresentedRoot, loaded: LoadedFunctions) -> CheckpointRecord:
     """The root's checkpoint, with its tables, fixed statistics, constants and assets as its files would have them."""
-    layers = list(filter(live_statics.is_layer, root.objects))
-    groups = live_statics.of_layers(layers) + loaded.groups
-    seen = {id(obj) for obj in (*layers, *map(live_statics.lookup_table_of, layers))}
-    for obj, trail in zip(root.objects, root.trails, strict=True):
-        if id(obj) not in seen and _variables.as_variable(obj) is None:
-            groups += _groups_of(obj, "/".join(trail))
-    whole = static_state.added(root.checkpoint, groups)
+    whole = static_state.added(root.checkpoint, _groups(root) + loaded.groups)
     static_strings.recognize(whole)
     return whole
 
@@ -41,10 +35,18 @@ def with_static_state_aside(root: PresentedRoot) -> CheckpointRecord:
 
 
 def with_digests(root: PresentedRoot) -> CheckpointRecord:
-    """The root as it is saved, which remembers its vocabularies and does not hold them."""
-    tables = live_statics.tables_of(filter(live_statics.is_layer, root.objects))
-    tables += [("/".join(trail), _table_of(obj)) for obj, trail in zip(root.objects, root.trails, strict=True)]
-    return vocabulary_digests.remembered(root.checkpoint, live_statics.digests(tables))
+    """The root as it is saved, which remembers its vocabularies and statistics and does not hold them."""
+    return live_statics.remembering(root.checkpoint, _groups(root, as_digests=True))
+
+
+def _groups(root: PresentedRoot, as_digests: bool = False) -> list[Group]:
+    layers = list(filter(live_statics.is_layer, root.objects))
+    groups = live_statics.of_layers(layers, as_digests)
+    seen = {id(obj) for obj in (*layers, *map(live_statics.lookup_table_of, layers))}
+    for obj, trail in zip(root.objects, root.trails, strict=True):
+        if id(obj) not in seen and _variables.as_variable(obj) is None:
+            groups += _groups_of(obj, "/".join(trail), as_digests)
+    return groups
 
 
 def _table_of(obj: Any) -> Any:
@@ -53,9 +55,9 @@ def _table_of(obj: Any) -> Any:
     return obj if isinstance(obj, tf.lookup.StaticHashTable) else None
 
 
-def _groups_of(obj: Any, owner: str) -> list[Group]:
+def _groups_of(obj: Any, owner: str, as_digests: bool) -> list[Group]:
     if (table := _table_of(obj)) is not None:
-        return [(owner, live_statics.of_table(table, vars(obj).get("_num_oov_buckets", 0)))]
+        return [(owner, live_statics.of_table(table, vars(obj).get("_num_oov_buckets", 0), as_digests))]
     if isinstance(obj, tf.saved_model.Asset):
         file = locate(obj.asset_path.numpy())
         return [static_tables.of_asset(file)] if not file.remote and file.is_file() else []

@@ -63,20 +63,25 @@ def opened(source: Openable | CheckpointRecord, options: ReadOptions) -> Checkpo
     if options.layouts is not None:
         found = options.layouts.applied(found)
     if options.rules is not None:
-        from bridge.keras_model import vocabulary_digests
+        from bridge.keras_model import static_digests
         from bridge.rules.application import applied
         from bridge.rules.composite_weights import through_rules
         from bridge.rules.optimizer_rules import set_aside
 
         rules = options.rules if options.optimizer else set_aside(options.rules, found)
+        found = _without_waived(found, options.exclude)
         found = _after_dropping(found, through_rules(found, partial(applied, rules=rules)))
-        found = vocabulary_digests.remembered(found, rules.target_model.vocabularies)
-    if options.exclude and found.set_aside:
-        from bridge.rules.selection import waived
+        found = static_digests.remembered(found, rules.target_model.static)
+    return _without_waived(found, options.exclude)
 
-        unwanted = waived(found.set_aside, options.exclude)
-        found = replace(found, set_aside=tuple(tensor for tensor in found.set_aside if tensor not in unwanted))
-    return found
+
+def _without_waived(found: CheckpointRecord, exclude: Sequence[str]) -> CheckpointRecord:
+    if not (exclude and found.set_aside):
+        return found
+    from bridge.rules.selection import waived
+
+    unwanted = waived(found.set_aside, exclude)
+    return replace(found, set_aside=tuple(tensor for tensor in found.set_aside if tensor not in unwanted))
 
 
 def _found(source: Any, options: ReadOptions) -> CheckpointRecord:

@@ -27,7 +27,7 @@ def as_bytes(checkpoint: CheckpointRecord) -> CheckpointRecord:
 
 def recognize(checkpoint: CheckpointRecord) -> None:
     """Gives static state its role and its strings back, in whatever format or pytree it has been."""
-    if any(name.endswith("static-idf_weights") for name in checkpoint):
+    if any(t.name.endswith("static-idf_weights") for t in (*checkpoint.tensors, *checkpoint.set_aside)):
         for tensor in checkpoint.tensors:
             if tensor.name.endswith(_BEHIND_IDF_WEIGHTS):
                 tensor.role = Role(Purpose.BOOKKEEPING)

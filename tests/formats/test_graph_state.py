@@ -156,10 +156,10 @@ def test_what_a_custom_layer_was_given_must_be_the_sources(change, tmp_path):
     model, other = towered(), towered(**change)
     source = saved(model, tmp_path)
     (tmp_path / "new").mkdir()
-    for kind in ("m.keras", "export"):
+    for given, kind in ((source, "m.keras"), (source, "export"), (write(model, tmp_path / "source.h5"), "m.h5")):
         template = write(other, tmp_path / kind)
         with pytest.raises(bridge.MismatchError, match="outside its variables") if change else nullcontext():
-            bridge.convert(source, tmp_path / "new" / kind, like=template)
+            bridge.convert(given, tmp_path / "new" / kind, like=template)
     with pytest.raises(bridge.MismatchError, match="outside its variables") if change else nullcontext():
         bridge.tf.restore(source, other)
     if not change:
@@ -254,6 +254,55 @@ def test_a_save_of_a_live_model_remembers_its_vocabulary(to, templates, tmp_path
     np.testing.assert_allclose(served(tmp_path / "export"), model(INPUTS), atol=1e-6)
     bridge.tf.restore(tmp_path / "saved", other, exclude="words/static-*")
     np.testing.assert_array_equal(other.get_layer("embed").embeddings, model.get_layer("embed").embeddings)
+
+
+def test_a_save_of_a_live_model_remembers_its_statistics_and_its_id_for_unknown_tokens(templates, tmp_path):
+    bridge.tf.save(tmp_path / "saved", recommender(keras, level=5.0))
+    with pytest.raises(bridge.MismatchError, match=r"given +the target has another mean"):
+        bridge.convert(tmp_path / "saved", tmp_path / "export", like=templates["export"], partial=True)
+
+    def lookup(**options):
+        words = keras.layers.StringLookup(vocabulary=["cat", "dog"], **options)
+        return keras.Sequential([keras.Input((1,), dtype="string"), words, keras.layers.Embedding(4, 2)])
+
+    bridge.tf.save(tmp_path / "hashed", lookup(num_oov_indices=2))
+    with pytest.raises(bridge.MismatchError, match="another id for unknown tokens"):
+        bridge.tf.restore(tmp_path / "hashed", lookup(mask_token=""))
+
+
+def test_rules_hold_files_to_the_statistics_that_a_port_has_in_its_code(tmp_path):
+    def model(shift):
+        norm = keras.layers.Normalization(mean=AMOUNTS.mean(0) + shift, variance=AMOUNTS.var(0))
+        return keras.Sequential([keras.Input((2,)), norm, keras.layers.Dense(2, use_bias=False)])
+
+    def port(params, x):
+        return (x - AMOUNTS.mean(0)) / AMOUNTS.std(0) @ params["w"]
+
+    like, same = {"w": np.ones((2, 2), "f4")}, model(0)
+    rules = bridge.suggest(bridge.tf.trace(model(0), AMOUNTS), like=bridge.jax.trace(like, AMOUNTS, call=port))
+    rules = bridge.Rules.from_toml(rules.to_toml())
+    params = bridge.jax.load(write(same, tmp_path / "same.keras"), like=like, rules=rules)
+    bridge.jax.save(tmp_path / "2", params, like=write(model(0), tmp_path / "export"), rules=rules.inverse())
+    assert np.allclose(tf.saved_model.load(str(tmp_path / "2")).serve(AMOUNTS), same(AMOUNTS), atol=1e-6)
+    other = write(model(1), tmp_path / "other.keras")
+    with pytest.raises(bridge.RuleError, match="is not what it was when the rules were drafted"):
+        bridge.jax.load(other, like=like, rules=rules)
+    with pytest.raises(bridge.MismatchError, match="another mean"):
+        bridge.jax.save(tmp_path / "out.keras", params, like=other, rules=rules.inverse())
+
+
+def test_boundaries_that_tf_keras_adapted_are_restored_and_never_left_stale(tmp_path):
+    def model(shift):
+        bins = tf_keras.layers.Discretization(num_bins=4)
+        bins.adapt(AMOUNTS + shift)
+        return tf_keras.Sequential([tf_keras.Input((2,)), bins, tf_keras.layers.Embedding(4, 2)])
+
+    first, other = model(0), model(3)
+    source = write(first, tmp_path / "m.h5")
+    with pytest.raises(bridge.MismatchError, match="constant that was made from its old value"):
+        bridge.convert(source, tmp_path / "out", like=write(other, tmp_path / "template"))
+    bridge.tf.restore(source, other)
+    assert np.array_equal(other(AMOUNTS), first(AMOUNTS))
 
 
 def test_weights_that_were_converted_without_their_vocabulary_remember_it(templates, tmp_path):

@@ -36,7 +36,7 @@ def _is_array(node: Any) -> bool:
     if count < 2 or str(node.name).endswith(_OF_A_SAVER):
         return False
     dtype = graph_constants.dtype_of(tensor)
-    least = 1 if dtype == "string" or dtypes.is_inexact(dtype) else limits.RANK
+    least = 1 if dtype in ("string", "bool") or dtypes.is_inexact(dtype) else limits.RANK
     return count > least and not graph_constants.repeats_one_value(tensor)
 
 

@@ -10,7 +10,7 @@ from typing import NamedTuple
 from bridge.core import dtypes
 from bridge.core.errors import MismatchError
 from bridge.core.lazy import np
-from bridge.core.sources import Source
+from bridge.core.sources import Abstract, Source
 from bridge.core.tensor import TensorRecord, reading
 from bridge.reads import views
 
@@ -58,7 +58,7 @@ def require_compiled_in(where: object, static: Sequence[TensorRecord], uses: Gra
     """A call that JAX compiled does not show its statistics, but it has their bytes if they are the source's."""
     problems = []
     for tensor in sorted(static, key=lambda tensor: tensor.name):
-        if uses.compiled_calls and tensor.name.endswith(_STATISTICS):
+        if uses.compiled_calls and tensor.name.endswith(_STATISTICS) and not isinstance(tensor.source, Abstract):
             values = _flat(tensor.source).astype(np.float32)
             alike = [_flat(constant) for constant in uses.constants if prod(constant.shape) == values.size]
             stored = (values[:1] if (values == values[:1]).all() else values).tobytes()

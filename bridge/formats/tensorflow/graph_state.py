@@ -79,9 +79,10 @@ class ServedGraph:
 
     def copied_by_keras(self) -> set[TensorRecord]:
         """A Normalization layer computes with copies, though a compiled call takes its variables too."""
-        if self.checkpoint.convention != "keras" or not self.compiled_calls():
-            return set()
-        return {t for t in self.checkpoint.tensors if self._name_in_tf(t).rpartition("/")[2] in ("mean", "variance")}
+        copied = ["mean", "variance"] if self.checkpoint.convention == "keras" and self.compiled_calls() else []
+        if any(op.kind == "Bucketize" for op in self.graph.served):
+            copied.append("summary")  # Keras 2's Discretization works its boundaries out from it
+        return {t for t in self.checkpoint.tensors if self._name_in_tf(t).rpartition("/")[2] in copied}
 
     def source(self, constant: GraphOp) -> Source:
         return graph_constants.source_of(constant.node, self.file)

@@ -1,0 +1,121 @@
+"""The vocabularies and statistics that weights go by, where a checkpoint or a rules file does not hold them.
+
+A layer's are kept as a line, such as `mean/3=1f0c,variance/3=77aa norm`: each part with its shape and digest, then the
+layer's name. An open checkpoint has them as tensors that are set aside.
+"""
+
+from __future__ import annotations
+
+import hashlib
+import re
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
+
+from bridge.core import dtypes, tree
+from bridge.core.checkpoint import CheckpointRecord
+from bridge.core.lazy import np
+from bridge.core.regions import Shape
+from bridge.core.sources import Abstract, Source, raw_bytes
+from bridge.core.static_state import CONSTANT, CONTENT, DEFAULT, KEYS, PREFIX, ROWS, STRINGS, VALUES, is_static
+from bridge.core.tensor import TensorRecord
+
+# A live layer's plain arrays may be caches, and a graph may have hundreds.
+_NOT_KEPT = (CONSTANT, STRINGS, CONTENT, VALUES)
+_PART = re.compile(r"(\w+)((?:/[0-9]{1,18})*)=([0-9a-f]+)")
+
+
+class Digested(Abstract):
+    """Values of which only a digest is left."""
+
+    def __init__(self, shape: Shape, digest: str) -> None:
+        super().__init__(shape, "float32")
+        self.digest = digest
+
+
+def of_layer(parts: Mapping[str, Source]) -> dict[str, str]:
+    """Of each part, and of a table's rows, which are in no order."""
+    found = {part: _digest(part, source) for part, source in parts.items()}
+    if KEYS in parts and VALUES in parts:
+        found[ROWS] = _short(repr(sorted(set(zip(_tokens(parts[KEYS]), _tokens(parts[VALUES]), strict=False)))))
+    return found
+
+
+def _digest(part: str, source: Source) -> str:
+    """Alike for all the widths in which files and live objects hold numbers."""
+    if isinstance(source, Digested):
+        return source.digest
+    if part in (KEYS, VALUES, DEFAULT) or source.dtype in dtypes.OPAQUE:
+        return _short(repr(_tokens(source)))
+    values = source.read().view(dtypes.to_numpy(source.dtype)).reshape(-1)
+    if dtypes.is_inexact(source.dtype):
+        values = values.astype(np.complex64 if values.dtype.kind == "c" else np.float32, copy=False)
+    elif values.dtype != np.uint8:
+        values = values.astype(np.int64, copy=False)
+    return _short(raw_bytes(values).data)
+
+
+def _short(content: str | memoryview) -> str:
+    return hashlib.sha256(content.encode() if isinstance(content, str) else content).hexdigest()[:12]
+
+
+def _tokens(source: Source) -> list[bytes]:
+    """Alike for all the ways in which files hold a token: a vocabulary file has integers as text."""
+    values = source.read().reshape(-1)
+    if dtypes.is_inexact(source.dtype):
+        values = values.astype(np.float32).view(np.uint32)
+    return [item if isinstance(item, bytes) else str(item).encode() for item in values.tolist()]
+
+
+def by_layer(tensors: Iterable[TensorRecord]) -> dict[str, dict[str, TensorRecord]]:
+    """The static ones, by their owners and their parts."""
+    layers: dict[str, dict[str, TensorRecord]] = defaultdict(dict)
+    for tensor in filter(is_static, tensors):
+        owner, _, part = tensor.name.rpartition(PREFIX)
+        layers[owner.removesuffix("/")].setdefault(part, tensor)
+    return layers
+
+
+def digested(parts: Mapping[str, Source]) -> dict[str, Source]:
+    """What is worth keeping of a layer. Nothing, if it has no vocabulary yet."""
+    if set(parts).issubset(_NOT_KEPT) or (KEYS in parts and 0 in parts[KEYS].shape):
+        return {}
+    found: dict[str, Source] = {}
+    for part, digest in of_layer(parts).items():
+        is_of_a_table = part in (ROWS, KEYS, DEFAULT)
+        if part not in _NOT_KEPT:
+            found[part] = Digested(() if is_of_a_table else tuple(n for n in parts[part].shape if n != 1), digest)
+    return found
+
+
+def line(owner: str, parts: Mapping[str, Source]) -> str:
+    """Empty if there is nothing to keep."""
+    kept = digested(parts)
+    listed = ["/".join(map(str, (part, *kept[part].shape))) + f"={digest}" for part, digest in of_layer(kept).items()]
+    return f"{','.join(listed)} {owner}" if listed else ""
+
+
+def lines(tensors: Iterable[TensorRecord]) -> list[str]:
+    found = (line(owner, {part: t.source for part, t in parts.items()}) for owner, parts in by_layer(tensors).items())
+    return list(filter(None, found))
+
+
+def as_tensors(recorded: Iterable[str]) -> tuple[TensorRecord, ...]:
+    found = []
+    for text in recorded:
+        parts, _, owner = text.partition(" ")
+        for part, sizes, digest in _PART.findall(parts):
+            name = f"{owner}/{PREFIX}{part}".removeprefix("/")
+            source = Digested(tuple(map(int, sizes.split("/")[1:])), digest)
+            found.append(TensorRecord(name, source, tree.split(name), name, is_fixed=True))
+    return tuple(found)
+
+
+def remembered(checkpoint: CheckpointRecord, recorded: Sequence[str]) -> CheckpointRecord:
+    """But for the parts, such as keys or a mean, that the checkpoint knows itself."""
+    known = by_layer((*checkpoint.tensors, *checkpoint.set_aside)).values() if recorded else ()
+    known_parts = {part for parts in known for part in parts}
+    new = [parts for parts in by_layer(as_tensors(recorded)).values() if known_parts.isdisjoint(parts)]
+    if not new:
+        return checkpoint
+    return replace(checkpoint, set_aside=(*checkpoint.set_aside, *(t for parts in new for t in parts.values())))
