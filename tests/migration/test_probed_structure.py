@@ -1,5 +1,7 @@
 """Mistakes that an ordinary input hides by being square, symmetric, short or padded alike."""
 
+import flax.linen as nn
+import keras
 import numpy as np
 import pytest
 
@@ -66,6 +68,23 @@ def cut_keys(p, queries, keys, mask, is_wrong):
     return attended(p, queries, keys[:, :length], mask[:, None, :length])
 
 
+def padded_with_one(p, ids, is_wrong):
+    return attended(p, ids, ids, (ids > 1 if is_wrong else ids != 1)[:, None])[:, 0]
+
+
+def masked_steps(p, x, is_wrong):
+    kept = (x != -1).all(-1) if is_wrong else (x != -1).any(-1)
+    return (x @ p["w"] * kept[..., None]).sum(1)
+
+
+def logarithm(p, x, is_wrong):
+    return jnp.log(jnp.maximum(x, 1e-8) if is_wrong else x + 1e-8) @ p["w"]
+
+
+def timed(p, times, is_wrong):
+    return jnp.sin((times.astype(int) if is_wrong else times)[:, None] * np.float32([1, 0.1, 0.01, 0.001])) @ p["w"]
+
+
 def recurrent(p, ids, is_wrong):
     state = jnp.zeros((len(ids), 4))
     for step in range(ids.shape[1]):
@@ -87,6 +106,10 @@ def recurrent(p, ids, is_wrong):
         (counted, [IDS], "(3, 523)"),
         (weakly_masked, [IDS], "padded at the end, and kernels"),
         (cut_keys, [IDS, IDS[::-1], IDS > 0], "(2, 5) and (2, 9)"),
+        (padded_with_one, [IDS + 1], "the ids 0, 2, 3"),
+        (masked_steps, [normal(2, 5, 4)], "-1 in some features"),
+        (logarithm, [abs(normal(2, 4)) + 1], "1e-08 times as large"),
+        (timed, [np.float32([10, 500])], "not whole numbers"),
         (crossed, [IDS, IDS[::-1]], "one input padded"),
         (recurrent, [IDS], "in the middle"),
     ],
@@ -113,3 +136,46 @@ def test_positions_that_both_frameworks_round_alike_agree():
     for is_rounded in (True, False):
         new = bridge.jax.trace(WEIGHTS, IDS, call=lambda p, ids, is_rounded=is_rounded: positioned(p, ids, is_rounded))
         assert bridge.check(old, new).ok == is_rounded
+
+
+def drafted(model, module, x, **options):
+    new = bridge.jax.trace(module.init(jax.random.key(0), x), x, call=module.apply)
+    return bridge.suggest(bridge.tf.trace(model, x), like=new, **options)
+
+
+def test_the_rows_that_tf_pads_a_dilated_convolution_with_are_no_fault():
+    layers = [keras.layers.Conv1D(6, 2, padding="causal", dilation_rate=2, activation="tanh"), keras.layers.Dense(3)]
+    port = nn.Sequential([nn.Conv(6, (2,), padding="CAUSAL", kernel_dilation=2), nn.tanh, nn.Dense(3)])
+    assert drafted(keras.Sequential([keras.Input((None, 2)), *layers]), port, normal(2, 4, 2)).check.ok
+
+
+def test_patches_that_are_merged_by_slices_or_by_a_transpose_keep_their_order():
+    image = keras.Input((4, 4, 3))
+    h = keras.layers.Conv2D(2, 1)(image)
+    h = keras.ops.concatenate([h[:, ::2, ::2], h[:, 1::2, ::2], h[:, ::2, 1::2], h[:, 1::2, 1::2]], -1)
+    model = keras.Model(image, keras.layers.Dense(5)(keras.layers.LayerNormalization(epsilon=1e-6)(h)))
+
+    def merged(h):
+        return h.reshape(-1, 2, 2, 2, 2, 2).transpose(0, 1, 3, 4, 2, 5).reshape(-1, 2, 2, 8)
+
+    port = nn.Sequential([nn.Conv(2, (1, 1)), merged, nn.LayerNorm(), nn.Dense(5)])
+    assert drafted(model, port, normal(2, 4, 4, 3), probes=False).check.ok
+
+
+def test_what_stacked_recurrences_give_at_the_callers_own_padding_is_no_fault():
+    ids = keras.Input((None,), dtype="int32")
+    mask = keras.ops.not_equal(ids, 0)
+    h = keras.layers.LSTM(3, return_sequences=True)(keras.layers.Embedding(20, 4)(ids), mask=mask)
+    model = keras.Model(ids, keras.layers.LSTM(2)(h, mask=mask))
+
+    class Port(nn.Module):
+        @nn.compact
+        def __call__(self, ids):
+            lengths = (ids != 0).sum(1)
+            h = nn.RNN(nn.LSTMCell(3))(nn.Embed(20, 4)(ids), seq_lengths=lengths)
+            return nn.RNN(nn.LSTMCell(2), return_carry=True)(h, seq_lengths=lengths)[0][1]
+
+    padded = IDS * np.int32([[1, 1, 0, 0, 0], [1, 1, 1, 0, 0]])
+    assert drafted(model, Port(), padded, probes=False, inputs=[(padded[::-1],)]).check.ok
+    with pytest.warns(bridge.BridgeWarning, match="on inputs padded at the start"):
+        drafted(model, Port(), IDS)

@@ -315,7 +315,8 @@ class Explainer:
 
     def _rearrangement(self) -> str:
         arrays = [np.sort(values.arrays[values.stretch.ends[-1]], axis=None) for values in self.values]
-        if arrays[0].shape != arrays[1].shape or distance(*arrays) > self.tolerance:
+        tolerance = min(self.tolerance, self.measurement.gap(self.point).error / 100)
+        if arrays[0].shape != arrays[1].shape or distance(*arrays) > tolerance:
             return ""
         reverses = [any(map(step_causes.is_reversal, stretch.ops)) for stretch in self.stretches]
         if reverses[0] != reverses[1]:

@@ -11,6 +11,7 @@ SMALLEST_MASK = 1e4  # BERT's
 _QUANTILES = np.linspace(0, 1, 64)
 _SMALLEST_SIZE = 1e-30  # below this, one framework flushes to zero what another keeps
 _LARGEST_EXACT_INTEGER = 2**23
+_ALIKE = 1e-6
 _UNLIKE = 0.05
 
 
@@ -62,7 +63,9 @@ class RowSummary(NamedTuple):
         if self.quantiles.shape != other.quantiles.shape:
             return None
         error = distance(self.quantiles, other.quantiles)
-        return error if self.rows == other.rows or error < _UNLIKE else None
+        fewer, more = sorted((self.rows, other.rows))
+        may_repeat = fewer and more % fewer == 0 and error < _UNLIKE
+        return error if fewer == more or may_repeat or error < _ALIKE else None
 
     def distance_in_proportion(self, other: RowSummary) -> float:
         """With the other scaled to fit: column by column, if there are enough rows for that to say something."""

@@ -11,9 +11,18 @@ import numpy as np
 from bridge.migration.by_dataflow import ports
 from bridge.migration.check import thresholds
 from bridge.migration.check.checked_pair import CheckedPair, ProbeRefusedError
+from bridge.migration.check.distances import is_discrete
 from bridge.migration.check.probes import Probe, ProbeGroup
 from bridge.migration.trace.input_kinds import InputKind, upstream
-from bridge.migration.trace.operations import ElementwiseOp, Op, OpaqueOp, Pointwise, Value, applies
+from bridge.migration.trace.operations import (
+    ElementwiseOp,
+    GatherOp,
+    Op,
+    OpaqueOp,
+    Pointwise,
+    Value,
+    applies,
+)
 from bridge.migration.trace.program import Program
 from bridge.migration.trace.weight_use import WeightRole
 
@@ -22,6 +31,9 @@ _STEEP_AT_ZERO = (Pointwise.LOG, Pointwise.ROOT, Pointwise.COMPARE, Pointwise.OT
 _NAN_TESTS = ("IsNan", "IsFinite")
 _SEARCHES = ("Bucketize", "UpperBound", "LowerBound")
 _MOST_BOUNDARIES = 256
+_FIRST_IDS = 4  # among which vocabularies keep their special tokens
+_FRACTION = 0.3
+_SMALL = 0.01
 
 
 class EdgeProber:
@@ -46,6 +58,7 @@ class EdgeProber:
         if self.kind is InputKind.MASK:
             yield from self._segments()
         elif self.array.dtype.kind in "iu":
+            yield from self._first_ids()
             yield from self._outside_ids()
         else:
             yield from self._boundaries()
@@ -72,8 +85,23 @@ class EdgeProber:
             yield ProbeGroup("the other sign", [self._probe("inputs of the other sign", -numbers)])
         if any(applies(op, *_STEEP_AT_ZERO) for op in ops) or self._divides_by_data():
             yield ProbeGroup("zeros", self._zeros())
+        if (value := next(filter(None, self.special), 0)) and self.array.ndim > 2 and self.array.shape[-1] > 1:
+            name = f"inputs with {value:g} in some features"
+            yield ProbeGroup("the padding's value", [self._probe(name, self._with_every_other(value))])
+        if floor := self._floor_of_a_logarithm():
+            yield ProbeGroup("tiny values", [self._probe(f"inputs {floor:.3g} times as large", numbers * floor)])
+        may_be_ids = any(isinstance(op, OpaqueOp | GatherOp) or applies(op, Pointwise.COMPARE) for op in self.fronts[0])
+        if not may_be_ids and is_discrete(numbers) and numbers.max() > 1:
+            yield ProbeGroup("fractions", [self._probe("inputs that are not whole numbers", numbers + _FRACTION)])
         if any(map(_tests_for_nan, self.fronts[0])):
             yield ProbeGroup("NaN", [self._probe("inputs with NaN in them", self._with_every_other(np.nan))])
+
+    def _floor_of_a_logarithm(self) -> float:
+        """The small number that keeps it finite, or 0."""
+        program = self.graph.program
+        logarithms = [op for op in self.fronts[0] if applies(op, Pointwise.LOG)]
+        guards = [program.op_of[op.inputs[0]] for op in logarithms if op.inputs[0] in program.op_of]
+        return max((number for number in thresholds.scalars_of(program, guards) if 0 < number < _SMALL), default=0)
 
     def _divides_by_data(self) -> bool:
         for graph, front in zip(self.pair.graphs, self.fronts, strict=True):
@@ -119,6 +147,18 @@ class EdgeProber:
             length = self.array.shape[-1]
             segments = np.broadcast_to(1 + 3 * np.arange(length) // length, self.array.shape)
             yield ProbeGroup("packed sequences", [self._probe("several sequences packed into a row", segments)])
+
+    def _first_ids(self) -> Iterator[ProbeGroup]:
+        """Other probes leave out any that may mean padding. These are the ones that the source does not mask."""
+        rows = self.pair.inputs.uses[self.position].rows
+        if self.kind is not InputKind.INDICES or not self.special or rows <= _FIRST_IDS:
+            return
+        masks = [op.output for op in thresholds.masks_of(self.graph, self.position)]
+        *runs, ordinary = (self._values(masks, np.full_like(self.array, at)) for at in range(_FIRST_IDS + 1))
+        ids = [at for at, run in enumerate(runs) if all(map(np.array_equal, run, ordinary))]
+        if ids and _FIRST_IDS not in self.special:
+            probe = self._probe(f"the ids {', '.join(map(str, ids))}", np.resize(ids, self.array.shape))
+            yield ProbeGroup("the first ids", [probe])
 
     def _outside_ids(self) -> Iterator[ProbeGroup]:
         lookups = self._lookups()

@@ -77,12 +77,12 @@ class Examination:
                 raise _FaultError(
                     f"the weights of {name} hold NaN, so nothing can be compared:", [("in", some(tensors))]
                 )
-        self._measure(Probe("the traced input", is_given=True))
+        self._measure(self.plan.given("the traced input"))
         if not self.is_second:
             self._require_counterparts()
             self._require_same_settings()
         for number, example in enumerate(examples):
-            self._try_example(Probe(f"inputs[{number}]", example, is_given=True))
+            self._try_example(self.plan.given(f"inputs[{number}]", example))
         if self.is_second:
             return
         if probes:
@@ -159,7 +159,7 @@ class Examination:
             gap = measurement.gap(point)
             is_past_fault |= point is fault
             status = "agrees" if gap.agrees else "differs" if is_past_fault else "harmless"
-            if status == "harmless" and probe.is_padded:
+            if status == "harmless" and (probe.is_padded or probe.padding):
                 continue  # at padded positions
             if point not in self._worst or status == "differs" or gap.excess > self._worst[point][0].excess:
                 self._worst[point] = (gap, probe.name, status)

@@ -104,6 +104,16 @@ class InputProber:
             yield ProbeGroup("padding at the start", [probe])
             yield empty
 
+    def padding_in(self, arrays: Sequence[np.ndarray]) -> list[np.ndarray]:
+        """Of the caller's own inputs, the positions that both models mask."""
+        found = []
+        for position, array in enumerate(arrays):
+            if array.ndim > 1 and array.size and self._can_pad(position, array) and self._both_mask(position):
+                is_a_mask = self.kinds[position] is InputKind.MASK
+                is_padding = np.isin(array, [not self.kept(position)] if is_a_mask else self.special[position])
+                found.append(np.asarray(is_padding.reshape(*array.shape[:2], -1).all(-1)))
+        return [padding for padding in found if padding.any()]
+
     def masked_at_end(self) -> Probe | None:
         """None unless both models mask some padding."""
         sequences = [position for position, array in enumerate(self.arrays) if self._can_pad(position, array)]

@@ -237,6 +237,9 @@ class Measurement:
         """What a layer gives at a padded position is its own affair, and its summary cannot leave that out."""
         if self.probe.empty_row is not None:
             return True
+        is_hidden = any(difference and difference.is_discrete for difference in self.differences.values())
+        if self.probe.is_given and (is_hidden or self.layers[node].error < _GROSS):
+            return False
         return any(self.results[0].layers[node].rows >= padding.size for padding in self.probe.padding)
 
 

@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 
+import numpy as np
+
 from bridge.migration.check import thresholds
 from bridge.migration.check.checked_pair import CheckedPair
 from bridge.migration.check.input_probes import InputProber
@@ -52,6 +54,10 @@ class ProbePlan:
         """With their sides."""
         found = [(side, bound) for side, bounds in enumerate(self.bounds) for bound in bounds]
         return [(side, bound) for side, bound in found if (side, bound) not in self._passed]
+
+    def given(self, name: str, inputs: Sequence[np.ndarray] | None = None) -> Probe:
+        padding = self.prober.padding_in(inputs or self.prober.arrays) if self.prober else []
+        return Probe(name, inputs, is_given=True, padding=padding)
 
     def groups(self) -> Iterator[ProbeGroup]:
         """Those at the traced shapes come first: they are cheap, and a fault that they show is easier to explain."""

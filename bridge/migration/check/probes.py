@@ -29,6 +29,8 @@ class Probe:
     def unspecified(self, source: np.ndarray, output: np.ndarray) -> np.ndarray:
         """Where two right implementations may differ. Never by a NaN, nor where the source has set its padding to 0."""
         found = np.zeros(output.shape, bool)
+        if self.is_given:
+            return found
         for padding in self.padding:
             if output.shape[:2] == padding.shape and source[padding].any():
                 found[padding] = True

@@ -81,9 +81,10 @@ class StretchValues:
     def size_of(self, value: Value) -> int:
         return prod(self.graph.program.shapes[value] or ())
 
-    def tables_added_at_a_fork(self) -> list[str]:
-        """The matrices of which some rows, as they are, are added to a shared value, and give one that is not."""
-        program, found = self.graph.program, []
+    def tables_added_at_a_fork(self) -> dict[str, np.ndarray]:
+        """The rows of each matrix that are added, as they are, to a shared value, and give one that is not."""
+        program = self.graph.program
+        found: dict[str, np.ndarray] = {}
         for op in self.ops:
             if applies(op, Pointwise.ADD) and op.output in self.lost and self.shared.intersection(op.inputs):
                 for added in (self.arrays.keys() & op.inputs) - self.shared:
@@ -91,7 +92,7 @@ class StretchValues:
                     names = [name for name, value in program.weights.items() if value in sources]
                     table = self._weights[names[0]] if len(names) == 1 else None
                     if table is not None and table.squeeze().ndim == 2 and np.isin(self.arrays[added], table).all():
-                        found += names
+                        found.setdefault(names[0], self.arrays[added])
         return found
 
     def is_of_inputs(self, value: Value) -> bool:

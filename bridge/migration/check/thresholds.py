@@ -191,7 +191,9 @@ def compared_with(graph: LayerGraph, position: int) -> list[float]:
 def is_only_looked_up(graph: LayerGraph, position: int) -> bool:
     """Whether a model treats all the ids in an input alike, so that none of them masks anything."""
     program = graph.program
-    return program.inputs[position].value not in upstream(program, [p.value for p in program.outputs], (GatherOp,))
+    picks = [op.inputs[-1] for op in program.ops if isinstance(op, GatherOp) and graph.has_data(op.inputs[0])]
+    ends = [*(port.value for port in program.outputs), *picks]  # a recurrence may pick its state by its length
+    return program.inputs[position].value not in upstream(program, ends, (GatherOp,))
 
 
 def has_mask_constant(program: Program) -> bool:

@@ -118,6 +118,8 @@ class ValueExplainer:
             if own and own[0].startswith("a soft cap") and other[:1] == ["softmax"]:
                 return f"only {name} has {own[0]} before its softmax"
         if ours and theirs:
+            if {ours[0], theirs[0]} == {"tanh", "sigmoid"} and all(map(_has_gates, self.values)):
+                return ""  # each side has parted at another of its gates
             if ours[0].partition(" over ")[0] == theirs[0].partition(" over ")[0]:
                 return f"the axis differs: it is {ours[0]} in {self.sides[0]} and {theirs[0]} in {self.sides[1]}"
             return f"the activation is {ours[0]} in {self.sides[0]} and {theirs[0]} in {self.sides[1]}"
@@ -272,10 +274,17 @@ class ValueExplainer:
             lookups = [op.output for op in values.ops if isinstance(op, GatherOp) and op.output in values.lost]
             tables.append([node.layer for value in lookups for node in values.graph.starting_at(value)])
         if not all(tables):
-            tables = [values.tables_added_at_a_fork() for values in self.values]
+            ours, theirs = (values.tables_added_at_a_fork() for values in self.values)
+            if any(np.array_equal(a.ravel(), b.ravel()) for a, b in product(ours.values(), theirs.values())):
+                return "a table is added to the same values in another order: a reshape or a transpose differs"
+            tables = [list(ours), list(theirs)]
         if all(tables):
             return f"the table {tables[0][0]} is read at other rows: the ids or the positions differ"
         return ""
+
+
+def _has_gates(values: StretchValues) -> bool:
+    return all(any(applies(op, function) for op in values.ops) for function in (Pointwise.TANH, Pointwise.SIGMOID))
 
 
 def _constant_name(op: Op, constant: np.ndarray) -> str:

@@ -62,7 +62,8 @@ class Uses:
         # What it does to data otherwise.
         self._on_data: dict[type[Op], Callable[[Any], Activation]] = {
             **dict.fromkeys((ReshapeOp, TransposeOp, BroadcastOp, SliceOp), self._rearranged),
-            **dict.fromkeys((WindowOp, ConcatenateOp), self._resized),
+            WindowOp: self._resized,
+            ConcatenateOp: self._joined,
             **dict.fromkeys((OpaqueOp, RankingOp), self._opaque),
             ElementwiseOp: self._elementwise,
             ContractionOp: self._of_two_activations,
@@ -309,6 +310,15 @@ class Uses:
         if data.origin is None or shape is None:
             return _NOTHING_KNOWN
         return data._replace(terms=(), shift=0.0, scale=1.0, origin=data.origin.resized(shape))
+
+    def _joined(self, op: ConcatenateOp) -> Activation:
+        """Features from several positions, as where patches are merged, are in an order that no first part shows."""
+        joined = self._resized(op)
+        origins = [self._data.get(value, _NOTHING_KNOWN).origin for value in op.inputs]
+        offsets = [origin.offset for origin in origins if origin]
+        if joined.origin and max(offsets) - min(offsets) > joined.origin.axes[op.axis].max(initial=0):
+            return joined._replace(origin=None)
+        return joined
 
     def _opaque(self, op: OpaqueOp) -> Activation:
         keeps_shape = self.program.shapes[op.inputs[0]] == self.program.shapes[op.output]
