@@ -26,6 +26,8 @@ def doubts(placed: Sequence[Pair], sure: Sequence[Pair], automatic: Collection[s
     is_reordered = _is_listed_otherwise([*placed, *sure])
     found = _made_in_another_order(placed) + _with_each_others_names(placed, automatic)
     for like in _like_weights(placed, automatic):
+        if moved := [pair for pair in like if _is_read_at_another_time(*pair)]:
+            found += _each_with_the_next(moved)
         beside = [pair for pair in like if _runs_beside_others(*pair)]
         is_renumbered = _is_renumbered([[pair] for pair in beside])
         if len(beside) > 1 and (is_reordered or any(_outlines_disagree(*pair, is_renumbered) for pair in beside)):
@@ -80,6 +82,11 @@ def _like_weights(placed: Sequence[Pair], automatic: Collection[str]) -> list[li
         name = without_numbers(ours.identity.variable, automatic)
         groups[name, ours.shape, without_positions(place)].append((ours, theirs))
     return [like for like in groups.values() if len({ours for ours, _ in like}) > 1]
+
+
+def _is_read_at_another_time(ours: KnownWeight, theirs: KnownWeight) -> bool:
+    shifts = {ours.identity.read_sooner_by, theirs.identity.read_sooner_by}
+    return len(shifts - {None}) > 1
 
 
 def _runs_beside_others(ours: KnownWeight, theirs: KnownWeight) -> bool:

@@ -128,6 +128,8 @@ def _of_live_model(
     fetches = [TensorName.parse(tensor.name) for tensor in function.structured_outputs]
     graph_def = function.graph.as_graph_def(add_shapes=True)
     program = values.finished(labels, GraphLowering(values, graph_def).run(graph_def.node, feeds, fetches))
+    keys = {handle: key for key, variable in state.variables.items() for handle in handles_of(parts_of(variable)[0])}
+    read = [keys[id(held)] for held in function.captured_inputs if id(held) in keys]
     arrays = given.arrays if given.are_real else None
 
     def present(naming: Naming) -> CheckpointRecord:
@@ -135,7 +137,7 @@ def _of_live_model(
         _live_lora.mark(presented)
         return _static_state.with_static_state_aside(presented)
 
-    return Trace(TraceRecord(program, arrays, root, present, retrace, step))
+    return Trace(TraceRecord(program, arrays, root, present, retrace, step, read))
 
 
 def _step_of(root: Any, train: Callable[[], Any]) -> TfStep:

@@ -1,5 +1,6 @@
 """Files of a model whose code was edited, so that like weights changed places. They load rightly, or not at all."""
 
+import jax
 import keras
 import numpy as np
 import pytest
@@ -214,6 +215,40 @@ def test_a_subclass_whose_attributes_changed_places_goes_by_given_names_or_is_an
     model, kernels = subclass(keras, "qp", in_a_dict, "ab")
     for path in files(model, "m.weights.h5 m.h5 export", tmp_path / "given"):
         assert_gives(path, rules, kernels)
+
+
+@LIBRARIES
+def test_a_trace_knows_an_export_whose_subclass_made_and_listed_its_layers_in_another_order(library, tmp_path):
+    def exported(order, name):
+        library.backend.clear_session()
+        model = Gated(order)
+        model(x)
+        model.export(str(tmp_path / name))
+        return model
+
+    class Gated(library.Model):
+        def __init__(self, order):
+            super().__init__()
+            for key in order:
+                setattr(self, key, library.layers.Dense(4, use_bias=False))
+
+        def call(self, x):
+            return self.c(tf.nn.gelu(self.b(x)) * self.a(x))
+
+    def port(p, x):
+        return jax.nn.gelu(x @ p["b"], approximate=False) * (x @ p["a"]) @ p["c"]
+
+    x, like = np.float32([[1, 2, -1, 0.5]]), {key: np.eye(4, dtype="f4") for key in "abc"}
+    old = bridge.tf.trace(exported("abc", "traced"), x)
+    rules = bridge.suggest(old, like=bridge.jax.trace(like, x, call=port), probes=False)
+    rules = bridge.Rules.from_toml(rules.to_toml())
+    same = exported("abc", "same")
+    assert np.allclose(port(bridge.jax.load(tmp_path / "same", like=like, rules=rules), x), same(x), atol=1e-5)
+    for order in ("bac", "cba"):
+        exported(order, order)
+        assert_refused(tmp_path / order, rules)
+        with pytest.raises(bridge.MismatchError, match="neither names nor positions settle it"):
+            bridge.jax.save(tmp_path / "out", like, like=tmp_path / order, rules=rules.inverse())
 
 
 def twice(library, names=(None, None), order=(0, 1), is_swapped=False):

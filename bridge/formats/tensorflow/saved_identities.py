@@ -7,6 +7,7 @@ from __future__ import annotations
 
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterator, Mapping, Sequence
+from typing import Any
 
 from bridge.core.checkpoint import CheckpointRecord
 from bridge.core.identity import WeightIdentity
@@ -15,7 +16,7 @@ from bridge.formats.tensorflow import saved_keras_model
 from bridge.formats.tensorflow.flat_graph import GraphOp
 from bridge.formats.tensorflow.graph_file import GraphFile
 from bridge.formats.tensorflow.graph_state import ServedGraph
-from bridge.keras_model import layer_positions, model_outline, weight_flow
+from bridge.keras_model import call_order, layer_positions, model_outline, weight_flow
 from bridge.keras_model.model_config import unnumbered
 from bridge.keras_model.model_outline import Outlines
 from bridge.keras_model.weight_flow import Flow, FlowStep
@@ -30,6 +31,7 @@ def complete(checkpoint: CheckpointRecord, stored: GraphFile) -> None:
     }
     if not _has_like_weights(identities):
         return
+    read: list[TensorRecord] = []
     if any(identity.path for identity in identities.values()):
         _add_configuration(identities, checkpoint)
     elif stored.message.meta_graphs:
@@ -37,11 +39,23 @@ def complete(checkpoint: CheckpointRecord, stored: GraphFile) -> None:
         ops = [op for op in served.graph.served if op.scope]
         reads = {op: weight for op in ops for weight in map(served.variable, op.inputs) if weight in identities}
         _add_scopes(identities, reads)
+        read = _captured(served, stored.message.meta_graphs[0])
         for weights, views in _flows(ops, reads, identities):
             for weight in weights:
                 _add_views(identities, weight, views)
     for tensor, identity in identities.items():
         tensor.identity = identity
+    call_order.record(read)
+
+
+def _captured(served: ServedGraph, meta: Any) -> list[TensorRecord]:
+    """A function captures each variable when it first reads it. Endpoints that read them in two orders tell nothing."""
+    orders = set()
+    for function in meta.object_graph_def.concrete_functions:
+        handles = (GraphOp("VarHandleOp", "", object_id=number) for number in function.value.bound_inputs)
+        orders.add(tuple(filter(None, map(served.variable, handles))))
+    orders.discard(())
+    return list(orders.pop()) if len(orders) == 1 else []
 
 
 def _has_like_weights(identities: Identities) -> bool:

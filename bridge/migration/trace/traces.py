@@ -13,6 +13,7 @@ from bridge.core import dtypes
 from bridge.core.checkpoint import CheckpointRecord, Naming
 from bridge.core.errors import BridgeError, counted, table
 from bridge.core.user_warnings import warn
+from bridge.keras_model import call_order
 from bridge.migration.trace.layer_graph import LayerGraph
 from bridge.migration.trace.program import Program
 from bridge.migration.trace.train_step import TrainStep
@@ -69,6 +70,7 @@ class TraceRecord:
     present: Callable[[Naming], CheckpointRecord]  # the model's state as it is now
     retrace: Callable[[Sequence[np.ndarray]], Trace] | None = None  # the same call, on other inputs
     step: TrainStep | None = None
+    read: Sequence[str] = ()  # the keys of a TF model's variables, in the order in which the call first reads them
 
     def __post_init__(self) -> None:
         if not self.program.outputs:
@@ -81,6 +83,8 @@ class TraceRecord:
         if state is None:
             state = self.present(Naming.AUTO)
         spanning_shards.make_whole(state)
+        by_key = {tensor.key: tensor for tensor in state.tensors}
+        call_order.record(by_key[key] for key in self.read if key in by_key)
         return self.with_state(state)
 
     def with_state(self, state: CheckpointRecord) -> Traced:
