@@ -205,11 +205,13 @@ class FaultFinder:
         sizes = [size(joined(after, weights) - start) for after in (self.step.ours, self.step.theirs)]
         states = [self.step.source_after, self.runs.target.start | self.step.theirs]
         side = int(sizes[1] < sizes[0])
-        parts = (self.runs.source, self.runs.target)[side].parts
-        rates = [states[side][name] for name in parts.numbers if name.endswith("learning_rate")]
-        counts = [states[side][name] for name in parts.counters]
+        trainee = (self.runs.source, self.runs.target)[side]
+        rates = [states[side][name] for name in trainee.parts.numbers if name.endswith("learning_rate")]
+        counts = [states[side][name] for name in trainee.parts.counters]
         for rate, count in product(rates, counts):
-            excess = rate * np.sqrt(count)
+            if rate * np.sqrt(count) <= 1:
+                continue
+            excess = rate * np.sqrt(count / cycle_of(trainee).length)  # Keras counts the batches that it accumulates
             if abs(excess * sizes[side] - sizes[1 - side]) < _CAP_MISFIT * (excess - 1) * sizes[side]:
                 cause = f"{self.sides[side]} caps its rate at 1 / sqrt(step), as Keras's Adafactor does"
                 return Fault(weights[0], OPTIMIZER, f"{cause}. Give the other the same cap", FaultKind.CAPPED_RATE)
