@@ -68,6 +68,7 @@ class GraphParser:
     def __init__(self, graph_def: Any) -> None:
         self.functions = {function.signature.name: function for function in graph_def.library.function}
         self.rounding = 0.0  # of the coarsest arithmetic so far
+        self._bodies: dict[str, tuple[list[GraphNode | WhileFrame], list[TensorName]]] = {}
 
     def steps(self, node_defs: Iterable[Any], is_compiled: bool = False) -> list[GraphNode | WhileFrame]:
         by_name = {node.name: node for node in node_defs}
@@ -79,9 +80,15 @@ class GraphParser:
         ordered = [nodes[name] for name in _in_order(before)]
         return _framed(ordered, before, _frames(ordered, before), 0)
 
-    def results_of(self, function: Any) -> list[TensorName]:
-        by_name = {node.name: node for node in function.node_def}
-        return [self._reference(function.ret[output.name], by_name) for output in function.signature.output_arg]
+    def body_of(self, name: str) -> tuple[list[GraphNode | WhileFrame], list[TensorName]]:
+        """A function's steps and its results."""
+        if name not in self._bodies:
+            function = self.functions[name]
+            steps = self.steps(function.node_def, is_compiled=function.attr["_XlaMustCompile"].b)
+            by_name = {node.name: node for node in function.node_def}
+            results = [self._reference(function.ret[output.name], by_name) for output in function.signature.output_arg]
+            self._bodies[name] = steps, results
+        return self._bodies[name]
 
     def _parsed(self, node: Any, by_name: Mapping[str, Any], is_compiled: bool) -> GraphNode:
         references = [self._reference(name, by_name) for name in node.input]

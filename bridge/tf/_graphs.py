@@ -37,11 +37,10 @@ Lowering = Callable[[GraphNode, list[Operand]], Sequence[Operand | None]]
 class GraphLowering:
     """A builder that adds the nodes of one graph to a program, and runs them as far as their inputs are known."""
 
-    def __init__(self, values: GraphValues, graph_def: Any) -> None:
+    def __init__(self, values: GraphValues, parser: GraphParser) -> None:
         self.values = values
         self.program = values.program
-        self._parser = GraphParser(graph_def)
-        self._bodies: dict[str, tuple[list[Step], list[TensorName]]] = {}
+        self._parser = parser
         self._special: dict[str, Lowering] = {
             "Const": self._constant,
             **dict.fromkeys(UNCHANGED, lambda node, inputs: inputs[: len(node.shapes)]),
@@ -63,7 +62,7 @@ class GraphLowering:
     ) -> list[Operand]:
         """Of these NodeDefs, any whose first output is fed is left out."""
         steps = self._parser.steps(node for node in nodes if TensorName(node.name) not in feeds)
-        results = self._evaluate(steps, dict(feeds), fetches)
+        results = self.evaluate(steps, dict(feeds), fetches)
         self.program.rounding = max(self.program.rounding, self._parser.rounding)
         return results
 
@@ -76,18 +75,16 @@ class GraphLowering:
         graph_def = concrete.graph.as_graph_def(add_shapes=True)
         feeds = {TensorName.parse(tensor.name): value for tensor, value in zip(concrete.inputs, inputs, strict=True)}
         fetches = [TensorName.parse(tensor.name) for tensor in concrete.outputs]
-        return list(map(value_of, GraphLowering(self.values, graph_def).run(graph_def.node, feeds, fetches)))
+        lowering = GraphLowering(self.values, GraphParser(graph_def))
+        return list(map(value_of, lowering.run(graph_def.node, feeds, fetches)))
 
     def _call(self, name: str, arguments: Sequence[Operand]) -> list[Operand]:
         function = self._parser.functions[name]
-        if name not in self._bodies:
-            steps = self._parser.steps(function.node_def, is_compiled=function.attr["_XlaMustCompile"].b)
-            self._bodies[name] = steps, self._parser.results_of(function)
-        steps, results = self._bodies[name]
+        steps, results = self._parser.body_of(name)
         names = [TensorName(argument.name) for argument in function.signature.input_arg]
-        return self._evaluate(steps, dict(zip(names, arguments, strict=True)), results)
+        return self.evaluate(steps, dict(zip(names, arguments, strict=True)), results)
 
-    def _evaluate(self, steps: Sequence[Step], scope: Scope, results: Sequence[TensorName]) -> list[Operand]:
+    def evaluate(self, steps: Sequence[Step], scope: Scope, results: Sequence[TensorName]) -> list[Operand]:
         kept = {*scope, *results}
         last_reader = {tensor: step for step in steps for tensor in step.inputs if tensor not in kept}
         with self.values.holding(scope):

@@ -16,7 +16,7 @@ from bridge.migration.trace.traces import Trace, TraceRecord
 from bridge.storage.paths import PathLike
 from bridge.tf import _graph_ports, _graph_weights, _pure_operations, _stored_tables
 from bridge.tf._call_inputs import CallInputs
-from bridge.tf._graph_nodes import TensorName
+from bridge.tf._graph_nodes import GraphParser, TensorName
 from bridge.tf._graph_values import GraphValues, Operand, Scope, Variable
 from bridge.tf._graphs import GraphLowering
 from bridge.tf._stored_graph import StoredGraph
@@ -85,7 +85,8 @@ class GraphCall:
         for name, value in self.fixed.items():
             scope[name] = self._setting(name, value, values)
         try:
-            results = GraphLowering(values, self.graph.graph_def).run(self.nodes, scope, list(self.outputs.values()))
+            lowering = GraphLowering(values, GraphParser(self.graph.graph_def))
+            results = lowering.run(self.nodes, scope, list(self.outputs.values()))
         except (tf.errors.OpError, ValueError) as error:
             raise BridgeError(f"TF cannot run the graph of {self.path} on these inputs: {error}") from error
         program = values.finished(list(self.outputs), results)

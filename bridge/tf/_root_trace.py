@@ -18,7 +18,7 @@ from bridge.reads import spanning_shards
 from bridge.tf import _live_lora, _normalization, _private, _static_state, _variables
 from bridge.tf._call_inputs import CallInputs, gathered, label_of
 from bridge.tf._captures import handles_of, local, parts_of
-from bridge.tf._graph_nodes import TensorName
+from bridge.tf._graph_nodes import GraphParser, TensorName
 from bridge.tf._graph_values import GraphValues, Operand, Variable, tensor_of
 from bridge.tf._graphs import GraphLowering
 from bridge.tf._path_trace import GraphCall
@@ -127,7 +127,8 @@ def _of_live_model(
     feeds = {TensorName.parse(tensor.name): operand for tensor, operand in zip(function.inputs, operands, strict=True)}
     fetches = [TensorName.parse(tensor.name) for tensor in function.structured_outputs]
     graph_def = function.graph.as_graph_def(add_shapes=True)
-    program = values.finished(labels, GraphLowering(values, graph_def).run(graph_def.node, feeds, fetches))
+    lowering = GraphLowering(values, GraphParser(graph_def))
+    program = values.finished(labels, lowering.run(graph_def.node, feeds, fetches))
     keys = {handle: key for key, variable in state.variables.items() for handle in handles_of(parts_of(variable)[0])}
     read = [keys[id(held)] for held in function.captured_inputs if id(held) in keys]
     arrays = given.arrays if given.are_real else None

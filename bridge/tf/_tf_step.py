@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -16,9 +17,9 @@ from bridge.migration.trace.train_step import HIGHEST_DRAW, Draws, StepResult, h
 from bridge.tf import _float32_nodes
 from bridge.tf._call_inputs import gathered
 from bridge.tf._captures import handles_of, local, parts_of
-from bridge.tf._graph_nodes import GraphNode, TensorName
+from bridge.tf._graph_nodes import GraphNode, GraphParser, TensorName
 from bridge.tf._graph_values import GraphValues, Operand, tensor_of, value_of
-from bridge.tf._graphs import GraphLowering
+from bridge.tf._graphs import GraphLowering, Step
 from bridge.tf._trackables import PresentedRoot
 
 _UNIFORM = ("RandomUniform", "StatelessRandomUniform", "StatelessRandomUniformV2", "StatefulUniform")
@@ -39,6 +40,13 @@ class TfStep:
         self.bodies = (self.graph_def.node, *(body.node_def for body in self.graph_def.library.function))
         for nodes in self.bodies:
             _sum_replicas_locally(nodes)
+        self._parser = GraphParser(self.graph_def)
+
+    @cached_property
+    def _steps(self) -> list[Step]:
+        """A check takes dozens of steps, and parsing takes as long as running."""
+        fed = {tensor.op.name for tensor in self.function.inputs}
+        return self._parser.steps(node for node in self.graph_def.node if node.name not in fed)
 
     def reads_numbers_besides(self, keys: Collection[str]) -> bool:
         """A metric's variable is no setting."""
@@ -68,11 +76,11 @@ class TfStep:
             for variable in self.function.variables:  # those outside the root, such as a metric's
                 if not copies.has(variable):
                     copies.add(variable, gathered(tf.convert_to_tensor(variable)))
-            interpreter = _StepInterpreter(self.graph_def, copies.handles(), keeps_below)
+            interpreter = _StepInterpreter(self._parser, copies.handles(), keeps_below)
             feeds: dict[TensorName, Operand] = {}
             for tensor, held in zip(self.function.inputs, self.function.captured_inputs, strict=True):
                 feeds[TensorName.parse(tensor.name)] = interpreter.values.constant(copies.stand_in(held))
-            interpreter.run(self.graph_def.node, feeds, [])
+            interpreter.evaluate(self._steps, feeds, [])
             after = {key: copies.read(variables[key]) for key in keys if copies.has(variables[key])}
         return StepResult({**values, **after}, interpreter.draws)
 
@@ -141,8 +149,8 @@ class _VariableCopies:
 class _StepInterpreter(GraphLowering):
     """Runs a graph with its assignments, and records nothing. Only the `writable` resources are ever changed."""
 
-    def __init__(self, graph_def: Any, writable: set[int], keeps_below: bool) -> None:
-        super().__init__(GraphValues(can_run=True), graph_def)
+    def __init__(self, parser: GraphParser, writable: set[int], keeps_below: bool) -> None:
+        super().__init__(GraphValues(can_run=True), parser)
         self._special["AssignVariableOp"] = self._plain
         self.writable = writable
         self.keeps_below = keeps_below

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from typing import NamedTuple
+from weakref import WeakKeyDictionary
 
 import numpy as np
 
@@ -27,7 +28,16 @@ class Cycle(NamedTuple):
     updates: int  # until they have, since Lookahead's slow weights change only now and then
 
 
+_MEASURED: WeakKeyDictionary[Trainee, Cycle] = WeakKeyDictionary()
+
+
 def cycle_of(side: Trainee) -> Cycle:
+    if side not in _MEASURED:
+        _MEASURED[side] = _measured(side)
+    return _MEASURED[side]
+
+
+def _measured(side: Trainee) -> Cycle:
     """Every step has the same batch, so until the weights change it has the same gradient."""
     start = _at_a_beginning(side)
     first = side.stepped(start)
