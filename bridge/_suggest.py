@@ -140,12 +140,8 @@ def suggest(
     if not check.ok:
         warn("the drafted rules fail their check: ", str(check))
     checked = draft.rules(check, TensorNames(*check.tested))
-    return replace(
-        checked,
-        notes=[*(" ".join(note.split()) for note in check.notes), *checked.notes],
-        trains_alike_from=check.trains_alike_from or checked.trains_alike_from,
-        trains_alike_until=check.trains_alike_until or checked.trains_alike_until,
-    )
+    notes = [*(" ".join(note.split()) for note in check.notes), *checked.notes]
+    return replace(checked, notes=notes, trains_alike=check.trains_alike if check.training else checked.trains_alike)
 
 
 def _is_nearer(check: Check, other: Check, source: Traced) -> bool:

@@ -16,6 +16,7 @@ from bridge.core.static_state import is_static
 from bridge.core.tensor import Kind, Purpose, Role, TensorRecord
 from bridge.reads import views
 from bridge.rules import (
+    checked_spans,
     drafted_names,
     fixed_leaves,
     inverse_strays,
@@ -68,7 +69,7 @@ def applied(checkpoint: CheckpointRecord, rules: Rules) -> CheckpointRecord:
         verdicts.refuse_unproved(rules.check, rules.assumed)
     result = running_means.as_means(application.result(), rules.target_means)
     if not rules.accepted:
-        verdicts.refuse_other_steps(rules.trains_alike_from, rules.trains_alike_until, checkpoint, result)
+        checked_spans.refuse_others(rules.trains_alike, checkpoint, result)
     drafted_names.give_identities(result, rules.target_model)
     return rules.target_tree.imposed_on(result)
 

@@ -8,7 +8,8 @@ from typing import Any, NamedTuple
 
 from bridge.core.errors import BridgeError, RuleError
 from bridge.core.layout import Mesh
-from bridge.rules import model_table, toml_text
+from bridge.rules import checked_spans, model_table, toml_text
+from bridge.rules.checked_spans import Spans
 from bridge.rules.learning_rates import LearningRate
 from bridge.rules.model_table import ModelTable
 from bridge.rules.patterns import literal, pattern
@@ -114,8 +115,7 @@ class Undecided(NamedTuple):
 _LISTS = ("assumed", "notes", "source_only", "target_only")
 _RATES = ("divide_by_rate", "multiply_by_rate")
 _MEANS = ("source_means", "target_means")
-_SPAN = ("trains_alike_from", "trains_alike_until")
-_MAPS = (*_MEANS, *_SPAN)
+_MAPS = (*_MEANS, "trains_alike")
 _TREES = ("source_tree", "target_tree")
 _TABLES: dict[str, tuple[Any, tuple[str, ...]]] = {
     "slot": (
@@ -146,10 +146,9 @@ class Rules:
         assumed: What a draft rests on that nothing proves. With any, the rules are an error to use until accepted.
         check: What `suggest` found when it ran both models, or None. If it failed, the rules are an error to use until
             accepted. A rules file keeps its `ok` and its text.
-        trains_alike_until: Counts of steps, by name on either side, each with the value after which the two sides
-            train differently. A checkpoint that has reached it is an error until accepted.
-        trains_alike_from: The same, for the value before which they do.
-        accepted: Whether the user takes the rules in spite of those four. `accept()` sets it.
+        trains_alike: The least and the most of each count or rate at which a training check holds. A checkpoint that
+            has another is an error until accepted.
+        accepted: Whether the user takes the rules in spite of those three. `accept()` sets it.
         source_model: Where the weights that `suggest` saw in its source stand in their model. By this the rules find
             them in any file of that model, whatever they are called there.
         target_model: The same, for its target.
@@ -174,8 +173,7 @@ class Rules:
     notes: Sequence[str] = field(default=(), kw_only=True)
     assumed: Sequence[str] = field(default=(), kw_only=True)
     check: Any = field(default=None, kw_only=True, compare=False, repr=False)
-    trains_alike_until: Mapping[str, int] = field(default_factory=dict, kw_only=True, hash=False)
-    trains_alike_from: Mapping[str, int] = field(default_factory=dict, kw_only=True, hash=False)
+    trains_alike: Spans = field(default_factory=dict, kw_only=True, hash=False)
     accepted: bool = field(default=False, kw_only=True)
     source_model: ModelTable = field(default=ModelTable(), kw_only=True, compare=False, repr=False)
     target_model: ModelTable = field(default=ModelTable(), kw_only=True, compare=False, repr=False)
@@ -193,10 +191,7 @@ class Rules:
                     raise ValueError(f"{name} must give each pattern the name of a count, not {means!r}")
             for text in (*self.source_only, *self.target_only, *self.source_means, *self.target_means):
                 pattern(text)
-            for name in _SPAN:
-                counts = getattr(self, name)
-                if not isinstance(counts, Mapping) or not all(type(count) is int for count in counts.values()):
-                    raise ValueError(f"{name} must give each name a count, not {counts!r}")
+            object.__setattr__(self, "trains_alike", checked_spans.parsed(self.trains_alike))
             if not isinstance(self.accepted, bool):
                 raise ValueError(f"accepted must be true or false, not {self.accepted!r}")
         object.__setattr__(self, "rules", tuple(_rule(n, rule) for n, rule in enumerate(self.rules, 1)))

@@ -37,7 +37,7 @@ def set_aside(rules: Rules, checkpoint: CheckpointRecord) -> Rules:
         else:
             kept_moves.append(move)
     kept = replace(rules, rules=kept_rules, slots=kept_moves, source_only=source_only, target_only=target_only)
-    return replace(kept, source_means={}, target_means={}, trains_alike_from={}, trains_alike_until={})
+    return replace(kept, source_means={}, target_means={}, trains_alike={})
 
 
 def _all_of(tree: str) -> str:

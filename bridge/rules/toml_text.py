@@ -6,6 +6,7 @@ import json
 import re
 import tomllib
 from collections.abc import Mapping, Sequence
+from math import inf
 from typing import Any
 
 # A name that is not UTF-8 has lone surrogates, which TOML cannot hold. No pattern can mean anything else by {U+DC80}.
@@ -47,5 +48,7 @@ def _key(name: str) -> str:
 def _value(value: Any) -> str:
     if isinstance(value, Mapping):
         return "{ " + ", ".join(f"{_key(name)} = {_value(item)}" for name, item in value.items()) + " }"
+    if isinstance(value, tuple):
+        return "[" + ", ".join("inf" if item == inf else _value(item) for item in value) + "]"
     text = _SURROGATE.sub(lambda found: f"{{U+{ord(found[0]):X}}}", json.dumps(value, ensure_ascii=False))
     return text if text.isprintable() else "".join(c if c.isprintable() else f"\\U{ord(c):08X}" for c in text)

@@ -4,15 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from math import inf
 from typing import Any
 
-from bridge.core.checkpoint import CheckpointRecord
 from bridge.core.errors import RuleError, counted, screenful
-from bridge.rules.learning_rates import value_of
 from bridge.rules.rule_record import check_fields, texts
 
-_ACCEPT = "use rules.accept(), or --accept in the shell"
+ACCEPT = "use rules.accept(), or --accept in the shell"
 
 
 @dataclass(frozen=True)
@@ -46,29 +43,14 @@ def refuse_unproved(check: Any, assumed: Sequence[str]) -> None:
         failure = [("check", line.strip()) for line in str(check).splitlines()]
         raise RuleError(
             "the rules failed their check. Mend the model or the pairs, and draft them again. "
-            f"To take them as they are, {_ACCEPT}",
+            f"To take them as they are, {ACCEPT}",
             screenful([*failure, *rows], "rules.check and rules.assumed"),
         )
     if assumed:
         raise RuleError(
             f"the rules rest on {counted(len(assumed), 'assumption')}. Settle each by drafting again, from traces or "
-            f"with pairs= or rules=. If you have read them and all hold, {_ACCEPT}",
+            f"with pairs= or rules=. If you have read them and all hold, {ACCEPT}",
             screenful(rows, "rules.assumed"),
-        )
-
-
-def refuse_other_steps(
-    first: Mapping[str, int], last: Mapping[str, int], source: CheckpointRecord, result: CheckpointRecord
-) -> None:
-    """Reversed rules find the counts in their result."""
-    for name in {**first, **last}:
-        count = value_of(source.by_name.get(name) or result.by_name.get(name))
-        if count is None or first.get(name, 0) <= count < last.get(name, inf):
-            continue
-        span = f"once {name} is {first[name]:,}" if count < first.get(name, 0) else f"until {name} is {last[name]:,}"
-        raise RuleError(
-            f"the two models train alike only {span}, and in {source.path} it is {count:,.0f}. The rules' notes say "
-            f"why: mend that, and draft them again. For the weights alone, pass optimizer=False. Or else {_ACCEPT}"
         )
 
 

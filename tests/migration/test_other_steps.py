@@ -4,10 +4,11 @@ import keras
 import numpy as np
 import optax
 import pytest
+import tf_keras
 
 import bridge
-from tests.frameworks import tf, tf_write
-from tests.migration.test_training_state import Twins, adafactor, proved
+from tests.frameworks import jax, tf, tf_write
+from tests.migration.test_training_state import BATCHES, Twins, adafactor, proved
 
 SCHEDULES = keras.optimizers.schedules
 
@@ -61,7 +62,7 @@ def test_a_difference_at_a_number_in_either_step_fails_however_far_off_that_is(m
 )
 def test_the_libraries_own_schedules_agree(make, rate):
     rules = proved(*Twins(keras.optimizers.Adam(make()), optax.adam(rate, eps=1e-7)).traces())
-    assert not rules.trains_alike_until
+    assert not rules.trains_alike
 
 
 def test_a_port_without_a_warm_up_that_is_over_refuses_a_checkpoint_from_it(tmp_path):
@@ -71,7 +72,7 @@ def test_a_port_without_a_warm_up_that_is_over_refuses_a_checkpoint_from_it(tmp_
     twins.root["optimizer"].iterations.assign(2000)
     rules = proved(*twins.traces())
     assert bridge.jax.load(tf_write(tmp_path / "late", **twins.root), like=twins.like, rules=rules).step == 2000
-    with pytest.raises(bridge.RuleError, match="train alike only once optimizer/_iterations is 1,000"):
+    with pytest.raises(bridge.RuleError, match="train alike where optimizer/_iterations is 1,000 or more"):
         bridge.jax.load(early, like=twins.like, rules=rules)
 
 
@@ -82,7 +83,7 @@ def test_schedules_may_part_once_one_has_ended():
 
     tx = optax.adam(optax.cosine_decay_schedule(0.01, 5000), eps=1e-7)
     rules = proved(*Twins(keras.optimizers.Adam(EndlessCosine()), tx).traces())
-    assert 5000 <= rules.trains_alike_until["optimizer/_iterations"] < 5100
+    assert 5000 <= rules.trains_alike["optimizer/_iterations"][1] + 1 < 5100
 
 
 def test_rules_refuse_a_checkpoint_past_the_step_at_which_adafactors_rates_part(tmp_path):
@@ -93,11 +94,11 @@ def test_rules_refuse_a_checkpoint_past_the_step_at_which_adafactors_rates_part(
     assert bridge.jax.load(tf_write(tmp_path / "early", **twins.root), like=twins.like, rules=rules).step == 9000
     twins.root["optimizer"].iterations.assign(40_000)
     late = tf_write(tmp_path / "late", **twins.root)
-    with pytest.raises(bridge.RuleError, match="train alike only until optimizer/_iterations is 10,0"):
+    with pytest.raises(bridge.RuleError, match="train alike where optimizer/_iterations is 0 to 10,0"):
         bridge.jax.load(late, like=twins.like, rules=rules)
     assert bridge.jax.load(late, like=twins.like, rules=rules, optimizer=False).step == 0
     bridge.jax.save(tmp_path / "jax", bridge.jax.load(late, like=twins.like, rules=rules.accept()))
-    with pytest.raises(bridge.RuleError, match="train alike only"):
+    with pytest.raises(bridge.RuleError, match="train alike where"):
         bridge.tf.restore(tmp_path / "jax", twins.root, rules=rules.inverse())
 
 
@@ -109,3 +110,44 @@ def test_covered_names_only_the_later_steps_that_were_taken():
     assert "up to update 10,0" in tried(keras.optimizers.Adafactor(0.01), adafactor(0.01))
     schedule = SCHEDULES.PiecewiseConstantDecay([20], [0.1, 0.01])
     assert "later" not in tried(keras.optimizers.SGD(schedule, 0.9), optax.sgd(lambda step: 0.1, 0.9))
+
+
+def test_rules_refuse_a_checkpoint_whose_rate_a_callback_has_lowered(tmp_path):
+    twins = Twins(keras.optimizers.Adam(0.01), optax.adam(0.01, eps=1e-7))
+    rules = proved(*twins.traces())
+    twins.root["optimizer"].learning_rate.assign(0.001)
+    later = tf_write(tmp_path / "later", **twins.root)
+    with pytest.raises(bridge.RuleError, match=r"optimizer/_learning_rate is 0\.01, and in .* it is 0\.001"):
+        bridge.jax.load(later, like=twins.like, rules=rules)
+    report = bridge.convert(later, tmp_path / "out", rules=rules.accept())
+    assert "in this checkpoint, optimizer/_learning_rate is 0.001" in report.notes[-1]
+
+
+def test_a_stored_rate_that_a_schedule_sets_may_change(tmp_path):
+    schedule = tf_keras.optimizers.schedules.PiecewiseConstantDecay([500], [1e-2, 1e-3])
+    twins = Twins(tf_keras.optimizers.Adam(schedule), optax.adam(falling(500), eps=1e-7), tf_keras)
+    rules = proved(*twins.traces())
+    twins.root["optimizer"].iterations.assign(600)
+    twins.train_tf(BATCHES)
+    twins.assert_go_on_alike(bridge.jax.load(tf_write(tmp_path / "later", **twins.root), like=twins.like, rules=rules))
+
+
+def test_rules_refuse_a_new_optimizer_where_only_one_schedule_follows_the_loops_step(tmp_path):
+    def make_step(model):
+        optimizer, step = keras.optimizers.Adam(), tf.Variable(0)
+        model.compile(optimizer, "mse")
+
+        def train(batch):
+            optimizer.learning_rate.assign(1e-5 * tf.cast(tf.minimum(step.assign_add(1), 1000), "float32"))
+            model.train_step(batch)
+
+        return {"model": model, "optimizer": optimizer, "step": step}, train
+
+    tx = optax.adam(lambda count: 1e-5 * jax.numpy.minimum(count + 1, 1000), eps=1e-7)
+    twins = Twins(None, tx, make_step=make_step)
+    rules = proved(*twins.traces())
+    twins.train_tf(BATCHES)
+    twins.assert_go_on_alike(bridge.jax.load(tf_write(tmp_path / "on", **twins.root), like=twins.like, rules=rules))
+    twins.root["optimizer"].iterations.assign(0)
+    with pytest.raises(bridge.RuleError, match=r"train alike where \S+ - \S+ is 0, and in"):
+        bridge.jax.load(tf_write(tmp_path / "anew", **twins.root), like=twins.like, rules=rules)

@@ -329,14 +329,6 @@ def test_adafactors_reversed_rules_fit_a_model_that_was_built_again(tmp_path):
     second.assert_go_on_alike(state)
 
 
-def test_a_report_has_the_rate_of_the_checkpoint_and_not_only_that_of_the_draft(tmp_path):
-    twins = Twins(keras.optimizers.Adam(0.01), optax.adam(0.01, eps=1e-7))
-    rules = proved(*twins.traces())
-    twins.root["optimizer"].learning_rate.assign(0.001)
-    report = bridge.convert(tf_write(tmp_path / "later", **twins.root), tmp_path / "out", rules=rules)
-    assert "in this checkpoint, optimizer/_learning_rate is 0.001" in report.notes[-1]
-
-
 def test_adams_epsilon_is_no_false_alarm_where_its_state_has_no_usual_name():
     tx = optax.scale_by_adam(eps=1e-7)
     twins = Twins(keras.optimizers.Adam(0.01), tx)

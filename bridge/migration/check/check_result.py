@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
@@ -10,6 +10,7 @@ from typing import NamedTuple
 from bridge.core.errors import BridgeError, table
 from bridge.migration.check import report_page
 from bridge.migration.check.layer_table import LayerTable
+from bridge.rules.checked_spans import Spans
 from bridge.storage.paths import PathLike
 
 
@@ -59,10 +60,9 @@ class Check:
     layers: LayerTable = field(default_factory=LayerTable, repr=False)
     covered: Coverage = field(default_factory=Coverage, repr=False)
     training: Check | None = field(default=None, repr=False)
-    # These three go into drafted rules.
+    # These two go into drafted rules.
     notes: Sequence[str] = field(default=(), repr=False, hash=False)
-    trains_alike_from: Mapping[str, int] = field(default_factory=dict, repr=False, hash=False)
-    trains_alike_until: Mapping[str, int] = field(default_factory=dict, repr=False, hash=False)
+    trains_alike: Spans = field(default_factory=dict, repr=False, hash=False)
 
     def __str__(self) -> str:
         return self.text

@@ -40,8 +40,7 @@ def added_to(forward: Check, source: Traced, target: Traced, rules: Rules | None
         covered=Coverage([tried, *lines, _NOT_COVERED, _NOT_DRAWN]),
         training=training,
         notes=found.notes,
-        trains_alike_from=found.alike_from,
-        trains_alike_until=found.alike_until,
+        trains_alike=dict(found.spans),
     )
 
 
