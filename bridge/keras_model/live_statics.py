@@ -12,7 +12,7 @@ from bridge.core.checkpoint import CheckpointRecord
 from bridge.core.lazy import np
 from bridge.core.sources import InMemory, Source
 from bridge.core.static_state import CONSTANT, KEYS, STRINGS, VALUES, Group
-from bridge.keras_model import static_digests, static_options
+from bridge.keras_model import given_arrays, static_digests, static_options
 
 # Where a layer keeps an option under another name than its configuration does.
 _ATTRIBUTES = {"mean": "input_mean", "variance": "input_variance", "idf_weights": "idf_weights_const"}
@@ -46,12 +46,23 @@ def of_layers(layers: Iterable[Any], as_digests: bool = False) -> list[Group]:
         table = lookup_table_of(layer) if kind else None
         if table is None:
             groups += given if kind else held_arrays(layer, layer.name)
+            groups += () if as_digests else _in_wiring(layer)
         elif id(table) not in tables:
             tables.add(id(table))
             is_hashed = inner.num_oov_indices > 1 and table.key_dtype.name == "string"
             parts = of_table(table, inner.num_oov_indices if is_hashed else 0, as_digests)
             groups.append((layer.name, parts | (given[0][1] if given else {})))
     return groups
+
+
+def _in_wiring(model: Any) -> Iterator[Group]:
+    """The arrays that a Functional model's layers and operations are called with."""
+    for nodes in getattr(model, "_nodes_by_depth", {}).values():
+        for node in nodes:
+            if hasattr(node, "arguments"):
+                yield from given_arrays.in_calls(node.operation.name, [node.arguments.args, node.arguments.kwargs])
+            else:
+                yield from given_arrays.in_calls(node.layer.name, [node.call_args, node.call_kwargs])
 
 
 def remembering(checkpoint: CheckpointRecord, groups: Sequence[Group]) -> CheckpointRecord:

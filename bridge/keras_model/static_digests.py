@@ -19,9 +19,9 @@ from bridge.core.regions import Shape
 from bridge.core.sources import Abstract, Source, raw_bytes
 from bridge.core.static_state import CONSTANT, CONTENT, DEFAULT, KEYS, PREFIX, ROWS, STRINGS, VALUES, is_static
 from bridge.core.tensor import TensorRecord
+from bridge.keras_model.given_arrays import OF_STATISTICS
 
-# A live layer's plain arrays may be caches, and a graph may have hundreds.
-_NOT_KEPT = (CONSTANT, STRINGS, CONTENT, VALUES)
+_NOT_KEPT = (STRINGS, CONTENT, VALUES)
 _PART = re.compile(r"(\w+)((?:/[0-9]{1,18})*)=([0-9a-f]+)")
 
 
@@ -90,6 +90,8 @@ def digested(parts: Mapping[str, Source]) -> dict[str, Source]:
 
 def line(owner: str, parts: Mapping[str, Source]) -> str:
     """Empty if there is nothing to keep."""
+    if CONSTANT in parts and not OF_STATISTICS.search(owner.rpartition(".")[2]):
+        return ""  # a live layer's other arrays may be caches, and a graph may have hundreds
     kept = digested(parts)
     listed = ["/".join(map(str, (part, *kept[part].shape))) + f"={digest}" for part, digest in of_layer(kept).items()]
     return f"{','.join(listed)} {owner}" if listed else ""

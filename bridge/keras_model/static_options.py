@@ -8,11 +8,12 @@ from collections.abc import Iterator, Mapping, Sequence
 from math import prod
 from typing import Any
 
-from bridge.core import limits
 from bridge.core.errors import Malformed
 from bridge.core.lazy import np
 from bridge.core.sources import InMemory, Source, objects
-from bridge.core.static_state import BUCKETS, CONSTANT, DEFAULT, KEYS, VALUES, Group
+from bridge.core.static_state import BUCKETS, DEFAULT, KEYS, VALUES, Group
+from bridge.keras_model import given_arrays
+from bridge.keras_model.given_arrays import USUAL_RESERVED, unwrapped
 from bridge.keras_model.model_config import LayerConfig, snake_case
 
 _LOOKUPS = ("StringLookup", "IntegerLookup", "TextVectorization", "IndexLookup")
@@ -23,10 +24,6 @@ NUMBERS = {
     **dict.fromkeys(_LOOKUPS, ("idf_weights",)),
 }
 _INTEGER = re.compile(r"-?[0-9]{1,18}")
-_USUAL_RESERVED = ("", "[UNK]", "-1")
-_OF_TOKENS = re.compile("vocab|words|categories")
-_OF_STATISTICS = re.compile("mean|variance|std")
-_DEEPEST_OPTION = 2
 
 
 def groups(model: LayerConfig | None, vocabularies: Mapping[str, bytes], stored: Mapping[str, Source]) -> list[Group]:
@@ -48,13 +45,13 @@ def groups(model: LayerConfig | None, vocabularies: Mapping[str, bytes], stored:
                 parts["idf_weights"] = _with_weights_for_unknown_tokens(parts["idf_weights"], parts[VALUES])
             own = [(layer.name, parts)]
         elif layer.kind not in NUMBERS:  # an .h5 does not always say that a class is custom
-            own = list(_given_to_custom(layer.name, layer.options))
+            own = [*given_arrays.in_options(layer.name, layer.options), *given_arrays.in_calls(layer.name, layer.calls)]
         content = str([source.read().tolist() for _, parts in own for source in parts.values()])
         if (layer.name, content) not in seen:  # a shared layer is in each model's configuration
             seen.add((layer.name, content))
             found += own
     for place, text in files.items():  # in a custom layer, which has no configuration for what it holds
-        found.append((place, _keys_and_ids(_lines(text), _USUAL_RESERVED, 0, False)))
+        found.append((place, _keys_and_ids(_lines(text), USUAL_RESERVED, 0, False)))
     return found
 
 
@@ -62,40 +59,14 @@ def of_options(name: str, kind: str, options: Mapping[str, Any]) -> list[Group]:
     """The numbers that a layer was given. A graph shows those of Rescaling as plain constants."""
     found: dict[str, Source] = {}
     for option in NUMBERS.get(kind, ()):
-        if (value := _unwrapped(options.get(option))) is not None:
-            found[option] = _floats(value, option)
+        if (value := unwrapped(options.get(option))) is not None:
+            try:
+                found[option] = InMemory(np.array(value, np.float32))
+            except (ValueError, TypeError, OverflowError) as error:
+                raise Malformed(f"a layer's {option} is not an array of numbers") from error
     if kind == "Rescaling":
         found = {option: source for option, source in found.items() if prod(source.shape) > 1}
     return [(name, found)] if found else []
-
-
-def _floats(value: Any, option: str) -> Source:
-    try:
-        return InMemory(np.array(value, np.float32))
-    except (ValueError, TypeError, OverflowError) as error:
-        raise Malformed(f"a layer's {option} is not an array of numbers") from error
-
-
-def _given_to_custom(owner: str, options: Mapping[str, Any], depth: int = 0) -> Iterator[Group]:
-    """Keras saves no file for a vocabulary that a layer was given. It is only in the options of the layer around it."""
-    for option, value in options.items():
-        name = f"{owner}.{option}"
-        if isinstance(items := _unwrapped(value), list):
-            if parts := _as_state(items, name.partition(".")[2]):
-                yield name, parts
-        elif isinstance(value, dict) and "class_name" not in value and depth < _DEEPEST_OPTION:
-            yield from _given_to_custom(name, value, depth + 1)
-
-
-def _as_state(items: list[Any], option: str) -> dict[str, Source]:
-    """A short list is a setting, such as the widths of some layers, unless its name says otherwise."""
-    kinds = set(map(type, items))
-    if kinds <= {int, float} and len(items) > 1 and _OF_STATISTICS.search(option):
-        return {CONSTANT: _floats(items, option)}
-    is_named_or_long = _OF_TOKENS.search(option) or len(items) > limits.RANK
-    if kinds in ({str}, {int}) and len(set(items)) == len(items) and is_named_or_long:
-        return {KEYS: _keys_and_ids(list(map(str, items)), _USUAL_RESERVED, 0, False)[KEYS]}
-    return {}
 
 
 def for_unknown_tokens(default: Any, buckets: int) -> dict[str, Source]:
@@ -131,25 +102,17 @@ def _placed(config: LayerConfig, place: str) -> Iterator[tuple[str, LayerConfig]
         yield from _placed(inner, f"{place}{option}/")
 
 
-def _unwrapped(value: Any) -> Any:
-    """Keras writes an array, a tensor or a tuple as an object that holds a list."""
-    if not isinstance(value, dict):
-        return value
-    inner = value.get("config")
-    return inner.get("value") if isinstance(inner, dict) else value.get("items")
-
-
 def _lines(text: bytes) -> list[str]:
     return text.decode("utf-8", "surrogateescape").replace("\r\n", "\n").split("\n")
 
 
 def _table(layer: LayerConfig, text: bytes | None) -> dict[str, Source]:
     options = layer.options
-    given = _unwrapped(options.get("vocabulary"))
+    given = unwrapped(options.get("vocabulary"))
     if text is not None:
         tokens = _lines(text)
     elif isinstance(given, list) and given:
-        tokens = [str(_unwrapped(token)) for token in given]
+        tokens = [str(unwrapped(token)) for token in given]
     else:
         tokens = []  # so that a template with no vocabulary does not pass for one with the source's
     is_text = layer.kind == "TextVectorization"

@@ -32,7 +32,7 @@ def recommender(library, text="cat dog dog eel eel eel", amounts=AMOUNTS, level=
 
 def write(model, path):
     if path.name == "export":
-        model.export(str(path), verbose=False)
+        model.export(str(path))
     else:
         model.save(str(path))
     return path
@@ -165,6 +165,43 @@ def test_what_a_custom_layer_was_given_must_be_the_sources(change, tmp_path):
     if not change:
         assert np.allclose(served(tmp_path / "new" / "export"), model(INPUTS))
         assert np.array_equal(other(INPUTS), model(INPUTS))
+
+
+@pytest.mark.parametrize("library", [keras, tf_keras], ids=["keras3", "tf_keras"])
+def test_so_must_an_array_in_a_functional_models_wiring(library, tmp_path):
+    def model(level):
+        amounts = library.Input((2,))
+        return library.Model(amounts, library.layers.Dense(1)(amounts - np.float32([level, 2])))
+
+    first, same, other = model(1), model(1), model(5)
+    source = saved(first, tmp_path)
+    with pytest.raises(bridge.MismatchError, match="another constant"):
+        bridge.tf.restore(source, other)
+    for kind in ("m.keras", "export"):
+        with pytest.raises(bridge.MismatchError, match="another constant"):
+            bridge.convert(source, tmp_path / f"new_{kind}", like=write(other, tmp_path / kind))
+    bridge.convert(source, tmp_path / "new", like=write(same, tmp_path / "export"))
+    assert np.allclose(tf.saved_model.load(str(tmp_path / "new")).serve(AMOUNTS), first(AMOUNTS))
+    bridge.tf.restore(source, same)
+    assert np.array_equal(same(AMOUNTS), first(AMOUNTS))
+
+
+def test_a_save_remembers_a_layers_mean_and_not_what_it_keeps_of_its_last_call(tmp_path):
+    class Centred(keras.layers.Layer):
+        def __init__(self, level):
+            super().__init__()
+            self.mean = np.float32([level, 2])
+
+        def call(self, x):
+            return x - self.mean
+
+    first, same, other = (keras.Sequential([keras.Input((2,)), Centred(n), keras.layers.Dense(1)]) for n in (1, 1, 5))
+    first.layers[0].last, same.layers[0].last = np.float32([1, 0]), np.float32([0, 1])
+    bridge.tf.save(tmp_path / "saved", first)
+    with pytest.raises(bridge.MismatchError, match="another constant"):
+        bridge.tf.restore(tmp_path / "saved", other)
+    bridge.tf.restore(tmp_path / "saved", same)
+    assert np.array_equal(same(AMOUNTS), first(AMOUNTS))
 
 
 def test_a_restore_reaches_a_model_that_has_predicted(tmp_path):

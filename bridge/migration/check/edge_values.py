@@ -157,7 +157,10 @@ class EdgeProber:
         *runs, ordinary = (self._values(masks, np.full_like(self.array, at)) for at in range(_FIRST_IDS + 1))
         ids = [at for at, run in enumerate(runs) if all(map(np.array_equal, run, ordinary))]
         if ids and _FIRST_IDS not in self.special:
-            probe = self._probe(f"the ids {', '.join(map(str, ids))}", np.resize(ids, self.array.shape))
+            mixed = self.array.copy()
+            early = mixed[..., : _FIRST_IDS - 1] if mixed.ndim else mixed  # a last id may mark the end
+            early[...] = np.resize(ids, early.shape)
+            probe = self._probe(f"the ids {', '.join(map(str, ids))}", mixed)
             yield ProbeGroup("the first ids", [probe])
 
     def _outside_ids(self) -> Iterator[ProbeGroup]:
