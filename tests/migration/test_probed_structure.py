@@ -72,6 +72,11 @@ def padded_with_one(p, ids, is_wrong):
     return attended(p, ids, ids, (ids > 1 if is_wrong else ids != 1)[:, None])[:, 0]
 
 
+def picked(p, ids, is_wrong):
+    rows = attended(p, ids, ids, (ids != 0)[:, None] if is_wrong else True)
+    return rows[jnp.arange(len(ids)), ids.argmax(1)]
+
+
 def masked_steps(p, x, is_wrong):
     kept = (x != -1).all(-1) if is_wrong else (x != -1).any(-1)
     return (x @ p["w"] * kept[..., None]).sum(1)
@@ -107,6 +112,7 @@ def recurrent(p, ids, is_wrong):
         (weakly_masked, [IDS], "padded at the end, and kernels"),
         (cut_keys, [IDS, IDS[::-1], IDS > 0], "(2, 5) and (2, 9)"),
         (padded_with_one, [IDS + 1], "the ids 0, 2, 3"),
+        (picked, [IDS], "padded at the end"),
         (masked_steps, [normal(2, 5, 4)], "-1 in some features"),
         (logarithm, [abs(normal(2, 4)) + 1], "1e-08 times as large"),
         (timed, [np.float32([10, 500])], "not whole numbers"),

@@ -89,12 +89,19 @@ def _table_rows(graph: LayerGraph) -> dict[Value, int]:
 
 
 def upstream(program: Program, values: Iterable[Value | None], stop_at: tuple[type[Op], ...] = ()) -> set[Value]:
-    """The values, and all that they are made from, short of the operands of some kinds of operation."""
+    """The values, and all that they are made from, short of the operands of some kinds of operation.
+
+    A lookup that is among those stops only the way to its indices.
+    """
     due = [value for value in values if value is not None]
     seen = set(due)
     while due:
         op = program.op_of.get(due.pop())
-        if op is not None and not isinstance(op, stop_at):
-            due += [value for value in op.inputs if value not in seen]
-            seen.update(op.inputs)
+        if op is None:
+            continue
+        operands = op.inputs
+        if isinstance(op, stop_at):
+            operands = operands[:1] if isinstance(op, GatherOp) else ()
+        due += [value for value in operands if value not in seen]
+        seen.update(operands)
     return seen
