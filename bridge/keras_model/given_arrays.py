@@ -33,7 +33,8 @@ def in_calls(owner: str, arguments: Any, depth: int = 0) -> Iterator[Group]:
         if values.size > 1 and values.min() < values.max():
             yield owner, {CONSTANT: InMemory(values)}
     elif isinstance(arguments, dict | list | tuple) and depth < limits.NESTING:
-        for argument in arguments.values() if isinstance(arguments, dict) else arguments:
+        inner = arguments.values() if isinstance(arguments, dict) else arguments
+        for argument in inner:
             yield from in_calls(owner, argument, depth + 1)
 
 

@@ -90,8 +90,8 @@ def digested(parts: Mapping[str, Source]) -> dict[str, Source]:
 
 def line(owner: str, parts: Mapping[str, Source]) -> str:
     """Empty if there is nothing to keep."""
-    if CONSTANT in parts and not OF_STATISTICS.search(owner.rpartition(".")[2]):
-        return ""  # a live layer's other arrays may be caches, and a graph may have hundreds
+    if CONSTANT in parts and not (len(parts[CONSTANT].shape) == 1 and OF_STATISTICS.search(owner.rpartition(".")[2])):
+        return ""  # a live layer's other arrays may be left from its last call, and a graph may have hundreds
     kept = digested(parts)
     listed = ["/".join(map(str, (part, *kept[part].shape))) + f"={digest}" for part, digest in of_layer(kept).items()]
     return f"{','.join(listed)} {owner}" if listed else ""

@@ -197,11 +197,32 @@ def test_a_save_remembers_a_layers_mean_and_not_what_it_keeps_of_its_last_call(t
 
     first, same, other = (keras.Sequential([keras.Input((2,)), Centred(n), keras.layers.Dense(1)]) for n in (1, 1, 5))
     first.layers[0].last, same.layers[0].last = np.float32([1, 0]), np.float32([0, 1])
+    first.layers[0].z_mean, same.layers[0].z_mean = tf.constant([[1.0, 0]]), tf.constant([[0.0, 1]])
     bridge.tf.save(tmp_path / "saved", first)
     with pytest.raises(bridge.MismatchError, match="another constant"):
         bridge.tf.restore(tmp_path / "saved", other)
     bridge.tf.restore(tmp_path / "saved", same)
     assert np.array_equal(same(AMOUNTS), first(AMOUNTS))
+
+
+def test_given_idf_weights_are_alike_in_a_configuration_and_in_a_graph(tmp_path):
+    text = keras.layers.TextVectorization(vocabulary=["cat", "eel"], idf_weights=[1.0, 3.0], output_mode="tf_idf")
+    model = keras.Sequential([keras.Input((1,), dtype="string"), text, keras.layers.Dense(1)])
+    bridge.convert(write(model, tmp_path / "m.h5"), tmp_path / "new", like=write(model, tmp_path / "export"))
+    assert np.allclose(tf.saved_model.load(str(tmp_path / "new")).serve(INPUTS[0]), model(INPUTS[0]))
+
+
+def test_a_mask_of_features_must_be_the_sources(tmp_path):
+    def export(name, mask):
+        module = tf.Module()
+        module.w = tf.Variable([1.0, 2.0])
+        signature = [tf.TensorSpec((2,))]
+        module.serve = tf.function(lambda x: tf.where(mask, x, 0.0) * module.w, signature, autograph=False)
+        tf.saved_model.save(module, str(tmp_path / name))
+        return tmp_path / name
+
+    with pytest.raises(bridge.MismatchError, match="another constant"):
+        bridge.convert(export("first", [True, False]), tmp_path / "new", like=export("other", [False, True]))
 
 
 def test_a_restore_reaches_a_model_that_has_predicted(tmp_path):

@@ -15,11 +15,13 @@ from bridge.migration.check.probes import Probe, ProbeGroup
 from bridge.migration.trace.input_kinds import InputKind, upstream
 from bridge.migration.trace.weight_use import WeightRole
 
-_LONG, _FAR = 131, 523  # odd, and past the usual windows, buckets and tables that a trace may not show
-_FAR_ELEMENTS = 5e7  # the second is for a model that computes no more on it
+_LONG = 131  # odd, and past the usual small windows and buckets, which a trace may not show
+_FAR = 523  # past the usual tables of positions too
+_FAR_ELEMENTS = 5e7  # that a model may compute on so many steps
 _ROUTED_ROWS = 256  # enough to fill an expert
 _MOST_ELEMENTS = 3e8  # that a larger probe may compute in all, if the traced call computed fewer
-_SMALL_IMAGE, _IMAGE_GROWTH = 32, 4
+_SMALL_IMAGE = 32
+_IMAGE_GROWTH = 4
 
 
 class ShapeProber:
@@ -47,7 +49,7 @@ class ShapeProber:
         return ProbeGroup("a larger batch", [self._grown(self._batch_for(1), {})])
 
     def unequal(self) -> Iterator[ProbeGroup]:
-        """Two sequences that were traced on one length, as queries and keys often are, may need no such thing."""
+        """Queries and keys are often traced on one length, and then served on two."""
         sequences = [position for position, axes in enumerate(self.length_axes) if len(axes) == 1]
         if len(sequences) == 2 and len(self.lengths) == 1 and self._have_own_layers(sequences):
             for position in sequences:
