@@ -38,11 +38,16 @@ def in_calls(owner: str, arguments: Any, depth: int = 0) -> Iterator[Group]:
             yield from in_calls(owner, argument, depth + 1)
 
 
+def is_array(value: Any) -> bool:
+    """One that has values, in NumPy, TF or JAX."""
+    return type(value).__name__ in ("ndarray", "EagerTensor", "ArrayImpl")
+
+
 def _floats(value: Any) -> np.ndarray | None:
     first = value
     while isinstance(first, list) and first:
         first = first[0]
-    if isinstance(first, float) or type(value).__name__ in ("ndarray", "EagerTensor", "ArrayImpl"):
+    if isinstance(first, float) or is_array(value):
         with suppress(ValueError, TypeError):  # lists of several lengths, or with a symbolic tensor
             if (values := np.asarray(value)).dtype.kind == "f":
                 return values.astype(np.float32)

@@ -94,7 +94,7 @@ def rows(keys: np.ndarray, values: np.ndarray) -> dict[str, Source]:
 def held_arrays(obj: Any, owner: str) -> Iterator[Group]:
     """The arrays among an object's attributes, which its graph would have as constants."""
     for name, value in getattr(obj, "__dict__", {}).items():
-        if type(value).__name__ in ("ndarray", "EagerTensor", "ArrayImpl") and prod(value.shape) > 1:
+        if given_arrays.is_array(value) and prod(value.shape) > 1:
             dtype = value.dtype.name
             if dtype in dtypes.ITEMSIZE and dtype != "variant":
                 part = STRINGS if dtype == "string" else CONSTANT

@@ -68,7 +68,7 @@ Pairs = list[tuple[_LayerState, _LayerState]]  # the target's, and the source's
 def problems(source: CheckpointRecord, found: Found) -> list[tuple[str, str]]:
     result = []
     for leaf, tensors in found.items():
-        if leaf.is_fixed and not static_state.is_static(leaf) and tensors and not _are_identical(tensors[0], leaf):
+        if leaf.is_fixed and not static_state.is_static(leaf) and tensors and not are_identical(tensors[0], leaf):
             result.append((leaf.name, _CONSTANT_DIFFERS))
     for ours, theirs in _counterparts(source, found):
         is_left_out = theirs.parts.get(KEYS) in source.set_aside
@@ -96,7 +96,7 @@ def require_as_drafted(source: CheckpointRecord, recorded: Sequence[str], is_car
                 )
 
 
-def _are_identical(tensor: TensorRecord, leaf: TensorRecord) -> bool:
+def are_identical(tensor: TensorRecord, leaf: TensorRecord) -> bool:
     if tensor.source.dtype in dtypes.OPAQUE or tensor.source.dtype != leaf.source.dtype:
         return tensor.dtype == leaf.dtype and np.array_equal(tensor.read(), leaf.read())
     return views.first_unlike([tensor.source, leaf.source]) is None

@@ -58,7 +58,7 @@ def _table_of(obj: Any) -> Any:
 def _groups_of(obj: Any, owner: str, as_digests: bool) -> list[Group]:
     if (table := _table_of(obj)) is not None:
         return [(owner, live_statics.of_table(table, vars(obj).get("_num_oov_buckets", 0), as_digests))]
-    if isinstance(obj, tf.saved_model.Asset):
+    if isinstance(obj, tf.saved_model.Asset) and not as_digests:  # a save keeps no digest of a file
         file = locate(obj.asset_path.numpy())
         return [static_tables.of_asset(file)] if not file.remote and file.is_file() else []
     return list(live_statics.held_arrays(obj, owner))

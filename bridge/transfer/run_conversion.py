@@ -5,15 +5,13 @@ from __future__ import annotations
 from concurrent.futures import Executor
 from dataclasses import dataclass, replace
 
-from bridge.core import dtypes
 from bridge.core.errors import DestinationError, FormatError
 from bridge.core.report import Report
-from bridge.core.sources import Source
 from bridge.core.static_state import is_static
 from bridge.core.tensor import TensorRecord
 from bridge.formats.protocol import SteppedFormat
-from bridge.reads import views
 from bridge.reads.scheduler import Progress
+from bridge.rules.fixed_leaves import are_identical
 from bridge.rules.target_fit import Fit
 from bridge.runs import new_step, retention, step_names
 from bridge.runs.new_step import StepPlace
@@ -85,8 +83,8 @@ class RunConversion:
         """With other rules or options than the last time, the run would be half one thing and half another."""
         choice = StepChoice(step, place.item or None)
         done = opener.opened(self.destination.url, replace(self.reading.naming_only, choice=choice))
-        old, new = ({t.name: t.source for t in side.tensors if _is_written(t)} for side in (done, output.checkpoint))
-        if old.keys() != new.keys() or not all(_are_alike(old[name], new[name]) for name in old):
+        old, new = ({t.name: t for t in side.tensors if _is_written(t)} for side in (done, output.checkpoint))
+        if old.keys() != new.keys() or not all(are_identical(old[name], new[name]) for name in old):
             raise DestinationError(
                 f"step {step} of {self.destination} has other tensors than these options would give it. Convert with "
                 "the rules and options that it was written with, or to another folder"
@@ -107,12 +105,6 @@ class RunConversion:
 
 def _is_written(tensor: TensorRecord) -> bool:
     return not tensor.is_fixed and not is_static(tensor)
-
-
-def _are_alike(old: Source, new: Source) -> bool:
-    if old.dtype in dtypes.OPAQUE:
-        return old.shape == new.shape
-    return views.first_unlike([old, new]) is None
 
 
 def _announce(step: int, place: StepPlace, output: Output) -> None:

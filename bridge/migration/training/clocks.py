@@ -24,7 +24,7 @@ class Clocks:
         scale = set(loss_scale_of(source) or ())
         units = {name: unit for name, unit in cycle.units.items() if unit != "pending" and name not in scale}
         may_wrap = any(unit == "batches" and name not in source.parts.counters for name, unit in units.items())
-        has_powers = any(not name.endswith("learning_rate") for name in set(products(source, cycle)) - scale)
+        has_powers = bool(set(products(source, cycle)) - scale - set(source.parts.rates))
         if may_wrap or has_powers or runs.has_rate_of_one_step:
             units = {}
         self.paces = {name: cycle.length if unit == "batches" else 1 for name, unit in units.items()}

@@ -109,8 +109,8 @@ class OtherTimes:
             return {}
         sent = destinations(source.state, rules)
         spans = {}
-        for name in self.judge.ours.numbers:
-            if name.endswith("learning_rate") and sent.get(name) == [] and (rate := value_of(source.state[name])):
+        for name in source.parts.rates:
+            if sent.get(name) == [] and (rate := value_of(source.state[name])):
                 doubled = np.asarray(2 * self.state[name])
                 if source.stepped(self.state | {name: doubled})[name] == doubled:  # so no schedule sets it
                     spans[name] = (rate, rate)

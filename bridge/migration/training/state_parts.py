@@ -49,6 +49,10 @@ class StateParts:
                 self.numbers.append(tensor.name)
 
     @property
+    def rates(self) -> list[str]:
+        return [name for name in self.numbers if name.endswith("learning_rate")]
+
+    @property
     def all_slots(self) -> list[str]:
         return [*self.slots, *self.other_slots, *self.unknown]
 

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 
 import numpy as np
 
 from bridge.core.optimizer_names import Follows
 from bridge.migration.training.state_parts import StateParts
 from bridge.migration.training.step_sizes import multiple_of, size
+from bridge.migration.training.trainee import joined
 from bridge.migration.training.twin_runs import TwinStep
 
 TOLERANCE = 2e-4  # of a tensor's change. Right optimizers agree to about 3e-5
@@ -25,6 +26,12 @@ def changes(step: TwinStep, name: str) -> tuple[np.ndarray, np.ndarray]:
     """Of one tensor, in the source and in the target."""
     before = step.before[name].astype(np.promote_types(step.before[name].dtype, np.float64))
     return step.ours[name] - before, step.theirs[name] - before
+
+
+def update_sizes(step: TwinStep, names: Sequence[str]) -> list[float]:
+    """Of some tensors together, in the source and in the target."""
+    start = joined(step.before, names)
+    return [size(joined(after, names) - start) for after in (step.ours, step.theirs)]
 
 
 class StepErrors:

@@ -12,7 +12,7 @@ import numpy as np
 
 from bridge.core.optimizer_names import Follows
 from bridge.migration.training.cycles import cycle_of
-from bridge.migration.training.step_errors import DECAY_MISFIT, StepErrors, changes
+from bridge.migration.training.step_errors import DECAY_MISFIT, StepErrors, changes, update_sizes
 from bridge.migration.training.step_sizes import multiple_of, size
 from bridge.migration.training.trainee import Arrays, joined
 from bridge.migration.training.twin_runs import TwinRuns, TwinStep
@@ -201,12 +201,11 @@ class FaultFinder:
         """One side's updates are those of a rate of `1 / sqrt(step)`, and the other's of the rate that it stores."""
         if not weights:
             return None
-        start = joined(self.step.before, weights)
-        sizes = [size(joined(after, weights) - start) for after in (self.step.ours, self.step.theirs)]
+        sizes = update_sizes(self.step, weights)
         states = [self.step.source_after, self.runs.target.start | self.step.theirs]
         side = int(sizes[1] < sizes[0])
         trainee = (self.runs.source, self.runs.target)[side]
-        rates = [states[side][name] for name in trainee.parts.numbers if name.endswith("learning_rate")]
+        rates = [states[side][name] for name in trainee.parts.rates]
         counts = [states[side][name] for name in trainee.parts.counters]
         for rate, count in product(rates, counts):
             if rate * np.sqrt(count) <= 1:

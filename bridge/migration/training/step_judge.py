@@ -10,10 +10,10 @@ import numpy as np
 from bridge.core.errors import table
 from bridge.migration.training.clocks import Clocks
 from bridge.migration.training.cycles import cycle_of
-from bridge.migration.training.step_errors import StepErrors, changes
+from bridge.migration.training.step_errors import StepErrors, changes, update_sizes
 from bridge.migration.training.step_faults import Fault, FaultFinder, FaultKind
 from bridge.migration.training.step_sizes import size
-from bridge.migration.training.trainee import Arrays, changed, joined
+from bridge.migration.training.trainee import Arrays, changed
 from bridge.migration.training.twin_runs import TwinRuns, TwinStep
 from bridge.rules.application import applied
 
@@ -107,7 +107,7 @@ class StepJudge:
 
     def update_size(self, step: TwinStep) -> float:
         weights = [name for name in self.runs.target.parts.weights if name in step.before]
-        return max(size(joined(after, weights) - joined(step.before, weights)) for after in (step.ours, step.theirs))
+        return max(update_sizes(step, weights))
 
 
 def not_finite(step: TwinStep) -> str:
