@@ -113,11 +113,13 @@ def as_tensors(recorded: Iterable[str]) -> tuple[TensorRecord, ...]:
     return tuple(found)
 
 
+def unknown_to(known: Iterable[TensorRecord], tensors: Iterable[TensorRecord]) -> tuple[TensorRecord, ...]:
+    """The static ones, but for layers with a part, such as keys or a mean, of a kind that is among the known."""
+    known_parts = {part for parts in by_layer(known).values() for part in parts}
+    new = [parts for parts in by_layer(tensors).values() if known_parts.isdisjoint(parts)]
+    return tuple(tensor for parts in new for tensor in parts.values())
+
+
 def remembered(checkpoint: CheckpointRecord, recorded: Sequence[str]) -> CheckpointRecord:
-    """But for the parts, such as keys or a mean, that the checkpoint knows itself."""
-    known = by_layer((*checkpoint.tensors, *checkpoint.set_aside)).values() if recorded else ()
-    known_parts = {part for parts in known for part in parts}
-    new = [parts for parts in by_layer(as_tensors(recorded)).values() if known_parts.isdisjoint(parts)]
-    if not new:
-        return checkpoint
-    return replace(checkpoint, set_aside=(*checkpoint.set_aside, *(t for parts in new for t in parts.values())))
+    new = unknown_to((*checkpoint.tensors, *checkpoint.set_aside), as_tensors(recorded)) if recorded else ()
+    return replace(checkpoint, set_aside=(*checkpoint.set_aside, *new)) if new else checkpoint

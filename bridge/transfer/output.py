@@ -14,6 +14,7 @@ from bridge.core.user_warnings import warn
 from bridge.formats import foreign_suffixes, table, unreadable
 from bridge.formats.protocol import Format, WrittenFormat
 from bridge.formats.writer_protocol import Order, Writer
+from bridge.keras_model import static_digests
 from bridge.rules import target_fit
 from bridge.rules.target_fit import Fit
 from bridge.runs import destination_names
@@ -68,8 +69,8 @@ class Output:
             placed = set(found.values.values())
             unplaced = tuple(t for t in (*source.tensors, *source.set_aside) if is_static(t) and t not in placed)
             format.check_template(replace(filled, set_aside=unplaced), locate(template.path))
-            if unplaced and not any(map(is_static, template.tensors)):
-                filled.set_aside = unplaced
+            if remembered := static_digests.unknown_to(template.tensors, unplaced):
+                filled.set_aside = remembered
             output = cls(filled, format, locate(template.path), tuple(found.missing), tuple(found.unused))
         if to is None and implied is None and destination is not None:
             _refuse_foreign_suffix(destination, output.template)

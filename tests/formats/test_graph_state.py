@@ -374,6 +374,13 @@ def test_weights_that_were_converted_without_their_vocabulary_remember_it(templa
         bridge.tf.restore(source, recommender(keras), partial=True)
 
 
+def test_so_do_weights_in_a_template_that_has_other_static_state(templates, tmp_path):
+    bridge.convert(templates["m.keras"], tmp_path / "template", exclude="words/static-*")
+    bridge.convert(templates["m.keras"], tmp_path / "filled", like=tmp_path / "template")
+    with pytest.raises(bridge.MismatchError, match="another vocabulary"):
+        bridge.tf.restore(tmp_path / "filled", recommender(keras, text="eel dog dog cat cat cat"))
+
+
 def test_a_module_remembers_its_table_and_stock_tf_still_restores_it(tmp_path):
     def module(keys):
         found = tf.Module()
