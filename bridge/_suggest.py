@@ -141,7 +141,9 @@ def suggest(
         warn("the drafted rules fail their check: ", str(check))
     checked = draft.rules(check, TensorNames(*check.tested))
     notes = [*(" ".join(note.split()) for note in check.notes), *checked.notes]
-    return replace(checked, notes=notes, trains_alike=check.trains_alike if check.training else checked.trains_alike)
+    spans = check.trains_alike if check.training else given.trains_alike
+    is_accepted = checked.accepted and spans == given.trains_alike
+    return replace(checked, notes=notes, trains_alike=spans, accepted=is_accepted)
 
 
 def _is_nearer(check: Check, other: Check, source: Traced) -> bool:

@@ -115,7 +115,6 @@ class RulesDraft:
             target_only=[*self.given.target_only, *covering(self.found.target_only, targets)],
             source_means=self.given.source_means,
             target_means=self.given.target_means,
-            trains_alike=self.given.trains_alike,
             mesh=self.given.mesh,
             source_tree=stock_restore.outline(self.ours, self.theirs),
             target_tree=stock_restore.outline(self.theirs, self.ours),

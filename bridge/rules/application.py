@@ -69,7 +69,7 @@ def applied(checkpoint: CheckpointRecord, rules: Rules) -> CheckpointRecord:
         verdicts.refuse_unproved(rules.check, rules.assumed)
     result = running_means.as_means(application.result(), rules.target_means)
     if not rules.accepted:
-        checked_spans.refuse_others(rules.trains_alike, checkpoint, result)
+        checked_spans.refuse_others(rules.trains_alike, checkpoint, result, application.source_only.matches)
     drafted_names.give_identities(result, rules.target_model)
     return rules.target_tree.imposed_on(result)
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from math import inf
 from typing import Any
 
@@ -25,8 +25,10 @@ def _is_span(span: Any) -> bool:
     return isinstance(span, list | tuple) and len(span) == 2 and all(type(end) in (int, float) for end in span)
 
 
-def refuse_others(spans: Spans, source: CheckpointRecord, result: CheckpointRecord) -> None:
-    """Reversed rules find the tensors in their result."""
+def refuse_others(
+    spans: Spans, source: CheckpointRecord, result: CheckpointRecord, is_left_behind: Callable[[str], bool]
+) -> None:
+    """Reversed rules find the tensors in their result. A rate that the rules leave behind must be in the source."""
 
     def stored(name: str) -> float | None:
         return value_of(source.by_name.get(name) or result.by_name.get(name))
@@ -35,6 +37,11 @@ def refuse_others(spans: Spans, source: CheckpointRecord, result: CheckpointReco
         first, _, second = text.partition(MINUS)
         value = stored(first)
         taken = stored(second) if second else 0
+        if value is None and is_left_behind(first):
+            raise RuleError(
+                f"the two models train alike where {text} is {_in_words(least, most)}, and {source.path} does not hold "
+                f"it. Use a TF checkpoint of the run. Or, if you know that it is so, {ACCEPT}"
+            )
         if value is not None and taken is not None and not least <= value - taken <= most:
             raise RuleError(
                 f"the two models train alike where {text} is {_in_words(least, most)}, and in {source.path} it is "

@@ -123,6 +123,24 @@ def test_rules_refuse_a_checkpoint_whose_rate_a_callback_has_lowered(tmp_path):
     assert "in this checkpoint, optimizer/_learning_rate is 0.001" in report.notes[-1]
 
 
+def test_so_do_rules_that_rescale_momentum_by_it_and_rules_that_were_accepted_before(tmp_path):
+    twins = Twins(keras.optimizers.SGD(0.1, 0.9), optax.sgd(0.1, 0.9))
+    old, new = twins.traces()
+    rules = bridge.suggest(old, like=new, rules=bridge.Rules().accept(), probes=False)
+    twins.root["optimizer"].learning_rate.assign(0.01)
+    with pytest.raises(bridge.RuleError, match=r"optimizer/_learning_rate is 0\.1, and in .* it is 0\.01"):
+        bridge.jax.load(tf_write(tmp_path / "later", **twins.root), like=twins.like, rules=rules)
+
+
+def test_a_file_that_does_not_hold_the_checked_rate_is_not_taken_to_have_it(tmp_path):
+    twins = Twins(tf_keras.optimizers.Adam(0.01), optax.adam(0.01, eps=1e-7), tf_keras)
+    rules = proved(*twins.traces())
+    twins.model.save(tmp_path / "m.keras")
+    with pytest.raises(bridge.RuleError, match="does not hold it"):
+        bridge.jax.load(tmp_path / "m.keras", like=twins.like, rules=rules)
+    twins.assert_go_on_alike(bridge.jax.load(tmp_path / "m.keras", like=twins.like, rules=rules.accept()))
+
+
 def test_a_stored_rate_that_a_schedule_sets_may_change(tmp_path):
     schedule = tf_keras.optimizers.schedules.PiecewiseConstantDecay([500], [1e-2, 1e-3])
     twins = Twins(tf_keras.optimizers.Adam(schedule), optax.adam(falling(500), eps=1e-7), tf_keras)

@@ -160,7 +160,7 @@ def test_a_factor_that_holds_the_rate_follows_the_checkpoints_rate(tmp_path):
     twins = Twins(keras.optimizers.SGD(0.05, 0.9), own_momentum(0.05))
     rules = twins.assert_crosses(tmp_path)
     twins.root["optimizer"].learning_rate.assign(0.01)
-    state = bridge.jax.load(tf_write(tmp_path / "later", **twins.root), like=twins.like, rules=rules)
+    state = bridge.jax.load(tf_write(tmp_path / "later", **twins.root), like=twins.like, rules=rules.accept())
     twins.assert_go_on_alike(state.replace(tx=own_momentum(0.01)))
 
 

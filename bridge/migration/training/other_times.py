@@ -102,12 +102,9 @@ class OtherTimes:
         return spans
 
     def _rates_left_behind(self) -> Spans:
-        """The port has them in its code, and a callback may change them. Rules that read one follow it."""
+        """The port has them in its code, and a callback may change them."""
         source = self.judge.runs.source
-        rules = self.judge.runs.rules
-        if any(move.divide_by_rate or move.multiply_by_rate for move in rules.slots):
-            return {}
-        sent = destinations(source.state, rules)
+        sent = destinations(source.state, self.judge.runs.rules)
         spans = {}
         for name in source.parts.rates:
             if sent.get(name) == [] and (rate := value_of(source.state[name])):
