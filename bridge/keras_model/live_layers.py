@@ -19,11 +19,15 @@ _REGISTERS = frozenset(
 
 def is_layer(obj: Any) -> bool:
     """In Keras 2, a metric is a layer too."""
-    return hasattr(type(obj), "count_params") and is_a(obj, "Layer") and not hasattr(type(obj), "update_state")
+    return hasattr(type(obj), "count_params") and is_a(obj, "Layer") and not is_a(obj, "Metric")
 
 
 def is_a(layer: Any, *names: str) -> bool:
     return any(base.__name__ in names and base.__module__.startswith(OWN_MODULES) for base in type(layer).__mro__)
+
+
+def is_stock(kind: type) -> bool:
+    return kind.__module__.partition(".")[0] in OWN_MODULES
 
 
 def is_wired(layer: Any) -> bool:

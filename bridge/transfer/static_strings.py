@@ -29,7 +29,7 @@ def recognize(checkpoint: CheckpointRecord) -> None:
     """Gives static state its role and its strings back, in whatever format or pytree it has been."""
     if any(t.name.endswith("static-idf_weights") for t in (*checkpoint.tensors, *checkpoint.set_aside)):
         for tensor in checkpoint.tensors:
-            if tensor.name.endswith(_BEHIND_IDF_WEIGHTS):
+            if any(name.endswith(_BEHIND_IDF_WEIGHTS) for name in (tensor.name, *tensor.aliases)):
                 tensor.role = Role(Purpose.BOOKKEEPING)
     for tensor in filter(_is_outside_the_model, checkpoint.tensors):
         tensor.role = Role(Purpose.BOOKKEEPING)
