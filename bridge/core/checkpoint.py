@@ -59,6 +59,7 @@ class CheckpointRecord(Mapping[str, TensorRecord]):
     keeps_leaf_order: bool = False  # its tensors are in the order in which its framework flattens them
     left_behind: tuple[str, ...] = ()  # what was saved together with it, and is not in it
     set_aside: tuple[TensorRecord, ...] = ()  # static state that was left out, and that a target must still share
+    numbers: tuple[str, ...] = ()  # the small constants that its model computes with, as `model_numbers` has them
 
     def __post_init__(self) -> None:
         limits.check(len(self.tensors), limits.TENSORS, "the number of tensors", self.path)

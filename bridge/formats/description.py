@@ -34,6 +34,7 @@ _DESCRIPTION = {
     "strays?": MapOf(str),
     "metadata?": dict,
     "static?": [str],
+    "numbers?": [str],
     "numbers_its_layers?": bool,  # only release 0.2.0 wrote this
 }
 
@@ -54,6 +55,8 @@ def describe(checkpoint: CheckpointRecord) -> dict[str, Any]:
         described["metadata"] = checkpoint.metadata
     if static := static_digests.lines(checkpoint.set_aside):
         described["static"] = static
+    if checkpoint.numbers:
+        described["numbers"] = checkpoint.numbers
     return described
 
 
@@ -119,6 +122,7 @@ def rebuild(
     checkpoint = CheckpointRecord(format, str(where), tensors, containers, convention=convention, strays=strays)
     checkpoint.metadata = description.get("metadata", {})
     checkpoint.set_aside = static_digests.as_tensors(description.get("static", ()))
+    checkpoint.numbers = tuple(description.get("numbers", ()))
     checkpoint.list_positions = LIST_POSITION
     tensor_marks.recall(checkpoint, description.get("numbers_its_layers", False))
     return checkpoint

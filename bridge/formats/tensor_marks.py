@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import json
 from collections.abc import Mapping, Sequence
-from itertools import cycle
 from typing import Any
 
 from bridge.core import byte_codecs
@@ -25,7 +24,9 @@ _IDENTITY = {
     "is_frozen?": bool, "is_named?": bool, "automatic?": [str], "outline?": [str], "trained_as?": int,
     "read_sooner_by?": int,
 }  # fmt: skip
-_MARKS = {"role?": [str], "identity?": _IDENTITY, "convention?": str, "stray?": str, "static?": [str]}
+_MARKS = {
+    "role?": [str], "identity?": _IDENTITY, "convention?": str, "stray?": str, "static?": [str], "numbers?": [str],
+}  # fmt: skip
 _USUAL = WeightIdentity()
 
 
@@ -71,8 +72,9 @@ def alone(checkpoint: CheckpointRecord) -> list[dict[str, Any]]:
             entry["convention"] = checkpoint.convention
         if tensor.name in checkpoint.strays:
             entry["stray"] = checkpoint.strays[tensor.name]
-    for entry, line in zip(cycle(entries), static_digests.lines(checkpoint.set_aside)):
-        entry.setdefault("static", []).append(line)
+    for field, lines in (("static", static_digests.lines(checkpoint.set_aside)), ("numbers", checkpoint.numbers)):
+        for position, line in enumerate(lines if entries else ()):  # in order, and few to a tensor
+            entries[position * len(entries) // len(lines)].setdefault(field, []).append(line)
     return entries
 
 
@@ -86,6 +88,7 @@ def restore_alone(entries: Sequence[Any], checkpoint: CheckpointRecord) -> None:
     checkpoint.convention = next((entry["convention"] for entry in entries if "convention" in entry), "")
     static = [line for entry in entries for line in entry.get("static", ())]
     checkpoint.set_aside = static_digests.as_tensors(static)
+    checkpoint.numbers = tuple(line for entry in entries for line in entry.get("numbers", ()))
     checkpoint.list_positions = layer_positions.LIST_POSITION
 
 

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from typing import Any
 
 from bridge.core import static_state
 from bridge.core.checkpoint import CheckpointRecord
 from bridge.jax._live_trees import holds_keras
-from bridge.keras_model import live_statics
+from bridge.keras_model import live_numbers, live_statics, model_numbers
 
 
 def layers_in(tree: Any) -> list[Any]:
@@ -23,8 +24,17 @@ def layers_in(tree: Any) -> list[Any]:
 
 
 def with_static_state(checkpoint: CheckpointRecord, tree: Any) -> CheckpointRecord:
-    return static_state.added(checkpoint, live_statics.of_layers(layers_in(tree)))
+    layers = layers_in(tree)
+    return static_state.added(_with_numbers(checkpoint, layers, True), live_statics.of_layers(layers))
 
 
 def with_digests(checkpoint: CheckpointRecord, tree: Any) -> CheckpointRecord:
-    return live_statics.remembering(checkpoint, live_statics.of_layers(layers_in(tree), as_digests=True))
+    layers = layers_in(tree)
+    groups = live_statics.of_layers(layers, as_digests=True)
+    return live_statics.remembering(_with_numbers(checkpoint, layers, False), groups)
+
+
+def _with_numbers(checkpoint: CheckpointRecord, layers: list[Any], is_target: bool) -> CheckpointRecord:
+    if not layers:
+        return checkpoint
+    return replace(checkpoint, numbers=model_numbers.lines(*live_numbers.of_layers(layers, is_target, False)))

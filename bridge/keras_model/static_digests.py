@@ -46,13 +46,21 @@ def _digest(part: str, source: Source) -> str:
     if isinstance(source, Digested):
         return source.digest
     if part in (KEYS, VALUES, DEFAULT) or source.dtype in dtypes.OPAQUE:
-        return _short(repr(_tokens(source)))
+        return of_tokens(_tokens(source))
     values = source.read().view(dtypes.to_numpy(source.dtype)).reshape(-1)
     if dtypes.is_inexact(source.dtype):
         values = values.astype(np.complex64 if values.dtype.kind == "c" else np.float32, copy=False)
     elif values.dtype != np.uint8:
         values = values.astype(np.int64, copy=False)
     return _short(raw_bytes(values).data)
+
+
+def of_tokens(tokens: Iterable[object]) -> str:
+    return _short(repr([_spelled(token) for token in tokens]))
+
+
+def _spelled(token: object) -> bytes:
+    return token if isinstance(token, bytes) else str(token).encode("utf-8", "surrogatepass")
 
 
 def _short(content: str | memoryview) -> str:
@@ -64,7 +72,7 @@ def _tokens(source: Source) -> list[bytes]:
     values = source.read().reshape(-1)
     if dtypes.is_inexact(source.dtype):
         values = values.astype(np.float32).view(np.uint32)
-    return [item if isinstance(item, bytes) else str(item).encode() for item in values.tolist()]
+    return [_spelled(item) for item in values.tolist()]
 
 
 def by_layer(tensors: Iterable[TensorRecord]) -> dict[str, dict[str, TensorRecord]]:
@@ -82,7 +90,7 @@ def digested(parts: Mapping[str, Source]) -> dict[str, Source]:
         return {}
     found: dict[str, Source] = {}
     for part, digest in of_layer(parts).items():
-        is_of_a_table = part in (ROWS, KEYS, DEFAULT)
+        is_of_a_table = part in (ROWS, DEFAULT)
         if part not in _NOT_KEPT:
             found[part] = Digested(() if is_of_a_table else tuple(n for n in parts[part].shape if n != 1), digest)
     return found

@@ -19,6 +19,7 @@ from bridge.rules import (
     checked_spans,
     drafted_names,
     fixed_leaves,
+    fixed_numbers,
     inverse_strays,
     learning_rates,
     open_questions,
@@ -58,9 +59,7 @@ class _Work:
 
 def applied(checkpoint: CheckpointRecord, rules: Rules) -> CheckpointRecord:
     checkpoint = drafted_names.as_drafted(checkpoint, rules.source_model, AnyOf(rules.source_only).matches)
-    if rules.source_model.static and not rules.target_model.static:
-        taken = AnyOf([text for rule in records_of(rules) for text in rule.sources])
-        fixed_leaves.require_as_drafted(checkpoint, rules.source_model.static, taken.matches)
+    _require_as_drafted(checkpoint, rules)
     checkpoint, rules = slot_scales.with_rates(checkpoint, rules, partial(_results, checkpoint, rules))
     checkpoint = running_means.as_sums(checkpoint, rules.source_means)
     application = _Application(checkpoint, rules)
@@ -68,6 +67,8 @@ def applied(checkpoint: CheckpointRecord, rules: Rules) -> CheckpointRecord:
     if not rules.accepted:
         verdicts.refuse_unproved(rules.check, rules.assumed)
     result = running_means.as_means(application.result(), rules.target_means)
+    if rules.target_model.numbers and (rules.check or not result.numbers):  # a check proves another formula equal
+        result.numbers = fixed_numbers.not_among(rules.target_model.numbers, filter(is_static, result.tensors))
     if not rules.accepted:
         checked_spans.refuse_others(rules.trains_alike, checkpoint, result, application.source_only.matches)
     drafted_names.give_identities(result, rules.target_model)
@@ -80,6 +81,19 @@ def destinations(checkpoint: CheckpointRecord, rules: Rules) -> dict[str, list[s
     Slots that only follow their weights are not among them, and no move of a whole tree is made.
     """
     return _of_what_is_taken(checkpoint, rules).sent
+
+
+def _require_as_drafted(checkpoint: CheckpointRecord, rules: Rules) -> None:
+    """The other model has in its code whatever static state the rules do not carry."""
+    source, target = rules.source_model, rules.target_model
+    if not (source.static or source.numbers):
+        return
+    taken = AnyOf([text for rule in records_of(rules) for text in rule.sources])
+    if source.static and not target.static:
+        fixed_leaves.require_as_drafted(checkpoint, source.static, taken.matches)
+    if source.numbers and (rules.check or not target.numbers):
+        carried = [tensor for tensor in checkpoint.tensors if is_static(tensor) and taken.matches(tensor.name)]
+        fixed_numbers.require_as_drafted(checkpoint, fixed_numbers.not_among(source.numbers, carried), source.static)
 
 
 def _results(checkpoint: CheckpointRecord, rules: Rules) -> dict[str, TensorRecord]:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 
@@ -10,8 +10,10 @@ from bridge.core import log, tree
 from bridge.core.checkpoint import CheckpointRecord
 from bridge.core.errors import RuleError, counted, some, table
 from bridge.core.identity import ListOrder, WeightIdentity
-from bridge.core.static_state import is_static
+from bridge.core.static_state import PREFIX, is_static
 from bridge.core.tensor import Purpose, Role, TensorRecord
+from bridge.keras_model import static_digests
+from bridge.keras_model.model_numbers import family_of
 from bridge.reads import views
 from bridge.rules import weight_pairs
 from bridge.rules.known_weights import Pair, are_other_roots, sole_optimizer, weights_of
@@ -33,7 +35,8 @@ def as_drafted(
     found = weight_pairs.paired(model.weights, weights_of(checkpoint))
     _refuse_doubts([pair for pair in found.doubts if not is_left_behind(pair[0].name)], checkpoint)
     checkpoint = _with_training_state_as_drafted(checkpoint, model)
-    if all(drafted.name == stored.name for drafted, stored in found.pairs):
+    static_names = _of_renumbered_layers(checkpoint, model.static)
+    if not static_names and all(drafted.name == stored.name for drafted, stored in found.pairs):
         return checkpoint
     stored_as: dict[str, list[TensorRecord]] = defaultdict(list)
     for drafted, stored in found.pairs:
@@ -50,7 +53,8 @@ def as_drafted(
         for copy in copies:
             new_names.setdefault(copy.name, [])
     drafted_names = {weight.name for weight in model.weights}
-    return _renamed(checkpoint, new_names | _with_their_layers(checkpoint, new_names, drafted_names), drafted_names)
+    others = static_names | _with_their_layers(checkpoint, new_names, drafted_names)
+    return _renamed(checkpoint, new_names | others, drafted_names)
 
 
 def refuse_other_names(checkpoint: CheckpointRecord, model: ModelTable) -> None:
@@ -139,6 +143,19 @@ def _with_their_layers(
             name = under(min(layers[layer]), leaf)
             if name not in drafted:
                 found[tensor.name] = [name]
+    return found
+
+
+def _of_renumbered_layers(checkpoint: CheckpointRecord, recorded: Sequence[str]) -> dict[str, list[str]]:
+    """Names for the static state of a layer that has no weights to be known by, if it is the only one of its name."""
+    drafted = static_digests.by_layer(static_digests.as_tensors(recorded))
+    stored = static_digests.by_layer(checkpoint.tensors)
+    counts = Counter(family_of(owner) for owner in (*drafted, *stored))
+    by_family = {family_of(owner): owner for owner in drafted}
+    found: dict[str, list[str]] = {}
+    for owner, parts in stored.items():
+        if counts[family_of(owner)] == 2 and (as_drafted := by_family.get(family_of(owner), owner)) != owner:
+            found |= {tensor.name: [f"{as_drafted}/{PREFIX}{part}"] for part, tensor in parts.items()}
     return found
 
 

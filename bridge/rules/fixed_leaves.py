@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -12,9 +13,11 @@ from bridge.core import dtypes, static_state
 from bridge.core.checkpoint import CheckpointRecord
 from bridge.core.errors import RuleError
 from bridge.core.lazy import np
+from bridge.core.sources import Abstract
 from bridge.core.static_state import BUCKETS, CONSTANT, CONTENT, DEFAULT, KEYS, ROWS, STRINGS, VALUES
 from bridge.core.tensor import TensorRecord
 from bridge.keras_model import static_digests
+from bridge.keras_model.model_numbers import AFTER_AN_EPSILON
 from bridge.reads import views
 from bridge.rules.known_weights import stem
 
@@ -25,6 +28,8 @@ _STATIC_DIFFERS = (
 _CONSTANT_DIFFERS = (
     "it is a constant of the target's graph, and cannot be given other values. Use a target with variables"
 )
+_OF_SPREAD = re.compile(r"\.\w*(std|sigma|var)\w*$")  # an option or an attribute
+_MOST_BYTES = 1 << 20
 _KEYS_TEXT = "keys_text"  # what a graph computes a table's keys from
 _IN_WORDS = {
     **dict.fromkeys((ROWS, KEYS, VALUES, _KEYS_TEXT, "values_text"), "vocabulary"),
@@ -58,7 +63,21 @@ class _LayerState:
             return [KEYS]  # nothing shows that they are the same
         if ROWS in shared:
             shared = [part for part in shared if part not in (KEYS, VALUES)]
-        return [part for part in shared if self.contents[part] != other.contents[part]]
+        unequal = [part for part in shared if self.contents[part] != other.contents[part]]
+        return [] if unequal == [CONSTANT] and (self._gives(other) or other._gives(self)) else unequal
+
+    def _gives(self, other: _LayerState) -> bool:
+        """Whether it is a layer's variance or deviation, of which a graph has the root or the inverse."""
+        ours, theirs = self.parts[CONSTANT], other.parts[CONSTANT]
+        if not _OF_SPREAD.search(self.owner) or _OF_SPREAD.search(other.owner) or ours.nbytes > _MOST_BYTES:
+            return False
+        if any(isinstance(t.source, Abstract) or "float" not in t.source.dtype for t in (ours, theirs)):
+            return False
+        spread, used = (t.read().astype(np.float64).reshape(-1) for t in (ours, theirs))
+        with np.errstate(all="ignore"):
+            return spread.size == used.size and any(
+                np.allclose(spread**power, used, AFTER_AN_EPSILON, 0) for power in (1, -1, 0.5, -0.5)
+            )
 
 
 Layers = list[_LayerState]

@@ -33,9 +33,10 @@ class ModelTable:
     optimizer: str = ""  # what it was called, if there was one
     needs_names: bool = False
     static: tuple[str, ...] = ()  # digests of its vocabularies and statistics, a line for each layer
+    numbers: tuple[str, ...] = ()  # the small constants that it computes with
 
     def __bool__(self) -> bool:
-        return bool(self.weights or self.needs_names or self.static)
+        return bool(self.weights or self.needs_names or self.static or self.numbers)
 
     @classmethod
     def of(cls, checkpoint: CheckpointRecord) -> ModelTable:
@@ -47,13 +48,14 @@ class ModelTable:
             tuple(weights),
             sole_optimizer(checkpoint) if weights else "",
             static=tuple(static_digests.lines((*checkpoint.tensors, *checkpoint.set_aside))),
+            numbers=checkpoint.numbers,
         )
 
     @classmethod
     def parse(cls, table: Any) -> ModelTable:
         if not isinstance(table, Mapping):
             raise ValueError(f"{table!r:.60} is not a table")
-        check_fields(table, ("automatic", "outlines", "weights", "optimizer", "needs_names", "static"))
+        check_fields(table, ("automatic", "outlines", "weights", "optimizer", "needs_names", "static", "numbers"))
         rows = table.get("weights", [])
         if not isinstance(rows, list) or not all(map(_is_row, rows)):
             raise ValueError("weights must be a list of tables of text, each with a name")
@@ -62,8 +64,8 @@ class ModelTable:
         weights = tuple(_weight(row, automatic, outlines) for row in folded_rows.unfolded(rows))
         if len({weight.name for weight in weights}) < len(weights):
             raise ValueError("two of its weights have one name")
-        static = tuple(texts(table.get("static", []), "static"))
-        return cls(weights, str(table.get("optimizer", "")), bool(table.get("needs_names")), static)
+        static, numbers = (tuple(texts(table.get(field, []), field)) for field in ("static", "numbers"))
+        return cls(weights, str(table.get("optimizer", "")), bool(table.get("needs_names")), static, numbers)
 
     def fields(self) -> dict[str, Any]:
         """As a rules file has it."""
@@ -73,6 +75,7 @@ class ModelTable:
             "needs_names": self.needs_names,
             "optimizer": self.optimizer,
             "static": list(self.static),
+            "numbers": list(self.numbers),
             "automatic": automatic,
             "outlines": [" ".join(outline) for outline in outlines],
             "weights": folded_rows.folded([_row(weight, outlines) for weight in self.weights], by="name"),

@@ -11,6 +11,7 @@ from bridge.core import static_state, tree
 from bridge.core.checkpoint import CheckpointRecord, hint_closest
 from bridge.core.errors import RuleError
 from bridge.core.tensor import TensorRecord
+from bridge.keras_model import model_numbers
 from bridge.rules import slot_trees
 from bridge.rules.name_index import NameIndex
 from bridge.rules.patterns import GAP
@@ -35,11 +36,19 @@ def selected(
     return replace(checkpoint, tensors=tensors, containers=containers)
 
 
-def waived(set_aside: Sequence[TensorRecord], exclude: Sequence[str]) -> set[TensorRecord]:
-    """The static state that is excluded by its own name, which says that a target is meant to have other."""
-    index = NameIndex.of({tensor.name for tensor in set_aside})
-    names = {name for pattern in exclude if static_state.PREFIX in pattern for name in _names(index, pattern)}
-    return {tensor for tensor in set_aside if tensor.name in names or tensor.name in exclude}
+def without_waived(checkpoint: CheckpointRecord, exclude: Sequence[str]) -> CheckpointRecord:
+    """To exclude static state by its own name says that a target is meant to have other."""
+    patterns = [pattern for pattern in exclude if static_state.PREFIX in pattern]
+    if not patterns:
+        return checkpoint
+    numbers = model_numbers.parsed(checkpoint.numbers)
+    index = NameIndex.of({number.name for number in numbers} | {tensor.name for tensor in checkpoint.set_aside})
+    names = {name for pattern in patterns for name in (*_names(index, pattern), pattern)}
+    return replace(
+        checkpoint,
+        set_aside=tuple(tensor for tensor in checkpoint.set_aside if tensor.name not in names),
+        numbers=model_numbers.without(checkpoint.numbers, lambda number: number.name in names),
+    )
 
 
 def _matching(checkpoint: CheckpointRecord, patterns: Sequence[str], option: str) -> set[TensorRecord]:

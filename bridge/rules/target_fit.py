@@ -17,8 +17,9 @@ from bridge.core.sources import Source
 from bridge.core.static_state import is_static
 from bridge.core.tensor import Kind, Purpose, TensorRecord, reading
 from bridge.core.user_warnings import warn
+from bridge.keras_model.model_numbers import Sight
 from bridge.reads import shard_regions, views
-from bridge.rules import composite_weights, fixed_leaves
+from bridge.rules import composite_weights, fixed_leaves, fixed_numbers
 from bridge.rules.fit_strategies import Candidates, has_only_order
 
 _MOST_HINTS = 20  # looking for the closest name is slow
@@ -87,6 +88,9 @@ def match(source: CheckpointRecord, target: CheckpointRecord, verb: str, fit: Fi
     used.update(tensor for tensor in source.tensors if tensor.source in resolver.absorbed or is_static(tensor))
     unused = [tensor for tensor in source.tensors if tensor not in used and not tensor.is_for(Purpose.BOOKKEEPING)]
     result.unused = [tensor.name for tensor in unused]
+    if not problems and (source.numbers or target.numbers):
+        is_one_model = not (fit.resize or result.missing or any(map(_may_be_in_use, unused)))
+        problems += _other_numbers(result, target, found, is_one_model, fit.partial)
     nothing_matched = all(tensor.is_for(Purpose.BOOKKEEPING) or is_static(tensor) for tensor in used)
     if not fit.partial or nothing_matched:
         way_out = "add a rule"
@@ -111,6 +115,22 @@ def match(source: CheckpointRecord, target: CheckpointRecord, verb: str, fit: Fi
         cause = "nothing matched" if nothing_matched else counted(len(problems), "problem")
         raise MismatchError(f"{source.path} does not fit the target: {cause}, nothing was {verb}", problems)
     return result
+
+
+def _other_numbers(
+    result: TargetMatch, target: CheckpointRecord, found: fixed_leaves.Found, is_one_model: bool, partial: bool
+) -> list[tuple[str, str]]:
+    """What only one side has is like a weight that only one has, so `partial` lets it be and reports it."""
+    ours, theirs = fixed_numbers.ModelNumbers.of(target), fixed_numbers.ModelNumbers.of(result.source)
+    differences = fixed_numbers.conflicts(ours, theirs, is_one_model)
+    fills_variables = any(is_static(leaf) != is_static(tensors[0]) for leaf, tensors in found.items() if tensors)
+    if is_one_model and not (differences or fills_variables):
+        differences = fixed_numbers.unanswered(ours, theirs)
+        if partial and Sight.COMPILED not in (ours.sight, theirs.sight):  # in which another number is just absent
+            result.missing += [alone.ours.name for alone in differences if alone.ours]
+            result.unused += [alone.theirs.name for alone in differences if alone.theirs]
+            return []
+    return [(other.owner, other.refusal()) for other in differences]
 
 
 def _may_be_in_use(tensor: TensorRecord) -> bool:

@@ -11,11 +11,12 @@ import tensorflow as tf
 from bridge.core.checkpoint import CheckpointRecord, Naming
 from bridge.core.report import Report
 from bridge.core.sources import Abstract, InMemory
+from bridge.core.static_state import is_static
 from bridge.core.tensor import Purpose
 from bridge.formats.tensorflow.object_graph import SAVE_COUNTER
 from bridge.formats.tensorflow.tf_keys import is_name_based
 from bridge.hosts.savers import saver_for
-from bridge.keras_model import live_statics
+from bridge.keras_model import model_numbers
 from bridge.reads.scheduler import Progress
 from bridge.rules import target_fit
 from bridge.rules.target_fit import Fit
@@ -78,7 +79,7 @@ def save(path: PathLike, root: Any, *, wait: bool = True, **options: Unpack[Save
         _live_lora.mark(presented)
         if options.get("like") is None:
             return _static_state.with_digests(presented)
-        return _static_state.with_static_state_aside(presented)
+        return _static_state.with_static_state_aside(presented, may_trace=True)
 
     return live_save.save(path, present, wait, options, saver_for(_private.runtime(), options))
 
@@ -124,7 +125,8 @@ def restore(
     _take_open_sizes(source, target)
     _live_lora.mark(target)
     loaded = LoadedFunctions(target)
-    whole = _static_state.with_static_state(target, loaded)
+    has_constants = bool(model_numbers.parsed(source.numbers)) or any(map(is_static, source.tensors))
+    whole = _static_state.with_static_state(target, loaded, may_trace=has_constants)
     found = target_fit.match(source, whole, "restored", Fit(partial, cast, resize))
     _static_state.refuse_baked_changes(target, loaded, found.values)
     assignments = [(target.variables[leaf.key], t) for leaf, t in found.values.items() if leaf.key in target.variables]
@@ -134,7 +136,7 @@ def restore(
     target.stateful.restore({key: InMemory(t.read(), t.source.dtype) for key, t in others.items()})
     assign()
     _normalization.refresh(_normalization.among(target.objects))
-    live_statics.forget_traces(target.objects)
+    _static_state.forget_traces(target)
     if counter is not None:
         root.save_counter.assign(counter)
     return found.report("restored")

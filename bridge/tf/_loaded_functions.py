@@ -1,8 +1,8 @@
-"""The functions of the SavedModels that were loaded into a root. They cannot be traced again, so their graphs stay."""
+"""What a root's functions hold. Those of a loaded SavedModel cannot be traced again, so their graphs stay."""
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Iterator, Mapping
+from collections.abc import Hashable
 from typing import Any
 
 import numpy as np
@@ -11,17 +11,11 @@ import tensorflow as tf
 from bridge.core import dtypes
 from bridge.core.sources import Source
 from bridge.core.static_state import Group
-from bridge.formats.tensorflow import (
-    baked_constants,
-    flat_graph,
-    graph_constants,
-    graph_file,
-    keras_operations,
-    static_tables,
-)
-from bridge.formats.tensorflow.flat_graph import FlatGraph, GraphOp
+from bridge.formats.tensorflow import baked_constants, flat_graph, graph_constants, keras_operations, static_tables
+from bridge.formats.tensorflow.flat_graph import GraphOp
 from bridge.keras_model import live_statics
-from bridge.storage.paths import locate
+from bridge.tf import _function_graphs
+from bridge.tf._function_graphs import WHERE
 from bridge.tf._trackables import PresentedRoot
 
 
@@ -29,9 +23,8 @@ class LoadedFunctions:
     """`groups` has their tables and arrays as their files would, and `constants` all their floats."""
 
     def __init__(self, root: PresentedRoot) -> None:
-        self.functions = [function for obj in root.objects for function in _functions_of(obj)]
+        self.functions = [function for obj in root.objects for function in _function_graphs.loaded(obj)]
         self.constants: dict[Hashable, Source] = {}  # once each, since every function has its own copies
-        self._where = locate("the loaded SavedModel")
         self._tables: dict[str, dict[str, Source]] = {}
         self._owners: dict[int, str] = {}  # by the table's handle
         self._arrays: list[Group] = []
@@ -47,52 +40,26 @@ class LoadedFunctions:
         self.groups += keras_operations.boundaries(self._bucketizers)
 
     def _add(self, function: Any) -> None:
-        graph_def = function.graph.as_graph_def()
-        owners = self._fill_in_captures(function, graph_def)
+        graph, owners = _function_graphs.opened(function, self._owners)
         for op in function.graph.get_operations():
             if op.type in flat_graph.STATIC_TABLES:  # TF1's functions find their tables by name
                 owners[op.name] = op.name
                 self._tables[op.name] = self._tables.get(op.name) or _rows(_shared_handle(op), op)
-        graph = FlatGraph.of_graph(self._where, graph_file.GraphDef.FromString(graph_def.SerializeToString()))
-        for table, parts in static_tables.for_unknown_keys(graph, self._where).items():
+        for table, parts in static_tables.for_unknown_keys(graph, WHERE).items():
             if table.name in owners:
                 self._tables[owners[table.name]] |= parts
-        for table, weights in keras_operations.idf_weights(graph, self._where).items():
+        for table, weights in keras_operations.idf_weights(graph, WHERE).items():
             if table.name in owners:
                 self._tables[owners[table.name]]["idf_weights"] = weights
         self._bucketizers += [op for op in graph.served if op.kind == "Bucketize"]
         for layer, mean, variance in keras_operations.statistics(graph.served):
-            sources = [graph_constants.source_of(constant.node, self._where) for constant in (mean, variance)]
+            sources = [graph_constants.source_of(constant.node, WHERE) for constant in (mean, variance)]
             self._statistics.setdefault(layer, dict(zip(("mean", "variance"), sources, strict=True)))
         known = [source for _, parts in (*self._arrays, *self._statistics.items()) for source in parts.values()]
-        self._arrays += baked_constants.groups(graph.served, known, self._where)
-        for source in (graph_constants.source_of(op.node, self._where) for op in graph.served if op.kind == "Const"):
+        self._arrays += baked_constants.groups(graph.served, known, WHERE)
+        for source in (graph_constants.source_of(op.node, WHERE) for op in graph.served if op.kind == "Const"):
             if dtypes.is_inexact(source.dtype):
                 self.constants.setdefault(baked_constants.sample(source), source)
-
-    def _fill_in_captures(self, function: Any, graph_def: Any) -> dict[str, str]:
-        """Puts a constant or a table in the place of its placeholder. Returns each such table's owner by its node."""
-        nodes = {node.name: node for node in graph_def.node}
-        owners = {}
-        for captured, placeholder in zip(function.captured_inputs[::-1], function.inputs[::-1], strict=False):
-            node = nodes[placeholder.op.name]
-            if id(captured) in self._owners:
-                node.op = "HashTableV2"
-                owners[node.name] = self._owners[id(captured)]
-            elif captured.dtype not in (tf.resource, tf.variant):
-                node.op = "Const"
-                node.attr["value"].tensor.CopyFrom(tf.make_tensor_proto(captured.numpy(), captured.dtype))
-        return owners
-
-
-def _functions_of(obj: Any) -> Iterator[Any]:
-    if not type(obj).__module__.startswith("tensorflow.") or hasattr(type(obj), "resource_handle"):
-        return
-    for name, value in getattr(obj, "__dict__", {}).items():
-        if name == "signatures" and isinstance(value, Mapping):
-            yield from value.values()
-        elif name not in flat_graph.NOT_SERVED:
-            yield from getattr(value, "concrete_functions", ())
 
 
 def _maker_of_table(obj: Any) -> Any:

@@ -105,6 +105,19 @@ def saves_itself(obj: Any) -> bool:
     return has_registered_saver(obj) or bool(obj._gather_saveables_for_checkpoint())
 
 
+def is_function(value: Any) -> bool:
+    return issubclass(type(value), tf.__internal__.function.Function)
+
+
+def traces_of(function: Any) -> list[Any]:
+    """The concrete functions that a `tf.function` has made so far."""
+    return list(function._function_cache.values())
+
+
+def forget_traces(function: Any) -> None:
+    function._function_cache.clear()
+
+
 def leaves_with_paths(nested: Any) -> list[tuple[tuple[Any, ...], Any]]:
     """In the order of `tf.nest.flatten`."""
     return list(nest.flatten_with_tuple_paths(nested))

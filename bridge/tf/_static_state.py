@@ -15,28 +15,31 @@ from bridge.core.tensor import TensorRecord
 from bridge.formats.tensorflow import baked_values, static_tables
 from bridge.keras_model import live_statics
 from bridge.storage.paths import locate
-from bridge.tf import _variables
+from bridge.tf import _function_graphs, _private, _root_numbers, _variables
 from bridge.tf._loaded_functions import LoadedFunctions
 from bridge.tf._trackables import PresentedRoot
 from bridge.transfer import static_strings
 
 
-def with_static_state(root: PresentedRoot, loaded: LoadedFunctions) -> CheckpointRecord:
+def with_static_state(root: PresentedRoot, loaded: LoadedFunctions, may_trace: bool) -> CheckpointRecord:
     """The root's checkpoint, with its tables, fixed statistics, constants and assets as its files would have them."""
-    whole = static_state.added(root.checkpoint, _groups(root) + loaded.groups)
+    groups = _groups(root) + loaded.groups
+    numbers, arrays = _root_numbers.of(root, may_trace, groups)
+    whole = static_state.added(replace(root.checkpoint, numbers=numbers), groups + arrays)
     static_strings.recognize(whole)
     return whole
 
 
-def with_static_state_aside(root: PresentedRoot) -> CheckpointRecord:
+def with_static_state_aside(root: PresentedRoot, may_trace: bool = False) -> CheckpointRecord:
     """The root as a source. It has no more tensors than TF would save, but a target must share the rest."""
-    whole = with_static_state(root, LoadedFunctions(root))
-    return replace(root.checkpoint, set_aside=tuple(whole.tensors[len(root.checkpoint) :]))
+    whole = with_static_state(root, LoadedFunctions(root), may_trace)
+    return replace(root.checkpoint, numbers=whole.numbers, set_aside=tuple(whole.tensors[len(root.checkpoint) :]))
 
 
 def with_digests(root: PresentedRoot) -> CheckpointRecord:
     """The root as it is saved, which remembers its vocabularies and statistics and does not hold them."""
-    return live_statics.remembering(root.checkpoint, _groups(root, as_digests=True))
+    checkpoint = replace(root.checkpoint, numbers=_root_numbers.of(root, False).lines)
+    return live_statics.remembering(checkpoint, _groups(root, as_digests=True))
 
 
 def _groups(root: PresentedRoot, as_digests: bool = False) -> list[Group]:
@@ -64,6 +67,15 @@ def _groups_of(obj: Any, owner: str, as_digests: bool) -> list[Group]:
     return list(live_statics.held_arrays(obj, owner))
 
 
+def forget_traces(root: PresentedRoot) -> None:
+    """Those of a layer that computes with copies of its variables hold the old copies."""
+    live_statics.forget_traces(root.objects)
+    if any(map(live_statics.has_copies, root.objects)):
+        for obj in root.objects:
+            for function in _function_graphs.written(obj):
+                _private.forget_traces(function)
+
+
 def refuse_baked_changes(
     root: PresentedRoot, loaded: LoadedFunctions, values: Mapping[TensorRecord, TensorRecord]
 ) -> None:
@@ -82,4 +94,4 @@ def refuse_baked_changes(
             if variable.trainable:
                 trainable.add(old)
     uses = baked_values.GraphUses(list(loaded.constants.values()), used, trainable)
-    baked_values.refuse_changes("the loaded SavedModel", changes, uses)
+    baked_values.refuse_changes("the model's concrete functions", changes, uses)

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 from functools import partial
 from typing import Any, Unpack
 
 from bridge.core.checkpoint import CheckpointRecord, renamed
 from bridge.core.static_state import is_static
 from bridge.formats import composite_marks, table
+from bridge.keras_model import model_numbers, static_digests
 from bridge.runs import path_lookup, step_choice
 from bridge.storage.paths import PathLike, locate
 from bridge.transfer import pending_saves, static_strings
@@ -63,7 +63,6 @@ def opened(source: Openable | CheckpointRecord, options: ReadOptions) -> Checkpo
     if options.layouts is not None:
         found = options.layouts.applied(found)
     if options.rules is not None:
-        from bridge.keras_model import static_digests
         from bridge.rules.application import applied
         from bridge.rules.composite_weights import through_rules
         from bridge.rules.optimizer_rules import set_aside
@@ -76,12 +75,11 @@ def opened(source: Openable | CheckpointRecord, options: ReadOptions) -> Checkpo
 
 
 def _without_waived(found: CheckpointRecord, exclude: Sequence[str]) -> CheckpointRecord:
-    if not (exclude and found.set_aside):
+    if not exclude:
         return found
-    from bridge.rules.selection import waived
+    from bridge.rules.selection import without_waived
 
-    unwanted = waived(found.set_aside, exclude)
-    return replace(found, set_aside=tuple(tensor for tensor in found.set_aside if tensor not in unwanted))
+    return without_waived(found, exclude)
 
 
 def _found(source: Any, options: ReadOptions) -> CheckpointRecord:
@@ -127,6 +125,12 @@ def _after_dropping(before: CheckpointRecord, after: CheckpointRecord) -> Checkp
     """The weights that are left still go with the vocabularies and statistics that are not."""
     if after.native is not None and len(after) < len(before):
         after.native = after.native.without({t.key for t in before.tensors} - {t.key for t in after.tensors})
+    if _weights_in(after) < _weights_in(before):
+        after.numbers = model_numbers.of_a_part(after.numbers)
     kept = {tensor.source for tensor in after.tensors if is_static(tensor)}
     after.set_aside += tuple(t for t in before.tensors if is_static(t) and t.source not in kept)
     return after
+
+
+def _weights_in(checkpoint: CheckpointRecord) -> int:
+    return sum(tensor.nbytes for tensor in checkpoint.tensors if tensor.role is None)

@@ -64,8 +64,11 @@ class Output:
                     f"{destination} is named as {implied.title}, but the output takes the format of its template, "
                     f"{template.format}. Change the name, or the template"
                 )
+            if not format.needs_template:  # it is no program, and only remembers one
+                template = replace(template, numbers=())
             found = target_fit.match(source, template, "written", fit)
             filled = target_fit.into_template(found, template)
+            filled.numbers = () if template.numbers else source.numbers
             placed = set(found.values.values())
             unplaced = tuple(t for t in (*source.tensors, *source.set_aside) if is_static(t) and t not in placed)
             format.check_template(replace(filled, set_aside=unplaced), locate(template.path))

@@ -349,6 +349,42 @@ def test_rules_hold_files_to_the_statistics_that_a_port_has_in_its_code(tmp_path
         bridge.jax.save(tmp_path / "out.keras", params, like=other, rules=rules.inverse())
 
 
+def test_rules_carry_the_statistics_of_a_layer_that_each_file_numbers_otherwise(tmp_path):
+    def model(shift):
+        norm = keras.layers.Normalization(mean=AMOUNTS.mean(0) + shift, variance=AMOUNTS.var(0))
+        return keras.Sequential([keras.Input((2,)), norm, keras.layers.Dense(2, use_bias=False)])
+
+    def port(params, x):
+        return (x - params["mean"]) / params["var"] ** 0.5 @ params["w"]
+
+    like, later = {"mean": np.zeros(2, "f4"), "var": np.ones(2, "f4"), "w": np.ones((2, 2), "f4")}, model(1)
+    old = bridge.tf.trace(write(model(0), tmp_path / "export"), AMOUNTS)
+    rules = bridge.suggest(old, like=bridge.jax.trace(like, AMOUNTS, call=port))
+    (tmp_path / "later").mkdir()
+    params = bridge.jax.load(write(later, tmp_path / "later/export"), like=like, rules=rules)
+    np.testing.assert_allclose(port(params, AMOUNTS), later(AMOUNTS), atol=1e-6)
+
+
+def test_tf_keras_takes_its_own_files_of_adapted_layers(tmp_path):
+    class Holder(tf_keras.layers.Layer):
+        def call(self, x):
+            return self.norm(x)
+
+    def model():
+        inner, text = Holder(), tf_keras.layers.TextVectorization(output_mode="tf_idf")
+        inner.norm = tf_keras.layers.Normalization()
+        text.adapt(["cat cat eel", "cat fox"])
+        inner.norm.adapt(np.random.default_rng().normal(size=(9, 4)))
+        words = tf_keras.Input((1,), dtype="string")
+        return tf_keras.Model(words, inner(text(words))), tf_keras.Model(words, tf_keras.layers.Dense(1)(text(words)))
+
+    (first, plain), (other, other_plain) = model(), model()
+    bridge.tf.restore(saved(first, tmp_path), other)
+    np.testing.assert_array_equal(other(INPUTS[0]), first(INPUTS[0]))
+    bridge.convert(saved(plain, tmp_path), tmp_path / "new", like=write(other_plain, tmp_path / "template"))
+    np.testing.assert_array_equal(tf.saved_model.load(str(tmp_path / "new"))(INPUTS[0]), plain(INPUTS[0]))
+
+
 def test_boundaries_that_tf_keras_adapted_are_restored_and_never_left_stale(tmp_path):
     def model(shift):
         bins = tf_keras.layers.Discretization(num_bins=4)

@@ -8,4 +8,8 @@ def test_private_apis_still_answer():
     assert root is model and children["extra"] is extra
     assert isinstance(_private.tracked([extra]), _private.Trackable)
     assert not _private.is_sharded_variable(extra) and not _private.has_registered_saver(model)
+    function = tf.function(tf.abs)
+    assert _private.is_function(function) and [function.get_concrete_function(extra)] == _private.traces_of(function)
+    _private.forget_traces(function)
+    assert not _private.traces_of(function)
     assert _private.saves_itself(iter(tf.data.Dataset.range(1))) and not _private.saves_itself(model)

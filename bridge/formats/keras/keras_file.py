@@ -10,7 +10,7 @@ from bridge.core import limits, static_state
 from bridge.core.checkpoint import CheckpointRecord, Naming
 from bridge.core.errors import some
 from bridge.formats.keras import ASSETS, WEIGHTS
-from bridge.keras_model import static_options
+from bridge.keras_model import given_numbers, static_options
 from bridge.keras_model.variables import KerasModel
 from bridge.storage.extents import Extent
 
@@ -26,6 +26,7 @@ class KerasFile(KerasModel):
     def checkpoint(self, format: str, where: object, naming: Naming) -> CheckpointRecord:
         found = super().checkpoint(format, where, naming)
         found.left_behind = self._beside_the_weights()
+        found.numbers = given_numbers.lines(self.config)
         stored = {entry.key: entry.source for entry in self.entries}
         return static_state.added(found, static_options.groups(self.config, self._vocabularies(where), stored))
 

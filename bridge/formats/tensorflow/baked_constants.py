@@ -61,7 +61,7 @@ def groups(ops: Sequence[GraphOp], known: Iterable[Source], file: Location) -> l
     for op in ops:
         if op.kind == flat_graph.COMPILED_CALL:
             for source in stablehlo.arrays(graph_file.attribute(op.node, "module").s):
-                if (key := sample(source)) not in seen:
+                if source.shape and (key := sample(source)) not in seen:
                     best.setdefault(key, (op, source))
     found = []
     for user, source in best.values():

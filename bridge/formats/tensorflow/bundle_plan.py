@@ -147,7 +147,8 @@ def _description(checkpoint: CheckpointRecord, keys: Sequence[str]) -> bytes:
     tf_keys = tf_keys_of(checkpoint)
     names_follow = tf_keys is not None and tf_keys.names_follow
     has_marks = any(tensor.layout or tensor.quantization or tensor.lora for tensor in checkpoint.tensors)
-    if names_follow and not (has_marks or checkpoint.strays or checkpoint.metadata or checkpoint.set_aside):
+    remembers = checkpoint.strays or checkpoint.metadata or checkpoint.set_aside or checkpoint.numbers
+    if names_follow and not (has_marks or remembers):
         return b""
     described = description.describe(checkpoint)
     described["tf_names"] = names_follow

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from enum import Enum
+from typing import Any, NamedTuple
 
 from bridge.core import limits
 from bridge.formats.tensorflow import graph_file, protobufs
@@ -16,6 +18,23 @@ ASSET = "Asset"
 _STATE = frozenset({"Const", ASSET, *VARIABLES, *STATIC_TABLES})
 COPIES = frozenset({"Identity", "ReadVariableOp", "Cast", "Enter", "StopGradient", "Reshape", "PlaceholderWithDefault"})
 NOT_SERVED = ("_adapt_function",)  # Keras's, which updates the variables that the model's calls have baked in
+KERAS_API = "keras_api"
+_OF_RESOURCES = ("_create_resource", "_initialize", "_destroy_resource")
+
+
+class Reach(Enum):
+    """Which of a SavedModel's functions to open up."""
+
+    SIGNATURES = 0
+    ENTRIES = 1  # all but the many that tf-keras traces for each layer
+    ALL = 2
+
+
+class Body(NamedTuple):
+    """A function's own operations, and what it was called in Python."""
+
+    name: str
+    ops: list[GraphOp]
 
 
 @dataclass(eq=False, slots=True)
@@ -27,6 +46,7 @@ class GraphOp:
     node: Any = None
     inputs: list[GraphOp | None] = field(default_factory=list)
     object_id: int | None = None
+    bodies: Sequence[Body] = ()  # of the functions that it calls
 
     def origin(self, position: int) -> GraphOp | None:
         """What an input is a copy of."""
@@ -50,35 +70,45 @@ class GraphOp:
 
 
 class FlatGraph:
-    """`ops` has what a model can run, without TF's own functions for saving. `served` leaves out initializers too."""
+    """`ops` has what a model can run, without TF's own functions for saving. `served` leaves out initializers too.
+
+    `entries` has the functions that users call for outputs.
+    """
 
     def __init__(self, where: object, graph_def: Any) -> None:
         self.where = where
         self._count = 0
         self.ops: list[GraphOp] = []
         self.served: list[GraphOp] = []
+        self.entries: list[Body] = []
         self.functions = {function.signature.name: function for function in graph_def.library.function}
         self.top = self._linked(graph_def.node, {})
-        self._opened: set[tuple[object, ...]] = set()
+        self._opened: dict[tuple[object, ...], Body] = {}
 
     @classmethod
     def of_graph(
-        cls, where: object, graph_def: Any, outputs: Sequence[str] = (), assets: Sequence[tuple[str, str]] = ()
+        cls,
+        where: object,
+        graph_def: Any,
+        outputs: Sequence[str] = (),
+        assets: Sequence[tuple[str, str]] = (),
+        name: str = "",
     ) -> FlatGraph:
         """TF1's kind of graph. With no `outputs`, all of it is served."""
         graph = cls(where, graph_def)
-        for node, name in assets:  # a loader feeds each its file's path
+        for node, file in assets:  # a loader feeds each its file's path
             if node in graph.top:
                 graph.top[node].kind = ASSET
-                graph.top[node].name = name
+                graph.top[node].name = file
         graph.served = _leading_to(graph.top, outputs) if outputs else list(graph.top.values())
-        for op in list(graph.served):
+        graph.entries = [Body(_python_name(name), list(graph.served))]
+        for op in graph.entries[0].ops:
             graph.served += graph._called_by(op, 0)
         graph.ops = list(dict.fromkeys([*graph.top.values(), *graph.served]))
         return graph
 
     @classmethod
-    def of_meta_graph(cls, where: object, meta: Any, only_signatures: bool = False) -> FlatGraph:
+    def of_meta_graph(cls, where: object, meta: Any, reach: Reach = Reach.ALL) -> FlatGraph:
         objects = meta.object_graph_def
         if not objects.nodes:
             signatures = [entry.value for entry in meta.signature_def if not entry.key.startswith("__saved_model")]
@@ -87,13 +117,19 @@ class FlatGraph:
         graph = cls(where, meta.graph_def)
         captures = [graph._captured(meta, number) for number in range(len(objects.nodes))]
         bound = {entry.key: entry.value.bound_inputs for entry in objects.concrete_functions}
-        owners = _signature_maps(objects.nodes) if only_signatures else objects.nodes
-        for edge, name in _functions_of(owners, objects.nodes):
-            arguments = [captures[at] if 0 <= at < len(captures) else None for at in bound.get(name, ())]
-            body = graph._body(name, arguments, 0)
-            graph.ops += body
-            if edge != "_initialize":
-                graph.served += body
+        signatures = _signature_maps(objects.nodes)
+        of_keras = _of_tf_keras(objects.nodes)
+        for number in signatures if reach is Reach.SIGNATURES else range(len(objects.nodes)):
+            owner, is_keras = objects.nodes[number], number in of_keras
+            for edge, name in () if is_keras and reach is not Reach.ALL else _functions_of(owner, objects.nodes):
+                arguments = [captures[at] if 0 <= at < len(captures) else None for at in bound.get(name, ())]
+                ops = graph._body(name, arguments, 0)
+                graph.ops += ops
+                if edge != "_initialize":
+                    graph.served += ops
+                is_entry = not is_keras and edge not in _OF_RESOURCES and name in graph.functions
+                if is_entry and (number in signatures or not trains(ops)):
+                    graph.entries.append(graph._opened[name, *arguments])
         return graph
 
     def _captured(self, meta: Any, number: int) -> GraphOp | None:
@@ -119,10 +155,10 @@ class FlatGraph:
         if name not in self.functions or (name, *arguments) in self._opened:
             return []
         limits.check(depth, limits.NESTING, "the nesting of functions", self.where)
-        self._opened.add((name, *arguments))
         function = self.functions[name]
         names = [argument.name for argument in function.signature.input_arg]
         own = list(self._linked(function.node_def, dict(zip(names[::-1], arguments[::-1], strict=False))).values())
+        self._opened[name, *arguments] = Body(_python_name(name), own)
         body = list(own)
         for op in own:
             body += self._called_by(op, depth + 1)
@@ -136,7 +172,9 @@ class FlatGraph:
             names += [called.name for called in (entry.value.func, *entry.value.list.func) if called.name]
         origins = map(op.origin, range(len(op.inputs) if names else 0))
         arguments = [found if found and found.kind in _STATE else None for found in origins]
-        return [inner for name in names for inner in self._body(name, arguments, depth)]
+        ops = [inner for name in names for inner in self._body(name, arguments, depth)]
+        op.bodies = [self._opened[name, *arguments] for name in names if name in self.functions]
+        return ops
 
     def _linked(self, nodes: Sequence[Any], arguments: Mapping[str, GraphOp | None]) -> dict[str, GraphOp]:
         self._count += len(nodes)
@@ -150,21 +188,38 @@ class FlatGraph:
         return ops
 
 
-def _signature_maps(objects: Sequence[Any]) -> list[Any]:
-    numbers = [edge.node_id for edge in objects[0].children if edge.local_name == "signatures"]
-    return [objects[number] for number in numbers if 0 <= number < len(objects)]
-
-
-def _functions_of(owners: Sequence[Any], objects: Sequence[Any]) -> Iterator[tuple[str, str]]:
-    """Each function that an object has: its attribute, and its name in the library."""
-    for saved in owners:
+def _of_tf_keras(objects: Sequence[Any]) -> set[int]:
+    """Its layers, and the twin that each has."""
+    found = set()
+    for number, saved in enumerate(objects):
         for edge in saved.children:
-            if 0 <= edge.node_id < len(objects) and edge.local_name not in NOT_SERVED:
-                child = objects[edge.node_id]
-                is_trace = saved.HasField("function")  # listed with its function already
-                bare = [] if is_trace else [child.bare_concrete_function.concrete_function_name]
-                for name in filter(None, [*child.function.concrete_functions, *bare]):
-                    yield edge.local_name, name
+            if edge.local_name == KERAS_API:
+                found |= {number, edge.node_id}
+    return found
+
+
+def _signature_maps(objects: Sequence[Any]) -> list[int]:
+    numbers = [edge.node_id for edge in objects[0].children if edge.local_name == "signatures"]
+    return [number for number in numbers if 0 <= number < len(objects)]
+
+
+def _functions_of(saved: Any, objects: Sequence[Any]) -> Iterator[tuple[str, str]]:
+    """Each function that an object has: its attribute, and its name in the library."""
+    for edge in saved.children:
+        if 0 <= edge.node_id < len(objects) and edge.local_name not in NOT_SERVED:
+            child = objects[edge.node_id]
+            is_trace = saved.HasField("function")  # listed with its function already
+            bare = [] if is_trace else [child.bare_concrete_function.concrete_function_name]
+            for name in filter(None, [*child.function.concrete_functions, *bare]):
+                yield edge.local_name, name
+
+
+def trains(ops: Iterable[GraphOp]) -> bool:
+    return any(op.kind.startswith(("ResourceApply", "ResourceSparseApply", "AssignSub")) for op in ops)
+
+
+def _python_name(function: str) -> str:
+    return re.sub(r"^__(inference|forward)_|(_[0-9]+)+$", "", str(function))
 
 
 def _leading_to(ops: Mapping[str, GraphOp], outputs: Iterable[str]) -> list[GraphOp]:

@@ -12,7 +12,7 @@ from bridge.core.lazy import np
 from bridge.core.sources import Source
 from bridge.core.tensor import TensorRecord
 from bridge.formats import exported_weights
-from bridge.formats.tensorflow import flat_graph, graph_constants, graph_file, protobufs
+from bridge.formats.tensorflow import flat_graph, graph_constants, graph_file
 from bridge.formats.tensorflow.flat_graph import FlatGraph, GraphOp
 from bridge.storage.location import Location
 
@@ -41,7 +41,7 @@ def read(file: Location, format: str) -> CheckpointRecord:
 
 
 def _holds_floats(variable: GraphOp) -> bool:
-    return dtypes.is_inexact(protobufs.DTYPES.get(graph_file.attribute(variable.node, "dtype").type, ""))
+    return dtypes.is_inexact(graph_constants.type_attribute(variable.node, "dtype"))
 
 
 def _was_a_variable(constants: Sequence[GraphOp], ops: Sequence[GraphOp]) -> list[bool]:

@@ -46,6 +46,10 @@ def dtype_of(tensor: Any) -> str:
     return protobufs.DTYPES.get(tensor.dtype, dtypes.UNKNOWN)
 
 
+def type_attribute(node: Any, name: str) -> str:
+    return protobufs.DTYPES.get(graph_file.attribute(node, name).type, dtypes.UNKNOWN)
+
+
 def repeats_one_value(tensor: Any) -> bool:
     if tensor.HasField("place") or tensor.tensor_content:
         return False

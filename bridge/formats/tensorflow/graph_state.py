@@ -22,17 +22,20 @@ from bridge.formats.tensorflow import (
     frozen_weights,
     graph_constants,
     graph_file,
+    graph_numbers,
     keras_operations,
     object_graph,
     static_tables,
 )
-from bridge.formats.tensorflow.flat_graph import FlatGraph, GraphOp
+from bridge.formats.tensorflow.flat_graph import FlatGraph, GraphOp, Reach
 from bridge.formats.tensorflow.graph_file import GraphFile
 from bridge.formats.tensorflow.keras_operations import Statistics
 from bridge.formats.tensorflow.tf_keys import objects_of, tf_keys_of, variable_under
+from bridge.keras_model import model_numbers
+from bridge.keras_model.model_numbers import Number
 from bridge.reads import views
 
-# A graph with none of these in it, and no arrays or assets, need not be gone through.
+# A graph with none of these in it, and no arrays or assets, has only numbers.
 _SIGNS = (b"HashTable", b"Sqrt", b"Bucketize", b"lora_")
 _KERAS_EDGES = ("_misc_assets", "layer_with_weights-", "layer-")
 
@@ -40,12 +43,10 @@ _KERAS_EDGES = ("_misc_assets", "layer_with_weights-", "layer-")
 class ServedGraph:
     """One of a SavedModel's graphs, beside the checkpoint of its variables."""
 
-    def __init__(
-        self, stored: GraphFile, meta: Any, checkpoint: CheckpointRecord, only_signatures: bool = False
-    ) -> None:
+    def __init__(self, stored: GraphFile, meta: Any, checkpoint: CheckpointRecord, reach: Reach = Reach.ALL) -> None:
         self.file = stored.file
         self.checkpoint = checkpoint
-        self.graph = FlatGraph.of_meta_graph(stored.file, meta, only_signatures)
+        self.graph = FlatGraph.of_meta_graph(stored.file, meta, reach)
         self.saved_objects = meta.object_graph_def.nodes
         self.by_key = {tensor.key: tensor for tensor in checkpoint.tensors}
 
@@ -162,13 +163,15 @@ def completed(checkpoint: CheckpointRecord, stored: GraphFile) -> CheckpointReco
     """The checkpoint of a SavedModel's variables, with what its graphs hold."""
     is_frozen = not any(map(_is_weight, checkpoint.tensors))
     has_signs = is_frozen or any(sign in stored.outline for sign in _SIGNS)
+    numbers: list[Number] = []
+    sight = None
     for meta in stored.message.meta_graphs:
         assets = dict.fromkeys(name for _, name in graph_file.assets(meta))
-        if not (has_signs or assets or baked_constants.may_have_any(meta.graph_def)):
-            continue
-        served = ServedGraph(stored, meta, checkpoint)
+        has_state = has_signs or assets or baked_constants.may_have_any(meta.graph_def)
+        served = ServedGraph(stored, meta, checkpoint, Reach.ALL if has_state else Reach.ENTRIES)
         served.mark_lora()
-        groups = [*served.tables(), *served.fixed_statistics(), *keras_operations.boundaries(served.graph.served)]
+        statistics = list(served.fixed_statistics())
+        groups = [*served.tables(), *statistics, *keras_operations.boundaries(served.graph.served)]
         groups += static_tables.other_assets(served.graph, assets, stored.file)
         if is_frozen:
             checkpoint = _with_frozen_weights(checkpoint, served)
@@ -176,7 +179,11 @@ def completed(checkpoint: CheckpointRecord, stored: GraphFile) -> CheckpointReco
             known = [*map(served.source, served.of_statistics()), *served.idf_weights.values()]
             known += [variable.source for variable in served.copied_by_keras()]
             groups += baked_constants.groups(served.graph.served, known, stored.file)
+        if served.graph.entries and not is_frozen and sight is None:  # any later graph is for training or a TPU
+            numbers = graph_numbers.numbers(served.graph, stored.file, statistics, checkpoint.convention == "keras")
+            sight = graph_numbers.sight_of(numbers)
         checkpoint = static_state.added(checkpoint, groups)
+    checkpoint.numbers = model_numbers.lines(numbers, sight)
     return checkpoint
 
 

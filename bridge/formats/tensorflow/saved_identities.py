@@ -13,7 +13,7 @@ from bridge.core.checkpoint import CheckpointRecord
 from bridge.core.identity import WeightIdentity
 from bridge.core.tensor import TensorRecord
 from bridge.formats.tensorflow import saved_keras_model
-from bridge.formats.tensorflow.flat_graph import GraphOp
+from bridge.formats.tensorflow.flat_graph import GraphOp, Reach
 from bridge.formats.tensorflow.graph_file import GraphFile
 from bridge.formats.tensorflow.graph_state import ServedGraph
 from bridge.keras_model import call_order, layer_positions, model_outline, weight_flow
@@ -35,7 +35,7 @@ def complete(checkpoint: CheckpointRecord, stored: GraphFile) -> None:
     if any(identity.path for identity in identities.values()):
         _add_configuration(identities, checkpoint)
     elif stored.message.meta_graphs:
-        served = ServedGraph(stored, stored.message.meta_graphs[0], checkpoint, only_signatures=True)
+        served = ServedGraph(stored, stored.message.meta_graphs[0], checkpoint, Reach.SIGNATURES)
         ops = [op for op in served.graph.served if op.scope]
         reads = {op: weight for op in ops for weight in map(served.variable, op.inputs) if weight in identities}
         _add_scopes(identities, reads)

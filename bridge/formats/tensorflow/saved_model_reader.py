@@ -11,6 +11,7 @@ from bridge.core.checkpoint import CheckpointRecord, Naming
 from bridge.core.errors import DamagedError, parsing
 from bridge.formats.tensorflow import baked_values, bundle, graph_file, graph_state, saved_identities, tf_files, tf_keys
 from bridge.formats.tensorflow.baked_values import GraphUses
+from bridge.formats.tensorflow.flat_graph import Reach
 from bridge.formats.tensorflow.graph_state import ServedGraph
 from bridge.storage.location import Location
 
@@ -58,9 +59,9 @@ def refuse_baked_changes(new: CheckpointRecord, template: Location) -> None:
     values = {tensor.key: tensor.source for tensor in new.tensors}
     changes = {tensor: values[tensor.key] for tensor in old.tensors if tensor.key in values}
     # A training step may read a variable that the signatures have baked in, so those are also looked at alone.
-    for meta, only_signatures in itertools.product(stored.message.meta_graphs, (False, True)):
+    for meta, reach in itertools.product(stored.message.meta_graphs, (Reach.ALL, Reach.SIGNATURES)):
         with parsing(stored.file):
-            served = ServedGraph(stored, meta, old, only_signatures)
+            served = ServedGraph(stored, meta, old, reach)
             constants = [served.source(op) for op in served.used if op.kind == "Const"]
             read = {variable for op in served.used if (variable := served.variable(op))}
             uses = GraphUses(constants, read, served.trainable(), served.compiled_calls(), served.copied_by_keras())

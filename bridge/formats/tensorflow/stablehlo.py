@@ -19,7 +19,7 @@ _FLOATS = {2: "bfloat16", 3: "float16", 4: "float32", 5: "float64"}
 
 
 def arrays(module: bytes) -> list[Source]:
-    """Those with more than one value. One that repeats a value is stored as that, and is not among them."""
+    """One that repeats a value is stored as that, and is given as that."""
     if not module.startswith(_MAGIC):
         return []
     sections = _sections(module)
@@ -41,8 +41,10 @@ def _array(cursor: Cursor, types: list[bytes]) -> Source | None:
     shape = tuple(_number(described) // 2 for _ in range(_number(described)))  # the lowest bit is a sign
     dtype = _FLOATS.get(_number(_type(described, types)))
     values = cursor.take(_number(cursor))
-    if dtype is None or len(shape) > limits.RANK or prod(shape) < 2:
+    if dtype is None or len(shape) > limits.RANK or not values:
         return None
+    if len(values) == dtypes.ITEMSIZE[dtype]:
+        shape = ()
     if len(values) != prod(shape) * dtypes.ITEMSIZE[dtype]:
         return None
     return InMemory(np.frombuffer(values, dtypes.carrier(dtype)).reshape(shape), dtype)

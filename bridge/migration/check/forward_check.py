@@ -182,6 +182,7 @@ def _holding(state: CheckpointRecord, weights: Weights) -> CheckpointRecord:
 
 def _through(rules: Rules, state: CheckpointRecord, target: Traced) -> Weights:
     mapped = opener.opened(state, ReadOptions.of({"rules": on_trial(rules)}))
+    mapped = replace(mapped, numbers=())  # the outputs will tell, and the check can say where
     found = target_fit.match(mapped, target.state, "checked", Fit(partial=True, cast=True))
     used = {leaf.name: tensor for leaf, tensor in found.values.items() if leaf.name in target.program.weights}
     return {name: trial_weights.values_of(tensor) for name, tensor in used.items()}

@@ -33,7 +33,7 @@ class TwinRuns:
         self._template = target.holding(target.start)
 
     def moved(self, values: Arrays) -> Arrays:
-        mapped = applied(self.source.holding(values), self.rules)
+        mapped = replace(applied(self.source.holding(values), self.rules), numbers=())
         found = target_fit.match(mapped, self._template, "checked", Fit(partial=True, cast=True))
         return {leaf.name: tensor.read() for leaf, tensor in found.values.items() if leaf.name in self.target.start}
 

@@ -1,0 +1,190 @@
+"""The numbers that a graph applies to its data, and whether it does so among its weights or outside them."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Iterator
+from enum import IntEnum
+from math import prod
+
+from bridge.core import dtypes, limits
+from bridge.core.sources import Source
+from bridge.core.static_state import Group
+from bridge.formats.tensorflow import flat_graph, graph_constants, graph_file, keras_operations, stablehlo
+from bridge.formats.tensorflow.flat_graph import Body, FlatGraph, GraphOp
+from bridge.formats.unreadable import Unreadable
+from bridge.keras_model import model_numbers
+from bridge.keras_model.model_numbers import Number, NumberUse, Sight, Standing
+from bridge.reads import views
+from bridge.storage.location import Location
+
+_OPERATORS = {"Add": "+", "AddV2": "+", "BiasAdd": "+", "Sub": "-", "Mul": "*", "RealDiv": "/", "DivNoNan": "/"}
+_COMPARISONS = ("Equal", "NotEqual", "Less", "LessEqual", "Greater", "GreaterEqual")
+_BOUNDS = ("Maximum", "Minimum", "ClipByValue", "Pow", *_COMPARISONS)
+# Other operations take integers as sizes and axes. With the inputs of these that may be tokens.
+_WITH_TOKENS = {
+    **dict.fromkeys(("Equal", "NotEqual", "FloorMod", "FloorDiv", "ListDiff", "LowerBound", "UpperBound"), (0, 1)),
+    **dict.fromkeys(("Gather", "GatherV2", "GatherNd", "DenseToDenseSetOperation"), (0, 1)),
+    **dict.fromkeys(("Select", "SelectV2"), (1, 2)),
+}
+_OF_SHAPES = ("Shape", "ShapeN", "Size", "Rank", "ZerosLike", "OnesLike")
+_INPUTS = ("Placeholder", "PlaceholderWithDefault", "IteratorGetNext")
+_COMPILED = "the compiled call"
+_MOST_BEHIND = 8
+_MASKED = -1e4  # and any less, which differs between releases and precisions
+_HALF_PRECISION = 2**-7
+
+
+class _Stage(IntEnum):
+    """What a value depends on."""
+
+    CONSTANT = 0
+    INPUT = 1
+    WEIGHT = 2
+
+
+def numbers(graph: FlatGraph, file: Location, given: Iterable[Group], is_keras: bool) -> list[Number]:
+    """`given` has the Normalization layers that count. The constants of others are copies of their variables."""
+    statistics = keras_operations.statistics(graph.served)
+    walk = _Walk(file, {found.layer for found in statistics}, is_keras)
+    walk.found += [_of_floats(layer, Standing.GIVEN, "-", parts["mean"]) for layer, parts in given]
+    means = [graph_constants.source_of(found.mean.node, file) for found in statistics]
+    walk.found += [_of_floats("", Standing.INNER, "-", mean) for mean in means]
+    for body in graph.entries:
+        if body.name:
+            walk.found.append(Number(body.name, Standing.INNER, NumberUse.FUNCTION, "-"))
+        walk.visit(body, _Stage.INPUT, True, 0)
+    return walk.found
+
+
+def sight_of(found: Iterable[Number]) -> Sight:
+    return Sight.COMPILED if any(number.owner == _COMPILED for number in found) else Sight.GRAPH
+
+
+class _Walk:
+    def __init__(self, file: Location, left_out: Collection[str], is_keras: bool) -> None:
+        self.file = file
+        self.left_out = left_out
+        self.is_keras = is_keras
+        self.found: list[Number] = []
+        self.seen: set[tuple[int, _Stage, bool]] = set()
+
+    def visit(self, body: Body, arguments: _Stage, is_last: bool, depth: int) -> None:
+        """`is_last` says that the function's results are the model's."""
+        if (id(body), arguments, is_last) in self.seen or depth > limits.NESTING:
+            return
+        self.seen.add((id(body), arguments, is_last))
+        flow = _Dependence(body.ops, arguments)
+        last = flow.after_the_weights() if is_last else set()
+        for op in body.ops:
+            reached = max(map(flow.stage, filter(_is_data, op.inputs)), default=_Stage.CONSTANT)
+            for called in op.bodies:
+                self.visit(called, reached, op in last, depth + 1)
+            if op.layer in self.left_out or "dropout" in op.layer:
+                continue
+            standing = Standing.INNER
+            if flow.operands(op) == _Stage.INPUT or (op in last and reached == _Stage.WEIGHT):
+                standing = Standing.GIVEN if self.is_keras and flow.only_computes(op.scope) else Standing.OUTER
+            owner = (op.layer or body.name or op.name) if flow.operands(op) else ""  # so that sizes differ freely
+            self.found += self._of(op, flow, owner, standing if owner else Standing.INNER)
+
+    def _of(self, op: GraphOp, flow: _Dependence, owner: str, standing: Standing) -> Iterator[Number]:
+        if op.kind == flat_graph.COMPILED_CALL:
+            yield model_numbers.of_values(_COMPILED, Standing.INNER, "?", 0)  # in case it has no other
+            for source in stablehlo.arrays(graph_file.attribute(op.node, "module").s):
+                yield _of_floats(_COMPILED, Standing.INNER, "?", source)
+        elif op.kind.startswith(("StringToHashBucket", "SparseCross")):
+            buckets, salt = (graph_file.attribute(op.node, name) for name in ("num_buckets", "key"))
+            yield model_numbers.of_hash(owner, Standing.OUTER, buckets.i, salt.list.i)
+        elif not op.bodies and op.kind not in flat_graph.COPIES:
+            for position, given in enumerate(op.inputs):
+                for constant in flow.constants_behind(given):
+                    source = graph_constants.source_of(constant.node, self.file)
+                    if prod(source.shape) and not isinstance(source, Unreadable):
+                        yield from _of_operand(op, position, constant is op.origin(position), source, owner, standing)
+
+
+def _of_operand(
+    op: GraphOp, position: int, is_direct: bool, source: Source, owner: str, standing: Standing
+) -> Iterator[Number]:
+    operator = _OPERATORS.get(op.kind, "?") if is_direct else "?"
+    is_float = "float" in source.dtype
+    if is_float or (op.kind in _OPERATORS and is_direct and dtypes.integer_range(source.dtype)):
+        standing = standing if is_float else min(standing, Standing.HELD)  # TF's own code counts with integers
+        number = _of_floats(owner, standing, operator if position else model_numbers.ON_THE_LEFT[operator], source)
+        is_in_a_formula = (op.kind in _OPERATORS or op.kind in _BOUNDS) and not number.amount <= _MASKED
+        yield number if standing > Standing.INNER or is_in_a_formula else number._replace(owner="")
+    elif owner and position in _WITH_TOKENS.get(op.kind, ()) and prod(source.shape) <= limits.RANK:
+        tokens = source.read().reshape(-1).tolist()
+        # One token may be a mask, which releases treat in several ways.
+        yield model_numbers.of_tokens(owner, standing if len(tokens) > 1 else Standing.INNER, tokens)
+
+
+def _of_floats(owner: str, standing: Standing, operator: str, source: Source) -> Number:
+    count = prod(source.shape)
+    values = views.reshaped(source, (count,)).read(((0, min(count, model_numbers.SAMPLED)),))
+    tolerance = _HALF_PRECISION if source.dtype.endswith("float16") else model_numbers.ROUNDING
+    return model_numbers.of_values(owner, standing, operator, values.view(dtypes.to_numpy(source.dtype)), tolerance)
+
+
+def _is_data(op: GraphOp | None) -> bool:
+    return op is None or op.kind not in flat_graph.VARIABLES
+
+
+class _Dependence:
+    """What each operation of one function depends on."""
+
+    def __init__(self, ops: list[GraphOp], arguments: _Stage) -> None:
+        self.ops = ops
+        self.stages: dict[GraphOp | None, _Stage] = {None: arguments}
+        self.behind: dict[GraphOp | None, list[GraphOp]] = {}
+        self.scopes: dict[str, list[GraphOp]] = defaultdict(list)
+        for op in ops:
+            stage = self.stages[op] = self._stage_of(op)
+            if stage == _Stage.CONSTANT and op.kind not in _OF_SHAPES:
+                others = [constant for given in op.inputs[1:] for constant in self.constants_behind(given)]
+                first = self.constants_behind(op.inputs[0]) if op.inputs else []
+                kept = others if op.kind == "Pack" else filter(_holds_floats, others)
+                self.behind[op] = [*first, *kept][:_MOST_BEHIND]
+            elif stage and op.kind not in flat_graph.COPIES:
+                self.scopes[op.scope].append(op)
+
+    def _stage_of(self, op: GraphOp) -> _Stage:
+        if op.kind in _OF_SHAPES:
+            return _Stage.CONSTANT
+        if op.kind in _INPUTS:
+            return _Stage.INPUT
+        stage = self.operands(op)
+        # What is done with a mask is part of a layer's formula.
+        is_mask = op.kind == "Cast" and graph_constants.type_attribute(op.node, "SrcT") == "bool"
+        return _Stage.WEIGHT if op.kind in flat_graph.VARIABLES or (stage and is_mask) else stage
+
+    def stage(self, op: GraphOp | None) -> _Stage:
+        return self.stages.get(op, _Stage.CONSTANT if _is_data(op) else _Stage.WEIGHT)
+
+    def operands(self, op: GraphOp) -> _Stage:
+        return max(map(self.stage, op.inputs), default=_Stage.CONSTANT)
+
+    def constants_behind(self, op: GraphOp | None) -> list[GraphOp]:
+        return [op] if op is not None and op.kind == "Const" else self.behind.get(op, [])
+
+    def after_the_weights(self) -> set[GraphOp]:
+        """The operations whose results go on to an output, and meet nothing but constants on the way."""
+        blocked: set[GraphOp | None] = set()
+        found = set()
+        for op in reversed(self.ops):
+            is_plain = sum(map(bool, map(self.stage, op.inputs))) < 2
+            if op not in blocked and (is_plain or op.bodies):
+                found.add(op)
+            if op in blocked or not (is_plain or op.kind in ("ConcatV2", "Pack", "IdentityN")):
+                blocked.update(op.inputs)
+        return found
+
+    def only_computes(self, scope: str) -> bool:
+        """Whether it is a layer that does nothing but arithmetic with constants."""
+        ops = self.scopes[scope]
+        return bool(scope) and all(op.kind in _OPERATORS and not all(map(self.stage, op.inputs)) for op in ops)
+
+
+def _holds_floats(constant: GraphOp) -> bool:
+    return "float" in graph_constants.dtype_of(graph_file.attribute(constant.node, "value").tensor)

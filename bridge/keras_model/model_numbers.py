@@ -1,0 +1,136 @@
+"""The small constants that a model computes with, such as a mean of one element, a few token ids or a hash's salt.
+
+No tensor lists them, since most are only part of a formula. A checkpoint keeps them as lines of text, beside a word for
+how much of its model could be seen.
+"""
+
+from __future__ import annotations
+
+import math
+import re
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
+from enum import IntEnum, StrEnum
+from typing import Any, NamedTuple
+
+from bridge.core.lazy import np
+from bridge.core.static_state import PREFIX
+from bridge.keras_model import static_digests
+
+SAMPLED = 256  # values of an array. The rest are compared where the array is a tensor
+ROUNDING = 2e-7
+AFTER_AN_EPSILON = 1e-4  # as in `x / (std + 1e-7)`, which a graph has as one number
+ON_THE_LEFT = {"+": "+", "-": "+", "*": "*", "/": "?", "?": "?"}  # what `2 - x` and its like do with the number
+PART = "part"  # the line of a checkpoint that has only some of its model
+_LINE = re.compile(r"([a-z]+) (\S+) (\S+) ([0-9]{1,18}) ([0-9](?:\.[0-9]+)?(?:e-[0-9]+)?) (.*)", re.DOTALL)
+
+
+class NumberUse(StrEnum):
+    SHIFT = "+"
+    SCALE = "*"
+    UNKNOWN = "?"
+    TOKENS = "tokens"
+    HASH = "hash"
+    FUNCTION = "function"  # no number: it says that all of its owner's are listed
+
+
+class Standing(IntEnum):
+    """How sure it is that a number is a statistic of the data."""
+
+    INNER = 0  # among a graph's weights
+    OPTION = 1  # of a custom layer, whose code cannot be seen
+    HELD = 2  # by an object that may never be called
+    OUTER = 3  # before a graph's first weights, or after its last
+    GIVEN = 4  # to a Keras layer or operation that does nothing else
+
+
+class Sight(StrEnum):
+    """What a model is known by, where that shows all that it does to its inputs and outputs."""
+
+    GRAPH = "graph"
+    LAYERS = "layers"
+    COMPILED = "compiled"  # a call that has its numbers in it, and does not show their uses
+
+
+class Number(NamedTuple):
+    owner: str
+    standing: Standing
+    use: NumberUse
+    value: str  # a float, or a digest of tokens
+    size: int = 1
+    tolerance: float = 0
+
+    @property
+    def name(self) -> str:
+        """What `exclude=` knows it by."""
+        return f"{self.owner}/{PREFIX}number".removeprefix("/")
+
+    @property
+    def family(self) -> str:
+        return family_of(self.owner)
+
+    @property
+    def is_option(self) -> bool:
+        """Whether code that cannot be seen does something with it."""
+        return self.use is NumberUse.UNKNOWN and self.standing in (Standing.OPTION, Standing.HELD)
+
+    @property
+    def amount(self) -> float:
+        with suppress(ValueError):
+            return float(self.value)
+        return math.nan
+
+
+def family_of(owner: str) -> str:
+    """The same however a process or an export numbered it."""
+    return re.sub(r"[0-9_]+", "", owner)
+
+
+def of_values(owner: str, standing: Standing, operator: str, values: Any, tolerance: float = ROUNDING) -> Number:
+    """`x - 2` is a shift by -2, and `x / 2` a scale by 0.5. An array stands as a weighted mean of its values."""
+    with np.errstate(all="ignore"):
+        sample = np.asarray(values).reshape(-1)[:SAMPLED].astype(np.float32).astype(np.float64)
+        is_single = bool((sample == sample[0]).all())
+        value = sample[0] if is_single else np.average(sample, weights=np.sqrt(np.arange(len(sample)) + 2))
+        if operator == "-":
+            operator, value = NumberUse.SHIFT, -value
+        elif operator == "/":
+            operator, value = (NumberUse.SCALE, 1 / value) if is_single else (NumberUse.UNKNOWN, value)
+    return Number(owner, standing, NumberUse(operator), f"{value + 0:.9g}", 1 if is_single else len(sample), tolerance)
+
+
+def of_tokens(owner: str, standing: Standing, tokens: Sequence[Any]) -> Number:
+    return Number(owner, standing, NumberUse.TOKENS, static_digests.of_tokens(tokens), len(tokens))
+
+
+def of_hash(owner: str, standing: Standing, buckets: int, salt: Iterable[int]) -> Number:
+    unsigned = [part % (1 << 64) for part in salt]
+    return Number(owner, standing, NumberUse.HASH, static_digests.of_tokens([buckets, *unsigned]))
+
+
+def lines(numbers: Iterable[Number], sight: Sight | None = None) -> tuple[str, ...]:
+    """A number that many like layers have is kept once."""
+    kept: dict[tuple[object, ...], Number] = {}
+    for number in numbers:
+        key = number.family, number.use, number.value
+        if key not in kept or kept[key].standing < number.standing:
+            kept[key] = number
+    found = [f"{n.standing.name.lower()} {n.use} {n.value} {n.size} {n.tolerance:g} {n.owner}" for n in kept.values()]
+    return (str(sight), *found) if sight else tuple(found)
+
+
+def parsed(recorded: Iterable[str]) -> list[Number]:
+    found = []
+    for match in filter(None, map(_LINE.fullmatch, recorded)):
+        standing, use, value, size, tolerance, owner = match.groups()
+        if standing.upper() in Standing.__members__ and use in list(NumberUse):
+            found.append(Number(owner, Standing[standing.upper()], NumberUse(use), value, int(size), float(tolerance)))
+    return found
+
+
+def without(recorded: Sequence[str], is_unwanted: Callable[[Number], bool]) -> tuple[str, ...]:
+    return of_a_part([line for line in recorded if not any(map(is_unwanted, parsed([line])))])
+
+
+def of_a_part(recorded: Sequence[str]) -> tuple[str, ...]:
+    return tuple(dict.fromkeys((*recorded, PART))) if recorded else ()

@@ -1,0 +1,209 @@
+"""Whether two models compute with the same small constants, which no write can change."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import islice
+from math import prod
+from typing import NamedTuple
+
+from bridge.core import limits
+from bridge.core.checkpoint import CheckpointRecord
+from bridge.core.errors import RuleError
+from bridge.core.static_state import KEYS, PREFIX
+from bridge.core.tensor import TensorRecord
+from bridge.keras_model import model_numbers, static_digests
+from bridge.keras_model.model_numbers import Number, NumberUse, Sight, Standing
+from bridge.rules.number_pools import NumberPool, are_alike, by_family, may_stand_for
+
+_NEUTRAL = {(NumberUse.SHIFT, "0"), (NumberUse.SCALE, "1")}
+_MOST_LISTED = 50  # finding each takes a look at all of the other side's
+_DIGITS = re.compile("[0-9]{1,9}")
+Pairs = list[tuple[Number, Number]]
+
+
+class ModelNumbers:
+    """One side of a comparison."""
+
+    def __init__(self, recorded: Sequence[str], tensors: Iterable[TensorRecord]) -> None:
+        listed = model_numbers.parsed(recorded)
+        self.numbers = [number for number in listed if number.use is not NumberUse.FUNCTION]
+        self.functions = {number.family for number in listed if number.use is NumberUse.FUNCTION}
+        self.pool = NumberPool(self.numbers)
+        self.sight = next((sight for sight in Sight if sight in recorded), None)
+        self.is_whole = model_numbers.PART not in recorded
+        layers = static_digests.by_layer(tensors)
+        self.tables = {owner: parts[KEYS].source for owner, parts in layers.items() if KEYS in parts}
+
+    @classmethod
+    def of(cls, checkpoint: CheckpointRecord) -> ModelNumbers:
+        return cls(checkpoint.numbers, (*checkpoint.tensors, *checkpoint.set_aside))
+
+    def short_tables(self) -> list[Number]:
+        found = []
+        for owner, keys in self.tables.items():
+            if 0 < prod(keys.shape) <= limits.RANK:
+                digest = static_digests.of_layer({KEYS: keys})[KEYS]
+                found.append(Number(owner, Standing.HELD, NumberUse.TOKENS, digest, prod(keys.shape)))
+        return found
+
+    def lacked_by(self, other: ModelNumbers) -> list[Number]:
+        """Of those that are likely to be statistics."""
+        likely = (number for number in self.numbers if number.standing >= Standing.HELD)
+        return list(islice(filter(other.pool.lacks, likely), _MOST_LISTED))
+
+
+class Difference(NamedTuple):
+    """A number of each model, or of only one."""
+
+    ours: Number | None
+    theirs: Number | None
+
+    @property
+    def owner(self) -> str:
+        return next(number.owner for number in self if number)
+
+    @property
+    def pattern(self) -> str:
+        """What `exclude=` takes to let it be."""
+        return f"{self.theirs.owner if self.theirs else self.owner}/{PREFIX}*"
+
+    def described(self, ours: str, theirs: str) -> str:
+        if not (self.ours and self.theirs):
+            has, lacks = (ours, theirs) if self.ours else (theirs, ours)
+            return f"{has} has {_in_words(next(filter(None, self)))} that {lacks} lacks"
+        if self.ours.use is NumberUse.TOKENS:
+            return f"{ours} has another vocabulary than {theirs}"
+        if self.ours.use is NumberUse.HASH:
+            return f"{ours} has another salt or number of bins than {theirs}"
+        return f"{ours} has {_in_words(self.ours)} where {theirs} has {_in_words(self.theirs)}"
+
+    def refusal(self) -> str:
+        return (
+            f"{self.described('the target', 'the checkpoint')}, outside its variables. Build or export the target as "
+            f"the checkpoint's model was. If they are meant to differ, say so with exclude={self.pattern!r}"
+        )
+
+
+def _in_words(number: Number) -> str:
+    if number.use is NumberUse.TOKENS:
+        return f"a list of {number.size} tokens"
+    what = {NumberUse.SHIFT: "an offset", NumberUse.SCALE: "a factor"}.get(number.use, "a constant")
+    if number.size > 1:
+        return f"{what} with {number.size} values, around {number.amount:.5g}"
+    return f"{what} of {number.amount:.8g}"
+
+
+def conflicts(ours: ModelNumbers, theirs: ModelNumbers, is_one_model: bool) -> list[Difference]:
+    """Where each has a number that the other lacks. In two different models, the formulas of layers may differ."""
+    least = Standing.INNER if is_one_model else Standing.OPTION
+    our_own, their_own = ([n for n in side.numbers if n.owner and n.standing >= least] for side in (ours, theirs))
+    is_in_one_order = ours.sight == theirs.sight or all(number.standing < Standing.GIVEN for number in our_own)
+    pairs: Pairs = []
+    if is_in_one_order and list(map(_place, our_own)) == list(map(_place, their_own)):
+        pairs = _unlike_in_order(our_own, their_own)  # it is the same code, in which two may have changed places
+    else:
+        their_families = by_family(their_own)
+        for name, family in by_family(our_own).items():
+            if other := their_families.get(name):
+                unlike = _paired(_alone(family, other, theirs), _alone(other, family, ours))
+                pairs += unlike or _exchanged(family, other)
+    pairs = [(a, b) for a, b in pairs if not _are_for_other_lengths(a, b)]
+    pairs = pairs or _paired(ours.lacked_by(theirs), theirs.lacked_by(ours))
+    pairs = pairs or [*_against_tables(ours, theirs), *((a, b) for b, a in _against_tables(theirs, ours))]
+    return [Difference(*pair) for pair in pairs]
+
+
+def _place(number: Number) -> tuple[str, NumberUse, Standing]:
+    return number.family, number.use, number.standing
+
+
+def _unlike_in_order(ours: list[Number], theirs: list[Number]) -> Pairs:
+    return [(a, b) for a, b in zip(ours, theirs, strict=True) if not are_alike(a, b)]
+
+
+def _alone(family: list[Number], other: list[Number], whole: ModelNumbers) -> list[Number]:
+    """Those that the other side's like layers lack. An option may be used by a layer inside its own."""
+    pool = NumberPool(other)
+    return list(islice((n for n in family if (whole.pool if n.is_option else pool).lacks(n)), _MOST_LISTED))
+
+
+def _paired(ours: list[Number], theirs: list[Number]) -> Pairs:
+    pairs = []
+    spare = list(theirs)
+    for number in ours:
+        for other in spare:
+            is_formula = max(number.standing, other.standing) is Standing.INNER
+            if number.use is other.use or (may_stand_for(number, other) and not is_formula):
+                spare.remove(other)
+                pairs.append((number, other))
+                break
+    return pairs
+
+
+def _exchanged(ours: list[Number], theirs: list[Number]) -> Pairs:
+    """Like layers are numbered in the order in which they were made, in whatever order a file has them."""
+    ours, theirs = (sorted(side, key=lambda n: list(map(int, _DIGITS.findall(n.owner)))) for side in (ours, theirs))
+    are_layers = all(number.standing is Standing.GIVEN for number in ours)
+    return _unlike_in_order(ours, theirs) if are_layers and list(map(_place, ours)) == list(map(_place, theirs)) else []
+
+
+def _are_for_other_lengths(a: Number, b: Number) -> bool:
+    """As the masks and the positions of two exports are, for inputs of two lengths."""
+    return a.size != b.size and a.use is not NumberUse.TOKENS and min(a.standing, b.standing) is Standing.INNER
+
+
+def _against_tables(listing: ModelNumbers, other: ModelNumbers) -> Iterator[tuple[Number, Number]]:
+    """A custom layer's list may be the vocabulary of a table that only the other model shows."""
+    lists = [number for number in listing.numbers if number.use is NumberUse.TOKENS and listing.sight is None]
+    if not lists:
+        return
+    tables = other.short_tables()
+    ours = {number.value for number in (*lists, *listing.short_tables())}
+    theirs = {number.value for number in (*other.numbers, *tables)}
+    for table in tables:
+        for number in () if table.value in ours else lists:
+            if number.value not in theirs and (number.standing is Standing.OPTION or number.size == table.size > 1):
+                yield number, table
+                break
+
+
+def unanswered(ours: ModelNumbers, theirs: ModelNumbers) -> list[Difference]:
+    """What one does to its inputs or outputs, and the other is seen not to. Without a table, one takes other inputs."""
+    if not (ours.is_whole and theirs.is_whole) or bool(ours.tables) != bool(theirs.tables):
+        return []
+    found = [Difference(number, None) for number in ours.lacked_by(theirs) if _is_needed(number, ours, theirs)]
+    return found + [Difference(None, number) for number in theirs.lacked_by(ours) if _is_needed(number, theirs, ours)]
+
+
+def _is_needed(number: Number, side: ModelNumbers, other: ModelNumbers) -> bool:
+    """A live module may have more code than an export of it, or less. Only a function that both have tells."""
+    if number.use is NumberUse.HASH or (number.use, number.value) in _NEUTRAL:
+        return False
+    if number.standing is Standing.GIVEN:
+        return other.sight is not None
+    are_graphs = side.sight is other.sight is Sight.GRAPH
+    return number.standing is Standing.OUTER and (are_graphs or number.family in other.functions)
+
+
+def differences(ours: ModelNumbers, theirs: ModelNumbers) -> list[Difference]:
+    """Of two files of one model."""
+    return conflicts(ours, theirs, True) or unanswered(ours, theirs)
+
+
+def not_among(recorded: Sequence[str], static: Iterable[TensorRecord]) -> tuple[str, ...]:
+    """Without the numbers that these tensors may stand for, whose values rules carry from file to file."""
+    layers = [owner for owner, parts in static_digests.by_layer(static).items() if KEYS not in parts]
+    if not layers:
+        return tuple(recorded)
+    families = {model_numbers.family_of(owner.rpartition("/")[2]) for owner in layers}
+    return model_numbers.without(recorded, lambda number: number.size > 1 or number.family in families)
+
+
+def require_as_drafted(source: CheckpointRecord, recorded: Sequence[str], static: Sequence[str]) -> None:
+    if found := differences(ModelNumbers(recorded, static_digests.as_tensors(static)), ModelNumbers.of(source)):
+        raise RuleError(
+            f"{found[0].owner}: {found[0].described('the model that the rules were drafted for', source.path)}. Give "
+            f"the other model what this file has and draft them again, or else say so with exclude={found[0].pattern!r}"
+        )

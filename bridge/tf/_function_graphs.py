@@ -1,0 +1,91 @@
+"""The graphs of the functions that live TF objects have, whether those were loaded or written in Python."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
+from typing import Any, NoReturn
+
+import tensorflow as tf
+
+from bridge.formats.tensorflow import flat_graph, graph_file
+from bridge.formats.tensorflow.flat_graph import FlatGraph
+from bridge.keras_model.live_layers import is_stock
+from bridge.storage.paths import locate
+from bridge.tf import _private
+
+WHERE = locate("the model's functions")
+_OF_KERAS = (*flat_graph.NOT_SERVED, "train_function", "test_function", "predict_function", "train_tf_function")
+
+
+def loaded(obj: Any, only_signatures: bool = False) -> Iterator[Any]:
+    """Its concrete functions that cannot be traced again: those from a SavedModel, and any that it was given."""
+    is_loaded = type(obj).__module__.startswith("tensorflow.")
+    for name, value in _attributes(obj).items():
+        if issubclass(type(value), tf.types.experimental.ConcreteFunction):
+            yield value
+        elif is_loaded and name == "signatures" and isinstance(value, Mapping):
+            yield from value.values()
+        elif is_loaded and name not in flat_graph.NOT_SERVED and not only_signatures:
+            yield from getattr(value, "concrete_functions", ())
+
+
+def written(obj: Any) -> Iterator[Any]:
+    """Its own `tf.function`s, among its attributes and its methods."""
+    bases = [base for base in type(obj).__mro__ if not is_stock(base)]
+    methods = {name: value for base in bases for name, value in vars(base).items()}
+    for name, value in (methods | _attributes(obj)).items():
+        if _private.is_function(value) and not hasattr(value, "concrete_functions") and name not in _OF_KERAS:
+            yield getattr(obj, name)
+
+
+def _attributes(obj: Any) -> dict[str, Any]:
+    """A table's functions only make it, and those inside a function are its own traces."""
+    is_plumbing = hasattr(type(obj), "resource_handle") or _private.is_function(obj)
+    return {} if is_plumbing else dict(getattr(obj, "__dict__", {}))
+
+
+def traces_of(function: Any, is_target: bool) -> list[Any]:
+    """A save runs none of the model's code, and counts only what any other process could trace again."""
+    traces = _private.traces_of(function)
+    if function.input_signature is None:
+        return traces if is_target else []
+    if is_target and not traces:
+        with suppress(Exception), _leaving_no_trace():  # the user's own code, which may need to be called first
+            return [tf.function(function.python_function, function.input_signature).get_concrete_function()]
+    return traces
+
+
+@contextmanager
+def _leaving_no_trace() -> Iterator[None]:
+    """A trace that the model kept would go on computing with copies of its old statistics."""
+
+    def refuse(*arguments: Any, **keywords: Any) -> NoReturn:
+        raise NotImplementedError
+
+    were_eager = tf.config.functions_run_eagerly()
+    tf.config.run_functions_eagerly(True)
+    try:
+        with tf.variable_creator_scope(refuse):
+            yield
+    finally:
+        tf.config.run_functions_eagerly(were_eager)
+
+
+def opened(function: Any, tables: Mapping[int, str]) -> tuple[FlatGraph, dict[str, str]]:
+    """With its captures filled in. `tables` has each table's owner by its handle, and the result by its node."""
+    graph_def = function.graph.as_graph_def()
+    nodes = {node.name: node for node in graph_def.node}
+    owners = {}
+    for captured, placeholder in zip(function.captured_inputs[::-1], function.inputs[::-1], strict=False):
+        node = nodes[placeholder.op.name]
+        if id(captured) in tables:
+            node.op = "HashTableV2"
+            owners[node.name] = tables[id(captured)]
+        elif captured.dtype == tf.resource:
+            node.op = "VarHandleOp"
+        elif captured.dtype != tf.variant:
+            node.op = "Const"
+            node.attr["value"].tensor.CopyFrom(tf.make_tensor_proto(captured.numpy(), captured.dtype))
+    parsed = graph_file.GraphDef.FromString(graph_def.SerializeToString())
+    return FlatGraph.of_graph(WHERE, parsed, name=function.name.decode()), owners

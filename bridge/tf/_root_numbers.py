@@ -1,0 +1,65 @@
+"""The numbers that a live root computes with: in its layers' options, its modules' attributes and its functions."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary
+
+import tensorflow as tf
+
+from bridge.core.static_state import Group
+from bridge.formats.tensorflow import baked_constants, flat_graph, graph_constants, graph_numbers, keras_operations
+from bridge.keras_model import given_numbers, live_numbers, live_statics, model_numbers
+from bridge.keras_model.given_arrays import OF_STATISTICS
+from bridge.keras_model.model_numbers import Number, Standing
+from bridge.tf import _function_graphs
+from bridge.tf._function_graphs import WHERE
+from bridge.tf._trackables import PresentedRoot
+
+_OF_TRACES: WeakKeyDictionary[Any, list[Number]] = WeakKeyDictionary()  # so that a training loop pays once
+
+
+class RootNumbers(NamedTuple):
+    lines: tuple[str, ...]
+    arrays: list[Group]  # of the functions that were written in Python, but for those that are known
+
+
+def of(root: PresentedRoot, is_target: bool, known: Sequence[Group] = ()) -> RootNumbers:
+    numbers: list[Number] = []
+    arrays = list(known)
+    has_other_code = False
+    for obj, trail in zip(root.objects, root.trails, strict=True):
+        if isinstance(obj, tf.Module) and not live_statics.is_layer(obj):
+            numbers += _of_module(obj, "/".join(trail) or type(obj).__name__, is_target)
+            has_other_code = True
+        for function in _function_graphs.written(obj):
+            for trace in _function_graphs.traces_of(function, is_target):
+                numbers += _of_trace(trace, False, arrays if is_target else None)
+        is_of_tf_keras = hasattr(obj, flat_graph.KERAS_API) or flat_graph.KERAS_API in trail
+        for trace in _function_graphs.loaded(obj, only_signatures=is_of_tf_keras):
+            numbers += _of_trace(trace, root.checkpoint.convention == "keras", None)
+    of_layers, sight = live_numbers.of_layers(root.objects, is_target, has_other_code or bool(numbers))
+    if numbers and hasattr(root.objects[0], "signatures"):
+        sight = graph_numbers.sight_of(numbers)
+    return RootNumbers(model_numbers.lines([*of_layers, *numbers], sight), arrays[len(known) :])
+
+
+def _of_module(module: Any, owner: str, is_target: bool) -> Iterator[Number]:
+    for name, value in given_numbers.of_attributes(module, is_target).items():
+        standing = Standing.HELD if OF_STATISTICS.search(name) else Standing.OPTION
+        yield from given_numbers.of_options(owner, standing, {name: value}, type(module).__name__)
+
+
+def _of_trace(trace: Any, is_keras: bool, arrays: list[Group] | None) -> list[Number]:
+    if arrays is not None or trace not in _OF_TRACES:
+        graph, _ = _function_graphs.opened(trace, {})
+        _OF_TRACES[trace] = []
+        if not flat_graph.trains(graph.served):
+            _OF_TRACES[trace] = graph_numbers.numbers(graph, WHERE, (), is_keras)
+            if arrays is not None:
+                copies = [op for found in keras_operations.statistics(graph.served) for op in found[1:]]
+                known = [graph_constants.source_of(op.node, WHERE) for op in copies]
+                known += [source for _, parts in arrays for source in parts.values() if source.shape]
+                arrays += baked_constants.groups(graph.served, known, WHERE)
+    return _OF_TRACES[trace]

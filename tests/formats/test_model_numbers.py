@@ -1,0 +1,281 @@
+"""Means of one element, short vocabularies and other small constants, in every form that a model has."""
+
+from contextlib import nullcontext
+from itertools import product
+
+import keras
+import numpy as np
+import pytest
+import tf_keras
+
+import bridge
+from tests.formats import exported_models
+from tests.frameworks import tf
+
+AMOUNTS = np.float32([[1, 2], [3, 5], [0, 9]])
+SAMPLES = {"float32": AMOUNTS, "int32": np.int32([[0, 1], [2, 1]]), "string": np.array([["cat", "eel"]], object)}
+OUTSIDE = "outside its variables"
+
+
+def custom(library, compute, **options):
+    class Custom(library.layers.Layer):
+        def __init__(self):
+            super().__init__()
+            if "animals" in options:
+                self.lookup = library.layers.StringLookup(vocabulary=options["animals"])
+
+        def call(self, x):
+            return self.lookup(x) if "animals" in options else compute(x, **options)
+
+        def get_config(self):
+            return super().get_config() | options
+
+    return Custom()
+
+
+def network(library, before=None, between=None, after=None, dtype="float32"):
+    layers = library.layers
+    steps = [before, layers.Embedding(8, 2, name="rows") if dtype != "float32" else None]
+    steps += [layers.Dense(3, activation="gelu", name="hidden"), between, layers.Dense(2, name="score"), after]
+    x = given = library.Input((2,), dtype=dtype)
+    for step in filter(None, steps):
+        x = step(x)
+    return library.Model(given, x)
+
+
+def centred(x, mean, std):
+    return (x - mean) / (std + 1e-7)
+
+
+def in_range(x, min_value, max_value):
+    return (x - min_value) / (max_value - min_value)
+
+
+def whitened(x, variance):
+    return x / np.sqrt(np.float32(variance))
+
+
+def picked(x, order):
+    return tf.gather(tf.constant(list(order)), x)
+
+
+def two_scales(k, first, second):
+    return lambda x: k.layers.Concatenate()([k.layers.Rescaling(first)(x), k.layers.Rescaling(second)(x)])
+
+
+# A model by its library and a value, then the source's value and another.
+MODELS = {
+    "scale": (lambda k, v: network(k, k.layers.Rescaling(v)), 0.5, 2.0),
+    "no offset": (lambda k, v: network(k, k.layers.Rescaling(1 / 255, v)), 1.0, 0.0),
+    "none in the target": (lambda k, v: network(k, v and k.layers.Rescaling(v)), 0.25, None),
+    "none in the source": (lambda k, v: network(k, v and k.layers.Rescaling(v)), None, 0.25),
+    "no normalization": (lambda k, v: network(k, v and k.layers.Normalization(mean=v, variance=[4, 9])), [1, 2], None),
+    "exchanged": (lambda k, v: network(k, two_scales(k, *v)), (3.0, 5.0), (5.0, 3.0)),
+    "wired": (lambda k, v: network(k, lambda x: (x - v) / 4), 3.0, -3.0),
+    "zeros": (lambda k, v: network(k, lambda x: x - np.float32(v)), [1, 2], [0, 0]),
+    "of the outputs": (lambda k, v: network(k, after=lambda x: x * 10.0 + v), 100.0, 200.0),
+    "option": (lambda k, v: network(k, between=custom(k, centred, mean=1.5, std=v)), 0.2, 0.3),
+    "range": (lambda k, v: network(k, custom(k, in_range, min_value=1.0, max_value=v)), 7.0, 9.0),
+    "root": (lambda k, v: network(k, custom(k, whitened, variance=v)), [4.0, 9.0], [4.0, 16.0]),
+    "words": (lambda k, v: network(k, custom(k, None, animals=v), dtype="string"), ["cat", "eel"], ["eel", "cat"]),
+    "ids": (lambda k, v: network(k, custom(k, picked, order=v), dtype="int32"), [2, 0, 1], [1, 0, 2]),
+    "salt": (lambda k, v: network(k, k.layers.Hashing(8, salt=v, mask_value=""), dtype="string"), 1, 2),
+}
+
+
+def files_of(model, folder):
+    folder.mkdir()
+    for name in ("m.keras", "m.h5"):
+        model.save(str(folder / name))
+    (model.export if isinstance(model, keras.Model) else model.save)(str(folder / "export"))
+    return [folder / name for name in ("m.keras", "m.h5", "export")]
+
+
+def served(path, x):
+    return next(iter(tf.saved_model.load(str(path)).signatures["serving_default"](tf.constant(x)).values()))
+
+
+@pytest.mark.parametrize(
+    ("library", "case"),
+    [*product(["keras3"], MODELS), *product(["tf_keras"], ["wired", "of the outputs", "words"])],
+)
+def test_any_form_takes_the_weights_of_any_other_if_it_has_the_same_numbers(library, case, tmp_path):
+    library = {"keras3": keras, "tf_keras": tf_keras}[library]
+    make, value, other = MODELS[case]
+    model = make(library, value)
+    sources = [*files_of(model, tmp_path / "source"), tmp_path / "saved", tmp_path / "again.npz"]
+    bridge.tf.save(tmp_path / "saved", model)
+    bridge.convert(tmp_path / "source/export", tmp_path / "again.npz")
+    x = SAMPLES[tf.as_dtype(model.input.dtype).name]
+
+    same = make(library, value)
+    templates = files_of(same, tmp_path / "same")
+    for source, template in product(sources, templates):
+        bridge.convert(source, tmp_path / f"{source.name}.{template.name}", like=template)
+    for source in sources:
+        bridge.tf.restore(source, same)
+        np.testing.assert_allclose(served(tmp_path / f"{source.name}.export", x), model(x), rtol=1e-5, atol=1e-6)
+    np.testing.assert_array_equal(same(x), model(x))
+
+    unlike = make(library, other)
+    templates = files_of(unlike, tmp_path / "unlike")
+    loaded = tf.saved_model.load(str(templates[-1]))
+    for source in sources:
+        for template in templates:
+            with pytest.raises(bridge.MismatchError, match=OUTSIDE):
+                bridge.convert(source, tmp_path / template.name, like=template)
+        for live in (unlike, loaded):
+            with pytest.raises(bridge.MismatchError, match=OUTSIDE):
+                bridge.tf.restore(source, live)
+
+
+def test_the_error_names_the_layer_the_values_and_the_way_out(tmp_path):
+    def model(scale):
+        return network(keras, scale and keras.layers.Rescaling(scale, name="pixels"))
+
+    source, other, plain = model(0.5), model(0.25), model(None)
+    source.save(path := tmp_path / "m.keras")
+    with pytest.raises(bridge.MismatchError, match=r"pixels +the target has a factor of 0\.25 where .* of 0\.5,"):
+        bridge.tf.restore(path, other, partial=True)
+    bridge.tf.restore(path, other, exclude="pixels/static-*")
+    other.save(tmp_path / "other.keras")
+    assert [name for name, _ in bridge.diff(path, tmp_path / "other.keras").differences] == ["pixels"]
+    with pytest.raises(bridge.MismatchError, match=r"exclude='pixels/static-\*'"):
+        bridge.tf.restore(path, plain)
+    assert bridge.tf.restore(path, plain, partial=True).unused == ("pixels/static-number",)
+    np.testing.assert_array_equal(plain(AMOUNTS / 2), source(AMOUNTS))
+    head = keras.Model(x := keras.Input((3,)), keras.layers.Dense(2, name="score")(x))
+    bridge.tf.restore(path, head, include="score")
+    np.testing.assert_array_equal(head.weights[0], source.get_layer("score").kernel)
+
+
+def module(compute, value):
+    found = tf.Module()
+    found.w = tf.Variable(tf.random.normal((3,)))
+    found.serve = tf.function(lambda x: compute(x, found.w, value), [tf.TensorSpec((3,))], autograph=False)
+    return found
+
+
+FUNCTIONS = {
+    "mean": (lambda x, w, v: (x - v) * w, 3.5, 4.5),
+    "mean of one element": (lambda x, w, v: (x - tf.constant([v])) * w, 3.5, 0.0),
+    "variance": (lambda x, w, v: x / tf.sqrt(v) * w, 4.0, 9.0),
+    "only in the source": (lambda x, w, v: (x if v is None else x - v) * w, [1.0, 2.0, 3.0], None),
+    "temperature": (lambda x, w, v: tf.tanh(x * w / v) * w, 2.0, 3.0),
+    "exchanged": (lambda x, w, v: ((x - v[0]) * w + (x - v[1])) * w, (1.0, 2.0), (2.0, 1.0)),
+    "bounds": (lambda x, w, v: tf.clip_by_value(x, 0.0, v) * w, 6.0, 7.0),
+    "ids": (lambda x, w, v: tf.gather(w, tf.gather(v, tf.cast(x, "int32"))), [2, 0, 1], [1, 0]),
+    "one token at a time": (lambda x, w, v: tf.where(tf.cast(x, "int32") == v, w, x), 10, 20),
+    "long table": (lambda x, w, v: x * w * tf.reduce_sum(w[0] * np.float32([*range(400), v])), 1, 2),
+}
+
+
+@pytest.mark.parametrize("case", FUNCTIONS)
+def test_so_must_the_constants_in_a_modules_function(case, tmp_path):
+    compute, value, other = FUNCTIONS[case]
+    source, same, unlike = (module(compute, given) for given in (value, value, other))
+    tf.saved_model.save(source, str(tmp_path / "source"))
+    bridge.tf.restore(tmp_path / "source", same)
+    np.testing.assert_array_equal(same.serve([0.0, 1, 2]), source.serve([0.0, 1, 2]))
+    with pytest.raises(bridge.MismatchError, match=OUTSIDE):
+        bridge.tf.restore(tmp_path / "source", unlike)
+    for name, template in {"same": same, "unlike": unlike}.items():
+        tf.saved_model.save(template, str(tmp_path / name))
+    bridge.convert(tmp_path / "source", tmp_path / "store")
+    bridge.convert(tmp_path / "store", tmp_path / "new", like=tmp_path / "same")
+    with pytest.raises(bridge.MismatchError, match=OUTSIDE):
+        bridge.convert(tmp_path / "store", tmp_path / "refused", like=tmp_path / "unlike")
+    with pytest.raises(bridge.MismatchError, match=OUTSIDE):
+        bridge.tf.restore(tmp_path / "store", tf.saved_model.load(str(tmp_path / "unlike")))
+    assert dict(bridge.diff(tmp_path / "source", tmp_path / "unlike").differences).keys() - {"w"}
+
+
+class Regressor(tf.Module):
+    def __init__(self, mean=1.0, rate=0.1, dropout=0.1, length=4):
+        self.w, self.mean, self.rate, self.dropout = tf.Variable([1.0, 2.0]), mean, rate, dropout
+        self.best_loss = self.max_reward = float(np.random.default_rng().random())
+        self.serve = tf.function(self.predict, [tf.TensorSpec((length, 2))], autograph=False)
+        self.train = tf.function(self.step, [tf.TensorSpec((length, 2))], autograph=False)
+
+    def predict(self, x):
+        return tf.reshape((x - self.mean) * self.w, [tf.shape(x)[0] * 2])
+
+    def step(self, x):
+        return self.w.assign_sub(self.rate * tf.nn.dropout(x, self.dropout)[0])
+
+
+def test_a_run_resumes_with_other_settings_and_not_with_another_mean(tmp_path):
+    trained = Regressor()
+    trained.train(tf.ones((4, 2)))
+    bridge.tf.save(tmp_path / "run", trained)
+    tf.saved_model.save(trained, str(tmp_path / "export"))
+    for source in (tmp_path / "run", tmp_path / "export"):
+        bridge.tf.restore(source, resumed := Regressor(rate=0.01, dropout=0.5, length=8))
+        np.testing.assert_array_equal(resumed.w, trained.w)
+        resumed.loss = tf.function(lambda x, model=resumed: 0.5 * model.predict(x), autograph=False)
+        resumed.loss(tf.ones((8, 2)))
+        bridge.tf.restore(source, resumed)
+        with pytest.raises(bridge.MismatchError, match=OUTSIDE):
+            bridge.tf.restore(source, Regressor(mean=2.0))
+
+
+@pytest.mark.parametrize("was_called", [False, True])
+def test_a_restore_reaches_the_functions_around_an_adapted_layer(was_called, tmp_path):
+    def wrapped(amounts):
+        found = tf.Module()
+        (norm := keras.layers.Normalization()).adapt(amounts)
+        found.model = network(keras, norm)
+        inner = tf.function(found.model)
+        found.inner, found.serve = inner, tf.function(lambda x: inner(x / 2), [tf.TensorSpec((None, 2))])
+        return found
+
+    source, target = wrapped(3 * AMOUNTS), wrapped(AMOUNTS)
+    expected = source.serve(AMOUNTS)
+    bridge.tf.save(tmp_path / "saved", source)
+    if was_called:
+        target.serve(AMOUNTS)
+    bridge.tf.restore(tmp_path / "saved", target)
+    np.testing.assert_array_equal(target.serve(AMOUNTS), expected)
+    fixed = wrapped(AMOUNTS)
+    fixed.concrete = fixed.serve.get_concrete_function()
+    with pytest.raises(bridge.MismatchError, match="made from its old value"):
+        bridge.tf.restore(tmp_path / "saved", fixed)
+
+
+def test_rules_hold_files_and_templates_to_the_numbers_that_a_port_has_in_its_code(tmp_path):
+    def model(scale):
+        return keras.Sequential([keras.Input((2,)), keras.layers.Rescaling(scale), keras.layers.Dense(2, None, False)])
+
+    like, same = {"w": np.ones((2, 2), "f4")}, model(0.25)
+    port = bridge.jax.trace(like, AMOUNTS, call=lambda params, x: x / 4 @ params["w"])
+    rules = bridge.Rules.from_toml(bridge.suggest(bridge.tf.trace(model(0.25), AMOUNTS), like=port).to_toml())
+    right, wrong = files_of(same, tmp_path / "same"), files_of(model(0.5), tmp_path / "other")
+    for path, other in zip(right, wrong, strict=True):
+        params = bridge.jax.load(path, like=like, rules=rules)
+        np.testing.assert_allclose(AMOUNTS / 4 @ params["w"], same(AMOUNTS), atol=1e-6)
+        bridge.jax.save(tmp_path / path.name, params, like=path, rules=rules.inverse())
+        with pytest.raises(bridge.RuleError, match=r"drafted for has a factor of 0\.25"):
+            bridge.jax.load(other, like=like, rules=rules)
+        with pytest.raises(bridge.MismatchError, match=OUTSIDE):
+            bridge.jax.save(tmp_path / f"refused_{path.name}", params, like=other, rules=rules.inverse())
+
+
+def test_a_check_proves_two_formulas_equal(tmp_path):
+    old, new = network(keras, lambda x: (x - 2) / 4), network(keras, keras.layers.Rescaling(0.25, -0.5))
+    old.save(tmp_path / "old.keras")
+    with pytest.raises(bridge.MismatchError, match=OUTSIDE):
+        bridge.tf.restore(tmp_path / "old.keras", new)
+    rules = bridge.suggest(bridge.tf.trace(old, AMOUNTS), like=bridge.tf.trace(new, AMOUNTS))
+    bridge.tf.restore(tmp_path / "old.keras", new, rules=rules)
+    np.testing.assert_allclose(new(AMOUNTS), old(AMOUNTS), atol=1e-6)
+
+
+def test_a_compiled_call_must_have_a_layers_numbers(tmp_path):
+    template = exported_models.write_saved_model(tmp_path / "compiled")
+    rename = bridge.Rules([bridge.Rule("rows/beta", "rows")])
+    for offset in ([3.0, 4.0], 7.0):
+        rows = keras.layers.LayerNormalization(scale=False, name="rows")
+        layers = [keras.layers.Rescaling(1.0, offset), keras.layers.Permute((2, 1)), rows]
+        keras.Sequential([keras.Input((3, 2)), *layers]).save(tmp_path / "m.keras")
+        with pytest.raises(bridge.MismatchError, match="an offset of 7") if offset == 7 else nullcontext():
+            bridge.convert(tmp_path / "m.keras", tmp_path / f"new{offset}", like=template, rules=rename, partial=True)
