@@ -9,6 +9,7 @@ from bridge.core import static_state
 from bridge.core.checkpoint import CheckpointRecord
 from bridge.jax._live_trees import holds_keras
 from bridge.keras_model import live_numbers, live_statics, model_numbers
+from bridge.keras_model.live_layers import is_layer
 
 
 def layers_in(tree: Any) -> list[Any]:
@@ -18,7 +19,7 @@ def layers_in(tree: Any) -> list[Any]:
     from bridge.jax._keras_models import keras_objects_in
 
     found = []
-    for model in filter(live_statics.is_layer, keras_objects_in(tree).values()):
+    for model in filter(is_layer, keras_objects_in(tree).values()):
         found += live_statics.layers_of(model)
     return found
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from itertools import dropwhile
 from typing import Any
@@ -29,9 +29,9 @@ def unwrapped(value: Any) -> Any:
 
 def in_calls(owner: str, arguments: Any, depth: int = 0) -> Iterator[Group]:
     """As in `x - mean`, from a configuration or from a live call. A graph has them as constants."""
-    if (values := _floats(arguments)) is not None:
-        if values.size > 1 and values.min() < values.max():
-            yield owner, {CONSTANT: InMemory(values)}
+    if (values := numeric(arguments)) is not None:
+        if values.dtype.kind == "f" and values.min() < values.max():
+            yield owner, {CONSTANT: InMemory(values.astype(np.float32))}
     elif isinstance(arguments, dict | list | tuple) and depth < limits.NESTING:
         inner = arguments.values() if isinstance(arguments, dict) else arguments
         for argument in inner:
@@ -43,28 +43,38 @@ def is_array(value: Any) -> bool:
     return type(value).__name__ in ("ndarray", "EagerTensor", "ArrayImpl")
 
 
-def _floats(value: Any) -> np.ndarray | None:
-    first = value
-    while isinstance(first, list) and first:
+def numeric(value: Any) -> np.ndarray | None:
+    """A number, or an array of some, in any of the ways in which a configuration or a live object has it."""
+    first = value = unwrapped(value)
+    while isinstance(first, list | tuple) and first:
         first = first[0]
-    if isinstance(first, float) or is_array(value):
+    if isinstance(first, int | float) or is_array(value) or type(first).__module__ == "numpy":
         with suppress(ValueError, TypeError):  # lists of several lengths, or with a symbolic tensor
-            if (values := np.asarray(value)).dtype.kind == "f":
-                return values.astype(np.float32)
+            if (values := np.asarray(value)).dtype.kind in "iuf" and values.size:
+                return values
     return None
 
 
-def in_options(layer: str, options: Mapping[str, Any], outer: tuple[str, ...] = ()) -> Iterator[Group]:
+def flattened(options: Mapping[str, Any], outer: tuple[str, ...] = ()) -> Iterator[tuple[str, Any]]:
+    """Each option and its value, with those in a dict under names such as `vocabularies.words`."""
+    for key, value in options.items():
+        if isinstance(value, dict) and "class_name" not in value and len(outer) < _DEEPEST_OPTION:
+            yield from flattened(value, (*outer, str(key)))
+        else:
+            yield ".".join((*outer, str(key))), unwrapped(value)
+
+
+def without_reserved(tokens: Iterable[Any]) -> list[str]:
+    return list(dropwhile(USUAL_RESERVED.__contains__, map(str, tokens)))
+
+
+def in_options(layer: str, options: Mapping[str, Any]) -> Iterator[Group]:
     """Keras saves no file for a vocabulary that a layer was given. It is only in the options of the layer around it.
 
-    A short list is a setting, such as the widths of some layers, unless its name says otherwise.
+    A short list is no tensor, unless its name says what it is.
     """
-    for key, value in options.items():
-        option = ".".join((*outer, key))
-        items = unwrapped(value)
+    for option, items in flattened(options):
         if not isinstance(items, list):
-            if isinstance(value, dict) and "class_name" not in value and len(outer) < _DEEPEST_OPTION:
-                yield from in_options(layer, value, (*outer, key))
             continue
         kinds = set(map(type, items))
         may_be_tokens = _OF_TOKENS.search(option) or len(items) > limits.RANK
@@ -72,6 +82,5 @@ def in_options(layer: str, options: Mapping[str, Any], outer: tuple[str, ...] = 
             with suppress(OverflowError):
                 yield f"{layer}.{option}", {CONSTANT: InMemory(np.array(items, np.float32))}
         elif kinds in ({str}, {int}) and len(set(items)) == len(items) and may_be_tokens:
-            tokens = dropwhile(USUAL_RESERVED.__contains__, map(str, items))
-            words = [token.encode("utf-8", "surrogatepass") for token in tokens]
+            words = [token.encode("utf-8", "surrogatepass") for token in without_reserved(items)]
             yield f"{layer}.{option}", {KEYS: InMemory(objects(words, (len(words),)))}

@@ -4,19 +4,18 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterator, Mapping
-from contextlib import suppress
-from itertools import dropwhile
 from typing import Any
 
 from bridge.core import limits
 from bridge.core.lazy import np
 from bridge.keras_model import given_arrays, model_numbers
-from bridge.keras_model.given_arrays import USUAL_RESERVED, unwrapped
+from bridge.keras_model.given_arrays import numeric, unwrapped
 from bridge.keras_model.model_config import LayerConfig, snake_case
 from bridge.keras_model.model_numbers import AFTER_AN_EPSILON, Number, Sight, Standing
 
-_OPERATORS = {"add": "+", "bias_add": "+", "subtract": "-", "multiply": "*", "divide": "/", "truediv": "/"}
-_OPERATORS["true_divide"] = "/"
+_OPERATORS = {
+    "add": "+", "bias_add": "+", "subtract": "-", "multiply": "*", "divide": "/", "truediv": "/", "true_divide": "/",
+}  # fmt: skip
 _OF_LAYERS = {"Rescaling": {"scale": "*", "offset": "+"}, "Normalization": {"mean": "-"}}
 KINDS = (*_OF_LAYERS, "Hashing")
 # An .h5 does not say which classes are Keras's own.
@@ -32,7 +31,7 @@ _OF_SPREAD = frozenset({"std", "stds", "stddev", "sigma", "variance", "variances
 _MAY_BE_WHOLE = _OF_SPREAD | {"mean", "means", "mu", "median", "shift", "offset"}
 _OF_DATA = _MAY_BE_WHOLE | {"center", "centre", "scale", "min", "max", "low", "high", "threshold", "temperature"}
 _OF_SIZES_OR_TRAINING = re.compile("shape|size|dims|noise|init|drop|random|augment|loss|reward|grad|rate|lr|delta|last")
-_DEEPEST_OPTION = 2
+_OF_AUGMENTATION = re.compile("Random|Noise|Augment")
 
 
 def lines(model: LayerConfig | None) -> tuple[str, ...]:
@@ -69,7 +68,7 @@ def of_model(model: LayerConfig, standing: Standing = Standing.GIVEN) -> Iterato
 
 def of_stock_layer(name: str, standing: Standing, kind: str, options: Mapping[str, Any]) -> Iterator[Number]:
     for option, operator in _OF_LAYERS.get(kind, {}).items():
-        if (values := _numeric(options.get(option))) is not None:
+        if (values := numeric(options.get(option))) is not None:
             yield model_numbers.of_values(name, standing, operator, values)
     if kind == "Hashing" and isinstance(bins := options.get("num_bins"), int):
         salt = unwrapped(options.get("salt"))
@@ -87,27 +86,22 @@ def _of_call(name: str, standing: Standing, operator: str, call: Any) -> Iterato
     else:
         return
     if isinstance(first, list) and isinstance(keywords, dict):
-        for position, values in enumerate(map(_numeric, (*first, *keywords.values()))):
+        for position, values in enumerate(map(numeric, (*first, *keywords.values()))):
             if values is not None:
                 is_table = np.squeeze(values).ndim > 1  # as of positions, which depends on the inputs' length
                 use = operator if position else model_numbers.ON_THE_LEFT[operator]
                 yield model_numbers.of_values(name, Standing.INNER if is_table else standing, use, values)
 
 
-def of_options(
-    owner: str, standing: Standing, options: Mapping[str, Any], kind: str, depth: int = 0
-) -> Iterator[Number]:
-    """Any short list, and the numbers whose names suggest data. `given_arrays` has those that are tensors."""
-    for key, value in options.items():
-        items = unwrapped(value)
-        words = set(str(key).lower().split("_"))
-        if _OF_SIZES_OR_TRAINING.search(str(key)) or re.search("Random|Noise|Augment", kind):
+def of_options(owner: str, standing: Standing, options: Mapping[str, Any], kind: str) -> Iterator[Number]:
+    """Any short list, and the numbers whose names suggest data."""
+    for option, items in () if _OF_AUGMENTATION.search(kind) else given_arrays.flattened(options):
+        words = set(re.split("[_.]", option.lower()))
+        if _OF_SIZES_OR_TRAINING.search(option):
             continue
-        if isinstance(value, dict) and "class_name" not in value and depth < _DEEPEST_OPTION:
-            yield from of_options(owner, standing, value, kind, depth + 1)
-        elif (values := _numeric(items)) is None:
+        if (values := numeric(items)) is None:
             if isinstance(items, list) and 0 < len(items) <= limits.RANK and set(map(type, items)) == {str}:
-                yield model_numbers.of_tokens(owner, standing, list(dropwhile(USUAL_RESERVED.__contains__, items)))
+                yield model_numbers.of_tokens(owner, standing, given_arrays.without_reserved(items))
         elif words & _OF_SPREAD:
             for power in (1, -1, 0.5, -0.5) if values.size > 1 else (1,):  # which a single value shows by itself
                 yield model_numbers.of_values(owner, standing, "?", _raised(values, power), AFTER_AN_EPSILON)
@@ -132,15 +126,3 @@ def of_attributes(obj: Any, with_lists: bool) -> dict[str, Any]:
         if (is_option or _OF_DATA.intersection(key.split("_"))) and not (is_array and len(value.shape) > 1):
             found[key] = list(value) if isinstance(value, tuple) else value
     return found
-
-
-def _numeric(value: Any) -> np.ndarray | None:
-    value = unwrapped(value)
-    first = value
-    while isinstance(first, list | tuple) and first:
-        first = first[0]
-    if isinstance(first, int | float | np.number) or given_arrays.is_array(value):
-        with suppress(ValueError, TypeError):  # lists of several lengths, or with a symbolic tensor
-            if (values := np.asarray(value)).dtype.kind in "iuf" and values.size:
-                return values
-    return None

@@ -19,10 +19,6 @@ _ATTRIBUTES = {"mean": "input_mean", "variance": "input_variance", "idf_weights"
 _DIGESTS: WeakKeyDictionary[Any, dict[str, Source]] = WeakKeyDictionary()
 
 
-def is_layer(obj: Any) -> bool:
-    return hasattr(type(obj), "count_params")
-
-
 def layers_of(model: Any) -> list[Any]:
     """Keras has no public list that reaches into a custom layer."""
     return list(model._flatten_layers())

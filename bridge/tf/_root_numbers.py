@@ -10,8 +10,9 @@ import tensorflow as tf
 
 from bridge.core.static_state import Group
 from bridge.formats.tensorflow import baked_constants, flat_graph, graph_constants, graph_numbers, keras_operations
-from bridge.keras_model import given_numbers, live_numbers, live_statics, model_numbers
+from bridge.keras_model import given_numbers, live_numbers, model_numbers
 from bridge.keras_model.given_arrays import OF_STATISTICS
+from bridge.keras_model.live_layers import is_layer
 from bridge.keras_model.model_numbers import Number, Standing
 from bridge.tf import _function_graphs
 from bridge.tf._function_graphs import WHERE
@@ -30,7 +31,7 @@ def of(root: PresentedRoot, is_target: bool, known: Sequence[Group] = ()) -> Roo
     arrays = list(known)
     has_other_code = False
     for obj, trail in zip(root.objects, root.trails, strict=True):
-        if isinstance(obj, tf.Module) and not live_statics.is_layer(obj):
+        if isinstance(obj, tf.Module) and not is_layer(obj):
             numbers += _of_module(obj, "/".join(trail) or type(obj).__name__, is_target)
             has_other_code = True
         for function in _function_graphs.written(obj):

@@ -14,6 +14,7 @@ from bridge.core.static_state import Group
 from bridge.core.tensor import TensorRecord
 from bridge.formats.tensorflow import baked_values, static_tables
 from bridge.keras_model import live_statics
+from bridge.keras_model.live_layers import is_layer
 from bridge.storage.paths import locate
 from bridge.tf import _function_graphs, _private, _root_numbers, _variables
 from bridge.tf._loaded_functions import LoadedFunctions
@@ -43,7 +44,7 @@ def with_digests(root: PresentedRoot) -> CheckpointRecord:
 
 
 def _groups(root: PresentedRoot, as_digests: bool = False) -> list[Group]:
-    layers = list(filter(live_statics.is_layer, root.objects))
+    layers = list(filter(is_layer, root.objects))
     groups = live_statics.of_layers(layers, as_digests)
     seen = {id(obj) for obj in (*layers, *map(live_statics.lookup_table_of, layers))}
     for obj, trail in zip(root.objects, root.trails, strict=True):
