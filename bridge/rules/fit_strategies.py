@@ -14,6 +14,8 @@ from bridge.reads import views
 from bridge.rules import weight_pairs
 from bridge.rules.known_weights import KnownWeight, are_other_roots, sole_optimizer, weights_of
 
+_SEED = "seed_generator_state"
+
 
 class Candidates:
     """`found` has the tensors that each leaf may be: one, if it is settled."""
@@ -172,6 +174,10 @@ def _called(source: CheckpointRecord, leaf: TensorRecord, names: Iterable[str]) 
         return [source[leaf.name]]  # a tree has one name for each leaf; its keys are only where a file put them
     for suffix in ("", "/value"):  # a boxed variable may be saved one level down
         found = [tensor for name in names for tensor in source.candidates(name + suffix)]
+        if leaf.name.endswith(_SEED):
+            # An export lists its variables in no fixed order, and each process numbers its seeds anew.
+            seeds = [tensor for tensor in found if not tensor.identity]
+            found = sorted(seeds, key=lambda tensor: tensor.key != leaf.key)[:1]
         if found:
             return list(dict.fromkeys(found))
     return []

@@ -113,7 +113,8 @@ class _GraphNamer:
         for at, link in linked.items():
             self._place_slot(self.variables[at], link)
         for at, name in self.variable_names.items():
-            if name.endswith("seed_generator_state"):  # an export has Keras 3's dropout seeds, a checkpoint does not
+            is_of_tf_keras = self.is_keras and re.search(r"(random|dropout|noise)\w*/StateVar$", name)
+            if name.endswith("seed_generator_state") or is_of_tf_keras:  # only some files of a model have its seeds
                 self.variables[at].role = Role(Purpose.BOOKKEEPING)
         self._give_identities()
 
