@@ -8,16 +8,29 @@ from typing import Any
 
 from bridge.core import limits
 from bridge.core.lazy import np
-from bridge.keras_model import given_arrays, model_numbers
+from bridge.keras_model import custom_options, model_numbers, model_wiring
 from bridge.keras_model.given_arrays import numeric, unwrapped
 from bridge.keras_model.model_config import LayerConfig, snake_case
-from bridge.keras_model.model_numbers import AFTER_AN_EPSILON, Number, Sight, Standing
+from bridge.keras_model.model_numbers import LOWERCASE, REPLACEMENT, Number, NumberUse, Sight, Standing
 
 _OPERATORS = {
     "add": "+", "bias_add": "+", "subtract": "-", "multiply": "*", "divide": "/", "truediv": "/", "true_divide": "/",
+    **dict.fromkeys(("minimum", "maximum", "clip", "clip_by_value", "where", "power", "pow", "mod", "floormod"), "?"),
+    **dict.fromkeys(("equal", "eq", "not_equal", "ne", "greater", "greater_equal", "less", "less_equal"), "?"),
 }  # fmt: skip
-_OF_LAYERS = {"Rescaling": {"scale": "*", "offset": "+"}, "Normalization": {"mean": "-"}}
+_OF_LAYERS = {
+    "Rescaling": {"scale": "*", "offset": "+"},
+    "Normalization": {"mean": "-"},
+    "Masking": {"mask_value": "?"},
+    "Clip": {"x_min": "?", "x_max": "?"},
+}
 KINDS = (*_OF_LAYERS, "Hashing")
+_STANDARDIZED = {
+    "None": (),
+    "lower": (LOWERCASE,),
+    "strip_punctuation": (REPLACEMENT,),
+    "lower_and_strip_punctuation": (LOWERCASE, REPLACEMENT),
+}
 # An .h5 does not say which classes are Keras's own.
 _STOCK = re.compile(
     r"\w+[123]D(Transpose)?|(Batch|Layer|Group|Unit)?Normalization|(MultiHead|Additive)?Attention|(Einsum)?Dense"
@@ -27,49 +40,82 @@ _STOCK = re.compile(
     r"|Multiply|Average|Maximum|Minimum|Concatenate|Dot|Bidirectional|TimeDistributed|Rescaling|Resizing|CenterCrop"
     r"|Hashing|Discretization|CategoryEncoding|TextVectorization"
 )
-_OF_SPREAD = frozenset({"std", "stds", "stddev", "sigma", "variance", "variances", "var"})
-_MAY_BE_WHOLE = _OF_SPREAD | {"mean", "means", "mu", "median", "shift", "offset"}
-_OF_DATA = _MAY_BE_WHOLE | {"center", "centre", "scale", "min", "max", "low", "high", "threshold", "temperature"}
-_OF_SIZES_OR_TRAINING = re.compile("shape|size|dims|noise|init|drop|random|augment|loss|reward|grad|rate|lr|delta|last")
-_OF_AUGMENTATION = re.compile("Random|Noise|Augment")
 
 
 def lines(model: LayerConfig | None) -> tuple[str, ...]:
     if model is None:
         return ()
-    return model_numbers.lines(of_model(model), Sight.LAYERS if shows_all(model) else None)
+    return model_numbers.lines(of_model(model), marks_of(model))
 
 
-def shows_all(model: LayerConfig) -> bool:
-    return model.is_plain_model and all(_is_stock(layer) or _operator(layer) for layer in model.walk())
+def marks_of(model: LayerConfig) -> list[str]:
+    layers = list(model.walk())
+    marks: list[str] = []
+    if model.is_plain_model and all(_is_stock(layer) or _operator(layer) for layer in layers):
+        marks.append(Sight.LAYERS)
+    if all(model_wiring.as_run(layer) is not None for layer in layers):
+        marks.append(model_numbers.AS_RUN)
+    return marks
 
 
 def _is_stock(layer: LayerConfig) -> bool:
-    return not layer.is_custom and bool(_STOCK.fullmatch(layer.kind))
+    has_own_code = layer.kind == "TextVectorization" and str(layer.options.get("standardize")) not in _STANDARDIZED
+    return not (layer.is_custom or has_own_code) and bool(_STOCK.fullmatch(layer.kind))
 
 
 def _operator(layer: LayerConfig) -> str | None:
+    return _OPERATORS.get(_operation(layer))
+
+
+def _operation(layer: LayerConfig) -> str:
     if layer.kind == "TFOpLambda":
-        return _OPERATORS.get(str(layer.options.get("function")).rpartition(".")[2])
-    return _OPERATORS.get(snake_case(layer.kind)) if layer.is_operation else None
+        return str(layer.options.get("function")).rpartition(".")[2]
+    return snake_case(layer.kind) if layer.is_operation else ""
 
 
 def of_model(model: LayerConfig, standing: Standing = Standing.GIVEN) -> Iterator[Number]:
     if operator := _operator(model):
         for call in model.calls:
-            yield from _of_call(model.name, standing, operator, call)
+            for position, values in _operands(call):
+                is_table = np.squeeze(values).ndim > 1  # as of positions, which depends on the inputs' length
+                use = operator if position else model_numbers.ON_THE_LEFT[operator]
+                yield model_numbers.of_values(model.name, Standing.INNER if is_table else standing, use, values)
+        yield from of_stock_layer(model.name, standing, model.kind, model.options)
+    elif _operation(model) in ("take", "gather"):
+        for _, ids in (operand for call in model.calls for operand in _operands(call)):
+            if ids.dtype.kind != "f" and 1 < ids.size <= limits.RANK:
+                yield model_numbers.of_tokens(model.name, Standing.HELD, ids.reshape(-1).tolist())
     elif _is_stock(model):
         yield from of_stock_layer(model.name, standing, model.kind, model.options)
-    else:
-        yield from of_options(model.name, Standing.OPTION, model.options, model.kind)
-    for child in (*model.layers, *model.inner.values()):
+    elif not _operation(model):
+        yield from custom_options.numbers(model.name, {**model.options, **_held_by_lambda(model)}, model.kind)
+    for child in (*(model_wiring.as_run(model) or model.layers), *model.inner.values()):
         yield from of_model(child, standing if _is_stock(model) else Standing.HELD)
+
+
+def _held_by_lambda(layer: LayerConfig) -> dict[str, Any]:
+    """Its defaults and its closure, which Keras records as plain values beside its code."""
+    function = layer.options.get("function") if layer.kind == "Lambda" else None
+    config = function.get("config") if isinstance(function, dict) else None
+    if isinstance(config, dict) and "code" in config:
+        parts = [config.get("defaults"), config.get("closure")]
+    else:
+        parts = listed[1:] if isinstance(listed := unwrapped(function), list) else []
+    values = [value for part in map(unwrapped, parts) if isinstance(part, list) for value in part]
+    return {f"offset_{position}": value for position, value in enumerate(values)}  # any may be a statistic
 
 
 def of_stock_layer(name: str, standing: Standing, kind: str, options: Mapping[str, Any]) -> Iterator[Number]:
     for option, operator in _OF_LAYERS.get(kind, {}).items():
         if (values := numeric(options.get(option))) is not None:
             yield model_numbers.of_values(name, standing, operator, values)
+    if kind == "TextVectorization":
+        for step in _STANDARDIZED[str(options.get("standardize"))]:
+            yield Number(name, standing, NumberUse.TEXT, step)
+        for option in ("split", "ngrams", "output_mode"):
+            value = str(unwrapped(options.get(option, "")))
+            if re.fullmatch(r"[0-9]+|None|whitespace|character|int|count|multi_hot|tf_idf", value):
+                yield Number(name, Standing.OPTION, NumberUse.TEXT, f"{option}={value}")
     if kind == "Hashing" and isinstance(bins := options.get("num_bins"), int):
         salt = unwrapped(options.get("salt"))
         salt = [part for part in (salt if isinstance(salt, list | tuple) else [salt] * 2) if isinstance(part, int)]
@@ -77,7 +123,7 @@ def of_stock_layer(name: str, standing: Standing, kind: str, options: Mapping[st
         yield model_numbers.of_hash(name, standing, bins - has_a_bin_for_the_mask, salt)
 
 
-def _of_call(name: str, standing: Standing, operator: str, call: Any) -> Iterator[Number]:
+def _operands(call: Any) -> Iterator[tuple[int, np.ndarray]]:
     """Keras 3 records arguments and keywords. Keras 2 has the first as `[layer, node, tensor or value, keywords]`."""
     if isinstance(call, dict):
         first, keywords = unwrapped(call.get("args")), call.get("kwargs")
@@ -86,43 +132,6 @@ def _of_call(name: str, standing: Standing, operator: str, call: Any) -> Iterato
     else:
         return
     if isinstance(first, list) and isinstance(keywords, dict):
-        for position, values in enumerate(map(numeric, (*first, *keywords.values()))):
-            if values is not None:
-                is_table = np.squeeze(values).ndim > 1  # as of positions, which depends on the inputs' length
-                use = operator if position else model_numbers.ON_THE_LEFT[operator]
-                yield model_numbers.of_values(name, Standing.INNER if is_table else standing, use, values)
-
-
-def of_options(owner: str, standing: Standing, options: Mapping[str, Any], kind: str) -> Iterator[Number]:
-    """Any short list, and the numbers whose names suggest data."""
-    for option, items in () if _OF_AUGMENTATION.search(kind) else given_arrays.flattened(options):
-        words = set(re.split("[_.]", option.lower()))
-        if _OF_SIZES_OR_TRAINING.search(option):
-            continue
-        if (values := numeric(items)) is None:
-            if isinstance(items, list) and 0 < len(items) <= limits.RANK and set(map(type, items)) == {str}:
-                yield model_numbers.of_tokens(owner, standing, given_arrays.without_reserved(items))
-        elif words & _OF_SPREAD:
-            for power in (1, -1, 0.5, -0.5) if values.size > 1 else (1,):  # which a single value shows by itself
-                yield model_numbers.of_values(owner, standing, "?", _raised(values, power), AFTER_AN_EPSILON)
-        elif words & _MAY_BE_WHOLE or (values.dtype.kind == "f" and (values.ndim or words & _OF_DATA)):
-            yield model_numbers.of_values(owner, standing, "?", values)
-        elif values.ndim and values.size <= limits.RANK:  # which may be the widths of some layers
-            yield model_numbers.of_tokens(owner, Standing.INNER, values.reshape(-1).tolist())
-
-
-def _raised(values: np.ndarray, power: float) -> np.ndarray:
-    with np.errstate(all="ignore"):
-        return values.astype(np.float64) ** power
-
-
-def of_attributes(obj: Any, with_lists: bool) -> dict[str, Any]:
-    """Those that may stand for options. A list may be left from the last call, so a save remembers none by chance."""
-    found = {}
-    for key, value in vars(obj).items():
-        is_array = given_arrays.is_array(value)
-        is_list = isinstance(value, list | tuple) or (is_array and "int" in value.dtype.name)
-        is_option = with_lists and is_list and not key.startswith("_") and not key.endswith("put_names")
-        if (is_option or _OF_DATA.intersection(key.split("_"))) and not (is_array and len(value.shape) > 1):
-            found[key] = list(value) if isinstance(value, tuple) else value
-    return found
+        for position, argument in enumerate((*first, *keywords.values())):
+            if (values := numeric(argument)) is not None:
+                yield position, values

@@ -28,6 +28,8 @@ def _entry(layer: Any) -> dict[str, Any]:
     options: dict[str, Any] = {}
     if is_wired(layer):
         options = {"layers": [_entry(inner) for inner in layer.layers]} if is_a(layer, "Sequential") else _graph(layer)
+    elif is_a(layer, "TextVectorization"):
+        options = {name: getattr(layer, f"_{name}") for name in ("standardize", "split", "ngrams", "output_mode")}
     elif not _has_bulky_options(layer):
         with suppress(Exception):  # the user's own code, which Keras too may be unable to call
             options = dict(layer.get_config())

@@ -5,25 +5,26 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from bridge.keras_model import given_numbers, live_config, live_statics
+from bridge.keras_model import custom_options, given_numbers, live_config, live_statics
 from bridge.keras_model.live_layers import is_a, is_layer, is_stock, is_wired
-from bridge.keras_model.model_numbers import Number, Sight, Standing
+from bridge.keras_model.model_numbers import Number, Standing
 
 
-def of_layers(objects: Sequence[Any], is_target: bool, has_other_code: bool) -> tuple[list[Number], Sight | None]:
+def of_layers(objects: Sequence[Any], is_target: bool, has_other_code: bool) -> tuple[list[Number], list[str]]:
     """A model must come before the layers that it holds."""
     layers = list(filter(is_layer, objects))
     found: list[Number] = []
-    sight = None
+    marks: list[str] = []
     described: set[int] = set()
     for layer in layers:
         if id(layer) not in described and is_wired(layer) and (config := live_config.of(layer)) is not None:
-            described.update(map(id, live_statics.layers_of(layer)))
+            for inner in live_statics.layers_of(layer):  # Keras 3's Sequential calls a Functional that it does not list
+                described |= {id(inner), id(getattr(inner, "_functional", None))}
             is_all = layer is layers[0] and described.issuperset(map(id, layers)) and not has_other_code
             found += given_numbers.of_model(config, Standing.GIVEN if is_all else Standing.HELD)
-            sight = Sight.LAYERS if is_all and given_numbers.shows_all(config) else None
+            marks = given_numbers.marks_of(config) if is_all else []
         found += _held(layer, is_target)
-    return found, sight
+    return found, marks
 
 
 def _held(layer: Any, is_target: bool) -> Iterator[Number]:
@@ -32,5 +33,5 @@ def _held(layer: Any, is_target: bool) -> Iterator[Number]:
             options = vars(layer) | {"mean": getattr(layer, "input_mean", None)}
             yield from given_numbers.of_stock_layer(layer.name, Standing.HELD, kind, options)
     if not is_stock(type(layer)):
-        options = given_numbers.of_attributes(layer, is_target)
-        yield from given_numbers.of_options(layer.name, Standing.OPTION, options, type(layer).__name__)
+        options = custom_options.of_attributes(layer, is_target)
+        yield from custom_options.numbers(layer.name, options, type(layer).__name__)

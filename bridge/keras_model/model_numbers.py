@@ -13,6 +13,7 @@ from contextlib import suppress
 from enum import IntEnum, StrEnum
 from typing import Any, NamedTuple
 
+from bridge.core import limits
 from bridge.core.lazy import np
 from bridge.core.static_state import PREFIX
 from bridge.keras_model import static_digests
@@ -22,6 +23,8 @@ ROUNDING = 2e-7
 AFTER_AN_EPSILON = 1e-4  # as in `x / (std + 1e-7)`, which a graph has as one number
 ON_THE_LEFT = {"+": "+", "-": "+", "*": "*", "/": "?", "?": "?"}  # what `2 - x` and its like do with the number
 PART = "part"  # the line of a checkpoint that has only some of its model
+AS_RUN = "as run"  # and of one whose numbers are in the order in which its model uses them
+LOWERCASE, REPLACEMENT = "lowercase", "replacement"
 _LINE = re.compile(r"([a-z]+) (\S+) (\S+) ([0-9]{1,18}) ([0-9](?:\.[0-9]+)?(?:e-[0-9]+)?) (.*)", re.DOTALL)
 
 
@@ -29,8 +32,11 @@ class NumberUse(StrEnum):
     SHIFT = "+"
     SCALE = "*"
     UNKNOWN = "?"
+    OPTION = "option"  # code that cannot be seen does something with it
     TOKENS = "tokens"
     HASH = "hash"
+    TEXT = "text"  # a step on the way from text to tokens, in words
+    COLUMN = "column"  # which of its inputs' it takes
     FUNCTION = "function"  # no number: it says that all of its owner's are listed
 
 
@@ -56,7 +62,7 @@ class Number(NamedTuple):
     owner: str
     standing: Standing
     use: NumberUse
-    value: str  # a float, or a digest of tokens
+    value: str  # a float, a digest of tokens, or words without spaces
     size: int = 1
     tolerance: float = 0
 
@@ -68,11 +74,6 @@ class Number(NamedTuple):
     @property
     def family(self) -> str:
         return family_of(self.owner)
-
-    @property
-    def is_option(self) -> bool:
-        """Whether code that cannot be seen does something with it."""
-        return self.use is NumberUse.UNKNOWN and self.standing in (Standing.OPTION, Standing.HELD)
 
     @property
     def amount(self) -> float:
@@ -99,6 +100,12 @@ def of_values(owner: str, standing: Standing, operator: str, values: Any, tolera
     return Number(owner, standing, NumberUse(operator), f"{value + 0:.9g}", 1 if is_single else len(sample), tolerance)
 
 
+def of_elements(values: np.ndarray) -> list[Number]:
+    """Code may take a short list apart, or make one. With no owner, these only explain the other side's numbers."""
+    elements = values.reshape(-1) if values.size <= limits.RANK else ()
+    return [of_values("", Standing.INNER, NumberUse.UNKNOWN, element) for element in elements]
+
+
 def of_tokens(owner: str, standing: Standing, tokens: Sequence[Any]) -> Number:
     return Number(owner, standing, NumberUse.TOKENS, static_digests.of_tokens(tokens), len(tokens))
 
@@ -108,15 +115,15 @@ def of_hash(owner: str, standing: Standing, buckets: int, salt: Iterable[int]) -
     return Number(owner, standing, NumberUse.HASH, static_digests.of_tokens([buckets, *unsigned]))
 
 
-def lines(numbers: Iterable[Number], sight: Sight | None = None) -> tuple[str, ...]:
-    """A number that many like layers have is kept once."""
-    kept: dict[tuple[object, ...], Number] = {}
-    for number in numbers:
-        key = number.family, number.use, number.value
-        if key not in kept or kept[key].standing < number.standing:
-            kept[key] = number
-    found = [f"{n.standing.name.lower()} {n.use} {n.value} {n.size} {n.tolerance:g} {n.owner}" for n in kept.values()]
-    return (str(sight), *found) if sight else tuple(found)
+def lines(numbers: Iterable[Number], marks: Iterable[str] = ()) -> tuple[str, ...]:
+    """What many like layers have in their formulas is kept once. `marks` has any sight, and `AS_RUN`."""
+    found = []
+    seen = set()
+    for n in numbers:
+        if n.standing >= Standing.OUTER or (n.family, n.use, n.value) not in seen:
+            seen.add((n.family, n.use, n.value))
+            found.append(f"{n.standing.name.lower()} {n.use} {n.value} {n.size} {n.tolerance:g} {n.owner}")
+    return (*map(str, marks), *found)
 
 
 def parsed(recorded: Iterable[str]) -> list[Number]:

@@ -48,6 +48,31 @@ def is_whole(config: LayerConfig) -> bool:
     return True
 
 
+def as_run(model: LayerConfig) -> list[LayerConfig] | None:
+    """Its layers in the order in which Keras calls them. None if one is shared, or the wiring is not all there."""
+    if not model.is_functional:
+        return model.layers
+    by_name = {layer.name: layer for layer in model.layers}
+    feeds = {layer.name: [name for _, name in feeds_of(layer)] for layer in model.layers}
+    pending = [(end.layer, False) for end in reversed(inbound_nodes.references(model.options.get("output_layers")))]
+    seen, finished = set(), []
+    while pending:
+        name, is_finished = pending.pop()
+        if name not in by_name or len(by_name[name].calls) > 1:
+            return None
+        if is_finished:
+            finished.append(name)
+        elif name not in seen:
+            seen.add(name)
+            pending += [(name, True), *((feed, False) for feed in reversed(feeds[name]))]
+    depths: dict[str, int] = {}  # those of one depth run in the order in which this meets them
+    for name in reversed(finished):
+        depth = depths.setdefault(name, 0)
+        for feed in feeds[name]:
+            depths[feed] = max(depth + 1, depths.get(feed, 0))
+    return [by_name[name] for name in sorted(depths, key=lambda name: -depths[name])]
+
+
 def side_by_side(model: LayerConfig) -> list[LayerConfig]:
     """The layers for which there is another that neither leads to them nor follows them."""
     if not model.is_functional:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -16,10 +15,11 @@ from bridge.core.lazy import np
 from bridge.core.sources import Abstract
 from bridge.core.static_state import BUCKETS, CONSTANT, CONTENT, DEFAULT, KEYS, ROWS, STRINGS, VALUES
 from bridge.core.tensor import TensorRecord
-from bridge.keras_model import static_digests
-from bridge.keras_model.model_numbers import AFTER_AN_EPSILON
+from bridge.keras_model import model_numbers, static_digests
+from bridge.keras_model.model_numbers import SAMPLED, NumberUse, Standing
 from bridge.reads import views
 from bridge.rules.known_weights import stem
+from bridge.rules.number_pools import NumberPool
 
 _STATIC_DIFFERS = (
     "the target has another {what} than {theirs}, and keeps it outside its variables. Build or export the target "
@@ -28,8 +28,6 @@ _STATIC_DIFFERS = (
 _CONSTANT_DIFFERS = (
     "it is a constant of the target's graph, and cannot be given other values. Use a target with variables"
 )
-_OF_SPREAD = re.compile(r"\.\w*(std|sigma|var)\w*$")  # an option or an attribute
-_MOST_BYTES = 1 << 20
 _KEYS_TEXT = "keys_text"  # what a graph computes a table's keys from
 _IN_WORDS = {
     **dict.fromkeys((ROWS, KEYS, VALUES, _KEYS_TEXT, "values_text"), "vocabulary"),
@@ -63,35 +61,23 @@ class _LayerState:
             return [KEYS]  # nothing shows that they are the same
         if ROWS in shared:
             shared = [part for part in shared if part not in (KEYS, VALUES)]
-        unequal = [part for part in shared if self.contents[part] != other.contents[part]]
-        return [] if unequal == [CONSTANT] and (self._gives(other) or other._gives(self)) else unequal
-
-    def _gives(self, other: _LayerState) -> bool:
-        """Whether it is a layer's variance or deviation, of which a graph has the root or the inverse."""
-        ours, theirs = self.parts[CONSTANT], other.parts[CONSTANT]
-        if not _OF_SPREAD.search(self.owner) or _OF_SPREAD.search(other.owner) or ours.nbytes > _MOST_BYTES:
-            return False
-        if any(isinstance(t.source, Abstract) or "float" not in t.source.dtype for t in (ours, theirs)):
-            return False
-        spread, used = (t.read().astype(np.float64).reshape(-1) for t in (ours, theirs))
-        with np.errstate(all="ignore"):
-            return spread.size == used.size and any(
-                np.allclose(spread**power, used, AFTER_AN_EPSILON, 0) for power in (1, -1, 0.5, -0.5)
-            )
+        return [part for part in shared if self.contents[part] != other.contents[part]]
 
 
 Layers = list[_LayerState]
 Pairs = list[tuple[_LayerState, _LayerState]]  # the target's, and the source's
 
 
-def problems(source: CheckpointRecord, found: Found) -> list[tuple[str, str]]:
+def problems(source: CheckpointRecord, found: Found, target_numbers: Sequence[str]) -> list[tuple[str, str]]:
     result = []
     for leaf, tensors in found.items():
         if leaf.is_fixed and not static_state.is_static(leaf) and tensors and not are_identical(tensors[0], leaf):
             result.append((leaf.name, _CONSTANT_DIFFERS))
     for ours, theirs in _counterparts(source, found):
-        is_left_out = theirs.parts.get(KEYS) in source.set_aside
-        if (parts := ours.differences(theirs)) and not (is_left_out and _keeps_its_rows(ours, found)):
+        parts = ours.differences(theirs)
+        if not parts or _is_made_from(ours, source.numbers) or _is_made_from(theirs, target_numbers):
+            continue
+        if not (theirs.parts.get(KEYS) in source.set_aside and _keeps_its_rows(ours, found)):
             what = " and ".join(dict.fromkeys(_IN_WORDS.get(part, part) for part in parts))
             name = theirs.parts.get(parts[0], next(iter(theirs.parts.values()))).name
             pattern = f"{theirs.owner}/{static_state.PREFIX}*" if static_state.PREFIX in name else name
@@ -119,6 +105,17 @@ def are_identical(tensor: TensorRecord, leaf: TensorRecord) -> bool:
     if tensor.source.dtype in dtypes.OPAQUE or tensor.source.dtype != leaf.source.dtype:
         return tensor.dtype == leaf.dtype and np.array_equal(tensor.read(), leaf.read())
     return views.first_unlike([tensor.source, leaf.source]) is None
+
+
+def _is_made_from(layer: _LayerState, numbers: Sequence[str]) -> bool:
+    """Whether it is a constant that the other model's code may work out from its options, as the root of a variance."""
+    tensor = layer.parts.get(CONSTANT)
+    if tensor is None or isinstance(tensor.source, Abstract) or prod(tensor.shape) > SAMPLED:
+        return False
+    options = [number for number in model_numbers.parsed(numbers) if number.use is NumberUse.OPTION]
+    if not options or "float" not in tensor.source.dtype:
+        return False
+    return not NumberPool(options).lacks(model_numbers.of_values("", Standing.INNER, NumberUse.UNKNOWN, tensor.read()))
 
 
 def _keeps_its_rows(table: _LayerState, found: Found) -> bool:

@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Iterable, Iterator, Sequence
-from itertools import islice
-from math import prod
+from itertools import filterfalse, islice
+from math import isfinite, prod
 from typing import NamedTuple
 
 from bridge.core import limits
@@ -19,7 +18,6 @@ from bridge.rules.number_pools import NumberPool, are_alike, by_family, may_stan
 
 _NEUTRAL = {(NumberUse.SHIFT, "0"), (NumberUse.SCALE, "1")}
 _MOST_LISTED = 50  # finding each takes a look at all of the other side's
-_DIGITS = re.compile("[0-9]{1,9}")
 Pairs = list[tuple[Number, Number]]
 
 
@@ -32,6 +30,7 @@ class ModelNumbers:
         self.functions = {number.family for number in listed if number.use is NumberUse.FUNCTION}
         self.pool = NumberPool(self.numbers)
         self.sight = next((sight for sight in Sight if sight in recorded), None)
+        self.is_as_run = model_numbers.AS_RUN in recorded
         self.is_whole = model_numbers.PART not in recorded
         layers = static_digests.by_layer(tensors)
         self.tables = {owner: parts[KEYS].source for owner, parts in layers.items() if KEYS in parts}
@@ -75,6 +74,8 @@ class Difference(NamedTuple):
             return f"{has} has {_in_words(next(filter(None, self)))} that {lacks} lacks"
         if self.ours.use is NumberUse.TOKENS:
             return f"{ours} has another vocabulary than {theirs}"
+        if self.ours.use is NumberUse.COLUMN:
+            return f"{ours} takes other columns of its inputs than {theirs}"
         if self.ours.use is NumberUse.HASH:
             return f"{ours} has another salt or number of bins than {theirs}"
         return f"{ours} has {_in_words(self.ours)} where {theirs} has {_in_words(self.theirs)}"
@@ -89,6 +90,8 @@ class Difference(NamedTuple):
 def _in_words(number: Number) -> str:
     if number.use is NumberUse.TOKENS:
         return f"a list of {number.size} tokens"
+    if number.use is NumberUse.TEXT:
+        return f"the step {number.value!r}"
     what = {NumberUse.SHIFT: "an offset", NumberUse.SCALE: "a factor"}.get(number.use, "a constant")
     if number.size > 1:
         return f"{what} with {number.size} values, around {number.amount:.5g}"
@@ -98,35 +101,29 @@ def _in_words(number: Number) -> str:
 def conflicts(ours: ModelNumbers, theirs: ModelNumbers, is_one_model: bool) -> list[Difference]:
     """Where each has a number that the other lacks. In two different models, the formulas of layers may differ."""
     least = Standing.INNER if is_one_model else Standing.OPTION
-    our_own, their_own = ([n for n in side.numbers if n.owner and n.standing >= least] for side in (ours, theirs))
-    is_in_one_order = ours.sight == theirs.sight or all(number.standing < Standing.GIVEN for number in our_own)
+    our_families = by_family(number for number in ours.numbers if number.standing >= least)
+    their_families = by_family(number for number in theirs.numbers if number.standing >= least)
+    are_as_run = ours.is_as_run and theirs.is_as_run
     pairs: Pairs = []
-    if is_in_one_order and list(map(_place, our_own)) == list(map(_place, their_own)):
-        pairs = _unlike_in_order(our_own, their_own)  # it is the same code, in which two may have changed places
-    else:
-        their_families = by_family(their_own)
-        for name, family in by_family(our_own).items():
-            if other := their_families.get(name):
-                unlike = _paired(_alone(family, other, theirs), _alone(other, family, ours))
-                pairs += unlike or _exchanged(family, other)
+    for name, family in our_families.items():
+        if name and (other := their_families.get(name)):
+            is_in_one_order = are_as_run or ours.sight == theirs.sight or family[0].standing < Standing.GIVEN
+            unlike = _paired(_alone(family, other, theirs), _alone(other, family, ours))
+            pairs += unlike or (_exchanged(family, other) if is_in_one_order else [])
+    if are_as_run and is_one_model and not pairs and ours.sight != theirs.sight:  # a graph does not name operations
+        pairs = _exchanged(_shared_arithmetic(ours, theirs), _shared_arithmetic(theirs, ours))
     pairs = [(a, b) for a, b in pairs if not _are_for_other_lengths(a, b)]
     pairs = pairs or _paired(ours.lacked_by(theirs), theirs.lacked_by(ours))
     pairs = pairs or [*_against_tables(ours, theirs), *((a, b) for b, a in _against_tables(theirs, ours))]
     return [Difference(*pair) for pair in pairs]
 
 
-def _place(number: Number) -> tuple[str, NumberUse, Standing]:
-    return number.family, number.use, number.standing
-
-
-def _unlike_in_order(ours: list[Number], theirs: list[Number]) -> Pairs:
-    return [(a, b) for a, b in zip(ours, theirs, strict=True) if not are_alike(a, b)]
-
-
 def _alone(family: list[Number], other: list[Number], whole: ModelNumbers) -> list[Number]:
-    """Those that the other side's like layers lack. An option may be used by a layer inside its own."""
-    pool = NumberPool(other)
-    return list(islice((n for n in family if (whole.pool if n.is_option else pool).lacks(n)), _MOST_LISTED))
+    """Those that the other side's like layers lack. An option may be used by a layer inside its own, or in pieces."""
+    has_options = any(number.use is NumberUse.OPTION for number in other)
+    pool = NumberPool([*other, *(number for number in whole.numbers if has_options and not number.owner)])
+    alone = (number for number in family if (whole.pool if number.use is NumberUse.OPTION else pool).lacks(number))
+    return list(islice(alone, _MOST_LISTED))
 
 
 def _paired(ours: list[Number], theirs: list[Number]) -> Pairs:
@@ -143,10 +140,20 @@ def _paired(ours: list[Number], theirs: list[Number]) -> Pairs:
 
 
 def _exchanged(ours: list[Number], theirs: list[Number]) -> Pairs:
-    """Like layers are numbered in the order in which they were made, in whatever order a file has them."""
-    ours, theirs = (sorted(side, key=lambda n: list(map(int, _DIGITS.findall(n.owner)))) for side in (ours, theirs))
-    are_layers = all(number.standing is Standing.GIVEN for number in ours)
-    return _unlike_in_order(ours, theirs) if are_layers and list(map(_place, ours)) == list(map(_place, theirs)) else []
+    """Where the same code has its numbers in other places."""
+    if [number.use for number in ours] != [number.use for number in theirs]:
+        return []
+    pairs = list(zip(ours, theirs, strict=True))
+    if any((a.standing >= Standing.OUTER) != (b.standing >= Standing.OUTER) for a, b in pairs):
+        return []
+    return [(a, b) for a, b in pairs if not are_alike(a, b)]
+
+
+def _shared_arithmetic(side: ModelNumbers, other: ModelNumbers) -> list[Number]:
+    """The shifts and scales of inputs and outputs that both have."""
+    theirs = NumberPool([number for number in other.numbers if number.standing >= Standing.OUTER])
+    outer = (n for n in side.numbers if n.standing >= Standing.OUTER and n.use in (NumberUse.SHIFT, NumberUse.SCALE))
+    return list(filterfalse(theirs.lacks, outer))
 
 
 def _are_for_other_lengths(a: Number, b: Number) -> bool:
@@ -173,8 +180,15 @@ def unanswered(ours: ModelNumbers, theirs: ModelNumbers) -> list[Difference]:
     """What one does to its inputs or outputs, and the other is seen not to. Without a table, one takes other inputs."""
     if not (ours.is_whole and theirs.is_whole) or bool(ours.tables) != bool(theirs.tables):
         return []
-    found = [Difference(number, None) for number in ours.lacked_by(theirs) if _is_needed(number, ours, theirs)]
-    return found + [Difference(None, number) for number in theirs.lacked_by(ours) if _is_needed(number, theirs, ours)]
+    found = [Difference(number, None) for number in _needed(ours, theirs)]
+    return found + [Difference(None, number) for number in _needed(theirs, ours)]
+
+
+def _needed(side: ModelNumbers, other: ModelNumbers) -> list[Number]:
+    if side.sight is other.sight is Sight.COMPILED:  # which do not show where a number stands
+        telling = (n for n in side.numbers if n.owner and isfinite(n.amount) and n.amount)
+        return list(islice(filter(other.pool.lacks, telling), _MOST_LISTED))
+    return [number for number in side.lacked_by(other) if _is_needed(number, side, other)]
 
 
 def _is_needed(number: Number, side: ModelNumbers, other: ModelNumbers) -> bool:

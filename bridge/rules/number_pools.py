@@ -4,45 +4,57 @@ from __future__ import annotations
 
 import math
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import permutations
 
-from bridge.keras_model.model_numbers import Number, NumberUse
+from bridge.keras_model.model_numbers import ROUNDING, Number, NumberUse
 
-_MOST_COMBINED = 8
-_SHIFT, _SCALE, _UNKNOWN = NumberUse.SHIFT, NumberUse.SCALE, NumberUse.UNKNOWN
+_MOST_COMBINED = 12
+_SHIFT, _SCALE, _UNKNOWN, _OPTION = NumberUse.SHIFT, NumberUse.SCALE, NumberUse.UNKNOWN, NumberUse.OPTION
+_EPSILONS = (1e-2, 1e-3, 1e-4, 1e-5)
 
 
 class NumberPool:
-    """A layer may combine its options, as in `max - min` or `mean / std`."""
+    """Some numbers, and what a layer may have made of its options."""
 
     def __init__(self, numbers: Sequence[Number]) -> None:
         self.exact = {(number.use, number.value) for number in numbers}
         self.numbers = numbers
-        self.combined = []
-        for options in by_family(number for number in numbers if number.is_option and number.size == 1).values():
-            for a, b in permutations(options[:_MOST_COMBINED], 2):
-                width, ratio = a.amount - b.amount or 1, a.amount / (b.amount or 1)
-                tolerance = 8 * max(a.tolerance, b.tolerance)
-                for use, value in ((_SCALE, width), (_SCALE, 1 / width), (_SHIFT, -ratio)):
-                    self.combined.append(a._replace(use=use, value=repr(value), tolerance=tolerance))
+        families = by_family(number for number in numbers if number.use is _OPTION).values()
+        self.combined = [number for options in families for number in _combined(options[:_MOST_COMBINED])]
 
     def lacks(self, number: Number) -> bool:
         if (number.use, number.value) in self.exact:
             return False
-        candidates = self.numbers if number.is_option else (*self.numbers, *self.combined)
+        if number.use is _OPTION:  # the integers that a graph does to its shapes are none of a layer's
+            candidates = [other for other in self.numbers if other.owner or other.tolerance]
+        else:
+            candidates = [*self.numbers, *self.combined]
         return not any(are_alike(number, other) for other in candidates)
+
+
+def _combined(options: Sequence[Number]) -> Iterator[Number]:
+    """As in `mean * 255`, `std + 1e-3`, `max - min` and `mean / std`. All but the last hold for arrays too."""
+    for a in options:
+        for value in (a.amount * 255, a.amount / 255, *(a.amount + epsilon for epsilon in _EPSILONS)):
+            yield a._replace(value=repr(value), tolerance=8 * ROUNDING)
+    for a, b in permutations(options, 2):
+        width, tolerance = a.amount - b.amount, 8 * max(a.tolerance, b.tolerance)
+        if not width:
+            continue
+        for use, value in ((_SCALE, width), (_SCALE, 1 / width), (_SHIFT, -a.amount / (b.amount or 1))):
+            yield a._replace(use=use, value=repr(value), size=max(a.size, b.size), tolerance=tolerance)
 
 
 def are_alike(a: Number, b: Number) -> bool:
     if (a.use, a.value) == (b.use, b.value):
         return True
-    if a.size != b.size or not may_stand_for(a, b) or a.use not in (_SHIFT, _SCALE, _UNKNOWN):
+    if a.size != b.size or not may_stand_for(a, b) or a.use not in (_SHIFT, _SCALE, _UNKNOWN, _OPTION):
         return False
-    if b.is_option or a.use is not _UNKNOWN:
+    if b.use is _OPTION or a.use in (_SHIFT, _SCALE):
         a, b = b, a
     forms = [a.amount]
-    if a.use is not b.use or a.is_option != b.is_option:  # `b` was worked out from `a`
+    if a.use is not b.use:  # `b` was worked out from `a`
         if b.use is not _SCALE:
             forms.append(-a.amount)
         if b.use is not _SHIFT and a.amount:
@@ -53,7 +65,8 @@ def are_alike(a: Number, b: Number) -> bool:
 
 
 def may_stand_for(a: Number, b: Number) -> bool:
-    return a.use is b.use or {a.use, b.use} in ({_UNKNOWN, _SHIFT}, {_UNKNOWN, _SCALE})
+    uses = {a.use, b.use}
+    return len(uses) == 1 or (uses < {_SHIFT, _SCALE, _UNKNOWN, _OPTION} and uses != {_SHIFT, _SCALE})
 
 
 def by_family(numbers: Iterable[Number]) -> dict[str, list[Number]]:

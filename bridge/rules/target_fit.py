@@ -65,7 +65,7 @@ def match(source: CheckpointRecord, target: CheckpointRecord, verb: str, fit: Fi
     search = Candidates(source, target)
     found = search.found
     result = TargetMatch(source)
-    problems = fixed_leaves.problems(source, found)
+    problems = fixed_leaves.problems(source, found, target.numbers)
     used = search.claimed()
     resolver = composite_weights.Resolver(source, target, used, fit.cast)
     for leaf, tensors in found.items():

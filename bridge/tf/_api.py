@@ -11,12 +11,10 @@ import tensorflow as tf
 from bridge.core.checkpoint import CheckpointRecord, Naming
 from bridge.core.report import Report
 from bridge.core.sources import Abstract, InMemory
-from bridge.core.static_state import is_static
 from bridge.core.tensor import Purpose
 from bridge.formats.tensorflow.object_graph import SAVE_COUNTER
 from bridge.formats.tensorflow.tf_keys import is_name_based
 from bridge.hosts.savers import saver_for
-from bridge.keras_model import model_numbers
 from bridge.reads.scheduler import Progress
 from bridge.rules import target_fit
 from bridge.rules.target_fit import Fit
@@ -79,7 +77,7 @@ def save(path: PathLike, root: Any, *, wait: bool = True, **options: Unpack[Save
         _live_lora.mark(presented)
         if options.get("like") is None:
             return _static_state.with_digests(presented)
-        return _static_state.with_static_state_aside(presented, may_trace=True)
+        return _static_state.with_static_state_aside(presented, has_template=True)
 
     return live_save.save(path, present, wait, options, saver_for(_private.runtime(), options))
 
@@ -125,8 +123,7 @@ def restore(
     _take_open_sizes(source, target)
     _live_lora.mark(target)
     loaded = LoadedFunctions(target)
-    has_constants = bool(model_numbers.parsed(source.numbers)) or any(map(is_static, source.tensors))
-    whole = _static_state.with_static_state(target, loaded, may_trace=has_constants)
+    whole = _static_state.with_static_state(target, loaded)
     found = target_fit.match(source, whole, "restored", Fit(partial, cast, resize))
     _static_state.refuse_baked_changes(target, loaded, found.values)
     assignments = [(target.variables[leaf.key], t) for leaf, t in found.values.items() if leaf.key in target.variables]

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import inspect
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, suppress
-from typing import Any, NoReturn
+from contextlib import suppress
+from typing import Any
 
 import tensorflow as tf
 
@@ -45,31 +46,16 @@ def _attributes(obj: Any) -> dict[str, Any]:
     return {} if is_plumbing else dict(getattr(obj, "__dict__", {}))
 
 
-def traces_of(function: Any, is_target: bool) -> list[Any]:
-    """A save runs none of the model's code, and counts only what any other process could trace again."""
-    traces = _private.traces_of(function)
-    if function.input_signature is None:
-        return traces if is_target else []
-    if is_target and not traces:
-        with suppress(Exception), _leaving_no_trace():  # the user's own code, which may need to be called first
-            return [tf.function(function.python_function, function.input_signature).get_concrete_function()]
-    return traces
-
-
-@contextmanager
-def _leaving_no_trace() -> Iterator[None]:
-    """A trace that the model kept would go on computing with copies of its old statistics."""
-
-    def refuse(*arguments: Any, **keywords: Any) -> NoReturn:
-        raise NotImplementedError
-
-    were_eager = tf.config.functions_run_eagerly()
-    tf.config.run_functions_eagerly(True)
-    try:
-        with tf.variable_creator_scope(refuse):
-            yield
-    finally:
-        tf.config.run_functions_eagerly(were_eager)
+def values_in_code(function: Any) -> tuple[dict[str, Any], list[float]]:
+    """What a function's closure holds, and the numbers that its code spells out. Tracing it could change its model."""
+    python = inspect.unwrap(getattr(function.python_function, "__func__", function.python_function))
+    if not inspect.isfunction(python):
+        return {}, []
+    held = {}
+    for name, cell in zip(python.__code__.co_freevars, python.__closure__ or (), strict=True):
+        with suppress(ValueError):  # a variable that has no value yet
+            held[name] = cell.cell_contents
+    return held, [value for value in python.__code__.co_consts if isinstance(value, int | float)]
 
 
 def opened(function: Any, tables: Mapping[int, str]) -> tuple[FlatGraph, dict[str, str]]:
@@ -88,4 +74,6 @@ def opened(function: Any, tables: Mapping[int, str]) -> tuple[FlatGraph, dict[st
             node.op = "Const"
             node.attr["value"].tensor.CopyFrom(tf.make_tensor_proto(captured.numpy(), captured.dtype))
     parsed = graph_file.GraphDef.FromString(graph_def.SerializeToString())
-    return FlatGraph.of_graph(WHERE, parsed, name=function.name.decode()), owners
+    graph = FlatGraph.of_graph(WHERE, parsed, name=function.name.decode())
+    graph.entries = [graph.entries[0]._replace(results=[output.name for output in function.outputs])]
+    return graph, owners

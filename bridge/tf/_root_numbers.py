@@ -6,19 +6,21 @@ from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
+import numpy as np
 import tensorflow as tf
 
 from bridge.core.static_state import Group
 from bridge.formats.tensorflow import baked_constants, flat_graph, graph_constants, graph_numbers, keras_operations
-from bridge.keras_model import given_numbers, live_numbers, model_numbers
+from bridge.formats.tensorflow.graph_numbers import Uses
+from bridge.keras_model import custom_options, live_numbers, model_numbers
 from bridge.keras_model.given_arrays import OF_STATISTICS
 from bridge.keras_model.live_layers import is_layer
 from bridge.keras_model.model_numbers import Number, Standing
-from bridge.tf import _function_graphs
+from bridge.tf import _function_graphs, _private
 from bridge.tf._function_graphs import WHERE
 from bridge.tf._trackables import PresentedRoot
 
-_OF_TRACES: WeakKeyDictionary[Any, list[Number]] = WeakKeyDictionary()  # so that a training loop pays once
+_OF_TRACES: WeakKeyDictionary[Any, Uses] = WeakKeyDictionary()  # so that a training loop pays once
 
 
 class RootNumbers(NamedTuple):
@@ -28,6 +30,7 @@ class RootNumbers(NamedTuple):
 
 def of(root: PresentedRoot, is_target: bool, known: Sequence[Group] = ()) -> RootNumbers:
     numbers: list[Number] = []
+    uses: Uses = {}
     arrays = list(known)
     has_other_code = False
     for obj, trail in zip(root.objects, root.trails, strict=True):
@@ -35,29 +38,43 @@ def of(root: PresentedRoot, is_target: bool, known: Sequence[Group] = ()) -> Roo
             numbers += _of_module(obj, "/".join(trail) or type(obj).__name__, is_target)
             has_other_code = True
         for function in _function_graphs.written(obj):
-            for trace in _function_graphs.traces_of(function, is_target):
-                numbers += _of_trace(trace, False, arrays if is_target else None)
+            traces = _private.traces_of(function)
+            if is_target and not traces:
+                numbers += _of_untraced(function, obj)
+            elif is_target or function.input_signature is not None:  # any other process would trace it alike
+                for trace in traces:
+                    uses |= _of_trace(trace, False, arrays if is_target else None)
         is_of_tf_keras = hasattr(obj, flat_graph.KERAS_API) or flat_graph.KERAS_API in trail
         for trace in _function_graphs.loaded(obj, only_signatures=is_of_tf_keras):
-            numbers += _of_trace(trace, root.checkpoint.convention == "keras", None)
-    of_layers, sight = live_numbers.of_layers(root.objects, is_target, has_other_code or bool(numbers))
-    if numbers and hasattr(root.objects[0], "signatures"):
-        sight = graph_numbers.sight_of(numbers)
-    return RootNumbers(model_numbers.lines([*of_layers, *numbers], sight), arrays[len(known) :])
+            uses |= _of_trace(trace, root.checkpoint.convention == "keras", None)
+    numbers += graph_numbers.flattened(uses)
+    of_layers, marks = live_numbers.of_layers(root.objects, is_target, has_other_code or bool(numbers))
+    if uses and hasattr(root.objects[0], "signatures"):
+        marks = graph_numbers.marks_of(numbers)
+    return RootNumbers(model_numbers.lines([*of_layers, *numbers], marks), arrays[len(known) :])
 
 
 def _of_module(module: Any, owner: str, is_target: bool) -> Iterator[Number]:
-    for name, value in given_numbers.of_attributes(module, is_target).items():
+    for name, value in custom_options.of_attributes(module, is_target).items():
         standing = Standing.HELD if OF_STATISTICS.search(name) else Standing.OPTION
-        yield from given_numbers.of_options(owner, standing, {name: value}, type(module).__name__)
+        yield from custom_options.numbers(owner, {name: value}, type(module).__name__, standing)
 
 
-def _of_trace(trace: Any, is_keras: bool, arrays: list[Group] | None) -> list[Number]:
+def _of_untraced(function: Any, obj: Any) -> Iterator[Number]:
+    """Whatever it can reach counts as its options."""
+    name = getattr(function.python_function, "__name__", "")
+    if not flat_graph.is_for_training(name, ()):
+        held, spelled = _function_graphs.values_in_code(function)
+        yield from custom_options.numbers(name, custom_options.of_attributes(obj, True) | held, "")
+        yield from (number for value in spelled for number in model_numbers.of_elements(np.array(value, float)))
+
+
+def _of_trace(trace: Any, is_keras: bool, arrays: list[Group] | None) -> Uses:
     if arrays is not None or trace not in _OF_TRACES:
         graph, _ = _function_graphs.opened(trace, {})
-        _OF_TRACES[trace] = []
-        if not flat_graph.trains(graph.served):
-            _OF_TRACES[trace] = graph_numbers.numbers(graph, WHERE, (), is_keras)
+        _OF_TRACES[trace] = {}
+        if not flat_graph.is_for_training(graph.entries[0].name, graph.served):
+            _OF_TRACES[trace] = graph_numbers.uses(graph, WHERE, (), is_keras)
             if arrays is not None:
                 copies = [op for found in keras_operations.statistics(graph.served) for op in found[1:]]
                 known = [graph_constants.source_of(op.node, WHERE) for op in copies]

@@ -22,18 +22,18 @@ from bridge.tf._trackables import PresentedRoot
 from bridge.transfer import static_strings
 
 
-def with_static_state(root: PresentedRoot, loaded: LoadedFunctions, may_trace: bool) -> CheckpointRecord:
+def with_static_state(root: PresentedRoot, loaded: LoadedFunctions, is_target: bool = True) -> CheckpointRecord:
     """The root's checkpoint, with its tables, fixed statistics, constants and assets as its files would have them."""
     groups = _groups(root) + loaded.groups
-    numbers, arrays = _root_numbers.of(root, may_trace, groups)
+    numbers, arrays = _root_numbers.of(root, is_target, groups)
     whole = static_state.added(replace(root.checkpoint, numbers=numbers), groups + arrays)
     static_strings.recognize(whole)
     return whole
 
 
-def with_static_state_aside(root: PresentedRoot, may_trace: bool = False) -> CheckpointRecord:
+def with_static_state_aside(root: PresentedRoot, has_template: bool = False) -> CheckpointRecord:
     """The root as a source. It has no more tensors than TF would save, but a target must share the rest."""
-    whole = with_static_state(root, LoadedFunctions(root), may_trace)
+    whole = with_static_state(root, LoadedFunctions(root), has_template)
     return replace(root.checkpoint, numbers=whole.numbers, set_aside=tuple(whole.tensors[len(root.checkpoint) :]))
 
 

@@ -48,7 +48,19 @@ def centred(x, mean, std):
 
 
 def in_range(x, min_value, max_value):
-    return (x - min_value) / (max_value - min_value)
+    return (x - np.float32(min_value)) / np.subtract(max_value, min_value, dtype="f4")
+
+
+def capped(x, cap):
+    return tf.minimum(x, cap)
+
+
+def by_name(x, means):
+    return x - np.float32([means["a"], means["b"]])
+
+
+def by_column(k, scales):
+    return lambda x: k.layers.Concatenate()([x[:, at : at + 1] / scale for at, scale in enumerate(scales)])
 
 
 def whitened(x, variance):
@@ -79,6 +91,12 @@ MODELS = {
     "root": (lambda k, v: network(k, custom(k, whitened, variance=v)), [4.0, 9.0], [4.0, 16.0]),
     "words": (lambda k, v: network(k, custom(k, None, animals=v), dtype="string"), ["cat", "eel"], ["eel", "cat"]),
     "ids": (lambda k, v: network(k, custom(k, picked, order=v), dtype="int32"), [2, 0, 1], [1, 0, 2]),
+    "columns exchanged": (lambda k, v: network(k, by_column(k, v)), (10.0, 5.0), (5.0, 10.0)),
+    "cap": (lambda k, v: network(k, lambda x: (keras.ops if k is keras else tf).minimum(x, v)), 5.5, 7.5),
+    "option of any name": (lambda k, v: network(k, custom(k, capped, cap=v)), 5.5, 7.5),
+    "dict": (lambda k, v: network(k, custom(k, by_name, means={"a": 1.5, "b": v})), 2.5, 3.5),
+    "lists": (lambda k, v: network(k, custom(k, in_range, min_value=[1.0, 2.0], max_value=v)), [7.0, 9.0], [9.0, 9.0]),
+    "closure": (lambda k, v: network(k, k.layers.Lambda(lambda x: x - v, output_shape=(2,))), 2.5, 3.5),
     "salt": (lambda k, v: network(k, k.layers.Hashing(8, salt=v, mask_value=""), dtype="string"), 1, 2),
 }
 
@@ -97,7 +115,7 @@ def served(path, x):
 
 @pytest.mark.parametrize(
     ("library", "case"),
-    [*product(["keras3"], MODELS), *product(["tf_keras"], ["wired", "of the outputs", "words"])],
+    [*product(["keras3"], MODELS), *product(["tf_keras"], ["columns exchanged", "cap", "closure", "words"])],
 )
 def test_any_form_takes_the_weights_of_any_other_if_it_has_the_same_numbers(library, case, tmp_path):
     library = {"keras3": keras, "tf_keras": tf_keras}[library]
@@ -166,6 +184,8 @@ FUNCTIONS = {
     "bounds": (lambda x, w, v: tf.clip_by_value(x, 0.0, v) * w, 6.0, 7.0),
     "ids": (lambda x, w, v: tf.gather(w, tf.gather(v, tf.cast(x, "int32"))), [2, 0, 1], [1, 0]),
     "one token at a time": (lambda x, w, v: tf.where(tf.cast(x, "int32") == v, w, x), 10, 20),
+    "each column": (lambda x, w, v: tf.stack([x[at] / v[at] for at in range(3)]) * w, (5.0, 9.0, 9.0), (5.0, 5.0, 9.0)),
+    "which column": (lambda x, w, v: x[v] * w, 0, 2),
     "long table": (lambda x, w, v: x * w * tf.reduce_sum(w[0] * np.float32([*range(400), v])), 1, 2),
 }
 
@@ -177,6 +197,7 @@ def test_so_must_the_constants_in_a_modules_function(case, tmp_path):
     tf.saved_model.save(source, str(tmp_path / "source"))
     bridge.tf.restore(tmp_path / "source", same)
     np.testing.assert_array_equal(same.serve([0.0, 1, 2]), source.serve([0.0, 1, 2]))
+    unlike.serve.get_concrete_function()
     with pytest.raises(bridge.MismatchError, match=OUTSIDE):
         bridge.tf.restore(tmp_path / "source", unlike)
     for name, template in {"same": same, "unlike": unlike}.items():
@@ -188,6 +209,48 @@ def test_so_must_the_constants_in_a_modules_function(case, tmp_path):
     with pytest.raises(bridge.MismatchError, match=OUTSIDE):
         bridge.tf.restore(tmp_path / "store", tf.saved_model.load(str(tmp_path / "unlike")))
     assert dict(bridge.diff(tmp_path / "source", tmp_path / "unlike").differences).keys() - {"w"}
+
+
+def test_a_function_that_was_never_called_is_not_run_and_goes_by_what_it_can_reach(tmp_path):
+    calls = []
+
+    def compute(x, w, mean):
+        calls.append(mean)
+        return (x - mean) * w
+
+    tf.saved_model.save(module(compute, 3.5), str(tmp_path / "source"))
+    calls.clear()
+    bridge.tf.restore(tmp_path / "source", module(compute, 3.5))
+    with pytest.raises(bridge.MismatchError, match=r"a constant of 4\.5 where the checkpoint has an offset of -3\.5"):
+        bridge.tf.restore(tmp_path / "source", module(compute, 4.5))
+    assert not calls
+
+
+@pytest.mark.parametrize("change", [{"standardize": "lower"}, {"output_mode": "multi_hot"}])
+def test_text_must_become_tokens_in_the_same_way(change, tmp_path):
+    def model(**options):
+        text = keras.layers.TextVectorization(vocabulary=["cat", "eel"], **{"output_mode": "count", **options})
+        return keras.Sequential([keras.Input((1,), dtype="string"), text, keras.layers.Dense(1)])
+
+    source = files_of(model(), tmp_path / "source")
+    for path in source:
+        bridge.tf.restore(path, model())
+    for path in source if "standardize" in change else source[:2]:
+        with pytest.raises(bridge.MismatchError, match="has the step"):
+            bridge.tf.restore(path, model(**change))
+
+
+def test_exports_may_differ_in_how_they_were_trained(tmp_path):
+    def model(rate):
+        layers = [keras.layers.Dense(3, activity_regularizer=keras.regularizers.L2(0.1 + rate), name="hidden")]
+        layers += [keras.layers.Dropout(given) for given in (rate, 0.1, 0.2)]
+        return keras.Sequential([keras.Input((2,)), *layers, keras.layers.Dense(1, name="score")])
+
+    source = model(0.0)
+    source.export(str(tmp_path / "source"))
+    model(0.5).export(str(tmp_path / "template"))
+    bridge.convert(tmp_path / "source", tmp_path / "new", like=tmp_path / "template")
+    np.testing.assert_allclose(served(tmp_path / "new", AMOUNTS), source(AMOUNTS), atol=1e-6)
 
 
 class Regressor(tf.Module):
@@ -212,8 +275,8 @@ def test_a_run_resumes_with_other_settings_and_not_with_another_mean(tmp_path):
     for source in (tmp_path / "run", tmp_path / "export"):
         bridge.tf.restore(source, resumed := Regressor(rate=0.01, dropout=0.5, length=8))
         np.testing.assert_array_equal(resumed.w, trained.w)
-        resumed.loss = tf.function(lambda x, model=resumed: 0.5 * model.predict(x), autograph=False)
-        resumed.loss(tf.ones((8, 2)))
+        resumed.halved = tf.function(lambda x, model=resumed: 0.5 * model.predict(x), autograph=False)
+        resumed.halved(tf.ones((8, 2)))
         bridge.tf.restore(source, resumed)
         with pytest.raises(bridge.MismatchError, match=OUTSIDE):
             bridge.tf.restore(source, Regressor(mean=2.0))

@@ -31,10 +31,15 @@ class Reach(Enum):
 
 
 class Body(NamedTuple):
-    """A function's own operations, and what it was called in Python."""
+    """A function's own operations, what it was called in Python, and the names of its results if they are known."""
 
     name: str
     ops: list[GraphOp]
+    results: Sequence[str] = ()
+
+    def needed(self) -> list[GraphOp]:
+        """Keras's graphs also work out losses, which lead nowhere."""
+        return _leading_to({op.name: op for op in self.ops}, self.results) if self.results else self.ops
 
 
 @dataclass(eq=False, slots=True)
@@ -128,7 +133,7 @@ class FlatGraph:
                 if edge != "_initialize":
                     graph.served += ops
                 is_entry = not is_keras and edge not in _OF_RESOURCES and name in graph.functions
-                if is_entry and (number in signatures or not trains(ops)):
+                if is_entry and (number in signatures or not is_for_training(edge, ops)):
                     graph.entries.append(graph._opened[name, *arguments])
         return graph
 
@@ -158,7 +163,7 @@ class FlatGraph:
         function = self.functions[name]
         names = [argument.name for argument in function.signature.input_arg]
         own = list(self._linked(function.node_def, dict(zip(names[::-1], arguments[::-1], strict=False))).values())
-        self._opened[name, *arguments] = Body(_python_name(name), own)
+        self._opened[name, *arguments] = Body(_python_name(name), own, [result.value for result in function.ret])
         body = list(own)
         for op in own:
             body += self._called_by(op, depth + 1)
@@ -214,8 +219,9 @@ def _functions_of(saved: Any, objects: Sequence[Any]) -> Iterator[tuple[str, str
                 yield edge.local_name, name
 
 
-def trains(ops: Iterable[GraphOp]) -> bool:
-    return any(op.kind.startswith(("ResourceApply", "ResourceSparseApply", "AssignSub")) for op in ops)
+def is_for_training(name: str, ops: Iterable[GraphOp]) -> bool:
+    updates = any(op.kind.startswith(("ResourceApply", "ResourceSparseApply", "AssignSub")) for op in ops)
+    return updates or bool(re.search(r"(^|_)(loss|eval|evaluate|test|train|metrics?)($|_)", name))
 
 
 def _python_name(function: str) -> str:

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from enum import IntEnum
 from math import prod
+from typing import NamedTuple
 
 from bridge.core import dtypes, limits
+from bridge.core.lazy import np
 from bridge.core.sources import Source
 from bridge.core.static_state import Group
 from bridge.formats.tensorflow import flat_graph, graph_constants, graph_file, keras_operations, stablehlo
@@ -25,8 +27,9 @@ _BOUNDS = ("Maximum", "Minimum", "ClipByValue", "Pow", *_COMPARISONS)
 _WITH_TOKENS = {
     **dict.fromkeys(("Equal", "NotEqual", "FloorMod", "FloorDiv", "ListDiff", "LowerBound", "UpperBound"), (0, 1)),
     **dict.fromkeys(("Gather", "GatherV2", "GatherNd", "DenseToDenseSetOperation"), (0, 1)),
-    **dict.fromkeys(("Select", "SelectV2"), (1, 2)),
+    **dict.fromkeys(("Select", "SelectV2"), (0, 1, 2)),
 }
+_OF_TEXT = {"StringLower": model_numbers.LOWERCASE, "StaticRegexReplace": model_numbers.REPLACEMENT}
 _OF_SHAPES = ("Shape", "ShapeN", "Size", "Rank", "ZerosLike", "OnesLike")
 _INPUTS = ("Placeholder", "PlaceholderWithDefault", "IteratorGetNext")
 _COMPILED = "the compiled call"
@@ -43,30 +46,40 @@ class _Stage(IntEnum):
     WEIGHT = 2
 
 
-def numbers(graph: FlatGraph, file: Location, given: Iterable[Group], is_keras: bool) -> list[Number]:
+Uses = dict[tuple[str, tuple[Number, ...]], None]  # each operation's numbers, once for all the traces of a function
+
+
+def uses(graph: FlatGraph, file: Location, given: Iterable[Group], is_keras: bool) -> Uses:
     """`given` has the Normalization layers that count. The constants of others are copies of their variables."""
-    statistics = keras_operations.statistics(graph.served)
-    walk = _Walk(file, {found.layer for found in statistics}, is_keras)
-    walk.found += [_of_floats(layer, Standing.GIVEN, "-", parts["mean"]) for layer, parts in given]
-    means = [graph_constants.source_of(found.mean.node, file) for found in statistics]
-    walk.found += [_of_floats("", Standing.INNER, "-", mean) for mean in means]
+    owners = {layer for layer, _ in given}
+    means = {}
+    for layer, mean, _ in keras_operations.statistics(graph.served):
+        owner, standing = (layer, Standing.GIVEN) if layer in owners else ("", Standing.INNER)
+        means[layer] = _of_floats(owner, standing, "-", graph_constants.source_of(mean.node, file))
+    walk = _Walk(file, means, is_keras)
     for body in graph.entries:
         if body.name:
-            walk.found.append(Number(body.name, Standing.INNER, NumberUse.FUNCTION, "-"))
+            walk.found["", (Number(body.name, Standing.INNER, NumberUse.FUNCTION, "-"),)] = None
         walk.visit(body, _Stage.INPUT, True, 0)
     return walk.found
 
 
-def sight_of(found: Iterable[Number]) -> Sight:
-    return Sight.COMPILED if any(number.owner == _COMPILED for number in found) else Sight.GRAPH
+def flattened(found: Uses) -> list[Number]:
+    return [number for _, numbers in found for number in numbers]
+
+
+def marks_of(numbers: Iterable[Number]) -> list[str]:
+    """Of a model that is all in its graph."""
+    is_compiled = any(number.owner == _COMPILED for number in numbers)
+    return [Sight.COMPILED] if is_compiled else [Sight.GRAPH, model_numbers.AS_RUN]
 
 
 class _Walk:
-    def __init__(self, file: Location, left_out: Collection[str], is_keras: bool) -> None:
+    def __init__(self, file: Location, means: Mapping[str, Number], is_keras: bool) -> None:
         self.file = file
-        self.left_out = left_out
+        self.means = means
         self.is_keras = is_keras
-        self.found: list[Number] = []
+        self.found: Uses = {}
         self.seen: set[tuple[int, _Stage, bool]] = set()
 
     def visit(self, body: Body, arguments: _Stage, is_last: bool, depth: int) -> None:
@@ -74,19 +87,24 @@ class _Walk:
         if (id(body), arguments, is_last) in self.seen or depth > limits.NESTING:
             return
         self.seen.add((id(body), arguments, is_last))
+        needed = body.needed()
         flow = _Dependence(body.ops, arguments)
-        last = flow.after_the_weights() if is_last else set()
+        last = flow.after_the_weights(needed) if is_last else set()
+        counted = {op for op in needed if flow.operands(op)}  # and not those on shapes, which differ freely
         for op in body.ops:
             reached = max(map(flow.stage, filter(_is_data, op.inputs)), default=_Stage.CONSTANT)
             for called in op.bodies:
                 self.visit(called, reached, op in last, depth + 1)
-            if op.layer in self.left_out or "dropout" in op.layer:
+            if op.layer in self.means:
+                self.found[op.layer, (self.means[op.layer],)] = None
+            if op.layer in self.means or "dropout" in op.layer:
                 continue
+            owner = (op.layer or body.name or op.name) if op in counted else ""
             standing = Standing.INNER
-            if flow.operands(op) == _Stage.INPUT or (op in last and reached == _Stage.WEIGHT):
+            if owner and (flow.operands(op) == _Stage.INPUT or (op in last and reached == _Stage.WEIGHT)):
                 standing = Standing.GIVEN if self.is_keras and flow.only_computes(op.scope) else Standing.OUTER
-            owner = (op.layer or body.name or op.name) if flow.operands(op) else ""  # so that sizes differ freely
-            self.found += self._of(op, flow, owner, standing if owner else Standing.INNER)
+            if numbers := tuple(self._of(op, flow, owner, standing)):
+                self.found[op.name, numbers] = None
 
     def _of(self, op: GraphOp, flow: _Dependence, owner: str, standing: Standing) -> Iterator[Number]:
         if op.kind == flat_graph.COMPILED_CALL:
@@ -94,37 +112,72 @@ class _Walk:
             for source in stablehlo.arrays(graph_file.attribute(op.node, "module").s):
                 yield _of_floats(_COMPILED, Standing.INNER, "?", source)
         elif op.kind.startswith(("StringToHashBucket", "SparseCross")):
-            buckets, salt = (graph_file.attribute(op.node, name) for name in ("num_buckets", "key"))
-            yield model_numbers.of_hash(owner, Standing.OUTER, buckets.i, salt.list.i)
+            buckets, salt, key = (graph_file.attribute(op.node, name) for name in ("num_buckets", "key", "hash_key"))
+            yield model_numbers.of_hash(owner, Standing.OUTER, buckets.i, [key.i] if key.i else salt.list.i)
+        elif op.kind in _OF_TEXT:
+            is_of_a_layer = self.is_keras and op.scope and standing is Standing.OUTER
+            yield Number(owner, Standing.GIVEN if is_of_a_layer else standing, NumberUse.TEXT, _OF_TEXT[op.kind])
+            patterns = [graph_file.attribute(op.node, name).s for name in ("pattern", "rewrite")]
+            yield model_numbers.of_tokens(owner, Standing.INNER, [b" ".join(patterns)])
+        elif op.kind == "Bucketize" and (boundaries := graph_file.attribute(op.node, "boundaries").list.f):
+            yield model_numbers.of_values(owner, min(standing, Standing.HELD), "?", list(boundaries))
         elif not op.bodies and op.kind not in flat_graph.COPIES:
             for position, given in enumerate(op.inputs):
                 for constant in flow.constants_behind(given):
                     source = graph_constants.source_of(constant.node, self.file)
                     if prod(source.shape) and not isinstance(source, Unreadable):
-                        yield from _of_operand(op, position, constant is op.origin(position), source, owner, standing)
+                        operand = _Operand(op.kind, position, constant is op.origin(position), source)
+                        yield from operand.numbers(owner, standing)
 
 
-def _of_operand(
-    op: GraphOp, position: int, is_direct: bool, source: Source, owner: str, standing: Standing
-) -> Iterator[Number]:
-    operator = _OPERATORS.get(op.kind, "?") if is_direct else "?"
-    is_float = "float" in source.dtype
-    if is_float or (op.kind in _OPERATORS and is_direct and dtypes.integer_range(source.dtype)):
-        standing = standing if is_float else min(standing, Standing.HELD)  # TF's own code counts with integers
-        number = _of_floats(owner, standing, operator if position else model_numbers.ON_THE_LEFT[operator], source)
-        is_in_a_formula = (op.kind in _OPERATORS or op.kind in _BOUNDS) and not number.amount <= _MASKED
-        yield number if standing > Standing.INNER or is_in_a_formula else number._replace(owner="")
-    elif owner and position in _WITH_TOKENS.get(op.kind, ()) and prod(source.shape) <= limits.RANK:
-        tokens = source.read().reshape(-1).tolist()
-        # One token may be a mask, which releases treat in several ways.
-        yield model_numbers.of_tokens(owner, standing if len(tokens) > 1 else Standing.INNER, tokens)
+class _Operand(NamedTuple):
+    """A constant that an operation takes, as it is or through other constants."""
+
+    kind: str
+    position: int
+    is_direct: bool
+    source: Source
+
+    def numbers(self, owner: str, standing: Standing) -> Iterator[Number]:
+        count = prod(self.source.shape)
+        has_tokens = self.position in _WITH_TOKENS.get(self.kind, ())
+        is_integer = dtypes.integer_range(self.source.dtype) is not None
+        if "float" in self.source.dtype:
+            number = self._as_floats(owner, standing)
+            is_in_a_formula = self.kind in (*_OPERATORS, *_BOUNDS) and not number.amount <= _MASKED
+            yield number if standing > Standing.INNER or is_in_a_formula else number._replace(owner="")
+            if standing > Standing.INNER and 1 < count <= limits.RANK:
+                yield from model_numbers.of_elements(_values(self.source))
+        elif is_integer and self.is_direct and (self.kind in _OPERATORS or count == 1):
+            if has_tokens or self.kind in (*_OPERATORS, *_BOUNDS):
+                number = self._as_floats(owner, min(standing, Standing.HELD))  # TF's own code counts too
+                is_telling = standing > Standing.INNER or self.kind not in _BOUNDS  # and ends its loops
+                yield number if is_telling else number._replace(owner="")
+        elif owner and has_tokens and count <= limits.RANK and (count > 1 or self.source.dtype == "string"):
+            # One token may be a mask, which releases treat in several ways.
+            yield model_numbers.of_tokens(owner, standing if count > 1 else Standing.INNER, self._tokens())
+        if (self.kind, self.position) == ("StridedSlice", 1) and standing > Standing.INNER and count <= limits.RANK:
+            yield model_numbers.of_tokens(owner, Standing.INNER, self._tokens())._replace(use=NumberUse.COLUMN)
+
+    def _tokens(self) -> list[object]:
+        return list(self.source.read().reshape(-1).tolist())
+
+    def _as_floats(self, owner: str, standing: Standing) -> Number:
+        operator = _OPERATORS.get(self.kind, "?") if self.is_direct else "?"
+        use = operator if self.position else model_numbers.ON_THE_LEFT[operator]
+        return _of_floats(owner, standing, use, self.source)
 
 
 def _of_floats(owner: str, standing: Standing, operator: str, source: Source) -> Number:
-    count = prod(source.shape)
-    values = views.reshaped(source, (count,)).read(((0, min(count, model_numbers.SAMPLED)),))
+    is_float = "float" in source.dtype
     tolerance = _HALF_PRECISION if source.dtype.endswith("float16") else model_numbers.ROUNDING
-    return model_numbers.of_values(owner, standing, operator, values.view(dtypes.to_numpy(source.dtype)), tolerance)
+    return model_numbers.of_values(owner, standing, operator, _values(source), tolerance if is_float else 0)
+
+
+def _values(source: Source) -> np.ndarray:
+    count = prod(source.shape)
+    first = views.reshaped(source, (count,)).read(((0, min(count, model_numbers.SAMPLED)),))
+    return first.view(dtypes.to_numpy(source.dtype))
 
 
 def _is_data(op: GraphOp | None) -> bool:
@@ -135,7 +188,6 @@ class _Dependence:
     """What each operation of one function depends on."""
 
     def __init__(self, ops: list[GraphOp], arguments: _Stage) -> None:
-        self.ops = ops
         self.stages: dict[GraphOp | None, _Stage] = {None: arguments}
         self.behind: dict[GraphOp | None, list[GraphOp]] = {}
         self.scopes: dict[str, list[GraphOp]] = defaultdict(list)
@@ -168,11 +220,11 @@ class _Dependence:
     def constants_behind(self, op: GraphOp | None) -> list[GraphOp]:
         return [op] if op is not None and op.kind == "Const" else self.behind.get(op, [])
 
-    def after_the_weights(self) -> set[GraphOp]:
+    def after_the_weights(self, ops: list[GraphOp]) -> set[GraphOp]:
         """The operations whose results go on to an output, and meet nothing but constants on the way."""
         blocked: set[GraphOp | None] = set()
         found = set()
-        for op in reversed(self.ops):
+        for op in reversed(ops):
             is_plain = sum(map(bool, map(self.stage, op.inputs))) < 2
             if op not in blocked and (is_plain or op.bodies):
                 found.add(op)

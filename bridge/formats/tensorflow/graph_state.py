@@ -32,7 +32,6 @@ from bridge.formats.tensorflow.graph_file import GraphFile
 from bridge.formats.tensorflow.keras_operations import Statistics
 from bridge.formats.tensorflow.tf_keys import objects_of, tf_keys_of, variable_under
 from bridge.keras_model import model_numbers
-from bridge.keras_model.model_numbers import Number
 from bridge.reads import views
 
 # A graph with none of these in it, and no arrays or assets, has only numbers.
@@ -163,8 +162,7 @@ def completed(checkpoint: CheckpointRecord, stored: GraphFile) -> CheckpointReco
     """The checkpoint of a SavedModel's variables, with what its graphs hold."""
     is_frozen = not any(map(_is_weight, checkpoint.tensors))
     has_signs = is_frozen or any(sign in stored.outline for sign in _SIGNS)
-    numbers: list[Number] = []
-    sight = None
+    recorded: tuple[str, ...] = ()
     for meta in stored.message.meta_graphs:
         assets = dict.fromkeys(name for _, name in graph_file.assets(meta))
         has_state = has_signs or assets or baked_constants.may_have_any(meta.graph_def)
@@ -179,11 +177,12 @@ def completed(checkpoint: CheckpointRecord, stored: GraphFile) -> CheckpointReco
             known = [*map(served.source, served.of_statistics()), *served.idf_weights.values()]
             known += [variable.source for variable in served.copied_by_keras()]
             groups += baked_constants.groups(served.graph.served, known, stored.file)
-        if served.graph.entries and not is_frozen and sight is None:  # any later graph is for training or a TPU
-            numbers = graph_numbers.numbers(served.graph, stored.file, statistics, checkpoint.convention == "keras")
-            sight = graph_numbers.sight_of(numbers)
+        if served.graph.entries and not (is_frozen or recorded):  # any later graph is for training or a TPU
+            uses = graph_numbers.uses(served.graph, stored.file, statistics, checkpoint.convention == "keras")
+            numbers = graph_numbers.flattened(uses)
+            recorded = model_numbers.lines(numbers, graph_numbers.marks_of(numbers))
         checkpoint = static_state.added(checkpoint, groups)
-    checkpoint.numbers = model_numbers.lines(numbers, sight)
+    checkpoint.numbers = recorded
     return checkpoint
 
 
