@@ -15,35 +15,62 @@ from bridge.keras_model.model_numbers import AFTER_AN_EPSILON, Number, NumberUse
 _SPREAD = "std|stddev|stdev|sigma|var|variance"
 _OF_SPREAD = re.compile(rf"\b({_SPREAD})s?\b")
 _STATISTIC = re.compile(rf"\b({_SPREAD}|mean|mu|median|shift|offset)s?\b")
-_OF_DATA = re.compile(rf"{_STATISTIC.pattern}|\b(center|centre|scale|min|max|low|high|threshold|temperature)s?\b")
-_OF_SIZES_OR_TRAINING = re.compile(
-    r"shape|size|dims|noise|\binit|drop|random|augment|loss|reward|\bgrad|regulari|smooth|decay|momentum|prob"
-    r"|\b(rate|lr|l1|l2|alpha|beta|gamma|lambda|coef|weight|delta|last|best|margin)s?\b"
-)
+_OF_DATA = re.compile(rf"{_STATISTIC.pattern}|\b(center|centre|scale|min|max|low|high|threshold)s?\b")
+_OF_IDS = re.compile(r"\b(ids|labels|classes|vocab|vocabulary)\b")
+_OF_TRAINING = re.compile(r"noise|\binit|drop|random|augment|loss|reward|\bgrad|regulari|\b(last|best|batch)\b")
+_OF_TUNING = re.compile(r"smooth|decay|momentum|prob|\b(rate|lr|l1|l2|alpha|beta|gamma|lambda|coef|weight|margin)s?\b")
+_OF_SIZES = re.compile(r"shape|size|dims|len|seq|step|epoch|iter|token|position")
 _OF_KERAS = ("input_names", "output_names", "call_signature_parameters")
-_OF_AUGMENTATION = re.compile("Random|Noise|Augment")
+_IDLE_AT_INFERENCE = re.compile("Random|Noise|Augment|Drop|Stochastic")
 
 
 def numbers(
     owner: str, options: Mapping[str, Any], kind: str, standing: Standing = Standing.OPTION
 ) -> Iterator[Number]:
-    """`standing` is for those whose names suggest data. Any other may be a setting that two models need not share."""
-    for option, items in () if _OF_AUGMENTATION.search(kind) else given_arrays.flattened(options):
+    """`standing` is for those whose names say that they come from the data."""
+    for option, items in () if _IDLE_AT_INFERENCE.search(kind) else given_arrays.flattened(options):
         words = _words(option)
-        if _OF_SIZES_OR_TRAINING.search(words):
+        if _OF_TRAINING.search(words) or (_OF_TUNING.search(words) and not _STATISTIC.search(words)):
             continue
-        if (values := given_arrays.numeric(items)) is None:
-            if isinstance(items, list) and 0 < len(items) <= limits.RANK and set(map(type, items)) == {str}:
-                yield model_numbers.of_tokens(owner, Standing.OPTION, given_arrays.without_reserved(items))
-        elif _OF_SPREAD.search(words):
-            for power in (1, -1, 0.5, -0.5) if values.size > 1 else (1,):  # which a single value shows by itself
-                yield _of_option(owner, standing, _raised(values, power), AFTER_AN_EPSILON)
-        elif _STATISTIC.search(words) or values.dtype.kind == "f":
-            yield _of_option(owner, standing if values.ndim or _OF_DATA.search(words) else Standing.INNER, values)
-        elif values.ndim and values.size <= limits.RANK:  # which may be the widths of some layers
-            yield model_numbers.of_tokens(owner, Standing.INNER, values.reshape(-1).tolist())
-        if values is not None and (values.ndim or _OF_DATA.search(words)):
-            yield from model_numbers.of_elements(values)
+        values = given_arrays.numeric(items)
+        if values is None:
+            yield from _of_strings(owner, standing, words, items)
+        elif values.dtype.kind == "f" or _STATISTIC.search(words):
+            yield from _of_floats(owner, standing, words, values)
+        else:
+            yield from _of_integers(owner, standing, words, values)
+
+
+def _of_strings(owner: str, standing: Standing, words: str, items: Any) -> Iterator[Number]:
+    is_list = isinstance(items, list) and set(map(type, items)) == {str}
+    if _OF_IDS.search(words) and (is_list or (given_arrays.is_array(items) and len(items.shape) == 1)):
+        yield model_numbers.of_tokens(owner, standing, given_arrays.without_reserved(items) if is_list else items)
+    elif is_list and len(items) <= limits.RANK:
+        yield model_numbers.of_tokens(owner, Standing.OPTION, given_arrays.without_reserved(items))
+
+
+def _of_floats(owner: str, standing: Standing, words: str, values: np.ndarray) -> Iterator[Number]:
+    if _OF_SPREAD.search(words):
+        for power in (1, -1, 0.5, -0.5) if values.size > 1 else (1,):  # which a single value shows by itself
+            yield _of_option(owner, standing, _raised(values, power), AFTER_AN_EPSILON)
+    elif _STATISTIC.search(words):
+        yield _of_option(owner, standing, values)
+    else:  # it may be a setting that two different models need not share
+        yield _of_option(owner, Standing.OPTION if values.ndim or _OF_DATA.search(words) else Standing.INNER, values)
+    if values.ndim or _OF_DATA.search(words):
+        yield from model_numbers.of_elements(values)
+
+
+def _of_integers(owner: str, standing: Standing, words: str, values: np.ndarray) -> Iterator[Number]:
+    if values.ndim and _OF_IDS.search(words):
+        yield model_numbers.of_tokens(owner, standing, values.reshape(-1))
+    elif _OF_SIZES.search(words):
+        return
+    elif values.ndim and values.size <= limits.RANK:  # which may be the widths of some layers
+        yield model_numbers.of_tokens(owner, Standing.INNER, values.reshape(-1))
+        yield from model_numbers.of_elements(values)
+    elif not values.ndim and _OF_DATA.search(words):
+        yield _of_option(owner, Standing.INNER, values)
 
 
 def _words(name: str) -> str:
@@ -65,6 +92,7 @@ def of_attributes(obj: Any, is_target: bool) -> dict[str, Any]:
     for key, value in vars(obj).items():
         is_public = not key.startswith("_") and not key.endswith(_OF_KERAS)
         is_large = given_arrays.is_array(value) and len(value.shape) > 1
-        if ((is_target and is_public) or _OF_DATA.search(_words(key))) and not is_large:
+        is_named_so = _OF_DATA.search(_words(key)) or _OF_IDS.search(_words(key))
+        if (is_named_so or (is_target and is_public)) and not is_large:
             found[key] = list(value) if isinstance(value, tuple) else value
     return found

@@ -88,7 +88,11 @@ def of_model(model: LayerConfig, standing: Standing = Standing.GIVEN) -> Iterato
     elif _is_stock(model):
         yield from of_stock_layer(model.name, standing, model.kind, model.options)
     elif not _operation(model):
-        yield from custom_options.numbers(model.name, {**model.options, **_held_by_lambda(model)}, model.kind)
+        options = {**model.options, **_held_by_lambda(model)}
+        if model.name:
+            yield from custom_options.numbers(model.name, options, model.kind)
+        else:  # its `get_config` leaves out what Keras would add
+            yield from custom_options.numbers(snake_case(model.kind), options, model.kind, Standing.HELD)
     for child in (*(model_wiring.as_run(model) or model.layers), *model.inner.values()):
         yield from of_model(child, standing if _is_stock(model) else Standing.HELD)
 
@@ -109,6 +113,8 @@ def of_stock_layer(name: str, standing: Standing, kind: str, options: Mapping[st
     for option, operator in _OF_LAYERS.get(kind, {}).items():
         if (values := numeric(options.get(option))) is not None:
             yield model_numbers.of_values(name, standing, operator, values)
+    if kind == "Normalization" and (values := numeric(options.get("variance"))) is not None:
+        yield model_numbers.of_values(name, Standing.HELD, "?", values)
     if kind == "TextVectorization":
         for step in _STANDARDIZED[str(options.get("standardize"))]:
             yield Number(name, standing, NumberUse.TEXT, step)

@@ -30,7 +30,7 @@ def of_layers(objects: Sequence[Any], is_target: bool, has_other_code: bool) -> 
 def _held(layer: Any, is_target: bool) -> Iterator[Number]:
     for kind in given_numbers.KINDS:
         if is_a(layer, kind):
-            options = vars(layer) | {"mean": getattr(layer, "input_mean", None)}
+            options = vars(layer) | {name: getattr(layer, f"input_{name}", None) for name in ("mean", "variance")}
             yield from given_numbers.of_stock_layer(layer.name, Standing.HELD, kind, options)
     if not is_stock(type(layer)):
         options = custom_options.of_attributes(layer, is_target)

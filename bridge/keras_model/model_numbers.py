@@ -106,8 +106,9 @@ def of_elements(values: np.ndarray) -> list[Number]:
     return [of_values("", Standing.INNER, NumberUse.UNKNOWN, element) for element in elements]
 
 
-def of_tokens(owner: str, standing: Standing, tokens: Sequence[Any]) -> Number:
-    return Number(owner, standing, NumberUse.TOKENS, static_digests.of_tokens(tokens), len(tokens))
+def of_tokens(owner: str, standing: Standing, tokens: Any) -> Number:
+    first = tokens[:SAMPLED] if isinstance(tokens, list) else np.asarray(tokens[:SAMPLED]).tolist()
+    return Number(owner, standing, NumberUse.TOKENS, static_digests.of_tokens(first), len(first))
 
 
 def of_hash(owner: str, standing: Standing, buckets: int, salt: Iterable[int]) -> Number:

@@ -45,7 +45,8 @@ def groups(model: LayerConfig | None, vocabularies: Mapping[str, bytes], stored:
                 parts["idf_weights"] = _with_weights_for_unknown_tokens(parts["idf_weights"], parts[VALUES])
             own = [(layer.name, parts)]
         elif layer.kind not in NUMBERS:  # an .h5 does not always say that a class is custom
-            own = [*given_arrays.in_options(layer.name, layer.options), *given_arrays.in_calls(layer.name, layer.calls)]
+            owner = layer.name or snake_case(layer.kind)
+            own = [*given_arrays.in_options(owner, layer.options), *given_arrays.in_calls(layer.name, layer.calls)]
         content = str([source.read().tolist() for _, parts in own for source in parts.values()])
         if (layer.name, content) not in seen:  # a shared layer is in each model's configuration
             seen.add((layer.name, content))

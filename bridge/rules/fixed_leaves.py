@@ -61,7 +61,20 @@ class _LayerState:
             return [KEYS]  # nothing shows that they are the same
         if ROWS in shared:
             shared = [part for part in shared if part not in (KEYS, VALUES)]
-        return [part for part in shared if self.contents[part] != other.contents[part]]
+        unequal = [part for part in shared if self.contents[part] != other.contents[part]]
+        return [part for part in unequal if not _is_rounded(self.parts.get(part), other.parts.get(part))]
+
+
+def _is_rounded(a: TensorRecord | None, b: TensorRecord | None) -> bool:
+    """Under mixed precision, a graph has its constants in 16 bits. Against a digest, the model's numbers must tell."""
+    if a is None or b is None:
+        return False
+    narrow, wide = (a, b) if a.source.dtype.endswith("float16") else (b, a)
+    if not narrow.source.dtype.endswith("float16") or wide.source.dtype not in ("float32", "float64"):
+        return False
+    if isinstance(wide.source, Abstract):
+        return prod(wide.shape) == prod(narrow.shape) <= SAMPLED
+    return np.array_equal(wide.read().astype(narrow.dtype).reshape(-1), narrow.read().reshape(-1))
 
 
 Layers = list[_LayerState]
@@ -115,7 +128,8 @@ def _is_made_from(layer: _LayerState, numbers: Sequence[str]) -> bool:
     options = [number for number in model_numbers.parsed(numbers) if number.use is NumberUse.OPTION]
     if not options or "float" not in tensor.source.dtype:
         return False
-    return not NumberPool(options).lacks(model_numbers.of_values("", Standing.INNER, NumberUse.UNKNOWN, tensor.read()))
+    number = model_numbers.of_values("", Standing.INNER, NumberUse.UNKNOWN, tensor.read())
+    return not NumberPool(options).lacks(number)
 
 
 def _keeps_its_rows(table: _LayerState, found: Found) -> bool:

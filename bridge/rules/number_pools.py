@@ -7,10 +7,11 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import permutations
 
-from bridge.keras_model.model_numbers import ROUNDING, Number, NumberUse
+from bridge.keras_model.model_numbers import AFTER_AN_EPSILON, ROUNDING, Number, NumberUse
 
 _MOST_COMBINED = 12
 _SHIFT, _SCALE, _UNKNOWN, _OPTION = NumberUse.SHIFT, NumberUse.SCALE, NumberUse.UNKNOWN, NumberUse.OPTION
+_FACTORS = (255, 1 / 255, 1 / math.tau)
 _EPSILONS = (1e-2, 1e-3, 1e-4, 1e-5)
 
 
@@ -28,22 +29,24 @@ class NumberPool:
             return False
         if number.use is _OPTION:  # the integers that a graph does to its shapes are none of a layer's
             candidates = [other for other in self.numbers if other.owner or other.tolerance]
+        elif number.tolerance > AFTER_AN_EPSILON:  # in 16 bits, one of many combinations would be near it by chance
+            candidates = list(self.numbers)
         else:
             candidates = [*self.numbers, *self.combined]
         return not any(are_alike(number, other) for other in candidates)
 
 
 def _combined(options: Sequence[Number]) -> Iterator[Number]:
-    """As in `mean * 255`, `std + 1e-3`, `max - min` and `mean / std`. All but the last hold for arrays too."""
+    """As in `mean * 255`, `std + 1e-3`, `2 / (max - min)` and `mean / std`. The linear ones hold for arrays too."""
     for a in options:
-        for value in (a.amount * 255, a.amount / 255, *(a.amount + epsilon for epsilon in _EPSILONS)):
+        for value in (*(a.amount * factor for factor in _FACTORS), *(a.amount + epsilon for epsilon in _EPSILONS)):
             yield a._replace(value=repr(value), tolerance=8 * ROUNDING)
     for a, b in permutations(options, 2):
-        width, tolerance = a.amount - b.amount, 8 * max(a.tolerance, b.tolerance)
-        if not width:
-            continue
-        for use, value in ((_SCALE, width), (_SCALE, 1 / width), (_SHIFT, -a.amount / (b.amount or 1))):
-            yield a._replace(use=use, value=repr(value), size=max(a.size, b.size), tolerance=tolerance)
+        if width := a.amount - b.amount:
+            scales = [(_SCALE, value) for value in (width, width / 2, 1 / width, 2 / width)]
+            for use, value in (*scales, (_SHIFT, -a.amount / (b.amount or 1)), (_OPTION, (a.amount + b.amount) / 2)):
+                tolerance = 8 * max(a.tolerance, b.tolerance)
+                yield a._replace(use=use, value=repr(value), size=max(a.size, b.size), tolerance=tolerance)
 
 
 def are_alike(a: Number, b: Number) -> bool:

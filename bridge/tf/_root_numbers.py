@@ -13,7 +13,6 @@ from bridge.core.static_state import Group
 from bridge.formats.tensorflow import baked_constants, flat_graph, graph_constants, graph_numbers, keras_operations
 from bridge.formats.tensorflow.graph_numbers import Uses
 from bridge.keras_model import custom_options, live_numbers, model_numbers
-from bridge.keras_model.given_arrays import OF_STATISTICS
 from bridge.keras_model.live_layers import is_layer
 from bridge.keras_model.model_numbers import Number, Standing
 from bridge.tf import _function_graphs, _private
@@ -35,7 +34,8 @@ def of(root: PresentedRoot, is_target: bool, known: Sequence[Group] = ()) -> Roo
     has_other_code = False
     for obj, trail in zip(root.objects, root.trails, strict=True):
         if isinstance(obj, tf.Module) and not is_layer(obj):
-            numbers += _of_module(obj, "/".join(trail) or type(obj).__name__, is_target)
+            kind, options = type(obj).__name__, custom_options.of_attributes(obj, is_target)
+            numbers += custom_options.numbers("/".join(trail) or kind, options, kind, Standing.HELD)
             has_other_code = True
         for function in _function_graphs.written(obj):
             traces = _private.traces_of(function)
@@ -52,12 +52,6 @@ def of(root: PresentedRoot, is_target: bool, known: Sequence[Group] = ()) -> Roo
     if uses and hasattr(root.objects[0], "signatures"):
         marks = graph_numbers.marks_of(numbers)
     return RootNumbers(model_numbers.lines([*of_layers, *numbers], marks), arrays[len(known) :])
-
-
-def _of_module(module: Any, owner: str, is_target: bool) -> Iterator[Number]:
-    for name, value in custom_options.of_attributes(module, is_target).items():
-        standing = Standing.HELD if OF_STATISTICS.search(name) else Standing.OPTION
-        yield from custom_options.numbers(owner, {name: value}, type(module).__name__, standing)
 
 
 def _of_untraced(function: Any, obj: Any) -> Iterator[Number]:

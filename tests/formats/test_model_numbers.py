@@ -96,6 +96,7 @@ MODELS = {
     "option of any name": (lambda k, v: network(k, custom(k, capped, cap=v)), 5.5, 7.5),
     "dict": (lambda k, v: network(k, custom(k, by_name, means={"a": 1.5, "b": v})), 2.5, 3.5),
     "lists": (lambda k, v: network(k, custom(k, in_range, min_value=[1.0, 2.0], max_value=v)), [7.0, 9.0], [9.0, 9.0]),
+    "years": (lambda k, v: network(k, custom(k, in_range, min_value=1921, max_value=v)), 2011, 2012),
     "closure": (lambda k, v: network(k, k.layers.Lambda(lambda x: x - v, output_shape=(2,))), 2.5, 3.5),
     "salt": (lambda k, v: network(k, k.layers.Hashing(8, salt=v, mask_value=""), dtype="string"), 1, 2),
 }
@@ -185,6 +186,7 @@ FUNCTIONS = {
     "ids": (lambda x, w, v: tf.gather(w, tf.gather(v, tf.cast(x, "int32"))), [2, 0, 1], [1, 0]),
     "one token at a time": (lambda x, w, v: tf.where(tf.cast(x, "int32") == v, w, x), 10, 20),
     "each column": (lambda x, w, v: tf.stack([x[at] / v[at] for at in range(3)]) * w, (5.0, 9.0, 9.0), (5.0, 5.0, 9.0)),
+    "first token": (lambda x, w, v: x * tf.gather(w, tf.fill(tf.shape(x), v)), 1, 2),
     "which column": (lambda x, w, v: x[v] * w, 0, 2),
     "long table": (lambda x, w, v: x * w * tf.reduce_sum(w[0] * np.float32([*range(400), v])), 1, 2),
 }
@@ -251,6 +253,55 @@ def test_exports_may_differ_in_how_they_were_trained(tmp_path):
     model(0.5).export(str(tmp_path / "template"))
     bridge.convert(tmp_path / "source", tmp_path / "new", like=tmp_path / "template")
     np.testing.assert_allclose(served(tmp_path / "new", AMOUNTS), source(AMOUNTS), atol=1e-6)
+
+
+def test_statistics_under_mixed_precision(tmp_path):
+    def model(variance):
+        norm = keras.layers.Normalization(mean=[0.485, 0.456], variance=[0.052, variance], dtype="mixed_float16")
+        return network(keras, norm)
+
+    source = model(0.051)
+    bridge.tf.save(tmp_path / "saved", source)
+    same, other = files_of(source, tmp_path / "same"), files_of(model(0.06), tmp_path / "other")
+    for path in (same[0], tmp_path / "saved"):
+        bridge.convert(path, tmp_path / "new", like=same[-1], overwrite=True)
+        np.testing.assert_array_equal(served(tmp_path / "new", AMOUNTS), served(same[-1], AMOUNTS))
+        with pytest.raises(bridge.MismatchError, match=OUTSIDE):
+            bridge.convert(path, tmp_path / "refused", like=other[-1])
+
+
+def test_a_model_whose_configuration_has_only_its_own_options(tmp_path):
+    class Net(keras.Model):
+        def __init__(self, size_mean):
+            super().__init__()
+            self.size_mean, self.score = size_mean, keras.layers.Dense(1)
+            self(AMOUNTS)
+
+        def call(self, x):
+            return self.score(x - self.size_mean)
+
+        def get_config(self):
+            return {"size_mean": self.size_mean}
+
+    Net(13.71).save(tmp_path / "m.keras")
+    bridge.tf.restore(tmp_path / "m.keras", Net(13.71))
+    with pytest.raises(bridge.MismatchError, match=OUTSIDE):
+        bridge.tf.restore(tmp_path / "m.keras", Net(2.19))
+
+
+@pytest.mark.parametrize("ids", [np.arange(5), np.arange(1000), np.array(["cat", "eel"])], ids=len)
+def test_a_save_remembers_the_ids_that_a_module_answers_with(ids, tmp_path):
+    def recommender(item_ids):
+        found = module(lambda x, w, _: tf.gather(found.item_ids, tf.argmax(x * w)), None)
+        found.item_ids = tf.constant(item_ids)
+        return found
+
+    bridge.tf.save(tmp_path / "saved", recommender(ids))
+    for name, given in {"same": ids, "other": ids[::-1]}.items():
+        tf.saved_model.save(recommender(given), str(tmp_path / name))
+        for target in (recommender(given), tf.saved_model.load(str(tmp_path / name))):
+            with pytest.raises(bridge.MismatchError, match="another vocabulary") if name == "other" else nullcontext():
+                bridge.tf.restore(tmp_path / "saved", target)
 
 
 class Regressor(tf.Module):

@@ -27,6 +27,7 @@ _BOUNDS = ("Maximum", "Minimum", "ClipByValue", "Pow", *_COMPARISONS)
 _WITH_TOKENS = {
     **dict.fromkeys(("Equal", "NotEqual", "FloorMod", "FloorDiv", "ListDiff", "LowerBound", "UpperBound"), (0, 1)),
     **dict.fromkeys(("Gather", "GatherV2", "GatherNd", "DenseToDenseSetOperation"), (0, 1)),
+    "Fill": (1,),
     **dict.fromkeys(("Select", "SelectV2"), (0, 1, 2)),
 }
 _OF_TEXT = {"StringLower": model_numbers.LOWERCASE, "StaticRegexReplace": model_numbers.REPLACEMENT}
@@ -52,11 +53,12 @@ Uses = dict[tuple[str, tuple[Number, ...]], None]  # each operation's numbers, o
 def uses(graph: FlatGraph, file: Location, given: Iterable[Group], is_keras: bool) -> Uses:
     """`given` has the Normalization layers that count. The constants of others are copies of their variables."""
     owners = {layer for layer, _ in given}
-    means = {}
-    for layer, mean, _ in keras_operations.statistics(graph.served):
-        owner, standing = (layer, Standing.GIVEN) if layer in owners else ("", Standing.INNER)
-        means[layer] = _of_floats(owner, standing, "-", graph_constants.source_of(mean.node, file))
-    walk = _Walk(file, means, is_keras)
+    statistics = {}
+    for layer, *constants in keras_operations.statistics(graph.served):
+        mean, variance = (graph_constants.source_of(constant.node, file) for constant in constants)
+        numbers = (_of_floats(layer, Standing.GIVEN, "-", mean), _of_floats(layer, Standing.HELD, "?", variance))
+        statistics[layer] = numbers if layer in owners else (numbers[0]._replace(owner="", standing=Standing.INNER),)
+    walk = _Walk(file, statistics, is_keras)
     for body in graph.entries:
         if body.name:
             walk.found["", (Number(body.name, Standing.INNER, NumberUse.FUNCTION, "-"),)] = None
@@ -75,9 +77,9 @@ def marks_of(numbers: Iterable[Number]) -> list[str]:
 
 
 class _Walk:
-    def __init__(self, file: Location, means: Mapping[str, Number], is_keras: bool) -> None:
+    def __init__(self, file: Location, statistics: Mapping[str, tuple[Number, ...]], is_keras: bool) -> None:
         self.file = file
-        self.means = means
+        self.statistics = statistics
         self.is_keras = is_keras
         self.found: Uses = {}
         self.seen: set[tuple[int, _Stage, bool]] = set()
@@ -90,14 +92,14 @@ class _Walk:
         needed = body.needed()
         flow = _Dependence(body.ops, arguments)
         last = flow.after_the_weights(needed) if is_last else set()
-        counted = {op for op in needed if flow.operands(op)}  # and not those on shapes, which differ freely
+        counted = {op for op in needed if flow.operands(op) or op.kind == "Fill"}  # shapes differ freely
         for op in body.ops:
             reached = max(map(flow.stage, filter(_is_data, op.inputs)), default=_Stage.CONSTANT)
             for called in op.bodies:
                 self.visit(called, reached, op in last, depth + 1)
-            if op.layer in self.means:
-                self.found[op.layer, (self.means[op.layer],)] = None
-            if op.layer in self.means or "dropout" in op.layer:
+            if op.layer in self.statistics:
+                self.found[op.layer, self.statistics[op.layer]] = None
+            if op.layer in self.statistics or "dropout" in op.layer:
                 continue
             owner = (op.layer or body.name or op.name) if op in counted else ""
             standing = Standing.INNER
@@ -142,6 +144,7 @@ class _Operand(NamedTuple):
         count = prod(self.source.shape)
         has_tokens = self.position in _WITH_TOKENS.get(self.kind, ())
         is_integer = dtypes.integer_range(self.source.dtype) is not None
+        is_short_or_outer = count <= limits.RANK or standing > Standing.INNER
         if "float" in self.source.dtype:
             number = self._as_floats(owner, standing)
             is_in_a_formula = self.kind in (*_OPERATORS, *_BOUNDS) and not number.amount <= _MASKED
@@ -153,14 +156,11 @@ class _Operand(NamedTuple):
                 number = self._as_floats(owner, min(standing, Standing.HELD))  # TF's own code counts too
                 is_telling = standing > Standing.INNER or self.kind not in _BOUNDS  # and ends its loops
                 yield number if is_telling else number._replace(owner="")
-        elif owner and has_tokens and count <= limits.RANK and (count > 1 or self.source.dtype == "string"):
+        elif owner and has_tokens and is_short_or_outer and (count > 1 or self.source.dtype == "string"):
             # One token may be a mask, which releases treat in several ways.
-            yield model_numbers.of_tokens(owner, standing if count > 1 else Standing.INNER, self._tokens())
+            yield model_numbers.of_tokens(owner, standing if count > 1 else Standing.INNER, _values(self.source))
         if (self.kind, self.position) == ("StridedSlice", 1) and standing > Standing.INNER and count <= limits.RANK:
-            yield model_numbers.of_tokens(owner, Standing.INNER, self._tokens())._replace(use=NumberUse.COLUMN)
-
-    def _tokens(self) -> list[object]:
-        return list(self.source.read().reshape(-1).tolist())
+            yield model_numbers.of_tokens(owner, Standing.INNER, _values(self.source))._replace(use=NumberUse.COLUMN)
 
     def _as_floats(self, owner: str, standing: Standing) -> Number:
         operator = _OPERATORS.get(self.kind, "?") if self.is_direct else "?"
@@ -177,7 +177,7 @@ def _of_floats(owner: str, standing: Standing, operator: str, source: Source) ->
 def _values(source: Source) -> np.ndarray:
     count = prod(source.shape)
     first = views.reshaped(source, (count,)).read(((0, min(count, model_numbers.SAMPLED)),))
-    return first.view(dtypes.to_numpy(source.dtype))
+    return first if source.dtype == "string" else first.view(dtypes.to_numpy(source.dtype))
 
 
 def _is_data(op: GraphOp | None) -> bool:
