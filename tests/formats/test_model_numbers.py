@@ -255,6 +255,58 @@ def test_exports_may_differ_in_how_they_were_trained(tmp_path):
     np.testing.assert_allclose(served(tmp_path / "new", AMOUNTS), source(AMOUNTS), atol=1e-6)
 
 
+@pytest.mark.parametrize("inside", [False, True])
+def test_a_loaded_model_takes_weights_that_were_trained_with_another_penalty(inside, tmp_path):
+    def exported(name, factor):
+        model = tf_keras.Sequential([tf_keras.layers.Dense(3, kernel_regularizer=tf_keras.regularizers.L2(factor))])
+        model(AMOUNTS)
+        root = tf.Module()
+        root.model = model
+        root.serve = tf.function(lambda x: model(x), input_signature=[tf.TensorSpec([None, 2])])
+        tf.saved_model.save(root if inside else model, str(tmp_path / name))
+        return tmp_path / name
+
+    source, template = exported("source", 1e-4), exported("template", 1e-2)
+    bridge.convert(source, tmp_path / "new", like=template)
+    loaded = tf.saved_model.load(str(template))
+    bridge.tf.restore(source, loaded)
+    for run in (tf.saved_model.load(str(tmp_path / "new")), loaded):
+        stock = tf.saved_model.load(str(source))
+        np.testing.assert_array_equal(*((m.serve if inside else m)(AMOUNTS) for m in (run, stock)))
+
+
+@pytest.mark.parametrize("signature", ["evaluate", "test_scores"])
+def test_a_signature_is_served_whatever_it_is_called(signature, tmp_path):
+    def exported(name, mean):
+        def scores(x):
+            return (x - mean) * root.weight
+
+        scores.__name__ = signature
+        root = tf.Module()
+        root.weight = tf.Variable(tf.random.normal([2]))
+        root.run = tf.function(scores, input_signature=[tf.TensorSpec([None, 2])])
+        tf.saved_model.save(root, str(tmp_path / name), signatures={"serving_default": root.run})
+        return tf.saved_model.load(str(tmp_path / name))
+
+    source, same = exported("source", 2.5), exported("same", 2.5)
+    bridge.tf.restore(tmp_path / "source", same)
+    np.testing.assert_array_equal(same.run(AMOUNTS), source.run(AMOUNTS))
+    with pytest.raises(bridge.MismatchError, match=OUTSIDE):
+        bridge.tf.restore(tmp_path / "source", exported("other", 3.5))
+
+
+def test_zeros_that_start_a_sum_are_not_a_layers_unused_option(tmp_path):
+    def model():
+        summed = custom(tf_keras, lambda x, max_distance: tf.zeros(tf.shape(x)) + x, max_distance=128)
+        summed.max_distance = 128
+        return network(tf_keras, summed)
+
+    source, target = model(), model()
+    source.save(str(tmp_path / "source"))
+    bridge.tf.restore(tmp_path / "source", target)
+    np.testing.assert_array_equal(target(AMOUNTS), source(AMOUNTS))
+
+
 def test_statistics_under_mixed_precision(tmp_path):
     def model(variance):
         norm = keras.layers.Normalization(mean=[0.485, 0.456], variance=[0.052, variance], dtype="mixed_float16")

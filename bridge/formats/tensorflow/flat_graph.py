@@ -133,7 +133,7 @@ class FlatGraph:
                 if edge != "_initialize":
                     graph.served += ops
                 is_entry = not is_keras and edge not in _OF_RESOURCES and name in graph.functions
-                if is_entry and (number in signatures or not is_for_training(edge, ops)):
+                if is_entry and (number in signatures or not is_for_training(_python_name(name), ops)):
                     graph.entries.append(graph._opened[name, *arguments])
         return graph
 
@@ -220,6 +220,9 @@ def _functions_of(saved: Any, objects: Sequence[Any]) -> Iterator[tuple[str, str
 
 
 def is_for_training(name: str, ops: Iterable[GraphOp]) -> bool:
+    """By its name in Python, which is all that a function in a list has. A signature is served whatever it does."""
+    if name.startswith("signature_wrapper"):
+        return False
     updates = any(op.kind.startswith(("ResourceApply", "ResourceSparseApply", "AssignSub")) for op in ops)
     return updates or bool(re.search(r"(^|_)(loss|eval|evaluate|test|train|metrics?)($|_)", name))
 

@@ -129,7 +129,7 @@ class _Walk:
                     source = graph_constants.source_of(constant.node, self.file)
                     if prod(source.shape) and not isinstance(source, Unreadable):
                         operand = _Operand(op.kind, position, constant is op.origin(position), source)
-                        yield from operand.numbers(owner, standing)
+                        yield from operand.numbers(owner, Standing.INNER if _starts_a_sum(op, source) else standing)
 
 
 class _Operand(NamedTuple):
@@ -178,6 +178,12 @@ def _values(source: Source) -> np.ndarray:
     count = prod(source.shape)
     first = views.reshaped(source, (count,)).read(((0, min(count, model_numbers.SAMPLED)),))
     return first if source.dtype == "string" else first.view(dtypes.to_numpy(source.dtype))
+
+
+def _starts_a_sum(op: GraphOp, source: Source) -> bool:
+    """Zeros that take their shape from the data are no statistic of it."""
+    is_filled = op.kind == "AddV2" and any(origin.kind == "Fill" for origin in op.origins())
+    return is_filled and not _values(source).any()
 
 
 def _is_data(op: GraphOp | None) -> bool:
