@@ -25,25 +25,27 @@ def loaded(obj: Any, only_signatures: bool = False) -> Iterator[Any]:
     for name, value in _attributes(obj).items():
         if issubclass(type(value), tf.types.experimental.ConcreteFunction):
             yield value
-        elif is_loaded and name == "signatures" and isinstance(value, Mapping):
-            yield from value.values()
         elif is_loaded and name not in flat_graph.NOT_SERVED and not only_signatures:
             yield from getattr(value, "concrete_functions", ())
 
 
 def written(obj: Any) -> Iterator[Any]:
-    """Its own `tf.function`s, among its attributes and its methods."""
+    """Its own `tf.function`s, among its attributes, items and methods."""
     bases = [base for base in type(obj).__mro__ if not is_stock(base)]
     methods = {name: value for base in bases for name, value in vars(base).items()}
-    for name, value in (methods | _attributes(obj)).items():
+    attributes = _attributes(obj)
+    for name, value in (methods | attributes).items():
         if _private.is_function(value) and not hasattr(value, "concrete_functions") and name not in _OF_KERAS:
-            yield getattr(obj, name)
+            yield value if name in attributes else getattr(obj, name)
 
 
 def _attributes(obj: Any) -> dict[str, Any]:
     """A table's functions only make it, and those inside a function are its own traces."""
-    is_plumbing = hasattr(type(obj), "resource_handle") or _private.is_function(obj)
-    return {} if is_plumbing else dict(getattr(obj, "__dict__", {}))
+    if hasattr(type(obj), "resource_handle") or _private.is_function(obj):
+        return {}
+    if isinstance(obj, Mapping | list | tuple):
+        return {str(key): value for key, value in (obj.items() if isinstance(obj, Mapping) else enumerate(obj))}
+    return dict(getattr(obj, "__dict__", {}))
 
 
 def values_in_code(function: Any) -> tuple[dict[str, Any], list[float]]:

@@ -213,6 +213,32 @@ def test_so_must_the_constants_in_a_modules_function(case, tmp_path):
     assert dict(bridge.diff(tmp_path / "source", tmp_path / "unlike").differences).keys() - {"w"}
 
 
+@pytest.mark.parametrize("held", [lambda f: f, lambda f: [f], lambda f: {"scores": f}], ids=["alone", "list", "dict"])
+def test_a_function_counts_wherever_a_module_holds_it(held, tmp_path):
+    def model(mean):
+        def evaluate(x):
+            return (x - mean) * found.w
+
+        found = module(lambda x, w, _: x * w, None)
+        found.heads = held(tf.function(evaluate, [tf.TensorSpec((3,))]))
+        return found
+
+    source = model(2.5)
+    tf.saved_model.save(source, str(tmp_path / "export"))
+    bridge.tf.save(tmp_path / "saved", source)
+    for name, mean in {"same": 2.5, "unlike": 3.5}.items():
+        tf.saved_model.save(model(mean), str(tmp_path / name))
+    for path in (tmp_path / "export", tmp_path / "saved"):
+        for same in (model(2.5), tf.saved_model.load(str(tmp_path / "same"))):
+            bridge.tf.restore(path, same)
+            np.testing.assert_array_equal(same.w, source.w)
+        for unlike in (model(3.5), tf.saved_model.load(str(tmp_path / "unlike"))):
+            with pytest.raises(bridge.MismatchError, match=OUTSIDE):
+                bridge.tf.restore(path, unlike)
+        with pytest.raises(bridge.MismatchError, match=OUTSIDE):
+            bridge.convert(path, tmp_path / "refused", like=tmp_path / "unlike")
+
+
 def test_a_function_that_was_never_called_is_not_run_and_goes_by_what_it_can_reach(tmp_path):
     calls = []
 
@@ -275,7 +301,7 @@ def test_a_loaded_model_takes_weights_that_were_trained_with_another_penalty(ins
         np.testing.assert_array_equal(*((m.serve if inside else m)(AMOUNTS) for m in (run, stock)))
 
 
-@pytest.mark.parametrize("signature", ["evaluate", "test_scores"])
+@pytest.mark.parametrize("signature", ["loss", "test_step"])
 def test_a_signature_is_served_whatever_it_is_called(signature, tmp_path):
     def exported(name, mean):
         def scores(x):

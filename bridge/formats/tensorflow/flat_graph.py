@@ -224,7 +224,7 @@ def is_for_training(name: str, ops: Iterable[GraphOp]) -> bool:
     if name.startswith("signature_wrapper"):
         return False
     updates = any(op.kind.startswith(("ResourceApply", "ResourceSparseApply", "AssignSub")) for op in ops)
-    return updates or bool(re.search(r"(^|_)(loss|eval|evaluate|test|train|metrics?)($|_)", name))
+    return updates or bool(re.search(r"(^|_)(loss|train|metrics?|(eval|test)_step)($|_)", name))
 
 
 def _python_name(function: str) -> str:
