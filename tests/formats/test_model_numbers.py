@@ -216,11 +216,11 @@ def test_so_must_the_constants_in_a_modules_function(case, tmp_path):
 @pytest.mark.parametrize("held", [lambda f: f, lambda f: [f], lambda f: {"scores": f}], ids=["alone", "list", "dict"])
 def test_a_function_counts_wherever_a_module_holds_it(held, tmp_path):
     def model(mean):
-        def evaluate(x):
+        def reconstruction_loss(x):
             return (x - mean) * found.w
 
         found = module(lambda x, w, _: x * w, None)
-        found.heads = held(tf.function(evaluate, [tf.TensorSpec((3,))]))
+        found.heads = held(tf.function(reconstruction_loss, [tf.TensorSpec((3,))]))
         return found
 
     source = model(2.5)

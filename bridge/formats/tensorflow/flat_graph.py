@@ -20,6 +20,8 @@ COPIES = frozenset({"Identity", "ReadVariableOp", "Cast", "Enter", "StopGradient
 NOT_SERVED = ("_adapt_function",)  # Keras's, which updates the variables that the model's calls have baked in
 KERAS_API = "keras_api"
 _OF_RESOURCES = ("_create_resource", "_initialize", "_destroy_resource")
+# Not `reconstruction_loss` or `predict_train_delay`, which may be what is served.
+_OF_TRAINING = re.compile(r"^_?(compute_|get_|update_)?(loss|train|metrics?)(_fn|$)|(^|_)(train|eval|test)(ing)?_step")
 
 
 class Reach(Enum):
@@ -224,7 +226,7 @@ def is_for_training(name: str, ops: Iterable[GraphOp]) -> bool:
     if name.startswith("signature_wrapper"):
         return False
     updates = any(op.kind.startswith(("ResourceApply", "ResourceSparseApply", "AssignSub")) for op in ops)
-    return updates or bool(re.search(r"(^|_)(loss|train|metrics?|(eval|test)_step)($|_)", name))
+    return updates or bool(_OF_TRAINING.search(name))
 
 
 def _python_name(function: str) -> str:
