@@ -88,11 +88,15 @@ def _raised(values: np.ndarray, power: float) -> np.ndarray:
 
 def of_attributes(obj: Any, is_target: bool) -> dict[str, Any]:
     """Those that may stand for options. Any may be left from the last call, so a save goes by their names."""
+    return among(vars(obj), is_target)
+
+
+def among(values: Mapping[str, Any], any_name: bool) -> dict[str, Any]:
     found = {}
-    for key, value in vars(obj).items():
+    for key, value in values.items():
         is_public = not key.startswith("_") and not key.endswith(_OF_KERAS)
         is_large = given_arrays.is_array(value) and len(value.shape) > 1
         is_named_so = _OF_DATA.search(_words(key)) or _OF_IDS.search(_words(key))
-        if (is_named_so or (is_target and is_public)) and not is_large:
+        if (is_named_so or (any_name and is_public)) and not is_large:
             found[key] = list(value) if isinstance(value, tuple) else value
     return found

@@ -48,8 +48,9 @@ class ModelNumbers:
         return found
 
     def lacked_by(self, other: ModelNumbers) -> list[Number]:
-        """Of those that are likely to be statistics."""
-        likely = (number for number in self.numbers if number.standing >= Standing.HELD)
+        """Of those that are likely to be statistics, as the options of a function that both have are."""
+        least = dict.fromkeys(other.functions, Standing.OPTION)
+        likely = (number for number in self.numbers if number.standing >= least.get(number.family, Standing.HELD))
         return list(islice(filter(other.pool.lacks, likely), _MOST_LISTED))
 
 

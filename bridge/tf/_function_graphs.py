@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import inspect
 from collections.abc import Iterator, Mapping
-from contextlib import suppress
 from typing import Any
 
 import tensorflow as tf
@@ -46,18 +44,6 @@ def _attributes(obj: Any) -> dict[str, Any]:
     if isinstance(obj, Mapping | list | tuple):
         return {str(key): value for key, value in (obj.items() if isinstance(obj, Mapping) else enumerate(obj))}
     return dict(getattr(obj, "__dict__", {}))
-
-
-def values_in_code(function: Any) -> tuple[dict[str, Any], list[float]]:
-    """What a function's closure holds, and the numbers that its code spells out. Tracing it could change its model."""
-    python = inspect.unwrap(getattr(function.python_function, "__func__", function.python_function))
-    if not inspect.isfunction(python):
-        return {}, []
-    held = {}
-    for name, cell in zip(python.__code__.co_freevars, python.__closure__ or (), strict=True):
-        with suppress(ValueError):  # a variable that has no value yet
-            held[name] = cell.cell_contents
-    return held, [value for value in python.__code__.co_consts if isinstance(value, int | float)]
 
 
 def opened(function: Any, tables: Mapping[int, str]) -> tuple[FlatGraph, dict[str, str]]:

@@ -6,17 +6,17 @@ from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
-import numpy as np
 import tensorflow as tf
 
 from bridge.core.static_state import Group
 from bridge.formats.tensorflow import baked_constants, flat_graph, graph_constants, graph_numbers, keras_operations
 from bridge.formats.tensorflow.graph_numbers import Uses
-from bridge.keras_model import custom_options, live_numbers, model_numbers
+from bridge.keras_model import custom_options, given_arrays, live_numbers, model_numbers
 from bridge.keras_model.live_layers import is_layer
 from bridge.keras_model.model_numbers import Number, Standing
 from bridge.tf import _function_graphs, _private
 from bridge.tf._function_graphs import WHERE
+from bridge.tf._reached_values import ReachedValues
 from bridge.tf._trackables import PresentedRoot
 
 _OF_TRACES: WeakKeyDictionary[Any, Uses] = WeakKeyDictionary()  # so that a training loop pays once
@@ -55,12 +55,19 @@ def of(root: PresentedRoot, is_target: bool, known: Sequence[Group] = ()) -> Roo
 
 
 def _of_untraced(function: Any, obj: Any) -> Iterator[Number]:
-    """Whatever it can reach counts as its options."""
-    name = getattr(function.python_function, "__name__", "")
-    if not flat_graph.is_for_training(name, ()):
-        held, spelled = _function_graphs.values_in_code(function)
-        yield from custom_options.numbers(name, custom_options.of_attributes(obj, True) | held, "")
-        yield from (number for value in spelled for number in model_numbers.of_elements(np.array(value, float)))
+    """Its options are its own values, and any statistics in reach. Other values only explain a graph's."""
+    name = getattr(function.python_function, "__name__", "function")  # as TF calls a partial
+    if flat_graph.is_for_training(name, ()):
+        return
+    reached = ReachedValues(function, obj)
+    closure = getattr(getattr(function.python_function, "__code__", None), "co_freevars", ())
+    for (option, _), value in reached.named.items():
+        is_own = option in closure or getattr(obj, "__dict__", {}).get(option) is value
+        found = custom_options.numbers(name, custom_options.among({option: value}, is_own), "")
+        yield from (number for number in found if is_own or number.standing is Standing.OPTION)
+    for value in (*reached.spelled, *reached.named.values()):
+        if (values := given_arrays.numeric(value)) is not None:
+            yield from model_numbers.of_elements(values)
 
 
 def _of_trace(trace: Any, is_keras: bool, arrays: list[Group] | None) -> Uses:
