@@ -28,7 +28,9 @@ def numbers(
     owner: str, options: Mapping[str, Any], kind: str, standing: Standing = Standing.OPTION
 ) -> Iterator[Number]:
     """`standing` is for those whose names say that they come from the data."""
-    for option, items in () if _IDLE_AT_INFERENCE.search(kind) else given_arrays.flattened(options):
+    if _IDLE_AT_INFERENCE.search(kind):
+        return
+    for option, items in given_arrays.flattened(options):
         words = _words(option)
         if _OF_TRAINING.search(words) or (_OF_TUNING.search(words) and not _STATISTIC.search(words)):
             continue
@@ -51,7 +53,8 @@ def _of_strings(owner: str, standing: Standing, words: str, items: Any) -> Itera
 
 def _of_floats(owner: str, standing: Standing, words: str, values: np.ndarray) -> Iterator[Number]:
     if _OF_SPREAD.search(words):
-        for power in (1, -1, 0.5, -0.5) if values.size > 1 else (1,):  # which a single value shows by itself
+        powers = (1, -1, 0.5, -0.5) if values.size > 1 else (1,)  # a single value's follow from the value
+        for power in powers:
             yield _of_option(owner, standing, _raised(values, power), AFTER_AN_EPSILON)
     elif _STATISTIC.search(words):
         yield _of_option(owner, standing, values)
@@ -92,6 +95,7 @@ def of_attributes(obj: Any, is_target: bool) -> dict[str, Any]:
 
 
 def among(values: Mapping[str, Any], any_name: bool) -> dict[str, Any]:
+    """The small ones whose names tell of the data, or with `any_name` all that are public."""
     found = {}
     for key, value in values.items():
         is_public = not key.startswith("_") and not key.endswith(_OF_KERAS)

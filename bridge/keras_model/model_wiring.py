@@ -55,7 +55,8 @@ def as_run(model: LayerConfig) -> list[LayerConfig] | None:
     by_name = {layer.name: layer for layer in model.layers}
     feeds = {layer.name: [name for _, name in feeds_of(layer)] for layer in model.layers}
     pending = [(end.layer, False) for end in reversed(inbound_nodes.references(model.options.get("output_layers")))]
-    seen, finished = set(), []
+    seen = set()
+    finished = []
     while pending:
         name, is_finished = pending.pop()
         if name not in by_name or len(by_name[name].calls) > 1:

@@ -171,7 +171,9 @@ def _against_tables(listing: ModelNumbers, other: ModelNumbers) -> Iterator[tupl
     ours = {number.value for number in (*lists, *listing.short_tables())}
     theirs = {number.value for number in (*other.numbers, *tables)}
     for table in tables:
-        for number in () if table.value in ours else lists:
+        if table.value in ours:
+            continue
+        for number in lists:
             if number.value not in theirs and (number.standing is Standing.OPTION or number.size == table.size > 1):
                 yield number, table
                 break

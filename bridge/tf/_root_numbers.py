@@ -10,6 +10,7 @@ import tensorflow as tf
 
 from bridge.core.static_state import Group
 from bridge.formats.tensorflow import baked_constants, flat_graph, graph_constants, graph_numbers, keras_operations
+from bridge.formats.tensorflow.flat_graph import FlatGraph
 from bridge.formats.tensorflow.graph_numbers import Uses
 from bridge.keras_model import custom_options, given_arrays, live_numbers, model_numbers
 from bridge.keras_model.live_layers import is_layer
@@ -19,7 +20,7 @@ from bridge.tf._function_graphs import WHERE
 from bridge.tf._reached_values import ReachedValues
 from bridge.tf._trackables import PresentedRoot
 
-_OF_TRACES: WeakKeyDictionary[Any, Uses] = WeakKeyDictionary()  # so that a training loop pays once
+_USES: WeakKeyDictionary[Any, Uses] = WeakKeyDictionary()  # so that a training loop pays once
 
 
 class RootNumbers(NamedTuple):
@@ -34,7 +35,8 @@ def of(root: PresentedRoot, is_target: bool, known: Sequence[Group] = ()) -> Roo
     has_other_code = False
     for obj, trail in zip(root.objects, root.trails, strict=True):
         if isinstance(obj, tf.Module) and not is_layer(obj):
-            kind, options = type(obj).__name__, custom_options.of_attributes(obj, is_target)
+            kind = type(obj).__name__
+            options = custom_options.of_attributes(obj, is_target)
             numbers += custom_options.numbers("/".join(trail) or kind, options, kind, Standing.HELD)
             has_other_code = True
         for function in _function_graphs.written(obj):
@@ -43,10 +45,12 @@ def of(root: PresentedRoot, is_target: bool, known: Sequence[Group] = ()) -> Roo
                 numbers += _of_untraced(function, obj)
             elif is_target or function.input_signature is not None:  # any other process would trace it alike
                 for trace in traces:
-                    uses |= _of_trace(trace, False, arrays if is_target else None)
+                    uses |= _uses_of(trace, is_keras=False)
+                    if is_target:
+                        arrays += _arrays_of(trace, arrays)
         is_of_tf_keras = hasattr(obj, flat_graph.KERAS_API) or flat_graph.KERAS_API in trail
         for trace in _function_graphs.loaded(obj, only_signatures=is_of_tf_keras):
-            uses |= _of_trace(trace, root.checkpoint.convention == "keras", None)
+            uses |= _uses_of(trace, is_keras=root.checkpoint.convention == "keras")
     numbers += graph_numbers.flattened(uses)
     of_layers, marks = live_numbers.of_layers(root.objects, is_target, has_other_code or bool(numbers))
     if uses and hasattr(root.objects[0], "signatures"):
@@ -70,15 +74,24 @@ def _of_untraced(function: Any, obj: Any) -> Iterator[Number]:
             yield from model_numbers.of_elements(values)
 
 
-def _of_trace(trace: Any, is_keras: bool, arrays: list[Group] | None) -> Uses:
-    if arrays is not None or trace not in _OF_TRACES:
-        graph, _ = _function_graphs.opened(trace, {})
-        _OF_TRACES[trace] = {}
-        if not flat_graph.is_for_training(graph.entries[0].name, graph.served):
-            _OF_TRACES[trace] = graph_numbers.uses(graph, WHERE, (), is_keras)
-            if arrays is not None:
-                copies = [op for found in keras_operations.statistics(graph.served) for op in found[1:]]
-                known = [graph_constants.source_of(op.node, WHERE) for op in copies]
-                known += [source for _, parts in arrays for source in parts.values() if source.shape]
-                arrays += baked_constants.groups(graph.served, known, WHERE)
-    return _OF_TRACES[trace]
+def _uses_of(trace: Any, is_keras: bool) -> Uses:
+    if trace not in _USES:
+        graph = _served_graph(trace)
+        _USES[trace] = graph_numbers.uses(graph, WHERE, (), is_keras) if graph else {}
+    return _USES[trace]
+
+
+def _arrays_of(trace: Any, known: Sequence[Group]) -> list[Group]:
+    """But for the known ones, and a Normalization layer's copies of its variables."""
+    graph = _served_graph(trace)
+    if graph is None:
+        return []
+    copies = [op for _, *constants in keras_operations.statistics(graph.served) for op in constants]
+    sources = [graph_constants.source_of(op.node, WHERE) for op in copies]
+    sources += [source for _, parts in known for source in parts.values() if source.shape]
+    return baked_constants.groups(graph.served, sources, WHERE)
+
+
+def _served_graph(trace: Any) -> FlatGraph | None:
+    graph, _ = _function_graphs.opened(trace, {})
+    return None if flat_graph.is_for_training(graph.entries[0].name, graph.served) else graph

@@ -126,9 +126,12 @@ class FlatGraph:
         bound = {entry.key: entry.value.bound_inputs for entry in objects.concrete_functions}
         signatures = _signature_maps(objects.nodes)
         of_keras = _of_tf_keras(objects.nodes)
-        for number in signatures if reach is Reach.SIGNATURES else range(len(objects.nodes)):
-            owner, is_keras = objects.nodes[number], number in of_keras
-            for edge, name in () if is_keras and reach is not Reach.ALL else _functions_of(owner, objects.nodes):
+        owners = signatures if reach is Reach.SIGNATURES else range(len(objects.nodes))
+        for number in owners:
+            is_keras = number in of_keras
+            if is_keras and reach is not Reach.ALL:
+                continue
+            for edge, name in _functions_of(objects.nodes[number], objects.nodes):
                 arguments = [captures[at] if 0 <= at < len(captures) else None for at in bound.get(name, ())]
                 ops = graph._body(name, arguments, 0)
                 graph.ops += ops

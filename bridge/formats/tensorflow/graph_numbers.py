@@ -77,6 +77,8 @@ def marks_of(numbers: Iterable[Number]) -> list[str]:
 
 
 class _Walk:
+    """Goes through a graph's functions, and those that they call. `found` gathers each operation's numbers."""
+
     def __init__(self, file: Location, statistics: Mapping[str, tuple[Number, ...]], is_keras: bool) -> None:
         self.file = file
         self.statistics = statistics
