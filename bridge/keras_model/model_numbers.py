@@ -23,6 +23,7 @@ ROUNDING = 2e-7
 AFTER_AN_EPSILON = 1e-4  # as in `x / (std + 1e-7)`, which a graph has as one number
 ON_THE_LEFT = {"+": "+", "-": "+", "*": "*", "/": "?", "?": "?"}  # what `2 - x` and its like do with the number
 PART = "part"  # the line of a checkpoint that has only some of its model
+WAIVED = "waived"  # and of one that may lack a number of the other model's, because some were excluded
 AS_RUN = "as run"  # and of one whose numbers are in the order in which its model uses them
 LOWERCASE, REPLACEMENT = "lowercase", "replacement"
 _LINE = re.compile(r"([a-z]+) (\S+) (\S+) ([0-9]{1,18}) ([0-9](?:\.[0-9]+)?(?:e-[0-9]+)?) (.*)", re.DOTALL)
@@ -136,9 +137,9 @@ def parsed(recorded: Iterable[str]) -> list[Number]:
     return found
 
 
-def without(recorded: Sequence[str], is_unwanted: Callable[[Number], bool]) -> tuple[str, ...]:
-    return of_a_part([line for line in recorded if not any(map(is_unwanted, parsed([line])))])
+def without(recorded: Sequence[str], is_unwanted: Callable[[Number], bool], mark: str) -> tuple[str, ...]:
+    return marked([line for line in recorded if not any(map(is_unwanted, parsed([line])))], mark)
 
 
-def of_a_part(recorded: Sequence[str]) -> tuple[str, ...]:
-    return tuple(dict.fromkeys((*recorded, PART))) if recorded else ()
+def marked(recorded: Sequence[str], mark: str) -> tuple[str, ...]:
+    return tuple(dict.fromkeys((*recorded, mark))) if recorded else ()

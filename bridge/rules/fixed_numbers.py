@@ -32,6 +32,7 @@ class ModelNumbers:
         self.sight = next((sight for sight in Sight if sight in recorded), None)
         self.is_as_run = model_numbers.AS_RUN in recorded
         self.is_whole = model_numbers.PART not in recorded
+        self.has_waived = model_numbers.WAIVED in recorded
         layers = static_digests.by_layer(tensors)
         self.tables = {owner: parts[KEYS].source for owner, parts in layers.items() if KEYS in parts}
 
@@ -188,6 +189,8 @@ def unanswered(ours: ModelNumbers, theirs: ModelNumbers) -> list[Difference]:
 
 
 def _needed(side: ModelNumbers, other: ModelNumbers) -> list[Number]:
+    if other.has_waived:
+        return []
     if side.sight is other.sight is Sight.COMPILED:  # which do not show where a number stands
         telling = (n for n in side.numbers if n.owner and isfinite(n.amount) and n.amount)
         return list(islice(filter(other.pool.lacks, telling), _MOST_LISTED))
@@ -215,7 +218,7 @@ def not_among(recorded: Sequence[str], static: Iterable[TensorRecord]) -> tuple[
     if not layers:
         return tuple(recorded)
     families = {model_numbers.family_of(owner.rpartition("/")[2]) for owner in layers}
-    return model_numbers.without(recorded, lambda number: number.size > 1 or number.family in families)
+    return model_numbers.without(recorded, lambda n: n.size > 1 or n.family in families, model_numbers.PART)
 
 
 def require_as_drafted(source: CheckpointRecord, recorded: Sequence[str], static: Sequence[str]) -> None:

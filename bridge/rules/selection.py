@@ -47,7 +47,7 @@ def without_waived(checkpoint: CheckpointRecord, exclude: Sequence[str]) -> Chec
     return replace(
         checkpoint,
         set_aside=tuple(tensor for tensor in checkpoint.set_aside if tensor.name not in names),
-        numbers=model_numbers.without(checkpoint.numbers, lambda number: number.name in names),
+        numbers=model_numbers.without(checkpoint.numbers, lambda number: number.name in names, model_numbers.WAIVED),
     )
 
 

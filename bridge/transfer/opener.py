@@ -126,7 +126,7 @@ def _after_dropping(before: CheckpointRecord, after: CheckpointRecord) -> Checkp
     if after.native is not None and len(after) < len(before):
         after.native = after.native.without({t.key for t in before.tensors} - {t.key for t in after.tensors})
     if _weights_in(after) < _weights_in(before):
-        after.numbers = model_numbers.of_a_part(after.numbers)
+        after.numbers = model_numbers.marked(after.numbers, model_numbers.PART)
     kept = {tensor.source for tensor in after.tensors if is_static(tensor)}
     after.set_aside += tuple(t for t in before.tensors if is_static(t) and t.source not in kept)
     return after

@@ -170,6 +170,20 @@ def test_the_error_names_the_layer_the_values_and_the_way_out(tmp_path):
     np.testing.assert_array_equal(head.weights[0], source.get_layer("score").kernel)
 
 
+def test_to_let_one_layer_differ_does_not_let_the_target_lack_another(tmp_path):
+    def model(*scales):
+        layers = [keras.layers.Rescaling(scale, name=name) for name, scale in scales]
+        return keras.Sequential([keras.Input((2,)), *layers, keras.layers.Dense(1, name="score")])
+
+    source = model(("pixels", 0.25), ("gain", 3.0))
+    source.save(tmp_path / "m.keras")
+    with pytest.raises(bridge.MismatchError, match="gain"):
+        bridge.tf.restore(tmp_path / "m.keras", model(), exclude="pixels/static-*")
+    target = model(("gain", 3.0))
+    bridge.tf.restore(tmp_path / "m.keras", target, exclude="pixels/static-*")
+    np.testing.assert_allclose(target(AMOUNTS * 0.25), source(AMOUNTS), rtol=1e-6)
+
+
 def module(compute, value):
     found = tf.Module()
     found.w = tf.Variable(tf.random.normal((3,)))
