@@ -23,7 +23,6 @@ ROUNDING = 2e-7
 AFTER_AN_EPSILON = 1e-4  # as in `x / (std + 1e-7)`, which a graph has as one number
 ON_THE_LEFT = {"+": "+", "-": "+", "*": "*", "/": "?", "?": "?"}  # what `2 - x` and its like do with the number
 PART = "part"  # the line of a checkpoint that has only some of its model
-WAIVED = "waived"  # and of one that may lack a number of the other model's, because some were excluded
 AS_RUN = "as run"  # and of one whose numbers are in the order in which its model uses them
 LOWERCASE, REPLACEMENT = "lowercase", "replacement"
 _LINE = re.compile(r"([a-z]+) (\S+) (\S+) ([0-9]{1,18}) ([0-9](?:\.[0-9]+)?(?:e-[0-9]+)?) (.*)", re.DOTALL)
@@ -39,11 +38,13 @@ class NumberUse(StrEnum):
     TEXT = "text"  # a step on the way from text to tokens, in words
     COLUMN = "column"  # which of its inputs' it takes
     FUNCTION = "function"  # no number: it says that all of its owner's are listed
+    PATTERN = "pattern"  # no number: its owner is what `exclude=` was given
 
 
 class Standing(IntEnum):
     """How sure it is that a number is a statistic of the data."""
 
+    WAIVED = -1  # it is meant to differ
     INNER = 0  # among a graph's weights
     OPTION = 1  # of a custom layer, whose code cannot be seen
     HELD = 2  # by an object that may never be called
@@ -71,6 +72,10 @@ class Number(NamedTuple):
     def name(self) -> str:
         """What `exclude=` knows it by."""
         return f"{self.owner}/{PREFIX}number".removeprefix("/")
+
+    @property
+    def line(self) -> str:
+        return f"{self.standing.name.lower()} {self.use} {self.value} {self.size} {self.tolerance:g} {self.owner}"
 
     @property
     def family(self) -> str:
@@ -124,7 +129,7 @@ def lines(numbers: Iterable[Number], marks: Iterable[str] = ()) -> tuple[str, ..
     for n in numbers:
         if n.standing >= Standing.OUTER or (n.family, n.use, n.value) not in seen:
             seen.add((n.family, n.use, n.value))
-            found.append(f"{n.standing.name.lower()} {n.use} {n.value} {n.size} {n.tolerance:g} {n.owner}")
+            found.append(n.line)
     return (*map(str, marks), *found)
 
 
@@ -137,9 +142,13 @@ def parsed(recorded: Iterable[str]) -> list[Number]:
     return found
 
 
-def without(recorded: Sequence[str], is_unwanted: Callable[[Number], bool], mark: str) -> tuple[str, ...]:
-    return marked([line for line in recorded if not any(map(is_unwanted, parsed([line])))], mark)
+def waiving(recorded: Sequence[str], may_differ: Callable[[Number], bool]) -> tuple[str, ...]:
+    found = []
+    for line in recorded:
+        waived = [number._replace(standing=Standing.WAIVED).line for number in parsed([line]) if may_differ(number)]
+        found += waived or [line]
+    return tuple(found)
 
 
-def marked(recorded: Sequence[str], mark: str) -> tuple[str, ...]:
-    return tuple(dict.fromkeys((*recorded, mark))) if recorded else ()
+def marked(recorded: Sequence[str], *marks: str) -> tuple[str, ...]:
+    return (*recorded, *(mark for mark in marks if mark not in recorded)) if recorded else ()

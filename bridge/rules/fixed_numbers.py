@@ -14,6 +14,7 @@ from bridge.core.static_state import KEYS, PREFIX
 from bridge.core.tensor import TensorRecord
 from bridge.keras_model import model_numbers, static_digests
 from bridge.keras_model.model_numbers import Number, NumberUse, Sight, Standing
+from bridge.rules import selection
 from bridge.rules.number_pools import NumberPool, are_alike, by_family, may_stand_for
 
 _NEUTRAL = {(NumberUse.SHIFT, "0"), (NumberUse.SCALE, "1")}
@@ -26,13 +27,14 @@ class ModelNumbers:
 
     def __init__(self, recorded: Sequence[str], tensors: Iterable[TensorRecord]) -> None:
         listed = model_numbers.parsed(recorded)
+        self.waived = [number for number in listed if number.standing is Standing.WAIVED]
+        listed = [number for number in listed if number.standing is not Standing.WAIVED]
         self.numbers = [number for number in listed if number.use is not NumberUse.FUNCTION]
         self.functions = {number.family for number in listed if number.use is NumberUse.FUNCTION}
         self.pool = NumberPool(self.numbers)
         self.sight = next((sight for sight in Sight if sight in recorded), None)
         self.is_as_run = model_numbers.AS_RUN in recorded
         self.is_whole = model_numbers.PART not in recorded
-        self.has_waived = model_numbers.WAIVED in recorded
         layers = static_digests.by_layer(tensors)
         self.tables = {owner: parts[KEYS].source for owner, parts in layers.items() if KEYS in parts}
 
@@ -52,7 +54,22 @@ class ModelNumbers:
         """Of those that are likely to be statistics, as the options of a function that both have are."""
         least = dict.fromkeys(other.functions, Standing.OPTION)
         likely = (number for number in self.numbers if number.standing >= least.get(number.family, Standing.HELD))
-        return list(islice(filter(other.pool.lacks, likely), _MOST_LISTED))
+        return list(islice(other.unexcused(self, filter(other.pool.lacks, likely)), _MOST_LISTED))
+
+    def unexcused(self, other: ModelNumbers, numbers: Iterable[Number]) -> Iterator[Number]:
+        """A layer that was excluded excuses the other model's of that name, or else one with numbers of that kind."""
+        patterns = [number.owner for number in self.waived if number.use is NumberUse.PATTERN]
+        excused = selection.named_by(patterns, {number.name for number in other.numbers})
+        spare = [number for number in self.waived if (number.use, number.value) not in _NEUTRAL]
+        excused |= {number.name for number in spare}
+        owners = {number.owner for number in other.numbers}
+        spare = [number for number in spare if number.owner and number.owner not in owners]
+        for number in numbers:
+            if number.name not in excused and (alike := [n for n in spare if may_stand_for(n, number)]):
+                spare = [n for n in spare if n.owner != alike[0].owner]
+                excused.add(number.name)
+            if number.name not in excused:
+                yield number
 
 
 class Difference(NamedTuple):
@@ -189,11 +206,9 @@ def unanswered(ours: ModelNumbers, theirs: ModelNumbers) -> list[Difference]:
 
 
 def _needed(side: ModelNumbers, other: ModelNumbers) -> list[Number]:
-    if other.has_waived:
-        return []
     if side.sight is other.sight is Sight.COMPILED:  # which do not show where a number stands
         telling = (n for n in side.numbers if n.owner and isfinite(n.amount) and n.amount)
-        return list(islice(filter(other.pool.lacks, telling), _MOST_LISTED))
+        return list(islice(other.unexcused(side, filter(other.pool.lacks, telling)), _MOST_LISTED))
     return [number for number in side.lacked_by(other) if _is_needed(number, side, other)]
 
 
@@ -218,7 +233,7 @@ def not_among(recorded: Sequence[str], static: Iterable[TensorRecord]) -> tuple[
     if not layers:
         return tuple(recorded)
     families = {model_numbers.family_of(owner.rpartition("/")[2]) for owner in layers}
-    return model_numbers.without(recorded, lambda n: n.size > 1 or n.family in families, model_numbers.PART)
+    return model_numbers.waiving(recorded, lambda number: number.size > 1 or number.family in families)
 
 
 def require_as_drafted(source: CheckpointRecord, recorded: Sequence[str], static: Sequence[str]) -> None:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from fnmatch import translate
 
@@ -12,6 +12,7 @@ from bridge.core.checkpoint import CheckpointRecord, hint_closest
 from bridge.core.errors import RuleError
 from bridge.core.tensor import TensorRecord
 from bridge.keras_model import model_numbers
+from bridge.keras_model.model_numbers import Number, NumberUse, Standing
 from bridge.rules import slot_trees
 from bridge.rules.name_index import NameIndex
 from bridge.rules.patterns import GAP
@@ -41,14 +42,20 @@ def without_waived(checkpoint: CheckpointRecord, exclude: Sequence[str]) -> Chec
     patterns = [pattern for pattern in exclude if static_state.PREFIX in pattern]
     if not patterns:
         return checkpoint
-    numbers = model_numbers.parsed(checkpoint.numbers)
-    index = NameIndex.of({number.name for number in numbers} | {tensor.name for tensor in checkpoint.set_aside})
-    names = {name for pattern in patterns for name in (*_names(index, pattern), pattern)}
+    held = {number.name for number in model_numbers.parsed(checkpoint.numbers)}
+    names = named_by(patterns, held | {tensor.name for tensor in checkpoint.set_aside})
+    numbers = model_numbers.waiving(checkpoint.numbers, lambda number: number.name in names)
+    for_the_target = [Number(pattern, Standing.WAIVED, NumberUse.PATTERN, "-").line for pattern in patterns]
     return replace(
         checkpoint,
         set_aside=tuple(tensor for tensor in checkpoint.set_aside if tensor.name not in names),
-        numbers=model_numbers.without(checkpoint.numbers, lambda number: number.name in names, model_numbers.WAIVED),
+        numbers=model_numbers.marked(numbers, *for_the_target),
     )
+
+
+def named_by(patterns: Sequence[str], names: Iterable[str]) -> set[str]:
+    index = NameIndex.of(names if patterns else ())
+    return {name for pattern in patterns for name in (*_names(index, pattern), pattern)}
 
 
 def _matching(checkpoint: CheckpointRecord, patterns: Sequence[str], option: str) -> set[TensorRecord]:

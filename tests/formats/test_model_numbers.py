@@ -170,7 +170,7 @@ def test_the_error_names_the_layer_the_values_and_the_way_out(tmp_path):
     np.testing.assert_array_equal(head.weights[0], source.get_layer("score").kernel)
 
 
-def test_to_let_one_layer_differ_does_not_let_the_target_lack_another(tmp_path):
+def test_to_let_one_layer_differ_does_not_let_another(tmp_path):
     def model(*scales):
         layers = [keras.layers.Rescaling(scale, name=name) for name, scale in scales]
         return keras.Sequential([keras.Input((2,)), *layers, keras.layers.Dense(1, name="score")])
@@ -182,6 +182,14 @@ def test_to_let_one_layer_differ_does_not_let_the_target_lack_another(tmp_path):
     target = model(("gain", 3.0))
     bridge.tf.restore(tmp_path / "m.keras", target, exclude="pixels/static-*")
     np.testing.assert_allclose(target(AMOUNTS * 0.25), source(AMOUNTS), rtol=1e-6)
+    bridge.convert(tmp_path / "m.keras", tmp_path / "store", exclude="pixels/static-*")
+    for path, exclude in {tmp_path / "m.keras": ["pixels/static-*"], tmp_path / "store": []}.items():
+        for name in ("pixels", "renamed"):
+            bridge.tf.restore(path, model((name, 0.5), ("gain", 3.0)), exclude=exclude)
+            more = model((name, 0.5), ("gain", 3.0), ("extra", 7.0))
+            with pytest.raises(bridge.MismatchError, match="extra +the target has a factor of 7 that"):
+                bridge.tf.restore(path, more, exclude=exclude)
+            bridge.tf.restore(path, more, exclude=[*exclude, "extra/static-*"])
 
 
 def module(compute, value):
