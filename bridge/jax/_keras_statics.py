@@ -38,4 +38,7 @@ def with_digests(checkpoint: CheckpointRecord, tree: Any) -> CheckpointRecord:
 def _with_numbers(checkpoint: CheckpointRecord, layers: list[Any], is_target: bool) -> CheckpointRecord:
     if not layers:
         return checkpoint
-    return replace(checkpoint, numbers=model_numbers.lines(*live_numbers.of_layers(layers, is_target, False)))
+    from bridge.jax import _trial_jaxprs
+
+    numbers, marks = live_numbers.of_layers(layers, is_target, False, _trial_jaxprs.numbers)
+    return replace(checkpoint, numbers=model_numbers.lines(numbers, marks))

@@ -32,7 +32,7 @@ def numbers(
         return
     for option, items in given_arrays.flattened(options):
         words = _words(option)
-        if _OF_TRAINING.search(words) or (_OF_TUNING.search(words) and not _STATISTIC.search(words)):
+        if _is_for_training(words):
             continue
         values = given_arrays.numeric(items)
         if values is None:
@@ -41,6 +41,15 @@ def numbers(
             yield from _of_floats(owner, standing, words, values)
         else:
             yield from _of_integers(owner, standing, words, values)
+
+
+def _is_for_training(words: str) -> bool:
+    return bool(_OF_TRAINING.search(words) or (_OF_TUNING.search(words) and not _STATISTIC.search(words)))
+
+
+def is_a_setting(name: str) -> bool:
+    """Whether two runs of one model may well differ in it."""
+    return _is_for_training(_words(name)) or bool(_OF_SIZES.search(_words(name)))
 
 
 def _of_strings(owner: str, standing: Standing, words: str, items: Any) -> Iterator[Number]:

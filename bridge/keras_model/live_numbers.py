@@ -2,29 +2,82 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-from bridge.keras_model import custom_options, given_numbers, live_config, live_statics
+from bridge.keras_model import custom_options, given_numbers, live_config, live_statics, own_code, trial_calls
 from bridge.keras_model.live_layers import is_a, is_layer, is_stock, is_wired
-from bridge.keras_model.model_numbers import Number, Standing
+from bridge.keras_model.model_numbers import Number, NumberUse, Sight, Standing
+from bridge.keras_model.reached_values import ReachedValues
+
+# A model's numbers by a trial call. Those of its stock layers have no owner, and it has none if it cannot be traced.
+Trial = Callable[[Any, ReachedValues], list[Number]]
 
 
-def of_layers(objects: Sequence[Any], is_target: bool, has_other_code: bool) -> tuple[list[Number], list[str]]:
-    """A model must come before the layers that it holds."""
+def of_layers(
+    objects: Sequence[Any], is_target: bool, has_other_code: bool, trial: Trial
+) -> tuple[list[Number], list[str]]:
+    found: list[Number] = []
+    marks: list[str] = []
+    models = _outermost(objects)
+    is_all = len(models) == 1 and not has_other_code
+    for model in models:
+        listed, marks = _listed(model, is_target, is_all)
+        of_code = _of_own_code(model, is_target, trial)
+        if is_all and any(number.use is NumberUse.FUNCTION for number in of_code):
+            marks.append(Sight.TRACE)
+            listed = _as_called(listed, of_code) if not is_wired(model) else listed
+        else:  # nothing shows that it is the first or the last to be called
+            of_code = [number._replace(standing=min(number.standing, Standing.OUTER)) for number in of_code]
+        found += listed + of_code
+    return found, marks
+
+
+def _outermost(objects: Sequence[Any]) -> list[Any]:
+    """The layers that no other holds."""
     layers = list(filter(is_layer, objects))
+    held: set[int] = set()
+    for layer in layers:
+        if id(layer) not in held:
+            inside = live_statics.layers_of(layer)
+            held |= {id(inner) for inner in inside if inner is not layer}
+            held |= {id(getattr(inner, "_functional", None)) for inner in inside}  # Keras 3's Sequential omits it
+    return [layer for layer in layers if id(layer) not in held]
+
+
+def _listed(model: Any, is_target: bool, is_all: bool) -> tuple[list[Number], list[str]]:
+    """What its configuration and its layers' attributes show."""
     found: list[Number] = []
     marks: list[str] = []
     described: set[int] = set()
-    for layer in layers:
+    for layer in filter(is_layer, live_statics.layers_of(model)):
         if id(layer) not in described and is_wired(layer) and (config := live_config.of(layer)) is not None:
-            for inner in live_statics.layers_of(layer):  # Keras 3's Sequential calls a Functional that it does not list
-                described |= {id(inner), id(getattr(inner, "_functional", None))}
-            is_all = layer is layers[0] and described.issuperset(map(id, layers)) and not has_other_code
-            found += given_numbers.of_model(config, Standing.GIVEN if is_all else Standing.HELD)
-            marks = given_numbers.marks_of(config) if is_all else []
+            described |= set(map(id, live_statics.layers_of(layer)))
+            is_whole = is_all and layer is model
+            found += given_numbers.of_model(config, Standing.GIVEN if is_whole else Standing.HELD)
+            marks += given_numbers.marks_of(config) if is_whole else []
         found += _held(layer, is_target)
     return found, marks
+
+
+def _of_own_code(model: Any, is_target: bool, trial: Trial) -> list[Number]:
+    layers = own_code.layers_in(model)
+    if not layers:
+        return []
+    reached = own_code.reached_by([model, *layers])
+
+    def find() -> list[Number]:
+        if model.built and (traced := trial(model, reached)):
+            return traced
+        return [*(own_code.unseen(layer.name) for layer in layers), *own_code.numbers(model.name, reached)]
+
+    return find() if is_target else trial_calls.once(model, reached, find)
+
+
+def _as_called(listed: list[Number], traced: list[Number]) -> list[Number]:
+    """A subclass may hold a layer that it never calls. Its trace tells."""
+    used = {(number.use, number.value) for number in traced if number.use in (NumberUse.SHIFT, NumberUse.SCALE)}
+    return [n._replace(standing=Standing.GIVEN) if (n.use, n.value) in used else n for n in listed]
 
 
 def _held(layer: Any, is_target: bool) -> Iterator[Number]:

@@ -33,11 +33,13 @@ class NumberUse(StrEnum):
     SCALE = "*"
     UNKNOWN = "?"
     OPTION = "option"  # code that cannot be seen does something with it
+    IN_REACH = "reached"  # code that cannot be traced may do something with it
     TOKENS = "tokens"
     HASH = "hash"
     TEXT = "text"  # a step on the way from text to tokens, in words
     COLUMN = "column"  # which of its inputs' it takes
     FUNCTION = "function"  # no number: it says that all of its owner's are listed
+    UNSEEN = "unseen"  # no number: it says that its owner is code that could not be traced
     PATTERN = "pattern"  # no number: its owner is what `exclude=` was given
 
 
@@ -57,6 +59,7 @@ class Sight(StrEnum):
 
     GRAPH = "graph"
     LAYERS = "layers"
+    TRACE = "trace"  # its layers, and a trial call of those that have code of their own
     COMPILED = "compiled"  # a call that has its numbers in it, and does not show their uses
 
 

@@ -18,6 +18,8 @@ from bridge.rules import selection
 from bridge.rules.number_pools import NumberPool, are_alike, by_family, may_stand_for
 
 _NEUTRAL = {(NumberUse.SHIFT, "0"), (NumberUse.SCALE, "1")}
+_ARITHMETIC = (NumberUse.SHIFT, NumberUse.SCALE)
+_GIVEN_TO_CODE = (NumberUse.OPTION, NumberUse.IN_REACH)
 _MOST_LISTED = 50  # finding each takes a look at all of the other side's
 Pairs = list[tuple[Number, Number]]
 
@@ -29,7 +31,8 @@ class ModelNumbers:
         listed = model_numbers.parsed(recorded)
         self.waived = [number for number in listed if number.standing is Standing.WAIVED]
         listed = [number for number in listed if number.standing is not Standing.WAIVED]
-        self.numbers = [number for number in listed if number.use is not NumberUse.FUNCTION]
+        self.numbers = [number for number in listed if number.use not in (NumberUse.FUNCTION, NumberUse.UNSEEN)]
+        self.unseen = {number.family for number in listed if number.use is NumberUse.UNSEEN}
         self.functions = {number.family for number in listed if number.use is NumberUse.FUNCTION}
         self.pool = NumberPool(self.numbers)
         self.sight = next((sight for sight in Sight if sight in recorded), None)
@@ -55,6 +58,15 @@ class ModelNumbers:
         least = dict.fromkeys(other.functions, Standing.OPTION)
         likely = (number for number in self.numbers if number.standing >= least.get(number.family, Standing.HELD))
         return list(islice(other.unexcused(self, filter(other.pool.lacks, likely)), _MOST_LISTED))
+
+    def in_reach_and_lacked_by(self, other: ModelNumbers) -> list[Number]:
+        reached = (number for number in self.numbers if number.use is NumberUse.IN_REACH)
+        return list(islice(other.unexcused(self, filter(other.pool.lacks, reached)), _MOST_LISTED))
+
+    def in_order(self) -> list[Number]:
+        """Those outside the weights. A trace's come after the configuration's, whenever they are used."""
+        traced = self.functions if self.sight is Sight.TRACE else ()
+        return [n for n in self.numbers if n.standing >= Standing.OUTER and n.family not in traced]
 
     def unexcused(self, other: ModelNumbers, numbers: Iterable[Number]) -> Iterator[Number]:
         """A layer that was excluded excuses the other model's of that name, or else one with numbers of that kind."""
@@ -128,20 +140,24 @@ def conflicts(ours: ModelNumbers, theirs: ModelNumbers, is_one_model: bool) -> l
         if name and (other := their_families.get(name)):
             is_in_one_order = are_as_run or ours.sight == theirs.sight or family[0].standing < Standing.GIVEN
             unlike = _paired(_alone(family, other, theirs), _alone(other, family, ours))
-            pairs += unlike or (_exchanged(family, other) if is_in_one_order else [])
+            pairs += unlike
+            if is_in_one_order and not unlike:
+                for our_list, their_list in zip(_given_and_used(family), _given_and_used(other), strict=True):
+                    pairs += _exchanged(our_list, their_list)
     if are_as_run and is_one_model and not pairs and ours.sight != theirs.sight:  # a graph does not name operations
         pairs = _exchanged(_shared_arithmetic(ours, theirs), _shared_arithmetic(theirs, ours))
     pairs = [(a, b) for a, b in pairs if not _are_for_other_lengths(a, b)]
     pairs = pairs or _paired(ours.lacked_by(theirs), theirs.lacked_by(ours))
+    pairs = pairs or [*_against_code(ours, theirs), *((a, b) for b, a in _against_code(theirs, ours))]
     pairs = pairs or [*_against_tables(ours, theirs), *((a, b) for b, a in _against_tables(theirs, ours))]
     return [Difference(*pair) for pair in pairs]
 
 
 def _alone(family: list[Number], other: list[Number], whole: ModelNumbers) -> list[Number]:
     """Those that the other side's like layers lack. An option may be used by a layer inside its own, or in pieces."""
-    has_options = any(number.use is NumberUse.OPTION for number in other)
+    has_options = any(number.use in _GIVEN_TO_CODE for number in other)
     pool = NumberPool([*other, *(number for number in whole.numbers if has_options and not number.owner)])
-    alone = (number for number in family if (whole.pool if number.use is NumberUse.OPTION else pool).lacks(number))
+    alone = (number for number in family if (whole.pool if number.use in _GIVEN_TO_CODE else pool).lacks(number))
     return list(islice(alone, _MOST_LISTED))
 
 
@@ -158,6 +174,12 @@ def _paired(ours: list[Number], theirs: list[Number]) -> Pairs:
     return pairs
 
 
+def _given_and_used(family: list[Number]) -> tuple[list[Number], list[Number]]:
+    """A file shows what a layer was given, a graph what it uses, and a live model both."""
+    given = [number for number in family if number.use is NumberUse.OPTION]
+    return given, [number for number in family if number.use not in _GIVEN_TO_CODE]
+
+
 def _exchanged(ours: list[Number], theirs: list[Number]) -> Pairs:
     """Where the same code has its numbers in other places."""
     if [number.use for number in ours] != [number.use for number in theirs]:
@@ -170,9 +192,8 @@ def _exchanged(ours: list[Number], theirs: list[Number]) -> Pairs:
 
 def _shared_arithmetic(side: ModelNumbers, other: ModelNumbers) -> list[Number]:
     """The shifts and scales of inputs and outputs that both have."""
-    theirs = NumberPool([number for number in other.numbers if number.standing >= Standing.OUTER])
-    outer = (n for n in side.numbers if n.standing >= Standing.OUTER and n.use in (NumberUse.SHIFT, NumberUse.SCALE))
-    return list(filterfalse(theirs.lacks, outer))
+    arithmetic = (number for number in side.in_order() if number.use in _ARITHMETIC)
+    return list(filterfalse(NumberPool(other.in_order()).lacks, arithmetic))
 
 
 def _are_for_other_lengths(a: Number, b: Number) -> bool:
@@ -180,9 +201,19 @@ def _are_for_other_lengths(a: Number, b: Number) -> bool:
     return a.size != b.size and a.use is not NumberUse.TOKENS and min(a.standing, b.standing) is Standing.INNER
 
 
+def _against_code(unseen: ModelNumbers, other: ModelNumbers) -> Pairs:
+    """Code that was not traced may use any value in its reach, in place of a statistic of the other's."""
+    reached = unseen.in_reach_and_lacked_by(other)
+    if not reached:
+        return []
+    outer = [number for number in other.lacked_by(unseen) if number.standing >= Standing.OUTER]
+    return _paired(reached, outer)
+
+
 def _against_tables(listing: ModelNumbers, other: ModelNumbers) -> Iterator[tuple[Number, Number]]:
     """A custom layer's list may be the vocabulary of a table that only the other model shows."""
-    lists = [number for number in listing.numbers if number.use is NumberUse.TOKENS and listing.sight is None]
+    may_hide_one = listing.sight in (None, Sight.TRACE)
+    lists = [number for number in listing.numbers if number.use is NumberUse.TOKENS and may_hide_one]
     if not lists:
         return
     tables = other.short_tables()
@@ -216,10 +247,15 @@ def _is_needed(number: Number, side: ModelNumbers, other: ModelNumbers) -> bool:
     """A live module may have more code than an export of it, or less. Only a function that both have tells."""
     if number.use is NumberUse.HASH or (number.use, number.value) in _NEUTRAL:
         return False
-    if number.standing is Standing.GIVEN:
-        return other.sight is not None
-    are_graphs = side.sight is other.sight is Sight.GRAPH
-    return number.standing is Standing.OUTER and (are_graphs or number.family in other.functions)
+    if number.standing < Standing.OUTER:
+        return False
+    if side.sight is not None and number.family in other.unseen and number.use in _ARITHMETIC:
+        return True
+    if number.standing is Standing.GIVEN and other.sight is not None:
+        return True
+    if side.sight is Sight.TRACE:  # an export has all of its model's steps, and may have more around them
+        return other.sight in (Sight.GRAPH, Sight.TRACE) or number.family in other.functions
+    return side.sight is other.sight is Sight.GRAPH or number.family in other.functions
 
 
 def differences(ours: ModelNumbers, theirs: ModelNumbers) -> list[Difference]:

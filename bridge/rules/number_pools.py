@@ -11,6 +11,7 @@ from bridge.keras_model.model_numbers import AFTER_AN_EPSILON, ROUNDING, Number,
 
 _MOST_COMBINED = 12
 _SHIFT, _SCALE, _UNKNOWN, _OPTION = NumberUse.SHIFT, NumberUse.SCALE, NumberUse.UNKNOWN, NumberUse.OPTION
+_AMOUNTS = {_SHIFT, _SCALE, _UNKNOWN, _OPTION, NumberUse.IN_REACH}
 _FACTORS = (255, 1 / 255, 1 / math.tau)
 _EPSILONS = (1e-2, 1e-3, 1e-4, 1e-5)
 
@@ -52,7 +53,7 @@ def _combined(options: Sequence[Number]) -> Iterator[Number]:
 def are_alike(a: Number, b: Number) -> bool:
     if (a.use, a.value) == (b.use, b.value):
         return True
-    if a.size != b.size or not may_stand_for(a, b) or a.use not in (_SHIFT, _SCALE, _UNKNOWN, _OPTION):
+    if a.size != b.size or not may_stand_for(a, b) or a.use not in _AMOUNTS:
         return False
     if b.use is _OPTION or a.use in (_SHIFT, _SCALE):
         a, b = b, a
@@ -69,7 +70,7 @@ def are_alike(a: Number, b: Number) -> bool:
 
 def may_stand_for(a: Number, b: Number) -> bool:
     uses = {a.use, b.use}
-    return len(uses) == 1 or (uses < {_SHIFT, _SCALE, _UNKNOWN, _OPTION} and uses != {_SHIFT, _SCALE})
+    return len(uses) == 1 or (uses < _AMOUNTS and uses != {_SHIFT, _SCALE})
 
 
 def by_family(numbers: Iterable[Number]) -> dict[str, list[Number]]:

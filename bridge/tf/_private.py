@@ -5,7 +5,8 @@ tests/tf/test_private.py fails when one of them moves.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from functools import cache
 from importlib import import_module
 from typing import Any
@@ -116,6 +117,39 @@ def traces_of(function: Any) -> list[Any]:
 
 def forget_traces(function: Any) -> None:
     function._function_cache.clear()
+
+
+@contextmanager
+def without_new_traces(function: Any) -> Iterator[None]:
+    """A trace that it kept would fix its Python values sooner than its user's first call does."""
+    state, cache = dict(vars(function)), function._function_cache
+    before = set(cache._primary)
+    try:
+        yield
+    finally:
+        for scope, function_type in set(cache._primary) - before:
+            cache.delete(function_type, scope)
+        vars(function).update(state)
+
+
+def untraced_copy(function: Any) -> Any:
+    return tf.function(function.python_function, autograph=function._autograph)
+
+
+def name_of(function: Any) -> str:
+    return str(getattr(function.python_function, "__name__", "function"))  # as TF calls a partial
+
+
+def required_arguments(function: Any) -> list[str]:
+    parameters = function._function_type.parameters.values()
+    return [given.name for given in parameters if not given.optional and given.kind <= given.POSITIONAL_OR_KEYWORD]
+
+
+def takes_defaults(function: Any, trace: Any) -> bool:
+    """Whether it was traced for nothing but tensors, and the Python values that it takes if it is given none."""
+    defaults = [False, *nest.flatten(function._default_values)]
+    given = [leaf for leaf in nest.flatten(trace.structured_input_signature) if not isinstance(leaf, tf.TypeSpec)]
+    return all(any(leaf is default for default in defaults) for leaf in given)
 
 
 def leaves_with_paths(nested: Any) -> list[tuple[tuple[Any, ...], Any]]:

@@ -1,4 +1,4 @@
-"""The numbers that a live root computes with: in its layers' options, its modules' attributes and its functions."""
+"""The numbers that a live root computes with: in its layers' options, its modules' attributes and its code."""
 
 from __future__ import annotations
 
@@ -10,68 +10,131 @@ import tensorflow as tf
 
 from bridge.core.static_state import Group
 from bridge.formats.tensorflow import baked_constants, flat_graph, graph_constants, graph_numbers, keras_operations
-from bridge.formats.tensorflow.flat_graph import FlatGraph
+from bridge.formats.tensorflow.flat_graph import FlatGraph, GraphOp
 from bridge.formats.tensorflow.graph_numbers import Uses
-from bridge.keras_model import custom_options, given_arrays, live_numbers, model_numbers
+from bridge.keras_model import custom_options, live_numbers, model_numbers, own_code, trial_calls
 from bridge.keras_model.live_layers import is_layer
-from bridge.keras_model.model_numbers import Number, Standing
-from bridge.tf import _function_graphs, _private
+from bridge.keras_model.model_numbers import Number, NumberUse, Standing
+from bridge.keras_model.own_code import OwnScopes
+from bridge.keras_model.reached_values import ReachedValues
+from bridge.tf import _function_graphs, _private, _trial_traces
 from bridge.tf._function_graphs import WHERE
-from bridge.tf._reached_values import ReachedValues
 from bridge.tf._trackables import PresentedRoot
 
 _USES: WeakKeyDictionary[Any, Uses] = WeakKeyDictionary()  # so that a training loop pays once
+_OF_TRAINING = {"apply_gradients", "minimize", "train_step"}
 
 
 class RootNumbers(NamedTuple):
     lines: tuple[str, ...]
-    arrays: list[Group]  # of the functions that were written in Python, but for those that are known
+    arrays: list[Group]  # of the code that was written in Python, but for those that are known
 
 
 def of(root: PresentedRoot, is_target: bool, known: Sequence[Group] = ()) -> RootNumbers:
+    code = _PythonCode(is_target, known)
     numbers: list[Number] = []
     uses: Uses = {}
-    arrays = list(known)
-    has_other_code = False
+    modules = []
     for obj, trail in zip(root.objects, root.trails, strict=True):
         if isinstance(obj, tf.Module) and not is_layer(obj):
             kind = type(obj).__name__
             options = custom_options.of_attributes(obj, is_target)
             numbers += custom_options.numbers("/".join(trail) or kind, options, kind, Standing.HELD)
-            has_other_code = True
+            modules.append(obj)
         for function in _function_graphs.written(obj):
-            traces = _private.traces_of(function)
-            if is_target and not traces:
-                numbers += _of_untraced(function, obj)
-            elif is_target or function.input_signature is not None:  # any other process would trace it alike
-                for trace in traces:
-                    uses |= _uses_of(trace, is_keras=False)
-                    if is_target:
-                        arrays += _arrays_of(trace, arrays)
+            if not (is_layer(obj) and _private.name_of(function) in own_code.CALLS):  # a trial calls the layer
+                numbers += code.of_function(function, obj)
         is_of_tf_keras = hasattr(obj, flat_graph.KERAS_API) or flat_graph.KERAS_API in trail
         for trace in _function_graphs.loaded(obj, only_signatures=is_of_tf_keras):
             uses |= _uses_of(trace, is_keras=root.checkpoint.convention == "keras")
-    numbers += graph_numbers.flattened(uses)
-    of_layers, marks = live_numbers.of_layers(root.objects, is_target, has_other_code or bool(numbers))
+    numbers += [*graph_numbers.flattened(uses), *code.of_plain_calls(modules)]
+    of_layers, marks = live_numbers.of_layers(root.objects, is_target, bool(modules or numbers), code.of_model)
     if uses and hasattr(root.objects[0], "signatures"):
         marks = graph_numbers.marks_of(numbers)
-    return RootNumbers(model_numbers.lines([*of_layers, *numbers], marks), arrays[len(known) :])
+    return RootNumbers(model_numbers.lines([*of_layers, *numbers], marks), code.arrays[len(known) :])
 
 
-def _of_untraced(function: Any, obj: Any) -> Iterator[Number]:
-    """Its options are its own values, and any statistics in reach. Other values only explain a graph's."""
-    name = getattr(function.python_function, "__name__", "function")  # as TF calls a partial
-    if flat_graph.is_for_training(name, ()):
-        return
-    reached = ReachedValues(function, obj)
-    closure = getattr(getattr(function.python_function, "__code__", None), "co_freevars", ())
-    for (option, _), value in reached.named.items():
-        is_own = option in closure or getattr(obj, "__dict__", {}).get(option) is value
-        found = custom_options.numbers(name, custom_options.among({option: value}, is_own), "")
-        yield from (number for number in found if is_own or number.standing is Standing.OPTION)
-    for value in (*reached.spelled, *reached.named.values()):
-        if (values := given_arrays.numeric(value)) is not None:
-            yield from model_numbers.of_elements(values)
+class _PythonCode:
+    """Finds the numbers in a root's own code. For a target, `arrays` gathers its constant arrays after the `known`."""
+
+    def __init__(self, is_target: bool, known: Sequence[Group]) -> None:
+        self.is_target = is_target
+        self.arrays = list(known)
+        self._traced: set[int] = set()  # the objects that some function of the root's reaches
+
+    def of_model(self, model: Any, reached: ReachedValues) -> list[Number]:
+        trace = _trial_traces.of_model(model, reached)
+        if trace is None or (graph := _served_graph(trace)) is None:
+            return []
+        scopes = OwnScopes(model)
+        self._add_arrays([op for op in graph.served if op.name in scopes])
+        found = [Number(name, Standing.INNER, NumberUse.FUNCTION, "-") for name in scopes.names]
+        for name, numbers in graph_numbers.uses(graph, WHERE, (), is_keras=True):
+            if name in scopes:
+                found += numbers
+                found += [Number(n.owner, Standing.INNER, NumberUse.FUNCTION, "-") for n in numbers if n.owner]
+            elif name:
+                found += [number._replace(owner="", standing=Standing.INNER) for number in numbers]
+        return found
+
+    def of_function(self, function: Any, owner: Any) -> list[Number]:
+        name = _private.name_of(function)
+        reached = ReachedValues(function, owner)
+        trains = _OF_TRAINING & reached.text.words or any(map(_is_optimizer, reached.named.values()))
+        if trains or flat_graph.is_for_training(name, ()):
+            return []
+        self._traced |= set(map(id, reached.named.values()))
+        traces = _private.traces_of(function)
+        if traces and function.input_signature is not None:
+            return self._of_traces(traces)
+        if not self.is_target:  # another process would not call it with the same arguments
+            return trial_calls.once(function, reached, lambda: self._of_trial(function, reached))
+        tried = self._of_trial(function, reached)
+        if not traces:
+            return tried
+        if any(number.use is NumberUse.UNSEEN for number in tried):
+            return self._of_traces(traces) + tried
+        of_the_code = {(number.use, number.value) for number in tried}  # and not of some call's arguments
+        found = [
+            n if (n.use, n.value) in of_the_code else n._replace(standing=min(n.standing, Standing.HELD))
+            for n in self._of_traces(traces)
+        ]
+        # A trace keeps the values that it was made with, whatever the code has now.
+        return found if any(_private.takes_defaults(function, trace) for trace in traces) else found + tried
+
+    def of_plain_calls(self, modules: Sequence[Any]) -> Iterator[Number]:
+        """A module's `__call__` may do anything, so it is not run unless it is in some `tf.function`."""
+        plain = [m for m in modules if any(id(code) not in self._traced for code in own_code.of(m))]
+        if plain:
+            yield from own_code.numbers(type(plain[0]).__name__, own_code.reached_by(plain))
+
+    def _of_trial(self, function: Any, reached: ReachedValues) -> list[Number]:
+        name = _private.name_of(function)
+        if (trace := _trial_traces.of_function(function, reached)) is None:
+            return [own_code.unseen(name), *own_code.numbers(name, reached)]
+        if function.input_signature is None:  # other arguments may take it down other branches
+            return [*self._of_traces([trace]), *own_code.explanations(reached)]
+        return self._of_traces([trace])
+
+    def _of_traces(self, traces: Sequence[Any]) -> list[Number]:
+        uses: Uses = {}
+        for trace in traces:
+            uses |= _uses_of(trace, is_keras=False)
+            if self.is_target and (graph := _served_graph(trace)):
+                self._add_arrays(graph.served)
+        return graph_numbers.flattened(uses)
+
+    def _add_arrays(self, ops: list[GraphOp]) -> None:
+        """But for a Normalization layer's copies of its variables."""
+        if self.is_target:
+            copies = [op for _, *constants in keras_operations.statistics(ops) for op in constants]
+            sources = [graph_constants.source_of(op.node, WHERE) for op in copies]
+            sources += [source for _, parts in self.arrays for source in parts.values() if source.shape]
+            self.arrays += baked_constants.groups(ops, sources, WHERE)
+
+
+def _is_optimizer(obj: Any) -> bool:
+    return hasattr(type(obj), "apply_gradients")
 
 
 def _uses_of(trace: Any, is_keras: bool) -> Uses:
@@ -79,17 +142,6 @@ def _uses_of(trace: Any, is_keras: bool) -> Uses:
         graph = _served_graph(trace)
         _USES[trace] = graph_numbers.uses(graph, WHERE, (), is_keras) if graph else {}
     return _USES[trace]
-
-
-def _arrays_of(trace: Any, known: Sequence[Group]) -> list[Group]:
-    """But for the known ones, and a Normalization layer's copies of its variables."""
-    graph = _served_graph(trace)
-    if graph is None:
-        return []
-    copies = [op for _, *constants in keras_operations.statistics(graph.served) for op in constants]
-    sources = [graph_constants.source_of(op.node, WHERE) for op in copies]
-    sources += [source for _, parts in known for source in parts.values() if source.shape]
-    return baked_constants.groups(graph.served, sources, WHERE)
 
 
 def _served_graph(trace: Any) -> FlatGraph | None:

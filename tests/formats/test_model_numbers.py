@@ -1,9 +1,7 @@
 """Means of one element, short vocabularies and other small constants, in every form that a model has."""
 
 from contextlib import nullcontext
-from functools import partial
 from itertools import product
-from types import FunctionType, SimpleNamespace
 
 import keras
 import numpy as np
@@ -261,86 +259,6 @@ def test_a_function_counts_wherever_a_module_holds_it(held, tmp_path):
                 bridge.tf.restore(path, unlike)
         with pytest.raises(bridge.MismatchError, match=OUTSIDE):
             bridge.convert(path, tmp_path / "refused", like=tmp_path / "unlike")
-
-
-def test_a_function_that_was_never_called_is_not_run_and_goes_by_what_it_can_reach(tmp_path):
-    calls = []
-
-    def compute(x, w, mean):
-        calls.append(mean)
-        return (x - mean) * w
-
-    tf.saved_model.save(module(compute, 3.5), str(tmp_path / "source"))
-    calls.clear()
-    bridge.tf.restore(tmp_path / "source", module(compute, 3.5))
-    with pytest.raises(bridge.MismatchError, match=r"a constant of 4\.5 where the checkpoint has an offset of -3\.5"):
-        bridge.tf.restore(tmp_path / "source", module(compute, 4.5))
-    assert not calls
-
-
-class Centre(tf.Module):
-    def __init__(self, value):
-        super().__init__()
-        self._means = (value, 1.5, 2.0)
-
-    @tf.Module.with_name_scope
-    def __call__(self, x):
-        return (x - self._means) / 255
-
-
-def less_the_global(x):
-    return x - MEAN
-
-
-def by_a_global(value):
-    return FunctionType(less_the_global.__code__, {"MEAN": value})
-
-
-def by_settings(value):
-    settings = SimpleNamespace(mean=value, unused=7.25)
-    return lambda x: x - settings.mean
-
-
-MEAN = 0.0
-REACHED = {
-    "global": by_a_global,
-    "settings": by_settings,
-    "module": Centre,
-    "default": lambda v: lambda x, mean=v: x - mean,
-    "partial": lambda v: partial(centred, mean=v, std=4.0),
-    "function": lambda mean: tf.function(lambda x: x - mean, autograph=False),
-    "branch": lambda mean: lambda x: tf.cond(x[0] > 0, lambda: x - mean, lambda: x),
-}
-
-
-@pytest.mark.parametrize("case", REACHED)
-def test_it_reaches_as_far_as_its_code_does(case, tmp_path):
-    def model(value):
-        return module(lambda x, w, prepare: prepare(x) * w * 3**-0.5, REACHED[case](value))
-
-    source, same = model(2.5), model(2.5)
-    tf.saved_model.save(source, str(tmp_path / "source"))
-    bridge.tf.restore(tmp_path / "source", same)
-    np.testing.assert_array_equal(same.serve([1.0, 2, 3]), source.serve([1.0, 2, 3]))
-    with pytest.raises(bridge.MismatchError, match=OUTSIDE):
-        bridge.tf.restore(tmp_path / "source", model(3.5))
-
-
-SETTINGS = {"temperature": 0.7, "eps": 1e-6, "max_depth": 2, "mean": [0.485, 0.456, 0.406], "rows": AMOUNTS}
-DERIVED = {
-    "a library's mean": lambda x, w, _: keras.applications.resnet50.preprocess_input(x) * w / SETTINGS["temperature"],
-    "in Python": lambda x, w, _: tf.sin(x * 2 * np.pi) * w * (1 - SETTINGS["eps"]) * np.exp(SETTINGS["temperature"]),
-    "from the data": lambda x, w, _: (x - SETTINGS["rows"].mean()) * w,
-    "a depth": lambda x, w, _: sum(tf.nn.gelu(x) * w for _ in range(SETTINGS["max_depth"])),
-}
-
-
-@pytest.mark.parametrize("case", DERIVED)
-def test_settings_in_its_reach_are_not_taken_for_the_constants_that_it_works_out(case, tmp_path):
-    source, same = (module(DERIVED[case], None) for _ in range(2))
-    tf.saved_model.save(source, str(tmp_path / "source"))
-    bridge.tf.restore(tmp_path / "source", same)
-    np.testing.assert_array_equal(same.serve([1.0, 2, 3]), source.serve([1.0, 2, 3]))
 
 
 @pytest.mark.parametrize("change", [{"standardize": "lower"}, {"output_mode": "multi_hot"}])

@@ -224,12 +224,13 @@ def _functions_of(saved: Any, objects: Sequence[Any]) -> Iterator[tuple[str, str
                 yield edge.local_name, name
 
 
-def is_for_training(name: str, ops: Iterable[GraphOp]) -> bool:
+def is_for_training(name: str, ops: Sequence[GraphOp]) -> bool:
     """By its name in Python, which is all that a function in a list has. A signature is served whatever it does."""
     if name.startswith("signature_wrapper"):
         return False
-    updates = any(op.kind.startswith(("ResourceApply", "ResourceSparseApply", "AssignSub")) for op in ops)
-    return updates or bool(_OF_TRAINING.search(name))
+    applies = any(op.kind.startswith(("ResourceApply", "ResourceSparseApply")) for op in ops)
+    descends = any(op.kind.startswith("AssignSub") for op in ops) and any("gradient" in op.name for op in ops)
+    return applies or descends or bool(_OF_TRAINING.search(name))
 
 
 def _python_name(function: str) -> str:

@@ -1,0 +1,117 @@
+"""The values that Python code can reach, found without running it."""
+
+from __future__ import annotations
+
+import dis
+import inspect
+import sys
+from collections.abc import Iterator
+from contextlib import suppress
+from functools import lru_cache, partial
+from itertools import filterfalse, pairwise
+from types import CodeType, FunctionType, MethodType, ModuleType
+from typing import Any, NamedTuple
+
+from bridge.keras_model.live_layers import OWN_MODULES, is_stock
+
+_MOST = 10_000  # objects, in case it leads into some large library
+_LIBRARIES = {*OWN_MODULES, "numpy", "jax", "sonnet", *sys.stdlib_module_names}
+
+
+class _Text(NamedTuple):
+    """What some code spells out."""
+
+    words: frozenset[str] = frozenset()
+    globals: frozenset[str] = frozenset()
+    assigned: frozenset[str] = frozenset()
+    operands: frozenset[Any] = frozenset()  # the literals and names that stand to the right of an operator
+    literals: frozenset[Any] = frozenset()
+
+
+class ReachedValues:
+    """`named` has what the code of `starts` refers to, and the code that this calls. `text` is of all that code."""
+
+    def __init__(self, *starts: Any) -> None:
+        self.named: dict[tuple[str, int], Any] = {("", id(start)): start for start in starts}
+        self.text = _Text(words=frozenset({"__call__", "call"}))
+        self._read: set[CodeType] = set()
+        counts = None
+        while counts != (len(self.named), len(self._read)):  # new code names more of the old objects
+            counts = (len(self.named), len(self._read))
+            for obj in list(self.named.values())[:_MOST]:
+                self.named |= {(name, id(value)): value for name, value in self._inside(obj)}
+
+    def given(self) -> Iterator[tuple[str, Any]]:
+        """The named values, but for those that the code itself sets, as it does a counter."""
+        return ((name, value) for (name, _), value in self.named.items() if name not in self.text.assigned)
+
+    def _inside(self, obj: Any) -> Iterator[tuple[str, Any]]:
+        kind = type(obj)
+        if kind is MethodType:
+            yield from (("", obj.__self__), ("", obj.__func__))
+        elif kind is partial:
+            yield from (("", obj.func), *(("", value) for value in obj.args), *obj.keywords.items())
+        elif kind in (staticmethod, classmethod, property):
+            yield "", obj.fget if kind is property else obj.__func__
+        elif hasattr(kind, "python_function"):  # a tf.function
+            yield "", obj.python_function
+        elif callable(obj) and inspect.getattr_static(obj, "__wrapped__", None) is not None:
+            yield "", obj.__wrapped__
+        elif kind is FunctionType:
+            if not is_of_a_library(obj):
+                yield from self._of_function(obj)
+        elif isinstance(obj, dict):
+            yield from ((str(key), value) for key, value in obj.items() if self._may_be_used(key, value))
+        elif isinstance(obj, list | tuple) and not hasattr(obj, "_fields"):
+            if obj and callable(obj[0]):
+                yield from (("", item) for item in obj)
+        elif kind is not ModuleType or not is_of_a_library(obj):
+            yield from self._attributes(obj)
+
+    def _may_be_used(self, key: Any, value: Any) -> bool:
+        return key in self.text.literals or key in self.text.words or callable(value)
+
+    def _attributes(self, obj: Any) -> Iterator[tuple[str, Any]]:
+        bases = filterfalse(is_stock, type(obj).__mro__)
+        holders = [getattr(held, "__dict__", {}) for held in (obj, *bases)]
+        if isinstance(obj, tuple):
+            holders = [dict(zip(getattr(obj, "_fields", ()), obj, strict=False))]
+        for attributes in holders:
+            yield from ((name, attributes[name]) for name in sorted(self.text.words.intersection(attributes)))
+
+    def _of_function(self, function: FunctionType) -> Iterator[tuple[str, Any]]:
+        code = function.__code__
+        if code not in self._read:
+            self._read.add(code)
+            self.text = _joined(self.text, _text_of(code))
+        yield from ((name, function.__globals__.get(name)) for name in sorted(_text_of(code).globals))
+        for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
+            with suppress(ValueError):  # a variable that has no value yet
+                yield name, cell.cell_contents
+        yield from zip(code.co_varnames[: code.co_argcount][::-1], (function.__defaults__ or ())[::-1], strict=False)
+        yield from (function.__kwdefaults__ or {}).items()
+
+
+@lru_cache(maxsize=4096)
+def _text_of(code: CodeType) -> _Text:
+    steps = list(dis.get_instructions(code))
+    text = _Text(
+        frozenset(code.co_names),
+        frozenset(step.argval for step in steps if step.opname == "LOAD_GLOBAL"),
+        frozenset(step.argval for step in steps if step.opname in ("STORE_ATTR", "STORE_GLOBAL")),
+        frozenset(a.argval for a, b in pairwise(steps) if b.opname == "BINARY_OP" and isinstance(a.argval, int | str)),
+        frozenset(value for value in code.co_consts if type(value) in (int, float, str, tuple)),
+    )
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            text = _joined(text, _text_of(constant))
+    return text
+
+
+def _joined(a: _Text, b: _Text) -> _Text:
+    return _Text(*(ours | theirs for ours, theirs in zip(a, b, strict=True)))
+
+
+def is_of_a_library(code: FunctionType | ModuleType) -> bool:
+    name = code.__name__ if isinstance(code, ModuleType) else code.__globals__.get("__name__")
+    return str(name).partition(".")[0] in _LIBRARIES

@@ -1,0 +1,298 @@
+"""Statistics that only a live model's Python code has, and the trial call that finds them."""
+
+from functools import partial
+from types import FunctionType, SimpleNamespace
+
+import keras
+import numpy as np
+import pytest
+import tf_keras
+
+import bridge
+from tests.frameworks import tf
+
+X = np.float32([[1, 2, 4], [3, 5, 0]])
+SPEC = tf.TensorSpec((None, 3))
+OUTSIDE = "outside its variables"
+AVG = 0.0
+SETTINGS = {"temperature": 0.7, "eps": 1e-6, "max_depth": 2, "mean": [0.485, 0.456, 0.406], "rows": X}
+
+
+def less_the_global(x):
+    return x - AVG
+
+
+class Centre(tf.Module):
+    def __init__(self, value):
+        super().__init__()
+        self._values = (value, 1.5, 2.0)
+
+    @tf.Module.with_name_scope
+    def __call__(self, x):
+        return (x - self._values) / 255
+
+
+def by_settings(value):
+    settings = SimpleNamespace(middle=value, unused=7.25)
+    return lambda x: x - settings.middle
+
+
+def from_data(value):
+    rows = X * value
+    return lambda x: x - rows.mean()
+
+
+# The ways in which code may have a statistic, which is 2.5 or 3.5.
+WAYS = {
+    "literal": lambda v: {2.5: lambda x: x - 2.5, 3.5: lambda x: x - 3.5}[v],
+    "list": lambda v: {2.5: lambda x: x - [2.5, 1.0, 7.0], 3.5: lambda x: x - [1.0, 2.5, 7.0]}[v],
+    "integer": lambda v: {2.5: lambda x: x / 255, 3.5: lambda x: x / 256}[v],
+    "global": lambda v: FunctionType(less_the_global.__code__, {"AVG": v}),
+    "settings": by_settings,
+    "module": Centre,
+    "default": lambda v: lambda x, middle=v: x - middle,
+    "partial": lambda v: partial(lambda x, middle: x - middle, middle=v),
+    "function": lambda v: tf.function(lambda x: x - v, autograph=False),
+    "branch": lambda v: lambda x: tf.cond(x[0, 0] > 0, lambda: x - v, lambda: x),
+    "data": from_data,
+}
+
+
+def in_a_layer(library, prepare):
+    class Prepare(library.layers.Layer):
+        def call(self, x):
+            return tf.tanh(prepare(x))
+
+        def compute_output_shape(self, shape):
+            return shape
+
+    return library.Sequential([library.Input((3,)), Prepare(), library.layers.Dense(2, name="score")])
+
+
+def in_a_subclass(library, prepare):
+    class Net(library.Model):
+        def __init__(self):
+            super().__init__()
+            self.score = library.layers.Dense(2)
+
+        def call(self, x):
+            return self.score(prepare(x))
+
+    (model := Net())(X)
+    return model
+
+
+def in_a_function(signature, prepare):
+    class Scorer(tf.Module):
+        def __init__(self):
+            self.w = tf.Variable(tf.random.normal((3,)))
+
+        @tf.function(input_signature=signature, autograph=False)
+        def __call__(self, x):
+            return prepare(x) * self.w
+
+    return Scorer()
+
+
+def in_a_plain_call(prepare):
+    class Plain(tf.Module):
+        def __init__(self):
+            self.w = tf.Variable(tf.random.normal((3,)))
+
+        def __call__(self, x):
+            return prepare(x) * self.w
+
+    return Plain()
+
+
+def needing_a_shape(prepare):
+    return in_a_function(None, lambda x: tf.reshape(prepare(x), [-1, int(x.shape[1])]))
+
+
+HOLDERS = {
+    "layer": partial(in_a_layer, keras),
+    "tf-keras layer": partial(in_a_layer, tf_keras),
+    "subclass": partial(in_a_subclass, keras),
+    "tf-keras subclass": partial(in_a_subclass, tf_keras),
+    "function": partial(in_a_function, [SPEC]),
+    "no signature": partial(in_a_function, None),
+    "needs a shape": needing_a_shape,
+    "plain call": in_a_plain_call,
+}
+NOT_TRACED = ("needs a shape", "plain call")
+
+
+def exported(model, path):
+    if isinstance(model, keras.Model):
+        model.export(str(path), verbose=False)
+    else:
+        tf.saved_model.save(model, str(path), tf.function(lambda x: model(x), [SPEC], autograph=False))
+    return path
+
+
+def served(path):
+    return next(iter(tf.saved_model.load(str(path)).signatures["serving_default"](tf.constant(X)).values()))
+
+
+@pytest.mark.parametrize(
+    ("holder", "way"),
+    [(holder, way) for holder in HOLDERS for way in WAYS if holder in ("function", "needs a shape") or way == "global"],
+)
+def test_a_statistic_in_code_must_be_the_checkpoints(holder, way, tmp_path):
+    def model(value):
+        return HOLDERS[holder](WAYS[way](value))
+
+    source = model(2.5)
+    bridge.tf.save(saved := tmp_path / "saved", source)
+    export, other = exported(source, tmp_path / "export"), exported(model(3.5), tmp_path / "other")
+    cannot_be_shown = holder in NOT_TRACED and way == "data"  # which is an error too
+    for path in (saved,) if cannot_be_shown else (saved, export):
+        bridge.tf.restore(path, same := model(2.5))
+        np.testing.assert_array_equal(same(X), source(X))
+        bridge.tf.restore(path, same)
+    for path in (saved, export):
+        with pytest.raises(bridge.MismatchError, match=OUTSIDE):
+            bridge.tf.restore(path, unlike := model(3.5))
+        unlike(X)
+        with pytest.raises(bridge.MismatchError, match=OUTSIDE):
+            bridge.tf.restore(path, unlike)
+    with pytest.raises(bridge.MismatchError, match=OUTSIDE):
+        bridge.convert(saved, tmp_path / "refused", like=other)
+    if not cannot_be_shown:
+        bridge.convert(saved, tmp_path / "new", like=exported(model(2.5), tmp_path / "same"))
+        np.testing.assert_allclose(served(tmp_path / "new"), source(X), rtol=1e-5, atol=1e-6)
+
+
+@pytest.mark.parametrize("holder", [holder for holder in HOLDERS if holder not in NOT_TRACED])
+def test_neither_side_may_lack_it(holder, tmp_path):
+    makers = [partial(HOLDERS[holder], prepare) for prepare in (lambda x: x - 2.5, lambda x: x)]
+    for name, (make, make_other) in {"has": makers, "lacks": makers[::-1]}.items():
+        bridge.tf.save(tmp_path / name, make())
+        for path in (tmp_path / name, exported(make(), tmp_path / f"{name}.export")):
+            with pytest.raises(bridge.MismatchError, match=r"has an offset of -2\.5 that"):
+                bridge.tf.restore(path, make_other())
+
+
+DERIVED = {
+    "a library's mean": lambda x: keras.applications.resnet50.preprocess_input(x) / SETTINGS["temperature"],
+    "in Python": lambda x: tf.sin(x * 2 * np.pi) * (1 - SETTINGS["eps"]) * np.exp(SETTINGS["temperature"]),
+    "a depth": lambda x: sum(tf.nn.gelu(x) for _ in range(SETTINGS["max_depth"])),
+}
+
+
+@pytest.mark.parametrize("holder", ["layer", "function"])
+@pytest.mark.parametrize("case", DERIVED)
+def test_constants_that_code_works_out_are_its_exports(holder, case, tmp_path):
+    source, same = (HOLDERS[holder](DERIVED[case]) for _ in range(2))
+    bridge.tf.restore(exported(source, tmp_path / "export"), same)
+    np.testing.assert_array_equal(same(X), source(X))
+
+
+def test_a_model_takes_its_own_save_whatever_it_was_called_with(tmp_path):
+    class Sampler(tf.Module):
+        w = None
+
+        @tf.function(autograph=False)
+        def __call__(self, x, temperature=1.5, training=False):
+            return (x * 1.25 if training else x) * self.w / temperature
+
+    model = Sampler()
+    model.w = tf.Variable([1.0, 2, 3])
+    bridge.tf.save(tmp_path / "saved", model)
+    model.w.assign([0.0, 0, 0])
+    model(X, 0.7, training=True)
+    bridge.tf.restore(tmp_path / "saved", model)
+    assert model.w.numpy().tolist() == [1, 2, 3]
+
+
+@pytest.mark.parametrize("library", [keras, tf_keras], ids=["keras3", "tf_keras"])
+def test_a_trial_leaves_the_model_as_it_was(library, tmp_path):
+    class Busy(library.Model):
+        def __init__(self):
+            super().__init__()
+            self.score, self.later = library.layers.Dense(2), library.layers.Dense(2)
+            self.calls, self.seen, self.last, self.factor, self.uses_later = 0, [], {}, 2.0, False
+
+        @tf.function(autograph=False)
+        def scaled(self, x):
+            return x * self.factor
+
+        def call(self, x):
+            self.calls += 1
+            self.seen.append(x)
+            self.last["x"] = self.output_of_last_call = x
+            self.add_loss(tf.reduce_sum(x))
+            return self.later(x) if self.uses_later else self.score(self.scaled(x))
+
+    def state():
+        return model.calls, len(model.seen), id(model.last["x"]), len(model.weights), [float(n) for n in model.losses]
+
+    (model := Busy())(X)
+    for model.uses_later in (False, True):
+        before, traces = state(), model.scaled._function_cache.values()
+        bridge.tf.save(tmp_path / "saved", model, overwrite=True)
+        bridge.tf.restore(tmp_path / "saved", model)
+        assert (state(), model.scaled._function_cache.values()) == (before, traces)
+    assert not model.later.built
+    np.testing.assert_allclose(model(X), X @ model.later.kernel.numpy(), rtol=1e-5)
+    assert len(model.weights) == 4
+    tf.train.Checkpoint(model=model).write(str(tmp_path / "stock"))
+
+
+def test_a_function_is_left_to_make_its_variables_and_to_take_its_values_at_its_first_call(tmp_path):
+    class Lazy(tf.Module):
+        def __init__(self):
+            self.b, self.w, self.factor = tf.Variable(1.0), None, 2.0
+
+        @tf.function(input_signature=[SPEC], autograph=False)
+        def __call__(self, x):
+            x = self.scaled(x)
+            if self.w is None:
+                self.w = tf.Variable(3.0)
+            return x * self.w
+
+        @tf.function(autograph=False)
+        def scaled(self, x):
+            return x * self.factor
+
+    bridge.tf.save(tmp_path / "saved", model := Lazy())
+    assert model.w is None
+    model.factor = 5.0
+    np.testing.assert_array_equal(model(X), 15 * X)
+
+
+def test_a_training_loop_traces_once_unless_the_statistic_changes(tmp_path):
+    calls = []
+    settings = {"middle": 2.5}
+
+    def prepare(x):
+        calls.append(None)
+        return x - settings["middle"]
+
+    model = in_a_layer(keras, prepare)
+    calls.clear()
+    for step in range(3):
+        bridge.tf.save(tmp_path / "run", model, step=step)
+    assert len(calls) == 1
+    settings["middle"] = 3.5
+    with pytest.raises(bridge.MismatchError, match=OUTSIDE):
+        bridge.tf.restore(tmp_path / "run", model)
+    bridge.tf.save(tmp_path / "run", model, step=3)
+    bridge.tf.restore(tmp_path / "run", model)
+
+
+def test_a_served_function_may_update_its_variables(tmp_path):
+    def model(mean):
+        def prepare(x):
+            found.budget.assign_sub(1.0)
+            return x - mean
+
+        found = in_a_function([SPEC], prepare)
+        found.budget = tf.Variable(9.0)
+        return found
+
+    export = exported(model(2.5), tmp_path / "export")
+    bridge.tf.restore(export, same := model(2.5))
+    assert same.budget.numpy() == 9
+    with pytest.raises(bridge.MismatchError, match=OUTSIDE):
+        bridge.tf.restore(export, model(3.5))
