@@ -40,5 +40,5 @@ def _with_numbers(checkpoint: CheckpointRecord, layers: list[Any], is_target: bo
         return checkpoint
     from bridge.jax import _trial_jaxprs
 
-    numbers, marks = live_numbers.of_layers(layers, is_target, False, _trial_jaxprs.numbers)
+    numbers, marks = live_numbers.of_layers(layers, is_target, _trial_jaxprs.numbers)
     return replace(checkpoint, numbers=model_numbers.lines(numbers, marks))

@@ -33,7 +33,7 @@ def numbers(model: Any, reached: ReachedValues) -> list[Number]:
     if traced is None:
         return []
     scopes = OwnScopes(model)
-    found = [own_code.unseen(name) for name in scopes.names]
+    found = [model_numbers.mark(name, NumberUse.UNSEEN) for name in scopes.names]
     for scope, constant in _constants(traced.jaxpr, traced.consts, ""):
         if scope and f"{scope}/" in scopes and "float" in constant.dtype.name:
             found.append(model_numbers.of_values(model.name, Standing.INNER, NumberUse.IN_REACH, constant))

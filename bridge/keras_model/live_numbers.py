@@ -2,10 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterator, Sequence
 from typing import Any
 
-from bridge.keras_model import custom_options, given_numbers, live_config, live_statics, own_code, trial_calls
+from bridge.keras_model import (
+    custom_options,
+    given_numbers,
+    live_config,
+    live_statics,
+    model_numbers,
+    own_code,
+    trial_calls,
+)
 from bridge.keras_model.live_layers import is_a, is_layer, is_stock, is_wired
 from bridge.keras_model.model_numbers import Number, NumberUse, Sight, Standing
 from bridge.keras_model.reached_values import ReachedValues
@@ -15,16 +23,17 @@ Trial = Callable[[Any, ReachedValues], list[Number]]
 
 
 def of_layers(
-    objects: Sequence[Any], is_target: bool, has_other_code: bool, trial: Trial
+    objects: Sequence[Any], is_target: bool, trial: Trial, has_other_code: bool = False, traced: Container[int] = ()
 ) -> tuple[list[Number], list[str]]:
+    """With their marks. `traced` has the ids of any layers that the traces of that other code show."""
     found: list[Number] = []
     marks: list[str] = []
     models = _outermost(objects)
     is_all = len(models) == 1 and not has_other_code
     for model in models:
         listed, marks = _listed(model, is_target, is_all)
-        of_code = _of_own_code(model, is_target, trial)
-        if is_all and any(number.use is NumberUse.FUNCTION for number in of_code):
+        of_code = [] if id(model) in traced else _of_own_code(model, is_target, trial)
+        if is_all and any(number.use is NumberUse.LAYER for number in of_code):
             marks.append(Sight.TRACE)
             listed = _as_called(listed, of_code) if not is_wired(model) else listed
         else:  # nothing shows that it is the first or the last to be called
@@ -69,7 +78,8 @@ def _of_own_code(model: Any, is_target: bool, trial: Trial) -> list[Number]:
     def find() -> list[Number]:
         if model.built and (traced := trial(model, reached)):
             return traced
-        return [*(own_code.unseen(layer.name) for layer in layers), *own_code.numbers(model.name, reached)]
+        unseen = [model_numbers.mark(layer.name, NumberUse.UNSEEN) for layer in layers]
+        return [*unseen, *own_code.numbers(model.name, reached)]
 
     return find() if is_target else trial_calls.once(model, reached, find)
 

@@ -24,6 +24,7 @@ AFTER_AN_EPSILON = 1e-4  # as in `x / (std + 1e-7)`, which a graph has as one nu
 ON_THE_LEFT = {"+": "+", "-": "+", "*": "*", "/": "?", "?": "?"}  # what `2 - x` and its like do with the number
 PART = "part"  # the line of a checkpoint that has only some of its model
 AS_RUN = "as run"  # and of one whose numbers are in the order in which its model uses them
+NO_VALUE = "-"
 LOWERCASE, REPLACEMENT = "lowercase", "replacement"
 _LINE = re.compile(r"([a-z]+) (\S+) (\S+) ([0-9]{1,18}) ([0-9](?:\.[0-9]+)?(?:e-[0-9]+)?) (.*)", re.DOTALL)
 
@@ -38,9 +39,11 @@ class NumberUse(StrEnum):
     HASH = "hash"
     TEXT = "text"  # a step on the way from text to tokens, in words
     COLUMN = "column"  # which of its inputs' it takes
-    FUNCTION = "function"  # no number: it says that all of its owner's are listed
-    UNSEEN = "unseen"  # no number: it says that its owner is code that could not be traced
-    PATTERN = "pattern"  # no number: its owner is what `exclude=` was given
+    # The rest are no numbers, and only say what their owners are.
+    FUNCTION = "function"  # one that users call, all of whose numbers are listed
+    LAYER = "layer"  # likewise, a layer with code of its own
+    UNSEEN = "unseen"  # code that could not be traced
+    PATTERN = "pattern"  # what `exclude=` was given
 
 
 class Standing(IntEnum):
@@ -94,6 +97,10 @@ class Number(NamedTuple):
 def family_of(owner: str) -> str:
     """The same however a process or an export numbered it."""
     return re.sub(r"[0-9_]+", "", owner)
+
+
+def mark(owner: str, use: NumberUse, standing: Standing = Standing.INNER) -> Number:
+    return Number(owner, standing, use, NO_VALUE)
 
 
 def of_values(owner: str, standing: Standing, operator: str, values: Any, tolerance: float = ROUNDING) -> Number:

@@ -50,10 +50,6 @@ def reached_by(objects: Iterable[Any]) -> ReachedValues:
     return ReachedValues(*(start for obj in objects for start in (obj, *of(obj))))
 
 
-def unseen(owner: str) -> Number:
-    return Number(owner, Standing.INNER, NumberUse.UNSEEN, "-")
-
-
 def numbers(owner: str, reached: ReachedValues) -> Iterator[Number]:
     """Any that may be a statistic. Code has many integers, so those count only in arithmetic."""
     for name, value in _values(reached):

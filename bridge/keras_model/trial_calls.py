@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+import random
 import warnings
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -12,6 +13,7 @@ from itertools import product
 from typing import Any, NoReturn, TypeVar
 from weakref import WeakKeyDictionary
 
+from bridge.core.lazy import np
 from bridge.keras_model import own_code
 from bridge.keras_model.live_layers import is_a, is_keras_2, is_layer
 from bridge.keras_model.live_statics import layers_of
@@ -44,17 +46,18 @@ def first_trace(trace: Callable[[Any], Traced], attempts: Iterable[Any], reached
 
 
 def models_in(reached: ReachedValues) -> list[Any]:
-    """Its layers and modules, with all that they hold."""
+    """Its modules, optimizers, metrics and layers, with all that those layers hold."""
     found: dict[int, Any] = {}
     for obj in reached.named.values():
-        if id(obj) not in found and (is_layer(obj) or is_a(obj, "Module")):
-            found |= {id(inner): inner for inner in (layers_of(obj) if is_layer(obj) else (obj, *obj.submodules))}
+        if id(obj) not in found and is_a(obj, "AutoTrackable", "Layer", "BaseOptimizer", "Metric"):
+            found |= {id(inner): inner for inner in (layers_of(obj) if is_layer(obj) else [obj])}
     return list(found.values())
 
 
 @contextmanager
 def _undone(reached: ReachedValues) -> Iterator[None]:
-    """A call may count itself, or keep symbolic values such as losses."""
+    """A call may count itself, keep symbolic values such as losses, or draw from a seeded run's generators."""
+    of_python, of_numpy = random.getstate(), np.random.get_state(legacy=False)
     models = models_in(reached)
     before = [(held, _items(held)) for model in models for held in _containers(vars(model), 0)]
     for layer in filter(is_layer, models):
@@ -63,6 +66,8 @@ def _undone(reached: ReachedValues) -> Iterator[None]:
     try:
         yield
     finally:
+        random.setstate(of_python)
+        np.random.set_state(of_numpy)
         for held, items in before:
             if list(map(id, _items(held))) != list(map(id, items)):
                 _put_back(held, items)

@@ -20,6 +20,7 @@ from bridge.rules.number_pools import NumberPool, are_alike, by_family, may_stan
 _NEUTRAL = {(NumberUse.SHIFT, "0"), (NumberUse.SCALE, "1")}
 _ARITHMETIC = (NumberUse.SHIFT, NumberUse.SCALE)
 _GIVEN_TO_CODE = (NumberUse.OPTION, NumberUse.IN_REACH)
+_OF_SIGNATURES = ("signaturewrapper", "servingdefault")  # the families of the functions that TF adds to an export
 _MOST_LISTED = 50  # finding each takes a look at all of the other side's
 Pairs = list[tuple[Number, Number]]
 
@@ -31,9 +32,10 @@ class ModelNumbers:
         listed = model_numbers.parsed(recorded)
         self.waived = [number for number in listed if number.standing is Standing.WAIVED]
         listed = [number for number in listed if number.standing is not Standing.WAIVED]
-        self.numbers = [number for number in listed if number.use not in (NumberUse.FUNCTION, NumberUse.UNSEEN)]
-        self.unseen = {number.family for number in listed if number.use is NumberUse.UNSEEN}
+        self.numbers = [number for number in listed if number.value != model_numbers.NO_VALUE]
         self.functions = {number.family for number in listed if number.use is NumberUse.FUNCTION}
+        self.layers = {number.family for number in listed if number.use is NumberUse.LAYER}
+        self.unseen = {number.family for number in listed if number.use is NumberUse.UNSEEN}
         self.pool = NumberPool(self.numbers)
         self.sight = next((sight for sight in Sight if sight in recorded), None)
         self.is_as_run = model_numbers.AS_RUN in recorded
@@ -55,7 +57,7 @@ class ModelNumbers:
 
     def lacked_by(self, other: ModelNumbers) -> list[Number]:
         """Of those that are likely to be statistics, as the options of a function that both have are."""
-        least = dict.fromkeys(other.functions, Standing.OPTION)
+        least = dict.fromkeys(other.functions | other.layers, Standing.OPTION)
         likely = (number for number in self.numbers if number.standing >= least.get(number.family, Standing.HELD))
         return list(islice(other.unexcused(self, filter(other.pool.lacks, likely)), _MOST_LISTED))
 
@@ -65,8 +67,7 @@ class ModelNumbers:
 
     def in_order(self) -> list[Number]:
         """Those outside the weights. A trace's come after the configuration's, whenever they are used."""
-        traced = self.functions if self.sight is Sight.TRACE else ()
-        return [n for n in self.numbers if n.standing >= Standing.OUTER and n.family not in traced]
+        return [n for n in self.numbers if n.standing >= Standing.OUTER and n.family not in self.layers]
 
     def unexcused(self, other: ModelNumbers, numbers: Iterable[Number]) -> Iterator[Number]:
         """A layer that was excluded excuses the other model's of that name, or else one with numbers of that kind."""
@@ -253,9 +254,13 @@ def _is_needed(number: Number, side: ModelNumbers, other: ModelNumbers) -> bool:
         return True
     if number.standing is Standing.GIVEN and other.sight is not None:
         return True
-    if side.sight is Sight.TRACE:  # an export has all of its model's steps, and may have more around them
-        return other.sight in (Sight.GRAPH, Sight.TRACE) or number.family in other.functions
-    return side.sight is other.sight is Sight.GRAPH or number.family in other.functions
+    if number.family in other.functions | other.layers:
+        return True
+    if number.family in side.layers:  # an export has all of its model's steps, and may have more around them
+        return side.sight is Sight.TRACE and other.sight in (Sight.GRAPH, Sight.TRACE)
+    written = {function for function in side.functions if not function.startswith(_OF_SIGNATURES)}
+    has_the_same_functions = bool(written) and written <= other.functions
+    return has_the_same_functions or side.sight is other.sight is Sight.GRAPH
 
 
 def differences(ours: ModelNumbers, theirs: ModelNumbers) -> list[Difference]:

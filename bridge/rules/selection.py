@@ -12,7 +12,7 @@ from bridge.core.checkpoint import CheckpointRecord, hint_closest
 from bridge.core.errors import RuleError
 from bridge.core.tensor import TensorRecord
 from bridge.keras_model import model_numbers
-from bridge.keras_model.model_numbers import Number, NumberUse, Standing
+from bridge.keras_model.model_numbers import NumberUse, Standing
 from bridge.rules import slot_trees
 from bridge.rules.name_index import NameIndex
 from bridge.rules.patterns import GAP
@@ -45,7 +45,7 @@ def without_waived(checkpoint: CheckpointRecord, exclude: Sequence[str]) -> Chec
     held = {number.name for number in model_numbers.parsed(checkpoint.numbers)}
     names = named_by(patterns, held | {tensor.name for tensor in checkpoint.set_aside})
     numbers = model_numbers.waiving(checkpoint.numbers, lambda number: number.name in names)
-    for_the_target = [Number(pattern, Standing.WAIVED, NumberUse.PATTERN, "-").line for pattern in patterns]
+    for_the_target = [model_numbers.mark(pattern, NumberUse.PATTERN, Standing.WAIVED).line for pattern in patterns]
     return replace(
         checkpoint,
         set_aside=tuple(tensor for tensor in checkpoint.set_aside if tensor.name not in names),

@@ -48,7 +48,8 @@ def of(root: PresentedRoot, is_target: bool, known: Sequence[Group] = ()) -> Roo
         for trace in _function_graphs.loaded(obj, only_signatures=is_of_tf_keras):
             uses |= _uses_of(trace, is_keras=root.checkpoint.convention == "keras")
     numbers += [*graph_numbers.flattened(uses), *code.of_plain_calls(modules)]
-    of_layers, marks = live_numbers.of_layers(root.objects, is_target, bool(modules or numbers), code.of_model)
+    has_other_code = bool(modules or uses or code.traced)
+    of_layers, marks = live_numbers.of_layers(root.objects, is_target, code.of_model, has_other_code, code.traced)
     if uses and hasattr(root.objects[0], "signatures"):
         marks = graph_numbers.marks_of(numbers)
     return RootNumbers(model_numbers.lines([*of_layers, *numbers], marks), code.arrays[len(known) :])
@@ -60,7 +61,7 @@ class _PythonCode:
     def __init__(self, is_target: bool, known: Sequence[Group]) -> None:
         self.is_target = is_target
         self.arrays = list(known)
-        self._traced: set[int] = set()  # the objects that some function of the root's reaches
+        self.traced: set[int] = set()  # the objects that a function of some module reaches
 
     def of_model(self, model: Any, reached: ReachedValues) -> list[Number]:
         trace = _trial_traces.of_model(model, reached)
@@ -68,22 +69,27 @@ class _PythonCode:
             return []
         scopes = OwnScopes(model)
         self._add_arrays([op for op in graph.served if op.name in scopes])
-        found = [Number(name, Standing.INNER, NumberUse.FUNCTION, "-") for name in scopes.names]
+        found = [model_numbers.mark(name, NumberUse.LAYER) for name in scopes.names]
         for name, numbers in graph_numbers.uses(graph, WHERE, (), is_keras=True):
             if name in scopes:
                 found += numbers
-                found += [Number(n.owner, Standing.INNER, NumberUse.FUNCTION, "-") for n in numbers if n.owner]
+                found += [model_numbers.mark(number.owner, NumberUse.LAYER) for number in numbers if number.owner]
             elif name:
                 found += [number._replace(owner="", standing=Standing.INNER) for number in numbers]
         return found
 
     def of_function(self, function: Any, owner: Any) -> list[Number]:
-        name = _private.name_of(function)
-        reached = ReachedValues(function, owner)
-        trains = _OF_TRAINING & reached.text.words or any(map(_is_optimizer, reached.named.values()))
-        if trains or flat_graph.is_for_training(name, ()):
+        if flat_graph.is_for_training(_private.name_of(function), ()) or _trains(ReachedValues(function)):
             return []
-        self._traced |= set(map(id, reached.named.values()))
+        reached = ReachedValues(function, owner)
+        found = self._of_served(function, reached)
+        if _is_unseen(found):
+            return [] if _trains(reached) else found
+        if not is_layer(owner):
+            self.traced |= {id(obj) for obj in reached.named.values() if obj is not owner}
+        return found
+
+    def _of_served(self, function: Any, reached: ReachedValues) -> list[Number]:
         traces = _private.traces_of(function)
         if traces and function.input_signature is not None:
             return self._of_traces(traces)
@@ -92,7 +98,7 @@ class _PythonCode:
         tried = self._of_trial(function, reached)
         if not traces:
             return tried
-        if any(number.use is NumberUse.UNSEEN for number in tried):
+        if _is_unseen(tried):
             return self._of_traces(traces) + tried
         of_the_code = {(number.use, number.value) for number in tried}  # and not of some call's arguments
         found = [
@@ -104,14 +110,14 @@ class _PythonCode:
 
     def of_plain_calls(self, modules: Sequence[Any]) -> Iterator[Number]:
         """A module's `__call__` may do anything, so it is not run unless it is in some `tf.function`."""
-        plain = [m for m in modules if any(id(code) not in self._traced for code in own_code.of(m))]
+        plain = [module for module in modules if id(module) not in self.traced and _is_called_plainly(module)]
         if plain:
             yield from own_code.numbers(type(plain[0]).__name__, own_code.reached_by(plain))
 
     def _of_trial(self, function: Any, reached: ReachedValues) -> list[Number]:
         name = _private.name_of(function)
         if (trace := _trial_traces.of_function(function, reached)) is None:
-            return [own_code.unseen(name), *own_code.numbers(name, reached)]
+            return [model_numbers.mark(name, NumberUse.UNSEEN), *own_code.numbers(name, reached)]
         if function.input_signature is None:  # other arguments may take it down other branches
             return [*self._of_traces([trace]), *own_code.explanations(reached)]
         return self._of_traces([trace])
@@ -133,8 +139,16 @@ class _PythonCode:
             self.arrays += baked_constants.groups(ops, sources, WHERE)
 
 
-def _is_optimizer(obj: Any) -> bool:
-    return hasattr(type(obj), "apply_gradients")
+def _is_unseen(numbers: Sequence[Number]) -> bool:
+    return any(number.use is NumberUse.UNSEEN for number in numbers)
+
+
+def _is_called_plainly(module: Any) -> bool:
+    return not all(map(_private.is_function, own_code.of(module)))
+
+
+def _trains(reached: ReachedValues) -> bool:
+    return bool(_OF_TRAINING & reached.text.words) or {"gradient", "apply"} <= reached.text.words
 
 
 def _uses_of(trace: Any, is_keras: bool) -> Uses:

@@ -40,6 +40,8 @@ def _first(make: Callable[[], Any], attempts: Iterable[Any], reached: ReachedVal
 
     def trace(inputs: Any) -> Any:
         with ExitStack() as stack, tf.variable_creator_scope(trial_calls.refuse_to_build):
+            stack.callback(tf.get_logger().setLevel, tf.get_logger().level)
+            tf.get_logger().setLevel("ERROR")  # its advice would be about a call that the user did not make
             for function in functions.values():
                 stack.enter_context(_private.without_new_traces(function))
             return make().get_concrete_function(*inputs)

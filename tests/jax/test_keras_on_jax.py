@@ -151,6 +151,20 @@ def step_statistics_are_the_files_or_an_error(keras, folder):
         bridge.jax.save(folder / "out.keras", other, like=folder / "m.keras")
 
 
+def step_so_are_those_in_a_layers_code(keras, folder):
+    def centring(rows):
+        class Centre(keras.layers.Layer):
+            def call(self, x, training=False):
+                return keras.ops.mean(x - rows.mean(0), 1) * (rows.max() if training else 2 * np.pi)
+
+        return keras.Sequential([keras.Input((None, 3)), Centre(), keras.layers.Dense(1, name="score")])
+
+    bridge.jax.save(folder / "saved", source := centring(X))
+    assert_same(bridge.jax.load(folder / "saved", like=centring(X))(Y[None]), source(Y[None]))
+    with pytest.raises(bridge.MismatchError, match="outside its variables"):
+        bridge.jax.load(folder / "saved", like=centring(Y))
+
+
 def test_on_the_jax_backend(tmp_path):
     run_python("-m", __name__, tmp_path, cwd=ROOT, env=os.environ | {"KERAS_BACKEND": "jax"})
 

@@ -1,5 +1,6 @@
 """Statistics that only a live model's Python code has, and the trial call that finds them."""
 
+import random
 from functools import partial
 from types import FunctionType, SimpleNamespace
 
@@ -105,6 +106,18 @@ def in_a_plain_call(prepare):
     return Plain()
 
 
+def in_a_wrapped_model(prepare):
+    found = in_a_function([SPEC], lambda x: tf.tile(found.model(x)[:, :1], [1, 3]))
+    found.model = in_a_layer(keras, prepare)
+    return found
+
+
+def beside_a_function(prepare):
+    model = in_a_layer(keras, prepare)
+    model.of_bytes = tf.function(lambda x: model(x / 255), [SPEC], autograph=False)
+    return model
+
+
 def needing_a_shape(prepare):
     return in_a_function(None, lambda x: tf.reshape(prepare(x), [-1, int(x.shape[1])]))
 
@@ -116,6 +129,8 @@ HOLDERS = {
     "tf-keras subclass": partial(in_a_subclass, tf_keras),
     "function": partial(in_a_function, [SPEC]),
     "no signature": partial(in_a_function, None),
+    "wrapped model": in_a_wrapped_model,
+    "beside a function": beside_a_function,
     "needs a shape": needing_a_shape,
     "plain call": in_a_plain_call,
 }
@@ -125,6 +140,8 @@ NOT_TRACED = ("needs a shape", "plain call")
 def exported(model, path):
     if isinstance(model, keras.Model):
         model.export(str(path), verbose=False)
+    elif hasattr(model.__call__, "input_signature") and model.__call__.input_signature:
+        tf.saved_model.save(model, str(path))
     else:
         tf.saved_model.save(model, str(path), tf.function(lambda x: model(x), [SPEC], autograph=False))
     return path
@@ -218,7 +235,7 @@ def test_a_trial_leaves_the_model_as_it_was(library, tmp_path):
             return x * self.factor
 
         def call(self, x):
-            self.calls += 1
+            self.calls += 1 + (random.random() + np.random.random() > 2)
             self.seen.append(x)
             self.last["x"] = self.output_of_last_call = x
             self.add_loss(tf.reduce_sum(x))
@@ -230,8 +247,10 @@ def test_a_trial_leaves_the_model_as_it_was(library, tmp_path):
     (model := Busy())(X)
     for model.uses_later in (False, True):
         before, traces = state(), model.scaled._function_cache.values()
+        seeded = random.getstate(), np.random.get_state()[2]
         bridge.tf.save(tmp_path / "saved", model, overwrite=True)
         bridge.tf.restore(tmp_path / "saved", model)
+        assert (random.getstate(), np.random.get_state()[2]) == seeded
         assert (state(), model.scaled._function_cache.values()) == (before, traces)
     assert not model.later.built
     np.testing.assert_allclose(model(X), X @ model.later.kernel.numpy(), rtol=1e-5)

@@ -61,7 +61,7 @@ def uses(graph: FlatGraph, file: Location, given: Iterable[Group], is_keras: boo
     walk = _Walk(file, statistics, is_keras)
     for body in graph.entries:
         if body.name:
-            walk.found["", (Number(body.name, Standing.INNER, NumberUse.FUNCTION, "-"),)] = None
+            walk.found["", (model_numbers.mark(body.name, NumberUse.FUNCTION),)] = None
         walk.visit(body, _Stage.INPUT, True, 0)
     return walk.found
 
@@ -150,6 +150,8 @@ class _Operand(NamedTuple):
         if "float" in self.source.dtype:
             number = self._as_floats(owner, standing)
             is_in_a_formula = self.kind in (*_OPERATORS, *_BOUNDS) and not number.amount <= _MASKED
+            if number.use is NumberUse.SCALE and number.amount <= _MASKED:
+                number = number._replace(owner="", standing=Standing.INNER)
             yield number if standing > Standing.INNER or is_in_a_formula else number._replace(owner="")
             if standing > Standing.INNER and 1 < count <= limits.RANK:
                 yield from model_numbers.of_elements(_values(self.source))
