@@ -73,7 +73,7 @@ def _operation(layer: LayerConfig) -> str:
     return snake_case(layer.kind) if layer.is_operation else ""
 
 
-def of_model(model: LayerConfig, standing: Standing = Standing.GIVEN) -> Iterator[Number]:
+def of_model(model: LayerConfig, standing: Standing = Standing.GIVEN_OUTER) -> Iterator[Number]:
     if operator := _operator(model):
         for call in model.calls:
             for position, values in _operands(call):
@@ -93,8 +93,19 @@ def of_model(model: LayerConfig, standing: Standing = Standing.GIVEN) -> Iterato
             yield from custom_options.numbers(model.name, options, model.kind)
         else:  # its `get_config` leaves out what Keras would add
             yield from custom_options.numbers(snake_case(model.kind), options, model.kind, Standing.HELD)
+    if not _is_stock(model):
+        standing = Standing.HELD
     for child in (*(model_wiring.as_run(model) or model.layers), *model.inner.values()):
-        yield from of_model(child, standing if _is_stock(model) else Standing.HELD)
+        if not _only_rescales(child) and not child.layers:
+            standing = min(standing, Standing.GIVEN)
+        for _ in range(1 if _operator(child) else len(child.calls) or 1):
+            yield from of_model(child, standing)
+        if not _only_rescales(child):
+            standing = min(standing, Standing.GIVEN)
+
+
+def _only_rescales(layer: LayerConfig) -> bool:
+    return layer.kind in ("InputLayer", "Rescaling", "Normalization") or _operator(layer) in ("+", "-", "*", "/")
 
 
 def _held_by_lambda(layer: LayerConfig) -> dict[str, Any]:

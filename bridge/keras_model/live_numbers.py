@@ -37,7 +37,7 @@ def of_layers(
             marks.append(Sight.TRACE)
             listed = _as_called(listed, of_code) if not is_wired(model) else listed
         else:  # nothing shows that it is the first or the last to be called
-            of_code = [number._replace(standing=min(number.standing, Standing.OUTER)) for number in of_code]
+            of_code = [number.at_most(Standing.OUTER) for number in of_code]
         found += listed + of_code
     return found, marks
 
@@ -63,7 +63,7 @@ def _listed(model: Any, is_target: bool, is_all: bool) -> tuple[list[Number], li
         if id(layer) not in described and is_wired(layer) and (config := live_config.of(layer)) is not None:
             described |= set(map(id, live_statics.layers_of(layer)))
             is_whole = is_all and layer is model
-            found += given_numbers.of_model(config, Standing.GIVEN if is_whole else Standing.HELD)
+            found += given_numbers.of_model(config, Standing.GIVEN_OUTER if is_whole else Standing.HELD)
             marks += given_numbers.marks_of(config) if is_whole else []
         found += _held(layer, is_target)
     return found, marks

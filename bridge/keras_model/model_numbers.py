@@ -26,7 +26,7 @@ PART = "part"  # the line of a checkpoint that has only some of its model
 AS_RUN = "as run"  # and of one whose numbers are in the order in which its model uses them
 NO_VALUE = "-"
 LOWERCASE, REPLACEMENT = "lowercase", "replacement"
-_LINE = re.compile(r"([a-z]+) (\S+) (\S+) ([0-9]{1,18}) ([0-9](?:\.[0-9]+)?(?:e-[0-9]+)?) (.*)", re.DOTALL)
+_LINE = re.compile(r"([a-z_]+) (\S+) (\S+) ([0-9]{1,18}) ([0-9](?:\.[0-9]+)?(?:e-[0-9]+)?) (.*)", re.DOTALL)
 
 
 class NumberUse(StrEnum):
@@ -54,7 +54,8 @@ class Standing(IntEnum):
     OPTION = 1  # of a custom layer, whose code cannot be seen
     HELD = 2  # by an object that may never be called
     OUTER = 3  # before a graph's first weights, or after its last
-    GIVEN = 4  # to a Keras layer or operation that does nothing else
+    GIVEN = 4  # to a Keras layer or operation that does nothing else, and that may be among the weights
+    GIVEN_OUTER = 5  # to one that is known not to be
 
 
 class Sight(StrEnum):
@@ -93,6 +94,9 @@ class Number(NamedTuple):
             return float(self.value)
         return math.nan
 
+    def at_most(self, standing: Standing) -> Number:
+        return self._replace(standing=min(self.standing, standing))
+
 
 def family_of(owner: str) -> str:
     """The same however a process or an export numbered it."""
@@ -119,7 +123,7 @@ def of_values(owner: str, standing: Standing, operator: str, values: Any, tolera
 def of_elements(values: np.ndarray) -> list[Number]:
     """Code may take a short list apart, or make one. With no owner, these only explain the other side's numbers."""
     elements = values.reshape(-1) if values.size <= limits.RANK else ()
-    return [of_values("", Standing.INNER, NumberUse.UNKNOWN, element) for element in elements]
+    return [of_values("", Standing.HELD, NumberUse.UNKNOWN, element) for element in elements]
 
 
 def of_tokens(owner: str, standing: Standing, tokens: Any) -> Number:
@@ -135,11 +139,12 @@ def of_hash(owner: str, standing: Standing, buckets: int, salt: Iterable[int]) -
 def lines(numbers: Iterable[Number], marks: Iterable[str] = ()) -> tuple[str, ...]:
     """What many like layers have in their formulas is kept once. `marks` has any sight, and `AS_RUN`."""
     found = []
-    seen = set()
-    for n in numbers:
-        if n.standing >= Standing.OUTER or (n.family, n.use, n.value) not in seen:
-            seen.add((n.family, n.use, n.value))
-            found.append(n.line)
+    highest: dict[tuple[str, NumberUse, str], Standing] = {}
+    for number in numbers:
+        key = number.family, number.use, number.value
+        if number.standing >= Standing.OUTER or key not in highest or number.standing > highest[key]:
+            highest[key] = number.standing
+            found.append(number.line)
     return (*map(str, marks), *found)
 
 

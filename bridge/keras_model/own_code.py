@@ -77,7 +77,7 @@ def explanations(reached: ReachedValues) -> Iterator[Number]:
 
 
 def explanation(values: np.ndarray) -> list[Number]:
-    return [model_numbers.of_values("", Standing.INNER, NumberUse.UNKNOWN, values), *model_numbers.of_elements(values)]
+    return [model_numbers.of_values("", Standing.HELD, NumberUse.UNKNOWN, values), *model_numbers.of_elements(values)]
 
 
 def fingerprint(reached: ReachedValues) -> list[Any]:

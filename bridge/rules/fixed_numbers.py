@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
+from functools import cached_property
 from itertools import filterfalse, islice
 from math import isfinite, prod
 from typing import NamedTuple
@@ -37,6 +39,7 @@ class ModelNumbers:
         self.layers = {number.family for number in listed if number.use is NumberUse.LAYER}
         self.unseen = {number.family for number in listed if number.use is NumberUse.UNSEEN}
         self.pool = NumberPool(self.numbers)
+        self.families = by_family(self.numbers)
         self.sight = next((sight for sight in Sight if sight in recorded), None)
         self.is_as_run = model_numbers.AS_RUN in recorded
         self.is_whole = model_numbers.PART not in recorded
@@ -58,12 +61,27 @@ class ModelNumbers:
     def lacked_by(self, other: ModelNumbers) -> list[Number]:
         """Of those that are likely to be statistics, as the options of a function that both have are."""
         least = dict.fromkeys(other.functions | other.layers, Standing.OPTION)
-        likely = (number for number in self.numbers if number.standing >= least.get(number.family, Standing.HELD))
-        return list(islice(other.unexcused(self, filter(other.pool.lacks, likely)), _MOST_LISTED))
+        likely = (n for n in self.numbers if n.owner and n.standing >= least.get(n.family, Standing.HELD))
+        return other.lacking(self, likely)
 
-    def in_reach_and_lacked_by(self, other: ModelNumbers) -> list[Number]:
-        reached = (number for number in self.numbers if number.use is NumberUse.IN_REACH)
-        return list(islice(other.unexcused(self, filter(other.pool.lacks, reached)), _MOST_LISTED))
+    def lacking(self, other: ModelNumbers, numbers: Iterable[Number]) -> list[Number]:
+        """Those of the other's numbers that it lacks, and that were not excluded."""
+        return list(islice(self.unexcused(other, filter(self._lacks, numbers)), _MOST_LISTED))
+
+    def _lacks(self, number: Number) -> bool:
+        """The 0.5 in an activation's formula does not answer for one that scales the inputs."""
+        is_outer = number.standing in (Standing.OUTER, Standing.GIVEN_OUTER) and number.use in _ARITHMETIC
+        if not is_outer or self.sight is Sight.COMPILED:
+            return self.pool.lacks(number)
+        return self._outside_formulas.lacks(number) and NumberPool(self.families.get(number.family, [])).lacks(number)
+
+    @cached_property
+    def _outside_formulas(self) -> NumberPool:
+        return NumberPool([n for n in self.numbers if n.standing > Standing.INNER or n.use in _GIVEN_TO_CODE])
+
+    def repeats(self, number: Number) -> int:
+        same = (n for n in self.numbers if (n.use, n.value) == (number.use, number.value))
+        return sum(n.standing >= Standing.OUTER for n in same)
 
     def in_order(self) -> list[Number]:
         """Those outside the weights. A trace's come after the configuration's, whenever they are used."""
@@ -204,7 +222,7 @@ def _are_for_other_lengths(a: Number, b: Number) -> bool:
 
 def _against_code(unseen: ModelNumbers, other: ModelNumbers) -> Pairs:
     """Code that was not traced may use any value in its reach, in place of a statistic of the other's."""
-    reached = unseen.in_reach_and_lacked_by(other)
+    reached = other.lacking(unseen, (number for number in unseen.numbers if number.use is NumberUse.IN_REACH))
     if not reached:
         return []
     outer = [number for number in other.lacked_by(unseen) if number.standing >= Standing.OUTER]
@@ -240,8 +258,20 @@ def unanswered(ours: ModelNumbers, theirs: ModelNumbers) -> list[Difference]:
 def _needed(side: ModelNumbers, other: ModelNumbers) -> list[Number]:
     if side.sight is other.sight is Sight.COMPILED:  # which do not show where a number stands
         telling = (n for n in side.numbers if n.owner and isfinite(n.amount) and n.amount)
-        return list(islice(other.unexcused(side, filter(other.pool.lacks, telling)), _MOST_LISTED))
-    return [number for number in side.lacked_by(other) if _is_needed(number, side, other)]
+        return other.lacking(side, telling)
+    needed = [number for number in side.lacked_by(other) if _is_needed(number, side, other)]
+    return needed or list(other.unexcused(side, _repeated(side, other)))
+
+
+def _repeated(side: ModelNumbers, other: ModelNumbers) -> Iterator[Number]:
+    """As where a model rescales its inputs, and so does the one inside it."""
+    counts: Counter[tuple[NumberUse, str]] = Counter()
+    for number in side.numbers:
+        key = number.use, number.value
+        if number.standing is Standing.GIVEN_OUTER and number.use in _ARITHMETIC and key not in _NEUTRAL:
+            counts[key] += 1
+            if other.sight is not None and counts[key] > other.repeats(number) > 0:
+                yield number
 
 
 def _is_needed(number: Number, side: ModelNumbers, other: ModelNumbers) -> bool:
@@ -252,7 +282,7 @@ def _is_needed(number: Number, side: ModelNumbers, other: ModelNumbers) -> bool:
         return False
     if side.sight is not None and number.family in other.unseen and number.use in _ARITHMETIC:
         return True
-    if number.standing is Standing.GIVEN and other.sight is not None:
+    if number.standing >= Standing.GIVEN and other.sight is not None:
         return True
     if number.family in other.functions | other.layers:
         return True

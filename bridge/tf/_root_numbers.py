@@ -75,7 +75,7 @@ class _PythonCode:
                 found += numbers
                 found += [model_numbers.mark(number.owner, NumberUse.LAYER) for number in numbers if number.owner]
             elif name:
-                found += [number._replace(owner="", standing=Standing.INNER) for number in numbers]
+                found += [number.at_most(Standing.HELD)._replace(owner="") for number in numbers]
         return found
 
     def of_function(self, function: Any, owner: Any) -> list[Number]:
@@ -101,10 +101,7 @@ class _PythonCode:
         if _is_unseen(tried):
             return self._of_traces(traces) + tried
         of_the_code = {(number.use, number.value) for number in tried}  # and not of some call's arguments
-        found = [
-            n if (n.use, n.value) in of_the_code else n._replace(standing=min(n.standing, Standing.HELD))
-            for n in self._of_traces(traces)
-        ]
+        found = [n if (n.use, n.value) in of_the_code else n.at_most(Standing.HELD) for n in self._of_traces(traces)]
         # A trace keeps the values that it was made with, whatever the code has now.
         return found if any(_private.takes_defaults(function, trace) for trace in traces) else found + tried
 

@@ -37,6 +37,13 @@ _COMPILED = "the compiled call"
 _MOST_BEHIND = 8
 _MASKED = -1e4  # and any less, which differs between releases and precisions
 _HALF_PRECISION = 2**-7
+# By whether an operation is outside the weights, and whether its Keras layer does nothing but arithmetic.
+_STANDINGS = {
+    (False, False): Standing.INNER,
+    (True, False): Standing.OUTER,
+    (False, True): Standing.GIVEN,
+    (True, True): Standing.GIVEN_OUTER,
+}
 
 
 class _Stage(IntEnum):
@@ -104,9 +111,9 @@ class _Walk:
             if op.layer in self.statistics or "dropout" in op.layer:
                 continue
             owner = (op.layer or body.name or op.name) if op in counted else ""
-            standing = Standing.INNER
-            if owner and (flow.operands(op) == _Stage.INPUT or (op in last and reached == _Stage.WEIGHT)):
-                standing = Standing.GIVEN if self.is_keras and flow.only_computes(op.scope) else Standing.OUTER
+            is_outer = flow.operands(op) == _Stage.INPUT or (op in last and reached == _Stage.WEIGHT)
+            is_given = self.is_keras and op.kind in _OPERATORS and flow.only_computes(op.scope)
+            standing = _STANDINGS[is_outer, is_given] if owner else Standing.INNER
             if numbers := tuple(self._of(op, flow, owner, standing)):
                 self.found[op.name, numbers] = None
 
@@ -131,7 +138,9 @@ class _Walk:
                     source = graph_constants.source_of(constant.node, self.file)
                     if prod(source.shape) and not isinstance(source, Unreadable):
                         operand = _Operand(op.kind, position, constant is op.origin(position), source)
-                        yield from operand.numbers(owner, Standing.INNER if _starts_a_sum(op, source) else standing)
+                        is_of_positions = standing is Standing.GIVEN and sum(size > 1 for size in source.shape) > 1
+                        is_in_a_formula = is_of_positions or _starts_a_sum(op, source)
+                        yield from operand.numbers(owner, Standing.INNER if is_in_a_formula else standing)
 
 
 class _Operand(NamedTuple):
