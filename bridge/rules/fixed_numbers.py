@@ -4,148 +4,21 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
-from functools import cached_property
 from itertools import filterfalse, islice
-from math import isfinite, prod
-from typing import NamedTuple
+from math import isfinite
 
-from bridge.core import limits
 from bridge.core.checkpoint import CheckpointRecord
 from bridge.core.errors import RuleError
-from bridge.core.static_state import KEYS, PREFIX
+from bridge.core.static_state import KEYS
 from bridge.core.tensor import TensorRecord
 from bridge.keras_model import model_numbers, static_digests
 from bridge.keras_model.model_numbers import Number, NumberUse, Sight, Standing
-from bridge.rules import selection
+from bridge.rules.number_differences import Difference
 from bridge.rules.number_pools import NumberPool, are_alike, by_family, may_stand_for
+from bridge.rules.number_sides import ARITHMETIC, GIVEN_TO_CODE, MOST_LISTED, NEUTRAL, ModelNumbers
 
-_NEUTRAL = {(NumberUse.SHIFT, "0"), (NumberUse.SCALE, "1")}
-_ARITHMETIC = (NumberUse.SHIFT, NumberUse.SCALE)
-_GIVEN_TO_CODE = (NumberUse.OPTION, NumberUse.IN_REACH)
 _OF_SIGNATURES = ("signaturewrapper", "servingdefault")  # the families of the functions that TF adds to an export
-_MOST_LISTED = 50  # finding each takes a look at all of the other side's
 Pairs = list[tuple[Number, Number]]
-
-
-class ModelNumbers:
-    """One side of a comparison."""
-
-    def __init__(self, recorded: Sequence[str], tensors: Iterable[TensorRecord]) -> None:
-        listed = model_numbers.parsed(recorded)
-        self.waived = [number for number in listed if number.standing is Standing.WAIVED]
-        listed = [number for number in listed if number.standing is not Standing.WAIVED]
-        self.numbers = [number for number in listed if number.value != model_numbers.NO_VALUE]
-        self.functions = {number.family for number in listed if number.use is NumberUse.FUNCTION}
-        self.layers = {number.family for number in listed if number.use is NumberUse.LAYER}
-        self.unseen = {number.family for number in listed if number.use is NumberUse.UNSEEN}
-        self.pool = NumberPool(self.numbers)
-        self.families = by_family(self.numbers)
-        self.sight = next((sight for sight in Sight if sight in recorded), None)
-        self.is_as_run = model_numbers.AS_RUN in recorded
-        self.is_whole = model_numbers.PART not in recorded
-        layers = static_digests.by_layer(tensors)
-        self.tables = {owner: parts[KEYS].source for owner, parts in layers.items() if KEYS in parts}
-
-    @classmethod
-    def of(cls, checkpoint: CheckpointRecord) -> ModelNumbers:
-        return cls(checkpoint.numbers, (*checkpoint.tensors, *checkpoint.set_aside))
-
-    def short_tables(self) -> list[Number]:
-        found = []
-        for owner, keys in self.tables.items():
-            if 0 < prod(keys.shape) <= limits.RANK:
-                digest = static_digests.of_layer({KEYS: keys})[KEYS]
-                found.append(Number(owner, Standing.HELD, NumberUse.TOKENS, digest, prod(keys.shape)))
-        return found
-
-    def lacked_by(self, other: ModelNumbers) -> list[Number]:
-        """Of those that are likely to be statistics, as the options of a function that both have are."""
-        least = dict.fromkeys(other.functions | other.layers, Standing.OPTION)
-        likely = (n for n in self.numbers if n.owner and n.standing >= least.get(n.family, Standing.HELD))
-        return other.lacking(self, likely)
-
-    def lacking(self, other: ModelNumbers, numbers: Iterable[Number]) -> list[Number]:
-        """Those of the other's numbers that it lacks, and that were not excluded."""
-        return list(islice(self.unexcused(other, filter(self._lacks, numbers)), _MOST_LISTED))
-
-    def _lacks(self, number: Number) -> bool:
-        """The 0.5 in an activation's formula does not answer for one that scales the inputs."""
-        is_outer = number.standing in (Standing.OUTER, Standing.GIVEN_OUTER) and number.use in _ARITHMETIC
-        if not is_outer or self.sight is Sight.COMPILED:
-            return self.pool.lacks(number)
-        return self._outside_formulas.lacks(number) and NumberPool(self.families.get(number.family, [])).lacks(number)
-
-    @cached_property
-    def _outside_formulas(self) -> NumberPool:
-        return NumberPool([n for n in self.numbers if n.standing > Standing.INNER or n.use in _GIVEN_TO_CODE])
-
-    def repeats(self, number: Number) -> int:
-        same = (n for n in self.numbers if (n.use, n.value) == (number.use, number.value))
-        return sum(n.standing >= Standing.OUTER for n in same)
-
-    def in_order(self) -> list[Number]:
-        """Those outside the weights. A trace's come after the configuration's, whenever they are used."""
-        return [n for n in self.numbers if n.standing >= Standing.OUTER and n.family not in self.layers]
-
-    def unexcused(self, other: ModelNumbers, numbers: Iterable[Number]) -> Iterator[Number]:
-        """A layer that was excluded excuses the other model's of that name, or else one with numbers of that kind."""
-        patterns = [number.owner for number in self.waived if number.use is NumberUse.PATTERN]
-        excused = selection.named_by(patterns, {number.name for number in other.numbers})
-        spare = [number for number in self.waived if (number.use, number.value) not in _NEUTRAL]
-        excused |= {number.name for number in spare}
-        owners = {number.owner for number in other.numbers}
-        spare = [number for number in spare if number.owner and number.owner not in owners]
-        for number in numbers:
-            if number.name not in excused and (alike := [n for n in spare if may_stand_for(n, number)]):
-                spare = [n for n in spare if n.owner != alike[0].owner]
-                excused.add(number.name)
-            if number.name not in excused:
-                yield number
-
-
-class Difference(NamedTuple):
-    """A number of each model, or of only one."""
-
-    ours: Number | None
-    theirs: Number | None
-
-    @property
-    def owner(self) -> str:
-        return next(number.owner for number in self if number)
-
-    @property
-    def pattern(self) -> str:
-        """What `exclude=` takes to let it be."""
-        return f"{self.theirs.owner if self.theirs else self.owner}/{PREFIX}*"
-
-    def described(self, ours: str, theirs: str) -> str:
-        if not (self.ours and self.theirs):
-            has, lacks = (ours, theirs) if self.ours else (theirs, ours)
-            return f"{has} has {_in_words(next(filter(None, self)))} that {lacks} lacks"
-        if self.ours.use is NumberUse.TOKENS:
-            return f"{ours} has another vocabulary than {theirs}"
-        if self.ours.use is NumberUse.COLUMN:
-            return f"{ours} takes other columns of its inputs than {theirs}"
-        if self.ours.use is NumberUse.HASH:
-            return f"{ours} has another salt or number of bins than {theirs}"
-        return f"{ours} has {_in_words(self.ours)} where {theirs} has {_in_words(self.theirs)}"
-
-    def refusal(self) -> str:
-        return (
-            f"{self.described('the target', 'the checkpoint')}, outside its variables. Build or export the target as "
-            f"the checkpoint's model was. If they are meant to differ, say so with exclude={self.pattern!r}"
-        )
-
-
-def _in_words(number: Number) -> str:
-    if number.use is NumberUse.TOKENS:
-        return f"a list of {number.size} tokens"
-    if number.use is NumberUse.TEXT:
-        return f"the step {number.value!r}"
-    what = {NumberUse.SHIFT: "an offset", NumberUse.SCALE: "a factor"}.get(number.use, "a constant")
-    if number.size > 1:
-        return f"{what} with {number.size} values, around {number.amount:.5g}"
-    return f"{what} of {number.amount:.8g}"
 
 
 def conflicts(ours: ModelNumbers, theirs: ModelNumbers, is_one_model: bool) -> list[Difference]:
@@ -174,10 +47,10 @@ def conflicts(ours: ModelNumbers, theirs: ModelNumbers, is_one_model: bool) -> l
 
 def _alone(family: list[Number], other: list[Number], whole: ModelNumbers) -> list[Number]:
     """Those that the other side's like layers lack. An option may be used by a layer inside its own, or in pieces."""
-    has_options = any(number.use in _GIVEN_TO_CODE for number in other)
+    has_options = any(number.use in GIVEN_TO_CODE for number in other)
     pool = NumberPool([*other, *(number for number in whole.numbers if has_options and not number.owner)])
-    alone = (number for number in family if (whole.pool if number.use in _GIVEN_TO_CODE else pool).lacks(number))
-    return list(islice(alone, _MOST_LISTED))
+    alone = (number for number in family if (whole.pool if number.use in GIVEN_TO_CODE else pool).lacks(number))
+    return list(islice(alone, MOST_LISTED))
 
 
 def _paired(ours: list[Number], theirs: list[Number]) -> Pairs:
@@ -196,7 +69,7 @@ def _paired(ours: list[Number], theirs: list[Number]) -> Pairs:
 def _given_and_used(family: list[Number]) -> tuple[list[Number], list[Number]]:
     """A file shows what a layer was given, a graph what it uses, and a live model both."""
     given = [number for number in family if number.use is NumberUse.OPTION]
-    return given, [number for number in family if number.use not in _GIVEN_TO_CODE]
+    return given, [number for number in family if number.use not in GIVEN_TO_CODE]
 
 
 def _exchanged(ours: list[Number], theirs: list[Number]) -> Pairs:
@@ -211,7 +84,7 @@ def _exchanged(ours: list[Number], theirs: list[Number]) -> Pairs:
 
 def _shared_arithmetic(side: ModelNumbers, other: ModelNumbers) -> list[Number]:
     """The shifts and scales of inputs and outputs that both have."""
-    arithmetic = (number for number in side.in_order() if number.use in _ARITHMETIC)
+    arithmetic = (number for number in side.in_order() if number.use in ARITHMETIC)
     return list(filterfalse(NumberPool(other.in_order()).lacks, arithmetic))
 
 
@@ -268,7 +141,7 @@ def _repeated(side: ModelNumbers, other: ModelNumbers) -> Iterator[Number]:
     counts: Counter[tuple[NumberUse, str]] = Counter()
     for number in side.numbers:
         key = number.use, number.value
-        if number.standing is Standing.GIVEN_OUTER and number.use in _ARITHMETIC and key not in _NEUTRAL:
+        if number.standing is Standing.GIVEN_OUTER and number.use in ARITHMETIC and key not in NEUTRAL:
             counts[key] += 1
             if other.sight is not None and counts[key] > other.repeats(number) > 0:
                 yield number
@@ -276,11 +149,11 @@ def _repeated(side: ModelNumbers, other: ModelNumbers) -> Iterator[Number]:
 
 def _is_needed(number: Number, side: ModelNumbers, other: ModelNumbers) -> bool:
     """A live module may have more code than an export of it, or less. Only a function that both have tells."""
-    if number.use is NumberUse.HASH or (number.use, number.value) in _NEUTRAL:
+    if number.use is NumberUse.HASH or (number.use, number.value) in NEUTRAL:
         return False
     if number.standing < Standing.OUTER:
         return False
-    if side.sight is not None and number.family in other.unseen and number.use in _ARITHMETIC:
+    if side.sight is not None and number.family in other.unseen and number.use in ARITHMETIC:
         return True
     if number.standing >= Standing.GIVEN and other.sight is not None:
         return True

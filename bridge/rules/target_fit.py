@@ -21,6 +21,7 @@ from bridge.keras_model.model_numbers import Sight
 from bridge.reads import shard_regions, views
 from bridge.rules import composite_weights, fixed_leaves, fixed_numbers
 from bridge.rules.fit_strategies import Candidates, has_only_order
+from bridge.rules.number_sides import ModelNumbers
 
 _MOST_HINTS = 20  # looking for the closest name is slow
 _OWN_FACTORS = "the target's own factors would be added to the weight: leave LoRA out of it, unless they are fresh"
@@ -121,7 +122,7 @@ def _other_numbers(
     result: TargetMatch, target: CheckpointRecord, found: fixed_leaves.Found, is_one_model: bool, partial: bool
 ) -> list[tuple[str, str]]:
     """What only one side has is like a weight that only one has, so `partial` lets it be and reports it."""
-    ours, theirs = fixed_numbers.ModelNumbers.of(target), fixed_numbers.ModelNumbers.of(result.source)
+    ours, theirs = ModelNumbers.of(target), ModelNumbers.of(result.source)
     differences = fixed_numbers.conflicts(ours, theirs, is_one_model)
     fills_variables = any(is_static(leaf) != is_static(tensors[0]) for leaf, tensors in found.items() if tensors)
     if is_one_model and not (differences or fills_variables):

@@ -20,6 +20,7 @@ from bridge.reads.budget import Budget
 from bridge.reads.planned_scans import Scan
 from bridge.reads.scheduler import Batch, Scheduler
 from bridge.rules import fixed_numbers, target_fit
+from bridge.rules.number_sides import ModelNumbers
 from bridge.transfer import opener
 from bridge.transfer.opener import Openable
 from bridge.transfer.options import ReadKeywords, ReadOptions
@@ -167,7 +168,7 @@ def diff(a: Openable, b: Openable, *, atol: float = 0, rtol: float = 0, **option
     _examine(pairs, partial(_differences, atol, rtol), first.is_remote or second.is_remote, unequal)
     differences += [(pairs[number][0].name, unequal[number]) for number in sorted(unequal)]
     if not any(static_state.PREFIX in name for name, _ in differences):
-        for other in fixed_numbers.differences(*map(fixed_numbers.ModelNumbers.of, (first, second))):
+        for other in fixed_numbers.differences(*map(ModelNumbers.of, (first, second))):
             differences.append((other.owner, other.described(first.path, second.path)))
     return Diff(len(pairs), tuple(differences))
 

@@ -222,6 +222,7 @@ def test_a_model_takes_its_own_save_whatever_it_was_called_with(tmp_path):
     assert model.w.numpy().tolist() == [1, 2, 3]
 
 
+@pytest.mark.filterwarnings("ignore:.*looks like it has unbuilt state")
 @pytest.mark.parametrize("library", [keras, tf_keras], ids=["keras3", "tf_keras"])
 def test_a_trial_leaves_the_model_as_it_was(library, tmp_path):
     class Busy(library.Model):

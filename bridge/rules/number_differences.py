@@ -1,0 +1,53 @@
+"""A small constant in which two models differ, and the words for it."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from bridge.core.static_state import PREFIX
+from bridge.keras_model.model_numbers import Number, NumberUse
+
+
+class Difference(NamedTuple):
+    """A number of each model, or of only one."""
+
+    ours: Number | None
+    theirs: Number | None
+
+    @property
+    def owner(self) -> str:
+        return next(number.owner for number in self if number)
+
+    @property
+    def pattern(self) -> str:
+        """What `exclude=` takes to let it be."""
+        return f"{self.theirs.owner if self.theirs else self.owner}/{PREFIX}*"
+
+    def described(self, ours: str, theirs: str) -> str:
+        if not (self.ours and self.theirs):
+            has, lacks = (ours, theirs) if self.ours else (theirs, ours)
+            return f"{has} has {_in_words(next(filter(None, self)))} that {lacks} lacks"
+        if self.ours.use is NumberUse.TOKENS:
+            return f"{ours} has another vocabulary than {theirs}"
+        if self.ours.use is NumberUse.COLUMN:
+            return f"{ours} takes other columns of its inputs than {theirs}"
+        if self.ours.use is NumberUse.HASH:
+            return f"{ours} has another salt or number of bins than {theirs}"
+        return f"{ours} has {_in_words(self.ours)} where {theirs} has {_in_words(self.theirs)}"
+
+    def refusal(self) -> str:
+        return (
+            f"{self.described('the target', 'the checkpoint')}, outside its variables. Build or export the target as "
+            f"the checkpoint's model was. If they are meant to differ, say so with exclude={self.pattern!r}"
+        )
+
+
+def _in_words(number: Number) -> str:
+    if number.use is NumberUse.TOKENS:
+        return f"a list of {number.size} tokens"
+    if number.use is NumberUse.TEXT:
+        return f"the step {number.value!r}"
+    what = {NumberUse.SHIFT: "an offset", NumberUse.SCALE: "a factor"}.get(number.use, "a constant")
+    if number.size > 1:
+        return f"{what} with {number.size} values, around {number.amount:.5g}"
+    return f"{what} of {number.amount:.8g}"

@@ -1,0 +1,96 @@
+"""One model's small constants, as a comparison with another's asks about them."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Sequence
+from functools import cached_property
+from itertools import islice
+from math import prod
+
+from bridge.core import limits
+from bridge.core.checkpoint import CheckpointRecord
+from bridge.core.static_state import KEYS
+from bridge.core.tensor import TensorRecord
+from bridge.keras_model import model_numbers, static_digests
+from bridge.keras_model.model_numbers import Number, NumberUse, Sight, Standing
+from bridge.rules import selection
+from bridge.rules.number_pools import NumberPool, by_family, may_stand_for
+
+NEUTRAL = {(NumberUse.SHIFT, "0"), (NumberUse.SCALE, "1")}
+ARITHMETIC = (NumberUse.SHIFT, NumberUse.SCALE)
+GIVEN_TO_CODE = (NumberUse.OPTION, NumberUse.IN_REACH)
+MOST_LISTED = 50  # finding each takes a look at all of the other side's
+
+
+class ModelNumbers:
+    def __init__(self, recorded: Sequence[str], tensors: Iterable[TensorRecord]) -> None:
+        listed = model_numbers.parsed(recorded)
+        self.waived = [number for number in listed if number.standing is Standing.WAIVED]
+        listed = [number for number in listed if number.standing is not Standing.WAIVED]
+        self.numbers = [number for number in listed if number.value != model_numbers.NO_VALUE]
+        self.functions = {number.family for number in listed if number.use is NumberUse.FUNCTION}
+        self.layers = {number.family for number in listed if number.use is NumberUse.LAYER}
+        self.unseen = {number.family for number in listed if number.use is NumberUse.UNSEEN}
+        self.pool = NumberPool(self.numbers)
+        self.families = by_family(self.numbers)
+        self.sight = next((sight for sight in Sight if sight in recorded), None)
+        self.is_as_run = model_numbers.AS_RUN in recorded
+        self.is_whole = model_numbers.PART not in recorded
+        layers = static_digests.by_layer(tensors)
+        self.tables = {owner: parts[KEYS].source for owner, parts in layers.items() if KEYS in parts}
+
+    @classmethod
+    def of(cls, checkpoint: CheckpointRecord) -> ModelNumbers:
+        return cls(checkpoint.numbers, (*checkpoint.tensors, *checkpoint.set_aside))
+
+    def short_tables(self) -> list[Number]:
+        found = []
+        for owner, keys in self.tables.items():
+            if 0 < prod(keys.shape) <= limits.RANK:
+                digest = static_digests.of_layer({KEYS: keys})[KEYS]
+                found.append(Number(owner, Standing.HELD, NumberUse.TOKENS, digest, prod(keys.shape)))
+        return found
+
+    def lacked_by(self, other: ModelNumbers) -> list[Number]:
+        """Of those that are likely to be statistics, as the options of a function that both have are."""
+        least = dict.fromkeys(other.functions | other.layers, Standing.OPTION)
+        likely = (n for n in self.numbers if n.owner and n.standing >= least.get(n.family, Standing.HELD))
+        return other.lacking(self, likely)
+
+    def lacking(self, other: ModelNumbers, numbers: Iterable[Number]) -> list[Number]:
+        """Those of the other's numbers that it lacks, and that were not excluded."""
+        return list(islice(self.unexcused(other, filter(self._lacks, numbers)), MOST_LISTED))
+
+    def _lacks(self, number: Number) -> bool:
+        """The 0.5 in an activation's formula does not answer for one that scales the inputs."""
+        is_outer = number.standing in (Standing.OUTER, Standing.GIVEN_OUTER) and number.use in ARITHMETIC
+        if not is_outer or self.sight is Sight.COMPILED:
+            return self.pool.lacks(number)
+        return self._outside_formulas.lacks(number) and NumberPool(self.families.get(number.family, [])).lacks(number)
+
+    @cached_property
+    def _outside_formulas(self) -> NumberPool:
+        return NumberPool([n for n in self.numbers if n.standing > Standing.INNER or n.use in GIVEN_TO_CODE])
+
+    def repeats(self, number: Number) -> int:
+        same = (n for n in self.numbers if (n.use, n.value) == (number.use, number.value))
+        return sum(n.standing >= Standing.OUTER for n in same)
+
+    def in_order(self) -> list[Number]:
+        """Those outside the weights. A trace's come after the configuration's, whenever they are used."""
+        return [n for n in self.numbers if n.standing >= Standing.OUTER and n.family not in self.layers]
+
+    def unexcused(self, other: ModelNumbers, numbers: Iterable[Number]) -> Iterator[Number]:
+        """A layer that was excluded excuses the other model's of that name, or else one with numbers of that kind."""
+        patterns = [number.owner for number in self.waived if number.use is NumberUse.PATTERN]
+        excused = selection.named_by(patterns, {number.name for number in other.numbers})
+        spare = [number for number in self.waived if (number.use, number.value) not in NEUTRAL]
+        excused |= {number.name for number in spare}
+        owners = {number.owner for number in other.numbers}
+        spare = [number for number in spare if number.owner and number.owner not in owners]
+        for number in numbers:
+            if number.name not in excused and (alike := [n for n in spare if may_stand_for(n, number)]):
+                spare = [n for n in spare if n.owner != alike[0].owner]
+                excused.add(number.name)
+            if number.name not in excused:
+                yield number
