@@ -23,6 +23,7 @@ NUMBERS = {
     "Rescaling": ("scale", "offset"),
     **dict.fromkeys(_LOOKUPS, ("idf_weights",)),
 }
+PATH = "file"  # the part of a table whose tokens are in a file outside the model
 _INTEGER = re.compile(r"-?[0-9]{1,18}")
 
 
@@ -123,8 +124,8 @@ def _table(layer: LayerConfig, text: bytes | None) -> dict[str, Source]:
     unknown = unknown if isinstance(unknown, int) and 0 <= unknown < 1 << 31 else 1
     reserved = [str(options.get("oov_token", "[UNK]")), *([] if mask is None else [str(mask)])]
     parts = _keys_and_ids(tokens, reserved, has_mask + unknown, layer.kind == "IntegerLookup")
-    if isinstance(given, str) and text is None:  # a path outside the model, which is not followed
-        return parts | {"file": InMemory(objects([given.encode("utf-8", "replace")], (1,)))}
+    if isinstance(given, str) and text is None:  # a path from a file is never followed
+        return parts | {PATH: InMemory(objects([given.encode("utf-8", "replace")], (1,)))}
     if options.get("invert"):
         default = int(reserved[0]) if layer.kind == "IntegerLookup" and _INTEGER.fullmatch(reserved[0]) else reserved[0]
         return {KEYS: parts[VALUES], VALUES: parts[KEYS]} | for_unknown_tokens(default, 0)

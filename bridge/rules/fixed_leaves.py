@@ -15,7 +15,7 @@ from bridge.core.lazy import np
 from bridge.core.sources import Abstract
 from bridge.core.static_state import BUCKETS, CONSTANT, CONTENT, DEFAULT, KEYS, ROWS, STRINGS, VALUES
 from bridge.core.tensor import TensorRecord
-from bridge.keras_model import model_numbers, static_digests
+from bridge.keras_model import model_numbers, static_digests, static_options
 from bridge.keras_model.model_numbers import SAMPLED, NumberUse, Standing
 from bridge.reads import views
 from bridge.rules.known_weights import stem
@@ -24,6 +24,10 @@ from bridge.rules.number_pools import NumberPool
 _STATIC_DIFFERS = (
     "the target has another {what} than {theirs}, and keeps it outside its variables. Build or export the target "
     "with the checkpoint's {what}. If it is meant to keep its own, say so with exclude={pattern!r}"
+)
+_ONLY_A_PATH = (
+    "the Keras file has only the path of this vocabulary, so nothing shows that the target's is the checkpoint's. "
+    "If you know that it is, say so with exclude={pattern!r}"
 )
 _CONSTANT_DIFFERS = (
     "it is a constant of the target's graph, and cannot be given other values. Use a target with variables"
@@ -96,7 +100,9 @@ def problems(source: CheckpointRecord, found: Found, target_numbers: Sequence[st
             pattern = f"{theirs.owner}/{static_state.PREFIX}*" if static_state.PREFIX in name else name
             if any(isinstance(tensor.source, static_digests.Digested) for tensor in theirs.parts.values()):
                 name = "the one that these weights go by"
-            result.append((ours.owner, _STATIC_DIFFERS.format(what=what, theirs=name, pattern=pattern)))
+            has_a_path = f"{theirs.owner}/{static_state.PREFIX}{static_options.PATH}" in source.by_name
+            problem = _ONLY_A_PATH if has_a_path or static_options.PATH in ours.parts else _STATIC_DIFFERS
+            result.append((ours.owner, problem.format(what=what, theirs=name, pattern=pattern)))
     return result
 
 

@@ -565,3 +565,16 @@ def test_lora_merges_by_the_multiple_in_the_graph(tmp_path):
     prefix = tf.train.Checkpoint(model=tuned).write(str(tmp_path / "ckpt"))
     with pytest.raises(bridge.MismatchError, match="merged"):
         bridge.tf.restore(prefix, tf.train.Checkpoint(model=network()), partial=True)
+
+
+def test_a_file_with_only_a_vocabularys_path_says_so(tmp_path):
+    def model():
+        lookup = tf_keras.layers.StringLookup(vocabulary=str(tmp_path / "words.txt"), name="words")
+        return tf_keras.Sequential([tf_keras.Input((1,), dtype="string"), lookup, tf_keras.layers.Embedding(3, 2)])
+
+    (tmp_path / "words.txt").write_text("cat\neel")
+    path = saved(source := model(), tmp_path)
+    with pytest.raises(bridge.MismatchError, match="only the path of this vocabulary"):
+        bridge.tf.restore(path, target := model())
+    bridge.tf.restore(path, target, exclude="words/static-*")
+    np.testing.assert_array_equal(target(WORDS), source(WORDS))
