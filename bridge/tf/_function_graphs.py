@@ -30,7 +30,7 @@ def loaded(obj: Any, only_signatures: bool = False) -> Iterator[Any]:
 def written(obj: Any) -> Iterator[Any]:
     """Its own `tf.function`s, among its attributes, items and methods."""
     bases = [base for base in type(obj).__mro__ if not is_stock(base)]
-    methods = {name: value for base in bases for name, value in vars(base).items()}
+    methods = {name: value for base in reversed(bases) for name, value in vars(base).items()}
     attributes = _attributes(obj)
     for name, value in (methods | attributes).items():
         if _private.is_function(value) and not hasattr(value, "concrete_functions") and name not in _OF_KERAS:

@@ -106,6 +106,15 @@ def in_a_plain_call(prepare):
     return Plain()
 
 
+def overriding(base, decorate, prepare):
+    class Derived(type(base)):
+        @decorate
+        def __call__(self, x):
+            return prepare(x) * self.w
+
+    return Derived()
+
+
 def in_a_wrapped_model(prepare):
     found = in_a_function([SPEC], lambda x: tf.tile(found.model(x)[:, :1], [1, 3]))
     found.model = in_a_layer(keras, prepare)
@@ -133,8 +142,10 @@ HOLDERS = {
     "beside a function": beside_a_function,
     "needs a shape": needing_a_shape,
     "plain call": in_a_plain_call,
+    "over a plain call": partial(overriding, in_a_plain_call(abs), partial(tf.function, autograph=False)),
+    "over a function": partial(overriding, in_a_function([SPEC], abs), lambda method: method),
 }
-NOT_TRACED = ("needs a shape", "plain call")
+NOT_TRACED = ("needs a shape", "plain call", "over a function")
 
 
 def exported(model, path):
