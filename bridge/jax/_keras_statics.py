@@ -26,19 +26,21 @@ def layers_in(tree: Any) -> list[Any]:
 
 def with_static_state(checkpoint: CheckpointRecord, tree: Any) -> CheckpointRecord:
     layers = layers_in(tree)
-    return static_state.added(_with_numbers(checkpoint, layers, True), live_statics.of_layers(layers))
+    return static_state.added(_with_numbers(checkpoint, tree, layers, True), live_statics.of_layers(layers))
 
 
 def with_digests(checkpoint: CheckpointRecord, tree: Any) -> CheckpointRecord:
     layers = layers_in(tree)
     groups = live_statics.of_layers(layers, as_digests=True)
-    return live_statics.remembering(_with_numbers(checkpoint, layers, False), groups)
+    return live_statics.remembering(_with_numbers(checkpoint, tree, layers, False), groups)
 
 
-def _with_numbers(checkpoint: CheckpointRecord, layers: list[Any], is_target: bool) -> CheckpointRecord:
+def _with_numbers(checkpoint: CheckpointRecord, tree: Any, layers: list[Any], is_target: bool) -> CheckpointRecord:
     if not layers:
         return checkpoint
     from bridge.jax import _trial_jaxprs
+    from bridge.jax._keras_models import keras_objects_in
 
-    numbers, marks = live_numbers.of_layers(layers, is_target, _trial_jaxprs.numbers)
+    places = {id(model): place for place, model in keras_objects_in(tree).items()}
+    numbers, marks = live_numbers.of_layers(layers, places, is_target, _trial_jaxprs.numbers)
     return replace(checkpoint, numbers=model_numbers.lines(numbers, marks))

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import jax
@@ -10,56 +10,133 @@ import numpy as np
 from jax.extend import core
 
 from bridge.jax._keras_variables import keras
-from bridge.keras_model import model_numbers, own_code, trial_calls
+from bridge.keras_model import feature_order, model_numbers, own_code, trial_calls
+from bridge.keras_model.feature_order import FlowStep
+from bridge.keras_model.live_layers import is_wired
 from bridge.keras_model.model_numbers import Number, NumberUse, Standing
 from bridge.keras_model.own_code import OwnScopes
 from bridge.keras_model.reached_values import ReachedValues
 
-_ANY_SIZE = 3
-_COPIES = ("broadcast_in_dim", "convert_element_type", "reshape", "device_put")
+_ANY_SIZE = 64  # which an image can be halved from
+_COPIES = ("broadcast_in_dim", "convert_element_type", "reshape", "squeeze", "device_put", "stop_gradient")
+_OPERATORS = {"add": "+", "sub": "-", "mul": "*", "div": "/"}
+_OF_FORMULAS = "{} on JAX"  # TF spells them otherwise, so they are a family of their own
+_WITH_BOUNDS = ("clip", "_where", "remainder", "floor_divide")  # which take Python's integers as they are
+_WITH_IDS = ("_take", "take_along_axis", "gather", "eq", "ne", "_isin", "random_seed")
+Constants = Sequence[np.ndarray | None]
 
 
 def numbers(model: Any, reached: ReachedValues) -> list[Number]:
-    """JAX spells most operations otherwise than TF does, so these do not say what is done with each."""
-
     def call(values: list[Any], inputs: list[Any]) -> Any:
         with keras().StatelessScope(state_mapping=zip(model.variables, values, strict=True)):
             return model(*inputs, **trial_calls.at_inference(model))
 
+    def trace(inputs: list[Any]) -> Any:
+        return jax.make_jaxpr(lambda *given: call(*given))(values, inputs)  # a new function has no cached trace
+
     values = [_spec(variable.shape, variable.dtype) for variable in model.variables]
-    traced = trial_calls.first_trace(
-        lambda inputs: jax.make_jaxpr(call)(values, inputs), trial_calls.inputs_of(model, _spec), reached
-    )
-    if traced is None:
-        return []
-    scopes = OwnScopes(model)
-    found = [model_numbers.mark(name, NumberUse.UNSEEN) for name in scopes.names]
-    for scope, constant in _constants(traced.jaxpr, traced.consts, ""):
-        if scope and f"{scope}/" in scopes and "float" in constant.dtype.name:
-            found.append(model_numbers.of_values(model.name, Standing.INNER, NumberUse.IN_REACH, constant))
-        found += own_code.explanation(constant)
-    return found
+    traces = trial_calls.traces(trace, trial_calls.inputs_of(model, _spec, ("float32", "int32")), reached)
+    return trial_calls.steady(_of_trace(model, traced) for traced in traces)
 
 
 def _spec(shape: tuple[int | None, ...], dtype: Any) -> Any:
     return jax.ShapeDtypeStruct(tuple(_ANY_SIZE if size is None else size for size in shape), dtype)
 
 
-def _constants(jaxpr: Any, consts: list[Any], outer: str) -> Iterator[tuple[str, np.ndarray]]:
-    """With the scopes that use them. A size, such as the one that a mean divides by, is none."""
-    known = dict(zip(jaxpr.constvars, consts, strict=False))
-    sizes = {size for step in jaxpr.eqns for given in step.invars for size in getattr(given.aval, "shape", ())}
-    for step in jaxpr.eqns:
-        scope = f"{outer}/{step.source_info.name_stack}"
-        given = [operand.val if isinstance(operand, core.Literal) else known.get(operand) for operand in step.invars]
-        if step.primitive.name in _COPIES and given[0] is not None:
-            known[step.outvars[0]] = given[0]
+def _of_trace(model: Any, traced: Any) -> list[Number]:
+    scopes = OwnScopes(model)
+    jaxpr = traced.jaxpr
+    inputs = jaxpr.invars[len(model.variables) :]
+    outer = _outside_the_weights(jaxpr, inputs)
+    found = [model_numbers.mark(name, NumberUse.LAYER) for name in scopes.names]
+    for scope, step, constants in _with_constants(jaxpr, traced.consts, ""):
+        owner = scope.rpartition("/")[2]
+        for number in _of_step(step, constants, owner, id(step) in outer):
+            if owner and f"{scope}/" in scopes:
+                found += [number, model_numbers.mark(owner, NumberUse.LAYER)]
+            else:
+                found.append(number._replace(owner="", standing=Standing.HELD))
+    if not is_wired(model):
+        positions = {given: str(position) for position, given in enumerate(inputs)}
+        found += feature_order.by_names(positions, (_flow_step(model.name, step) for step in jaxpr.eqns))
+    return trial_calls.without_sizes(found, model, [given.aval for given in inputs])
+
+
+def _flow_step(owner: str, step: Any) -> FlowStep:
+    operands = [given for given in step.invars if not isinstance(given, core.Literal)]
+    return FlowStep(owner if step.primitive.name in ("concatenate", "stack") else "", operands, step.outvars)
+
+
+def _of_step(step: Any, constants: Constants, owner: str, is_outer: bool) -> Iterator[Number]:
+    name = step.params.get("name") or step.primitive.name
+    in_formula = _OF_FORMULAS.format(owner)
+    if name == "slice" and is_outer:
+        column = list(step.params["start_indices"][-1:])
+        yield model_numbers.of_tokens(in_formula, Standing.INNER, column)._replace(use=NumberUse.COLUMN)
+    if name == "rev" and step.params["dimensions"] == (step.outvars[0].aval.ndim - 1,):
+        yield Number(owner, Standing.OUTER if is_outer else Standing.INNER, NumberUse.TEXT, model_numbers.REVERSAL)
+    for position, values in enumerate(constants):
+        if values is None:
             continue
-        for values in map(np.asarray, filter(_is_real, given)):
-            is_a_size = not values.ndim and values.item() in sizes
-            yield "" if is_a_size else scope, values
+        operator = _OPERATORS.get(name, "?")
+        use = operator if position else model_numbers.ON_THE_LEFT[operator]
+        is_float = "float" in values.dtype.name
+        tolerance = model_numbers.tolerance_of(values.dtype.name)
+        if is_float and is_outer and use != "?":
+            yield model_numbers.of_values(owner, Standing.OUTER, use, values, tolerance)
+            yield from model_numbers.of_elements(values) if values.size > 1 else ()
+            continue
+        yield from own_code.explanation(values)
+        if is_float or name in _WITH_BOUNDS:
+            yield model_numbers.of_values(in_formula, Standing.INNER, use, values, tolerance)
+        elif name in _WITH_IDS:
+            ids = values.reshape(-1)
+            yield from (model_numbers.of_tokens(holder, Standing.INNER, ids) for holder in (in_formula, ""))
+
+
+def _outside_the_weights(jaxpr: Any, inputs: list[Any]) -> set[int]:
+    """The ids of the steps before the first weights, and after the last, but for a mean's division."""
+    of_inputs, of_weights = set(inputs), set(jaxpr.invars) - set(inputs)
+    found = set()
+    sums: set[Any] = set()
+    for step in jaxpr.eqns:
+        operands = _variables(step.invars)
+        if operands & of_weights:
+            of_weights.update(step.outvars)
+        elif operands & of_inputs:
+            of_inputs.update(step.outvars)
+            found.add(id(step))
+        if step.primitive.name == "reduce_sum" or (step.primitive.name in _COPIES and operands & sums):
+            sums.update(step.outvars)
+    last = _variables(jaxpr.outvars)
+    for step in reversed(jaxpr.eqns):
+        data = _variables(step.invars) & (of_inputs | of_weights)
+        if last.intersection(step.outvars) and len(data) == 1:
+            last |= data
+            found.add(id(step))
+    return found - {id(step) for step in jaxpr.eqns if step.primitive.name == "div" and _variables(step.invars) & sums}
+
+
+def _variables(operands: list[Any]) -> set[Any]:
+    return {operand for operand in operands if not isinstance(operand, core.Literal)}
+
+
+def _with_constants(jaxpr: Any, consts: list[Any], outer: str) -> Iterator[tuple[str, Any, Constants]]:
+    """Each step with its scope, and the values of those of its operands that are constants."""
+    known = dict(zip(jaxpr.constvars, consts, strict=False))
+    for step in jaxpr.eqns:
+        scope = f"{outer}/{step.source_info.name_stack}".strip("/")
+        values = [operand.val if isinstance(operand, core.Literal) else known.get(operand) for operand in step.invars]
+        constants = [np.asarray(value) if _is_real(value) else None for value in values]
+        if step.primitive.name in _COPIES:
+            known |= {} if constants[0] is None else {step.outvars[0]: constants[0]}
+            continue
+        ids = [found for found in constants if found is not None and found.dtype.kind == "i" and found.size > 1]
+        if ids and _variables(step.invars) <= known.keys():  # as where indexing wraps negative ones around
+            known[step.outvars[0]] = ids[0]
+        yield scope, step, constants
         for inner in core.jaxprs_in_params(step.params):
-            yield from _constants(inner, [], scope)
+            yield from _with_constants(inner, [], scope)
 
 
 def _is_real(value: Any) -> bool:

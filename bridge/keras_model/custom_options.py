@@ -18,7 +18,10 @@ _STATISTIC = re.compile(rf"\b({_SPREAD}|mean|mu|median|shift|offset)s?\b")
 _OF_DATA = re.compile(rf"{_STATISTIC.pattern}|\b(center|centre|scale|min|max|low|high|threshold)s?\b")
 _OF_IDS = re.compile(r"\b(ids|labels|classes|vocab|vocabulary)\b")
 _OF_TRAINING = re.compile(r"noise|\binit|drop|random|augment|loss|reward|\bgrad|regulari|\b(last|best|batch)\b")
-_OF_TUNING = re.compile(r"smooth|decay|momentum|prob|\b(rate|lr|l1|l2|alpha|beta|gamma|lambda|coef|weight|margin)s?\b")
+_OF_TUNING = re.compile(
+    r"smooth|decay|momentum|prob|(^|\.|learning |mask |masking )rate"
+    r"|\b(lr|l1|l2|alpha|beta|gamma|lambda|coef|weight|margin)s?\b"
+)
 _OF_SIZES = re.compile(r"shape|size|dims|len|seq|step|epoch|iter|token|position")
 _OF_KERAS = ("input_names", "output_names", "call_signature_parameters")
 _IDLE_AT_INFERENCE = re.compile("Random|Noise|Augment|Drop|Stochastic")

@@ -8,7 +8,7 @@ from typing import Any
 
 from bridge.core import limits
 from bridge.core.lazy import np
-from bridge.keras_model import custom_options, model_numbers, model_wiring
+from bridge.keras_model import custom_options, feature_order, model_numbers, model_wiring
 from bridge.keras_model.given_arrays import numeric, unwrapped
 from bridge.keras_model.model_config import LayerConfig, snake_case
 from bridge.keras_model.model_numbers import LOWERCASE, REPLACEMENT, Number, NumberUse, Sight, Standing
@@ -85,14 +85,19 @@ def of_model(model: LayerConfig, standing: Standing = Standing.GIVEN_OUTER) -> I
         for _, ids in (operand for call in model.calls for operand in _operands(call)):
             if ids.dtype.kind != "f" and 1 < ids.size <= limits.RANK:
                 yield model_numbers.of_tokens(model.name, Standing.HELD, ids.reshape(-1).tolist())
-    elif _is_stock(model):
+    elif _is_stock(model) or (model.kind == "TextVectorization" and not model.is_custom):
         yield from of_stock_layer(model.name, standing, model.kind, model.options)
+    elif model.kind == "__lambda__":  # such as an activation
+        options = _held_by_lambda({"config": model.options})
+        yield from custom_options.numbers("lambda", options, model.kind, Standing.HELD)
     elif not _operation(model):
-        options = {**model.options, **_held_by_lambda(model)}
+        function = model.options.get("function") if model.kind == "Lambda" else None
+        options = {**model.options, **_held_by_lambda(function)}
         if model.name:
             yield from custom_options.numbers(model.name, options, model.kind)
         else:  # its `get_config` leaves out what Keras would add
             yield from custom_options.numbers(snake_case(model.kind), options, model.kind, Standing.HELD)
+    yield from feature_order.of_config(model)
     if not _is_stock(model):
         standing = Standing.HELD
     for child in (*(model_wiring.as_run(model) or model.layers), *model.inner.values()):
@@ -108,9 +113,8 @@ def _only_rescales(layer: LayerConfig) -> bool:
     return layer.kind in ("InputLayer", "Rescaling", "Normalization") or _operator(layer) in ("+", "-", "*", "/")
 
 
-def _held_by_lambda(layer: LayerConfig) -> dict[str, Any]:
+def _held_by_lambda(function: Any) -> dict[str, Any]:
     """Its defaults and its closure, which Keras records as plain values beside its code."""
-    function = layer.options.get("function") if layer.kind == "Lambda" else None
     config = function.get("config") if isinstance(function, dict) else None
     if isinstance(config, dict) and "code" in config:
         parts = [config.get("defaults"), config.get("closure")]
@@ -127,7 +131,7 @@ def of_stock_layer(name: str, standing: Standing, kind: str, options: Mapping[st
     if kind == "Normalization" and (values := numeric(options.get("variance"))) is not None:
         yield model_numbers.of_values(name, Standing.HELD, "?", values)
     if kind == "TextVectorization":
-        for step in _STANDARDIZED[str(options.get("standardize"))]:
+        for step in _STANDARDIZED.get(str(options.get("standardize")), ()):
             yield Number(name, standing, NumberUse.TEXT, step)
         for option in ("split", "ngrams", "output_mode"):
             value = str(unwrapped(options.get(option, "")))

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Container, Iterator, Sequence
+from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from typing import Any
 
 from bridge.keras_model import (
@@ -23,9 +23,14 @@ Trial = Callable[[Any, ReachedValues], list[Number]]
 
 
 def of_layers(
-    objects: Sequence[Any], is_target: bool, trial: Trial, has_other_code: bool = False, traced: Container[int] = ()
+    objects: Sequence[Any],
+    places: Mapping[int, str],
+    is_target: bool,
+    trial: Trial,
+    has_other_code: bool = False,
+    traced: Container[int] = (),
 ) -> tuple[list[Number], list[str]]:
-    """With their marks. `traced` has the ids of any layers that the traces of that other code show."""
+    """With their marks. `places` has each model's by its id, and `traced` the ids of any that other code shows."""
     found: list[Number] = []
     marks: list[str] = []
     models = _outermost(objects)
@@ -38,7 +43,8 @@ def of_layers(
             listed = _as_called(listed, of_code) if not is_wired(model) else listed
         else:  # nothing shows that it is the first or the last to be called
             of_code = [number.at_most(Standing.OUTER) for number in of_code]
-        found += listed + of_code
+        own = [*listed, *of_code, *own_code.in_other_methods(model)]
+        found += own if is_all else model_numbers.of_place(places.get(id(model), ""), own)
     return found, marks
 
 
@@ -73,11 +79,11 @@ def _of_own_code(model: Any, is_target: bool, trial: Trial) -> list[Number]:
     layers = own_code.layers_in(model)
     if not layers:
         return []
-    reached = own_code.reached_by([model, *layers])
+    reached = ReachedValues(model)
 
     def find() -> list[Number]:
         if model.built and (traced := trial(model, reached)):
-            return traced
+            return [*traced, *own_code.in_python_operations(model.name, reached)]
         unseen = [model_numbers.mark(layer.name, NumberUse.UNSEEN) for layer in layers]
         return [*unseen, *own_code.numbers(model.name, reached)]
 

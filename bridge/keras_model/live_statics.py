@@ -2,17 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from itertools import islice
 from math import prod
 from typing import Any
 from weakref import WeakKeyDictionary
 
-from bridge.core import dtypes, tree
+from bridge.core import dtypes, limits, tree
 from bridge.core.checkpoint import CheckpointRecord
 from bridge.core.lazy import np
 from bridge.core.sources import InMemory, Source
 from bridge.core.static_state import CONSTANT, KEYS, STRINGS, VALUES, Group
 from bridge.keras_model import given_arrays, static_digests, static_options
+from bridge.keras_model.live_layers import attributes, is_layer, is_stock
+from bridge.keras_model.model_config import snake_case, unnumbered
 
 # Where a layer keeps an option under another name than its configuration does.
 _ATTRIBUTES = {"mean": "input_mean", "variance": "input_variance", "idf_weights": "idf_weights_const"}
@@ -29,16 +32,18 @@ def lookup_table_of(layer: Any) -> Any:
     return getattr(getattr(layer, "_lookup_layer", layer), "lookup_table", None)
 
 
-def of_layers(layers: Iterable[Any], as_digests: bool = False) -> list[Group]:
+def of_layers(objects: Sequence[Any], as_digests: bool = False) -> list[Group]:
     """A layer must come before those that it holds, as TextVectorization does a lookup layer."""
+    keyed = _under_keys(objects)
     groups: list[Group] = []
     tables = set()
-    for layer in layers:
-        kind = _kind_of(layer)
+    for layer in filter(is_layer, objects):
+        kind = kind_of(layer)
+        owner = keyed.get(id(layer), layer.name)
         inner = getattr(layer, "_lookup_layer", layer)
         names = () if _adapts_boundaries(layer) else static_options.NUMBERS.get(kind, ())
         options = {name: getattr(inner, _ATTRIBUTES.get(name, name), None) for name in names}
-        given = static_options.of_options(layer.name, kind, options)
+        given = static_options.of_options(owner, kind, options)
         table = lookup_table_of(layer) if kind else None
         if table is None:
             groups += given if kind else held_arrays(layer, layer.name)
@@ -47,8 +52,29 @@ def of_layers(layers: Iterable[Any], as_digests: bool = False) -> list[Group]:
             tables.add(id(table))
             is_hashed = inner.num_oov_indices > 1 and table.key_dtype.name == "string"
             parts = of_table(table, inner.num_oov_indices if is_hashed else 0, as_digests)
-            groups.append((layer.name, parts | (given[0][1] if given else {})))
+            groups.append((owner, parts | (given[0][1] if given else {})))
     return groups
+
+
+def _under_keys(objects: Iterable[Any]) -> dict[int, str]:
+    """A layer's key in a dict says what it is for. The number in a name that Keras gave it does not."""
+    found = {}
+    for obj in objects:
+        for name, held in attributes(obj).items() if hasattr(obj, "__dict__") and not is_stock(type(obj)) else ():
+            for key, layer in held.items() if isinstance(held, Mapping) and _has_layers(held) else ():
+                if is_layer(layer) and unnumbered(layer.name) == snake_case(type(layer).__name__):
+                    found[id(layer)] = f"{name}/{key}/{layer.name}"
+    return found
+
+
+def _has_layers(held: Mapping[Any, Any]) -> bool:
+    return any(map(is_layer, islice(held.values(), limits.RANK)))
+
+
+def adapted(layer: Any) -> Iterator[Group]:
+    """The statistics of a Normalization layer whose variables no checkpoint has."""
+    if "adapt_mean" in vars(layer):
+        yield layer.name, {part: InMemory(np.asarray(vars(layer)[f"adapt_{part}"])) for part in ("mean", "variance")}
 
 
 def _in_wiring(model: Any) -> Iterator[Group]:
@@ -67,7 +93,8 @@ def remembering(checkpoint: CheckpointRecord, groups: Sequence[Group]) -> Checkp
     return static_digests.remembered(checkpoint, lines)
 
 
-def _kind_of(layer: Any) -> str:
+def kind_of(layer: Any) -> str:
+    """Empty unless it is a preprocessing layer."""
     return next((base.__name__ for base in type(layer).__mro__ if base.__name__ in static_options.NUMBERS), "")
 
 

@@ -20,12 +20,14 @@ from bridge.keras_model import static_digests
 
 SAMPLED = 256  # values of an array. The rest are compared where the array is a tensor
 ROUNDING = 2e-7
+_HALF_PRECISION = 2**-7
 AFTER_AN_EPSILON = 1e-4  # as in `x / (std + 1e-7)`, which a graph has as one number
 ON_THE_LEFT = {"+": "+", "-": "+", "*": "*", "/": "?", "?": "?"}  # what `2 - x` and its like do with the number
 PART = "part"  # the line of a checkpoint that has only some of its model
 AS_RUN = "as run"  # and of one whose numbers are in the order in which its model uses them
 NO_VALUE = "-"
 LOWERCASE, REPLACEMENT = "lowercase", "replacement"
+REVERSAL = "reversal"  # of the channels, as from RGB to BGR
 _LINE = re.compile(r"([a-z_]+) (\S+) (\S+) ([0-9]{1,18}) ([0-9](?:\.[0-9]+)?(?:e-[0-9]+)?) (.*)", re.DOTALL)
 
 
@@ -39,10 +41,12 @@ class NumberUse(StrEnum):
     HASH = "hash"
     TEXT = "text"  # a step on the way from text to tokens, in words
     COLUMN = "column"  # which of its inputs' it takes
+    ORDER = "order"  # in which it joins some features: a digest of them, and one of their order
     # The rest are no numbers, and only say what their owners are.
     FUNCTION = "function"  # one that users call, all of whose numbers are listed
     LAYER = "layer"  # likewise, a layer with code of its own
     UNSEEN = "unseen"  # code that could not be traced
+    MODEL = "model"  # the place of one of several models. The lines up to the next such line are that model's
     PATTERN = "pattern"  # what `exclude=` was given
 
 
@@ -89,6 +93,11 @@ class Number(NamedTuple):
         return family_of(self.owner)
 
     @property
+    def kind(self) -> tuple[NumberUse, str]:
+        """A value such as `ngrams=2` is of a kind with the other values of that setting."""
+        return self.use, self.value.rpartition("=")[0]
+
+    @property
     def amount(self) -> float:
         with suppress(ValueError):
             return float(self.value)
@@ -96,6 +105,10 @@ class Number(NamedTuple):
 
     def at_most(self, standing: Standing) -> Number:
         return self._replace(standing=min(self.standing, standing))
+
+    def explaining(self) -> Number:
+        """With no owner, it only accounts for another model's."""
+        return self.at_most(Standing.HELD)._replace(owner="")
 
 
 def family_of(owner: str) -> str:
@@ -105,6 +118,12 @@ def family_of(owner: str) -> str:
 
 def mark(owner: str, use: NumberUse, standing: Standing = Standing.INNER) -> Number:
     return Number(owner, standing, use, NO_VALUE)
+
+
+def tolerance_of(dtype: str) -> float:
+    if "float" not in dtype:
+        return 0
+    return _HALF_PRECISION if dtype.endswith("float16") else ROUNDING
 
 
 def of_values(owner: str, standing: Standing, operator: str, values: Any, tolerance: float = ROUNDING) -> Number:
@@ -141,6 +160,8 @@ def lines(numbers: Iterable[Number], marks: Iterable[str] = ()) -> tuple[str, ..
     found = []
     highest: dict[tuple[str, NumberUse, str], Standing] = {}
     for number in numbers:
+        if number.use is NumberUse.MODEL:
+            highest = {}
         key = number.family, number.use, number.value
         if number.standing >= Standing.OUTER or key not in highest or number.standing > highest[key]:
             highest[key] = number.standing
@@ -162,6 +183,24 @@ def waiving(recorded: Sequence[str], may_differ: Callable[[Number], bool]) -> tu
     for line in recorded:
         waived = [number._replace(standing=Standing.WAIVED).line for number in parsed([line]) if may_differ(number)]
         found += waived or [line]
+    return tuple(found)
+
+
+def of_place(place: str, numbers: list[Number]) -> list[Number]:
+    """Those of one of several models."""
+    return [mark(place, NumberUse.MODEL), *numbers, mark("", NumberUse.MODEL)] if place and numbers else numbers
+
+
+def without_models(recorded: Sequence[str], is_left_out: Callable[[str], bool]) -> tuple[str, ...]:
+    """`is_left_out` takes a model's place."""
+    found = []
+    is_kept = True
+    for line in recorded:
+        for start in parsed([line]):
+            if start.use is NumberUse.MODEL:
+                is_kept = not (start.owner and is_left_out(start.owner))
+        if is_kept:
+            found.append(line)
     return tuple(found)
 
 

@@ -2,31 +2,29 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterable, Iterator
 from types import FunctionType
 from typing import Any
 
 from bridge.core.lazy import np
 from bridge.keras_model import custom_options, given_arrays, model_numbers
-from bridge.keras_model.live_layers import is_a, is_layer, is_stock
+from bridge.keras_model.live_layers import is_layer, is_stock
 from bridge.keras_model.live_statics import layers_of
 from bridge.keras_model.model_numbers import Number, NumberUse, Standing
-from bridge.keras_model.reached_values import ReachedValues, is_of_a_library
+from bridge.keras_model.reached_values import ReachedValues, given_code
 
 CALLS = ("call", "__call__")
-_GIVEN_FUNCTIONS = ("function", "activation", "recurrent_activation", "_standardize", "_split")
+_OF_SERVING = re.compile(
+    r"(encode|decode|predict|forward|infer|embed|transform|(pre|post)process|normalize|score|serve)(_|$)"
+)
 
 
 def of(obj: Any) -> list[Any]:
     """The methods by which a layer or a module is called, and the functions that it was given, unless stock."""
     bases = [vars(base) for base in type(obj).__mro__ if not is_stock(base)]
     methods = [base[name] for base in bases for name in CALLS if name in base]
-    if not is_layer(obj):
-        return methods
-    if is_a(obj, "Lambda"):
-        return [*methods, obj.function, *(obj.arguments or {}).values()]
-    given = filter(callable, map(vars(obj).get, _GIVEN_FUNCTIONS))
-    return methods + [code for code in given if not (isinstance(code, FunctionType) and is_of_a_library(code))]
+    return methods + given_code(obj) if is_layer(obj) else methods
 
 
 def layers_in(model: Any) -> list[Any]:
@@ -46,8 +44,19 @@ class OwnScopes:
         return next((self._is_own[scope] for scope in scopes if scope in self._is_own), bool(operation))
 
 
-def reached_by(objects: Iterable[Any]) -> ReachedValues:
-    return ReachedValues(*(start for obj in objects for start in (obj, *of(obj))))
+def in_other_methods(obj: Any) -> Iterator[Number]:
+    """In those that users call for outputs, as they do an autoencoder's `encode`. They are never run."""
+    bases = [vars(base) for base in type(obj).__mro__ if not is_stock(base)]
+    for name, method in (item for base in bases for item in base.items()):
+        if _OF_SERVING.match(name) and isinstance(method, FunctionType):
+            owner = f"{type(obj).__name__}.{name}"
+            of_its_call = set(numbers(owner, ReachedValues(obj)))
+            yield from (number for number in numbers(owner, ReachedValues(obj, method)) if number not in of_its_call)
+
+
+def in_python_operations(owner: str, reached: ReachedValues) -> Iterable[Number]:
+    """A trace does not show what they do."""
+    return numbers(owner, reached) if {"numpy_function", "py_function", "pure_callback"} & reached.text.words else ()
 
 
 def numbers(owner: str, reached: ReachedValues) -> Iterator[Number]:

@@ -7,14 +7,16 @@ import inspect
 import sys
 from collections.abc import Iterator
 from contextlib import suppress
-from functools import lru_cache, partial
+from functools import cached_property, lru_cache, partial
 from itertools import filterfalse, pairwise
 from types import CodeType, FunctionType, MethodType, ModuleType
 from typing import Any, NamedTuple
 
-from bridge.keras_model.live_layers import OWN_MODULES, is_stock
+from bridge.keras_model.live_layers import OWN_MODULES, is_a, is_layer, is_stock
+from bridge.keras_model.live_statics import layers_of
 
 _MOST = 10_000  # objects, in case it leads into some large library
+_GIVEN_FUNCTIONS = ("function", "activation", "recurrent_activation", "_standardize", "_split")
 _LIBRARIES = {*OWN_MODULES, "numpy", "jax", "sonnet", *sys.stdlib_module_names}
 
 
@@ -35,9 +37,12 @@ class ReachedValues:
         self.named: dict[tuple[str, int], Any] = {("", id(start)): start for start in starts}
         self.text = _Text(words=frozenset({"__call__", "call"}))
         self._read: set[CodeType] = set()
+        self._layers: set[int] = set()
+        self._keys: set[str] = set()
         counts = None
         while counts != (len(self.named), len(self._read)):  # new code names more of the old objects
             counts = (len(self.named), len(self._read))
+            self._keys = {value for value in self.named.values() if type(value) is str}
             for obj in list(self.named.values())[:_MOST]:
                 self.named |= {(name, id(value)): value for name, value in self._inside(obj)}
 
@@ -53,6 +58,10 @@ class ReachedValues:
             yield from (("", obj.func), *(("", value) for value in obj.args), *obj.keywords.items())
         elif kind in (staticmethod, classmethod, property):
             yield "", obj.fget if kind is property else obj.__func__
+        elif kind is cached_property:
+            yield "", obj.func
+        elif is_layer(obj):
+            yield from (*self._attributes(obj), *self._of_layer(obj))
         elif hasattr(kind, "python_function"):  # a tf.function
             yield "", obj.python_function
         elif callable(obj) and inspect.getattr_static(obj, "__wrapped__", None) is not None:
@@ -61,15 +70,24 @@ class ReachedValues:
             if not is_of_a_library(obj):
                 yield from self._of_function(obj)
         elif isinstance(obj, dict):
-            yield from ((str(key), value) for key, value in obj.items() if self._may_be_used(key, value))
+            items = obj.items() if len(obj) <= _MOST else ()  # and not a vocabulary's
+            yield from ((str(key), value) for key, value in items if self._may_be_used(key, value))
         elif isinstance(obj, list | tuple) and not hasattr(obj, "_fields"):
-            if obj and callable(obj[0]):
+            if obj and _may_have_code(obj[0]):
                 yield from (("", item) for item in obj)
         elif kind is not ModuleType or not is_of_a_library(obj):
             yield from self._attributes(obj)
 
     def _may_be_used(self, key: Any, value: Any) -> bool:
-        return key in self.text.literals or key in self.text.words or callable(value)
+        return key in self.text.literals or key in self.text.words or key in self._keys or _may_have_code(value)
+
+    def _of_layer(self, outer: Any) -> Iterator[tuple[str, Any]]:
+        """Stock code calls the layers inside it, and the functions that they were given."""
+        for layer in () if id(outer) in self._layers else layers_of(outer):
+            self._layers.add(id(layer))
+            yield from (("", code) for code in given_code(layer))
+            if not is_stock(type(layer)):
+                yield "", layer
 
     def _attributes(self, obj: Any) -> Iterator[tuple[str, Any]]:
         bases = filterfalse(is_stock, type(obj).__mro__)
@@ -90,6 +108,19 @@ class ReachedValues:
                 yield name, cell.cell_contents
         yield from zip(code.co_varnames[: code.co_argcount][::-1], (function.__defaults__ or ())[::-1], strict=False)
         yield from (function.__kwdefaults__ or {}).items()
+
+
+def given_code(layer: Any) -> list[Any]:
+    """The functions that it was given, unless stock, and what a Lambda passes to its own."""
+    if is_a(layer, "Lambda"):
+        return [layer.function, *(layer.arguments or {}).values()]
+    given = filter(callable, map(vars(layer).get, _GIVEN_FUNCTIONS))
+    return [code for code in given if not (isinstance(code, FunctionType) and is_of_a_library(code))]
+
+
+def _may_have_code(value: Any) -> bool:
+    """As a tokenizer or a table does."""
+    return callable(value) or (hasattr(value, "__dict__") and not hasattr(type(value), "shape"))
 
 
 @lru_cache(maxsize=4096)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -16,6 +17,7 @@ from bridge.core.sources import Abstract
 from bridge.core.static_state import BUCKETS, CONSTANT, CONTENT, DEFAULT, KEYS, ROWS, STRINGS, VALUES
 from bridge.core.tensor import TensorRecord
 from bridge.keras_model import model_numbers, static_digests, static_options
+from bridge.keras_model.model_config import snake_case
 from bridge.keras_model.model_numbers import SAMPLED, NumberUse, Standing
 from bridge.reads import views
 from bridge.rules.known_weights import stem
@@ -32,6 +34,7 @@ _ONLY_A_PATH = (
 _CONSTANT_DIFFERS = (
     "it is a constant of the target's graph, and cannot be given other values. Use a target with variables"
 )
+_NAMED_BY_KERAS = re.compile(rf"/({'|'.join(map(snake_case, static_options.NUMBERS))})(_[0-9]+)?$")
 _KEYS_TEXT = "keys_text"  # what a graph computes a table's keys from
 _IN_WORDS = {
     **dict.fromkeys((ROWS, KEYS, VALUES, _KEYS_TEXT, "values_text"), "vocabulary"),
@@ -139,13 +142,14 @@ def _is_made_from(layer: _LayerState, numbers: Sequence[str]) -> bool:
 
 
 def _keeps_its_rows(table: _LayerState, found: Found) -> bool:
-    """Whether no weight that is written is large enough to have a row for each of the target's tokens."""
+    """Whether the target keeps some weights, and none that is written could have a row for each of its tokens."""
     ids = table.parts.get(VALUES)
     if ids is None or not ids.nbytes or dtypes.integer_range(ids.source.dtype) is None:
         return False
     rows = int(ids.read().max()) + 1
-    written = [leaf for leaf in found if found[leaf] and leaf.role is None and leaf.shape]
-    return all(max(leaf.shape) < rows for leaf in written)
+    weights = [leaf for leaf in found if leaf.role is None and leaf.shape]
+    written = [leaf for leaf in weights if found[leaf]]
+    return len(written) < len(weights) and all(max(leaf.shape) < rows for leaf in written)
 
 
 def _counterparts(source: CheckpointRecord, found: Found) -> Pairs:
@@ -162,7 +166,7 @@ def _counterparts(source: CheckpointRecord, found: Found) -> Pairs:
             pairs.append((ours, _LayerState(_owner(next(iter(named.values()))), named)))
         else:
             unnamed.append(ours)
-    for key in (_exact_name, _likely_name):
+    for key in (_exact_name, _place, _own_name, _likely_name):
         for left, right in _alike(unnamed, spare, key):
             if len(left) == len(right) == 1:
                 pairs.append((left[0], right[0]))
@@ -176,6 +180,15 @@ def _counterparts(source: CheckpointRecord, found: Found) -> Pairs:
     for left, right in _alike(constants[0], constants[1], _shape):
         pairs += _without_equals(left, right)
     return pairs
+
+
+def _place(layer: _LayerState) -> Hashable:
+    """A live layer in a dict is under its key, whatever number Keras gave it."""
+    return _NAMED_BY_KERAS.sub("", layer.owner), layer.kind
+
+
+def _own_name(layer: _LayerState) -> Hashable:
+    return layer.owner.rpartition("/")[2], layer.kind
 
 
 def _exact_name(layer: _LayerState) -> Hashable:

@@ -59,7 +59,8 @@ def _paired(ours: list[Number], theirs: list[Number]) -> Pairs:
     for number in ours:
         for other in spare:
             is_formula = max(number.standing, other.standing) is Standing.INNER
-            if number.use is other.use or (may_stand_for(number, other) and not is_formula):
+            is_another_form = number.use is not other.use and may_stand_for(number, other)
+            if number.kind == other.kind or (is_another_form and not is_formula):
                 spare.remove(other)
                 pairs.append((number, other))
                 break
@@ -69,7 +70,7 @@ def _paired(ours: list[Number], theirs: list[Number]) -> Pairs:
 def _given_and_used(family: list[Number]) -> tuple[list[Number], list[Number]]:
     """A file shows what a layer was given, a graph what it uses, and a live model both."""
     given = [number for number in family if number.use is NumberUse.OPTION]
-    return given, [number for number in family if number.use not in GIVEN_TO_CODE]
+    return given, [number for number in family if number.use not in (*GIVEN_TO_CODE, NumberUse.ORDER)]
 
 
 def _exchanged(ours: list[Number], theirs: list[Number]) -> Pairs:

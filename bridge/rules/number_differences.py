@@ -31,6 +31,8 @@ class Difference(NamedTuple):
             return f"{ours} has another vocabulary than {theirs}"
         if self.ours.use is NumberUse.COLUMN:
             return f"{ours} takes other columns of its inputs than {theirs}"
+        if self.ours.use is NumberUse.ORDER:
+            return f"{ours} joins its features in another order than {theirs}"
         if self.ours.use is NumberUse.HASH:
             return f"{ours} has another salt or number of bins than {theirs}"
         return f"{ours} has {_in_words(self.ours)} where {theirs} has {_in_words(self.theirs)}"

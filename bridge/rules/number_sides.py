@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from functools import cached_property
 from itertools import islice
 from math import prod
@@ -20,6 +20,21 @@ NEUTRAL = {(NumberUse.SHIFT, "0"), (NumberUse.SCALE, "1")}
 ARITHMETIC = (NumberUse.SHIFT, NumberUse.SCALE)
 GIVEN_TO_CODE = (NumberUse.OPTION, NumberUse.IN_REACH)
 MOST_LISTED = 50  # finding each takes a look at all of the other side's
+
+
+def of_the_rest(checkpoint: CheckpointRecord, left_out: Collection[str]) -> tuple[str, ...]:
+    """Its numbers, without those of any of its models that has none but these weights."""
+    names = set(left_out)
+
+    def is_left_out(place: str) -> bool:
+        weights = {t.name for t in checkpoint.tensors if t.role is None and _is_under(place, t)}
+        return bool(weights) and weights <= names
+
+    return model_numbers.without_models(checkpoint.numbers, is_left_out) if names else checkpoint.numbers
+
+
+def _is_under(place: str, tensor: TensorRecord) -> bool:
+    return tensor.key.startswith(f"{place}/") or tensor.name.startswith(f"{place}/")
 
 
 class ModelNumbers:
@@ -40,8 +55,8 @@ class ModelNumbers:
         self.tables = {owner: parts[KEYS].source for owner, parts in layers.items() if KEYS in parts}
 
     @classmethod
-    def of(cls, checkpoint: CheckpointRecord) -> ModelNumbers:
-        return cls(checkpoint.numbers, (*checkpoint.tensors, *checkpoint.set_aside))
+    def of(cls, checkpoint: CheckpointRecord, left_out: Collection[str] = ()) -> ModelNumbers:
+        return cls(of_the_rest(checkpoint, left_out), (*checkpoint.tensors, *checkpoint.set_aside))
 
     def short_tables(self) -> list[Number]:
         found = []

@@ -122,7 +122,7 @@ def _other_numbers(
     result: TargetMatch, target: CheckpointRecord, found: fixed_leaves.Found, is_one_model: bool, partial: bool
 ) -> list[tuple[str, str]]:
     """What only one side has is like a weight that only one has, so `partial` lets it be and reports it."""
-    ours, theirs = ModelNumbers.of(target), ModelNumbers.of(result.source)
+    ours, theirs = ModelNumbers.of(target, result.missing), ModelNumbers.of(result.source, result.unused)
     differences = fixed_numbers.conflicts(ours, theirs, is_one_model)
     fills_variables = any(is_static(leaf) != is_static(tensors[0]) for leaf, tensors in found.items() if tensors)
     if is_one_model and not (differences or fills_variables):

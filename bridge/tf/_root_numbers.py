@@ -13,7 +13,7 @@ from bridge.formats.tensorflow import baked_constants, flat_graph, graph_constan
 from bridge.formats.tensorflow.flat_graph import FlatGraph, GraphOp
 from bridge.formats.tensorflow.graph_numbers import Uses
 from bridge.keras_model import custom_options, live_numbers, model_numbers, own_code, trial_calls
-from bridge.keras_model.live_layers import is_layer
+from bridge.keras_model.live_layers import is_layer, is_wired
 from bridge.keras_model.model_numbers import Number, NumberUse, Standing
 from bridge.keras_model.own_code import OwnScopes
 from bridge.keras_model.reached_values import ReachedValues
@@ -35,21 +35,25 @@ def of(root: PresentedRoot, is_target: bool, known: Sequence[Group] = ()) -> Roo
     numbers: list[Number] = []
     uses: Uses = {}
     modules = []
+    places = {id(obj): "/".join(trail) for obj, trail in zip(root.objects, root.trails, strict=True)}
     for obj, trail in zip(root.objects, root.trails, strict=True):
         if isinstance(obj, tf.Module) and not is_layer(obj):
             kind = type(obj).__name__
             options = custom_options.of_attributes(obj, is_target)
-            numbers += custom_options.numbers("/".join(trail) or kind, options, kind, Standing.HELD)
+            numbers += custom_options.numbers(places[id(obj)] or kind, options, kind, Standing.HELD)
+            numbers += own_code.in_other_methods(obj)
             modules.append(obj)
         for function in _function_graphs.written(obj):
             if not (is_layer(obj) and _private.name_of(function) in own_code.CALLS):  # a trial calls the layer
-                numbers += code.of_function(function, obj)
+                numbers += model_numbers.of_place(places[id(obj)], code.of_function(function, obj))
         is_of_tf_keras = hasattr(obj, flat_graph.KERAS_API) or flat_graph.KERAS_API in trail
         for trace in _function_graphs.loaded(obj, only_signatures=is_of_tf_keras):
             uses |= _uses_of(trace, is_keras=root.checkpoint.convention == "keras")
     numbers += [*graph_numbers.flattened(uses), *code.of_plain_calls(modules)]
     has_other_code = bool(modules or uses or code.traced)
-    of_layers, marks = live_numbers.of_layers(root.objects, is_target, code.of_model, has_other_code, code.traced)
+    of_layers, marks = live_numbers.of_layers(
+        root.objects, places, is_target, code.of_model, has_other_code, code.traced
+    )
     if uses and hasattr(root.objects[0], "signatures"):
         marks = graph_numbers.marks_of(numbers)
     return RootNumbers(model_numbers.lines([*of_layers, *numbers], marks), code.arrays[len(known) :])
@@ -64,8 +68,10 @@ class _PythonCode:
         self.traced: set[int] = set()  # the objects that a function of some module reaches
 
     def of_model(self, model: Any, reached: ReachedValues) -> list[Number]:
-        trace = _trial_traces.of_model(model, reached)
-        if trace is None or (graph := _served_graph(trace)) is None:
+        return trial_calls.steady(self._in_scopes(model, trace) for trace in _trial_traces.of_model(model, reached))
+
+    def _in_scopes(self, model: Any, trace: Any) -> list[Number]:
+        if (graph := _served_graph(trace)) is None:
             return []
         scopes = OwnScopes(model)
         self._add_arrays([op for op in graph.served if op.name in scopes])
@@ -75,8 +81,10 @@ class _PythonCode:
                 found += numbers
                 found += [model_numbers.mark(number.owner, NumberUse.LAYER) for number in numbers if number.owner]
             elif name:
-                found += [number.at_most(Standing.HELD)._replace(owner="") for number in numbers]
-        return found
+                found += [number.explaining() for number in numbers]
+        specs = tf.nest.flatten(trace.structured_input_signature)
+        inputs = [spec for spec in specs if isinstance(spec, tf.TensorSpec) and spec.shape.rank]
+        return found if is_wired(model) else trial_calls.without_sizes(found, model, inputs)
 
     def of_function(self, function: Any, owner: Any) -> list[Number]:
         if flat_graph.is_for_training(_private.name_of(function), ()) or _trains(ReachedValues(function)):
@@ -87,7 +95,7 @@ class _PythonCode:
             return [] if _trains(reached) else found
         if not is_layer(owner):
             self.traced |= {id(obj) for obj in reached.named.values() if obj is not owner}
-        return found
+        return [*found, *own_code.in_python_operations(_private.name_of(function), reached)]
 
     def _of_served(self, function: Any, reached: ReachedValues) -> list[Number]:
         traces = _private.traces_of(function)
@@ -109,15 +117,16 @@ class _PythonCode:
         """A module's `__call__` may do anything, so it is not run unless it is in some `tf.function`."""
         plain = [module for module in modules if id(module) not in self.traced and _is_called_plainly(module)]
         if plain:
-            yield from own_code.numbers(type(plain[0]).__name__, own_code.reached_by(plain))
+            yield from own_code.numbers(type(plain[0]).__name__, ReachedValues(*plain))
 
     def _of_trial(self, function: Any, reached: ReachedValues) -> list[Number]:
         name = _private.name_of(function)
-        if (trace := _trial_traces.of_function(function, reached)) is None:
+        if not (traces := _trial_traces.of_function(function, reached)):
             return [model_numbers.mark(name, NumberUse.UNSEEN), *own_code.numbers(name, reached)]
+        found = trial_calls.steady(self._of_traces([trace]) for trace in traces)
         if function.input_signature is None:  # other arguments may take it down other branches
-            return [*self._of_traces([trace]), *own_code.explanations(reached)]
-        return self._of_traces([trace])
+            found += own_code.explanations(reached)
+        return found
 
     def _of_traces(self, traces: Sequence[Any]) -> list[Number]:
         uses: Uses = {}

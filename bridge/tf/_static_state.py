@@ -8,13 +8,14 @@ from typing import Any
 
 import tensorflow as tf
 
-from bridge.core import static_state
+from bridge.core import static_state, tree
 from bridge.core.checkpoint import CheckpointRecord
 from bridge.core.static_state import Group
 from bridge.core.tensor import TensorRecord
 from bridge.formats.tensorflow import baked_values, static_tables
-from bridge.keras_model import live_statics
-from bridge.keras_model.live_layers import is_layer
+from bridge.keras_model import live_statics, own_code
+from bridge.keras_model.live_layers import is_layer, is_stock
+from bridge.keras_model.reached_values import ReachedValues
 from bridge.storage.paths import locate
 from bridge.tf import _function_graphs, _private, _root_numbers, _variables
 from bridge.tf._loaded_functions import LoadedFunctions
@@ -44,13 +45,30 @@ def with_digests(root: PresentedRoot) -> CheckpointRecord:
 
 
 def _groups(root: PresentedRoot, as_digests: bool = False) -> list[Group]:
-    layers = list(filter(is_layer, root.objects))
-    groups = live_statics.of_layers(layers, as_digests)
+    untracked = _untracked(root)
+    objects = [*root.objects, *untracked.values()]
+    layers = list(filter(is_layer, objects))
+    groups = live_statics.of_layers(objects, as_digests)
+    groups += [group for layer in untracked.values() for group in live_statics.adapted(layer)]
     seen = {id(obj) for obj in (*layers, *map(live_statics.lookup_table_of, layers))}
-    for obj, trail in zip(root.objects, root.trails, strict=True):
+    for obj, trail in zip(objects, (*root.trails, *untracked), strict=True):
         if id(obj) not in seen and _variables.as_variable(obj) is None:
             groups += _groups_of(obj, "/".join(trail), as_digests)
     return groups
+
+
+def _untracked(root: PresentedRoot) -> dict[tuple[str, ...], Any]:
+    """The tables and preprocessing layers that its code uses, and that TF does not know it to hold."""
+    code = [function for obj in root.objects for function in _function_graphs.written(obj)]
+    holders = [obj for obj in root.objects if not is_stock(type(obj)) or own_code.of(obj)]
+    seen = set(map(id, root.objects))
+    found = []
+    for (name, _), obj in ReachedValues(*holders, *code).named.items():
+        if id(obj) not in seen and (_table_of(obj) is not None or (is_layer(obj) and live_statics.kind_of(obj))):
+            seen.add(id(obj))
+            found.append((name or "table", obj))
+    names = tree.distinct(name for name, _ in found)
+    return {(name,): obj for name, (_, obj) in zip(names, found, strict=True)}
 
 
 def _table_of(obj: Any) -> Any:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any, Unpack
 
@@ -10,6 +11,7 @@ from bridge.core.checkpoint import CheckpointRecord, renamed
 from bridge.core.static_state import is_static
 from bridge.formats import composite_marks, table
 from bridge.keras_model import model_numbers, static_digests
+from bridge.rules import number_sides
 from bridge.runs import path_lookup, step_choice
 from bridge.storage.paths import PathLike, locate
 from bridge.transfer import pending_saves, static_strings
@@ -126,7 +128,10 @@ def _after_dropping(before: CheckpointRecord, after: CheckpointRecord) -> Checkp
     if after.native is not None and len(after) < len(before):
         after.native = after.native.without({t.key for t in before.tensors} - {t.key for t in after.tensors})
     if _weights_in(after) < _weights_in(before):
-        after.numbers = model_numbers.marked(after.numbers, model_numbers.PART)
+        kept_keys = {tensor.key for tensor in after.tensors}
+        dropped = [tensor.name for tensor in before.tensors if tensor.key not in kept_keys]
+        rest = number_sides.of_the_rest(replace(before, numbers=after.numbers), dropped)
+        after.numbers = model_numbers.marked(rest, model_numbers.PART)
     kept = {tensor.source for tensor in after.tensors if is_static(tensor)}
     after.set_aside += tuple(t for t in before.tensors if is_static(t) and t.source not in kept)
     return after

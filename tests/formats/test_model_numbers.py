@@ -482,3 +482,32 @@ def test_a_compiled_call_must_have_a_layers_numbers(tmp_path):
         keras.Sequential([keras.Input((3, 2)), *layers]).save(tmp_path / "m.keras")
         with pytest.raises(bridge.MismatchError, match="an offset of 7") if offset == 7 else nullcontext():
             bridge.convert(tmp_path / "m.keras", tmp_path / f"new{offset}", like=template, rules=rename, partial=True)
+
+
+def test_a_text_layer_with_its_own_function_takes_its_own_files(tmp_path):
+    def model():
+        text = keras.layers.TextVectorization(standardize=lambda x: tf.strings.lower(x), vocabulary=["a", "b"])
+        return keras.Sequential([keras.Input((1,), dtype="string"), text, keras.layers.Embedding(4, 2)])
+
+    (source := model()).save(tmp_path / "m.keras")
+    bridge.tf.restore(tmp_path / "m.keras", same := model())
+    same.export(str(tmp_path / "export"), verbose=False)
+    bridge.convert(tmp_path / "m.keras", tmp_path / "new", like=tmp_path / "export")
+    words = tf.constant([["A b"]])
+    loaded = tf.saved_model.load(str(tmp_path / "new"))
+    np.testing.assert_array_equal(loaded.serve(words), source(words))
+
+
+def test_not_every_rate_is_for_training(tmp_path):
+    class Convert(keras.layers.Layer):
+        def __init__(self, exchange_rate):
+            super().__init__()
+            self.exchange_rate = exchange_rate
+
+        def call(self, x):
+            return x * self.exchange_rate
+
+    network(keras, Convert(1.1)).save(tmp_path / "m.keras")
+    bridge.tf.restore(tmp_path / "m.keras", network(keras, Convert(1.1)))
+    with pytest.raises(bridge.MismatchError, match="outside its variables"):
+        bridge.tf.restore(tmp_path / "m.keras", network(keras, Convert(1.3)))

@@ -165,6 +165,33 @@ def step_so_are_those_in_a_layers_code(keras, folder):
         bridge.jax.load(folder / "saved", like=centring(Y))
 
 
+def step_and_what_a_subclass_does_with_them(keras, folder):
+    def model(prepare):
+        class Net(keras.Model):
+            def call(self, x):
+                return self.score(prepare(x, keras.ops))
+
+        (found := Net()).score = keras.layers.Dense(1)
+        found(X)
+        return found
+
+    unlike = [
+        (lambda x, ops: (x - 1.5) / 2.5, lambda x, ops: (x - 2.5) / 1.5),
+        (lambda x, ops: x * 2, lambda x, ops: x / 2),
+        (lambda x, ops: x / 255, lambda x, ops: x),
+        (lambda x, ops: x, lambda x, ops: x[..., ::-1]),
+        (lambda x, ops: ops.clip(x, -1, 1), lambda x, ops: ops.clip(x, -2, 2)),
+        (lambda x, ops: x[:, :2], lambda x, ops: x[:, 1:]),
+        (lambda x, ops: ops.take(x, np.array([0, 1]), 1), lambda x, ops: ops.take(x, np.array([1, 0]), 1)),
+        (lambda x, ops: x[:, np.array([0, 1])], lambda x, ops: x[:, np.array([1, 0])]),
+    ]
+    for number, (ours, other) in enumerate(unlike):
+        bridge.jax.save(path := folder / str(number), source := model(ours))
+        assert_same(bridge.jax.load(path, like=model(ours))(X), source(X))
+        with pytest.raises(bridge.MismatchError, match="outside its variables"):
+            bridge.jax.load(path, like=model(other))
+
+
 def test_on_the_jax_backend(tmp_path):
     run_python("-m", __name__, tmp_path, cwd=ROOT, env=os.environ | {"KERAS_BACKEND": "jax"})
 

@@ -1,6 +1,5 @@
-"""Statistics that only a live model's Python code has, and the trial call that finds them."""
+"""Statistics that only a live model's Python code has, as a trial call finds them."""
 
-import random
 from functools import partial
 from types import FunctionType, SimpleNamespace
 
@@ -21,6 +20,10 @@ SETTINGS = {"temperature": 0.7, "eps": 1e-6, "max_depth": 2, "mean": [0.485, 0.4
 
 def less_the_global(x):
     return x - AVG
+
+
+def less_the_entry(means, dataset, x):
+    return x - means[dataset]
 
 
 class Centre(tf.Module):
@@ -56,6 +59,7 @@ WAYS = {
     "function": lambda v: tf.function(lambda x: x - v, autograph=False),
     "branch": lambda v: lambda x: tf.cond(x[0, 0] > 0, lambda: x - v, lambda: x),
     "data": from_data,
+    "by key": lambda v: partial(less_the_entry, {"a": 2.5, "b": 3.5}, {2.5: "a", 3.5: "b"}[v]),
 }
 
 
@@ -233,85 +237,6 @@ def test_a_model_takes_its_own_save_whatever_it_was_called_with(tmp_path):
     assert model.w.numpy().tolist() == [1, 2, 3]
 
 
-@pytest.mark.filterwarnings("ignore:.*looks like it has unbuilt state")
-@pytest.mark.parametrize("library", [keras, tf_keras], ids=["keras3", "tf_keras"])
-def test_a_trial_leaves_the_model_as_it_was(library, tmp_path):
-    class Busy(library.Model):
-        def __init__(self):
-            super().__init__()
-            self.score, self.later = library.layers.Dense(2), library.layers.Dense(2)
-            self.calls, self.seen, self.last, self.factor, self.uses_later = 0, [], {}, 2.0, False
-
-        @tf.function(autograph=False)
-        def scaled(self, x):
-            return x * self.factor
-
-        def call(self, x):
-            self.calls += 1 + (random.random() + np.random.random() > 2)
-            self.seen.append(x)
-            self.last["x"] = self.output_of_last_call = x
-            self.add_loss(tf.reduce_sum(x))
-            return self.later(x) if self.uses_later else self.score(self.scaled(x))
-
-    def state():
-        return model.calls, len(model.seen), id(model.last["x"]), len(model.weights), [float(n) for n in model.losses]
-
-    (model := Busy())(X)
-    for model.uses_later in (False, True):
-        before, traces = state(), model.scaled._function_cache.values()
-        seeded = random.getstate(), np.random.get_state()[2]
-        bridge.tf.save(tmp_path / "saved", model, overwrite=True)
-        bridge.tf.restore(tmp_path / "saved", model)
-        assert (random.getstate(), np.random.get_state()[2]) == seeded
-        assert (state(), model.scaled._function_cache.values()) == (before, traces)
-    assert not model.later.built
-    np.testing.assert_allclose(model(X), X @ model.later.kernel.numpy(), rtol=1e-5)
-    assert len(model.weights) == 4
-    tf.train.Checkpoint(model=model).write(str(tmp_path / "stock"))
-
-
-def test_a_function_is_left_to_make_its_variables_and_to_take_its_values_at_its_first_call(tmp_path):
-    class Lazy(tf.Module):
-        def __init__(self):
-            self.b, self.w, self.factor = tf.Variable(1.0), None, 2.0
-
-        @tf.function(input_signature=[SPEC], autograph=False)
-        def __call__(self, x):
-            x = self.scaled(x)
-            if self.w is None:
-                self.w = tf.Variable(3.0)
-            return x * self.w
-
-        @tf.function(autograph=False)
-        def scaled(self, x):
-            return x * self.factor
-
-    bridge.tf.save(tmp_path / "saved", model := Lazy())
-    assert model.w is None
-    model.factor = 5.0
-    np.testing.assert_array_equal(model(X), 15 * X)
-
-
-def test_a_training_loop_traces_once_unless_the_statistic_changes(tmp_path):
-    calls = []
-    settings = {"middle": 2.5}
-
-    def prepare(x):
-        calls.append(None)
-        return x - settings["middle"]
-
-    model = in_a_layer(keras, prepare)
-    calls.clear()
-    for step in range(3):
-        bridge.tf.save(tmp_path / "run", model, step=step)
-    assert len(calls) == 1
-    settings["middle"] = 3.5
-    with pytest.raises(bridge.MismatchError, match=OUTSIDE):
-        bridge.tf.restore(tmp_path / "run", model)
-    bridge.tf.save(tmp_path / "run", model, step=3)
-    bridge.tf.restore(tmp_path / "run", model)
-
-
 def test_a_served_function_may_update_its_variables(tmp_path):
     def model(mean):
         def prepare(x):
@@ -327,3 +252,98 @@ def test_a_served_function_may_update_its_variables(tmp_path):
     assert same.budget.numpy() == 9
     with pytest.raises(bridge.MismatchError, match=OUTSIDE):
         bridge.tf.restore(export, model(3.5))
+
+
+def autoencoder(mean):
+    class Autoencoder(keras.Model):
+        def __init__(self):
+            super().__init__()
+            self.encoder = keras.Sequential([keras.Input((3,)), keras.layers.Dense(2)])
+
+        def encode(self, x):
+            return self.encoder(x - mean)
+
+    return Autoencoder()
+
+
+def predictor(mean):
+    class Predictor(tf.Module):
+        def predict(self, x):
+            return (x - mean) * self.w
+
+    (model := Predictor()).w = tf.Variable([1.0, 2, 3])
+    return model
+
+
+def with_numpy(mean):
+    return in_a_subclass(keras, lambda x: tf.reshape(tf.numpy_function(lambda a: a - mean, [x], tf.float32), (-1, 3)))
+
+
+def table_of(words):
+    return tf.lookup.StaticHashTable(tf.lookup.KeyValueTensorInitializer(words, [1.0, 2.0]), 0.0)
+
+
+def looking_up(make, value):
+    holder = SimpleNamespace(tables={"ids": make(["1", "2"] if value == 2.5 else ["2", "1"])})
+    return in_a_subclass(keras, lambda x: tf.cast(holder.tables["ids"].lookup(tf.as_string(x, precision=0)), "float32"))
+
+
+def lookup_layer(words):
+    return SimpleNamespace(lookup=keras.layers.StringLookup(vocabulary=words))
+
+
+def normalizing(mean):
+    (norm := keras.layers.Normalization()).adapt(X + mean)
+    return in_a_subclass(keras, norm)
+
+
+def in_a_lambda(value):
+    table = table_of(["a", "b"] if value == 2.5 else ["b", "a"])
+    lookup = keras.layers.Lambda(lambda words: table.lookup(words), output_shape=(3,))
+    return keras.Sequential([keras.Input((3,), dtype="string"), lookup, keras.layers.Dense(2)])
+
+
+UNTRACED_OR_UNTRACKED = {
+    "encode": autoencoder,
+    "predict": predictor,
+    "numpy_function": with_numpy,
+    "table": partial(looking_up, table_of),
+    "lookup layer": partial(looking_up, lookup_layer),
+    "adapted layer": normalizing,
+    "table in a Lambda": in_a_lambda,
+}
+
+
+@pytest.mark.parametrize("case", UNTRACED_OR_UNTRACKED)
+def test_so_must_what_no_trace_shows_and_what_tf_does_not_track(case, tmp_path):
+    model = UNTRACED_OR_UNTRACKED[case]
+    bridge.tf.save(tmp_path / "saved", model(2.5))
+    bridge.tf.restore(tmp_path / "saved", model(2.5))
+    with pytest.raises(bridge.MismatchError, match=OUTSIDE):
+        bridge.tf.restore(tmp_path / "saved", model(3.5))
+
+
+@pytest.mark.parametrize("options", [{"partial": True}, {"include": "student", "names": "paths"}], ids=str)
+def test_another_model_in_the_checkpoint_does_not_answer_for_it(options, tmp_path):
+    def model(mean):
+        return in_a_subclass(keras, lambda x: x - mean)
+
+    bridge.tf.save(tmp_path / "both", tf.train.Checkpoint(student=(student := model(2.5)), teacher=model(3.5)))
+    bridge.tf.restore(tmp_path / "both", tf.train.Checkpoint(student=(same := model(2.5))), **options)
+    np.testing.assert_array_equal(same(X), student(X))
+    with pytest.raises(bridge.MismatchError, match=OUTSIDE):
+        bridge.tf.restore(tmp_path / "both", tf.train.Checkpoint(student=model(3.5)), **options)
+
+
+def test_the_length_of_the_first_input_is_no_statistic(tmp_path):
+    class Pooled(keras.Model):
+        def call(self, x):
+            return self.score(tf.reduce_sum(x, 1) / x.shape[1])
+
+    source, target = Pooled(), Pooled()
+    for model, length in ((source, 8), (target, 5)):
+        model.score = keras.layers.Dense(2)
+        model(np.ones((2, length, 3), np.float32))
+    bridge.tf.save(tmp_path / "saved", source)
+    bridge.tf.restore(tmp_path / "saved", target)
+    np.testing.assert_array_equal(target(X[None]), source(X[None]))

@@ -38,6 +38,7 @@ class Body(NamedTuple):
     name: str
     ops: list[GraphOp]
     results: Sequence[str] = ()
+    inputs: Sequence[str] = ()  # those of its arguments that are data
 
     def needed(self) -> list[GraphOp]:
         """Keras's graphs also work out losses, which lead nowhere."""
@@ -167,8 +168,10 @@ class FlatGraph:
         limits.check(depth, limits.NESTING, "the nesting of functions", self.where)
         function = self.functions[name]
         names = [argument.name for argument in function.signature.input_arg]
-        own = list(self._linked(function.node_def, dict(zip(names[::-1], arguments[::-1], strict=False))).values())
-        self._opened[name, *arguments] = Body(_python_name(name), own, [result.value for result in function.ret])
+        given = dict(zip(names[::-1], arguments[::-1], strict=False))
+        own = list(self._linked(function.node_def, given).values())
+        results = [result.value for result in function.ret]
+        self._opened[name, *arguments] = Body(_python_name(name), own, results, [n for n in names if not given.get(n)])
         body = list(own)
         for op in own:
             body += self._called_by(op, depth + 1)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Hashable, Iterable, Iterator, Mapping
 from enum import IntEnum
 from math import prod
 from typing import NamedTuple
@@ -15,7 +15,8 @@ from bridge.core.static_state import Group
 from bridge.formats.tensorflow import flat_graph, graph_constants, graph_file, keras_operations, stablehlo
 from bridge.formats.tensorflow.flat_graph import Body, FlatGraph, GraphOp
 from bridge.formats.unreadable import Unreadable
-from bridge.keras_model import model_numbers
+from bridge.keras_model import feature_order, model_numbers
+from bridge.keras_model.feature_order import FlowStep
 from bridge.keras_model.model_numbers import Number, NumberUse, Sight, Standing
 from bridge.reads import views
 from bridge.storage.location import Location
@@ -23,20 +24,22 @@ from bridge.storage.location import Location
 _OPERATORS = {"Add": "+", "AddV2": "+", "BiasAdd": "+", "Sub": "-", "Mul": "*", "RealDiv": "/", "DivNoNan": "/"}
 _COMPARISONS = ("Equal", "NotEqual", "Less", "LessEqual", "Greater", "GreaterEqual")
 _BOUNDS = ("Maximum", "Minimum", "ClipByValue", "Pow", *_COMPARISONS)
+_SEEDED = "StatelessRandomGetKeyCounter"  # its seed stands for the array that is drawn
 # Other operations take integers as sizes and axes. With the inputs of these that may be tokens.
 _WITH_TOKENS = {
     **dict.fromkeys(("Equal", "NotEqual", "FloorMod", "FloorDiv", "ListDiff", "LowerBound", "UpperBound"), (0, 1)),
     **dict.fromkeys(("Gather", "GatherV2", "GatherNd", "DenseToDenseSetOperation"), (0, 1)),
-    "Fill": (1,),
+    **dict.fromkeys(("Fill", "SegmentSum", "SegmentMean", "UnsortedSegmentSum"), (1,)),
+    **dict.fromkeys(("SparseTensorDenseMatMul", "SparseToDense", "ScatterNd", _SEEDED), (0,)),
     **dict.fromkeys(("Select", "SelectV2"), (0, 1, 2)),
 }
 _OF_TEXT = {"StringLower": model_numbers.LOWERCASE, "StaticRegexReplace": model_numbers.REPLACEMENT}
 _OF_SHAPES = ("Shape", "ShapeN", "Size", "Rank", "ZerosLike", "OnesLike")
 _INPUTS = ("Placeholder", "PlaceholderWithDefault", "IteratorGetNext")
+_JOINS, _SPLITS = ("ConcatV2", "Pack"), ("Unpack", "Split", "SplitV")
 _COMPILED = "the compiled call"
 _MOST_BEHIND = 8
 _MASKED = -1e4  # and any less, which differs between releases and precisions
-_HALF_PRECISION = 2**-7
 # By whether an operation is outside the weights, and whether its Keras layer does nothing but arithmetic.
 _STANDINGS = {
     (False, False): Standing.INNER,
@@ -101,7 +104,9 @@ class _Walk:
         needed = body.needed()
         flow = _Dependence(body.ops, arguments)
         last = flow.after_the_weights(needed) if is_last else set()
-        counted = {op for op in needed if flow.operands(op) or op.kind == "Fill"}  # shapes differ freely
+        counted = {op for op in needed if flow.operands(op) or op.kind in ("Fill", _SEEDED)}  # shapes differ freely
+        for number in _feature_orders(body, flow) if depth < 2 else ():  # deeper ones have TF's names
+            self.found[number.owner + "/", (number,)] = None
         for op in body.ops:
             reached = max(map(flow.stage, filter(_is_data, op.inputs)), default=_Stage.CONSTANT)
             for called in op.bodies:
@@ -174,6 +179,8 @@ class _Operand(NamedTuple):
             yield model_numbers.of_tokens(owner, standing if count > 1 else Standing.INNER, _values(self.source))
         if (self.kind, self.position) == ("StridedSlice", 1) and standing > Standing.INNER and count <= limits.RANK:
             yield model_numbers.of_tokens(owner, Standing.INNER, _values(self.source))._replace(use=NumberUse.COLUMN)
+        if (self.kind, self.position) == ("StridedSlice", 3) and count > 1 and _values(self.source)[-1] < 0:
+            yield Number(owner, standing, NumberUse.TEXT, model_numbers.REVERSAL)
 
     def _as_floats(self, owner: str, standing: Standing) -> Number:
         operator = _OPERATORS.get(self.kind, "?") if self.is_direct else "?"
@@ -182,15 +189,37 @@ class _Operand(NamedTuple):
 
 
 def _of_floats(owner: str, standing: Standing, operator: str, source: Source) -> Number:
-    is_float = "float" in source.dtype
-    tolerance = _HALF_PRECISION if source.dtype.endswith("float16") else model_numbers.ROUNDING
-    return model_numbers.of_values(owner, standing, operator, _values(source), tolerance if is_float else 0)
+    return model_numbers.of_values(owner, standing, operator, _values(source), model_numbers.tolerance_of(source.dtype))
 
 
 def _values(source: Source) -> np.ndarray:
     count = prod(source.shape)
     first = views.reshaped(source, (count,)).read(((0, min(count, model_numbers.SAMPLED)),))
     return first if source.dtype == "string" else first.view(dtypes.to_numpy(source.dtype))
+
+
+def _feature_orders(body: Body, flow: _Dependence) -> list[Number]:
+    """The features are a function's arguments, or the columns that it takes one apart into."""
+    if not any(op.kind in _JOINS and flow.stage(op) for op in body.ops):
+        return []
+    arguments: dict[Hashable, str] = {name: name for name in body.inputs}
+    arguments |= {op: op.name for op in body.ops if op.kind in _INPUTS}
+    columns: dict[Hashable, str] = {}
+    steps = []
+    for op in filter(flow.stage, body.ops):
+        operands: list[Hashable] = []
+        for given, name in zip(op.inputs, op.node.input, strict=False):
+            operands.append(given or name)
+            if given and given.kind in _SPLITS and flow.stage(given) == _Stage.INPUT:
+                columns[name] = f"column {name.rpartition(':')[2] if ':' in name else 0}"
+                operands.append(name)
+        steps.append(FlowStep((op.layer or body.name or op.name) if op.kind in _JOINS else "", operands, [op]))
+    found = [*feature_order.of_arguments(arguments, steps), *feature_order.by_names(columns, steps)]
+    if columns:
+        owner = next(step.owner for step in steps if step.owner)
+        taken = model_numbers.of_tokens(owner, Standing.INNER, sorted(columns.values()))
+        found.append(taken._replace(use=NumberUse.COLUMN))
+    return found
 
 
 def _starts_a_sum(op: GraphOp, source: Source) -> bool:

@@ -1,0 +1,56 @@
+"""The order in which a model joins its features. The rows of the next kernel go by it, as by a vocabulary."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
+from typing import NamedTuple
+
+from bridge.keras_model import inbound_nodes, model_wiring, static_digests
+from bridge.keras_model.model_config import LayerConfig
+from bridge.keras_model.model_numbers import Number, NumberUse, Standing, family_of
+
+_NUMBERED_BY_KERAS = re.compile(r"(input|input_layer|keras_tensor)(_[0-9]+)?")
+_JOINS = ("concatenate", "concat", "stack", "hstack")
+
+
+class FlowStep(NamedTuple):
+    """An operation of any kind of model. Only one that joins its operands has an owner."""
+
+    owner: str
+    operands: Sequence[Hashable]
+    results: Sequence[Hashable]
+
+
+def of_arguments(names: Mapping[Hashable, str], steps: Sequence[FlowStep]) -> Iterator[Number]:
+    """Also by their positions, where the names may be a dict's keys or only count them. A live trace has no others."""
+    yield from by_names(names, steps)
+    listed = list(names.values())
+    if listed == sorted(listed) or len(set(map(family_of, listed))) == 1:
+        yield from by_names({key: str(position) for position, key in enumerate(names)}, steps)
+
+
+def by_names(features: Mapping[Hashable, str], steps: Iterable[FlowStep]) -> Iterator[Number]:
+    """A graph spells them in lower case, and without marks."""
+    names = {key: re.sub(r"\W", "_", name).lower() for key, name in features.items()}
+    made_of = {key: frozenset([name]) for key, name in names.items() if not _NUMBERED_BY_KERAS.fullmatch(name)}
+    for step in steps if len(made_of) > 1 else ():
+        parts = [made_of[operand] for operand in step.operands if operand in made_of]
+        if parts:
+            made_of |= dict.fromkeys(step.results, frozenset().union(*parts) if len(parts) > 1 else parts[0])
+        if step.owner and len(set(parts)) > 1:
+            order = [" ".join(sorted(part)) for part in parts]
+            value = f"{static_digests.of_tokens(sorted(order))}={static_digests.of_tokens(order)}"
+            yield Number(step.owner, Standing.HELD, NumberUse.ORDER, value)
+
+
+def of_config(model: LayerConfig) -> Iterator[Number]:
+    inputs = [given.layer for given in inbound_nodes.references(model.options.get("input_layers"))]
+    steps = [_step(layer) for layer in model.layers if len(inputs) > 1]
+    return of_arguments({name: name for name in inputs}, steps)
+
+
+def _step(layer: LayerConfig) -> FlowStep:
+    operation = str(layer.options.get("function")).rpartition(".")[2] if layer.kind == "TFOpLambda" else layer.kind
+    joins = operation.lower() in _JOINS and len(layer.calls) == 1
+    return FlowStep(layer.name if joins else "", [name for _, name in model_wiring.feeds_of(layer)], [layer.name])

@@ -1,0 +1,104 @@
+"""Which feature meets which rows of a kernel, and which vocabulary."""
+
+import keras
+import numpy as np
+import pytest
+import tf_keras
+
+import bridge
+from tests.frameworks import tf
+
+FEATURES = {"age": tf.constant([[30.0], [50]]), "income": tf.constant([[1.0], [7]])}
+ANOTHER_ORDER = "joins its features in another order"
+
+
+def wired(library, names):
+    inputs = {name: library.Input((1,), name=name) for name in names}
+    joined = library.layers.Concatenate()([library.layers.Activation("tanh")(inputs[name]) for name in names])
+    return library.Model(inputs, library.layers.Dense(2, name="score")(joined))
+
+
+def subclassed(library, names):
+    class Net(library.Model):
+        def call(self, features):
+            return self.score(tf.concat([features[name] for name in names], -1))
+
+    (model := Net()).score = library.layers.Dense(2)
+    model(FEATURES)
+    return model
+
+
+def written(model, path):
+    if path.suffix == ".saved":
+        bridge.tf.save(path, model)
+    elif path.suffix == ".export" and isinstance(model, keras.Model):
+        model.export(str(path), verbose=False)
+    else:
+        model.save(str(path))
+    return path
+
+
+@pytest.mark.parametrize("library", [keras, tf_keras], ids=["keras3", "tf_keras"])
+@pytest.mark.parametrize(
+    ("make", "kind"),
+    [(wired, "saved"), (wired, "keras"), (wired, "export"), (subclassed, "saved"), (subclassed, "export")],
+)
+def test_features_must_be_joined_in_the_checkpoints_order(library, make, kind, tmp_path):
+    names = list(FEATURES)
+    path = written(source := make(library, names), tmp_path / f"source.{kind}")
+    bridge.tf.restore(path, same := make(library, names))
+    np.testing.assert_array_equal(same(FEATURES), source(FEATURES))
+    with pytest.raises(bridge.MismatchError, match=ANOTHER_ORDER):
+        bridge.tf.restore(path, other := make(library, names[::-1]))
+    with pytest.raises(bridge.MismatchError, match=ANOTHER_ORDER):
+        bridge.convert(path, tmp_path / "new", like=written(other, tmp_path / "template.export"))
+
+
+def adjacency(rows):
+    matrix = tf.sparse.from_dense(np.float32(rows))
+    return lambda x: tf.sparse.sparse_dense_matmul(matrix, x)
+
+
+ARRANGEMENTS = {
+    "edges": (adjacency([[0, 1], [1, 0]]), adjacency([[1, 0], [1, 0]])),
+    "channels": (lambda x: x[..., ::-1], tf.identity),
+    "columns": [lambda x, to=to: tf.stack([tf.unstack(x, axis=1)[at] for at in to], 1) for to in ([0, 1], [1, 0])],
+    "other columns": [lambda x, at=at: tf.stack([tf.unstack(x, axis=1)[at]] * 2, 1) for at in (0, 1)],
+    "projection": [lambda x, seed=seed: x @ tf.random.stateless_normal((2, 2), [7, seed]) for seed in (1, 2)],
+}
+
+
+@pytest.mark.parametrize("case", ARRANGEMENTS)
+def test_so_must_a_graph_arrange_its_inputs(case, tmp_path):
+    def export(name, arrange):
+        module = tf.Module()
+        module.w = tf.Variable(tf.random.normal((2, 2)))
+        module.serve = tf.function(lambda x: arrange(x) @ module.w, [tf.TensorSpec((2, 2))], autograph=False)
+        tf.saved_model.save(module, str(tmp_path / name))
+        return tmp_path / name
+
+    ours, other = ARRANGEMENTS[case]
+    bridge.convert(source := export("source", ours), tmp_path / "new", like=export("same", ours))
+    with pytest.raises(bridge.MismatchError, match="outside its variables"):
+        bridge.convert(source, tmp_path / "refused", like=export("other", other))
+
+
+@pytest.mark.parametrize("library", [keras, tf_keras], ids=["keras3", "tf_keras"])
+def test_lookups_in_a_dict_pair_by_their_keys(library, tmp_path):
+    teams = {"home": tf.constant([["a"], ["b"]]), "away": tf.constant([["a"], ["b"]])}
+
+    class Match(library.Model):
+        def call(self, x):
+            return self.score(tf.cast(tf.concat([self.encoders[side](x[side]) for side in teams], -1), "float32"))
+
+    def model(**vocabularies):
+        (found := Match()).score = library.layers.Dense(2)
+        found.encoders = {side: library.layers.StringLookup(vocabulary=list(v)) for side, v in vocabularies.items()}
+        found(teams)
+        return found
+
+    bridge.tf.save(path := tmp_path / "saved", source := model(home="ab", away="ba"))
+    bridge.tf.restore(path, same := model(away="ba", home="ab"))
+    np.testing.assert_array_equal(same(teams), source(teams))
+    with pytest.raises(bridge.MismatchError, match="another vocabulary"):
+        bridge.tf.restore(path, model(away="ab", home="ba"))
