@@ -43,4 +43,6 @@ def _with_numbers(checkpoint: CheckpointRecord, tree: Any, layers: list[Any], is
 
     places = {id(model): place for place, model in keras_objects_in(tree).items()}
     numbers, marks = live_numbers.of_layers(layers, places, is_target, _trial_jaxprs.numbers)
-    return replace(checkpoint, numbers=model_numbers.lines(numbers, marks))
+    return replace(
+        checkpoint, numbers=model_numbers.lines(numbers, [*marks, model_numbers.OF_JAX] if numbers else marks)
+    )

@@ -21,7 +21,8 @@ _ANY_SIZE = 64  # which an image can be halved from
 _COPIES = ("broadcast_in_dim", "convert_element_type", "reshape", "squeeze", "device_put", "stop_gradient")
 _OPERATORS = {"add": "+", "sub": "-", "mul": "*", "div": "/"}
 _OF_FORMULAS = "{} on JAX"  # TF spells them otherwise, so they are a family of their own
-_WITH_BOUNDS = ("clip", "_where", "remainder", "floor_divide")  # which take Python's integers as they are
+_BOUNDS = ("clip", "max", "min", "gt", "ge", "lt", "le", "eq", "ne", "pow")
+_WITH_INTEGERS = ("clip", "_where", "remainder", "floor_divide")  # which take Python's integers as they are
 _WITH_IDS = ("_take", "take_along_axis", "gather", "eq", "ne", "_isin", "random_seed")
 Constants = Sequence[np.ndarray | None]
 
@@ -87,7 +88,9 @@ def _of_step(step: Any, constants: Constants, owner: str, is_outer: bool) -> Ite
             yield from model_numbers.of_elements(values) if values.size > 1 else ()
             continue
         yield from own_code.explanation(values)
-        if is_float or name in _WITH_BOUNDS:
+        if is_outer and name in _BOUNDS and (is_float or name == "clip"):
+            yield model_numbers.of_values(owner, Standing.OUTER, use, values, tolerance)
+        elif is_float or name in _WITH_INTEGERS:
             yield model_numbers.of_values(in_formula, Standing.INNER, use, values, tolerance)
         elif name in _WITH_IDS:
             ids = values.reshape(-1)
@@ -95,10 +98,10 @@ def _of_step(step: Any, constants: Constants, owner: str, is_outer: bool) -> Ite
 
 
 def _outside_the_weights(jaxpr: Any, inputs: list[Any]) -> set[int]:
-    """The ids of the steps before the first weights, and after the last, but for a mean's division."""
+    """The ids of the steps before the first weights or after the last, but for those that finish a mean or a log10."""
     of_inputs, of_weights = set(inputs), set(jaxpr.invars) - set(inputs)
     found = set()
-    sums: set[Any] = set()
+    unfinished: set[Any] = set()
     for step in jaxpr.eqns:
         operands = _variables(step.invars)
         if operands & of_weights:
@@ -106,15 +109,16 @@ def _outside_the_weights(jaxpr: Any, inputs: list[Any]) -> set[int]:
         elif operands & of_inputs:
             of_inputs.update(step.outvars)
             found.add(id(step))
-        if step.primitive.name == "reduce_sum" or (step.primitive.name in _COPIES and operands & sums):
-            sums.update(step.outvars)
+        if step.primitive.name in ("reduce_sum", "log") or (step.primitive.name in _COPIES and operands & unfinished):
+            unfinished.update(step.outvars)
     last = _variables(jaxpr.outvars)
     for step in reversed(jaxpr.eqns):
         data = _variables(step.invars) & (of_inputs | of_weights)
         if last.intersection(step.outvars) and len(data) == 1:
             last |= data
             found.add(id(step))
-    return found - {id(step) for step in jaxpr.eqns if step.primitive.name == "div" and _variables(step.invars) & sums}
+    scaling = (step for step in jaxpr.eqns if step.primitive.name in ("mul", "div"))
+    return found - {id(step) for step in scaling if _variables(step.invars) & unfinished}
 
 
 def _variables(operands: list[Any]) -> set[Any]:

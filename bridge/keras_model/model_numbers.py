@@ -25,6 +25,7 @@ AFTER_AN_EPSILON = 1e-4  # as in `x / (std + 1e-7)`, which a graph has as one nu
 ON_THE_LEFT = {"+": "+", "-": "+", "*": "*", "/": "?", "?": "?"}  # what `2 - x` and its like do with the number
 PART = "part"  # the line of a checkpoint that has only some of its model
 AS_RUN = "as run"  # and of one whose numbers are in the order in which its model uses them
+OF_JAX = "of jax"  # and of one that JAX traced, which spells its formulas otherwise than TF does
 NO_VALUE = "-"
 LOWERCASE, REPLACEMENT = "lowercase", "replacement"
 REVERSAL = "reversal"  # of the channels, as from RGB to BGR

@@ -154,6 +154,9 @@ def _is_needed(number: Number, side: ModelNumbers, other: ModelNumbers) -> bool:
         return False
     if number.standing < Standing.OUTER:
         return False
+    is_of_own_code = number.family in side.layers or number.family in other.layers
+    if is_of_own_code and number.use is NumberUse.UNKNOWN and side.is_of_jax != other.is_of_jax:
+        return False  # one may have an operation for what the other works out
     if side.sight is not None and number.family in other.unseen and number.use in ARITHMETIC:
         return True
     if number.standing >= Standing.GIVEN and other.sight is not None:

@@ -50,6 +50,7 @@ class ModelNumbers:
         self.families = by_family(self.numbers)
         self.sight = next((sight for sight in Sight if sight in recorded), None)
         self.is_as_run = model_numbers.AS_RUN in recorded
+        self.is_of_jax = model_numbers.OF_JAX in recorded or self.sight is Sight.COMPILED
         self.is_whole = model_numbers.PART not in recorded
         layers = static_digests.by_layer(tensors)
         self.tables = {owner: parts[KEYS].source for owner, parts in layers.items() if KEYS in parts}

@@ -3,6 +3,7 @@
 import os
 import sys
 import warnings
+from importlib import import_module
 from pathlib import Path
 
 import jax.numpy as jnp
@@ -165,16 +166,30 @@ def step_so_are_those_in_a_layers_code(keras, folder):
         bridge.jax.load(folder / "saved", like=centring(Y))
 
 
+def subclassed(keras, prepare):
+    class Net(keras.Model):
+        def call(self, x):
+            return self.score(prepare(x, keras.ops))
+
+    (found := Net()).score = keras.layers.Dense(1)
+    found(X)
+    return found
+
+
+def in_decibels(mean, floor):
+    return lambda x, ops: ops.silu(20 * ops.log10(ops.maximum((x - mean) ** 2, floor)))
+
+
+def step_the_two_backends_spell_one_formula_otherwise(keras, folder):
+    path = folder.parent / "from_tf"
+    loaded = bridge.jax.load(path, like=subclassed(keras, in_decibels(2.5, 0.25)))
+    np.testing.assert_allclose(loaded(X), np.load(folder.parent / "outputs.npy"), rtol=1e-4)
+    for other in (in_decibels(3.5, 0.25), in_decibels(2.5, 0.75)):
+        with pytest.raises(bridge.MismatchError, match="outside its variables"):
+            bridge.jax.load(path, like=subclassed(keras, other))
+
+
 def step_and_what_a_subclass_does_with_them(keras, folder):
-    def model(prepare):
-        class Net(keras.Model):
-            def call(self, x):
-                return self.score(prepare(x, keras.ops))
-
-        (found := Net()).score = keras.layers.Dense(1)
-        found(X)
-        return found
-
     unlike = [
         (lambda x, ops: (x - 1.5) / 2.5, lambda x, ops: (x - 2.5) / 1.5),
         (lambda x, ops: x * 2, lambda x, ops: x / 2),
@@ -186,13 +201,15 @@ def step_and_what_a_subclass_does_with_them(keras, folder):
         (lambda x, ops: x[:, np.array([0, 1])], lambda x, ops: x[:, np.array([1, 0])]),
     ]
     for number, (ours, other) in enumerate(unlike):
-        bridge.jax.save(path := folder / str(number), source := model(ours))
-        assert_same(bridge.jax.load(path, like=model(ours))(X), source(X))
+        bridge.jax.save(path := folder / str(number), source := subclassed(keras, ours))
+        assert_same(bridge.jax.load(path, like=subclassed(keras, ours))(X), source(X))
         with pytest.raises(bridge.MismatchError, match="outside its variables"):
-            bridge.jax.load(path, like=model(other))
+            bridge.jax.load(path, like=subclassed(keras, other))
 
 
 def test_on_the_jax_backend(tmp_path):
+    bridge.tf.save(tmp_path / "from_tf", in_tf := subclassed(import_module("keras"), in_decibels(2.5, 0.25)))
+    np.save(tmp_path / "outputs.npy", in_tf(X))
     run_python("-m", __name__, tmp_path, cwd=ROOT, env=os.environ | {"KERAS_BACKEND": "jax"})
 
 
