@@ -11,7 +11,7 @@ from jax.extend import core
 
 from bridge.jax._keras_variables import keras
 from bridge.keras_model import feature_order, model_numbers, own_code, trial_calls
-from bridge.keras_model.feature_order import FlowStep
+from bridge.keras_model.feature_order import FeatureStep
 from bridge.keras_model.live_layers import is_wired
 from bridge.keras_model.model_numbers import Number, NumberUse, Standing
 from bridge.keras_model.own_code import OwnScopes
@@ -63,9 +63,9 @@ def _of_trace(model: Any, traced: Any) -> list[Number]:
     return trial_calls.without_sizes(found, model, [given.aval for given in inputs])
 
 
-def _flow_step(owner: str, step: Any) -> FlowStep:
+def _flow_step(owner: str, step: Any) -> FeatureStep:
     operands = [given for given in step.invars if not isinstance(given, core.Literal)]
-    return FlowStep(owner if step.primitive.name in ("concatenate", "stack") else "", operands, step.outvars)
+    return FeatureStep(owner if step.primitive.name in ("concatenate", "stack") else "", operands, step.outvars)
 
 
 def _of_step(step: Any, constants: Constants, owner: str, is_outer: bool) -> Iterator[Number]:
@@ -85,7 +85,8 @@ def _of_step(step: Any, constants: Constants, owner: str, is_outer: bool) -> Ite
         tolerance = model_numbers.tolerance_of(values.dtype.name)
         if is_float and is_outer and use != "?":
             yield model_numbers.of_values(owner, Standing.OUTER, use, values, tolerance)
-            yield from model_numbers.of_elements(values) if values.size > 1 else ()
+            if values.size > 1:
+                yield from model_numbers.of_elements(values)
             continue
         yield from own_code.explanation(values)
         if is_outer and name in _BOUNDS and (is_float or name == "clip"):
@@ -99,7 +100,8 @@ def _of_step(step: Any, constants: Constants, owner: str, is_outer: bool) -> Ite
 
 def _outside_the_weights(jaxpr: Any, inputs: list[Any]) -> set[int]:
     """The ids of the steps before the first weights or after the last, but for those that finish a mean or a log10."""
-    of_inputs, of_weights = set(inputs), set(jaxpr.invars) - set(inputs)
+    of_inputs = set(inputs)
+    of_weights = set(jaxpr.invars) - of_inputs
     found = set()
     unfinished: set[Any] = set()
     for step in jaxpr.eqns:
@@ -133,7 +135,8 @@ def _with_constants(jaxpr: Any, consts: list[Any], outer: str) -> Iterator[tuple
         values = [operand.val if isinstance(operand, core.Literal) else known.get(operand) for operand in step.invars]
         constants = [np.asarray(value) if _is_real(value) else None for value in values]
         if step.primitive.name in _COPIES:
-            known |= {} if constants[0] is None else {step.outvars[0]: constants[0]}
+            if constants[0] is not None:
+                known[step.outvars[0]] = constants[0]
             continue
         ids = [found for found in constants if found is not None and found.dtype.kind == "i" and found.size > 1]
         if ids and _variables(step.invars) <= known.keys():  # as where indexing wraps negative ones around

@@ -14,7 +14,7 @@ _NUMBERED_BY_KERAS = re.compile(r"(input|input_layer|keras_tensor)(_[0-9]+)?")
 _JOINS = ("concatenate", "concat", "stack", "hstack")
 
 
-class FlowStep(NamedTuple):
+class FeatureStep(NamedTuple):
     """An operation of any kind of model. Only one that joins its operands has an owner."""
 
     owner: str
@@ -22,7 +22,7 @@ class FlowStep(NamedTuple):
     results: Sequence[Hashable]
 
 
-def of_arguments(names: Mapping[Hashable, str], steps: Sequence[FlowStep]) -> Iterator[Number]:
+def of_arguments(names: Mapping[Hashable, str], steps: Sequence[FeatureStep]) -> Iterator[Number]:
     """Also by their positions, where the names may be a dict's keys or only count them. A live trace has no others."""
     yield from by_names(names, steps)
     listed = list(names.values())
@@ -30,11 +30,13 @@ def of_arguments(names: Mapping[Hashable, str], steps: Sequence[FlowStep]) -> It
         yield from by_names({key: str(position) for position, key in enumerate(names)}, steps)
 
 
-def by_names(features: Mapping[Hashable, str], steps: Iterable[FlowStep]) -> Iterator[Number]:
+def by_names(features: Mapping[Hashable, str], steps: Iterable[FeatureStep]) -> Iterator[Number]:
     """A graph spells them in lower case, and without marks."""
     names = {key: re.sub(r"\W", "_", name).lower() for key, name in features.items()}
     made_of = {key: frozenset([name]) for key, name in names.items() if not _NUMBERED_BY_KERAS.fullmatch(name)}
-    for step in steps if len(made_of) > 1 else ():
+    if len(made_of) < 2:
+        return
+    for step in steps:
         parts = [made_of[operand] for operand in step.operands if operand in made_of]
         if parts:
             made_of |= dict.fromkeys(step.results, frozenset().union(*parts) if len(parts) > 1 else parts[0])
@@ -50,7 +52,7 @@ def of_config(model: LayerConfig) -> Iterator[Number]:
     return of_arguments({name: name for name in inputs}, steps)
 
 
-def _step(layer: LayerConfig) -> FlowStep:
+def _step(layer: LayerConfig) -> FeatureStep:
     operation = str(layer.options.get("function")).rpartition(".")[2] if layer.kind == "TFOpLambda" else layer.kind
     joins = operation.lower() in _JOINS and len(layer.calls) == 1
-    return FlowStep(layer.name if joins else "", [name for _, name in model_wiring.feeds_of(layer)], [layer.name])
+    return FeatureStep(layer.name if joins else "", [name for _, name in model_wiring.feeds_of(layer)], [layer.name])

@@ -30,6 +30,12 @@ def is_stock(kind: type) -> bool:
     return kind.__module__.partition(".")[0] in OWN_MODULES
 
 
+def own_members(obj: Any) -> dict[str, Any]:
+    """The methods and attributes of those of its classes that are not stock."""
+    bases = [base for base in reversed(type(obj).__mro__) if not is_stock(base)]
+    return {name: value for base in bases for name, value in vars(base).items()}
+
+
 def is_wired(layer: Any) -> bool:
     return is_a(layer, "Functional", "Sequential")
 

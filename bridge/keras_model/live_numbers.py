@@ -87,7 +87,7 @@ def _of_own_code(model: Any, is_target: bool, trial: Trial) -> list[Number]:
         unseen = [model_numbers.mark(layer.name, NumberUse.UNSEEN) for layer in layers]
         return [*unseen, *own_code.numbers(model.name, reached)]
 
-    return find() if is_target else trial_calls.once(model, reached, find)
+    return trial_calls.once(model, reached, find) if model.built and not is_target else find()
 
 
 def _as_called(listed: list[Number], traced: list[Number]) -> list[Number]:

@@ -58,17 +58,16 @@ def of_layers(objects: Sequence[Any], as_digests: bool = False) -> list[Group]:
 
 def _under_keys(objects: Iterable[Any]) -> dict[int, str]:
     """A layer's key in a dict says what it is for. The number in a name that Keras gave it does not."""
-    found = {}
-    for obj in objects:
-        for name, held in attributes(obj).items() if hasattr(obj, "__dict__") and not is_stock(type(obj)) else ():
-            for key, layer in held.items() if isinstance(held, Mapping) and _has_layers(held) else ():
-                if is_layer(layer) and unnumbered(layer.name) == snake_case(type(layer).__name__):
-                    found[id(layer)] = f"{name}/{key}/{layer.name}"
+    holders = [obj for obj in objects if hasattr(obj, "__dict__") and not is_stock(type(obj))]
+    found: dict[int, str] = {}
+    for name, held in (item for obj in holders for item in attributes(obj).items()):
+        if isinstance(held, Mapping) and any(map(is_layer, islice(held.values(), limits.RANK))):
+            found |= {id(layer): f"{name}/{key}/{layer.name}" for key, layer in held.items() if _is_unnamed(layer)}
     return found
 
 
-def _has_layers(held: Mapping[Any, Any]) -> bool:
-    return any(map(is_layer, islice(held.values(), limits.RANK)))
+def _is_unnamed(layer: Any) -> bool:
+    return is_layer(layer) and unnumbered(layer.name) == snake_case(type(layer).__name__)
 
 
 def adapted(layer: Any) -> Iterator[Group]:

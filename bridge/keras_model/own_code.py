@@ -9,7 +9,7 @@ from typing import Any
 
 from bridge.core.lazy import np
 from bridge.keras_model import custom_options, given_arrays, model_numbers
-from bridge.keras_model.live_layers import is_layer, is_stock
+from bridge.keras_model.live_layers import is_layer, own_members
 from bridge.keras_model.live_statics import layers_of
 from bridge.keras_model.model_numbers import Number, NumberUse, Standing
 from bridge.keras_model.reached_values import ReachedValues, given_code
@@ -22,8 +22,7 @@ _OF_SERVING = re.compile(
 
 def of(obj: Any) -> list[Any]:
     """The methods by which a layer or a module is called, and the functions that it was given, unless stock."""
-    bases = [vars(base) for base in type(obj).__mro__ if not is_stock(base)]
-    methods = [base[name] for base in bases for name in CALLS if name in base]
+    methods = [method for name, method in own_members(obj).items() if name in CALLS]
     return methods + given_code(obj) if is_layer(obj) else methods
 
 
@@ -46,8 +45,7 @@ class OwnScopes:
 
 def in_other_methods(obj: Any) -> Iterator[Number]:
     """In those that users call for outputs, as they do an autoencoder's `encode`. They are never run."""
-    bases = [vars(base) for base in type(obj).__mro__ if not is_stock(base)]
-    for name, method in (item for base in bases for item in base.items()):
+    for name, method in own_members(obj).items():
         if _OF_SERVING.match(name) and isinstance(method, FunctionType):
             owner = f"{type(obj).__name__}.{name}"
             of_its_call = set(numbers(owner, ReachedValues(obj)))

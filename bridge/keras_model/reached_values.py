@@ -83,7 +83,9 @@ class ReachedValues:
 
     def _of_layer(self, outer: Any) -> Iterator[tuple[str, Any]]:
         """Stock code calls the layers inside it, and the functions that they were given."""
-        for layer in () if id(outer) in self._layers else layers_of(outer):
+        if id(outer) in self._layers:
+            return
+        for layer in layers_of(outer):
             self._layers.add(id(layer))
             yield from (("", code) for code in given_code(layer))
             if not is_stock(type(layer)):

@@ -19,7 +19,7 @@ _WITH_STATE = ("Tracker", "_local", "ListWrapper")  # in which Keras and TF keep
 _DEEPEST = 3
 
 
-class _Place(NamedTuple):
+class _Undoable(NamedTuple):
     """Some state. It is as it was while `read` gives the same objects."""
 
     read: Callable[[], list[Any]]
@@ -79,33 +79,35 @@ def _generator(obj: Any) -> tuple[Callable[[], Any], Callable[[Any], object]] | 
     return None
 
 
-def _places(obj: Any, reached: ReachedValues) -> Iterator[_Place]:
+def _places(obj: Any, reached: ReachedValues) -> Iterator[_Undoable]:
     """Only those that the code names, since other threads may be using the rest."""
     kind = type(obj)
     yield from _containers(obj, _DEEPEST - 1)
     if kind is FunctionType:
         if not is_of_a_library(obj):
             yield _entries(obj.__globals__, reached.text.assigned)
-            yield from (_Place(partial(_contents, cell), partial(_fill, cell)) for cell in obj.__closure__ or ())
+            yield from (_Undoable(partial(_contents, cell), partial(_fill, cell)) for cell in obj.__closure__ or ())
     elif hasattr(kind, "cache_clear"):
         entries = obj.cache_info().misses
-        yield _Place(lambda: [obj.cache_info().misses == entries], lambda _: obj.cache_clear())
+        yield _Undoable(lambda: [obj.cache_info().misses == entries], lambda _: obj.cache_clear())
     elif issubclass(kind, type):
-        yield from () if is_stock(obj) else [_of_class(obj, reached.text.assigned)]
+        yield _of_class(obj, reached.text.assigned)
     elif hasattr(obj, "__dict__") and not is_stock(kind):
         yield _entries(vars(obj), reached.text.assigned if kind is ModuleType else reached.text.words)
         yield _of_class(kind, reached.text.assigned)
 
 
-def _entries(held: Any, names: Collection[str]) -> _Place:
+def _entries(held: Any, names: Collection[str]) -> _Undoable:
     return _named(held, names, held.__setitem__, held.__delitem__)
 
 
-def _of_class(kind: type, names: Collection[str]) -> _Place:
+def _of_class(kind: type, names: Collection[str]) -> _Undoable:
     return _named(vars(kind), names, partial(setattr, kind), partial(delattr, kind))
 
 
-def _named(held: Any, names: Collection[Any] | None, put: Callable[..., None], remove: Callable[..., None]) -> _Place:
+def _named(
+    held: Any, names: Collection[Any] | None, put: Callable[..., None], remove: Callable[..., None]
+) -> _Undoable:
     def read() -> list[Any]:
         keys = [key for key in held if names is None or key in names]
         return [*keys, *(held[key] for key in keys)]
@@ -118,7 +120,7 @@ def _named(held: Any, names: Collection[Any] | None, put: Callable[..., None], r
             if key not in held or held[key] is not value:
                 put(key, value)
 
-    return _Place(read, write)
+    return _Undoable(read, write)
 
 
 def _contents(cell: Any) -> list[Any]:
@@ -134,7 +136,7 @@ def _fill(cell: Any, items: list[Any]) -> None:
         del cell.cell_contents
 
 
-def _containers(value: Any, depth: int) -> Iterator[_Place]:
+def _containers(value: Any, depth: int) -> Iterator[_Undoable]:
     if type(value).__name__ in _WITH_STATE:
         value = vars(value)
     if depth > _DEEPEST:
@@ -144,7 +146,7 @@ def _containers(value: Any, depth: int) -> Iterator[_Place]:
         for inner in value.values():
             yield from _containers(inner, depth + 1)
     elif isinstance(value, list | set | deque):
-        yield _Place(partial(list, value), partial(_refill, value))
+        yield _Undoable(partial(list, value), partial(_refill, value))
 
 
 def _refill(held: Any, items: list[Any]) -> None:

@@ -38,6 +38,8 @@ def _is_under(place: str, tensor: TensorRecord) -> bool:
 
 
 class ModelNumbers:
+    """One side of a comparison."""
+
     def __init__(self, recorded: Sequence[str], tensors: Iterable[TensorRecord]) -> None:
         listed = model_numbers.parsed(recorded)
         self.waived = [number for number in listed if number.standing is Standing.WAIVED]

@@ -9,7 +9,7 @@ import tensorflow as tf
 
 from bridge.formats.tensorflow import flat_graph, graph_file
 from bridge.formats.tensorflow.flat_graph import FlatGraph
-from bridge.keras_model.live_layers import is_stock
+from bridge.keras_model.live_layers import own_members
 from bridge.storage.paths import locate
 from bridge.tf import _private
 
@@ -29,10 +29,8 @@ def loaded(obj: Any, only_signatures: bool = False) -> Iterator[Any]:
 
 def written(obj: Any) -> Iterator[Any]:
     """Its own `tf.function`s, among its attributes, items and methods."""
-    bases = [base for base in type(obj).__mro__ if not is_stock(base)]
-    methods = {name: value for base in reversed(bases) for name, value in vars(base).items()}
     attributes = _attributes(obj)
-    for name, value in (methods | attributes).items():
+    for name, value in (own_members(obj) | attributes).items():
         if _private.is_function(value) and not hasattr(value, "concrete_functions") and name not in _OF_KERAS:
             yield value if name in attributes else getattr(obj, name)
 

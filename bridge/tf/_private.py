@@ -122,7 +122,8 @@ def forget_traces(function: Any) -> None:
 @contextmanager
 def without_new_traces(function: Any) -> Iterator[None]:
     """A trace that it kept would fix its Python values sooner than its user's first call does."""
-    state, cache = dict(vars(function)), function._function_cache
+    state = dict(vars(function))
+    cache = function._function_cache
     before = set(cache._primary)
     try:
         yield

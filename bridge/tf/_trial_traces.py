@@ -27,10 +27,12 @@ def of_function(function: Any, reached: ReachedValues) -> list[Any]:
     attempts = [function.input_signature]
     if function.input_signature is None:
         names = _private.required_arguments(function)
-        attempts = [
-            [False if "train" in name else tf.TensorSpec(None, dtype) for name in names] for dtype in trial_calls.DTYPES
-        ]
+        attempts = [_guessed(names, dtype) for dtype in trial_calls.DTYPES]
     return _tried(lambda: _private.untraced_copy(function), attempts, reached)
+
+
+def _guessed(names: list[str], dtype: str) -> list[Any]:
+    return [False if "train" in name else tf.TensorSpec(None, dtype) for name in names]
 
 
 def _tried(make: Callable[[], Any], attempts: Iterable[Any], reached: ReachedValues) -> list[Any]:

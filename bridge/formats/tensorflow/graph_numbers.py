@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
-from collections.abc import Hashable, Iterable, Iterator, Mapping
-from enum import IntEnum
+from collections.abc import Iterable, Iterator, Mapping
 from math import prod
 from typing import NamedTuple
 
@@ -12,16 +10,22 @@ from bridge.core import dtypes, limits
 from bridge.core.lazy import np
 from bridge.core.sources import Source
 from bridge.core.static_state import Group
-from bridge.formats.tensorflow import flat_graph, graph_constants, graph_file, keras_operations, stablehlo
+from bridge.formats.tensorflow import (
+    flat_graph,
+    graph_constants,
+    graph_features,
+    graph_file,
+    keras_operations,
+    stablehlo,
+)
 from bridge.formats.tensorflow.flat_graph import Body, FlatGraph, GraphOp
+from bridge.formats.tensorflow.graph_dependence import OPERATORS, Dependence, Stage, is_data
 from bridge.formats.unreadable import Unreadable
-from bridge.keras_model import feature_order, model_numbers
-from bridge.keras_model.feature_order import FlowStep
+from bridge.keras_model import model_numbers
 from bridge.keras_model.model_numbers import Number, NumberUse, Sight, Standing
 from bridge.reads import views
 from bridge.storage.location import Location
 
-_OPERATORS = {"Add": "+", "AddV2": "+", "BiasAdd": "+", "Sub": "-", "Mul": "*", "RealDiv": "/", "DivNoNan": "/"}
 _COMPARISONS = ("Equal", "NotEqual", "Less", "LessEqual", "Greater", "GreaterEqual")
 _BOUNDS = ("Maximum", "Minimum", "ClipByValue", "Pow", *_COMPARISONS)
 _SEEDED = "StatelessRandomGetKeyCounter"  # its seed stands for the array that is drawn
@@ -34,11 +38,7 @@ _WITH_TOKENS = {
     **dict.fromkeys(("Select", "SelectV2"), (0, 1, 2)),
 }
 _OF_TEXT = {"StringLower": model_numbers.LOWERCASE, "StaticRegexReplace": model_numbers.REPLACEMENT}
-_OF_SHAPES = ("Shape", "ShapeN", "Size", "Rank", "ZerosLike", "OnesLike")
-_INPUTS = ("Placeholder", "PlaceholderWithDefault", "IteratorGetNext")
-_JOINS, _SPLITS = ("ConcatV2", "Pack"), ("Unpack", "Split", "SplitV")
 _COMPILED = "the compiled call"
-_MOST_BEHIND = 8
 _MASKED = -1e4  # and any less, which differs between releases and precisions
 # By whether an operation is outside the weights, and whether its Keras layer does nothing but arithmetic.
 _STANDINGS = {
@@ -47,14 +47,6 @@ _STANDINGS = {
     (False, True): Standing.GIVEN,
     (True, True): Standing.GIVEN_OUTER,
 }
-
-
-class _Stage(IntEnum):
-    """What a value depends on."""
-
-    CONSTANT = 0
-    INPUT = 1
-    WEIGHT = 2
 
 
 Uses = dict[tuple[str, tuple[Number, ...]], None]  # each operation's numbers, once for all the traces of a function
@@ -72,7 +64,7 @@ def uses(graph: FlatGraph, file: Location, given: Iterable[Group], is_keras: boo
     for body in graph.entries:
         if body.name:
             walk.found["", (model_numbers.mark(body.name, NumberUse.FUNCTION),)] = None
-        walk.visit(body, _Stage.INPUT, True, 0)
+        walk.visit(body, Stage.INPUT, True, 0)
     return walk.found
 
 
@@ -94,21 +86,21 @@ class _Walk:
         self.statistics = statistics
         self.is_keras = is_keras
         self.found: Uses = {}
-        self.seen: set[tuple[int, _Stage, bool]] = set()
+        self.seen: set[tuple[int, Stage, bool]] = set()
 
-    def visit(self, body: Body, arguments: _Stage, is_last: bool, depth: int) -> None:
+    def visit(self, body: Body, arguments: Stage, is_last: bool, depth: int) -> None:
         """`is_last` says that the function's results are the model's."""
         if (id(body), arguments, is_last) in self.seen or depth > limits.NESTING:
             return
         self.seen.add((id(body), arguments, is_last))
         needed = body.needed()
-        flow = _Dependence(body.ops, arguments)
+        flow = Dependence(body.ops, arguments)
         last = flow.after_the_weights(needed) if is_last else set()
         counted = {op for op in needed if flow.operands(op) or op.kind in ("Fill", _SEEDED)}  # shapes differ freely
-        for number in _feature_orders(body, flow) if depth < 2 else ():  # deeper ones have TF's names
-            self.found[number.owner + "/", (number,)] = None
+        if depth < 2:  # the arguments of deeper ones are not the model's
+            self.found |= {(f"{number.owner}/", (number,)): None for number in graph_features.orders(body, flow)}
         for op in body.ops:
-            reached = max(map(flow.stage, filter(_is_data, op.inputs)), default=_Stage.CONSTANT)
+            reached = max(map(flow.stage, filter(is_data, op.inputs)), default=Stage.CONSTANT)
             for called in op.bodies:
                 self.visit(called, reached, op in last, depth + 1)
             if op.layer in self.statistics:
@@ -116,13 +108,13 @@ class _Walk:
             if op.layer in self.statistics or "dropout" in op.layer:
                 continue
             owner = (op.layer or body.name or op.name) if op in counted else ""
-            is_outer = flow.operands(op) == _Stage.INPUT or (op in last and reached == _Stage.WEIGHT)
-            is_given = self.is_keras and op.kind in _OPERATORS and flow.only_computes(op.scope)
+            is_outer = flow.operands(op) == Stage.INPUT or (op in last and reached == Stage.WEIGHT)
+            is_given = self.is_keras and op.kind in OPERATORS and flow.only_computes(op.scope)
             standing = _STANDINGS[is_outer, is_given] if owner else Standing.INNER
             if numbers := tuple(self._of(op, flow, owner, standing)):
                 self.found[op.name, numbers] = None
 
-    def _of(self, op: GraphOp, flow: _Dependence, owner: str, standing: Standing) -> Iterator[Number]:
+    def _of(self, op: GraphOp, flow: Dependence, owner: str, standing: Standing) -> Iterator[Number]:
         if op.kind == flat_graph.COMPILED_CALL:
             yield model_numbers.of_values(_COMPILED, Standing.INNER, "?", 0)  # in case it has no other
             for source in stablehlo.arrays(graph_file.attribute(op.node, "module").s):
@@ -163,14 +155,14 @@ class _Operand(NamedTuple):
         is_short_or_outer = count <= limits.RANK or standing > Standing.INNER
         if "float" in self.source.dtype:
             number = self._as_floats(owner, standing)
-            is_in_a_formula = self.kind in (*_OPERATORS, *_BOUNDS) and not number.amount <= _MASKED
+            is_in_a_formula = self.kind in (*OPERATORS, *_BOUNDS) and not number.amount <= _MASKED
             if number.use is NumberUse.SCALE and number.amount <= _MASKED:
                 number = number._replace(owner="", standing=Standing.INNER)
             yield number if standing > Standing.INNER or is_in_a_formula else number._replace(owner="")
             if standing > Standing.INNER and 1 < count <= limits.RANK:
                 yield from model_numbers.of_elements(_values(self.source))
-        elif is_integer and self.is_direct and (self.kind in _OPERATORS or count == 1):
-            if has_tokens or self.kind in (*_OPERATORS, *_BOUNDS):
+        elif is_integer and self.is_direct and (self.kind in OPERATORS or count == 1):
+            if has_tokens or self.kind in (*OPERATORS, *_BOUNDS):
                 number = self._as_floats(owner, min(standing, Standing.HELD))  # TF's own code counts too
                 is_telling = standing > Standing.INNER or self.kind not in _BOUNDS  # and ends its loops
                 yield number if is_telling else number._replace(owner="")
@@ -183,7 +175,7 @@ class _Operand(NamedTuple):
             yield Number(owner, standing, NumberUse.TEXT, model_numbers.REVERSAL)
 
     def _as_floats(self, owner: str, standing: Standing) -> Number:
-        operator = _OPERATORS.get(self.kind, "?") if self.is_direct else "?"
+        operator = OPERATORS.get(self.kind, "?") if self.is_direct else "?"
         use = operator if self.position else model_numbers.ON_THE_LEFT[operator]
         return _of_floats(owner, standing, use, self.source)
 
@@ -198,93 +190,7 @@ def _values(source: Source) -> np.ndarray:
     return first if source.dtype == "string" else first.view(dtypes.to_numpy(source.dtype))
 
 
-def _feature_orders(body: Body, flow: _Dependence) -> list[Number]:
-    """The features are a function's arguments, or the columns that it takes one apart into."""
-    if not any(op.kind in _JOINS and flow.stage(op) for op in body.ops):
-        return []
-    arguments: dict[Hashable, str] = {name: name for name in body.inputs}
-    arguments |= {op: op.name for op in body.ops if op.kind in _INPUTS}
-    columns: dict[Hashable, str] = {}
-    steps = []
-    for op in filter(flow.stage, body.ops):
-        operands: list[Hashable] = []
-        for given, name in zip(op.inputs, op.node.input, strict=False):
-            operands.append(given or name)
-            if given and given.kind in _SPLITS and flow.stage(given) == _Stage.INPUT:
-                columns[name] = f"column {name.rpartition(':')[2] if ':' in name else 0}"
-                operands.append(name)
-        steps.append(FlowStep((op.layer or body.name or op.name) if op.kind in _JOINS else "", operands, [op]))
-    found = [*feature_order.of_arguments(arguments, steps), *feature_order.by_names(columns, steps)]
-    if columns:
-        owner = next(step.owner for step in steps if step.owner)
-        taken = model_numbers.of_tokens(owner, Standing.INNER, sorted(columns.values()))
-        found.append(taken._replace(use=NumberUse.COLUMN))
-    return found
-
-
 def _starts_a_sum(op: GraphOp, source: Source) -> bool:
     """Zeros that take their shape from the data are no statistic of it."""
     is_filled = op.kind == "AddV2" and any(origin.kind == "Fill" for origin in op.origins())
     return is_filled and not _values(source).any()
-
-
-def _is_data(op: GraphOp | None) -> bool:
-    return op is None or op.kind not in flat_graph.VARIABLES
-
-
-class _Dependence:
-    """What each operation of one function depends on."""
-
-    def __init__(self, ops: list[GraphOp], arguments: _Stage) -> None:
-        self.stages: dict[GraphOp | None, _Stage] = {None: arguments}
-        self.behind: dict[GraphOp | None, list[GraphOp]] = {}
-        self.scopes: dict[str, list[GraphOp]] = defaultdict(list)
-        for op in ops:
-            stage = self.stages[op] = self._stage_of(op)
-            if stage == _Stage.CONSTANT and op.kind not in _OF_SHAPES:
-                others = [constant for given in op.inputs[1:] for constant in self.constants_behind(given)]
-                first = self.constants_behind(op.inputs[0]) if op.inputs else []
-                kept = others if op.kind == "Pack" else filter(_holds_floats, others)
-                self.behind[op] = [*first, *kept][:_MOST_BEHIND]
-            elif stage and op.kind not in flat_graph.COPIES:
-                self.scopes[op.scope].append(op)
-
-    def _stage_of(self, op: GraphOp) -> _Stage:
-        if op.kind in _OF_SHAPES:
-            return _Stage.CONSTANT
-        if op.kind in _INPUTS:
-            return _Stage.INPUT
-        stage = self.operands(op)
-        # What is done with a mask is part of a layer's formula.
-        is_mask = op.kind == "Cast" and graph_constants.type_attribute(op.node, "SrcT") == "bool"
-        return _Stage.WEIGHT if op.kind in flat_graph.VARIABLES or (stage and is_mask) else stage
-
-    def stage(self, op: GraphOp | None) -> _Stage:
-        return self.stages.get(op, _Stage.CONSTANT if _is_data(op) else _Stage.WEIGHT)
-
-    def operands(self, op: GraphOp) -> _Stage:
-        return max(map(self.stage, op.inputs), default=_Stage.CONSTANT)
-
-    def constants_behind(self, op: GraphOp | None) -> list[GraphOp]:
-        return [op] if op is not None and op.kind == "Const" else self.behind.get(op, [])
-
-    def after_the_weights(self, ops: list[GraphOp]) -> set[GraphOp]:
-        """The operations whose results go on to an output, and meet nothing but constants on the way."""
-        blocked: set[GraphOp | None] = set()
-        found = set()
-        for op in reversed(ops):
-            is_plain = sum(map(bool, map(self.stage, op.inputs))) < 2
-            if op not in blocked and (is_plain or op.bodies):
-                found.add(op)
-            if op in blocked or not (is_plain or op.kind in ("ConcatV2", "Pack", "IdentityN")):
-                blocked.update(op.inputs)
-        return found
-
-    def only_computes(self, scope: str) -> bool:
-        """Whether it is a layer that does nothing but arithmetic with constants."""
-        ops = self.scopes[scope]
-        return bool(scope) and all(op.kind in _OPERATORS and not all(map(self.stage, op.inputs)) for op in ops)
-
-
-def _holds_floats(constant: GraphOp) -> bool:
-    return "float" in graph_constants.dtype_of(graph_file.attribute(constant.node, "value").tensor)

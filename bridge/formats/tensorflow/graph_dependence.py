@@ -1,0 +1,84 @@
+"""Whether each operation of a function depends on constants alone, on the inputs, or on weights too."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from enum import IntEnum
+
+from bridge.formats.tensorflow import flat_graph, graph_constants, graph_file
+from bridge.formats.tensorflow.flat_graph import GraphOp
+
+OPERATORS = {"Add": "+", "AddV2": "+", "BiasAdd": "+", "Sub": "-", "Mul": "*", "RealDiv": "/", "DivNoNan": "/"}
+_OF_SHAPES = ("Shape", "ShapeN", "Size", "Rank", "ZerosLike", "OnesLike")
+INPUTS = ("Placeholder", "PlaceholderWithDefault", "IteratorGetNext")
+_MOST_BEHIND = 8
+
+
+class Stage(IntEnum):
+    """What a value depends on."""
+
+    CONSTANT = 0
+    INPUT = 1
+    WEIGHT = 2
+
+
+def is_data(op: GraphOp | None) -> bool:
+    return op is None or op.kind not in flat_graph.VARIABLES
+
+
+class Dependence:
+    """What each operation of one function depends on."""
+
+    def __init__(self, ops: list[GraphOp], arguments: Stage) -> None:
+        self.stages: dict[GraphOp | None, Stage] = {None: arguments}
+        self.behind: dict[GraphOp | None, list[GraphOp]] = {}
+        self.scopes: dict[str, list[GraphOp]] = defaultdict(list)
+        for op in ops:
+            stage = self.stages[op] = self._stage_of(op)
+            if stage == Stage.CONSTANT and op.kind not in _OF_SHAPES:
+                others = [constant for given in op.inputs[1:] for constant in self.constants_behind(given)]
+                first = self.constants_behind(op.inputs[0]) if op.inputs else []
+                kept = others if op.kind == "Pack" else filter(_holds_floats, others)
+                self.behind[op] = [*first, *kept][:_MOST_BEHIND]
+            elif stage and op.kind not in flat_graph.COPIES:
+                self.scopes[op.scope].append(op)
+
+    def _stage_of(self, op: GraphOp) -> Stage:
+        if op.kind in _OF_SHAPES:
+            return Stage.CONSTANT
+        if op.kind in INPUTS:
+            return Stage.INPUT
+        stage = self.operands(op)
+        # What is done with a mask is part of a layer's formula.
+        is_mask = op.kind == "Cast" and graph_constants.type_attribute(op.node, "SrcT") == "bool"
+        return Stage.WEIGHT if op.kind in flat_graph.VARIABLES or (stage and is_mask) else stage
+
+    def stage(self, op: GraphOp | None) -> Stage:
+        return self.stages.get(op, Stage.CONSTANT if is_data(op) else Stage.WEIGHT)
+
+    def operands(self, op: GraphOp) -> Stage:
+        return max(map(self.stage, op.inputs), default=Stage.CONSTANT)
+
+    def constants_behind(self, op: GraphOp | None) -> list[GraphOp]:
+        return [op] if op is not None and op.kind == "Const" else self.behind.get(op, [])
+
+    def after_the_weights(self, ops: list[GraphOp]) -> set[GraphOp]:
+        """The operations whose results go on to an output, and meet nothing but constants on the way."""
+        blocked: set[GraphOp | None] = set()
+        found = set()
+        for op in reversed(ops):
+            is_plain = sum(map(bool, map(self.stage, op.inputs))) < 2
+            if op not in blocked and (is_plain or op.bodies):
+                found.add(op)
+            if op in blocked or not (is_plain or op.kind in ("ConcatV2", "Pack", "IdentityN")):
+                blocked.update(op.inputs)
+        return found
+
+    def only_computes(self, scope: str) -> bool:
+        """Whether it is a layer that does nothing but arithmetic with constants."""
+        ops = self.scopes[scope]
+        return bool(scope) and all(op.kind in OPERATORS and not all(map(self.stage, op.inputs)) for op in ops)
+
+
+def _holds_floats(constant: GraphOp) -> bool:
+    return "float" in graph_constants.dtype_of(graph_file.attribute(constant.node, "value").tensor)

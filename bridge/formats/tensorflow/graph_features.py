@@ -1,0 +1,38 @@
+"""The order in which a graph's function joins its features."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable
+
+from bridge.formats.tensorflow.flat_graph import Body
+from bridge.formats.tensorflow.graph_dependence import INPUTS, Dependence, Stage
+from bridge.keras_model import feature_order, model_numbers
+from bridge.keras_model.feature_order import FeatureStep
+from bridge.keras_model.model_numbers import Number, NumberUse, Standing
+
+_JOINS = ("ConcatV2", "Pack")
+_SPLITS = ("Unpack", "Split", "SplitV")
+
+
+def orders(body: Body, flow: Dependence) -> list[Number]:
+    """The features are a function's arguments, or the columns that it takes one apart into."""
+    if not any(op.kind in _JOINS and flow.stage(op) for op in body.ops):
+        return []
+    arguments: dict[Hashable, str] = {name: name for name in body.inputs}
+    arguments |= {op: op.name for op in body.ops if op.kind in INPUTS}
+    columns: dict[Hashable, str] = {}
+    steps = []
+    for op in filter(flow.stage, body.ops):
+        operands: list[Hashable] = []
+        for given, name in zip(op.inputs, op.node.input, strict=False):
+            operands.append(given or name)
+            if given and given.kind in _SPLITS and flow.stage(given) == Stage.INPUT:
+                columns[name] = f"column {name.rpartition(':')[2] if ':' in name else 0}"
+                operands.append(name)
+        steps.append(FeatureStep((op.layer or body.name or op.name) if op.kind in _JOINS else "", operands, [op]))
+    found = [*feature_order.of_arguments(arguments, steps), *feature_order.by_names(columns, steps)]
+    if columns:
+        owner = next(step.owner for step in steps if step.owner)
+        taken = model_numbers.of_tokens(owner, Standing.INNER, sorted(columns.values()))
+        found.append(taken._replace(use=NumberUse.COLUMN))
+    return found
