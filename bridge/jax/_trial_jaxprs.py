@@ -46,7 +46,7 @@ def _spec(shape: tuple[int | None, ...], dtype: Any) -> Any:
 
 def _of_trace(model: Any, traced: Any) -> list[Number]:
     scopes = OwnScopes(model)
-    jaxpr = traced.jaxpr
+    jaxpr = _without_losses(traced.jaxpr)
     inputs = jaxpr.invars[len(model.variables) :]
     outer = _outside_the_weights(jaxpr, inputs)
     found = [model_numbers.mark(name, NumberUse.LAYER) for name in scopes.names]
@@ -61,6 +61,17 @@ def _of_trace(model: Any, traced: Any) -> list[Number]:
         positions = {given: str(position) for position, given in enumerate(inputs)}
         found += feature_order.by_names(positions, (_flow_step(model.name, step) for step in jaxpr.eqns))
     return trial_calls.without_sizes(found, model, [given.aval for given in inputs])
+
+
+def _without_losses(jaxpr: Any) -> Any:
+    """Or anything else that leads to no output."""
+    needed = _variables(jaxpr.outvars)
+    steps = []
+    for step in reversed(jaxpr.eqns):
+        if needed.intersection(step.outvars):
+            needed |= _variables(step.invars)
+            steps.append(step)
+    return jaxpr.replace(eqns=steps[::-1])
 
 
 def _flow_step(owner: str, step: Any) -> FeatureStep:

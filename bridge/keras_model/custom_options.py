@@ -17,7 +17,10 @@ _OF_SPREAD = re.compile(rf"\b({_SPREAD})s?\b")
 _STATISTIC = re.compile(rf"\b({_SPREAD}|mean|mu|median|shift|offset)s?\b")
 _OF_DATA = re.compile(rf"{_STATISTIC.pattern}|\b(center|centre|scale|min|max|low|high|threshold)s?\b")
 _OF_IDS = re.compile(r"\b(ids|labels|classes|vocab|vocabulary)\b")
-_OF_TRAINING = re.compile(r"noise|\binit|drop|random|augment|loss|reward|\bgrad|regulari|\b(last|best|batch)\b")
+_OF_TRAINING = re.compile(
+    r"noise|\binit|drop|random|augment|loss|reward|\bgrad|regulari|\b(last|best|batch)\b"
+    r"|histor|explor|epsilon (min|max|start|end)|(min|max) epsilon"
+)
 _OF_TUNING = re.compile(
     r"smooth|decay|momentum|prob|(^|\.|learning |mask |masking )rate"
     r"|\b(lr|l1|l2|alpha|beta|gamma|lambda|coef|weight|margin)s?\b"

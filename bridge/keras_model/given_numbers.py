@@ -8,7 +8,7 @@ from typing import Any
 
 from bridge.core import limits
 from bridge.core.lazy import np
-from bridge.keras_model import custom_options, feature_order, model_numbers, model_wiring
+from bridge.keras_model import custom_options, feature_order, inbound_nodes, model_numbers, model_wiring
 from bridge.keras_model.given_arrays import numeric, unwrapped
 from bridge.keras_model.model_config import LayerConfig, snake_case
 from bridge.keras_model.model_numbers import LOWERCASE, REPLACEMENT, Number, NumberUse, Sight, Standing
@@ -24,7 +24,7 @@ _OF_LAYERS = {
     "Masking": {"mask_value": "?"},
     "Clip": {"x_min": "?", "x_max": "?"},
 }
-KINDS = (*_OF_LAYERS, "Hashing")
+KINDS = (*_OF_LAYERS, "Hashing", "ReLU")
 _STANDARDIZED = {
     "None": (),
     "lower": (LOWERCASE,),
@@ -93,6 +93,8 @@ def of_model(model: LayerConfig, standing: Standing = Standing.GIVEN_OUTER) -> I
     elif not _operation(model):
         function = model.options.get("function") if model.kind == "Lambda" else None
         options = {**model.options, **_held_by_lambda(function)}
+        for call in model.calls:
+            options |= inbound_nodes.arguments(call).keywords
         if model.name:
             yield from custom_options.numbers(model.name, options, model.kind)
         else:  # its `get_config` leaves out what Keras would add
@@ -130,6 +132,8 @@ def of_stock_layer(name: str, standing: Standing, kind: str, options: Mapping[st
             yield model_numbers.of_values(name, standing, operator, values)
     if kind == "Normalization" and (values := numeric(options.get("variance"))) is not None:
         yield model_numbers.of_values(name, Standing.HELD, "?", values)
+    if kind == "ReLU" and (values := numeric(options.get("max_value"))) is not None:
+        yield model_numbers.of_values(name, Standing.INNER, "?", values)
     if kind == "TextVectorization":
         for step in _STANDARDIZED.get(str(options.get("standardize")), ()):
             yield Number(name, standing, NumberUse.TEXT, step)

@@ -7,13 +7,15 @@ from collections.abc import Iterable, Iterator
 from types import FunctionType
 from typing import Any
 
+from bridge.core import limits
 from bridge.core.lazy import np
-from bridge.keras_model import custom_options, given_arrays, model_numbers
+from bridge.keras_model import custom_options, given_arrays, model_numbers, static_digests
 from bridge.keras_model.live_layers import is_layer, own_members
 from bridge.keras_model.live_statics import layers_of
 from bridge.keras_model.model_numbers import Number, NumberUse, Standing
 from bridge.keras_model.reached_values import ReachedValues, given_code
 
+_CHANNELS = 3
 CALLS = ("call", "__call__")
 _OF_SERVING = re.compile(
     r"(encode|decode|predict|forward|infer|embed|transform|(pre|post)process|normalize|score|serve)(_|$)"
@@ -60,7 +62,9 @@ def in_python_operations(owner: str, reached: ReachedValues) -> Iterable[Number]
 def numbers(owner: str, reached: ReachedValues) -> Iterator[Number]:
     """Any that may be a statistic. Code has many integers, so those count only in arithmetic."""
     for name, value in _values(reached):
-        if statistics := custom_options.among({name: value}, any_name=False):
+        if tokens := _in_order_of_ids(value):
+            yield Number(owner, Standing.INNER, NumberUse.TOKENS, static_digests.of_tokens(tokens), len(tokens))
+        elif statistics := custom_options.among({name: value}, any_name=False):
             yield from custom_options.numbers(owner, statistics, "")
         elif not custom_options.is_a_setting(name):
             if name:
@@ -68,11 +72,28 @@ def numbers(owner: str, reached: ReachedValues) -> Iterator[Number]:
                 yield from (number for number in lists if number.use is NumberUse.TOKENS)
             values = given_arrays.numeric(value)
             if values is not None and (values.dtype.kind == "f" or _is_an_operand(name, value, reached)):
-                yield model_numbers.of_values(owner, Standing.INNER, NumberUse.IN_REACH, values)
+                yield (number := model_numbers.of_values(owner, Standing.INNER, NumberUse.IN_REACH, values))
+                if name.isidentifier():  # in case two are exchanged
+                    yield number._replace(use=NumberUse.TEXT, value=f"{name}={number.value}")
     yield from explanations(reached)
 
 
+def _in_order_of_ids(value: Any) -> list[str]:
+    """The tokens of a dict that gives them their ids, or the reverse."""
+    if not isinstance(value, dict) or len(value) < 2:
+        return []
+    ids, tokens = zip(*list(value.items()), strict=True)
+    if isinstance(ids[0], str):
+        ids, tokens = tokens, ids
+    are_ids = set(map(type, ids)) == {int} and len(set(ids)) == len(ids) > max(ids) - limits.RANK
+    if not are_ids or set(map(type, tokens)) != {str}:
+        return []
+    return [token for _, token in sorted(zip(ids, tokens, strict=True))]
+
+
 def _is_an_operand(name: str, value: Any, reached: ReachedValues) -> bool:
+    if not name and isinstance(value, list):  # such as a mean for each channel, and unlike a size or a reshape's
+        return len(value) >= _CHANNELS and all(isinstance(item, int) and item >= 0 for item in value)
     return isinstance(name or value, int | str) and (name or value) in reached.text.operands
 
 

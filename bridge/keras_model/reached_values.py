@@ -12,7 +12,9 @@ from itertools import filterfalse, pairwise
 from types import CodeType, FunctionType, MethodType, ModuleType
 from typing import Any, NamedTuple
 
-from bridge.keras_model.live_layers import OWN_MODULES, is_a, is_layer, is_stock
+from bridge.core import limits
+from bridge.core.lazy import np
+from bridge.keras_model.live_layers import OWN_MODULES, is_a, is_layer, is_stock, own_members
 from bridge.keras_model.live_statics import layers_of
 
 _MOST = 10_000  # objects, in case it leads into some large library
@@ -28,6 +30,7 @@ class _Text(NamedTuple):
     assigned: frozenset[str] = frozenset()
     operands: frozenset[Any] = frozenset()  # the literals and names that stand to the right of an operator
     literals: frozenset[Any] = frozenset()
+    with_random: frozenset[Any] = frozenset()  # the names that stand before `.random`
 
 
 class ReachedValues:
@@ -39,12 +42,13 @@ class ReachedValues:
         self._read: set[CodeType] = set()
         self._layers: set[int] = set()
         self._keys: set[str] = set()
-        counts = None
-        while counts != (len(self.named), len(self._read)):  # new code names more of the old objects
+        for _ in range(limits.NESTING):  # new code names more of the old objects
             counts = (len(self.named), len(self._read))
             self._keys = {value for value in self.named.values() if type(value) is str}
             for obj in list(self.named.values())[:_MOST]:
                 self.named |= {(name, id(value)): value for name, value in self._inside(obj)}
+            if counts == (len(self.named), len(self._read)):
+                break
 
     def given(self) -> Iterator[tuple[str, Any]]:
         """The named values, but for those that the code itself sets, as it does a counter."""
@@ -59,6 +63,7 @@ class ReachedValues:
         elif kind in (staticmethod, classmethod, property):
             yield "", obj.fget if kind is property else obj.__func__
         elif kind is cached_property:
+            self.text = _joined(self.text, _Text(assigned=frozenset([obj.attrname])))
             yield "", obj.func
         elif is_layer(obj):
             yield from (*self._attributes(obj), *self._of_layer(obj))
@@ -70,11 +75,11 @@ class ReachedValues:
             if not is_of_a_library(obj):
                 yield from self._of_function(obj)
         elif isinstance(obj, dict):
-            items = obj.items() if len(obj) <= _MOST else ()  # and not a vocabulary's
+            items = list(obj.items()) if len(obj) <= _MOST else ()  # and not a vocabulary's
             yield from ((str(key), value) for key, value in items if self._may_be_used(key, value))
         elif isinstance(obj, list | tuple) and not hasattr(obj, "_fields"):
-            if obj and _may_have_code(obj[0]):
-                yield from (("", item) for item in obj)
+            if 0 < len(obj) <= _MOST and _may_have_code(obj[0]):
+                yield from (("", item) for item in list(obj))
         elif kind is not ModuleType or not is_of_a_library(obj):
             yield from self._attributes(obj)
 
@@ -93,7 +98,8 @@ class ReachedValues:
 
     def _attributes(self, obj: Any) -> Iterator[tuple[str, Any]]:
         bases = filterfalse(is_stock, type(obj).__mro__)
-        holders = [getattr(held, "__dict__", {}) for held in (obj, *bases)]
+        of_classes = list(map(vars, bases)) if "super" in self.text.words else [own_members(obj)]
+        holders = [getattr(obj, "__dict__", {}), *of_classes]
         if isinstance(obj, tuple):
             holders = [dict(zip(getattr(obj, "_fields", ()), obj, strict=False))]
         for attributes in holders:
@@ -105,6 +111,8 @@ class ReachedValues:
             self._read.add(code)
             self.text = _joined(self.text, _text_of(code))
         yield from ((name, function.__globals__.get(name)) for name in sorted(_text_of(code).globals))
+        if any(function.__globals__.get(name) is sys.modules.get("numpy", np) for name in _text_of(code).with_random):
+            yield "", np.random
         for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
             with suppress(ValueError):  # a variable that has no value yet
                 yield name, cell.cell_contents
@@ -131,14 +139,21 @@ def _text_of(code: CodeType) -> _Text:
     text = _Text(
         frozenset(code.co_names),
         frozenset(step.argval for step in steps if step.opname == "LOAD_GLOBAL"),
-        frozenset(step.argval for step in steps if step.opname in ("STORE_ATTR", "STORE_GLOBAL")),
+        frozenset(step.argval for step in steps if _assigns(step, code)),
         frozenset(a.argval for a, b in pairwise(steps) if b.opname == "BINARY_OP" and isinstance(a.argval, int | str)),
         frozenset(value for value in code.co_consts if type(value) in (int, float, str, tuple)),
+        frozenset(a.argval for a, b in pairwise(steps) if a.opname == "LOAD_GLOBAL" and b.argval == "random"),
     )
     for constant in code.co_consts:
         if isinstance(constant, CodeType):
             text = _joined(text, _text_of(constant))
     return text
+
+
+def _assigns(step: dis.Instruction, code: CodeType) -> bool:
+    """To something that outlasts the call."""
+    is_nonlocal = step.opname == "STORE_DEREF" and step.argval in code.co_freevars
+    return is_nonlocal or step.opname in ("STORE_ATTR", "STORE_GLOBAL")
 
 
 def _joined(a: _Text, b: _Text) -> _Text:

@@ -1,41 +1,44 @@
-"""What a trial call may change in Python, and how that is put back."""
+"""What a trial call may change in Python, and how that is put back.
+
+Other threads and signal handlers go on meanwhile. So a change is the trial's only if its code assigns to that name, if
+it left a symbolic value there, or if it is in Keras's own records of a call.
+"""
 
 from __future__ import annotations
 
 import random
+import re
 from collections import deque
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from functools import partial
-from types import FunctionType, ModuleType
-from typing import Any, NamedTuple, NoReturn
+from types import CellType, FunctionType
+from typing import Any, NoReturn
 
 from bridge.core.lazy import np
 from bridge.keras_model.live_layers import is_a, is_layer, is_stock
 from bridge.keras_model.live_statics import layers_of
 from bridge.keras_model.reached_values import ReachedValues, is_of_a_library
 
+_OF_A_CALL = re.compile(
+    r"build|built|_(called|build_\w+|losses\w*|loss_ids|thread_local|tracker|layers|metrics|seed_generators|self_\w+)"
+    r"|_((in|out)bound_nodes\w*|obj_reference_counts_dict|saved_model_\w+|(parent_)?path)"
+)
 _WITH_STATE = ("Tracker", "_local", "ListWrapper")  # in which Keras and TF keep more of a model
 _DEEPEST = 3
-
-
-class _Undoable(NamedTuple):
-    """Some state. It is as it was while `read` gives the same objects."""
-
-    read: Callable[[], list[Any]]
-    write: Callable[[list[Any]], object]
+Undo = Callable[[], object]
 
 
 class PythonState:
     """All that some code can reach. It may count its calls, keep symbolic values, or draw from a seeded generator."""
 
     def __init__(self, reached: ReachedValues) -> None:
-        models = models_in(reached)
-        places = [place for model in models for place in _containers(vars(model), 0)]
-        places += [place for obj in reached.named.values() for place in _places(obj, reached)]
-        self._before = [(place, place.read()) for place in places]
         self._reached = reached
-        self._generators = list(filter(None, map(_generator, (random, np.random, *reached.named.values()))))
+        self._assigned = reached.text.assigned
+        models = models_in(reached)
+        self._undos = [undo for model in models for undo in self._of_model(model)]
+        self._undos += [undo for obj in reached.named.values() for undo in self._of_reached(obj)]
+        self._generators = list(filter(None, map(_generator, reached.named.values())))
         self._drawn = [get() for get, _ in self._generators]
         for layer in filter(is_layer, models):
             if not layer.built and not hasattr(layer.build, "_is_default"):
@@ -46,14 +49,37 @@ class PythonState:
         if repr([get() for get, _ in self._generators]) != repr(self._drawn):
             return True
         named = self._reached.named.items()
-        return any(name in self._reached.text.assigned and type(value) in (int, float) for (name, _), value in named)
+        return any(name in self._assigned and type(value) in (int, float) for (name, _), value in named)
 
     def put_back(self) -> None:
         for (_, put), state in zip(self._generators, self._drawn, strict=True):
             put(state)
-        for place, items in self._before:
-            if list(map(id, place.read())) != list(map(id, items)):
-                place.write(items)
+        for undo in self._undos:
+            undo()
+
+    def _of_model(self, model: Any) -> Iterator[Undo]:
+        yield _of_entries(vars(model), lambda name: name in self._assigned or bool(_OF_A_CALL.fullmatch(name)))
+        for name, value in list(vars(model).items()):
+            if _OF_A_CALL.fullmatch(name):  # TF's lists of what it tracks lead on to the user's own containers
+                yield from _of_containers(value, True, _DEEPEST if name.startswith("_self_") else 0)
+
+    def _of_reached(self, obj: Any) -> Iterator[Undo]:
+        kind = type(obj)
+        is_assigned = self._assigned.__contains__
+        yield from _of_containers(obj, False, 1)
+        if kind is FunctionType:
+            if not is_of_a_library(obj):
+                yield _of_entries(obj.__globals__, is_assigned)
+                cells = zip(obj.__code__.co_freevars, obj.__closure__ or (), strict=True)
+                yield from (partial(_fill, cell, _contents(cell)) for name, cell in cells if is_assigned(name))
+        elif hasattr(kind, "cache_clear"):
+            misses = obj.cache_info().misses
+            yield lambda: obj.cache_info().misses == misses or obj.cache_clear()
+        elif issubclass(kind, type):
+            yield _of_entries(vars(obj), is_assigned, obj)
+        elif hasattr(obj, "__dict__") and not is_stock(kind):
+            yield _of_entries(vars(obj), is_assigned)
+            yield _of_entries(vars(kind), is_assigned, kind)
 
 
 def models_in(reached: ReachedValues) -> list[Any]:
@@ -79,79 +105,68 @@ def _generator(obj: Any) -> tuple[Callable[[], Any], Callable[[Any], object]] | 
     return None
 
 
-def _places(obj: Any, reached: ReachedValues) -> Iterator[_Undoable]:
-    """Only those that the code names, since other threads may be using the rest."""
-    kind = type(obj)
-    yield from _containers(obj, _DEEPEST - 1)
-    if kind is FunctionType:
-        if not is_of_a_library(obj):
-            yield _entries(obj.__globals__, reached.text.assigned)
-            yield from (_Undoable(partial(_contents, cell), partial(_fill, cell)) for cell in obj.__closure__ or ())
-    elif hasattr(kind, "cache_clear"):
-        entries = obj.cache_info().misses
-        yield _Undoable(lambda: [obj.cache_info().misses == entries], lambda _: obj.cache_clear())
-    elif issubclass(kind, type):
-        yield _of_class(obj, reached.text.assigned)
-    elif hasattr(obj, "__dict__") and not is_stock(kind):
-        yield _entries(vars(obj), reached.text.assigned if kind is ModuleType else reached.text.words)
-        yield _of_class(kind, reached.text.assigned)
+def _of_containers(value: Any, is_the_trials: bool, depth: int) -> Iterator[Undo]:
+    if depth > _DEEPEST:
+        return
+    if type(value).__name__ in _WITH_STATE:
+        value = vars(value)
+    if isinstance(value, dict):
+        yield _of_entries(value, lambda key: is_the_trials)
+        for inner in list(value.values()):
+            yield from _of_containers(inner, is_the_trials, depth + 1)
+    elif isinstance(value, list | set | deque):
+        yield partial(_refill, value, list(value), is_the_trials)
 
 
-def _entries(held: Any, names: Collection[str]) -> _Undoable:
-    return _named(held, names, held.__setitem__, held.__delitem__)
+def _of_entries(held: Any, is_the_trials: Callable[[Any], bool], kind: type | None = None) -> Undo:
+    """`kind` is the class whose attributes they are."""
+    before = dict(held)
+    put = partial(setattr, kind) if kind else held.__setitem__
+    remove = partial(delattr, kind) if kind else held.__delitem__
 
-
-def _of_class(kind: type, names: Collection[str]) -> _Undoable:
-    return _named(vars(kind), names, partial(setattr, kind), partial(delattr, kind))
-
-
-def _named(
-    held: Any, names: Collection[Any] | None, put: Callable[..., None], remove: Callable[..., None]
-) -> _Undoable:
-    def read() -> list[Any]:
-        keys = [key for key in held if names is None or key in names]
-        return [*keys, *(held[key] for key in keys)]
-
-    def write(items: list[Any]) -> None:
-        before = dict(zip(items, items[len(items) // 2 :], strict=False))
-        for key in [key for key in held if key not in before and (names is None or key in names)]:
-            remove(key)
+    def undo() -> None:
+        now = dict(held)
+        for key in now.keys() - before.keys():
+            if is_the_trials(key) or _is_symbolic(now[key], 0):
+                remove(key)
         for key, value in before.items():
-            if key not in held or held[key] is not value:
+            if (key not in now or now[key] is not value) and (is_the_trials(key) or _is_symbolic(now.get(key), 0)):
                 put(key, value)
 
-    return _Undoable(read, write)
+    return undo
 
 
-def _contents(cell: Any) -> list[Any]:
+def _refill(held: Any, before: list[Any], is_the_trials: bool) -> None:
+    now = list(held)
+    known = set(map(id, before))
+    new = [item for item in now if id(item) not in known]
+    if (is_the_trials and (new or len(now) != len(before))) or _is_symbolic(new, 0):
+        kind: Any = next(kind for kind in (list, set, deque) if isinstance(held, kind))  # and not Keras's subclass
+        kind.clear(held)
+        (set.update if kind is set else kind.extend)(held, before)
+
+
+def _is_symbolic(value: Any, depth: int) -> bool:
+    """Or holds a value that is."""
+    if type(value).__name__.endswith(("SymbolicTensor", "Tracer")):
+        return True
+    if isinstance(value, dict):
+        inner = list(value.values())
+    elif isinstance(value, list | tuple | set | deque):
+        inner = list(value)
+    else:
+        inner = list(getattr(value, "__dict__", {}).values())
+    return depth < _DEEPEST and any(_is_symbolic(item, depth + 1) for item in inner)
+
+
+def _contents(cell: CellType) -> list[Any]:
     with suppress(ValueError):  # a variable that has no value yet
         return [cell.cell_contents]
     return []
 
 
-def _fill(cell: Any, items: list[Any]) -> None:
-    if items:
-        cell.cell_contents = items[0]
+def _fill(cell: CellType, contents: list[Any]) -> None:
+    if contents:
+        cell.cell_contents = contents[0]
     else:
         del cell.cell_contents
-
-
-def _containers(value: Any, depth: int) -> Iterator[_Undoable]:
-    if type(value).__name__ in _WITH_STATE:
-        value = vars(value)
-    if depth > _DEEPEST:
-        return
-    if isinstance(value, dict):
-        yield _named(value, None, value.__setitem__, value.__delitem__)
-        for inner in value.values():
-            yield from _containers(inner, depth + 1)
-    elif isinstance(value, list | set | deque):
-        yield _Undoable(partial(list, value), partial(_refill, value))
-
-
-def _refill(held: Any, items: list[Any]) -> None:
-    if isinstance(held, list):
-        held[:] = items
-    else:
-        held.clear()
-        (held.update if isinstance(held, set) else held.extend)(items)

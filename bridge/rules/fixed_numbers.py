@@ -24,8 +24,8 @@ Pairs = list[tuple[Number, Number]]
 def conflicts(ours: ModelNumbers, theirs: ModelNumbers, is_one_model: bool) -> list[Difference]:
     """Where each has a number that the other lacks. In two different models, the formulas of layers may differ."""
     least = Standing.INNER if is_one_model else Standing.OPTION
-    our_families = by_family(number for number in ours.numbers if number.standing >= least)
-    their_families = by_family(number for number in theirs.numbers if number.standing >= least)
+    traced = ours.layers & theirs.layers
+    our_families, their_families = (by_family(_compared(side, least, traced)) for side in (ours, theirs))
     are_as_run = ours.is_as_run and theirs.is_as_run
     pairs: Pairs = []
     for name, family in our_families.items():
@@ -41,8 +41,18 @@ def conflicts(ours: ModelNumbers, theirs: ModelNumbers, is_one_model: bool) -> l
     pairs = [(a, b) for a, b in pairs if not _are_for_other_lengths(a, b)]
     pairs = pairs or _paired(ours.lacked_by(theirs), theirs.lacked_by(ours))
     pairs = pairs or [*_against_code(ours, theirs), *((a, b) for b, a in _against_code(theirs, ours))]
+    if is_one_model and not pairs:  # the code may be in a class of another name
+        pairs = _paired(_reached_alone(ours, theirs), _reached_alone(theirs, ours))
     pairs = pairs or [*_against_tables(ours, theirs), *((a, b) for b, a in _against_tables(theirs, ours))]
     return [Difference(*pair) for pair in pairs]
+
+
+def _compared(side: ModelNumbers, least: Standing, traced: set[str]) -> Iterator[Number]:
+    """Where both sides traced a layer, that shows which of its settings matter at inference."""
+    for number in side.numbers:
+        is_a_setting = (number.use, number.standing) == (NumberUse.OPTION, Standing.INNER)
+        if number.standing >= least and not (is_a_setting and number.family in traced):
+            yield number
 
 
 def _alone(family: list[Number], other: list[Number], whole: ModelNumbers) -> list[Number]:
@@ -70,7 +80,7 @@ def _paired(ours: list[Number], theirs: list[Number]) -> Pairs:
 def _given_and_used(family: list[Number]) -> tuple[list[Number], list[Number]]:
     """A file shows what a layer was given, a graph what it uses, and a live model both."""
     given = [number for number in family if number.use is NumberUse.OPTION]
-    return given, [number for number in family if number.use not in (*GIVEN_TO_CODE, NumberUse.ORDER)]
+    return given, [number for number in family if number.use not in GIVEN_TO_CODE and "=" not in number.value]
 
 
 def _exchanged(ours: list[Number], theirs: list[Number]) -> Pairs:
@@ -91,12 +101,18 @@ def _shared_arithmetic(side: ModelNumbers, other: ModelNumbers) -> list[Number]:
 
 def _are_for_other_lengths(a: Number, b: Number) -> bool:
     """As the masks and the positions of two exports are, for inputs of two lengths."""
-    return a.size != b.size and a.use is not NumberUse.TOKENS and min(a.standing, b.standing) is Standing.INNER
+    if a.use in (NumberUse.TOKENS, NumberUse.IN_REACH):
+        return False
+    return a.size != b.size and min(a.standing, b.standing) is Standing.INNER
+
+
+def _reached_alone(side: ModelNumbers, other: ModelNumbers) -> list[Number]:
+    return other.lacking(side, (number for number in side.numbers if number.use is NumberUse.IN_REACH))
 
 
 def _against_code(unseen: ModelNumbers, other: ModelNumbers) -> Pairs:
     """Code that was not traced may use any value in its reach, in place of a statistic of the other's."""
-    reached = other.lacking(unseen, (number for number in unseen.numbers if number.use is NumberUse.IN_REACH))
+    reached = _reached_alone(unseen, other)
     if not reached:
         return []
     outer = [number for number in other.lacked_by(unseen) if number.standing >= Standing.OUTER]

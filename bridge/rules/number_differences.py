@@ -48,8 +48,8 @@ def _in_words(number: Number) -> str:
     if number.use is NumberUse.TOKENS:
         return f"a list of {number.size} tokens"
     if number.use is NumberUse.TEXT:
-        return f"the step {number.value!r}"
+        return f"the {'setting' if '=' in number.value else 'step'} {number.value!r}"
     what = {NumberUse.SHIFT: "an offset", NumberUse.SCALE: "a factor"}.get(number.use, "a constant")
     if number.size > 1:
         return f"{what} with {number.size} values, around {number.amount:.5g}"
-    return f"{what} of {number.amount:.8g}"
+    return f"{what} of {number.amount:.7g}"

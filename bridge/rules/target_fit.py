@@ -131,7 +131,7 @@ def _other_numbers(
             result.missing += [alone.ours.name for alone in differences if alone.ours]
             result.unused += [alone.theirs.name for alone in differences if alone.theirs]
             return []
-    return [(other.owner, other.refusal()) for other in differences]
+    return list(dict.fromkeys((other.owner, other.refusal()) for other in differences))
 
 
 def _may_be_in_use(tensor: TensorRecord) -> bool:

@@ -93,8 +93,9 @@ class _PythonCode:
         found = self._of_served(function, reached)
         if _is_unseen(found):
             return [] if _trains(reached) else found
-        if not is_layer(owner):
-            self.traced |= {id(obj) for obj in reached.named.values() if obj is not owner}
+        if not is_layer(owner) and any(number.use is NumberUse.FUNCTION for number in found):
+            families = {number.family for number in found}
+            self.traced |= {id(obj) for obj in reached.named.values() if obj is not owner and _is_shown(obj, families)}
         return [*found, *own_code.in_python_operations(_private.name_of(function), reached)]
 
     def _of_served(self, function: Any, reached: ReachedValues) -> list[Number]:
@@ -145,6 +146,13 @@ class _PythonCode:
             self.arrays += baked_constants.groups(ops, sources, WHERE)
 
 
+def _is_shown(obj: Any, families: set[str]) -> bool:
+    """A function that reaches a Keras model may use no more of it than one layer."""
+    if not is_layer(obj):
+        return True
+    return any(model_numbers.family_of(layer.name) in families for layer in own_code.layers_in(obj))
+
+
 def _is_unseen(numbers: Sequence[Number]) -> bool:
     return any(number.use is NumberUse.UNSEEN for number in numbers)
 
@@ -165,5 +173,7 @@ def _uses_of(trace: Any, is_keras: bool) -> Uses:
 
 
 def _served_graph(trace: Any) -> FlatGraph | None:
+    if not trace.outputs:  # it only updates variables
+        return None
     graph, _ = _function_graphs.opened(trace, {})
     return None if flat_graph.is_for_training(graph.entries[0].name, graph.served) else graph

@@ -82,6 +82,7 @@ MODELS = {
     "none in the target": (lambda k, v: network(k, v and k.layers.Rescaling(v)), 0.25, None),
     "as in a formula": (lambda k, v: network(k, v and k.layers.Rescaling(v)), 0.5, None),
     "wired as in a formula": (lambda k, v: network(k, v and (lambda x: x * v)), None, 0.5),
+    "ReLU's cap": (lambda k, v: network(k, k.layers.ReLU(v)), 6.0, 2.5),
     "twice": (lambda k, v: network(k, k.Sequential([k.layers.Rescaling(1 / 255) for _ in range(v)])), 1, 2),
     "between": (lambda k, v: network(k, between=v and k.layers.Rescaling(v)), 0.25, None),
     "none in the source": (lambda k, v: network(k, v and k.layers.Rescaling(v)), None, 0.25),
@@ -275,7 +276,7 @@ def test_text_must_become_tokens_in_the_same_way(change, tmp_path):
     for path in source:
         bridge.tf.restore(path, model())
     for path in source if "standardize" in change else source[:2]:
-        with pytest.raises(bridge.MismatchError, match="has the step"):
+        with pytest.raises(bridge.MismatchError, match=r"has the (step|setting)"):
             bridge.tf.restore(path, model(**change))
 
 
@@ -511,3 +512,32 @@ def test_not_every_rate_is_for_training(tmp_path):
     bridge.tf.restore(tmp_path / "m.keras", network(keras, Convert(1.1)))
     with pytest.raises(bridge.MismatchError, match="outside its variables"):
         bridge.tf.restore(tmp_path / "m.keras", network(keras, Convert(1.3)))
+
+
+@pytest.mark.parametrize("other", [{"rate": 22050}, {"edge": 4000.0}], ids=str)
+def test_a_bank_of_mel_filters_must_be_the_sources(other, tmp_path):
+    def model(rate=16000, edge=7600.0):
+        class Mel(keras.layers.Layer):
+            def call(self, x):
+                return tf.abs(tf.signal.stft(x, 64, 32)) @ tf.signal.linear_to_mel_weight_matrix(4, 33, rate, 80, edge)
+
+        return keras.Sequential([keras.Input((128,)), Mel(), keras.layers.Dense(2)])
+
+    model().export(str(tmp_path / "export"), verbose=False)
+    bridge.tf.restore(tmp_path / "export", model())
+    with pytest.raises(bridge.MismatchError, match="outside its variables"):
+        bridge.tf.restore(tmp_path / "export", model(**other))
+
+
+def test_a_file_shows_what_a_custom_layer_is_called_with(tmp_path):
+    class Centre(keras.layers.Layer):
+        def call(self, x, mean):
+            return x - mean
+
+    def model(mean):
+        return network(keras, lambda x: Centre()(x, mean=mean))
+
+    model(2.5).save(tmp_path / "m.keras")
+    bridge.tf.restore(tmp_path / "m.keras", model(2.5))
+    with pytest.raises(bridge.MismatchError, match="outside its variables"):
+        bridge.tf.restore(tmp_path / "m.keras", model(3.5))

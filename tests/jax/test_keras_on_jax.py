@@ -189,6 +189,19 @@ def step_the_two_backends_spell_one_formula_otherwise(keras, folder):
             bridge.jax.load(path, like=subclassed(keras, other))
 
 
+def step_a_penalty_is_no_statistic(keras, folder):
+    def model(beta):
+        class Penalized(keras.layers.Layer):
+            def call(self, x):
+                self.add_loss(keras.ops.sum(x * beta))
+                return x
+
+        return keras.Sequential([keras.Input((3,)), Penalized(), keras.layers.Dense(1)])
+
+    bridge.jax.save(folder / "saved", source := model(0.5))
+    assert_same(bridge.jax.load(folder / "saved", like=model(4.0))(X), source(X))
+
+
 def step_and_what_a_subclass_does_with_them(keras, folder):
     unlike = [
         (lambda x, ops: (x - 1.5) / 2.5, lambda x, ops: (x - 2.5) / 1.5),

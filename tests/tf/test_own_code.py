@@ -303,7 +303,41 @@ def in_a_lambda(value):
     return keras.Sequential([keras.Input((3,), dtype="string"), lookup, keras.layers.Dense(2)])
 
 
+def with_a_vocabulary(value):
+    ids = {token: at for at, token in enumerate("abc" if value == 2.5 else "bac")}
+    return in_a_plain_call(lambda text: np.float32([ids[token] for token in text]))
+
+
+def exchanging(value):
+    means = {"age": value, "fare": 6 - value}
+    return in_a_plain_call(lambda x: (x - means["age"]) / means["fare"])
+
+
+def in_another_class(value):
+    class Old(tf.Module):
+        def __call__(self, x):
+            return (x - [103, 116, 123]) * self.w
+
+    class New(Old):
+        def __call__(self, x):
+            return (x - [128, 128, 128]) * self.w
+
+    (model := Old() if value == 2.5 else New()).w = tf.Variable(1.0)
+    return model
+
+
+def partly_served(mean):
+    module = tf.Module()
+    module.model = in_a_subclass(keras, lambda x: x - mean)
+    module.head = tf.function(lambda x: module.model.score(x), [SPEC], autograph=False)
+    return module
+
+
 UNTRACED_OR_UNTRACKED = {
+    "partly served": partly_served,
+    "dict of ids": with_a_vocabulary,
+    "exchanged": exchanging,
+    "another class": in_another_class,
     "encode": autoencoder,
     "predict": predictor,
     "numpy_function": with_numpy,
@@ -347,3 +381,28 @@ def test_the_length_of_the_first_input_is_no_statistic(tmp_path):
     bridge.tf.save(tmp_path / "saved", source)
     bridge.tf.restore(tmp_path / "saved", target)
     np.testing.assert_array_equal(target(X[None]), source(X[None]))
+
+
+def test_what_only_training_uses_may_differ(tmp_path):
+    class Jitter(keras.layers.Layer):
+        def __init__(self, strength):
+            super().__init__()
+            self.strength = strength
+
+        def call(self, x, training=False):
+            return x + tf.random.normal(tf.shape(x)) * self.strength if training else x
+
+    def agent(strength):
+        found = tf.Module()
+        found.model = keras.Sequential([keras.Input((3,)), Jitter(strength), keras.layers.Dense(2)])
+
+        @tf.function(autograph=False)
+        def blend():
+            found.model.weights[0].assign(found.model.weights[0] * strength)
+
+        found.blend = blend
+        return found
+
+    bridge.tf.save(tmp_path / "saved", source := agent(0.25))
+    bridge.tf.restore(tmp_path / "saved", target := agent(0.75))
+    np.testing.assert_array_equal(target.model(X), source.model(X))

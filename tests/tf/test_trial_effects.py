@@ -3,6 +3,7 @@
 import functools
 import itertools
 import random
+import threading
 
 import keras
 import numpy as np
@@ -147,3 +148,31 @@ def test_noise_and_a_warm_up_are_no_statistics_and_do_not_move(make, tmp_path):
     bridge.tf.restore(tmp_path / "run", model)
     assert schedule.calls == calls
     assert schedule.generator.random() == [undisturbed.random() for _ in range(calls + 1)][-1]
+
+
+@pytest.mark.parametrize("library", [keras, tf_keras], ids=["keras3", "tf_keras"])
+def test_what_another_thread_does_meanwhile_is_kept(library, tmp_path):
+    in_the_trial, done, drawn = threading.Event(), threading.Event(), []
+
+    def prepare(x):
+        if not tf.executing_eagerly() and model:
+            in_the_trial.set()
+            done.wait()
+        return x
+
+    def act():
+        in_the_trial.wait()
+        model.stop_training, model._frames = True, 1
+        model.replay.append(7)
+        drawn.extend([np.random.random(), random.random()])
+        done.set()
+
+    model = None
+    model = in_a_subclass(library, prepare)
+    model.stop_training, model._frames, model.replay = False, 0, []
+    (actor := threading.Thread(target=act, daemon=True)).start()
+    bridge.tf.save(tmp_path / "saved", model)
+    assert done.is_set()
+    actor.join()
+    assert (model.stop_training, model._frames, list(model.replay)) == (True, 1, [7])
+    assert not {np.random.random(), random.random()} & set(drawn)

@@ -21,7 +21,10 @@ NOT_SERVED = ("_adapt_function",)  # Keras's, which updates the variables that t
 KERAS_API = "keras_api"
 _OF_RESOURCES = ("_create_resource", "_initialize", "_destroy_resource")
 # Not `reconstruction_loss` or `predict_train_delay`, which may be what is served.
-_OF_TRAINING = re.compile(r"^_?(compute_|get_|update_)?(loss|train|metrics?)(_fn|$)|(^|_)(train|eval|test)(ing)?_step")
+_OF_TRAINING = re.compile(
+    r"^_?(compute_|get_|update_)?(loss|train|metrics?)(_fn|$)|(^|_)(train|eval|test)(ing)?_step"
+    r"|^_?(augment|random_jitter|(soft_)?update_(target|ema))"
+)
 
 
 class Reach(Enum):

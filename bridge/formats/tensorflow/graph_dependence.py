@@ -11,7 +11,7 @@ from bridge.formats.tensorflow.flat_graph import GraphOp
 OPERATORS = {"Add": "+", "AddV2": "+", "BiasAdd": "+", "Sub": "-", "Mul": "*", "RealDiv": "/", "DivNoNan": "/"}
 _OF_SHAPES = ("Shape", "ShapeN", "Size", "Rank", "ZerosLike", "OnesLike")
 INPUTS = ("Placeholder", "PlaceholderWithDefault", "IteratorGetNext")
-_MOST_BEHIND = 8
+_MOST_BEHIND = 64  # enough for a bank of mel filters
 
 
 class Stage(IntEnum):
@@ -33,13 +33,14 @@ class Dependence:
         self.stages: dict[GraphOp | None, Stage] = {None: arguments}
         self.behind: dict[GraphOp | None, list[GraphOp]] = {}
         self.scopes: dict[str, list[GraphOp]] = defaultdict(list)
+        self.made_floats = {op.inputs[0] for op in ops if _makes_a_float(op)}  # as a sample rate is
         for op in ops:
             stage = self.stages[op] = self._stage_of(op)
             if stage == Stage.CONSTANT and op.kind not in _OF_SHAPES:
                 others = [constant for given in op.inputs[1:] for constant in self.constants_behind(given)]
                 first = self.constants_behind(op.inputs[0]) if op.inputs else []
-                kept = others if op.kind == "Pack" else filter(_holds_floats, others)
-                self.behind[op] = [*first, *kept][:_MOST_BEHIND]
+                kept = others if op.kind == "Pack" else [c for c in others if _holds_floats(c) or c in self.made_floats]
+                self.behind[op] = list(dict.fromkeys([*first, *kept]))[:_MOST_BEHIND]
             elif stage and op.kind not in flat_graph.COPIES:
                 self.scopes[op.scope].append(op)
 
@@ -82,3 +83,7 @@ class Dependence:
 
 def _holds_floats(constant: GraphOp) -> bool:
     return "float" in graph_constants.dtype_of(graph_file.attribute(constant.node, "value").tensor)
+
+
+def _makes_a_float(op: GraphOp) -> bool:
+    return op.kind == "Cast" and bool(op.inputs) and "float" in graph_constants.type_attribute(op.node, "DstT")

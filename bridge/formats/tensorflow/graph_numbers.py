@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from bridge.core import dtypes, limits
 from bridge.core.lazy import np
-from bridge.core.sources import Source
+from bridge.core.sources import InMemory, Source
 from bridge.core.static_state import Group
 from bridge.formats.tensorflow import (
     flat_graph,
@@ -127,6 +127,8 @@ class _Walk:
             yield Number(owner, Standing.GIVEN if is_of_a_layer else standing, NumberUse.TEXT, _OF_TEXT[op.kind])
             patterns = [graph_file.attribute(op.node, name).s for name in ("pattern", "rewrite")]
             yield model_numbers.of_tokens(owner, Standing.INNER, [b" ".join(patterns)])
+        elif op.kind == "Relu6":
+            yield model_numbers.of_values(owner, Standing.INNER, "?", 6)
         elif op.kind == "Bucketize" and (boundaries := graph_file.attribute(op.node, "boundaries").list.f):
             yield model_numbers.of_values(owner, min(standing, Standing.HELD), "?", list(boundaries))
         elif not op.bodies and op.kind not in flat_graph.COPIES:
@@ -134,7 +136,10 @@ class _Walk:
                 for constant in flow.constants_behind(given):
                     source = graph_constants.source_of(constant.node, self.file)
                     if prod(source.shape) and not isinstance(source, Unreadable):
-                        operand = _Operand(op.kind, position, constant is op.origin(position), source)
+                        is_direct = constant is op.origin(position)
+                        if constant in flow.made_floats and not (is_direct or source.shape) and "int" in source.dtype:
+                            source = InMemory(_values(source).astype(np.float32).reshape(()))
+                        operand = _Operand(op.kind, position, is_direct, source)
                         is_of_positions = standing is Standing.GIVEN and sum(size > 1 for size in source.shape) > 1
                         is_in_a_formula = is_of_positions or _starts_a_sum(op, source)
                         yield from operand.numbers(owner, Standing.INNER if is_in_a_formula else standing)
