@@ -15,7 +15,7 @@ from bridge.keras_model import model_numbers, own_code
 from bridge.keras_model.live_layers import is_a, is_keras_2, weights_of
 from bridge.keras_model.model_numbers import Number, NumberUse, Standing
 from bridge.keras_model.reached_values import ReachedValues
-from bridge.keras_model.trial_effects import PythonState
+from bridge.keras_model.trial_effects import PythonState, with_own_seeds
 
 DTYPES = ("float32", "int32", "string")  # for inputs whose own were not recorded
 _TRIED: WeakKeyDictionary[Any, tuple[list[Any], list[Number]]] = WeakKeyDictionary()
@@ -37,7 +37,7 @@ def traces(trace: Callable[[Any], Traced], attempts: Iterable[Any], reached: Rea
         for inputs in attempts:
             state = PythonState(reached)
             try:
-                with suppress(Exception):  # the user's code may raise anything
+                with with_own_seeds(), suppress(Exception):  # the user's code may raise anything
                     first = trace(inputs)
                     return [first, trace(inputs)] if state.may_give_other_numbers() else [first]
             finally:

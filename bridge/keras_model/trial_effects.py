@@ -8,15 +8,17 @@ from __future__ import annotations
 
 import random
 import re
+import sys
+import threading
 from collections import deque
 from collections.abc import Callable, Iterator
-from contextlib import suppress
+from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from types import CellType, FunctionType
 from typing import Any, NoReturn
 
 from bridge.core.lazy import np
-from bridge.keras_model.live_layers import is_a, is_layer, is_stock
+from bridge.keras_model.live_layers import OWN_MODULES, is_a, is_layer, is_stock
 from bridge.keras_model.live_statics import layers_of
 from bridge.keras_model.reached_values import ReachedValues, is_of_a_library
 
@@ -26,6 +28,7 @@ _OF_A_CALL = re.compile(
 )
 _WITH_STATE = ("Tracker", "_local", "ListWrapper")  # in which Keras and TF keep more of a model
 _DEEPEST = 3
+_ONE_TRIAL = threading.RLock()
 Undo = Callable[[], object]
 
 
@@ -89,6 +92,22 @@ def models_in(reached: ReachedValues) -> list[Any]:
         if id(obj) not in found and is_a(obj, "AutoTrackable", "Layer", "BaseOptimizer", "Metric"):
             found |= {id(inner): inner for inner in (layers_of(obj) if is_layer(obj) else [obj])}
     return list(found.values())
+
+
+@contextmanager
+def with_own_seeds() -> Iterator[None]:
+    """Keras draws seeds from the global generators, which cannot be rewound under an input pipeline that uses them."""
+    trial = threading.current_thread()
+
+    def seed_or(randint: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        is_for_keras = str(sys._getframe(1).f_globals.get("__name__")).partition(".")[0] in OWN_MODULES
+        return 1 if is_for_keras and threading.current_thread() is trial else randint(*args, **kwargs)
+
+    with _ONE_TRIAL, ExitStack() as stack:
+        for module in (random, np.random):
+            stack.callback(setattr, module, "randint", module.randint)
+            vars(module)["randint"] = partial(seed_or, module.randint)
+        yield
 
 
 def refuse_to_build(*args: Any, **kwargs: Any) -> NoReturn:

@@ -122,7 +122,12 @@ def forget_traces(function: Any) -> None:
 @contextmanager
 def without_new_traces(function: Any) -> Iterator[None]:
     """A trace that it kept would fix its Python values sooner than its user's first call does."""
-    state = dict(vars(function))
+    changed = [function]
+    wrapper = function.python_function
+    while hasattr(wrapper, "_tf_decorator"):  # AutoGraph puts one more around a method at each trace
+        changed += [wrapper, wrapper._tf_decorator]
+        wrapper = wrapper._tf_decorator.decorated_target
+    states = [dict(vars(obj)) for obj in changed]
     cache = function._function_cache
     before = set(cache._primary)
     try:
@@ -130,7 +135,8 @@ def without_new_traces(function: Any) -> Iterator[None]:
     finally:
         for scope, function_type in set(cache._primary) - before:
             cache.delete(function_type, scope)
-        vars(function).update(state)
+        for obj, state in zip(changed, states, strict=True):
+            vars(obj).update(state)
 
 
 def untraced_copy(function: Any) -> Any:

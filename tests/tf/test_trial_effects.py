@@ -176,3 +176,31 @@ def test_what_another_thread_does_meanwhile_is_kept(library, tmp_path):
     actor.join()
     assert (model.stop_training, model._frames, list(model.replay)) == (True, 1, [7])
     assert not {np.random.random(), random.random()} & set(drawn)
+
+
+def test_keras_draws_no_seed_from_a_seeded_run(tmp_path):
+    def sampled(x):
+        return x + tf_keras.backend.random_normal(tf.shape(x)) + keras.initializers.RandomNormal()((3,))
+
+    model = in_a_subclass(tf_keras, sampled)
+    seeded = random.getstate(), np.random.get_state()[2], np.random.randint
+    bridge.tf.save(tmp_path / "saved", model)
+    assert (random.getstate(), np.random.get_state()[2], np.random.randint) == seeded
+
+
+def test_a_method_is_traced_once_and_gets_no_more_wrappers(tmp_path):
+    calls = itertools.count()
+
+    class Scorer(tf.Module):
+        @tf.function
+        def __call__(self, x):
+            next(calls)
+            return x * self.w
+
+    (model := Scorer()).w = tf.Variable(2.0)
+    wrapped = model.__call__.python_function.__wrapped__
+    for step in range(3):
+        bridge.tf.save(tmp_path / "run", model, step=step)
+    assert next(calls) == 1
+    assert model.__call__.python_function.__wrapped__ is wrapped
+    np.testing.assert_array_equal(model(X), 2 * X)

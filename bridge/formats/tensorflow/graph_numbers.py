@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from bridge.core import dtypes, limits
 from bridge.core.lazy import np
-from bridge.core.sources import InMemory, Source
+from bridge.core.sources import Source
 from bridge.core.static_state import Group
 from bridge.formats.tensorflow import (
     flat_graph,
@@ -136,10 +136,9 @@ class _Walk:
                 for constant in flow.constants_behind(given):
                     source = graph_constants.source_of(constant.node, self.file)
                     if prod(source.shape) and not isinstance(source, Unreadable):
-                        is_direct = constant is op.origin(position)
-                        if constant in flow.made_floats and not (is_direct or source.shape) and "int" in source.dtype:
-                            source = InMemory(_values(source).astype(np.float32).reshape(()))
-                        operand = _Operand(op.kind, position, is_direct, source)
+                        operand = _Operand(op.kind, position, constant is op.origin(position), source)
+                        if constant in flow.made_floats and not operand.is_direct and "int" in source.dtype:
+                            yield _of_floats(owner, min(standing, Standing.HELD), "?", source)  # it may be a size
                         is_of_positions = standing is Standing.GIVEN and sum(size > 1 for size in source.shape) > 1
                         is_in_a_formula = is_of_positions or _starts_a_sum(op, source)
                         yield from operand.numbers(owner, Standing.INNER if is_in_a_formula else standing)
