@@ -22,6 +22,7 @@ _OF_LAYERS = {
     "Rescaling": {"scale": "*", "offset": "+"},
     "Normalization": {"mean": "-"},
     "Masking": {"mask_value": "?"},
+    "MelSpectrogram": {"sampling_rate": "?", "min_freq": "?", "max_freq": "?"},
     "Clip": {"x_min": "?", "x_max": "?"},
 }
 KINDS = (*_OF_LAYERS, "Hashing", "ReLU")
@@ -93,6 +94,8 @@ def of_model(model: LayerConfig, standing: Standing = Standing.GIVEN_OUTER) -> I
     elif not _operation(model):
         function = model.options.get("function") if model.kind == "Lambda" else None
         options = {**model.options, **_held_by_lambda(function)}
+        if not model.is_custom:
+            yield from of_stock_layer(model.name, Standing.HELD, model.kind, model.options)
         for call in model.calls:
             options |= inbound_nodes.arguments(call).keywords
         if model.name:
@@ -133,7 +136,7 @@ def of_stock_layer(name: str, standing: Standing, kind: str, options: Mapping[st
     if kind == "Normalization" and (values := numeric(options.get("variance"))) is not None:
         yield model_numbers.of_values(name, Standing.HELD, "?", values)
     if kind == "ReLU" and (values := numeric(options.get("max_value"))) is not None:
-        yield model_numbers.of_values(name, Standing.INNER, "?", values)
+        yield model_numbers.of_values(name, Standing.OPTION, NumberUse.OPTION, values)
     if kind == "TextVectorization":
         for step in _STANDARDIZED.get(str(options.get("standardize")), ()):
             yield Number(name, standing, NumberUse.TEXT, step)

@@ -83,7 +83,7 @@ def _of_own_code(model: Any, is_target: bool, trial: Trial) -> list[Number]:
 
     def find() -> list[Number]:
         if model.built and (traced := trial(model, reached)):
-            return [*traced, *own_code.in_python_operations(model.name, reached)]
+            return [*traced, *own_code.beyond_a_trace(model.name, reached)]
         unseen = [model_numbers.mark(layer.name, NumberUse.UNSEEN) for layer in layers]
         return [*unseen, *own_code.numbers(model.name, reached)]
 

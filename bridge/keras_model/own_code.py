@@ -54,17 +54,17 @@ def in_other_methods(obj: Any) -> Iterator[Number]:
             yield from (number for number in numbers(owner, ReachedValues(obj, method)) if number not in of_its_call)
 
 
-def in_python_operations(owner: str, reached: ReachedValues) -> Iterable[Number]:
-    """A trace does not show what they do."""
-    return numbers(owner, reached) if {"numpy_function", "py_function", "pure_callback"} & reached.text.words else ()
+def beyond_a_trace(owner: str, reached: ReachedValues) -> Iterable[Number]:
+    """It does not show what an operation does in Python, nor the dict that made the ids which it takes."""
+    if {"numpy_function", "py_function", "pure_callback"} & reached.text.words:
+        return numbers(owner, reached)
+    return _vocabularies(owner, reached)
 
 
 def numbers(owner: str, reached: ReachedValues) -> Iterator[Number]:
     """Any that may be a statistic. Code has many integers, so those count only in arithmetic."""
     for name, value in _values(reached):
-        if tokens := _in_order_of_ids(value):
-            yield Number(owner, Standing.INNER, NumberUse.TOKENS, static_digests.of_tokens(tokens), len(tokens))
-        elif statistics := custom_options.among({name: value}, any_name=False):
+        if statistics := custom_options.among({name: value}, any_name=False):
             yield from custom_options.numbers(owner, statistics, "")
         elif not custom_options.is_a_setting(name):
             if name:
@@ -75,7 +75,14 @@ def numbers(owner: str, reached: ReachedValues) -> Iterator[Number]:
                 yield (number := model_numbers.of_values(owner, Standing.INNER, NumberUse.IN_REACH, values))
                 if name.isidentifier():  # in case two are exchanged
                     yield number._replace(use=NumberUse.TEXT, value=f"{name}={number.value}")
+    yield from _vocabularies(owner, reached)
     yield from explanations(reached)
+
+
+def _vocabularies(owner: str, reached: ReachedValues) -> Iterator[Number]:
+    for _, value in reached.given():
+        if tokens := _in_order_of_ids(value):
+            yield Number(owner, Standing.INNER, NumberUse.TOKENS, f"ids={static_digests.of_tokens(tokens)}")
 
 
 def _in_order_of_ids(value: Any) -> list[str]:
@@ -112,7 +119,8 @@ def fingerprint(reached: ReachedValues) -> list[Any]:
     """It changes when the code might trace to other numbers."""
     plain = [value for _, value in _values(reached) if isinstance(value, bool | str)]
     code = [id(value) for value in reached.named.values() if isinstance(value, FunctionType)]
-    return [*plain, *code, *numbers("", reached)]
+    caches = [len(value) if isinstance(value, dict) else type(value) for value in reached.named.values()]
+    return [*plain, *code, *caches, *numbers("", reached)]
 
 
 def _values(reached: ReachedValues) -> Iterator[tuple[str, Any]]:

@@ -96,7 +96,7 @@ class _PythonCode:
         if not is_layer(owner) and any(number.use is NumberUse.FUNCTION for number in found):
             families = {number.family for number in found}
             self.traced |= {id(obj) for obj in reached.named.values() if obj is not owner and _is_shown(obj, families)}
-        return [*found, *own_code.in_python_operations(_private.name_of(function), reached)]
+        return [*found, *own_code.beyond_a_trace(_private.name_of(function), reached)]
 
     def _of_served(self, function: Any, reached: ReachedValues) -> list[Number]:
         traces = _private.traces_of(function)

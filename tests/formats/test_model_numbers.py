@@ -83,6 +83,7 @@ MODELS = {
     "as in a formula": (lambda k, v: network(k, v and k.layers.Rescaling(v)), 0.5, None),
     "wired as in a formula": (lambda k, v: network(k, v and (lambda x: x * v)), None, 0.5),
     "ReLU's cap": (lambda k, v: network(k, k.layers.ReLU(v)), 6.0, 2.5),
+    "another cap": (lambda k, v: network(k, k.layers.ReLU(v)), 2.5, 3.5),
     "twice": (lambda k, v: network(k, k.Sequential([k.layers.Rescaling(1 / 255) for _ in range(v)])), 1, 2),
     "between": (lambda k, v: network(k, between=v and k.layers.Rescaling(v)), 0.25, None),
     "none in the source": (lambda k, v: network(k, v and k.layers.Rescaling(v)), None, 0.25),
@@ -514,14 +515,16 @@ def test_not_every_rate_is_for_training(tmp_path):
         bridge.tf.restore(tmp_path / "m.keras", network(keras, Convert(1.3)))
 
 
+@pytest.mark.parametrize("is_stock", [False, True])
 @pytest.mark.parametrize("other", [{"rate": 22050}, {"edge": 4000.0}], ids=str)
-def test_a_bank_of_mel_filters_must_be_the_sources(other, tmp_path):
+def test_a_bank_of_mel_filters_must_be_the_sources(other, is_stock, tmp_path):
     def model(rate=16000, edge=7600.0):
         class Mel(keras.layers.Layer):
             def call(self, x):
                 return tf.abs(tf.signal.stft(x, 64, 32)) @ tf.signal.linear_to_mel_weight_matrix(4, 33, rate, 80, edge)
 
-        return keras.Sequential([keras.Input((128,)), Mel(), keras.layers.Dense(2)])
+        stock = keras.layers.MelSpectrogram(64, 32, sampling_rate=rate, num_mel_bins=4, max_freq=edge)
+        return keras.Sequential([keras.Input((128,)), stock if is_stock else Mel(), keras.layers.Dense(2)])
 
     model().export(str(tmp_path / "export"), verbose=False)
     bridge.tf.restore(tmp_path / "export", model())

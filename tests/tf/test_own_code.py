@@ -303,9 +303,9 @@ def in_a_lambda(value):
     return keras.Sequential([keras.Input((3,), dtype="string"), lookup, keras.layers.Dense(2)])
 
 
-def with_a_vocabulary(value):
+def with_a_vocabulary(holder, value):
     ids = {token: at for at, token in enumerate("abc" if value == 2.5 else "bac")}
-    return in_a_plain_call(lambda text: np.float32([ids[token] for token in text]))
+    return holder(lambda x: np.float32([[ids[token] for token in x]]) if isinstance(x, str) else x)
 
 
 def exchanging(value):
@@ -335,7 +335,8 @@ def partly_served(mean):
 
 UNTRACED_OR_UNTRACKED = {
     "partly served": partly_served,
-    "dict of ids": with_a_vocabulary,
+    "dict of ids": partial(with_a_vocabulary, in_a_plain_call),
+    "dict beside a trace": partial(with_a_vocabulary, partial(in_a_subclass, keras)),
     "exchanged": exchanging,
     "another class": in_another_class,
     "encode": autoencoder,

@@ -204,3 +204,21 @@ def test_a_method_is_traced_once_and_gets_no_more_wrappers(tmp_path):
     assert next(calls) == 1
     assert model.__call__.python_function.__wrapped__ is wrapped
     np.testing.assert_array_equal(model(X), 2 * X)
+
+
+def test_a_save_is_traced_again_once_a_cache_is_filled(tmp_path):
+    class Lazy(tf_keras.Model):
+        @functools.cached_property
+        def centre(self):
+            return tf.constant([1.0, 2, 3]) * 2
+
+        def call(self, x):
+            return self.score(x - self.centre)
+
+    (model := Lazy()).score = tf_keras.layers.Dense(2)
+    model(X)
+    del vars(model)["centre"]
+    for step in range(2):
+        bridge.tf.save(tmp_path / "run", model, step=step)
+        bridge.tf.restore(tmp_path / "run", model)
+        np.testing.assert_array_equal(model(X), model.score(X - [2, 4, 6]))
