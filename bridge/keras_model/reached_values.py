@@ -42,13 +42,17 @@ class ReachedValues:
         self._read: set[CodeType] = set()
         self._layers: set[int] = set()
         self._keys: set[str] = set()
-        for _ in range(limits.NESTING):  # new code names more of the old objects
-            counts = (len(self.named), len(self._read))
-            self._keys = {value for value in self.named.values() if type(value) is str}
-            for obj in list(self.named.values())[:_MOST]:
-                self.named |= {(name, id(value)): value for name, value in self._inside(obj)}
-            if counts == (len(self.named), len(self._read)):
+        done = 0
+        for _ in range(limits.NESTING):
+            known = (self.text.words, self.text.literals, self._keys)
+            pending = list(self.named.values())[done:_MOST]
+            if not pending:
                 break
+            for obj in pending:
+                self.named |= {(name, id(value)): value for name, value in self._inside(obj)}
+            self._keys = {value for value in self.named.values() if type(value) is str}
+            names_more = known != (self.text.words, self.text.literals, self._keys)  # of the old objects too
+            done = 0 if names_more else done + len(pending)
 
     def given(self) -> Iterator[tuple[str, Any]]:
         """The named values, but for those that the code itself sets, as it does a counter."""

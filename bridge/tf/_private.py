@@ -107,7 +107,7 @@ def saves_itself(obj: Any) -> bool:
 
 
 def is_function(value: Any) -> bool:
-    return issubclass(type(value), tf.__internal__.function.Function)
+    return callable(value) and issubclass(type(value), tf.__internal__.function.Function)
 
 
 def traces_of(function: Any) -> list[Any]:
