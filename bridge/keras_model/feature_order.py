@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from collections import Counter
 from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
@@ -15,18 +16,20 @@ _JOINS = ("concatenate", "concat", "stack", "hstack")
 
 
 class FeatureStep(NamedTuple):
-    """An operation of any kind of model. Only one that joins its operands has an owner."""
+    """An operation of any kind of model. Only one that joins its operands or looks them up has an owner."""
 
     owner: str
     operands: Sequence[Hashable]
     results: Sequence[Hashable]
+    looks_up: bool = False
 
 
 def of_arguments(names: Mapping[Hashable, str], steps: Sequence[FeatureStep]) -> Iterator[Number]:
     """Also by their positions, where the names may be a dict's keys or only count them. A live trace has no others."""
-    yield from by_names(names, steps)
     listed = list(names.values())
-    if listed == sorted(listed) or len(set(map(family_of, listed))) == 1:
+    families = Counter(map(family_of, listed))  # TF numbers a dict's tensors in the order in which it was filled
+    yield from by_names({key: name for key, name in names.items() if families[family_of(name)] == 1}, steps)
+    if listed == sorted(listed) or len(families) == 1:
         yield from by_names({key: str(position) for position, key in enumerate(names)}, steps)
 
 
@@ -40,7 +43,9 @@ def by_names(features: Mapping[Hashable, str], steps: Iterable[FeatureStep]) -> 
         parts = [made_of[operand] for operand in step.operands if operand in made_of]
         if parts:
             made_of |= dict.fromkeys(step.results, frozenset().union(*parts) if len(parts) > 1 else parts[0])
-        if step.owner and len(set(parts)) > 1:
+        if step.looks_up and parts:
+            yield Number(step.owner, Standing.INNER, NumberUse.LOOKED_UP, static_digests.of_tokens(sorted(parts[-1])))
+        elif step.owner and len(set(parts)) > 1:
             order = [" ".join(sorted(part)) for part in parts]
             value = f"{static_digests.of_tokens(sorted(order))}={static_digests.of_tokens(order)}"
             yield Number(step.owner, Standing.HELD, NumberUse.ORDER, value)

@@ -43,6 +43,7 @@ class NumberUse(StrEnum):
     TEXT = "text"  # a step on the way from text to tokens, in words
     COLUMN = "column"  # which of its inputs' it takes
     ORDER = "order"  # in which it joins some features: a digest of them, and one of their order
+    LOOKED_UP = "looked"  # a digest of the features that a lookup layer is given
     # The rest are no numbers, and only say what their owners are.
     FUNCTION = "function"  # one that users call, all of whose numbers are listed
     LAYER = "layer"  # likewise, a layer with code of its own

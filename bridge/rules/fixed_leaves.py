@@ -34,7 +34,8 @@ _ONLY_A_PATH = (
 _CONSTANT_DIFFERS = (
     "it is a constant of the target's graph, and cannot be given other values. Use a target with variables"
 )
-_NAMED_BY_KERAS = re.compile(rf"/({'|'.join(map(snake_case, static_options.NUMBERS))})(_[0-9]+)?$")
+_KINDS = "|".join(map(snake_case, static_options.NUMBERS))
+_NAMED_BY_KERAS = re.compile(rf"/(({_KINDS})(_[0-9]+)?|(_lookup_layer/)?lookup_table)$")
 _KEYS_TEXT = "keys_text"  # what a graph computes a table's keys from
 _IN_WORDS = {
     **dict.fromkeys((ROWS, KEYS, VALUES, _KEYS_TEXT, "values_text"), "vocabulary"),
@@ -183,7 +184,7 @@ def _counterparts(source: CheckpointRecord, found: Found) -> Pairs:
 
 
 def _place(layer: _LayerState) -> Hashable:
-    """A live layer in a dict is under its key, whatever number Keras gave it."""
+    """A layer in a dict is under its key in a live model, whatever Keras called it, and in tf-keras's export."""
     return _NAMED_BY_KERAS.sub("", layer.owner), layer.kind
 
 

@@ -44,7 +44,7 @@ def conflicts(ours: ModelNumbers, theirs: ModelNumbers, is_one_model: bool) -> l
     if is_one_model and not pairs:  # the code may be in a class of another name
         pairs = _paired(_reached_alone(ours, theirs), _reached_alone(theirs, ours))
     pairs = pairs or [*_against_tables(ours, theirs), *((a, b) for b, a in _against_tables(theirs, ours))]
-    return [Difference(*pair) for pair in pairs]
+    return [Difference(*pair) for pair in pairs or _exchanged_tables(ours, theirs)]
 
 
 def _compared(side: ModelNumbers, least: Standing, traced: set[str]) -> Iterator[Number]:
@@ -135,6 +135,24 @@ def _against_tables(listing: ModelNumbers, other: ModelNumbers) -> Iterator[tupl
             if number.value not in theirs and (number.standing is Standing.OPTION or number.size == table.size > 1):
                 yield number, table
                 break
+
+
+def _exchanged_tables(ours: ModelNumbers, theirs: ModelNumbers) -> Pairs:
+    """Where both have the same vocabularies, and look a feature up in different ones."""
+    if not (ours.looked_up and theirs.looked_up):
+        return []
+    our_tables, their_tables = ours.tables_by_feature(), theirs.tables_by_feature()
+    if _values_of(*our_tables.values()) != _values_of(*their_tables.values()):
+        return []
+    pairs = []
+    for feature, found in our_tables.items():
+        if (other := their_tables.get(feature)) and _values_of(found).isdisjoint(_values_of(other)):
+            pairs.append((found[0], other[0]))
+    return pairs
+
+
+def _values_of(*lists: list[Number]) -> set[str]:
+    return {number.value for numbers in lists for number in numbers}
 
 
 def unanswered(ours: ModelNumbers, theirs: ModelNumbers) -> list[Difference]:

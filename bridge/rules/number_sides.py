@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from functools import cached_property
 from itertools import islice
@@ -9,9 +10,10 @@ from math import prod
 
 from bridge.core import limits
 from bridge.core.checkpoint import CheckpointRecord
-from bridge.core.static_state import KEYS
+from bridge.core.static_state import KEYS, ROWS
 from bridge.core.tensor import TensorRecord
 from bridge.keras_model import model_numbers, static_digests
+from bridge.keras_model.model_config import unnumbered
 from bridge.keras_model.model_numbers import Number, NumberUse, Sight, Standing
 from bridge.rules import selection
 from bridge.rules.number_pools import NumberPool, by_family, may_stand_for
@@ -44,6 +46,8 @@ class ModelNumbers:
         listed = model_numbers.parsed(recorded)
         self.waived = [number for number in listed if number.standing is Standing.WAIVED]
         listed = [number for number in listed if number.standing is not Standing.WAIVED]
+        self.looked_up = [number for number in listed if number.use is NumberUse.LOOKED_UP]
+        listed = [number for number in listed if number.use is not NumberUse.LOOKED_UP]
         self.numbers = [number for number in listed if number.value != model_numbers.NO_VALUE]
         self.functions = {number.family for number in listed if number.use is NumberUse.FUNCTION}
         self.layers = {number.family for number in listed if number.use is NumberUse.LAYER}
@@ -54,8 +58,7 @@ class ModelNumbers:
         self.is_as_run = model_numbers.AS_RUN in recorded
         self.is_of_jax = model_numbers.OF_JAX in recorded or self.sight is Sight.COMPILED
         self.is_whole = model_numbers.PART not in recorded
-        layers = static_digests.by_layer(tensors)
-        self.tables = {owner: parts[KEYS].source for owner, parts in layers.items() if KEYS in parts}
+        self.tables = {owner: parts for owner, parts in static_digests.by_layer(tensors).items() if KEYS in parts}
 
     @classmethod
     def of(cls, checkpoint: CheckpointRecord, left_out: Collection[str] = ()) -> ModelNumbers:
@@ -63,10 +66,25 @@ class ModelNumbers:
 
     def short_tables(self) -> list[Number]:
         found = []
-        for owner, keys in self.tables.items():
+        for owner, parts in self.tables.items():
+            keys = parts[KEYS].source
             if 0 < prod(keys.shape) <= limits.RANK:
                 digest = static_digests.of_layer({KEYS: keys})[KEYS]
                 found.append(Number(owner, Standing.HELD, NumberUse.TOKENS, digest, prod(keys.shape)))
+        return found
+
+    def tables_by_feature(self) -> dict[str, list[Number]]:
+        """A digest of each that a feature is looked up in. None unless every lookup's table is known."""
+        tables = {owner.rpartition("/")[2]: parts for owner, parts in self.tables.items()}
+        names = [number.owner for number in self.looked_up]
+        if not tables.keys() >= set(names):
+            names = list(map(unnumbered, names))  # as a trace numbers a layer's scope again
+        if len(tables) < len(self.tables) or not tables.keys() >= set(names):
+            return {}
+        found = defaultdict(list)
+        for name, number in zip(names, self.looked_up, strict=True):
+            digests = static_digests.of_layer({part: tensor.source for part, tensor in tables[name].items()})
+            found[number.value].append(Number(name, Standing.HELD, NumberUse.TOKENS, digests.get(ROWS, "")))
         return found
 
     def lacked_by(self, other: ModelNumbers) -> list[Number]:

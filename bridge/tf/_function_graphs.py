@@ -61,5 +61,6 @@ def opened(function: Any, tables: Mapping[int, str]) -> tuple[FlatGraph, dict[st
             node.attr["value"].tensor.CopyFrom(tf.make_tensor_proto(captured.numpy(), captured.dtype))
     parsed = graph_file.GraphDef.FromString(graph_def.SerializeToString())
     graph = FlatGraph.of_graph(WHERE, parsed, name=function.name.decode())
-    graph.entries = [graph.entries[0]._replace(results=[output.name for output in function.outputs])]
+    inputs = [given.op.name for given in function.inputs[: len(function.inputs) - len(function.captured_inputs)]]
+    graph.entries = [graph.entries[0]._replace(results=[output.name for output in function.outputs], inputs=inputs)]
     return graph, owners

@@ -81,7 +81,7 @@ class _PythonCode:
                 found += numbers
                 found += [model_numbers.mark(number.owner, NumberUse.LAYER) for number in numbers if number.owner]
             elif name:
-                found += [number.explaining() for number in numbers]
+                found += [n if n.use is NumberUse.LOOKED_UP else n.explaining() for n in numbers]
         specs = tf.nest.flatten(trace.structured_input_signature)
         inputs = [spec for spec in specs if isinstance(spec, tf.TensorSpec) and spec.shape.rank]
         return found if is_wired(model) else trial_calls.without_sizes(found, model, inputs)

@@ -18,13 +18,13 @@ def wired(library, names):
     return library.Model(inputs, library.layers.Dense(2, name="score")(joined))
 
 
-def subclassed(library, names):
+def subclassed(library, names, first_input=FEATURES):
     class Net(library.Model):
         def call(self, features):
             return self.score(tf.concat([features[name] for name in names], -1))
 
     (model := Net()).score = library.layers.Dense(2)
-    model(FEATURES)
+    model(first_input)
     return model
 
 
@@ -52,6 +52,16 @@ def test_features_must_be_joined_in_the_checkpoints_order(library, make, kind, t
         bridge.tf.restore(path, other := make(library, names[::-1]))
     with pytest.raises(bridge.MismatchError, match=ANOTHER_ORDER):
         bridge.convert(path, tmp_path / "new", like=written(other, tmp_path / "template.export"))
+
+
+@pytest.mark.parametrize("library", [keras, tf_keras], ids=["keras3", "tf_keras"])
+@pytest.mark.parametrize("kind", ["saved", "export"])
+def test_the_order_of_a_dict_of_inputs_does_not_matter(library, kind, tmp_path):
+    backwards = dict(reversed(FEATURES.items()))
+    path = written(source := subclassed(library, list(FEATURES), backwards), tmp_path / f"source.{kind}")
+    for first_input in (FEATURES, backwards):
+        bridge.tf.restore(path, same := subclassed(library, list(FEATURES), first_input))
+        np.testing.assert_array_equal(same(FEATURES), source(FEATURES))
 
 
 def adjacency(rows):
@@ -84,7 +94,7 @@ def test_so_must_a_graph_arrange_its_inputs(case, tmp_path):
 
 
 @pytest.mark.parametrize("library", [keras, tf_keras], ids=["keras3", "tf_keras"])
-def test_lookups_in_a_dict_pair_by_their_keys(library, tmp_path):
+def test_each_feature_keeps_its_vocabulary(library, tmp_path):
     teams = {"home": tf.constant([["a"], ["b"]]), "away": tf.constant([["a"], ["b"]])}
 
     class Match(library.Model):
@@ -102,3 +112,12 @@ def test_lookups_in_a_dict_pair_by_their_keys(library, tmp_path):
     np.testing.assert_array_equal(same(teams), source(teams))
     with pytest.raises(bridge.MismatchError, match="another vocabulary"):
         bridge.tf.restore(path, model(away="ab", home="ba"))
+    exchanged = written(model(away="ab", home="ba"), tmp_path / "exchanged.export")
+    export = written(source, tmp_path / "source.export")
+    for checkpoint in (path, export):
+        bridge.convert(checkpoint, tmp_path / "new", like=export, overwrite=True)
+        with pytest.raises(bridge.MismatchError, match="another vocabulary"):
+            bridge.convert(checkpoint, tmp_path / "refused", like=exchanged)
+    bridge.tf.restore(export, model(home="ab", away="ba"))
+    with pytest.raises(bridge.MismatchError, match="another vocabulary"):
+        bridge.tf.restore(export, model(away="ab", home="ba"))

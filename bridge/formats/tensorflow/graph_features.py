@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Hashable
 
 from bridge.formats.tensorflow.flat_graph import Body
@@ -11,15 +12,18 @@ from bridge.keras_model.feature_order import FeatureStep
 from bridge.keras_model.model_numbers import Number, NumberUse, Standing
 
 _JOINS = ("ConcatV2", "Pack")
+_LOOKUP = "LookupTableFindV2"
 _SPLITS = ("Unpack", "Split", "SplitV")
 
 
 def orders(body: Body, flow: Dependence) -> list[Number]:
     """The features are a function's arguments, or the columns that it takes one apart into."""
-    if not any(op.kind in _JOINS and flow.stage(op) for op in body.ops):
+    if not any(op.kind in (*_JOINS, _LOOKUP) and flow.stage(op) for op in body.ops):
         return []
-    arguments: dict[Hashable, str] = {name: name for name in body.inputs}
-    arguments |= {op: op.name for op in body.ops if op.kind in INPUTS}
+    placeholders = {op.name: op for op in body.ops if op.kind in INPUTS}
+    arguments: dict[Hashable, str] = {placeholders.get(name, name): name for name in body.inputs}
+    if not arguments:  # TF1's graphs do not order theirs
+        arguments = {placeholders[name]: name for name in sorted(placeholders)}
     columns: dict[Hashable, str] = {}
     steps = []
     for op in filter(flow.stage, body.ops):
@@ -29,10 +33,14 @@ def orders(body: Body, flow: Dependence) -> list[Number]:
             if given and given.kind in _SPLITS and flow.stage(given) == Stage.INPUT:
                 columns[name] = f"column {name.rpartition(':')[2] if ':' in name else 0}"
                 operands.append(name)
-        steps.append(FeatureStep((op.layer or body.name or op.name) if op.kind in _JOINS else "", operands, [op]))
+        if op.kind == _LOOKUP:
+            layer = re.sub(r"/\w+_Lookup$", "", op.scope).rpartition("/")[2]
+            steps.append(FeatureStep(layer, operands[1:2], [op], looks_up=bool(layer)))
+        else:
+            steps.append(FeatureStep((op.layer or body.name or op.name) if op.kind in _JOINS else "", operands, [op]))
     found = [*feature_order.of_arguments(arguments, steps), *feature_order.by_names(columns, steps)]
     if columns:
-        owner = next(step.owner for step in steps if step.owner)
+        owner = next((step.owner for step in steps if step.owner), body.name)
         taken = model_numbers.of_tokens(owner, Standing.INNER, sorted(columns.values()))
         found.append(taken._replace(use=NumberUse.COLUMN))
     return found
