@@ -48,7 +48,7 @@ def test_an_interrupted_conversion_goes_on_where_it_stopped(to, cli, run, tmp_pa
     out, fsync = tmp_path / "out", os.fsync
 
     def stop_in_second_step(descriptor):
-        if any("20" in name for name in (os.listdir(out) if out.is_dir() else ())):
+        if any(name.removeprefix("ckpt-").startswith("20") for name in (os.listdir(out) if out.is_dir() else ())):
             raise KeyboardInterrupt
         fsync(descriptor)
 
