@@ -47,10 +47,12 @@ class OwnScopes:
 
 def in_other_methods(obj: Any) -> Iterator[Number]:
     """In those that users call for outputs, as they do an autoencoder's `encode`. They are never run."""
+    by_its_call = None
     for name, method in own_members(obj).items():
         if _OF_SERVING.match(name) and isinstance(method, FunctionType):
+            by_its_call = by_its_call or ReachedValues(obj)
             owner = f"{type(obj).__name__}.{name}"
-            of_its_call = set(numbers(owner, ReachedValues(obj)))
+            of_its_call = set(numbers(owner, by_its_call))
             yield from (number for number in numbers(owner, ReachedValues(obj, method)) if number not in of_its_call)
 
 

@@ -101,11 +101,13 @@ class ReachedValues:
                 yield "", layer
 
     def _attributes(self, obj: Any) -> Iterator[tuple[str, Any]]:
-        bases = filterfalse(is_stock, type(obj).__mro__)
-        of_classes = list(map(vars, bases)) if "super" in self.text.words else [own_members(obj)]
-        holders = [getattr(obj, "__dict__", {}), *of_classes]
+        holders: list[Any] = [getattr(obj, "__dict__", {})]
         if isinstance(obj, tuple):
             holders = [dict(zip(getattr(obj, "_fields", ()), obj, strict=False))]
+        elif "super" in self.text.words:
+            holders += map(vars, filterfalse(is_stock, type(obj).__mro__))
+        else:
+            holders.append(own_members(obj))
         for attributes in holders:
             yield from ((name, attributes[name]) for name in sorted(self.text.words.intersection(attributes)))
 

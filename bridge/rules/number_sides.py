@@ -74,17 +74,20 @@ class ModelNumbers:
         return found
 
     def tables_by_feature(self) -> dict[str, list[Number]]:
-        """A digest of each that a feature is looked up in. None unless every lookup's table is known."""
+        """A digest of each that a feature is looked up in. Empty unless every lookup's table is known."""
         tables = {owner.rpartition("/")[2]: parts for owner, parts in self.tables.items()}
         names = [number.owner for number in self.looked_up]
         if not tables.keys() >= set(names):
             names = list(map(unnumbered, names))  # as a trace numbers a layer's scope again
         if len(tables) < len(self.tables) or not tables.keys() >= set(names):
             return {}
+        rows = {}
+        for name in set(names):
+            digests = static_digests.of_layer({part: tensor.source for part, tensor in tables[name].items()})
+            rows[name] = Number(name, Standing.HELD, NumberUse.TOKENS, digests.get(ROWS, ""))
         found = defaultdict(list)
         for name, number in zip(names, self.looked_up, strict=True):
-            digests = static_digests.of_layer({part: tensor.source for part, tensor in tables[name].items()})
-            found[number.value].append(Number(name, Standing.HELD, NumberUse.TOKENS, digests.get(ROWS, "")))
+            found[number.value].append(rows[name])
         return found
 
     def lacked_by(self, other: ModelNumbers) -> list[Number]:
