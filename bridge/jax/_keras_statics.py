@@ -7,8 +7,10 @@ from typing import Any
 
 from bridge.core import static_state
 from bridge.core.checkpoint import CheckpointRecord
+from bridge.core.lazy import np
+from bridge.core.sources import InMemory
 from bridge.jax._live_trees import holds_keras
-from bridge.keras_model import live_numbers, live_statics, model_numbers
+from bridge.keras_model import live_numbers, live_statics, model_numbers, untracked_variables
 from bridge.keras_model.live_layers import is_layer
 
 
@@ -41,8 +43,11 @@ def _with_numbers(checkpoint: CheckpointRecord, tree: Any, layers: list[Any], is
     from bridge.jax import _trial_jaxprs
     from bridge.jax._keras_models import keras_objects_in
 
-    places = {id(model): place for place, model in keras_objects_in(tree).items()}
+    objects = keras_objects_in(tree)
+    places = {id(model): place for place, model in objects.items()}
     numbers, marks = live_numbers.of_layers(layers, places, is_target, _trial_jaxprs.numbers)
-    return replace(
-        checkpoint, numbers=model_numbers.lines(numbers, [*marks, model_numbers.OF_JAX] if numbers else marks)
+    tracked = {id(v) for obj in objects.values() for v in getattr(obj, "variables", [obj])}
+    found = untracked_variables.with_values(
+        numbers, lambda v: None if id(v) in tracked else InMemory(np.asarray(v.value))
     )
+    return replace(checkpoint, numbers=model_numbers.lines(found, [*marks, model_numbers.OF_JAX] if numbers else marks))

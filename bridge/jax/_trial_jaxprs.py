@@ -10,7 +10,7 @@ import numpy as np
 from jax.extend import core
 
 from bridge.jax._keras_variables import keras
-from bridge.keras_model import feature_order, model_numbers, own_code, trial_calls
+from bridge.keras_model import feature_order, model_numbers, own_code, trial_calls, untracked_variables
 from bridge.keras_model.feature_order import FeatureStep
 from bridge.keras_model.live_layers import is_wired
 from bridge.keras_model.model_numbers import Number, NumberUse, Standing
@@ -28,28 +28,34 @@ Constants = Sequence[np.ndarray | None]
 
 
 def numbers(model: Any, reached: ReachedValues) -> list[Number]:
+    variables = list({id(v): v for v in (*model.variables, *untracked_variables.within(reached))}.values())
+
     def call(values: list[Any], inputs: list[Any]) -> Any:
-        with keras().StatelessScope(state_mapping=zip(model.variables, values, strict=True)):
+        with keras().StatelessScope(state_mapping=zip(variables, values, strict=True)):
             return model(*inputs, **trial_calls.at_inference(model))
 
     def trace(inputs: list[Any]) -> Any:
         return jax.make_jaxpr(lambda *given: call(*given))(values, inputs)  # a new function has no cached trace
 
-    values = [_spec(variable.shape, variable.dtype) for variable in model.variables]
+    values = [_spec(variable.shape, variable.dtype) for variable in variables]
     traces = trial_calls.traces(trace, trial_calls.inputs_of(model, _spec, ("float32", "int32")), reached)
-    return trial_calls.steady(_of_trace(model, traced) for traced in traces)
+    return trial_calls.steady(_of_trace(model, variables, traced) for traced in traces)
 
 
 def _spec(shape: tuple[int | None, ...], dtype: Any) -> Any:
     return jax.ShapeDtypeStruct(tuple(_ANY_SIZE if size is None else size for size in shape), dtype)
 
 
-def _of_trace(model: Any, traced: Any) -> list[Number]:
+def _of_trace(model: Any, variables: list[Any], traced: Any) -> list[Number]:
     scopes = OwnScopes(model)
     jaxpr = _without_losses(traced.jaxpr)
-    inputs = jaxpr.invars[len(model.variables) :]
+    inputs = jaxpr.invars[len(variables) :]
     outer = _outside_the_weights(jaxpr, inputs)
     found = [model_numbers.mark(name, NumberUse.LAYER) for name in scopes.names]
+    read = set().union(*(_variables(step.invars) for step in jaxpr.eqns))
+    found += untracked_variables.references(
+        v for v, given in zip(variables, jaxpr.invars, strict=False) if given in read
+    )
     for scope, step, constants in _with_constants(jaxpr, traced.consts, ""):
         owner = scope.rpartition("/")[2]
         for number in _of_step(step, constants, owner, id(step) in outer):

@@ -8,7 +8,14 @@ from typing import Any
 
 from bridge.core import limits
 from bridge.core.lazy import np
-from bridge.keras_model import custom_options, feature_order, inbound_nodes, model_numbers, model_wiring
+from bridge.keras_model import (
+    custom_options,
+    encoder_settings,
+    feature_order,
+    inbound_nodes,
+    model_numbers,
+    model_wiring,
+)
 from bridge.keras_model.given_arrays import numeric, unwrapped
 from bridge.keras_model.model_config import LayerConfig, snake_case
 from bridge.keras_model.model_numbers import LOWERCASE, REPLACEMENT, Number, NumberUse, Sight, Standing
@@ -25,7 +32,7 @@ _OF_LAYERS = {
     "MelSpectrogram": {"sampling_rate": "?", "min_freq": "?", "max_freq": "?"},
     "Clip": {"x_min": "?", "x_max": "?"},
 }
-KINDS = (*_OF_LAYERS, "Hashing", "ReLU")
+KINDS = (*_OF_LAYERS, *encoder_settings.KINDS, "ReLU")
 _STANDARDIZED = {
     "None": (),
     "lower": (LOWERCASE,),
@@ -140,10 +147,7 @@ def of_stock_layer(name: str, standing: Standing, kind: str, options: Mapping[st
     if kind == "TextVectorization":
         for step in _STANDARDIZED.get(str(options.get("standardize")), ()):
             yield Number(name, standing, NumberUse.TEXT, step)
-        for option in ("split", "ngrams", "output_mode"):
-            value = str(unwrapped(options.get(option, "")))
-            if re.fullmatch(r"[0-9]+|None|whitespace|character|int|count|multi_hot|tf_idf", value):
-                yield Number(name, Standing.OPTION, NumberUse.TEXT, f"{option}={value}")
+    yield from encoder_settings.of_options(name, kind, options)
     if kind == "Hashing" and isinstance(bins := options.get("num_bins"), int):
         salt = unwrapped(options.get("salt"))
         salt = [part for part in (salt if isinstance(salt, list | tuple) else [salt] * 2) if isinstance(part, int)]

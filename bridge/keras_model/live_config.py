@@ -8,7 +8,7 @@ import warnings
 from contextlib import suppress
 from typing import Any
 
-from bridge.keras_model import model_config, model_wiring
+from bridge.keras_model import encoder_settings, model_config, model_wiring
 from bridge.keras_model.live_layers import is_a, is_keras_2, is_wired
 from bridge.keras_model.model_config import LayerConfig
 
@@ -28,8 +28,8 @@ def _entry(layer: Any) -> dict[str, Any]:
     options: dict[str, Any] = {}
     if is_wired(layer):
         options = {"layers": [_entry(inner) for inner in layer.layers]} if is_a(layer, "Sequential") else _graph(layer)
-    elif is_a(layer, "TextVectorization"):
-        options = {name: getattr(layer, f"_{name}") for name in ("standardize", "split", "ngrams", "output_mode")}
+    elif is_a(layer, "TextVectorization", "StringLookup", "IntegerLookup"):
+        options = encoder_settings.options_of(layer)
     elif not _has_bulky_options(layer):
         with suppress(Exception):  # the user's own code, which Keras too may be unable to call
             options = dict(layer.get_config())

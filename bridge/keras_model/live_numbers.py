@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Container, Iterator, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 from bridge.keras_model import (
     custom_options,
+    encoder_settings,
     given_numbers,
     live_config,
     live_statics,
@@ -71,7 +73,9 @@ def _listed(model: Any, is_target: bool, is_all: bool) -> tuple[list[Number], li
             is_whole = is_all and layer is model
             found += given_numbers.of_model(config, Standing.GIVEN_OUTER if is_whole else Standing.HELD)
             marks += given_numbers.marks_of(config) if is_whole else []
-        found += _held(layer, is_target)
+        found += [n for n in _held(layer, is_target) if not (id(layer) in described and n.use is NumberUse.SETTING)]
+        if is_a(layer, "TextVectorization"):
+            described.add(id(layer._lookup_layer))
     return found, marks
 
 
@@ -80,14 +84,11 @@ def _of_own_code(model: Any, is_target: bool, trial: Trial) -> list[Number]:
     if not layers:
         return []
     reached = ReachedValues(model)
-
-    def find() -> list[Number]:
-        if model.built and (traced := trial(model, reached)):
-            return [*traced, *own_code.beyond_a_trace(model.name, reached)]
-        unseen = [model_numbers.mark(layer.name, NumberUse.UNSEEN) for layer in layers]
-        return [*unseen, *own_code.numbers(model.name, reached)]
-
-    return trial_calls.once(model, reached, find) if model.built and not is_target else find()
+    find = partial(trial, model, reached)
+    if model.built and (traced := find() if is_target else trial_calls.once(model, reached, find)):
+        return [*traced, *own_code.beyond_a_trace(model.name, reached, traced)]
+    unseen = [model_numbers.mark(layer.name, NumberUse.UNSEEN) for layer in layers]
+    return [*unseen, *own_code.numbers(model.name, reached)]
 
 
 def _as_called(listed: list[Number], traced: list[Number]) -> list[Number]:
@@ -100,6 +101,7 @@ def _held(layer: Any, is_target: bool) -> Iterator[Number]:
     for kind in given_numbers.KINDS:
         if is_a(layer, kind):
             options = vars(layer) | {name: getattr(layer, f"input_{name}", None) for name in ("mean", "variance")}
+            options |= encoder_settings.options_of(layer)
             yield from given_numbers.of_stock_layer(layer.name, Standing.HELD, kind, options)
     if not is_stock(type(layer)):
         options = custom_options.of_attributes(layer, is_target)

@@ -38,9 +38,13 @@ class NumberUse(StrEnum):
     UNKNOWN = "?"
     OPTION = "option"  # code that cannot be seen does something with it
     IN_REACH = "reached"  # code that cannot be traced may do something with it
+    APPLIED = "applied"  # and it seems to be a step of that code's arithmetic
+    UNTAKEN = "untaken"  # a branch that a trace did not take may use it. Its value follows its name and a `=`
+    VARIABLE = "variable"  # a digest of one that is used, and that the root does not track
     TOKENS = "tokens"
     HASH = "hash"
     TEXT = "text"  # a step on the way from text to tokens, in words
+    SETTING = "setting"  # of a layer that makes features of tokens, as in `output_mode=count`
     COLUMN = "column"  # which of its inputs' it takes
     ORDER = "order"  # in which it joins some features: a digest of them, and one of their order
     LOOKED_UP = "looked"  # a digest of the features that a lookup layer is given
@@ -98,6 +102,11 @@ class Number(NamedTuple):
     def kind(self) -> tuple[NumberUse, str]:
         """A value such as `ngrams=2` is of a kind with the other values of that setting."""
         return self.use, self.value.rpartition("=")[0]
+
+    @property
+    def spelled(self) -> str:
+        """Its value, without any name."""
+        return self.value.rpartition("=")[2]
 
     @property
     def amount(self) -> float:
@@ -165,7 +174,8 @@ def lines(numbers: Iterable[Number], marks: Iterable[str] = ()) -> tuple[str, ..
         if number.use is NumberUse.MODEL:
             highest = {}
         key = number.family, number.use, number.value
-        if number.standing >= Standing.OUTER or key not in highest or number.standing > highest[key]:
+        is_of_a_formula = number.standing < Standing.OUTER and number.use is not NumberUse.SETTING
+        if not is_of_a_formula or key not in highest or number.standing > highest[key]:
             highest[key] = number.standing
             found.append(number.line)
     return (*map(str, marks), *found)

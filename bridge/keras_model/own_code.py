@@ -3,19 +3,21 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from types import FunctionType
 from typing import Any
 
 from bridge.core import limits
 from bridge.core.lazy import np
-from bridge.keras_model import custom_options, given_arrays, model_numbers, static_digests
+from bridge.keras_model import custom_options, given_arrays, model_numbers, static_digests, untracked_variables
 from bridge.keras_model.live_layers import is_layer, own_members
 from bridge.keras_model.live_statics import layers_of
 from bridge.keras_model.model_numbers import Number, NumberUse, Standing
+from bridge.keras_model.number_pools import NumberPool
 from bridge.keras_model.reached_values import ReachedValues, given_code
 
 _CHANNELS = 3
+_EPSILON, _LIKELY_SIZE, _MASK = 1e-3, 100, 1e9  # the bounds of a number that shifts or scales data
 CALLS = ("call", "__call__")
 _OF_SERVING = re.compile(
     r"(encode|decode|predict|forward|infer|embed|transform|(pre|post)process|normalize|score|serve)(_|$)"
@@ -56,11 +58,35 @@ def in_other_methods(obj: Any) -> Iterator[Number]:
             yield from (number for number in numbers(owner, ReachedValues(obj, method)) if number not in of_its_call)
 
 
-def beyond_a_trace(owner: str, reached: ReachedValues) -> Iterable[Number]:
-    """It does not show what an operation does in Python, nor the dict that made the ids which it takes."""
+def beyond_a_trace(owner: str, reached: ReachedValues, traced: Sequence[Number]) -> Iterable[Number]:
+    """It shows neither other branches, nor what an operation does in Python, nor the dict that made its ids."""
     if {"numpy_function", "py_function", "pure_callback"} & reached.text.words:
         return numbers(owner, reached)
-    return _vocabularies(owner, reached)
+    return [*_vocabularies(owner, reached), *_in_other_branches(owner, reached, traced)]
+
+
+def _in_other_branches(owner: str, reached: ReachedValues, traced: Sequence[Number]) -> Iterator[Number]:
+    """Other arguments may take the code down those. A value that the trace has too stands lower."""
+    if not (reached.text.in_branches or reached.text.indexed):
+        return
+    yield model_numbers.mark(owner, NumberUse.UNTAKEN)
+    shown = NumberPool([number for number in traced if number.value != model_numbers.NO_VALUE])
+    indexed = {name: value for name, value in reached.given() if name in reached.text.indexed and _is_short_dict(value)}
+    for name, value in (*_values(reached, reached.text.may_be_served), *given_arrays.flattened(indexed)):
+        if custom_options.is_a_setting(name):
+            continue
+        if name and isinstance(value, list) and set(map(type, value)) == {str}:
+            number = model_numbers.of_tokens(owner, Standing.OPTION, value)
+        elif (values := _as_statistic(name, value, reached)) is not None:
+            number = model_numbers.of_values(owner, Standing.OPTION, NumberUse.IN_REACH, values)
+        else:
+            continue
+        standing = Standing.OPTION if shown.lacks(number) else Standing.INNER
+        yield Number(owner, standing, NumberUse.UNTAKEN, f"{'_'.join(name.split())}={number.value}", number.size)
+
+
+def _is_short_dict(value: Any) -> bool:
+    return isinstance(value, dict) and len(value) <= limits.RANK
 
 
 def numbers(owner: str, reached: ReachedValues) -> Iterator[Number]:
@@ -72,13 +98,25 @@ def numbers(owner: str, reached: ReachedValues) -> Iterator[Number]:
             if name:
                 lists = custom_options.numbers(owner, {name: value}, "")
                 yield from (number for number in lists if number.use is NumberUse.TOKENS)
-            values = given_arrays.numeric(value)
-            if values is not None and (values.dtype.kind == "f" or _is_an_operand(name, value, reached)):
+            if (values := _as_statistic(name, value, reached)) is not None:
                 yield (number := model_numbers.of_values(owner, Standing.INNER, NumberUse.IN_REACH, values))
                 if name.isidentifier():  # in case two are exchanged
                     yield number._replace(use=NumberUse.TEXT, value=f"{name}={number.value}")
+    yield from _applied(owner, reached)
+    yield from untracked_variables.references(untracked_variables.within(reached))
     yield from _vocabularies(owner, reached)
     yield from explanations(reached)
+
+
+def _applied(owner: str, reached: ReachedValues) -> Iterator[Number]:
+    """One that is in a branch stands lower."""
+    always = reached.text.applied - reached.text.in_branches
+    for standing, spelled in ((Standing.OPTION, always), (Standing.INNER, reached.text.applied - always)):
+        for name, value in _values(reached, spelled.__contains__):
+            if (values := given_arrays.numeric(value)) is not None and not custom_options.is_a_setting(name):
+                size = np.abs(values).max()
+                if (_EPSILON if values.dtype.kind == "f" else _LIKELY_SIZE) < size < _MASK and size != 1:
+                    yield model_numbers.of_values(owner, standing, NumberUse.APPLIED, values)
 
 
 def _vocabularies(owner: str, reached: ReachedValues) -> Iterator[Number]:
@@ -98,6 +136,11 @@ def _in_order_of_ids(value: Any) -> list[str]:
     if not are_ids or set(map(type, tokens)) != {str}:
         return []
     return [token for _, token in sorted(zip(ids, tokens, strict=True))]
+
+
+def _as_statistic(name: str, value: Any, reached: ReachedValues) -> np.ndarray | None:
+    values = given_arrays.numeric(value)
+    return values if values is not None and (values.dtype.kind == "f" or _is_an_operand(name, value, reached)) else None
 
 
 def _is_an_operand(name: str, value: Any, reached: ReachedValues) -> bool:
@@ -125,7 +168,8 @@ def fingerprint(reached: ReachedValues) -> list[Any]:
     return [*plain, *code, *caches, *numbers("", reached)]
 
 
-def _values(reached: ReachedValues) -> Iterator[tuple[str, Any]]:
-    for literal in sorted(reached.text.literals, key=repr):
+def _values(reached: ReachedValues, is_wanted: Callable[[Any], bool] = lambda _: True) -> Iterator[tuple[str, Any]]:
+    """`is_wanted` takes a name or a literal."""
+    for literal in sorted(filter(is_wanted, reached.text.literals), key=repr):
         yield "", list(literal) if isinstance(literal, tuple) else literal
-    yield from reached.given()
+    yield from ((name, value) for name, value in reached.given() if is_wanted(name))

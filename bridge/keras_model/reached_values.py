@@ -2,35 +2,24 @@
 
 from __future__ import annotations
 
-import dis
 import inspect
 import sys
 from collections.abc import Iterator
 from contextlib import suppress
-from functools import cached_property, lru_cache, partial
-from itertools import filterfalse, pairwise
+from functools import cached_property, partial
+from itertools import filterfalse, islice
 from types import CodeType, FunctionType, MethodType, ModuleType
-from typing import Any, NamedTuple
+from typing import Any
 
 from bridge.core import limits
 from bridge.core.lazy import np
+from bridge.keras_model import code_text
+from bridge.keras_model.code_text import CodeText
 from bridge.keras_model.live_layers import OWN_MODULES, is_a, is_layer, is_stock, own_members
 from bridge.keras_model.live_statics import layers_of
 
-_MOST = 10_000  # objects, in case it leads into some large library
 _GIVEN_FUNCTIONS = ("function", "activation", "recurrent_activation", "_standardize", "_split")
 _LIBRARIES = {*OWN_MODULES, "numpy", "jax", "sonnet", *sys.stdlib_module_names}
-
-
-class _Text(NamedTuple):
-    """What some code spells out."""
-
-    words: frozenset[str] = frozenset()
-    globals: frozenset[str] = frozenset()
-    assigned: frozenset[str] = frozenset()
-    operands: frozenset[Any] = frozenset()  # the literals and names that stand to the right of an operator
-    literals: frozenset[Any] = frozenset()
-    with_random: frozenset[Any] = frozenset()  # the names that stand before `.random`
 
 
 class ReachedValues:
@@ -38,14 +27,14 @@ class ReachedValues:
 
     def __init__(self, *starts: Any) -> None:
         self.named: dict[tuple[str, int], Any] = {("", id(start)): start for start in starts}
-        self.text = _Text(words=frozenset({"__call__", "call"}))
+        self.text = CodeText(words=frozenset({"__call__", "call"}))
         self._read: set[CodeType] = set()
         self._layers: set[int] = set()
         self._keys: set[str] = set()
         done = 0
         for _ in range(limits.NESTING):
             known = (self.text.words, self.text.literals, self._keys)
-            pending = list(self.named.values())[done:_MOST]
+            pending = list(self.named.values())[done:]
             if not pending:
                 break
             for obj in pending:
@@ -67,7 +56,7 @@ class ReachedValues:
         elif kind in (staticmethod, classmethod, property):
             yield "", obj.fget if kind is property else obj.__func__
         elif kind is cached_property:
-            self.text = _joined(self.text, _Text(assigned=frozenset([obj.attrname])))
+            self.text = self.text.joined(CodeText(assigned=frozenset([obj.attrname])))
             yield "", obj.func
         elif is_layer(obj):
             yield from (*self._attributes(obj), *self._of_layer(obj))
@@ -79,16 +68,19 @@ class ReachedValues:
             if not is_of_a_library(obj):
                 yield from self._of_function(obj)
         elif isinstance(obj, dict):
-            items = list(obj.items()) if len(obj) <= _MOST else ()  # and not a vocabulary's
-            yield from ((str(key), value) for key, value in items if self._may_be_used(key, value))
+            yield from self._entries(obj)
         elif isinstance(obj, list | tuple) and not hasattr(obj, "_fields"):
-            if 0 < len(obj) <= _MOST and _may_have_code(obj[0]):
+            if obj and _may_have_code(obj[0]):
                 yield from (("", item) for item in list(obj))
         elif kind is not ModuleType or not is_of_a_library(obj):
             yield from self._attributes(obj)
 
-    def _may_be_used(self, key: Any, value: Any) -> bool:
-        return key in self.text.literals or key in self.text.words or key in self._keys or _may_have_code(value)
+    def _entries(self, held: dict[Any, Any]) -> Iterator[tuple[str, Any]]:
+        """Those that it may use. A large dict of plain values, as a vocabulary is, is not gone through."""
+        named = self.text.literals | self.text.words | self._keys
+        if len(held) > len(named) and not any(map(_may_have_code, list(islice(held.values(), limits.RANK)))):
+            held = {key: held[key] for key in sorted(named & held.keys(), key=repr)}
+        return ((str(key), value) for key, value in list(held.items()) if key in named or _may_have_code(value))
 
     def _of_layer(self, outer: Any) -> Iterator[tuple[str, Any]]:
         """Stock code calls the layers inside it, and the functions that they were given."""
@@ -115,9 +107,11 @@ class ReachedValues:
         code = function.__code__
         if code not in self._read:
             self._read.add(code)
-            self.text = _joined(self.text, _text_of(code))
-        yield from ((name, function.__globals__.get(name)) for name in sorted(_text_of(code).globals))
-        if any(function.__globals__.get(name) is sys.modules.get("numpy", np) for name in _text_of(code).with_random):
+            self.text = self.text.joined(code_text.of(code))
+        yield from ((name, function.__globals__.get(name)) for name in sorted(code_text.of(code).globals))
+        if any(
+            function.__globals__.get(name) is sys.modules.get("numpy", np) for name in code_text.of(code).with_random
+        ):
             yield "", np.random
         for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
             with suppress(ValueError):  # a variable that has no value yet
@@ -137,33 +131,6 @@ def given_code(layer: Any) -> list[Any]:
 def _may_have_code(value: Any) -> bool:
     """As a tokenizer or a table does."""
     return callable(value) or (hasattr(value, "__dict__") and not hasattr(type(value), "shape"))
-
-
-@lru_cache(maxsize=4096)
-def _text_of(code: CodeType) -> _Text:
-    steps = list(dis.get_instructions(code))
-    text = _Text(
-        frozenset(code.co_names),
-        frozenset(step.argval for step in steps if step.opname == "LOAD_GLOBAL"),
-        frozenset(step.argval for step in steps if _assigns(step, code)),
-        frozenset(a.argval for a, b in pairwise(steps) if b.opname == "BINARY_OP" and isinstance(a.argval, int | str)),
-        frozenset(value for value in code.co_consts if type(value) in (int, float, str, tuple)),
-        frozenset(a.argval for a, b in pairwise(steps) if a.opname == "LOAD_GLOBAL" and b.argval == "random"),
-    )
-    for constant in code.co_consts:
-        if isinstance(constant, CodeType):
-            text = _joined(text, _text_of(constant))
-    return text
-
-
-def _assigns(step: dis.Instruction, code: CodeType) -> bool:
-    """To something that outlasts the call."""
-    is_nonlocal = step.opname == "STORE_DEREF" and step.argval in code.co_freevars
-    return is_nonlocal or step.opname in ("STORE_ATTR", "STORE_GLOBAL")
-
-
-def _joined(a: _Text, b: _Text) -> _Text:
-    return _Text(*(ours | theirs for ours, theirs in zip(a, b, strict=True)))
 
 
 def is_of_a_library(code: FunctionType | ModuleType) -> bool:

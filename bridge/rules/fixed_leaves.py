@@ -19,9 +19,9 @@ from bridge.core.tensor import TensorRecord
 from bridge.keras_model import model_numbers, static_digests, static_options
 from bridge.keras_model.model_config import snake_case
 from bridge.keras_model.model_numbers import SAMPLED, NumberUse, Standing
+from bridge.keras_model.number_pools import NumberPool
 from bridge.reads import views
 from bridge.rules.known_weights import stem
-from bridge.rules.number_pools import NumberPool
 
 _STATIC_DIFFERS = (
     "the target has another {what} than {theirs}, and keeps it outside its variables. Build or export the target "

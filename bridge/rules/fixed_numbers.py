@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
-from itertools import filterfalse, islice
+from itertools import filterfalse, islice, product
 from math import isfinite
 
 from bridge.core.checkpoint import CheckpointRecord
@@ -13,8 +13,8 @@ from bridge.core.static_state import KEYS
 from bridge.core.tensor import TensorRecord
 from bridge.keras_model import model_numbers, static_digests
 from bridge.keras_model.model_numbers import Number, NumberUse, Sight, Standing
+from bridge.keras_model.number_pools import NumberPool, are_alike, by_family, may_stand_for
 from bridge.rules.number_differences import Difference
-from bridge.rules.number_pools import NumberPool, are_alike, by_family, may_stand_for
 from bridge.rules.number_sides import ARITHMETIC, GIVEN_TO_CODE, MOST_LISTED, NEUTRAL, ModelNumbers
 
 _OF_SIGNATURES = ("signaturewrapper", "servingdefault")  # the families of the functions that TF adds to an export
@@ -36,6 +36,8 @@ def conflicts(ours: ModelNumbers, theirs: ModelNumbers, is_one_model: bool) -> l
             if is_in_one_order and not unlike:
                 for our_list, their_list in zip(_given_and_used(family), _given_and_used(other), strict=True):
                     pairs += _exchanged(our_list, their_list)
+            if not unlike:
+                pairs += _other_settings(family, other, are_as_run)
     if are_as_run and is_one_model and not pairs and ours.sight != theirs.sight:  # a graph does not name operations
         pairs = _exchanged(_shared_arithmetic(ours, theirs), _shared_arithmetic(theirs, ours))
     pairs = [(a, b) for a, b in pairs if not _are_for_other_lengths(a, b)]
@@ -44,7 +46,8 @@ def conflicts(ours: ModelNumbers, theirs: ModelNumbers, is_one_model: bool) -> l
     if is_one_model and not pairs:  # the code may be in a class of another name
         pairs = _paired(_reached_alone(ours, theirs), _reached_alone(theirs, ours))
     pairs = pairs or [*_against_tables(ours, theirs), *((a, b) for b, a in _against_tables(theirs, ours))]
-    return [Difference(*pair) for pair in pairs or _exchanged_tables(ours, theirs)]
+    pairs = pairs or _exchanged_tables(ours, theirs) or _in_other_branches(ours, theirs, is_one_model)
+    return [Difference(*pair) for pair in pairs]
 
 
 def _compared(side: ModelNumbers, least: Standing, traced: set[str]) -> Iterator[Number]:
@@ -91,6 +94,18 @@ def _exchanged(ours: list[Number], theirs: list[Number]) -> Pairs:
     if any((a.standing >= Standing.OUTER) != (b.standing >= Standing.OUTER) for a, b in pairs):
         return []
     return [(a, b) for a, b in pairs if not are_alike(a, b)]
+
+
+def _other_settings(ours: list[Number], theirs: list[Number], are_in_order: bool) -> Iterator[tuple[Number, Number]]:
+    """Where both have as many layers of a kind, and more of them count their tokens on one side."""
+    for kind in dict.fromkeys(number.kind for number in ours if number.use is NumberUse.SETTING):
+        left, right = ([number for number in side if number.kind == kind] for side in (ours, theirs))
+        if {number.owner for number in left} == {number.owner for number in right} and not are_in_order:
+            left, right = sorted(left), sorted(right)
+        elif not are_in_order:
+            left, right = (sorted(side, key=lambda number: number.value) for side in (left, right))
+        if len(left) == len(right):
+            yield from ((a, b) for a, b in zip(left, right, strict=True) if a.value != b.value)
 
 
 def _shared_arithmetic(side: ModelNumbers, other: ModelNumbers) -> list[Number]:
@@ -151,6 +166,14 @@ def _exchanged_tables(ours: ModelNumbers, theirs: ModelNumbers) -> Pairs:
     return pairs
 
 
+def _in_other_branches(ours: ModelNumbers, theirs: ModelNumbers, is_one_model: bool) -> Pairs:
+    """Where their code has other values under one name, and the traces do not show both."""
+    shared = _values_of(ours.untaken) & _values_of(theirs.untaken)
+    left, right = ([n for n in side.untaken if n.value not in shared] for side in (ours, theirs))
+    pairs = ((a, b) for a, b in product(left, right) if a.kind == b.kind and (is_one_model or a.family == b.family))
+    return list(islice(((a, b) for a, b in pairs if Standing.OPTION in (a.standing, b.standing)), 1))
+
+
 def _values_of(*lists: list[Number]) -> set[str]:
     return {number.value for numbers in lists for number in numbers}
 
@@ -168,7 +191,26 @@ def _needed(side: ModelNumbers, other: ModelNumbers) -> list[Number]:
         telling = (n for n in side.numbers if n.owner and isfinite(n.amount) and n.amount)
         return other.lacking(side, telling)
     needed = [number for number in side.lacked_by(other) if _is_needed(number, side, other)]
-    return needed or list(other.unexcused(side, _repeated(side, other)))
+    others = (*_repeated(side, other), *_applied_alone(side, other), *_untaken_alone(side, other))
+    return needed or list(other.unexcused(side, others))
+
+
+def _untaken_alone(side: ModelNumbers, other: ModelNumbers) -> Iterator[Number]:
+    """Only live code has branches that it did not take."""
+    theirs = {number.spelled for number in other.untaken}
+    return (n for n in side.untaken if theirs and n.standing is Standing.OPTION and n.spelled not in theirs)
+
+
+def _applied_alone(unseen: ModelNumbers, other: ModelNumbers) -> Iterator[Number]:
+    """The steps of code that was not traced, unless the other has a number that may be worked out from them."""
+    if not (unseen.applied and (other.sight or other.unseen or other.functions or other.layers)):
+        return
+    if any(map(NumberPool([n for n in unseen.numbers if n.use is not NumberUse.OPTION]).lacks, other.in_order())):
+        return
+    for number in unseen.applied:
+        as_reached = number._replace(use=NumberUse.IN_REACH)
+        if (other.unseen or number.standing is Standing.OPTION) and other.pool.lacks(as_reached):
+            yield number
 
 
 def _repeated(side: ModelNumbers, other: ModelNumbers) -> Iterator[Number]:
@@ -191,7 +233,7 @@ def _is_needed(number: Number, side: ModelNumbers, other: ModelNumbers) -> bool:
     is_of_own_code = number.family in side.layers or number.family in other.layers
     if is_of_own_code and number.use is NumberUse.UNKNOWN and side.is_of_jax != other.is_of_jax:
         return False  # one may have an operation for what the other works out
-    if side.sight is not None and number.family in other.unseen and number.use in ARITHMETIC:
+    if side.sight is not None and other.unseen & {number.family, ""} and number.use in ARITHMETIC:
         return True
     if number.standing >= Standing.GIVEN and other.sight is not None:
         return True

@@ -29,6 +29,8 @@ class Difference(NamedTuple):
             return f"{has} has {_in_words(next(filter(None, self)))} that {lacks} lacks"
         if self.ours.use is NumberUse.TOKENS:
             return f"{ours} has another vocabulary than {theirs}"
+        if self.ours.use is NumberUse.VARIABLE:
+            return f"{ours} computes with other values of this variable than {theirs}"
         if self.ours.use is NumberUse.COLUMN:
             return f"{ours} takes other columns of its inputs than {theirs}"
         if self.ours.use is NumberUse.ORDER:
@@ -38,6 +40,12 @@ class Difference(NamedTuple):
         return f"{ours} has {_in_words(self.ours)} where {theirs} has {_in_words(self.theirs)}"
 
     def refusal(self) -> str:
+        if self.ours and self.ours.use is NumberUse.VARIABLE:
+            return (
+                f"{self.described('the target', 'the checkpoint')}, and its root does not track it. Give it the values "
+                f"that it had at the save, and then restore. If they are meant to differ, say so with "
+                f"exclude={self.pattern!r}"
+            )
         return (
             f"{self.described('the target', 'the checkpoint')}, outside its variables. Build or export the target as "
             f"the checkpoint's model was. If they are meant to differ, say so with exclude={self.pattern!r}"
@@ -45,9 +53,11 @@ class Difference(NamedTuple):
 
 
 def _in_words(number: Number) -> str:
+    if number.use is NumberUse.UNTAKEN:
+        return f"{number.value.removeprefix('=') if number.size == 1 else 'an array'} in a branch of its code"
     if number.use is NumberUse.TOKENS:
         return f"a list of {number.size} tokens"
-    if number.use is NumberUse.TEXT:
+    if number.use in (NumberUse.TEXT, NumberUse.SETTING):
         return f"the {'setting' if '=' in number.value else 'step'} {number.value!r}"
     what = {NumberUse.SHIFT: "an offset", NumberUse.SCALE: "a factor"}.get(number.use, "a constant")
     if number.size > 1:

@@ -15,12 +15,13 @@ from bridge.core.tensor import TensorRecord
 from bridge.keras_model import model_numbers, static_digests
 from bridge.keras_model.model_config import unnumbered
 from bridge.keras_model.model_numbers import Number, NumberUse, Sight, Standing
+from bridge.keras_model.number_pools import NumberPool, by_family, may_stand_for
 from bridge.rules import selection
-from bridge.rules.number_pools import NumberPool, by_family, may_stand_for
 
 NEUTRAL = {(NumberUse.SHIFT, "0"), (NumberUse.SCALE, "1")}
 ARITHMETIC = (NumberUse.SHIFT, NumberUse.SCALE)
 GIVEN_TO_CODE = (NumberUse.OPTION, NumberUse.IN_REACH)
+_APART = (NumberUse.LOOKED_UP, NumberUse.APPLIED, NumberUse.UNTAKEN)  # which account for none of another model's
 MOST_LISTED = 50  # finding each takes a look at all of the other side's
 
 
@@ -46,8 +47,8 @@ class ModelNumbers:
         listed = model_numbers.parsed(recorded)
         self.waived = [number for number in listed if number.standing is Standing.WAIVED]
         listed = [number for number in listed if number.standing is not Standing.WAIVED]
-        self.looked_up = [number for number in listed if number.use is NumberUse.LOOKED_UP]
-        listed = [number for number in listed if number.use is not NumberUse.LOOKED_UP]
+        self.looked_up, self.applied, self.untaken = ([n for n in listed if n.use is use] for use in _APART)
+        listed = [number for number in listed if number.use not in _APART]
         self.numbers = [number for number in listed if number.value != model_numbers.NO_VALUE]
         self.functions = {number.family for number in listed if number.use is NumberUse.FUNCTION}
         self.layers = {number.family for number in listed if number.use is NumberUse.LAYER}

@@ -85,6 +85,13 @@ def tracked(value: Any) -> Any:
     return tf.__internal__.tracking.wrap(value)
 
 
+def parts_of(variable: Any) -> list[Any]:
+    """The plain variables inside a sharded, a mirrored or an autocast one."""
+    held = getattr(variable, "__dict__", {})
+    inner = held.get("_variables") or held.get("_values") or ([held["_variable"]] if "_variable" in held else [])
+    return [part for given in inner for part in parts_of(given)] or [variable]
+
+
 def is_sharded_variable(obj: Any) -> bool:
     return isinstance(obj, ShardedVariableMixin)
 

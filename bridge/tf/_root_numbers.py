@@ -2,22 +2,23 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
 import tensorflow as tf
 
+from bridge.core.sources import Source
 from bridge.core.static_state import Group
 from bridge.formats.tensorflow import baked_constants, flat_graph, graph_constants, graph_numbers, keras_operations
 from bridge.formats.tensorflow.flat_graph import FlatGraph, GraphOp
 from bridge.formats.tensorflow.graph_numbers import Uses
-from bridge.keras_model import custom_options, live_numbers, model_numbers, own_code, trial_calls
+from bridge.keras_model import custom_options, live_numbers, model_numbers, own_code, trial_calls, untracked_variables
 from bridge.keras_model.live_layers import is_layer, is_wired
 from bridge.keras_model.model_numbers import Number, NumberUse, Standing
 from bridge.keras_model.own_code import OwnScopes
 from bridge.keras_model.reached_values import ReachedValues
-from bridge.tf import _function_graphs, _private, _trial_traces
+from bridge.tf import _function_graphs, _private, _trial_traces, _variables
 from bridge.tf._function_graphs import WHERE
 from bridge.tf._trackables import PresentedRoot
 
@@ -56,7 +57,28 @@ def of(root: PresentedRoot, is_target: bool, known: Sequence[Group] = ()) -> Roo
     )
     if uses and hasattr(root.objects[0], "signatures"):
         marks = graph_numbers.marks_of(numbers)
-    return RootNumbers(model_numbers.lines([*of_layers, *numbers], marks), code.arrays[len(known) :])
+    found = untracked_variables.with_values([*of_layers, *numbers], _reader_of_untracked(root))
+    return RootNumbers(model_numbers.lines(found, marks), code.arrays[len(known) :])
+
+
+def _reader_of_untracked(root: PresentedRoot) -> Callable[[Any], Source | None]:
+    tracked = {id(part) for variable in root.variables.values() for part in _private.parts_of(variable)}
+
+    def read(given: Any) -> Source | None:
+        variable = _variables.as_variable(given)
+        is_untracked = variable is not None and tracked.isdisjoint(map(id, _private.parts_of(variable)))
+        return _variables.source_of(variable) if is_untracked else None
+
+    return read
+
+
+def _variables_used(trace: Any, graph: FlatGraph) -> tuple[Number, ...]:
+    """Those that its outputs depend on."""
+    needed = {op.name for op in graph.entries[0].needed()}
+    captures = zip(trace.captured_inputs[::-1], trace.inputs[::-1], strict=False)
+    used = {id(captured) for captured, placeholder in captures if placeholder.op.name in needed}
+    variables = [v for v in trace.variables if any(id(part.handle) in used for part in _private.parts_of(v))]
+    return tuple(untracked_variables.references(sorted(variables, key=lambda variable: variable.name)))
 
 
 class _PythonCode:
@@ -76,6 +98,7 @@ class _PythonCode:
         scopes = OwnScopes(model)
         self._add_arrays([op for op in graph.served if op.name in scopes])
         found = [model_numbers.mark(name, NumberUse.LAYER) for name in scopes.names]
+        found += _variables_used(trace, graph)
         for name, numbers in graph_numbers.uses(graph, WHERE, (), is_keras=True):
             if name in scopes:
                 found += numbers
@@ -96,7 +119,9 @@ class _PythonCode:
         if not is_layer(owner) and any(number.use is NumberUse.FUNCTION for number in found):
             families = {number.family for number in found}
             self.traced |= {id(obj) for obj in reached.named.values() if obj is not owner and _is_shown(obj, families)}
-        return [*found, *own_code.beyond_a_trace(_private.name_of(function), reached)]
+        found = [*found, *own_code.beyond_a_trace(_private.name_of(function), reached, found)]
+        # With no signature, its export may have gone down other branches.
+        return [*found, *own_code.explanations(reached)] if function.input_signature is None else found
 
     def _of_served(self, function: Any, reached: ReachedValues) -> list[Number]:
         traces = _private.traces_of(function)
@@ -118,16 +143,14 @@ class _PythonCode:
         """A module's `__call__` may do anything, so it is not run unless it is in some `tf.function`."""
         plain = [module for module in modules if id(module) not in self.traced and _is_called_plainly(module)]
         if plain:
+            yield model_numbers.mark("", NumberUse.UNSEEN)  # a graph does not show which of its steps are theirs
             yield from own_code.numbers(type(plain[0]).__name__, ReachedValues(*plain))
 
     def _of_trial(self, function: Any, reached: ReachedValues) -> list[Number]:
         name = _private.name_of(function)
         if not (traces := _trial_traces.of_function(function, reached)):
             return [model_numbers.mark(name, NumberUse.UNSEEN), *own_code.numbers(name, reached)]
-        found = trial_calls.steady(self._of_traces([trace]) for trace in traces)
-        if function.input_signature is None:  # other arguments may take it down other branches
-            found += own_code.explanations(reached)
-        return found
+        return trial_calls.steady(self._of_traces([trace]) for trace in traces)
 
     def _of_traces(self, traces: Sequence[Any]) -> list[Number]:
         uses: Uses = {}
@@ -167,8 +190,9 @@ def _trains(reached: ReachedValues) -> bool:
 
 def _uses_of(trace: Any, is_keras: bool) -> Uses:
     if trace not in _USES:
-        graph = _served_graph(trace)
-        _USES[trace] = graph_numbers.uses(graph, WHERE, (), is_keras) if graph else {}
+        _USES[trace] = {}
+        if graph := _served_graph(trace):
+            _USES[trace] = graph_numbers.uses(graph, WHERE, (), is_keras) | {("", _variables_used(trace, graph)): None}
     return _USES[trace]
 
 

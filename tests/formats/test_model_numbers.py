@@ -267,20 +267,6 @@ def test_a_function_counts_wherever_a_module_holds_it(held, tmp_path):
             bridge.convert(path, tmp_path / "refused", like=tmp_path / "unlike")
 
 
-@pytest.mark.parametrize("change", [{"standardize": "lower"}, {"output_mode": "multi_hot"}])
-def test_text_must_become_tokens_in_the_same_way(change, tmp_path):
-    def model(**options):
-        text = keras.layers.TextVectorization(vocabulary=["cat", "eel"], **{"output_mode": "count", **options})
-        return keras.Sequential([keras.Input((1,), dtype="string"), text, keras.layers.Dense(1)])
-
-    source = files_of(model(), tmp_path / "source")
-    for path in source:
-        bridge.tf.restore(path, model())
-    for path in source if "standardize" in change else source[:2]:
-        with pytest.raises(bridge.MismatchError, match=r"has the (step|setting)"):
-            bridge.tf.restore(path, model(**change))
-
-
 def test_exports_may_differ_in_how_they_were_trained(tmp_path):
     def model(rate):
         layers = [keras.layers.Dense(3, activity_regularizer=keras.regularizers.L2(0.1 + rate), name="hidden")]

@@ -13,6 +13,7 @@ from bridge.core.static_state import Group
 from bridge.formats.tensorflow import (
     flat_graph,
     graph_constants,
+    graph_encoders,
     graph_features,
     graph_file,
     keras_operations,
@@ -99,6 +100,7 @@ class _Walk:
         counted = {op for op in needed if flow.operands(op) or op.kind in ("Fill", _SEEDED)}  # shapes differ freely
         if depth < 2:  # the arguments of deeper ones are not the model's
             self.found |= {(f"{number.owner}/", (number,)): None for number in graph_features.orders(body, flow)}
+        self.found |= {(op.name, (number,)): None for op, number in graph_encoders.settings(needed)}
         for op in body.ops:
             reached = max(map(flow.stage, filter(is_data, op.inputs)), default=Stage.CONSTANT)
             for called in op.bodies:

@@ -1,0 +1,48 @@
+"""How a graph splits text and counts tokens, in the words of Keras's options."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator, Sequence
+
+from bridge.formats.tensorflow import graph_file
+from bridge.formats.tensorflow.flat_graph import GraphOp
+from bridge.keras_model.encoder_settings import ngrams, setting
+from bridge.keras_model.model_numbers import Number
+
+_SPLITS = {"StringSplitV2": "whitespace", "UnicodeDecode": "character"}
+_COUNTS = ("DenseBincount", "RaggedBincount", "SparseBincount", "DenseCountSparseOutput", "RaggedCountSparseOutput")
+_INSIDE_A_LAYER = re.compile(r"(^|/)(StringSplit|UnicodeSplit|StringNGrams|\w+_Lookup|\w*bincount)(_[0-9]+)?(/.*|$)")
+_OF_RAGGED_ROWS = "RowPartition"  # which TF counts in the same way
+
+
+def settings(ops: Sequence[GraphOp]) -> Iterator[tuple[GraphOp, Number]]:
+    """Each with the operation that shows it."""
+    split_in = {_layer_scope(op) for op in ops if op.kind in _SPLITS}
+    joined_in = {_layer_scope(op) for op in ops if op.kind == "StringNGrams"}
+    multiplied_in = {op.scope for op in ops if op.kind == "Mul"}
+    for op in ops:
+        if op.kind in _SPLITS and not any(separator.kind == "Const" and _text(separator) for separator in op.origins()):
+            yield op, setting(_layer(op), "split", _SPLITS[op.kind])
+            if _layer_scope(op) not in joined_in:
+                yield op, ngrams(_layer(op), [1])
+        elif op.kind == "LookupTableFindV2" and not any(op.name.startswith(f"{scope}/") for scope in split_in):
+            yield op, setting(_layer(op), "split", None)
+        elif op.kind == "StringNGrams":
+            yield op, ngrams(_layer(op), graph_file.attribute(op.node, "ngram_widths").list.i)
+        elif op.kind in _COUNTS and _OF_RAGGED_ROWS not in op.name:
+            counting = "tf_idf" if _layer_scope(op) in multiplied_in else "count"
+            is_binary = graph_file.attribute(op.node, "binary_output").b
+            yield op, setting(_layer(op), "output_mode", "multi_hot" if is_binary else counting)
+
+
+def _layer_scope(op: GraphOp) -> str:
+    return _INSIDE_A_LAYER.sub("", op.scope)
+
+
+def _layer(op: GraphOp) -> str:
+    return _layer_scope(op).rpartition("/")[2]
+
+
+def _text(constant: GraphOp) -> bytes:
+    return b"".join(graph_file.attribute(constant.node, "value").tensor.string_val)

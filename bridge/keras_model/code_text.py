@@ -1,0 +1,106 @@
+"""What a Python function's code spells out, from its bytecode."""
+
+from __future__ import annotations
+
+import dis
+from collections.abc import Iterable, Iterator, Sequence
+from functools import lru_cache
+from itertools import pairwise
+from types import CodeType
+from typing import Any, NamedTuple
+
+_UNTELLING = ("EXTENDED_ARG", "KW_NAMES", "NOT_TAKEN", "PRECALL", "TO_BOOL")
+_ARITHMETIC = ("+", "-", "*", "/", "+=", "-=", "*=", "/=")
+_ARITHMETIC_CALLS = frozenset({"subtract", "multiply", "divide", "truediv"})
+_LITERALS = (int, float, str, tuple)
+Steps = Sequence[dis.Instruction]
+
+
+class CodeText(NamedTuple):
+    words: frozenset[str] = frozenset()
+    globals: frozenset[str] = frozenset()
+    assigned: frozenset[str] = frozenset()
+    literals: frozenset[Any] = frozenset()
+    with_random: frozenset[Any] = frozenset()  # the names that stand before `.random`
+    indexed: frozenset[Any] = frozenset()  # and before a key that a variable holds, as in `SCALES[mode]`
+    # The rest have both literals and names.
+    operands: frozenset[Any] = frozenset()  # to the right of an operator
+    applied: frozenset[Any] = frozenset()  # in arithmetic, at inference
+    in_branches: frozenset[Any] = frozenset()  # that depend on something other than `training`
+    in_training: frozenset[Any] = frozenset()
+    at_inference: frozenset[Any] = frozenset()
+
+    def joined(self, other: CodeText) -> CodeText:
+        return CodeText(*(ours | theirs if theirs else ours for ours, theirs in zip(self, other, strict=True)))
+
+    def may_be_served(self, name_or_literal: Any) -> bool:
+        return name_or_literal in self.at_inference or name_or_literal not in self.in_training
+
+
+@lru_cache(maxsize=4096)
+def of(code: CodeType) -> CodeText:
+    steps = [step for step in dis.get_instructions(code) if step.opname not in _UNTELLING]
+    training, conditional = _branches(steps)
+    served = [step for step in steps if step.offset not in training]
+    pairs = list(pairwise(steps))
+    text = CodeText(
+        words=frozenset(code.co_names),
+        globals=_loaded(step for step in steps if step.opname == "LOAD_GLOBAL"),
+        assigned=frozenset(step.argval for step in steps if _assigns(step, code)),
+        literals=frozenset(value for value in code.co_consts if type(value) in _LITERALS),
+        with_random=_loaded(a for a, b in pairs if a.opname == "LOAD_GLOBAL" and b.argval == "random"),
+        indexed=_loaded(a for (a, key), (_, then) in pairwise(pairs) if _is_local(key) and "SUBSCR" in then.opname),
+        operands=_loaded(a for a, b in pairs if b.opname == "BINARY_OP"),
+        applied=_loaded(_in_arithmetic(served, code)),
+        in_branches=_loaded(step for step in served if step.offset in conditional),
+        in_training=_loaded(step for step in steps if step.offset in training),
+        at_inference=_loaded(served),
+    )
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            text = text.joined(of(constant))
+    return text
+
+
+def _loaded(steps: Iterable[dis.Instruction]) -> frozenset[Any]:
+    return frozenset(step.argval for step in steps if "LOAD" in step.opname and type(step.argval) in _LITERALS)
+
+
+def _is_local(step: dis.Instruction) -> bool:
+    return step.opname.startswith("LOAD_FAST")
+
+
+def _assigns(step: dis.Instruction, code: CodeType) -> bool:
+    """To something that outlasts the call."""
+    is_nonlocal = step.opname == "STORE_DEREF" and step.argval in code.co_freevars
+    return is_nonlocal or step.opname in ("STORE_ATTR", "STORE_GLOBAL")
+
+
+def _in_arithmetic(steps: Steps, code: CodeType) -> Iterator[dis.Instruction]:
+    """As in `x - a`, `a * x`, `x - stats["a"]`, `x - tf.constant(a)` and `tf.subtract(x, a)`."""
+    calls_it = not _ARITHMETIC_CALLS.isdisjoint(code.co_names)
+    for at, step in enumerate(steps):
+        if step.opname == "BINARY_OP" and step.argrepr in _ARITHMETIC:
+            is_wrapped = steps[at - 1].opname in ("CALL", "BINARY_SUBSCR", "UNARY_NEGATIVE")
+            yield steps[at - 2] if is_wrapped or _is_local(steps[at - 1]) else steps[at - 1]
+        elif calls_it and step.opname == "CALL":
+            yield steps[at - 1]
+
+
+def _branches(steps: Steps) -> tuple[set[int], set[int]]:
+    """The offsets that only training gets to, and those that depend on any other condition."""
+    training: set[int] = set()
+    conditional: set[int] = set()
+    positions = {step.offset: at for at, step in enumerate(steps)}
+    for at, jump in enumerate(steps):
+        if "JUMP" not in jump.opname or "_IF_" not in jump.opname or jump.offset in training:
+            continue
+        target = next(offset for offset in positions if offset >= jump.argval)
+        last = steps[positions[target] - 1]
+        end = last.argval if last.opname == "JUMP_FORWARD" else steps[-1].offset if "RETURN" in last.opname else target
+        first, second = range(jump.offset, target), range(target, end)
+        if steps[at - 1].argval != "training" or steps[at + 1].is_jump_target:  # as in `flag or training`
+            conditional.update(first, second)
+        elif jump.opname.endswith(("FALSE", "TRUE")):
+            training.update(first if jump.opname.endswith("FALSE") else second)
+    return training, conditional

@@ -1,0 +1,49 @@
+"""The variables that a live model computes with, and that are not among those being saved or restored.
+
+No restore can change them, so they are compared as its constants are. A trace is kept for long and their values
+change, so it only refers to them, and `with_values` then reads them.
+"""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+from weakref import WeakValueDictionary
+
+from bridge.core.sources import Source
+from bridge.core.static_state import CONSTANT
+from bridge.keras_model import static_digests
+from bridge.keras_model.live_layers import is_a, is_layer, weights_of
+from bridge.keras_model.model_numbers import Number, NumberUse, Standing
+from bridge.keras_model.reached_values import ReachedValues
+
+_OF_A_GENERATOR = re.compile("seed_generator|StateVar")
+_REFERRED_TO: WeakValueDictionary[str, Any] = WeakValueDictionary()
+
+
+def references(variables: Iterable[Any]) -> Iterator[Number]:
+    for variable in variables:
+        name = str(getattr(variable, "path", variable.name)).partition(":")[0]
+        if not _OF_A_GENERATOR.search(name):
+            _REFERRED_TO[str(id(variable))] = variable
+            yield Number(name, Standing.HELD, NumberUse.VARIABLE, str(id(variable)))
+
+
+def within(reached: ReachedValues) -> list[Any]:
+    """Any that code may use at inference."""
+    found: dict[int, Any] = {}
+    for name, value in reached.given():
+        if reached.text.may_be_served(name):
+            held = weights_of(value) if is_layer(value) else [value] if is_a(value, "Variable", "KerasVariable") else []
+            found |= {id(variable): variable for variable in held}
+    return list(found.values())
+
+
+def with_values(numbers: Iterable[Number], untracked: Callable[[Any], Source | None]) -> Iterator[Number]:
+    """`untracked` gives a variable's values, or None if it is one of the root's own."""
+    for number in numbers:
+        if number.use is not NumberUse.VARIABLE:
+            yield number
+        elif (variable := _REFERRED_TO.get(number.value)) is not None and (source := untracked(variable)) is not None:
+            yield number._replace(value=static_digests.of_layer({CONSTANT: source})[CONSTANT])
