@@ -71,6 +71,11 @@ class KerasTree:
             others, checkpoint=checkpoint, leaves=leaves, records=records, structure=structure, settings=found.settings
         )
 
+    def layer_places(self) -> list[tuple[Any, str]]:
+        """What the keys of each one's weights start with."""
+        found = self._variables()
+        return [(found.layers[identity], place) for identity, place in found.places.items()]
+
     def _variables(self) -> Variables:
         """A lone model's variables have the names that its files give them, wherever in the tree it is."""
         found, models = Variables(self.is_target), self._of_type(keras().Layer)

@@ -28,13 +28,22 @@ def layers_in(tree: Any) -> list[Any]:
 
 def with_static_state(checkpoint: CheckpointRecord, tree: Any) -> CheckpointRecord:
     layers = layers_in(tree)
-    return static_state.added(_with_numbers(checkpoint, tree, layers, True), live_statics.of_layers(layers))
+    groups = live_statics.of_layers(layers, _homes(checkpoint, tree, layers))
+    return static_state.added(_with_numbers(checkpoint, tree, layers, True), groups)
 
 
 def with_digests(checkpoint: CheckpointRecord, tree: Any) -> CheckpointRecord:
     layers = layers_in(tree)
-    groups = live_statics.of_layers(layers, as_digests=True)
+    groups = live_statics.of_layers(layers, _homes(checkpoint, tree, layers), as_digests=True)
     return live_statics.remembering(_with_numbers(checkpoint, tree, layers, False), groups)
+
+
+def _homes(checkpoint: CheckpointRecord, tree: Any, layers: list[Any]) -> dict[int, str]:
+    if sum(bool(live_statics.kind_of(layer)) for layer in layers) < 2:
+        return {}
+    from bridge.jax._keras_models import KerasTree
+
+    return live_statics.homes_of(KerasTree(tree).layer_places(), checkpoint)
 
 
 def _with_numbers(checkpoint: CheckpointRecord, tree: Any, layers: list[Any], is_target: bool) -> CheckpointRecord:

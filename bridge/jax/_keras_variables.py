@@ -33,6 +33,7 @@ class Variables:
         self.repeats: list[tuple[int, KerasVariable]] = []
         self.settings: dict[str, dict[str, Any]] = {}
         self.layers: dict[int, Any] = {}
+        self.places: dict[int, str] = {}  # of those layers
         self.model_weights: list[Any] = []  # in their models' order
         self._weights: list[tuple[str, KerasVariable]] = []
         self._inherited = set(dir(keras().layers.Layer(name="plain")))
@@ -40,6 +41,7 @@ class Variables:
     def add_layer(self, layer: Any, place: tuple[str, ...], trail: tuple[str, ...] = ()) -> None:
         """In the order in which Keras saves, since a shared layer's place is the first that leads to it."""
         self.layers[id(layer)] = layer
+        self.places[id(layer)] = "/".join(place)
         children = [(at, child) for at, child in self._children(layer) if child is not layer]
         inside = {id(variable) for _, child in children for variable in child.variables}
         settings = layer_settings.of_layer(layer)

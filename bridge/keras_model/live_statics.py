@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import islice
 from math import prod
@@ -16,9 +17,11 @@ from bridge.core.static_state import CONSTANT, KEYS, STRINGS, VALUES, Group
 from bridge.keras_model import given_arrays, static_digests, static_options
 from bridge.keras_model.live_layers import attributes, is_layer, is_stock
 from bridge.keras_model.model_config import snake_case, unnumbered
+from bridge.keras_model.weight_places import WeightsByPlace
 
 # Where a layer keeps an option under another name than its configuration does.
 _ATTRIBUTES = {"mean": "input_mean", "variance": "input_variance", "idf_weights": "idf_weights_const"}
+_OF_KERAS = re.compile(r"((^|/)(_functional|_operations|_?layers))+$")  # the edges to its own lists
 _DIGESTS: WeakKeyDictionary[Any, dict[str, Source]] = WeakKeyDictionary()
 
 
@@ -32,14 +35,14 @@ def lookup_table_of(layer: Any) -> Any:
     return getattr(getattr(layer, "_lookup_layer", layer), "lookup_table", None)
 
 
-def of_layers(objects: Sequence[Any], as_digests: bool = False) -> list[Group]:
+def of_layers(objects: Sequence[Any], homes: Mapping[int, str], as_digests: bool = False) -> list[Group]:
     """A layer must come before those that it holds, as TextVectorization does a lookup layer."""
     keyed = _under_keys(objects)
     groups: list[Group] = []
     tables = set()
     for layer in filter(is_layer, objects):
         kind = kind_of(layer)
-        owner = keyed.get(id(layer), layer.name)
+        owner = homes.get(id(layer), "") + keyed.get(id(layer), layer.name)
         inner = getattr(layer, "_lookup_layer", layer)
         names = () if _adapts_boundaries(layer) else static_options.NUMBERS.get(kind, ())
         options = {name: getattr(inner, _ATTRIBUTES.get(name, name), None) for name in names}
@@ -54,6 +57,16 @@ def of_layers(objects: Sequence[Any], as_digests: bool = False) -> list[Group]:
             parts = of_table(table, inner.num_oov_indices if is_hashed else 0, as_digests)
             groups.append((owner, parts | (given[0][1] if given else {})))
     return groups
+
+
+def homes_of(places: Iterable[tuple[Any, str]], checkpoint: CheckpointRecord) -> dict[int, str]:
+    """What leads the name of each preprocessing layer, if they are in several models that have weights."""
+    layers = {id(obj): place for obj, place in places if is_layer(obj) and kind_of(obj)}
+    if len(layers) < 2:
+        return {}
+    weights = WeightsByPlace(checkpoint.tensors)
+    homes = {identity: _OF_KERAS.sub("", weights.around(place)) for identity, place in layers.items()}
+    return {identity: f"{home}/" for identity, home in homes.items() if home} if len(set(homes.values())) > 1 else {}
 
 
 def _under_keys(objects: Iterable[Any]) -> dict[int, str]:

@@ -203,16 +203,20 @@ def of_place(place: str, numbers: list[Number]) -> list[Number]:
     return [mark(place, NumberUse.MODEL), *numbers, mark("", NumberUse.MODEL)] if place and numbers else numbers
 
 
-def without_models(recorded: Sequence[str], is_left_out: Callable[[str], bool]) -> tuple[str, ...]:
-    """`is_left_out` takes a model's place."""
+def has_models(recorded: Sequence[str]) -> bool:
+    return mark("", NumberUse.MODEL).line in recorded
+
+
+def moved(recorded: Sequence[str], new_place: Callable[[str], str | None]) -> tuple[str, ...]:
+    """Each model's at its new place, and without those that have none."""
     found = []
-    is_kept = True
+    place: str | None = ""
     for line in recorded:
-        for start in parsed([line]):
-            if start.use is NumberUse.MODEL:
-                is_kept = not (start.owner and is_left_out(start.owner))
-        if is_kept:
-            found.append(line)
+        starts = [number for number in parsed([line]) if number.use is NumberUse.MODEL]
+        if starts:
+            place = starts[0].owner and new_place(starts[0].owner)
+        if place is not None:
+            found.append(mark(place, NumberUse.MODEL).line if starts else line)
     return tuple(found)
 
 

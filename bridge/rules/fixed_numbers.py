@@ -18,6 +18,7 @@ from bridge.rules.number_differences import Difference
 from bridge.rules.number_sides import ARITHMETIC, GIVEN_TO_CODE, MOST_LISTED, NEUTRAL, ModelNumbers
 
 _OF_SIGNATURES = ("signaturewrapper", "servingdefault")  # the families of the functions that TF adds to an export
+_OF_A_STEP = (*ARITHMETIC, NumberUse.OPTION, NumberUse.HASH, NumberUse.SETTING)
 Pairs = list[tuple[Number, Number]]
 
 
@@ -176,6 +177,15 @@ def _in_other_branches(ours: ModelNumbers, theirs: ModelNumbers, is_one_model: b
 
 def _values_of(*lists: list[Number]) -> set[str]:
     return {number.value for numbers in lists for number in numbers}
+
+
+def rivals(ours: ModelNumbers, theirs: ModelNumbers) -> Iterator[tuple[Number, Number]]:
+    """Where a part of a model is used, any of its layers that are named alike may be the one that the target has."""
+    for name, family in ours.families.items():
+        sides = (family, theirs.families.get(name, []))
+        left, right = ([n for n in side if n.standing >= Standing.HELD and n.use in _OF_A_STEP] for side in sides)
+        if name and len({number.owner for number in left}) < len({number.owner for number in right}):
+            yield from _paired(left, list(filter(NumberPool(family).lacks, right)))
 
 
 def unanswered(ours: ModelNumbers, theirs: ModelNumbers) -> list[Difference]:

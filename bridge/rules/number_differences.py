@@ -52,6 +52,13 @@ class Difference(NamedTuple):
         )
 
 
+def doubt_between(rival: str) -> str:
+    return (
+        f"the checkpoint has several layers like it, and nothing shows which goes with these weights. {rival} has "
+        f"other values outside its variables. If that is another layer, say so with exclude={f'{rival}/{PREFIX}*'!r}"
+    )
+
+
 def _in_words(number: Number) -> str:
     if number.use is NumberUse.UNTAKEN:
         return f"{number.value.removeprefix('=') if number.size == 1 else 'an array'} in a branch of its code"

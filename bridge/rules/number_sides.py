@@ -16,6 +16,7 @@ from bridge.keras_model import model_numbers, static_digests
 from bridge.keras_model.model_config import unnumbered
 from bridge.keras_model.model_numbers import Number, NumberUse, Sight, Standing
 from bridge.keras_model.number_pools import NumberPool, by_family, may_stand_for
+from bridge.keras_model.weight_places import WeightsByPlace
 from bridge.rules import selection
 
 NEUTRAL = {(NumberUse.SHIFT, "0"), (NumberUse.SCALE, "1")}
@@ -25,19 +26,16 @@ _APART = (NumberUse.LOOKED_UP, NumberUse.APPLIED, NumberUse.UNTAKEN)  # which ac
 MOST_LISTED = 50  # finding each takes a look at all of the other side's
 
 
-def of_the_rest(checkpoint: CheckpointRecord, left_out: Collection[str]) -> tuple[str, ...]:
+def _of_the_rest(checkpoint: CheckpointRecord, left_out: set[str]) -> tuple[str, ...]:
     """Its numbers, without those of any of its models that has none but these weights."""
-    names = set(left_out)
+    if not (left_out and model_numbers.has_models(checkpoint.numbers)):
+        return checkpoint.numbers
+    under = WeightsByPlace(checkpoint.tensors).under
 
-    def is_left_out(place: str) -> bool:
-        weights = {t.name for t in checkpoint.tensors if t.role is None and _is_under(place, t)}
-        return bool(weights) and weights <= names
+    def if_kept(place: str) -> str | None:
+        return None if under[place] and all(tensor.name in left_out for tensor in under[place]) else place
 
-    return model_numbers.without_models(checkpoint.numbers, is_left_out) if names else checkpoint.numbers
-
-
-def _is_under(place: str, tensor: TensorRecord) -> bool:
-    return tensor.key.startswith(f"{place}/") or tensor.name.startswith(f"{place}/")
+    return model_numbers.moved(checkpoint.numbers, if_kept)
 
 
 class ModelNumbers:
@@ -63,7 +61,7 @@ class ModelNumbers:
 
     @classmethod
     def of(cls, checkpoint: CheckpointRecord, left_out: Collection[str] = ()) -> ModelNumbers:
-        return cls(of_the_rest(checkpoint, left_out), (*checkpoint.tensors, *checkpoint.set_aside))
+        return cls(_of_the_rest(checkpoint, set(left_out)), (*checkpoint.tensors, *checkpoint.set_aside))
 
     def short_tables(self) -> list[Number]:
         found = []

@@ -44,6 +44,8 @@ def without_waived(checkpoint: CheckpointRecord, exclude: Sequence[str]) -> Chec
         return checkpoint
     held = {number.name for number in model_numbers.parsed(checkpoint.numbers)}
     names = named_by(patterns, held | {tensor.name for tensor in checkpoint.set_aside})
+    if names.isdisjoint(tensor.name for tensor in checkpoint.set_aside):  # a layer's name may follow its model's
+        names |= named_by([f"*/{pattern}" for pattern in patterns], (tensor.name for tensor in checkpoint.set_aside))
     numbers = model_numbers.waiving(checkpoint.numbers, lambda number: number.name in names)
     for_the_target = [model_numbers.mark(pattern, NumberUse.PATTERN, Standing.WAIVED).line for pattern in patterns]
     return replace(

@@ -21,7 +21,9 @@ from bridge.keras_model.model_numbers import Sight
 from bridge.reads import shard_regions, views
 from bridge.rules import composite_weights, fixed_leaves, fixed_numbers
 from bridge.rules.fit_strategies import Candidates, has_only_order
+from bridge.rules.number_differences import doubt_between
 from bridge.rules.number_sides import ModelNumbers
+from bridge.rules.static_pairs import Found
 
 _MOST_HINTS = 20  # looking for the closest name is slow
 _OWN_FACTORS = "the target's own factors would be added to the weight: leave LoRA out of it, unless they are fresh"
@@ -119,11 +121,14 @@ def match(source: CheckpointRecord, target: CheckpointRecord, verb: str, fit: Fi
 
 
 def _other_numbers(
-    result: TargetMatch, target: CheckpointRecord, found: fixed_leaves.Found, is_one_model: bool, partial: bool
+    result: TargetMatch, target: CheckpointRecord, found: Found, is_one_model: bool, partial: bool
 ) -> list[tuple[str, str]]:
     """What only one side has is like a weight that only one has, so `partial` lets it be and reports it."""
     ours, theirs = ModelNumbers.of(target, result.missing), ModelNumbers.of(result.source, result.unused)
     differences = fixed_numbers.conflicts(ours, theirs, is_one_model)
+    rivals = () if differences or (is_one_model and theirs.is_whole) else fixed_numbers.rivals(ours, theirs)
+    if doubts := dict.fromkeys((number.owner, doubt_between(rival.owner)) for number, rival in rivals):
+        return list(doubts)
     fills_variables = any(is_static(leaf) != is_static(tensors[0]) for leaf, tensors in found.items() if tensors)
     if is_one_model and not (differences or fills_variables):
         differences = fixed_numbers.unanswered(ours, theirs)

@@ -48,7 +48,8 @@ def _groups(root: PresentedRoot, as_digests: bool = False) -> list[Group]:
     untracked = _untracked(root)
     objects = [*root.objects, *untracked.values()]
     layers = list(filter(is_layer, objects))
-    groups = live_statics.of_layers(objects, as_digests)
+    places = zip(root.objects, map("/".join, root.trails), strict=True)
+    groups = live_statics.of_layers(objects, live_statics.homes_of(places, root.checkpoint), as_digests)
     groups += [group for layer in untracked.values() for group in live_statics.adapted(layer)]
     seen = {id(obj) for obj in (*layers, *map(live_statics.lookup_table_of, layers))}
     for obj, trail in zip(objects, (*root.trails, *untracked), strict=True):

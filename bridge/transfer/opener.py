@@ -3,15 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 from functools import partial
 from typing import Any, Unpack
 
 from bridge.core.checkpoint import CheckpointRecord, renamed
-from bridge.core.static_state import is_static
 from bridge.formats import composite_marks, table
-from bridge.keras_model import model_numbers, static_digests
-from bridge.rules import number_sides
+from bridge.keras_model import static_digests
+from bridge.rules import model_parts
 from bridge.runs import path_lookup, step_choice
 from bridge.storage.paths import PathLike, locate
 from bridge.transfer import pending_saves, static_strings
@@ -124,18 +122,7 @@ def _holds_arrays(node: Any) -> bool:
 
 
 def _after_dropping(before: CheckpointRecord, after: CheckpointRecord) -> CheckpointRecord:
-    """The weights that are left still go with the vocabularies and statistics that are not."""
     if after.native is not None and len(after) < len(before):
         after.native = after.native.without({t.key for t in before.tensors} - {t.key for t in after.tensors})
-    if _weights_in(after) < _weights_in(before):
-        kept_keys = {tensor.key for tensor in after.tensors}
-        dropped = [tensor.name for tensor in before.tensors if tensor.key not in kept_keys]
-        rest = number_sides.of_the_rest(replace(before, numbers=after.numbers), dropped)
-        after.numbers = model_numbers.marked(rest, model_numbers.PART)
-    kept = {tensor.source for tensor in after.tensors if is_static(tensor)}
-    after.set_aside += tuple(t for t in before.tensors if is_static(t) and t.source not in kept)
+    model_parts.follow(before, after)
     return after
-
-
-def _weights_in(checkpoint: CheckpointRecord) -> int:
-    return sum(tensor.nbytes for tensor in checkpoint.tensors if tensor.role is None)

@@ -220,6 +220,38 @@ def step_and_what_a_subclass_does_with_them(keras, folder):
             bridge.jax.load(path, like=subclassed(keras, other))
 
 
+def step_a_model_that_is_loaded_alone_is_held_to_its_own_statistics(keras, folder):
+    def model(mean):
+        norm = keras.layers.Normalization(mean=[mean, 0, 1], variance=[1.0, 2, 3], name="norm")
+        return keras.Sequential([keras.Input((3,)), norm, keras.layers.Dense(2, name="score")], name="net")
+
+    bridge.jax.save(folder / "both", source := {"student": model(2.5), "teacher": model(3.5)})
+    rules = bridge.Rules([bridge.Rule("teacher/{a*}", "{a*}"), bridge.Rule("student/{a*}", drop=True)])
+    options = {"rules": rules}
+    assert_same(bridge.jax.load(folder / "both", like=model(3.5), **options)(X), source["teacher"](X))
+    with pytest.raises(bridge.MismatchError, match="outside its variables"):
+        bridge.jax.load(folder / "both", like=model(2.5), **options)
+
+
+def step_a_backbone_outside_the_model_is_loaded_with_it_or_before_it(keras, folder):
+    def models():
+        backbone = keras.Sequential([keras.Input((3,)), keras.layers.Dense(3)])
+        return {"backbone": backbone, "head": subclassed(keras, lambda x, ops: backbone(x))}
+
+    source, apart, together = models(), models(), models()
+    bridge.jax.save(folder / "early", source["head"])
+    randomise(source["backbone"].variables)
+    for name, tree in {**source, "both": source}.items():
+        bridge.jax.save(folder / name, tree)
+    with pytest.raises(bridge.MismatchError, match="does not track it"):
+        bridge.jax.load(folder / "head", like=apart["head"])
+    for name, model in apart.items():
+        bridge.jax.load(folder / name, like=model)
+    bridge.jax.load(folder / "both", like=together)
+    for loaded in (apart, together):
+        assert_same(loaded["head"](X), source["head"](X))
+
+
 def test_on_the_jax_backend(tmp_path):
     bridge.tf.save(tmp_path / "from_tf", in_tf := subclassed(import_module("keras"), in_decibels(2.5, 0.25)))
     np.save(tmp_path / "outputs.npy", in_tf(X))

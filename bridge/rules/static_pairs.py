@@ -1,0 +1,202 @@
+"""Which of the source's vocabularies and statistics each of the target's must equal."""
+
+from __future__ import annotations
+
+import re
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cache, cached_property
+from itertools import product
+from math import prod
+
+from bridge.core import dtypes
+from bridge.core.checkpoint import CheckpointRecord
+from bridge.core.lazy import np
+from bridge.core.sources import Abstract
+from bridge.core.static_state import BUCKETS, CONSTANT, CONTENT, DEFAULT, KEYS, ROWS, STRINGS, VALUES
+from bridge.core.tensor import TensorRecord
+from bridge.keras_model import static_digests, static_options
+from bridge.keras_model.model_config import snake_case
+from bridge.keras_model.model_numbers import PART, SAMPLED
+from bridge.keras_model.weight_places import WeightsByPlace
+from bridge.rules.known_weights import stem
+
+_KINDS = "|".join(map(snake_case, static_options.NUMBERS))
+_NAMED_BY_KERAS = re.compile(rf"/(({_KINDS})(_[0-9]+)*|(_lookup_layer/)?lookup_table)$")
+KEYS_TEXT = "keys_text"  # what a graph computes a table's keys from
+_PLAIN = (CONSTANT, STRINGS)
+Weights = frozenset[TensorRecord]
+Found = Mapping[TensorRecord, Sequence[TensorRecord]]  # the source's tensors for each of the target's leaves
+
+
+@dataclass(eq=False)
+class LayerState:
+    """One layer's static state."""
+
+    owner: str
+    parts: dict[str, TensorRecord]
+
+    @property
+    def kind(self) -> str:
+        return KEYS if self.parts.keys() & {KEYS, VALUES, DEFAULT, ROWS} else min(self.parts)
+
+    @property
+    def size(self) -> int:
+        return max(prod(tensor.shape) for tensor in self.parts.values())
+
+    @cached_property
+    def contents(self) -> dict[str, str]:
+        return static_digests.of_layer({part: tensor.source for part, tensor in self.parts.items()})
+
+    def differences(self, other: LayerState) -> list[str]:
+        shared = [part for part in self.contents if part in other.contents]
+        if KEYS_TEXT in self.parts.keys() ^ other.parts.keys():
+            return [KEYS]  # nothing shows that they are the same
+        if ROWS in shared:
+            shared = [part for part in shared if part not in (KEYS, VALUES)]
+        unequal = [part for part in shared if self.contents[part] != other.contents[part]]
+        return [part for part in unequal if not _is_rounded(self.parts.get(part), other.parts.get(part))]
+
+
+def _is_rounded(a: TensorRecord | None, b: TensorRecord | None) -> bool:
+    """Under mixed precision, a graph has its constants in 16 bits. Against a digest, the model's numbers must tell."""
+    if a is None or b is None:
+        return False
+    narrow, wide = (a, b) if a.source.dtype.endswith("float16") else (b, a)
+    if not narrow.source.dtype.endswith("float16") or wide.source.dtype not in ("float32", "float64"):
+        return False
+    if isinstance(wide.source, Abstract):
+        return prod(wide.shape) == prod(narrow.shape) <= SAMPLED
+    return np.array_equal(wide.read().astype(narrow.dtype).reshape(-1), narrow.read().reshape(-1))
+
+
+Layers = list[LayerState]
+Pairs = list[tuple[LayerState, LayerState]]  # the target's, and the source's
+
+
+class Counterparts:
+    """Their models' weights come first, then names, then order, and last the shapes of plain constants."""
+
+    def __init__(self, source: CheckpointRecord, found: Found) -> None:
+        self.source = source
+        self.found = found
+        self.claimed = {tensor for tensors in found.values() for tensor in tensors}
+        self.ours = by_layer(leaf for leaf in found if leaf.is_fixed)
+        self.theirs = by_layer(t for t in (*source.tensors, *source.set_aside) if t not in self.claimed)
+        self.pairs: Pairs = []
+        for ours in self.ours:
+            if named := {part: found[leaf][0] for part, leaf in ours.parts.items() if found[leaf]}:
+                self.pairs.append((ours, LayerState(_owner(next(iter(named.values()))), named)))
+        for left, right in _alike(*self._unpaired(self.ours, self.theirs), lambda layer: layer.kind):
+            if len(left) + len(right) > 2 and self._homes_of(left) == self._homes_of(right):
+                for in_one_home in _alike(left, right, self._homes.get):
+                    self._pair_by_names(*in_one_home)
+            self._pair_by_names(left, right)
+        constants = map(_as_constants, self._unpaired(self.ours, self.theirs))
+        for left, right in _alike(next(constants), next(constants), _shape):
+            self.pairs += _without_equals(left, right)
+
+    def _unpaired(self, ours: Layers, theirs: Layers) -> tuple[Layers, Layers]:
+        paired = {layer for pair in self.pairs for layer in pair}
+        return [layer for layer in ours if layer not in paired], [layer for layer in theirs if layer not in paired]
+
+    def _pair_by_names(self, ours: Layers, theirs: Layers) -> None:
+        for key in (_exact_name, _place, _own_name, _likely_name):
+            alike = _alike(*self._unpaired(ours, theirs), key)
+            self.pairs += [(left[0], right[0]) for left, right in alike if len(left) == len(right) == 1]
+        left, right = self._unpaired(ours, theirs)
+        if ours[0].kind not in _PLAIN:
+            self.pairs += zip(left, right, strict=True) if len(left) == len(right) else _without_equals(left, right)
+
+    def _homes_of(self, layers: Layers) -> set[Weights]:
+        return set(filter(None, map(self._homes.get, layers)))
+
+    @cached_property
+    def _homes(self) -> dict[LayerState, Weights]:
+        """The source's weights that go to the model around each layer, or that come from it."""
+        leaves, tensors = WeightsByPlace(self.found), WeightsByPlace(self.source.tensors)
+        going_to = cache(lambda place: frozenset(t for leaf in leaves.under[place] for t in self.found[leaf]))
+        coming_from = cache(lambda place: tensors.under[place].intersection(going_to("")))
+        homes = {layer: going_to(leaves.around(layer.owner)) for layer in self.ours}
+        return homes | {layer: frozenset(coming_from(tensors.around(layer.owner))) for layer in self.theirs}
+
+    def rivals(self) -> Iterator[tuple[LayerState, LayerState]]:
+        """Where a part of the source is used, its layers that might as well be one's counterpart, and that differ."""
+        spare = [layer for layer in self._unpaired([], self.theirs)[1] if layer.kind not in _PLAIN]
+        partners = dict(self.pairs)
+        for left, right in _alike(self.ours, spare, lambda layer: layer.kind):
+            for ours, rival in product(left, right if self._uses_a_part else ()):
+                is_named_apart = ours in partners and _given_name(partners[ours]) != _given_name(rival)
+                may_fit = ours.size == rival.size and self._homes[ours] & self._homes[rival]
+                if may_fit and not is_named_apart and all(map(rival.differences, left)):
+                    yield ours, rival
+
+    @cached_property
+    def _uses_a_part(self) -> bool:
+        return PART in self.source.numbers or not WeightsByPlace(self.source.tensors).under[""] <= self.claimed
+
+
+def _given_name(layer: LayerState) -> str:
+    """Without what Keras or a repetition added."""
+    return _NAMED_BY_KERAS.sub("", "/" + layer.owner.partition("~")[0])
+
+
+def _place(layer: LayerState) -> Hashable:
+    """A layer in a dict is under its key in a live model, whatever Keras called it, and in tf-keras's export."""
+    return _NAMED_BY_KERAS.sub("", layer.owner), layer.kind
+
+
+def _own_name(layer: LayerState) -> Hashable:
+    return layer.owner.rpartition("/")[2], layer.kind
+
+
+def _exact_name(layer: LayerState) -> Hashable:
+    return layer.owner, layer.kind
+
+
+def _likely_name(layer: LayerState) -> Hashable:
+    """A graph may number a layer's name, and rules may put it under another root."""
+    return stem(layer.owner.rpartition("/")[2]), layer.kind
+
+
+def _shape(layer: LayerState) -> Hashable:
+    source = layer.parts[CONSTANT].source
+    if source.dtype == "string":
+        return prod(source.shape)
+    return dtypes.is_inexact(source.dtype), tuple(size for size in source.shape if size != 1)
+
+
+def _alike(ours: Layers, theirs: Layers, key: Callable[[LayerState], Hashable]) -> list[tuple[Layers, Layers]]:
+    """Each side's layers that have one key, for every key that both sides have."""
+    groups: dict[Hashable, tuple[Layers, Layers]] = defaultdict(lambda: ([], []))
+    for side, layers in enumerate((ours, theirs)):
+        for layer in layers:
+            groups[key(layer)][side].append(layer)
+    return [(left, right) for left, right in groups.values() if left and right]
+
+
+def _without_equals(ours: Layers, theirs: Layers) -> Pairs:
+    """Those that nothing on the other side equals, in order. A side that has more of them may have its own."""
+    ours_alone = [layer for layer in ours if all(map(layer.differences, theirs))]
+    theirs_alone = [layer for layer in theirs if all(map(layer.differences, ours))]
+    return list(zip(ours_alone, theirs_alone, strict=False))
+
+
+def _as_constants(layers: Iterable[LayerState]) -> Layers:
+    """What one model has as a layer's statistics, another may have as plain constants."""
+    found = []
+    for layer in layers:
+        for part, tensor in layer.parts.items():
+            if part not in (KEYS, VALUES, DEFAULT, BUCKETS, ROWS, CONTENT):
+                found.append(LayerState(layer.owner, {CONSTANT: tensor}))
+    return found
+
+
+def by_layer(tensors: Iterable[TensorRecord]) -> Layers:
+    layers = static_digests.by_layer(tensors)
+    return [LayerState(_owner(next(iter(parts.values()))), parts) for parts in layers.values()]
+
+
+def _owner(tensor: TensorRecord) -> str:
+    return tensor.name.rpartition("/")[0] or tensor.name
