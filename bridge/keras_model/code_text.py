@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dis
+import re
 from collections.abc import Iterable, Iterator, Sequence
 from functools import lru_cache
 from itertools import pairwise
@@ -12,6 +13,8 @@ from typing import Any, NamedTuple
 _UNTELLING = ("EXTENDED_ARG", "KW_NAMES", "NOT_TAKEN", "PRECALL", "TO_BOOL")
 _ARITHMETIC = ("+", "-", "*", "/", "+=", "-=", "*=", "/=")
 _ARITHMETIC_CALLS = frozenset({"subtract", "multiply", "divide", "truediv"})
+_ATTRIBUTES = ("LOAD_ATTR", "LOAD_METHOD")
+_TRAINS = re.compile(r"_?(is_)?(train|training|explore|augment)(_mode)?")
 _LITERALS = (int, float, str, tuple)
 Steps = Sequence[dis.Instruction]
 
@@ -21,12 +24,15 @@ class CodeText(NamedTuple):
     globals: frozenset[str] = frozenset()
     assigned: frozenset[str] = frozenset()
     literals: frozenset[Any] = frozenset()
-    with_random: frozenset[Any] = frozenset()  # the names that stand before `.random`
-    indexed: frozenset[Any] = frozenset()  # and before a key that a variable holds, as in `SCALES[mode]`
+    dotted: frozenset[tuple[str, str]] = frozenset()  # as `np.random` is
+    indexed: frozenset[Any] = (
+        frozenset()
+    )  # the names that stand before a key that a variable holds, as in `SCALES[mode]`
     # The rest have both literals and names.
     operands: frozenset[Any] = frozenset()  # to the right of an operator
     applied: frozenset[Any] = frozenset()  # in arithmetic, at inference
-    in_branches: frozenset[Any] = frozenset()  # that depend on something other than `training`
+    chained: frozenset[Any] = frozenset()  # to what a float was applied to, as in `x / 127.5 - 1`
+    in_branches: frozenset[Any] = frozenset()  # but for those of training
     in_training: frozenset[Any] = frozenset()
     at_inference: frozenset[Any] = frozenset()
 
@@ -48,10 +54,11 @@ def of(code: CodeType) -> CodeText:
         globals=_loaded(step for step in steps if step.opname == "LOAD_GLOBAL"),
         assigned=frozenset(step.argval for step in steps if _assigns(step, code)),
         literals=frozenset(value for value in code.co_consts if type(value) in _LITERALS),
-        with_random=_loaded(a for a, b in pairs if a.opname == "LOAD_GLOBAL" and b.argval == "random"),
+        dotted=frozenset((a.argval, b.argval) for a, b in pairs if "LOAD" in a.opname and b.opname in _ATTRIBUTES),
         indexed=_loaded(a for (a, key), (_, then) in pairwise(pairs) if _is_local(key) and "SUBSCR" in then.opname),
         operands=_loaded(a for a, b in pairs if b.opname == "BINARY_OP"),
         applied=_loaded(_in_arithmetic(served, code)),
+        chained=_loaded(_chained(served)),
         in_branches=_loaded(step for step in served if step.offset in conditional),
         in_training=_loaded(step for step in steps if step.offset in training),
         at_inference=_loaded(served),
@@ -81,14 +88,24 @@ def _in_arithmetic(steps: Steps, code: CodeType) -> Iterator[dis.Instruction]:
     calls_it = not _ARITHMETIC_CALLS.isdisjoint(code.co_names)
     for at, step in enumerate(steps):
         if step.opname == "BINARY_OP" and step.argrepr in _ARITHMETIC:
-            is_wrapped = steps[at - 1].opname in ("CALL", "BINARY_SUBSCR", "UNARY_NEGATIVE")
+            is_wrapped = steps[at - 1].opname in ("CALL", "BINARY_SUBSCR", "UNARY_NEGATIVE", "LIST_EXTEND")
             yield steps[at - 2] if is_wrapped or _is_local(steps[at - 1]) else steps[at - 1]
         elif calls_it and step.opname == "CALL":
             yield steps[at - 1]
 
 
+def _chained(steps: Steps) -> Iterator[dis.Instruction]:
+    last = None  # the position of the latest operator in such a chain
+    for at, (operand, operator) in enumerate(pairwise(steps)):
+        if operator.argrepr in _ARITHMETIC and operator.opname == "BINARY_OP" and type(operand.argval) in (int, float):
+            if last == at - 1:
+                yield operand
+            if last == at - 1 or type(operand.argval) is float or operand.argval == 255:
+                last = at + 1
+
+
 def _branches(steps: Steps) -> tuple[set[int], set[int]]:
-    """The offsets that only training gets to, and those that depend on any other condition."""
+    """The offsets that only training gets to, and those that depend on any condition."""
     training: set[int] = set()
     conditional: set[int] = set()
     positions = {step.offset: at for at, step in enumerate(steps)}
@@ -99,8 +116,10 @@ def _branches(steps: Steps) -> tuple[set[int], set[int]]:
         last = steps[positions[target] - 1]
         end = last.argval if last.opname == "JUMP_FORWARD" else steps[-1].offset if "RETURN" in last.opname else target
         first, second = range(jump.offset, target), range(target, end)
-        if steps[at - 1].argval != "training" or steps[at + 1].is_jump_target:  # as in `flag or training`
-            conditional.update(first, second)
-        elif jump.opname.endswith(("FALSE", "TRUE")):
-            training.update(first if jump.opname.endswith("FALSE") else second)
+        conditional.update(first, second)
+        flag = str(steps[at - 1].argval)
+        # Not as in `flag or training`, which has two ways in.
+        if jump.opname.endswith(("FALSE", "TRUE")) and not steps[at + 1].is_jump_target:
+            if_set, if_not = (first, second) if jump.opname.endswith("FALSE") else (second, first)
+            training.update(if_set if _TRAINS.fullmatch(flag) else if_not if flag == "deterministic" else ())
     return training, conditional

@@ -1,4 +1,4 @@
-"""How a preprocessing layer makes features of tokens, in the same words for a configuration, a layer and a graph."""
+"""How a preprocessing layer makes its features, in the same words for a configuration, a layer and a graph."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from bridge.keras_model.given_arrays import unwrapped
 from bridge.keras_model.model_numbers import Number, NumberUse, Standing
 
 KINDS = ("TextVectorization", "StringLookup", "IntegerLookup", "CategoryEncoding", "Hashing", "Discretization")
-_OPTIONS = ("standardize", "split", "ngrams", "output_mode")
+_OPTIONS = ("standardize", "split", "ngrams", "output_mode", "output_sequence_length", "invert")
 # A graph has the same operation for both kinds of hot.
 _MODES = {"count": "count", "tf_idf": "tf_idf", "multi_hot": "multi_hot", "one_hot": "multi_hot"}
 
@@ -37,5 +37,9 @@ def of_options(layer: str, kind: str, options: Mapping[str, Any]) -> Iterator[Nu
             widths = list(range(1, min(widths, limits.RANK) + 1))
         if isinstance(widths, list | tuple) and all(isinstance(width, int) for width in widths):
             yield ngrams(layer, widths)
+        if options.get("output_mode") == "int":
+            yield setting(layer, "output_sequence_length", options.get("output_sequence_length"))
+    if kind == "Normalization":
+        yield setting(layer, "invert", bool(options.get("invert")))
     if kind in KINDS and (mode := _MODES.get(str(options.get("output_mode")))):
         yield setting(layer, "output_mode", mode)

@@ -12,7 +12,7 @@ from bridge.keras_model.model_config import LayerConfig
 from bridge.keras_model.model_numbers import Number, NumberUse, Standing, family_of
 
 _NUMBERED_BY_KERAS = re.compile(r"(input|input_layer|keras_tensor)(_[0-9]+)?")
-_JOINS = ("concatenate", "concat", "stack", "hstack")
+_JOINS = ("concatenate", "concat", "stack", "hstack", "hashedcrossing")
 
 
 class FeatureStep(NamedTuple):

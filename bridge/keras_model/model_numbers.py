@@ -8,9 +8,11 @@ from __future__ import annotations
 
 import math
 import re
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from enum import IntEnum, StrEnum
+from itertools import filterfalse, groupby
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 from bridge.core import limits
@@ -56,6 +58,9 @@ class NumberUse(StrEnum):
     PATTERN = "pattern"  # what `exclude=` was given
 
 
+_USES = frozenset(NumberUse)
+
+
 class Standing(IntEnum):
     """How sure it is that a number is a statistic of the data."""
 
@@ -84,11 +89,17 @@ class Number(NamedTuple):
     value: str  # a float, a digest of tokens, or words without spaces
     size: int = 1
     tolerance: float = 0
+    place: str = ""  # of its model, if that is one of several
 
     @property
-    def name(self) -> str:
+    def label(self) -> str:
+        """What a user knows its owner by."""
+        return self.owner if self.owner == self.place else "/".join(filter(None, (self.place, self.owner)))
+
+    @property
+    def names(self) -> set[str]:
         """What `exclude=` knows it by."""
-        return f"{self.owner}/{PREFIX}number".removeprefix("/")
+        return {f"{owner}/{PREFIX}number".removeprefix("/") for owner in (self.label, self.owner)}
 
     @property
     def line(self) -> str:
@@ -169,55 +180,56 @@ def of_hash(owner: str, standing: Standing, buckets: int, salt: Iterable[int]) -
 def lines(numbers: Iterable[Number], marks: Iterable[str] = ()) -> tuple[str, ...]:
     """What many like layers have in their formulas is kept once. `marks` has any sight, and `AS_RUN`."""
     found = []
-    highest: dict[tuple[str, NumberUse, str], Standing] = {}
+    highest: dict[tuple[str, str, NumberUse, str], Standing] = {}
     for number in numbers:
-        if number.use is NumberUse.MODEL:
-            highest = {}
-        key = number.family, number.use, number.value
+        key = number.place, number.family, number.use, number.value
         is_of_a_formula = number.standing < Standing.OUTER and number.use is not NumberUse.SETTING
         if not is_of_a_formula or key not in highest or number.standing > highest[key]:
             highest[key] = number.standing
-            found.append(number.line)
-    return (*map(str, marks), *found)
+            found.append(number)
+    return (*map(str, marks), *_by_places(found))
+
+
+def _by_places(numbers: Iterable[Number]) -> Iterator[str]:
+    """In one order, however a root lists its models. What follows these lines has no place."""
+    for place, group in groupby(sorted(numbers, key=attrgetter("place")), attrgetter("place")):
+        own = [number.line for number in group]
+        yield from (mark(place, NumberUse.MODEL).line, *own, mark("", NumberUse.MODEL).line) if place else own
 
 
 def parsed(recorded: Iterable[str]) -> list[Number]:
     found = []
+    place = ""
     for match in filter(None, map(_LINE.fullmatch, recorded)):
         standing, use, value, size, tolerance, owner = match.groups()
-        if standing.upper() in Standing.__members__ and use in list(NumberUse):
-            found.append(Number(owner, Standing[standing.upper()], NumberUse(use), value, int(size), float(tolerance)))
+        if use == NumberUse.MODEL:
+            place = owner
+        elif standing.upper() in Standing.__members__ and use in _USES:
+            found.append(
+                Number(owner, Standing[standing.upper()], NumberUse(use), value, int(size), float(tolerance), place)
+            )
     return found
 
 
+def marks_in(recorded: Iterable[str]) -> list[str]:
+    return list(filterfalse(_LINE.fullmatch, recorded))
+
+
+def edited(recorded: Sequence[str], edit: Callable[[Number], Number | None]) -> tuple[str, ...]:
+    """`edit` gives None for one that is to go."""
+    return (*marks_in(recorded), *_by_places(filter(None, map(edit, parsed(recorded)))))
+
+
 def waiving(recorded: Sequence[str], may_differ: Callable[[Number], bool]) -> tuple[str, ...]:
-    found = []
-    for line in recorded:
-        waived = [number._replace(standing=Standing.WAIVED).line for number in parsed([line]) if may_differ(number)]
-        found += waived or [line]
-    return tuple(found)
+    return edited(recorded, lambda number: number._replace(standing=Standing.WAIVED) if may_differ(number) else number)
 
 
-def of_place(place: str, numbers: list[Number]) -> list[Number]:
-    """Those of one of several models."""
-    return [mark(place, NumberUse.MODEL), *numbers, mark("", NumberUse.MODEL)] if place and numbers else numbers
+def of_place(place: str, numbers: Iterable[Number]) -> list[Number]:
+    return [number._replace(place=place) for number in numbers]
 
 
-def has_models(recorded: Sequence[str]) -> bool:
+def has_places(recorded: Sequence[str]) -> bool:
     return mark("", NumberUse.MODEL).line in recorded
-
-
-def moved(recorded: Sequence[str], new_place: Callable[[str], str | None]) -> tuple[str, ...]:
-    """Each model's at its new place, and without those that have none."""
-    found = []
-    place: str | None = ""
-    for line in recorded:
-        starts = [number for number in parsed([line]) if number.use is NumberUse.MODEL]
-        if starts:
-            place = starts[0].owner and new_place(starts[0].owner)
-        if place is not None:
-            found.append(mark(place, NumberUse.MODEL).line if starts else line)
-    return tuple(found)
 
 
 def marked(recorded: Sequence[str], *marks: str) -> tuple[str, ...]:

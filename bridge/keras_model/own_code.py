@@ -17,7 +17,9 @@ from bridge.keras_model.number_pools import NumberPool
 from bridge.keras_model.reached_values import ReachedValues, given_code
 
 _CHANNELS = 3
-_EPSILON, _LIKELY_SIZE, _MASK = 1e-3, 100, 1e9  # the bounds of a number that shifts or scales data
+_EPSILON, _MASK = 1e-3, 1e9  # the bounds of a float that shifts or scales data
+_PIXELS = 255
+_LIBRARY_STEPS = ("preprocess_input", "per_image_standardization")
 CALLS = ("call", "__call__")
 _OF_SERVING = re.compile(
     r"(encode|decode|predict|forward|infer|embed|transform|(pre|post)process|normalize|score|serve)(_|$)"
@@ -62,7 +64,7 @@ def beyond_a_trace(owner: str, reached: ReachedValues, traced: Sequence[Number])
     """It shows neither other branches, nor what an operation does in Python, nor the dict that made its ids."""
     if {"numpy_function", "py_function", "pure_callback"} & reached.text.words:
         return numbers(owner, reached)
-    return [*_vocabularies(owner, reached), *_in_other_branches(owner, reached, traced)]
+    return [*_tables(owner, reached), *_in_other_branches(owner, reached, traced)]
 
 
 def _in_other_branches(owner: str, reached: ReachedValues, traced: Sequence[Number]) -> Iterator[Number]:
@@ -91,7 +93,7 @@ def _is_short_dict(value: Any) -> bool:
 
 def numbers(owner: str, reached: ReachedValues) -> Iterator[Number]:
     """Any that may be a statistic. Code has many integers, so those count only in arithmetic."""
-    for name, value in _values(reached):
+    for name, value in _values(reached, reached.text.may_be_served):
         if statistics := custom_options.among({name: value}, any_name=False):
             yield from custom_options.numbers(owner, statistics, "")
         elif not custom_options.is_a_setting(name):
@@ -104,22 +106,41 @@ def numbers(owner: str, reached: ReachedValues) -> Iterator[Number]:
                     yield number._replace(use=NumberUse.TEXT, value=f"{name}={number.value}")
     yield from _applied(owner, reached)
     yield from untracked_variables.references(untracked_variables.within(reached))
-    yield from _vocabularies(owner, reached)
+    yield from _tables(owner, reached)
     yield from explanations(reached)
 
 
 def _applied(owner: str, reached: ReachedValues) -> Iterator[Number]:
-    """One that is in a branch stands lower."""
-    always = reached.text.applied - reached.text.in_branches
-    for standing, spelled in ((Standing.OPTION, always), (Standing.INNER, reached.text.applied - always)):
-        for name, value in _values(reached, spelled.__contains__):
-            if (values := given_arrays.numeric(value)) is not None and not custom_options.is_a_setting(name):
-                size = np.abs(values).max()
-                if (_EPSILON if values.dtype.kind == "f" else _LIKELY_SIZE) < size < _MASK and size != 1:
-                    yield model_numbers.of_values(owner, standing, NumberUse.APPLIED, values)
+    """One that is in a branch, or that may be a size or an epsilon, stands lower."""
+    text = reached.text
+    for name, value in _values(reached, text.applied.__contains__):
+        if (values := given_arrays.numeric(value)) is not None and not custom_options.is_a_setting(name):
+            spelled = name or (tuple(value) if isinstance(value, list) else value)
+            size = np.abs(values).max()
+            is_of_pixels = size == _PIXELS or (size >= _PIXELS // 2 and not name)
+            is_a_step = _EPSILON < size < _MASK and size != 1 if values.dtype.kind == "f" else is_of_pixels
+            is_sure = (is_a_step or spelled in text.chained) and spelled not in text.in_branches
+            yield model_numbers.of_values(
+                owner, Standing.OPTION if is_sure else Standing.INNER, NumberUse.APPLIED, values
+            )
+    if "convert_image_dtype" in text.words:
+        yield model_numbers.of_values(owner, Standing.OPTION, NumberUse.APPLIED, _PIXELS)
+        yield from explanation(np.array(_PIXELS))
+    for step in sorted(_library_steps(reached)):
+        yield Number(owner, Standing.OPTION, NumberUse.APPLIED, step)
 
 
-def _vocabularies(owner: str, reached: ReachedValues) -> Iterator[Number]:
+def _library_steps(reached: ReachedValues) -> set[str]:
+    """Stock code is not read, so these go by their names."""
+    steps = {f"{module}.{name}" for module, name in reached.text.dotted if name in _LIBRARY_STEPS}
+    functions = [value for value in reached.named.values() if isinstance(value, FunctionType)]
+    return steps | {
+        f"{f.__module__.rpartition('.')[2]}.{f.__name__}" for f in functions if f.__name__ in _LIBRARY_STEPS
+    }
+
+
+def _tables(owner: str, reached: ReachedValues) -> Iterator[Number]:
+    yield from untracked_variables.references(untracked_variables.tables_within(reached))
     for _, value in reached.given():
         if tokens := _in_order_of_ids(value):
             yield Number(owner, Standing.INNER, NumberUse.TOKENS, f"ids={static_digests.of_tokens(tokens)}")

@@ -105,13 +105,13 @@ class ReachedValues:
 
     def _of_function(self, function: FunctionType) -> Iterator[tuple[str, Any]]:
         code = function.__code__
+        text = code_text.of(code)
         if code not in self._read:
             self._read.add(code)
-            self.text = self.text.joined(code_text.of(code))
-        yield from ((name, function.__globals__.get(name)) for name in sorted(code_text.of(code).globals))
-        if any(
-            function.__globals__.get(name) is sys.modules.get("numpy", np) for name in code_text.of(code).with_random
-        ):
+            self.text = self.text.joined(text)
+        yield from ((name, function.__globals__.get(name)) for name in sorted(text.globals))
+        with_random = [function.__globals__.get(name) for name, inner in text.dotted if inner == "random"]
+        if any(module is sys.modules.get("numpy", np) for module in with_random):
             yield "", np.random
         for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
             with suppress(ValueError):  # a variable that has no value yet

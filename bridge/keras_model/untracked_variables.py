@@ -7,6 +7,7 @@ change, so it only refers to them, and `with_values` then reads them.
 from __future__ import annotations
 
 import re
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 from weakref import WeakValueDictionary
@@ -24,10 +25,19 @@ _REFERRED_TO: WeakValueDictionary[str, Any] = WeakValueDictionary()
 
 def references(variables: Iterable[Any]) -> Iterator[Number]:
     for variable in variables:
-        name = str(getattr(variable, "path", variable.name)).partition(":")[0]
+        name = str(getattr(variable, "path", variable.name) or "table").partition(":")[0]
         if not _OF_A_GENERATOR.search(name):
             _REFERRED_TO[str(id(variable))] = variable
             yield Number(name, Standing.HELD, NumberUse.VARIABLE, str(id(variable)))
+
+
+def is_a_table(value: Any) -> bool:
+    """A mutable one, which counts as a variable."""
+    return is_a(value, "MutableHashTable", "DenseHashTable")
+
+
+def tables_within(reached: ReachedValues) -> list[Any]:
+    return [value for name, value in reached.given() if is_a_table(value) and reached.text.may_be_served(name)]
 
 
 def within(reached: ReachedValues) -> list[Any]:
@@ -42,8 +52,14 @@ def within(reached: ReachedValues) -> list[Any]:
 
 def with_values(numbers: Iterable[Number], untracked: Callable[[Any], Source | None]) -> Iterator[Number]:
     """`untracked` gives a variable's values, or None if it is one of the root's own."""
+    listed: dict[str, set[str]] = defaultdict(set)
     for number in numbers:
         if number.use is not NumberUse.VARIABLE:
             yield number
-        elif (variable := _REFERRED_TO.get(number.value)) is not None and (source := untracked(variable)) is not None:
-            yield number._replace(value=static_digests.of_layer({CONSTANT: source})[CONSTANT])
+            continue
+        known = listed[number.place]
+        variable = None if number.value in known else _REFERRED_TO.get(number.value)
+        if variable is not None and (source := untracked(variable)) is not None:
+            known.add(number.value)
+            digest = static_digests.of_layer({CONSTANT: source})[CONSTANT]
+            yield number._replace(value=f"{digest}:{len(known)}")  # with its position, in case two are exchanged

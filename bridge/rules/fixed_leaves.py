@@ -16,8 +16,9 @@ from bridge.keras_model import model_numbers, static_digests, static_options
 from bridge.keras_model.model_numbers import SAMPLED, NumberUse, Standing
 from bridge.keras_model.number_pools import NumberPool
 from bridge.reads import views
+from bridge.rules.model_homes import Found
 from bridge.rules.number_differences import doubt_between
-from bridge.rules.static_pairs import KEYS_TEXT, Counterparts, Found, LayerState, by_layer
+from bridge.rules.static_pairs import KEYS_TEXT, Counterparts, LayerState, by_layer
 
 _STATIC_DIFFERS = (
     "the target has another {what} than {theirs}, and keeps it outside its variables. Build or export the target "

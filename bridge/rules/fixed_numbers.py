@@ -28,6 +28,7 @@ def conflicts(ours: ModelNumbers, theirs: ModelNumbers, is_one_model: bool) -> l
     traced = ours.layers & theirs.layers
     our_families, their_families = (by_family(_compared(side, least, traced)) for side in (ours, theirs))
     are_as_run = ours.is_as_run and theirs.is_as_run
+    sides = ((ours, theirs), (theirs, ours))
     pairs: Pairs = []
     for name, family in our_families.items():
         if name and (other := their_families.get(name)):
@@ -44,6 +45,7 @@ def conflicts(ours: ModelNumbers, theirs: ModelNumbers, is_one_model: bool) -> l
     pairs = [(a, b) for a, b in pairs if not _are_for_other_lengths(a, b)]
     pairs = pairs or _paired(ours.lacked_by(theirs), theirs.lacked_by(ours))
     pairs = pairs or [*_against_code(ours, theirs), *((a, b) for b, a in _against_code(theirs, ours))]
+    pairs = pairs or _paired(*([n for n in _applied_alone(a, b) if n.standing > Standing.INNER] for a, b in sides))
     if is_one_model and not pairs:  # the code may be in a class of another name
         pairs = _paired(_reached_alone(ours, theirs), _reached_alone(theirs, ours))
     pairs = pairs or [*_against_tables(ours, theirs), *((a, b) for b, a in _against_tables(theirs, ours))]
@@ -217,10 +219,16 @@ def _applied_alone(unseen: ModelNumbers, other: ModelNumbers) -> Iterator[Number
         return
     if any(map(NumberPool([n for n in unseen.numbers if n.use is not NumberUse.OPTION]).lacks, other.in_order())):
         return
-    for number in unseen.applied:
-        as_reached = number._replace(use=NumberUse.IN_REACH)
-        if (other.unseen or number.standing is Standing.OPTION) and other.pool.lacks(as_reached):
+    pool = other.pool
+    if other.unseen:  # which has every value in its reach, whatever it does with it
+        pool = NumberPool([*(n for n in other.numbers if n.owner), *(_as_used(n) for n in other.applied)])
+    for number in other.unexcused(unseen, unseen.applied):
+        if (other.unseen or number.standing is Standing.OPTION) and pool.lacks(_as_used(number)):
             yield number
+
+
+def _as_used(applied: Number) -> Number:
+    return applied._replace(use=NumberUse.UNKNOWN if isfinite(applied.amount) else NumberUse.TEXT)
 
 
 def _repeated(side: ModelNumbers, other: ModelNumbers) -> Iterator[Number]:
@@ -271,7 +279,9 @@ def not_among(recorded: Sequence[str], static: Iterable[TensorRecord]) -> tuple[
 
 
 def require_as_drafted(source: CheckpointRecord, recorded: Sequence[str], static: Sequence[str]) -> None:
-    if found := differences(ModelNumbers(recorded, static_digests.as_tensors(static)), ModelNumbers.of(source)):
+    if found := differences(
+        ModelNumbers.of_lines(recorded, static_digests.as_tensors(static)), ModelNumbers.of(source)
+    ):
         raise RuleError(
             f"{found[0].owner}: {found[0].described('the model that the rules were drafted for', source.path)}. Give "
             f"the other model what this file has and draft them again, or else say so with exclude={found[0].pattern!r}"

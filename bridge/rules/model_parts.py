@@ -11,6 +11,7 @@ from bridge.core.checkpoint import CheckpointRecord
 from bridge.core.static_state import is_static
 from bridge.core.tensor import TensorRecord
 from bridge.keras_model import model_numbers
+from bridge.keras_model.model_numbers import Number
 from bridge.keras_model.weight_places import WeightsByPlace
 from bridge.rules import static_pairs
 
@@ -22,9 +23,9 @@ def follow(before: CheckpointRecord, after: CheckpointRecord) -> None:
     kept = {tensor.source for tensor in after.tensors if is_static(tensor)}
     after.set_aside += tuple(t for t in before.tensors if is_static(t) and t.source not in kept)
     is_part = _bytes_of_weights(after) < _bytes_of_weights(before)
-    if len(after.set_aside) > 1 or model_numbers.has_models(after.numbers):
+    if len(after.set_aside) > 1 or model_numbers.has_places(after.numbers):
         places = _Places(before, after)
-        after.numbers = model_numbers.moved(after.numbers, places.moved)
+        after.numbers = model_numbers.edited(after.numbers, places.of_number)
         after.set_aside = places.of_static_state(after.set_aside)
     if is_part:
         after.numbers = model_numbers.marked(after.numbers, model_numbers.PART)
@@ -53,6 +54,12 @@ class _Places:
             return place
         levels = zip(*(tensor.name.split("/")[:-1] for tensor in results), strict=False)
         return "/".join(steps[0] for steps in takewhile(lambda steps: len(set(steps)) == 1, levels))
+
+    def of_number(self, number: Number) -> Number | None:
+        place = number.place and self.moved(number.place)
+        if place is None:
+            return None
+        return number._replace(place=place, owner=place if place and number.owner == number.place else number.owner)
 
     def of_static_state(self, aside: tuple[TensorRecord, ...]) -> tuple[TensorRecord, ...]:
         """A dropped model's stays if no other has any of its kind, since it may be for them all."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from math import isnan
 from typing import NamedTuple
 
 from bridge.core.static_state import PREFIX
@@ -16,12 +17,17 @@ class Difference(NamedTuple):
 
     @property
     def owner(self) -> str:
-        return next(number.owner for number in self if number)
+        return next(number.label for number in self if number)
+
+    @property
+    def name(self) -> str:
+        return f"{self.owner}/{PREFIX}number".removeprefix("/")
 
     @property
     def pattern(self) -> str:
         """What `exclude=` takes to let it be."""
-        return f"{self.theirs.owner if self.theirs else self.owner}/{PREFIX}*"
+        is_a_setting = any(number and number.use is NumberUse.SETTING for number in self)  # and not its vocabulary
+        return f"{self.theirs.label if self.theirs else self.owner}/{PREFIX}{'number' if is_a_setting else '*'}"
 
     def described(self, ours: str, theirs: str) -> str:
         if not (self.ours and self.theirs):
@@ -64,7 +70,7 @@ def _in_words(number: Number) -> str:
         return f"{number.value.removeprefix('=') if number.size == 1 else 'an array'} in a branch of its code"
     if number.use is NumberUse.TOKENS:
         return f"a list of {number.size} tokens"
-    if number.use in (NumberUse.TEXT, NumberUse.SETTING):
+    if number.use in (NumberUse.TEXT, NumberUse.SETTING) or (number.use is NumberUse.APPLIED and isnan(number.amount)):
         return f"the {'setting' if '=' in number.value else 'step'} {number.value!r}"
     what = {NumberUse.SHIFT: "an offset", NumberUse.SCALE: "a factor"}.get(number.use, "a constant")
     if number.size > 1:

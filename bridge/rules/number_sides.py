@@ -16,7 +16,6 @@ from bridge.keras_model import model_numbers, static_digests
 from bridge.keras_model.model_config import unnumbered
 from bridge.keras_model.model_numbers import Number, NumberUse, Sight, Standing
 from bridge.keras_model.number_pools import NumberPool, by_family, may_stand_for
-from bridge.keras_model.weight_places import WeightsByPlace
 from bridge.rules import selection
 
 NEUTRAL = {(NumberUse.SHIFT, "0"), (NumberUse.SCALE, "1")}
@@ -26,23 +25,11 @@ _APART = (NumberUse.LOOKED_UP, NumberUse.APPLIED, NumberUse.UNTAKEN)  # which ac
 MOST_LISTED = 50  # finding each takes a look at all of the other side's
 
 
-def _of_the_rest(checkpoint: CheckpointRecord, left_out: set[str]) -> tuple[str, ...]:
-    """Its numbers, without those of any of its models that has none but these weights."""
-    if not (left_out and model_numbers.has_models(checkpoint.numbers)):
-        return checkpoint.numbers
-    under = WeightsByPlace(checkpoint.tensors).under
-
-    def if_kept(place: str) -> str | None:
-        return None if under[place] and all(tensor.name in left_out for tensor in under[place]) else place
-
-    return model_numbers.moved(checkpoint.numbers, if_kept)
-
-
 class ModelNumbers:
     """One side of a comparison."""
 
-    def __init__(self, recorded: Sequence[str], tensors: Iterable[TensorRecord]) -> None:
-        listed = model_numbers.parsed(recorded)
+    def __init__(self, listed: Sequence[Number], marks: Collection[str], tensors: Iterable[TensorRecord]) -> None:
+        self.listed = listed
         self.waived = [number for number in listed if number.standing is Standing.WAIVED]
         listed = [number for number in listed if number.standing is not Standing.WAIVED]
         self.looked_up, self.applied, self.untaken = ([n for n in listed if n.use is use] for use in _APART)
@@ -53,15 +40,19 @@ class ModelNumbers:
         self.unseen = {number.family for number in listed if number.use is NumberUse.UNSEEN}
         self.pool = NumberPool(self.numbers)
         self.families = by_family(self.numbers)
-        self.sight = next((sight for sight in Sight if sight in recorded), None)
-        self.is_as_run = model_numbers.AS_RUN in recorded
-        self.is_of_jax = model_numbers.OF_JAX in recorded or self.sight is Sight.COMPILED
-        self.is_whole = model_numbers.PART not in recorded
+        self.sight = next((sight for sight in Sight if sight in marks), None)
+        self.is_as_run = model_numbers.AS_RUN in marks
+        self.is_of_jax = model_numbers.OF_JAX in marks or self.sight is Sight.COMPILED
+        self.is_whole = model_numbers.PART not in marks
         self.tables = {owner: parts for owner, parts in static_digests.by_layer(tensors).items() if KEYS in parts}
 
     @classmethod
-    def of(cls, checkpoint: CheckpointRecord, left_out: Collection[str] = ()) -> ModelNumbers:
-        return cls(_of_the_rest(checkpoint, set(left_out)), (*checkpoint.tensors, *checkpoint.set_aside))
+    def of(cls, checkpoint: CheckpointRecord) -> ModelNumbers:
+        return cls.of_lines(checkpoint.numbers, (*checkpoint.tensors, *checkpoint.set_aside))
+
+    @classmethod
+    def of_lines(cls, recorded: Sequence[str], tensors: Iterable[TensorRecord]) -> ModelNumbers:
+        return cls(model_numbers.parsed(recorded), model_numbers.marks_in(recorded), tensors)
 
     def short_tables(self) -> list[Number]:
         found = []
@@ -121,14 +112,15 @@ class ModelNumbers:
     def unexcused(self, other: ModelNumbers, numbers: Iterable[Number]) -> Iterator[Number]:
         """A layer that was excluded excuses the other model's of that name, or else one with numbers of that kind."""
         patterns = [number.owner for number in self.waived if number.use is NumberUse.PATTERN]
-        excused = selection.named_by(patterns, {number.name for number in other.numbers})
+        named = selection.named_by(patterns, {name for number in other.listed if patterns for name in number.names})
+        excused = {number.owner for number in other.listed if patterns and named & number.names}
         spare = [number for number in self.waived if (number.use, number.value) not in NEUTRAL]
-        excused |= {number.name for number in spare}
+        excused |= {number.owner for number in spare}
         owners = {number.owner for number in other.numbers}
         spare = [number for number in spare if number.owner and number.owner not in owners]
         for number in numbers:
-            if number.name not in excused and (alike := [n for n in spare if may_stand_for(n, number)]):
+            if number.owner not in excused and (alike := [n for n in spare if may_stand_for(n, number)]):
                 spare = [n for n in spare if n.owner != alike[0].owner]
-                excused.add(number.name)
-            if number.name not in excused:
+                excused.add(number.owner)
+            if number.owner not in excused:
                 yield number

@@ -42,11 +42,11 @@ def without_waived(checkpoint: CheckpointRecord, exclude: Sequence[str]) -> Chec
     patterns = [pattern for pattern in exclude if static_state.PREFIX in pattern]
     if not patterns:
         return checkpoint
-    held = {number.name for number in model_numbers.parsed(checkpoint.numbers)}
+    held = {name for number in model_numbers.parsed(checkpoint.numbers) for name in number.names}
     names = named_by(patterns, held | {tensor.name for tensor in checkpoint.set_aside})
     if names.isdisjoint(tensor.name for tensor in checkpoint.set_aside):  # a layer's name may follow its model's
         names |= named_by([f"*/{pattern}" for pattern in patterns], (tensor.name for tensor in checkpoint.set_aside))
-    numbers = model_numbers.waiving(checkpoint.numbers, lambda number: number.name in names)
+    numbers = model_numbers.waiving(checkpoint.numbers, lambda number: not names.isdisjoint(number.names))
     for_the_target = [model_numbers.mark(pattern, NumberUse.PATTERN, Standing.WAIVED).line for pattern in patterns]
     return replace(
         checkpoint,

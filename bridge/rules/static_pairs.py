@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import re
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from dataclasses import dataclass
-from functools import cache, cached_property
+from functools import cached_property
 from itertools import product
 from math import prod
 
@@ -19,15 +19,13 @@ from bridge.core.tensor import TensorRecord
 from bridge.keras_model import static_digests, static_options
 from bridge.keras_model.model_config import snake_case
 from bridge.keras_model.model_numbers import PART, SAMPLED
-from bridge.keras_model.weight_places import WeightsByPlace
 from bridge.rules.known_weights import stem
+from bridge.rules.model_homes import Found, Home, Homes
 
 _KINDS = "|".join(map(snake_case, static_options.NUMBERS))
 _NAMED_BY_KERAS = re.compile(rf"/(({_KINDS})(_[0-9]+)*|(_lookup_layer/)?lookup_table)$")
 KEYS_TEXT = "keys_text"  # what a graph computes a table's keys from
 _PLAIN = (CONSTANT, STRINGS)
-Weights = frozenset[TensorRecord]
-Found = Mapping[TensorRecord, Sequence[TensorRecord]]  # the source's tensors for each of the target's leaves
 
 
 @dataclass(eq=False)
@@ -81,9 +79,9 @@ class Counterparts:
     def __init__(self, source: CheckpointRecord, found: Found) -> None:
         self.source = source
         self.found = found
-        self.claimed = {tensor for tensors in found.values() for tensor in tensors}
+        claimed = {tensor for tensors in found.values() for tensor in tensors}
         self.ours = by_layer(leaf for leaf in found if leaf.is_fixed)
-        self.theirs = by_layer(t for t in (*source.tensors, *source.set_aside) if t not in self.claimed)
+        self.theirs = by_layer(t for t in (*source.tensors, *source.set_aside) if t not in claimed)
         self.pairs: Pairs = []
         for ours in self.ours:
             if named := {part: found[leaf][0] for part, leaf in ours.parts.items() if found[leaf]}:
@@ -109,32 +107,30 @@ class Counterparts:
         if ours[0].kind not in _PLAIN:
             self.pairs += zip(left, right, strict=True) if len(left) == len(right) else _without_equals(left, right)
 
-    def _homes_of(self, layers: Layers) -> set[Weights]:
+    def _homes_of(self, layers: Layers) -> set[Home]:
         return set(filter(None, map(self._homes.get, layers)))
 
     @cached_property
-    def _homes(self) -> dict[LayerState, Weights]:
-        """The source's weights that go to the model around each layer, or that come from it."""
-        leaves, tensors = WeightsByPlace(self.found), WeightsByPlace(self.source.tensors)
-        going_to = cache(lambda place: frozenset(t for leaf in leaves.under[place] for t in self.found[leaf]))
-        coming_from = cache(lambda place: tensors.under[place].intersection(going_to("")))
-        homes = {layer: going_to(leaves.around(layer.owner)) for layer in self.ours}
-        return homes | {layer: frozenset(coming_from(tensors.around(layer.owner))) for layer in self.theirs}
+    def _homes(self) -> dict[LayerState, Home]:
+        homes = {layer: self._places.going_to(layer.owner) for layer in self.ours}
+        return homes | {layer: self._places.coming_from(layer.owner) for layer in self.theirs}
+
+    @cached_property
+    def _places(self) -> Homes:
+        return Homes(self.source, self.found)
 
     def rivals(self) -> Iterator[tuple[LayerState, LayerState]]:
         """Where a part of the source is used, its layers that might as well be one's counterpart, and that differ."""
         spare = [layer for layer in self._unpaired([], self.theirs)[1] if layer.kind not in _PLAIN]
         partners = dict(self.pairs)
         for left, right in _alike(self.ours, spare, lambda layer: layer.kind):
-            for ours, rival in product(left, right if self._uses_a_part else ()):
+            for ours, rival in product(
+                left, right if PART in self.source.numbers or not self._places.empties("") else ()
+            ):
                 is_named_apart = ours in partners and _given_name(partners[ours]) != _given_name(rival)
                 may_fit = ours.size == rival.size and self._homes[ours] & self._homes[rival]
                 if may_fit and not is_named_apart and all(map(rival.differences, left)):
                     yield ours, rival
-
-    @cached_property
-    def _uses_a_part(self) -> bool:
-        return PART in self.source.numbers or not WeightsByPlace(self.source.tensors).under[""] <= self.claimed
 
 
 def _given_name(layer: LayerState) -> str:

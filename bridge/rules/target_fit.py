@@ -19,11 +19,10 @@ from bridge.core.tensor import Kind, Purpose, TensorRecord, reading
 from bridge.core.user_warnings import warn
 from bridge.keras_model.model_numbers import Sight
 from bridge.reads import shard_regions, views
-from bridge.rules import composite_weights, fixed_leaves, fixed_numbers
+from bridge.rules import composite_weights, fixed_leaves, fixed_numbers, number_models
 from bridge.rules.fit_strategies import Candidates, has_only_order
 from bridge.rules.number_differences import doubt_between
 from bridge.rules.number_sides import ModelNumbers
-from bridge.rules.static_pairs import Found
 
 _MOST_HINTS = 20  # looking for the closest name is slow
 _OWN_FACTORS = "the target's own factors would be added to the weight: leave LoRA out of it, unless they are fresh"
@@ -93,7 +92,10 @@ def match(source: CheckpointRecord, target: CheckpointRecord, verb: str, fit: Fi
     result.unused = [tensor.name for tensor in unused]
     if not problems and (source.numbers or target.numbers):
         is_one_model = not (fit.resize or result.missing or any(map(_may_be_in_use, unused)))
-        problems += _other_numbers(result, target, found, is_one_model, fit.partial)
+        fills_variables = any(is_static(leaf) != is_static(tensors[0]) for leaf, tensors in found.items() if tensors)
+        for ours, theirs, is_whole in number_models.pairs(target, source, found):
+            is_one = is_one_model or (is_whole and not fit.resize)
+            problems += _other_numbers(result, ours, theirs, is_one, fills_variables, fit.partial)
     nothing_matched = all(tensor.is_for(Purpose.BOOKKEEPING) or is_static(tensor) for tensor in used)
     if not fit.partial or nothing_matched:
         way_out = "add a rule"
@@ -121,20 +123,23 @@ def match(source: CheckpointRecord, target: CheckpointRecord, verb: str, fit: Fi
 
 
 def _other_numbers(
-    result: TargetMatch, target: CheckpointRecord, found: Found, is_one_model: bool, partial: bool
+    result: TargetMatch,
+    ours: ModelNumbers,
+    theirs: ModelNumbers,
+    is_one_model: bool,
+    fills_variables: bool,
+    partial: bool,
 ) -> list[tuple[str, str]]:
     """What only one side has is like a weight that only one has, so `partial` lets it be and reports it."""
-    ours, theirs = ModelNumbers.of(target, result.missing), ModelNumbers.of(result.source, result.unused)
     differences = fixed_numbers.conflicts(ours, theirs, is_one_model)
     rivals = () if differences or (is_one_model and theirs.is_whole) else fixed_numbers.rivals(ours, theirs)
-    if doubts := dict.fromkeys((number.owner, doubt_between(rival.owner)) for number, rival in rivals):
+    if doubts := dict.fromkeys((number.label, doubt_between(rival.label)) for number, rival in rivals):
         return list(doubts)
-    fills_variables = any(is_static(leaf) != is_static(tensors[0]) for leaf, tensors in found.items() if tensors)
     if is_one_model and not (differences or fills_variables):
         differences = fixed_numbers.unanswered(ours, theirs)
         if partial and Sight.COMPILED not in (ours.sight, theirs.sight):  # in which another number is just absent
-            result.missing += [alone.ours.name for alone in differences if alone.ours]
-            result.unused += [alone.theirs.name for alone in differences if alone.theirs]
+            result.missing += [alone.name for alone in differences if alone.ours]
+            result.unused += [alone.name for alone in differences if alone.theirs]
             return []
     return list(dict.fromkeys((other.owner, other.refusal()) for other in differences))
 

@@ -52,7 +52,7 @@ class LoadedFunctions:
             if table.name in owners:
                 self._tables[owners[table.name]]["idf_weights"] = weights
         self._bucketizers += [op for op in graph.served if op.kind == "Bucketize"]
-        for layer, mean, variance in keras_operations.statistics(graph.served):
+        for layer, mean, variance, _ in keras_operations.statistics(graph.served):
             sources = [graph_constants.source_of(constant.node, WHERE) for constant in (mean, variance)]
             self._statistics.setdefault(layer, dict(zip(("mean", "variance"), sources, strict=True)))
         known = [source for _, parts in (*self._arrays, *self._statistics.items()) for source in parts.values()]

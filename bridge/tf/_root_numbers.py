@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
 import tensorflow as tf
 
-from bridge.core.sources import Source
+from bridge.core.sources import InMemory, Source, objects
 from bridge.core.static_state import Group
 from bridge.formats.tensorflow import baked_constants, flat_graph, graph_constants, graph_numbers, keras_operations
 from bridge.formats.tensorflow.flat_graph import FlatGraph, GraphOp
@@ -41,8 +42,8 @@ def of(root: PresentedRoot, is_target: bool, known: Sequence[Group] = ()) -> Roo
         if isinstance(obj, tf.Module) and not is_layer(obj):
             kind = type(obj).__name__
             options = custom_options.of_attributes(obj, is_target)
-            numbers += custom_options.numbers(places[id(obj)] or kind, options, kind, Standing.HELD)
-            numbers += own_code.in_other_methods(obj)
+            held = custom_options.numbers(places[id(obj)] or kind, options, kind, Standing.HELD)
+            numbers += model_numbers.of_place(places[id(obj)], (*held, *own_code.in_other_methods(obj)))
             modules.append(obj)
         for function in _function_graphs.written(obj):
             if not (is_layer(obj) and _private.name_of(function) in own_code.CALLS):  # a trial calls the layer
@@ -50,7 +51,7 @@ def of(root: PresentedRoot, is_target: bool, known: Sequence[Group] = ()) -> Roo
         is_of_tf_keras = hasattr(obj, flat_graph.KERAS_API) or flat_graph.KERAS_API in trail
         for trace in _function_graphs.loaded(obj, only_signatures=is_of_tf_keras):
             uses |= _uses_of(trace, is_keras=root.checkpoint.convention == "keras")
-    numbers += [*graph_numbers.flattened(uses), *code.of_plain_calls(modules)]
+    numbers += [*graph_numbers.flattened(uses), *code.of_plain_calls(modules, places)]
     has_other_code = bool(modules or uses or code.traced)
     of_layers, marks = live_numbers.of_layers(
         root.objects, places, is_target, code.of_model, has_other_code, code.traced
@@ -63,8 +64,11 @@ def of(root: PresentedRoot, is_target: bool, known: Sequence[Group] = ()) -> Roo
 
 def _reader_of_untracked(root: PresentedRoot) -> Callable[[Any], Source | None]:
     tracked = {id(part) for variable in root.variables.values() for part in _private.parts_of(variable)}
+    tracked |= set(map(id, root.objects))
 
     def read(given: Any) -> Source | None:
+        if untracked_variables.is_a_table(given):
+            return None if id(given) in tracked else _contents(given)
         variable = _variables.as_variable(given)
         is_untracked = variable is not None and tracked.isdisjoint(map(id, _private.parts_of(variable)))
         return _variables.source_of(variable) if is_untracked else None
@@ -72,13 +76,19 @@ def _reader_of_untracked(root: PresentedRoot) -> Callable[[Any], Source | None]:
     return read
 
 
+def _contents(table: Any) -> Source:
+    keys, values = (part.numpy() for part in table.export())
+    rows = sorted(map(repr, zip(keys.tolist(), values.tolist(), strict=True)))
+    return InMemory(objects([row.encode() for row in rows], (len(rows),)))
+
+
 def _variables_used(trace: Any, graph: FlatGraph) -> tuple[Number, ...]:
-    """Those that its outputs depend on."""
+    """Those that its outputs depend on, in the order in which it first reads them."""
     needed = {op.name for op in graph.entries[0].needed()}
-    captures = zip(trace.captured_inputs[::-1], trace.inputs[::-1], strict=False)
-    used = {id(captured) for captured, placeholder in captures if placeholder.op.name in needed}
-    variables = [v for v in trace.variables if any(id(part.handle) in used for part in _private.parts_of(v))]
-    return tuple(untracked_variables.references(sorted(variables, key=lambda variable: variable.name)))
+    by_handle = {id(part.handle): variable for variable in trace.variables for part in _private.parts_of(variable)}
+    captures = zip(trace.captured_inputs, trace.inputs[len(trace.inputs) - len(trace.captured_inputs) :], strict=True)
+    used = [by_handle.get(id(captured)) for captured, placeholder in captures if placeholder.op.name in needed]
+    return tuple(untracked_variables.references(variable for variable in used if variable is not None))
 
 
 class _PythonCode:
@@ -113,38 +123,44 @@ class _PythonCode:
         if flat_graph.is_for_training(_private.name_of(function), ()) or _trains(ReachedValues(function)):
             return []
         reached = ReachedValues(function, owner)
-        found = self._of_served(function, reached)
-        if _is_unseen(found):
+        found, by_default = self._of_served(function, reached)
+        if _is_unseen(found) or not found:
             return [] if _trains(reached) else found
         if not is_layer(owner) and any(number.use is NumberUse.FUNCTION for number in found):
             families = {number.family for number in found}
             self.traced |= {id(obj) for obj in reached.named.values() if obj is not owner and _is_shown(obj, families)}
-        found = [*found, *own_code.beyond_a_trace(_private.name_of(function), reached, found)]
+        found = [*found, *own_code.beyond_a_trace(_private.name_of(function), reached, by_default)]
         # With no signature, its export may have gone down other branches.
         return [*found, *own_code.explanations(reached)] if function.input_signature is None else found
 
-    def _of_served(self, function: Any, reached: ReachedValues) -> list[Number]:
+    def _of_served(self, function: Any, reached: ReachedValues) -> tuple[list[Number], list[Number]]:
+        """Those of all its traces, and those of a call with its defaults."""
         traces = _private.traces_of(function)
         if traces and function.input_signature is not None:
-            return self._of_traces(traces)
-        if not self.is_target:  # another process would not call it with the same arguments
-            return trial_calls.once(function, reached, lambda: self._of_trial(function, reached))
-        tried = self._of_trial(function, reached)
-        if not traces:
-            return tried
+            return (found := self._of_traces(traces)), found
+        find = partial(self._of_trial, function, reached)
+        tried = find() if self.is_target else trial_calls.once(function, reached, find)
+        if not (traces and self.is_target):  # another process would not call it with the same arguments
+            return tried, tried
         if _is_unseen(tried):
-            return self._of_traces(traces) + tried
+            return self._of_traces(traces) + tried, tried
         of_the_code = {(number.use, number.value) for number in tried}  # and not of some call's arguments
         found = [n if (n.use, n.value) in of_the_code else n.at_most(Standing.HELD) for n in self._of_traces(traces)]
         # A trace keeps the values that it was made with, whatever the code has now.
-        return found if any(_private.takes_defaults(function, trace) for trace in traces) else found + tried
+        return found if any(_private.takes_defaults(function, trace) for trace in traces) else found + tried, tried
 
-    def of_plain_calls(self, modules: Sequence[Any]) -> Iterator[Number]:
+    def of_plain_calls(self, modules: Sequence[Any], places: Mapping[int, str]) -> Iterator[Number]:
         """A module's `__call__` may do anything, so it is not run unless it is in some `tf.function`."""
-        plain = [module for module in modules if id(module) not in self.traced and _is_called_plainly(module)]
-        if plain:
-            yield model_numbers.mark("", NumberUse.UNSEEN)  # a graph does not show which of its steps are theirs
-            yield from own_code.numbers(type(plain[0]).__name__, ReachedValues(*plain))
+        found: dict[int, set[Number]] = {}
+        for module in reversed(modules):  # so that each leaves to those inside it what is theirs
+            if id(module) not in self.traced and _is_called_plainly(module):
+                reached = ReachedValues(module)
+                inside = set().union(*(found.get(id(obj), ()) for obj in reached.named.values()))
+                numbers = list(own_code.numbers(type(module).__name__, reached))
+                found[id(module)] = {number._replace(owner="") for number in numbers}
+                own = [number for number in numbers if not number.owner or number._replace(owner="") not in inside]
+                unseen = model_numbers.mark("", NumberUse.UNSEEN)  # a graph does not show which steps are its own
+                yield from model_numbers.of_place(places[id(module)], [unseen, *own])
 
     def _of_trial(self, function: Any, reached: ReachedValues) -> list[Number]:
         name = _private.name_of(function)
@@ -163,7 +179,7 @@ class _PythonCode:
     def _add_arrays(self, ops: list[GraphOp]) -> None:
         """But for a Normalization layer's copies of its variables."""
         if self.is_target:
-            copies = [op for _, *constants in keras_operations.statistics(ops) for op in constants]
+            copies = [op for found in keras_operations.statistics(ops) for op in (found.mean, found.variance)]
             sources = [graph_constants.source_of(op.node, WHERE) for op in copies]
             sources += [source for _, parts in self.arrays for source in parts.values() if source.shape]
             self.arrays += baked_constants.groups(ops, sources, WHERE)

@@ -23,6 +23,7 @@ CASES = {
     "characters": ("TextVectorization", TEXT, COUNTING, {"split": "character"}),
     "unsplit": ("TextVectorization", TEXT, COUNTING, {"split": None}),
     "case": ("TextVectorization", TEXT, COUNTING, {"standardize": "strip_punctuation"}),
+    "inverse": ("Normalization", tf.constant([[1.0, 5]]), {"mean": [1, 2], "variance": [3, 4]}, {"invert": True}),
     "lookup": ("StringLookup", TOKENS, COUNTING, HOT),
     "categories": ("CategoryEncoding", IDS, {"num_tokens": 4, "output_mode": "count"}, HOT),
     "hashes": ("Hashing", TOKENS, {"num_bins": 4, "output_mode": "count"}, HOT),
@@ -94,3 +95,32 @@ def test_so_has_a_layer_in_a_subclass(tmp_path):
         return net
 
     require_alike(lambda: model(COUNTING), lambda: model(COUNTING | HOT), TEXT, tmp_path)
+
+
+@pytest.mark.parametrize("other", [4, None])
+def test_text_must_be_cut_to_the_same_length(other, tmp_path):
+    def model(length, words=WORDS):
+        text = keras.layers.TextVectorization(vocabulary=words, output_sequence_length=length, name="text")
+        pooled = [keras.layers.Embedding(5, 2), keras.layers.GlobalAveragePooling1D()]
+        return keras.Sequential([keras.Input((1,), dtype="string"), text, *pooled])
+
+    require_alike(lambda: model(8), lambda: model(other), TEXT, tmp_path)
+    with pytest.raises(bridge.MismatchError, match="exclude='text/static-number'"):
+        bridge.tf.restore(tmp_path / "a/saved", model(other))
+    bridge.tf.restore(tmp_path / "a/saved", model(other), exclude="text/static-number")
+    with pytest.raises(bridge.MismatchError, match="another vocabulary"):
+        bridge.tf.restore(tmp_path / "a/saved", model(other, WORDS[::-1]), exclude="text/static-number")
+
+
+def test_features_must_be_crossed_in_the_same_order(tmp_path):
+    def model(order):
+        given = {name: keras.Input((1,), dtype="int64", name=name) for name in ("age", "city")}
+        cross = keras.layers.HashedCrossing(16, output_mode="one_hot")(tuple(given[name] for name in order))
+        return keras.Model(given, keras.layers.Dense(2)(cross))
+
+    x = {"age": tf.constant([[1], [7]], "int64"), "city": tf.constant([[3], [5]], "int64")}
+    for path in forms(source := model(["age", "city"]), tmp_path / "source"):
+        bridge.tf.restore(path, same := model(["age", "city"]))
+        np.testing.assert_array_equal(same(x), source(x))
+        with pytest.raises(bridge.MismatchError, match="another order"):
+            bridge.tf.restore(path, model(["city", "age"]))

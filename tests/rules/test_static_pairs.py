@@ -9,6 +9,7 @@ import tf_keras
 
 import bridge
 from tests.frameworks import tf
+from tests.tf.test_own_code import HOLDERS, X
 
 WORDS = tf.constant([["a"], ["b"]])
 AMOUNTS = np.float32([[1], [3]])
@@ -131,3 +132,28 @@ def test_a_tower_never_passes_for_having_what_the_other_has(tower, form, holder,
             bridge.tf.restore(path, model(item="ab"), **options)
     bridge.tf.restore(path, same := model(item="ba"), **options)
     np.testing.assert_array_equal(np.ravel(same(INPUTS[tower])), np.ravel(source(INPUTS[tower])[1]))
+
+
+def dividing(holder, **divisors):
+    return {name: HOLDERS[holder](lambda x, divisor=divisor: x / divisor) for name, divisor in divisors.items()}
+
+
+@pytest.mark.parametrize("holder", ["subclass", "function", "plain call"])
+def test_numbers_in_code_go_with_their_models_weights(holder, tmp_path):
+    bridge.tf.save(both := tmp_path / "both", source := dividing(holder, actor=255.0, critic=127.5))
+    swap = bridge.Rules([bridge.Rule("actor/{a*}", "critic/{a*}"), bridge.Rule("critic/{a*}", "actor/{a*}")])
+    for options, right, wrong, name in [
+        ({}, {"critic": 127.5, "actor": 255.0}, {"critic": 255.0, "actor": 127.5}, "critic"),
+        ({"partial": True}, {"critic": 127.5}, {"critic": 255.0}, "critic"),
+        ({"rules": swap}, {"actor": 127.5, "critic": 255.0}, {"actor": 255.0, "critic": 127.5}, "actor"),
+    ]:
+        bridge.tf.restore(both, same := dividing(holder, **right), names="paths", **options)
+        np.testing.assert_array_equal(same[name](X), source["critic"](X))
+        with pytest.raises(bridge.MismatchError, match=OUTSIDE):
+            bridge.tf.restore(both, dividing(holder, **wrong), names="paths", **options)
+    with pytest.raises(bridge.MismatchError, match="exclude='actor/") as refusal:
+        bridge.tf.restore(both, dividing(holder, actor=10.0, critic=127.5))
+    exclude = re.findall("exclude='(.*?)'", str(refusal.value))
+    bridge.tf.restore(both, dividing(holder, actor=10.0, critic=127.5), exclude=exclude)
+    with pytest.raises(bridge.MismatchError, match="exclude='critic/"):
+        bridge.tf.restore(both, dividing(holder, actor=10.0, critic=33.0), exclude=exclude)

@@ -63,7 +63,18 @@ def in_a_function(value):
     return model
 
 
-@pytest.mark.parametrize("model", [by_a_flag, by_a_literal, by_the_input, by_a_key, in_a_function])
+def at_evaluation(value):
+    class Scorer(tf.Module):
+        @tf.function(autograph=False)
+        def __call__(self, x, training=True):
+            return x * self.w if training else x * self.w * value
+
+    (model := Scorer()).w = tf.Variable([1.0, 2, 3])
+    model(X, training=False)
+    return model
+
+
+@pytest.mark.parametrize("model", [at_evaluation, by_a_flag, by_a_literal, by_the_input, by_a_key, in_a_function])
 def test_a_number_in_another_branch_must_be_the_checkpoints(model, tmp_path):
     bridge.tf.save(tmp_path / "saved", source := model(2.5))
     bridge.tf.restore(tmp_path / "saved", same := model(2.5))
@@ -96,6 +107,20 @@ def test_what_only_training_or_a_loss_uses_may_differ(tmp_path):
     np.testing.assert_array_equal(target(X), source(X))
 
 
+def test_likewise_in_a_plain_call_with_sonnets_flag(tmp_path):
+    def model(p):
+        class Plain(tf.Module):
+            def __call__(self, x, is_training=False):
+                return (tf.nn.dropout(x, p) if is_training else x) * self.w
+
+        (found := Plain()).w = tf.Variable(tf.random.normal((3,)))
+        return found
+
+    bridge.tf.save(tmp_path / "saved", source := model(0.15))
+    bridge.tf.restore(tmp_path / "saved", target := model(0.35))
+    np.testing.assert_array_equal(target(X), source(X))
+
+
 @pytest.mark.parametrize("holder", NOT_TRACED)
 @pytest.mark.parametrize("step", [lambda x: x - 2.5, lambda x: 2.5 * x, lambda x: tf.divide(x, 255)], ids="-*/")
 def test_neither_side_may_lack_a_step_of_code_that_is_not_traced(holder, step, tmp_path):
@@ -106,6 +131,26 @@ def test_neither_side_may_lack_a_step_of_code_that_is_not_traced(holder, step, t
             bridge.tf.restore(path, make())
             with pytest.raises(bridge.MismatchError, match=r"has an? \w+ of \S+ that"):
                 bridge.tf.restore(path, make_other())
+
+
+@pytest.mark.parametrize(
+    ("fewer", "more"),
+    [
+        (lambda x: x / 255.0, lambda x: x / 255.0 * 2 - 1),
+        (lambda x: x / 255.0, lambda x: (x / 255.0 - [0.485, 0.456, 0.406]) / [0.229, 0.224, 0.225]),
+        (lambda x: x, lambda x: tf.image.convert_image_dtype(tf.cast(x, "uint8"), "float32")),
+        (lambda x: x, lambda x: keras.applications.mobilenet_v2.preprocess_input(x)),
+    ],
+    ids=["signed", "standardized", "converted", "by a library"],
+)
+def test_nor_one_after_a_step_that_both_have_or_in_a_library(fewer, more, tmp_path):
+    bridge.tf.save(tmp_path / "fewer", in_a_plain_call(fewer))
+    bridge.tf.save(tmp_path / "more", in_a_plain_call(more))
+    bridge.tf.restore(tmp_path / "more", in_a_plain_call(more))
+    exported(in_a_plain_call(fewer), tmp_path / "export")
+    for name, other in (("fewer", more), ("export", more), ("more", fewer)):
+        with pytest.raises(bridge.MismatchError, match=OUTSIDE):
+            bridge.tf.restore(tmp_path / name, in_a_plain_call(other))
 
 
 def test_code_may_reach_any_number_of_objects(tmp_path):
@@ -153,6 +198,23 @@ def test_a_backbone_outside_the_model_is_restored_with_it_or_before_it(library, 
     bridge.tf.restore(tmp_path / "both", together)
     for restored in (apart, together):
         np.testing.assert_array_equal(restored["head"](X), source["head"](X))
+
+
+def test_so_must_a_mutable_table_and_the_order_of_two_variables(tmp_path):
+    def with_a_table(ids):
+        table = tf.lookup.experimental.MutableHashTable(tf.int64, tf.float32, 0.0)
+        table.insert(tf.constant(ids, tf.int64), [1.0, 2.0])
+        return HOLDERS["function"](lambda x: table.lookup(tf.cast(x, tf.int64)))
+
+    def with_two(ids):
+        first, second = (tf.Variable(float(value), name=f"of_{'ab'[value - 1]}") for value in ids)
+        return HOLDERS["function"](lambda x: (x - first) / second)
+
+    for model in (with_a_table, with_two):
+        bridge.tf.save(tmp_path / model.__name__, model([1, 2]))
+        bridge.tf.restore(tmp_path / model.__name__, model([1, 2]))
+        with pytest.raises(bridge.MismatchError, match="does not track it"):
+            bridge.tf.restore(tmp_path / model.__name__, model([2, 1]))
 
 
 def test_a_teacher_that_only_a_loss_uses_and_a_generator_are_no_part_of_it(tmp_path):

@@ -23,7 +23,7 @@ _OF_RESOURCES = ("_create_resource", "_initialize", "_destroy_resource")
 # Not `reconstruction_loss` or `predict_train_delay`, which may be what is served.
 _OF_TRAINING = re.compile(
     r"^_?(compute_|get_|update_)?(loss|train|metrics?)(_fn|$)|(^|_)(train|eval|test)(ing)?_step"
-    r"|^_?(augment|random_jitter|(compute|apply)_gradients|(soft_)?update_(target|ema))"
+    r"|^_?(augment|distill|random_jitter|(compute|apply)_gradients|(soft_)?update_(target|ema))"
 )
 
 

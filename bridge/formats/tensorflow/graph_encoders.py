@@ -5,18 +5,21 @@ from __future__ import annotations
 import re
 from collections.abc import Iterator, Sequence
 
-from bridge.formats.tensorflow import graph_file
+from bridge.formats.tensorflow import graph_constants, graph_file
 from bridge.formats.tensorflow.flat_graph import GraphOp
 from bridge.keras_model.encoder_settings import ngrams, setting
 from bridge.keras_model.model_numbers import Number
+from bridge.storage.location import Location
 
 _SPLITS = {"StringSplitV2": "whitespace", "UnicodeDecode": "character"}
 _COUNTS = ("DenseBincount", "RaggedBincount", "SparseBincount", "DenseCountSparseOutput", "RaggedCountSparseOutput")
-_INSIDE_A_LAYER = re.compile(r"(^|/)(StringSplit|UnicodeSplit|StringNGrams|\w+_Lookup|\w*bincount)(_[0-9]+)?(/.*|$)")
+_INSIDE_A_LAYER = re.compile(
+    r"(^|/)(StringSplit|RaggedToTensor|UnicodeSplit|StringNGrams|\w+_Lookup|\w*bincount)(_[0-9]+)?(/.*|$)"
+)
 _OF_RAGGED_ROWS = "RowPartition"  # which TF counts in the same way
 
 
-def settings(ops: Sequence[GraphOp]) -> Iterator[tuple[GraphOp, Number]]:
+def settings(ops: Sequence[GraphOp], file: Location) -> Iterator[tuple[GraphOp, Number]]:
     """Each with the operation that shows it."""
     split_in = {_layer_scope(op) for op in ops if op.kind in _SPLITS}
     joined_in = {_layer_scope(op) for op in ops if op.kind == "StringNGrams"}
@@ -30,6 +33,10 @@ def settings(ops: Sequence[GraphOp]) -> Iterator[tuple[GraphOp, Number]]:
             yield op, setting(_layer(op), "split", None)
         elif op.kind == "StringNGrams":
             yield op, ngrams(_layer(op), graph_file.attribute(op.node, "ngram_widths").list.i)
+        elif op.kind == "RaggedTensorToTensor" and _layer_scope(op) in split_in and (shape := op.origin(0)):
+            sizes = graph_constants.source_of(shape.node, file).read().reshape(-1) if shape.kind == "Const" else ()
+            for length in sizes[-1:]:
+                yield op, setting(_layer(op), "output_sequence_length", length if length > 0 else None)
         elif op.kind in _COUNTS and _OF_RAGGED_ROWS not in op.name:
             counting = "tf_idf" if _layer_scope(op) in multiplied_in else "count"
             is_binary = graph_file.attribute(op.node, "binary_output").b

@@ -11,7 +11,7 @@ from bridge.keras_model import feature_order, model_numbers
 from bridge.keras_model.feature_order import FeatureStep
 from bridge.keras_model.model_numbers import Number, NumberUse, Standing
 
-_JOINS = ("ConcatV2", "Pack")
+_JOINS = ("ConcatV2", "Pack", "SparseCross")
 _LOOKUP = "LookupTableFindV2"
 _SPLITS = ("Unpack", "Split", "SplitV")
 

@@ -22,7 +22,7 @@ from bridge.formats.tensorflow import (
 from bridge.formats.tensorflow.flat_graph import Body, FlatGraph, GraphOp
 from bridge.formats.tensorflow.graph_dependence import OPERATORS, Dependence, Stage, is_data
 from bridge.formats.unreadable import Unreadable
-from bridge.keras_model import model_numbers
+from bridge.keras_model import encoder_settings, model_numbers
 from bridge.keras_model.model_numbers import Number, NumberUse, Sight, Standing
 from bridge.reads import views
 from bridge.storage.location import Location
@@ -56,11 +56,12 @@ Uses = dict[tuple[str, tuple[Number, ...]], None]  # each operation's numbers, o
 def uses(graph: FlatGraph, file: Location, given: Iterable[Group], is_keras: bool) -> Uses:
     """`given` has the Normalization layers that count. The constants of others are copies of their variables."""
     owners = {layer for layer, _ in given}
-    statistics = {}
-    for layer, *constants in keras_operations.statistics(graph.served):
+    statistics: dict[str, tuple[Number, ...]] = {}
+    for layer, *constants, is_inverse in keras_operations.statistics(graph.served):
         mean, variance = (graph_constants.source_of(constant.node, file) for constant in constants)
         numbers = (_of_floats(layer, Standing.GIVEN, "-", mean), _of_floats(layer, Standing.HELD, "?", variance))
         statistics[layer] = numbers if layer in owners else (numbers[0]._replace(owner="", standing=Standing.INNER),)
+        statistics[layer] += (encoder_settings.setting(layer, "invert", is_inverse),)
     walk = _Walk(file, statistics, is_keras)
     for body in graph.entries:
         if body.name:
@@ -100,7 +101,7 @@ class _Walk:
         counted = {op for op in needed if flow.operands(op) or op.kind in ("Fill", _SEEDED)}  # shapes differ freely
         if depth < 2:  # the arguments of deeper ones are not the model's
             self.found |= {(f"{number.owner}/", (number,)): None for number in graph_features.orders(body, flow)}
-        self.found |= {(op.name, (number,)): None for op, number in graph_encoders.settings(needed)}
+        self.found |= {(op.name, (number,)): None for op, number in graph_encoders.settings(needed, self.file)}
         for op in body.ops:
             reached = max(map(flow.stage, filter(is_data, op.inputs)), default=Stage.CONSTANT)
             for called in op.bodies:

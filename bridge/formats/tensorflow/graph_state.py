@@ -112,7 +112,7 @@ class ServedGraph:
         """Those that were given to a layer, which then has no variables for them."""
         used = set(map(self.variable, self.used))
         spare = Counter(prod(t.shape) for t in self.checkpoint.tensors if t not in used and self._is_variance(t))
-        for layer, mean, variance in sorted(self.statistics, key=lambda found: not self._has_variables(found.layer)):
+        for layer, mean, variance, _ in sorted(self.statistics, key=lambda found: not self._has_variables(found.layer)):
             size = prod(self.source(variance).shape)
             if spare[size]:
                 spare[size] -= 1

@@ -19,12 +19,14 @@ class Statistics(NamedTuple):
     layer: str
     mean: GraphOp
     variance: GraphOp
+    is_inverse: bool
 
 
 def statistics(ops: Sequence[GraphOp]) -> list[Statistics]:
     """Keras computes `(x - mean) / maximum(sqrt(variance), epsilon)`, or its inverse."""
     means: dict[str, GraphOp] = {}
     variances: dict[str, GraphOp] = {}
+    subtracting = {op.scope for op in ops if op.kind == "Sub"}
     for op in ops:
         constants = [given for given in op.origins() if given.kind == "Const"] if op.scope else []
         if op.kind in ("Sub", "Add", "AddV2") and constants:
@@ -36,7 +38,9 @@ def statistics(ops: Sequence[GraphOp]) -> list[Statistics]:
     found: dict[GraphOp, Statistics] = {}
     for scope, variance in variances.items():
         if scope in means:
-            found.setdefault(variance, Statistics(scope.rpartition("/")[2], means[scope], variance))
+            found.setdefault(
+                variance, Statistics(scope.rpartition("/")[2], means[scope], variance, scope not in subtracting)
+            )
     return list(found.values())
 
 

@@ -1,0 +1,55 @@
+"""Where a checkpoint or its target has several models, the numbers of each pair that shares its weights."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterator
+from typing import NamedTuple
+
+from bridge.core.checkpoint import CheckpointRecord
+from bridge.core.static_state import is_static
+from bridge.keras_model import model_numbers
+from bridge.keras_model.model_numbers import Number, NumberUse
+from bridge.rules.model_homes import Found, Homes
+from bridge.rules.number_sides import ModelNumbers
+
+
+class ModelPair(NamedTuple):
+    ours: ModelNumbers
+    theirs: ModelNumbers
+    is_whole: bool  # each of its weights pairs, whatever those of other models do
+
+
+def pairs(target: CheckpointRecord, source: CheckpointRecord, found: Found) -> Iterator[ModelPair]:
+    """A model that gives or gets no weights is left out. Unless both have places, all the others count as one."""
+    has_places = [model_numbers.has_places(side.numbers) for side in (target, source)]
+    if not any(has_places):
+        yield ModelPair(ModelNumbers.of(target), ModelNumbers.of(source), False)
+        return
+    homes = Homes(source, found)
+    our_models = _Models(target, homes.going_to, all(has_places))
+    their_models = _Models(source, homes.coming_from, all(has_places))
+    for home in dict.fromkeys((*our_models.numbers, *their_models.numbers)):
+        is_whole = all(map(homes.fills, our_models.places(home))) and all(map(homes.empties, their_models.places(home)))
+        yield ModelPair(our_models.at(home), their_models.at(home), is_whole)
+
+
+class _Models:
+    """One side's numbers, by the source's weights that they go with."""
+
+    def __init__(self, checkpoint: CheckpointRecord, home_of: Callable[[str], Hashable], are_apart: bool) -> None:
+        self.marks = model_numbers.marks_in(checkpoint.numbers)
+        self.static = list(filter(is_static, (*checkpoint.tensors, *checkpoint.set_aside)))
+        self.numbers: dict[Hashable, list[Number]] = defaultdict(list)
+        self.patterns = []
+        for number in model_numbers.parsed(checkpoint.numbers):
+            if number.use is NumberUse.PATTERN:
+                self.patterns.append(number)
+            elif home_of(number.place) or not number.place:
+                self.numbers[home_of(number.place) if are_apart else None].append(number)
+
+    def places(self, home: Hashable) -> set[str]:
+        return {number.place for number in self.numbers.get(home, ())} or {""}
+
+    def at(self, home: Hashable) -> ModelNumbers:
+        return ModelNumbers([*self.numbers.get(home, ()), *self.patterns], self.marks, self.static)
