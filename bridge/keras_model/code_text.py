@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 _UNTELLING = ("EXTENDED_ARG", "KW_NAMES", "NOT_TAKEN", "PRECALL", "TO_BOOL")
 _ARITHMETIC = ("+", "-", "*", "/", "+=", "-=", "*=", "/=")
-_ARITHMETIC_CALLS = frozenset({"subtract", "multiply", "divide", "truediv"})
+_ARITHMETIC_CALLS = ("add", "subtract", "multiply", "divide", "truediv", "clip", "clip_by_value", "minimum", "maximum")
 _ATTRIBUTES = ("LOAD_ATTR", "LOAD_METHOD")
 _TRAINS = re.compile(r"_?(is_)?(train|training|explore|augment)(_mode)?")
 _LITERALS = (int, float, str, tuple)
@@ -57,7 +57,7 @@ def of(code: CodeType) -> CodeText:
         dotted=frozenset((a.argval, b.argval) for a, b in pairs if "LOAD" in a.opname and b.opname in _ATTRIBUTES),
         indexed=_loaded(a for (a, key), (_, then) in pairwise(pairs) if _is_local(key) and "SUBSCR" in then.opname),
         operands=_loaded(a for a, b in pairs if b.opname == "BINARY_OP"),
-        applied=_loaded(_in_arithmetic(served, code)),
+        applied=_loaded(_in_arithmetic(served)),
         chained=_loaded(_chained(served)),
         in_branches=_loaded(step for step in served if step.offset in conditional),
         in_training=_loaded(step for step in steps if step.offset in training),
@@ -83,15 +83,16 @@ def _assigns(step: dis.Instruction, code: CodeType) -> bool:
     return is_nonlocal or step.opname in ("STORE_ATTR", "STORE_GLOBAL")
 
 
-def _in_arithmetic(steps: Steps, code: CodeType) -> Iterator[dis.Instruction]:
+def _in_arithmetic(steps: Steps) -> Iterator[dis.Instruction]:
     """As in `x - a`, `a * x`, `x - stats["a"]`, `x - tf.constant(a)` and `tf.subtract(x, a)`."""
-    calls_it = not _ARITHMETIC_CALLS.isdisjoint(code.co_names)
+    callees = [step.positions for step in steps if step.opname in _ATTRIBUTES and step.argval in _ARITHMETIC_CALLS]
+    starts = {(where.lineno, where.col_offset) for where in callees if where}  # a call starts where its callee does
     for at, step in enumerate(steps):
         if step.opname == "BINARY_OP" and step.argrepr in _ARITHMETIC:
             is_wrapped = steps[at - 1].opname in ("CALL", "BINARY_SUBSCR", "UNARY_NEGATIVE", "LIST_EXTEND")
             yield steps[at - 2] if is_wrapped or _is_local(steps[at - 1]) else steps[at - 1]
-        elif calls_it and step.opname == "CALL":
-            yield steps[at - 1]
+        elif step.opname == "CALL" and step.positions and (step.positions.lineno, step.positions.col_offset) in starts:
+            yield from steps[at - max(step.argval - 1, 1) : at]
 
 
 def _chained(steps: Steps) -> Iterator[dis.Instruction]:

@@ -251,7 +251,8 @@ def _is_needed(number: Number, side: ModelNumbers, other: ModelNumbers) -> bool:
     is_of_own_code = number.family in side.layers or number.family in other.layers
     if is_of_own_code and number.use is NumberUse.UNKNOWN and side.is_of_jax != other.is_of_jax:
         return False  # one may have an operation for what the other works out
-    if side.sight is not None and other.unseen & {number.family, ""} and number.use in ARITHMETIC:
+    is_a_bound = number.use is NumberUse.UNKNOWN and number.size == 1 and abs(number.amount) > 1
+    if side.sight is not None and other.unseen & {number.family, ""} and (number.use in ARITHMETIC or is_a_bound):
         return True
     if number.standing >= Standing.GIVEN and other.sight is not None:
         return True

@@ -138,17 +138,19 @@ def test_neither_side_may_lack_a_step_of_code_that_is_not_traced(holder, step, t
     [
         (lambda x: x / 255.0, lambda x: x / 255.0 * 2 - 1),
         (lambda x: x / 255.0, lambda x: (x / 255.0 - [0.485, 0.456, 0.406]) / [0.229, 0.224, 0.225]),
+        (lambda x: x, lambda x: tf.clip_by_value(x, -2.5, 2.5)),
         (lambda x: x, lambda x: tf.image.convert_image_dtype(tf.cast(x, "uint8"), "float32")),
         (lambda x: x, lambda x: keras.applications.mobilenet_v2.preprocess_input(x)),
     ],
-    ids=["signed", "standardized", "converted", "by a library"],
+    ids=["signed", "standardized", "clipped", "converted", "by a library"],
 )
 def test_nor_one_after_a_step_that_both_have_or_in_a_library(fewer, more, tmp_path):
     bridge.tf.save(tmp_path / "fewer", in_a_plain_call(fewer))
     bridge.tf.save(tmp_path / "more", in_a_plain_call(more))
     bridge.tf.restore(tmp_path / "more", in_a_plain_call(more))
     exported(in_a_plain_call(fewer), tmp_path / "export")
-    for name, other in (("fewer", more), ("export", more), ("more", fewer)):
+    exported(in_a_plain_call(more), tmp_path / "of more")
+    for name, other in (("fewer", more), ("export", more), ("more", fewer), ("of more", fewer)):
         with pytest.raises(bridge.MismatchError, match=OUTSIDE):
             bridge.tf.restore(tmp_path / name, in_a_plain_call(other))
 
