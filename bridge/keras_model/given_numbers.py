@@ -13,6 +13,7 @@ from bridge.keras_model import (
     encoder_settings,
     feature_order,
     inbound_nodes,
+    lambda_literals,
     model_numbers,
     model_wiring,
 )
@@ -126,13 +127,15 @@ def _only_rescales(layer: LayerConfig) -> bool:
 
 
 def _held_by_lambda(function: Any) -> dict[str, Any]:
-    """Its defaults and its closure, which Keras records as plain values beside its code."""
+    """The literals in its code, and its defaults and its closure, which Keras records as plain values."""
     config = function.get("config") if isinstance(function, dict) else None
     if isinstance(config, dict) and "code" in config:
-        parts = [config.get("defaults"), config.get("closure")]
+        parts = [config["code"], config.get("defaults"), config.get("closure")]
     else:
-        parts = listed[1:] if isinstance(listed := unwrapped(function), list) else []
-    values = [value for part in map(unwrapped, parts) if isinstance(part, list) for value in part]
+        parts = listed if isinstance(listed := unwrapped(function), list) else []
+    values = [value for part in map(unwrapped, parts[1:]) if isinstance(part, list) for value in part]
+    if parts and isinstance(parts[0], str):
+        values += lambda_literals.of(parts[0])
     return {f"offset_{position}": value for position, value in enumerate(values)}  # any may be a statistic
 
 

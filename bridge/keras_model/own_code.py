@@ -22,7 +22,8 @@ _PIXELS = 255
 _LIBRARY_STEPS = ("preprocess_input", "per_image_standardization")
 CALLS = ("call", "__call__")
 _OF_SERVING = re.compile(
-    r"(encode|decode|predict|forward|infer|embed|transform|(pre|post)process|normalize|score|serve)(_|$)"
+    r"(encode|decode|predict|forward|infer|embed|transform|(pre|post)process|(de)?normalize|score|serve"
+    r"|generate|sample|reconstruct|recommend|classify|detect|translate)(_|$)"
 )
 
 

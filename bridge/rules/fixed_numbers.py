@@ -259,7 +259,7 @@ def _is_needed(number: Number, side: ModelNumbers, other: ModelNumbers) -> bool:
     if number.family in other.functions | other.layers:
         return True
     if number.family in side.layers:  # an export has all of its model's steps, and may have more around them
-        return side.sight is Sight.TRACE and other.sight in (Sight.GRAPH, Sight.TRACE)
+        return side.sight is Sight.TRACE and other.sight not in (None, Sight.LAYERS)
     written = {function for function in side.functions if not function.startswith(_OF_SIGNATURES)}
     has_the_same_functions = bool(written) and written <= other.functions
     return has_the_same_functions or side.sight is other.sight is Sight.GRAPH

@@ -67,7 +67,9 @@ class ModelNumbers:
         """A digest of each that a feature is looked up in. Empty unless every lookup's table is known."""
         tables = {owner.rpartition("/")[2]: parts for owner, parts in self.tables.items()}
         names = [number.owner for number in self.looked_up]
-        if not tables.keys() >= set(names):
+        if self.tables.keys() >= set(names):
+            tables = self.tables
+        elif not tables.keys() >= set(names):
             names = list(map(unnumbered, names))  # as a trace numbers a layer's scope again
         if len(tables) < len(self.tables) or not tables.keys() >= set(names):
             return {}

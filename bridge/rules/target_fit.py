@@ -177,7 +177,7 @@ def _misfits(tensor: TensorRecord, leaf: TensorRecord, fit: Fit, any_shape: bool
             "unreplicate=True drops a pmap axis" if tensor.shape[1:] == leaf.shape else "reshape it with a rule"
         )
     elif tensor.shape != leaf.shape and not (fit.resize or any_shape):
-        yield misfit("resize=True crops or pads")
+        yield misfit("resize=True crops or pads, and exclude= leaves it out")
     if have == want:
         return
     limits = dtypes.integer_range(want)

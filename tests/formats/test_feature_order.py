@@ -121,3 +121,24 @@ def test_each_feature_keeps_its_vocabulary(library, tmp_path):
     bridge.tf.restore(export, model(home="ab", away="ba"))
     with pytest.raises(bridge.MismatchError, match="another vocabulary"):
         bridge.tf.restore(export, model(away="ab", home="ba"))
+
+
+def test_and_its_lookup_in_a_subclass_that_tf_keras_exported(tmp_path):
+    features = {"user": tf.constant([["a"]]), "item": tf.constant([["x"]])}
+
+    def model(first, second):
+        class Recommender(tf_keras.Model):
+            def call(self, given):
+                return self.rows(self.users(given[first])) - self.rows(self.items(given[second]))
+
+        found = Recommender()
+        found.users, found.items = (tf_keras.layers.StringLookup(vocabulary=list(words)) for words in ("ab", "xy"))
+        found.rows = tf_keras.layers.Embedding(3, 2)
+        found(features)
+        return found
+
+    tf.saved_model.save(source := model("user", "item"), str(tmp_path / "export"))
+    bridge.tf.restore(tmp_path / "export", same := model("user", "item"))
+    np.testing.assert_array_equal(same(features), source(features))
+    with pytest.raises(bridge.MismatchError, match="another vocabulary"):
+        bridge.tf.restore(tmp_path / "export", model("item", "user"))

@@ -11,6 +11,7 @@ from bridge.core.lazy import np
 from bridge.core.sources import Source
 from bridge.core.static_state import Group
 from bridge.formats.tensorflow import (
+    compiled_steps,
     flat_graph,
     graph_constants,
     graph_encoders,
@@ -74,6 +75,12 @@ def flattened(found: Uses) -> list[Number]:
     return [number for _, numbers in found for number in numbers]
 
 
+def without_shifts_by(variables: Iterable[Source], numbers: list[Number]) -> list[Number]:
+    """A compiled call has a copy of an adapted mean, and does not say whose it is."""
+    shifts = {_of_floats(_COMPILED, Standing.GIVEN, "-", source) for source in variables}
+    return [number for number in numbers if number not in shifts]
+
+
 def marks_of(numbers: Iterable[Number]) -> list[str]:
     """Of a model that is all in its graph."""
     is_compiled = any(number.owner == _COMPILED for number in numbers)
@@ -98,6 +105,7 @@ class _Walk:
         needed = body.needed()
         flow = Dependence(body.ops, arguments)
         last = flow.after_the_weights(needed) if is_last else set()
+        ending = {given for op in last for given in op.inputs}
         counted = {op for op in needed if flow.operands(op) or op.kind in ("Fill", _SEEDED)}  # shapes differ freely
         if depth < 2:  # the arguments of deeper ones are not the model's
             self.found |= {(f"{number.owner}/", (number,)): None for number in graph_features.orders(body, flow)}
@@ -114,14 +122,19 @@ class _Walk:
             is_outer = flow.operands(op) == Stage.INPUT or (op in last and reached == Stage.WEIGHT)
             is_given = self.is_keras and op.kind in OPERATORS and flow.only_computes(op.scope)
             standing = _STANDINGS[is_outer, is_given] if owner else Standing.INNER
-            if numbers := tuple(self._of(op, flow, owner, standing)):
+            if numbers := tuple(self._of(op, flow, owner, standing, op in ending)):
                 self.found[op.name, numbers] = None
 
-    def _of(self, op: GraphOp, flow: Dependence, owner: str, standing: Standing) -> Iterator[Number]:
+    def _of(self, op: GraphOp, flow: Dependence, owner: str, standing: Standing, is_last: bool) -> Iterator[Number]:
         if op.kind == flat_graph.COMPILED_CALL:
             yield model_numbers.of_values(_COMPILED, Standing.INNER, "?", 0)  # in case it has no other
-            for source in stablehlo.arrays(graph_file.attribute(op.node, "module").s):
-                yield _of_floats(_COMPILED, Standing.INNER, "?", source)
+            module = graph_file.attribute(op.node, "module").s
+            yield from (_of_floats(_COMPILED, Standing.INNER, "?", source) for source in stablehlo.arrays(module))
+            integers = stablehlo.arrays(module, stablehlo.INTEGERS)  # most are sizes, and some are a clip's bounds
+            yield from (_of_floats("", Standing.INNER, "?", source) for source in integers if not source.shape)
+            are_inputs = [flow.stage(given) == Stage.INPUT for given in op.inputs]
+            for operator, source in compiled_steps.outer_steps(module, are_inputs, is_last):
+                yield _of_floats(_COMPILED, Standing.GIVEN, operator, source)
         elif op.kind.startswith(("StringToHashBucket", "SparseCross")):
             buckets, salt, key = (graph_file.attribute(op.node, name) for name in ("num_buckets", "key", "hash_key"))
             yield model_numbers.of_hash(owner, Standing.OUTER, buckets.i, [key.i] if key.i else salt.list.i)

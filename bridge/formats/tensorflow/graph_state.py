@@ -32,6 +32,7 @@ from bridge.formats.tensorflow.graph_file import GraphFile
 from bridge.formats.tensorflow.keras_operations import Statistics
 from bridge.formats.tensorflow.tf_keys import objects_of, tf_keys_of, variable_under
 from bridge.keras_model import model_numbers
+from bridge.keras_model.model_numbers import Number, NumberUse
 from bridge.reads import views
 
 # A graph with none of these in it, and no arrays or assets, has only numbers.
@@ -87,7 +88,9 @@ class ServedGraph:
     def source(self, constant: GraphOp) -> Source:
         return graph_constants.source_of(constant.node, self.file)
 
-    def tables(self) -> Iterator[Group]:
+    @cached_property
+    def tables(self) -> dict[GraphOp, Group]:
+        found = {}
         contents = static_tables.contents(self.graph, self.file)
         layers = static_tables.users(self.graph)
         objects = objects_of(self.checkpoint) if contents else []
@@ -99,7 +102,20 @@ class ServedGraph:
             if any(edge in owner for edge in _KERAS_EDGES):
                 owner = layers.get(table, owner)
             idf_weights = self.idf_weights.get(table)
-            yield owner, contents[table] | ({"idf_weights": idf_weights} if idf_weights else {})
+            found[table] = owner, contents[table] | ({"idf_weights": idf_weights} if idf_weights else {})
+        return found
+
+    def numbers(self, statistics: Sequence[Group]) -> list[Number]:
+        uses = graph_numbers.uses(self.graph, self.file, statistics, self.checkpoint.convention == "keras")
+        copies = [variable.source for variable in self.copied_by_keras()] if self.compiled_calls() else []
+        users = static_tables.users(self.graph)
+        tables = {users.get(table): owner for table, (owner, _) in self.tables.items()}  # some go by their paths
+        return [
+            number._replace(owner=tables.get(number.owner, number.owner))
+            if number.use is NumberUse.LOOKED_UP
+            else number
+            for number in graph_numbers.without_shifts_by(copies, graph_numbers.flattened(uses))
+        ]
 
     @cached_property
     def statistics(self) -> list[Statistics]:
@@ -169,7 +185,7 @@ def completed(checkpoint: CheckpointRecord, stored: GraphFile) -> CheckpointReco
         served = ServedGraph(stored, meta, checkpoint, Reach.ALL if has_state else Reach.ENTRIES)
         served.mark_lora()
         statistics = list(served.fixed_statistics())
-        groups = [*served.tables(), *statistics, *keras_operations.boundaries(served.graph.served)]
+        groups = [*served.tables.values(), *statistics, *keras_operations.boundaries(served.graph.served)]
         groups += static_tables.other_assets(served.graph, assets, stored.file)
         if is_frozen:
             checkpoint = _with_frozen_weights(checkpoint, served)
@@ -178,8 +194,7 @@ def completed(checkpoint: CheckpointRecord, stored: GraphFile) -> CheckpointReco
             known += [variable.source for variable in served.copied_by_keras()]
             groups += baked_constants.groups(served.graph.served, known, stored.file)
         if served.graph.entries and not (is_frozen or recorded):  # any later graph is for training or a TPU
-            uses = graph_numbers.uses(served.graph, stored.file, statistics, checkpoint.convention == "keras")
-            numbers = graph_numbers.flattened(uses)
+            numbers = served.numbers(statistics)
             recorded = model_numbers.lines(numbers, graph_numbers.marks_of(numbers))
         checkpoint = static_state.added(checkpoint, groups)
     checkpoint.numbers = recorded

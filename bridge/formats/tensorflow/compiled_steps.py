@@ -1,0 +1,101 @@
+"""How a call that JAX compiled shifts and scales its inputs and its outputs."""
+
+from __future__ import annotations
+
+import re
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from bridge.core import limits
+from bridge.core.errors import Malformed
+from bridge.core.sources import Source
+from bridge.formats.tensorflow import stablehlo
+from bridge.formats.tensorflow.mlir_bytecode import MAGIC, Block, Bytecode
+from bridge.keras_model.model_numbers import ON_THE_LEFT
+
+_OPERATORS = {"add": "+", "subtract": "-", "multiply": "*", "divide": "/"}
+_COPIES = ("broadcast_in_dim", "dynamic_broadcast_in_dim", "convert", "reshape", "dynamic_reshape", "transpose")
+_OF_SHARDING = ("custom_call", "sharding_constraint", "unrealized_conversion_cast")
+# A mean, a logarithm's base and some activations end with one more step after these.
+_IN_FORMULAS = ("reduce", "reduce_window", "log", "select", "minimum", "clamp")
+_NAME_OF_A_FUNCTION = 3  # among its attributes
+
+
+@dataclass(eq=False)
+class _Value:
+    """The result of an operation, or an argument. A copy is the value that it copies."""
+
+    kind: str
+    operands: Sequence[_Value] = ()
+    constant: Source | None = None
+
+    def step(self) -> tuple[_Value, str, Source] | None:
+        """Its operand, its operator and its constant, if that is all that it is."""
+        if self.kind in _OPERATORS and len(self.operands) == 2:
+            left, right = self.operands
+            if right.constant is not None and left.constant is None:
+                return left, _OPERATORS[self.kind], right.constant
+            if left.constant is not None and right.constant is None and self.kind != "divide":
+                return right, ON_THE_LEFT[_OPERATORS[self.kind]], left.constant
+        return None
+
+
+def outer_steps(module: bytes, are_inputs: Sequence[bool], is_last: bool) -> Iterator[tuple[str, Source]]:
+    """Each operator and its constant. `are_inputs` has the arguments that no weight has touched yet."""
+    if not module.startswith(MAGIC):
+        return
+    program = _Program(Bytecode(module))
+    if program.main is None:
+        return
+    arguments = [_Value("") for _ in program.main.arguments]
+    outputs = program.results_of(program.main, arguments, 0)
+    pending = [value for value, is_input in zip(arguments[::-1], are_inputs[::-1], strict=False) if is_input][::-1]
+    for value in pending:
+        pending += program.steps_on[value]
+        if step := value.step():
+            yield step[1:]
+    of_inputs = set(pending)
+    for value in outputs if is_last else ():
+        steps = []
+        while (step := value.step()) and step[0].kind not in _IN_FORMULAS and value not in of_inputs:
+            steps.append(step[1:])
+            value = step[0]
+        yield from reversed(steps)
+
+
+class _Program:
+    """A module, with the calls between its functions opened up."""
+
+    def __init__(self, code: Bytecode) -> None:
+        self.code = code
+        inside = [op for module in code.top().operations for block in module.blocks for op in block.operations]
+        functions = [
+            op for op in inside if op.name == "func_v1" and op.blocks and len(op.attributes) > _NAME_OF_A_FUNCTION
+        ]
+        self.functions = {op.attributes[_NAME_OF_A_FUNCTION]: op.blocks[0] for op in functions}
+        self.main = next((body for name, body in self.functions.items() if stablehlo.text(code, name) == "main"), None)
+        self.steps_on: dict[_Value, list[_Value]] = defaultdict(list)
+        self._count = 0
+
+    def results_of(self, function: Block, arguments: Sequence[_Value], depth: int) -> Sequence[_Value]:
+        self._count += len(function.operations)
+        if depth > limits.NESTING or self._count > limits.TENSORS:
+            raise Malformed("its compiled call has too many operations, with its functions opened up")
+        values = dict(zip(function.arguments, arguments, strict=False))
+        for op in function.operations:
+            kind = re.sub(r"_v[0-9]+$", "", op.name)
+            operands = [values.get(operand) or _Value("") for operand in op.operands]
+            results: Sequence[_Value] = [_Value(kind, operands)] * len(op.results)
+            if kind == "return":
+                return operands
+            if kind == "call" and op.attributes and op.attributes[0] in self.functions:
+                results = self.results_of(self.functions[op.attributes[0]], operands, depth + 1)
+            elif kind == "constant" and op.attributes:
+                results = [_Value(kind, constant=stablehlo.array(self.code, op.attributes[0]))]
+            elif kind in _COPIES or (kind in _OF_SHARDING and len(operands) == len(results) == 1):
+                results = operands[:1]
+            elif results and (step := results[0].step()):
+                self.steps_on[step[0]].append(results[0])
+            values |= zip(op.results, results, strict=False)
+        return []

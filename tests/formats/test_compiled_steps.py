@@ -1,0 +1,119 @@
+"""What a call that JAX compiled does to its inputs and outputs, as its export shows it."""
+
+import os
+import sys
+from contextlib import suppress
+from pathlib import Path
+
+import numpy as np
+import pytest
+from jax.experimental import jax2tf
+from jaxlib.mlir.dialects import stablehlo
+
+import bridge
+from bridge.core.errors import Malformed
+from bridge.formats.tensorflow import compiled_steps
+from tests.frameworks import jax, tf
+from tests.support import ROOT, run_python
+
+X = np.float32([[1, 2, 4], [3, 5, 0]])
+SPEC = tf.TensorSpec(X.shape)
+
+
+def network(w, x):
+    y = jax.jit(lambda x: (x / 255 - np.float32([1, 2, 3])) * 2)(x)
+    y, _ = jax.lax.scan(lambda state, _: (jax.numpy.tanh(state @ w) + 0.5, 0), y, None, length=2)
+    y = jax.lax.cond(y.sum() > 0, lambda: y * 3, lambda: y)
+    return jax.nn.gelu(y).mean(1) * 7.5 + 4, jax.nn.sigmoid(y), jax.nn.hard_sigmoid(y)
+
+
+@pytest.fixture(scope="module")
+def exported():
+    x = jax.ShapeDtypeStruct(jax.export.symbolic_shape("batch, 3"), "float32")
+    return jax.export.export(jax.jit(network))(np.ones((3, 3), "f"), x)
+
+
+@pytest.mark.parametrize("version", [None, "0.9.0", "0.10.0", "0.12.0", "0.14.0", "0.15.0"])
+def test_the_steps_are_found_in_every_version_of_the_format(exported, version):
+    module = exported.mlir_module_serialized
+    if version:
+        module = stablehlo.serialize_portable_artifact_str(exported.mlir_module(), version)
+    steps = [(operator, by.read().tolist()) for operator, by in compiled_steps.outer_steps(module, [False, True], True)]
+    assert steps == [("/", 255), ("-", [1, 2, 3]), ("*", 2), ("*", 7.5), ("+", 4)]
+
+
+def test_damage_is_a_clear_error(exported):
+    random = np.random.default_rng(0)
+    refused = 0
+    for _ in range(400):
+        module = np.frombuffer(exported.mlir_module_serialized, np.uint8).copy()
+        module[random.integers(4, len(module), 3)] = random.integers(0, 256, 3)
+        refused += 1
+        with suppress(Malformed):
+            list(compiled_steps.outer_steps(module.tobytes(), [False, True], True))
+            refused -= 1
+    assert refused
+
+
+def module_of(compute, wrap=lambda compute: compute):
+    found = tf.Module()
+    found.w = tf.Variable(tf.random.normal((3,)))
+    call = wrap(compute)
+    found.serve = tf.function(lambda x: call(found.w, x), [SPEC], autograph=False)
+    return found
+
+
+def compiled(compute, path):
+    module = module_of(compute, lambda compute: jax2tf.convert(compute, with_gradient=False))
+    tf.saved_model.save(module, str(path), options=tf.saved_model.SaveOptions(experimental_custom_gradients=False))
+    return path
+
+
+@pytest.mark.parametrize("other", [lambda w, x: x / 127.5 * w + 2.5, lambda w, x: x / 255 * w + 3.5])
+def test_a_model_in_tf_must_have_the_same(other, tmp_path):
+    def compute(w, x):
+        return x / 255 * w + 2.5
+
+    export = compiled(compute, tmp_path / "export")
+    bridge.tf.restore(export, same := module_of(compute))
+    loaded = tf.saved_model.load(str(export))
+    np.testing.assert_allclose(same.serve(X), loaded.serve(X), rtol=1e-6)
+    with pytest.raises(bridge.MismatchError, match="outside its variables"):
+        bridge.tf.restore(export, module_of(other))
+    with pytest.raises(bridge.MismatchError, match="outside its variables"):
+        bridge.tf.save(tmp_path / "refused", module_of(other), like=export)
+
+
+def test_so_must_keras_on_jax(tmp_path):
+    run_python("-m", __name__, tmp_path, cwd=ROOT, env=os.environ | {"KERAS_BACKEND": "jax"})
+
+
+if __name__ == "__main__":
+    import keras
+    from keras import layers
+
+    def adapted():
+        (layer := layers.Normalization()).adapt(X)
+        return layer
+
+    def model(make):
+        return keras.Sequential([keras.Input((3,)), make(), layers.Dense(2, "sigmoid", name="score")])
+
+    def clip(bound):
+        return layers.Lambda(lambda x: keras.ops.clip(x, -bound, bound))
+
+    UNLIKE = [
+        (lambda: layers.Rescaling(1 / 255), layers.Identity),
+        (lambda: layers.Normalization(None, 2.5, 3.0), lambda: layers.Normalization(None, 0.0, 3.0)),
+        (lambda: layers.Lambda(lambda x: x / 255), lambda: layers.Lambda(lambda x: x / 127.5)),
+        (lambda: clip(3), lambda: clip(5)),
+        (adapted, None),
+    ]
+    for number, (make, make_other) in enumerate(UNLIKE):
+        (source := model(make)).export(export := str(Path(sys.argv[1], str(number))), verbose=False)
+        np.testing.assert_array_equal(bridge.jax.load(export, like=model(make))(X), source(X))
+        if make_other:
+            with pytest.raises(bridge.MismatchError, match="outside its variables"):
+                bridge.jax.load(export, like=model(make_other))
+            with pytest.raises(bridge.MismatchError, match="outside its variables"):
+                bridge.jax.save(f"{export}-refused", model(make_other), like=export)
