@@ -6,12 +6,12 @@ import threading
 from collections import defaultdict
 from collections.abc import Callable, Generator, Iterator, Sequence
 from concurrent.futures import CancelledError
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, suppress
 from dataclasses import dataclass
 from enum import Enum, auto
 from itertools import chain
 from math import prod
-from queue import SimpleQueue
+from queue import Empty, SimpleQueue
 from typing import Any, NamedTuple
 
 from bridge.core import dtypes, regions
@@ -138,7 +138,7 @@ def fetch(requests: Sequence[Request], options: LoadOptions) -> list[Any]:
     parts: dict[int, dict[int, Any]] = defaultdict(dict)
     try:
         reader.start()
-        while (message := inbox.get()) is not None:
+        while (message := _next_in(inbox)) is not None:
             if isinstance(message, BaseException):
                 raise message
             filled, taken = message
@@ -150,6 +150,13 @@ def fetch(requests: Sequence[Request], options: LoadOptions) -> list[Any]:
         if reader.is_alive():
             reader.join(_SECONDS_TO_STOP)
     return [results[number] for number in range(len(requests))]
+
+
+def _next_in(inbox: SimpleQueue[Any]) -> Any:
+    """A Ctrl-C that lands on another thread does not end a wait, and is only seen after it."""
+    while True:
+        with suppress(Empty):
+            return inbox.get(timeout=_SECONDS_BETWEEN_LOOKS)
 
 
 def _take(

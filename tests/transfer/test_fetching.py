@@ -1,6 +1,5 @@
 """How a load reads ahead, reports and stops."""
 
-import os
 import signal
 import threading
 import time
@@ -99,7 +98,8 @@ def test_ctrl_c_waits_for_no_read_and_starts_no_other(transposed):
     def hang():
         if not readers:
             readers.append(threading.current_thread())
-            os.kill(os.getpid(), signal.SIGINT)
+            time.sleep(0.1)  # until the caller waits
+            signal.pthread_kill(threading.get_ident(), signal.SIGINT)  # any thread may be the one to get it
         released.wait(60)
 
     source = Counted(64, hang)
