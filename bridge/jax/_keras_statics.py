@@ -8,7 +8,7 @@ from typing import Any
 from bridge.core import static_state
 from bridge.core.checkpoint import CheckpointRecord
 from bridge.core.lazy import np
-from bridge.core.sources import InMemory
+from bridge.core.sources import InMemory, Source
 from bridge.jax._live_trees import holds_keras
 from bridge.keras_model import live_numbers, live_statics, model_numbers, untracked_variables
 from bridge.keras_model.live_layers import is_layer
@@ -56,7 +56,10 @@ def _with_numbers(checkpoint: CheckpointRecord, tree: Any, layers: list[Any], is
     places = {id(model): place for place, model in objects.items()}
     numbers, marks = live_numbers.of_layers(layers, places, is_target, _trial_jaxprs.numbers)
     tracked = {id(v) for obj in objects.values() for v in getattr(obj, "variables", [obj])}
-    found = untracked_variables.with_values(
-        numbers, lambda v: None if id(v) in tracked else InMemory(np.asarray(v.value))
-    )
+
+    def read(variable: Any) -> Source | None:
+        is_untracked = id(variable) not in tracked and not untracked_variables.is_a_table(variable)
+        return InMemory(np.asarray(variable.numpy())) if is_untracked else None
+
+    found = untracked_variables.with_values(numbers, read)
     return replace(checkpoint, numbers=model_numbers.lines(found, [*marks, model_numbers.OF_JAX] if numbers else marks))

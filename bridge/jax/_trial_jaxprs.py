@@ -10,7 +10,7 @@ import numpy as np
 from jax.extend import core
 
 from bridge.jax._keras_variables import keras
-from bridge.keras_model import feature_order, model_numbers, own_code, trial_calls, untracked_variables
+from bridge.keras_model import feature_order, model_numbers, reached_numbers, trial_calls, untracked_variables
 from bridge.keras_model.feature_order import FeatureStep
 from bridge.keras_model.live_layers import is_wired
 from bridge.keras_model.model_numbers import Number, NumberUse, Standing
@@ -28,7 +28,8 @@ Constants = Sequence[np.ndarray | None]
 
 
 def numbers(model: Any, reached: ReachedValues) -> list[Number]:
-    variables = list({id(v): v for v in (*model.variables, *untracked_variables.within(reached))}.values())
+    others = [found for found in untracked_variables.within(reached) if isinstance(found, keras().Variable)]
+    variables = list({id(variable): variable for variable in (*model.variables, *others)}.values())
 
     def call(values: list[Any], inputs: list[Any]) -> Any:
         with keras().StatelessScope(state_mapping=zip(variables, values, strict=True)):
@@ -105,7 +106,7 @@ def _of_step(step: Any, constants: Constants, owner: str, is_outer: bool) -> Ite
             if values.size > 1:
                 yield from model_numbers.of_elements(values)
             continue
-        yield from own_code.explanation(values)
+        yield from reached_numbers.explanation(values)
         if is_outer and name in _BOUNDS and (is_float or name == "clip"):
             yield model_numbers.of_values(owner, Standing.OUTER, use, values, tolerance)
         elif is_float or name in _WITH_INTEGERS:

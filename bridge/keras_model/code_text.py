@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dis
 import re
+from bisect import bisect_left
 from collections.abc import Iterable, Iterator, Sequence
 from functools import lru_cache
 from itertools import pairwise
@@ -15,6 +16,7 @@ _ARITHMETIC = ("+", "-", "*", "/", "+=", "-=", "*=", "/=")
 _ARITHMETIC_CALLS = ("add", "subtract", "multiply", "divide", "truediv", "clip", "clip_by_value", "minimum", "maximum")
 _ATTRIBUTES = ("LOAD_ATTR", "LOAD_METHOD")
 _TRAINS = re.compile(r"_?(is_)?(train|training|explore|augment)(_mode)?")
+PIXELS = 255
 _LITERALS = (int, float, str, tuple)
 Steps = Sequence[dis.Instruction]
 
@@ -25,9 +27,7 @@ class CodeText(NamedTuple):
     assigned: frozenset[str] = frozenset()
     literals: frozenset[Any] = frozenset()
     dotted: frozenset[tuple[str, str]] = frozenset()  # as `np.random` is
-    indexed: frozenset[Any] = (
-        frozenset()
-    )  # the names that stand before a key that a variable holds, as in `SCALES[mode]`
+    indexed: frozenset[Any] = frozenset()  # by a variable, as in `SCALES[mode]`
     # The rest have both literals and names.
     operands: frozenset[Any] = frozenset()  # to the right of an operator
     applied: frozenset[Any] = frozenset()  # in arithmetic, at inference
@@ -101,7 +101,7 @@ def _chained(steps: Steps) -> Iterator[dis.Instruction]:
         if operator.argrepr in _ARITHMETIC and operator.opname == "BINARY_OP" and type(operand.argval) in (int, float):
             if last == at - 1:
                 yield operand
-            if last == at - 1 or type(operand.argval) is float or operand.argval == 255:
+            if last == at - 1 or type(operand.argval) is float or operand.argval == PIXELS:
                 last = at + 1
 
 
@@ -109,12 +109,12 @@ def _branches(steps: Steps) -> tuple[set[int], set[int]]:
     """The offsets that only training gets to, and those that depend on any condition."""
     training: set[int] = set()
     conditional: set[int] = set()
-    positions = {step.offset: at for at, step in enumerate(steps)}
+    offsets = [step.offset for step in steps]
     for at, jump in enumerate(steps):
         if "JUMP" not in jump.opname or "_IF_" not in jump.opname or jump.offset in training:
             continue
-        target = next(offset for offset in positions if offset >= jump.argval)
-        last = steps[positions[target] - 1]
+        target = jump.argval
+        last = steps[bisect_left(offsets, target) - 1]
         end = last.argval if last.opname == "JUMP_FORWARD" else steps[-1].offset if "RETURN" in last.opname else target
         first, second = range(jump.offset, target), range(target, end)
         conditional.update(first, second)

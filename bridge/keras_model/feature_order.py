@@ -58,6 +58,5 @@ def of_config(model: LayerConfig) -> Iterator[Number]:
 
 
 def _step(layer: LayerConfig) -> FeatureStep:
-    operation = str(layer.options.get("function")).rpartition(".")[2] if layer.kind == "TFOpLambda" else layer.kind
-    joins = operation.lower() in _JOINS and len(layer.calls) == 1
+    joins = (layer.function or layer.kind).lower() in _JOINS and len(layer.calls) == 1
     return FeatureStep(layer.name if joins else "", [name for _, name in model_wiring.feeds_of(layer)], [layer.name])

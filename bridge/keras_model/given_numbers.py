@@ -73,13 +73,7 @@ def _is_stock(layer: LayerConfig) -> bool:
 
 
 def _operator(layer: LayerConfig) -> str | None:
-    return _OPERATORS.get(_operation(layer))
-
-
-def _operation(layer: LayerConfig) -> str:
-    if layer.kind == "TFOpLambda":
-        return str(layer.options.get("function")).rpartition(".")[2]
-    return snake_case(layer.kind) if layer.is_operation else ""
+    return _OPERATORS.get(layer.function)
 
 
 def of_model(model: LayerConfig, standing: Standing = Standing.GIVEN_OUTER) -> Iterator[Number]:
@@ -90,7 +84,7 @@ def of_model(model: LayerConfig, standing: Standing = Standing.GIVEN_OUTER) -> I
                 use = operator if position else model_numbers.ON_THE_LEFT[operator]
                 yield model_numbers.of_values(model.name, Standing.INNER if is_table else standing, use, values)
         yield from of_stock_layer(model.name, standing, model.kind, model.options)
-    elif _operation(model) in ("take", "gather"):
+    elif model.function in ("take", "gather"):
         for _, ids in (operand for call in model.calls for operand in _operands(call)):
             if ids.dtype.kind != "f" and 1 < ids.size <= limits.RANK:
                 yield model_numbers.of_tokens(model.name, Standing.HELD, ids.reshape(-1).tolist())
@@ -99,7 +93,7 @@ def of_model(model: LayerConfig, standing: Standing = Standing.GIVEN_OUTER) -> I
     elif model.kind == "__lambda__":  # such as an activation
         options = _held_by_lambda({"config": model.options})
         yield from custom_options.numbers("lambda", options, model.kind, Standing.HELD)
-    elif not _operation(model):
+    elif not model.function:
         function = model.options.get("function") if model.kind == "Lambda" else None
         options = {**model.options, **_held_by_lambda(function)}
         if not model.is_custom:

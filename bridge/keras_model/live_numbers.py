@@ -14,6 +14,7 @@ from bridge.keras_model import (
     live_statics,
     model_numbers,
     own_code,
+    reached_numbers,
     trial_calls,
 )
 from bridge.keras_model.live_layers import is_a, is_layer, is_stock, is_wired
@@ -45,7 +46,7 @@ def of_layers(
             listed = _as_called(listed, of_code) if not is_wired(model) else listed
         else:  # nothing shows that it is the first or the last to be called
             of_code = [number.at_most(Standing.OUTER) for number in of_code]
-        own = [*listed, *of_code, *own_code.in_other_methods(model)]
+        own = [*listed, *of_code, *reached_numbers.in_other_methods(model)]
         found += own if is_all else model_numbers.of_place(places.get(id(model), ""), own)
     return found, marks
 
@@ -86,9 +87,9 @@ def _of_own_code(model: Any, is_target: bool, trial: Trial) -> list[Number]:
     reached = ReachedValues(model)
     find = partial(trial, model, reached)
     if model.built and (traced := find() if is_target else trial_calls.once(model, reached, find)):
-        return [*traced, *own_code.beyond_a_trace(model.name, reached, traced)]
+        return [*traced, *reached_numbers.beyond_a_trace(model.name, reached, traced)]
     unseen = [model_numbers.mark(layer.name, NumberUse.UNSEEN) for layer in layers]
-    return [*unseen, *own_code.numbers(model.name, reached)]
+    return [*unseen, *reached_numbers.numbers(model.name, reached)]
 
 
 def _as_called(listed: list[Number], traced: list[Number]) -> list[Number]:

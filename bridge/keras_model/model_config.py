@@ -1,4 +1,4 @@
-"""A model's configuration, in one form for every version of Keras. It is only data: nothing in it is decoded or run."""
+"""A model's configuration, in one form for every version of Keras. It is only data: nothing in it is run."""
 
 from __future__ import annotations
 
@@ -46,6 +46,13 @@ class LayerConfig:
     def is_plain_model(self) -> bool:
         """A subclass of one may leave its layers out of its configuration."""
         return self.is_model and self.kind in ("Functional", "Model", "Sequential")
+
+    @property
+    def function(self) -> str:
+        """Of one that is an operation, in any version of Keras."""
+        if self.kind == "TFOpLambda":
+            return str(self.options.get("function")).rpartition(".")[2]
+        return snake_case(self.kind) if self.is_operation else ""
 
     @property
     def activation(self) -> str:

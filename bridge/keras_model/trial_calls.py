@@ -11,7 +11,7 @@ from itertools import product
 from typing import Any, TypeVar
 from weakref import WeakKeyDictionary
 
-from bridge.keras_model import model_numbers, own_code
+from bridge.keras_model import model_numbers, reached_numbers
 from bridge.keras_model.live_layers import is_a, is_keras_2, weights_of
 from bridge.keras_model.model_numbers import Number, NumberUse, Standing
 from bridge.keras_model.reached_values import ReachedValues
@@ -25,7 +25,7 @@ MakeSpec = Callable[[tuple[int | None, ...], Any], Any]
 
 def once(entry: Any, reached: ReachedValues, find: Callable[[], list[Number]]) -> list[Number]:
     """So that a training loop's saves pay for one trace, unless what the code goes by changes."""
-    key = own_code.fingerprint(reached)
+    key = reached_numbers.fingerprint(reached)
     if entry not in _TRIED or _TRIED[entry][0] != key:
         _TRIED[entry] = key, find()
     return _TRIED[entry][1]

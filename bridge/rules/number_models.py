@@ -14,24 +14,24 @@ from bridge.rules.model_homes import Found, Homes
 from bridge.rules.number_sides import ModelNumbers
 
 
-class ModelPair(NamedTuple):
+class SidesOfAModel(NamedTuple):
     ours: ModelNumbers
     theirs: ModelNumbers
     is_whole: bool  # each of its weights pairs, whatever those of other models do
 
 
-def pairs(target: CheckpointRecord, source: CheckpointRecord, found: Found) -> Iterator[ModelPair]:
+def pairs(target: CheckpointRecord, source: CheckpointRecord, found: Found) -> Iterator[SidesOfAModel]:
     """A model that gives or gets no weights is left out. Unless both have places, all the others count as one."""
     has_places = [model_numbers.has_places(side.numbers) for side in (target, source)]
     if not any(has_places):
-        yield ModelPair(ModelNumbers.of(target), ModelNumbers.of(source), False)
+        yield SidesOfAModel(ModelNumbers.of(target), ModelNumbers.of(source), False)
         return
     homes = Homes(source, found)
     our_models = _Models(target, homes.going_to, all(has_places))
     their_models = _Models(source, homes.coming_from, all(has_places))
     for home in dict.fromkeys((*our_models.numbers, *their_models.numbers)):
         is_whole = all(map(homes.fills, our_models.places(home))) and all(map(homes.empties, their_models.places(home)))
-        yield ModelPair(our_models.at(home), their_models.at(home), is_whole)
+        yield SidesOfAModel(our_models.at(home), their_models.at(home), is_whole)
 
 
 class _Models:

@@ -91,8 +91,8 @@ class Counterparts:
                 for in_one_home in _alike(left, right, self._homes.get):
                     self._pair_by_names(*in_one_home)
             self._pair_by_names(left, right)
-        constants = map(_as_constants, self._unpaired(self.ours, self.theirs))
-        for left, right in _alike(next(constants), next(constants), _shape):
+        our_constants, their_constants = map(_as_constants, self._unpaired(self.ours, self.theirs))
+        for left, right in _alike(our_constants, their_constants, _shape):
             self.pairs += _without_equals(left, right)
 
     def _unpaired(self, ours: Layers, theirs: Layers) -> tuple[Layers, Layers]:
@@ -122,11 +122,11 @@ class Counterparts:
     def rivals(self) -> Iterator[tuple[LayerState, LayerState]]:
         """Where a part of the source is used, its layers that might as well be one's counterpart, and that differ."""
         spare = [layer for layer in self._unpaired([], self.theirs)[1] if layer.kind not in _PLAIN]
+        if not (spare and self.ours) or (PART not in self.source.numbers and self._places.empties("")):
+            return
         partners = dict(self.pairs)
         for left, right in _alike(self.ours, spare, lambda layer: layer.kind):
-            for ours, rival in product(
-                left, right if PART in self.source.numbers or not self._places.empties("") else ()
-            ):
+            for ours, rival in product(left, right):
                 is_named_apart = ours in partners and _given_name(partners[ours]) != _given_name(rival)
                 may_fit = ours.size == rival.size and self._homes[ours] & self._homes[rival]
                 if may_fit and not is_named_apart and all(map(rival.differences, left)):

@@ -2,24 +2,31 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
 import tensorflow as tf
 
-from bridge.core.sources import InMemory, Source, objects
 from bridge.core.static_state import Group
 from bridge.formats.tensorflow import baked_constants, flat_graph, graph_constants, graph_numbers, keras_operations
 from bridge.formats.tensorflow.flat_graph import FlatGraph, GraphOp
 from bridge.formats.tensorflow.graph_numbers import Uses
-from bridge.keras_model import custom_options, live_numbers, model_numbers, own_code, trial_calls, untracked_variables
+from bridge.keras_model import (
+    custom_options,
+    live_numbers,
+    model_numbers,
+    own_code,
+    reached_numbers,
+    trial_calls,
+    untracked_variables,
+)
 from bridge.keras_model.live_layers import is_layer, is_wired
 from bridge.keras_model.model_numbers import Number, NumberUse, Standing
 from bridge.keras_model.own_code import OwnScopes
 from bridge.keras_model.reached_values import ReachedValues
-from bridge.tf import _function_graphs, _private, _trial_traces, _variables
+from bridge.tf import _function_graphs, _private, _trial_traces, _untracked_state
 from bridge.tf._function_graphs import WHERE
 from bridge.tf._trackables import PresentedRoot
 
@@ -43,7 +50,7 @@ def of(root: PresentedRoot, is_target: bool, known: Sequence[Group] = ()) -> Roo
             kind = type(obj).__name__
             options = custom_options.of_attributes(obj, is_target)
             held = custom_options.numbers(places[id(obj)] or kind, options, kind, Standing.HELD)
-            numbers += model_numbers.of_place(places[id(obj)], (*held, *own_code.in_other_methods(obj)))
+            numbers += model_numbers.of_place(places[id(obj)], (*held, *reached_numbers.in_other_methods(obj)))
             modules.append(obj)
         for function in _function_graphs.written(obj):
             if not (is_layer(obj) and _private.name_of(function) in own_code.CALLS):  # a trial calls the layer
@@ -58,37 +65,8 @@ def of(root: PresentedRoot, is_target: bool, known: Sequence[Group] = ()) -> Roo
     )
     if uses and hasattr(root.objects[0], "signatures"):
         marks = graph_numbers.marks_of(numbers)
-    found = untracked_variables.with_values([*of_layers, *numbers], _reader_of_untracked(root))
+    found = untracked_variables.with_values([*of_layers, *numbers], _untracked_state.reader(root))
     return RootNumbers(model_numbers.lines(found, marks), code.arrays[len(known) :])
-
-
-def _reader_of_untracked(root: PresentedRoot) -> Callable[[Any], Source | None]:
-    tracked = {id(part) for variable in root.variables.values() for part in _private.parts_of(variable)}
-    tracked |= set(map(id, root.objects))
-
-    def read(given: Any) -> Source | None:
-        if untracked_variables.is_a_table(given):
-            return None if id(given) in tracked else _contents(given)
-        variable = _variables.as_variable(given)
-        is_untracked = variable is not None and tracked.isdisjoint(map(id, _private.parts_of(variable)))
-        return _variables.source_of(variable) if is_untracked else None
-
-    return read
-
-
-def _contents(table: Any) -> Source:
-    keys, values = (part.numpy() for part in table.export())
-    rows = sorted(map(repr, zip(keys.tolist(), values.tolist(), strict=True)))
-    return InMemory(objects([row.encode() for row in rows], (len(rows),)))
-
-
-def _variables_used(trace: Any, graph: FlatGraph) -> tuple[Number, ...]:
-    """Those that its outputs depend on, in the order in which it first reads them."""
-    needed = {op.name for op in graph.entries[0].needed()}
-    by_handle = {id(part.handle): variable for variable in trace.variables for part in _private.parts_of(variable)}
-    captures = zip(trace.captured_inputs, trace.inputs[len(trace.inputs) - len(trace.captured_inputs) :], strict=True)
-    used = [by_handle.get(id(captured)) for captured, placeholder in captures if placeholder.op.name in needed]
-    return tuple(untracked_variables.references(variable for variable in used if variable is not None))
 
 
 class _PythonCode:
@@ -108,7 +86,7 @@ class _PythonCode:
         scopes = OwnScopes(model)
         self._add_arrays([op for op in graph.served if op.name in scopes])
         found = [model_numbers.mark(name, NumberUse.LAYER) for name in scopes.names]
-        found += _variables_used(trace, graph)
+        found += _untracked_state.variables_used(trace, graph)
         for name, numbers in graph_numbers.uses(graph, WHERE, (), is_keras=True):
             if name in scopes:
                 found += numbers
@@ -129,9 +107,9 @@ class _PythonCode:
         if not is_layer(owner) and any(number.use is NumberUse.FUNCTION for number in found):
             families = {number.family for number in found}
             self.traced |= {id(obj) for obj in reached.named.values() if obj is not owner and _is_shown(obj, families)}
-        found = [*found, *own_code.beyond_a_trace(_private.name_of(function), reached, by_default)]
+        found = [*found, *reached_numbers.beyond_a_trace(_private.name_of(function), reached, by_default)]
         # With no signature, its export may have gone down other branches.
-        return [*found, *own_code.explanations(reached)] if function.input_signature is None else found
+        return [*found, *reached_numbers.explanations(reached)] if function.input_signature is None else found
 
     def _of_served(self, function: Any, reached: ReachedValues) -> tuple[list[Number], list[Number]]:
         """Those of all its traces, and those of a call with its defaults."""
@@ -156,7 +134,7 @@ class _PythonCode:
             if id(module) not in self.traced and _is_called_plainly(module):
                 reached = ReachedValues(module)
                 inside = set().union(*(found.get(id(obj), ()) for obj in reached.named.values()))
-                numbers = list(own_code.numbers(type(module).__name__, reached))
+                numbers = list(reached_numbers.numbers(type(module).__name__, reached))
                 found[id(module)] = {number._replace(owner="") for number in numbers}
                 own = [number for number in numbers if not number.owner or number._replace(owner="") not in inside]
                 unseen = model_numbers.mark("", NumberUse.UNSEEN)  # a graph does not show which steps are its own
@@ -165,7 +143,7 @@ class _PythonCode:
     def _of_trial(self, function: Any, reached: ReachedValues) -> list[Number]:
         name = _private.name_of(function)
         if not (traces := _trial_traces.of_function(function, reached)):
-            return [model_numbers.mark(name, NumberUse.UNSEEN), *own_code.numbers(name, reached)]
+            return [model_numbers.mark(name, NumberUse.UNSEEN), *reached_numbers.numbers(name, reached)]
         return trial_calls.steady(self._of_traces([trace]) for trace in traces)
 
     def _of_traces(self, traces: Sequence[Any]) -> list[Number]:
@@ -208,7 +186,9 @@ def _uses_of(trace: Any, is_keras: bool) -> Uses:
     if trace not in _USES:
         _USES[trace] = {}
         if graph := _served_graph(trace):
-            _USES[trace] = graph_numbers.uses(graph, WHERE, (), is_keras) | {("", _variables_used(trace, graph)): None}
+            _USES[trace] = graph_numbers.uses(graph, WHERE, (), is_keras) | {
+                ("", _untracked_state.variables_used(trace, graph)): None
+            }
     return _USES[trace]
 
 

@@ -12,7 +12,7 @@ from enum import Enum, auto
 from itertools import chain
 from math import prod
 from queue import Empty, SimpleQueue
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 from bridge.core import dtypes, regions
 from bridge.core.cancellation import Tick, stopped_by
@@ -36,6 +36,7 @@ _WORKING_BYTES = 8 << 20  # a thread's cell and decoder
 _ALIGNMENT = 64  # what JAX and TF need to adopt a buffer without copying it
 _SECONDS_TO_STOP = 0.3  # a thread that the network holds up for longer stops by itself, later
 _SECONDS_BETWEEN_LOOKS = 0.05
+Message = TypeVar("Message")
 
 
 @dataclass(frozen=True)
@@ -152,7 +153,7 @@ def fetch(requests: Sequence[Request], options: LoadOptions) -> list[Any]:
     return [results[number] for number in range(len(requests))]
 
 
-def _next_in(inbox: SimpleQueue[Any]) -> Any:
+def _next_in(inbox: SimpleQueue[Message]) -> Message:
     """A Ctrl-C that lands on another thread does not end a wait, and is only seen after it."""
     while True:
         with suppress(Empty):

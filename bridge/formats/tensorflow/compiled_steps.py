@@ -11,7 +11,7 @@ from bridge.core import limits
 from bridge.core.errors import Malformed
 from bridge.core.sources import Source
 from bridge.formats.tensorflow import stablehlo
-from bridge.formats.tensorflow.mlir_bytecode import MAGIC, Block, Bytecode
+from bridge.formats.tensorflow.mlir_bytecode import MAGIC, Bytecode, MlirBlock
 from bridge.keras_model.model_numbers import ON_THE_LEFT
 
 _OPERATORS = {"add": "+", "subtract": "-", "multiply": "*", "divide": "/"}
@@ -45,7 +45,7 @@ def outer_steps(module: bytes, are_inputs: Sequence[bool], is_last: bool) -> Ite
     """Each operator and its constant. `are_inputs` has the arguments that no weight has touched yet."""
     if not module.startswith(MAGIC):
         return
-    program = _Program(Bytecode(module))
+    program = _OpenedModule(Bytecode(module))
     if program.main is None:
         return
     arguments = [_Value("") for _ in program.main.arguments]
@@ -56,7 +56,9 @@ def outer_steps(module: bytes, are_inputs: Sequence[bool], is_last: bool) -> Ite
         if step := value.step():
             yield step[1:]
     of_inputs = set(pending)
-    for value in outputs if is_last else ():
+    if not is_last:
+        return
+    for value in outputs:
         steps = []
         while (step := value.step()) and step[0].kind not in _IN_FORMULAS and value not in of_inputs:
             steps.append(step[1:])
@@ -64,12 +66,13 @@ def outer_steps(module: bytes, are_inputs: Sequence[bool], is_last: bool) -> Ite
         yield from reversed(steps)
 
 
-class _Program:
+class _OpenedModule:
     """A module, with the calls between its functions opened up."""
 
     def __init__(self, code: Bytecode) -> None:
         self.code = code
-        inside = [op for module in code.top().operations for block in module.blocks for op in block.operations]
+        blocks = [block for module in code.top().operations for block in module.blocks]
+        inside = [op for block in blocks for op in block.operations]
         functions = [
             op for op in inside if op.name == "func_v1" and op.blocks and len(op.attributes) > _NAME_OF_A_FUNCTION
         ]
@@ -78,7 +81,7 @@ class _Program:
         self.steps_on: dict[_Value, list[_Value]] = defaultdict(list)
         self._count = 0
 
-    def results_of(self, function: Block, arguments: Sequence[_Value], depth: int) -> Sequence[_Value]:
+    def results_of(self, function: MlirBlock, arguments: Sequence[_Value], depth: int) -> Sequence[_Value]:
         self._count += len(function.operations)
         if depth > limits.NESTING or self._count > limits.TENSORS:
             raise Malformed("its compiled call has too many operations, with its functions opened up")

@@ -17,7 +17,7 @@ _ATTRIBUTES, _RESULTS, _OPERANDS, _SUCCESSORS, _REGIONS, _USE_ORDERS, _HAS_PROPE
 Item = TypeVar("Item")
 
 
-class Block(NamedTuple):
+class MlirBlock(NamedTuple):
     """Its values are numbered, within the nearest operation that is isolated from those around it."""
 
     arguments: range
@@ -29,7 +29,7 @@ class MlirOp(NamedTuple):
     attributes: list[int]  # its own, in the order of their names
     operands: list[int]
     results: range
-    blocks: list[Block]
+    blocks: list[MlirBlock]
 
 
 class Bytecode:
@@ -86,10 +86,10 @@ class Bytecode:
         cursor = self._cursor(_PROPERTIES)
         return [cursor.take(number(cursor)) for _ in range(number(cursor))]
 
-    def top(self) -> Block:
+    def top(self) -> MlirBlock:
         return self._block(self._cursor(_OPERATIONS), 0, 0, 0)[0]
 
-    def _block(self, cursor: Cursor, value: int, end: int, depth: int) -> tuple[Block, int]:
+    def _block(self, cursor: Cursor, value: int, end: int, depth: int) -> tuple[MlirBlock, int]:
         """With the number of the next value. Those inside its operations start at `end`."""
         count, has_arguments = divmod(number(cursor), 2)
         arguments = range(value, value + (number(cursor) if has_arguments else 0))
@@ -103,7 +103,7 @@ class Bytecode:
         for _ in range(count):
             operations.append(self._operation(cursor, value, end, depth))
             value = operations[-1].results.stop
-        return Block(arguments, operations), value
+        return MlirBlock(arguments, operations), value
 
     def _operation(self, cursor: Cursor, value: int, end: int, depth: int) -> MlirOp:
         name = item_at(self._names, number(cursor))
@@ -120,7 +120,7 @@ class Bytecode:
         blocks = self._regions(cursor, end, depth + 1) if fields & _REGIONS else []
         return MlirOp(name, attributes, operands, range(value, value + len(results)), blocks)
 
-    def _regions(self, cursor: Cursor, start: int, depth: int) -> list[Block]:
+    def _regions(self, cursor: Cursor, start: int, depth: int) -> list[MlirBlock]:
         if depth > limits.NESTING:
             raise Malformed("its compiled call is nested too deeply")
         count, is_isolated = divmod(number(cursor), 2)
