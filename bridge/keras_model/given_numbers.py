@@ -13,7 +13,6 @@ from bridge.keras_model import (
     encoder_settings,
     feature_order,
     inbound_nodes,
-    lambda_literals,
     model_numbers,
     model_wiring,
 )
@@ -121,15 +120,13 @@ def _only_rescales(layer: LayerConfig) -> bool:
 
 
 def _held_by_lambda(function: Any) -> dict[str, Any]:
-    """The literals in its code, and its defaults and its closure, which Keras records as plain values."""
+    """Its defaults and its closure, which Keras records as plain values beside its code."""
     config = function.get("config") if isinstance(function, dict) else None
     if isinstance(config, dict) and "code" in config:
-        parts = [config["code"], config.get("defaults"), config.get("closure")]
+        parts = [config.get("defaults"), config.get("closure")]
     else:
-        parts = listed if isinstance(listed := unwrapped(function), list) else []
-    values = [value for part in map(unwrapped, parts[1:]) if isinstance(part, list) for value in part]
-    if parts and isinstance(parts[0], str):
-        values += lambda_literals.of(parts[0])
+        parts = listed[1:] if isinstance(listed := unwrapped(function), list) else []
+    values = [value for part in map(unwrapped, parts) if isinstance(part, list) for value in part]
     return {f"offset_{position}": value for position, value in enumerate(values)}  # any may be a statistic
 
 

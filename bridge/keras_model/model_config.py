@@ -1,4 +1,4 @@
-"""A model's configuration, in one form for every version of Keras. It is only data: nothing in it is run."""
+"""A model's configuration, in one form for every version of Keras. It is only data: nothing in it is decoded or run."""
 
 from __future__ import annotations
 

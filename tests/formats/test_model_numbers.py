@@ -267,31 +267,6 @@ def test_a_function_counts_wherever_a_module_holds_it(held, tmp_path):
             bridge.convert(path, tmp_path / "refused", like=tmp_path / "unlike")
 
 
-@pytest.mark.parametrize("library", [keras, tf_keras], ids=["keras3", "tf_keras"])
-@pytest.mark.parametrize(
-    ("compute", "other"),
-    [
-        (lambda x: x / 255, lambda x: x / 127.5),
-        (lambda x: tf.cast(x, "float32")[:, :2] - (0.25, 0.5), lambda x: tf.cast(x, "float32")[:, :2] - (0.5, 0.25)),
-    ],
-    ids=["one", "several"],
-)
-def test_a_keras_file_has_the_literals_of_a_lambda(library, compute, other, tmp_path):
-    def model(function):
-        return network(library, before=library.layers.Lambda(function, output_shape=(2,)))
-
-    *files, _ = files_of(source := model(compute), tmp_path / "source")
-    *_, template = files_of(model(other), tmp_path / "other")
-    for path in files:
-        bridge.tf.restore(path, same := model(compute))
-        np.testing.assert_array_equal(same(AMOUNTS), source(AMOUNTS))
-        bridge.convert(path, tmp_path / path.suffix[1:], like=tmp_path / "source/export")
-        with pytest.raises(bridge.MismatchError, match=OUTSIDE):
-            bridge.tf.restore(path, model(other))
-        with pytest.raises(bridge.MismatchError, match=OUTSIDE):
-            bridge.convert(path, tmp_path / "refused", like=template)
-
-
 def test_exports_may_differ_in_how_they_were_trained(tmp_path):
     def model(rate):
         layers = [keras.layers.Dense(3, activity_regularizer=keras.regularizers.L2(0.1 + rate), name="hidden")]
