@@ -19,6 +19,7 @@ from bridge.keras_model.reached_values import ReachedValues
 _CHANNELS = 3
 _EPSILON, _MASK = 1e-3, 1e9  # the bounds of a float that shifts or scales data
 _LIBRARY_STEPS = ("preprocess_input", "per_image_standardization")
+_OF_TEXT_GENERATION = ("transformers.generation", "keras_hub.", "keras_nlp.")
 _OF_SERVING = re.compile(
     r"(encode|decode|predict|forward|infer|embed|transform|(pre|post)process|(de)?normalize|score|serve"
     r"|generate|sample|reconstruct|recommend|classify|detect|translate)(_|$)"
@@ -29,11 +30,16 @@ def in_other_methods(obj: Any) -> Iterator[Number]:
     """In those that users call for outputs, as they do an autoencoder's `encode`. They are never run."""
     by_its_call = None
     for name, method in own_members(obj).items():
-        if _OF_SERVING.match(name) and isinstance(method, FunctionType):
+        if _OF_SERVING.match(name) and isinstance(method, FunctionType) and not _only_samples(method):
             by_its_call = by_its_call or ReachedValues(obj)
             owner = f"{type(obj).__name__}.{name}"
             of_its_call = set(numbers(owner, by_its_call))
             yield from (number for number in numbers(owner, ReachedValues(obj, method)) if number not in of_its_call)
+
+
+def _only_samples(method: FunctionType) -> bool:
+    """What a library's `generate` reaches, such as a temperature, is chosen anew for each use."""
+    return str(method.__module__).startswith(_OF_TEXT_GENERATION)
 
 
 def beyond_a_trace(owner: str, reached: ReachedValues, traced: Sequence[Number]) -> Iterable[Number]:

@@ -38,7 +38,7 @@ class ReachedValues:
             if not pending:
                 break
             for obj in pending:
-                self.named |= {(name, id(value)): value for name, value in self._inside(obj)}
+                self.named |= {(name, id(value)): value for name, value in self._inside(obj) if not _is_lazy(value)}
             self._keys = {value for value in self.named.values() if type(value) is str}
             names_more = known != (self.text.words, self.text.literals, self._keys)  # of the old objects too
             done = 0 if names_more else done + len(pending)
@@ -126,6 +126,12 @@ def given_code(layer: Any) -> list[Any]:
         return [layer.function, *(layer.arguments or {}).values()]
     given = filter(callable, map(vars(layer).get, _GIVEN_FUNCTIONS))
     return [code for code in given if not (isinstance(code, FunctionType) and is_of_a_library(code))]
+
+
+def _is_lazy(value: Any) -> bool:
+    """A dict that makes its entries when it is asked, as transformers' registries import their models."""
+    kind = type(value)
+    return issubclass(kind, dict) and type(kind.items) is type(kind.__getitem__) is FunctionType
 
 
 def _may_have_code(value: Any) -> bool:

@@ -275,6 +275,15 @@ def predictor(mean):
     return model
 
 
+def generator(half):
+    class Painter(tf.Module):
+        def generate(self, z):
+            return tf.tanh(z * self.w) * self.half + self.half
+
+    (model := Painter()).w, model.half = tf.Variable([1.0, 2, 3]), half
+    return model
+
+
 def with_numpy(mean):
     return in_a_subclass(keras, lambda x: tf.reshape(tf.numpy_function(lambda a: a - mean, [x], tf.float32), (-1, 3)))
 
@@ -341,6 +350,7 @@ UNTRACED_OR_UNTRACKED = {
     "another class": in_another_class,
     "encode": autoencoder,
     "predict": predictor,
+    "generate": generator,
     "numpy_function": with_numpy,
     "table": partial(looking_up, table_of),
     "lookup layer": partial(looking_up, lookup_layer),

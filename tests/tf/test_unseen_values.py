@@ -165,6 +165,19 @@ def test_code_may_reach_any_number_of_objects(tmp_path):
         bridge.tf.restore(tmp_path / "saved", model(3.5))
 
 
+def test_a_registry_that_loads_its_entries_is_left_alone(tmp_path):
+    class Registry(dict):
+        def __getitem__(self, *key):
+            raise AssertionError("an entry was loaded")
+
+        items = values = get = __getitem__
+
+    registry = Registry(a=1, b=2)
+    bridge.tf.save(tmp_path / "saved", source := in_a_plain_call(lambda x: x * len(registry)))
+    bridge.tf.restore(tmp_path / "saved", target := in_a_plain_call(lambda x: x * len(registry)))
+    np.testing.assert_array_equal(target(X), source(X))
+
+
 def less(variable):
     return lambda x: x - variable
 
