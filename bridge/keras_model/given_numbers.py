@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterator, Mapping
+from itertools import takewhile
 from typing import Any
 
 from bridge.core import limits
@@ -18,7 +19,7 @@ from bridge.keras_model import (
 )
 from bridge.keras_model.given_arrays import numeric, unwrapped
 from bridge.keras_model.model_config import LayerConfig, snake_case
-from bridge.keras_model.model_numbers import LOWERCASE, REPLACEMENT, Number, NumberUse, Sight, Standing
+from bridge.keras_model.model_numbers import LOWERCASE, REPLACEMENT, Number, NumberUse, Sight, Standing, mark
 
 _OPERATORS = {
     "add": "+", "bias_add": "+", "subtract": "-", "multiply": "*", "divide": "/", "truediv": "/", "true_divide": "/",
@@ -106,7 +107,10 @@ def of_model(model: LayerConfig, standing: Standing = Standing.GIVEN_OUTER) -> I
     yield from feature_order.of_config(model)
     if not _is_stock(model):
         standing = Standing.HELD
-    for child in (*(model_wiring.as_run(model) or model.layers), *model.inner.values()):
+    children = model_wiring.as_run(model) or model.layers
+    if not all(map(_only_rescales, children)):
+        yield from (mark(child.name, NumberUse.ON_OUTPUTS) for child in takewhile(_only_rescales, reversed(children)))
+    for child in (*children, *model.inner.values()):
         if not _only_rescales(child) and not child.layers:
             standing = min(standing, Standing.GIVEN)
         for _ in range(1 if _operator(child) else len(child.calls) or 1):
@@ -133,7 +137,7 @@ def _held_by_lambda(function: Any) -> dict[str, Any]:
 def of_stock_layer(name: str, standing: Standing, kind: str, options: Mapping[str, Any]) -> Iterator[Number]:
     for option, operator in _OF_LAYERS.get(kind, {}).items():
         if (values := numeric(options.get(option))) is not None:
-            yield model_numbers.of_values(name, standing, operator, values)
+            yield model_numbers.of_values(name, standing, "+" if options.get("invert") else operator, values)
     if kind == "Normalization" and (values := numeric(options.get("variance"))) is not None:
         yield model_numbers.of_values(name, Standing.HELD, "?", values)
     if kind == "ReLU" and (values := numeric(options.get("max_value"))) is not None:

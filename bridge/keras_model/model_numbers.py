@@ -29,6 +29,7 @@ PART = "part"  # the line of a checkpoint that has only some of its model
 AS_RUN = "as run"  # and of one whose numbers are in the order in which its model uses them
 OF_JAX = "of jax"  # and of one that JAX traced, which spells its formulas otherwise than TF does
 NO_VALUE = "-"
+OF_A_COMPILED_CALL = "the compiled call"  # the owner of its numbers
 LOWERCASE, REPLACEMENT = "lowercase", "replacement"
 REVERSAL = "reversal"  # of the channels, as from RGB to BGR
 _LINE = re.compile(r"([a-z_]+) (\S+) (\S+) ([0-9]{1,18}) ([0-9](?:\.[0-9]+)?(?:e-[0-9]+)?) (.*)", re.DOTALL)
@@ -37,6 +38,7 @@ _LINE = re.compile(r"([a-z_]+) (\S+) (\S+) ([0-9]{1,18}) ([0-9](?:\.[0-9]+)?(?:e
 class NumberUse(StrEnum):
     SHIFT = "+"
     SCALE = "*"
+    DIVISOR = "/"  # an array. One number is a scale
     UNKNOWN = "?"
     OPTION = "option"  # code that cannot be seen does something with it
     IN_REACH = "reached"  # code that cannot be traced may do something with it
@@ -53,12 +55,14 @@ class NumberUse(StrEnum):
     # The rest are no numbers, and only say what their owners are.
     FUNCTION = "function"  # one that users call, all of whose numbers are listed
     LAYER = "layer"  # likewise, a layer with code of its own
+    ON_OUTPUTS = "last"  # a layer that only shifts or scales, after the last weights
     UNSEEN = "unseen"  # code that could not be traced
     MODEL = "model"  # the place of one of several models. The lines up to the next such line are that model's
     PATTERN = "pattern"  # what `exclude=` was given
 
 
 _USES = frozenset(NumberUse)
+_OF_EACH_LAYER = (NumberUse.SETTING, NumberUse.ON_OUTPUTS)
 
 
 class Standing(IntEnum):
@@ -115,6 +119,10 @@ class Number(NamedTuple):
         return self.use, self.value.rpartition("=")[0]
 
     @property
+    def is_outer(self) -> bool:
+        return self.standing in (Standing.OUTER, Standing.GIVEN_OUTER)
+
+    @property
     def spelled(self) -> str:
         """Its value, without any name."""
         return self.value.rpartition("=")[2]
@@ -156,8 +164,8 @@ def of_values(owner: str, standing: Standing, operator: str, values: Any, tolera
         value = sample[0] if is_single else np.average(sample, weights=np.sqrt(np.arange(len(sample)) + 2))
         if operator == "-":
             operator, value = NumberUse.SHIFT, -value
-        elif operator == "/":
-            operator, value = (NumberUse.SCALE, 1 / value) if is_single else (NumberUse.UNKNOWN, value)
+        elif operator == "/" and is_single:
+            operator, value = NumberUse.SCALE, 1 / value
     return Number(owner, standing, NumberUse(operator), f"{value + 0:.9g}", 1 if is_single else len(sample), tolerance)
 
 
@@ -183,7 +191,7 @@ def lines(numbers: Iterable[Number], marks: Iterable[str] = ()) -> tuple[str, ..
     highest: dict[tuple[str, str, NumberUse, str], Standing] = {}
     for number in numbers:
         key = number.place, number.family, number.use, number.value
-        is_of_a_formula = number.standing < Standing.OUTER and number.use is not NumberUse.SETTING
+        is_of_a_formula = number.standing < Standing.OUTER and number.use not in _OF_EACH_LAYER
         if not is_of_a_formula or key not in highest or number.standing > highest[key]:
             highest[key] = number.standing
             found.append(number)

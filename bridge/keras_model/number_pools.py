@@ -11,7 +11,7 @@ from bridge.keras_model.model_numbers import AFTER_AN_EPSILON, ROUNDING, Number,
 
 _MOST_COMBINED = 12
 _SHIFT, _SCALE, _UNKNOWN, _OPTION = NumberUse.SHIFT, NumberUse.SCALE, NumberUse.UNKNOWN, NumberUse.OPTION
-_AMOUNTS = {_SHIFT, _SCALE, _UNKNOWN, _OPTION, NumberUse.IN_REACH}
+_AMOUNTS = {_SHIFT, _SCALE, _UNKNOWN, _OPTION, NumberUse.IN_REACH, NumberUse.DIVISOR}
 _FACTORS = (255, 1 / 255, 1 / math.tau)
 _EPSILONS = (1e-2, 1e-3, 1e-4, 1e-5)
 
@@ -45,6 +45,7 @@ def _combined(options: Sequence[Number]) -> Iterator[Number]:
     for a, b in permutations(options, 2):
         if width := a.amount - b.amount:
             scales = [(_SCALE, value) for value in (width, width / 2, 1 / width, 2 / width)]
+            scales += [(NumberUse.DIVISOR, value) for value in (width, width / 2)]
             for use, value in (*scales, (_SHIFT, -a.amount / (b.amount or 1)), (_OPTION, (a.amount + b.amount) / 2)):
                 tolerance = 8 * max(a.tolerance, b.tolerance)
                 yield a._replace(use=use, value=repr(value), size=max(a.size, b.size), tolerance=tolerance)
@@ -54,6 +55,8 @@ def are_alike(a: Number, b: Number) -> bool:
     if (a.use, a.value) == (b.use, b.value):
         return True
     if a.size != b.size or not may_stand_for(a, b) or a.use not in _AMOUNTS:
+        return False
+    if {a.use, b.use} == {_SCALE, NumberUse.DIVISOR}:
         return False
     if b.use is _OPTION or a.use in (_SHIFT, _SCALE):
         a, b = b, a

@@ -131,7 +131,7 @@ def given_code(layer: Any) -> list[Any]:
 def _is_lazy(value: Any) -> bool:
     """A dict that makes its entries when it is asked, as transformers' registries import their models."""
     kind = type(value)
-    return issubclass(kind, dict) and type(kind.items) is type(kind.__getitem__) is FunctionType
+    return issubclass(kind, dict) and inspect.isfunction(kind.items) and inspect.isfunction(kind.__getitem__)
 
 
 def _may_have_code(value: Any) -> bool:

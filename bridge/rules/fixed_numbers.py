@@ -40,10 +40,13 @@ def conflicts(ours: ModelNumbers, theirs: ModelNumbers, is_one_model: bool) -> l
                     pairs += _exchanged(our_list, their_list)
             if not unlike:
                 pairs += _other_settings(family, other, are_as_run)
+            if not unlike and ours.has_a_graph_of(name) and theirs.has_a_graph_of(name):
+                pairs += _used_otherwise(family, other)
     if are_as_run and is_one_model and not pairs and ours.sight != theirs.sight:  # a graph does not name operations
         pairs = _exchanged(_shared_arithmetic(ours, theirs), _shared_arithmetic(theirs, ours))
     pairs = [(a, b) for a, b in pairs if not _are_for_other_lengths(a, b)]
     pairs = pairs or _paired(ours.lacked_by(theirs), theirs.lacked_by(ours))
+    pairs = pairs or [*_against_steps(ours, theirs), *((a, b) for b, a in _against_steps(theirs, ours))]
     pairs = pairs or [*_against_code(ours, theirs), *((a, b) for b, a in _against_code(theirs, ours))]
     pairs = pairs or _paired(*([n for n in _applied_alone(a, b) if n.standing > Standing.INNER] for a, b in sides))
     if is_one_model and not pairs:  # the code may be in a class of another name
@@ -99,6 +102,12 @@ def _exchanged(ours: list[Number], theirs: list[Number]) -> Pairs:
     return [(a, b) for a, b in pairs if not are_alike(a, b)]
 
 
+def _used_otherwise(ours: list[Number], theirs: list[Number]) -> Pairs:
+    """As where one divides by a variance and the other by its root, or shifts after it scales."""
+    left, right = ([n for n in side if n.is_outer and isfinite(n.amount)] for side in (ours, theirs))
+    return [(a, b) for a, b in zip(left, right, strict=True) if a.use is not b.use] if len(left) == len(right) else []
+
+
 def _other_settings(ours: list[Number], theirs: list[Number], are_in_order: bool) -> Iterator[tuple[Number, Number]]:
     """Where both have as many layers of a kind, and more of them count their tokens on one side."""
     for kind in dict.fromkeys(number.kind for number in ours if number.use is NumberUse.SETTING):
@@ -126,6 +135,13 @@ def _are_for_other_lengths(a: Number, b: Number) -> bool:
 
 def _reached_alone(side: ModelNumbers, other: ModelNumbers) -> list[Number]:
     return other.lacking(side, (number for number in side.numbers if number.use is NumberUse.IN_REACH))
+
+
+def _against_steps(compiled: ModelNumbers, other: ModelNumbers) -> Pairs:
+    """A compiled call may have the other's statistic among its constants by chance, and use another in its place."""
+    if compiled.sight is not Sight.COMPILED:
+        return []
+    return _paired(compiled.lacked_by(other), list(filter(NumberPool(compiled.in_order()).lacks, other.in_order())))
 
 
 def _against_code(unseen: ModelNumbers, other: ModelNumbers) -> Pairs:
@@ -186,6 +202,8 @@ def rivals(ours: ModelNumbers, theirs: ModelNumbers) -> Iterator[tuple[Number, N
     for name, family in ours.families.items():
         sides = (family, theirs.families.get(name, []))
         left, right = ([n for n in side if n.standing >= Standing.HELD and n.use in _OF_A_STEP] for side in sides)
+        if not any(number.owner in ours.on_outputs for number in left):  # so it has none of a head's
+            right = [number for number in right if number.owner not in theirs.on_outputs]
         if name and len({number.owner for number in left}) < len({number.owner for number in right}):
             yield from _paired(left, list(filter(NumberPool(family).lacks, right)))
 
@@ -249,7 +267,7 @@ def _is_needed(number: Number, side: ModelNumbers, other: ModelNumbers) -> bool:
     if number.standing < Standing.OUTER:
         return False
     is_of_own_code = number.family in side.layers or number.family in other.layers
-    if is_of_own_code and number.use is NumberUse.UNKNOWN and side.is_of_jax != other.is_of_jax:
+    if is_of_own_code and number.use in (NumberUse.UNKNOWN, NumberUse.DIVISOR) and side.is_of_jax != other.is_of_jax:
         return False  # one may have an operation for what the other works out
     is_a_bound = number.use is NumberUse.UNKNOWN and number.size == 1 and abs(number.amount) > 1
     if side.sight is not None and other.unseen & {number.family, ""} and (number.use in ARITHMETIC or is_a_bound):

@@ -72,7 +72,9 @@ def _in_words(number: Number) -> str:
         return f"a list of {number.size} tokens"
     if number.use in (NumberUse.TEXT, NumberUse.SETTING) or (number.use is NumberUse.APPLIED and isnan(number.amount)):
         return f"the {'setting' if '=' in number.value else 'step'} {number.value!r}"
-    what = {NumberUse.SHIFT: "an offset", NumberUse.SCALE: "a factor"}.get(number.use, "a constant")
+    what = {NumberUse.SHIFT: "an offset", NumberUse.SCALE: "a factor", NumberUse.DIVISOR: "a divisor"}.get(
+        number.use, "a constant"
+    )
     if number.size > 1:
         return f"{what} with {number.size} values, around {number.amount:.5g}"
     return f"{what} of {number.amount:.7g}"

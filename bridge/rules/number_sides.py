@@ -38,6 +38,7 @@ class ModelNumbers:
         self.functions = {number.family for number in listed if number.use is NumberUse.FUNCTION}
         self.layers = {number.family for number in listed if number.use is NumberUse.LAYER}
         self.unseen = {number.family for number in listed if number.use is NumberUse.UNSEEN}
+        self.on_outputs = {number.owner for number in listed if number.use is NumberUse.ON_OUTPUTS}
         self.pool = NumberPool(self.numbers)
         self.families = by_family(self.numbers)
         self.sight = next((sight for sight in Sight if sight in marks), None)
@@ -53,6 +54,10 @@ class ModelNumbers:
     @classmethod
     def of_lines(cls, recorded: Sequence[str], tensors: Iterable[TensorRecord]) -> ModelNumbers:
         return cls(model_numbers.parsed(recorded), model_numbers.marks_in(recorded), tensors)
+
+    def has_a_graph_of(self, family: str) -> bool:
+        """One of TF's, in which the same code has the same operations."""
+        return not self.is_of_jax and (self.sight is Sight.GRAPH or family in self.layers | self.functions)
 
     def short_tables(self) -> list[Number]:
         found = []
@@ -94,8 +99,10 @@ class ModelNumbers:
 
     def _lacks(self, number: Number) -> bool:
         """The 0.5 in an activation's formula does not answer for one that scales the inputs."""
-        is_outer = number.standing in (Standing.OUTER, Standing.GIVEN_OUTER) and number.use in ARITHMETIC
-        if not is_outer or self.sight is Sight.COMPILED:
+        is_compiled = number.is_outer and number.owner == model_numbers.OF_A_COMPILED_CALL
+        if is_compiled and self.sight in (Sight.TRACE, Sight.LAYERS):  # both show its use
+            return NumberPool([n for n in self.numbers if n.use is number.use]).lacks(number)
+        if not (number.is_outer and number.use in ARITHMETIC) or self.sight is Sight.COMPILED:
             return self.pool.lacks(number)
         return self._outside_formulas.lacks(number) and NumberPool(self.families.get(number.family, [])).lacks(number)
 

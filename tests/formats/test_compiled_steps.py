@@ -97,16 +97,25 @@ if __name__ == "__main__":
         return layer
 
     def model(make):
-        return keras.Sequential([keras.Input((3,)), make(), layers.Dense(2, "sigmoid", name="score")])
+        body = [make(), layers.Dense(2, "sigmoid", name="score")]
+        return keras.Sequential([keras.Input((3,)), *(body[::-1] if make in ON_OUTPUTS else body)])
 
     def clip(bound):
         return layers.Lambda(lambda x: keras.ops.clip(x, -bound, bound))
 
+    def scale(factor):
+        return layers.Lambda(lambda x: x * factor)
+
+    ON_OUTPUTS = (lambda: layers.Rescaling(50.0), lambda: layers.Identity())
     UNLIKE = [
+        ON_OUTPUTS,
         (lambda: layers.Rescaling(1 / 255), layers.Identity),
         (lambda: layers.Normalization(None, 2.5, 3.0), lambda: layers.Normalization(None, 0.0, 3.0)),
         (lambda: layers.Lambda(lambda x: x / 255), lambda: layers.Lambda(lambda x: x / 127.5)),
         (lambda: clip(3), lambda: clip(5)),
+        (lambda: scale(255.0), lambda: scale(1.0)),  # which 255 might have been worked out from
+        (lambda: layers.Normalization(None, 3.0, 3.0), lambda: layers.Normalization(None, 0.0, 3.0)),
+        (lambda: layers.Normalization(None, 2.5, 3.0, invert=True), None),
         (adapted, None),
     ]
     for number, (make, make_other) in enumerate(UNLIKE):

@@ -124,3 +124,20 @@ def test_features_must_be_crossed_in_the_same_order(tmp_path):
         np.testing.assert_array_equal(same(x), source(x))
         with pytest.raises(bridge.MismatchError, match="another order"):
             bridge.tf.restore(path, model(["city", "age"]))
+
+
+def test_tokens_must_be_padded_with_the_same_id(tmp_path):
+    def model(padding):
+        def embed(text):
+            ids = tf.strings.to_hash_bucket_fast(tf.strings.split(text), 9)
+            return tf.gather(found.rows, ids.to_tensor(padding, shape=[None, 4]))
+
+        (found := tf.Module()).rows = tf.Variable(tf.random.normal((9, 2)))
+        found.embed = tf.function(embed, [tf.TensorSpec((None,), tf.string)], autograph=False)
+        return found
+
+    tf.saved_model.save(source := model(0), str(tmp_path / "export"))
+    bridge.tf.restore(tmp_path / "export", same := model(0))
+    np.testing.assert_array_equal(same.embed(["a b"]), source.embed(["a b"]))
+    with pytest.raises(bridge.MismatchError, match="padding=1"):
+        bridge.tf.restore(tmp_path / "export", model(1))

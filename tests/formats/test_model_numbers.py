@@ -464,9 +464,9 @@ def test_a_check_proves_two_formulas_equal(tmp_path):
 def test_a_compiled_call_must_have_a_layers_numbers(tmp_path):
     template = exported_models.write_saved_model(tmp_path / "compiled")
     rename = bridge.Rules([bridge.Rule("rows/beta", "rows")])
-    for offset in ([3.0, 4.0], 7.0):
+    for offset in ([1.0, 2.0], 7.0):
         rows = keras.layers.LayerNormalization(scale=False, name="rows")
-        layers = [keras.layers.Rescaling(1.0, offset), keras.layers.Permute((2, 1)), rows]
+        layers = [keras.layers.Rescaling([3.0, 4.0], offset), keras.layers.Permute((2, 1)), rows]
         keras.Sequential([keras.Input((3, 2)), *layers]).save(tmp_path / "m.keras")
         with pytest.raises(bridge.MismatchError, match="an offset of 7") if offset == 7 else nullcontext():
             bridge.convert(tmp_path / "m.keras", tmp_path / f"new{offset}", like=template, rules=rename, partial=True)

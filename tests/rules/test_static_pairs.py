@@ -157,3 +157,19 @@ def test_numbers_in_code_go_with_their_models_weights(holder, tmp_path):
     bridge.tf.restore(both, dividing(holder, actor=10.0, critic=127.5), exclude=exclude)
     with pytest.raises(bridge.MismatchError, match="exclude='critic/"):
         bridge.tf.restore(both, dividing(holder, actor=10.0, critic=33.0), exclude=exclude)
+
+
+def test_the_scale_of_an_old_heads_outputs_is_no_rival_of_the_inputs(tmp_path):
+    def model(divisor, head, *after):
+        body = [keras.Input((3,)), keras.layers.Rescaling(1 / divisor), keras.layers.Dense(4, name="body")]
+        return keras.Sequential([*body, keras.layers.Dense(len(head), name=head), *after], name="net")
+
+    source = model(255, "price", keras.layers.Rescaling(1000.0))
+    source.save(tmp_path / "m.keras")
+    source.export(str(tmp_path / "export"), verbose=False)
+    bridge.tf.save(tmp_path / "saved", source)
+    for path in ("m.keras", "export", "saved"):
+        bridge.tf.restore(tmp_path / path, same := model(255, "classes"), exclude="*price*", partial=True)
+        np.testing.assert_array_equal(same.layers[1].kernel, source.layers[1].kernel)
+        with pytest.raises(bridge.MismatchError, match=OUTSIDE):
+            bridge.tf.restore(tmp_path / path, model(127.5, "classes"), exclude="*price*", partial=True)

@@ -205,6 +205,26 @@ def test_neither_side_may_lack_it(holder, tmp_path):
                 bridge.tf.restore(path, make_other())
 
 
+MEAN, VARIANCE = np.float32([1, 2, 3]), np.float32([4, 9, 16])
+MISUSES = {
+    "no root": lambda x: (x - MEAN) / VARIANCE,
+    "times": lambda x: (x - MEAN) * VARIANCE,
+    "in another order": lambda x: x / VARIANCE - MEAN,
+}
+
+
+@pytest.mark.parametrize("misuse", MISUSES)
+def test_nor_apply_it_in_another_way(misuse, tmp_path):
+    def standardized(x):
+        return (x - MEAN) / (tf.sqrt(VARIANCE) if misuse == "no root" else VARIANCE)
+
+    bridge.tf.save(tmp_path / "saved", source := in_a_subclass(keras, standardized))
+    for path in (tmp_path / "saved", exported(source, tmp_path / "export")):
+        bridge.tf.restore(path, in_a_subclass(keras, standardized))
+        with pytest.raises(bridge.MismatchError, match=OUTSIDE):
+            bridge.tf.restore(path, in_a_subclass(keras, MISUSES[misuse]))
+
+
 DERIVED = {
     "a library's mean": lambda x: keras.applications.resnet50.preprocess_input(x) / SETTINGS["temperature"],
     "in Python": lambda x: tf.sin(x * 2 * np.pi) * (1 - SETTINGS["eps"]) * np.exp(SETTINGS["temperature"]),

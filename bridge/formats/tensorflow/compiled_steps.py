@@ -7,7 +7,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from bridge.core import limits
+from bridge.core import dtypes, limits
 from bridge.core.errors import Malformed
 from bridge.core.sources import Source
 from bridge.formats.tensorflow import stablehlo
@@ -17,8 +17,6 @@ from bridge.keras_model.model_numbers import ON_THE_LEFT
 _OPERATORS = {"add": "+", "subtract": "-", "multiply": "*", "divide": "/"}
 _COPIES = ("broadcast_in_dim", "dynamic_broadcast_in_dim", "convert", "reshape", "dynamic_reshape", "transpose")
 _OF_SHARDING = ("custom_call", "sharding_constraint", "unrealized_conversion_cast")
-# A mean, a logarithm's base and some activations end with one more step after these.
-_IN_FORMULAS = ("reduce", "reduce_window", "log", "select", "minimum", "clamp")
 _NAME_OF_A_FUNCTION = 3  # among its attributes
 
 
@@ -60,10 +58,17 @@ def outer_steps(module: bytes, are_inputs: Sequence[bool], is_last: bool) -> Ite
         return
     for value in outputs:
         steps = []
-        while (step := value.step()) and step[0].kind not in _IN_FORMULAS and value not in of_inputs:
+        while (step := value.step()) and not _ends_a_formula(*step) and value not in of_inputs:
             steps.append(step[1:])
             value = step[0]
         yield from reversed(steps)
+
+
+def _ends_a_formula(operand: _Value, operator: str, constant: Source) -> bool:
+    """As in a mean, an average of a few outputs, a logarithm's base and some activations."""
+    if operand.kind == "add" and operator == "/" and not constant.shape:
+        return float(constant.read().view(dtypes.to_numpy(constant.dtype))) in range(limits.RANK)
+    return operand.kind in ("reduce", "reduce_window", "log", "select", "minimum", "clamp")
 
 
 class _OpenedModule:

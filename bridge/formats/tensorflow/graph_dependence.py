@@ -68,10 +68,10 @@ class Dependence:
         blocked: set[GraphOp | None] = set()
         found = set()
         for op in reversed(ops):
-            is_plain = sum(map(bool, map(self.stage, op.inputs))) < 2
+            is_plain = sum(map(bool, map(self.stage, op.inputs))) < 2 or op.kind == "IdentityN"
             if op not in blocked and (is_plain or op.bodies):
                 found.add(op)
-            if op in blocked or not (is_plain or op.kind in ("ConcatV2", "Pack", "IdentityN")):
+            if op in blocked or not (is_plain or op.kind in ("ConcatV2", "Pack")):
                 blocked.update(op.inputs)
         return found
 

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterator, Sequence
+from math import prod
 
+from bridge.core import limits
 from bridge.formats.tensorflow import graph_constants, graph_file
 from bridge.formats.tensorflow.flat_graph import GraphOp
 from bridge.keras_model.encoder_settings import ngrams, setting
@@ -33,14 +35,23 @@ def settings(ops: Sequence[GraphOp], file: Location) -> Iterator[tuple[GraphOp, 
             yield op, setting(_layer(op), "split", None)
         elif op.kind == "StringNGrams":
             yield op, ngrams(_layer(op), graph_file.attribute(op.node, "ngram_widths").list.i)
-        elif op.kind == "RaggedTensorToTensor" and _layer_scope(op) in split_in and (shape := op.origin(0)):
-            sizes = graph_constants.source_of(shape.node, file).read().reshape(-1) if shape.kind == "Const" else ()
-            for length in sizes[-1:]:
-                yield op, setting(_layer(op), "output_sequence_length", length if length > 0 else None)
+        elif op.kind == "RaggedTensorToTensor":
+            if _layer_scope(op) in split_in and (sizes := _integers(op.origin(0), file)):
+                yield op, setting(_layer(op), "output_sequence_length", sizes[-1] if sizes[-1] > 0 else None)
+            for padding in _integers(op.origin(2), file)[:1]:
+                yield op, setting(_layer(op), "padding", padding)
         elif op.kind in _COUNTS and _OF_RAGGED_ROWS not in op.name:
             counting = "tf_idf" if _layer_scope(op) in multiplied_in else "count"
             is_binary = graph_file.attribute(op.node, "binary_output").b
             yield op, setting(_layer(op), "output_mode", "multi_hot" if is_binary else counting)
+
+
+def _integers(constant: GraphOp | None, file: Location) -> list[int]:
+    if constant is None or constant.kind != "Const":
+        return []
+    source = graph_constants.source_of(constant.node, file)
+    is_short = prod(source.shape) <= limits.RANK and source.dtype in ("int32", "int64")
+    return list(map(int, source.read().reshape(-1))) if is_short else []
 
 
 def _layer_scope(op: GraphOp) -> str:

@@ -24,7 +24,7 @@ from bridge.formats.tensorflow.flat_graph import Body, FlatGraph, GraphOp
 from bridge.formats.tensorflow.graph_dependence import OPERATORS, Dependence, Stage, is_data
 from bridge.formats.unreadable import Unreadable
 from bridge.keras_model import encoder_settings, model_numbers
-from bridge.keras_model.model_numbers import Number, NumberUse, Sight, Standing
+from bridge.keras_model.model_numbers import OF_A_COMPILED_CALL, Number, NumberUse, Sight, Standing
 from bridge.reads import views
 from bridge.storage.location import Location
 
@@ -40,7 +40,6 @@ _WITH_TOKENS = {
     **dict.fromkeys(("Select", "SelectV2"), (0, 1, 2)),
 }
 _OF_TEXT = {"StringLower": model_numbers.LOWERCASE, "StaticRegexReplace": model_numbers.REPLACEMENT}
-_COMPILED = "the compiled call"
 _MASKED = -1e4  # and any less, which differs between releases and precisions
 # By whether an operation is outside the weights, and whether its Keras layer does nothing but arithmetic.
 _STANDINGS = {
@@ -60,7 +59,8 @@ def uses(graph: FlatGraph, file: Location, given: Iterable[Group], is_keras: boo
     statistics: dict[str, tuple[Number, ...]] = {}
     for layer, *constants, is_inverse in keras_operations.statistics(graph.served):
         mean, variance = (graph_constants.source_of(constant.node, file) for constant in constants)
-        numbers = (_of_floats(layer, Standing.GIVEN, "-", mean), _of_floats(layer, Standing.HELD, "?", variance))
+        shift = _of_floats(layer, Standing.GIVEN, "+" if is_inverse else "-", mean)
+        numbers = (shift, _of_floats(layer, Standing.HELD, "?", variance))
         statistics[layer] = numbers if layer in owners else (numbers[0]._replace(owner="", standing=Standing.INNER),)
         statistics[layer] += (encoder_settings.setting(layer, "invert", is_inverse),)
     walk = _Walk(file, statistics, is_keras)
@@ -77,13 +77,13 @@ def flattened(found: Uses) -> list[Number]:
 
 def without_shifts_by(variables: Iterable[Source], numbers: list[Number]) -> list[Number]:
     """A compiled call has a copy of an adapted mean, and does not say whose it is."""
-    shifts = {_of_floats(_COMPILED, Standing.GIVEN, "-", source) for source in variables}
+    shifts = {_of_floats(OF_A_COMPILED_CALL, Standing.GIVEN_OUTER, sign, mean) for mean in variables for sign in "+-"}
     return [number for number in numbers if number not in shifts]
 
 
 def marks_of(numbers: Iterable[Number]) -> list[str]:
     """Of a model that is all in its graph."""
-    is_compiled = any(number.owner == _COMPILED for number in numbers)
+    is_compiled = any(number.owner == OF_A_COMPILED_CALL for number in numbers)
     return [Sight.COMPILED] if is_compiled else [Sight.GRAPH, model_numbers.AS_RUN]
 
 
@@ -109,7 +109,8 @@ class _Walk:
         counted = {op for op in needed if flow.operands(op) or op.kind in ("Fill", _SEEDED)}  # shapes differ freely
         if depth < 2:  # the arguments of deeper ones are not the model's
             self.found |= {(f"{number.owner}/", (number,)): None for number in graph_features.orders(body, flow)}
-        self.found |= {(op.name, (number,)): None for op, number in graph_encoders.settings(needed, self.file)}
+        for op, setting in graph_encoders.settings(needed, self.file):
+            self.found[op.name, (setting._replace(owner=setting.owner or body.name),)] = None
         for op in body.ops:
             reached = max(map(flow.stage, filter(is_data, op.inputs)), default=Stage.CONSTANT)
             for called in op.bodies:
@@ -123,18 +124,22 @@ class _Walk:
             is_given = self.is_keras and op.kind in OPERATORS and flow.only_computes(op.scope)
             standing = _STANDINGS[is_outer, is_given] if owner else Standing.INNER
             if numbers := tuple(self._of(op, flow, owner, standing, op in ending)):
-                self.found[op.name, numbers] = None
+                is_on_outputs = is_given and is_outer and reached == Stage.WEIGHT
+                marks = (model_numbers.mark(owner, NumberUse.ON_OUTPUTS),) if is_on_outputs else ()
+                self.found[op.name, (*numbers, *marks)] = None
 
     def _of(self, op: GraphOp, flow: Dependence, owner: str, standing: Standing, is_last: bool) -> Iterator[Number]:
         if op.kind == flat_graph.COMPILED_CALL:
-            yield model_numbers.of_values(_COMPILED, Standing.INNER, "?", 0)  # in case it has no other
+            yield model_numbers.of_values(OF_A_COMPILED_CALL, Standing.INNER, "?", 0)  # in case it has no other
             module = graph_file.attribute(op.node, "module").s
-            yield from (_of_floats(_COMPILED, Standing.INNER, "?", source) for source in stablehlo.arrays(module))
+            yield from (
+                _of_floats(OF_A_COMPILED_CALL, Standing.INNER, "?", source) for source in stablehlo.arrays(module)
+            )
             integers = stablehlo.arrays(module, stablehlo.INTEGERS)  # most are sizes, and some are a clip's bounds
             yield from (_of_floats("", Standing.INNER, "?", source) for source in integers if not source.shape)
             are_inputs = [flow.stage(given) == Stage.INPUT for given in op.inputs]
             for operator, source in compiled_steps.outer_steps(module, are_inputs, is_last):
-                yield _of_floats(_COMPILED, Standing.GIVEN, operator, source)
+                yield _of_floats(OF_A_COMPILED_CALL, Standing.GIVEN_OUTER, operator, source)
         elif op.kind.startswith(("StringToHashBucket", "SparseCross")):
             buckets, salt, key = (graph_file.attribute(op.node, name) for name in ("num_buckets", "key", "hash_key"))
             yield model_numbers.of_hash(owner, Standing.OUTER, buckets.i, [key.i] if key.i else salt.list.i)
