@@ -184,11 +184,11 @@ def _trains(reached: ReachedValues) -> bool:
 
 def _uses_of(trace: Any, is_keras: bool) -> Uses:
     if trace not in _USES:
-        _USES[trace] = {}
+        found: Uses = {}
         if graph := _served_graph(trace):
-            _USES[trace] = graph_numbers.uses(graph, WHERE, (), is_keras) | {
-                ("", _untracked_state.variables_used(trace, graph)): None
-            }
+            found = graph_numbers.uses(graph, WHERE, (), is_keras)
+            found["", _untracked_state.variables_used(trace, graph)] = None
+        _USES[trace] = found
     return _USES[trace]
 
 
