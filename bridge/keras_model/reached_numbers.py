@@ -39,7 +39,8 @@ def in_other_methods(obj: Any) -> Iterator[Number]:
 
 def _only_samples(method: FunctionType) -> bool:
     """What a library's `generate` reaches, such as a temperature, is chosen anew for each use."""
-    return str(method.__module__).startswith(_OF_TEXT_GENERATION)
+    is_of_a_library = str(method.__module__).startswith(_OF_TEXT_GENERATION)
+    return is_of_a_library and method.__name__.startswith(("generate", "sample"))
 
 
 def beyond_a_trace(owner: str, reached: ReachedValues, traced: Sequence[Number]) -> Iterable[Number]:
