@@ -220,9 +220,10 @@ def _needed(side: ModelNumbers, other: ModelNumbers) -> list[Number]:
     if side.sight is other.sight is Sight.COMPILED:  # which do not show where a number stands
         telling = (n for n in side.numbers if n.owner and isfinite(n.amount) and n.amount)
         return other.lacking(side, telling)
-    needed = [number for number in side.lacked_by(other) if _is_needed(number, side, other)]
+    if needed := [number for number in side.lacked_by(other) if _is_needed(number, side, other)]:
+        return needed
     others = (*_repeated(side, other), *_applied_alone(side, other), *_untaken_alone(side, other))
-    return needed or list(other.unexcused(side, others))
+    return list(other.unexcused(side, others))
 
 
 def _untaken_alone(side: ModelNumbers, other: ModelNumbers) -> Iterator[Number]:

@@ -79,10 +79,13 @@ class Counterparts:
     def __init__(self, source: CheckpointRecord, found: Found) -> None:
         self.source = source
         self.found = found
-        claimed = {tensor for tensors in found.values() for tensor in tensors}
         self.ours = by_layer(leaf for leaf in found if leaf.is_fixed)
-        self.theirs = by_layer(t for t in (*source.tensors, *source.set_aside) if t not in claimed)
+        self.theirs: Layers = []
         self.pairs: Pairs = []
+        if not self.ours:
+            return
+        claimed = {tensor for tensors in found.values() for tensor in tensors}
+        self.theirs = by_layer(t for t in (*source.tensors, *source.set_aside) if t not in claimed)
         for ours in self.ours:
             if named := {part: found[leaf][0] for part, leaf in ours.parts.items() if found[leaf]}:
                 self.pairs.append((ours, LayerState(_owner(next(iter(named.values()))), named)))
@@ -122,7 +125,7 @@ class Counterparts:
     def rivals(self) -> Iterator[tuple[LayerState, LayerState]]:
         """Where a part of the source is used, its layers that might as well be one's counterpart, and that differ."""
         spare = [layer for layer in self._unpaired([], self.theirs)[1] if layer.kind not in _PLAIN]
-        if not (spare and self.ours) or (PART not in self.source.numbers and self._places.empties("")):
+        if not spare or (PART not in self.source.numbers and self._places.empties("")):
             return
         partners = dict(self.pairs)
         for left, right in _alike(self.ours, spare, lambda layer: layer.kind):

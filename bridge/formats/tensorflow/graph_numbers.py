@@ -130,16 +130,7 @@ class _Walk:
 
     def _of(self, op: GraphOp, flow: Dependence, owner: str, standing: Standing, is_last: bool) -> Iterator[Number]:
         if op.kind == flat_graph.COMPILED_CALL:
-            yield model_numbers.of_values(OF_A_COMPILED_CALL, Standing.INNER, "?", 0)  # in case it has no other
-            module = graph_file.attribute(op.node, "module").s
-            yield from (
-                _of_floats(OF_A_COMPILED_CALL, Standing.INNER, "?", source) for source in stablehlo.arrays(module)
-            )
-            integers = stablehlo.arrays(module, stablehlo.INTEGERS)  # most are sizes, and some are a clip's bounds
-            yield from (_of_floats("", Standing.INNER, "?", source) for source in integers if not source.shape)
-            are_inputs = [flow.stage(given) == Stage.INPUT for given in op.inputs]
-            for operator, source in compiled_steps.outer_steps(module, are_inputs, is_last):
-                yield _of_floats(OF_A_COMPILED_CALL, Standing.GIVEN_OUTER, operator, source)
+            yield from _of_compiled_call(op, flow, is_last)
         elif op.kind.startswith(("StringToHashBucket", "SparseCross")):
             buckets, salt, key = (graph_file.attribute(op.node, name) for name in ("num_buckets", "key", "hash_key"))
             yield model_numbers.of_hash(owner, Standing.OUTER, buckets.i, [key.i] if key.i else salt.list.i)
@@ -163,6 +154,21 @@ class _Walk:
                         is_of_positions = standing is Standing.GIVEN and sum(size > 1 for size in source.shape) > 1
                         is_in_a_formula = is_of_positions or _starts_a_sum(op, source)
                         yield from operand.numbers(owner, Standing.INNER if is_in_a_formula else standing)
+
+
+def _of_compiled_call(op: GraphOp, flow: Dependence, is_last: bool) -> Iterator[Number]:
+    yield model_numbers.of_values(OF_A_COMPILED_CALL, Standing.INNER, "?", 0)  # in case it has no other
+    module = graph_file.attribute(op.node, "module").s
+    constants = stablehlo.arrays(module, stablehlo.FLOATS | stablehlo.INTEGERS)
+    for source in constants:
+        if "float" in source.dtype:
+            yield _of_floats(OF_A_COMPILED_CALL, Standing.INNER, "?", source)
+    for source in constants:
+        if "int" in source.dtype and not source.shape:  # most are sizes, and some are a clip's bounds
+            yield _of_floats("", Standing.INNER, "?", source)
+    are_inputs = [flow.stage(given) == Stage.INPUT for given in op.inputs]
+    for operator, source in compiled_steps.outer_steps(module, are_inputs, is_last):
+        yield _of_floats(OF_A_COMPILED_CALL, Standing.GIVEN_OUTER, operator, source)
 
 
 class _Operand(NamedTuple):

@@ -15,11 +15,11 @@ from bridge.formats.tensorflow.mlir_bytecode import MAGIC, Bytecode, item_at, nu
 
 # VHLO's codes, which it promises never to change.
 _STRING_ATTRIBUTE, _TENSOR_ATTRIBUTE, _RANKED_TENSOR_TYPE = 14, 15, 20
-_FLOATS = {2: "bfloat16", 3: "float16", 4: "float32", 5: "float64"}
+FLOATS = {2: "bfloat16", 3: "float16", 4: "float32", 5: "float64"}
 INTEGERS = {13: "int32", 14: "int64"}
 
 
-def arrays(module: bytes, kinds: Mapping[int, str] = _FLOATS) -> list[Source]:
+def arrays(module: bytes, kinds: Mapping[int, str] = FLOATS) -> list[Source]:
     if not module.startswith(MAGIC):
         return []
     code = Bytecode(module)
@@ -27,7 +27,7 @@ def arrays(module: bytes, kinds: Mapping[int, str] = _FLOATS) -> list[Source]:
     return [source for source in found if source is not None]
 
 
-def array(code: Bytecode, attribute: int, kinds: Mapping[int, str] = _FLOATS) -> Source | None:
+def array(code: Bytecode, attribute: int, kinds: Mapping[int, str] = FLOATS) -> Source | None:
     """One that repeats a value is stored as that, and is given as that."""
     with suppress(Malformed):  # another dialect has other uses for the codes
         return _array(Cursor(item_at(code.attributes, attribute)), code.types, kinds)
