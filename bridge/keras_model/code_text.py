@@ -84,14 +84,16 @@ def _assigns(step: dis.Instruction, code: CodeType) -> bool:
 
 
 def _in_arithmetic(steps: Steps) -> Iterator[dis.Instruction]:
-    """As in `x - a`, `a * x`, `x - stats["a"]`, `x - tf.constant(a)` and `tf.subtract(x, a)`."""
-    callees = [step.positions for step in steps if step.opname in _ATTRIBUTES and step.argval in _ARITHMETIC_CALLS]
-    starts = {(where.lineno, where.col_offset) for where in callees if where}  # a call starts where its callee does
+    """As in `x - a`, `a * f(x)`, `x - stats["a"]`, `x - tf.constant(a)` and `tf.subtract(x, a)`."""
+    latest: dict[Any, dis.Instruction] = {}  # an operation starts where its left operand does, and a call its callee
     for at, step in enumerate(steps):
+        start = step.positions and (step.positions.lineno, step.positions.col_offset)
+        left = latest.get(start, step)
+        latest[start] = step
         if step.opname == "BINARY_OP" and step.argrepr in _ARITHMETIC:
             is_wrapped = steps[at - 1].opname in ("CALL", "BINARY_SUBSCR", "UNARY_NEGATIVE", "LIST_EXTEND")
-            yield steps[at - 2] if is_wrapped or _is_local(steps[at - 1]) else steps[at - 1]
-        elif step.opname == "CALL" and step.positions and (step.positions.lineno, step.positions.col_offset) in starts:
+            yield from (left, steps[at - 2] if is_wrapped else steps[at - 1])
+        elif step.opname == "CALL" and left.opname in _ATTRIBUTES and left.argval in _ARITHMETIC_CALLS:
             yield from steps[at - max(step.argval - 1, 1) : at]
 
 

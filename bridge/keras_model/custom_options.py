@@ -18,13 +18,11 @@ _STATISTIC = re.compile(rf"\b({_SPREAD}|mean|mu|median|shift|offset)s?\b")
 _OF_DATA = re.compile(rf"{_STATISTIC.pattern}|\b(center|centre|scale|min|max|low|high|threshold)s?\b")
 _OF_IDS = re.compile(r"\b(ids|labels|classes|vocab|vocabulary)\b")
 _OF_TRAINING = re.compile(
-    r"noise|\binit|drop|random|augment|loss|reward|\bgrad|regulari|\b(last|best|batch)\b"
-    r"|histor|explor|epsilon (min|max|start|end)|(min|max) epsilon"
+    r"noise(?! (floor|mean|offset|threshold))|\binit|drop|random|augment|loss|\bgrad|regulari|explor|momentum"
+    r"|epsilon (min|max|start|end)|(min|max) epsilon|(learning|mask|masking) rate|weight decay|\b(lr|l1|l2)s?\b"
 )
-_OF_TUNING = re.compile(
-    r"smooth|decay|momentum|prob|(^|\.|learning |mask |masking )rate"
-    r"|\b(lr|l1|l2|alpha|beta|gamma|lambda|coef|weight|margin)s?\b"
-)
+_OF_A_RUN = re.compile(r"reward|histor|smoothing|decay|prob|(^|\.)rate|\b(last|best|batch)\b")  # or of the data
+_MEASURED = re.compile(rf"{_STATISTIC.pattern}|\b(center|centre|scale|threshold)s?\b")
 _OF_SIZES = re.compile(r"shape|size|dims|len|seq|step|epoch|iter|token|position")
 _OF_KERAS = ("input_names", "output_names", "call_signature_parameters")
 _IDLE_AT_INFERENCE = re.compile("Random|Noise|Augment|Drop|Stochastic")
@@ -50,12 +48,15 @@ def numbers(
 
 
 def _is_for_training(words: str) -> bool:
-    return bool(_OF_TRAINING.search(words) or (_OF_TUNING.search(words) and not _STATISTIC.search(words)))
+    return bool(_OF_TRAINING.search(words) or (_OF_A_RUN.search(words) and not _MEASURED.search(words)))
 
 
-def is_a_setting(name: str) -> bool:
-    """Whether two runs of one model may well differ in it."""
-    return _is_for_training(_words(name)) or bool(_OF_SIZES.search(_words(name)))
+def is_a_setting(name: str, value: Any, is_applied: bool) -> bool:
+    """Whether two runs of one model may well differ in it. Arithmetic at inference settles a doubtful name."""
+    words = _words(name)
+    if _OF_SIZES.search(words) and (values := given_arrays.numeric(value)) is not None and values.dtype.kind != "f":
+        return True
+    return bool(_OF_TRAINING.search(words)) if is_applied else _is_for_training(words)
 
 
 def _of_strings(owner: str, standing: Standing, words: str, items: Any) -> Iterator[Number]:
@@ -115,7 +116,8 @@ def among(values: Mapping[str, Any], any_name: bool) -> dict[str, Any]:
     for key, value in values.items():
         is_public = not key.startswith("_") and not key.endswith(_OF_KERAS)
         is_large = given_arrays.is_array(value) and len(value.shape) > 1
-        is_named_so = _OF_DATA.search(_words(key)) or _OF_IDS.search(_words(key))
+        words = _words(key)
+        is_named_so = (_OF_DATA.search(words) or _OF_IDS.search(words)) and not _OF_A_RUN.search(words)
         if (is_named_so or (any_name and is_public)) and not is_large:
             found[key] = list(value) if isinstance(value, tuple) else value
     return found

@@ -58,7 +58,7 @@ def _in_other_branches(owner: str, reached: ReachedValues, traced: Sequence[Numb
     shown = NumberPool([number for number in traced if number.value != model_numbers.NO_VALUE])
     indexed = {name: value for name, value in reached.given() if name in reached.text.indexed and _is_short_dict(value)}
     for name, value in (*_values(reached, reached.text.may_be_served), *given_arrays.flattened(indexed)):
-        if custom_options.is_a_setting(name):
+        if _is_a_setting(name, value, reached):
             continue
         if name and isinstance(value, list) and set(map(type, value)) == {str}:
             number = model_numbers.of_tokens(owner, Standing.OPTION, value)
@@ -70,6 +70,10 @@ def _in_other_branches(owner: str, reached: ReachedValues, traced: Sequence[Numb
         yield Number(owner, standing, NumberUse.UNTAKEN, f"{'_'.join(name.split())}={number.value}", number.size)
 
 
+def _is_a_setting(name: str, value: Any, reached: ReachedValues) -> bool:
+    return custom_options.is_a_setting(name, value, name in reached.text.applied)
+
+
 def _is_short_dict(value: Any) -> bool:
     return isinstance(value, dict) and len(value) <= limits.RANK
 
@@ -79,7 +83,7 @@ def numbers(owner: str, reached: ReachedValues) -> Iterator[Number]:
     for name, value in _values(reached, reached.text.may_be_served):
         if statistics := custom_options.among({name: value}, any_name=False):
             yield from custom_options.numbers(owner, statistics, "")
-        elif not custom_options.is_a_setting(name):
+        elif not _is_a_setting(name, value, reached):
             if name:
                 lists = custom_options.numbers(owner, {name: value}, "")
                 yield from (number for number in lists if number.use is NumberUse.TOKENS)
@@ -97,7 +101,7 @@ def _applied(owner: str, reached: ReachedValues) -> Iterator[Number]:
     """One that is in a branch, or that may be a size or an epsilon, stands lower."""
     text = reached.text
     for name, value in _values(reached, text.applied.__contains__):
-        if (values := given_arrays.numeric(value)) is not None and not custom_options.is_a_setting(name):
+        if (values := given_arrays.numeric(value)) is not None and not _is_a_setting(name, value, reached):
             spelled = name or (tuple(value) if isinstance(value, list) else value)
             is_a_step = (_is_for_data(values, name) or spelled in text.chained) and spelled not in text.in_branches
             standing = Standing.OPTION if is_a_step else Standing.INNER

@@ -260,3 +260,24 @@ def test_mirrored_and_autocast_variables_are_the_roots_own(tmp_path):
     bridge.tf.save(tmp_path / "saved", source := model())
     bridge.tf.restore(tmp_path / "saved", target := model())
     np.testing.assert_array_equal(target(X), source(X))
+
+
+def named(name, text, value):
+    """A function in which `value` has that name, as in `x - alpha`."""
+    return eval(f"lambda x: {text.format(name)}", {name: value, "tf": tf})
+
+
+@pytest.mark.parametrize("text", ["x - {}", "{} * tf.tanh(x)"])
+@pytest.mark.parametrize(
+    "name", ["alpha", "class_weight", "decay", "rate", "batch_mean", "reward_scale", "noise_floor", "step_size"]
+)
+def test_what_is_applied_at_inference_counts_though_its_name_may_tell_of_training(name, text, tmp_path):
+    def model(value):
+        return in_a_plain_call(named(name, text, value))
+
+    bridge.tf.save(tmp_path / "saved", source := model(2.5))
+    for path in (tmp_path / "saved", exported(source, tmp_path / "export")):
+        bridge.tf.restore(path, same := model(2.5))
+        np.testing.assert_array_equal(same(X), source(X))
+        with pytest.raises(bridge.MismatchError, match=OUTSIDE):
+            bridge.tf.restore(path, model(3.5))
