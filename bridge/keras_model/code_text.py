@@ -69,6 +69,12 @@ def of(code: CodeType) -> CodeText:
     return text
 
 
+@lru_cache(maxsize=4096)
+def returns_a_value(code: CodeType) -> bool:
+    pairs = pairwise(dis.get_instructions(code))
+    return any(b.opname in ("RETURN_VALUE", "YIELD_VALUE") and a.opname != "LOAD_CONST" for a, b in pairs)
+
+
 def _loaded(steps: Iterable[dis.Instruction]) -> frozenset[Any]:
     return frozenset(step.argval for step in steps if "LOAD" in step.opname and type(step.argval) in _LITERALS)
 

@@ -24,6 +24,11 @@ _OF_TRAINING = re.compile(
 _OF_A_RUN = re.compile(r"reward|histor|smoothing|decay|prob|(^|\.)rate|\b(last|best|batch)\b")  # or of the data
 _MEASURED = re.compile(rf"{_STATISTIC.pattern}|\b(center|centre|scale|threshold)s?\b")
 _OF_SIZES = re.compile(r"shape|size|dims|len|seq|step|epoch|iter|token|position")
+# Not `reconstruction_loss` or `predict_train_delay`, which may be what is served.
+_TRAINING_FUNCTION = re.compile(
+    r"^_?(compute_|get_|update_)?(loss|train|metrics?)(_fn|$)|(^|_)(train|eval|test)(ing)?_step"
+    r"|^_?(augment|distill|random_jitter|(compute|apply)_gradients|(soft_)?update_(target|ema))"
+)
 _OF_KERAS = ("input_names", "output_names", "call_signature_parameters")
 _IDLE_AT_INFERENCE = re.compile("Random|Noise|Augment|Drop|Stochastic")
 
@@ -49,6 +54,10 @@ def numbers(
 
 def _is_for_training(words: str) -> bool:
     return bool(_OF_TRAINING.search(words) or (_OF_A_RUN.search(words) and not _MEASURED.search(words)))
+
+
+def names_training(function: str) -> bool:
+    return bool(_TRAINING_FUNCTION.search(function))
 
 
 def is_a_setting(name: str, value: Any, is_applied: bool) -> bool:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from functools import partial
+from itertools import chain
 from typing import Any
 
 from bridge.keras_model import (
@@ -13,6 +14,7 @@ from bridge.keras_model import (
     live_config,
     live_statics,
     model_numbers,
+    other_methods,
     own_code,
     reached_numbers,
     trial_calls,
@@ -46,7 +48,8 @@ def of_layers(
             listed = _as_called(listed, of_code) if not is_wired(model) else listed
         else:  # nothing shows that it is the first or the last to be called
             of_code = [number.at_most(Standing.OUTER) for number in of_code]
-        own = [*listed, *of_code, *reached_numbers.in_other_methods(model)]
+        layers = filter(is_layer, live_statics.layers_of(model))
+        own = [*listed, *of_code, *chain.from_iterable(map(other_methods.numbers, layers))]
         found += own if is_all else model_numbers.of_place(places.get(id(model), ""), own)
     return found, marks
 

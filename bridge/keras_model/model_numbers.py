@@ -55,6 +55,7 @@ class NumberUse(StrEnum):
     # The rest are no numbers, and only say what their owners are.
     FUNCTION = "function"  # one that users call, all of whose numbers are listed
     LAYER = "layer"  # likewise, a layer with code of its own
+    METHOD = "method"  # a plain one beside its model's call, or in its place. Its owner is `Class.method`
     ON_OUTPUTS = "last"  # a layer that only shifts or scales, after the last weights
     UNSEEN = "unseen"  # code that could not be traced
     MODEL = "model"  # the place of one of several models. The lines up to the next such line are that model's

@@ -7,15 +7,20 @@ from typing import Any
 from bridge.keras_model import model_numbers
 from bridge.keras_model.live_layers import is_layer, own_members
 from bridge.keras_model.live_statics import layers_of
-from bridge.keras_model.reached_values import given_code
+from bridge.keras_model.reached_values import ReachedValues, given_code
 
 CALLS = ("call", "__call__")
+_OF_TRAINING = {"apply_gradients", "minimize", "train_step", "train_on_batch"}
 
 
 def of(obj: Any) -> list[Any]:
     """The methods by which a layer or a module is called, and the functions that it was given, unless stock."""
     methods = [method for name, method in own_members(obj).items() if name in CALLS]
     return methods + given_code(obj) if is_layer(obj) else methods
+
+
+def trains(reached: ReachedValues) -> bool:
+    return bool(_OF_TRAINING & reached.text.words) or {"gradient", "apply"} <= reached.text.words
 
 
 def layers_in(model: Any) -> list[Any]:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from types import FunctionType
 from typing import Any
@@ -11,7 +10,6 @@ from bridge.core import limits
 from bridge.core.lazy import np
 from bridge.keras_model import custom_options, given_arrays, model_numbers, static_digests, untracked_variables
 from bridge.keras_model.code_text import PIXELS
-from bridge.keras_model.live_layers import own_members
 from bridge.keras_model.model_numbers import Number, NumberUse, Standing
 from bridge.keras_model.number_pools import NumberPool
 from bridge.keras_model.reached_values import ReachedValues
@@ -19,28 +17,6 @@ from bridge.keras_model.reached_values import ReachedValues
 _CHANNELS = 3
 _EPSILON, _MASK = 1e-3, 1e9  # the bounds of a float that shifts or scales data
 _LIBRARY_STEPS = ("preprocess_input", "per_image_standardization")
-_OF_TEXT_GENERATION = ("transformers.generation", "keras_hub.", "keras_nlp.")
-_OF_SERVING = re.compile(
-    r"(encode|decode|predict|forward|infer|embed|transform|(pre|post)process|(de)?normalize|score|serve"
-    r"|generate|sample|reconstruct|recommend|classify|detect|translate)(_|$)"
-)
-
-
-def in_other_methods(obj: Any) -> Iterator[Number]:
-    """In those that users call for outputs, as they do an autoencoder's `encode`. They are never run."""
-    by_its_call = None
-    for name, method in own_members(obj).items():
-        if _OF_SERVING.match(name) and isinstance(method, FunctionType) and not _only_samples(method):
-            by_its_call = by_its_call or ReachedValues(obj)
-            owner = f"{type(obj).__name__}.{name}"
-            of_its_call = set(numbers(owner, by_its_call))
-            yield from (number for number in numbers(owner, ReachedValues(obj, method)) if number not in of_its_call)
-
-
-def _only_samples(method: FunctionType) -> bool:
-    """What a library's `generate` reaches, such as a temperature, is chosen anew for each use."""
-    is_of_a_library = str(method.__module__).startswith(_OF_TEXT_GENERATION)
-    return is_of_a_library and method.__name__.startswith(("generate", "sample"))
 
 
 def beyond_a_trace(owner: str, reached: ReachedValues, traced: Sequence[Number]) -> Iterable[Number]:
@@ -71,7 +47,9 @@ def _in_other_branches(owner: str, reached: ReachedValues, traced: Sequence[Numb
 
 
 def _is_a_setting(name: str, value: Any, reached: ReachedValues) -> bool:
-    return custom_options.is_a_setting(name, value, name in reached.text.applied)
+    is_applied = name in reached.text.applied
+    explores = name.strip("_") in ("eps", "epsilon") and not is_applied and "random" in reached.text.words
+    return explores or custom_options.is_a_setting(name, value, is_applied)
 
 
 def _is_short_dict(value: Any) -> bool:

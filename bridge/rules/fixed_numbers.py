@@ -15,9 +15,9 @@ from bridge.keras_model import model_numbers, static_digests
 from bridge.keras_model.model_numbers import Number, NumberUse, Sight, Standing
 from bridge.keras_model.number_pools import NumberPool, are_alike, by_family, may_stand_for
 from bridge.rules.number_differences import Difference
-from bridge.rules.number_sides import ARITHMETIC, GIVEN_TO_CODE, MOST_LISTED, NEUTRAL, ModelNumbers
+from bridge.rules.number_sides import ARITHMETIC, GIVEN_TO_CODE, MOST_LISTED, NEUTRAL, WRAPPER, ModelNumbers
 
-_OF_SIGNATURES = ("signaturewrapper", "servingdefault")  # the families of the functions that TF adds to an export
+_OF_SIGNATURES = (WRAPPER, "servingdefault")  # the families of the functions that TF adds to an export
 _OF_A_STEP = (*ARITHMETIC, NumberUse.OPTION, NumberUse.HASH, NumberUse.SETTING)
 Pairs = list[tuple[Number, Number]]
 
@@ -147,6 +147,8 @@ def _against_steps(compiled: ModelNumbers, other: ModelNumbers) -> Pairs:
 def _against_code(unseen: ModelNumbers, other: ModelNumbers) -> Pairs:
     """Code that was not traced may use any value in its reach, in place of a statistic of the other's."""
     reached = _reached_alone(unseen, other)
+    if shown := unseen.methods_shown_by(other):
+        reached = [number for number in reached if number.family in shown or number.family not in unseen.methods]
     if not reached:
         return []
     outer = [number for number in other.lacked_by(unseen) if number.standing >= Standing.OUTER]
@@ -234,15 +236,20 @@ def _untaken_alone(side: ModelNumbers, other: ModelNumbers) -> Iterator[Number]:
 
 def _applied_alone(unseen: ModelNumbers, other: ModelNumbers) -> Iterator[Number]:
     """The steps of code that was not traced, unless the other has a number that may be worked out from them."""
-    if not (unseen.applied and (other.sight or other.unseen or other.functions or other.layers)):
+    shown = unseen.methods_shown_by(other)
+    shows_its_call = other.sight or other.unseen or other.functions or other.layers
+    applied = [n for n in unseen.applied if (n.family in shown if n.family in unseen.methods else shows_its_call)]
+    if not applied:
         return
     if any(map(NumberPool([n for n in unseen.numbers if n.use is not NumberUse.OPTION]).lacks, other.in_order())):
         return
-    pool = other.pool
-    if other.unseen:  # which has every value in its reach, whatever it does with it
-        pool = NumberPool([*(n for n in other.numbers if n.owner), *(_as_used(n) for n in other.applied)])
-    for number in other.unexcused(unseen, unseen.applied):
-        if (other.unseen or number.standing is Standing.OPTION) and pool.lacks(_as_used(number)):
+    # Such code has every value in its reach, whatever it does with it.
+    owned = NumberPool([*(n for n in other.numbers if n.owner), *map(_as_used, other.applied)])
+    unexcused = set(other.unexcused(unseen, map(_as_used, applied)))
+    for number in (number for number in applied if _as_used(number) in unexcused):
+        are_both_unseen = bool(other.methods if number.family in unseen.methods else other.unseen)
+        pool = owned if are_both_unseen or other.unseen else other.pool
+        if (are_both_unseen or number.standing is Standing.OPTION) and pool.lacks(_as_used(number)):
             yield number
 
 
@@ -271,7 +278,8 @@ def _is_needed(number: Number, side: ModelNumbers, other: ModelNumbers) -> bool:
     if is_of_own_code and number.use in (NumberUse.UNKNOWN, NumberUse.DIVISOR) and side.is_of_jax != other.is_of_jax:
         return False  # one may have an operation for what the other works out
     is_a_bound = number.use is NumberUse.UNKNOWN and number.size == 1 and abs(number.amount) > 1
-    if side.sight is not None and other.unseen & {number.family, ""} and (number.use in ARITHMETIC or is_a_bound):
+    has_it_unseen = other.unseen & {number.family, ""} or other.methods_shown_by(side)
+    if side.sight is not None and has_it_unseen and (number.use in ARITHMETIC or is_a_bound):
         return True
     if number.standing >= Standing.GIVEN and other.sight is not None:
         return True

@@ -22,6 +22,7 @@ NEUTRAL = {(NumberUse.SHIFT, "0"), (NumberUse.SCALE, "1")}
 ARITHMETIC = (NumberUse.SHIFT, NumberUse.SCALE)
 GIVEN_TO_CODE = (NumberUse.OPTION, NumberUse.IN_REACH)
 _APART = (NumberUse.LOOKED_UP, NumberUse.APPLIED, NumberUse.UNTAKEN)  # which account for none of another model's
+WRAPPER = "signaturewrapper"  # how the family of the function that TF makes of a signature starts
 MOST_LISTED = 50  # finding each takes a look at all of the other side's
 
 
@@ -38,6 +39,7 @@ class ModelNumbers:
         self.functions = {number.family for number in listed if number.use is NumberUse.FUNCTION}
         self.layers = {number.family for number in listed if number.use is NumberUse.LAYER}
         self.unseen = {number.family for number in listed if number.use is NumberUse.UNSEEN}
+        self.methods = {number.family: number.standing for number in listed if number.use is NumberUse.METHOD}
         self.on_outputs = {number.owner for number in listed if number.use is NumberUse.ON_OUTPUTS}
         self.pool = NumberPool(self.numbers)
         self.families = by_family(self.numbers)
@@ -58,6 +60,19 @@ class ModelNumbers:
     def has_a_graph_of(self, family: str) -> bool:
         """One of TF's, in which the same code has the same operations."""
         return not self.is_of_jax and (self.sight is Sight.GRAPH or family in self.layers | self.functions)
+
+    @cached_property
+    def callables(self) -> set[str]:
+        """The families of the names of its functions and methods."""
+        return {name.removeprefix(WRAPPER) for name in self.functions} | set(map(_without_class, self.methods))
+
+    def methods_shown_by(self, other: ModelNumbers) -> set[str]:
+        """Those that both have. If they share none that stands for a call, the other has those under other names."""
+        shown = {method for method in self.methods if _without_class(method) in other.callables}
+        calls = {method for method, standing in self.methods.items() if standing is Standing.OPTION}
+        has_a_call = other.sight or other.functions or other.unseen or Standing.OPTION in other.methods.values()
+        shares_one = shown & calls or self.functions & other.callables
+        return shown | calls if has_a_call and not shares_one else shown
 
     def short_tables(self) -> list[Number]:
         found = []
@@ -133,3 +148,7 @@ class ModelNumbers:
                 excused.add(number.owner)
             if number.owner not in excused:
                 yield number
+
+
+def _without_class(method: str) -> str:
+    return method.rpartition(".")[2]

@@ -17,6 +17,7 @@ from bridge.keras_model import (
     custom_options,
     live_numbers,
     model_numbers,
+    other_methods,
     own_code,
     reached_numbers,
     trial_calls,
@@ -31,7 +32,6 @@ from bridge.tf._function_graphs import WHERE
 from bridge.tf._trackables import PresentedRoot
 
 _USES: WeakKeyDictionary[Any, Uses] = WeakKeyDictionary()  # so that a training loop pays once
-_OF_TRAINING = {"apply_gradients", "minimize", "train_step"}
 
 
 class RootNumbers(NamedTuple):
@@ -50,7 +50,7 @@ def of(root: PresentedRoot, is_target: bool, known: Sequence[Group] = ()) -> Roo
             kind = type(obj).__name__
             options = custom_options.of_attributes(obj, is_target)
             held = custom_options.numbers(places[id(obj)] or kind, options, kind, Standing.HELD)
-            numbers += model_numbers.of_place(places[id(obj)], (*held, *reached_numbers.in_other_methods(obj)))
+            numbers += model_numbers.of_place(places[id(obj)], (*held, *other_methods.numbers(obj)))
             modules.append(obj)
         for function in _function_graphs.written(obj):
             if not (is_layer(obj) and _private.name_of(function) in own_code.CALLS):  # a trial calls the layer
@@ -98,12 +98,12 @@ class _PythonCode:
         return found if is_wired(model) else trial_calls.without_sizes(found, model, inputs)
 
     def of_function(self, function: Any, owner: Any) -> list[Number]:
-        if flat_graph.is_for_training(_private.name_of(function), ()) or _trains(ReachedValues(function)):
+        if custom_options.names_training(_private.name_of(function)) or own_code.trains(ReachedValues(function)):
             return []
         reached = ReachedValues(function, owner)
         found, by_default = self._of_served(function, reached)
         if _is_unseen(found) or not found:
-            return [] if _trains(reached) else found
+            return [] if own_code.trains(reached) else found
         if not is_layer(owner) and any(number.use is NumberUse.FUNCTION for number in found):
             families = {number.family for number in found}
             self.traced |= {id(obj) for obj in reached.named.values() if obj is not owner and _is_shown(obj, families)}
@@ -176,10 +176,6 @@ def _is_unseen(numbers: Sequence[Number]) -> bool:
 
 def _is_called_plainly(module: Any) -> bool:
     return not all(map(_private.is_function, own_code.of(module)))
-
-
-def _trains(reached: ReachedValues) -> bool:
-    return bool(_OF_TRAINING & reached.text.words) or {"gradient", "apply"} <= reached.text.words
 
 
 def _uses_of(trace: Any, is_keras: bool) -> Uses:

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 from bridge.core import limits
 from bridge.formats.tensorflow import graph_file, protobufs
+from bridge.keras_model.custom_options import names_training
 
 VARIABLES = frozenset({"VarHandleOp", "Variable", "VariableV2"})
 STATIC_TABLES = frozenset({"HashTable", "HashTableV2"})
@@ -20,11 +21,6 @@ COPIES = frozenset({"Identity", "ReadVariableOp", "Cast", "Enter", "StopGradient
 NOT_SERVED = ("_adapt_function",)  # Keras's, which updates the variables that the model's calls have baked in
 KERAS_API = "keras_api"
 _OF_RESOURCES = ("_create_resource", "_initialize", "_destroy_resource")
-# Not `reconstruction_loss` or `predict_train_delay`, which may be what is served.
-_OF_TRAINING = re.compile(
-    r"^_?(compute_|get_|update_)?(loss|train|metrics?)(_fn|$)|(^|_)(train|eval|test)(ing)?_step"
-    r"|^_?(augment|distill|random_jitter|(compute|apply)_gradients|(soft_)?update_(target|ema))"
-)
 
 
 class Reach(Enum):
@@ -236,7 +232,7 @@ def is_for_training(name: str, ops: Sequence[GraphOp]) -> bool:
         return False
     applies = any(op.kind.startswith(("ResourceApply", "ResourceSparseApply")) for op in ops)
     descends = any(op.kind.startswith("AssignSub") for op in ops) and any("gradient" in op.name for op in ops)
-    return applies or descends or bool(_OF_TRAINING.search(name))
+    return applies or descends or names_training(name)
 
 
 def _python_name(function: str) -> str:

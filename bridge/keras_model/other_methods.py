@@ -1,0 +1,76 @@
+"""The numbers in the methods that users call for outputs, as they do an agent's `act`. These are never run."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Iterator
+from functools import partial
+from types import FunctionType
+from typing import Any
+
+from bridge.keras_model import code_text, custom_options, model_numbers, own_code, reached_numbers
+from bridge.keras_model.live_layers import is_a, is_layer, is_stock, is_wired, own_members
+from bridge.keras_model.model_numbers import Number, NumberUse, Standing
+from bridge.keras_model.reached_values import ReachedValues, is_of_a_library
+
+_MODEL_LIBRARIES = ("transformers.", "huggingface_hub.", "keras_hub.", "keras_nlp.")
+
+
+def numbers(obj: Any) -> Iterator[Number]:
+    """Without those that its call has. A method stands higher if it uses weights, and there is no call."""
+    methods = _plain_methods(obj)
+    if not methods:
+        return
+    by_its_call = ReachedValues(obj)
+    of_its_call = {number._replace(owner="") for number in reached_numbers.numbers("", by_its_call)}
+    has_a_call = bool(own_code.of(obj)) or is_wired(obj)
+    for name, method in methods.items():
+        if (name, id(method)) in by_its_call.named:
+            continue
+        reached = ReachedValues(obj, method)
+        uses_weights = _uses_weights(obj, reached)
+        if own_code.trains(reached) or not (uses_weights or _takes_data(name, method, obj)):
+            continue
+        owner = f"{type(obj).__name__}.{name}"
+        standing = Standing.OPTION if uses_weights and not has_a_call else Standing.INNER
+        yield model_numbers.mark(owner, NumberUse.METHOD, standing)
+        yield from (n for n in reached_numbers.numbers(owner, reached) if n._replace(owner="") not in of_its_call)
+
+
+def _plain_methods(obj: Any) -> dict[str, Any]:
+    """Any function that it holds is one too. What a `tf.function` wraps is traced instead."""
+    members = own_members(obj) | vars(obj)
+    traced = [_function_of(f.python_function) for f in members.values() if hasattr(type(f), "python_function")]
+    found = {}
+    for name, member in members.items():
+        function = _function_of(member)
+        if function is not None and function not in traced and _may_give_outputs(name, function, obj):
+            found[name] = member
+    return found
+
+
+def _function_of(member: Any) -> FunctionType | None:
+    member = member.func if type(member) is partial else member
+    member = member.__func__ if type(member) in (staticmethod, classmethod) or inspect.ismethod(member) else member
+    function = inspect.unwrap(member) if type(member) is FunctionType else None
+    return function if isinstance(function, FunctionType) and not is_of_a_library(function) else None
+
+
+def _may_give_outputs(name: str, function: FunctionType, obj: Any) -> bool:
+    if name.startswith("_") or name in own_code.CALLS or "loss" in name or custom_options.names_training(name):
+        return False
+    is_an_override = any(hasattr(base, name) for base in type(obj).__mro__ if is_stock(base))  # as `get_config` is
+    if is_an_override or str(function.__module__).startswith(_MODEL_LIBRARIES):
+        return name.startswith("predict")
+    return code_text.returns_a_value(function.__code__)
+
+
+def _uses_weights(obj: Any, reached: ReachedValues) -> bool:
+    named = (value for (name, _), value in reached.named.items() if name and value is not obj)
+    return any(is_layer(value) or is_a(value, "Variable", "Module") for value in named)
+
+
+def _takes_data(name: str, method: Any, obj: Any) -> bool:
+    function = _function_of(method)
+    has_a_receiver = not (isinstance(method, staticmethod) or name in vars(obj))
+    return function is not None and len(inspect.signature(function).parameters) > has_a_receiver

@@ -1,0 +1,185 @@
+"""Statistics that only a plain method has, such as an agent's `act`."""
+
+from functools import partial
+
+import keras
+import numpy as np
+import pytest
+import tf_keras
+
+import bridge
+from tests.frameworks import tf
+from tests.tf.test_own_code import OUTSIDE, SPEC, X
+
+
+def network(library=keras):
+    return library.Sequential([library.Input((3,)), library.layers.Dense(2, name="score")])
+
+
+def agent(prepare):
+    class Agent(tf.Module):
+        def act(self, x):
+            return prepare(x) * self.w
+
+    (model := Agent()).w = tf.Variable(tf.random.normal((3,)))
+    return model
+
+
+def beside_a_call(library, prepare):
+    class Policy(library.Model):
+        def call(self, x):
+            return self.net(x)
+
+        def act(self, x):
+            return self(prepare(x))
+
+    (model := Policy()).net = network(library)
+    model(X)
+    return model
+
+
+def around_a_model(prepare):
+    class Agent(tf.Module):
+        @tf.Module.with_name_scope
+        def act(self, x):
+            return self.net(self._seen(x))
+
+        def _seen(self, x):
+            return prepare(x)
+
+    (model := Agent()).net = network(tf_keras)
+    return model
+
+
+def as_an_attribute(prepare):
+    model = tf.Module()
+    model.w = tf.Variable(tf.random.normal((3,)))
+
+    def act(x):
+        return prepare(x) * model.w
+
+    model.act = act
+    return model
+
+
+def as_a_class_method(prepare):
+    class Agent(tf.Module):
+        @classmethod
+        def act(cls, x):
+            return prepare(x)
+
+    (model := Agent()).w = tf.Variable(1.0)
+    return model
+
+
+def in_an_inner_layer(prepare):
+    class Units(tf_keras.layers.Layer):
+        def call(self, x):
+            return x
+
+        def act(self, x):
+            return prepare(x)
+
+    return tf_keras.Sequential([tf_keras.Input((3,)), Units(name="units"), tf_keras.layers.Dense(2, name="score")])
+
+
+HOLDERS = {
+    "agent": agent,
+    "beside a call": partial(beside_a_call, keras),
+    "beside a tf-keras call": partial(beside_a_call, tf_keras),
+    "around a model": around_a_model,
+    "attribute": as_an_attribute,
+    "class method": as_a_class_method,
+    "inner layer": in_an_inner_layer,
+}
+PREPARED = {"source": lambda x: x - 2.5, "another": lambda x: x - 3.5, "none": lambda x: tf.identity(x)}
+
+
+def act_of(model):
+    return model.act if hasattr(model, "act") else model.get_layer("units").act
+
+
+def exported(model, path, function):
+    tf.saved_model.save(model, str(path), tf.function(function, [SPEC], autograph=False))
+    return path
+
+
+@pytest.mark.parametrize("holder", HOLDERS)
+@pytest.mark.parametrize(("ours", "theirs"), [("source", "another"), ("source", "none"), ("none", "source")])
+def test_a_statistic_in_a_method_must_be_the_checkpoints(holder, ours, theirs, tmp_path):
+    make = HOLDERS[holder]
+    bridge.tf.save(saved := tmp_path / "saved", source := make(PREPARED[ours]))
+    export = exported(source, tmp_path / "export", act_of(source))
+    for path in (saved, export):
+        bridge.tf.restore(path, same := make(PREPARED[ours]))
+        np.testing.assert_array_equal(act_of(same)(X), act_of(source)(X))
+        with pytest.raises(bridge.MismatchError, match=OUTSIDE) as refusal:
+            bridge.tf.restore(path, unlike := make(PREPARED[theirs]))
+        bridge.tf.restore(path, unlike, exclude=str(refusal.value).split("exclude='")[1].split("'")[0])
+    with pytest.raises(bridge.MismatchError, match=OUTSIDE):
+        bridge.convert(saved, tmp_path / "new", like=exported(unlike, tmp_path / "template", act_of(unlike)))
+
+
+@pytest.mark.parametrize(("ours", "theirs"), [("source", "another"), ("source", "none"), ("none", "source")])
+def test_under_any_name_if_there_is_no_call(ours, theirs, tmp_path):
+    def renamed(prepare):
+        model = agent(prepare)
+        type(model).choose = type(model).act
+        del type(model).act
+        return model
+
+    bridge.tf.save(tmp_path / "saved", source := agent(PREPARED[ours]))
+    for path in (tmp_path / "saved", exported(source, tmp_path / "export", lambda x: source.act(x))):
+        bridge.tf.restore(path, same := renamed(PREPARED[ours]))
+        np.testing.assert_array_equal(same.choose(X), source.act(X))
+        with pytest.raises(bridge.MismatchError, match=OUTSIDE):
+            bridge.tf.restore(path, renamed(PREPARED[theirs]))
+
+
+def test_an_export_of_the_call_need_not_have_what_a_method_does_around_it(tmp_path):
+    source, target = (beside_a_call(keras, lambda x: x / 255) for _ in range(2))
+    source.export(str(tmp_path / "export"), verbose=False)
+    bridge.tf.restore(tmp_path / "export", target)
+    np.testing.assert_array_equal(target.act(X), source.act(X))
+
+
+class Server(tf.Module):
+    def __init__(self):
+        self.net, self.epsilon, self.noise_std = network(tf_keras), 0.0, 0.0
+
+    def act(self, x):
+        if self.epsilon and np.random.default_rng().random() < self.epsilon:
+            return tf.zeros((len(x), 2))
+        return self.net(x / 255) + self.noise_std * tf.random.normal((2,))
+
+
+class Learner(Server):
+    def __init__(self, setting):
+        super().__init__()
+        self.epsilon = self.noise_std = self.tau = self.kl = self.pace = self.frames = setting
+
+    def discounted(self, rewards, x):
+        return rewards + 0.99 * self.net(x)
+
+    def progress(self):
+        return self.frames / 1e6
+
+    def blend(self, other):
+        self.net.weights[0].assign(self.tau * other)
+
+    def prior_loss(self, x):
+        return self.kl * self.net(x)
+
+    def learn(self, x, optimizer):
+        return optimizer.minimize(lambda: self.pace * self.net(x), self.net.weights)
+
+
+def test_methods_that_only_one_side_has_and_the_settings_of_training_may_differ(tmp_path):
+    source = Learner(0.0)
+    export = exported(source, tmp_path / "export", source.act)
+    source.epsilon = source.noise_std = source.tau = source.kl = source.pace = source.frames = 0.25
+    bridge.tf.save(tmp_path / "saved", source)
+    for path, setting in {tmp_path / "saved": 0.75, export: 0.0}.items():
+        for target in (Server(), Learner(setting)):
+            bridge.tf.restore(path, target)
+            np.testing.assert_array_equal(target.net(X), source.net(X))
