@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dis
+import marshal
 import re
 from bisect import bisect_left
 from collections.abc import Iterable, Iterator, Sequence
@@ -45,6 +46,11 @@ class CodeText(NamedTuple):
 
 @lru_cache(maxsize=4096)
 def of(code: CodeType) -> CodeText:
+    """From a copy, since to hold a function's literal would change the text that Keras saves for it."""
+    return _read(marshal.loads(marshal.dumps(code)))
+
+
+def _read(code: CodeType) -> CodeText:
     steps = [step for step in dis.get_instructions(code) if step.opname not in _UNTELLING]
     training, conditional = _branches(steps)
     served = [step for step in steps if step.offset not in training]
@@ -65,7 +71,7 @@ def of(code: CodeType) -> CodeText:
     )
     for constant in code.co_consts:
         if isinstance(constant, CodeType):
-            text = text.joined(of(constant))
+            text = text.joined(_read(constant))
     return text
 
 

@@ -14,6 +14,7 @@ from bridge.keras_model import (
     encoder_settings,
     feature_order,
     inbound_nodes,
+    lambda_code,
     model_numbers,
     model_wiring,
 )
@@ -54,7 +55,7 @@ _STOCK = re.compile(
 def lines(model: LayerConfig | None) -> tuple[str, ...]:
     if model is None:
         return ()
-    return model_numbers.lines(of_model(model), marks_of(model))
+    return model_numbers.lines((*of_model(model), *lambda_code.in_a_file(model)), marks_of(model))
 
 
 def marks_of(model: LayerConfig) -> list[str]:
@@ -91,7 +92,7 @@ def of_model(model: LayerConfig, standing: Standing = Standing.GIVEN_OUTER) -> I
     elif _is_stock(model) or (model.kind == "TextVectorization" and not model.is_custom):
         yield from of_stock_layer(model.name, standing, model.kind, model.options)
     elif model.kind == "__lambda__":  # such as an activation
-        options = _held_by_lambda({"config": model.options})
+        options = _held_by_lambda(model.options)
         yield from custom_options.numbers("lambda", options, model.kind, Standing.HELD)
     elif not model.function:
         function = model.options.get("function") if model.kind == "Lambda" else None
@@ -125,11 +126,7 @@ def _only_rescales(layer: LayerConfig) -> bool:
 
 def _held_by_lambda(function: Any) -> dict[str, Any]:
     """Its defaults and its closure, which Keras records as plain values beside its code."""
-    config = function.get("config") if isinstance(function, dict) else None
-    if isinstance(config, dict) and "code" in config:
-        parts = [config.get("defaults"), config.get("closure")]
-    else:
-        parts = listed[1:] if isinstance(listed := unwrapped(function), list) else []
+    parts = lambda_code.parts_of(function)[1:]
     values = [value for part in map(unwrapped, parts) if isinstance(part, list) for value in part]
     return {f"offset_{position}": value for position, value in enumerate(values)}  # any may be a statistic
 

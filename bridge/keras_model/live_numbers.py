@@ -11,6 +11,7 @@ from bridge.keras_model import (
     custom_options,
     encoder_settings,
     given_numbers,
+    lambda_code,
     live_config,
     live_statics,
     model_numbers,
@@ -107,6 +108,7 @@ def _held(layer: Any, is_target: bool) -> Iterator[Number]:
             options = vars(layer) | {name: getattr(layer, f"input_{name}", None) for name in ("mean", "variance")}
             options |= encoder_settings.options_of(layer)
             yield from given_numbers.of_stock_layer(layer.name, Standing.HELD, kind, options)
+    yield from lambda_code.in_a_layer(layer)
     if not is_stock(type(layer)):
         options = custom_options.of_attributes(layer, is_target)
         yield from custom_options.numbers(layer.name, options, type(layer).__name__)

@@ -52,6 +52,8 @@ class NumberUse(StrEnum):
     COLUMN = "column"  # which of its inputs' it takes
     ORDER = "order"  # in which it joins some features: a digest of them, and one of their order
     LOOKED_UP = "looked"  # a digest of the features that a lookup layer is given
+    CODE = "code"  # of a Lambda in a file, still encoded
+    LITERALS = "literals"  # of a live Lambda, to look for in such code
     # The rest are no numbers, and only say what their owners are.
     FUNCTION = "function"  # one that users call, all of whose numbers are listed
     LAYER = "layer"  # likewise, a layer with code of its own
@@ -63,7 +65,7 @@ class NumberUse(StrEnum):
 
 
 _USES = frozenset(NumberUse)
-_OF_EACH_LAYER = (NumberUse.SETTING, NumberUse.ON_OUTPUTS)
+_OF_EACH_LAYER = (NumberUse.SETTING, NumberUse.ON_OUTPUTS, NumberUse.CODE, NumberUse.LITERALS)
 
 
 class Standing(IntEnum):

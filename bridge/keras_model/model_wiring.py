@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterator, Sequence
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 from bridge.core import limits
@@ -20,6 +21,7 @@ _INCIDENTAL = re.compile(
     r"|(batch|lora|quantization|build|compile)_\w+|\w*(initializer|regularizer|constraint)|(?!target)\w*_shape"
 )
 
+_WITH_WEIGHTS = re.compile("Dense|Conv|Embedding|LSTM|GRU|RNN|Attention|(Batch|Layer|Group)Normalization")
 _MOST_LAYERS = 30_000  # finding their ancestors takes the square of this in bits. With more, all count as side by side
 TABLES = ("Embedding", "StringLookup", "IntegerLookup", "TextVectorization")  # whose settings are not compared
 
@@ -72,6 +74,32 @@ def as_run(model: LayerConfig) -> list[LayerConfig] | None:
         for feed in feeds[name]:
             depths[feed] = max(depth + 1, depths.get(feed, 0))
     return [by_name[name] for name in sorted(depths, key=lambda name: -depths[name])]
+
+
+def outside_the_weights(model: LayerConfig, is_first: bool = True, is_last: bool = True) -> Iterator[LayerConfig]:
+    """The layers that have no weights before them, or none after. A layer's own come before its activation."""
+    if not model.is_model:
+        yield from model.walk() if is_last or (is_first and not _has_weights(model)) else ()
+        return
+    edges = list(pairwise(layer.name for layer in model.layers))
+    if model.is_functional:
+        edges = [(maker, layer.name) for layer in model.layers for _, maker in feeds_of(layer)]
+    weighted = {layer.name for layer in model.layers if _has_weights(layer)}
+    after, before = set(), set()
+    for maker, taker in edges:
+        if maker in weighted or maker in after:
+            after.add(taker)
+    for maker, taker in reversed(edges):
+        if taker in weighted or taker in before:
+            before.add(maker)
+    for layer in model.layers:
+        yield from outside_the_weights(
+            layer, is_first and layer.name not in after, is_last and layer.name not in before
+        )
+
+
+def _has_weights(layer: LayerConfig) -> bool:
+    return any(_WITH_WEIGHTS.search(inner.kind) for inner in layer.walk())
 
 
 def side_by_side(model: LayerConfig) -> list[LayerConfig]:

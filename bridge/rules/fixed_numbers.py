@@ -53,7 +53,10 @@ def conflicts(ours: ModelNumbers, theirs: ModelNumbers, is_one_model: bool) -> l
         pairs = _paired(_reached_alone(ours, theirs), _reached_alone(theirs, ours))
     pairs = pairs or [*_against_tables(ours, theirs), *((a, b) for b, a in _against_tables(theirs, ours))]
     pairs = pairs or _exchanged_tables(ours, theirs) or _in_other_branches(ours, theirs, is_one_model)
-    return [Difference(*pair) for pair in pairs]
+    if pairs:
+        return [Difference(*pair) for pair in pairs]
+    in_code = [Difference(code, None) for code in _code_against_another(ours, theirs)]
+    return in_code or [Difference(None, code) for code in _code_against_another(theirs, ours)]
 
 
 def _compared(side: ModelNumbers, least: Standing, traced: set[str]) -> Iterator[Number]:
@@ -195,6 +198,16 @@ def _in_other_branches(ours: ModelNumbers, theirs: ModelNumbers, is_one_model: b
     return list(islice(((a, b) for a, b in pairs if Standing.OPTION in (a.standing, b.standing)), 1))
 
 
+def _code_against_another(side: ModelNumbers, other: ModelNumbers) -> list[Number]:
+    """The Lambdas of a file that may have any number, where the other model has one of its own in their place."""
+    if not (unlike := side.code_unlike(other)):
+        return []
+    theirs = [*other.code_unlike(side), *side.lacking(other, (number for number in other.numbers if number.owner))]
+    return [
+        a for a in unlike if any(a.family == b.family or a.use is b.use or (a.is_outer and b.is_outer) for b in theirs)
+    ]
+
+
 def _values_of(*lists: list[Number]) -> set[str]:
     return {number.value for numbers in lists for number in numbers}
 
@@ -225,7 +238,8 @@ def _needed(side: ModelNumbers, other: ModelNumbers) -> list[Number]:
     if needed := [number for number in side.lacked_by(other) if _is_needed(number, side, other)]:
         return needed
     others = (*_repeated(side, other), *_applied_alone(side, other), *_untaken_alone(side, other))
-    return list(other.unexcused(side, others))
+    is_a_model = other.listed or other.sight or other.is_as_run
+    return [*other.unexcused(side, others), *(code for code in side.code_unlike(other) if code.is_outer and is_a_model)]
 
 
 def _untaken_alone(side: ModelNumbers, other: ModelNumbers) -> Iterator[Number]:

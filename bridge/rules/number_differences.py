@@ -29,9 +29,15 @@ class Difference(NamedTuple):
         is_a_setting = any(number and number.use is NumberUse.SETTING for number in self)  # and not its vocabulary
         return f"{self.theirs.label if self.theirs else self.owner}/{PREFIX}{'number' if is_a_setting else '*'}"
 
+    @property
+    def is_in_code(self) -> bool:
+        return any(number and number.use is NumberUse.CODE for number in self)
+
     def described(self, ours: str, theirs: str) -> str:
         if not (self.ours and self.theirs):
             has, lacks = (ours, theirs) if self.ours else (theirs, ours)
+            if self.is_in_code:
+                return f"{has} has code that is never decoded, and nothing shows that {lacks} has the same numbers"
             return f"{has} has {_in_words(next(filter(None, self)))} that {lacks} lacks"
         if self.ours.use is NumberUse.TOKENS:
             return f"{ours} has another vocabulary than {theirs}"
@@ -50,6 +56,12 @@ class Difference(NamedTuple):
             return (
                 f"{self.described('the target', 'the checkpoint')}, and its root does not track it. Give it the values "
                 f"that it had at the save, and then restore. If they are meant to differ, say so with "
+                f"exclude={self.pattern!r}"
+            )
+        if self.is_in_code:
+            return (
+                f"{self.described('the target', 'the checkpoint')} outside its variables. Compare the two models' "
+                f"source code. If this layer is the same in both, or meant to differ, say so with "
                 f"exclude={self.pattern!r}"
             )
         return (

@@ -12,7 +12,7 @@ from bridge.core import limits
 from bridge.core.checkpoint import CheckpointRecord
 from bridge.core.static_state import KEYS, ROWS
 from bridge.core.tensor import TensorRecord
-from bridge.keras_model import model_numbers, static_digests
+from bridge.keras_model import lambda_code, model_numbers, static_digests
 from bridge.keras_model.model_config import unnumbered
 from bridge.keras_model.model_numbers import Number, NumberUse, Sight, Standing
 from bridge.keras_model.number_pools import NumberPool, by_family, may_stand_for
@@ -21,7 +21,8 @@ from bridge.rules import selection
 NEUTRAL = {(NumberUse.SHIFT, "0"), (NumberUse.SCALE, "1")}
 ARITHMETIC = (NumberUse.SHIFT, NumberUse.SCALE)
 GIVEN_TO_CODE = (NumberUse.OPTION, NumberUse.IN_REACH)
-_APART = (NumberUse.LOOKED_UP, NumberUse.APPLIED, NumberUse.UNTAKEN)  # which account for none of another model's
+# These account for none of another model's numbers.
+_APART = (NumberUse.LOOKED_UP, NumberUse.APPLIED, NumberUse.UNTAKEN, NumberUse.CODE, NumberUse.LITERALS)
 WRAPPER = "signaturewrapper"  # how the family of the function that TF makes of a signature starts
 MOST_LISTED = 50  # finding each takes a look at all of the other side's
 
@@ -33,7 +34,8 @@ class ModelNumbers:
         self.listed = listed
         self.waived = [number for number in listed if number.standing is Standing.WAIVED]
         listed = [number for number in listed if number.standing is not Standing.WAIVED]
-        self.looked_up, self.applied, self.untaken = ([n for n in listed if n.use is use] for use in _APART)
+        apart = ([number for number in listed if number.use is use] for use in _APART)
+        self.looked_up, self.applied, self.untaken, self.code, self.literals = apart
         listed = [number for number in listed if number.use not in _APART]
         self.numbers = [number for number in listed if number.value != model_numbers.NO_VALUE]
         self.functions = {number.family for number in listed if number.use is NumberUse.FUNCTION}
@@ -73,6 +75,15 @@ class ModelNumbers:
         has_a_call = other.sight or other.functions or other.unseen or Standing.OPTION in other.methods.values()
         shares_one = shown & calls or self.functions & other.callables
         return shown | calls if has_a_call and not shares_one else shown
+
+    def code_unlike(self, other: ModelNumbers) -> list[Number]:
+        """Its Lambdas that are not shown to have the other's literals. As many as the other has pair in order."""
+        theirs = [*other.code, *other.literals]
+        if len(theirs) == len(self.code):
+            unlike = (a for a, b in zip(self.code, theirs, strict=True) if not lambda_code.are_alike(a, b))
+        else:
+            unlike = (a for a in self.code if not any(lambda_code.are_alike(a, b) for b in theirs))
+        return list(islice(other.unexcused(self, unlike), MOST_LISTED))
 
     def short_tables(self) -> list[Number]:
         found = []
