@@ -9,7 +9,16 @@ from dataclasses import replace
 
 from bridge.core.checkpoint import CheckpointRecord, Naming
 from bridge.core.errors import DamagedError, parsing
-from bridge.formats.tensorflow import baked_values, bundle, graph_file, graph_state, saved_identities, tf_files, tf_keys
+from bridge.formats.tensorflow import (
+    baked_values,
+    bundle,
+    graph_file,
+    graph_state,
+    saved_identities,
+    spare_copies,
+    tf_files,
+    tf_keys,
+)
 from bridge.formats.tensorflow.baked_values import GraphUses
 from bridge.formats.tensorflow.flat_graph import Reach
 from bridge.formats.tensorflow.graph_state import ServedGraph
@@ -36,6 +45,7 @@ def with_graph(variables: CheckpointRecord, folder: Location) -> CheckpointRecor
     try:
         stored = _graph_of(folder)
         with parsing(stored.file):
+            spare_copies.mark(variables, stored)
             saved_identities.complete(variables, stored)
             return graph_state.completed(variables, stored)
     except DamagedError as error:

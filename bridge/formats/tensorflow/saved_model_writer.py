@@ -10,7 +10,7 @@ from bridge.core.checkpoint import CheckpointRecord
 from bridge.core.errors import DamagedError, parsing
 from bridge.core.sources import BLOCK_BYTES
 from bridge.formats import destinations
-from bridge.formats.tensorflow import bundle, protobufs, tf_files
+from bridge.formats.tensorflow import bundle, protobufs, spare_copies, tf_files
 from bridge.formats.tensorflow.bundle_plan import BundlePlan
 from bridge.formats.tensorflow.farm_hash import fingerprint64
 from bridge.formats.writer_protocol import Draft, Order, Share, Task, Writer, Written
@@ -29,7 +29,7 @@ class SavedModelWriter(Writer):
 
     def __init__(self, checkpoint: CheckpointRecord, order: Order) -> None:
         self.order = order
-        self.plan = BundlePlan(checkpoint, order)
+        self.plan = BundlePlan(spare_copies.renewed(checkpoint), order)
         self.prefix = order.destination / tf_files.VARIABLES
         shards = self.plan.file_count
         self.files = [bundle.data_file(self.prefix, shard, shards) for shard in range(shards)]

@@ -11,6 +11,7 @@ from bridge.core import tree
 from bridge.core.checkpoint import CheckpointRecord, Naming, renamed
 from bridge.core.errors import Malformed, parsing
 from bridge.core.sources import Source
+from bridge.core.tensor import Purpose
 from bridge.keras_model.layer_positions import LIST_POSITION
 
 if TYPE_CHECKING:
@@ -57,6 +58,7 @@ class TfKeys:
             again = from_keys(checkpoint.format, checkpoint.path, sources, self.graph, naming)
         for tensor in again.tensors:
             tensor.layout = before[tensor.key].layout
+            tensor.role = before[tensor.key].role if before[tensor.key].is_for(Purpose.BOOKKEEPING) else tensor.role
             tensor.identity = before[tensor.key].identity
             tensor.quantization = before[tensor.key].quantization
             tensor.is_fixed = before[tensor.key].is_fixed
