@@ -12,8 +12,9 @@ from bridge.core.lazy import np
 from bridge.core.sources import Source
 from bridge.core.tensor import TensorRecord
 from bridge.formats import exported_weights
-from bridge.formats.tensorflow import flat_graph, graph_constants, graph_file
+from bridge.formats.tensorflow import flat_graph, graph_constants, graph_file, graph_numbers
 from bridge.formats.tensorflow.flat_graph import FlatGraph, GraphOp
+from bridge.keras_model import model_numbers
 from bridge.storage.location import Location
 
 _ONCE_A_VARIABLE = ("/read", "ReadVariableOp", "/resource")  # how freezing leaves a constant or its reader named
@@ -34,9 +35,27 @@ def read(file: Location, format: str) -> CheckpointRecord:
             f"{file} is a graph with no weights among its constants. Open the model's checkpoint, or the frozen graph "
             "or the manifest of weights that came with it"
         )
-    found = CheckpointRecord(format, str(file), tensors, tree.arrange(tensors, file))
+    found = CheckpointRecord(format, str(file), tensors, tree.arrange(tensors, file), numbers=numbers(graph, file))
     if variables:  # as the state of a recurrent layer is
         found.left_behind = (f"the variables that were not frozen, and have no values here: {some(variables)}",)
+    return found
+
+
+def numbers(graph: FlatGraph, file: Location) -> tuple[str, ...]:
+    """Its weights become variables again, so that what is outside them can be told. Ask for its records first."""
+    for constant, _ in _weights([op for op in graph.ops if op.kind == "Const"], graph.ops, file):
+        constant.kind = "Variable"
+    found = graph_numbers.flattened(graph_numbers.uses(graph, file, (), is_keras=True))
+    return model_numbers.lines(found, graph_numbers.marks_of(found))
+
+
+def _weights(constants: Sequence[GraphOp], ops: Sequence[GraphOp], file: Location) -> list[tuple[GraphOp, Source]]:
+    """Shapes, axes and the scalars that were never variables are part of the program."""
+    found = []
+    for constant, was_variable in zip(constants, _was_a_variable(constants, ops), strict=True):
+        source = graph_constants.source_of(constant.node, file)
+        if exported_weights.looks_like_one(source) or (was_variable and dtypes.is_inexact(source.dtype)):
+            found.append((constant, source))
     return found
 
 
@@ -60,14 +79,10 @@ def _is_stripped(graph: FlatGraph) -> bool:
 
 
 def records(constants: Sequence[GraphOp], ops: Sequence[GraphOp], file: Location) -> list[TensorRecord]:
-    """Each under its node's name. Shapes, axes and the scalars that were never variables are part of the program."""
+    """Each under its node's name."""
     dequantizers = {op.origin(0): op for op in ops if op.kind == "Dequantize"}
-    weights: dict[tuple[str, bytes], tuple[GraphOp, Source]] = {}
-    for constant, was_variable in zip(constants, _was_a_variable(constants, ops), strict=True):
-        source = graph_constants.source_of(constant.node, file)
-        if exported_weights.looks_like_one(source) or (was_variable and dtypes.is_inexact(source.dtype)):
-            # A function that is called with other arguments has the same nodes.
-            weights.setdefault((constant.name, constant.node.SerializeToString()), (constant, source))
+    # A function that is called with other arguments has the same nodes.
+    weights = {(op.name, op.node.SerializeToString()): (op, source) for op, source in _weights(constants, ops, file)}
     tensors = []
     names = tree.distinct(name for name, _ in weights)
     for name, (constant, source) in zip(names, weights.values(), strict=True):

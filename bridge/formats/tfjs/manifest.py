@@ -4,11 +4,12 @@ from __future__ import annotations
 
 from bisect import bisect_right
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from itertools import accumulate
 from math import prod
 from typing import Any
 
-from bridge.core import dtypes, limits, tree
+from bridge.core import dtypes, limits, static_state, tree
 from bridge.core.checkpoint import CheckpointRecord
 from bridge.core.composites import MINIMUM, SCALE
 from bridge.core.errors import FormatError, Malformed
@@ -16,14 +17,18 @@ from bridge.core.lazy import np
 from bridge.core.regions import Region, Shape
 from bridge.core.sources import InMemory, Source, objects, read_flat
 from bridge.core.tensor import Purpose, Role, TensorRecord
-from bridge.formats import exported_weights
+from bridge.formats import exported_steps, exported_weights
+from bridge.formats.exported_steps import ExportedStep
 from bridge.formats.schema import conforming, load_json
+from bridge.keras_model import given_numbers, model_config, static_options
 from bridge.storage import extents
 from bridge.storage.location import Location
 
 _NUMBER = (int, float)
 _QUANTIZATION = {"dtype": str, "scale?": _NUMBER, "min?": _NUMBER}
 _MANIFEST = [{"paths": [str], "weights": [{"name": str, "shape": [int], "dtype": str, "quantization?": _QUANTIZATION}]}]
+_NODES = [{"name": str, "op": str, "input?": [str]}]
+_ARITHMETIC = {"Add": "+", "AddV2": "+", "Sub": "-", "Mul": "*", "RealDiv": "/"}
 _DTYPES = ("float32", "int32", "bool", "complex64", "string")
 _QUANTIZED_DTYPES = ("uint8", "uint16", "float16")
 
@@ -86,8 +91,22 @@ def read(file: Location, format: str) -> CheckpointRecord:
     exported_weights.check_total(tensors, sum(shards.values()), file)
     if len({tensor.name for tensor in tensors}) < len(tensors):
         raise Malformed("it lists a weight twice")
-    convention = "keras" if _topology(model) and not is_graph else ""
-    return CheckpointRecord(format, str(file), tensors, tree.arrange(tensors, file), convention=convention)
+    found = CheckpointRecord(format, str(file), tensors, tree.arrange(tensors, file))
+    if is_graph:
+        return replace(found, numbers=_of_graph(_topology(model).get("node"), tensors))
+    if not _topology(model):
+        return found
+    config = model_config.parsed(_topology(model).get("model_config", _topology(model)))
+    found = replace(found, convention="keras", numbers=given_numbers.lines(config))
+    return static_state.added(found, static_options.groups(config, {}, {}))
+
+
+def _of_graph(nodes: Any, tensors: Sequence[TensorRecord]) -> tuple[str, ...]:
+    steps = []
+    for node in conforming(nodes or [], _NODES, "its graph"):
+        operands = [name.partition(":")[0] for name in node.get("input", ()) if not name.startswith("^")]
+        steps.append(ExportedStep(node["name"], _ARITHMETIC.get(node["op"], ""), operands, [node["name"]]))
+    return exported_steps.lines(steps, {tensor.key: tensor for tensor in tensors}) if steps else ()
 
 
 def _topology(model: Mapping[str, Any]) -> Mapping[str, Any]:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from enum import IntEnum
 from functools import partial
 
@@ -13,7 +13,8 @@ from bridge.core.errors import FormatError, Malformed
 from bridge.core.regions import Shape
 from bridge.core.sources import Source
 from bridge.core.tensor import TensorRecord
-from bridge.formats import exported_weights, flatbuffer, unreadable
+from bridge.formats import exported_steps, exported_weights, flatbuffer, unreadable
+from bridge.formats.exported_steps import ExportedStep
 from bridge.formats.flatbuffer import Table
 from bridge.formats.ranges import FileRange
 from bridge.formats.tflite import tflite_sources
@@ -21,8 +22,9 @@ from bridge.formats.tflite.tflite_sources import Span, SparseTensor
 from bridge.storage.location import Location
 
 # The fields that are read, by their positions in TFLite's schema.fbs.
-_SUBGRAPHS, _BUFFERS = 2, 4  # of the model
-_TENSORS = 0  # of a subgraph
+_OPERATOR_CODES, _SUBGRAPHS, _BUFFERS = 1, 2, 4  # of the model
+_TENSORS, _OPERATORS = 0, 3  # of a subgraph
+_CODE, _INPUTS, _OUTPUTS = 0, 1, 2  # of an operator
 _DATA, _OFFSET, _SIZE = 0, 1, 2  # of a buffer
 
 
@@ -47,6 +49,7 @@ class _QuantizationField(IntEnum):
     AXIS = 6
 
 
+_ARITHMETIC = {0: "+", 18: "*", 41: "-", 42: "/"}
 _DTYPES = {
     0: "float32", 1: "float16", 2: "int32", 3: "uint8", 4: "int64", 5: "string", 6: "bool", 7: "int16",
     8: "complex64", 9: "int8", 10: "float64", 11: "complex128", 12: "uint64", 15: "uint32", 16: "uint16", 17: "int4",
@@ -59,20 +62,37 @@ def read(file: Location, format: str) -> CheckpointRecord:
     with file.open() as stream:
         model = flatbuffer.root(stream, size)
         spans = [_span_of(buffer, size) for buffer in model.tables(_BUFFERS)]
-        constants = []
-        for subgraph in model.tables(_SUBGRAPHS):
-            constants += [tensor for tensor in subgraph.tables(_TENSORS) if _is_constant(tensor, spans)]
-            limits.check(len(constants), limits.TENSORS, "the number of tensors", file)
-        stored = [table.content(_TensorField.NAME).decode(errors="replace") or "tensor" for table in constants]
+        subgraphs = model.tables(_SUBGRAPHS)
+        constants: dict[Hashable, Table] = {}
+        names: dict[Hashable, str] = {}
+        for number, subgraph in enumerate(subgraphs):
+            for position, table in enumerate(subgraph.tables(_TENSORS)):
+                names[number, position] = table.content(_TensorField.NAME).decode(errors="replace") or "tensor"
+                if _is_constant(table, spans):
+                    constants[number, position] = table
+            limits.check(len(names), limits.TENSORS, "the number of tensors", file)
         tensors = []
-        for name, whole, table in zip(tree.distinct(map(_short, stored)), stored, constants, strict=True):
+        by_place = {}
+        distinct = tree.distinct(_short(names[place]) for place in constants)
+        for name, (place, table) in zip(distinct, constants.items(), strict=True):
             weight, *parts = _records(file, name, table, spans[table.number(_TensorField.BUFFER, "I")])
-            weight.aliases = () if whole == _short(whole) else (whole,)
+            weight.aliases = () if names[place] == _short(names[place]) else (names[place],)
             tensors += [weight, *parts]
-    if not tensors:
-        raise FormatError(f"{file} is a TFLite model with no constants. Open the model that it was converted from")
+            by_place[place] = weight
+        if not tensors:
+            raise FormatError(f"{file} is a TFLite model with no constants. Open the model that it was converted from")
+        steps = list(_steps(model, subgraphs[0], names))
     exported_weights.check_total(tensors, size, file)
-    return CheckpointRecord(format, str(file), tensors, tree.arrange(tensors, file))
+    numbers = exported_steps.lines(steps, by_place)
+    return CheckpointRecord(format, str(file), tensors, tree.arrange(tensors, file), numbers=numbers)
+
+
+def _steps(model: Table, main: Table, names: Mapping[Hashable, str]) -> Iterator[ExportedStep]:
+    operators = {at: _ARITHMETIC.get(code.number(0, "b"), "") for at, code in enumerate(model.tables(_OPERATOR_CODES))}
+    for step in main.tables(_OPERATORS):
+        operands, results = ([(0, at) for at in step.numbers(field, "i") if at >= 0] for field in (_INPUTS, _OUTPUTS))
+        if results:
+            yield ExportedStep(names.get(results[0], ""), operators.get(step.number(_CODE, "I"), ""), operands, results)
 
 
 def _short(name: str) -> str:
