@@ -18,17 +18,23 @@ _STATISTIC = re.compile(rf"\b({_SPREAD}|mean|mu|median|shift|offset)s?\b")
 _OF_DATA = re.compile(rf"{_STATISTIC.pattern}|\b(center|centre|scale|min|max|low|high|threshold)s?\b")
 _OF_IDS = re.compile(r"\b(ids|labels|classes|vocab|vocabulary)\b")
 _OF_TRAINING = re.compile(
-    r"noise(?! (floor|mean|offset|threshold))|\binit|drop|random|augment|loss|\bgrad|regulari|explor|momentum"
-    r"|epsilon (min|max|start|end)|(min|max) epsilon|(learning|mask|masking) rate|weight decay|\b(lr|l1|l2)s?\b"
+    r"(noise|loss)(?! (floor|mean|offset|threshold|schedule))|\binit|drop|random|augment|\bgrad|regulari|momentum"
+    r"|explor|eps(ilon)? (min|max|start|end|final|decay)|(min|max) eps"
+    r"|(learning|mask|masking) rate|weight decay|\b(lr|l1|l2)s?\b"
 )
 _OF_A_RUN = re.compile(r"reward|histor|smoothing|decay|prob|(^|\.)rate|\b(last|best|batch)\b")  # or of the data
 _MEASURED = re.compile(rf"{_STATISTIC.pattern}|\b(center|centre|scale|threshold)s?\b")
+_OF_COUNTS = re.compile(
+    r"\b(n|num|top|axis|seed)\b|classes|labels|units|filters|channels|heads|groups"
+    r"|dim|depth|layers|blocks|stride|pool|rank"
+)
 _OF_SIZES = re.compile(r"shape|size|dims|len|seq|step|epoch|iter|token|position")
 # Not `reconstruction_loss` or `predict_train_delay`, which may be what is served.
 _TRAINING_FUNCTION = re.compile(
     r"^_?(compute_|get_|update_)?(loss|train|metrics?)(_fn|$)|(^|_)(train|eval|test)(ing)?_step"
     r"|^_?(augment|distill|random_jitter|(compute|apply)_gradients|(soft_)?update_(target|ema))"
 )
+_TRAINING_HELPER = re.compile(r"loss|advantage|returns|discount|optimizer|callback|(^|_)(gae|td)($|_)")
 _OF_KERAS = ("input_names", "output_names", "call_signature_parameters")
 _IDLE_AT_INFERENCE = re.compile("Random|Noise|Augment|Drop|Stochastic")
 
@@ -37,7 +43,7 @@ def numbers(
     owner: str, options: Mapping[str, Any], kind: str, standing: Standing = Standing.OPTION
 ) -> Iterator[Number]:
     """`standing` is for those whose names say that they come from the data."""
-    if _IDLE_AT_INFERENCE.search(kind):
+    if is_idle_at_inference(kind):
         return
     for option, items in given_arrays.flattened(options):
         words = _words(option)
@@ -60,12 +66,32 @@ def names_training(function: str) -> bool:
     return bool(_TRAINING_FUNCTION.search(function))
 
 
-def is_a_setting(name: str, value: Any, is_applied: bool) -> bool:
+def names_a_helper_of_training(method: str) -> bool:
+    """A plain method with such a name is not served, though a `tf.function` may be."""
+    return names_training(method) or bool(_TRAINING_HELPER.search(method))
+
+
+def names_a_count(name: str) -> bool:
+    """Of a layer's parts, or of its classes."""
+    return bool(_OF_COUNTS.search(_words(name)))
+
+
+def is_idle_at_inference(kind: str) -> bool:
+    return bool(_IDLE_AT_INFERENCE.search(kind))
+
+
+def is_a_setting(name: str, value: Any, is_applied: bool = False, divides: bool = False) -> bool:
     """Whether two runs of one model may well differ in it. Arithmetic at inference settles a doubtful name."""
     words = _words(name)
     if _OF_SIZES.search(words) and (values := given_arrays.numeric(value)) is not None and values.dtype.kind != "f":
-        return True
+        return not divides or "batch" in words
     return bool(_OF_TRAINING.search(words)) if is_applied else _is_for_training(words)
+
+
+def names_a_statistic(name: str) -> bool:
+    """`sigma` and `stddev` are as often those of some noise."""
+    words = re.sub("sigma|stddev", "", _words(name))
+    return bool(_STATISTIC.search(words) or re.search(r"\b(min|max)\b", words)) and not _is_for_training(words)
 
 
 def _of_strings(owner: str, standing: Standing, words: str, items: Any) -> Iterator[Number]:
@@ -97,7 +123,7 @@ def _of_integers(owner: str, standing: Standing, words: str, values: np.ndarray)
     elif values.ndim and values.size <= limits.RANK:  # which may be the widths of some layers
         yield model_numbers.of_tokens(owner, Standing.INNER, values.reshape(-1))
         yield from model_numbers.of_elements(values)
-    elif not values.ndim and _OF_DATA.search(words):
+    elif not values.ndim and (_OF_DATA.search(words) or (abs(values) > 1 and not names_a_count(words))):
         yield _of_option(owner, Standing.INNER, values)
 
 
@@ -112,11 +138,6 @@ def _of_option(owner: str, standing: Standing, values: np.ndarray, tolerance: fl
 def _raised(values: np.ndarray, power: float) -> np.ndarray:
     with np.errstate(all="ignore"):
         return values.astype(np.float64) ** power
-
-
-def of_attributes(obj: Any, is_target: bool) -> dict[str, Any]:
-    """Those that may stand for options. Any may be left from the last call, so a save goes by their names."""
-    return among(vars(obj), is_target)
 
 
 def among(values: Mapping[str, Any], any_name: bool) -> dict[str, Any]:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from collections import Counter
 from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from bridge.keras_model import inbound_nodes, model_wiring, static_digests
 from bridge.keras_model.model_config import LayerConfig
@@ -46,9 +46,13 @@ def by_names(features: Mapping[Hashable, str], steps: Iterable[FeatureStep]) -> 
         if step.looks_up and parts:
             yield Number(step.owner, Standing.INNER, NumberUse.LOOKED_UP, static_digests.of_tokens(sorted(parts[-1])))
         elif step.owner and len(set(parts)) > 1:
-            order = [" ".join(sorted(part)) for part in parts]
-            value = f"{static_digests.of_tokens(sorted(order))}={static_digests.of_tokens(order)}"
-            yield Number(step.owner, Standing.HELD, NumberUse.ORDER, value)
+            yield of_items(step.owner, [" ".join(sorted(part)) for part in parts])
+
+
+def of_items(owner: str, items: Sequence[Any], standing: Standing = Standing.HELD) -> Number:
+    """It is of a kind with the other orders of the same items."""
+    value = f"{static_digests.of_tokens(sorted(items))}={static_digests.of_tokens(items)}"
+    return Number(owner, standing, NumberUse.ORDER, value)
 
 
 def of_config(model: LayerConfig) -> Iterator[Number]:
@@ -58,5 +62,5 @@ def of_config(model: LayerConfig) -> Iterator[Number]:
 
 
 def _step(layer: LayerConfig) -> FeatureStep:
-    joins = (layer.function or layer.kind).lower() in _JOINS and len(layer.calls) == 1
+    joins = (layer.function or layer.kind).lower() in _JOINS and len(layer.calls) == 1 and not layer.is_custom
     return FeatureStep(layer.name if joins else "", [name for _, name in model_wiring.feeds_of(layer)], [layer.name])

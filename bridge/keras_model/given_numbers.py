@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from itertools import takewhile
 from typing import Any
 
@@ -17,6 +17,7 @@ from bridge.keras_model import (
     lambda_code,
     model_numbers,
     model_wiring,
+    named_options,
 )
 from bridge.keras_model.given_arrays import numeric, unwrapped
 from bridge.keras_model.model_config import LayerConfig, snake_case
@@ -55,7 +56,15 @@ _STOCK = re.compile(
 def lines(model: LayerConfig | None) -> tuple[str, ...]:
     if model is None:
         return ()
-    return model_numbers.lines((*of_model(model), *lambda_code.in_a_file(model)), marks_of(model))
+    found = (*of_model(model), *by_name(model.walk(), Standing.OPTION), *lambda_code.in_a_file(model))
+    return model_numbers.lines(found, marks_of(model))
+
+
+def by_name(layers: Iterable[LayerConfig], standing: Standing) -> Iterator[Number]:
+    """The options of those that may have code of their own."""
+    for layer in layers:
+        if not (_is_stock(layer) or layer.function or layer.kind in (*KINDS, "__lambda__")):
+            yield from named_options.numbers(layer.name or snake_case(layer.kind), layer.options, layer.kind, standing)
 
 
 def marks_of(model: LayerConfig) -> list[str]:

@@ -8,13 +8,13 @@ import warnings
 from contextlib import suppress
 from typing import Any
 
-from bridge.keras_model import encoder_settings, model_config, model_wiring
+from bridge.keras_model import encoder_settings, model_config, model_wiring, own_code
 from bridge.keras_model.live_layers import is_a, is_keras_2, is_wired
 from bridge.keras_model.model_config import LayerConfig
 
 
 def of(model: Any) -> LayerConfig | None:
-    """`model` is a Functional or Sequential one."""
+    """Only that of a Functional or a Sequential one has the layers inside it."""
     with warnings.catch_warnings(action="ignore"):  # of what would be unsafe to load, such as a lambda
         entry = _entry(model)
     return model_config.parsed(json.loads(json.dumps(entry, default=_as_json, skipkeys=True)))
@@ -32,7 +32,7 @@ def _entry(layer: Any) -> dict[str, Any]:
         options = encoder_settings.options_of(layer)
     elif not _has_bulky_options(layer):
         with suppress(Exception):  # the user's own code, which Keras too may be unable to call
-            options = dict(layer.get_config())
+            options = own_code.without_idle(layer, layer.get_config())
     kind = type(layer)
     return {"class_name": kind.__name__, "module": kind.__module__, "name": layer.name, "config": options}
 

@@ -41,6 +41,7 @@ class NumberUse(StrEnum):
     DIVISOR = "/"  # an array. One number is a scale
     UNKNOWN = "?"
     OPTION = "option"  # code that cannot be seen does something with it
+    NAMED = "named"  # any option of such code, as in `width=400`. It stands higher in a file, which has no code
     IN_REACH = "reached"  # code that cannot be traced may do something with it
     APPLIED = "applied"  # and it seems to be a step of that code's arithmetic
     UNTAKEN = "untaken"  # a branch that a trace did not take may use it. Its value follows its name and a `=`
@@ -65,7 +66,7 @@ class NumberUse(StrEnum):
 
 
 _USES = frozenset(NumberUse)
-_OF_EACH_LAYER = (NumberUse.SETTING, NumberUse.ON_OUTPUTS, NumberUse.CODE, NumberUse.LITERALS)
+_OF_EACH_LAYER = (NumberUse.SETTING, NumberUse.ON_OUTPUTS, NumberUse.CODE, NumberUse.LITERALS, NumberUse.NAMED)
 
 
 class Standing(IntEnum):

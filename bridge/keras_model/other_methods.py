@@ -4,14 +4,13 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Iterator
-from functools import partial
 from types import FunctionType
 from typing import Any
 
 from bridge.keras_model import code_text, custom_options, model_numbers, own_code, reached_numbers
 from bridge.keras_model.live_layers import is_a, is_layer, is_stock, is_wired, own_members
 from bridge.keras_model.model_numbers import Number, NumberUse, Standing
-from bridge.keras_model.reached_values import ReachedValues, is_of_a_library
+from bridge.keras_model.reached_values import ReachedValues
 
 _MODEL_LIBRARIES = ("transformers.", "huggingface_hub.", "keras_hub.", "keras_nlp.")
 
@@ -40,24 +39,18 @@ def numbers(obj: Any) -> Iterator[Number]:
 def _plain_methods(obj: Any) -> dict[str, Any]:
     """Any function that it holds is one too. What a `tf.function` wraps is traced instead."""
     members = own_members(obj) | vars(obj)
-    traced = [_function_of(f.python_function) for f in members.values() if hasattr(type(f), "python_function")]
+    traced = [own_code.function_of(f) for f in members.values() if hasattr(type(f), "python_function")]
     found = {}
     for name, member in members.items():
-        function = _function_of(member)
-        if function is not None and function not in traced and _may_give_outputs(name, function, obj):
+        function = own_code.function_of(member)
+        is_plain = function not in traced and type(member) is not property
+        if function is not None and is_plain and _may_give_outputs(name, function, obj):
             found[name] = member
     return found
 
 
-def _function_of(member: Any) -> FunctionType | None:
-    member = member.func if type(member) is partial else member
-    member = member.__func__ if type(member) in (staticmethod, classmethod) or inspect.ismethod(member) else member
-    function = inspect.unwrap(member) if type(member) is FunctionType else None
-    return function if isinstance(function, FunctionType) and not is_of_a_library(function) else None
-
-
 def _may_give_outputs(name: str, function: FunctionType, obj: Any) -> bool:
-    if name.startswith("_") or name in own_code.CALLS or "loss" in name or custom_options.names_training(name):
+    if name.startswith("_") or name in own_code.CALLS or custom_options.names_a_helper_of_training(name):
         return False
     is_an_override = any(hasattr(base, name) for base in type(obj).__mro__ if is_stock(base))  # as `get_config` is
     if is_an_override or str(function.__module__).startswith(_MODEL_LIBRARIES):
@@ -71,6 +64,6 @@ def _uses_weights(obj: Any, reached: ReachedValues) -> bool:
 
 
 def _takes_data(name: str, method: Any, obj: Any) -> bool:
-    function = _function_of(method)
+    function = own_code.function_of(method)
     has_a_receiver = not (isinstance(method, staticmethod) or name in vars(obj))
     return function is not None and len(inspect.signature(function).parameters) > has_a_receiver

@@ -2,12 +2,17 @@
 
 from __future__ import annotations
 
+import inspect
+from collections.abc import Mapping
+from functools import lru_cache, partial
+from itertools import filterfalse
+from types import FunctionType, MethodType
 from typing import Any
 
-from bridge.keras_model import model_numbers
-from bridge.keras_model.live_layers import is_layer, own_members
+from bridge.keras_model import code_text, custom_options, model_numbers
+from bridge.keras_model.live_layers import is_layer, is_stock, own_members
 from bridge.keras_model.live_statics import layers_of
-from bridge.keras_model.reached_values import ReachedValues, given_code
+from bridge.keras_model.reached_values import ReachedValues, given_code, is_of_a_library
 
 CALLS = ("call", "__call__")
 _OF_TRAINING = {"apply_gradients", "minimize", "train_step", "train_on_batch"}
@@ -21,6 +26,46 @@ def of(obj: Any) -> list[Any]:
 
 def trains(reached: ReachedValues) -> bool:
     return bool(_OF_TRAINING & reached.text.words) or {"gradient", "apply"} <= reached.text.words
+
+
+def attributes(obj: Any, is_target: bool) -> dict[str, Any]:
+    """Those that may stand for options. Any may be left from the last call, so a save goes by their names."""
+    return custom_options.among(without_idle(obj, vars(obj)), is_target)
+
+
+def without_idle(obj: Any, options: Mapping[str, Any]) -> dict[str, Any]:
+    """Without those that its class's code uses for training, and for nothing else."""
+    kind: type = type(obj)
+    idle = _used_only_to_train(kind)
+    return {name: value for name, value in options.items() if name not in idle}
+
+
+@lru_cache(maxsize=256)
+def _used_only_to_train(kind: type) -> frozenset[str]:
+    texts = [
+        (name, code_text.of(function.__code__))
+        for base in filterfalse(is_stock, kind.__mro__)
+        for name, member in vars(base).items()
+        if (function := function_of(member)) and name != "get_config"
+    ]
+    called = {word for name, text in texts if not custom_options.names_a_helper_of_training(name) for word in text.read}
+    served: set[str] = set()
+    trained: set[str] = set()
+    for name, text in texts:
+        trained |= text.in_training & text.words
+        is_for_training = custom_options.names_a_helper_of_training(name) and name not in called
+        (trained if is_for_training else served).update(text.read)
+    return frozenset(filterfalse(custom_options.names_a_statistic, trained - served))
+
+
+def function_of(member: Any) -> FunctionType | None:
+    """The user's function behind a method, however it is decorated."""
+    member = member.python_function if hasattr(type(member), "python_function") else member
+    member = member.fget if type(member) is property else member
+    member = member.func if type(member) is partial else member
+    member = member.__func__ if type(member) in (staticmethod, classmethod, MethodType) else member
+    function = inspect.unwrap(member) if type(member) is FunctionType else None
+    return function if isinstance(function, FunctionType) and not is_of_a_library(function) else None
 
 
 def layers_in(model: Any) -> list[Any]:

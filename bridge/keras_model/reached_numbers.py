@@ -2,20 +2,30 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from types import FunctionType
 from typing import Any
 
 from bridge.core import limits
 from bridge.core.lazy import np
-from bridge.keras_model import custom_options, given_arrays, model_numbers, static_digests, untracked_variables
+from bridge.keras_model import (
+    custom_options,
+    feature_order,
+    given_arrays,
+    model_numbers,
+    static_digests,
+    untracked_variables,
+)
 from bridge.keras_model.code_text import PIXELS
+from bridge.keras_model.live_layers import is_a
 from bridge.keras_model.model_numbers import Number, NumberUse, Standing
 from bridge.keras_model.number_pools import NumberPool
 from bridge.keras_model.reached_values import ReachedValues
 
 _CHANNELS = 3
 _EPSILON, _MASK = 1e-3, 1e9  # the bounds of a float that shifts or scales data
+_OF_AN_ALPHABET = re.compile("alphabet|char|letters|symbols|vocab", re.IGNORECASE)
 _LIBRARY_STEPS = ("preprocess_input", "per_image_standardization")
 
 
@@ -49,7 +59,7 @@ def _in_other_branches(owner: str, reached: ReachedValues, traced: Sequence[Numb
 def _is_a_setting(name: str, value: Any, reached: ReachedValues) -> bool:
     is_applied = name in reached.text.applied
     explores = name.strip("_") in ("eps", "epsilon") and not is_applied and "random" in reached.text.words
-    return explores or custom_options.is_a_setting(name, value, is_applied)
+    return explores or custom_options.is_a_setting(name, value, is_applied, name in reached.text.divisors)
 
 
 def _is_short_dict(value: Any) -> bool:
@@ -84,6 +94,8 @@ def _applied(owner: str, reached: ReachedValues) -> Iterator[Number]:
             is_a_step = (_is_for_data(values, name) or spelled in text.chained) and spelled not in text.in_branches
             standing = Standing.OPTION if is_a_step else Standing.INNER
             yield model_numbers.of_values(owner, standing, NumberUse.APPLIED, values)
+    for sequence in sorted(sequence for sequence in text.sequences if len(set(sequence)) > 1):
+        yield feature_order.of_items(owner, sequence, Standing.INNER)
     if "convert_image_dtype" in text.words:
         yield model_numbers.of_values(owner, Standing.OPTION, NumberUse.APPLIED, PIXELS)
         yield from explanation(np.array(PIXELS))
@@ -109,9 +121,23 @@ def _library_steps(reached: ReachedValues) -> set[str]:
 
 def _tables(owner: str, reached: ReachedValues) -> Iterator[Number]:
     yield from untracked_variables.references(untracked_variables.tables_within(reached))
-    for _, value in reached.given():
-        if tokens := _in_order_of_ids(value):
+    for name, value in reached.given():
+        if tokens := _in_order_of_ids(_vocabulary_of(name, value, reached)):
             yield Number(owner, Standing.INNER, NumberUse.TOKENS, f"ids={static_digests.of_tokens(tokens)}")
+
+
+def _vocabulary_of(name: str, value: Any, reached: ReachedValues) -> Any:
+    """A library's tokenizer has it in code that is not read. An alphabet may be one string."""
+    kind = type(value)
+    if kind is str:
+        is_looked_into = name in reached.text.indexed or {(name, "index"), (name, "find")} & reached.text.dotted
+        is_an_alphabet = len(set(value)) == len(value) and (is_looked_into or _OF_AN_ALPHABET.search(name))
+        return dict(enumerate(value)) if is_an_alphabet else None
+    if kind.__name__ == "Tokenizer" and kind.__module__ == "tokenizers":
+        return value.get_vocab()
+    if kind.__name__ == "SentencePieceProcessor" and kind.__module__ == "sentencepiece":
+        return {at: value.id_to_piece(at) for at in range(value.get_piece_size())}
+    return value.word_index if is_a(value, "Tokenizer") and hasattr(value, "word_index") else value
 
 
 def _in_order_of_ids(value: Any) -> list[str]:

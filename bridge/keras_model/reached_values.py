@@ -15,6 +15,7 @@ from bridge.core import limits
 from bridge.core.lazy import np
 from bridge.keras_model import code_text
 from bridge.keras_model.code_text import CodeText
+from bridge.keras_model.custom_options import names_a_statistic
 from bridge.keras_model.live_layers import OWN_MODULES, is_a, is_layer, is_stock, own_members
 from bridge.keras_model.live_statics import layers_of
 
@@ -44,8 +45,10 @@ class ReachedValues:
             done = 0 if names_more else done + len(pending)
 
     def given(self) -> Iterator[tuple[str, Any]]:
-        """The named values, but for those that the code itself sets, as it does a counter."""
-        return ((name, value) for (name, _), value in self.named.items() if name not in self.text.assigned)
+        """The named values, but for the code's own records, such as a counter or a log. A running mean is given."""
+        running = set(filter(names_a_statistic, self.text.updated))
+        own = (self.text.assigned - running) | (self.text.filled - self.text.read)
+        return ((name, value) for (name, _), value in self.named.items() if name not in own)
 
     def _inside(self, obj: Any) -> Iterator[tuple[str, Any]]:
         kind = type(obj)

@@ -6,7 +6,7 @@ from math import isnan
 from typing import NamedTuple
 
 from bridge.core.static_state import PREFIX
-from bridge.keras_model.model_numbers import Number, NumberUse
+from bridge.keras_model.model_numbers import Number, NumberUse, Standing
 
 
 class Difference(NamedTuple):
@@ -39,6 +39,8 @@ class Difference(NamedTuple):
             if self.is_in_code:
                 return f"{has} has code that is never decoded, and nothing shows that {lacks} has the same numbers"
             return f"{has} has {_in_words(next(filter(None, self)))} that {lacks} lacks"
+        if self.ours.use in (NumberUse.NAMED, NumberUse.UNTAKEN) and (self.ours.size > 1 or "[" in self.ours.value):
+            return f"{ours} has other values in {self.ours.kind[1] or 'its code'} than {theirs}"
         if self.ours.use is NumberUse.TOKENS:
             return f"{ours} has another vocabulary than {theirs}"
         if self.ours.use is NumberUse.VARIABLE:
@@ -46,7 +48,8 @@ class Difference(NamedTuple):
         if self.ours.use is NumberUse.COLUMN:
             return f"{ours} takes other columns of its inputs than {theirs}"
         if self.ours.use is NumberUse.ORDER:
-            return f"{ours} joins its features in another order than {theirs}"
+            what = "constants" if self.ours.standing is Standing.INNER else "features or outputs"
+            return f"{ours} has its {what} in another order than {theirs}"
         if self.ours.use is NumberUse.HASH:
             return f"{ours} has another salt or number of bins than {theirs}"
         return f"{ours} has {_in_words(self.ours)} where {theirs} has {_in_words(self.theirs)}"
@@ -80,6 +83,8 @@ def doubt_between(rival: str) -> str:
 def _in_words(number: Number) -> str:
     if number.use is NumberUse.UNTAKEN:
         return f"{number.value.removeprefix('=') if number.size == 1 else 'an array'} in a branch of its code"
+    if number.use is NumberUse.NAMED:
+        return f"the option {number.value}"
     if number.use is NumberUse.TOKENS:
         return f"a list of {number.size} tokens"
     if number.use in (NumberUse.TEXT, NumberUse.SETTING) or (number.use is NumberUse.APPLIED and isnan(number.amount)):

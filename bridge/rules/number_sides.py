@@ -22,7 +22,14 @@ NEUTRAL = {(NumberUse.SHIFT, "0"), (NumberUse.SCALE, "1")}
 ARITHMETIC = (NumberUse.SHIFT, NumberUse.SCALE)
 GIVEN_TO_CODE = (NumberUse.OPTION, NumberUse.IN_REACH)
 # These account for none of another model's numbers.
-_APART = (NumberUse.LOOKED_UP, NumberUse.APPLIED, NumberUse.UNTAKEN, NumberUse.CODE, NumberUse.LITERALS)
+_APART = (
+    NumberUse.LOOKED_UP,
+    NumberUse.APPLIED,
+    NumberUse.UNTAKEN,
+    NumberUse.CODE,
+    NumberUse.LITERALS,
+    NumberUse.NAMED,
+)
 WRAPPER = "signaturewrapper"  # how the family of the function that TF makes of a signature starts
 MOST_LISTED = 50  # finding each takes a look at all of the other side's
 
@@ -35,7 +42,7 @@ class ModelNumbers:
         self.waived = [number for number in listed if number.standing is Standing.WAIVED]
         listed = [number for number in listed if number.standing is not Standing.WAIVED]
         apart = ([number for number in listed if number.use is use] for use in _APART)
-        self.looked_up, self.applied, self.untaken, self.code, self.literals = apart
+        self.looked_up, self.applied, self.untaken, self.code, self.literals, self.named = apart
         listed = [number for number in listed if number.use not in _APART]
         self.numbers = [number for number in listed if number.value != model_numbers.NO_VALUE]
         self.functions = {number.family for number in listed if number.use is NumberUse.FUNCTION}

@@ -48,7 +48,7 @@ def of(root: PresentedRoot, is_target: bool, known: Sequence[Group] = ()) -> Roo
     for obj, trail in zip(root.objects, root.trails, strict=True):
         if isinstance(obj, tf.Module) and not is_layer(obj):
             kind = type(obj).__name__
-            options = custom_options.of_attributes(obj, is_target)
+            options = own_code.attributes(obj, is_target)
             held = custom_options.numbers(places[id(obj)] or kind, options, kind, Standing.HELD)
             numbers += model_numbers.of_place(places[id(obj)], (*held, *other_methods.numbers(obj)))
             modules.append(obj)

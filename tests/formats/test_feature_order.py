@@ -9,7 +9,7 @@ import bridge
 from tests.frameworks import tf
 
 FEATURES = {"age": tf.constant([[30.0], [50]]), "income": tf.constant([[1.0], [7]])}
-ANOTHER_ORDER = "joins its features in another order"
+ANOTHER_ORDER = "has its features or outputs in another order"
 
 
 def wired(library, names):
@@ -142,3 +142,46 @@ def test_and_its_lookup_in_a_subclass_that_tf_keras_exported(tmp_path):
     np.testing.assert_array_equal(same(features), source(features))
     with pytest.raises(bridge.MismatchError, match="another vocabulary"):
         bridge.tf.restore(tmp_path / "export", model("item", "user"))
+
+
+def test_a_custom_layer_may_be_called_as_a_join_is(tmp_path):
+    class Stack(keras.layers.Layer):
+        def call(self, features):
+            return tf.concat([features[name] for name in self.names], -1)
+
+    def model(*names):
+        inputs = {name: keras.Input((1,), name=name) for name in FEATURES}
+        (stack := Stack()).names = names
+        return keras.Model(inputs, keras.layers.Dense(2, name="score")(stack(inputs)))
+
+    (source := model("age", "income"))(FEATURES)
+    bridge.tf.restore(path := written(source, tmp_path / "m.export"), same := model("age", "income"))
+    np.testing.assert_array_equal(same(FEATURES), source(FEATURES))
+    with pytest.raises(bridge.MismatchError, match=ANOTHER_ORDER):
+        bridge.tf.restore(path, model("income", "age"))
+
+
+@pytest.mark.parametrize("columns", [lambda p: [p[:, at] for at in range(3)], lambda p: tf.unstack(p, axis=1)])
+def test_each_label_must_be_the_key_of_the_same_column(columns, tmp_path):
+    def classifier(*labels):
+        def serve(x):
+            return dict(zip(labels, columns(tf.nn.softmax(x @ found.w)), strict=True))
+
+        found = tf.Module()
+        found.w = tf.Variable(tf.random.normal((1, 3)))
+        found.serve = tf.function(serve, [tf.TensorSpec((None, 1))], autograph=False)
+        return found
+
+    source, same, other = (classifier(*labels.split()) for labels in ("dog cat eel", "dog cat eel", "cat eel dog"))
+    for name, model in {"source": source, "same": same, "other": other}.items():
+        tf.saved_model.save(model, str(tmp_path / name))
+    bridge.tf.save(tmp_path / "saved", source)
+    for path in (tmp_path / "source", tmp_path / "saved"):
+        bridge.convert(path, tmp_path / "new", like=tmp_path / "same", overwrite=True)
+        published = tf.saved_model.load(str(tmp_path / "new"))
+        np.testing.assert_array_equal(*(model.serve(FEATURES["age"])["cat"] for model in (published, source)))
+        bridge.tf.restore(path, same)
+        with pytest.raises(bridge.MismatchError, match=ANOTHER_ORDER):
+            bridge.convert(path, tmp_path / "refused", like=tmp_path / "other")
+        with pytest.raises(bridge.MismatchError, match=ANOTHER_ORDER):
+            bridge.tf.restore(path, other)

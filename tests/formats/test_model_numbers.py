@@ -102,6 +102,7 @@ MODELS = {
     "option of any name": (lambda k, v: network(k, custom(k, capped, cap=v)), 5.5, 7.5),
     "as in a loss": (lambda k, v: network(k, custom(k, lambda x, alpha: x - alpha, alpha=v)), 2.5, 3.5),
     "as in a run": (lambda k, v: network(k, custom(k, lambda x, batch_mean: x - batch_mean, batch_mean=v)), 2.5, 3.5),
+    "integer": (lambda k, v: network(k, custom(k, lambda x, divisor: x / divisor, divisor=v)), 255, 4095),
     "dict": (lambda k, v: network(k, custom(k, by_name, means={"a": 1.5, "b": v})), 2.5, 3.5),
     "lists": (lambda k, v: network(k, custom(k, in_range, min_value=[1.0, 2.0], max_value=v)), [7.0, 9.0], [9.0, 9.0]),
     "years": (lambda k, v: network(k, custom(k, in_range, min_value=1921, max_value=v)), 2011, 2012),

@@ -1,11 +1,14 @@
 """Statistics that only a plain method has, such as an agent's `act`."""
 
 from functools import partial
+from io import BytesIO
 
 import keras
 import numpy as np
 import pytest
+import sentencepiece
 import tf_keras
+import tokenizers
 
 import bridge
 from tests.frameworks import tf
@@ -183,3 +186,95 @@ def test_methods_that_only_one_side_has_and_the_settings_of_training_may_differ(
         for target in (Server(), Learner(setting)):
             bridge.tf.restore(path, target)
             np.testing.assert_array_equal(target.net(X), source.net(X))
+
+
+class Running:
+    def __init__(self):
+        self.mean, self.count = np.zeros(3, "f4"), 0
+
+    def __call__(self, x, update=False):
+        if update:
+            self.count += 1
+            self.mean = self.mean + (x.mean(0) - self.mean) / self.count
+        return x - self.mean
+
+
+def running(value):
+    (norm := Running())(X * value, update=True)
+    return norm
+
+
+def words(value):
+    return ["cat", "eel"] if value == 2.5 else ["eel", "cat"]
+
+
+def of_keras(value):
+    (tokenizer := tf_keras.preprocessing.text.Tokenizer()).fit_on_texts(words(value))
+    return lambda text: tokenizer.texts_to_sequences([text])
+
+
+def of_hugging_face(value):
+    tokenizer = tokenizers.Tokenizer(tokenizers.models.WordLevel({word: at for at, word in enumerate(words(value))}))
+    return lambda text: tokenizer.encode(text).ids
+
+
+def of_sentencepiece(value):
+    options = {"model_type": "char", "user_defined_symbols": words(value), "minloglevel": 2}
+    sentencepiece.SentencePieceTrainer.train(sentence_iterator=iter("ab"), model_writer=(file := BytesIO()), **options)
+    tokenizer = sentencepiece.SentencePieceProcessor(model_proto=file.getvalue())
+    return lambda text: tokenizer.encode(text)
+
+
+def of_an_alphabet(value):
+    bases = "ACGT" if value == 2.5 else "TGCA"
+    return lambda text: [bases.index(base) for base in text]
+
+
+def by_a_size(value):
+    grid_size = int(4 * value)
+    return lambda x: x / grid_size
+
+
+def by_a_threshold(loss_threshold):
+    return lambda x: x > loss_threshold
+
+
+def by_column(value):
+    return (lambda x: [x[0] / 4.5, x[1] / 9.5]) if value == 2.5 else (lambda x: [x[0] / 9.5, x[1] / 4.5])
+
+
+@pytest.mark.parametrize(
+    "way", [running, of_keras, of_hugging_face, of_sentencepiece, of_an_alphabet, by_a_size, by_a_threshold, by_column]
+)
+def test_so_must_its_running_statistics_its_tokenizer_and_the_like(way, tmp_path):
+    bridge.tf.save(tmp_path / "saved", source := agent(way(2.5)))
+    bridge.tf.restore(tmp_path / "saved", same := agent(way(2.5)))
+    np.testing.assert_array_equal(same.w, source.w)
+    with pytest.raises(bridge.MismatchError, match=OUTSIDE):
+        bridge.tf.restore(tmp_path / "saved", agent(way(3.5)))
+
+
+def test_but_not_what_it_records_nor_how_it_explores(tmp_path):
+    class Explorer(tf.Module):
+        def __init__(self, setting):
+            self.net, self.sigma, self.gamma = network(), setting, setting
+            self.values, self.seen, self.steps = [], np.zeros((9, 3), "f4"), 0
+
+        def act(self, x, explore=False):
+            self.seen[self.steps] = x[0]
+            self.steps += 1
+            action = self.net(x).numpy()
+            self.values.append(float(action.max()))
+            if explore:
+                action += np.random.default_rng(0).normal(0, self.sigma, action.shape)
+            return action
+
+        def compute_advantages(self, rewards, x):
+            return rewards + self.gamma * self.net(x)
+
+    source, target = Explorer(0.25), Explorer(0.75)
+    source.act(X, explore=True)
+    target.act(X + 1)
+    bridge.tf.save(tmp_path / "saved", source)
+    bridge.tf.restore(tmp_path / "saved", target)
+    np.testing.assert_array_equal(target.act(X), source.act(X))

@@ -1,15 +1,19 @@
-"""The order in which a graph's function joins its features."""
+"""The order in which a graph's function joins its features, or gives its results."""
 
 from __future__ import annotations
 
 import re
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterator
+from math import prod
 
+from bridge.core import limits
+from bridge.formats.tensorflow import graph_constants
 from bridge.formats.tensorflow.flat_graph import Body
 from bridge.formats.tensorflow.graph_dependence import INPUTS, Dependence, Stage
 from bridge.keras_model import feature_order, model_numbers
 from bridge.keras_model.feature_order import FeatureStep
 from bridge.keras_model.model_numbers import Number, NumberUse, Standing
+from bridge.storage.location import Location
 
 _JOINS = ("ConcatV2", "Pack", "SparseCross")
 _LOOKUP = "LookupTableFindV2"
@@ -44,3 +48,19 @@ def orders(body: Body, flow: Dependence) -> list[Number]:
         taken = model_numbers.of_tokens(owner, Standing.INNER, sorted(columns.values()))
         found.append(taken._replace(use=NumberUse.COLUMN))
     return found
+
+
+def of_results(body: Body, file: Location) -> Iterator[Number]:
+    """Which column each result is, as in a dict of scores by their labels. TF numbers results in their keys' order."""
+    ops = {op.name: op for op in body.ops}
+    names = sorted((name.partition(":")[0] for name in body.results), key=lambda name: (len(name), name))
+    columns = []
+    for result in filter(None, map(ops.get, names)):
+        made = result.origin(0)
+        if made and made.kind == "StridedSlice" and (start := made.origin(1)) and start.kind == "Const":
+            source = graph_constants.source_of(start.node, file)
+            columns += [str(source.read().tolist())] if prod(source.shape) <= limits.RANK else []
+        elif made and made.kind in _SPLITS and result.inputs[0] is made:
+            columns.append(result.node.input[0].rpartition(":")[2] if ":" in result.node.input[0] else "0")
+    if len(set(columns)) > 1:
+        yield feature_order.of_items(body.name, columns)

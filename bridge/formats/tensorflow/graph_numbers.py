@@ -108,7 +108,8 @@ class _Walk:
         ending = {given for op in last for given in op.inputs}
         counted = {op for op in needed if flow.operands(op) or op.kind in ("Fill", _SEEDED)}  # shapes differ freely
         if depth < 2:  # the arguments of deeper ones are not the model's
-            self.found |= {(f"{number.owner}/", (number,)): None for number in graph_features.orders(body, flow)}
+            orders = (*graph_features.orders(body, flow), *graph_features.of_results(body, self.file))
+            self.found |= {(f"{number.owner}/", (number,)): None for number in orders}
         for op, setting in graph_encoders.settings(needed, self.file):
             self.found[op.name, (setting._replace(owner=setting.owner or body.name),)] = None
         for op in body.ops:

@@ -1,0 +1,38 @@
+"""The options of a custom layer, by their names. Its code is not in a file, so any of them may change its outputs."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from bridge.keras_model import custom_options, given_arrays, model_numbers, static_digests
+from bridge.keras_model.model_numbers import Number, NumberUse, Standing
+
+# These say how it is named, stored, trained or run, and what it returns beside its outputs.
+_INCIDENTAL = re.compile(
+    r"(^|[._])(names?|dtype|seed|train\w*|function|module|shape|path|file|dir|url|version|verbose|debug|log\w*ing|cache"
+    r"|return|output|jit|flash|device|autocast|dynamic|architectures|(initializer|regularizer|constraint)s?)($|[._])"
+)
+
+
+def numbers(owner: str, options: Mapping[str, Any], kind: str, standing: Standing) -> Iterator[Number]:
+    if custom_options.is_idle_at_inference(kind):
+        return
+    for name, value in given_arrays.flattened(options):
+        if name.startswith("_") or _INCIDENTAL.search(name) or custom_options.is_a_setting(name, value):
+            continue
+        if spelled := _spelled(value):
+            yield Number(owner, standing, NumberUse.NAMED, f"{'_'.join(name.split())}={spelled}")
+
+
+def _spelled(value: Any) -> str:
+    """Empty for an object. A text is not passed on, since it may be a secret."""
+    if (values := given_arrays.numeric(value)) is not None:
+        number = model_numbers.of_values("", Standing.INNER, NumberUse.UNKNOWN, values)
+        return f"{number.amount:.7g}" if number.size == 1 else f"[{number.amount:.7g}]"
+    if isinstance(value, bool | None):
+        return str(value)
+    texts = value if isinstance(value, list) else [value]
+    is_text = bool(texts) and all(isinstance(text, str) and not re.match("<.+>$|tf.Tensor", text) for text in texts[:2])
+    return f"[{static_digests.of_tokens(texts)}]" if is_text else ""

@@ -1,0 +1,72 @@
+"""The options of a custom layer in a Keras file, which has no code to show what they do."""
+
+import keras
+import numpy as np
+import pytest
+import tf_keras
+
+import bridge
+from tests.formats.test_model_numbers import AMOUNTS, OUTSIDE, centred, custom, network
+from tests.frameworks import tf
+
+
+def by_feature(x, of):
+    return x - np.float32([of["age"]["mu"], of["fare"]["mu"]])
+
+
+# What a layer computes, its options, and those of another.
+LAYERS = {
+    "one value twice": (centred, {"mean": 0.5, "std": 0.5}, {"mean": 0.0, "std": 0.5}),
+    "integer": (lambda x, divisor: x / divisor, {"divisor": 255}, {"divisor": 4095}),
+    "flag": (lambda x, halve: x / 2 if halve else x, {"halve": True}, {"halve": False}),
+    "none": (lambda x, cap: x if cap is None else tf.minimum(x, cap), {"cap": None}, {"cap": 2.5}),
+    "preset": (lambda x, dataset: x - len(dataset), {"dataset": "imagenet"}, {"dataset": "cifar"}),
+    "exchanged": (by_feature, *({"of": {"age": {"mu": mu}, "fare": {"mu": 6 - mu}}} for mu in (2.5, 3.5))),
+}
+
+
+@pytest.mark.parametrize("library", [keras, tf_keras], ids=["keras", "tf_keras"])
+@pytest.mark.parametrize("case", LAYERS)
+def test_each_must_be_the_same_under_its_name(library, case, tmp_path):
+    compute, options, others = LAYERS[case]
+    source, same, other = (network(library, custom(library, compute, **given)) for given in (options, options, others))
+    for name, model in {"source.keras": source, "source.h5": source, "same.keras": same, "other.keras": other}.items():
+        model.save(str(tmp_path / name))
+    bridge.tf.save(tmp_path / "saved", source)
+    for name in ("source.keras", "source.h5", "saved"):
+        bridge.convert(tmp_path / name, tmp_path / "new.keras", like=tmp_path / "same.keras", overwrite=True)
+        bridge.tf.restore(tmp_path / name, same)
+        np.testing.assert_array_equal(same(AMOUNTS), source(AMOUNTS))
+        with pytest.raises(bridge.MismatchError, match=OUTSIDE):
+            bridge.convert(tmp_path / name, tmp_path / "refused.keras", like=tmp_path / "other.keras")
+        with pytest.raises(bridge.MismatchError, match=OUTSIDE):
+            bridge.tf.restore(tmp_path / name, other)
+
+
+class Autoencoder(keras.Model):
+    def __init__(self, width=400, beta=1.0, kl=0.5, dropout=0.1, seed=0, **options):
+        super().__init__(**options)
+        self.width, self.beta, self.kl, self.score = width, beta, kl, keras.layers.Dense(2)
+        self(AMOUNTS)
+
+    def call(self, x):
+        self.add_loss(self.kl * tf.reduce_sum(x))
+        return self.score(x / self.width)
+
+    def compute_loss(self, x, y, y_pred, **_):
+        return self.beta * tf.reduce_sum(y_pred)
+
+
+def test_but_for_those_that_a_live_models_code_only_trains_with(tmp_path):
+    (source := Autoencoder()).save(tmp_path / "m.keras")
+    bridge.tf.restore(tmp_path / "m.keras", target := Autoencoder(beta=4.0, kl=0.25, dropout=0.3, seed=1))
+    np.testing.assert_array_equal(target(AMOUNTS), source(AMOUNTS))
+    with pytest.raises(bridge.MismatchError, match=r"1500 where .* 400"):
+        bridge.tf.restore(tmp_path / "m.keras", Autoencoder(width=1500))
+
+
+def test_a_text_is_not_passed_on(tmp_path):
+    network(keras, custom(keras, lambda x, access: x, access="a secret")).save(tmp_path / "m.keras")
+    bridge.convert(tmp_path / "m.keras", tmp_path / "m.safetensors")
+    written = (tmp_path / "m.safetensors").read_bytes()
+    assert b"access=" in written and b"secret" not in written
