@@ -28,7 +28,7 @@ _OF_COUNTS = re.compile(
     r"\b(n|num|top|axis|seed)\b|classes|labels|units|filters|channels|heads|groups"
     r"|dim|depth|layers|blocks|stride|pool|rank"
 )
-_OF_SIZES = re.compile(r"shape|size|dims|len|seq|step|epoch|iter|token|position")
+_OF_SIZES = re.compile(r"shape|size|dims|(?<!wave)len|seq|step|epoch|iter|token|position")
 # Not `reconstruction_loss` or `predict_train_delay`, which may be what is served.
 _TRAINING_FUNCTION = re.compile(
     r"^_?(compute_|get_|update_)?(loss|train|metrics?)(_fn|$)|(^|_)(train|eval|test)(ing)?_step"

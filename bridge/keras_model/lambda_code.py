@@ -25,6 +25,7 @@ _NOT_FOR_DATA = re.compile("shape|mask|initializer|regularizer|constraint|loss")
 _BASE_64 = string.ascii_uppercase + string.ascii_lowercase + string.digits + "+/"
 # What is looked for is spelled as marshal's items, in hex, with commas between them and `..` for any byte.
 _TUPLE, _REPEAT = "29", "72........"  # of up to 255 items, and the place of an item that was written before
+_FLAGGED = (_TUPLE, "67", "69")  # and a float, and an integer
 _FUNCTION = "63..00000000000000"
 _PATHS = ("7a..2f", "5a..2f", "7a....3a", "5a....3a")  # a string that starts as `/` or `C:` does
 _SPELLED = re.compile(r"(?:[0-9a-f]{2}|\.\.|,){1,2000}")
@@ -68,7 +69,20 @@ def are_alike(code: Number, other: Number) -> bool:
     (digest, _, head), (other_digest, _, theirs) = code.value.partition(":"), other.value.partition(":")
     if digest == other_digest or not head:
         return digest == other_digest
-    return _has(head, theirs) if other.use is NumberUse.LITERALS else head == theirs
+    return _has(head, theirs) if other.use is NumberUse.LITERALS else _are_equal_but_for_flags(head, theirs)
+
+
+def _are_equal_but_for_flags(ours: str, theirs: str) -> bool:
+    """The tag of a number or a tuple has a flag if anything else refers to it, as TF does once it has run the code."""
+    if len(ours) != len(theirs):
+        return False
+    for at in (at for at in range(len(ours)) if ours[at] != theirs[at]):
+        byte, group = at % 4, ours[at - at % 4 :][:4]
+        tags = (",".join(tag if position == byte else ".." for position in range(3)) for tag in _FLAGGED)
+        is_the_first_bit = _BASE_64.find(ours[at]) ^ _BASE_64.find(theirs[at]) == 32 >> 2 * byte
+        if not (is_the_first_bit and any(_has(group, tag) for tag in tags)):
+            return False
+    return True
 
 
 def _before_its_path(text: str) -> str:

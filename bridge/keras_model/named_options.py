@@ -6,6 +6,7 @@ import re
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+from bridge.core.lazy import np
 from bridge.keras_model import custom_options, given_arrays, model_numbers, static_digests
 from bridge.keras_model.model_numbers import Number, NumberUse, Standing
 
@@ -22,15 +23,16 @@ def numbers(owner: str, options: Mapping[str, Any], kind: str, standing: Standin
     for name, value in given_arrays.flattened(options):
         if name.startswith("_") or _INCIDENTAL.search(name) or custom_options.is_a_setting(name, value):
             continue
-        if spelled := _spelled(value):
-            yield Number(owner, standing, NumberUse.NAMED, f"{'_'.join(name.split())}={spelled}")
+        label = "_".join(name.split())
+        if (values := given_arrays.numeric(value)) is not None:
+            number = model_numbers.of_values(owner, standing, NumberUse.NAMED, values)
+            yield number._replace(value=f"{label}={np.float32(number.amount)!s}")
+        elif spelled := _spelled(value):
+            yield Number(owner, standing, NumberUse.NAMED, f"{label}={spelled}")
 
 
 def _spelled(value: Any) -> str:
     """Empty for an object. A text is not passed on, since it may be a secret."""
-    if (values := given_arrays.numeric(value)) is not None:
-        number = model_numbers.of_values("", Standing.INNER, NumberUse.UNKNOWN, values)
-        return f"{number.amount:.7g}" if number.size == 1 else f"[{number.amount:.7g}]"
     if isinstance(value, bool | None):
         return str(value)
     texts = value if isinstance(value, list) else [value]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+import re
 import sys
 from collections.abc import Iterator
 from contextlib import suppress
@@ -20,6 +21,7 @@ from bridge.keras_model.live_layers import OWN_MODULES, is_a, is_layer, is_stock
 from bridge.keras_model.live_statics import layers_of
 
 _GIVEN_FUNCTIONS = ("function", "activation", "recurrent_activation", "_standardize", "_split")
+_OF_A_STEP = re.compile("state|hidden|memory|noise|prev|last|cache|buffer|frames|total|^_?(h|c|x|obs)$")
 _LIBRARIES = {*OWN_MODULES, "numpy", "jax", "sonnet", *sys.stdlib_module_names}
 
 
@@ -46,9 +48,13 @@ class ReachedValues:
 
     def given(self) -> Iterator[tuple[str, Any]]:
         """The named values, but for the code's own records, such as a counter or a log. A running mean is given."""
-        running = set(filter(names_a_statistic, self.text.updated))
-        own = (self.text.assigned - running) | (self.text.filled - self.text.read)
-        return ((name, value) for (name, _), value in self.named.items() if name not in own)
+        own = self.text.assigned | (self.text.filled - self.text.read)
+        named = ((name, value) for (name, _), value in self.named.items())
+        return ((name, value) for name, value in named if name not in own or self._is_running(name, value))
+
+    def _is_running(self, name: str, value: Any) -> bool:
+        is_an_array = type(value).__name__ == "ndarray" and value.dtype.kind == "f" and not _OF_A_STEP.search(name)
+        return name in self.text.updated and (is_an_array or names_a_statistic(name))
 
     def _inside(self, obj: Any) -> Iterator[tuple[str, Any]]:
         kind = type(obj)

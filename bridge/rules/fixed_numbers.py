@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import filterfalse, islice, product
 from math import isfinite
@@ -11,9 +11,10 @@ from bridge.core.checkpoint import CheckpointRecord
 from bridge.core.errors import RuleError
 from bridge.core.static_state import KEYS
 from bridge.core.tensor import TensorRecord
-from bridge.keras_model import custom_options, model_numbers, static_digests
+from bridge.keras_model import model_numbers, static_digests
 from bridge.keras_model.model_numbers import Number, NumberUse, Sight, Standing
 from bridge.keras_model.number_pools import NumberPool, are_alike, by_family, may_stand_for
+from bridge.rules import layer_options
 from bridge.rules.number_differences import Difference
 from bridge.rules.number_sides import ARITHMETIC, GIVEN_TO_CODE, MOST_LISTED, NEUTRAL, WRAPPER, ModelNumbers
 
@@ -53,10 +54,12 @@ def conflicts(ours: ModelNumbers, theirs: ModelNumbers, is_one_model: bool) -> l
         pairs = _paired(_reached_alone(ours, theirs), _reached_alone(theirs, ours))
     pairs = pairs or [*_against_tables(ours, theirs), *((a, b) for b, a in _against_tables(theirs, ours))]
     pairs = pairs or _exchanged_tables(ours, theirs) or _in_other_branches(ours, theirs, is_one_model)
-    if pairs := pairs or list(islice(_other_options(ours, theirs, is_one_model), MOST_LISTED)):
+    if pairs := pairs or list(islice(layer_options.unlike(ours, theirs, is_one_model), MOST_LISTED)):
         return [Difference(*pair) for pair in pairs]
-    in_code = [Difference(code, None) for code in _code_against_another(ours, theirs)]
-    return in_code or [Difference(None, code) for code in _code_against_another(theirs, ours)]
+    our_doubts, their_doubts = (
+        [*_code_against_another(a, b), *islice(layer_options.not_shown(a, b), 1)] for a, b in sides
+    )
+    return [Difference(n, None) for n in our_doubts] or [Difference(None, n) for n in their_doubts]
 
 
 def _compared(side: ModelNumbers, least: Standing, traced: set[str]) -> Iterator[Number]:
@@ -196,22 +199,6 @@ def _in_other_branches(ours: ModelNumbers, theirs: ModelNumbers, is_one_model: b
     left, right = ([n for n in side.untaken if n.value not in shared] for side in (ours, theirs))
     pairs = ((a, b) for a, b in product(left, right) if a.kind == b.kind and (is_one_model or a.family == b.family))
     return list(islice(((a, b) for a, b in pairs if Standing.OPTION in (a.standing, b.standing)), 1))
-
-
-def _other_options(ours: ModelNumbers, theirs: ModelNumbers, is_one_model: bool) -> Iterator[tuple[Number, Number]]:
-    """Where like layers have other values under one name, and one is in a file. A head may be another."""
-    found: dict[tuple[str, str], tuple[list[Number], list[Number]]] = defaultdict(lambda: ([], []))
-    for position, side in enumerate((ours, theirs)):
-        for number in side.named:
-            found[number.family, number.kind[1]][position].append(number)
-    for (_, name), (left, right) in found.items():
-        if not (left and right and Standing.OPTION in (left[0].standing, right[0].standing)):
-            continue
-        if not (is_one_model and len(left) == len(right)):
-            shared = _values_of(left) & _values_of(right)
-            left, right = ([number for number in side if number.value not in shared] for side in (left, right))
-        if is_one_model or not (custom_options.names_a_count(name) or "activation" in name):
-            yield from ((a, b) for a, b in zip(left, right, strict=False) if a.value != b.value)
 
 
 def _code_against_another(side: ModelNumbers, other: ModelNumbers) -> list[Number]:

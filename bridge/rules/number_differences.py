@@ -30,15 +30,17 @@ class Difference(NamedTuple):
         return f"{self.theirs.label if self.theirs else self.owner}/{PREFIX}{'number' if is_a_setting else '*'}"
 
     @property
-    def is_in_code(self) -> bool:
-        return any(number and number.use is NumberUse.CODE for number in self)
+    def is_a_doubt(self) -> bool:
+        return None in self and any(number and number.use in (NumberUse.CODE, NumberUse.NAMED) for number in self)
 
     def described(self, ours: str, theirs: str) -> str:
         if not (self.ours and self.theirs):
             has, lacks = (ours, theirs) if self.ours else (theirs, ours)
-            if self.is_in_code:
+            if (number := next(filter(None, self))).use is NumberUse.NAMED:
+                return f"{has} has the option {number.kind[1]}, and nothing shows that {lacks} was made with the same"
+            if number.use is NumberUse.CODE:
                 return f"{has} has code that is never decoded, and nothing shows that {lacks} has the same numbers"
-            return f"{has} has {_in_words(next(filter(None, self)))} that {lacks} lacks"
+            return f"{has} has {_in_words(number)} that {lacks} lacks"
         if self.ours.use in (NumberUse.NAMED, NumberUse.UNTAKEN) and (self.ours.size > 1 or "[" in self.ours.value):
             return f"{ours} has other values in {self.ours.kind[1] or 'its code'} than {theirs}"
         if self.ours.use is NumberUse.TOKENS:
@@ -61,11 +63,10 @@ class Difference(NamedTuple):
                 f"that it had at the save, and then restore. If they are meant to differ, say so with "
                 f"exclude={self.pattern!r}"
             )
-        if self.is_in_code:
+        if self.is_a_doubt:
             return (
-                f"{self.described('the target', 'the checkpoint')} outside its variables. Compare the two models' "
-                f"source code. If this layer is the same in both, or meant to differ, say so with "
-                f"exclude={self.pattern!r}"
+                f"{self.described('the target', 'the checkpoint')}, outside its variables. Compare how the two were "
+                f"built. If this layer is the same in both, or meant to differ, say so with exclude={self.pattern!r}"
             )
         return (
             f"{self.described('the target', 'the checkpoint')}, outside its variables. Build or export the target as "

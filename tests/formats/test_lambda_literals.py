@@ -111,6 +111,16 @@ def test_one_with_no_literal_or_among_the_weights_fits_its_export(text, where, t
     assert bridge.convert(path, tmp_path / "new", like=export).tensors
 
 
+@pytest.mark.parametrize("text", ["x / 97.25", "-x / 97.75", "+-x * (1000, 2.5)"])
+def test_a_file_fits_one_that_was_saved_while_something_held_its_literals(text, tmp_path):
+    (source := model(keras, text)).save(tmp_path / "before.keras")
+    layer = source.get_layer("step")
+    before, _held = layer.get_config()["function"], list(layer.function.__code__.co_consts)
+    source.save(tmp_path / "after.keras")
+    assert layer.get_config()["function"] != before
+    assert bridge.diff(tmp_path / "before.keras", tmp_path / "after.keras").equal
+
+
 def test_a_save_does_not_change_the_text_that_keras_writes(tmp_path):
     source = model(keras, "x / 255.5")
     source.save(tmp_path / "before.keras")

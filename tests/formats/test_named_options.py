@@ -6,19 +6,19 @@ import pytest
 import tf_keras
 
 import bridge
-from tests.formats.test_model_numbers import AMOUNTS, OUTSIDE, centred, custom, network
+from tests.formats.test_model_numbers import AMOUNTS, OUTSIDE, centred, custom, files_of, network, served
 from tests.frameworks import tf
 
 
 def by_feature(x, of):
-    return x - np.float32([of["age"]["mu"], of["fare"]["mu"]])
+    return tf.stack([x[:, 0] - of["age"]["mu"], x[:, 1] - of["fare"]["mu"]], 1)
 
 
 # What a layer computes, its options, and those of another.
 LAYERS = {
     "one value twice": (centred, {"mean": 0.5, "std": 0.5}, {"mean": 0.0, "std": 0.5}),
     "integer": (lambda x, divisor: x / divisor, {"divisor": 255}, {"divisor": 4095}),
-    "flag": (lambda x, halve: x / 2 if halve else x, {"halve": True}, {"halve": False}),
+    "flag": (lambda x, rescale: x / 2 if rescale else x, {"rescale": True}, {"rescale": False}),
     "none": (lambda x, cap: x if cap is None else tf.minimum(x, cap), {"cap": None}, {"cap": 2.5}),
     "preset": (lambda x, dataset: x - len(dataset), {"dataset": "imagenet"}, {"dataset": "cifar"}),
     "exchanged": (by_feature, *({"of": {"age": {"mu": mu}, "fare": {"mu": 6 - mu}}} for mu in (2.5, 3.5))),
@@ -33,6 +33,11 @@ def test_each_must_be_the_same_under_its_name(library, case, tmp_path):
     for name, model in {"source.keras": source, "source.h5": source, "same.keras": same, "other.keras": other}.items():
         model.save(str(tmp_path / name))
     bridge.tf.save(tmp_path / "saved", source)
+    export = files_of(other, tmp_path / "other")[-1]
+    with pytest.raises(bridge.MismatchError, match=OUTSIDE):
+        bridge.convert(tmp_path / "source.keras", tmp_path / "refused", like=export)
+    with pytest.raises(bridge.MismatchError, match=OUTSIDE):
+        bridge.convert(export, tmp_path / "refused.keras", like=tmp_path / "same.keras")
     for name in ("source.keras", "source.h5", "saved"):
         bridge.convert(tmp_path / name, tmp_path / "new.keras", like=tmp_path / "same.keras", overwrite=True)
         bridge.tf.restore(tmp_path / name, same)
@@ -41,6 +46,14 @@ def test_each_must_be_the_same_under_its_name(library, case, tmp_path):
             bridge.convert(tmp_path / name, tmp_path / "refused.keras", like=tmp_path / "other.keras")
         with pytest.raises(bridge.MismatchError, match=OUTSIDE):
             bridge.tf.restore(tmp_path / name, other)
+
+
+@pytest.mark.parametrize("case", ["one value twice", "integer", "exchanged"])
+def test_an_export_shows_the_numbers_among_them(case, tmp_path):
+    compute, options, _ = LAYERS[case]
+    path, _, export = files_of(source := network(keras, custom(keras, compute, **options)), tmp_path / "files")
+    bridge.convert(path, tmp_path / "new", like=export)
+    np.testing.assert_allclose(served(tmp_path / "new", AMOUNTS), source(AMOUNTS), rtol=1e-5)
 
 
 class Autoencoder(keras.Model):

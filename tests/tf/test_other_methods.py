@@ -2,6 +2,7 @@
 
 from functools import partial
 from io import BytesIO
+from types import SimpleNamespace
 
 import keras
 import numpy as np
@@ -204,6 +205,16 @@ def running(value):
     return norm
 
 
+def running_unnamed(value):
+    kept = SimpleNamespace(m=np.full(3, value))
+
+    def centred(x):
+        kept.m = 0.9 * kept.m + 0.1 * x
+        return x - kept.m
+
+    return centred
+
+
 def words(value):
     return ["cat", "eel"] if value == 2.5 else ["eel", "cat"]
 
@@ -244,7 +255,18 @@ def by_column(value):
 
 
 @pytest.mark.parametrize(
-    "way", [running, of_keras, of_hugging_face, of_sentencepiece, of_an_alphabet, by_a_size, by_a_threshold, by_column]
+    "way",
+    [
+        running,
+        running_unnamed,
+        of_keras,
+        of_hugging_face,
+        of_sentencepiece,
+        of_an_alphabet,
+        by_a_size,
+        by_a_threshold,
+        by_column,
+    ],
 )
 def test_so_must_its_running_statistics_its_tokenizer_and_the_like(way, tmp_path):
     bridge.tf.save(tmp_path / "saved", source := agent(way(2.5)))

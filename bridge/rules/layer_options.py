@@ -1,0 +1,64 @@
+"""Whether a custom layer in a Keras file has the options of another model's, which need not be in a file."""
+
+from __future__ import annotations
+
+import re
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+from math import isnan
+
+from bridge.keras_model import custom_options
+from bridge.keras_model.model_numbers import AFTER_AN_EPSILON, Number, NumberUse, Sight, Standing
+from bridge.keras_model.number_pools import are_alike, by_family
+from bridge.rules.number_sides import ModelNumbers
+
+_SWITCHES_A_STEP = re.compile("^(do_|use_|include_)?(rescal|cent(er|re)|standardi|preprocess|normali[sz]e_?(in|im|$))")
+
+
+def unlike(ours: ModelNumbers, theirs: ModelNumbers, is_one_model: bool) -> Iterator[tuple[Number, Number]]:
+    """Where like layers have other values under one name, and one is in a file. Two models may have other heads."""
+    found: dict[tuple[str, str], tuple[list[Number], list[Number]]] = defaultdict(lambda: ([], []))
+    for position, side in enumerate((ours, theirs)):
+        for number in side.named:
+            found[number.family, number.kind[1]][position].append(number)
+    for left, right in found.values():
+        if not (left and right and Standing.OPTION in (left[0].standing, right[0].standing)):
+            continue
+        if not (is_one_model and len(left) == len(right)):
+            shared = {number.value for number in left} & {number.value for number in right}
+            left, right = ([number for number in side if number.value not in shared] for side in (left, right))
+        pairs = zip(left, right, strict=False)
+        yield from ((a, b) for a, b in pairs if a.value != b.value and (is_one_model or not _is_of_a_head(a)))
+
+
+def not_shown(file: ModelNumbers, export: ModelNumbers) -> Iterator[Number]:
+    """Those that may have chosen a layer's statistics, where the export's numbers do not tell what they were."""
+    if export.sight is not Sight.GRAPH or export.named:
+        return
+    statistics = [number for number in export.numbers if number.standing >= Standing.HELD]
+    named = (number for number in file.named if number.standing is Standing.OPTION and not _is_of_a_head(number))
+    for family, options in by_family(named).items():
+        used = [number for number in statistics if number.family in (family, "")]  # with the elements of its lists
+        if not any(number.owner for number in used):
+            options = [option for option in options if _SWITCHES_A_STEP.search(option.kind[1])]
+        yield from export.unexcused(file, _not_among(options, used))
+
+
+def _is_of_a_head(option: Number) -> bool:
+    return custom_options.names_a_count(option.kind[1]) or "activation" in option.kind[1]
+
+
+def _not_among(options: list[Number], used: list[Number]) -> Iterator[Number]:
+    """A number that stands alone is compared as any is. Those that repeat, or are in a dict, must come in order."""
+    lists = {f"[{number.spelled}]" for number in used}
+    counts = Counter((option.owner, option.spelled) for option in options)
+    in_order = iter(used)
+    for option in options:
+        number = option._replace(use=NumberUse.OPTION, value=option.spelled, tolerance=AFTER_AN_EPSILON)
+        if isnan(number.amount):
+            is_shown = option.spelled in lists
+        else:
+            stands_alone = counts[option.owner, option.spelled] == 1 and "." not in option.kind[1]
+            is_shown = stands_alone or any(are_alike(number, other) for other in in_order)
+        if not is_shown:
+            yield option
