@@ -30,21 +30,23 @@ def lines(steps: Sequence[ExportedStep], stored: Mapping[Hashable, TensorRecord]
             constants |= dict.fromkeys(step.results, constants[step.operands[0]])
     small = {key for step in steps if step.operator for key in step.operands if _is_small(constants.get(key))}
     weights = {key for key, tensor in constants.items() if tensor.role is None} - small
-    inner = _after(steps, weights) & _before_a_meeting(steps, constants.keys() - weights)
+    weighted = _after(steps, weights)
+    inner = weighted & _before_a_meeting(steps, constants.keys() - weights)
     found = []
     for step in steps:
         for position, key in enumerate(step.operands):
             if step.operator and key in small:
                 tensor = constants[key]
                 values, tolerance = tensor.read(), model_numbers.tolerance_of(tensor.source.dtype)
-                if tensor.shape or inner.intersection(step.results):  # it only accounts for another model's
+                # An array after the weights may be a bias. Such a number only accounts for another model's.
+                if (weighted if tensor.shape else inner).intersection(step.results):
                     found.append(model_numbers.of_values("", Standing.HELD, NumberUse.UNKNOWN, values, tolerance))
                 else:
                     use = step.operator if position else model_numbers.ON_THE_LEFT[step.operator]
                     found.append(
                         model_numbers.of_values(_layer(step.name), Standing.GIVEN_OUTER, use, values, tolerance)
                     )
-    return model_numbers.lines(found, [Sight.GRAPH])
+    return model_numbers.lines(found, [Sight.GRAPH, model_numbers.FOLDS])
 
 
 def _is_small(tensor: TensorRecord | None) -> bool:

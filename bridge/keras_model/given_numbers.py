@@ -18,6 +18,7 @@ from bridge.keras_model import (
     model_numbers,
     model_wiring,
     named_options,
+    wired_slices,
 )
 from bridge.keras_model.given_arrays import numeric, unwrapped
 from bridge.keras_model.model_config import LayerConfig, snake_case
@@ -63,14 +64,14 @@ def lines(model: LayerConfig | None) -> tuple[str, ...]:
 def by_name(layers: Iterable[LayerConfig], standing: Standing) -> Iterator[Number]:
     """The options of those that may have code of their own."""
     for layer in layers:
-        if not (_is_stock(layer) or layer.function or layer.kind in (*KINDS, "__lambda__")):
+        if not (_is_stock(layer) or layer.function or layer.kind in (*KINDS, *wired_slices.KINDS, "__lambda__")):
             yield from named_options.numbers(layer.name or snake_case(layer.kind), layer.options, layer.kind, standing)
 
 
 def marks_of(model: LayerConfig) -> list[str]:
     layers = list(model.walk())
     marks: list[str] = []
-    if model.is_plain_model and all(_is_stock(layer) or _operator(layer) for layer in layers):
+    if model.is_plain_model and all(_is_stock(layer) or _is_known_wiring(layer) for layer in layers):
         marks.append(Sight.LAYERS)
     if all(model_wiring.as_run(layer) is not None for layer in layers):
         marks.append(model_numbers.AS_RUN)
@@ -80,6 +81,10 @@ def marks_of(model: LayerConfig) -> list[str]:
 def _is_stock(layer: LayerConfig) -> bool:
     has_own_code = layer.kind == "TextVectorization" and str(layer.options.get("standardize")) not in _STANDARDIZED
     return not (layer.is_custom or has_own_code) and bool(_STOCK.fullmatch(layer.kind))
+
+
+def _is_known_wiring(layer: LayerConfig) -> bool:
+    return layer.kind in wired_slices.KINDS or bool(_operator(layer))
 
 
 def _operator(layer: LayerConfig) -> str | None:
@@ -103,7 +108,7 @@ def of_model(model: LayerConfig, standing: Standing = Standing.GIVEN_OUTER) -> I
     elif model.kind == "__lambda__":  # such as an activation
         options = _held_by_lambda(model.options)
         yield from custom_options.numbers("lambda", options, model.kind, Standing.HELD)
-    elif not model.function:
+    elif not (model.function or model.kind in wired_slices.KINDS):
         function = model.options.get("function") if model.kind == "Lambda" else None
         options = {**model.options, **_held_by_lambda(function)}
         if not model.is_custom:
@@ -115,6 +120,8 @@ def of_model(model: LayerConfig, standing: Standing = Standing.GIVEN_OUTER) -> I
         else:  # its `get_config` leaves out what Keras would add
             yield from custom_options.numbers(snake_case(model.kind), options, model.kind, Standing.HELD)
     yield from feature_order.of_config(model)
+    if model.is_functional and all(_is_known_wiring(layer) for layer in model.walk() if layer.function):
+        yield mark(model.name, NumberUse.WIRING)
     if not _is_stock(model):
         standing = Standing.HELD
     children = model_wiring.as_run(model) or model.layers
@@ -123,6 +130,8 @@ def of_model(model: LayerConfig, standing: Standing = Standing.GIVEN_OUTER) -> I
     for child in (*children, *model.inner.values()):
         if not _only_rescales(child) and not child.layers:
             standing = min(standing, Standing.GIVEN)
+        if child.kind in wired_slices.KINDS:  # a graph has Keras 3's operations in their model's scope
+            yield from wired_slices.numbers(child, model.name if child.is_operation else child.name, standing)
         for _ in range(1 if _operator(child) else len(child.calls) or 1):
             yield from of_model(child, standing)
         if not _only_rescales(child):

@@ -15,6 +15,7 @@ from bridge.keras_model import (
     live_config,
     live_statics,
     model_numbers,
+    named_options,
     other_methods,
     own_code,
     reached_numbers,
@@ -115,3 +116,5 @@ def _held(layer: Any, is_target: bool) -> Iterator[Number]:
     if not is_stock(type(layer)):
         options = own_code.attributes(layer, is_target)
         yield from custom_options.numbers(layer.name, options, type(layer).__name__)
+        for name, value in own_code.applied_settings(layer).items():
+            yield from named_options.of_one(layer.name, name, value, Standing.OPTION)

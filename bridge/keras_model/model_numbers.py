@@ -28,6 +28,7 @@ ON_THE_LEFT = {"+": "+", "-": "+", "*": "*", "/": "?", "?": "?"}  # what `2 - x`
 PART = "part"  # the line of a checkpoint that has only some of its model
 AS_RUN = "as run"  # and of one whose numbers are in the order in which its model uses them
 OF_JAX = "of jax"  # and of one that JAX traced, which spells its formulas otherwise than TF does
+FOLDS = "folds"  # and of one whose converter may have folded a step into the weights
 NO_VALUE = "-"
 OF_A_COMPILED_CALL = "the compiled call"  # the owner of its numbers
 LOWERCASE, REPLACEMENT = "lowercase", "replacement"
@@ -41,7 +42,7 @@ class NumberUse(StrEnum):
     DIVISOR = "/"  # an array. One number is a scale
     UNKNOWN = "?"
     OPTION = "option"  # code that cannot be seen does something with it
-    NAMED = "named"  # any option of such code, as in `width=400`. It stands higher in a file, which has no code
+    NAMED = "named"  # any option of such code, as in `width=400`. It stands higher where it may matter
     IN_REACH = "reached"  # code that cannot be traced may do something with it
     APPLIED = "applied"  # and it seems to be a step of that code's arithmetic
     UNTAKEN = "untaken"  # a branch that a trace did not take may use it. Its value follows its name and a `=`
@@ -58,6 +59,7 @@ class NumberUse(StrEnum):
     # The rest are no numbers, and only say what their owners are.
     FUNCTION = "function"  # one that users call, all of whose numbers are listed
     LAYER = "layer"  # likewise, a layer with code of its own
+    WIRING = "wiring"  # likewise, a model whose layers are joined by nothing but arithmetic and slices
     METHOD = "method"  # a plain one beside its model's call, or in its place. Its owner is `Class.method`
     ON_OUTPUTS = "last"  # a layer that only shifts or scales, after the last weights
     UNSEEN = "unseen"  # code that could not be traced
@@ -125,6 +127,10 @@ class Number(NamedTuple):
     @property
     def is_outer(self) -> bool:
         return self.standing in (Standing.OUTER, Standing.GIVEN_OUTER)
+
+    @property
+    def is_neutral(self) -> bool:
+        return (self.use, self.value) in ((NumberUse.SHIFT, "0"), (NumberUse.SCALE, "1"))
 
     @property
     def spelled(self) -> str:

@@ -18,17 +18,23 @@ _INCIDENTAL = re.compile(
 
 
 def numbers(owner: str, options: Mapping[str, Any], kind: str, standing: Standing) -> Iterator[Number]:
+    """One that may be a size or a setting of training stands lower, since only code can tell."""
     if custom_options.is_idle_at_inference(kind):
         return
     for name, value in given_arrays.flattened(options):
-        if name.startswith("_") or _INCIDENTAL.search(name) or custom_options.is_a_setting(name, value):
-            continue
-        label = "_".join(name.split())
-        if (values := given_arrays.numeric(value)) is not None:
-            number = model_numbers.of_values(owner, standing, NumberUse.NAMED, values)
-            yield number._replace(value=f"{label}={np.float32(number.amount)!s}")
-        elif spelled := _spelled(value):
-            yield Number(owner, standing, NumberUse.NAMED, f"{label}={spelled}")
+        if not (name.startswith("_") or _INCIDENTAL.search(name)):
+            yield from of_one(
+                owner, name, value, Standing.INNER if custom_options.is_a_setting(name, value) else standing
+            )
+
+
+def of_one(owner: str, name: str, value: Any, standing: Standing) -> Iterator[Number]:
+    label = "_".join(name.split())
+    if (values := given_arrays.numeric(value)) is not None:
+        number = model_numbers.of_values(owner, standing, NumberUse.NAMED, values)
+        yield number._replace(value=f"{label}={np.float32(number.amount)!s}")
+    elif spelled := _spelled(value):
+        yield Number(owner, standing, NumberUse.NAMED, f"{label}={spelled}")
 
 
 def _spelled(value: Any) -> str:

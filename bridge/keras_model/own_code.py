@@ -10,6 +10,7 @@ from types import FunctionType, MethodType
 from typing import Any
 
 from bridge.keras_model import code_text, custom_options, model_numbers
+from bridge.keras_model.code_text import CodeText
 from bridge.keras_model.live_layers import is_layer, is_stock, own_members
 from bridge.keras_model.live_statics import layers_of
 from bridge.keras_model.reached_values import ReachedValues, given_code, is_of_a_library
@@ -42,12 +43,7 @@ def without_idle(obj: Any, options: Mapping[str, Any]) -> dict[str, Any]:
 
 @lru_cache(maxsize=256)
 def _used_only_to_train(kind: type) -> frozenset[str]:
-    texts = [
-        (name, code_text.of(function.__code__))
-        for base in filterfalse(is_stock, kind.__mro__)
-        for name, member in vars(base).items()
-        if (function := function_of(member)) and name != "get_config"
-    ]
+    texts = _texts_of(kind)
     called = {word for name, text in texts if not custom_options.names_a_helper_of_training(name) for word in text.read}
     served: set[str] = set()
     trained: set[str] = set()
@@ -56,6 +52,23 @@ def _used_only_to_train(kind: type) -> frozenset[str]:
         is_for_training = custom_options.names_a_helper_of_training(name) and name not in called
         (trained if is_for_training else served).update(text.read)
     return frozenset(filterfalse(custom_options.names_a_statistic, trained - served))
+
+
+def applied_settings(layer: Any) -> dict[str, Any]:
+    """The attributes that would pass for sizes or settings of training, were they not in its call's arithmetic."""
+    found = {}
+    for method, text in _texts_of(type(layer)):
+        for name in sorted(text.applied & vars(layer).keys()) if method in CALLS else ():
+            is_a_setting = partial(custom_options.is_a_setting, name, vars(layer)[name])
+            if is_a_setting() and not is_a_setting(True, name in text.divisors):
+                found[name] = vars(layer)[name]
+    return found
+
+
+def _texts_of(kind: type) -> list[tuple[str, CodeText]]:
+    members = (member for base in filterfalse(is_stock, kind.__mro__) for member in vars(base).items())
+    functions = ((name, function_of(member)) for name, member in members if name != "get_config")
+    return [(name, code_text.of(function.__code__)) for name, function in functions if function]
 
 
 def function_of(member: Any) -> FunctionType | None:

@@ -84,6 +84,18 @@ def by_layer(tensors: Iterable[TensorRecord]) -> dict[str, dict[str, TensorRecor
     return layers
 
 
+def of_adapted(tensors: Sequence[TensorRecord]) -> dict[TensorRecord, TensorRecord]:
+    """The variables of Normalization layers, each as the static state that it is where no variable takes it."""
+    named = {t.name: t for t in tensors if t.name.endswith(("/mean", "/variance")) and t.role is None}
+    found = {}
+    for name, tensor in named.items():
+        owner, _, part = name.rpartition("/")
+        if {f"{owner}/mean", f"{owner}/variance"} <= named.keys() and not isinstance(tensor.source, Abstract):
+            static = f"{owner}/{PREFIX}{part}"
+            found[tensor] = TensorRecord(static, tensor.source, tree.split(static), static, is_fixed=True)
+    return found
+
+
 def digested(parts: Mapping[str, Source]) -> dict[str, Source]:
     """What is worth keeping of a layer. Nothing, if it has no vocabulary yet."""
     if set(parts).issubset(_NOT_KEPT) or (KEYS in parts and 0 in parts[KEYS].shape):

@@ -119,8 +119,8 @@ class RulesDraft:
             source_tree=stock_restore.outline(self.ours, self.theirs),
             target_tree=stock_restore.outline(self.theirs, self.ours),
             undecided=self.found.undecided,
-            source_model=ModelTable.of(self.ours.checkpoint),
-            target_model=ModelTable.of(self.theirs.checkpoint),
+            source_model=ModelTable.of(self.ours.checkpoint, {name for name, to in self.found.sent.items() if to}),
+            target_model=ModelTable.of(self.theirs.checkpoint, set().union(*self.found.sent.values())),
             paired=self._paired(),
         )
 

@@ -33,6 +33,7 @@ class Candidates:
         strategies = (_by_order,) if self.is_by_order else _STRATEGIES
         for strategy in strategies:
             strategy(self)
+        self.found |= {leaf: [] for leaf in self.found if is_a_spare_copy(leaf)}
 
     def open_leaves(self) -> list[TensorRecord]:
         return [leaf for leaf, tensors in self.found.items() if not tensors]
@@ -53,6 +54,11 @@ class Candidates:
 
     def claimed(self) -> set[TensorRecord]:
         return self.copies.union(*self.found.values())
+
+
+def is_a_spare_copy(tensor: TensorRecord) -> bool:
+    """Of a variable in an export. Each export numbers those in another order, and its writer fills them in."""
+    return tensor.is_for(Purpose.BOOKKEEPING) and tensor.key.startswith("_all_variables/")
 
 
 def has_only_order(source: CheckpointRecord) -> bool:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from math import prod
 
 from bridge.core import dtypes, static_state
@@ -46,6 +47,9 @@ def problems(source: CheckpointRecord, found: Found, target_numbers: Sequence[st
     for leaf, tensors in found.items():
         if leaf.is_fixed and not static_state.is_static(leaf) and tensors and not are_identical(tensors[0], leaf):
             result.append((leaf.name, _CONSTANT_DIFFERS))
+    if any(isinstance(tensor.source, static_digests.Digested) for tensor in source.set_aside):
+        unfilled = static_digests.of_adapted([leaf for leaf, tensors in found.items() if not tensors])
+        found = {**found, **dict.fromkeys(unfilled.values(), ())}
     counterparts = Counterparts(source, found)
     for ours, theirs in counterparts.pairs:
         parts = ours.differences(theirs)
@@ -67,6 +71,8 @@ def require_as_drafted(source: CheckpointRecord, recorded: Sequence[str], is_car
     """The other model has in its code the statistics that rules do not carry. Its ids may come from any vocabulary."""
     layers = [layer for layer in by_layer(static_digests.as_tensors(recorded)) if layer.kind != KEYS]
     drafted = [tensor for layer in layers for tensor in layer.parts.values()]
+    adapted = [copy for t, copy in static_digests.of_adapted(source.tensors).items() if not is_carried(t.name)]
+    source = replace(source, set_aside=(*source.set_aside, *adapted))
     for ours, theirs in Counterparts(source, dict.fromkeys(drafted, ())).pairs:
         for part in ours.differences(theirs):
             if not is_carried(ours.parts[part].name):

@@ -16,7 +16,7 @@ from bridge.keras_model.model_numbers import Number, NumberUse, Sight, Standing
 from bridge.keras_model.number_pools import NumberPool, are_alike, by_family, may_stand_for
 from bridge.rules import layer_options
 from bridge.rules.number_differences import Difference
-from bridge.rules.number_sides import ARITHMETIC, GIVEN_TO_CODE, MOST_LISTED, NEUTRAL, WRAPPER, ModelNumbers
+from bridge.rules.number_sides import ARITHMETIC, GIVEN_TO_CODE, MOST_LISTED, WRAPPER, ModelNumbers
 
 _OF_SIGNATURES = (WRAPPER, "servingdefault")  # the families of the functions that TF adds to an export
 _OF_A_STEP = (*ARITHMETIC, NumberUse.OPTION, NumberUse.HASH, NumberUse.SETTING)
@@ -43,8 +43,10 @@ def conflicts(ours: ModelNumbers, theirs: ModelNumbers, is_one_model: bool) -> l
                 pairs += _other_settings(family, other, are_as_run)
             if not unlike and ours.has_a_graph_of(name) and theirs.has_a_graph_of(name):
                 pairs += _used_otherwise(family, other)
-    if are_as_run and is_one_model and not pairs and ours.sight != theirs.sight:  # a graph does not name operations
-        pairs = _exchanged(_shared_arithmetic(ours, theirs), _shared_arithmetic(theirs, ours))
+    if are_as_run and is_one_model and not pairs:
+        left, right = _shared_arithmetic(ours, theirs), _shared_arithmetic(theirs, ours)
+        pairs = _exchanged(left, right) if ours.sight != theirs.sight else []  # a graph does not name operations
+        pairs = pairs or _used_otherwise(*([n for n in side if not n.is_neutral] for side in (left, right)))
     pairs = [(a, b) for a, b in pairs if not _are_for_other_lengths(a, b)]
     pairs = pairs or _paired(ours.lacked_by(theirs), theirs.lacked_by(ours))
     pairs = pairs or [*_against_steps(ours, theirs), *((a, b) for b, a in _against_steps(theirs, ours))]
@@ -279,7 +281,7 @@ def _repeated(side: ModelNumbers, other: ModelNumbers) -> Iterator[Number]:
     counts: Counter[tuple[NumberUse, str]] = Counter()
     for number in side.numbers:
         key = number.use, number.value
-        if number.standing is Standing.GIVEN_OUTER and number.use in ARITHMETIC and key not in NEUTRAL:
+        if number.standing is Standing.GIVEN_OUTER and number.use in ARITHMETIC and not number.is_neutral:
             counts[key] += 1
             if other.sight is not None and counts[key] > other.repeats(number) > 0:
                 yield number
@@ -287,8 +289,10 @@ def _repeated(side: ModelNumbers, other: ModelNumbers) -> Iterator[Number]:
 
 def _is_needed(number: Number, side: ModelNumbers, other: ModelNumbers) -> bool:
     """A live module may have more code than an export of it, or less. Only a function that both have tells."""
-    if number.use is NumberUse.HASH or (number.use, number.value) in NEUTRAL:
+    if number.use is NumberUse.HASH or number.is_neutral:
         return False
+    if side.sight is Sight.GRAPH and number.family in other.wired and (number.is_outer or number.use in ARITHMETIC):
+        return True
     if number.standing < Standing.OUTER:
         return False
     is_of_own_code = number.family in side.layers or number.family in other.layers

@@ -16,13 +16,13 @@ _SWITCHES_A_STEP = re.compile("^(do_|use_|include_)?(rescal|cent(er|re)|standard
 
 
 def unlike(ours: ModelNumbers, theirs: ModelNumbers, is_one_model: bool) -> Iterator[tuple[Number, Number]]:
-    """Where like layers have other values under one name, and one is in a file. Two models may have other heads."""
+    """Where like layers have other values under one name, and it may matter. Two models may have other heads."""
     found: dict[tuple[str, str], tuple[list[Number], list[Number]]] = defaultdict(lambda: ([], []))
     for position, side in enumerate((ours, theirs)):
         for number in side.named:
             found[number.family, number.kind[1]][position].append(number)
     for left, right in found.values():
-        if not (left and right and Standing.OPTION in (left[0].standing, right[0].standing)):
+        if not (left and right and any(number.standing is Standing.OPTION for number in (*left, *right))):
             continue
         if not (is_one_model and len(left) == len(right)):
             shared = {number.value for number in left} & {number.value for number in right}

@@ -10,7 +10,7 @@ from itertools import takewhile
 from bridge.core.checkpoint import CheckpointRecord
 from bridge.core.static_state import is_static
 from bridge.core.tensor import TensorRecord
-from bridge.keras_model import model_numbers
+from bridge.keras_model import model_numbers, static_digests
 from bridge.keras_model.model_numbers import Number
 from bridge.keras_model.weight_places import WeightsByPlace
 from bridge.rules import static_pairs
@@ -22,7 +22,12 @@ def follow(before: CheckpointRecord, after: CheckpointRecord) -> None:
     """What was left out is set aside, and still compared, unless it is another model's."""
     kept = {tensor.source for tensor in after.tensors if is_static(tensor)}
     after.set_aside += tuple(t for t in before.tensors if is_static(t) and t.source not in kept)
-    is_part = _bytes_of_weights(after) < _bytes_of_weights(before)
+    if adapted := static_digests.of_adapted(before.tensors):
+        used = {_WHAT_RULES_DID.sub("", tensor.origin or tensor.name) for tensor in after.tensors}
+        after.set_aside += tuple(copy for tensor, copy in adapted.items() if (tensor.origin or tensor.name) not in used)
+    axes = 2 if _bytes_of_weights(before, 2) else 0  # to drop a bias or a mean is not to take a part of the model
+    is_part = _bytes_of_weights(after, 0) < _bytes_of_weights(before, 0)
+    is_part = is_part and _bytes_of_weights(after, axes) < _bytes_of_weights(before, axes)
     if len(after.set_aside) > 1 or model_numbers.has_places(after.numbers):
         places = _Places(before, after)
         after.numbers = model_numbers.edited(after.numbers, places.of_number)
@@ -31,8 +36,9 @@ def follow(before: CheckpointRecord, after: CheckpointRecord) -> None:
         after.numbers = model_numbers.marked(after.numbers, model_numbers.PART)
 
 
-def _bytes_of_weights(checkpoint: CheckpointRecord) -> int:
-    return sum(tensor.nbytes for tensor in checkpoint.tensors if tensor.role is None)
+def _bytes_of_weights(checkpoint: CheckpointRecord, least_axes: int) -> int:
+    weights = (tensor for tensor in checkpoint.tensors if tensor.role is None and len(tensor.shape) >= least_axes)
+    return sum(tensor.nbytes for tensor in weights)
 
 
 class _Places:

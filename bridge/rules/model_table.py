@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -39,7 +39,9 @@ class ModelTable:
         return bool(self.weights or self.needs_names or self.static or self.numbers)
 
     @classmethod
-    def of(cls, checkpoint: CheckpointRecord) -> ModelTable:
+    def of(cls, checkpoint: CheckpointRecord, carried: Container[str]) -> ModelTable:
+        """`carried` has the names of the tensors that the rules pair."""
+        left = [copy for t, copy in static_digests.of_adapted(checkpoint.tensors).items() if t.name not in carried]
         weights = []
         for weight in weights_of(checkpoint):
             if weight.identity.path or (weight.identity.variable and not weight.has_only_a_name):
@@ -47,7 +49,7 @@ class ModelTable:
         return cls(
             tuple(weights),
             sole_optimizer(checkpoint) if weights else "",
-            static=tuple(static_digests.lines((*checkpoint.tensors, *checkpoint.set_aside))),
+            static=tuple(static_digests.lines((*checkpoint.tensors, *checkpoint.set_aside, *left))),
             numbers=checkpoint.numbers,
         )
 

@@ -73,6 +73,12 @@ class Difference(NamedTuple):
             f"the checkpoint's model was. If they are meant to differ, say so with exclude={self.pattern!r}"
         )
 
+    def refusal_of_a_folded_step(self) -> str:
+        return (
+            f"{self.described('the target', 'the checkpoint')}, outside its variables. Its converter may have folded "
+            "that step into the weights, and the target would then apply it twice. Build the target without it"
+        )
+
 
 def doubt_between(rival: str) -> str:
     return (

@@ -18,7 +18,6 @@ from bridge.keras_model.model_numbers import Number, NumberUse, Sight, Standing
 from bridge.keras_model.number_pools import NumberPool, by_family, may_stand_for
 from bridge.rules import selection
 
-NEUTRAL = {(NumberUse.SHIFT, "0"), (NumberUse.SCALE, "1")}
 ARITHMETIC = (NumberUse.SHIFT, NumberUse.SCALE)
 GIVEN_TO_CODE = (NumberUse.OPTION, NumberUse.IN_REACH)
 # These account for none of another model's numbers.
@@ -48,6 +47,7 @@ class ModelNumbers:
         self.functions = {number.family for number in listed if number.use is NumberUse.FUNCTION}
         self.layers = {number.family for number in listed if number.use is NumberUse.LAYER}
         self.unseen = {number.family for number in listed if number.use is NumberUse.UNSEEN}
+        self.wired = {number.family for number in listed if number.use is NumberUse.WIRING}
         self.methods = {number.family: number.standing for number in listed if number.use is NumberUse.METHOD}
         self.on_outputs = {number.owner for number in listed if number.use is NumberUse.ON_OUTPUTS}
         self.pool = NumberPool(self.numbers)
@@ -55,6 +55,7 @@ class ModelNumbers:
         self.sight = next((sight for sight in Sight if sight in marks), None)
         self.is_as_run = model_numbers.AS_RUN in marks
         self.is_of_jax = model_numbers.OF_JAX in marks or self.sight is Sight.COMPILED
+        self.may_have_folded = model_numbers.FOLDS in marks
         self.is_whole = model_numbers.PART not in marks
         self.tables = {owner: parts for owner, parts in static_digests.by_layer(tensors).items() if KEYS in parts}
 
@@ -156,7 +157,7 @@ class ModelNumbers:
         patterns = [number.owner for number in self.waived if number.use is NumberUse.PATTERN]
         named = selection.named_by(patterns, {name for number in other.listed if patterns for name in number.names})
         excused = {number.owner for number in other.listed if patterns and named & number.names}
-        spare = [number for number in self.waived if (number.use, number.value) not in NEUTRAL]
+        spare = [number for number in self.waived if not number.is_neutral]
         excused |= {number.owner for number in spare}
         owners = {number.owner for number in other.numbers}
         spare = [number for number in spare if number.owner and number.owner not in owners]

@@ -137,6 +137,8 @@ def _other_numbers(
         return list(doubts)
     if is_one_model and not (differences or fills_variables):
         differences = fixed_numbers.unanswered(ours, theirs)
+        if theirs.may_have_folded and (folded := [alone for alone in differences if alone.ours]):
+            return list(dict.fromkeys((alone.owner, alone.refusal_of_a_folded_step()) for alone in folded))
         if partial and Sight.COMPILED not in (ours.sight, theirs.sight):  # in which another number is just absent
             result.missing += [alone.name for alone in differences if alone.ours]
             result.unused += [alone.name for alone in differences if alone.theirs]

@@ -14,12 +14,13 @@ from bridge.core.errors import BridgeError, DamagedError, StorageError, counted
 from bridge.core.lazy import np
 from bridge.core.report import Diff, Report, format_size
 from bridge.core.sources import BLOCK_BYTES, Source, raw_bytes
-from bridge.core.tensor import TensorRecord, reading
+from bridge.core.tensor import Purpose, TensorRecord, reading
 from bridge.reads import planned_scans, stored_ranges
 from bridge.reads.budget import Budget
 from bridge.reads.planned_scans import Scan
 from bridge.reads.scheduler import Batch, Scheduler
 from bridge.rules import fixed_numbers, target_fit
+from bridge.rules.fit_strategies import is_a_spare_copy
 from bridge.rules.number_sides import ModelNumbers
 from bridge.transfer import opener
 from bridge.transfer.opener import Openable
@@ -151,18 +152,20 @@ def diff(a: Openable, b: Openable, *, atol: float = 0, rtol: float = 0, **option
     first = opener.opened(a, reading_a)
     second = opener.opened(b, reading_a.naming_only)
     found = target_fit.candidates(first, second)
-    in_one_graph = _constants_of_one_side(first, second)
+    may_be_alone = _constants_of_one_side(first, second) | set(
+        filter(_is_incidental, (*first.tensors, *second.tensors))
+    )
     pairs, differences = [], []
     for theirs, ours in found.items():
-        if len(ours) != 1 and theirs.name in first.by_name:
+        if len(ours) != 1 and theirs.name in first.by_name and not is_a_spare_copy(theirs):
             ours[:] = [first[theirs.name]]
         if len(ours) == 1:
             pairs.append((theirs, ours[0]))
         elif ours:
             differences.append((theirs.name, f"could be {' or '.join(t.name for t in ours)} in {first.path}"))
-        elif not first.spares(theirs) and theirs not in in_one_graph:
+        elif not first.spares(theirs) and theirs not in may_be_alone:
             differences.append((theirs.name, f"only in {second.path}"))
-    used = {tensor for tensors in found.values() for tensor in tensors} | in_one_graph
+    used = {tensor for tensors in found.values() for tensor in tensors} | may_be_alone
     differences += [(tensor.name, f"only in {first.path}") for tensor in first.tensors if tensor not in used]
     unequal: dict[int, str] = {}
     _examine(pairs, partial(_differences, atol, rtol), first.is_remote or second.is_remote, unequal)
@@ -171,6 +174,11 @@ def diff(a: Openable, b: Openable, *, atol: float = 0, rtol: float = 0, **option
         for other in fixed_numbers.differences(*map(ModelNumbers.of, (first, second))):
             differences.append((other.owner, other.described(first.path, second.path)))
     return Diff(len(pairs), tuple(differences))
+
+
+def _is_incidental(tensor: TensorRecord) -> bool:
+    """Only some files of a model have these."""
+    return is_a_spare_copy(tensor) or (tensor.is_for(Purpose.BOOKKEEPING) and "seed_generator" in tensor.name)
 
 
 def _constants_of_one_side(first: CheckpointRecord, second: CheckpointRecord) -> set[TensorRecord]:

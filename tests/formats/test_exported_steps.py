@@ -70,6 +70,8 @@ def restore(path, target, **options):
         if tensor.shape in ((3,), (2, 3), (3, 2)):
             steps = {"transpose": [1, 0]} if tensor.shape == (3, 2) else {}
             rules.append(bridge.Rule(name, to="fc/bias" if tensor.shape == (3,) else "fc/kernel", **steps))
+        elif tensor.shape and "static" not in name and tensor.dtype.kind == "f":
+            rules.append(bridge.Rule(name, drop=True))
     bridge.tf.restore(path, target, rules=bridge.Rules(rules), **options)
 
 
@@ -96,10 +98,25 @@ def test_a_scale_that_tflite_folded_into_a_kernel_is_not_applied_twice(tmp_path)
         return tf_keras.Sequential([tf_keras.Input((2,)), *steps])
 
     path = tflite(source := rescaled(0.25), tmp_path)
-    with pytest.raises(bridge.MismatchError, match=r"a factor of 0\.25 that the checkpoint lacks"):
-        restore(path, rescaled(0.25))
+    with pytest.raises(bridge.MismatchError, match=r"a factor of 0\.25 that the checkpoint lacks.* folded"):
+        restore(path, rescaled(0.25), partial=True)
     restore(path, plain := rescaled())
     np.testing.assert_allclose(plain(AMOUNTS), source(AMOUNTS), rtol=1e-6)
+
+
+@pytest.mark.parametrize("write", [frozen, tflite, tfjs_graph])
+def test_a_mean_that_a_rule_drops_is_compared_all_the_same(write, tmp_path):
+    def centred(mean):
+        x = tf_keras.Input((2,))
+        hidden = tf.tanh(x if mean is None else x - np.float32(mean))
+        return tf_keras.Model(x, tf_keras.layers.Dense(3, bias_initializer="ones", name="fc")(hidden))
+
+    path = write(source := centred([1.5, 2.5]), tmp_path)
+    restore(path, same := centred([1.5, 2.5]))
+    np.testing.assert_array_equal(same(AMOUNTS), source(AMOUNTS))
+    for other in ([2.5, 1.5], None):
+        with pytest.raises(bridge.MismatchError, match=OUTSIDE):
+            restore(path, centred(other))
 
 
 def test_the_statistics_of_a_tfjs_layers_model_are_tensors(tmp_path):

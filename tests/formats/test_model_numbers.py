@@ -98,6 +98,11 @@ MODELS = {
     "words": (lambda k, v: network(k, custom(k, None, animals=v), dtype="string"), ["cat", "eel"], ["eel", "cat"]),
     "ids": (lambda k, v: network(k, custom(k, picked, order=v), dtype="int32"), [2, 0, 1], [1, 0, 2]),
     "columns exchanged": (lambda k, v: network(k, by_column(k, v)), (10.0, 5.0), (5.0, 10.0)),
+    "only one clips": (lambda k, v: network(k, v and (lambda x: k.ops.clip(x, -v, v))), 3.0, None),
+    "only one shifts ids": (lambda k, v: network(k, v and (lambda x: x + v), dtype="int32"), None, 1),
+    "shifted first": (lambda k, v: network(k, lambda x: (x - 0.5) / 4 if v else x / 4 - 0.5), True, False),
+    "slice": (lambda k, v: network(k, lambda x: x[:, v : v + 1]), 0, 1),
+    "reversed": (lambda k, v: network(k, lambda x: x[..., ::v]), -1, 1),
     "cap": (lambda k, v: network(k, lambda x: (keras.ops if k is keras else tf).minimum(x, v)), 5.5, 7.5),
     "option of any name": (lambda k, v: network(k, custom(k, capped, cap=v)), 5.5, 7.5),
     "as in a loss": (lambda k, v: network(k, custom(k, lambda x, alpha: x - alpha, alpha=v)), 2.5, 3.5),
@@ -125,7 +130,7 @@ def served(path, x):
 
 @pytest.mark.parametrize(
     ("library", "case"),
-    [*product(["keras3"], MODELS), *product(["tf_keras"], ["columns exchanged", "cap", "closure", "words"])],
+    [*product(["keras3"], MODELS), *product(["tf_keras"], ["columns exchanged", "cap", "closure", "words", "slice"])],
 )
 def test_any_form_takes_the_weights_of_any_other_if_it_has_the_same_numbers(library, case, tmp_path):
     library = {"keras3": keras, "tf_keras": tf_keras}[library]

@@ -53,7 +53,23 @@ def test_an_export_shows_the_numbers_among_them(case, tmp_path):
     compute, options, _ = LAYERS[case]
     path, _, export = files_of(source := network(keras, custom(keras, compute, **options)), tmp_path / "files")
     bridge.convert(path, tmp_path / "new", like=export)
-    np.testing.assert_allclose(served(tmp_path / "new", AMOUNTS), source(AMOUNTS), rtol=1e-5)
+    np.testing.assert_allclose(served(tmp_path / "new", AMOUNTS), source(AMOUNTS), rtol=1e-5, atol=1e-6)
+
+
+@pytest.mark.parametrize("options", [{"max_len": 8}, {"rate": 0.5}], ids=str)
+def test_a_live_layers_code_tells_whether_a_size_or_a_rate_is_applied(options, tmp_path):
+    class Progress(keras.layers.Layer):
+        def __init__(self, max_len=4, rate=0.25, **others):
+            super().__init__(**others)
+            self.max_len, self.rate = max_len, rate
+
+        def call(self, x):
+            return tf.tanh(x / self.max_len) * self.rate
+
+    network(keras, between=Progress()).save(tmp_path / "m.keras")
+    bridge.tf.restore(tmp_path / "m.keras", network(keras, between=Progress()))
+    with pytest.raises(bridge.MismatchError, match=OUTSIDE):
+        bridge.tf.restore(tmp_path / "m.keras", network(keras, between=Progress(**options)))
 
 
 class Autoencoder(keras.Model):

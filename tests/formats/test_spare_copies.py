@@ -37,6 +37,10 @@ def test_one_is_a_source_and_a_template_with_no_rules(library, is_mirrored, dtyp
     for path in (export, tmp_path / "store"):
         bridge.tf.restore(path, target := model(library, dtype=dtype))
         np.testing.assert_array_equal(target(AMOUNTS), exported(AMOUNTS))
+    model(library, is_mirrored, dtype).export(str(tmp_path / "template"))
+    bridge.convert(export, tmp_path / "again", like=tmp_path / "template")
+    assert bridge.diff(export, tmp_path / "again").equal
+    np.testing.assert_array_equal(served(tmp_path / "again", AMOUNTS), served(export, AMOUNTS))
     plain.save(str(tmp_path / "m.keras"))
     bridge.convert(tmp_path / "m.keras", tmp_path / "new", like=export)
     np.testing.assert_allclose(served(tmp_path / "new", AMOUNTS), plain(AMOUNTS), rtol=1e-2 if dtype else 1e-5)
@@ -52,3 +56,10 @@ def test_a_like_variable_that_is_read_is_no_copy(tmp_path):
     archive.write_out(str(tmp_path / "export"))
     with pytest.raises(bridge.MismatchError, match="_all_variables"):
         bridge.tf.restore(tmp_path / "export", model(tf_keras))
+
+
+def test_nor_is_a_seed_that_only_an_export_has_a_difference(tmp_path):
+    source = keras.Sequential([keras.Input((2,)), keras.layers.Dropout(0.5), keras.layers.Dense(2)])
+    source.save(tmp_path / "m.keras")
+    source.export(str(tmp_path / "export"), verbose=False)
+    assert bridge.diff(tmp_path / "m.keras", tmp_path / "export").equal

@@ -10,9 +10,10 @@ from bridge.core.composites import MINIMUM, SCALE, Quantization
 from bridge.core.errors import FormatError, some
 from bridge.core.lazy import np
 from bridge.core.sources import Source
+from bridge.core.static_state import Group
 from bridge.core.tensor import TensorRecord
 from bridge.formats import exported_weights
-from bridge.formats.tensorflow import flat_graph, graph_constants, graph_file, graph_numbers
+from bridge.formats.tensorflow import flat_graph, graph_constants, graph_file, graph_numbers, keras_operations
 from bridge.formats.tensorflow.flat_graph import FlatGraph, GraphOp
 from bridge.keras_model import model_numbers
 from bridge.storage.location import Location
@@ -43,9 +44,15 @@ def read(file: Location, format: str) -> CheckpointRecord:
 
 def numbers(graph: FlatGraph, file: Location) -> tuple[str, ...]:
     """Its weights become variables again, so that what is outside them can be told. Ask for its records first."""
-    for constant, _ in _weights([op for op in graph.ops if op.kind == "Const"], graph.ops, file):
-        constant.kind = "Variable"
-    found = graph_numbers.flattened(graph_numbers.uses(graph, file, (), is_keras=True))
+    weights = _weights([op for op in graph.ops if op.kind == "Const"], graph.ops, file)
+    were_variables = _was_a_variable([constant for constant, _ in weights], graph.ops)
+    tells_which = any(were_variables)
+    for (constant, source), was_variable in zip(weights, were_variables, strict=True):
+        may_be_a_statistic = tells_which and not was_variable and sum(size > 1 for size in source.shape) < 2
+        if not may_be_a_statistic:
+            constant.kind = "Variable"
+    layers: list[Group] = [(norm.layer, {}) for norm in keras_operations.statistics(graph.served)]
+    found = graph_numbers.flattened(graph_numbers.uses(graph, file, layers, is_keras=True))
     return model_numbers.lines(found, graph_numbers.marks_of(found))
 
 

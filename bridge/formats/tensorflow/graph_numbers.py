@@ -154,7 +154,8 @@ class _Walk:
                             yield _of_floats(owner, min(standing, Standing.HELD), "?", source)  # it may be a size
                         is_of_positions = standing is Standing.GIVEN and sum(size > 1 for size in source.shape) > 1
                         is_in_a_formula = is_of_positions or _starts_a_sum(op, source)
-                        yield from operand.numbers(owner, Standing.INNER if is_in_a_formula else standing)
+                        is_wiring = standing >= Standing.GIVEN and op.scope.count("/") < 2
+                        yield from operand.numbers(owner, Standing.INNER if is_in_a_formula else standing, is_wiring)
 
 
 def _of_compiled_call(op: GraphOp, flow: Dependence, is_last: bool) -> Iterator[Number]:
@@ -180,7 +181,7 @@ class _Operand(NamedTuple):
     is_direct: bool
     source: Source
 
-    def numbers(self, owner: str, standing: Standing) -> Iterator[Number]:
+    def numbers(self, owner: str, standing: Standing, is_wiring: bool) -> Iterator[Number]:
         count = prod(self.source.shape)
         has_tokens = self.position in _WITH_TOKENS.get(self.kind, ())
         is_integer = dtypes.integer_range(self.source.dtype) is not None
@@ -195,7 +196,8 @@ class _Operand(NamedTuple):
                 yield from model_numbers.of_elements(_values(self.source))
         elif is_integer and self.is_direct and (self.kind in OPERATORS or count == 1):
             if has_tokens or self.kind in (*OPERATORS, *_BOUNDS):
-                number = self._as_floats(owner, min(standing, Standing.HELD))  # TF's own code counts too
+                most = standing if is_wiring else Standing.HELD  # TF's own code counts too
+                number = self._as_floats(owner, min(standing, most))
                 is_telling = standing > Standing.INNER or self.kind not in _BOUNDS  # and ends its loops
                 yield number if is_telling else number._replace(owner="")
         elif owner and has_tokens and is_short_or_outer and (count > 1 or self.source.dtype == "string"):
