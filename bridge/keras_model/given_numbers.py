@@ -29,6 +29,10 @@ _OPERATORS = {
     **dict.fromkeys(("minimum", "maximum", "clip", "clip_by_value", "where", "power", "pow", "mod", "floormod"), "?"),
     **dict.fromkeys(("equal", "eq", "not_equal", "ne", "greater", "greater_equal", "less", "less_equal"), "?"),
 }  # fmt: skip
+_WITHOUT_NUMBERS = re.compile(
+    "tanh|sigmoid|softmax|exp|log|log1p|sqrt|square|abs|absolute|cast|reshape|expand_dims|squeeze|transpose|matmul"
+    "|concat|concatenate|stack|(reduce_)?(sum|mean|max|min)"
+)
 _OF_LAYERS = {
     "Rescaling": {"scale": "*", "offset": "+"},
     "Normalization": {"mean": "-"},
@@ -84,7 +88,7 @@ def _is_stock(layer: LayerConfig) -> bool:
 
 
 def _is_known_wiring(layer: LayerConfig) -> bool:
-    return layer.kind in wired_slices.KINDS or bool(_operator(layer))
+    return layer.kind in wired_slices.KINDS or bool(_operator(layer) or _WITHOUT_NUMBERS.fullmatch(layer.function))
 
 
 def _operator(layer: LayerConfig) -> str | None:

@@ -59,7 +59,7 @@ class NumberUse(StrEnum):
     # The rest are no numbers, and only say what their owners are.
     FUNCTION = "function"  # one that users call, all of whose numbers are listed
     LAYER = "layer"  # likewise, a layer with code of its own
-    WIRING = "wiring"  # likewise, a model whose layers are joined by nothing but arithmetic and slices
+    WIRING = "wiring"  # likewise, a model whose layers are joined only by operations whose numbers are known
     METHOD = "method"  # a plain one beside its model's call, or in its place. Its owner is `Class.method`
     ON_OUTPUTS = "last"  # a layer that only shifts or scales, after the last weights
     UNSEEN = "unseen"  # code that could not be traced

@@ -19,6 +19,7 @@ def port(params, x):
     return (x - AMOUNTS.mean(0)) / AMOUNTS.std(0) @ params["kernel"] + params["bias"]
 
 
+@pytest.mark.filterwarnings("ignore::bridge.BridgeWarning")  # of what partial=True leaves
 @pytest.mark.parametrize("options", [{"exclude": "norm"}, {"partial": True}], ids=str)
 def test_its_rules_refuse_a_file_that_was_adapted_again(options, tmp_path):
     old, other = exported(tmp_path / "old", AMOUNTS), exported(tmp_path / "other", AMOUNTS + 1)
