@@ -7,10 +7,11 @@ from math import prod
 from typing import NamedTuple
 
 from bridge.core import limits
+from bridge.core.lazy import np
 from bridge.core.tensor import TensorRecord
 from bridge.formats.unreadable import Unreadable
 from bridge.keras_model import model_numbers
-from bridge.keras_model.model_numbers import NumberUse, Sight, Standing
+from bridge.keras_model.model_numbers import Number, NumberUse, Sight, Standing
 
 
 class ExportedStep(NamedTuple):
@@ -36,17 +37,23 @@ def lines(steps: Sequence[ExportedStep], stored: Mapping[Hashable, TensorRecord]
     for step in steps:
         for position, key in enumerate(step.operands):
             if step.operator and key in small:
-                tensor = constants[key]
-                values, tolerance = tensor.read(), model_numbers.tolerance_of(tensor.source.dtype)
-                # An array after the weights may be a bias. Such a number only accounts for another model's.
-                if (weighted if tensor.shape else inner).intersection(step.results):
-                    found.append(model_numbers.of_values("", Standing.HELD, NumberUse.UNKNOWN, values, tolerance))
+                use = step.operator if position else model_numbers.ON_THE_LEFT[step.operator]
+                if constants[key].shape and (use == "*" or weighted.intersection(step.results)):  # it may be a bias
+                    found += _explanations(constants[key], (1, -1, -2))  # a converter makes a factor of a variance
+                elif inner.intersection(step.results):
+                    found += _explanations(constants[key], (1,))
                 else:
-                    use = step.operator if position else model_numbers.ON_THE_LEFT[step.operator]
-                    found.append(
-                        model_numbers.of_values(_layer(step.name), Standing.GIVEN_OUTER, use, values, tolerance)
-                    )
+                    values, tolerance = constants[key].read(), model_numbers.tolerance_of(constants[key].source.dtype)
+                    found.append(model_numbers.of_values(_layer(step), Standing.GIVEN_OUTER, use, values, tolerance))
     return model_numbers.lines(found, [Sight.GRAPH, model_numbers.FOLDS])
+
+
+def _explanations(tensor: TensorRecord, powers: Sequence[int]) -> list[Number]:
+    """With no owner, they only account for another model's numbers."""
+    tolerance = 4 * model_numbers.tolerance_of(tensor.source.dtype)
+    with np.errstate(all="ignore"):
+        forms = [tensor.read().astype(np.float64) ** power for power in powers]
+    return [model_numbers.of_values("", Standing.HELD, NumberUse.UNKNOWN, values, tolerance) for values in forms]
 
 
 def _is_small(tensor: TensorRecord | None) -> bool:
@@ -72,5 +79,5 @@ def _before_a_meeting(steps: Sequence[ExportedStep], of_the_program: set[Hashabl
     return found
 
 
-def _layer(operation: str) -> str:
-    return operation.partition(";")[0].rpartition("/")[0].rpartition("/")[2] or "graph"
+def _layer(step: ExportedStep) -> str:
+    return step.name.partition(";")[0].rpartition("/")[0].rpartition("/")[2] or "graph"

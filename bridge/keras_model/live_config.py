@@ -21,6 +21,8 @@ def of(model: Any) -> LayerConfig | None:
 
 
 def _as_json(value: Any) -> Any:
+    if value is Ellipsis:
+        return {"class_name": "__ellipsis__"}
     return value.tolist() if hasattr(value, "tolist") else str(value)
 
 

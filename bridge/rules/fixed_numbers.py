@@ -291,6 +291,10 @@ def _is_needed(number: Number, side: ModelNumbers, other: ModelNumbers) -> bool:
     """A live module may have more code than an export of it, or less. Only a function that both have tells."""
     if number.use is NumberUse.HASH or number.is_neutral:
         return False
+    if number.value == model_numbers.REVERSAL and sum(n.use is NumberUse.COLUMN for n in other.numbers) > 2:
+        return False  # Keras 3 stacks the three channels in another order
+    if other.may_have_folded and _may_be_folded(number):
+        return True
     if side.sight is Sight.GRAPH and number.family in other.wired and (number.is_outer or number.use in ARITHMETIC):
         return True
     if number.standing < Standing.OUTER:
@@ -311,6 +315,11 @@ def _is_needed(number: Number, side: ModelNumbers, other: ModelNumbers) -> bool:
     written = {function for function in side.functions if not function.startswith(_OF_SIGNATURES)}
     has_the_same_functions = bool(written) and written <= other.functions
     return has_the_same_functions or side.sight is other.sight is Sight.GRAPH
+
+
+def _may_be_folded(number: Number) -> bool:
+    is_a_variance = (number.standing, number.use) == (Standing.HELD, NumberUse.UNKNOWN) and number.tolerance > 0
+    return is_a_variance or (number.is_outer and number.use in (*ARITHMETIC, NumberUse.DIVISOR))
 
 
 def differences(ours: ModelNumbers, theirs: ModelNumbers) -> list[Difference]:

@@ -49,7 +49,7 @@ def _is_of_a_head(option: Number) -> bool:
 
 
 def _not_among(options: list[Number], used: list[Number]) -> Iterator[Number]:
-    """A number that stands alone is compared as any is. Those that repeat, or are in a dict, must come in order."""
+    """Numbers are compared as any are. Those that repeat or are in a dict must also come in order, if it has them."""
     lists = {f"[{number.spelled}]" for number in used}
     counts = Counter((option.owner, option.spelled) for option in options)
     in_order = iter(used)
@@ -59,6 +59,7 @@ def _not_among(options: list[Number], used: list[Number]) -> Iterator[Number]:
             is_shown = option.spelled in lists
         else:
             stands_alone = counts[option.owner, option.spelled] == 1 and "." not in option.kind[1]
-            is_shown = stands_alone or any(are_alike(number, other) for other in in_order)
+            is_used = any(are_alike(number, other) for other in used)
+            is_shown = stands_alone or not is_used or any(are_alike(number, other) for other in in_order)
         if not is_shown:
             yield option

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Iterable
 from dataclasses import replace
 from functools import cache
 from itertools import takewhile
+from math import prod
 
 from bridge.core.checkpoint import CheckpointRecord
 from bridge.core.static_state import is_static
@@ -25,20 +27,30 @@ def follow(before: CheckpointRecord, after: CheckpointRecord) -> None:
     if adapted := static_digests.of_adapted(before.tensors):
         used = {_WHAT_RULES_DID.sub("", tensor.origin or tensor.name) for tensor in after.tensors}
         after.set_aside += tuple(copy for tensor, copy in adapted.items() if (tensor.origin or tensor.name) not in used)
-    axes = 2 if _bytes_of_weights(before, 2) else 0  # to drop a bias or a mean is not to take a part of the model
-    is_part = _bytes_of_weights(after, 0) < _bytes_of_weights(before, 0)
-    is_part = is_part and _bytes_of_weights(after, axes) < _bytes_of_weights(before, axes)
     if len(after.set_aside) > 1 or model_numbers.has_places(after.numbers):
         places = _Places(before, after)
         after.numbers = model_numbers.edited(after.numbers, places.of_number)
         after.set_aside = places.of_static_state(after.set_aside)
-    if is_part:
+    if _is_a_part(after, before):
         after.numbers = model_numbers.marked(after.numbers, model_numbers.PART)
 
 
-def _bytes_of_weights(checkpoint: CheckpointRecord, least_axes: int) -> int:
-    weights = (tensor for tensor in checkpoint.tensors if tensor.role is None and len(tensor.shape) >= least_axes)
-    return sum(tensor.nbytes for tensor in weights)
+def _is_a_part(after: CheckpointRecord, before: CheckpointRecord) -> bool:
+    """To drop a mean or a bias is not to take a part of a model that has matrices."""
+    kept, given = ([t for t in checkpoint.tensors if t.role is None] for checkpoint in (after, before))
+    if _bytes(kept) >= _bytes(given):
+        return False
+    matrices = _bytes(filter(_is_a_matrix, given))
+    return not matrices or _bytes(filter(_is_a_matrix, kept)) < matrices
+
+
+def _is_a_matrix(tensor: TensorRecord) -> bool:
+    """One row is a mean that is broadcast, while one column is the kernel of a single output."""
+    return prod(tensor.shape[:-1]) > 1
+
+
+def _bytes(tensors: Iterable[TensorRecord]) -> int:
+    return sum(tensor.nbytes for tensor in tensors)
 
 
 class _Places:

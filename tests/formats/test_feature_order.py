@@ -185,3 +185,17 @@ def test_each_label_must_be_the_key_of_the_same_column(columns, tmp_path):
             bridge.convert(path, tmp_path / "refused", like=tmp_path / "other")
         with pytest.raises(bridge.MismatchError, match=ANOTHER_ORDER):
             bridge.tf.restore(path, other)
+
+
+@pytest.mark.parametrize("library", [keras, tf_keras], ids=["keras", "tf_keras"])
+def test_each_keras_has_its_own_way_from_rgb_to_bgr(library, tmp_path):
+    def model(library):
+        x = library.Input((2, 2, 3))
+        return library.Model(
+            x, library.layers.Dense(2, name="score")(library.applications.resnet50.preprocess_input(x))
+        )
+
+    images = np.arange(12, dtype="f4").reshape(1, 2, 2, 3)
+    path = written(source := model(tf_keras), tmp_path / "m.h5")
+    bridge.tf.restore(path, target := model(library))
+    np.testing.assert_allclose(target(images), source(images), atol=1e-4)
