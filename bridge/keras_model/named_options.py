@@ -34,7 +34,9 @@ def of_one(owner: str, name: str, value: Any, standing: Standing) -> Iterator[Nu
         number = model_numbers.of_values(owner, standing, NumberUse.NAMED, values)
         yield number._replace(value=f"{label}={np.float32(number.amount)!s}")
     elif spelled := _spelled(value):
-        yield Number(owner, standing, NumberUse.NAMED, f"{label}={spelled}")
+        yield Number(
+            owner, standing, NumberUse.NAMED, f"{label}={spelled}", len(value) if isinstance(value, list) else 1
+        )
 
 
 def _spelled(value: Any) -> str:

@@ -45,8 +45,8 @@ def within(reached: ReachedValues) -> list[Any]:
     found: dict[int, Any] = {}
     for name, value in reached.given():
         if reached.text.may_be_served(name):
-            held = weights_of(value) if is_layer(value) else [value] if is_a(value, "Variable", "KerasVariable") else []
-            found |= {id(variable): variable for variable in held}
+            held = weights_of(value) if is_layer(value) else [value]  # tf-keras lists a vocabulary among its weights
+            found |= {id(variable): variable for variable in held if is_a(variable, "Variable", "KerasVariable")}
     return list(found.values())
 
 

@@ -277,13 +277,17 @@ def _as_used(applied: Number) -> Number:
 
 
 def _repeated(side: ModelNumbers, other: ModelNumbers) -> Iterator[Number]:
-    """As where a model rescales its inputs, and so does the one inside it."""
+    """As where it clips two features, and the other only one. Or it rescales, and so does the model inside it."""
+    if other.sight is None:
+        return
+    theirs = Counter((n.use, n.value) for n in other.numbers if n.standing >= Standing.OUTER)
+    least = Standing.OUTER if side.sight is Sight.GRAPH else Standing.GIVEN  # a live model may be traced twice
     counts: Counter[tuple[NumberUse, str]] = Counter()
     for number in side.numbers:
-        key = number.use, number.value
-        if number.standing is Standing.GIVEN_OUTER and number.use in ARITHMETIC and not number.is_neutral:
+        if number.standing >= least and number.use in (*ARITHMETIC, NumberUse.UNKNOWN, NumberUse.TEXT):
+            key = number.use, number.value
             counts[key] += 1
-            if other.sight is not None and counts[key] > other.repeats(number) > 0:
+            if counts[key] > theirs[key] > 0 and _is_needed(number, side, other):
                 yield number
 
 

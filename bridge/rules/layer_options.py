@@ -9,9 +9,11 @@ from math import isnan
 
 from bridge.keras_model import custom_options
 from bridge.keras_model.model_numbers import AFTER_AN_EPSILON, Number, NumberUse, Sight, Standing
-from bridge.keras_model.number_pools import are_alike, by_family
+from bridge.keras_model.number_pools import NumberPool, are_alike, by_family
 from bridge.rules.number_sides import ModelNumbers
 
+_USES = {r"^(\w+_)?mean$": (NumberUse.SHIFT,), r"^(\w+_)?std$": (NumberUse.SCALE, NumberUse.DIVISOR)}
+_LEAST_PERIOD = 100  # as of a positional encoding, which an export may have only worked out. Weights of losses are less
 _SWITCHES_A_STEP = re.compile("^(do_|use_|include_)?(rescal|cent(er|re)|standardi|preprocess|normali[sz]e_?(in|im|$))")
 
 
@@ -39,9 +41,35 @@ def not_shown(file: ModelNumbers, export: ModelNumbers) -> Iterator[Number]:
     named = (number for number in file.named if number.standing is Standing.OPTION and not _is_of_a_head(number))
     for family, options in by_family(named).items():
         used = [number for number in statistics if number.family in (family, "")]  # with the elements of its lists
+        yield from export.unexcused(file, _applied_otherwise(options, export.families.get(family, []), export))
+        options = [option for option in options if not (export.tables and _is_a_list_of_words(option))]
         if not any(number.owner for number in used):
             options = [option for option in options if _SWITCHES_A_STEP.search(option.kind[1])]
         yield from export.unexcused(file, _not_among(options, used))
+
+
+def _applied_otherwise(options: list[Number], steps: list[Number], export: ModelNumbers) -> Iterator[Number]:
+    """A mean must be a shift, and a spread a scale. A step that does nothing may be a default in an option's place."""
+    has_a_default = any(step.is_neutral and step.is_outer for step in steps)
+    works_one_out = any(step.size > 1 or step.use is NumberUse.UNKNOWN for step in steps)
+    for option in options:
+        if not isnan((number := _as_given(option)).amount):
+            uses = next((uses for name, uses in _USES.items() if re.search(name, option.kind[1])), ())
+            alike = [step for step in steps if step.use in uses]
+            is_missed = (has_a_default or (works_one_out and number.amount >= _LEAST_PERIOD)) and export.pool.lacks(
+                number
+            )
+            if is_missed or (alike and all(map(NumberPool([number]).lacks, alike))):
+                yield option
+
+
+def _as_given(option: Number) -> Number:
+    return option._replace(use=NumberUse.OPTION, value=option.spelled, tolerance=AFTER_AN_EPSILON)
+
+
+def _is_a_list_of_words(option: Number) -> bool:
+    """Such a one is compared with the export's tables."""
+    return option.size > 1 and option.spelled.startswith("[")
 
 
 def _is_of_a_head(option: Number) -> bool:
@@ -54,7 +82,7 @@ def _not_among(options: list[Number], used: list[Number]) -> Iterator[Number]:
     counts = Counter((option.owner, option.spelled) for option in options)
     in_order = iter(used)
     for option in options:
-        number = option._replace(use=NumberUse.OPTION, value=option.spelled, tolerance=AFTER_AN_EPSILON)
+        number = _as_given(option)
         if isnan(number.amount):
             is_shown = option.spelled in lists
         else:

@@ -136,17 +136,21 @@ class ModelNumbers:
         is_compiled = number.is_outer and number.owner == model_numbers.OF_A_COMPILED_CALL
         if is_compiled and self.sight in (Sight.TRACE, Sight.LAYERS):  # both show its use
             return NumberPool([n for n in self.numbers if n.use is number.use]).lacks(number)
+        is_a_graph = self.sight is Sight.GRAPH and not self.may_have_folded
+        must_be_a_step = number.family in self.wired or (is_a_graph and number.standing >= Standing.GIVEN)
+        if must_be_a_step and number.use in ARITHMETIC and self._owned.lacks(number):  # and not an element of a list
+            return True
         if not (number.is_outer and number.use in ARITHMETIC) or self.sight is Sight.COMPILED:
             return self.pool.lacks(number)
         return self._outside_formulas.lacks(number) and NumberPool(self.families.get(number.family, [])).lacks(number)
 
     @cached_property
+    def _owned(self) -> NumberPool:
+        return NumberPool([number for number in self.numbers if number.owner])
+
+    @cached_property
     def _outside_formulas(self) -> NumberPool:
         return NumberPool([n for n in self.numbers if n.standing > Standing.INNER or n.use in GIVEN_TO_CODE])
-
-    def repeats(self, number: Number) -> int:
-        same = (n for n in self.numbers if (n.use, n.value) == (number.use, number.value))
-        return sum(n.standing >= Standing.OUTER for n in same)
 
     def in_order(self) -> list[Number]:
         """Those outside the weights. A trace's come after the configuration's, whenever they are used."""

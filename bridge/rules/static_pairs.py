@@ -24,6 +24,7 @@ from bridge.rules.model_homes import Found, Home, Homes
 
 _KINDS = "|".join(map(snake_case, static_options.NUMBERS))
 _NAMED_BY_KERAS = re.compile(rf"/(({_KINDS})(_[0-9]+)*|(_lookup_layer/)?lookup_table)$")
+_COUNTED = re.compile(rf"({_KINDS})(_[0-9]{{1,9}})?")
 KEYS_TEXT = "keys_text"  # what a graph computes a table's keys from
 _PLAIN = (CONSTANT, STRINGS)
 
@@ -84,7 +85,11 @@ class Counterparts:
         self.pairs: Pairs = []
         if not self.ours:
             return
+        for left, right in _alike(self.ours, by_layer((*source.tensors, *source.set_aside)), lambda layer: layer.kind):
+            self.pairs += _renumbered(left, right)
+        found = {**found, **{leaf: () for ours, _ in self.pairs for leaf in ours.parts.values()}}
         claimed = {tensor for tensors in found.values() for tensor in tensors}
+        claimed.update(tensor for _, theirs in self.pairs for tensor in theirs.parts.values())
         self.theirs = by_layer(t for t in (*source.tensors, *source.set_aside) if t not in claimed)
         for ours in self.ours:
             if named := {part: found[leaf][0] for part, leaf in ours.parts.items() if found[leaf]}:
@@ -134,6 +139,21 @@ class Counterparts:
                 may_fit = ours.size == rival.size and self._homes[ours] & self._homes[rival]
                 if may_fit and not is_named_apart and all(map(rival.differences, left)):
                     yield ours, rival
+
+
+def _renumbered(ours: Layers, theirs: Layers) -> Pairs:
+    """Where Keras counted as many layers from another start, as it does after one more was made in the process."""
+    left, right = (
+        {_count(layer): layer for layer in side if _COUNTED.fullmatch(layer.owner)} for side in (ours, theirs)
+    )
+    if len(left) != len(right) or left.keys() == right.keys() or not left.keys() & right.keys():
+        return []
+    return [(left[a], right[b]) for a, b in zip(sorted(left), sorted(right), strict=True)]
+
+
+def _count(layer: LayerState) -> tuple[str, int]:
+    kind, _, number = layer.owner.rpartition("_")
+    return (kind, int(number)) if number.isdecimal() else (layer.owner, 0)
 
 
 def _given_name(layer: LayerState) -> str:

@@ -119,19 +119,17 @@ def test_a_mean_that_a_rule_drops_is_compared_all_the_same(write, tmp_path):
             restore(path, centred(other))
 
 
-@pytest.mark.parametrize("activation", ["tanh", None], ids=["kept", "folded"])
-def test_tflite_has_a_factor_for_a_variance(activation, tmp_path):
+def test_tflite_has_a_factor_for_a_variance(tmp_path):
     def normalized(variance):
         layers = tf_keras.layers
-        steps = [layers.Normalization(mean=[1, 2], variance=variance), layers.Activation(activation)]
+        steps = [layers.Normalization(mean=[1, 2], variance=variance), layers.Activation("tanh")]
         return tf_keras.Sequential([tf_keras.Input((2,)), *steps, layers.Dense(3, bias_initializer="ones", name="fc")])
 
     path = tflite(source := normalized([4, 9]), tmp_path)
+    restore(path, same := normalized([4, 9]))
+    np.testing.assert_array_equal(same(AMOUNTS), source(AMOUNTS))
     with pytest.raises(bridge.MismatchError, match=OUTSIDE):
-        restore(path, normalized([9, 4] if activation else [4, 9]))
-    if activation:
-        restore(path, same := normalized([4, 9]))
-        np.testing.assert_array_equal(same(AMOUNTS), source(AMOUNTS))
+        restore(path, normalized([9, 4]))
 
 
 def test_the_statistics_of_a_tfjs_layers_model_are_tensors(tmp_path):

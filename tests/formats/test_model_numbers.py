@@ -71,6 +71,14 @@ def picked(x, order):
     return tf.gather(tf.constant(list(order)), x)
 
 
+def restored(x, mean, std):
+    return x * std + mean
+
+
+def two_clipped(k, bound):
+    return lambda x: k.layers.Concatenate()([k.ops.clip(x, 0.0, 5.0), k.ops.clip(x, 0.0, bound) if bound else x])
+
+
 def two_scales(k, first, second):
     return lambda x: k.layers.Concatenate()([k.layers.Rescaling(first)(x), k.layers.Rescaling(second)(x)])
 
@@ -103,6 +111,10 @@ MODELS = {
     "shifted first": (lambda k, v: network(k, lambda x: (x - 0.5) / 4 if v else x / 4 - 0.5), True, False),
     "slice": (lambda k, v: network(k, lambda x: x[:, v : v + 1]), 0, 1),
     "reversed": (lambda k, v: network(k, lambda x: x[..., ::v]), -1, 1),
+    "one of two clips": (lambda k, v: network(k, two_clipped(k, v)), 5.0, None),
+    "beside a list": (lambda k, v: network(k, lambda x: x - np.float32([2, 3]), after=lambda x: x * v), 2.0, 1.0),
+    "default": (lambda k, v: network(k, after=custom(k, restored, mean=v, std=8.5)), 8.5, 0.0),
+    "mean for std": (lambda k, v: network(k, after=custom(k, restored, mean=v, std=14 - v)), 8.5, 5.5),
     "cap": (lambda k, v: network(k, lambda x: (keras.ops if k is keras else tf).minimum(x, v)), 5.5, 7.5),
     "option of any name": (lambda k, v: network(k, custom(k, capped, cap=v)), 5.5, 7.5),
     "as in a loss": (lambda k, v: network(k, custom(k, lambda x, alpha: x - alpha, alpha=v)), 2.5, 3.5),

@@ -20,6 +20,7 @@ LAYERS = {
     "integer": (lambda x, divisor: x / divisor, {"divisor": 255}, {"divisor": 4095}),
     "flag": (lambda x, rescale: x / 2 if rescale else x, {"rescale": True}, {"rescale": False}),
     "none": (lambda x, cap: x if cap is None else tf.minimum(x, cap), {"cap": None}, {"cap": 2.5}),
+    "period": (lambda x, base: x + np.sin(np.float32([1, 2]) / base), {"base": 10000}, {"base": 500}),
     "preset": (lambda x, dataset: x - len(dataset), {"dataset": "imagenet"}, {"dataset": "cifar"}),
     "exchanged": (by_feature, *({"of": {"age": {"mu": mu}, "fare": {"mu": 6 - mu}}} for mu in (2.5, 3.5))),
 }

@@ -43,7 +43,9 @@ def settings(ops: Sequence[GraphOp], file: Location) -> Iterator[tuple[GraphOp, 
         elif op.kind in _COUNTS and _OF_RAGGED_ROWS not in op.name:
             counting = "tf_idf" if _layer_scope(op) in multiplied_in else "count"
             is_binary = graph_file.attribute(op.node, "binary_output").b
-            yield op, setting(_layer(op), "output_mode", "multi_hot" if is_binary else counting)
+            outer = _layer_scope(op).rpartition("/")[0]  # tf-keras counts in the lookup inside a TextVectorization
+            layer = outer.rpartition("/")[2] if outer in split_in else _layer(op)
+            yield op, setting(layer, "output_mode", "multi_hot" if is_binary else counting)
 
 
 def _integers(constant: GraphOp | None, file: Location) -> list[int]:

@@ -199,6 +199,7 @@ class _Operand(NamedTuple):
                 most = standing if is_wiring else Standing.HELD  # TF's own code counts too
                 number = self._as_floats(owner, min(standing, most))
                 is_telling = standing > Standing.INNER or self.kind not in _BOUNDS  # and ends its loops
+                is_telling &= (self.kind, number.amount) != ("Less", 0)  # and finds negative positions
                 yield number if is_telling else number._replace(owner="")
         elif owner and has_tokens and is_short_or_outer and (count > 1 or self.source.dtype == "string"):
             # One token may be a mask, which releases treat in several ways.
