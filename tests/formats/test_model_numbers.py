@@ -114,6 +114,8 @@ MODELS = {
     "one of two clips": (lambda k, v: network(k, two_clipped(k, v)), 5.0, None),
     "beside a list": (lambda k, v: network(k, lambda x: x - np.float32([2, 3]), after=lambda x: x * v), 2.0, 1.0),
     "default": (lambda k, v: network(k, after=custom(k, restored, mean=v, std=8.5)), 8.5, 0.0),
+    "left at 1": (lambda k, v: network(k, between=custom(k, lambda x, warmth: x / warmth, warmth=v)), 0.1, 1.0),
+    "range of 1": (lambda k, v: network(k, custom(k, lambda x, span: x / span, span=v)), 255.0, 1.0),
     "mean for std": (lambda k, v: network(k, after=custom(k, restored, mean=v, std=14 - v)), 8.5, 5.5),
     "cap": (lambda k, v: network(k, lambda x: (keras.ops if k is keras else tf).minimum(x, v)), 5.5, 7.5),
     "option of any name": (lambda k, v: network(k, custom(k, capped, cap=v)), 5.5, 7.5),
