@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from itertools import takewhile
 from typing import Any
 
@@ -61,15 +61,16 @@ _STOCK = re.compile(
 def lines(model: LayerConfig | None) -> tuple[str, ...]:
     if model is None:
         return ()
-    found = (*of_model(model), *by_name(model.walk(), Standing.OPTION), *lambda_code.in_a_file(model))
+    found = (*of_model(model), *by_name(model, Standing.OPTION), *lambda_code.in_a_file(model))
     return model_numbers.lines(found, marks_of(model))
 
 
-def by_name(layers: Iterable[LayerConfig], standing: Standing) -> Iterator[Number]:
-    """The options of those that may have code of their own."""
-    for layer in layers:
+def by_name(model: LayerConfig, standing: Standing) -> Iterator[Number]:
+    """The options of those of its layers that may have code of their own."""
+    outer = set(model_wiring.outside_the_weights(model)) if model.is_model else set()
+    for layer in model.walk():
         if not (_is_stock(layer) or layer.function or layer.kind in (*KINDS, *wired_slices.KINDS, "__lambda__")):
-            yield from named_options.numbers(layer.name or snake_case(layer.kind), layer.options, layer.kind, standing)
+            yield from named_options.numbers(layer, standing, layer in outer and not model_wiring.has_weights(layer))
 
 
 def marks_of(model: LayerConfig) -> list[str]:

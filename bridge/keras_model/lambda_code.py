@@ -76,7 +76,8 @@ def _are_equal_but_for_flags(ours: str, theirs: str) -> bool:
     """The tag of a number or a tuple has a flag if anything else refers to it, as TF does once it has run the code."""
     if len(ours) != len(theirs):
         return False
-    for at in (at for at in range(len(ours)) if ours[at] != theirs[at]):
+    differing = [at for at in range(len(ours)) if ours[at] != theirs[at]]
+    for at in differing:
         byte, group = at % 4, ours[at - at % 4 :][:4]
         tags = (",".join(tag if position == byte else ".." for position in range(3)) for tag in _FLAGGED)
         is_the_first_bit = _BASE_64.find(ours[at]) ^ _BASE_64.find(theirs[at]) == 32 >> 2 * byte

@@ -78,10 +78,10 @@ def _listed(model: Any, is_target: bool, is_all: bool) -> tuple[list[Number], li
             described |= set(map(id, live_statics.layers_of(layer)))
             is_whole = is_all and layer is model
             found += given_numbers.of_model(config, Standing.GIVEN_OUTER if is_whole else Standing.HELD)
-            found += given_numbers.by_name(config.walk(), Standing.INNER)
+            found += given_numbers.by_name(config, Standing.INNER)
             marks += given_numbers.marks_of(config) if is_whole else []
         elif layer is model and not is_stock(type(layer)) and (config := live_config.of(layer)) is not None:
-            found += given_numbers.by_name(config.walk(), Standing.INNER)
+            found += given_numbers.by_name(config, Standing.INNER)
         found += [n for n in _held(layer, is_target) if not (id(layer) in described and n.use is NumberUse.SETTING)]
         if is_a(layer, "TextVectorization"):
             described.add(id(layer._lookup_layer))

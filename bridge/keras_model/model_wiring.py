@@ -79,12 +79,12 @@ def as_run(model: LayerConfig) -> list[LayerConfig] | None:
 def outside_the_weights(model: LayerConfig, is_first: bool = True, is_last: bool = True) -> Iterator[LayerConfig]:
     """The layers that have no weights before them, or none after. A layer's own come before its activation."""
     if not model.is_model:
-        yield from model.walk() if is_last or (is_first and not _has_weights(model)) else ()
+        yield from model.walk() if is_last or (is_first and not has_weights(model)) else ()
         return
     edges = list(pairwise(layer.name for layer in model.layers))
     if model.is_functional:
         edges = [(maker, layer.name) for layer in model.layers for _, maker in feeds_of(layer)]
-    weighted = {layer.name for layer in model.layers if _has_weights(layer)}
+    weighted = {layer.name for layer in model.layers if has_weights(layer)}
     after, before = set(), set()
     for maker, taker in edges:
         if maker in weighted or maker in after:
@@ -98,7 +98,7 @@ def outside_the_weights(model: LayerConfig, is_first: bool = True, is_last: bool
         )
 
 
-def _has_weights(layer: LayerConfig) -> bool:
+def has_weights(layer: LayerConfig) -> bool:
     return any(_WITH_WEIGHTS.search(inner.kind) for inner in layer.walk())
 
 

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from typing import Any
 
 from bridge.core.lazy import np
 from bridge.keras_model import custom_options, given_arrays, model_numbers, static_digests
+from bridge.keras_model.model_config import LayerConfig, snake_case
 from bridge.keras_model.model_numbers import Number, NumberUse, Standing
 
 # These say how it is named, stored, trained or run, and what it returns beside its outputs.
@@ -17,15 +18,15 @@ _INCIDENTAL = re.compile(
 )
 
 
-def numbers(owner: str, options: Mapping[str, Any], kind: str, standing: Standing) -> Iterator[Number]:
-    """One that may be a size or a setting of training stands lower, since only code can tell."""
-    if custom_options.is_idle_at_inference(kind):
+def numbers(layer: LayerConfig, standing: Standing, is_outer: bool) -> Iterator[Number]:
+    """A size or a rate stands lower among the weights, where it is more likely a length or that of a dropout."""
+    if custom_options.is_idle_at_inference(layer.kind):
         return
-    for name, value in given_arrays.flattened(options):
+    for name, value in given_arrays.flattened(layer.options):
         if not (name.startswith("_") or _INCIDENTAL.search(name)):
-            yield from of_one(
-                owner, name, value, Standing.INNER if custom_options.is_a_setting(name, value) else standing
-            )
+            is_a_setting = custom_options.is_a_setting(name, value, is_applied=is_outer, divides=is_outer)
+            owner = layer.name or snake_case(layer.kind)
+            yield from of_one(owner, name, value, Standing.INNER if is_a_setting else standing)
 
 
 def of_one(owner: str, name: str, value: Any, standing: Standing) -> Iterator[Number]:

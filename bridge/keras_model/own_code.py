@@ -57,8 +57,9 @@ def _used_only_to_train(kind: type) -> frozenset[str]:
 def applied_settings(layer: Any) -> dict[str, Any]:
     """The attributes that would pass for sizes or settings of training, were they not in its call's arithmetic."""
     found = {}
-    for method, text in _texts_of(type(layer)):
-        for name in sorted(text.applied & vars(layer).keys()) if method in CALLS else ():
+    calls = [text for method, text in _texts_of(type(layer)) if method in CALLS]
+    for text in calls:
+        for name in sorted(text.applied & vars(layer).keys()):
             is_a_setting = partial(custom_options.is_a_setting, name, vars(layer)[name])
             if is_a_setting() and not is_a_setting(True, name in text.divisors):
                 found[name] = vars(layer)[name]

@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from collections import Counter, defaultdict
 from collections.abc import Iterator
+from functools import partial
 from itertools import chain
 from math import isnan
 
@@ -39,50 +40,83 @@ def not_shown(file: ModelNumbers, export: ModelNumbers) -> Iterator[Number]:
     """Those that may have chosen a layer's statistics, where the export's numbers do not tell what they were."""
     if export.sight is not Sight.GRAPH or export.named:
         return
-    statistics = [number for number in export.numbers if number.standing >= Standing.HELD]
     named = (number for number in file.named if number.standing is Standing.OPTION and not _is_of_a_head(number))
     for family, options in by_family(named).items():
-        used = [number for number in statistics if number.family in (family, "")]  # with the elements of its lists
-        steps = export.families.get(family, [])
-        doubts = (
-            _applied_otherwise(options, steps),
-            _missed(options, steps, export),
-            _left_at_a_default(options, steps, file),
+        layer = _ExportedLayer(family, export)
+        numeric = [option for option in options if not isnan(_as_given(option).amount)]
+        words = [option for option in options if option not in numeric]
+        doubts = chain(
+            filter(layer.applies_otherwise, numeric),
+            layer.in_place_of(numeric),
+            layer.not_worked_from(numeric),
+            layer.out_of_order(numeric),
+            filter(layer.may_have_chosen_by, words),
         )
-        yield from export.unexcused(file, chain(*doubts))
-        options = [option for option in options if not (export.tables and _is_a_list_of_words(option))]
-        if not any(number.owner for number in used):
-            options = [option for option in options if _SWITCHES_A_STEP.search(option.kind[1])]
-        yield from export.unexcused(file, _not_among(options, used))
+        yield from export.unexcused(file, doubts)
 
 
-def _applied_otherwise(options: list[Number], steps: list[Number]) -> Iterator[Number]:
-    """A mean must be a shift, and a spread a scale."""
-    for option in options:
+class _ExportedLayer:
+    """What an export shows of the layers of one family."""
+
+    def __init__(self, family: str, export: ModelNumbers) -> None:
+        self.export = export
+        self.steps = export.families.get(family, [])
+        self.applied = [n for n in self.steps if n.use in _APPLIED and (n.is_outer or len(self.steps) <= 2)]
+        # With the elements of lists, which have no owner.
+        self.statistics = [n for n in export.numbers if n.standing >= Standing.HELD and n.family in (family, "")]
+        self.has_statistics = any(number.owner for number in self.statistics)
+
+    def lacks(self, option: Number) -> bool:
+        return self.export.pool.lacks(_as_given(option))
+
+    def applies_otherwise(self, option: Number) -> bool:
+        """A mean must be a shift, and a spread a scale."""
         uses = next((uses for name, uses in _USES.items() if re.search(name, option.kind[1])), ())
-        alike = [step for step in steps if step.use in uses and not isnan(_as_given(option).amount)]
-        if alike and all(map(NumberPool([_as_given(option)]).lacks, alike)):
-            yield option
+        alike = [step for step in self.steps if step.use in uses]
+        return bool(alike) and all(map(NumberPool([_as_given(option)]).lacks, alike))
 
+    def in_place_of(self, options: list[Number]) -> Iterator[Number]:
+        """Where it applies a number that no option gives, or a default. Any graph has a 0 and a 1 somewhere."""
+        single = [option for option in options if option.size == 1]
+        given = NumberPool([_as_given(option)._replace(use=NumberUse.UNKNOWN) for option in options])
+        has_another = any(map(given.lacks, self.applied)) and len(single) == len(options)
+        has_a_default = any(step.is_neutral and step.is_outer for step in self.steps)
+        works_one_out = any(step.size > 1 or step.use is NumberUse.UNKNOWN for step in self.steps)
+        for option in single:
+            amount = _as_given(option).amount
+            if amount in (0, 1):
+                is_missed = has_another and NumberPool(self.applied).lacks(_as_given(option))
+            else:
+                is_expected = has_a_default or (works_one_out and amount >= _LEAST_PERIOD)
+                is_missed = (is_expected or (has_another and len(options) == 1)) and self.lacks(option)
+            if is_missed:
+                yield option
 
-def _missed(options: list[Number], steps: list[Number], export: ModelNumbers) -> Iterator[Number]:
-    """Those that the export lacks, where its layer has a default in their place, or has worked a period out."""
-    has_a_default = any(step.is_neutral and step.is_outer for step in steps)
-    works_one_out = any(step.size > 1 or step.use is NumberUse.UNKNOWN for step in steps)
-    for option in options:
-        number = _as_given(option)
-        is_expected = has_a_default or (works_one_out and number.amount >= _LEAST_PERIOD)
-        if is_expected and not isnan(number.amount) and export.pool.lacks(number):
-            yield option
+    def not_worked_from(self, options: list[Number]) -> Iterator[Number]:
+        """The arrays that it lacks, where it applies others, and none is made of them as `high - low` is."""
+        arrays = [option for option in options if option.size > 1 and "var" not in option.kind[1]]
+        if any(step.size > 1 for step in self.applied):
+            made = NumberPool([number._replace(size=1) for number in map(_as_given, arrays)]).combined
+            if not any(are_alike(a, b._replace(size=1)) for a in made for b in self.applied):
+                yield from filter(self.lacks, arrays)
 
+    def out_of_order(self, options: list[Number]) -> Iterator[Number]:
+        """Those that repeat, or are in a dict, must come in order if it has them."""
+        counts = Counter((option.owner, option.spelled) for option in options)
+        in_order = iter(self.statistics)
+        for option in options:
+            is_alike = partial(are_alike, _as_given(option))
+            is_one_of_several = counts[option.owner, option.spelled] > 1 or "." in option.kind[1]
+            is_used = self.has_statistics and any(map(is_alike, self.statistics))
+            if is_one_of_several and is_used and not any(map(is_alike, in_order)):
+                yield option
 
-def _left_at_a_default(options: list[Number], steps: list[Number], file: ModelNumbers) -> Iterator[Number]:
-    """Any graph has a 0 and a 1 somewhere, so those show nothing where the layer applies another number."""
-    applied = [step for step in steps if step.use in _APPLIED and (step.is_outer or len(steps) <= 2)]
-    given = NumberPool([number._replace(use=NumberUse.UNKNOWN) for number in file.numbers])  # and no product of them
-    if any(map(given.lacks, applied)):
-        defaults = (option for option in options if _as_given(option).amount in (0, 1))
-        yield from filter(lambda option: NumberPool(applied).lacks(_as_given(option)), defaults)
+    def may_have_chosen_by(self, option: Number) -> bool:
+        """`option` is a flag or some words."""
+        if self.export.tables and _is_a_list_of_words(option):
+            return False
+        is_shown = any(option.spelled == f"[{number.spelled}]" for number in self.statistics)
+        return not is_shown and (self.has_statistics or bool(_SWITCHES_A_STEP.search(option.kind[1])))
 
 
 def _as_given(option: Number) -> Number:
@@ -96,20 +130,3 @@ def _is_a_list_of_words(option: Number) -> bool:
 
 def _is_of_a_head(option: Number) -> bool:
     return custom_options.names_a_count(option.kind[1]) or "activation" in option.kind[1]
-
-
-def _not_among(options: list[Number], used: list[Number]) -> Iterator[Number]:
-    """Numbers are compared as any are. Those that repeat or are in a dict must also come in order, if it has them."""
-    lists = {f"[{number.spelled}]" for number in used}
-    counts = Counter((option.owner, option.spelled) for option in options)
-    in_order = iter(used)
-    for option in options:
-        number = _as_given(option)
-        if isnan(number.amount):
-            is_shown = option.spelled in lists
-        else:
-            stands_alone = counts[option.owner, option.spelled] == 1 and "." not in option.kind[1]
-            is_used = any(are_alike(number, other) for other in used)
-            is_shown = stands_alone or not is_used or any(are_alike(number, other) for other in in_order)
-        if not is_shown:
-            yield option

@@ -10,6 +10,10 @@ from tests.formats.test_model_numbers import AMOUNTS, OUTSIDE, centred, custom, 
 from tests.frameworks import tf
 
 
+def in_a_range(x, low, high):
+    return np.float32(low) + (x + 1) * 0.5 * np.subtract(high, low, dtype="f4")
+
+
 def by_feature(x, of):
     return tf.stack([x[:, 0] - of["age"]["mu"], x[:, 1] - of["fare"]["mu"]], 1)
 
@@ -21,6 +25,9 @@ LAYERS = {
     "flag": (lambda x, rescale: x / 2 if rescale else x, {"rescale": True}, {"rescale": False}),
     "none": (lambda x, cap: x if cap is None else tf.minimum(x, cap), {"cap": None}, {"cap": 2.5}),
     "period": (lambda x, base: x + np.sin(np.float32([1, 2]) / base), {"base": 10000}, {"base": 500}),
+    "a size": (lambda x, max_len: x / max_len, {"max_len": 10}, {"max_len": 20}),
+    "a rate": (lambda x, rate: x * rate, {"rate": 0.85}, {"rate": 1.1}),
+    "a range": (in_a_range, {"low": [-1.0, 0.0], "high": [1.0, 2.0]}, {"low": [-1.0, 0.0], "high": [2.0, 1.0]}),
     "preset": (lambda x, dataset: x - len(dataset), {"dataset": "imagenet"}, {"dataset": "cifar"}),
     "exchanged": (by_feature, *({"of": {"age": {"mu": mu}, "fare": {"mu": 6 - mu}}} for mu in (2.5, 3.5))),
 }
@@ -49,7 +56,7 @@ def test_each_must_be_the_same_under_its_name(library, case, tmp_path):
             bridge.tf.restore(tmp_path / name, other)
 
 
-@pytest.mark.parametrize("case", ["one value twice", "integer", "exchanged"])
+@pytest.mark.parametrize("case", ["one value twice", "integer", "exchanged", "a size", "a rate", "a range"])
 def test_an_export_shows_the_numbers_among_them(case, tmp_path):
     compute, options, _ = LAYERS[case]
     path, _, export = files_of(source := network(keras, custom(keras, compute, **options)), tmp_path / "files")

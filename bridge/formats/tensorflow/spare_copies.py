@@ -19,7 +19,8 @@ def mark(checkpoint: CheckpointRecord, stored: GraphFile) -> None:
     read = {variable_under(checkpoint, number) for f in functions if copies for number in f.value.bound_inputs}
     for copy in copies:
         if copy.key not in read:
-            copy.role, copy.identity = Role(Purpose.BOOKKEEPING), None
+            copy.role = Role(Purpose.BOOKKEEPING)
+            copy.identity = None
 
 
 def renewed(checkpoint: CheckpointRecord) -> CheckpointRecord:
