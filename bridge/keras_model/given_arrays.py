@@ -48,7 +48,8 @@ def numeric(value: Any) -> np.ndarray | None:
     first = value = unwrapped(value)
     while isinstance(first, list | tuple) and first:
         first = first[0]
-    if isinstance(first, int | float) or is_array(value) or type(first).__module__ == "numpy":
+    is_of_pandas = type(value).__name__ in ("Series", "DataFrame")
+    if isinstance(first, int | float) or is_array(value) or is_of_pandas or type(first).__module__ == "numpy":
         with suppress(ValueError, TypeError):  # lists of several lengths, or with a symbolic tensor
             if (values := np.asarray(value)).dtype.kind in "iuf" and values.size:
                 return values

@@ -24,7 +24,8 @@ def numbers(layer: LayerConfig, standing: Standing, is_outer: bool) -> Iterator[
         return
     for name, value in given_arrays.flattened(layer.options):
         if not (name.startswith("_") or _INCIDENTAL.search(name)):
-            is_a_setting = custom_options.is_a_setting(name, value, is_applied=is_outer, divides=is_outer)
+            may_scale = is_outer and "prob" not in name
+            is_a_setting = custom_options.is_a_setting(name, value, is_applied=may_scale, divides=may_scale)
             owner = layer.name or snake_case(layer.kind)
             yield from of_one(owner, name, value, Standing.INNER if is_a_setting else standing)
 

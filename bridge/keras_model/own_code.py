@@ -51,7 +51,9 @@ def _used_only_to_train(kind: type) -> frozenset[str]:
         trained |= text.in_training & text.words
         is_for_training = custom_options.names_a_helper_of_training(name) and name not in called
         (trained if is_for_training else served).update(text.read)
-    return frozenset(filterfalse(custom_options.names_a_statistic, trained - served))
+    drops = any({"dropout", "Dropout"} & text.words for _, text in texts)
+    of_a_dropout = {"rate"} if drops and not any("rate" in text.applied for _, text in texts) else set()
+    return frozenset(filterfalse(custom_options.names_a_statistic, (trained - served) | of_a_dropout))
 
 
 def applied_settings(layer: Any) -> dict[str, Any]:

@@ -22,7 +22,7 @@ from bridge.keras_model.live_statics import layers_of
 
 _GIVEN_FUNCTIONS = ("function", "activation", "recurrent_activation", "_standardize", "_split")
 _OF_A_STEP = re.compile("state|hidden|memory|noise|prev|last|cache|buffer|frames|total|^_?(h|c|x|obs)$")
-_LIBRARIES = {*OWN_MODULES, "numpy", "jax", "sonnet", *sys.stdlib_module_names}
+_LIBRARIES = {*OWN_MODULES, "numpy", "pandas", "jax", "sonnet", *sys.stdlib_module_names}
 
 
 class ReachedValues:

@@ -82,6 +82,11 @@ class _ExportedLayer:
         has_another = any(map(given.lacks, self.applied)) and len(single) == len(options)
         has_a_default = any(step.is_neutral and step.is_outer for step in self.steps)
         works_one_out = any(step.size > 1 or step.use is NumberUse.UNKNOWN for step in self.steps)
+        integers = [
+            step for step in self.steps if not step.tolerance and step.amount > 1 and step.standing > Standing.INNER
+        ]
+        if any(map(given.lacks, integers)):  # an option may equal one of the code's own numbers by chance
+            yield from (option for option in single if _as_given(option).amount.is_integer())
         for option in single:
             amount = _as_given(option).amount
             if amount in (0, 1):
@@ -97,7 +102,8 @@ class _ExportedLayer:
         arrays = [option for option in options if option.size > 1 and "var" not in option.kind[1]]
         if any(step.size > 1 for step in self.applied):
             made = NumberPool([number._replace(size=1) for number in map(_as_given, arrays)]).combined
-            if not any(are_alike(a, b._replace(size=1)) for a in made for b in self.applied):
+            pairs = ((a, b) for a in made for b in self.applied if b.size > 1 or a.use is not NumberUse.OPTION)
+            if not any(are_alike(a, b._replace(size=1)) for a, b in pairs):
                 yield from filter(self.lacks, arrays)
 
     def out_of_order(self, options: list[Number]) -> Iterator[Number]:

@@ -28,6 +28,11 @@ LAYERS = {
     "a size": (lambda x, max_len: x / max_len, {"max_len": 10}, {"max_len": 20}),
     "a rate": (lambda x, rate: x * rate, {"rate": 0.85}, {"rate": 1.1}),
     "a range": (in_a_range, {"low": [-1.0, 0.0], "high": [1.0, 2.0]}, {"low": [-1.0, 0.0], "high": [2.0, 1.0]}),
+    "as a literal": (
+        lambda x, width: tf.cast(tf.cast(x * 10, "int32") // width, "float32"),
+        {"width": 10},
+        {"width": 5},
+    ),
     "preset": (lambda x, dataset: x - len(dataset), {"dataset": "imagenet"}, {"dataset": "cifar"}),
     "exchanged": (by_feature, *({"of": {"age": {"mu": mu}, "fare": {"mu": 6 - mu}}} for mu in (2.5, 3.5))),
 }
@@ -78,6 +83,20 @@ def test_a_live_layers_code_tells_whether_a_size_or_a_rate_is_applied(options, t
     bridge.tf.restore(tmp_path / "m.keras", network(keras, between=Progress()))
     with pytest.raises(bridge.MismatchError, match=OUTSIDE):
         bridge.tf.restore(tmp_path / "m.keras", network(keras, between=Progress(**options)))
+
+
+def test_and_whether_a_rate_is_a_dropouts(tmp_path):
+    class Thinned(keras.layers.Layer):
+        def __init__(self, rate, **options):
+            super().__init__(**options)
+            self.thin = keras.layers.Dropout(rate)
+
+        def call(self, x):
+            return self.thin(x)
+
+    (source := network(keras, Thinned(rate=0.1))).save(tmp_path / "m.keras")
+    bridge.tf.restore(tmp_path / "m.keras", target := network(keras, Thinned(rate=0.3)))
+    np.testing.assert_array_equal(target(AMOUNTS), source(AMOUNTS))
 
 
 class Autoencoder(keras.Model):

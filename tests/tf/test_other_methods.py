@@ -6,6 +6,7 @@ from types import SimpleNamespace
 
 import keras
 import numpy as np
+import pandas as pd
 import pytest
 import sentencepiece
 import tf_keras
@@ -241,6 +242,16 @@ def of_an_alphabet(value):
     return lambda text: [bases.index(base) for base in text]
 
 
+def of_pandas(value):
+    train_mean = pd.DataFrame(X * value).mean()
+    return lambda rows: (rows - train_mean).to_numpy()
+
+
+def described(value):
+    stats = pd.DataFrame(X * value).describe().transpose()
+    return lambda rows: (rows - stats["mean"]).to_numpy()
+
+
 def by_a_size(value):
     grid_size = int(4 * value)
     return lambda x: x / grid_size
@@ -259,6 +270,8 @@ def by_column(value):
     [
         running,
         running_unnamed,
+        of_pandas,
+        described,
         of_keras,
         of_hugging_face,
         of_sentencepiece,
