@@ -123,7 +123,7 @@ def _of_integers(owner: str, standing: Standing, words: str, values: np.ndarray)
     elif values.ndim and values.size <= limits.RANK:  # which may be the widths of some layers
         yield model_numbers.of_tokens(owner, Standing.INNER, values.reshape(-1))
         yield from model_numbers.of_elements(values)
-    elif not values.ndim and (_OF_DATA.search(words) or (values and not names_a_count(words))):
+    elif not values.ndim and (_OF_DATA.search(words) or (values and "." not in words and not names_a_count(words))):
         yield _of_option(owner, Standing.INNER, values)
 
 

@@ -6,6 +6,7 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
+from bridge.core import limits
 from bridge.core.lazy import np
 from bridge.keras_model import custom_options, given_arrays, model_numbers, static_digests
 from bridge.keras_model.model_config import LayerConfig, snake_case
@@ -22,12 +23,18 @@ def numbers(layer: LayerConfig, standing: Standing, is_outer: bool) -> Iterator[
     """A size or a rate stands lower among the weights, where it is more likely a length or that of a dropout."""
     if custom_options.is_idle_at_inference(layer.kind):
         return
-    for name, value in given_arrays.flattened(layer.options):
+    options = {name: _shortened(value) for name, value in layer.options.items()}
+    for name, value in given_arrays.flattened(options):
         if not (name.startswith("_") or _INCIDENTAL.search(name)):
             may_scale = is_outer and "prob" not in name
             is_a_setting = custom_options.is_a_setting(name, value, is_applied=may_scale, divides=may_scale)
             owner = layer.name or snake_case(layer.kind)
             yield from of_one(owner, name, value, Standing.INNER if is_a_setting else standing)
+
+
+def _shortened(value: Any) -> Any:
+    """A large dict, such as one of ids, is compared as one list of words."""
+    return sorted(map(repr, value.items())) if isinstance(value, dict) and len(value) > limits.RANK else value
 
 
 def of_one(owner: str, name: str, value: Any, standing: Standing) -> Iterator[Number]:

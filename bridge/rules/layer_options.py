@@ -44,7 +44,7 @@ def not_shown(file: ModelNumbers, export: ModelNumbers) -> Iterator[Number]:
     for family, options in by_family(named).items():
         layer = _ExportedLayer(family, export)
         numeric = [option for option in options if not isnan(_as_given(option).amount)]
-        words = [option for option in options if option not in numeric]
+        words = [option for option in options if isnan(_as_given(option).amount)]
         doubts = chain(
             filter(layer.applies_otherwise, numeric),
             layer.in_place_of(numeric),

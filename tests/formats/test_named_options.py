@@ -121,6 +121,18 @@ def test_but_for_those_that_a_live_models_code_only_trains_with(tmp_path):
         bridge.tf.restore(tmp_path / "m.keras", Autoencoder(width=1500))
 
 
+def test_a_large_dict_is_kept_as_one_digest(tmp_path):
+    def model(first):
+        return network(keras, custom(keras, lambda x, table: x, table={f"w{at}": at + first for at in range(5000)}))
+
+    model(1).save(tmp_path / "m.keras")
+    bridge.convert(tmp_path / "m.keras", stored := tmp_path / "m.safetensors")
+    assert stored.stat().st_size < 10_000
+    bridge.tf.restore(stored, model(1))
+    with pytest.raises(bridge.MismatchError, match="other values in table"):
+        bridge.tf.restore(stored, model(2))
+
+
 def test_a_text_is_not_passed_on(tmp_path):
     network(keras, custom(keras, lambda x, access: x, access="a secret")).save(tmp_path / "m.keras")
     bridge.convert(tmp_path / "m.keras", tmp_path / "m.safetensors")
