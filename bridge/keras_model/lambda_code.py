@@ -7,12 +7,14 @@ up to the path. A live function's literals are encoded as Keras would have them,
 from __future__ import annotations
 
 import base64
+import dis
 import marshal
 import re
 import string
 from collections.abc import Iterator
 from functools import lru_cache
-from types import EllipsisType, FunctionType
+from itertools import pairwise
+from types import CodeType, EllipsisType, FunctionType
 from typing import Any
 
 from bridge.keras_model import model_wiring, static_digests
@@ -61,7 +63,7 @@ def in_a_layer(layer: Any) -> Iterator[Number]:
             continue
         if (name == "function" or not is_of_a_library(function)) and function.__code__.co_consts != (None,):
             digest = static_digests.of_tokens([base64.b64encode(marshal.dumps(function.__code__)).decode()])
-            value = f"{digest}:{_spelled(function.__code__.co_consts)}"
+            value = f"{digest}:{_spelled(function.__code__.co_consts)}:{':'.join(_operations(function.__code__))}"
             yield Number(layer.name, Standing.INNER, NumberUse.LITERALS, value)
 
 
@@ -69,7 +71,19 @@ def are_alike(code: Number, other: Number) -> bool:
     (digest, _, head), (other_digest, _, theirs) = code.value.partition(":"), other.value.partition(":")
     if digest == other_digest or not head:
         return digest == other_digest
-    return _has(head, theirs) if other.use is NumberUse.LITERALS else _are_equal_but_for_flags(head, theirs)
+    if other.use is not NumberUse.LITERALS:
+        return _are_equal_but_for_flags(head, theirs)
+    literals, _, rest = theirs.partition(":")
+    start, *operations = rest.split(":")
+    return _has(head, literals) and (not _has(head, start) or all(_has(head, step) for step in operations))
+
+
+def _operations(code: CodeType) -> Iterator[str]:
+    """How such code starts in this version of Python, and then each literal with its operator, as in `/ 255`."""
+    yield f"..{dis.opmap['RESUME']:02x}00"
+    for literal, step in pairwise(dis.get_instructions(code)):
+        if (literal.opname, step.opname) == ("LOAD_CONST", "BINARY_OP"):
+            yield code.co_code[literal.offset : step.offset + 2].hex()
 
 
 def _are_equal_but_for_flags(ours: str, theirs: str) -> bool:

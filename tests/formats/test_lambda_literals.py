@@ -53,7 +53,17 @@ def test_no_form_takes_the_weights_of_a_file_that_has_another(library, where, tm
     assert not bridge.diff(files["source"][0], tmp_path / "store").differences
 
 
-FORMULAS = ["x / 255", "x / 127", "x / 255 - 1", "(x - (0.5, 0.5)) * 1e3", "(x - (0.5, 0.25)) * 1e3", "x", None]
+FORMULAS = [
+    "x / 255",
+    "x * 255",
+    "x / 255 + 1",
+    "x / 127",
+    "x / 255 - 1",
+    "(x - (0.5, 0.5)) * 1e3",
+    "(x - (0.5, 0.25)) * 1e3",
+    "x",
+    None,
+]
 FORMULAS += ["tf.cast(x, 'float32') + tf.reduce_mean(x, axis=-1, keepdims=True) * 2.5"]
 
 
