@@ -34,7 +34,10 @@ _TRAINING_FUNCTION = re.compile(
     r"^_?(compute_|get_|update_)?(loss|train|metrics?)(_fn|$)|(^|_)(train|eval|test)(ing)?_step"
     r"|^_?(augment|distill|random_jitter|(compute|apply)_gradients|(soft_)?update_(target|ema))"
 )
-_TRAINING_HELPER = re.compile(r"loss|advantage|returns|discount|optimizer|callback|(^|_)(gae|td)($|_)")
+_TRAINING_HELPER = re.compile(
+    r"^(?!predict|forecast|score|detect|infer|serve).*"
+    r"(loss|advantage|(compute|discounted)_returns|discount(ed)?_rewards|optimizer|callback|(^|_)(gae|td)($|_))"
+)
 _OF_KERAS = ("input_names", "output_names", "call_signature_parameters")
 _IDLE_AT_INFERENCE = re.compile("Random|Noise|Augment|Drop|Stochastic")
 

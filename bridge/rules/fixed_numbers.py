@@ -295,8 +295,8 @@ def _is_needed(number: Number, side: ModelNumbers, other: ModelNumbers) -> bool:
     """A live module may have more code than an export of it, or less. Only a function that both have tells."""
     if number.use is NumberUse.HASH or number.is_neutral:
         return False
-    if number.value == model_numbers.REVERSAL and sum(n.use is NumberUse.COLUMN for n in other.numbers) > 2:
-        return False  # Keras 3 stacks the three channels in another order
+    if number.value == model_numbers.REVERSAL and _stacks_in_reverse(other):
+        return False
     if other.may_have_folded and _may_be_folded(number):
         return True
     if side.sight is Sight.GRAPH and number.family in other.wired and (number.is_outer or number.use in ARITHMETIC):
@@ -319,6 +319,12 @@ def _is_needed(number: Number, side: ModelNumbers, other: ModelNumbers) -> bool:
     written = {function for function in side.functions if not function.startswith(_OF_SIGNATURES)}
     has_the_same_functions = bool(written) and written <= other.functions
     return has_the_same_functions or side.sight is other.sight is Sight.GRAPH
+
+
+def _stacks_in_reverse(side: ModelNumbers) -> bool:
+    """Keras 3 goes from RGB to BGR by `x[..., 2]`, `x[..., 1]` and `x[..., 0]`."""
+    columns = [number.value for number in side.numbers if number.use is NumberUse.COLUMN]
+    return columns[:3] == [static_digests.of_tokens([0, channel]) for channel in (2, 1, 0)]
 
 
 def _may_be_folded(number: Number) -> bool:

@@ -143,17 +143,11 @@ class Counterparts:
 
 def _renumbered(ours: Layers, theirs: Layers) -> Pairs:
     """Where Keras counted as many layers from another start, as it does after one more was made in the process."""
-    left, right = (
-        {_count(layer): layer for layer in side if _COUNTED.fullmatch(layer.owner)} for side in (ours, theirs)
-    )
-    if len(left) != len(right) or left.keys() == right.keys() or not left.keys() & right.keys():
+    left, right = ([layer for layer in side if _COUNTED.fullmatch(layer.owner)] for side in (ours, theirs))
+    our_names, their_names = {layer.owner for layer in left}, {layer.owner for layer in right}
+    if len(left) != len(right) or our_names == their_names or our_names.isdisjoint(their_names):
         return []
-    return [(left[a], right[b]) for a, b in zip(sorted(left), sorted(right), strict=True)]
-
-
-def _count(layer: LayerState) -> tuple[str, int]:
-    kind, _, number = layer.owner.rpartition("_")
-    return (kind, int(number)) if number.isdecimal() else (layer.owner, 0)
+    return list(zip(left, right, strict=True))  # as each model has them, and not as they were made
 
 
 def _given_name(layer: LayerState) -> str:

@@ -72,3 +72,27 @@ def test_a_vectorizer_of_tf_keras_with_a_function_of_its_own_is_saved(tmp_path):
     bridge.tf.save(tmp_path / "saved", source := model())
     bridge.tf.restore(tmp_path / "saved", target := model())
     np.testing.assert_array_equal(target(TEXTS[0]), source(TEXTS[0]))
+
+
+def test_nor_do_they_pair_in_the_order_in_which_they_were_made(tmp_path):
+    def model(**features):
+        inputs = {name: keras.Input((1,), dtype="string", name=name) for name in features}
+        encoded = []
+        for name, (words, number) in features.items():
+            lookup = keras.layers.StringLookup(vocabulary=words, output_mode="one_hot", name=f"string_lookup_{number}")
+            encoded.append(lookup(inputs[name]))
+        return keras.Model(inputs, keras.layers.Dense(1, name="fc")(keras.layers.concatenate(encoded)))
+
+    model(x=(["a"], 1), y=(["b"], 2)).save(tmp_path / "m.keras")
+    with pytest.raises(bridge.MismatchError, match="another vocabulary"):
+        bridge.tf.restore(tmp_path / "m.keras", model(x=(["b"], 3), y=(["a"], 2)))
+
+
+def test_channels_that_are_stacked_as_they_were_are_not_reversed(tmp_path):
+    def model(step):
+        x = keras.Input((3,))
+        return keras.Model(x, keras.layers.Dense(1, name="fc")(step(x)))
+
+    model(lambda x: x[..., ::-1]).save(tmp_path / "m.keras")
+    with pytest.raises(bridge.MismatchError, match="reversal"):
+        bridge.tf.restore(tmp_path / "m.keras", model(lambda x: keras.ops.stack([x[..., at] for at in range(3)], -1)))

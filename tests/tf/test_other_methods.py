@@ -313,3 +313,14 @@ def test_but_not_what_it_records_nor_how_it_explores(tmp_path):
     bridge.tf.save(tmp_path / "saved", source)
     bridge.tf.restore(tmp_path / "saved", target)
     np.testing.assert_array_equal(target.act(X), source.act(X))
+
+
+@pytest.mark.parametrize("name", ["predict_returns", "predict_loss", "apply_discount"])
+def test_a_method_is_served_though_a_word_of_its_name_is_used_in_training(name, tmp_path):
+    def model(mean):
+        (found := type("Pricer", (tf.Module,), {name: lambda self, x: (x - mean) * self.w})()).w = tf.Variable(2.0)
+        return found
+
+    bridge.tf.save(tmp_path / "saved", model(2.5))
+    with pytest.raises(bridge.MismatchError, match=OUTSIDE):
+        bridge.tf.restore(tmp_path / "saved", model(3.5))
