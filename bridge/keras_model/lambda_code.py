@@ -28,6 +28,7 @@ _BASE_64 = string.ascii_uppercase + string.ascii_lowercase + string.digits + "+/
 # What is looked for is spelled as marshal's items, in hex, with commas between them and `..` for any byte.
 _TUPLE, _REPEAT = "29", "72........"  # of up to 255 items, and the place of an item that was written before
 _FLAGGED = (_TUPLE, "67", "69")  # and a float, and an integer
+_FIRST_BITS = (32, 8, 2)
 _FUNCTION = "63..00000000000000"
 _PATHS = ("7a..2f", "5a..2f", "7a....3a", "5a....3a")  # a string that starts as `/` or `C:` does
 _SPELLED = re.compile(r"(?:[0-9a-f]{2}|\.\.|,){1,2000}")
@@ -90,14 +91,17 @@ def _are_equal_but_for_flags(ours: str, theirs: str) -> bool:
     """The tag of a number or a tuple has a flag if anything else refers to it, as TF does once it has run the code."""
     if len(ours) != len(theirs):
         return False
-    differing = [at for at in range(len(ours)) if ours[at] != theirs[at]]
-    for at in differing:
-        byte, group = at % 4, ours[at - at % 4 :][:4]
-        tags = (",".join(tag if position == byte else ".." for position in range(3)) for tag in _FLAGGED)
-        is_the_first_bit = _BASE_64.find(ours[at]) ^ _BASE_64.find(theirs[at]) == 32 >> 2 * byte
-        if not (is_the_first_bit and any(_has(group, tag) for tag in tags)):
-            return False
-    return True
+    return all(_is_a_flag(ours, at, letter) for at, letter in enumerate(theirs) if letter != ours[at])
+
+
+def _is_a_flag(text: str, at: int, other_letter: str) -> bool:
+    """Of a group's four letters, the first three each have the first bit of a byte."""
+    byte = at % 4
+    group = text[at - byte : at - byte + 4]
+    differing_bits = _BASE_64.find(text[at]) ^ _BASE_64.find(other_letter)
+    if byte == 3 or differing_bits != _FIRST_BITS[byte]:
+        return False
+    return any(_has(group, "..," * byte + tag + ",.." * (2 - byte)) for tag in _FLAGGED)
 
 
 def _before_its_path(text: str) -> str:

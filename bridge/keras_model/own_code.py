@@ -59,7 +59,8 @@ def _used_only_to_train(kind: type) -> frozenset[str]:
 def applied_settings(layer: Any) -> dict[str, Any]:
     """The attributes that would pass for sizes or settings of training, were they not in its call's arithmetic."""
     found = {}
-    calls = [text for method, text in _texts_of(type(layer)) if method in CALLS]
+    kind: type = type(layer)
+    calls = [text for method, text in _texts_of(kind) if method in CALLS]
     for text in calls:
         for name in sorted(text.applied & vars(layer).keys()):
             is_a_setting = partial(custom_options.is_a_setting, name, vars(layer)[name])
@@ -68,6 +69,7 @@ def applied_settings(layer: Any) -> dict[str, Any]:
     return found
 
 
+@lru_cache(maxsize=256)
 def _texts_of(kind: type) -> list[tuple[str, CodeText]]:
     members = (member for base in filterfalse(is_stock, kind.__mro__) for member in vars(base).items())
     functions = ((name, function_of(member)) for name, member in members if name != "get_config")

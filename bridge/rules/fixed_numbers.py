@@ -265,7 +265,9 @@ def _applied_alone(unseen: ModelNumbers, other: ModelNumbers) -> Iterator[Number
     # Such code has every value in its reach, whatever it does with it.
     owned = NumberPool([*(n for n in other.numbers if n.owner), *map(_as_used, other.applied)])
     unexcused = set(other.unexcused(unseen, map(_as_used, applied)))
-    for number in (number for number in applied if _as_used(number) in unexcused):
+    for number in applied:
+        if _as_used(number) not in unexcused:
+            continue
         are_both_unseen = bool(other.methods if number.family in unseen.methods else other.unseen)
         pool = owned if are_both_unseen or other.unseen else other.pool
         if (are_both_unseen or number.standing is Standing.OPTION) and pool.lacks(_as_used(number)):

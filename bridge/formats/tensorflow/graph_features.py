@@ -35,7 +35,7 @@ def orders(body: Body, flow: Dependence) -> list[Number]:
         for given, name in zip(op.inputs, op.node.input, strict=False):
             operands.append(given or name)
             if given and given.kind in _SPLITS and flow.stage(given) == Stage.INPUT:
-                columns[name] = f"column {name.rpartition(':')[2] if ':' in name else 0}"
+                columns[name] = f"column {_output_number(name)}"
                 operands.append(name)
         if op.kind == _LOOKUP:
             layer = re.sub(r"/\w+_Lookup$", "", op.scope).rpartition("/")[2]
@@ -61,6 +61,10 @@ def of_results(body: Body, file: Location) -> Iterator[Number]:
             source = graph_constants.source_of(start.node, file)
             columns += [str(source.read().tolist())] if prod(source.shape) <= limits.RANK else []
         elif made and made.kind in _SPLITS and result.inputs[0] is made:
-            columns.append(result.node.input[0].rpartition(":")[2] if ":" in result.node.input[0] else "0")
+            columns.append(_output_number(result.node.input[0]))
     if len(set(columns)) > 1:
         yield feature_order.of_items(body.name, columns)
+
+
+def _output_number(tensor: str) -> str:
+    return tensor.rpartition(":")[2] if ":" in tensor else "0"

@@ -193,11 +193,12 @@ def completed(checkpoint: CheckpointRecord, stored: GraphFile) -> CheckpointReco
             known = [*map(served.source, served.of_statistics()), *served.idf_weights.values()]
             known += [variable.source for variable in served.copied_by_keras()]
             groups += baked_constants.groups(served.graph.served, known, stored.file)
-        if is_frozen and not recorded:  # any later graph is for training or a TPU
-            recorded = frozen_weights.numbers(served.graph, stored.file) if served.graph.entries else ()
-        elif served.graph.entries and not recorded:
-            numbers = served.numbers(statistics)
-            recorded = model_numbers.lines(numbers, graph_numbers.marks_of(numbers))
+        if served.graph.entries and not recorded:  # any later graph is for training or a TPU
+            if is_frozen:
+                recorded = frozen_weights.numbers(served.graph, stored.file)
+            else:
+                numbers = served.numbers(statistics)
+                recorded = model_numbers.lines(numbers, graph_numbers.marks_of(numbers))
         checkpoint = static_state.added(checkpoint, groups)
     checkpoint.numbers = recorded
     return checkpoint

@@ -14,9 +14,10 @@ from bridge.formats.tensorflow.tf_keys import tf_keys_of, variable_under
 
 def mark(checkpoint: CheckpointRecord, stored: GraphFile) -> None:
     """So that no target needs a place for them, and no source a value."""
+    if not (copies := _originals(checkpoint)):
+        return
     functions = (f for meta in stored.message.meta_graphs for f in meta.object_graph_def.concrete_functions)
-    copies = _originals(checkpoint)
-    read = {variable_under(checkpoint, number) for f in functions if copies for number in f.value.bound_inputs}
+    read = {variable_under(checkpoint, number) for f in functions for number in f.value.bound_inputs}
     for copy in copies:
         if copy.key not in read:
             copy.role = Role(Purpose.BOOKKEEPING)
