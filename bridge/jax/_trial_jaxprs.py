@@ -57,11 +57,14 @@ def _of_trace(model: Any, variables: list[Any], traced: Any) -> list[Number]:
     found += untracked_variables.references(
         v for v, given in zip(variables, jaxpr.invars, strict=False) if given in read
     )
-    for scope, step, constants in _with_constants(jaxpr, traced.consts, ""):
+    steps = list(_with_constants(jaxpr, traced.consts, ""))
+    found.append(model_numbers.all_scopes(layer for scope, _, _ in steps for layer in scope.split("/")))
+    for scope, step, constants in steps:
         owner = scope.rpartition("/")[2]
         for number in _of_step(step, constants, owner, id(step) in outer):
             if owner and f"{scope}/" in scopes:
                 found += [number, model_numbers.mark(owner, NumberUse.LAYER)]
+                found += [model_numbers.within(owner, scope)] if number.is_outer else []
             else:
                 found.append(number._replace(owner="", standing=Standing.HELD))
     if not is_wired(model):
@@ -90,8 +93,8 @@ def _of_step(step: Any, constants: Constants, owner: str, is_outer: bool) -> Ite
     name = step.params.get("name") or step.primitive.name
     in_formula = _OF_FORMULAS.format(owner)
     if name == "slice" and is_outer:
-        column = list(step.params["start_indices"][-1:])
-        yield model_numbers.of_tokens(in_formula, Standing.INNER, column)._replace(use=NumberUse.COLUMN)
+        starts, strides = list(step.params["start_indices"][-1:]), step.params["strides"] or ()
+        yield from model_numbers.of_slice(in_formula, Standing.OUTER, starts, [], [max(strides, default=1)])
     if name == "rev" and step.params["dimensions"] == (step.outvars[0].aval.ndim - 1,):
         yield Number(owner, Standing.OUTER if is_outer else Standing.INNER, NumberUse.TEXT, model_numbers.REVERSAL)
     for position, values in enumerate(constants):

@@ -70,7 +70,7 @@ def names_training(function: str) -> bool:
 
 
 def names_a_helper_of_training(method: str) -> bool:
-    """A plain method with such a name is not served, though a `tf.function` may be."""
+    """Such a method is seldom served."""
     return names_training(method) or bool(_TRAINING_HELPER.search(method))
 
 

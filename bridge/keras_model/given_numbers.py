@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Container, Iterator, Mapping
 from itertools import takewhile
 from typing import Any
 
@@ -15,24 +14,17 @@ from bridge.keras_model import (
     feature_order,
     inbound_nodes,
     lambda_code,
+    layer_kinds,
     model_numbers,
     model_wiring,
     named_options,
     wired_slices,
 )
 from bridge.keras_model.given_arrays import numeric, unwrapped
+from bridge.keras_model.layer_kinds import STANDARDIZED, is_known_wiring, is_stock, only_rescales, operator_of
 from bridge.keras_model.model_config import LayerConfig, snake_case
-from bridge.keras_model.model_numbers import LOWERCASE, REPLACEMENT, Number, NumberUse, Sight, Standing, mark
+from bridge.keras_model.model_numbers import Number, NumberUse, Sight, Standing, mark
 
-_OPERATORS = {
-    "add": "+", "bias_add": "+", "subtract": "-", "multiply": "*", "divide": "/", "truediv": "/", "true_divide": "/",
-    **dict.fromkeys(("minimum", "maximum", "clip", "clip_by_value", "where", "power", "pow", "mod", "floormod"), "?"),
-    **dict.fromkeys(("equal", "eq", "not_equal", "ne", "greater", "greater_equal", "less", "less_equal"), "?"),
-}  # fmt: skip
-_WITHOUT_NUMBERS = re.compile(
-    "tanh|sigmoid|softmax|exp|log|log1p|sqrt|square|abs|absolute|cast|reshape|expand_dims|squeeze|transpose|matmul"
-    "|concat|concatenate|stack|(reduce_)?(sum|mean|max|min)"
-)
 _OF_LAYERS = {
     "Rescaling": {"scale": "*", "offset": "+"},
     "Normalization": {"mean": "-"},
@@ -41,63 +33,35 @@ _OF_LAYERS = {
     "Clip": {"x_min": "?", "x_max": "?"},
 }
 KINDS = (*_OF_LAYERS, *encoder_settings.KINDS, "ReLU")
-_STANDARDIZED = {
-    "None": (),
-    "lower": (LOWERCASE,),
-    "strip_punctuation": (REPLACEMENT,),
-    "lower_and_strip_punctuation": (LOWERCASE, REPLACEMENT),
-}
-# An .h5 does not say which classes are Keras's own.
-_STOCK = re.compile(
-    r"\w+[123]D(Transpose)?|(Batch|Layer|Group|Unit)?Normalization|(MultiHead|Additive)?Attention|(Einsum)?Dense"
-    r"|(Simple)?RNN|(SimpleRNN|LSTM|GRU)(Cell)?|(Alpha|Gaussian)?Dropout|GaussianNoise|(String|Integer)Lookup"
-    r"|(Leaky|P)?ReLU|ELU|Random(Flip|Rotation|Zoom|Crop|Translation|Contrast|Brightness)|InputLayer|Functional|Model"
-    r"|Sequential|Activation|Softmax|Embedding|Flatten|Reshape|Permute|RepeatVector|Masking|Identity|Add|Subtract"
-    r"|Multiply|Average|Maximum|Minimum|Concatenate|Dot|Bidirectional|TimeDistributed|Rescaling|Resizing|CenterCrop"
-    r"|Hashing|Discretization|CategoryEncoding|TextVectorization"
-)
 
 
-def lines(model: LayerConfig | None) -> tuple[str, ...]:
+def lines(model: LayerConfig | None, with_weights: Container[str]) -> tuple[str, ...]:
     if model is None:
         return ()
     found = (*of_model(model), *by_name(model, Standing.OPTION), *lambda_code.in_a_file(model))
-    return model_numbers.lines(found, marks_of(model))
+    return model_numbers.lines((*found, *layer_kinds.listing(model, with_weights)), marks_of(model))
 
 
 def by_name(model: LayerConfig, standing: Standing) -> Iterator[Number]:
     """The options of those of its layers that may have code of their own."""
     outer = set(model_wiring.outside_the_weights(model)) if model.is_model else set()
     for layer in model.walk():
-        if not (_is_stock(layer) or layer.function or layer.kind in (*KINDS, *wired_slices.KINDS, "__lambda__")):
+        if not (is_stock(layer) or layer.function or layer.kind in (*KINDS, *wired_slices.KINDS, "__lambda__")):
             yield from named_options.numbers(layer, standing, layer in outer and not model_wiring.has_weights(layer))
 
 
 def marks_of(model: LayerConfig) -> list[str]:
     layers = list(model.walk())
     marks: list[str] = []
-    if model.is_plain_model and all(_is_stock(layer) or _is_known_wiring(layer) for layer in layers):
+    if model.is_plain_model and all(is_stock(layer) or is_known_wiring(layer) for layer in layers):
         marks.append(Sight.LAYERS)
     if all(model_wiring.as_run(layer) is not None for layer in layers):
         marks.append(model_numbers.AS_RUN)
     return marks
 
 
-def _is_stock(layer: LayerConfig) -> bool:
-    has_own_code = layer.kind == "TextVectorization" and str(layer.options.get("standardize")) not in _STANDARDIZED
-    return not (layer.is_custom or has_own_code) and bool(_STOCK.fullmatch(layer.kind))
-
-
-def _is_known_wiring(layer: LayerConfig) -> bool:
-    return layer.kind in wired_slices.KINDS or bool(_operator(layer) or _WITHOUT_NUMBERS.fullmatch(layer.function))
-
-
-def _operator(layer: LayerConfig) -> str | None:
-    return _OPERATORS.get(layer.function)
-
-
 def of_model(model: LayerConfig, standing: Standing = Standing.GIVEN_OUTER) -> Iterator[Number]:
-    if operator := _operator(model):
+    if operator := operator_of(model):
         for call in model.calls:
             for position, values in _operands(call):
                 is_table = np.squeeze(values).ndim > 1  # as of positions, which depends on the inputs' length
@@ -108,7 +72,7 @@ def of_model(model: LayerConfig, standing: Standing = Standing.GIVEN_OUTER) -> I
         for _, ids in (operand for call in model.calls for operand in _operands(call)):
             if ids.dtype.kind != "f" and 1 < ids.size <= limits.RANK:
                 yield model_numbers.of_tokens(model.name, Standing.HELD, ids.reshape(-1).tolist())
-    elif _is_stock(model) or (model.kind == "TextVectorization" and not model.is_custom):
+    elif is_stock(model) or (model.kind == "TextVectorization" and not model.is_custom):
         yield from of_stock_layer(model.name, standing, model.kind, model.options)
     elif model.kind == "__lambda__":  # such as an activation
         options = _held_by_lambda(model.options)
@@ -125,26 +89,22 @@ def of_model(model: LayerConfig, standing: Standing = Standing.GIVEN_OUTER) -> I
         else:  # its `get_config` leaves out what Keras would add
             yield from custom_options.numbers(snake_case(model.kind), options, model.kind, Standing.HELD)
     yield from feature_order.of_config(model)
-    if model.is_functional and all(_is_known_wiring(layer) for layer in model.walk() if layer.function):
+    if model.is_functional and all(is_known_wiring(layer) for layer in model.walk() if layer.function):
         yield mark(model.name, NumberUse.WIRING)
-    if not _is_stock(model):
+    if not is_stock(model):
         standing = Standing.HELD
     children = model_wiring.as_run(model) or model.layers
-    if not all(map(_only_rescales, children)):
-        yield from (mark(child.name, NumberUse.ON_OUTPUTS) for child in takewhile(_only_rescales, reversed(children)))
+    if not all(map(only_rescales, children)):
+        yield from (mark(child.name, NumberUse.ON_OUTPUTS) for child in takewhile(only_rescales, reversed(children)))
     for child in (*children, *model.inner.values()):
-        if not _only_rescales(child) and not child.layers:
+        if not only_rescales(child) and not child.layers:
             standing = min(standing, Standing.GIVEN)
         if child.kind in wired_slices.KINDS:  # a graph has Keras 3's operations in their model's scope
             yield from wired_slices.numbers(child, model.name if child.is_operation else child.name, standing)
-        for _ in range(1 if _operator(child) else len(child.calls) or 1):
+        for _ in range(1 if operator_of(child) else len(child.calls) or 1):
             yield from of_model(child, standing)
-        if not _only_rescales(child):
+        if not only_rescales(child):
             standing = min(standing, Standing.GIVEN)
-
-
-def _only_rescales(layer: LayerConfig) -> bool:
-    return layer.kind in ("InputLayer", "Rescaling", "Normalization") or _operator(layer) in ("+", "-", "*", "/")
 
 
 def _held_by_lambda(function: Any) -> dict[str, Any]:
@@ -163,7 +123,7 @@ def of_stock_layer(name: str, standing: Standing, kind: str, options: Mapping[st
     if kind == "ReLU" and (values := numeric(options.get("max_value"))) is not None:
         yield model_numbers.of_values(name, Standing.OPTION, NumberUse.OPTION, values)
     if kind == "TextVectorization":
-        for step in _STANDARDIZED.get(str(options.get("standardize")), ()):
+        for step in STANDARDIZED.get(str(options.get("standardize")), ()):
             yield Number(name, standing, NumberUse.TEXT, step)
     yield from encoder_settings.of_options(name, kind, options)
     if kind == "Hashing" and isinstance(bins := options.get("num_bins"), int):

@@ -50,11 +50,16 @@ def in_a_file(model: LayerConfig) -> Iterator[Number]:
         for option, function in layer.options.items():
             if layer.kind == "__lambda__" or _NOT_FOR_DATA.search(option) or not (parts := parts_of(function)):
                 continue
-            text = "".join(parts[0].split())
-            head = _before_its_path(text)
-            if _holds_a_function(text) or not _has(head or text, _spelled((None,))):
-                standing = Standing.OUTER if layer in outer else Standing.INNER
-                yield Number(layer.name, standing, NumberUse.CODE, f"{static_digests.of_tokens([text])}:{head}")
+            if not is_bare(function):
+                text = "".join(parts[0].split())
+                value = f"{static_digests.of_tokens([text])}:{_before_its_path(text)}"
+                yield Number(layer.name, Standing.OUTER if layer in outer else Standing.INNER, NumberUse.CODE, value)
+
+
+def is_bare(function: Any) -> bool:
+    """Whether its code is there, and is seen to have no literal."""
+    text = "".join("".join(parts_of(function)[:1]).split())
+    return not _holds_a_function(text) and _has(_before_its_path(text) or text, _spelled((None,)))
 
 
 def in_a_layer(layer: Any) -> Iterator[Number]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from functools import partial
 from itertools import chain
@@ -12,6 +13,7 @@ from bridge.keras_model import (
     encoder_settings,
     given_numbers,
     lambda_code,
+    layer_kinds,
     live_config,
     live_statics,
     model_numbers,
@@ -51,7 +53,12 @@ def of_layers(
         else:  # nothing shows that it is the first or the last to be called
             of_code = [number.at_most(Standing.OUTER) for number in of_code]
         layers = filter(is_layer, live_statics.layers_of(model))
-        own = [*listed, *of_code, *chain.from_iterable(map(other_methods.numbers, layers))]
+        own = [
+            *listed,
+            layer_kinds.held_steps(listed),
+            *of_code,
+            *chain.from_iterable(map(other_methods.numbers, layers)),
+        ]
         found += own if is_all else model_numbers.of_place(places.get(id(model), ""), own)
     return found, marks
 
@@ -73,12 +80,15 @@ def _listed(model: Any, is_target: bool, is_all: bool) -> tuple[list[Number], li
     found: list[Number] = []
     marks: list[str] = []
     described: set[int] = set()
-    for layer in filter(is_layer, live_statics.layers_of(model)):
+    layers = list(filter(is_layer, live_statics.layers_of(model)))
+    for layer in layers:
         if id(layer) not in described and is_wired(layer) and (config := live_config.of(layer)) is not None:
             described |= set(map(id, live_statics.layers_of(layer)))
             is_whole = is_all and layer is model
             found += given_numbers.of_model(config, Standing.GIVEN_OUTER if is_whole else Standing.HELD)
             found += given_numbers.by_name(config, Standing.INNER)
+            if layer is model:
+                found += layer_kinds.listing(config, {inner.name for inner in layers if inner.weights})
             marks += given_numbers.marks_of(config) if is_whole else []
         elif layer is model and not is_stock(type(layer)) and (config := live_config.of(layer)) is not None:
             found += given_numbers.by_name(config, Standing.INNER)
@@ -95,15 +105,21 @@ def _of_own_code(model: Any, is_target: bool, trial: Trial) -> list[Number]:
     reached = ReachedValues(model)
     find = partial(trial, model, reached)
     if model.built and (traced := find() if is_target else trial_calls.once(model, reached, find)):
-        return [*traced, *reached_numbers.beyond_a_trace(model.name, reached, traced)]
+        uncalled = other_methods.of_uncalled(layers, traced)
+        return [*traced, *reached_numbers.beyond_a_trace(model.name, reached, traced), *uncalled]
     unseen = [model_numbers.mark(layer.name, NumberUse.UNSEEN) for layer in layers]
     return [*unseen, *reached_numbers.numbers(model.name, reached)]
 
 
 def _as_called(listed: list[Number], traced: list[Number]) -> list[Number]:
     """A subclass may hold a layer that it never calls. Its trace tells."""
-    used = {(number.use, number.value) for number in traced if number.use in (NumberUse.SHIFT, NumberUse.SCALE)}
-    return [n._replace(standing=Standing.GIVEN) if (n.use, n.value) in used else n for n in listed]
+    used = Counter((number.use, number.value) for number in traced)
+    found = []
+    for number in listed:
+        is_called = number.use in (NumberUse.SHIFT, NumberUse.SCALE) and used[number.use, number.value] > 0
+        found.append(number._replace(standing=Standing.GIVEN) if is_called else number)
+        used[number.use, number.value] -= 1
+    return found
 
 
 def _held(layer: Any, is_target: bool) -> Iterator[Number]:

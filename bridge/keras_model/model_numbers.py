@@ -33,6 +33,8 @@ NO_VALUE = "-"
 OF_A_COMPILED_CALL = "the compiled call"  # the owner of its numbers
 LOWERCASE, REPLACEMENT = "lowercase", "replacement"
 REVERSAL = "reversal"  # of the channels, as from RGB to BGR
+WIRING_OF_THE_ROOT, CALL_OF_THE_ROOT = "theroot", "thecall"  # scopes, since a model's own name may differ freely
+UNCALLED = "call"  # as a method, that of a layer which its model's call does not get to
 _LINE = re.compile(r"([a-z_]+) (\S+) (\S+) ([0-9]{1,18}) ([0-9](?:\.[0-9]+)?(?:e-[0-9]+)?) (.*)", re.DOTALL)
 
 
@@ -61,6 +63,8 @@ class NumberUse(StrEnum):
     LAYER = "layer"  # likewise, a layer with code of its own
     WIRING = "wiring"  # likewise, a model whose layers are joined only by operations whose numbers are known
     METHOD = "method"  # a plain one beside its model's call, or in its place. Its owner is `Class.method`
+    LISTED = "listed"  # a layer of a configuration, and how much that shows of it
+    SCOPE = "scope"  # those around its owner in a graph. With no owner, all that the graph has
     ON_OUTPUTS = "last"  # a layer that only shifts or scales, after the last weights
     UNSEEN = "unseen"  # code that could not be traced
     MODEL = "model"  # the place of one of several models. The lines up to the next such line are that model's
@@ -68,7 +72,14 @@ class NumberUse(StrEnum):
 
 
 _USES = frozenset(NumberUse)
-_OF_EACH_LAYER = (NumberUse.SETTING, NumberUse.ON_OUTPUTS, NumberUse.CODE, NumberUse.LITERALS, NumberUse.NAMED)
+_OF_EACH_LAYER = (
+    NumberUse.SETTING,
+    NumberUse.ON_OUTPUTS,
+    NumberUse.CODE,
+    NumberUse.LITERALS,
+    NumberUse.NAMED,
+    NumberUse.LISTED,
+)
 
 
 class Standing(IntEnum):
@@ -156,6 +167,25 @@ def family_of(owner: str) -> str:
     return re.sub(r"[0-9_]+", "", owner)
 
 
+def scope_of(layer: str) -> str:
+    """The same however a graph spelled it."""
+    return re.sub(r"[\W0-9_]+", "", layer.rpartition("/")[2])
+
+
+def scopes_of(layers: Iterable[str]) -> str:
+    return ",".join(sorted(set(map(scope_of, layers))))
+
+
+def all_scopes(layers: Iterable[str]) -> Number:
+    return Number("", Standing.INNER, NumberUse.SCOPE, scopes_of(layers))
+
+
+def within(owner: str, scope: str) -> Number:
+    """`scope` starts with that of the outermost model."""
+    inner = scope.split("/")[1:] or [CALL_OF_THE_ROOT]
+    return Number(owner, Standing.OUTER, NumberUse.SCOPE, scopes_of((WIRING_OF_THE_ROOT, *inner)))
+
+
 def mark(owner: str, use: NumberUse, standing: Standing = Standing.INNER) -> Number:
     return Number(owner, standing, use, NO_VALUE)
 
@@ -188,6 +218,21 @@ def of_elements(values: np.ndarray) -> list[Number]:
 def of_tokens(owner: str, standing: Standing, tokens: Any) -> Number:
     first = tokens[:SAMPLED] if isinstance(tokens, list) else np.asarray(tokens[:SAMPLED]).tolist()
     return Number(owner, standing, NumberUse.TOKENS, static_digests.of_tokens(first), len(first))
+
+
+def of_slice(
+    owner: str, standing: Standing, starts: list[Any], stops: list[Any], strides: list[Any]
+) -> Iterator[Number]:
+    """Each has an integer for each axis, with 0 for an open end. One that is not known has none, or something else."""
+    is_reversed = len(strides) > 1 and strides[-1] == -1
+    if is_reversed:
+        yield Number(owner, standing, NumberUse.TEXT, REVERSAL)
+    if standing is Standing.INNER or (is_reversed and not any((*starts, *stops))):
+        return
+    for bound, positions in (("", starts), ("stop=", stops), ("stride=", strides)):
+        if 0 < len(positions) <= limits.RANK and all(type(position) is int for position in positions):
+            digest = static_digests.of_tokens(positions)
+            yield Number(owner, Standing.INNER, NumberUse.COLUMN, bound + digest, len(positions))
 
 
 def of_hash(owner: str, standing: Standing, buckets: int, salt: Iterable[int]) -> Number:

@@ -3,16 +3,21 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Iterator
+import re
+from collections.abc import Iterable, Iterator
 from types import FunctionType
 from typing import Any
 
 from bridge.keras_model import code_text, custom_options, model_numbers, own_code, reached_numbers
+from bridge.keras_model.custom_options import names_a_statistic
 from bridge.keras_model.live_layers import is_a, is_layer, is_stock, is_wired, own_members
 from bridge.keras_model.model_numbers import Number, NumberUse, Standing
 from bridge.keras_model.reached_values import ReachedValues
 
 _MODEL_LIBRARIES = ("transformers.", "huggingface_hub.", "keras_hub.", "keras_nlp.")
+_OF_LOSSES = re.compile(
+    "alpha|beta|gamma|lam|tau|kl|coef|weight|discount|margin|clip|entropy|temperature", re.IGNORECASE
+)
 
 
 def numbers(obj: Any) -> Iterator[Number]:
@@ -31,9 +36,27 @@ def numbers(obj: Any) -> Iterator[Number]:
         if own_code.trains(reached) or not (uses_weights or _takes_data(name, method, obj)):
             continue
         owner = f"{type(obj).__name__}.{name}"
-        standing = Standing.OPTION if uses_weights and not has_a_call else Standing.INNER
+        may_only_train = custom_options.names_a_helper_of_training(name)
+        if may_only_train:
+            reached.named = {key: value for key, value in reached.named.items() if not _weighs_a_loss(key[0], value)}
+        standing = Standing.OPTION if uses_weights and not (has_a_call or may_only_train) else Standing.INNER
         yield model_numbers.mark(owner, NumberUse.METHOD, standing)
         yield from (n for n in reached_numbers.numbers(owner, reached) if n._replace(owner="") not in of_its_call)
+
+
+def of_uncalled(layers: Iterable[Any], traced: Iterable[Number]) -> Iterator[Number]:
+    """The steps of those layers that their model's call does not get to, as it may not to a decoder."""
+    called = {scope for number in traced if number.use is NumberUse.SCOPE for scope in number.value.split(",")}
+    for layer in layers:
+        is_idle = custom_options.is_idle_at_inference(type(layer).__name__)
+        if called and model_numbers.scope_of(layer.name) not in called and not is_idle:
+            owner = f"{layer.name}.{model_numbers.UNCALLED}"
+            yield model_numbers.mark(owner, NumberUse.METHOD)
+            yield from (n for n in reached_numbers.numbers(owner, ReachedValues(layer)) if n.use is NumberUse.APPLIED)
+
+
+def _weighs_a_loss(name: str, value: Any) -> bool:
+    return isinstance(value, int | float) and bool(_OF_LOSSES.search(name)) and not names_a_statistic(name)
 
 
 def _plain_methods(obj: Any) -> dict[str, Any]:
@@ -50,7 +73,7 @@ def _plain_methods(obj: Any) -> dict[str, Any]:
 
 
 def _may_give_outputs(name: str, function: FunctionType, obj: Any) -> bool:
-    if name.startswith("_") or name in own_code.CALLS or custom_options.names_a_helper_of_training(name):
+    if name.startswith("_") or name in own_code.CALLS or custom_options.names_training(name):
         return False
     is_an_override = any(hasattr(base, name) for base in type(obj).__mro__ if is_stock(base))  # as `get_config` is
     if is_an_override or str(function.__module__).startswith(_MODEL_LIBRARIES):

@@ -48,6 +48,10 @@ class KerasModel:
     is_by_position: bool = True  # it has the layout of a `.weights.h5`
     notes: tuple[str, ...] = ()
 
+    def holders(self) -> set[str]:
+        """The names of the layers that have weights."""
+        return {name for entry in self.entries for name in entry.trail}
+
     def key_at(self, path: str) -> str | None:
         return None
 

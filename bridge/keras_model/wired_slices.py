@@ -5,11 +5,10 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import Any
 
-from bridge.core import limits
 from bridge.keras_model import model_numbers
 from bridge.keras_model.given_arrays import unwrapped
 from bridge.keras_model.model_config import LayerConfig
-from bridge.keras_model.model_numbers import Number, NumberUse, Standing
+from bridge.keras_model.model_numbers import Number, Standing
 
 KINDS = ("GetItem", "SlicingOpLambda")
 
@@ -18,10 +17,9 @@ def numbers(layer: LayerConfig, owner: str, standing: Standing) -> Iterator[Numb
     for call in layer.calls:
         slices = [_as_a_slice(item) for item in _key(call)]
         starts = [found.get("start") or 0 for found in slices]
-        if 0 < len(starts) <= limits.RANK and all(type(start) is int for start in starts):
-            yield model_numbers.of_tokens(owner, Standing.INNER, starts)._replace(use=NumberUse.COLUMN)
-            if len(slices) > 1 and slices[-1].get("step") == -1:
-                yield Number(owner, standing, NumberUse.TEXT, model_numbers.REVERSAL)
+        stops = [found.get("stop") or 0 for found in slices]
+        strides = [found.get("step") or 1 for found in slices]
+        yield from model_numbers.of_slice(owner, standing, starts, stops, strides)
 
 
 def _key(call: Any) -> list[Any]:
@@ -37,7 +35,7 @@ def _key(call: Any) -> list[Any]:
 
 def _as_a_slice(item: Any) -> dict[str, Any]:
     if not isinstance(item, dict):
-        return {"start": item}
+        return {"start": item, "stop": item + 1 if type(item) is int else item}
     if item.get("class_name") == "__keras_tensor__":
-        return {"start": "not known"}
+        return dict.fromkeys(("start", "stop"), "not known")
     return config if isinstance(config := item.get("config"), dict) else item

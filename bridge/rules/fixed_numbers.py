@@ -242,9 +242,20 @@ def _needed(side: ModelNumbers, other: ModelNumbers) -> list[Number]:
         return other.lacking(side, telling)
     if needed := [number for number in side.lacked_by(other) if _is_needed(number, side, other)]:
         return needed
-    others = (*_repeated(side, other), *_applied_alone(side, other), *_untaken_alone(side, other))
+    others = (
+        *_repeated(side, other),
+        *_applied_alone(side, other),
+        *_untaken_alone(side, other),
+        *_lone_code(side, other),
+    )
     is_a_model = other.listed or other.sight or other.is_as_run
     return [*other.unexcused(side, others), *(code for code in side.code_unlike(other) if code.is_outer and is_a_model)]
+
+
+def _lone_code(side: ModelNumbers, other: ModelNumbers) -> Iterator[Number]:
+    """A trace shows what such a layer does."""
+    lone = side.wiring.lacked_by(other.wiring)
+    return (n for n in lone if n.family not in side.layers and n.standing is not Standing.WAIVED)
 
 
 def _untaken_alone(side: ModelNumbers, other: ModelNumbers) -> Iterator[Number]:
@@ -256,7 +267,7 @@ def _untaken_alone(side: ModelNumbers, other: ModelNumbers) -> Iterator[Number]:
 def _applied_alone(unseen: ModelNumbers, other: ModelNumbers) -> Iterator[Number]:
     """The steps of code that was not traced, unless the other has a number that may be worked out from them."""
     shown = unseen.methods_shown_by(other)
-    shows_its_call = other.sight or other.unseen or other.functions or other.layers
+    shows_its_call = other.sight or other.unseen or other.functions or other.layers or other.wiring.is_live
     applied = [n for n in unseen.applied if (n.family in shown if n.family in unseen.methods else shows_its_call)]
     if not applied:
         return
@@ -303,6 +314,8 @@ def _is_needed(number: Number, side: ModelNumbers, other: ModelNumbers) -> bool:
         return True
     if side.sight is Sight.GRAPH and number.family in other.wired and (number.is_outer or number.use in ARITHMETIC):
         return True
+    if other.wiring.has_no_place_for(number, side.wiring):
+        return True
     if number.standing < Standing.OUTER:
         return False
     is_of_own_code = number.family in side.layers or number.family in other.layers
@@ -325,7 +338,7 @@ def _is_needed(number: Number, side: ModelNumbers, other: ModelNumbers) -> bool:
 
 def _stacks_in_reverse(side: ModelNumbers) -> bool:
     """Keras 3 goes from RGB to BGR by `x[..., 2]`, `x[..., 1]` and `x[..., 0]`."""
-    columns = [number.value for number in side.numbers if number.use is NumberUse.COLUMN]
+    columns = [number.value for number in side.numbers if number.kind == (NumberUse.COLUMN, "")]
     return columns[:3] == [static_digests.of_tokens([0, channel]) for channel in (2, 1, 0)]
 
 

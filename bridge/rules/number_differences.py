@@ -8,6 +8,8 @@ from typing import NamedTuple
 from bridge.core.static_state import PREFIX
 from bridge.keras_model.model_numbers import Number, NumberUse, Standing
 
+_DOUBTS = (NumberUse.CODE, NumberUse.NAMED, NumberUse.LISTED)
+
 
 class Difference(NamedTuple):
     """A number of each model, or of only one."""
@@ -31,7 +33,7 @@ class Difference(NamedTuple):
 
     @property
     def is_a_doubt(self) -> bool:
-        return None in self and any(number and number.use in (NumberUse.CODE, NumberUse.NAMED) for number in self)
+        return None in self and any(number and number.use in _DOUBTS for number in self)
 
     def described(self, ours: str, theirs: str) -> str:
         if not (self.ours and self.theirs):
@@ -40,6 +42,8 @@ class Difference(NamedTuple):
                 return f"{has} has the option {number.kind[1]}, and nothing shows that {lacks} was made with the same"
             if number.use is NumberUse.CODE:
                 return f"{has} has code that is never decoded, and nothing shows that {lacks} has the same numbers"
+            if number.use is NumberUse.LISTED:
+                return f"{has} has this layer, whose code may shift or scale, and {lacks} has none like it"
             return f"{has} has {_in_words(number)} that {lacks} lacks"
         if self.ours.use in (NumberUse.NAMED, NumberUse.UNTAKEN) and (self.ours.size > 1 or "[" in self.ours.value):
             return f"{ours} has other values in {self.ours.kind[1] or 'its code'} than {theirs}"

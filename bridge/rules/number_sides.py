@@ -17,6 +17,7 @@ from bridge.keras_model.model_config import unnumbered
 from bridge.keras_model.model_numbers import Number, NumberUse, Sight, Standing
 from bridge.keras_model.number_pools import NumberPool, by_family, may_stand_for
 from bridge.rules import selection
+from bridge.rules.lone_layers import ModelLayers
 
 ARITHMETIC = (NumberUse.SHIFT, NumberUse.SCALE)
 GIVEN_TO_CODE = (NumberUse.OPTION, NumberUse.IN_REACH)
@@ -29,6 +30,7 @@ _APART = (
     NumberUse.LITERALS,
     NumberUse.NAMED,
 )
+_OF_LAYERS = (NumberUse.LISTED, NumberUse.SCOPE)
 WRAPPER = "signaturewrapper"  # how the family of the function that TF makes of a signature starts
 MOST_LISTED = 50  # finding each takes a look at all of the other side's
 
@@ -38,6 +40,8 @@ class ModelNumbers:
 
     def __init__(self, listed: Sequence[Number], marks: Collection[str], tensors: Iterable[TensorRecord]) -> None:
         self.listed = listed
+        self.wiring = ModelLayers(listed)
+        listed = [number for number in listed if number.use not in _OF_LAYERS]
         self.waived = [number for number in listed if number.standing is Standing.WAIVED]
         listed = [number for number in listed if number.standing is not Standing.WAIVED]
         apart = ([number for number in listed if number.use is use] for use in _APART)
@@ -78,7 +82,8 @@ class ModelNumbers:
 
     def methods_shown_by(self, other: ModelNumbers) -> set[str]:
         """Those that both have. If they share none that stands for a call, the other has those under other names."""
-        shown = {method for method in self.methods if _without_class(method) in other.callables}
+        known = other.callables | ({model_numbers.UNCALLED} if other.wiring.is_live else set())
+        shown = {method for method in self.methods if _without_class(method) in known}
         calls = {method for method, standing in self.methods.items() if standing is Standing.OPTION}
         has_a_call = other.sight or other.functions or other.unseen or Standing.OPTION in other.methods.values()
         shares_one = shown & calls or self.functions & other.callables

@@ -91,11 +91,14 @@ def match(source: CheckpointRecord, target: CheckpointRecord, verb: str, fit: Fi
     unused = [tensor for tensor in source.tensors if tensor not in used and not tensor.is_for(Purpose.BOOKKEEPING)]
     result.unused = [tensor.name for tensor in unused]
     if not problems and (source.numbers or target.numbers):
-        is_one_model = not (fit.resize or result.missing or any(map(_may_be_in_use, unused)))
+        has_all_weights = not (result.missing or any(map(_may_be_in_use, unused)))
         fills_variables = any(is_static(leaf) != is_static(tensors[0]) for leaf, tensors in found.items() if tensors)
         for ours, theirs, is_whole in number_models.pairs(target, source, found):
-            is_one = is_one_model or (is_whole and not fit.resize)
-            problems += _other_numbers(result, ours, theirs, is_one, fills_variables, fit.partial)
+            is_whole |= has_all_weights
+            others = _other_numbers(ours, theirs, is_whole and not fit.resize)
+            if not (others or fills_variables) and (is_whole or fit.partial):
+                others = _lone_numbers(result, ours, theirs, is_whole, fit.partial)
+            problems += others
     nothing_matched = all(tensor.is_for(Purpose.BOOKKEEPING) or is_static(tensor) for tensor in used)
     if not fit.partial or nothing_matched:
         way_out = "add a rule"
@@ -122,28 +125,26 @@ def match(source: CheckpointRecord, target: CheckpointRecord, verb: str, fit: Fi
     return result
 
 
-def _other_numbers(
-    result: TargetMatch,
-    ours: ModelNumbers,
-    theirs: ModelNumbers,
-    is_one_model: bool,
-    fills_variables: bool,
-    partial: bool,
-) -> list[tuple[str, str]]:
-    """What only one side has is like a weight that only one has, so `partial` lets it be and reports it."""
+def _other_numbers(ours: ModelNumbers, theirs: ModelNumbers, is_one_model: bool) -> list[tuple[str, str]]:
     differences = fixed_numbers.conflicts(ours, theirs, is_one_model)
     rivals = () if differences or (is_one_model and theirs.is_whole) else fixed_numbers.rivals(ours, theirs)
-    if doubts := dict.fromkeys((number.label, doubt_between(rival.label)) for number, rival in rivals):
-        return list(doubts)
-    if is_one_model and not (differences or fills_variables):
-        differences = fixed_numbers.unanswered(ours, theirs)
-        if theirs.may_have_folded and (folded := [alone for alone in differences if alone.ours]):
-            return list(dict.fromkeys((alone.owner, alone.refusal_of_a_folded_step()) for alone in folded))
-        if partial and Sight.COMPILED not in (ours.sight, theirs.sight):  # in which another number is just absent
-            result.missing += [alone.name for alone in differences if alone.ours]
-            result.unused += [alone.name for alone in differences if alone.theirs]
-            return []
-    return list(dict.fromkeys((other.owner, other.refusal()) for other in differences))
+    doubts = [(number.label, doubt_between(rival.label)) for number, rival in rivals]
+    return list(dict.fromkeys(doubts or ((other.owner, other.refusal()) for other in differences)))
+
+
+def _lone_numbers(
+    result: TargetMatch, ours: ModelNumbers, theirs: ModelNumbers, is_whole: bool, partial: bool
+) -> list[tuple[str, str]]:
+    """What only one side has is like a weight that only one has, so `partial` lets it be and reports it."""
+    differences = fixed_numbers.unanswered(ours, theirs)
+    if is_whole and theirs.may_have_folded and (folded := [alone for alone in differences if alone.ours]):
+        return list(dict.fromkeys((alone.owner, alone.refusal_of_a_folded_step()) for alone in folded))
+    is_just_absent = is_whole and Sight.COMPILED in (ours.sight, theirs.sight)  # as another number is, in such a call
+    if partial and not is_just_absent:
+        result.missing += dict.fromkeys(alone.name for alone in differences if alone.ours)
+        result.unused += dict.fromkeys(alone.name for alone in differences if alone.theirs)
+        return []
+    return list(dict.fromkeys((alone.owner, alone.refusal()) for alone in differences))
 
 
 def _may_be_in_use(tensor: TensorRecord) -> bool:

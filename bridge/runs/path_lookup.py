@@ -49,6 +49,10 @@ def open_path(typed: Location, wanted: StepChoice, naming: Naming) -> Checkpoint
                 checkpoint = format.read(pinned, naming)
         finally:
             pinned.check_pins()  # files of two saves can look damaged, or worse, whole
+        if checkpoint.convention == "keras" and not checkpoint.numbers:
+            from bridge.formats.keras import json_beside
+
+            json_beside.remember(checkpoint)
         _tell_of_other_parts(checkpoint, at, is_named=typed == at)
     step_choice.require_named(at.url.replace(f"/{commits.ARRIVING}", ""), left)
     checkpoint.footprint = (typed.url, at.url, *(pinned.versions.seen if pinned.versions else ()))

@@ -91,8 +91,14 @@ class _PythonCode:
             if name in scopes:
                 found += numbers
                 found += [model_numbers.mark(number.owner, NumberUse.LAYER) for number in numbers if number.owner]
-            elif name:
-                found += [n if n.use is NumberUse.LOOKED_UP else n.explaining() for n in numbers]
+            elif not name:
+                found += [number for number in numbers if number.use is NumberUse.SCOPE]
+            else:
+                found += [
+                    n if n.use is NumberUse.LOOKED_UP else n.explaining()
+                    for n in numbers
+                    if n.use is not NumberUse.SCOPE
+                ]
         specs = tf.nest.flatten(trace.structured_input_signature)
         inputs = [spec for spec in specs if isinstance(spec, tf.TensorSpec) and spec.shape.rank]
         return found if is_wired(model) else trial_calls.without_sizes(found, model, inputs)

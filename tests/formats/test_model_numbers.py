@@ -110,6 +110,7 @@ MODELS = {
     "only one shifts ids": (lambda k, v: network(k, v and (lambda x: x + v), dtype="int32"), None, 1),
     "shifted first": (lambda k, v: network(k, lambda x: (x - 0.5) / 4 if v else x / 4 - 0.5), True, False),
     "slice": (lambda k, v: network(k, lambda x: x[:, v : v + 1]), 0, 1),
+    "stride": (lambda k, v: network(k, lambda x: k.layers.Concatenate()([x, x])[:, slice(*v)]), (2,), (0, 4, 2)),
     "reversed": (lambda k, v: network(k, lambda x: x[..., ::v]), -1, 1),
     "one of two clips": (lambda k, v: network(k, two_clipped(k, v)), 5.0, None),
     "beside a list": (lambda k, v: network(k, lambda x: x - np.float32([2, 3]), after=lambda x: x * v), 2.0, 1.0),

@@ -315,7 +315,7 @@ def test_but_not_what_it_records_nor_how_it_explores(tmp_path):
     np.testing.assert_array_equal(target.act(X), source.act(X))
 
 
-@pytest.mark.parametrize("name", ["predict_returns", "predict_loss", "apply_discount"])
+@pytest.mark.parametrize("name", ["predict_returns", "predict_loss", "apply_discount", "reconstruction_loss"])
 def test_a_method_is_served_though_a_word_of_its_name_is_used_in_training(name, tmp_path):
     def model(mean):
         (found := type("Pricer", (tf.Module,), {name: lambda self, x: (x - mean) * self.w})()).w = tf.Variable(2.0)

@@ -67,7 +67,9 @@ def uses(graph: FlatGraph, file: Location, given: Iterable[Group], is_keras: boo
     for body in graph.entries:
         if body.name:
             walk.found["", (model_numbers.mark(body.name, NumberUse.FUNCTION),)] = None
-        walk.visit(body, Stage.INPUT, True, 0)
+        walk.visit(body, Stage.INPUT, True, 0, "")
+    if is_keras:
+        walk.found["", (model_numbers.all_scopes(walk.scopes),)] = None
     return walk.found
 
 
@@ -95,10 +97,11 @@ class _Walk:
         self.statistics = statistics
         self.is_keras = is_keras
         self.found: Uses = {}
+        self.scopes: set[str] = set()
         self.seen: set[tuple[int, Stage, bool]] = set()
 
-    def visit(self, body: Body, arguments: Stage, is_last: bool, depth: int) -> None:
-        """`is_last` says that the function's results are the model's."""
+    def visit(self, body: Body, arguments: Stage, is_last: bool, depth: int, caller: str) -> None:
+        """`is_last` says that the function's results are the model's. `caller` is the scope that calls it."""
         if (id(body), arguments, is_last) in self.seen or depth > limits.NESTING:
             return
         self.seen.add((id(body), arguments, is_last))
@@ -114,10 +117,13 @@ class _Walk:
             self.found[op.name, (setting._replace(owner=setting.owner or body.name),)] = None
         for op in body.ops:
             reached = max(map(flow.stage, filter(is_data, op.inputs)), default=Stage.CONSTANT)
+            scope = f"{caller}/{op.scope}".strip("/")
+            self.scopes.update(op.scope.split("/"))
             for called in op.bodies:
-                self.visit(called, reached, op in last, depth + 1)
+                self.visit(called, reached, op in last, depth + 1, scope)
             if op.layer in self.statistics:
                 self.found[op.layer, self.statistics[op.layer]] = None
+                self._place(op.layer, scope)
             if op.layer in self.statistics or "dropout" in op.layer:
                 continue
             owner = (op.layer or body.name or op.name) if op in counted else ""
@@ -128,6 +134,12 @@ class _Walk:
                 is_on_outputs = is_given and is_outer and reached == Stage.WEIGHT
                 marks = (model_numbers.mark(owner, NumberUse.ON_OUTPUTS),) if is_on_outputs else ()
                 self.found[op.name, (*numbers, *marks)] = None
+                if any(number.standing >= Standing.OUTER for number in numbers):
+                    self._place(owner, scope)
+
+    def _place(self, owner: str, scope: str) -> None:
+        if scope and self.is_keras:
+            self.found[f"{scope}/", (model_numbers.within(owner, scope),)] = None
 
     def _of(self, op: GraphOp, flow: Dependence, owner: str, standing: Standing, is_last: bool) -> Iterator[Number]:
         if op.kind == flat_graph.COMPILED_CALL:
@@ -140,6 +152,8 @@ class _Walk:
             yield Number(owner, Standing.GIVEN if is_of_a_layer else standing, NumberUse.TEXT, _OF_TEXT[op.kind])
             patterns = [graph_file.attribute(op.node, name).s for name in ("pattern", "rewrite")]
             yield model_numbers.of_tokens(owner, Standing.INNER, [b" ".join(patterns)])
+        elif op.kind == "StridedSlice" and flow.stage(op.inputs[0]) and len(op.inputs) == 4:
+            yield from model_numbers.of_slice(owner, standing, *(self._integers(op, at, flow) for at in (1, 2, 3)))
         elif op.kind == "Relu6":
             yield model_numbers.of_values(owner, Standing.INNER, "?", 6)
         elif op.kind == "Bucketize" and (boundaries := graph_file.attribute(op.node, "boundaries").list.f):
@@ -156,6 +170,13 @@ class _Walk:
                         is_in_a_formula = is_of_positions or _starts_a_sum(op, source)
                         is_wiring = standing >= Standing.GIVEN and op.scope.count("/") < 2
                         yield from operand.numbers(owner, Standing.INNER if is_in_a_formula else standing, is_wiring)
+
+    def _integers(self, op: GraphOp, position: int, flow: Dependence) -> list[int]:
+        """Those that a slice's bound is made of. Its stop may be made of a size, so only a constant one counts."""
+        constants = [c for c in flow.constants_behind(op.inputs[position]) if position != 2 or c is op.origin(2)]
+        sources = [graph_constants.source_of(constant.node, self.file) for constant in constants]
+        integers = [source for source in sources if "int" in source.dtype and 0 not in source.shape]
+        return [at for source in integers for at in _values(source).tolist()]
 
 
 def _of_compiled_call(op: GraphOp, flow: Dependence, is_last: bool) -> Iterator[Number]:
@@ -204,10 +225,6 @@ class _Operand(NamedTuple):
         elif owner and has_tokens and is_short_or_outer and (count > 1 or self.source.dtype == "string"):
             # One token may be a mask, which releases treat in several ways.
             yield model_numbers.of_tokens(owner, standing if count > 1 else Standing.INNER, _values(self.source))
-        if (self.kind, self.position) == ("StridedSlice", 1) and standing > Standing.INNER and count <= limits.RANK:
-            yield model_numbers.of_tokens(owner, Standing.INNER, _values(self.source))._replace(use=NumberUse.COLUMN)
-        if (self.kind, self.position) == ("StridedSlice", 3) and count > 1 and _values(self.source)[-1] < 0:
-            yield Number(owner, standing, NumberUse.TEXT, model_numbers.REVERSAL)
 
     def _as_floats(self, owner: str, standing: Standing) -> Number:
         operator = OPERATORS.get(self.kind, "?") if self.is_direct else "?"

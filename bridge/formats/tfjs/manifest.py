@@ -97,7 +97,8 @@ def read(file: Location, format: str) -> CheckpointRecord:
     if not _topology(model):
         return found
     config = model_config.parsed(_topology(model).get("model_config", _topology(model)))
-    found = replace(found, convention="keras", numbers=given_numbers.lines(config))
+    with_weights = {name for tensor in tensors for name in tensor.key.split("/")}
+    found = replace(found, convention="keras", numbers=given_numbers.lines(config, with_weights))
     return static_state.added(found, static_options.groups(config, {}, {}))
 
 
