@@ -10,7 +10,7 @@ from bridge.keras_model.given_arrays import unwrapped
 from bridge.keras_model.model_numbers import Number, NumberUse, Standing
 
 KINDS = ("TextVectorization", "StringLookup", "IntegerLookup", "CategoryEncoding", "Hashing", "Discretization")
-_OPTIONS = ("standardize", "split", "ngrams", "output_mode", "output_sequence_length", "invert")
+_OPTIONS = ("standardize", "split", "ngrams", "output_mode", "output_sequence_length", "invert", "mask_token")
 # A graph has the same operation for both kinds of hot.
 _MODES = {"count": "count", "tf_idf": "tf_idf", "multi_hot": "multi_hot", "one_hot": "multi_hot"}
 
@@ -39,6 +39,8 @@ def of_options(layer: str, kind: str, options: Mapping[str, Any]) -> Iterator[Nu
             yield ngrams(layer, widths)
         if options.get("output_mode") == "int":
             yield setting(layer, "output_sequence_length", options.get("output_sequence_length"))
+    if kind == "IntegerLookup" and isinstance(mask := unwrapped(options.get("mask_token")), int):
+        yield setting(layer, "mask_token", mask)
     if kind == "Normalization":
         yield setting(layer, "invert", bool(options.get("invert")))
     if kind in KINDS and (mode := _MODES.get(str(options.get("output_mode")))):

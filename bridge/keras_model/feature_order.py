@@ -24,19 +24,26 @@ class FeatureStep(NamedTuple):
     looks_up: bool = False
 
 
-def of_arguments(names: Mapping[Hashable, str], steps: Sequence[FeatureStep]) -> Iterator[Number]:
-    """Also by their positions, where the names may be a dict's keys or only count them. A live trace has no others."""
+def labels(names: Mapping[Hashable, str]) -> tuple[dict[Hashable, str], dict[Hashable, str]]:
+    """A model's inputs by their names, and by their positions where the names may be a dict's keys or only count them.
+
+    A graph spells names in lower case, and without marks. A live trace has none.
+    """
     listed = list(names.values())
     families = Counter(map(family_of, listed))  # TF numbers a dict's tensors in the order in which it was filled
-    yield from by_names({key: name for key, name in names.items() if families[family_of(name)] == 1}, steps)
-    if listed == sorted(listed) or len(families) == 1:
-        yield from by_names({key: str(position) for position, key in enumerate(names)}, steps)
+    own = {key: re.sub(r"\W", "_", name).lower() for key, name in names.items() if families[family_of(name)] == 1}
+    are_in_order = listed == sorted(listed) or len(families) == 1
+    positions = {key: str(position) for position, key in enumerate(names) if are_in_order}
+    return {key: name for key, name in own.items() if not _NUMBERED_BY_KERAS.fullmatch(name)}, positions
+
+
+def of_arguments(names: Mapping[Hashable, str], steps: Sequence[FeatureStep]) -> Iterator[Number]:
+    for features in labels(names):
+        yield from by_names(features, steps)
 
 
 def by_names(features: Mapping[Hashable, str], steps: Iterable[FeatureStep]) -> Iterator[Number]:
-    """A graph spells them in lower case, and without marks."""
-    names = {key: re.sub(r"\W", "_", name).lower() for key, name in features.items()}
-    made_of = {key: frozenset([name]) for key, name in names.items() if not _NUMBERED_BY_KERAS.fullmatch(name)}
+    made_of = {key: frozenset([name]) for key, name in features.items()}
     if len(made_of) < 2:
         return
     for step in steps:

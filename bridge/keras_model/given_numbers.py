@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Container, Iterator, Mapping
+from collections.abc import Container, Iterable, Iterator, Mapping
 from itertools import takewhile
 from typing import Any
 
@@ -18,6 +18,7 @@ from bridge.keras_model import (
     model_numbers,
     model_wiring,
     named_options,
+    step_routes,
     wired_slices,
 )
 from bridge.keras_model.given_arrays import numeric, unwrapped
@@ -38,8 +39,14 @@ KINDS = (*_OF_LAYERS, *encoder_settings.KINDS, "ReLU")
 def lines(model: LayerConfig | None, with_weights: Container[str]) -> tuple[str, ...]:
     if model is None:
         return ()
-    found = (*of_model(model), *by_name(model, Standing.OPTION), *lambda_code.in_a_file(model))
-    return model_numbers.lines((*found, *layer_kinds.listing(model, with_weights)), marks_of(model))
+    given = list(of_model(model))
+    found = (*given, *by_name(model, Standing.OPTION), *lambda_code.in_a_file(model))
+    return model_numbers.lines((*found, *of_wiring(model, with_weights, given)), marks_of(model))
+
+
+def of_wiring(model: LayerConfig, with_weights: Container[str], given: Iterable[Number]) -> list[Number]:
+    """Of an outermost model."""
+    return [*layer_kinds.listing(model, with_weights), *step_routes.of_config(model, with_weights, given)]
 
 
 def by_name(model: LayerConfig, standing: Standing) -> Iterator[Number]:

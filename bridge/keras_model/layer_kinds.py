@@ -63,6 +63,10 @@ def only_rescales(layer: LayerConfig) -> bool:
     return layer.kind in ("InputLayer", "Rescaling", "Normalization") or operator_of(layer) in ("+", "-", "*", "/")
 
 
+def has_code(layer: LayerConfig) -> bool:
+    return _shown(layer) in (Shown.CODE, Shown.BARE)
+
+
 def listing(model: LayerConfig, with_weights: Container[str]) -> Iterator[Number]:
     """One with code stands as outer if it is outside the weights, has none of its own, and may act at inference."""
     if not model.is_model:

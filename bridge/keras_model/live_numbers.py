@@ -23,7 +23,7 @@ from bridge.keras_model import (
     reached_numbers,
     trial_calls,
 )
-from bridge.keras_model.live_layers import is_a, is_layer, is_stock, is_wired
+from bridge.keras_model.live_layers import is_a, is_layer, is_stock, is_wired, weights_of
 from bridge.keras_model.model_numbers import Number, NumberUse, Sight, Standing
 from bridge.keras_model.reached_values import ReachedValues
 
@@ -88,7 +88,7 @@ def _listed(model: Any, is_target: bool, is_all: bool) -> tuple[list[Number], li
             found += given_numbers.of_model(config, Standing.GIVEN_OUTER if is_whole else Standing.HELD)
             found += given_numbers.by_name(config, Standing.INNER)
             if layer is model:
-                found += layer_kinds.listing(config, {inner.name for inner in layers if inner.weights})
+                found += given_numbers.of_wiring(config, {inner.name for inner in layers if weights_of(inner)}, found)
             marks += given_numbers.marks_of(config) if is_whole else []
         elif layer is model and not is_stock(type(layer)) and (config := live_config.of(layer)) is not None:
             found += given_numbers.by_name(config, Standing.INNER)

@@ -56,6 +56,7 @@ class NumberUse(StrEnum):
     COLUMN = "column"  # which of its inputs' it takes
     ORDER = "order"  # in which it joins some features: a digest of them, and one of their order
     LOOKED_UP = "looked"  # a digest of the features that a lookup layer is given
+    ROUTE = "route"  # the steps that an input or an output takes, or how often its model has one of them
     CODE = "code"  # of a Lambda in a file, still encoded
     LITERALS = "literals"  # of a live Lambda, to look for in such code
     # The rest are no numbers, and only say what their owners are.
@@ -71,6 +72,7 @@ class NumberUse(StrEnum):
     PATTERN = "pattern"  # what `exclude=` was given
 
 
+APPLIED_USES = (NumberUse.SHIFT, NumberUse.SCALE, NumberUse.DIVISOR)
 _USES = frozenset(NumberUse)
 _OF_EACH_LAYER = (
     NumberUse.SETTING,

@@ -15,7 +15,7 @@ from bridge.keras_model.model_numbers import Number, NumberUse, Standing
 # These say how it is named, stored, trained or run, and what it returns beside its outputs.
 _INCIDENTAL = re.compile(
     r"(^|[._])(names?|dtype|seed|train\w*|function|module|shape|path|file|dir|url|version|verbose|debug|log\w*ing|cache"
-    r"|return|output|jit|flash|device|autocast|dynamic|architectures|(initializer|regularizer|constraint)s?)($|[._])"
+    r"|return|output|sparse|jit|flash|device|autocast|dynamic|architectures|(initializer|regularizer|constraint)s?)($|[._])"
 )
 
 

@@ -52,6 +52,8 @@ def _digest(part: str, source: Source) -> str:
         values = values.astype(np.complex64 if values.dtype.kind == "c" else np.float32, copy=False)
     elif values.dtype != np.uint8:
         values = values.astype(np.int64, copy=False)
+    if part in ("mean", "variance") and (values == values[:1]).all():  # a graph has one for each feature
+        values = values[:1]
     return _short(raw_bytes(values).data)
 
 

@@ -54,7 +54,7 @@ def steady(found: Iterable[list[Number]]) -> list[Number]:
 
 def without_sizes(numbers: Iterable[Number], model: Any, inputs: Iterable[Any]) -> list[Number]:
     """`total / x.shape[1]` has the length of whichever input came first."""
-    fixed = {size for weight in weights_of(model) for size in weight.shape}
+    fixed = {size for weight in weights_of(model) for size in getattr(weight, "shape", ())}  # a table has none
     sizes = {size for given in inputs for size in given.shape if size} - fixed
     by_size = {model_numbers.of_values("", Standing.HELD, "/", size).value for size in sizes}
     return [n.explaining() if n.use is NumberUse.SCALE and n.value in by_size else n for n in numbers]

@@ -50,7 +50,7 @@ class KerasModel:
 
     def holders(self) -> set[str]:
         """The names of the layers that have weights."""
-        return {name for entry in self.entries for name in entry.trail}
+        return {name for entry in self.entries if entry.role is None for name in entry.trail}
 
     def key_at(self, path: str) -> str | None:
         return None

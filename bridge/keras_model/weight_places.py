@@ -16,7 +16,8 @@ class WeightsByPlace:
         self.under: dict[str, set[TensorRecord]] = defaultdict(set)
         for tensor in tensors:
             if tensor.role is None and dtypes.is_inexact(tensor.source.dtype):
-                for steps in (tensor.key.split("/"), tensor.name.split("/")):
+                in_its_model = f"{tensor.identity.model}/" if tensor.identity else ""  # a flat file has other keys
+                for steps in (name.split("/") for name in (tensor.key, tensor.name, in_its_model)):
                     for depth in range(len(steps)):
                         self.under["/".join(steps[:depth])].add(tensor)
 

@@ -14,7 +14,7 @@ from bridge.core.tensor import TensorRecord
 from bridge.keras_model import model_numbers, static_digests
 from bridge.keras_model.model_numbers import Number, NumberUse, Sight, Standing
 from bridge.keras_model.number_pools import NumberPool, are_alike, by_family, may_stand_for
-from bridge.rules import layer_options
+from bridge.rules import layer_options, moved_steps
 from bridge.rules.number_differences import Difference
 from bridge.rules.number_sides import ARITHMETIC, GIVEN_TO_CODE, MOST_LISTED, WRAPPER, ModelNumbers
 
@@ -56,6 +56,9 @@ def conflicts(ours: ModelNumbers, theirs: ModelNumbers, is_one_model: bool) -> l
         pairs = _paired(_reached_alone(ours, theirs), _reached_alone(theirs, ours))
     pairs = pairs or [*_against_tables(ours, theirs), *((a, b) for b, a in _against_tables(theirs, ours))]
     pairs = pairs or _exchanged_tables(ours, theirs) or _in_other_branches(ours, theirs, is_one_model)
+    if is_one_model and not pairs:
+        pairs = [*_hashed_instead(ours, theirs), *((a, b) for b, a in _hashed_instead(theirs, ours))]
+        pairs = pairs or list(filter(None, [moved_steps.first(ours, theirs)]))
     if pairs := pairs or list(islice(layer_options.unlike(ours, theirs, is_one_model), MOST_LISTED)):
         return [Difference(*pair) for pair in pairs]
     our_doubts, their_doubts = (
@@ -179,6 +182,15 @@ def _against_tables(listing: ModelNumbers, other: ModelNumbers) -> Iterator[tupl
             if number.value not in theirs and (number.standing is Standing.OPTION or number.size == table.size > 1):
                 yield number, table
                 break
+
+
+def _hashed_instead(side: ModelNumbers, other: ModelNumbers) -> Pairs:
+    """Where it hashes tokens, and the other has a vocabulary more."""
+    if len(other.tables) <= len(side.tables):
+        return []
+    hashes = other.lacking(side, (number for number in side.numbers if number.use is NumberUse.HASH))
+    owner = next(owner for owner in other.tables if owner not in side.tables)
+    return [(number, model_numbers.mark(owner, NumberUse.LOOKED_UP)) for number in hashes[:1]]
 
 
 def _exchanged_tables(ours: ModelNumbers, theirs: ModelNumbers) -> Pairs:

@@ -10,12 +10,11 @@ from itertools import chain
 from math import isnan
 
 from bridge.keras_model import custom_options
-from bridge.keras_model.model_numbers import AFTER_AN_EPSILON, Number, NumberUse, Sight, Standing
+from bridge.keras_model.model_numbers import AFTER_AN_EPSILON, APPLIED_USES, Number, NumberUse, Sight, Standing
 from bridge.keras_model.number_pools import NumberPool, are_alike, by_family
-from bridge.rules.number_sides import ARITHMETIC, ModelNumbers
+from bridge.rules.number_sides import ModelNumbers
 
 _USES = {r"^(\w+_)?mean$": (NumberUse.SHIFT,), r"^(\w+_)?std$": (NumberUse.SCALE, NumberUse.DIVISOR)}
-_APPLIED = (*ARITHMETIC, NumberUse.DIVISOR)
 _LEAST_PERIOD = 100  # as of a positional encoding, which an export may have only worked out. Weights of losses are less
 _SWITCHES_A_STEP = re.compile("^(do_|use_|include_)?(rescal|cent(er|re)|standardi|preprocess|normali[sz]e_?(in|im|$))")
 
@@ -61,7 +60,7 @@ class _ExportedLayer:
     def __init__(self, family: str, export: ModelNumbers) -> None:
         self.export = export
         self.steps = export.families.get(family, [])
-        self.applied = [n for n in self.steps if n.use in _APPLIED and (n.is_outer or len(self.steps) <= 2)]
+        self.applied = [n for n in self.steps if n.use in APPLIED_USES and (n.is_outer or len(self.steps) <= 2)]
         # With the elements of lists, which have no owner.
         self.statistics = [n for n in export.numbers if n.standing >= Standing.HELD and n.family in (family, "")]
         self.has_statistics = any(number.owner for number in self.statistics)

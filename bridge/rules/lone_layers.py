@@ -9,9 +9,8 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
 
 from bridge.keras_model.layer_kinds import Shown
-from bridge.keras_model.model_numbers import Number, NumberUse, Standing, scope_of
+from bridge.keras_model.model_numbers import APPLIED_USES, Number, NumberUse, Standing, scope_of
 
-_APPLIED = (NumberUse.SHIFT, NumberUse.SCALE, NumberUse.DIVISOR)
 _LAMBDA = "Lambda"
 
 
@@ -48,7 +47,7 @@ class ModelLayers:
         is_given = number.standing >= Standing.GIVEN
         if number.owner not in other.paths:
             return is_given and (other.is_listed or not (self.with_code or any(self.named[Shown.UNKNOWN])))
-        if not (is_given or (number.is_outer and number.use in _APPLIED)):
+        if not (is_given or (number.is_outer and number.use in (*APPLIED_USES, NumberUse.TEXT))):
             return False
         hiding = self._code_for(number, other) | self.named[Shown.UNKNOWN]
         hiding |= set() if is_given else self.named[Shown.STOCK]

@@ -47,6 +47,11 @@ class Difference(NamedTuple):
             return f"{has} has {_in_words(number)} that {lacks} lacks"
         if self.ours.use in (NumberUse.NAMED, NumberUse.UNTAKEN) and (self.ours.size > 1 or "[" in self.ours.value):
             return f"{ours} has other values in {self.ours.kind[1] or 'its code'} than {theirs}"
+        if NumberUse.LOOKED_UP in (self.ours.use, self.theirs.use):
+            hashes, looks_up = (ours, theirs) if self.ours.use is NumberUse.HASH else (theirs, ours)
+            return f"{hashes} hashes tokens where {looks_up} has a vocabulary"
+        if self.ours.use is NumberUse.ROUTE:
+            return f"{ours} has this step in another place than {theirs}"
         if self.ours.use is NumberUse.TOKENS:
             return f"{ours} has another vocabulary than {theirs}"
         if self.ours.use is NumberUse.VARIABLE:

@@ -29,6 +29,7 @@ _APART = (
     NumberUse.CODE,
     NumberUse.LITERALS,
     NumberUse.NAMED,
+    NumberUse.ROUTE,
 )
 _OF_LAYERS = (NumberUse.LISTED, NumberUse.SCOPE)
 WRAPPER = "signaturewrapper"  # how the family of the function that TF makes of a signature starts
@@ -45,7 +46,7 @@ class ModelNumbers:
         self.waived = [number for number in listed if number.standing is Standing.WAIVED]
         listed = [number for number in listed if number.standing is not Standing.WAIVED]
         apart = ([number for number in listed if number.use is use] for use in _APART)
-        self.looked_up, self.applied, self.untaken, self.code, self.literals, self.named = apart
+        self.looked_up, self.applied, self.untaken, self.code, self.literals, self.named, self.routes = apart
         listed = [number for number in listed if number.use not in _APART]
         self.numbers = [number for number in listed if number.value != model_numbers.NO_VALUE]
         self.functions = {number.family for number in listed if number.use is NumberUse.FUNCTION}
@@ -139,7 +140,7 @@ class ModelNumbers:
     def _lacks(self, number: Number) -> bool:
         """The 0.5 in an activation's formula does not answer for one that scales the inputs."""
         is_compiled = number.is_outer and number.owner == model_numbers.OF_A_COMPILED_CALL
-        if is_compiled and self.sight in (Sight.TRACE, Sight.LAYERS):  # both show its use
+        if is_compiled and self.sight in (Sight.TRACE, Sight.LAYERS, Sight.COMPILED):  # both show its use
             return NumberPool([n for n in self.numbers if n.use is number.use]).lacks(number)
         is_a_graph = self.sight is Sight.GRAPH and not self.may_have_folded
         must_be_a_step = number.family in self.wired or (is_a_graph and number.standing >= Standing.GIVEN)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import product
 from math import prod
@@ -19,6 +19,7 @@ from bridge.core.tensor import TensorRecord
 from bridge.keras_model import static_digests, static_options
 from bridge.keras_model.model_config import snake_case
 from bridge.keras_model.model_numbers import PART, SAMPLED
+from bridge.keras_model.static_digests import Digested
 from bridge.rules.known_weights import stem
 from bridge.rules.model_homes import Found, Home, Homes
 
@@ -139,6 +140,16 @@ class Counterparts:
                 may_fit = ours.size == rival.size and self._homes[ours] & self._homes[rival]
                 if may_fit and not is_named_apart and all(map(rival.differences, left)):
                     yield ours, rival
+
+
+def by_digests(source: CheckpointRecord, other: CheckpointRecord, found: Found) -> Pairs:
+    """The like layers of two files, where either has only digests of one."""
+    ours, theirs = ([t for t in side.set_aside if isinstance(t.source, Digested)] for side in (other, source))
+    if not (ours or theirs):
+        return []
+    digests = {*ours, *theirs}
+    pairs = Counterparts(replace(source, set_aside=tuple(theirs)), {**found, **dict.fromkeys(ours, ())}).pairs
+    return [pair for pair in pairs if any(digests.intersection(layer.parts.values()) for layer in pair)]
 
 
 def _renumbered(ours: Layers, theirs: Layers) -> Pairs:

@@ -87,12 +87,13 @@ class _PythonCode:
         self._add_arrays([op for op in graph.served if op.name in scopes])
         found = [model_numbers.mark(name, NumberUse.LAYER) for name in scopes.names]
         found += _untracked_state.variables_used(trace, graph)
+        of_a_subclass = None if is_wired(model) else NumberUse.ROUTE  # a configuration has its own
         for name, numbers in graph_numbers.uses(graph, WHERE, (), is_keras=True):
             if name in scopes:
                 found += numbers
                 found += [model_numbers.mark(number.owner, NumberUse.LAYER) for number in numbers if number.owner]
             elif not name:
-                found += [number for number in numbers if number.use is NumberUse.SCOPE]
+                found += [n for n in numbers if n.use is NumberUse.SCOPE or n.use is of_a_subclass]
             else:
                 found += [
                     n if n.use is NumberUse.LOOKED_UP else n.explaining()
@@ -188,7 +189,8 @@ def _uses_of(trace: Any, is_keras: bool) -> Uses:
     if trace not in _USES:
         found: Uses = {}
         if graph := _served_graph(trace):
-            found = graph_numbers.uses(graph, WHERE, (), is_keras)
+            uses = graph_numbers.uses(graph, WHERE, (), is_keras)
+            found = {key: None for key in uses if key[1][0].use is not NumberUse.ROUTE}  # a root has many traces
             found["", _untracked_state.variables_used(trace, graph)] = None
         _USES[trace] = found
     return _USES[trace]

@@ -19,7 +19,7 @@ from bridge.reads import planned_scans, stored_ranges
 from bridge.reads.budget import Budget
 from bridge.reads.planned_scans import Scan
 from bridge.reads.scheduler import Batch, Scheduler
-from bridge.rules import fixed_numbers, target_fit
+from bridge.rules import fixed_numbers, static_pairs, target_fit
 from bridge.rules.fit_strategies import is_a_spare_copy
 from bridge.rules.number_sides import ModelNumbers
 from bridge.transfer import opener
@@ -156,6 +156,15 @@ def diff(a: Openable, b: Openable, *, atol: float = 0, rtol: float = 0, **option
         filter(_is_incidental, (*first.tensors, *second.tensors))
     )
     pairs, differences = [], []
+    for left, right in static_pairs.by_digests(first, second, found):
+        may_be_alone.update(left.parts.values(), right.parts.values())
+        if left.differences(right):
+            differences.append(
+                (
+                    f"{right.owner}/{static_state.PREFIX}*",
+                    "has another vocabulary or other statistics, by their digests",
+                )
+            )
     for theirs, ours in found.items():
         if len(ours) != 1 and theirs.name in first.by_name and not is_a_spare_copy(theirs):
             ours[:] = [first[theirs.name]]

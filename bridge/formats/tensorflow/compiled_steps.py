@@ -53,6 +53,7 @@ def outer_steps(module: bytes, are_inputs: Sequence[bool], is_last: bool) -> Ite
         pending += program.steps_on[value]
         if step := value.step():
             yield step[1:]
+        yield from (("?", bound) for bound in program.bounds_on[value] if bound.read().any())  # a relu has none
     of_inputs = set(pending)
     if not is_last:
         return
@@ -84,6 +85,7 @@ class _OpenedModule:
         self.functions = {op.attributes[_NAME_OF_A_FUNCTION]: op.blocks[0] for op in functions}
         self.main = next((body for name, body in self.functions.items() if stablehlo.text(code, name) == "main"), None)
         self.steps_on: dict[_Value, list[_Value]] = defaultdict(list)
+        self.bounds_on: dict[_Value, list[Source]] = defaultdict(list)
         self._count = 0
 
     def results_of(self, function: MlirBlock, arguments: Sequence[_Value], depth: int) -> Sequence[_Value]:
@@ -105,5 +107,14 @@ class _OpenedModule:
                 results = operands[:1]
             elif results and (step := results[0].step()):
                 self.steps_on[step[0]].append(results[0])
+            elif results and kind in ("minimum", "maximum", "clamp"):
+                self._add_bounds(operands)
             values |= zip(op.results, results, strict=False)
         return []
+
+    def _add_bounds(self, operands: Sequence[_Value]) -> None:
+        """A clip is two such operations, so both go by what it was given."""
+        for value in (operand for operand in operands if operand.constant is None):
+            if value.kind in ("minimum", "maximum"):
+                value = next((operand for operand in value.operands if operand.constant is None), value)
+            self.bounds_on[value] += [bound for o in operands if (bound := o.constant) is not None and not bound.shape]

@@ -8,6 +8,7 @@ from enum import IntEnum
 from bridge.formats.tensorflow import flat_graph, graph_constants, graph_file
 from bridge.formats.tensorflow.flat_graph import GraphOp
 
+COMPARISONS = ("Equal", "NotEqual", "Less", "LessEqual", "Greater", "GreaterEqual")
 OPERATORS = {"Add": "+", "AddV2": "+", "BiasAdd": "+", "Sub": "-", "Mul": "*", "RealDiv": "/", "DivNoNan": "/"}
 _OF_SHAPES = ("Shape", "ShapeN", "Size", "Rank", "ZerosLike", "OnesLike")
 INPUTS = ("Placeholder", "PlaceholderWithDefault", "IteratorGetNext")
@@ -78,7 +79,12 @@ class Dependence:
     def only_computes(self, scope: str) -> bool:
         """Whether it is a layer that does nothing but arithmetic with constants."""
         ops = self.scopes[scope]
-        return bool(scope) and all(op.kind in OPERATORS and not all(map(self.stage, op.inputs)) for op in ops)
+        is_attention = f"{scope}/query/einsum" in self.scopes  # whose other operations have scopes of their own
+        return (
+            bool(scope)
+            and not is_attention
+            and all(op.kind in OPERATORS and not all(map(self.stage, op.inputs)) for op in ops)
+        )
 
 
 def _holds_floats(constant: GraphOp) -> bool:

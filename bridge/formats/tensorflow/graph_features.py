@@ -8,7 +8,7 @@ from math import prod
 
 from bridge.core import limits
 from bridge.formats.tensorflow import graph_constants
-from bridge.formats.tensorflow.flat_graph import Body
+from bridge.formats.tensorflow.flat_graph import Body, GraphOp
 from bridge.formats.tensorflow.graph_dependence import INPUTS, Dependence, Stage
 from bridge.keras_model import feature_order, model_numbers
 from bridge.keras_model.feature_order import FeatureStep
@@ -20,14 +20,25 @@ _LOOKUP = "LookupTableFindV2"
 _SPLITS = ("Unpack", "Split", "SplitV")
 
 
-def orders(body: Body, flow: Dependence) -> list[Number]:
-    """The features are a function's arguments, or the columns that it takes one apart into."""
-    if not any(op.kind in (*_JOINS, _LOOKUP) and flow.stage(op) for op in body.ops):
-        return []
+def arguments_of(body: Body) -> dict[Hashable, str]:
     placeholders = {op.name: op for op in body.ops if op.kind in INPUTS}
     arguments: dict[Hashable, str] = {placeholders.get(name, name): name for name in body.inputs}
     if not arguments:  # TF1's graphs do not order theirs
         arguments = {placeholders[name]: name for name in sorted(placeholders)}
+    return arguments
+
+
+def results_of(body: Body) -> list[GraphOp]:
+    """TF numbers them in their keys' order."""
+    ops = {op.name: op for op in body.ops}
+    names = sorted((name.partition(":")[0] for name in body.results), key=lambda name: (len(name), name))
+    return list(filter(None, map(ops.get, names)))
+
+
+def orders(body: Body, flow: Dependence) -> list[Number]:
+    """The features are a function's arguments, or the columns that it takes one apart into."""
+    if not any(op.kind in (*_JOINS, _LOOKUP) and flow.stage(op) for op in body.ops):
+        return []
     columns: dict[Hashable, str] = {}
     steps = []
     for op in filter(flow.stage, body.ops):
@@ -35,14 +46,14 @@ def orders(body: Body, flow: Dependence) -> list[Number]:
         for given, name in zip(op.inputs, op.node.input, strict=False):
             operands.append(given or name)
             if given and given.kind in _SPLITS and flow.stage(given) == Stage.INPUT:
-                columns[name] = f"column {_output_number(name)}"
+                columns[name] = f"column_{_output_number(name)}"
                 operands.append(name)
         if op.kind == _LOOKUP:
             layer = re.sub(r"/\w+_Lookup$", "", op.scope).rpartition("/")[2]
             steps.append(FeatureStep(layer, operands[1:2], [op], looks_up=bool(layer)))
         else:
             steps.append(FeatureStep((op.layer or body.name or op.name) if op.kind in _JOINS else "", operands, [op]))
-    found = [*feature_order.of_arguments(arguments, steps), *feature_order.by_names(columns, steps)]
+    found = [*feature_order.of_arguments(arguments_of(body), steps), *feature_order.by_names(columns, steps)]
     if columns:
         owner = next((step.owner for step in steps if step.owner), body.name)
         taken = model_numbers.of_tokens(owner, Standing.INNER, sorted(columns.values()))
@@ -51,11 +62,9 @@ def orders(body: Body, flow: Dependence) -> list[Number]:
 
 
 def of_results(body: Body, file: Location) -> Iterator[Number]:
-    """Which column each result is, as in a dict of scores by their labels. TF numbers results in their keys' order."""
-    ops = {op.name: op for op in body.ops}
-    names = sorted((name.partition(":")[0] for name in body.results), key=lambda name: (len(name), name))
+    """Which column each result is, as in a dict of scores by their labels."""
     columns = []
-    for result in filter(None, map(ops.get, names)):
+    for result in results_of(body):
         made = result.origin(0)
         if made and made.kind == "StridedSlice" and (start := made.origin(1)) and start.kind == "Const":
             source = graph_constants.source_of(start.node, file)

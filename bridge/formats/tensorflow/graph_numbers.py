@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from math import prod
 from typing import NamedTuple
 
@@ -17,19 +17,19 @@ from bridge.formats.tensorflow import (
     graph_encoders,
     graph_features,
     graph_file,
+    graph_routes,
     keras_operations,
     stablehlo,
 )
 from bridge.formats.tensorflow.flat_graph import Body, FlatGraph, GraphOp
-from bridge.formats.tensorflow.graph_dependence import OPERATORS, Dependence, Stage, is_data
+from bridge.formats.tensorflow.graph_dependence import COMPARISONS, OPERATORS, Dependence, Stage, is_data
 from bridge.formats.unreadable import Unreadable
 from bridge.keras_model import encoder_settings, model_numbers
 from bridge.keras_model.model_numbers import OF_A_COMPILED_CALL, Number, NumberUse, Sight, Standing
 from bridge.reads import views
 from bridge.storage.location import Location
 
-_COMPARISONS = ("Equal", "NotEqual", "Less", "LessEqual", "Greater", "GreaterEqual")
-_BOUNDS = ("Maximum", "Minimum", "ClipByValue", "Pow", *_COMPARISONS)
+_BOUNDS = ("Maximum", "Minimum", "ClipByValue", "Pow", *COMPARISONS)
 _SEEDED = "StatelessRandomGetKeyCounter"  # its seed stands for the array that is drawn
 # Other operations take integers as sizes and axes. With the inputs of these that may be tokens.
 _WITH_TOKENS = {
@@ -40,6 +40,7 @@ _WITH_TOKENS = {
     **dict.fromkeys(("Select", "SelectV2"), (0, 1, 2)),
 }
 _OF_TEXT = {"StringLower": model_numbers.LOWERCASE, "StaticRegexReplace": model_numbers.REPLACEMENT}
+_WITH_TABLES = ("LookupTableFind", "Bucketize", "StringToHashBucket")
 _MASKED = -1e4  # and any less, which differs between releases and precisions
 # By whether an operation is outside the weights, and whether its Keras layer does nothing but arithmetic.
 _STANDINGS = {
@@ -68,6 +69,8 @@ def uses(graph: FlatGraph, file: Location, given: Iterable[Group], is_keras: boo
         if body.name:
             walk.found["", (model_numbers.mark(body.name, NumberUse.FUNCTION),)] = None
         walk.visit(body, Stage.INPUT, True, 0, "")
+    if len(set(walk.routes)) == 1:  # a model's functions may take other ways through it
+        walk.found["", walk.routes[0]] = None
     if is_keras:
         walk.found["", (model_numbers.all_scopes(walk.scopes),)] = None
     return walk.found
@@ -98,6 +101,7 @@ class _Walk:
         self.is_keras = is_keras
         self.found: Uses = {}
         self.scopes: set[str] = set()
+        self.routes: list[tuple[Number, ...]] = []
         self.seen: set[tuple[int, Stage, bool]] = set()
 
     def visit(self, body: Body, arguments: Stage, is_last: bool, depth: int, caller: str) -> None:
@@ -115,6 +119,7 @@ class _Walk:
             self.found |= {(f"{number.owner}/", (number,)): None for number in orders}
         for op, setting in graph_encoders.settings(needed, self.file):
             self.found[op.name, (setting._replace(owner=setting.owner or body.name),)] = None
+        steps: dict[GraphOp, Sequence[Number]] = {op: () for op in counted if op.kind.startswith(_WITH_TABLES)}
         for op in body.ops:
             reached = max(map(flow.stage, filter(is_data, op.inputs)), default=Stage.CONSTANT)
             scope = f"{caller}/{op.scope}".strip("/")
@@ -124,6 +129,8 @@ class _Walk:
             if op.layer in self.statistics:
                 self.found[op.layer, self.statistics[op.layer]] = None
                 self._place(op.layer, scope)
+                if op in counted and op.kind in ("Sub", "AddV2"):
+                    steps[op] = self.statistics[op.layer]
             if op.layer in self.statistics or "dropout" in op.layer:
                 continue
             owner = (op.layer or body.name or op.name) if op in counted else ""
@@ -136,6 +143,9 @@ class _Walk:
                 self.found[op.name, (*numbers, *marks)] = None
                 if any(number.standing >= Standing.OUTER for number in numbers):
                     self._place(owner, scope)
+                    steps[op] = numbers
+        if steps and is_last and arguments is Stage.INPUT and depth < 2:
+            self.routes += filter(None, [tuple(graph_routes.numbers(body, flow, steps))])
 
     def _place(self, owner: str, scope: str) -> None:
         if scope and self.is_keras:
