@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from collections import Counter
-from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from bridge.keras_model import inbound_nodes, model_wiring, static_digests
@@ -12,6 +12,7 @@ from bridge.keras_model.model_config import LayerConfig
 from bridge.keras_model.model_numbers import Number, NumberUse, Standing, family_of
 
 _NUMBERED_BY_KERAS = re.compile(r"(input|input_layer|keras_tensor)(_[0-9]+)?")
+_LOOKUPS = ("StringLookup", "IntegerLookup", "TextVectorization")
 _JOINS = ("concatenate", "concat", "stack", "hstack", "hashedcrossing")
 
 
@@ -63,11 +64,29 @@ def of_items(owner: str, items: Sequence[Any], standing: Standing = Standing.HEL
 
 
 def of_config(model: LayerConfig) -> Iterator[Number]:
+    return _of_wiring(model, _step)
+
+
+def of_lookups(model: LayerConfig) -> Iterator[Number]:
+    """Of an outermost model, since the positions of an inner one's inputs are not its own."""
+    return _of_wiring(model, _lookup)
+
+
+def _of_wiring(model: LayerConfig, step_of: Callable[[LayerConfig], FeatureStep]) -> Iterator[Number]:
     inputs = [given.layer for given in inbound_nodes.references(model.options.get("input_layers"))]
-    steps = [_step(layer) for layer in model.layers if len(inputs) > 1]
+    steps = [step_of(layer) for layer in model.layers if len(inputs) > 1]
     return of_arguments({name: name for name in inputs}, steps)
 
 
+def _lookup(layer: LayerConfig) -> FeatureStep:
+    looks_up = layer.kind in _LOOKUPS and len(layer.calls) == 1
+    return _step(layer)._replace(owner=layer.name if looks_up else "", looks_up=looks_up)
+
+
 def _step(layer: LayerConfig) -> FeatureStep:
-    joins = (layer.function or layer.kind).lower() in _JOINS and len(layer.calls) == 1 and not layer.is_custom
+    joins = (
+        (layer.function or layer.kind).lower().replace("_", "") in _JOINS
+        and len(layer.calls) == 1
+        and not layer.is_custom
+    )
     return FeatureStep(layer.name if joins else "", [name for _, name in model_wiring.feeds_of(layer)], [layer.name])

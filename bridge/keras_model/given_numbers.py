@@ -18,7 +18,7 @@ from bridge.keras_model import (
     model_numbers,
     model_wiring,
     named_options,
-    step_routes,
+    wired_routes,
     wired_slices,
 )
 from bridge.keras_model.given_arrays import numeric, unwrapped
@@ -46,14 +46,19 @@ def lines(model: LayerConfig | None, with_weights: Container[str]) -> tuple[str,
 
 def of_wiring(model: LayerConfig, with_weights: Container[str], given: Iterable[Number]) -> list[Number]:
     """Of an outermost model."""
-    return [*layer_kinds.listing(model, with_weights), *step_routes.of_config(model, with_weights, given)]
+    return [
+        *layer_kinds.listing(model, with_weights),
+        *wired_routes.numbers(model, with_weights, given),
+        *feature_order.of_lookups(model),
+    ]
 
 
 def by_name(model: LayerConfig, standing: Standing) -> Iterator[Number]:
     """The options of those of its layers that may have code of their own."""
     outer = set(model_wiring.outside_the_weights(model)) if model.is_model else set()
     for layer in model.walk():
-        if not (is_stock(layer) or layer.function or layer.kind in (*KINDS, *wired_slices.KINDS, "__lambda__")):
+        # In an .h5, a layer that leaves Keras's own options out looks like an operation.
+        if not (is_stock(layer) or is_known_wiring(layer) or layer.kind in (*KINDS, "TFOpLambda", "__lambda__")):
             yield from named_options.numbers(layer, standing, layer in outer and not model_wiring.has_weights(layer))
 
 

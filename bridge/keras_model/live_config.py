@@ -59,11 +59,15 @@ def _graph(model: Any) -> dict[str, Any]:
 def _call(node: Any) -> Any:
     with suppress(Exception):  # an argument that Keras cannot save
         if hasattr(node, "serialize"):
-            return node.serialize(lambda name, number: name, {})
+            return node.serialize(lambda _, call: call, {call: call for call in _calls_behind(node)})
         serialize = sys.modules["keras"].saving.serialize_keras_object
         return {"args": serialize(list(node.arguments.args)), "kwargs": serialize(node.arguments.kwargs)}
     return _makers(node.keras_inputs if hasattr(node, "serialize") else node.input_tensors)
 
 
+def _calls_behind(node: Any) -> list[int]:
+    return [call for _, call, _ in _makers(node.keras_inputs)]
+
+
 def _makers(tensors: Any) -> list[list[Any]]:
-    return [[tensor._keras_history[0].name, 0, 0] for tensor in tensors]
+    return [[layer.name, call, output] for layer, call, output in (tensor._keras_history for tensor in tensors)]

@@ -73,7 +73,7 @@ def are_alike(a: Number, b: Number) -> bool:
 
 def may_stand_for(a: Number, b: Number) -> bool:
     uses = {a.use, b.use}
-    return len(uses) == 1 or (uses < _AMOUNTS and uses != {_SHIFT, _SCALE})
+    return len(uses) == 1 or (uses < _AMOUNTS and uses not in ({_SHIFT, _SCALE}, {_SHIFT, NumberUse.DIVISOR}))
 
 
 def by_family(numbers: Iterable[Number]) -> dict[str, list[Number]]:

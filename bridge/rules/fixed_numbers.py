@@ -45,7 +45,8 @@ def conflicts(ours: ModelNumbers, theirs: ModelNumbers, is_one_model: bool) -> l
                 pairs += _used_otherwise(family, other)
     if are_as_run and is_one_model and not pairs:
         left, right = _shared_arithmetic(ours, theirs), _shared_arithmetic(theirs, ours)
-        pairs = _exchanged(left, right) if ours.sight != theirs.sight else []  # a graph does not name operations
+        have_other_names = ours.sight != theirs.sight or ours.wiring.is_listed  # for their operations
+        pairs = _exchanged(left, right) if have_other_names else []
         pairs = pairs or _used_otherwise(*([n for n in side if not n.is_neutral] for side in (left, right)))
     pairs = [(a, b) for a, b in pairs if not _are_for_other_lengths(a, b)]
     pairs = pairs or _paired(ours.lacked_by(theirs), theirs.lacked_by(ours))
@@ -58,7 +59,7 @@ def conflicts(ours: ModelNumbers, theirs: ModelNumbers, is_one_model: bool) -> l
     pairs = pairs or _exchanged_tables(ours, theirs) or _in_other_branches(ours, theirs, is_one_model)
     if is_one_model and not pairs:
         pairs = [*_hashed_instead(ours, theirs), *((a, b) for b, a in _hashed_instead(theirs, ours))]
-        pairs = pairs or list(filter(None, [moved_steps.first(ours, theirs)]))
+        pairs = pairs or _other_columns(ours, theirs) or moved_steps.pairs(ours, theirs)[:MOST_LISTED]
     if pairs := pairs or list(islice(layer_options.unlike(ours, theirs, is_one_model), MOST_LISTED)):
         return [Difference(*pair) for pair in pairs]
     our_doubts, their_doubts = (
@@ -182,6 +183,14 @@ def _against_tables(listing: ModelNumbers, other: ModelNumbers) -> Iterator[tupl
             if number.value not in theirs and (number.standing is Standing.OPTION or number.size == table.size > 1):
                 yield number, table
                 break
+
+
+def _other_columns(ours: ModelNumbers, theirs: ModelNumbers) -> Pairs:
+    """Each version of Keras has other names for the slices in its wiring."""
+    if not (ours.wiring.is_listed and theirs.wiring.is_listed):
+        return []
+    sides = ((ours, theirs), (theirs, ours))
+    return _paired(*(b.lacking(a, (n for n in a.numbers if n.use is NumberUse.COLUMN)) for a, b in sides))
 
 
 def _hashed_instead(side: ModelNumbers, other: ModelNumbers) -> Pairs:

@@ -12,6 +12,7 @@ from bridge.keras_model.layer_kinds import Shown
 from bridge.keras_model.model_numbers import APPLIED_USES, Number, NumberUse, Standing, scope_of
 
 _LAMBDA = "Lambda"
+_MISTAKEN_FOR = (Shown.STOCK, Shown.UNKNOWN)  # in an .h5, which does not say whose a class is
 
 
 class ModelLayers:
@@ -78,7 +79,8 @@ class ModelLayers:
         names = {layer.owner for layer in other.with_code}
         for layer in sorted(self.with_code, key=lambda layer: (layer.is_outer, layer.owner not in names)):
             spare[layer.spelled] -= 1
-            if spare[layer.spelled] < 0:
+            is_otherwise_listed = any(scope_of(layer.owner) in other.named[shown] for shown in _MISTAKEN_FOR)
+            if spare[layer.spelled] < 0 and not is_otherwise_listed:
                 yield layer
 
 

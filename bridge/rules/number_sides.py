@@ -141,7 +141,8 @@ class ModelNumbers:
         """The 0.5 in an activation's formula does not answer for one that scales the inputs."""
         is_compiled = number.is_outer and number.owner == model_numbers.OF_A_COMPILED_CALL
         if is_compiled and self.sight in (Sight.TRACE, Sight.LAYERS, Sight.COMPILED):  # both show its use
-            return NumberPool([n for n in self.numbers if n.use is number.use]).lacks(number)
+            steps = self.in_order() if self.sight is Sight.COMPILED else self.numbers
+            return NumberPool([n for n in steps if n.use is number.use]).lacks(number)
         is_a_graph = self.sight is Sight.GRAPH and not self.may_have_folded
         must_be_a_step = number.family in self.wired or (is_a_graph and number.standing >= Standing.GIVEN)
         if must_be_a_step and number.use in ARITHMETIC and self._owned.lacks(number):  # and not an element of a list

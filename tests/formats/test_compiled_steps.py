@@ -38,8 +38,10 @@ def test_the_steps_are_found_in_every_version_of_the_format(exported, version):
     module = exported.mlir_module_serialized
     if version:
         module = stablehlo.serialize_portable_artifact_str(exported.mlir_module(), version)
-    steps = [(operator, by.read().tolist()) for operator, by in compiled_steps.outer_steps(module, [False, True], True)]
-    assert steps == [("/", 255), ("-", [1, 2, 3]), ("*", 2), ("*", 7.5), ("+", 4)]
+    found = compiled_steps.outer_steps(module, [False, True], True)
+    first, last = ([(operator, by.read().tolist()) for operator, by in steps] for steps in found[:2])
+    assert first == [("/", 255), ("-", [1, 2, 3]), ("*", 2)]
+    assert last == [("*", 7.5), ("+", 4)]
 
 
 def test_damage_is_a_clear_error(exported):
@@ -50,7 +52,7 @@ def test_damage_is_a_clear_error(exported):
         module[random.integers(4, len(module), 3)] = random.integers(0, 256, 3)
         refused += 1
         with suppress(Malformed):
-            list(compiled_steps.outer_steps(module.tobytes(), [False, True], True))
+            compiled_steps.outer_steps(module.tobytes(), [False, True], True)
             refused -= 1
     assert refused
 
@@ -82,6 +84,23 @@ def test_a_model_in_tf_must_have_the_same(other, tmp_path):
         bridge.tf.restore(export, module_of(other))
     with pytest.raises(bridge.MismatchError, match="outside its variables"):
         bridge.tf.save(tmp_path / "refused", module_of(other), like=export)
+
+
+STD = np.float32([3, 5, 7])
+UNLIKE = {
+    "moved": (lambda w, x: jax.numpy.tanh(x / 255 * w), lambda w, x: jax.numpy.tanh(x * w) / 255),
+    "factor for divisor": (lambda w, x: x / STD * w, lambda w, x: x * STD * w),
+    "bounds": (lambda w, x: x.clip(-1, 1) * w, lambda w, x: x.clip(-2, 2) * w),
+}
+
+
+@pytest.mark.parametrize("case", UNLIKE)
+def test_and_another_export_must_use_them_alike(case, tmp_path):
+    computes = (UNLIKE[case][0], *UNLIKE[case])
+    source, same, other = (compiled(compute, tmp_path / str(at)) for at, compute in enumerate(computes))
+    assert bridge.convert(source, tmp_path / "new", like=same).tensors
+    with pytest.raises(bridge.MismatchError, match="outside its variables"):
+        bridge.convert(source, tmp_path / "refused", like=other)
 
 
 def test_so_must_keras_on_jax(tmp_path):

@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import re
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
+from typing import NamedTuple
 
 from bridge.core import dtypes, limits
 from bridge.core.errors import Malformed
@@ -27,6 +29,7 @@ class _Value:
     kind: str
     operands: Sequence[_Value] = ()
     constant: Source | None = None
+    integers: Source | None = None  # which count only as bounds, since most are sizes and positions
 
     def step(self) -> tuple[_Value, str, Source] | None:
         """Its operand, its operator and its constant, if that is all that it is."""
@@ -39,30 +42,37 @@ class _Value:
         return None
 
 
-def outer_steps(module: bytes, are_inputs: Sequence[bool], is_last: bool) -> Iterator[tuple[str, Source]]:
-    """Each operator and its constant. `are_inputs` has the arguments that no weight has touched yet."""
-    if not module.startswith(MAGIC):
-        return
-    program = _OpenedModule(Bytecode(module))
-    if program.main is None:
-        return
+Steps = list[tuple[str, Source]]  # each operator and its constant
+
+
+class OuterSteps(NamedTuple):
+    on_inputs: Steps
+    on_outputs: Steps
+    are_in_a_row: bool = False  # it has one input and one output, and no steps side by side
+
+
+def outer_steps(module: bytes, are_inputs: Sequence[bool], is_last: bool) -> OuterSteps:
+    """`are_inputs` has the arguments that no weight has touched yet."""
+    found = OuterSteps([], [])
+    if not module.startswith(MAGIC) or (program := _OpenedModule(Bytecode(module))).main is None:
+        return found
     arguments = [_Value("") for _ in program.main.arguments]
     outputs = program.results_of(program.main, arguments, 0)
     pending = [value for value, is_input in zip(arguments[::-1], are_inputs[::-1], strict=False) if is_input][::-1]
     for value in pending:
         pending += program.steps_on[value]
         if step := value.step():
-            yield step[1:]
-        yield from (("?", bound) for bound in program.bounds_on[value] if bound.read().any())  # a relu has none
+            found.on_inputs.append(step[1:])
+        found.on_inputs.extend(("?", bound) for bound in program.bounds_on[value] if bound.read().any())  # not a relu
     of_inputs = set(pending)
-    if not is_last:
-        return
-    for value in outputs:
+    for value in outputs if is_last else ():
         steps = []
         while (step := value.step()) and not _ends_a_formula(*step) and value not in of_inputs:
             steps.append(step[1:])
             value = step[0]
-        yield from reversed(steps)
+        found.on_outputs.extend(reversed(steps))
+    has_one_way = sum(are_inputs) == len(outputs) == 1 and all(len(program.steps_on[value]) < 2 for value in pending)
+    return found._replace(are_in_a_row=is_last and has_one_way)
 
 
 def _ends_a_formula(operand: _Value, operator: str, constant: Source) -> bool:
@@ -102,7 +112,8 @@ class _OpenedModule:
             if kind == "call" and op.attributes and op.attributes[0] in self.functions:
                 results = self.results_of(self.functions[op.attributes[0]], operands, depth + 1)
             elif kind == "constant" and op.attributes:
-                results = [_Value(kind, constant=stablehlo.array(self.code, op.attributes[0]))]
+                read = partial(stablehlo.array, self.code, op.attributes[0])
+                results = [_Value(kind, constant=read(stablehlo.FLOATS), integers=read(stablehlo.INTEGERS))]
             elif kind in _COPIES or (kind in _OF_SHARDING and len(operands) == len(results) == 1):
                 results = operands[:1]
             elif results and (step := results[0].step()):
@@ -114,7 +125,9 @@ class _OpenedModule:
 
     def _add_bounds(self, operands: Sequence[_Value]) -> None:
         """A clip is two such operations, so both go by what it was given."""
-        for value in (operand for operand in operands if operand.constant is None):
+        constants = (operand.constant or operand.integers for operand in operands)
+        bounds = [bound for bound in constants if bound is not None and not bound.shape]
+        for value in (operand for operand in operands if operand.kind != "constant"):
             if value.kind in ("minimum", "maximum"):
-                value = next((operand for operand in value.operands if operand.constant is None), value)
-            self.bounds_on[value] += [bound for o in operands if (bound := o.constant) is not None and not bound.shape]
+                value = next((operand for operand in value.operands if operand.kind != "constant"), value)
+            self.bounds_on[value] += bounds

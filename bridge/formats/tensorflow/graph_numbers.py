@@ -24,7 +24,7 @@ from bridge.formats.tensorflow import (
 from bridge.formats.tensorflow.flat_graph import Body, FlatGraph, GraphOp
 from bridge.formats.tensorflow.graph_dependence import COMPARISONS, OPERATORS, Dependence, Stage, is_data
 from bridge.formats.unreadable import Unreadable
-from bridge.keras_model import encoder_settings, model_numbers
+from bridge.keras_model import encoder_settings, model_numbers, step_routes
 from bridge.keras_model.model_numbers import OF_A_COMPILED_CALL, Number, NumberUse, Sight, Standing
 from bridge.reads import views
 from bridge.storage.location import Location
@@ -137,15 +137,23 @@ class _Walk:
             is_outer = flow.operands(op) == Stage.INPUT or (op in last and reached == Stage.WEIGHT)
             is_given = self.is_keras and op.kind in OPERATORS and flow.only_computes(op.scope)
             standing = _STANDINGS[is_outer, is_given] if owner else Standing.INNER
-            if numbers := tuple(self._of(op, flow, owner, standing, op in ending)):
+            if numbers := self._without_routes(self._of(op, flow, owner, standing, op in ending)):
                 is_on_outputs = is_given and is_outer and reached == Stage.WEIGHT
                 marks = (model_numbers.mark(owner, NumberUse.ON_OUTPUTS),) if is_on_outputs else ()
                 self.found[op.name, (*numbers, *marks)] = None
                 if any(number.standing >= Standing.OUTER for number in numbers):
                     self._place(owner, scope)
+                if any(number.standing >= Standing.OUTER or number.use is NumberUse.COLUMN for number in numbers):
                     steps[op] = numbers
-        if steps and is_last and arguments is Stage.INPUT and depth < 2:
+        is_compiled = any(op.kind == flat_graph.COMPILED_CALL for op in needed)
+        if steps and is_last and arguments is Stage.INPUT and depth < 2 and not is_compiled:
             self.routes += filter(None, [tuple(graph_routes.numbers(body, flow, steps))])
+
+    def _without_routes(self, numbers: Iterable[Number]) -> tuple[Number, ...]:
+        """A compiled call has its own."""
+        listed = list(numbers)
+        self.routes += filter(None, [tuple(number for number in listed if number.use is NumberUse.ROUTE)])
+        return tuple(number for number in listed if number.use is not NumberUse.ROUTE)
 
     def _place(self, owner: str, scope: str) -> None:
         if scope and self.is_keras:
@@ -199,9 +207,11 @@ def _of_compiled_call(op: GraphOp, flow: Dependence, is_last: bool) -> Iterator[
     for source in constants:
         if "int" in source.dtype and not source.shape:  # most are sizes, and some are a clip's bounds
             yield _of_floats("", Standing.INNER, "?", source)
-    are_inputs = [flow.stage(given) == Stage.INPUT for given in op.inputs]
-    for operator, source in compiled_steps.outer_steps(module, are_inputs, is_last):
-        yield _of_floats(OF_A_COMPILED_CALL, Standing.GIVEN_OUTER, operator, source)
+    steps = compiled_steps.outer_steps(module, [flow.stage(given) == Stage.INPUT for given in op.inputs], is_last)
+    first, last = ([_of_floats(OF_A_COMPILED_CALL, Standing.GIVEN_OUTER, *step) for step in each] for each in steps[:2])
+    yield from (*first, *last)
+    if steps.are_in_a_row:
+        yield from step_routes.in_a_row(OF_A_COMPILED_CALL, first, last)
 
 
 class _Operand(NamedTuple):

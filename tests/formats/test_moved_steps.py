@@ -1,0 +1,194 @@
+"""Two models that have the same statistics, and apply them in other places."""
+
+import re
+from itertools import product
+
+import keras
+import numpy as np
+import pytest
+import tf_keras
+
+import bridge
+from tests.formats.test_lone_layers import LIBRARIES, fits, forms_of, own, then
+from tests.formats.test_model_numbers import AMOUNTS, OUTSIDE, network
+from tests.frameworks import tf
+
+WORDS = [tf.constant([["cat", "eel"]]), tf.constant([["eel", "eel"]])]
+
+
+def ordered(is_other, first, second):
+    return (second, first) if is_other else (first, second)
+
+
+def adapted(k):
+    (layer := k.layers.Normalization()).adapt(AMOUNTS)
+    return layer
+
+
+def of_two(k, steps, dtype="float32"):
+    inputs = [k.Input((2,), dtype=dtype, name=name) for name in ("home", "away")]
+    joined = k.layers.Concatenate()([step(x) for step, x in zip(steps, inputs, strict=True)])
+    return k.Model(inputs, k.layers.Dense(2, name="score")(joined))
+
+
+def wide_and_deep(k, is_raw):
+    z = adapted(k)(x := k.Input((2,)))
+    joined = k.layers.Concatenate()([x if is_raw else z, k.layers.Dense(3, "relu", name="deep")(z)])
+    return k.Model(x, k.layers.Dense(1, name="score")(joined))
+
+
+def heads(k, is_other):
+    x = k.Input((2,))
+    scales = ordered(is_other, k.layers.Rescaling(100.0, name="large"), k.layers.Rescaling(7.0, name="small"))
+    named = zip(("price", "age"), scales, strict=True)
+    return k.Model(x, [scale(k.layers.Dense(1, name=name)(x)) for name, scale in named])
+
+
+def lookups(k, is_other, names):
+    tokens = zip((["cat", "eel"], ["eel", "cat"]), names, strict=True)
+    layers = [k.layers.StringLookup(vocabulary=words, output_mode="count", name=name) for words, name in tokens]
+    return of_two(k, ordered(is_other, *layers), "string")
+
+
+def logged(k):
+    return (keras.ops if k is keras else tf.math).log1p
+
+
+def either_end(step):
+    return lambda k, is_other: network(k, **{"after" if is_other else "before": step(k)})
+
+
+MODELS = {
+    "rescaling": either_end(lambda k: k.layers.Rescaling(1 / 255)),
+    "adapted": either_end(adapted),
+    "custom": either_end(lambda k: own(k, "Pixels", lambda x: x / 255.0)),
+    "order": lambda k, v: network(k, then(*ordered(v, k.layers.Rescaling(0.25), adapted(k)))),
+    "around a log": lambda k, v: network(k, then(*ordered(v, k.layers.Rescaling(0.25), logged(k)))),
+    "other input": lambda k, v: of_two(k, ordered(v, adapted(k), then())),
+    "wide and deep": wide_and_deep,
+    "heads": heads,
+    "lookups": lambda k, v: lookups(k, v, ("first", "second")),
+}
+
+
+@pytest.mark.parametrize(("library", "case"), [*product([keras], MODELS), *product([tf_keras], list(MODELS)[3:])])
+def test_no_form_takes_the_weights_of_another(library, case, tmp_path):
+    source, same, other = (MODELS[case](library, is_other) for is_other in (False, False, True))
+    sources = forms_of(source, tmp_path / "source")
+    for at, (path, target) in enumerate(product(sources, forms_of(same, tmp_path / "same"))):
+        assert fits(path, target, same, tmp_path / f"new{at}{target.suffix}")
+    x = {"lookups": WORDS, "other input": [AMOUNTS, -AMOUNTS]}.get(case, np.abs(AMOUNTS))
+    np.testing.assert_array_equal(same(x), source(x))
+    for path, target in product(sources, forms_of(other, tmp_path / "other")):
+        assert not fits(path, target, other, tmp_path / f"refused{target.suffix}")
+
+
+def test_the_error_lists_all_that_must_be_excluded(tmp_path):
+    heads(keras, False).save(tmp_path / "m.keras")
+    with pytest.raises(bridge.MismatchError, match=OUTSIDE) as refusal:
+        bridge.tf.restore(tmp_path / "m.keras", target := heads(keras, True))
+    bridge.tf.restore(tmp_path / "m.keras", target, exclude=re.findall("exclude='(.*?)'", str(refusal.value)))
+
+
+@LIBRARIES
+def test_a_shared_step_on_one_input_or_on_both(library, tmp_path):
+    def model(is_on_both):
+        shared = adapted(library)
+        return of_two(library, (shared, shared if is_on_both else then()))
+
+    model(True).save(path := str(tmp_path / "m.keras"))
+    bridge.tf.restore(path, model(True))
+    with pytest.raises(bridge.MismatchError, match="another place"):
+        bridge.tf.restore(path, model(False))
+
+
+def test_lookups_that_keras_named_go_by_their_inputs(tmp_path):
+    for name, is_other in {"source": False, "other": True}.items():
+        lookups(keras, is_other, ("string_lookup", "string_lookup_1")).save(tmp_path / f"{name}.keras")
+    with pytest.raises(bridge.MismatchError, match="another vocabulary"):
+        bridge.convert(tmp_path / "source.keras", tmp_path / "new.keras", like=tmp_path / "other.keras")
+
+
+def centred_by(mean, std):
+    return lambda x: (x - mean) / std
+
+
+STEPS = {
+    "mean for std": lambda v: centred_by(*np.float32(ordered(v, [1, 2], [3, 5]))),
+    "column": lambda v: lambda x: x[:, int(v) : int(v) + 1],
+    "columns": lambda v: lambda x: x[:, int(v) : int(v) + 1] / 100.0 + x[:, 1 - v : 2 - v] / 7.0,
+}
+
+
+@pytest.mark.parametrize("case", STEPS)
+def test_from_one_version_of_keras_to_the_other(case, tmp_path):
+    (source := network(tf_keras, STEPS[case](False))).save(path := tmp_path / "m.h5")
+    bridge.tf.restore(path, same := network(keras, STEPS[case](False)))
+    np.testing.assert_allclose(same(AMOUNTS), source(AMOUNTS), rtol=1e-5, atol=1e-6)
+    with pytest.raises(bridge.MismatchError, match=OUTSIDE):
+        bridge.tf.restore(path, network(keras, STEPS[case](True)))
+
+
+def test_hashing_is_no_lookup(tmp_path):
+    models = [network(keras, keras.layers.Hashing(3), dtype="string")]
+    models.append(network(keras, keras.layers.StringLookup(vocabulary=["cat", "eel"]), dtype="string"))
+    hashed, looked_up = (forms_of(model, tmp_path / str(at)) for at, model in enumerate(models))
+    for ours, theirs in product(hashed, looked_up):
+        assert not fits(ours, theirs, models[1], tmp_path / f"refused{theirs.suffix}")
+        assert not fits(theirs, ours, models[0], tmp_path / f"refused{ours.suffix}")
+
+
+@pytest.mark.parametrize("name", ["m.safetensors", "m.npz", "m.msgpack"])
+def test_a_flat_file_keeps_the_numbers_of_two_models_apart(name, tmp_path):
+    def root(*scales):
+        steps = {key: keras.layers.Rescaling(scale) for key, scale in zip(("actor", "critic"), scales, strict=True)}
+        return {key: keras.Sequential([keras.Input((2,)), step, keras.layers.Dense(2)]) for key, step in steps.items()}
+
+    bridge.tf.save(tmp_path / "saved", source := root(0.125, 0.5))
+    bridge.convert(tmp_path / "saved", tmp_path / name)
+    bridge.tf.restore(tmp_path / name, same := root(0.125, 0.5))
+    np.testing.assert_array_equal(same["actor"](AMOUNTS), source["actor"](AMOUNTS))
+    with pytest.raises(bridge.MismatchError, match=OUTSIDE):
+        bridge.tf.restore(tmp_path / name, root(0.5, 0.125))
+
+
+def test_diff_goes_by_the_digests_that_a_save_has(tmp_path):
+    source, other = (
+        network(keras, keras.layers.StringLookup(vocabulary=list(v), name="words"), dtype="string")
+        for v in ("ab", "ba")
+    )
+    other.set_weights(source.get_weights())
+    ours, theirs = forms_of(source, tmp_path / "source"), forms_of(other, tmp_path / "other")
+    assert bridge.diff(ours[2], ours[0]).equal
+    for path in (theirs[0], theirs[2]):
+        assert "words/static-*" in dict(bridge.diff(ours[2], path).differences)
+
+
+def with_attention():
+    x = tf_keras.Input((3, 2))
+    return tf_keras.Model(x, tf_keras.layers.MultiHeadAttention(2, 2, name="mix")(x, x))
+
+
+def with_a_lookup():
+    model = type("Words", (tf_keras.Model,), {"call": lambda self, x: self.rows(self.words(x))})()
+    model.words, model.rows = tf_keras.layers.StringLookup(), tf_keras.layers.Embedding(4, 2, name="rows")
+    model.words.adapt(["cat", "cat", "eel"])
+    model(WORDS[0])
+    return model
+
+
+RIGHT = {
+    "attention": (with_attention, np.ones((1, 3, 2), "f4")),
+    "adapted lookup in a subclass": (with_a_lookup, WORDS[0]),
+    "one mean for all": (lambda: network(tf_keras, tf_keras.layers.Normalization(mean=3.0, variance=4.0)), AMOUNTS),
+}
+
+
+@pytest.mark.parametrize("case", RIGHT)
+def test_a_model_fits_its_own_export_and_its_save(case, tmp_path):
+    make, x = RIGHT[case]
+    (source := make()).save(str(tmp_path / "export"))
+    bridge.tf.save(tmp_path / "saved", source)
+    for name in ("export", "saved"):
+        bridge.tf.restore(tmp_path / name, target := make())
+        np.testing.assert_array_equal(target(x), source(x))
