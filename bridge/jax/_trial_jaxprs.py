@@ -10,12 +10,21 @@ import numpy as np
 from jax.extend import core
 
 from bridge.jax._keras_variables import keras
-from bridge.keras_model import feature_order, model_numbers, reached_numbers, trial_calls, untracked_variables
+from bridge.keras_model import (
+    feature_order,
+    live_statics,
+    model_numbers,
+    reached_numbers,
+    step_routes,
+    trial_calls,
+    untracked_variables,
+)
 from bridge.keras_model.feature_order import FeatureStep
 from bridge.keras_model.live_layers import is_wired
 from bridge.keras_model.model_numbers import Number, NumberUse, Standing
 from bridge.keras_model.own_code import OwnScopes
 from bridge.keras_model.reached_values import ReachedValues
+from bridge.keras_model.step_routes import Routes
 
 _ANY_SIZE = 64  # which an image can be halved from
 _COPIES = ("broadcast_in_dim", "convert_element_type", "reshape", "squeeze", "device_put", "stop_gradient")
@@ -68,9 +77,24 @@ def _of_trace(model: Any, variables: list[Any], traced: Any) -> list[Number]:
             else:
                 found.append(number._replace(owner="", standing=Standing.HELD))
     if not is_wired(model):
+        found += _calls_of_stock_steps(model, steps)
         positions = {given: str(position) for position, given in enumerate(inputs)}
         found += feature_order.by_names(positions, (_flow_step(model.name, step) for step in jaxpr.eqns))
     return trial_calls.without_sizes(found, model, [given.aval for given in inputs])
+
+
+def _calls_of_stock_steps(model: Any, steps: Sequence[tuple[str, Any, Constants]]) -> list[Number]:
+    kinds = {layer.name: live_statics.kind_of(layer) for layer in live_statics.layers_of(model)}
+    routes = Routes(())
+    called = set()
+    for scope, step, constants in steps:
+        owner = scope.rpartition("/")[2]
+        if kinds.get(owner) == "Normalization" and step.primitive.name in ("add", "sub"):
+            routes.count(owner, [step_routes.NORMALIZES] + ([] if owner in called else [step_routes.NORMALIZERS]))
+            called.add(owner)
+        elif kinds.get(owner) == "Rescaling" and step.primitive.name in _OPERATORS:
+            routes.count(owner, step_routes.marks_of(_of_step(step, constants, owner, True)))
+    return [*routes.numbers({}, {}, ()), step_routes.ALL_COUNTED]
 
 
 def _without_losses(jaxpr: Any) -> Any:

@@ -103,7 +103,7 @@ def of_model(model: LayerConfig, standing: Standing = Standing.GIVEN_OUTER) -> I
     yield from feature_order.of_config(model)
     if model.is_functional and all(is_known_wiring(layer) for layer in model.walk() if layer.function):
         yield mark(model.name, NumberUse.WIRING)
-    if not is_stock(model):
+    if not is_stock(model) or model.kind == "TimeDistributed":  # which a graph may have once for each step
         standing = Standing.HELD
     children = model_wiring.as_run(model) or model.layers
     if not all(map(only_rescales, children)):

@@ -35,6 +35,7 @@ _STOCK = re.compile(
     r"|Multiply|Average|Maximum|Minimum|Concatenate|Dot|Bidirectional|TimeDistributed|Rescaling|Resizing|CenterCrop"
     r"|Hashing|Discretization|CategoryEncoding|TextVectorization"
 )
+_OF_LOSSES = re.compile("Loss|CTC|Endpoint|Regulari")
 
 
 class Shown(StrEnum):
@@ -81,7 +82,7 @@ def listing(model: LayerConfig, with_weights: Container[str]) -> Iterator[Number
         if (shown := _shown(layer)) in names:
             names[shown].append(layer.name)
         else:
-            is_idle = custom_options.is_idle_at_inference(layer.kind)
+            is_idle = custom_options.is_idle_at_inference(layer.kind) or _OF_LOSSES.search(layer.kind)
             is_outer = layer in outer and layer.name not in with_weights and not is_idle
             value = f"{shown}={model_numbers.scope_of(layer.kind)}"
             yield Number(layer.name, Standing.OUTER if is_outer else Standing.INNER, NumberUse.LISTED, value)

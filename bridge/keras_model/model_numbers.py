@@ -293,6 +293,11 @@ def of_place(place: str, numbers: Iterable[Number]) -> list[Number]:
     return [number._replace(place=place) for number in numbers]
 
 
+def under(place: str, recorded: Sequence[str]) -> tuple[str, ...]:
+    """Those of a checkpoint that is now one of a root's models."""
+    return tuple(_by_places(n._replace(place=f"{place}/{n.place}".rstrip("/")) for n in parsed(recorded)))
+
+
 def has_places(recorded: Sequence[str]) -> bool:
     return mark("", NumberUse.MODEL).line in recorded
 

@@ -86,9 +86,13 @@ def by_layer(tensors: Iterable[TensorRecord]) -> dict[str, dict[str, TensorRecor
     return layers
 
 
+def may_be_adapted(tensor: TensorRecord) -> bool:
+    return tensor.name.endswith(("/mean", "/variance")) and tensor.role is None
+
+
 def of_adapted(tensors: Sequence[TensorRecord]) -> dict[TensorRecord, TensorRecord]:
     """The variables of Normalization layers, each as the static state that it is where no variable takes it."""
-    named = {t.name: t for t in tensors if t.name.endswith(("/mean", "/variance")) and t.role is None}
+    named = {t.name: t for t in tensors if may_be_adapted(t)}
     found = {}
     for name, tensor in named.items():
         owner, _, part = name.rpartition("/")

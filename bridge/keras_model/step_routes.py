@@ -13,9 +13,12 @@ from typing import NamedTuple
 from bridge.keras_model import model_numbers
 from bridge.keras_model.model_numbers import APPLIED_USES, Number, NumberUse, Standing
 
-CURVES = ("log", "log1p", "exp")  # a statistic is of the values before one, or after it
-_MOST_ROUTES = 512  # through one operation. A model with more has none listed
+CURVES = ("log", "log1p", "exp", "expm1")  # a statistic is of the values before one, or after it
+_MOST_ROUTES, _MOST_STEPS = 512, 128  # through one operation, and on one route. A model with more has none listed
 STEP, IN, OUT = "step", "in", "out"
+# These marks are on no route. They count a graph's calls, and the layers that are called.
+NORMALIZES, LOOKS_UP, NORMALIZERS = "#normalizes", "#looks", "#normalizers"
+ALL_COUNTED = Number("", Standing.INNER, NumberUse.ROUTE, "whole")  # of a graph that has no other steps
 Steps = tuple[tuple[Hashable, str], ...]  # what tells each from another like it, and its mark
 
 
@@ -60,7 +63,7 @@ class Routes:
             routes = from_weights
         if steps:
             routes = {route._replace(steps=tuple(dict.fromkeys((*route.steps, *steps)))) for route in routes}
-        self.are_known &= len(routes) <= _MOST_ROUTES
+        self.are_known &= len(routes) <= _MOST_ROUTES and all(len(route.steps) <= _MOST_STEPS for route in routes)
         self.of[result] = routes if self.are_known else set()
 
     def add_weights(self, result: Hashable, operands: Iterable[Hashable], layer: str) -> None:

@@ -29,6 +29,10 @@ _ONLY_A_PATH = (
     "the Keras file has only the path of this vocabulary, so nothing shows that the target's is the checkpoint's. "
     "If you know that it is, say so with exclude={pattern!r}"
 )
+_NOT_IN_THE_FILE = (
+    "the checkpoint has no tokens for this layer, as Keras 3's .h5 has none that were adapted, and the target has some "
+    "outside its variables. If you know that they are those of the checkpoint's model, say so with exclude={pattern!r}"
+)
 _CONSTANT_DIFFERS = (
     "it is a constant of the target's graph, and cannot be given other values. Use a target with variables"
 )
@@ -62,7 +66,8 @@ def problems(source: CheckpointRecord, found: Found, target_numbers: Sequence[st
             if any(isinstance(tensor.source, static_digests.Digested) for tensor in theirs.parts.values()):
                 name = "the one that these weights go by"
             has_a_path = f"{theirs.owner}/{static_state.PREFIX}{static_options.PATH}" in source.by_name
-            problem = _ONLY_A_PATH if has_a_path or static_options.PATH in ours.parts else _STATIC_DIFFERS
+            problem = _NOT_IN_THE_FILE if KEYS in theirs.parts and 0 in theirs.parts[KEYS].shape else _STATIC_DIFFERS
+            problem = _ONLY_A_PATH if has_a_path or static_options.PATH in ours.parts else problem
             result.append((ours.owner, problem.format(what=what, theirs=name, pattern=pattern)))
     return result or [(ours.owner, doubt_between(rival.owner)) for ours, rival in counterparts.rivals()]
 

@@ -268,6 +268,7 @@ def _needed(side: ModelNumbers, other: ModelNumbers) -> list[Number]:
         *_applied_alone(side, other),
         *_untaken_alone(side, other),
         *_lone_code(side, other),
+        *moved_steps.called_more_often(side, other),
     )
     is_a_model = other.listed or other.sight or other.is_as_run
     return [*other.unexcused(side, others), *(code for code in side.code_unlike(other) if code.is_outer and is_a_model)]

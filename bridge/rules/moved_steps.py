@@ -6,8 +6,10 @@ from collections.abc import Container, Iterable, Iterator
 from itertools import groupby
 from operator import attrgetter
 
-from bridge.keras_model.model_numbers import Number, NumberUse, Sight
-from bridge.keras_model.step_routes import CURVES, IN, OUT, STEP, RouteEnds
+from bridge.keras_model import step_routes
+from bridge.keras_model.layer_kinds import Shown
+from bridge.keras_model.model_numbers import Number, NumberUse, Sight, scope_of
+from bridge.keras_model.step_routes import ALL_COUNTED, CURVES, IN, OUT, STEP, RouteEnds
 from bridge.rules.number_sides import ModelNumbers
 
 Labelled = set[tuple[str, tuple[str, ...]]]  # an end of each route, and the marks of its steps
@@ -25,10 +27,29 @@ def pairs(ours: ModelNumbers, theirs: ModelNumbers) -> list[tuple[Number, Number
     show_the_same |= ours.wiring.is_listed and theirs.wiring.is_listed
     moved = set()
     for way in (IN, OUT):
-        for left, right in _labelled_alike(_ends(ours.routes, way), _ends(theirs.routes, way), shared):
-            if show_the_same or (left - right and right - left):
+        our_ends, their_ends = _ends(ours.routes, way), _ends(theirs.routes, way)
+        has_as_many = len({end[1:3] for end in our_ends}) == len({end[1:3] for end in their_ends})
+        # Among the outputs, a graph has those of activations too.
+        shows_curves = sights <= {Sight.LAYERS, Sight.GRAPH} and (way == IN or len(sights) == 1)
+        for left, right in _labelled_alike(our_ends, their_ends, shared.union(CURVES if shows_curves else ())):
+            if (show_the_same and has_as_many) or (left - right and right - left):
                 moved |= {mark for _, marks in left ^ right for mark in marks} or _all_marks(left, right)
     return [(our_steps[mark], their_steps[mark]) for mark in sorted(moved.difference(CURVES))]
+
+
+def called_more_often(side: ModelNumbers, other: ModelNumbers) -> Iterator[Number]:
+    """The preprocessing layers that both hold, where the graph or the trace of one has more calls of them."""
+    ours = _steps(side, other)
+    are_traced = {side.sight, other.sight} <= {Sight.GRAPH, Sight.TRACE}
+    are_counted = all(ALL_COUNTED.value in (number.value for number in each.routes) for each in (side, other))
+    if not (are_traced and are_counted and side.is_of_jax == other.is_of_jax):
+        return
+    held = (n for each in (side, other) for n in each.numbers if scope_of(n.owner) in each.wiring.named[Shown.HELD])
+    marks = {*step_routes.marks_of(held), step_routes.NORMALIZES, step_routes.NORMALIZERS}
+    if len(side.tables) == len(other.tables):
+        marks.add(step_routes.LOOKS_UP)
+    counts = {n.spelled: n.size for n in other.listed if n.kind == (NumberUse.ROUTE, STEP)}
+    yield from (ours[mark] for mark in sorted(marks & ours.keys()) if ours[mark].size > counts.get(mark, 0))
 
 
 def _all_marks(left: Labelled, right: Labelled) -> set[str]:

@@ -42,6 +42,8 @@ class Difference(NamedTuple):
                 return f"{has} has the option {number.kind[1]}, and nothing shows that {lacks} was made with the same"
             if number.use is NumberUse.CODE:
                 return f"{has} has code that is never decoded, and nothing shows that {lacks} has the same numbers"
+            if number.use is NumberUse.ROUTE:
+                return f"{has} has a call of such a layer that {lacks} lacks"
             if number.use is NumberUse.LISTED:
                 return f"{has} has this layer, whose code may shift or scale, and {lacks} has none like it"
             return f"{has} has {_in_words(number)} that {lacks} lacks"

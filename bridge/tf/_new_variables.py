@@ -71,6 +71,7 @@ def build(source: CheckpointRecord, mesh: Any, shard: bool, fetching: LoadOption
     root = _private.tracked(_trackable(_tree_of(leaves, source)))
     if origin is not None:
         _origins.attach(root, origin)
+    _origins.remember(root, source)
     return root
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from dataclasses import dataclass
 from typing import Any
 
 from bridge.core.checkpoint import CheckpointRecord
@@ -13,8 +14,10 @@ from bridge.core.user_warnings import warn
 from bridge.formats.tensorflow import object_graph
 from bridge.formats.tensorflow.loaded_graph import Origin
 from bridge.formats.tensorflow.tf_keys import tf_keys_of
+from bridge.keras_model import static_digests
 
 _ORIGIN = "_bridge_origin"
+_REMEMBERED = "_bridge_remembered"
 _DEPENDENT = "_bridge_dependent"
 
 
@@ -36,6 +39,24 @@ def attach(root: Any, origin: Origin) -> None:
 def attached_to(obj: Any) -> Origin | None:
     origin: Origin | None = getattr(obj, "__dict__", {}).get(_ORIGIN)
     return origin
+
+
+@dataclass(frozen=True)
+class Remembered:
+    """The numbers and the digests that some loaded weights go by."""
+
+    numbers: tuple[str, ...] = ()
+    static: tuple[str, ...] = ()
+
+
+def remember(root: Any, source: CheckpointRecord) -> None:
+    if hasattr(root, "__dict__") and (source.numbers or source.set_aside):
+        setattr(root, _REMEMBERED, Remembered(source.numbers, tuple(static_digests.lines(source.set_aside))))
+
+
+def remembered_by(obj: Any) -> Remembered | None:
+    found: Remembered | None = getattr(obj, "__dict__", {}).get(_REMEMBERED)
+    return found
 
 
 def note_dependence(variable: Any, tensor: TensorRecord) -> None:

@@ -13,11 +13,11 @@ from bridge.core.checkpoint import CheckpointRecord
 from bridge.core.static_state import Group
 from bridge.core.tensor import TensorRecord
 from bridge.formats.tensorflow import baked_values, static_tables
-from bridge.keras_model import live_statics, own_code
+from bridge.keras_model import live_statics, model_numbers, own_code, static_digests
 from bridge.keras_model.live_layers import is_layer, is_stock
 from bridge.keras_model.reached_values import ReachedValues
 from bridge.storage.paths import locate
-from bridge.tf import _function_graphs, _private, _root_numbers, _variables
+from bridge.tf import _function_graphs, _origins, _private, _root_numbers, _variables
 from bridge.tf._loaded_functions import LoadedFunctions
 from bridge.tf._trackables import PresentedRoot
 from bridge.transfer import static_strings
@@ -25,6 +25,9 @@ from bridge.transfer import static_strings
 
 def with_static_state(root: PresentedRoot, loaded: LoadedFunctions, is_target: bool = True) -> CheckpointRecord:
     """The root's checkpoint, with its tables, fixed statistics, constants and assets as its files would have them."""
+    for leaf in filter(static_digests.may_be_adapted, root.checkpoint.tensors):
+        if leaf.key in root.variables and None not in root.variables[leaf.key].shape:
+            leaf.source = _variables.source_of(root.variables[leaf.key])  # it may keep its values, so they count
     groups = _groups(root) + loaded.groups
     numbers, arrays = _root_numbers.of(root, is_target, groups)
     whole = static_state.added(replace(root.checkpoint, numbers=numbers), groups + arrays)
@@ -35,13 +38,25 @@ def with_static_state(root: PresentedRoot, loaded: LoadedFunctions, is_target: b
 def with_static_state_aside(root: PresentedRoot, has_template: bool = False) -> CheckpointRecord:
     """The root as a source. It has no more tensors than TF would save, but a target must share the rest."""
     whole = with_static_state(root, LoadedFunctions(root), has_template)
-    return replace(root.checkpoint, numbers=whole.numbers, set_aside=tuple(whole.tensors[len(root.checkpoint) :]))
+    aside = tuple(whole.tensors[len(root.checkpoint) :])
+    return _as_loaded(replace(root.checkpoint, numbers=whole.numbers, set_aside=aside), root)
 
 
 def with_digests(root: PresentedRoot) -> CheckpointRecord:
     """The root as it is saved, which remembers its vocabularies and statistics and does not hold them."""
     checkpoint = replace(root.checkpoint, numbers=_root_numbers.of(root, False).lines)
-    return live_statics.remembering(checkpoint, _groups(root, as_digests=True))
+    return _as_loaded(live_statics.remembering(checkpoint, _groups(root, as_digests=True)), root)
+
+
+def _as_loaded(checkpoint: CheckpointRecord, root: PresentedRoot) -> CheckpointRecord:
+    """With what any results of `bridge.tf.load` in the root went by."""
+    for obj, place in zip(root.objects, map("/".join, root.trails), strict=True):
+        if kept := _origins.remembered_by(obj):
+            numbers = model_numbers.under(place, kept.numbers) if place else kept.numbers
+            checkpoint = static_digests.remembered(
+                replace(checkpoint, numbers=checkpoint.numbers + numbers), kept.static
+            )
+    return checkpoint
 
 
 def _groups(root: PresentedRoot, as_digests: bool = False) -> list[Group]:

@@ -167,6 +167,13 @@ def test_another_head_does_not_hide_it(tmp_path):
     assert "pixels/static-number" in bridge.tf.restore(tmp_path / "m.keras", model([]), partial=True).unused
 
 
+def test_a_file_that_lost_its_adapted_vocabulary_says_so(tmp_path):
+    (lookup := keras.layers.StringLookup()).adapt(["cat", "cat", "eel"])
+    (model := network(keras, lookup, dtype="string")).save(tmp_path / "m.h5")
+    with pytest.raises(bridge.MismatchError, match="has no tokens for this layer"):
+        bridge.tf.restore(tmp_path / "m.h5", model)
+
+
 @pytest.mark.parametrize(("library", "name"), [(keras, "m.weights.h5"), (tf_keras, "m.h5"), (tf_keras, "m")])
 def test_the_json_beside_a_file_of_weights_has_its_statistics(library, name, tmp_path):
     def model(scale=0.25, words=("cat", "eel")):

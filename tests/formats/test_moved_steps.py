@@ -1,6 +1,8 @@
 """Two models that have the same statistics, and apply them in other places."""
 
+import os
 import re
+import sys
 from itertools import product
 
 import keras
@@ -12,6 +14,7 @@ import bridge
 from tests.formats.test_lone_layers import LIBRARIES, fits, forms_of, own, then
 from tests.formats.test_model_numbers import AMOUNTS, OUTSIDE, network
 from tests.frameworks import tf
+from tests.support import ROOT, run_python
 
 WORDS = [tf.constant([["cat", "eel"]]), tf.constant([["eel", "eel"]])]
 
@@ -192,3 +195,129 @@ def test_a_model_fits_its_own_export_and_its_save(case, tmp_path):
     for name in ("export", "saved"):
         bridge.tf.restore(tmp_path / name, target := make())
         np.testing.assert_array_equal(target(x), source(x))
+
+
+def pair_of(step, join):
+    """A subclass with a step for each of its two columns."""
+
+    def call(self, x):
+        return self.score(keras.ops.concatenate(join(self, x[:, :1], x[:, 1:]), -1))
+
+    model = type("Pair", (keras.Model,), {"call": call})()
+    model.a, model.b, model.score = step(0), step(1), keras.layers.Dense(2, name="score")
+    model(AMOUNTS)
+    return model
+
+
+def adapted_to(column):
+    (layer := keras.layers.Normalization()).adapt(AMOUNTS[:, column : column + 1])
+    return layer
+
+
+HELD = {"adapted": adapted_to, "rescaling": lambda column: keras.layers.Rescaling(1 / (50 + column))}
+EDITS = {
+    "left out": lambda self, a, b: [self.a(a), b],
+    "twice": lambda self, a, b: [self.a(self.a(a)), self.b(b)],
+    "one for both": lambda self, a, b: [self.a(a), self.a(b)],
+}
+
+
+def as_trained(self, a, b):
+    return [self.a(a), self.b(b)]
+
+
+@pytest.mark.parametrize("step", HELD)
+def test_a_subclass_must_call_the_steps_that_it_holds(step, tmp_path):
+    bridge.tf.save(tmp_path / "saved", source := pair_of(HELD[step], as_trained))
+    source.export(str(tmp_path / "export"), verbose=False)
+    for name in ("saved", "export"):
+        bridge.tf.restore(tmp_path / name, same := pair_of(HELD[step], as_trained))
+        np.testing.assert_array_equal(same(AMOUNTS), source(AMOUNTS))
+        for edit in EDITS.values():
+            with pytest.raises(bridge.MismatchError, match=OUTSIDE):
+                bridge.tf.restore(tmp_path / name, pair_of(HELD[step], edit))
+
+
+def test_and_so_on_jax(tmp_path):
+    run_python("-m", __name__, tmp_path, cwd=ROOT, env=os.environ | {"KERAS_BACKEND": "jax"})
+
+
+def test_a_logarithm_before_a_statistic_is_part_of_it(tmp_path):
+    sources = forms_of(network(keras, then(keras.ops.log1p, adapted(keras))), tmp_path / "source")
+    for path in sources:
+        with pytest.raises(bridge.MismatchError, match="another place"):
+            bridge.tf.restore(path, network(keras, adapted(keras)))
+
+
+def siamese(k):
+    tower = k.Sequential([k.layers.Normalization(mean=[1, 2], variance=[3, 4]), k.layers.Dense(2, name="tower")])
+    return of_two(k, (tower, tower))
+
+
+def for_each_frame(k):
+    frames = k.layers.TimeDistributed(k.Sequential([k.layers.Rescaling(1 / 255), k.layers.Dense(2, name="frame")]))
+    return k.Model(x := k.Input((3, 2)), frames(x))
+
+
+@LIBRARIES
+@pytest.mark.parametrize("make", [siamese, for_each_frame])
+def test_a_step_that_is_called_again_fits_its_export(library, make, tmp_path):
+    forms = forms_of(make(library), tmp_path / "files")
+    for at, (path, target) in enumerate(product(forms, forms)):
+        assert fits(path, target, make(library), tmp_path / f"new{at}{target.suffix}")
+
+
+def test_an_input_and_a_layer_for_the_loss_may_be_left_out(tmp_path):
+    served = network(keras, keras.layers.Rescaling(0.25))
+    x, labels = keras.Input((2,), name="x"), keras.Input((2,), name="labels")
+    scores = then(keras.layers.Rescaling(0.25), keras.layers.Dense(3, "gelu", name="hidden"))(x)
+    scores = keras.layers.Dense(2, name="score")(scores)
+    trained = keras.Model([x, labels], own(keras, "CTCLayer", lambda pair: pair[0] + 0 * pair[1])([scores, labels]))
+    trained.save(tmp_path / "m.keras")
+    bridge.tf.restore(tmp_path / "m.keras", served)
+    np.testing.assert_array_equal(served(AMOUNTS), trained([AMOUNTS, AMOUNTS]))
+
+
+@pytest.mark.parametrize("key", [None, "model"])
+def test_loaded_variables_keep_what_they_go_by(key, tmp_path):
+    def root(scale=0.25, words="ab"):
+        lookup = keras.layers.StringLookup(vocabulary=list(words))
+        return network(keras, lookup, after=keras.layers.Rescaling(scale), dtype="string")
+
+    def held(model):
+        return {key: model} if key else model
+
+    bridge.tf.save(tmp_path / "saved", source := root())
+    bridge.tf.save(tmp_path / "again", held(bridge.tf.load(tmp_path / "saved")))
+    bridge.tf.restore(tmp_path / "again", held(same := root()))
+    np.testing.assert_array_equal(same(WORDS[0]), source(WORDS[0]))
+    for other in (root(0.5), root(words="ba")):
+        with pytest.raises(bridge.MismatchError, match=OUTSIDE):
+            bridge.tf.restore(tmp_path / "again", held(other))
+
+
+def left_out_of_a_conversion(folder, restore):
+    def model(rows):
+        (norm := keras.layers.Normalization(name="norm")).adapt(rows)
+        return network(keras, norm)
+
+    (source := model(AMOUNTS)).save(f"{folder}/m.keras")
+    bridge.convert(f"{folder}/m.keras", f"{folder}/weights", exclude="norm")
+    restore(f"{folder}/weights", same := model(AMOUNTS), partial=True)
+    np.testing.assert_array_equal(same(AMOUNTS), source(AMOUNTS))
+    with pytest.raises(bridge.MismatchError, match="another mean and variance"):
+        restore(f"{folder}/weights", model(AMOUNTS * 2), partial=True)
+
+
+def test_a_live_model_that_keeps_its_adapted_statistics_must_have_the_sources(tmp_path):
+    left_out_of_a_conversion(tmp_path, bridge.tf.restore)
+
+
+if __name__ == "__main__":
+    left_out_of_a_conversion(sys.argv[1], lambda path, model, **options: bridge.jax.load(path, like=model, **options))
+    for name, step in HELD.items():
+        bridge.jax.save(path := f"{sys.argv[1]}/{name}", pair_of(step, as_trained))
+        bridge.jax.load(path, like=pair_of(step, as_trained))
+        for edit in EDITS.values():
+            with pytest.raises(bridge.MismatchError, match=OUTSIDE):
+                bridge.jax.load(path, like=pair_of(step, edit))

@@ -17,12 +17,12 @@ from bridge.formats.tensorflow import (
     graph_encoders,
     graph_features,
     graph_file,
-    graph_routes,
     keras_operations,
     stablehlo,
 )
 from bridge.formats.tensorflow.flat_graph import Body, FlatGraph, GraphOp
 from bridge.formats.tensorflow.graph_dependence import COMPARISONS, OPERATORS, Dependence, Stage, is_data
+from bridge.formats.tensorflow.graph_routes import WITH_TABLES, GraphRoutes
 from bridge.formats.unreadable import Unreadable
 from bridge.keras_model import encoder_settings, model_numbers, step_routes
 from bridge.keras_model.model_numbers import OF_A_COMPILED_CALL, Number, NumberUse, Sight, Standing
@@ -40,7 +40,7 @@ _WITH_TOKENS = {
     **dict.fromkeys(("Select", "SelectV2"), (0, 1, 2)),
 }
 _OF_TEXT = {"StringLower": model_numbers.LOWERCASE, "StaticRegexReplace": model_numbers.REPLACEMENT}
-_WITH_TABLES = ("LookupTableFind", "Bucketize", "StringToHashBucket")
+_SHIFTS = ("Sub", "Add", "AddV2")
 _MASKED = -1e4  # and any less, which differs between releases and precisions
 # By whether an operation is outside the weights, and whether its Keras layer does nothing but arithmetic.
 _STANDINGS = {
@@ -58,19 +58,23 @@ def uses(graph: FlatGraph, file: Location, given: Iterable[Group], is_keras: boo
     """`given` has the Normalization layers that count. The constants of others are copies of their variables."""
     owners = {layer for layer, _ in given}
     statistics: dict[str, tuple[Number, ...]] = {}
-    for layer, *constants, is_inverse in keras_operations.statistics(graph.served):
+    calls = keras_operations.normalizations(graph.served)
+    of_given = {call.variance for call in calls if call.layer in owners}
+    for layer, *constants, is_inverse in calls:
         mean, variance = (graph_constants.source_of(constant.node, file) for constant in constants)
         shift = _of_floats(layer, Standing.GIVEN, "+" if is_inverse else "-", mean)
         numbers = (shift, _of_floats(layer, Standing.HELD, "?", variance))
-        statistics[layer] = numbers if layer in owners else (numbers[0]._replace(owner="", standing=Standing.INNER),)
+        statistics[layer] = (
+            numbers if constants[1] in of_given else (numbers[0]._replace(owner="", standing=Standing.INNER),)
+        )
         statistics[layer] += (encoder_settings.setting(layer, "invert", is_inverse),)
-    walk = _Walk(file, statistics, is_keras)
+    walk = _Walk(file, statistics, is_keras, GraphRoutes(calls))
     for body in graph.entries:
         if body.name:
             walk.found["", (model_numbers.mark(body.name, NumberUse.FUNCTION),)] = None
         walk.visit(body, Stage.INPUT, True, 0, "")
-    if len(set(walk.routes)) == 1:  # a model's functions may take other ways through it
-        walk.found["", walk.routes[0]] = None
+    if routes := walk.routes.numbers():
+        walk.found["", routes] = None
     if is_keras:
         walk.found["", (model_numbers.all_scopes(walk.scopes),)] = None
     return walk.found
@@ -95,13 +99,15 @@ def marks_of(numbers: Iterable[Number]) -> list[str]:
 class _Walk:
     """Goes through a graph's functions, and those that they call. `found` gathers each operation's numbers."""
 
-    def __init__(self, file: Location, statistics: Mapping[str, tuple[Number, ...]], is_keras: bool) -> None:
+    def __init__(
+        self, file: Location, statistics: Mapping[str, tuple[Number, ...]], is_keras: bool, routes: GraphRoutes
+    ) -> None:
         self.file = file
         self.statistics = statistics
         self.is_keras = is_keras
         self.found: Uses = {}
         self.scopes: set[str] = set()
-        self.routes: list[tuple[Number, ...]] = []
+        self.routes = routes
         self.seen: set[tuple[int, Stage, bool]] = set()
 
     def visit(self, body: Body, arguments: Stage, is_last: bool, depth: int, caller: str) -> None:
@@ -119,7 +125,7 @@ class _Walk:
             self.found |= {(f"{number.owner}/", (number,)): None for number in orders}
         for op, setting in graph_encoders.settings(needed, self.file):
             self.found[op.name, (setting._replace(owner=setting.owner or body.name),)] = None
-        steps: dict[GraphOp, Sequence[Number]] = {op: () for op in counted if op.kind.startswith(_WITH_TABLES)}
+        steps: dict[GraphOp, Sequence[Number]] = {op: () for op in counted if op.kind.startswith(WITH_TABLES)}
         for op in body.ops:
             reached = max(map(flow.stage, filter(is_data, op.inputs)), default=Stage.CONSTANT)
             scope = f"{caller}/{op.scope}".strip("/")
@@ -127,10 +133,10 @@ class _Walk:
             for called in op.bodies:
                 self.visit(called, reached, op in last, depth + 1, scope)
             if op.layer in self.statistics:
-                self.found[op.layer, self.statistics[op.layer]] = None
                 self._place(op.layer, scope)
-                if op in counted and op.kind in ("Sub", "AddV2"):
-                    steps[op] = self.statistics[op.layer]
+            if op.layer in self.statistics and op.kind in _SHIFTS:  # once for each call
+                self.found[op.name.replace("/", "."), self.statistics[op.layer]] = None
+                steps |= {op: self.statistics[op.layer]} if op in counted else {}
             if op.layer in self.statistics or "dropout" in op.layer:
                 continue
             owner = (op.layer or body.name or op.name) if op in counted else ""
@@ -145,14 +151,12 @@ class _Walk:
                     self._place(owner, scope)
                 if any(number.standing >= Standing.OUTER or number.use is NumberUse.COLUMN for number in numbers):
                     steps[op] = numbers
-        is_compiled = any(op.kind == flat_graph.COMPILED_CALL for op in needed)
-        if steps and is_last and arguments is Stage.INPUT and depth < 2 and not is_compiled:
-            self.routes += filter(None, [tuple(graph_routes.numbers(body, flow, steps))])
+        self.routes.add(body, flow, steps, is_last and arguments is Stage.INPUT and depth < 2)
 
     def _without_routes(self, numbers: Iterable[Number]) -> tuple[Number, ...]:
         """A compiled call has its own."""
         listed = list(numbers)
-        self.routes += filter(None, [tuple(number for number in listed if number.use is NumberUse.ROUTE)])
+        self.routes.add_way([number for number in listed if number.use is NumberUse.ROUTE])
         return tuple(number for number in listed if number.use is not NumberUse.ROUTE)
 
     def _place(self, owner: str, scope: str) -> None:

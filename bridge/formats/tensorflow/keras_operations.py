@@ -23,6 +23,14 @@ class Statistics(NamedTuple):
 
 
 def statistics(ops: Sequence[GraphOp]) -> list[Statistics]:
+    """Once for a layer, however often it is called."""
+    found: dict[GraphOp, Statistics] = {}
+    for call in normalizations(ops):
+        found.setdefault(call.variance, call)
+    return list(found.values())
+
+
+def normalizations(ops: Sequence[GraphOp]) -> list[Statistics]:
     """Keras computes `(x - mean) / maximum(sqrt(variance), epsilon)`, or its inverse."""
     means: dict[str, GraphOp] = {}
     variances: dict[str, GraphOp] = {}
@@ -35,13 +43,11 @@ def statistics(ops: Sequence[GraphOp]) -> list[Statistics]:
         variance = root.origin(0) if root and root.kind == "Sqrt" else None
         if variance and variance.kind == "Const":
             variances.setdefault(op.scope, variance)
-    found: dict[GraphOp, Statistics] = {}
-    for scope, variance in variances.items():
-        if scope in means:
-            found.setdefault(
-                variance, Statistics(scope.rpartition("/")[2], means[scope], variance, scope not in subtracting)
-            )
-    return list(found.values())
+    return [
+        Statistics(scope.rpartition("/")[2], means[scope], variance, scope not in subtracting)
+        for scope, variance in variances.items()
+        if scope in means
+    ]
 
 
 def idf_weights(graph: FlatGraph, file: Location) -> dict[GraphOp, Source]:
