@@ -117,8 +117,9 @@ def _of_step(step: Any, constants: Constants, owner: str, is_outer: bool) -> Ite
     name = step.params.get("name") or step.primitive.name
     in_formula = _OF_FORMULAS.format(owner)
     if name == "slice" and is_outer:
-        starts, strides = list(step.params["start_indices"][-1:]), step.params["strides"] or ()
-        yield from model_numbers.of_slice(in_formula, Standing.OUTER, starts, [], [max(strides, default=1)])
+        column = list(step.params["start_indices"][-1:])
+        stride = max(step.params["strides"] or [1])
+        yield from model_numbers.of_slice(in_formula, Standing.OUTER, column, [], [stride])
     if name == "rev" and step.params["dimensions"] == (step.outvars[0].aval.ndim - 1,):
         yield Number(owner, Standing.OUTER if is_outer else Standing.INNER, NumberUse.TEXT, model_numbers.REVERSAL)
     for position, values in enumerate(constants):

@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from collections import defaultdict
 from collections.abc import Container, Hashable, Iterable, Mapping
+from itertools import repeat
 
 from bridge.core import limits
 from bridge.keras_model import (
@@ -34,7 +35,9 @@ def numbers(model: LayerConfig, with_weights: Container[str], given: Iterable[Nu
     wiring = _OpenedWiring(Routes(inputs), with_weights, given)
     outputs = wiring.results_of(model, list(inputs))
     positions = {key: str(position) for keys in (outputs, inputs) for position, key in enumerate(keys)}
-    return wiring.routes.numbers(feature_order.labels(inputs)[0], positions, outputs)
+    found = wiring.routes.numbers(feature_order.labels(inputs)[0], positions, outputs)
+    is_counted = found and not any(layer.kind == "TimeDistributed" for layer in model.walk())
+    return [*found, step_routes.ALL_COUNTED] if is_counted else found
 
 
 class _OpenedWiring:
@@ -58,12 +61,11 @@ class _OpenedWiring:
         calls = {layer.name: list(map(_feeds, layer.calls)) for layer in model.layers}
         numbered = _numbered([*ends, *(end for own in calls.values() for feeds in own for end in feeds)])
         made = {(start.layer, start.call): [given] for start, given in zip(starts, inputs, strict=False)}
-        pending = [
-            (layer, *call)
-            for layer in model.layers
-            for call in zip(numbered[layer.name], calls[layer.name], strict=False)
-        ]
-        self.routes.are_known &= all(len(numbered[name]) == len(own) for name, own in calls.items() if own)
+        pending: list[tuple[LayerConfig, int, list[Reference]]] = []
+        for layer in model.layers:
+            listed, numbers = calls[layer.name], numbered[layer.name]
+            self.routes.are_known &= len(listed) in (0, len(numbers))
+            pending += zip(repeat(layer), numbers, listed)
         for _ in range(limits.NESTING):  # a shared layer is listed at its first call
             waiting = []
             for layer, call, feeds in pending:
@@ -83,6 +85,8 @@ class _OpenedWiring:
         if layer.is_plain_model:
             return self.results_of(layer, operands)
         result = object()
+        if layer.kind == "Normalization":
+            self.routes.count(layer.name, [step_routes.NORMALIZES])
         if layer.name in self.with_weights and not _WITH_STATE.fullmatch(layer.kind):
             self.routes.add_weights(result, operands, layer.name)
         elif not _COMPARES.fullmatch(layer.function):  # a mask's route is not followed

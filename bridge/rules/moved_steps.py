@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Container, Iterable, Iterator
-from itertools import groupby
+from itertools import chain, groupby
 from operator import attrgetter
 
 from bridge.keras_model import step_routes
@@ -38,18 +38,24 @@ def pairs(ours: ModelNumbers, theirs: ModelNumbers) -> list[tuple[Number, Number
 
 
 def called_more_often(side: ModelNumbers, other: ModelNumbers) -> Iterator[Number]:
-    """The preprocessing layers that both hold, where the graph or the trace of one has more calls of them."""
-    ours = _steps(side, other)
-    are_traced = {side.sight, other.sight} <= {Sight.GRAPH, Sight.TRACE}
-    are_counted = all(ALL_COUNTED.value in (number.value for number in each.routes) for each in (side, other))
-    if not (are_traced and are_counted and side.is_of_jax == other.is_of_jax):
+    """The preprocessing layers that both hold, where one calls them more often."""
+    if not (_counts_its_calls(side) and _counts_its_calls(other)):
         return
-    held = (n for each in (side, other) for n in each.numbers if scope_of(n.owner) in each.wiring.named[Shown.HELD])
-    marks = {*step_routes.marks_of(held), step_routes.NORMALIZES, step_routes.NORMALIZERS}
-    if len(side.tables) == len(other.tables):
-        marks.add(step_routes.LOOKS_UP)
+    marks = {step_routes.NORMALIZES}
+    if not (side.wiring.is_listed or other.wiring.is_listed):  # a configuration counts no others
+        if side.is_of_jax != other.is_of_jax:
+            return
+        held = (n for each in (side, other) for n in each.numbers if scope_of(n.owner) in each.wiring.named[Shown.HELD])
+        marks |= {step_routes.NORMALIZERS, *step_routes.marks_of(held)}
+        marks |= {step_routes.LOOKS_UP} if len(side.tables) == len(other.tables) else set()
+    ours = _steps(side, other)
     counts = {n.spelled: n.size for n in other.listed if n.kind == (NumberUse.ROUTE, STEP)}
     yield from (ours[mark] for mark in sorted(marks & ours.keys()) if ours[mark].size > counts.get(mark, 0))
+
+
+def _counts_its_calls(side: ModelNumbers) -> bool:
+    shows_all = side.sight in ((Sight.LAYERS,) if side.wiring.is_listed else (Sight.GRAPH, Sight.TRACE))
+    return shows_all and any(number.value == ALL_COUNTED.value for number in side.routes)
 
 
 def _all_marks(left: Labelled, right: Labelled) -> set[str]:
@@ -82,10 +88,10 @@ def _labelled_alike(
 
 
 def _labelled(ends: list[RouteEnds], label_of: attrgetter[str], shared: Container[str]) -> Labelled:
-    return {(label_of(end), _in_one_order(mark for mark in end.marks.split(",") if mark in shared)) for end in ends}
+    return {(label_of(end), _in_one_order(filter(shared.__contains__, end.marks.split(",")))) for end in ends}
 
 
 def _in_one_order(marks: Iterable[str]) -> tuple[str, ...]:
     """Each form has the bounds of a clip in its own."""
     runs = groupby(marks, lambda mark: mark.startswith(NumberUse.UNKNOWN))
-    return tuple(mark for are_bounds, run in runs for mark in (sorted(run) if are_bounds else run))
+    return tuple(chain.from_iterable(sorted(run) if are_bounds else run for are_bounds, run in runs))

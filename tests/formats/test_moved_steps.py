@@ -69,6 +69,7 @@ MODELS = {
     "around a log": lambda k, v: network(k, then(*ordered(v, k.layers.Rescaling(0.25), logged(k)))),
     "other input": lambda k, v: of_two(k, ordered(v, adapted(k), then())),
     "wide and deep": wide_and_deep,
+    "twice": lambda k, v: network(k, then(*[adapted(k)] * (1 + v))),
     "heads": heads,
     "lookups": lambda k, v: lookups(k, v, ("first", "second")),
 }

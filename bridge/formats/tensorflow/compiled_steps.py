@@ -63,7 +63,7 @@ def outer_steps(module: bytes, are_inputs: Sequence[bool], is_last: bool) -> Out
         pending += program.steps_on[value]
         if step := value.step():
             found.on_inputs.append(step[1:])
-        found.on_inputs.extend(("?", bound) for bound in program.bounds_on[value] if bound.read().any())  # not a relu
+        found.on_inputs.extend(("?", bound) for bound in program.bounds_on[value])
     of_inputs = set(pending)
     for value in outputs if is_last else ():
         steps = []
@@ -124,9 +124,9 @@ class _OpenedModule:
         return []
 
     def _add_bounds(self, operands: Sequence[_Value]) -> None:
-        """A clip is two such operations, so both go by what it was given."""
+        """A clip is two such operations, so both go by what it was given. A relu's 0 does not count."""
         constants = (operand.constant or operand.integers for operand in operands)
-        bounds = [bound for bound in constants if bound is not None and not bound.shape]
+        bounds = [bound for bound in constants if bound is not None and not bound.shape and bound.read().any()]
         for value in (operand for operand in operands if operand.kind != "constant"):
             if value.kind in ("minimum", "maximum"):
                 value = next((operand for operand in value.operands if operand.kind != "constant"), value)

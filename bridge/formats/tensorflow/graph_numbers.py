@@ -125,13 +125,15 @@ class _Walk:
             self.found |= {(f"{number.owner}/", (number,)): None for number in orders}
         for op, setting in graph_encoders.settings(needed, self.file):
             self.found[op.name, (setting._replace(owner=setting.owner or body.name),)] = None
-        steps: dict[GraphOp, Sequence[Number]] = {op: () for op in counted if op.kind.startswith(WITH_TABLES)}
+        steps: dict[GraphOp, Sequence[Number]] = {}
         for op in body.ops:
             reached = max(map(flow.stage, filter(is_data, op.inputs)), default=Stage.CONSTANT)
             scope = f"{caller}/{op.scope}".strip("/")
             self.scopes.update(op.scope.split("/"))
             for called in op.bodies:
                 self.visit(called, reached, op in last, depth + 1, scope)
+            if op in counted and op.kind.startswith(WITH_TABLES):
+                steps[op] = ()
             if op.layer in self.statistics:
                 self._place(op.layer, scope)
             if op.layer in self.statistics and op.kind in _SHIFTS:  # once for each call
