@@ -39,7 +39,8 @@ def of_options(layer: str, kind: str, options: Mapping[str, Any]) -> Iterator[Nu
             yield ngrams(layer, widths)
         if options.get("output_mode") == "int":
             yield setting(layer, "output_sequence_length", options.get("output_sequence_length"))
-    if kind == "IntegerLookup" and isinstance(mask := unwrapped(options.get("mask_token")), int):
+    mask = unwrapped(options.get("mask_token"))
+    if kind == "IntegerLookup" and isinstance(mask, int) and not options.get("invert"):
         yield setting(layer, "mask_token", mask)
     if kind == "Normalization":
         yield setting(layer, "invert", bool(options.get("invert")))

@@ -16,7 +16,8 @@ from bridge.keras_model.reached_values import ReachedValues
 
 _MODEL_LIBRARIES = ("transformers.", "huggingface_hub.", "keras_hub.", "keras_nlp.")
 _OF_LOSSES = re.compile(
-    "alpha|beta|gamma|lam|tau|kl|coef|weight|discount|margin|clip|entropy|temperature", re.IGNORECASE
+    "(^|_)(alpha|beta|gamma|lam|lambda|tau|kl|coef+|weight|discount|margin|clip|entropy|temperature)s?($|[_0-9])",
+    re.IGNORECASE,
 )
 
 

@@ -10,6 +10,7 @@ import tensorflow as tf
 
 from bridge.core import static_state, tree
 from bridge.core.checkpoint import CheckpointRecord
+from bridge.core.sources import Abstract
 from bridge.core.static_state import Group
 from bridge.core.tensor import TensorRecord
 from bridge.formats.tensorflow import baked_values, static_tables
@@ -26,7 +27,11 @@ from bridge.transfer import static_strings
 def with_static_state(root: PresentedRoot, loaded: LoadedFunctions, is_target: bool = True) -> CheckpointRecord:
     """The root's checkpoint, with its tables, fixed statistics, constants and assets as its files would have them."""
     for leaf in filter(static_digests.may_be_adapted, root.checkpoint.tensors):
-        if leaf.key in root.variables and None not in root.variables[leaf.key].shape:
+        if (
+            isinstance(leaf.source, Abstract)
+            and leaf.key in root.variables
+            and None not in root.variables[leaf.key].shape
+        ):
             leaf.source = _variables.source_of(root.variables[leaf.key])  # it may keep its values, so they count
     groups = _groups(root) + loaded.groups
     numbers, arrays = _root_numbers.of(root, is_target, groups)

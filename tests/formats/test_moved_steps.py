@@ -133,6 +133,19 @@ def test_from_one_version_of_keras_to_the_other(case, tmp_path):
         bridge.tf.restore(path, network(keras, STEPS[case](True)))
 
 
+@LIBRARIES
+def test_the_token_for_a_mask_is_part_of_a_vocabulary(library, tmp_path):
+    def model(mask):
+        return network(library, library.layers.IntegerLookup(vocabulary=[7, 8], mask_token=mask), dtype="int64")
+
+    sources, others = forms_of(model(0), tmp_path / "source"), forms_of(model(5), tmp_path / "other")
+    for at, (path, same, other) in enumerate(
+        (path, *pair) for path in sources for pair in zip(sources, others, strict=True)
+    ):
+        assert fits(path, same, model(0), tmp_path / f"new{at}{same.suffix}")
+        assert not fits(path, other, model(5), tmp_path / f"refused{other.suffix}")
+
+
 def test_hashing_is_no_lookup(tmp_path):
     models = [network(keras, keras.layers.Hashing(3), dtype="string")]
     models.append(network(keras, keras.layers.StringLookup(vocabulary=["cat", "eel"]), dtype="string"))

@@ -26,6 +26,7 @@ def settings(ops: Sequence[GraphOp], file: Location) -> Iterator[tuple[GraphOp, 
     split_in = {_layer_scope(op) for op in ops if op.kind in _SPLITS}
     joined_in = {_layer_scope(op) for op in ops if op.kind == "StringNGrams"}
     multiplied_in = {op.scope for op in ops if op.kind == "Mul"}
+    looked_up = {(_layer_scope(op), *op.node.input[1:2]) for op in ops if op.kind == "LookupTableFindV2"}
     for op in ops:
         if op.kind in _SPLITS and not any(separator.kind == "Const" and _text(separator) for separator in op.origins()):
             yield op, setting(_layer(op), "split", _SPLITS[op.kind])
@@ -33,6 +34,8 @@ def settings(ops: Sequence[GraphOp], file: Location) -> Iterator[tuple[GraphOp, 
                 yield op, ngrams(_layer(op), [1])
         elif op.kind == "LookupTableFindV2" and not any(op.name.startswith(f"{scope}/") for scope in split_in):
             yield op, setting(_layer(op), "split", None)
+        elif op.kind == "Equal" and (op.scope, *op.node.input[:1]) in looked_up:
+            yield from ((op, setting(op.layer, "mask_token", mask)) for mask in _integers(op.origin(1), file)[:1])
         elif op.kind == "StringNGrams":
             yield op, ngrams(_layer(op), graph_file.attribute(op.node, "ngram_widths").list.i)
         elif op.kind == "RaggedTensorToTensor":
