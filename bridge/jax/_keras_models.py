@@ -55,9 +55,8 @@ class KerasTree:
         others = present(rest, values)
         arrays = present([variable.value for variable in self._held], values)
         own = named_tensors([entry for _, entry in entries], naming)
-        for tensor, array in zip(own, arrays.checkpoint.tensors, strict=True):
+        for tensor, array, variable in zip(own, arrays.checkpoint.tensors, self._held, strict=True):
             tensor.source, tensor.layout = array.source, array.layout
-        for tensor, variable in zip(own, self._held, strict=True):
             if not values and static_digests.may_be_adapted(tensor):  # a target may keep these, so they count
                 tensor.source = present([variable.value], True).checkpoint.tensors[0].source
         tensors = [*others.checkpoint.tensors, *own]

@@ -7,12 +7,11 @@ from collections import Counter
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from bridge.keras_model import inbound_nodes, model_wiring, static_digests
+from bridge.keras_model import inbound_nodes, model_wiring, static_digests, static_options
 from bridge.keras_model.model_config import LayerConfig
 from bridge.keras_model.model_numbers import Number, NumberUse, Standing, family_of
 
 _NUMBERED_BY_KERAS = re.compile(r"(input|input_layer|keras_tensor)(_[0-9]+)?")
-_LOOKUPS = ("StringLookup", "IntegerLookup", "TextVectorization")
 _JOINS = ("concatenate", "concat", "stack", "hstack", "hashedcrossing")
 
 
@@ -79,7 +78,7 @@ def _of_wiring(model: LayerConfig, step_of: Callable[[LayerConfig], FeatureStep]
 
 
 def _lookup(layer: LayerConfig) -> FeatureStep:
-    looks_up = layer.kind in _LOOKUPS and len(layer.calls) == 1
+    looks_up = layer.kind in static_options.LOOKUPS and len(layer.calls) == 1
     return _step(layer)._replace(owner=layer.name if looks_up else "", looks_up=looks_up)
 
 

@@ -55,11 +55,15 @@ def of_wiring(model: LayerConfig, with_weights: Container[str], given: Iterable[
 
 def by_name(model: LayerConfig, standing: Standing) -> Iterator[Number]:
     """The options of those of its layers that may have code of their own."""
-    outer = set(model_wiring.outside_the_weights(model)) if model.is_model else set()
-    for layer in model.walk():
-        # In an .h5, a layer that leaves Keras's own options out looks like an operation.
-        if not (is_stock(layer) or is_known_wiring(layer) or layer.kind in (*KINDS, "TFOpLambda", "__lambda__")):
-            yield from named_options.numbers(layer, standing, layer in outer and not model_wiring.has_weights(layer))
+    layers = list(filter(_may_have_code, model.walk()))
+    outer = set(model_wiring.outside_the_weights(model)) if layers and model.is_model else set()
+    for layer in layers:
+        yield from named_options.numbers(layer, standing, layer in outer and not model_wiring.has_weights(layer))
+
+
+def _may_have_code(layer: LayerConfig) -> bool:
+    """In an .h5, a layer that leaves Keras's own options out looks like an operation."""
+    return not (is_stock(layer) or is_known_wiring(layer) or layer.kind in (*KINDS, "TFOpLambda", "__lambda__"))
 
 
 def marks_of(model: LayerConfig) -> list[str]:

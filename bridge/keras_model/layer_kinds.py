@@ -72,13 +72,14 @@ def listing(model: LayerConfig, with_weights: Container[str]) -> Iterator[Number
     """One with code stands as outer if it is outside the weights, has none of its own, and may act at inference."""
     if not model.is_model:
         return
-    outer = set(model_wiring.outside_the_weights(model))
+    layers = list(filterfalse(_spells_out_its_wiring, _inside(model.layers)))
+    outer = set(model_wiring.outside_the_weights(model)) if any(map(has_code, layers)) else set()
     names: dict[Shown, list[str]] = {Shown.STEP: [], Shown.STOCK: [], Shown.UNKNOWN: []}
     if not _spells_out_its_wiring(model):
         names[Shown.STOCK].append(model_numbers.WIRING_OF_THE_ROOT)
     if not model.is_plain_model:
         names[Shown.UNKNOWN].append(model_numbers.CALL_OF_THE_ROOT)
-    for layer in filterfalse(_spells_out_its_wiring, _inside(model.layers)):
+    for layer in layers:
         if (shown := _shown(layer)) in names:
             names[shown].append(layer.name)
         else:

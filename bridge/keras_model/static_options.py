@@ -16,12 +16,12 @@ from bridge.keras_model import given_arrays
 from bridge.keras_model.given_arrays import USUAL_RESERVED, unwrapped
 from bridge.keras_model.model_config import LayerConfig, snake_case
 
-_LOOKUPS = ("StringLookup", "IntegerLookup", "TextVectorization", "IndexLookup")
+LOOKUPS = ("StringLookup", "IntegerLookup", "TextVectorization", "IndexLookup")
 NUMBERS = {
     "Normalization": ("mean", "variance"),
     "Discretization": ("bin_boundaries",),
     "Rescaling": ("scale", "offset"),
-    **dict.fromkeys(_LOOKUPS, ("idf_weights",)),
+    **dict.fromkeys(LOOKUPS, ("idf_weights",)),
 }
 PATH = "file"  # the part of a table whose tokens are in a file outside the model
 _INTEGER = re.compile(r"-?[0-9]{1,18}")
@@ -38,7 +38,7 @@ def groups(model: LayerConfig | None, vocabularies: Mapping[str, bytes], stored:
     layers = list(_placed(model, "")) if model else []
     for place, layer in layers:
         own = of_options(layer.name, layer.kind, layer.options)
-        if layer.kind in _LOOKUPS:
+        if layer.kind in LOOKUPS:
             parts = _table(layer, files.pop(place, None)) | (own[0][1] if own else {})
             if idf_weights := stored.get(f"{place}/vars/idf_weights"):
                 parts["idf_weights"] = idf_weights

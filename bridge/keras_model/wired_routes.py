@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from collections import defaultdict
 from collections.abc import Container, Hashable, Iterable, Mapping
-from itertools import repeat
+from itertools import chain, repeat
 
 from bridge.core import limits
 from bridge.keras_model import (
@@ -59,7 +59,8 @@ class _OpenedWiring:
             return inputs
         starts, ends = _ends_of(model, "input"), _ends_of(model, "output")
         calls = {layer.name: list(map(_feeds, layer.calls)) for layer in model.layers}
-        numbered = _numbered([*ends, *(end for own in calls.values() for feeds in own for end in feeds)])
+        all_feeds = chain.from_iterable(calls.values())
+        numbered = _numbered(chain(ends, *all_feeds))
         made = {(start.layer, start.call): [given] for start, given in zip(starts, inputs, strict=False)}
         pending: list[tuple[LayerConfig, int, list[Reference]]] = []
         for layer in model.layers:

@@ -366,7 +366,7 @@ def _stacks_in_reverse(side: ModelNumbers) -> bool:
 
 def _may_be_folded(number: Number) -> bool:
     is_a_variance = (number.standing, number.use) == (Standing.HELD, NumberUse.UNKNOWN) and number.tolerance > 0
-    return is_a_variance or (number.is_outer and number.use in (*ARITHMETIC, NumberUse.DIVISOR))
+    return is_a_variance or (number.is_outer and number.use in model_numbers.APPLIED_USES)
 
 
 def differences(ours: ModelNumbers, theirs: ModelNumbers) -> list[Difference]:

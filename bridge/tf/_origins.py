@@ -45,8 +45,8 @@ def attached_to(obj: Any) -> Origin | None:
 class Remembered:
     """The numbers and the digests that some loaded weights go by."""
 
-    numbers: tuple[str, ...] = ()
-    static: tuple[str, ...] = ()
+    numbers: tuple[str, ...]
+    static: tuple[str, ...]
 
 
 def remember(root: Any, source: CheckpointRecord) -> None:

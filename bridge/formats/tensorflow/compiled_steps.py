@@ -64,15 +64,17 @@ def outer_steps(module: bytes, are_inputs: Sequence[bool], is_last: bool) -> Out
         if step := value.step():
             found.on_inputs.append(step[1:])
         found.on_inputs.extend(("?", bound) for bound in program.bounds_on[value])
+    if not is_last:
+        return found
     of_inputs = set(pending)
-    for value in outputs if is_last else ():
+    for value in outputs:
         steps = []
         while (step := value.step()) and not _ends_a_formula(*step) and value not in of_inputs:
             steps.append(step[1:])
             value = step[0]
         found.on_outputs.extend(reversed(steps))
     has_one_way = sum(are_inputs) == len(outputs) == 1 and all(len(program.steps_on[value]) < 2 for value in pending)
-    return found._replace(are_in_a_row=is_last and has_one_way)
+    return found._replace(are_in_a_row=has_one_way)
 
 
 def _ends_a_formula(operand: _Value, operator: str, constant: Source) -> bool:

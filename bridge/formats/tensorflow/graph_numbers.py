@@ -134,18 +134,18 @@ class _Walk:
                 self.visit(called, reached, op in last, depth + 1, scope)
             if op in counted and op.kind.startswith(WITH_TABLES):
                 steps[op] = ()
-            if op.layer in self.statistics:
-                self._place(op.layer, scope)
             if op.layer in self.statistics and op.kind in _SHIFTS:  # once for each call
+                self._place(op.layer, scope)
                 self.found[op.name.replace("/", "."), self.statistics[op.layer]] = None
-                steps |= {op: self.statistics[op.layer]} if op in counted else {}
+                if op in counted:
+                    steps[op] = self.statistics[op.layer]
             if op.layer in self.statistics or "dropout" in op.layer:
                 continue
             owner = (op.layer or body.name or op.name) if op in counted else ""
             is_outer = flow.operands(op) == Stage.INPUT or (op in last and reached == Stage.WEIGHT)
             is_given = self.is_keras and op.kind in OPERATORS and flow.only_computes(op.scope)
             standing = _STANDINGS[is_outer, is_given] if owner else Standing.INNER
-            if numbers := self._without_routes(self._of(op, flow, owner, standing, op in ending)):
+            if numbers := tuple(self._of(op, flow, owner, standing, op in ending)):
                 is_on_outputs = is_given and is_outer and reached == Stage.WEIGHT
                 marks = (model_numbers.mark(owner, NumberUse.ON_OUTPUTS),) if is_on_outputs else ()
                 self.found[op.name, (*numbers, *marks)] = None
@@ -155,19 +155,13 @@ class _Walk:
                     steps[op] = numbers
         self.routes.add(body, flow, steps, is_last and arguments is Stage.INPUT and depth < 2)
 
-    def _without_routes(self, numbers: Iterable[Number]) -> tuple[Number, ...]:
-        """A compiled call has its own."""
-        listed = list(numbers)
-        self.routes.add_way([number for number in listed if number.use is NumberUse.ROUTE])
-        return tuple(number for number in listed if number.use is not NumberUse.ROUTE)
-
     def _place(self, owner: str, scope: str) -> None:
         if scope and self.is_keras:
             self.found[f"{scope}/", (model_numbers.within(owner, scope),)] = None
 
     def _of(self, op: GraphOp, flow: Dependence, owner: str, standing: Standing, is_last: bool) -> Iterator[Number]:
         if op.kind == flat_graph.COMPILED_CALL:
-            yield from _of_compiled_call(op, flow, is_last)
+            yield from _of_compiled_call(op, flow, is_last, self.routes)
         elif op.kind.startswith(("StringToHashBucket", "SparseCross")):
             buckets, salt, key = (graph_file.attribute(op.node, name) for name in ("num_buckets", "key", "hash_key"))
             yield model_numbers.of_hash(owner, Standing.OUTER, buckets.i, [key.i] if key.i else salt.list.i)
@@ -176,7 +170,7 @@ class _Walk:
             yield Number(owner, Standing.GIVEN if is_of_a_layer else standing, NumberUse.TEXT, _OF_TEXT[op.kind])
             patterns = [graph_file.attribute(op.node, name).s for name in ("pattern", "rewrite")]
             yield model_numbers.of_tokens(owner, Standing.INNER, [b" ".join(patterns)])
-        elif op.kind == "StridedSlice" and flow.stage(op.inputs[0]) and len(op.inputs) == 4:
+        elif op.kind == "StridedSlice" and len(op.inputs) == 4 and flow.stage(op.inputs[0]):
             yield from model_numbers.of_slice(owner, standing, *(self._integers(op, at, flow) for at in (1, 2, 3)))
         elif op.kind == "Relu6":
             yield model_numbers.of_values(owner, Standing.INNER, "?", 6)
@@ -203,7 +197,7 @@ class _Walk:
         return [at for source in integers for at in _values(source).tolist()]
 
 
-def _of_compiled_call(op: GraphOp, flow: Dependence, is_last: bool) -> Iterator[Number]:
+def _of_compiled_call(op: GraphOp, flow: Dependence, is_last: bool, routes: GraphRoutes) -> Iterator[Number]:
     yield model_numbers.of_values(OF_A_COMPILED_CALL, Standing.INNER, "?", 0)  # in case it has no other
     module = graph_file.attribute(op.node, "module").s
     constants = stablehlo.arrays(module, stablehlo.FLOATS | stablehlo.INTEGERS)
@@ -217,7 +211,7 @@ def _of_compiled_call(op: GraphOp, flow: Dependence, is_last: bool) -> Iterator[
     first, last = ([_of_floats(OF_A_COMPILED_CALL, Standing.GIVEN_OUTER, *step) for step in each] for each in steps[:2])
     yield from (*first, *last)
     if steps.are_in_a_row:
-        yield from step_routes.in_a_row(OF_A_COMPILED_CALL, first, last)
+        routes.add_way(step_routes.in_a_row(OF_A_COMPILED_CALL, first, last))
 
 
 class _Operand(NamedTuple):

@@ -23,8 +23,10 @@ def model_of(checkpoint: CheckpointRecord) -> KerasModel | None:
     with suppress(BridgeError, Malformed):  # a configuration only adds evidence
         if checkpoint.format == "tfjs":
             found = _of_tfjs(checkpoint)
+        elif own is None:
+            found = saved_keras_model.model(checkpoint) or json_beside.model_of(checkpoint)
         else:
-            found = (own is None and saved_keras_model.model(checkpoint)) or json_beside.model_of(checkpoint)
+            found = json_beside.model_of(checkpoint)
     if found is None or found.config is None:
         return own
     settings = {layer.name: layer_settings.of_config(layer) for layer in found.config.walk()}
