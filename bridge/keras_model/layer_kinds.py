@@ -7,7 +7,7 @@ from collections.abc import Container, Iterable, Iterator
 from enum import StrEnum
 from itertools import filterfalse, starmap
 
-from bridge.keras_model import custom_options, lambda_code, model_numbers, model_wiring, wired_slices
+from bridge.keras_model import lambda_code, model_numbers, model_wiring, wired_slices
 from bridge.keras_model.model_config import LayerConfig
 from bridge.keras_model.model_numbers import LOWERCASE, REPLACEMENT, Number, NumberUse, Standing
 
@@ -35,7 +35,12 @@ _STOCK = re.compile(
     r"|Multiply|Average|Maximum|Minimum|Concatenate|Dot|Bidirectional|TimeDistributed|Rescaling|Resizing|CenterCrop"
     r"|Hashing|Discretization|CategoryEncoding|TextVectorization"
 )
-_OF_LOSSES = re.compile("Loss|CTC|Endpoint|Regulari")
+# Keras's own. A user's class may scale too, whatever it is called.
+_ONLY_TRAINS = re.compile(
+    "Random(Shear|Erasing|Hue|Saturation|Sharpness|Grayscale|Invert|Posterization|GaussianBlur|Perspective|Height|Width"
+    "|ColorJitter|ColorDegeneration|ElasticTransform)|RandAugment|AugMix|MixUp|CutMix|ActivityRegularization"
+)
+_OF_LOSSES = re.compile(r"\w*(CTC|Loss|Endpoint)(Layer)?")
 
 
 class Shown(StrEnum):
@@ -83,11 +88,16 @@ def listing(model: LayerConfig, with_weights: Container[str]) -> Iterator[Number
         if (shown := _shown(layer)) in names:
             names[shown].append(layer.name)
         else:
-            is_idle = custom_options.is_idle_at_inference(layer.kind) or _OF_LOSSES.search(layer.kind)
-            is_outer = layer in outer and layer.name not in with_weights and not is_idle
+            is_outer = layer in outer and layer.name not in with_weights and not _only_trains(layer)
             value = f"{shown}={model_numbers.scope_of(layer.kind)}"
             yield Number(layer.name, Standing.OUTER if is_outer else Standing.INNER, NumberUse.LISTED, value)
     yield from starmap(_named, names.items())
+
+
+def _only_trains(layer: LayerConfig) -> bool:
+    """A layer for a loss takes the labels too."""
+    is_a_loss = _OF_LOSSES.fullmatch(layer.kind) and len(model_wiring.feeds_of(layer)) > 1
+    return bool(is_a_loss or _ONLY_TRAINS.fullmatch(layer.kind))
 
 
 def held_steps(numbers: Iterable[Number]) -> Number:

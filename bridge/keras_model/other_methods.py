@@ -39,7 +39,9 @@ def numbers(obj: Any) -> Iterator[Number]:
         owner = f"{type(obj).__name__}.{name}"
         may_only_train = custom_options.names_a_helper_of_training(name)
         if may_only_train:
-            reached.named = {key: value for key, value in reached.named.items() if not _weighs_a_loss(key[0], value)}
+            reached.named = {
+                key: value for key, value in reached.named.items() if not _weighs_a_loss(key[0], value, reached)
+            }
         standing = Standing.OPTION if uses_weights and not (has_a_call or may_only_train) else Standing.INNER
         yield model_numbers.mark(owner, NumberUse.METHOD, standing)
         yield from (n for n in reached_numbers.numbers(owner, reached) if n._replace(owner="") not in of_its_call)
@@ -56,8 +58,10 @@ def of_uncalled(layers: Iterable[Any], traced: Iterable[Number]) -> Iterator[Num
             yield from (n for n in reached_numbers.numbers(owner, ReachedValues(layer)) if n.use is NumberUse.APPLIED)
 
 
-def _weighs_a_loss(name: str, value: Any) -> bool:
-    return isinstance(value, int | float) and bool(_OF_LOSSES.search(name)) and not names_a_statistic(name)
+def _weighs_a_loss(name: str, value: Any, reached: ReachedValues) -> bool:
+    """As in `self.beta * kl`, and not in `x - self.beta`."""
+    is_named_so = bool(_OF_LOSSES.search(name)) and not names_a_statistic(name)
+    return isinstance(value, int | float) and is_named_so and name not in reached.text.operands
 
 
 def _plain_methods(obj: Any) -> dict[str, Any]:

@@ -108,6 +108,13 @@ def test_augmentation_may_be_left_out(tmp_path):
     np.testing.assert_array_equal(target(AMOUNTS), source(AMOUNTS))
 
 
+@pytest.mark.parametrize("kind", ["AugmentAndRescale", "RegularizeInput", "ScaleForLoss"])
+def test_but_not_a_users_layer_that_is_only_named_so(kind, tmp_path):
+    network(keras, own(keras, kind, lambda x: x / 255)).save(tmp_path / "m.keras")
+    with pytest.raises(bridge.MismatchError, match="may shift or scale"):
+        bridge.tf.restore(tmp_path / "m.keras", network(keras))
+
+
 def test_a_lambda_with_no_literal_does_not_answer_for_one_that_has(tmp_path):
     network(keras, as_a_lambda(keras, lambda x: x)).save(tmp_path / "m.keras")
     with pytest.raises(bridge.MismatchError, match=OUTSIDE):

@@ -324,3 +324,16 @@ def test_a_method_is_served_though_a_word_of_its_name_is_used_in_training(name, 
     bridge.tf.save(tmp_path / "saved", model(2.5))
     with pytest.raises(bridge.MismatchError, match=OUTSIDE):
         bridge.tf.restore(tmp_path / "saved", model(3.5))
+
+
+def test_a_shift_counts_though_it_is_named_as_the_weight_of_a_loss(tmp_path):
+    class Detector(tf.Module):
+        def __init__(self, alpha):
+            self.alpha, self.w = alpha, tf.Variable(2.0)
+
+        def reconstruction_loss(self, x):
+            return (x - self.alpha) * self.w
+
+    bridge.tf.save(tmp_path / "saved", Detector(2.5))
+    with pytest.raises(bridge.MismatchError, match=OUTSIDE):
+        bridge.tf.restore(tmp_path / "saved", Detector(3.5))
