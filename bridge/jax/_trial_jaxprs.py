@@ -94,7 +94,8 @@ def _calls_of_stock_steps(model: Any, steps: Sequence[tuple[str, Any, Constants]
             called.add(owner)
         elif kinds.get(owner) == "Rescaling" and step.primitive.name in _OPERATORS:
             routes.count(owner, step_routes.marks_of(_of_step(step, constants, owner, True)))
-    return [*routes.numbers({}, {}, ()), step_routes.ALL_COUNTED]
+    marks = [model_numbers.mark(owner, NumberUse.CALLED) for owner in sorted(called)]
+    return [*routes.numbers({}, {}, ()), step_routes.ALL_COUNTED, *marks]
 
 
 def _without_losses(jaxpr: Any) -> Any:

@@ -102,7 +102,8 @@ def _only_trains(layer: LayerConfig) -> bool:
 
 def held_steps(numbers: Iterable[Number]) -> Number:
     """`numbers` are those that a live model's layers were given."""
-    return _named(Shown.HELD, [n.owner for n in numbers if n.owner and n.use in (NumberUse.SHIFT, NumberUse.SCALE)])
+    uses = (NumberUse.SHIFT, NumberUse.SCALE, NumberUse.HASH)
+    return _named(Shown.HELD, [number.owner for number in numbers if number.owner and number.use in uses])
 
 
 def _named(shown: Shown, layers: Iterable[str]) -> Number:

@@ -66,8 +66,10 @@ class NumberUse(StrEnum):
     METHOD = "method"  # a plain one beside its model's call, or in its place. Its owner is `Class.method`
     LISTED = "listed"  # a layer of a configuration, and how much that shows of it
     SCOPE = "scope"  # those around its owner in a graph. With no owner, all that the graph has
+    CALLED = "called"  # a scope in which a graph applies a vocabulary or a statistic
     ON_OUTPUTS = "last"  # a layer that only shifts or scales, after the last weights
     UNSEEN = "unseen"  # code that could not be traced
+    UNREAD = "unread"  # a configuration beside its weights, which is damaged or has a rival
     MODEL = "model"  # the place of one of several models. The lines up to the next such line are that model's
     PATTERN = "pattern"  # what `exclude=` was given
 
@@ -77,6 +79,7 @@ _USES = frozenset(NumberUse)
 _OF_EACH_LAYER = (
     NumberUse.SETTING,
     NumberUse.ON_OUTPUTS,
+    NumberUse.CALLED,
     NumberUse.CODE,
     NumberUse.LITERALS,
     NumberUse.NAMED,

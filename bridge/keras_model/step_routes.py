@@ -104,12 +104,16 @@ def _ends(way: str, name: str, position: str, route: StepRoute) -> RouteEnds:
     return RouteEnds(way, name, position, route.weights, ",".join(mark for _, mark in route.steps))
 
 
+def call_of(layer: str) -> str:
+    return f"#{model_numbers.scope_of(layer)}()"
+
+
 def marks_of(numbers: Iterable[Number]) -> list[str]:
     """To as many digits as every form has."""
     marks = []
     for number in numbers:
         is_applied = number.owner and number.amount and not number.is_neutral
-        if number.kind == (NumberUse.COLUMN, ""):
+        if number.kind == (NumberUse.COLUMN, "") or number.use is NumberUse.HASH:
             marks.append(number.value)
         elif is_applied and number.use in (*APPLIED_USES, NumberUse.UNKNOWN):
             marks.append(f"{number.use}{number.amount:.5g}")

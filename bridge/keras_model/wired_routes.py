@@ -88,6 +88,8 @@ class _OpenedWiring:
         result = object()
         if layer.kind == "Normalization":
             self.routes.count(layer.name, [step_routes.NORMALIZES])
+        elif layer_kinds.has_code(layer):
+            self.routes.count(layer.name, [step_routes.call_of(layer.name)])
         if layer.name in self.with_weights and not _WITH_STATE.fullmatch(layer.kind):
             self.routes.add_weights(result, operands, layer.name)
         elif not _COMPARES.fullmatch(layer.function):  # a mask's route is not followed

@@ -63,7 +63,8 @@ def conflicts(ours: ModelNumbers, theirs: ModelNumbers, is_one_model: bool) -> l
     if pairs := pairs or list(islice(layer_options.unlike(ours, theirs, is_one_model), MOST_LISTED)):
         return [Difference(*pair) for pair in pairs]
     our_doubts, their_doubts = (
-        [*_code_against_another(a, b), *islice(layer_options.not_shown(a, b), 1)] for a, b in sides
+        [*(a.unread if b.is_a_model else ()), *_code_against_another(a, b), *islice(layer_options.not_shown(a, b), 1)]
+        for a, b in sides
     )
     return [Difference(n, None) for n in our_doubts] or [Difference(None, n) for n in their_doubts]
 
@@ -270,8 +271,8 @@ def _needed(side: ModelNumbers, other: ModelNumbers) -> list[Number]:
         *_lone_code(side, other),
         *moved_steps.called_more_often(side, other),
     )
-    is_a_model = other.listed or other.sight or other.is_as_run
-    return [*other.unexcused(side, others), *(code for code in side.code_unlike(other) if code.is_outer and is_a_model)]
+    unknown = [code for code in side.code_unlike(other) if code.is_outer and other.is_a_model]
+    return [*other.unexcused(side, others), *unknown]
 
 
 def _lone_code(side: ModelNumbers, other: ModelNumbers) -> Iterator[Number]:

@@ -39,23 +39,34 @@ def pairs(ours: ModelNumbers, theirs: ModelNumbers) -> list[tuple[Number, Number
 
 def called_more_often(side: ModelNumbers, other: ModelNumbers) -> Iterator[Number]:
     """The preprocessing layers that both hold, where one calls them more often."""
-    if not (_counts_its_calls(side) and _counts_its_calls(other)):
-        return
-    marks = {step_routes.NORMALIZES}
-    if not (side.wiring.is_listed or other.wiring.is_listed):  # a configuration counts no others
-        if side.is_of_jax != other.is_of_jax:
-            return
-        held = (n for each in (side, other) for n in each.numbers if scope_of(n.owner) in each.wiring.named[Shown.HELD])
-        marks |= {step_routes.NORMALIZERS, *step_routes.marks_of(held)}
-        marks |= {step_routes.LOOKS_UP} if len(side.tables) == len(other.tables) else set()
     ours = _steps(side, other)
     counts = {n.spelled: n.size for n in other.listed if n.kind == (NumberUse.ROUTE, STEP)}
+    with_code = {step_routes.call_of(layer.owner) for each in (side, other) for layer in each.wiring.with_code}
+    are_all_counted = all(_has_counted(each) for each in (side, other))
+    marks = (with_code & counts.keys() if are_all_counted else set()) | _stock_marks(side, other)
     yield from (ours[mark] for mark in sorted(marks & ours.keys()) if ours[mark].size > counts.get(mark, 0))
+
+
+def _stock_marks(side: ModelNumbers, other: ModelNumbers) -> set[str]:
+    """Those that both count."""
+    if not (_counts_its_calls(side) and _counts_its_calls(other)):
+        return set()
+    if side.wiring.is_listed or other.wiring.is_listed:
+        return {step_routes.NORMALIZES}
+    if side.is_of_jax != other.is_of_jax:
+        return set()
+    held = (n for each in (side, other) for n in each.numbers if scope_of(n.owner) in each.wiring.named[Shown.HELD])
+    marks = {step_routes.NORMALIZES, step_routes.NORMALIZERS, *step_routes.marks_of(held)}
+    return marks | {step_routes.LOOKS_UP} if len(side.tables) == len(other.tables) else marks
 
 
 def _counts_its_calls(side: ModelNumbers) -> bool:
     shows_all = side.sight in ((Sight.LAYERS,) if side.wiring.is_listed else (Sight.GRAPH, Sight.TRACE))
-    return shows_all and any(number.value == ALL_COUNTED.value for number in side.routes)
+    return shows_all and _has_counted(side)
+
+
+def _has_counted(side: ModelNumbers) -> bool:
+    return any(number.value == ALL_COUNTED.value for number in side.routes)
 
 
 def _all_marks(left: Labelled, right: Labelled) -> set[str]:

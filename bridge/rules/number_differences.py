@@ -42,6 +42,8 @@ class Difference(NamedTuple):
                 return f"{has} has the option {number.kind[1]}, and nothing shows that {lacks} was made with the same"
             if number.use is NumberUse.CODE:
                 return f"{has} has code that is never decoded, and nothing shows that {lacks} has the same numbers"
+            if number.use is NumberUse.UNREAD:
+                return f"this JSON beside {has} is damaged, or differs from another there that has the same layers"
             if number.use is NumberUse.ROUTE:
                 return f"{has} has a call of such a layer that {lacks} lacks"
             if number.use is NumberUse.LISTED:
@@ -73,6 +75,12 @@ class Difference(NamedTuple):
                 f"{self.described('the target', 'the checkpoint')}, and its root does not track it. Give it the values "
                 f"that it had at the save, and then restore. If they are meant to differ, say so with "
                 f"exclude={self.pattern!r}"
+            )
+        if any(number and number.use is NumberUse.UNREAD for number in self):
+            return (
+                f"{self.described('the target', 'the checkpoint')}, so the statistics that the weights go by are not "
+                "known. Put their model's JSON there under the name of their file. If you know that the two models "
+                f"were built alike, say so with exclude={self.pattern!r}"
             )
         if self.is_a_doubt:
             return (

@@ -31,7 +31,7 @@ _APART = (
     NumberUse.NAMED,
     NumberUse.ROUTE,
 )
-_OF_LAYERS = (NumberUse.LISTED, NumberUse.SCOPE)
+_OF_LAYERS = (NumberUse.LISTED, NumberUse.SCOPE, NumberUse.CALLED)
 WRAPPER = "signaturewrapper"  # how the family of the function that TF makes of a signature starts
 MOST_LISTED = 50  # finding each takes a look at all of the other side's
 
@@ -52,6 +52,7 @@ class ModelNumbers:
         self.functions = {number.family for number in listed if number.use is NumberUse.FUNCTION}
         self.layers = {number.family for number in listed if number.use is NumberUse.LAYER}
         self.unseen = {number.family for number in listed if number.use is NumberUse.UNSEEN}
+        self.unread = [number for number in listed if number.use is NumberUse.UNREAD]
         self.wired = {number.family for number in listed if number.use is NumberUse.WIRING}
         self.methods = {number.family: number.standing for number in listed if number.use is NumberUse.METHOD}
         self.on_outputs = {number.owner for number in listed if number.use is NumberUse.ON_OUTPUTS}
@@ -62,6 +63,7 @@ class ModelNumbers:
         self.is_of_jax = model_numbers.OF_JAX in marks or self.sight is Sight.COMPILED
         self.may_have_folded = model_numbers.FOLDS in marks
         self.is_whole = model_numbers.PART not in marks
+        self.is_a_model = bool((self.listed and not self.unread) or self.sight or self.is_as_run)  # not only weights
         self.tables = {owner: parts for owner, parts in static_digests.by_layer(tensors).items() if KEYS in parts}
 
     @classmethod

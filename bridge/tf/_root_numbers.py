@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
+from itertools import chain
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
@@ -66,7 +67,16 @@ def of(root: PresentedRoot, is_target: bool, known: Sequence[Group] = ()) -> Roo
     if uses and hasattr(root.objects[0], "signatures"):
         marks = graph_numbers.marks_of(numbers)
     found = untracked_variables.with_values([*of_layers, *numbers], _untracked_state.reader(root))
+    found = chain(found, _called_means(root, of_layers))
     return RootNumbers(model_numbers.lines(found, marks), code.arrays[len(known) :])
+
+
+def _called_means(root: PresentedRoot, numbers: Sequence[Number]) -> Iterator[Number]:
+    """Those of Keras 2's adapted layers, by their own names."""
+    called = {number.owner for number in numbers if number.use is NumberUse.CALLED}
+    means = {id(vars(obj).get("adapt_mean")) for obj in root.objects if called and is_layer(obj) and obj.name in called}
+    leaves = (leaf for leaf in root.checkpoint.tensors if leaf.key in root.variables)
+    return (model_numbers.mark(leaf.name, NumberUse.CALLED) for leaf in leaves if id(root.variables[leaf.key]) in means)
 
 
 class _PythonCode:
@@ -87,13 +97,13 @@ class _PythonCode:
         self._add_arrays([op for op in graph.served if op.name in scopes])
         found = [model_numbers.mark(name, NumberUse.LAYER) for name in scopes.names]
         found += _untracked_state.variables_used(trace, graph)
-        of_a_subclass = None if is_wired(model) else NumberUse.ROUTE  # a configuration has its own
+        of_a_subclass = () if is_wired(model) else (NumberUse.ROUTE, NumberUse.CALLED)  # a configuration has its own
         for name, numbers in graph_numbers.uses(graph, WHERE, (), is_keras=True):
             if name in scopes:
                 found += numbers
                 found += [model_numbers.mark(number.owner, NumberUse.LAYER) for number in numbers if number.owner]
             elif not name:
-                found += [n for n in numbers if n.use is NumberUse.SCOPE or n.use is of_a_subclass]
+                found += [n for n in numbers if n.use is NumberUse.SCOPE or n.use in of_a_subclass]
             else:
                 found += [
                     n if n.use is NumberUse.LOOKED_UP else n.explaining()

@@ -19,7 +19,9 @@ def of_model(model: Any, reached: ReachedValues) -> list[Any]:
     def call(*inputs: Any) -> Any:
         return model(*inputs, **trial_calls.at_inference(model))
 
-    return _tried(lambda: tf.function(call), trial_calls.inputs_of(model, tf.TensorSpec), reached)
+    of_pixels = ("uint8",) if "convert_image_dtype" in reached.text.words else ()  # which does nothing to floats
+    attempts = trial_calls.inputs_of(model, tf.TensorSpec, (*of_pixels, *trial_calls.DTYPES))
+    return _tried(lambda: tf.function(call), attempts, reached)
 
 
 def of_function(function: Any, reached: ReachedValues) -> list[Any]:

@@ -1,5 +1,6 @@
 """A shift or a scale that only one of two models has, where their other layers have code of their own."""
 
+import re
 from itertools import product
 
 import keras
@@ -195,3 +196,28 @@ def test_the_json_beside_a_file_of_weights_has_its_statistics(library, name, tmp
     for other in (model(0.5), model(None), model(words=("eel", "cat"))):
         with pytest.raises(bridge.MismatchError, match=OUTSIDE):
             bridge.tf.restore(path, other)
+
+
+@pytest.mark.parametrize("case", ["cut short", "rivals", "copies", "among many"])
+def test_a_json_beside_weights_is_never_passed_over(case, tmp_path):
+    def model(scale):
+        return network(keras, keras.layers.Rescaling(scale, name="pixels"))
+
+    (source := model(0.25)).save_weights(path := str(tmp_path / "best.weights.h5"))
+    text = source.to_json()
+    beside = {
+        "cut short": {"model": text[:-40]},
+        "rivals": {"old": model(0.5).to_json(), "new": text},
+        "copies": {"model": text, "model copy": text, "labels": '{"class_name": "cat"}\n{"class_name": "eel"}'},
+        "among many": {"model": text} | {f"image{n}": "{}" for n in range(60)},
+    }
+    for name, content in beside[case].items():
+        (tmp_path / f"{name}.json").write_text(content)
+    bridge.convert(path, tmp_path / "m.safetensors")
+    for weights in (path, tmp_path / "m.safetensors"):
+        with pytest.raises(bridge.MismatchError) as refusal:
+            bridge.tf.restore(weights, model(0.5))
+        in_doubt = re.findall(r"exclude='(\w+\.json/.*?)'", str(refusal.value))
+        assert bool(in_doubt) == (case in ("cut short", "rivals"))
+        bridge.tf.restore(weights, same := model(0.25), exclude=in_doubt)
+        np.testing.assert_array_equal(same(AMOUNTS), source(AMOUNTS))

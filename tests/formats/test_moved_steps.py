@@ -70,6 +70,7 @@ MODELS = {
     "other input": lambda k, v: of_two(k, ordered(v, adapted(k), then())),
     "wide and deep": wide_and_deep,
     "twice": lambda k, v: network(k, then(*[adapted(k)] * (1 + v))),
+    "custom twice": lambda k, v: network(k, then(*[own(k, "Centred", lambda x: x - 2.5)] * (1 + v))),
     "heads": heads,
     "lookups": lambda k, v: lookups(k, v, ("first", "second")),
 }
@@ -104,6 +105,14 @@ def test_a_shared_step_on_one_input_or_on_both(library, tmp_path):
     bridge.tf.restore(path, model(True))
     with pytest.raises(bridge.MismatchError, match="another place"):
         bridge.tf.restore(path, model(False))
+
+
+@LIBRARIES
+def test_a_shared_custom_step_fits_its_own_export(library, tmp_path):
+    model = of_two(library, [own(library, "Centred", lambda x: (x - 2.5) / 3.0)] * 2)
+    forms = forms_of(model, tmp_path / "source")
+    for at, (path, target) in enumerate(product(forms, forms)):
+        assert fits(path, target, model, tmp_path / f"new{at}{target.suffix}")
 
 
 def test_lookups_that_keras_named_go_by_their_inputs(tmp_path):
@@ -250,6 +259,83 @@ def test_a_subclass_must_call_the_steps_that_it_holds(step, tmp_path):
         for edit in EDITS.values():
             with pytest.raises(bridge.MismatchError, match=OUTSIDE):
                 bridge.tf.restore(tmp_path / name, pair_of(HELD[step], edit))
+
+
+def with_two(k, make, names):
+    """A subclass that holds two like layers, and gives its inputs to those that `names` lists."""
+
+    def call(self, inputs):
+        features = [tf.cast(getattr(self, name)(x), "float32") for name, x in zip(names, inputs, strict=False)]
+        return self.score(tf.concat(features, -1))
+
+    model = type("Holder", (k.Model,), {"call": call})()
+    model.a, model.b, model.score = make(k, 0), make(k, 1), k.layers.Dense(2, name="score")
+    model(IDS)
+    return model
+
+
+def adapted_if(is_adapted):
+    def make(k, n):
+        (layer := k.layers.Normalization()).build((None, 2))
+        if is_adapted:
+            layer.adapt(AMOUNTS + n)
+        return layer
+
+    return make
+
+
+IDS = [tf.constant([[1, 2], [3, 4]], "int64"), tf.constant([[4, 1], [2, 2]], "int64")]
+LIKE_LAYERS = {
+    "adapted": adapted_if(True),
+    "bins": lambda k, n: k.layers.Discretization([1.5 + n, 3.5 + n]),
+    "lookup": lambda k, n: k.layers.IntegerLookup(vocabulary=ordered(n, 2, 4)),
+    "hashing": lambda k, n: k.layers.Hashing(7, salt=1 + n),
+}
+
+
+def exported(model, path):
+    specs = [[tf.TensorSpec((None, 2), "int64")] * 2]
+    if isinstance(model, keras.Model):
+        model.export(str(path), input_signature=specs, verbose=False)
+    else:
+        model.save(path)
+    return path
+
+
+@LIBRARIES
+@pytest.mark.parametrize("kind", LIKE_LAYERS)
+@pytest.mark.parametrize("names", ["a", "ab"])
+def test_and_the_same_one_of_two_like_layers(library, kind, names, tmp_path):
+    make, other_names = LIKE_LAYERS[kind], {"a": "b", "ab": "ba"}[names]
+    make_anew = adapted_if(False) if kind == "adapted" else make
+    bridge.tf.save(tmp_path / "saved", source := with_two(library, make, names))
+    template = exported(with_two(library, make, other_names), tmp_path / "other")
+    for path in (tmp_path / "saved", exported(source, tmp_path / "export")):
+        bridge.tf.restore(path, same := with_two(library, make_anew, names))
+        np.testing.assert_array_equal(same(IDS), source(IDS))
+        with pytest.raises(bridge.MismatchError, match=OUTSIDE):
+            bridge.convert(path, tmp_path / "refused", like=template)
+        with pytest.raises(bridge.MismatchError, match=OUTSIDE) as refusal:
+            bridge.tf.restore(path, other := with_two(library, make_anew, other_names))
+        if "calls this layer" in str(refusal.value):
+            bridge.tf.restore(path, other, exclude=re.findall("exclude='(.*?)'", str(refusal.value)))
+
+
+def test_pixels_that_only_one_subclass_converts(tmp_path):
+    def model(convert):
+        made = type("Pixels", (keras.Model,), {"call": lambda self, x: self.score(convert(x))})()
+        made.score = keras.layers.Dense(2)
+        made(pixels)
+        return made
+
+    pixels = np.uint8([[3, 200]])
+    bridge.tf.save(tmp_path / "saved", source := model(lambda x: tf.image.convert_image_dtype(x, "float32")))
+    source.export(str(tmp_path / "export"), input_signature=[tf.TensorSpec((None, 2), "uint8")], verbose=False)
+    for name in ("saved", "export"):
+        bridge.tf.restore(tmp_path / name, same := model(lambda x: tf.image.convert_image_dtype(x, "float32")))
+        np.testing.assert_array_equal(same(pixels), source(pixels))
+        with pytest.raises(bridge.MismatchError, match=OUTSIDE):
+            bridge.tf.restore(tmp_path / name, model(lambda x: tf.cast(x, "float32")))
 
 
 def test_and_so_on_jax(tmp_path):

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
@@ -15,32 +15,45 @@ from bridge.core.errors import BridgeError, Malformed
 from bridge.formats.keras import hdf5, weights_h5
 from bridge.formats.keras.keras_file import KerasFile
 from bridge.formats.schema import load_json
-from bridge.keras_model import given_numbers, model_config, static_digests, static_options
+from bridge.keras_model import given_numbers, model_config, model_numbers, static_digests, static_options
 from bridge.keras_model.model_config import LayerConfig
+from bridge.keras_model.model_numbers import NumberUse
 from bridge.keras_model.variables import KerasModel, KerasVariable, keras_model_of
 from bridge.storage.location import Location
 from bridge.storage.paths import locate
 
 _SUFFIX_OF_WEIGHTS = re.compile(r"([._-]?weights)?(\.(h5|hdf5|ckpt))?$")
 _MOST_FILES = 50  # of JSON in one folder, since each is looked into
+_OF_A_MODEL = re.compile("model|config|arch|net", re.IGNORECASE)  # these names come first
+_MODEL_CLASS = re.compile(rb'"class_name"\s*:\s*"(Sequential|Functional|Model)"')
+Candidates = dict[str, KerasModel | None]  # by the names of their files. A damaged one has no model
 
 
 def model_of(checkpoint: CheckpointRecord) -> KerasModel | None:
-    own = keras_model_of(checkpoint)
-    if isinstance(own, KerasFile) and own.config is None and not own.members:
-        return _beside(locate(checkpoint.path), partial(_with_config, own))
-    if own is None and checkpoint.format == "tf" and checkpoint.convention == "keras":
-        return _beside(locate(checkpoint.path), partial(_by_variable_names, checkpoint))
-    return None
+    models = list(_candidates(checkpoint).values())
+    return models[0] if len(models) == 1 else None
 
 
 def remember(checkpoint: CheckpointRecord) -> None:
     """Adds the statistics and vocabularies that its weights go by. They are not in the file, so it lists none."""
-    with suppress(BridgeError, Malformed):  # a configuration only adds evidence
-        if model := model_of(checkpoint):
-            static = [static_digests.line(*group) for group in static_options.groups(model.config, {}, {})]
-            checkpoint.numbers = given_numbers.lines(model.config, model.holders())
-            checkpoint.set_aside += static_digests.as_tensors(static)
+    with suppress(BridgeError):  # a folder that may not be listed
+        states = {name: _state(model) for name, model in _candidates(checkpoint).items()}
+        distinct = set(states.values())
+        if len(distinct) == 1 and (state := distinct.pop()):
+            checkpoint.numbers = state[0]
+            checkpoint.set_aside += static_digests.as_tensors(state[1])
+        elif states:
+            unusable = next((name for name, state in states.items() if not state), min(states))
+            checkpoint.numbers = (model_numbers.mark(unusable, NumberUse.UNREAD).line,)
+
+
+def _state(model: KerasModel | None) -> tuple[tuple[str, ...], tuple[str, ...]] | None:
+    """Its lines of numbers and of digests."""
+    with suppress(BridgeError, Malformed):
+        if model is not None:
+            static = (static_digests.line(*group) for group in static_options.groups(model.config, {}, {}))
+            return given_numbers.lines(model.config, model.holders()), tuple(static)
+    return None
 
 
 def configured(document: Any) -> tuple[LayerConfig | None, str]:
@@ -53,27 +66,35 @@ def configured(document: Any) -> tuple[LayerConfig | None, str]:
     return config, str(document.get("keras_version", "3" if "module" in document else ""))
 
 
-def _beside(file: Location, fitted: Callable[[LayerConfig, str], KerasModel | None]) -> KerasModel | None:
-    """The JSON that has the name of the weights' file, or else the only one in its folder that has their layers."""
-    fitting = {}
-    for name, document in _documents(file.parent):
-        config, version = configured(document)
-        if config is not None and (model := fitted(config, version)):
-            fitting[name] = model
-    if len(fitting) == 1:
-        return next(iter(fitting.values()))
-    return fitting.get(_SUFFIX_OF_WEIGHTS.sub("", file.name, count=1) + ".json")
+def _candidates(checkpoint: CheckpointRecord) -> Candidates:
+    own = keras_model_of(checkpoint)
+    if isinstance(own, KerasFile) and own.config is None and not own.members:
+        return _beside(locate(checkpoint.path), partial(_with_config, own))
+    if own is None and checkpoint.format == "tf" and checkpoint.convention == "keras":
+        return _beside(locate(checkpoint.path), partial(_by_variable_names, checkpoint))
+    return {}
 
 
-def _documents(folder: Location) -> Iterator[tuple[str, Any]]:
-    names = [name for name in folder.names() if name.endswith(".json")]
-    if len(names) > _MOST_FILES:
-        return
-    for name in names:
-        file = folder / name
-        if 0 < (file.size() or 0) <= limits.METADATA_BYTES and re.search(rb'"(class_name|config)"', file.head()):
-            with suppress(Malformed):
-                yield name, load_json(file.read(), object, file)
+def _beside(file: Location, fitted: Callable[[LayerConfig, str], KerasModel | None]) -> Candidates:
+    """The JSON that has the name of the weights' file, or else all those in its folder that may have their layers."""
+    own = _SUFFIX_OF_WEIGHTS.sub("", file.name, count=1) + ".json"
+    names = [name for name in file.parent.names() if name.endswith(".json")]
+    found: Candidates = {}
+    for name in sorted(names, key=lambda name: (name != own, not _OF_A_MODEL.search(name), name))[:_MOST_FILES]:
+        beside = file.parent / name
+        head = beside.head() if 0 < (beside.size() or 0) <= limits.METADATA_BYTES else b""
+        if not re.search(rb'"(class_name|config)"', head):
+            continue
+        try:
+            config, version = configured(load_json(beside.read(), object, beside))
+            if config is not None and (model := fitted(config, version)):
+                found[name] = model
+        except Malformed:
+            if name == own or _MODEL_CLASS.search(head):
+                found[name] = None
+        if own in found:
+            break
+    return found
 
 
 def _with_config(weights: KerasFile, config: LayerConfig, version: str) -> KerasModel | None:

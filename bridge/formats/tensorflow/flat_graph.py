@@ -73,7 +73,9 @@ class GraphOp:
 
     @property
     def layer(self) -> str:
-        return self.scope.rpartition("/")[2]
+        """A lookup has a scope inside its layer's, as in `model/words/None_Lookup/LookupTableFindV2`."""
+        around, _, layer = self.scope.rpartition("/")
+        return around.rpartition("/")[2] if layer.endswith("_Lookup") else layer
 
 
 class FlatGraph:

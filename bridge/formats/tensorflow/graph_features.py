@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Hashable, Iterator
 from math import prod
 
@@ -49,8 +48,7 @@ def orders(body: Body, flow: Dependence) -> list[Number]:
                 columns[name] = f"column_{_output_number(name)}"
                 operands.append(name)
         if op.kind == _LOOKUP:
-            layer = re.sub(r"/\w+_Lookup$", "", op.scope).rpartition("/")[2]
-            steps.append(FeatureStep(layer, operands[1:2], [op], looks_up=bool(layer)))
+            steps.append(FeatureStep(op.layer, operands[1:2], [op], looks_up=bool(op.layer)))
         else:
             steps.append(FeatureStep((op.layer or body.name or op.name) if op.kind in _JOINS else "", operands, [op]))
     found = [*feature_order.of_arguments(arguments_of(body), steps), *feature_order.by_names(columns, steps)]

@@ -151,8 +151,11 @@ class _Walk:
                 self.found[op.name, (*numbers, *marks)] = None
                 if any(number.standing >= Standing.OUTER for number in numbers):
                     self._place(owner, scope)
-                if any(number.standing >= Standing.OUTER or number.use is NumberUse.COLUMN for number in numbers):
+                if op in steps or any(n.standing >= Standing.OUTER or n.use is NumberUse.COLUMN for n in numbers):
                     steps[op] = numbers
+        with_state = [op for op in steps if op.kind.startswith(WITH_TABLES) or op.layer in self.statistics]
+        for layer in (layer for op in with_state if self.is_keras for layer in op.scope.split("/")[1:]):
+            self.found["", (model_numbers.mark(layer, NumberUse.CALLED),)] = None
         self.routes.add(body, flow, steps, is_last and arguments is Stage.INPUT and depth < 2)
 
     def _place(self, owner: str, scope: str) -> None:

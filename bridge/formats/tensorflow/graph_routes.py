@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Container, Hashable, Iterable, Mapping, Sequence
 from itertools import accumulate
+from math import gcd
 
 from bridge.formats.tensorflow import graph_features
 from bridge.formats.tensorflow.flat_graph import COMPILED_CALL, VARIABLES, Body, GraphOp
@@ -54,6 +55,8 @@ class GraphRoutes:
         for scope in sorted(scopes):
             routes.count(scope.rpartition("/")[2], [model_numbers.scope_of(scope)])
         self._count_calls(routes, filter(_around, steps))
+        for scope, calls in _calls_of(set(map(model_numbers.scope_of, scopes)), ops, steps).items():
+            routes.count(scope.rpartition("/")[2], [step_routes.call_of(scope)] * calls)
         for op, has_weights in ops.items():
             operands: list[Hashable] = [given or name for given, name in zip(op.inputs, op.node.input, strict=False)]
             if has_weights:
@@ -78,9 +81,19 @@ class GraphRoutes:
                 routes.count(op.layer, [step_routes.NORMALIZES])
                 called[self.ranks[op.layer]] = op.layer
             elif op.kind.startswith(_LOOKUP) and len(_around(op)) > 1:  # which has a scope of its own
-                routes.count(op.scope.split("/")[-2], [step_routes.LOOKS_UP])
+                routes.count(op.layer, [step_routes.LOOKS_UP])
         for layer in called.values():
             routes.count(layer, [step_routes.NORMALIZERS])
+
+
+def _calls_of(layers: Container[str], ops: Iterable[GraphOp], steps: GraphSteps) -> dict[str, int]:
+    """By their scopes. Keras 2 has all of a layer's calls in one, which then has each operation as often."""
+    inside: dict[str, Counter[tuple[str, ...]]] = defaultdict(Counter)
+    for op in ops:
+        for scope in _around(op):
+            if model_numbers.scope_of(scope) in layers:
+                inside[scope][op.kind, *step_routes.marks_of(steps.get(op, ()))] += 1
+    return {scope: gcd(*counts.values()) for scope, counts in inside.items()}
 
 
 def _ranks(calls: Sequence[Statistics]) -> dict[str, str]:

@@ -110,12 +110,20 @@ class ServedGraph:
         copies = [variable.source for variable in self.copied_by_keras()] if self.compiled_calls() else []
         users = static_tables.users(self.graph)
         tables = {users.get(table): owner for table, (owner, _) in self.tables.items()}  # some go by their paths
-        return [
+        found = [
             number._replace(owner=tables.get(number.owner, number.owner))
-            if number.use is NumberUse.LOOKED_UP
+            if number.use in (NumberUse.LOOKED_UP, NumberUse.CALLED)
             else number
             for number in graph_numbers.without_shifts_by(copies, graph_numbers.flattened(uses))
         ]
+        return [*found, *self._called_means()]
+
+    def _called_means(self) -> Iterator[Number]:
+        """Those of Keras 2's adapted layers, by their own names."""
+        copies = {self.source(found.mean).read().tobytes() for found in self.statistics}
+        for tensor in self.checkpoint.tensors if copies else ():
+            if self._name_in_tf(tensor) == "mean" and tensor.source.read().tobytes() in copies:
+                yield model_numbers.mark(tensor.name, NumberUse.CALLED)
 
     @cached_property
     def statistics(self) -> list[Statistics]:

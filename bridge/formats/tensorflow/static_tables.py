@@ -107,13 +107,11 @@ def of_asset(asset: Location) -> Group:
 
 
 def users(graph: FlatGraph) -> dict[GraphOp, str]:
-    """The layer that looks things up in each table, from names such as `model/words/None_Lookup/LookupTableFindV2`."""
+    """The layer that looks things up in each table."""
     layers: dict[GraphOp, str] = {}
     for op in graph.served:
-        if op.kind.startswith("LookupTableFind") and (table := op.origin(0)):
-            scopes = [scope for scope in op.scope.split("/") if not scope.endswith("_Lookup") and scope]
-            if scopes:
-                layers.setdefault(table, scopes[-1])
+        if op.kind.startswith("LookupTableFind") and op.layer and (table := op.origin(0)):
+            layers.setdefault(table, op.layer)
     return layers
 
 
