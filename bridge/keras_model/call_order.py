@@ -15,11 +15,15 @@ def record(read: Iterable[TensorRecord]) -> None:
     groups: dict[tuple[str, Shape], dict[TensorRecord, WeightIdentity]] = defaultdict(dict)
     for tensor in read:
         identity = tensor.identity
-        if identity and identity.automatic and identity.layers and identity.listed is ListOrder.AS_BUILT:
+        if identity is None or not identity.layers:
+            continue
+        if identity.listed is ListOrder.TRAINED_FIRST or (identity.automatic and identity.listed is ListOrder.AS_BUILT):
             groups[identity.variable.rpartition("/")[2], tensor.shape].setdefault(tensor, identity)
     for like in groups.values():
-        if len(like) < 2 or len({identity.is_frozen for identity in like.values()}) > 1:
-            continue  # freezing moves a weight in some lists
+        # Freezing moves a weight in some lists. Where it is known to, only the call shows which layers were frozen.
+        is_mixed = len({identity.is_frozen for identity in like.values()}) > 1
+        if len(like) < 2 or is_mixed != any(found.listed is ListOrder.TRAINED_FIRST for found in like.values()):
+            continue
         places = {tensor: (min(identity.layers), identity.order or 0) for tensor, identity in like.items()}
         listed = {tensor: rank for rank, tensor in enumerate(sorted(places, key=places.__getitem__))}
         for rank, (tensor, identity) in enumerate(like.items()):

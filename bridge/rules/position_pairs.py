@@ -10,6 +10,7 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence
 
 from bridge.core.identity import LayerPath, ListOrder
+from bridge.core.regions import Shape
 from bridge.rules.known_weights import (
     KnownWeight,
     Pair,
@@ -179,10 +180,10 @@ class _LayerPair:
         if not our_order or not their_order or self.is_order_disproved:
             return
         if _lists_frozen_apart(ours) or _lists_frozen_apart(theirs):
+            if (frozen := _frozen_by_shape(our_order)) is None or frozen != _frozen_by_shape(their_order):
+                return
             our_order.sort(key=lambda weight: bool(weight.identity.is_frozen))
             their_order.sort(key=lambda weight: bool(weight.identity.is_frozen))
-            if [w.identity.is_frozen for w in our_order] != [w.identity.is_frozen for w in their_order]:
-                return
         pairs = list(zip(our_order, their_order, strict=True))
         if shapes_of(ours) == shapes_of(theirs) and any(one.shape != other.shape for one, other in pairs):
             self.is_order_disproved = True
@@ -219,6 +220,19 @@ def _may_be_out_of_order(weights: Sequence[KnownWeight]) -> bool:
 def _lists_frozen_apart(weights: Sequence[KnownWeight]) -> bool:
     is_mixed = len({weight.identity.is_frozen for weight in weights}) > 1
     return is_mixed and weights[0].identity.listed is ListOrder.TRAINED_FIRST
+
+
+def _frozen_by_shape(listed: Sequence[KnownWeight]) -> dict[Shape, list[bool | None]] | None:
+    """Which are frozen, as they were built. Where a list has those apart, the order in which they are read tells."""
+    found = {}
+    for shape, like in grouped(listed, lambda weight: weight.shape).items():
+        if _lists_frozen_apart(like):
+            if any(weight.identity.read_sooner_by is None for weight in like):
+                return None
+            ranks = {weight: rank - (weight.identity.read_sooner_by or 0) for rank, weight in enumerate(like)}
+            like.sort(key=ranks.__getitem__)
+        found[shape] = [weight.identity.is_frozen for weight in like]
+    return found
 
 
 def _alike(

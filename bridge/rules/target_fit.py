@@ -10,6 +10,7 @@ from bridge.core import dtypes
 from bridge.core.checkpoint import CheckpointRecord, hint_closest
 from bridge.core.composites import NARROW_INTEGERS
 from bridge.core.errors import MismatchError, counted
+from bridge.core.identity import ListOrder
 from bridge.core.layout import shard_shape
 from bridge.core.lazy import np
 from bridge.core.report import Report
@@ -106,6 +107,8 @@ def match(source: CheckpointRecord, target: CheckpointRecord, verb: str, fit: Fi
             way_out = "add a rule, or partial=True"
         if search.is_by_order:
             way_out = f"leaves pair by position, and the file has {len(source)} where the target has {len(found)}"
+        elif result.missing and result.unused and _lists_frozen_weights_apart(source, target):
+            way_out = "freeze the same layers as in the export from JAX, or add a rule"
         elif has_only_order(source):
             way_out = "this file has no names: load it with bridge.jax.load(like=model), or name its leaves with rules"
         for position, name in enumerate(result.missing):
@@ -123,6 +126,11 @@ def match(source: CheckpointRecord, target: CheckpointRecord, verb: str, fit: Fi
         cause = "nothing matched" if nothing_matched else counted(len(problems), "problem")
         raise MismatchError(f"{source.path} does not fit the target: {cause}, nothing was {verb}", problems)
     return result
+
+
+def _lists_frozen_weights_apart(source: CheckpointRecord, target: CheckpointRecord) -> bool:
+    identities = [tensor.identity for side in (source, target) for tensor in side.tensors if tensor.identity]
+    return any(identity.listed is ListOrder.TRAINED_FIRST and identity.is_frozen for identity in identities)
 
 
 def _other_numbers(ours: ModelNumbers, theirs: ModelNumbers, is_one_model: bool) -> list[tuple[str, str]]:

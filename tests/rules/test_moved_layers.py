@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 import tf_keras
+from jax.experimental import jax2tf
 
 import bridge
 from tests.keras_models import randomise, with_slots
@@ -174,7 +175,11 @@ def test_an_export_from_jax_lists_its_frozen_layers_last(tmp_path):
     export.trainable_variables = [tf.Variable(weight.numpy(), name=weight.name) for weight in model.trainable_weights]
     frozen = [tf.Variable(weight.numpy(), False, name=weight.name) for weight in model.non_trainable_weights]
     export.variables = export._all_variables = [*export.trainable_variables, *frozen]
-    tf.saved_model.save(export, tmp_path / "export")
+    copies = dict(zip(map(id, model.trainable_weights + model.non_trainable_weights), export.variables, strict=True))
+    call = jax2tf.convert(lambda weights: list(map(jax.numpy.tanh, weights)), with_gradient=False)
+    export.serve = tf.function(lambda: call([copies[id(w)] for w in model.weights]), [], autograph=False)
+    options = tf.saved_model.SaveOptions(experimental_custom_gradients=False)
+    tf.saved_model.save(export, tmp_path / "export", export.serve, options)
     assert_gives(tmp_path / "export", drafted(model, kernels, tmp_path), kernels)
     with pytest.raises(bridge.RuleError):
         bridge.open(tmp_path / "export", rules=trained_rules)

@@ -1,4 +1,4 @@
-"""How a call that JAX compiled shifts and scales its inputs and its outputs."""
+"""How a call that JAX compiled shifts and scales its inputs and its outputs, and when it reads its arguments."""
 
 from __future__ import annotations
 
@@ -77,6 +77,15 @@ def outer_steps(module: bytes, are_inputs: Sequence[bool], is_last: bool) -> Out
     return found._replace(are_in_a_row=has_one_way)
 
 
+def first_uses(module: bytes) -> list[int]:
+    """The arguments that it reads, in that order. They count from the end, since it may be given a platform first."""
+    if not module.startswith(MAGIC) or (program := _OpenedModule(Bytecode(module))).main is None:
+        return []
+    arguments = {_Value(""): position for position in range(-len(program.main.arguments), 0)}
+    program.results_of(program.main, list(arguments), 0)
+    return [arguments[value] for value in program.used if value in arguments]
+
+
 def _ends_a_formula(operand: _Value, operator: str, constant: Source) -> bool:
     """As in a mean, an average of a few outputs, a logarithm's base and some activations."""
     if operand.kind == "add" and operator == "/" and not constant.shape:
@@ -98,6 +107,7 @@ class _OpenedModule:
         self.main = next((body for name, body in self.functions.items() if stablehlo.text(code, name) == "main"), None)
         self.steps_on: dict[_Value, list[_Value]] = defaultdict(list)
         self.bounds_on: dict[_Value, list[Source]] = defaultdict(list)
+        self.used: dict[_Value, None] = {}
         self._count = 0
 
     def results_of(self, function: MlirBlock, arguments: Sequence[_Value], depth: int) -> Sequence[_Value]:
@@ -118,10 +128,12 @@ class _OpenedModule:
                 results = [_Value(kind, constant=read(stablehlo.FLOATS), integers=read(stablehlo.INTEGERS))]
             elif kind in _COPIES or (kind in _OF_SHARDING and len(operands) == len(results) == 1):
                 results = operands[:1]
-            elif results and (step := results[0].step()):
-                self.steps_on[step[0]].append(results[0])
-            elif results and kind in ("minimum", "maximum", "clamp"):
-                self._add_bounds(operands)
+            elif results:
+                self.used |= dict.fromkeys(operands)
+                if step := results[0].step():
+                    self.steps_on[step[0]].append(results[0])
+                elif kind in ("minimum", "maximum", "clamp"):
+                    self._add_bounds(operands)
             values |= zip(op.results, results, strict=False)
         return []
 

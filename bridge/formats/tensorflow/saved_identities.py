@@ -12,8 +12,8 @@ from typing import Any
 from bridge.core.checkpoint import CheckpointRecord
 from bridge.core.identity import WeightIdentity
 from bridge.core.tensor import TensorRecord
-from bridge.formats.tensorflow import saved_keras_model
-from bridge.formats.tensorflow.flat_graph import GraphOp, Reach
+from bridge.formats.tensorflow import compiled_steps, graph_file, saved_keras_model
+from bridge.formats.tensorflow.flat_graph import COMPILED_CALL, GraphOp, Reach
 from bridge.formats.tensorflow.graph_file import GraphFile
 from bridge.formats.tensorflow.graph_state import ServedGraph
 from bridge.keras_model import call_order, layer_positions, model_outline, weight_flow
@@ -39,13 +39,22 @@ def complete(checkpoint: CheckpointRecord, stored: GraphFile) -> None:
         ops = [op for op in served.graph.served if op.scope]
         reads = {op: weight for op in ops for weight in map(served.variable, op.inputs) if weight in identities}
         _add_scopes(identities, reads)
-        read = _captured(served, stored.message.meta_graphs[0])
+        read = _read_by_a_compiled_call(served) or _captured(served, stored.message.meta_graphs[0])
         for weights, views in _flows(ops, reads, identities):
             for weight in weights:
                 _add_views(identities, weight, views)
     for tensor, identity in identities.items():
         tensor.identity = identity
     call_order.record(read)
+
+
+def _read_by_a_compiled_call(served: ServedGraph) -> list[TensorRecord]:
+    call = next((op for op in served.graph.served if op.kind == COMPILED_CALL), None)
+    if call is None:
+        return []
+    count = len(call.inputs)
+    positions = compiled_steps.first_uses(graph_file.attribute(call.node, "module").s)
+    return list(filter(None, (served.variable(call.origin(count + at)) for at in positions if count + at >= 0)))
 
 
 def _captured(served: ServedGraph, meta: Any) -> list[TensorRecord]:
