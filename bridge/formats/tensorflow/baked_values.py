@@ -12,6 +12,7 @@ from bridge.core.errors import MismatchError
 from bridge.core.lazy import np
 from bridge.core.sources import Abstract, Source
 from bridge.core.tensor import TensorRecord, reading
+from bridge.formats.tensorflow import stablehlo
 from bridge.reads import views
 
 _ADVICE = (
@@ -41,13 +42,15 @@ def refuse_changes(where: object, changes: Mapping[TensorRecord, Source], uses: 
     for constant in uses.constants:
         if dtypes.is_inexact(constant.dtype):
             by_size[prod(constant.shape)].append(constant)
+    compiled = [constant for call in uses.compiled_calls for constant in stablehlo.arrays(call)]
     problems = []
     for variable, new in changes.items():
-        if variable.role is not None or not dtypes.is_inexact(variable.source.dtype):
+        if variable.role is not None or not dtypes.is_inexact(variable.source.dtype) or not variable.nbytes:
             continue
         with reading(variable.name):
             alike = by_size.get(prod(variable.shape), [])
-            is_baked = variable in uses.copied or _is_constant(variable, alike, uses) or _is_compiled(variable, uses)
+            is_baked = variable in uses.copied or _is_constant(variable, alike, uses)
+            is_baked = is_baked or _is_compiled(variable, compiled, uses)
             if is_baked and views.first_unlike([variable.source, new]) is not None:
                 problems.append((variable.name, _ADVICE))
     if problems:
@@ -68,12 +71,14 @@ def require_compiled_in(where: object, static: Sequence[TensorRecord], uses: Gra
         raise MismatchError(f"{where} would not compute with the source's statistics, so nothing was written", problems)
 
 
-def _is_compiled(variable: TensorRecord, uses: GraphUses) -> bool:
+def _is_compiled(variable: TensorRecord, constants: Sequence[Source], uses: GraphUses) -> bool:
+    """By itself, or as a part of a larger constant."""
+    alike = [constant for constant in constants if prod(constant.shape) == prod(variable.shape) > 1]
     roomy = [call for call in uses.compiled_calls if len(call) > variable.nbytes]
-    if not roomy:
+    if not (alike or roomy):
         return False
     old = _flat(variable.source)
-    return not (old == old[:1]).all() and any(old.tobytes() in call for call in roomy)
+    return not (old == old[:1]).all() and (any(old.tobytes() in call for call in roomy) or _has_a_copy(old, alike))
 
 
 def _is_constant(variable: TensorRecord, alike: Sequence[Source], uses: GraphUses) -> bool:
@@ -88,7 +93,16 @@ def _is_constant(variable: TensorRecord, alike: Sequence[Source], uses: GraphUse
     old = _flat(variable.source)
     if is_used and (old == old[0]).all():
         return False
-    return any(np.array_equal(_flat(constant), old) for constant in alike)
+    return _has_a_copy(old, alike)
+
+
+def _has_a_copy(values: np.ndarray, constants: Sequence[Source]) -> bool:
+    """One may be transposed, or of another precision."""
+    for copy in map(_flat, constants):
+        cast = values.astype(copy.dtype)
+        if cast.max() == copy.max() and np.array_equal(np.sort(cast), np.sort(copy)):  # the first spares most sorts
+            return True
+    return False
 
 
 def _flat(source: Source) -> np.ndarray:
