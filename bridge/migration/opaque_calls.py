@@ -17,6 +17,8 @@ from bridge.migration.sides import Side
 from bridge.migration.trace.operations import OpaqueOp
 from bridge.migration.trace.program import Program
 from bridge.migration.trace.traces import Traced
+from bridge.rules import weight_pairs
+from bridge.rules.known_weights import weights_of
 from bridge.rules.patterns import literal
 from bridge.rules.rule_record import RuleRecord
 from bridge.storage.paths import locate
@@ -71,13 +73,23 @@ def correspondence(export: Export | None, source: Side, target: Side, earlier: C
         return found
     ours = _in_order(ours, source, target, export.is_source, export.first_uses)
     theirs = _in_order(theirs, target, source, export.is_target, export.first_uses)
+    pairs = _by_identities(ours, theirs, source.checkpoint, target.checkpoint)
     for signature in (_shape_and_word, _shape):
-        if pairs := _paired(ours, theirs, source.checkpoint, target.checkpoint, signature):
-            for one, other in pairs:
-                found.settle([one], [other], RuleRecord((literal(one),), (literal(other),)))
-                found.assume(_GUESS, f"{one} = {other}", about=TensorNames([one], [other]))
-            break
+        pairs = pairs or _paired(ours, theirs, source.checkpoint, target.checkpoint, signature)
+    for one, other in pairs:
+        found.settle([one], [other], RuleRecord((literal(one),), (literal(other),)))
+        found.assume(_GUESS, f"{one} = {other}", about=TensorNames([one], [other]))
     return found
+
+
+def _by_identities(
+    ours: Sequence[TensorRecord], theirs: Sequence[TensorRecord], source: CheckpointRecord, target: CheckpointRecord
+) -> list[tuple[str, str]]:
+    """As a restore would pair a Keras model with its own export, if that settles all of them."""
+    found = weight_pairs.paired(weights_of(source), weights_of(target)).pairs
+    partners = {one.name: other.name for one, other in found if one.shape == other.shape}
+    pairs = [(tensor.name, partners.get(tensor.name, "")) for tensor in ours]
+    return pairs if sorted(other for _, other in pairs) == sorted(tensor.name for tensor in theirs) else []
 
 
 def _in_order(

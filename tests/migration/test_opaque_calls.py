@@ -8,6 +8,7 @@ from jax.experimental import jax2tf
 
 import bridge
 from tests.frameworks import jax, tf
+from tests.migration.crossing import normal
 
 X = np.random.default_rng(0).normal(size=(4, 6)).astype(np.float32)
 NET = nn.Sequential([nn.Dense(6, bias_init=nn.initializers.normal(0.3)), nn.tanh, nn.Dense(6), nn.tanh, nn.Dense(6)])
@@ -102,3 +103,64 @@ def test_weights_that_were_compiled_in_are_neither_lost_nor_left_stale(tmp_path)
     tf.saved_model.save(module, str(tmp_path / "stale"), options=options)
     with pytest.raises(bridge.MismatchError, match="computes with a constant"):
         bridge.convert({"kernel": module.kernel.numpy() + 1}, tmp_path / "out", like=tmp_path / "stale")
+
+
+def exported_in_order(path, params, **functions):
+    """Its variables are in the dict's own order, which is not the one in which JAX flattens it."""
+    module = tf.Module()
+    module.leaves = [tf.Variable(leaf) for leaf in params.values()]
+
+    def served(function):
+        call = jax2tf.convert(function, with_gradient=False)
+        signature = [tf.TensorSpec(X.shape)]
+        return tf.function(lambda x: call(dict(zip(params, module.leaves, strict=True)), x), signature, False)
+
+    signatures = {name: served(function) for name, function in functions.items()}
+    tf.saved_model.save(module, str(path), signatures, tf.saved_model.SaveOptions(experimental_custom_gradients=False))
+
+
+def drawn(**shapes):
+    return {name: normal(*shape) for name, shape in shapes.items()}
+
+
+def two_towers(p, x):
+    return ((x @ p["user"]) * (x @ p["item"])).sum(-1)
+
+
+def rare_marks(p, x):
+    return x @ p["w"] + jax.numpy.where(x > 1e6, p["high"], 0) + jax.numpy.where(x < -1e6, p["a_low"], 0)
+
+
+def attention(p, x):
+    for block in "ab":
+        scores = (x @ p[f"{block}_query"]) @ (x @ p[f"{block}_key"] + p[f"{block}_bias"]).T  # which has no effect
+        x = x + jax.nn.softmax(scores / 6) @ x
+    return x
+
+
+OF_ATTENTION = {f"{b}_{w}": (6,) if w == "bias" else (6, 6) for b in "ab" for w in ("bias", "key", "query")}
+LIKE_WEIGHTS = {
+    "symmetric": (two_towers, {"user": (6, 6), "item": (6, 6)}, False),
+    "not reached": (rare_marks, {"high": (6,), "a_low": (6,), "w": (6, 6)}, False),
+    "attention": (attention, OF_ATTENTION, True),
+    "argmax": (lambda p, x: (nn.tanh(x @ p["a"]) @ p["b"]).argmax(-1), {"a": (6, 6), "b": (6, 6)}, True),
+}
+
+
+@pytest.mark.parametrize("case", LIKE_WEIGHTS)
+def test_a_check_proves_the_order_only_of_weights_that_it_tells_apart(case, tmp_path):
+    function, shapes, is_proved = LIKE_WEIGHTS[case]
+    exported_in_order(tmp_path, params := drawn(**shapes), serving_default=function)
+    traces = [bridge.jax.trace(params, X, call=function), bridge.tf.trace(tmp_path, X)]
+    for source, target in (traces, traces[::-1]):
+        rules = bridge.suggest(source, like=target, probes=False)
+        assert rules.check.ok and bool(rules.assumed) != is_proved
+
+
+@pytest.mark.parametrize("copy", [np.transpose, lambda table: table.astype(jax.numpy.bfloat16)])
+def test_a_copy_that_was_compiled_in_may_be_transposed_or_cast(copy, tmp_path):
+    params = drawn(table=(6, 6))
+    heads = {"serving_default": lambda p, x: x @ p["table"], "tied": lambda p, x: x @ copy(params["table"])}
+    exported_in_order(tmp_path / "1", params, **heads)
+    with pytest.raises(bridge.MismatchError, match="computes with a constant"):
+        bridge.convert({"leaves": [params["table"] + 1]}, tmp_path / "2", like=tmp_path / "1")

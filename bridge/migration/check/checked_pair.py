@@ -9,6 +9,7 @@ from contextlib import contextmanager
 import numpy as np
 
 from bridge.core.errors import BridgeError
+from bridge.migration import opaque_calls
 from bridge.migration.by_dataflow import ports
 from bridge.migration.by_dataflow.structure import Structure
 from bridge.migration.check.distances import distance
@@ -47,6 +48,7 @@ class CheckedPair:
         if self.sides[0] == self.sides[1]:
             self.sides = ["the source", "the target"]
         self.draws = [any(isinstance(op, RandomOp) for op in graph.program.ops) for graph in self.graphs]
+        self.hides_layers = any(opaque_calls.has_one(graph.program) for graph in self.graphs)
         self.partner: dict[Node, Node] = {}
         for node in structure.source.kernels:
             match = structure.match_of.get(node)

@@ -10,7 +10,6 @@ import numpy as np
 
 from bridge.core.errors import BridgeError, counted, some, table
 from bridge.core.log import debug
-from bridge.migration import opaque_calls
 from bridge.migration.check import causes, lone_parts, stretches
 from bridge.migration.check.causes import Row
 from bridge.migration.check.check_result import Check, Coverage, Layers, Tested
@@ -172,8 +171,7 @@ class Examination:
 
     def _require_counterparts(self) -> None:
         outputs = self.pair.outputs
-        hides_layers = any(opaque_calls.has_one(graph.program) for graph in self.pair.graphs)
-        if not self.pair.structure.matches and not hides_layers:
+        if not self.pair.structure.matches and not self.pair.hides_layers:
             raise _FaultError("no layer of one model has a partner in the other, so no weight was compared")
         if outputs.source_only or not outputs.pairs:
             raise _FaultError(f"{self.pair.sides[1]} lacks an output. Return the same outputs from both calls:")

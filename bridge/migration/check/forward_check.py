@@ -11,15 +11,17 @@ import numpy as np
 
 from bridge.core import dtypes
 from bridge.core.checkpoint import CheckpointRecord
-from bridge.core.errors import BridgeError, MismatchError, RuleError
+from bridge.core.errors import BridgeError, MismatchError, RuleError, some
 from bridge.core.sources import InMemory, Source
+from bridge.migration import opaque_calls
 from bridge.migration.by_dataflow import ties
 from bridge.migration.by_dataflow.structure import Structure
-from bridge.migration.check import training_check
+from bridge.migration.check import like_weights, training_check
 from bridge.migration.check.check_result import Check, Coverage, Tested
 from bridge.migration.check.checked_pair import CheckedPair
 from bridge.migration.check.examination import Examination
 from bridge.migration.check.layer_table import LayerTable
+from bridge.migration.check.probes import Probe
 from bridge.migration.trace import trial_weights
 from bridge.migration.trace.layer_nodes import Node
 from bridge.migration.trace.program import BranchChangedError
@@ -93,7 +95,8 @@ def of_draft(
 
     def on(drawn: Weights, name: str) -> Check:
         pair = CheckedPair(structure, (source, target), _weights(source, target, drawn, rules))
-        return Examination(pair, name, is_second=on_random is not None).check(_examples(pair, inputs), probes)
+        found = Examination(pair, name, is_second=on_random is not None).check(_examples(pair, inputs), probes)
+        return _without_like_weights(found, pair) if found.ok and drawn else found
 
     on_random: Check | None = None
     with suppress(*_CANNOT_RUN):  # a rule may insist on zeros, and a model may branch on its weights
@@ -115,16 +118,28 @@ def of_draft(
     return _finished(replace(on_random, covered=covered, layers=_worst(on_random.layers, on_own.layers)), probes)
 
 
+def _without_like_weights(found: Check, pair: CheckedPair) -> Check:
+    tested, covered = list(found.tested), list(found.covered)
+    for side, model in enumerate(pair.models(Probe(""))):
+        if opaque_calls.has_one(model.program) and (names := like_weights.not_told_apart(model, tested[side])):
+            tested[side] -= names
+            covered.append(f"not tried: {some(sorted(names))}: on the traced input, others could take their places")
+    return replace(found, tested=Tested(*tested), covered=Coverage(covered))
+
+
 def _random_weights(structure: Structure, source: Traced) -> Weights:
     """A graph's constant that has no partner keeps its values: the other model may have it written in its code."""
-    paired = {node.place.tensor for match in structure.matches for node in match.sources}
+    matches = [] if opaque_calls.has_one(source.program) else structure.matches  # such a call has its own copies
+    paired = {node.place.tensor for match in matches for node in match.sources}
     drawn = trial_weights.random_weights(structure.source, source.state)
     return {name: array for name, array in drawn.items() if name in paired or not _may_be_in_code(source.state, name)}
 
 
 def _may_be_in_code(state: CheckpointRecord, name: str) -> bool:
     """Ports often write the statistics of Keras's Normalization as constants."""
-    return state[name].is_fixed or (state.convention == "keras" and name.rpartition("/")[2] in ("mean", "variance"))
+    tensor = state[name]
+    words = {spelled.rpartition("/")[2] for spelled in (name, tensor.identity.variable if tensor.identity else "")}
+    return tensor.is_fixed or (state.convention == "keras" and not words.isdisjoint(("mean", "variance")))
 
 
 def _worst(on_random: LayerTable, on_own: LayerTable) -> LayerTable:

@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from bridge.core.errors import some
-from bridge.migration import opaque_calls
 from bridge.migration.by_dataflow import ports
 from bridge.migration.check import convolution_causes
 from bridge.migration.check.causes import Row
@@ -29,7 +28,7 @@ def unread_inputs(pair: CheckedPair) -> Iterator[Row]:
 
 def lone_layers(pair: CheckedPair) -> Iterator[Row]:
     """The kernels that have no partner, unless that may be inside a call that no trace shows."""
-    if any(opaque_calls.has_one(graph.program) for graph in pair.graphs):
+    if pair.hides_layers:
         return
     groups = []
     for side, graph in zip(pair.sides, pair.graphs, strict=True):
