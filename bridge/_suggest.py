@@ -15,6 +15,7 @@ from bridge.core.user_warnings import warn
 from bridge.formats.tensorflow import keras_metadata
 from bridge.migration import answers, loss_scale, opaque_calls, plain_weights
 from bridge.migration.by_dataflow.dataflow_pairs import DataflowPairing
+from bridge.migration.by_name import kernel_uses
 from bridge.migration.by_name.answered_layers import TracedAnswers
 from bridge.migration.by_name.layers import Settings
 from bridge.migration.check import forward_check, training_check
@@ -178,7 +179,9 @@ def _presented(model: Any, reading: ReadOptions) -> tuple[CheckpointRecord, Sett
     if isinstance(model, str | os.PathLike | Checkpoint):
         checkpoint = opener.opened(model, reading)
         keras_model = found_configs.model_of(checkpoint)
-        return checkpoint, keras_model.settings if keras_model else keras_metadata.keras_settings(checkpoint)
+        if keras_model is not None:
+            return checkpoint, keras_model.settings
+        return checkpoint, keras_metadata.keras_settings(checkpoint) or kernel_uses.settings(checkpoint)
     if sys.modules.get("tensorflow") and not _holds_keras_on_jax(model):
         from bridge.tf import _live_lora, _static_state
         from bridge.tf._trackables import PresentedRoot, holds_trackables

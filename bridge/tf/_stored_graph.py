@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import tensorflow as tf
@@ -15,16 +15,16 @@ from bridge.core.checkpoint import CheckpointRecord
 from bridge.core.errors import BridgeError, damaged, some
 from bridge.core.regions import Region
 from bridge.core.tensor import TensorRecord
-from bridge.formats.tensorflow import graph_file, tf_files
+from bridge.formats.tensorflow import graph_file
 from bridge.formats.tensorflow.tf_formats import FrozenGraph, SavedModel
 from bridge.formats.tensorflow.tf_keys import variable_under
-from bridge.migration.trace.stored_graphs import has_graph
+from bridge.migration.trace import stored_graphs
 from bridge.storage.location import Location
-from bridge.storage.paths import locate
 from bridge.tf import _saved_call
 from bridge.tf._graphs import CALLS
 
 _DEFAULT_SIGNATURES = ("serving_default", "default")
+_MAIN_OPS, _INIT = ("saved_model_main_op", "legacy_init_op"), "__saved_model_init_op"
 _PART = re.compile(r"(.+)/part_(\d+)")
 
 
@@ -59,10 +59,19 @@ class StoredGraph:
                 node.op += "V2"
         self.functions = {function.signature.name: function for function in self.graph_def.library.function}
         self._by_key = {tensor.key: tensor for tensor in checkpoint.tensors}
-        self._restored = dict(_restores(self.nodes))
+        own_saver = _leading_to([self.meta.saver_def.restore_op_name], self.nodes)  # a graph may have others too
+        self._restored = dict(_restores(self.nodes.values(), self.nodes)) | dict(_restores(own_saver, self.nodes))
+        self._set_when_loaded = {node.input[0]: node.name for node in self._run_when_loaded() if _assigns(node)}
         for name, number in self.objects.items():
             if key := variable_under(checkpoint, number):
                 self._restored[name] = (key, "")
+
+    def _run_when_loaded(self) -> list[Any]:
+        """What a SavedModel's loader runs once it has restored the variables."""
+        names = [name for key in _MAIN_OPS for name in self.meta.collection_def[key].node_list.value]
+        if _INIT in self.meta.signature_def:
+            names += [output.name for output in self.meta.signature_def[_INIT].outputs.values()]
+        return _leading_to(names, self.nodes) if self.checkpoint.format == SavedModel.name else []
 
     def _signature_names(self) -> list[str]:
         return sorted(key for key in self.meta.signature_def if not key.startswith("__saved_model"))
@@ -86,6 +95,11 @@ class StoredGraph:
 
     def held_by(self, variable: Any) -> StoredPart:
         """As the graph's own saver would restore it. With no saver, as in a TF-Hub module, by its name."""
+        if assignment := self._set_when_loaded.get(variable.name):
+            raise BridgeError(
+                f"{self.checkpoint.path} does not serve the stored value of {variable.name!r}: it runs {assignment!r} "
+                "when it is loaded. Load it with TF, save a checkpoint of that session, and trace that"
+            )
         key, spec = self._restored.get(variable.name, (variable.name, ""))
         if key not in self._by_key and variable.name in self._by_key:
             key, spec = variable.name, ""
@@ -106,11 +120,25 @@ class StoredGraph:
         )
 
 
-def _restores(nodes: Mapping[str, Any]) -> Iterator[tuple[str, tuple[str, str]]]:
+def _leading_to(names: Iterable[str], nodes: Mapping[str, Any]) -> list[Any]:
+    found = {}
+    pending = list(names)
+    while pending:
+        name = pending.pop().removeprefix("^").partition(":")[0]
+        if name in nodes and name not in found:
+            found[name] = nodes[name]
+            pending += nodes[name].input
+    return list(found.values())
+
+
+def _assigns(node: Any) -> bool:
+    return bool(node.op.startswith("Assign") and len(node.input) > 1)
+
+
+def _restores(among: Iterable[Any], nodes: Mapping[str, Any]) -> Iterator[tuple[str, tuple[str, str]]]:
     """Each variable that TF1's saver restores, with its key and its slice."""
-    for node in nodes.values():
-        is_assignment = node.op in ("Assign", "AssignVariableOp") and len(node.input) > 1
-        if is_assignment and (read := _read_by(node.input[1], nodes)):
+    for node in filter(_assigns, among):
+        if read := _read_by(node.input[1], nodes):
             yield node.input[0], read
 
 
@@ -162,15 +190,12 @@ def _captured_objects(meta: Any) -> dict[str, int]:
 
 
 def _graph_file(checkpoint: CheckpointRecord) -> Location:
-    if not has_graph(checkpoint):
+    if (file := stored_graphs.file_of(checkpoint)) is None:
         raise BridgeError(
             f"{checkpoint.path} has no graph to trace: it is no SavedModel, frozen graph or TF1 checkpoint with a "
             ".meta file. Trace the model's own code, or give the path itself to bridge.suggest"
         )
-    at = locate(checkpoint.path)
-    if checkpoint.format == SavedModel.name:
-        return next(at / name for name in tf_files.GRAPHS if (at / name).is_file())
-    return at if checkpoint.format == FrozenGraph.name else at.suffixed(".meta")
+    return file
 
 
 def _meta_graph(file: Location, format: str) -> Any:

@@ -80,3 +80,50 @@ def test_cudnn_layers_give_what_keras_makes_of_them_on_a_cpu(on_gpu, on_cpu, cel
     _, params = assert_crosses(path, net, SEQUENCE, judge(SEQUENCE))
     rules = bridge.suggest(path, like=bridge.jax.trace(params, SEQUENCE, call=net.apply))
     assert_close(net.apply(bridge.jax.load(path, like=params, rules=rules.accept()), SEQUENCE), judge(SEQUENCE))
+
+
+def files_of_tf1(build, x, folder):
+    """A checkpoint with its .meta, the frozen graph, and the outputs. Its gradients use each kernel the other way."""
+    with tf.Graph().as_default() as graph, v1.Session() as session:
+        output = tf.identity(build(inputs := v1.placeholder("float32", x.shape)), "output")
+        tf.gradients(output, [inputs])
+        session.run([variable.assign(normal(*variable.shape) / 2) for variable in v1.global_variables()])
+        v1.train.Saver().save(session, str(folder / "c"))
+        frozen = v1.graph_util.convert_variables_to_constants(session, graph.as_graph_def(), ["output"])
+        (folder / "frozen.pb").write_bytes(frozen.SerializeToString())
+        return [folder / "c", folder / "frozen.pb"], session.run(output, {inputs: x})
+
+
+def upsampled(x):
+    return tf.nn.conv2d_transpose(x, v1.get_variable("layers_0/kernel", (3, 3, 3, 3)), (2, 8, 8, 3), 2)
+
+
+def outputs_first(x):
+    return tf.matmul(tf.reshape(x, (-1, 3)), v1.get_variable("layers_0/weights", (3, 3)), transpose_b=True)
+
+
+SQUARE_KERNELS = {
+    "conv_transpose": (upsampled, [nn.ConvTranspose(3, (3, 3), (2, 2), use_bias=False)]),
+    "transpose_b": (outputs_first, [nn.Dense(3, use_bias=False), lambda y: y.reshape(-1, 3)]),
+}
+
+
+@pytest.mark.parametrize("case", SQUARE_KERNELS)
+def test_a_graph_shows_how_a_square_kernel_is_used(case, tmp_path):
+    build, layers = SQUARE_KERNELS[case]
+    x, net = normal(2, 4, 4, 3), nn.Sequential(layers)
+    paths, want = files_of_tf1(build, x, tmp_path)
+    fresh = net.init(jax.random.key(0), x)["params"]
+    for path in paths:
+        params = bridge.jax.load(path, like=fresh, rules=bridge.suggest(path, like=fresh).accept())
+        assert_close(net.apply({"params": params}, x), want)
+
+
+def test_a_frozen_graph_may_flatten_an_image_with_its_channels_first(tmp_path):
+    def build(x):
+        maps = tf.nn.conv2d(x, v1.get_variable("conv1/kernel", (3, 3, 3, 5)), 1, "SAME")
+        return tf.reshape(tf.transpose(maps, (0, 3, 1, 2)), (2, 80)) @ v1.get_variable("head/kernel", (80, 2))
+
+    fresh = {"conv1": {"kernel": normal(3, 3, 3, 5)}, "head": {"kernel": normal(80, 2)}}
+    for path in files_of_tf1(build, normal(2, 4, 4, 3), tmp_path)[0]:
+        assert "flattened image" in str(bridge.suggest(path, like=fresh).assumed)

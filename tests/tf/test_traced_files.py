@@ -252,3 +252,34 @@ def test_the_keyword_spotter_from_its_published_folder():
     path, x = RELEASED / "sm2-mlperf-kws/kws_ref_model", normal(1, 49, 10, 1)
     loaded = tf.saved_model.load(str(path))
     assert_close(crossed(path, KeywordSpotter(), x), loaded.signatures["serving_default"](tf.constant(x)))
+
+
+def with_an_average(session):
+    y = tf.matmul(v1.placeholder(tf.float32, (None, 4), "x"), weight := v1.get_variable("weights", (4, 4)), name="y")
+    average = v1.get_variable("average", (4, 4))
+    session.run(v1.global_variables_initializer())
+    return y, weight, average
+
+
+@pytest.mark.parametrize("is_swapping", [False, True])
+def test_variables_hold_what_the_saver_of_the_file_restores(is_swapping, tmp_path):
+    with session_of_tf1() as session:
+        y, weight, average = with_an_average(session)
+        names = [{"weights": weight, "average": average}, {"weights": average, "average": weight}]
+        own, _ = (v1.train.Saver(listed) for listed in names[:: -1 if is_swapping else 1])
+        own.save(session, path := str(tmp_path / "m"))
+        want = session.run(y, {"x:0": X})
+    unused = "weights" if is_swapping else "average"
+    port = bridge.jax.trace(fresh := {"w": np.ones((4, 4), "f4")}, X, call=lambda p, x: x @ p["w"])
+    rules = drafted(bridge.tf.trace(path, X, fetches="y:0"), port)
+    assert_close(X @ bridge.jax.load(path, like=fresh, rules=rules, exclude=unused)["w"], want)
+
+
+def test_a_variable_that_loading_sets_is_refused(tmp_path):
+    with session_of_tf1() as session:
+        _, weight, average = with_an_average(session)
+        builder = v1.saved_model.Builder(str(tmp_path / "m"))
+        builder.add_meta_graph_and_variables(session, ["serve"], main_op=tf.group(weight.assign(average)))
+        builder.save()
+    with pytest.raises(bridge.BridgeError, match="does not serve the stored value of 'weights'"):
+        bridge.tf.trace(tmp_path / "m", X, fetches="y:0")

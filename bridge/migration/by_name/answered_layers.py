@@ -79,7 +79,7 @@ def _pair(source: Layer, target: Layer, variant: str, pairs: LayerPairs) -> None
         pairs.take(source, target, choice)
     elif moves := _by_shapes(source, target):
         pairs.move(source, target, moves)
-        pairs.assume("no known layer joins these, so their weights go by shape", source, target)
+        pairs.assume("no known layer joins these, so their weights go by shape, axes unchanged", source, target)
     else:
         raise RuleError(
             f"{source.name} cannot be paired with {target.name}: they do not fit. One has {_shapes(source)}, and the "

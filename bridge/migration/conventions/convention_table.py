@@ -7,7 +7,9 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from bridge.core.checkpoint import CheckpointRecord
+from bridge.formats.tensorflow.tf_formats import FrozenGraph
 from bridge.formats.tensorflow.tf_keys import tf_keys_of
+from bridge.formats.tfjs.tfjs_format import TensorFlowJs
 from bridge.migration.conventions.equinox_convention import EQUINOX
 from bridge.migration.conventions.flax_convention import FLAX
 from bridge.migration.conventions.forms import Convention
@@ -39,7 +41,7 @@ class Belief(NamedTuple):
 def belief(checkpoint: CheckpointRecord) -> Belief:
     """What was recorded comes first, then names: Keras's weights may have come by way of a pytree, or Flax's by TF."""
     keys = tf_keys_of(checkpoint)
-    in_tf = keys is not None and keys.names_follow
+    in_tf = (keys is not None and keys.names_follow) or checkpoint.format in (FrozenGraph.name, TensorFlowJs.name)
     name = checkpoint.convention or _signed(checkpoint, in_tf)
     if known := next((convention for convention in _EVERY if convention.name == name), None):
         return Belief(known)
