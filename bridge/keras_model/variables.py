@@ -47,6 +47,7 @@ class KerasModel:
     convention: str = "keras"
     is_by_position: bool = True  # it has the layout of a `.weights.h5`
     notes: tuple[str, ...] = ()
+    doubt: str = ""  # why its configuration, which it did not come with, may not say what it computes
 
     def holders(self) -> set[str]:
         """The names of the layers that have weights."""

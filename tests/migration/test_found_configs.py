@@ -100,3 +100,71 @@ def test_a_published_saved_model_that_keeps_its_metadata_in_its_graph():
     shapes = jax.eval_shape(KeywordSpotter().init, jax.random.key(0), x)
     rules = bridge.suggest(path, like=bridge.jax.trace(shapes, x, call=KeywordSpotter().apply), optimizer=False)
     assert rules.paired == (19, 19) and not rules.undecided and not rules.assumed
+
+
+def chain_of(layers):
+    return tf_keras.Sequential([tf_keras.Input((6,)), *layers])
+
+
+def three_like_layers(*numbers):
+    """As a process has them that made them in this order."""
+    activations = ("tanh", "tanh", None)
+    return chain_of(tf_keras.layers.Dense(6, f, name=f"dense_{n}") for f, n in zip(activations, numbers, strict=True))
+
+
+MLP = nn.Sequential([nn.Dense(6), nn.tanh, nn.Dense(6), nn.tanh, nn.Dense(6)])
+
+
+@pytest.fixture(scope="module")
+def mlp():
+    fresh = MLP.init(jax.random.key(0), X)
+    return fresh, bridge.jax.trace(fresh, X, call=MLP.apply)
+
+
+@pytest.mark.parametrize("name", ["m.h5", "m"])
+@pytest.mark.parametrize("numbers", [(2, 3, 1), (4, 5, 6)])
+def test_weights_of_another_build_go_by_position_as_in_keras(name, numbers, mlp, tmp_path):
+    (tmp_path / "m.json").write_text(three_like_layers(1, 2, 3).to_json())
+    three_like_layers(*numbers).save_weights(path := str(tmp_path / name))
+    (stock := tf_keras.models.model_from_json((tmp_path / "m.json").read_text())).load_weights(path)
+    rules = bridge.suggest(path, like=mlp[1], probes=False)
+    assert rules.check.ok
+    np.testing.assert_allclose(MLP.apply(bridge.jax.load(path, like=mlp[0], rules=rules), X), stock(X), atol=1e-5)
+
+
+def test_but_not_inside_a_nested_model_which_freezing_reorders_too(mlp, tmp_path):
+    (tmp_path / "m.json").write_text(chain_of([three_like_layers(1, 2, 3)]).to_json())
+    chain_of([three_like_layers(2, 3, 1)]).save_weights(path := str(tmp_path / "m.h5"))
+    rules = bridge.suggest(path, like=mlp[1], probes=False)
+    assert rules.check is None and rules.undecided
+
+
+def test_the_json_of_other_weights_proves_nothing(mlp, tmp_path):
+    (tmp_path / "first.json").write_text((model := three_like_layers(1, 2, 3)).to_json())
+    for name in ("first.h5", "second.h5"):
+        model.save_weights(str(tmp_path / name))
+    assert bridge.suggest(tmp_path / "first.h5", like=mlp[1], probes=False).check.ok
+    rules = bridge.suggest(tmp_path / "second.h5", like=mlp[1], probes=False)
+    assert rules.check is None and "copy it to second.json" in str(rules.notes)
+
+
+class Dense(tf_keras.layers.Dense):
+    def call(self, x):
+        return self.activation(x @ (self.kernel * 0.4) + self.bias)
+
+
+def tanh(x):
+    return tf_keras.activations.tanh(1.5 * x)
+
+
+@pytest.mark.parametrize(("kind", "activation"), [(Dense, "tanh"), (tf_keras.layers.Dense, tanh)])
+def test_a_class_or_a_function_that_only_has_the_name_of_one_of_keras(kind, activation, mlp, tmp_path):
+    chain_of([kind(6, activation), kind(6, activation), tf_keras.layers.Dense(6)]).save(str(tmp_path / "sm"))
+    rules = bridge.suggest(tmp_path / "sm", like=mlp[1], probes=False)
+    assert rules.check is None and "is not Keras's" in str(rules.notes)
+
+
+def test_the_formulas_of_stock_activations_are_no_such_sign(mlp, tmp_path):
+    chain_of(tf_keras.layers.Dense(6, name) for name in ("gelu", "swish", "elu")).save(str(tmp_path / "sm"))
+    with pytest.warns(bridge.BridgeWarning, match="fail their check"):
+        assert not bridge.suggest(tmp_path / "sm", like=mlp[1], probes=False).check.ok

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
@@ -15,7 +15,14 @@ from bridge.core.errors import BridgeError, Malformed
 from bridge.formats.keras import hdf5, weights_h5
 from bridge.formats.keras.keras_file import KerasFile
 from bridge.formats.schema import load_json
-from bridge.keras_model import given_numbers, model_config, model_numbers, static_digests, static_options
+from bridge.keras_model import (
+    given_numbers,
+    model_config,
+    model_numbers,
+    renumbered_layers,
+    static_digests,
+    static_options,
+)
 from bridge.keras_model.model_config import LayerConfig
 from bridge.keras_model.model_numbers import NumberUse
 from bridge.keras_model.variables import KerasModel, KerasVariable, keras_model_of
@@ -75,10 +82,12 @@ def _candidates(checkpoint: CheckpointRecord) -> Candidates:
     return {}
 
 
-def _beside(file: Location, fitted: Callable[[LayerConfig, str], KerasModel | None]) -> Candidates:
+def _beside(file: Location, fitted: Callable[[LayerConfig, str, bool], KerasModel | None]) -> Candidates:
     """The JSON that has the name of the weights' file, or else all those in its folder that may have their layers."""
-    own = _SUFFIX_OF_WEIGHTS.sub("", file.name, count=1) + ".json"
-    names = [name for name in file.parent.names() if name.endswith(".json")]
+    own = f"{_stem(file.name)}.json"
+    listed = file.parent.names()
+    names = [name for name in listed if name.endswith(".json")]
+    of_others = {f"{_stem(name.removesuffix('.index'))}.json" for name in listed} - {own}
     found: Candidates = {}
     for name in sorted(names, key=lambda name: (name != own, not _OF_A_MODEL.search(name), name))[:_MOST_FILES]:
         beside = file.parent / name
@@ -87,8 +96,9 @@ def _beside(file: Location, fitted: Callable[[LayerConfig, str], KerasModel | No
             continue
         try:
             config, version = configured(load_json(beside.read(), object, beside))
-            if config is not None and (model := fitted(config, version)):
-                found[name] = model
+            if config is not None and (model := fitted(config, version, name == own)):
+                doubt = f"{name} is named after other weights. If it is their JSON too, copy it to {own}"
+                found[name] = replace(model, doubt=doubt) if name in of_others else model
         except Malformed:
             if name == own or _MODEL_CLASS.search(head):
                 found[name] = None
@@ -97,26 +107,39 @@ def _beside(file: Location, fitted: Callable[[LayerConfig, str], KerasModel | No
     return found
 
 
-def _with_config(weights: KerasFile, config: LayerConfig, version: str) -> KerasModel | None:
+def _stem(name: str) -> str:
+    return _SUFFIX_OF_WEIGHTS.sub("", name, count=1)
+
+
+def _with_config(weights: KerasFile, config: LayerConfig, version: str, is_own: bool) -> KerasModel | None:
     """None if some weight is in no layer of the configuration."""
     model = replace(weights, config=config, version=weights.version or version)
     if weights.is_by_position:  # the configuration says which layer is at each position
         named = weights_h5.model(hdf5.contents(weights.weights), config, None, version)
         sources = {entry.key: entry.source for entry in weights.entries}
         entries = [replace(entry, source=sources[entry.key]) for entry in named.entries if entry.key in sources]
-        model = replace(model, entries=entries)
-    layers = {layer.name for layer in config.layers}
-    outermost = {entry.trail[0] for entry in model.entries if entry.role is None and entry.trail}
-    return model if outermost and outermost <= layers else None
+        return replace(model, entries=entries) if _are_in(entries, config.layers) else None
+    entries = renumbered_layers.as_configured(weights.entries, config.layers)
+    if not _are_in(entries if is_own else weights.entries, config.layers):
+        return None
+    nested = next(renumbered_layers.listed_otherwise(entries, config), None)
+    return replace(model, entries=entries, doubt=f"its JSON lists the layers of {nested} otherwise" if nested else "")
 
 
-def _by_variable_names(checkpoint: CheckpointRecord, config: LayerConfig, version: str) -> KerasModel | None:
+def _by_variable_names(
+    checkpoint: CheckpointRecord, config: LayerConfig, version: str, is_own: bool
+) -> KerasModel | None:
     """Of a TF checkpoint. None if some weight is named after no layer of the configuration."""
-    entries = []
-    for tensor in checkpoint.tensors:
-        if tensor.role is None and tensor.identity is not None:
-            name = tensor.identity.variable
-            entries.append(KerasVariable(tensor.key, tensor.source, name, tuple(name.split("/"))))
-    layers = {layer.name for layer in config.walk()}
-    fits = entries and all(entry.trail[0] in layers for entry in entries)
+    weights = [(tensor, tensor.identity) for tensor in checkpoint.tensors if tensor.identity and not tensor.role]
+    stored = [
+        KerasVariable(tensor.key, tensor.source, identity.variable, tuple(identity.variable.split("/")))
+        for tensor, identity in sorted(weights, key=lambda weight: weight[1].layers)
+    ]
+    entries = renumbered_layers.as_configured(stored, renumbered_layers.without_nesting(config))
+    fits = _are_in(entries if is_own else stored, config.walk())
     return KerasModel(entries, config=config, version=version) if fits else None
+
+
+def _are_in(entries: Iterable[KerasVariable], layers: Iterable[LayerConfig]) -> bool:
+    outermost = {entry.trail[0] for entry in entries if entry.role is None and entry.trail}
+    return bool(outermost) and outermost <= {layer.name for layer in layers}

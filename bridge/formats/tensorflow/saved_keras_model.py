@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from typing import Any
@@ -12,11 +13,16 @@ from bridge.core.errors import Malformed
 from bridge.formats.tensorflow import graph_file, protobufs, tf_files
 from bridge.formats.tensorflow.object_graph import ObjectNode
 from bridge.formats.tensorflow.tf_keys import objects_of
-from bridge.keras_model import model_config
+from bridge.keras_model import model_config, model_numbers
+from bridge.keras_model.model_config import LayerConfig
+from bridge.keras_model.model_numbers import APPLIED_USES
 from bridge.keras_model.variables import KerasModel, KerasVariable
 from bridge.storage.paths import locate
 
 _CONFIG = "OBJECT_CONFIG_JSON"
+_WITHOUT_NUMBERS = re.compile(  # a class and its activation. TF's gelu has a scope of its own
+    r"(Dense|Activation|(Depthwise|Separable)?Conv[123]D) (linear|relu|tanh|sigmoid|softmax|swish|silu|gelu|elu|selu)"
+)
 _NO_SUBLAYERS = ("keras_api", "optimizer")
 
 
@@ -61,14 +67,28 @@ def model(checkpoint: CheckpointRecord) -> KerasModel | None:
     described = metadata(checkpoint)
     config = model_config.parsed(described.get(0))
     objects = objects_of(checkpoint) if config is not None and config.is_model else []
-    if not objects:
+    if config is None or not objects:
         return None
     sources = {tensor.key: tensor.source for tensor in checkpoint.tensors}
     entries = []
     for key, trail in _variables(objects, described):
         if key in sources:
             entries.append(KerasVariable(key, sources[key], "/".join(trail[-2:]), trail))
-    return KerasModel(entries, config=config, version="2")
+    doubt = ""
+    if layer := _with_numbers_of_its_own(config, checkpoint.numbers):
+        doubt = f"the graph of {layer} has numbers that Keras's layer lacks, so a class or a function is not Keras's"
+    return KerasModel(entries, config=config, version=str(described[0].get("keras_version", "2")), doubt=doubt)
+
+
+def _with_numbers_of_its_own(config: LayerConfig, recorded: Sequence[str]) -> str:
+    """The metadata has only the name of a class or an activation, which a user's may share with one of Keras's."""
+    is_plain: dict[str, bool] = {}
+    for layer in config.walk():
+        has_none = _WITHOUT_NUMBERS.fullmatch(f"{layer.kind} {layer.activation}") and not layer.is_custom
+        family = model_numbers.family_of(layer.name)
+        is_plain[family] = is_plain.get(family, True) and bool(has_none)
+    numbers = (number for number in model_numbers.parsed(recorded) if number.use in APPLIED_USES)
+    return next((n.owner for n in numbers if n.owner and is_plain.get(n.family) and not n.is_neutral), "")
 
 
 def _variables(

@@ -47,6 +47,8 @@ def of_file(state: CheckpointRecord, other: Traced) -> FileTrace:
         return FileTrace(None)
     if model.config is None or not model.config.is_model:
         return FileTrace(None, f"paired by names and shapes: {state.path} does not say how its layers are connected")
+    if model.doubt:
+        return FileTrace(None, f"paired by names and shapes: for {state.path}, {model.doubt}")
     try:
         inputs, program, wiring = _wired(model, model.config, other)
     except (NotUnderstood, Malformed) as error:
