@@ -73,12 +73,13 @@ def correspondence(export: Export | None, source: Side, target: Side, earlier: C
         return found
     ours = _in_order(ours, source, target, export.is_source, export.first_uses)
     theirs = _in_order(theirs, target, source, export.is_target, export.first_uses)
-    pairs = _by_identities(ours, theirs, source.checkpoint, target.checkpoint)
+    pairs = known = _by_identities(ours, theirs, source.checkpoint, target.checkpoint)
     for signature in (_shape_and_word, _shape):
         pairs = pairs or _paired(ours, theirs, source.checkpoint, target.checkpoint, signature)
     for one, other in pairs:
         found.settle([one], [other], RuleRecord((literal(one),), (literal(other),)))
-        found.assume(_GUESS, f"{one} = {other}", about=TensorNames([one], [other]))
+        if not known:
+            found.assume(_GUESS, f"{one} = {other}", about=TensorNames([one], [other]))
     return found
 
 

@@ -55,7 +55,7 @@ def step_a_traced_model_pairs_with_its_own_export(folder):
     models = {
         "attention": wired(lambda x: keras.layers.MultiHeadAttention(2, 3)(x, x)),
         "frozen": with_frozen(0),
-        "adapted": wired(lambda x: keras.layers.Dense(6)(normalization(x))),
+        "adapted": wired(lambda x: with_frozen(None)(normalization(x))),
     }
     for name, model in models.items():
         model.export(folder / name, verbose=False)

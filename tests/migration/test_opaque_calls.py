@@ -133,12 +133,14 @@ def rare_marks(p, x):
 
 def attention(p, x):
     for block in "ab":
-        scores = (x @ p[f"{block}_query"]) @ (x @ p[f"{block}_key"] + p[f"{block}_bias"]).T  # which has no effect
+        scores = (x @ p[f"{block}_query"]) @ (
+            x @ p[f"{block}_key"] + p[f"{block}_bias"].ravel()
+        ).T  # which has no effect
         x = x + jax.nn.softmax(scores / 6) @ x
     return x
 
 
-OF_ATTENTION = {f"{b}_{w}": (6,) if w == "bias" else (6, 6) for b in "ab" for w in ("bias", "key", "query")}
+OF_ATTENTION = {f"{b}_{w}": (2, 3) if w == "bias" else (6, 6) for b in "ab" for w in ("bias", "key", "query")}
 LIKE_WEIGHTS = {
     "symmetric": (two_towers, {"user": (6, 6), "item": (6, 6)}, False),
     "not reached": (rare_marks, {"high": (6,), "a_low": (6,), "w": (6, 6)}, False),

@@ -129,9 +129,10 @@ def _without_like_weights(found: Check, pair: CheckedPair) -> Check:
 
 def _random_weights(structure: Structure, source: Traced) -> Weights:
     """A graph's constant that has no partner keeps its values: the other model may have it written in its code."""
-    matches = [] if opaque_calls.has_one(source.program) else structure.matches  # such a call has its own copies
+    is_compiled = opaque_calls.has_one(source.program)
+    matches = [] if is_compiled else structure.matches  # such a call has its own copies
     paired = {node.place.tensor for match in matches for node in match.sources}
-    drawn = trial_weights.random_weights(structure.source, source.state)
+    drawn = trial_weights.random_weights(structure.source, source.state, is_compiled)
     return {name: array for name, array in drawn.items() if name in paired or not _may_be_in_code(source.state, name)}
 
 

@@ -15,42 +15,56 @@ import numpy as np
 from bridge.core.regions import Shape
 from bridge.migration.check.distances import EPSILON, distance
 from bridge.migration.check.model_run import Model
-from bridge.migration.trace import trial_weights
+from bridge.migration.trace.traces import Weights
 
 _ROUNDING = 64 * EPSILON
+_LARGE = 100
 _ALIKE = 1e-3  # two effects that are this near, for their size, are one
+Outputs = Sequence[np.ndarray]
 
 
 def not_told_apart(model: Model, among: Collection[str]) -> set[str]:
-    """All of one shape get the same values, and then each in turn gets others. Its effect must be its own."""
-    groups: dict[Shape, list[str]] = defaultdict(list)
-    drawn: dict[Shape, list[np.ndarray]] = {}
-    for node in model.graph.nodes:
-        name = node.place.tensor
-        array = model.weights[name]
-        if name in among and array.dtype.kind == "f" and name not in groups[array.shape]:
-            groups[array.shape].append(name)
-            if array.shape not in drawn:
-                draws = (trial_weights.random_values(node, array.size, len(drawn), seed) for seed in range(2))
-                drawn[array.shape] = [values.reshape(array.shape).astype(array.dtype) for values in draws]
-    groups = {shape: names for shape, names in groups.items() if len(names) > 1}
-    if not groups:
-        return set()
-    common = {**model.weights, **{name: drawn[shape][0] for shape, names in groups.items() for name in names}}
-    before = replace(model, weights=common).results().outputs
-    found: set[str] = set()
-    for shape, names in groups.items():
-        after = {name: replace(model, weights=common | {name: drawn[shape][1]}).results().outputs for name in names}
-        effects = {name: _distance(outputs, before) for name, outputs in after.items()}
-        # A vector may never matter but for rounding, as a key's bias does, or be one of two that are added up.
-        is_matrix = sum(size > 1 for size in shape) > 1
-        idle = [name for name, effect in effects.items() if not _ROUNDING * is_matrix < effect < np.inf]
-        found.update(idle if len(idle) > 1 else ())
-        for a, b in combinations(names if is_matrix else (), 2):
-            if _distance(after[a], after[b]) < _ALIKE * effects[a]:
+    by_shape: dict[Shape, list[str]] = defaultdict(list)
+    for name in sorted(among):
+        if model.weights[name].dtype.kind == "f":
+            by_shape[model.weights[name].shape].append(name)
+    groups = [names for names in by_shape.values() if len(names) > 1]
+    before = _outputs(model, {}) if groups else []
+    found = _symmetric(model, groups)
+    for names in groups:
+        unseen = [name for name in names if _is_unseen(model, name, before)]
+        found.update(unseen if len(unseen) > 1 else ())
+    return found
+
+
+def _is_unseen(model: Model, name: str, before: Outputs) -> bool:
+    """Whether it may matter on other inputs. A key's bias never does: however large it is, it only adds rounding."""
+    other = np.roll(model.weights[name], 1) * 2
+    if _distance(_outputs(model, {name: other}), before) > _ROUNDING:
+        return False
+    return not 0 < _distance(_outputs(model, {name: other * _LARGE}), before) < _ROUNDING * _LARGE
+
+
+def _symmetric(model: Model, groups: Sequence[Sequence[str]]) -> set[str]:
+    """With like weights equal, the matrices whose changes have one effect. Two biases may well be added up."""
+    of_matrices = [names for names in groups if sum(size > 1 for size in model.weights[names[0]].shape) > 1]
+    common: Weights = {}
+    for names in groups:
+        first = model.weights[names[0]]
+        common |= dict.fromkeys(names, first if names in of_matrices else np.abs(first))  # one may be a variance
+    before = _outputs(model, common) if of_matrices else []
+    found = set()
+    for names in of_matrices:
+        after = {name: _outputs(model, common | {name: model.weights[names[1]]}) for name in names}
+        for a, b in combinations(names, 2):
+            if _distance(after[a], after[b]) + _ROUNDING < _ALIKE * _distance(after[a], before):
                 found |= {a, b}
     return found
 
 
-def _distance(ours: Sequence[np.ndarray], theirs: Sequence[np.ndarray]) -> float:
+def _outputs(model: Model, changed: Weights) -> Outputs:
+    return replace(model, weights={**model.weights, **changed}).results().outputs
+
+
+def _distance(ours: Outputs, theirs: Outputs) -> float:
     return max(distance(a, b) if a.shape == b.shape else 1.0 for a, b in zip(ours, theirs, strict=True))

@@ -42,13 +42,17 @@ def random_values(node: Node, size: int, *seed: int) -> np.ndarray:
     return values
 
 
-def random_weights(graph: LayerGraph, state: CheckpointRecord) -> Weights:
-    """For each tensor of floats that acts as a layer."""
+def random_weights(graph: LayerGraph, state: CheckpointRecord, hides_roles: bool = False) -> Weights:
+    """For each tensor of floats that acts as a layer. Where a call hides what a vector is, its signs must tell."""
     weights = {}
     for number, node in enumerate(graph.nodes):
         tensor = state[node.place.tensor]
         if tensor.name not in weights and dtypes.is_inexact(tensor.source.dtype):
             values = random_values(node, prod(tensor.shape), number)
+            if hides_roles and len(tensor.shape) == 1:
+                own = values_of(tensor)
+                role = WeightRole.VARIANCE if own.any() and (own >= 0).all() else WeightRole.BIAS
+                values = np.random.default_rng(number).uniform(*_RANGES[role], tensor.shape)
             weights[tensor.name] = values.reshape(tensor.shape).astype(tensor.dtype, copy=False)
     return weights
 
