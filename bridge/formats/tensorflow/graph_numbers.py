@@ -153,10 +153,14 @@ class _Walk:
                     self._place(owner, scope)
                 if op in steps or any(n.standing >= Standing.OUTER or n.use is NumberUse.COLUMN for n in numbers):
                     steps[op] = numbers
-        with_state = [op for op in steps if op.kind.startswith(WITH_TABLES) or op.layer in self.statistics]
-        for layer in (layer for op in with_state if self.is_keras for layer in op.scope.split("/")[1:]):
-            self.found["", (model_numbers.mark(layer, NumberUse.CALLED),)] = None
+        if self.is_keras:
+            self._mark_called(op for op in steps if op.kind.startswith(WITH_TABLES) or op.layer in self.statistics)
         self.routes.add(body, flow, steps, is_last and arguments is Stage.INPUT and depth < 2)
+
+    def _mark_called(self, ops: Iterable[GraphOp]) -> None:
+        for op in ops:
+            for layer in op.scope.split("/")[1:]:
+                self.found["", (model_numbers.mark(layer, NumberUse.CALLED),)] = None
 
     def _place(self, owner: str, scope: str) -> None:
         if scope and self.is_keras:

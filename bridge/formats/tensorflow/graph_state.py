@@ -121,7 +121,9 @@ class ServedGraph:
     def _called_means(self) -> Iterator[Number]:
         """Those of Keras 2's adapted layers, by their own names."""
         copies = {self.source(found.mean).read().tobytes() for found in self.statistics}
-        for tensor in self.checkpoint.tensors if copies else ():
+        if not copies:
+            return
+        for tensor in self.checkpoint.tensors:
             if self._name_in_tf(tensor) == "mean" and tensor.source.read().tobytes() in copies:
                 yield model_numbers.mark(tensor.name, NumberUse.CALLED)
 

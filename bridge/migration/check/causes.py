@@ -68,7 +68,9 @@ def output_name(port: Port) -> str:
 
 def differing_weights(pair: CheckedPair, point: Point) -> Iterator[str]:
     """Of the biases, norms and tables before a point. In a compiled call, none is seen to have a partner."""
-    for side, stretch in enumerate(() if pair.hides_layers else stretches_before(pair, point)):
+    if pair.hides_layers:
+        return
+    for side, stretch in enumerate(stretches_before(pair, point)):
         for node in stretch.layers:
             if node not in pair.structure.match_of:
                 yield f"only {pair.sides[side]} has {node.place.tensor} here"
