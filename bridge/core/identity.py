@@ -16,6 +16,7 @@ class ListOrder(StrEnum):
     FROZEN_LAST = "frozen last"
     TRAINED_FIRST = "trained first"  # in the whole model, and it says which those are
     BY_CLASS = "by class"  # only the layers of one class are in order
+    BY_NAME = "by name"  # as a tree's keys sort, which says nothing of its model
 
 
 class WeightIdentity(NamedTuple):

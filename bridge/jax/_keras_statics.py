@@ -61,5 +61,9 @@ def _with_numbers(checkpoint: CheckpointRecord, tree: Any, layers: list[Any], is
         is_untracked = id(variable) not in tracked and not untracked_variables.is_a_table(variable)
         return InMemory(np.asarray(variable.numpy())) if is_untracked else None
 
+    if is_target:
+        by_path = {leaf.identity.variable: leaf for leaf in checkpoint.tensors if leaf.identity}
+        weights = [weight for layer in layers[:1] for weight in layer.weights if weight.path in by_path]
+        untracked_variables.record_order(numbers, {id(weight): by_path[weight.path] for weight in weights})
     found = untracked_variables.with_values(numbers, read)
     return replace(checkpoint, numbers=model_numbers.lines(found, [*marks, model_numbers.OF_JAX] if numbers else marks))

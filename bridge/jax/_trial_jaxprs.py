@@ -62,10 +62,9 @@ def _of_trace(model: Any, variables: list[Any], traced: Any) -> list[Number]:
     inputs = jaxpr.invars[len(variables) :]
     outer = _outside_the_weights(jaxpr, inputs)
     found = [model_numbers.mark(name, NumberUse.LAYER) for name in scopes.names]
-    read = set().union(*(_variables(step.invars) for step in jaxpr.eqns))
-    found += untracked_variables.references(
-        v for v, given in zip(variables, jaxpr.invars, strict=False) if given in read
-    )
+    held = dict(zip(jaxpr.invars, variables, strict=False))
+    read = dict.fromkeys(given for step in jaxpr.eqns for given in _operands(step) if given in held)
+    found += untracked_variables.references(map(held.get, read))
     steps = list(_with_constants(jaxpr, traced.consts, ""))
     found.append(model_numbers.all_scopes(layer for scope, _, _ in steps for layer in scope.split("/")))
     for scope, step, constants in steps:
@@ -110,8 +109,11 @@ def _without_losses(jaxpr: Any) -> Any:
 
 
 def _flow_step(owner: str, step: Any) -> FeatureStep:
-    operands = [given for given in step.invars if not isinstance(given, core.Literal)]
-    return FeatureStep(owner if step.primitive.name in ("concatenate", "stack") else "", operands, step.outvars)
+    return FeatureStep(owner if step.primitive.name in ("concatenate", "stack") else "", _operands(step), step.outvars)
+
+
+def _operands(step: Any) -> list[Any]:
+    return [given for given in step.invars if not isinstance(given, core.Literal)]
 
 
 def _of_step(step: Any, constants: Constants, owner: str, is_outer: bool) -> Iterator[Number]:

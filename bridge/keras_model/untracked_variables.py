@@ -8,13 +8,14 @@ from __future__ import annotations
 
 import re
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 from weakref import WeakValueDictionary
 
 from bridge.core.sources import Source
 from bridge.core.static_state import CONSTANT
-from bridge.keras_model import static_digests
+from bridge.core.tensor import TensorRecord
+from bridge.keras_model import call_order, static_digests
 from bridge.keras_model.live_layers import is_a, is_layer, weights_of
 from bridge.keras_model.model_numbers import Number, NumberUse, Standing
 from bridge.keras_model.reached_values import ReachedValues
@@ -29,6 +30,13 @@ def references(variables: Iterable[Any]) -> Iterator[Number]:
         if not _OF_A_GENERATOR.search(name):
             _REFERRED_TO[str(id(variable))] = variable
             yield Number(name, Standing.HELD, NumberUse.VARIABLE, str(id(variable)))
+
+
+def record_order(numbers: Iterable[Number], leaves: Mapping[int, TensorRecord]) -> None:
+    """Of the target's weights that one model's trace refers to. `leaves` has them by their variables' ids."""
+    used = [number for number in numbers if number.use is NumberUse.VARIABLE]
+    if not any(number.place for number in used):
+        call_order.record(filter(None, (leaves.get(int(number.value)) for number in used)), is_target=True)
 
 
 def is_a_table(value: Any) -> bool:

@@ -12,6 +12,7 @@ from bridge.core.tensor import TensorRecord
 from bridge.formats.tensorflow import saved_model_reader
 from bridge.formats.tensorflow.flat_graph import COMPILED_CALL
 from bridge.formats.tensorflow.tf_keys import tf_keys_of
+from bridge.keras_model import call_order
 from bridge.migration.correspondence import Correspondence, TensorNames
 from bridge.migration.sides import Side
 from bridge.migration.trace.operations import OpaqueOp
@@ -96,9 +97,14 @@ def _by_identities(
 def _in_order(
     weights: Sequence[TensorRecord], side: Side, other: Side, is_export: bool, first_uses: Sequence[str]
 ) -> list[TensorRecord]:
-    """jax2tf lists a tree's leaves. Keras lists its layers as they were made, which is how a port calls its own."""
+    """jax2tf lists a tree's leaves. Keras's like weights go as its call reads them, which is how a port does."""
     if is_export:
-        return sorted(weights, key=lambda tensor: re.sub(r"(?<=/)\d+(?=/)", lambda n: n[0].zfill(9), tensor.key))
+        like: dict[Hashable, list[TensorRecord]] = defaultdict(list)
+        listed = sorted(weights, key=lambda tensor: re.sub(r"(?<=/)\d+(?=/)", lambda n: n[0].zfill(9), tensor.key))
+        for tensor in listed:
+            like[_shape_and_word(tensor, side.checkpoint)].append(tensor)
+        as_read = {kind: iter(call_order.as_read(tensors) or tensors) for kind, tensors in like.items()}
+        return [next(as_read[_shape_and_word(tensor, side.checkpoint)]) for tensor in listed]
     if other.checkpoint.convention == "keras" and side.checkpoint.convention != "keras":
         position = {name: number for number, name in enumerate(first_uses)}
         return sorted(weights, key=lambda tensor: position.get(tensor.name, len(position)))

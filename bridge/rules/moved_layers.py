@@ -11,7 +11,7 @@ from collections import defaultdict
 from collections.abc import Collection, Hashable, Iterator, Sequence, Set
 from itertools import pairwise
 
-from bridge.core.identity import NTH_LAYER, Outline, WeightIdentity
+from bridge.core.identity import NTH_LAYER, ListOrder, Outline, WeightIdentity
 from bridge.keras_model.outline_view import OutlineView, ViewKind
 from bridge.rules.known_weights import KnownWeight, Pair, numbers_in, without_numbers, without_positions
 
@@ -80,6 +80,8 @@ def _like_weights(placed: Sequence[Pair], automatic: Collection[str]) -> list[li
         elif ours.is_only_numbered:
             place = ours.name.rpartition("/")[2]
         name = without_numbers(ours.identity.variable, automatic)
+        if theirs.identity.listed is ListOrder.TRAINED_FIRST:  # which has no names for its layers
+            name = theirs.identity.variable
         groups[name, ours.shape, without_positions(place)].append((ours, theirs))
     return [like for like in groups.values() if len({ours for ours, _ in like}) > 1]
 

@@ -11,6 +11,7 @@ from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, S
 
 from bridge.core.identity import LayerPath, ListOrder
 from bridge.core.regions import Shape
+from bridge.keras_model import call_order
 from bridge.rules.known_weights import (
     KnownWeight,
     Pair,
@@ -226,12 +227,9 @@ def _frozen_by_shape(listed: Sequence[KnownWeight]) -> dict[Shape, list[bool | N
     """Which are frozen, as they were built. Where a list has those apart, the order in which they are read tells."""
     found = {}
     for shape, like in grouped(listed, lambda weight: weight.shape).items():
-        if _lists_frozen_apart(like):
-            if any(weight.identity.read_sooner_by is None for weight in like):
-                return None
-            ranks = {weight: rank - (weight.identity.read_sooner_by or 0) for rank, weight in enumerate(like)}
-            like.sort(key=ranks.__getitem__)
-        found[shape] = [weight.identity.is_frozen for weight in like]
+        if (built := call_order.as_read(like) if _lists_frozen_apart(like) else like) is None:
+            return None
+        found[shape] = [weight.identity.is_frozen for weight in built]
     return found
 
 

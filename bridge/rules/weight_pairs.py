@@ -10,13 +10,14 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import product
 
-from bridge.core.identity import NTH_LAYER, WeightIdentity
+from bridge.core.identity import NTH_LAYER, ListOrder, WeightIdentity
 from bridge.core.regions import Shape
 from bridge.rules import moved_layers, position_pairs
 from bridge.rules.known_weights import KnownWeight, Pair, grouped, shapes_of, stem, without_numbers
 from bridge.rules.model_pairs import ModelPair, models_in_common
 
 _FEW = 4
+_REORDERED = (ListOrder.TRAINED_FIRST, ListOrder.BY_NAME)
 
 
 @dataclass
@@ -65,6 +66,7 @@ class _WeightPairer:
         self._doubt_the_rest()
         self._doubt_like_variables()
         self._doubt_numbered()
+        self._doubt_places_in_lists()
         return self.found
 
     def _take(self, pairs: Sequence[Pair]) -> None:
@@ -195,6 +197,13 @@ class _WeightPairer:
             like = theirs.get(kind, [])
             if len(like) > 1 and ours[0].is_only_numbered != like[0].is_only_numbered:
                 self.found.doubts += _each_with_a_few(ours, like)
+
+    def _doubt_places_in_lists(self) -> None:
+        """An export's `variables/0` is whichever weight came first in a list that freezing or renaming reorders."""
+        theirs = {weight.name: weight for weight in self.theirs if weight.identity.listed in _REORDERED}
+        for weight in self._left(self.ours):
+            if weight.identity.listed in _REORDERED and weight.name in theirs:
+                self.found.doubts.append((weight, theirs[weight.name]))
 
 
 def _layer_and_shape(weight: KnownWeight) -> tuple[str, Shape]:

@@ -11,6 +11,7 @@ from weakref import WeakKeyDictionary
 import tensorflow as tf
 
 from bridge.core.static_state import Group
+from bridge.core.tensor import TensorRecord
 from bridge.formats.tensorflow import baked_constants, flat_graph, graph_constants, graph_numbers, keras_operations
 from bridge.formats.tensorflow.flat_graph import FlatGraph, GraphOp
 from bridge.formats.tensorflow.graph_numbers import Uses
@@ -66,17 +67,22 @@ def of(root: PresentedRoot, is_target: bool, known: Sequence[Group] = ()) -> Roo
     )
     if uses and hasattr(root.objects[0], "signatures"):
         marks = graph_numbers.marks_of(numbers)
+    leaves = {id(root.variables[leaf.key]): leaf for leaf in root.checkpoint.tensors if leaf.key in root.variables}
+    if is_target:
+        untracked_variables.record_order(of_layers, leaves)
     found = untracked_variables.with_values([*of_layers, *numbers], _untracked_state.reader(root))
-    found = chain(found, _called_means(root, of_layers))
+    found = chain(found, _called_means(root, of_layers, leaves))
     return RootNumbers(model_numbers.lines(found, marks), code.arrays[len(known) :])
 
 
-def _called_means(root: PresentedRoot, numbers: Sequence[Number]) -> Iterator[Number]:
+def _called_means(
+    root: PresentedRoot, numbers: Sequence[Number], leaves: Mapping[int, TensorRecord]
+) -> Iterator[Number]:
     """Those of Keras 2's adapted layers, by their own names."""
     called = {number.owner for number in numbers if number.use is NumberUse.CALLED}
-    means = {id(vars(obj).get("adapt_mean")) for obj in root.objects if called and is_layer(obj) and obj.name in called}
-    leaves = (leaf for leaf in root.checkpoint.tensors if leaf.key in root.variables)
-    return (model_numbers.mark(leaf.name, NumberUse.CALLED) for leaf in leaves if id(root.variables[leaf.key]) in means)
+    for layer in filter(is_layer, root.objects):
+        if layer.name in called and (mean := leaves.get(id(vars(layer).get("adapt_mean")))):
+            yield model_numbers.mark(mean.name, NumberUse.CALLED)
 
 
 class _PythonCode:

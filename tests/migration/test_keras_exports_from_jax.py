@@ -2,18 +2,20 @@
 
 import os
 import sys
-from itertools import product
+from itertools import permutations, product
 from pathlib import Path
 
+import flax.linen as nn
 import keras
 import numpy as np
 import pytest
 
 import bridge
-from tests.frameworks import tf
+from tests.frameworks import jax, tf
 from tests.keras_models import randomise
 from tests.support import ROOT, run_python
 
+KEY = jax.random.key(0)
 X = np.random.default_rng(0).normal(size=(2, 4, 6)).astype("f4")
 
 
@@ -63,10 +65,48 @@ def step_a_traced_model_pairs_with_its_own_export(folder):
         assert rules.check.ok and not rules.assumed, name
 
 
+def step_rules_do_not_follow_a_list_that_freezing_reordered(folder):
+    for name, frozen in {"trained": None, "frozen": 0}.items():
+        with_frozen(frozen).export(folder / name, verbose=False)
+    fresh = (net := nn.Sequential([nn.Dense(6), nn.tanh, nn.Dense(6), nn.tanh, nn.Dense(6), nn.tanh])).init(KEY, X)
+    for own, other in permutations(("trained", "frozen")):
+        rules = bridge.suggest(bridge.tf.trace(folder / own, X), like=bridge.jax.trace(fresh, X, call=net.apply))
+        loaded = bridge.jax.load(folder / own, like=fresh, rules=rules)
+        np.testing.assert_allclose(net.apply(loaded, X), served(folder / own), atol=1e-5)
+        with pytest.raises(bridge.RuleError, match="does not settle which"):
+            bridge.jax.load(folder / other, like=fresh, rules=rules)
+
+
+def branches(order):
+    made = {"a": keras.layers.Dense(6, "relu", name="wide"), "b": keras.layers.Dense(6, "tanh", name="deep")}
+    return wired(lambda x: keras.layers.Dense(2, "softmax")(keras.layers.Add()([made[key](x) for key in order])))
+
+
+def attributes(order):
+    model = type("Net", (keras.Model,), {"call": lambda self, x: self.b(self.a(x))})()
+    for name in order:
+        setattr(model, name, keras.layers.Dense(6, "tanh", name=name))
+    model(X)
+    return model
+
+
+def step_like_layers_that_are_listed_in_another_order_are_refused(folder):
+    for build in (branches, attributes):
+        build("ab").export(source := folder / build.__name__, verbose=False)
+        np.testing.assert_allclose(bridge.jax.load(source, like=build("ab"))(X), served(source), atol=1e-5)
+        (other := build("ba")).export(template := folder / f"other {build.__name__}", verbose=False)
+        with pytest.raises(bridge.MismatchError, match="neither names nor positions"):
+            bridge.jax.load(source, like=other)
+        with pytest.raises(bridge.MismatchError, match="neither names nor positions"):
+            bridge.convert(source, folder / "refused", like=template)
+
+
 def test_on_the_jax_backend(tmp_path):
     run_python("-m", __name__, tmp_path, cwd=ROOT, env=os.environ | {"KERAS_BACKEND": "jax"})
 
 
 if __name__ == "__main__":
-    step_the_same_layers_must_be_frozen(Path(sys.argv[1]))
-    step_a_traced_model_pairs_with_its_own_export(Path(sys.argv[1]))
+    for name, step in list(globals().items()):
+        if name.startswith("step_"):
+            Path(sys.argv[1], name).mkdir()
+            step(Path(sys.argv[1], name))

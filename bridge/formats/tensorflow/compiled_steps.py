@@ -1,4 +1,4 @@
-"""How a call that JAX compiled shifts and scales its inputs and its outputs, and when it reads its arguments."""
+"""How a call that JAX compiled shifts and scales its inputs and its outputs, and how data flows through it."""
 
 from __future__ import annotations
 
@@ -15,10 +15,12 @@ from bridge.core.sources import Source
 from bridge.formats.tensorflow import stablehlo
 from bridge.formats.tensorflow.mlir_bytecode import MAGIC, Bytecode, MlirBlock
 from bridge.keras_model.model_numbers import ON_THE_LEFT
+from bridge.keras_model.weight_flow import FlowStep
 
 _OPERATORS = {"add": "+", "subtract": "-", "multiply": "*", "divide": "/"}
 _COPIES = ("broadcast_in_dim", "dynamic_broadcast_in_dim", "convert", "reshape", "dynamic_reshape", "transpose")
 _OF_SHARDING = ("custom_call", "sharding_constraint", "unrealized_conversion_cast")
+_ACTIVATIONS = {"relu": "maximum", "tanh": "tanh", "sigmoid": "exponential negate", "softmax": "exponential subtract"}
 _NAME_OF_A_FUNCTION = 3  # among its attributes
 
 
@@ -77,13 +79,24 @@ def outer_steps(module: bytes, are_inputs: Sequence[bool], is_last: bool) -> Out
     return found._replace(are_in_a_row=has_one_way)
 
 
-def first_uses(module: bytes) -> list[int]:
-    """The arguments that it reads, in that order. They count from the end, since it may be given a platform first."""
+def flow_steps(module: bytes) -> list[FlowStep]:
+    """Its operations, in order. An argument is its position from the end, since it may be given a platform first."""
     if not module.startswith(MAGIC) or (program := _OpenedModule(Bytecode(module))).main is None:
         return []
     arguments = {_Value(""): position for position in range(-len(program.main.arguments), 0)}
     program.results_of(program.main, list(arguments), 0)
-    return [arguments[value] for value in program.used if value in arguments]
+    return [
+        FlowStep(value, [arguments.get(operand, operand) for operand in value.operands], None, _activations(value))
+        for value in program.made
+    ]
+
+
+def _activations(value: _Value) -> frozenset[str]:
+    """By what JAX makes of Keras's."""
+    first = value.operands[0].kind if value.operands else ""
+    if value.kind == "maximum" and any(operand.kind == "reduce" for operand in value.operands):
+        return frozenset()  # a softmax's
+    return frozenset(name for name, kinds in _ACTIVATIONS.items() if kinds in (value.kind, f"{value.kind} {first}"))
 
 
 def _ends_a_formula(operand: _Value, operator: str, constant: Source) -> bool:
@@ -107,7 +120,7 @@ class _OpenedModule:
         self.main = next((body for name, body in self.functions.items() if stablehlo.text(code, name) == "main"), None)
         self.steps_on: dict[_Value, list[_Value]] = defaultdict(list)
         self.bounds_on: dict[_Value, list[Source]] = defaultdict(list)
-        self.used: dict[_Value, None] = {}
+        self.made: list[_Value] = []
         self._count = 0
 
     def results_of(self, function: MlirBlock, arguments: Sequence[_Value], depth: int) -> Sequence[_Value]:
@@ -129,7 +142,7 @@ class _OpenedModule:
             elif kind in _COPIES or (kind in _OF_SHARDING and len(operands) == len(results) == 1):
                 results = operands[:1]
             elif results:
-                self.used |= dict.fromkeys(operands)
+                self.made.append(results[0])
                 if step := results[0].step():
                     self.steps_on[step[0]].append(results[0])
                 elif kind in ("minimum", "maximum", "clamp"):

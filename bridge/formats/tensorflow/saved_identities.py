@@ -21,6 +21,7 @@ from bridge.keras_model.model_config import unnumbered
 from bridge.keras_model.model_outline import Outlines
 from bridge.keras_model.weight_flow import Flow, FlowStep
 
+_FIRST_OF_A_LAYER = ("kernel", "gamma", "embeddings")
 Identities = dict[TensorRecord, WeightIdentity]
 Reads = Mapping[GraphOp, TensorRecord]  # the weight that an operation reads
 
@@ -39,7 +40,10 @@ def complete(checkpoint: CheckpointRecord, stored: GraphFile) -> None:
         ops = [op for op in served.graph.served if op.scope]
         reads = {op: weight for op in ops for weight in map(served.variable, op.inputs) if weight in identities}
         _add_scopes(identities, reads)
-        read = _read_by_a_compiled_call(served) or _captured(served, stored.message.meta_graphs[0])
+        call = next((op for op in served.graph.served if op.kind == COMPILED_CALL), None)
+        read = (
+            _add_compiled_flow(identities, served, call) if call else _captured(served, stored.message.meta_graphs[0])
+        )
         for weights, views in _flows(ops, reads, identities):
             for weight in weights:
                 _add_views(identities, weight, views)
@@ -48,13 +52,26 @@ def complete(checkpoint: CheckpointRecord, stored: GraphFile) -> None:
     call_order.record(read)
 
 
-def _read_by_a_compiled_call(served: ServedGraph) -> list[TensorRecord]:
-    call = next((op for op in served.graph.served if op.kind == COMPILED_CALL), None)
-    if call is None:
-        return []
+def _add_compiled_flow(identities: Identities, served: ServedGraph, call: GraphOp) -> list[TensorRecord]:
+    """Returns the weights in the order in which it reads them. With no scopes, each kernel must stand for a layer."""
     count = len(call.inputs)
-    positions = compiled_steps.first_uses(graph_file.attribute(call.node, "module").s)
-    return list(filter(None, (served.variable(call.origin(count + at)) for at in positions if count + at >= 0)))
+    given = {at - count: served.variable(call.origin(at)) for at in range(count)}
+    weights: dict[Hashable, TensorRecord] = {
+        at: weight for at, weight in given.items() if weight and weight in identities
+    }
+    steps = compiled_steps.flow_steps(graph_file.attribute(call.node, "module").s)
+    kernels = [weight for weight in identities if identities[weight].variable in _FIRST_OF_A_LAYER]
+    if not any(identities[kernel].is_frozen for kernel in kernels):  # otherwise, their order is not the layers'
+        kernels.sort(key=lambda kernel: identities[kernel].order or 0)
+        numbers = {kernel: number for number, kernel in enumerate(kernels)}
+        holders = {at: numbers[weight] for at, weight in weights.items() if weight in numbers}
+        held = [
+            step._replace(holder=next((holders[at] for at in step.inputs if at in holders), None)) for step in steps
+        ]
+        views = model_outline.by_flow(Flow(held))
+        for weight in identities:
+            _add_views(identities, weight, views)
+    return [weights[at] for step in steps for at in step.inputs if at in weights]
 
 
 def _captured(served: ServedGraph, meta: Any) -> list[TensorRecord]:

@@ -120,6 +120,10 @@ class _GraphNamer:
 
     def _give_identities(self) -> None:
         """In a graph of plain modules, a tensor's name is its path, and there is no more to tell."""
+        if leaves := graph_identities.of_orbax_export(self.nodes, self.variable_names):
+            for at, identity in leaves.items():
+                self.variables[at].identity = identity
+            return
         if not self.is_keras and not any("/" in name for name in self.variable_names.values()):
             return
         weights = {}
