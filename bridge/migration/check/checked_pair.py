@@ -42,7 +42,7 @@ class CheckedPair:
         self.structure, self.traces = structure, traces
         self.graphs = (structure.source, structure.target)
         self.weights = PairedWeights(structure, weights[0], weights[1])
-        self.inputs = PairedInputs(traces[0], traces[1], structure.source)
+        self.inputs = PairedInputs(traces[0], traces[1], self.graphs)
         self.outputs = ports.outputs_of(structure)
         self.sides = [graph.program.engine.name for graph in self.graphs]
         if self.sides[0] == self.sides[1]:

@@ -8,6 +8,7 @@ from math import ceil, prod
 
 import numpy as np
 
+from bridge.migration import opaque_calls
 from bridge.migration.by_dataflow import ports
 from bridge.migration.check import thresholds
 from bridge.migration.check.checked_pair import CheckedPair, ProbeRefusedError
@@ -93,7 +94,7 @@ class EdgeProber:
         may_be_ids = any(isinstance(op, OpaqueOp | GatherOp) or applies(op, Pointwise.COMPARE) for op in self.fronts[0])
         if not may_be_ids and is_discrete(numbers) and numbers.max() > 1:
             yield ProbeGroup("fractions", [self._probe("inputs that are not whole numbers", numbers + _FRACTION)])
-        if any(map(_tests_for_nan, self.fronts[0])):
+        if opaque_calls.has_one(self.graph.program) or any(map(_tests_for_nan, self.fronts[0])):
             yield ProbeGroup("NaN", [self._probe("inputs with NaN in them", self._with_every_other(np.nan))])
 
     def _floor_of_a_logarithm(self) -> float:

@@ -89,12 +89,14 @@ class Examination:
                 self.plan.used = self._try_group(group)
             self._untried += self.plan.untried
         self._require_same_clips()
-        if any(lone_parts.unread_inputs(self.pair)):
+        if any(lone_parts.unread_inputs(self.pair)) or any(lone_parts.lone_mask(self.pair)):
             raise _FaultError(f"outputs agree to {short(self.error)} on these values, but the traces differ:")
         self._require_tight_layers(probes)
         if limits := sorted({bound.limit for _, bound in self.plan.unreached()}):
             listed = some([short(limit, 3) for limit in limits])
             self._untried.append(f"values past {listed}, where the traces have a bound")
+        if self.pair.hides_layers:
+            self._untried.append("any other bound or special id in the compiled call, which does not show them")
         if dead := [node.layer for node in self._tightest if node not in self._live]:
             self._untried.append(f"{some(list(dict.fromkeys(dead)))}: they gave only zeros")
 
@@ -231,6 +233,7 @@ class Examination:
         rows = [
             *fault.rows,
             *lone_parts.unread_inputs(self.pair),
+            *lone_parts.lone_mask(self.pair),
             *self._lone_outputs(),
             *lone_parts.lone_layers(self.pair),
         ]

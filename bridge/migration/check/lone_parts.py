@@ -9,10 +9,11 @@ from bridge.migration.by_dataflow import ports
 from bridge.migration.check import convolution_causes
 from bridge.migration.check.causes import Row
 from bridge.migration.check.checked_pair import CheckedPair
-from bridge.migration.check.thresholds import before_reshapes
+from bridge.migration.check.thresholds import before_reshapes, is_only_looked_up
 from bridge.migration.trace.input_kinds import upstream
 from bridge.migration.trace.layer_graph import LayerGraph
-from bridge.migration.trace.operations import Pointwise, applies
+from bridge.migration.trace.operations import GatherOp, OpaqueOp, Pointwise, applies
+from bridge.migration.trace.weight_use import WeightRole
 
 
 def unread_inputs(pair: CheckedPair) -> Iterator[Row]:
@@ -24,6 +25,24 @@ def unread_inputs(pair: CheckedPair) -> Iterator[Row]:
         is_flag = array.shape == () and array.dtype.kind == "b"
         if ours.value in read[0] and theirs.value not in read[1] and not is_flag and not pair.draws[0]:
             yield f"the input {ours.label}", f"{pair.sides[0]} reads it, and {pair.sides[1]} does not"
+
+
+def lone_mask(pair: CheckedPair) -> Iterator[Row]:
+    """Where one takes words and the other their ids, no probe can pad both."""
+    if pair.inputs.differ and not pair.hides_layers:
+        for side, (graph, other) in enumerate((pair.graphs, pair.graphs[::-1])):
+            ignores_ids = all(is_only_looked_up(other, position) for position in range(len(other.program.inputs)))
+            if ignores_ids and _masks_an_id(graph):
+                yield "padding", f"{pair.sides[side]} masks an id that it looks up, and {pair.sides[1 - side]} does not"
+
+
+def _masks_an_id(graph: LayerGraph) -> bool:
+    program = graph.program
+    lookups = [call.data for node in graph.others if node.role is WeightRole.TABLE for call in node.calls]
+    computed = upstream(program, [port.value for port in program.outputs], (GatherOp,))
+    ids = upstream(program, lookups, (OpaqueOp,))
+    comparisons = [op for op in program.ops if applies(op, Pointwise.COMPARE) and op.output in computed]
+    return any(value in ids and graph.has_data(value) for op in comparisons for value in op.inputs)
 
 
 def lone_layers(pair: CheckedPair) -> Iterator[Row]:

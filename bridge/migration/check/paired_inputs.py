@@ -9,10 +9,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from bridge.core.errors import BridgeError, some
+from bridge.migration import opaque_calls
 from bridge.migration.by_dataflow import ports
 from bridge.migration.check.distances import distance
 from bridge.migration.check.model_run import as_output
-from bridge.migration.trace.input_kinds import input_uses
+from bridge.migration.trace.input_kinds import InputKind, input_uses
 from bridge.migration.trace.layer_graph import LayerGraph
 from bridge.migration.trace.program import rounding_of
 from bridge.migration.trace.traces import Traced
@@ -51,10 +52,10 @@ class _Route(NamedTuple):
 class PairedInputs:
     """`traced` has each side's inputs. `obstacle` says why no others can be made from them, if so."""
 
-    def __init__(self, source: Traced, target: Traced, graph: LayerGraph) -> None:
+    def __init__(self, source: Traced, target: Traced, graphs: Sequence[LayerGraph]) -> None:
         self.traced = ports.telling_inputs(source, target)
         self.were_replaced = any(a is not b for a, b in zip(self.traced[0], source.inputs or (), strict=True))
-        self.uses = input_uses(graph, source.inputs or ())
+        self.uses = input_uses(graphs[0], source.inputs or ())
         self._ports = source.program.inputs
         self._routes: dict[int, _Route] = {}
         paired = ports.paired(source.program.inputs, target.program.inputs)
@@ -62,6 +63,10 @@ class PairedInputs:
             here, there = source.program.inputs.index(ours), target.program.inputs.index(theirs)
             if route := _route(here, self.traced[0][here], self.traced[1][there]):
                 self._routes[there] = route
+        if opaque_calls.has_one(source.program):  # which does not show what its inputs are
+            for there, use in enumerate(input_uses(graphs[1], target.inputs or ())):
+                if there in self._routes and use.kind is not InputKind.OTHER:
+                    self.uses[self._routes[there].position] = use
         self.differ = len(self._routes) < len(paired.pairs)
         self.obstacle = ""
         if self.differ:

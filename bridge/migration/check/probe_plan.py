@@ -18,6 +18,7 @@ from bridge.migration.trace.layer_nodes import Node
 
 # The later ones are for a model that overflows on the earlier.
 _INPUT_FACTORS, _KERNEL_FACTORS = (30, 5), (4, 2, 1.3)
+_PAST_HIDDEN_BOUNDS = 1000  # of a compiled call
 _SHORTEST_TO_PAD = 3
 _PAST_A_BOUND = 3  # how many times as far as a bound a probe aims
 
@@ -72,6 +73,8 @@ class ProbePlan:
                 yield from edge.groups()
             if magnified := list(filter(None, map(prober.magnified, _INPUT_FACTORS))):
                 yield ProbeGroup("larger inputs", magnified)
+            if self.pair.hides_layers and (farther := prober.magnified(_PAST_HIDDEN_BOUNDS)):
+                yield ProbeGroup("much larger inputs", [farther])
         if self.pair.partner:
             yield ProbeGroup("larger weights", filter(None, map(self.scaled_kernels, _KERNEL_FACTORS)))
             if prober is not None and can_pad and (padded := prober.masked_at_end()):
