@@ -10,7 +10,14 @@ from typing import Any
 from bridge.core.checkpoint import CheckpointRecord
 from bridge.migration import given_rules, loss_scale, opaque_calls, stock_restore
 from bridge.migration.answers import Answer
-from bridge.migration.by_name import answered_layers, layout_doubts, named_layers, settings_notes, unpaired_weights
+from bridge.migration.by_name import (
+    answered_layers,
+    layout_doubts,
+    named_layers,
+    partitioned_tables,
+    settings_notes,
+    unpaired_weights,
+)
 from bridge.migration.by_name.answered_layers import TracedAnswers
 from bridge.migration.by_name.layer_pairs import LayerPairs
 from bridge.migration.by_name.layers import Settings
@@ -94,6 +101,7 @@ class RulesDraft:
         answered = answered_layers.correspondence(evidence.answers, after(covered), evidence.traced_answers)
         known = merged(covered, answered, evidence.traced)
         known = merged(known, opaque_calls.correspondence(evidence.export, self.ours, self.theirs, known))
+        known = merged(known, partitioned_tables.correspondence(after(known)))
         named = named_layers.correspondence(after(known))
         paired = merged(known, named)
         doubts = layout_doubts.correspondence(named, evidence.traced, after(paired))

@@ -127,3 +127,18 @@ def test_a_frozen_graph_may_flatten_an_image_with_its_channels_first(tmp_path):
     fresh = {"conv1": {"kernel": normal(3, 3, 3, 5)}, "head": {"kernel": normal(80, 2)}}
     for path in files_of_tf1(build, normal(2, 4, 4, 3), tmp_path)[0]:
         assert "flattened image" in str(bridge.suggest(path, like=fresh).assumed)
+
+
+@pytest.mark.parametrize("strategy", ["mod", "div"])
+def test_a_partitioned_table_may_not_have_its_ids_in_order(strategy, tmp_path):
+    def build():
+        table = v1.get_variable("words/embeddings", (12, 4), partitioner=v1.fixed_size_partitioner(3))
+        return v1.nn.embedding_lookup(table, np.arange(12), partition_strategy=strategy)
+
+    want, fresh = saved_by_tf1(build, tmp_path / "c"), {"words": {"embedding": normal(12, 4)}}
+    rules = bridge.suggest(tmp_path / "c", like=fresh)
+    if strategy == "div":
+        assert_close(bridge.jax.load(tmp_path / "c", like=fresh, rules=rules)["words"]["embedding"], want)
+    assert ('partition_strategy="mod"' in str(rules.undecided)) == (strategy == "mod")
+    (tmp_path / "c.meta").unlink()
+    assert "taken to have its ids in order" in str(bridge.suggest(tmp_path / "c", like=fresh).assumed)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import suppress
@@ -21,6 +22,8 @@ _CLASSES = {
     "Conv2D": "Conv2D", "Conv2DBackpropInput": "Conv2DTranspose", "DepthwiseConv2dNative": "DepthwiseConv2D",
     "Conv3D": "Conv3D", "Conv3DBackpropInputV2": "Conv3DTranspose",
 }  # fmt: skip
+_PART = re.compile(r"/part_[0-9]+$")
+PARTITIONS = "partitions"
 _OUTPUTS_FIRST = "ab,cb->ac"
 
 
@@ -29,7 +32,7 @@ def settings(checkpoint: CheckpointRecord) -> Settings:
     uses = defaultdict(list)
     with suppress(BridgeError), parsing(checkpoint.path):
         for kernel, use in _uses(checkpoint):
-            uses[kernel.name.rpartition("/")[0]].append(use)
+            uses[kernel.name if PARTITIONS in use else kernel.name.rpartition("/")[0]].append(use)
     return {layer: found[0] for layer, found in uses.items() if all(use == found[0] for use in found)}
 
 
@@ -44,9 +47,20 @@ def _uses(checkpoint: CheckpointRecord) -> Iterator[tuple[TensorRecord, dict[str
         given = op.origin(0 if looks_up else 1)
         is_transposed = given is not None and given.kind == "Transpose"
         given = given.origin(0) if given and is_transposed else given
-        kernel = served.by_key.get(given.name) if given and given.kind == "Const" else served.variable(given)
-        if kernel is not None:
+        if given is None:
+            continue
+        whole = _PART.sub("", given.name)
+        if whole != given.name and looks_up and whole in served.by_key:
+            yield served.by_key[whole], {PARTITIONS: _strategy(op)}
+        elif kernel := served.by_key.get(given.name) if given.kind == "Const" else served.variable(given):
             yield kernel, _shown_by(op, is_transposed, len(kernel.shape))
+
+
+def _strategy(lookup: GraphOp) -> str:
+    """How TF1 spreads ids over the parts of a table."""
+    partition = lookup.origin(1)
+    part = partition.origin(1) if partition and partition.kind == "DynamicPartition" else None
+    return "mod" if part and part.kind in ("FloorMod", "Mod") else "div"
 
 
 def _shown_by(op: GraphOp, is_transposed: bool, rank: int) -> dict[str, Any]:
