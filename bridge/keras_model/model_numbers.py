@@ -204,14 +204,17 @@ def tolerance_of(dtype: str) -> float:
 def of_values(owner: str, standing: Standing, operator: str, values: Any, tolerance: float = ROUNDING) -> Number:
     """`x - 2` is a shift by -2, and `x / 2` a scale by 0.5. An array stands as a weighted mean of its values."""
     with np.errstate(all="ignore"):
-        sample = np.asarray(values).reshape(-1)[:SAMPLED].astype(np.float32).astype(np.float64)
+        sample = np.asarray(values).reshape(-1)[:SAMPLED]
+        is_exact = sample.dtype.kind in "iu" and not tolerance  # as an id is
+        sample = (sample if is_exact else sample.astype(np.float32)).astype(np.float64)
         is_single = bool((sample == sample[0]).all())
         value = sample[0] if is_single else np.average(sample, weights=np.sqrt(np.arange(len(sample)) + 2))
         if operator == "-":
             operator, value = NumberUse.SHIFT, -value
         elif operator == "/" and is_single:
             operator, value = NumberUse.SCALE, 1 / value
-    return Number(owner, standing, NumberUse(operator), f"{value + 0:.9g}", 1 if is_single else len(sample), tolerance)
+    spelled = str(int(value)) if is_exact and value.is_integer() else f"{value + 0:.9g}"
+    return Number(owner, standing, NumberUse(operator), spelled, 1 if is_single else len(sample), tolerance)
 
 
 def of_elements(values: np.ndarray) -> list[Number]:

@@ -251,7 +251,8 @@ def first_unlike(sources: Sequence[Source]) -> int | None:
     with planned_scans.Scans([[(source, blocks) for source in sources]], planned_scans.DEFAULT_MEMORY).current():
         for ours, *others in zip(*[planned_scans.scan(source, blocks) for source in sources], strict=True):
             for position, other in enumerate(others, 1):
-                if not np.array_equal(raw_bytes(ours), raw_bytes(other)):
+                compared = (ours, other) if ours.dtype == object else (raw_bytes(ours), raw_bytes(other))
+                if not np.array_equal(*compared):
                     return position
     return None
 

@@ -120,4 +120,4 @@ def _in_words(number: Number) -> str:
     )
     if number.size > 1:
         return f"{what} with {number.size} values, around {number.amount:.5g}"
-    return f"{what} of {number.amount:.7g}"
+    return f"{what} of {number.amount:.7g}" if number.tolerance else f"{what} of {number.value}"

@@ -42,7 +42,7 @@ class LoadedFunctions:
     def _add(self, function: Any) -> None:
         graph, owners = _function_graphs.opened(function, self._owners)
         for op in function.graph.get_operations():
-            if op.type in flat_graph.STATIC_TABLES:  # TF1's functions find their tables by name
+            if op.type in ("HashTable", "HashTableV2"):  # TF1's functions find their tables by name
                 owners[op.name] = op.name
                 self._tables[op.name] = self._tables.get(op.name) or _rows(_shared_handle(op), op)
         for table, parts in static_tables.for_unknown_keys(graph, WHERE).items():
@@ -56,7 +56,7 @@ class LoadedFunctions:
             sources = [graph_constants.source_of(constant.node, WHERE) for constant in (mean, variance)]
             self._statistics.setdefault(layer, dict(zip(("mean", "variance"), sources, strict=True)))
         known = [source for _, parts in (*self._arrays, *self._statistics.items()) for source in parts.values()]
-        self._arrays += baked_constants.groups(graph.served, known, WHERE)
+        self._arrays += baked_constants.groups(graph.served, known, WHERE, graph.entries)
         for source in (graph_constants.source_of(op.node, WHERE) for op in graph.served if op.kind == "Const"):
             if dtypes.is_inexact(source.dtype):
                 self.constants.setdefault(baked_constants.sample(source), source)

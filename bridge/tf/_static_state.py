@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -11,7 +11,7 @@ import tensorflow as tf
 from bridge.core import static_state, tree
 from bridge.core.checkpoint import CheckpointRecord
 from bridge.core.sources import Abstract
-from bridge.core.static_state import Group
+from bridge.core.static_state import KEYS, VALUES, Group
 from bridge.core.tensor import TensorRecord
 from bridge.formats.tensorflow import baked_values, static_tables
 from bridge.keras_model import live_statics, model_numbers, own_code, static_digests
@@ -133,5 +133,13 @@ def refuse_baked_changes(
                 used.add(old)
             if variable.trainable:
                 trainable.add(old)
-    uses = baked_values.GraphUses(list(loaded.constants.values()), used, trainable)
+    in_tables = [old for old in changes if _filled_a_table(old, loaded.groups)]
+    uses = baked_values.GraphUses(list(loaded.constants.values()), used, trainable, copied=in_tables)
     baked_values.refuse_changes("the model's concrete functions", changes, uses)
+
+
+def _filled_a_table(variable: TensorRecord, groups: Sequence[Group]) -> bool:
+    """As one of TF1's may when its model is loaded."""
+    columns = [parts[part] for _, parts in groups for part in (KEYS, VALUES) if part in parts]
+    alike = [column for column in columns if (column.shape, column.dtype) == (variable.shape, variable.source.dtype)]
+    return any(sorted(column.read().tolist()) == sorted(variable.read().tolist()) for column in alike)

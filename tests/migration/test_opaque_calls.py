@@ -1,5 +1,9 @@
 """SavedModels that jax2tf or orbax-export wrote, as sources and as templates."""
 
+from collections import namedtuple
+from contextlib import nullcontext
+from functools import partial
+
 import flax.linen as nn
 import numpy as np
 import orbax.export
@@ -166,3 +170,92 @@ def test_a_copy_that_was_compiled_in_may_be_transposed_or_cast(copy, tmp_path):
     exported_in_order(tmp_path / "1", params, **heads)
     with pytest.raises(bridge.MismatchError, match="computes with a constant"):
         bridge.convert({"leaves": [params["table"] + 1]}, tmp_path / "2", like=tmp_path / "1")
+
+
+def by_orbax(path, params, x=X, **functions):
+    specs = [tf.TensorSpec(x.shape, x.dtype)]
+    configs = [orbax.export.ServingConfig(name, specs, method_key=name) for name in functions]
+    orbax.export.ExportManager(orbax.export.JaxModule(params, functions), configs).save(str(path))
+    return path
+
+
+def served(path, x=X):
+    loaded = tf.saved_model.load(str(path))
+    return tf.nest.flatten(loaded.signatures["serving_default"](tf.constant(x)))[0]
+
+
+def test_orbax_exports_go_by_their_names_and_not_by_how_those_sort(tmp_path):
+    def exported(name, first, arrange=dict):
+        def net(p, x):
+            p = p._asdict() if isinstance(p, tuple) else p
+            return nn.tanh(x @ p[first]) @ p["head"]
+
+        params = arrange(**drawn(**{first: (6, 6), "head": (6, 6)}))
+        return by_orbax(tmp_path / name, params, serving_default=net)
+
+    body, trunk = exported("body", "body"), exported("trunk", "trunk")
+    with pytest.raises(bridge.MismatchError, match="neither names nor positions"):
+        bridge.convert(body, tmp_path / "refused", like=trunk)
+    rules = bridge.suggest(body, like=drawn(body=(6, 6), head=(6, 6)))
+    with pytest.raises(bridge.RuleError, match="does not settle which"):
+        bridge.open(trunk, rules=rules.accept())
+    bridge.convert(trunk, tmp_path / "new", like=exported("fields", "trunk", namedtuple("Fields", "trunk head")))
+    np.testing.assert_array_equal(served(tmp_path / "new"), served(trunk))
+
+
+def ids_of(seed, count):
+    return jax.numpy.asarray(1000 + np.random.default_rng(seed).permutation(count))
+
+
+DISCRETE = {
+    "few ids": lambda seed, p, x: ids_of(seed, 6)[(x @ p["w"]).argmax(-1)],
+    "many ids": lambda seed, p, x: ids_of(seed, 200)[(x @ p["w"]).argmax(-1)],
+    "mask": lambda seed, p, x: jax.numpy.where(np.arange(6) % 3 == seed, x @ p["w"], -9.0),
+}
+
+
+@pytest.mark.parametrize("case", DISCRETE)
+def test_the_ids_and_masks_in_a_compiled_call_are_state(case, tmp_path):
+    source, same, other = (
+        by_orbax(tmp_path / str(at), drawn(w=(6, 6)), serving_default=partial(DISCRETE[case], seed))
+        for at, seed in enumerate((0, 0, 1))
+    )
+    bridge.convert(source, tmp_path / "new", like=same)
+    np.testing.assert_array_equal(served(tmp_path / "new"), served(source))
+    with pytest.raises(bridge.MismatchError, match="outside its variables"):
+        bridge.convert(source, tmp_path / "refused", like=other)
+
+
+INDEXES = {
+    "normalized": lambda rows: rows / np.linalg.norm(rows, axis=1, keepdims=True),
+    "a part": lambda rows: rows[1:],
+    "of another table": lambda rows: normal(*rows.shape),
+}
+
+
+@pytest.mark.parametrize("case", INDEXES)
+def test_an_index_that_was_made_from_a_table_is_not_left_stale(case, tmp_path):
+    index = INDEXES[case]((old := drawn(items=(30, 6)))["items"])
+    heads = {"serving_default": lambda p, x: x @ p["items"].T, "retrieve": lambda p, x: x @ index.T}
+    template, new = by_orbax(tmp_path / "1", old, **heads), normal(30, 6)
+    is_stale = case != "of another table"
+    with pytest.raises(bridge.MismatchError, match="computes with a constant") if is_stale else nullcontext():
+        bridge.convert({"tf_var_leaves": [new]}, tmp_path / "2", like=template)
+        np.testing.assert_allclose(served(tmp_path / "2"), X @ new.T, atol=1e-5)
+
+
+IDS = np.int32([[1, 2, 3], [4, 5, 6]])
+GUARDS = {
+    "mask": (IDS, lambda p, ids, guards: (p["w"][ids] * ((ids != 0)[..., None] if guards else 1)).sum(1)),
+    "clip": (X, lambda p, x, guards: (jax.numpy.clip(x, -500, 500) if guards else x) @ p["w"].T),
+    "nan": (X, lambda p, x, guards: (jax.numpy.nan_to_num(x) if guards else x) @ p["w"].T),
+}
+
+
+@pytest.mark.parametrize("case", GUARDS)
+def test_a_port_is_probed_for_what_the_compiled_call_may_guard_against(case, tmp_path):
+    (x, function), params = GUARDS[case], drawn(w=(9, 6))
+    exported = bridge.tf.trace(by_orbax(tmp_path, params, x, serving_default=partial(function, guards=True)), x)
+    assert bridge.suggest(exported, like=bridge.jax.trace(params, x, call=partial(function, guards=True))).check.ok
+    with pytest.warns(bridge.BridgeWarning, match="fail their check"):
+        bridge.suggest(exported, like=bridge.jax.trace(params, x, call=partial(function, guards=False)))

@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 from math import prod
 from typing import Any
 
-from bridge.core import dtypes, limits
+from bridge.core import limits
 from bridge.core.sources import Source
 from bridge.core.static_state import CONSTANT, STRINGS, Group
 from bridge.formats.tensorflow import flat_graph, graph_constants, graph_file, stablehlo
-from bridge.formats.tensorflow.flat_graph import GraphOp
+from bridge.formats.tensorflow.flat_graph import Body, GraphOp
 from bridge.formats.unreadable import Unreadable
 from bridge.reads import views
 from bridge.storage.location import Location
@@ -29,20 +29,26 @@ def may_have_any(graph_def: Any) -> bool:
     return False
 
 
-def _is_array(node: Any) -> bool:
+def _is_array(node: Any, is_an_output: bool = False) -> bool:
     """Not a shape, a list of axes, a number in a formula, or what `tf.zeros` makes."""
     tensor = graph_file.attribute(node, "value").tensor
     count = prod(dim.size for dim in tensor.tensor_shape.dim)
     if count < 2 or str(node.name).endswith(_OF_A_SAVER):
         return False
-    dtype = graph_constants.dtype_of(tensor)
-    least = 1 if dtype in ("string", "bool") or dtypes.is_inexact(dtype) else limits.RANK
-    return count > least and not graph_constants.repeats_one_value(tensor)
+    is_data = is_an_output or _is_no_shape(graph_constants.dtype_of(tensor), count)
+    return is_data and not graph_constants.repeats_one_value(tensor)
 
 
-def groups(ops: Sequence[GraphOp], known: Iterable[Source], file: Location) -> list[Group]:
-    """Each under the name of the layer that uses it, unless it is among the `known`."""
-    users: dict[GraphOp, list[GraphOp]] = {}
+def _is_no_shape(dtype: str, count: int) -> bool:
+    return count > limits.RANK or (count > 1 and dtype not in ("int32", "int64"))
+
+
+def groups(
+    ops: Sequence[GraphOp], known: Iterable[Source], file: Location, entries: Sequence[Body] = ()
+) -> list[Group]:
+    """Each under the name of the layer that uses it, unless it is among the `known`. `entries` may return some."""
+    outputs = dict(_returned(entries))
+    users = {constant: [op] for constant, op in outputs.items()}
     for op in ops:
         if op.kind not in flat_graph.COPIES:
             for constant in op.origins():
@@ -51,7 +57,7 @@ def groups(ops: Sequence[GraphOp], known: Iterable[Source], file: Location) -> l
     seen = set(map(sample, known))
     best: dict[Hashable, tuple[GraphOp, Source]] = {}  # each function that is traced may have its own copy
     for constant, using in users.items():
-        if not _is_array(constant.node) or any(op.kind.startswith(_NO_USES) for op in using):
+        if not _is_array(constant.node, constant in outputs) or any(op.kind.startswith(_NO_USES) for op in using):
             continue
         source = graph_constants.source_of(constant.node, file)
         user = max(using, key=_tells_a_layer)
@@ -60,8 +66,10 @@ def groups(ops: Sequence[GraphOp], known: Iterable[Source], file: Location) -> l
             best[key] = (user, source)
     for op in ops:
         if op.kind == flat_graph.COMPILED_CALL:
-            for source in stablehlo.arrays(graph_file.attribute(op.node, "module").s):
-                if source.shape and (key := sample(source)) not in seen:
+            for source in stablehlo.arrays(
+                graph_file.attribute(op.node, "module").s, stablehlo.FLOATS | stablehlo.DISCRETE
+            ):
+                if _is_no_shape(source.dtype, prod(source.shape)) and (key := sample(source)) not in seen:
                     best.setdefault(key, (op, source))
     found = []
     for user, source in best.values():
@@ -71,6 +79,17 @@ def groups(ops: Sequence[GraphOp], known: Iterable[Source], file: Location) -> l
         else:
             found.append((owner, {CONSTANT: source}))
     return found
+
+
+def _returned(entries: Sequence[Body]) -> Iterator[tuple[GraphOp, GraphOp]]:
+    """Each with the operation that gives it out. A signature only calls the function that was written."""
+    calls = [op for entry in entries for op in entry.ops if op.kind.endswith("PartitionedCall")]
+    for body in (*entries, *(body for call in calls for body in call.bodies)):
+        used = {given for op in body.ops for given in op.inputs}
+        for op in body.ops:
+            constant = op.origin(0) if op.kind == "Identity" and op not in used else None
+            if constant is not None and constant.kind == "Const":
+                yield constant, op
 
 
 def _tells_a_layer(op: GraphOp) -> tuple[bool, bool]:

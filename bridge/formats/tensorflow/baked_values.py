@@ -23,6 +23,8 @@ _NOT_COMPILED_IN = (
     "the template's compiled call does not have these values. Export the model again with them. If the template is "
     "meant to do without, say so with exclude={name!r}"
 )
+_SAMPLED_ROWS = 8
+_PARALLEL, _LEAST_WIDTH = 1 - 1e-4, 4  # a cosine that bfloat16 keeps. Narrower rows reach it by chance
 _STATISTICS = ("-mean", "-variance", "-bin_boundaries")
 
 
@@ -43,14 +45,16 @@ def refuse_changes(where: object, changes: Mapping[TensorRecord, Source], uses: 
         if dtypes.is_inexact(constant.dtype):
             by_size[prod(constant.shape)].append(constant)
     compiled = [constant for call in uses.compiled_calls for constant in stablehlo.arrays(call)]
+    matrices = [c for c in (*uses.constants, *compiled) if len(c.shape) == 2 and dtypes.is_inexact(c.dtype)]
     problems = []
     for variable, new in changes.items():
-        if variable.role is not None or not dtypes.is_inexact(variable.source.dtype) or not variable.nbytes:
-            continue
         with reading(variable.name):
-            alike = by_size.get(prod(variable.shape), [])
-            is_baked = variable in uses.copied or _is_constant(variable, alike, uses)
-            is_baked = is_baked or _is_compiled(variable, compiled, uses)
+            is_baked = variable in uses.copied
+            if variable.role is None and dtypes.is_inexact(variable.source.dtype) and variable.nbytes:
+                is_baked = is_baked or _is_constant(variable, by_size.get(prod(variable.shape), []), uses)
+                is_baked = (
+                    is_baked or _is_compiled(variable, compiled, uses) or _is_in_an_index(variable, matrices, uses)
+                )
             if is_baked and views.first_unlike([variable.source, new]) is not None:
                 problems.append((variable.name, _ADVICE))
     if problems:
@@ -94,6 +98,33 @@ def _is_constant(variable: TensorRecord, alike: Sequence[Source], uses: GraphUse
     if is_used and (old == old[0]).all():
         return False
     return _has_a_copy(old, alike)
+
+
+def _is_in_an_index(table: TensorRecord, matrices: Sequence[Source], uses: GraphUses) -> bool:
+    """An index has some of a table's rows, maybe scaled. An unread weight may have made any matrix of its width."""
+    if len(table.shape) != 2 or min(table.shape) < 2:
+        return False
+    width = table.shape[1]
+    alike = [matrix for matrix in matrices if width in matrix.shape and min(matrix.shape) > 1]
+    if alike and table in uses.trainable and table not in uses.read:
+        return True
+    if not alike or width < _LEAST_WIDTH:
+        return False
+    rows = _directions(_flat(table.source).reshape(table.shape))
+    for matrix in alike:
+        values = _flat(matrix).reshape(matrix.shape)
+        for laid_out in (each for each in (values, values.T) if each.shape[1] == width):
+            sampled = _directions(laid_out[:: max(1, len(laid_out) // _SAMPLED_ROWS)])
+            if len(rows) and (sampled != sampled[:1]).any() and ((sampled @ rows.T).max(axis=1) > _PARALLEL).all():
+                return True
+    return False
+
+
+def _directions(rows: np.ndarray) -> np.ndarray:
+    """Without any row of zeros."""
+    numbers = rows.real.astype(np.float32)
+    lengths = np.linalg.norm(numbers, axis=1)
+    return np.asarray(numbers[lengths > 0] / lengths[lengths > 0, None])
 
 
 def _has_a_copy(values: np.ndarray, constants: Sequence[Source]) -> bool:

@@ -13,7 +13,7 @@ from bridge.formats.tensorflow import graph_file, protobufs
 from bridge.keras_model.custom_options import names_training
 
 VARIABLES = frozenset({"VarHandleOp", "Variable", "VariableV2"})
-STATIC_TABLES = frozenset({"HashTable", "HashTableV2"})
+STATIC_TABLES = frozenset({"HashTable", "HashTableV2", "AnonymousHashTable"})
 COMPILED_CALL = "XlaCallModule"  # what JAX exports: StableHLO, whose operations are not looked into
 ASSET = "Asset"
 _STATE = frozenset({"Const", ASSET, *VARIABLES, *STATIC_TABLES})

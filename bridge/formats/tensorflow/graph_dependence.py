@@ -41,6 +41,8 @@ class Dependence:
                 others = [constant for given in op.inputs[1:] for constant in self.constants_behind(given)]
                 first = self.constants_behind(op.inputs[0]) if op.inputs else []
                 kept = others if op.kind == "Pack" else [c for c in others if _holds_floats(c) or c in self.made_floats]
+                sums = [given for given in op.inputs[1:] if given and given.kind == "Cumsum"]  # of ragged rows' lengths
+                kept += [constant for given in sums for constant in self.constants_behind(given)]
                 self.behind[op] = list(dict.fromkeys([*first, *kept]))[:_MOST_BEHIND]
             elif stage and op.kind not in flat_graph.COPIES:
                 self.scopes[op.scope].append(op)
@@ -48,7 +50,7 @@ class Dependence:
     def _stage_of(self, op: GraphOp) -> Stage:
         if op.kind in _OF_SHAPES:
             return Stage.CONSTANT
-        if op.kind in INPUTS:
+        if op.kind in INPUTS and not _is_a_setting(op):
             return Stage.INPUT
         stage = self.operands(op)
         # What is done with a mask is part of a layer's formula.
@@ -85,6 +87,14 @@ class Dependence:
             and not is_attention
             and all(op.kind in OPERATORS and not all(map(self.stage, op.inputs)) for op in ops)
         )
+
+
+def _is_a_setting(op: GraphOp) -> bool:
+    """A float that is served unless it is fed, such as a temperature."""
+    default = op.origin(0) if op.kind == "PlaceholderWithDefault" else None
+    if default is None or default.kind != "Const":
+        return False
+    return _holds_floats(default) and not graph_file.attribute(default.node, "value").tensor.tensor_shape.dim
 
 
 def _holds_floats(constant: GraphOp) -> bool:

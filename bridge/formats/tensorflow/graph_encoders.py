@@ -8,7 +8,7 @@ from math import prod
 
 from bridge.core import limits
 from bridge.formats.tensorflow import graph_constants, graph_file
-from bridge.formats.tensorflow.flat_graph import GraphOp
+from bridge.formats.tensorflow.flat_graph import STATIC_TABLES, GraphOp
 from bridge.keras_model.encoder_settings import ngrams, setting
 from bridge.keras_model.model_numbers import Number
 from bridge.storage.location import Location
@@ -28,6 +28,8 @@ def settings(ops: Sequence[GraphOp], file: Location) -> Iterator[tuple[GraphOp, 
     multiplied_in = {op.scope for op in ops if op.kind == "Mul"}
     looked_up = {(_layer_scope(op), *op.node.input[1:2]) for op in ops if op.kind == "LookupTableFindV2"}
     for op in ops:
+        if op.kind == "LookupTableFindV2" and not any(given.kind in STATIC_TABLES for given in op.origins()):
+            yield from ((op, setting(_layer(op), "default", value)) for value in _integers(op.origin(2), file)[:1])
         if op.kind in _SPLITS and not any(separator.kind == "Const" and _text(separator) for separator in op.origins()):
             yield op, setting(_layer(op), "split", _SPLITS[op.kind])
             if _layer_scope(op) not in joined_in:

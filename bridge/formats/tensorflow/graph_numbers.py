@@ -34,7 +34,7 @@ _SEEDED = "StatelessRandomGetKeyCounter"  # its seed stands for the array that i
 # Other operations take integers as sizes and axes. With the inputs of these that may be tokens.
 _WITH_TOKENS = {
     **dict.fromkeys(("Equal", "NotEqual", "FloorMod", "FloorDiv", "ListDiff", "LowerBound", "UpperBound"), (0, 1)),
-    **dict.fromkeys(("Gather", "GatherV2", "GatherNd", "DenseToDenseSetOperation"), (0, 1)),
+    **dict.fromkeys(("Gather", "GatherV2", "GatherNd", "DenseToDenseSetOperation", "RaggedGather"), (0, 1)),
     **dict.fromkeys(("Fill", "SegmentSum", "SegmentMean", "UnsortedSegmentSum"), (1,)),
     **dict.fromkeys(("SparseTensorDenseMatMul", "SparseToDense", "ScatterNd", _SEEDED), (0,)),
     **dict.fromkeys(("Select", "SelectV2"), (0, 1, 2)),
@@ -214,6 +214,8 @@ def _of_compiled_call(op: GraphOp, flow: Dependence, is_last: bool, routes: Grap
     for source in constants:
         if "int" in source.dtype and not source.shape:  # most are sizes, and some are a clip's bounds
             yield _of_floats("", Standing.INNER, "?", source)
+        elif source.dtype == "int32" and 1 < prod(source.shape) <= limits.RANK:  # its lists of axes are int64
+            yield model_numbers.of_tokens(OF_A_COMPILED_CALL, Standing.INNER, _values(source))
     steps = compiled_steps.outer_steps(module, [flow.stage(given) == Stage.INPUT for given in op.inputs], is_last)
     first, last = ([_of_floats(OF_A_COMPILED_CALL, Standing.GIVEN_OUTER, *step) for step in each] for each in steps[:2])
     yield from (*first, *last)
@@ -249,6 +251,8 @@ class _Operand(NamedTuple):
                 is_telling = standing > Standing.INNER or self.kind not in _BOUNDS  # and ends its loops
                 is_telling &= (self.kind, number.amount) != ("Less", 0)  # and finds negative positions
                 yield number if is_telling else number._replace(owner="")
+        elif owner and is_integer and count == 1 and self.kind.startswith("Gather") and not self.position:
+            yield self._as_floats(owner, Standing.INNER)  # where a range of ids starts
         elif owner and has_tokens and is_short_or_outer and (count > 1 or self.source.dtype == "string"):
             # One token may be a mask, which releases treat in several ways.
             yield model_numbers.of_tokens(owner, standing if count > 1 else Standing.INNER, _values(self.source))

@@ -66,6 +66,15 @@ class ServedGraph:
                     found[candidate] = None
         return list(found)
 
+    def set_when_loaded(self) -> Iterator[Group]:
+        """TF1's local variables, which are not saved, and get a constant instead."""
+        local = {op for op in self.used if op.kind in flat_graph.VARIABLES and op.object_id is None}
+        for op in self.graph.top.values():
+            if op.kind in ("Assign", "AssignVariableOp") and len(op.inputs) > 1 and (variable := op.inputs[0]) in local:
+                value = op.origin(1)
+                if variable and value and value.kind == "Const" and not self.variable(variable):
+                    yield variable.name, {static_state.CONSTANT: self.source(value)}
+
     def trainable(self) -> set[TensorRecord]:
         """TF1's graphs do not say."""
         found = set()
@@ -202,7 +211,8 @@ def completed(checkpoint: CheckpointRecord, stored: GraphFile) -> CheckpointReco
         else:
             known = [*map(served.source, served.of_statistics()), *served.idf_weights.values()]
             known += [variable.source for variable in served.copied_by_keras()]
-            groups += baked_constants.groups(served.graph.served, known, stored.file)
+            groups += baked_constants.groups(served.graph.served, known, stored.file, served.graph.entries)
+            groups += served.set_when_loaded()
         if served.graph.entries and not recorded:  # any later graph is for training or a TPU
             if is_frozen:
                 recorded = frozen_weights.numbers(served.graph, stored.file)

@@ -17,6 +17,7 @@ from bridge.formats.tensorflow.mlir_bytecode import MAGIC, Bytecode, item_at, nu
 _STRING_ATTRIBUTE, _TENSOR_ATTRIBUTE, _RANKED_TENSOR_TYPE = 14, 15, 20
 FLOATS = {2: "bfloat16", 3: "float16", 4: "float32", 5: "float64"}
 INTEGERS = {13: "int32", 14: "int64"}
+DISCRETE = INTEGERS | {0: "bool", 11: "int8", 12: "int16", 16: "uint8", 17: "uint16", 18: "uint32", 19: "uint64"}
 
 
 def arrays(module: bytes, kinds: Mapping[int, str] = FLOATS) -> list[Source]:
@@ -50,6 +51,8 @@ def _array(cursor: Cursor, types: list[bytes], kinds: Mapping[int, str]) -> Sour
     values = cursor.take(number(cursor))
     if dtype is None or len(shape) > limits.RANK or not values:
         return None
+    if dtype == "bool" and 1 < prod(shape) != len(values) == (prod(shape) + 7) // 8:  # eight to a byte
+        values = np.unpackbits(np.frombuffer(values, np.uint8), count=prod(shape), bitorder="little").tobytes()
     if len(values) == dtypes.ITEMSIZE[dtype]:
         shape = ()
     if len(values) != prod(shape) * dtypes.ITEMSIZE[dtype]:
