@@ -67,6 +67,7 @@ class NumberUse(StrEnum):
     LISTED = "listed"  # a layer of a configuration, and how much that shows of it
     SCOPE = "scope"  # those around its owner in a graph. With no owner, all that the graph has
     CALLED = "called"  # a scope in which a graph applies a vocabulary or a statistic
+    INDEX = "index"  # the sizes of a constant matrix that a graph multiplies by, after its last weights
     ON_OUTPUTS = "last"  # a layer that only shifts or scales, after the last weights
     UNSEEN = "unseen"  # code that could not be traced
     UNREAD = "unread"  # a configuration beside its weights, which is damaged or has a rival
@@ -241,6 +242,10 @@ def of_slice(
         if 0 < len(positions) <= limits.RANK and all(type(position) is int for position in positions):
             digest = static_digests.of_tokens(positions)
             yield Number(owner, Standing.INNER, NumberUse.COLUMN, bound + digest, len(positions))
+
+
+def of_an_index(shape: Sequence[int]) -> Number:
+    return Number("", Standing.INNER, NumberUse.INDEX, "x".join(str(size) for size in sorted(shape) if size > 1))
 
 
 def of_hash(owner: str, standing: Standing, buckets: int, salt: Iterable[int]) -> Number:

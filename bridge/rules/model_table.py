@@ -8,7 +8,8 @@ from typing import Any
 
 from bridge.core.checkpoint import CheckpointRecord
 from bridge.core.identity import UNKNOWN_NAME, LayerPath, ListOrder, Outline, WeightIdentity
-from bridge.keras_model import static_digests
+from bridge.keras_model import model_numbers, static_digests
+from bridge.keras_model.model_numbers import Number, NumberUse
 from bridge.rules import folded_rows, toml_text
 from bridge.rules.folded_rows import Row
 from bridge.rules.known_weights import KnownWeight, sole_optimizer, weights_of
@@ -50,7 +51,7 @@ class ModelTable:
             tuple(weights),
             sole_optimizer(checkpoint) if weights else "",
             static=tuple(static_digests.lines((*checkpoint.tensors, *checkpoint.set_aside, *left))),
-            numbers=checkpoint.numbers,
+            numbers=model_numbers.edited(checkpoint.numbers, _unless_an_index),
         )
 
     @classmethod
@@ -83,6 +84,11 @@ class ModelTable:
             "weights": folded_rows.folded([_row(weight, outlines) for weight in self.weights], by="name"),
         }
         return {name: value for name, value in fields.items() if value}
+
+
+def _unless_an_index(number: Number) -> Number | None:
+    """Rules speak for other weights too, which may not have made it."""
+    return None if number.use is NumberUse.INDEX else number
 
 
 def tables_in(file: Mapping[str, Any]) -> dict[str, ModelTable]:

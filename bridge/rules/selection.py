@@ -6,6 +6,7 @@ import re
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from fnmatch import translate
+from functools import partial
 
 from bridge.core import static_state, tree
 from bridge.core.checkpoint import CheckpointRecord, hint_closest
@@ -52,7 +53,12 @@ def without_waived(checkpoint: CheckpointRecord, exclude: Sequence[str]) -> Chec
         checkpoint,
         set_aside=tuple(tensor for tensor in checkpoint.set_aside if tensor.name not in names),
         numbers=model_numbers.marked(numbers, *for_the_target),
+        target_only=(*checkpoint.target_only, partial(_is_waived, patterns)),
     )
+
+
+def _is_waived(patterns: Sequence[str], leaf: TensorRecord) -> bool:
+    return static_state.is_static(leaf) and leaf.name in named_by(patterns, [leaf.name])
 
 
 def named_by(patterns: Sequence[str], names: Iterable[str]) -> set[str]:

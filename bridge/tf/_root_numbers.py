@@ -109,7 +109,7 @@ class _PythonCode:
                 found += numbers
                 found += [model_numbers.mark(number.owner, NumberUse.LAYER) for number in numbers if number.owner]
             elif not name:
-                found += [n for n in numbers if n.use is NumberUse.SCOPE or n.use in of_a_subclass]
+                found += [n for n in numbers if n.use in (NumberUse.SCOPE, NumberUse.INDEX, *of_a_subclass)]
             else:
                 found += [
                     n if n.use is NumberUse.LOOKED_UP else n.explaining()

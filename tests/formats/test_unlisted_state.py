@@ -1,5 +1,7 @@
 """State that a graph has in unusual places. A copy of a template must serve as the source does, or be refused."""
 
+import re
+
 import keras
 import numpy as np
 import pytest
@@ -112,7 +114,22 @@ def test_an_index_of_a_table_that_the_graph_never_reads(tmp_path):
     index = tf.tanh(items[1:])
     module(str(tmp_path / "1"), X, lambda root, x: x @ root.w @ tf.transpose(index), items=items)
     with pytest.raises(bridge.MismatchError, match="made from its old value"):
-        bridge.convert({"w": normal(4, 4), "items": normal(30, 4)}, tmp_path / "2", like=tmp_path / "1")
+        bridge.convert(
+            {"w": normal(4, 4), "items": normal(30, 4)}, tmp_path / "2", like=tmp_path / "1", exclude="*static-*"
+        )
+
+
+def test_an_index_that_the_served_weights_may_have_made(tmp_path):
+    index = normal(30, 4)
+    module(str(tmp_path / "1"), X, lambda root, x: x @ root.w @ tf.transpose(tf.nn.l2_normalize(index, 1)))
+    unit, new = index / np.linalg.norm(index, axis=1, keepdims=True), {"kernel": normal(4, 4)}
+    port = bridge.jax.trace(new, X.numpy(), call=lambda p, x: x @ p["kernel"] @ unit.T)
+    rules = bridge.suggest(port, like=bridge.tf.trace(tmp_path / "1", X.numpy()))
+    with pytest.raises(bridge.MismatchError, match="retrieval index") as refusal:
+        bridge.jax.save(tmp_path / "2", new, like=tmp_path / "1", rules=rules)
+    waived = re.findall("exclude='(.*?)'", str(refusal.value))
+    bridge.jax.save(tmp_path / "2", new, like=tmp_path / "1", rules=rules, exclude=waived)
+    np.testing.assert_allclose(served(tmp_path / "2", X), np.ravel(X @ new["kernel"] @ unit.T), atol=1e-5)
 
 
 def test_a_subclass_that_calls_its_like_layers_in_another_order_than_it_lists_them(tmp_path):

@@ -229,18 +229,21 @@ def test_the_ids_and_masks_in_a_compiled_call_are_state(case, tmp_path):
 INDEXES = {
     "normalized": lambda rows: rows / np.linalg.norm(rows, axis=1, keepdims=True),
     "a part": lambda rows: rows[1:],
-    "of another table": lambda rows: normal(*rows.shape),
+    "by a tower": lambda rows: np.tanh(normal(20, 30) @ rows),
 }
 
 
 @pytest.mark.parametrize("case", INDEXES)
 def test_an_index_that_was_made_from_a_table_is_not_left_stale(case, tmp_path):
     index = INDEXES[case]((old := drawn(items=(30, 6)))["items"])
-    heads = {"serving_default": lambda p, x: x @ p["items"].T, "retrieve": lambda p, x: x @ index.T}
+    heads = {"serving_default": lambda p, x: x @ p["items"].T, "retrieve": lambda p, x: x @ p["items"][:6] @ index.T}
     template, new = by_orbax(tmp_path / "1", old, **heads), normal(30, 6)
-    is_stale = case != "of another table"
-    with pytest.raises(bridge.MismatchError, match="computes with a constant") if is_stale else nullcontext():
+    with pytest.raises(bridge.MismatchError, match="retrieval index"):
         bridge.convert({"tf_var_leaves": [new]}, tmp_path / "2", like=template)
+    bridge.convert(template, tmp_path / "own", like=template)
+    is_a_copy = case != "by a tower"  # which only its maker can know of
+    with pytest.raises(bridge.MismatchError, match="computes with a constant") if is_a_copy else nullcontext():
+        bridge.convert({"tf_var_leaves": [new]}, tmp_path / "2", like=template, exclude="XlaCallModule/static-*")
         np.testing.assert_allclose(served(tmp_path / "2"), X @ new.T, atol=1e-5)
 
 

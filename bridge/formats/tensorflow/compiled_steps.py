@@ -50,12 +50,13 @@ Steps = list[tuple[str, Source]]  # each operator and its constant
 class OuterSteps(NamedTuple):
     on_inputs: Steps
     on_outputs: Steps
+    scored_against: list[Source]  # the constants that it multiplies by as matrices, after its last weights
     are_in_a_row: bool = False  # it has one input and one output, and no steps side by side
 
 
 def outer_steps(module: bytes, are_inputs: Sequence[bool], is_last: bool) -> OuterSteps:
     """`are_inputs` has the arguments that no weight has touched yet."""
-    found = OuterSteps([], [])
+    found = OuterSteps([], [], [])
     if not module.startswith(MAGIC) or (program := _OpenedModule(Bytecode(module))).main is None:
         return found
     arguments = [_Value("") for _ in program.main.arguments]
@@ -69,6 +70,7 @@ def outer_steps(module: bytes, are_inputs: Sequence[bool], is_last: bool) -> Out
     if not is_last:
         return found
     of_inputs = set(pending)
+    found.scored_against.extend(_scored_against(program.made, set(arguments) - of_inputs))
     for value in outputs:
         steps = []
         while (step := value.step()) and not _ends_a_formula(*step) and value not in of_inputs:
@@ -77,6 +79,22 @@ def outer_steps(module: bytes, are_inputs: Sequence[bool], is_last: bool) -> Out
         found.on_outputs.extend(reversed(steps))
     has_one_way = sum(are_inputs) == len(outputs) == 1 and all(len(program.steps_on[value]) < 2 for value in pending)
     return found._replace(are_in_a_row=has_one_way)
+
+
+def _scored_against(made: Sequence[_Value], weights: set[_Value]) -> list[Source]:
+    behind: dict[_Value, list[Source]] = {}  # of each value that is made from constants alone
+    found: list[Source] = []
+    has_read_weights = False
+    for value in made:
+        fixed = [[given.constant] if given.constant is not None else behind.get(given) for given in value.operands]
+        constants = [constant for listed in fixed for constant in listed or () if len(constant.shape) > 1]
+        if not weights.isdisjoint(value.operands):
+            found, has_read_weights = [], True
+        elif None not in fixed:
+            behind[value] = constants[:1]
+        elif value.kind == "dot_general" and has_read_weights:
+            found += constants
+    return found
 
 
 def flow_steps(module: bytes) -> list[FlowStep]:

@@ -40,6 +40,8 @@ _WITH_TOKENS = {
     **dict.fromkeys(("Select", "SelectV2"), (0, 1, 2)),
 }
 _OF_TEXT = {"StringLower": model_numbers.LOWERCASE, "StaticRegexReplace": model_numbers.REPLACEMENT}
+_PRODUCTS = ("MatMul", "MatMulV2", "MatMulV3", "Einsum")
+_CHANNELS = 3
 _SHIFTS = ("Sub", "Add", "AddV2")
 _MASKED = -1e4  # and any less, which differs between releases and precisions
 # By whether an operation is outside the weights, and whether its Keras layer does nothing but arithmetic.
@@ -134,6 +136,10 @@ class _Walk:
                 self.visit(called, reached, op in last, depth + 1, scope)
             if op in counted and op.kind.startswith(WITH_TABLES):
                 steps[op] = ()
+            if op.kind.endswith(_PRODUCTS) and op in last and reached == Stage.WEIGHT:
+                constants = [constant.node for given in op.inputs for constant in flow.constants_behind(given)]
+                for index in _indexes(graph_constants.source_of(node, self.file) for node in constants):
+                    self.found["", (index,)] = None
             if op.layer in self.statistics and op.kind in _SHIFTS:  # once for each call
                 self._place(op.layer, scope)
                 self.found[op.name.replace("/", "."), self.statistics[op.layer]] = None
@@ -218,9 +224,15 @@ def _of_compiled_call(op: GraphOp, flow: Dependence, is_last: bool, routes: Grap
             yield model_numbers.of_tokens(OF_A_COMPILED_CALL, Standing.INNER, _values(source))
     steps = compiled_steps.outer_steps(module, [flow.stage(given) == Stage.INPUT for given in op.inputs], is_last)
     first, last = ([_of_floats(OF_A_COMPILED_CALL, Standing.GIVEN_OUTER, *step) for step in each] for each in steps[:2])
-    yield from (*first, *last)
+    yield from (*first, *last, *_indexes(steps.scored_against))
     if steps.are_in_a_row:
         routes.add_way(step_routes.in_a_row(OF_A_COMPILED_CALL, first, last))
+
+
+def _indexes(constants: Iterable[Source]) -> list[Number]:
+    """A narrower matrix is part of a formula, as one between colour spaces is."""
+    matrices = (constant for constant in constants if sum(size > _CHANNELS for size in constant.shape) == 2)
+    return [model_numbers.of_an_index(matrix.shape) for matrix in matrices]
 
 
 class _Operand(NamedTuple):

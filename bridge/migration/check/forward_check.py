@@ -13,6 +13,7 @@ from bridge.core import dtypes
 from bridge.core.checkpoint import CheckpointRecord
 from bridge.core.errors import BridgeError, MismatchError, RuleError, some
 from bridge.core.sources import InMemory, Source
+from bridge.core.static_state import is_static
 from bridge.migration import opaque_calls
 from bridge.migration.by_dataflow import ties
 from bridge.migration.by_dataflow.structure import Structure
@@ -198,7 +199,8 @@ def _holding(state: CheckpointRecord, weights: Weights) -> CheckpointRecord:
 
 def _through(rules: Rules, state: CheckpointRecord, target: Traced) -> Weights:
     mapped = opener.opened(state, ReadOptions.of({"rules": on_trial(rules)}))
-    mapped = replace(mapped, numbers=())  # the outputs will tell, and the check can say where
+    # The outputs will tell, and the check can say where.
+    mapped = replace(mapped, numbers=(), target_only=(*mapped.target_only, is_static))
     found = target_fit.match(mapped, target.state, "checked", Fit(partial=True, cast=True))
     used = {leaf.name: tensor for leaf, tensor in found.values.items() if leaf.name in target.program.weights}
     return {name: trial_weights.values_of(tensor) for name, tensor in used.items()}
