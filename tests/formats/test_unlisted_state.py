@@ -109,14 +109,12 @@ def test_a_table_that_was_filled_from_a_variable_when_it_was_loaded(tmp_path):
         bridge.tf.restore(tmp_path / "source", export("other", WORDS[::-1]))
 
 
-def test_an_index_of_a_table_that_the_graph_never_reads(tmp_path):
+def test_a_constant_that_has_some_rows_of_a_table(tmp_path):
     items = tf.Variable(normal(30, 4))
-    index = tf.tanh(items[1:])
-    module(str(tmp_path / "1"), X, lambda root, x: x @ root.w @ tf.transpose(index), items=items)
+    rows = tf.nn.l2_normalize(items[1:], 1)
+    module(str(tmp_path / "1"), ROWS, lambda root, x: tf.gather(rows, x) @ root.w, items=items)
     with pytest.raises(bridge.MismatchError, match="made from its old value"):
-        bridge.convert(
-            {"w": normal(4, 4), "items": normal(30, 4)}, tmp_path / "2", like=tmp_path / "1", exclude="*static-*"
-        )
+        bridge.convert({"w": normal(4, 4), "items": normal(30, 4)}, tmp_path / "2", like=tmp_path / "1")
 
 
 def test_an_index_that_the_served_weights_may_have_made(tmp_path):

@@ -236,7 +236,7 @@ INDEXES = {
 @pytest.mark.parametrize("case", INDEXES)
 def test_an_index_that_was_made_from_a_table_is_not_left_stale(case, tmp_path):
     index = INDEXES[case]((old := drawn(items=(30, 6)))["items"])
-    heads = {"serving_default": lambda p, x: x @ p["items"].T, "retrieve": lambda p, x: x @ p["items"][:6] @ index.T}
+    heads = {"serving_default": lambda p, x: x @ p["items"].T, "retrieve": lambda p, x: x @ index.T}
     template, new = by_orbax(tmp_path / "1", old, **heads), normal(30, 6)
     with pytest.raises(bridge.MismatchError, match="retrieval index"):
         bridge.convert({"tf_var_leaves": [new]}, tmp_path / "2", like=template)

@@ -66,9 +66,8 @@ def groups(
             best[key] = (user, source)
     for op in ops:
         if op.kind == flat_graph.COMPILED_CALL:
-            for source in stablehlo.arrays(
-                graph_file.attribute(op.node, "module").s, stablehlo.FLOATS | stablehlo.DISCRETE
-            ):
+            module = graph_file.attribute(op.node, "module").s
+            for source in stablehlo.arrays(module, stablehlo.FLOATS | stablehlo.DISCRETE):
                 if _is_no_shape(source.dtype, prod(source.shape)) and (key := sample(source)) not in seen:
                     best.setdefault(key, (op, source))
     found = []

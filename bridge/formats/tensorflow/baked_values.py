@@ -45,16 +45,18 @@ def refuse_changes(where: object, changes: Mapping[TensorRecord, Source], uses: 
         if dtypes.is_inexact(constant.dtype):
             by_size[prod(constant.shape)].append(constant)
     compiled = [constant for call in uses.compiled_calls for constant in stablehlo.arrays(call)]
-    matrices = [c for c in (*uses.constants, *compiled) if len(c.shape) == 2 and dtypes.is_inexact(c.dtype)]
+    rows = [sample for constant in (*uses.constants, *compiled) for sample in _some_rows(constant)]
+
+    def has_a_constant(variable: TensorRecord) -> bool:
+        if variable.role is not None or not dtypes.is_inexact(variable.source.dtype) or not variable.nbytes:
+            return False
+        is_whole = _is_constant(variable, by_size.get(prod(variable.shape), []), uses)
+        return is_whole or _is_compiled(variable, compiled, uses) or _has_the_rows(variable, rows)
+
     problems = []
     for variable, new in changes.items():
         with reading(variable.name):
-            is_baked = variable in uses.copied
-            if variable.role is None and dtypes.is_inexact(variable.source.dtype) and variable.nbytes:
-                is_baked = is_baked or _is_constant(variable, by_size.get(prod(variable.shape), []), uses)
-                is_baked = (
-                    is_baked or _is_compiled(variable, compiled, uses) or _is_in_an_index(variable, matrices, uses)
-                )
+            is_baked = variable in uses.copied or has_a_constant(variable)
             if is_baked and views.first_unlike([variable.source, new]) is not None:
                 problems.append((variable.name, _ADVICE))
     if problems:
@@ -100,24 +102,20 @@ def _is_constant(variable: TensorRecord, alike: Sequence[Source], uses: GraphUse
     return _has_a_copy(old, alike)
 
 
-def _is_in_an_index(table: TensorRecord, matrices: Sequence[Source], uses: GraphUses) -> bool:
-    """An index has some of a table's rows, maybe scaled. An unread weight may have made any matrix of its width."""
-    if len(table.shape) != 2 or min(table.shape) < 2:
-        return False
-    width = table.shape[1]
-    alike = [matrix for matrix in matrices if width in matrix.shape and min(matrix.shape) > 1]
-    if alike and table in uses.trainable and table not in uses.read:
-        return True
-    if not alike or width < _LEAST_WIDTH:
-        return False
-    rows = _directions(_flat(table.source).reshape(table.shape))
-    for matrix in alike:
-        values = _flat(matrix).reshape(matrix.shape)
-        for laid_out in (each for each in (values, values.T) if each.shape[1] == width):
-            sampled = _directions(laid_out[:: max(1, len(laid_out) // _SAMPLED_ROWS)])
-            if len(rows) and (sampled != sampled[:1]).any() and ((sampled @ rows.T).max(axis=1) > _PARALLEL).all():
-                return True
-    return False
+def _some_rows(constant: Source) -> list[np.ndarray]:
+    """Of a matrix, and of its transpose."""
+    if len(constant.shape) != 2 or not dtypes.is_inexact(constant.dtype) or 0 in constant.shape:
+        return []
+    values = _flat(constant).reshape(constant.shape)
+    samples = [_directions(each[:: max(1, len(each) // _SAMPLED_ROWS)]) for each in (values, values.T)]
+    return [rows for rows in samples if rows.shape[1] >= _LEAST_WIDTH and (rows != rows[:1]).any()]
+
+
+def _has_the_rows(table: TensorRecord, samples: Sequence[np.ndarray]) -> bool:
+    """Of some constant, which may have scaled them and left others out."""
+    alike = [sample for sample in samples if table.shape[1:] == sample.shape[1:]]
+    rows = _directions(_flat(table.source).reshape(table.shape)) if alike else np.empty((0, 0))
+    return any(((sample @ rows.T).max(axis=1, initial=0) > _PARALLEL).all() for sample in alike)
 
 
 def _directions(rows: np.ndarray) -> np.ndarray:

@@ -84,15 +84,14 @@ def outer_steps(module: bytes, are_inputs: Sequence[bool], is_last: bool) -> Out
 def _scored_against(made: Sequence[_Value], weights: set[_Value]) -> list[Source]:
     behind: dict[_Value, list[Source]] = {}  # of each value that is made from constants alone
     found: list[Source] = []
-    has_read_weights = False
     for value in made:
         fixed = [[given.constant] if given.constant is not None else behind.get(given) for given in value.operands]
         constants = [constant for listed in fixed for constant in listed or () if len(constant.shape) > 1]
         if not weights.isdisjoint(value.operands):
-            found, has_read_weights = [], True
+            found = []
         elif None not in fixed:
             behind[value] = constants[:1]
-        elif value.kind == "dot_general" and has_read_weights:
+        elif value.kind == "dot_general":
             found += constants
     return found
 

@@ -69,7 +69,7 @@ def of_orbax_export(nodes: Sequence[ObjectNode], names: Mapping[int, str]) -> di
     """It lists a tree's leaves, and calls each variable by its path there."""
     lists = [at for edge, at in nodes[0].edges.items() if edge.lstrip("_") == "tf_var_leaves"]
     paths = {at: names[at].replace(".", "/") for listed in lists for at in nodes[listed].edges.values() if at in names}
-    if len(set(paths.values())) < len(names):  # early releases left them unnamed
+    if len(set(paths.values())) < len(paths):  # early releases left them unnamed
         return {}
     return {at: WeightIdentity(path, keys=(path,), listed=ListOrder.BY_NAME) for at, path in paths.items()}
 

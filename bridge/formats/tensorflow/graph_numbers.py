@@ -136,10 +136,8 @@ class _Walk:
                 self.visit(called, reached, op in last, depth + 1, scope)
             if op in counted and op.kind.startswith(WITH_TABLES):
                 steps[op] = ()
-            if op.kind.endswith(_PRODUCTS) and op in last and reached == Stage.WEIGHT:
-                constants = [constant.node for given in op.inputs for constant in flow.constants_behind(given)]
-                for index in _indexes(graph_constants.source_of(node, self.file) for node in constants):
-                    self.found["", (index,)] = None
+            if op.kind.endswith(_PRODUCTS) and op in last and reached:
+                self._mark_indexes(op, flow)
             if op.layer in self.statistics and op.kind in _SHIFTS:  # once for each call
                 self._place(op.layer, scope)
                 self.found[op.name.replace("/", "."), self.statistics[op.layer]] = None
@@ -162,6 +160,11 @@ class _Walk:
         if self.is_keras:
             self._mark_called(op for op in steps if op.kind.startswith(WITH_TABLES) or op.layer in self.statistics)
         self.routes.add(body, flow, steps, is_last and arguments is Stage.INPUT and depth < 2)
+
+    def _mark_indexes(self, product: GraphOp, flow: Dependence) -> None:
+        constants = [constant.node for given in product.inputs for constant in flow.constants_behind(given)]
+        for index in _indexes(graph_constants.source_of(node, self.file) for node in constants):
+            self.found["", (index,)] = None
 
     def _mark_called(self, ops: Iterable[GraphOp]) -> None:
         for op in ops:

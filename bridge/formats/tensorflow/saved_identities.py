@@ -40,10 +40,10 @@ def complete(checkpoint: CheckpointRecord, stored: GraphFile) -> None:
         ops = [op for op in served.graph.served if op.scope]
         reads = {op: weight for op in ops for weight in map(served.variable, op.inputs) if weight in identities}
         _add_scopes(identities, reads)
-        call = next((op for op in served.graph.served if op.kind == COMPILED_CALL), None)
-        read = (
-            _add_compiled_flow(identities, served, call) if call else _captured(served, stored.message.meta_graphs[0])
-        )
+        if call := next((op for op in served.graph.served if op.kind == COMPILED_CALL), None):
+            read = _add_compiled_flow(identities, served, call)
+        else:
+            read = _captured(served, stored.message.meta_graphs[0])
         for weights, views in _flows(ops, reads, identities):
             for weight in weights:
                 _add_views(identities, weight, views)

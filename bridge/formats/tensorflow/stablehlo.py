@@ -51,7 +51,7 @@ def _array(cursor: Cursor, types: list[bytes], kinds: Mapping[int, str]) -> Sour
     values = cursor.take(number(cursor))
     if dtype is None or len(shape) > limits.RANK or not values:
         return None
-    if dtype == "bool" and 1 < prod(shape) != len(values) == (prod(shape) + 7) // 8:  # eight to a byte
+    if dtype == "bool" and len(values) == (prod(shape) + 7) // 8:  # eight to a byte
         values = np.unpackbits(np.frombuffer(values, np.uint8), count=prod(shape), bitorder="little").tobytes()
     if len(values) == dtypes.ITEMSIZE[dtype]:
         shape = ()
