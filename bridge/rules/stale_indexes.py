@@ -11,8 +11,8 @@ from bridge.keras_model.model_numbers import NumberUse, Sight
 from bridge.rules.model_homes import Found
 
 _MAY_BE_STALE = (
-    "the target multiplies its last results by this constant, which the checkpoint lacks. If its old weights made it, "
-    "as they do a retrieval index, export the model again. If not, say so with exclude={pattern!r}"
+    "the graph computes with a constant after its last weights, and the checkpoint lacks it. If the old weights made "
+    "it, as they do a retrieval index, export the model again. If not, say so with exclude={pattern!r}"
 )
 
 

@@ -105,8 +105,10 @@ def test_weights_that_were_compiled_in_are_neither_lost_nor_left_stale(tmp_path)
         bridge.convert(tmp_path / "bare", tmp_path / "out")
     module.kernel = tf.Variable(np.asarray(FIRST["params"]["layers_0"]["kernel"]))
     tf.saved_model.save(module, str(tmp_path / "stale"), options=options)
-    with pytest.raises(bridge.MismatchError, match="computes with a constant"):
-        bridge.convert({"kernel": module.kernel.numpy() + 1}, tmp_path / "out", like=tmp_path / "stale")
+    with pytest.raises(bridge.MismatchError, match="made from its old value"):
+        bridge.convert(
+            {"kernel": module.kernel.numpy() + 1}, tmp_path / "out", like=tmp_path / "stale", exclude="*static-*"
+        )
 
 
 def exported_in_order(path, params, **functions):
@@ -168,8 +170,8 @@ def test_a_copy_that_was_compiled_in_may_be_transposed_or_cast(copy, tmp_path):
     params = drawn(table=(6, 6))
     heads = {"serving_default": lambda p, x: x @ p["table"], "tied": lambda p, x: x @ copy(params["table"])}
     exported_in_order(tmp_path / "1", params, **heads)
-    with pytest.raises(bridge.MismatchError, match="computes with a constant"):
-        bridge.convert({"leaves": [params["table"] + 1]}, tmp_path / "2", like=tmp_path / "1")
+    with pytest.raises(bridge.MismatchError, match="made from its old value"):
+        bridge.convert({"leaves": [params["table"] + 1]}, tmp_path / "2", like=tmp_path / "1", exclude="*static-*")
 
 
 def by_orbax(path, params, x=X, **functions):
@@ -242,7 +244,7 @@ def test_an_index_that_was_made_from_a_table_is_not_left_stale(case, tmp_path):
         bridge.convert({"tf_var_leaves": [new]}, tmp_path / "2", like=template)
     bridge.convert(template, tmp_path / "own", like=template)
     is_a_copy = case != "by a tower"  # which only its maker can know of
-    with pytest.raises(bridge.MismatchError, match="computes with a constant") if is_a_copy else nullcontext():
+    with pytest.raises(bridge.MismatchError, match="made from its old value") if is_a_copy else nullcontext():
         bridge.convert({"tf_var_leaves": [new]}, tmp_path / "2", like=template, exclude="XlaCallModule/static-*")
         np.testing.assert_allclose(served(tmp_path / "2"), X @ new.T, atol=1e-5)
 

@@ -17,7 +17,8 @@ from bridge.reads import views
 
 _ADVICE = (
     "the graph computes with a constant that was made from its old value, and would go on doing so. "
-    "Export the model again with the new value, and use that"
+    "Export the model again with the new value, and use that. If it does not serve this weight in any form, "
+    "exclude it and pass partial=True"
 )
 _NOT_COMPILED_IN = (
     "the template's compiled call does not have these values. Export the model again with them. If the template is "
