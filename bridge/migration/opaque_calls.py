@@ -14,7 +14,7 @@ from bridge.formats.tensorflow.flat_graph import COMPILED_CALL
 from bridge.formats.tensorflow.tf_keys import tf_keys_of
 from bridge.keras_model import call_order
 from bridge.migration.correspondence import Correspondence, TensorNames
-from bridge.migration.sides import Side
+from bridge.migration.sides import Side, parent
 from bridge.migration.trace.operations import OpaqueOp
 from bridge.migration.trace.program import Program
 from bridge.migration.trace.traces import Traced
@@ -27,7 +27,6 @@ from bridge.storage.paths import locate
 _GUESS = "paired by order and shape, since the exported call does not show its layers"
 _IN_FLAX = {
     "gamma": "scale",
-    "beta": "bias",
     "moving_mean": "mean",
     "moving_variance": "var",
     "embeddings": "embedding",
@@ -108,6 +107,8 @@ def _in_order(
     if other.checkpoint.convention == "keras" and side.checkpoint.convention != "keras":
         position = {name: number for number, name in enumerate(first_uses)}
         return sorted(weights, key=lambda tensor: position.get(tensor.name, len(position)))
+    if side.checkpoint.convention == "keras":  # whose files have a layer's two directions in the alphabet's order
+        return sorted(weights, key=lambda t: (t.identity.layers[:1] if t.identity else (), "backward" in t.name))
     return list(weights)
 
 
@@ -136,4 +137,6 @@ def _shape_and_word(tensor: TensorRecord, checkpoint: CheckpointRecord) -> Hasha
     keys = tf_keys_of(checkpoint)
     name = (keys and keys.variable_names.get(tensor.key)) or tensor.name.removesuffix("/value")
     word = re.split(r"[./]", name)[-1]
+    if word == "bias" and f"{parent(tensor.name)}/scale" in checkpoint:
+        word = "beta"  # a norm's
     return tensor.shape, _IN_FLAX.get(word, word)

@@ -180,7 +180,7 @@ def _called(source: CheckpointRecord, leaf: TensorRecord, names: Iterable[str]) 
         return [source[leaf.name]]  # a tree has one name for each leaf; its keys are only where a file put them
     for suffix in ("", "/value"):  # a boxed variable may be saved one level down
         found = [tensor for name in names for tensor in source.candidates(name + suffix)]
-        if leaf.name.endswith(_SEED):
+        if leaf.name.endswith(_SEED) or (leaf.is_for(Purpose.BOOKKEEPING) and leaf.key.startswith("variables/")):
             # An export lists its variables in no fixed order, and each process numbers its seeds anew.
             seeds = [tensor for tensor in found if not tensor.identity]
             found = sorted(seeds, key=lambda tensor: tensor.key != leaf.key)[:1]

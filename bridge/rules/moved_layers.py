@@ -26,7 +26,7 @@ def doubts(placed: Sequence[Pair], sure: Sequence[Pair], automatic: Collection[s
     is_reordered = _is_listed_otherwise([*placed, *sure])
     found = _made_in_another_order(placed) + _with_each_others_names(placed, automatic)
     for like in _like_weights(placed, automatic):
-        if moved := [pair for pair in like if _is_read_at_another_time(*pair)]:
+        if moved := _read_at_other_times(like):
             found += _each_with_the_next(moved)
         beside = [pair for pair in like if _runs_beside_others(*pair)]
         is_renumbered = _is_renumbered([[pair] for pair in beside])
@@ -86,9 +86,12 @@ def _like_weights(placed: Sequence[Pair], automatic: Collection[str]) -> list[li
     return [like for like in groups.values() if len({ours for ours, _ in like}) > 1]
 
 
-def _is_read_at_another_time(ours: KnownWeight, theirs: KnownWeight) -> bool:
-    shifts = {ours.identity.read_sooner_by, theirs.identity.read_sooner_by}
-    return len(shifts - {None}) > 1
+def _read_at_other_times(like: Sequence[Pair]) -> list[Pair]:
+    """Only if both calls read the same ones. An endpoint may leave a tower out."""
+    shifts = {pair: [weight.identity.read_sooner_by for weight in pair] for pair in like}
+    if any(both.count(None) == 1 for both in shifts.values()):
+        return []
+    return [pair for pair, (ours, theirs) in shifts.items() if ours != theirs]
 
 
 def _runs_beside_others(ours: KnownWeight, theirs: KnownWeight) -> bool:

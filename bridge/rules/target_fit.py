@@ -107,8 +107,8 @@ def match(source: CheckpointRecord, target: CheckpointRecord, verb: str, fit: Fi
             way_out = "add a rule, or partial=True"
         if search.is_by_order:
             way_out = f"leaves pair by position, and the file has {len(source)} where the target has {len(found)}"
-        elif result.missing and result.unused and _lists_frozen_weights_apart(source, target):
-            way_out = "freeze the same layers as in the export from JAX, or add a rule"
+        elif result.missing and result.unused and (advice := _for_an_export_from_jax(source, target)):
+            way_out = advice
         elif has_only_order(source):
             way_out = "this file has no names: load it with bridge.jax.load(like=model), or name its leaves with rules"
         for position, name in enumerate(result.missing):
@@ -128,9 +128,15 @@ def match(source: CheckpointRecord, target: CheckpointRecord, verb: str, fit: Fi
     return result
 
 
-def _lists_frozen_weights_apart(source: CheckpointRecord, target: CheckpointRecord) -> bool:
+def _for_an_export_from_jax(source: CheckpointRecord, target: CheckpointRecord) -> str:
+    """Keras's has no names, and lists its frozen weights apart."""
     identities = [tensor.identity for side in (source, target) for tensor in side.tensors if tensor.identity]
-    return any(identity.listed is ListOrder.TRAINED_FIRST and identity.is_frozen for identity in identities)
+    if not any(identity.listed is ListOrder.TRAINED_FIRST for identity in identities):
+        return ""
+    if any(identity.is_frozen is None for identity in identities):
+        return "an export from JAX has no names: go by way of the live model, or add a rule"
+    is_any_frozen = any(identity.is_frozen for identity in identities)
+    return "freeze the same layers as in the export from JAX, or add a rule" if is_any_frozen else ""
 
 
 def _other_numbers(ours: ModelNumbers, theirs: ModelNumbers, is_one_model: bool) -> list[tuple[str, str]]:

@@ -101,6 +101,38 @@ def step_like_layers_that_are_listed_in_another_order_are_refused(folder):
             bridge.convert(source, folder / "refused", like=template)
 
 
+def step_an_endpoint_may_leave_a_tower_out(folder):
+    archive = keras.export.ExportArchive()
+    archive.track(source := attributes("ba"))
+    archive.add_endpoint("serve", source.a.__call__, input_signature=[tf.TensorSpec(X.shape)])
+    archive.write_out(folder / "export", verbose=False)
+    np.testing.assert_array_equal(bridge.jax.load(folder / "export", like=attributes("ba"))(X), source(X))
+
+
+def step_seeds_and_norms_do_not_keep_two_files_apart(folder):
+    def model():
+        layers = keras.layers
+        steps = [
+            layers.Dense(6),
+            layers.BatchNormalization(),
+            layers.Dropout(0.1),
+            layers.Dense(6),
+            layers.Dropout(0.1),
+        ]
+        (made := keras.Sequential([keras.Input(X.shape[1:]), *steps])).layers[0].trainable = False
+        randomise(made.trainable_weights)
+        return made
+
+    (source := model()).export(folder / "source", verbose=False)
+    source.save(archive := folder / "m.keras")
+    for number in range(3):  # each export lists its seeds in an order of its own
+        model().export(template := folder / f"template{number}", verbose=False)
+        bridge.convert(folder / "source", folder / f"new{number}", like=template)
+        np.testing.assert_array_equal(served(folder / f"new{number}"), served(folder / "source"))
+    bridge.convert(archive, folder / "drafted", like=template, rules=bridge.suggest(archive, like=template).accept())
+    np.testing.assert_array_equal(served(folder / "drafted"), served(folder / "source"))
+
+
 def test_on_the_jax_backend(tmp_path):
     run_python("-m", __name__, tmp_path, cwd=ROOT, env=os.environ | {"KERAS_BACKEND": "jax"})
 
