@@ -117,6 +117,19 @@ def test_a_constant_that_has_some_rows_of_a_table(tmp_path):
         bridge.convert({"w": normal(4, 4), "items": normal(30, 4)}, tmp_path / "2", like=tmp_path / "1")
 
 
+def test_rows_that_an_unread_tower_may_have_worked_out(tmp_path):
+    angles = np.arange(9, dtype="f4")[:, None] / np.float32([1, 100])
+    tower = tf.Variable(normal(6, 4))
+    tables = {"tower": tf.tanh(normal(9, 6) @ tower), "positions": np.hstack([np.sin(angles), np.cos(angles)])}
+    for name, rows in tables.items():
+        module(str(tmp_path / name), ROWS, lambda root, x, rows=rows: tf.gather(rows, x) @ root.w, tower=tower)
+    new = {"w": normal(4, 4), "tower": normal(6, 4)}
+    bridge.convert(new, tmp_path / "new", like=tmp_path / "positions")
+    np.testing.assert_allclose(served(tmp_path / "new", ROWS), np.ravel(tables["positions"][:3] @ new["w"]), atol=1e-5)
+    with pytest.raises(bridge.MismatchError, match="made from its old value"):
+        bridge.convert(new, tmp_path / "refused", like=tmp_path / "tower")
+
+
 def test_an_index_that_the_served_weights_may_have_made(tmp_path):
     index = normal(30, 4)
     module(str(tmp_path / "1"), X, lambda root, x: x @ root.w @ tf.transpose(tf.nn.l2_normalize(index, 1)))

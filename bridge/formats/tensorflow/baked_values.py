@@ -52,7 +52,7 @@ def refuse_changes(where: object, changes: Mapping[TensorRecord, Source], uses: 
         if variable.role is not None or not dtypes.is_inexact(variable.source.dtype) or not variable.nbytes:
             return False
         is_whole = _is_constant(variable, by_size.get(prod(variable.shape), []), uses)
-        return is_whole or _is_compiled(variable, compiled, uses) or _has_the_rows(variable, rows)
+        return is_whole or _is_compiled(variable, compiled, uses) or _made_the_rows(variable, rows, uses)
 
     problems = []
     for variable, new in changes.items():
@@ -112,9 +112,12 @@ def _some_rows(constant: Source) -> list[np.ndarray]:
     return [rows for rows in samples if rows.shape[1] >= _LEAST_WIDTH and (rows != rows[:1]).any()]
 
 
-def _has_the_rows(table: TensorRecord, samples: Sequence[np.ndarray]) -> bool:
-    """Of some constant, which may have scaled them and left others out."""
+def _made_the_rows(table: TensorRecord, samples: Sequence[np.ndarray], uses: GraphUses) -> bool:
+    """Of some constant, which may have scaled them and left others out. An unread kernel may have worked them out."""
     alike = [sample for sample in samples if table.shape[1:] == sample.shape[1:]]
+    is_unread = table in uses.trainable and table not in uses.read
+    if is_unread and any(len(np.unique(sample[0])) > 2 for sample in alike):  # positions start with 0s and 1s
+        return True
     rows = _directions(_flat(table.source).reshape(table.shape)) if alike else np.empty((0, 0))
     return any(((sample @ rows.T).max(axis=1, initial=0) > _PARALLEL).all() for sample in alike)
 
