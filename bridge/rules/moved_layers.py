@@ -87,11 +87,13 @@ def _like_weights(placed: Sequence[Pair], automatic: Collection[str]) -> list[li
 
 
 def _read_at_other_times(like: Sequence[Pair]) -> list[Pair]:
-    """Only if both calls read the same ones. An endpoint may leave a tower out."""
+    """An endpoint may leave a tower out. Its order then says nothing of a live model's, or of an export's from JAX."""
     shifts = {pair: [weight.identity.read_sooner_by for weight in pair] for pair in like}
-    if any(both.count(None) == 1 for both in shifts.values()):
+    identities = [weight.identity for weight in like[0]]
+    is_excused = any((i.path and not i.is_drafted) or i.listed is ListOrder.TRAINED_FIRST for i in identities)
+    if is_excused and any(both.count(None) == 1 for both in shifts.values()):
         return []
-    return [pair for pair, (ours, theirs) in shifts.items() if ours != theirs]
+    return [pair for pair, both in shifts.items() if len(set(both) - {None}) > 1]
 
 
 def _runs_beside_others(ours: KnownWeight, theirs: KnownWeight) -> bool:
