@@ -63,7 +63,7 @@ def _of_trace(model: Any, variables: list[Any], traced: Any) -> list[Number]:
     outer = _outside_the_weights(jaxpr, inputs)
     found = [model_numbers.mark(name, NumberUse.LAYER) for name in scopes.names]
     held = dict(zip(jaxpr.invars, variables, strict=False))
-    read = dict.fromkeys(given for step in jaxpr.eqns for given in _operands(step) if given in held)
+    read = dict.fromkeys(given for step in jaxpr.eqns for given in _without_literals(step.invars) if given in held)
     found += untracked_variables.references(map(held.get, read))
     steps = list(_with_constants(jaxpr, traced.consts, ""))
     found.append(model_numbers.all_scopes(layer for scope, _, _ in steps for layer in scope.split("/")))
@@ -109,11 +109,13 @@ def _without_losses(jaxpr: Any) -> Any:
 
 
 def _flow_step(owner: str, step: Any) -> FeatureStep:
-    return FeatureStep(owner if step.primitive.name in ("concatenate", "stack") else "", _operands(step), step.outvars)
+    return FeatureStep(
+        owner if step.primitive.name in ("concatenate", "stack") else "", _without_literals(step.invars), step.outvars
+    )
 
 
-def _operands(step: Any) -> list[Any]:
-    return [given for given in step.invars if not isinstance(given, core.Literal)]
+def _without_literals(operands: list[Any]) -> list[Any]:
+    return [given for given in operands if not isinstance(given, core.Literal)]
 
 
 def _of_step(step: Any, constants: Constants, owner: str, is_outer: bool) -> Iterator[Number]:
@@ -173,7 +175,7 @@ def _outside_the_weights(jaxpr: Any, inputs: list[Any]) -> set[int]:
 
 
 def _variables(operands: list[Any]) -> set[Any]:
-    return {operand for operand in operands if not isinstance(operand, core.Literal)}
+    return set(_without_literals(operands))
 
 
 def _with_constants(jaxpr: Any, consts: list[Any], outer: str) -> Iterator[tuple[str, Any, Constants]]:

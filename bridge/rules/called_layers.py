@@ -41,7 +41,7 @@ def problems(source: CheckpointRecord, found: Found, target_numbers: Sequence[st
 
 
 def _called(recorded: Sequence[str]) -> set[str]:
-    """None, if it has several models. Only some of those may tell."""
+    """Empty if it has several models. Only some of those may tell."""
     numbers = [] if model_numbers.has_places(recorded) else model_numbers.parsed(recorded)
     return {n.owner for n in numbers if n.use is NumberUse.CALLED and n.standing is not Standing.WAIVED}
 

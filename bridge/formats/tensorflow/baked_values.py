@@ -46,7 +46,9 @@ def refuse_changes(where: object, changes: Mapping[TensorRecord, Source], uses: 
         if dtypes.is_inexact(constant.dtype):
             by_size[prod(constant.shape)].append(constant)
     compiled = [constant for call in uses.compiled_calls for constant in stablehlo.arrays(call)]
-    rows = [sample for constant in (*uses.constants, *compiled) for sample in _some_rows(constant)]
+    widths = {variable.shape[1] for variable in changes if len(variable.shape) == 2}
+    as_wide = [constant for constant in (*uses.constants, *compiled) if widths.intersection(constant.shape)]
+    rows = [sample for constant in as_wide for sample in _some_rows(constant)]
 
     def has_a_constant(variable: TensorRecord) -> bool:
         if variable.role is not None or not dtypes.is_inexact(variable.source.dtype) or not variable.nbytes:

@@ -48,11 +48,12 @@ def random_weights(graph: LayerGraph, state: CheckpointRecord, hides_roles: bool
     for number, node in enumerate(graph.nodes):
         tensor = state[node.place.tensor]
         if tensor.name not in weights and dtypes.is_inexact(tensor.source.dtype):
-            values = random_values(node, prod(tensor.shape), number)
             if hides_roles and len(tensor.shape) == 1:
                 own = values_of(tensor)
                 role = WeightRole.VARIANCE if own.any() and (own >= 0).all() else WeightRole.BIAS
                 values = np.random.default_rng(number).uniform(*_RANGES[role], tensor.shape)
+            else:
+                values = random_values(node, prod(tensor.shape), number)
             weights[tensor.name] = values.reshape(tensor.shape).astype(tensor.dtype, copy=False)
     return weights
 
