@@ -72,7 +72,8 @@ def problems(source: CheckpointRecord, found: Found, target_numbers: Sequence[st
             result.append((ours.owner, problem.format(what=what, theirs=name, pattern=pattern)))
     result = result or [(ours.owner, doubt_between(rival.owner)) for ours, rival in counterparts.rivals()]
     result = result or called_layers.problems(source, found, target_numbers)
-    return result or stale_indexes.problems(source, found, target_numbers)
+    compared = {leaf for ours, _ in counterparts.pairs for leaf in ours.parts.values()}
+    return result or stale_indexes.problems(source, found, target_numbers, compared)
 
 
 def require_as_drafted(source: CheckpointRecord, recorded: Sequence[str], is_carried: Callable[[str], bool]) -> None:

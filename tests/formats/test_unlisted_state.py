@@ -13,6 +13,7 @@ from tests.migration.crossing import normal
 v1, lookup = tf.compat.v1, tf.lookup
 WORDS = ["cat", "dog", "eel"]
 ASKED, X, ROWS = tf.constant([*WORDS, "yak"]), tf.constant(normal(3, 4)), tf.range(3, dtype="int64")
+ANY_CONSTANT = {"exclude": "*/static-constant"}  # which does not excuse one that is shown to be stale
 
 
 def module(path, x, function, **held):
@@ -114,7 +115,7 @@ def test_a_constant_that_has_some_rows_of_a_table(tmp_path):
     rows = tf.nn.l2_normalize(items[1:], 1)
     module(str(tmp_path / "1"), ROWS, lambda root, x: tf.gather(rows, x) @ root.w, items=items)
     with pytest.raises(bridge.MismatchError, match="made from its old value"):
-        bridge.convert({"w": normal(4, 4), "items": normal(30, 4)}, tmp_path / "2", like=tmp_path / "1")
+        bridge.convert({"w": normal(4, 4), "items": normal(30, 4)}, tmp_path / "2", like=tmp_path / "1", **ANY_CONSTANT)
 
 
 def test_rows_that_an_unread_tower_may_have_worked_out(tmp_path):
@@ -127,7 +128,7 @@ def test_rows_that_an_unread_tower_may_have_worked_out(tmp_path):
     bridge.convert(new, tmp_path / "new", like=tmp_path / "positions")
     np.testing.assert_allclose(served(tmp_path / "new", ROWS), np.ravel(tables["positions"][:3] @ new["w"]), atol=1e-5)
     with pytest.raises(bridge.MismatchError, match="made from its old value"):
-        bridge.convert(new, tmp_path / "refused", like=tmp_path / "tower")
+        bridge.convert(new, tmp_path / "refused", like=tmp_path / "tower", **ANY_CONSTANT)
 
 
 def test_an_index_that_the_served_weights_may_have_made(tmp_path):
@@ -141,6 +142,31 @@ def test_an_index_that_the_served_weights_may_have_made(tmp_path):
     waived = re.findall("exclude='(.*?)'", str(refusal.value))
     bridge.jax.save(tmp_path / "2", new, like=tmp_path / "1", rules=rules, exclude=waived)
     np.testing.assert_allclose(served(tmp_path / "2", X), np.ravel(X @ new["kernel"] @ unit.T), atol=1e-5)
+
+
+@pytest.mark.parametrize("use", ["looked up", "subtracted"])
+def test_rows_that_a_served_tower_may_have_worked_out(use, tmp_path):
+    def serve(root, x):
+        own = tf.tanh(x @ root.tower)
+        return tf.concat([own, tf.gather(rows, ROWS)], 0) @ root.w if use == "looked up" else own[:, None] - rows
+
+    tower = tf.Variable(normal(4, 4))
+    rows = tf.concat([tf.zeros((1, 4)), tf.tanh(normal(5, 4) @ tower)], 0)
+    module(str(tmp_path / "1"), X, serve, tower=tower)
+    new = {"w": normal(4, 4), "tower": normal(4, 4)}
+    with pytest.raises(bridge.MismatchError, match="as wide as the results of") as refusal:
+        bridge.convert(new, tmp_path / "2", like=tmp_path / "1", partial=True)
+    assert re.findall("exclude='(.*?static-.)'", str(refusal.value))
+    bridge.convert(tmp_path / "1", tmp_path / "same", like=tmp_path / "1")
+    np.testing.assert_array_equal(served(tmp_path / "same", X), served(tmp_path / "1", X))
+
+
+def test_a_frozen_table_needs_no_waiver_if_no_weight_could_have_made_it(tmp_path):
+    rows, new = normal(9, 6), {"w": normal(4, 4), "first": normal(6, 4)}
+    first = tf.Variable(normal(6, 4))
+    module(str(tmp_path / "1"), ROWS, lambda root, x: tf.gather(rows, x) @ root.first @ root.w, first=first)
+    bridge.convert(new, tmp_path / "2", like=tmp_path / "1")
+    np.testing.assert_allclose(served(tmp_path / "2", ROWS), np.ravel(rows[:3] @ new["first"] @ new["w"]), atol=1e-4)
 
 
 def test_a_subclass_that_calls_its_like_layers_in_another_order_than_it_lists_them(tmp_path):
