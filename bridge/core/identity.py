@@ -34,5 +34,5 @@ class WeightIdentity(NamedTuple):
     automatic: tuple[str, ...] = ()  # the names in `variable` that are numbered in order of creation, without numbers
     outline: Outline = ()  # of the layers around its own, unless it is known that none runs beside that
     trained_as: int | None = None  # its place among its model's trained weights, where a file has that and no layers
-    read_sooner_by: int | None = None  # places, among like weights, than it is listed. A trace and an export tell
+    read_as: int | None = None  # its place among the like weights that a call reads. A trace and an export tell
     is_drafted: bool = False  # rules carried it here

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
+from operator import itemgetter
 from typing import Protocol, TypeVar
 
-from bridge.core.identity import ListOrder, WeightIdentity
+from bridge.core.identity import WeightIdentity
 from bridge.core.regions import Shape
 from bridge.core.tensor import TensorRecord
 
@@ -19,32 +20,19 @@ class _Identified(Protocol):
 Weight = TypeVar("Weight", bound=_Identified)
 
 
-def record(read: Iterable[TensorRecord], is_target: bool = False) -> None:
-    """Sets `read_sooner_by` in the identities of the weights that a call reads, given in that order.
-
-    Layers that someone named need none, unless they are a target's: an export from JAX has no names.
-    """
+def record(read: Iterable[TensorRecord]) -> None:
+    """Sets `read_as` in the identities of the weights that a call reads, given in that order."""
     groups: dict[tuple[str, Shape], dict[TensorRecord, WeightIdentity]] = defaultdict(dict)
     for tensor in read:
         identity = tensor.identity
-        if identity is None or not identity.layers:
-            continue
-        may_go_by_order = identity.listed is ListOrder.AS_BUILT and (identity.automatic or is_target)
-        if may_go_by_order or identity.listed is ListOrder.TRAINED_FIRST:
+        if identity is not None and (identity.layers or identity.keys):
             groups[identity.variable.rpartition("/")[2], tensor.shape].setdefault(tensor, identity)
     for like in groups.values():
-        # Freezing moves a weight in some lists. Where it is known to, only the call shows which layers were frozen.
-        is_mixed = len({identity.is_frozen for identity in like.values()}) > 1
-        if len(like) < 2 or (is_mixed and any(found.listed is ListOrder.AS_BUILT for found in like.values())):
-            continue
-        places = {tensor: (min(identity.layers), identity.order or 0) for tensor, identity in like.items()}
-        listed = {tensor: rank for rank, tensor in enumerate(sorted(places, key=places.__getitem__))}
-        for rank, (tensor, identity) in enumerate(like.items()):
-            tensor.identity = identity._replace(read_sooner_by=listed[tensor] - rank)
+        for rank, (tensor, identity) in enumerate(like.items() if len(like) > 1 else ()):
+            tensor.identity = identity._replace(read_as=rank)
 
 
-def as_read(listed: Sequence[Weight]) -> list[Weight] | None:
-    """Like weights, which are given as they are listed. None unless it is known for all."""
-    shifts = [weight.identity.read_sooner_by if weight.identity else None for weight in listed]
-    ranks = [rank - shift for rank, shift in enumerate(shifts) if shift is not None]
-    return [listed[at] for at in sorted(range(len(ranks)), key=ranks.__getitem__)] if None not in shifts else None
+def as_read(like: Sequence[Weight]) -> list[Weight] | None:
+    """None unless it is known for all."""
+    ranks = [weight.identity.read_as if weight.identity else None for weight in like]
+    return None if None in ranks else [weight for _, weight in sorted(zip(ranks, like, strict=True), key=itemgetter(0))]

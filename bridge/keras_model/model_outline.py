@@ -11,7 +11,7 @@ from collections import defaultdict
 from collections.abc import Collection, Hashable, Iterable, Sequence
 
 from bridge.core.identity import Outline
-from bridge.keras_model import model_wiring, weight_flow
+from bridge.keras_model import inbound_nodes, model_wiring, weight_flow
 from bridge.keras_model.model_config import LayerConfig, snake_case, unnumbered
 from bridge.keras_model.outline_view import OutlineView, ViewKind
 from bridge.keras_model.weight_flow import Flow, FlowStep
@@ -45,8 +45,15 @@ class Outlines:
         beside = model_wiring.side_by_side(model)
         if sum(map(self._has_weights, beside)) > 1:
             views = self._views(model, beside, is_outermost)
-            for name in {inner.name for layer in beside for inner in layer.walk()}:
-                self.by_layer[name] += views
+            twins = {}
+            if self.generation == "3":
+                flow, holders = self._flow(model, is_outermost)
+                views += by_flow(flow)
+                if model_wiring.merges_in_any_order(model, beside):
+                    twins = {layer: by_twins(flow, holder) for layer, holder in holders.items()}
+            for layer in beside:
+                for inner in layer.walk():
+                    self.by_layer[inner.name] += [*views, twins[layer]] if layer in twins else views
 
     def of(self, layers: Iterable[str]) -> Outline:
         """For a weight that is inside all these layers."""
@@ -67,7 +74,6 @@ class Outlines:
             views.append(_view(ViewKind.CODE, generation, [branch.code for branch in branches]))
         if generation == "3":
             views.append(by_classes(self._classified(model, set())))
-            views += by_flow(self._flow(model))
         if is_outermost:
             layers = [(layer.name, self._has_weights(layer)) for layer in model.layers if not layer.is_operation]
             views.append(by_names(layers, generation))
@@ -76,7 +82,7 @@ class Outlines:
     def _has_weights(self, layer: LayerConfig) -> bool:
         return any(inner.name in self.with_weights for inner in layer.walk())
 
-    def _flow(self, model: LayerConfig) -> Flow:
+    def _flow(self, model: LayerConfig, is_outermost: bool) -> tuple[Flow, dict[Hashable, int]]:
         held: dict[Hashable, set[int]] = {}
         for layer in model.layers:
             held[layer] = {self._order[inner.name] for inner in layer.walk() if inner.name in self._order}
@@ -84,9 +90,11 @@ class Outlines:
         steps = []
         for layer in model.layers:
             called = {name for inner in layer.walk() for name in (inner.activation, inner.kind.lower())}
+            called |= {"sigmoid"} if called & {"silu", "swish"} else set()
             inputs = [name for _, name in model_wiring.feeds_of(layer)]
             steps.append(FlowStep(layer.name, inputs, holders.get(layer), weight_flow.ACTIVATIONS & called))
-        return Flow(steps)
+        ends = inbound_nodes.references(model.options.get("input_layers")) if is_outermost else []
+        return Flow(steps, [end.layer for end in ends]), holders
 
     def _marks(self, model: LayerConfig) -> str:
         marks = []
@@ -148,7 +156,19 @@ def classified(kind: str, name: str) -> str:
 def by_flow(flow: Flow) -> list[str]:
     """Keras 3 exports a graph. A layer may have activations that its configuration lacks, so those are apart."""
     feeders = OutlineView(ViewKind.FLOW, "3", _digest(flow.degrees()), _digest(flow.feeders)).text
-    return [feeders, _view(ViewKind.FLOW_ACTIVATIONS, "3", flow.activations)]
+    inputs = [_view(ViewKind.FLOW_INPUTS, "3", flow.inputs)] if flow.has_several_inputs else []
+    return [feeders, _view(ViewKind.FLOW_ACTIVATIONS, "3", flow.activations), *inputs]
+
+
+def by_twins(flow: Flow, holder: int) -> str:
+    """Layers have the same if the flow would not show that they changed places."""
+    own = [flow.feeders[holder], flow.inputs[holder], flow.activations[holder]]
+    return OutlineView(ViewKind.TWINS, "3", _digest(own)).text
+
+
+def by_program(calls: Sequence[object]) -> str:
+    """For like weights with no names. Only the same program is known to list them alike."""
+    return OutlineView(ViewKind.PROGRAM, in_order=_digest(calls)).text
 
 
 def _view(kind: ViewKind, generation: str, items: Sequence[str]) -> str:

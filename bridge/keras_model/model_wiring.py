@@ -22,6 +22,7 @@ _INCIDENTAL = re.compile(
 )
 
 _WITH_WEIGHTS = re.compile("Dense|Conv|Embedding|LSTM|GRU|RNN|Attention|(Batch|Layer|Group)Normalization")
+_COMMUTATIVE = ("Add", "Average", "Dot", "Maximum", "Minimum", "Multiply")
 _MOST_LAYERS = 30_000  # finding their ancestors takes the square of this in bits. With more, all count as side by side
 TABLES = ("Embedding", "StringLookup", "IntegerLookup", "TextVectorization")  # whose settings are not compared
 
@@ -124,6 +125,19 @@ def side_by_side(model: LayerConfig) -> list[LayerConfig]:
     return [layer for number, layer in enumerate(model.layers) if (found >> number) & 1]
 
 
+def merges_in_any_order(model: LayerConfig, beside: Sequence[LayerConfig]) -> bool:
+    """Whether a layer takes two unlike branches, and would compute the same if it took them the other way round."""
+    names = {layer.name for layer in beside}
+    made: dict[str, int] = {}  # a hash of how each layer's result is worked out, whatever the weights are
+    for layer in model.layers:
+        feeds = [name for _, name in feeds_of(layer)]
+        if layer.kind in _COMMUTATIVE and len({made.get(name) for name in names.intersection(feeds)}) > 1:
+            return True
+        steps = [(inner.kind, _settings(inner), _code(inner)) for inner in layer.walk()]
+        made[layer.name] = hash((*steps, *map(made.get, feeds)) if feeds else layer.name)
+    return False
+
+
 def branches(model: LayerConfig, beside: Sequence[LayerConfig]) -> Iterator[BranchLayer]:
     numbers = {layer.name: number for number, layer in enumerate(beside)}
     for layer in listed(model):
@@ -132,8 +146,7 @@ def branches(model: LayerConfig, beside: Sequence[LayerConfig]) -> Iterator[Bran
             yield BranchLayer("model", str(feeds))
             yield from branches(layer, listed(layer))
         elif layer.name in numbers:
-            code = ascii(_plain(layer.options.get("function"), 0))
-            yield BranchLayer(layer.kind, str(feeds), layer.activation, _settings(layer), code)
+            yield BranchLayer(layer.kind, str(feeds), layer.activation, _settings(layer), _code(layer))
         elif any(maker is not None for _, maker in feeds):
             yield BranchLayer("model" if layer.is_plain_model else layer.kind, str(feeds))
     for ends in ("input_layers", "output_layers"):
@@ -171,6 +184,10 @@ def _settings(layer: LayerConfig) -> str:
         constants = {key: value for key, value in arguments.keywords.items() if not inbound_nodes.references(value)}
         settings += _plain(constants, 0)
     return ascii(settings)
+
+
+def _code(layer: LayerConfig) -> str:
+    return ascii(_plain(layer.options.get("function"), 0))
 
 
 def _plain(value: Any, depth: int) -> Any:

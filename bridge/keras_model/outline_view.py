@@ -19,6 +19,9 @@ class ViewKind(StrEnum):
     CLASSES = "classes"
     FLOW = "flow"
     FLOW_ACTIVATIONS = "flow+"
+    FLOW_INPUTS = "flow<"
+    TWINS = "twins"
+    PROGRAM = "program"
     UNKNOWN = "unknown"
 
 

@@ -36,7 +36,7 @@ def record_order(numbers: Iterable[Number], leaves: Mapping[int, TensorRecord]) 
     """Of the target's weights that one model's trace refers to. `leaves` has them by their variables' ids."""
     used = [number for number in numbers if number.use is NumberUse.VARIABLE]
     if not any(number.place for number in used):
-        call_order.record(filter(None, (leaves.get(int(number.value)) for number in used)), is_target=True)
+        call_order.record(filter(None, (leaves.get(int(number.value)) for number in used)))
 
 
 def is_a_table(value: Any) -> bool:

@@ -36,19 +36,22 @@ def holders(held: Mapping[Hashable, Set[int]]) -> dict[Hashable, int]:
 class Flow:
     """The flow through steps that come after their inputs. Each list has an item for each layer with weights."""
 
-    def __init__(self, steps: Sequence[FlowStep]) -> None:
+    def __init__(self, steps: Sequence[FlowStep], inputs: Sequence[Hashable] = ()) -> None:
         nearest = {step.key: {step.holder} for step in steps if step.holder is not None}
+        nearest |= {key: {-number} for number, key in enumerate(inputs, 1)}
         activations: dict[int, set[str]] = defaultdict(set)
         feeders: dict[int, set[int]] = defaultdict(set)
         for step in steps:
-            if step.holder is None:
+            if step.holder is None and step.key not in inputs:
                 nearest[step.key] = {holder for given in step.inputs for holder in nearest.get(given, ())}
             for holder in nearest[step.key]:
                 activations[holder] |= step.activations
         for step in steps:
             if step.holder is not None:
                 feeders[step.holder].update(holder for given in step.inputs for holder in nearest.get(given, ()))
-        self.feeders = [sorted(feeders[holder] - {holder}) for holder in sorted(feeders)]
+        self.feeders = [sorted(at for at in feeders[holder] if 0 <= at != holder) for holder in sorted(feeders)]
+        self.inputs = [str(sorted(at for at in feeders[holder] if at < 0)) for holder in sorted(feeders)]
+        self.has_several_inputs = len(inputs) > 1
         self.activations = [" ".join(sorted(activations[holder])) for holder in sorted(feeders)]
 
     def degrees(self) -> list[tuple[int, int]]:

@@ -98,8 +98,10 @@ def _in_order(
 ) -> list[TensorRecord]:
     """jax2tf lists a tree's leaves. Keras's like weights go as its call reads them, which is how a port does."""
     if is_export:
-        like: dict[Hashable, list[TensorRecord]] = defaultdict(list)
         listed = sorted(weights, key=lambda tensor: re.sub(r"(?<=/)\d+(?=/)", lambda n: n[0].zfill(9), tensor.key))
+        if side.checkpoint.convention != "keras":
+            return listed
+        like: dict[Hashable, list[TensorRecord]] = defaultdict(list)
         for tensor in listed:
             like[_shape_and_word(tensor, side.checkpoint)].append(tensor)
         as_read = {kind: iter(call_order.as_read(tensors) or tensors) for kind, tensors in like.items()}

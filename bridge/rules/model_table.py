@@ -20,7 +20,7 @@ _COMMENT = "# Where each weight stands in its model. By this, the names above ar
 _AS_ITS_NAME = "="
 _COLUMNS = (
     "name", "shape", "variable", "model", "path", "keys", "layers", "order", "listed", "frozen", "named", "outline",
-    "trained_as", "sooner",
+    "trained_as", "read_as",
 )  # fmt: skip
 # Release 0.2.0 had no table, and began a note with this where its rules would have swapped a nameless file's layers.
 _NOTE_OF_0_2 = "these rules do not fit a .weights.h5 that records no names"
@@ -129,7 +129,7 @@ def _row(weight: KnownWeight, outlines: Sequence[Outline]) -> Row:
         "named": "" if identity.is_named else "no",
         "outline": str(outlines.index(identity.outline) + 1) if identity.outline else "",
         "trained_as": "" if identity.trained_as is None else str(identity.trained_as),
-        "sooner": "" if identity.read_sooner_by is None else str(identity.read_sooner_by),
+        "read_as": "" if identity.read_as is None else str(identity.read_as),
     }
 
 
@@ -151,7 +151,7 @@ def _weight(row: Row, automatic: tuple[str, ...], outlines: Sequence[Outline]) -
         automatic=automatic,
         outline=outlines[outline - 1] if outline else (),
         trained_as=int(row["trained_as"]) if row.get("trained_as") else None,
-        read_sooner_by=int(row["sooner"]) if row.get("sooner") else None,
+        read_as=int(row["read_as"]) if row.get("read_as") else None,
         is_drafted=True,
     )
     return KnownWeight(row["name"], tuple(int(size) for size in row.get("shape", "").split("x") if size), identity)

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import re
 from collections import defaultdict
-from collections.abc import Collection, Hashable, Iterator, Sequence, Set
+from collections.abc import Collection, Hashable, Iterable, Iterator, Sequence, Set
 from itertools import pairwise
 
 from bridge.core.identity import NTH_LAYER, ListOrder, Outline, WeightIdentity
@@ -18,7 +18,14 @@ from bridge.rules.known_weights import KnownWeight, Pair, numbers_in, without_nu
 _FIXED_EDGE = re.compile(rf"{NTH_LAYER}?\d+")  # in a path: a model's nth layer, or an item of a list
 _OF_SETTINGS = (ViewKind.SETTINGS, ViewKind.ACTIVATIONS)  # which may change in a layer that stays where it is
 # These may differ where no layer has moved, so only another order of the same things counts.
-_UNSTEADY = (ViewKind.CODE, ViewKind.LAYERS, ViewKind.FLOW, ViewKind.FLOW_ACTIVATIONS)
+_UNSTEADY = (
+    ViewKind.CODE,
+    ViewKind.LAYERS,
+    ViewKind.FLOW,
+    ViewKind.FLOW_ACTIVATIONS,
+    ViewKind.FLOW_INPUTS,
+    ViewKind.TWINS,
+)
 
 
 def doubts(placed: Sequence[Pair], sure: Sequence[Pair], automatic: Collection[str]) -> list[Pair]:
@@ -26,12 +33,15 @@ def doubts(placed: Sequence[Pair], sure: Sequence[Pair], automatic: Collection[s
     is_reordered = _is_listed_otherwise([*placed, *sure])
     found = _made_in_another_order(placed) + _with_each_others_names(placed, automatic)
     for like in _like_weights(placed, automatic):
-        if moved := _read_at_other_times(like):
+        if moved := _read_at_other_times(like) or _of_other_programs(like):
             found += _each_with_the_next(moved)
         beside = [pair for pair in like if _runs_beside_others(*pair)]
         is_renumbered = _is_renumbered([[pair] for pair in beside])
         if len(beside) > 1 and (is_reordered or any(_outlines_disagree(*pair, is_renumbered) for pair in beside)):
             found += _each_with_the_next(beside)
+        for twins in _twins_in_an_export(beside):
+            if _is_renumbered([[pair] for pair in twins]):
+                found += _each_with_the_next(twins)
         for attributes in _by_attributes(like):
             if is_reordered or _is_renumbered(attributes):
                 found += _each_with_the_next([pair for pairs in attributes for pair in pairs])
@@ -54,14 +64,20 @@ def _made_in_another_order(placed: Sequence[Pair]) -> list[Pair]:
 
 
 def _with_each_others_names(placed: Sequence[Pair], automatic: Collection[str]) -> list[Pair]:
-    """A file may name a layer, and only number its weights."""
+    """A file may name a layer, and only number its weights. Or it has only some of the layers that a weight is in."""
     unlike = {}
     for pair in placed:
-        scopes = tuple(without_numbers(weight.scope, automatic) for weight in pair)
-        if scopes[0] != scopes[1] and all(weight.identity.is_named for weight in pair):
-            unlike[pair] = scopes
-    their_scopes = {theirs for _, theirs in unlike.values()}
-    return [pair for pair, (ours, _) in unlike.items() if ours in their_scopes]
+        ours, theirs = (_names_of_layers(weight, automatic) for weight in pair)
+        if all(weight.identity.is_named for weight in pair):
+            unlike[pair] = (ours - theirs, theirs - ours)
+    their_names = {name for _, theirs in unlike.values() for name in theirs}
+    return [pair for pair, (ours, _) in unlike.items() if ours & their_names]
+
+
+def _names_of_layers(weight: KnownWeight, automatic: Collection[str]) -> set[str]:
+    """All of them as one, and each that someone chose."""
+    scope = without_numbers(weight.scope, automatic)
+    return {scope, *(name for name in scope.split("/") if name not in automatic)}
 
 
 def _each_with_the_next(pairs: Sequence[Pair]) -> list[Pair]:
@@ -80,20 +96,37 @@ def _like_weights(placed: Sequence[Pair], automatic: Collection[str]) -> list[li
         elif ours.is_only_numbered:
             place = ours.name.rpartition("/")[2]
         name = without_numbers(ours.identity.variable, automatic)
-        if theirs.identity.listed is ListOrder.TRAINED_FIRST:  # which has no names for its layers
+        if theirs.identity.listed is ListOrder.TRAINED_FIRST and not theirs.scope:
             name = theirs.identity.variable
         groups[name, ours.shape, without_positions(place)].append((ours, theirs))
     return [like for like in groups.values() if len({ours for ours, _ in like}) > 1]
 
 
 def _read_at_other_times(like: Sequence[Pair]) -> list[Pair]:
-    """An endpoint may leave a tower out. Its order then says nothing of a live model's, or of an export's from JAX."""
-    shifts = {pair: [weight.identity.read_sooner_by for weight in pair] for pair in like}
-    identities = [weight.identity for weight in like[0]]
-    is_excused = any((i.path and not i.is_drafted) or i.listed is ListOrder.TRAINED_FIRST for i in identities)
-    if is_excused and any(both.count(None) == 1 for both in shifts.values()):
-        return []
-    return [pair for pair, both in shifts.items() if len(set(both) - {None}) > 1]
+    """Among those that both sides read, since an endpoint may leave some out."""
+    read = [pair for pair in like if all(weight.identity.read_as is not None for weight in pair)]
+    ours = sorted(read, key=lambda pair: pair[0].identity.read_as or 0)
+    theirs = sorted(read, key=lambda pair: pair[1].identity.read_as or 0)
+    return [pair for pair, other in zip(ours, theirs, strict=True) if pair != other]
+
+
+def _of_other_programs(like: Sequence[Pair]) -> list[Pair]:
+    return [pair for pair in like if len({_views(weight, ViewKind.PROGRAM) for weight in pair}) > 1]
+
+
+def _twins_in_an_export(beside: Sequence[Pair]) -> Iterable[list[Pair]]:
+    """Those that its flow does not tell apart. A side with wiring has them only if a merge takes them either way."""
+    groups = defaultdict(list)
+    for pair in beside:
+        is_exported = not all(_has_wiring(weight.identity.outline) for weight in pair)
+        ours, theirs = (_views(weight, ViewKind.TWINS) for weight in pair)
+        for view in ours if is_exported and theirs else ():
+            groups[view].append(pair)
+    return groups.values()
+
+
+def _views(weight: KnownWeight, kind: ViewKind) -> Outline:
+    return tuple(view for view in weight.identity.outline if view.startswith(f"{kind}:"))
 
 
 def _runs_beside_others(ours: KnownWeight, theirs: KnownWeight) -> bool:

@@ -130,7 +130,8 @@ class _LayerPair:
         self.is_frozen_last = bool(layer) and any(identity.listed is ListOrder.FROZEN_LAST for identity in identities)
         endings = [slice(None)]
         if all(identity.is_named and identity.listed is not ListOrder.BY_CLASS for identity in identities):
-            endings += [slice(1, None), slice(-2, None), slice(-1, None)]
+            deepest = max(identity.variable.count("/") for identity in identities)
+            endings += [slice(1, None), *(slice(-parts, None) for parts in range(max(2, deepest), 0, -1))]
         for ending in endings:
             self._pair_like_names(self._left(ours), self._left(theirs), ending)
         self._pair_numbered(self._left(ours), self._left(theirs))

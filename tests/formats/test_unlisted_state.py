@@ -169,19 +169,29 @@ def test_a_frozen_table_needs_no_waiver_if_no_weight_could_have_made_it(tmp_path
     np.testing.assert_allclose(served(tmp_path / "2", ROWS), np.ravel(rows[:3] @ new["first"] @ new["w"]), atol=1e-4)
 
 
-def test_a_subclass_that_calls_its_like_layers_in_another_order_than_it_lists_them(tmp_path):
+@pytest.mark.parametrize("endpoint", ["whole", "without the last layer"])
+def test_a_subclass_that_calls_its_like_layers_in_another_order_than_it_lists_them(endpoint, tmp_path):
     def model(order):
-        made = type("Net", (keras.Model,), {"call": lambda self, x: self.b(self.a(x))})()
+        made = type("Net", (keras.Model,), {"call": lambda self, x: self.c(self.b(self.a(x)))})()
         for name in order:
             setattr(made, name, keras.layers.Dense(4, "tanh"))
         made(X)
         return made
 
-    (source := model("ab")).export(tmp_path / "1", verbose=False)
-    bridge.tf.restore(tmp_path / "1", same := model("ab"))
+    def exported(name, made):
+        (archive := keras.export.ExportArchive()).track(made)
+        call = made.__call__ if endpoint == "whole" else lambda x: made.b(made.a(x))
+        archive.add_endpoint("serve", call, input_signature=[tf.TensorSpec(X.shape)])
+        archive.write_out(tmp_path / name, verbose=False)
+        return tmp_path / name
+
+    path = exported("source", source := model("abc"))
+    bridge.tf.restore(path, same := model("abc"))
     np.testing.assert_array_equal(same(X), source(X))
     with pytest.raises(bridge.MismatchError, match="neither names nor positions"):
-        bridge.tf.restore(tmp_path / "1", model("ba"))
+        bridge.tf.restore(path, model("bac"))
+    with pytest.raises(bridge.MismatchError, match="neither names nor positions"):
+        bridge.convert(path, tmp_path / "refused", like=exported("template", model("bac")))
 
 
 def test_a_port_that_takes_ids_must_mask_those_that_the_words_model_does(tmp_path):

@@ -2,8 +2,10 @@
 
 import os
 import sys
+from contextlib import nullcontext
 from itertools import permutations, product
 from pathlib import Path
+from unittest import mock
 
 import flax.linen as nn
 import keras
@@ -16,6 +18,7 @@ from tests.keras_models import randomise
 from tests.support import ROOT, run_python
 
 KEY = jax.random.key(0)
+NAMES = {"a": "user", "b": "item"}
 X = np.random.default_rng(0).normal(size=(2, 4, 6)).astype("f4")
 
 
@@ -77,36 +80,66 @@ def step_rules_do_not_follow_a_list_that_freezing_reordered(folder):
             bridge.jax.load(folder / other, like=fresh, rules=rules)
 
 
-def branches(order):
-    made = {"a": keras.layers.Dense(6, "relu", name="wide"), "b": keras.layers.Dense(6, "tanh", name="deep")}
-    return wired(lambda x: keras.layers.Dense(2, "softmax")(keras.layers.Add()([made[key](x) for key in order])))
+def branches(order, names):
+    made = {key: keras.layers.Dense(6, act, name=names.get(key)) for key, act in {"a": "gelu", "b": None}.items()}
+    return wired(lambda x: keras.layers.Dense(2, "softmax")(keras.layers.Multiply()([made[key](x) for key in order])))
 
 
-def attributes(order):
+def attentions(order, names):
+    made = {key: keras.layers.MultiHeadAttention(2, 3, name=names.get(key)) for key in "ab"}
+    return wired(lambda x: keras.layers.Add()([made[key](keras.ops.tanh(x) if key == "a" else x, x) for key in order]))
+
+
+def attributes(order, names):
     model = type("Net", (keras.Model,), {"call": lambda self, x: self.b(self.a(x))})()
-    for name in order:
-        setattr(model, name, keras.layers.Dense(6, "tanh", name=name))
+    for key in order:
+        setattr(model, key, keras.layers.Dense(6, "tanh", name=names.get(key)))
     model(X)
     return model
 
 
-def step_like_layers_that_are_listed_in_another_order_are_refused(folder):
+def step_like_layers_that_are_listed_in_another_order_go_by_their_names(folder):
+    for build in (branches, attentions, attributes):
+        build("ab", NAMES).export(source := folder / build.__name__, verbose=False)
+        (other := build("ba", NAMES)).export(template := folder / f"other {build.__name__}", verbose=False)
+        np.testing.assert_allclose(bridge.jax.load(source, like=other)(X), served(source), atol=1e-5)
+        bridge.convert(source, new := folder / f"new {build.__name__}", like=template)
+        np.testing.assert_allclose(served(new), served(source), atol=1e-5)
+
+
+def step_with_automatic_names_they_are_refused(folder):
     for build in (branches, attributes):
-        build("ab").export(source := folder / build.__name__, verbose=False)
-        np.testing.assert_allclose(bridge.jax.load(source, like=build("ab"))(X), served(source), atol=1e-5)
-        (other := build("ba")).export(template := folder / f"other {build.__name__}", verbose=False)
-        with pytest.raises(bridge.MismatchError, match="neither names nor positions"):
-            bridge.jax.load(source, like=other)
-        with pytest.raises(bridge.MismatchError, match="neither names nor positions"):
-            bridge.convert(source, folder / "refused", like=template)
+        build("ab", {}).export(source := folder / build.__name__, verbose=False)
+        np.testing.assert_allclose(bridge.jax.load(source, like=build("ab", {}))(X), served(source), atol=1e-5)
+        (other := build("ba", {})).export(template := folder / f"other {build.__name__}", verbose=False)
+        assert_refused(source, other, template)
+
+
+def step_so_are_those_of_an_early_release_that_has_no_scopes(folder):
+    def exported(order, name):
+        with mock.patch.object(jax, "named_scope", lambda name: nullcontext()):
+            branches(order, NAMES).export(folder / name, verbose=False)
+        return folder / name
+
+    source = exported("ab", "source")
+    bridge.convert(source, folder / "new", like=exported("ab", "same"))
+    np.testing.assert_array_equal(served(folder / "new"), served(source))
+    assert_refused(source, branches("ba", NAMES), exported("ba", "other"))
+
+
+def assert_refused(source, model, template):
+    with pytest.raises(bridge.MismatchError, match="neither names nor positions"):
+        bridge.jax.load(source, like=model)
+    with pytest.raises(bridge.MismatchError, match="neither names nor positions"):
+        bridge.convert(source, source.with_name("refused"), like=template)
 
 
 def step_an_endpoint_may_leave_a_tower_out(folder):
     archive = keras.export.ExportArchive()
-    archive.track(source := attributes("ba"))
+    archive.track(source := attributes("ba", NAMES))
     archive.add_endpoint("serve", source.a.__call__, input_signature=[tf.TensorSpec(X.shape)])
     archive.write_out(folder / "export", verbose=False)
-    np.testing.assert_array_equal(bridge.jax.load(folder / "export", like=attributes("ba"))(X), source(X))
+    np.testing.assert_array_equal(bridge.jax.load(folder / "export", like=attributes("ba", NAMES))(X), source(X))
 
 
 def step_seeds_and_norms_do_not_keep_two_files_apart(folder):

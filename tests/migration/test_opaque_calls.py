@@ -53,6 +53,29 @@ def test_an_export_is_a_template_and_a_source(trained, tmp_path):
     np.testing.assert_array_equal(NET.apply(back, X), NET.apply(SECOND, X))
 
 
+def test_leaves_that_came_to_sort_otherwise_do_not_go_by_their_places(tmp_path):
+    def exported(name, first, rows=4):
+        leaves, tree = jax.tree.flatten({first: normal(6, 6), "head": normal(6, 6)})
+        module = tf.Module()
+        module.leaves = variables = list(map(tf.Variable, leaves))
+        call = jax2tf.convert(lambda p, x: nn.tanh(x @ p[first]) @ p["head"], with_gradient=False)
+        signature = [tf.TensorSpec((rows, 6))]
+        serve = tf.function(lambda x: call(tree.unflatten(variables), x), input_signature=signature, autograph=False)
+        tf.saved_model.save(module, str(tmp_path / name), serve)
+        return tmp_path / name
+
+    body, trunk = exported("body", "body"), exported("trunk", "trunk")
+    bridge.convert(body, tmp_path / "new", like=exported("one row", "base", rows=1))
+    np.testing.assert_allclose(served(tmp_path / "new", X[:1]), served(body)[:1], atol=1e-5)
+    with pytest.raises(bridge.MismatchError, match="neither names nor positions"):
+        bridge.convert(body, tmp_path / "refused", like=trunk)
+    params = drawn(body=(6, 6), head=(6, 6))
+    port = bridge.jax.trace(params, X, call=lambda p, x: nn.tanh(x @ p["body"]) @ p["head"])
+    rules = bridge.suggest(port, like=bridge.tf.trace(body, X), probes=False)
+    with pytest.raises(bridge.MismatchError, match="neither names nor positions"):
+        bridge.jax.save(tmp_path / "refused", params, like=trunk, rules=rules)
+
+
 def test_so_is_what_orbax_export_writes(trained, tmp_path):
     serving = orbax.export.ServingConfig("serving_default", input_signature=[tf.TensorSpec(X.shape)])
     orbax.export.ExportManager(orbax.export.JaxModule(FIRST, NET.apply), [serving]).save(str(tmp_path / "1"))

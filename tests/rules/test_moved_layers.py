@@ -115,6 +115,34 @@ def test_a_merge_whose_inputs_changed_places_is_an_error(library, sign, tmp_path
         assert_refused(path, rules)
 
 
+def test_an_export_shows_which_input_each_tower_takes(tmp_path):
+    def two_towers(is_swapped, is_rebuilt):
+        keras.backend.clear_session()
+        made = {number: keras.layers.Dense(4) for number in ((1, 0) if is_rebuilt else (0, 1))}
+        inputs = [keras.Input((4,), name=name) for name in ("user", "item")]
+        rows = [made[number](inputs[number]) for number in (0, 1)]
+        return keras.Model(inputs, keras.layers.Dot(1)(rows[::-1] if is_swapped else rows))
+
+    (source := two_towers(False, False)).export(tmp_path / "export", verbose=False)
+    bridge.tf.restore(tmp_path / "export", rebuilt := two_towers(False, True))
+    x = list(np.random.default_rng(0).normal(size=(2, 3, 4)).astype("f4"))
+    np.testing.assert_array_equal(rebuilt(x), source(x))
+    for is_rebuilt in (False, True):
+        with pytest.raises(bridge.MismatchError, match="neither names nor positions"):
+            bridge.tf.restore(tmp_path / "export", two_towers(True, is_rebuilt))
+
+
+def test_numbers_that_disagree_are_a_doubt_where_an_export_does_not_show_what_sets_branches_apart(tmp_path):
+    like, after, _ = BRANCHES["setting"]
+    model, kernels = towers(keras, like, after)
+    (own,) = files(model, "export", tmp_path / "own")
+    assert_gives(own, rules := drafted(model, kernels, tmp_path), kernels)
+    (swapped,) = files(towers(keras, like, after, is_swapped=True)[0], "export", tmp_path)
+    assert_refused(swapped, rules)
+    with pytest.raises(bridge.MismatchError, match="neither names nor positions"):
+        bridge.convert(own, tmp_path / "refused", like=swapped)
+
+
 def test_the_order_of_an_optimizers_slots_shows_that_branches_changed_places(tmp_path):
     rules = drafted(*towers(keras, dense, unlike_layers), tmp_path)
     for is_swapped in (False, True):
@@ -167,7 +195,7 @@ def test_settings_show_it_where_a_shared_layer_spoils_the_recorded_wiring(tmp_pa
 
 
 def test_an_export_from_jax_lists_its_frozen_layers_last(tmp_path):
-    """It has its variables as Keras lays them out on that backend: with no scopes, and the trained ones first."""
+    """It has its variables as Keras lays them out on that backend: with bare names, and the trained ones first."""
     model, kernels = towers(keras, dense, nothing)
     trained_rules = drafted(model, kernels, tmp_path)
     model.layers[1].trainable = False
@@ -176,7 +204,8 @@ def test_an_export_from_jax_lists_its_frozen_layers_last(tmp_path):
     frozen = [tf.Variable(weight.numpy(), False, name=weight.name) for weight in model.non_trainable_weights]
     export.variables = export._all_variables = [*export.trainable_variables, *frozen]
     copies = dict(zip(map(id, model.trainable_weights + model.non_trainable_weights), export.variables, strict=True))
-    call = jax2tf.convert(lambda weights: list(map(jax.numpy.tanh, weights)), with_gradient=False)
+    layers = [jax.named_call(jax.numpy.tanh, name=weight.path.partition("/")[0]) for weight in model.weights]
+    call = jax2tf.convert(lambda weights: [f(w) for f, w in zip(layers, weights)], with_gradient=False)
     export.serve = tf.function(lambda: call([copies[id(w)] for w in model.weights]), [], autograph=False)
     options = tf.saved_model.SaveOptions(experimental_custom_gradients=False)
     tf.saved_model.save(export, tmp_path / "export", export.serve, options)

@@ -46,7 +46,7 @@ def identities(nodes: Sequence[ObjectNode], names: Mapping[int, str]) -> dict[in
 def _exported(nodes: Sequence[ObjectNode], names: Mapping[int, str]) -> dict[int, WeightIdentity]:
     """Keras 3 exports a model's variables as one list. From JAX they have no scopes, and trained ones come first."""
     edges = nodes[0].edges
-    if "_all_variables" not in edges or "variables" not in edges:
+    if edges.keys().isdisjoint(("_all_variables", "non_trainable_variables")) or "variables" not in edges:
         return {}
     trained = set(nodes[edges.get("trainable_variables", edges["variables"])].edges.values())
     listed = ListOrder.AS_BUILT if any("/" in name for name in names.values()) else ListOrder.TRAINED_FIRST

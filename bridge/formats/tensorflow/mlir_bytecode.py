@@ -26,6 +26,7 @@ class MlirBlock(NamedTuple):
 
 class MlirOp(NamedTuple):
     name: str
+    location: int  # an attribute
     attributes: list[int]  # its own, in the order of their names
     operands: list[int]
     results: range
@@ -108,7 +109,7 @@ class Bytecode:
     def _operation(self, cursor: Cursor, value: int, end: int, depth: int) -> MlirOp:
         name = item_at(self._names, number(cursor))
         fields = cursor.take(1)[0]
-        number(cursor)  # its location
+        location = number(cursor)
         attributes = []
         if fields & _ATTRIBUTES:  # a dictionary's code and length, and then each name and value
             attributes = _all_numbers(item_at(self.attributes, number(cursor)))[3::2]
@@ -118,7 +119,7 @@ class Bytecode:
         if fields & _USE_ORDERS:
             _skip_use_orders(cursor, len(results))
         blocks = self._regions(cursor, end, depth + 1) if fields & _REGIONS else []
-        return MlirOp(name, attributes, operands, range(value, value + len(results)), blocks)
+        return MlirOp(name, location, attributes, operands, range(value, value + len(results)), blocks)
 
     def _regions(self, cursor: Cursor, start: int, depth: int) -> list[MlirBlock]:
         if depth > limits.NESTING:

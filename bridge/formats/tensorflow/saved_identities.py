@@ -10,10 +10,10 @@ from collections.abc import Hashable, Iterator, Mapping, Sequence
 from typing import Any
 
 from bridge.core.checkpoint import CheckpointRecord
-from bridge.core.identity import WeightIdentity
+from bridge.core.identity import NTH_LAYER, ListOrder, WeightIdentity
 from bridge.core.tensor import TensorRecord
-from bridge.formats.tensorflow import compiled_steps, graph_file, saved_keras_model
-from bridge.formats.tensorflow.flat_graph import COMPILED_CALL, GraphOp, Reach
+from bridge.formats.tensorflow import compiled_layers, saved_keras_model
+from bridge.formats.tensorflow.flat_graph import COMPILED_CALL, Body, GraphOp, Reach
 from bridge.formats.tensorflow.graph_file import GraphFile
 from bridge.formats.tensorflow.graph_state import ServedGraph
 from bridge.keras_model import call_order, layer_positions, model_outline, weight_flow
@@ -21,12 +21,14 @@ from bridge.keras_model.model_config import unnumbered
 from bridge.keras_model.model_outline import Outlines
 from bridge.keras_model.weight_flow import Flow, FlowStep
 
-_FIRST_OF_A_LAYER = ("kernel", "gamma", "embeddings")
 Identities = dict[TensorRecord, WeightIdentity]
-Reads = Mapping[GraphOp, TensorRecord]  # the weight that an operation reads
+Reads = Sequence[tuple[GraphOp, TensorRecord]]  # each operation that reads a weight, in order
 
 
 def complete(checkpoint: CheckpointRecord, stored: GraphFile) -> None:
+    if not any(tensor.identity for tensor in checkpoint.tensors):
+        _of_listed_leaves(checkpoint, stored)
+        return
     identities = {
         tensor: tensor.identity for tensor in checkpoint.tensors if tensor.identity and tensor.identity.outline
     }
@@ -36,42 +38,66 @@ def complete(checkpoint: CheckpointRecord, stored: GraphFile) -> None:
     if any(identity.path for identity in identities.values()):
         _add_configuration(identities, checkpoint)
     elif stored.message.meta_graphs:
-        served = ServedGraph(stored, stored.message.meta_graphs[0], checkpoint, Reach.SIGNATURES)
-        ops = [op for op in served.graph.served if op.scope]
-        reads = {op: weight for op in ops for weight in map(served.variable, op.inputs) if weight in identities}
-        _add_scopes(identities, reads)
-        if call := next((op for op in served.graph.served if op.kind == COMPILED_CALL), None):
-            read = _add_compiled_flow(identities, served, call)
-        else:
-            read = _captured(served, stored.message.meta_graphs[0])
-        for weights, views in _flows(ops, reads, identities):
-            for weight in weights:
-                _add_views(identities, weight, views)
+        read = _add_graph(identities, checkpoint, stored)
     for tensor, identity in identities.items():
         tensor.identity = identity
     call_order.record(read)
 
 
-def _add_compiled_flow(identities: Identities, served: ServedGraph, call: GraphOp) -> list[TensorRecord]:
-    """Returns the weights in the order in which it reads them. With no scopes, each kernel must stand for a layer."""
-    count = len(call.inputs)
-    given = {at - count: served.variable(call.origin(at)) for at in range(count)}
-    weights: dict[Hashable, TensorRecord] = {
-        at: weight for at, weight in given.items() if weight and weight in identities
-    }
-    steps = compiled_steps.flow_steps(graph_file.attribute(call.node, "module").s)
-    kernels = [weight for weight in identities if identities[weight].variable in _FIRST_OF_A_LAYER]
-    if not any(identities[kernel].is_frozen for kernel in kernels):  # otherwise, their order is not the layers'
-        kernels.sort(key=lambda kernel: identities[kernel].order or 0)
-        numbers = {kernel: number for number, kernel in enumerate(kernels)}
-        holders = {at: numbers[weight] for at, weight in weights.items() if weight in numbers}
-        held = [
-            step._replace(holder=next((holders[at] for at in step.inputs if at in holders), None)) for step in steps
-        ]
-        views = model_outline.by_flow(Flow(held))
-        for weight in identities:
-            _add_views(identities, weight, views)
-    return [weights[at] for step in steps for at in step.inputs if at in weights]
+def _of_listed_leaves(checkpoint: CheckpointRecord, stored: GraphFile) -> None:
+    """jax2tf is given a tree's leaves as its keys sort, so renaming one moves others. Its call reads them as it did."""
+    leaves = [t for t in checkpoint.tensors if t.role is None and t.name.rpartition("/")[2].isdecimal()]
+    if not (leaves and stored.message.meta_graphs and COMPILED_CALL.encode() in stored.outline):
+        return
+    served = ServedGraph(stored, stored.message.meta_graphs[0], checkpoint)
+    calls = [op for op in served.graph.served if op.kind == COMPILED_CALL]
+    for leaf in leaves:
+        holder, _, number = leaf.name.rpartition("/")
+        leaf.identity = WeightIdentity("leaf", keys=(f"{holder}/{NTH_LAYER}{number}",), listed=ListOrder.BY_NAME)
+    given = (each for call in calls[:1] for op in compiled_layers.operations(call) for each in op.inputs)
+    call_order.record(filter(None, map(served.variable, given)))
+
+
+def _add_graph(identities: Identities, checkpoint: CheckpointRecord, stored: GraphFile) -> list[TensorRecord]:
+    """Returns the weights in the order in which it reads them."""
+    meta = stored.message.meta_graphs[0]
+    served = ServedGraph(stored, meta, checkpoint, Reach.SIGNATURES)
+    calls = [op for op in served.graph.served if op.kind == COMPILED_CALL]
+    if calls and all(identity.listed is ListOrder.TRAINED_FIRST for identity in identities.values()):
+        ops = [op for call in calls for op in compiled_layers.operations(call)]
+        inputs = [op for op in ops if op.kind == compiled_layers.INPUT]
+    else:
+        calls, ops, inputs = [], served.graph.served, _link_inputs(served.graph.entries)
+    reads = [(op, weight) for op in ops for weight in map(served.variable, op.inputs) if weight in identities]
+    if calls:
+        _add_compiled_scopes(identities, calls, reads)
+    else:
+        _add_scopes(identities, reads)
+    for weight, views in _flows([op for op in ops if op.scope], reads, identities, inputs):
+        _add_views(identities, weight, views)
+    return [weight for _, weight in reads] if calls else _captured(served, meta)
+
+
+def _link_inputs(signatures: Sequence[Body]) -> list[GraphOp]:
+    """Gives an operation to each input of the one function that they call, which has those in the model's order."""
+    called = {id(body): body for signature in signatures for op in signature.ops for body in op.bodies}
+    if len(called) != 1:
+        return []
+    (body,) = called.values()
+    inputs = {name: GraphOp(compiled_layers.INPUT, "") for name in body.inputs}
+    for op in body.ops:
+        op.inputs = [inputs.get(name, given) for name, given in zip(op.node.input, op.inputs, strict=False)]
+    return list(inputs.values())
+
+
+def _add_compiled_scopes(identities: Identities, calls: Sequence[GraphOp], reads: Reads) -> None:
+    """From JAX, a variable's own name has none of its layers. Before Keras 3.8, neither have the operations."""
+    scopes = {weight: op.scope for op, weight in reversed(reads)}
+    _rename(identities, {weight: f"{scope}/{identities[weight].variable}" for weight, scope in scopes.items() if scope})
+    if nameless := [weight for weight, scope in scopes.items() if not scope]:
+        view = model_outline.by_program(list(map(compiled_layers.described, calls)))
+        for weight in nameless:
+            _add_views(identities, weight, [view])
 
 
 def _captured(served: ServedGraph, meta: Any) -> list[TensorRecord]:
@@ -107,7 +133,7 @@ def _add_configuration(identities: Identities, checkpoint: CheckpointRecord) -> 
 def _add_scopes(identities: Identities, reads: Reads) -> None:
     """Inside a subclass or a custom layer, a variable's own name leaves out the layers that it is in."""
     names = {}
-    for op, weight in reads.items():
+    for op, weight in reads:
         *own, leaf = identities[weight].variable.split("/")
         if weight in names or not own or op.kind != "ReadVariableOp":
             continue
@@ -116,6 +142,10 @@ def _add_scopes(identities: Identities, reads: Reads) -> None:
             scopes = [unnumbered(scope) for scope in scopes]
         inside = scopes[scopes.index(own[-1]) + 1 :] if own[-1] in scopes else []
         names[weight] = "/".join((*own, *inside, leaf))
+    _rename(identities, names)
+
+
+def _rename(identities: Identities, names: Mapping[TensorRecord, str]) -> None:
     classes = layer_positions.likely_classes(names.values())
     for weight, name in names.items():
         automatic = layer_positions.automatic_in(name, classes)
@@ -123,24 +153,30 @@ def _add_scopes(identities: Identities, reads: Reads) -> None:
 
 
 def _flows(
-    ops: Sequence[GraphOp], reads: Reads, identities: Identities
-) -> Iterator[tuple[set[TensorRecord], list[str]]]:
+    ops: Sequence[GraphOp], reads: Reads, identities: Identities, inputs: Sequence[GraphOp]
+) -> Iterator[tuple[TensorRecord, list[str]]]:
     """Any scope may be a model's, and the scopes just inside it those of its layers."""
     models: dict[tuple[str, ...], dict[GraphOp, str]] = defaultdict(dict)
     for op in ops:
         parts = op.name.split("/")
         for depth in range(1, len(parts)):
             models[tuple(parts[:depth])][op] = parts[depth]
-    for layer_of in models.values():
+    weights_of: dict[GraphOp, list[TensorRecord]] = defaultdict(list)
+    for op, weight in reads:
+        weights_of[op].append(weight)
+    for scope, layer_of in models.items():
         held: dict[Hashable, set[int]] = defaultdict(set)
-        weights = set()
-        for op in layer_of.keys() & reads.keys():
-            held[layer_of[op]].add(identities[reads[op]].order or 0)
-            weights.add(reads[op])
+        weights: dict[TensorRecord, str] = {}  # each with its layer
+        for op in filter(weights_of.__contains__, layer_of):
+            held[layer_of[op]].update(identities[weight].order or 0 for weight in weights_of[op])
+            weights |= dict.fromkeys(weights_of[op], layer_of[op])
         if len({identities[weight].variable.rpartition("/")[0] for weight in weights}) < 2:
             continue  # it is one layer's scope
         holders = weight_flow.holders(held)
         steps = []
         for op, layer in layer_of.items():
             steps.append(FlowStep(op, op.inputs, holders.get(layer), weight_flow.ACTIVATIONS & {op.kind.lower()}))
-        yield weights, model_outline.by_flow(Flow(steps))
+        flow = Flow(steps, inputs if len(scope) == 1 else ())
+        views = model_outline.by_flow(flow)
+        for weight, layer in weights.items():
+            yield weight, [*views, model_outline.by_twins(flow, holders[layer])] if layer in holders else views

@@ -15,6 +15,7 @@ from bridge.formats.tensorflow.mlir_bytecode import MAGIC, Bytecode, item_at, nu
 
 # VHLO's codes, which it promises never to change.
 _STRING_ATTRIBUTE, _TENSOR_ATTRIBUTE, _RANKED_TENSOR_TYPE = 14, 15, 20
+_NAMED_LOCATION, _NAME = 14, 2  # MLIR's own
 FLOATS = {2: "bfloat16", 3: "float16", 4: "float32", 5: "float64"}
 INTEGERS = {13: "int32", 14: "int64"}
 DISCRETE = INTEGERS | {0: "bool", 11: "int8", 12: "int16", 16: "uint8", 17: "uint16", 18: "uint32", 19: "uint64"}
@@ -38,6 +39,20 @@ def array(code: Bytecode, attribute: int, kinds: Mapping[int, str] = FLOATS) -> 
 def text(code: Bytecode, attribute: int) -> str:
     cursor = Cursor(item_at(code.attributes, attribute))
     return item_at(code.strings, number(cursor)) if number(cursor) == _STRING_ATTRIBUTE else ""
+
+
+def name_at(code: Bytecode, location: int) -> str:
+    """What JAX calls an operation, with its scopes. It may put the primitive's name around that, as `add:`."""
+    for _ in range(2):
+        cursor = Cursor(item_at(code.attributes, location))
+        if not cursor.data or number(cursor) != _NAMED_LOCATION:
+            break
+        spelled = Cursor(item_at(code.attributes, number(cursor)))
+        name = item_at(code.strings, number(spelled)) if spelled.data and number(spelled) == _NAME else ""
+        if not name.endswith(":"):
+            return name
+        location = number(cursor)
+    return ""
 
 
 def _array(cursor: Cursor, types: list[bytes], kinds: Mapping[int, str]) -> Source | None:

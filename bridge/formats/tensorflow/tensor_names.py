@@ -14,8 +14,8 @@ from bridge.formats.tensorflow import graph_identities, object_graph, slot_links
 from bridge.formats.tensorflow.object_graph import ObjectNode, Trail
 
 _KERAS_EDGES = frozenset(
-    {"layer_with_weights-0", "layer-0", "keras_api", "_all_variables", "_operations", "_functional", "_kernel",
-     "_embeddings", "_inbound_nodes", "_trainable_variables_indices"}
+    {"layer_with_weights-0", "layer-0", "keras_api", "_all_variables", "non_trainable_variables", "_operations",
+     "_functional", "_kernel", "_embeddings", "_inbound_nodes", "_trainable_variables_indices"}
 )  # fmt: skip
 _KERAS_WEIGHTS = re.compile(r".+/(\w*kernel|bias|gamma|beta|moving_mean|moving_variance|embeddings)")
 _METRIC_EDGES = frozenset({"metrics", "_metrics", "layer_metrics", "_loss_tracker", "_compile_metrics"})

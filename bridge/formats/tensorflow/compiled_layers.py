@@ -1,0 +1,46 @@
+"""The operations of a call that JAX compiled, named as a graph's are. Since 3.8, Keras gives each layer a scope."""
+
+from __future__ import annotations
+
+from bridge.formats.tensorflow import graph_file, stablehlo
+from bridge.formats.tensorflow.compiled_program import CompiledProgram, CompiledValue
+from bridge.formats.tensorflow.flat_graph import GraphOp
+
+INPUT = "Placeholder"
+# What JAX makes of Keras's activations: an operation, or one and that which feeds it.
+_ACTIVATIONS = {"maximum": "relu", "exponential negate": "sigmoid", "exponential subtract": "softmax"}
+
+
+def operations(call: GraphOp) -> list[GraphOp]:
+    """In order, after one for each input. They take the call's variables as the graph's own would."""
+    program = _program_of(call)
+    origins = map(call.origin, range(len(call.inputs)))
+    given = [op if op and op.kind in ("VarHandleOp", "Const") else GraphOp(INPUT, "") for op in origins]
+    ops = dict(zip(program.arguments[::-1], given[::-1], strict=False))  # it may be given a platform first
+    for value in program.made:
+        kind = _kind(value)
+        ops[value] = GraphOp(kind, "/".join((*value.scope, kind)), inputs=[ops.get(each) for each in value.operands])
+    return [*(op for op in given if op.kind == INPUT), *(ops[value] for value in program.made)]
+
+
+def described(call: GraphOp) -> list[object]:
+    """Each operation's kind, operands and sizes, which are the same wherever its code was exported from."""
+    program = _program_of(call)
+    numbers = {value: number for number, value in enumerate((*program.arguments, *program.made))}
+    found: list[object] = []
+    for value in program.made:
+        arrays = (stablehlo.array(program.code, attribute, stablehlo.INTEGERS) for attribute in value.attributes)
+        sizes = [array.read().tolist() for array in arrays if array is not None]
+        found.append((value.kind, [numbers.get(operand) for operand in value.operands], sizes))
+    return found
+
+
+def _program_of(call: GraphOp) -> CompiledProgram:
+    return CompiledProgram(graph_file.attribute(call.node, "module").s, opens_loops=True)
+
+
+def _kind(value: CompiledValue) -> str:
+    fed_by = [operand.kind for operand in value.operands] or [""]
+    if "reduce" in fed_by:  # a softmax has a maximum too
+        return value.kind
+    return _ACTIVATIONS.get(value.kind) or _ACTIVATIONS.get(f"{value.kind} {fed_by[0]}", value.kind)

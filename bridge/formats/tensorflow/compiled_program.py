@@ -1,0 +1,123 @@
+"""A call that JAX compiled, with the calls between its functions opened up."""
+
+from __future__ import annotations
+
+import re
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+
+from bridge.core import limits
+from bridge.core.errors import Malformed
+from bridge.core.sources import Source
+from bridge.formats.tensorflow import stablehlo
+from bridge.formats.tensorflow.mlir_bytecode import MAGIC, Bytecode, MlirBlock, MlirOp
+from bridge.keras_model.model_numbers import ON_THE_LEFT
+
+_OPERATORS = {"add": "+", "subtract": "-", "multiply": "*", "divide": "/"}
+_COPIES = ("broadcast_in_dim", "dynamic_broadcast_in_dim", "convert", "reshape", "dynamic_reshape", "transpose")
+_OF_SHARDING = ("custom_call", "sharding_constraint", "unrealized_conversion_cast")
+_NAME_OF_A_FUNCTION = 3  # among its attributes
+_NO_SCOPE = re.compile(r"\w+\(.*\)|.*->.*|while|body|closed_call|checkpoint")  # what JAX itself adds to a name
+
+
+@dataclass(eq=False)
+class CompiledValue:
+    """The result of an operation, or an argument. A copy is the value that it copies."""
+
+    kind: str
+    operands: Sequence[CompiledValue] = ()
+    scope: tuple[str, ...] = ()
+    attributes: Sequence[int] = ()
+    constant: Source | None = None
+    integers: Source | None = None  # which count only as bounds, since most are sizes and positions
+
+    def step(self) -> tuple[CompiledValue, str, Source] | None:
+        """Its operand, its operator and its constant, if that is all that it is."""
+        if self.kind in _OPERATORS and len(self.operands) == 2:
+            left, right = self.operands
+            if right.constant is not None and left.constant is None:
+                return left, _OPERATORS[self.kind], right.constant
+            if left.constant is not None and right.constant is None and self.kind != "divide":
+                return right, ON_THE_LEFT[_OPERATORS[self.kind]], left.constant
+        return None
+
+
+class CompiledProgram:
+    """With `opens_loops`, a loop is one pass through its body."""
+
+    def __init__(self, module: bytes, opens_loops: bool = False) -> None:
+        self.opens_loops = opens_loops
+        self.arguments: list[CompiledValue] = []
+        self.outputs: Sequence[CompiledValue] = ()
+        self.made: list[CompiledValue] = []
+        self.steps_on: dict[CompiledValue, list[CompiledValue]] = defaultdict(list)
+        self.bounds_on: dict[CompiledValue, list[Source]] = defaultdict(list)
+        self._count = 0
+        if not module.startswith(MAGIC):
+            return
+        self.code = Bytecode(module)
+        inside = [op for top in self.code.top().operations for block in top.blocks for op in block.operations]
+        functions = [
+            op for op in inside if op.name == "func_v1" and op.blocks and len(op.attributes) > _NAME_OF_A_FUNCTION
+        ]
+        self.functions = {op.attributes[_NAME_OF_A_FUNCTION]: op.blocks[0] for op in functions}
+        main = next((body for name, body in self.functions.items() if stablehlo.text(self.code, name) == "main"), None)
+        if main is not None:
+            self.arguments = [CompiledValue("") for _ in main.arguments]
+            self.outputs = self._run(main, self.arguments, {}, (), 0)
+
+    def _run(
+        self,
+        block: MlirBlock,
+        arguments: Sequence[CompiledValue],
+        around: Mapping[int, CompiledValue],
+        outer_scope: tuple[str, ...],
+        depth: int,
+    ) -> Sequence[CompiledValue]:
+        self._count += len(block.operations) + len(around) // 64
+        if depth > limits.NESTING or self._count > limits.TENSORS:
+            raise Malformed("its compiled call has too many operations, with its functions opened up")
+        values = {**around, **dict(zip(block.arguments, arguments, strict=False))}
+        for op in block.operations:
+            kind = re.sub(r"_v[0-9]+$", "", op.name)
+            operands = [values.get(operand) or CompiledValue("") for operand in op.operands]
+            scope = self._scope(op, outer_scope)
+            results: Sequence[CompiledValue] = [CompiledValue(kind, operands, scope, op.attributes)] * len(op.results)
+            if kind == "return":
+                return operands
+            if kind == "call" and op.attributes and op.attributes[0] in self.functions:
+                results = self._run(self.functions[op.attributes[0]], operands, {}, scope, depth + 1)
+            elif kind == "while" and op.blocks and self.opens_loops:
+                results = self._run(op.blocks[-1], operands, values, outer_scope, depth + 1)
+            elif kind == "constant" and op.attributes:
+                read = partial(stablehlo.array, self.code, op.attributes[0])
+                results = [CompiledValue(kind, constant=read(stablehlo.FLOATS), integers=read(stablehlo.INTEGERS))]
+            elif kind in _COPIES or (kind in _OF_SHARDING and len(operands) == len(results) == 1):
+                results = operands[:1]
+            elif results:
+                self.made.append(results[0])
+                if step := results[0].step():
+                    self.steps_on[step[0]].append(results[0])
+                elif kind in ("minimum", "maximum", "clamp"):
+                    self._add_bounds(operands)
+            values |= zip(op.results, results, strict=False)
+        return []
+
+    def _scope(self, op: MlirOp, outer: tuple[str, ...]) -> tuple[str, ...]:
+        """Early releases name an operation from the top, as its function's first caller had it."""
+        name = stablehlo.name_at(self.code, op.location)
+        own = tuple(part for part in name.split("/")[:-1] if not _NO_SCOPE.fullmatch(part))
+        if not name.startswith("jit("):
+            return (*outer, *own)
+        return own if own[: len(outer)] == outer else outer
+
+    def _add_bounds(self, operands: Sequence[CompiledValue]) -> None:
+        """A clip is two such operations, so both go by what it was given. A relu's 0 does not count."""
+        constants = (operand.constant or operand.integers for operand in operands)
+        bounds = [bound for bound in constants if bound is not None and not bound.shape and bound.read().any()]
+        for value in (operand for operand in operands if operand.kind != "constant"):
+            if value.kind in ("minimum", "maximum"):
+                value = next((operand for operand in value.operands if operand.kind != "constant"), value)
+            self.bounds_on[value] += bounds
