@@ -129,12 +129,12 @@ def match(source: CheckpointRecord, target: CheckpointRecord, verb: str, fit: Fi
 
 
 def _for_an_export_from_jax(source: CheckpointRecord, target: CheckpointRecord) -> str:
-    """Keras's has no names, and lists its frozen weights apart."""
+    """Keras's lists its frozen weights apart."""
     identities = [tensor.identity for side in (source, target) for tensor in side.tensors if tensor.identity]
     if not any(identity.listed is ListOrder.TRAINED_FIRST for identity in identities):
         return ""
     if any(identity.is_frozen is None for identity in identities):
-        return "an export from JAX has no names: go by way of the live model, or add a rule"
+        return "this file and an export from JAX share no order: go by way of the live model, or add a rule"
     is_any_frozen = any(identity.is_frozen for identity in identities)
     return "freeze the same layers as in the export from JAX, or add a rule" if is_any_frozen else ""
 

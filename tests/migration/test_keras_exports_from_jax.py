@@ -107,6 +107,17 @@ def step_like_layers_that_are_listed_in_another_order_go_by_their_names(folder):
         np.testing.assert_allclose(served(new), served(source), atol=1e-5)
 
 
+def step_named_layers_fit_from_any_file_whichever_are_frozen(folder):
+    (source := branches("ab", NAMES)).layers[1].trainable = False
+    (other := branches("ab", NAMES)).layers[2].trainable = False
+    other.export(folder / "template", verbose=False)
+    source.save(folder / "m.keras")
+    source.save_weights(folder / "m.weights.h5")
+    for name in ("m.keras", "m.weights.h5"):
+        bridge.convert(folder / name, folder / f"from {name}.out", like=folder / "template")
+        np.testing.assert_allclose(served(folder / f"from {name}.out"), source(X), atol=1e-5)
+
+
 def step_with_automatic_names_they_are_refused(folder):
     for build in (branches, attributes):
         build("ab", {}).export(source := folder / build.__name__, verbose=False)

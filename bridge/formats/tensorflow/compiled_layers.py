@@ -36,7 +36,7 @@ def described(call: GraphOp) -> list[object]:
 
 
 def _program_of(call: GraphOp) -> CompiledProgram:
-    return CompiledProgram(graph_file.attribute(call.node, "module").s, opens_loops=True)
+    return CompiledProgram(graph_file.attribute(call.node, "module").s, with_layers=True)
 
 
 def _kind(value: CompiledValue) -> str:

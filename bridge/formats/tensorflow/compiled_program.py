@@ -45,10 +45,10 @@ class CompiledValue:
 
 
 class CompiledProgram:
-    """With `opens_loops`, a loop is one pass through its body."""
+    """`with_layers` gives each value its scope, and takes a loop as one pass through its body."""
 
-    def __init__(self, module: bytes, opens_loops: bool = False) -> None:
-        self.opens_loops = opens_loops
+    def __init__(self, module: bytes, with_layers: bool = False) -> None:
+        self.with_layers = with_layers
         self.arguments: list[CompiledValue] = []
         self.outputs: Sequence[CompiledValue] = ()
         self.made: list[CompiledValue] = []
@@ -83,13 +83,13 @@ class CompiledProgram:
         for op in block.operations:
             kind = re.sub(r"_v[0-9]+$", "", op.name)
             operands = [values.get(operand) or CompiledValue("") for operand in op.operands]
-            scope = self._scope(op, outer_scope)
+            scope = self._scope(op, outer_scope) if self.with_layers else ()
             results: Sequence[CompiledValue] = [CompiledValue(kind, operands, scope, op.attributes)] * len(op.results)
             if kind == "return":
                 return operands
             if kind == "call" and op.attributes and op.attributes[0] in self.functions:
                 results = self._run(self.functions[op.attributes[0]], operands, {}, scope, depth + 1)
-            elif kind == "while" and op.blocks and self.opens_loops:
+            elif kind == "while" and op.blocks and self.with_layers:
                 results = self._run(op.blocks[-1], operands, values, outer_scope, depth + 1)
             elif kind == "constant" and op.attributes:
                 read = partial(stablehlo.array, self.code, op.attributes[0])

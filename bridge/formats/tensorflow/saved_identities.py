@@ -5,24 +5,25 @@ tf-keras records its configuration. Keras 3 has none, but each operation in its 
 
 from __future__ import annotations
 
-from collections import Counter, defaultdict
-from collections.abc import Hashable, Iterator, Mapping, Sequence
+import re
+from collections import Counter
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from bridge.core.checkpoint import CheckpointRecord
 from bridge.core.identity import NTH_LAYER, ListOrder, WeightIdentity
 from bridge.core.tensor import TensorRecord
-from bridge.formats.tensorflow import compiled_layers, saved_keras_model
-from bridge.formats.tensorflow.flat_graph import COMPILED_CALL, Body, GraphOp, Reach
+from bridge.formats.tensorflow import compiled_layers, graph_flows, saved_keras_model
+from bridge.formats.tensorflow.flat_graph import COMPILED_CALL, GraphOp, Reach
 from bridge.formats.tensorflow.graph_file import GraphFile
+from bridge.formats.tensorflow.graph_flows import Reads
 from bridge.formats.tensorflow.graph_state import ServedGraph
-from bridge.keras_model import call_order, layer_positions, model_outline, weight_flow
+from bridge.keras_model import call_order, layer_positions, model_outline
 from bridge.keras_model.model_config import unnumbered
 from bridge.keras_model.model_outline import Outlines
-from bridge.keras_model.weight_flow import Flow, FlowStep
 
+_FUNCTIONAL = re.compile(r"(?<![^/])functional(_\d+)?/(?=.*/)")  # whose layers were built outside it
 Identities = dict[TensorRecord, WeightIdentity]
-Reads = Sequence[tuple[GraphOp, TensorRecord]]  # each operation that reads a weight, in order
 
 
 def complete(checkpoint: CheckpointRecord, stored: GraphFile) -> None:
@@ -32,7 +33,7 @@ def complete(checkpoint: CheckpointRecord, stored: GraphFile) -> None:
     identities = {
         tensor: tensor.identity for tensor in checkpoint.tensors if tensor.identity and tensor.identity.outline
     }
-    if not _has_like_weights(identities):
+    if not (_has_like_weights(identities) or _is_from_jax(identities, stored)):
         return
     read: list[TensorRecord] = []
     if any(identity.path for identity in identities.values()):
@@ -62,38 +63,28 @@ def _add_graph(identities: Identities, checkpoint: CheckpointRecord, stored: Gra
     """Returns the weights in the order in which it reads them."""
     meta = stored.message.meta_graphs[0]
     served = ServedGraph(stored, meta, checkpoint, Reach.SIGNATURES)
-    calls = [op for op in served.graph.served if op.kind == COMPILED_CALL]
-    if calls and all(identity.listed is ListOrder.TRAINED_FIRST for identity in identities.values()):
+    calls = []
+    if _is_from_jax(identities, stored):
+        calls = [op for op in served.graph.served if op.kind == COMPILED_CALL]
         ops = [op for call in calls for op in compiled_layers.operations(call)]
         inputs = [op for op in ops if op.kind == compiled_layers.INPUT]
     else:
-        calls, ops, inputs = [], served.graph.served, _link_inputs(served.graph.entries)
+        ops, inputs = served.graph.served, graph_flows.link_inputs(served.graph.entries)
     reads = [(op, weight) for op in ops for weight in map(served.variable, op.inputs) if weight in identities]
     if calls:
         _add_compiled_scopes(identities, calls, reads)
     else:
         _add_scopes(identities, reads)
-    for weight, views in _flows([op for op in ops if op.scope], reads, identities, inputs):
+    for weight, views in graph_flows.views(ops, reads, identities, inputs):
         _add_views(identities, weight, views)
     return [weight for _, weight in reads] if calls else _captured(served, meta)
-
-
-def _link_inputs(signatures: Sequence[Body]) -> list[GraphOp]:
-    """Gives an operation to each input of the one function that they call, which has those in the model's order."""
-    called = {id(body): body for signature in signatures for op in signature.ops for body in op.bodies}
-    if len(called) != 1:
-        return []
-    (body,) = called.values()
-    inputs = {name: GraphOp(compiled_layers.INPUT, "") for name in body.inputs}
-    for op in body.ops:
-        op.inputs = [inputs.get(name, given) for name, given in zip(op.node.input, op.inputs, strict=False)]
-    return list(inputs.values())
 
 
 def _add_compiled_scopes(identities: Identities, calls: Sequence[GraphOp], reads: Reads) -> None:
     """From JAX, a variable's own name has none of its layers. Before Keras 3.8, neither have the operations."""
     scopes = {weight: op.scope for op, weight in reversed(reads)}
-    _rename(identities, {weight: f"{scope}/{identities[weight].variable}" for weight, scope in scopes.items() if scope})
+    names = {weight: f"{scope}/{identities[weight].variable}" for weight, scope in scopes.items() if scope}
+    _rename(identities, {weight: _FUNCTIONAL.sub("", name) for weight, name in names.items()})
     if nameless := [weight for weight, scope in scopes.items() if not scope]:
         view = model_outline.by_program(list(map(compiled_layers.described, calls)))
         for weight in nameless:
@@ -108,6 +99,11 @@ def _captured(served: ServedGraph, meta: Any) -> list[TensorRecord]:
         orders.add(tuple(filter(None, map(served.variable, handles))))
     orders.discard(())
     return list(orders.pop()) if len(orders) == 1 else []
+
+
+def _is_from_jax(identities: Identities, stored: GraphFile) -> bool:
+    lists = {identity.listed for identity in identities.values()}
+    return lists == {ListOrder.TRAINED_FIRST} and COMPILED_CALL.encode() in stored.outline
 
 
 def _has_like_weights(identities: Identities) -> bool:
@@ -150,33 +146,3 @@ def _rename(identities: Identities, names: Mapping[TensorRecord, str]) -> None:
     for weight, name in names.items():
         automatic = layer_positions.automatic_in(name, classes)
         identities[weight] = identities[weight]._replace(variable=name, automatic=automatic)
-
-
-def _flows(
-    ops: Sequence[GraphOp], reads: Reads, identities: Identities, inputs: Sequence[GraphOp]
-) -> Iterator[tuple[TensorRecord, list[str]]]:
-    """Any scope may be a model's, and the scopes just inside it those of its layers."""
-    models: dict[tuple[str, ...], dict[GraphOp, str]] = defaultdict(dict)
-    for op in ops:
-        parts = op.name.split("/")
-        for depth in range(1, len(parts)):
-            models[tuple(parts[:depth])][op] = parts[depth]
-    weights_of: dict[GraphOp, list[TensorRecord]] = defaultdict(list)
-    for op, weight in reads:
-        weights_of[op].append(weight)
-    for scope, layer_of in models.items():
-        held: dict[Hashable, set[int]] = defaultdict(set)
-        weights: dict[TensorRecord, str] = {}  # each with its layer
-        for op in filter(weights_of.__contains__, layer_of):
-            held[layer_of[op]].update(identities[weight].order or 0 for weight in weights_of[op])
-            weights |= dict.fromkeys(weights_of[op], layer_of[op])
-        if len({identities[weight].variable.rpartition("/")[0] for weight in weights}) < 2:
-            continue  # it is one layer's scope
-        holders = weight_flow.holders(held)
-        steps = []
-        for op, layer in layer_of.items():
-            steps.append(FlowStep(op, op.inputs, holders.get(layer), weight_flow.ACTIVATIONS & {op.kind.lower()}))
-        flow = Flow(steps, inputs if len(scope) == 1 else ())
-        views = model_outline.by_flow(flow)
-        for weight, layer in weights.items():
-            yield weight, [*views, model_outline.by_twins(flow, holders[layer])] if layer in holders else views
