@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -9,8 +10,9 @@ from bridge.core import static_state
 from bridge.core.checkpoint import CheckpointRecord
 from bridge.core.lazy import np
 from bridge.core.sources import InMemory, Source
+from bridge.core.tensor import TensorRecord
 from bridge.jax._live_trees import holds_keras
-from bridge.keras_model import live_numbers, live_statics, model_numbers, untracked_variables
+from bridge.keras_model import live_identities, live_numbers, live_statics, model_numbers, untracked_variables
 from bridge.keras_model.live_layers import is_layer
 
 
@@ -61,9 +63,15 @@ def _with_numbers(checkpoint: CheckpointRecord, tree: Any, layers: list[Any], is
         is_untracked = id(variable) not in tracked and not untracked_variables.is_a_table(variable)
         return InMemory(np.asarray(variable.numpy())) if is_untracked else None
 
-    if is_target:
-        by_path = {leaf.identity.variable: leaf for leaf in checkpoint.tensors if leaf.identity}
-        weights = [weight for layer in layers[:1] for weight in layer.weights if weight.path in by_path]
-        untracked_variables.record_order(numbers, {id(weight): by_path[weight.path] for weight in weights})
+    if numbers:
+        untracked_variables.record_order(numbers, _by_variables(checkpoint, objects))
     found = untracked_variables.with_values(numbers, read)
     return replace(checkpoint, numbers=model_numbers.lines(found, [*marks, model_numbers.OF_JAX] if numbers else marks))
+
+
+def _by_variables(checkpoint: CheckpointRecord, objects: Mapping[str, Any]) -> dict[int, TensorRecord]:
+    """Each model's weights, by their variables' ids. Two may have one name, but not one path."""
+    by_path = {leaf.identity.path: leaf for leaf in checkpoint.tensors if leaf.identity and leaf.identity.path}
+    models = {place: model for place, model in objects.items() if is_layer(model)}
+    paths = (live_identities.paths(model, place if len(models) > 1 else "") for place, model in models.items())
+    return {held: by_path[path] for found in paths for held, path in found.items() if path in by_path}

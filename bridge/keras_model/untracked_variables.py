@@ -33,9 +33,9 @@ def references(variables: Iterable[Any]) -> Iterator[Number]:
 
 
 def record_order(numbers: Iterable[Number], leaves: Mapping[int, TensorRecord]) -> None:
-    """Of the target's weights that one model's trace refers to. `leaves` has them by their variables' ids."""
+    """Of the weights that models' traces refer to, unless two share some. `leaves` has them by their variables' ids."""
     used = [number for number in numbers if number.use is NumberUse.VARIABLE]
-    if not any(number.place for number in used):
+    if len({(number.place, number.value) for number in used}) == len({number.value for number in used}):
         call_order.record(filter(None, (leaves.get(int(number.value)) for number in used)))
 
 

@@ -68,8 +68,7 @@ def of(root: PresentedRoot, is_target: bool, known: Sequence[Group] = ()) -> Roo
     if uses and hasattr(root.objects[0], "signatures"):
         marks = graph_numbers.marks_of(numbers)
     leaves = {id(root.variables[leaf.key]): leaf for leaf in root.checkpoint.tensors if leaf.key in root.variables}
-    if is_target:
-        untracked_variables.record_order(of_layers, leaves)
+    untracked_variables.record_order(of_layers, leaves)
     found = untracked_variables.with_values([*of_layers, *numbers], _untracked_state.reader(root))
     found = chain(found, _called_means(root, of_layers, leaves))
     return RootNumbers(model_numbers.lines(found, marks), code.arrays[len(known) :])

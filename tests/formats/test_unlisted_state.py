@@ -192,6 +192,9 @@ def test_a_subclass_that_calls_its_like_layers_in_another_order_than_it_lists_th
         bridge.tf.restore(path, model("bac"))
     with pytest.raises(bridge.MismatchError, match="neither names nor positions"):
         bridge.convert(path, tmp_path / "refused", like=exported("template", model("bac")))
+    bridge.tf.save(tmp_path / "saved", tf.train.Checkpoint(net=model("bac")))
+    with pytest.raises(bridge.MismatchError, match="neither names nor positions"):
+        bridge.convert(tmp_path / "saved", tmp_path / "refused", like=path)
 
 
 def test_a_port_that_takes_ids_must_mask_those_that_the_words_model_does(tmp_path):

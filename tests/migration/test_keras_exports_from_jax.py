@@ -126,6 +126,20 @@ def step_with_automatic_names_they_are_refused(folder):
         assert_refused(source, other, template)
 
 
+def step_and_so_are_blocks_whose_layers_share_a_name(folder):
+    def model(order):
+        made = type("Net", (keras.Model,), {"call": lambda self, x: self.b(self.a(x))})()
+        for key in order:
+            setattr(made, key, wired(keras.layers.Dense(6, "tanh", name="inner")))
+        made(X)
+        return made
+
+    model("ab").export(source := folder / "source", verbose=False)
+    np.testing.assert_allclose(bridge.jax.load(source, like=model("ab"))(X), served(source), atol=1e-5)
+    bridge.jax.save(folder / "saved", model("ba"))
+    assert_refused(source, model("ba"), folder / "saved")
+
+
 def step_so_are_those_of_an_early_release_that_has_no_scopes(folder):
     def exported(order, name):
         with mock.patch.object(jax, "named_scope", lambda name: nullcontext()):

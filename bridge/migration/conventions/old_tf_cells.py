@@ -73,7 +73,7 @@ CELLS = (
         _by_name,
         title="TF1",
         joins_kernels=True,
-        guess="TF1's LSTMCell has its default forget_bias of 1, which no file holds. If not, change the rule's add",
+        guess="TF1's LSTMCell has its default forget_bias of 1, which no weight holds. If not, change the rule's add",
     ),
     Form(
         "lstm",
