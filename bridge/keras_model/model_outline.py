@@ -166,9 +166,9 @@ def by_twins(flow: Flow, holder: int) -> str:
     return OutlineView(ViewKind.TWINS, "3", _digest(own)).text
 
 
-def by_program(calls: Sequence[object]) -> str:
+def by_program(operations: Sequence[object]) -> str:
     """For like weights with no names. Only the same program is known to list them alike."""
-    return OutlineView(ViewKind.PROGRAM, in_order=_digest(calls)).text
+    return OutlineView(ViewKind.PROGRAM, in_order=_digest(operations)).text
 
 
 def _view(kind: ViewKind, generation: str, items: Sequence[str]) -> str:

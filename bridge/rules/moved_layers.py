@@ -120,8 +120,9 @@ def _twins_in_an_export(beside: Sequence[Pair]) -> Iterable[list[Pair]]:
     for pair in beside:
         is_exported = not all(_has_wiring(weight.identity.outline) for weight in pair)
         ours, theirs = (_views(weight, ViewKind.TWINS) for weight in pair)
-        for view in ours if is_exported and theirs else ():
-            groups[view].append(pair)
+        if is_exported and theirs:
+            for view in ours:
+                groups[view].append(pair)
     return groups.values()
 
 

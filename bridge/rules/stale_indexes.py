@@ -54,7 +54,8 @@ def _sizes(recorded: Sequence[str]) -> set[str]:
 
 def _may_have_learned_rows(constant: TensorRecord) -> bool:
     """A mask's first row has two values at most, and so has that of positions or of a Fourier basis."""
-    count, width = prod(constant.shape[:-1]), constant.shape[-1]
+    *outer, width = constant.shape
+    count = prod(outer)
     if count < 2 or not dtypes.is_inexact(constant.source.dtype):
         return False
     rows = views.reshaped(constant.source, (count, width)).read(((0, min(count, _FIRST_ROWS)), (0, width)))

@@ -1,4 +1,4 @@
-"""What a Keras model's SavedModel adds to the identities that its variables have by themselves.
+"""What a SavedModel's graph adds to the identities that its variables have by themselves.
 
 tf-keras records its configuration. Keras 3 has none, but each operation in its graph has its layers' names as scopes.
 """
@@ -7,7 +7,8 @@ from __future__ import annotations
 
 import re
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
+from itertools import chain
 from typing import Any
 
 from bridge.core.checkpoint import CheckpointRecord
@@ -39,7 +40,13 @@ def complete(checkpoint: CheckpointRecord, stored: GraphFile) -> None:
     if any(identity.path for identity in identities.values()):
         _add_configuration(identities, checkpoint)
     elif stored.message.meta_graphs:
-        read = _add_graph(identities, checkpoint, stored)
+        meta = stored.message.meta_graphs[0]
+        served = ServedGraph(stored, meta, checkpoint, Reach.SIGNATURES)
+        if _is_from_jax(identities, stored):
+            read = _add_compiled_calls(identities, served)
+        else:
+            _add_graph(identities, served)
+            read = _captured(served, meta)
     for tensor, identity in identities.items():
         tensor.identity = identity
     call_order.record(read)
@@ -51,54 +58,61 @@ def _of_listed_leaves(checkpoint: CheckpointRecord, stored: GraphFile) -> None:
     if not (leaves and stored.message.meta_graphs and COMPILED_CALL.encode() in stored.outline):
         return
     served = ServedGraph(stored, stored.message.meta_graphs[0], checkpoint)
-    calls = [op for op in served.graph.served if op.kind == COMPILED_CALL]
     for leaf in leaves:
         holder, _, number = leaf.name.rpartition("/")
         leaf.identity = WeightIdentity("leaf", keys=(f"{holder}/{NTH_LAYER}{number}",), listed=ListOrder.BY_NAME)
-    given = (each for call in calls[:1] for op in compiled_layers.operations(call) for each in op.inputs)
-    call_order.record(filter(None, map(served.variable, given)))
+    reads = [_reads(compiled_layers.operations(call), served, set(leaves)) for call in _compiled_calls(served)]
+    call_order.record(weight for _, weight in max(reads, key=len, default=[]))
 
 
-def _add_graph(identities: Identities, checkpoint: CheckpointRecord, stored: GraphFile) -> list[TensorRecord]:
-    """Returns the weights in the order in which it reads them."""
-    meta = stored.message.meta_graphs[0]
-    served = ServedGraph(stored, meta, checkpoint, Reach.SIGNATURES)
-    calls = []
-    if _is_from_jax(identities, stored):
-        calls = [op for op in served.graph.served if op.kind == COMPILED_CALL]
-        ops = [op for call in calls for op in compiled_layers.operations(call)]
-        inputs = [op for op in ops if op.kind == compiled_layers.INPUT]
-    else:
-        ops, inputs = served.graph.served, graph_flows.link_inputs(served.graph.entries)
-    reads = [(op, weight) for op in ops for weight in map(served.variable, op.inputs) if weight in identities]
-    if calls:
-        _add_compiled_scopes(identities, calls, reads)
-    else:
-        _add_scopes(identities, reads)
-    for weight, views in graph_flows.views(ops, reads, identities, inputs):
+def _add_graph(identities: Identities, served: ServedGraph) -> None:
+    inputs = graph_flows.link_inputs(served.graph.entries)
+    reads = _reads(served.graph.served, served, identities)
+    _add_scopes(identities, reads)
+    for weight, views in graph_flows.views(served.graph.served, reads, identities, inputs):
         _add_views(identities, weight, views)
-    return [weight for _, weight in reads] if calls else _captured(served, meta)
 
 
-def _add_compiled_scopes(identities: Identities, calls: Sequence[GraphOp], reads: Reads) -> None:
+def _add_compiled_calls(identities: Identities, served: ServedGraph) -> list[TensorRecord]:
+    """Returns the weights of the call that reads the most, in that order. The others only add names."""
+    calls = {call: compiled_layers.operations(call) for call in _compiled_calls(served)}
+    reads = {call: _reads(ops, served, identities) for call, ops in calls.items()}
+    if not calls:
+        return []
+    main = max(calls, key=lambda call: len(reads[call]))
+    _add_compiled_scopes(identities, main, [*reads[main], *chain(*reads.values())])
+    inputs = [op for op in calls[main] if op.kind == compiled_layers.INPUT]
+    for weight, views in graph_flows.views(calls[main], reads[main], identities, inputs):
+        _add_views(identities, weight, views)
+    return [weight for _, weight in reads[main]]
+
+
+def _compiled_calls(served: ServedGraph) -> list[GraphOp]:
+    return [op for op in served.graph.served if op.kind == COMPILED_CALL]
+
+
+def _reads(ops: Sequence[GraphOp], served: ServedGraph, among: Collection[TensorRecord]) -> Reads:
+    return [(op, weight) for op in ops for weight in map(served.variable, op.inputs) if weight and weight in among]
+
+
+def _add_compiled_scopes(identities: Identities, call: GraphOp, reads: Reads) -> None:
     """From JAX, a variable's own name has none of its layers. Before Keras 3.8, neither have the operations."""
     scopes = {weight: op.scope for op, weight in reversed(reads)}
     names = {weight: f"{scope}/{identities[weight].variable}" for weight, scope in scopes.items() if scope}
     _rename(identities, {weight: _FUNCTIONAL.sub("", name) for weight, name in names.items()})
     if nameless := [weight for weight, scope in scopes.items() if not scope]:
-        view = model_outline.by_program(list(map(compiled_layers.described, calls)))
+        view = model_outline.by_program(compiled_layers.described(call))
         for weight in nameless:
             _add_views(identities, weight, [view])
 
 
 def _captured(served: ServedGraph, meta: Any) -> list[TensorRecord]:
-    """A function captures each variable when it first reads it. Endpoints that read them in two orders tell nothing."""
-    orders = set()
-    for function in meta.object_graph_def.concrete_functions:
+    """By the function that reads the most. It captures each variable when it first reads it."""
+    orders = []
+    for function in sorted(meta.object_graph_def.concrete_functions, key=lambda entry: entry.key):
         handles = (GraphOp("VarHandleOp", "", object_id=number) for number in function.value.bound_inputs)
-        orders.add(tuple(filter(None, map(served.variable, handles))))
-    orders.discard(())
-    return list(orders.pop()) if len(orders) == 1 else []
+        orders.append(list(filter(None, map(served.variable, handles))))
+    return max(orders, key=len, default=[])
 
 
 def _is_from_jax(identities: Identities, stored: GraphFile) -> bool:
