@@ -183,12 +183,11 @@ def _presented(model: Any, reading: ReadOptions) -> tuple[CheckpointRecord, Sett
             return checkpoint, keras_model.settings
         return checkpoint, keras_metadata.keras_settings(checkpoint) or kernel_uses.settings(checkpoint)
     if sys.modules.get("tensorflow") and not _holds_keras_on_jax(model):
-        from bridge.tf import _live_lora, _static_state
+        from bridge.tf import _static_state
         from bridge.tf._trackables import PresentedRoot, holds_trackables
 
         if holds_trackables(model):
             objects = PresentedRoot(model, True, reading.naming)
-            _live_lora.mark(objects)
             return opener.opened(_static_state.with_static_state_aside(objects), reading), objects.keras_settings()
     from bridge.jax._live_trees import live_tree
 

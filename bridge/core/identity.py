@@ -35,4 +35,5 @@ class WeightIdentity(NamedTuple):
     outline: Outline = ()  # of the layers around its own, unless it is known that none runs beside that
     trained_as: int | None = None  # its place among its model's trained weights, where a file has that and no layers
     read_as: int | None = None  # its place among the like weights that a call reads. A trace and an export tell
+    needed_as: int | None = None  # likewise, in an order that does not depend on that of its code's statements
     is_drafted: bool = False  # rules carried it here

@@ -22,7 +22,7 @@ SIGNATURE = b"checkpoint-bridge:"
 _IDENTITY = {
     "variable?": str, "model?": str, "path?": str, "keys?": [str], "layers?": [[int]], "order?": int, "listed?": str,
     "is_frozen?": bool, "is_named?": bool, "automatic?": [str], "outline?": [str], "trained_as?": int,
-    "read_as?": int,
+    "read_as?": int, "needed_as?": int,
 }  # fmt: skip
 _MARKS = {
     "role?": [str], "identity?": _IDENTITY, "convention?": str, "stray?": str, "static?": [str], "numbers?": [str],
@@ -134,4 +134,5 @@ def _identity(fields: Mapping[str, Any]) -> WeightIdentity:
         outline=tuple(fields.get("outline", ())),
         trained_as=fields.get("trained_as"),
         read_as=fields.get("read_as"),
+        needed_as=fields.get("needed_as"),
     )

@@ -16,7 +16,7 @@ from bridge.core.tensor import Purpose
 from bridge.jax import _private
 from bridge.jax._keras_variables import Variables, keras
 from bridge.jax._pytrees import PresentedTree, present
-from bridge.keras_model import live_identities, static_digests
+from bridge.keras_model import live_identities, live_lora, static_digests
 from bridge.keras_model.layer_positions import LIST_POSITION
 from bridge.keras_model.variables import OPTIMIZER, named_tensors
 
@@ -59,6 +59,8 @@ class KerasTree:
             tensor.source, tensor.layout = array.source, array.layout
             if not values and static_digests.may_be_adapted(tensor):  # a target may keep these, so they count
                 tensor.source = present([variable.value], True).checkpoint.tensors[0].source
+        by_variables = dict(zip(map(id, reversed(self._held)), reversed(own), strict=True))
+        live_lora.mark(found.layers.values(), lambda variable: by_variables.get(id(variable)))
         tensors = [*others.checkpoint.tensors, *own]
         if clash := others.checkpoint.by_name.keys() & {tensor.name for tensor in own}:
             raise BridgeError(f"{min(clash)!r} names both a leaf of the tree and a Keras variable. Rename one")

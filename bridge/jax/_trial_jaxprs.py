@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from operator import attrgetter
 from typing import Any
 
 import jax
@@ -11,6 +13,7 @@ from jax.extend import core
 
 from bridge.jax._keras_variables import keras
 from bridge.keras_model import (
+    call_order,
     feature_order,
     live_statics,
     model_numbers,
@@ -34,6 +37,11 @@ _BOUNDS = ("clip", "max", "min", "gt", "ge", "lt", "le", "eq", "ne", "pow")
 _WITH_INTEGERS = ("clip", "_where", "remainder", "floor_divide")  # which take Python's integers as they are
 _WITH_IDS = ("_take", "take_along_axis", "gather", "eq", "ne", "_isin", "random_seed")
 Constants = Sequence[np.ndarray | None]
+
+
+@dataclass(eq=False)
+class _Made:
+    operands: Sequence[_Made] = ()
 
 
 def numbers(model: Any, reached: ReachedValues) -> list[Number]:
@@ -62,9 +70,7 @@ def _of_trace(model: Any, variables: list[Any], traced: Any) -> list[Number]:
     inputs = jaxpr.invars[len(variables) :]
     outer = _outside_the_weights(jaxpr, inputs)
     found = [model_numbers.mark(name, NumberUse.LAYER) for name in scopes.names]
-    held = dict(zip(jaxpr.invars, variables, strict=False))
-    read = dict.fromkeys(given for step in jaxpr.eqns for given in _without_literals(step.invars) if given in held)
-    found += untracked_variables.references(map(held.get, read))
+    found += untracked_variables.references(variables[position] for position in _as_needed(jaxpr, len(variables)))
     steps = list(_with_constants(jaxpr, traced.consts, ""))
     found.append(model_numbers.all_scopes(layer for scope, _, _ in steps for layer in scope.split("/")))
     for scope, step, constants in steps:
@@ -80,6 +86,31 @@ def _of_trace(model: Any, variables: list[Any], traced: Any) -> list[Number]:
         positions = {given: str(position) for position, given in enumerate(inputs)}
         found += feature_order.by_names(positions, (_flow_step(model.name, step) for step in jaxpr.eqns))
     return trial_calls.without_sizes(found, model, [given.aval for given in inputs])
+
+
+def _as_needed(jaxpr: Any, count: int) -> list[int]:
+    """The positions of the variables that it reads, which are its first `count` arguments."""
+    arguments = [_Made() for _ in jaxpr.invars]
+    needed = call_order.as_needed(_made_by(jaxpr, arguments), attrgetter("operands"), arguments[count:])
+    positions = {argument: position for position, argument in enumerate(arguments[:count])}
+    return [positions[value] for value in needed if value in positions]
+
+
+def _made_by(jaxpr: Any, arguments: Sequence[_Made]) -> list[_Made]:
+    """With the functions that it calls opened up, and a loop taken once."""
+    values = dict(zip(jaxpr.invars, arguments, strict=True))
+
+    def value_of(operand: Any) -> _Made:
+        return _Made() if isinstance(operand, core.Literal) else values.get(operand, _Made())
+
+    for step in jaxpr.eqns:
+        operands = list(map(value_of, step.invars))
+        inner = list(core.jaxprs_in_params(step.params))
+        results = [_Made(operands)] * len(step.outvars)
+        if [(len(called.invars), len(called.outvars)) for called in inner] == [(len(operands), len(results))]:
+            results = _made_by(inner[0], operands)
+        values |= zip(step.outvars, results, strict=True)
+    return list(map(value_of, jaxpr.outvars))
 
 
 def _calls_of_stock_steps(model: Any, steps: Sequence[tuple[str, Any, Constants]]) -> list[Number]:

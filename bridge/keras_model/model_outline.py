@@ -166,6 +166,11 @@ def by_twins(flow: Flow, holder: int) -> str:
     return OutlineView(ViewKind.TWINS, "3", _digest(own)).text
 
 
+def by_endpoints(names: Sequence[str]) -> str:
+    """For a weight that these of an export's endpoints need."""
+    return OutlineView(ViewKind.ENDPOINTS, in_order=_digest(names)).text
+
+
 def by_program(operations: Sequence[object]) -> str:
     """For like weights with no names. Only the same program is known to list them alike."""
     return OutlineView(ViewKind.PROGRAM, in_order=_digest(operations)).text

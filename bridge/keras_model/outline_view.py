@@ -21,6 +21,7 @@ class ViewKind(StrEnum):
     FLOW_ACTIVATIONS = "flow+"
     FLOW_INPUTS = "flow<"
     TWINS = "twins"
+    ENDPOINTS = "endpoints"
     PROGRAM = "program"
     UNKNOWN = "unknown"
 

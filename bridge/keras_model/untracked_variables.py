@@ -36,7 +36,7 @@ def record_order(numbers: Iterable[Number], leaves: Mapping[int, TensorRecord]) 
     """Of the weights that models' traces refer to, unless two share some. `leaves` has them by their variables' ids."""
     used = [number for number in numbers if number.use is NumberUse.VARIABLE]
     if len({(number.place, number.value) for number in used}) == len({number.value for number in used}):
-        call_order.record(filter(None, (leaves.get(int(number.value)) for number in used)))
+        call_order.record_needed(filter(None, (leaves.get(int(number.value)) for number in used)))
 
 
 def is_a_table(value: Any) -> bool:

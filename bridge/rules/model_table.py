@@ -20,7 +20,7 @@ _COMMENT = "# Where each weight stands in its model. By this, the names above ar
 _AS_ITS_NAME = "="
 _COLUMNS = (
     "name", "shape", "variable", "model", "path", "keys", "layers", "order", "listed", "frozen", "named", "outline",
-    "trained_as", "read_as",
+    "trained_as", "read_as", "needed_as",
 )  # fmt: skip
 # Release 0.2.0 had no table, and began a note with this where its rules would have swapped a nameless file's layers.
 _NOTE_OF_0_2 = "these rules do not fit a .weights.h5 that records no names"
@@ -123,13 +123,14 @@ def _row(weight: KnownWeight, outlines: Sequence[Outline]) -> Row:
         "path": _AS_ITS_NAME if identity.path == weight.name else identity.path,
         "keys": " ".join(identity.keys),
         "layers": " ".join(map(_layer_text, identity.layers)),
-        "order": "" if identity.order is None else str(identity.order),
+        "order": _place_text(identity.order),
         "listed": str(identity.listed),
         "frozen": {True: "yes", False: "no", None: ""}[identity.is_frozen],
         "named": "" if identity.is_named else "no",
         "outline": str(outlines.index(identity.outline) + 1) if identity.outline else "",
-        "trained_as": "" if identity.trained_as is None else str(identity.trained_as),
-        "read_as": "" if identity.read_as is None else str(identity.read_as),
+        "trained_as": _place_text(identity.trained_as),
+        "read_as": _place_text(identity.read_as),
+        "needed_as": _place_text(identity.needed_as),
     }
 
 
@@ -144,17 +145,26 @@ def _weight(row: Row, automatic: tuple[str, ...], outlines: Sequence[Outline]) -
         path=row["name"] if row.get("path") == _AS_ITS_NAME else row.get("path", ""),
         keys=tuple(row.get("keys", "").split()),
         layers=tuple(map(_layer_path, row.get("layers", "").split())),
-        order=int(row["order"]) if row.get("order") else None,
+        order=_place(row, "order"),
         listed=ListOrder(row.get("listed", "")),
         is_frozen={"yes": True, "no": False}.get(row.get("frozen", "")),
         is_named=row.get("named") != "no",
         automatic=automatic,
         outline=outlines[outline - 1] if outline else (),
-        trained_as=int(row["trained_as"]) if row.get("trained_as") else None,
-        read_as=int(row["read_as"]) if row.get("read_as") else None,
+        trained_as=_place(row, "trained_as"),
+        read_as=_place(row, "read_as"),
+        needed_as=_place(row, "needed_as"),
         is_drafted=True,
     )
     return KnownWeight(row["name"], tuple(int(size) for size in row.get("shape", "").split("x") if size), identity)
+
+
+def _place_text(place: int | None) -> str:
+    return "" if place is None else str(place)
+
+
+def _place(row: Row, column: str) -> int | None:
+    return int(row[column]) if row.get(column) else None
 
 
 def _layer_text(layer: LayerPath) -> str:

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import re
 from collections import defaultdict
-from collections.abc import Collection, Hashable, Iterable, Iterator, Sequence, Set
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Sequence, Set
 from itertools import pairwise
 
 from bridge.core.identity import NTH_LAYER, ListOrder, Outline, WeightIdentity
@@ -16,6 +16,8 @@ from bridge.keras_model.outline_view import OutlineView, ViewKind
 from bridge.rules.known_weights import KnownWeight, Pair, numbers_in, without_numbers, without_positions
 
 _FIXED_EDGE = re.compile(rf"{NTH_LAYER}?\d+")  # in a path: a model's nth layer, or an item of a list
+_IN_WIRED_MODELS = re.compile(rf"(\w+/)?({NTH_LAYER}\d+/)+\w+|(layers/\w+{NTH_LAYER}\d+/)+\d+")  # a path, or a key
+Place = tuple[int, ...]  # empty if it is not known
 _OF_SETTINGS = (ViewKind.SETTINGS, ViewKind.ACTIVATIONS)  # which may change in a layer that stays where it is
 # These may differ where no layer has moved, so only another order of the same things counts.
 _UNSTEADY = (
@@ -33,7 +35,7 @@ def doubts(placed: Sequence[Pair], sure: Sequence[Pair], automatic: Collection[s
     is_reordered = _is_listed_otherwise([*placed, *sure])
     found = _made_in_another_order(placed) + _with_each_others_names(placed, automatic)
     for like in _like_weights(placed, automatic):
-        if moved := _read_at_other_times(like) or _of_other_programs(like):
+        if moved := _used_otherwise(like):
             found += _each_with_the_next(moved)
         beside = [pair for pair in like if _runs_beside_others(*pair)]
         is_renumbered = _is_renumbered([[pair] for pair in beside])
@@ -98,20 +100,43 @@ def _like_weights(placed: Sequence[Pair], automatic: Collection[str]) -> list[li
         name = without_numbers(ours.identity.variable, automatic)
         if theirs.identity.listed is ListOrder.TRAINED_FIRST and not theirs.scope:
             name = theirs.identity.variable
-        groups[name, ours.shape, without_positions(place)].append((ours, theirs))
+        groups[name, ours.shape, without_positions(without_numbers(place, automatic))].append((ours, theirs))
     return [like for like in groups.values() if len({ours for ours, _ in like}) > 1]
 
 
-def _read_at_other_times(like: Sequence[Pair]) -> list[Pair]:
-    """Among those that both sides read, since an endpoint may leave some out."""
-    read = [pair for pair in like if all(weight.identity.read_as is not None for weight in pair)]
-    ours = sorted(read, key=lambda pair: pair[0].identity.read_as or 0)
-    theirs = sorted(read, key=lambda pair: pair[1].identity.read_as or 0)
-    return [pair for pair, other in zip(ours, theirs, strict=True) if pair != other]
+def _used_otherwise(like: Sequence[Pair]) -> list[Pair]:
+    for place_of in (_read_as, _needed_as):
+        if moved := _out_of_order(like, place_of):
+            return moved
+    endpoints = {pair: [_views(weight, ViewKind.ENDPOINTS) for weight in pair] for pair in like}
+    unlike = {pair: (ours, theirs) for pair, (ours, theirs) in endpoints.items() if ours != theirs}
+    their_endpoints = {theirs for _, theirs in unlike.values()}
+    of_others = [pair for pair, (ours, _) in unlike.items() if ours in their_endpoints]
+    return of_others or [pair for pair in like if len({_views(weight, ViewKind.PROGRAM) for weight in pair}) > 1]
 
 
-def _of_other_programs(like: Sequence[Pair]) -> list[Pair]:
-    return [pair for pair in like if len({_views(weight, ViewKind.PROGRAM) for weight in pair}) > 1]
+def _out_of_order(like: Sequence[Pair], place_of: Callable[[KnownWeight], Place]) -> list[Pair]:
+    """An endpoint may leave some out. But it counts if each side leaves out one that the other uses."""
+    places = {(ours, theirs): (place_of(ours), place_of(theirs)) for ours, theirs in like}
+    in_both = [pair for pair in like if all(places[pair])]
+    ours = sorted(in_both, key=lambda pair: places[pair][0])
+    theirs = sorted(in_both, key=lambda pair: places[pair][1])
+    moved = [pair for pair, other in zip(ours, theirs, strict=True) if pair != other]
+    in_one = [pair for pair in like if any(places[pair]) and not all(places[pair])]
+    return moved or (in_one if len({bool(places[pair][0]) for pair in in_one}) > 1 else [])
+
+
+def _read_as(weight: KnownWeight) -> Place:
+    return () if weight.identity.read_as is None else (weight.identity.read_as,)
+
+
+def _needed_as(weight: KnownWeight) -> Place:
+    """A model that is only a chain of layers needs no trace, since it lists them in that order."""
+    identity = weight.identity
+    if identity.needed_as is not None:
+        return (identity.needed_as,)
+    is_wired = _IN_WIRED_MODELS.fullmatch(identity.path or next(iter(identity.keys), ""))
+    return (-1, *identity.layers[0]) if is_wired and len(identity.layers) == 1 and not identity.outline else ()
 
 
 def _twins_in_an_export(beside: Sequence[Pair]) -> Iterable[list[Pair]]:

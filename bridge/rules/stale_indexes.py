@@ -53,10 +53,14 @@ def _sizes(recorded: Sequence[str]) -> set[str]:
 
 
 def _may_have_learned_rows(constant: TensorRecord) -> bool:
-    """A mask's first row has two values at most, and so has that of positions or of a Fourier basis."""
+    """The first row of a mask, of sinusoids or of a Fourier basis has two values at most. Distances step evenly."""
     *outer, width = constant.shape
     count = prod(outer)
     if count < 2 or not dtypes.is_inexact(constant.source.dtype):
         return False
     rows = views.reshaped(constant.source, (count, width)).read(((0, min(count, _FIRST_ROWS)), (0, width)))
-    return next((len(np.unique(row)) > 2 for row in rows if row.any()), count > _FIRST_ROWS)
+    first = next((row for row in rows.view(dtypes.to_numpy(constant.source.dtype)).real if row.any()), None)
+    if first is None:
+        return count > _FIRST_ROWS
+    steps = np.diff(first.astype(np.float32))
+    return len(np.unique(first)) > 2 and not np.allclose(steps, steps[0], rtol=1e-2, atol=0)

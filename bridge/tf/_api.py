@@ -22,7 +22,6 @@ from bridge.storage.paths import PathLike
 from bridge.tf import (
     _device_values,
     _layouts,
-    _live_lora,
     _new_variables,
     _normalization,
     _private,
@@ -74,7 +73,6 @@ def save(path: PathLike, root: Any, *, wait: bool = True, **options: Unpack[Save
 
     def present(naming: Naming) -> CheckpointRecord:
         presented = PresentedRoot(root, True, naming, as_loaded=True)
-        _live_lora.mark(presented)
         if options.get("like") is None:
             return _static_state.with_digests(presented)
         return _static_state.with_static_state_aside(presented, has_template=True)
@@ -121,7 +119,6 @@ def restore(
     source, target = opener.opened(path, reading), PresentedRoot(root, False, reading.naming)
     _answer_to_variable_names(target, always=is_name_based(source))
     _take_open_sizes(source, target)
-    _live_lora.mark(target)
     loaded = LoadedFunctions(target)
     whole = _static_state.with_static_state(target, loaded)
     found = target_fit.match(source, whole, "restored", Fit(partial, cast, resize))

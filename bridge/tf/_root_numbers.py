@@ -16,6 +16,7 @@ from bridge.formats.tensorflow import baked_constants, flat_graph, graph_constan
 from bridge.formats.tensorflow.flat_graph import FlatGraph, GraphOp
 from bridge.formats.tensorflow.graph_numbers import Uses
 from bridge.keras_model import (
+    call_order,
     custom_options,
     live_numbers,
     model_numbers,
@@ -69,6 +70,10 @@ def of(root: PresentedRoot, is_target: bool, known: Sequence[Group] = ()) -> Roo
         marks = graph_numbers.marks_of(numbers)
     leaves = {id(root.variables[leaf.key]): leaf for leaf in root.checkpoint.tensors if leaf.key in root.variables}
     untracked_variables.record_order(of_layers, leaves)
+    if any(number.owner == model_numbers.OF_A_COMPILED_CALL for number in numbers):
+        for leaf in leaves.values():
+            call_order.as_a_leaf(leaf)
+        untracked_variables.record_order(numbers, leaves)
     found = untracked_variables.with_values([*of_layers, *numbers], _untracked_state.reader(root))
     found = chain(found, _called_means(root, of_layers, leaves))
     return RootNumbers(model_numbers.lines(found, marks), code.arrays[len(known) :])

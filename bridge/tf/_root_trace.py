@@ -15,7 +15,7 @@ from bridge.core.errors import BridgeError
 from bridge.core.tensor import TensorRecord
 from bridge.migration.trace.traces import Trace, TraceRecord
 from bridge.reads import spanning_shards
-from bridge.tf import _live_lora, _normalization, _private, _static_state, _variables
+from bridge.tf import _normalization, _private, _static_state, _variables
 from bridge.tf._call_inputs import CallInputs, gathered, label_of
 from bridge.tf._captures import handles_of, local, parts_of
 from bridge.tf._graph_nodes import GraphParser, TensorName
@@ -135,7 +135,6 @@ def _of_live_model(
 
     def present(naming: Naming) -> CheckpointRecord:
         presented = PresentedRoot(root, True, naming)
-        _live_lora.mark(presented)
         return _static_state.with_static_state_aside(presented)
 
     return Trace(TraceRecord(program, arrays, root, present, retrace, step, read))

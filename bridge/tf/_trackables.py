@@ -13,7 +13,7 @@ from bridge.core.errors import BridgeError
 from bridge.core.sources import Abstract, InMemory, Source
 from bridge.formats.tensorflow import loaded_graph, object_graph, tf_keys
 from bridge.formats.tensorflow.object_graph import ObjectNode, Trail
-from bridge.keras_model import layer_settings, live_identities, live_layers, optimizer_settings
+from bridge.keras_model import layer_settings, live_identities, live_layers, live_lora, optimizer_settings
 from bridge.migration.conventions import convention_table
 from bridge.tf import _origins, _private, _variables
 from bridge.tf._stateful import Stateful
@@ -60,6 +60,7 @@ class PresentedRoot:
     def _identify_keras_weights(self) -> None:
         """The graph gives a weight its path. Only its live model can tell where Keras's own files have it."""
         tensors = {id(self.variables[t.key]): t for t in self.checkpoint.tensors if t.key in self.variables}
+        live_lora.mark(self.objects, lambda variable: tensors.get(id(_variables.as_variable(variable))))
         for trail, model in self._outermost_layers():
             for weight, identity in live_identities.identities(model, "/".join(trail)):
                 tensor = tensors.pop(id(_variables.as_variable(weight)), None)

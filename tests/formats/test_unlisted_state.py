@@ -131,6 +131,17 @@ def test_rows_that_an_unread_tower_may_have_worked_out(tmp_path):
         bridge.convert(new, tmp_path / "refused", like=tmp_path / "tower", **ANY_CONSTANT)
 
 
+def test_an_index_of_two_items_is_one_but_a_table_of_distances_is_not(tmp_path):
+    prompts, distances = normal(6, 2), -0.25 * np.abs(np.float32(np.arange(6) - np.arange(3)[:, None]))
+    for name, end in {"prompts": lambda y: y @ prompts, "distances": lambda y: y + distances}.items():
+        module(str(tmp_path / name), X, lambda root, x, end=end: end(x @ root.w @ root.v), v=tf.Variable(normal(4, 6)))
+    new = {"w": normal(4, 4), "v": normal(4, 6)}
+    bridge.convert(new, tmp_path / "new", like=tmp_path / "distances")
+    np.testing.assert_allclose(served(tmp_path / "new", X), np.ravel(X @ new["w"] @ new["v"] + distances), atol=1e-4)
+    with pytest.raises(bridge.MismatchError, match="retrieval index"):
+        bridge.convert(new, tmp_path / "refused", like=tmp_path / "prompts")
+
+
 def test_an_index_that_the_served_weights_may_have_made(tmp_path):
     index = normal(30, 4)
     module(str(tmp_path / "1"), X, lambda root, x: x @ root.w @ tf.transpose(tf.nn.l2_normalize(index, 1)))

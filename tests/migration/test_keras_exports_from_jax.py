@@ -15,6 +15,7 @@ import pytest
 import bridge
 from tests.frameworks import jax, tf
 from tests.keras_models import randomise
+from tests.reordered_models import REORDERED, assert_only_one_order_fits
 from tests.support import ROOT, run_python
 
 KEY = jax.random.key(0)
@@ -138,6 +139,30 @@ def step_and_so_are_blocks_whose_layers_share_a_name(folder):
     np.testing.assert_allclose(bridge.jax.load(source, like=model("ab"))(X), served(source), atol=1e-5)
     bridge.jax.save(folder / "saved", model("ba"))
     assert_refused(source, model("ba"), folder / "saved")
+
+
+def step_and_those_that_are_called_in_another_order_too(folder):
+    for case in REORDERED:
+        assert_only_one_order_fits(case, folder / case, lambda at, m: bridge.jax.load(at, like=m), bridge.jax.save)
+
+
+def step_lora_counts_by_its_alpha(folder):
+    def model(alpha):
+        made = wired(keras.layers.Dense(6, "tanh", name="body"))
+        if alpha:
+            made.layers[1].enable_lora(2, lora_alpha=alpha)
+        randomise(made.weights)
+        made.export(folder / str(alpha), verbose=False)
+        return made
+
+    source, other, plain = map(model, (8, 2, None))
+    np.testing.assert_allclose(bridge.jax.load(folder / "8", like=plain)(X), source(X), atol=1e-4)
+    bridge.jax.save(folder / "merged", source, like=folder / "None")
+    np.testing.assert_allclose(served(folder / "merged"), source(X), atol=1e-4)
+    with pytest.raises(bridge.MismatchError, match="alpha / rank"):
+        bridge.jax.load(folder / "8", like=other)
+    with pytest.raises(bridge.MismatchError, match="alpha / rank"):
+        bridge.jax.save(folder / "refused", source, like=folder / "2")
 
 
 def step_so_are_those_of_an_early_release_that_has_no_scopes(folder):

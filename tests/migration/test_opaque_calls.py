@@ -53,22 +53,50 @@ def test_an_export_is_a_template_and_a_source(trained, tmp_path):
     np.testing.assert_array_equal(NET.apply(back, X), NET.apply(SECOND, X))
 
 
-def test_leaves_that_came_to_sort_otherwise_do_not_go_by_their_places(tmp_path):
-    def exported(name, first, rows=4):
-        leaves, tree = jax.tree.flatten({first: normal(6, 6), "head": normal(6, 6)})
-        module = tf.Module()
-        module.leaves = variables = list(map(tf.Variable, leaves))
-        call = jax2tf.convert(lambda p, x: nn.tanh(x @ p[first]) @ p["head"], with_gradient=False)
-        signature = [tf.TensorSpec((rows, 6))]
-        serve = tf.function(lambda x: call(tree.unflatten(variables), x), input_signature=signature, autograph=False)
-        tf.saved_model.save(module, str(tmp_path / name), serve)
-        return tmp_path / name
+def listed(path, tree, net, rows=4):
+    leaves, structure = jax.tree.flatten(tree)
+    module = tf.Module()
+    module.leaves = variables = list(map(tf.Variable, leaves))
+    call = jax2tf.convert(net, with_gradient=False)
+    signature = [tf.TensorSpec((rows, 6))]
+    module.serve = tf.function(lambda x: call(structure.unflatten(variables), x), signature, autograph=False)
+    tf.saved_model.save(
+        module, str(path), module.serve, tf.saved_model.SaveOptions(experimental_custom_gradients=False)
+    )
+    return module
 
-    body, trunk = exported("body", "body"), exported("trunk", "trunk")
-    bridge.convert(body, tmp_path / "new", like=exported("one row", "base", rows=1))
-    np.testing.assert_allclose(served(tmp_path / "new", X[:1]), served(body)[:1], atol=1e-5)
+
+@pytest.mark.parametrize("is_scanned", [False, True])
+def test_leaves_that_came_to_sort_otherwise_do_not_go_by_their_places(is_scanned, tmp_path):
+    def exported(name, first, rows=4):
+        def block(p, x):
+            return nn.tanh(x @ p[first]) @ p["head"]
+
+        def scanned(p, x):
+            return jax.lax.scan(lambda h, layer: (block(layer, h), None), x, p)[0]
+
+        tree = dict(zip((first, "head"), normal(2, *[2] * is_scanned, 6, 6), strict=True))
+        return listed(tmp_path / name, tree, scanned if is_scanned else block, rows)
+
+    source, live = exported("body", "body"), exported("trunk", "trunk")
+    body, trunk = tmp_path / "body", tmp_path / "trunk"
+    same = exported("one row", "base", rows=1)
+    bridge.convert(body, tmp_path / "new", like=tmp_path / "one row")
+    bridge.tf.restore(body, same)
+    for output in (served(tmp_path / "new", X[:1]), same.serve(X[:1])):
+        np.testing.assert_allclose(output, source.serve(X)[:1], atol=1e-4)
     with pytest.raises(bridge.MismatchError, match="neither names nor positions"):
         bridge.convert(body, tmp_path / "refused", like=trunk)
+    for target in (live, tf.saved_model.load(str(trunk))):
+        with pytest.raises(bridge.MismatchError, match="neither names nor positions"):
+            bridge.tf.restore(body, target)
+
+
+def test_nor_do_rules_for_one_list_fit_the_other(tmp_path):
+    for first in ("body", "trunk"):
+        tree = drawn(**{first: (6, 6), "head": (6, 6)})
+        listed(tmp_path / first, tree, lambda p, x, first=first: nn.tanh(x @ p[first]) @ p["head"])
+    body, trunk = tmp_path / "body", tmp_path / "trunk"
     params = drawn(body=(6, 6), head=(6, 6))
     port = bridge.jax.trace(params, X, call=lambda p, x: nn.tanh(x @ p["body"]) @ p["head"])
     rules = bridge.suggest(port, like=bridge.tf.trace(body, X), probes=False)
@@ -226,6 +254,35 @@ def test_orbax_exports_go_by_their_names_and_not_by_how_those_sort(tmp_path):
         bridge.open(trunk, rules=rules.accept())
     bridge.convert(trunk, tmp_path / "new", like=exported("fields", "trunk", namedtuple("Fields", "trunk head")))
     np.testing.assert_array_equal(served(tmp_path / "new"), served(trunk))
+
+
+def test_nor_by_numbers_that_flax_gave_in_another_order(tmp_path):
+    class Net(nn.Module):
+        made: str
+
+        @nn.compact
+        def __call__(self, x):
+            layers = {key: nn.Dense(6) for key in self.made}
+            return layers["b"](nn.tanh(layers["a"](x)))
+
+    def exported(name, net):
+        return by_orbax(tmp_path / name, net.init(jax.random.key(len(name)), X), serving_default=net.apply)
+
+    source = exported("source", net := Net("ab"))
+    loaded = bridge.jax.load(source, like=net.init(jax.random.key(0), X))
+    np.testing.assert_allclose(net.apply(loaded, X), served(source), atol=1e-5)
+    bridge.convert(source, tmp_path / "new", like=exported("same", net))
+    np.testing.assert_array_equal(served(tmp_path / "new"), served(source))
+    with pytest.raises(bridge.MismatchError, match="neither names nor positions"):
+        bridge.convert(source, tmp_path / "refused", like=exported("other", Net("ba")))
+
+
+def test_a_variable_that_a_call_is_given_and_never_reads_may_be_baked_in(tmp_path):
+    old = {"kernel": normal(6, 3), "log_scale": np.float32(0.7)}
+    listed(tmp_path / "1", old, lambda p, x: x @ p["kernel"] * np.exp(old["log_scale"]))
+    bridge.convert({"leaves": [normal(6, 3), old["log_scale"]]}, tmp_path / "2", like=tmp_path / "1")
+    with pytest.raises(bridge.MismatchError, match="made from its old value"):
+        bridge.convert({"leaves": [normal(6, 3), np.float32(1.3)]}, tmp_path / "3", like=tmp_path / "1")
 
 
 def ids_of(seed, count):

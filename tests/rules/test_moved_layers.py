@@ -10,6 +10,7 @@ from jax.experimental import jax2tf
 
 import bridge
 from tests.keras_models import randomise, with_slots
+from tests.reordered_models import REORDERED, assert_only_one_order_fits
 from tests.rules.test_identity import LIBRARIES
 from tests.support import assert_same
 
@@ -141,6 +142,39 @@ def test_numbers_that_disagree_are_a_doubt_where_an_export_does_not_show_what_se
     assert_refused(swapped, rules)
     with pytest.raises(bridge.MismatchError, match="neither names nor positions"):
         bridge.convert(own, tmp_path / "refused", like=swapped)
+
+
+@pytest.mark.parametrize("case", REORDERED)
+def test_an_export_shows_what_like_layers_are_for_whatever_order_they_are_called_in(case, tmp_path):
+    assert_only_one_order_fits(case, tmp_path, bridge.tf.restore, bridge.tf.save)
+
+
+def test_towers_do_not_change_endpoints(tmp_path):
+    def exported(name, order):
+        archive = keras.export.ExportArchive()
+        for key in order:
+            archive.track(tower := keras.Sequential([keras.Input((4,)), keras.layers.Dense(4)]))
+            archive.add_endpoint(key, tower.__call__, [tf.TensorSpec((None, 4))])
+        archive.write_out(tmp_path / name, verbose=False)
+        return tmp_path / name
+
+    source = exported("source", ("user", "item"))
+    bridge.convert(source, tmp_path / "new", like=exported("same", ("user", "item")))
+    old, new = (tf.saved_model.load(str(path)) for path in (source, tmp_path / "new"))
+    np.testing.assert_array_equal(new.item(tf.ones((1, 4))), old.item(tf.ones((1, 4))))
+    with pytest.raises(bridge.MismatchError, match="neither names nor positions"):
+        bridge.convert(source, tmp_path / "refused", like=exported("other", ("item", "user")))
+
+
+def test_a_chain_of_layers_needs_no_trace_to_show_its_order(tmp_path):
+    chain = keras.Sequential([keras.Input((4,)), keras.layers.Dense(4), keras.layers.Dense(4)])
+    for order in ("pq", "qp"):
+        subclass(keras, order, False)[0].export(tmp_path / order, verbose=False)
+    bridge.tf.save(tmp_path / "new", chain, like=tmp_path / "pq")
+    published, x = tf.saved_model.load(str(tmp_path / "new")), tf.ones((1, 4))
+    np.testing.assert_allclose(published.serve(x), chain(x), atol=1e-6)
+    with pytest.raises(bridge.MismatchError, match="neither names nor positions"):
+        bridge.tf.save(tmp_path / "refused", chain, like=tmp_path / "qp")
 
 
 def test_the_order_of_an_optimizers_slots_shows_that_branches_changed_places(tmp_path):

@@ -41,20 +41,20 @@ class GraphUses(NamedTuple):
 
 def refuse_changes(where: object, changes: Mapping[TensorRecord, Source], uses: GraphUses) -> None:
     """`changes` has each variable, with its old value, and its new one."""
+    constants = [*uses.constants, *(constant for call in uses.compiled_calls for constant in stablehlo.arrays(call))]
     by_size: dict[int, list[Source]] = defaultdict(list)
-    for constant in uses.constants:
+    for constant in constants:
         if dtypes.is_inexact(constant.dtype):
             by_size[prod(constant.shape)].append(constant)
-    compiled = [constant for call in uses.compiled_calls for constant in stablehlo.arrays(call)]
     widths = {variable.shape[1] for variable in changes if len(variable.shape) == 2}
-    as_wide = [constant for constant in (*uses.constants, *compiled) if widths.intersection(constant.shape)]
+    as_wide = [constant for constant in constants if widths.intersection(constant.shape)]
     rows = [sample for constant in as_wide for sample in _some_rows(constant)]
 
     def has_a_constant(variable: TensorRecord) -> bool:
         if variable.role is not None or not dtypes.is_inexact(variable.source.dtype) or not variable.nbytes:
             return False
         is_whole = _is_constant(variable, by_size.get(prod(variable.shape), []), uses)
-        return is_whole or _is_compiled(variable, compiled, uses) or _made_the_rows(variable, rows, uses)
+        return is_whole or _is_in_a_call(variable, uses) or _made_the_rows(variable, rows, uses)
 
     problems = []
     for variable, new in changes.items():
@@ -80,14 +80,13 @@ def require_compiled_in(where: object, static: Sequence[TensorRecord], uses: Gra
         raise MismatchError(f"{where} would not compute with the source's statistics, so nothing was written", problems)
 
 
-def _is_compiled(variable: TensorRecord, constants: Sequence[Source], uses: GraphUses) -> bool:
-    """By itself, or as a part of a larger constant."""
-    alike = [constant for constant in constants if prod(constant.shape) == prod(variable.shape) > 1]
+def _is_in_a_call(variable: TensorRecord, uses: GraphUses) -> bool:
+    """As a part of a larger constant."""
     roomy = [call for call in uses.compiled_calls if len(call) > variable.nbytes]
-    if not (alike or roomy):
+    if not roomy:
         return False
     old = _flat(variable.source)
-    return not (old == old[:1]).all() and (any(old.tobytes() in call for call in roomy) or _has_a_copy(old, alike))
+    return not (old == old[:1]).all() and any(old.tobytes() in call for call in roomy)
 
 
 def _is_constant(variable: TensorRecord, alike: Sequence[Source], uses: GraphUses) -> bool:

@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator, Sequence
+
+from bridge.core.sources import Source
 from bridge.formats.tensorflow import graph_file, stablehlo
 from bridge.formats.tensorflow.compiled_program import CompiledProgram, CompiledValue
 from bridge.formats.tensorflow.flat_graph import GraphOp
@@ -13,7 +16,7 @@ _ACTIVATIONS = {"maximum": "relu", "exponential negate": "sigmoid", "exponential
 
 def operations(call: GraphOp) -> list[GraphOp]:
     """In order, after one for each input. They take the call's variables as the graph's own would."""
-    program = _program_of(call)
+    program = program_of(call)
     origins = map(call.origin, range(len(call.inputs)))
     given = [op if op and op.kind in ("VarHandleOp", "Const") else GraphOp(INPUT, "") for op in origins]
     ops = dict(zip(program.arguments[::-1], given[::-1], strict=False))  # it may be given a platform first
@@ -23,9 +26,19 @@ def operations(call: GraphOp) -> list[GraphOp]:
     return [*(op for op in given if op.kind == INPUT), *(ops[value] for value in program.made)]
 
 
+def scaled_products(call: GraphOp) -> Iterator[tuple[Sequence[GraphOp | None], Source]]:
+    """For each `base + scale * (a @ b)`, those three of the call's inputs, and the scale."""
+    program = program_of(call)
+    given = dict(zip(program.arguments[::-1], map(call.origin, reversed(range(len(call.inputs)))), strict=False))
+    for value in program.made:
+        step = value.operands[1].step() if value.kind == "add" and len(value.operands) == 2 else None
+        if step and step[1] == "*" and step[0].kind == "dot_general" and len(step[0].operands) == 2:
+            yield list(map(given.get, (value.operands[0], *step[0].operands))), step[2]
+
+
 def described(call: GraphOp) -> list[object]:
     """Each operation's kind, operands and sizes, which are the same wherever its code was exported from."""
-    program = _program_of(call)
+    program = program_of(call)
     numbers = {value: number for number, value in enumerate((*program.arguments, *program.made))}
     found: list[object] = []
     for value in program.made:
@@ -35,7 +48,7 @@ def described(call: GraphOp) -> list[object]:
     return found
 
 
-def _program_of(call: GraphOp) -> CompiledProgram:
+def program_of(call: GraphOp) -> CompiledProgram:
     return CompiledProgram(graph_file.attribute(call.node, "module").s, with_layers=True)
 
 

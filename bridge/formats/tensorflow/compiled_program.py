@@ -19,7 +19,7 @@ _OPERATORS = {"add": "+", "subtract": "-", "multiply": "*", "divide": "/"}
 _COPIES = ("broadcast_in_dim", "dynamic_broadcast_in_dim", "convert", "reshape", "dynamic_reshape", "transpose")
 _OF_SHARDING = ("custom_call", "sharding_constraint", "unrealized_conversion_cast")
 _NAME_OF_A_FUNCTION = 3  # among its attributes
-_NO_SCOPE = re.compile(r"\w+\(.*\)|.*->.*|while|body|closed_call|checkpoint")  # what JAX itself adds to a name
+_NO_SCOPE = re.compile(r"\w+\(.*\)|.*->.*|closed_call|checkpoint")  # what JAX itself adds to a name
 
 
 @dataclass(eq=False)
@@ -108,7 +108,7 @@ class CompiledProgram:
     def _scope(self, op: MlirOp, outer: tuple[str, ...]) -> tuple[str, ...]:
         """Early releases name an operation from the top, as its function's first caller had it."""
         name = stablehlo.name_at(self.code, op.location)
-        own = tuple(part for part in name.split("/")[:-1] if not _NO_SCOPE.fullmatch(part))
+        own = tuple(part for part in name.replace("while/body/", "").split("/")[:-1] if not _NO_SCOPE.fullmatch(part))
         if not name.startswith("jit("):
             return (*outer, *own)
         return own if own[: len(outer)] == outer else outer

@@ -90,6 +90,7 @@ class FlatGraph:
         self.ops: list[GraphOp] = []
         self.served: list[GraphOp] = []
         self.entries: list[Body] = []
+        self.named_entries: dict[str, Body] = {}  # by their attributes or signatures' keys
         self.functions = {function.signature.name: function for function in graph_def.library.function}
         self.top = self._linked(graph_def.node, {})
         self._opened: dict[tuple[object, ...], Body] = {}
@@ -142,6 +143,7 @@ class FlatGraph:
                 is_entry = not is_keras and edge not in _OF_RESOURCES and name in graph.functions
                 if is_entry and (number in signatures or not is_for_training(_python_name(name), ops)):
                     graph.entries.append(graph._opened[name, *arguments])
+                    graph.named_entries[edge] = graph.entries[-1]
         return graph
 
     def _captured(self, meta: Any, number: int) -> GraphOp | None:
@@ -171,7 +173,8 @@ class FlatGraph:
         names = [argument.name for argument in function.signature.input_arg]
         given = dict(zip(names[::-1], arguments[::-1], strict=False))
         own = list(self._linked(function.node_def, given).values())
-        results = [result.value for result in function.ret]
+        returned = {result.key: result.value for result in function.ret}
+        results = [returned[output.name] for output in function.signature.output_arg if output.name in returned]
         self._opened[name, *arguments] = Body(_python_name(name), own, results, [n for n in names if not given.get(n)])
         body = list(own)
         for op in own:

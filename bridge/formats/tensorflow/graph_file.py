@@ -26,7 +26,7 @@ _SCHEMA = {
     "Value": "Values list 1, bytes s 2, int64 i 3, bool b 5, DataType type 6, Tensor tensor 8, Named func 10",
     "Attribute": "string key 1, Value value 2",
     "Node": "string name 1, string op 2, *string input 3, *Attribute attr 5",
-    "Signature": "string name 1, *Named input_arg 2",
+    "Signature": "string name 1, *Named input_arg 2, *Named output_arg 3",
     "Result": "string key 1, string value 2",
     "Function": "Signature signature 1, *Node node_def 3, *Result ret 4",
     "Library": "*Function function 1",

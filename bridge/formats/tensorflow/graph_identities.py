@@ -19,6 +19,7 @@ _REGISTERS = frozenset(
      "_operations", "_functional", "_trainable_variables"}
 )  # fmt: skip
 _NUMBERED_LAYER = re.compile(r"(?:layer-)?([0-9]{1,9})")
+_NUMBERED_BY_FLAX = re.compile(r"\b([A-Z]\w*)_\d+/")
 _LISTED_LAYER = re.compile(r"layer(_with_weights)?-\d+")
 
 
@@ -71,7 +72,11 @@ def of_orbax_export(nodes: Sequence[ObjectNode], names: Mapping[int, str]) -> di
     paths = {at: names[at].replace(".", "/") for listed in lists for at in nodes[listed].edges.values() if at in names}
     if len(set(paths.values())) < len(paths):  # early releases left them unnamed
         return {}
-    return {at: WeightIdentity(path, keys=(path,), listed=ListOrder.BY_NAME) for at, path in paths.items()}
+    found = {}
+    for at, path in paths.items():
+        automatic = tuple(_NUMBERED_BY_FLAX.findall(path))
+        found[at] = WeightIdentity(path, keys=(path,), listed=ListOrder.BY_NAME, automatic=automatic)
+    return found
 
 
 def is_register(edge: str) -> bool:

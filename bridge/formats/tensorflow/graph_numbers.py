@@ -41,7 +41,7 @@ _WITH_TOKENS = {
 }
 _OF_TEXT = {"StringLower": model_numbers.LOWERCASE, "StaticRegexReplace": model_numbers.REPLACEMENT}
 _PRODUCTS = ("MatMul", "MatMulV2", "MatMulV3", "Einsum")
-_CHANNELS = 3
+_CHANNELS = 4
 _SHIFTS = ("Sub", "Add", "AddV2")
 _MASKED = -1e4  # and any less, which differs between releases and precisions
 # By whether an operation is outside the weights, and whether its Keras layer does nothing but arithmetic.
@@ -233,8 +233,9 @@ def _of_compiled_call(op: GraphOp, flow: Dependence, is_last: bool, routes: Grap
 
 
 def _indexes(constants: Iterable[Source]) -> list[Number]:
-    """A narrower matrix is part of a formula, as one between colour spaces is."""
-    matrices = (constant for constant in constants if sum(size > _CHANNELS for size in constant.shape) == 2)
+    """A smaller matrix is part of a formula, as one between colour spaces is."""
+    wide = [constant for constant in constants if max(constant.shape, default=0) > _CHANNELS]
+    matrices = [constant for constant in wide if sum(size > 1 for size in constant.shape) == 2]
     return [model_numbers.of_an_index(matrix.shape) for matrix in matrices]
 
 

@@ -18,10 +18,12 @@ from bridge.core.static_state import Group
 from bridge.core.tensor import TensorRecord
 from bridge.formats.tensorflow import (
     baked_constants,
+    compiled_layers,
     flat_graph,
     frozen_weights,
     graph_constants,
     graph_file,
+    graph_needs,
     graph_numbers,
     keras_operations,
     object_graph,
@@ -65,6 +67,13 @@ class ServedGraph:
                 if candidate is not None and (candidate.kind == "Const" or candidate.kind in flat_graph.VARIABLES):
                     found[candidate] = None
         return list(found)
+
+    def read(self) -> set[TensorRecord]:
+        """A compiled call is given every variable, whether or not it needs them."""
+        used = self.used
+        if self.compiled_calls():
+            used = [op for entry in self.graph.entries for op in graph_needs.variables(entry)] or used
+        return set(filter(None, map(self.variable, used)))
 
     def set_when_loaded(self) -> Iterator[Group]:
         """TF1's local variables, which are not saved, and get a constant instead."""
@@ -170,17 +179,23 @@ class ServedGraph:
 
     def mark_lora(self) -> None:
         """Keras computes with `base + scale * (a @ b)`. Its names cannot always tell whose the factors are."""
+        if not any("lora_" in self._name_in_tf(tensor) for tensor in self.checkpoint.tensors):
+            return
+        for weights, scale in self._scaled_products():
+            base, a, b = map(self.variable, weights)
+            if base and a and b and "lora_" in self._name_in_tf(a) and "float" in scale.dtype and not scale.shape:
+                value = float(scale.read().view(dtypes.to_numpy(scale.dtype)))
+                base.lora = Lora(base.source, (a.source, b.source), value)
+
+    def _scaled_products(self) -> Iterator[tuple[Sequence[GraphOp | None], Source]]:
         for op in self.graph.served:
             total = _operands(op, ("Add", "AddV2"))
             scaled = _operands(total[1], ("Mul",)) if total else []
             factors = _operands(scaled[1], ("MatMul", "BatchMatMulV2")) if scaled else []
-            if not factors or scaled[0].kind != "Const":
-                continue
-            base, a, b = map(self.variable, (total[0], *factors))
-            scale = self.source(scaled[0])
-            if base and a and b and "lora_" in self._name_in_tf(a) and "float" in scale.dtype and not scale.shape:
-                value = float(scale.read().view(dtypes.to_numpy(scale.dtype)))
-                base.lora = Lora(base.source, (a.source, b.source), value)
+            if factors and scaled[0].kind == "Const":
+                yield (total[0], *factors), self.source(scaled[0])
+            if op.kind == flat_graph.COMPILED_CALL:
+                yield from compiled_layers.scaled_products(op)
 
 
 def _operands(op: GraphOp, kinds: Sequence[str]) -> list[GraphOp]:

@@ -73,7 +73,8 @@ def refuse_baked_changes(new: CheckpointRecord, template: Location) -> None:
         with parsing(stored.file):
             served = ServedGraph(stored, meta, old, reach)
             constants = [served.source(op) for op in served.used if op.kind == "Const"]
-            read = {variable for op in served.used if (variable := served.variable(op))}
-            uses = GraphUses(constants, read, served.trainable(), served.compiled_calls(), served.copied_by_keras())
+            uses = GraphUses(
+                constants, served.read(), served.trainable(), served.compiled_calls(), served.copied_by_keras()
+            )
         baked_values.refuse_changes(f"a copy of {template}", changes, uses)
         baked_values.require_compiled_in(f"a copy of {template}", new.set_aside, uses)

@@ -123,6 +123,7 @@ class _GraphNamer:
         if leaves := graph_identities.of_orbax_export(self.nodes, self.variable_names):
             for at, identity in leaves.items():
                 self.variables[at].identity = identity
+                self.variables[at].aliases += (identity.variable,)
             return
         if not self.is_keras and not any("/" in name for name in self.variable_names.values()):
             return
