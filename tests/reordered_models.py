@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 
 import bridge
+from tests.frameworks import tf
 from tests.keras_models import randomise
 
 ROWS = np.random.default_rng(0).normal(size=(2, 4, 6)).astype("f4")
@@ -30,6 +31,11 @@ def attend(made):
     return keras.ops.softmax(keras.ops.einsum("bqd,bkd->bqk", made["a"], made["b"]))
 
 
+def gated(made):
+    first, second = (keras.ops.silu(value) if key == "a" else value for key, value in made.items())
+    return first * second
+
+
 class Twice(keras.layers.Layer):
     def __init__(self, order):
         super().__init__()
@@ -47,6 +53,7 @@ REORDERED = {
     ),
     "heads": (lambda order: subclass(order, dense, dict), ROWS),
     "attention": (lambda order: subclass(order, dense, attend), ROWS),
+    "gate": (lambda order: subclass(order, dense, gated), ROWS),
     "own weights": (lambda order: keras.Sequential([keras.Input(ROWS.shape[1:]), Twice(order)]), ROWS),
 }
 
@@ -68,3 +75,29 @@ def assert_only_one_order_fits(case, folder, restore, save):
     ):
         with pytest.raises(bridge.MismatchError, match="neither names nor positions"):
             refused()
+
+
+def assert_dilated_branches_need_a_trace(folder, restore, trace):
+    """Only their settings set them apart, and a sum takes them in either order."""
+
+    def build(rates):
+        inputs = keras.Input(ROWS.shape[1:])
+        branches = [keras.layers.Conv1D(6, 3, padding="same", dilation_rate=rate)(inputs) for rate in rates]
+        return keras.Model(inputs, keras.layers.Add()(branches))
+
+    for name, rates in {"source": (1, 2), "same": (1, 2), "other": (2, 1), "equal": (1, 1)}.items():
+        build(rates).export(folder / name, verbose=False)
+    source = tf.saved_model.load(str(folder / "source"))
+    restore(folder / "equal", build((1, 1)))
+    bridge.convert(folder / "source", folder / "new", like=folder / "same")
+    published = tf.saved_model.load(str(folder / "new"))
+    np.testing.assert_array_equal(published.serve(ROWS), source.serve(ROWS))
+    with pytest.raises(bridge.MismatchError, match="neither names nor positions"):
+        bridge.convert(folder / "source", folder / "refused", like=folder / "other")
+    for model in (build((1, 2)), build((2, 1))):
+        with pytest.raises(bridge.MismatchError, match="draft rules from a trace"):
+            restore(folder / "source", model)
+    model = build((1, 2))
+    rules = bridge.suggest(bridge.tf.trace(folder / "source", ROWS), like=trace(model, ROWS), probes=False)
+    restore(folder / "source", model, rules=rules)
+    np.testing.assert_allclose(model(ROWS), source.serve(ROWS), atol=1e-5)

@@ -13,7 +13,6 @@ from jax.extend import core
 
 from bridge.jax._keras_variables import keras
 from bridge.keras_model import (
-    call_order,
     feature_order,
     live_statics,
     model_numbers,
@@ -25,6 +24,7 @@ from bridge.keras_model import (
 from bridge.keras_model.feature_order import FeatureStep
 from bridge.keras_model.live_layers import is_wired
 from bridge.keras_model.model_numbers import Number, NumberUse, Standing
+from bridge.keras_model.need_order import WEIGHT, Needs
 from bridge.keras_model.own_code import OwnScopes
 from bridge.keras_model.reached_values import ReachedValues
 from bridge.keras_model.step_routes import Routes
@@ -41,6 +41,7 @@ Constants = Sequence[np.ndarray | None]
 
 @dataclass(eq=False)
 class _Made:
+    kind: str = ""
     operands: Sequence[_Made] = ()
 
 
@@ -90,10 +91,10 @@ def _of_trace(model: Any, variables: list[Any], traced: Any) -> list[Number]:
 
 def _as_needed(jaxpr: Any, count: int) -> list[int]:
     """The positions of the variables that it reads, which are its first `count` arguments."""
-    arguments = [_Made() for _ in jaxpr.invars]
-    needed = call_order.as_needed(_made_by(jaxpr, arguments), attrgetter("operands"), arguments[count:])
-    positions = {argument: position for position, argument in enumerate(arguments[:count])}
-    return [positions[value] for value in needed if value in positions]
+    positions = {_Made(WEIGHT): position for position in range(count)}
+    inputs = [_Made() for _ in jaxpr.invars[count:]]
+    needs = Needs(_made_by(jaxpr, [*positions, *inputs]), inputs, attrgetter("operands"), attrgetter("kind"))
+    return [positions[weight] for weight in needs.weights()]
 
 
 def _made_by(jaxpr: Any, arguments: Sequence[_Made]) -> list[_Made]:
@@ -106,7 +107,7 @@ def _made_by(jaxpr: Any, arguments: Sequence[_Made]) -> list[_Made]:
     for step in jaxpr.eqns:
         operands = list(map(value_of, step.invars))
         inner = list(core.jaxprs_in_params(step.params))
-        results = [_Made(operands)] * len(step.outvars)
+        results = [_Made(step.primitive.name, operands)] * len(step.outvars)
         if [(len(called.invars), len(called.outvars)) for called in inner] == [(len(operands), len(results))]:
             results = _made_by(inner[0], operands)
         values |= zip(step.outvars, results, strict=True)

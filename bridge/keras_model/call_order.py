@@ -3,12 +3,10 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
-from functools import reduce
-from operator import itemgetter, or_
+from collections.abc import Iterable, Iterator, Sequence
+from operator import itemgetter
 from typing import Protocol, TypeVar
 
-from bridge.core import limits
 from bridge.core.identity import NTH_LAYER, ListOrder, WeightIdentity
 from bridge.core.regions import Shape
 from bridge.core.tensor import TensorRecord
@@ -20,7 +18,6 @@ class _Identified(Protocol):
     def identity(self) -> WeightIdentity | None: ...
 
 
-Node = TypeVar("Node", bound=Hashable)
 Weight = TypeVar("Weight", bound=_Identified)
 
 
@@ -31,7 +28,7 @@ def record(read: Iterable[TensorRecord]) -> None:
 
 
 def record_needed(needed: Iterable[TensorRecord]) -> None:
-    """Likewise `needed_as`, from the order that `as_needed` gives."""
+    """Likewise `needed_as`, from the order that `Needs` gives."""
     for tensor, identity, rank in _ranked(needed):
         tensor.identity = identity._replace(needed_as=rank)
 
@@ -44,42 +41,6 @@ def _ranked(weights: Iterable[TensorRecord]) -> Iterator[tuple[TensorRecord, Wei
             kind = unnumbered(identity.variable.rpartition("/")[2]), tensor.shape
             yield tensor, identity, counts[kind]
             counts[kind] += 1
-
-
-def as_needed(
-    outputs: Sequence[Node], operands_of: Callable[[Node], Sequence[Node]], inputs: Sequence[Node]
-) -> list[Node]:
-    """What the outputs are made of besides the inputs, such as weights.
-
-    They go by the inputs that they are applied to, and then by a walk from the outputs through each step's operands.
-    """
-    reached = {given: 1 << position for position, given in enumerate(inputs)}  # a set of inputs is a number's bits
-    operands: dict[Node, Sequence[Node]] = {}
-    steps = []
-    for node in _depth_first(outputs, operands_of, operands, set(inputs)):
-        if bits := reduce(or_, (reached.get(operand, 0) for operand in operands[node]), 0):
-            reached[node] = bits
-            steps.append(node)
-    applied = [operand for step in sorted(steps, key=reached.__getitem__) for operand in operands[step]]
-    return list(_depth_first([*applied, *outputs], operands.__getitem__, {}, set(reached)))
-
-
-def _depth_first(
-    starts: Sequence[Node],
-    operands_of: Callable[[Node], Sequence[Node]],
-    operands: dict[Node, Sequence[Node]],
-    left_out: set[Node],
-) -> Iterator[Node]:
-    """Each node after its operands, which it notes in `operands`."""
-    pending = [(node, False) for node in reversed(starts)]
-    while pending:
-        node, is_finished = pending.pop()
-        if is_finished:
-            yield node
-        elif node not in operands and node not in left_out:
-            limits.check(len(operands), limits.TENSORS, "the number of operations", "a graph")
-            operands[node] = operands_of(node)
-            pending += [(node, True), *((operand, False) for operand in reversed(operands[node]))]
 
 
 def as_a_leaf(tensor: TensorRecord) -> None:

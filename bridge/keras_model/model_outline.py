@@ -45,15 +45,14 @@ class Outlines:
         beside = model_wiring.side_by_side(model)
         if sum(map(self._has_weights, beside)) > 1:
             views = self._views(model, beside, is_outermost)
-            twins = {}
+            own = {}
             if self.generation == "3":
                 flow, holders = self._flow(model, is_outermost)
                 views += by_flow(flow)
-                if model_wiring.merges_in_any_order(model, beside):
-                    twins = {layer: by_twins(flow, holder) for layer, holder in holders.items()}
+                own = {layer: by_own_flow(flow, holder) for layer, holder in holders.items()}
             for layer in beside:
                 for inner in layer.walk():
-                    self.by_layer[inner.name] += [*views, twins[layer]] if layer in twins else views
+                    self.by_layer[inner.name] += [*views, own[layer]] if layer in own else views
 
     def of(self, layers: Iterable[str]) -> Outline:
         """For a weight that is inside all these layers."""
@@ -90,9 +89,8 @@ class Outlines:
         steps = []
         for layer in model.layers:
             called = {name for inner in layer.walk() for name in (inner.activation, inner.kind.lower())}
-            called |= {"sigmoid"} if called & {"silu", "swish"} else set()
             inputs = [name for _, name in model_wiring.feeds_of(layer)]
-            steps.append(FlowStep(layer.name, inputs, holders.get(layer), weight_flow.ACTIVATIONS & called))
+            steps.append(FlowStep(layer.name, inputs, holders.get(layer), weight_flow.activations(called)))
         ends = inbound_nodes.references(model.options.get("input_layers")) if is_outermost else []
         return Flow(steps, [end.layer for end in ends]), holders
 
@@ -160,10 +158,9 @@ def by_flow(flow: Flow) -> list[str]:
     return [feeders, _view(ViewKind.FLOW_ACTIVATIONS, "3", flow.activations), *inputs]
 
 
-def by_twins(flow: Flow, holder: int) -> str:
-    """Layers have the same if the flow would not show that they changed places."""
-    own = [flow.feeders[holder], flow.inputs[holder], flow.activations[holder]]
-    return OutlineView(ViewKind.TWINS, "3", _digest(own)).text
+def by_own_flow(flow: Flow, holder: int) -> str:
+    """Of one layer. It still tells where the two sides' flows differ elsewhere."""
+    return OutlineView(ViewKind.OWN_FLOW, in_order=_digest([flow.inputs[holder], flow.activations[holder]])).text
 
 
 def by_endpoints(names: Sequence[str]) -> str:
@@ -172,7 +169,7 @@ def by_endpoints(names: Sequence[str]) -> str:
 
 
 def by_program(operations: Sequence[object]) -> str:
-    """For like weights with no names. Only the same program is known to list them alike."""
+    """For like weights that nothing else tells apart. Only the same program is known to list them alike."""
     return OutlineView(ViewKind.PROGRAM, in_order=_digest(operations)).text
 
 

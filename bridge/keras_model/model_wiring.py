@@ -22,7 +22,6 @@ _INCIDENTAL = re.compile(
 )
 
 _WITH_WEIGHTS = re.compile("Dense|Conv|Embedding|LSTM|GRU|RNN|Attention|(Batch|Layer|Group)Normalization")
-_COMMUTATIVE = ("Add", "Average", "Dot", "Maximum", "Minimum", "Multiply")
 _MOST_LAYERS = 30_000  # finding their ancestors takes the square of this in bits. With more, all count as side by side
 TABLES = ("Embedding", "StringLookup", "IntegerLookup", "TextVectorization")  # whose settings are not compared
 
@@ -123,19 +122,6 @@ def side_by_side(model: LayerConfig) -> list[LayerConfig]:
         if unrelated:
             found |= unrelated | (1 << number)
     return [layer for number, layer in enumerate(model.layers) if (found >> number) & 1]
-
-
-def merges_in_any_order(model: LayerConfig, beside: Sequence[LayerConfig]) -> bool:
-    """Whether a layer takes two unlike branches, and would compute the same if it took them the other way round."""
-    names = {layer.name for layer in beside}
-    made: dict[str, int] = {}  # a hash of how each layer's result is worked out, whatever the weights are
-    for layer in model.layers:
-        feeds = [name for _, name in feeds_of(layer)]
-        if layer.kind in _COMMUTATIVE and len({made.get(name) for name in names.intersection(feeds)}) > 1:
-            return True
-        steps = [(inner.kind, _settings(inner), _code(inner)) for inner in layer.walk()]
-        made[layer.name] = hash((*steps, *map(made.get, feeds)) if feeds else layer.name)
-    return False
 
 
 def branches(model: LayerConfig, beside: Sequence[LayerConfig]) -> Iterator[BranchLayer]:

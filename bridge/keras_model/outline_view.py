@@ -20,7 +20,7 @@ class ViewKind(StrEnum):
     FLOW = "flow"
     FLOW_ACTIVATIONS = "flow+"
     FLOW_INPUTS = "flow<"
-    TWINS = "twins"
+    OWN_FLOW = "own"
     ENDPOINTS = "endpoints"
     PROGRAM = "program"
     UNKNOWN = "unknown"

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 from collections import Counter, defaultdict
-from collections.abc import Hashable, Mapping, Sequence, Set
+from collections.abc import Hashable, Iterable, Mapping, Sequence, Set
 from typing import NamedTuple
 
-ACTIVATIONS = frozenset({"relu", "tanh", "sigmoid", "softmax", "elu", "selu", "softplus"})  # each is one operation
+_ACTIVATIONS = frozenset({"relu", "tanh", "sigmoid", "softmax", "elu", "selu", "softplus"})  # each is one operation
+_WITH_A_SIGMOID = ("silu", "swish", "gelu", "erf", "erfc")  # or with what a compiled call does not tell from one
 
 
 class FlowStep(NamedTuple):
@@ -16,6 +17,11 @@ class FlowStep(NamedTuple):
     inputs: Sequence[Hashable]
     holder: int | None  # which of the model's layers with weights it is, or is in
     activations: frozenset[str]
+
+
+def activations(names: Iterable[str]) -> frozenset[str]:
+    """Those among some layers' activations and classes, or some operations."""
+    return _ACTIVATIONS.intersection("sigmoid" if name in _WITH_A_SIGMOID else name for name in names)
 
 
 def holders(held: Mapping[Hashable, Set[int]]) -> dict[Hashable, int]:

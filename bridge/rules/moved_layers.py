@@ -8,26 +8,22 @@ from __future__ import annotations
 
 import re
 from collections import defaultdict
-from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Sequence, Set
+from collections.abc import Callable, Collection, Hashable, Iterator, Sequence, Set
+from functools import partial
 from itertools import pairwise
 
 from bridge.core.identity import NTH_LAYER, ListOrder, Outline, WeightIdentity
 from bridge.keras_model.outline_view import OutlineView, ViewKind
 from bridge.rules.known_weights import KnownWeight, Pair, numbers_in, without_numbers, without_positions
+from bridge.rules.model_pairs import path_below
 
 _FIXED_EDGE = re.compile(rf"{NTH_LAYER}?\d+")  # in a path: a model's nth layer, or an item of a list
-_IN_WIRED_MODELS = re.compile(rf"(\w+/)?({NTH_LAYER}\d+/)+\w+|(layers/\w+{NTH_LAYER}\d+/)+\d+")  # a path, or a key
-Place = tuple[int, ...]  # empty if it is not known
+_IN_WIRED_MODELS = re.compile(rf"({NTH_LAYER}\d+/)+\w+|(layers/\w+{NTH_LAYER}\d+/)+\d+")  # a path, or a key
 _OF_SETTINGS = (ViewKind.SETTINGS, ViewKind.ACTIVATIONS)  # which may change in a layer that stays where it is
 # These may differ where no layer has moved, so only another order of the same things counts.
-_UNSTEADY = (
-    ViewKind.CODE,
-    ViewKind.LAYERS,
-    ViewKind.FLOW,
-    ViewKind.FLOW_ACTIVATIONS,
-    ViewKind.FLOW_INPUTS,
-    ViewKind.TWINS,
-)
+_UNSTEADY = (ViewKind.CODE, ViewKind.LAYERS, ViewKind.FLOW, ViewKind.FLOW_ACTIVATIONS, ViewKind.FLOW_INPUTS)
+_OF_ITS_USE = (ViewKind.ENDPOINTS, ViewKind.OWN_FLOW)  # which are one weight's, and not its model's
+Place = tuple[int, ...]  # empty if it is not known
 
 
 def doubts(placed: Sequence[Pair], sure: Sequence[Pair], automatic: Collection[str]) -> list[Pair]:
@@ -41,9 +37,6 @@ def doubts(placed: Sequence[Pair], sure: Sequence[Pair], automatic: Collection[s
         is_renumbered = _is_renumbered([[pair] for pair in beside])
         if len(beside) > 1 and (is_reordered or any(_outlines_disagree(*pair, is_renumbered) for pair in beside)):
             found += _each_with_the_next(beside)
-        for twins in _twins_in_an_export(beside):
-            if _is_renumbered([[pair] for pair in twins]):
-                found += _each_with_the_next(twins)
         for attributes in _by_attributes(like):
             if is_reordered or _is_renumbered(attributes):
                 found += _each_with_the_next([pair for pairs in attributes for pair in pairs])
@@ -67,13 +60,15 @@ def _made_in_another_order(placed: Sequence[Pair]) -> list[Pair]:
 
 def _with_each_others_names(placed: Sequence[Pair], automatic: Collection[str]) -> list[Pair]:
     """A file may name a layer, and only number its weights. Or it has only some of the layers that a weight is in."""
-    unlike = {}
-    for pair in placed:
-        ours, theirs = (_names_of_layers(weight, automatic) for weight in pair)
-        if all(weight.identity.is_named for weight in pair):
-            unlike[pair] = (ours - theirs, theirs - ours)
-    their_names = {name for _, theirs in unlike.values() for name in theirs}
-    return [pair for pair, (ours, _) in unlike.items() if ours & their_names]
+    named = [pair for pair in placed if all(weight.identity.is_named for weight in pair)]
+    return _with_each_others(named, partial(_names_of_layers, automatic=automatic))
+
+
+def _with_each_others(pairs: Sequence[Pair], marks_of: Callable[[KnownWeight], set[str]]) -> list[Pair]:
+    """Those in which ours has a mark that theirs lacks, and that theirs alone has in another pair."""
+    marks = {(ours, theirs): (marks_of(ours), marks_of(theirs)) for ours, theirs in pairs}
+    theirs_alone = {mark for ours, theirs in marks.values() for mark in theirs - ours}
+    return [pair for pair, (ours, theirs) in marks.items() if (ours - theirs) & theirs_alone]
 
 
 def _names_of_layers(weight: KnownWeight, automatic: Collection[str]) -> set[str]:
@@ -89,6 +84,7 @@ def _each_with_the_next(pairs: Sequence[Pair]) -> list[Pair]:
 def _like_weights(placed: Sequence[Pair], automatic: Collection[str]) -> list[list[Pair]]:
     """Those that would fit each other's places, and whose keys or paths differ only in their numbers."""
     groups: dict[Hashable, list[Pair]] = defaultdict(list)
+    are_all_named = not any(_lost_its_layer(weight) for pair in placed for weight in pair)
     for ours, theirs in placed:
         place = ""
         if ours.identity.path and theirs.identity.path:
@@ -98,21 +94,24 @@ def _like_weights(placed: Sequence[Pair], automatic: Collection[str]) -> list[li
         elif ours.is_only_numbered:
             place = ours.name.rpartition("/")[2]
         name = without_numbers(ours.identity.variable, automatic)
-        if theirs.identity.listed is ListOrder.TRAINED_FIRST and not theirs.scope:
-            name = theirs.identity.variable
+        if not are_all_named:
+            name = name.rpartition("/")[2]
         groups[name, ours.shape, without_positions(without_numbers(place, automatic))].append((ours, theirs))
     return [like for like in groups.values() if len({ours for ours, _ in like}) > 1]
+
+
+def _lost_its_layer(weight: KnownWeight) -> bool:
+    """An export from JAX names only the layers that it calls."""
+    return weight.identity.listed is ListOrder.TRAINED_FIRST and not weight.scope
 
 
 def _used_otherwise(like: Sequence[Pair]) -> list[Pair]:
     for place_of in (_read_as, _needed_as):
         if moved := _out_of_order(like, place_of):
             return moved
-    endpoints = {pair: [_views(weight, ViewKind.ENDPOINTS) for weight in pair] for pair in like}
-    unlike = {pair: (ours, theirs) for pair, (ours, theirs) in endpoints.items() if ours != theirs}
-    their_endpoints = {theirs for _, theirs in unlike.values()}
-    of_others = [pair for pair, (ours, _) in unlike.items() if ours in their_endpoints]
-    return of_others or [pair for pair in like if len({_views(weight, ViewKind.PROGRAM) for weight in pair}) > 1]
+    moved = _with_each_others(like, partial(_views, kinds=_OF_ITS_USE))
+    of_programs = partial(_views, kinds=(ViewKind.PROGRAM,))
+    return moved or [(ours, theirs) for ours, theirs in like if of_programs(ours) != of_programs(theirs)]
 
 
 def _out_of_order(like: Sequence[Pair], place_of: Callable[[KnownWeight], Place]) -> list[Pair]:
@@ -135,24 +134,12 @@ def _needed_as(weight: KnownWeight) -> Place:
     identity = weight.identity
     if identity.needed_as is not None:
         return (identity.needed_as,)
-    is_wired = _IN_WIRED_MODELS.fullmatch(identity.path or next(iter(identity.keys), ""))
+    is_wired = _IN_WIRED_MODELS.fullmatch(path_below(identity.model, weight) or next(iter(identity.keys), ""))
     return (-1, *identity.layers[0]) if is_wired and len(identity.layers) == 1 and not identity.outline else ()
 
 
-def _twins_in_an_export(beside: Sequence[Pair]) -> Iterable[list[Pair]]:
-    """Those that its flow does not tell apart. A side with wiring has them only if a merge takes them either way."""
-    groups = defaultdict(list)
-    for pair in beside:
-        is_exported = not all(_has_wiring(weight.identity.outline) for weight in pair)
-        ours, theirs = (_views(weight, ViewKind.TWINS) for weight in pair)
-        if is_exported and theirs:
-            for view in ours:
-                groups[view].append(pair)
-    return groups.values()
-
-
-def _views(weight: KnownWeight, kind: ViewKind) -> Outline:
-    return tuple(view for view in weight.identity.outline if view.startswith(f"{kind}:"))
+def _views(weight: KnownWeight, kinds: Collection[ViewKind]) -> set[str]:
+    return {view for view in weight.identity.outline if OutlineView.parse(view).kind in kinds}
 
 
 def _runs_beside_others(ours: KnownWeight, theirs: KnownWeight) -> bool:
@@ -171,7 +158,7 @@ def _outlines_disagree(ours: KnownWeight, theirs: KnownWeight, is_renumbered: bo
     is_drafted = (ours.identity.is_drafted or theirs.identity.is_drafted) and any(map(_has_wiring, outlines))
     our_views = [OutlineView.parse(text) for text in ours.identity.outline]
     their_views = [OutlineView.parse(text) for text in theirs.identity.outline]
-    for kind, generation in {view[:2] for view in our_views}:
+    for kind, generation in {view[:2] for view in our_views if view.kind not in _OF_ITS_USE}:
         one = {view for view in our_views if view[:2] == (kind, generation)}
         other = {view for view in their_views if view[:2] == (kind, generation)}
         if _is_within(one, other):
@@ -205,7 +192,7 @@ def _is_renumbered(groups: Sequence[Sequence[Pair]]) -> bool:
     """Whether automatic numbers show that the two sides made these in different orders."""
     firsts = []
     for pairs in groups:
-        if not all(weight.identity.is_named for pair in pairs for weight in pair):
+        if any(_lost_its_layer(weight) or not weight.identity.is_named for pair in pairs for weight in pair):
             return False
         firsts.append((min(numbers_in(ours) for ours, _ in pairs), min(numbers_in(theirs) for _, theirs in pairs)))
     return any(theirs > later for (_, theirs), (_, later) in pairwise(sorted(firsts)))

@@ -73,7 +73,7 @@ def match(source: CheckpointRecord, target: CheckpointRecord, verb: str, fit: Fi
     resolver = composite_weights.Resolver(source, target, used, fit.cast)
     for leaf, tensors in found.items():
         if leaf in search.doubted:
-            problems.append((leaf.name, _doubt_about(tensors)))
+            problems.append((leaf.name, _doubt_about(leaf, tensors)))
         elif len(tensors) > 1:
             both = " and ".join(tensor.name for tensor in tensors)
             problems.append((leaf.name, f'matches both {both}   (rename one with a rule, or try names="paths")'))
@@ -171,10 +171,13 @@ def candidates(source: CheckpointRecord, target: CheckpointRecord) -> dict[Tenso
     return Candidates(source, target).found
 
 
-def _doubt_about(tensors: list[TensorRecord]) -> str:
+def _doubt_about(leaf: TensorRecord, tensors: list[TensorRecord]) -> str:
     names = sorted(tensor.name for tensor in tensors)
     found = f"matches both {' and '.join(names[:2])}" if len(names) > 1 else f"may not be {names[0]}"
-    return f"{found}: neither names nor positions settle it   (use the model as it was built, or rename with a rule)"
+    way_out = "use the model as it was built, draft rules from a trace of the export, or rename with a rule"
+    if not any(tensor.identity and tensor.identity.needed_as is not None for tensor in (leaf, *tensors)):
+        way_out = "use the model as it was built, or rename with a rule"
+    return f"{found}: neither names nor positions settle it   ({way_out})"
 
 
 def _misfits(tensor: TensorRecord, leaf: TensorRecord, fit: Fit, any_shape: bool) -> Iterator[str]:

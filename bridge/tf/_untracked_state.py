@@ -6,8 +6,8 @@ from collections.abc import Callable
 from typing import Any
 
 from bridge.core.sources import InMemory, Source, objects
-from bridge.formats.tensorflow import graph_needs
 from bridge.formats.tensorflow.flat_graph import FlatGraph
+from bridge.formats.tensorflow.graph_needs import FunctionNeeds
 from bridge.keras_model import untracked_variables
 from bridge.keras_model.model_numbers import Number
 from bridge.tf import _private, _variables
@@ -37,7 +37,7 @@ def _contents(table: Any) -> Source:
 def variables_used(trace: Any, graph: FlatGraph) -> tuple[Number, ...]:
     """Those that its outputs depend on, in the order in which they need them."""
     (body,) = graph.entries
-    needed = [op.name for op in (*graph_needs.variables(body), *body.needed())]
+    needed = [op.name for op in (*FunctionNeeds(body).variables, *body.needed())]
     by_handle = {id(part.handle): variable for variable in trace.variables for part in _private.parts_of(variable)}
     captures = zip(trace.captured_inputs, trace.inputs[len(trace.inputs) - len(trace.captured_inputs) :], strict=True)
     by_name = {placeholder.op.name: by_handle.get(id(captured)) for captured, placeholder in captures}

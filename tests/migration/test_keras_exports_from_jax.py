@@ -15,7 +15,7 @@ import pytest
 import bridge
 from tests.frameworks import jax, tf
 from tests.keras_models import randomise
-from tests.reordered_models import REORDERED, assert_only_one_order_fits
+from tests.reordered_models import REORDERED, assert_dilated_branches_need_a_trace, assert_only_one_order_fits
 from tests.support import ROOT, run_python
 
 KEY = jax.random.key(0)
@@ -143,7 +143,29 @@ def step_and_so_are_blocks_whose_layers_share_a_name(folder):
 
 def step_and_those_that_are_called_in_another_order_too(folder):
     for case in REORDERED:
-        assert_only_one_order_fits(case, folder / case, lambda at, m: bridge.jax.load(at, like=m), bridge.jax.save)
+        assert_only_one_order_fits(case, folder / case, restore, bridge.jax.save)
+
+
+def restore(path, model, **options):
+    bridge.jax.load(path, like=model, **options)
+
+
+def step_branches_that_only_settings_set_apart(folder):
+    assert_dilated_branches_need_a_trace(folder, restore, bridge.jax.trace)
+
+
+def step_a_tower_that_is_not_called_does_not_stand_in_for_one_that_is(folder):
+    def model(order):
+        made = type("Net", (keras.Model,), {"call": lambda self, x: self.a(x)})()
+        for key in order:
+            setattr(made, key, wired(keras.layers.Dense(6)))
+        made(X)
+        return made
+
+    for order in ("ab", "ba"):
+        model(order).export(folder / order, verbose=False)
+    np.testing.assert_allclose(bridge.jax.load(folder / "ab", like=model("ab"))(X), served(folder / "ab"), atol=1e-5)
+    assert_refused(folder / "ab", model("ba"), folder / "ba")
 
 
 def step_lora_counts_by_its_alpha(folder):

@@ -10,7 +10,7 @@ from jax.experimental import jax2tf
 
 import bridge
 from tests.keras_models import randomise, with_slots
-from tests.reordered_models import REORDERED, assert_only_one_order_fits
+from tests.reordered_models import REORDERED, assert_dilated_branches_need_a_trace, assert_only_one_order_fits
 from tests.rules.test_identity import LIBRARIES
 from tests.support import assert_same
 
@@ -133,15 +133,8 @@ def test_an_export_shows_which_input_each_tower_takes(tmp_path):
             bridge.tf.restore(tmp_path / "export", two_towers(True, is_rebuilt))
 
 
-def test_numbers_that_disagree_are_a_doubt_where_an_export_does_not_show_what_sets_branches_apart(tmp_path):
-    like, after, _ = BRANCHES["setting"]
-    model, kernels = towers(keras, like, after)
-    (own,) = files(model, "export", tmp_path / "own")
-    assert_gives(own, rules := drafted(model, kernels, tmp_path), kernels)
-    (swapped,) = files(towers(keras, like, after, is_swapped=True)[0], "export", tmp_path)
-    assert_refused(swapped, rules)
-    with pytest.raises(bridge.MismatchError, match="neither names nor positions"):
-        bridge.convert(own, tmp_path / "refused", like=swapped)
+def test_an_exports_branches_that_only_settings_set_apart_need_a_trace(tmp_path):
+    assert_dilated_branches_need_a_trace(tmp_path, bridge.tf.restore, bridge.tf.trace)
 
 
 @pytest.mark.parametrize("case", REORDERED)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 
 from bridge.core.sources import Source
-from bridge.formats.tensorflow import graph_file, stablehlo
+from bridge.formats.tensorflow import graph_file
 from bridge.formats.tensorflow.compiled_program import CompiledProgram, CompiledValue
 from bridge.formats.tensorflow.flat_graph import GraphOp
 
@@ -40,12 +40,7 @@ def described(call: GraphOp) -> list[object]:
     """Each operation's kind, operands and sizes, which are the same wherever its code was exported from."""
     program = program_of(call)
     numbers = {value: number for number, value in enumerate((*program.arguments, *program.made))}
-    found: list[object] = []
-    for value in program.made:
-        arrays = (stablehlo.array(program.code, attribute, stablehlo.INTEGERS) for attribute in value.attributes)
-        sizes = [array.read().tolist() for array in arrays if array is not None]
-        found.append((value.kind, [numbers.get(operand) for operand in value.operands], sizes))
-    return found
+    return [(value.kind, list(map(numbers.get, value.operands)), program.settings(value)) for value in program.made]
 
 
 def program_of(call: GraphOp) -> CompiledProgram:

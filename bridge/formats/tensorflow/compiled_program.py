@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+import zlib
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -68,6 +69,12 @@ class CompiledProgram:
             self.arguments = [CompiledValue("") for _ in main.arguments]
             self.outputs = self._run(main, self.arguments, {}, (), 0)
 
+    def settings(self, value: CompiledValue) -> list[int]:
+        """Checksums of an operation's strides, bounds and the like, or of a constant."""
+        kinds = stablehlo.FLOATS | stablehlo.DISCRETE
+        arrays = (stablehlo.array(self.code, attribute, kinds) for attribute in value.attributes)
+        return [zlib.crc32(array.read().tobytes()) for array in arrays if array is not None]
+
     def _run(
         self,
         block: MlirBlock,
@@ -93,7 +100,7 @@ class CompiledProgram:
                 results = self._run(op.blocks[-1], operands, values, outer_scope, depth + 1)
             elif kind == "constant" and op.attributes:
                 read = partial(stablehlo.array, self.code, op.attributes[0])
-                results = [CompiledValue(kind, constant=read(stablehlo.FLOATS), integers=read(stablehlo.INTEGERS))]
+                results = [CompiledValue(kind, (), (), op.attributes, read(stablehlo.FLOATS), read(stablehlo.INTEGERS))]
             elif kind in _COPIES or (kind in _OF_SHARDING and len(operands) == len(results) == 1):
                 results = operands[:1]
             elif results:

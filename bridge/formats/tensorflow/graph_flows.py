@@ -50,8 +50,8 @@ def views(
         holders = weight_flow.holders(held)
         steps = []
         for op, layer in layer_of.items():
-            steps.append(FlowStep(op, op.inputs, holders.get(layer), weight_flow.ACTIVATIONS & {op.kind.lower()}))
+            steps.append(FlowStep(op, op.inputs, holders.get(layer), weight_flow.activations([op.kind.lower()])))
         flow = Flow(steps, inputs if len(scope) == 1 else ())
         of_all = model_outline.by_flow(flow)
         for weight, layer in weights.items():
-            yield weight, [*of_all, model_outline.by_twins(flow, holders[layer])] if layer in holders else of_all
+            yield weight, [*of_all, model_outline.by_own_flow(flow, holders[layer])] if layer in holders else of_all

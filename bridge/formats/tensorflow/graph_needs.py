@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple
 
 from bridge.formats.tensorflow import compiled_layers
-from bridge.formats.tensorflow.compiled_program import CompiledValue
+from bridge.formats.tensorflow.compiled_program import CompiledProgram, CompiledValue
 from bridge.formats.tensorflow.flat_graph import COMPILED_CALL, VARIABLES, Body, GraphOp
-from bridge.keras_model import call_order
+from bridge.keras_model.need_order import WEIGHT, Needs
 
 _OF_SHAPES = ("Shape", "Size", "Rank", "get_dimension_size")  # whose results do not depend on any values
 
@@ -19,6 +20,7 @@ class _Invocation:
     """One call of a function, with what each of its arguments is."""
 
     arguments: Mapping[Any, _Result | None]
+    program: CompiledProgram | None = None
 
 
 class _Result(NamedTuple):
@@ -26,11 +28,35 @@ class _Result(NamedTuple):
     call: _Invocation | None = None
 
 
-def variables(body: Body) -> list[GraphOp]:
-    """In the order of `call_order.as_needed`."""
-    inputs = [_Result(name) for name in body.inputs]
-    needed = call_order.as_needed(_results_of(body, inputs), _operands, inputs)
-    return list(dict.fromkeys(step for step, _ in needed if isinstance(step, GraphOp) and step.kind in VARIABLES))
+class FunctionNeeds:
+    """`variables` has them in the order of `Needs`."""
+
+    def __init__(self, body: Body) -> None:
+        inputs = [_Result(name) for name in body.inputs]
+        self._needs = Needs(_results_of(body, inputs), inputs, _operands, _kind)
+        self.variables = [step for step, _ in self._needs.weights() if isinstance(step, GraphOp)]
+
+    def undecided(self, shape_of: Callable[[GraphOp], object]) -> dict[GraphOp, int]:
+        found = self._needs.undecided(partial(_settings, shape_of))
+        return {step: digest for (step, _), digest in found.items() if isinstance(step, GraphOp)}
+
+
+def _kind(result: _Result) -> str:
+    kind = "" if isinstance(result.step, str) else result.step.kind
+    return WEIGHT if kind in VARIABLES else kind.lower()
+
+
+def _settings(shape_of: Callable[[GraphOp], object], result: _Result) -> object:
+    """Without the names of functions, which each layer has its own of."""
+    step, call = result
+    if isinstance(step, str):
+        return step
+    if isinstance(step, CompiledValue):
+        return call and call.program and call.program.settings(step)
+    if step.kind in VARIABLES:
+        return shape_of(step)
+    attributes = step.node.attr if step.node is not None and not step.bodies and step.kind != COMPILED_CALL else ()
+    return sorted((each.key, each.value.SerializeToString()) for each in attributes if not each.key.startswith("_"))
 
 
 def _results_of(body: Body, given: Sequence[_Result | None]) -> list[_Result]:
@@ -56,7 +82,7 @@ def _operands(result: _Result) -> list[_Result]:
         return []
     given = [_result(name, op, call) for name, op in zip(step.node.input, step.inputs, strict=False)]
     if step.kind == COMPILED_CALL and (program := compiled_layers.program_of(step)).outputs:
-        inner = _Invocation(dict(zip(program.arguments[::-1], given[::-1], strict=False)))
+        inner = _Invocation(dict(zip(program.arguments[::-1], given[::-1], strict=False)), program)
         return _known([inner.arguments.get(output, _Result(output, inner)) for output in program.outputs])
     if step.kind.endswith("PartitionedCall") and len(step.bodies) == 1:
         return _results_of(step.bodies[0], given)

@@ -23,7 +23,6 @@ from bridge.formats.tensorflow import (
     frozen_weights,
     graph_constants,
     graph_file,
-    graph_needs,
     graph_numbers,
     keras_operations,
     object_graph,
@@ -31,6 +30,7 @@ from bridge.formats.tensorflow import (
 )
 from bridge.formats.tensorflow.flat_graph import FlatGraph, GraphOp, Reach
 from bridge.formats.tensorflow.graph_file import GraphFile
+from bridge.formats.tensorflow.graph_needs import FunctionNeeds
 from bridge.formats.tensorflow.keras_operations import Statistics
 from bridge.formats.tensorflow.tf_keys import objects_of, tf_keys_of, variable_under
 from bridge.keras_model import model_numbers
@@ -72,7 +72,7 @@ class ServedGraph:
         """A compiled call is given every variable, whether or not it needs them."""
         used = self.used
         if self.compiled_calls():
-            used = [op for entry in self.graph.entries for op in graph_needs.variables(entry)] or used
+            used = [op for entry in self.graph.entries for op in FunctionNeeds(entry).variables] or used
         return set(filter(None, map(self.variable, used)))
 
     def set_when_loaded(self) -> Iterator[Group]:

@@ -6,7 +6,7 @@ tf-keras records its configuration. Keras 3 has none, but each operation in its 
 from __future__ import annotations
 
 import re
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
 from itertools import chain
 from typing import Any
@@ -14,7 +14,7 @@ from typing import Any
 from bridge.core.checkpoint import CheckpointRecord
 from bridge.core.identity import ListOrder, WeightIdentity
 from bridge.core.tensor import TensorRecord
-from bridge.formats.tensorflow import compiled_layers, graph_flows, graph_needs, saved_keras_model
+from bridge.formats.tensorflow import compiled_layers, graph_flows, saved_endpoints, saved_keras_model
 from bridge.formats.tensorflow.flat_graph import COMPILED_CALL, GraphOp, Reach
 from bridge.formats.tensorflow.graph_file import GraphFile
 from bridge.formats.tensorflow.graph_flows import Reads
@@ -36,14 +36,13 @@ def complete(checkpoint: CheckpointRecord, stored: GraphFile) -> None:
     }
     if not (_has_like_weights(identities) or _is_from_jax(identities, stored)):
         return
+    served = None
     read: list[TensorRecord] = []
-    needed: list[TensorRecord] = []
     if any(identity.path for identity in identities.values()):
         _add_configuration(identities, checkpoint)
     elif stored.message.meta_graphs:
         meta = stored.message.meta_graphs[0]
         served = ServedGraph(stored, meta, checkpoint, Reach.SIGNATURES)
-        needed = _add_endpoints(identities, served)
         if _is_from_jax(identities, stored):
             read = _add_compiled_calls(identities, served)
         else:
@@ -52,41 +51,16 @@ def complete(checkpoint: CheckpointRecord, stored: GraphFile) -> None:
     for tensor, identity in identities.items():
         tensor.identity = identity
     call_order.record(read)
-    call_order.record_needed(needed)
+    if served is not None:
+        saved_endpoints.mark(served)
 
 
 def _of_a_tree(checkpoint: CheckpointRecord, stored: GraphFile) -> None:
     """As jax2tf and orbax-export write one."""
     if stored.message.meta_graphs and COMPILED_CALL.encode() in stored.outline:
-        served = ServedGraph(stored, stored.message.meta_graphs[0], checkpoint, Reach.ENTRIES)
-        needed = max(_needed(served).values(), key=len, default=[])
         for tensor in checkpoint.tensors:
             call_order.as_a_leaf(tensor)
-        call_order.record_needed(needed)
-
-
-def _needed(served: ServedGraph) -> dict[str, list[TensorRecord]]:
-    """The weights of each function that users call. A signature has its inputs in the alphabet's order, not its own."""
-    found = {}
-    for name, entry in sorted(served.graph.named_entries.items()):
-        called = [body for op in entry.ops for body in op.bodies]
-        body = called[0] if entry.name.startswith("signature_wrapper") and len(called) == 1 else entry
-        found[name] = list(filter(None, map(served.variable, graph_needs.variables(body))))
-    return found
-
-
-def _add_endpoints(identities: Identities, served: ServedGraph) -> list[TensorRecord]:
-    """Returns the weights of the one that needs the most."""
-    endpoints: dict[TensorRecord, list[str]] = defaultdict(list)
-    needed = _needed(served)
-    needed.pop("serving_default" if len(needed) > 1 else "", None)  # which is whichever was added first
-    for name, weights in needed.items():
-        for weight in weights:
-            endpoints[weight].append(name)
-    if len(needed) > 1:
-        for weight in identities:
-            _add_views(identities, weight, [model_outline.by_endpoints(endpoints[weight])])
-    return max(needed.values(), key=len, default=[])
+        saved_endpoints.mark(ServedGraph(stored, stored.message.meta_graphs[0], checkpoint, Reach.ENTRIES))
 
 
 def _add_graph(identities: Identities, served: ServedGraph) -> None:

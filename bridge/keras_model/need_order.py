@@ -1,0 +1,133 @@
+"""The order in which a model's outputs need its weights, which its code's order of statements does not change."""
+
+from __future__ import annotations
+
+import zlib
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from functools import reduce
+from itertools import combinations
+from operator import or_
+from typing import Generic, NamedTuple, TypeVar
+
+from bridge.core import limits
+
+Node = TypeVar("Node", bound=Hashable)
+WEIGHT = "weight"  # the kind of a node that is one. The others are as TF, JAX or StableHLO has them, in lower case
+_SUMS = ("add", "addv2", "addn")
+_COMMUTATIVE = (*_SUMS, "mul", "multiply", "max", "maximum", "min", "minimum")
+# Those that all three make an activation of, each class with a bit.
+_CURVES = {
+    "tanh": 1,
+    **dict.fromkeys(("sigmoid", "logistic", "softmax", "exp", "exponential", "erf", "erfc"), 2),
+    **dict.fromkeys(("relu", "relu6", "max", "maximum"), 4),
+}
+_MOST_TERMS = 256
+
+
+class _MadeOf(NamedTuple):
+    """Each set is the bits of a number."""
+
+    inputs: int = 0
+    weights: int = 0
+    curves: int = 0  # since it was last given weights
+
+
+class Needs(Generic[Node]):
+    """A walk from the outputs through each step's operands. Those of a sum or a product go by their activations."""
+
+    def __init__(
+        self,
+        outputs: Sequence[Node],
+        inputs: Sequence[Node],
+        operands_of: Callable[[Node], Sequence[Node]],
+        kind_of: Callable[[Node], str],
+    ) -> None:
+        self._outputs = outputs
+        self._kind_of = kind_of
+        self._made_of = {given: _MadeOf(inputs=1 << position) for position, given in enumerate(inputs)}
+        self._operands: dict[Node, Sequence[Node]] = {}
+        self._terms: dict[Node, list[Node]] = {}  # of each step that could take them in any order
+        self._weights: list[Node] = []
+        for node, operands in _depth_first(outputs, operands_of, set(inputs)):
+            self._add(node, operands)
+
+    def _add(self, node: Node, operands: Sequence[Node]) -> None:
+        kind = self._kind_of(node)
+        parts = [self._made_of.get(operand, _MadeOf()) for operand in operands]
+        made = _MadeOf(*(reduce(or_, bits) for bits in zip(_MadeOf(), *parts, strict=True)))
+        if kind == WEIGHT:
+            made = _MadeOf(weights=1 << len(self._weights))
+            self._weights.append(node)
+        elif any(part.weights and not part.inputs for part in parts):
+            made = made._replace(curves=0)
+        elif made.inputs:
+            made = made._replace(curves=made.curves | _CURVES.get(kind, 0))
+            if kind in _COMMUTATIVE:
+                operands = self._terms[node] = self._sorted_terms(operands, kind in _SUMS)
+        self._made_of[node] = made
+        self._operands[node] = operands
+
+    def _sorted_terms(self, operands: Sequence[Node], is_a_sum: bool) -> list[Node]:
+        terms = []
+        for operand in operands:
+            inner = self._terms.get(operand, []) if is_a_sum and self._kind_of(operand) in _SUMS else []
+            terms += inner if 0 < len(inner) < _MOST_TERMS else [operand]
+        known = [term for term in terms if term in self._made_of]
+        return sorted(known, key=lambda term: self._made_of[term].curves)
+
+    def weights(self) -> list[Node]:
+        """By the inputs that they are applied to, and then as the walk meets those steps."""
+        of_data = {node for node, made in self._made_of.items() if made.inputs}
+        walk = _depth_first(self._outputs, lambda node: self._operands.get(node, ()), set())
+        steps = sorted((step for step in walk if step[0] in of_data), key=lambda step: self._made_of[step[0]].inputs)
+        applied = [operand for _, operands in steps for operand in operands]
+        rest = _depth_first([*applied, *self._outputs], lambda node: self._operands.get(node, ()), of_data)
+        return [node for node, _ in rest if self._kind_of(node) == WEIGHT]
+
+    def undecided(self, describe: Callable[[Node], object]) -> dict[Node, int]:
+        """The weights of terms that compute different things, and that this order would not tell apart.
+
+        Each has a digest of its term. `describe` gives a step's settings, and a weight's shape.
+        """
+        twins = [pair for terms in self._terms.values() for pair in combinations(terms, 2) if self._are_level(*pair)]
+        digests = self.digests(describe) if twins else {}
+        found: dict[Node, int] = {}
+        for one, other in twins:
+            own = {one: self._only_in(one, other), other: self._only_in(other, one)}
+            shapes = {str(sorted(map(digests.__getitem__, weights))) for weights in own.values()}
+            if len(shapes) == 1 and digests[one] != digests[other]:
+                found |= {weight: digests[term] for term, weights in own.items() for weight in weights}
+        return found
+
+    def digests(self, describe: Callable[[Node], object]) -> dict[Node, int]:
+        """Of how each node is worked out."""
+        found = {node: made.inputs for node, made in self._made_of.items()}
+        for node, operands in self._operands.items():
+            described = (self._kind_of(node), describe(node), [found.get(operand) for operand in operands])
+            found[node] = zlib.crc32(ascii(described).encode())
+        return found
+
+    def _are_level(self, one: Node, other: Node) -> bool:
+        a, b = self._made_of[one], self._made_of[other]
+        has_as_many = a.weights != b.weights and a.weights.bit_count() == b.weights.bit_count()
+        return has_as_many and (a.inputs, a.curves) == (b.inputs, b.curves)
+
+    def _only_in(self, term: Node, other: Node) -> list[Node]:
+        bits = self._made_of[term].weights & ~self._made_of[other].weights
+        return [weight for number, weight in enumerate(self._weights) if (bits >> number) & 1]
+
+
+def _depth_first(
+    starts: Sequence[Node], operands_of: Callable[[Node], Sequence[Node]], left_out: set[Node]
+) -> Iterator[tuple[Node, Sequence[Node]]]:
+    """Each node with its operands, after them."""
+    operands: dict[Node, Sequence[Node]] = {}
+    pending = [(node, False) for node in reversed(starts)]
+    while pending:
+        node, is_finished = pending.pop()
+        if is_finished:
+            yield node, operands[node]
+        elif node not in operands and node not in left_out:
+            limits.check(len(operands), limits.TENSORS, "the number of operations", "a graph")
+            operands[node] = operands_of(node)
+            pending += [(node, True), *((operand, False) for operand in reversed(operands[node]))]
