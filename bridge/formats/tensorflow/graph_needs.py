@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -21,11 +21,13 @@ class _Invocation:
 
     arguments: Mapping[Any, _Result | None]
     program: CompiledProgram | None = None
+    passed_on: dict[GraphOp, list[_Result | None]] = field(default_factory=dict)
 
 
 class _Result(NamedTuple):
     step: GraphOp | CompiledValue | str  # an input of the outermost function is its name
     call: _Invocation | None = None
+    port: int = 0
 
 
 class FunctionNeeds:
@@ -33,12 +35,12 @@ class FunctionNeeds:
 
     def __init__(self, body: Body) -> None:
         inputs = [_Result(name) for name in body.inputs]
-        self._needs = Needs(_results_of(body, inputs), inputs, _operands, _kind)
-        self.variables = [step for step, _ in self._needs.weights() if isinstance(step, GraphOp)]
+        self._needs = Needs(_known(_results_of(body, inputs)), inputs, _operands, _kind)
+        self.variables = [step for step, *_ in self._needs.weights() if isinstance(step, GraphOp)]
 
     def undecided(self, shape_of: Callable[[GraphOp], object]) -> dict[GraphOp, int]:
         found = self._needs.undecided(partial(_settings, shape_of))
-        return {step: digest for (step, _), digest in found.items() if isinstance(step, GraphOp)}
+        return {step: digest for (step, *_), digest in found.items() if isinstance(step, GraphOp)}
 
 
 def _kind(result: _Result) -> str:
@@ -48,32 +50,37 @@ def _kind(result: _Result) -> str:
 
 def _settings(shape_of: Callable[[GraphOp], object], result: _Result) -> object:
     """Without the names of functions, which each layer has its own of."""
-    step, call = result
+    step, call, port = result
     if isinstance(step, str):
-        return step
+        return None
     if isinstance(step, CompiledValue):
         return call and call.program and call.program.settings(step)
     if step.kind in VARIABLES:
         return shape_of(step)
     attributes = step.node.attr if step.node is not None and not step.bodies and step.kind != COMPILED_CALL else ()
-    return sorted((each.key, each.value.SerializeToString()) for each in attributes if not each.key.startswith("_"))
+    return port, sorted(
+        (each.key, each.value.SerializeToString()) for each in attributes if not each.key.startswith("_")
+    )
 
 
-def _results_of(body: Body, given: Sequence[_Result | None]) -> list[_Result]:
+def _results_of(body: Body, given: Sequence[_Result | None]) -> list[_Result | None]:
     call = _Invocation(dict(zip(body.inputs, given, strict=False)))
     ops = {op.name: op for op in body.ops}
-    names = (name.partition(":")[0] for name in body.results)
-    return _known([_result(name, ops.get(name), call) for name in names])
+    return [_result(name, ops.get(name.partition(":")[0]), call) for name in body.results]
 
 
 def _result(name: str, op: GraphOp | None, call: _Invocation) -> _Result | None:
-    if name in call.arguments or op is None:
-        return call.arguments.get(name)
-    return _Result(op, None if op.kind in VARIABLES else call)
+    """`name` is a tensor's, which ends in its number among its operation's results."""
+    own, *ports = name.split(":")
+    if own in call.arguments or op is None:
+        return call.arguments.get(own)
+    if op.kind in VARIABLES:
+        return _Result(op)
+    return _Result(op, call, int(ports[-1][:9]) if ports and ports[-1].isdecimal() else 0)
 
 
 def _operands(result: _Result) -> list[_Result]:
-    step, call = result
+    step, call, port = result
     if isinstance(step, str) or call is None or step.kind in _OF_SHAPES:
         return []
     if isinstance(step, CompiledValue):
@@ -81,12 +88,20 @@ def _operands(result: _Result) -> list[_Result]:
     if not step.inputs:
         return []
     given = [_result(name, op, call) for name, op in zip(step.node.input, step.inputs, strict=False)]
-    if step.kind == COMPILED_CALL and (program := compiled_layers.program_of(step)).outputs:
+    if step not in call.passed_on:
+        call.passed_on[step] = _passed_on(step, given)
+    return _known(call.passed_on[step][port : port + 1] or given)
+
+
+def _passed_on(op: GraphOp, given: list[_Result | None]) -> list[_Result | None]:
+    """Each result of an operation that only calls or copies. A custom gradient copies every variable."""
+    if op.kind == COMPILED_CALL:
+        program = compiled_layers.program_of(op)
         inner = _Invocation(dict(zip(program.arguments[::-1], given[::-1], strict=False)), program)
-        return _known([inner.arguments.get(output, _Result(output, inner)) for output in program.outputs])
-    if step.kind.endswith("PartitionedCall") and len(step.bodies) == 1:
-        return _results_of(step.bodies[0], given)
-    return _known(given)
+        return [inner.arguments.get(output, _Result(output, inner)) for output in program.outputs]
+    if op.kind.endswith("PartitionedCall") and len(op.bodies) == 1:
+        return _results_of(op.bodies[0], given)
+    return given if op.kind == "IdentityN" else []
 
 
 def _known(results: Sequence[_Result | None]) -> list[_Result]:
