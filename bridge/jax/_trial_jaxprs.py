@@ -41,6 +41,8 @@ Constants = Sequence[np.ndarray | None]
 
 @dataclass(eq=False)
 class _Made:
+    """A value in one call of a function. A jaxpr's own variables are the same in all of its calls."""
+
     kind: str = ""
     operands: Sequence[_Made] = ()
 

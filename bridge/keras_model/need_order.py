@@ -5,7 +5,7 @@ from __future__ import annotations
 import zlib
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from functools import reduce
-from itertools import combinations
+from itertools import chain
 from operator import or_
 from typing import Generic, NamedTuple, TypeVar
 
@@ -89,28 +89,34 @@ class Needs(Generic[Node]):
 
         Each has a digest of its term. `describe` gives a step's settings, and a weight's shape.
         """
-        twins = [pair for terms in self._terms.values() for pair in combinations(terms, 2) if self._are_level(*pair)]
-        digests = self.digests(describe) if twins else {}
+        level = dict.fromkeys(chain.from_iterable(map(self._level_pairs, self._terms.values())))
+        digests = self._digests(describe) if level else {}
         found: dict[Node, int] = {}
-        for one, other in twins:
-            own = {one: self._only_in(one, other), other: self._only_in(other, one)}
-            shapes = {str(sorted(map(digests.__getitem__, weights))) for weights in own.values()}
-            if len(shapes) == 1 and digests[one] != digests[other]:
-                found |= {weight: digests[term] for term, weights in own.items() for weight in weights}
+        for one, other in level:
+            if digests[one] == digests[other]:
+                continue
+            ours, theirs = self._only_in(one, other), self._only_in(other, one)
+            if sorted(map(digests.__getitem__, ours)) == sorted(map(digests.__getitem__, theirs)):
+                found |= dict.fromkeys(ours, digests[one]) | dict.fromkeys(theirs, digests[other])
         return found
 
-    def digests(self, describe: Callable[[Node], object]) -> dict[Node, int]:
+    def _level_pairs(self, terms: Sequence[Node]) -> Iterator[tuple[Node, Node]]:
+        """Each term with the next that has its inputs, its activations and as many weights, though others."""
+        last: dict[Hashable, Node] = {}
+        for term in terms:
+            made = self._made_of[term]
+            key = made.inputs, made.curves, made.weights.bit_count()
+            if key in last and self._made_of[last[key]].weights != made.weights:
+                yield last[key], term
+            last[key] = term
+
+    def _digests(self, describe: Callable[[Node], object]) -> dict[Node, int]:
         """Of how each node is worked out."""
         found = {node: made.inputs for node, made in self._made_of.items()}
         for node, operands in self._operands.items():
             described = (self._kind_of(node), describe(node), [found.get(operand) for operand in operands])
             found[node] = zlib.crc32(ascii(described).encode())
         return found
-
-    def _are_level(self, one: Node, other: Node) -> bool:
-        a, b = self._made_of[one], self._made_of[other]
-        has_as_many = a.weights != b.weights and a.weights.bit_count() == b.weights.bit_count()
-        return has_as_many and (a.inputs, a.curves) == (b.inputs, b.curves)
 
     def _only_in(self, term: Node, other: Node) -> list[Node]:
         bits = self._made_of[term].weights & ~self._made_of[other].weights

@@ -13,6 +13,7 @@ from jaxlib.mlir.dialects import stablehlo
 import bridge
 from bridge.core.errors import Malformed
 from bridge.formats.tensorflow import compiled_steps
+from bridge.formats.tensorflow.compiled_program import CompiledProgram
 from tests.frameworks import jax, tf
 from tests.support import ROOT, run_python
 
@@ -53,6 +54,8 @@ def test_damage_is_a_clear_error(exported):
         refused += 1
         with suppress(Malformed):
             compiled_steps.outer_steps(module.tobytes(), [False, True], True)
+            program = CompiledProgram(module.tobytes(), with_layers=True)
+            list(map(program.settings, program.made))
             refused -= 1
     assert refused
 

@@ -59,7 +59,8 @@ class CompiledProgram:
         if not module.startswith(MAGIC):
             return
         self.code = Bytecode(module)
-        inside = [op for top in self.code.top().operations for block in top.blocks for op in block.operations]
+        blocks = [block for top in self.code.top().operations for block in top.blocks]
+        inside = [op for block in blocks for op in block.operations]
         functions = [
             op for op in inside if op.name == "func_v1" and op.blocks and len(op.attributes) > _NAME_OF_A_FUNCTION
         ]

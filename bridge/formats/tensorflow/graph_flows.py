@@ -17,7 +17,8 @@ Reads = Sequence[tuple[GraphOp, TensorRecord]]  # each operation that reads a we
 
 def link_inputs(signatures: Sequence[Body]) -> list[GraphOp]:
     """Gives an operation to each input of the one function that they call, which has those in the model's order."""
-    called = {id(body): body for signature in signatures for op in signature.ops for body in op.bodies}
+    ops = [op for signature in signatures for op in signature.ops]
+    called = {id(body): body for op in ops for body in op.bodies}
     if len(called) != 1:
         return []
     (body,) = called.values()
