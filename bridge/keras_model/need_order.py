@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import zlib
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from functools import reduce
 from itertools import chain
 from operator import or_
@@ -47,7 +47,9 @@ class Needs(Generic[Node]):
         self._made_of = {given: _MadeOf(inputs=1 << position) for position, given in enumerate(inputs)}
         self._operands: dict[Node, Sequence[Node]] = {}
         self._terms: dict[Node, list[Node]] = {}  # of each step that could take them in any order
-        self._weights: list[Node] = []
+        self._with_weights: set[Node] = set()  # the steps that apply some
+        self._settings: dict[Node, int] = {}
+        self._weight_count = 0
         for node, operands in _depth_first(outputs, operands_of, set(inputs)):
             self._add(node, operands)
 
@@ -56,10 +58,11 @@ class Needs(Generic[Node]):
         parts = [self._made_of.get(operand, _MadeOf()) for operand in operands]
         made = _MadeOf(*(reduce(or_, bits) for bits in zip(_MadeOf(), *parts, strict=True)))
         if kind == WEIGHT:
-            made = _MadeOf(weights=1 << len(self._weights))
-            self._weights.append(node)
+            made = _MadeOf(weights=1 << self._weight_count)
+            self._weight_count += 1
         elif any(part.weights and not part.inputs for part in parts):
             made = made._replace(curves=0)
+            self._with_weights.add(node)
         elif made.inputs:
             made = made._replace(curves=made.curves | _CURVES.get(kind, 0))
             if kind in _COMMUTATIVE:
@@ -87,7 +90,7 @@ class Needs(Generic[Node]):
     def undecided(self, describe: Callable[[Node], object]) -> dict[Node, int]:
         """The weights of terms that compute different things, and that this order would not tell apart.
 
-        Each has a digest of its term. `describe` gives a step's settings, and a weight's shape.
+        Each has a digest of its term. `describe` gives a step's settings, and a weight's kind.
         """
         level = dict.fromkeys(chain.from_iterable(map(self._level_pairs, self._terms.values())))
         digests = self._digests(describe) if level else {}
@@ -95,9 +98,11 @@ class Needs(Generic[Node]):
         for one, other in level:
             if digests[one] == digests[other]:
                 continue
-            ours, theirs = self._only_in(one, other), self._only_in(other, one)
-            if sorted(map(digests.__getitem__, ours)) == sorted(map(digests.__getitem__, theirs)):
-                found |= dict.fromkeys(ours, digests[one]) | dict.fromkeys(theirs, digests[other])
+            ours, our_digest = self._own_part(one, other, digests)
+            theirs, their_digest = self._own_part(other, one, digests)
+            are_alike = sorted(digests[weight] for weight in ours) == sorted(digests[weight] for weight in theirs)
+            if are_alike and our_digest != their_digest:
+                found |= dict.fromkeys(ours, our_digest) | dict.fromkeys(theirs, their_digest)
         return found
 
     def _level_pairs(self, terms: Sequence[Node]) -> Iterator[tuple[Node, Node]]:
@@ -114,13 +119,31 @@ class Needs(Generic[Node]):
         """Of how each node is worked out."""
         found = {node: made.inputs for node, made in self._made_of.items()}
         for node, operands in self._operands.items():
-            described = (self._kind_of(node), describe(node), [found.get(operand) for operand in operands])
-            found[node] = zlib.crc32(ascii(described).encode())
+            self._settings[node] = _digest((self._kind_of(node), describe(node)))
+            found[node] = _digest((self._settings[node], [found.get(operand) for operand in operands]))
         return found
 
-    def _only_in(self, term: Node, other: Node) -> list[Node]:
-        bits = self._made_of[term].weights & ~self._made_of[other].weights
-        return [weight for number, weight in enumerate(self._weights) if (bits >> number) & 1]
+    def _own_part(self, term: Node, other: Node, digests: Mapping[Node, int]) -> tuple[list[Node], int]:
+        """The weights that only it has, and a digest of their way. An expert's share of a gate is left out."""
+        own = self._made_of[term].weights & ~self._made_of[other].weights
+
+        def on_the_way(node: Node) -> list[Node]:
+            return [given for given in self._operands[node] if self._made_of.get(given, _MadeOf()).weights & own]
+
+        weights = []
+        described = []
+        for node, followed in _depth_first([term], on_the_way, set()):
+            others = [given for given in self._operands[node] if given not in followed and given in digests]
+            if node not in self._with_weights:
+                others = [given for given in others if not self._made_of[given].weights]
+            described.append((self._settings[node], [digests[given] for given in others]))
+            if self._kind_of(node) == WEIGHT:
+                weights.append(node)
+        return weights, _digest(described)
+
+
+def _digest(described: object) -> int:
+    return zlib.crc32(ascii(described).encode())
 
 
 def _depth_first(

@@ -10,7 +10,7 @@ import re
 from collections import defaultdict
 from collections.abc import Callable, Collection, Hashable, Iterator, Sequence, Set
 from functools import partial
-from itertools import pairwise
+from itertools import chain, pairwise
 
 from bridge.core.identity import NTH_LAYER, ListOrder, Outline, WeightIdentity
 from bridge.keras_model.outline_view import OutlineView, ViewKind
@@ -37,6 +37,8 @@ def doubts(placed: Sequence[Pair], sure: Sequence[Pair], automatic: Collection[s
         is_renumbered = _is_renumbered([[pair] for pair in beside])
         if len(beside) > 1 and (is_reordered or any(_outlines_disagree(*pair, is_renumbered) for pair in beside)):
             found += _each_with_the_next(beside)
+        if len(set(map(_endpoints_of, like))) > 1 and _is_renumbered([[pair] for pair in like]):
+            found += _each_with_the_next(like)  # an archive lists its towers as they were tracked
         for attributes in _by_attributes(like):
             if is_reordered or _is_renumbered(attributes):
                 found += _each_with_the_next([pair for pairs in attributes for pair in pairs])
@@ -121,8 +123,12 @@ def _out_of_order(like: Sequence[Pair], place_of: Callable[[KnownWeight], Place]
     ours = sorted(in_both, key=lambda pair: places[pair][0])
     theirs = sorted(in_both, key=lambda pair: places[pair][1])
     moved = [pair for pair, other in zip(ours, theirs, strict=True) if pair != other]
-    in_one = [pair for pair in like if any(places[pair]) and not all(places[pair])]
+    in_one = [pair for pair in like if any(places[pair]) and not all(places[pair]) and not _endpoints_of(pair)]
     return moved or (in_one if len({bool(places[pair][0]) for pair in in_one}) > 1 else [])
+
+
+def _endpoints_of(pair: Pair) -> frozenset[str]:
+    return frozenset(view for weight in pair for view in _views(weight, (ViewKind.ENDPOINTS,)))
 
 
 def _read_as(weight: KnownWeight) -> Place:
@@ -190,9 +196,12 @@ def _by_attributes(like: Sequence[Pair]) -> Iterator[list[list[Pair]]]:
 
 def _is_renumbered(groups: Sequence[Sequence[Pair]]) -> bool:
     """Whether automatic numbers show that the two sides made these in different orders."""
+    depths = {(len(numbers_in(ours)), len(numbers_in(theirs))) for ours, theirs in chain(*groups)}
+    if len(depths) > 1 and any(weight.identity.read_as is not None for weight in chain(*chain(*groups))):
+        return False  # an export may have no name for a layer that it does not call
     firsts = []
     for pairs in groups:
-        if any(_lost_its_layer(weight) or not weight.identity.is_named for pair in pairs for weight in pair):
+        if not all(weight.identity.is_named for pair in pairs for weight in pair):
             return False
         firsts.append((min(numbers_in(ours) for ours, _ in pairs), min(numbers_in(theirs) for _, theirs in pairs)))
     return any(theirs > later for (_, theirs), (_, later) in pairwise(sorted(firsts)))

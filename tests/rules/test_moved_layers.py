@@ -1,5 +1,7 @@
 """Files of a model whose code was edited, so that like weights changed places. They load rightly, or not at all."""
 
+from contextlib import nullcontext
+
 import jax
 import keras
 import numpy as np
@@ -157,6 +159,33 @@ def test_towers_do_not_change_endpoints(tmp_path):
     np.testing.assert_array_equal(new.item(tf.ones((1, 4))), old.item(tf.ones((1, 4))))
     with pytest.raises(bridge.MismatchError, match="neither names nor positions"):
         bridge.convert(source, tmp_path / "refused", like=exported("other", ("item", "user")))
+
+
+@pytest.mark.parametrize("names", [("first", "second"), (None, None)])
+def test_an_archive_may_track_a_models_towers_in_another_order(names, tmp_path):
+    (source, _), (target, _) = (subclass(keras, "pq", False, names) for _ in range(2))
+    archive = keras.export.ExportArchive()
+    for key in "qp":
+        archive.track(getattr(source, key))
+        archive.add_endpoint(key, getattr(source, key).__call__, [tf.TensorSpec((None, 4))])
+    archive.write_out(tmp_path / "1", verbose=False)
+    target.p.kernel.assign(np.zeros((4, 4)))
+    with nullcontext() if all(names) else pytest.raises(bridge.MismatchError, match="neither names nor positions"):
+        bridge.tf.restore(tmp_path / "1", target)
+        assert_same(target.p.kernel.numpy(), source.p.kernel.numpy())
+
+
+def test_experts_and_the_directions_of_a_layer_fit_their_own_export(tmp_path):
+    def build():
+        layers, x = keras.layers, keras.Input((2, 4))
+        hidden = layers.Bidirectional(layers.GRU(4, return_sequences=True), "sum")(x)
+        hidden = layers.Bidirectional(layers.GRU(4), "sum")(hidden)
+        gate = layers.Dense(3, "softmax")(hidden)
+        return keras.Model(x, layers.Add()([gate[:, at : at + 1] * layers.Dense(4)(hidden) for at in range(3)]))
+
+    (source := build()).export(tmp_path / "1", verbose=False)
+    bridge.tf.restore(tmp_path / "1", target := build())
+    np.testing.assert_array_equal(target(tf.ones((1, 2, 4))), source(tf.ones((1, 2, 4))))
 
 
 def test_a_chain_of_layers_needs_no_trace_to_show_its_order(tmp_path):

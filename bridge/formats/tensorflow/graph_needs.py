@@ -38,8 +38,8 @@ class FunctionNeeds:
         self._needs = Needs(_known(_results_of(body, inputs)), inputs, _operands, _kind)
         self.variables = [step for step, *_ in self._needs.weights() if isinstance(step, GraphOp)]
 
-    def undecided(self, shape_of: Callable[[GraphOp], object]) -> dict[GraphOp, int]:
-        found = self._needs.undecided(partial(_settings, shape_of))
+    def undecided(self, describe: Callable[[GraphOp], object]) -> dict[GraphOp, int]:
+        found = self._needs.undecided(partial(_settings, describe))
         return {step: digest for (step, *_), digest in found.items() if isinstance(step, GraphOp)}
 
 
@@ -48,7 +48,7 @@ def _kind(result: _Result) -> str:
     return WEIGHT if kind in VARIABLES else kind.lower()
 
 
-def _settings(shape_of: Callable[[GraphOp], object], result: _Result) -> object:
+def _settings(describe: Callable[[GraphOp], object], result: _Result) -> object:
     """Without the names of functions, which each layer has its own of."""
     step, call, port = result
     if isinstance(step, str):
@@ -56,7 +56,7 @@ def _settings(shape_of: Callable[[GraphOp], object], result: _Result) -> object:
     if isinstance(step, CompiledValue):
         return call and call.program and call.program.settings(step)
     if step.kind in VARIABLES:
-        return shape_of(step)
+        return describe(step)
     attributes = step.node.attr if step.node is not None and not step.bodies and step.kind != COMPILED_CALL else ()
     return port, sorted(
         (each.key, each.value.SerializeToString()) for each in attributes if not each.key.startswith("_")

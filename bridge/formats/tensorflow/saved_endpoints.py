@@ -9,12 +9,14 @@ from bridge.formats.tensorflow.flat_graph import Body, GraphOp
 from bridge.formats.tensorflow.graph_needs import FunctionNeeds
 from bridge.formats.tensorflow.graph_state import ServedGraph
 from bridge.keras_model import call_order, model_outline
+from bridge.keras_model.model_config import unnumbered
 
 
 def mark(served: ServedGraph) -> None:
-    def shape_of(op: GraphOp) -> object:
+    def kind_of(op: GraphOp) -> object:
         weight = served.variable(op)
-        return weight.shape if weight else None
+        name = weight.identity.variable if weight and weight.identity else ""
+        return weight and (weight.shape, [unnumbered(part) for part in name.split("/")[-3:]])
 
     entries = dict(sorted(served.graph.named_entries.items()))
     if len(entries) > 1:
@@ -26,7 +28,7 @@ def mark(served: ServedGraph) -> None:
         needed[name] = list(filter(None, map(served.variable, needs.variables)))
         for weight in needed[name]:
             endpoints[weight].append(name)
-        for op, digest in needs.undecided(shape_of).items():
+        for op, digest in needs.undecided(kind_of).items():
             _add_view(served.variable(op), model_outline.by_program([digest]))
     if len(entries) > 1:
         for weight, names in endpoints.items():

@@ -141,14 +141,17 @@ def _add_configuration(identities: Identities, checkpoint: CheckpointRecord) -> 
 def _add_scopes(identities: Identities, reads: Reads) -> None:
     """Inside a subclass or a custom layer, a variable's own name leaves out the layers that it is in."""
     names = {}
+    namesakes = Counter(identity.variable for identity in identities.values())
     for op, weight in reads:
         *own, leaf = identities[weight].variable.split("/")
         if weight in names or not own or op.kind != "ReadVariableOp":
             continue
         scopes = op.name.split("/")[:-2]
+        inside = scopes if namesakes[identities[weight].variable] > 1 else []  # an endpoint may call a part by itself
         if own[-1] not in scopes:  # some releases number every scope once more
             scopes = [unnumbered(scope) for scope in scopes]
-        inside = scopes[scopes.index(own[-1]) + 1 :] if own[-1] in scopes else []
+        if own[-1] in scopes:
+            inside = scopes[scopes.index(own[-1]) + 1 :]
         names[weight] = "/".join((*own, *inside, leaf))
     _rename(identities, names)
 
