@@ -154,7 +154,15 @@ def _against_steps(compiled: ModelNumbers, other: ModelNumbers) -> Pairs:
     """A compiled call may have the other's statistic among its constants by chance, and use another in its place."""
     if compiled.sight is not Sight.COMPILED:
         return []
-    return _paired(compiled.lacked_by(other), list(filter(NumberPool(compiled.in_order()).lacks, other.in_order())))
+    pairs = _paired(compiled.lacked_by(other), list(filter(NumberPool(compiled.in_order()).lacks, other.in_order())))
+    return pairs or _other_arrays(compiled, other)
+
+
+def _other_arrays(compiled: ModelNumbers, other: ModelNumbers) -> Pairs:
+    """Such a call does not show which layer an array is in, so one goes with any of its size that it lacks."""
+    sides = ((compiled, other), (other, compiled))
+    ours, theirs = (b.lacking(a, (n for n in a.numbers if n.owner and n.size > 1)) for a, b in sides)
+    return [(a, b) for a in ours for b in theirs if a.size == b.size and may_stand_for(a, b)][:MOST_LISTED]
 
 
 def _against_code(unseen: ModelNumbers, other: ModelNumbers) -> Pairs:

@@ -168,6 +168,24 @@ def step_a_tower_that_is_not_called_does_not_stand_in_for_one_that_is(folder):
     assert_refused(folder / "ab", model("ba"), folder / "ba")
 
 
+def step_a_table_in_a_models_code_must_be_the_exports(folder):
+    def model(step):
+        made = type("Net", (keras.Model,), {"call": lambda self, x: self.b(step(self.a(x)))})()
+        made.a, made.b = keras.layers.Dense(6), keras.layers.Dense(2)
+        made(X)
+        return made
+
+    steps = {
+        "ids": lambda seed: lambda x: keras.ops.take(x, np.random.default_rng(seed).permutation(6), axis=-1),
+        "links": lambda seed: lambda x: x @ np.float32(np.random.default_rng(seed).random((6, 6)) > 0.5),
+    }
+    for name, step in steps.items():
+        model(step(0)).export(path := folder / name, verbose=False)
+        np.testing.assert_allclose(bridge.jax.load(path, like=model(step(0)))(X), served(path), atol=1e-5)
+        with pytest.raises(bridge.MismatchError, match="outside its variables"):
+            bridge.jax.load(path, like=model(step(1)))
+
+
 def step_lora_counts_by_its_alpha(folder):
     def model(alpha):
         made = wired(keras.layers.Dense(6, "tanh", name="body"))
