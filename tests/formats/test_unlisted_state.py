@@ -142,6 +142,13 @@ def test_an_index_of_two_items_is_one_but_a_table_of_distances_is_not(tmp_path):
         bridge.convert(new, tmp_path / "refused", like=tmp_path / "prompts")
 
 
+def test_so_is_a_square_one_of_four_items_whatever_its_values(tmp_path):
+    codes = np.float32([[1, -1, 1, 1], [1, 1, -1, 1], [-1, 1, 1, 1], [1, 1, 1, -1]])
+    module(str(tmp_path / "1"), X, lambda root, x: x @ root.w @ codes)
+    with pytest.raises(bridge.MismatchError, match="after its last weights"):
+        bridge.convert({"w": normal(4, 4)}, tmp_path / "2", like=tmp_path / "1")
+
+
 def test_an_index_that_the_served_weights_may_have_made(tmp_path):
     index = normal(30, 4)
     module(str(tmp_path / "1"), X, lambda root, x: x @ root.w @ tf.transpose(tf.nn.l2_normalize(index, 1)))

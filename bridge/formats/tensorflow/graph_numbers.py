@@ -41,7 +41,7 @@ _WITH_TOKENS = {
 }
 _OF_TEXT = {"StringLower": model_numbers.LOWERCASE, "StaticRegexReplace": model_numbers.REPLACEMENT}
 _PRODUCTS = ("MatMul", "MatMulV2", "MatMulV3", "Einsum")
-_CHANNELS = 4
+_CHANNELS = 3
 _SHIFTS = ("Sub", "Add", "AddV2")
 _MASKED = -1e4  # and any less, which differs between releases and precisions
 # By whether an operation is outside the weights, and whether its Keras layer does nothing but arithmetic.
