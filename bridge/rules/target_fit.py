@@ -175,7 +175,7 @@ def _doubt_about(leaf: TensorRecord, tensors: list[TensorRecord]) -> str:
     names = sorted(tensor.name for tensor in tensors)
     found = f"matches both {' and '.join(names[:2])}" if len(names) > 1 else f"may not be {names[0]}"
     way_out = "use the model as it was built, draft rules from a trace of the export, or rename with a rule"
-    if not any(tensor.identity and tensor.identity.needed_as is not None for tensor in (leaf, *tensors)):
+    if not any(tensor.identity and tensor.identity.read_as is not None for tensor in (leaf, *tensors)):
         way_out = "use the model as it was built, or rename with a rule"
     return f"{found}: neither names nor positions settle it   ({way_out})"
 
