@@ -10,7 +10,7 @@ import zlib
 from collections import defaultdict
 from collections.abc import Collection, Hashable, Iterable, Sequence
 
-from bridge.core.identity import Outline
+from bridge.core.identity import Outline, WeightIdentity
 from bridge.keras_model import inbound_nodes, model_wiring, weight_flow
 from bridge.keras_model.model_config import LayerConfig, snake_case, unnumbered
 from bridge.keras_model.outline_view import OutlineView, ViewKind
@@ -117,6 +117,10 @@ class Outlines:
             elif not self._has_weights(layer):
                 by_class[kind].append(classified(kind, layer.name))
         return [item for kind in sorted(by_class) for item in by_class[kind]]
+
+
+def with_views(identity: WeightIdentity, views: Iterable[str]) -> WeightIdentity:
+    return identity._replace(outline=tuple(sorted({*identity.outline, *views})))
 
 
 def generation_of(version: str) -> str:

@@ -132,7 +132,8 @@ def branches(model: LayerConfig, beside: Sequence[LayerConfig]) -> Iterator[Bran
             yield BranchLayer("model", str(feeds))
             yield from branches(layer, listed(layer))
         elif layer.name in numbers:
-            yield BranchLayer(layer.kind, str(feeds), layer.activation, _settings(layer), _code(layer))
+            code = ascii(_plain(layer.options.get("function"), 0))
+            yield BranchLayer(layer.kind, str(feeds), layer.activation, _settings(layer), code)
         elif any(maker is not None for _, maker in feeds):
             yield BranchLayer("model" if layer.is_plain_model else layer.kind, str(feeds))
     for ends in ("input_layers", "output_layers"):
@@ -170,10 +171,6 @@ def _settings(layer: LayerConfig) -> str:
         constants = {key: value for key, value in arguments.keywords.items() if not inbound_nodes.references(value)}
         settings += _plain(constants, 0)
     return ascii(settings)
-
-
-def _code(layer: LayerConfig) -> str:
-    return ascii(_plain(layer.options.get("function"), 0))
 
 
 def _plain(value: Any, depth: int) -> Any:

@@ -45,4 +45,4 @@ def _as_written(entry: Body) -> Body:
 
 def _add_view(weight: TensorRecord | None, view: str) -> None:
     if weight is not None and weight.identity is not None:
-        weight.identity = weight.identity._replace(outline=tuple(sorted({*weight.identity.outline, view})))
+        weight.identity = model_outline.with_views(weight.identity, [view])

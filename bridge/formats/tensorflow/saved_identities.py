@@ -57,9 +57,11 @@ def complete(checkpoint: CheckpointRecord, stored: GraphFile) -> None:
 
 def _of_a_tree(checkpoint: CheckpointRecord, stored: GraphFile) -> None:
     """As jax2tf and orbax-export write one."""
-    if stored.message.meta_graphs and COMPILED_CALL.encode() in stored.outline:
-        for tensor in checkpoint.tensors:
-            call_order.as_a_leaf(tensor)
+    if not (stored.message.meta_graphs and COMPILED_CALL.encode() in stored.outline):
+        return
+    for tensor in checkpoint.tensors:
+        call_order.as_a_leaf(tensor)
+    if any(tensor.identity for tensor in checkpoint.tensors):
         saved_endpoints.mark(ServedGraph(stored, stored.message.meta_graphs[0], checkpoint, Reach.ENTRIES))
 
 
@@ -125,7 +127,7 @@ def _has_like_weights(identities: Identities) -> bool:
 
 
 def _add_views(identities: Identities, weight: TensorRecord, views: Sequence[str]) -> None:
-    identities[weight] = identities[weight]._replace(outline=tuple(sorted({*identities[weight].outline, *views})))
+    identities[weight] = model_outline.with_views(identities[weight], views)
 
 
 def _add_configuration(identities: Identities, checkpoint: CheckpointRecord) -> None:
