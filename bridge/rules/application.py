@@ -14,6 +14,7 @@ from bridge.core.layout import Layout, Mesh, shard_shape
 from bridge.core.optimizer_names import AVERAGE, Follows
 from bridge.core.static_state import is_static
 from bridge.core.tensor import Kind, Purpose, Role, TensorRecord
+from bridge.keras_model import model_numbers
 from bridge.reads import views
 from bridge.rules import (
     checked_spans,
@@ -69,6 +70,8 @@ def applied(checkpoint: CheckpointRecord, rules: Rules) -> CheckpointRecord:
     result = running_means.as_means(application.result(), rules.target_means)
     if rules.target_model.numbers and (rules.check or not result.numbers):  # a check proves another formula equal
         result.numbers = fixed_numbers.not_among(rules.target_model.numbers, filter(is_static, result.tensors))
+    elif model_numbers.UNPROVED in rules.target_model.numbers:
+        result.numbers = model_numbers.marked(result.numbers, model_numbers.UNPROVED)
     if not rules.accepted:
         checked_spans.refuse_others(rules.trains_alike, checkpoint, result, application.source_only.matches)
     drafted_names.give_identities(result, rules.target_model)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Container, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from bridge.core.checkpoint import CheckpointRecord
@@ -47,12 +47,16 @@ class ModelTable:
         for weight in weights_of(checkpoint):
             if weight.identity.path or (weight.identity.variable and not weight.has_only_a_name):
                 weights.append(KnownWeight(weight.name, weight.shape, weight.identity._replace(is_drafted=True)))
+        numbers = model_numbers.edited(checkpoint.numbers, _unless_an_index)
         return cls(
             tuple(weights),
             sole_optimizer(checkpoint) if weights else "",
             static=tuple(static_digests.lines((*checkpoint.tensors, *checkpoint.set_aside, *left))),
-            numbers=model_numbers.edited(checkpoint.numbers, _unless_an_index),
+            numbers=model_numbers.marked(numbers, model_numbers.UNPROVED),
         )
+
+    def proved(self) -> ModelTable:
+        return replace(self, numbers=tuple(line for line in self.numbers if line != model_numbers.UNPROVED))
 
     @classmethod
     def parse(cls, table: Any) -> ModelTable:
@@ -88,7 +92,7 @@ class ModelTable:
 
 def _unless_an_index(number: Number) -> Number | None:
     """Rules speak for other weights too, which may not have made it."""
-    return None if number.use is NumberUse.INDEX else number
+    return None if number.use in (NumberUse.INDEX, NumberUse.WITH_WEIGHTS) else number
 
 
 def tables_in(file: Mapping[str, Any]) -> dict[str, ModelTable]:

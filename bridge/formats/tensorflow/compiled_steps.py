@@ -10,18 +10,21 @@ from bridge.core.sources import Source
 from bridge.formats.tensorflow.compiled_program import CompiledProgram, CompiledValue
 
 Steps = list[tuple[str, Source]]  # each operator and its constant
+_MOST_BEHIND = 8
 
 
 class OuterSteps(NamedTuple):
     on_inputs: Steps
     on_outputs: Steps
     scored_against: list[Source]  # the constants that it multiplies by as matrices, after its last weights
+    with_weights: list[Source]  # those that meet a weight itself
+    with_results: list[Source]  # and those that meet what a weight and an input made
     are_in_a_row: bool = False  # it has one input and one output, and no steps side by side
 
 
 def outer_steps(module: bytes, are_inputs: Sequence[bool], is_last: bool) -> OuterSteps:
     """`are_inputs` has the arguments that no weight has touched yet."""
-    found = OuterSteps([], [], [])
+    found = OuterSteps([], [], [], [], [])
     program = CompiledProgram(module)
     arguments, outputs = program.arguments, program.outputs
     pending = [value for value, is_input in zip(arguments[::-1], are_inputs[::-1], strict=False) if is_input][::-1]
@@ -30,10 +33,10 @@ def outer_steps(module: bytes, are_inputs: Sequence[bool], is_last: bool) -> Out
         if step := value.step():
             found.on_inputs.append(step[1:])
         found.on_inputs.extend(("?", bound) for bound in program.bounds_on[value])
-    if not is_last:
-        return found
     of_inputs = set(pending)
-    found.scored_against.extend(_scored_against(program.made, set(arguments) - of_inputs))
+    _add_constants(found, program.made, set(arguments) - of_inputs)
+    if not is_last:
+        return found._replace(scored_against=[])
     for value in outputs:
         steps = []
         while (step := value.step()) and not _ends_a_formula(*step) and value not in of_inputs:
@@ -44,19 +47,27 @@ def outer_steps(module: bytes, are_inputs: Sequence[bool], is_last: bool) -> Out
     return found._replace(are_in_a_row=has_one_way)
 
 
-def _scored_against(made: Sequence[CompiledValue], weights: set[CompiledValue]) -> list[Source]:
+def _add_constants(found: OuterSteps, made: Sequence[CompiledValue], weights: set[CompiledValue]) -> None:
     behind: dict[CompiledValue, list[Source]] = {}  # of each value that is made from constants alone
-    found: list[Source] = []
+    of_weights_alone, weighted = set(weights), set(weights)
     for value in made:
-        fixed = [[given.constant] if given.constant is not None else behind.get(given) for given in value.operands]
-        constants = [constant for listed in fixed for constant in listed or () if len(constant.shape) > 1]
-        if not weights.isdisjoint(value.operands):
-            found = []
-        elif None not in fixed:
-            behind[value] = constants[:1]
+        data = [given for given in value.operands if given.kind != "constant" and given not in behind]
+        constants = [given.constant for given in value.operands if given.constant is not None]
+        constants += [constant for given in value.operands for constant in behind.get(given, ())]
+        if not data or value.kind == "get_dimension_size":
+            behind[value] = constants[:_MOST_BEHIND]
+            continue
+        if not weights.isdisjoint(data):
+            found.scored_against.clear()
         elif value.kind == "dot_general":
-            found += constants
-    return found
+            found.scored_against.extend([constant for constant in constants if len(constant.shape) > 1][:1])
+        if of_weights_alone.issuperset(data):
+            of_weights_alone.add(value)
+        if not weighted.isdisjoint(data):
+            weighted.add(value)
+            (found.with_weights if value in of_weights_alone else found.with_results).extend(constants)
+        elif value.kind.endswith("gather"):  # a number for each id may be the length of its embedding
+            found.with_results.extend(constant for constant in constants if len(constant.shape) == 1)
 
 
 def _ends_a_formula(operand: CompiledValue, operator: str, constant: Source) -> bool:

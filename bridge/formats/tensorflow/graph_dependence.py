@@ -35,8 +35,12 @@ class Dependence:
         self.behind: dict[GraphOp | None, list[GraphOp]] = {}
         self.scopes: dict[str, list[GraphOp]] = defaultdict(list)
         self.made_floats = {op.inputs[0] for op in ops if _makes_a_float(op)}  # as a sample rate is
+        self.of_weights_alone: set[GraphOp | None] = set()
         for op in ops:
             stage = self.stages[op] = self._stage_of(op)
+            data = [given for given in op.inputs if self.stage(given) and is_data(given)]
+            if stage == Stage.WEIGHT and self.of_weights_alone.issuperset(data):
+                self.of_weights_alone.add(op)
             if stage == Stage.CONSTANT and op.kind not in _OF_SHAPES:
                 others = [constant for given in op.inputs[1:] for constant in self.constants_behind(given)]
                 first = self.constants_behind(op.inputs[0]) if op.inputs else []

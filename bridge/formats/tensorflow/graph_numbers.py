@@ -136,8 +136,8 @@ class _Walk:
                 self.visit(called, reached, op in last, depth + 1, scope)
             if op in counted and op.kind.startswith(WITH_TABLES):
                 steps[op] = ()
-            if op.kind.endswith(_PRODUCTS) and op in last and reached:
-                self._mark_indexes(op, flow)
+            if op in counted and not op.bodies and reached:
+                self._mark_constants(op, flow, op.kind.endswith(_PRODUCTS) and op in last)
             if op.layer in self.statistics and op.kind in _SHIFTS:  # once for each call
                 self._place(op.layer, scope)
                 self.found[op.name.replace("/", "."), self.statistics[op.layer]] = None
@@ -161,10 +161,19 @@ class _Walk:
             self._mark_called(op for op in steps if op.kind.startswith(WITH_TABLES) or op.layer in self.statistics)
         self.routes.add(body, flow, steps, is_last and arguments is Stage.INPUT and depth < 2)
 
-    def _mark_indexes(self, product: GraphOp, flow: Dependence) -> None:
-        constants = [constant.node for given in product.inputs for constant in flow.constants_behind(given)]
-        for index in _indexes(graph_constants.source_of(node, self.file) for node in constants):
-            self.found["", (index,)] = None
+    def _mark_constants(self, op: GraphOp, flow: Dependence, is_a_last_product: bool) -> None:
+        """Those that the weights may have made."""
+        is_among_weights = flow.operands(op) == Stage.WEIGHT
+        if not (is_among_weights or is_a_last_product or op.kind.startswith("Gather")):
+            return
+        nodes = [constant.node for given in op.inputs for constant in flow.constants_behind(given)]
+        constants = [graph_constants.source_of(node, self.file) for node in nodes]
+        marks = _indexes(constants) if is_a_last_product else []
+        if is_among_weights:
+            marks += _with_weights(constants, (op.layer or op.name) if op in flow.of_weights_alone else "")
+        elif not is_a_last_product:  # a number for each id may be the length of its embedding
+            marks += _with_weights((constant for constant in constants if len(constant.shape) == 1), "")
+        self.found |= {("", (mark,)): None for mark in marks}
 
     def _mark_called(self, ops: Iterable[GraphOp]) -> None:
         for op in ops:
@@ -228,6 +237,7 @@ def _of_compiled_call(op: GraphOp, flow: Dependence, is_last: bool, routes: Grap
     steps = compiled_steps.outer_steps(module, [flow.stage(given) == Stage.INPUT for given in op.inputs], is_last)
     first, last = ([_of_floats(OF_A_COMPILED_CALL, Standing.GIVEN_OUTER, *step) for step in each] for each in steps[:2])
     yield from (*first, *last, *_indexes(steps.scored_against))
+    yield from (*_with_weights(steps.with_results, ""), *_with_weights(steps.with_weights, OF_A_COMPILED_CALL))
     if steps.are_in_a_row:
         routes.add_way(step_routes.in_a_row(OF_A_COMPILED_CALL, first, last))
 
@@ -237,6 +247,17 @@ def _indexes(constants: Iterable[Source]) -> list[Number]:
     wide = [constant for constant in constants if max(constant.shape, default=0) > _CHANNELS]
     matrices = [constant for constant in wide if sum(size > 1 for size in constant.shape) == 2]
     return [model_numbers.of_an_index(matrix.shape) for matrix in matrices]
+
+
+def _with_weights(constants: Iterable[Source], owner: str) -> list[Number]:
+    """One number counts only if it has an `owner`, which applies it to a weight itself."""
+    marks = []
+    for constant in constants:
+        count = prod(constant.shape)
+        if "float" in constant.dtype and (count > 1 or (count and owner)) and not isinstance(constant, Unreadable):
+            number = _of_floats(owner if count == 1 else "", Standing.INNER, "?", constant)
+            marks.append(number._replace(use=NumberUse.WITH_WEIGHTS))
+    return marks
 
 
 class _Operand(NamedTuple):
