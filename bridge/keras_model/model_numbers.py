@@ -73,6 +73,7 @@ class NumberUse(StrEnum):
     ON_OUTPUTS = "last"  # a layer that only shifts or scales, after the last weights
     UNSEEN = "unseen"  # code that could not be traced
     UNREAD = "unread"  # a configuration beside its weights, which is damaged or has a rival
+    UNSERVED = "unserved"  # a Normalization layer whose variables are not what its graph computes with
     MODEL = "model"  # the place of one of several models. The lines up to the next such line are that model's
     PATTERN = "pattern"  # what `exclude=` was given
 

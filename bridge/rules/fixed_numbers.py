@@ -25,6 +25,8 @@ Pairs = list[tuple[Number, Number]]
 
 def conflicts(ours: ModelNumbers, theirs: ModelNumbers, is_one_model: bool) -> list[Difference]:
     """Where each has a number that the other lacks. In two different models, the formulas of layers may differ."""
+    if theirs.unserved and not ours.unserved:
+        return [Difference(None, number) for number in theirs.unserved]
     least = Standing.INNER if is_one_model else Standing.OPTION
     traced = ours.layers & theirs.layers
     our_families, their_families = (by_family(_compared(side, least, traced)) for side in (ours, theirs))

@@ -44,6 +44,8 @@ class Difference(NamedTuple):
                 return f"{has} has code that is never decoded, and nothing shows that {lacks} has the same numbers"
             if number.use is NumberUse.UNREAD:
                 return f"this JSON beside {has} is damaged, or differs from another there that has the same layers"
+            if number.use is NumberUse.UNSERVED:
+                return f"{has} does not serve the statistics that this layer's variables hold"
             if number.use is NumberUse.ROUTE:
                 return f"{has} has a call of such a layer that {lacks} lacks"
             if number.use is NumberUse.LISTED:
@@ -81,6 +83,11 @@ class Difference(NamedTuple):
                 f"{self.described('the target', 'the checkpoint')}, so the statistics that the weights go by are not "
                 "known. Put their model's JSON there under the name of their file. If you know that the two models "
                 f"were built alike, say so with exclude={self.pattern!r}"
+            )
+        if self.theirs and self.theirs.use is NumberUse.UNSERVED:
+            return (
+                f"{self.described('the target', 'the checkpoint')}, as after a set_weights() with no finalize_state(). "
+                f"The target would get the variables. If those are the right ones, say so with exclude={self.pattern!r}"
             )
         if self.is_a_doubt:
             return (

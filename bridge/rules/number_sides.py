@@ -53,6 +53,7 @@ class ModelNumbers:
         self.layers = {number.family for number in listed if number.use is NumberUse.LAYER}
         self.unseen = {number.family for number in listed if number.use is NumberUse.UNSEEN}
         self.unread = [number for number in listed if number.use is NumberUse.UNREAD]
+        self.unserved = [number for number in listed if number.use is NumberUse.UNSERVED]
         self.wired = {number.family for number in listed if number.use is NumberUse.WIRING}
         self.methods = {number.family: number.standing for number in listed if number.use is NumberUse.METHOD}
         self.on_outputs = {number.owner for number in listed if number.use is NumberUse.ON_OUTPUTS}

@@ -13,6 +13,7 @@ import numpy as np
 import pytest
 
 import bridge
+from tests.formats.test_unserved_statistics import assert_only_served_statistics_load
 from tests.frameworks import jax, tf
 from tests.keras_models import randomise
 from tests.reordered_models import REORDERED, assert_dilated_branches_need_a_trace, assert_only_one_order_fits
@@ -254,6 +255,14 @@ def step_seeds_and_norms_do_not_keep_two_files_apart(folder):
         np.testing.assert_array_equal(served(folder / f"new{number}"), served(folder / "source"))
     bridge.convert(archive, folder / "drafted", like=template, rules=bridge.suggest(archive, like=template).accept())
     np.testing.assert_array_equal(served(folder / "drafted"), served(folder / "source"))
+
+
+def step_statistics_that_are_not_served(folder):
+    def load(path, model, **options):
+        bridge.jax.load(path, like=model, **options)
+
+    for policy in ("float32", "mixed_bfloat16"):
+        assert_only_served_statistics_load(folder / policy, policy, load)
 
 
 def test_on_the_jax_backend(tmp_path):

@@ -80,6 +80,14 @@ def require_compiled_in(where: object, static: Sequence[TensorRecord], uses: Gra
         raise MismatchError(f"{where} would not compute with the source's statistics, so nothing was written", problems)
 
 
+def is_a_copy(constant: Source, variable: Source) -> bool:
+    """In any precision. A compiled call stores values that are all the same as one."""
+    if prod(constant.shape) not in (1, prod(variable.shape)):
+        return False
+    copy = _flat(constant)
+    return bool((copy.view(f"u{copy.itemsize}") == _flat(variable).astype(copy.dtype).view(f"u{copy.itemsize}")).all())
+
+
 def _is_in_a_call(variable: TensorRecord, uses: GraphUses) -> bool:
     """As a part of a larger constant."""
     roomy = [call for call in uses.compiled_calls if len(call) > variable.nbytes]

@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import cached_property
+from itertools import chain
 from math import prod
 from typing import Any
 
@@ -18,6 +19,7 @@ from bridge.core.static_state import Group
 from bridge.core.tensor import TensorRecord
 from bridge.formats.tensorflow import (
     baked_constants,
+    baked_values,
     compiled_layers,
     flat_graph,
     frozen_weights,
@@ -26,6 +28,7 @@ from bridge.formats.tensorflow import (
     graph_numbers,
     keras_operations,
     object_graph,
+    stablehlo,
     static_tables,
 )
 from bridge.formats.tensorflow.flat_graph import FlatGraph, GraphOp, Reach
@@ -125,7 +128,7 @@ class ServedGraph:
 
     def numbers(self, statistics: Sequence[Group]) -> list[Number]:
         uses = graph_numbers.uses(self.graph, self.file, statistics, self.checkpoint.convention == "keras")
-        copies = [variable.source for variable in self.copied_by_keras()] if self.compiled_calls() else []
+        copies = chain.from_iterable(self.compiled_copies.values())
         users = static_tables.users(self.graph)
         tables = {users.get(table): owner for table, (owner, _) in self.tables.items()}  # some go by their paths
         found = [
@@ -134,7 +137,27 @@ class ServedGraph:
             else number
             for number in graph_numbers.without_shifts_by(copies, graph_numbers.flattened(uses))
         ]
-        return [*found, *self._called_means()]
+        return [*found, *self._called_means(), *self._unserved(statistics)]
+
+    def _unserved(self, given: Sequence[Group]) -> Iterator[Number]:
+        """Keras makes a layer's copies of its variables when it adapts or loads, and not when they are assigned."""
+        if self.checkpoint.convention != "keras":
+            return
+        held = [t for t in self.checkpoint.tensors if self._name_in_tf(t).rpartition("/")[2] in ("mean", "variance")]
+        for layer, *copies, _ in self.statistics if held else ():
+            is_served = all(any(baked_values.is_a_copy(self.source(copy), t.source) for t in held) for copy in copies)
+            if not is_served and layer not in dict(given):
+                yield model_numbers.mark(layer, NumberUse.UNSERVED)
+        if lacking := {variable for variable, compiled in self.compiled_copies.items() if not compiled}:
+            for name in sorted(variable.name for variable in lacking - self.read()):
+                yield model_numbers.mark(name, NumberUse.UNSERVED)
+
+    @cached_property
+    def compiled_copies(self) -> dict[TensorRecord, list[Source]]:
+        """Of each statistic of an adapted layer, in whatever precision the call has it."""
+        variables = self.copied_by_keras() if self.compiled_calls() else ()
+        constants = [constant for call in self.compiled_calls() if variables for constant in stablehlo.arrays(call)]
+        return {t: [c for c in constants if baked_values.is_a_copy(c, t.source)] for t in variables}
 
     def _called_means(self) -> Iterator[Number]:
         """Those of Keras 2's adapted layers, by their own names."""
@@ -226,6 +249,7 @@ def completed(checkpoint: CheckpointRecord, stored: GraphFile) -> CheckpointReco
         else:
             known = [*map(served.source, served.of_statistics()), *served.idf_weights.values()]
             known += [variable.source for variable in served.copied_by_keras()]
+            known += chain.from_iterable(served.compiled_copies.values())
             groups += baked_constants.groups(served.graph.served, known, stored.file, served.graph.entries)
             groups += served.set_when_loaded()
         if served.graph.entries and not recorded:  # any later graph is for training or a TPU
