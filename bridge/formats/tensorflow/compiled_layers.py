@@ -44,7 +44,11 @@ def described(call: GraphOp) -> list[object]:
 
 
 def program_of(call: GraphOp) -> CompiledProgram:
-    return CompiledProgram(graph_file.attribute(call.node, "module").s, with_layers=True)
+    program: CompiledProgram = call.program or CompiledProgram(
+        graph_file.attribute(call.node, "module").s, with_layers=True
+    )
+    call.program = program
+    return program
 
 
 def _kind(value: CompiledValue) -> str:

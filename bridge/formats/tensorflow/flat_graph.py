@@ -54,6 +54,7 @@ class GraphOp:
     inputs: list[GraphOp | None] = field(default_factory=list)
     object_id: int | None = None
     bodies: Sequence[Body] = ()  # of the functions that it calls
+    program: Any = None  # of a compiled call, once that has been opened up
 
     def origin(self, position: int) -> GraphOp | None:
         """What an input is a copy of."""
