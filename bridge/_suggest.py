@@ -141,10 +141,6 @@ def suggest(
     if not check.ok:
         warn("the drafted rules fail their check: ", str(check))
     checked = draft.rules(check, TensorNames(*check.tested))
-    if check.ok and check.tested.source:
-        checked = replace(
-            checked, source_model=checked.source_model.proved(), target_model=checked.target_model.proved()
-        )
     notes = [*(" ".join(note.split()) for note in check.notes), *checked.notes]
     spans = check.trains_alike if check.training else given.trains_alike
     is_accepted = checked.accepted and spans == given.trains_alike

@@ -69,9 +69,8 @@ def applied(checkpoint: CheckpointRecord, rules: Rules) -> CheckpointRecord:
         verdicts.refuse_unproved(rules.check, rules.assumed)
     result = running_means.as_means(application.result(), rules.target_means)
     if rules.target_model.numbers and (rules.check or not result.numbers):  # a check proves another formula equal
-        result.numbers = fixed_numbers.not_among(rules.target_model.numbers, filter(is_static, result.tensors))
-    elif model_numbers.UNPROVED in rules.target_model.numbers:
-        result.numbers = model_numbers.marked(result.numbers, model_numbers.UNPROVED)
+        numbers = fixed_numbers.not_among(rules.target_model.numbers, filter(is_static, result.tensors))
+        result.numbers = model_numbers.marked(numbers, model_numbers.DRAFTED)
     if not rules.accepted:
         checked_spans.refuse_others(rules.trains_alike, checkpoint, result, application.source_only.matches)
     drafted_names.give_identities(result, rules.target_model)

@@ -2,59 +2,88 @@
 
 from __future__ import annotations
 
+from fractions import Fraction
+from math import isclose, isfinite
+
 from bridge.core import dtypes
 from bridge.core.lazy import np
 from bridge.core.sources import Source
 from bridge.keras_model import model_numbers
-from bridge.keras_model.model_numbers import ROUNDING
+from bridge.keras_model.model_numbers import ROUNDING, Number
 
 _SIDE = 64  # of the corner that is looked at. A vector has that many squared
-_DIGITS = 4
+_MOST_TYPED, _DENOMINATOR = 32, 16
+_EPSILON = 2e-3
 _LARGEST = 1e30  # anything larger stands for infinity
 _TERMS = 4  # of a recurrence. A window such as Hann's needs that many
 _NOISE = 1e-5  # in a sinusoid that was worked out in float32
+_OF_CODES = ("int8", "uint8")  # wider integers are ids
 
 
-def look_learned(constant: Source) -> bool:
-    """Unlike typed numbers, distances, frequencies and sinusoids. A mask's or a basis's first row has two values."""
-    if not dtypes.is_inexact(constant.dtype):
-        return False
-    values = _corner(constant)
-    if not values.any():
-        return max(constant.shape) > _SIDE
-    lines = [_first_line(values, axis) for axis in range(values.ndim)]
-    if are_typed(values) or (values.ndim > 1 and len(np.unique(lines[-1])) < min(3, len(lines[-1]))):
-        return False
-    noise = max(_NOISE, model_numbers.tolerance_of(constant.dtype) / 4)
-    return not any(_follows_a_recurrence(line, noise) for line in lines)
+class ConstantValues:
+    """A corner of an array, without its axes of one."""
+
+    def __init__(self, constant: Source) -> None:
+        self.constant = constant
+        side = _SIDE if sum(size > 1 for size in constant.shape) > 1 else _SIDE**2
+        corner = constant.read(tuple((0, min(size, side)) for size in constant.shape))
+        self.values = corner.view(dtypes.to_numpy(constant.dtype)).real.astype(np.float64).squeeze()
+
+    def look_learned(self) -> bool:
+        """Unlike typed numbers, distances, frequencies and sinusoids."""
+        values, dtype = self.values, self.constant.dtype
+        if not (dtypes.is_inexact(dtype) or dtype in _OF_CODES):
+            return False
+        if not values.any():
+            return max(self.constant.shape) > _SIDE
+        lines = [_first_line(values, axis) for axis in range(values.ndim)]
+        first = np.unique(lines[-1])
+        starts_a_table = values.ndim > 1 and (len(first) == 1 or (len(first) == 2 and _are_typed(first)))
+        if starts_a_table or _are_typed(np.unique(values)):
+            return False
+        return not any(
+            _follows_a_recurrence(line, max(_NOISE, model_numbers.tolerance_of(dtype) / 4)) for line in lines
+        )
+
+    def are_of_a_mask(self) -> bool:
+        return bool(np.isin(self.values, (-1, 0, 1)).all())
+
+    def are_ragged(self) -> bool:
+        """A triangle or a half changes once along each axis, and a band or a checkerboard repeats."""
+        values, axes = self.values, range(self.values.ndim)
+        changes_once = all(np.count_nonzero(np.diff(values, axis=axis), axis=axis).max() < 2 for axis in axes)
+        step = 2 if values.ndim == 1 else 1
+        earlier, later = (values[(part,) * values.ndim] for part in (slice(None, -step), slice(step, None)))
+        return not (changes_once or np.array_equal(earlier, later))
 
 
-def are_typed(values: np.ndarray, tolerance: float = ROUNDING) -> bool:
+def is_typed(number: Number) -> bool:
+    """It may also be a ratio, as LoRA's scale is. In half precision any number is one, and an epsilon is rounded."""
+    value = number.amount
+    if not isfinite(value):
+        return True
+    if number.tolerance > ROUNDING:
+        is_an_epsilon = abs(value) < _EPSILON and isclose(value, float(f"{value:.1g}"), rel_tol=2 * number.tolerance)
+        return is_an_epsilon or value == float(f"{value:.2g}") or value.is_integer()
+    nearest = {form: Fraction(form).limit_denominator(_DENOMINATOR) for form in (value, value**2)}
+    return _are_typed(np.array([value])) or any(isclose(*pair, rel_tol=ROUNDING) for pair in nearest.items())
+
+
+def _are_typed(values: np.ndarray) -> bool:
     """Each has few digits, or is made of such a number as `1 / 9`, `sqrt(2 / 27)`, `log(100)` and `2 * pi` are."""
     values = values[(values != 0) & (abs(values) < _LARGEST)]
-    with np.errstate(all="ignore"):
-        for form in (values, 1 / values, values**2, values**-2, np.exp(values + (abs(values) < 1)), values / np.pi):
-            scaled = form * 10 ** (_DIGITS - 1 - np.floor(np.log10(abs(form))))
-            if np.allclose(scaled, scaled.round(), rtol=2 * tolerance, atol=0):
-                return True
-    return False
-
-
-def is_a_ragged_mask(constant: Source) -> bool:
-    """As pruning makes. A triangle or a half changes once along each axis, and a band or a checkerboard repeats."""
-    mask = _corner(constant)
-    if not np.isin(mask, (-1, 0, 1)).all():
+    if len(values) > _MOST_TYPED:
         return False
-    changes_once = all(np.count_nonzero(np.diff(mask, axis=axis), axis=axis).max() < 2 for axis in range(mask.ndim))
-    step = 2 if mask.ndim == 1 else 1
-    earlier, later = (mask[(part,) * mask.ndim] for part in (slice(None, -step), slice(step, None)))
-    return not (changes_once or np.array_equal(earlier, later))
+    with np.errstate(all="ignore"):
+        powers = np.exp(values) if (abs(values) > 1).all() else values  # those of small numbers are all near 1
+        of_sizes = (values, 1 / values, values**-2)
+        others = (values**2, powers, values / np.pi)
+        return any(_have_digits(form, 4) for form in of_sizes) or any(_have_digits(form, 2) for form in others)
 
 
-def _corner(constant: Source) -> np.ndarray:
-    side = _SIDE if sum(size > 1 for size in constant.shape) > 1 else _SIDE**2
-    values = constant.read(tuple((0, min(size, side)) for size in constant.shape))
-    return np.atleast_1d(values.view(dtypes.to_numpy(constant.dtype)).real.astype(np.float64).squeeze())
+def _have_digits(values: np.ndarray, most: int) -> bool:
+    scaled = values * 10 ** (most - 1 - np.floor(np.log10(abs(values))))
+    return np.allclose(scaled, scaled.round(), rtol=ROUNDING, atol=0)
 
 
 def _first_line(values: np.ndarray, axis: int) -> np.ndarray:

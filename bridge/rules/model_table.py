@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Container, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 from bridge.core.checkpoint import CheckpointRecord
 from bridge.core.identity import UNKNOWN_NAME, LayerPath, ListOrder, Outline, WeightIdentity
-from bridge.keras_model import model_numbers, static_digests
-from bridge.keras_model.model_numbers import Number, NumberUse
+from bridge.keras_model import static_digests
 from bridge.rules import folded_rows, toml_text
 from bridge.rules.folded_rows import Row
 from bridge.rules.known_weights import KnownWeight, sole_optimizer, weights_of
@@ -47,16 +46,12 @@ class ModelTable:
         for weight in weights_of(checkpoint):
             if weight.identity.path or (weight.identity.variable and not weight.has_only_a_name):
                 weights.append(KnownWeight(weight.name, weight.shape, weight.identity._replace(is_drafted=True)))
-        numbers = model_numbers.edited(checkpoint.numbers, _unless_an_index)
         return cls(
             tuple(weights),
             sole_optimizer(checkpoint) if weights else "",
             static=tuple(static_digests.lines((*checkpoint.tensors, *checkpoint.set_aside, *left))),
-            numbers=model_numbers.marked(numbers, model_numbers.UNPROVED),
+            numbers=checkpoint.numbers,
         )
-
-    def proved(self) -> ModelTable:
-        return replace(self, numbers=tuple(line for line in self.numbers if line != model_numbers.UNPROVED))
 
     @classmethod
     def parse(cls, table: Any) -> ModelTable:
@@ -88,11 +83,6 @@ class ModelTable:
             "weights": folded_rows.folded([_row(weight, outlines) for weight in self.weights], by="name"),
         }
         return {name: value for name, value in fields.items() if value}
-
-
-def _unless_an_index(number: Number) -> Number | None:
-    """Rules speak for other weights too, which may not have made it."""
-    return None if number.use in (NumberUse.INDEX, NumberUse.WITH_WEIGHTS) else number
 
 
 def tables_in(file: Mapping[str, Any]) -> dict[str, ModelTable]:

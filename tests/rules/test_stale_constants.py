@@ -1,6 +1,7 @@
 """A template's constants that were worked out from its old weights, which its graph still reads."""
 
 import re
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -8,11 +9,17 @@ import numpy as np
 import pytest
 import tensorflow as tf
 from jax.experimental import jax2tf
+from tensorflow.python.ops import control_flow_util
 
 import bridge
 from tests.formats.test_unlisted_state import served
 
 RANDOM = np.random.default_rng(0)
+
+
+@pytest.fixture(autouse=True)
+def same_draws_in_any_order():
+    RANDOM.bit_generator.state = np.random.default_rng(1).bit_generator.state
 
 
 def normal(*shape):
@@ -48,6 +55,16 @@ def looked_up(table, x):
 
 # How each constant is made, and how the model uses it.
 STALE = {
+    "index": (lambda p: at_the_end(p, ITEMS).T, lambda p, c, x: at_the_end(p, x) @ c),
+    "whitening": (
+        lambda p: np.linalg.cholesky(np.cov(np.tanh(hidden(p, ITEMS)).T)),
+        lambda p, c, x: hidden(p, x) @ c @ p["v"],
+    ),
+    "rounded rows": (lambda p: hidden(p, ITEMS[:5]).round(2), lambda p, c, x: (hidden(p, x) - c) @ p["v"]),
+    "powers of two": (
+        lambda p: 2 ** np.ceil(np.log2(abs(p["w"][0]))),
+        lambda p, c, x: at_the_end({**p, "w": p["w"] / c}, x),
+    ),
     "centroid": (lambda p: hidden(p, ITEMS).mean(0), lambda p, c, x: (hidden(p, x) - c) ** 2 @ p["v"]),
     "centroid of three": (lambda p: at_the_end(p, ITEMS).mean(0), lambda p, c, x: at_the_end(p, x) - c),
     "column norms": (lambda p: lengths(p["w"], 0), lambda p, c, x: (x @ p["w"] / c + p["b"]) @ p["v"]),
@@ -78,6 +95,7 @@ WRITTEN_DOWN = {
     "band": lambda p, x: at_the_end({**p, "w": p["w"] * np.eye(6, 12, 2, dtype="f4")}, x),
     "every other channel": lambda p, x: hidden(p, x) * (STEPS % 2) @ p["v"],
     "banned classes": lambda p, x: (hidden(p, x) + np.float32(MEASURED > 0) * -100) @ p["v"],
+    "ratio on a weight": lambda p, x: at_the_end({**p, "w": p["w"] * (7 / 3)}, x),
     "gain of a weight": lambda p, x: at_the_end({**p, "w": p["w"] * (2 / 27) ** 0.5 * 2 * np.pi}, x),
 }
 
@@ -147,25 +165,85 @@ def test_a_loaded_model_refuses_one_too(case, tmp_path):
 
 @pytest.mark.filterwarnings("ignore:the drafted rules fail")
 @pytest.mark.parametrize("exporter", ["tf", "jax2tf"])
-@pytest.mark.parametrize("case", ["centroid", "column norms", "pruning mask", "one norm"])
-def test_only_rules_that_passed_a_check_vouch_for_one(case, exporter, tmp_path):
+@pytest.mark.parametrize("case", ["index", "centroid", "pruning mask", "one norm"])
+def test_no_rules_vouch_for_one_since_the_port_may_have_made_its_own(case, exporter, tmp_path):
     template, constant, working_it_out = stale(tmp_path / "old", case, exporter)
     old, new = bridge.jax.load(template, like=weights()), weights()
 
     def having_it(p, x):
         return STALE[case][1](p, constant, x)
 
-    graph = bridge.tf.trace(template, X)
+    graph, port = bridge.tf.trace(template, X), bridge.jax.trace(old, X, call=having_it)
     assert not bridge.suggest(graph, like=bridge.jax.trace(old, X, call=working_it_out)).check.ok
-    unchecked = bridge.suggest(template, like=old).accept().inverse()
-    with pytest.raises(bridge.MismatchError, match="If the old weights made it") as refusal:
-        bridge.jax.save(tmp_path / "new", new, like=template, rules=unchecked)
-    bridge.jax.save(tmp_path / "new", new, like=template, rules=unchecked, exclude=waivers(refusal))
-    port = bridge.jax.trace(jax.tree.map(jnp.asarray, old), X, call=having_it)
-    drafts = {"there": bridge.suggest(port, like=graph), "back": bridge.suggest(graph, like=port).inverse()}
-    for name, rules in drafts.items():
-        bridge.jax.save(tmp_path / name, new, like=template, rules=bridge.Rules.from_toml(rules.to_toml()))
-        assert_serves(tmp_path / name, having_it(new, X))
+    backwards = [bridge.suggest(template, like=old).accept(), bridge.suggest(graph, like=port)]
+    for number, rules in enumerate([bridge.suggest(port, like=graph), *(rules.inverse() for rules in backwards)]):
+        with pytest.raises(bridge.MismatchError, match="If the old weights made it") as refusal:
+            bridge.jax.save(tmp_path / "refused", new, like=template, rules=rules)
+        bridge.jax.save(tmp_path / str(number), new, like=template, rules=rules, exclude=waivers(refusal))
+        assert_serves(tmp_path / str(number), having_it(new, X))
+
+
+def in_a_conditional_of_tf1(path, old, index):
+    v1 = tf.compat.v1
+    with mock.patch.object(control_flow_util, "ENABLE_CONTROL_FLOW_V2", False), tf.Graph().as_default():
+        x = v1.placeholder("float32", X.shape)
+        p = {name: v1.get_variable(name, initializer=value) for name, value in old.items()}
+        y = tf.cond(tf.size(x) > 0, lambda: at_the_end(p, x) @ index, lambda: tf.zeros((5, 40)))
+        assert y.op.type == "Merge"
+        with v1.Session() as session:
+            session.run(v1.global_variables_initializer())
+            v1.saved_model.simple_save(session, str(path), {"x": x}, {"y": y})
+
+
+def in_a_conditional_of_jax(path, old, index):
+    def guarded(p, x):
+        return jax.lax.cond(jnp.isfinite(x).all(), lambda: at_the_end(p, x) @ index, lambda: jnp.zeros((5, 40)))
+
+    exported(path, old, guarded, "jax2tf")
+
+
+def in_attributes(path, old, index):
+    bounds = float(old["w"].min()), float(old["w"].max())
+    quantized = tf.quantization.fake_quant_with_min_max_args
+    exported(path, old, lambda p, x: at_the_end({**p, "w": quantized(p["w"], *bounds)}, x), "tf")
+
+
+def in_boundaries(path, old, index):
+    boundaries = np.quantile(index, [0.2, 0.4, 0.6, 0.8]).tolist()
+    exported(path, old, lambda p, x: tf.raw_ops.Bucketize(input=at_the_end(p, x), boundaries=boundaries), "tf")
+
+
+def in_a_calibration(path, old, index):
+    exported(path, old, lambda p, x: tf.sigmoid(at_the_end(p, x) * index.std(1) + index.mean(1)), "tf")
+
+
+def in_bytes(path, old, index):
+    exported(path, old, lambda p, x: at_the_end(p, x) @ (jnp.asarray(np.int8(index * 3)).astype("f4") / 3), "jax2tf")
+
+
+def in_half_precision(path, old, index):
+    def divided(p, x):
+        return at_the_end({**p, "w": tf.cast(tf.cast(p["w"], "bfloat16") / 7.09, "float32")}, x)
+
+    exported(path, old, divided, "tf")
+
+
+@pytest.mark.parametrize(
+    "export",
+    [
+        in_a_conditional_of_tf1,
+        in_a_conditional_of_jax,
+        in_attributes,
+        in_boundaries,
+        in_a_calibration,
+        in_bytes,
+        in_half_precision,
+    ],
+)
+def test_one_is_found_wherever_the_graph_has_it(export, tmp_path):
+    export(tmp_path / "old", old := weights(), at_the_end(old, ITEMS).T)
+    with pytest.raises(bridge.MismatchError, match="If the old weights made it"):
+        bridge.jax.save(tmp_path / "new", weights(), like=tmp_path / "old")
 
 
 def test_a_live_model_vouches_for_one_that_its_code_has(tmp_path):

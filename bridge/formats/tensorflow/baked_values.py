@@ -16,7 +16,7 @@ from bridge.formats.tensorflow import stablehlo
 from bridge.reads import views
 
 _ADVICE = (
-    "the graph computes with a constant that was made from its old value, and would go on doing so. "
+    "the graph computes with a constant that seems to be made from its old value, and would go on doing so. "
     "Export the model again with the new value, and use that. If it does not serve this weight in any form, "
     "exclude it and pass partial=True"
 )

@@ -11,6 +11,7 @@ from bridge.formats.tensorflow.compiled_program import CompiledProgram, Compiled
 
 Steps = list[tuple[str, Source]]  # each operator and its constant
 _MOST_BEHIND = 8
+_BRANCHES = ("case", "if")  # which may use any weight
 
 
 class OuterSteps(NamedTuple):
@@ -18,7 +19,7 @@ class OuterSteps(NamedTuple):
     on_outputs: Steps
     scored_against: list[Source]  # the constants that it multiplies by as matrices, after its last weights
     with_weights: list[Source]  # those that meet a weight itself
-    with_results: list[Source]  # and those that meet what a weight and an input made
+    before_weights: list[Source]  # and those that meet an input before any weight has
     are_in_a_row: bool = False  # it has one input and one output, and no steps side by side
 
 
@@ -63,11 +64,11 @@ def _add_constants(found: OuterSteps, made: Sequence[CompiledValue], weights: se
             found.scored_against.extend([constant for constant in constants if len(constant.shape) > 1][:1])
         if of_weights_alone.issuperset(data):
             of_weights_alone.add(value)
-        if not weighted.isdisjoint(data):
+            found.with_weights.extend(constants)
+        if not weighted.isdisjoint(data) or value.kind in _BRANCHES:
             weighted.add(value)
-            (found.with_weights if value in of_weights_alone else found.with_results).extend(constants)
-        elif value.kind.endswith("gather"):  # a number for each id may be the length of its embedding
-            found.with_results.extend(constant for constant in constants if len(constant.shape) == 1)
+        else:  # a number for each id may be the length of its embedding
+            found.before_weights.extend(c for c in constants if len(c.shape) > 1 or not value.kind.endswith("gather"))
 
 
 def _ends_a_formula(operand: CompiledValue, operator: str, constant: Source) -> bool:

@@ -112,7 +112,7 @@ class FlatGraph:
                 graph.top[node].kind = ASSET
                 graph.top[node].name = file
         graph.served = _leading_to(graph.top, outputs) if outputs else list(graph.top.values())
-        graph.entries = [Body(_python_name(name), list(graph.served))]
+        graph.entries = [Body(_python_name(name), _inputs_first(graph.served))]
         for op in graph.entries[0].ops:
             graph.served += graph._called_by(op, 0)
         graph.ops = list(dict.fromkeys([*graph.top.values(), *graph.served]))
@@ -255,6 +255,22 @@ def _leading_to(ops: Mapping[str, GraphOp], outputs: Iterable[str]) -> list[Grap
             reached.add(op)
             pending += op.inputs
     return [op for op in ops.values() if op in reached]
+
+
+def _inputs_first(ops: Sequence[GraphOp]) -> list[GraphOp]:
+    """TF1 lists a conditional's switches after what they feed. A loop's last step stays last."""
+    ordered: dict[GraphOp, None] = {}
+    seen: set[GraphOp] = set()
+    pending = list(reversed(ops))
+    while pending:
+        op = pending[-1]
+        if op in seen:
+            ordered[pending.pop()] = None
+        else:
+            seen.add(op)
+            unseen = [given for given in reversed(op.inputs) if given is not None and given not in seen]
+            pending += [given for given in unseen if not given.kind.endswith("NextIteration")]
+    return list(ordered)
 
 
 def text_attribute(op: GraphOp, name: str) -> str:

@@ -23,7 +23,8 @@ _SCHEMA = {
     "bytes float8_val 18, Place place 7357",
     "Named": "string name 1",
     "Values": "*int64 i 3, *float f 4, *Named func 9",
-    "Value": "Values list 1, bytes s 2, int64 i 3, bool b 5, DataType type 6, Tensor tensor 8, Named func 10",
+    "Value": "Values list 1, bytes s 2, int64 i 3, float f 4, bool b 5, DataType type 6, "
+    "Tensor tensor 8, Named func 10",
     "Attribute": "string key 1, Value value 2",
     "Node": "string name 1, string op 2, *string input 3, *Attribute attr 5",
     "Signature": "string name 1, *Named input_arg 2, *Named output_arg 3",

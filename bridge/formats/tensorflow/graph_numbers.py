@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from bridge.core import dtypes, limits
 from bridge.core.lazy import np
-from bridge.core.sources import Source
+from bridge.core.sources import InMemory, Source
 from bridge.core.static_state import Group
 from bridge.formats.tensorflow import (
     compiled_steps,
@@ -121,6 +121,7 @@ class _Walk:
         flow = Dependence(body.ops, arguments)
         last = flow.after_the_weights(needed) if is_last else set()
         ending = {given for op in last for given in op.inputs}
+        returned = last.difference(*(op.origins() for op in needed if op.kind not in (*flat_graph.COPIES, "IdentityN")))
         counted = {op for op in needed if flow.operands(op) or op.kind in ("Fill", _SEEDED)}  # shapes differ freely
         if depth < 2:  # the arguments of deeper ones are not the model's
             orders = (*graph_features.orders(body, flow), *graph_features.of_results(body, self.file))
@@ -137,7 +138,7 @@ class _Walk:
             if op in counted and op.kind.startswith(WITH_TABLES):
                 steps[op] = ()
             if op in counted and not op.bodies and reached:
-                self._mark_constants(op, flow, op.kind.endswith(_PRODUCTS) and op in last)
+                self._mark_constants(op, flow, op in last, op in returned)
             if op.layer in self.statistics and op.kind in _SHIFTS:  # once for each call
                 self._place(op.layer, scope)
                 self.found[op.name.replace("/", "."), self.statistics[op.layer]] = None
@@ -161,19 +162,24 @@ class _Walk:
             self._mark_called(op for op in steps if op.kind.startswith(WITH_TABLES) or op.layer in self.statistics)
         self.routes.add(body, flow, steps, is_last and arguments is Stage.INPUT and depth < 2)
 
-    def _mark_constants(self, op: GraphOp, flow: Dependence, is_a_last_product: bool) -> None:
-        """Those that the weights may have made."""
+    def _mark_constants(self, op: GraphOp, flow: Dependence, is_last: bool, is_returned: bool) -> None:
+        """Those that the weights may have made. One stands outer if nothing follows it."""
+        is_a_last_product = is_last and op.kind.endswith(_PRODUCTS)
         is_among_weights = flow.operands(op) == Stage.WEIGHT
         if not (is_among_weights or is_a_last_product or op.kind.startswith("Gather")):
             return
         nodes = [constant.node for given in op.inputs for constant in flow.constants_behind(given)]
         constants = [graph_constants.source_of(node, self.file) for node in nodes]
+        constants += _in_attributes(op)
         marks = _indexes(constants) if is_a_last_product else []
+        if op.layer in self.statistics and op.kind != "Sub":  # the inverse gives the outputs their units
+            return
         if is_among_weights:
             marks += _with_weights(constants, (op.layer or op.name) if op in flow.of_weights_alone else "")
         elif not is_a_last_product:  # a number for each id may be the length of its embedding
             marks += _with_weights((constant for constant in constants if len(constant.shape) == 1), "")
-        self.found |= {("", (mark,)): None for mark in marks}
+        standing = Standing.OUTER if is_returned and op.kind in OPERATORS else Standing.INNER
+        self.found |= {("", (mark._replace(standing=standing),)): None for mark in marks}
 
     def _mark_called(self, ops: Iterable[GraphOp]) -> None:
         for op in ops:
@@ -237,7 +243,10 @@ def _of_compiled_call(op: GraphOp, flow: Dependence, is_last: bool, routes: Grap
     steps = compiled_steps.outer_steps(module, [flow.stage(given) == Stage.INPUT for given in op.inputs], is_last)
     first, last = ([_of_floats(OF_A_COMPILED_CALL, Standing.GIVEN_OUTER, *step) for step in each] for each in steps[:2])
     yield from (*first, *last, *_indexes(steps.scored_against))
-    yield from (*_with_weights(steps.with_results, ""), *_with_weights(steps.with_weights, OF_A_COMPILED_CALL))
+    before_weights = set(_with_weights(steps.before_weights, ""))
+    arrays = stablehlo.arrays(module, stablehlo.FLOATS | stablehlo.DISCRETE)
+    yield from (mark for mark in _with_weights(arrays, "") if mark not in before_weights)
+    yield from _with_weights(steps.with_weights, OF_A_COMPILED_CALL)
     if steps.are_in_a_row:
         routes.add_way(step_routes.in_a_row(OF_A_COMPILED_CALL, first, last))
 
@@ -249,13 +258,21 @@ def _indexes(constants: Iterable[Source]) -> list[Number]:
     return [model_numbers.of_an_index(matrix.shape) for matrix in matrices]
 
 
+def _in_attributes(op: GraphOp) -> list[Source]:
+    if op.kind == "Bucketize":
+        return [InMemory(np.array(graph_file.attribute(op.node, "boundaries").list.f, np.float32))]
+    bounds = ("min", "max") if op.kind == "FakeQuantWithMinMaxArgs" else ()
+    return [InMemory(np.array(graph_file.attribute(op.node, bound).f, np.float32)) for bound in bounds]
+
+
 def _with_weights(constants: Iterable[Source], owner: str) -> list[Number]:
     """One number counts only if it has an `owner`, which applies it to a weight itself."""
     marks = []
     for constant in constants:
         count = prod(constant.shape)
-        if "float" in constant.dtype and (count > 1 or (count and owner)) and not isinstance(constant, Unreadable):
-            number = _of_floats(owner if count == 1 else "", Standing.INNER, "?", constant)
+        is_of_amounts = "float" in constant.dtype or (count > 1 and constant.dtype in ("int8", "uint8"))
+        if is_of_amounts and (count > 1 or (count and owner)) and not isinstance(constant, Unreadable):
+            number = _of_floats(owner, Standing.INNER, "?", constant)
             marks.append(number._replace(use=NumberUse.WITH_WEIGHTS))
     return marks
 
