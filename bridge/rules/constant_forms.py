@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from fractions import Fraction
-from math import isclose, isfinite
+from math import isclose, isfinite, prod
 
 from bridge.core import dtypes
 from bridge.core.lazy import np
@@ -35,15 +35,14 @@ class ConstantValues:
         if not (dtypes.is_inexact(dtype) or dtype in _OF_CODES):
             return False
         if not values.any():
-            return max(self.constant.shape) > _SIDE
+            return values.size < prod(self.constant.shape)  # the corner may be padding
         lines = [_first_line(values, axis) for axis in range(values.ndim)]
         first = np.unique(lines[-1])
         starts_a_table = values.ndim > 1 and (len(first) == 1 or (len(first) == 2 and _are_typed(first)))
         if starts_a_table or _are_typed(np.unique(values)):
             return False
-        return not any(
-            _follows_a_recurrence(line, max(_NOISE, model_numbers.tolerance_of(dtype) / 4)) for line in lines
-        )
+        noise = max(_NOISE, model_numbers.tolerance_of(dtype) / 4)
+        return not any(_follows_a_recurrence(line, noise) for line in lines)
 
     def are_of_a_mask(self) -> bool:
         return bool(np.isin(self.values, (-1, 0, 1)).all())

@@ -110,6 +110,17 @@ def test_a_table_that_was_filled_from_a_variable_when_it_was_loaded(tmp_path):
         bridge.tf.restore(tmp_path / "source", export("other", WORDS[::-1]))
 
 
+def test_the_first_values_of_a_partitioned_variable_are_no_state(tmp_path):
+    def partitioned(x, w):
+        bias = v1.get_variable("b", (4,), initializer=v1.zeros_initializer, partitioner=v1.fixed_size_partitioner(2))
+        return x @ w + tf.convert_to_tensor(bias)
+
+    of_tf1(str(tmp_path / "1"), X, partitioned)
+    assert sorted(bridge.open(tmp_path / "1")) == ["b", "w"]
+    bridge.convert(new := {"w": normal(4, 4), "b": normal(4)}, tmp_path / "2", like=tmp_path / "1")
+    np.testing.assert_allclose(served(tmp_path / "2", X), np.ravel(X @ new["w"] + new["b"]), atol=1e-5)
+
+
 def test_a_constant_that_has_some_rows_of_a_table(tmp_path):
     items = tf.Variable(normal(30, 4))
     rows = tf.nn.l2_normalize(items[1:], 1)

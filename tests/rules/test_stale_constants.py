@@ -262,3 +262,11 @@ def test_a_live_model_vouches_for_one_that_its_code_has(tmp_path):
     other = Model(lambda: tf.reduce_mean(other.w, 0))
     with pytest.raises(bridge.MismatchError, match="If the old weights made it"):
         bridge.tf.save(tmp_path / "refused", other, like=template)
+
+
+def test_a_published_estimator_has_none(corpus, tmp_path):
+    template = corpus / "sm1-two-shards-snappy"
+    new = {name: tensor.read() + 1 for name, tensor in bridge.open(template, exclude="*static-*").items()}
+    bridge.convert(new, tmp_path / "new", like=template)
+    stored = tf.train.load_checkpoint(str(tmp_path / "new/variables/variables"))
+    np.testing.assert_array_equal(stored.get_tensor("dnn/logits/kernel"), new["dnn/logits/kernel"])

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -42,6 +43,7 @@ from bridge.reads import views
 
 # A graph with none of these in it, and no arrays or assets, has only numbers.
 _SIGNS = (b"HashTable", b"Sqrt", b"Bucketize", b"lora_")
+_PARTITION = re.compile(r"/part_[0-9]+$")  # of a TF1 variable, which is stored whole
 _KERAS_EDGES = ("_misc_assets", "layer_with_weights-", "layer-")
 
 
@@ -59,7 +61,7 @@ class ServedGraph:
         if op is None or op.kind not in flat_graph.VARIABLES:
             return None
         key = op.name if op.object_id is None else variable_under(self.checkpoint, op.object_id)
-        return self.by_key.get(key or "")
+        return self.by_key.get(key or "") or self.by_key.get(_PARTITION.sub("", key or ""))
 
     @cached_property
     def used(self) -> list[GraphOp]:
