@@ -13,10 +13,9 @@ from bridge.core.sources import Abstract
 from bridge.core.static_state import CONSTANT, PREFIX, is_static
 from bridge.core.tensor import TensorRecord
 from bridge.keras_model import model_numbers
-from bridge.keras_model.model_numbers import SAMPLED, Number, NumberUse, Sight, Standing
+from bridge.keras_model.model_numbers import Number, NumberUse, Sight, Standing
 from bridge.keras_model.number_pools import NumberPool
 from bridge.keras_model.static_digests import Digested
-from bridge.reads import views
 from bridge.rules import constant_forms, selection
 from bridge.rules.constant_forms import ConstantValues
 from bridge.rules.model_homes import Found
@@ -75,9 +74,9 @@ class _Suspects:
                 yield leaf, f"{number.amount:g} on a weight"
 
     def _doubt_about(self, leaf: TensorRecord) -> str:
-        if leaf.source.dtype in dtypes.OPAQUE or not self.written or prod(leaf.shape) < 2:
+        if leaf.source.dtype in (*dtypes.OPAQUE, dtypes.UNKNOWN) or not self.written or prod(leaf.shape) < 2:
             return ""
-        values, number = ConstantValues(leaf.source), _as_a_number(leaf)
+        values, number = ConstantValues(leaf.source), model_numbers.of_source("", Standing.INNER, "?", leaf.source)
         sizes = Counter(size for size in leaf.shape if size > 1)
         is_ragged = max(sizes) > _CHANNELS and values.are_ragged()
         if is_ragged and number.size > 1 and number.value in _values(self.on_weights, NumberUse.WITH_WEIGHTS):
@@ -111,7 +110,8 @@ class _Suspects:
         held = [tensor for tensor in (*self.source.tensors, *self.source.set_aside) if is_static(tensor)]
         alike = [t for t in held if prod(t.shape) == prod(leaf.shape) and not isinstance(t.source, Digested)]
         ours, *theirs = (LayerState("", {CONSTANT: tensor}) for tensor in (leaf, *alike))
-        return not all(map(ours.differences, theirs)) or self._source_uses(_as_a_number(leaf))
+        number = model_numbers.of_source("", Standing.INNER, "?", leaf.source)
+        return not all(map(ours.differences, theirs)) or self._source_uses(number)
 
     def _source_uses(self, number: Number) -> bool:
         return not NumberPool(self._theirs).lacks(number._replace(use=NumberUse.UNKNOWN))
@@ -119,9 +119,3 @@ class _Suspects:
 
 def _values(numbers: Sequence[Number], use: NumberUse) -> set[str]:
     return {number.value for number in numbers if number.use is use}
-
-
-def _as_a_number(leaf: TensorRecord) -> Number:
-    count = prod(leaf.shape)
-    first = views.reshaped(leaf.source, (count,)).read(((0, min(count, SAMPLED)),)).view(leaf.dtype)
-    return model_numbers.of_values("", Standing.INNER, "?", first.real, model_numbers.tolerance_of(leaf.source.dtype))

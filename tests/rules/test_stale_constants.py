@@ -95,6 +95,7 @@ WRITTEN_DOWN = {
     "band": lambda p, x: at_the_end({**p, "w": p["w"] * np.eye(6, 12, 2, dtype="f4")}, x),
     "every other channel": lambda p, x: hidden(p, x) * (STEPS % 2) @ p["v"],
     "banned classes": lambda p, x: (hidden(p, x) + np.float32(MEASURED > 0) * -100) @ p["v"],
+    "learned queries": lambda p, x: at_the_end(p, x) * (0.044715 * (p["w"] @ p["v"])[0]),
     "ratio on a weight": lambda p, x: at_the_end({**p, "w": p["w"] * (7 / 3)}, x),
     "gain of a weight": lambda p, x: at_the_end({**p, "w": p["w"] * (2 / 27) ** 0.5 * 2 * np.pi}, x),
 }
@@ -262,6 +263,15 @@ def test_a_live_model_vouches_for_one_that_its_code_has(tmp_path):
     other = Model(lambda: tf.reduce_mean(other.w, 0))
     with pytest.raises(bridge.MismatchError, match="If the old weights made it"):
         bridge.tf.save(tmp_path / "refused", other, like=template)
+
+
+def test_the_formula_of_a_random_draw_is_on_no_weight(tmp_path):
+    def sampled(p, x):
+        return at_the_end(p, x) + jax.random.normal(jax.random.wrap_key_data(p["seed"]), (5, 3))
+
+    old, new = ({**weights(), "seed": np.uint32([0, seed])} for seed in (1, 2))
+    bridge.jax.save(tmp_path / "new", new, like=exported(tmp_path / "old", old, sampled, "jax2tf"))
+    assert_serves(tmp_path / "new", sampled(new, X))
 
 
 def test_a_published_estimator_has_none(corpus, tmp_path):

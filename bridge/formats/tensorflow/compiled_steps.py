@@ -11,6 +11,7 @@ from bridge.formats.tensorflow.compiled_program import CompiledProgram, Compiled
 
 Steps = list[tuple[str, Source]]  # each operator and its constant
 _MOST_BEHIND = 8
+_RESULTS = ("dot_general", "bitcast_convert")  # a layer's, and a random draw's. What follows is on no weight
 _BRANCHES = ("case", "if")  # which may use any weight
 
 
@@ -62,7 +63,7 @@ def _add_constants(found: OuterSteps, made: Sequence[CompiledValue], weights: se
             found.scored_against.clear()
         elif value.kind == "dot_general":
             found.scored_against.extend([constant for constant in constants if len(constant.shape) > 1][:1])
-        if of_weights_alone.issuperset(data):
+        if of_weights_alone.issuperset(data) and not any(given.kind in _RESULTS for given in data):
             of_weights_alone.add(value)
             found.with_weights.extend(constants)
         if not weighted.isdisjoint(data) or value.kind in _BRANCHES:

@@ -10,6 +10,7 @@ from bridge.formats.tensorflow.flat_graph import GraphOp
 
 COMPARISONS = ("Equal", "NotEqual", "Less", "LessEqual", "Greater", "GreaterEqual")
 OPERATORS = {"Add": "+", "AddV2": "+", "BiasAdd": "+", "Sub": "-", "Mul": "*", "RealDiv": "/", "DivNoNan": "/"}
+PRODUCTS = ("MatMul", "MatMulV2", "MatMulV3", "Einsum")
 _OF_SHAPES = ("Shape", "ShapeN", "Size", "Rank", "ZerosLike", "OnesLike")
 INPUTS = ("Placeholder", "PlaceholderWithDefault", "IteratorGetNext")
 _MOST_BEHIND = 64  # enough for a bank of mel filters
@@ -39,7 +40,8 @@ class Dependence:
         for op in ops:
             stage = self.stages[op] = self._stage_of(op)
             data = [given for given in op.inputs if self.stage(given) and is_data(given)]
-            if stage == Stage.WEIGHT and self.of_weights_alone.issuperset(data):
+            follows_a_layer = any(given.kind.endswith(PRODUCTS) for given in data if given)
+            if stage == Stage.WEIGHT and self.of_weights_alone.issuperset(data) and not follows_a_layer:
                 self.of_weights_alone.add(op)
             if stage == Stage.CONSTANT and op.kind not in _OF_SHAPES:
                 others = [constant for given in op.inputs[1:] for constant in self.constants_behind(given)]

@@ -7,8 +7,7 @@ from math import prod
 from typing import NamedTuple
 
 from bridge.core import dtypes, limits
-from bridge.core.lazy import np
-from bridge.core.sources import InMemory, Source
+from bridge.core.sources import Source
 from bridge.core.static_state import Group
 from bridge.formats.tensorflow import (
     compiled_steps,
@@ -19,14 +18,22 @@ from bridge.formats.tensorflow import (
     graph_file,
     keras_operations,
     stablehlo,
+    suspect_constants,
 )
 from bridge.formats.tensorflow.flat_graph import Body, FlatGraph, GraphOp
 from bridge.formats.tensorflow.graph_dependence import COMPARISONS, OPERATORS, Dependence, Stage, is_data
 from bridge.formats.tensorflow.graph_routes import WITH_TABLES, GraphRoutes
 from bridge.formats.unreadable import Unreadable
 from bridge.keras_model import encoder_settings, model_numbers, step_routes
-from bridge.keras_model.model_numbers import OF_A_COMPILED_CALL, Number, NumberUse, Sight, Standing
-from bridge.reads import views
+from bridge.keras_model.model_numbers import (
+    OF_A_COMPILED_CALL,
+    Number,
+    NumberUse,
+    Sight,
+    Standing,
+    first_values,
+    of_source,
+)
 from bridge.storage.location import Location
 
 _BOUNDS = ("Maximum", "Minimum", "ClipByValue", "Pow", *COMPARISONS)
@@ -40,8 +47,6 @@ _WITH_TOKENS = {
     **dict.fromkeys(("Select", "SelectV2"), (0, 1, 2)),
 }
 _OF_TEXT = {"StringLower": model_numbers.LOWERCASE, "StaticRegexReplace": model_numbers.REPLACEMENT}
-_PRODUCTS = ("MatMul", "MatMulV2", "MatMulV3", "Einsum")
-_CHANNELS = 3
 _SHIFTS = ("Sub", "Add", "AddV2")
 _MASKED = -1e4  # and any less, which differs between releases and precisions
 # By whether an operation is outside the weights, and whether its Keras layer does nothing but arithmetic.
@@ -64,8 +69,8 @@ def uses(graph: FlatGraph, file: Location, given: Iterable[Group], is_keras: boo
     of_given = {call.variance for call in calls if call.layer in owners}
     for layer, *constants, is_inverse in calls:
         mean, variance = (graph_constants.source_of(constant.node, file) for constant in constants)
-        shift = _of_floats(layer, Standing.GIVEN, "+" if is_inverse else "-", mean)
-        numbers = (shift, _of_floats(layer, Standing.HELD, "?", variance))
+        shift = of_source(layer, Standing.GIVEN, "+" if is_inverse else "-", mean)
+        numbers = (shift, of_source(layer, Standing.HELD, "?", variance))
         statistics[layer] = (
             numbers if constants[1] in of_given else (numbers[0]._replace(owner="", standing=Standing.INNER),)
         )
@@ -88,7 +93,7 @@ def flattened(found: Uses) -> list[Number]:
 
 def without_shifts_by(variables: Iterable[Source], numbers: list[Number]) -> list[Number]:
     """A compiled call has a copy of an adapted mean, and does not say whose it is."""
-    shifts = {_of_floats(OF_A_COMPILED_CALL, Standing.GIVEN_OUTER, sign, mean) for mean in variables for sign in "+-"}
+    shifts = {of_source(OF_A_COMPILED_CALL, Standing.GIVEN_OUTER, sign, mean) for mean in variables for sign in "+-"}
     return [number for number in numbers if number not in shifts]
 
 
@@ -137,8 +142,10 @@ class _Walk:
                 self.visit(called, reached, op in last, depth + 1, scope)
             if op in counted and op.kind.startswith(WITH_TABLES):
                 steps[op] = ()
-            if op in counted and not op.bodies and reached:
-                self._mark_constants(op, flow, op in last, op in returned)
+            gives_units = op.layer in self.statistics and op.kind != "Sub"  # as an inverse Normalization does
+            if op in counted and reached and not (op.bodies or gives_units):
+                suspects = suspect_constants.of_operation(op, flow, self.file, op in last, op in returned)
+                self.found |= {("", (suspect,)): None for suspect in suspects}
             if op.layer in self.statistics and op.kind in _SHIFTS:  # once for each call
                 self._place(op.layer, scope)
                 self.found[op.name.replace("/", "."), self.statistics[op.layer]] = None
@@ -161,25 +168,6 @@ class _Walk:
         if self.is_keras:
             self._mark_called(op for op in steps if op.kind.startswith(WITH_TABLES) or op.layer in self.statistics)
         self.routes.add(body, flow, steps, is_last and arguments is Stage.INPUT and depth < 2)
-
-    def _mark_constants(self, op: GraphOp, flow: Dependence, is_last: bool, is_returned: bool) -> None:
-        """Those that the weights may have made. One stands outer if nothing follows it."""
-        is_a_last_product = is_last and op.kind.endswith(_PRODUCTS)
-        is_among_weights = flow.operands(op) == Stage.WEIGHT
-        if not (is_among_weights or is_a_last_product or op.kind.startswith("Gather")):
-            return
-        nodes = [constant.node for given in op.inputs for constant in flow.constants_behind(given)]
-        constants = [graph_constants.source_of(node, self.file) for node in nodes]
-        constants += _in_attributes(op)
-        marks = _indexes(constants) if is_a_last_product else []
-        if op.layer in self.statistics and op.kind != "Sub":  # the inverse gives the outputs their units
-            return
-        if is_among_weights:
-            marks += _with_weights(constants, (op.layer or op.name) if op in flow.of_weights_alone else "")
-        elif not is_a_last_product:  # a number for each id may be the length of its embedding
-            marks += _with_weights((constant for constant in constants if len(constant.shape) == 1), "")
-        standing = Standing.OUTER if is_returned and op.kind in OPERATORS else Standing.INNER
-        self.found |= {("", (mark._replace(standing=standing),)): None for mark in marks}
 
     def _mark_called(self, ops: Iterable[GraphOp]) -> None:
         for op in ops:
@@ -214,7 +202,7 @@ class _Walk:
                     if prod(source.shape) and not isinstance(source, Unreadable):
                         operand = _Operand(op.kind, position, constant is op.origin(position), source)
                         if constant in flow.made_floats and not operand.is_direct and "int" in source.dtype:
-                            yield _of_floats(owner, min(standing, Standing.HELD), "?", source)  # it may be a size
+                            yield of_source(owner, min(standing, Standing.HELD), "?", source)  # it may be a size
                         is_of_positions = standing is Standing.GIVEN and sum(size > 1 for size in source.shape) > 1
                         is_in_a_formula = is_of_positions or _starts_a_sum(op, source)
                         is_wiring = standing >= Standing.GIVEN and op.scope.count("/") < 2
@@ -225,7 +213,7 @@ class _Walk:
         constants = [c for c in flow.constants_behind(op.inputs[position]) if position != 2 or c is op.origin(2)]
         sources = [graph_constants.source_of(constant.node, self.file) for constant in constants]
         integers = [source for source in sources if "int" in source.dtype and 0 not in source.shape]
-        return [at for source in integers for at in _values(source).tolist()]
+        return [at for source in integers for at in first_values(source).tolist()]
 
 
 def _of_compiled_call(op: GraphOp, flow: Dependence, is_last: bool, routes: GraphRoutes) -> Iterator[Number]:
@@ -234,47 +222,17 @@ def _of_compiled_call(op: GraphOp, flow: Dependence, is_last: bool, routes: Grap
     constants = stablehlo.arrays(module, stablehlo.FLOATS | stablehlo.INTEGERS)
     for source in constants:
         if "float" in source.dtype:
-            yield _of_floats(OF_A_COMPILED_CALL, Standing.INNER, "?", source)
+            yield of_source(OF_A_COMPILED_CALL, Standing.INNER, "?", source)
     for source in constants:
         if "int" in source.dtype and not source.shape:  # most are sizes, and some are a clip's bounds
-            yield _of_floats("", Standing.INNER, "?", source)
+            yield of_source("", Standing.INNER, "?", source)
         elif source.dtype == "int32" and 1 < prod(source.shape) <= limits.RANK:  # its lists of axes are int64
-            yield model_numbers.of_tokens(OF_A_COMPILED_CALL, Standing.INNER, _values(source))
+            yield model_numbers.of_tokens(OF_A_COMPILED_CALL, Standing.INNER, first_values(source))
     steps = compiled_steps.outer_steps(module, [flow.stage(given) == Stage.INPUT for given in op.inputs], is_last)
-    first, last = ([_of_floats(OF_A_COMPILED_CALL, Standing.GIVEN_OUTER, *step) for step in each] for each in steps[:2])
-    yield from (*first, *last, *_indexes(steps.scored_against))
-    before_weights = set(_with_weights(steps.before_weights, ""))
-    arrays = stablehlo.arrays(module, stablehlo.FLOATS | stablehlo.DISCRETE)
-    yield from (mark for mark in _with_weights(arrays, "") if mark not in before_weights)
-    yield from _with_weights(steps.with_weights, OF_A_COMPILED_CALL)
+    first, last = ([of_source(OF_A_COMPILED_CALL, Standing.GIVEN_OUTER, *step) for step in each] for each in steps[:2])
+    yield from (*first, *last, *suspect_constants.of_compiled_call(module, steps))
     if steps.are_in_a_row:
         routes.add_way(step_routes.in_a_row(OF_A_COMPILED_CALL, first, last))
-
-
-def _indexes(constants: Iterable[Source]) -> list[Number]:
-    """A smaller matrix is part of a formula, as one between colour spaces is."""
-    wide = [constant for constant in constants if max(constant.shape, default=0) > _CHANNELS]
-    matrices = [constant for constant in wide if sum(size > 1 for size in constant.shape) == 2]
-    return [model_numbers.of_an_index(matrix.shape) for matrix in matrices]
-
-
-def _in_attributes(op: GraphOp) -> list[Source]:
-    if op.kind == "Bucketize":
-        return [InMemory(np.array(graph_file.attribute(op.node, "boundaries").list.f, np.float32))]
-    bounds = ("min", "max") if op.kind == "FakeQuantWithMinMaxArgs" else ()
-    return [InMemory(np.array(graph_file.attribute(op.node, bound).f, np.float32)) for bound in bounds]
-
-
-def _with_weights(constants: Iterable[Source], owner: str) -> list[Number]:
-    """One number counts only if it has an `owner`, which applies it to a weight itself."""
-    marks = []
-    for constant in constants:
-        count = prod(constant.shape)
-        is_of_amounts = "float" in constant.dtype or (count > 1 and constant.dtype in ("int8", "uint8"))
-        if is_of_amounts and (count > 1 or (count and owner)) and not isinstance(constant, Unreadable):
-            number = _of_floats(owner, Standing.INNER, "?", constant)
-            marks.append(number._replace(use=NumberUse.WITH_WEIGHTS))
-    return marks
 
 
 class _Operand(NamedTuple):
@@ -297,7 +255,7 @@ class _Operand(NamedTuple):
                 number = number._replace(owner="", standing=Standing.INNER)
             yield number if standing > Standing.INNER or is_in_a_formula else number._replace(owner="")
             if standing > Standing.INNER and 1 < count <= limits.RANK:
-                yield from model_numbers.of_elements(_values(self.source))
+                yield from model_numbers.of_elements(first_values(self.source))
         elif is_integer and self.is_direct and (self.kind in OPERATORS or count == 1):
             if has_tokens or self.kind in (*OPERATORS, *_BOUNDS):
                 most = standing if is_wiring else Standing.HELD  # TF's own code counts too
@@ -309,25 +267,15 @@ class _Operand(NamedTuple):
             yield self._as_floats(owner, Standing.INNER)  # where a range of ids starts
         elif owner and has_tokens and is_short_or_outer and (count > 1 or self.source.dtype == "string"):
             # One token may be a mask, which releases treat in several ways.
-            yield model_numbers.of_tokens(owner, standing if count > 1 else Standing.INNER, _values(self.source))
+            yield model_numbers.of_tokens(owner, standing if count > 1 else Standing.INNER, first_values(self.source))
 
     def _as_floats(self, owner: str, standing: Standing) -> Number:
         operator = OPERATORS.get(self.kind, "?") if self.is_direct else "?"
         use = operator if self.position else model_numbers.ON_THE_LEFT[operator]
-        return _of_floats(owner, standing, use, self.source)
-
-
-def _of_floats(owner: str, standing: Standing, operator: str, source: Source) -> Number:
-    return model_numbers.of_values(owner, standing, operator, _values(source), model_numbers.tolerance_of(source.dtype))
-
-
-def _values(source: Source) -> np.ndarray:
-    count = prod(source.shape)
-    first = views.reshaped(source, (count,)).read(((0, min(count, model_numbers.SAMPLED)),))
-    return first if source.dtype == "string" else first.view(dtypes.to_numpy(source.dtype))
+        return of_source(owner, standing, use, self.source)
 
 
 def _starts_a_sum(op: GraphOp, source: Source) -> bool:
     """Zeros that take their shape from the data are no statistic of it."""
     is_filled = op.kind == "AddV2" and any(origin.kind == "Fill" for origin in op.origins())
-    return is_filled and not _values(source).any()
+    return is_filled and not first_values(source).any()
