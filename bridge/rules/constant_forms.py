@@ -49,7 +49,8 @@ class ConstantValues:
 
     def are_ragged(self) -> bool:
         """A triangle or a half changes once along each axis, and a band or a checkerboard repeats."""
-        values, axes = self.values, range(self.values.ndim)
+        values = self.values
+        axes = range(values.ndim)
         changes_once = all(np.count_nonzero(np.diff(values, axis=axis), axis=axis).max() < 2 for axis in axes)
         step = 2 if values.ndim == 1 else 1
         earlier, later = (values[(part,) * values.ndim] for part in (slice(None, -step), slice(step, None)))

@@ -59,6 +59,8 @@ class _Suspects:
         self.widths = {w.shape[-1]: w.name for w in self.written if len(w.shape) > 1 and w.shape[-1] > _CHANNELS}
 
     def all(self) -> Iterator[tuple[TensorRecord, str]]:
+        if not self.written:
+            return
         indexes = _values(self.numbers, NumberUse.INDEX)
         for leaf, tensors in self.found.items():
             if not leaf.is_fixed or leaf.name.rpartition(PREFIX)[2] not in _PARTS or tensors:
@@ -68,13 +70,13 @@ class _Suspects:
                 yield leaf, "after its last weights"
             elif (how := self._doubt_about(leaf)) and not self._source_has(leaf):
                 yield leaf, how
-        for number in self.on_weights if self.written else ():
+        for number in self.on_weights:
             if number.size == 1 and not (constant_forms.is_typed(number) or self._source_uses(number)):
                 leaf = TensorRecord(f"{number.owner}/{PREFIX}number", Abstract((), "float32"))
                 yield leaf, f"{number.amount:g} on a weight"
 
     def _doubt_about(self, leaf: TensorRecord) -> str:
-        if leaf.source.dtype in (*dtypes.OPAQUE, dtypes.UNKNOWN) or not self.written or prod(leaf.shape) < 2:
+        if leaf.source.dtype in (*dtypes.OPAQUE, dtypes.UNKNOWN) or prod(leaf.shape) < 2:
             return ""
         values, number = ConstantValues(leaf.source), model_numbers.of_source("", Standing.INNER, "?", leaf.source)
         sizes = Counter(size for size in leaf.shape if size > 1)

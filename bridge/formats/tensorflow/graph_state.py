@@ -146,7 +146,9 @@ class ServedGraph:
         if self.checkpoint.convention != "keras":
             return
         held = [t for t in self.checkpoint.tensors if self._name_in_tf(t).rpartition("/")[2] in ("mean", "variance")]
-        for layer, *copies, _ in self.statistics if held else ():
+        if not held:
+            return
+        for layer, *copies, _ in self.statistics:
             is_served = all(any(baked_values.is_a_copy(self.source(copy), t.source) for t in held) for copy in copies)
             if not is_served and layer not in dict(given):
                 yield model_numbers.mark(layer, NumberUse.UNSERVED)
