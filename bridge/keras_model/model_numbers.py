@@ -15,12 +15,10 @@ from itertools import filterfalse, groupby
 from operator import attrgetter
 from typing import Any, NamedTuple
 
-from bridge.core import dtypes, limits
+from bridge.core import limits
 from bridge.core.lazy import np
-from bridge.core.sources import Source
 from bridge.core.static_state import PREFIX
 from bridge.keras_model import static_digests
-from bridge.reads import views
 
 SAMPLED = 256  # values of an array. The rest are compared where the array is a tensor
 ROUNDING = 2e-7
@@ -221,16 +219,6 @@ def of_values(owner: str, standing: Standing, operator: str, values: Any, tolera
             operator, value = NumberUse.SCALE, 1 / value
     spelled = str(int(value)) if is_exact and value.is_integer() else f"{value + 0:.9g}"
     return Number(owner, standing, NumberUse(operator), spelled, 1 if is_single else len(sample), tolerance)
-
-
-def of_source(owner: str, standing: Standing, operator: str, source: Source) -> Number:
-    return of_values(owner, standing, operator, first_values(source).real, tolerance_of(source.dtype))
-
-
-def first_values(source: Source) -> np.ndarray:
-    count = math.prod(source.shape)
-    first = views.reshaped(source, (count,)).read(((0, min(count, SAMPLED)),))
-    return first if source.dtype == "string" else first.view(dtypes.to_numpy(source.dtype))
 
 
 def of_elements(values: np.ndarray) -> list[Number]:

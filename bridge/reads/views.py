@@ -274,3 +274,10 @@ def reshaped(source: Source, shape: Shape) -> Source:
     if prod(shape) != prod(source.shape):
         raise Malformed(f"{list(source.shape)} cannot be reshaped to {list(shape)}")
     return Reshaped([source.inner if isinstance(source, Reshaped) else source], shape)
+
+
+def first_values(source: Source, most: int) -> np.ndarray:
+    """In a row, and in their own dtype."""
+    count = prod(source.shape)
+    first = reshaped(source, (count,)).read(((0, min(count, most)),))
+    return first if source.dtype == "string" else first.view(dtypes.to_numpy(source.dtype))

@@ -13,9 +13,10 @@ from bridge.core.sources import Abstract
 from bridge.core.static_state import CONSTANT, PREFIX, is_static
 from bridge.core.tensor import TensorRecord
 from bridge.keras_model import model_numbers
-from bridge.keras_model.model_numbers import Number, NumberUse, Sight, Standing
+from bridge.keras_model.model_numbers import SAMPLED, Number, NumberUse, Sight, Standing
 from bridge.keras_model.number_pools import NumberPool
 from bridge.keras_model.static_digests import Digested
+from bridge.reads import views
 from bridge.rules import constant_forms, selection
 from bridge.rules.constant_forms import ConstantValues
 from bridge.rules.model_homes import Found
@@ -78,7 +79,7 @@ class _Suspects:
     def _doubt_about(self, leaf: TensorRecord) -> str:
         if leaf.source.dtype in (*dtypes.OPAQUE, dtypes.UNKNOWN) or prod(leaf.shape) < 2:
             return ""
-        values, number = ConstantValues(leaf.source), model_numbers.of_source("", Standing.INNER, "?", leaf.source)
+        values, number = ConstantValues(leaf.source), _as_a_number(leaf)
         sizes = Counter(size for size in leaf.shape if size > 1)
         is_ragged = max(sizes) > _CHANNELS and values.are_ragged()
         if is_ragged and number.size > 1 and number.value in _values(self.on_weights, NumberUse.WITH_WEIGHTS):
@@ -112,8 +113,7 @@ class _Suspects:
         held = [tensor for tensor in (*self.source.tensors, *self.source.set_aside) if is_static(tensor)]
         alike = [t for t in held if prod(t.shape) == prod(leaf.shape) and not isinstance(t.source, Digested)]
         ours, *theirs = (LayerState("", {CONSTANT: tensor}) for tensor in (leaf, *alike))
-        number = model_numbers.of_source("", Standing.INNER, "?", leaf.source)
-        return not all(map(ours.differences, theirs)) or self._source_uses(number)
+        return not all(map(ours.differences, theirs)) or self._source_uses(_as_a_number(leaf))
 
     def _source_uses(self, number: Number) -> bool:
         return not NumberPool(self._theirs).lacks(number._replace(use=NumberUse.UNKNOWN))
@@ -121,3 +121,8 @@ class _Suspects:
 
 def _values(numbers: Sequence[Number], use: NumberUse) -> set[str]:
     return {number.value for number in numbers if number.use is use}
+
+
+def _as_a_number(leaf: TensorRecord) -> Number:
+    first = views.first_values(leaf.source, SAMPLED).real
+    return model_numbers.of_values("", Standing.INNER, "?", first, model_numbers.tolerance_of(leaf.source.dtype))

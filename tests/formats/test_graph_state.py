@@ -393,7 +393,7 @@ def test_boundaries_that_tf_keras_adapted_are_restored_and_never_left_stale(tmp_
 
     first, other = model(0), model(3)
     source = write(first, tmp_path / "m.h5")
-    with pytest.raises(bridge.MismatchError, match="constant that was made from its old value"):
+    with pytest.raises(bridge.MismatchError, match="constant that seems to be made from its old value"):
         bridge.convert(source, tmp_path / "out", like=write(other, tmp_path / "template"))
     bridge.tf.restore(source, other)
     assert np.array_equal(other(AMOUNTS), first(AMOUNTS))

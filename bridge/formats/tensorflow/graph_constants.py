@@ -13,6 +13,9 @@ from bridge.core.sources import Decoded, Source, objects
 from bridge.formats import unreadable
 from bridge.formats.ranges import FileRange
 from bridge.formats.tensorflow import graph_file, protobufs
+from bridge.keras_model import model_numbers
+from bridge.keras_model.model_numbers import SAMPLED, Number, Standing
+from bridge.reads import views
 from bridge.storage.location import Location
 
 # dtype -> the field that lists its values, and the type of those
@@ -113,3 +116,8 @@ def _left_in_file(place: Any, file: Location) -> bytes:
 def _check_repeats(nbytes: int, file: Location) -> None:
     most = max(limits.FREE_INDEX_BYTES, limits.INDEX_EXPANSION * (file.size() or 0))
     limits.check(nbytes, most, "the size of a constant that repeats one value", file)
+
+
+def as_number(owner: str, standing: Standing, operator: str, source: Source) -> Number:
+    values = views.first_values(source, SAMPLED)
+    return model_numbers.of_values(owner, standing, operator, values, model_numbers.tolerance_of(source.dtype))

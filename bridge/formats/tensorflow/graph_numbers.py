@@ -7,6 +7,7 @@ from math import prod
 from typing import NamedTuple
 
 from bridge.core import dtypes, limits
+from bridge.core.lazy import np
 from bridge.core.sources import Source
 from bridge.core.static_state import Group
 from bridge.formats.tensorflow import (
@@ -21,19 +22,13 @@ from bridge.formats.tensorflow import (
     suspect_constants,
 )
 from bridge.formats.tensorflow.flat_graph import Body, FlatGraph, GraphOp
+from bridge.formats.tensorflow.graph_constants import as_number
 from bridge.formats.tensorflow.graph_dependence import COMPARISONS, OPERATORS, Dependence, Stage, is_data
 from bridge.formats.tensorflow.graph_routes import WITH_TABLES, GraphRoutes
 from bridge.formats.unreadable import Unreadable
 from bridge.keras_model import encoder_settings, model_numbers, step_routes
-from bridge.keras_model.model_numbers import (
-    OF_A_COMPILED_CALL,
-    Number,
-    NumberUse,
-    Sight,
-    Standing,
-    first_values,
-    of_source,
-)
+from bridge.keras_model.model_numbers import OF_A_COMPILED_CALL, SAMPLED, Number, NumberUse, Sight, Standing
+from bridge.reads import views
 from bridge.storage.location import Location
 
 _BOUNDS = ("Maximum", "Minimum", "ClipByValue", "Pow", *COMPARISONS)
@@ -69,8 +64,8 @@ def uses(graph: FlatGraph, file: Location, given: Iterable[Group], is_keras: boo
     of_given = {call.variance for call in calls if call.layer in owners}
     for layer, *constants, is_inverse in calls:
         mean, variance = (graph_constants.source_of(constant.node, file) for constant in constants)
-        shift = of_source(layer, Standing.GIVEN, "+" if is_inverse else "-", mean)
-        numbers = (shift, of_source(layer, Standing.HELD, "?", variance))
+        shift = as_number(layer, Standing.GIVEN, "+" if is_inverse else "-", mean)
+        numbers = (shift, as_number(layer, Standing.HELD, "?", variance))
         statistics[layer] = (
             numbers if constants[1] in of_given else (numbers[0]._replace(owner="", standing=Standing.INNER),)
         )
@@ -93,7 +88,7 @@ def flattened(found: Uses) -> list[Number]:
 
 def without_shifts_by(variables: Iterable[Source], numbers: list[Number]) -> list[Number]:
     """A compiled call has a copy of an adapted mean, and does not say whose it is."""
-    shifts = {of_source(OF_A_COMPILED_CALL, Standing.GIVEN_OUTER, sign, mean) for mean in variables for sign in "+-"}
+    shifts = {as_number(OF_A_COMPILED_CALL, Standing.GIVEN_OUTER, sign, mean) for mean in variables for sign in "+-"}
     return [number for number in numbers if number not in shifts]
 
 
@@ -202,7 +197,7 @@ class _Walk:
                     if prod(source.shape) and not isinstance(source, Unreadable):
                         operand = _Operand(op.kind, position, constant is op.origin(position), source)
                         if constant in flow.made_floats and not operand.is_direct and "int" in source.dtype:
-                            yield of_source(owner, min(standing, Standing.HELD), "?", source)  # it may be a size
+                            yield as_number(owner, min(standing, Standing.HELD), "?", source)  # it may be a size
                         is_of_positions = standing is Standing.GIVEN and sum(size > 1 for size in source.shape) > 1
                         is_in_a_formula = is_of_positions or _starts_a_sum(op, source)
                         is_wiring = standing >= Standing.GIVEN and op.scope.count("/") < 2
@@ -213,7 +208,7 @@ class _Walk:
         constants = [c for c in flow.constants_behind(op.inputs[position]) if position != 2 or c is op.origin(2)]
         sources = [graph_constants.source_of(constant.node, self.file) for constant in constants]
         integers = [source for source in sources if "int" in source.dtype and 0 not in source.shape]
-        return [at for source in integers for at in first_values(source).tolist()]
+        return [at for source in integers for at in _values(source).tolist()]
 
 
 def _of_compiled_call(op: GraphOp, flow: Dependence, is_last: bool, routes: GraphRoutes) -> Iterator[Number]:
@@ -222,14 +217,14 @@ def _of_compiled_call(op: GraphOp, flow: Dependence, is_last: bool, routes: Grap
     constants = stablehlo.arrays(module, stablehlo.FLOATS | stablehlo.INTEGERS)
     for source in constants:
         if "float" in source.dtype:
-            yield of_source(OF_A_COMPILED_CALL, Standing.INNER, "?", source)
+            yield as_number(OF_A_COMPILED_CALL, Standing.INNER, "?", source)
     for source in constants:
         if "int" in source.dtype and not source.shape:  # most are sizes, and some are a clip's bounds
-            yield of_source("", Standing.INNER, "?", source)
+            yield as_number("", Standing.INNER, "?", source)
         elif source.dtype == "int32" and 1 < prod(source.shape) <= limits.RANK:  # its lists of axes are int64
-            yield model_numbers.of_tokens(OF_A_COMPILED_CALL, Standing.INNER, first_values(source))
+            yield model_numbers.of_tokens(OF_A_COMPILED_CALL, Standing.INNER, _values(source))
     steps = compiled_steps.outer_steps(module, [flow.stage(given) == Stage.INPUT for given in op.inputs], is_last)
-    first, last = ([of_source(OF_A_COMPILED_CALL, Standing.GIVEN_OUTER, *step) for step in each] for each in steps[:2])
+    first, last = ([as_number(OF_A_COMPILED_CALL, Standing.GIVEN_OUTER, *step) for step in each] for each in steps[:2])
     yield from (*first, *last, *suspect_constants.of_compiled_call(module, steps))
     if steps.are_in_a_row:
         routes.add_way(step_routes.in_a_row(OF_A_COMPILED_CALL, first, last))
@@ -255,7 +250,7 @@ class _Operand(NamedTuple):
                 number = number._replace(owner="", standing=Standing.INNER)
             yield number if standing > Standing.INNER or is_in_a_formula else number._replace(owner="")
             if standing > Standing.INNER and 1 < count <= limits.RANK:
-                yield from model_numbers.of_elements(first_values(self.source))
+                yield from model_numbers.of_elements(_values(self.source))
         elif is_integer and self.is_direct and (self.kind in OPERATORS or count == 1):
             if has_tokens or self.kind in (*OPERATORS, *_BOUNDS):
                 most = standing if is_wiring else Standing.HELD  # TF's own code counts too
@@ -267,15 +262,19 @@ class _Operand(NamedTuple):
             yield self._as_floats(owner, Standing.INNER)  # where a range of ids starts
         elif owner and has_tokens and is_short_or_outer and (count > 1 or self.source.dtype == "string"):
             # One token may be a mask, which releases treat in several ways.
-            yield model_numbers.of_tokens(owner, standing if count > 1 else Standing.INNER, first_values(self.source))
+            yield model_numbers.of_tokens(owner, standing if count > 1 else Standing.INNER, _values(self.source))
 
     def _as_floats(self, owner: str, standing: Standing) -> Number:
         operator = OPERATORS.get(self.kind, "?") if self.is_direct else "?"
         use = operator if self.position else model_numbers.ON_THE_LEFT[operator]
-        return of_source(owner, standing, use, self.source)
+        return as_number(owner, standing, use, self.source)
+
+
+def _values(source: Source) -> np.ndarray:
+    return views.first_values(source, SAMPLED)
 
 
 def _starts_a_sum(op: GraphOp, source: Source) -> bool:
     """Zeros that take their shape from the data are no statistic of it."""
     is_filled = op.kind == "AddV2" and any(origin.kind == "Fill" for origin in op.origins())
-    return is_filled and not first_values(source).any()
+    return is_filled and not _values(source).any()

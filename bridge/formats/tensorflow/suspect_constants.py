@@ -64,4 +64,4 @@ def _with_weights(
         count = prod(constant.shape)
         is_of_amounts = "float" in constant.dtype or (count > 1 and constant.dtype in ("int8", "uint8"))
         if is_of_amounts and (count > 1 or (count and owner)) and not isinstance(constant, Unreadable):
-            yield model_numbers.of_source(owner, standing, "?", constant)._replace(use=NumberUse.WITH_WEIGHTS)
+            yield graph_constants.as_number(owner, standing, "?", constant)._replace(use=NumberUse.WITH_WEIGHTS)
