@@ -29,8 +29,11 @@ class ConstantValues:
         corner = constant.read(tuple((0, min(size, side)) for size in constant.shape))
         self.values = corner.view(dtypes.to_numpy(constant.dtype)).real.astype(np.float64).squeeze()
 
+    def are_typed(self) -> bool:
+        return _are_typed(np.unique(self.values))
+
     def look_learned(self) -> bool:
-        """Unlike typed numbers, distances, frequencies and sinusoids."""
+        """Unlike distances, frequencies and sinusoids."""
         values, dtype = self.values, self.constant.dtype
         if not (dtypes.is_inexact(dtype) or dtype in _OF_CODES):
             return False
@@ -39,7 +42,7 @@ class ConstantValues:
         lines = [_first_line(values, axis) for axis in range(values.ndim)]
         first = np.unique(lines[-1])
         starts_a_table = values.ndim > 1 and (len(first) == 1 or (len(first) == 2 and _are_typed(first)))
-        if starts_a_table or _are_typed(np.unique(values)):
+        if starts_a_table:
             return False
         noise = max(_NOISE, model_numbers.tolerance_of(dtype) / 4)
         return not any(_follows_a_recurrence(line, noise) for line in lines)
@@ -95,6 +98,8 @@ def _first_line(values: np.ndarray, axis: int) -> np.ndarray:
 def _follows_a_recurrence(line: np.ndarray, noise: float) -> bool:
     """Each value is one sum of the few before it."""
     if len(line) < _TERMS or np.count_nonzero(line) < len(line) - 2 or not np.isfinite(line).all():
+        return False
+    if (line == line[0]).all():  # as a column of a row that is repeated is
         return False
     if np.allclose(np.diff(line), line[1] - line[0], rtol=1e-2, atol=0):
         return True

@@ -91,7 +91,7 @@ class _Suspects:
             return ""
         if sizes.total() > 1 and leaf.shape[-1] in self.widths:
             return f"whose rows are as wide as the results of {self.widths[leaf.shape[-1]]}"
-        is_among_weights = not is_a_mask and number.value in _values(self.numbers, NumberUse.WITH_WEIGHTS)
+        is_among_weights = not values.are_typed() and number.value in _values(self.numbers, NumberUse.WITH_WEIGHTS)
         return "among its weights" if is_among_weights and self._units.lacks(number) else ""
 
     @cached_property

@@ -61,6 +61,8 @@ STALE = {
         lambda p, c, x: hidden(p, x) @ c @ p["v"],
     ),
     "rounded rows": (lambda p: hidden(p, ITEMS[:5]).round(2), lambda p, c, x: (hidden(p, x) - c) @ p["v"]),
+    "rows on a grid": (lambda p: hidden(p, ITEMS[:5]).round(), lambda p, c, x: (hidden(p, x) - c) @ p["v"]),
+    "repeated row": (lambda p: np.tile(hidden(p, ITEMS[0]), (5, 1)), lambda p, c, x: (hidden(p, x) - c) @ p["v"]),
     "powers of two": (
         lambda p: 2 ** np.ceil(np.log2(abs(p["w"][0]))),
         lambda p, c, x: at_the_end({**p, "w": p["w"] / c}, x),
@@ -222,6 +224,16 @@ def in_bytes(path, old, index):
     exported(path, old, lambda p, x: at_the_end(p, x) @ (jnp.asarray(np.int8(index * 3)).astype("f4") / 3), "jax2tf")
 
 
+def behind_many_numbers(path, old, index):
+    def scored(p, x):
+        codes = jnp.sign(np.sign(index))
+        for number in range(9):
+            codes *= 1.5 + number
+        return at_the_end(p, x) @ codes
+
+    exported(path, old, scored, "jax2tf")
+
+
 def in_half_precision(path, old, index):
     def divided(p, x):
         return at_the_end({**p, "w": tf.cast(tf.cast(p["w"], "bfloat16") / 7.09, "float32")}, x)
@@ -238,6 +250,7 @@ def in_half_precision(path, old, index):
         in_boundaries,
         in_a_calibration,
         in_bytes,
+        behind_many_numbers,
         in_half_precision,
     ],
 )

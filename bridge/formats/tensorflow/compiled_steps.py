@@ -57,7 +57,7 @@ def _add_constants(found: OuterSteps, made: Sequence[CompiledValue], weights: se
         constants = [given.constant for given in value.operands if given.constant is not None]
         constants += [constant for given in value.operands for constant in behind.get(given, ())]
         if not data or value.kind == "get_dimension_size":
-            behind[value] = constants[:_MOST_BEHIND]
+            behind[value] = sorted(constants, key=lambda constant: len(constant.shape) < 2)[:_MOST_BEHIND]
             continue
         if not weights.isdisjoint(data):
             found.scored_against.clear()
