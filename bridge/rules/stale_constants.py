@@ -54,7 +54,6 @@ class _Suspects:
         self.source = source
         self.found = found
         self.numbers = model_numbers.parsed(target_numbers)
-        self.is_compiled = Sight.COMPILED in target_numbers
         self.on_weights = [number for number in self.numbers if number.use is NumberUse.WITH_WEIGHTS and number.owner]
         self.written = [leaf for leaf, tensors in found.items() if tensors and leaf.role is None and not leaf.is_fixed]
         self.widths = {w.shape[-1]: w.name for w in self.written if len(w.shape) > 1 and w.shape[-1] > _CHANNELS}
@@ -92,17 +91,7 @@ class _Suspects:
         if sizes.total() > 1 and leaf.shape[-1] in self.widths:
             return f"whose rows are as wide as the results of {self.widths[leaf.shape[-1]]}"
         is_among_weights = not values.are_typed() and number.value in _values(self.numbers, NumberUse.WITH_WEIGHTS)
-        return "among its weights" if is_among_weights and self._units.lacks(number) else ""
-
-    @cached_property
-    def _units(self) -> NumberPool:
-        """A last `y * std + mean` gives the outputs the units of the data, which a source may have as options."""
-        last = [number for number in self.numbers if number.is_outer and number.use in model_numbers.APPLIED_USES][-2:]
-        are_units = [(n.use, n.size > 1) for n in last] == [(NumberUse.SCALE, True), (NumberUse.SHIFT, True)]
-        is_returned = any(n.use is NumberUse.WITH_WEIGHTS and n.is_outer for n in self.numbers)
-        are_units &= is_returned or self.is_compiled  # which shows only the steps that it ends with
-        has_its_own = any(number.use is NumberUse.OPTION and number.size > 1 for number in self._theirs)
-        return NumberPool(last if are_units and not has_its_own else [])
+        return "among its weights" if is_among_weights else ""
 
     @cached_property
     def _theirs(self) -> list[Number]:

@@ -63,6 +63,10 @@ STALE = {
     "rounded rows": (lambda p: hidden(p, ITEMS[:5]).round(2), lambda p, c, x: (hidden(p, x) - c) @ p["v"]),
     "rows on a grid": (lambda p: hidden(p, ITEMS[:5]).round(), lambda p, c, x: (hidden(p, x) - c) @ p["v"]),
     "repeated row": (lambda p: np.tile(hidden(p, ITEMS[0]), (5, 1)), lambda p, c, x: (hidden(p, x) - c) @ p["v"]),
+    "folded standardization": (
+        lambda p: [1 / at_the_end(p, ITEMS).std(0), -at_the_end(p, ITEMS).mean(0) / at_the_end(p, ITEMS).std(0)],
+        lambda p, c, x: at_the_end(p, x) * c[0] + c[1],
+    ),
     "powers of two": (
         lambda p: 2 ** np.ceil(np.log2(abs(p["w"][0]))),
         lambda p, c, x: at_the_end({**p, "w": p["w"] / c}, x),
@@ -86,7 +90,6 @@ STALE = {
 }
 WRITTEN_DOWN = {
     "statistics of the inputs": lambda p, x: at_the_end(p, (x - ITEMS.mean(0)) / ITEMS.std(0)),
-    "units of the outputs": lambda p, x: at_the_end(p, x) * abs(MEASURED[:3]) + MEASURED[3:6],
     "typed numbers": lambda p, x: at_the_end(p, x) * np.float32([0.1, 0.25, 1.337]),
     "ninths": lambda p, x: at_the_end(p, x) * np.float32([1 / 9, 1 / 3, 1 / 7]),
     "centres of bins": lambda p, x: hidden(p, x) * np.linspace(-1, 1, 12, dtype="f4") @ p["v"],

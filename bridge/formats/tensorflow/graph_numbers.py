@@ -121,7 +121,6 @@ class _Walk:
         flow = Dependence(body.ops, arguments)
         last = flow.after_the_weights(needed) if is_last else set()
         ending = {given for op in last for given in op.inputs}
-        returned = last.difference(*(op.origins() for op in needed if op.kind not in (*flat_graph.COPIES, "IdentityN")))
         counted = {op for op in needed if flow.operands(op) or op.kind in ("Fill", _SEEDED)}  # shapes differ freely
         if depth < 2:  # the arguments of deeper ones are not the model's
             orders = (*graph_features.orders(body, flow), *graph_features.of_results(body, self.file))
@@ -139,7 +138,7 @@ class _Walk:
                 steps[op] = ()
             gives_units = op.layer in self.statistics and op.kind != "Sub"  # as an inverse Normalization does
             if op in counted and reached and not (op.bodies or gives_units):
-                suspects = suspect_constants.of_operation(op, flow, self.file, op in last, op in returned)
+                suspects = suspect_constants.of_operation(op, flow, self.file, op in last)
                 self.found |= {("", (suspect,)): None for suspect in suspects}
             if op.layer in self.statistics and op.kind in _SHIFTS:  # once for each call
                 self._place(op.layer, scope)

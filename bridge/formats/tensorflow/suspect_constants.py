@@ -10,7 +10,7 @@ from bridge.core.sources import InMemory, Source
 from bridge.formats.tensorflow import graph_constants, graph_file, stablehlo
 from bridge.formats.tensorflow.compiled_steps import OuterSteps
 from bridge.formats.tensorflow.flat_graph import GraphOp
-from bridge.formats.tensorflow.graph_dependence import OPERATORS, PRODUCTS, Dependence, Stage
+from bridge.formats.tensorflow.graph_dependence import PRODUCTS, Dependence, Stage
 from bridge.formats.unreadable import Unreadable
 from bridge.keras_model import model_numbers
 from bridge.keras_model.model_numbers import OF_A_COMPILED_CALL, Number, NumberUse, Standing
@@ -19,16 +19,14 @@ from bridge.storage.location import Location
 _CHANNELS = 3
 
 
-def of_operation(op: GraphOp, flow: Dependence, file: Location, is_last: bool, is_returned: bool) -> Iterator[Number]:
-    """One stands outer if nothing follows it."""
+def of_operation(op: GraphOp, flow: Dependence, file: Location, is_last: bool) -> Iterator[Number]:
     nodes = [constant.node for given in op.inputs for constant in flow.constants_behind(given)]
     constants = [*(graph_constants.source_of(node, file) for node in nodes), *_in_attributes(op)]
     if is_last and op.kind.endswith(PRODUCTS):
         yield from _indexes(constants)
     if flow.operands(op) == Stage.WEIGHT:
         owner = (op.layer or op.name) if op in flow.of_weights_alone else ""
-        standing = Standing.OUTER if is_returned and op.kind in OPERATORS else Standing.INNER
-        yield from _with_weights(constants, owner, standing)
+        yield from _with_weights(constants, owner)
     elif op.kind.startswith("Gather"):  # a number for each id may be the length of its embedding
         yield from _with_weights(constant for constant in constants if len(constant.shape) == 1)
 
@@ -56,12 +54,10 @@ def _in_attributes(op: GraphOp) -> list[Source]:
     return [InMemory(np.array(graph_file.attribute(op.node, bound).f, np.float32)) for bound in bounds]
 
 
-def _with_weights(
-    constants: Iterable[Source], owner: str = "", standing: Standing = Standing.INNER
-) -> Iterator[Number]:
+def _with_weights(constants: Iterable[Source], owner: str = "") -> Iterator[Number]:
     """One number counts only if it has an `owner`, which applies it to a weight itself."""
     for constant in constants:
         count = prod(constant.shape)
         is_of_amounts = "float" in constant.dtype or (count > 1 and constant.dtype in ("int8", "uint8"))
         if is_of_amounts and (count > 1 or (count and owner)) and not isinstance(constant, Unreadable):
-            yield graph_constants.as_number(owner, standing, "?", constant)._replace(use=NumberUse.WITH_WEIGHTS)
+            yield graph_constants.as_number(owner, Standing.INNER, "?", constant)._replace(use=NumberUse.WITH_WEIGHTS)
