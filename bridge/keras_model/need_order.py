@@ -50,7 +50,7 @@ class Needs(Generic[Node]):
         self._with_weights: set[Node] = set()  # the steps that apply some
         self._settings: dict[Node, int] = {}
         self._weight_count = 0
-        for node, operands in _depth_first(outputs, operands_of, set(inputs)):
+        for node, operands in depth_first(outputs, operands_of, set(inputs)):
             self._add(node, operands)
 
     def _add(self, node: Node, operands: Sequence[Node]) -> None:
@@ -81,10 +81,10 @@ class Needs(Generic[Node]):
     def weights(self) -> list[Node]:
         """By the inputs that they are applied to, and then as the walk meets those steps."""
         of_data = {node for node, made in self._made_of.items() if made.inputs}
-        walk = _depth_first(self._outputs, lambda node: self._operands.get(node, ()), set())
+        walk = depth_first(self._outputs, lambda node: self._operands.get(node, ()), set())
         steps = sorted((step for step in walk if step[0] in of_data), key=lambda step: self._made_of[step[0]].inputs)
         applied = [operand for _, operands in steps for operand in operands]
-        rest = _depth_first([*applied, *self._outputs], lambda node: self._operands.get(node, ()), of_data)
+        rest = depth_first([*applied, *self._outputs], lambda node: self._operands.get(node, ()), of_data)
         return [node for node, _ in rest if self._kind_of(node) == WEIGHT]
 
     def undecided(self, describe: Callable[[Node], object]) -> dict[Node, int]:
@@ -132,7 +132,7 @@ class Needs(Generic[Node]):
 
         weights = []
         described = []
-        for node, followed in _depth_first([term], on_the_way, set()):
+        for node, followed in depth_first([term], on_the_way, set()):
             others = [given for given in self._operands[node] if given not in followed and given in digests]
             if node not in self._with_weights:
                 others = [given for given in others if not self._made_of[given].weights]
@@ -146,7 +146,7 @@ def _digest(described: object) -> int:
     return zlib.crc32(ascii(described).encode())
 
 
-def _depth_first(
+def depth_first(
     starts: Sequence[Node], operands_of: Callable[[Node], Sequence[Node]], left_out: set[Node]
 ) -> Iterator[tuple[Node, Sequence[Node]]]:
     """Each node with its operands, after them."""

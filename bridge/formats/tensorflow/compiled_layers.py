@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
+from typing import cast
 
 from bridge.core.sources import Source
 from bridge.formats.tensorflow import graph_file
@@ -44,11 +45,9 @@ def described(call: GraphOp) -> list[object]:
 
 
 def program_of(call: GraphOp) -> CompiledProgram:
-    program: CompiledProgram = call.program or CompiledProgram(
-        graph_file.attribute(call.node, "module").s, with_layers=True
-    )
-    call.program = program
-    return program
+    if call.program is None:
+        call.program = CompiledProgram(graph_file.attribute(call.node, "module").s, with_layers=True)
+    return cast(CompiledProgram, call.program)
 
 
 def _kind(value: CompiledValue) -> str:

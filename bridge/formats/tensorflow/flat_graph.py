@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 from bridge.core import limits
 from bridge.formats.tensorflow import graph_file, protobufs
+from bridge.keras_model import need_order
 from bridge.keras_model.custom_options import names_training
 
 VARIABLES = frozenset({"VarHandleOp", "Variable", "VariableV2"})
@@ -259,18 +260,11 @@ def _leading_to(ops: Mapping[str, GraphOp], outputs: Iterable[str]) -> list[Grap
 
 def _inputs_first(ops: Sequence[GraphOp]) -> list[GraphOp]:
     """TF1 lists a conditional's switches after what they feed. A loop's last step stays last."""
-    ordered: dict[GraphOp, None] = {}
-    seen: set[GraphOp] = set()
-    pending = list(reversed(ops))
-    while pending:
-        op = pending[-1]
-        if op in seen:
-            ordered[pending.pop()] = None
-        else:
-            seen.add(op)
-            unseen = [given for given in reversed(op.inputs) if given is not None and given not in seen]
-            pending += [given for given in unseen if not given.kind.endswith("NextIteration")]
-    return list(ordered)
+
+    def inputs_of(op: GraphOp) -> list[GraphOp]:
+        return [given for given in op.inputs if given is not None and not given.kind.endswith("NextIteration")]
+
+    return [op for op, _ in need_order.depth_first(ops, inputs_of, set())]
 
 
 def text_attribute(op: GraphOp, name: str) -> str:

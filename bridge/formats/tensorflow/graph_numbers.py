@@ -213,18 +213,18 @@ class _Walk:
 def _of_compiled_call(op: GraphOp, flow: Dependence, is_last: bool, routes: GraphRoutes) -> Iterator[Number]:
     yield model_numbers.of_values(OF_A_COMPILED_CALL, Standing.INNER, "?", 0)  # in case it has no other
     module = graph_file.attribute(op.node, "module").s
-    constants = stablehlo.arrays(module, stablehlo.FLOATS | stablehlo.INTEGERS)
+    constants = stablehlo.arrays(module, stablehlo.FLOATS | stablehlo.DISCRETE)
     for source in constants:
         if "float" in source.dtype:
             yield as_number(OF_A_COMPILED_CALL, Standing.INNER, "?", source)
     for source in constants:
-        if "int" in source.dtype and not source.shape:  # most are sizes, and some are a clip's bounds
+        if source.dtype in ("int32", "int64") and not source.shape:  # most are sizes, and some are a clip's bounds
             yield as_number("", Standing.INNER, "?", source)
         elif source.dtype == "int32" and 1 < prod(source.shape) <= limits.RANK:  # its lists of axes are int64
             yield model_numbers.of_tokens(OF_A_COMPILED_CALL, Standing.INNER, _values(source))
     steps = compiled_steps.outer_steps(module, [flow.stage(given) == Stage.INPUT for given in op.inputs], is_last)
     first, last = ([as_number(OF_A_COMPILED_CALL, Standing.GIVEN_OUTER, *step) for step in each] for each in steps[:2])
-    yield from (*first, *last, *suspect_constants.of_compiled_call(module, steps))
+    yield from (*first, *last, *suspect_constants.of_compiled_call(constants, steps))
     if steps.are_in_a_row:
         routes.add_way(step_routes.in_a_row(OF_A_COMPILED_CALL, first, last))
 

@@ -7,7 +7,7 @@ from math import prod
 
 from bridge.core.lazy import np
 from bridge.core.sources import InMemory, Source
-from bridge.formats.tensorflow import graph_constants, graph_file, stablehlo
+from bridge.formats.tensorflow import graph_constants, graph_file
 from bridge.formats.tensorflow.compiled_steps import OuterSteps
 from bridge.formats.tensorflow.flat_graph import GraphOp
 from bridge.formats.tensorflow.graph_dependence import PRODUCTS, Dependence, Stage
@@ -31,12 +31,11 @@ def of_operation(op: GraphOp, flow: Dependence, file: Location, is_last: bool) -
         yield from _with_weights(constant for constant in constants if len(constant.shape) == 1)
 
 
-def of_compiled_call(module: bytes, steps: OuterSteps) -> Iterator[Number]:
+def of_compiled_call(arrays: Iterable[Source], steps: OuterSteps) -> Iterator[Number]:
     """Its conditionals and loops are not opened up, so any array counts that is not seen before the weights."""
     yield from _indexes(steps.scored_against)
     yield from _with_weights(steps.with_weights, OF_A_COMPILED_CALL)
     before_weights = set(_with_weights(steps.before_weights))
-    arrays = stablehlo.arrays(module, stablehlo.FLOATS | stablehlo.DISCRETE)
     yield from (mark for mark in _with_weights(arrays) if mark not in before_weights)
 
 
