@@ -29,7 +29,7 @@ PART = "part"  # the line of a checkpoint that has only some of its model
 AS_RUN = "as run"  # and of one whose numbers are in the order in which its model uses them
 OF_JAX = "of jax"  # and of one that JAX traced, which spells its formulas otherwise than TF does
 FOLDS = "folds"  # and of one whose converter may have folded a step into the weights
-DRAFTED = "drafted"  # and of one that has them from its rules, which speak for any weights
+BORROWED = "borrowed"  # and of one that has them from its rules or an earlier load, and may have any weights
 NO_VALUE = "-"
 OF_A_COMPILED_CALL = "the compiled call"  # the owner of its numbers
 LOWERCASE, REPLACEMENT = "lowercase", "replacement"
@@ -69,7 +69,9 @@ class NumberUse(StrEnum):
     SCOPE = "scope"  # those around its owner in a graph. With no owner, all that the graph has
     CALLED = "called"  # a scope in which a graph applies a vocabulary or a statistic
     INDEX = "index"  # the sizes of a constant matrix that a graph multiplies by, after its last weights
-    WITH_WEIGHTS = "weighted"  # a constant that meets a graph's results. With an owner, it meets a weight itself
+    ON_A_WEIGHT = "weighted"  # a constant that a graph applies to a weight itself
+    WITH_RESULTS = "met"  # one that meets anything else that a weight has touched
+    SELECTION = "selected"  # a digest of constant ids with no pattern, which select among either
     ON_OUTPUTS = "last"  # a layer that only shifts or scales, after the last weights
     UNSEEN = "unseen"  # code that could not be traced
     UNREAD = "unread"  # a configuration beside its weights, which is damaged or has a rival
@@ -79,6 +81,7 @@ class NumberUse(StrEnum):
 
 
 APPLIED_USES = (NumberUse.SHIFT, NumberUse.SCALE, NumberUse.DIVISOR)
+SUSPECT_USES = (NumberUse.INDEX, NumberUse.ON_A_WEIGHT, NumberUse.WITH_RESULTS, NumberUse.SELECTION)
 _USES = frozenset(NumberUse)
 _OF_EACH_LAYER = (
     NumberUse.SETTING,

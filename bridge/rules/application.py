@@ -70,7 +70,7 @@ def applied(checkpoint: CheckpointRecord, rules: Rules) -> CheckpointRecord:
     result = running_means.as_means(application.result(), rules.target_means)
     if rules.target_model.numbers and (rules.check or not result.numbers):  # a check proves another formula equal
         numbers = fixed_numbers.not_among(rules.target_model.numbers, filter(is_static, result.tensors))
-        result.numbers = model_numbers.marked(numbers, model_numbers.DRAFTED)
+        result.numbers = model_numbers.marked(numbers, model_numbers.BORROWED)
     if not rules.accepted:
         checked_spans.refuse_others(rules.trains_alike, checkpoint, result, application.source_only.matches)
     drafted_names.give_identities(result, rules.target_model)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from fractions import Fraction
-from math import isclose, isfinite, prod
+from math import e, frexp, isclose, log, log2, pi, prod, sqrt, tau
 
 from bridge.core import dtypes
 from bridge.core.lazy import np
@@ -13,11 +13,17 @@ from bridge.keras_model.model_numbers import ROUNDING, Number
 
 _SIDE = 64  # of the corner that is looked at. A vector has that many squared
 _MOST_TYPED, _DENOMINATOR = 32, 16
+_LARGEST_COUNT, _LARGEST_RATIO = 2**16, 2**14
 _EPSILON = 2e-3
 _LARGEST = 1e30  # anything larger stands for infinity
 _TERMS = 4  # of a recurrence. A window such as Hann's needs that many
 _NOISE = 1e-5  # in a sinusoid that was worked out in float32
 _OF_CODES = ("int8", "uint8")  # wider integers are ids
+_SELU = (1.6732632423543772, 1.0507009873554805)
+_OF_ACTIVATIONS = (0.044715, sqrt(2 / pi), 1.702, *_SELU, prod(_SELU))
+_OF_MATHEMATICS = (e, log(2), log(10), log(tau), log(tau) / 2, sqrt(tau), pi / 180)
+_OF_RESIZING = 1000 * 2**-23  # JAX's least sum of weights
+_WIDTHS = [odd << shift for odd in (1, 3, 5) for shift in range(13)]
 
 
 class ConstantValues:
@@ -63,13 +69,33 @@ class ConstantValues:
 def is_typed(number: Number) -> bool:
     """It may also be a ratio, as LoRA's scale is. In half precision any number is one, and an epsilon is rounded."""
     value = number.amount
-    if not isfinite(value):
+    if not 0 < abs(value) < _LARGEST:
         return True
     if number.tolerance > ROUNDING:
         is_an_epsilon = abs(value) < _EPSILON and isclose(value, float(f"{value:.1g}"), rel_tol=2 * number.tolerance)
-        return is_an_epsilon or value == float(f"{value:.2g}") or value.is_integer()
-    nearest = {form: Fraction(form).limit_denominator(_DENOMINATOR) for form in (value, value**2)}
-    return _are_typed(np.array([value])) or any(isclose(*pair, rel_tol=ROUNDING) for pair in nearest.items())
+        is_a_range = value.is_integer() and isclose(abs(value), 2 ** round(log2(abs(value))), rel_tol=number.tolerance)
+        return is_an_epsilon or is_a_range or value == float(f"{value:.2g}")
+    is_a_count = value.is_integer() and abs(value) < _LARGEST_COUNT
+    return is_a_count or _are_typed(np.array([value])) or _is_a_ratio(value) or _is_a_ratio(value**2)
+
+
+def _is_a_ratio(value: float) -> bool:
+    """Of small numbers. Any large value is near some ratio."""
+    ratio = Fraction(value).limit_denominator(_DENOMINATOR)
+    return abs(ratio.numerator) * ratio.denominator <= _LARGEST_RATIO and isclose(value, ratio, rel_tol=ROUNDING)
+
+
+def is_of_a_formula(number: Number) -> bool:
+    """Libraries apply these to results. Half precision hides the digits of a width's root, and of a short number."""
+    size = abs(number.amount)
+    known = [*_OF_ACTIVATIONS, *_OF_MATHEMATICS, _OF_RESIZING]
+    if number.tolerance > ROUNDING:
+        known += [float(f"{size:.1g}"), *map(sqrt, _WIDTHS)]
+    tolerance = max(ROUNDING, number.tolerance / 2)
+    is_a_limit = frexp(np.float32(size))[0] == 0.5 or isclose(
+        size, 1, abs_tol=_NOISE
+    )  # as a dtype's epsilon is, or 1 less that
+    return is_a_limit or any(isclose(form, each, rel_tol=tolerance) for each in known for form in (size, 1 / size))
 
 
 def _are_typed(values: np.ndarray) -> bool:

@@ -17,7 +17,7 @@ from bridge.keras_model import model_numbers, static_digests, static_options
 from bridge.keras_model.model_numbers import SAMPLED, NumberUse, Standing
 from bridge.keras_model.number_pools import NumberPool
 from bridge.reads import views
-from bridge.rules import called_layers, stale_constants
+from bridge.rules import called_layers
 from bridge.rules.model_homes import Found
 from bridge.rules.number_differences import doubt_between
 from bridge.rules.static_pairs import KEYS_TEXT, Counterparts, LayerState, by_layer
@@ -71,8 +71,7 @@ def problems(source: CheckpointRecord, found: Found, target_numbers: Sequence[st
             problem = _ONLY_A_PATH if has_a_path or static_options.PATH in ours.parts else problem
             result.append((ours.owner, problem.format(what=what, theirs=name, pattern=pattern)))
     result = result or [(ours.owner, doubt_between(rival.owner)) for ours, rival in counterparts.rivals()]
-    result = result or called_layers.problems(source, found, target_numbers)
-    return result or stale_constants.problems(source, found, target_numbers)
+    return result or called_layers.problems(source, found, target_numbers)
 
 
 def require_as_drafted(source: CheckpointRecord, recorded: Sequence[str], is_carried: Callable[[str], bool]) -> None:

@@ -20,7 +20,7 @@ from bridge.core.tensor import Kind, Purpose, TensorRecord, reading
 from bridge.core.user_warnings import warn
 from bridge.keras_model.model_numbers import Sight
 from bridge.reads import shard_regions, views
-from bridge.rules import composite_weights, fixed_leaves, fixed_numbers, number_models
+from bridge.rules import composite_weights, fixed_leaves, fixed_numbers, number_models, stale_constants
 from bridge.rules.fit_strategies import Candidates, has_only_order
 from bridge.rules.number_differences import doubt_between
 from bridge.rules.number_sides import ModelNumbers
@@ -100,6 +100,7 @@ def match(source: CheckpointRecord, target: CheckpointRecord, verb: str, fit: Fi
             if not (others or fills_variables) and (is_whole or fit.partial):
                 others = _lone_numbers(result, ours, theirs, is_whole, fit.partial)
             problems += others
+    problems = problems or stale_constants.problems(source, found, result.values, target.numbers)
     nothing_matched = all(tensor.is_for(Purpose.BOOKKEEPING) or is_static(tensor) for tensor in used)
     if not fit.partial or nothing_matched:
         way_out = "add a rule"

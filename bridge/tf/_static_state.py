@@ -58,9 +58,8 @@ def _as_loaded(checkpoint: CheckpointRecord, root: PresentedRoot) -> CheckpointR
     for obj, place in zip(root.objects, map("/".join, root.trails), strict=True):
         if kept := _origins.remembered_by(obj):
             numbers = model_numbers.under(place, kept.numbers) if place else kept.numbers
-            checkpoint = static_digests.remembered(
-                replace(checkpoint, numbers=checkpoint.numbers + numbers), kept.static
-            )
+            numbers = checkpoint.numbers + model_numbers.marked(numbers, model_numbers.BORROWED)
+            checkpoint = static_digests.remembered(replace(checkpoint, numbers=numbers), kept.static)
     return checkpoint
 
 

@@ -12,7 +12,7 @@ from jaxlib.mlir.dialects import stablehlo
 
 import bridge
 from bridge.core.errors import Malformed
-from bridge.formats.tensorflow import compiled_steps
+from bridge.formats.tensorflow import compiled_steps, suspect_constants
 from bridge.formats.tensorflow.compiled_program import CompiledProgram
 from tests.frameworks import jax, tf
 from tests.support import ROOT, run_python
@@ -39,7 +39,8 @@ def test_the_steps_are_found_in_every_version_of_the_format(exported, version):
     module = exported.mlir_module_serialized
     if version:
         module = stablehlo.serialize_portable_artifact_str(exported.mlir_module(), version)
-    found = compiled_steps.outer_steps(module, [False, True], True)
+    program = CompiledProgram(module)
+    found = compiled_steps.outer_steps(program, program.arguments[-1:], True)
     first, last = ([(operator, by.read().tolist()) for operator, by in steps] for steps in found[:2])
     assert first == [("/", 255), ("-", [1, 2, 3]), ("*", 2)]
     assert last == [("*", 7.5), ("+", 4)]
@@ -53,7 +54,9 @@ def test_damage_is_a_clear_error(exported):
         module[random.integers(4, len(module), 3)] = random.integers(0, 256, 3)
         refused += 1
         with suppress(Malformed):
-            compiled_steps.outer_steps(module.tobytes(), [False, True], True)
+            program = CompiledProgram(module.tobytes())
+            compiled_steps.outer_steps(program, program.arguments[-1:], True)
+            list(suspect_constants.of_compiled_call(program, program.arguments[-1:], (), True))
             program = CompiledProgram(module.tobytes(), with_layers=True)
             list(map(program.settings, program.made))
             refused -= 1

@@ -53,6 +53,37 @@ def looked_up(table, x):
     return jnp.asarray(table)[x.argmax(-1)]
 
 
+def taken(array, ids, axis=-1):
+    ids = np.int32(ids)
+    return tf.gather(array, ids, axis=axis) if tf.is_tensor(array) else jnp.take(array, ids, axis)
+
+
+def library(x):
+    return tf.nn if tf.is_tensor(x) else jax.nn
+
+
+def as_floats(x):
+    return tf.cast(x, "float32") if tf.is_tensor(x) else x.astype("float32")
+
+
+def repeated(step, x):
+    if tf.is_tensor(x):
+        return tf.while_loop(lambda at, x: at < 2, lambda at, x: (at + 1, step(x)), (0, x))[1]
+    return jax.lax.fori_loop(0, 2, lambda at, x: step(x), x)
+
+
+def strongest(p, count):
+    return np.sort(np.argsort(-np.asarray(lengths(p["w"], 0)))[:count])
+
+
+def shuffled(ids):
+    return lambda p, x: taken(hidden(p, x), ids) @ taken(p["v"], np.arange(np.size(ids)) % 12, 0)
+
+
+def activated(name, **options):
+    return lambda p, x: getattr(library(x), name)(hidden(p, x), **options) @ p["v"]
+
+
 # How each constant is made, and how the model uses it.
 STALE = {
     "index": (lambda p: at_the_end(p, ITEMS).T, lambda p, c, x: at_the_end(p, x) @ c),
@@ -87,6 +118,32 @@ STALE = {
     "mask of channels": (lambda p: (lengths(p["w"], 0) > 2.3) * 1.0, lambda p, c, x: hidden(p, x) * c @ p["v"]),
     "signs": (lambda p: p["w"] / abs(p["w"]), lambda p, c, x: (x @ c + hidden(p, x)) @ p["v"]),
     "one norm": (lambda p: lengths(p["w"], None), lambda p, c, x: at_the_end({**p, "w": p["w"] / c}, x)),
+    "one norm on results": (lambda p: lengths(p["w"], None), lambda p, c, x: (x @ p["w"] / c + p["b"]) @ p["v"]),
+    "one norm in a loop": (
+        lambda p: lengths(p["w"], None),
+        lambda p, c, x: repeated(lambda h: h / c + p["b"], x @ p["w"]) @ p["v"],
+    ),
+    "temperature": (lambda p: at_the_end(p, ITEMS).std(), lambda p, c, x: library(x).softmax(at_the_end(p, x) / c)),
+    "threshold": (lambda p: at_the_end(p, ITEMS).mean(), lambda p, c, x: as_floats(at_the_end(p, x) > c)),
+    "large threshold": (
+        lambda p: (at_the_end(p, ITEMS) ** 4).mean(),
+        lambda p, c, x: as_floats(at_the_end(p, x) ** 4 > c),
+    ),
+    "kept channels": (lambda p: strongest(p, 6), lambda p, c, x: taken(hidden(p, x), c) @ taken(p["v"], c, 0)),
+    "kept rows": (lambda p: strongest(p, 6), lambda p, c, x: x @ taken(p["v"], c, 0) + at_the_end(p, x)),
+    "two kept channels": (lambda p: [2, 9], lambda p, c, x: taken(hidden(p, x), c) @ p["v"][:2]),
+    "kept channels in a loop": (
+        lambda p: np.argsort(p["b"]),
+        lambda p, c, x: repeated(lambda h: taken(h, c) + p["b"], x @ p["w"]) @ p["v"],
+    ),
+    "codes of shared weights": (
+        lambda p: abs(p["w"][..., None] - p["b"]).argmin(-1),
+        lambda p, c, x: (x @ taken(p["b"], c) + hidden(p, x)) @ p["v"],
+    ),
+    "one-hot clusters": (
+        lambda p: p["v"].argmax(1),
+        lambda p, c, x: hidden(p, x) @ (tf if tf.is_tensor(x) else jax.nn).one_hot(np.int32(c), 3) + at_the_end(p, x),
+    ),
 }
 WRITTEN_DOWN = {
     "statistics of the inputs": lambda p, x: at_the_end(p, (x - ITEMS.mean(0)) / ITEMS.std(0)),
@@ -102,6 +159,18 @@ WRITTEN_DOWN = {
     "banned classes": lambda p, x: (hidden(p, x) + np.float32(MEASURED > 0) * -100) @ p["v"],
     "learned queries": lambda p, x: at_the_end(p, x) * (0.044715 * (p["w"] @ p["v"])[0]),
     "ratio on a weight": lambda p, x: at_the_end({**p, "w": p["w"] * (7 / 3)}, x),
+    "typed temperature": lambda p, x: at_the_end(p, x) / 0.07 / 12**0.5,
+    "exact gelu": activated("gelu", approximate=False),
+    "gelu by tanh": activated("gelu", approximate=True),
+    "selu": activated("selu"),
+    "gelu in a loop": lambda p, x: repeated(lambda h: library(h).gelu(h + p["b"], False), x @ p["w"]) @ p["v"],
+    "log density": lambda p, x: -0.5 * (at_the_end(p, x) ** 2 + np.log(2 * np.pi).item()) / np.log(10).item(),
+    "one statistic of the inputs": lambda p, x: at_the_end(p, x / ITEMS.std()),
+    "columns of the inputs": lambda p, x: at_the_end(p, taken(x, [4, 0, 5, 1, 1, 3])),
+    "label of each class": lambda p, x: as_floats(looked_up(np.int32([17, 4, 9]), at_the_end(p, x))),
+    "channel shuffle": shuffled(np.arange(12).reshape(3, 4).T.ravel()),
+    "mirrored edge": shuffled(np.pad(np.arange(12), 2, "reflect")),
+    "pairs of features": shuffled(np.flatnonzero(np.tri(3))),
     "gain of a weight": lambda p, x: at_the_end({**p, "w": p["w"] * (2 / 27) ** 0.5 * 2 * np.pi}, x),
 }
 
@@ -159,7 +228,36 @@ def test_one_that_no_weight_made_needs_no_waiver(case, exporter, tmp_path):
     assert_serves(tmp_path / "new", WRITTEN_DOWN[case](new, X))
 
 
-@pytest.mark.parametrize("case", ["centroid", "pruning mask", "one norm"])
+@pytest.mark.parametrize("exporter", ["tf", "jax2tf"])
+@pytest.mark.parametrize("case", ["index", "centroid", "pruning mask", "codes of shared weights"])
+def test_a_copy_that_a_tree_carried_through_training_shows_nothing(case, exporter, tmp_path):
+    template, constant, _ = stale(tmp_path / "old", case, exporter)
+    tree, new = bridge.jax.load(template), weights()
+    bridge.jax.save(tmp_path / "untrained", tree, like=template)
+    assert_serves(tmp_path / "untrained", STALE[case][1](tree, constant, X))
+    with pytest.raises(bridge.MismatchError, match="If the old weights made it") as refusal:
+        bridge.jax.save(tmp_path / "new", tree | new, like=template)
+    bridge.jax.save(tmp_path / "new", tree | new, like=template, exclude=waivers(refusal))
+    assert_serves(tmp_path / "new", STALE[case][1](new, constant, X))
+    changed = jax.tree.map(lambda leaf: leaf + 1, tree)
+    with pytest.raises(bridge.MismatchError, match="has another constant"):
+        bridge.jax.save(tmp_path / "changed", changed, like=template, exclude=waivers(refusal))
+
+
+@pytest.mark.parametrize("case", ["centroid", "threshold", "kept channels"])
+def test_nor_does_the_model_that_some_variables_were_loaded_from(case, tmp_path):
+    template, *_ = stale(tmp_path / "old", case, "tf")
+    variables = bridge.tf.load(template)
+    bridge.tf.save(tmp_path / "untrained", variables, like=template)
+    variables["w"].assign(weights()["w"])
+    bridge.tf.save(tmp_path / "store", variables)
+    with pytest.raises(bridge.MismatchError, match="If the old weights made it"):
+        bridge.tf.save(tmp_path / "new", variables, like=template)
+    with pytest.raises(bridge.MismatchError, match="If the old weights made it"):
+        bridge.convert(tmp_path / "store", tmp_path / "new", like=template)
+
+
+@pytest.mark.parametrize("case", ["centroid", "pruning mask", "one norm", "threshold", "kept channels"])
 def test_a_loaded_model_refuses_one_too(case, tmp_path):
     loaded = tf.saved_model.load(str(stale(tmp_path / "old", case, "tf")[0]))
     before = loaded.w.numpy()
@@ -171,7 +269,7 @@ def test_a_loaded_model_refuses_one_too(case, tmp_path):
 
 @pytest.mark.filterwarnings("ignore:the drafted rules fail")
 @pytest.mark.parametrize("exporter", ["tf", "jax2tf"])
-@pytest.mark.parametrize("case", ["index", "centroid", "pruning mask", "one norm"])
+@pytest.mark.parametrize("case", ["index", "centroid", "pruning mask", "one norm", "temperature"])
 def test_no_rules_vouch_for_one_since_the_port_may_have_made_its_own(case, exporter, tmp_path):
     template, constant, working_it_out = stale(tmp_path / "old", case, exporter)
     old, new = bridge.jax.load(template, like=weights()), weights()
@@ -237,6 +335,15 @@ def behind_many_numbers(path, old, index):
     exported(path, old, scored, "jax2tf")
 
 
+def in_a_sparse_pattern(path, old, index):
+    kept = np.argwhere(abs(old["v"]) > 0.5)
+
+    def sparse(p, x):
+        return tf.sparse.sparse_dense_matmul(hidden(p, x), tf.SparseTensor(kept, tf.gather_nd(p["v"], kept), (12, 3)))
+
+    exported(path, old, sparse, "tf")
+
+
 def in_half_precision(path, old, index):
     def divided(p, x):
         return at_the_end({**p, "w": tf.cast(tf.cast(p["w"], "bfloat16") / 7.09, "float32")}, x)
@@ -254,6 +361,7 @@ def in_half_precision(path, old, index):
         in_a_calibration,
         in_bytes,
         behind_many_numbers,
+        in_a_sparse_pattern,
         in_half_precision,
     ],
 )

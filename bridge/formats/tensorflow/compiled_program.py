@@ -19,6 +19,7 @@ from bridge.keras_model.model_numbers import ON_THE_LEFT
 _OPERATORS = {"add": "+", "subtract": "-", "multiply": "*", "divide": "/"}
 _COPIES = ("broadcast_in_dim", "dynamic_broadcast_in_dim", "convert", "reshape", "dynamic_reshape", "transpose")
 _OF_SHARDING = ("custom_call", "sharding_constraint", "unrealized_conversion_cast")
+_WITH_REGIONS = ("while", "case", "if")
 _NAME_OF_A_FUNCTION = 3  # among its attributes
 _NO_SCOPE = re.compile(r"\w+\(.*\)|.*->.*|closed_call|checkpoint")  # what JAX itself adds to a name
 
@@ -32,7 +33,8 @@ class CompiledValue:
     scope: tuple[str, ...] = ()
     attributes: Sequence[int] = ()
     constant: Source | None = None
-    integers: Source | None = None  # which count only as bounds, since most are sizes and positions
+    integers: Source | None = None  # which count only as bounds and ids, since most are sizes and positions
+    location: int = 0
 
     def step(self) -> tuple[CompiledValue, str, Source] | None:
         """Its operand, its operator and its constant, if that is all that it is."""
@@ -56,6 +58,7 @@ class CompiledProgram:
         self.steps_on: dict[CompiledValue, list[CompiledValue]] = defaultdict(list)
         self.bounds_on: dict[CompiledValue, list[Source]] = defaultdict(list)
         self._count = 0
+        self._regions = 0  # that are open. What they do is no step, since it may be done many times or never
         if not module.startswith(MAGIC):
             return
         self.code = Bytecode(module)
@@ -76,6 +79,10 @@ class CompiledProgram:
         arrays = (stablehlo.array(self.code, attribute, kinds) for attribute in value.attributes)
         return [zlib.crc32(array.read().tobytes()) for array in arrays if array is not None]
 
+    def primitive(self, value: CompiledValue) -> str:
+        """JAX's, of which the operation may be a part."""
+        return stablehlo.name_at(self.code, value.location).partition("[")[0].rpartition("/")[2]
+
     def _run(
         self,
         block: MlirBlock,
@@ -92,7 +99,8 @@ class CompiledProgram:
             kind = re.sub(r"_v[0-9]+$", "", op.name)
             operands = [values.get(operand) or CompiledValue("") for operand in op.operands]
             scope = self._scope(op, outer_scope) if self.with_layers else ()
-            results: Sequence[CompiledValue] = [CompiledValue(kind, operands, scope, op.attributes)] * len(op.results)
+            result = CompiledValue(kind, operands, scope, op.attributes, location=op.location)
+            results: Sequence[CompiledValue] = [result] * len(op.results)
             if kind == "return":
                 return operands
             if kind == "call" and op.attributes and op.attributes[0] in self.functions:
@@ -105,13 +113,31 @@ class CompiledProgram:
             elif kind in _COPIES or (kind in _OF_SHARDING and len(operands) == len(results) == 1):
                 results = operands[:1]
             elif results:
-                self.made.append(results[0])
-                if step := results[0].step():
-                    self.steps_on[step[0]].append(results[0])
-                elif kind in ("minimum", "maximum", "clamp"):
-                    self._add_bounds(operands)
+                if kind in _WITH_REGIONS and not self.with_layers:
+                    result.operands = [*operands, *self._run_regions(op, operands, values, depth + 1)]
+                self._add(result)
             values |= zip(op.results, results, strict=False)
         return []
+
+    def _run_regions(
+        self, op: MlirOp, operands: Sequence[CompiledValue], around: Mapping[int, CompiledValue], depth: int
+    ) -> list[CompiledValue]:
+        """Gives all their results. After a few passes, each argument of a loop may depend on all of them."""
+        carried = CompiledValue("", operands)
+        self.made.append(carried)
+        self._regions += 1
+        results = [self._run(block, [carried] * len(block.arguments), around, (), depth) for block in op.blocks]
+        self._regions -= 1
+        return [result for each in results for result in each]
+
+    def _add(self, value: CompiledValue) -> None:
+        self.made.append(value)
+        if self._regions:
+            return
+        if step := value.step():
+            self.steps_on[step[0]].append(value)
+        elif value.kind in ("minimum", "maximum", "clamp"):
+            self._add_bounds(value.operands)
 
     def _scope(self, op: MlirOp, outer: tuple[str, ...]) -> tuple[str, ...]:
         """Early releases name an operation from the top, as its function's first caller had it."""

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 from enum import IntEnum
+from functools import cache
 
 from bridge.formats.tensorflow import flat_graph, graph_constants, graph_file
 from bridge.formats.tensorflow.flat_graph import GraphOp
@@ -13,6 +14,13 @@ OPERATORS = {"Add": "+", "AddV2": "+", "BiasAdd": "+", "Sub": "-", "Mul": "*", "
 PRODUCTS = ("MatMul", "MatMulV2", "MatMulV3", "Einsum")
 _OF_SHAPES = ("Shape", "ShapeN", "Size", "Rank", "ZerosLike", "OnesLike")
 INPUTS = ("Placeholder", "PlaceholderWithDefault", "IteratorGetNext")
+# Operations that select or place values, with the inputs of these that say which.
+_WITH_IDS = {
+    **dict.fromkeys(("OneHot", "ScatterNd", "Sparse", "DynamicStitch"), (0,)),
+    **dict.fromkeys(("Gather", "ResourceGather", "TensorScatter", "DynamicPartition"), (1,)),
+    **dict.fromkeys(("Segment", "UnsortedSegment"), (1,)),
+    "SparseSegment": (1, 2),
+}
 _MOST_BEHIND = 64  # enough for a bank of mel filters
 
 
@@ -52,6 +60,7 @@ class Dependence:
                 self.behind[op] = list(dict.fromkeys([*first, *kept]))[:_MOST_BEHIND]
             elif stage and op.kind not in flat_graph.COPIES:
                 self.scopes[op.scope].append(op)
+        self.ids = {constant for op in ops for given in _ids_of(op) for constant in self.constants_behind(given)}
 
     def _stage_of(self, op: GraphOp) -> Stage:
         if op.kind in _OF_SHAPES:
@@ -93,6 +102,16 @@ class Dependence:
             and not is_attention
             and all(op.kind in OPERATORS and not all(map(self.stage, op.inputs)) for op in ops)
         )
+
+
+def _ids_of(op: GraphOp) -> list[GraphOp | None]:
+    positions = _positions_of_ids(op.kind)
+    return [given for position, given in enumerate(op.inputs) if position in positions] if positions else []
+
+
+@cache
+def _positions_of_ids(kind: str) -> set[int]:
+    return {position for start, positions in _WITH_IDS.items() if kind.startswith(start) for position in positions}
 
 
 def _is_a_setting(op: GraphOp) -> bool:

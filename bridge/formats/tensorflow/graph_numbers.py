@@ -21,6 +21,7 @@ from bridge.formats.tensorflow import (
     stablehlo,
     suspect_constants,
 )
+from bridge.formats.tensorflow.compiled_program import CompiledProgram
 from bridge.formats.tensorflow.flat_graph import Body, FlatGraph, GraphOp
 from bridge.formats.tensorflow.graph_constants import as_number
 from bridge.formats.tensorflow.graph_dependence import COMPARISONS, OPERATORS, Dependence, Stage, is_data
@@ -86,10 +87,11 @@ def flattened(found: Uses) -> list[Number]:
     return [number for _, numbers in found for number in numbers]
 
 
-def without_shifts_by(variables: Iterable[Source], numbers: list[Number]) -> list[Number]:
-    """A compiled call has a copy of an adapted mean, and does not say whose it is."""
-    shifts = {as_number(OF_A_COMPILED_CALL, Standing.GIVEN_OUTER, sign, mean) for mean in variables for sign in "+-"}
-    return [number for number in numbers if number not in shifts]
+def without_copies(copies: Sequence[Source], numbers: list[Number]) -> list[Number]:
+    """A compiled call has copies of adapted statistics, and does not say whose they are."""
+    known = {as_number(OF_A_COMPILED_CALL, Standing.GIVEN_OUTER, sign, copy) for copy in copies for sign in "+-"}
+    known.update(suspect_constants.amounts(copies, OF_A_COMPILED_CALL))
+    return [number for number in numbers if number not in known]
 
 
 def marks_of(numbers: Iterable[Number]) -> list[str]:
@@ -136,8 +138,10 @@ class _Walk:
                 self.visit(called, reached, op in last, depth + 1, scope)
             if op in counted and op.kind.startswith(WITH_TABLES):
                 steps[op] = ()
-            gives_units = op.layer in self.statistics and op.kind != "Sub"  # as an inverse Normalization does
-            if op in counted and reached and not (op.bodies or gives_units):
+            is_known = op.layer in self.statistics and (op.kind != "Sub" or not self.statistics[op.layer][0].owner)
+            if (
+                op in counted and flow.operands(op) and not (op.bodies or is_known)
+            ):  # as units, or as copies of variables
                 suspects = suspect_constants.of_operation(op, flow, self.file, op in last)
                 self.found |= {("", (suspect,)): None for suspect in suspects}
             if op.layer in self.statistics and op.kind in _SHIFTS:  # once for each call
@@ -222,9 +226,12 @@ def _of_compiled_call(op: GraphOp, flow: Dependence, is_last: bool, routes: Grap
             yield as_number("", Standing.INNER, "?", source)
         elif source.dtype == "int32" and 1 < prod(source.shape) <= limits.RANK:  # its lists of axes are int64
             yield model_numbers.of_tokens(OF_A_COMPILED_CALL, Standing.INNER, _values(source))
-    steps = compiled_steps.outer_steps(module, [flow.stage(given) == Stage.INPUT for given in op.inputs], is_last)
+    program = CompiledProgram(module)
+    given = list(zip(program.arguments[::-1], op.inputs[::-1], strict=False))[::-1]
+    inputs = [argument for argument, origin in given if flow.stage(origin) == Stage.INPUT]
+    steps = compiled_steps.outer_steps(program, inputs, is_last)
     first, last = ([as_number(OF_A_COMPILED_CALL, Standing.GIVEN_OUTER, *step) for step in each] for each in steps[:2])
-    yield from (*first, *last, *suspect_constants.of_compiled_call(constants, steps))
+    yield from (*first, *last, *suspect_constants.of_compiled_call(program, inputs, constants, is_last))
     if steps.are_in_a_row:
         routes.add_way(step_routes.in_a_row(OF_A_COMPILED_CALL, first, last))
 

@@ -130,14 +130,14 @@ class ServedGraph:
 
     def numbers(self, statistics: Sequence[Group]) -> list[Number]:
         uses = graph_numbers.uses(self.graph, self.file, statistics, self.checkpoint.convention == "keras")
-        copies = chain.from_iterable(self.compiled_copies.values())
+        copies = list(chain.from_iterable(self.compiled_copies.values()))
         users = static_tables.users(self.graph)
         tables = {users.get(table): owner for table, (owner, _) in self.tables.items()}  # some go by their paths
         found = [
             number._replace(owner=tables.get(number.owner, number.owner))
             if number.use in (NumberUse.LOOKED_UP, NumberUse.CALLED)
             else number
-            for number in graph_numbers.without_shifts_by(copies, graph_numbers.flattened(uses))
+            for number in graph_numbers.without_copies(copies, graph_numbers.flattened(uses))
         ]
         return [*found, *self._called_means(), *self._unserved(statistics)]
 

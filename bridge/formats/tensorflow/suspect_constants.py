@@ -5,10 +5,12 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator
 from math import prod
 
+from bridge.core import dtypes
 from bridge.core.lazy import np
 from bridge.core.sources import InMemory, Source
-from bridge.formats.tensorflow import graph_constants, graph_file
-from bridge.formats.tensorflow.compiled_steps import OuterSteps
+from bridge.formats.tensorflow import graph_constants, graph_file, regular_ids
+from bridge.formats.tensorflow.compiled_constants import CompiledConstants
+from bridge.formats.tensorflow.compiled_program import CompiledProgram, CompiledValue
 from bridge.formats.tensorflow.flat_graph import GraphOp
 from bridge.formats.tensorflow.graph_dependence import PRODUCTS, Dependence, Stage
 from bridge.formats.unreadable import Unreadable
@@ -20,23 +22,51 @@ _CHANNELS = 3
 
 
 def of_operation(op: GraphOp, flow: Dependence, file: Location, is_last: bool) -> Iterator[Number]:
-    nodes = [constant.node for given in op.inputs for constant in flow.constants_behind(given)]
-    constants = [*(graph_constants.source_of(node, file) for node in nodes), *_in_attributes(op)]
+    behind = [constant for given in op.inputs for constant in flow.constants_behind(given)]
+    sources = {constant: graph_constants.source_of(constant.node, file) for constant in behind}
+    constants = [*sources.values(), *_in_attributes(op)]
+    owner = op.layer or op.name
     if is_last and op.kind.endswith(PRODUCTS):
         yield from _indexes(constants)
     if flow.operands(op) == Stage.WEIGHT:
-        owner = (op.layer or op.name) if op in flow.of_weights_alone else ""
-        yield from _with_weights(constants, owner)
+        use = NumberUse.ON_A_WEIGHT if op in flow.of_weights_alone else NumberUse.WITH_RESULTS
+        yield from amounts(constants, owner, use)
+        yield from _selections((source for constant, source in sources.items() if constant in flow.ids), owner)
     elif op.kind.startswith("Gather"):  # a number for each id may be the length of its embedding
-        yield from _with_weights(constant for constant in constants if len(constant.shape) == 1)
+        yield from amounts((constant for constant in constants if len(constant.shape) == 1), owner)
 
 
-def of_compiled_call(arrays: Iterable[Source], steps: OuterSteps) -> Iterator[Number]:
-    """Its conditionals and loops are not opened up, so any array counts that is not seen before the weights."""
-    yield from _indexes(steps.scored_against)
-    yield from _with_weights(steps.with_weights, OF_A_COMPILED_CALL)
-    before_weights = set(_with_weights(steps.before_weights))
-    yield from (mark for mark in _with_weights(arrays) if mark not in before_weights)
+def of_compiled_call(
+    program: CompiledProgram, inputs: Iterable[CompiledValue], arrays: Iterable[Source], is_last: bool
+) -> Iterator[Number]:
+    """Not every operation is opened up, so any of its `arrays` counts that is not seen before the weights."""
+    found = CompiledConstants(program, set(program.arguments).difference(inputs))
+    yield from _indexes(found.scored_against if is_last else ())
+    yield from amounts(found.on_weights, OF_A_COMPILED_CALL, NumberUse.ON_A_WEIGHT)
+    yield from amounts(found.with_results, OF_A_COMPILED_CALL)
+    yield from _selections(found.ids, OF_A_COMPILED_CALL)
+    before_weights = set(amounts(found.before_weights, OF_A_COMPILED_CALL))
+    marks = amounts((array for array in arrays if array.shape), OF_A_COMPILED_CALL)
+    yield from (mark for mark in marks if mark not in before_weights)
+
+
+def amounts(constants: Iterable[Source], owner: str, use: NumberUse = NumberUse.WITH_RESULTS) -> Iterator[Number]:
+    """Floats, and arrays of 8-bit codes."""
+    for constant in _readable(constants):
+        if "float" in constant.dtype or (prod(constant.shape) > 1 and constant.dtype in ("int8", "uint8")):
+            yield graph_constants.as_number(owner, Standing.INNER, "?", constant)._replace(use=use)
+
+
+def _selections(constants: Iterable[Source], owner: str) -> Iterator[Number]:
+    for constant in _readable(constants):
+        if "int" in constant.dtype and prod(constant.shape) > 1:
+            ids = constant.read().view(dtypes.to_numpy(constant.dtype))
+            if not regular_ids.are_regular(ids):
+                yield model_numbers.of_tokens(owner, Standing.INNER, ids.reshape(-1))._replace(use=NumberUse.SELECTION)
+
+
+def _readable(constants: Iterable[Source]) -> Iterator[Source]:
+    return (c for c in dict.fromkeys(constants) if prod(c.shape) and not isinstance(c, Unreadable))
 
 
 def _indexes(constants: Iterable[Source]) -> list[Number]:
@@ -51,12 +81,3 @@ def _in_attributes(op: GraphOp) -> list[Source]:
         return [InMemory(np.array(graph_file.attribute(op.node, "boundaries").list.f, np.float32))]
     bounds = ("min", "max") if op.kind == "FakeQuantWithMinMaxArgs" else ()
     return [InMemory(np.array(graph_file.attribute(op.node, bound).f, np.float32)) for bound in bounds]
-
-
-def _with_weights(constants: Iterable[Source], owner: str = "") -> Iterator[Number]:
-    """One number counts only if it has an `owner`, which applies it to a weight itself."""
-    for constant in constants:
-        count = prod(constant.shape)
-        is_of_amounts = "float" in constant.dtype or (count > 1 and constant.dtype in ("int8", "uint8"))
-        if is_of_amounts and (count > 1 or (count and owner)) and not isinstance(constant, Unreadable):
-            yield graph_constants.as_number(owner, Standing.INNER, "?", constant)._replace(use=NumberUse.WITH_WEIGHTS)
