@@ -68,10 +68,7 @@ class NumberUse(StrEnum):
     LISTED = "listed"  # a layer of a configuration, and how much that shows of it
     SCOPE = "scope"  # those around its owner in a graph. With no owner, all that the graph has
     CALLED = "called"  # a scope in which a graph applies a vocabulary or a statistic
-    INDEX = "index"  # the sizes of a constant matrix that a graph multiplies by, after its last weights
-    ON_A_WEIGHT = "weighted"  # a constant that a graph applies to a weight itself
-    WITH_RESULTS = "met"  # one that meets anything else that a weight has touched
-    SELECTION = "selected"  # a digest of constant ids with no pattern, which select among either
+    SUSPECT = "suspect"  # a constant of a graph that its weights may have made
     ON_OUTPUTS = "last"  # a layer that only shifts or scales, after the last weights
     UNSEEN = "unseen"  # code that could not be traced
     UNREAD = "unread"  # a configuration beside its weights, which is damaged or has a rival
@@ -81,7 +78,6 @@ class NumberUse(StrEnum):
 
 
 APPLIED_USES = (NumberUse.SHIFT, NumberUse.SCALE, NumberUse.DIVISOR)
-SUSPECT_USES = (NumberUse.INDEX, NumberUse.ON_A_WEIGHT, NumberUse.WITH_RESULTS, NumberUse.SELECTION)
 _USES = frozenset(NumberUse)
 _OF_EACH_LAYER = (
     NumberUse.SETTING,
@@ -250,8 +246,12 @@ def of_slice(
             yield Number(owner, Standing.INNER, NumberUse.COLUMN, bound + digest, len(positions))
 
 
-def of_an_index(shape: Sequence[int]) -> Number:
-    return Number("", Standing.INNER, NumberUse.INDEX, "x".join(str(size) for size in sorted(shape) if size > 1))
+def of_a_suspect(owner: str, first: np.ndarray, count: int) -> Number:
+    """`first` has the first of its `count` values. Where they are all zero, they are only padding."""
+    if first.dtype.kind in "iu":
+        return of_tokens(owner, Standing.INNER, first)._replace(use=NumberUse.SUSPECT)
+    number = of_values(owner, Standing.INNER, NumberUse.SUSPECT, first.real, tolerance_of(first.dtype.name))
+    return number if first.any() or count == 1 else number._replace(size=len(first))
 
 
 def of_hash(owner: str, standing: Standing, buckets: int, salt: Iterable[int]) -> Number:

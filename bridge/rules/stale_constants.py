@@ -1,148 +1,143 @@
-"""A graph's constants that its old weights may have made, and that a checkpoint has nothing to compare with."""
+"""A graph's constants that its old weights may have made, and a source's that the graph would do without."""
 
 from __future__ import annotations
 
-from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
 from math import prod
 
 from bridge.core import dtypes
 from bridge.core.checkpoint import CheckpointRecord
 from bridge.core.sources import Abstract
-from bridge.core.static_state import CONSTANT, PREFIX, is_static
+from bridge.core.static_state import CONSTANT, PREFIX, VALUES, is_static
 from bridge.core.tensor import TensorRecord
 from bridge.keras_model import model_numbers
-from bridge.keras_model.model_numbers import SAMPLED, Number, NumberUse, Sight, Standing
+from bridge.keras_model.constant_forms import CHANNELS, ConstantValues
+from bridge.keras_model.model_numbers import SAMPLED, Number, NumberUse, Sight
 from bridge.keras_model.number_pools import NumberPool
-from bridge.keras_model.static_digests import Digested
 from bridge.reads import views
-from bridge.rules import constant_forms, selection
-from bridge.rules.constant_forms import ConstantValues
+from bridge.rules import selection
 from bridge.rules.fixed_leaves import are_identical
 from bridge.rules.model_homes import Found
-from bridge.rules.static_pairs import LayerState
+from bridge.rules.static_pairs import Counterparts
 
 _MAY_BE_STALE = (
-    "the graph computes with a constant {how}, and nothing shows that it goes with the new weights. If the old "
-    "weights made it, as they do a retrieval index, a pruning mask or a threshold, export the model again. If not, say "
-    "so with exclude={pattern!r}"
+    "the graph computes with {what}, and nothing shows that it goes with the new weights. If the old weights made it, "
+    "as they do a retrieval index, a pruning mask or a threshold, export the model again. If not, say so with "
+    "exclude={name!r}"
 )
-_PARTS = (CONSTANT, "mean", "bin_boundaries")
-_MEETINGS = {NumberUse.ON_A_WEIGHT: "on a weight", NumberUse.WITH_RESULTS: "on the results of its weights"}
-_CHANNELS = 3
+_WOULD_BE_LOST = (
+    "the checkpoint's model computes with {what}, which the target's graph lacks. Export the model again with it. If "
+    "the target is meant to do without, say so with exclude={name!r}"
+)
+Values = Mapping[TensorRecord, TensorRecord]  # what each of a target's leaves is to be given
 
 
 def problems(
-    source: CheckpointRecord, found: Found, values: Mapping[TensorRecord, TensorRecord], target_numbers: Sequence[str]
+    source: CheckpointRecord, target: CheckpointRecord, found: Found, values: Values, uses_all: bool
 ) -> list[tuple[str, str]]:
-    """`values` has what each of the target's leaves is to be given."""
-    if Sight.GRAPH not in target_numbers and Sight.COMPILED not in target_numbers:
-        return []
+    """`uses_all` says that the target takes all of the source's weights."""
     written = [leaf for leaf in values if leaf.role is None]
-    result = {}
-    for name, how in _Suspects(source, found, written, target_numbers).all() if written else ():
-        pattern = f"{name.rpartition(PREFIX)[0]}{PREFIX}number"  # which leaves any copy of an array to be compared
-        if not (_is_waived(source, name) or _is_waived(source, pattern)):
-            result[name] = _MAY_BE_STALE.format(how=how, pattern=pattern)
-    if result and all(_keeps_its_value(leaf, values[leaf]) for leaf in written):
+    if not written or (Sight.GRAPH not in target.numbers and Sight.COMPILED not in target.numbers):
         return []
-    return list(result.items())
+    ours, theirs = _Constants(target), _Constants(source)
+    suspects = [*ours.marked, *_unmarked(source, found, written, theirs.is_a_model)]
+    stale = _unwaived(source, ours, filter(theirs.lacks, suspects), _MAY_BE_STALE)
+    if stale and not all(_keeps_its_value(leaf, values[leaf]) for leaf in written):
+        return stale
+    is_whole = uses_all and model_numbers.PART not in source.numbers
+    return _unwaived(source, theirs, filter(ours.lacks, theirs.marked), _WOULD_BE_LOST) if is_whole else []
+
+
+class _Constants:
+    """Those of one side. Rules and trees outlive the weights that they came with, so they speak for none."""
+
+    def __init__(self, checkpoint: CheckpointRecord) -> None:
+        self.checkpoint = checkpoint
+        self.is_a_model = bool(checkpoint.numbers) and model_numbers.BORROWED not in checkpoint.numbers
+        self.numbers = model_numbers.parsed(checkpoint.numbers) if self.is_a_model else []
+        self.marked = [number for number in self.numbers if number.use is NumberUse.SUSPECT]
+
+    @cached_property
+    def arrays(self) -> dict[str, Number]:
+        tensors = (*self.checkpoint.tensors, *self.checkpoint.set_aside) if self.is_a_model else ()
+        return {tensor.name: _as_a_suspect(tensor) for tensor in tensors if is_static(tensor) and _has_numbers(tensor)}
+
+    def lacks(self, suspect: Number) -> bool:
+        alike = [number for number in (*self.numbers, *self.arrays.values()) if number.size == suspect.size]
+        return NumberPool(list(map(_with_any_use, alike))).lacks(_with_any_use(suspect))
+
+    def names_of(self, suspect: Number) -> Iterator[str]:
+        """Its array's, and those of the layers that use it."""
+        yield from (name for name, number in self.arrays.items() if number.value == suspect.value)
+        for number in (suspect, *self.marked):
+            if number.value == suspect.value:
+                yield from (*number.names, _name(number))
+
+
+def _unmarked(
+    source: CheckpointRecord, found: Found, written: Sequence[TensorRecord], is_a_model: bool
+) -> list[Number]:
+    """The target's arrays that count wherever its graph has them: masks, rows of results, and a table's floats."""
+    widths = {leaf.shape[-1] for leaf in written if len(leaf.shape) > 1 and leaf.shape[-1] > CHANNELS}
+    result = []
+    for leaf in found:
+        part = leaf.name.rpartition(PREFIX)[2]
+        if not (leaf.is_fixed and part in (CONSTANT, VALUES) and _has_numbers(leaf) and prod(leaf.shape) > 1):
+            continue
+        values = ConstantValues(leaf.source)
+        if part == VALUES:
+            counts = values.look_measured() and not (is_a_model and _has_a_counterpart(leaf, source, found))
+        else:
+            has_rows = values.values.ndim > 1 and leaf.shape[-1] in widths
+            counts = values.are_a_ragged_mask() or (has_rows and values.look_learned())
+        if counts:
+            result.append(_as_a_suspect(leaf))
+    return result
+
+
+def _has_a_counterpart(leaf: TensorRecord, source: CheckpointRecord, found: Found) -> bool:
+    """A save has only a digest of a table."""
+    return any(leaf in ours.parts.values() for ours, _ in Counterparts(source, found).pairs)
+
+
+def _unwaived(
+    source: CheckpointRecord, side: _Constants, suspects: Iterable[Number], advice: str
+) -> list[tuple[str, str]]:
+    result: dict[str, tuple[str, str]] = {}
+    for suspect in suspects:
+        if suspect.value not in result and not any(_is_waived(source, name) for name in side.names_of(suspect)):
+            what = f"the number {suspect.amount:g}" if suspect.size == 1 else "a constant array"
+            result[suspect.value] = _name(suspect), advice.format(what=what, name=_name(suspect))
+    return list(result.values())
+
+
+def _name(suspect: Number) -> str:
+    """To exclude it speaks for no other number of its layer, and leaves any copy of it to be compared."""
+    return f"{suspect.owner}/{PREFIX}{suspect.value}"
+
+
+def _is_waived(source: CheckpointRecord, name: str) -> bool:
+    """A draft lets its other side keep whatever did not pair, and that is not the user's word."""
+    if not source.numbers:
+        return source.spares(TensorRecord(name, Abstract((), "float32")))
+    patterns = [number.owner for number in model_numbers.parsed(source.numbers) if number.use is NumberUse.PATTERN]
+    return name in selection.named_by(patterns, [name])
 
 
 def _keeps_its_value(leaf: TensorRecord, tensor: TensorRecord) -> bool:
     return not isinstance(leaf.source, Abstract) and are_identical(tensor, leaf)
 
 
-def _is_waived(source: CheckpointRecord, name: str) -> bool:
-    """A draft lets its other side keep whatever did not pair, and that is not the user's word."""
-    patterns = [number.owner for number in model_numbers.parsed(source.numbers) if number.use is NumberUse.PATTERN]
-    if source.numbers:
-        return name in selection.named_by(patterns, [name])
-    return source.spares(TensorRecord(name, Abstract((), "float32")))
+def _has_numbers(tensor: TensorRecord) -> bool:
+    is_opaque = tensor.source.dtype in (*dtypes.OPAQUE, dtypes.UNKNOWN) or isinstance(tensor.source, Abstract)
+    return not is_opaque and prod(tensor.shape) > 0
 
 
-class _Suspects:
-    """Each such constant of a target, and what sets it apart."""
-
-    def __init__(
-        self, source: CheckpointRecord, found: Found, written: Sequence[TensorRecord], target_numbers: Sequence[str]
-    ) -> None:
-        self.source = source
-        self.found = found
-        self.written = written
-        self.numbers = model_numbers.parsed(target_numbers)
-        self.widths = {w.shape[-1]: w.name for w in written if len(w.shape) > 1 and w.shape[-1] > _CHANNELS}
-        # Rules and trees outlive the weights that they came with, so only a model speaks for its constants.
-        self.is_a_model = bool(source.numbers) and model_numbers.BORROWED not in source.numbers
-        self.theirs = model_numbers.parsed(source.numbers) if self.is_a_model else []
-
-    def all(self) -> Iterator[tuple[str, str]]:
-        yield from self._arrays()
-        for number in self.numbers:
-            if how := self._doubt_about_number(number):
-                yield f"{number.owner}/{PREFIX}number", how
-
-    def _arrays(self) -> Iterator[tuple[str, str]]:
-        indexes = _values(self.numbers, NumberUse.INDEX) - _values(self.theirs, NumberUse.INDEX)
-        for leaf, tensors in self.found.items():
-            if not leaf.is_fixed or leaf.name.rpartition(PREFIX)[2] not in _PARTS or (tensors and self.is_a_model):
-                continue
-            if model_numbers.of_an_index(leaf.shape).value in indexes:
-                yield leaf.name, "after its last weights"
-            elif (how := self._doubt_about(leaf)) and not self._source_has(leaf):
-                yield leaf.name, how
-
-    def _doubt_about_number(self, number: Number) -> str:
-        if number.use is NumberUse.SELECTION:
-            return "" if number.value in self._their_ids else "list of ids that selects among its weights or results"
-        if number.use not in _MEETINGS or number.size > 1 or constant_forms.is_typed(number):
-            return ""
-        if (number.use is NumberUse.WITH_RESULTS and constant_forms.is_of_a_formula(number)) or self._uses(number):
-            return ""
-        return f"{number.amount:g} {_MEETINGS[number.use]}"
-
-    def _doubt_about(self, leaf: TensorRecord) -> str:
-        if leaf.source.dtype in (*dtypes.OPAQUE, dtypes.UNKNOWN) or prod(leaf.shape) < 2:
-            return ""
-        values, number = ConstantValues(leaf.source), _as_a_number(leaf)
-        sizes = Counter(size for size in leaf.shape if size > 1)
-        is_ragged = max(sizes) > _CHANNELS and values.are_ragged()
-        if is_ragged and number.size > 1 and number.value in _values(self.numbers, NumberUse.ON_A_WEIGHT):
-            return "on a weight"
-        is_a_mask = is_ragged and values.are_of_a_mask()
-        if masked := next((weight.name for weight in self.written if is_a_mask and sizes <= Counter(weight.shape)), ""):
-            return f"that could be a mask of {masked}"
-        if not (is_a_mask or values.look_learned()):
-            return ""
-        if sizes.total() > 1 and leaf.shape[-1] in self.widths:
-            return f"whose rows are as wide as the results of {self.widths[leaf.shape[-1]]}"
-        is_among_weights = not values.are_typed() and number.value in _values(self.numbers, *_MEETINGS)
-        return "among its weights" if is_among_weights else ""
-
-    @cached_property
-    def _held(self) -> list[TensorRecord]:
-        tensors = (*self.source.tensors, *self.source.set_aside) if self.is_a_model else ()
-        return [tensor for tensor in tensors if is_static(tensor) and not isinstance(tensor.source, Digested)]
-
-    @cached_property
-    def _their_ids(self) -> set[str]:
-        lists = [views.first_values(t.source, SAMPLED) for t in self._held if "int" in t.source.dtype and t.nbytes]
-        return {n.value for n in (*self.theirs, *(model_numbers.of_tokens("", Standing.INNER, ids) for ids in lists))}
-
-    def _source_has(self, leaf: TensorRecord) -> bool:
-        alike = [tensor for tensor in self._held if prod(tensor.shape) == prod(leaf.shape)]
-        ours, *theirs = (LayerState("", {CONSTANT: tensor}) for tensor in (leaf, *alike))
-        return not all(map(ours.differences, theirs)) or self._uses(_as_a_number(leaf))
-
-    def _uses(self, number: Number) -> bool:
-        return not NumberPool(self.theirs).lacks(number._replace(use=NumberUse.UNKNOWN))
+def _as_a_suspect(tensor: TensorRecord) -> Number:
+    first = views.first_values(tensor.source, SAMPLED)
+    return model_numbers.of_a_suspect(tensor.name.rpartition("/")[0], first, prod(tensor.shape))
 
 
-def _values(numbers: Sequence[Number], *uses: NumberUse) -> set[str]:
-    return {number.value for number in numbers if number.use in uses}
-
-
-def _as_a_number(leaf: TensorRecord) -> Number:
-    first = views.first_values(leaf.source, SAMPLED).real
-    return model_numbers.of_values("", Standing.INNER, "?", first, model_numbers.tolerance_of(leaf.source.dtype))
+def _with_any_use(number: Number) -> Number:
+    return number._replace(use=NumberUse.UNKNOWN) if number.use in (NumberUse.SUSPECT, NumberUse.TOKENS) else number

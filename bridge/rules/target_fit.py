@@ -91,8 +91,9 @@ def match(source: CheckpointRecord, target: CheckpointRecord, verb: str, fit: Fi
     used.update(tensor for tensor in source.tensors if tensor.source in resolver.absorbed or is_static(tensor))
     unused = [tensor for tensor in source.tensors if tensor not in used and not tensor.is_for(Purpose.BOOKKEEPING)]
     result.unused = [tensor.name for tensor in unused]
+    uses_all = not any(map(_may_be_in_use, unused))
     if not problems and (source.numbers or target.numbers):
-        has_all_weights = not (result.missing or any(map(_may_be_in_use, unused)))
+        has_all_weights = uses_all and not result.missing
         fills_variables = any(is_static(leaf) != is_static(tensors[0]) for leaf, tensors in found.items() if tensors)
         for ours, theirs, is_whole in number_models.pairs(target, source, found):
             is_whole |= has_all_weights
@@ -100,11 +101,11 @@ def match(source: CheckpointRecord, target: CheckpointRecord, verb: str, fit: Fi
             if not (others or fills_variables) and (is_whole or fit.partial):
                 others = _lone_numbers(result, ours, theirs, is_whole, fit.partial)
             problems += others
-    problems = problems or stale_constants.problems(source, found, result.values, target.numbers)
+    problems = problems or stale_constants.problems(source, target, found, result.values, uses_all)
     nothing_matched = all(tensor.is_for(Purpose.BOOKKEEPING) or is_static(tensor) for tensor in used)
     if not fit.partial or nothing_matched:
         way_out = "add a rule"
-        if not fit.partial and not any(map(_may_be_in_use, unused)):
+        if uses_all and not fit.partial:
             way_out = "add a rule, or partial=True"
         if search.is_by_order:
             way_out = f"leaves pair by position, and the file has {len(source)} where the target has {len(found)}"

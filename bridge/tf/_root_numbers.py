@@ -113,7 +113,7 @@ class _PythonCode:
                 found += numbers
                 found += [model_numbers.mark(number.owner, NumberUse.LAYER) for number in numbers if number.owner]
             elif not name:
-                found += [n for n in numbers if n.use in (NumberUse.SCOPE, *model_numbers.SUSPECT_USES, *of_a_subclass)]
+                found += [n for n in numbers if n.use in (NumberUse.SCOPE, NumberUse.SUSPECT, *of_a_subclass)]
             else:
                 found += [
                     n if n.use is NumberUse.LOOKED_UP else n.explaining()

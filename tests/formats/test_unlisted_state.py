@@ -156,7 +156,7 @@ def test_an_index_of_two_items_is_one_but_a_table_of_distances_is_not(tmp_path):
 def test_so_is_a_square_one_of_four_items_whatever_its_values(tmp_path):
     codes = np.float32([[1, -1, 1, 1], [1, 1, -1, 1], [-1, 1, 1, 1], [1, 1, 1, -1]])
     module(str(tmp_path / "1"), X, lambda root, x: x @ root.w @ codes)
-    with pytest.raises(bridge.MismatchError, match="after its last weights"):
+    with pytest.raises(bridge.MismatchError, match="If the old weights made it"):
         bridge.convert({"w": normal(4, 4)}, tmp_path / "2", like=tmp_path / "1")
 
 
@@ -183,9 +183,9 @@ def test_rows_that_a_served_tower_may_have_worked_out(use, tmp_path):
     rows = tf.concat([tf.zeros((1, 4)), tf.tanh(normal(5, 4) @ tower)], 0)
     module(str(tmp_path / "1"), X, serve, tower=tower)
     new = {"w": normal(4, 4), "tower": normal(4, 4)}
-    with pytest.raises(bridge.MismatchError, match="as wide as the results of") as refusal:
+    with pytest.raises(bridge.MismatchError, match="If the old weights made it") as refusal:
         bridge.convert(new, tmp_path / "2", like=tmp_path / "1", partial=True)
-    assert re.findall("exclude='(.*?static-.)'", str(refusal.value))
+    assert re.findall("exclude='(.*?static-.+)'", str(refusal.value))
     bridge.convert(tmp_path / "1", tmp_path / "same", like=tmp_path / "1")
     np.testing.assert_array_equal(served(tmp_path / "same", X), served(tmp_path / "1", X))
 

@@ -280,9 +280,10 @@ def test_nor_by_numbers_that_flax_gave_in_another_order(tmp_path):
 def test_a_variable_that_a_call_is_given_and_never_reads_may_be_baked_in(tmp_path):
     old = {"kernel": normal(6, 3), "log_scale": np.float32(0.7)}
     listed(tmp_path / "1", old, lambda p, x: x @ p["kernel"] * np.exp(old["log_scale"]))
-    bridge.convert({"leaves": [normal(6, 3), old["log_scale"]]}, tmp_path / "2", like=tmp_path / "1")
+    convert = partial(bridge.convert, like=tmp_path / "1", exclude="*static-*")  # the scale looks measured too
+    convert({"leaves": [normal(6, 3), old["log_scale"]]}, tmp_path / "2")
     with pytest.raises(bridge.MismatchError, match="made from its old value"):
-        bridge.convert({"leaves": [normal(6, 3), np.float32(1.3)]}, tmp_path / "3", like=tmp_path / "1")
+        convert({"leaves": [normal(6, 3), np.float32(1.3)]}, tmp_path / "3")
 
 
 def ids_of(seed, count):

@@ -66,6 +66,19 @@ def as_floats(x):
     return tf.cast(x, "float32") if tf.is_tensor(x) else x.astype("float32")
 
 
+def best(x):
+    return tf.argmax(x, -1, "int32") if tf.is_tensor(x) else x.argmax(-1)
+
+
+def in_heads(h, mask):
+    reshape = tf.reshape if tf.is_tensor(h) else jnp.reshape
+    return reshape(reshape(h, (5, 4, 3)) * mask[:, None], (5, 12))
+
+
+def rows_at(table, ids):
+    return tf.gather(table, ids) if tf.is_tensor(ids) else jnp.asarray(table)[ids]
+
+
 def repeated(step, x):
     if tf.is_tensor(x):
         return tf.while_loop(lambda at, x: at < 2, lambda at, x: (at + 1, step(x)), (0, x))[1]
@@ -140,6 +153,23 @@ STALE = {
         lambda p: abs(p["w"][..., None] - p["b"]).argmin(-1),
         lambda p, c, x: (x @ taken(p["b"], c) + hidden(p, x)) @ p["v"],
     ),
+    "mask of heads": (lambda p: [1, 0, 0, 1], lambda p, c, x: in_heads(hidden(p, x), c) @ p["v"]),
+    "rounded thresholds": (
+        lambda p: hidden(p, ITEMS).mean(0).round(2),
+        lambda p, c, x: as_floats(hidden(p, x) > c) @ p["v"],
+    ),
+    "neighbours of each id": (
+        lambda p: np.argsort(p["w"])[:, :3],
+        lambda p, c, x: rows_at(p["b"], looked_up(np.int32(c), x)) * at_the_end(p, x),
+    ),
+    "cluster of each result": (
+        lambda p: np.argsort(p["b"]),
+        lambda p, c, x: rows_at(p["v"], looked_up(np.int32(c), hidden(p, x))),
+    ),
+    "items of the best cluster": (
+        lambda p: p["v"].argmax(1),
+        lambda p, c, x: hidden(p, x) * as_floats(best(at_the_end(p, x))[:, None] == np.int32(c)),
+    ),
     "one-hot clusters": (
         lambda p: p["v"].argmax(1),
         lambda p, c, x: hidden(p, x) @ (tf if tf.is_tensor(x) else jax.nn).one_hot(np.int32(c), 3) + at_the_end(p, x),
@@ -175,8 +205,9 @@ WRITTEN_DOWN = {
 }
 
 
-def exported(path, values, function, exporter):
+def exported(path, values, function, exporter, table=None):
     root = tf.Module()
+    root.table = table
     for name, value in values.items():
         setattr(root, name, tf.Variable(value))
     call = jax2tf.convert(function, with_gradient=False) if exporter == "jax2tf" else function
@@ -344,6 +375,20 @@ def in_a_sparse_pattern(path, old, index):
     exported(path, old, sparse, "tf")
 
 
+def in_a_table(path, old, index):
+    table = tf.lookup.StaticHashTable(tf.lookup.KeyValueTensorInitializer(tf.range(40), index[0]), 0.0)
+    exported(path, old, lambda p, x: at_the_end(p, x) > table.lookup(best(x))[:, None], "tf", table)
+
+
+def in_sixteen_bits(path, old, index):
+    exported(path, old, lambda p, x: at_the_end(p, x)[..., None] - tf.cast(np.int16(index * 99), "float32"), "tf")
+
+
+def in_ragged_lists(path, old, index):
+    lists = [np.flatnonzero(old["v"].argmax(1) == cluster).tolist() for cluster in range(3)]
+    exported(path, old, lambda p, x: tf.gather(tf.ragged.constant(lists), best(at_the_end(p, x))).values, "tf")
+
+
 def in_half_precision(path, old, index):
     def divided(p, x):
         return at_the_end({**p, "w": tf.cast(tf.cast(p["w"], "bfloat16") / 7.09, "float32")}, x)
@@ -362,6 +407,9 @@ def in_half_precision(path, old, index):
         in_bytes,
         behind_many_numbers,
         in_a_sparse_pattern,
+        in_a_table,
+        in_sixteen_bits,
+        in_ragged_lists,
         in_half_precision,
     ],
 )
@@ -387,6 +435,29 @@ def test_a_live_model_vouches_for_one_that_its_code_has(tmp_path):
     other = Model(lambda: tf.reduce_mean(other.w, 0))
     with pytest.raises(bridge.MismatchError, match="If the old weights made it"):
         bridge.tf.save(tmp_path / "refused", other, like=template)
+
+
+@pytest.mark.parametrize("exporter", ["tf", "jax2tf"])
+@pytest.mark.parametrize("case", ["pruning mask", "centroid", "kept channels", "one norm on results"])
+def test_one_that_only_the_source_has_is_not_left_behind(case, exporter, tmp_path):
+    source, *_ = stale(tmp_path / "pruned", case, exporter)
+    template = exported(tmp_path / "dense", weights(), at_the_end, exporter)
+    with pytest.raises(bridge.MismatchError, match="the target('s graph)? lacks") as refusal:
+        bridge.convert(source, tmp_path / "new", like=template)
+    bridge.convert(source, tmp_path / "new", like=template, exclude=waivers(refusal))
+    assert_serves(tmp_path / "new", at_the_end(bridge.jax.load(source), X))
+
+
+@pytest.mark.parametrize("exporter", ["tf", "jax2tf"])
+def test_a_waiver_speaks_for_one_number(exporter, tmp_path):
+    def scaled(p, x):
+        return repeated(lambda h: h * MEASURED[0] + MEASURED[1], at_the_end(p, x))
+
+    template = exported(tmp_path / "old", weights(), scaled, exporter)
+    with pytest.raises(bridge.MismatchError, match="2 problems") as refusal:
+        bridge.jax.save(tmp_path / "new", weights(), like=template)
+    with pytest.raises(bridge.MismatchError, match="1 problem"):
+        bridge.jax.save(tmp_path / "new", weights(), like=template, exclude=waivers(refusal)[0])
 
 
 def test_the_formula_of_a_random_draw_is_on_no_weight(tmp_path):

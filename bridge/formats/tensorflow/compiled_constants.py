@@ -21,6 +21,7 @@ class CompiledConstants:
         self.ids: list[Source] = []  # the integers that select among weights or their results
         behind: dict[CompiledValue, list[CompiledValue]] = {}  # of each value that is made from constants alone
         of_weights_alone, weighted = set(weights), set(weights)
+        labels: list[Source] = []  # lists that results look up. They are ids if a weight follows
         for value in program.made:
             data = [given for given in value.operands if given.kind != "constant" and given not in behind]
             constants = [given for given in value.operands if given.constant or _has_ids(given)]
@@ -31,21 +32,25 @@ class CompiledConstants:
                 behind[value] = sorted(dict.fromkeys(constants), key=_rank, reverse=True)[:_MOST_BEHIND]
                 continue
             floats = [given.constant for given in constants if given.constant]
+            integers = [given.integers for given in constants if given.integers]
             is_a_lookup = value.kind.endswith("gather") and value.operands[0] not in data
             if not weights.isdisjoint(data):
                 self.scored_against.clear()
+                self.ids += labels
+                labels.clear()
             elif value.kind == "dot_general":
                 self.scored_against += [constant for constant in floats if len(constant.shape) > 1][:1]
             if of_weights_alone.issuperset(data) and not any(given.kind in _RESULTS for given in data):
                 of_weights_alone.add(value)
                 self.on_weights += floats
+            if is_a_lookup:
+                self.ids += [table for table in integers if len(table.shape) > 1]
             if weighted.isdisjoint(data):  # a number for each id may be the length of its embedding
                 self.before_weights += [constant for constant in floats if len(constant.shape) > 1 or not is_a_lookup]
-                continue
-            weighted.add(value)
-            self.with_results += floats
-            if not is_a_lookup:  # as of a label by its class
-                self.ids += [given.integers for given in constants if given.integers]
+            else:
+                weighted.add(value)
+                self.with_results += floats
+                (labels if is_a_lookup else self.ids).extend(integers)
 
 
 def _has_ids(value: CompiledValue) -> bool:

@@ -61,6 +61,7 @@ class Dependence:
             elif stage and op.kind not in flat_graph.COPIES:
                 self.scopes[op.scope].append(op)
         self.ids = {constant for op in ops for given in _ids_of(op) for constant in self.constants_behind(given)}
+        self.ids.update(constant for constant in self.made_floats if constant)
 
     def _stage_of(self, op: GraphOp) -> Stage:
         if op.kind in _OF_SHAPES:

@@ -90,7 +90,7 @@ def flattened(found: Uses) -> list[Number]:
 def without_copies(copies: Sequence[Source], numbers: list[Number]) -> list[Number]:
     """A compiled call has copies of adapted statistics, and does not say whose they are."""
     known = {as_number(OF_A_COMPILED_CALL, Standing.GIVEN_OUTER, sign, copy) for copy in copies for sign in "+-"}
-    known.update(suspect_constants.amounts(copies, OF_A_COMPILED_CALL))
+    known.update(suspect_constants.mark(OF_A_COMPILED_CALL, copy) for copy in copies)
     return [number for number in numbers if number not in known]
 
 

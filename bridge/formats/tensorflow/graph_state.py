@@ -31,6 +31,7 @@ from bridge.formats.tensorflow import (
     object_graph,
     stablehlo,
     static_tables,
+    suspect_constants,
 )
 from bridge.formats.tensorflow.flat_graph import FlatGraph, GraphOp, Reach
 from bridge.formats.tensorflow.graph_file import GraphFile
@@ -139,6 +140,8 @@ class ServedGraph:
             else number
             for number in graph_numbers.without_copies(copies, graph_numbers.flattened(uses))
         ]
+        for name, parts in self.set_when_loaded():
+            found += suspect_constants.of_local_variable(name, parts[static_state.CONSTANT])
         return [*found, *self._called_means(), *self._unserved(statistics)]
 
     def _unserved(self, given: Sequence[Group]) -> Iterator[Number]:

@@ -1,11 +1,11 @@
-"""Marks the constants of a graph that stand where its weights may have made them."""
+"""Marks the constants of a graph that its weights may have made, by where they stand and what they look like."""
 
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
 from math import prod
 
-from bridge.core import dtypes
+from bridge.core import dtypes, limits
 from bridge.core.lazy import np
 from bridge.core.sources import InMemory, Source
 from bridge.formats.tensorflow import graph_constants, graph_file, regular_ids
@@ -14,70 +14,90 @@ from bridge.formats.tensorflow.compiled_program import CompiledProgram, Compiled
 from bridge.formats.tensorflow.flat_graph import GraphOp
 from bridge.formats.tensorflow.graph_dependence import PRODUCTS, Dependence, Stage
 from bridge.formats.unreadable import Unreadable
-from bridge.keras_model import model_numbers
-from bridge.keras_model.model_numbers import OF_A_COMPILED_CALL, Number, NumberUse, Standing
+from bridge.keras_model import constant_forms, model_numbers
+from bridge.keras_model.constant_forms import CHANNELS, ConstantValues
+from bridge.keras_model.model_numbers import OF_A_COMPILED_CALL, SAMPLED, Number
+from bridge.reads import views
 from bridge.storage.location import Location
-
-_CHANNELS = 3
 
 
 def of_operation(op: GraphOp, flow: Dependence, file: Location, is_last: bool) -> Iterator[Number]:
     behind = [constant for given in op.inputs for constant in flow.constants_behind(given)]
     sources = {constant: graph_constants.source_of(constant.node, file) for constant in behind}
     constants = [*sources.values(), *_in_attributes(op)]
-    owner = op.layer or op.name
-    if is_last and op.kind.endswith(PRODUCTS):
-        yield from _indexes(constants)
-    if flow.operands(op) == Stage.WEIGHT:
-        use = NumberUse.ON_A_WEIGHT if op in flow.of_weights_alone else NumberUse.WITH_RESULTS
-        yield from amounts(constants, owner, use)
-        yield from _selections((source for constant, source in sources.items() if constant in flow.ids), owner)
-    elif op.kind.startswith("Gather"):  # a number for each id may be the length of its embedding
-        yield from amounts((constant for constant in constants if len(constant.shape) == 1), owner)
+    found = _indexes(constants) if is_last and op.kind.endswith(PRODUCTS) else []
+    has_weights = flow.operands(op) == Stage.WEIGHT
+    if op.kind.startswith(("Gather", "RaggedGather")) and not flow.stage(op.inputs[0]):
+        # A number for each id may be the length of its embedding. An id for each is a vocabulary, or a label.
+        found += _amounts(constant for constant in constants if has_weights or len(constant.shape) == 1)
+        is_a_map = op.kind.startswith("Gather") and (is_last or not has_weights)
+        found += _ids(constant for constant in constants if len(constant.shape) > 1 or not is_a_map)
+    elif has_weights:
+        found += _amounts(constants, op in flow.of_weights_alone)
+        is_a_match = op.kind in ("Equal", "NotEqual")
+        found += _ids(s for c, s in sources.items() if is_a_match or c in flow.ids or _is_no_shape(s))
+    return (mark(op.layer or op.name, constant) for constant in found)
 
 
 def of_compiled_call(
     program: CompiledProgram, inputs: Iterable[CompiledValue], arrays: Iterable[Source], is_last: bool
 ) -> Iterator[Number]:
-    """Not every operation is opened up, so any of its `arrays` counts that is not seen before the weights."""
-    found = CompiledConstants(program, set(program.arguments).difference(inputs))
-    yield from _indexes(found.scored_against if is_last else ())
-    yield from amounts(found.on_weights, OF_A_COMPILED_CALL, NumberUse.ON_A_WEIGHT)
-    yield from amounts(found.with_results, OF_A_COMPILED_CALL)
-    yield from _selections(found.ids, OF_A_COMPILED_CALL)
-    before_weights = set(amounts(found.before_weights, OF_A_COMPILED_CALL))
-    marks = amounts((array for array in arrays if array.shape), OF_A_COMPILED_CALL)
-    yield from (mark for mark in marks if mark not in before_weights)
+    """Only floats and wide integers are followed, so any other of its `arrays` counts wherever it is."""
+    uses = CompiledConstants(program, set(program.arguments).difference(inputs))
+    found = _indexes(uses.scored_against if is_last else ())
+    found += [*_amounts(uses.on_weights, True), *_amounts(uses.with_results), *_ids(uses.ids)]
+    yield from (mark(OF_A_COMPILED_CALL, constant) for constant in found)
+    # Nor is every operation opened up, so an array counts that is not seen before the weights.
+    others = [array for array in arrays if array.shape and array.dtype not in ("int32", "int64")]
+    seen = {mark(OF_A_COMPILED_CALL, constant) for constant in uses.before_weights if constant.shape}
+    marks = (mark(OF_A_COMPILED_CALL, array) for array in (*_amounts(others), *_ids(filter(_is_no_shape, others))))
+    yield from (each for each in marks if each not in seen)
 
 
-def amounts(constants: Iterable[Source], owner: str, use: NumberUse = NumberUse.WITH_RESULTS) -> Iterator[Number]:
-    """Floats, and arrays of 8-bit codes."""
+def of_local_variable(name: str, value: Source) -> Iterator[Number]:
+    return (mark(name, constant) for constant in _amounts([value]))
+
+
+def mark(owner: str, constant: Source) -> Number:
+    return model_numbers.of_a_suspect(owner, views.first_values(constant, SAMPLED), prod(constant.shape))
+
+
+def _amounts(constants: Iterable[Source], is_on_a_weight: bool = False) -> Iterator[Source]:
     for constant in _readable(constants):
-        if "float" in constant.dtype or (prod(constant.shape) > 1 and constant.dtype in ("int8", "uint8")):
-            yield graph_constants.as_number(owner, Standing.INNER, "?", constant)._replace(use=use)
+        if "float" not in constant.dtype and constant.dtype != "bool":
+            continue
+        number = graph_constants.as_number("", model_numbers.Standing.INNER, "?", constant)
+        if number.size == 1 and constant_forms.looks_measured(number, is_on_a_weight):
+            yield constant
+        elif prod(constant.shape) > 1:
+            values = ConstantValues(constant)
+            if (is_on_a_weight and values.are_ragged()) or values.are_a_ragged_mask() or values.look_measured():
+                yield constant
 
 
-def _selections(constants: Iterable[Source], owner: str) -> Iterator[Number]:
+def _ids(constants: Iterable[Source]) -> Iterator[Source]:
     for constant in _readable(constants):
-        if "int" in constant.dtype and prod(constant.shape) > 1:
-            ids = constant.read().view(dtypes.to_numpy(constant.dtype))
-            if not regular_ids.are_regular(ids):
-                yield model_numbers.of_tokens(owner, Standing.INNER, ids.reshape(-1))._replace(use=NumberUse.SELECTION)
+        is_a_list = dtypes.integer_range(constant.dtype) and prod(constant.shape) > 1
+        if is_a_list and not regular_ids.are_regular(constant.read().view(dtypes.to_numpy(constant.dtype))):
+            yield constant
+
+
+def _indexes(constants: Iterable[Source]) -> list[Source]:
+    wide = [constant for constant in _readable(constants) if max(constant.shape, default=0) > CHANNELS]
+    return [constant for constant in wide if sum(size > 1 for size in constant.shape) == 2]
+
+
+def _is_no_shape(constant: Source) -> bool:
+    """Nor a list of axes, nor a random generator's."""
+    return prod(constant.shape) > limits.RANK or constant.dtype.endswith(("int8", "int16"))
 
 
 def _readable(constants: Iterable[Source]) -> Iterator[Source]:
     return (c for c in dict.fromkeys(constants) if prod(c.shape) and not isinstance(c, Unreadable))
 
 
-def _indexes(constants: Iterable[Source]) -> list[Number]:
-    """A smaller matrix is part of a formula, as one between colour spaces is."""
-    wide = [constant for constant in constants if max(constant.shape, default=0) > _CHANNELS]
-    matrices = [constant for constant in wide if sum(size > 1 for size in constant.shape) == 2]
-    return [model_numbers.of_an_index(matrix.shape) for matrix in matrices]
-
-
 def _in_attributes(op: GraphOp) -> list[Source]:
     if op.kind == "Bucketize":
         return [InMemory(np.array(graph_file.attribute(op.node, "boundaries").list.f, np.float32))]
-    bounds = ("min", "max") if op.kind == "FakeQuantWithMinMaxArgs" else ()
-    return [InMemory(np.array(graph_file.attribute(op.node, bound).f, np.float32)) for bound in bounds]
+    names = {"FakeQuantWithMinMaxArgs": ("min", "max"), "LeakyRelu": ("alpha",)}.get(op.kind, ())
+    return [InMemory(np.array(graph_file.attribute(op.node, name).f, np.float32)) for name in names]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from fractions import Fraction
+from functools import lru_cache
 from math import e, frexp, isclose, log, log2, pi, prod, sqrt, tau
 
 from bridge.core import dtypes
@@ -11,8 +12,9 @@ from bridge.core.sources import Source
 from bridge.keras_model import model_numbers
 from bridge.keras_model.model_numbers import ROUNDING, Number
 
+CHANNELS = 3  # an array with no longer axis is part of a formula, as a matrix between colour spaces is
 _SIDE = 64  # of the corner that is looked at. A vector has that many squared
-_MOST_TYPED, _DENOMINATOR = 32, 16
+_MOST_TYPED, _DENOMINATOR = 8, 16
 _LARGEST_COUNT, _LARGEST_RATIO = 2**16, 2**14
 _EPSILON = 2e-3
 _LARGEST = 1e30  # anything larger stands for infinity
@@ -35,8 +37,12 @@ class ConstantValues:
         corner = constant.read(tuple((0, min(size, side)) for size in constant.shape))
         self.values = corner.view(dtypes.to_numpy(constant.dtype)).real.astype(np.float64).squeeze()
 
-    def are_typed(self) -> bool:
-        return _are_typed(np.unique(self.values))
+    def look_measured(self) -> bool:
+        return dtypes.is_inexact(self.constant.dtype) and self.look_learned() and not self._are_typed()
+
+    def _are_typed(self) -> bool:
+        """A corner of zeros may be padding."""
+        return bool(self.values.any()) and _are_typed(np.unique(self.values))
 
     def look_learned(self) -> bool:
         """Unlike distances, frequencies and sinusoids."""
@@ -53,12 +59,14 @@ class ConstantValues:
         noise = max(_NOISE, model_numbers.tolerance_of(dtype) / 4)
         return not any(_follows_a_recurrence(line, noise) for line in lines)
 
-    def are_of_a_mask(self) -> bool:
-        return bool(np.isin(self.values, (-1, 0, 1)).all())
+    def are_a_ragged_mask(self) -> bool:
+        return bool(np.isin(self.values, (-1, 0, 1)).all()) and self.are_ragged()
 
     def are_ragged(self) -> bool:
         """A triangle or a half changes once along each axis, and a band or a checkerboard repeats."""
         values = self.values
+        if max(values.shape, default=0) <= CHANNELS:
+            return False
         axes = range(values.ndim)
         changes_once = all(np.count_nonzero(np.diff(values, axis=axis), axis=axis).max() < 2 for axis in axes)
         step = 2 if values.ndim == 1 else 1
@@ -66,7 +74,12 @@ class ConstantValues:
         return not (changes_once or np.array_equal(earlier, later))
 
 
-def is_typed(number: Number) -> bool:
+@lru_cache(maxsize=1024)  # each layer repeats its epsilon
+def looks_measured(number: Number, is_on_a_weight: bool) -> bool:
+    return not (_is_typed(number) or (not is_on_a_weight and _is_of_a_formula(number)))
+
+
+def _is_typed(number: Number) -> bool:
     """It may also be a ratio, as LoRA's scale is. In half precision any number is one, and an epsilon is rounded."""
     value = number.amount
     if not 0 < abs(value) < _LARGEST:
@@ -85,7 +98,7 @@ def _is_a_ratio(value: float) -> bool:
     return abs(ratio.numerator) * ratio.denominator <= _LARGEST_RATIO and isclose(value, ratio, rel_tol=ROUNDING)
 
 
-def is_of_a_formula(number: Number) -> bool:
+def _is_of_a_formula(number: Number) -> bool:
     """Libraries apply these to results. Half precision hides the digits of a width's root, and of a short number."""
     size = abs(number.amount)
     known = [*_OF_ACTIVATIONS, *_OF_MATHEMATICS, _OF_RESIZING]
