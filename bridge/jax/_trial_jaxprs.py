@@ -11,6 +11,8 @@ import jax
 import numpy as np
 from jax.extend import core
 
+from bridge.core.sources import InMemory
+from bridge.formats.tensorflow import suspect_constants
 from bridge.jax._keras_variables import keras
 from bridge.keras_model import (
     feature_order,
@@ -78,8 +80,12 @@ def _of_trace(model: Any, variables: list[Any], traced: Any) -> list[Number]:
     found.append(model_numbers.all_scopes(layer for scope, _, _ in steps for layer in scope.split("/")))
     for scope, step, constants in steps:
         owner = scope.rpartition("/")[2]
+        is_of_own_code = bool(owner) and f"{scope}/" in scopes
+        if is_of_own_code:
+            for values in (values for values in constants if values is not None):
+                found += suspect_constants.by_form(owner, InMemory(values), _name_of(step) in _WITH_IDS)
         for number in _of_step(step, constants, owner, id(step) in outer):
-            if owner and f"{scope}/" in scopes:
+            if is_of_own_code:
                 found += [number, model_numbers.mark(owner, NumberUse.LAYER)]
                 found += [model_numbers.within(owner, scope)] if number.is_outer else []
             else:
@@ -152,8 +158,12 @@ def _without_literals(operands: list[Any]) -> list[Any]:
     return [given for given in operands if not isinstance(given, core.Literal)]
 
 
+def _name_of(step: Any) -> str:
+    return str(step.params.get("name") or step.primitive.name)
+
+
 def _of_step(step: Any, constants: Constants, owner: str, is_outer: bool) -> Iterator[Number]:
-    name = step.params.get("name") or step.primitive.name
+    name = _name_of(step)
     in_formula = _OF_FORMULAS.format(owner)
     if name == "slice" and is_outer:
         column = list(step.params["start_indices"][-1:])
@@ -162,7 +172,7 @@ def _of_step(step: Any, constants: Constants, owner: str, is_outer: bool) -> Ite
     if name == "rev" and step.params["dimensions"] == (step.outvars[0].aval.ndim - 1,):
         yield Number(owner, Standing.OUTER if is_outer else Standing.INNER, NumberUse.TEXT, model_numbers.REVERSAL)
     for position, values in enumerate(constants):
-        if values is None:
+        if values is None or values.dtype == bool:
             continue
         operator = _OPERATORS.get(name, "?")
         use = operator if position else model_numbers.ON_THE_LEFT[operator]
@@ -232,6 +242,6 @@ def _with_constants(jaxpr: Any, consts: list[Any], outer: str) -> Iterator[tuple
 
 
 def _is_real(value: Any) -> bool:
-    """Not a key, a mask or a complex number."""
+    """Not a key or a complex number."""
     kind = str(getattr(value, "dtype", type(value).__name__))
-    return ("float" in kind or "int" in kind) and bool(np.size(value))
+    return ("float" in kind or "int" in kind or "bool" in kind) and bool(np.size(value))

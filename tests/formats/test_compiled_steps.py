@@ -131,6 +131,14 @@ if __name__ == "__main__":
     def scale(factor):
         return layers.Lambda(lambda x: x * factor)
 
+    def masked(kept):
+        body = [layers.Dense(4), layers.Lambda(lambda h: h if kept is None else keras.ops.where(kept, h, 0))]
+        return keras.Sequential([keras.Input((3,)), *body, layers.Dense(2)])
+
+    masked(None).export(dense := str(Path(sys.argv[1], "dense")), verbose=False)
+    with pytest.raises(bridge.MismatchError, match="which the target's graph lacks"):
+        bridge.jax.save(f"{dense}-refused", masked(np.array([True, False, False, True])), like=dense)
+
     ON_OUTPUTS = (lambda: layers.Rescaling(50.0), lambda: layers.Identity())
     UNLIKE = [
         ON_OUTPUTS,

@@ -141,7 +141,7 @@ class ServedGraph:
             for number in graph_numbers.without_copies(copies, graph_numbers.flattened(uses))
         ]
         for name, parts in self.set_when_loaded():
-            found += suspect_constants.of_local_variable(name, parts[static_state.CONSTANT])
+            found += suspect_constants.by_form(name, parts[static_state.CONSTANT])
         return [*found, *self._called_means(), *self._unserved(statistics)]
 
     def _unserved(self, given: Sequence[Group]) -> Iterator[Number]:

@@ -54,8 +54,9 @@ def of_compiled_call(
     yield from (each for each in marks if each not in seen)
 
 
-def of_local_variable(name: str, value: Source) -> Iterator[Number]:
-    return (mark(name, constant) for constant in _amounts([value]))
+def by_form(owner: str, constant: Source, may_be_ids: bool = False) -> Iterator[Number]:
+    """For one whose place among the weights is not known."""
+    return (mark(owner, found) for found in (*_amounts([constant]), *_ids([constant] if may_be_ids else [])))
 
 
 def mark(owner: str, constant: Source) -> Number:
