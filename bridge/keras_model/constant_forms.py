@@ -105,9 +105,8 @@ def _is_of_a_formula(number: Number) -> bool:
     if number.tolerance > ROUNDING:
         known += [float(f"{size:.1g}"), *map(sqrt, _WIDTHS)]
     tolerance = max(ROUNDING, number.tolerance / 2)
-    is_a_limit = frexp(np.float32(size))[0] == 0.5 or isclose(
-        size, 1, abs_tol=_NOISE
-    )  # as a dtype's epsilon is, or 1 less that
+    # A dtype's epsilon, or 1 less that.
+    is_a_limit = frexp(np.float32(size))[0] == 0.5 or isclose(size, 1, abs_tol=_NOISE)
     return is_a_limit or any(isclose(form, each, rel_tol=tolerance) for each in known for form in (size, 1 / size))
 
 

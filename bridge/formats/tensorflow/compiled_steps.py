@@ -36,10 +36,8 @@ def outer_steps(program: CompiledProgram, inputs: Sequence[CompiledValue], is_la
             steps.append(step[1:])
             value = step[0]
         found.on_outputs.extend(reversed(steps))
-    has_one_way = len(inputs) == len(program.outputs) == 1 and all(
-        len(program.steps_on[value]) < 2 for value in pending
-    )
-    return found._replace(are_in_a_row=has_one_way)
+    forks = any(len(program.steps_on[value]) > 1 for value in pending)
+    return found._replace(are_in_a_row=len(inputs) == len(program.outputs) == 1 and not forks)
 
 
 def _ends_a_formula(operand: CompiledValue, operator: str, constant: Source) -> bool:

@@ -139,9 +139,8 @@ class _Walk:
             if op in counted and op.kind.startswith(WITH_TABLES):
                 steps[op] = ()
             is_known = op.layer in self.statistics and (op.kind != "Sub" or not self.statistics[op.layer][0].owner)
-            if (
-                op in counted and flow.operands(op) and not (op.bodies or is_known)
-            ):  # as units, or as copies of variables
+            is_compared_otherwise = op.bodies or is_known  # as units, or as copies of variables
+            if op in counted and flow.operands(op) and not is_compared_otherwise:
                 suspects = suspect_constants.of_operation(op, flow, self.file, op in last)
                 self.found |= {("", (suspect,)): None for suspect in suspects}
             if op.layer in self.statistics and op.kind in _SHIFTS:  # once for each call
