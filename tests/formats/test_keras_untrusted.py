@@ -180,6 +180,25 @@ def test_a_heap_that_would_hang_hdf5_is_refused(tmp_path):
     assert "do not add up" in run_python("-c", code, timeout=60)
 
 
+@pytest.mark.parametrize("holder", ["attribute", "late attribute", "dataset"])
+def test_a_string_that_would_fill_the_memory_is_refused(holder, tmp_path):
+    def with_text(group):
+        if holder == "late attribute":  # in a further block of the group's header
+            group.attrs.update({f"filler{number}": np.zeros(40) for number in range(9)})
+        if holder == "dataset":
+            group["0"] = ["a", "x" * 77]
+        else:
+            group.attrs["name"] = "x" * 77
+
+    path = weights(tmp_path / "m.weights.h5", with_text)
+    bridge.open(path).tree()
+    data = bytearray(path.read_bytes())
+    struct.pack_into("<I", data, data.index(struct.pack("<IQ", 77, data.index(b"GCOL"))), 4000 << 20)
+    path.write_bytes(data)
+    with pytest.raises(bridge.DamagedError, match="strings are longer than the file"):
+        bridge.open(path).tree()
+
+
 def test_a_shard_outside_the_folder_is_not_read(tmp_path):
     weights(tmp_path / "other.h5")
     (tmp_path / "in").mkdir()

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import re
-import struct
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -20,14 +19,13 @@ from bridge.core.regions import Region, Shape
 from bridge.core.sources import Source, objects
 from bridge.formats import unreadable
 from bridge.formats.keras import hdf5_headers
-from bridge.storage.extents import Extent, ExtentRange, Paged
+from bridge.formats.keras.hdf5_strings import Guarded
+from bridge.storage.extents import Extent, ExtentRange
 
 _ATTRIBUTES = re.compile(r"(layer|weight)_names\d*|(model|training)_config|keras_version|backend|name|nb_layers")
 _BUILT_IN_FILTERS = (h5z.FILTER_DEFLATE, h5z.FILTER_SHUFFLE, h5z.FILTER_FLETCHER32, h5z.FILTER_LZF)
 _OF_H5PY = (OSError, KeyError, RuntimeError, ValueError, TypeError, OverflowError, MemoryError)
 _LARGEST_CHUNK = 1 << 30
-_HEAP_HEADER = struct.Struct("<4s4xQ")
-_HEAP_OBJECT = struct.Struct("<H6xQ")
 
 
 @dataclass
@@ -55,7 +53,7 @@ def contents(extent: Extent) -> Contents:
     found = Contents()
     seen = set()
     hdf5_headers.fetch(extent)
-    with _opened(extent) as file:
+    with _opened(pages := Guarded(extent)) as file:
         due = [("", h5o.open(file.id, b"/"))]
         while due:
             path, group = due.pop()
@@ -64,7 +62,7 @@ def contents(extent: Extent) -> Contents:
             seen.add(group)
             limits.check(path.count("/"), limits.NESTING, "the nesting of a name", extent.file)
             limits.check(len(seen) + len(found.datasets), limits.TENSORS, "the number of objects", extent.file)
-            found.groups[path] = _attributes(group, extent)
+            found.groups[path] = _attributes(group, pages)
             if extent.file.remote:  # for groups of a later kind than `fetch` follows
                 addresses = [group.links.get_info(name).u for name in group]
                 extent.prefetch(range(address, address + hdf5_headers.HEADERS_BYTES) for address in addresses)
@@ -82,35 +80,15 @@ def contents(extent: Extent) -> Contents:
 
 
 @contextmanager
-def _opened(extent: Extent) -> Iterator[Any]:
+def _opened(pages: Guarded) -> Iterator[Any]:
     """h5py reports bad bytes with Python's own exceptions, so nothing but calls to it belongs in the block."""
     try:
-        with h5py.File(_Guarded(extent), "r") as file:
+        with h5py.File(pages, "r") as file:
             yield file
     except (BridgeError, Malformed):
         raise
     except _OF_H5PY as error:
         raise Malformed(f"HDF5 cannot read it ({error})") from error
-
-
-class _Guarded(Paged):
-    """HDF5 never returns from a heap of strings whose sizes do not add up, so each is checked as it is fetched."""
-
-    def readinto(self, buffer: Any) -> int:
-        start = self.at
-        count = super().readinto(buffer)
-        if count >= _HEAP_HEADER.size and bytes(buffer[:5]) == b"GCOL\1":
-            size = _HEAP_HEADER.unpack(bytes(buffer[: _HEAP_HEADER.size]))[1]
-            if size > min(self.extent.size - start, limits.METADATA_BYTES):
-                raise damaged(self.extent.file, "a heap of strings is larger than the file")
-            heap, at = bytes(buffer[:size]) if size <= count else self.extent.read(start, size), _HEAP_HEADER.size
-            while at + _HEAP_OBJECT.size <= size:
-                number, length = _HEAP_OBJECT.unpack_from(heap, at)
-                step = _HEAP_OBJECT.size + length + -length % 8 if number else length
-                if not 0 < step <= size - at:
-                    raise damaged(self.extent.file, "the sizes in a heap of strings do not add up")
-                at += step
-        return count
 
 
 def _refused(extent: Extent, path: str, cause: str) -> FormatError:
@@ -120,11 +98,13 @@ def _refused(extent: Extent, path: str, cause: str) -> FormatError:
     )
 
 
-def _attributes(group: Any, extent: Extent) -> dict[str, list[str]]:
+def _attributes(group: Any, pages: Guarded) -> dict[str, list[str]]:
     found: dict[str, list[str]] = {}
     if not h5a.get_num_attrs(group):  # most have none, and this is the quick way to tell
         return found
-    attributes = h5py.Group(group).attrs
+    low, high = h5g.get_objinfo(group).objno  # its address, in two parts on Windows
+    pages.check_attributes(low + (high << 32))
+    attributes, extent = h5py.Group(group).attrs, pages.extent
     for name in attributes:
         if isinstance(name, str) and _ATTRIBUTES.fullmatch(name):
             stored = attributes.get_id(name)
@@ -203,8 +183,11 @@ class ThroughH5py(Source):
             raise damaged(self.extent.file, f"it is too small to hold {dtypes.describe(self.dtype, self.shape)}")
 
     def read_into(self, region: Region, out: np.ndarray) -> None:
-        with parsing(self.extent.file), _opened(self.extent) as file:
-            values = file[self.path][regions.index(region) if region else ()]
+        with parsing(self.extent.file), _opened(pages := Guarded(self.extent)) as file:
+            dataset = file[self.path]
+            if dataset.dtype.hasobject and (address := dataset.id.get_offset()):
+                pages.check_dataset(address, dataset.id.get_storage_size())
+            values = dataset[regions.index(region) if region else ()]
         self.extent.check_in_time()
         if self.dtype == "string":
             out[...] = objects([bytes(item) for item in np.asarray(values, object).flat], out.shape)
