@@ -12,7 +12,7 @@ from bridge.core.lazy import np
 from bridge.core.tensor import Path, TensorRecord, host_array, python_value
 from bridge.core.tree import Container
 
-_WHERE = "the arrays"
+_WHERE = "the tree of arrays"
 
 
 def present(nest: Any) -> CheckpointRecord:
