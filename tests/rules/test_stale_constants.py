@@ -469,6 +469,23 @@ def test_the_formula_of_a_random_draw_is_on_no_weight(tmp_path):
     assert_serves(tmp_path / "new", sampled(new, X))
 
 
+def test_nor_is_an_angle_that_tf_draws(tmp_path):
+    def sampled(p, x):
+        return at_the_end(p, x) + tf.random.stateless_uniform((5, 3), p["seed"], 0, 30) * (np.pi / 180)
+
+    old, new = ({**weights(), "seed": np.int32([0, seed])} for seed in (1, 2))
+    bridge.jax.save(tmp_path / "new", new, like=exported(tmp_path / "old", old, sampled, "tf"))
+    assert_serves(tmp_path / "new", sampled(new, X))
+
+
+def test_a_hard_sigmoid_in_half_precision_needs_no_waiver(tmp_path):
+    def gated(p, x):
+        return as_floats(tf.nn.relu6(tf.cast(at_the_end(p, x), tf.float16) + 3) * (1 / 6))
+
+    bridge.jax.save(tmp_path / "new", new := weights(), like=exported(tmp_path / "old", weights(), gated, "tf"))
+    assert_serves(tmp_path / "new", gated(new, X))
+
+
 def test_a_published_estimator_has_none(corpus, tmp_path):
     template = corpus / "sm1-two-shards-snappy"
     new = {name: tensor.read() + 1 for name, tensor in bridge.open(template, exclude="*static-*").items()}

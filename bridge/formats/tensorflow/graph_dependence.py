@@ -48,8 +48,8 @@ class Dependence:
         for op in ops:
             stage = self.stages[op] = self._stage_of(op)
             data = [given for given in op.inputs if self.stage(given) and is_data(given)]
-            follows_a_layer = any(given.kind.endswith(PRODUCTS) for given in data if given)
-            if stage == Stage.WEIGHT and self.of_weights_alone.issuperset(data) and not follows_a_layer:
+            follows_a_result = any(_gives_a_result(given) for given in data if given)
+            if stage == Stage.WEIGHT and self.of_weights_alone.issuperset(data) and not follows_a_result:
                 self.of_weights_alone.add(op)
             if stage == Stage.CONSTANT and op.kind not in _OF_SHAPES:
                 others = [constant for given in op.inputs[1:] for constant in self.constants_behind(given)]
@@ -103,6 +103,11 @@ class Dependence:
             and not is_attention
             and all(op.kind in OPERATORS and not all(map(self.stage, op.inputs)) for op in ops)
         )
+
+
+def _gives_a_result(op: GraphOp) -> bool:
+    """A layer's, or a random draw's, whose seed is a variable."""
+    return op.kind.endswith(PRODUCTS) or "Random" in op.kind
 
 
 def _ids_of(op: GraphOp) -> list[GraphOp | None]:
