@@ -24,7 +24,7 @@ _OF_CODES = ("int8", "uint8")  # wider integers are ids
 _SELU = (1.6732632423543772, 1.0507009873554805)
 _OF_ACTIVATIONS = (0.044715, sqrt(2 / pi), 1.702, 1 / 6, *_SELU, prod(_SELU))
 _OF_MATHEMATICS = (e, log(2), log(10), log(tau), log(tau) / 2, sqrt(tau), pi / 180)
-_OF_RESIZING = 1000 * 2**-23  # JAX's least sum of weights
+_OF_IMAGES = (255, 127.5, 1000 * 2**-23)  # the last is the least sum of weights in JAX's resizing
 _WIDTHS = [odd << shift for odd in (1, 3, 5) for shift in range(13)]
 
 
@@ -101,7 +101,7 @@ def _is_a_ratio(value: float) -> bool:
 def _is_of_a_formula(number: Number) -> bool:
     """Libraries apply these to results. Half precision hides the digits of a width's root, and of a short number."""
     size = abs(number.amount)
-    known = [*_OF_ACTIVATIONS, *_OF_MATHEMATICS, _OF_RESIZING]
+    known = [*_OF_ACTIVATIONS, *_OF_MATHEMATICS, *_OF_IMAGES]
     if number.tolerance > ROUNDING:
         known += [float(f"{size:.1g}"), *map(sqrt, _WIDTHS)]
     tolerance = max(ROUNDING, number.tolerance / 2)

@@ -478,9 +478,10 @@ def test_nor_is_an_angle_that_tf_draws(tmp_path):
     assert_serves(tmp_path / "new", sampled(new, X))
 
 
-def test_a_hard_sigmoid_in_half_precision_needs_no_waiver(tmp_path):
+@pytest.mark.parametrize("size", [6, 255], ids=["hard sigmoid", "pixels"])
+def test_a_usual_scale_in_half_precision_needs_no_waiver(size, tmp_path):
     def gated(p, x):
-        return as_floats(tf.nn.relu6(tf.cast(at_the_end(p, x), tf.float16) + 3) * (1 / 6))
+        return as_floats(tf.nn.relu6(tf.cast(at_the_end(p, x), tf.float16) + 3) * (1 / size))
 
     bridge.jax.save(tmp_path / "new", new := weights(), like=exported(tmp_path / "old", weights(), gated, "tf"))
     assert_serves(tmp_path / "new", gated(new, X))
