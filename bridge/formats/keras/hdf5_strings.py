@@ -64,7 +64,8 @@ class Guarded(Paged):
         version, size = _OBJECT_HEADER.unpack(self._bytes_at(address, _OBJECT_HEADER.size))
         blocks = [(address + _OBJECT_HEADER.size, size)] if version == 1 and self._is_usual() else []
         for start, size in blocks:
-            block, end = self._bytes_at(start, size), 0
+            block = self._bytes_at(start, size)
+            end = 0
             while end + _MESSAGE.size <= len(block):
                 kind, length = _MESSAGE.unpack_from(block, end)
                 end += _MESSAGE.size + length
