@@ -4,9 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
 from typing import Any
+from urllib.parse import quote
 
 from bridge.core import limits
-from bridge.keras_model.given_arrays import unwrapped
+from bridge.keras_model.given_arrays import numeric, unwrapped
 from bridge.keras_model.model_numbers import Number, NumberUse, Standing
 
 KINDS = ("TextVectorization", "StringLookup", "IntegerLookup", "CategoryEncoding", "Hashing", "Discretization")
@@ -21,6 +22,13 @@ def setting(layer: str, option: str, value: object) -> Number:
 
 def ngrams(layer: str, widths: Any) -> Number:
     return setting(layer, "ngrams", ",".join(map(str, sorted(widths))))
+
+
+def mask_value(layer: str, value: Any) -> Iterator[Number]:
+    if isinstance(value, str | bytes):
+        yield setting(layer, "mask_value", quote(value if isinstance(value, bytes) else value.encode(errors="replace")))
+    elif (values := numeric(value)) is not None and values.size == 1:
+        yield setting(layer, "mask_value", f"{values.item() + 0:.6g}")
 
 
 def options_of(layer: Any) -> dict[str, Any]:
@@ -42,6 +50,8 @@ def of_options(layer: str, kind: str, options: Mapping[str, Any]) -> Iterator[Nu
     mask = unwrapped(options.get("mask_token"))
     if kind == "IntegerLookup" and isinstance(mask, int) and not options.get("invert"):
         yield setting(layer, "mask_token", mask)
+    if kind in ("Masking", "Hashing"):
+        yield from mask_value(layer, options.get("mask_value"))
     if kind == "Normalization":
         yield setting(layer, "invert", bool(options.get("invert")))
     if kind in KINDS and (mode := _MODES.get(str(options.get("output_mode")))):

@@ -33,7 +33,11 @@ _OF_LAYERS = {
     "MelSpectrogram": {"sampling_rate": "?", "min_freq": "?", "max_freq": "?"},
     "Clip": {"x_min": "?", "x_max": "?"},
 }
-KINDS = (*_OF_LAYERS, *encoder_settings.KINDS, "ReLU")
+_IN_FORMULAS = {
+    **{f"{kind}Normalization": {"epsilon": "+"} for kind in ("Batch", "Layer", "Group")},
+    "LeakyReLU": {"negative_slope": "?", "alpha": "?"},
+}
+KINDS = (*_OF_LAYERS, *_IN_FORMULAS, *encoder_settings.KINDS, "ReLU")
 
 
 def lines(model: LayerConfig | None, with_weights: Container[str]) -> tuple[str, ...]:
@@ -134,6 +138,9 @@ def of_stock_layer(name: str, standing: Standing, kind: str, options: Mapping[st
     for option, operator in _OF_LAYERS.get(kind, {}).items():
         if (values := numeric(options.get(option))) is not None:
             yield model_numbers.of_values(name, standing, "+" if options.get("invert") else operator, values)
+    for option, operator in _IN_FORMULAS.get(kind, {}).items():
+        if (values := numeric(options.get(option))) is not None:
+            yield model_numbers.of_values(name, Standing.INNER, operator, values)
     if kind == "Normalization" and (values := numeric(options.get("variance"))) is not None:
         yield model_numbers.of_values(name, Standing.HELD, "?", values)
     if kind == "ReLU" and (values := numeric(options.get("max_value"))) is not None:

@@ -69,6 +69,7 @@ class NumberUse(StrEnum):
     SCOPE = "scope"  # those around its owner in a graph. With no owner, all that the graph has
     CALLED = "called"  # a scope in which a graph applies a vocabulary or a statistic
     SUSPECT = "suspect"  # a constant of a graph that its weights may have made
+    PROGRAM = "program"  # digests of an exported layer's steps and of their settings. Its owner has all its scopes
     ON_OUTPUTS = "last"  # a layer that only shifts or scales, after the last weights
     UNSEEN = "unseen"  # code that could not be traced
     UNREAD = "unread"  # a configuration beside its weights, which is damaged or has a rival

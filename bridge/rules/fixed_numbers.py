@@ -14,7 +14,7 @@ from bridge.core.tensor import TensorRecord
 from bridge.keras_model import model_numbers, static_digests
 from bridge.keras_model.model_numbers import Number, NumberUse, Sight, Standing
 from bridge.keras_model.number_pools import NumberPool, are_alike, by_family, may_stand_for
-from bridge.rules import layer_options, moved_steps
+from bridge.rules import exported_settings, layer_options, moved_steps
 from bridge.rules.number_differences import Difference
 from bridge.rules.number_sides import ARITHMETIC, GIVEN_TO_CODE, MOST_LISTED, WRAPPER, ModelNumbers
 
@@ -62,6 +62,7 @@ def conflicts(ours: ModelNumbers, theirs: ModelNumbers, is_one_model: bool) -> l
     if is_one_model and not pairs:
         pairs = [*_hashed_instead(ours, theirs), *((a, b) for b, a in _hashed_instead(theirs, ours))]
         pairs = pairs or _other_columns(ours, theirs) or moved_steps.pairs(ours, theirs)[:MOST_LISTED]
+        pairs = pairs or exported_settings.pairs(ours, theirs)
     if pairs := pairs or list(islice(layer_options.unlike(ours, theirs, is_one_model), MOST_LISTED)):
         return [Difference(*pair) for pair in pairs]
     our_doubts, their_doubts = (
@@ -156,7 +157,9 @@ def _against_steps(compiled: ModelNumbers, other: ModelNumbers) -> Pairs:
     """A compiled call may have the other's statistic among its constants by chance, and use another in its place."""
     if compiled.sight is not Sight.COMPILED:
         return []
-    pairs = _paired(compiled.lacked_by(other), list(filter(NumberPool(compiled.in_order()).lacks, other.in_order())))
+    steps = list(filter(NumberPool(compiled.in_order()).lacks, other.in_order()))
+    options = (number for number in other.numbers if number.use is NumberUse.OPTION)
+    pairs = _paired(compiled.lacked_by(other), [*steps, *compiled.lacking(other, options)])
     return pairs or _other_arrays(compiled, other)
 
 
@@ -391,7 +394,7 @@ def not_among(recorded: Sequence[str], static: Iterable[TensorRecord]) -> tuple[
     if not layers:
         return tuple(recorded)
     families = {model_numbers.family_of(owner.rpartition("/")[2]) for owner in layers}
-    return model_numbers.waiving(recorded, lambda number: number.size > 1 or number.family in families)
+    return model_numbers.waiving(recorded, lambda n: n.size > 1 or n.family in families or n.use is NumberUse.PROGRAM)
 
 
 def require_as_drafted(source: CheckpointRecord, recorded: Sequence[str], static: Sequence[str]) -> None:

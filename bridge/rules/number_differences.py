@@ -56,6 +56,8 @@ class Difference(NamedTuple):
         if NumberUse.LOOKED_UP in (self.ours.use, self.theirs.use):
             hashes, looks_up = (ours, theirs) if self.ours.use is NumberUse.HASH else (theirs, ours)
             return f"{hashes} hashes tokens where {looks_up} has a vocabulary"
+        if self.ours.use is NumberUse.PROGRAM:
+            return f"{ours} has the same operations as {theirs}, with other settings, constants or order"
         if self.ours.use is NumberUse.ROUTE:
             return f"{ours} has this step in another place than {theirs}"
         if self.ours.use is NumberUse.TOKENS:

@@ -31,7 +31,7 @@ _APART = (
     NumberUse.NAMED,
     NumberUse.ROUTE,
 )
-_OF_LAYERS = (NumberUse.LISTED, NumberUse.SCOPE, NumberUse.CALLED, NumberUse.SUSPECT)
+_OF_LAYERS = (NumberUse.LISTED, NumberUse.SCOPE, NumberUse.CALLED, NumberUse.SUSPECT, NumberUse.PROGRAM)
 WRAPPER = "signaturewrapper"  # how the family of the function that TF makes of a signature starts
 MOST_LISTED = 50  # finding each takes a look at all of the other side's
 

@@ -51,6 +51,8 @@ class CompiledConstants:
                 weighted.add(value)
                 self.with_results += floats
                 (labels if is_a_lookup else self.ids).extend(integers)
+        self.with_results += [value.constant for value in program.outputs if value.constant]
+        self.ids += [value.integers for value in program.outputs if value.integers]
 
 
 def _has_ids(value: CompiledValue) -> bool:

@@ -17,7 +17,7 @@ VARIABLES = frozenset({"VarHandleOp", "Variable", "VariableV2"})
 STATIC_TABLES = frozenset({"HashTable", "HashTableV2", "AnonymousHashTable"})
 COMPILED_CALL = "XlaCallModule"  # what JAX exports: StableHLO, whose operations are not looked into
 ASSET = "Asset"
-_STATE = frozenset({"Const", ASSET, *VARIABLES, *STATIC_TABLES})
+STATE = frozenset({"Const", ASSET, *VARIABLES, *STATIC_TABLES})
 COPIES = frozenset({"Identity", "ReadVariableOp", "Cast", "Enter", "StopGradient", "Reshape", "PlaceholderWithDefault"})
 NOT_SERVED = ("_adapt_function",)  # Keras's, which updates the variables that the model's calls have baked in
 KERAS_API = "keras_api"
@@ -39,6 +39,7 @@ class Body(NamedTuple):
     ops: list[GraphOp]
     results: Sequence[str] = ()
     inputs: Sequence[str] = ()  # those of its arguments that are data
+    function: Any = None  # as the library has it
 
     def needed(self) -> list[GraphOp]:
         """Keras's graphs also work out losses, which lead nowhere."""
@@ -65,6 +66,11 @@ class GraphOp:
                 break
             found = found.inputs[0]
         return found
+
+    def state_at(self, position: int) -> GraphOp | None:
+        """The variable, table or constant that an input is a copy of."""
+        found = self.origin(position)
+        return found if found and found.kind in STATE else None
 
     def origins(self) -> list[GraphOp]:
         return [found for position in range(len(self.inputs)) if (found := self.origin(position))]
@@ -177,7 +183,8 @@ class FlatGraph:
         own = list(self._linked(function.node_def, given).values())
         returned = {result.key: result.value for result in function.ret}
         results = [returned[output.name] for output in function.signature.output_arg if output.name in returned]
-        self._opened[name, *arguments] = Body(_python_name(name), own, results, [n for n in names if not given.get(n)])
+        data = [argument for argument in names if not given.get(argument)]
+        self._opened[name, *arguments] = Body(_python_name(name), own, results, data, function)
         body = list(own)
         for op in own:
             body += self._called_by(op, depth + 1)
@@ -189,8 +196,7 @@ class FlatGraph:
         names = [op.kind] if op.kind in self.functions else []
         for entry in op.node.attr:
             names += [called.name for called in (entry.value.func, *entry.value.list.func) if called.name]
-        origins = map(op.origin, range(len(op.inputs) if names else 0))
-        arguments = [found if found and found.kind in _STATE else None for found in origins]
+        arguments = list(map(op.state_at, range(len(op.inputs) if names else 0)))
         ops = [inner for name in names for inner in self._body(name, arguments, depth)]
         op.bodies = [self._opened[name, *arguments] for name in names if name in self.functions]
         return ops

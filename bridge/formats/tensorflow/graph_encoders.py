@@ -9,7 +9,7 @@ from math import prod
 from bridge.core import limits
 from bridge.formats.tensorflow import graph_constants, graph_file
 from bridge.formats.tensorflow.flat_graph import STATIC_TABLES, GraphOp
-from bridge.keras_model.encoder_settings import ngrams, setting
+from bridge.keras_model.encoder_settings import mask_value, ngrams, setting
 from bridge.keras_model.model_numbers import Number
 from bridge.storage.location import Location
 
@@ -27,7 +27,10 @@ def settings(ops: Sequence[GraphOp], file: Location) -> Iterator[tuple[GraphOp, 
     joined_in = {_layer_scope(op) for op in ops if op.kind == "StringNGrams"}
     multiplied_in = {op.scope for op in ops if op.kind == "Mul"}
     looked_up = {(_layer_scope(op), *op.node.input[1:2]) for op in ops if op.kind == "LookupTableFindV2"}
+    masked_in = {op.scope for op in ops if op.kind == "Any" or op.kind.startswith("StringToHashBucket")} - {""}
     for op in ops:
+        if op.kind in ("Equal", "NotEqual") and op.scope in masked_in:
+            yield from ((op, number) for number in mask_value(op.layer, _single(op.origin(1), file)))
         if op.kind == "LookupTableFindV2" and not any(given.kind in STATIC_TABLES for given in op.origins()):
             yield from ((op, setting(_layer(op), "default", value)) for value in _integers(op.origin(2), file)[:1])
         if op.kind in _SPLITS and not any(separator.kind == "Const" and _text(separator) for separator in op.origins()):
@@ -59,6 +62,14 @@ def _integers(constant: GraphOp | None, file: Location) -> list[int]:
     source = graph_constants.source_of(constant.node, file)
     is_short = prod(source.shape) <= limits.RANK and source.dtype in ("int32", "int64")
     return list(map(int, source.read().reshape(-1))) if is_short else []
+
+
+def _single(constant: GraphOp | None, file: Location) -> object:
+    """Not one that half precision has rounded."""
+    source = graph_constants.source_of(constant.node, file) if constant and constant.kind == "Const" else None
+    if source is None or source.shape or source.dtype not in ("string", "int32", "int64", "float32", "float64"):
+        return None
+    return source.read().item()
 
 
 def _layer_scope(op: GraphOp) -> str:

@@ -6,12 +6,12 @@ from collections.abc import Hashable, Iterator
 from math import prod
 
 from bridge.core import limits
-from bridge.formats.tensorflow import graph_constants
-from bridge.formats.tensorflow.flat_graph import Body, GraphOp
+from bridge.formats.tensorflow import compiled_layers, graph_constants
+from bridge.formats.tensorflow.flat_graph import COMPILED_CALL, Body, GraphOp
 from bridge.formats.tensorflow.graph_dependence import INPUTS, Dependence, Stage
 from bridge.keras_model import feature_order, model_numbers
 from bridge.keras_model.feature_order import FeatureStep
-from bridge.keras_model.model_numbers import Number, NumberUse, Standing
+from bridge.keras_model.model_numbers import OF_A_COMPILED_CALL, Number, NumberUse, Standing
 from bridge.storage.location import Location
 
 _JOINS = ("ConcatV2", "Pack", "SparseCross")
@@ -36,10 +36,10 @@ def results_of(body: Body) -> list[GraphOp]:
 
 def orders(body: Body, flow: Dependence) -> list[Number]:
     """The features are a function's arguments, or the columns that it takes one apart into."""
-    if not any(op.kind in (*_JOINS, _LOOKUP) and flow.stage(op) for op in body.ops):
+    if not any(op.kind in (*_JOINS, _LOOKUP, COMPILED_CALL) and flow.stage(op) for op in body.ops):
         return []
     columns: dict[Hashable, str] = {}
-    steps = []
+    steps: list[FeatureStep] = []
     for op in filter(flow.stage, body.ops):
         operands: list[Hashable] = []
         for given, name in zip(op.inputs, op.node.input, strict=False):
@@ -47,6 +47,8 @@ def orders(body: Body, flow: Dependence) -> list[Number]:
             if given and given.kind in _SPLITS and flow.stage(given) == Stage.INPUT:
                 columns[name] = f"column_{_output_number(name)}"
                 operands.append(name)
+        if op.kind == COMPILED_CALL:
+            steps += _compiled_steps(op, operands)
         if op.kind == _LOOKUP:
             steps.append(FeatureStep(op.layer, operands[1:2], [op], looks_up=bool(op.layer)))
         else:
@@ -57,6 +59,15 @@ def orders(body: Body, flow: Dependence) -> list[Number]:
         taken = model_numbers.of_tokens(owner, Standing.INNER, sorted(columns.values()))
         found.append(taken._replace(use=NumberUse.COLUMN))
     return found
+
+
+def _compiled_steps(call: GraphOp, operands: list[Hashable]) -> Iterator[FeatureStep]:
+    program = compiled_layers.program_of(call)
+    for argument, operand in zip(program.arguments[::-1], operands[::-1], strict=False):
+        yield FeatureStep("", [operand], [argument])
+    for value in program.made:
+        if value.kind != "get_dimension_size":
+            yield FeatureStep(OF_A_COMPILED_CALL if value.kind == "concatenate" else "", value.operands, [value])
 
 
 def of_results(body: Body, file: Location) -> Iterator[Number]:

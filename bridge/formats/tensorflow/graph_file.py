@@ -22,14 +22,14 @@ _SCHEMA = {
     "*bool bool_val 11, *double dcomplex_val 12, *int32 half_val 13, *uint32 uint32_val 16, *uint64 uint64_val 17, "
     "bytes float8_val 18, Place place 7357",
     "Named": "string name 1",
-    "Values": "*int64 i 3, *float f 4, *Named func 9",
+    "Values": "*bytes s 2, *int64 i 3, *float f 4, *Shape shape 7, *Named func 9",
     "Value": "Values list 1, bytes s 2, int64 i 3, float f 4, bool b 5, DataType type 6, "
     "Tensor tensor 8, Named func 10",
     "Attribute": "string key 1, Value value 2",
     "Node": "string name 1, string op 2, *string input 3, *Attribute attr 5",
     "Signature": "string name 1, *Named input_arg 2, *Named output_arg 3",
     "Result": "string key 1, string value 2",
-    "Function": "Signature signature 1, *Node node_def 3, *Result ret 4",
+    "Function": "Signature signature 1, *Node node_def 3, *Result ret 4, *Attribute attr 5",
     "Library": "*Function function 1",
     "GraphDef": "*Node node 1, Library library 2",
     "Output": "string key 1, Named value 2",

@@ -44,6 +44,7 @@ _WITH_TOKENS = {
 }
 _OF_TEXT = {"StringLower": model_numbers.LOWERCASE, "StaticRegexReplace": model_numbers.REPLACEMENT}
 _SHIFTS = ("Sub", "Add", "AddV2")
+_USUAL_SLOPE = 0.2  # which a saved graph leaves out
 _MASKED = -1e4  # and any less, which differs between releases and precisions
 # By whether an operation is outside the weights, and whether its Keras layer does nothing but arithmetic.
 _STANDINGS = {
@@ -127,6 +128,8 @@ class _Walk:
         if depth < 2:  # the arguments of deeper ones are not the model's
             orders = (*graph_features.orders(body, flow), *graph_features.of_results(body, self.file))
             self.found |= {(f"{number.owner}/", (number,)): None for number in orders}
+        if is_last:
+            self.found |= {("", (suspect,)): None for suspect in suspect_constants.of_results(body, self.file)}
         for op, setting in graph_encoders.settings(needed, self.file):
             self.found[op.name, (setting._replace(owner=setting.owner or body.name),)] = None
         steps: dict[GraphOp, Sequence[Number]] = {}
@@ -190,6 +193,9 @@ class _Walk:
             yield from model_numbers.of_slice(owner, standing, *(self._integers(op, at, flow) for at in (1, 2, 3)))
         elif op.kind == "Relu6":
             yield model_numbers.of_values(owner, Standing.INNER, "?", 6)
+        elif op.kind == "LeakyRelu":
+            slope = next((entry.value.f for entry in op.node.attr if entry.key == "alpha"), _USUAL_SLOPE)
+            yield model_numbers.of_values(owner, Standing.INNER, "?", slope)
         elif op.kind == "Bucketize" and (boundaries := graph_file.attribute(op.node, "boundaries").list.f):
             yield model_numbers.of_values(owner, min(standing, Standing.HELD), "?", list(boundaries))
         elif not op.bodies and op.kind not in flat_graph.COPIES:

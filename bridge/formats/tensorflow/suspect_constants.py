@@ -8,10 +8,10 @@ from math import prod
 from bridge.core import dtypes, limits
 from bridge.core.lazy import np
 from bridge.core.sources import InMemory, Source
-from bridge.formats.tensorflow import graph_constants, graph_file, regular_ids
+from bridge.formats.tensorflow import graph_constants, graph_features, graph_file, regular_ids
 from bridge.formats.tensorflow.compiled_constants import CompiledConstants
 from bridge.formats.tensorflow.compiled_program import CompiledProgram, CompiledValue
-from bridge.formats.tensorflow.flat_graph import GraphOp
+from bridge.formats.tensorflow.flat_graph import Body, GraphOp
 from bridge.formats.tensorflow.graph_dependence import PRODUCTS, Dependence, Stage
 from bridge.formats.unreadable import Unreadable
 from bridge.keras_model import constant_forms, model_numbers
@@ -37,6 +37,13 @@ def of_operation(op: GraphOp, flow: Dependence, file: Location, is_last: bool) -
         is_a_match = op.kind in ("Equal", "NotEqual")
         found += _ids(s for c, s in sources.items() if is_a_match or c in flow.ids or _is_no_shape(s))
     return (mark(op.layer or op.name, constant) for constant in found)
+
+
+def of_results(body: Body, file: Location) -> Iterator[Number]:
+    """Those that a model returns as they are, such as a baseline score or the items to fall back on."""
+    for result in graph_features.results_of(body):
+        if (constant := result.origin(0)) and constant.kind == "Const":
+            yield from by_form(result.layer or result.name, graph_constants.source_of(constant.node, file), True)
 
 
 def of_compiled_call(

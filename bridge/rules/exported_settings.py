@@ -1,0 +1,64 @@
+"""Where two exports of one model give their steps other settings."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from itertools import islice
+from math import isfinite
+
+from bridge.keras_model.model_numbers import OF_A_COMPILED_CALL, Number, NumberUse, Sight, Standing
+from bridge.keras_model.number_pools import NumberPool
+from bridge.rules import selection
+from bridge.rules.number_sides import MOST_LISTED, ModelNumbers
+
+_OF_EXPORTS = (Sight.GRAPH, Sight.COMPILED)
+
+
+def pairs(ours: ModelNumbers, theirs: ModelNumbers) -> list[tuple[Number, Number]]:
+    """Of one model."""
+    if not all(side.is_whole and side.sight in _OF_EXPORTS and not side.may_have_folded for side in (ours, theirs)):
+        return []
+    return _unlike_layers(ours, theirs) or list(zip(_factors(ours, theirs), _factors(theirs, ours), strict=False))
+
+
+def _factors(side: ModelNumbers, other: ModelNumbers) -> list[Number]:
+    """Those that the other has nowhere. Two exporters spell one formula with other steps, and in other scopes."""
+    floats = NumberPool([number for number in other.numbers if number.tolerance])
+    factors = filter(floats.lacks, filter(_may_be_a_factor, side.numbers))
+    return list(islice(other.unexcused(side, factors), MOST_LISTED))
+
+
+def _may_be_a_factor(number: Number) -> bool:
+    is_one_float = number.size == 1 and number.tolerance > 0 and isfinite(number.amount) and number.amount != 0
+    return is_one_float and bool(number.owner) and (number.use is NumberUse.SCALE or number.owner == OF_A_COMPILED_CALL)
+
+
+def _unlike_layers(ours: ModelNumbers, theirs: ModelNumbers) -> list[tuple[Number, Number]]:
+    """Either may have more layers with the same steps, as for another signature."""
+    patterns = [number.owner for number in (*ours.listed, *theirs.listed) if number.use is NumberUse.PATTERN]
+    their_layers = _by_steps(theirs)
+    found = []
+    for steps, layers in _by_steps(ours).items():
+        others = their_layers.get(steps, {})
+        left = [layer for settings, layer in layers.items() if settings not in others]
+        right = [layer for settings, layer in others.items() if settings not in layers]
+        found += [pair for pair in zip(left, right, strict=False) if not _is_waived(pair, patterns)]
+    return [(_by_its_name(a), _by_its_name(b)) for a, b in found[:MOST_LISTED]]
+
+
+def _by_steps(side: ModelNumbers) -> dict[str, dict[str, Number]]:
+    found: dict[str, dict[str, Number]] = defaultdict(dict)
+    for number in side.listed:
+        if number.use is NumberUse.PROGRAM and number.standing is not Standing.WAIVED:
+            found[number.kind[1]][number.spelled] = number
+    return found
+
+
+def _is_waived(pair: tuple[Number, Number], patterns: list[str]) -> bool:
+    """A layer speaks for the scopes inside it."""
+    scopes = [number._replace(owner=scope) for number in pair for scope in number.owner.split("/")]
+    return bool(selection.named_by(patterns, {name for scope in scopes for name in scope.names}))
+
+
+def _by_its_name(number: Number) -> Number:
+    return number._replace(owner=number.owner.rpartition("/")[2])
