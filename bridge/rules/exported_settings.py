@@ -1,4 +1,4 @@
-"""Where two exports of one model give their steps other settings."""
+"""Where an export gives its steps other settings than another, or than a live trace does."""
 
 from __future__ import annotations
 
@@ -16,9 +16,13 @@ _OF_EXPORTS = (Sight.GRAPH, Sight.COMPILED)
 
 def pairs(ours: ModelNumbers, theirs: ModelNumbers) -> list[tuple[Number, Number]]:
     """Of one model."""
-    if not all(side.is_whole and side.sight in _OF_EXPORTS and not side.may_have_folded for side in (ours, theirs)):
+    exports = [side for side in (ours, theirs) if side.sight in _OF_EXPORTS and not side.may_have_folded]
+    if not (exports and ours.is_whole and theirs.is_whole):
         return []
-    return _unlike_layers(ours, theirs) or list(zip(_factors(ours, theirs), _factors(theirs, ours), strict=False))
+    unlike = _unlike_layers(ours, theirs)
+    if unlike or len(exports) == 1:
+        return unlike
+    return list(zip(_factors(ours, theirs), _factors(theirs, ours), strict=False))
 
 
 def _factors(side: ModelNumbers, other: ModelNumbers) -> list[Number]:

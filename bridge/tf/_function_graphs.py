@@ -46,7 +46,7 @@ def _attributes(obj: Any) -> dict[str, Any]:
 
 def opened(function: Any, tables: Mapping[int, str]) -> tuple[FlatGraph, dict[str, str]]:
     """With its captures filled in. `tables` has each table's owner by its handle, and the result by its node."""
-    graph_def = function.graph.as_graph_def()
+    graph_def = _as_saved(function)
     nodes = {node.name: node for node in graph_def.node}
     owners = {}
     for captured, placeholder in zip(function.captured_inputs[::-1], function.inputs[::-1], strict=False):
@@ -61,6 +61,24 @@ def opened(function: Any, tables: Mapping[int, str]) -> tuple[FlatGraph, dict[st
             node.attr["value"].tensor.CopyFrom(tf.make_tensor_proto(captured.numpy(), captured.dtype))
     parsed = graph_file.GraphDef.FromString(graph_def.SerializeToString())
     graph = FlatGraph.of_graph(WHERE, parsed, name=function.name.decode())
-    inputs = [given.op.name for given in function.inputs[: len(function.inputs) - len(function.captured_inputs)]]
-    graph.entries = [graph.entries[0]._replace(results=[output.name for output in function.outputs], inputs=inputs)]
+    inputs = function.inputs[: len(function.inputs) - len(function.captured_inputs)]
+    graph.entries[0] = graph.entries[0]._replace(
+        results=[output.name for output in function.outputs],
+        inputs=[given.op.name for given in inputs],
+        shapes=[[dim.size for dim in given.shape.as_proto().dim] for given in inputs],
+    )
     return graph, owners
+
+
+def _as_saved(function: Any) -> Any:
+    """A SavedModel leaves out the attributes that have their defaults, and names a result as `top_k:indices:0`."""
+    graph_def = function.graph.as_graph_def()
+    saved_inputs = {node.name: node.input for node in function.function_def.node_def}
+    for node in graph_def.node:
+        for position, (name, saved) in enumerate(zip(node.input, saved_inputs.get(node.name, ()), strict=False)):
+            if saved.startswith(name.partition(":")[0] + ":"):
+                node.input[position] = saved
+    for nodes in (graph_def.node, *(called.node_def for called in graph_def.library.function)):
+        for node in nodes:
+            _private.drop_defaults(node)
+    return graph_def

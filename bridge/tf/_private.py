@@ -214,3 +214,9 @@ def schedule_of(optimizer: Any) -> Any:
     if rate is None:
         rate = getattr(optimizer, "_hyper", {}).get("learning_rate")
     return rate if callable(rate) and hasattr(rate, "get_config") else None
+
+
+def drop_defaults(node: Any) -> None:
+    for declared in getattr(op_def_registry.get(node.op), "attr", ()):
+        if declared.HasField("default_value") and node.attr.get(declared.name) == declared.default_value:
+            del node.attr[declared.name]

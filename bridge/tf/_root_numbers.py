@@ -35,6 +35,7 @@ from bridge.tf._function_graphs import WHERE
 from bridge.tf._trackables import PresentedRoot
 
 _USES: WeakKeyDictionary[Any, Uses] = WeakKeyDictionary()  # so that a training loop pays once
+_OF_A_WHOLE_TRACE = (NumberUse.SCOPE, NumberUse.SUSPECT, NumberUse.PROGRAM)
 
 
 class RootNumbers(NamedTuple):
@@ -113,7 +114,7 @@ class _PythonCode:
                 found += numbers
                 found += [model_numbers.mark(number.owner, NumberUse.LAYER) for number in numbers if number.owner]
             elif not name:
-                found += [n for n in numbers if n.use in (NumberUse.SCOPE, NumberUse.SUSPECT, *of_a_subclass)]
+                found += [n for n in numbers if n.use in (*_OF_A_WHOLE_TRACE, *of_a_subclass)]
             else:
                 found += [
                     n if n.use is NumberUse.LOOKED_UP else n.explaining()

@@ -80,6 +80,7 @@ CASES = {
     "in a loop": (in_a_loop, X, 1, 2),
     "compiled columns": (compiled(lambda at, w, x: x[:, at : at + 2] @ w[:2]), X, 0, 2),
     "compiled class": (compiled(lambda at, w, x: (x @ w)[:, at]), X, 0, 1),
+    "compiled labels": (compiled(lambda at, w, x: [(x @ w)[:, each] for each in at]), X, (0, 1), (1, 0)),
     "compiled buckets": (compiled(lambda count, w, x: jnp.take(w, x % count, 0)), IDS, 3, 4),
 }
 
@@ -99,7 +100,7 @@ def exported(root, path):
 
 def served(path, x):
     loaded = tf.saved_model.load(str(path))
-    return loaded.serve(x).numpy()
+    return np.asarray(loaded.serve(x))
 
 
 def waivers(refusal):
@@ -119,6 +120,14 @@ def test_an_export_fits_a_template_only_with_its_own_settings(case, tmp_path):
     bridge.convert(source, tmp_path / "out", like=template, exclude=waivers(refusal))
     assert not np.array_equal(served(tmp_path / "out", x), retrained.serve(x))
     assert not bridge.diff(source, tmp_path / "out").equal
+
+    bridge.tf.save(tmp_path / "live", retrained, like=tmp_path / "alike")
+    with pytest.raises(bridge.MismatchError, match="outside its variables"):
+        bridge.tf.save(tmp_path / "stale", retrained, like=template)
+    bridge.tf.restore(source, loaded := tf.saved_model.load(str(tmp_path / "alike")))
+    np.testing.assert_array_equal(loaded.serve(x), retrained.serve(x))
+    with pytest.raises(bridge.MismatchError, match="outside its variables"):
+        bridge.tf.restore(source, tf.saved_model.load(str(template)))
 
 
 def test_a_conversion_remembers_them(tmp_path):
@@ -192,6 +201,7 @@ OF_KERAS = {
     "padding": (lambda value: in_a_row(np.float32(IDS)[:, ::-1, None], L.Masking(value), L.GRU(2)), -1.0, 0.0),
     "masked word": (lambda word: in_a_row(WORDS, L.Hashing(5, mask_value=word), L.Embedding(5, 2)), "", "tea"),
     "epsilon": (lambda epsilon: in_a_row(X / 99, L.Dense(3), L.LayerNormalization(epsilon=epsilon)), 1e-3, 1e-12),
+    "batch epsilon": (lambda epsilon: in_a_row(X, L.Dense(3), L.BatchNormalization(epsilon=epsilon)), 1e-3, 0.1),
     "slope": (lambda slope: in_a_row(X, L.Dense(3), L.LeakyReLU(slope), L.Dense(2)), 0.2, 0.1),
     "option": (lambda sharpness: in_a_row(X, L.Dense(3), Sharpened(sharpness)), 30.0, 16.0),
     "order of features": (joined, ("age", "spend"), ("spend", "age")),

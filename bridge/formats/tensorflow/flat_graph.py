@@ -39,7 +39,7 @@ class Body(NamedTuple):
     ops: list[GraphOp]
     results: Sequence[str] = ()
     inputs: Sequence[str] = ()  # those of its arguments that are data
-    function: Any = None  # as the library has it
+    shapes: Sequence[Sequence[int]] = ()  # of those, if they are known
 
     def needed(self) -> list[GraphOp]:
         """Keras's graphs also work out losses, which lead nowhere."""
@@ -81,9 +81,9 @@ class GraphOp:
 
     @property
     def layer(self) -> str:
-        """A lookup has a scope inside its layer's, as in `model/words/None_Lookup/LookupTableFindV2`."""
+        """A lookup and a norm have scopes inside their layers', as in `model/words/None_Lookup/LookupTableFindV2`."""
         around, _, layer = self.scope.rpartition("/")
-        return around.rpartition("/")[2] if layer.endswith("_Lookup") else layer
+        return around.rpartition("/")[2] if layer.endswith("_Lookup") or (around and layer == "batchnorm") else layer
 
 
 class FlatGraph:
@@ -184,7 +184,9 @@ class FlatGraph:
         returned = {result.key: result.value for result in function.ret}
         results = [returned[output.name] for output in function.signature.output_arg if output.name in returned]
         data = [argument for argument in names if not given.get(argument)]
-        self._opened[name, *arguments] = Body(_python_name(name), own, results, data, function)
+        listed = graph_file.attribute(function, "_input_shapes").list.shape[: len(data)]
+        shapes = [[dim.size for dim in shape.dim] for shape in listed]
+        self._opened[name, *arguments] = Body(_python_name(name), own, results, data, shapes)
         body = list(own)
         for op in own:
             body += self._called_by(op, depth + 1)
@@ -194,7 +196,7 @@ class FlatGraph:
         if not self.functions or op.kind == "Const":
             return []
         names = [op.kind] if op.kind in self.functions else []
-        for entry in op.node.attr:
+        for entry in sorted(op.node.attr, key=lambda entry: entry.key):  # protobuf writes a map in any order
             names += [called.name for called in (entry.value.func, *entry.value.list.func) if called.name]
         arguments = list(map(op.state_at, range(len(op.inputs) if names else 0)))
         ops = [inner for name in names for inner in self._body(name, arguments, depth)]

@@ -17,6 +17,7 @@ from bridge.formats.tensorflow import (
     graph_encoders,
     graph_features,
     graph_file,
+    graph_settings,
     keras_operations,
     stablehlo,
     suspect_constants,
@@ -79,6 +80,7 @@ def uses(graph: FlatGraph, file: Location, given: Iterable[Group], is_keras: boo
         walk.visit(body, Stage.INPUT, True, 0, "")
     if routes := walk.routes.numbers():
         walk.found["", routes] = None
+    walk.found |= {("", (layer,)): None for layer in graph_settings.numbers(graph, file)}
     if is_keras:
         walk.found["", (model_numbers.all_scopes(walk.scopes),)] = None
     return walk.found

@@ -22,7 +22,7 @@ _CALLS = ("PartitionedCall", "StatefulPartitionedCall")
 _COPIES = ("Identity", "IdentityN", "ReadVariableOp", "StopGradient")
 _IN_ANY_ORDER = re.compile("Add.*|Mul|Maximum|Minimum|(Not)?Equal|Logical(And|Or)|add|multiply|maximum|minimum|and|or")
 _OF_LAYOUT = re.compile("transpose_[ab]|adj_[xy]|equation|data_format")  # which rules may make up for
-_WITHOUT_EFFECT = re.compile("_.*|seed2?|parallel_iterations|exponential_avg_factor|use_cudnn_on_gpu")
+_WITHOUT_EFFECT = re.compile("_.*|seed2?|token|shared_name|parallel_iterations|exponential_avg_factor|use_cudnn_on_gpu")
 
 
 class _Value(NamedTuple):
@@ -38,9 +38,9 @@ class _Value(NamedTuple):
 def numbers(graph: FlatGraph, file: Location) -> Iterator[Number]:
     """One for each layer: a digest of the steps up to its end, then `=`, then one of its settings."""
     for body in _written_functions(graph):
-        walk = _Walk(file)
-        walk.function(body, _arguments_of(body), body.name, 0)
-        for layer, values in walk.layers.items():
+        digests = _Digests(file)
+        digests.function(body, _arguments_of(body), body.name, 0)
+        for layer, values in digests.layers.items():
             steps = _digest(sorted(value.steps for value in values))
             settings = _digest(sorted(value.detail for value in values))
             yield Number(layer, Standing.INNER, NumberUse.PROGRAM, f"{steps:x}={settings:x}")
@@ -53,18 +53,17 @@ def _written_functions(graph: FlatGraph) -> list[Body]:
         is_a_wrapper = entry.name.startswith("signature_wrapper")
         for body in [called for op in entry.ops for called in op.bodies] if is_a_wrapper else [entry]:
             found[id(body)] = body
-    return [body for body in found.values() if body.function]  # TF1 may or may not spell its defaults out
+    return [body for body in found.values() if body.shapes]  # TF1 may or may not spell its defaults out
 
 
 def _arguments_of(body: Body) -> list[_Value]:
     """For inputs of other sizes, the same code has other constants. Those of other names may be in another order."""
-    shapes = graph_file.attribute(body.function, "_input_shapes").list.shape[: len(body.inputs)]
-    names = list(map(family_of, body.inputs)) if len(body.inputs) > 1 else []
-    steps = _digest(names, [[dim.size for dim in shape.dim] for shape in shapes])
+    names = [family_of(name).lower() for name in body.inputs] if len(body.inputs) > 1 else []
+    steps = _digest(names, body.shapes)
     return [_Value(steps, position, 0) for position in range(len(body.inputs))]
 
 
-class _Walk:
+class _Digests:
     def __init__(self, file: Location) -> None:
         self.file = file
         self.layers: dict[str, list[_Value]] = defaultdict(list)
@@ -88,11 +87,13 @@ class _Walk:
             return given.get(name) or self._state(op)
 
         for op in body.needed():
-            if op.kind not in flat_graph.STATE:
+            if op.kind not in flat_graph.STATE and op.name not in given:
                 operands = list(map(value_of, op.node.input, op.inputs))
                 made[op.name] = self._results(op, operands, f"{caller}/{op.scope}".strip("/"), depth)
         results = list(map(value_of, body.results))
-        return results if depth else [self._step(caller, "result", [result], ()) for result in results]
+        if not depth:
+            self._step(caller, "results", results, ())
+        return results
 
     def _results(self, op: GraphOp, operands: list[_Value], layer: str, depth: int) -> _Value | list[_Value]:
         if op.kind in _COPIES:
@@ -118,7 +119,9 @@ class _Walk:
         for value in program.made:
             given = list(map(value_of, value.operands))
             values[value] = self._step(OF_A_COMPILED_CALL, value.kind, given, program.settings(value))
-        return list(map(value_of, program.outputs))
+        results = list(map(value_of, program.outputs))
+        self._step(OF_A_COMPILED_CALL, "results", results, ())
+        return results
 
     def _step(self, layer: str, kind: str, operands: Sequence[_Value], settings: object, layout: object = ()) -> _Value:
         details = [(given.sources, given.detail if given.layer in (layer, "") else 0) for given in operands]

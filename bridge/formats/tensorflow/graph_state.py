@@ -27,7 +27,6 @@ from bridge.formats.tensorflow import (
     graph_constants,
     graph_file,
     graph_numbers,
-    graph_settings,
     keras_operations,
     object_graph,
     stablehlo,
@@ -143,12 +142,7 @@ class ServedGraph:
         ]
         for name, parts in self.set_when_loaded():
             found += suspect_constants.by_form(name, parts[static_state.CONSTANT])
-        return [
-            *found,
-            *self._called_means(),
-            *self._unserved(statistics),
-            *graph_settings.numbers(self.graph, self.file),
-        ]
+        return [*found, *self._called_means(), *self._unserved(statistics)]
 
     def _unserved(self, given: Sequence[Group]) -> Iterator[Number]:
         """Keras makes a layer's copies of its variables when it adapts or loads, and not when they are assigned."""
