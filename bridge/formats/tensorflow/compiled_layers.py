@@ -50,6 +50,12 @@ def program_of(call: GraphOp) -> CompiledProgram:
     return cast(CompiledProgram, call.program)
 
 
+def plain_program_of(call: GraphOp) -> CompiledProgram:
+    if call.plain_program is None:
+        call.plain_program = CompiledProgram(graph_file.attribute(call.node, "module").s)
+    return cast(CompiledProgram, call.plain_program)
+
+
 def _kind(value: CompiledValue) -> str:
     fed_by = [operand.kind for operand in value.operands] or [""]
     if "reduce" in fed_by:  # a softmax has a maximum too

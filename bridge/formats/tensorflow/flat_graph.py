@@ -57,6 +57,7 @@ class GraphOp:
     object_id: int | None = None
     bodies: Sequence[Body] = ()  # of the functions that it calls
     program: Any = None  # of a compiled call, once that has been opened up
+    plain_program: Any = None  # likewise, without its layers
 
     def origin(self, position: int) -> GraphOp | None:
         """What an input is a copy of."""

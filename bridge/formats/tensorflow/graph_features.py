@@ -47,7 +47,7 @@ def orders(body: Body, flow: Dependence) -> list[Number]:
             if given and given.kind in _SPLITS and flow.stage(given) == Stage.INPUT:
                 columns[name] = f"column_{_output_number(name)}"
                 operands.append(name)
-        if op.kind == COMPILED_CALL:
+        if op.kind == COMPILED_CALL and len(body.inputs) > 1:
             steps += _compiled_steps(op, operands)
         if op.kind == _LOOKUP:
             steps.append(FeatureStep(op.layer, operands[1:2], [op], looks_up=bool(op.layer)))
@@ -62,7 +62,7 @@ def orders(body: Body, flow: Dependence) -> list[Number]:
 
 
 def _compiled_steps(call: GraphOp, operands: list[Hashable]) -> Iterator[FeatureStep]:
-    program = compiled_layers.program_of(call)
+    program = compiled_layers.plain_program_of(call)
     for argument, operand in zip(program.arguments[::-1], operands[::-1], strict=False):
         yield FeatureStep("", [operand], [argument])
     for value in program.made:

@@ -11,6 +11,7 @@ from bridge.core.lazy import np
 from bridge.core.sources import Source
 from bridge.core.static_state import Group
 from bridge.formats.tensorflow import (
+    compiled_layers,
     compiled_steps,
     flat_graph,
     graph_constants,
@@ -22,7 +23,6 @@ from bridge.formats.tensorflow import (
     stablehlo,
     suspect_constants,
 )
-from bridge.formats.tensorflow.compiled_program import CompiledProgram
 from bridge.formats.tensorflow.flat_graph import Body, FlatGraph, GraphOp
 from bridge.formats.tensorflow.graph_constants import as_number
 from bridge.formats.tensorflow.graph_dependence import COMPARISONS, OPERATORS, Dependence, Stage, is_data
@@ -233,7 +233,7 @@ def _of_compiled_call(op: GraphOp, flow: Dependence, is_last: bool, routes: Grap
             yield as_number("", Standing.INNER, "?", source)
         elif source.dtype == "int32" and 1 < prod(source.shape) <= limits.RANK:  # its lists of axes are int64
             yield model_numbers.of_tokens(OF_A_COMPILED_CALL, Standing.INNER, _values(source))
-    program = CompiledProgram(module)
+    program = compiled_layers.plain_program_of(op)
     given = list(zip(program.arguments[::-1], op.inputs[::-1], strict=False))[::-1]
     inputs = [argument for argument, origin in given if flow.stage(origin) == Stage.INPUT]
     steps = compiled_steps.outer_steps(program, inputs, is_last)

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from bridge.core import limits
 from bridge.core.sources import Source
-from bridge.formats.tensorflow import flat_graph, graph_constants, graph_file
+from bridge.formats.tensorflow import compiled_layers, flat_graph, graph_constants
 from bridge.formats.tensorflow.compiled_program import CompiledProgram, CompiledValue
 from bridge.formats.tensorflow.flat_graph import Body, FlatGraph, GraphOp
 from bridge.formats.unreadable import Unreadable
@@ -99,7 +99,7 @@ class _Digests:
         if op.kind in _COPIES:
             return operands
         if op.kind == flat_graph.COMPILED_CALL:
-            return self._compiled(CompiledProgram(graph_file.attribute(op.node, "module").s), operands)
+            return self._compiled(compiled_layers.plain_program_of(op), operands)
         if op.bodies:
             data = [operand for position, operand in enumerate(operands) if not op.state_at(position)]
             results = [result for body in op.bodies for result in self.function(body, data, layer, depth + 1)]
