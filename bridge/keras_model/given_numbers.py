@@ -37,7 +37,8 @@ _IN_FORMULAS = {
     **{f"{kind}Normalization": {"epsilon": "+"} for kind in ("Batch", "Layer", "Group")},
     "LeakyReLU": {"negative_slope": "?", "alpha": "?"},
 }
-KINDS = (*_OF_LAYERS, *_IN_FORMULAS, *encoder_settings.KINDS, "ReLU")
+_WITHOUT_CODE = (*_OF_LAYERS, *encoder_settings.KINDS, "ReLU")  # users write norms of their own under Keras's names
+KINDS = (*_WITHOUT_CODE, *_IN_FORMULAS)
 
 
 def lines(model: LayerConfig | None, with_weights: Container[str]) -> tuple[str, ...]:
@@ -67,7 +68,8 @@ def by_name(model: LayerConfig, standing: Standing) -> Iterator[Number]:
 
 def _may_have_code(layer: LayerConfig) -> bool:
     """In an .h5, a layer that leaves Keras's own options out looks like an operation."""
-    return not (is_stock(layer) or is_known_wiring(layer) or layer.kind in (*KINDS, "TFOpLambda", "__lambda__"))
+    is_known = layer.kind in (*_WITHOUT_CODE, "TFOpLambda", "__lambda__")
+    return not (is_stock(layer) or is_known_wiring(layer) or is_known)
 
 
 def marks_of(model: LayerConfig) -> list[str]:
