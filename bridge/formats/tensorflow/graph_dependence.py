@@ -60,7 +60,8 @@ class Dependence:
                 self.behind[op] = list(dict.fromkeys([*first, *kept]))[:_MOST_BEHIND]
             elif stage and op.kind not in flat_graph.COPIES:
                 self.scopes[op.scope].append(op)
-        self.ids = {constant for op in ops for given in _ids_of(op) for constant in self.constants_behind(given)}
+        selectors = [given for op in ops for given in _ids_of(op)]
+        self.ids = {constant for given in selectors for constant in self.constants_behind(given)}
         self.ids.update(constant for constant in self.made_floats if constant)
 
     def _stage_of(self, op: GraphOp) -> Stage:

@@ -1,4 +1,7 @@
-"""Digests that tell whether two exports give the same operations the same settings, whatever those operations are."""
+"""Digests that tell whether two exports give the same operations the same settings, whatever those operations are.
+
+Stores and rules keep them. So whoever changes what a digest of settings covers must change that of the steps too.
+"""
 
 from __future__ import annotations
 
@@ -48,11 +51,12 @@ def numbers(graph: FlatGraph, file: Location) -> Iterator[Number]:
 
 def _written_functions(graph: FlatGraph) -> list[Body]:
     """A signature's wrapper sorts its inputs by their names, which Keras numbers as it goes."""
-    found = {}
+    found: dict[int, Body] = {}
     for entry in graph.entries:
-        is_a_wrapper = entry.name.startswith("signature_wrapper")
-        for body in [called for op in entry.ops for called in op.bodies] if is_a_wrapper else [entry]:
-            found[id(body)] = body
+        if entry.name.startswith("signature_wrapper"):
+            found |= {id(called): called for op in entry.ops for called in op.bodies}
+        else:
+            found[id(entry)] = entry
     return [body for body in found.values() if body.shapes]  # TF1 may or may not spell its defaults out
 
 
@@ -64,6 +68,8 @@ def _arguments_of(body: Body) -> list[_Value]:
 
 
 class _Digests:
+    """Those of one function and all that it calls. `layers` gathers them by their scopes."""
+
     def __init__(self, file: Location) -> None:
         self.file = file
         self.layers: dict[str, list[_Value]] = defaultdict(list)
