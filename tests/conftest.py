@@ -1,3 +1,4 @@
+import gc
 import os
 import signal
 
@@ -32,6 +33,13 @@ def pytest_collection(session):
 def pytest_runtest_setup(item):
     if item.config.getoption("quick"):
         quick.skip_if_slow(item)
+
+
+@pytest.fixture(scope="module", autouse=True)
+def earlier_objects_are_not_searched():
+    """Keras collects garbage in each `clear_session`, which would go through all that the frameworks have ever made."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture
