@@ -199,6 +199,17 @@ def test_a_string_that_would_fill_the_memory_is_refused(holder, tmp_path):
         bridge.open(path).tree()
 
 
+def test_an_attribute_with_no_bytes_is_damage(tmp_path):
+    path = weights(tmp_path / "m.weights.h5", lambda group: group.attrs.create("name", "odd"))
+    data = bytearray(path.read_bytes())
+    header = data.index(b"name\0") - 16
+    (size,) = struct.unpack_from("<H", data, header + 2)
+    struct.pack_into("<HH4xHH4x", data, header, 0x0C, 0, 0, size - 8)  # an empty message takes up the rest
+    path.write_bytes(data)
+    with pytest.raises(bridge.DamagedError):
+        bridge.open(path)
+
+
 def test_a_shard_outside_the_folder_is_not_read(tmp_path):
     weights(tmp_path / "other.h5")
     (tmp_path / "in").mkdir()

@@ -43,9 +43,9 @@ class Guarded(Paged):
         return count
 
     def check_attributes(self, address: int) -> None:
-        """Of an object that HDF5 has opened, so its header is sound."""
+        """Of an object that HDF5 has opened, so its blocks are sound. Its attributes are not yet decoded."""
         for kind, message in self._messages(address):
-            if kind == _OF_AN_ATTRIBUTE:
+            if kind == _OF_AN_ATTRIBUTE and len(message) >= _ATTRIBUTE.size:
                 version, *sizes = _ATTRIBUTE.unpack_from(message)
                 if version == 1 and message.startswith(_VARIABLE_LENGTH, _ATTRIBUTE.size + _padded(sizes[0])):
                     self._check_lengths(message[_ATTRIBUTE.size + sum(map(_padded, sizes)) :])
