@@ -238,3 +238,12 @@ for case in ("option", "order of features"):
     check(case, folder)
 """
     run_python("-c", code, cwd=ROOT, env=os.environ | {"KERAS_BACKEND": "jax"})
+
+
+@pytest.mark.parametrize("name", [b"num_bits", b"Identity:output:0", b"matmul_readvariableop_resource"])
+def test_a_template_with_a_name_that_is_no_text_is_damaged(name, tmp_path):
+    function, x, _, bits = CASES["quantized bits"]
+    graph = exported(model(function, bits, x, 0), tmp_path / "template") / "saved_model.pb"
+    graph.write_bytes(graph.read_bytes().replace(name, b"\xff" + name[1:]))
+    with pytest.raises(bridge.DamagedError, match="not UTF-8"):
+        bridge.convert({"w": np.ones((4, 6), "f4")}, tmp_path / "out", like=graph.parent)

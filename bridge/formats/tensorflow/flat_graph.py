@@ -184,6 +184,7 @@ class FlatGraph:
         own = list(self._linked(function.node_def, given).values())
         returned = {result.key: result.value for result in function.ret}
         results = [returned[output.name] for output in function.signature.output_arg if output.name in returned]
+        protobufs.require_text(*names, *results)
         data = [argument for argument in names if not given.get(argument)]
         listed = graph_file.attribute(function, "_input_shapes").list.shape[: len(data)]
         shapes = [[dim.size for dim in shape.dim] for shape in listed]
@@ -209,7 +210,7 @@ class FlatGraph:
         limits.check(self._count, limits.TENSORS, "the number of operations", self.where)
         ops = {node.name: GraphOp(node.op, node.name, node) for node in nodes}
         for op in ops.values():
-            protobufs.require_text(op.name, op.kind, *op.node.input)
+            protobufs.require_text(op.name, op.kind, *op.node.input, *(entry.key for entry in op.node.attr))
             for name in op.node.input:
                 if not name.startswith("^"):
                     op.inputs.append(arguments[name] if name in arguments else ops.get(name.partition(":")[0]))
