@@ -20,7 +20,7 @@ def operations(call: GraphOp) -> list[GraphOp]:
     program = program_of(call)
     origins = map(call.origin, range(len(call.inputs)))
     given = [op if op and op.kind in ("VarHandleOp", "Const") else GraphOp(INPUT, "") for op in origins]
-    ops = dict(zip(program.arguments[::-1], given[::-1], strict=False))  # it may be given a platform first
+    ops = program.given(given)
     for value in program.made:
         kind = _kind(value)
         ops[value] = GraphOp(kind, "/".join((*value.scope, kind)), inputs=[ops.get(each) for each in value.operands])
@@ -30,7 +30,7 @@ def operations(call: GraphOp) -> list[GraphOp]:
 def scaled_products(call: GraphOp) -> Iterator[tuple[Sequence[GraphOp | None], Source]]:
     """For each `base + scale * (a @ b)`, those three of the call's inputs, and the scale."""
     program = program_of(call)
-    given = dict(zip(program.arguments[::-1], map(call.origin, reversed(range(len(call.inputs)))), strict=False))
+    given = program.given([call.origin(position) for position in range(len(call.inputs))])
     for value in program.made:
         step = value.operands[1].step() if value.kind == "add" and len(value.operands) == 2 else None
         if step and step[1] == "*" and step[0].kind == "dot_general" and len(step[0].operands) == 2:

@@ -13,7 +13,7 @@ from bridge.core import limits
 from bridge.core.errors import Malformed
 from bridge.core.sources import Source
 from bridge.formats.tensorflow import stablehlo
-from bridge.formats.tensorflow.mlir_bytecode import MAGIC, Bytecode, MlirBlock, MlirOp
+from bridge.formats.tensorflow.mlir_bytecode import MAGIC, Bytecode, Item, MlirBlock, MlirOp
 from bridge.keras_model.model_numbers import ON_THE_LEFT
 
 _OPERATORS = {"add": "+", "subtract": "-", "multiply": "*", "divide": "/"}
@@ -72,6 +72,11 @@ class CompiledProgram:
         if main is not None:
             self.arguments = [CompiledValue("") for _ in main.arguments]
             self.outputs = self._run(main, self.arguments, {}, (), 0)
+
+    def given(self, inputs: Sequence[Item]) -> dict[CompiledValue, Item]:
+        """What each argument gets of the call's inputs, in order. It may be given a platform first."""
+        count = min(len(self.arguments), len(inputs))
+        return dict(zip(self.arguments[len(self.arguments) - count :], inputs[len(inputs) - count :], strict=True))
 
     def settings(self, value: CompiledValue) -> list[int]:
         """Checksums of an operation's strides, bounds and the like, or of a constant."""

@@ -41,6 +41,11 @@ class Body(NamedTuple):
     inputs: Sequence[str] = ()  # those of its arguments that are data
     shapes: Sequence[Sequence[int]] = ()  # of those, if they are known
 
+    def as_written(self) -> Body:
+        """A signature only calls that function, and has its inputs in the alphabet's order."""
+        called = [body for op in self.ops for body in op.bodies]
+        return called[0] if self.name.startswith("signature_wrapper") and len(called) == 1 else self
+
     def needed(self) -> list[GraphOp]:
         """Keras's graphs also work out losses, which lead nowhere."""
         return _leading_to({op.name: op for op in self.ops}, self.results) if self.results else self.ops

@@ -63,7 +63,7 @@ def orders(body: Body, flow: Dependence) -> list[Number]:
 
 def _compiled_steps(call: GraphOp, operands: list[Hashable]) -> Iterator[FeatureStep]:
     program = compiled_layers.plain_program_of(call)
-    for argument, operand in zip(program.arguments[::-1], operands[::-1], strict=False):
+    for argument, operand in program.given(operands).items():
         yield FeatureStep("", [operand], [argument])
     for value in program.made:
         if value.kind != "get_dimension_size":

@@ -97,7 +97,7 @@ def _passed_on(op: GraphOp, given: list[_Result | None]) -> list[_Result | None]
     """Each result of an operation that only calls or copies. A custom gradient copies every variable."""
     if op.kind == COMPILED_CALL:
         program = compiled_layers.program_of(op)
-        inner = _Invocation(dict(zip(program.arguments[::-1], given[::-1], strict=False)), program)
+        inner = _Invocation(program.given(given), program)
         return [inner.arguments.get(output, _Result(output, inner)) for output in program.outputs]
     if op.kind.endswith("PartitionedCall") and len(op.bodies) == 1:
         return _results_of(op.bodies[0], given)

@@ -234,8 +234,7 @@ def _of_compiled_call(op: GraphOp, flow: Dependence, is_last: bool, routes: Grap
         elif source.dtype == "int32" and 1 < prod(source.shape) <= limits.RANK:  # its lists of axes are int64
             yield model_numbers.of_tokens(OF_A_COMPILED_CALL, Standing.INNER, _values(source))
     program = compiled_layers.plain_program_of(op)
-    given = list(zip(program.arguments[::-1], op.inputs[::-1], strict=False))[::-1]
-    inputs = [argument for argument, origin in given if flow.stage(origin) == Stage.INPUT]
+    inputs = [argument for argument, origin in program.given(op.inputs).items() if flow.stage(origin) == Stage.INPUT]
     steps = compiled_steps.outer_steps(program, inputs, is_last)
     first, last = ([as_number(OF_A_COMPILED_CALL, Standing.GIVEN_OUTER, *step) for step in each] for each in steps[:2])
     yield from (*first, *last, *suspect_constants.of_compiled_call(program, inputs, constants, is_last))

@@ -50,13 +50,7 @@ def numbers(graph: FlatGraph, file: Location) -> Iterator[Number]:
 
 
 def _written_functions(graph: FlatGraph) -> list[Body]:
-    """A signature's wrapper sorts its inputs by their names, which Keras numbers as it goes."""
-    found: dict[int, Body] = {}
-    for entry in graph.entries:
-        if entry.name.startswith("signature_wrapper"):
-            found |= {id(called): called for op in entry.ops for called in op.bodies}
-        else:
-            found[id(entry)] = entry
+    found = {id(body): body for body in map(Body.as_written, graph.entries)}
     return [body for body in found.values() if body.shapes]  # TF1 may or may not spell its defaults out
 
 
@@ -117,7 +111,7 @@ class _Digests:
         return self._step(layer, op.kind, operands, attributes, layout)
 
     def _compiled(self, program: CompiledProgram, operands: Sequence[_Value]) -> list[_Value]:
-        values = dict(zip(program.arguments[::-1], operands[::-1], strict=False))
+        values = program.given(operands)
 
         def value_of(value: CompiledValue) -> _Value:
             return values.get(value) or _of_constant(value.constant or value.integers)

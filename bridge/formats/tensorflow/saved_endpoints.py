@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import defaultdict
 
 from bridge.core.tensor import TensorRecord
-from bridge.formats.tensorflow.flat_graph import Body, GraphOp
+from bridge.formats.tensorflow.flat_graph import GraphOp
 from bridge.formats.tensorflow.graph_needs import FunctionNeeds
 from bridge.formats.tensorflow.graph_state import ServedGraph
 from bridge.keras_model import call_order, model_outline
@@ -24,7 +24,7 @@ def mark(served: ServedGraph) -> None:
     needed: dict[str, list[TensorRecord]] = {}
     endpoints: dict[TensorRecord, list[str]] = defaultdict(list)
     for name, entry in entries.items():
-        needs = FunctionNeeds(_as_written(entry))
+        needs = FunctionNeeds(entry.as_written())
         needed[name] = list(filter(None, map(served.variable, needs.variables)))
         for weight in needed[name]:
             endpoints[weight].append(name)
@@ -35,12 +35,6 @@ def mark(served: ServedGraph) -> None:
             _add_view(weight, model_outline.by_endpoints(names))
     if needed:
         call_order.record_needed(needed[max(needed, key=lambda name: len(needed[name]))])
-
-
-def _as_written(entry: Body) -> Body:
-    """A signature only calls that function, and has its inputs in the alphabet's order."""
-    called = [body for op in entry.ops for body in op.bodies]
-    return called[0] if entry.name.startswith("signature_wrapper") and len(called) == 1 else entry
 
 
 def _add_view(weight: TensorRecord | None, view: str) -> None:
