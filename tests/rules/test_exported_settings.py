@@ -54,6 +54,10 @@ def in_a_loop(shift, w, x):
     return tf.while_loop(lambda n, _: n < 2, lambda n, h: (n + 1, tf.roll(h, shift, 1)), (0, x @ w))[1]
 
 
+def in_branches(shifts, w, x):
+    return tf.cond(x[0, 0] > 0, lambda: tf.roll(x @ w, shifts[0], 1), lambda: tf.roll(x @ w, shifts[1], 1))
+
+
 def calibrated(rate, w, x):
     chance = 1 / (1 + 2 ** -(x @ w))
     return chance / (chance + (1 - chance) / rate)
@@ -78,6 +82,8 @@ CASES = {
     "salt": (lambda salt, w, x: hashed(w, salt + x[:, 0]), WORDS, "a:", "b:"),
     "axis": (lambda axis, w, x: tf.nn.softmax(tf.cumsum(x @ w, axis)), X, 0, 1),
     "in a loop": (in_a_loop, X, 1, 2),
+    "after a draw": (lambda bits, w, x: quantized(x @ w + tf.floor(tf.random.uniform([6])), bits=bits), X, 8, 3),
+    "in which branch": (in_branches, X, (1, 2), (2, 1)),
     "compiled columns": (compiled(lambda at, w, x: x[:, at : at + 2] @ w[:2]), X, 0, 2),
     "compiled class": (compiled(lambda at, w, x: (x @ w)[:, at]), X, 0, 1),
     "compiled labels": (compiled(lambda at, w, x: [(x @ w)[:, each] for each in at]), X, (0, 1), (1, 0)),
@@ -136,6 +142,15 @@ def test_a_conversion_remembers_them(tmp_path):
     bridge.convert(tmp_path / "store", tmp_path / "right", like=tmp_path / "source")
     with pytest.raises(bridge.MismatchError, match="with other settings"):
         bridge.convert(tmp_path / "store", tmp_path / "out", like=exported(model(function, old, x, 0), tmp_path / "t"))
+
+
+def test_a_rate_of_dropout_may_differ(tmp_path):
+    def dropped(rate, w, x):
+        return tf.nn.dropout(x @ w, rate)
+
+    source = exported(retrained := model(dropped, 0.3, X, 1), tmp_path / "source")
+    bridge.convert(source, tmp_path / "out", like=exported(model(dropped, 0.1, X, 0), tmp_path / "template"))
+    np.testing.assert_array_equal(tf.saved_model.load(str(tmp_path / "out")).w, retrained.w)
 
 
 def test_another_batch_size_is_no_setting(tmp_path):

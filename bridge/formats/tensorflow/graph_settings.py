@@ -35,7 +35,6 @@ class _Value(NamedTuple):
     sources: int  # and of which inputs and results those take
     detail: int  # of the operations in its own layer, with their settings
     layer: str = ""
-    is_drawn: bool = False  # at random, as in training, whose settings may differ
 
 
 def numbers(graph: FlatGraph, file: Location) -> Iterator[Number]:
@@ -103,7 +102,9 @@ class _Digests:
         if op.bodies:
             data = [operand for position, operand in enumerate(operands) if not op.state_at(position)]
             results = [result for body in op.bodies for result in self.function(body, data, layer, depth + 1)]
-            return results if op.kind in _CALLS else self._step(layer, op.kind, [*operands, *results], ())
+            if op.kind in _CALLS:
+                return results
+            return self._step(layer, op.kind, [*operands, *results], [result.detail for result in results])
         attributes = sorted(_attributes(op))
         layout = [attribute for attribute in attributes if _OF_LAYOUT.fullmatch(attribute[0])]
         if op.kind.startswith("LookupTable"):  # its default is a tensor
@@ -130,9 +131,8 @@ class _Digests:
             _digest(kind, sorted(given.sources for given in operands)),
             _digest(settings, sorted(details) if _IN_ANY_ORDER.fullmatch(kind) else details),
             layer,
-            "Random" in kind or any(given.is_drawn for given in operands),
         )
-        if not value.is_drawn:
+        if "dropout" not in layer.rpartition("/")[2]:  # its rate is a setting of training
             self.layers[layer].append(value)
         return value
 
