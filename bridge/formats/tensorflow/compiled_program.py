@@ -11,6 +11,7 @@ from functools import partial
 
 from bridge.core import limits
 from bridge.core.errors import Malformed
+from bridge.core.lazy import np
 from bridge.core.sources import Source
 from bridge.formats.tensorflow import stablehlo
 from bridge.formats.tensorflow.mlir_bytecode import MAGIC, Bytecode, Item, MlirBlock, MlirOp
@@ -35,6 +36,7 @@ class CompiledValue:
     constant: Source | None = None
     integers: Source | None = None  # which count only as bounds and ids, since most are sizes and positions
     location: int = 0
+    type: int | None = None  # of its first operand, or else of its result
 
     def step(self) -> tuple[CompiledValue, str, Source] | None:
         """Its operand, its operator and its constant, if that is all that it is."""
@@ -80,9 +82,19 @@ class CompiledProgram:
 
     def settings(self, value: CompiledValue) -> list[int]:
         """Checksums of an operation's strides, bounds and the like, or of a constant."""
+        return [zlib.crc32(array.tobytes()) for array in self.arrays(value)]
+
+    def arrays(self, value: CompiledValue) -> list[np.ndarray]:
+        """Those among an operation's attributes, but for empty ones."""
         kinds = stablehlo.FLOATS | stablehlo.DISCRETE
-        arrays = (stablehlo.array(self.code, attribute, kinds) for attribute in value.attributes)
-        return [zlib.crc32(array.read().tobytes()) for array in arrays if array is not None]
+        found = (stablehlo.array(self.code, attribute, kinds) for attribute in value.attributes)
+        return [array.read() for array in found if array is not None]
+
+    def shape(self, value: CompiledValue) -> tuple[int, ...]:
+        return () if value.type is None else stablehlo.shape_of(self.code, value.type)
+
+    def asks_if_equal(self, value: CompiledValue) -> bool:
+        return value.kind == "compare" and any(stablehlo.is_equality(self.code, at) for at in value.attributes)
 
     def primitive(self, value: CompiledValue) -> str:
         """JAX's, of which the operation may be a part."""
@@ -100,11 +112,14 @@ class CompiledProgram:
         if depth > limits.NESTING or self._count > limits.TENSORS:
             raise Malformed("its compiled call has too many operations, with its functions opened up")
         values = {**around, **dict(zip(block.arguments, arguments, strict=False))}
+        types = dict(zip(block.arguments, block.types, strict=True))
         for op in block.operations:
+            types |= zip(op.results, op.types, strict=True)
             kind = re.sub(r"_v[0-9]+$", "", op.name)
             operands = [values.get(operand) or CompiledValue("") for operand in op.operands]
             scope = self._scope(op, outer_scope) if self.with_layers else ()
             result = CompiledValue(kind, operands, scope, op.attributes, location=op.location)
+            result.type = types.get((op.operands or op.results or [-1])[0])
             results: Sequence[CompiledValue] = [result] * len(op.results)
             if kind == "return":
                 return operands

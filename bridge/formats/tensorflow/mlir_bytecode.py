@@ -21,6 +21,7 @@ class MlirBlock(NamedTuple):
     """Its values are numbered, within the nearest operation that is isolated from those around it."""
 
     arguments: range
+    types: list[int]  # of those
     operations: list[MlirOp]
 
 
@@ -30,6 +31,7 @@ class MlirOp(NamedTuple):
     attributes: list[int]  # its own, in the order of their names
     operands: list[int]
     results: range
+    types: list[int]  # of those
     blocks: list[MlirBlock]
 
 
@@ -94,9 +96,12 @@ class Bytecode:
         """With the number of the next value. Those inside its operations start at `end`."""
         count, has_arguments = divmod(number(cursor), 2)
         arguments = range(value, value + (number(cursor) if has_arguments else 0))
+        types = []
         for _ in arguments:
-            if number(cursor) % 2 or self.version < 4:
-                number(cursor)  # a location, after the type
+            described, has_location = divmod(number(cursor), 2) if self.version >= 4 else (number(cursor), True)
+            types.append(described)
+            if has_location:
+                number(cursor)
         if has_arguments and self.version >= 3 and cursor.take(1)[0]:
             _skip_use_orders(cursor, len(arguments))
         value = arguments.stop
@@ -104,7 +109,7 @@ class Bytecode:
         for _ in range(count):
             operations.append(self._operation(cursor, value, end, depth))
             value = operations[-1].results.stop
-        return MlirBlock(arguments, operations), value
+        return MlirBlock(arguments, types, operations), value
 
     def _operation(self, cursor: Cursor, value: int, end: int, depth: int) -> MlirOp:
         name = item_at(self._names, number(cursor))
@@ -119,7 +124,7 @@ class Bytecode:
         if fields & _USE_ORDERS:
             _skip_use_orders(cursor, len(results))
         blocks = self._regions(cursor, end, depth + 1) if fields & _REGIONS else []
-        return MlirOp(name, location, attributes, operands, range(value, value + len(results)), blocks)
+        return MlirOp(name, location, attributes, operands, range(value, value + len(results)), results, blocks)
 
     def _regions(self, cursor: Cursor, start: int, depth: int) -> list[MlirBlock]:
         if depth > limits.NESTING:

@@ -15,6 +15,7 @@ from bridge.formats.tensorflow.mlir_bytecode import MAGIC, Bytecode, item_at, nu
 
 # VHLO's codes, which it promises never to change.
 _STRING_ATTRIBUTE, _TENSOR_ATTRIBUTE, _RANKED_TENSOR_TYPE = 14, 15, 20
+_COMPARISON_DIRECTION, _EQUAL = 3, 0
 _NAMED_LOCATION, _NAME = 14, 2  # MLIR's own
 FLOATS = {2: "bfloat16", 3: "float16", 4: "float32", 5: "float64"}
 INTEGERS = {13: "int32", 14: "int64"}
@@ -34,6 +35,16 @@ def array(code: Bytecode, attribute: int, kinds: Mapping[int, str] = FLOATS) -> 
     with suppress(Malformed):  # another dialect has other uses for the codes
         return _array(Cursor(item_at(code.attributes, attribute)), code.types, kinds)
     return None
+
+
+def shape_of(code: Bytecode, described: int) -> tuple[int, ...]:
+    """Of a type. A size that is only known when the call runs is 0."""
+    return _shape(Cursor(item_at(code.types, described))) or ()
+
+
+def is_equality(code: Bytecode, attribute: int) -> bool:
+    cursor = Cursor(item_at(code.attributes, attribute))
+    return bool(cursor.data) and number(cursor) == _COMPARISON_DIRECTION and number(cursor) == _EQUAL
 
 
 def text(code: Bytecode, attribute: int) -> str:
@@ -59,9 +70,8 @@ def _array(cursor: Cursor, types: list[bytes], kinds: Mapping[int, str]) -> Sour
     if number(cursor) != _TENSOR_ATTRIBUTE:
         return None
     described = Cursor(item_at(types, number(cursor)))
-    if number(described) != _RANKED_TENSOR_TYPE:
+    if (shape := _shape(described)) is None:
         return None
-    shape = tuple(size // 2 for size in numbers(described))  # the lowest bit is a sign
     dtype = kinds.get(number(Cursor(item_at(types, number(described)))))
     values = cursor.take(number(cursor))
     if dtype is None or len(shape) > limits.RANK or not values:
@@ -73,3 +83,9 @@ def _array(cursor: Cursor, types: list[bytes], kinds: Mapping[int, str]) -> Sour
     if len(values) != prod(shape) * dtypes.ITEMSIZE[dtype]:
         return None
     return InMemory(np.frombuffer(values, dtypes.carrier(dtype)).reshape(shape), dtype)
+
+
+def _shape(described: Cursor) -> tuple[int, ...] | None:
+    if not described.data or number(described) != _RANKED_TENSOR_TYPE:
+        return None
+    return tuple(0 if size % 2 else size // 2 for size in numbers(described))  # the lowest bit is a sign
