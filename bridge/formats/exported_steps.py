@@ -1,8 +1,8 @@
-"""The shifts and scales that a TFLite or a TensorFlow.js graph applies before its first weights, or after its last."""
+"""The shifts, scales and bounds that a TFLite or a TensorFlow.js graph applies, and the columns that it takes."""
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from math import prod
 from typing import NamedTuple
 
@@ -10,12 +10,17 @@ from bridge.core import limits
 from bridge.core.lazy import np
 from bridge.core.tensor import TensorRecord
 from bridge.formats.unreadable import Unreadable
-from bridge.keras_model import model_numbers
-from bridge.keras_model.model_numbers import Number, NumberUse, Sight, Standing
+from bridge.keras_model import model_numbers, step_routes, taken_positions
+from bridge.keras_model.model_numbers import ON_THE_LEFT, Number, NumberUse, Sight, Standing
+from bridge.keras_model.step_routes import Routes
+from bridge.keras_model.taken_positions import WrittenSlice
+
+COMPARISON, MATCH, SLICE, JOIN = "<", "=", "[", ","
+_USES = {**{operator: operator for operator in ON_THE_LEFT}, COMPARISON: "?", MATCH: "?"}
 
 
 class ExportedStep(NamedTuple):
-    """An operation. Its operator is empty unless it is arithmetic."""
+    """An operation. Its operator is that of some arithmetic, `?` for a bound, one of those above, or empty."""
 
     name: str
     operator: str
@@ -25,27 +30,71 @@ class ExportedStep(NamedTuple):
 
 def lines(steps: Sequence[ExportedStep], stored: Mapping[Hashable, TensorRecord]) -> tuple[str, ...]:
     """A converter may fold such a step into the weights. A model that has it too would then apply it twice."""
-    constants = dict(stored)
+    graph = _ExportedGraph(steps, stored)
+    found: list[Number] = []
+    routes = Routes(graph.inputs)
     for step in steps:
-        if len(step.operands) == 1 and step.operands[0] in constants:  # as where it is cast from 16 bits
-            constants |= dict.fromkeys(step.results, constants[step.operands[0]])
-    small = {key for step in steps if step.operator for key in step.operands if _is_small(constants.get(key))}
-    weights = {key for key, tensor in constants.items() if tensor.role is None} - small
-    weighted = _after(steps, weights)
-    inner = weighted & _before_a_meeting(steps, constants.keys() - weights)
-    found = []
-    for step in steps:
-        for position, key in enumerate(step.operands):
-            if step.operator and key in small:
-                use = step.operator if position else model_numbers.ON_THE_LEFT[step.operator]
-                if constants[key].shape and (use == "*" or weighted.intersection(step.results)):  # it may be a bias
-                    found += _explanations(constants[key], (1, -1, -2))  # a converter makes a factor of a variance
-                elif inner.intersection(step.results):
-                    found += _explanations(constants[key], (1,))
-                else:
-                    values, tolerance = constants[key].read(), model_numbers.tolerance_of(constants[key].source.dtype)
-                    found.append(model_numbers.of_values(_layer(step), Standing.GIVEN_OUTER, use, values, tolerance))
+        numbers = list(graph.numbers(step))
+        found += numbers
+        for result in step.results:
+            if not graph.weights.isdisjoint(step.operands):
+                routes.add_weights(result, step.operands, "")
+            elif step.operator not in (COMPARISON, MATCH) or routes.are_from_weights(step.operands):
+                marks = [] if result in graph.inner else step_routes.marks_of(numbers)
+                routes.count(_layer(step), marks)
+                routes.add(result, step.operands, tuple((result, mark) for mark in marks))
+    found += [*routes.numbers({}, {}, graph.outputs), *graph.choices()]
     return model_numbers.lines(found, [Sight.GRAPH, model_numbers.FOLDS])
+
+
+class _ExportedGraph:
+    """Tells its weights from its small constants, and what is among the weights from what is outside them."""
+
+    def __init__(self, steps: Sequence[ExportedStep], stored: Mapping[Hashable, TensorRecord]) -> None:
+        self.makers = {result: step for step in steps for result in step.results}
+        self.constants = constants = dict(stored)
+        for step in steps:
+            if len(step.operands) == 1 and step.operands[0] in constants:  # as where it is cast from 16 bits
+                constants |= dict.fromkeys(step.results, constants[step.operands[0]])
+        operands = {key for step in steps for key in step.operands}
+        self.inputs = operands - self.makers.keys() - constants.keys()
+        self.outputs = [result for result in self.makers if result not in operands]
+        applied = {key for step in steps if step.operator in _USES for key in step.operands}
+        self.small = {key for key in applied if _is_small(constants.get(key), "float")}
+        self.weights = {key for key, tensor in constants.items() if tensor.role is None} - self.small
+        self.weighted = _after(steps, self.weights)
+        self.inner = self.weighted & _before_a_meeting(steps, constants.keys() - self.weights)
+
+    def numbers(self, step: ExportedStep) -> Iterator[Number]:
+        is_inner = not self.inner.isdisjoint(step.results)
+        if step.operator == SLICE and not is_inner:  # a converter has its own spelling for all but where it starts
+            yield from WrittenSlice(self._integers(step), [], []).numbers(_layer(step), Standing.OUTER)
+        for position, key in enumerate(step.operands):
+            if step.operator not in _USES or key not in self.small:
+                continue
+            constant = self.constants[key]
+            use = _USES[step.operator] if position else ON_THE_LEFT[_USES[step.operator]]
+            may_be_a_weight = use == "*" or (use != "?" and self.weighted.intersection(step.results))
+            if constant.shape and may_be_a_weight:
+                yield from _explanations(constant, (1, -1, -2))  # a converter makes a factor of a variance
+                continue
+            standing = Standing.INNER if is_inner else Standing.OUTER if use == "?" else Standing.GIVEN_OUTER
+            tolerance = model_numbers.tolerance_of(constant.source.dtype)
+            yield model_numbers.of_values(_layer(step), standing, use, constant.read(), tolerance)
+            yield from _explanations(constant, (1,) if is_inner else ())
+
+    def choices(self) -> Iterator[Number]:
+        found = {}
+        for result, step in self.makers.items():
+            if step.operator in (SLICE, MATCH) and result not in self.weighted and (starts := self._integers(step)):
+                found[result] = taken_positions.choice_of(_layer(step), starts)
+        operands = {result: step.operands for result, step in self.makers.items()}
+        return taken_positions.in_order(self.outputs, lambda key: operands.get(key, ()), found)
+
+    def _integers(self, step: ExportedStep) -> list[int]:
+        """Those of its second operand."""
+        constant = self.constants.get(step.operands[1]) if len(step.operands) > 1 else None
+        return constant.read().reshape(-1).tolist() if constant and _is_small(constant, "int") else []
 
 
 def _explanations(tensor: TensorRecord, powers: Sequence[int]) -> list[Number]:
@@ -56,10 +105,10 @@ def _explanations(tensor: TensorRecord, powers: Sequence[int]) -> list[Number]:
     return [model_numbers.of_values("", Standing.HELD, NumberUse.UNKNOWN, values, tolerance) for values in forms]
 
 
-def _is_small(tensor: TensorRecord | None) -> bool:
+def _is_small(tensor: TensorRecord | None, kind: str) -> bool:
     if tensor is None or isinstance(tensor.source, Unreadable):
         return False
-    return "float" in tensor.source.dtype and 0 < prod(tensor.shape) <= limits.RANK
+    return kind in tensor.source.dtype and 0 < prod(tensor.shape) <= limits.RANK
 
 
 def _after(steps: Sequence[ExportedStep], weights: set[Hashable]) -> set[Hashable]:
@@ -74,7 +123,8 @@ def _before_a_meeting(steps: Sequence[ExportedStep], of_the_program: set[Hashabl
     """The values that go on to meet weights or other data."""
     found: set[Hashable] = set()
     for step in reversed(steps):
-        if len(set(step.operands) - of_the_program) > 1 or not found.isdisjoint(step.results):
+        meets = step.operator != JOIN and len(set(step.operands) - of_the_program) > 1
+        if meets or not found.isdisjoint(step.results):
             found.update(step.operands)
     return found
 

@@ -20,6 +20,7 @@ from bridge.keras_model import (
     model_numbers,
     reached_numbers,
     step_routes,
+    taken_positions,
     trial_calls,
     untracked_variables,
 )
@@ -30,6 +31,7 @@ from bridge.keras_model.need_order import WEIGHT, Needs
 from bridge.keras_model.own_code import OwnScopes
 from bridge.keras_model.reached_values import ReachedValues
 from bridge.keras_model.step_routes import Routes
+from bridge.keras_model.taken_positions import Taken, WrittenSlice
 
 _ANY_SIZE = 64  # which an image can be halved from
 _COPIES = ("broadcast_in_dim", "convert_element_type", "reshape", "squeeze", "device_put", "stop_gradient")
@@ -168,7 +170,11 @@ def _of_step(step: Any, constants: Constants, owner: str, is_outer: bool) -> Ite
     if name == "slice" and is_outer:
         column = list(step.params["start_indices"][-1:])
         stride = max(step.params["strides"] or [1])
-        yield from model_numbers.of_slice(in_formula, Standing.OUTER, column, [], [stride])
+        yield from WrittenSlice(column, [], [stride]).numbers(in_formula, Standing.OUTER)
+        sizes = step.invars[0].aval.shape
+        strides = step.params["strides"] or [1] * len(sizes)
+        axes = map(Taken, step.params["start_indices"], step.params["limit_indices"], strides, sizes)
+        yield from taken_positions.bounds(owner, [axis for axis in axes if not axis.is_all], True)
     if name == "rev" and step.params["dimensions"] == (step.outvars[0].aval.ndim - 1,):
         yield Number(owner, Standing.OUTER if is_outer else Standing.INNER, NumberUse.TEXT, model_numbers.REVERSAL)
     for position, values in enumerate(constants):

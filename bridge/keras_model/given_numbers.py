@@ -108,9 +108,11 @@ def of_model(model: LayerConfig, standing: Standing = Standing.GIVEN_OUTER) -> I
             options |= inbound_nodes.arguments(call).keywords
         if model.name:
             yield from custom_options.numbers(model.name, options, model.kind)
+            yield from wired_slices.in_options(model)
         else:  # its `get_config` leaves out what Keras would add
             yield from custom_options.numbers(snake_case(model.kind), options, model.kind, Standing.HELD)
     yield from feature_order.of_config(model)
+    yield from wired_slices.positions(model)
     if model.is_functional and all(is_known_wiring(layer) for layer in model.walk() if layer.function):
         yield mark(model.name, NumberUse.WIRING)
     if not is_stock(model) or model.kind == "TimeDistributed":  # which a graph may have once for each step
@@ -121,8 +123,8 @@ def of_model(model: LayerConfig, standing: Standing = Standing.GIVEN_OUTER) -> I
     for child in (*children, *model.inner.values()):
         if not only_rescales(child) and not child.layers:
             standing = min(standing, Standing.GIVEN)
-        if child.kind in wired_slices.KINDS:  # a graph has Keras 3's operations in their model's scope
-            yield from wired_slices.numbers(child, model.name if child.is_operation else child.name, standing)
+        if child.kind in wired_slices.KINDS:
+            yield from wired_slices.numbers(child, wired_slices.owner_of(child, model), standing)
         for _ in range(1 if operator_of(child) else len(child.calls) or 1):
             yield from of_model(child, standing)
         if not only_rescales(child):

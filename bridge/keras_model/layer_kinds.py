@@ -14,6 +14,7 @@ from bridge.keras_model.model_numbers import LOWERCASE, REPLACEMENT, Number, Num
 _OPERATORS = {
     "add": "+", "bias_add": "+", "subtract": "-", "multiply": "*", "divide": "/", "truediv": "/", "true_divide": "/",
     **dict.fromkeys(("minimum", "maximum", "clip", "clip_by_value", "where", "power", "pow", "mod", "floormod"), "?"),
+    **dict.fromkeys(("floor_divide", "floor_div", "floordiv"), "?"),
     **dict.fromkeys(("equal", "eq", "not_equal", "ne", "greater", "greater_equal", "less", "less_equal"), "?"),
 }  # fmt: skip
 _WITHOUT_NUMBERS = re.compile(

@@ -232,21 +232,6 @@ def of_tokens(owner: str, standing: Standing, tokens: Any) -> Number:
     return Number(owner, standing, NumberUse.TOKENS, static_digests.of_tokens(first), len(first))
 
 
-def of_slice(
-    owner: str, standing: Standing, starts: list[Any], stops: list[Any], strides: list[Any]
-) -> Iterator[Number]:
-    """Each has an integer for each axis, with 0 for an open end. One that is not known has none, or something else."""
-    is_reversed = len(strides) > 1 and strides[-1] == -1
-    if is_reversed:
-        yield Number(owner, standing, NumberUse.TEXT, REVERSAL)
-    if standing is Standing.INNER or (is_reversed and not any((*starts, *stops))):
-        return
-    for bound, positions in (("", starts), ("stop=", stops), ("stride=", strides)):
-        if 0 < len(positions) <= limits.RANK and all(type(position) is int for position in positions):
-            digest = static_digests.of_tokens(positions)
-            yield Number(owner, Standing.INNER, NumberUse.COLUMN, bound + digest, len(positions))
-
-
 def of_a_suspect(owner: str, first: np.ndarray, count: int) -> Number:
     """`first` has the first of its `count` values. Where they are all zero, they are only padding."""
     if first.dtype.kind in "iu":

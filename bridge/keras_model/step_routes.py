@@ -71,6 +71,10 @@ class Routes:
         self.to_weights |= {r._replace(weights=name) for r in self._through(operands) if r.input is not None}
         self.of[result] = {StepRoute(None, name)}
 
+    def are_from_weights(self, operands: Iterable[Hashable]) -> bool:
+        """A comparison of such is a threshold. Any other makes a mask, whose route is not followed."""
+        return any(route.input is None for route in self._through(operands))
+
     def _through(self, operands: Iterable[Hashable]) -> set[StepRoute]:
         return {route for operand in operands for route in self.of.get(operand, ())}
 

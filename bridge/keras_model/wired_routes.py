@@ -92,7 +92,7 @@ class _OpenedWiring:
             self.routes.count(layer.name, [step_routes.call_of(layer.name)])
         if layer.name in self.with_weights and not _WITH_STATE.fullmatch(layer.kind):
             self.routes.add_weights(result, operands, layer.name)
-        elif not _COMPARES.fullmatch(layer.function):  # a mask's route is not followed
+        elif not _COMPARES.fullmatch(layer.function) or self.routes.are_from_weights(operands):
             marks = self._marks(layer) if len(operands) == 1 or layer.function else []
             self.routes.add(result, operands, tuple((result, mark) for mark in marks))
         return [result]

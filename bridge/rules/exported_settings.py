@@ -6,17 +6,15 @@ from collections import defaultdict
 from itertools import islice
 from math import isfinite
 
-from bridge.keras_model.model_numbers import OF_A_COMPILED_CALL, Number, NumberUse, Sight, Standing
+from bridge.keras_model.model_numbers import OF_A_COMPILED_CALL, Number, NumberUse, Standing
 from bridge.keras_model.number_pools import NumberPool
 from bridge.rules import selection
 from bridge.rules.number_sides import MOST_LISTED, ModelNumbers
 
-_OF_EXPORTS = (Sight.GRAPH, Sight.COMPILED)
-
 
 def pairs(ours: ModelNumbers, theirs: ModelNumbers) -> list[tuple[Number, Number]]:
     """Of one model."""
-    exports = [side for side in (ours, theirs) if side.sight in _OF_EXPORTS and not side.may_have_folded]
+    exports = [side for side in (ours, theirs) if side.is_an_export]
     if not (exports and ours.is_whole and theirs.is_whole):
         return []
     unlike = _unlike_layers(ours, theirs)

@@ -83,7 +83,9 @@ def _compared(side: ModelNumbers, least: Standing, traced: set[str]) -> Iterator
 def _alone(family: list[Number], other: list[Number], whole: ModelNumbers) -> list[Number]:
     """Those that the other side's like layers lack. An option may be used by a layer inside its own, or in pieces."""
     has_options = any(number.use in GIVEN_TO_CODE for number in other)
-    pool = NumberPool([*other, *(number for number in whole.numbers if has_options and not number.owner)])
+    has_slices = any(number.use is NumberUse.COLUMN for number in other)
+    ownerless = (n for n in whole.families.get("", ()) if (has_slices if n.use is NumberUse.COLUMN else has_options))
+    pool = NumberPool([*other, *ownerless])
     alone = (number for number in family if (whole.pool if number.use in GIVEN_TO_CODE else pool).lacks(number))
     return list(islice(alone, MOST_LISTED))
 
@@ -282,10 +284,22 @@ def _needed(side: ModelNumbers, other: ModelNumbers) -> list[Number]:
         *_applied_alone(side, other),
         *_untaken_alone(side, other),
         *_lone_code(side, other),
+        *_nowhere_in_a_call(side, other),
         *moved_steps.called_more_often(side, other),
     )
     unknown = [code for code in side.code_unlike(other) if code.is_outer and other.is_a_model]
     return [*other.unexcused(side, others), *unknown]
+
+
+def _nowhere_in_a_call(side: ModelNumbers, other: ModelNumbers) -> Iterator[Number]:
+    """A compiled call has a stock layer's epsilon, slope or sampling rate as it was given."""
+    if not (side.wiring.is_listed and other.sight is Sight.COMPILED):
+        return
+    untraced = {layer.family for layer in side.wiring.with_code} - side.layers  # as MelSpectrogram is listed
+    for number in side.numbers:
+        is_shown = side.sight is Sight.LAYERS or (number.use is NumberUse.UNKNOWN and number.family in untraced)
+        if is_shown and number.owner and number.size == 1 and number.tolerance and other.pool.lacks(number):
+            yield number
 
 
 def _lone_code(side: ModelNumbers, other: ModelNumbers) -> Iterator[Number]:
@@ -348,7 +362,7 @@ def _is_needed(number: Number, side: ModelNumbers, other: ModelNumbers) -> bool:
         return False
     if other.may_have_folded and _may_be_folded(number):
         return True
-    if side.sight is Sight.GRAPH and number.family in other.wired and (number.is_outer or number.use in ARITHMETIC):
+    if side.is_an_export and number.family in other.wired and (number.is_outer or number.use in ARITHMETIC):
         return True
     if other.wiring.has_no_place_for(number, side.wiring):
         return True

@@ -60,6 +60,7 @@ class ModelNumbers:
         self.pool = NumberPool(self.numbers)
         self.families = by_family(self.numbers)
         self.sight = next((sight for sight in Sight if sight in marks), None)
+        self.is_an_export = self.sight in (Sight.GRAPH, Sight.COMPILED)
         self.is_as_run = model_numbers.AS_RUN in marks
         self.is_of_jax = model_numbers.OF_JAX in marks or self.sight is Sight.COMPILED
         self.may_have_folded = model_numbers.FOLDS in marks
@@ -146,6 +147,8 @@ class ModelNumbers:
         if is_compiled and self.sight in (Sight.TRACE, Sight.LAYERS, Sight.COMPILED):  # both show its use
             steps = self.in_order() if self.sight is Sight.COMPILED else self.numbers
             return NumberPool([n for n in steps if n.use is number.use]).lacks(number)
+        if self.sight is Sight.COMPILED and number.standing >= Standing.GIVEN:  # and not one of its sizes
+            return self._owned.lacks(number) and self._outside_formulas.lacks(number)
         is_a_graph = self.sight is Sight.GRAPH and not self.may_have_folded
         must_be_a_step = number.family in self.wired or (is_a_graph and number.standing >= Standing.GIVEN)
         if must_be_a_step and number.use in ARITHMETIC and self._owned.lacks(number):  # and not an element of a list

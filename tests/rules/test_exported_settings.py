@@ -1,18 +1,18 @@
 """Two models whose weights fit, and whose code was given other settings. Stock TF serves what is written."""
 
-import os
 import re
+from itertools import product
 
 import jax.numpy as jnp
 import keras
 import numpy as np
 import pytest
 import tensorflow as tf
+import tf_keras
 from jax.experimental import jax2tf
 from tensorflow.python.framework.convert_to_constants import convert_variables_to_constants_v2
 
 import bridge
-from tests.support import ROOT, run_python
 
 X = np.random.default_rng(0).normal(size=(16, 4)).astype("f4")
 WORDS = np.array([["north", "tea"], ["south", "rye"], ["east", "oats"], ["west", "figs"]], object)
@@ -136,6 +136,106 @@ def test_an_export_fits_a_template_only_with_its_own_settings(case, tmp_path):
         bridge.tf.restore(source, tf.saved_model.load(str(template)))
 
 
+def frozen(root, path):
+    graph = convert_variables_to_constants_v2(root.serve.get_concrete_function()).graph
+    path.write_bytes(graph.as_graph_def().SerializeToString())
+    return path, bridge.Rules([bridge.Rule(name, "w") for name in bridge.open(path)])
+
+
+def converted(root, path):
+    path.write_bytes(tf.lite.TFLiteConverter.from_saved_model(str(exported(root, path.with_suffix("")))).convert())
+    (kernel,) = [name for name, tensor in bridge.open(path).items() if tensor.shape == (6, 4)]
+    return path, bridge.Rules([bridge.Rule(kernel, "w", transpose=[1, 0])])
+
+
+def by_column(statistics, w, x):
+    scaled = [(x[:, at : at + 1] - mean) / std for at, (mean, std) in enumerate(statistics)]
+    return tf.concat([*scaled, x[:, 2:]], 1) @ w
+
+
+def flagged(thresholds, w, x):
+    scores = tf.sigmoid(x @ w)
+    return tf.stack([scores[:, 0] > thresholds[0], scores[:, 1] > thresholds[1]])
+
+
+OF_EVERY_FORM = {
+    "statistics of columns": (by_column, X, [(1, 2), (3, 4)], [(3, 4), (1, 2)]),
+    "thresholds of heads": (flagged, X, (0.3, 0.7), (0.7, 0.3)),
+    "order of columns": (
+        lambda order, w, x: tf.stack([x[:, at] for at in order], 1) @ w,
+        X,
+        (0, 1, 2, 3),
+        (1, 0, 2, 3),
+    ),
+    "order of ids": (
+        lambda ids, w, x: tf.stack([tf.cast(x == each, "float32") for each in ids], 1) @ w,
+        IDS[1],
+        (2, 4, 5, 7),
+        (4, 2, 5, 7),
+    ),
+    "clip": (lambda most, w, x: (tf.minimum(x, most) if most else x) @ w, X, None, 0.5),
+    "factor": (calibrated, X, 1 / 6, 0.3),
+}
+OF_FROZEN = ["quantized range", "quantized bits", "blocked items", "items in stock", "axis"]
+
+
+@pytest.mark.parametrize(
+    ("case", "write"), [*product(OF_EVERY_FORM, [frozen, converted]), *product(OF_FROZEN, [frozen])]
+)
+def test_so_does_a_frozen_graph_or_a_tflite_model(case, write, tmp_path):
+    function, x, old, new = (CASES | OF_EVERY_FORM)[case]
+    retrained = model(function, new, x, 1)
+    source, rules = write(retrained, tmp_path / ("m.pb" if write is frozen else "m.tflite"))
+    bridge.convert(source, tmp_path / "right", like=exported(model(function, new, x, 0), tmp_path / "a"), rules=rules)
+    np.testing.assert_array_equal(served(tmp_path / "right", x), retrained.serve(x))
+    template = exported(model(function, old, x, 0), tmp_path / "template")
+    with pytest.raises(bridge.MismatchError, match="outside its variables"):
+        bridge.convert(source, tmp_path / "out", like=template, rules=rules)
+
+
+def convolved(kind):
+    layers = [kind.Conv2D(4, 3, 2, "same"), kind.BatchNormalization(), kind.LeakyReLU(0.2), kind.DepthwiseConv2D(2)]
+    return [*layers, kind.MaxPooling2D(), kind.UpSampling2D(), kind.Flatten(), kind.Dense(5, "softmax")]
+
+
+@pytest.mark.parametrize("library", [keras, tf_keras], ids=["keras3", "tf_keras"])
+def test_a_frozen_graph_spells_out_defaults_that_an_export_leaves_out(library, tmp_path):
+    network = library.Sequential([library.Input((9, 9, 2)), *convolved(library.layers)])
+    random = np.random.default_rng(0)
+    network.set_weights([random.uniform(0.1, 1, weight.shape) for weight in network.weights])
+    root = tf.Module()
+    root.weights = [getattr(weight, "_value", weight) for weight in network.weights]
+    root.serve = tf.function(lambda x: network(x), input_signature=[tf.TensorSpec((None, 9, 9, 2))])
+    source = bridge.open(frozen(root, tmp_path / "m.pb")[0])
+    export = bridge.open(exported(root, tmp_path / "export"))
+    name_of = {tensor.read().tobytes(): name for name, tensor in export.items()}
+    rules = bridge.Rules([bridge.Rule(name, name_of[tensor.read().tobytes()]) for name, tensor in source.items()])
+    bridge.convert(source, tmp_path / "out", like=tmp_path / "export", rules=rules)
+    x = np.ones((1, 9, 9, 2), "f4")
+    np.testing.assert_array_equal(served(tmp_path / "out", x), root.serve(x))
+
+
+@pytest.mark.parametrize("case", ["quantized bits", "blocked items", "items in stock", "axis", "compiled columns"])
+def test_and_a_template_for_another_batch(case, tmp_path):
+    function, x, old, new = CASES[case]
+    source = exported(retrained := model(function, new, x, 1), tmp_path / "source")
+    bridge.convert(source, tmp_path / "right", like=exported(model(function, new, x[:2], 0), tmp_path / "alike"))
+    np.testing.assert_allclose(served(tmp_path / "right", x[:2]), retrained.serve(x)[:2], rtol=1e-5)
+    with pytest.raises(bridge.MismatchError, match="outside its variables"):
+        bridge.convert(source, tmp_path / "out", like=exported(model(function, old, x[:2], 0), tmp_path / "template"))
+
+
+@pytest.mark.parametrize("more", [lambda y: {"y": y, "best": tf.argmax(y, 1)}, tf.nn.softmax], ids=["output", "step"])
+def test_and_one_that_goes_further(more, tmp_path):
+    function, x, old, new = CASES["quantized bits"]
+    source = exported(retrained := model(function, new, x, 1), tmp_path / "source")
+    alike, other = (model(lambda *given: more(function(*given)), bits, x, 0) for bits in (new, old))
+    bridge.convert(source, tmp_path / "right", like=exported(alike, tmp_path / "alike"))
+    np.testing.assert_array_equal(tf.saved_model.load(str(tmp_path / "right")).w, retrained.w)
+    with pytest.raises(bridge.MismatchError, match="with other settings"):
+        bridge.convert(source, tmp_path / "out", like=exported(other, tmp_path / "template"))
+
+
 def test_a_conversion_remembers_them(tmp_path):
     function, x, old, new = CASES["quantized bits"]
     bridge.convert(exported(model(function, new, x, 1), tmp_path / "source"), tmp_path / "store")
@@ -162,19 +262,33 @@ def test_another_batch_size_is_no_setting(tmp_path):
     np.testing.assert_allclose(served(tmp_path / "out", X[:2]), served(source, X)[:12], rtol=1e-5)
 
 
-@pytest.mark.parametrize("form", ["frozen", "jax2tf"])
-def test_a_factor_is_compared_between_exporters(form, tmp_path):
-    retrained = model(calibrated if form == "frozen" else compiled(calibrated), 0.3, X, 1)
-    source, rules = exported(retrained, tmp_path / "source"), None
-    if form == "frozen":
-        graph = convert_variables_to_constants_v2(retrained.serve.get_concrete_function()).graph
-        (source := tmp_path / "frozen.pb").write_bytes(graph.as_graph_def().SerializeToString())
-        rules = bridge.Rules([bridge.Rule(name, "w") for name in bridge.open(source)])
-    bridge.convert(source, tmp_path / "right", like=exported(model(calibrated, 0.3, X, 0), tmp_path / "a"), rules=rules)
-    np.testing.assert_allclose(served(tmp_path / "right", X), retrained.serve(X), rtol=1e-4)
-    template = exported(model(calibrated, 1 / 6, X, 0), tmp_path / "template")
-    with pytest.raises(bridge.MismatchError, match="a factor of 6"):
-        bridge.convert(source, tmp_path / "out", like=template, rules=rules)
+OF_BOTH_EXPORTERS = {
+    "factor": (calibrated, 1 / 6, 0.3),
+    "columns": (lambda start, w, x: x[:, start:][:, :2] @ w[:2], 2, 1),
+    "order of columns": (lambda order, w, x: x[:, order[0], None] * w[0] + x[:, order[1], None] * w[1], (0, 2), (2, 0)),
+    "class": (lambda at, w, x: (x @ w)[:, at], 0, -1),
+}
+
+
+@pytest.mark.parametrize("case", OF_BOTH_EXPORTERS)
+def test_they_are_compared_between_exporters(case, tmp_path):
+    function, old, new = OF_BOTH_EXPORTERS[case]
+    source = exported(retrained := model(compiled(function), new, X, 1), tmp_path / "source")
+    bridge.convert(source, tmp_path / "right", like=exported(model(function, new, X, 0), tmp_path / "alike"))
+    np.testing.assert_allclose(served(tmp_path / "right", X), retrained.serve(X), rtol=1e-4, atol=1e-6)
+    with pytest.raises(bridge.MismatchError, match="a factor of 6" if case == "factor" else "takes other columns"):
+        bridge.convert(source, tmp_path / "out", like=exported(model(function, old, X, 0), tmp_path / "template"))
+
+
+@pytest.mark.parametrize("exporter", ["tf", "jax2tf"])
+def test_the_last_position_is_the_same_for_any_length(exporter, tmp_path):
+    def of_the_last(_, w, x):
+        return x[:, -1] @ w
+
+    function, x = of_the_last if exporter == "tf" else compiled(of_the_last), X.reshape(2, 8, 4)
+    source = exported(retrained := model(compiled(of_the_last), None, x, 1), tmp_path / "source")
+    bridge.convert(source, tmp_path / "out", like=exported(model(function, None, x[:, 3:], 0), tmp_path / "template"))
+    np.testing.assert_allclose(served(tmp_path / "out", x[:, 3:]), retrained.serve(x), rtol=1e-5)
 
 
 @pytest.mark.parametrize("exporter", ["tf", "jax2tf"])
@@ -187,72 +301,6 @@ def test_a_constant_that_is_only_returned_may_be_stale(made, exporter, tmp_path)
     template = exported(model(function, made, X, 0), tmp_path / "template")
     with pytest.raises(bridge.MismatchError, match="If the old weights made it"):
         bridge.convert({"w": np.ones((4, 6), "f4")}, tmp_path / "out", like=template)
-
-
-class Sharpened(keras.layers.Layer):
-    def __init__(self, sharpness, **options):
-        super().__init__(**options)
-        self.sharpness = sharpness
-
-    def call(self, x):
-        return self.sharpness * keras.ops.normalize(x)
-
-    def get_config(self):
-        return {**super().get_config(), "sharpness": self.sharpness}
-
-
-def in_a_row(x, *layers):
-    return keras.Sequential([keras.Input(x.shape[1:], dtype="string" if x.dtype == object else x.dtype), *layers]), x
-
-
-def joined(order):
-    inputs = {name: keras.Input((2,), name=name) for name in ("age", "spend")}
-    output = keras.layers.Dense(3)(keras.layers.Concatenate()([inputs[name] for name in order]))
-    return keras.Model(inputs, output), {"age": X[:, :2], "spend": X[:, 2:]}
-
-
-L = keras.layers
-OF_KERAS = {
-    "padding": (lambda value: in_a_row(np.float32(IDS)[:, ::-1, None], L.Masking(value), L.GRU(2)), -1.0, 0.0),
-    "masked word": (lambda word: in_a_row(WORDS, L.Hashing(5, mask_value=word), L.Embedding(5, 2)), "", "tea"),
-    "epsilon": (lambda epsilon: in_a_row(X / 99, L.Dense(3), L.LayerNormalization(epsilon=epsilon)), 1e-3, 1e-12),
-    "batch epsilon": (lambda epsilon: in_a_row(X, L.Dense(3), L.BatchNormalization(epsilon=epsilon)), 1e-3, 0.1),
-    "slope": (lambda slope: in_a_row(X, L.Dense(3), L.LeakyReLU(slope), L.Dense(2)), 0.2, 0.1),
-    "option": (lambda sharpness: in_a_row(X, L.Dense(3), Sharpened(sharpness)), 30.0, 16.0),
-    "order of features": (joined, ("age", "spend"), ("spend", "age")),
-}
-
-
-def a_keras_file_fits_an_export_only_with_its_own_settings(case, folder):
-    make, old, new = OF_KERAS[case]
-    for name, setting in (("template", old), ("alike", new), ("source", new)):
-        keras.backend.clear_session()
-        built, x = make(setting)
-        x = tf.constant(x) if case == "masked word" else x
-        expected = built(x)
-        built.save(f"{folder}/m.keras") if name == "source" else built.export(f"{folder}/{name}", verbose=False)
-    bridge.convert(f"{folder}/m.keras", f"{folder}/right", like=f"{folder}/alike")
-    np.testing.assert_allclose(served(f"{folder}/right", x), expected, rtol=1e-4, atol=1e-5)
-    with pytest.raises(bridge.MismatchError, match="outside its variables") as refusal:
-        bridge.convert(f"{folder}/m.keras", f"{folder}/out", like=f"{folder}/template")
-    bridge.convert(f"{folder}/m.keras", f"{folder}/out", like=f"{folder}/template", exclude=waivers(refusal))
-    assert not np.allclose(served(f"{folder}/out", x), expected, rtol=1e-4, atol=1e-5)
-
-
-@pytest.mark.parametrize("case", OF_KERAS)
-def test_a_keras_file_fits_an_export_only_with_its_own_settings(case, tmp_path):
-    a_keras_file_fits_an_export_only_with_its_own_settings(case, tmp_path)
-
-
-def test_and_so_on_the_jax_backend(tmp_path):
-    code = f"""
-import os
-from {__name__} import a_keras_file_fits_an_export_only_with_its_own_settings as check
-for case in ("option", "order of features"):
-    os.mkdir(folder := os.path.join({str(tmp_path)!r}, case))
-    check(case, folder)
-"""
-    run_python("-c", code, cwd=ROOT, env=os.environ | {"KERAS_BACKEND": "jax"})
 
 
 @pytest.mark.parametrize("name", [b"num_bits", b"Identity:output:0", b"matmul_readvariableop_resource"])

@@ -10,9 +10,10 @@ from bridge.formats.tensorflow import flat_graph, graph_constants, graph_file
 from bridge.formats.tensorflow.flat_graph import GraphOp
 
 COMPARISONS = ("Equal", "NotEqual", "Less", "LessEqual", "Greater", "GreaterEqual")
+BOUNDS = ("Maximum", "Minimum", "ClipByValue", "Pow", *COMPARISONS)
 OPERATORS = {"Add": "+", "AddV2": "+", "BiasAdd": "+", "Sub": "-", "Mul": "*", "RealDiv": "/", "DivNoNan": "/"}
 PRODUCTS = ("MatMul", "MatMulV2", "MatMulV3", "Einsum")
-_OF_SHAPES = ("Shape", "ShapeN", "Size", "Rank", "ZerosLike", "OnesLike")
+OF_SHAPES = ("Shape", "ShapeN", "Size", "Rank", "ZerosLike", "OnesLike")
 INPUTS = ("Placeholder", "PlaceholderWithDefault", "IteratorGetNext")
 # Operations that select or place values, with the inputs of these that say which.
 _WITH_IDS = {
@@ -51,7 +52,7 @@ class Dependence:
             follows_a_result = any(_gives_a_result(given) for given in data if given)
             if stage == Stage.WEIGHT and self.of_weights_alone.issuperset(data) and not follows_a_result:
                 self.of_weights_alone.add(op)
-            if stage == Stage.CONSTANT and op.kind not in _OF_SHAPES:
+            if stage == Stage.CONSTANT and op.kind not in OF_SHAPES:
                 others = [constant for given in op.inputs[1:] for constant in self.constants_behind(given)]
                 first = self.constants_behind(op.inputs[0]) if op.inputs else []
                 kept = others if op.kind == "Pack" else [c for c in others if _holds_floats(c) or c in self.made_floats]
@@ -65,7 +66,7 @@ class Dependence:
         self.ids.update(constant for constant in self.made_floats if constant)
 
     def _stage_of(self, op: GraphOp) -> Stage:
-        if op.kind in _OF_SHAPES:
+        if op.kind in OF_SHAPES:
             return Stage.CONSTANT
         if op.kind in INPUTS and not _is_a_setting(op):
             return Stage.INPUT

@@ -16,7 +16,7 @@ from bridge.storage.location import Location
 
 _JOINS = ("ConcatV2", "Pack", "SparseCross")
 _LOOKUP = "LookupTableFindV2"
-_SPLITS = ("Unpack", "Split", "SplitV")
+SPLITS = ("Unpack", "Split", "SplitV")
 
 
 def arguments_of(body: Body) -> dict[Hashable, str]:
@@ -29,9 +29,18 @@ def arguments_of(body: Body) -> dict[Hashable, str]:
 
 def results_of(body: Body) -> list[GraphOp]:
     """TF numbers them in their keys' order."""
+    return _by_names(body, [name.partition(":")[0] for name in body.results])
+
+
+def ends_of(body: Body) -> list[GraphOp]:
+    """A frozen graph does not name its results, so there they are what nothing takes."""
+    taken = {given for op in body.ops for given in op.inputs}
+    return results_of(body) or _by_names(body, [op.name for op in body.ops if op not in taken])
+
+
+def _by_names(body: Body, names: list[str]) -> list[GraphOp]:
     ops = {op.name: op for op in body.ops}
-    names = sorted((name.partition(":")[0] for name in body.results), key=lambda name: (len(name), name))
-    return list(filter(None, map(ops.get, names)))
+    return list(filter(None, map(ops.get, sorted(names, key=lambda name: (len(name), name)))))
 
 
 def orders(body: Body, flow: Dependence) -> list[Number]:
@@ -44,7 +53,7 @@ def orders(body: Body, flow: Dependence) -> list[Number]:
         operands: list[Hashable] = []
         for given, name in zip(op.inputs, op.node.input, strict=False):
             operands.append(given or name)
-            if given and given.kind in _SPLITS and flow.stage(given) == Stage.INPUT:
+            if given and given.kind in SPLITS and flow.stage(given) == Stage.INPUT:
                 columns[name] = f"column_{_output_number(name)}"
                 operands.append(name)
         if op.kind == COMPILED_CALL and len(body.inputs) > 1:
@@ -78,7 +87,7 @@ def of_results(body: Body, file: Location) -> Iterator[Number]:
         if made and made.kind == "StridedSlice" and (start := made.origin(1)) and start.kind == "Const":
             source = graph_constants.source_of(start.node, file)
             columns += [str(source.read().tolist())] if prod(source.shape) <= limits.RANK else []
-        elif made and made.kind in _SPLITS and result.inputs[0] is made:
+        elif made and made.kind in SPLITS and result.inputs[0] is made:
             columns.append(_output_number(result.node.input[0]))
     if len(set(columns)) > 1:
         yield feature_order.of_items(body.name, columns)

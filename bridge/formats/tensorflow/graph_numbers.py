@@ -12,6 +12,7 @@ from bridge.core.sources import Source
 from bridge.core.static_state import Group
 from bridge.formats.tensorflow import (
     compiled_layers,
+    compiled_settings,
     compiled_steps,
     flat_graph,
     graph_constants,
@@ -19,13 +20,16 @@ from bridge.formats.tensorflow import (
     graph_features,
     graph_file,
     graph_settings,
+    graph_slices,
     keras_operations,
+    op_settings,
     stablehlo,
     suspect_constants,
 )
+from bridge.formats.tensorflow.compiled_program import CompiledProgram, CompiledValue
 from bridge.formats.tensorflow.flat_graph import Body, FlatGraph, GraphOp
 from bridge.formats.tensorflow.graph_constants import as_number
-from bridge.formats.tensorflow.graph_dependence import COMPARISONS, OPERATORS, Dependence, Stage, is_data
+from bridge.formats.tensorflow.graph_dependence import BOUNDS, OPERATORS, Dependence, Stage, is_data
 from bridge.formats.tensorflow.graph_routes import WITH_TABLES, GraphRoutes
 from bridge.formats.unreadable import Unreadable
 from bridge.keras_model import encoder_settings, model_numbers, step_routes
@@ -33,7 +37,6 @@ from bridge.keras_model.model_numbers import OF_A_COMPILED_CALL, SAMPLED, Number
 from bridge.reads import views
 from bridge.storage.location import Location
 
-_BOUNDS = ("Maximum", "Minimum", "ClipByValue", "Pow", *COMPARISONS)
 _SEEDED = "StatelessRandomGetKeyCounter"  # its seed stands for the array that is drawn
 # Other operations take integers as sizes and axes. With the inputs of these that may be tokens.
 _WITH_TOKENS = {
@@ -45,7 +48,7 @@ _WITH_TOKENS = {
 }
 _OF_TEXT = {"StringLower": model_numbers.LOWERCASE, "StaticRegexReplace": model_numbers.REPLACEMENT}
 _SHIFTS = ("Sub", "Add", "AddV2")
-_USUAL_SLOPE = 0.2  # which a saved graph leaves out
+_LEAST_EPSILON = 1.001e-5  # to which old releases raise a fused norm's
 _MASKED = -1e4  # and any less, which differs between releases and precisions
 # By whether an operation is outside the weights, and whether its Keras layer does nothing but arithmetic.
 _STANDINGS = {
@@ -130,6 +133,7 @@ class _Walk:
         if depth < 2:  # the arguments of deeper ones are not the model's
             orders = (*graph_features.orders(body, flow), *graph_features.of_results(body, self.file))
             self.found |= {(f"{number.owner}/", (number,)): None for number in orders}
+        self.found |= {(name, (number,)): None for name, number in graph_slices.orders(body, flow, self.file)}
         if is_last:
             self.found |= {("", (suspect,)): None for suspect in suspect_constants.of_results(body, self.file)}
         for op, setting in graph_encoders.settings(needed, self.file):
@@ -165,7 +169,9 @@ class _Walk:
                 self.found[op.name, (*numbers, *marks)] = None
                 if any(number.standing >= Standing.OUTER for number in numbers):
                     self._place(owner, scope)
-                if op in steps or any(n.standing >= Standing.OUTER or n.use is NumberUse.COLUMN for n in numbers):
+                if op in steps or any(
+                    n.standing >= Standing.OUTER or n.kind == (NumberUse.COLUMN, "") for n in numbers
+                ):
                     steps[op] = numbers
         if self.is_keras:
             self._mark_called(op for op in steps if op.kind.startswith(WITH_TABLES) or op.layer in self.statistics)
@@ -191,13 +197,15 @@ class _Walk:
             yield Number(owner, Standing.GIVEN if is_of_a_layer else standing, NumberUse.TEXT, _OF_TEXT[op.kind])
             patterns = [graph_file.attribute(op.node, name).s for name in ("pattern", "rewrite")]
             yield model_numbers.of_tokens(owner, Standing.INNER, [b" ".join(patterns)])
-        elif op.kind == "StridedSlice" and len(op.inputs) == 4 and flow.stage(op.inputs[0]):
-            yield from model_numbers.of_slice(owner, standing, *(self._integers(op, at, flow) for at in (1, 2, 3)))
+        elif graph_slices.is_one(op, flow):
+            yield from graph_slices.numbers(op, flow, self.file, owner, standing)
         elif op.kind == "Relu6":
             yield model_numbers.of_values(owner, Standing.INNER, "?", 6)
         elif op.kind == "LeakyRelu":
-            slope = next((entry.value.f for entry in op.node.attr if entry.key == "alpha"), _USUAL_SLOPE)
-            yield model_numbers.of_values(owner, Standing.INNER, "?", slope)
+            yield model_numbers.of_values(owner, Standing.INNER, "?", op_settings.amount(op, "alpha"))
+        elif op.kind.startswith("FusedBatchNorm"):
+            epsilon = op_settings.amount(op, "epsilon")
+            yield model_numbers.of_values("" if epsilon == _LEAST_EPSILON else owner, Standing.INNER, "+", epsilon)
         elif op.kind == "Bucketize" and (boundaries := graph_file.attribute(op.node, "boundaries").list.f):
             yield model_numbers.of_values(owner, min(standing, Standing.HELD), "?", list(boundaries))
         elif not op.bodies and op.kind not in flat_graph.COPIES:
@@ -213,13 +221,6 @@ class _Walk:
                         is_wiring = standing >= Standing.GIVEN and op.scope.count("/") < 2
                         yield from operand.numbers(owner, Standing.INNER if is_in_a_formula else standing, is_wiring)
 
-    def _integers(self, op: GraphOp, position: int, flow: Dependence) -> list[int]:
-        """Those that a slice's bound is made of. Its stop may be made of a size, so only a constant one counts."""
-        constants = [c for c in flow.constants_behind(op.inputs[position]) if position != 2 or c is op.origin(2)]
-        sources = [graph_constants.source_of(constant.node, self.file) for constant in constants]
-        integers = [source for source in sources if "int" in source.dtype and 0 not in source.shape]
-        return [at for source in integers for at in _values(source).tolist()]
-
 
 def _of_compiled_call(op: GraphOp, flow: Dependence, is_last: bool, routes: GraphRoutes) -> Iterator[Number]:
     yield model_numbers.of_values(OF_A_COMPILED_CALL, Standing.INNER, "?", 0)  # in case it has no other
@@ -234,12 +235,18 @@ def _of_compiled_call(op: GraphOp, flow: Dependence, is_last: bool, routes: Grap
         elif source.dtype == "int32" and 1 < prod(source.shape) <= limits.RANK:  # its lists of axes are int64
             yield model_numbers.of_tokens(OF_A_COMPILED_CALL, Standing.INNER, _values(source))
     program = compiled_layers.plain_program_of(op)
-    inputs = [argument for argument, origin in program.given(op.inputs).items() if flow.stage(origin) == Stage.INPUT]
+    inputs = _inputs_of(program, op, flow)
     steps = compiled_steps.outer_steps(program, inputs, is_last)
     first, last = ([as_number(OF_A_COMPILED_CALL, Standing.GIVEN_OUTER, *step) for step in each] for each in steps[:2])
     yield from (*first, *last, *suspect_constants.of_compiled_call(program, inputs, constants, is_last))
     if steps.are_in_a_row:
         routes.add_way(step_routes.in_a_row(OF_A_COMPILED_CALL, first, last))
+    with_layers = compiled_layers.program_of(op)
+    yield from dict.fromkeys(compiled_settings.numbers(with_layers, _inputs_of(with_layers, op, flow), is_last))
+
+
+def _inputs_of(program: CompiledProgram, call: GraphOp, flow: Dependence) -> list[CompiledValue]:
+    return [argument for argument, origin in program.given(call.inputs).items() if flow.stage(origin) == Stage.INPUT]
 
 
 class _Operand(NamedTuple):
@@ -257,17 +264,17 @@ class _Operand(NamedTuple):
         is_short_or_outer = count <= limits.RANK or standing > Standing.INNER
         if "float" in self.source.dtype:
             number = self._as_floats(owner, standing)
-            is_in_a_formula = self.kind in (*OPERATORS, *_BOUNDS) and not number.amount <= _MASKED
+            is_in_a_formula = self.kind in (*OPERATORS, *BOUNDS) and not number.amount <= _MASKED
             if number.use is NumberUse.SCALE and number.amount <= _MASKED:
                 number = number._replace(owner="", standing=Standing.INNER)
             yield number if standing > Standing.INNER or is_in_a_formula else number._replace(owner="")
             if standing > Standing.INNER and 1 < count <= limits.RANK:
                 yield from model_numbers.of_elements(_values(self.source))
         elif is_integer and self.is_direct and (self.kind in OPERATORS or count == 1):
-            if has_tokens or self.kind in (*OPERATORS, *_BOUNDS):
+            if has_tokens or self.kind in (*OPERATORS, *BOUNDS):
                 most = standing if is_wiring else Standing.HELD  # TF's own code counts too
                 number = self._as_floats(owner, min(standing, most))
-                is_telling = standing > Standing.INNER or self.kind not in _BOUNDS  # and ends its loops
+                is_telling = standing > Standing.INNER or self.kind not in BOUNDS  # and ends its loops
                 is_telling &= (self.kind, number.amount) != ("Less", 0)  # and finds negative positions
                 yield number if is_telling else number._replace(owner="")
         elif owner and is_integer and count == 1 and self.kind.startswith("Gather") and not self.position:

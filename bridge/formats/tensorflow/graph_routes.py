@@ -46,7 +46,6 @@ class GraphRoutes:
         return (*next(iter(self.ways), ()), *(() if self.has_other_steps else [step_routes.ALL_COUNTED]))
 
     def _of(self, body: Body, flow: Dependence, steps: GraphSteps) -> list[Number]:
-        """A mask's route is not followed."""
         inputs = graph_features.arguments_of(body)
         routes = Routes(inputs)
         ops = _of_data(body, flow, inputs)
@@ -61,7 +60,7 @@ class GraphRoutes:
             operands: list[Hashable] = [given or name for given, name in zip(op.inputs, op.node.input, strict=False)]
             if has_weights:
                 routes.add_weights(op, operands, op.layer)
-            elif op.kind not in COMPARISONS:
+            elif op.kind not in COMPARISONS or routes.are_from_weights(operands):
                 marks = step_routes.marks_of(steps.get(op, ()))
                 marks += [op.kind.lower()] if op.kind.lower() in step_routes.CURVES else []
                 marks += [self.ranks[op.layer]] if op in steps and op.layer in self.ranks else []

@@ -1,5 +1,8 @@
 """Digests that tell whether two exports give the same operations the same settings, whatever those operations are.
 
+Each function has two sets. One has every setting, and is only for a SavedModel with inputs of the same shapes. The
+other leaves out sizes and defaults, so it is the same for another batch, and for a frozen graph.
+
 Stores and rules keep them. So whoever changes what a digest of settings covers must change that of the steps too.
 """
 
@@ -7,92 +10,114 @@ from __future__ import annotations
 
 import re
 import zlib
-from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from functools import cache
 from math import prod
 from typing import NamedTuple
 
 from bridge.core import limits
 from bridge.core.sources import Source
-from bridge.formats.tensorflow import compiled_layers, flat_graph, graph_constants
+from bridge.formats.tensorflow import compiled_layers, flat_graph, graph_constants, graph_features, op_settings
 from bridge.formats.tensorflow.compiled_program import CompiledProgram, CompiledValue
 from bridge.formats.tensorflow.flat_graph import Body, FlatGraph, GraphOp
+from bridge.formats.tensorflow.graph_dependence import OF_SHAPES, is_data
 from bridge.formats.unreadable import Unreadable
 from bridge.keras_model.model_numbers import OF_A_COMPILED_CALL, Number, NumberUse, Standing, family_of
 from bridge.storage.location import Location
 
 _CALLS = ("PartitionedCall", "StatefulPartitionedCall")
+_OF_AN_OPENED_CALL = re.compile("(Stateful)?PartitionedCall(_[0-9]+)?(/|$)")  # a scope in a frozen graph
 _COPIES = ("Identity", "IdentityN", "ReadVariableOp", "StopGradient")
 _IN_ANY_ORDER = re.compile("Add.*|Mul|Maximum|Minimum|(Not)?Equal|Logical(And|Or)|add|multiply|maximum|minimum|and|or")
 _OF_LAYOUT = re.compile("transpose_[ab]|adj_[xy]|equation|data_format")  # which rules may make up for
-_WITHOUT_EFFECT = re.compile("_.*|seed2?|token|shared_name|parallel_iterations|exponential_avg_factor|use_cudnn_on_gpu")
+# Operations with the operands of these that are sizes, by how their names start.
+_WITH_SIZES = {
+    **dict.fromkeys(("Fill", "Random", "StatelessRandom", "Conv2DBackpropInput", "RaggedTensorToTensor"), (0,)),
+    **dict.fromkeys(("Reshape", "BroadcastTo", "Tile", "Range", "Resize", "Pad", "SplitV", "TensorListStack"), (1,)),
+    **dict.fromkeys(("Slice", "StridedSlice", "SpaceToBatch", "BatchToSpace", "ScatterNd", "UnsortedSegment"), (2,)),
+    **dict.fromkeys(("TensorListReserve", "EmptyTensorList", "TensorArrayV3"), (0, 1)),
+    "TensorListFromTensor": (1,),
+    "TensorListGetItem": (2,),
+}
+_LAST = 16  # of a function's operations count by themselves, since a template may add a few after them
 
 
 class _Value(NamedTuple):
-    """Digests of the way to it. Only the last depends on the order of operands."""
+    """Digests of the way to it."""
 
-    steps: int  # of the kinds of its operations
-    sources: int  # and of which inputs and results those take
-    detail: int  # of the operations in its own layer, with their settings
-    layer: str = ""
+    steps: int = 0  # of the kinds of its operations
+    sources: int = 0  # and of which inputs and results those take
+    inside: int = 0  # of the kinds of those in its own layer
+    detail: int = 0  # and of their settings and the order of their operands
+    layer: str | None = None  # a constant is in every layer that takes it
+
+    @property
+    def way(self) -> tuple[int, int]:
+        return self.steps, self.inside
 
 
 def numbers(graph: FlatGraph, file: Location) -> Iterator[Number]:
-    """One for each layer: a digest of the steps up to its end, then `=`, then one of its settings."""
-    for body in _written_functions(graph):
-        digests = _Digests(file)
-        digests.function(body, _arguments_of(body), body.name, 0)
-        for layer, values in digests.layers.items():
-            steps = _digest(sorted(value.steps for value in values))
-            settings = _digest(sorted(value.detail for value in values))
-            yield Number(layer, Standing.INNER, NumberUse.PROGRAM, f"{steps:x}={settings:x}")
-
-
-def _written_functions(graph: FlatGraph) -> list[Body]:
-    found = {id(body): body for body in map(Body.as_written, graph.entries)}
-    return [body for body in found.values() if body.shapes]  # TF1 may or may not spell its defaults out
-
-
-def _arguments_of(body: Body) -> list[_Value]:
-    """For inputs of other sizes, the same code has other constants. Those of other names may be in another order."""
-    names = [family_of(name).lower() for name in body.inputs] if len(body.inputs) > 1 else []
-    steps = _digest(names, body.shapes)
-    return [_Value(steps, position, 0) for position in range(len(body.inputs))]
+    """For each end of a layer: a digest of the steps up to it, then `=`, then one of that layer's settings."""
+    for body in {id(body): body for body in map(Body.as_written, graph.entries)}.values():
+        if body.shapes:
+            yield from _Digests(file, with_sizes=True).numbers(body)
+        if body.shapes or not any(op.kind.startswith(("Assign", "Apply")) for op in body.ops):  # TF1's may train too
+            yield from _Digests(file, with_sizes=False).numbers(body)
 
 
 class _Digests:
-    """Those of one function and all that it calls. `layers` gathers them by their scopes."""
+    """Those of one function and all that it calls."""
 
-    def __init__(self, file: Location) -> None:
+    def __init__(self, file: Location, with_sizes: bool) -> None:
         self.file = file
-        self.layers: dict[str, list[_Value]] = defaultdict(list)
+        self.with_sizes = with_sizes
+        self.made: list[_Value] = []
+        self.continued: set[tuple[int, int]] = set()  # the ways that go on in their own layers
         self.count = 0
+        self.loops = 0
 
-    def function(self, body: Body, arguments: Sequence[_Value], caller: str, depth: int) -> list[_Value]:
+    def numbers(self, body: Body) -> Iterator[Number]:
+        results = self._function(body, self._arguments(body), body.name or "graph", 0)
+        if body.results:
+            self._step(body.name, "results", results, ())
+        inner = self.continued - {value.way for value in (*results, *self.made[-_LAST:])}
+        for value in self.made:
+            if value.way not in inner:
+                digests = f"{_digest(value.way):x}={value.detail:x}"
+                yield Number(str(value.layer), Standing.INNER, NumberUse.PROGRAM, digests)
+
+    def _arguments(self, body: Body) -> list[_Value]:
+        """Those of other names may be in another order. A frozen graph has no order."""
+        names = list(graph_features.arguments_of(body).values())
+        families = [family_of(name).lower() if len(names) > 1 else "" for name in names]
+        if self.with_sizes:
+            return [_Value(_digest(families, body.shapes), position, layer="") for position in range(len(names))]
+        ranks = {name: rank for rank, name in enumerate(sorted(names))}
+        return [_Value(_digest(sorted(families)), ranks[name], layer="") for name in names]
+
+    def _function(self, body: Body, arguments: Sequence[_Value], caller: str, depth: int) -> list[_Value]:
         self.count += len(body.ops)
         if depth > limits.NESTING or self.count > limits.TENSORS:
             return []
-        given = dict(zip(body.inputs[::-1], arguments[::-1], strict=False))
+        given = dict(zip(list(graph_features.arguments_of(body).values())[::-1], arguments[::-1], strict=False))
         made: dict[str, _Value | list[_Value]] = {}  # a list has values that an operation only passes on
 
         def value_of(tensor: str, op: GraphOp | None = None) -> _Value:
             name, _, port = tensor.partition(":")
+            position = port.rpartition(":")[2]
+            number = int(position[:9]) if position.isdecimal() else 0
             found = made.get(name)
-            if isinstance(found, _Value):
-                return found._replace(sources=_digest(found.sources, port))
-            if found:
-                position = port.rpartition(":")[2]
-                return found[int(position[:9]) % len(found) if position.isdecimal() else 0]
-            return given.get(name) or self._state(op)
+            if isinstance(found, _Value):  # only a SavedModel names an operation's results
+                is_split = op is not None and op.kind in graph_features.SPLITS
+                return found._replace(sources=_digest(found.sources, port if self.with_sizes else number * is_split))
+            return found[number % len(found)] if found else given.get(name) or self._state(op)
 
         for op in body.needed():
             if op.kind not in flat_graph.STATE and op.name not in given:
                 operands = list(map(value_of, op.node.input, op.inputs))
-                made[op.name] = self._results(op, operands, f"{caller}/{op.scope}".strip("/"), depth)
-        results = list(map(value_of, body.results))
-        if not depth:
-            self._step(caller, "results", results, ())
-        return results
+                layer = f"{caller}/{_OF_AN_OPENED_CALL.sub('', op.scope)}".strip("/")
+                made[op.name] = self._results(op, operands, layer, depth)
+        return list(map(value_of, body.results))
 
     def _results(self, op: GraphOp, operands: list[_Value], layer: str, depth: int) -> _Value | list[_Value]:
         if op.kind in _COPIES:
@@ -100,60 +125,86 @@ class _Digests:
         if op.kind == flat_graph.COMPILED_CALL:
             return self._compiled(compiled_layers.plain_program_of(op), operands)
         if op.bodies:
-            data = [operand for position, operand in enumerate(operands) if not op.state_at(position)]
-            results = [result for body in op.bodies for result in self.function(body, data, layer, depth + 1)]
-            if op.kind in _CALLS:
-                return results
-            return self._step(layer, op.kind, [*operands, *results], [result.detail for result in results])
-        attributes = sorted(_attributes(op))
-        layout = [attribute for attribute in attributes if _OF_LAYOUT.fullmatch(attribute[0])]
-        if op.kind.startswith("LookupTable"):  # its default is a tensor
+            return self._called(op, operands, layer, depth)
+        kind = op.kind
+        attributes = sorted(op_settings.as_stored(op) if self.with_sizes else op_settings.without_defaults(op))
+        if kind.startswith("LookupTable"):  # its default is a tensor
             operands = operands[:2]
-        return self._step(layer, op.kind, operands, attributes, layout)
+        if kind == "ConcatV2" and op.scope and all(operand.layer != layer for operand in operands):
+            operands = operands[:-1]  # each Keras counts a Concatenate's axis from another end
+        if not self.with_sizes:
+            if kind in OF_SHAPES:
+                return _Value()
+            if kind in ("ResourceGather", "GatherV2") and not is_data(op.origin(0)):  # freezing makes one of the other
+                kind, operands = "Gather", operands[:2]
+            sizes = _positions_of_sizes(kind)
+            operands = [operand for position, operand in enumerate(operands) if position not in sizes]
+        layout = [attribute for attribute in attributes if _OF_LAYOUT.fullmatch(attribute[0])]
+        return self._step(layer, kind, operands, attributes, layout)
+
+    def _called(self, op: GraphOp, operands: list[_Value], layer: str, depth: int) -> _Value | list[_Value]:
+        data = [operand for position, operand in enumerate(operands) if not op.state_at(position)]
+        is_a_loop = op.kind.endswith("While")
+        if is_a_loop and not self.with_sizes:  # which counts up to a length
+            operands = data
+        self.loops += is_a_loop
+        results = [result for body in op.bodies for result in self._function(body, data, layer, depth + 1)]
+        self.loops -= is_a_loop
+        if op.kind in _CALLS:
+            return results
+        return self._step(layer, op.kind, [*operands, *results], [result.detail for result in results])
 
     def _compiled(self, program: CompiledProgram, operands: Sequence[_Value]) -> list[_Value]:
         values = program.given(operands)
 
         def value_of(value: CompiledValue) -> _Value:
-            return values.get(value) or _of_constant(value.constant or value.integers)
+            return values.get(value) or _of_constant(value.constant or (value.integers if self.with_sizes else None))
 
         for value in program.made:
-            given = list(map(value_of, value.operands))
-            values[value] = self._step(OF_A_COMPILED_CALL, value.kind, given, program.settings(value))
+            has_sizes = value.kind.endswith(("slice", "gather", "pad", "get_dimension_size"))
+            settings = program.settings(value) if self.with_sizes or not has_sizes else ()
+            values[value] = self._step(OF_A_COMPILED_CALL, value.kind, list(map(value_of, value.operands)), settings)
         results = list(map(value_of, program.outputs))
         self._step(OF_A_COMPILED_CALL, "results", results, ())
         return results
 
     def _step(self, layer: str, kind: str, operands: Sequence[_Value], settings: object, layout: object = ()) -> _Value:
-        details = [(given.sources, given.detail if given.layer in (layer, "") else 0) for given in operands]
+        own = [given if given.layer in (layer, None) else _Value(sources=given.sources) for given in operands]
+        details = [(given.sources, given.detail) for given in own]
         value = _Value(
             _digest(kind, layout, sorted(given.steps for given in operands)),
             _digest(kind, sorted(given.sources for given in operands)),
+            _digest(kind, sorted(given.inside for given in own)),
             _digest(settings, sorted(details) if _IN_ANY_ORDER.fullmatch(kind) else details),
-            layer,
+            None if all(given.layer is None for given in operands) else layer,
         )
-        if "dropout" not in layer.rpartition("/")[2]:  # its rate is a setting of training
-            self.layers[layer].append(value)
+        if value.layer is not None and "dropout" not in layer.rpartition("/")[2]:  # its rate is a setting of training
+            self.made.append(value)
+            self.continued.update(given.way for given in own)
         return value
 
     def _state(self, op: GraphOp | None) -> _Value:
-        return _of_constant(graph_constants.source_of(op.node, self.file) if op and op.kind == "Const" else None)
+        if op is None or op.kind != "Const":
+            return _Value(layer="")
+        if not self.with_sizes and op.name.rpartition("/")[2].startswith(OF_SHAPES):  # TF works out a fixed shape
+            return _Value()
+        constant = graph_constants.source_of(op.node, self.file)
+        may_be_a_length = self.loops and not self.with_sizes and "int" in constant.dtype
+        return _of_constant(None if may_be_a_length else constant)
+
+
+@cache
+def _positions_of_sizes(kind: str) -> Sequence[int]:
+    return next((positions for start, positions in _WITH_SIZES.items() if kind.startswith(start)), ())
 
 
 def _of_constant(constant: Source | None) -> _Value:
     """Variables, tables and arrays are compared as tensors."""
     if constant is None:
-        return _Value(0, 0, 0)
+        return _Value()
     is_short = prod(constant.shape) <= (1 if "float" in constant.dtype else limits.RANK)
     is_readable = is_short and not isinstance(constant, Unreadable)
-    return _Value(_digest(constant.dtype), 0, _digest(constant.read().tolist()) if is_readable else 0)
-
-
-def _attributes(op: GraphOp) -> Iterator[tuple[str, str]]:
-    for entry in op.node.attr:
-        value = entry.value
-        if not (value.type or _WITHOUT_EFFECT.fullmatch(entry.key)):
-            yield entry.key, ascii((value.s, value.i, value.f, value.b, *value.list.s, *value.list.i, *value.list.f))
+    return _Value(_digest(constant.dtype), detail=_digest(constant.read().tolist()) if is_readable else 0)
 
 
 def _digest(*parts: object) -> int:

@@ -1,0 +1,112 @@
+"""What a call that JAX compiled shows of its layers' settings and its wiring, as a TF graph would show it."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from operator import attrgetter
+
+from bridge.formats.tensorflow.compiled_program import CompiledProgram, CompiledValue
+from bridge.formats.tensorflow.compiled_slices import CompiledIntegers
+from bridge.formats.tensorflow.graph_constants import as_number
+from bridge.keras_model import encoder_settings, model_numbers, taken_positions
+from bridge.keras_model.model_numbers import OF_A_COMPILED_CALL, ON_THE_LEFT, Number, NumberUse, Standing
+
+_ON_IDS = {"add": "+", "subtract": "-", "multiply": "*", "divide": "?", "remainder": "?"}
+
+
+def numbers(program: CompiledProgram, inputs: Iterable[CompiledValue], is_last: bool) -> Iterator[Number]:
+    """`inputs` has the arguments that no weight has touched yet."""
+    call = _CompiledCall(program, inputs, is_last)
+    choices = {}
+    for value in program.made:
+        yield from call.settings(value)
+        if value not in call.data:
+            continue
+        axes = call.integers.taken_by(value) if value.operands[0] in call.data else []
+        yield from taken_positions.bounds(_layer(value), axes, value in call.outer)
+        yield from (*call.of_integers(value), *call.reversal(value))
+        if value not in call.weighted and (starts := [axis.start for axis in axes] or call.id_found_by(value)):
+            choices[value] = taken_positions.choice_of(_layer(value), starts)
+    yield from taken_positions.in_order(program.outputs, attrgetter("operands"), choices)
+
+
+class _CompiledCall:
+    """What each value of one depends on, and what takes it."""
+
+    def __init__(self, program: CompiledProgram, inputs: Iterable[CompiledValue], is_last: bool) -> None:
+        self.program = program
+        self.integers = CompiledIntegers(program)
+        self.inputs = set(inputs)
+        self.data = _after(program, self.inputs)
+        self.weighted = _after(program, set(program.arguments) - self.inputs)
+        self.takers: dict[CompiledValue, list[CompiledValue]] = defaultdict(list)
+        for value in program.made:
+            for operand in value.operands:
+                self.takers[operand].append(value)
+        last = set(program.outputs if is_last else ())
+        for value in reversed(program.made):
+            operands = self.weighted.intersection(value.operands)
+            if value in last and (len(operands) == 1 or value.kind == "concatenate"):
+                last |= operands
+        self.outer = (self.data - self.weighted) | last
+
+    def settings(self, value: CompiledValue) -> Iterator[Number]:
+        """Each kind of layer is known by the operations around its number."""
+        layer, takers = _layer(value), self.takers[value]
+        constants = [operand.constant or operand.integers for operand in value.operands]
+        constant = next((found for found in constants if found is not None and not found.shape), None)
+        taken_by = {taker.kind for taker in takers}
+        if value.kind == "compare" and "reduce" in taken_by and any(given.kind == "iota" for given in value.operands):
+            is_a_sum = any(start.constant and not start.constant.read().any() for t in takers for start in t.operands)
+            yield encoder_settings.setting(layer, "output_mode", "count" if is_a_sum else "multi_hot")
+        if constant is None:
+            return
+        if value.kind == "add" and "rsqrt" in taken_by:
+            yield as_number(layer, Standing.INNER, "+", constant)
+        elif value.kind == "multiply" and any(_takes_both(taker, value) for taker in takers):  # a slope
+            yield as_number(layer, Standing.INNER, "?", constant)
+        elif value.kind == "compare" and "reduce" in taken_by and value.scope and "16" not in constant.dtype:
+            yield from encoder_settings.mask_value(layer, constant.read().item())
+
+    def of_integers(self, value: CompiledValue) -> Iterator[Number]:
+        """Those that meet data. Unlike sizes, they may be what the wiring of a Keras model was given."""
+        if value.kind == "add" and any(_takes_both(taker, value) for taker in self.takers[value]):
+            return  # it wraps negative ids around
+        for position, operand in enumerate(value.operands):
+            integers = self.integers.of(operand)
+            if len(integers) != 1 or value.kind.endswith(("slice", "gather")):
+                continue
+            if value.kind in _ON_IDS and not self.inputs.isdisjoint(value.operands) and integers[0]:
+                use = _ON_IDS[value.kind] if position else ON_THE_LEFT[_ON_IDS[value.kind]]
+                yield model_numbers.of_values(_layer(value), Standing.OUTER, use, integers, 0)
+            else:
+                yield model_numbers.of_values("", Standing.HELD, NumberUse.UNKNOWN, integers, 0)
+
+    def id_found_by(self, value: CompiledValue) -> list[int]:
+        ids = self.integers.of(value.operands[-1]) if self.program.asks_if_equal(value) else []
+        return ids if len(ids) == 1 else []
+
+    def reversal(self, value: CompiledValue) -> Iterator[Number]:
+        """Of the channels."""
+        last = len(self.program.shape(value)) - 1 if value.kind == "reverse" else 0
+        if last > 0 and any(last in axes for axes in self.program.arrays(value)):
+            standing = Standing.OUTER if value in self.outer else Standing.INNER
+            yield Number(_layer(value), standing, NumberUse.TEXT, model_numbers.REVERSAL)
+
+
+def _after(program: CompiledProgram, arguments: set[CompiledValue]) -> set[CompiledValue]:
+    found = set(arguments)
+    for value in program.made:
+        if value.kind != "get_dimension_size" and not found.isdisjoint(value.operands):
+            found.add(value)
+    return found
+
+
+def _takes_both(taker: CompiledValue, value: CompiledValue) -> bool:
+    """Whether it chooses between a value and that value's operand."""
+    return taker.kind == "select" and not set(taker.operands[1:]).isdisjoint(value.operands)
+
+
+def _layer(value: CompiledValue) -> str:
+    return value.scope[-1] if value.scope else OF_A_COMPILED_CALL

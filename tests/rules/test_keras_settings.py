@@ -1,0 +1,161 @@
+"""A Keras model into the export of one that was given other settings, on each backend. Stock TF serves the result."""
+
+import os
+from pathlib import Path
+
+import keras
+import numpy as np
+import pytest
+import tensorflow as tf
+import tf_keras
+from keras import layers, ops
+
+import bridge
+from tests.rules.test_exported_settings import IDS, WORDS, X, served, waivers
+from tests.support import ROOT, run_python
+
+SEQUENCES = X.reshape(4, 4, 4)
+SOUND = np.random.default_rng(1).normal(size=(2, 256)).astype("f4")
+
+
+class Sharpened(layers.Layer):
+    def __init__(self, sharpness, **options):
+        super().__init__(**options)
+        self.sharpness = sharpness
+
+    def call(self, x):
+        return self.sharpness * ops.normalize(x)
+
+    def get_config(self):
+        return {**super().get_config(), "sharpness": self.sharpness}
+
+
+class Chosen(layers.Layer):
+    def __init__(self, wanted, hidden=(64, 32), **options):
+        super().__init__(**options)
+        self.wanted, self.hidden = wanted, hidden
+
+    def call(self, x):
+        return ops.stack([x[:, column] for column in self.wanted], 1)
+
+    def get_config(self):
+        return {**super().get_config(), "wanted": self.wanted, "hidden": self.hidden}
+
+
+def wired(x, *steps, library=keras):
+    y = inputs = library.Input(x.shape[1:], dtype="string" if x.dtype == object else x.dtype.name)
+    for step in steps:
+        y = step(y)
+    return library.Model(inputs, y), tf.constant(x) if x.dtype == object else x
+
+
+def joined(order):
+    inputs = {name: keras.Input((2,), name=name) for name in ("age", "spend")}
+    output = layers.Dense(3)(layers.Concatenate()([inputs[name] for name in order]))
+    return keras.Model(inputs, output), {"age": X[:, :2], "spend": X[:, 2:]}
+
+
+def side_by_side(x, parts):
+    return wired(x, lambda x: layers.Concatenate()(parts(x)), layers.Dense(2))
+
+
+def with_columns(columns):
+    return side_by_side(X, lambda x: [x[:, at : at + 1] for at in columns])
+
+
+def with_flags(ids):
+    return side_by_side(IDS[:, :1], lambda x: [ops.cast(ops.equal(x, each), "float32") for each in ids])
+
+
+def spectrum(rate):
+    return layers.MelSpectrogram(fft_length=64, sequence_stride=64, num_mel_bins=4, sampling_rate=rate)
+
+
+def twice_normalized(epsilon):
+    return wired(X, layers.Dense(3), layers.BatchNormalization(), layers.LayerNormalization(epsilon=epsilon))
+
+
+# A model and an input for a setting, the template's setting, and the source's.
+CASES = {
+    "padding": (lambda value: wired(np.float32(IDS)[:, ::-1, None], layers.Masking(value), layers.GRU(2)), -1.0, 0.0),
+    "epsilon": (
+        lambda epsilon: wired(X / 99, layers.Dense(3), layers.LayerNormalization(epsilon=epsilon)),
+        1e-3,
+        1e-12,
+    ),
+    "batch epsilon": (lambda epsilon: wired(X, layers.Dense(3), layers.BatchNormalization(epsilon=epsilon)), 1e-3, 0.1),
+    "another layer's epsilon": (twice_normalized, 0.1, 1e-3),
+    "slope": (lambda slope: wired(X, layers.Dense(3), layers.LeakyReLU(slope), layers.Dense(2)), 0.2, 0.1),
+    "option": (lambda sharpness: wired(X, layers.Dense(3), Sharpened(sharpness)), 30.0, 16.0),
+    "order of features": (joined, ("age", "spend"), ("spend", "age")),
+    "columns": (with_columns, (0, 2), (0, 3)),
+    "order of columns": (with_columns, (0, 2), (2, 0)),
+    "a layer's columns": (lambda wanted: wired(X, Chosen(wanted), layers.Dense(2)), [0, 1], [3, 1]),
+    "every other column": (lambda start: wired(X, lambda x: x[:, start::2], layers.Dense(2)), 0, 1),
+    "reversed channels": (lambda by: wired(SEQUENCES, lambda x: x[:, :, ::by], layers.Dense(2)), -1, 1),
+    "pooled position": (lambda at: wired(SEQUENCES, layers.Dense(3), lambda x: x[:, at], layers.Dense(2)), 0, -1),
+    "class": (lambda at: wired(X, layers.Dense(3, "softmax"), lambda y: y[:, at]), 0, 1),
+    "order of ids": (with_flags, (0, 4), (4, 0)),
+    "buckets": (lambda count: wired(IDS, lambda ids: ids % count, layers.Embedding(5, 2)), 3, 5),
+    "width of buckets": (lambda width: wired(IDS, lambda ids: ids // width, layers.Embedding(5, 2)), 2, 3),
+    "first id": (lambda first: wired(IDS, lambda ids: ids + first, layers.Embedding(8, 2)), 2, 1),
+    "counts": (lambda mode: wired(IDS // 2, layers.CategoryEncoding(3, mode), layers.Dense(2)), "multi_hot", "count"),
+    "sampling rate": (lambda rate: wired(SOUND, spectrum(rate), layers.Dense(2)), 8000, 16000),
+}
+ONLY_ON_TF = {
+    "masked word": (lambda word: wired(WORDS, layers.Hashing(5, mask_value=word), layers.Embedding(5, 2)), "", "tea"),
+    "fused epsilon": (
+        lambda epsilon: wired(X, tf_keras.layers.LayerNormalization(epsilon=epsilon), library=tf_keras),
+        1e-4,
+        0.1,
+    ),
+}
+
+
+def fits_only_with_its_own_settings(case, folder):
+    make, old, new = (CASES | ONLY_ON_TF)[case]
+    for name, setting in (("template", old), ("alike", new), ("source.keras", new)):
+        keras.backend.clear_session()
+        model, x = make(setting)
+        expected = model(x)
+        (model.save if name == "source.keras" else model.export)(str(folder / name))
+    source = folder / "source.keras"
+    save = (bridge.jax if keras.backend.backend() == "jax" else bridge.tf).save
+    bridge.convert(source, folder / "right", like=folder / "alike")
+    save(folder / "live", model, like=folder / "alike")
+    for written in ("right", "live"):
+        np.testing.assert_allclose(served(folder / written, x), expected, rtol=1e-4, atol=1e-4)
+    with pytest.raises(bridge.MismatchError, match="outside its variables"):
+        save(folder / "out", model, like=folder / "template")
+    with pytest.raises(bridge.MismatchError, match="outside its variables") as refusal:
+        bridge.convert(source, folder / "out", like=folder / "template")
+    bridge.convert(source, folder / "out", like=folder / "template", exclude=waivers(refusal))
+    assert not np.allclose(served(folder / "out", x), expected, rtol=1e-4, atol=1e-5)
+
+
+@pytest.mark.parametrize("case", CASES | ONLY_ON_TF)
+def test_a_keras_model_fits_an_export_only_with_its_own_settings(case, tmp_path):
+    fits_only_with_its_own_settings(case, tmp_path)
+
+
+def all_fit_only_with_their_own(folder):
+    for case in CASES:
+        print("case:", case)
+        Path(folder, case).mkdir()
+        fits_only_with_its_own_settings(case, Path(folder, case))
+
+
+def test_and_so_on_the_jax_backend(tmp_path):
+    code = f"import {__name__} as tests; tests.all_fit_only_with_their_own({str(tmp_path)!r})"
+    run_python("-c", code, cwd=ROOT, env=os.environ | {"KERAS_BACKEND": "jax"})
+
+
+def test_each_keras_counts_a_concatenation_from_its_own_end(tmp_path):
+    models = []
+    for library in (tf_keras, keras):
+        inputs = library.Input((4,))
+        both = library.layers.Concatenate()([library.layers.Dense(2, name="first")(inputs), inputs])
+        models.append(library.Model(inputs, library.layers.Dense(1, name="last")(both)))
+        models[-1].export(str(tmp_path / library.__name__))
+    bridge.convert(tmp_path / "tf_keras", tmp_path / "out", like=tmp_path / "keras")
+    np.testing.assert_allclose(served(tmp_path / "out", X), models[0](X), rtol=1e-5)
