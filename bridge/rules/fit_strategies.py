@@ -175,6 +175,18 @@ def _optimizers_of(slot: TensorRecord) -> set[str]:
     return {slot.role.optimizer, *(alias.partition(marker)[0] for alias in slot.aliases if marker in alias)}
 
 
+def _copies_in_wrappers(candidates: Candidates) -> None:
+    """A Keras file has the kernel of a layer in a SpectralNormalization once more, as that wrapper's own."""
+    claimed = candidates.claimed()
+    for tensor in claimed:
+        layer, _, leaf = tensor.name.rpartition("/")
+        wrapper = layer.rpartition("/")[0]
+        copy = candidates.source.by_name.get(f"{wrapper}/{leaf}")
+        is_spare = copy not in claimed and f"{wrapper}/vector_u" in candidates.source.by_name
+        if copy and is_spare and views.first_unlike([tensor.source, copy.source]) is None:
+            candidates.copies.add(copy)
+
+
 def _called(source: CheckpointRecord, leaf: TensorRecord, names: Iterable[str]) -> list[TensorRecord]:
     if source.native is None and leaf.name in source.by_name and not leaf.aliases:
         return [source[leaf.name]]  # a tree has one name for each leaf; its keys are only where a file put them
@@ -189,4 +201,11 @@ def _called(source: CheckpointRecord, leaf: TensorRecord, names: Iterable[str]) 
     return []
 
 
-_STRATEGIES = (_by_identity, _by_names, _by_list_positions, _slots_by_their_weights, _scalars_of_a_moved_optimizer)
+_STRATEGIES = (
+    _by_identity,
+    _by_names,
+    _by_list_positions,
+    _slots_by_their_weights,
+    _scalars_of_a_moved_optimizer,
+    _copies_in_wrappers,
+)

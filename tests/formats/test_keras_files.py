@@ -11,6 +11,7 @@ import keras
 import ml_dtypes
 import numpy as np
 import pytest
+import tensorflow as tf
 import tf_keras
 
 import bridge
@@ -240,6 +241,21 @@ def test_a_preset_of_a_functional_subclass(tmp_path):
     assert snapshot(tmp_path / "out") == snapshot(tmp_path / "preset")
     keras.Model(model.input, model.output).save(tmp_path / "plain.keras")
     assert "attend/scale" in list(bridge.open(tmp_path / "plain.keras"))
+
+
+@pytest.mark.parametrize("name", ["m.keras", "m.weights.h5"])
+def test_a_kernel_that_its_wrapper_stores_again_fits_a_model_that_has_it_once(name, tmp_path):
+    def bounded():
+        inner = keras.layers.SpectralNormalization(keras.layers.Dense(2, name="inner"), name="bounded")
+        return keras.Sequential([keras.Input((3,)), inner], name="net")
+
+    source, live, x = bounded(), bounded(), np.float32([[1, 2, 3]])
+    live.export(tmp_path / "template", verbose=False)
+    bridge.convert(save(source, tmp_path / name), tmp_path / "out", like=tmp_path / "template")
+    published = tf.saved_model.load(str(tmp_path / "out"))
+    np.testing.assert_allclose(published.serve(x), source(x), rtol=1e-6)
+    bridge.tf.restore(tmp_path / name, live)
+    np.testing.assert_array_equal(live(x), source(x))
 
 
 def test_slots_go_by_their_own_order_where_weights_have_no_scopes(tmp_path):
