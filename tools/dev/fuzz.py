@@ -1,7 +1,8 @@
 """Fuzzes the parsers: `python tools/dev/fuzz.py [CHECKPOINT_FOLDER ...] [--only=PREFIX] [libFuzzer's flags]`.
 
-An input is two bytes that choose a file of a sample checkpoint, then new contents for that file. The only allowed
-outcomes are a result and a BridgeError. Checksums are made to pass, so that mutations reach the code behind them.
+An input is two bytes that choose a file of a sample checkpoint, then either new contents for that file or bytes to
+change in it, which keeps a protobuf's nested lengths true. The only allowed outcomes are a result and a BridgeError.
+Checksums are made to pass, so that mutations reach the code behind them.
 `--only` keeps the samples whose names start so, such as `keras` or `npz`.
 """
 
@@ -22,7 +23,8 @@ import msgpack
 import numpy as np
 import zstandard
 
-LARGEST_FILE = 16384
+LARGEST_FILE = 1 << 18
+LARGEST_REPLACED = 16384
 
 
 class AnyChecksum(int):
@@ -145,6 +147,14 @@ def exercise(sample: Path, scratch: Path) -> None:
                 bridge.convert(checkpoint, scratch / checkpoint.format, like=sample, overwrite=True)
 
 
+def changed(original: bytes, changes: bytes) -> bytes:
+    """Each of the first few changes is three bytes for a position, and one for the bits to flip there."""
+    content = bytearray(original)
+    for at in range(0, min(len(changes) - 3, 16) if content else 0, 4):
+        content[int.from_bytes(changes[at : at + 3]) % len(content)] ^= changes[at + 3]
+    return bytes(content)
+
+
 def main() -> None:
     warnings.simplefilter("ignore")
     root = Path(tempfile.mkdtemp(prefix="bridge-fuzz-"))  # libFuzzer ends the process, so this stays behind
@@ -157,12 +167,15 @@ def main() -> None:
     only = next((flag.removeprefix("--only=") for flag in flags if flag.startswith("--only=")), "")
     files = sorted(f for f in samples.glob(f"{only}*/**/*") if f.is_file() and f.stat().st_size < LARGEST_FILE)
     for number, file in enumerate(files):
-        (inputs / str(number)).write_bytes(number.to_bytes(2) + file.read_bytes())
+        (inputs / f"changed{number}").write_bytes((2 * number + 1).to_bytes(2) + bytes(4))
+        if file.stat().st_size < LARGEST_REPLACED:
+            (inputs / str(number)).write_bytes((2 * number).to_bytes(2) + file.read_bytes())
 
     def one_input(data: bytes) -> None:
-        file = files[int.from_bytes(data[:2]) % len(files)]
+        number, is_in_place = divmod(int.from_bytes(data[:2]), 2)
+        file = files[number % len(files)]
         original = file.read_bytes()
-        file.write_bytes(data[2:])
+        file.write_bytes(changed(original, data[2:]) if is_in_place else data[2:])
         try:
             exercise(samples / file.relative_to(samples).parts[0], root / "out")
         finally:
