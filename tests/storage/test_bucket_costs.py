@@ -32,9 +32,9 @@ def bucket(monkeypatch):
 
 def stored(bucket, values, to, folder):
     if to == "stock Orbax":
-        from tests.frameworks import orbax_save
+        import orbax.checkpoint as ocp  # not by way of tests.frameworks, which must come before JAX's first use
 
-        orbax_save(folder / "c", values)
+        ocp.PyTreeCheckpointer().save(folder / "c", values)
         return bucket.upload(folder, "in") + "/c"
     if to != "hdf5":
         bridge.convert(values, "s3://bucket/in/c", to=to)
