@@ -275,7 +275,7 @@ def unanswered(ours: ModelNumbers, theirs: ModelNumbers) -> list[Difference]:
 
 def _needed(side: ModelNumbers, other: ModelNumbers) -> list[Number]:
     if side.sight is other.sight is Sight.COMPILED:  # which do not show where a number stands
-        telling = (n for n in side.numbers if n.owner and isfinite(n.amount) and n.amount)
+        telling = (n for n in side.numbers if n.owner and ((isfinite(n.amount) and n.amount) or n.is_outer))
         return other.lacking(side, telling)
     if needed := [number for number in side.lacked_by(other) if _is_needed(number, side, other)]:
         return needed

@@ -85,6 +85,7 @@ CASES = {
     "after a draw": (lambda bits, w, x: quantized(x @ w + tf.floor(tf.random.uniform([6])), bits=bits), X, 8, 3),
     "in which branch": (in_branches, X, (1, 2), (2, 1)),
     "compiled columns": (compiled(lambda at, w, x: x[:, at : at + 2] @ w[:2]), X, 0, 2),
+    "compiled channels": (compiled(lambda by, w, x: x[:, ::by] @ w), X, 1, -1),
     "compiled class": (compiled(lambda at, w, x: (x @ w)[:, at]), X, 0, 1),
     "compiled labels": (compiled(lambda at, w, x: [(x @ w)[:, each] for each in at]), X, (0, 1), (1, 0)),
     "compiled buckets": (compiled(lambda count, w, x: jnp.take(w, x % count, 0)), IDS, 3, 4),
