@@ -22,6 +22,7 @@ _WITH_IDS = {
     **dict.fromkeys(("Segment", "UnsortedSegment"), (1,)),
     "SparseSegment": (1, 2),
 }
+_MOST_ROUNDS = 8
 _MOST_BEHIND = 64  # enough for a bank of mel filters
 
 
@@ -46,6 +47,7 @@ class Dependence:
         self.scopes: dict[str, list[GraphOp]] = defaultdict(list)
         self.made_floats = {op.inputs[0] for op in ops if _makes_a_float(op)}  # as a sample rate is
         self.of_weights_alone: set[GraphOp | None] = set()
+        self._go_round_loops(ops)
         for op in ops:
             stage = self.stages[op] = self._stage_of(op)
             data = [given for given in op.inputs if self.stage(given) and is_data(given)]
@@ -64,6 +66,16 @@ class Dependence:
         selectors = [given for op in ops for given in _ids_of(op)]
         self.ids = {constant for given in selectors for constant in self.constants_behind(given)}
         self.ids.update(constant for constant in self.made_floats if constant)
+
+    def _go_round_loops(self, ops: list[GraphOp]) -> None:
+        """TF1 and a frozen graph spell a loop out, so its results come before what they depend on."""
+        ends = [op for op in ops if op.kind.endswith("NextIteration")]
+        for _ in range(_MOST_ROUNDS if ends else 0):
+            before = list(map(self.stage, ends))
+            for op in ops:
+                self.stages[op] = self._stage_of(op)
+            if list(map(self.stage, ends)) == before:
+                return
 
     def _stage_of(self, op: GraphOp) -> Stage:
         if op.kind in OF_SHAPES:
