@@ -9,21 +9,23 @@ from typing import NamedTuple
 from bridge.core import limits
 from bridge.core.lazy import np
 from bridge.core.tensor import TensorRecord
+from bridge.formats.tensorflow.graph_dependence import BOUNDS, COMPARISONS, OPERATORS
 from bridge.formats.unreadable import Unreadable
-from bridge.keras_model import model_numbers, step_routes, taken_positions
+from bridge.keras_model import model_numbers, step_lists, step_routes
 from bridge.keras_model.model_numbers import ON_THE_LEFT, Number, NumberUse, Sight, Standing
+from bridge.keras_model.step_lists import ListedStep, PlacedStep
 from bridge.keras_model.step_routes import Routes
-from bridge.keras_model.taken_positions import WrittenSlice
+from bridge.keras_model.taken_positions import Taken, WrittenSlice
 
-COMPARISON, MATCH, SLICE, JOIN = "<", "=", "[", ","
-_USES = {**{operator: operator for operator in ON_THE_LEFT}, COMPARISON: "?", MATCH: "?"}
+_USES = {kind: OPERATORS.get(kind, "?") for kind in (*OPERATORS, *BOUNDS, "Select", "SelectV2") if kind != "BiasAdd"}
+_SLICE = "StridedSlice"
 
 
 class ExportedStep(NamedTuple):
-    """An operation. Its operator is that of some arithmetic, `?` for a bound, one of those above, or empty."""
+    """An operation. Its kind is TF's name for it, where that matters here."""
 
     name: str
-    operator: str
+    kind: str
     operands: Sequence[Hashable]
     results: Sequence[Hashable]
 
@@ -39,11 +41,11 @@ def lines(steps: Sequence[ExportedStep], stored: Mapping[Hashable, TensorRecord]
         for result in step.results:
             if not graph.weights.isdisjoint(step.operands):
                 routes.add_weights(result, step.operands, "")
-            elif step.operator not in (COMPARISON, MATCH) or routes.are_from_weights(step.operands):
+            elif step.kind not in COMPARISONS or routes.are_from_weights(step.operands):
                 marks = [] if result in graph.inner else step_routes.marks_of(numbers)
                 routes.count(_layer(step), marks)
                 routes.add(result, step.operands, tuple((result, mark) for mark in marks))
-    found += [*routes.numbers({}, {}, graph.outputs), *graph.choices()]
+    found += [*routes.numbers({}, {}, graph.outputs), *graph.lists()]
     return model_numbers.lines(found, [Sight.GRAPH, model_numbers.FOLDS])
 
 
@@ -59,7 +61,7 @@ class _ExportedGraph:
         operands = {key for step in steps for key in step.operands}
         self.inputs = operands - self.makers.keys() - constants.keys()
         self.outputs = [result for result in self.makers if result not in operands]
-        applied = {key for step in steps if step.operator in _USES for key in step.operands}
+        applied = {key for step in steps if step.kind in _USES for key in step.operands}
         self.small = {key for key in applied if _is_small(constants.get(key), "float")}
         self.weights = {key for key, tensor in constants.items() if tensor.role is None} - self.small
         self.weighted = _after(steps, self.weights)
@@ -67,13 +69,13 @@ class _ExportedGraph:
 
     def numbers(self, step: ExportedStep) -> Iterator[Number]:
         is_inner = not self.inner.isdisjoint(step.results)
-        if step.operator == SLICE and not is_inner:  # a converter has its own spelling for all but where it starts
+        if step.kind == _SLICE and not is_inner:  # a converter has its own spelling for all but where it starts
             yield from WrittenSlice(self._integers(step), [], []).numbers(_layer(step), Standing.OUTER)
         for position, key in enumerate(step.operands):
-            if step.operator not in _USES or key not in self.small:
+            if step.kind not in _USES or key not in self.small:
                 continue
             constant = self.constants[key]
-            use = _USES[step.operator] if position else ON_THE_LEFT[_USES[step.operator]]
+            use = _USES[step.kind] if position else ON_THE_LEFT[_USES[step.kind]]
             may_be_a_weight = use == "*" or (use != "?" and self.weighted.intersection(step.results))
             if constant.shape and may_be_a_weight:
                 yield from _explanations(constant, (1, -1, -2))  # a converter makes a factor of a variance
@@ -83,13 +85,22 @@ class _ExportedGraph:
             yield model_numbers.of_values(_layer(step), standing, use, constant.read(), tolerance)
             yield from _explanations(constant, (1,) if is_inner else ())
 
-    def choices(self) -> Iterator[Number]:
+    def lists(self) -> Iterator[Number]:
         found = {}
         for result, step in self.makers.items():
-            if step.operator in (SLICE, MATCH) and result not in self.weighted and (starts := self._integers(step)):
-                found[result] = taken_positions.choice_of(_layer(step), starts)
+            if result not in self.inner and (taken := self._as_a_step(step)):
+                found[result] = PlacedStep(taken, _layer(step), result in self.weighted)
         operands = {result: step.operands for result, step in self.makers.items()}
-        return taken_positions.in_order(self.outputs, lambda key: operands.get(key, ()), found)
+        return step_lists.in_order(self.outputs, lambda key: operands.get(key, ()), found)
+
+    def _as_a_step(self, step: ExportedStep) -> ListedStep | None:
+        if step.kind == _SLICE:
+            return step_lists.of_slice([Taken(start, 0) for start in self._integers(step)])
+        constants = [self.constants[key] for key in step.operands if key in self.constants]
+        if [constant.shape for constant in constants] != [()] or not _is_small(constants[0], "int", "float"):
+            return None
+        tolerance = model_numbers.tolerance_of(constants[0].source.dtype)
+        return step_lists.of_operation(step.kind, constants[0].read().item(), tolerance)
 
     def _integers(self, step: ExportedStep) -> list[int]:
         """Those of its second operand."""
@@ -105,10 +116,10 @@ def _explanations(tensor: TensorRecord, powers: Sequence[int]) -> list[Number]:
     return [model_numbers.of_values("", Standing.HELD, NumberUse.UNKNOWN, values, tolerance) for values in forms]
 
 
-def _is_small(tensor: TensorRecord | None, kind: str) -> bool:
+def _is_small(tensor: TensorRecord | None, *kinds: str) -> bool:
     if tensor is None or isinstance(tensor.source, Unreadable):
         return False
-    return kind in tensor.source.dtype and 0 < prod(tensor.shape) <= limits.RANK
+    return any(kind in tensor.source.dtype for kind in kinds) and 0 < prod(tensor.shape) <= limits.RANK
 
 
 def _after(steps: Sequence[ExportedStep], weights: set[Hashable]) -> set[Hashable]:
@@ -123,7 +134,7 @@ def _before_a_meeting(steps: Sequence[ExportedStep], of_the_program: set[Hashabl
     """The values that go on to meet weights or other data."""
     found: set[Hashable] = set()
     for step in reversed(steps):
-        meets = step.operator != JOIN and len(set(step.operands) - of_the_program) > 1
+        meets = step.kind not in ("ConcatV2", "Pack") and len(set(step.operands) - of_the_program) > 1
         if meets or not found.isdisjoint(step.results):
             found.update(step.operands)
     return found

@@ -55,6 +55,7 @@ class NumberUse(StrEnum):
     TEXT = "text"  # a step on the way from text to tokens, in words
     SETTING = "setting"  # of a layer that makes features of tokens, as in `output_mode=count`
     COLUMN = "column"  # which of its inputs' it takes
+    STEP_LIST = "steps"  # the numbers of a layer's like steps outside the weights, in order
     ORDER = "order"  # in which it joins some features: a digest of them, and one of their order
     LOOKED_UP = "looked"  # a digest of the features that a lookup layer is given
     ROUTE = "route"  # the steps that an input or an output takes, or how often its model has one of them

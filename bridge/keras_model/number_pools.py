@@ -54,6 +54,8 @@ def _combined(options: Sequence[Number]) -> Iterator[Number]:
 def are_alike(a: Number, b: Number) -> bool:
     if (a.use, a.value) == (b.use, b.value):
         return True
+    if a.use is NumberUse.COLUMN:  # a bound has each way in which it may have been written
+        return a.kind == b.kind and not set(a.spelled.split("|")).isdisjoint(b.spelled.split("|"))
     if a.size != b.size or not may_stand_for(a, b) or a.use not in _AMOUNTS:
         return False
     if {a.use, b.use} == {_SCALE, NumberUse.DIVISOR}:

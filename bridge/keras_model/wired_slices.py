@@ -6,15 +6,15 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-from bridge.keras_model import given_arrays, inbound_nodes, model_wiring, taken_positions
+from bridge.keras_model import given_arrays, inbound_nodes, model_wiring, step_lists, taken_positions
 from bridge.keras_model.given_arrays import unwrapped
 from bridge.keras_model.model_config import LayerConfig
-from bridge.keras_model.model_numbers import Number, Standing
+from bridge.keras_model.model_numbers import SAMPLED, Number, Standing
+from bridge.keras_model.step_lists import ListedStep, PlacedStep
 from bridge.keras_model.taken_positions import WrittenSlice
 
 KINDS = ("GetItem", "SlicingOpLambda")
-_MATCHES = ("equal", "eq")
-_OF_POSITIONS = re.compile("col|ind(ex|ices)|idx|position|keep|select|order|perm")
+_OF_POSITIONS = re.compile("col|ind(ex|ices)|idx|position|keep|select|order|perm|lag")
 
 
 def numbers(layer: LayerConfig, owner: str, standing: Standing) -> Iterator[Number]:
@@ -23,48 +23,47 @@ def numbers(layer: LayerConfig, owner: str, standing: Standing) -> Iterator[Numb
 
 
 def positions(model: LayerConfig) -> Iterator[Number]:
-    """Of the slices in its own wiring, and of the ids that it finds."""
+    """Of the slices in its own wiring, and the lists of its steps there."""
     layers = {layer.name: layer for layer in model.layers}
-    choosing = [layer for layer in model.layers if layer.kind in KINDS or layer.function in _MATCHES]
-    if not choosing:
+    wiring = [layer for layer in model.layers if layer.kind in KINDS or step_lists.has_a_sign(layer.function)]
+    if not wiring:
         return
     first, last = (set(model_wiring.outside_the_weights(model, end, not end)) for end in (True, False))
-    choices = {}
-    for layer in choosing:
+    steps = {}
+    for layer in wiring:
         axes = [axis for written in _slices(layer) for axis in written.axes()] if layer.kind in KINDS else []
-        yield from taken_positions.bounds(owner_of(layer, model), axes, layer in first or layer in last)
-        starts = [axis.start for axis in axes] if layer.kind in KINDS else _ids(layer)
-        if starts and layer in first:
-            choices[layer.name] = taken_positions.choice_of(model.name, starts)
+        is_outer = layer in first or layer in last
+        yield from taken_positions.bounds(owner_of(layer, model), axes, is_outer)
+        if is_outer and (step := step_lists.of_slice(axes) or _with_a_number(layer)):
+            steps[layer.name] = PlacedStep(step, model.name, layer not in first)
 
     def feeds_of(name: str) -> list[str]:
         return [feed for _, feed in model_wiring.feeds_of(layers[name])] if name in layers else []
 
     outputs = [end.layer for end in inbound_nodes.references(model.options.get("output_layers"))]
-    yield from taken_positions.in_order(outputs, feeds_of, choices)
+    yield from step_lists.in_order(outputs, feeds_of, steps)
+
+
+def _with_a_number(layer: LayerConfig) -> ListedStep | None:
+    given = (value for call in layer.calls for value in inbound_nodes.arguments(call).keywords.values())
+    arrays = [values for values in map(given_arrays.numeric, given) if values is not None and not values.ndim]
+    return step_lists.of_operation(layer.function, arrays[0].item()) if len(arrays) == 1 else None
 
 
 def in_options(layer: LayerConfig) -> Iterator[Number]:
-    """A custom layer's lists that may be of its inputs' columns, by their names or because those have as many."""
+    """A custom layer's lists of integers. One may be of columns if its inputs have as many, or else by its name."""
     shapes = [given.shape for call in layer.calls for given in inbound_nodes.arguments(call).inputs]
     sizes = [size for shape in map(unwrapped, shapes) if isinstance(shape, list) for size in shape if type(size) is int]
     for name, items in given_arrays.flattened(layer.options):
         values = given_arrays.numeric(items)
-        if values is None or values.ndim != 1 or values.dtype.kind == "f":
-            continue
-        may_be_positions = values.max() < max(sizes) if sizes else _OF_POSITIONS.search(name)
-        if may_be_positions and len(set(values.tolist())) == len(values):
-            yield from taken_positions.listed(layer.name, Standing.INNER, values.tolist())
+        if values is not None and values.ndim == 1 and values.dtype.kind != "f" and len(values) <= SAMPLED:
+            may_be_columns = values.max() < max(sizes) if sizes else _OF_POSITIONS.search(name)
+            yield from step_lists.of_an_option(layer.name, values.tolist(), bool(may_be_columns))
 
 
 def owner_of(layer: LayerConfig, model: LayerConfig) -> str:
     """A graph has Keras 3's operations in their model's scope."""
     return model.name if layer.is_operation else layer.name
-
-
-def _ids(layer: LayerConfig) -> list[int]:
-    given = (inbound_nodes.arguments(call).keywords.values() for call in layer.calls)
-    return [value for values in given for value in values if type(value) is int]
 
 
 def _slices(layer: LayerConfig) -> Iterator[WrittenSlice]:

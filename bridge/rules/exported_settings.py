@@ -9,7 +9,7 @@ from math import isfinite
 from bridge.keras_model.model_numbers import OF_A_COMPILED_CALL, Number, NumberUse, Standing
 from bridge.keras_model.number_pools import NumberPool
 from bridge.rules import selection
-from bridge.rules.number_sides import MOST_LISTED, ModelNumbers
+from bridge.rules.number_sides import ARITHMETIC, MOST_LISTED, ModelNumbers
 
 
 def pairs(ours: ModelNumbers, theirs: ModelNumbers) -> list[tuple[Number, Number]]:
@@ -20,19 +20,19 @@ def pairs(ours: ModelNumbers, theirs: ModelNumbers) -> list[tuple[Number, Number
     unlike = _unlike_layers(ours, theirs)
     if unlike or len(exports) == 1:
         return unlike
-    return list(zip(_factors(ours, theirs), _factors(theirs, ours), strict=False))
+    return list(zip(_amounts(ours, theirs), _amounts(theirs, ours), strict=False))
 
 
-def _factors(side: ModelNumbers, other: ModelNumbers) -> list[Number]:
-    """Those that the other has nowhere. Two exporters spell one formula with other steps, and in other scopes."""
+def _amounts(side: ModelNumbers, other: ModelNumbers) -> list[Number]:
+    """Those that the other has nowhere. Two exporters spell one formula with other steps, scopes and shifts."""
+    uses = ARITHMETIC if side.sight is other.sight else (NumberUse.SCALE,)
     floats = NumberPool([number for number in other.numbers if number.tolerance])
-    factors = filter(floats.lacks, filter(_may_be_a_factor, side.numbers))
-    return list(islice(other.unexcused(side, factors), MOST_LISTED))
+    applied = (n for n in side.numbers if _is_one_float(n) and (n.use in uses or n.owner == OF_A_COMPILED_CALL))
+    return list(islice(other.unexcused(side, filter(floats.lacks, applied)), MOST_LISTED))
 
 
-def _may_be_a_factor(number: Number) -> bool:
-    is_one_float = number.size == 1 and number.tolerance > 0 and isfinite(number.amount) and number.amount != 0
-    return is_one_float and bool(number.owner) and (number.use is NumberUse.SCALE or number.owner == OF_A_COMPILED_CALL)
+def _is_one_float(number: Number) -> bool:
+    return bool(number.owner and number.size == 1 and number.tolerance and isfinite(number.amount) and number.amount)
 
 
 def _unlike_layers(ours: ModelNumbers, theirs: ModelNumbers) -> list[tuple[Number, Number]]:

@@ -14,7 +14,7 @@ from bridge.core.tensor import TensorRecord
 from bridge.keras_model import model_numbers, static_digests
 from bridge.keras_model.model_numbers import Number, NumberUse, Sight, Standing
 from bridge.keras_model.number_pools import NumberPool, are_alike, by_family, may_stand_for
-from bridge.rules import exported_settings, layer_options, moved_steps
+from bridge.rules import exported_settings, layer_options, moved_steps, other_steps
 from bridge.rules.number_differences import Difference
 from bridge.rules.number_sides import ARITHMETIC, GIVEN_TO_CODE, MOST_LISTED, WRAPPER, ModelNumbers
 
@@ -36,11 +36,11 @@ def conflicts(ours: ModelNumbers, theirs: ModelNumbers, is_one_model: bool) -> l
     for name, family in our_families.items():
         if name and (other := their_families.get(name)):
             is_in_one_order = are_as_run or ours.sight == theirs.sight or family[0].standing < Standing.GIVEN
-            unlike = _paired(_alone(family, other, theirs), _alone(other, family, ours))
+            unlike = _paired(_alone(family, other, ours, theirs), _alone(other, family, theirs, ours))
             pairs += unlike
             if is_in_one_order and not unlike:
                 for our_list, their_list in zip(_given_and_used(family), _given_and_used(other), strict=True):
-                    pairs += _exchanged(our_list, their_list)
+                    pairs += (pair for pair in _exchanged(our_list, their_list) if not _is_listed(pair, ours, theirs))
             if not unlike:
                 pairs += _other_settings(family, other, are_as_run)
             if not unlike and ours.has_a_graph_of(name) and theirs.has_a_graph_of(name):
@@ -62,7 +62,7 @@ def conflicts(ours: ModelNumbers, theirs: ModelNumbers, is_one_model: bool) -> l
     if is_one_model and not pairs:
         pairs = [*_hashed_instead(ours, theirs), *((a, b) for b, a in _hashed_instead(theirs, ours))]
         pairs = pairs or _other_columns(ours, theirs) or moved_steps.pairs(ours, theirs)[:MOST_LISTED]
-        pairs = pairs or exported_settings.pairs(ours, theirs)
+        pairs = pairs or exported_settings.pairs(ours, theirs) or list(other_steps.pairs(ours, theirs))
     if pairs := pairs or list(islice(layer_options.unlike(ours, theirs, is_one_model), MOST_LISTED)):
         return [Difference(*pair) for pair in pairs]
     our_doubts, their_doubts = (
@@ -80,12 +80,12 @@ def _compared(side: ModelNumbers, least: Standing, traced: set[str]) -> Iterator
             yield number
 
 
-def _alone(family: list[Number], other: list[Number], whole: ModelNumbers) -> list[Number]:
+def _alone(family: list[Number], other: list[Number], side: ModelNumbers, whole: ModelNumbers) -> list[Number]:
     """Those that the other side's like layers lack. An option may be used by a layer inside its own, or in pieces."""
     has_options = any(number.use in GIVEN_TO_CODE for number in other)
-    has_slices = any(number.use is NumberUse.COLUMN for number in other)
-    ownerless = (n for n in whole.families.get("", ()) if (has_slices if n.use is NumberUse.COLUMN else has_options))
-    pool = NumberPool([*other, *ownerless])
+    pool = NumberPool([*other, *(number for number in whole.numbers if has_options and not number.owner)])
+    if {side.sight, whole.sight} == {Sight.GRAPH, Sight.COMPILED}:  # each has its own scopes inside a layer
+        pool = whole.pool
     alone = (number for number in family if (whole.pool if number.use in GIVEN_TO_CODE else pool).lacks(number))
     return list(islice(alone, MOST_LISTED))
 
@@ -107,7 +107,8 @@ def _paired(ours: list[Number], theirs: list[Number]) -> Pairs:
 def _given_and_used(family: list[Number]) -> tuple[list[Number], list[Number]]:
     """A file shows what a layer was given, a graph what it uses, and a live model both."""
     given = [number for number in family if number.use is NumberUse.OPTION]
-    return given, [number for number in family if number.use not in GIVEN_TO_CODE and "=" not in number.value]
+    used = (number for number in family if number.use not in (*GIVEN_TO_CODE, NumberUse.COLUMN))
+    return given, [number for number in used if "=" not in number.value]
 
 
 def _exchanged(ours: list[Number], theirs: list[Number]) -> Pairs:
@@ -118,6 +119,12 @@ def _exchanged(ours: list[Number], theirs: list[Number]) -> Pairs:
     if any((a.standing >= Standing.OUTER) != (b.standing >= Standing.OUTER) for a, b in pairs):
         return []
     return [(a, b) for a, b in pairs if not are_alike(a, b)]
+
+
+def _is_listed(pair: tuple[Number, Number], *sides: ModelNumbers) -> bool:
+    """A frozen graph has its branches in any order, so only its lists of steps show that of such numbers."""
+    has_no_order = any(side.sight is Sight.GRAPH and not side.functions for side in sides)
+    return has_no_order and all(side.step_lists for side in sides) and all(n.is_outer and n.size == 1 for n in pair)
 
 
 def _used_otherwise(ours: list[Number], theirs: list[Number]) -> Pairs:
@@ -344,13 +351,14 @@ def _repeated(side: ModelNumbers, other: ModelNumbers) -> Iterator[Number]:
     if other.sight is None:
         return
     theirs = Counter((n.use, n.value) for n in other.numbers if n.standing >= Standing.OUTER)
+    masking = {n.family for n in side.numbers if n.kind[1] == "mask_value"}  # Keras 3 has a 0 more, to fill in
     least = Standing.OUTER if side.sight is Sight.GRAPH else Standing.GIVEN  # a live model may be traced twice
     counts: Counter[tuple[NumberUse, str]] = Counter()
     for number in side.numbers:
         if number.standing >= least and number.use in (*ARITHMETIC, NumberUse.UNKNOWN, NumberUse.TEXT):
             key = number.use, number.value
             counts[key] += 1
-            if counts[key] > theirs[key] > 0 and _is_needed(number, side, other):
+            if counts[key] > theirs[key] > 0 and number.family not in masking and _is_needed(number, side, other):
                 yield number
 
 
@@ -397,6 +405,11 @@ def _may_be_folded(number: Number) -> bool:
     return is_a_variance or (number.is_outer and number.use in model_numbers.APPLIED_USES)
 
 
+def could_be_folded(number: Number) -> bool:
+    """Unlike a bound or a list of ids, wherever it stands."""
+    return number.use in model_numbers.APPLIED_USES or _may_be_folded(number)
+
+
 def differences(ours: ModelNumbers, theirs: ModelNumbers) -> list[Difference]:
     """Of two files of one model."""
     return conflicts(ours, theirs, True) or unanswered(ours, theirs)
@@ -408,7 +421,8 @@ def not_among(recorded: Sequence[str], static: Iterable[TensorRecord]) -> tuple[
     if not layers:
         return tuple(recorded)
     families = {model_numbers.family_of(owner.rpartition("/")[2]) for owner in layers}
-    return model_numbers.waiving(recorded, lambda n: n.size > 1 or n.family in families or n.use is NumberUse.PROGRAM)
+    of_many = (NumberUse.PROGRAM, NumberUse.STEP_LIST)
+    return model_numbers.waiving(recorded, lambda n: n.size > 1 or n.family in families or n.use in of_many)
 
 
 def require_as_drafted(source: CheckpointRecord, recorded: Sequence[str], static: Sequence[str]) -> None:

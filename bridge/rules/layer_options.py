@@ -12,6 +12,7 @@ from math import isnan
 from bridge.keras_model import custom_options
 from bridge.keras_model.model_numbers import AFTER_AN_EPSILON, APPLIED_USES, Number, NumberUse, Sight, Standing
 from bridge.keras_model.number_pools import NumberPool, are_alike, by_family
+from bridge.rules import other_steps
 from bridge.rules.number_sides import ModelNumbers
 
 _USES = {r"^(\w+_)?mean$": (NumberUse.SHIFT,), r"^(\w+_)?std$": (NumberUse.SCALE, NumberUse.DIVISOR)}
@@ -40,7 +41,8 @@ def not_shown(file: ModelNumbers, export: ModelNumbers) -> Iterator[Number]:
     if export.sight is not Sight.GRAPH or export.named:
         return
     named = (number for number in file.named if number.standing is Standing.OPTION and not _is_of_a_head(number))
-    for family, options in by_family(named).items():
+    shown = other_steps.with_fields_shown(file, export)
+    for family, options in by_family(n for n in named if (n.family, n.size) not in shown).items():
         layer = _ExportedLayer(family, export)
         numeric = [option for option in options if not isnan(_as_given(option).amount)]
         words = [option for option in options if isnan(_as_given(option).amount)]

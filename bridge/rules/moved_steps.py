@@ -31,6 +31,7 @@ def pairs(ours: ModelNumbers, theirs: ModelNumbers) -> list[tuple[Number, Number
         has_as_many = len({end[1:3] for end in our_ends}) == len({end[1:3] for end in their_ends})
         # Among the outputs, a graph has those of activations too.
         shows_curves = sights <= {Sight.LAYERS, Sight.GRAPH} and (way == IN or len(sights) == 1)
+        shows_curves &= not (ours.may_have_folded or theirs.may_have_folded)
         for left, right in _labelled_alike(our_ends, their_ends, shared.union(CURVES if shows_curves else ())):
             if (show_the_same and has_as_many) or (left - right and right - left):
                 moved |= {mark for _, marks in left ^ right for mark in marks} or _all_marks(left, right)

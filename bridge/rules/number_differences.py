@@ -66,6 +66,8 @@ class Difference(NamedTuple):
             return f"{ours} computes with other values of this variable than {theirs}"
         if self.ours.use is NumberUse.COLUMN:
             return f"{ours} takes other columns of its inputs than {theirs}"
+        if self.ours.use is NumberUse.STEP_LIST:
+            return f"{ours} takes other columns than {theirs}, or has other ids, thresholds or factors for them"
         if self.ours.use is NumberUse.ORDER:
             what = "constants" if self.ours.standing is Standing.INNER else "features or outputs"
             return f"{ours} has its {what} in another order than {theirs}"

@@ -153,7 +153,8 @@ def _lone_numbers(
 ) -> list[tuple[str, str]]:
     """What only one side has is like a weight that only one has, so `partial` lets it be and reports it."""
     differences = fixed_numbers.unanswered(ours, theirs)
-    if is_whole and theirs.may_have_folded and (folded := [alone for alone in differences if alone.ours]):
+    folded = [alone for alone in differences if alone.ours and fixed_numbers.could_be_folded(alone.ours)]
+    if is_whole and theirs.may_have_folded and folded:
         return list(dict.fromkeys((alone.owner, alone.refusal_of_a_folded_step()) for alone in folded))
     is_just_absent = is_whole and Sight.COMPILED in (ours.sight, theirs.sight)  # as another number is, in such a call
     if partial and not is_just_absent:

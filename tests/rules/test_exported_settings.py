@@ -1,6 +1,7 @@
 """Two models whose weights fit, and whose code was given other settings. Stock TF serves what is written."""
 
 import re
+from functools import partial
 from itertools import product
 
 import jax.numpy as jnp
@@ -54,6 +55,11 @@ def in_a_loop(shift, w, x):
     return tf.while_loop(lambda n, _: n < 2, lambda n, h: (n + 1, tf.roll(h, shift, 1)), (0, x @ w))[1]
 
 
+def after_a_loop(shift, w, x):
+    total = tf.while_loop(lambda n, _: n < 2, lambda n, h: (n + 1, h + tf.reduce_mean(x @ w)), (0, 0.0))[1]
+    return (total + shift) * (x @ w)
+
+
 def in_branches(shifts, w, x):
     return tf.cond(x[0, 0] > 0, lambda: tf.roll(x @ w, shifts[0], 1), lambda: tf.roll(x @ w, shifts[1], 1))
 
@@ -82,6 +88,7 @@ CASES = {
     "salt": (lambda salt, w, x: hashed(w, salt + x[:, 0]), WORDS, "a:", "b:"),
     "axis": (lambda axis, w, x: tf.nn.softmax(tf.cumsum(x @ w, axis)), X, 0, 1),
     "in a loop": (in_a_loop, X, 1, 2),
+    "after a loop": (after_a_loop, X, 0.5, 2.0),
     "after a draw": (lambda bits, w, x: quantized(x @ w + tf.floor(tf.random.uniform([6])), bits=bits), X, 8, 3),
     "in which branch": (in_branches, X, (1, 2), (2, 1)),
     "compiled columns": (compiled(lambda at, w, x: x[:, at : at + 2] @ w[:2]), X, 0, 2),
@@ -145,8 +152,9 @@ def frozen(root, path):
 
 def converted(root, path):
     path.write_bytes(tf.lite.TFLiteConverter.from_saved_model(str(exported(root, path.with_suffix("")))).convert())
-    (kernel,) = [name for name, tensor in bridge.open(path).items() if tensor.shape == (6, 4)]
-    return path, bridge.Rules([bridge.Rule(kernel, "w", transpose=[1, 0])])
+    layouts = {(6, 4): {"transpose": [1, 0]}, (4, 6): {}}
+    weights = [(name, tensor.shape) for name, tensor in bridge.open(path).items() if tensor.shape in layouts]
+    return path, bridge.Rules([bridge.Rule(name, "w", **layouts[shape]) for name, shape in weights])
 
 
 def by_column(statistics, w, x):
@@ -174,10 +182,11 @@ OF_EVERY_FORM = {
         (2, 4, 5, 7),
         (4, 2, 5, 7),
     ),
+    "buckets of a column": (lambda count, w, x: tf.gather(w, x[:, 1] % count), IDS, 3, 4),
     "clip": (lambda most, w, x: (tf.minimum(x, most) if most else x) @ w, X, None, 0.5),
     "factor": (calibrated, X, 1 / 6, 0.3),
 }
-OF_FROZEN = ["quantized range", "quantized bits", "blocked items", "items in stock", "axis"]
+OF_FROZEN = ["quantized range", "quantized bits", "blocked items", "items in stock", "axis", "after a loop"]
 
 
 @pytest.mark.parametrize(
@@ -263,11 +272,19 @@ def test_another_batch_size_is_no_setting(tmp_path):
     np.testing.assert_allclose(served(tmp_path / "out", X[:2]), served(source, X)[:12], rtol=1e-5)
 
 
+def above(thresholds, w, x):
+    where = tf.where if tf.is_tensor(x) else jnp.where
+    return where(x[:, :1] > thresholds[0], w[0], w[1]) + where(x[:, 1:2] > thresholds[1], w[2], w[3])
+
+
 OF_BOTH_EXPORTERS = {
     "factor": (calibrated, 1 / 6, 0.3),
     "columns": (lambda start, w, x: x[:, start:][:, :2] @ w[:2], 2, 1),
     "order of columns": (lambda order, w, x: x[:, order[0], None] * w[0] + x[:, order[1], None] * w[1], (0, 2), (2, 0)),
     "class": (lambda at, w, x: (x @ w)[:, at], 0, -1),
+    "difference": (lambda at, w, x: (x[:, at[0], None] - x[:, at[1], None]) * w[0], (0, -1), (-1, 0)),
+    "factors of outputs": (lambda by, w, x: [(x @ w)[:, at] * by[at] for at in (0, 1)], (0.1, 0.2), (0.2, 0.1)),
+    "thresholds of columns": (above, (0.5, 0.2), (0.2, 0.5)),
 }
 
 
@@ -281,10 +298,36 @@ def test_they_are_compared_between_exporters(case, tmp_path):
         bridge.convert(source, tmp_path / "out", like=exported(model(function, old, X, 0), tmp_path / "template"))
 
 
+ON_IDS = {
+    "buckets": (lambda count, x: x[:, 1] % count, 3, 4),
+    "first id": (lambda first, x: x[:, 2] // 2 + first, 0, 1),
+    "rare ids": (lambda count, x: jnp.where(x < count, x, 1), 4, 3),
+    "last id": (lambda last, x: jnp.clip(x, 0, last), 3, 2),
+}
+
+
+@pytest.mark.parametrize("case", ON_IDS)
+def test_ids_are_compared_between_a_fixed_batch_and_an_open_one(case, tmp_path):
+    ids_of, old, new = ON_IDS[case]
+
+    def looked_up(setting, w, x):
+        return w[ids_of(setting, x)]
+
+    root = model(compiled(looked_up), new, IDS, 1)
+    function = jax2tf.convert(partial(looked_up, new), polymorphic_shapes=[None, "batch, 3"], with_gradient=False)
+    root.serve = tf.function(lambda x: function(root.w, x), input_signature=[tf.TensorSpec((None, 3), "int32")])
+    source = exported(root, tmp_path / "source")
+    alike, other = (model(compiled(looked_up), setting, IDS, 0) for setting in (new, old))
+    bridge.convert(source, tmp_path / "right", like=exported(alike, tmp_path / "alike"))
+    np.testing.assert_array_equal(served(tmp_path / "right", IDS), root.serve(IDS))
+    with pytest.raises(bridge.MismatchError, match="outside its variables"):
+        bridge.convert(source, tmp_path / "out", like=exported(other, tmp_path / "template"))
+
+
 @pytest.mark.parametrize("exporter", ["tf", "jax2tf"])
 def test_the_last_position_is_the_same_for_any_length(exporter, tmp_path):
     def of_the_last(_, w, x):
-        return x[:, -1] @ w
+        return (x[:, -1] + x[:, -3:][:, 0]) @ w
 
     function, x = of_the_last if exporter == "tf" else compiled(of_the_last), X.reshape(2, 8, 4)
     source = exported(retrained := model(compiled(of_the_last), None, x, 1), tmp_path / "source")

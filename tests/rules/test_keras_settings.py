@@ -42,6 +42,24 @@ class Chosen(layers.Layer):
         return {**super().get_config(), "wanted": self.wanted, "hidden": self.hidden}
 
 
+class Fields(layers.Layer):
+    def __init__(self, sizes, **options):
+        super().__init__(**options)
+        self.sizes = sizes
+
+    def call(self, ids):
+        return ids + np.cumsum([0, *self.sizes[:-1]], dtype="int32")
+
+    def get_config(self):
+        return {**super().get_config(), "sizes": self.sizes}
+
+
+class Parts(Fields):
+    def call(self, x):
+        first = self.sizes[0]
+        return ops.concatenate([x[:, :first], ops.tanh(x[:, first:])], 1)
+
+
 def wired(x, *steps, library=keras):
     y = inputs = library.Input(x.shape[1:], dtype="string" if x.dtype == object else x.dtype.name)
     for step in steps:
@@ -91,6 +109,8 @@ CASES = {
     "columns": (with_columns, (0, 2), (0, 3)),
     "order of columns": (with_columns, (0, 2), (2, 0)),
     "a layer's columns": (lambda wanted: wired(X, Chosen(wanted), layers.Dense(2)), [0, 1], [3, 1]),
+    "a layer's fields": (lambda sizes: wired(IDS, Fields(sizes), layers.Embedding(19, 2)), [5, 6, 8], [6, 5, 8]),
+    "cap": (lambda cap: wired(X * 9, layers.Dense(3), layers.ReLU(cap), layers.ELU(), layers.Dense(2)), 6.0, 2.0),
     "every other column": (lambda start: wired(X, lambda x: x[:, start::2], layers.Dense(2)), 0, 1),
     "reversed channels": (lambda by: wired(SEQUENCES, lambda x: x[:, :, ::by], layers.Dense(2)), -1, 1),
     "pooled position": (lambda at: wired(SEQUENCES, layers.Dense(3), lambda x: x[:, at], layers.Dense(2)), 0, -1),
@@ -159,3 +179,32 @@ def test_each_keras_counts_a_concatenation_from_its_own_end(tmp_path):
         models[-1].export(str(tmp_path / library.__name__))
     bridge.convert(tmp_path / "tf_keras", tmp_path / "out", like=tmp_path / "keras")
     np.testing.assert_allclose(served(tmp_path / "out", X), models[0](X), rtol=1e-5)
+
+
+def recurrent(library):
+    return wired(SEQUENCES, library.layers.Masking(name="mask"), library.layers.GRU(2, name="gru"), library=library)[0]
+
+
+def test_and_masks_with_its_own_steps(tmp_path):
+    (source := recurrent(tf_keras)).export(str(tmp_path / "source"))
+    recurrent(keras).export(tmp_path / "template")
+    bridge.convert(tmp_path / "source", tmp_path / "out", like=tmp_path / "template")
+    np.testing.assert_allclose(served(tmp_path / "out", SEQUENCES), source(SEQUENCES), rtol=1e-4, atol=1e-6)
+
+
+def test_sizes_of_parts_are_no_columns(tmp_path):
+    source, template = (wired(X, Parts([1, 3], name="parts"), layers.Dense(2, name="head"))[0] for _ in range(2))
+    source.save(tmp_path / "source.keras")
+    template.export(tmp_path / "template")
+    bridge.convert(tmp_path / "source.keras", tmp_path / "out", like=tmp_path / "template")
+    np.testing.assert_allclose(served(tmp_path / "out", X), source(X), rtol=1e-4, atol=1e-6)
+
+
+def test_sizes_that_tf_works_out_for_a_fixed_batch_are_no_settings(tmp_path):
+    source, template = (
+        wired(IDS, layers.IntegerLookup(vocabulary=[3, 4], output_mode="multi_hot"), layers.Dense(2))[0] for _ in "st"
+    )
+    source.export(tmp_path / "source")
+    template.export(tmp_path / "template", input_signature=[tf.TensorSpec(IDS.shape, "int32")])
+    bridge.convert(tmp_path / "source", tmp_path / "out", like=tmp_path / "template")
+    np.testing.assert_allclose(served(tmp_path / "out", IDS), source(IDS), rtol=1e-5)

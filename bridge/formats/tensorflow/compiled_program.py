@@ -36,6 +36,7 @@ class CompiledValue:
     constant: Source | None = None
     integers: Source | None = None  # which count only as bounds and ids, since most are sizes and positions
     location: int = 0
+    function: str = ""  # that it is in
     type: int | None = None  # of its first operand, or else of its result
 
     def step(self) -> tuple[CompiledValue, str, Source] | None:
@@ -60,6 +61,7 @@ class CompiledProgram:
         self.steps_on: dict[CompiledValue, list[CompiledValue]] = defaultdict(list)
         self.bounds_on: dict[CompiledValue, list[Source]] = defaultdict(list)
         self._count = 0
+        self._running = ["main"]  # the functions that are open, without the numbers of their copies
         self._regions = 0  # that are open. What they do is no step, since it may be done many times or never
         if not module.startswith(MAGIC):
             return
@@ -93,8 +95,8 @@ class CompiledProgram:
     def shape(self, value: CompiledValue) -> tuple[int, ...]:
         return () if value.type is None else stablehlo.shape_of(self.code, value.type)
 
-    def asks_if_equal(self, value: CompiledValue) -> bool:
-        return value.kind == "compare" and any(stablehlo.is_equality(self.code, at) for at in value.attributes)
+    def asks_if_equal(self, comparison: CompiledValue) -> bool:
+        return any(stablehlo.is_equality(self.code, attribute) for attribute in comparison.attributes)
 
     def primitive(self, value: CompiledValue) -> str:
         """JAX's, of which the operation may be a part."""
@@ -119,12 +121,15 @@ class CompiledProgram:
             operands = [values.get(operand) or CompiledValue("") for operand in op.operands]
             scope = self._scope(op, outer_scope) if self.with_layers else ()
             result = CompiledValue(kind, operands, scope, op.attributes, location=op.location)
+            result.function = self._running[-1]
             result.type = types.get((op.operands or op.results or [-1])[0])
             results: Sequence[CompiledValue] = [result] * len(op.results)
             if kind == "return":
                 return operands
             if kind == "call" and op.attributes and op.attributes[0] in self.functions:
+                self._running.append(stablehlo.text(self.code, op.attributes[0]).rstrip("_0123456789"))
                 results = self._run(self.functions[op.attributes[0]], operands, {}, scope, depth + 1)
+                self._running.pop()
             elif kind == "while" and op.blocks and self.with_layers:
                 results = self._run(op.blocks[-1], operands, values, outer_scope, depth + 1)
             elif kind == "constant" and op.attributes:

@@ -9,16 +9,20 @@ from operator import attrgetter
 from bridge.formats.tensorflow.compiled_program import CompiledProgram, CompiledValue
 from bridge.formats.tensorflow.compiled_slices import CompiledIntegers
 from bridge.formats.tensorflow.graph_constants import as_number
-from bridge.keras_model import encoder_settings, model_numbers, taken_positions
+from bridge.keras_model import encoder_settings, model_numbers, step_lists, taken_positions
 from bridge.keras_model.model_numbers import OF_A_COMPILED_CALL, ON_THE_LEFT, Number, NumberUse, Standing
+from bridge.keras_model.step_lists import ListedStep, PlacedStep
+from bridge.reads import views
 
-_ON_IDS = {"add": "+", "subtract": "-", "multiply": "*", "divide": "?", "remainder": "?"}
+_ON_IDS = {"add": "+", "subtract": "-", "multiply": "*", "floor_divide": "?", "remainder": "?"}
+# JAX's own functions, each with the operation that shows what it was given.
+_FORMULAS = {"floor_divide": "divide", "remainder": "remainder", "_take": None, "take_along_axis": None}
 
 
 def numbers(program: CompiledProgram, inputs: Iterable[CompiledValue], is_last: bool) -> Iterator[Number]:
     """`inputs` has the arguments that no weight has touched yet."""
     call = _CompiledCall(program, inputs, is_last)
-    choices = {}
+    steps = {}
     for value in program.made:
         yield from call.settings(value)
         if value not in call.data:
@@ -26,9 +30,9 @@ def numbers(program: CompiledProgram, inputs: Iterable[CompiledValue], is_last: 
         axes = call.integers.taken_by(value) if value.operands[0] in call.data else []
         yield from taken_positions.bounds(_layer(value), axes, value in call.outer)
         yield from (*call.of_integers(value), *call.reversal(value))
-        if value not in call.weighted and (starts := [axis.start for axis in axes] or call.id_found_by(value)):
-            choices[value] = taken_positions.choice_of(_layer(value), starts)
-    yield from taken_positions.in_order(program.outputs, attrgetter("operands"), choices)
+        if value in call.outer and (step := step_lists.of_slice(axes) or call.as_a_step(value)):
+            steps[value] = PlacedStep(step, _layer(value), value in call.weighted)
+    yield from step_lists.in_order(program.outputs, attrgetter("operands"), steps)
 
 
 class _CompiledCall:
@@ -62,36 +66,56 @@ class _CompiledCall:
             yield encoder_settings.setting(layer, "output_mode", "count" if is_a_sum else "multi_hot")
         if constant is None:
             return
+        is_a_slope = value.kind == "multiply" and any(_takes_both(taker, value) for taker in takers)
         if value.kind == "add" and "rsqrt" in taken_by:
             yield as_number(layer, Standing.INNER, "+", constant)
-        elif value.kind == "multiply" and any(_takes_both(taker, value) for taker in takers):  # a slope
+        elif is_a_slope or (value.kind == "minimum" and value.scope and "float" in constant.dtype):  # or a cap
             yield as_number(layer, Standing.INNER, "?", constant)
         elif value.kind == "compare" and "reduce" in taken_by and value.scope and "16" not in constant.dtype:
             yield from encoder_settings.mask_value(layer, constant.read().item())
 
     def of_integers(self, value: CompiledValue) -> Iterator[Number]:
         """Those that meet data. Unlike sizes, they may be what the wiring of a Keras model was given."""
-        if value.kind == "add" and any(_takes_both(taker, value) for taker in self.takers[value]):
-            return  # it wraps negative ids around
-        for position, operand in enumerate(value.operands):
-            integers = self.integers.of(operand)
-            if len(integers) != 1 or value.kind.endswith(("slice", "gather")):
+        operation = self._as_written(value)
+        for position, operand in enumerate(value.operands if operation else ()):
+            if not (integers := self.integers.of(operand)):
                 continue
-            if value.kind in _ON_IDS and not self.inputs.isdisjoint(value.operands) and integers[0]:
-                use = _ON_IDS[value.kind] if position else ON_THE_LEFT[_ON_IDS[value.kind]]
+            is_of_the_wiring = len(value.scope) < 2 and not self.inputs.isdisjoint(value.operands)
+            if operation in _ON_IDS and any(integers) and is_of_the_wiring:
+                use = _ON_IDS[operation] if position else ON_THE_LEFT[_ON_IDS[operation]]
                 yield model_numbers.of_values(_layer(value), Standing.OUTER, use, integers, 0)
             else:
                 yield model_numbers.of_values("", Standing.HELD, NumberUse.UNKNOWN, integers, 0)
 
-    def id_found_by(self, value: CompiledValue) -> list[int]:
-        ids = self.integers.of(value.operands[-1]) if self.program.asks_if_equal(value) else []
-        return ids if len(ids) == 1 else []
+    def as_a_step(self, value: CompiledValue) -> ListedStep | None:
+        operation = self._as_written(value)
+        for operand in value.operands:
+            if integers := self.integers.of(operand):
+                return step_lists.of_integers(operation, integers)
+            if operand.constant is not None and not operand.constant.shape:
+                tolerance = model_numbers.tolerance_of(operand.constant.dtype)
+                return step_lists.of_operation(operation, views.first_values(operand.constant, 1).item(), tolerance)
+        return None
+
+    def _as_written(self, value: CompiledValue) -> str:
+        """The name of the operation in the model's code. Empty for the rest of JAX's formula for it."""
+        if value.function in _FORMULAS:
+            return value.function if value.kind == _FORMULAS[value.function] else ""
+        wraps_an_id = value.kind == "add" and any(_takes_both(taker, value) for taker in self.takers[value])
+        if wraps_an_id or value.kind.endswith(("slice", "gather")):
+            return ""
+        if value.kind == "compare":
+            return "equal" if self.program.asks_if_equal(value) else "less"
+        return value.kind
 
     def reversal(self, value: CompiledValue) -> Iterator[Number]:
-        """Of the channels."""
-        last = len(self.program.shape(value)) - 1 if value.kind == "reverse" else 0
-        if last > 0 and any(last in axes for axes in self.program.arrays(value)):
-            standing = Standing.OUTER if value in self.outer else Standing.INNER
+        """Of the channels. Any other in a model's wiring is spelled alike there, so that counts as one inside it."""
+        if value.kind != "reverse":
+            return
+        last = len(self.program.shape(value)) - 1
+        is_of_channels = last > 0 and any(last in axes for axes in self.program.arrays(value))
+        if is_of_channels or len(value.scope) == 1:
+            standing = Standing.OUTER if is_of_channels and value in self.outer else Standing.INNER
             yield Number(_layer(value), standing, NumberUse.TEXT, model_numbers.REVERSAL)
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from bridge.core import limits
 from bridge.formats.tensorflow.compiled_program import CompiledProgram, CompiledValue
@@ -66,8 +66,17 @@ class CompiledIntegers:
             axes = _of_each_axis(starts, stops, [1], sizes)
         elif value.kind.endswith("gather") and operands and len(settings) > 1:
             lengths = operands[1] if len(operands) > 1 else settings[-2]
-            axes = _gathered(operands[0], settings[-1], _for_each(lengths, len(sizes)), sizes)
+            axes = _gathered(self._by_axis(value.operands[1], settings[-1]), _for_each(lengths, len(sizes)), sizes)
         return [axis for axis in axes if not axis.is_all]
+
+    def _by_axis(self, index: CompiledValue, axes: list[int]) -> dict[int, list[int]]:
+        """The positions that a gather has on each of its axes."""
+        if len(axes) == 1:
+            return {axes[0]: self.of(index)}
+        if index.kind == "concatenate" and len(index.operands) == len(axes):
+            return dict(zip(axes, map(self.of, index.operands), strict=True))
+        starts = _for_each(self.of(index), len(axes))
+        return {axis: [start] for axis, start in zip(axes, starts, strict=True)} if len(starts) == len(axes) else {}
 
 
 def _for_each(integers: list[int], count: int) -> list[int]:
@@ -79,13 +88,15 @@ def _of_each_axis(starts: list[int], stops: list[int], strides: list[int], sizes
     return list(map(Taken, *(_for_each(bound, len(sizes)) for bound in (starts, stops, strides)), sizes))
 
 
-def _gathered(starts: list[int], axes: list[int], lengths: list[int], sizes: Sequence[int]) -> list[Taken]:
+def _gathered(positions: Mapping[int, list[int]], lengths: list[int], sizes: Sequence[int]) -> list[Taken]:
     """A slice with a stride lists its positions. Any other list is one of ids."""
-    if not (starts and len(lengths) == len(sizes) and all(0 <= axis < len(sizes) for axis in axes)):
-        return []
-    if len(starts) in (1, len(axes)):
-        pairs = zip(_for_each(starts, len(axes)), axes, strict=True)
-        return [Taken(start, start + lengths[axis], 1, sizes[axis]) for start, axis in pairs]
-    strides = set(map(operator.sub, starts[1:], starts))
-    is_a_slice = len(axes) == len(strides) == 1 and min(strides) > 1
-    return [Taken(starts[0], 0, min(strides), sizes[axes[0]])] if is_a_slice else []
+    found = []
+    for axis, starts in positions.items():
+        strides = set(map(operator.sub, starts[1:], starts))
+        if not (starts and 0 <= axis < len(lengths) == len(sizes)):
+            continue
+        if len(starts) == 1:
+            found.append(Taken(starts[0], starts[0] + lengths[axis], 1, sizes[axis]))
+        elif len(strides) == 1 and min(strides) > 1:
+            found.append(Taken(starts[0], 0, min(strides), sizes[axis]))
+    return found

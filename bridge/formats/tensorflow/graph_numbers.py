@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from math import prod
+from math import isfinite, prod
 from typing import NamedTuple
 
 from bridge.core import dtypes, limits
@@ -133,7 +133,7 @@ class _Walk:
         if depth < 2:  # the arguments of deeper ones are not the model's
             orders = (*graph_features.orders(body, flow), *graph_features.of_results(body, self.file))
             self.found |= {(f"{number.owner}/", (number,)): None for number in orders}
-        self.found |= {(name, (number,)): None for name, number in graph_slices.orders(body, flow, self.file)}
+        self.found |= {(name, (number,)): None for name, number in graph_slices.lists(body, flow, last, self.file)}
         if is_last:
             self.found |= {("", (suspect,)): None for suspect in suspect_constants.of_results(body, self.file)}
         for op, setting in graph_encoders.settings(needed, self.file):
@@ -228,7 +228,8 @@ def _of_compiled_call(op: GraphOp, flow: Dependence, is_last: bool, routes: Grap
     constants = stablehlo.arrays(module, stablehlo.FLOATS | stablehlo.DISCRETE)
     for source in constants:
         if "float" in source.dtype:
-            yield as_number(OF_A_COMPILED_CALL, Standing.INNER, "?", source)
+            number = as_number(OF_A_COMPILED_CALL, Standing.INNER, "?", source)
+            yield number if number.size > 1 or isfinite(number.amount) else number._replace(owner="")
     for source in constants:
         if source.dtype in ("int32", "int64") and not source.shape:  # most are sizes, and some are a clip's bounds
             yield as_number("", Standing.INNER, "?", source)
@@ -242,7 +243,7 @@ def _of_compiled_call(op: GraphOp, flow: Dependence, is_last: bool, routes: Grap
     if steps.are_in_a_row:
         routes.add_way(step_routes.in_a_row(OF_A_COMPILED_CALL, first, last))
     with_layers = compiled_layers.program_of(op)
-    yield from dict.fromkeys(compiled_settings.numbers(with_layers, _inputs_of(with_layers, op, flow), is_last))
+    yield from compiled_settings.numbers(with_layers, _inputs_of(with_layers, op, flow), is_last)
 
 
 def _inputs_of(program: CompiledProgram, call: GraphOp, flow: Dependence) -> list[CompiledValue]:

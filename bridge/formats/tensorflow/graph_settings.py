@@ -39,6 +39,7 @@ _WITH_SIZES = {
     "TensorListFromTensor": (1,),
     "TensorListGetItem": (2,),
 }
+_LEAST_EPSILON = 1e-11  # releases of Keras differ in those that are less
 _LAST = 16  # of a function's operations count by themselves, since a template may add a few after them
 
 
@@ -83,7 +84,7 @@ class _Digests:
         inner = self.continued - {value.way for value in (*results, *self.made[-_LAST:])}
         for value in self.made:
             if value.way not in inner:
-                digests = f"{_digest(value.way):x}={value.detail:x}"
+                digests = f"{_digest(value.way, self.with_sizes and body.shapes):x}={value.detail:x}"
                 yield Number(str(value.layer), Standing.INNER, NumberUse.PROGRAM, digests)
 
     def _arguments(self, body: Body) -> list[_Value]:
@@ -91,7 +92,7 @@ class _Digests:
         names = list(graph_features.arguments_of(body).values())
         families = [family_of(name).lower() if len(names) > 1 else "" for name in names]
         if self.with_sizes:
-            return [_Value(_digest(families, body.shapes), position, layer="") for position in range(len(names))]
+            return [_Value(_digest(families), position, layer="") for position in range(len(names))]
         ranks = {name: rank for rank, name in enumerate(sorted(names))}
         return [_Value(_digest(sorted(families)), ranks[name], layer="") for name in names]
 
@@ -134,7 +135,7 @@ class _Digests:
             operands = operands[:-1]  # each Keras counts a Concatenate's axis from another end
         if not self.with_sizes:
             if kind in OF_SHAPES:
-                return _Value()
+                return [_Value()]
             if kind in ("ResourceGather", "GatherV2") and not is_data(op.origin(0)):  # freezing makes one of the other
                 kind, operands = "Gather", operands[:2]
             sizes = _positions_of_sizes(kind)
@@ -204,7 +205,9 @@ def _of_constant(constant: Source | None) -> _Value:
         return _Value()
     is_short = prod(constant.shape) <= (1 if "float" in constant.dtype else limits.RANK)
     is_readable = is_short and not isinstance(constant, Unreadable)
-    return _Value(_digest(constant.dtype), detail=_digest(constant.read().tolist()) if is_readable else 0)
+    values = constant.read().tolist() if is_readable else None
+    is_negligible = isinstance(values, float) and 0 < values < _LEAST_EPSILON
+    return _Value(_digest(constant.dtype), detail=_digest(None if is_negligible else values))
 
 
 def _digest(*parts: object) -> int:

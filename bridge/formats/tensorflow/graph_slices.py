@@ -1,14 +1,17 @@
-"""The positions that a graph takes of its data."""
+"""The positions that a graph takes of its data, and the lists of its steps outside the weights."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 
+from bridge.core import dtypes
 from bridge.formats.tensorflow import graph_constants, graph_features
 from bridge.formats.tensorflow.flat_graph import Body, GraphOp
 from bridge.formats.tensorflow.graph_dependence import Dependence, Stage
-from bridge.keras_model import taken_positions
-from bridge.keras_model.model_numbers import SAMPLED, Number, Standing
+from bridge.formats.unreadable import Unreadable
+from bridge.keras_model import step_lists, taken_positions
+from bridge.keras_model.model_numbers import SAMPLED, Number, Standing, tolerance_of
+from bridge.keras_model.step_lists import ListedStep, PlacedStep
 from bridge.keras_model.taken_positions import Taken, WrittenSlice
 from bridge.reads import views
 from bridge.storage.location import Location
@@ -25,24 +28,33 @@ def numbers(op: GraphOp, flow: Dependence, file: Location, owner: str, standing:
     yield from taken_positions.bounds(owner, _axes(op, flow, file), standing > Standing.INNER)
 
 
-def orders(body: Body, flow: Dependence, file: Location) -> Iterator[tuple[str, Number]]:
-    """Of what it takes of its inputs or finds in them, each after the name of one of its operations."""
-    choices = {}
+def lists(body: Body, flow: Dependence, last: Container[GraphOp], file: Location) -> Iterator[tuple[str, Number]]:
+    """Each after the name of one of its operations. `last` has those after the weights."""
+    steps = {}
     for op in body.ops:
-        if flow.stage(op) == Stage.INPUT and (starts := _chosen(op, flow, file)):
+        is_last = flow.stage(op) == Stage.WEIGHT and op in last
+        if (is_last or flow.stage(op) == Stage.INPUT) and (step := _as_a_step(op, flow, file)):
             layers = [scope for scope in op.scope.split("/") if scope and not scope.startswith(_OF_ONE_OPERATION)]
-            choices[op] = taken_positions.choice_of(layers[-1] if layers else body.name or "graph", starts)
-    names = {choice.owner: op.name for op, choice in choices.items()}
-    results = graph_features.ends_of(body) if choices else []
-    for number in taken_positions.in_order(results, lambda op: list(filter(None, op.inputs)), choices):
+            steps[op] = PlacedStep(step, layers[-1] if layers else body.name or "graph", is_last)
+    names = {step.owner: op.name for op, step in steps.items()}
+    results = graph_features.ends_of(body) if steps else []
+    for number in step_lists.in_order(results, lambda op: list(filter(None, op.inputs)), steps):
         yield names[number.owner], number
 
 
-def _chosen(op: GraphOp, flow: Dependence, file: Location) -> list[int]:
-    if op.kind == "Equal" and len(op.inputs) == 2:
-        ids = _integers(op, 1, flow, file)
-        return ids if len(ids) == 1 else []
-    return [axis.start for axis in _axes(op, flow, file)] if is_one(op, flow) else []
+def _as_a_step(op: GraphOp, flow: Dependence, file: Location) -> ListedStep | None:
+    if "dropout" in op.layer:
+        return None
+    if not step_lists.has_a_sign(op.kind):
+        return step_lists.of_slice(_axes(op, flow, file)) if is_one(op, flow) else None
+    sources = [graph_constants.source_of(given.node, file) for given in op.origins() if given.kind == "Const"]
+    if len(sources) != 1 or isinstance(sources[0], Unreadable) or 0 in sources[0].shape:
+        return None
+    values = views.first_values(sources[0], SAMPLED).tolist()
+    if dtypes.integer_range(sources[0].dtype):
+        return step_lists.of_integers(op.kind, values)
+    is_a_number = "float" in sources[0].dtype and not sources[0].shape
+    return step_lists.of_operation(op.kind, values[0], tolerance_of(sources[0].dtype)) if is_a_number else None
 
 
 def _axes(op: GraphOp, flow: Dependence, file: Location) -> list[Taken]:

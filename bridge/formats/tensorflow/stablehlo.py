@@ -15,7 +15,7 @@ from bridge.formats.tensorflow.mlir_bytecode import MAGIC, Bytecode, item_at, nu
 
 # VHLO's codes, which it promises never to change.
 _STRING_ATTRIBUTE, _TENSOR_ATTRIBUTE, _RANKED_TENSOR_TYPE = 14, 15, 20
-_COMPARISON_DIRECTION, _EQUAL = 3, 0
+_COMPARISON_DIRECTION, _EQUAL, _NOT_EQUAL = 3, 0, 1
 _NAMED_LOCATION, _NAME = 14, 2  # MLIR's own
 FLOATS = {2: "bfloat16", 3: "float16", 4: "float32", 5: "float64"}
 INTEGERS = {13: "int32", 14: "int64"}
@@ -44,7 +44,7 @@ def shape_of(code: Bytecode, described: int) -> tuple[int, ...]:
 
 def is_equality(code: Bytecode, attribute: int) -> bool:
     cursor = Cursor(item_at(code.attributes, attribute))
-    return bool(cursor.data) and number(cursor) == _COMPARISON_DIRECTION and number(cursor) == _EQUAL
+    return bool(cursor.data) and number(cursor) == _COMPARISON_DIRECTION and number(cursor) in (_EQUAL, _NOT_EQUAL)
 
 
 def text(code: Bytecode, attribute: int) -> str:

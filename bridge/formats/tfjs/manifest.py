@@ -20,7 +20,6 @@ from bridge.core.tensor import Purpose, Role, TensorRecord
 from bridge.formats import exported_steps, exported_weights
 from bridge.formats.exported_steps import ExportedStep
 from bridge.formats.schema import conforming, load_json
-from bridge.formats.tensorflow.graph_dependence import BOUNDS, COMPARISONS
 from bridge.keras_model import given_numbers, model_config, static_options
 from bridge.storage import extents
 from bridge.storage.location import Location
@@ -29,12 +28,6 @@ _NUMBER = (int, float)
 _QUANTIZATION = {"dtype": str, "scale?": _NUMBER, "min?": _NUMBER}
 _MANIFEST = [{"paths": [str], "weights": [{"name": str, "shape": [int], "dtype": str, "quantization?": _QUANTIZATION}]}]
 _NODES = [{"name": str, "op": str, "input?": [str]}]
-_SPELLED = {
-    **dict.fromkeys((*BOUNDS, "Select", "SelectV2"), "?"), **dict.fromkeys(COMPARISONS, exported_steps.COMPARISON),
-    "Add": "+", "AddV2": "+", "Sub": "-", "Mul": "*", "RealDiv": "/",
-    "Equal": exported_steps.MATCH, "StridedSlice": exported_steps.SLICE,
-    **dict.fromkeys(("ConcatV2", "Pack"), exported_steps.JOIN),
-}  # fmt: skip
 _DTYPES = ("float32", "int32", "bool", "complex64", "string")
 _QUANTIZED_DTYPES = ("uint8", "uint16", "float16")
 
@@ -112,7 +105,7 @@ def _of_graph(nodes: Any, tensors: Sequence[TensorRecord]) -> tuple[str, ...]:
     steps = []
     for node in conforming(nodes or [], _NODES, "its graph"):
         operands = [name.partition(":")[0] for name in node.get("input", ()) if not name.startswith("^")]
-        steps.append(ExportedStep(node["name"], _SPELLED.get(node["op"], ""), operands, [node["name"]]))
+        steps.append(ExportedStep(node["name"], node["op"], operands, [node["name"]]))
     return exported_steps.lines(steps, {tensor.key: tensor for tensor in tensors}) if steps else ()
 
 

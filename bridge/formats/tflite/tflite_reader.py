@@ -49,11 +49,10 @@ class _QuantizationField(IntEnum):
     AXIS = 6
 
 
-_SPELLED = {
-    0: "+", 18: "*", 41: "-", 42: "/", 45: exported_steps.SLICE, 71: exported_steps.MATCH,
-    **dict.fromkeys((2, 83), exported_steps.JOIN),
-    **dict.fromkeys((55, 57, 64, 78, 123), "?"),  # a maximum, a minimum, a power and two selections
-    **dict.fromkeys((58, 61, 62, 63, 72), exported_steps.COMPARISON),
+_KINDS = {
+    0: "Add", 2: "ConcatV2", 18: "Mul", 41: "Sub", 42: "RealDiv", 45: "StridedSlice", 55: "Maximum", 57: "Minimum",
+    58: "Less", 61: "Greater", 62: "GreaterEqual", 63: "LessEqual", 64: "Select", 71: "Equal", 72: "NotEqual",
+    78: "Pow", 83: "Pack", 90: "FloorDiv", 95: "FloorMod", 123: "SelectV2",
 }  # fmt: skip
 _DTYPES = {
     0: "float32", 1: "float16", 2: "int32", 3: "uint8", 4: "int64", 5: "string", 6: "bool", 7: "int16",
@@ -93,7 +92,7 @@ def read(file: Location, format: str) -> CheckpointRecord:
 
 
 def _steps(model: Table, main: Table, names: Mapping[Hashable, str]) -> Iterator[ExportedStep]:
-    operators = {at: _SPELLED.get(code.number(0, "b"), "") for at, code in enumerate(model.tables(_OPERATOR_CODES))}
+    operators = {at: _KINDS.get(code.number(0, "b"), "") for at, code in enumerate(model.tables(_OPERATOR_CODES))}
     for step in main.tables(_OPERATORS):
         operands, results = ([(0, at) for at in step.numbers(field, "i") if at >= 0] for field in (_INPUTS, _OUTPUTS))
         if results:
