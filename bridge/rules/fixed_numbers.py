@@ -107,8 +107,7 @@ def _paired(ours: list[Number], theirs: list[Number]) -> Pairs:
 def _given_and_used(family: list[Number]) -> tuple[list[Number], list[Number]]:
     """A file shows what a layer was given, a graph what it uses, and a live model both."""
     given = [number for number in family if number.use is NumberUse.OPTION]
-    used = (number for number in family if number.use not in (*GIVEN_TO_CODE, NumberUse.COLUMN))
-    return given, [number for number in used if "=" not in number.value]
+    return given, [number for number in family if number.use not in GIVEN_TO_CODE and "=" not in number.value]
 
 
 def _exchanged(ours: list[Number], theirs: list[Number]) -> Pairs:
@@ -124,7 +123,8 @@ def _exchanged(ours: list[Number], theirs: list[Number]) -> Pairs:
 def _is_listed(pair: tuple[Number, Number], *sides: ModelNumbers) -> bool:
     """A frozen graph has its branches in any order, so only its lists of steps show that of such numbers."""
     has_no_order = any(side.sight is Sight.GRAPH and not side.functions for side in sides)
-    return has_no_order and all(side.step_lists for side in sides) and all(n.is_outer and n.size == 1 for n in pair)
+    are_steps = all(n.use is NumberUse.COLUMN or (n.is_outer and n.size == 1) for n in pair)
+    return has_no_order and are_steps and all(side.step_lists for side in sides)
 
 
 def _used_otherwise(ours: list[Number], theirs: list[Number]) -> Pairs:

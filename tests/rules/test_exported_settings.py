@@ -60,6 +60,14 @@ def after_a_loop(shift, w, x):
     return (total + shift) * (x @ w)
 
 
+def beside_its_like(bits, w, x):
+    with tf.name_scope("quantizing"):
+        first, second = tf.tanh(quantized(x @ w)), quantized(x @ w, bits=bits)
+    for _ in range(20):
+        second = tf.abs(second)
+    return first + second
+
+
 def in_branches(shifts, w, x):
     return tf.cond(x[0, 0] > 0, lambda: tf.roll(x @ w, shifts[0], 1), lambda: tf.roll(x @ w, shifts[1], 1))
 
@@ -89,6 +97,7 @@ CASES = {
     "axis": (lambda axis, w, x: tf.nn.softmax(tf.cumsum(x @ w, axis)), X, 0, 1),
     "in a loop": (in_a_loop, X, 1, 2),
     "after a loop": (after_a_loop, X, 0.5, 2.0),
+    "beside its like": (beside_its_like, X, 7, 3),
     "after a draw": (lambda bits, w, x: quantized(x @ w + tf.floor(tf.random.uniform([6])), bits=bits), X, 8, 3),
     "in which branch": (in_branches, X, (1, 2), (2, 1)),
     "compiled columns": (compiled(lambda at, w, x: x[:, at : at + 2] @ w[:2]), X, 0, 2),

@@ -57,7 +57,8 @@ class _CompiledCall:
 
     def settings(self, value: CompiledValue) -> Iterator[Number]:
         """Each kind of layer is known by the operations around its number."""
-        layer, takers = _layer(value), self.takers[value]
+        layer = _layer(value)
+        takers = self.takers[value]
         constants = [operand.constant or operand.integers for operand in value.operands]
         constant = next((found for found in constants if found is not None and not found.shape), None)
         taken_by = {taker.kind for taker in takers}
@@ -66,12 +67,13 @@ class _CompiledCall:
             yield encoder_settings.setting(layer, "output_mode", "count" if is_a_sum else "multi_hot")
         if constant is None:
             return
+        is_rounded = constant.dtype.endswith("float16")
         is_a_slope = value.kind == "multiply" and any(_takes_both(taker, value) for taker in takers)
         if value.kind == "add" and "rsqrt" in taken_by:
             yield as_number(layer, Standing.INNER, "+", constant)
         elif is_a_slope or (value.kind == "minimum" and value.scope and "float" in constant.dtype):  # or a cap
             yield as_number(layer, Standing.INNER, "?", constant)
-        elif value.kind == "compare" and "reduce" in taken_by and value.scope and "16" not in constant.dtype:
+        elif value.kind == "compare" and "reduce" in taken_by and value.scope and not is_rounded:
             yield from encoder_settings.mask_value(layer, constant.read().item())
 
     def of_integers(self, value: CompiledValue) -> Iterator[Number]:

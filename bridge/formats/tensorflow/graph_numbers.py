@@ -169,9 +169,8 @@ class _Walk:
                 self.found[op.name, (*numbers, *marks)] = None
                 if any(number.standing >= Standing.OUTER for number in numbers):
                     self._place(owner, scope)
-                if op in steps or any(
-                    n.standing >= Standing.OUTER or n.kind == (NumberUse.COLUMN, "") for n in numbers
-                ):
+                is_a_slice = any(number.kind == (NumberUse.COLUMN, "") for number in numbers)
+                if op in steps or is_a_slice or any(number.standing >= Standing.OUTER for number in numbers):
                     steps[op] = numbers
         if self.is_keras:
             self._mark_called(op for op in steps if op.kind.startswith(WITH_TABLES) or op.layer in self.statistics)

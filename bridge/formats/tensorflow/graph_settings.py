@@ -73,7 +73,7 @@ class _Digests:
         self.file = file
         self.with_sizes = with_sizes
         self.made: list[_Value] = []
-        self.continued: set[tuple[int, int]] = set()  # the ways that go on in their own layers
+        self.continued: set[tuple[object, int]] = set()  # the way and the detail of each that its own layer takes
         self.count = 0
         self.loops = 0
 
@@ -81,9 +81,10 @@ class _Digests:
         results = self._function(body, self._arguments(body), body.name or "graph", 0)
         if body.results:
             self._step(body.name, "results", results, ())
-        inner = self.continued - {value.way for value in (*results, *self.made[-_LAST:])}
+        ends = [value for value in self.made if (value.way, value.detail) not in self.continued]
+        ways = {value.way for value in (*ends, *results, *self.made[-_LAST:])}
         for value in self.made:
-            if value.way not in inner:
+            if value.way in ways:  # like values come together, whichever of them are ends in the other model
                 digests = f"{_digest(value.way, self.with_sizes and body.shapes):x}={value.detail:x}"
                 yield Number(str(value.layer), Standing.INNER, NumberUse.PROGRAM, digests)
 
@@ -181,7 +182,7 @@ class _Digests:
         )
         if value.layer is not None and "dropout" not in layer.rpartition("/")[2]:  # its rate is a setting of training
             self.made.append(value)
-            self.continued.update(given.way for given in own)
+            self.continued.update((given.way, given.detail) for given in own)
         return value
 
     def _state(self, op: GraphOp | None) -> _Value:
