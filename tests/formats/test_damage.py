@@ -234,7 +234,8 @@ def test_a_short_seeded_fuzz(tmp_path):
     exported_models.write_tflite(tmp_path / "lite/m.tflite")
     exported_models.write_saved_model(tmp_path / "saved")
     samples = [tmp_path / name for name in ("sliced", "v1", "orbax", "pytree", "lite", "saved")]
-    run_python(
-        ROOT / "tools/dev/fuzz.py", *samples, "-runs=3500", "-seed=1", env=os.environ | {"TMPDIR": str(tmp_path)}
-    )
+    fuzz = [ROOT / "tools/dev/fuzz.py", *samples, "-runs=3500", "-seed=1"]
+    # A child starts with its parent's peak of memory, which libFuzzer would take for its own.
+    between = "import subprocess, sys; sys.exit(subprocess.call([sys.executable, *sys.argv[1:]]))"
+    run_python("-c", between, *fuzz, env=os.environ | {"TMPDIR": str(tmp_path)})
     assert len(list(tmp_path.glob("bridge-fuzz-*/inputs/*"))) > 100
