@@ -57,6 +57,9 @@ def without_sizes(numbers: Iterable[Number], model: Any, inputs: Iterable[Any]) 
     fixed = {size for weight in weights_of(model) for size in getattr(weight, "shape", ())}  # a table has none
     sizes = {size for given in inputs for size in given.shape if size} - fixed
     by_size = {model_numbers.of_values("", Standing.HELD, "/", size).value for size in sizes}
+    numbers = list(numbers)
+    with_sizes = {n.owner for n in numbers if n.use is NumberUse.SCALE and n.value in by_size}
+    numbers = [n for n in numbers if not (n.use is NumberUse.STEP_LIST and "*" in n.kind[1] and n.owner in with_sizes)]
     return [n.explaining() if n.use is NumberUse.SCALE and n.value in by_size else n for n in numbers]
 
 
