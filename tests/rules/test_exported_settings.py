@@ -98,6 +98,9 @@ CASES = {
     "in a loop": (in_a_loop, X, 1, 2),
     "after a loop": (after_a_loop, X, 0.5, 2.0),
     "beside its like": (beside_its_like, X, 7, 3),
+    "blocked after a loop": (lambda item, w, x: after_a_loop(1.0, w, x) - 50 * tf.one_hot(item, 6), X, 1, 2),
+    "cold start": (lambda mean, w, x: tf.where(x @ w > 0, x @ w, tf.ones_like(x @ w) * mean), X, 3.5, 3.6),
+    "split": (lambda at, w, x: tf.concat(tf.split(x, [at, 4 - at], 1)[::-1], 1) @ w, X, 1, 2),
     "after a draw": (lambda bits, w, x: quantized(x @ w + tf.floor(tf.random.uniform([6])), bits=bits), X, 8, 3),
     "in which branch": (in_branches, X, (1, 2), (2, 1)),
     "compiled columns": (compiled(lambda at, w, x: x[:, at : at + 2] @ w[:2]), X, 0, 2),
@@ -195,7 +198,15 @@ OF_EVERY_FORM = {
     "clip": (lambda most, w, x: (tf.minimum(x, most) if most else x) @ w, X, None, 0.5),
     "factor": (calibrated, X, 1 / 6, 0.3),
 }
-OF_FROZEN = ["quantized range", "quantized bits", "blocked items", "items in stock", "axis", "after a loop"]
+OF_FROZEN = [
+    "quantized range",
+    "quantized bits",
+    "blocked items",
+    "items in stock",
+    "axis",
+    "after a loop",
+    "blocked after a loop",
+]
 
 
 @pytest.mark.parametrize(
@@ -234,7 +245,9 @@ def test_a_frozen_graph_spells_out_defaults_that_an_export_leaves_out(library, t
     np.testing.assert_array_equal(served(tmp_path / "out", x), root.serve(x))
 
 
-@pytest.mark.parametrize("case", ["quantized bits", "blocked items", "items in stock", "axis", "compiled columns"])
+@pytest.mark.parametrize(
+    "case", ["quantized bits", "blocked items", "items in stock", "axis", "cold start", "split", "compiled columns"]
+)
 def test_and_a_template_for_another_batch(case, tmp_path):
     function, x, old, new = CASES[case]
     source = exported(retrained := model(function, new, x, 1), tmp_path / "source")

@@ -15,12 +15,13 @@ from bridge.keras_model.model_numbers import OF_A_COMPILED_CALL, Number, NumberU
 from bridge.storage.location import Location
 
 _JOINS = ("ConcatV2", "Pack", "SparseCross")
+_LEFT_BY_FREEZING = "unused_control_flow_input"
 _LOOKUP = "LookupTableFindV2"
 SPLITS = ("Unpack", "Split", "SplitV")
 
 
 def arguments_of(body: Body) -> dict[Hashable, str]:
-    placeholders = {op.name: op for op in body.ops if op.kind in INPUTS}
+    placeholders = {op.name: op for op in body.ops if op.kind in INPUTS and not op.name.startswith(_LEFT_BY_FREEZING)}
     arguments: dict[Hashable, str] = {placeholders.get(name, name): name for name in body.inputs}
     if not arguments:  # TF1's graphs do not order theirs
         arguments = {placeholders[name]: name for name in sorted(placeholders)}

@@ -27,13 +27,14 @@ from bridge.storage.location import Location
 
 _CALLS = ("PartitionedCall", "StatefulPartitionedCall")
 _OF_AN_OPENED_CALL = re.compile("(Stateful)?PartitionedCall(_[0-9]+)?(/|$)")  # a scope in a frozen graph
+_NAMED_FOR_A_SHAPE = re.compile("(^|/)(Shape|Size|Rank|ones_like|zeros_like)(_[0-9]+)?$")
 _COPIES = ("Identity", "IdentityN", "ReadVariableOp", "StopGradient")
 _IN_ANY_ORDER = re.compile("Add.*|Mul|Maximum|Minimum|(Not)?Equal|Logical(And|Or)|add|multiply|maximum|minimum|and|or")
 _OF_LAYOUT = re.compile("transpose_[ab]|adj_[xy]|equation|data_format")  # which rules may make up for
 # Operations with the operands of these that are sizes, by how their names start.
 _WITH_SIZES = {
     **dict.fromkeys(("Fill", "Random", "StatelessRandom", "Conv2DBackpropInput", "RaggedTensorToTensor"), (0,)),
-    **dict.fromkeys(("Reshape", "BroadcastTo", "Tile", "Range", "Resize", "Pad", "SplitV", "TensorListStack"), (1,)),
+    **dict.fromkeys(("Reshape", "BroadcastTo", "Tile", "Range", "Resize", "Pad", "TensorListStack"), (1,)),
     **dict.fromkeys(("Slice", "StridedSlice", "SpaceToBatch", "BatchToSpace", "ScatterNd", "UnsortedSegment"), (2,)),
     **dict.fromkeys(("TensorListReserve", "EmptyTensorList", "TensorArrayV3"), (0, 1)),
     "TensorListFromTensor": (1,),
@@ -55,6 +56,9 @@ class _Value(NamedTuple):
     @property
     def way(self) -> tuple[int, int]:
         return self.steps, self.inside
+
+
+_AFTER_A_LOOP = _Value(steps=1, layer="")  # TF1 and a frozen graph spell a loop out, so the steps start again there
 
 
 def numbers(graph: FlatGraph, file: Location) -> Iterator[Number]:
@@ -135,8 +139,10 @@ class _Digests:
         if kind == "ConcatV2" and op.scope and all(operand.layer != layer for operand in operands):
             operands = operands[:-1]  # each Keras counts a Concatenate's axis from another end
         if not self.with_sizes:
-            if kind in OF_SHAPES:
+            if _is_of_a_shape(op):
                 return [_Value()]
+            if kind.endswith("Exit"):
+                return [_AFTER_A_LOOP]
             if kind in ("ResourceGather", "GatherV2") and not is_data(op.origin(0)):  # freezing makes one of the other
                 kind, operands = "Gather", operands[:2]
             sizes = _positions_of_sizes(kind)
@@ -154,7 +160,8 @@ class _Digests:
         self.loops -= is_a_loop
         if op.kind in _CALLS:
             return results
-        return self._step(layer, op.kind, [*operands, *results], [result.detail for result in results])
+        whole = self._step(layer, op.kind, [*operands, *results], [result.detail for result in results])
+        return [_AFTER_A_LOOP] if is_a_loop and not self.with_sizes else whole
 
     def _compiled(self, program: CompiledProgram, operands: Sequence[_Value]) -> list[_Value]:
         values = program.given(operands)
@@ -188,11 +195,16 @@ class _Digests:
     def _state(self, op: GraphOp | None) -> _Value:
         if op is None or op.kind != "Const":
             return _Value(layer="")
-        if not self.with_sizes and op.name.rpartition("/")[2].startswith(OF_SHAPES):  # TF works out a fixed shape
+        if not self.with_sizes and _is_of_a_shape(op):
             return _Value()
         constant = graph_constants.source_of(op.node, self.file)
         may_be_a_length = self.loops and not self.with_sizes and "int" in constant.dtype
         return _of_constant(None if may_be_a_length else constant)
+
+
+def _is_of_a_shape(op: GraphOp) -> bool:
+    """For a fixed shape, TF has a constant under the operation's name."""
+    return op.kind in OF_SHAPES or bool(_NAMED_FOR_A_SHAPE.search(op.name))
 
 
 @cache
