@@ -38,6 +38,8 @@ _IN_FORMULAS = {
     "LeakyReLU": {"negative_slope": "?", "alpha": "?"},
 }
 _WITHOUT_CODE = (*_OF_LAYERS, *encoder_settings.KINDS, "ReLU")  # users write norms of their own under Keras's names
+# Operations that may be given a table, boundaries or a value to fill in.
+_WITH_VALUES = ("take", "gather", "digitize", "search_sorted", "nan_to_num", "full_like", "fill", "pad")
 KINDS = (*_WITHOUT_CODE, *_IN_FORMULAS)
 
 
@@ -90,10 +92,9 @@ def of_model(model: LayerConfig, standing: Standing = Standing.GIVEN_OUTER) -> I
                 use = operator if position else model_numbers.ON_THE_LEFT[operator]
                 yield model_numbers.of_values(model.name, Standing.INNER if is_table else standing, use, values)
         yield from of_stock_layer(model.name, standing, model.kind, model.options)
-    elif model.function in ("take", "gather"):
-        for _, ids in (operand for call in model.calls for operand in _operands(call)):
-            if ids.dtype.kind != "f" and 1 < ids.size <= limits.RANK:
-                yield model_numbers.of_tokens(model.name, Standing.HELD, ids.reshape(-1).tolist())
+        yield from _masks(model)
+    elif model.function in _WITH_VALUES:
+        yield from _values_of(model)
     elif is_stock(model) or (model.kind == "TextVectorization" and not model.is_custom):
         yield from of_stock_layer(model.name, standing, model.kind, model.options)
     elif model.kind == "__lambda__":  # such as an activation
@@ -131,6 +132,23 @@ def of_model(model: LayerConfig, standing: Standing = Standing.GIVEN_OUTER) -> I
             standing = min(standing, Standing.GIVEN)
 
 
+def _values_of(operation: LayerConfig) -> Iterator[Number]:
+    """Other integers are axes and widths."""
+    given = [values for call in operation.calls for _, values in _operands(call)]
+    given += [values for values in map(numeric, operation.options.values()) if values is not None]
+    for values in given:
+        if values.dtype.kind == "f" or (operation.function in ("full_like", "nan_to_num") and not values.ndim):
+            yield model_numbers.of_values(operation.name, Standing.HELD, NumberUse.UNKNOWN, values)
+        elif operation.function != "pad" and 1 < values.size <= limits.RANK:
+            yield model_numbers.of_tokens(operation.name, Standing.HELD, values.reshape(-1).tolist())
+
+
+def _masks(operation: LayerConfig) -> Iterator[Number]:
+    for _, flags in (argument for call in operation.calls for argument in _arguments(call)):
+        if isinstance(flags := unwrapped(flags), list) and set(map(type, flags)) == {bool}:
+            yield model_numbers.of_tokens(operation.name, Standing.HELD, flags)
+
+
 def _held_by_lambda(function: Any) -> dict[str, Any]:
     """Its defaults and its closure, which Keras records as plain values beside its code."""
     parts = lambda_code.parts_of(function)[1:]
@@ -161,6 +179,10 @@ def of_stock_layer(name: str, standing: Standing, kind: str, options: Mapping[st
 
 
 def _operands(call: Any) -> Iterator[tuple[int, np.ndarray]]:
+    return ((position, values) for position, given in _arguments(call) if (values := numeric(given)) is not None)
+
+
+def _arguments(call: Any) -> Iterator[tuple[int, Any]]:
     """Keras 3 records arguments and keywords. Keras 2 has the first as `[layer, node, tensor or value, keywords]`."""
     if isinstance(call, dict):
         first, keywords = unwrapped(call.get("args")), call.get("kwargs")
@@ -169,6 +191,4 @@ def _operands(call: Any) -> Iterator[tuple[int, np.ndarray]]:
     else:
         return
     if isinstance(first, list) and isinstance(keywords, dict):
-        for position, argument in enumerate((*first, *keywords.values())):
-            if (values := numeric(argument)) is not None:
-                yield position, values
+        yield from enumerate((*first, *keywords.values()))

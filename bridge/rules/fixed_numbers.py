@@ -12,7 +12,8 @@ from bridge.core.errors import RuleError
 from bridge.core.static_state import KEYS
 from bridge.core.tensor import TensorRecord
 from bridge.keras_model import model_numbers, static_digests
-from bridge.keras_model.model_numbers import Number, NumberUse, Sight, Standing
+from bridge.keras_model.layer_kinds import Shown
+from bridge.keras_model.model_numbers import Number, NumberUse, Sight, Standing, scope_of
 from bridge.keras_model.number_pools import NumberPool, are_alike, by_family, may_stand_for
 from bridge.rules import exported_settings, layer_options, moved_steps, other_steps
 from bridge.rules.number_differences import Difference
@@ -299,12 +300,12 @@ def _needed(side: ModelNumbers, other: ModelNumbers) -> list[Number]:
 
 
 def _nowhere_in_a_call(side: ModelNumbers, other: ModelNumbers) -> Iterator[Number]:
-    """A compiled call has a stock layer's epsilon, slope or sampling rate as it was given."""
+    """A compiled call has a stock layer's epsilon, slope, sampling rate or fill value as it was given."""
     if not (side.wiring.is_listed and other.sight is Sight.COMPILED):
         return
-    untraced = {layer.family for layer in side.wiring.with_code} - side.layers  # as MelSpectrogram is listed
-    for number in side.numbers:
-        is_shown = side.sight is Sight.LAYERS or (number.use is NumberUse.UNKNOWN and number.family in untraced)
+    called = side.wiring.named[Shown.STOCK] | {scope_of(layer.owner) for layer in side.wiring.with_code}
+    for number in (number for number in side.numbers if number.family not in side.layers):
+        is_shown = side.sight is Sight.LAYERS or (number.use is NumberUse.UNKNOWN and scope_of(number.owner) in called)
         if is_shown and number.owner and number.size == 1 and number.tolerance and other.pool.lacks(number):
             yield number
 

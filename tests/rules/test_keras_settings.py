@@ -85,6 +85,10 @@ def with_flags(ids):
     return side_by_side(IDS[:, :1], lambda x: [ops.cast(ops.equal(x, each), "float32") for each in ids])
 
 
+def before_a_layer(step):
+    return wired(X, step, layers.Dense(2, name="head"))
+
+
 def spectrum(rate):
     return layers.MelSpectrogram(fft_length=64, sequence_stride=64, num_mel_bins=4, sampling_rate=rate)
 
@@ -111,6 +115,8 @@ CASES = {
     "a layer's columns": (lambda wanted: wired(X, Chosen(wanted), layers.Dense(2)), [0, 1], [3, 1]),
     "a layer's fields": (lambda sizes: wired(IDS, Fields(sizes), layers.Embedding(19, 2)), [5, 6, 8], [6, 5, 8]),
     "cap": (lambda cap: wired(X * 9, layers.Dense(3), layers.ReLU(cap), layers.ELU(), layers.Dense(2)), 6.0, 2.0),
+    "value for NaN": (lambda value: before_a_layer(lambda x: ops.nan_to_num(ops.sqrt(x), nan=value)), 2.5, 3.5),
+    "fill value": (lambda value: before_a_layer(lambda x: ops.where(x < 0, ops.full_like(x, value), x)), 2.5, 3.5),
     "every other column": (lambda start: wired(X, lambda x: x[:, start::2], layers.Dense(2)), 0, 1),
     "reversed channels": (lambda by: wired(SEQUENCES, lambda x: x[:, :, ::by], layers.Dense(2)), -1, 1),
     "pooled position": (lambda at: wired(SEQUENCES, layers.Dense(3), lambda x: x[:, at], layers.Dense(2)), 0, -1),
@@ -123,6 +129,11 @@ CASES = {
     "sampling rate": (lambda rate: wired(SOUND, spectrum(rate), layers.Dense(2)), 8000, 16000),
 }
 ONLY_ON_TF = {
+    "skewed columns": (
+        lambda mask: before_a_layer(lambda x: ops.where(np.array(mask, bool), x * x, x)),
+        [1, 0] * 2,
+        [0, 1] * 2,
+    ),
     "masked word": (lambda word: wired(WORDS, layers.Hashing(5, mask_value=word), layers.Embedding(5, 2)), "", "tea"),
     "fused epsilon": (
         lambda epsilon: wired(X, tf_keras.layers.LayerNormalization(epsilon=epsilon), library=tf_keras),
@@ -208,3 +219,20 @@ def test_sizes_that_tf_works_out_for_a_fixed_batch_are_no_settings(tmp_path):
     template.export(tmp_path / "template", input_signature=[tf.TensorSpec(IDS.shape, "int32")])
     bridge.convert(tmp_path / "source", tmp_path / "out", like=tmp_path / "template")
     np.testing.assert_allclose(served(tmp_path / "out", IDS), source(IDS), rtol=1e-5)
+
+
+IN_WIRING = {
+    "boundaries": lambda values: lambda x: ops.cast(ops.digitize(x, values), "float32"),
+    "sorted boundaries": lambda values: lambda x: ops.cast(ops.searchsorted(values, x), "float32"),
+    "table": lambda values: lambda x: ops.take(values, ops.cast(x > 0, "int32")),
+}
+
+
+@pytest.mark.parametrize("case", IN_WIRING)
+def test_a_save_remembers_the_arrays_in_its_wiring(case, tmp_path):
+    source, alike, other = (before_a_layer(IN_WIRING[case](np.float32([-1, at, 2])))[0] for at in (0, 0, 1))
+    bridge.tf.save(tmp_path / "saved", source)
+    bridge.tf.restore(tmp_path / "saved", alike)
+    np.testing.assert_array_equal(alike(X), source(X))
+    with pytest.raises(bridge.MismatchError, match="outside its variables"):
+        bridge.tf.restore(tmp_path / "saved", other)
