@@ -236,3 +236,11 @@ def test_a_save_remembers_the_arrays_in_its_wiring(case, tmp_path):
     np.testing.assert_array_equal(alike(X), source(X))
     with pytest.raises(bridge.MismatchError, match="outside its variables"):
         bridge.tf.restore(tmp_path / "saved", other)
+
+
+def test_nor_is_the_length_that_a_recurrent_layer_stacks(tmp_path):
+    source, template = (wired(x, layers.GRU(2, return_sequences=True))[0] for x in (SEQUENCES, SEQUENCES[:, :3]))
+    source.export(tmp_path / "source")
+    template.export(tmp_path / "template")
+    bridge.convert(tmp_path / "source", tmp_path / "out", like=tmp_path / "template")
+    np.testing.assert_allclose(served(tmp_path / "out", SEQUENCES[:, :3]), source(SEQUENCES)[:, :3], atol=1e-5)

@@ -154,7 +154,7 @@ class _Digests:
         data = [operand for position, operand in enumerate(operands) if not op.state_at(position)]
         is_a_loop = op.kind.endswith("While")
         if is_a_loop and not self.with_sizes:  # which counts up to a length
-            operands = data
+            operands = data = [_Value() if given.layer is None else given for given in data]
         self.loops += is_a_loop
         results = [result for body in op.bodies for result in self._function(body, data, layer, depth + 1)]
         self.loops -= is_a_loop
@@ -218,9 +218,9 @@ def _of_constant(constant: Source | None) -> _Value:
         return _Value()
     is_short = prod(constant.shape) <= (1 if "float" in constant.dtype else limits.RANK)
     is_readable = is_short and not isinstance(constant, Unreadable)
-    values = constant.read().tolist() if is_readable else None
-    is_negligible = isinstance(values, float) and 0 < values < _LEAST_EPSILON
-    return _Value(_digest(constant.dtype), detail=_digest(None if is_negligible else values))
+    values = constant.read().reshape(-1).tolist() if is_readable else []
+    counted = [value for value in values if not (isinstance(value, float) and 0 < value < _LEAST_EPSILON)]
+    return _Value(_digest(constant.dtype), detail=_digest(counted))
 
 
 def _digest(*parts: object) -> int:

@@ -11,7 +11,7 @@ from bridge.formats.tensorflow.flat_graph import GraphOp
 
 _WITHOUT_EFFECT = re.compile(
     "_.*|seed2?|token|shared_name|parallel_iterations|exponential_avg_factor|use_cudnn_on_gpu|validate_.*|.*_error"
-    "|squeeze_dims"
+    "|squeeze_dims|num_elements"
 )
 # Nearly every other default is empty, 0 or -1.
 _DEFAULTS: dict[str, tuple[Any, ...]] = {
