@@ -39,7 +39,7 @@ _IN_FORMULAS = {
 }
 _WITHOUT_CODE = (*_OF_LAYERS, *encoder_settings.KINDS, "ReLU")  # users write norms of their own under Keras's names
 # Operations that may be given a table, boundaries or a value to fill in.
-_WITH_VALUES = ("take", "gather", "digitize", "search_sorted", "nan_to_num", "full_like", "fill", "pad")
+_WITH_VALUES = ("take", "gather", "digitize", "search_sorted", "nan_to_num", "full_like", "fill", "pad", "threshold")
 KINDS = (*_WITHOUT_CODE, *_IN_FORMULAS)
 
 
@@ -167,6 +167,8 @@ def of_stock_layer(name: str, standing: Standing, kind: str, options: Mapping[st
         yield model_numbers.of_values(name, Standing.HELD, "?", values)
     if kind == "ReLU" and (values := numeric(options.get("max_value"))) is not None:
         yield model_numbers.of_values(name, Standing.OPTION, NumberUse.OPTION, values)
+    if kind == "ReLU" and (values := numeric(options.get("threshold"))) is not None and values.any():
+        yield model_numbers.of_values(name, Standing.HELD, "?", values)
     if kind == "TextVectorization":
         for step in STANDARDIZED.get(str(options.get("standardize")), ()):
             yield Number(name, standing, NumberUse.TEXT, step)

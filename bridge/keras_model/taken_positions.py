@@ -9,6 +9,8 @@ from bridge.core import limits
 from bridge.keras_model import static_digests
 from bridge.keras_model.model_numbers import REVERSAL, Number, NumberUse, Standing
 
+NOT_KNOWN = 1 << 62
+
 
 class Taken(NamedTuple):
     """Of one axis. An open end is 0, and a size that is not known is too."""
@@ -56,6 +58,11 @@ def _are_known(positions: list[Any]) -> bool:
     return 0 < len(positions) <= limits.RANK and all(type(position) is int for position in positions)
 
 
+def parts(starts: Sequence[int]) -> list[Taken]:
+    """Those of a split, after its first. Not every form shows where they stop."""
+    return [Taken(start, NOT_KNOWN) for start in starts]
+
+
 def bounds(owner: str, axes: Sequence[Taken], is_outer: bool) -> Iterator[Number]:
     """Among the weights, a stop is most often the inputs' length, so it has no owner."""
     standing = Standing.HELD if is_outer else Standing.INNER
@@ -63,4 +70,5 @@ def bounds(owner: str, axes: Sequence[Taken], is_outer: bool) -> Iterator[Number
         start, stop = ("|".join(map(str, axis.ways(bound))) for bound in (axis.start, axis.stop))
         yield Number(owner, standing, NumberUse.COLUMN, f"from={start}")
         yield Number(owner, standing, NumberUse.COLUMN, f"by={axis.stride}")
-        yield Number(owner if is_outer and axis.stride == 1 else "", standing, NumberUse.COLUMN, f"to={stop}")
+        has_a_stop = is_outer and axis.stride == 1 and axis.stop != NOT_KNOWN
+        yield Number(owner if has_a_stop else "", standing, NumberUse.COLUMN, f"to={stop}")

@@ -11,7 +11,7 @@ from bridge.keras_model.given_arrays import unwrapped
 from bridge.keras_model.model_config import LayerConfig
 from bridge.keras_model.model_numbers import SAMPLED, Number, Standing
 from bridge.keras_model.step_lists import ListedStep, PlacedStep
-from bridge.keras_model.taken_positions import WrittenSlice
+from bridge.keras_model.taken_positions import Taken, WrittenSlice
 
 KINDS = ("GetItem", "SlicingOpLambda")
 _OF_POSITIONS = re.compile("col|ind(ex|ices)|idx|position|keep|select|order|perm|lag")
@@ -25,7 +25,9 @@ def numbers(layer: LayerConfig, owner: str, standing: Standing) -> Iterator[Numb
 def positions(model: LayerConfig) -> Iterator[Number]:
     """Of the slices in its own wiring, and the lists of its steps there."""
     layers = {layer.name: layer for layer in model.layers}
-    wiring = [layer for layer in model.layers if layer.kind in KINDS or step_lists.has_a_sign(layer.function)]
+    wiring = [
+        layer for layer in model.layers if layer.kind in KINDS or step_lists.has_a_sign(layer.function) or _cuts(layer)
+    ]
     if not wiring:
         return
     first, last = (set(model_wiring.outside_the_weights(model, end, not end)) for end in (True, False))
@@ -33,7 +35,7 @@ def positions(model: LayerConfig) -> Iterator[Number]:
     for layer in wiring:
         axes = [axis for written in _slices(layer) for axis in written.axes()] if layer.kind in KINDS else []
         is_outer = layer in first or layer in last
-        yield from taken_positions.bounds(owner_of(layer, model), axes, is_outer)
+        yield from taken_positions.bounds(owner_of(layer, model), axes or _cuts(layer), is_outer)
         if is_outer and (step := step_lists.of_slice(axes) or _with_a_number(layer)):
             steps[layer.name] = PlacedStep(step, model.name, layer not in first)
 
@@ -42,6 +44,17 @@ def positions(model: LayerConfig) -> Iterator[Number]:
 
     outputs = [end.layer for end in inbound_nodes.references(model.options.get("output_layers"))]
     yield from step_lists.in_order(outputs, feeds_of, steps)
+
+
+def _cuts(layer: LayerConfig) -> list[Taken]:
+    """Those of a split at some positions, or of a crop."""
+    given = given_arrays.numeric(layer.options.get("indices_or_sections" if layer.function == "split" else "cropping"))
+    if given is None or given.dtype.kind != "i" or layer.is_custom or not 0 < given.ndim <= 2:
+        return []
+    if layer.function == "split":
+        return taken_positions.parts(given.reshape(-1).tolist())
+    crops = given.reshape(-1, 2).tolist() if given.shape[-1] == 2 else []
+    return [Taken(first, -last) for first, last in crops if first or last]
 
 
 def _with_a_number(layer: LayerConfig) -> ListedStep | None:

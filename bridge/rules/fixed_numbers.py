@@ -292,21 +292,24 @@ def _needed(side: ModelNumbers, other: ModelNumbers) -> list[Number]:
         *_applied_alone(side, other),
         *_untaken_alone(side, other),
         *_lone_code(side, other),
-        *_nowhere_in_a_call(side, other),
+        *_nowhere_in_an_export(side, other),
         *moved_steps.called_more_often(side, other),
     )
     unknown = [code for code in side.code_unlike(other) if code.is_outer and other.is_a_model]
     return [*other.unexcused(side, others), *unknown]
 
 
-def _nowhere_in_a_call(side: ModelNumbers, other: ModelNumbers) -> Iterator[Number]:
-    """A compiled call has a stock layer's epsilon, slope, sampling rate or fill value as it was given."""
-    if not (side.wiring.is_listed and other.sight is Sight.COMPILED):
+def _nowhere_in_an_export(side: ModelNumbers, other: ModelNumbers) -> Iterator[Number]:
+    """A graph has each fill value and threshold as it was given. A compiled call has epsilons and rates so too."""
+    if not (side.wiring.is_listed and other.is_an_export) or other.may_have_folded:
         return
-    called = side.wiring.named[Shown.STOCK] | {scope_of(layer.owner) for layer in side.wiring.with_code}
-    for number in (number for number in side.numbers if number.family not in side.layers):
-        is_shown = side.sight is Sight.LAYERS or (number.use is NumberUse.UNKNOWN and scope_of(number.owner) in called)
-        if is_shown and number.owner and number.size == 1 and number.tolerance and other.pool.lacks(number):
+    is_compiled = other.sight is Sight.COMPILED
+    called = side.wiring.named[Shown.STOCK] | {scope_of(n.owner) for n in side.wiring.with_code if is_compiled}
+    for number in side.numbers:
+        is_given = number.use is NumberUse.UNKNOWN and (is_compiled or number.standing is Standing.HELD)
+        is_shown = (is_compiled and side.sight is Sight.LAYERS) or (is_given and scope_of(number.owner) in called)
+        is_one_float = number.owner and number.size == 1 and number.tolerance
+        if is_shown and is_one_float and number.family not in side.layers and other.pool.lacks(number):
             yield number
 
 

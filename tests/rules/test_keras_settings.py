@@ -89,6 +89,10 @@ def before_a_layer(step):
     return wired(X, step, layers.Dense(2, name="head"))
 
 
+def filling_in(value):
+    return lambda x: ops.where(x < 0, ops.full_like(x, value), x)
+
+
 def spectrum(rate):
     return layers.MelSpectrogram(fft_length=64, sequence_stride=64, num_mel_bins=4, sampling_rate=rate)
 
@@ -116,7 +120,11 @@ CASES = {
     "a layer's fields": (lambda sizes: wired(IDS, Fields(sizes), layers.Embedding(19, 2)), [5, 6, 8], [6, 5, 8]),
     "cap": (lambda cap: wired(X * 9, layers.Dense(3), layers.ReLU(cap), layers.ELU(), layers.Dense(2)), 6.0, 2.0),
     "value for NaN": (lambda value: before_a_layer(lambda x: ops.nan_to_num(ops.sqrt(x), nan=value)), 2.5, 3.5),
-    "fill value": (lambda value: before_a_layer(lambda x: ops.where(x < 0, ops.full_like(x, value), x)), 2.5, 3.5),
+    "fill value": (lambda value: before_a_layer(filling_in(value)), 2.5, 3.5),
+    "fallback": (lambda value: wired(X, layers.Dense(2), filling_in(value)), 3.5, 3.6),
+    "threshold": (lambda least: before_a_layer(layers.ReLU(threshold=least)), 0.5, 1.5),
+    "split": (lambda at: before_a_layer(lambda x: ops.concatenate(ops.split(x, [at], 1)[::-1], 1)), 1, 2),
+    "crop": (lambda ends: wired(SEQUENCES, layers.Cropping1D(ends), layers.Dense(2)), (1, 2), (2, 1)),
     "every other column": (lambda start: wired(X, lambda x: x[:, start::2], layers.Dense(2)), 0, 1),
     "reversed channels": (lambda by: wired(SEQUENCES, lambda x: x[:, :, ::by], layers.Dense(2)), -1, 1),
     "pooled position": (lambda at: wired(SEQUENCES, layers.Dense(3), lambda x: x[:, at], layers.Dense(2)), 0, -1),

@@ -198,6 +198,8 @@ class _Walk:
             yield model_numbers.of_tokens(owner, Standing.INNER, [b" ".join(patterns)])
         elif graph_slices.is_one(op, flow):
             yield from graph_slices.numbers(op, flow, self.file, owner, standing)
+        elif op.kind == "SplitV":
+            yield from graph_slices.of_split(op, flow, self.file, owner, standing)
         elif op.kind == "Relu6":
             yield model_numbers.of_values(owner, Standing.INNER, "?", 6)
         elif op.kind == "LeakyRelu":

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Container, Iterator
+from itertools import accumulate
 
 from bridge.core import dtypes
 from bridge.formats.tensorflow import graph_constants, graph_features
@@ -26,6 +27,15 @@ def is_one(op: GraphOp, flow: Dependence) -> bool:
 def numbers(op: GraphOp, flow: Dependence, file: Location, owner: str, standing: Standing) -> Iterator[Number]:
     yield from _written(op, flow, file).numbers(owner, standing)
     yield from taken_positions.bounds(owner, _axes(op, flow, file), standing > Standing.INNER)
+
+
+def of_split(op: GraphOp, flow: Dependence, file: Location, owner: str, standing: Standing) -> Iterator[Number]:
+    """Keras joins the sizes together from a list of positions."""
+    made_by = given.kind if (given := op.origin(1)) else ""
+    integers = _integers(op, 1, flow, file) if made_by in ("Const", "ConcatV2") else []
+    starts = list(accumulate(integers[:-1])) if made_by == "Const" else integers
+    starts = starts if starts == sorted(starts) and min(starts, default=0) > 0 else []
+    return taken_positions.bounds(owner, taken_positions.parts(starts), standing > Standing.INNER)
 
 
 def lists(body: Body, flow: Dependence, last: Container[GraphOp], file: Location) -> Iterator[tuple[str, Number]]:
