@@ -101,6 +101,7 @@ CASES = {
     "blocked after a loop": (lambda item, w, x: after_a_loop(1.0, w, x) - 50 * tf.one_hot(item, 6), X, 1, 2),
     "cold start": (lambda mean, w, x: tf.where(x @ w > 0, x @ w, tf.ones_like(x @ w) * mean), X, 3.5, 3.6),
     "split": (lambda at, w, x: tf.concat(tf.split(x, [at, 4 - at], 1)[::-1], 1) @ w, X, 1, 2),
+    "first of a scan": (lambda first, w, x: tf.scan(tf.maximum, x, tf.fill(tf.shape(x)[1:], first)) @ w, X, 0.5, 2.0),
     "after a draw": (lambda bits, w, x: quantized(x @ w + tf.floor(tf.random.uniform([6])), bits=bits), X, 8, 3),
     "in which branch": (in_branches, X, (1, 2), (2, 1)),
     "compiled columns": (compiled(lambda at, w, x: x[:, at : at + 2] @ w[:2]), X, 0, 2),
@@ -246,7 +247,17 @@ def test_a_frozen_graph_spells_out_defaults_that_an_export_leaves_out(library, t
 
 
 @pytest.mark.parametrize(
-    "case", ["quantized bits", "blocked items", "items in stock", "axis", "cold start", "split", "compiled columns"]
+    "case",
+    [
+        "quantized bits",
+        "blocked items",
+        "items in stock",
+        "axis",
+        "cold start",
+        "split",
+        "first of a scan",
+        "compiled columns",
+    ],
 )
 def test_and_a_template_for_another_batch(case, tmp_path):
     function, x, old, new = CASES[case]

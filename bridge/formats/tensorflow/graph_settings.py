@@ -151,17 +151,19 @@ class _Digests:
         return self._step(layer, kind, operands, attributes, layout)
 
     def _called(self, op: GraphOp, operands: list[_Value], layer: str, depth: int) -> _Value | list[_Value]:
-        data = [operand for position, operand in enumerate(operands) if not op.state_at(position)]
         is_a_loop = op.kind.endswith("While")
-        if is_a_loop and not self.with_sizes:  # which counts up to a length
-            operands = data = [_Value() if given.layer is None else given for given in data]
+        counts_to_a_size = is_a_loop and not self.with_sizes
+        if counts_to_a_size:  # its second operand
+            operands = [_Value() if position == 1 else operand for position, operand in enumerate(operands)]
+        data = [operand for position, operand in enumerate(operands) if not op.state_at(position)]
+        operands = data if counts_to_a_size else operands
         self.loops += is_a_loop
         results = [result for body in op.bodies for result in self._function(body, data, layer, depth + 1)]
         self.loops -= is_a_loop
         if op.kind in _CALLS:
             return results
         whole = self._step(layer, op.kind, [*operands, *results], [result.detail for result in results])
-        return [_AFTER_A_LOOP] if is_a_loop and not self.with_sizes else whole
+        return [_AFTER_A_LOOP] if counts_to_a_size else whole
 
     def _compiled(self, program: CompiledProgram, operands: Sequence[_Value]) -> list[_Value]:
         values = program.given(operands)
