@@ -189,22 +189,25 @@ def test_and_so_on_the_jax_backend(tmp_path):
     run_python("-c", code, cwd=ROOT, env=os.environ | {"KERAS_BACKEND": "jax"})
 
 
-def test_each_keras_counts_a_concatenation_from_its_own_end(tmp_path):
-    models = []
-    for library in (tf_keras, keras):
-        inputs = library.Input((4,))
-        both = library.layers.Concatenate()([library.layers.Dense(2, name="first")(inputs), inputs])
-        models.append(library.Model(inputs, library.layers.Dense(1, name="last")(both)))
-        models[-1].export(str(tmp_path / library.__name__))
-    bridge.convert(tmp_path / "tf_keras", tmp_path / "out", like=tmp_path / "keras")
-    np.testing.assert_allclose(served(tmp_path / "out", X), models[0](X), rtol=1e-5)
+def test_a_concatenation_along_another_axis_is_refused_though_the_weights_fit(tmp_path):
+    def flattened(axis):
+        both = layers.Concatenate(axis)
+        return wired(SEQUENCES, lambda x: both([layers.Dense(4)(x), x]), layers.Flatten(), layers.Dense(1))[0]
+
+    (source := flattened(1)).export(tmp_path / "source")
+    flattened(1).export(tmp_path / "alike")
+    flattened(-1).export(tmp_path / "template")
+    bridge.convert(tmp_path / "source", tmp_path / "right", like=tmp_path / "alike")
+    np.testing.assert_allclose(served(tmp_path / "right", SEQUENCES), source(SEQUENCES), atol=1e-5)
+    with pytest.raises(bridge.MismatchError, match="with other settings"):
+        bridge.convert(tmp_path / "source", tmp_path / "out", like=tmp_path / "template")
 
 
 def recurrent(library):
     return wired(SEQUENCES, library.layers.Masking(name="mask"), library.layers.GRU(2, name="gru"), library=library)[0]
 
 
-def test_and_masks_with_its_own_steps(tmp_path):
+def test_each_keras_masks_with_its_own_steps(tmp_path):
     (source := recurrent(tf_keras)).export(str(tmp_path / "source"))
     recurrent(keras).export(tmp_path / "template")
     bridge.convert(tmp_path / "source", tmp_path / "out", like=tmp_path / "template")

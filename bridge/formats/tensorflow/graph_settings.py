@@ -136,8 +136,6 @@ class _Digests:
         attributes = sorted(op_settings.as_stored(op) if self.with_sizes else op_settings.without_defaults(op))
         if kind.startswith("LookupTable"):  # its default is a tensor
             operands = operands[:2]
-        if kind == "ConcatV2" and op.scope and all(operand.layer != layer for operand in operands):
-            operands = operands[:-1]  # each Keras counts a Concatenate's axis from another end
         if not self.with_sizes:
             if _is_of_a_shape(op):
                 return [_Value()]
