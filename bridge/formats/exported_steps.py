@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
+from itertools import accumulate, zip_longest
 from math import prod
 from typing import NamedTuple
 
@@ -11,14 +12,15 @@ from bridge.core.lazy import np
 from bridge.core.tensor import TensorRecord
 from bridge.formats.tensorflow.graph_dependence import BOUNDS, COMPARISONS, OPERATORS
 from bridge.formats.unreadable import Unreadable
-from bridge.keras_model import model_numbers, step_lists, step_routes
+from bridge.keras_model import model_numbers, step_lists, step_routes, taken_positions
 from bridge.keras_model.model_numbers import ON_THE_LEFT, Number, NumberUse, Sight, Standing
-from bridge.keras_model.step_lists import ListedStep, PlacedStep
+from bridge.keras_model.step_lists import AMONG, FIRST, LAST, ListedStep, PlacedStep
 from bridge.keras_model.step_routes import Routes
 from bridge.keras_model.taken_positions import Taken, WrittenSlice
 
 _USES = {kind: OPERATORS.get(kind, "?") for kind in (*OPERATORS, *BOUNDS, "Select", "SelectV2") if kind != "BiasAdd"}
 _SLICE = "StridedSlice"
+_REPEATED = {"BroadcastTo": 0, "Fill": 1}  # the operand that is no shape
 
 
 class ExportedStep(NamedTuple):
@@ -30,7 +32,9 @@ class ExportedStep(NamedTuple):
     results: Sequence[Hashable]
 
 
-def lines(steps: Sequence[ExportedStep], stored: Mapping[Hashable, TensorRecord]) -> tuple[str, ...]:
+def lines(
+    steps: Sequence[ExportedStep], stored: Mapping[Hashable, TensorRecord], ranges: Iterable[Number] = ()
+) -> tuple[str, ...]:
     """A converter may fold such a step into the weights. A model that has it too would then apply it twice."""
     graph = _ExportedGraph(steps, stored)
     found: list[Number] = []
@@ -45,7 +49,7 @@ def lines(steps: Sequence[ExportedStep], stored: Mapping[Hashable, TensorRecord]
                 marks = [] if result in graph.inner else step_routes.marks_of(numbers)
                 routes.count(_layer(step), marks)
                 routes.add(result, step.operands, tuple((result, mark) for mark in marks))
-    found += [*routes.numbers({}, {}, graph.outputs), *graph.lists()]
+    found += [*routes.numbers({}, {}, graph.outputs), *graph.lists(), *ranges]
     return model_numbers.lines(found, [Sight.GRAPH, model_numbers.FOLDS])
 
 
@@ -56,8 +60,9 @@ class _ExportedGraph:
         self.makers = {result: step for step in steps for result in step.results}
         self.constants = constants = dict(stored)
         for step in steps:
-            if len(step.operands) == 1 and step.operands[0] in constants:  # as where it is cast from 16 bits
-                constants |= dict.fromkeys(step.results, constants[step.operands[0]])
+            copied = step.operands[_REPEATED[step.kind] :][:1] if step.kind in _REPEATED else step.operands
+            if len(copied) == 1 and copied[0] in constants:  # as where it is cast from 16 bits
+                constants |= dict.fromkeys(step.results, constants[copied[0]])
         operands = {key for step in steps for key in step.operands}
         self.inputs = operands - self.makers.keys() - constants.keys()
         self.outputs = [result for result in self.makers if result not in operands]
@@ -71,6 +76,9 @@ class _ExportedGraph:
         is_inner = not self.inner.isdisjoint(step.results)
         if step.kind == _SLICE and not is_inner:  # a converter has its own spelling for all but where it starts
             yield from WrittenSlice(self._integers(step), [], []).numbers(_layer(step), Standing.OUTER)
+        if step.kind == "SplitV":
+            parts = taken_positions.parts(list(accumulate(self._integers(step)[:-1])))
+            yield from taken_positions.bounds(_layer(step), parts, not is_inner)
         for position, key in enumerate(step.operands):
             if step.kind not in _USES or key not in self.small:
                 continue
@@ -88,23 +96,27 @@ class _ExportedGraph:
     def lists(self) -> Iterator[Number]:
         found = {}
         for result, step in self.makers.items():
-            if result not in self.inner and (taken := self._as_a_step(step)):
-                found[result] = PlacedStep(taken, _layer(step), result in self.weighted)
+            if taken := self._as_a_step(step):
+                place = AMONG if result in self.inner else LAST if result in self.weighted else FIRST
+                found[result] = PlacedStep(taken, _layer(step), place)
         operands = {result: step.operands for result, step in self.makers.items()}
         return step_lists.in_order(self.outputs, lambda key: operands.get(key, ()), found)
 
     def _as_a_step(self, step: ExportedStep) -> ListedStep | None:
         if step.kind == _SLICE:
-            return step_lists.of_slice([Taken(start, 0) for start in self._integers(step)])
+            starts, stops = self._integers(step), self._integers(step, 2)
+            moved = [Taken(start, stop) for start, stop in zip_longest(starts, stops[: len(starts)], fillvalue=0)]
+            return step_lists.of_slice(moved)
+        if step_lists.is_a_move(step.kind):
+            return step_lists.of_a_move(step.kind, self._integers(step))
         constants = [self.constants[key] for key in step.operands if key in self.constants]
         if [constant.shape for constant in constants] != [()] or not _is_small(constants[0], "int", "float"):
             return None
         tolerance = model_numbers.tolerance_of(constants[0].source.dtype)
         return step_lists.of_operation(step.kind, constants[0].read().item(), tolerance)
 
-    def _integers(self, step: ExportedStep) -> list[int]:
-        """Those of its second operand."""
-        constant = self.constants.get(step.operands[1]) if len(step.operands) > 1 else None
+    def _integers(self, step: ExportedStep, position: int = 1) -> list[int]:
+        constant = self.constants.get(step.operands[position]) if len(step.operands) > position else None
         return constant.read().reshape(-1).tolist() if constant and _is_small(constant, "int") else []
 
 

@@ -24,6 +24,7 @@ SAMPLED = 256  # values of an array. The rest are compared where the array is a 
 ROUNDING = 2e-7
 _HALF_PRECISION = 2**-7
 AFTER_AN_EPSILON = 1e-4  # as in `x / (std + 1e-7)`, which a graph has as one number
+LEAST_EPSILON = 1e-11  # releases of Keras differ in those that are less
 ON_THE_LEFT = {"+": "+", "-": "+", "*": "*", "/": "?", "?": "?"}  # what `2 - x` and its like do with the number
 PART = "part"  # the line of a checkpoint that has only some of its model
 AS_RUN = "as run"  # and of one whose numbers are in the order in which its model uses them
@@ -152,6 +153,11 @@ class Number(NamedTuple):
     @property
     def is_neutral(self) -> bool:
         return (self.use, self.value) in ((NumberUse.SHIFT, "0"), (NumberUse.SCALE, "1"))
+
+    @property
+    def is_one_float(self) -> bool:
+        """That some layer has."""
+        return bool(self.owner and self.size == 1 and self.tolerance)
 
     @property
     def spelled(self) -> str:

@@ -17,6 +17,8 @@ from bridge.keras_model.taken_positions import Taken
 
 # How the kinds of the lists start that a custom layer may have as an option: single columns, and its fields' sizes.
 PICKS, FIELDS = "picks", "fields"
+FIRST, LAST, AMONG = "first", "last", "among"  # where a step is: before any weight, after the last, or neither
+ROLL = "roll"
 # By the names that TF, StableHLO and Keras have, in lower case and without marks.
 _SIGNS = {
     **dict.fromkeys(("add", "addv2", "sub", "subtract"), "+"),
@@ -31,6 +33,7 @@ _SIGNS = {
     "maximum": "max",
     **dict.fromkeys(("pow", "power"), "^"),
 }
+_MOVES = {"roll": ROLL, "slice": "from", **dict.fromkeys(("pad", "padv2", "mirrorpad", "zeropadding1d"), "pad")}
 
 
 class ListedStep(NamedTuple):
@@ -47,6 +50,20 @@ def of_slice(axes: Sequence[Taken]) -> ListedStep | None:
     moved = [axis for axis in axes if axis.start] or axes
     ways = [way for axis in moved for way in axis.ways(axis.start)]
     return ListedStep("[", ways, 0, all(axis.stop == axis.start + 1 for axis in moved)) if axes else None
+
+
+def of_a_move(operation: str, integers: Sequence[int]) -> ListedStep | None:
+    """A lag is made with a roll, a padding of one axis or a `tf.slice`. `integers` is what that was given first."""
+    sign = _MOVES.get(_plain(operation))
+    if sign == "pad":
+        integers = [before for before, after in zip(integers[::2], integers[1::2], strict=False) if before or after]
+    elif sign == "from":
+        integers = [start for start in integers if start] or integers[:1]
+    return ListedStep(sign, integers) if sign and len(integers) == 1 else None
+
+
+def is_a_move(operation: str) -> bool:
+    return _plain(operation) in _MOVES
 
 
 def of_integers(operation: str, integers: Sequence[int]) -> ListedStep | None:
@@ -74,11 +91,9 @@ def _plain(operation: str) -> str:
 
 
 class PlacedStep(NamedTuple):
-    """One before any weight, or after the last."""
-
     step: ListedStep
     owner: str
-    is_last: bool
+    place: str
 
 
 def in_order(
@@ -86,20 +101,24 @@ def in_order(
 ) -> Iterator[Number]:
     """A list is of a kind with the others that have as many such steps, at the same end of their models."""
     lists: dict[tuple[str, str], list[ListedStep]] = defaultdict(list)
-    for node, _ in need_order.depth_first(results if steps else (), operands_of, set()):
+    for node, operands in need_order.depth_first(results if steps else (), operands_of, set()):
         if node not in steps:
             continue
-        step, owner, is_last = steps[node]
-        if step.first_ids:
+        step, owner, place = steps[node]
+        if place == AMONG:  # formulas differ too much for a list, but a head's share in a blend is no formula
+            heads = [steps[given].step for given in operands if given in steps and steps[given].step.is_one_column]
+            if len(heads) == 1 and step.tolerance:
+                yield _listed(owner, f"head{step.sign}", [heads[0].ways, step.ways], step.tolerance)
+        elif step.first_ids:
             yield _listed(owner, FIELDS, [(first, after - first) for first, after in pairwise(step.first_ids)])
         else:
-            lists[owner, ("last" if is_last else "first") + step.sign].append(step)
+            lists[owner, place + step.sign].append(step)
     for (owner, kind), own in lists.items():
         ways = [tuple(step.ways) for step in own]
         yield _listed(owner, kind, ways, max(step.tolerance for step in own))
         if kind.endswith("[") and len(set(ways)) < len(ways):  # a converter takes a slice only once
             yield _listed(owner, kind, list(dict.fromkeys(ways)))
-        columns = [step.ways for step in own if step.is_one_column and kind.startswith("first")]
+        columns = [step.ways for step in own if step.is_one_column and kind.startswith(FIRST)]
         if len(columns) > 1:  # a lag counts back from the end
             yield _listed(owner, PICKS, [{*ways, *map(abs, ways)} for ways in columns])
 
@@ -111,6 +130,11 @@ def of_an_option(owner: str, integers: Sequence[int], may_be_columns: bool) -> I
         yield _listed(owner, FIELDS, ways[:-1])._replace(standing=Standing.OPTION)
     if len(set(integers)) == len(ways) > 1 and may_be_columns:
         yield _listed(owner, PICKS, ways)._replace(standing=Standing.OPTION)
+
+
+def of_a_range(owner: str, step: float, codes_of_zero: Iterable[float]) -> Number:
+    """That of quantized results, wherever they are."""
+    return _listed(owner, "range", [[step], codes_of_zero], 8 * ROUNDING)
 
 
 def _listed(owner: str, kind: str, steps: Sequence[Iterable[float]], tolerance: float = 0) -> Number:

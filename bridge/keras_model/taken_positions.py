@@ -60,7 +60,8 @@ def _are_known(positions: list[Any]) -> bool:
 
 def parts(starts: Sequence[int]) -> list[Taken]:
     """Those of a split, after its first. Not every form shows where they stop."""
-    return [Taken(start, NOT_KNOWN) for start in starts]
+    are_in_order = list(starts) == sorted(starts) and min(starts, default=0) > 0
+    return [Taken(start, NOT_KNOWN) for start in starts if are_in_order]
 
 
 def bounds(owner: str, axes: Sequence[Taken], is_outer: bool) -> Iterator[Number]:

@@ -10,10 +10,11 @@ from bridge.keras_model import given_arrays, inbound_nodes, model_wiring, step_l
 from bridge.keras_model.given_arrays import unwrapped
 from bridge.keras_model.model_config import LayerConfig
 from bridge.keras_model.model_numbers import SAMPLED, Number, Standing
-from bridge.keras_model.step_lists import ListedStep, PlacedStep
+from bridge.keras_model.step_lists import AMONG, FIRST, LAST, ListedStep, PlacedStep
 from bridge.keras_model.taken_positions import Taken, WrittenSlice
 
 KINDS = ("GetItem", "SlicingOpLambda")
+_OF_MOVES = ("shift", "pad_width", "paddings", "padding", "begin")
 _OF_POSITIONS = re.compile("col|ind(ex|ices)|idx|position|keep|select|order|perm|lag")
 
 
@@ -25,19 +26,16 @@ def numbers(layer: LayerConfig, owner: str, standing: Standing) -> Iterator[Numb
 def positions(model: LayerConfig) -> Iterator[Number]:
     """Of the slices in its own wiring, and the lists of its steps there."""
     layers = {layer.name: layer for layer in model.layers}
-    wiring = [
-        layer for layer in model.layers if layer.kind in KINDS or step_lists.has_a_sign(layer.function) or _cuts(layer)
-    ]
-    if not wiring:
+    found = {layer: step for layer in model.layers if (step := _as_a_step(layer)) or _cuts(layer)}
+    if not found:
         return
     first, last = (set(model_wiring.outside_the_weights(model, end, not end)) for end in (True, False))
     steps = {}
-    for layer in wiring:
-        axes = [axis for written in _slices(layer) for axis in written.axes()] if layer.kind in KINDS else []
-        is_outer = layer in first or layer in last
-        yield from taken_positions.bounds(owner_of(layer, model), axes or _cuts(layer), is_outer)
-        if is_outer and (step := step_lists.of_slice(axes) or _with_a_number(layer)):
-            steps[layer.name] = PlacedStep(step, model.name, layer not in first)
+    for layer, step in found.items():
+        place = FIRST if layer in first else LAST if layer in last else AMONG
+        yield from taken_positions.bounds(owner_of(layer, model), _axes(layer) or _cuts(layer), place != AMONG)
+        if step:
+            steps[layer.name] = PlacedStep(step, model.name, place)
 
     def feeds_of(name: str) -> list[str]:
         return [feed for _, feed in model_wiring.feeds_of(layers[name])] if name in layers else []
@@ -57,10 +55,22 @@ def _cuts(layer: LayerConfig) -> list[Taken]:
     return [Taken(first, -last) for first, last in crops if first or last]
 
 
-def _with_a_number(layer: LayerConfig) -> ListedStep | None:
-    given = (value for call in layer.calls for value in inbound_nodes.arguments(call).keywords.values())
-    arrays = [values for values in map(given_arrays.numeric, given) if values is not None and not values.ndim]
-    return step_lists.of_operation(layer.function, arrays[0].item()) if len(arrays) == 1 else None
+def _axes(layer: LayerConfig) -> list[Taken]:
+    return [axis for written in _slices(layer) for axis in written.axes()] if layer.kind in KINDS else []
+
+
+def _as_a_step(layer: LayerConfig) -> ListedStep | None:
+    operation = layer.function or ("" if layer.is_custom else layer.kind)
+    if not (step_lists.has_a_sign(layer.function) or step_lists.is_a_move(operation)):
+        return step_lists.of_slice(_axes(layer))
+    given = [item for call in layer.calls for item in inbound_nodes.arguments(call).keywords.items()]
+    if step_lists.is_a_move(operation):
+        named = (given_arrays.numeric(value) for name, value in (*layer.options.items(), *given) if name in _OF_MOVES)
+        amounts = [amount for values in named if values is not None for amount in values.reshape(-1).tolist()]
+        return step_lists.of_a_move(operation, amounts)
+    arrays = (given_arrays.numeric(value) for _, value in given)
+    numbers = [values.item() for values in arrays if values is not None and not values.ndim]
+    return step_lists.of_operation(operation, numbers[0]) if len(numbers) == 1 else None
 
 
 def in_options(layer: LayerConfig) -> Iterator[Number]:

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from collections import defaultdict
 from itertools import islice
-from math import isfinite
+from math import inf
 
-from bridge.keras_model.model_numbers import OF_A_COMPILED_CALL, Number, NumberUse, Standing
+from bridge.keras_model.model_numbers import LEAST_EPSILON, OF_A_COMPILED_CALL, Number, NumberUse, Standing
 from bridge.keras_model.number_pools import NumberPool
 from bridge.rules import selection
 from bridge.rules.number_sides import ARITHMETIC, MOST_LISTED, ModelNumbers
@@ -25,14 +25,11 @@ def pairs(ours: ModelNumbers, theirs: ModelNumbers) -> list[tuple[Number, Number
 
 def _amounts(side: ModelNumbers, other: ModelNumbers) -> list[Number]:
     """Those that the other has nowhere. Two exporters spell one formula with other steps, scopes and shifts."""
-    uses = ARITHMETIC if side.sight is other.sight else (NumberUse.SCALE,)
+    uses = (NumberUse.UNKNOWN, *(ARITHMETIC if side.sight is other.sight else [NumberUse.SCALE]))
     floats = NumberPool([number for number in other.numbers if number.tolerance])
-    applied = (n for n in side.numbers if _is_one_float(n) and (n.use in uses or n.owner == OF_A_COMPILED_CALL))
-    return list(islice(other.unexcused(side, filter(floats.lacks, applied)), MOST_LISTED))
-
-
-def _is_one_float(number: Number) -> bool:
-    return bool(number.owner and number.size == 1 and number.tolerance and isfinite(number.amount) and number.amount)
+    applied = (n for n in side.numbers if n.is_one_float and (n.use in uses or n.owner == OF_A_COMPILED_CALL))
+    telling = (number for number in applied if LEAST_EPSILON < abs(number.amount) < inf)
+    return list(islice(other.unexcused(side, filter(floats.lacks, telling)), MOST_LISTED))
 
 
 def _unlike_layers(ours: ModelNumbers, theirs: ModelNumbers) -> list[tuple[Number, Number]]:

@@ -308,8 +308,7 @@ def _nowhere_in_an_export(side: ModelNumbers, other: ModelNumbers) -> Iterator[N
     for number in side.numbers:
         is_given = number.use is NumberUse.UNKNOWN and (is_compiled or number.standing is Standing.HELD)
         is_shown = (is_compiled and side.sight is Sight.LAYERS) or (is_given and scope_of(number.owner) in called)
-        is_one_float = number.owner and number.size == 1 and number.tolerance
-        if is_shown and is_one_float and number.family not in side.layers and other.pool.lacks(number):
+        if is_shown and number.is_one_float and number.family not in side.layers and other.pool.lacks(number):
             yield number
 
 

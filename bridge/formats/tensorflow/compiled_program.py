@@ -8,6 +8,7 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
+from math import prod
 
 from bridge.core import limits
 from bridge.core.errors import Malformed
@@ -39,6 +40,11 @@ class CompiledValue:
     function: str = ""  # that it is in
     type: int | None = None  # of its first operand, or else of its result
 
+    @property
+    def is_a_mean(self) -> bool:
+        """Or any other share of a sum."""
+        return self.kind == "divide" and [operand.kind for operand in self.operands[:1]] == ["reduce"]
+
     def step(self) -> tuple[CompiledValue, str, Source] | None:
         """Its operand, its operator and its constant, if that is all that it is."""
         if self.kind in _OPERATORS and len(self.operands) == 2:
@@ -60,10 +66,13 @@ class CompiledProgram:
         self.made: list[CompiledValue] = []
         self.steps_on: dict[CompiledValue, list[CompiledValue]] = defaultdict(list)
         self.bounds_on: dict[CompiledValue, list[Source]] = defaultdict(list)
+        self.counts: set[int] = set()  # the attributes of the constants that a mean divides by, which are sizes
+        self._last_reduced = 0
         self._count = 0
         self._running = ["main"]  # the functions that are open, without the numbers of their copies
         self._regions = 0  # that are open. What they do is no step, since it may be done many times or never
-        if not module.startswith(MAGIC):
+        self.is_read = module.startswith(MAGIC)
+        if not self.is_read:
             return
         self.code = Bytecode(module)
         blocks = [block for top in self.code.top().operations for block in top.blocks]
@@ -81,6 +90,10 @@ class CompiledProgram:
         """What each argument gets of the call's inputs, in order. It may be given a platform first."""
         count = min(len(self.arguments), len(inputs))
         return dict(zip(self.arguments[len(self.arguments) - count :], inputs[len(inputs) - count :], strict=True))
+
+    def constants(self) -> dict[int, Source]:
+        """By their attributes."""
+        return stablehlo.by_attribute(self.code, stablehlo.FLOATS | stablehlo.DISCRETE) if self.is_read else {}
 
     def settings(self, value: CompiledValue) -> list[int]:
         """Checksums of an operation's strides, bounds and the like, or of a constant."""
@@ -156,6 +169,11 @@ class CompiledProgram:
         return [result for each in results for result in each]
 
     def _add(self, value: CompiledValue) -> None:
+        if value.kind == "reduce":
+            sizes, axes = self.shape(value), [axis for array in self.arrays(value) for axis in array.reshape(-1)]
+            self._last_reduced = prod(size for axis, size in enumerate(sizes) if axis in axes)
+        elif value.is_a_mean or (value.kind, value.function) == ("subtract", "_var"):
+            value.operands = list(map(self._as_a_size, value.operands))
         self.made.append(value)
         if self._regions:
             return
@@ -163,6 +181,14 @@ class CompiledProgram:
             self.steps_on[step[0]].append(value)
         elif value.kind in ("minimum", "maximum", "clamp"):
             self._add_bounds(value.operands)
+
+    def _as_a_size(self, value: CompiledValue) -> CompiledValue:
+        """As it is where the size is open."""
+        if value.constant is None or value.constant.shape or value.constant.read() != self._last_reduced:
+            return value
+        self.counts.add(value.attributes[0])
+        self.made.append(CompiledValue("get_dimension_size"))
+        return self.made[-1]
 
     def _scope(self, op: MlirOp, outer: tuple[str, ...]) -> tuple[str, ...]:
         """Early releases name an operation from the top, as its function's first caller had it."""

@@ -3,18 +3,23 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
+from math import isfinite, prod
 from operator import attrgetter
 
+from bridge.core import limits
+from bridge.core.sources import Source
 from bridge.formats.tensorflow.compiled_program import CompiledProgram, CompiledValue
 from bridge.formats.tensorflow.compiled_slices import CompiledIntegers
 from bridge.formats.tensorflow.graph_constants import as_number
 from bridge.keras_model import encoder_settings, model_numbers, step_lists, taken_positions
 from bridge.keras_model.model_numbers import OF_A_COMPILED_CALL, ON_THE_LEFT, Number, NumberUse, Standing
-from bridge.keras_model.step_lists import ListedStep, PlacedStep
+from bridge.keras_model.step_lists import AMONG, FIRST, LAST, ListedStep, PlacedStep
+from bridge.keras_model.taken_positions import Taken
 from bridge.reads import views
 
 _ON_IDS = {"add": "+", "subtract": "-", "multiply": "*", "floor_divide": "?", "remainder": "?"}
+_MOST_EXPONENT = 64
 # JAX's own functions, each with the operation that shows what it was given.
 _FORMULAS = {"floor_divide": "divide", "remainder": "remainder", "_take": None, "take_along_axis": None}
 
@@ -30,9 +35,45 @@ def numbers(program: CompiledProgram, inputs: Iterable[CompiledValue], is_last: 
         axes = call.integers.taken_by(value) if value.operands[0] in call.data else []
         yield from taken_positions.bounds(_layer(value), axes, value in call.outer)
         yield from (*call.of_integers(value), *call.reversal(value))
-        if value in call.outer and (step := step_lists.of_slice(axes) or call.as_a_step(value)):
-            steps[value] = PlacedStep(step, _layer(value), value in call.weighted)
+        if step := call.as_a_step(value, axes):
+            place = AMONG if value not in call.outer else LAST if value in call.weighted else FIRST
+            steps[value] = PlacedStep(step, _layer(value), place)
     yield from step_lists.in_order(program.outputs, attrgetter("operands"), steps)
+
+
+def of_constants(program: CompiledProgram, constants: Mapping[int, Source]) -> Iterator[Number]:
+    """`constants` has them by their attributes. One that is only a factor stands for no root of itself."""
+    uses = defaultdict(set)
+    for value in program.made:
+        step = value.step()
+        for operand in filter(attrgetter("constant"), value.operands):
+            uses[operand.attributes[0]].add(step[1] if step else "?")
+    yield model_numbers.of_values(OF_A_COMPILED_CALL, Standing.INNER, "?", 0)  # in case it has no other
+    means = sum(value.is_a_mean for value in program.made)  # since what they divide by does not count
+    yield encoder_settings.setting(OF_A_COMPILED_CALL, "means", means).at_most(Standing.INNER)
+    for attribute, source in constants.items():
+        if "float" in source.dtype:
+            is_a_factor = not source.shape and uses[attribute] in ({"*"}, {"/"})
+            number = as_number(OF_A_COMPILED_CALL, Standing.INNER, min(uses[attribute]) if is_a_factor else "?", source)
+            is_a_size = attribute in program.counts and not uses[attribute]
+            yield number if (number.size > 1 or isfinite(number.amount)) and not is_a_size else number.explaining()
+    for source in constants.values():
+        if source.dtype in ("int32", "int64") and not source.shape:  # most are sizes, and some are a clip's bounds
+            yield as_number("", Standing.INNER, "?", source)
+        elif source.dtype == "int32" and 1 < prod(source.shape) <= limits.RANK:  # its lists of axes are int64
+            yield model_numbers.of_tokens(OF_A_COMPILED_CALL, Standing.INNER, source.read().reshape(-1))
+    yield from (model_numbers.of_values("", Standing.INNER, "?", exponent) for exponent in _exponents(program))
+
+
+def _exponents(program: CompiledProgram) -> list[int]:
+    """JAX multiplies a whole power out, where TF has its exponent."""
+    powers: dict[CompiledValue, tuple[CompiledValue, int]] = {}
+    for value in program.made:
+        factors = [powers.get(operand, (operand, 1)) for operand in value.operands]
+        if value.kind == "multiply" and len({base for base, _ in factors}) == 1:
+            powers[value] = factors[0][0], min(sum(exponent for _, exponent in factors), _MOST_EXPONENT)
+    on_the_way = {operand for power in powers for operand in power.operands}
+    return sorted({exponent for power, (_, exponent) in powers.items() if power not in on_the_way})
 
 
 class _CompiledCall:
@@ -89,7 +130,14 @@ class _CompiledCall:
             else:
                 yield model_numbers.of_values("", Standing.HELD, NumberUse.UNKNOWN, integers, 0)
 
-    def as_a_step(self, value: CompiledValue) -> ListedStep | None:
+    def as_a_step(self, value: CompiledValue, axes: list[Taken]) -> ListedStep | None:
+        if value.function == "_roll_static":  # it joins an axis's end to its start
+            shifts = [-way for axis in axes if axis.start for way in axis.ways(axis.start)]
+            return ListedStep(step_lists.ROLL, shifts) if shifts else None
+        if value.kind.endswith("pad"):
+            return step_lists.of_a_move("pad", self.integers.paddings(value))
+        if axes:
+            return step_lists.of_slice(axes)
         operation = self._as_written(value)
         for operand in value.operands:
             if integers := self.integers.of(operand):

@@ -69,6 +69,13 @@ class CompiledIntegers:
             axes = _gathered(self._by_axis(value.operands[1], settings[-1]), _for_each(lengths, len(sizes)), sizes)
         return [axis for axis in axes if not axis.is_all]
 
+    def paddings(self, value: CompiledValue) -> list[int]:
+        """Before and after each axis."""
+        settings = [array.reshape(-1).tolist() for array in self.program.arrays(value)]
+        amounts = list(map(self.of, value.operands[2:4])) if value.kind == "dynamic_pad" else settings[:2][::-1]
+        rank = len(self.program.shape(value))
+        return [amount for axis in zip(*(_for_each(side, rank) for side in amounts), strict=False) for amount in axis]
+
     def _by_axis(self, index: CompiledValue, axes: list[int]) -> dict[int, list[int]]:
         """The positions that a gather has on each of its axes."""
         if len(axes) == 1:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from math import isfinite, prod
+from math import prod
 from typing import NamedTuple
 
 from bridge.core import dtypes, limits
@@ -20,10 +20,8 @@ from bridge.formats.tensorflow import (
     graph_features,
     graph_file,
     graph_settings,
-    graph_slices,
     keras_operations,
     op_settings,
-    stablehlo,
     suspect_constants,
 )
 from bridge.formats.tensorflow.compiled_program import CompiledProgram, CompiledValue
@@ -31,6 +29,7 @@ from bridge.formats.tensorflow.flat_graph import Body, FlatGraph, GraphOp
 from bridge.formats.tensorflow.graph_constants import as_number
 from bridge.formats.tensorflow.graph_dependence import BOUNDS, OPERATORS, Dependence, Stage, is_data
 from bridge.formats.tensorflow.graph_routes import WITH_TABLES, GraphRoutes
+from bridge.formats.tensorflow.graph_slices import GraphSlices
 from bridge.formats.unreadable import Unreadable
 from bridge.keras_model import encoder_settings, model_numbers, step_routes
 from bridge.keras_model.model_numbers import OF_A_COMPILED_CALL, SAMPLED, Number, NumberUse, Sight, Standing
@@ -133,7 +132,8 @@ class _Walk:
         if depth < 2:  # the arguments of deeper ones are not the model's
             orders = (*graph_features.orders(body, flow), *graph_features.of_results(body, self.file))
             self.found |= {(f"{number.owner}/", (number,)): None for number in orders}
-        self.found |= {(name, (number,)): None for name, number in graph_slices.lists(body, flow, last, self.file)}
+        slices = GraphSlices(flow, self.file)
+        self.found |= {(name, (number,)): None for name, number in slices.lists(body, last)}
         if is_last:
             self.found |= {("", (suspect,)): None for suspect in suspect_constants.of_results(body, self.file)}
         for op, setting in graph_encoders.settings(needed, self.file):
@@ -163,7 +163,7 @@ class _Walk:
             is_outer = flow.operands(op) == Stage.INPUT or (op in last and reached == Stage.WEIGHT)
             is_given = self.is_keras and op.kind in OPERATORS and flow.only_computes(op.scope)
             standing = _STANDINGS[is_outer, is_given] if owner else Standing.INNER
-            if numbers := tuple(self._of(op, flow, owner, standing, op in ending)):
+            if numbers := tuple(self._of(op, slices, owner, standing, op in ending)):
                 is_on_outputs = is_given and is_outer and reached == Stage.WEIGHT
                 marks = (model_numbers.mark(owner, NumberUse.ON_OUTPUTS),) if is_on_outputs else ()
                 self.found[op.name, (*numbers, *marks)] = None
@@ -185,7 +185,8 @@ class _Walk:
         if scope and self.is_keras:
             self.found[f"{scope}/", (model_numbers.within(owner, scope),)] = None
 
-    def _of(self, op: GraphOp, flow: Dependence, owner: str, standing: Standing, is_last: bool) -> Iterator[Number]:
+    def _of(self, op: GraphOp, slices: GraphSlices, owner: str, standing: Standing, is_last: bool) -> Iterator[Number]:
+        flow = slices.flow
         if op.kind == flat_graph.COMPILED_CALL:
             yield from _of_compiled_call(op, flow, is_last, self.routes)
         elif op.kind.startswith(("StringToHashBucket", "SparseCross")):
@@ -196,10 +197,10 @@ class _Walk:
             yield Number(owner, Standing.GIVEN if is_of_a_layer else standing, NumberUse.TEXT, _OF_TEXT[op.kind])
             patterns = [graph_file.attribute(op.node, name).s for name in ("pattern", "rewrite")]
             yield model_numbers.of_tokens(owner, Standing.INNER, [b" ".join(patterns)])
-        elif graph_slices.is_one(op, flow):
-            yield from graph_slices.numbers(op, flow, self.file, owner, standing)
+        elif slices.is_one(op):
+            yield from slices.numbers(op, owner, standing)
         elif op.kind == "SplitV":
-            yield from graph_slices.of_split(op, flow, self.file, owner, standing)
+            yield from slices.of_split(op, owner, standing)
         elif op.kind == "Relu6":
             yield model_numbers.of_values(owner, Standing.INNER, "?", 6)
         elif op.kind == "LeakyRelu":
@@ -224,23 +225,13 @@ class _Walk:
 
 
 def _of_compiled_call(op: GraphOp, flow: Dependence, is_last: bool, routes: GraphRoutes) -> Iterator[Number]:
-    yield model_numbers.of_values(OF_A_COMPILED_CALL, Standing.INNER, "?", 0)  # in case it has no other
-    module = graph_file.attribute(op.node, "module").s
-    constants = stablehlo.arrays(module, stablehlo.FLOATS | stablehlo.DISCRETE)
-    for source in constants:
-        if "float" in source.dtype:
-            number = as_number(OF_A_COMPILED_CALL, Standing.INNER, "?", source)
-            yield number if number.size > 1 or isfinite(number.amount) else number._replace(owner="")
-    for source in constants:
-        if source.dtype in ("int32", "int64") and not source.shape:  # most are sizes, and some are a clip's bounds
-            yield as_number("", Standing.INNER, "?", source)
-        elif source.dtype == "int32" and 1 < prod(source.shape) <= limits.RANK:  # its lists of axes are int64
-            yield model_numbers.of_tokens(OF_A_COMPILED_CALL, Standing.INNER, _values(source))
     program = compiled_layers.plain_program_of(op)
+    constants = program.constants()
+    yield from compiled_settings.of_constants(program, constants)
     inputs = _inputs_of(program, op, flow)
     steps = compiled_steps.outer_steps(program, inputs, is_last)
     first, last = ([as_number(OF_A_COMPILED_CALL, Standing.GIVEN_OUTER, *step) for step in each] for each in steps[:2])
-    yield from (*first, *last, *suspect_constants.of_compiled_call(program, inputs, constants, is_last))
+    yield from (*first, *last, *suspect_constants.of_compiled_call(program, inputs, list(constants.values()), is_last))
     if steps.are_in_a_row:
         routes.add_way(step_routes.in_a_row(OF_A_COMPILED_CALL, first, last))
     with_layers = compiled_layers.program_of(op)
@@ -266,7 +257,8 @@ class _Operand(NamedTuple):
         is_short_or_outer = count <= limits.RANK or standing > Standing.INNER
         if "float" in self.source.dtype:
             number = self._as_floats(owner, standing)
-            is_in_a_formula = self.kind in (*OPERATORS, *BOUNDS) and not number.amount <= _MASKED
+            is_filled_in = self.kind.startswith("Select") and number.size == 1 and number.amount not in (0, 1)
+            is_in_a_formula = (self.kind in (*OPERATORS, *BOUNDS) or is_filled_in) and not number.amount <= _MASKED
             if number.use is NumberUse.SCALE and number.amount <= _MASKED:
                 number = number._replace(owner="", standing=Standing.INNER)
             yield number if standing > Standing.INNER or is_in_a_formula else number._replace(owner="")

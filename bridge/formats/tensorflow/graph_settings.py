@@ -17,19 +17,28 @@ from typing import NamedTuple
 
 from bridge.core import limits
 from bridge.core.sources import Source
-from bridge.formats.tensorflow import compiled_layers, flat_graph, graph_constants, graph_features, op_settings
+from bridge.formats.tensorflow import (
+    compiled_layers,
+    flat_graph,
+    graph_constants,
+    graph_features,
+    graph_file,
+    op_settings,
+)
 from bridge.formats.tensorflow.compiled_program import CompiledProgram, CompiledValue
 from bridge.formats.tensorflow.flat_graph import Body, FlatGraph, GraphOp
 from bridge.formats.tensorflow.graph_dependence import OF_SHAPES, is_data
 from bridge.formats.unreadable import Unreadable
-from bridge.keras_model.model_numbers import OF_A_COMPILED_CALL, Number, NumberUse, Standing, family_of
+from bridge.keras_model.model_numbers import LEAST_EPSILON, OF_A_COMPILED_CALL, Number, NumberUse, Standing, family_of
 from bridge.storage.location import Location
 
 _CALLS = ("PartitionedCall", "StatefulPartitionedCall")
 _OF_AN_OPENED_CALL = re.compile("(Stateful)?PartitionedCall(_[0-9]+)?(/|$)")  # a scope in a frozen graph
 _NAMED_FOR_A_SHAPE = re.compile("(^|/)(Shape|Size|Rank|ones_like|zeros_like)(_[0-9]+)?$")
 _COPIES = ("Identity", "IdentityN", "ReadVariableOp", "StopGradient")
-_IN_ANY_ORDER = re.compile("Add.*|Mul|Maximum|Minimum|(Not)?Equal|Logical(And|Or)|add|multiply|maximum|minimum|and|or")
+_IN_ANY_ORDER = re.compile(
+    "Add.*|Mul|Maximum|Minimum|(Not)?Equal|Logical(And|Or)|Merge|add|multiply|maximum|minimum|and|or"
+)
 _OF_LAYOUT = re.compile("transpose_[ab]|adj_[xy]|equation|data_format")  # which rules may make up for
 # Operations with the operands of these that are sizes, by how their names start.
 _WITH_SIZES = {
@@ -37,10 +46,12 @@ _WITH_SIZES = {
     **dict.fromkeys(("Reshape", "BroadcastTo", "Tile", "Range", "Resize", "Pad", "TensorListStack"), (1,)),
     **dict.fromkeys(("Slice", "StridedSlice", "SpaceToBatch", "BatchToSpace", "ScatterNd", "UnsortedSegment"), (2,)),
     **dict.fromkeys(("TensorListReserve", "EmptyTensorList", "TensorArrayV3"), (0, 1)),
-    "TensorListFromTensor": (1,),
-    "TensorListGetItem": (2,),
 }
-_LEAST_EPSILON = 1e-11  # releases of Keras differ in those that are less
+# TF1 and a frozen graph spell loops and conditionals out. Without these steps, each has the same ones as in TF2.
+_PASSED_ON = {
+    **dict.fromkeys(("Enter", "RefEnter", "Switch", "RefSwitch", "TensorListFromTensor", "TensorListGetItem"), 0),
+    **dict.fromkeys(("TensorArrayScatterV3", "TensorArrayReadV3"), 2),
+}
 _LAST = 16  # of a function's operations count by themselves, since a template may add a few after them
 
 
@@ -58,7 +69,7 @@ class _Value(NamedTuple):
         return self.steps, self.inside
 
 
-_AFTER_A_LOOP = _Value(steps=1, layer="")  # TF1 and a frozen graph spell a loop out, so the steps start again there
+_OF_A_LOOP = _Value(steps=1, layer="")  # each form gathers its results in another way, so the steps start again there
 
 
 def numbers(graph: FlatGraph, file: Location) -> Iterator[Number]:
@@ -80,6 +91,7 @@ class _Digests:
         self.continued: set[tuple[object, int]] = set()  # the way and the detail of each that its own layer takes
         self.count = 0
         self.loops = 0
+        self.conditions = 0  # of those loops
 
     def numbers(self, body: Body) -> Iterator[Number]:
         results = self._function(body, self._arguments(body), body.name or "graph", 0)
@@ -114,9 +126,10 @@ class _Digests:
             number = int(position[:9]) if position.isdecimal() else 0
             found = made.get(name)
             if isinstance(found, _Value):  # only a SavedModel names an operation's results
-                is_split = op is not None and op.kind in graph_features.SPLITS
-                return found._replace(sources=_digest(found.sources, port if self.with_sizes else number * is_split))
-            return found[number % len(found)] if found else given.get(name) or self._state(op)
+                has_several = self.with_sizes or (op is not None and op.kind in graph_features.SPLITS)
+                sources = _digest(found.sources, port if self.with_sizes else number)
+                return found._replace(sources=sources) if has_several else found
+            return found[number % len(found)] if found else given.get(name) or self._state(op, name)
 
         for op in body.needed():
             if op.kind not in flat_graph.STATE and op.name not in given:
@@ -140,13 +153,22 @@ class _Digests:
             if _is_of_a_shape(op):
                 return [_Value()]
             if kind.endswith("Exit"):
-                return [_AFTER_A_LOOP]
+                return [_OF_A_LOOP]
+            if kind in _PASSED_ON or _starts_a_pass(op):
+                return operands[_PASSED_ON.get(kind, 0) :][:1]
+            if kind == "LoopCond":  # a count of passes is made of constants alone
+                operands = [*operands, _OF_A_LOOP]
+            attributes = [] if kind == "Merge" else attributes
             if kind in ("ResourceGather", "GatherV2") and not is_data(op.origin(0)):  # freezing makes one of the other
                 kind, operands = "Gather", operands[:2]
             sizes = _positions_of_sizes(kind)
             operands = [operand for position, operand in enumerate(operands) if position not in sizes]
         layout = [attribute for attribute in attributes if _OF_LAYOUT.fullmatch(attribute[0])]
-        return self._step(layer, kind, operands, attributes, layout)
+        axes = _ways_of_the_axis(op, self.file) if kind == "ConcatV2" else ()
+        value = self._step(layer, kind, operands[:-1] if axes else operands, attributes, *layout)
+        for axis in axes:  # each is a step of its own, which the other model has if it knows that way too
+            self._step(layer, "from the end" if axis < 0 else "from the start", [value._replace(detail=0)], axis)
+        return value
 
     def _called(self, op: GraphOp, operands: list[_Value], layer: str, depth: int) -> _Value | list[_Value]:
         is_a_loop = op.kind.endswith("While")
@@ -155,13 +177,22 @@ class _Digests:
             operands = [_Value() if position == 1 else operand for position, operand in enumerate(operands)]
         data = [operand for position, operand in enumerate(operands) if not op.state_at(position)]
         operands = data if counts_to_a_size else operands
-        self.loops += is_a_loop
-        results = [result for body in op.bodies for result in self._function(body, data, layer, depth + 1)]
-        self.loops -= is_a_loop
+        branches = []
+        for body in op.bodies:
+            is_a_condition = is_a_loop and body is op.bodies[-1]
+            self.loops += is_a_loop
+            self.conditions += is_a_condition
+            branches.append(self._function(body, data, layer, depth + 1))
+            self.loops -= is_a_loop
+            self.conditions -= is_a_condition
+        results = [result for branch in branches for result in branch]
         if op.kind in _CALLS:
             return results
         whole = self._step(layer, op.kind, [*operands, *results], [result.detail for result in results])
-        return [_AFTER_A_LOOP] if counts_to_a_size else whole
+        if op.kind.endswith("If") and not self.with_sizes:
+            inside = next((result.layer for result in results if result.layer), layer)
+            return [self._step(inside, "Merge", either, []) for either in zip(*branches, strict=False)]
+        return [_OF_A_LOOP] if counts_to_a_size else whole
 
     def _compiled(self, program: CompiledProgram, operands: Sequence[_Value]) -> list[_Value]:
         values = program.given(operands)
@@ -177,7 +208,7 @@ class _Digests:
         self._step(OF_A_COMPILED_CALL, "results", results, ())
         return results
 
-    def _step(self, layer: str, kind: str, operands: Sequence[_Value], settings: object, layout: object = ()) -> _Value:
+    def _step(self, layer: str, kind: str, operands: Sequence[_Value], settings: object, *layout: object) -> _Value:
         own = [given if given.layer in (layer, None) else _Value(sources=given.sources) for given in operands]
         details = [(given.sources, given.detail) for given in own]
         value = _Value(
@@ -192,14 +223,30 @@ class _Digests:
             self.continued.update((given.way, given.detail) for given in own)
         return value
 
-    def _state(self, op: GraphOp | None) -> _Value:
+    def _state(self, op: GraphOp | None, name: str) -> _Value:
         if op is None or op.kind != "Const":
             return _Value(layer="")
         if not self.with_sizes and _is_of_a_shape(op):
             return _Value()
         constant = graph_constants.source_of(op.node, self.file)
-        may_be_a_length = self.loops and not self.with_sizes and "int" in constant.dtype
+        bounds_a_loop = self.conditions or (self.loops and name != op.name)  # or it is one of that loop's arguments
+        may_be_a_length = bounds_a_loop and not self.with_sizes and "int" in constant.dtype
         return _of_constant(None if may_be_a_length else constant)
+
+
+def _ways_of_the_axis(join: GraphOp, file: Location) -> list[int]:
+    """Releases of Keras count it from other ends. Only a graph that has its shapes shows that they are the same."""
+    given = join.origin(len(join.inputs) - 1) if join.inputs else None
+    axis = graph_constants.source_of(given.node, file) if given and given.kind == "Const" else None
+    if axis is None or axis.shape or axis.dtype != "int32" or isinstance(axis, Unreadable):
+        return []
+    written = int(axis.read())
+    ranks = [len(shape.dim) for shape in graph_file.attribute(join.node, "_output_shapes").list.shape[:1]]
+    return [written % ranks[0], written % ranks[0] - ranks[0]] if any(ranks) else [written]
+
+
+def _starts_a_pass(op: GraphOp) -> bool:
+    return op.kind.endswith("Merge") and any(given and given.kind.endswith("NextIteration") for given in op.inputs)
 
 
 def _is_of_a_shape(op: GraphOp) -> bool:
@@ -219,7 +266,7 @@ def _of_constant(constant: Source | None) -> _Value:
     is_short = prod(constant.shape) <= (1 if "float" in constant.dtype else limits.RANK)
     is_readable = is_short and not isinstance(constant, Unreadable)
     values = constant.read().reshape(-1).tolist() if is_readable else []
-    counted = [value for value in values if not (isinstance(value, float) and 0 < value < _LEAST_EPSILON)]
+    counted = [value for value in values if not (isinstance(value, float) and 0 < value < LEAST_EPSILON)]
     return _Value(_digest(constant.dtype), detail=_digest(counted))
 
 

@@ -23,11 +23,12 @@ DISCRETE = INTEGERS | {0: "bool", 11: "int8", 12: "int16", 16: "uint8", 17: "uin
 
 
 def arrays(module: bytes, kinds: Mapping[int, str] = FLOATS) -> list[Source]:
-    if not module.startswith(MAGIC):
-        return []
-    code = Bytecode(module)
-    found = (array(code, attribute, kinds) for attribute in range(len(code.attributes)))
-    return [source for source in found if source is not None]
+    return list(by_attribute(Bytecode(module), kinds).values()) if module.startswith(MAGIC) else []
+
+
+def by_attribute(code: Bytecode, kinds: Mapping[int, str]) -> dict[int, Source]:
+    found = ((attribute, array(code, attribute, kinds)) for attribute in range(len(code.attributes)))
+    return {attribute: source for attribute, source in found if source is not None}
 
 
 def array(code: Bytecode, attribute: int, kinds: Mapping[int, str] = FLOATS) -> Source | None:

@@ -19,12 +19,15 @@ from bridge.formats.flatbuffer import Table
 from bridge.formats.ranges import FileRange
 from bridge.formats.tflite import tflite_sources
 from bridge.formats.tflite.tflite_sources import Span, SparseTensor
+from bridge.keras_model import step_lists
+from bridge.keras_model.model_numbers import Number
 from bridge.storage.location import Location
 
 # The fields that are read, by their positions in TFLite's schema.fbs.
 _OPERATOR_CODES, _SUBGRAPHS, _BUFFERS = 1, 2, 4  # of the model
 _TENSORS, _OPERATORS = 0, 3  # of a subgraph
 _CODE, _INPUTS, _OUTPUTS = 0, 1, 2  # of an operator
+_SMALL_CODE, _ANY_CODE = 0, 3  # of an operator's code
 _DATA, _OFFSET, _SIZE = 0, 1, 2  # of a buffer
 
 
@@ -50,9 +53,10 @@ class _QuantizationField(IntEnum):
 
 
 _KINDS = {
-    0: "Add", 2: "ConcatV2", 18: "Mul", 41: "Sub", 42: "RealDiv", 45: "StridedSlice", 55: "Maximum", 57: "Minimum",
-    58: "Less", 61: "Greater", 62: "GreaterEqual", 63: "LessEqual", 64: "Select", 71: "Equal", 72: "NotEqual",
-    78: "Pow", 83: "Pack", 90: "FloorDiv", 95: "FloorMod", 123: "SelectV2",
+    0: "Add", 2: "ConcatV2", 18: "Mul", 34: "Pad", 41: "Sub", 42: "RealDiv", 45: "StridedSlice", 55: "Maximum",
+    57: "Minimum", 58: "Less", 60: "PadV2", 61: "Greater", 62: "GreaterEqual", 63: "LessEqual", 64: "Select",
+    65: "Slice", 71: "Equal", 72: "NotEqual", 78: "Pow", 83: "Pack", 90: "FloorDiv", 94: "Fill", 95: "FloorMod",
+    100: "MirrorPad", 102: "SplitV", 123: "SelectV2", 130: "BroadcastTo",
 }  # fmt: skip
 _DTYPES = {
     0: "float32", 1: "float16", 2: "int32", 3: "uint8", 4: "int64", 5: "string", 6: "bool", 7: "int16",
@@ -69,11 +73,14 @@ def read(file: Location, format: str) -> CheckpointRecord:
         subgraphs = model.tables(_SUBGRAPHS)
         constants: dict[Hashable, Table] = {}
         names: dict[Hashable, str] = {}
+        ranges: list[Number] = []
         for number, subgraph in enumerate(subgraphs):
             for position, table in enumerate(subgraph.tables(_TENSORS)):
                 names[number, position] = table.content(_TensorField.NAME).decode(errors="replace") or "tensor"
                 if _is_constant(table, spans):
                     constants[number, position] = table
+                elif quantization := table.table(_TensorField.QUANTIZATION):
+                    ranges += _range_of_results(quantization)
             limits.check(len(names), limits.TENSORS, "the number of tensors", file)
         tensors = []
         by_place = {}
@@ -87,16 +94,25 @@ def read(file: Location, format: str) -> CheckpointRecord:
             raise FormatError(f"{file} is a TFLite model with no constants. Open the model that it was converted from")
         steps = list(_steps(model, subgraphs[0], names))
     exported_weights.check_total(tensors, size, file)
-    numbers = exported_steps.lines(steps, by_place)
+    numbers = exported_steps.lines(steps, by_place, ranges)
     return CheckpointRecord(format, str(file), tensors, tree.arrange(tensors, file), numbers=numbers)
 
 
 def _steps(model: Table, main: Table, names: Mapping[Hashable, str]) -> Iterator[ExportedStep]:
-    operators = {at: _KINDS.get(code.number(0, "b"), "") for at, code in enumerate(model.tables(_OPERATOR_CODES))}
+    codes = (max(code.number(_SMALL_CODE, "b"), code.number(_ANY_CODE, "i")) for code in model.tables(_OPERATOR_CODES))
+    operators = {at: _KINDS.get(code, "") for at, code in enumerate(codes)}
     for step in main.tables(_OPERATORS):
         operands, results = ([(0, at) for at in step.numbers(field, "i") if at >= 0] for field in (_INPUTS, _OUTPUTS))
         if results:
             yield ExportedStep(names.get(results[0], ""), operators.get(step.number(_CODE, "I"), ""), operands, results)
+
+
+def _range_of_results(quantization: Table) -> Iterator[Number]:
+    """TF counts its codes from 0, and these may have a sign."""
+    steps = quantization.numbers(_QuantizationField.SCALE, "f")
+    zeros = quantization.numbers(_QuantizationField.ZERO_POINT, "q")
+    if len(steps) == len(zeros) == 1:
+        yield step_lists.of_a_range("graph", steps[0], [zeros[0] + lowest for lowest in (0, 2**3, 2**7, 2**15)])
 
 
 def _short(name: str) -> str:
