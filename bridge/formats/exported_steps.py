@@ -96,7 +96,7 @@ class _ExportedGraph:
     def lists(self) -> Iterator[Number]:
         found = {}
         for result, step in self.makers.items():
-            if taken := self._as_a_step(step):
+            if taken := step_lists.of_a_curve(step.kind) or self._as_a_step(step):
                 place = AMONG if result in self.inner else LAST if result in self.weighted else FIRST
                 found[result] = PlacedStep(taken, _layer(step), place)
         operands = {result: step.operands for result, step in self.makers.items()}

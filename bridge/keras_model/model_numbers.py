@@ -57,6 +57,7 @@ class NumberUse(StrEnum):
     SETTING = "setting"  # of a layer that makes features of tokens, as in `output_mode=count`
     COLUMN = "column"  # which of its inputs' it takes
     STEP_LIST = "steps"  # the numbers of a layer's like steps outside the weights, in order
+    CURVE = "curve"  # a logarithm, a root, a sine or a cosine. It stands higher before the first weights
     ORDER = "order"  # in which it joins some features: a digest of them, and one of their order
     LOOKED_UP = "looked"  # a digest of the features that a lookup layer is given
     ROUTE = "route"  # the steps that an input or an output takes, or how often its model has one of them

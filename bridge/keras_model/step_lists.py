@@ -5,6 +5,7 @@ A list is in the order in which the outputs need its steps, which every form of 
 
 from __future__ import annotations
 
+import zlib
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from itertools import pairwise
@@ -18,7 +19,7 @@ from bridge.keras_model.taken_positions import Taken
 # How the kinds of the lists start that a custom layer may have as an option: single columns, and its fields' sizes.
 PICKS, FIELDS = "picks", "fields"
 FIRST, LAST, AMONG = "first", "last", "among"  # where a step is: before any weight, after the last, or neither
-ROLL = "roll"
+ROLL, ROOT, CURVE = "roll", "root", "curve"
 # By the names that TF, StableHLO and Keras have, in lower case and without marks.
 _SIGNS = {
     **dict.fromkeys(("add", "addv2", "sub", "subtract"), "+"),
@@ -34,16 +35,24 @@ _SIGNS = {
     **dict.fromkeys(("pow", "power"), "^"),
 }
 _MOVES = {"roll": ROLL, "slice": "from", **dict.fromkeys(("pad", "padv2", "mirrorpad", "zeropadding1d"), "pad")}
+_CURVES = {
+    **dict.fromkeys(("log", "log2", "log10"), "log"),
+    **dict.fromkeys(("log1p", "logplusone"), "log1p"),
+    **dict.fromkeys(("sqrt", "rsqrt", "l2normalization", "fusedbatchnormv3"), ROOT),
+    **dict.fromkeys(("sin", "sine"), "sin"),
+    **dict.fromkeys(("cos", "cosine"), "cos"),
+}
 
 
 class ListedStep(NamedTuple):
-    """A slice, or an operation with one number."""
+    """A slice, a curve, or an operation with one number."""
 
     sign: str
     ways: Sequence[float]  # in which that number may have been written
     tolerance: float = 0
     is_one_column: bool = False
     first_ids: Sequence[int] = ()  # of the fields that share a table
+    curve: str = ""
 
 
 def of_slice(axes: Sequence[Taken]) -> ListedStep | None:
@@ -64,6 +73,12 @@ def of_a_move(operation: str, integers: Sequence[int]) -> ListedStep | None:
 
 def is_a_move(operation: str) -> bool:
     return _plain(operation) in _MOVES
+
+
+def of_a_curve(operation: str) -> ListedStep | None:
+    """One that features are made with."""
+    curve = _CURVES.get(_plain(operation))
+    return ListedStep(CURVE, [zlib.crc32(curve.encode())], curve=curve.removesuffix("1p")) if curve else None
 
 
 def of_integers(operation: str, integers: Sequence[int]) -> ListedStep | None:
@@ -105,9 +120,11 @@ def in_order(
         if node not in steps:
             continue
         step, owner, place = steps[node]
-        if place == AMONG:  # formulas differ too much for a list, but a head's share in a blend is no formula
+        if step.curve:
+            yield Number(owner, Standing.HELD if place == FIRST else Standing.INNER, NumberUse.CURVE, step.curve)
+        if place == AMONG or (step.curve and place == LAST):  # formulas differ too much for a list
             heads = [steps[given].step for given in operands if given in steps and steps[given].step.is_one_column]
-            if len(heads) == 1 and step.tolerance:
+            if len(heads) == 1 and step.tolerance:  # its share in a blend
                 yield _listed(owner, f"head{step.sign}", [heads[0].ways, step.ways], step.tolerance)
         elif step.first_ids:
             yield _listed(owner, FIELDS, [(first, after - first) for first, after in pairwise(step.first_ids)])

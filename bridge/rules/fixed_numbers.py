@@ -282,6 +282,8 @@ def unanswered(ours: ModelNumbers, theirs: ModelNumbers) -> list[Difference]:
 
 
 def _needed(side: ModelNumbers, other: ModelNumbers) -> list[Number]:
+    if curves := other_steps.curves_alone(side, other):
+        return curves
     if side.sight is other.sight is Sight.COMPILED:  # which do not show where a number stands
         telling = (n for n in side.numbers if n.owner and ((isfinite(n.amount) and n.amount) or n.is_outer))
         return other.lacking(side, telling)

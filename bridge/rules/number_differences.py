@@ -8,6 +8,7 @@ from typing import NamedTuple
 from bridge.core.static_state import PREFIX
 from bridge.keras_model.model_numbers import Number, NumberUse, Standing
 
+_IN_WORDS = (NumberUse.TEXT, NumberUse.SETTING, NumberUse.CURVE)
 _DOUBTS = (NumberUse.CODE, NumberUse.NAMED, NumberUse.LISTED)
 
 
@@ -124,7 +125,7 @@ def _in_words(number: Number) -> str:
         return f"the option {number.value}"
     if number.use is NumberUse.TOKENS:
         return f"a list of {number.size} tokens"
-    if number.use in (NumberUse.TEXT, NumberUse.SETTING) or (number.use is NumberUse.APPLIED and isnan(number.amount)):
+    if number.use in _IN_WORDS or (number.use is NumberUse.APPLIED and isnan(number.amount)):
         return f"the {'setting' if '=' in number.value else 'step'} {number.value!r}"
     what = {NumberUse.SHIFT: "an offset", NumberUse.SCALE: "a factor", NumberUse.DIVISOR: "a divisor"}.get(
         number.use, "a constant"

@@ -31,6 +31,7 @@ _APART = (
     NumberUse.NAMED,
     NumberUse.ROUTE,
     NumberUse.STEP_LIST,
+    NumberUse.CURVE,
 )
 _OF_LAYERS = (NumberUse.LISTED, NumberUse.SCOPE, NumberUse.CALLED, NumberUse.SUSPECT, NumberUse.PROGRAM)
 WRAPPER = "signaturewrapper"  # how the family of the function that TF makes of a signature starts
@@ -48,7 +49,7 @@ class ModelNumbers:
         listed = [number for number in listed if number.standing is not Standing.WAIVED]
         apart = ([number for number in listed if number.use is use] for use in _APART)
         self.looked_up, self.applied, self.untaken, self.code, self.literals, self.named, *rest = apart
-        self.routes, self.step_lists = rest
+        self.routes, self.step_lists, self.curves = rest
         listed = [number for number in listed if number.use not in _APART]
         self.numbers = [number for number in listed if number.value != model_numbers.NO_VALUE]
         self.functions = {number.family for number in listed if number.use is NumberUse.FUNCTION}

@@ -8,8 +8,8 @@ from contextlib import suppress
 from itertools import islice, product
 from math import isclose, isnan
 
-from bridge.keras_model.model_numbers import ROUNDING, Number
-from bridge.keras_model.step_lists import FIELDS, PICKS
+from bridge.keras_model.model_numbers import ROUNDING, Number, Sight, Standing
+from bridge.keras_model.step_lists import FIELDS, PICKS, ROOT
 from bridge.rules.number_sides import MOST_LISTED, ModelNumbers
 
 
@@ -17,6 +17,16 @@ def pairs(ours: ModelNumbers, theirs: ModelNumbers) -> Iterator[tuple[Number, Nu
     waived = {_rough(way) for number in (*ours.waived, *theirs.waived) for way in _ways(number.spelled)}
     left, right = (list(_alone(a, b, waived)) for a, b in ((ours, theirs), (theirs, ours)))
     return islice((pair for pair in product(left, right) if _are_of_one_layer(*pair)), MOST_LISTED)
+
+
+def curves_alone(side: ModelNumbers, other: ModelNumbers) -> list[Number]:
+    """Those on its inputs that the other is seen to have nowhere. A stock layer may hide a root."""
+    if other.unseen or other.methods or not (other.is_an_export or other.sight is Sight.LAYERS):
+        return []
+    theirs = {number.value for number in other.curves} | (set() if other.is_an_export else {ROOT})
+    return list(
+        other.unexcused(side, (n for n in side.curves if n.standing > Standing.INNER and n.value not in theirs))
+    )
 
 
 def with_fields_shown(file: ModelNumbers, export: ModelNumbers) -> set[tuple[str, int]]:

@@ -4,6 +4,7 @@ import re
 from functools import partial
 from itertools import product
 
+import jax
 import jax.numpy as jnp
 import keras
 import numpy as np
@@ -77,6 +78,28 @@ def calibrated(rate, w, x):
     return chance / (chance + (1 - chance) / rate)
 
 
+def lagged(lag, w, x):
+    return (x - tf.pad(x, [[0, 0], [lag, 0]])[:, :4]) @ w
+
+
+def mean_for_each_row(mean, w, x):
+    return tf.map_fn(lambda row: tf.cond(tf.reduce_max(row) > 2, lambda: row[0], lambda: tf.constant(mean)), x @ w)
+
+
+def blended(shares, w, x):
+    chances = tf.sigmoid(x @ w)
+    return shares[0] * chances[:, 0] + shares[1] * chances[:, 1]
+
+
+def cyclic(names, w, x):
+    library = tf if tf.is_tensor(x) else jnp
+    return (getattr(library, names[0])(x) + 2 * getattr(library, names[1])(x)) @ w
+
+
+def logged(name, w, x):
+    return getattr(tf.math if tf.is_tensor(x) else jnp, name)(abs(x)) @ w
+
+
 # A model of a setting, a weight and an input; that input; and two settings.
 CASES = {
     "order of parsed features": (parsed, EXAMPLES, "abcd", "bacd"),
@@ -102,6 +125,9 @@ CASES = {
     "cold start": (lambda mean, w, x: tf.where(x @ w > 0, x @ w, tf.ones_like(x @ w) * mean), X, 3.5, 3.6),
     "split": (lambda at, w, x: tf.concat(tf.split(x, [at, 4 - at], 1)[::-1], 1) @ w, X, 1, 2),
     "first of a scan": (lambda first, w, x: tf.scan(tf.maximum, x, tf.fill(tf.shape(x)[1:], first)) @ w, X, 0.5, 2.0),
+    "lag": (lagged, X, 1, 2),
+    "fallback in a loop": (mean_for_each_row, X, 3.5, 3.6),
+    "column in a loop": (lambda at, w, x: tf.map_fn(lambda row: row * (1 - tf.one_hot(at, 4)), x) @ w, X, 1, 2),
     "after a draw": (lambda bits, w, x: quantized(x @ w + tf.floor(tf.random.uniform([6])), bits=bits), X, 8, 3),
     "in which branch": (in_branches, X, (1, 2), (2, 1)),
     "compiled columns": (compiled(lambda at, w, x: x[:, at : at + 2] @ w[:2]), X, 0, 2),
@@ -198,9 +224,17 @@ OF_EVERY_FORM = {
     "buckets of a column": (lambda count, w, x: tf.gather(w, x[:, 1] % count), IDS, 3, 4),
     "clip": (lambda most, w, x: (tf.minimum(x, most) if most else x) @ w, X, None, 0.5),
     "factor": (calibrated, X, 1 / 6, 0.3),
+    "blend of heads": (blended, X, (0.3, 0.7), (0.7, 0.3)),
+    "start of a slice": (lambda at, w, x: tf.slice(tf.tile(x, [1, 2]), [0, at], [-1, 4]) @ w, X, 1, 2),
+    "lowest code": (lambda at, w, x: tf.quantization.fake_quant_with_min_max_args(x @ w, at, at + 3), X, -1.0, -2.0),
+    "sine and cosine": (cyclic, X, ("sin", "cos"), ("cos", "sin")),
+    "logarithm": (logged, X, "abs", "log"),
+    **{case: CASES[case] for case in ("lag", "split", "quantized range")},
 }
 OF_FROZEN = [
-    "quantized range",
+    "in which branch",
+    "fallback in a loop",
+    "column in a loop",
     "quantized bits",
     "blocked items",
     "items in stock",
@@ -222,6 +256,21 @@ def test_so_does_a_frozen_graph_or_a_tflite_model(case, write, tmp_path):
     template = exported(model(function, old, x, 0), tmp_path / "template")
     with pytest.raises(bridge.MismatchError, match="outside its variables"):
         bridge.convert(source, tmp_path / "out", like=template, rules=rules)
+
+
+@pytest.mark.parametrize("filled", [lambda y, mean: tf.ones_like(y) * mean, lambda y, mean: tf.fill(tf.shape(y), mean)])
+def test_tflite_fills_a_fallback_in_for_an_open_batch(filled, tmp_path):
+    def with_a_fallback(mean, seed):
+        root = model(None, mean, X, seed)
+        open_batch = tf.function(input_signature=[tf.TensorSpec((None, 4))], autograph=False)
+        root.serve = open_batch(lambda x: tf.where(x @ root.w > 0, x @ root.w, filled(x @ root.w, mean)))
+        return root
+
+    source, rules = converted(retrained := with_a_fallback(3.6, 1), tmp_path / "m.tflite")
+    bridge.convert(source, tmp_path / "right", like=exported(with_a_fallback(3.6, 0), tmp_path / "alike"), rules=rules)
+    np.testing.assert_array_equal(served(tmp_path / "right", X), retrained.serve(X))
+    with pytest.raises(bridge.MismatchError, match="outside its variables"):
+        bridge.convert(source, tmp_path / "out", like=exported(with_a_fallback(3.5, 0), tmp_path / "old"), rules=rules)
 
 
 def convolved(kind):
@@ -256,6 +305,10 @@ def test_a_frozen_graph_spells_out_defaults_that_an_export_leaves_out(library, t
         "cold start",
         "split",
         "first of a scan",
+        "lag",
+        "in which branch",
+        "fallback in a loop",
+        "column in a loop",
         "compiled columns",
     ],
 )
@@ -310,7 +363,24 @@ def above(thresholds, w, x):
     return where(x[:, :1] > thresholds[0], w[0], w[1]) + where(x[:, 1:2] > thresholds[1], w[2], w[3])
 
 
+def moved(how, by, w, x):
+    library = tf if tf.is_tensor(x) else jnp
+    return (x - (library.roll(x, by, 1) if how == "roll" else library.pad(x, [[0, 0], [by, 0]])[:, :4])) @ w
+
+
+def leaky(slope, w, x):
+    return (tf.nn if tf.is_tensor(x) else jax.nn).leaky_relu(x @ w, slope) @ (w[:1] * w[1:2])[0, :, None]
+
+
 OF_BOTH_EXPORTERS = {
+    "inner factor": (lambda factor, w, x: (abs(x @ w[:, :4]) * factor) @ w, 0.5, 0.25),
+    "slope": (leaky, 0.1, 0.2),
+    "exponent": (lambda exponent, w, x: x**exponent @ w, 2, 3),
+    "roll": (partial(moved, "roll"), 1, -2),
+    "padding": (partial(moved, "pad"), 1, 2),
+    "sine and cosine": (cyclic, ("sin", "cos"), ("cos", "sin")),
+    "logarithm": (logged, "log1p", "abs"),
+    "which logarithm": (logged, "log1p", "log"),
     "factor": (calibrated, 1 / 6, 0.3),
     "columns": (lambda start, w, x: x[:, start:][:, :2] @ w[:2], 2, 1),
     "order of columns": (lambda order, w, x: x[:, order[0], None] * w[0] + x[:, order[1], None] * w[1], (0, 2), (2, 0)),
@@ -327,7 +397,7 @@ def test_they_are_compared_between_exporters(case, tmp_path):
     source = exported(retrained := model(compiled(function), new, X, 1), tmp_path / "source")
     bridge.convert(source, tmp_path / "right", like=exported(model(function, new, X, 0), tmp_path / "alike"))
     np.testing.assert_allclose(served(tmp_path / "right", X), retrained.serve(X), rtol=1e-4, atol=1e-6)
-    with pytest.raises(bridge.MismatchError, match="a factor of 6" if case == "factor" else "takes other columns"):
+    with pytest.raises(bridge.MismatchError, match="a factor of 6" if case == "factor" else "outside its variables"):
         bridge.convert(source, tmp_path / "out", like=exported(model(function, old, X, 0), tmp_path / "template"))
 
 
@@ -353,6 +423,20 @@ def test_ids_are_compared_between_a_fixed_batch_and_an_open_one(case, tmp_path):
     alike, other = (model(compiled(looked_up), setting, IDS, 0) for setting in (new, old))
     bridge.convert(source, tmp_path / "right", like=exported(alike, tmp_path / "alike"))
     np.testing.assert_array_equal(served(tmp_path / "right", IDS), root.serve(IDS))
+    with pytest.raises(bridge.MismatchError, match="outside its variables"):
+        bridge.convert(source, tmp_path / "out", like=exported(other, tmp_path / "template"))
+
+
+def test_a_mean_is_the_same_for_any_length_and_is_no_sum(tmp_path):
+    def pooled(how, w, x):
+        return how(x @ w, 1) + jnp.var(x @ w, 1)
+
+    x = X.reshape(2, 8, 4)
+    source = exported(model(compiled(pooled), jnp.mean, x, 1), tmp_path / "source")
+    alike, other = (model(compiled(pooled), how, x[:, 3:], 0) for how in (jnp.mean, jnp.sum))
+    bridge.convert(source, tmp_path / "right", like=exported(alike, tmp_path / "alike"))
+    expected = model(compiled(pooled), jnp.mean, x[:, 3:], 1).serve(x[:, 3:])
+    np.testing.assert_array_equal(served(tmp_path / "right", x[:, 3:]), expected)
     with pytest.raises(bridge.MismatchError, match="outside its variables"):
         bridge.convert(source, tmp_path / "out", like=exported(other, tmp_path / "template"))
 
@@ -387,3 +471,28 @@ def test_a_template_with_a_name_that_is_no_text_is_damaged(name, tmp_path):
     graph.write_bytes(graph.read_bytes().replace(name, b"\xff" + name[1:]))
     with pytest.raises(bridge.DamagedError, match="not UTF-8"):
         bridge.convert({"w": np.ones((4, 6), "f4")}, tmp_path / "out", like=graph.parent)
+
+
+def in_tf1(function, setting, path):
+    v1 = tf.compat.v1
+    v1.disable_control_flow_v2()
+    try:
+        with tf.Graph().as_default(), v1.Session() as session:
+            x = v1.placeholder("float32", (None, 4), "x")
+            w = v1.get_variable("w", initializer=np.random.default_rng(1).normal(size=(4, 6)).astype("f4"))
+            y = function(setting, w, x)
+            session.run(w.initializer)
+            v1.saved_model.simple_save(session, str(path), {"x": x}, {"y": y})
+            return path, session.run(y, {x: X})
+    finally:
+        v1.enable_control_flow_v2()
+
+
+@pytest.mark.parametrize("case", ["lag", "in which branch", "fallback in a loop", "column in a loop"])
+def test_tf1_spells_the_same_loops_and_conditionals_out(case, tmp_path):
+    function, x, old, new = CASES[case]
+    source, expected = in_tf1(function, new, tmp_path / "source")
+    bridge.convert(source, tmp_path / "right", like=exported(model(function, new, x, 0), tmp_path / "alike"))
+    np.testing.assert_allclose(served(tmp_path / "right", x), expected, rtol=1e-5)
+    with pytest.raises(bridge.MismatchError, match="outside its variables"):
+        bridge.convert(source, tmp_path / "out", like=exported(model(function, old, x, 0), tmp_path / "template"))

@@ -124,6 +124,10 @@ CASES = {
     "fallback": (lambda value: wired(X, layers.Dense(2), filling_in(value)), 3.5, 3.6),
     "threshold": (lambda least: before_a_layer(layers.ReLU(threshold=least)), 0.5, 1.5),
     "split": (lambda at: before_a_layer(lambda x: ops.concatenate(ops.split(x, [at], 1)[::-1], 1)), 1, 2),
+    "roll": (lambda by: before_a_layer(lambda x: x - ops.roll(x, by, 1)), 1, 2),
+    "lag": (lambda by: before_a_layer(lambda x: x - ops.pad(x, [[0, 0], [by, 0]])[:, :4]), 1, 2),
+    "side of a padding": (lambda ends: wired(SEQUENCES, layers.ZeroPadding1D(ends), layers.Dense(2)), (0, 2), (2, 0)),
+    "logarithm": (lambda step: before_a_layer(lambda x: step(ops.abs(x))), ops.log1p, ops.abs),
     "crop": (lambda ends: wired(SEQUENCES, layers.Cropping1D(ends), layers.Dense(2)), (1, 2), (2, 1)),
     "every other column": (lambda start: wired(X, lambda x: x[:, start::2], layers.Dense(2)), 0, 1),
     "reversed channels": (lambda by: wired(SEQUENCES, lambda x: x[:, :, ::by], layers.Dense(2)), -1, 1),
@@ -201,6 +205,16 @@ def test_a_concatenation_along_another_axis_is_refused_though_the_weights_fit(tm
     np.testing.assert_allclose(served(tmp_path / "right", SEQUENCES), source(SEQUENCES), atol=1e-5)
     with pytest.raises(bridge.MismatchError, match="with other settings"):
         bridge.convert(tmp_path / "source", tmp_path / "out", like=tmp_path / "template")
+
+
+def test_each_keras_counts_that_axis_from_another_end(tmp_path):
+    def both_ways(library):
+        return wired(SEQUENCES, library.layers.Bidirectional(library.layers.LSTM(2), name="both"), library=library)[0]
+
+    (source := both_ways(tf_keras)).export(str(tmp_path / "source"))
+    both_ways(keras).export(tmp_path / "template")
+    bridge.convert(tmp_path / "source", tmp_path / "out", like=tmp_path / "template")
+    np.testing.assert_allclose(served(tmp_path / "out", SEQUENCES), source(SEQUENCES), rtol=1e-4, atol=1e-6)
 
 
 def recurrent(library):

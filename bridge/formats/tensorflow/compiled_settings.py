@@ -136,8 +136,8 @@ class _CompiledCall:
             return ListedStep(step_lists.ROLL, shifts) if shifts else None
         if value.kind.endswith("pad"):
             return step_lists.of_a_move("pad", self.integers.paddings(value))
-        if axes:
-            return step_lists.of_slice(axes)
+        if step := step_lists.of_slice(axes) or step_lists.of_a_curve(value.kind):
+            return step
         operation = self._as_written(value)
         for operand in value.operands:
             if integers := self.integers.of(operand):

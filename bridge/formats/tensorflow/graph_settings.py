@@ -36,9 +36,7 @@ _CALLS = ("PartitionedCall", "StatefulPartitionedCall")
 _OF_AN_OPENED_CALL = re.compile("(Stateful)?PartitionedCall(_[0-9]+)?(/|$)")  # a scope in a frozen graph
 _NAMED_FOR_A_SHAPE = re.compile("(^|/)(Shape|Size|Rank|ones_like|zeros_like)(_[0-9]+)?$")
 _COPIES = ("Identity", "IdentityN", "ReadVariableOp", "StopGradient")
-_IN_ANY_ORDER = re.compile(
-    "Add.*|Mul|Maximum|Minimum|(Not)?Equal|Logical(And|Or)|Merge|add|multiply|maximum|minimum|and|or"
-)
+_IN_ANY_ORDER = re.compile("Add.*|Mul|Maximum|Minimum|(Not)?Equal|Logical(And|Or)|add|multiply|maximum|minimum|and|or")
 _OF_LAYOUT = re.compile("transpose_[ab]|adj_[xy]|equation|data_format")  # which rules may make up for
 # Operations with the operands of these that are sizes, by how their names start.
 _WITH_SIZES = {
@@ -69,6 +67,7 @@ class _Value(NamedTuple):
         return self.steps, self.inside
 
 
+_ANY = _Value(layer="")  # that is no constant
 _OF_A_LOOP = _Value(steps=1, layer="")  # each form gathers its results in another way, so the steps start again there
 
 
@@ -157,8 +156,9 @@ class _Digests:
             if kind in _PASSED_ON or _starts_a_pass(op):
                 return operands[_PASSED_ON.get(kind, 0) :][:1]
             if kind == "LoopCond":  # a count of passes is made of constants alone
-                operands = [*operands, _OF_A_LOOP]
-            attributes = [] if kind == "Merge" else attributes
+                operands = [*operands, _ANY]
+            if kind == "Merge":  # freezing puts the branch for true first
+                return [self._merged(layer, operands[::-1] if op.layer == "output" else operands)]
             if kind in ("ResourceGather", "GatherV2") and not is_data(op.origin(0)):  # freezing makes one of the other
                 kind, operands = "Gather", operands[:2]
             sizes = _positions_of_sizes(kind)
@@ -188,11 +188,15 @@ class _Digests:
         results = [result for branch in branches for result in branch]
         if op.kind in _CALLS:
             return results
-        whole = self._step(layer, op.kind, [*operands, *results], [result.detail for result in results])
         if op.kind.endswith("If") and not self.with_sizes:
-            inside = next((result.layer for result in results if result.layer), layer)
-            return [self._step(inside, "Merge", either, []) for either in zip(*branches, strict=False)]
+            return [self._merged(layer, either) for either in zip(*branches, strict=False)]
+        whole = self._step(layer, op.kind, [*operands, *results], [result.detail for result in results])
         return [_OF_A_LOOP] if counts_to_a_size else whole
+
+    def _merged(self, layer: str, either: Sequence[_Value]) -> _Value:
+        """Each form has other scopes around a conditional, so its result is a layer of its own."""
+        self._step(layer, "branches", [_ANY], [branch.detail for branch in either], [each.way for each in either])
+        return self._step(f"/{layer}", "Merge", either, ())
 
     def _compiled(self, program: CompiledProgram, operands: Sequence[_Value]) -> list[_Value]:
         values = program.given(operands)
@@ -225,7 +229,7 @@ class _Digests:
 
     def _state(self, op: GraphOp | None, name: str) -> _Value:
         if op is None or op.kind != "Const":
-            return _Value(layer="")
+            return _ANY
         if not self.with_sizes and _is_of_a_shape(op):
             return _Value()
         constant = graph_constants.source_of(op.node, self.file)

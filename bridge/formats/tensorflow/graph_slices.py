@@ -51,7 +51,7 @@ class GraphSlices:
         for op in filter(self.flow.stage, body.ops):
             place = FIRST if self.flow.stage(op) == Stage.INPUT else LAST if op in last else AMONG
             may_count = place != AMONG or op.kind == "StridedSlice" or not self._slices.keys().isdisjoint(op.inputs)
-            if may_count and (step := self._as_a_step(op)):
+            if step := step_lists.of_a_curve(op.kind) or (may_count and self._as_a_step(op)):
                 steps[op] = PlacedStep(step, _owner(op, body), place)
             if op.kind.startswith("FakeQuantWithMinMax"):
                 yield from ((op.name, number) for number in self._range(op, _owner(op, body)))

@@ -53,10 +53,11 @@ class _QuantizationField(IntEnum):
 
 
 _KINDS = {
-    0: "Add", 2: "ConcatV2", 18: "Mul", 34: "Pad", 41: "Sub", 42: "RealDiv", 45: "StridedSlice", 55: "Maximum",
-    57: "Minimum", 58: "Less", 60: "PadV2", 61: "Greater", 62: "GreaterEqual", 63: "LessEqual", 64: "Select",
-    65: "Slice", 71: "Equal", 72: "NotEqual", 78: "Pow", 83: "Pack", 90: "FloorDiv", 94: "Fill", 95: "FloorMod",
-    100: "MirrorPad", 102: "SplitV", 123: "SelectV2", 130: "BroadcastTo",
+    0: "Add", 2: "ConcatV2", 11: "L2Normalization", 18: "Mul", 34: "Pad", 41: "Sub", 42: "RealDiv", 45: "StridedSlice",
+    55: "Maximum", 57: "Minimum", 58: "Less", 60: "PadV2", 61: "Greater", 62: "GreaterEqual", 63: "LessEqual",
+    64: "Select", 65: "Slice", 66: "Sin", 71: "Equal", 72: "NotEqual", 73: "Log", 75: "Sqrt", 76: "Rsqrt", 78: "Pow",
+    83: "Pack", 90: "FloorDiv", 94: "Fill", 95: "FloorMod", 100: "MirrorPad", 102: "SplitV", 108: "Cos",
+    123: "SelectV2", 130: "BroadcastTo",
 }  # fmt: skip
 _DTYPES = {
     0: "float32", 1: "float16", 2: "int32", 3: "uint8", 4: "int64", 5: "string", 6: "bool", 7: "int16",
