@@ -7,16 +7,10 @@ from collections.abc import Container, Iterable, Iterator
 from enum import StrEnum
 from itertools import filterfalse, starmap
 
-from bridge.keras_model import lambda_code, model_numbers, model_wiring, wired_slices
+from bridge.keras_model import lambda_code, model_numbers, model_wiring, step_lists, wired_slices
 from bridge.keras_model.model_config import LayerConfig
 from bridge.keras_model.model_numbers import LOWERCASE, REPLACEMENT, Number, NumberUse, Standing
 
-_OPERATORS = {
-    "add": "+", "bias_add": "+", "subtract": "-", "multiply": "*", "divide": "/", "truediv": "/", "true_divide": "/",
-    **dict.fromkeys(("minimum", "maximum", "clip", "clip_by_value", "where", "power", "pow", "mod", "floormod"), "?"),
-    **dict.fromkeys(("floor_divide", "floor_div", "floordiv"), "?"),
-    **dict.fromkeys(("equal", "eq", "not_equal", "ne", "greater", "greater_equal", "less", "less_equal"), "?"),
-}  # fmt: skip
 _WITHOUT_NUMBERS = re.compile(
     "tanh|sigmoid|softmax|exp|log|log1p|sqrt|square|abs|absolute|cast|reshape|expand_dims|squeeze|transpose|matmul"
     "|concat|concatenate|stack|(reduce_)?(sum|mean|max|min)"
@@ -63,7 +57,7 @@ def is_known_wiring(layer: LayerConfig) -> bool:
 
 
 def operator_of(layer: LayerConfig) -> str | None:
-    return _OPERATORS.get(layer.function)
+    return step_lists.operator_of(layer.function)
 
 
 def only_rescales(layer: LayerConfig) -> bool:

@@ -22,7 +22,8 @@ FIRST, LAST, AMONG = "first", "last", "among"  # where a step is: before any wei
 ROLL, ROOT, CURVE = "roll", "root", "curve"
 # By the names that TF, StableHLO and Keras have, in lower case and without marks.
 _SIGNS = {
-    **dict.fromkeys(("add", "addv2", "sub", "subtract"), "+"),
+    **dict.fromkeys(("add", "addv2", "biasadd"), "+"),
+    **dict.fromkeys(("sub", "subtract"), "-"),
     **dict.fromkeys(("mul", "multiply"), "*"),
     **dict.fromkeys(("realdiv", "divide", "truediv", "truedivide"), "/"),
     **dict.fromkeys(("mod", "floormod", "remainder"), "%"),
@@ -33,6 +34,7 @@ _SIGNS = {
     "minimum": "min",
     "maximum": "max",
     **dict.fromkeys(("pow", "power"), "^"),
+    **dict.fromkeys(("clip", "clipbyvalue"), "clip"),
 }
 _MOVES = {"roll": ROLL, "slice": "from", **dict.fromkeys(("pad", "padv2", "mirrorpad", "zeropadding1d"), "pad")}
 _CURVES = {
@@ -84,11 +86,13 @@ def of_a_curve(operation: str) -> ListedStep | None:
 def of_integers(operation: str, integers: Sequence[int]) -> ListedStep | None:
     if len(integers) == 1:
         return of_operation(operation, integers[0], 0)
-    return ListedStep("+", (), first_ids=integers) if _SIGNS.get(_plain(operation)) == "+" else None
+    return ListedStep("+", (), first_ids=integers) if operator_of(operation) in ("+", "-") else None
 
 
-def has_a_sign(operation: str) -> bool:
-    return _plain(operation) in _SIGNS
+def operator_of(operation: str) -> str | None:
+    """`?` for one that applies a number, and neither shifts nor scales."""
+    sign = _SIGNS.get(_plain(operation))
+    return sign if sign in (None, "+", "-", "*", "/") else "?"
 
 
 def of_operation(operation: str, constant: float, tolerance: float = ROUNDING) -> ListedStep | None:
@@ -98,7 +102,7 @@ def of_operation(operation: str, constant: float, tolerance: float = ROUNDING) -
         return None
     if sign == "/":
         return ListedStep("*", [1 / constant], tolerance or ROUNDING)
-    return ListedStep(sign, [-constant if _plain(operation).startswith("sub") else constant], tolerance)
+    return ListedStep("+", [-constant], tolerance) if sign == "-" else ListedStep(sign, [constant], tolerance)
 
 
 def _plain(operation: str) -> str:

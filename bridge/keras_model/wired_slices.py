@@ -61,7 +61,7 @@ def _axes(layer: LayerConfig) -> list[Taken]:
 
 def _as_a_step(layer: LayerConfig) -> ListedStep | None:
     operation = layer.function or ("" if layer.is_custom else layer.kind)
-    if not (step_lists.has_a_sign(layer.function) or step_lists.is_a_move(operation)):
+    if not (step_lists.operator_of(layer.function) or step_lists.is_a_move(operation)):
         return step_lists.of_a_curve(layer.function) or step_lists.of_slice(_axes(layer))
     given = [item for call in layer.calls for item in inbound_nodes.arguments(call).keywords.items()]
     if step_lists.is_a_move(operation):

@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import filterfalse, islice, product
 from math import isfinite
 
@@ -12,14 +11,12 @@ from bridge.core.errors import RuleError
 from bridge.core.static_state import KEYS
 from bridge.core.tensor import TensorRecord
 from bridge.keras_model import model_numbers, static_digests
-from bridge.keras_model.layer_kinds import Shown
-from bridge.keras_model.model_numbers import Number, NumberUse, Sight, Standing, scope_of
+from bridge.keras_model.model_numbers import Number, NumberUse, Sight, Standing
 from bridge.keras_model.number_pools import NumberPool, are_alike, by_family, may_stand_for
-from bridge.rules import exported_settings, layer_options, moved_steps, other_steps
+from bridge.rules import exported_settings, layer_options, lone_numbers, moved_steps, other_steps
 from bridge.rules.number_differences import Difference
-from bridge.rules.number_sides import ARITHMETIC, GIVEN_TO_CODE, MOST_LISTED, WRAPPER, ModelNumbers
+from bridge.rules.number_sides import ARITHMETIC, GIVEN_TO_CODE, MOST_LISTED, ModelNumbers
 
-_OF_SIGNATURES = (WRAPPER, "servingdefault")  # the families of the functions that TF adds to an export
 _OF_A_STEP = (*ARITHMETIC, NumberUse.OPTION, NumberUse.HASH, NumberUse.SETTING)
 Pairs = list[tuple[Number, Number]]
 
@@ -28,49 +25,74 @@ def conflicts(ours: ModelNumbers, theirs: ModelNumbers, is_one_model: bool) -> l
     """Where each has a number that the other lacks. In two different models, the formulas of layers may differ."""
     if theirs.unserved and not ours.unserved:
         return [Difference(None, number) for number in theirs.unserved]
-    least = Standing.INNER if is_one_model else Standing.OPTION
-    traced = ours.layers & theirs.layers
-    our_families, their_families = (by_family(_compared(side, least, traced)) for side in (ours, theirs))
-    are_as_run = ours.is_as_run and theirs.is_as_run
-    sides = ((ours, theirs), (theirs, ours))
-    pairs: Pairs = []
-    for name, family in our_families.items():
-        if name and (other := their_families.get(name)):
-            is_in_one_order = are_as_run or ours.sight == theirs.sight or family[0].standing < Standing.GIVEN
-            unlike = _paired(_alone(family, other, ours, theirs), _alone(other, family, theirs, ours))
-            pairs += unlike
-            if is_in_one_order and not unlike:
-                for our_list, their_list in zip(_given_and_used(family), _given_and_used(other), strict=True):
-                    pairs += (pair for pair in _exchanged(our_list, their_list) if not _is_listed(pair, ours, theirs))
-            if not unlike:
-                pairs += _other_settings(family, other, are_as_run)
-            if not unlike and ours.has_a_graph_of(name) and theirs.has_a_graph_of(name):
-                pairs += _used_otherwise(family, other)
-    if are_as_run and is_one_model and not pairs:
-        left, right = _shared_arithmetic(ours, theirs), _shared_arithmetic(theirs, ours)
-        have_other_names = ours.sight != theirs.sight or ours.wiring.is_listed  # for their operations
-        pairs = _exchanged(left, right) if have_other_names else []
-        pairs = pairs or _used_otherwise(*([n for n in side if not n.is_neutral] for side in (left, right)))
-    pairs = [(a, b) for a, b in pairs if not _are_for_other_lengths(a, b)]
-    pairs = pairs or _paired(ours.lacked_by(theirs), theirs.lacked_by(ours))
-    pairs = pairs or [*_against_steps(ours, theirs), *((a, b) for b, a in _against_steps(theirs, ours))]
-    pairs = pairs or [*_against_code(ours, theirs), *((a, b) for b, a in _against_code(theirs, ours))]
-    pairs = pairs or _paired(*([n for n in _applied_alone(a, b) if n.standing > Standing.INNER] for a, b in sides))
-    if is_one_model and not pairs:  # the code may be in a class of another name
-        pairs = _paired(_reached_alone(ours, theirs), _reached_alone(theirs, ours))
-    pairs = pairs or [*_against_tables(ours, theirs), *((a, b) for b, a in _against_tables(theirs, ours))]
-    pairs = pairs or _exchanged_tables(ours, theirs) or _in_other_branches(ours, theirs, is_one_model)
-    if is_one_model and not pairs:
-        pairs = [*_hashed_instead(ours, theirs), *((a, b) for b, a in _hashed_instead(theirs, ours))]
-        pairs = pairs or _other_columns(ours, theirs) or moved_steps.pairs(ours, theirs)[:MOST_LISTED]
-        pairs = pairs or exported_settings.pairs(ours, theirs) or list(other_steps.pairs(ours, theirs))
-    if pairs := pairs or list(islice(layer_options.unlike(ours, theirs, is_one_model), MOST_LISTED)):
+    if pairs := next(filter(None, _comparisons(ours, theirs, is_one_model)), None):
         return [Difference(*pair) for pair in pairs]
     our_doubts, their_doubts = (
         [*(a.unread if b.is_a_model else ()), *_code_against_another(a, b), *islice(layer_options.not_shown(a, b), 1)]
-        for a, b in sides
+        for a, b in ((ours, theirs), (theirs, ours))
     )
     return [Difference(n, None) for n in our_doubts] or [Difference(None, n) for n in their_doubts]
+
+
+def _comparisons(ours: ModelNumbers, theirs: ModelNumbers, is_one_model: bool) -> Iterator[Pairs]:
+    """What each finds. Those that name a difference best come first."""
+
+    def alone(numbers_of: Callable[[ModelNumbers, ModelNumbers], list[Number]]) -> Pairs:
+        return _paired(numbers_of(ours, theirs), numbers_of(theirs, ours))
+
+    def either_way(pairs_of: Callable[[ModelNumbers, ModelNumbers], Iterable[tuple[Number, Number]]]) -> Pairs:
+        return [*pairs_of(ours, theirs), *((a, b) for b, a in pairs_of(theirs, ours))]
+
+    pairs = _in_like_layers(ours, theirs, Standing.INNER if is_one_model else Standing.OPTION)
+    if is_one_model and not pairs:
+        pairs = _in_other_places(ours, theirs)
+    yield [(a, b) for a, b in pairs if not _are_for_other_lengths(a, b)]
+    yield alone(ModelNumbers.lacked_by)
+    yield either_way(_against_steps)
+    yield either_way(_against_code)
+    yield alone(lambda a, b: [n for n in lone_numbers.applied_alone(a, b) if n.standing > Standing.INNER])
+    if is_one_model:  # the code may be in a class of another name
+        yield alone(_reached_alone)
+    yield either_way(_against_tables)
+    yield _exchanged_tables(ours, theirs)
+    yield _in_other_branches(ours, theirs, is_one_model)
+    if is_one_model:
+        yield either_way(_hashed_instead)
+        yield alone(_columns_alone)
+        yield moved_steps.pairs(ours, theirs)[:MOST_LISTED]
+        yield exported_settings.pairs(ours, theirs)
+        yield list(other_steps.pairs(ours, theirs))
+    yield list(islice(layer_options.unlike(ours, theirs, is_one_model), MOST_LISTED))
+
+
+def _in_like_layers(ours: ModelNumbers, theirs: ModelNumbers, least: Standing) -> Pairs:
+    traced = ours.layers & theirs.layers
+    our_families, their_families = (by_family(_compared(side, least, traced)) for side in (ours, theirs))
+    are_as_run = ours.is_as_run and theirs.is_as_run
+    pairs: Pairs = []
+    for name, family in our_families.items():
+        if not (name and (other := their_families.get(name))):
+            continue
+        if unlike := _paired(_alone(family, other, ours, theirs), _alone(other, family, theirs, ours)):
+            pairs += unlike
+            continue
+        if are_as_run or ours.sight == theirs.sight or family[0].standing < Standing.GIVEN:  # so in one order
+            for our_list, their_list in zip(_given_and_used(family), _given_and_used(other), strict=True):
+                pairs += (pair for pair in _exchanged(our_list, their_list) if not _is_listed(pair, ours, theirs))
+        pairs += _other_settings(family, other, are_as_run)
+        if ours.has_a_graph_of(name) and theirs.has_a_graph_of(name):
+            pairs += _used_otherwise(family, other)
+    return pairs
+
+
+def _in_other_places(ours: ModelNumbers, theirs: ModelNumbers) -> Pairs:
+    """The shifts and scales that both have, whatever their layers are called."""
+    if not (ours.is_as_run and theirs.is_as_run):
+        return []
+    left, right = _shared_arithmetic(ours, theirs), _shared_arithmetic(theirs, ours)
+    have_other_names = ours.sight != theirs.sight or ours.wiring.is_listed  # for their operations
+    pairs = _exchanged(left, right) if have_other_names else []
+    return pairs or _used_otherwise(*([n for n in side if not n.is_neutral] for side in (left, right)))
 
 
 def _compared(side: ModelNumbers, least: Standing, traced: set[str]) -> Iterator[Number]:
@@ -209,12 +231,10 @@ def _against_tables(listing: ModelNumbers, other: ModelNumbers) -> Iterator[tupl
                 break
 
 
-def _other_columns(ours: ModelNumbers, theirs: ModelNumbers) -> Pairs:
+def _columns_alone(side: ModelNumbers, other: ModelNumbers) -> list[Number]:
     """Each version of Keras has other names for the slices in its wiring."""
-    if not (ours.wiring.is_listed and theirs.wiring.is_listed):
-        return []
-    sides = ((ours, theirs), (theirs, ours))
-    return _paired(*(b.lacking(a, (n for n in a.numbers if n.use is NumberUse.COLUMN)) for a, b in sides))
+    are_wired = side.wiring.is_listed and other.wiring.is_listed
+    return other.lacking(side, (n for n in side.numbers if n.use is NumberUse.COLUMN and are_wired))
 
 
 def _hashed_instead(side: ModelNumbers, other: ModelNumbers) -> Pairs:
@@ -273,151 +293,9 @@ def rivals(ours: ModelNumbers, theirs: ModelNumbers) -> Iterator[tuple[Number, N
             yield from _paired(left, list(filter(NumberPool(family).lacks, right)))
 
 
-def unanswered(ours: ModelNumbers, theirs: ModelNumbers) -> list[Difference]:
-    """What one does to its inputs or outputs, and the other is seen not to. Without a table, one takes other inputs."""
-    if not (ours.is_whole and theirs.is_whole) or bool(ours.tables) != bool(theirs.tables):
-        return []
-    found = [Difference(number, None) for number in _needed(ours, theirs)]
-    return found + [Difference(None, number) for number in _needed(theirs, ours)]
-
-
-def _needed(side: ModelNumbers, other: ModelNumbers) -> list[Number]:
-    if curves := other_steps.curves_alone(side, other):
-        return curves
-    if side.sight is other.sight is Sight.COMPILED:  # which do not show where a number stands
-        telling = (n for n in side.numbers if n.owner and ((isfinite(n.amount) and n.amount) or n.is_outer))
-        return other.lacking(side, telling)
-    if needed := [number for number in side.lacked_by(other) if _is_needed(number, side, other)]:
-        return needed
-    others = (
-        *_repeated(side, other),
-        *_applied_alone(side, other),
-        *_untaken_alone(side, other),
-        *_lone_code(side, other),
-        *_nowhere_in_an_export(side, other),
-        *moved_steps.called_more_often(side, other),
-    )
-    unknown = [code for code in side.code_unlike(other) if code.is_outer and other.is_a_model]
-    return [*other.unexcused(side, others), *unknown]
-
-
-def _nowhere_in_an_export(side: ModelNumbers, other: ModelNumbers) -> Iterator[Number]:
-    """A graph has each fill value and threshold as it was given. A compiled call has epsilons and rates so too."""
-    if not (side.wiring.is_listed and other.is_an_export) or other.may_have_folded:
-        return
-    is_compiled = other.sight is Sight.COMPILED
-    called = side.wiring.named[Shown.STOCK] | {scope_of(n.owner) for n in side.wiring.with_code if is_compiled}
-    for number in side.numbers:
-        is_given = number.use is NumberUse.UNKNOWN and (is_compiled or number.standing is Standing.HELD)
-        is_shown = (is_compiled and side.sight is Sight.LAYERS) or (is_given and scope_of(number.owner) in called)
-        if is_shown and number.is_one_float and number.family not in side.layers and other.pool.lacks(number):
-            yield number
-
-
-def _lone_code(side: ModelNumbers, other: ModelNumbers) -> Iterator[Number]:
-    """A trace shows what such a layer does."""
-    lone = side.wiring.lacked_by(other.wiring)
-    return (n for n in lone if n.family not in side.layers and n.standing is not Standing.WAIVED)
-
-
-def _untaken_alone(side: ModelNumbers, other: ModelNumbers) -> Iterator[Number]:
-    """Only live code has branches that it did not take."""
-    theirs = {number.spelled for number in other.untaken}
-    return (n for n in side.untaken if theirs and n.standing is Standing.OPTION and n.spelled not in theirs)
-
-
-def _applied_alone(unseen: ModelNumbers, other: ModelNumbers) -> Iterator[Number]:
-    """The steps of code that was not traced, unless the other has a number that may be worked out from them."""
-    shown = unseen.methods_shown_by(other)
-    shows_its_call = other.sight or other.unseen or other.functions or other.layers or other.wiring.is_live
-    applied = [n for n in unseen.applied if (n.family in shown if n.family in unseen.methods else shows_its_call)]
-    if not applied:
-        return
-    if any(map(NumberPool([n for n in unseen.numbers if n.use is not NumberUse.OPTION]).lacks, other.in_order())):
-        return
-    # Such code has every value in its reach, whatever it does with it.
-    owned = NumberPool([*(n for n in other.numbers if n.owner), *map(_as_used, other.applied)])
-    unexcused = set(other.unexcused(unseen, map(_as_used, applied)))
-    for number in applied:
-        if _as_used(number) not in unexcused:
-            continue
-        are_both_unseen = bool(other.methods if number.family in unseen.methods else other.unseen)
-        pool = owned if are_both_unseen or other.unseen else other.pool
-        if (are_both_unseen or number.standing is Standing.OPTION) and pool.lacks(_as_used(number)):
-            yield number
-
-
-def _as_used(applied: Number) -> Number:
-    return applied._replace(use=NumberUse.UNKNOWN if isfinite(applied.amount) else NumberUse.TEXT)
-
-
-def _repeated(side: ModelNumbers, other: ModelNumbers) -> Iterator[Number]:
-    """As where it clips two features, and the other only one. Or it rescales, and so does the model inside it."""
-    if other.sight is None:
-        return
-    theirs = Counter((n.use, n.value) for n in other.numbers if n.standing >= Standing.OUTER)
-    masking = {n.family for n in side.numbers if n.kind[1] == "mask_value"}  # Keras 3 has a 0 more, to fill in
-    least = Standing.OUTER if side.sight is Sight.GRAPH else Standing.GIVEN  # a live model may be traced twice
-    counts: Counter[tuple[NumberUse, str]] = Counter()
-    for number in side.numbers:
-        if number.standing >= least and number.use in (*ARITHMETIC, NumberUse.UNKNOWN, NumberUse.TEXT):
-            key = number.use, number.value
-            counts[key] += 1
-            if counts[key] > theirs[key] > 0 and number.family not in masking and _is_needed(number, side, other):
-                yield number
-
-
-def _is_needed(number: Number, side: ModelNumbers, other: ModelNumbers) -> bool:
-    """A live module may have more code than an export of it, or less. Only a function that both have tells."""
-    if number.use is NumberUse.HASH or number.is_neutral:
-        return False
-    if number.value == model_numbers.REVERSAL and _stacks_in_reverse(other):
-        return False
-    if other.may_have_folded and _may_be_folded(number):
-        return True
-    if side.is_an_export and number.family in other.wired and (number.is_outer or number.use in ARITHMETIC):
-        return True
-    if other.wiring.has_no_place_for(number, side.wiring):
-        return True
-    if number.standing < Standing.OUTER:
-        return False
-    is_of_own_code = number.family in side.layers or number.family in other.layers
-    if is_of_own_code and number.use in (NumberUse.UNKNOWN, NumberUse.DIVISOR) and side.is_of_jax != other.is_of_jax:
-        return False  # one may have an operation for what the other works out
-    is_a_bound = number.use is NumberUse.UNKNOWN and number.size == 1 and abs(number.amount) > 1
-    has_it_unseen = other.unseen & {number.family, ""} or other.methods_shown_by(side)
-    if side.sight is not None and has_it_unseen and (number.use in ARITHMETIC or is_a_bound):
-        return True
-    if number.standing >= Standing.GIVEN and other.sight is not None:
-        return True
-    if number.family in other.functions | other.layers:
-        return True
-    if number.family in side.layers:  # an export has all of its model's steps, and may have more around them
-        return side.sight is Sight.TRACE and other.sight not in (None, Sight.LAYERS)
-    written = {function for function in side.functions if not function.startswith(_OF_SIGNATURES)}
-    has_the_same_functions = bool(written) and written <= other.functions
-    return has_the_same_functions or side.sight is other.sight is Sight.GRAPH
-
-
-def _stacks_in_reverse(side: ModelNumbers) -> bool:
-    """Keras 3 goes from RGB to BGR by `x[..., 2]`, `x[..., 1]` and `x[..., 0]`."""
-    columns = [number.value for number in side.numbers if number.kind == (NumberUse.COLUMN, "")]
-    return columns[:3] == [static_digests.of_tokens([0, channel]) for channel in (2, 1, 0)]
-
-
-def _may_be_folded(number: Number) -> bool:
-    is_a_variance = (number.standing, number.use) == (Standing.HELD, NumberUse.UNKNOWN) and number.tolerance > 0
-    return is_a_variance or (number.is_outer and number.use in model_numbers.APPLIED_USES)
-
-
-def could_be_folded(number: Number) -> bool:
-    """Unlike a bound or a list of ids, wherever it stands."""
-    return number.use in model_numbers.APPLIED_USES or _may_be_folded(number)
-
-
 def differences(ours: ModelNumbers, theirs: ModelNumbers) -> list[Difference]:
     """Of two files of one model."""
-    return conflicts(ours, theirs, True) or unanswered(ours, theirs)
+    return conflicts(ours, theirs, True) or lone_numbers.unanswered(ours, theirs)
 
 
 def not_among(recorded: Sequence[str], static: Iterable[TensorRecord]) -> tuple[str, ...]:

@@ -20,7 +20,7 @@ from bridge.core.tensor import Kind, Purpose, TensorRecord, reading
 from bridge.core.user_warnings import warn
 from bridge.keras_model.model_numbers import Sight
 from bridge.reads import shard_regions, views
-from bridge.rules import composite_weights, fixed_leaves, fixed_numbers, number_models, stale_constants
+from bridge.rules import composite_weights, fixed_leaves, fixed_numbers, lone_numbers, number_models, stale_constants
 from bridge.rules.fit_strategies import Candidates, has_only_order
 from bridge.rules.number_differences import doubt_between
 from bridge.rules.number_sides import ModelNumbers
@@ -152,8 +152,8 @@ def _lone_numbers(
     result: TargetMatch, ours: ModelNumbers, theirs: ModelNumbers, is_whole: bool, partial: bool
 ) -> list[tuple[str, str]]:
     """What only one side has is like a weight that only one has, so `partial` lets it be and reports it."""
-    differences = fixed_numbers.unanswered(ours, theirs)
-    folded = [alone for alone in differences if alone.ours and fixed_numbers.could_be_folded(alone.ours)]
+    differences = lone_numbers.unanswered(ours, theirs)
+    folded = [alone for alone in differences if alone.ours and lone_numbers.could_be_folded(alone.ours)]
     if is_whole and theirs.may_have_folded and folded:
         return list(dict.fromkeys((alone.owner, alone.refusal_of_a_folded_step()) for alone in folded))
     is_just_absent = is_whole and Sight.COMPILED in (ours.sight, theirs.sight)  # as another number is, in such a call

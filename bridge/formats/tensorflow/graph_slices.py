@@ -65,7 +65,7 @@ class GraphSlices:
             return None
         if step_lists.is_a_move(op.kind):
             return step_lists.of_a_move(op.kind, self._integers(op, 1)) if _are_constant(op, 1) else None
-        if not step_lists.has_a_sign(op.kind):
+        if not step_lists.operator_of(op.kind):
             return step_lists.of_slice(self._slice(op)[1]) if self.is_one(op) else None
         sources = self._constants(op)
         if len(sources) != 1:
