@@ -138,10 +138,10 @@ CASES = {
 }
 
 
-def model(function, setting, x, seed):
+def model(function, setting, x, seed, is_open=False):
     root = tf.Module()
     root.w = tf.Variable(np.random.default_rng(seed).normal(size=(4, 6)).astype("f4"))
-    spec = tf.TensorSpec.from_tensor(tf.constant(x))
+    spec = tf.TensorSpec((None, *x.shape[1:]) if is_open else x.shape, tf.constant(x).dtype)
     root.serve = tf.function(lambda x: function(setting, root.w, x), input_signature=[spec], autograph=False)
     return root
 
@@ -261,10 +261,7 @@ def test_so_does_a_frozen_graph_or_a_tflite_model(case, write, tmp_path):
 @pytest.mark.parametrize("filled", [lambda y, mean: tf.ones_like(y) * mean, lambda y, mean: tf.fill(tf.shape(y), mean)])
 def test_tflite_fills_a_fallback_in_for_an_open_batch(filled, tmp_path):
     def with_a_fallback(mean, seed):
-        root = model(None, mean, X, seed)
-        open_batch = tf.function(input_signature=[tf.TensorSpec((None, 4))], autograph=False)
-        root.serve = open_batch(lambda x: tf.where(x @ root.w > 0, x @ root.w, filled(x @ root.w, mean)))
-        return root
+        return model(lambda _, w, x: tf.where(x @ w > 0, x @ w, filled(x @ w, mean)), None, X, seed, is_open=True)
 
     source, rules = converted(retrained := with_a_fallback(3.6, 1), tmp_path / "m.tflite")
     bridge.convert(source, tmp_path / "right", like=exported(with_a_fallback(3.6, 0), tmp_path / "alike"), rules=rules)
@@ -319,6 +316,24 @@ def test_and_a_template_for_another_batch(case, tmp_path):
     np.testing.assert_allclose(served(tmp_path / "right", x[:2]), retrained.serve(x)[:2], rtol=1e-5)
     with pytest.raises(bridge.MismatchError, match="outside its variables"):
         bridge.convert(source, tmp_path / "out", like=exported(model(function, old, x[:2], 0), tmp_path / "template"))
+
+
+FILLED_IN = {
+    "floats": (lambda like, w, x: tf.where(x < 0, like(x), x) @ w, X, tf.ones_like, tf.zeros_like),
+    "ids": (lambda like, w, x: tf.gather(w, tf.where(x < 4, x, like(x))), IDS, tf.zeros_like, tf.ones_like),
+    "a shape": (lambda mean, w, x: tf.where(x < 0, tf.fill(tf.shape(x), mean), x) @ w, X, 2.5, 3.5),
+}
+
+
+@pytest.mark.parametrize("case", FILLED_IN)
+@pytest.mark.parametrize("is_open", [False, True], ids=["fixed", "open"])
+def test_what_is_filled_in_is_the_same_for_an_open_batch(case, is_open, tmp_path):
+    function, x, old, new = FILLED_IN[case]
+    source = exported(retrained := model(function, new, x, 1, is_open=True), tmp_path / "source")
+    bridge.convert(source, tmp_path / "right", like=exported(model(function, new, x, 0, is_open), tmp_path / "alike"))
+    np.testing.assert_array_equal(served(tmp_path / "right", x), retrained.serve(x))
+    with pytest.raises(bridge.MismatchError, match="outside its variables"):
+        bridge.convert(source, tmp_path / "out", like=exported(model(function, old, x, 0, is_open), tmp_path / "old"))
 
 
 @pytest.mark.parametrize("more", [lambda y: {"y": y, "best": tf.argmax(y, 1)}, tf.nn.softmax], ids=["output", "step"])

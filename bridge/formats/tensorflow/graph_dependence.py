@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections import defaultdict
 from enum import IntEnum
 from functools import cache
@@ -13,7 +14,9 @@ COMPARISONS = ("Equal", "NotEqual", "Less", "LessEqual", "Greater", "GreaterEqua
 BOUNDS = ("Maximum", "Minimum", "ClipByValue", "Pow", *COMPARISONS)
 OPERATORS = {"Add": "+", "AddV2": "+", "BiasAdd": "+", "Sub": "-", "Mul": "*", "RealDiv": "/", "DivNoNan": "/"}
 PRODUCTS = ("MatMul", "MatMulV2", "MatMulV3", "Einsum")
-OF_SHAPES = ("Shape", "ShapeN", "Size", "Rank", "ZerosLike", "OnesLike")
+FILLED = {"ZerosLike": 0, "OnesLike": 1}
+OF_SHAPES = ("Shape", "ShapeN", "Size", "Rank", *FILLED)
+_FOR_A_FIXED_SHAPE = re.compile("(?:^|/)(Shape|Size|Rank|ones_like|zeros_like)(_[0-9]+)?$")
 INPUTS = ("Placeholder", "PlaceholderWithDefault", "IteratorGetNext")
 # Operations that select or place values, with the inputs of these that say which.
 _WITH_IDS = {
@@ -36,6 +39,12 @@ class Stage(IntEnum):
 
 def is_data(op: GraphOp | None) -> bool:
     return op is None or op.kind not in flat_graph.VARIABLES
+
+
+def made_from_a_shape(op: GraphOp) -> str:
+    """The kind of operation that does so. For a fixed shape, TF has a constant under that operation's name."""
+    named = _FOR_A_FIXED_SHAPE.search(op.name)
+    return op.kind if op.kind in OF_SHAPES else named[1].title().replace("_", "") if named else ""
 
 
 class Dependence:

@@ -27,7 +27,15 @@ from bridge.formats.tensorflow import (
 from bridge.formats.tensorflow.compiled_program import CompiledProgram, CompiledValue
 from bridge.formats.tensorflow.flat_graph import Body, FlatGraph, GraphOp
 from bridge.formats.tensorflow.graph_constants import as_number
-from bridge.formats.tensorflow.graph_dependence import BOUNDS, OPERATORS, Dependence, Stage, is_data
+from bridge.formats.tensorflow.graph_dependence import (
+    BOUNDS,
+    FILLED,
+    OPERATORS,
+    Dependence,
+    Stage,
+    is_data,
+    made_from_a_shape,
+)
 from bridge.formats.tensorflow.graph_routes import WITH_TABLES, GraphRoutes
 from bridge.formats.tensorflow.graph_slices import GraphSlices
 from bridge.formats.unreadable import Unreadable
@@ -201,6 +209,8 @@ class _Walk:
             yield from slices.numbers(op, owner, standing)
         elif op.kind == "SplitV":
             yield from slices.of_split(op, owner, standing)
+        elif (made_by := made_from_a_shape(op)) in FILLED:
+            yield model_numbers.of_values("", Standing.HELD, "?", FILLED[made_by])
         elif op.kind == "Relu6":
             yield model_numbers.of_values(owner, Standing.INNER, "?", 6)
         elif op.kind == "LeakyRelu":
@@ -214,7 +224,8 @@ class _Walk:
             for position, given in enumerate(op.inputs):
                 for constant in flow.constants_behind(given):
                     source = graph_constants.source_of(constant.node, self.file)
-                    if prod(source.shape) and not isinstance(source, Unreadable):
+                    is_a_shape = source.shape and made_from_a_shape(constant)
+                    if prod(source.shape) and not (is_a_shape or isinstance(source, Unreadable)):
                         operand = _Operand(op.kind, position, constant is op.origin(position), source)
                         if constant in flow.made_floats and not operand.is_direct and "int" in source.dtype:
                             yield as_number(owner, min(standing, Standing.HELD), "?", source)  # it may be a size

@@ -27,14 +27,13 @@ from bridge.formats.tensorflow import (
 )
 from bridge.formats.tensorflow.compiled_program import CompiledProgram, CompiledValue
 from bridge.formats.tensorflow.flat_graph import Body, FlatGraph, GraphOp
-from bridge.formats.tensorflow.graph_dependence import OF_SHAPES, is_data
+from bridge.formats.tensorflow.graph_dependence import FILLED, is_data, made_from_a_shape
 from bridge.formats.unreadable import Unreadable
 from bridge.keras_model.model_numbers import LEAST_EPSILON, OF_A_COMPILED_CALL, Number, NumberUse, Standing, family_of
 from bridge.storage.location import Location
 
 _CALLS = ("PartitionedCall", "StatefulPartitionedCall")
 _OF_AN_OPENED_CALL = re.compile("(Stateful)?PartitionedCall(_[0-9]+)?(/|$)")  # a scope in a frozen graph
-_NAMED_FOR_A_SHAPE = re.compile("(^|/)(Shape|Size|Rank|ones_like|zeros_like)(_[0-9]+)?$")
 _COPIES = ("Identity", "IdentityN", "ReadVariableOp", "StopGradient")
 _IN_ANY_ORDER = re.compile("Add.*|Mul|Maximum|Minimum|(Not)?Equal|Logical(And|Or)|add|multiply|maximum|minimum|and|or")
 _OF_LAYOUT = re.compile("transpose_[ab]|adj_[xy]|equation|data_format")  # which rules may make up for
@@ -149,8 +148,8 @@ class _Digests:
         if kind.startswith("LookupTable"):  # its default is a tensor
             operands = operands[:2]
         if not self.with_sizes:
-            if _is_of_a_shape(op):
-                return [_Value()]
+            if made_by := made_from_a_shape(op):
+                return [_of_a_shape(made_by)]
             if kind.endswith("Exit"):
                 return [_OF_A_LOOP]
             if kind in _PASSED_ON or _starts_a_pass(op):
@@ -230,8 +229,8 @@ class _Digests:
     def _state(self, op: GraphOp | None, name: str) -> _Value:
         if op is None or op.kind != "Const":
             return _ANY
-        if not self.with_sizes and _is_of_a_shape(op):
-            return _Value()
+        if (made_by := made_from_a_shape(op)) and (made_by in FILLED or not self.with_sizes):
+            return _of_a_shape(made_by)
         constant = graph_constants.source_of(op.node, self.file)
         bounds_a_loop = self.conditions or (self.loops and name != op.name)  # or it is one of that loop's arguments
         may_be_a_length = bounds_a_loop and not self.with_sizes and "int" in constant.dtype
@@ -253,14 +252,13 @@ def _starts_a_pass(op: GraphOp) -> bool:
     return op.kind.endswith("Merge") and any(given and given.kind.endswith("NextIteration") for given in op.inputs)
 
 
-def _is_of_a_shape(op: GraphOp) -> bool:
-    """For a fixed shape, TF has a constant under the operation's name."""
-    return op.kind in OF_SHAPES or bool(_NAMED_FOR_A_SHAPE.search(op.name))
-
-
 @cache
 def _positions_of_sizes(kind: str) -> Sequence[int]:
     return next((positions for start, positions in _WITH_SIZES.items() if kind.startswith(start)), ())
+
+
+def _of_a_shape(kind: str) -> _Value:
+    return _Value(detail=FILLED.get(kind, 0))
 
 
 def _of_constant(constant: Source | None) -> _Value:
