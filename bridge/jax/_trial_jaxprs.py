@@ -36,7 +36,6 @@ from bridge.keras_model.taken_positions import Taken, WrittenSlice
 _ANY_SIZE = 64  # which an image can be halved from
 _COPIES = ("broadcast_in_dim", "convert_element_type", "reshape", "squeeze", "device_put", "stop_gradient")
 _OPERATORS = {"add": "+", "sub": "-", "mul": "*", "div": "/"}
-_OF_FORMULAS = "{} on JAX"  # TF spells them otherwise, so they are a family of their own
 _BOUNDS = ("clip", "max", "min", "gt", "ge", "lt", "le", "eq", "ne", "pow")
 _WITH_INTEGERS = ("clip", "_where", "remainder", "floor_divide")  # which take Python's integers as they are
 _WITH_IDS = ("_take", "take_along_axis", "gather", "eq", "ne", "_isin", "random_seed")
@@ -166,7 +165,7 @@ def _name_of(step: Any) -> str:
 
 def _of_step(step: Any, constants: Constants, owner: str, is_outer: bool) -> Iterator[Number]:
     name = _name_of(step)
-    in_formula = _OF_FORMULAS.format(owner)
+    in_formula = model_numbers.OF_JAX_FORMULAS.format(owner)
     if name == "slice" and is_outer:
         column = list(step.params["start_indices"][-1:])
         stride = max(step.params["strides"] or [1])

@@ -24,7 +24,7 @@ from bridge.keras_model import (
 from bridge.keras_model.given_arrays import numeric, unwrapped
 from bridge.keras_model.layer_kinds import STANDARDIZED, is_known_wiring, is_stock, only_rescales, operator_of
 from bridge.keras_model.model_config import LayerConfig, snake_case
-from bridge.keras_model.model_numbers import Number, NumberUse, Sight, Standing, mark
+from bridge.keras_model.model_numbers import LEAST_EPSILON, Number, NumberUse, Sight, Standing, mark
 
 _OF_LAYERS = {
     "Rescaling": {"scale": "*", "offset": "+"},
@@ -93,14 +93,14 @@ def of_model(model: LayerConfig, standing: Standing = Standing.GIVEN_OUTER) -> I
                 yield model_numbers.of_values(model.name, Standing.INNER if is_table else standing, use, values)
         yield from of_stock_layer(model.name, standing, model.kind, model.options)
         yield from _masks(model)
-    elif model.function in _WITH_VALUES:
+    elif model.function and model.kind not in wired_slices.KINDS:
         yield from _values_of(model)
     elif is_stock(model) or (model.kind == "TextVectorization" and not model.is_custom):
         yield from of_stock_layer(model.name, standing, model.kind, model.options)
     elif model.kind == "__lambda__":  # such as an activation
         options = _held_by_lambda(model.options)
         yield from custom_options.numbers("lambda", options, model.kind, Standing.HELD)
-    elif not (model.function or model.kind in wired_slices.KINDS):
+    elif model.kind not in wired_slices.KINDS:
         function = model.options.get("function") if model.kind == "Lambda" else None
         options = {**model.options, **_held_by_lambda(function)}
         if not model.is_custom:
@@ -136,6 +136,9 @@ def _values_of(operation: LayerConfig) -> Iterator[Number]:
     """Other integers are axes and widths."""
     given = [values for call in operation.calls for _, values in _operands(call)]
     given += [values for values in map(numeric, operation.options.values()) if values is not None]
+    if operation.function not in _WITH_VALUES:  # a default of 1 is in no graph, nor is a rate of dropout
+        floats = (values for values in given if values.dtype.kind == "f" and "drop" not in operation.function)
+        given = [values for values in floats if LEAST_EPSILON < abs(values).max() != 1]
     for values in given:
         if values.dtype.kind == "f" or (operation.function in ("full_like", "nan_to_num") and not values.ndim):
             yield model_numbers.of_values(operation.name, Standing.HELD, NumberUse.UNKNOWN, values)

@@ -15,7 +15,7 @@ from itertools import filterfalse, groupby
 from operator import attrgetter
 from typing import Any, NamedTuple
 
-from bridge.core import limits
+from bridge.core import dtypes, limits
 from bridge.core.lazy import np
 from bridge.core.static_state import PREFIX
 from bridge.keras_model import static_digests
@@ -33,6 +33,7 @@ FOLDS = "folds"  # and of one whose converter may have folded a step into the we
 BORROWED = "borrowed"  # and of one that has them from its rules or an earlier load, and may have any weights
 NO_VALUE = "-"
 OF_A_COMPILED_CALL = "the compiled call"  # the owner of its numbers
+OF_JAX_FORMULAS = "{} on JAX"  # TF spells them otherwise, so they are a family of their own
 LOWERCASE, REPLACEMENT = "lowercase", "replacement"
 REVERSAL = "reversal"  # of the channels, as from RGB to BGR
 WIRING_OF_THE_ROOT, CALL_OF_THE_ROOT = "theroot", "thecall"  # scopes, since a model's own name may differ freely
@@ -73,6 +74,7 @@ class NumberUse(StrEnum):
     CALLED = "called"  # a scope in which a graph applies a vocabulary or a statistic
     SUSPECT = "suspect"  # a constant of a graph that its weights may have made
     PROGRAM = "program"  # digests of an exported layer's steps and of their settings. Its owner has all its scopes
+    TRIED_ON = "tried"  # a digest of the inputs that a live model was traced on
     ON_OUTPUTS = "last"  # a layer that only shifts or scales, after the last weights
     UNSEEN = "unseen"  # code that could not be traced
     UNREAD = "unread"  # a configuration beside its weights, which is damaged or has a rival
@@ -208,7 +210,7 @@ def mark(owner: str, use: NumberUse, standing: Standing = Standing.INNER) -> Num
 
 
 def tolerance_of(dtype: str) -> float:
-    if "float" not in dtype:
+    if not dtypes.is_inexact(dtype):
         return 0
     return _HALF_PRECISION if dtype.endswith("float16") else ROUNDING
 
@@ -217,6 +219,7 @@ def of_values(owner: str, standing: Standing, operator: str, values: Any, tolera
     """`x - 2` is a shift by -2, and `x / 2` a scale by 0.5. An array stands as a weighted mean of its values."""
     with np.errstate(all="ignore"):
         sample = np.asarray(values).reshape(-1)[:SAMPLED]
+        sample = sample.real + math.pi * sample.imag if sample.dtype.kind == "c" else sample
         is_exact = sample.dtype.kind in "iu" and not tolerance  # as an id is
         sample = (sample if is_exact else sample.astype(np.float32)).astype(np.float64)
         is_single = bool((sample == sample[0]).all())

@@ -19,7 +19,7 @@ from bridge.keras_model.taken_positions import Taken
 # How the kinds of the lists start that a custom layer may have as an option: single columns, and its fields' sizes.
 PICKS, FIELDS = "picks", "fields"
 FIRST, LAST, AMONG = "first", "last", "among"  # where a step is: before any weight, after the last, or neither
-ROLL, ROOT, CURVE = "roll", "root", "curve"
+ROLL, TAKE, ROOT, CURVE = "roll", "take", "root", "curve"
 # By the names that TF, StableHLO and Keras have, in lower case and without marks.
 _SIGNS = {
     **dict.fromkeys(("add", "addv2", "biasadd"), "+"),
@@ -36,7 +36,13 @@ _SIGNS = {
     **dict.fromkeys(("pow", "power"), "^"),
     **dict.fromkeys(("clip", "clipbyvalue"), "clip"),
 }
-_MOVES = {"roll": ROLL, "slice": "from", **dict.fromkeys(("pad", "padv2", "mirrorpad", "zeropadding1d"), "pad")}
+_WITH_IDS = ("if", "==", "<")
+_MOVES = {
+    "roll": ROLL,
+    "slice": "from",
+    **dict.fromkeys(("take", "gather", "gatherv2"), TAKE),
+    **dict.fromkeys(("pad", "padv2", "mirrorpad", "zeropadding1d"), "pad"),
+}
 _CURVES = {
     **dict.fromkeys(("log", "log2", "log10"), "log"),
     **dict.fromkeys(("log1p", "logplusone"), "log1p"),
@@ -55,6 +61,7 @@ class ListedStep(NamedTuple):
     is_one_column: bool = False
     first_ids: Sequence[int] = ()  # of the fields that share a table
     curve: str = ""
+    filled_in: float | None = None  # by a padding
 
 
 def of_slice(axes: Sequence[Taken]) -> ListedStep | None:
@@ -63,14 +70,18 @@ def of_slice(axes: Sequence[Taken]) -> ListedStep | None:
     return ListedStep("[", ways, 0, all(axis.stop == axis.start + 1 for axis in moved)) if axes else None
 
 
-def of_a_move(operation: str, integers: Sequence[int]) -> ListedStep | None:
-    """A lag is made with a roll, a padding of one axis or a `tf.slice`. `integers` is what that was given first."""
+def of_a_move(operation: str, integers: Sequence[int], filled_in: float | None = None) -> ListedStep | None:
+    """A lag is made with a roll, a padding of one axis, a `take` or a `tf.slice`."""
     sign = _MOVES.get(_plain(operation))
     if sign == "pad":
         integers = [before for before, after in zip(integers[::2], integers[1::2], strict=False) if before or after]
     elif sign == "from":
         integers = [start for start in integers if start] or integers[:1]
-    return ListedStep(sign, integers) if sign and len(integers) == 1 else None
+    return ListedStep(sign, integers, filled_in=filled_in) if sign and len(integers) == 1 else None
+
+
+def takes_ids(operation: str) -> bool:
+    return _SIGNS.get(_plain(operation)) in _WITH_IDS
 
 
 def is_a_move(operation: str) -> bool:
@@ -124,6 +135,10 @@ def in_order(
         if node not in steps:
             continue
         step, owner, place = steps[node]
+        if step.sign in _WITH_IDS and not step.tolerance:
+            yield _listed(owner, f"any{step.sign}", [step.ways])
+        if step.filled_in is not None:
+            yield _listed(owner, "filled", [[step.filled_in]], ROUNDING)
         if step.curve:
             yield Number(owner, Standing.HELD if place == FIRST else Standing.INNER, NumberUse.CURVE, step.curve)
         if place == AMONG or (step.curve and place == LAST):  # formulas differ too much for a list

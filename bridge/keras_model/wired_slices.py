@@ -14,7 +14,7 @@ from bridge.keras_model.step_lists import AMONG, FIRST, LAST, ListedStep, Placed
 from bridge.keras_model.taken_positions import Taken, WrittenSlice
 
 KINDS = ("GetItem", "SlicingOpLambda")
-_OF_MOVES = ("shift", "pad_width", "paddings", "padding", "begin")
+_OF_MOVES = ("shift", "pad_width", "paddings", "padding", "begin", "indices", "1")  # or the second argument
 _OF_POSITIONS = re.compile("col|ind(ex|ices)|idx|position|keep|select|order|perm|lag")
 
 

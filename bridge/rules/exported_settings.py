@@ -1,4 +1,4 @@
-"""Where an export gives its steps other settings than another, or than a live trace does."""
+"""Where an export or a live trace gives its steps other settings than another."""
 
 from __future__ import annotations
 
@@ -14,11 +14,13 @@ from bridge.rules.number_sides import ARITHMETIC, MOST_LISTED, ModelNumbers
 
 def pairs(ours: ModelNumbers, theirs: ModelNumbers) -> list[tuple[Number, Number]]:
     """Of one model."""
-    exports = [side for side in (ours, theirs) if side.is_an_export]
-    if not (exports and ours.is_whole and theirs.is_whole):
+    left, right = ({n.value for n in side.listed if n.use is NumberUse.TRIED_ON} for side in (ours, theirs))
+    if not (ours.is_whole and theirs.is_whole) or (
+        left and right and left != right
+    ):  # each has its first inputs' sizes
         return []
     unlike = _unlike_layers(ours, theirs)
-    if unlike or len(exports) == 1:
+    if unlike or not (ours.is_an_export and theirs.is_an_export):
         return unlike
     return list(zip(_amounts(ours, theirs), _amounts(theirs, ours), strict=False))
 

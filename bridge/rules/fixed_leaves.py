@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from math import prod
 
@@ -88,6 +88,15 @@ def require_as_drafted(source: CheckpointRecord, recorded: Sequence[str], is_car
                     "they do not carry it. Give the other model the new values and draft them again, or else say so "
                     f"with exclude={f'{theirs.owner}/{static_state.PREFIX}*'!r}"
                 )
+
+
+def held_as_constants(tensors: Iterable[TensorRecord], target: CheckpointRecord) -> Iterator[TensorRecord]:
+    """A frozen graph lists its statistics among its weights. The target needs no place for one that its graph has."""
+    constants = [leaf for leaf in target.tensors if leaf.name.endswith(static_state.PREFIX + static_state.CONSTANT)]
+    readable = [leaf for leaf in constants if not isinstance(leaf.source, Abstract)]
+    for tensor in tensors:
+        if tensor.is_fixed and any(leaf.shape == tensor.shape and are_identical(tensor, leaf) for leaf in readable):
+            yield tensor
 
 
 def are_identical(tensor: TensorRecord, leaf: TensorRecord) -> bool:

@@ -7,10 +7,17 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator
 from functools import partial
 from itertools import chain
-from math import isnan
+from math import isfinite, isnan
 
 from bridge.keras_model import custom_options
-from bridge.keras_model.model_numbers import AFTER_AN_EPSILON, APPLIED_USES, Number, NumberUse, Sight, Standing
+from bridge.keras_model.model_numbers import (
+    AFTER_AN_EPSILON,
+    APPLIED_USES,
+    OF_JAX_FORMULAS,
+    Number,
+    NumberUse,
+    Standing,
+)
 from bridge.keras_model.number_pools import NumberPool, are_alike, by_family
 from bridge.rules import other_steps
 from bridge.rules.number_sides import ModelNumbers
@@ -27,7 +34,8 @@ def unlike(ours: ModelNumbers, theirs: ModelNumbers, is_one_model: bool) -> Iter
         for number in side.named:
             found[number.family, number.kind[1]][position].append(number)
     for left, right in found.values():
-        if not (left and right and any(number.standing is Standing.OPTION for number in (*left, *right))):
+        may_matter = chain(map(partial(_matters, ours), left), map(partial(_matters, theirs), right))
+        if not (left and right and any(may_matter)):
             continue
         if not (is_one_model and len(left) == len(right)):
             shared = {number.value for number in left} & {number.value for number in right}
@@ -36,9 +44,18 @@ def unlike(ours: ModelNumbers, theirs: ModelNumbers, is_one_model: bool) -> Iter
         yield from ((a, b) for a, b in pairs if a.value != b.value and (is_one_model or not _is_of_a_head(a)))
 
 
+def _matters(side: ModelNumbers, option: Number) -> bool:
+    """One that is named like a setting of training does, if a trace at inference computes with it."""
+    if option.standing is Standing.OPTION:
+        return True
+    steps = [n for n in _ExportedLayer(option.family, side).steps if n.use in (*APPLIED_USES, NumberUse.UNKNOWN)]
+    is_traced = option.family in side.layers and _is_a_fraction(_as_given(option))
+    return is_traced and not NumberPool(steps).lacks(_as_given(option))
+
+
 def not_shown(file: ModelNumbers, export: ModelNumbers) -> Iterator[Number]:
     """Those that may have chosen a layer's statistics, where the export's numbers do not tell what they were."""
-    if export.sight is not Sight.GRAPH or export.named:
+    if not export.is_an_export or export.named:
         return
     named = (number for number in file.named if number.standing is Standing.OPTION and not _is_of_a_head(number))
     shown = other_steps.with_fields_shown(file, export)
@@ -54,6 +71,18 @@ def not_shown(file: ModelNumbers, export: ModelNumbers) -> Iterator[Number]:
             filter(layer.may_have_chosen_by, words),
         )
         yield from export.unexcused(file, doubts)
+    yield from export.unexcused(file, _lone_fractions(file, export))
+
+
+def _lone_fractions(file: ModelNumbers, export: ModelNumbers) -> Iterator[Number]:
+    """A layer's only one, where the export has another. Outside the weights, it may be named like one of training."""
+    outer = {layer.owner for layer in file.wiring.with_code if layer.is_outer}
+    fractions = (n for n in file.named if n.family not in file.layers and _is_a_fraction(_as_given(n)))
+    for family, (option, *others) in by_family(fractions).items():
+        layer = _ExportedLayer(family, export)
+        may_matter = (option.standing is Standing.OPTION or option.owner in outer) and not others
+        if may_matter and layer.lacks(option) and any(map(_is_a_fraction, layer.steps)):
+            yield option
 
 
 class _ExportedLayer:
@@ -61,7 +90,7 @@ class _ExportedLayer:
 
     def __init__(self, family: str, export: ModelNumbers) -> None:
         self.export = export
-        self.steps = export.families.get(family, [])
+        self.steps = [n for name in (family, OF_JAX_FORMULAS.format(family)) for n in export.families.get(name, ())]
         self.applied = [n for n in self.steps if n.use in APPLIED_USES and (n.is_outer or len(self.steps) <= 2)]
         # With the elements of lists, which have no owner.
         self.statistics = [n for n in export.numbers if n.standing >= Standing.HELD and n.family in (family, "")]
@@ -128,6 +157,10 @@ class _ExportedLayer:
 
 def _as_given(option: Number) -> Number:
     return option._replace(use=NumberUse.OPTION, value=option.spelled, tolerance=AFTER_AN_EPSILON)
+
+
+def _is_a_fraction(number: Number) -> bool:
+    return number.size == 1 and isfinite(number.amount) and not number.amount.is_integer()
 
 
 def _is_a_list_of_words(option: Number) -> bool:

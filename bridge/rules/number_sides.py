@@ -33,7 +33,14 @@ _APART = (
     NumberUse.STEP_LIST,
     NumberUse.CURVE,
 )
-_OF_LAYERS = (NumberUse.LISTED, NumberUse.SCOPE, NumberUse.CALLED, NumberUse.SUSPECT, NumberUse.PROGRAM)
+_OF_LAYERS = (
+    NumberUse.TRIED_ON,
+    NumberUse.LISTED,
+    NumberUse.SCOPE,
+    NumberUse.CALLED,
+    NumberUse.SUSPECT,
+    NumberUse.PROGRAM,
+)
 WRAPPER = "signaturewrapper"  # how the family of the function that TF makes of a signature starts
 MOST_LISTED = 50  # finding each takes a look at all of the other side's
 

@@ -89,6 +89,7 @@ def match(source: CheckpointRecord, target: CheckpointRecord, verb: str, fit: Fi
         elif not (leaf.is_for(Purpose.BOOKKEEPING) or is_static(leaf) or search.is_spared(leaf)):
             result.missing.append(leaf.name)
     used.update(tensor for tensor in source.tensors if tensor.source in resolver.absorbed or is_static(tensor))
+    used.update(fixed_leaves.held_as_constants((t for t in source.tensors if t not in used), target))
     unused = [tensor for tensor in source.tensors if tensor not in used and not tensor.is_for(Purpose.BOOKKEEPING)]
     result.unused = [tensor.name for tensor in unused]
     uses_all = not any(map(_may_be_in_use, unused))

@@ -121,6 +121,8 @@ class _PythonCode:
                     for n in numbers
                     if n.use is not NumberUse.SCOPE
                 ]
+        tried_on = model_numbers.of_tokens("", Standing.INNER, [str(trace.structured_input_signature)])
+        found.append(tried_on._replace(use=NumberUse.TRIED_ON))
         specs = tf.nest.flatten(trace.structured_input_signature)
         inputs = [spec for spec in specs if isinstance(spec, tf.TensorSpec) and spec.shape.rank]
         return found if is_wired(model) else trial_calls.without_sizes(found, model, inputs)

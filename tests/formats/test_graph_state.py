@@ -236,7 +236,7 @@ def test_a_trip_through_jax_needs_no_place_for_the_vocabulary(templates, tmp_pat
     template = templates["export"]
     weights = ["embed", "score"]
     like = bridge.jax.load(template, include=weights)
-    params = bridge.jax.load(template, like=like, exclude=["norm", "variables"])
+    params = bridge.jax.load(template, like=like, exclude="norm")
     params["score"]["bias"] += 1
     bridge.jax.save(tmp_path / "export", params, like=template, partial=True)
     np.testing.assert_allclose(served(tmp_path / "export"), served(template) + 1, atol=1e-6)
@@ -578,3 +578,36 @@ def test_a_file_with_only_a_vocabularys_path_says_so(tmp_path):
         bridge.tf.restore(path, target := model())
     bridge.tf.restore(path, target, exclude="words/static-*")
     np.testing.assert_array_equal(target(WORDS), source(WORDS))
+
+
+def test_an_export_of_tf_keras_restores_the_count_of_an_unnamed_normalization(tmp_path):
+    ages, texts = tf.constant([[1.0], [4.0]]), tf.constant([["a b"], ["a c c"]])
+
+    def adapted():
+        tf_keras.backend.clear_session()
+        inputs = tf_keras.Input((1,)), tf_keras.Input((1,), dtype="string")
+        steps = tf_keras.layers.Normalization(), tf_keras.layers.TextVectorization(output_mode="tf_idf")
+        for step, rows in zip(steps, (ages, texts), strict=True):
+            step.adapt(rows)
+        features = tf_keras.layers.Concatenate()([step(given) for step, given in zip(steps, inputs, strict=True)])
+        return tf_keras.Model(list(inputs), tf_keras.layers.Dense(2)(features))
+
+    (source := adapted()).export(str(tmp_path / "export"))
+    bridge.tf.restore(tmp_path / "export", target := adapted())
+    np.testing.assert_array_equal(target([ages, texts]), source([ages, texts]))
+
+
+@pytest.mark.parametrize(("name", "is_refused"), [("period", True), ("global_step", False)])
+def test_an_integer_that_the_graph_has_baked_in_takes_no_new_value(name, is_refused, tmp_path):
+    module = tf.Module()
+    module.w = tf.Variable(np.ones(3, "f4"))
+    setattr(module, name, tf.Variable(3, trainable=False))
+    by_season = tf.function(lambda x: tf.reshape(x, (-1, 3)) * module.w, input_signature=[tf.TensorSpec((12,))])
+    tf.saved_model.save(module, str(tmp_path / "template"), by_season)
+    new = {"w": np.zeros(3, "f4"), name: np.int32(4)}
+    if is_refused:
+        with pytest.raises(bridge.MismatchError, match="period +the graph computes with a constant"):
+            bridge.convert(new, tmp_path / "out", like=tmp_path / "template")
+        new[name] = np.int32(3)
+    bridge.convert(new, tmp_path / "out", like=tmp_path / "template")
+    assert getattr(tf.saved_model.load(str(tmp_path / "out")), name).numpy() == new[name]

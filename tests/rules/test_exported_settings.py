@@ -132,6 +132,7 @@ CASES = {
     "in which branch": (in_branches, X, (1, 2), (2, 1)),
     "compiled columns": (compiled(lambda at, w, x: x[:, at : at + 2] @ w[:2]), X, 0, 2),
     "compiled channels": (compiled(lambda by, w, x: x[:, ::by] @ w), X, 1, -1),
+    "compiled mean": (compiled(lambda count, w, x: jax.lax.top_k(x @ w, count)[0].mean(1)), X, 2, 3),
     "compiled class": (compiled(lambda at, w, x: (x @ w)[:, at]), X, 0, 1),
     "compiled labels": (compiled(lambda at, w, x: [(x @ w)[:, each] for each in at]), X, (0, 1), (1, 0)),
     "compiled buckets": (compiled(lambda count, w, x: jnp.take(w, x % count, 0)), IDS, 3, 4),
@@ -355,6 +356,43 @@ def test_a_conversion_remembers_them(tmp_path):
         bridge.convert(tmp_path / "store", tmp_path / "out", like=exported(model(function, old, x, 0), tmp_path / "t"))
 
 
+def filtered(gains, w, x):
+    return tf.signal.irfft(tf.signal.rfft(tf.tile(x, [1, 20])) * gains)[:, :4] @ w
+
+
+GAINS = np.random.default_rng(0).normal(size=(2, 41, 2)).astype("f4").view("c8")[..., 0]
+OF_LIVE_MODELS = {
+    "complex filter": (filtered, X, *GAINS),
+    **{case: CASES[case] for case in ("overlap of boxes", "items in stock", "quantized bits")},
+}
+
+
+@pytest.mark.parametrize("case", OF_LIVE_MODELS)
+def test_and_so_does_a_save_of_a_live_model(case, tmp_path):
+    function, x, old, new = OF_LIVE_MODELS[case]
+    bridge.tf.save(tmp_path / "saved", retrained := model(function, new, x, 1))
+    bridge.tf.restore(tmp_path / "saved", alike := model(function, new, x, 0))
+    np.testing.assert_array_equal(alike.serve(x), retrained.serve(x))
+    with pytest.raises(bridge.MismatchError, match="outside its variables"):
+        bridge.tf.restore(tmp_path / "saved", model(function, old, x, 0))
+
+
+def test_a_template_needs_no_place_for_a_frozen_constant_that_it_has(tmp_path):
+    def centered(mean, w, x):
+        return (x - mean) @ w
+
+    source, _ = frozen(retrained := model(centered, X[0], X, 1), tmp_path / "m.pb")
+    rules = bridge.Rules(
+        [bridge.Rule(name, "w") for name, tensor in bridge.open(source).items() if len(tensor.shape) == 2]
+    )
+    bridge.convert(source, tmp_path / "right", like=exported(model(centered, X[0], X, 0), tmp_path / "a"), rules=rules)
+    np.testing.assert_array_equal(served(tmp_path / "right", X), retrained.serve(X))
+    with pytest.raises(bridge.MismatchError):
+        bridge.convert(
+            source, tmp_path / "out", like=exported(model(centered, X[1], X, 0), tmp_path / "b"), rules=rules
+        )
+
+
 def test_a_rate_of_dropout_may_differ(tmp_path):
     def dropped(rate, w, x):
         return tf.nn.dropout(x @ w, rate)
@@ -383,11 +421,28 @@ def moved(how, by, w, x):
     return (x - (library.roll(x, by, 1) if how == "roll" else library.pad(x, [[0, 0], [by, 0]])[:, :4])) @ w
 
 
+def fallback_class(label, w, x):
+    library = tf if tf.is_tensor(x) else jnp
+    return library.where((x @ w)[:, 0] > 0, library.argmax(x @ w, 1), label)
+
+
+def valid_classes(count, w, x):
+    where, numbered = (tf.where, tf.range) if tf.is_tensor(x) else (jnp.where, jnp.arange)
+    return where(numbered(6) < count, x @ w, -9.0)
+
+
+def padded_with(value, w, x):
+    return (tf if tf.is_tensor(x) else jnp).pad(x[:, 2:], [[0, 0], [2, 0]], constant_values=value) @ w
+
+
 def leaky(slope, w, x):
     return (tf.nn if tf.is_tensor(x) else jax.nn).leaky_relu(x @ w, slope) @ (w[:1] * w[1:2])[0, :, None]
 
 
 OF_BOTH_EXPORTERS = {
+    "fallback class": (fallback_class, 1, 2),
+    "valid classes": (valid_classes, 3, 4),
+    "value to pad with": (padded_with, 0.0, 0.731),
     "inner factor": (lambda factor, w, x: (abs(x @ w[:, :4]) * factor) @ w, 0.5, 0.25),
     "slope": (leaky, 0.1, 0.2),
     "exponent": (lambda exponent, w, x: x**exponent @ w, 2, 3),

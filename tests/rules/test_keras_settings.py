@@ -30,6 +30,30 @@ class Sharpened(layers.Layer):
         return {**super().get_config(), "sharpness": self.sharpness}
 
 
+class Standardized(layers.Layer):
+    def __init__(self, variance, **options):
+        super().__init__(**options)
+        self.variance = variance
+
+    def call(self, x):
+        return x / ops.sqrt(self.variance)
+
+    def get_config(self):
+        return {**super().get_config(), "variance": self.variance}
+
+
+class Smoothed(layers.Layer):
+    def __init__(self, momentum, **options):
+        super().__init__(**options)
+        self.momentum = momentum
+
+    def call(self, x):
+        return self.momentum * x + (1 - self.momentum) * ops.flip(x, 0)
+
+    def get_config(self):
+        return {**super().get_config(), "momentum": self.momentum}
+
+
 class Chosen(layers.Layer):
     def __init__(self, wanted, hidden=(64, 32), **options):
         super().__init__(**options)
@@ -113,6 +137,13 @@ CASES = {
     "another layer's epsilon": (twice_normalized, 0.1, 1e-3),
     "slope": (lambda slope: wired(X, layers.Dense(3), layers.LeakyReLU(slope), layers.Dense(2)), 0.2, 0.1),
     "option": (lambda sharpness: wired(X, layers.Dense(3), Sharpened(sharpness)), 30.0, 16.0),
+    "root of an option": (
+        lambda variance: wired(X, layers.Dense(3), Standardized(variance), layers.Dense(2)),
+        3.1,
+        9.4,
+    ),
+    "named like training": (lambda momentum: before_a_layer(Smoothed(momentum)), 0.31, 0.74),
+    "one head": (lambda at: wired(X, layers.Dense(3), lambda y: ops.take(y, at, axis=1)), 1, 2),
     "order of features": (joined, ("age", "spend"), ("spend", "age")),
     "columns": (with_columns, (0, 2), (0, 3)),
     "order of columns": (with_columns, (0, 2), (2, 0)),
@@ -146,6 +177,7 @@ ONLY_ON_TF = {
         [1, 0] * 2,
         [0, 1] * 2,
     ),
+    "shrinkage": (lambda by: before_a_layer(lambda x: ops.soft_shrink(x, by)), 0.3, 0.7),
     "masked word": (lambda word: wired(WORDS, layers.Hashing(5, mask_value=word), layers.Embedding(5, 2)), "", "tea"),
     "fused epsilon": (
         lambda epsilon: wired(X, tf_keras.layers.LayerNormalization(epsilon=epsilon), library=tf_keras),
@@ -269,3 +301,12 @@ def test_nor_is_the_length_that_a_recurrent_layer_stacks(tmp_path):
     template.export(tmp_path / "template")
     bridge.convert(tmp_path / "source", tmp_path / "out", like=tmp_path / "template")
     np.testing.assert_allclose(served(tmp_path / "out", SEQUENCES[:, :3]), source(SEQUENCES)[:, :3], atol=1e-5)
+
+
+def test_an_option_that_is_named_like_training_counts_where_a_live_model_serves_it(tmp_path):
+    source, x = before_a_layer(Smoothed(0.74))
+    source.save(tmp_path / "source.keras")
+    bridge.tf.restore(tmp_path / "source.keras", alike := before_a_layer(Smoothed(0.74))[0])
+    np.testing.assert_array_equal(alike(x), source(x))
+    with pytest.raises(bridge.MismatchError, match="momentum"):
+        bridge.tf.restore(tmp_path / "source.keras", before_a_layer(Smoothed(0.31))[0])

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import re
 from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
 from math import prod
 from typing import NamedTuple
 
-from bridge.core import dtypes
+from bridge.core import dtypes, limits
 from bridge.core.errors import MismatchError
 from bridge.core.lazy import np
 from bridge.core.sources import Abstract, Source
@@ -26,6 +27,7 @@ _NOT_COMPILED_IN = (
 )
 _SAMPLED_ROWS = 8
 _PARALLEL, _LEAST_WIDTH = 1 - 1e-4, 4  # a cosine that bfloat16 keeps. Narrower rows reach it by chance
+_COUNTER = re.compile(r"(global_|train_|^|/)step\b|epoch|iter|count|seen|seed|version|variable|/[0-9]+$")
 _STATISTICS = ("-mean", "-variance", "-bin_boundaries")
 
 
@@ -51,8 +53,10 @@ def refuse_changes(where: object, changes: Mapping[TensorRecord, Source], uses: 
     rows = [sample for constant in as_wide for sample in _some_rows(constant)]
 
     def has_a_constant(variable: TensorRecord) -> bool:
-        if variable.role is not None or not dtypes.is_inexact(variable.source.dtype) or not variable.nbytes:
+        if variable.role is not None or not variable.nbytes:
             return False
+        if not dtypes.is_inexact(variable.source.dtype):
+            return _is_a_baked_size(variable, uses)
         is_whole = _is_constant(variable, by_size.get(prod(variable.shape), []), uses)
         return is_whole or _is_in_a_call(variable, uses) or _made_the_rows(variable, rows, uses)
 
@@ -110,6 +114,19 @@ def _is_constant(variable: TensorRecord, alike: Sequence[Source], uses: GraphUse
     if is_used and (old == old[0]).all():
         return False
     return _has_a_copy(old, alike)
+
+
+def _is_a_baked_size(variable: TensorRecord, uses: GraphUses) -> bool:
+    """Such as a period or a window. Any graph has a 0 and a 1, and a counter may equal one of its sizes by chance."""
+    if variable in uses.read or not _are_few_integers(variable.source) or _COUNTER.search(variable.name.lower()):
+        return False
+    integers = {value for constant in filter(_are_few_integers, uses.constants) for value in _flat(constant).tolist()}
+    old = set(_flat(variable.source).tolist()) - {0, 1}
+    return bool(old) and old <= integers
+
+
+def _are_few_integers(source: Source) -> bool:
+    return source.dtype in ("int32", "int64") and prod(source.shape) <= limits.RANK
 
 
 def _some_rows(constant: Source) -> list[np.ndarray]:

@@ -187,7 +187,7 @@ class CompiledProgram:
         if value.constant is None or value.constant.shape or value.constant.read() != self._last_reduced:
             return value
         self.counts.add(value.attributes[0])
-        self.made.append(CompiledValue("get_dimension_size"))
+        self.made.append(CompiledValue("get_dimension_size", attributes=value.attributes))
         return self.made[-1]
 
     def _scope(self, op: MlirOp, outer: tuple[str, ...]) -> tuple[str, ...]:

@@ -31,6 +31,8 @@ def numbers(program: CompiledProgram, inputs: Iterable[CompiledValue], is_last: 
     for value in program.made:
         yield from call.settings(value)
         if value not in call.data:
+            if value.kind == "compare" and (step := call.as_a_step(value, [])):  # a mask of constants alone
+                steps[value] = PlacedStep(step, _layer(value), AMONG)
             continue
         axes = call.integers.taken_by(value) if value.operands[0] in call.data else []
         yield from taken_positions.bounds(_layer(value), axes, value in call.outer)
@@ -94,6 +96,7 @@ class _CompiledCall:
             operands = self.weighted.intersection(value.operands)
             if value in last and (len(operands) == 1 or value.kind == "concatenate"):
                 last |= operands
+        self._listed: set[tuple[str, Source]] = set()
         self.outer = (self.data - self.weighted) | last
 
     def settings(self, value: CompiledValue) -> Iterator[Number]:
@@ -116,6 +119,11 @@ class _CompiledCall:
             yield as_number(layer, Standing.INNER, "?", constant)
         elif value.kind == "compare" and "reduce" in taken_by and value.scope and not is_rounded:
             yield from encoder_settings.mask_value(layer, constant.read().item())
+        elif value.scope and "float" in constant.dtype and (layer, constant) not in self._listed:
+            self._listed.add((layer, constant))
+            use = step[1] if (step := value.step()) else "?"
+            number = as_number(model_numbers.OF_JAX_FORMULAS.format(layer), Standing.INNER, use, constant)
+            yield from [number] if number.amount and isfinite(number.amount) else []
 
     def of_integers(self, value: CompiledValue) -> Iterator[Number]:
         """Those that meet data. Unlike sizes, they may be what the wiring of a Keras model was given."""
@@ -134,12 +142,16 @@ class _CompiledCall:
         if value.function == "_roll_static":  # it joins an axis's end to its start
             shifts = [-way for axis in axes if axis.start for way in axis.ways(axis.start)]
             return ListedStep(step_lists.ROLL, shifts) if shifts else None
+        if value.function == "_take" and len(axes) == 1:
+            return ListedStep(step_lists.TAKE, axes[0].ways(axes[0].start))
         if value.kind.endswith("pad"):
-            return step_lists.of_a_move("pad", self.integers.paddings(value))
+            fills = [given.constant for given in value.operands[1:2] if given.constant]
+            filled_in = views.first_values(fills[0], 1).item() if fills else None
+            return step_lists.of_a_move("pad", self.integers.paddings(value), filled_in)
         if step := step_lists.of_slice(axes) or step_lists.of_a_curve(value.kind):
             return step
         operation = self._as_written(value)
-        for operand in value.operands:
+        for operand in sorted(value.operands, key=lambda operand: len(self.integers.of(operand)) > 1):
             if integers := self.integers.of(operand):
                 return step_lists.of_integers(operation, integers)
             if operand.constant is not None and not operand.constant.shape:

@@ -266,7 +266,7 @@ class _Operand(NamedTuple):
         has_tokens = self.position in _WITH_TOKENS.get(self.kind, ())
         is_integer = dtypes.integer_range(self.source.dtype) is not None
         is_short_or_outer = count <= limits.RANK or standing > Standing.INNER
-        if "float" in self.source.dtype:
+        if dtypes.is_inexact(self.source.dtype):
             number = self._as_floats(owner, standing)
             is_filled_in = self.kind.startswith("Select") and number.size == 1 and number.amount not in (0, 1)
             is_in_a_formula = (self.kind in (*OPERATORS, *BOUNDS) or is_filled_in) and not number.amount <= _MASKED

@@ -10,7 +10,7 @@ from bridge.core import dtypes
 from bridge.core.sources import Source
 from bridge.formats.tensorflow import graph_constants, graph_features, op_settings
 from bridge.formats.tensorflow.flat_graph import Body, GraphOp
-from bridge.formats.tensorflow.graph_dependence import Dependence, Stage
+from bridge.formats.tensorflow.graph_dependence import COMPARISONS, Dependence, Stage
 from bridge.formats.unreadable import Unreadable
 from bridge.keras_model import step_lists, taken_positions
 from bridge.keras_model.model_numbers import SAMPLED, Number, Standing, tolerance_of
@@ -48,10 +48,10 @@ class GraphSlices:
     def lists(self, body: Body, last: Container[GraphOp]) -> Iterator[tuple[str, Number]]:
         """Each after the name of one of its operations. `last` has those after the weights."""
         steps = {}
-        for op in filter(self.flow.stage, body.ops):
-            place = FIRST if self.flow.stage(op) == Stage.INPUT else LAST if op in last else AMONG
-            may_count = place != AMONG or op.kind == "StridedSlice" or not self._slices.keys().isdisjoint(op.inputs)
-            if step := step_lists.of_a_curve(op.kind) or (may_count and self._as_a_step(op)):
+        for op in body.ops:
+            stage = self.flow.stage(op)
+            place = FIRST if stage == Stage.INPUT else LAST if stage and op in last else AMONG
+            if step := self._as_a_step(op, place) if stage else self._as_a_mask(op):
                 steps[op] = PlacedStep(step, _owner(op, body), place)
             if op.kind.startswith("FakeQuantWithMinMax"):
                 yield from ((op.name, number) for number in self._range(op, _owner(op, body)))
@@ -60,11 +60,27 @@ class GraphSlices:
         for number in step_lists.in_order(results, lambda op: list(filter(None, op.inputs)), steps):
             yield names[number.owner], number
 
-    def _as_a_step(self, op: GraphOp) -> ListedStep | None:
-        if "dropout" in op.layer:
+    def _as_a_mask(self, op: GraphOp) -> ListedStep | None:
+        """One of constants alone, as in `range(10) < 7`."""
+        if op.kind not in ("OneHot", *COMPARISONS) or "while" in op.scope:
+            return None
+        given = [source.read().item() for source in self._constants(op) if not source.shape and "int" in source.dtype]
+        if op.kind == "OneHot":
+            return step_lists.of_integers("equal", given[:1]) if given and _are_constant(op, 0) else None
+        return step_lists.of_integers(op.kind, given) if len(given) == 1 else None
+
+    def _as_a_step(self, op: GraphOp, place: str) -> ListedStep | None:
+        if curve := step_lists.of_a_curve(op.kind):
+            return curve
+        is_of_a_head = op.kind == "StridedSlice" or not self._slices.keys().isdisjoint(op.inputs)
+        is_of_ids = step_lists.takes_ids(op.kind) and "while" not in op.scope  # which counts to a length
+        if "dropout" in op.layer or (place == AMONG and not (is_of_a_head or is_of_ids)):
             return None
         if step_lists.is_a_move(op.kind):
-            return step_lists.of_a_move(op.kind, self._integers(op, 1)) if _are_constant(op, 1) else None
+            floats = (views.first_values(given, 1).item() for given in filter(_is_one_float, self._constants(op)))
+            filled_in = next(floats, None) if op.kind == "PadV2" else 0 if op.kind == "Pad" else None
+            is_written = (given := op.origin(1)) and given.kind in ("Const", "SelectV2")  # Keras wraps an index around
+            return step_lists.of_a_move(op.kind, self._integers(op, 1), filled_in) if is_written else None
         if not step_lists.operator_of(op.kind):
             return step_lists.of_slice(self._slice(op)[1]) if self.is_one(op) else None
         sources = self._constants(op)
@@ -73,7 +89,7 @@ class GraphSlices:
         values = views.first_values(sources[0], SAMPLED).tolist()
         if dtypes.integer_range(sources[0].dtype):
             return step_lists.of_integers(op.kind, values)
-        is_a_number = "float" in sources[0].dtype and not sources[0].shape
+        is_a_number = _is_one_float(sources[0])
         return step_lists.of_operation(op.kind, values[0], tolerance_of(sources[0].dtype)) if is_a_number else None
 
     def _range(self, op: GraphOp, owner: str) -> Iterator[Number]:
@@ -107,6 +123,10 @@ class GraphSlices:
         sources = [graph_constants.source_of(constant.node, self.file) for constant in constants]
         integers = [source for source in sources if "int" in source.dtype and 0 not in source.shape]
         return [at for source in integers for at in views.first_values(source, SAMPLED).tolist()]
+
+
+def _is_one_float(constant: Source) -> bool:
+    return "float" in constant.dtype and not constant.shape
 
 
 def _are_constant(op: GraphOp, *positions: int) -> bool:

@@ -168,9 +168,14 @@ class _GraphNamer:
                 tensor.role = Role(Purpose.BOOKKEEPING)
             elif at in self.inside_optimizer:
                 tensor.role = Role(Purpose.OPTIMIZER)
-            elif self.is_keras and (
-                _METRIC_NAMES.fullmatch(self.variable_names[at])
-                or any(not _METRIC_EDGES.isdisjoint(trail) for trail in self.trails[at][:1])
+            elif (
+                self.is_keras
+                and (
+                    (
+                        _METRIC_NAMES.fullmatch(self.variable_names[at]) and tensor.source.dtype != "int64"
+                    )  # Normalization's
+                    or any(not _METRIC_EDGES.isdisjoint(trail) for trail in self.trails[at][:1])
+                )
             ):
                 tensor.role = Role(Purpose.METRIC)
 
