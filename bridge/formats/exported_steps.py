@@ -12,9 +12,10 @@ from bridge.core.lazy import np
 from bridge.core.tensor import TensorRecord
 from bridge.formats.tensorflow.graph_dependence import BOUNDS, COMPARISONS, OPERATORS
 from bridge.formats.unreadable import Unreadable
-from bridge.keras_model import model_numbers, step_lists, step_routes, taken_positions
+from bridge.keras_model import listed_steps, model_numbers, step_lists, step_routes, taken_positions
+from bridge.keras_model.listed_steps import ListedStep
 from bridge.keras_model.model_numbers import ON_THE_LEFT, Number, NumberUse, Sight, Standing
-from bridge.keras_model.step_lists import AMONG, FIRST, LAST, ListedStep, PlacedStep
+from bridge.keras_model.step_lists import AMONG, FIRST, LAST, PlacedStep
 from bridge.keras_model.step_routes import Routes
 from bridge.keras_model.taken_positions import Taken, WrittenSlice
 
@@ -96,7 +97,7 @@ class _ExportedGraph:
     def lists(self) -> Iterator[Number]:
         found = {}
         for result, step in self.makers.items():
-            if taken := step_lists.of_a_curve(step.kind) or self._as_a_step(step):
+            if taken := listed_steps.of_a_curve(step.kind) or self._as_a_step(step):
                 place = AMONG if result in self.inner else LAST if result in self.weighted else FIRST
                 found[result] = PlacedStep(taken, _layer(step), place)
         operands = {result: step.operands for result, step in self.makers.items()}
@@ -106,14 +107,14 @@ class _ExportedGraph:
         if step.kind == _SLICE:
             starts, stops = self._integers(step), self._integers(step, 2)
             moved = [Taken(start, stop) for start, stop in zip_longest(starts, stops[: len(starts)], fillvalue=0)]
-            return step_lists.of_slice(moved)
-        if step_lists.is_a_move(step.kind):
-            return step_lists.of_a_move(step.kind, self._integers(step))
+            return listed_steps.of_slice(moved)
+        if listed_steps.is_a_move(step.kind):
+            return listed_steps.of_a_move(step.kind, self._integers(step))
         constants = [self.constants[key] for key in step.operands if key in self.constants]
         if [constant.shape for constant in constants] != [()] or not _is_small(constants[0], "int", "float"):
             return None
         tolerance = model_numbers.tolerance_of(constants[0].source.dtype)
-        return step_lists.of_operation(step.kind, constants[0].read().item(), tolerance)
+        return listed_steps.of_operation(step.kind, constants[0].read().item(), tolerance)
 
     def _integers(self, step: ExportedStep, position: int = 1) -> list[int]:
         constant = self.constants.get(step.operands[position]) if len(step.operands) > position else None

@@ -7,7 +7,7 @@ from collections.abc import Container, Iterable, Iterator
 from enum import StrEnum
 from itertools import filterfalse, starmap
 
-from bridge.keras_model import lambda_code, model_numbers, model_wiring, step_lists, wired_slices
+from bridge.keras_model import lambda_code, listed_steps, model_numbers, model_wiring, wired_slices
 from bridge.keras_model.model_config import LayerConfig
 from bridge.keras_model.model_numbers import LOWERCASE, REPLACEMENT, Number, NumberUse, Standing
 
@@ -57,7 +57,7 @@ def is_known_wiring(layer: LayerConfig) -> bool:
 
 
 def operator_of(layer: LayerConfig) -> str | None:
-    return step_lists.operator_of(layer.function)
+    return listed_steps.operator_of(layer.function)
 
 
 def only_rescales(layer: LayerConfig) -> bool:

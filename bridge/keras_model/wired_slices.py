@@ -6,11 +6,12 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-from bridge.keras_model import given_arrays, inbound_nodes, model_wiring, step_lists, taken_positions
+from bridge.keras_model import given_arrays, inbound_nodes, listed_steps, model_wiring, step_lists, taken_positions
 from bridge.keras_model.given_arrays import unwrapped
+from bridge.keras_model.listed_steps import ListedStep
 from bridge.keras_model.model_config import LayerConfig
 from bridge.keras_model.model_numbers import SAMPLED, Number, Standing
-from bridge.keras_model.step_lists import AMONG, FIRST, LAST, ListedStep, PlacedStep
+from bridge.keras_model.step_lists import AMONG, FIRST, LAST, PlacedStep
 from bridge.keras_model.taken_positions import Taken, WrittenSlice
 
 KINDS = ("GetItem", "SlicingOpLambda")
@@ -61,16 +62,16 @@ def _axes(layer: LayerConfig) -> list[Taken]:
 
 def _as_a_step(layer: LayerConfig) -> ListedStep | None:
     operation = layer.function or ("" if layer.is_custom else layer.kind)
-    if not (step_lists.operator_of(layer.function) or step_lists.is_a_move(operation)):
-        return step_lists.of_a_curve(layer.function) or step_lists.of_slice(_axes(layer))
+    if not (listed_steps.operator_of(layer.function) or listed_steps.is_a_move(operation)):
+        return listed_steps.of_a_curve(layer.function) or listed_steps.of_slice(_axes(layer))
     given = [item for call in layer.calls for item in inbound_nodes.arguments(call).keywords.items()]
-    if step_lists.is_a_move(operation):
+    if listed_steps.is_a_move(operation):
         named = (given_arrays.numeric(value) for name, value in (*layer.options.items(), *given) if name in _OF_MOVES)
         amounts = [amount for values in named if values is not None for amount in values.reshape(-1).tolist()]
-        return step_lists.of_a_move(operation, amounts)
+        return listed_steps.of_a_move(operation, amounts)
     arrays = (given_arrays.numeric(value) for _, value in given)
     numbers = [values.item() for values in arrays if values is not None and not values.ndim]
-    return step_lists.of_operation(operation, numbers[0]) if len(numbers) == 1 else None
+    return listed_steps.of_operation(operation, numbers[0]) if len(numbers) == 1 else None
 
 
 def in_options(layer: LayerConfig) -> Iterator[Number]:

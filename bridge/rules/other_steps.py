@@ -8,8 +8,9 @@ from contextlib import suppress
 from itertools import islice, product
 from math import isclose, isnan
 
+from bridge.keras_model.listed_steps import ROOT
 from bridge.keras_model.model_numbers import ROUNDING, Number, Sight, Standing
-from bridge.keras_model.step_lists import FIELDS, PICKS, ROOT
+from bridge.keras_model.step_lists import FIELDS, PICKS
 from bridge.rules.number_sides import MOST_LISTED, ModelNumbers
 
 

@@ -170,8 +170,8 @@ class CompiledProgram:
 
     def _add(self, value: CompiledValue) -> None:
         if value.kind == "reduce":
-            sizes, axes = self.shape(value), [axis for array in self.arrays(value) for axis in array.reshape(-1)]
-            self._last_reduced = prod(size for axis, size in enumerate(sizes) if axis in axes)
+            axes = [axis for array in self.arrays(value) for axis in array.reshape(-1)]
+            self._last_reduced = prod(size for axis, size in enumerate(self.shape(value)) if axis in axes)
         elif value.is_a_mean or (value.kind, value.function) == ("subtract", "_var"):
             value.operands = list(map(self._as_a_size, value.operands))
         self.made.append(value)

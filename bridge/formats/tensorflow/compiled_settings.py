@@ -3,23 +3,22 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping
-from math import isfinite, prod
+from collections.abc import Iterable, Iterator
+from math import isfinite
 from operator import attrgetter
 
-from bridge.core import limits
 from bridge.core.sources import Source
 from bridge.formats.tensorflow.compiled_program import CompiledProgram, CompiledValue
 from bridge.formats.tensorflow.compiled_slices import CompiledIntegers
 from bridge.formats.tensorflow.graph_constants import as_number
-from bridge.keras_model import encoder_settings, model_numbers, step_lists, taken_positions
+from bridge.keras_model import encoder_settings, listed_steps, model_numbers, step_lists, taken_positions
+from bridge.keras_model.listed_steps import ListedStep
 from bridge.keras_model.model_numbers import OF_A_COMPILED_CALL, ON_THE_LEFT, Number, NumberUse, Standing
-from bridge.keras_model.step_lists import AMONG, FIRST, LAST, ListedStep, PlacedStep
+from bridge.keras_model.step_lists import AMONG, FIRST, LAST, PlacedStep
 from bridge.keras_model.taken_positions import Taken
 from bridge.reads import views
 
 _ON_IDS = {"add": "+", "subtract": "-", "multiply": "*", "floor_divide": "?", "remainder": "?"}
-_MOST_EXPONENT = 64
 # JAX's own functions, each with the operation that shows what it was given.
 _FORMULAS = {"floor_divide": "divide", "remainder": "remainder", "_take": None, "take_along_axis": None}
 
@@ -41,41 +40,6 @@ def numbers(program: CompiledProgram, inputs: Iterable[CompiledValue], is_last: 
             place = AMONG if value not in call.outer else LAST if value in call.weighted else FIRST
             steps[value] = PlacedStep(step, _layer(value), place)
     yield from step_lists.in_order(program.outputs, attrgetter("operands"), steps)
-
-
-def of_constants(program: CompiledProgram, constants: Mapping[int, Source]) -> Iterator[Number]:
-    """`constants` has them by their attributes. One that is only a factor stands for no root of itself."""
-    uses = defaultdict(set)
-    for value in program.made:
-        step = value.step()
-        for operand in filter(attrgetter("constant"), value.operands):
-            uses[operand.attributes[0]].add(step[1] if step else "?")
-    yield model_numbers.of_values(OF_A_COMPILED_CALL, Standing.INNER, "?", 0)  # in case it has no other
-    means = sum(value.is_a_mean for value in program.made)  # since what they divide by does not count
-    yield encoder_settings.setting(OF_A_COMPILED_CALL, "means", means).at_most(Standing.INNER)
-    for attribute, source in constants.items():
-        if "float" in source.dtype:
-            is_a_factor = not source.shape and uses[attribute] in ({"*"}, {"/"})
-            number = as_number(OF_A_COMPILED_CALL, Standing.INNER, min(uses[attribute]) if is_a_factor else "?", source)
-            is_a_size = attribute in program.counts and not uses[attribute]
-            yield number if (number.size > 1 or isfinite(number.amount)) and not is_a_size else number.explaining()
-    for source in constants.values():
-        if source.dtype in ("int32", "int64") and not source.shape:  # most are sizes, and some are a clip's bounds
-            yield as_number("", Standing.INNER, "?", source)
-        elif source.dtype == "int32" and 1 < prod(source.shape) <= limits.RANK:  # its lists of axes are int64
-            yield model_numbers.of_tokens(OF_A_COMPILED_CALL, Standing.INNER, source.read().reshape(-1))
-    yield from (model_numbers.of_values("", Standing.INNER, "?", exponent) for exponent in _exponents(program))
-
-
-def _exponents(program: CompiledProgram) -> list[int]:
-    """JAX multiplies a whole power out, where TF has its exponent."""
-    powers: dict[CompiledValue, tuple[CompiledValue, int]] = {}
-    for value in program.made:
-        factors = [powers.get(operand, (operand, 1)) for operand in value.operands]
-        if value.kind == "multiply" and len({base for base, _ in factors}) == 1:
-            powers[value] = factors[0][0], min(sum(exponent for _, exponent in factors), _MOST_EXPONENT)
-    on_the_way = {operand for power in powers for operand in power.operands}
-    return sorted({exponent for power, (_, exponent) in powers.items() if power not in on_the_way})
 
 
 class _CompiledCall:
@@ -141,22 +105,22 @@ class _CompiledCall:
     def as_a_step(self, value: CompiledValue, axes: list[Taken]) -> ListedStep | None:
         if value.function == "_roll_static":  # it joins an axis's end to its start
             shifts = [-way for axis in axes if axis.start for way in axis.ways(axis.start)]
-            return ListedStep(step_lists.ROLL, shifts) if shifts else None
+            return ListedStep(listed_steps.ROLL, shifts) if shifts else None
         if value.function == "_take" and len(axes) == 1:
-            return ListedStep(step_lists.TAKE, axes[0].ways(axes[0].start))
+            return ListedStep(listed_steps.TAKE, axes[0].ways(axes[0].start))
         if value.kind.endswith("pad"):
             fills = [given.constant for given in value.operands[1:2] if given.constant]
             filled_in = views.first_values(fills[0], 1).item() if fills else None
-            return step_lists.of_a_move("pad", self.integers.paddings(value), filled_in)
-        if step := step_lists.of_slice(axes) or step_lists.of_a_curve(value.kind):
+            return listed_steps.of_a_move("pad", self.integers.paddings(value), filled_in)
+        if step := listed_steps.of_slice(axes) or listed_steps.of_a_curve(value.kind):
             return step
         operation = self._as_written(value)
         for operand in sorted(value.operands, key=lambda operand: len(self.integers.of(operand)) > 1):
             if integers := self.integers.of(operand):
-                return step_lists.of_integers(operation, integers)
+                return listed_steps.of_integers(operation, integers)
             if operand.constant is not None and not operand.constant.shape:
                 tolerance = model_numbers.tolerance_of(operand.constant.dtype)
-                return step_lists.of_operation(operation, views.first_values(operand.constant, 1).item(), tolerance)
+                return listed_steps.of_operation(operation, views.first_values(operand.constant, 1).item(), tolerance)
         return None
 
     def _as_written(self, value: CompiledValue) -> str:

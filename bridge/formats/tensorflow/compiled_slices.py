@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Mapping, Sequence
+from itertools import chain
 
 from bridge.core import limits
 from bridge.formats.tensorflow.compiled_program import CompiledProgram, CompiledValue
@@ -74,7 +75,8 @@ class CompiledIntegers:
         settings = [array.reshape(-1).tolist() for array in self.program.arrays(value)]
         amounts = list(map(self.of, value.operands[2:4])) if value.kind == "dynamic_pad" else settings[:2][::-1]
         rank = len(self.program.shape(value))
-        return [amount for axis in zip(*(_for_each(side, rank) for side in amounts), strict=False) for amount in axis]
+        sides = [_for_each(side, rank) for side in amounts]
+        return list(chain.from_iterable(zip(*sides, strict=False)))
 
     def _by_axis(self, index: CompiledValue, axes: list[int]) -> dict[int, list[int]]:
         """The positions that a gather has on each of its axes."""

@@ -11,6 +11,7 @@ from bridge.core.lazy import np
 from bridge.core.sources import Source
 from bridge.core.static_state import Group
 from bridge.formats.tensorflow import (
+    compiled_amounts,
     compiled_layers,
     compiled_settings,
     compiled_steps,
@@ -20,6 +21,7 @@ from bridge.formats.tensorflow import (
     graph_features,
     graph_file,
     graph_settings,
+    graph_steps,
     keras_operations,
     op_settings,
     suspect_constants,
@@ -141,7 +143,7 @@ class _Walk:
             orders = (*graph_features.orders(body, flow), *graph_features.of_results(body, self.file))
             self.found |= {(f"{number.owner}/", (number,)): None for number in orders}
         slices = GraphSlices(flow, self.file)
-        self.found |= {(name, (number,)): None for name, number in slices.lists(body, last)}
+        self.found |= {(name, (number,)): None for name, number in graph_steps.lists(body, slices, last)}
         if is_last:
             self.found |= {("", (suspect,)): None for suspect in suspect_constants.of_results(body, self.file)}
         for op, setting in graph_encoders.settings(needed, self.file):
@@ -238,7 +240,7 @@ class _Walk:
 def _of_compiled_call(op: GraphOp, flow: Dependence, is_last: bool, routes: GraphRoutes) -> Iterator[Number]:
     program = compiled_layers.plain_program_of(op)
     constants = program.constants()
-    yield from compiled_settings.of_constants(program, constants)
+    yield from compiled_amounts.numbers(program, constants)
     inputs = _inputs_of(program, op, flow)
     steps = compiled_steps.outer_steps(program, inputs, is_last)
     first, last = ([as_number(OF_A_COMPILED_CALL, Standing.GIVEN_OUTER, *step) for step in each] for each in steps[:2])
