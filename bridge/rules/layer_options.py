@@ -34,7 +34,7 @@ def unlike(ours: ModelNumbers, theirs: ModelNumbers, is_one_model: bool) -> Iter
         for number in side.named:
             found[number.family, number.kind[1]][position].append(number)
     for left, right in found.values():
-        may_matter = chain(map(partial(_matters, ours), left), map(partial(_matters, theirs), right))
+        may_matter = chain((_matters(n, ours, theirs) for n in left), (_matters(n, theirs, ours) for n in right))
         if not (left and right and any(may_matter)):
             continue
         if not (is_one_model and len(left) == len(right)):
@@ -44,13 +44,18 @@ def unlike(ours: ModelNumbers, theirs: ModelNumbers, is_one_model: bool) -> Iter
         yield from ((a, b) for a, b in pairs if a.value != b.value and (is_one_model or not _is_of_a_head(a)))
 
 
-def _matters(side: ModelNumbers, option: Number) -> bool:
-    """One that is named like a setting of training does, if a trace at inference computes with it."""
-    if option.standing is Standing.OPTION:
-        return True
+def _matters(option: Number, side: ModelNumbers, other: ModelNumbers) -> bool:
+    """One that is named like a setting of training does if a trace serves it, or if only files have its outer layer."""
+    if option.standing is Standing.OPTION or not _is_a_fraction(_as_given(option)):
+        return option.standing is Standing.OPTION
+    if not (side.wiring.is_live or other.wiring.is_live):
+        return _is_of_an_outer_layer(option, side)
     steps = [n for n in _ExportedLayer(option.family, side).steps if n.use in (*APPLIED_USES, NumberUse.UNKNOWN)]
-    is_traced = option.family in side.layers and _is_a_fraction(_as_given(option))
-    return is_traced and not NumberPool(steps).lacks(_as_given(option))
+    return option.family in side.layers and not NumberPool(steps).lacks(_as_given(option))
+
+
+def _is_of_an_outer_layer(option: Number, side: ModelNumbers) -> bool:
+    return any(layer.owner == option.owner and layer.is_outer for layer in side.wiring.with_code)
 
 
 def not_shown(file: ModelNumbers, export: ModelNumbers) -> Iterator[Number]:
@@ -76,11 +81,10 @@ def not_shown(file: ModelNumbers, export: ModelNumbers) -> Iterator[Number]:
 
 def _lone_fractions(file: ModelNumbers, export: ModelNumbers) -> Iterator[Number]:
     """A layer's only one, where the export has another. Outside the weights, it may be named like one of training."""
-    outer = {layer.owner for layer in file.wiring.with_code if layer.is_outer}
     fractions = (n for n in file.named if n.family not in file.layers and _is_a_fraction(_as_given(n)))
     for family, (option, *others) in by_family(fractions).items():
         layer = _ExportedLayer(family, export)
-        may_matter = (option.standing is Standing.OPTION or option.owner in outer) and not others
+        may_matter = (option.standing is Standing.OPTION or _is_of_an_outer_layer(option, file)) and not others
         if may_matter and layer.lacks(option) and any(map(_is_a_fraction, layer.steps)):
             yield option
 

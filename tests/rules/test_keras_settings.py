@@ -303,10 +303,13 @@ def test_nor_is_the_length_that_a_recurrent_layer_stacks(tmp_path):
     np.testing.assert_allclose(served(tmp_path / "out", SEQUENCES[:, :3]), source(SEQUENCES)[:, :3], atol=1e-5)
 
 
-def test_an_option_that_is_named_like_training_counts_where_a_live_model_serves_it(tmp_path):
+def test_an_option_that_is_named_like_training_counts_where_it_is_served(tmp_path):
     source, x = before_a_layer(Smoothed(0.74))
     source.save(tmp_path / "source.keras")
     bridge.tf.restore(tmp_path / "source.keras", alike := before_a_layer(Smoothed(0.74))[0])
     np.testing.assert_array_equal(alike(x), source(x))
     with pytest.raises(bridge.MismatchError, match="momentum"):
         bridge.tf.restore(tmp_path / "source.keras", before_a_layer(Smoothed(0.31))[0])
+    before_a_layer(Smoothed(0.31))[0].save(tmp_path / "template.keras")
+    with pytest.raises(bridge.MismatchError, match="momentum"):
+        bridge.convert(tmp_path / "source.keras", tmp_path / "out.keras", like=tmp_path / "template.keras")

@@ -122,7 +122,7 @@ def _is_a_baked_size(variable: TensorRecord, uses: GraphUses) -> bool:
         return False
     integers = {value for constant in filter(_are_few_integers, uses.constants) for value in _flat(constant).tolist()}
     old = set(_flat(variable.source).tolist()) - {0, 1}
-    return bool(old) and old <= integers
+    return bool(old) and (old <= integers or bool(uses.compiled_calls))  # which has its sizes in its types
 
 
 def _are_few_integers(source: Source) -> bool:
