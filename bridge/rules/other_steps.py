@@ -22,9 +22,10 @@ def pairs(ours: ModelNumbers, theirs: ModelNumbers) -> Iterator[tuple[Number, Nu
 
 def curves_alone(side: ModelNumbers, other: ModelNumbers) -> list[Number]:
     """Those on its inputs that the other is seen to have nowhere. A stock layer may hide a root."""
-    if other.unseen or other.methods or not (other.is_an_export or other.sight is Sight.LAYERS):
+    is_a_graph = other.is_an_export or bool(side.functions & other.functions)
+    if other.unseen or other.methods or not (is_a_graph or other.sight is Sight.LAYERS):
         return []
-    theirs = {number.value for number in other.curves} | (set() if other.is_an_export else {ROOT})
+    theirs = {number.value for number in other.curves} | (set() if is_a_graph else {ROOT})
     return list(
         other.unexcused(side, (n for n in side.curves if n.standing > Standing.INNER and n.value not in theirs))
     )

@@ -362,6 +362,7 @@ def filtered(gains, w, x):
 
 GAINS = np.random.default_rng(0).normal(size=(2, 41, 2)).astype("f4").view("c8")[..., 0]
 OF_LIVE_MODELS = {
+    "logarithm": OF_EVERY_FORM["logarithm"],
     "complex filter": (filtered, X, *GAINS),
     **{case: CASES[case] for case in ("overlap of boxes", "items in stock", "quantized bits")},
 }
