@@ -86,6 +86,11 @@ def mean_for_each_row(mean, w, x):
     return tf.map_fn(lambda row: tf.cond(tf.reduce_max(row) > 2, lambda: row[0], lambda: tf.constant(mean)), x @ w)
 
 
+def less_an_item(at, w, x):
+    columns = tf.TensorArray("float32", 4).unstack(tf.transpose(x))
+    return (x - columns.read(at)[:, None]) @ w
+
+
 def blended(shares, w, x):
     chances = tf.sigmoid(x @ w)
     return shares[0] * chances[:, 0] + shares[1] * chances[:, 1]
@@ -128,6 +133,7 @@ CASES = {
     "lag": (lagged, X, 1, 2),
     "fallback in a loop": (mean_for_each_row, X, 3.5, 3.6),
     "column in a loop": (lambda at, w, x: tf.map_fn(lambda row: row * (1 - tf.one_hot(at, 4)), x) @ w, X, 1, 2),
+    "item of a list": (less_an_item, X, 1, 2),
     "after a draw": (lambda bits, w, x: quantized(x @ w + tf.floor(tf.random.uniform([6])), bits=bits), X, 8, 3),
     "in which branch": (in_branches, X, (1, 2), (2, 1)),
     "compiled columns": (compiled(lambda at, w, x: x[:, at : at + 2] @ w[:2]), X, 0, 2),
@@ -559,7 +565,7 @@ def in_tf1(function, setting, path):
         v1.enable_control_flow_v2()
 
 
-@pytest.mark.parametrize("case", ["lag", "in which branch", "fallback in a loop", "column in a loop"])
+@pytest.mark.parametrize("case", ["lag", "item of a list", "in which branch", "fallback in a loop", "column in a loop"])
 def test_tf1_spells_the_same_loops_and_conditionals_out(case, tmp_path):
     function, x, old, new = CASES[case]
     source, expected = in_tf1(function, new, tmp_path / "source")

@@ -46,9 +46,10 @@ _WITH_SIZES = {
 }
 # TF1 and a frozen graph spell loops and conditionals out. Without these steps, each has the same ones as in TF2.
 _PASSED_ON = {
-    **dict.fromkeys(("Enter", "RefEnter", "Switch", "RefSwitch", "TensorListFromTensor", "TensorListGetItem"), 0),
-    **dict.fromkeys(("TensorArrayScatterV3", "TensorArrayReadV3"), 2),
+    **dict.fromkeys(("Enter", "RefEnter", "Switch", "RefSwitch", "TensorListFromTensor"), 0),
+    "TensorArrayScatterV3": 2,
 }
+_READ_FROM = {"TensorListGetItem": 0, "TensorArrayReadV3": 2}  # the operand that has the items
 _LAST = 16  # of a function's operations count by themselves, since a template may add a few after them
 
 
@@ -88,8 +89,7 @@ class _Digests:
         self.made: list[_Value] = []
         self.continued: set[tuple[object, int]] = set()  # the way and the detail of each that its own layer takes
         self.count = 0
-        self.loops = 0
-        self.conditions = 0  # of those loops
+        self.conditions = 0  # of the loops that are open
 
     def numbers(self, body: Body) -> Iterator[Number]:
         results = self._function(body, self._arguments(body), body.name or "graph", 0)
@@ -127,7 +127,7 @@ class _Digests:
                 has_several = self.with_sizes or (op is not None and op.kind in graph_features.SPLITS)
                 sources = _digest(found.sources, port if self.with_sizes else number)
                 return found._replace(sources=sources) if has_several else found
-            return found[number % len(found)] if found else given.get(name) or self._state(op, name)
+            return found[number % len(found)] if found else given.get(name) or self._state(op)
 
         for op in body.needed():
             if op.kind not in flat_graph.STATE and op.name not in given:
@@ -150,14 +150,8 @@ class _Digests:
         if not self.with_sizes:
             if made_by := made_from_a_shape(op):
                 return [_of_a_shape(made_by)]
-            if kind.endswith("Exit"):
-                return [_OF_A_LOOP]
-            if kind in _PASSED_ON or _starts_a_pass(op):
-                return operands[_PASSED_ON.get(kind, 0) :][:1]
-            if kind == "LoopCond":  # a count of passes is made of constants alone
-                operands = [*operands, _ANY]
-            if kind == "Merge":  # freezing puts the branch for true first
-                return [self._merged(layer, operands[::-1] if op.layer == "output" else operands)]
+            if (results := self._of_control_flow(op, operands, layer)) is not None:
+                return results
             if kind in ("ResourceGather", "GatherV2") and not is_data(op.origin(0)):  # freezing makes one of the other
                 kind, operands = "Gather", operands[:2]
             sizes = _positions_of_sizes(kind)
@@ -169,6 +163,19 @@ class _Digests:
             self._step(layer, "from the end" if axis < 0 else "from the start", [value._replace(detail=0)], axis)
         return value
 
+    def _of_control_flow(self, op: GraphOp, operands: list[_Value], layer: str) -> list[_Value] | None:
+        if op.kind.endswith("Exit"):
+            return [_OF_A_LOOP]
+        if op.kind in _PASSED_ON or _starts_a_pass(op):
+            return operands[_PASSED_ON.get(op.kind, 0) :][:1]
+        if op.kind in _READ_FROM:
+            return [self._step(f"/{layer}", "Item", [*operands[_READ_FROM[op.kind] :][:1], *operands[1:2]], ())]
+        if op.kind == "LoopCond":  # a count of passes is made of constants alone
+            return [self._step(layer, op.kind, [*operands, _ANY], ())]
+        if op.kind == "Merge":  # freezing puts the branch for true first
+            return [self._merged(layer, operands[::-1] if op.layer == "output" else operands)]
+        return None
+
     def _called(self, op: GraphOp, operands: list[_Value], layer: str, depth: int) -> _Value | list[_Value]:
         is_a_loop = op.kind.endswith("While")
         counts_to_a_size = is_a_loop and not self.with_sizes
@@ -179,16 +186,16 @@ class _Digests:
         branches = []
         for body in op.bodies:
             is_a_condition = is_a_loop and body is op.bodies[-1]
-            self.loops += is_a_loop
             self.conditions += is_a_condition
             branches.append(self._function(body, data, layer, depth + 1))
-            self.loops -= is_a_loop
             self.conditions -= is_a_condition
         results = [result for branch in branches for result in branch]
         if op.kind in _CALLS:
             return results
         if op.kind.endswith("If") and not self.with_sizes:
             return [self._merged(layer, either) for either in zip(*branches, strict=False)]
+        if counts_to_a_size:  # a constant that it only passes on may be that size
+            results = [result for result in results if result.inside or result.layer is not None]
         whole = self._step(layer, op.kind, [*operands, *results], [result.detail for result in results])
         return [_OF_A_LOOP] if counts_to_a_size else whole
 
@@ -226,14 +233,13 @@ class _Digests:
             self.continued.update((given.way, given.detail) for given in own)
         return value
 
-    def _state(self, op: GraphOp | None, name: str) -> _Value:
+    def _state(self, op: GraphOp | None) -> _Value:
         if op is None or op.kind != "Const":
             return _ANY
         if (made_by := made_from_a_shape(op)) and (made_by in FILLED or not self.with_sizes):
             return _of_a_shape(made_by)
         constant = graph_constants.source_of(op.node, self.file)
-        bounds_a_loop = self.conditions or (self.loops and name != op.name)  # or it is one of that loop's arguments
-        may_be_a_length = bounds_a_loop and not self.with_sizes and "int" in constant.dtype
+        may_be_a_length = self.conditions and not self.with_sizes and "int" in constant.dtype
         return _of_constant(None if may_be_a_length else constant)
 
 
