@@ -273,6 +273,25 @@ def test_a_reordering_across_a_lambda_is_a_stated_guess(tmp_path):
     assert "only if turn leaves each value in its place" in rules.assumed[0]
 
 
+def test_a_kernel_that_takes_a_lambdas_image_flattened_is_a_stated_guess(tmp_path):
+    def drafted(*last):
+        first = keras.layers.Lambda(lambda x: keras.ops.transpose(x, (0, 3, 1, 2)), name="turn")
+        layers = [keras.Input((4, 4, 4)), keras.layers.Dense(4), first, *last, keras.layers.Dense(2)]
+        (model := keras.Sequential(layers)).save(tmp_path / "m.keras")
+        rows = model.layers[-1].kernel.shape[0]
+        tree = {"first": TWO_LAYERS["first"], "last": {"kernel": normal(rows, 2), "bias": normal(2)}}
+
+        def call(tree, x):
+            image = dense(tree["first"], x)
+            return dense(tree["last"], image.reshape(2, -1) if rows == 64 else image.mean((1, 2)))
+
+        return bridge.suggest(tmp_path / "m.keras", like=bridge.jax.trace(tree, normal(2, 4, 4, 4), call=call))
+
+    (guess,) = drafted(keras.layers.ReLU(), keras.layers.Flatten()).assumed
+    assert "only if turn transposes nothing" in guess
+    assert not drafted(keras.layers.GlobalAveragePooling2D()).assumed
+
+
 @pytest.mark.parametrize("function", [nn.hard_sigmoid, lambda x: jnp.clip(x / 6 + 0.5, 0, 1)])
 def test_an_activation_may_add_before_or_after_it_scales(tmp_path, function):
     rules, agree = through(tmp_path, keras.layers.Activation("hard_sigmoid"), function)

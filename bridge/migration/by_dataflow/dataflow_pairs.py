@@ -93,6 +93,8 @@ class DataflowPairing:
             if not match.is_tie and _may_turn_other_pairs(*match.nodes):
                 found.assume(_UNSEEN_ROTARY, subject, about=about)
             if all(match.place_of(node) == node.place for node in match.nodes):
+                for layer in filter(None, (node.use.flattened_after for node in match.nodes)):
+                    found.assume(f"it goes as it is, rightly only if {layer} transposes nothing", subject, about=about)
                 continue
             for node in match.nodes:
                 if node.behind:

@@ -7,7 +7,7 @@ from dataclasses import replace
 from math import nan
 from typing import Any
 
-from bridge.migration.trace import grids, rotations
+from bridge.migration.trace import grids, rotations, unknown_layers
 from bridge.migration.trace.activations import Activation, Pick, Term, shared_values
 from bridge.migration.trace.grids import Grid
 from bridge.migration.trace.operations import (
@@ -52,6 +52,7 @@ class Uses:
         self.narrowed: dict[Value, list[OutputSubset]] = {}  # the results of slices, with the outputs that each kept
         self._uses: dict[object, Use] = {}
         self._picked_from: set[Use] = set()  # stacks of experts that at first looked like tables
+        self._in_unknown_order = unknown_layers.flattened_after_one(program)
         self._data = {port.value: _NOTHING_KNOWN for port in program.inputs}
         # What an operation does when a weight is its kernel or its table. False if none is.
         self._as_layer: dict[type[Op], Callable[[Any], bool]] = {
@@ -185,6 +186,7 @@ class Uses:
         if not use.calls and call.data in self._data:
             use.data_order = self._data[call.data].order_along(call.input_axes, len(use.inputs))
             use.behind = self._data[call.data].behind
+            use.flattened_after = self._in_unknown_order.get(call.data, "")
         use.calls.append(call)
         self._consume(op.inputs)
         self._meet(op, but=grid)

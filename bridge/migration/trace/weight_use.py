@@ -50,6 +50,7 @@ class Use:
     # Where the data's own axes could be followed: the order that puts them spatial first and features last.
     data_order: np.ndarray | None = None
     behind: str = ""  # an unknown layer that those axes were followed through
+    flattened_after: str = ""  # or one that may have transposed what it takes
     shift: float = 0.0  # a constant that is added to it, as in 1 + scale
     is_taken_whole: bool = False
     # Otherwise, the groups of outputs that go separate ways, as a fused layer's do.
