@@ -16,7 +16,7 @@ def looks_like_one(constant: Source) -> bool:
     """Whether a constant is a weight, and not a shape, a list of axes or a number in a formula."""
     if constant.dtype in ("int32", "int64", "bool", "string", dtypes.UNKNOWN):
         return prod(constant.shape) > limits.RANK
-    return bool(constant.shape)
+    return bool(constant.shape) and 0 not in constant.shape
 
 
 def constant(name: str, source: Source, is_weight: bool) -> TensorRecord:

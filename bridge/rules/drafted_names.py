@@ -85,7 +85,9 @@ def give_identities(checkpoint: CheckpointRecord, model: ModelTable) -> None:
 
 
 def _is_metric(tensor: TensorRecord) -> bool:
-    return tensor.is_for(Purpose.METRIC)
+    """Or the count of a Normalization layer's samples, which no output depends on either."""
+    is_a_count = tensor.identity is not None and tensor.identity.variable.rpartition("/")[2] == "count"
+    return tensor.is_for(Purpose.METRIC) or (is_a_count and tensor.role is None and not tensor.shape)
 
 
 def _with_training_state_as_drafted(checkpoint: CheckpointRecord, model: ModelTable) -> CheckpointRecord:

@@ -20,7 +20,7 @@ from bridge.reads import views
 from bridge.rules import called_layers
 from bridge.rules.model_homes import Found
 from bridge.rules.number_differences import doubt_between
-from bridge.rules.static_pairs import KEYS_TEXT, Counterparts, LayerState, by_layer
+from bridge.rules.static_pairs import KEYS_TEXT, Counterparts, LayerState
 
 _STATIC_DIFFERS = (
     "the target has another {what} than {theirs}, and keeps it outside its variables. Build or export the target "
@@ -75,16 +75,18 @@ def problems(source: CheckpointRecord, found: Found, target_numbers: Sequence[st
 
 
 def require_as_drafted(source: CheckpointRecord, recorded: Sequence[str], is_carried: Callable[[str], bool]) -> None:
-    """The other model has in its code the statistics that rules do not carry. Its ids may come from any vocabulary."""
-    layers = [layer for layer in by_layer(static_digests.as_tensors(recorded)) if layer.kind != KEYS]
-    drafted = [tensor for layer in layers for tensor in layer.parts.values()]
+    """The other model has in its code the statistics that rules do not carry, and its ids go by their vocabularies."""
+    drafted = static_digests.as_tensors(recorded)
     adapted = [copy for t, copy in static_digests.of_adapted(source.tensors).items() if not is_carried(t.name)]
     source = replace(source, set_aside=(*source.set_aside, *adapted))
     for ours, theirs in Counterparts(source, dict.fromkeys(drafted, ())).pairs:
         for part in ours.differences(theirs):
             if not is_carried(ours.parts[part].name):
+                name = (
+                    theirs.parts[part].name if part in theirs.parts else f"{theirs.owner}/{static_state.PREFIX}{KEYS}"
+                )
                 raise RuleError(
-                    f"{theirs.parts[part].name} of {source.path} is not what it was when the rules were drafted, and "
+                    f"{name} of {source.path} is not what it was when the rules were drafted, and "
                     "they do not carry it. Give the other model the new values and draft them again, or else say so "
                     f"with exclude={f'{theirs.owner}/{static_state.PREFIX}*'!r}"
                 )

@@ -127,12 +127,7 @@ class _GraphNamer:
             return
         if not self.is_keras and not any("/" in name for name in self.variable_names.values()):
             return
-        weights = {}
-        for at, name in self.variable_names.items():
-            # A Normalization layer's count passes for a metric, but those count in floats.
-            counts_samples = name.rpartition("/")[2] == "count" and "int" in self.variables[at].source.dtype
-            if self.variables[at].role is None or counts_samples:
-                weights[at] = name
+        weights = {at: name for at, name in self.variable_names.items() if self.variables[at].role is None}
         for at, identity in graph_identities.identities(self.nodes, weights).items():
             self.variables[at].identity = identity
 
@@ -168,16 +163,13 @@ class _GraphNamer:
                 tensor.role = Role(Purpose.BOOKKEEPING)
             elif at in self.inside_optimizer:
                 tensor.role = Role(Purpose.OPTIMIZER)
-            elif (
-                self.is_keras
-                and (
-                    (
-                        _METRIC_NAMES.fullmatch(self.variable_names[at]) and tensor.source.dtype != "int64"
-                    )  # Normalization's
-                    or any(not _METRIC_EDGES.isdisjoint(trail) for trail in self.trails[at][:1])
-                )
-            ):
+            elif self.is_keras and self._is_of_a_metric(at):
                 tensor.role = Role(Purpose.METRIC)
+
+    def _is_of_a_metric(self, at: int) -> bool:
+        """A Normalization layer has a `count` too, but metrics count in floats."""
+        is_named_so = _METRIC_NAMES.fullmatch(self.variable_names[at]) and self.variables[at].source.dtype != "int64"
+        return bool(is_named_so) or any(not _METRIC_EDGES.isdisjoint(trail) for trail in self.trails[at][:1])
 
     def _use_keras_names(self, linked: Mapping[int, slot_links.GraphSlot]) -> None:
         """A subclassed model leaves no mark on the graph. Its weights keep their paths, and gain an alias."""

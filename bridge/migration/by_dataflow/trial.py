@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from bridge.core import dtypes
+from bridge.keras_model import static_digests
 from bridge.migration.by_dataflow import ports
 from bridge.migration.by_dataflow.structure import NodeMatch, Structure
 from bridge.migration.trace import trial_weights
@@ -100,7 +101,8 @@ class _TrialModel:
         nodes_in = defaultdict(list)
         for node in graph.nodes:
             tensor = state[node.place.tensor]
-            is_constant = tensor.is_fixed and node not in structure.match_of  # the other side may have it as one too
+            may_be_one = tensor.is_fixed or static_digests.may_be_adapted(tensor)
+            is_constant = may_be_one and node not in structure.match_of  # the other side may have it as one
             if dtypes.is_inexact(tensor.source.dtype) and not is_constant:
                 nodes_in[tensor.name].append(node)
         for name, nodes in nodes_in.items():

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from bridge.core import dtypes
 from bridge.core.errors import some
 from bridge.core.tensor import TensorRecord
+from bridge.keras_model import static_digests
 from bridge.migration.by_name.layer_pairs import LayerPairs
 from bridge.migration.by_name.layers import SPARE
 from bridge.migration.conventions.forms import Layer
@@ -17,6 +18,7 @@ def correspondence(pairs: LayerPairs, is_traced: bool, trains_on: bool) -> Corre
     _leave_displaced(pairs)
     if is_traced:
         _leave_constants(pairs)
+        _leave_adapted(pairs)
         _leave_counts(pairs)
     _leave_sums(pairs, trains_on)
     _doubt_namesakes(pairs)
@@ -51,6 +53,14 @@ def _leave_constants(pairs: LayerPairs) -> None:
         pairs.found.settle(fixed, ())
         pairs.found.source_only.update(fixed)
         pairs.found.note("a constant of the graph, which the other model has in its code", *fixed)
+
+
+def _leave_adapted(pairs: LayerPairs) -> None:
+    """The statistics of a Normalization layer. Rules keep their digests, and so refuse a model that has others."""
+    if adapted := [tensor.name for tensor in static_digests.of_adapted(_tensors(pairs.sources_left()))]:
+        pairs.found.settle(adapted, ())
+        pairs.found.source_only.update(adapted)
+        pairs.found.assume("left behind, since the other model has it in its code", *adapted, about=TensorNames())
 
 
 def _leave_counts(pairs: LayerPairs) -> None:
