@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from collections import Counter, defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 
 from bridge.core import log, tree
 from bridge.core.checkpoint import CheckpointRecord
@@ -71,7 +72,9 @@ def refuse_other_names(checkpoint: CheckpointRecord, model: ModelTable) -> None:
 def give_identities(checkpoint: CheckpointRecord, model: ModelTable) -> None:
     """So that what the rules made is found in any file of the target's model, whose metrics keep their values."""
     if model.weights:
-        checkpoint.target_only = (*checkpoint.target_only, _is_metric)
+        digested = (tensor.name.replace(PREFIX, "") for tensor in static_digests.as_tensors(model.static))
+        is_adapted = partial(_is_adapted, {family_of(name) for name in digested if name not in checkpoint.by_name})
+        checkpoint.target_only = (*checkpoint.target_only, _is_metric, is_adapted)
     identities = {weight.name: weight.identity for weight in model.weights}
     for tensor in checkpoint.tensors:
         if tensor.name in identities:
@@ -82,6 +85,11 @@ def give_identities(checkpoint: CheckpointRecord, model: ModelTable) -> None:
             tensor.role = Role(Purpose.SLOT, model.optimizer, slot, weight) if is_slot else Role(Purpose.OPTIMIZER)
         elif model.needs_names and tensor.role is None and tensor.identity is None:
             tensor.identity = WeightIdentity(variable=tensor.name)
+
+
+def _is_adapted(families: Container[str], tensor: TensorRecord) -> bool:
+    """A statistic that the rules leave alone, however its layer is numbered. Its digest is still compared."""
+    return static_digests.may_be_adapted(tensor) and family_of(tensor.name) in families
 
 
 def _is_metric(tensor: TensorRecord) -> bool:

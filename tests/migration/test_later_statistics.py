@@ -15,10 +15,11 @@ ROWS = (np.random.default_rng(0).normal(size=(200, 4, 3)) * [1, 30, 0.2] + [5, 1
 X = ROWS[:2]
 
 
-def forecaster(rows):
-    norm = layers.Normalization()
-    norm.adapt(rows)
-    return keras.Sequential([keras.Input((4, 3)), norm, layers.Dense(4, "relu"), layers.GRU(4), layers.Dense(2)])
+def forecaster(rows, times=1):
+    norms = [layers.Normalization() for _ in range(times)]
+    for norm in norms:
+        norm.adapt(rows)
+    return keras.Sequential([keras.Input((4, 3)), *norms, layers.Dense(4, "relu"), layers.GRU(4), layers.Dense(2)])
 
 
 class Forecaster(nn.Module):
@@ -56,6 +57,8 @@ def test_adapted_statistics_may_be_in_the_ports_code(by_path, tmp_path):
         bridge.jax.save(tmp_path / "out", trained, like=later, rules=rules.inverse())
     with pytest.raises(bridge.MismatchError, match="normalization"):
         bridge.tf.restore(trained, adapted_again, rules=rules.inverse())
+    with pytest.raises(bridge.MismatchError, match="normalization"):
+        bridge.tf.restore(trained, forecaster(ROWS, times=2), rules=rules.inverse())
     assert not bridge.suggest(source, like=bridge.jax.trace(params, X, call=Forecaster(0.5).apply)).check.ok
 
 

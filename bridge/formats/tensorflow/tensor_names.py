@@ -168,7 +168,7 @@ class _GraphNamer:
 
     def _is_of_a_metric(self, at: int) -> bool:
         """A Normalization layer has a `count` too, but metrics count in floats."""
-        is_named_so = _METRIC_NAMES.fullmatch(self.variable_names[at]) and self.variables[at].source.dtype != "int64"
+        is_named_so = _METRIC_NAMES.fullmatch(self.variable_names[at]) and "int" not in self.variables[at].source.dtype
         return bool(is_named_so) or any(not _METRIC_EDGES.isdisjoint(trail) for trail in self.trails[at][:1])
 
     def _use_keras_names(self, linked: Mapping[int, slot_links.GraphSlot]) -> None:
