@@ -59,7 +59,8 @@ def test_adapted_statistics_may_be_in_the_ports_code(by_path, tmp_path):
         bridge.tf.restore(trained, adapted_again, rules=rules.inverse())
     with pytest.raises(bridge.MismatchError, match="normalization"):
         bridge.tf.restore(trained, forecaster(ROWS, times=2), rules=rules.inverse())
-    assert not bridge.suggest(source, like=bridge.jax.trace(params, X, call=Forecaster(0.5).apply)).check.ok
+    with pytest.warns(bridge.BridgeWarning, match="fail their check"):
+        bridge.suggest(source, like=bridge.jax.trace(params, X, call=Forecaster(0.5).apply))
 
 
 def test_rules_refuse_a_later_file_with_another_vocabulary(tmp_path):
