@@ -94,8 +94,9 @@ def _is_adapted(families: Container[str], tensor: TensorRecord) -> bool:
 
 def _is_metric(tensor: TensorRecord) -> bool:
     """Or the count of a Normalization layer's samples, which no output depends on either."""
+    is_one_integer = not tensor.shape and "int" in tensor.source.dtype
     is_a_count = tensor.identity is not None and tensor.identity.variable.rpartition("/")[2] == "count"
-    return tensor.is_for(Purpose.METRIC) or (is_a_count and tensor.role is None and not tensor.shape)
+    return tensor.is_for(Purpose.METRIC) or (is_a_count and tensor.role is None and is_one_integer)
 
 
 def _with_training_state_as_drafted(checkpoint: CheckpointRecord, model: ModelTable) -> CheckpointRecord:

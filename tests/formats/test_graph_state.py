@@ -597,7 +597,10 @@ def test_an_export_of_tf_keras_restores_the_count_of_an_unnamed_normalization(tm
     np.testing.assert_array_equal(target([ages, texts]), source([ages, texts]))
 
 
-@pytest.mark.parametrize(("name", "is_refused"), [("period", True), ("global_step", False)])
+@pytest.mark.parametrize(
+    ("name", "is_refused"),
+    [("period", True), ("bin_count", True), ("discount_days", True), ("global_step", False), ("epoch", False)],
+)
 def test_an_integer_that_the_graph_has_baked_in_takes_no_new_value(name, is_refused, tmp_path):
     module = tf.Module()
     module.w = tf.Variable(np.ones(3, "f4"))
@@ -606,7 +609,7 @@ def test_an_integer_that_the_graph_has_baked_in_takes_no_new_value(name, is_refu
     tf.saved_model.save(module, str(tmp_path / "template"), by_season)
     new = {"w": np.zeros(3, "f4"), name: np.int32(4)}
     if is_refused:
-        with pytest.raises(bridge.MismatchError, match="period +the graph computes with a constant"):
+        with pytest.raises(bridge.MismatchError, match=f"{name} +the graph computes with a constant"):
             bridge.convert(new, tmp_path / "out", like=tmp_path / "template")
         new[name] = np.int32(3)
     bridge.convert(new, tmp_path / "out", like=tmp_path / "template")

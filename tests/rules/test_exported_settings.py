@@ -314,6 +314,7 @@ def test_a_frozen_graph_spells_out_defaults_that_an_export_leaves_out(library, t
         "fallback in a loop",
         "column in a loop",
         "compiled columns",
+        "compiled mean",
     ],
 )
 def test_and_a_template_for_another_batch(case, tmp_path):

@@ -27,7 +27,10 @@ _NOT_COMPILED_IN = (
 )
 _SAMPLED_ROWS = 8
 _PARALLEL, _LEAST_WIDTH = 1 - 1e-4, 4  # a cosine that bfloat16 keeps. Narrower rows reach it by chance
-_COUNTER = re.compile(r"(global_|train_|^|/)step\b|epoch|iter|count|seen|seed|version|variable|/[0-9]+$")
+_COUNTER = re.compile(
+    r"(^|/)(((global|train)_)?step|count|variable(_[0-9]+)?|[0-9]+)($|/)"
+    r"|(\b|_)(epochs?|iter|iterations?|counter|(step|update)_count|seen|seed|version)(\b|_)"
+)
 _STATISTICS = ("-mean", "-variance", "-bin_boundaries")
 
 

@@ -68,6 +68,7 @@ class CompiledProgram:
         self.bounds_on: dict[CompiledValue, list[Source]] = defaultdict(list)
         self.counts: set[int] = set()  # the attributes of the constants that a mean divides by, which are sizes
         self._last_reduced = 0
+        self._has_ranked = False  # so a mean may be over the best k, which only its divisor shows
         self._count = 0
         self._running = ["main"]  # the functions that are open, without the numbers of their copies
         self._regions = 0  # that are open. What they do is no step, since it may be done many times or never
@@ -169,10 +170,12 @@ class CompiledProgram:
         return [result for each in results for result in each]
 
     def _add(self, value: CompiledValue) -> None:
-        if value.kind == "reduce":
+        if value.kind in ("composite", "custom_call") and self.primitive(value) == "top_k":
+            self._has_ranked = True
+        elif value.kind == "reduce":
             axes = [axis for array in self.arrays(value) for axis in array.reshape(-1)]
             self._last_reduced = prod(size for axis, size in enumerate(self.shape(value)) if axis in axes)
-        elif value.is_a_mean or (value.kind, value.function) == ("subtract", "_var"):
+        elif not self._has_ranked and (value.is_a_mean or (value.kind, value.function) == ("subtract", "_var")):
             value.operands = list(map(self._as_a_size, value.operands))
         self.made.append(value)
         if self._regions:
