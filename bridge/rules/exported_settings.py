@@ -15,9 +15,8 @@ from bridge.rules.number_sides import ARITHMETIC, MOST_LISTED, ModelNumbers
 def pairs(ours: ModelNumbers, theirs: ModelNumbers) -> list[tuple[Number, Number]]:
     """Of one model."""
     left, right = ({n.value for n in side.listed if n.use is NumberUse.TRIED_ON} for side in (ours, theirs))
-    if not (ours.is_whole and theirs.is_whole) or (
-        left and right and left != right
-    ):  # each has its first inputs' sizes
+    have_other_sizes = left and right and left != right  # a trace has those of its model's first inputs
+    if have_other_sizes or not (ours.is_whole and theirs.is_whole):
         return []
     unlike = _unlike_layers(ours, theirs)
     if unlike or not (ours.is_an_export and theirs.is_an_export):

@@ -46,8 +46,10 @@ def unlike(ours: ModelNumbers, theirs: ModelNumbers, is_one_model: bool) -> Iter
 
 def _matters(option: Number, side: ModelNumbers, other: ModelNumbers) -> bool:
     """One that is named like a setting of training does if a trace serves it, or if only files have its outer layer."""
-    if option.standing is Standing.OPTION or not _is_a_fraction(_as_given(option)):
-        return option.standing is Standing.OPTION
+    if option.standing is Standing.OPTION:
+        return True
+    if not _is_a_fraction(_as_given(option)):
+        return False
     if not (side.wiring.is_live or other.wiring.is_live):
         return _is_of_an_outer_layer(option, side)
     steps = [n for n in _ExportedLayer(option.family, side).steps if n.use in (*APPLIED_USES, NumberUse.UNKNOWN)]

@@ -26,9 +26,8 @@ def curves_alone(side: ModelNumbers, other: ModelNumbers) -> list[Number]:
     if other.unseen or other.methods or not (is_a_graph or other.sight is Sight.LAYERS):
         return []
     theirs = {number.value for number in other.curves} | (set() if is_a_graph else {ROOT})
-    return list(
-        other.unexcused(side, (n for n in side.curves if n.standing > Standing.INNER and n.value not in theirs))
-    )
+    alone = (curve for curve in side.curves if curve.standing > Standing.INNER and curve.value not in theirs)
+    return list(other.unexcused(side, alone))
 
 
 def with_fields_shown(file: ModelNumbers, export: ModelNumbers) -> set[tuple[str, int]]:
