@@ -160,6 +160,11 @@ class FlatGraph:
                     graph.named_entries[edge] = graph.entries[-1]
         return graph
 
+    def served_as_written(self) -> list[Body]:
+        """Each of its entries once, but for a graph of TF1's that trains too."""
+        bodies = {id(body): body for body in map(Body.as_written, self.entries)}.values()
+        return [b for b in bodies if b.shapes or not any(op.kind.startswith(("Assign", "Apply")) for op in b.ops)]
+
     def _captured(self, meta: Any, number: int) -> GraphOp | None:
         objects = meta.object_graph_def.nodes
         saved = objects[number]

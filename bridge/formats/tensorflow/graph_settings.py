@@ -46,7 +46,7 @@ _WITH_SIZES = {
 }
 # TF1 and a frozen graph spell loops and conditionals out. Without these steps, each has the same ones as in TF2.
 _PASSED_ON = {
-    **dict.fromkeys(("Enter", "RefEnter", "Switch", "RefSwitch", "TensorListFromTensor"), 0),
+    **dict.fromkeys(("Enter", "RefEnter", "TensorListFromTensor"), 0),
     "TensorArrayScatterV3": 2,
 }
 _READ_FROM = {"TensorListGetItem": 0, "TensorArrayReadV3": 2}  # the operand that has the items
@@ -61,6 +61,7 @@ class _Value(NamedTuple):
     inside: int = 0  # of the kinds of those in its own layer
     detail: int = 0  # and of their settings and the order of their operands
     layer: str | None = None  # a constant is in every layer that takes it
+    condition: int = 0  # the `steps` of that which led to it, where a conditional is spelled out
 
     @property
     def way(self) -> tuple[int, int]:
@@ -73,11 +74,10 @@ _OF_A_LOOP = _Value(steps=1, layer="")  # each form gathers its results in anoth
 
 def numbers(graph: FlatGraph, file: Location) -> Iterator[Number]:
     """For each end of a layer: a digest of the steps up to it, then `=`, then one of that layer's settings."""
-    for body in {id(body): body for body in map(Body.as_written, graph.entries)}.values():
+    for body in graph.served_as_written():
         if body.shapes:
             yield from _Digests(file, with_sizes=True).numbers(body)
-        if body.shapes or not any(op.kind.startswith(("Assign", "Apply")) for op in body.ops):  # TF1's may train too
-            yield from _Digests(file, with_sizes=False).numbers(body)
+        yield from _Digests(file, with_sizes=False).numbers(body)
 
 
 class _Digests:
@@ -166,6 +166,8 @@ class _Digests:
     def _of_control_flow(self, op: GraphOp, operands: list[_Value], layer: str) -> list[_Value] | None:
         if op.kind.endswith("Exit"):
             return [_OF_A_LOOP]
+        if op.kind.endswith("Switch") and len(operands) == 2:
+            return [operands[0]._replace(condition=operands[1].steps)]
         if op.kind in _PASSED_ON or _starts_a_pass(op):
             return operands[_PASSED_ON.get(op.kind, 0) :][:1]
         if op.kind in _READ_FROM:
@@ -173,7 +175,8 @@ class _Digests:
         if op.kind == "LoopCond":  # a count of passes is made of constants alone
             return [self._step(layer, op.kind, [*operands, _ANY], ())]
         if op.kind == "Merge":  # freezing puts the branch for true first
-            return [self._merged(layer, operands[::-1] if op.layer == "output" else operands)]
+            condition = max((operand.condition for operand in operands), default=0)
+            return [self._merged(layer, operands[::-1] if op.layer == "output" else operands, condition)]
         return None
 
     def _called(self, op: GraphOp, operands: list[_Value], layer: str, depth: int) -> _Value | list[_Value]:
@@ -193,16 +196,19 @@ class _Digests:
         if op.kind in _CALLS:
             return results
         if op.kind.endswith("If") and not self.with_sizes:
-            return [self._merged(layer, either) for either in zip(*branches, strict=False)]
+            condition = operands[0].steps if operands else 0
+            return [self._merged(layer, either, condition) for either in zip(*branches, strict=False)]
         if counts_to_a_size:  # a constant that it only passes on may be that size
             results = [result for result in results if result.inside or result.layer is not None]
         whole = self._step(layer, op.kind, [*operands, *results], [result.detail for result in results])
         return [_OF_A_LOOP] if counts_to_a_size else whole
 
-    def _merged(self, layer: str, either: Sequence[_Value]) -> _Value:
+    def _merged(self, layer: str, either: Sequence[_Value], condition: int) -> _Value:
         """Each form has other scopes around a conditional, so its result is a layer of its own."""
         self._step(layer, "branches", [_ANY], [branch.detail for branch in either], [each.way for each in either])
-        return self._step(f"/{layer}", "Merge", either, ())
+        if condition:
+            self._step(layer, "condition", [_ANY], condition, [each.way for each in either])
+        return self._step(f"/{layer}", "Merge", either, ())._replace(condition=0)
 
     def _compiled(self, program: CompiledProgram, operands: Sequence[_Value]) -> list[_Value]:
         values = program.given(operands)
@@ -227,6 +233,7 @@ class _Digests:
             _digest(kind, sorted(given.inside for given in own)),
             _digest(settings, sorted(details) if _IN_ANY_ORDER.fullmatch(kind) else details),
             None if all(given.layer is None for given in operands) else layer,
+            max((given.condition for given in operands), default=0),
         )
         if value.layer is not None and "dropout" not in layer.rpartition("/")[2]:  # its rate is a setting of training
             self.made.append(value)
