@@ -3,16 +3,20 @@
 from __future__ import annotations
 
 from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
+from functools import partial
 from itertools import accumulate, zip_longest
 from math import prod
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from bridge.core import limits
 from bridge.core.lazy import np
 from bridge.core.tensor import TensorRecord
+from bridge.formats.tensorflow import operation_traits
 from bridge.formats.tensorflow.graph_dependence import BOUNDS, COMPARISONS, OPERATORS
 from bridge.formats.unreadable import Unreadable
 from bridge.keras_model import listed_steps, model_numbers, step_lists, step_routes, taken_positions
+from bridge.keras_model.architecture import Architecture, ArchitectureStep
+from bridge.keras_model.architecture_traits import ANYTHING
 from bridge.keras_model.listed_steps import ListedStep
 from bridge.keras_model.model_numbers import ON_THE_LEFT, Number, NumberUse, Sight, Standing
 from bridge.keras_model.step_lists import AMONG, FIRST, LAST, PlacedStep
@@ -31,6 +35,8 @@ class ExportedStep(NamedTuple):
     kind: str
     operands: Sequence[Hashable]
     results: Sequence[Hashable]
+    settings: Mapping[str, Any] = {}  # of its window
+    fused: Sequence[str] = ()  # the kinds of the operations that were made a part of it
 
 
 def lines(
@@ -50,7 +56,7 @@ def lines(
                 marks = [] if result in graph.inner else step_routes.marks_of(numbers)
                 routes.count(_layer(step), marks)
                 routes.add(result, step.operands, tuple((result, mark) for mark in marks))
-    found += [*routes.numbers({}, {}, graph.outputs), *graph.lists(), *ranges]
+    found += [*routes.numbers({}, {}, graph.outputs), *graph.lists(), *ranges, *graph.architecture(steps)]
     return model_numbers.lines(found, [Sight.GRAPH, model_numbers.FOLDS])
 
 
@@ -103,6 +109,19 @@ class _ExportedGraph:
         operands = {result: step.operands for result, step in self.makers.items()}
         return step_lists.in_order(self.outputs, lambda key: operands.get(key, ()), found)
 
+    def architecture(self, steps: Sequence[ExportedStep]) -> list[Number]:
+        """A converter has many operations of its own, and may leave an activation to a quantized range."""
+        found = Architecture(())
+        made = dict.fromkeys(self.inputs, found.add([ArchitectureStep(is_data=True)], "graph", [ANYTHING], True))
+        for step in steps:
+            operands = [made[key] for key in step.operands if key in made]
+            for kind in (step.kind, *step.fused):
+                own = operation_traits.of(kind, step.settings, partial(self._values, step))
+                is_a_product = bool(operation_traits.PRODUCT.fullmatch(kind))
+                operands = [found.add(operands, _layer(step), own, is_a_product)]
+            made |= dict.fromkeys(step.results, operands[0])
+        return found.numbers()
+
     def _as_a_step(self, step: ExportedStep) -> ListedStep | None:
         if step.kind == _SLICE:
             starts, stops = self._integers(step), self._integers(step, 2)
@@ -117,8 +136,13 @@ class _ExportedGraph:
         return listed_steps.of_operation(step.kind, constants[0].read().item(), tolerance)
 
     def _integers(self, step: ExportedStep, position: int = 1) -> list[int]:
+        return self._values(step, position, ("int",))
+
+    def _values(
+        self, step: ExportedStep, position: int, kinds: Sequence[str] = ("int32", "int64", "float")
+    ) -> list[Any]:
         constant = self.constants.get(step.operands[position]) if len(step.operands) > position else None
-        return constant.read().reshape(-1).tolist() if constant and _is_small(constant, "int") else []
+        return constant.read().reshape(-1).tolist() if constant and _is_small(constant, *kinds) else []
 
 
 def _explanations(tensor: TensorRecord, powers: Sequence[int]) -> list[Number]:

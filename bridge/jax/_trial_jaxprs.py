@@ -12,7 +12,8 @@ import numpy as np
 from jax.extend import core
 
 from bridge.core.sources import InMemory
-from bridge.formats.tensorflow import suspect_constants
+from bridge.formats.tensorflow import compiled_traits, suspect_constants
+from bridge.formats.tensorflow.compiled_program import CompiledProgram
 from bridge.jax._keras_variables import keras
 from bridge.keras_model import (
     feature_order,
@@ -24,6 +25,7 @@ from bridge.keras_model import (
     trial_calls,
     untracked_variables,
 )
+from bridge.keras_model.architecture import Architecture, ArchitectureStep
 from bridge.keras_model.feature_order import FeatureStep
 from bridge.keras_model.live_layers import is_wired
 from bridge.keras_model.model_numbers import Number, NumberUse, Standing
@@ -91,11 +93,24 @@ def _of_trace(model: Any, variables: list[Any], traced: Any) -> list[Number]:
                 found += [model_numbers.within(owner, scope)] if number.is_outer else []
             else:
                 found.append(number._replace(owner="", standing=Standing.HELD))
+    found += _architecture(traced.replace(jaxpr=jaxpr), inputs)
     if not is_wired(model):
         found += _calls_of_stock_steps(model, steps)
         positions = {given: str(position) for position, given in enumerate(inputs)}
         found += feature_order.by_names(positions, (_flow_step(model.name, step) for step in jaxpr.eqns))
     return trial_calls.without_sizes(found, model, [given.aval for given in inputs])
+
+
+def _architecture(traced: Any, inputs: Sequence[Any]) -> list[Number]:
+    """As its export would show it."""
+    try:
+        module = jax.export.export(jax.jit(core.jaxpr_as_fun(traced)))(*traced.in_avals).mlir_module_serialized
+    except (ValueError, NotImplementedError):  # it calls Python, or a kernel that no export may have
+        return []
+    found = Architecture(given.aval.shape for given in inputs)
+    arguments = [ArchitectureStep(is_data=True)] * len(traced.in_avals)
+    compiled_traits.add(found, CompiledProgram(bytes(module), with_layers=True), arguments)
+    return found.numbers()
 
 
 def _as_needed(jaxpr: Any, count: int) -> list[int]:

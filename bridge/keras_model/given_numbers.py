@@ -15,6 +15,7 @@ from bridge.keras_model import (
     inbound_nodes,
     lambda_code,
     layer_kinds,
+    layer_traits,
     model_numbers,
     model_wiring,
     named_options,
@@ -35,6 +36,7 @@ _OF_LAYERS = {
 }
 _IN_FORMULAS = {
     **{f"{kind}Normalization": {"epsilon": "+"} for kind in ("Batch", "Layer", "Group")},
+    "ELU": {"alpha": "?"},
     "LeakyReLU": {"negative_slope": "?", "alpha": "?"},
 }
 _WITHOUT_CODE = (*_OF_LAYERS, *encoder_settings.KINDS, "ReLU")  # users write norms of their own under Keras's names
@@ -57,6 +59,7 @@ def of_wiring(model: LayerConfig, with_weights: Container[str], given: Iterable[
         *layer_kinds.listing(model, with_weights),
         *wired_routes.numbers(model, with_weights, given),
         *feature_order.of_lookups(model),
+        *layer_traits.numbers(model),
     ]
 
 

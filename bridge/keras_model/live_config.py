@@ -9,7 +9,7 @@ from contextlib import suppress
 from typing import Any
 
 from bridge.keras_model import encoder_settings, model_config, model_wiring, own_code
-from bridge.keras_model.live_layers import is_a, is_keras_2, is_wired
+from bridge.keras_model.live_layers import is_a, is_keras_2, is_stock, is_wired
 from bridge.keras_model.model_config import LayerConfig
 
 
@@ -32,6 +32,8 @@ def _entry(layer: Any) -> dict[str, Any]:
         options = {"layers": [_entry(inner) for inner in layer.layers]} if is_a(layer, "Sequential") else _graph(layer)
     elif is_a(layer, "TextVectorization", "StringLookup", "IntegerLookup"):
         options = encoder_settings.options_of(layer)
+    elif is_a(layer, "Embedding") and is_stock(type(layer)):
+        options = {"mask_zero": layer.mask_zero}
     elif not _has_bulky_options(layer):
         with suppress(Exception):  # the user's own code, which Keras too may be unable to call
             options = own_code.without_idle(layer, layer.get_config())

@@ -14,6 +14,7 @@ from bridge.keras_model import (
     given_numbers,
     lambda_code,
     layer_kinds,
+    listed_traits,
     live_config,
     live_statics,
     model_numbers,
@@ -47,6 +48,8 @@ def of_layers(
     for model in models:
         listed, marks = _listed(model, is_target, is_all)
         of_code = [] if id(model) in traced else _of_own_code(model, is_target, trial)
+        if id(model) in traced or any(number.use is NumberUse.TRAIT for number in of_code):
+            listed = listed_traits.with_options_alone(listed)
         if is_all and any(number.use is NumberUse.LAYER for number in of_code):
             marks.append(Sight.TRACE)
             listed = _as_called(listed, of_code) if not is_wired(model) else listed

@@ -74,6 +74,7 @@ class NumberUse(StrEnum):
     CALLED = "called"  # a scope in which a graph applies a vocabulary or a statistic
     SUSPECT = "suspect"  # a constant of a graph that its weights may have made
     PROGRAM = "program"  # digests of an exported layer's steps and of their settings. Its owner has all its scopes
+    TRAIT = "trait"  # of the architecture of one of its functions, and how often that has it in a row
     TRIED_ON = "tried"  # a digest of the inputs that a live model was traced on
     ON_OUTPUTS = "last"  # a layer that only shifts or scales, after the last weights
     UNSEEN = "unseen"  # code that could not be traced

@@ -13,7 +13,7 @@ from bridge.core.tensor import TensorRecord
 from bridge.keras_model import model_numbers, static_digests
 from bridge.keras_model.model_numbers import Number, NumberUse, Sight, Standing
 from bridge.keras_model.number_pools import NumberPool, are_alike, by_family, may_stand_for
-from bridge.rules import exported_settings, layer_options, lone_numbers, moved_steps, other_steps
+from bridge.rules import exported_settings, layer_options, lone_numbers, moved_steps, other_architectures, other_steps
 from bridge.rules.number_differences import Difference
 from bridge.rules.number_sides import ARITHMETIC, GIVEN_TO_CODE, MOST_LISTED, ModelNumbers
 
@@ -295,7 +295,11 @@ def rivals(ours: ModelNumbers, theirs: ModelNumbers) -> Iterator[tuple[Number, N
 
 def differences(ours: ModelNumbers, theirs: ModelNumbers) -> list[Difference]:
     """Of two files of one model."""
-    return conflicts(ours, theirs, True) or lone_numbers.unanswered(ours, theirs)
+    return (
+        conflicts(ours, theirs, True)
+        or lone_numbers.unanswered(ours, theirs)
+        or other_architectures.differences(ours, theirs)
+    )
 
 
 def not_among(recorded: Sequence[str], static: Iterable[TensorRecord]) -> tuple[str, ...]:

@@ -8,6 +8,7 @@ from typing import NamedTuple
 from bridge.core.static_state import PREFIX
 from bridge.keras_model.model_numbers import Number, NumberUse, Standing
 
+ARCHITECTURE = f"{PREFIX}architecture"  # what `exclude=` knows all of a model's traits by
 _IN_WORDS = (NumberUse.TEXT, NumberUse.SETTING, NumberUse.CURVE)
 _DOUBTS = (NumberUse.CODE, NumberUse.NAMED, NumberUse.LISTED)
 
@@ -29,6 +30,8 @@ class Difference(NamedTuple):
     @property
     def pattern(self) -> str:
         """What `exclude=` takes to let it be."""
+        if any(number and number.use is NumberUse.TRAIT for number in self):
+            return ARCHITECTURE
         is_a_setting = any(number and number.use is NumberUse.SETTING for number in self)  # and not its vocabulary
         return f"{self.theirs.label if self.theirs else self.owner}/{PREFIX}{'number' if is_a_setting else '*'}"
 
@@ -121,6 +124,8 @@ def doubt_between(rival: str) -> str:
 def _in_words(number: Number) -> str:
     if number.use is NumberUse.UNTAKEN:
         return f"{number.value.removeprefix('=') if number.size == 1 else 'an array'} in a branch of its code"
+    if number.use is NumberUse.TRAIT:
+        return number.value
     if number.use is NumberUse.NAMED:
         return f"the option {number.value}"
     if number.use is NumberUse.TOKENS:

@@ -10,7 +10,7 @@ from math import prod
 
 from bridge.core import limits
 from bridge.core.checkpoint import CheckpointRecord
-from bridge.core.static_state import KEYS, ROWS
+from bridge.core.static_state import KEYS, ROWS, is_static
 from bridge.core.tensor import TensorRecord
 from bridge.keras_model import lambda_code, model_numbers, static_digests
 from bridge.keras_model.model_config import unnumbered
@@ -40,6 +40,7 @@ _OF_LAYERS = (
     NumberUse.CALLED,
     NumberUse.SUSPECT,
     NumberUse.PROGRAM,
+    NumberUse.TRAIT,
 )
 WRAPPER = "signaturewrapper"  # how the family of the function that TF makes of a signature starts
 MOST_LISTED = 50  # finding each takes a look at all of the other side's
@@ -48,7 +49,7 @@ MOST_LISTED = 50  # finding each takes a look at all of the other side's
 class ModelNumbers:
     """One side of a comparison."""
 
-    def __init__(self, listed: Sequence[Number], marks: Collection[str], tensors: Iterable[TensorRecord]) -> None:
+    def __init__(self, listed: Sequence[Number], marks: Collection[str], tensors: Sequence[TensorRecord]) -> None:
         self.listed = listed
         self.wiring = ModelLayers(listed)
         listed = [number for number in listed if number.use not in _OF_LAYERS]
@@ -76,6 +77,9 @@ class ModelNumbers:
         self.may_have_folded = model_numbers.FOLDS in marks
         self.is_whole = model_numbers.PART not in marks
         self.is_a_model = bool((self.listed and not self.unread) or self.sight or self.is_as_run)  # not only weights
+        self.arrays = sum(
+            t.role is None and bool(t.shape) and "float" in t.source.dtype and not is_static(t) for t in tensors
+        )
         self.tables = {owner: parts for owner, parts in static_digests.by_layer(tensors).items() if KEYS in parts}
 
     @classmethod
@@ -83,7 +87,7 @@ class ModelNumbers:
         return cls.of_lines(checkpoint.numbers, (*checkpoint.tensors, *checkpoint.set_aside))
 
     @classmethod
-    def of_lines(cls, recorded: Sequence[str], tensors: Iterable[TensorRecord]) -> ModelNumbers:
+    def of_lines(cls, recorded: Sequence[str], tensors: Sequence[TensorRecord]) -> ModelNumbers:
         return cls(model_numbers.parsed(recorded), model_numbers.marks_in(recorded), tensors)
 
     def has_a_graph_of(self, family: str) -> bool:

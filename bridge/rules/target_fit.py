@@ -20,7 +20,15 @@ from bridge.core.tensor import Kind, Purpose, TensorRecord, reading
 from bridge.core.user_warnings import warn
 from bridge.keras_model.model_numbers import Sight
 from bridge.reads import shard_regions, views
-from bridge.rules import composite_weights, fixed_leaves, fixed_numbers, lone_numbers, number_models, stale_constants
+from bridge.rules import (
+    composite_weights,
+    fixed_leaves,
+    fixed_numbers,
+    lone_numbers,
+    number_models,
+    other_architectures,
+    stale_constants,
+)
 from bridge.rules.fit_strategies import Candidates, has_only_order
 from bridge.rules.number_differences import doubt_between
 from bridge.rules.number_sides import ModelNumbers
@@ -101,6 +109,9 @@ def match(source: CheckpointRecord, target: CheckpointRecord, verb: str, fit: Fi
             others = _other_numbers(ours, theirs, is_whole and not fit.resize)
             if not (others or fills_variables) and (is_whole or fit.partial):
                 others = _lone_numbers(result, ours, theirs, is_whole, fit.partial)
+            if is_whole and not others:
+                unlike = other_architectures.differences(ours, theirs, fit.partial)
+                others = [(difference.owner, difference.refusal()) for difference in unlike]
             problems += others
     problems = problems or stale_constants.problems(source, target, found, result.values, uses_all)
     nothing_matched = all(tensor.is_for(Purpose.BOOKKEEPING) or is_static(tensor) for tensor in used)

@@ -49,6 +49,7 @@ def opened(function: Any, tables: Mapping[int, str]) -> tuple[FlatGraph, dict[st
     graph_def = _as_saved(function)
     nodes = {node.name: node for node in graph_def.node}
     owners = {}
+    shapes = {id(getattr(variable, "_handle", None)): variable.shape for variable in function.graph.variables}
     for captured, placeholder in zip(function.captured_inputs[::-1], function.inputs[::-1], strict=False):
         node = nodes[placeholder.op.name]
         if id(captured) in tables:
@@ -56,6 +57,7 @@ def opened(function: Any, tables: Mapping[int, str]) -> tuple[FlatGraph, dict[st
             owners[node.name] = tables[id(captured)]
         elif captured.dtype == tf.resource:
             node.op = "VarHandleOp"
+            node.attr["shape"].shape.CopyFrom(tf.TensorShape(shapes.get(id(captured))).as_proto())
         elif captured.dtype != tf.variant:
             node.op = "Const"
             node.attr["value"].tensor.CopyFrom(tf.make_tensor_proto(captured.numpy(), captured.dtype))

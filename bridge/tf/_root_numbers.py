@@ -35,7 +35,7 @@ from bridge.tf._function_graphs import WHERE
 from bridge.tf._trackables import PresentedRoot
 
 _USES: WeakKeyDictionary[Any, Uses] = WeakKeyDictionary()  # so that a training loop pays once
-_OF_A_WHOLE_TRACE = (NumberUse.SCOPE, NumberUse.SUSPECT, NumberUse.PROGRAM)
+_OF_A_WHOLE_TRACE = (NumberUse.SCOPE, NumberUse.SUSPECT, NumberUse.PROGRAM, NumberUse.TRAIT)
 
 
 class RootNumbers(NamedTuple):

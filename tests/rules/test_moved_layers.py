@@ -57,8 +57,8 @@ def drafted(source, weights, folder):
     return bridge.Rules.from_toml(found.to_toml())
 
 
-def assert_gives(path, rules, weights):
-    opened = bridge.open(path, rules=rules)
+def assert_gives(path, rules, weights, **options):
+    opened = bridge.open(path, rules=rules, **options)
     for number, weight in enumerate(weights):
         assert_same(opened[f"w{number}"].read(), weight.numpy())
 
@@ -225,7 +225,10 @@ def test_swapped_branches_are_an_error_in_a_copy_a_template_and_a_live_model(tmp
 def test_another_setting_alone_is_no_sign_of_another_place(tmp_path):
     rules = drafted(*towers(keras, *BRANCHES["activation"][:2]), tmp_path)
     model, kernels = towers(keras, lambda layers, n: layers.Dense(4, ["relu", "sigmoid"][n]), nothing)
-    assert_gives(*files(model, "m.keras", tmp_path), rules, kernels)
+    (later,) = files(model, "m.keras", tmp_path)
+    with pytest.raises(bridge.RuleError, match="'tanh' where .* 'sigmoid'"):
+        bridge.open(later, rules=rules)
+    assert_gives(later, rules, kernels, exclude="static-architecture")
 
 
 def test_a_layer_that_changed_places_with_a_nested_model_is_an_error(tmp_path):

@@ -38,7 +38,7 @@ class CompiledValue:
     integers: Source | None = None  # which count only as bounds and ids, since most are sizes and positions
     location: int = 0
     function: str = ""  # that it is in
-    type: int | None = None  # of its first operand, or else of its result
+    types: Sequence[int | None] = ()  # of its operands, or else of its results
 
     @property
     def is_a_mean(self) -> bool:
@@ -67,6 +67,8 @@ class CompiledProgram:
         self.steps_on: dict[CompiledValue, list[CompiledValue]] = defaultdict(list)
         self.bounds_on: dict[CompiledValue, list[Source]] = defaultdict(list)
         self.counts: set[int] = set()  # the attributes of the constants that a mean divides by, which are sizes
+        self.passes: list[CompiledValue] = []  # what each loop counts to
+        self.shaped: list[tuple[str, tuple[int, ...]]] = []  # each reshape, call or top_k, and its result's shape
         self._last_reduced = 0
         self._has_ranked = False  # so a mean may be over the best k, which only its divisor shows
         self._count = 0
@@ -106,8 +108,9 @@ class CompiledProgram:
         found = (stablehlo.array(self.code, attribute, kinds) for attribute in value.attributes)
         return [array.read() for array in found if array is not None]
 
-    def shape(self, value: CompiledValue) -> tuple[int, ...]:
-        return () if value.type is None else stablehlo.shape_of(self.code, value.type)
+    def shape(self, value: CompiledValue, operand: int = 0) -> tuple[int, ...]:
+        described = value.types[operand] if operand < len(value.types) else None
+        return () if described is None else stablehlo.shape_of(self.code, described)
 
     def asks_if_equal(self, comparison: CompiledValue) -> bool:
         return any(stablehlo.is_equality(self.code, attribute) for attribute in comparison.attributes)
@@ -136,25 +139,27 @@ class CompiledProgram:
             scope = self._scope(op, outer_scope) if self.with_layers else ()
             result = CompiledValue(kind, operands, scope, op.attributes, location=op.location)
             result.function = self._running[-1]
-            result.type = types.get((op.operands or op.results or [-1])[0])
+            result.types = list(map(types.get, op.operands or op.results))
             results: Sequence[CompiledValue] = [result] * len(op.results)
             if kind == "return":
                 return operands
             if kind == "call" and op.attributes and op.attributes[0] in self.functions:
                 self._running.append(stablehlo.text(self.code, op.attributes[0]).rstrip("_0123456789"))
                 results = self._run(self.functions[op.attributes[0]], operands, {}, scope, depth + 1)
-                self._running.pop()
+                self._note_shape(self._running.pop(), op)
             elif kind == "while" and op.blocks and self.with_layers:
+                self.passes.append(self._bound_of(op.blocks[0], operands, values, depth + 1))
                 results = self._run(op.blocks[-1], operands, values, outer_scope, depth + 1)
             elif kind == "constant" and op.attributes:
                 read = partial(stablehlo.array, self.code, op.attributes[0])
                 results = [CompiledValue(kind, (), (), op.attributes, read(stablehlo.FLOATS), read(stablehlo.INTEGERS))]
             elif kind in _COPIES or (kind in _OF_SHARDING and len(operands) == len(results) == 1):
                 results = operands[:1]
+                self._note_shape(kind, op)
             elif results:
                 if kind in _WITH_REGIONS and not self.with_layers:
                     result.operands = [*operands, *self._run_regions(op, operands, values, depth + 1)]
-                self._add(result)
+                self._add(result, op)
             values |= zip(op.results, results, strict=False)
         return []
 
@@ -169,9 +174,23 @@ class CompiledProgram:
         self._regions -= 1
         return [result for each in results for result in each]
 
-    def _add(self, value: CompiledValue) -> None:
+    def _bound_of(
+        self, condition: MlirBlock, operands: Sequence[CompiledValue], around: Mapping[int, CompiledValue], depth: int
+    ) -> CompiledValue:
+        """What a loop's condition compares with. Its operations are no steps of the model."""
+        count = len(self.made)
+        tests = self._run(condition, operands, around, (), depth)
+        del self.made[count:]
+        return next((test.operands[-1] for test in tests if test.operands), CompiledValue(""))
+
+    def _note_shape(self, maker: str, op: MlirOp) -> None:
+        if op.types and maker.endswith(("reshape", "_resize", "top_k")):
+            self.shaped.append((maker, stablehlo.shape_of(self.code, op.types[0])))
+
+    def _add(self, value: CompiledValue, op: MlirOp) -> None:
         if value.kind in ("composite", "custom_call") and self.primitive(value) == "top_k":
             self._has_ranked = True
+            self._note_shape("top_k", op)
         elif value.kind == "reduce":
             axes = [axis for array in self.arrays(value) for axis in array.reshape(-1)]
             self._last_reduced = prod(size for axis, size in enumerate(self.shape(value)) if axis in axes)

@@ -24,7 +24,7 @@ _SCHEMA = {
     "Named": "string name 1",
     "Values": "*bytes s 2, *int64 i 3, *float f 4, *Shape shape 7, *Named func 9",
     "Value": "Values list 1, bytes s 2, int64 i 3, float f 4, bool b 5, DataType type 6, "
-    "Tensor tensor 8, Named func 10",
+    "Shape shape 7, Tensor tensor 8, Named func 10",
     "Attribute": "string key 1, Value value 2",
     "Node": "string name 1, string op 2, *string input 3, *Attribute attr 5",
     "Signature": "string name 1, *Named input_arg 2, *Named output_arg 3",
@@ -43,7 +43,7 @@ _SCHEMA = {
     "Edge": "int32 node_id 1, string local_name 2",
     "SavedAsset": "int32 asset_file_def_index 1",
     "SavedFunction": "*string concrete_functions 1",
-    "SavedVariable": "bool trainable 3",
+    "SavedVariable": "Shape shape 2, bool trainable 3",
     "SavedBare": "string concrete_function_name 1",
     "SavedConstant": "string operation 1",
     "SavedUser": "string metadata 3",

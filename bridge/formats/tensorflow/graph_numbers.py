@@ -22,6 +22,7 @@ from bridge.formats.tensorflow import (
     graph_file,
     graph_settings,
     graph_steps,
+    graph_traits,
     keras_operations,
     op_settings,
     suspect_constants,
@@ -93,6 +94,7 @@ def uses(graph: FlatGraph, file: Location, given: Iterable[Group], is_keras: boo
     if routes := walk.routes.numbers():
         walk.found["", routes] = None
     walk.found |= {("", (layer,)): None for layer in graph_settings.numbers(graph, file)}
+    walk.found |= {("", (trait,)): None for trait in graph_traits.numbers(graph, file)}
     if is_keras:
         walk.found["", (model_numbers.all_scopes(walk.scopes),)] = None
     return walk.found

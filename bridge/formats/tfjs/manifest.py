@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import re
+from base64 import b64decode
 from bisect import bisect_right
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -27,7 +29,11 @@ from bridge.storage.location import Location
 _NUMBER = (int, float)
 _QUANTIZATION = {"dtype": str, "scale?": _NUMBER, "min?": _NUMBER}
 _MANIFEST = [{"paths": [str], "weights": [{"name": str, "shape": [int], "dtype": str, "quantization?": _QUANTIZATION}]}]
-_NODES = [{"name": str, "op": str, "input?": [str]}]
+_SIZES = ("strides", "dilations", "ksize")
+_ATTRIBUTES = {
+    f"{name}?": {"list?": {"i?": [(str, int)], "s?": [str]}, "s?": str} for name in (*_SIZES, "padding", "fused_ops")
+}
+_NODES = [{"name": str, "op": str, "input?": [str], "attr?": _ATTRIBUTES}]
 _DTYPES = ("float32", "int32", "bool", "complex64", "string")
 _QUANTIZED_DTYPES = ("uint8", "uint16", "float16")
 
@@ -105,7 +111,13 @@ def _of_graph(nodes: Any, tensors: Sequence[TensorRecord]) -> tuple[str, ...]:
     steps = []
     for node in conforming(nodes or [], _NODES, "its graph"):
         operands = [name.partition(":")[0] for name in node.get("input", ()) if not name.startswith("^")]
-        steps.append(ExportedStep(node["name"], node["op"], operands, [node["name"]]))
+        attributes = node.get("attr", {})
+        lists = {name: attributes[name].get("list", {}) for name in (*_SIZES, "fused_ops") if name in attributes}
+        window: dict[str, Any] = {name: list(map(int, listed.get("i", ()))) for name, listed in lists.items()}
+        window["padding"] = b64decode(attributes.get("padding", {}).get("s", ""))
+        fused = [b64decode(kind).decode() for kind in lists.get("fused_ops", {}).get("s", ())]
+        kind = re.sub("^_?Fused(?=Conv|Depthwise|MatMul)", "", node["op"])
+        steps.append(ExportedStep(node["name"], kind, operands, [node["name"]], window, fused))
     return exported_steps.lines(steps, {tensor.key: tensor for tensor in tensors}) if steps else ()
 
 

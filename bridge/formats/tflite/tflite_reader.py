@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from enum import IntEnum
 from functools import partial
 
@@ -14,20 +14,17 @@ from bridge.core.regions import Shape
 from bridge.core.sources import Source
 from bridge.core.tensor import TensorRecord
 from bridge.formats import exported_steps, exported_weights, flatbuffer, unreadable
-from bridge.formats.exported_steps import ExportedStep
 from bridge.formats.flatbuffer import Table
 from bridge.formats.ranges import FileRange
-from bridge.formats.tflite import tflite_sources
+from bridge.formats.tflite import tflite_sources, tflite_steps
 from bridge.formats.tflite.tflite_sources import Span, SparseTensor
 from bridge.keras_model import step_lists
 from bridge.keras_model.model_numbers import Number
 from bridge.storage.location import Location
 
 # The fields that are read, by their positions in TFLite's schema.fbs.
-_OPERATOR_CODES, _SUBGRAPHS, _BUFFERS = 1, 2, 4  # of the model
-_TENSORS, _OPERATORS = 0, 3  # of a subgraph
-_CODE, _INPUTS, _OUTPUTS = 0, 1, 2  # of an operator
-_SMALL_CODE, _ANY_CODE = 0, 3  # of an operator's code
+_SUBGRAPHS, _BUFFERS = 2, 4  # of the model
+_TENSORS = 0  # of a subgraph
 _DATA, _OFFSET, _SIZE = 0, 1, 2  # of a buffer
 
 
@@ -52,13 +49,6 @@ class _QuantizationField(IntEnum):
     AXIS = 6
 
 
-_KINDS = {
-    0: "Add", 2: "ConcatV2", 11: "L2Normalization", 18: "Mul", 34: "Pad", 41: "Sub", 42: "RealDiv", 45: "StridedSlice",
-    55: "Maximum", 57: "Minimum", 58: "Less", 60: "PadV2", 61: "Greater", 62: "GreaterEqual", 63: "LessEqual",
-    64: "Select", 65: "Slice", 66: "Sin", 71: "Equal", 72: "NotEqual", 73: "Log", 75: "Sqrt", 76: "Rsqrt", 78: "Pow",
-    83: "Pack", 90: "FloorDiv", 94: "Fill", 95: "FloorMod", 100: "MirrorPad", 102: "SplitV", 108: "Cos",
-    123: "SelectV2", 130: "BroadcastTo",
-}  # fmt: skip
 _DTYPES = {
     0: "float32", 1: "float16", 2: "int32", 3: "uint8", 4: "int64", 5: "string", 6: "bool", 7: "int16",
     8: "complex64", 9: "int8", 10: "float64", 11: "complex128", 12: "uint64", 15: "uint32", 16: "uint16", 17: "int4",
@@ -93,19 +83,10 @@ def read(file: Location, format: str) -> CheckpointRecord:
             by_place[place] = weight
         if not tensors:
             raise FormatError(f"{file} is a TFLite model with no constants. Open the model that it was converted from")
-        steps = list(_steps(model, subgraphs[0], names))
+        steps = list(tflite_steps.of(model, subgraphs[0], names))
     exported_weights.check_total(tensors, size, file)
     numbers = exported_steps.lines(steps, by_place, ranges)
     return CheckpointRecord(format, str(file), tensors, tree.arrange(tensors, file), numbers=numbers)
-
-
-def _steps(model: Table, main: Table, names: Mapping[Hashable, str]) -> Iterator[ExportedStep]:
-    codes = (max(code.number(_SMALL_CODE, "b"), code.number(_ANY_CODE, "i")) for code in model.tables(_OPERATOR_CODES))
-    operators = {at: _KINDS.get(code, "") for at, code in enumerate(codes)}
-    for step in main.tables(_OPERATORS):
-        operands, results = ([(0, at) for at in step.numbers(field, "i") if at >= 0] for field in (_INPUTS, _OUTPUTS))
-        if results:
-            yield ExportedStep(names.get(results[0], ""), operators.get(step.number(_CODE, "I"), ""), operands, results)
 
 
 def _range_of_results(quantization: Table) -> Iterator[Number]:

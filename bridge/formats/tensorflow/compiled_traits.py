@@ -1,0 +1,181 @@
+"""The architecture of a call that JAX compiled."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+
+from bridge.formats.tensorflow.compiled_program import CompiledProgram, CompiledValue
+from bridge.formats.tensorflow.compiled_slices import CompiledIntegers
+from bridge.keras_model import architecture_traits as traits
+from bridge.keras_model.architecture import Architecture, ArchitectureStep
+from bridge.keras_model.architecture_traits import ANYTHING, Trait
+from bridge.keras_model.model_numbers import OF_A_COMPILED_CALL
+
+_BY_KIND: dict[str, Sequence[Trait]] = {
+    **dict.fromkeys(("round_nearest_even", "round_nearest_afz"), (traits.ROUNDING,)),
+    **dict.fromkeys(("case", "if", "fft"), (ANYTHING,)),
+    "tanh": (traits.TANH,),
+    "logistic": (traits.SIGMOID,), "abs": (traits.ABS,),
+    "exponential_minus_one": traits.OF_AN_EXPONENTIAL, "clamp": (traits.CAP.perhaps(), *traits.OF_A_MAXIMUM),
+}  # fmt: skip
+# JAX's own functions, each with the operation that stands for it. The rest of their formulas do not count.
+_FUNCTIONS = {
+    "leaky_relu": ("multiply", traits.LEAKY), "elu": ("exponential_minus_one", traits.ELU),
+    "selu": ("multiply", traits.SELU), "softplus": ("log_plus_one", traits.SOFTPLUS),
+    "tril": ("select", traits.TO_THE_PAST),
+    "logaddexp": ("log_plus_one", traits.SOFTPLUS.perhaps()), "soft_sign": ("abs", traits.ABS.perhaps()),
+}  # fmt: skip
+_WITH_NO_TRAIT = ("remainder", "floor_divide", "_var")
+_TESTS = {"gt": "greater", "ge": "greaterequal", "lt": "less", "le": "lessequal", "eq": "equal", "ne": "notequal"}
+_PRODUCTS = ("dot_general", "convolution", "dynamic_conv", "case", "if")  # a branch may have one
+
+
+def add(found: Architecture, program: CompiledProgram, given: Sequence[ArchitectureStep]) -> list[ArchitectureStep]:
+    """Gives the step of each result."""
+    steps = program.given(given)
+    integers = CompiledIntegers(program)
+    found.is_counted &= not program.passes
+    found.add((), OF_A_COMPILED_CALL, _sizes(program, integers))
+    if not program.is_read:
+        return [found.add(given, OF_A_COMPILED_CALL, [ANYTHING], True)]
+    for value in program.made:
+        if value.kind != "get_dimension_size":
+            operands = [steps[operand] for operand in value.operands if operand in steps]
+            is_a_lookup = value.kind.endswith("gather") and value.operands[:1] and not value.operands[0].kind
+            is_a_product = bool(is_a_lookup) or (value.kind in _PRODUCTS and value.function != "_resize")
+            layer = value.scope[-1] if value.scope else OF_A_COMPILED_CALL
+            steps[value] = found.add(operands, layer, _of(value, program, integers), is_a_product)
+    return [steps.get(output, ArchitectureStep()) for output in program.outputs]
+
+
+def _sizes(program: CompiledProgram, integers: CompiledIntegers) -> Iterator[Trait]:
+    yield from (traits.of_a_loop(count) for bound in program.passes for count in integers.of(bound)[:1] if count > 0)
+    for maker, shape in program.shaped:
+        if maker == "_resize":
+            yield from traits.of_a_resizing(shape[-3:-1])
+        elif maker == "top_k":
+            yield from map(traits.of_a_ranking, shape[-1:])
+        else:
+            yield from traits.of_a_reshape(shape)
+    if any(value.kind == "fft" for value in program.made):  # its frames start at the multiples of a hop
+        scaled = (v for v in program.made if v.kind == "multiply" and any(each.kind == "iota" for each in v.operands))
+        hops = (integers.of(operand) for value in scaled for operand in value.operands if operand.integers)
+        yield from (traits.of_frames(hop[0]) for hop in hops if hop > [1])
+
+
+def _of(value: CompiledValue, program: CompiledProgram, integers: CompiledIntegers) -> Iterator[Trait]:
+    primitive = program.primitive(value)
+    if value.function in _FUNCTIONS:
+        kind, trait = _FUNCTIONS[value.function]
+        yield from [trait] if value.kind == kind else []
+    elif value.function == "_resize":
+        yield from (
+            [traits.of_a_sampling("gather" in value.kind)] if value.kind.endswith(("gather", "dot_general")) else []
+        )
+    elif value.function in _WITH_NO_TRAIT:
+        return
+    elif primitive in ("erf", "erfc"):  # which may be spelled out, with one absolute value
+        yield from [traits.GELU] if value.kind in ("abs", "composite", "custom_call") else []
+    elif primitive.startswith(("reduce_window", "conv_general")):
+        yield from _of_a_window(value, program, primitive)
+    elif value.kind.endswith("pad"):
+        amounts = integers.paddings(value)
+        padding = traits.of_paddings(list(zip(amounts[::2], amounts[1::2], strict=False)))
+        yield from map(Trait.perhaps, [padding] if padding else [traits.SAME, traits.CAUSAL])
+    elif value.kind == "compare" and primitive not in ("lt", "ge") and _is_of_zero(value):
+        yield traits.MASK if primitive == "ne" else traits.MASK.perhaps()
+    elif value.kind == "reverse":  # of a sequence, it may be what a loop then goes over
+        axes = [axis for array in program.arrays(value) for axis in array.reshape(-1)]
+        is_over_time = program.passes and len(program.shape(value)) == 3 and axes in ([0], [1])
+        yield traits.BACKWARDS if is_over_time else traits.BACKWARDS.perhaps()
+    elif value.kind == "select" and len(value.operands) == 3:
+        yield from _of_a_choice(value, program)
+    else:
+        yield from _BY_KIND.get(value.kind) or _of_a_formula(value)
+
+
+def _of_a_formula(value: CompiledValue) -> Iterator[Trait]:
+    fed_by = [operand.kind for operand in value.operands]
+    bounds = [operand.constant for operand in value.operands if operand.constant]
+    if value.kind == "reduce" and (order := _order_of_a_norm(value)):
+        yield traits.of_a_sum(order)
+    elif value.kind == "maximum" and not (any(bound.read().any() for bound in bounds) or _bounds_a_variance(value)):
+        yield from [traits.RELU] if value.function == "relu" else traits.OF_A_MAXIMUM
+    elif value.kind == "minimum":  # a clip converts the integers that it is given
+        bounds += [given.integers for given in value.operands if given.integers and value.function == "clip"]
+        yield from traits.of_a_minimum([float(bound.read()) for bound in bounds if not bound.shape])
+    elif value.kind == "exponential" and fed_by != ["negate"]:
+        yield from _of_an_exponential(value.operands[0] if fed_by else value)
+    elif value.kind.endswith("dynamic_slice") and any(map(_counts_down, value.operands[1:2])):
+        yield traits.BACKWARDS
+    elif value.kind == "add" and bounds and any(_is_of(operand, "exponential", "negate") for operand in value.operands):
+        yield traits.SIGMOID
+
+
+def _order_of_a_norm(total: CompiledValue) -> int | None:
+    summed = total.operands[0] if total.operands else total
+    return 1 if summed.kind == "abs" else 2 if summed.kind == "multiply" and len(set(summed.operands)) == 1 else None
+
+
+def _bounds_a_variance(maximum: CompiledValue) -> bool:
+    return any(
+        given.kind == "subtract" and any(each.is_a_mean for each in given.operands) for given in maximum.operands
+    )
+
+
+def _of_an_exponential(exponent: CompiledValue) -> Iterator[Trait]:
+    """A softmax takes the maximum from its scores."""
+    if not (_is_of(exponent, "subtract", "maximum") or _is_of(exponent, "subtract", "reduce")):
+        yield from traits.OF_AN_EXPONENTIAL
+        return
+    yield traits.SOFTMAX
+    if exponent.operands[0].kind in ("dot_general", "multiply", "divide"):  # no mask was put on them
+        yield traits.TO_ALL
+
+
+def _counts_down(position: CompiledValue) -> bool:
+    """As a reversed scan does, with `length - 1 - i`. A position may be wrapped around, or joined with others."""
+    ways = (position, *position.operands, *(inner for operand in position.operands for inner in operand.operands))
+    return any(_is_of(way, "subtract", "subtract") for way in ways)
+
+
+def _is_of(value: CompiledValue, kind: str, fed_by: str) -> bool:
+    return value.kind == kind and any(operand.kind == fed_by for operand in value.operands)
+
+
+def _is_of_zero(comparison: CompiledValue) -> bool:
+    constants = (operand.constant or operand.integers for operand in comparison.operands)
+    return any(constant is not None and not constant.read().any() for constant in constants)
+
+
+def _of_a_choice(select: CompiledValue, program: CompiledProgram) -> Iterator[Trait]:
+    test, *branches = select.operands
+    if (
+        test.kind == "compare"
+        and test.function not in (*_FUNCTIONS, *_WITH_NO_TRAIT)
+        and program.primitive(test) in _TESTS
+    ):
+        yield from traits.OF_A_CHOICE if any(operand.constant for operand in test.operands) else ()
+        steps = (branch.step() for branch in branches)
+        numbers = [step[2].read().item() if step and not step[2].shape else None for step in steps]
+        yield from traits.of_a_choice(_TESTS[program.primitive(test)], numbers)
+
+
+def _of_a_window(value: CompiledValue, program: CompiledProgram, primitive: str) -> Iterator[Trait]:
+    """Its attributes are in the order of their names. Where a size is open, its padding is an operand."""
+    settings = [array.reshape(-1).tolist() for array in program.arrays(value)]
+    if value.kind == "convolution" and len(settings) == 8:
+        _, axes, spread, _, amounts, dilations, _, strides = settings
+        padding = traits.of_paddings(list(zip(amounts[::2], amounts[1::2] or amounts, strict=False)))
+        window = [size for axis, size in enumerate(program.shape(value, 1)) if axis in axes]
+        if max(spread) > 1 or _is_of(value, "convolution", "reverse"):  # it is a transposed one
+            yield from (traits.SAME.perhaps(), traits.CAUSAL.perhaps())
+            strides, padding = spread, None
+        yield from traits.of_a_convolution(window, strides, dilations, padding)
+    elif value.kind == "reduce_window" and len(settings) == 5:
+        _, amounts, _, window, strides = settings
+        if not value.function.lstrip("_").startswith("cum"):
+            yield from traits.of_a_pooling("maximum" if "max" in primitive else "mean", window, strides, any(amounts))
+            yield traits.SAME.perhaps()  # a stride may leave nothing to pad
+    elif value.kind in ("dynamic_conv", "custom_call"):
+        yield ANYTHING

@@ -1,0 +1,165 @@
+"""The architecture of each function of a graph."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Sequence
+from functools import partial
+from math import prod
+from typing import Any
+
+from bridge.core import limits
+from bridge.formats.tensorflow import (
+    compiled_layers,
+    compiled_traits,
+    flat_graph,
+    graph_constants,
+    graph_features,
+    graph_file,
+    op_settings,
+    operation_traits,
+)
+from bridge.formats.tensorflow.flat_graph import Body, FlatGraph, GraphOp
+from bridge.formats.tensorflow.graph_dependence import COMPARISONS, INPUTS, OF_SHAPES, OPERATORS, PRODUCTS
+from bridge.formats.unreadable import Unreadable
+from bridge.keras_model import architecture_traits as traits
+from bridge.keras_model.architecture import Architecture, ArchitectureStep
+from bridge.keras_model.architecture_traits import ANYTHING, Trait
+from bridge.keras_model.model_numbers import Number
+from bridge.storage.location import Location
+
+_CALLS = ("PartitionedCall", "StatefulPartitionedCall")
+_POWERS = {"Abs": [1], "Square": [2]}
+_CONSTANT, _DATA = ArchitectureStep(), ArchitectureStep(is_data=True)
+_OF_A_LOOP = ArchitectureStep(is_data=True, is_weighted=True)
+
+
+def numbers(graph: FlatGraph, file: Location) -> Iterator[Number]:
+    for body in graph.served_as_written():
+        placeholders = (op for op in graph_features.arguments_of(body) if isinstance(op, GraphOp))
+        shapes = [[dim.size for dim in graph_file.attribute(op.node, "shape").shape.dim] for op in placeholders]
+        walk = _TraitWalk(Architecture(filter(None, body.shapes or shapes)), file)
+        walk.function(body, [], body.name or "graph", 0)
+        walk.found.variables = len(walk.variables)
+        yield from walk.found.numbers()
+
+
+class _TraitWalk:
+    """Goes through one function, and all that it calls."""
+
+    def __init__(self, found: Architecture, file: Location) -> None:
+        self.found = found
+        self.file = file
+        self.variables: set[GraphOp] = set()
+        self.count = 0
+
+    def function(
+        self, body: Body, arguments: Sequence[ArchitectureStep], caller: str, depth: int
+    ) -> list[ArchitectureStep]:
+        self.count += len(body.ops)
+        if depth > limits.NESTING or self.count > limits.TENSORS:
+            return [self.found.add(arguments, caller, [ANYTHING], True)]
+        given = dict(zip(list(graph_features.arguments_of(body).values())[::-1], arguments[::-1], strict=False))
+        made: dict[str, list[ArchitectureStep]] = {}
+
+        def step_of(tensor: str, op: GraphOp | None = None) -> ArchitectureStep:
+            name, _, port = tensor.partition(":")
+            if op and op.kind in flat_graph.VARIABLES:
+                self.variables.add(op)
+            if op and op.kind.endswith("NextIteration"):  # which comes after what takes it
+                return _OF_A_LOOP
+            if results := made.get(name):
+                position = port.rpartition(":")[2]
+                return results[int(position[:9]) % len(results) if position.isdecimal() else 0]
+            return given.get(name) or (
+                _DATA if op is None or op.kind in (*INPUTS, *flat_graph.VARIABLES) else _CONSTANT
+            )
+
+        for op in body.needed():
+            if op.kind not in (*flat_graph.STATE, *INPUTS):
+                operands = list(map(step_of, op.node.input, op.inputs))
+                made[op.name] = self._results(op, operands, op.layer or caller, depth)
+        return list(map(step_of, body.results))
+
+    def _results(self, op: GraphOp, operands: list[ArchitectureStep], layer: str, depth: int) -> list[ArchitectureStep]:
+        is_a_loop = op.kind.endswith(("While", "NextIteration"))
+        self.found.is_counted &= not is_a_loop
+        if op.kind == "IdentityN":
+            return operands
+        if op.kind in OF_SHAPES:
+            return [_CONSTANT]
+        if op.kind == flat_graph.COMPILED_CALL:
+            return compiled_traits.add(self.found, compiled_layers.program_of(op), operands)
+        if not op.bodies:
+            is_a_product = bool(operation_traits.PRODUCT.fullmatch(op.kind))
+            if "Gather" in op.kind:
+                is_a_product = op.state_at(0) is not None
+            return [self.found.add(operands, layer, self._traits(op), is_a_product)]
+        data = [operand for position, operand in enumerate(operands) if not op.state_at(position)]
+        results = [result for body in op.bodies for result in self.function(body, data, layer, depth + 1)]
+        if op.kind in _CALLS:
+            return results
+        passes = self._passes(op.bodies[-1].ops if is_a_loop else ())
+        return [self.found.add([*operands, *results], layer, passes, is_a_loop)]
+
+    def _passes(self, condition: Iterable[GraphOp]) -> Iterator[Trait]:
+        bounds = (bound for test in condition if test.kind == "Less" for bound in self._constants(test, 1))
+        return (traits.of_a_loop(bound) for bound in bounds if type(bound) is int and bound > 0)
+
+    def _traits(self, op: GraphOp) -> Iterator[Trait]:
+        constants = partial(self._constants, op)
+        is_a_window = "Conv" in op.kind or "Pool" in op.kind
+        settings = dict(op_settings.as_stored(op)) if is_a_window else {}
+        if _bounds_a_variance(op):
+            return
+        yield from operation_traits.of(op.kind, settings, constants, _window(op) if "Conv" in op.kind else ())
+        if op.kind == "LoopCond":
+            yield from self._passes(test for given in op.origins() for test in (given, *given.origins()))
+        elif op.kind == "Sum" and (summed := op.origin(0)) and summed.kind in ("Pow", *_POWERS):
+            powers = _POWERS.get(summed.kind) or self._constants(summed, 1)[:1]
+            yield from (traits.of_a_sum(power) for power in powers if type(power) in (int, float))
+        elif op.kind.startswith("Resize") and (size := op.origin(1)) and size.kind == "Mul":
+            yield from map(traits.of_a_repetition, self._constants(size, 1))
+        elif op.kind == "Softmax" and (scores := op.origin(0)) and scores.kind.endswith((*PRODUCTS, "Mul", "RealDiv")):
+            yield traits.TO_ALL  # no mask was put on them
+        elif op.kind == "Cast" and graph_constants.type_attribute(op.node, "DstT") == "bool":
+            yield traits.MASK.perhaps()
+        elif op.kind in ("Select", "SelectV2") and (test := op.origin(0)) and test.kind in COMPARISONS:
+            yield from traits.OF_A_CHOICE if any(type(bound) is float for bound in self._constants(test, 1)) else ()
+            yield from traits.of_a_choice(test.kind.lower(), [self._number_of(op.origin(branch)) for branch in (1, 2)])
+        for position, given in enumerate(op.inputs):
+            if given and given.name.endswith("/frame_step"):  # as tf.signal names it
+                yield from map(traits.of_frames, constants(position))
+
+    def _number_of(self, branch: GraphOp | None) -> float | None:
+        if branch is None or branch.kind not in OPERATORS:
+            return None
+        numbers = [*self._constants(branch, 0), *self._constants(branch, 1)]
+        return numbers[0] if [type(number) for number in numbers] == [float] else None
+
+    def _constants(self, op: GraphOp, position: int) -> list[Any]:
+        """In a shape that is joined together, a size that is not constant is 0."""
+        given = op.origin(position)
+        if given and given.kind == "Pack" and op.kind in ("Reshape", "Tile"):
+            return [(self._constants(given, size) or [0])[0] for size in range(len(given.inputs[: limits.RANK]))]
+        source = graph_constants.source_of(given.node, self.file) if given and given.kind == "Const" else None
+        if source is None or isinstance(source, Unreadable) or prod(source.shape) > limits.RANK:
+            return []
+        return list(source.read().reshape(-1).tolist())
+
+
+def _window(convolution: GraphOp) -> list[int]:
+    """Empty if nothing shows the shape of its kernel."""
+    kernel = convolution.origin(1)
+    if kernel and kernel.kind == "ExpandDims":
+        kernel = kernel.origin(0)
+    if kernel is None or kernel.kind not in ("Const", *flat_graph.VARIABLES):
+        return []
+    if kernel.object_id is not None:
+        return [dim.size for dim in kernel.node.shape.dim][:-2]
+    frozen = graph_file.attribute(kernel.node, "value").tensor.tensor_shape
+    return [dim.size for dim in frozen.dim or graph_file.attribute(kernel.node, "shape").shape.dim][:-2]
+
+
+def _bounds_a_variance(op: GraphOp) -> bool:
+    difference = op.origin(0) if op.kind == "Maximum" else None
+    return difference is not None and [given.kind for given in difference.origins()] == ["Mean", "Square"]

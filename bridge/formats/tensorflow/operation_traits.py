@@ -1,0 +1,88 @@
+"""What one of TF's operations shows of its model's architecture. TFLite and TensorFlow.js have the same ones."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+from bridge.keras_model import architecture_traits as traits
+from bridge.keras_model.architecture_traits import ANYTHING, Trait
+
+PRODUCT = re.compile(
+    r".*(MatMul|Conv|Einsum|LSTM|GRU|RNN).*|(Resource)?Gather.*|.*NextIteration|.*PyFunc.*|Xla.*|T(PU|RT).*"
+)
+_BY_KIND: dict[str, Sequence[Trait]] = {
+    **dict.fromkeys(("Softmax", "LogSoftmax"), (traits.SOFTMAX,)),
+    **dict.fromkeys(("Erf", "Erfc"), (traits.GELU,)),
+    **dict.fromkeys(("Exp", "Expm1"), traits.OF_AN_EXPONENTIAL),
+    **dict.fromkeys(("Round", "Rint"), (traits.ROUNDING,)),
+    **dict.fromkeys(("Softsign", "ComplexAbs"), (traits.ABS.perhaps(),)),
+    "Relu": (traits.RELU,), "Relu6": (traits.RELU, traits.CAP), "LeakyRelu": (traits.LEAKY,), "Tanh": (traits.TANH,),
+    "Sigmoid": (traits.SIGMOID,), "Elu": (traits.ELU,), "Selu": (traits.ELU, traits.SELU),
+    "Softplus": (traits.SOFTPLUS,), "Abs": (traits.ABS,),
+}  # fmt: skip
+_WITH_ANY_FORMULA = re.compile(
+    "Cudnn.*|.*(LSTM|GRU).*|_.*|.*PyFunc.*|Xla.*|TPU.*|Quantized.*|TRT.*|.*(FFT|Spectrogram).*"
+)
+_CONVOLUTION = re.compile("Conv[23]D(BackpropInput(V2)?)?|Conv|DepthwiseConv2dNative")
+# The short constant that an operation takes at a position. Empty for any other operand.
+Constants = Callable[[int], Sequence[Any]]
+
+
+def of(kind: str, settings: Mapping[str, Any], constants: Constants, kernel: Sequence[int] = ()) -> Iterator[Trait]:
+    """`kernel` has the sizes of a convolution's window, if they are known."""
+    yield from _BY_KIND.get(kind, [ANYTHING] if _WITH_ANY_FORMULA.fullmatch(kind) else ())
+    if kind.startswith(("FakeQuant", "QuantizeAndDequantize")):
+        yield from (traits.ROUNDING, traits.CAP.perhaps(), *traits.OF_A_MAXIMUM)
+    elif kind in ("Minimum", "ClipByValue"):
+        yield from traits.of_a_minimum(constants(1 if kind == "Minimum" else 2))
+        yield from traits.OF_A_MAXIMUM if kind == "ClipByValue" else ()
+    elif kind == "Maximum":
+        yield from traits.OF_A_MAXIMUM if not any(constants(1)) else ()
+    elif kind in ("NotEqual", "Equal", "Greater") and list(constants(1)) == [0]:
+        yield traits.MASK if kind == "NotEqual" else traits.MASK.perhaps()
+    elif kind in ("Pad", "PadV2", "MirrorPad"):
+        yield from _of_a_padding(constants(1))
+    elif kind == "Reshape":
+        yield from traits.of_a_reshape(_integers(constants(1)))
+    elif kind.startswith("Resize") or kind == "ScaleAndTranslate":
+        yield from (*traits.of_a_resizing(_integers(constants(1))), traits.of_a_sampling("Nearest" in kind))
+    elif kind.startswith("Reverse"):  # a recurrent layer has its time first
+        yield traits.BACKWARDS if kind == "ReverseV2" and list(constants(1)) == [0] else traits.BACKWARDS.perhaps()
+    elif kind == "MatrixBandPart" and list(constants(2)) == [0]:
+        yield traits.TO_THE_PAST
+    elif kind == "Tile":
+        yield from (traits.of_a_repetition(count) for count in _integers(constants(1)) if count > 1)
+    elif kind == "TopKV2":
+        yield from map(traits.of_a_ranking, _integers(constants(1)))
+    elif kind == "SpaceToBatchND":
+        yield from traits.of_a_convolution((), (), _integers(constants(1)), traits.SAME)
+    else:
+        yield from _of_a_window(kind, settings, kernel)
+
+
+def _of_a_window(kind: str, settings: Mapping[str, Any], kernel: Sequence[int]) -> Iterator[Trait]:
+    if kind.startswith(("MaxPool", "AvgPool")) and "ksize" in settings:
+        window, strides = (_integers(settings.get(name)) for name in ("ksize", "strides"))
+        is_padded = settings.get("padding") != b"VALID"
+        yield from traits.of_a_pooling("maximum" if kind.startswith("Max") else "mean", window, strides, is_padded)
+    elif kind.startswith("MaxPool"):  # its sizes are operands
+        yield ANYTHING
+    elif _CONVOLUTION.fullmatch(kind):
+        padding = {b"VALID": None, b"SAME": traits.SAME}.get(settings.get("padding", b""), traits.SAME.perhaps())
+        if "Backprop" in kind:
+            yield from (traits.SAME.perhaps(), traits.CAUSAL.perhaps())
+            padding = None
+        strides, dilations = (_integers(settings.get(name)) for name in ("strides", "dilations"))
+        yield from traits.of_a_convolution(kernel, strides, dilations, padding)
+
+
+def _of_a_padding(given: Sequence[Any]) -> Iterator[Trait]:
+    amounts = _integers(given)
+    padding = traits.of_paddings(list(zip(amounts[::2], amounts[1::2], strict=False)))
+    yield from map(Trait.perhaps, filter(None, [padding] if amounts else [traits.SAME, traits.CAUSAL]))
+
+
+def _integers(values: Any) -> list[int]:
+    return [value for value in values if type(value) is int] if isinstance(values, list) else []

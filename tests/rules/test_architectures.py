@@ -1,0 +1,272 @@
+"""Two models whose weights fit, with other activations, windows or sizes. Stock frameworks give the outputs."""
+
+import os
+from itertools import product
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+import keras
+import numpy as np
+import pytest
+import tensorflow as tf
+import tf_keras
+from jax.experimental import jax2tf
+
+import bridge
+from tests.keras_models import randomise
+from tests.rules.test_exported_settings import X, exported, model, served
+from tests.support import ROOT, run_python
+
+L = keras.layers
+RANDOM = np.random.default_rng(0)
+STEPS = RANDOM.normal(size=(3, 12, 2)).astype("f4")
+IMAGES = RANDOM.normal(size=(3, 12, 12, 2)).astype("f4")
+IDS = np.int32([[3, 1, 0, 0], [2, 0, 0, 0]])
+MEANT = "static-architecture"
+
+
+def in_a_row(x, *steps, library=keras):
+    h = given = library.Input(x.shape[1:], dtype=x.dtype.name)
+    for step in steps:
+        h = step(h)
+    return library.Model(given, h)
+
+
+def of_images(*steps):
+    return IMAGES, [*steps, L.GlobalAveragePooling2D(), L.Dense(3)]
+
+
+def of_steps(*steps):
+    return STEPS, [*steps, L.GlobalAveragePooling1D(), L.Dense(3)]
+
+
+def attending(is_causal):
+    layer = L.MultiHeadAttention(2, 2)
+    return lambda x: layer(x, x, use_causal_mask=is_causal)
+
+
+CASES = {
+    "activation": (lambda name: (X, [L.Dense(5, name), L.Dense(3)]), "relu", "gelu"),
+    "one activation fewer": (lambda name: (X, [L.Dense(5, "relu"), L.Dense(5, name), L.Dense(3)]), "relu", None),
+    "exchanged activations": (
+        lambda names: (X, [L.Dense(5, names[0]), L.Dense(5, names[1]), L.Dense(3)]),
+        ("relu", "tanh"),
+        ("tanh", "relu"),
+    ),
+    "activation before a norm": (lambda name: of_steps(L.Dense(4, name), L.LayerNormalization()), None, "relu"),
+    "last activation": (lambda name: (X, [L.Dense(3, name)]), "sigmoid", "softmax"),
+    "stride": (lambda stride: of_images(L.Conv2D(3, 3, stride, "same", activation="relu")), 1, 2),
+    "padding": (lambda padding: of_steps(L.Conv1D(3, 3, padding=padding)), "same", "causal"),
+    "dilation": (lambda rate: of_images(L.SeparableConv2D(3, 3, dilation_rate=rate, activation="relu")), 2, 3),
+    "pooling": (lambda kind: of_images(L.Conv2D(3, 3), kind(2)), L.MaxPooling2D, L.AveragePooling2D),
+    "window on the inputs": (lambda size: of_steps(L.MaxPooling1D(size, 1, "same")), 3, 7),
+    "resizing": (lambda size: of_images(L.Resizing(size, size), L.Conv2D(3, 3, activation="relu")), 6, 9),
+    "period": (
+        lambda shape: (X, [L.Dense(12), L.Reshape(shape), L.Softmax(), L.Flatten(), L.Dense(3)]),
+        (3, 4),
+        (4, 3),
+    ),
+    "repeats": (lambda count: (X, [L.Dense(3), L.RepeatVector(count), L.GRU(3)]), 2, 7),
+    "mask": (lambda masks: (IDS, [L.Embedding(4, 3, mask_zero=masks), L.LSTM(3), L.Dense(3)]), False, True),
+    "direction": (lambda back: (STEPS, [L.GRU(3, go_backwards=back), L.Dense(3)]), False, True),
+    "attention": (lambda is_causal: of_steps(attending(is_causal)), False, True),
+    "top k": (lambda k: (X, [L.Dense(5), lambda h: keras.ops.mean(keras.ops.top_k(h, k)[0], 1)]), 2, 3),
+    "norm": (lambda order: (X, [lambda h: keras.ops.normalize(h, order=order), L.Dense(3)]), 1, 2),
+}
+
+
+def built(case, setting):
+    keras.backend.clear_session()
+    x, steps = CASES[case][0](setting)
+    found = in_a_row(x, *steps)
+    randomise(found.weights)
+    return found, x
+
+
+def fits_only_its_own_architecture(case, folder):
+    _, old, new = CASES[case]
+    built(case, old)[0].export(folder / "template", verbose=False)
+    built(case, new)[0].export(folder / "alike", verbose=False)
+    trained, x = built(case, new)
+    trained.save(folder / "source.keras")
+    trained.export(folder / "source", verbose=False)
+    for source in ("source.keras", "source"):
+        bridge.convert(folder / source, folder / "out", like=folder / "alike", overwrite=True)
+        np.testing.assert_allclose(served(folder / "out", x), trained(x), rtol=1e-4, atol=1e-4)
+        with pytest.raises(bridge.MismatchError, match="outside its variables"):
+            bridge.convert(folder / source, folder / "refused", like=folder / "template")
+        with pytest.raises(bridge.MismatchError, match="outside its variables"):
+            load(folder / source, built(case, old)[0])
+        np.testing.assert_allclose(load(folder / source, built(case, new)[0])(x), trained(x), rtol=1e-4, atol=1e-4)
+    bridge.convert(folder / "source.keras", folder / "meant", like=folder / "template", exclude=MEANT)
+    assert not np.allclose(served(folder / "meant", x), trained(x), rtol=1e-4, atol=1e-5)
+
+
+def load(path, target):
+    if keras.backend.backend() == "jax":
+        return bridge.jax.load(path, like=target)
+    bridge.tf.restore(path, target)
+    return target
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_a_keras_model_fits_only_its_own_architecture(case, tmp_path):
+    fits_only_its_own_architecture(case, tmp_path)
+
+
+class Subclass(keras.Model):
+    def __init__(self, rate):
+        super().__init__()
+        self.window = L.Conv1D(3, 3, dilation_rate=rate, padding="same")
+        self.head = L.Dense(2)
+
+    def call(self, x):
+        return self.head(keras.ops.tanh(self.window(x)))
+
+
+def a_subclass_is_known_by_its_trace(folder):
+    trained, alike, other = Subclass(2), Subclass(2), Subclass(3)
+    for each in (trained, alike, other):
+        each(STEPS)
+    (bridge.jax if keras.backend.backend() == "jax" else bridge.tf).save(folder / "saved", trained)
+    np.testing.assert_array_equal(load(folder / "saved", alike)(STEPS), trained(STEPS))
+    with pytest.raises(bridge.MismatchError, match="outside its variables"):
+        load(folder / "saved", other)
+
+
+def test_a_subclass_is_known_by_its_trace(tmp_path):
+    a_subclass_is_known_by_its_trace(tmp_path)
+
+
+def all_fit_only_their_own(folder):
+    a_subclass_is_known_by_its_trace(Path(folder))
+    for case in CASES:
+        print("case:", case)
+        Path(folder, case).mkdir()
+        fits_only_its_own_architecture(case, Path(folder, case))
+
+
+def test_and_so_on_the_jax_backend(tmp_path):
+    code = f"import {__name__} as tests; tests.all_fit_only_their_own({str(tmp_path)!r})"
+    run_python("-c", code, cwd=ROOT, env=os.environ | {"KERAS_BACKEND": "jax"})
+
+
+def dense(*activations, **options):
+    keras.backend.clear_session()
+    return in_a_row(X, *(L.Dense(4, name, name=f"layer_{n}", **options) for n, name in enumerate(activations)))
+
+
+def test_the_error_names_the_layer_and_a_store_remembers(tmp_path):
+    dense("relu", None).save(tmp_path / "m.keras")
+    bridge.convert(tmp_path / "m.keras", tmp_path / "store")
+    with pytest.raises(bridge.MismatchError, match=f"layer_0.*'tanh' where the checkpoint.*'relu'.*{MEANT}"):
+        bridge.tf.restore(tmp_path / "store", dense("tanh", None))
+    dense("tanh", None).save(tmp_path / "other.keras")
+    bridge.convert(tmp_path / "store", tmp_path / "out.keras", like=tmp_path / "other.keras", exclude=MEANT)
+    assert not bridge.diff(tmp_path / "m.keras", tmp_path / "out.keras").equal
+
+
+def test_a_target_may_end_with_a_step_more_and_start_from_an_array(tmp_path):
+    (trained := dense("relu", None)).save(tmp_path / "m.keras")
+    target = dense("relu", "softmax", kernel_initializer=keras.initializers.Constant(np.ones((4, 4))))
+    bridge.tf.restore(tmp_path / "m.keras", target)
+    np.testing.assert_allclose(target(X), tf.nn.softmax(trained(X)), rtol=1e-6)
+
+
+def test_twin_towers_fit_the_encoder_that_they_share(tmp_path):
+    encoder, inputs = dense("relu", "relu", None), [keras.Input((4,)) for _ in range(2)]
+    twins = tf.Module()
+    twins.encoder = encoder
+    twins.serve = tf.function(lambda a, b: encoder(a) - encoder(b), [tf.TensorSpec(x.shape) for x in inputs])
+    bridge.tf.save(tmp_path / "twins", twins)
+    alone = tf.Module()
+    alone.encoder = dense("relu", "relu", None)
+    bridge.tf.restore(tmp_path / "twins", alone)
+    np.testing.assert_array_equal(alone.encoder(X), encoder(X))
+
+
+def test_a_norm_in_16_bits_has_no_cap(tmp_path):
+    half = in_a_row(X, L.Dense(4, dtype="mixed_float16"), L.GroupNormalization(2, dtype="mixed_float16"), L.Dense(2))
+    half.save(tmp_path / "m.keras")
+    half.export(tmp_path / "template", verbose=False)
+    bridge.convert(tmp_path / "m.keras", tmp_path / "out", like=tmp_path / "template")
+    np.testing.assert_allclose(served(tmp_path / "out", X), half(X), atol=1e-2)
+
+
+def test_tflite_shows_its_windows_and_fused_activations(tmp_path):
+    def convolving(stride, activation):
+        layers = tf_keras.layers
+        steps = [layers.Conv2D(3, 3, stride, activation=activation, use_bias=False), layers.MaxPooling2D(name="pool")]
+        return in_a_row(IMAGES, *steps, layers.Conv2D(1, 1, use_bias=False), library=tf_keras)
+
+    trained = convolving(2, "relu")
+    (path := tmp_path / "m.tflite").write_bytes(tf.lite.TFLiteConverter.from_keras_model(trained).convert())
+    names = {tensor.shape: name for name, tensor in bridge.open(path).items()}
+    kernels = enumerate([names[3, 3, 3, 2], names[1, 1, 1, 3]])
+    rules = [bridge.Rule(name, f"layer_with_weights-{n}/kernel", transpose=[1, 2, 3, 0]) for n, name in kernels]
+    rules += [bridge.Rule(name, drop=True) for shape, name in names.items() if len(shape) != 4]
+    bridge.tf.restore(path, alike := convolving(2, "relu"), rules=bridge.Rules(rules))
+    np.testing.assert_array_equal(alike(IMAGES), trained(IMAGES))
+    for other in (convolving(1, "relu"), convolving(2, "tanh")):
+        with pytest.raises(bridge.MismatchError, match=MEANT):
+            bridge.tf.restore(path, other, rules=bridge.Rules(rules))
+
+
+def looping(passes, w, x):
+    return tf.while_loop(lambda n, _: n < passes, lambda n, h: (n + 1, tf.sin(h)), (0, x @ w))[1]
+
+
+def in_two_forms(of_tf, of_jax):
+    def compiled(setting, w, x):
+        return jax2tf.convert(lambda w, x: of_jax(setting, w, x), with_gradient=False)(w, x)
+
+    return of_tf, compiled
+
+
+def sloped(where):
+    return lambda slopes, w, x: where(x @ w > 0, x @ w * slopes[0], x @ w * slopes[1])
+
+
+FUNCTIONS = {
+    "exchanged slopes": (in_two_forms(sloped(tf.where), sloped(jnp.where)), (1.2, 0.8), (0.8, 1.2)),
+    "passes": (in_two_forms(looping, lambda n, w, x: jax.lax.fori_loop(0, n, lambda _, h: jnp.sin(h), x @ w)), 2, 5),
+    "activation by hand": (
+        in_two_forms(
+            lambda is_relu, w, x: (tf.maximum(x @ w, 0) if is_relu else tf.tanh(x @ w)) @ tf.transpose(w),
+            lambda is_relu, w, x: (jax.nn.relu if is_relu else jnp.tanh)(x @ w) @ w.T,
+        ),
+        False,
+        True,
+    ),
+}
+
+
+@pytest.mark.parametrize("case", FUNCTIONS)
+def test_tf_and_jax_spell_one_architecture_alike(case, tmp_path):
+    forms, old, new = FUNCTIONS[case]
+    for number, (ours, theirs) in enumerate(product(forms, repeat=2)):
+        source = exported(trained := model(ours, new, X, 1), tmp_path / f"source{number}")
+        alike = exported(model(theirs, new, X, 0, is_open=theirs is forms[0]), tmp_path / f"alike{number}")
+        bridge.convert(source, tmp_path / "out", like=alike, overwrite=True)
+        np.testing.assert_allclose(served(tmp_path / "out", X), trained.serve(X), rtol=1e-4, atol=1e-5)
+        other = exported(model(theirs, old, X, 0, is_open=theirs is forms[0]), tmp_path / f"other{number}")
+        with pytest.raises(bridge.MismatchError, match="outside its variables"):
+            bridge.convert(source, tmp_path / "refused", like=other)
+
+
+def with_conditions(first, w, x):
+    tests = [tf.reduce_max(x) > 0, tf.reduce_min(x) > 0]
+    return (
+        tf.cond(tests[first], lambda: tf.tanh(x), lambda: x) + tf.cond(tests[1 - first], lambda: x * x, lambda: -x)
+    ) @ w
+
+
+def test_two_conditionals_may_not_exchange_their_conditions(tmp_path):
+    source = exported(trained := model(with_conditions, 0, X, 1), tmp_path / "source")
+    bridge.convert(source, tmp_path / "out", like=exported(model(with_conditions, 0, X, 0, True), tmp_path / "alike"))
+    np.testing.assert_array_equal(served(tmp_path / "out", X), trained.serve(X))
+    with pytest.raises(bridge.MismatchError, match="outside its variables"):
+        bridge.convert(
+            source, tmp_path / "no", like=exported(model(with_conditions, 1, X, 0, True), tmp_path / "other")
+        )
