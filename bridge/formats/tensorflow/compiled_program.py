@@ -70,7 +70,6 @@ class CompiledProgram:
         self.passes: list[CompiledValue] = []  # what each loop counts to
         self.shaped: list[tuple[str, tuple[int, ...]]] = []  # each reshape, call or top_k, and its result's shape
         self._last_reduced = 0
-        self._has_ranked = False  # so a mean may be over the best k, which only its divisor shows
         self._count = 0
         self._running = ["main"]  # the functions that are open, without the numbers of their copies
         self._regions = 0  # that are open. What they do is no step, since it may be done many times or never
@@ -189,12 +188,11 @@ class CompiledProgram:
 
     def _add(self, value: CompiledValue, op: MlirOp) -> None:
         if value.kind in ("composite", "custom_call") and self.primitive(value) == "top_k":
-            self._has_ranked = True
             self._note_shape("top_k", op)
         elif value.kind == "reduce":
             axes = [axis for array in self.arrays(value) for axis in array.reshape(-1)]
             self._last_reduced = prod(size for axis, size in enumerate(self.shape(value)) if axis in axes)
-        elif not self._has_ranked and (value.is_a_mean or (value.kind, value.function) == ("subtract", "_var")):
+        elif value.is_a_mean or (value.kind, value.function) == ("subtract", "_var"):
             value.operands = list(map(self._as_a_size, value.operands))
         self.made.append(value)
         if self._regions:
