@@ -80,3 +80,21 @@ def test_rules_refuse_a_later_file_with_another_vocabulary(tmp_path):
         bridge.jax.load(reordered, like=table, rules=rules)
     rows = bridge.jax.load(reordered, like=table, rules=rules, exclude="animals/static-*")["rows"]
     np.testing.assert_array_equal(rows[1], served(reordered, tf.constant(["eel"]))[0])
+
+
+class Counting(layers.Layer):
+    def build(self, shape):
+        self.count = self.add_weight((), "ones", name="count", trainable=False)
+
+    def call(self, x):
+        return x / self.count
+
+
+def test_rules_do_not_spare_a_float_that_is_named_count():
+    def regressor(*more):
+        return keras.Sequential([keras.Input((4, 3)), layers.Dense(2, name="fit"), *more])
+
+    params = nn.Dense(2).init(jax.random.key(0), X)
+    rules = bridge.suggest(bridge.tf.trace(regressor(), X), like=bridge.jax.trace(params, X, call=nn.Dense(2).apply))
+    with pytest.raises(bridge.MismatchError, match="count +not in the checkpoint"):
+        bridge.tf.restore(jax.tree.map(np.asarray, params), regressor(Counting()), rules=rules.inverse())
