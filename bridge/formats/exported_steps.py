@@ -12,7 +12,7 @@ from bridge.core import limits
 from bridge.core.lazy import np
 from bridge.core.tensor import TensorRecord
 from bridge.formats.tensorflow import operation_traits
-from bridge.formats.tensorflow.graph_dependence import BOUNDS, COMPARISONS, OPERATORS
+from bridge.formats.tensorflow.graph_dependence import BOUNDS, COMPARISONS, INPUTS, OPERATORS
 from bridge.formats.unreadable import Unreadable
 from bridge.keras_model import listed_steps, model_numbers, step_lists, step_routes, taken_positions
 from bridge.keras_model.architecture import Architecture, ArchitectureStep
@@ -112,9 +112,10 @@ class _ExportedGraph:
     def architecture(self, steps: Sequence[ExportedStep]) -> list[Number]:
         """A converter has many operations of its own, and may leave an activation to a quantized range."""
         found = Architecture(())
-        made = dict.fromkeys(self.inputs, found.add([ArchitectureStep(is_data=True)], "graph", [ANYTHING], True))
+        given = found.add([ArchitectureStep(is_data=True)], "graph", [ANYTHING], True)
+        made = dict.fromkeys(self.inputs, given)
         for step in steps:
-            operands = [made[key] for key in step.operands if key in made]
+            operands = [given] if step.kind in INPUTS else [made[key] for key in step.operands if key in made]
             for kind in (step.kind, *step.fused):
                 own = operation_traits.of(kind, step.settings, partial(self._values, step))
                 is_a_product = bool(operation_traits.PRODUCT.fullmatch(kind))

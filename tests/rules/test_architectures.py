@@ -11,9 +11,12 @@ import numpy as np
 import pytest
 import tensorflow as tf
 import tf_keras
+from google.protobuf.json_format import MessageToDict
 from jax.experimental import jax2tf
+from tensorflow.python.framework.convert_to_constants import convert_variables_to_constants_v2
 
 import bridge
+from tests.formats.test_exported_steps import tfjs
 from tests.keras_models import randomise
 from tests.rules.test_exported_settings import X, exported, model, served
 from tests.support import ROOT, run_python
@@ -194,23 +197,43 @@ def test_a_norm_in_16_bits_has_no_cap(tmp_path):
     np.testing.assert_allclose(served(tmp_path / "out", X), half(X), atol=1e-2)
 
 
-def test_tflite_shows_its_windows_and_fused_activations(tmp_path):
-    def convolving(stride, activation):
-        layers = tf_keras.layers
-        steps = [layers.Conv2D(3, 3, stride, activation=activation, use_bias=False), layers.MaxPooling2D(name="pool")]
-        return in_a_row(IMAGES, *steps, layers.Conv2D(1, 1, use_bias=False), library=tf_keras)
+def convolving(stride, activation):
+    layers = tf_keras.layers
+    steps = [layers.Conv2D(3, 3, stride, activation=activation, use_bias=False), layers.MaxPooling2D()]
+    return in_a_row(IMAGES, *steps, layers.Conv2D(1, 1, use_bias=False), library=tf_keras)
 
-    trained = convolving(2, "relu")
-    (path := tmp_path / "m.tflite").write_bytes(tf.lite.TFLiteConverter.from_keras_model(trained).convert())
-    names = {tensor.shape: name for name, tensor in bridge.open(path).items()}
-    kernels = enumerate([names[3, 3, 3, 2], names[1, 1, 1, 3]])
-    rules = [bridge.Rule(name, f"layer_with_weights-{n}/kernel", transpose=[1, 2, 3, 0]) for n, name in kernels]
-    rules += [bridge.Rule(name, drop=True) for shape, name in names.items() if len(shape) != 4]
-    bridge.tf.restore(path, alike := convolving(2, "relu"), rules=bridge.Rules(rules))
+
+def as_tflite(source, folder):
+    (path := folder / "m.tflite").write_bytes(tf.lite.TFLiteConverter.from_keras_model(source).convert())
+    return path, [1, 2, 3, 0]
+
+
+def as_a_tfjs_graph(source, folder):
+    nodes = (
+        convert_variables_to_constants_v2(tf.function(source).get_concrete_function(IMAGES)).graph.as_graph_def().node
+    )
+    arrays = {node.name: tf.make_ndarray(node.attr["value"].tensor) for node in nodes if node.op == "Const"}
+    return tfjs(folder, {"node": list(map(MessageToDict, nodes))}, arrays), [0, 1, 2, 3]
+
+
+@pytest.mark.parametrize("write", [as_tflite, as_a_tfjs_graph])
+def test_a_converted_graph_shows_its_windows_and_activations(write, tmp_path):
+    path, axes = write(trained := convolving(2, "relu"), tmp_path)
+    kernels = sorted((-np.prod(t.shape), name) for name, t in bridge.open(path).items() if len(t.shape) == 4)
+    to = [bridge.Rule(name, f"layer_with_weights-{n}/kernel", transpose=axes) for n, (_, name) in enumerate(kernels)]
+    to += [bridge.Rule(name, drop=True) for name, t in bridge.open(path).items() if len(t.shape) == 1]  # zero biases
+    bridge.tf.restore(path, alike := convolving(2, "relu"), rules=bridge.Rules(to))
     np.testing.assert_array_equal(alike(IMAGES), trained(IMAGES))
     for other in (convolving(1, "relu"), convolving(2, "tanh")):
         with pytest.raises(bridge.MismatchError, match=MEANT):
-            bridge.tf.restore(path, other, rules=bridge.Rules(rules))
+            bridge.tf.restore(path, other, rules=bridge.Rules(to))
+
+
+def test_a_stride_that_is_no_number_is_damage(tmp_path):
+    path, _ = as_a_tfjs_graph(convolving(2, "relu"), tmp_path)
+    path.write_text(path.read_text().replace('"i": ["1", "2"', '"i": ["1", "two"'))
+    with pytest.raises(bridge.DamagedError, match="the attributes of"):
+        bridge.open(path)
 
 
 def looping(passes, w, x):

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import re
-from base64 import b64decode
 from bisect import bisect_right
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -19,9 +17,9 @@ from bridge.core.lazy import np
 from bridge.core.regions import Region, Shape
 from bridge.core.sources import InMemory, Source, objects, read_flat
 from bridge.core.tensor import Purpose, Role, TensorRecord
-from bridge.formats import exported_steps, exported_weights
-from bridge.formats.exported_steps import ExportedStep
+from bridge.formats import exported_weights
 from bridge.formats.schema import conforming, load_json
+from bridge.formats.tfjs import graph_model
 from bridge.keras_model import given_numbers, model_config, static_options
 from bridge.storage import extents
 from bridge.storage.location import Location
@@ -29,11 +27,6 @@ from bridge.storage.location import Location
 _NUMBER = (int, float)
 _QUANTIZATION = {"dtype": str, "scale?": _NUMBER, "min?": _NUMBER}
 _MANIFEST = [{"paths": [str], "weights": [{"name": str, "shape": [int], "dtype": str, "quantization?": _QUANTIZATION}]}]
-_SIZES = ("strides", "dilations", "ksize")
-_ATTRIBUTES = {
-    f"{name}?": {"list?": {"i?": [(str, int)], "s?": [str]}, "s?": str} for name in (*_SIZES, "padding", "fused_ops")
-}
-_NODES = [{"name": str, "op": str, "input?": [str], "attr?": _ATTRIBUTES}]
 _DTYPES = ("float32", "int32", "bool", "complex64", "string")
 _QUANTIZED_DTYPES = ("uint8", "uint16", "float16")
 
@@ -98,27 +91,13 @@ def read(file: Location, format: str) -> CheckpointRecord:
         raise Malformed("it lists a weight twice")
     found = CheckpointRecord(format, str(file), tensors, tree.arrange(tensors, file))
     if is_graph:
-        return replace(found, numbers=_of_graph(_topology(model).get("node"), tensors))
+        return replace(found, numbers=graph_model.lines(_topology(model).get("node"), tensors))
     if not _topology(model):
         return found
     config = model_config.parsed(_topology(model).get("model_config", _topology(model)))
     with_weights = {name for tensor in tensors for name in tensor.key.split("/")}
     found = replace(found, convention="keras", numbers=given_numbers.lines(config, with_weights))
     return static_state.added(found, static_options.groups(config, {}, {}))
-
-
-def _of_graph(nodes: Any, tensors: Sequence[TensorRecord]) -> tuple[str, ...]:
-    steps = []
-    for node in conforming(nodes or [], _NODES, "its graph"):
-        operands = [name.partition(":")[0] for name in node.get("input", ()) if not name.startswith("^")]
-        attributes = node.get("attr", {})
-        lists = {name: attributes[name].get("list", {}) for name in (*_SIZES, "fused_ops") if name in attributes}
-        window: dict[str, Any] = {name: list(map(int, listed.get("i", ()))) for name, listed in lists.items()}
-        window["padding"] = b64decode(attributes.get("padding", {}).get("s", ""))
-        fused = [b64decode(kind).decode() for kind in lists.get("fused_ops", {}).get("s", ())]
-        kind = re.sub("^_?Fused(?=Conv|Depthwise|MatMul)", "", node["op"])
-        steps.append(ExportedStep(node["name"], kind, operands, [node["name"]], window, fused))
-    return exported_steps.lines(steps, {tensor.key: tensor for tensor in tensors}) if steps else ()
 
 
 def _topology(model: Mapping[str, Any]) -> Mapping[str, Any]:
