@@ -153,3 +153,20 @@ def test_leaving_a_targets_lora_as_it_is_is_not_advised(tmp_path):
     with pytest.raises(bridge.MismatchError, match="own factors would be added") as error:
         bridge.tf.restore(tmp_path / "plain.keras", adapted)
     assert "partial=True" not in str(error.value)
+
+
+@pytest.mark.parametrize("library", [keras, tf_keras])
+def test_a_layers_own_total_and_count_are_no_metric(library, tmp_path):
+    class Centring(library.layers.Layer):
+        def build(self, shape):
+            self.total = self.add_weight(shape=(3,), initializer="zeros", name="total", trainable=False)
+            self.count = self.add_weight(shape=(), initializer="ones", name="count", trainable=False)
+
+        def call(self, x):
+            return x - self.total / self.count
+
+    trained, target = (library.Sequential([library.Input((3,)), Centring(), library.layers.Dense(2)]) for _ in range(2))
+    trained.layers[0].set_weights([np.float32([1, 2, 3]), np.float32(4)])
+    trained.save_weights(path := str(tmp_path / "m.weights.h5"))
+    bridge.tf.restore(path, target)
+    np.testing.assert_array_equal(target(np.ones((1, 3))), trained(np.ones((1, 3))))

@@ -20,6 +20,8 @@ _KERAS_EDGES = frozenset(
 _KERAS_WEIGHTS = re.compile(r".+/(\w*kernel|bias|gamma|beta|moving_mean|moving_variance|embeddings)")
 _METRIC_EDGES = frozenset({"metrics", "_metrics", "layer_metrics", "_loss_tracker", "_compile_metrics"})
 _METRIC_NAMES = re.compile(r"(.*/)?(total|count|(true|false)_(positives|negatives))(_\d+)?")
+# The ways to a layer's own variable. Keras 3 tracks a metric's only in an export's list of all of them.
+_OF_A_LAYER, _OF_AN_OLD_LAYER = re.compile("^(?!.*_all_variables/)"), re.compile(r"layer_with_weights-\d+/\w+$")
 _UNNAMED = re.compile(r"(.*/)?([vV]ariable(_\d+)?)?")
 _CONFIG = "OBJECT_CONFIG_JSON"
 
@@ -156,6 +158,7 @@ class _GraphNamer:
             for variable in self.nodes[node.edges["_trainable_variables"]].edges.values()
         }
         self.is_keras = any(not _KERAS_EDGES.isdisjoint(node.edges) for node in self.nodes if node.edges)
+        self.is_keras_2 = any("layer-0" in node.edges or "keras_api" in node.edges for node in self.nodes)
         for at, tensor in self.variables.items():
             if at in linked or at in trained:
                 continue
@@ -167,9 +170,13 @@ class _GraphNamer:
                 tensor.role = Role(Purpose.METRIC)
 
     def _is_of_a_metric(self, at: int) -> bool:
-        """A Normalization layer has a `count` too, but metrics count in floats."""
-        is_named_so = _METRIC_NAMES.fullmatch(self.variable_names[at]) and "int" not in self.variables[at].source.dtype
-        return bool(is_named_so) or any(not _METRIC_EDGES.isdisjoint(trail) for trail in self.trails[at][:1])
+        """A layer may have a `count` too. Metrics count in floats, and most of tf-keras's have no scope."""
+        name = self.variable_names[at]
+        trails = ["/".join(trail) for trail in self.trails[at]]
+        of_a_layer = _OF_AN_OLD_LAYER if self.is_keras_2 else _OF_A_LAYER
+        is_a_weight = "int" in self.variables[at].source.dtype or ("/" in name and any(map(of_a_layer.search, trails)))
+        is_listed_so = any(not _METRIC_EDGES.isdisjoint(trail) for trail in self.trails[at][:1])
+        return is_listed_so or bool(_METRIC_NAMES.fullmatch(name) and not is_a_weight)
 
     def _use_keras_names(self, linked: Mapping[int, slot_links.GraphSlot]) -> None:
         """A subclassed model leaves no mark on the graph. Its weights keep their paths, and gain an alias."""
