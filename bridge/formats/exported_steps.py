@@ -14,8 +14,8 @@ from bridge.core.tensor import TensorRecord
 from bridge.formats.tensorflow import operation_traits
 from bridge.formats.tensorflow.graph_dependence import BOUNDS, COMPARISONS, INPUTS, OPERATORS
 from bridge.formats.unreadable import Unreadable
-from bridge.keras_model import listed_steps, model_numbers, step_lists, step_routes, taken_positions
-from bridge.keras_model.architecture import Architecture, ArchitectureStep
+from bridge.keras_model import listed_steps, model_numbers, step_lists, step_routes, taken_positions, trait_counts
+from bridge.keras_model.architecture_steps import INPUT, Architecture
 from bridge.keras_model.architecture_traits import ANYTHING
 from bridge.keras_model.listed_steps import ListedStep
 from bridge.keras_model.model_numbers import ON_THE_LEFT, Number, NumberUse, Sight, Standing
@@ -112,7 +112,8 @@ class _ExportedGraph:
     def architecture(self, steps: Sequence[ExportedStep]) -> list[Number]:
         """A converter has many operations of its own, and may leave an activation to a quantized range."""
         found = Architecture(())
-        given = found.add([ArchitectureStep(is_data=True)], "graph", [ANYTHING], True)
+        found.shows_joins = False
+        given = found.add([INPUT], "graph", [ANYTHING], True)
         made = dict.fromkeys(self.inputs, given)
         for step in steps:
             operands = [given] if step.kind in INPUTS else [made[key] for key in step.operands if key in made]
@@ -121,7 +122,7 @@ class _ExportedGraph:
                 is_a_product = bool(operation_traits.PRODUCT.fullmatch(kind))
                 operands = [found.add(operands, _layer(step), own, is_a_product)]
             made |= dict.fromkeys(step.results, operands[0])
-        return found.numbers()
+        return trait_counts.numbers(found)
 
     def _as_a_step(self, step: ExportedStep) -> ListedStep | None:
         if step.kind == _SLICE:

@@ -22,10 +22,11 @@ from bridge.keras_model import (
     reached_numbers,
     step_routes,
     taken_positions,
+    trait_counts,
     trial_calls,
     untracked_variables,
 )
-from bridge.keras_model.architecture import Architecture, ArchitectureStep
+from bridge.keras_model.architecture_steps import INPUT, VARIABLE, Architecture
 from bridge.keras_model.feature_order import FeatureStep
 from bridge.keras_model.live_layers import is_wired
 from bridge.keras_model.model_numbers import Number, NumberUse, Standing
@@ -108,9 +109,9 @@ def _architecture(traced: Any, inputs: Sequence[Any]) -> list[Number]:
     except (ValueError, NotImplementedError):  # it calls Python, or a kernel that no export may have
         return []
     found = Architecture(given.aval.shape for given in inputs)
-    arguments = [ArchitectureStep(is_data=True)] * len(traced.in_avals)
+    arguments = [VARIABLE] * (len(traced.in_avals) - len(inputs)) + [INPUT] * len(inputs)
     compiled_traits.add(found, CompiledProgram(bytes(module), with_layers=True), arguments)
-    return found.numbers()
+    return trait_counts.numbers(found)
 
 
 def _as_needed(jaxpr: Any, count: int) -> list[int]:

@@ -6,9 +6,8 @@ from collections.abc import Iterator, Sequence
 from enum import IntEnum
 from typing import NamedTuple
 
-ACTIVATION, LAST_ACTIVATION = "activation", "last activation"
-_OVERFLOW = 6e4
-_WIDEST_LOCAL = 4  # a wider pooling with no padding may be a global one, which another model has as a mean
+ACTIVATION, LAST_ACTIVATION, ATTENTION = "activation", "last activation", "attention"
+_OVERFLOW = 448  # the greatest float of 8 bits
 
 
 class Weight(IntEnum):
@@ -38,9 +37,15 @@ ELU, SELU, SOFTPLUS = Trait(ACTIVATION, "elu"), Trait(ACTIVATION, "selu"), Trait
 ABS, ROUNDING = Trait(ACTIVATION, "absolute value"), Trait(ACTIVATION, "rounding")
 SOFTMAX = Trait(LAST_ACTIVATION, "softmax", Weight.CHOICE)
 MASK = Trait("mask", "of zeros")
-TO_THE_PAST, TO_ALL = (Trait("attention", value, Weight.CHOICE) for value in ("to the past", "to all"))
+MASKED, UNMASKED = (Trait(ATTENTION, value, Weight.CHOICE) for value in ("with a mask", "with no mask"))
+SWISH, TIMES = Trait("gate", "as in a swish"), Trait("gate", "")  # a product of two values may turn out to be one
+JOIN = Trait("join", "of several ways, as in a residual")  # that weights are then applied to
 BACKWARDS = Trait("direction", "backwards")
 SAME, CAUSAL = Trait("padding", "same"), Trait("padding", "causal")
+ZEROS, COPIES = (Trait("filling of edges", value, Weight.CHOICE) for value in ("with a constant", "with the data"))
+EVENLY, MORE_BEFORE, MORE_AFTER = (
+    Trait("edges", value, Weight.CHOICE) for value in ("even", "wider before", "wider after")
+)
 
 # What a formula may spell out with each.
 OF_A_MAXIMUM = (RELU.perhaps(), LEAKY.perhaps())
@@ -58,28 +63,48 @@ def of_a_convolution(
         yield dilation if reaches_out else dilation.perhaps()
     if padding and reaches_out:  # a stride may leave nothing to pad
         yield padding if window and max(strides, default=1) == 1 else padding.perhaps()
+    if padding == SAME and reaches_out and window and max(window) % 2 and max(strides, default=1) == 2:
+        yield MORE_AFTER  # on an even size, where a padding by hand is often even
 
 
 def of_a_pooling(kind: str, window: Sequence[int], strides: Sequence[int], is_padded: bool) -> Iterator[Trait]:
-    may_be_global = max(window, default=1) > _WIDEST_LOCAL and not is_padded
+    """One that may be over a whole image may be a mean or a maximum in another model."""
+    widest = max(window, default=1)
+    may_be_global = widest > 2 and not is_padded and max(strides, default=1) in (1, widest)
     found = [
         *sized("pooling", window, f"{kind} of "),
         *of_a_convolution(window, strides, (), SAME if is_padded else None),
     ]
-    return (trait._replace(weight=Weight.SIZE) if may_be_global else trait for trait in found)
+    yield from (trait._replace(weight=Weight.SIZE) if may_be_global else trait for trait in found)
+    yield from [of_a_global_pooling(kind).perhaps()] if may_be_global else []
 
 
-def of_paddings(pairs: Sequence[Sequence[int]]) -> Trait | None:
-    """Before and after each axis."""
-    return SAME if any(after for _, after in pairs) else CAUSAL if any(before for before, _ in pairs) else None
+def of_a_global_pooling(kind: str) -> Trait:
+    return Trait("global pooling", kind, Weight.CHOICE)
+
+
+def of_a_pad(amounts: Sequence[int]) -> Iterator[Trait]:
+    """`amounts` has those before and after each axis, if they are known. A convolution may pad so by itself."""
+    padding = of_paddings(amounts)
+    yield from map(Trait.perhaps, [padding] if padding else [SAME, CAUSAL])
+    yield from [edges_of(amounts)] if padding else map(Trait.perhaps, (EVENLY, MORE_BEFORE, MORE_AFTER))
+
+
+def edges_of(amounts: Sequence[int]) -> Trait:
+    surplus = sum(amounts[1::2]) - sum(amounts[::2])
+    return MORE_AFTER if surplus > 0 else MORE_BEFORE if surplus else EVENLY
+
+
+def of_paddings(amounts: Sequence[int]) -> Trait | None:
+    return SAME if any(amounts[1::2]) else CAUSAL if any(amounts) else None
 
 
 def of_a_minimum(bound: Sequence[float]) -> Iterator[Trait]:
-    """`bound` is empty unless it is a constant. Norms in 16 bits guard against an overflow."""
+    """`bound` is empty unless it is a constant. Layers in 8 or 16 bits guard against an overflow."""
     if len(bound) != 1 or type(bound[0]) is not float:
         yield CAP.perhaps()
     elif bound[0] < _OVERFLOW:
-        yield CAP
+        yield from (CAP, Trait("cap", f"at {bound[0]:.2g}", Weight.CHOICE))
 
 
 def of_a_reshape(shape: Sequence[int]) -> Iterator[Trait]:
@@ -95,6 +120,11 @@ def of_a_resizing(sizes: Sequence[int]) -> Iterator[Trait]:
 
 def of_a_sampling(is_nearest: bool) -> Trait:
     return Trait("sampling", "of the nearest" if is_nearest else "in between", Weight.CHOICE)
+
+
+def of_a_grid(where: str = "centres") -> Trait:
+    """The points that a resizing aligns."""
+    return Trait("alignment", f"of {where}", Weight.CHOICE)
 
 
 def of_a_sum(power: float) -> Trait:

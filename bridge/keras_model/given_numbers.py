@@ -15,10 +15,10 @@ from bridge.keras_model import (
     inbound_nodes,
     lambda_code,
     layer_kinds,
-    layer_traits,
     model_numbers,
     model_wiring,
     named_options,
+    wired_architecture,
     wired_routes,
     wired_slices,
 )
@@ -59,7 +59,7 @@ def of_wiring(model: LayerConfig, with_weights: Container[str], given: Iterable[
         *layer_kinds.listing(model, with_weights),
         *wired_routes.numbers(model, with_weights, given),
         *feature_order.of_lookups(model),
-        *layer_traits.numbers(model),
+        *wired_architecture.numbers(model),
     ]
 
 

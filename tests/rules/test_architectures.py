@@ -49,6 +49,15 @@ def attending(is_causal):
     return lambda x: layer(x, x, use_causal_mask=is_causal)
 
 
+def residual(is_added):
+    layer = L.Dense(4, "tanh")
+    return lambda x: x + layer(x) if is_added else layer(x)
+
+
+def halving(is_by_hand):
+    return [L.ZeroPadding2D(1), L.Conv2D(3, 3, 2)] if is_by_hand else [L.Conv2D(3, 3, 2, "same")]
+
+
 CASES = {
     "activation": (lambda name: (X, [L.Dense(5, name), L.Dense(3)]), "relu", "gelu"),
     "one activation fewer": (lambda name: (X, [L.Dense(5, "relu"), L.Dense(5, name), L.Dense(3)]), "relu", None),
@@ -59,6 +68,14 @@ CASES = {
     ),
     "activation before a norm": (lambda name: of_steps(L.Dense(4, name), L.LayerNormalization()), None, "relu"),
     "last activation": (lambda name: (X, [L.Dense(3, name)]), "sigmoid", "softmax"),
+    "swish": (lambda name: (X, [L.Dense(5, name), L.Dense(3)]), "sigmoid", "swish"),
+    "residual": (lambda is_added: (X, [L.Dense(4), residual(is_added), L.Dense(3)]), False, True),
+    "global pooling": (
+        lambda kind: (IMAGES, [L.Conv2D(3, 3), kind(), L.Dense(3)]),
+        L.GlobalAveragePooling2D,
+        L.GlobalMaxPooling2D,
+    ),
+    "edges of a stride": (lambda is_by_hand: of_images(*halving(is_by_hand)), False, True),
     "stride": (lambda stride: of_images(L.Conv2D(3, 3, stride, "same", activation="relu")), 1, 2),
     "padding": (lambda padding: of_steps(L.Conv1D(3, 3, padding=padding)), "same", "causal"),
     "dilation": (lambda rate: of_images(L.SeparableConv2D(3, 3, dilation_rate=rate, activation="relu")), 2, 3),
@@ -187,6 +204,83 @@ def test_twin_towers_fit_the_encoder_that_they_share(tmp_path):
     alone.encoder = dense("relu", "relu", None)
     bridge.tf.restore(tmp_path / "twins", alone)
     np.testing.assert_array_equal(alone.encoder(X), encoder(X))
+
+
+def test_two_configurations_show_where_a_norm_is(tmp_path):
+    def block(order):
+        keras.backend.clear_session()
+        return in_a_row(X, L.Dense(4), *[L.BatchNormalization(), L.ReLU()][::order], L.Dense(2))
+
+    block(1).save(tmp_path / "m.keras")
+    bridge.tf.restore(tmp_path / "m.keras", block(1))
+    with pytest.raises(bridge.MismatchError, match=MEANT):
+        bridge.tf.restore(tmp_path / "m.keras", block(-1))
+
+
+def test_each_keras_has_another_hard_sigmoid(tmp_path):
+    old, new = (
+        in_a_row(
+            X, library.layers.Dense(4, "hard_sigmoid", name="a"), library.layers.Dense(2, name="b"), library=library
+        )
+        for library in (tf_keras, keras)
+    )
+    bridge.tf.save(path := tmp_path / "saved", old)
+    with pytest.raises(bridge.MismatchError, match="'at 6' where the checkpoint has the cap 'at 1'"):
+        bridge.tf.restore(path, new)
+    bridge.tf.restore(path, new, exclude=MEANT)
+    assert not np.allclose(new(X), old(X), atol=1e-3)
+
+
+def quantized(mode):
+    (found := dense("relu", None)).quantize(mode)
+    return found
+
+
+def both_ways(**options):
+    keras.backend.clear_session()
+    return in_a_row(STEPS, L.Bidirectional(L.GRU(3, **options), name="both"), L.Dense(2, name="head"))
+
+
+def pooled(layer):
+    return in_a_row(IMAGES, L.Conv2D(3, 9, name="window"), layer, L.Flatten(), L.Dense(2, name="head"))
+
+
+ALIKE = {
+    "int8": (lambda: quantized("int8"), lambda: quantized("int8"), X),
+    "unrolled": (both_ways, lambda: both_ways(unroll=True), STEPS),
+    "pooling of all": (lambda: pooled(L.AveragePooling2D(4)), lambda: pooled(L.GlobalAveragePooling2D()), IMAGES),
+}
+
+
+@pytest.mark.parametrize("case", ALIKE)
+def test_other_ways_to_write_one_architecture_fit(case, tmp_path):
+    first, second, x = ALIKE[case]
+    (trained := first()).export(tmp_path / "source", verbose=False)
+    bridge.tf.restore(tmp_path / "source", target := second())
+    np.testing.assert_allclose(target(x), trained(x), atol=1e-5)
+    trained.save(tmp_path / "m.keras")
+    second().export(tmp_path / "template", verbose=False)
+    bridge.convert(tmp_path / "m.keras", tmp_path / "out", like=tmp_path / "template")
+    np.testing.assert_allclose(served(tmp_path / "out", x), trained(x), atol=1e-5)
+
+
+def test_a_fed_rate_of_dropout_joins_nothing(tmp_path):
+    def saved(name, drops):
+        v1 = tf.compat.v1
+        with tf.Graph().as_default(), v1.Session() as session:
+            x = v1.placeholder(tf.float32, (None, 4))
+            h = tf.tanh(x @ v1.get_variable("first", (4, 4)))
+            y = (v1.nn.dropout(h, rate=v1.placeholder_with_default(0.0, ())) if drops else h) @ v1.get_variable(
+                "last", (4, 2)
+            )
+            session.run(v1.global_variables_initializer())
+            v1.saved_model.simple_save(session, str(tmp_path / name), {"x": x}, {"y": y})
+            return session.run(y, {x: X})
+
+    expected, _ = saved("source", True), saved("template", False)
+    bridge.convert(tmp_path / "source", tmp_path / "out", like=tmp_path / "template")
+    loaded = tf.saved_model.load(str(tmp_path / "out"))
+    np.testing.assert_allclose(loaded.signatures["serving_default"](x=tf.constant(X))["y"], expected, atol=1e-6)
 
 
 def test_a_norm_in_16_bits_has_no_cap(tmp_path):

@@ -2,31 +2,31 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from math import isnan
 
 from bridge.formats.tensorflow.compiled_program import CompiledProgram, CompiledValue
 from bridge.formats.tensorflow.compiled_slices import CompiledIntegers
 from bridge.keras_model import architecture_traits as traits
-from bridge.keras_model.architecture import Architecture, ArchitectureStep
+from bridge.keras_model.architecture_steps import CONSTANT, VARIABLE, Architecture, ArchitectureStep
 from bridge.keras_model.architecture_traits import ANYTHING, Trait
 from bridge.keras_model.model_numbers import OF_A_COMPILED_CALL
 
 _BY_KIND: dict[str, Sequence[Trait]] = {
     **dict.fromkeys(("round_nearest_even", "round_nearest_afz"), (traits.ROUNDING,)),
     **dict.fromkeys(("case", "if", "fft"), (ANYTHING,)),
-    "tanh": (traits.TANH,),
-    "logistic": (traits.SIGMOID,), "abs": (traits.ABS,),
+    "tanh": (traits.TANH,), "multiply": (traits.TIMES,),    "logistic": (traits.SIGMOID,), "abs": (traits.ABS,),
     "exponential_minus_one": traits.OF_AN_EXPONENTIAL, "clamp": (traits.CAP.perhaps(), *traits.OF_A_MAXIMUM),
 }  # fmt: skip
 # JAX's own functions, each with the operation that stands for it. The rest of their formulas do not count.
 _FUNCTIONS = {
     "leaky_relu": ("multiply", traits.LEAKY), "elu": ("exponential_minus_one", traits.ELU),
     "selu": ("multiply", traits.SELU), "softplus": ("log_plus_one", traits.SOFTPLUS),
-    "tril": ("select", traits.TO_THE_PAST),
     "logaddexp": ("log_plus_one", traits.SOFTPLUS.perhaps()), "soft_sign": ("abs", traits.ABS.perhaps()),
 }  # fmt: skip
 _WITH_NO_TRAIT = ("remainder", "floor_divide", "_var")
 _TESTS = {"gt": "greater", "ge": "greaterequal", "lt": "less", "le": "lessequal", "eq": "equal", "ne": "notequal"}
+_POOLINGS = {"reduce_sum": "mean", "reduce_max": "maximum"}
 _PRODUCTS = ("dot_general", "convolution", "dynamic_conv", "case", "if")  # a branch may have one
 
 
@@ -34,18 +34,25 @@ def add(found: Architecture, program: CompiledProgram, given: Sequence[Architect
     """Gives the step of each result."""
     steps = program.given(given)
     integers = CompiledIntegers(program)
-    found.is_counted &= not program.passes
+    if program.passes:
+        found.add_a_loop()
     found.add((), OF_A_COMPILED_CALL, _sizes(program, integers))
     if not program.is_read:
         return [found.add(given, OF_A_COMPILED_CALL, [ANYTHING], True)]
     for value in program.made:
         if value.kind != "get_dimension_size":
-            operands = [steps[operand] for operand in value.operands if operand in steps]
-            is_a_lookup = value.kind.endswith("gather") and value.operands[:1] and not value.operands[0].kind
-            is_a_product = bool(is_a_lookup) or (value.kind in _PRODUCTS and value.function != "_resize")
+            operands = [steps[operand] for operand in _operands_of(value) if operand in steps]
+            is_a_lookup = value.kind.endswith("gather") and operands[:1] == [VARIABLE]
+            is_a_product = is_a_lookup or (value.kind in _PRODUCTS and value.function != "_resize")
             layer = value.scope[-1] if value.scope else OF_A_COMPILED_CALL
             steps[value] = found.add(operands, layer, _of(value, program, integers), is_a_product)
-    return [steps.get(output, ArchitectureStep()) for output in program.outputs]
+    return [steps.get(output, CONSTANT) for output in program.outputs]
+
+
+def _operands_of(value: CompiledValue) -> Sequence[CompiledValue]:
+    """A `take` fills in for the ids that are out of range, which is no join of ids and rows."""
+    fills = [given.constant.read() for given in value.operands[2:] if given.constant and not given.constant.shape]
+    return value.operands[1:] if value.kind == "select" and any(map(isnan, fills)) else value.operands
 
 
 def _sizes(program: CompiledProgram, integers: CompiledIntegers) -> Iterator[Trait]:
@@ -69,9 +76,10 @@ def _of(value: CompiledValue, program: CompiledProgram, integers: CompiledIntege
         kind, trait = _FUNCTIONS[value.function]
         yield from [trait] if value.kind == kind else []
     elif value.function == "_resize":
-        yield from (
-            [traits.of_a_sampling("gather" in value.kind)] if value.kind.endswith(("gather", "dot_general")) else []
-        )
+        yield from [traits.of_a_sampling(True)] if value.kind.endswith("gather") else []
+        yield from [traits.of_a_sampling(False), traits.of_a_grid()] if value.kind == "dot_general" else []
+    elif (value.function, value.kind) == ("_pad", "concatenate"):
+        yield from (*traits.of_a_pad(()), traits.COPIES)
     elif value.function in _WITH_NO_TRAIT:
         return
     elif primitive in ("erf", "erfc"):  # which may be spelled out, with one absolute value
@@ -79,14 +87,13 @@ def _of(value: CompiledValue, program: CompiledProgram, integers: CompiledIntege
     elif primitive.startswith(("reduce_window", "conv_general")):
         yield from _of_a_window(value, program, primitive)
     elif value.kind.endswith("pad"):
-        amounts = integers.paddings(value)
-        padding = traits.of_paddings(list(zip(amounts[::2], amounts[1::2], strict=False)))
-        yield from map(Trait.perhaps, [padding] if padding else [traits.SAME, traits.CAUSAL])
+        yield from (*traits.of_a_pad(integers.paddings(value)), traits.ZEROS)
+    elif value.kind == "reduce":
+        yield from _of_a_reduction(value, program, primitive)
     elif value.kind == "compare" and primitive not in ("lt", "ge") and _is_of_zero(value):
         yield traits.MASK if primitive == "ne" else traits.MASK.perhaps()
     elif value.kind == "reverse":  # of a sequence, it may be what a loop then goes over
-        axes = [axis for array in program.arrays(value) for axis in array.reshape(-1)]
-        is_over_time = program.passes and len(program.shape(value)) == 3 and axes in ([0], [1])
+        is_over_time = program.passes and len(program.shape(value)) == 3 and _axes(value, program) in ([0], [1])
         yield traits.BACKWARDS if is_over_time else traits.BACKWARDS.perhaps()
     elif value.kind == "select" and len(value.operands) == 3:
         yield from _of_a_choice(value, program)
@@ -97,9 +104,7 @@ def _of(value: CompiledValue, program: CompiledProgram, integers: CompiledIntege
 def _of_a_formula(value: CompiledValue) -> Iterator[Trait]:
     fed_by = [operand.kind for operand in value.operands]
     bounds = [operand.constant for operand in value.operands if operand.constant]
-    if value.kind == "reduce" and (order := _order_of_a_norm(value)):
-        yield traits.of_a_sum(order)
-    elif value.kind == "maximum" and not (any(bound.read().any() for bound in bounds) or _bounds_a_variance(value)):
+    if value.kind == "maximum" and not (any(bound.read().any() for bound in bounds) or _bounds_a_variance(value)):
         yield from [traits.RELU] if value.function == "relu" else traits.OF_A_MAXIMUM
     elif value.kind == "minimum":  # a clip converts the integers that it is given
         bounds += [given.integers for given in value.operands if given.integers and value.function == "clip"]
@@ -112,9 +117,17 @@ def _of_a_formula(value: CompiledValue) -> Iterator[Trait]:
         yield traits.SIGMOID
 
 
-def _order_of_a_norm(total: CompiledValue) -> int | None:
-    summed = total.operands[0] if total.operands else total
-    return 1 if summed.kind == "abs" else 2 if summed.kind == "multiply" and len(set(summed.operands)) == 1 else None
+def _of_a_reduction(value: CompiledValue, program: CompiledProgram, primitive: str) -> Iterator[Trait]:
+    summed = value.operands[0] if value.operands else value
+    rank = len(program.shape(value))
+    if summed.kind == "abs" or (summed.kind == "multiply" and len(set(summed.operands)) == 1):
+        yield traits.of_a_sum(len(summed.operands))
+    elif primitive in _POOLINGS and rank > 2 and {0, rank - 1}.isdisjoint(_axes(value, program)):
+        yield traits.of_a_global_pooling(_POOLINGS[primitive])
+
+
+def _axes(value: CompiledValue, program: CompiledProgram) -> list[int]:
+    return [axis for array in program.arrays(value) for axis in array.reshape(-1).tolist()]
 
 
 def _bounds_a_variance(maximum: CompiledValue) -> bool:
@@ -129,8 +142,8 @@ def _of_an_exponential(exponent: CompiledValue) -> Iterator[Trait]:
         yield from traits.OF_AN_EXPONENTIAL
         return
     yield traits.SOFTMAX
-    if exponent.operands[0].kind in ("dot_general", "multiply", "divide"):  # no mask was put on them
-        yield traits.TO_ALL
+    yield from [traits.UNMASKED] if exponent.operands[0].kind in ("dot_general", "multiply", "divide") else []
+    yield from [traits.MASKED] if exponent.operands[0].kind in ("add", "subtract", "select") else []
 
 
 def _counts_down(position: CompiledValue) -> bool:
@@ -163,19 +176,31 @@ def _of_a_choice(select: CompiledValue, program: CompiledProgram) -> Iterator[Tr
 
 def _of_a_window(value: CompiledValue, program: CompiledProgram, primitive: str) -> Iterator[Trait]:
     """Its attributes are in the order of their names. Where a size is open, its padding is an operand."""
-    settings = [array.reshape(-1).tolist() for array in program.arrays(value)]
+    settings = [
+        array.reshape(-1).tolist() for array in program.arrays(value)
+    ]  # one value stands for all that are alike
     if value.kind == "convolution" and len(settings) == 8:
         _, axes, spread, _, amounts, dilations, _, strides = settings
-        padding = traits.of_paddings(list(zip(amounts[::2], amounts[1::2] or amounts, strict=False)))
         window = [size for axis, size in enumerate(program.shape(value, 1)) if axis in axes]
         if max(spread) > 1 or _is_of(value, "convolution", "reverse"):  # it is a transposed one
-            yield from (traits.SAME.perhaps(), traits.CAUSAL.perhaps())
-            strides, padding = spread, None
-        yield from traits.of_a_convolution(window, strides, dilations, padding)
+            yield from (*traits.of_a_convolution(window, spread, dilations, None), *traits.of_a_pad(()))
+        else:
+            found = traits.of_a_convolution(window, strides, dilations, traits.of_paddings(amounts * 2))
+            yield from _with_its_edges(found, amounts * 2, program.shape(value))
     elif value.kind == "reduce_window" and len(settings) == 5:
         _, amounts, _, window, strides = settings
         if not value.function.lstrip("_").startswith("cum"):
-            yield from traits.of_a_pooling("maximum" if "max" in primitive else "mean", window, strides, any(amounts))
+            found = traits.of_a_pooling("maximum" if "max" in primitive else "mean", window, strides, any(amounts))
+            yield from _with_its_edges(found, amounts * 2, program.shape(value))
             yield traits.SAME.perhaps()  # a stride may leave nothing to pad
     elif value.kind in ("dynamic_conv", "custom_call"):
         yield ANYTHING
+
+
+def _with_its_edges(found: Iterable[Trait], amounts: Sequence[int], shape: Sequence[int]) -> Iterator[Trait]:
+    """JAX has worked its padding out. On an odd size, a same one is even."""
+    for trait in found:
+        if trait == traits.MORE_AFTER and any(size % 2 for size in shape[1:-1]):
+            yield from (trait.perhaps(), traits.EVENLY.perhaps())
+        else:
+            yield traits.edges_of(amounts) if trait == traits.MORE_AFTER else trait

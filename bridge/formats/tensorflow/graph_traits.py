@@ -22,25 +22,27 @@ from bridge.formats.tensorflow.flat_graph import Body, FlatGraph, GraphOp
 from bridge.formats.tensorflow.graph_dependence import COMPARISONS, INPUTS, OF_SHAPES, OPERATORS, PRODUCTS
 from bridge.formats.unreadable import Unreadable
 from bridge.keras_model import architecture_traits as traits
-from bridge.keras_model.architecture import Architecture, ArchitectureStep
+from bridge.keras_model import trait_counts
+from bridge.keras_model.architecture_steps import CONSTANT, INPUT, VARIABLE, Architecture, ArchitectureStep
 from bridge.keras_model.architecture_traits import ANYTHING, Trait
 from bridge.keras_model.model_numbers import Number
 from bridge.storage.location import Location
 
 _CALLS = ("PartitionedCall", "StatefulPartitionedCall")
 _POWERS = {"Abs": [1], "Square": [2]}
-_CONSTANT, _DATA = ArchitectureStep(), ArchitectureStep(is_data=True)
 _OF_A_LOOP = ArchitectureStep(is_data=True, is_weighted=True)
 
 
 def numbers(graph: FlatGraph, file: Location) -> Iterator[Number]:
     for body in graph.served_as_written():
-        placeholders = (op for op in graph_features.arguments_of(body) if isinstance(op, GraphOp))
+        arguments = graph_features.arguments_of(body)
+        placeholders = (op for op in arguments if isinstance(op, GraphOp))
         shapes = [[dim.size for dim in graph_file.attribute(op.node, "shape").shape.dim] for op in placeholders]
         walk = _TraitWalk(Architecture(filter(None, body.shapes or shapes)), file)
+        walk.found.may_take_settings = len(arguments) > 1
         walk.function(body, [], body.name or "graph", 0)
         walk.found.variables = len(walk.variables)
-        yield from walk.found.numbers()
+        yield from trait_counts.numbers(walk.found)
 
 
 class _TraitWalk:
@@ -65,14 +67,13 @@ class _TraitWalk:
             name, _, port = tensor.partition(":")
             if op and op.kind in flat_graph.VARIABLES:
                 self.variables.add(op)
+                return VARIABLE
             if op and op.kind.endswith("NextIteration"):  # which comes after what takes it
                 return _OF_A_LOOP
             if results := made.get(name):
                 position = port.rpartition(":")[2]
                 return results[int(position[:9]) % len(results) if position.isdecimal() else 0]
-            return given.get(name) or (
-                _DATA if op is None or op.kind in (*INPUTS, *flat_graph.VARIABLES) else _CONSTANT
-            )
+            return given.get(name) or (INPUT if op is None or op.kind in INPUTS else CONSTANT)
 
         for op in body.needed():
             if op.kind not in (*flat_graph.STATE, *INPUTS):
@@ -82,24 +83,30 @@ class _TraitWalk:
 
     def _results(self, op: GraphOp, operands: list[ArchitectureStep], layer: str, depth: int) -> list[ArchitectureStep]:
         is_a_loop = op.kind.endswith(("While", "NextIteration"))
-        self.found.is_counted &= not is_a_loop
+        if is_a_loop:
+            self.found.add_a_loop()
         if op.kind == "IdentityN":
             return operands
         if op.kind in OF_SHAPES:
-            return [_CONSTANT]
+            return [CONSTANT]
         if op.kind == flat_graph.COMPILED_CALL:
             return compiled_traits.add(self.found, compiled_layers.program_of(op), operands)
         if not op.bodies:
             is_a_product = bool(operation_traits.PRODUCT.fullmatch(op.kind))
             if "Gather" in op.kind:
-                is_a_product = op.state_at(0) is not None
+                is_a_product = operands[:1] == [VARIABLE]
             return [self.found.add(operands, layer, self._traits(op), is_a_product)]
         data = [operand for position, operand in enumerate(operands) if not op.state_at(position)]
         results = [result for body in op.bodies for result in self.function(body, data, layer, depth + 1)]
         if op.kind in _CALLS:
             return results
-        passes = self._passes(op.bodies[-1].ops if is_a_loop else ())
-        return [self.found.add([*operands, *results], layer, passes, is_a_loop)]
+        own = list(self._passes(op.bodies[-1].ops if is_a_loop else ()))
+        if is_a_loop and any(map(self._counts_down, op.bodies[0].ops)):
+            own.append(traits.BACKWARDS.perhaps())
+        return [self.found.add([*operands, *results], layer, own, is_a_loop)]
+
+    def _counts_down(self, op: GraphOp) -> bool:
+        return op.kind == "Sub" and int in map(type, (*self._constants(op, 0), *self._constants(op, 1)))
 
     def _passes(self, condition: Iterable[GraphOp]) -> Iterator[Trait]:
         bounds = (bound for test in condition if test.kind == "Less" for bound in self._constants(test, 1))
@@ -117,10 +124,13 @@ class _TraitWalk:
         elif op.kind == "Sum" and (summed := op.origin(0)) and summed.kind in ("Pow", *_POWERS):
             powers = _POWERS.get(summed.kind) or self._constants(summed, 1)[:1]
             yield from (traits.of_a_sum(power) for power in powers if type(power) in (int, float))
-        elif op.kind.startswith("Resize") and (size := op.origin(1)) and size.kind == "Mul":
-            yield from map(traits.of_a_repetition, self._constants(size, 1))
-        elif op.kind == "Softmax" and (scores := op.origin(0)) and scores.kind.endswith((*PRODUCTS, "Mul", "RealDiv")):
-            yield traits.TO_ALL  # no mask was put on them
+        elif op.kind.startswith("Resize"):
+            size = op.origin(1)
+            yield from map(traits.of_a_repetition, self._constants(size, 1) if size and size.kind == "Mul" else ())
+            yield from [_grid_of(op)] if op.kind == "ResizeBilinear" else []
+        elif op.kind == "Softmax" and (scores := op.origin(0)):
+            yield from [traits.UNMASKED] if scores.kind.endswith((*PRODUCTS, "Mul", "RealDiv")) else []
+            yield from [traits.MASKED] if scores.kind.startswith(("Add", "Sub", "Select")) else []
         elif op.kind == "Cast" and graph_constants.type_attribute(op.node, "DstT") == "bool":
             yield traits.MASK.perhaps()
         elif op.kind in ("Select", "SelectV2") and (test := op.origin(0)) and test.kind in COMPARISONS:
@@ -158,6 +168,13 @@ def _window(convolution: GraphOp) -> list[int]:
         return [dim.size for dim in kernel.node.shape.dim][:-2]
     frozen = graph_file.attribute(kernel.node, "value").tensor.tensor_shape
     return [dim.size for dim in frozen.dim or graph_file.attribute(kernel.node, "shape").shape.dim][:-2]
+
+
+def _grid_of(resizing: GraphOp) -> Trait:
+    settings = dict(op_settings.as_stored(resizing))
+    if settings.get("half_pixel_centers"):
+        return traits.of_a_grid()
+    return traits.of_a_grid("corners" if settings.get("align_corners") else "first corners")
 
 
 def _bounds_a_variance(op: GraphOp) -> bool:

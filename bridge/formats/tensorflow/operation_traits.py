@@ -18,13 +18,15 @@ _BY_KIND: dict[str, Sequence[Trait]] = {
     **dict.fromkeys(("Exp", "Expm1"), traits.OF_AN_EXPONENTIAL),
     **dict.fromkeys(("Round", "Rint"), (traits.ROUNDING,)),
     **dict.fromkeys(("Softsign", "ComplexAbs"), (traits.ABS.perhaps(),)),
-    "Relu": (traits.RELU,), "Relu6": (traits.RELU, traits.CAP), "LeakyRelu": (traits.LEAKY,), "Tanh": (traits.TANH,),
+    "Relu": (traits.RELU,), "Relu6": (traits.RELU, *traits.of_a_minimum([6.0])),
+    "LeakyRelu": (traits.LEAKY,), "Tanh": (traits.TANH,),
     "Sigmoid": (traits.SIGMOID,), "Elu": (traits.ELU,), "Selu": (traits.ELU, traits.SELU),
-    "Softplus": (traits.SOFTPLUS,), "Abs": (traits.ABS,),
+    "Softplus": (traits.SOFTPLUS,), "Abs": (traits.ABS,), "Mul": (traits.TIMES,),
 }  # fmt: skip
 _WITH_ANY_FORMULA = re.compile(
     "Cudnn.*|.*(LSTM|GRU).*|_.*|.*PyFunc.*|Xla.*|TPU.*|Quantized.*|TRT.*|.*(FFT|Spectrogram).*"
 )
+_OVER_AN_IMAGE = ([1], [1, 2], [1, 2, 3], [2, 3], [-2], [-3, -2])
 _CONVOLUTION = re.compile("Conv[23]D(BackpropInput(V2)?)?|Conv|DepthwiseConv2dNative")
 # The short constant that an operation takes at a position. Empty for any other operand.
 Constants = Callable[[int], Sequence[Any]]
@@ -43,17 +45,18 @@ def of(kind: str, settings: Mapping[str, Any], constants: Constants, kernel: Seq
     elif kind in ("NotEqual", "Equal", "Greater") and list(constants(1)) == [0]:
         yield traits.MASK if kind == "NotEqual" else traits.MASK.perhaps()
     elif kind in ("Pad", "PadV2", "MirrorPad"):
-        yield from _of_a_padding(constants(1))
+        yield from (*traits.of_a_pad(_integers(constants(1))), traits.COPIES if "Mirror" in kind else traits.ZEROS)
+    elif kind in ("Mean", "Max") and list(constants(1)) in _OVER_AN_IMAGE:
+        yield traits.of_a_global_pooling("mean" if kind == "Mean" else "maximum")
     elif kind == "Reshape":
         yield from traits.of_a_reshape(_integers(constants(1)))
     elif kind.startswith("Resize") or kind == "ScaleAndTranslate":
         yield from (*traits.of_a_resizing(_integers(constants(1))), traits.of_a_sampling("Nearest" in kind))
     elif kind.startswith("Reverse"):  # a recurrent layer has its time first
         yield traits.BACKWARDS if kind == "ReverseV2" and list(constants(1)) == [0] else traits.BACKWARDS.perhaps()
-    elif kind == "MatrixBandPart" and list(constants(2)) == [0]:
-        yield traits.TO_THE_PAST
     elif kind == "Tile":
         yield from (traits.of_a_repetition(count) for count in _integers(constants(1)) if count > 1)
+        yield from [traits.of_a_sampling(True)] if len(constants(1)) == 5 else []  # as it repeats an image's rows
     elif kind == "TopKV2":
         yield from map(traits.of_a_ranking, _integers(constants(1)))
     elif kind == "SpaceToBatchND":
@@ -72,16 +75,10 @@ def _of_a_window(kind: str, settings: Mapping[str, Any], kernel: Sequence[int]) 
     elif _CONVOLUTION.fullmatch(kind):
         padding = {b"VALID": None, b"SAME": traits.SAME}.get(settings.get("padding", b""), traits.SAME.perhaps())
         if "Backprop" in kind:
-            yield from (traits.SAME.perhaps(), traits.CAUSAL.perhaps())
+            yield from traits.of_a_pad(())
             padding = None
         strides, dilations = (_integers(settings.get(name)) for name in ("strides", "dilations"))
         yield from traits.of_a_convolution(kernel, strides, dilations, padding)
-
-
-def _of_a_padding(given: Sequence[Any]) -> Iterator[Trait]:
-    amounts = _integers(given)
-    padding = traits.of_paddings(list(zip(amounts[::2], amounts[1::2], strict=False)))
-    yield from map(Trait.perhaps, filter(None, [padding] if amounts else [traits.SAME, traits.CAUSAL]))
 
 
 def _integers(values: Any) -> list[int]:
