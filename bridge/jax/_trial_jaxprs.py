@@ -106,7 +106,7 @@ def _architecture(traced: Any, inputs: Sequence[Any]) -> list[Number]:
     """As its export would show it."""
     try:
         module = jax.export.export(jax.jit(core.jaxpr_as_fun(traced)))(*traced.in_avals).mlir_module_serialized
-    except (ValueError, NotImplementedError):  # it calls Python, or a kernel that no export may have
+    except Exception:  # it calls Python, or a kernel of the user's, whose lowering may raise anything
         return []
     found = Architecture(given.aval.shape for given in inputs)
     arguments = [VARIABLE] * (len(traced.in_avals) - len(inputs)) + [INPUT] * len(inputs)

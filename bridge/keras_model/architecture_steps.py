@@ -23,6 +23,8 @@ class _DataWay(NamedTuple):
 
 @dataclass(eq=False)
 class ArchitectureStep:
+    """A trait, a product, or where several values meet."""
+
     operands: Sequence[ArchitectureStep] = ()
     layer: str = ""
     trait: Trait = NO_TRAIT
@@ -54,12 +56,14 @@ class Architecture:
     ) -> ArchitectureStep:
         """A converter may fold what is done to constants. Some exports augment their inputs as in training."""
         operands = list(dict.fromkeys(operand for operand in operands if operand.is_data))
-        own = [] if "random" in layer and not is_a_product else list(given)
+        own = list(given)
         if traits.TIMES in own:
             own.remove(traits.TIMES)
             own += [traits.SWISH] if _is_a_gate(operands) else []
         if not operands:
             own = [trait.perhaps() if trait.weight is Weight.STEP else trait for trait in own if trait.weight]
+        elif "random" in layer:
+            own = list(map(Trait.perhaps, own))
         if len(operands) < 2 and not (own or is_a_product):
             return operands[0] if operands else CONSTANT
         ways = {operand.way for operand in operands if operand.way}
@@ -85,11 +89,14 @@ class Architecture:
 
 
 def _is_a_gate(factors: Sequence[ArchitectureStep]) -> bool:
-    """Whether one is a sigmoid of the other, or a hard one."""
-    for gate, gated in (factors, factors[::-1]) if len(factors) == 2 else ():
-        between = [gate]
-        while len(between) < _LONGEST_GATE and len(between[-1].operands) == 1 and not between[-1].is_a_product:
-            if between[-1].operands[0] is gated:
-                return any(step.trait in (traits.SIGMOID, traits.CAP) for step in between)
-            between.append(between[-1].operands[0])
+    return len(factors) == 2 and (_gates(*factors) or _gates(*factors[::-1]))
+
+
+def _gates(gate: ArchitectureStep, gated: ArchitectureStep) -> bool:
+    """Whether it is a sigmoid of the other, or a hard one."""
+    between = [gate]
+    while len(between) < _LONGEST_GATE and len(between[-1].operands) == 1 and not between[-1].is_a_product:
+        if between[-1].operands[0] is gated:
+            return any(step.trait in (traits.SIGMOID, traits.CAP) for step in between)
+        between.append(between[-1].operands[0])
     return False

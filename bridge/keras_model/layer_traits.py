@@ -6,6 +6,7 @@ import re
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+from bridge.core import limits
 from bridge.keras_model import architecture_traits as traits
 from bridge.keras_model import inbound_nodes, layer_kinds, model_wiring
 from bridge.keras_model.architecture_traits import ANYTHING, Trait, Weight
@@ -125,7 +126,7 @@ def _of_a_window(layer: LayerConfig) -> Iterator[Trait]:
         yield from traits.of_a_convolution(next(sizes), next(sizes), next(sizes), padded)
     elif layer.kind == "Reshape":
         yield from traits.of_a_reshape([0, *_integers(layer, "target_shape")])
-    elif layer.kind == "GroupNormalization" and (groups := _integers(layer, "groups")) > [0]:
+    elif layer.kind == "GroupNormalization" and (groups := _integers(layer, "groups")[:1]) > [0]:
         channels = shape[-1:] if isinstance(shape := layer.input_shape, list) else []
         yield from traits.of_a_reshape([0, *groups, *(size // groups[0] for size in channels if type(size) is int)])
     elif layer.kind.startswith("ZeroPadding"):
@@ -202,6 +203,5 @@ def _integers(layer: LayerConfig, *names: str) -> list[int]:
     """Of the first of these options or arguments that it has."""
     given = _given(layer)
     arrays = (numeric(given[name]) for name in names if name in given)
-    return next(
-        (values.reshape(-1).tolist() for values in arrays if values is not None and values.dtype.kind == "i"), []
-    )
+    integers = (values for values in arrays if values is not None and values.dtype.kind == "i")
+    return next((values.reshape(-1)[: limits.RANK].tolist() for values in integers), [])

@@ -55,7 +55,9 @@ def _counted(function: Architecture, inner: Steps, unseen: Sequence[Trait]) -> I
     batches = tuple({f"of {shape[0]} " for shape in function.shapes if shape})  # a loop may go over one
     weightiest = {trait.perhaps(): ListedTrait("", trait.perhaps()) for trait in unseen}
     for step in function.steps:
-        for trait in () if step.trait.value.startswith(batches) else _as_placed(step, step in inner):
+        if step.trait.value.startswith(batches):
+            continue
+        for trait in _as_placed(step, step in inner):
             known = weightiest.get(trait.perhaps())
             if known is None or trait.weight > known.trait.weight:
                 weightiest[trait.perhaps()] = ListedTrait(step.layer, trait)

@@ -6,6 +6,7 @@ import re
 from collections.abc import Sequence
 from functools import reduce
 
+from bridge.core import limits
 from bridge.keras_model import architecture_traits as traits
 from bridge.keras_model import inbound_nodes, layer_kinds, layer_traits, model_wiring, trait_counts
 from bridge.keras_model.architecture_steps import INPUT, Architecture, ArchitectureStep
@@ -28,10 +29,12 @@ def numbers(model: LayerConfig) -> list[Number]:
 
 
 class _WiredArchitecture:
+    """Goes through a model and those inside it."""
+
     def __init__(self, model: LayerConfig) -> None:
         first = [layer for layer in model.layers if layer.kind == "InputLayer"] or model.layers[:1]
         shapes = [layer.input_shape for layer in first if isinstance(layer.input_shape, list)]
-        self.found = Architecture([size if type(size) is int else 0 for size in shape] for shape in shapes)
+        self.found = Architecture(map(_sizes, shapes))
         self.found.shows_directions = True
         options = (layer.options for layer in model.walk())
         self.is_keras_3 = any("batch_shape" in own or "DTypePolicy" in str(own.get("dtype")) for own in options)
@@ -75,6 +78,10 @@ class _WiredArchitecture:
         if layer_traits.RECURRENT.search(layer.kind):  # which takes them any number of times, and then weights again
             return add([step], layer.name, [*activations, *map(Trait.perhaps, (*activations, traits.JOIN))], True)
         return add([step], layer.name, activations)
+
+
+def _sizes(shape: list[object]) -> list[int]:
+    return [size if type(size) is int else 0 for size in shape[: limits.RANK]]
 
 
 def _feeds(model: LayerConfig) -> dict[str, list[str]]:

@@ -109,9 +109,9 @@ def match(source: CheckpointRecord, target: CheckpointRecord, verb: str, fit: Fi
             others = _other_numbers(ours, theirs, is_whole and not fit.resize)
             if not (others or fills_variables) and (is_whole or fit.partial):
                 others = _lone_numbers(result, ours, theirs, is_whole, fit.partial)
-            unlike = other_architectures.differences(ours, theirs, fit.partial) if is_whole else []
-            named = {layer for layer, _ in others}  # to exclude one speaks for its traits too
-            others += [(other.owner, other.refusal()) for other in unlike if other.owner not in named]
+            if is_whole:
+                unlike = other_architectures.differences(ours, theirs, fit.partial)
+                others += [(difference.owner, difference.refusal()) for difference in unlike]
             problems += others
     problems = problems or stale_constants.problems(source, target, found, result.values, uses_all)
     nothing_matched = all(tensor.is_for(Purpose.BOOKKEEPING) or is_static(tensor) for tensor in used)
