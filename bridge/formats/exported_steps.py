@@ -113,10 +113,10 @@ class _ExportedGraph:
         """A converter has many operations of its own, and may leave an activation to a quantized range."""
         found = Architecture(())
         found.shows_joins = False
-        given = found.add([INPUT], "graph", [ANYTHING], True)
-        made = dict.fromkeys(self.inputs, given)
+        found.add([INPUT], "graph", [ANYTHING], True)
+        made = dict.fromkeys(self.inputs, INPUT)
         for step in steps:
-            operands = [given] if step.kind in INPUTS else [made[key] for key in step.operands if key in made]
+            operands = [INPUT] if step.kind in INPUTS else [made[key] for key in step.operands if key in made]
             for kind in (step.kind, *step.fused):
                 own = operation_traits.of(kind, step.settings, partial(self._values, step))
                 is_a_product = bool(operation_traits.PRODUCT.fullmatch(kind))

@@ -107,6 +107,12 @@ def of_a_minimum(bound: Sequence[float]) -> Iterator[Trait]:
         yield from (CAP, Trait("cap", f"at {bound[0]:.2g}", Weight.CHOICE))
 
 
+def of_an_elu(alpha: float | None) -> Iterator[Trait]:
+    """A graph has no step for the default. JAX makes a selu of an elu."""
+    if alpha is not None and (spelled := f"{alpha:.2g}") not in ("1", "1.7"):
+        yield Trait("alpha of an elu", spelled)
+
+
 def of_a_reshape(shape: Sequence[int]) -> Iterator[Trait]:
     """As into heads, groups or periods. The first axis may be a batch."""
     sizes = [size for size in shape[1:] if size != 1][-2:]

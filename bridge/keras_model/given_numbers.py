@@ -36,7 +36,6 @@ _OF_LAYERS = {
 }
 _IN_FORMULAS = {
     **{f"{kind}Normalization": {"epsilon": "+"} for kind in ("Batch", "Layer", "Group")},
-    "ELU": {"alpha": "?"},
     "LeakyReLU": {"negative_slope": "?", "alpha": "?"},
 }
 _WITHOUT_CODE = (*_OF_LAYERS, *encoder_settings.KINDS, "ReLU")  # users write norms of their own under Keras's names

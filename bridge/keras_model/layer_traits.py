@@ -8,7 +8,7 @@ from typing import Any
 
 from bridge.core import limits
 from bridge.keras_model import architecture_traits as traits
-from bridge.keras_model import inbound_nodes, layer_kinds, model_wiring
+from bridge.keras_model import inbound_nodes, layer_kinds, model_wiring, wired_slices
 from bridge.keras_model.architecture_traits import ANYTHING, Trait, Weight
 from bridge.keras_model.given_arrays import numeric
 from bridge.keras_model.model_config import LayerConfig
@@ -79,6 +79,8 @@ def _of_own_activations(layer: LayerConfig, is_keras_3: bool) -> Iterator[Trait]
         names = (_AS_ACTIVATIONS.get(layer.kind), options.get("activation"), options.get("recurrent_activation"))
         for name in filter(None, names):
             yield from _of_a_name(str(name), is_keras_3)
+        if layer.kind == "ELU" and (alpha := numeric(options.get("alpha"))) is not None:
+            yield from traits.of_an_elu(alpha.flat[0])
 
 
 def _of_a_name(activation: str, is_keras_3: bool) -> Sequence[Trait]:
@@ -167,7 +169,7 @@ def of_an_operation(layer: LayerConfig, is_keras_3: bool) -> Iterator[Trait]:
     yield from _of_options(layer)
     if _MERGES.fullmatch(name) and len(model_wiring.feeds_of(layer)) > 1:
         yield from (_in_the_order(name), *([traits.TIMES] if name == "multiply" else []))
-    elif name in ("flip", "reverse"):
+    elif name in ("flip", "reverse") or wired_slices.reverses(layer):
         yield traits.BACKWARDS.perhaps()
     elif name == "pad":
         is_constant = str(_given(layer).get("mode", "constant")).lower() == "constant"
@@ -175,6 +177,8 @@ def of_an_operation(layer: LayerConfig, is_keras_3: bool) -> Iterator[Trait]:
         yield from (*traits.of_a_pad(amounts), traits.ZEROS if is_constant else traits.COPIES)
     elif name == "reshape":
         yield from traits.of_a_reshape(_integers(layer, "newshape", "shape", "1"))
+    elif name == "elu" and (alpha := numeric(_given(layer).get("alpha"))) is not None:
+        yield from traits.of_an_elu(alpha.flat[0])
     elif name == "top_k":
         yield from map(traits.of_a_ranking, _integers(layer, "k", "1"))
     elif name == "stft":

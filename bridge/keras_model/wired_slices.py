@@ -85,6 +85,10 @@ def in_options(layer: LayerConfig) -> Iterator[Number]:
             yield from step_lists.of_an_option(layer.name, values.tolist(), bool(may_be_columns))
 
 
+def reverses(layer: LayerConfig) -> bool:
+    return layer.kind in KINDS and any(-1 in written.strides for written in _slices(layer))
+
+
 def owner_of(layer: LayerConfig, model: LayerConfig) -> str:
     """A graph has Keras 3's operations in their model's scope."""
     return model.name if layer.is_operation else layer.name

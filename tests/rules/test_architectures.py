@@ -68,6 +68,7 @@ CASES = {
     ),
     "activation before a norm": (lambda name: of_steps(L.Dense(4, name), L.LayerNormalization()), None, "relu"),
     "last activation": (lambda name: (X, [L.Dense(3, name)]), "sigmoid", "softmax"),
+    "alpha of an elu": (lambda alpha: (X, [L.Dense(5), L.ELU(alpha), L.Dense(3)]), 1.0, 0.5),
     "swish": (lambda name: (X, [L.Dense(5, name), L.Dense(3)]), "sigmoid", "swish"),
     "residual": (lambda is_added: (X, [L.Dense(4), residual(is_added), L.Dense(3)]), False, True),
     "global pooling": (
@@ -90,6 +91,7 @@ CASES = {
     "repeats": (lambda count: (X, [L.Dense(3), L.RepeatVector(count), L.GRU(3)]), 2, 7),
     "mask": (lambda masks: (IDS, [L.Embedding(4, 3, mask_zero=masks), L.LSTM(3), L.Dense(3)]), False, True),
     "direction": (lambda back: (STEPS, [L.GRU(3, go_backwards=back), L.Dense(3)]), False, True),
+    "reversed inputs": (lambda name: (STEPS, [lambda x: x[:, ::-1], L.SimpleRNN(3, name), L.Dense(3)]), "relu", "tanh"),
     "attention": (lambda is_causal: of_steps(attending(is_causal)), False, True),
     "top k": (lambda k: (X, [L.Dense(5), lambda h: keras.ops.mean(keras.ops.top_k(h, k)[0], 1)]), 2, 3),
     "norm": (lambda order: (X, [lambda h: keras.ops.normalize(h, order=order), L.Dense(3)]), 1, 2),

@@ -75,6 +75,8 @@ def _of(value: CompiledValue, program: CompiledProgram, integers: CompiledIntege
     if value.function in _FUNCTIONS:
         kind, trait = _FUNCTIONS[value.function]
         yield from [trait] if value.kind == kind else []
+        if value.function == "elu" and (step := value.step()) and not step[2].shape:
+            yield from traits.of_an_elu(step[2].read().item())
     elif value.function == "_resize":
         yield from [traits.of_a_sampling(True)] if value.kind.endswith("gather") else []
         yield from [traits.of_a_sampling(False), traits.of_a_grid()] if value.kind == "dot_general" else []

@@ -135,6 +135,8 @@ class _TraitWalk:
             yield traits.MASK.perhaps()
         elif op.kind in ("Select", "SelectV2") and (test := op.origin(0)) and test.kind in COMPARISONS:
             yield from traits.OF_A_CHOICE if any(type(bound) is float for bound in self._constants(test, 1)) else ()
+            if (first := op.origin(1)) and first.kind == "Elu":
+                yield from traits.of_an_elu(self._number_of(op.origin(2)))
             yield from traits.of_a_choice(test.kind.lower(), [self._number_of(op.origin(branch)) for branch in (1, 2)])
         for position, given in enumerate(op.inputs):
             if given and given.name.endswith("/frame_step"):  # as tf.signal names it

@@ -54,6 +54,8 @@ def of(kind: str, settings: Mapping[str, Any], constants: Constants, kernel: Seq
         yield from (*traits.of_a_resizing(_integers(constants(1))), traits.of_a_sampling("Nearest" in kind))
     elif kind.startswith("Reverse"):  # a recurrent layer has its time first
         yield traits.BACKWARDS if kind == "ReverseV2" and list(constants(1)) == [0] else traits.BACKWARDS.perhaps()
+    elif kind == "StridedSlice" and -1 in constants(3):
+        yield traits.BACKWARDS.perhaps()
     elif kind == "Tile":
         yield from (traits.of_a_repetition(count) for count in _integers(constants(1)) if count > 1)
         yield from [traits.of_a_sampling(True)] if len(constants(1)) == 5 else []  # as it repeats an image's rows
