@@ -98,9 +98,8 @@ def _in_the_order(role: str) -> Trait:
 def of_a_layer(layer: LayerConfig, feeds_a_sequence: bool) -> Iterator[Trait]:
     options = layer.options
     yield from _IN_FORMULAS.get(layer.kind, ())
-    if _WITH_ANY_FORMULA.fullmatch(layer.kind) or re.search(
-        "_from_|source_name", str(options.get("dtype"))
-    ):  # quantized
+    is_quantized = re.search("_from_|source_name", str(options.get("dtype")))
+    if is_quantized or _WITH_ANY_FORMULA.fullmatch(layer.kind):
         yield ANYTHING
     for inner in _with_cells(layer):
         yield from _of_options(inner)
@@ -124,8 +123,8 @@ def _of_a_window(layer: LayerConfig) -> Iterator[Trait]:
         if "Transpose" in layer.kind:
             yield from traits.of_a_pad(())
             padded = None
-        sizes = (_integers(layer, name) for name in ("kernel_size", "strides", "dilation_rate"))
-        yield from traits.of_a_convolution(next(sizes), next(sizes), next(sizes), padded)
+        window, strides, dilations = (_integers(layer, name) for name in ("kernel_size", "strides", "dilation_rate"))
+        yield from traits.of_a_convolution(window, strides, dilations, padded)
     elif layer.kind == "Reshape":
         yield from traits.of_a_reshape([0, *_integers(layer, "target_shape")])
     elif layer.kind == "GroupNormalization" and (groups := _integers(layer, "groups")[:1]) > [0]:

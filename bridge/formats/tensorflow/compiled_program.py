@@ -16,7 +16,7 @@ from bridge.core.lazy import np
 from bridge.core.sources import Source
 from bridge.formats.tensorflow import stablehlo
 from bridge.formats.tensorflow.mlir_bytecode import MAGIC, Bytecode, Item, MlirBlock, MlirOp
-from bridge.keras_model.model_numbers import ON_THE_LEFT
+from bridge.keras_model.model_numbers import OF_A_COMPILED_CALL, ON_THE_LEFT
 
 _OPERATORS = {"add": "+", "subtract": "-", "multiply": "*", "divide": "/"}
 _COPIES = ("broadcast_in_dim", "dynamic_broadcast_in_dim", "convert", "reshape", "dynamic_reshape", "transpose")
@@ -39,6 +39,10 @@ class CompiledValue:
     location: int = 0
     function: str = ""  # that it is in
     types: Sequence[int | None] = ()  # of its operands, or else of its results
+
+    @property
+    def layer(self) -> str:
+        return self.scope[-1] if self.scope else OF_A_COMPILED_CALL
 
     @property
     def is_a_mean(self) -> bool:
@@ -106,6 +110,10 @@ class CompiledProgram:
         kinds = stablehlo.FLOATS | stablehlo.DISCRETE
         found = (stablehlo.array(self.code, attribute, kinds) for attribute in value.attributes)
         return [array.read() for array in found if array is not None]
+
+    def axes(self, value: CompiledValue) -> list[int]:
+        """Those that it reduces or reverses."""
+        return [axis for array in self.arrays(value) for axis in array.reshape(-1).tolist()]
 
     def shape(self, value: CompiledValue, operand: int = 0) -> tuple[int, ...]:
         described = value.types[operand] if operand < len(value.types) else None
@@ -190,7 +198,7 @@ class CompiledProgram:
         if value.kind in ("composite", "custom_call") and self.primitive(value) == "top_k":
             self._note_shape("top_k", op)
         elif value.kind == "reduce":
-            axes = [axis for array in self.arrays(value) for axis in array.reshape(-1)]
+            axes = self.axes(value)
             self._last_reduced = prod(size for axis, size in enumerate(self.shape(value)) if axis in axes)
         elif value.is_a_mean or (value.kind, value.function) == ("subtract", "_var"):
             value.operands = list(map(self._as_a_size, value.operands))

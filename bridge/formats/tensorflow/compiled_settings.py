@@ -13,7 +13,7 @@ from bridge.formats.tensorflow.compiled_slices import CompiledIntegers
 from bridge.formats.tensorflow.graph_constants import as_number
 from bridge.keras_model import encoder_settings, listed_steps, model_numbers, step_lists, taken_positions
 from bridge.keras_model.listed_steps import ListedStep
-from bridge.keras_model.model_numbers import OF_A_COMPILED_CALL, ON_THE_LEFT, Number, NumberUse, Standing
+from bridge.keras_model.model_numbers import ON_THE_LEFT, Number, NumberUse, Standing
 from bridge.keras_model.step_lists import AMONG, FIRST, LAST, PlacedStep
 from bridge.keras_model.taken_positions import Taken
 from bridge.reads import views
@@ -31,14 +31,14 @@ def numbers(program: CompiledProgram, inputs: Iterable[CompiledValue], is_last: 
         yield from call.settings(value)
         if value not in call.data:
             if value.kind == "compare" and (step := call.as_a_step(value, [])):  # a mask of constants alone
-                steps[value] = PlacedStep(step, _layer(value), AMONG)
+                steps[value] = PlacedStep(step, value.layer, AMONG)
             continue
         axes = call.integers.taken_by(value) if value.operands[0] in call.data else []
-        yield from taken_positions.bounds(_layer(value), axes, value in call.outer)
+        yield from taken_positions.bounds(value.layer, axes, value in call.outer)
         yield from (*call.of_integers(value), *call.reversal(value))
         if step := call.as_a_step(value, axes):
             place = AMONG if value not in call.outer else LAST if value in call.weighted else FIRST
-            steps[value] = PlacedStep(step, _layer(value), place)
+            steps[value] = PlacedStep(step, value.layer, place)
     yield from step_lists.in_order(program.outputs, attrgetter("operands"), steps)
 
 
@@ -65,7 +65,7 @@ class _CompiledCall:
 
     def settings(self, value: CompiledValue) -> Iterator[Number]:
         """Each kind of layer is known by the operations around its number."""
-        layer = _layer(value)
+        layer = value.layer
         takers = self.takers[value]
         constants = [operand.constant or operand.integers for operand in value.operands]
         constant = next((found for found in constants if found is not None and not found.shape), None)
@@ -98,7 +98,7 @@ class _CompiledCall:
             is_of_the_wiring = len(value.scope) < 2 and not self.inputs.isdisjoint(value.operands)
             if operation in _ON_IDS and any(integers) and is_of_the_wiring:
                 use = _ON_IDS[operation] if position else ON_THE_LEFT[_ON_IDS[operation]]
-                yield model_numbers.of_values(_layer(value), Standing.OUTER, use, integers, 0)
+                yield model_numbers.of_values(value.layer, Standing.OUTER, use, integers, 0)
             else:
                 yield model_numbers.of_values("", Standing.HELD, NumberUse.UNKNOWN, integers, 0)
 
@@ -139,10 +139,10 @@ class _CompiledCall:
         if value.kind != "reverse":
             return
         last = len(self.program.shape(value)) - 1
-        is_of_channels = last > 0 and any(last in axes for axes in self.program.arrays(value))
+        is_of_channels = last > 0 and last in self.program.axes(value)
         if is_of_channels or len(value.scope) == 1:
             standing = Standing.OUTER if is_of_channels and value in self.outer else Standing.INNER
-            yield Number(_layer(value), standing, NumberUse.TEXT, model_numbers.REVERSAL)
+            yield Number(value.layer, standing, NumberUse.TEXT, model_numbers.REVERSAL)
 
 
 def _after(program: CompiledProgram, arguments: set[CompiledValue]) -> set[CompiledValue]:
@@ -156,7 +156,3 @@ def _after(program: CompiledProgram, arguments: set[CompiledValue]) -> set[Compi
 def _takes_both(taker: CompiledValue, value: CompiledValue) -> bool:
     """Whether it chooses between a value and that value's operand."""
     return taker.kind == "select" and not set(taker.operands[1:]).isdisjoint(value.operands)
-
-
-def _layer(value: CompiledValue) -> str:
-    return value.scope[-1] if value.scope else OF_A_COMPILED_CALL

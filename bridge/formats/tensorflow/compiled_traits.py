@@ -15,7 +15,7 @@ from bridge.keras_model.model_numbers import OF_A_COMPILED_CALL
 _BY_KIND: dict[str, Sequence[Trait]] = {
     **dict.fromkeys(("round_nearest_even", "round_nearest_afz"), (traits.ROUNDING,)),
     **dict.fromkeys(("case", "if", "fft"), (ANYTHING,)),
-    "tanh": (traits.TANH,), "multiply": (traits.TIMES,),    "logistic": (traits.SIGMOID,), "abs": (traits.ABS,),
+    "tanh": (traits.TANH,), "multiply": (traits.TIMES,), "logistic": (traits.SIGMOID,), "abs": (traits.ABS,),
     "exponential_minus_one": traits.OF_AN_EXPONENTIAL, "clamp": (traits.CAP.perhaps(), *traits.OF_A_MAXIMUM),
 }  # fmt: skip
 # JAX's own functions, each with the operation that stands for it. The rest of their formulas do not count.
@@ -44,8 +44,7 @@ def add(found: Architecture, program: CompiledProgram, given: Sequence[Architect
             operands = [steps[operand] for operand in _operands_of(value) if operand in steps]
             is_a_lookup = value.kind.endswith("gather") and operands[:1] == [VARIABLE]
             is_a_product = is_a_lookup or (value.kind in _PRODUCTS and value.function != "_resize")
-            layer = value.scope[-1] if value.scope else OF_A_COMPILED_CALL
-            steps[value] = found.add(operands, layer, _of(value, program, integers), is_a_product)
+            steps[value] = found.add(operands, value.layer, _of(value, program, integers), is_a_product)
     return [steps.get(output, CONSTANT) for output in program.outputs]
 
 
@@ -95,7 +94,7 @@ def _of(value: CompiledValue, program: CompiledProgram, integers: CompiledIntege
     elif value.kind == "compare" and primitive not in ("lt", "ge") and _is_of_zero(value):
         yield traits.MASK if primitive == "ne" else traits.MASK.perhaps()
     elif value.kind == "reverse":  # of a sequence, it may be what a loop then goes over
-        is_over_time = program.passes and len(program.shape(value)) == 3 and _axes(value, program) in ([0], [1])
+        is_over_time = program.passes and len(program.shape(value)) == 3 and program.axes(value) in ([0], [1])
         yield traits.BACKWARDS if is_over_time else traits.BACKWARDS.perhaps()
     elif value.kind == "select" and len(value.operands) == 3:
         yield from _of_a_choice(value, program)
@@ -124,12 +123,8 @@ def _of_a_reduction(value: CompiledValue, program: CompiledProgram, primitive: s
     rank = len(program.shape(value))
     if summed.kind == "abs" or (summed.kind == "multiply" and len(set(summed.operands)) == 1):
         yield traits.of_a_sum(len(summed.operands))
-    elif primitive in _POOLINGS and rank > 2 and {0, rank - 1}.isdisjoint(_axes(value, program)):
+    elif primitive in _POOLINGS and rank > 2 and {0, rank - 1}.isdisjoint(program.axes(value)):
         yield traits.of_a_global_pooling(_POOLINGS[primitive])
-
-
-def _axes(value: CompiledValue, program: CompiledProgram) -> list[int]:
-    return [axis for array in program.arrays(value) for axis in array.reshape(-1).tolist()]
 
 
 def _bounds_a_variance(maximum: CompiledValue) -> bool:
@@ -178,9 +173,7 @@ def _of_a_choice(select: CompiledValue, program: CompiledProgram) -> Iterator[Tr
 
 def _of_a_window(value: CompiledValue, program: CompiledProgram, primitive: str) -> Iterator[Trait]:
     """Its attributes are in the order of their names. Where a size is open, its padding is an operand."""
-    settings = [
-        array.reshape(-1).tolist() for array in program.arrays(value)
-    ]  # one value stands for all that are alike
+    settings = [array.reshape(-1).tolist() for array in program.arrays(value)]  # a repeated value is there once
     if value.kind == "convolution" and len(settings) == 8:
         _, axes, spread, _, amounts, dilations, _, strides = settings
         window = [size for axis, size in enumerate(program.shape(value, 1)) if axis in axes]

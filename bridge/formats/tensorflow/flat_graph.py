@@ -15,6 +15,7 @@ from bridge.keras_model.custom_options import names_training
 
 VARIABLES = frozenset({"VarHandleOp", "Variable", "VariableV2"})
 STATIC_TABLES = frozenset({"HashTable", "HashTableV2", "AnonymousHashTable"})
+CALLS = ("PartitionedCall", "StatefulPartitionedCall")
 COMPILED_CALL = "XlaCallModule"  # what JAX exports: StableHLO, whose operations are not looked into
 ASSET = "Asset"
 STATE = frozenset({"Const", ASSET, *VARIABLES, *STATIC_TABLES})

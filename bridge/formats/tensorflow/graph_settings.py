@@ -32,7 +32,6 @@ from bridge.formats.unreadable import Unreadable
 from bridge.keras_model.model_numbers import LEAST_EPSILON, OF_A_COMPILED_CALL, Number, NumberUse, Standing, family_of
 from bridge.storage.location import Location
 
-_CALLS = ("PartitionedCall", "StatefulPartitionedCall")
 _OF_AN_OPENED_CALL = re.compile("(Stateful)?PartitionedCall(_[0-9]+)?(/|$)")  # a scope in a frozen graph
 _COPIES = ("Identity", "IdentityN", "ReadVariableOp", "StopGradient")
 _IN_ANY_ORDER = re.compile("Add.*|Mul|Maximum|Minimum|(Not)?Equal|Logical(And|Or)|add|multiply|maximum|minimum|and|or")
@@ -193,7 +192,7 @@ class _Digests:
             branches.append(self._function(body, data, layer, depth + 1))
             self.conditions -= is_a_condition
         results = [result for branch in branches for result in branch]
-        if op.kind in _CALLS:
+        if op.kind in flat_graph.CALLS:
             return results
         if op.kind.endswith("If") and not self.with_sizes:
             condition = operands[0].steps if operands else 0

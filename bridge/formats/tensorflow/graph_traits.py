@@ -28,7 +28,6 @@ from bridge.keras_model.architecture_traits import ANYTHING, Trait
 from bridge.keras_model.model_numbers import Number
 from bridge.storage.location import Location
 
-_CALLS = ("PartitionedCall", "StatefulPartitionedCall")
 _POWERS = {"Abs": [1], "Square": [2]}
 _OF_A_LOOP = ArchitectureStep(is_data=True, is_weighted=True)
 
@@ -98,7 +97,7 @@ class _TraitWalk:
             return [self.found.add(operands, layer, self._traits(op), is_a_product)]
         data = [operand for position, operand in enumerate(operands) if not op.state_at(position)]
         results = [result for body in op.bodies for result in self.function(body, data, layer, depth + 1)]
-        if op.kind in _CALLS:
+        if op.kind in flat_graph.CALLS:
             return results
         own = list(self._passes(op.bodies[-1].ops if is_a_loop else ()))
         if is_a_loop and any(map(self._counts_down, op.bodies[0].ops)):

@@ -10,10 +10,11 @@ from bridge.migration.trace.program import Program
 
 def flattened_after_one(program: Program) -> dict[Value, str]:
     """Each with the layer's name. An image that was transposed and then flattened fits the same kernel."""
+    if not any(isinstance(op, UnknownLayerOp) for op in program.ops):  # no real trace has one
+        return {}
     images: dict[Value, str] = {}
     flattened: dict[Value, str] = {}
-    has_one = any(isinstance(op, UnknownLayerOp) for op in program.ops)  # no real trace has
-    for op in program.ops if has_one else ():
+    for op in program.ops:
         if not op.inputs or isinstance(op, ContractionOp | ConvolutionOp):
             continue
         before, after = (program.shapes[value] or () for value in (op.inputs[0], op.output))
