@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -11,6 +12,7 @@ from bridge.keras_model.architecture_traits import Trait, Weight
 from bridge.keras_model.model_numbers import SAMPLED
 
 NO_TRAIT = Trait("", "", Weight.NONE)
+_AUGMENTS = re.compile("random_(flip|rotation|zoom|crop|translation|shear|height|width)")  # as Keras names them
 _LONGEST_GATE = 8  # in steps
 
 
@@ -62,7 +64,7 @@ class Architecture:
             own += [traits.SWISH] if _is_a_gate(operands) else []
         if not operands:
             own = [trait.perhaps() if trait.weight is Weight.STEP else trait for trait in own if trait.weight]
-        elif "random" in layer:
+        elif _AUGMENTS.search(layer):
             own = list(map(Trait.perhaps, own))
         if len(operands) < 2 and not (own or is_a_product):
             return operands[0] if operands else CONSTANT

@@ -208,6 +208,15 @@ def test_twin_towers_fit_the_encoder_that_they_share(tmp_path):
     np.testing.assert_array_equal(alone.encoder(X), encoder(X))
 
 
+def test_a_layer_that_is_named_random_is_no_augmentation(tmp_path):
+    def with_features(activation):
+        return in_a_row(X, L.Dense(4, activation, name="random_features"), L.Dense(2, name="head"))
+
+    with_features("relu").save(tmp_path / "m.keras")
+    with pytest.raises(bridge.MismatchError, match=MEANT):
+        bridge.tf.restore(tmp_path / "m.keras", with_features("tanh"))
+
+
 def test_two_configurations_show_where_a_norm_is(tmp_path):
     def block(order):
         keras.backend.clear_session()
