@@ -15,7 +15,8 @@ from bridge.formats.tensorflow import operation_traits
 from bridge.formats.tensorflow.graph_dependence import BOUNDS, COMPARISONS, INPUTS, OPERATORS
 from bridge.formats.unreadable import Unreadable
 from bridge.keras_model import listed_steps, model_numbers, step_lists, step_routes, taken_positions, trait_counts
-from bridge.keras_model.architecture_steps import INPUT, Architecture
+from bridge.keras_model.architecture import Architecture
+from bridge.keras_model.architecture_steps import INPUT
 from bridge.keras_model.architecture_traits import ANYTHING
 from bridge.keras_model.listed_steps import ListedStep
 from bridge.keras_model.model_numbers import ON_THE_LEFT, Number, NumberUse, Sight, Standing

@@ -26,7 +26,8 @@ from bridge.keras_model import (
     trial_calls,
     untracked_variables,
 )
-from bridge.keras_model.architecture_steps import INPUT, VARIABLE, Architecture
+from bridge.keras_model.architecture import Architecture
+from bridge.keras_model.architecture_steps import INPUT, VARIABLE
 from bridge.keras_model.feature_order import FeatureStep
 from bridge.keras_model.live_layers import is_wired
 from bridge.keras_model.model_numbers import Number, NumberUse, Standing

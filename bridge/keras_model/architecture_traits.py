@@ -6,7 +6,8 @@ from collections.abc import Iterator, Sequence
 from enum import IntEnum
 from typing import NamedTuple
 
-ACTIVATION, LAST_ACTIVATION, ATTENTION = "activation", "last activation", "attention"
+ACTIVATION, LAST_ACTIVATION, ATTENTION, FORM = "activation", "last activation", "attention", "form"
+AXIS, UNMASKED_STEP, LOOP = "axis of a softmax", "unmasked", "loop"
 _OVERFLOW = 448  # the greatest float of 8 bits
 
 
@@ -29,6 +30,17 @@ class Trait(NamedTuple):
         return self._replace(weight=Weight.NONE)
 
 
+class Form:
+    """Parts of formulas. They are no traits by themselves, and `step_context` tells what they add up to."""
+
+    PLUS, MINUS, TIMES, DIVISION, MAXIMUM = (Trait(FORM, name) for name in ("+", "-", "*", "/", "maximum"))
+    SQUARE, ROOT, REDUCTION, CENTRING = (Trait(FORM, name) for name in ("square", "root", "reduction", "centring"))
+    CONCATENATION, LOOP, ANY = (Trait(FORM, name) for name in ("concatenation", "loop", "any"))
+    TEST = Trait(FORM, "comparison")
+    STATISTICS = Trait(FORM, "norm by stored statistics")
+    UNSEEN = Trait(FORM, "stock formula that each form spells in another way")
+
+
 ANYTHING = Trait("anything", "", Weight.NONE)  # of a step whose formula is not known
 ANY_START = Trait("anything", "before the weights", Weight.NONE)
 RELU, LEAKY, CAP = Trait(ACTIVATION, "relu"), Trait(ACTIVATION, "leaky relu"), Trait(ACTIVATION, "cap")
@@ -38,7 +50,23 @@ ABS, ROUNDING = Trait(ACTIVATION, "absolute value"), Trait(ACTIVATION, "rounding
 SOFTMAX = Trait(LAST_ACTIVATION, "softmax", Weight.CHOICE)
 MASK = Trait("mask", "of zeros")
 MASKED, UNMASKED = (Trait(ATTENTION, value, Weight.CHOICE) for value in ("with a mask", "with no mask"))
-SWISH, TIMES = Trait("gate", "as in a swish"), Trait("gate", "")  # a product of two values may turn out to be one
+# These count only in a function that has a mask.
+UNMASKED_LOOP, UNMASKED_MEAN, UNMASKED_ATTENTION = (
+    Trait(UNMASKED_STEP, value) for value in ("recurrence", "mean", "attention")
+)
+SWISH, SQUARED = Trait("gate", "as in a swish"), Trait("square", "of the values")
+PRODUCT, DIFFERENCE, GREATER, AVERAGE = (
+    Trait(kind, "of two ways") for kind in ("product", "difference", "maximum", "mean")
+)
+SHIFT = Trait("shift", "by 3, as in a hard sigmoid")
+NORM = Trait("norm", "by the values' own spread")
+CENTRED, UNCENTRED = (Trait("spread", value, Weight.CHOICE) for value in ("about the mean", "about zero"))
+MEAN_OF_ALL, MAXIMUM_OF_ALL, SUM_OF_ALL, ONE_OF_ALL = (
+    Trait("global pooling", value, Weight.CHOICE) for value in ("mean", "maximum", "sum", "one position")
+)
+PADDING_COUNTS, PADDING_LEFT_OUT = (
+    Trait("padding of a mean", value, Weight.CHOICE) for value in ("counted", "left out")
+)
 JOIN = Trait("join", "of several ways, as in a residual")  # that weights are then applied to
 BACKWARDS = Trait("direction", "backwards")
 SAME, CAUSAL = Trait("padding", "same"), Trait("padding", "causal")
@@ -46,10 +74,12 @@ ZEROS, COPIES = (Trait("filling of edges", value, Weight.CHOICE) for value in ("
 EVENLY, MORE_BEFORE, MORE_AFTER = (
     Trait("edges", value, Weight.CHOICE) for value in ("even", "wider before", "wider after")
 )
+MARKS = (Form.SQUARE, Form.ROOT, Form.REDUCTION, ZEROS)  # which later steps go by
 
 # What a formula may spell out with each.
 OF_A_MAXIMUM = (RELU.perhaps(), LEAKY.perhaps())
 OF_A_CHOICE = (*OF_A_MAXIMUM, CAP.perhaps(), ELU.perhaps(), SELU.perhaps())
+OF_A_LENGTH = (NORM.perhaps(), SQUARED.perhaps())
 OF_AN_EXPONENTIAL = (SIGMOID.perhaps(), SOFTPLUS.perhaps(), ELU.perhaps(), SELU.perhaps())
 
 
@@ -76,11 +106,46 @@ def of_a_pooling(kind: str, window: Sequence[int], strides: Sequence[int], is_pa
         *of_a_convolution(window, strides, (), SAME if is_padded else None),
     ]
     yield from (trait._replace(weight=Weight.SIZE) if may_be_global else trait for trait in found)
-    yield from [of_a_global_pooling(kind).perhaps()] if may_be_global else []
+    if may_be_global:
+        yield (MEAN_OF_ALL if kind == "mean" else MAXIMUM_OF_ALL).perhaps()
+    if kind == "mean" and is_padded:
+        yield PADDING_LEFT_OUT
 
 
-def of_a_global_pooling(kind: str) -> Trait:
-    return Trait("global pooling", kind, Weight.CHOICE)
+def is_a_mean_of_windows(trait: Trait) -> bool:
+    return trait.kind == "pooling" and trait.value.startswith("mean")
+
+
+def of_a_power(exponent: Sequence[float]) -> Iterator[Trait]:
+    """`exponent` is empty unless it is a constant."""
+    if list(exponent) == [2]:
+        yield Form.SQUARE
+    elif len(exponent) == 1 and 0 < abs(exponent[0]) < 1:
+        yield Form.ROOT
+
+
+def of_a_shift(amounts: Sequence[float]) -> Iterator[Trait]:
+    if [(amount, type(amount)) for amount in amounts] == [(3, float)]:
+        yield SHIFT
+
+
+def of_a_softmax(is_over_the_last: bool) -> Trait:
+    return Trait(AXIS, "the last" if is_over_the_last else "an earlier one", Weight.CHOICE)
+
+
+def of_a_merge(kind: str) -> Trait:
+    """Of two recurrences, as in a Bidirectional."""
+    return Trait("merge of recurrences", kind, Weight.CHOICE)
+
+
+def of_a_concatenation(starts_with_the_earlier: bool) -> Trait:
+    first = "earlier" if starts_with_the_earlier else "later"
+    return Trait("concatenation", f"with the {first} values first", Weight.OPTION)
+
+
+def of_a_blur(is_blurred: bool) -> Trait:
+    """Of a resizing."""
+    return Trait("antialiasing", "on" if is_blurred else "off", Weight.CHOICE)
 
 
 def of_a_pad(amounts: Sequence[int]) -> Iterator[Trait]:
@@ -118,6 +183,12 @@ def of_a_reshape(shape: Sequence[int]) -> Iterator[Trait]:
     sizes = [size for size in shape[1:] if size != 1][-2:]
     if len(sizes) == 2 and min(sizes) > 1:
         yield from sized(f"split of {sizes[0] * sizes[1]}", sizes, "into ", Weight.SIZE)
+    if len(shape) == 5 and shape[-2] > 1:  # of an image's channels, which need not be known
+        yield of_groups(shape[-2])
+
+
+def of_groups(count: int) -> Trait:
+    return Trait("groups", str(count), Weight.SIZE)
 
 
 def of_a_resizing(sizes: Sequence[int]) -> Iterator[Trait]:
@@ -143,7 +214,7 @@ def of_a_ranking(count: int) -> Trait:
 
 
 def of_a_loop(passes: int) -> Trait:
-    return Trait("loop", f"of {passes} passes", Weight.SIZE)
+    return Trait(LOOP, f"of {passes} passes", Weight.SIZE)
 
 
 def of_a_repetition(count: int) -> Trait:

@@ -44,21 +44,21 @@ _WITH_VALUES = ("take", "gather", "digitize", "search_sorted", "nan_to_num", "fu
 KINDS = (*_WITHOUT_CODE, *_IN_FORMULAS)
 
 
-def lines(model: LayerConfig | None, with_weights: Container[str]) -> tuple[str, ...]:
+def lines(model: LayerConfig | None, version: str, with_weights: Container[str]) -> tuple[str, ...]:
     if model is None:
         return ()
     given = list(of_model(model))
     found = (*given, *by_name(model, Standing.OPTION), *lambda_code.in_a_file(model))
-    return model_numbers.lines((*found, *of_wiring(model, with_weights, given)), marks_of(model))
+    return model_numbers.lines((*found, *of_wiring(model, version, with_weights, given)), marks_of(model))
 
 
-def of_wiring(model: LayerConfig, with_weights: Container[str], given: Iterable[Number]) -> list[Number]:
+def of_wiring(model: LayerConfig, version: str, with_weights: Container[str], given: Iterable[Number]) -> list[Number]:
     """Of an outermost model."""
     return [
         *layer_kinds.listing(model, with_weights),
         *wired_routes.numbers(model, with_weights, given),
         *feature_order.of_lookups(model),
-        *wired_architecture.numbers(model),
+        *wired_architecture.numbers(model, version),
     ]
 
 

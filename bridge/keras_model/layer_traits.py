@@ -9,8 +9,8 @@ from typing import Any
 from bridge.core import limits
 from bridge.keras_model import architecture_traits as traits
 from bridge.keras_model import inbound_nodes, layer_kinds, model_wiring, wired_slices
-from bridge.keras_model.architecture_traits import ANYTHING, Trait, Weight
-from bridge.keras_model.given_arrays import numeric
+from bridge.keras_model.architecture_traits import ANYTHING, Form, Trait, Weight
+from bridge.keras_model.given_arrays import numeric, unwrapped
 from bridge.keras_model.model_config import LayerConfig
 
 _ACTIVATIONS: dict[str, Sequence[Trait]] = {
@@ -27,16 +27,37 @@ _ACTIVATIONS: dict[str, Sequence[Trait]] = {
 _HARD = ("hard_sigmoid", "hard_swish", "hard_silu")
 _AS_ACTIVATIONS = {"LeakyReLU": "leaky_relu", "ELU": "elu", "Softmax": "softmax"}
 _OF_A_MASK = (traits.MASKED.perhaps(), traits.JOIN.perhaps())
+_OF_ATTENTION = (Form.UNSEEN, traits.PRODUCT.perhaps())
 # The formulas of other stock layers have no trait.
 _IN_FORMULAS: dict[str, Sequence[Trait]] = {
-    **dict.fromkeys(("PReLU", "Maximum"), (*traits.OF_A_MAXIMUM, traits.ABS.perhaps())),
-    **dict.fromkeys(("Minimum", "UnitNormalization", "Dot"), (traits.CAP.perhaps(),)),
+    "PReLU": (*traits.OF_A_MAXIMUM, traits.ABS.perhaps()),
+    "Maximum": (Form.MAXIMUM, *traits.OF_A_MAXIMUM, traits.ABS.perhaps()),
+    "Add": (Form.PLUS,),
+    "Average": (Form.PLUS, traits.AVERAGE),
     **dict.fromkeys(("IntegerLookup", "Hashing", "TextVectorization"), (traits.MASK.perhaps(),)),
     "Masking": (traits.MASK.perhaps(), *_OF_A_MASK),
-    "Multiply": (traits.TIMES,),
-    "AdditiveAttention": (traits.TANH, traits.JOIN.perhaps()),
-    "Attention": (traits.TANH.perhaps(), traits.JOIN.perhaps()),
+    "Multiply": (Form.TIMES,),
+    "Subtract": (Form.MINUS,),
+    "Concatenate": (Form.CONCATENATION,),
+    "Minimum": (traits.CAP.perhaps(),),
+    "Dot": (Form.TIMES, Form.UNSEEN, traits.CAP.perhaps(), traits.SQUARED.perhaps()),
+    "BatchNormalization": (Form.STATISTICS,),
+    "GroupNormalization": (Form.ROOT, Form.CENTRING),
+    "UnitNormalization": (Form.ROOT, Form.REDUCTION, traits.CAP.perhaps()),
+    "Normalization": (Form.UNSEEN, traits.SHIFT.perhaps()),
+    "Rescaling": (traits.SHIFT.perhaps(),),
+    "MultiHeadAttention": _OF_ATTENTION,
+    "AdditiveAttention": (traits.TANH, traits.JOIN.perhaps(), *_OF_ATTENTION),
+    "Attention": (traits.TANH.perhaps(), traits.JOIN.perhaps(), *_OF_ATTENTION),
 }
+_OF_OPERATIONS: dict[str, Sequence[Trait]] = {
+    **dict.fromkeys(("concat", "concatenate"), (Form.CONCATENATION,)),
+    **dict.fromkeys(("divide", "truediv", "true_divide"), (Form.DIVISION,)),
+    **dict.fromkeys(("sum", "mean", "reduce_sum", "reduce_mean"), (Form.REDUCTION, traits.UNMASKED_MEAN.perhaps())),
+    "add": (Form.PLUS,), "subtract": (Form.MINUS,), "multiply": (Form.TIMES,), "square": (Form.SQUARE,),
+    "sqrt": (Form.ROOT,),
+}  # fmt: skip
+_MERGE_MODES = {"sum": "sum", "ave": "mean", "mul": "product", "concat": "concatenation"}
 _WITH_ANY_FORMULA = re.compile(
     "Random.*|.*ConvLSTM.*|CuDNN.*|Locally.*|Adaptive.*|CenterCrop|Resizing|CategoryEncoding"
 )
@@ -88,16 +109,19 @@ def _of_a_name(activation: str, is_keras_3: bool) -> Sequence[Trait]:
     if activation not in _HARD:
         return _ACTIVATIONS.get(activation, [ANYTHING])
     gates = [] if activation == "hard_sigmoid" else [traits.SWISH]
-    return [*traits.of_a_minimum([6.0 if is_keras_3 or gates else 1.0]), *traits.OF_A_MAXIMUM, *gates]
+    cap = [traits.SHIFT, *traits.of_a_minimum([6.0])] if is_keras_3 or gates else traits.of_a_minimum([1.0])
+    return [*cap, *traits.OF_A_MAXIMUM, *gates]
 
 
 def _in_the_order(role: str) -> Trait:
     return Trait("layers", role, Weight.OPTION)
 
 
-def of_a_layer(layer: LayerConfig, feeds_a_sequence: bool) -> Iterator[Trait]:
+def of_a_layer(layer: LayerConfig, width: int) -> Iterator[Trait]:
+    """`width` is that of the last layer that had one, or 0."""
     options = layer.options
     yield from _IN_FORMULAS.get(layer.kind, ())
+    yield from _of_a_formula(layer, width)
     is_quantized = re.search("_from_|source_name", str(options.get("dtype")))
     if is_quantized or _WITH_ANY_FORMULA.fullmatch(layer.kind):
         yield ANYTHING
@@ -108,7 +132,28 @@ def of_a_layer(layer: LayerConfig, feeds_a_sequence: bool) -> Iterator[Trait]:
     elif model_wiring.has_weights(layer):
         yield _in_the_order("weights")
     yield from _of_a_window(layer)
-    yield from _of_a_sequence(layer, feeds_a_sequence)
+    yield from _of_a_sequence(layer)
+
+
+def _of_a_formula(layer: LayerConfig, width: int) -> Iterator[Trait]:
+    options, feeds = layer.options, len(model_wiring.feeds_of(layer))
+    if layer.kind == "LayerNormalization":
+        yield from (Form.ROOT, Form.REDUCTION if options.get("rms_scaling") else Form.CENTRING)
+    elif layer.kind == "GroupNormalization" and (groups := _integers(layer, "groups")[:1]) > [0]:
+        channels = _input_shape(layer)[-1:] or [width]
+        yield traits.of_groups(groups[0])
+        yield from traits.of_a_reshape([0, *groups, *(size // groups[0] for size in channels if type(size) is int)])
+    elif layer.kind == "Dot" and options.get("normalize"):
+        yield traits.NORM
+    elif layer.kind == "Softmax" and (axes := _integers(layer, "axis")):
+        if (rank := len(_input_shape(layer))) or max(axes) < 0:
+            yield traits.of_a_softmax(axes in ([-1], [rank - 1]))
+    elif "softmax" in layer.activation:
+        yield traits.of_a_softmax(True)
+    elif layer.kind == "Add" and feeds < 2:  # it was given a number
+        yield traits.SHIFT.perhaps()
+    elif layer.kind == "Multiply" and feeds > 2:
+        yield traits.PRODUCT.perhaps()
 
 
 def _of_a_window(layer: LayerConfig) -> Iterator[Trait]:
@@ -127,35 +172,37 @@ def _of_a_window(layer: LayerConfig) -> Iterator[Trait]:
         yield from traits.of_a_convolution(window, strides, dilations, padded)
     elif layer.kind == "Reshape":
         yield from traits.of_a_reshape([0, *_integers(layer, "target_shape")])
-    elif layer.kind == "GroupNormalization" and (groups := _integers(layer, "groups")[:1]) > [0]:
-        channels = shape[-1:] if isinstance(shape := layer.input_shape, list) else []
-        yield from traits.of_a_reshape([0, *groups, *(size // groups[0] for size in channels if type(size) is int)])
     elif layer.kind.startswith("ZeroPadding"):
         yield from (*traits.of_a_pad(_integers(layer, "padding") * 2), traits.ZEROS)
     elif layer.kind.startswith("Global"):
-        yield traits.of_a_global_pooling("maximum" if "Max" in layer.kind else "mean")
+        yield traits.MAXIMUM_OF_ALL if "Max" in layer.kind else traits.MEAN_OF_ALL
     elif layer.kind == "Resizing":
         yield from traits.of_a_resizing([*_integers(layer, "height"), *_integers(layer, "width")])
-        yield from [traits.of_a_grid()] if options.get("interpolation") == "bilinear" else []
+        if options.get("interpolation") == "bilinear":
+            yield from (traits.of_a_grid(), traits.of_a_blur(bool(options.get("antialias"))))
     elif layer.kind.startswith(("RepeatVector", "UpSampling")):
         yield from map(traits.of_a_repetition, _integers(layer, "n", "size"))
     if layer.kind in ("Resizing", "UpSampling2D"):
         yield traits.of_a_sampling(options.get("interpolation") == "nearest")
 
 
-def _of_a_sequence(layer: LayerConfig, feeds_a_sequence: bool) -> Iterator[Trait]:
+def _of_a_sequence(layer: LayerConfig) -> Iterator[Trait]:
     given = _given(layer)
+    if RECURRENT.search(layer.kind):
+        yield Form.LOOP
     if layer.kind.endswith("Attention"):
         is_masked = any(given.get(name) for name in ("use_causal_mask", "causal", "attention_mask", "mask"))
         yield traits.MASKED if is_masked else traits.UNMASKED
-    elif layer.kind == "RepeatVector" and feeds_a_sequence:
-        yield from map(traits.of_a_loop, _integers(layer, "n"))
+    elif layer.kind == "RepeatVector":
+        yield from (traits.of_a_loop(count).perhaps() for count in _integers(layer, "n"))
     elif layer.kind == "Embedding":
         yield Trait("option mask_zero", str(bool(given.get("mask_zero"))), Weight.OPTION)
         if given.get("mask_zero"):
-            yield from (traits.MASK if feeds_a_sequence else traits.MASK.perhaps(), *_OF_A_MASK)
+            yield from (traits.MASK.perhaps(), *_OF_A_MASK)
     elif given.get("go_backwards") or layer.kind == "Bidirectional":
         yield from (traits.BACKWARDS, traits.BACKWARDS.perhaps())
+        if merge := _MERGE_MODES.get(str(given.get("merge_mode"))):
+            yield traits.of_a_merge(merge)
 
 
 def of_an_operation(layer: LayerConfig, is_keras_3: bool) -> Iterator[Trait]:
@@ -165,9 +212,14 @@ def of_an_operation(layer: LayerConfig, is_keras_3: bool) -> Iterator[Trait]:
         yield from (*found, *(_in_the_order("activation") for trait in found[:1] if trait.weight is Weight.STEP))
     elif not _WITH_NO_TRAIT.fullmatch(name):
         yield ANYTHING
+    yield from _OF_OPERATIONS.get(name, ())
     yield from _of_options(layer)
     if _MERGES.fullmatch(name) and len(model_wiring.feeds_of(layer)) > 1:
-        yield from (_in_the_order(name), *([traits.TIMES] if name == "multiply" else []))
+        yield _in_the_order(name)
+    elif name == "add":
+        yield traits.SHIFT.perhaps()
+    elif wired_slices.takes_one_position(layer):
+        yield traits.ONE_OF_ALL
     elif name in ("flip", "reverse") or wired_slices.reverses(layer):
         yield traits.BACKWARDS.perhaps()
     elif name == "pad":
@@ -195,6 +247,12 @@ def _of_options(layer: LayerConfig) -> Iterator[Trait]:
         if name in given and not (name == "groups" and "Conv" in layer.kind):
             value = "x".join(map(str, _integers(layer, name))) or re.sub(r"\W", "", str(given[name]))[:20]
             yield Trait(f"option {name}", value, Weight.OPTION)
+
+
+def _input_shape(layer: LayerConfig) -> list[Any]:
+    """Empty if it is not known."""
+    called_on = (given.shape for call in layer.calls for given in inbound_nodes.arguments(call).inputs)
+    return next((shape for shape in map(unwrapped, (layer.input_shape, *called_on)) if isinstance(shape, list)), [])
 
 
 def _given(layer: LayerConfig) -> dict[str, Any]:

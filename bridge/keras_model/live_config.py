@@ -20,6 +20,10 @@ def of(model: Any) -> LayerConfig | None:
     return model_config.parsed(json.loads(json.dumps(entry, default=_as_json, skipkeys=True)))
 
 
+def version_of(model: Any) -> str:
+    return "2" if is_keras_2(model) else str(sys.modules["keras"].__version__)
+
+
 def _as_json(value: Any) -> Any:
     if value is Ellipsis:
         return {"class_name": "__ellipsis__"}
@@ -38,7 +42,8 @@ def _entry(layer: Any) -> dict[str, Any]:
         with suppress(Exception):  # the user's own code, which Keras too may be unable to call
             options = own_code.without_idle(layer, layer.get_config())
     kind = type(layer)
-    return {"class_name": kind.__name__, "module": kind.__module__, "name": layer.name, "config": options}
+    entry = {"class_name": kind.__name__, "module": kind.__module__, "name": layer.name, "config": options}
+    return entry | {"supports_masking": bool(getattr(layer, "supports_masking", False))}
 
 
 def _has_bulky_options(layer: Any) -> bool:

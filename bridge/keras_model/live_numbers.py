@@ -91,7 +91,8 @@ def _listed(model: Any, is_target: bool, is_all: bool) -> tuple[list[Number], li
             found += given_numbers.of_model(config, Standing.GIVEN_OUTER if is_whole else Standing.HELD)
             found += given_numbers.by_name(config, Standing.INNER)
             if layer is model:
-                found += given_numbers.of_wiring(config, {inner.name for inner in layers if weights_of(inner)}, found)
+                holders = {inner.name for inner in layers if weights_of(inner)}
+                found += given_numbers.of_wiring(config, live_config.version_of(model), holders, found)
             marks += given_numbers.marks_of(config) if is_whole else []
         elif layer is model and not is_stock(type(layer)) and (config := live_config.of(layer)) is not None:
             found += given_numbers.by_name(config, Standing.INNER)

@@ -33,6 +33,7 @@ class LayerConfig:
     name: str = ""
     built_for: Any = None
     is_operation: bool = False  # Keras 3 does not count `x + y` as a layer
+    supports_masking: bool | None = None  # only a live layer says so
 
     @property
     def is_functional(self) -> bool:
@@ -97,6 +98,7 @@ def parsed(node: Any, depth: int = 0) -> LayerConfig | None:
         config.is_operation = "trainable" not in options and any(
             isinstance(call, dict) and "args" in call for call in config.calls
         )
+    config.supports_masking = bool(node["supports_masking"]) if "supports_masking" in node else None
     config.name = next((name for name in (node.get("name"), options.get("name")) if isinstance(name, str)), "")
     if isinstance(built := node.get("build_config"), dict):
         config.built_for = built.get("input_shape")

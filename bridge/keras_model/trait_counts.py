@@ -14,8 +14,9 @@ from operator import attrgetter, or_
 
 from bridge.core import limits
 from bridge.keras_model import architecture_traits as traits
-from bridge.keras_model import listed_traits
-from bridge.keras_model.architecture_steps import NO_TRAIT, Architecture, ArchitectureStep
+from bridge.keras_model import listed_traits, step_context
+from bridge.keras_model.architecture import Architecture
+from bridge.keras_model.architecture_steps import NO_TRAIT, ArchitectureStep
 from bridge.keras_model.architecture_traits import ACTIVATION, ANY_START, ANYTHING, LAST_ACTIVATION, Trait, Weight
 from bridge.keras_model.listed_traits import INPUTS, VARIABLES, ListedTrait
 from bridge.keras_model.model_numbers import SAMPLED, Number
@@ -29,7 +30,8 @@ def numbers(function: Architecture) -> list[Number]:
     for step in reversed(function.steps):
         if step.is_a_product or step in inner:
             inner.update((step, *step.operands))
-    doubted = _doubted(function)
+    unseen = _unseen(function)
+    doubted = {*unseen, *_doubted(function)}
     for step in function.steps:
         step.trait = step.trait.perhaps() if step.trait in doubted else step.trait
     shapes = " ".join(sorted("x".join(map(str, ["", *shape[1:]])) or "x" for shape in function.shapes))
@@ -37,17 +39,28 @@ def numbers(function: Architecture) -> list[Number]:
         ListedTrait("", Trait(INPUTS, shapes, Weight.NONE)),
         ListedTrait("", Trait(VARIABLES, "", Weight.NONE), most=function.variables),
     ]
-    unseen = [] if function.shows_directions else [traits.BACKWARDS]
-    unseen += [] if function.is_counted else [traits.JOIN]
     found = [*_counted(function, inner, unseen), *(_orders(function.steps, inner) if function.is_counted else ())]
     return listed_traits.numbers([*described, *found])
 
 
+def _unseen(function: Architecture) -> list[Trait]:
+    """What it may have, though its form would not show it. A loop joins all of its values."""
+    found = [] if function.shows_loops else [traits.BACKWARDS, traits.UNMASKED_LOOP]
+    if not function.shows_statistics:
+        found += step_context.ORDERS
+    if not function.is_counted:
+        found += [traits.JOIN, *step_context.BY_WAYS]
+    if function.has_branches or not function.shows_joins:
+        found += [traits.NORM, *step_context.BY_WAYS]
+    return found
+
+
 def _doubted(function: Architecture) -> set[Trait]:
-    """A loop joins all of its values. A quantized layer rounds its inputs by their greatest absolute value."""
-    found = set() if function.is_counted else {traits.JOIN}
-    if {traits.ABS, traits.ROUNDING} <= {step.trait for step in function.steps}:
-        found |= {traits.ABS, traits.ROUNDING, traits.JOIN, *traits.of_a_minimum([127.0])}
+    """A quantized layer rounds its inputs by their greatest absolute value."""
+    shown = {step.trait for step in function.steps}
+    found = set() if function.has_a_mask else {trait for trait in shown if trait.kind == traits.UNMASKED_STEP}
+    if {traits.ABS, traits.ROUNDING} <= shown:
+        found |= {traits.ABS, traits.ROUNDING, traits.JOIN, *step_context.BY_WAYS, *traits.of_a_minimum([127.0])}
     return found
 
 
@@ -65,7 +78,9 @@ def _counted(function: Architecture, inner: Steps, unseen: Sequence[Trait]) -> I
     doubted = {*map(Trait.perhaps, unseen), *(step.trait.perhaps() for step in function.steps if step not in sure)}
     least, most = (_longest(function.steps, counted) for counted in (sure & inner, sure))
     for key, listed in list(weightiest.items())[:SAMPLED]:
-        if function.is_counted:
+        if listed.trait.kind == traits.UNMASKED_STEP:  # the last layers may be unmasked ones
+            yield listed._replace(least=min(most[key], 1))
+        elif function.is_counted and key != traits.MASK.perhaps():  # a graph makes one mask for all of its layers
             yield listed._replace(least=least[key], most=inf if key in doubted else most[key] or inf)
         else:
             yield listed._replace(least=min(least[key], 1))
@@ -74,7 +89,7 @@ def _counted(function: Architecture, inner: Steps, unseen: Sequence[Trait]) -> I
 def _as_placed(step: ArchitectureStep, is_inner: bool) -> list[Trait]:
     """A model for other inputs may start with other steps, and any may end with more."""
     trait = step.trait
-    if trait is NO_TRAIT or trait.kind == (LAST_ACTIVATION if is_inner else traits.ATTENTION):
+    if trait is NO_TRAIT or trait.kind in ((LAST_ACTIVATION,) if is_inner else (traits.ATTENTION, traits.AXIS)):
         return []
     if trait == ANYTHING:
         return [trait if step.is_weighted else ANY_START] if is_inner else []

@@ -89,6 +89,12 @@ def reverses(layer: LayerConfig) -> bool:
     return layer.kind in KINDS and any(-1 in written.strides for written in _slices(layer))
 
 
+def takes_one_position(layer: LayerConfig) -> bool:
+    """Along its second axis, as `x[:, 0]` does."""
+    keys = [_key(call) for call in layer.calls[:1] if layer.kind in KINDS]
+    return any([type(item) is int for item in key[:2]] == [False, True] for key in keys)
+
+
 def owner_of(layer: LayerConfig, model: LayerConfig) -> str:
     """A graph has Keras 3's operations in their model's scope."""
     return model.name if layer.is_operation else layer.name

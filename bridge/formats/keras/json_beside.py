@@ -59,7 +59,7 @@ def _state(model: KerasModel | None) -> tuple[tuple[str, ...], tuple[str, ...]] 
     with suppress(BridgeError, Malformed):
         if model is not None:
             static = (static_digests.line(*group) for group in static_options.groups(model.config, {}, {}))
-            return given_numbers.lines(model.config, model.holders()), tuple(static)
+            return given_numbers.lines(model.config, model.version, model.holders()), tuple(static)
     return None
 
 

@@ -26,7 +26,7 @@ class KerasFile(KerasModel):
     def checkpoint(self, format: str, where: object, naming: Naming) -> CheckpointRecord:
         found = super().checkpoint(format, where, naming)
         found.left_behind = self._beside_the_weights()
-        found.numbers = given_numbers.lines(self.config, self.holders())
+        found.numbers = given_numbers.lines(self.config, self.version, self.holders())
         stored = {entry.key: entry.source for entry in self.entries}
         return static_state.added(found, static_options.groups(self.config, self._vocabularies(where), stored))
 

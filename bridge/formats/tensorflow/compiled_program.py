@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import re
 import zlib
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 from math import prod
+from typing import NamedTuple
 
 from bridge.core import limits
 from bridge.core.errors import Malformed
@@ -60,6 +61,12 @@ class CompiledValue:
         return None
 
 
+class CompiledLoop(NamedTuple):
+    bound: CompiledValue  # that it counts to
+    operands: Sequence[CompiledValue]
+    results: Sequence[CompiledValue]
+
+
 class CompiledProgram:
     """`with_layers` gives each value its scope, and takes a loop as one pass through its body."""
 
@@ -71,8 +78,8 @@ class CompiledProgram:
         self.steps_on: dict[CompiledValue, list[CompiledValue]] = defaultdict(list)
         self.bounds_on: dict[CompiledValue, list[Source]] = defaultdict(list)
         self.counts: set[int] = set()  # the attributes of the constants that a mean divides by, which are sizes
-        self.passes: list[CompiledValue] = []  # what each loop counts to
-        self.shaped: list[tuple[str, tuple[int, ...]]] = []  # each reshape, call or top_k, and its result's shape
+        self.loops: dict[CompiledValue, CompiledLoop] = {}  # by the last value of a pass
+        self.shaped: list[tuple[str, tuple[int, ...]]] = []  # each reshape, call, repeat or top_k, with its sizes
         self._last_reduced = 0
         self._count = 0
         self._running = ["main"]  # the functions that are open, without the numbers of their copies
@@ -96,6 +103,12 @@ class CompiledProgram:
         """What each argument gets of the call's inputs, in order. It may be given a platform first."""
         count = min(len(self.arguments), len(inputs))
         return dict(zip(self.arguments[len(self.arguments) - count :], inputs[len(inputs) - count :], strict=True))
+
+    @cached_property
+    def counts_windows(self) -> bool:
+        """Whether it pools ones, as a mean does that leaves its padding out."""
+        pooled = (given for value in self.made if value.kind == "reduce_window" for given in value.operands[:1])
+        return any(given.constant for given in pooled)
 
     def constants(self) -> dict[int, Source]:
         """By their attributes."""
@@ -155,14 +168,17 @@ class CompiledProgram:
                 results = self._run(self.functions[op.attributes[0]], operands, {}, scope, depth + 1)
                 self._note_shape(self._running.pop(), op)
             elif kind == "while" and op.blocks and self.with_layers:
-                self.passes.append(self._bound_of(op.blocks[0], operands, values, depth + 1))
+                bound = self._bound_of(op.blocks[0], operands, values, depth + 1)
                 results = self._run(op.blocks[-1], operands, values, outer_scope, depth + 1)
+                self.loops |= dict.fromkeys(self.made[-1:], CompiledLoop(bound, operands, results))
             elif kind == "constant" and op.attributes:
                 read = partial(stablehlo.array, self.code, op.attributes[0])
                 results = [CompiledValue(kind, (), (), op.attributes, read(stablehlo.FLOATS), read(stablehlo.INTEGERS))]
             elif kind in _COPIES or (kind in _OF_SHARDING and len(operands) == len(results) == 1):
                 results = operands[:1]
                 self._note_shape(kind, op)
+                if kind.endswith("broadcast_in_dim") and op.types:
+                    self._note_a_repeat(result, op)
             elif results:
                 if kind in _WITH_REGIONS and not self.with_layers:
                     result.operands = [*operands, *self._run_regions(op, operands, values, depth + 1)]
@@ -193,6 +209,12 @@ class CompiledProgram:
     def _note_shape(self, maker: str, op: MlirOp) -> None:
         if op.types and maker.endswith(("reshape", "_resize", "top_k")):
             self.shaped.append((maker, stablehlo.shape_of(self.code, op.types[0])))
+
+    def _note_a_repeat(self, copy: CompiledValue, op: MlirOp) -> None:
+        """It gives an image one more axis, which a reshape then takes in."""
+        given, made = self.shape(copy), stablehlo.shape_of(self.code, op.types[0])
+        if (len(given), len(made)) == (4, 5):
+            self.shaped.append(("repeat", tuple((Counter(made) - Counter(given)).elements())))
 
     def _add(self, value: CompiledValue, op: MlirOp) -> None:
         if value.kind in ("composite", "custom_call") and self.primitive(value) == "top_k":

@@ -8,14 +8,17 @@ from math import isnan
 from bridge.formats.tensorflow.compiled_program import CompiledProgram, CompiledValue
 from bridge.formats.tensorflow.compiled_slices import CompiledIntegers
 from bridge.keras_model import architecture_traits as traits
-from bridge.keras_model.architecture_steps import CONSTANT, VARIABLE, Architecture, ArchitectureStep
-from bridge.keras_model.architecture_traits import ANYTHING, Trait
+from bridge.keras_model.architecture import Architecture
+from bridge.keras_model.architecture_steps import CONSTANT, VARIABLE, ArchitectureStep
+from bridge.keras_model.architecture_traits import ANYTHING, Form, Trait
 from bridge.keras_model.model_numbers import OF_A_COMPILED_CALL
 
 _BY_KIND: dict[str, Sequence[Trait]] = {
     **dict.fromkeys(("round_nearest_even", "round_nearest_afz"), (traits.ROUNDING,)),
     **dict.fromkeys(("case", "if", "fft"), (ANYTHING,)),
-    "tanh": (traits.TANH,), "multiply": (traits.TIMES,), "logistic": (traits.SIGMOID,), "abs": (traits.ABS,),
+    "tanh": (traits.TANH,), "logistic": (traits.SIGMOID,), "abs": (traits.ABS,),
+    **dict.fromkeys(("sqrt", "rsqrt"), (Form.ROOT,)),
+    "multiply": (Form.TIMES,), "subtract": (Form.MINUS,), "concatenate": (Form.CONCATENATION,),
     "exponential_minus_one": traits.OF_AN_EXPONENTIAL, "clamp": (traits.CAP.perhaps(), *traits.OF_A_MAXIMUM),
 }  # fmt: skip
 # JAX's own functions, each with the operation that stands for it. The rest of their formulas do not count.
@@ -24,9 +27,10 @@ _FUNCTIONS = {
     "selu": ("multiply", traits.SELU), "softplus": ("log_plus_one", traits.SOFTPLUS),
     "logaddexp": ("log_plus_one", traits.SOFTPLUS.perhaps()), "soft_sign": ("abs", traits.ABS.perhaps()),
 }  # fmt: skip
-_WITH_NO_TRAIT = ("remainder", "floor_divide", "_var")
+_WITH_NO_TRAIT = ("remainder", "floor_divide")
 _TESTS = {"gt": "greater", "ge": "greaterequal", "lt": "less", "le": "lessequal", "eq": "equal", "ne": "notequal"}
-_POOLINGS = {"reduce_sum": "mean", "reduce_max": "maximum"}
+_POOLINGS = {"reduce_sum": traits.SUM_OF_ALL, "reduce_max": traits.MAXIMUM_OF_ALL}
+_OF_REDUCTIONS = {"reduce_sum": Form.REDUCTION, "reduce_or": Form.ANY}
 _PRODUCTS = ("dot_general", "convolution", "dynamic_conv", "case", "if")  # a branch may have one
 
 
@@ -34,8 +38,6 @@ def add(found: Architecture, program: CompiledProgram, given: Sequence[Architect
     """Gives the step of each result."""
     steps = program.given(given)
     integers = CompiledIntegers(program)
-    if program.passes:
-        found.add_a_loop()
     found.add((), OF_A_COMPILED_CALL, _sizes(program, integers))
     if not program.is_read:
         return [found.add(given, OF_A_COMPILED_CALL, [ANYTHING], True)]
@@ -45,6 +47,10 @@ def add(found: Architecture, program: CompiledProgram, given: Sequence[Architect
             is_a_lookup = value.kind.endswith("gather") and operands[:1] == [VARIABLE]
             is_a_product = is_a_lookup or (value.kind in _PRODUCTS and value.function != "_resize")
             steps[value] = found.add(operands, value.layer, _of(value, program, integers), is_a_product)
+        if loop := program.loops.get(value):
+            met = [steps[each] for each in (*loop.operands, *loop.results) if each in steps]
+            whole = found.add_a_loop(met, value.layer, [traits.UNMASKED_LOOP])
+            steps |= {result: whole for result in loop.results if result not in loop.operands}
     return [steps.get(output, CONSTANT) for output in program.outputs]
 
 
@@ -55,12 +61,16 @@ def _operands_of(value: CompiledValue) -> Sequence[CompiledValue]:
 
 
 def _sizes(program: CompiledProgram, integers: CompiledIntegers) -> Iterator[Trait]:
-    yield from (traits.of_a_loop(count) for bound in program.passes for count in integers.of(bound)[:1] if count > 0)
+    counts = (count for loop in program.loops.values() for count in integers.of(loop.bound)[:1])
+    yield from (traits.of_a_loop(count) for count in counts if count > 0)
     for maker, shape in program.shaped:
         if maker == "_resize":
             yield from traits.of_a_resizing(shape[-3:-1])
         elif maker == "top_k":
             yield from map(traits.of_a_ranking, shape[-1:])
+        elif maker == "repeat":
+            for count in (count for count in shape if count > 1):
+                yield from (traits.of_a_repetition(count), traits.of_a_sampling(True))
         else:
             yield from traits.of_a_reshape(shape)
     if any(value.kind == "fft" for value in program.made):  # its frames start at the multiples of a hop
@@ -77,11 +87,10 @@ def _of(value: CompiledValue, program: CompiledProgram, integers: CompiledIntege
         if value.function == "elu" and (step := value.step()) and not step[2].shape:
             yield from traits.of_an_elu(step[2].read().item())
     elif value.function == "_resize":
-        yield from [traits.of_a_sampling(True)] if value.kind.endswith("gather") else []
-        yield from [traits.of_a_sampling(False), traits.of_a_grid()] if value.kind == "dot_general" else []
+        yield from _of_a_resizing(value, program)
     elif (value.function, value.kind) == ("_pad", "concatenate"):
         yield from (*traits.of_a_pad(()), traits.COPIES)
-    elif value.function in _WITH_NO_TRAIT:
+    elif value.function in _WITH_NO_TRAIT or (value.function == "_var" and value.kind in ("compare", "select")):
         return
     elif primitive in ("erf", "erfc"):  # which may be spelled out, with one absolute value
         yield from [traits.GELU] if value.kind in ("abs", "composite", "custom_call") else []
@@ -91,10 +100,16 @@ def _of(value: CompiledValue, program: CompiledProgram, integers: CompiledIntege
         yield from (*traits.of_a_pad(integers.paddings(value)), traits.ZEROS)
     elif value.kind == "reduce":
         yield from _of_a_reduction(value, program, primitive)
-    elif value.kind == "compare" and primitive not in ("lt", "ge") and _is_of_zero(value):
-        yield traits.MASK if primitive == "ne" else traits.MASK.perhaps()
+    elif value.kind == "compare":
+        yield Form.TEST
+        if primitive not in ("lt", "ge") and _is_of_zero(value):
+            yield traits.MASK if primitive == "ne" else traits.MASK.perhaps()
+    elif value.kind == "slice" and _takes_one_position(value, program):
+        yield traits.ONE_OF_ALL
+    elif value.kind == "exponential" and [operand.kind for operand in value.operands] not in ([], ["negate"]):
+        yield from _of_an_exponential(value.operands[0], program)
     elif value.kind == "reverse":  # of a sequence, it may be what a loop then goes over
-        is_over_time = program.passes and len(program.shape(value)) == 3 and program.axes(value) in ([0], [1])
+        is_over_time = program.loops and len(program.shape(value)) == 3 and program.axes(value) in ([0], [1])
         yield traits.BACKWARDS if is_over_time else traits.BACKWARDS.perhaps()
     elif value.kind == "select" and len(value.operands) == 3:
         yield from _of_a_choice(value, program)
@@ -102,29 +117,50 @@ def _of(value: CompiledValue, program: CompiledProgram, integers: CompiledIntege
         yield from _BY_KIND.get(value.kind) or _of_a_formula(value)
 
 
+def _of_a_resizing(value: CompiledValue, program: CompiledProgram) -> Iterator[Trait]:
+    if value.kind.endswith("gather"):
+        yield traits.of_a_sampling(True)
+    elif value.kind == "dot_general":
+        yield from (traits.of_a_sampling(False), traits.of_a_grid())
+
+
+def _takes_one_position(value: CompiledValue, program: CompiledProgram) -> bool:
+    """Of a sequence. A repeated bound is there once."""
+    bounds = [array.reshape(-1).tolist() * 2 for array in program.arrays(value)]
+    return len(program.shape(value)) == len(bounds) == 3 and bounds[0][1] - bounds[1][1] == 1 < program.shape(value)[1]
+
+
 def _of_a_formula(value: CompiledValue) -> Iterator[Trait]:
-    fed_by = [operand.kind for operand in value.operands]
     bounds = [operand.constant for operand in value.operands if operand.constant]
+    amounts = [bound.read().item() for bound in bounds if not bound.shape]
     if value.kind == "maximum" and not (any(bound.read().any() for bound in bounds) or _bounds_a_variance(value)):
-        yield from [traits.RELU] if value.function == "relu" else traits.OF_A_MAXIMUM
+        yield from [traits.RELU] if value.function == "relu" else (Form.MAXIMUM, *traits.OF_A_MAXIMUM)
     elif value.kind == "minimum":  # a clip converts the integers that it is given
         bounds += [given.integers for given in value.operands if given.integers and value.function == "clip"]
         yield from traits.of_a_minimum([float(bound.read()) for bound in bounds if not bound.shape])
-    elif value.kind == "exponential" and fed_by != ["negate"]:
-        yield from _of_an_exponential(value.operands[0] if fed_by else value)
     elif value.kind.endswith("dynamic_slice") and any(map(_counts_down, value.operands[1:2])):
         yield traits.BACKWARDS
     elif value.kind == "add" and bounds and any(_is_of(operand, "exponential", "negate") for operand in value.operands):
         yield traits.SIGMOID
+    elif value.kind == "add":
+        yield from (Form.PLUS, *traits.of_a_shift(amounts))
+    elif value.kind == "power":
+        yield from traits.of_a_power(amounts)
+    elif value.kind == "divide":
+        yield Form.DIVISION
 
 
 def _of_a_reduction(value: CompiledValue, program: CompiledProgram, primitive: str) -> Iterator[Trait]:
     summed = value.operands[0] if value.operands else value
     rank = len(program.shape(value))
+    if primitive in _OF_REDUCTIONS:
+        yield _OF_REDUCTIONS[primitive]
     if summed.kind == "abs" or (summed.kind == "multiply" and len(set(summed.operands)) == 1):
         yield traits.of_a_sum(len(summed.operands))
     elif primitive in _POOLINGS and rank > 2 and {0, rank - 1}.isdisjoint(program.axes(value)):
-        yield traits.of_a_global_pooling(_POOLINGS[primitive])
+        if primitive == "reduce_sum" and rank == 3:
+            yield traits.UNMASKED_MEAN
+        yield _POOLINGS[primitive]
 
 
 def _bounds_a_variance(maximum: CompiledValue) -> bool:
@@ -133,14 +169,19 @@ def _bounds_a_variance(maximum: CompiledValue) -> bool:
     )
 
 
-def _of_an_exponential(exponent: CompiledValue) -> Iterator[Trait]:
+def _of_an_exponential(exponent: CompiledValue, program: CompiledProgram) -> Iterator[Trait]:
     """A softmax takes the maximum from its scores."""
     if not (_is_of(exponent, "subtract", "maximum") or _is_of(exponent, "subtract", "reduce")):
         yield from traits.OF_AN_EXPONENTIAL
         return
-    yield traits.SOFTMAX
-    yield from [traits.UNMASKED] if exponent.operands[0].kind in ("dot_general", "multiply", "divide") else []
-    yield from [traits.MASKED] if exponent.operands[0].kind in ("add", "subtract", "select") else []
+    scores, greatest = exponent.operands[0], exponent.operands[-1]
+    for reduction in (each for each in (greatest, *greatest.operands) if each.kind == "reduce"):
+        yield traits.of_a_softmax(program.axes(reduction) == [len(program.shape(reduction)) - 1])
+    yield from (traits.SOFTMAX, traits.UNMASKED_ATTENTION)
+    if scores.kind in ("dot_general", "multiply", "divide"):
+        yield traits.UNMASKED
+    elif scores.kind in ("add", "subtract", "select"):
+        yield traits.MASKED
 
 
 def _counts_down(position: CompiledValue) -> bool:
@@ -162,7 +203,7 @@ def _of_a_choice(select: CompiledValue, program: CompiledProgram) -> Iterator[Tr
     test, *branches = select.operands
     if (
         test.kind == "compare"
-        and test.function not in (*_FUNCTIONS, *_WITH_NO_TRAIT)
+        and test.function not in (*_FUNCTIONS, *_WITH_NO_TRAIT, "_var")
         and program.primitive(test) in _TESTS
     ):
         yield from traits.OF_A_CHOICE if any(operand.constant for operand in test.operands) else ()
@@ -186,6 +227,8 @@ def _of_a_window(value: CompiledValue, program: CompiledProgram, primitive: str)
         _, amounts, _, window, strides = settings
         if not value.function.lstrip("_").startswith("cum"):
             found = traits.of_a_pooling("maximum" if "max" in primitive else "mean", window, strides, any(amounts))
+            if not program.counts_windows:
+                found = (traits.PADDING_COUNTS if trait == traits.PADDING_LEFT_OUT else trait for trait in found)
             yield from _with_its_edges(found, amounts * 2, program.shape(value))
             yield traits.SAME.perhaps()  # a stride may leave nothing to pad
     elif value.kind in ("dynamic_conv", "custom_call"):

@@ -23,12 +23,15 @@ from bridge.formats.tensorflow.graph_dependence import COMPARISONS, INPUTS, OF_S
 from bridge.formats.unreadable import Unreadable
 from bridge.keras_model import architecture_traits as traits
 from bridge.keras_model import trait_counts
-from bridge.keras_model.architecture_steps import CONSTANT, INPUT, VARIABLE, Architecture, ArchitectureStep
-from bridge.keras_model.architecture_traits import ANYTHING, Trait
+from bridge.keras_model.architecture import Architecture
+from bridge.keras_model.architecture_steps import CONSTANT, INPUT, VARIABLE, ArchitectureStep
+from bridge.keras_model.architecture_traits import ANYTHING, Form, Trait
 from bridge.keras_model.model_numbers import Number
 from bridge.storage.location import Location
 
 _POWERS = {"Abs": [1], "Square": [2]}
+_SECOND_AXIS = 0b10
+_OF_A_MOVED_AXIS = ["Transpose", "ConcatV2"]
 _OF_A_LOOP = ArchitectureStep(is_data=True, is_weighted=True)
 
 
@@ -81,9 +84,10 @@ class _TraitWalk:
         return list(map(step_of, body.results))
 
     def _results(self, op: GraphOp, operands: list[ArchitectureStep], layer: str, depth: int) -> list[ArchitectureStep]:
-        is_a_loop = op.kind.endswith(("While", "NextIteration"))
-        if is_a_loop:
-            self.found.add_a_loop()
+        if op.kind.endswith("NextIteration"):
+            return [self.found.add_a_loop(operands, layer, [traits.UNMASKED_LOOP.perhaps()])]
+        if op.kind.endswith(("If", "Case", "Switch")) and any(operand.is_weighted for operand in operands):
+            self.found.has_branches = True
         if op.kind == "IdentityN":
             return operands
         if op.kind in OF_SHAPES:
@@ -99,10 +103,12 @@ class _TraitWalk:
         results = [result for body in op.bodies for result in self.function(body, data, layer, depth + 1)]
         if op.kind in flat_graph.CALLS:
             return results
-        own = list(self._passes(op.bodies[-1].ops if is_a_loop else ()))
-        if is_a_loop and any(map(self._counts_down, op.bodies[0].ops)):
+        if not op.kind.endswith("While"):
+            return [self.found.add([*operands, *results], layer, ())]
+        own = [*self._passes(op.bodies[-1].ops), traits.UNMASKED_LOOP]
+        if any(map(self._counts_down, op.bodies[0].ops)):
             own.append(traits.BACKWARDS.perhaps())
-        return [self.found.add([*operands, *results], layer, own, is_a_loop)]
+        return [self.found.add_a_loop([*operands, *results], layer, own)]
 
     def _counts_down(self, op: GraphOp) -> bool:
         return op.kind == "Sub" and int in map(type, (*self._constants(op, 0), *self._constants(op, 1)))
@@ -123,15 +129,18 @@ class _TraitWalk:
         elif op.kind == "Sum" and (summed := op.origin(0)) and summed.kind in ("Pow", *_POWERS):
             powers = _POWERS.get(summed.kind) or self._constants(summed, 1)[:1]
             yield from (traits.of_a_sum(power) for power in powers if type(power) in (int, float))
-        elif op.kind.startswith("Resize"):
-            size = op.origin(1)
-            yield from map(traits.of_a_repetition, self._constants(size, 1) if size and size.kind == "Mul" else ())
-            yield from [_grid_of(op)] if op.kind == "ResizeBilinear" else []
-        elif op.kind == "Softmax" and (scores := op.origin(0)):
-            yield from [traits.UNMASKED] if scores.kind.endswith((*PRODUCTS, "Mul", "RealDiv")) else []
-            yield from [traits.MASKED] if scores.kind.startswith(("Add", "Sub", "Select")) else []
+        elif op.kind == "Mean" and constants(1) == [1]:  # a norm's keeps its axis
+            yield traits.UNMASKED_MEAN.perhaps() if _setting(op, "keep_dims") else traits.UNMASKED_MEAN
+        elif op.kind == "StridedSlice" and _setting(op, "shrink_axis_mask") == _SECOND_AXIS:
+            yield traits.ONE_OF_ALL
+        elif op.kind.startswith("FusedBatchNorm"):
+            yield from _of_a_fused_norm(op)
+        elif op.kind.startswith(("Resize", "ScaleAndTranslate")):
+            yield from self._of_a_resizing(op)
+        elif op.kind == "Softmax":
+            yield from _of_a_softmax(op.origin(0))
         elif op.kind == "Cast" and graph_constants.type_attribute(op.node, "DstT") == "bool":
-            yield traits.MASK.perhaps()
+            yield from (Form.TEST, traits.MASK.perhaps())
         elif op.kind in ("Select", "SelectV2") and (test := op.origin(0)) and test.kind in COMPARISONS:
             yield from traits.OF_A_CHOICE if any(type(bound) is float for bound in self._constants(test, 1)) else ()
             if (first := op.origin(1)) and first.kind == "Elu":
@@ -140,6 +149,15 @@ class _TraitWalk:
         for position, given in enumerate(op.inputs):
             if given and given.name.endswith("/frame_step"):  # as tf.signal names it
                 yield from map(traits.of_frames, constants(position))
+
+    def _of_a_resizing(self, op: GraphOp) -> Iterator[Trait]:
+        size = op.origin(1)
+        if size and size.kind == "Mul":
+            yield from map(traits.of_a_repetition, self._constants(size, 1))
+        if op.kind == "ResizeBilinear":
+            yield _grid_of(op)
+        if op.kind != "ResizeNearestNeighbor":
+            yield traits.of_a_blur(op.kind == "ScaleAndTranslate" and _setting(op, "antialias", True))
 
     def _number_of(self, branch: GraphOp | None) -> float | None:
         if branch is None or branch.kind not in OPERATORS:
@@ -171,11 +189,34 @@ def _window(convolution: GraphOp) -> list[int]:
     return [dim.size for dim in frozen.dim or graph_file.attribute(kernel.node, "shape").shape.dim][:-2]
 
 
+def _setting(op: GraphOp, name: str, default: Any = None) -> Any:
+    return dict(op_settings.as_stored(op)).get(name, default)
+
+
 def _grid_of(resizing: GraphOp) -> Trait:
-    settings = dict(op_settings.as_stored(resizing))
-    if settings.get("half_pixel_centers"):
+    if _setting(resizing, "half_pixel_centers"):
         return traits.of_a_grid()
-    return traits.of_a_grid("corners" if settings.get("align_corners") else "first corners")
+    return traits.of_a_grid("corners" if _setting(resizing, "align_corners") else "first corners")
+
+
+def _of_a_fused_norm(op: GraphOp) -> Sequence[Trait]:
+    """tf-keras makes a layer norm of one that trains, with its channels first."""
+    if not _setting(op, "is_training", True):
+        return [Form.STATISTICS]
+    return [Form.ROOT, Form.CENTRING] if _setting(op, "data_format") == b"NCHW" else [Form.UNSEEN, *traits.OF_A_LENGTH]
+
+
+def _of_a_softmax(scores: GraphOp | None) -> Iterator[Trait]:
+    """TF moves another axis to the end, by an order that it puts together."""
+    is_moved = scores is not None and [given.kind for given in (scores, *scores.origins()[-1:])] == _OF_A_MOVED_AXIS
+    yield traits.of_a_softmax(not is_moved)
+    if scores and is_moved:
+        scores = scores.origin(0)
+    yield traits.UNMASKED_ATTENTION
+    if scores and scores.kind.endswith((*PRODUCTS, "Mul", "RealDiv")):
+        yield traits.UNMASKED
+    elif scores and scores.kind.startswith(("Add", "Sub", "Select")):
+        yield traits.MASKED
 
 
 def _bounds_a_variance(op: GraphOp) -> bool:

@@ -6,27 +6,37 @@ import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
+from bridge.formats.tensorflow.graph_dependence import COMPARISONS
 from bridge.keras_model import architecture_traits as traits
-from bridge.keras_model.architecture_traits import ANYTHING, Trait
+from bridge.keras_model.architecture_traits import ANYTHING, Form, Trait
 
 PRODUCT = re.compile(
     r".*(MatMul|Conv|Einsum|LSTM|GRU|RNN).*|(Resource)?Gather.*|.*NextIteration|.*PyFunc.*|Xla.*|T(PU|RT).*"
 )
 _BY_KIND: dict[str, Sequence[Trait]] = {
     **dict.fromkeys(("Softmax", "LogSoftmax"), (traits.SOFTMAX,)),
+    **dict.fromkeys(("Add", "AddV2", "AddN"), (Form.PLUS,)),
+    **dict.fromkeys(("Mul", "MulNoNan"), (Form.TIMES,)),
+    **dict.fromkeys(("RealDiv", "DivNoNan", "Div"), (Form.DIVISION,)),
+    **dict.fromkeys(("Sqrt", "Rsqrt", "LRN"), (Form.ROOT,)),
+    **dict.fromkeys(("Mean", "Sum"), (Form.REDUCTION,)),
     **dict.fromkeys(("Erf", "Erfc"), (traits.GELU,)),
     **dict.fromkeys(("Exp", "Expm1"), traits.OF_AN_EXPONENTIAL),
     **dict.fromkeys(("Round", "Rint"), (traits.ROUNDING,)),
-    **dict.fromkeys(("Softsign", "ComplexAbs"), (traits.ABS.perhaps(),)),
+    **dict.fromkeys(COMPARISONS, (Form.TEST,)),
+    "Softsign": (traits.ABS.perhaps(),), "ComplexAbs": (traits.ABS.perhaps(), *traits.OF_A_LENGTH),
+    "Sub": (Form.MINUS,), "SquaredDifference": (Form.MINUS, Form.SQUARE), "Square": (Form.SQUARE,),
+    "ConcatV2": (Form.CONCATENATION,), "Any": (Form.ANY,), "Maximum": (Form.MAXIMUM,),
     "Relu": (traits.RELU,), "Relu6": (traits.RELU, *traits.of_a_minimum([6.0])),
     "LeakyRelu": (traits.LEAKY,), "Tanh": (traits.TANH,),
     "Sigmoid": (traits.SIGMOID,), "Elu": (traits.ELU,), "Selu": (traits.ELU, traits.SELU),
-    "Softplus": (traits.SOFTPLUS,), "Abs": (traits.ABS,), "Mul": (traits.TIMES,),
+    "Softplus": (traits.SOFTPLUS,), "Abs": (traits.ABS,),
 }  # fmt: skip
 _WITH_ANY_FORMULA = re.compile(
     "Cudnn.*|.*(LSTM|GRU).*|_.*|.*PyFunc.*|Xla.*|TPU.*|Quantized.*|TRT.*|.*(FFT|Spectrogram).*"
 )
 _OVER_AN_IMAGE = ([1], [1, 2], [1, 2, 3], [2, 3], [-2], [-3, -2])
+_POOLINGS = {"Mean": traits.MEAN_OF_ALL, "Max": traits.MAXIMUM_OF_ALL, "Sum": traits.SUM_OF_ALL}
 _CONVOLUTION = re.compile("Conv[23]D(BackpropInput(V2)?)?|Conv|DepthwiseConv2dNative")
 # The short constant that an operation takes at a position. Empty for any other operand.
 Constants = Callable[[int], Sequence[Any]]
@@ -44,10 +54,14 @@ def of(kind: str, settings: Mapping[str, Any], constants: Constants, kernel: Seq
         yield from traits.OF_A_MAXIMUM if not any(constants(1)) else ()
     elif kind in ("NotEqual", "Equal", "Greater") and list(constants(1)) == [0]:
         yield traits.MASK if kind == "NotEqual" else traits.MASK.perhaps()
+    elif kind == "Pow":
+        yield from traits.of_a_power(constants(1))
+    elif kind in ("Add", "AddV2"):
+        yield from traits.of_a_shift([*constants(0), *constants(1)])
     elif kind in ("Pad", "PadV2", "MirrorPad"):
         yield from (*traits.of_a_pad(_integers(constants(1))), traits.COPIES if "Mirror" in kind else traits.ZEROS)
-    elif kind in ("Mean", "Max") and list(constants(1)) in _OVER_AN_IMAGE:
-        yield traits.of_a_global_pooling("mean" if kind == "Mean" else "maximum")
+    elif kind in _POOLINGS and list(constants(1)) in _OVER_AN_IMAGE:
+        yield _POOLINGS[kind]
     elif kind == "Reshape":
         yield from traits.of_a_reshape(_integers(constants(1)))
     elif kind.startswith("Resize") or kind == "ScaleAndTranslate":
@@ -57,14 +71,21 @@ def of(kind: str, settings: Mapping[str, Any], constants: Constants, kernel: Seq
     elif kind == "StridedSlice" and -1 in constants(3):
         yield traits.BACKWARDS.perhaps()
     elif kind == "Tile":
-        yield from (traits.of_a_repetition(count) for count in _integers(constants(1)) if count > 1)
-        yield from [traits.of_a_sampling(True)] if len(constants(1)) == 5 else []  # as it repeats an image's rows
+        yield from _of_a_tiling(_integers(constants(1)))
     elif kind == "TopKV2":
         yield from map(traits.of_a_ranking, _integers(constants(1)))
     elif kind == "SpaceToBatchND":
         yield from traits.of_a_convolution((), (), _integers(constants(1)), traits.SAME)
     else:
         yield from _of_a_window(kind, settings, kernel)
+
+
+def _of_a_tiling(counts: Sequence[int]) -> Iterator[Trait]:
+    yield from (traits.of_a_repetition(count) for count in counts if count > 1)
+    if len(counts) == 5:  # as it repeats an image's rows
+        yield traits.of_a_sampling(True)
+    elif counts[::2] == [1, 1] and counts[1] > 1:  # the steps of a sequence
+        yield traits.of_a_loop(counts[1]).perhaps()
 
 
 def _of_a_window(kind: str, settings: Mapping[str, Any], kernel: Sequence[int]) -> Iterator[Trait]:

@@ -96,7 +96,8 @@ def read(file: Location, format: str) -> CheckpointRecord:
         return found
     config = model_config.parsed(_topology(model).get("model_config", _topology(model)))
     with_weights = {name for tensor in tensors for name in tensor.key.split("/")}
-    found = replace(found, convention="keras", numbers=given_numbers.lines(config, with_weights))
+    version = str(_topology(model).get("keras_version", ""))
+    found = replace(found, convention="keras", numbers=given_numbers.lines(config, version, with_weights))
     return static_state.added(found, static_options.groups(config, {}, {}))
 
 

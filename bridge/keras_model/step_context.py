@@ -1,0 +1,153 @@
+"""What a step shows by what comes before it. One product may be a gate, a square or a part of a norm."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from functools import cached_property
+
+from bridge.keras_model import architecture_traits as traits
+from bridge.keras_model.architecture_steps import ArchitectureStep, Role, Trail
+from bridge.keras_model.architecture_traits import Form, Trait, Weight
+
+_LONGEST_GATE = 8  # in steps
+_ORDERS = {
+    (Role.ACTIVATION, Role.NORM): Trait("order", "a norm after an activation"),
+    (Role.SUM, Role.NORM): Trait("order", "a norm after a sum"),
+    (Role.SUM, Role.ACTIVATION): Trait("order", "an activation after a sum"),
+    (Role.NORM, Role.SUM): Trait("order", "a sum after a norm"),
+}
+_IN_DOUBT = (Role.UNKNOWN, Role.LOOP)
+_MERGES = {Form.PLUS: "sum", Form.TIMES: "product", Form.CONCATENATION: "concatenation"}
+ORDERS = tuple(_ORDERS.values())
+# These go by the ways of the data, which a loop or a conditional blurs.
+BY_WAYS = (*ORDERS, traits.PRODUCT, traits.DIFFERENCE, traits.GREATER, traits.AVERAGE, traits.SQUARED)
+
+
+class StepContext:
+    """`data` has those of the step's operands that are no constants, as often as it takes them."""
+
+    def __init__(self, given: Sequence[Trait], data: Sequence[ArchitectureStep], is_a_product: bool) -> None:
+        self.given = given
+        self.data = data
+        self.is_a_product = is_a_product
+        self.flowing = [operand for operand in data if operand.way and not operand.is_a_mask]
+        self.weighted = {operand.way: operand for operand in self.flowing if operand.is_weighted}
+        trails = [operand.trail for operand in self.flowing or data]
+        self.latest = latest = max(trails, key=lambda trail: trail.start, default=Trail())
+        self.marks = frozenset().union(*(trail.marks for trail in trails if trail.start == latest.start))
+        self.is_a_meeting = len({operand.way for operand in self.flowing}) > 1
+
+    @property
+    def is_a_mask(self) -> bool:
+        """Keras 3 concatenates a mask with ones, for values that have none, and then keeps all that any part keeps."""
+        if self.is_a_product or (Form.ANY in self.given and Form.CONCATENATION in self.marks):
+            return False
+        return Form.TEST in self.given or all(each.is_a_mask for each in self.data)
+
+    def traits(self) -> Iterator[Trait]:
+        for trait in self.given:
+            if trait.kind != traits.FORM and not self._is_ruled_out(trait):
+                yield trait
+        yield from self._of_its_place()
+        yield from self._of_a_norm()
+        yield from self._of_a_meeting()
+        if Form.LOOP in self.given:  # it may go over the copies of a value
+            marks = {mark for operand in self.flowing for mark in operand.trail.marks if mark.kind == traits.LOOP}
+            yield from (mark._replace(weight=Weight.SIZE) for mark in sorted(marks))
+        if self.is_a_product and Form.SQUARE in self.marks and Form.REDUCTION not in self.marks:
+            yield traits.SQUARED
+        if traits.ZEROS in self.marks and any(map(traits.is_a_mean_of_windows, self.given)):
+            yield traits.PADDING_COUNTS
+
+    def trail(self, position: int) -> Trail:
+        """Of its results, if it is the step at that position."""
+        if self.role is not None:
+            may_be_scores = self.is_a_product and len(self.flowing) > 1
+            return Trail(position, self.role, frozenset([traits.PRODUCT] if may_be_scores else []))
+        marks = {trait for trait in self.given if trait in traits.MARKS or trait.kind == traits.LOOP}
+        if Form.MINUS in self.given and Form.REDUCTION in self.marks:
+            marks.add(Form.CENTRING)
+        if Form.TIMES in self.given and len(self.data) == 2 and self.data[0] is self.data[1]:
+            marks.add(Form.SQUARE)
+        if Form.CONCATENATION in self.given and len(self.data) == 1 and self.data[0].is_a_mask:
+            marks.add(Form.CONCATENATION)
+        if self.flowing and any(operand.is_a_mask for operand in self.data):
+            marks.add(traits.MASK)
+        return self.latest._replace(marks=self.marks | marks)
+
+    @cached_property
+    def role(self) -> Role | None:
+        """None for a step that only passes its values on, or works on them within a formula."""
+        activations = [trait.weight for trait in self.given if trait.kind == traits.ACTIVATION]
+        if Form.LOOP in self.given:
+            return Role.LOOP
+        if not self.flowing and not self.is_a_product:
+            return None
+        if Form.UNSEEN in self.given or traits.ANYTHING in self.given:
+            return Role.UNKNOWN
+        if self.is_a_product:
+            return Role.OTHER
+        by_statistics = any(Form.ROOT in operand.trail.marks for operand in self.data if not operand.way)
+        if by_statistics or Form.ROOT in self.given or Form.STATISTICS in self.given:
+            return Role.NORM
+        if activations:
+            return Role.ACTIVATION if any(activations) else Role.UNKNOWN
+        if self.is_a_meeting and Form.PLUS in self.given:
+            return Role.SUM
+        return Role.OTHER if len(self.weighted) > 1 else None
+
+    def _is_ruled_out(self, trait: Trait) -> bool:
+        if trait == traits.UNMASKED_ATTENTION:
+            return Form.UNSEEN not in self.given and (traits.MASK in self.marks or traits.PRODUCT not in self.marks)
+        if trait == traits.UNMASKED_MEAN:
+            return traits.MASK in self.marks or not self.weighted
+        if trait == traits.UNMASKED_LOOP:
+            return any(operand.is_a_mask for operand in self.data)
+        return trait == traits.RELU.perhaps() and Form.MAXIMUM in self.given and len(self.data) > 1
+
+    def _of_a_meeting(self) -> Iterator[Trait]:
+        operands = list(dict.fromkeys(self.data))
+        if Form.TIMES in self.given and len(operands) == 2 and (_gates(*operands) or _gates(*operands[::-1])):
+            yield traits.SWISH
+        elif len(self.data) == 1 and self.latest == Trail(self.latest.start, Role.SUM):
+            if Form.DIVISION in self.given:
+                yield traits.AVERAGE
+            elif Form.TIMES in self.given:
+                yield traits.AVERAGE.perhaps()
+        elif len(self.weighted) > 1:
+            if Form.TIMES in self.given or (self.is_a_product and Form.LOOP not in self.given):
+                yield traits.PRODUCT
+            if Form.MINUS in self.given:
+                yield traits.DIFFERENCE
+            if Form.MAXIMUM in self.given:  # a graph has that of three as two
+                yield from (traits.GREATER, traits.GREATER.perhaps())
+            if all(operand.trail.role is Role.LOOP for operand in self.weighted.values()):
+                yield from (traits.of_a_merge(_MERGES[form]) for form in self.given if form in _MERGES)
+
+    def _of_a_norm(self) -> Iterator[Trait]:
+        if Form.ROOT in self.given and self.flowing:
+            yield traits.NORM
+            if Form.CENTRING in self.marks or Form.CENTRING in self.given:
+                yield traits.CENTRED
+            elif Form.REDUCTION in self.marks or Form.REDUCTION in self.given:
+                yield traits.UNCENTRED
+
+    def _of_its_place(self) -> Iterator[Trait]:
+        roles = {operand.trail.role for operand in self.flowing} if self.is_a_meeting else {self.latest.role}
+        for (before, own), order in _ORDERS.items():
+            if self.role is own and before in roles:
+                yield order
+                if own is Role.SUM:  # a graph has a sum of three as two
+                    yield order.perhaps()
+            elif self.role in (own, *_IN_DOUBT) and not roles.isdisjoint((before, *_IN_DOUBT)):
+                yield order.perhaps()
+
+
+def _gates(gate: ArchitectureStep, gated: ArchitectureStep) -> bool:
+    """Whether it is a sigmoid of the other, or a hard one."""
+    between = [gate]
+    while len(between) < _LONGEST_GATE and len(between[-1].operands) == 1 and not between[-1].is_a_product:
+        if between[-1].operands[0] is gated:
+            return any(step.trait in (traits.SIGMOID, traits.CAP) for step in between)
+        between.append(between[-1].operands[0])
+    return False
