@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Iterable, Iterator, Sequence
 
+from bridge.core import limits
 from bridge.keras_model import architecture_traits as traits
 from bridge.keras_model.architecture_steps import CONSTANT, INPUT, NO_TRAIT, VARIABLE, ArchitectureStep, DataWay
 from bridge.keras_model.architecture_traits import Form, Trait, Weight
@@ -13,7 +14,7 @@ from bridge.keras_model.step_context import StepContext
 
 _AUGMENTS = re.compile("random_(flip|rotation|zoom|crop|translation|shear|height|width)")  # as Keras names them
 _MEANS = {traits.SUM_OF_ALL: traits.MEAN_OF_ALL, traits.of_a_merge("sum"): traits.of_a_merge("mean")}
-_MOST_CONCATENATIONS = 200  # each may take a walk over all steps
+_MOST_ORDERED = 100  # concatenations and differences. Each may take a walk over all steps
 
 
 class Architecture:
@@ -31,7 +32,7 @@ class Architecture:
         self.has_branches = False  # of which one may be for training
         self.may_take_settings = False  # among its inputs, such as a rate of dropout
         self.variables = 0  # that it uses, if that is known
-        self._concatenations = 0
+        self._ordered = 0
 
     def add(
         self, operands: Sequence[ArchitectureStep], layer: str, given: Iterable[Trait], is_a_product: bool = False
@@ -44,7 +45,9 @@ class Architecture:
         if len(operands) < 2 and not (given or is_a_product):
             return operands[0] if operands else CONSTANT
         context = StepContext(given, data, is_a_product)
-        own = [*context.traits(), *(self._order_of(operands) if Form.CONCATENATION in given else ())]
+        own = list(context.traits())
+        if len(context.flowing) > 1 and (Form.CONCATENATION in given or Form.MINUS in given):
+            own += self._order_of(context.flowing, "concatenation" if Form.CONCATENATION in given else "difference")
         trail = context.trail(len(self.steps))
         if not operands:
             own = [trait.perhaps() if trait.weight is Weight.STEP else trait for trait in own if trait.weight]
@@ -59,7 +62,7 @@ class Architecture:
         way = DataWay(len(self.steps), self._join_of(ways)) if len(ways) > 1 else next(iter(ways), None)
         if way and len(ways) == 1 and is_a_product and traits.ANYTHING not in own:
             own += [way.join] if way.join else []
-            way = DataWay(len(self.steps))
+            way = DataWay(len(self.steps), layer=layer)
         is_weighted = is_a_product or any(operand.is_weighted for operand in operands)
         state = (is_a_product, bool(operands), is_weighted, context.is_a_mask, way, trail)
         for trait in own or [NO_TRAIT]:  # another form may have an operation for each
@@ -78,14 +81,27 @@ class Architecture:
         is_in_doubt = len(ways) > 2 or not self.shows_joins or (INPUT.way in ways and self.may_take_settings)
         return traits.JOIN.perhaps() if is_in_doubt else traits.JOIN
 
-    def _order_of(self, parts: Sequence[ArchitectureStep]) -> Iterator[Trait]:
-        """Of a concatenation whose first part led to its last, as in a skip, or the other way round."""
-        ways = [part.way for part in parts if part.way and not part.is_a_mask]
-        if len(set(ways)) > 1 and ways[0] != ways[-1] and self._concatenations < _MOST_CONCATENATIONS:
-            self._concatenations += 1
-            earlier, later = sorted((ways[0], ways[-1]), key=lambda way: way.start)
-            if _comes_of(next(part for part in parts if part.way == later), earlier):
-                yield traits.of_a_concatenation(earlier == ways[0])
+    def _order_of(self, parts: Sequence[ArchitectureStep], kind: str) -> Iterator[Trait]:
+        """One part may have led to another, as in a skip. Those that ran side by side go by their last layers."""
+        if self._ordered >= _MOST_ORDERED:
+            return
+        first, last = parts[0], parts[-1]
+        if first.way != last.way:
+            self._ordered += 1
+            if (starts_early := _comes_of(last, first.way)) or _comes_of(first, last.way):
+                yield traits.of_a_skip(kind, starts_early)
+                return
+        names = list(map(_poolings_of, parts))
+        if len({part.way for part in parts}) > 1:
+            names = [f"{part.way.layer} {name}".strip() for part, name in zip(parts, names, strict=True) if part.way]
+        if all(names) and len(set(names)) == len(names) <= limits.RANK:
+            self._ordered += 1
+            yield traits.of_an_order(names)
+
+
+def _poolings_of(part: ArchitectureStep) -> str:
+    marks = (_MEANS.get(mark, mark) for mark in part.trail.marks if mark.kind == traits.GLOBAL_POOLING)
+    return " ".join(sorted({mark.value for mark in marks}))
 
 
 def _as_a_mean(summed: ArchitectureStep, is_sure: bool) -> list[Trait]:
@@ -96,13 +112,13 @@ def _as_a_mean(summed: ArchitectureStep, is_sure: bool) -> list[Trait]:
     return [mean.perhaps()] if mean else []
 
 
-def _comes_of(step: ArchitectureStep, way: DataWay) -> bool:
+def _comes_of(step: ArchitectureStep, way: DataWay | None) -> bool:
     pending, seen = [step], set()
     while pending:
         for operand in pending.pop().operands:
             if operand.way == way:
                 return True
-            if operand.way and operand.way.start > way.start and operand not in seen:
+            if way and operand.way and operand.way.start > way.start and operand not in seen:
                 seen.add(operand)
                 pending.append(operand)
     return False

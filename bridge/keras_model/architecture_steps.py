@@ -17,6 +17,7 @@ class DataWay(NamedTuple):
 
     start: int
     join: Trait | None = None
+    layer: str = ""  # of the product
 
 
 class Role(Enum):

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterator, Sequence
 from enum import IntEnum
 from typing import NamedTuple
 
 ACTIVATION, LAST_ACTIVATION, ATTENTION, FORM = "activation", "last activation", "attention", "form"
-AXIS, UNMASKED_STEP, LOOP = "axis of a softmax", "unmasked", "loop"
+AXIS, UNMASKED_STEP, LOOP, GLOBAL_POOLING = "axis of a softmax", "unmasked", "loop", "global pooling"
+_LONGEST_NAME = 40
 _OVERFLOW = 448  # the greatest float of 8 bits
 
 
@@ -36,6 +38,8 @@ class Form:
     PLUS, MINUS, TIMES, DIVISION, MAXIMUM = (Trait(FORM, name) for name in ("+", "-", "*", "/", "maximum"))
     SQUARE, ROOT, REDUCTION, CENTRING = (Trait(FORM, name) for name in ("square", "root", "reduction", "centring"))
     CONCATENATION, LOOP, ANY = (Trait(FORM, name) for name in ("concatenation", "loop", "any"))
+    BOUND = Trait(FORM, "test of what is above some number but zero")
+    BOTH = Trait(FORM, "what two masks both keep")
     TEST = Trait(FORM, "comparison")
     STATISTICS = Trait(FORM, "norm by stored statistics")
     UNSEEN = Trait(FORM, "stock formula that each form spells in another way")
@@ -58,11 +62,16 @@ SWISH, SQUARED = Trait("gate", "as in a swish"), Trait("square", "of the values"
 PRODUCT, DIFFERENCE, GREATER, AVERAGE = (
     Trait(kind, "of two ways") for kind in ("product", "difference", "maximum", "mean")
 )
+THRESHOLD = Trait("threshold", "of a relu")
 SHIFT = Trait("shift", "by 3, as in a hard sigmoid")
 NORM = Trait("norm", "by the values' own spread")
 CENTRED, UNCENTRED = (Trait("spread", value, Weight.CHOICE) for value in ("about the mean", "about zero"))
 MEAN_OF_ALL, MAXIMUM_OF_ALL, SUM_OF_ALL, ONE_OF_ALL = (
-    Trait("global pooling", value, Weight.CHOICE) for value in ("mean", "maximum", "sum", "one position")
+    Trait(GLOBAL_POOLING, value, Weight.CHOICE) for value in ("mean", "maximum", "sum", "one position")
+)
+WHOLE, CROPPED = (Trait("input of a resizing", value, Weight.CHOICE) for value in ("whole", "cropped"))
+BY_PADDING, BY_POSITIONS_TOO = (
+    Trait("mask of attention", value, Weight.CHOICE) for value in ("of padding alone", "of positions too")
 )
 PADDING_COUNTS, PADDING_LEFT_OUT = (
     Trait("padding of a mean", value, Weight.CHOICE) for value in ("counted", "left out")
@@ -74,11 +83,11 @@ ZEROS, COPIES = (Trait("filling of edges", value, Weight.CHOICE) for value in ("
 EVENLY, MORE_BEFORE, MORE_AFTER = (
     Trait("edges", value, Weight.CHOICE) for value in ("even", "wider before", "wider after")
 )
-MARKS = (Form.SQUARE, Form.ROOT, Form.REDUCTION, ZEROS)  # which later steps go by
+MARKS = (Form.SQUARE, Form.ROOT, Form.REDUCTION, Form.BOUND, ZEROS)  # which later steps go by
 
 # What a formula may spell out with each.
 OF_A_MAXIMUM = (RELU.perhaps(), LEAKY.perhaps())
-OF_A_CHOICE = (*OF_A_MAXIMUM, CAP.perhaps(), ELU.perhaps(), SELU.perhaps())
+OF_A_CHOICE = (*OF_A_MAXIMUM, CAP.perhaps(), ELU.perhaps(), SELU.perhaps(), THRESHOLD.perhaps())
 OF_A_LENGTH = (NORM.perhaps(), SQUARED.perhaps())
 OF_AN_EXPONENTIAL = (SIGMOID.perhaps(), SOFTPLUS.perhaps(), ELU.perhaps(), SELU.perhaps())
 
@@ -108,8 +117,8 @@ def of_a_pooling(kind: str, window: Sequence[int], strides: Sequence[int], is_pa
     yield from (trait._replace(weight=Weight.SIZE) if may_be_global else trait for trait in found)
     if may_be_global:
         yield (MEAN_OF_ALL if kind == "mean" else MAXIMUM_OF_ALL).perhaps()
-    if kind == "mean" and is_padded:
-        yield PADDING_LEFT_OUT
+    if kind == "mean":
+        yield from (Form.REDUCTION, PADDING_LEFT_OUT) if is_padded else [Form.REDUCTION]
 
 
 def is_a_mean_of_windows(trait: Trait) -> bool:
@@ -138,9 +147,18 @@ def of_a_merge(kind: str) -> Trait:
     return Trait("merge of recurrences", kind, Weight.CHOICE)
 
 
-def of_a_concatenation(starts_with_the_earlier: bool) -> Trait:
-    first = "earlier" if starts_with_the_earlier else "later"
-    return Trait("concatenation", f"with the {first} values first", Weight.OPTION)
+def of_a_skip(kind: str, starts_with_the_earlier: bool) -> Trait:
+    return Trait(
+        f"order of a {kind}",
+        f"with the {'earlier' if starts_with_the_earlier else 'later'} values first",
+        Weight.OPTION,
+    )
+
+
+def of_an_order(parts: Sequence[str]) -> Trait:
+    """Only the orders of the same parts are of one kind."""
+    names = [re.sub(r"\W+", "_", part).strip("_")[-_LONGEST_NAME:] for part in parts]
+    return Trait(f"order of {', '.join(sorted(names))}", ", ".join(names), Weight.CHOICE)
 
 
 def of_a_blur(is_blurred: bool) -> Trait:

@@ -10,7 +10,7 @@ from bridge.core import limits
 from bridge.keras_model import architecture_traits as traits
 from bridge.keras_model import inbound_nodes, layer_kinds, model_wiring, wired_slices
 from bridge.keras_model.architecture_traits import ANYTHING, Form, Trait, Weight
-from bridge.keras_model.given_arrays import numeric, unwrapped
+from bridge.keras_model.given_arrays import numeric
 from bridge.keras_model.model_config import LayerConfig
 
 _ACTIVATIONS: dict[str, Sequence[Trait]] = {
@@ -69,8 +69,8 @@ RECURRENT = re.compile("LSTM|GRU|RNN|Bidirectional")
 _MERGES = re.compile("add|subtract|multiply|average|maximum|minimum")
 # A graph spells these out in ways that differ between backends, so they count between two configurations.
 _OPTIONS = (
-    "go_backwards", "merge_mode", "interpolation", "crop_to_aspect_ratio", "score_mode", "normalize", "groups", "dims",
-    "use_causal_mask", "recurrent_activation", "order",
+    "go_backwards", "merge_mode", "interpolation", "crop_to_aspect_ratio", "pad_to_aspect_ratio", "score_mode",
+    "normalize", "groups", "dims", "use_causal_mask", "recurrent_activation", "order",
 )  # fmt: skip
 
 
@@ -92,6 +92,8 @@ def _of_own_activations(layer: LayerConfig, is_keras_3: bool) -> Iterator[Trait]
         yield ANYTHING
     elif layer.kind == "ReLU" and (options.get("threshold") or options.get("negative_slope")):
         yield from traits.OF_A_CHOICE
+        if options.get("threshold"):
+            yield traits.THRESHOLD
     elif layer.kind == "ReLU":
         yield traits.RELU
         if (cap := numeric(options.get("max_value"))) is not None:
@@ -117,11 +119,11 @@ def _in_the_order(role: str) -> Trait:
     return Trait("layers", role, Weight.OPTION)
 
 
-def of_a_layer(layer: LayerConfig, width: int) -> Iterator[Trait]:
-    """`width` is that of the last layer that had one, or 0."""
+def of_a_layer(layer: LayerConfig, shape: Sequence[int]) -> Iterator[Trait]:
+    """`shape` is that of its input, as far as that is known."""
     options = layer.options
     yield from _IN_FORMULAS.get(layer.kind, ())
-    yield from _of_a_formula(layer, width)
+    yield from _of_a_formula(layer, shape)
     is_quantized = re.search("_from_|source_name", str(options.get("dtype")))
     if is_quantized or _WITH_ANY_FORMULA.fullmatch(layer.kind):
         yield ANYTHING
@@ -135,25 +137,31 @@ def of_a_layer(layer: LayerConfig, width: int) -> Iterator[Trait]:
     yield from _of_a_sequence(layer)
 
 
-def _of_a_formula(layer: LayerConfig, width: int) -> Iterator[Trait]:
+def _of_a_formula(layer: LayerConfig, shape: Sequence[int]) -> Iterator[Trait]:
     options, feeds = layer.options, len(model_wiring.feeds_of(layer))
     if layer.kind == "LayerNormalization":
         yield from (Form.ROOT, Form.REDUCTION if options.get("rms_scaling") else Form.CENTRING)
     elif layer.kind == "GroupNormalization" and (groups := _integers(layer, "groups")[:1]) > [0]:
-        channels = _input_shape(layer)[-1:] or [width]
         yield traits.of_groups(groups[0])
-        yield from traits.of_a_reshape([0, *groups, *(size // groups[0] for size in channels if type(size) is int)])
+        yield from traits.of_a_reshape([0, *groups, *(size // groups[0] for size in shape[-1:])])
+    elif layer.kind == "Resizing" and not (options.get("pad_to_aspect_ratio") or _keeps_the_aspect(layer, shape)):
+        yield traits.CROPPED if options.get("crop_to_aspect_ratio") else traits.WHOLE
     elif layer.kind == "Dot" and options.get("normalize"):
         yield traits.NORM
     elif layer.kind == "Softmax" and (axes := _integers(layer, "axis")):
-        if (rank := len(_input_shape(layer))) or max(axes) < 0:
-            yield traits.of_a_softmax(axes in ([-1], [rank - 1]))
+        if shape or max(axes) < 0:
+            yield traits.of_a_softmax(axes in ([-1], [len(shape) - 1]))
     elif "softmax" in layer.activation:
         yield traits.of_a_softmax(True)
     elif layer.kind == "Add" and feeds < 2:  # it was given a number
         yield traits.SHIFT.perhaps()
     elif layer.kind == "Multiply" and feeds > 2:
         yield traits.PRODUCT.perhaps()
+
+
+def _keeps_the_aspect(resizing: LayerConfig, shape: Sequence[int]) -> bool:
+    sizes = [*shape[1:3], *_integers(resizing, "height"), *_integers(resizing, "width")]
+    return len(sizes) == 4 and sizes[0] * sizes[3] == sizes[1] * sizes[2] > 0
 
 
 def _of_a_window(layer: LayerConfig) -> Iterator[Trait]:
@@ -174,6 +182,8 @@ def _of_a_window(layer: LayerConfig) -> Iterator[Trait]:
         yield from traits.of_a_reshape([0, *_integers(layer, "target_shape")])
     elif layer.kind.startswith("ZeroPadding"):
         yield from (*traits.of_a_pad(_integers(layer, "padding") * 2), traits.ZEROS)
+    elif layer.kind.startswith("Cropping"):
+        yield Form.UNSEEN
     elif layer.kind.startswith("Global"):
         yield traits.MAXIMUM_OF_ALL if "Max" in layer.kind else traits.MEAN_OF_ALL
     elif layer.kind == "Resizing":
@@ -220,6 +230,8 @@ def of_an_operation(layer: LayerConfig, is_keras_3: bool) -> Iterator[Trait]:
         yield traits.SHIFT.perhaps()
     elif wired_slices.takes_one_position(layer):
         yield traits.ONE_OF_ALL
+    elif layer.kind in wired_slices.KINDS and not wired_slices.reverses(layer):
+        yield Form.UNSEEN
     elif name in ("flip", "reverse") or wired_slices.reverses(layer):
         yield traits.BACKWARDS.perhaps()
     elif name == "pad":
@@ -247,12 +259,6 @@ def _of_options(layer: LayerConfig) -> Iterator[Trait]:
         if name in given and not (name == "groups" and "Conv" in layer.kind):
             value = "x".join(map(str, _integers(layer, name))) or re.sub(r"\W", "", str(given[name]))[:20]
             yield Trait(f"option {name}", value, Weight.OPTION)
-
-
-def _input_shape(layer: LayerConfig) -> list[Any]:
-    """Empty if it is not known."""
-    called_on = (given.shape for call in layer.calls for given in inbound_nodes.arguments(call).inputs)
-    return next((shape for shape in map(unwrapped, (layer.input_shape, *called_on)) if isinstance(shape, list)), [])
 
 
 def _given(layer: LayerConfig) -> dict[str, Any]:

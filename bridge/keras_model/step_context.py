@@ -16,6 +16,7 @@ _ORDERS = {
     (Role.SUM, Role.ACTIVATION): Trait("order", "an activation after a sum"),
     (Role.NORM, Role.SUM): Trait("order", "a sum after a norm"),
 }
+_MARKED = (traits.LOOP, traits.GLOBAL_POOLING)
 _IN_DOUBT = (Role.UNKNOWN, Role.LOOP)
 _MERGES = {Form.PLUS: "sum", Form.TIMES: "product", Form.CONCATENATION: "concatenation"}
 ORDERS = tuple(_ORDERS.values())
@@ -42,7 +43,7 @@ class StepContext:
         """Keras 3 concatenates a mask with ones, for values that have none, and then keeps all that any part keeps."""
         if self.is_a_product or (Form.ANY in self.given and Form.CONCATENATION in self.marks):
             return False
-        return Form.TEST in self.given or all(each.is_a_mask for each in self.data)
+        return Form.TEST in self.given or (not self.flowing and any(each.is_a_mask for each in self.data))
 
     def traits(self) -> Iterator[Trait]:
         for trait in self.given:
@@ -56,6 +57,8 @@ class StepContext:
             yield from (mark._replace(weight=Weight.SIZE) for mark in sorted(marks))
         if self.is_a_product and Form.SQUARE in self.marks and Form.REDUCTION not in self.marks:
             yield traits.SQUARED
+        if traits.SOFTMAX in self.given and {traits.MASK, traits.PRODUCT} <= self.marks:
+            yield traits.BY_POSITIONS_TOO if Form.BOTH in self.marks else traits.BY_PADDING
         if traits.ZEROS in self.marks and any(map(traits.is_a_mean_of_windows, self.given)):
             yield traits.PADDING_COUNTS
 
@@ -64,15 +67,17 @@ class StepContext:
         if self.role is not None:
             may_be_scores = self.is_a_product and len(self.flowing) > 1
             return Trail(position, self.role, frozenset([traits.PRODUCT] if may_be_scores else []))
-        marks = {trait for trait in self.given if trait in traits.MARKS or trait.kind == traits.LOOP}
+        marks = {trait for trait in self.given if trait in traits.MARKS or trait.kind in _MARKED}
         if Form.MINUS in self.given and Form.REDUCTION in self.marks:
             marks.add(Form.CENTRING)
         if Form.TIMES in self.given and len(self.data) == 2 and self.data[0] is self.data[1]:
             marks.add(Form.SQUARE)
-        if Form.CONCATENATION in self.given and len(self.data) == 1 and self.data[0].is_a_mask:
+        if Form.CONCATENATION in self.given and sum(operand.is_a_mask for operand in self.data) == 1:
             marks.add(Form.CONCATENATION)
-        if self.flowing and any(operand.is_a_mask for operand in self.data):
-            marks.add(traits.MASK)
+        if Form.BOTH in self.given and len(self.data) == 1:  # the other is a constant
+            marks.add(Form.BOTH)
+        for mask in (operand for operand in self.data if operand.is_a_mask):
+            marks |= {traits.MASK, *(mask.trail.marks & {Form.BOTH})}
         return self.latest._replace(marks=self.marks | marks)
 
     @cached_property
@@ -101,6 +106,8 @@ class StepContext:
             return Form.UNSEEN not in self.given and (traits.MASK in self.marks or traits.PRODUCT not in self.marks)
         if trait == traits.UNMASKED_MEAN:
             return traits.MASK in self.marks or not self.weighted
+        if trait == traits.WHOLE:
+            return self.latest.role is Role.UNKNOWN
         if trait == traits.UNMASKED_LOOP:
             return any(operand.is_a_mask for operand in self.data)
         return trait == traits.RELU.perhaps() and Form.MAXIMUM in self.given and len(self.data) > 1
@@ -109,6 +116,8 @@ class StepContext:
         operands = list(dict.fromkeys(self.data))
         if Form.TIMES in self.given and len(operands) == 2 and (_gates(*operands) or _gates(*operands[::-1])):
             yield traits.SWISH
+        elif len(self.data) == 2 and (_bounds(*self.data) or _bounds(*self.data[::-1])):
+            yield traits.THRESHOLD
         elif len(self.data) == 1 and self.latest == Trail(self.latest.start, Role.SUM):
             if Form.DIVISION in self.given:
                 yield traits.AVERAGE
@@ -141,6 +150,10 @@ class StepContext:
                     yield order.perhaps()
             elif self.role in (own, *_IN_DOUBT) and not roles.isdisjoint((before, *_IN_DOUBT)):
                 yield order.perhaps()
+
+
+def _bounds(test: ArchitectureStep, tested: ArchitectureStep) -> bool:
+    return test.is_a_mask and Form.BOUND in test.trail.marks and list(test.operands) == [tested] and tested.is_weighted
 
 
 def _gates(gate: ArchitectureStep, gated: ArchitectureStep) -> bool:

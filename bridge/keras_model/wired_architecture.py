@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Sequence
 from functools import reduce
+from typing import NamedTuple
 
 from bridge.core import limits
 from bridge.keras_model import architecture_traits as traits
@@ -20,12 +21,22 @@ from bridge.keras_model import (
 from bridge.keras_model.architecture import Architecture
 from bridge.keras_model.architecture_steps import INPUT, ArchitectureStep
 from bridge.keras_model.architecture_traits import ANYTHING, Form, Trait
+from bridge.keras_model.given_arrays import unwrapped
 from bridge.keras_model.model_config import LayerConfig
 from bridge.keras_model.model_numbers import Number
 from bridge.keras_model.wired_masks import Masked, WiredMasks
 
 _PRODUCTS = re.compile("matmul|einsum|dot|conv|take|gather")
-Steps = Sequence[ArchitectureStep]
+_KEEP_THE_RANK = re.compile("Dense|(?!Global).*[123]D(Transpose)?")
+_KEEP_THE_SHAPE = re.compile(r"InputLayer|Activation|\w*(LU|Normalization|Dropout)|Add|Multiply|Masking|Rescaling")
+
+
+class _Result(NamedTuple):
+    """Of a layer."""
+
+    step: ArchitectureStep
+    masked: Masked = Masked.NO
+    shape: Sequence[int] = ()  # if its rank is known. A size that is not is 0
 
 
 def numbers(model: LayerConfig, version: str) -> list[Number]:
@@ -33,7 +44,7 @@ def numbers(model: LayerConfig, version: str) -> list[Number]:
     if not model.is_model:
         return []
     wiring = _WiredArchitecture(model, version)
-    wiring.add_model(model, [INPUT], [Masked.NO], is_outermost=True)
+    wiring.add_model(model, [_Result(INPUT)], is_outermost=True)
     return trait_counts.numbers(wiring.found)
 
 
@@ -42,47 +53,50 @@ class _WiredArchitecture:
 
     def __init__(self, model: LayerConfig, version: str) -> None:
         first = [layer for layer in model.layers if layer.kind == "InputLayer"] or model.layers[:1]
-        shapes = [layer.input_shape for layer in first if isinstance(layer.input_shape, list)]
-        self.found = Architecture(map(_sizes, shapes))
+        self.found = Architecture(filter(None, (_sizes(layer.input_shape) for layer in first)))
         self.found.shows_loops = self.found.shows_statistics = True
         options = (layer.options for layer in model.walk())
         self.is_keras_3 = any("batch_shape" in own or "DTypePolicy" in str(own.get("dtype")) for own in options)
-        release = tuple(map(int, re.findall("[0-9]{1,4}", version)[:2])) if version.startswith("3") else (3,)
-        self.masks = WiredMasks(release if self.is_keras_3 else (2,))
-        self.width = 0
+        minor = re.match(r"3\.([0-9]{1,4})", version)
+        self.masks = WiredMasks((3, int(minor[1])) if minor else (3,) if self.is_keras_3 else (2,))
 
-    def add_model(
-        self, model: LayerConfig, given: Steps, masks: Sequence[Masked], is_outermost: bool = False
-    ) -> tuple[ArchitectureStep, Masked]:
-        made: dict[str, ArchitectureStep] = {}
-        masked: dict[str, Masked] = {}
+    def add_model(self, model: LayerConfig, given: Sequence[_Result], is_outermost: bool = False) -> _Result:
+        made: dict[str, _Result] = {}
         feeds = _feeds(model)
         outputs = [end.layer for end in inbound_nodes.references(model.options.get("output_layers"))]
         self.found.is_counted &= is_outermost or (len(given) == 1 and len(outputs) < 2)
+        start = self._any_of(given)
         if not model.is_plain_model:
-            given, masks = [self.found.add(given, model.name, [ANYTHING], True)], [Masked.PERHAPS]
+            start = _Result(self.found.add([start.step], model.name, [ANYTHING], True), Masked.PERHAPS)
         for layer in model.layers:
             self.found.is_counted &= len(layer.calls) < 2 and made.keys() >= set(feeds[layer.name])
             known = [feed for feed in feeds[layer.name] if feed in made]
-            operands = [made[feed] for feed in known] or given
-            its_masks = [masked[feed] for feed in known] or [wired_masks.of_any(masks)]
-            if len(layer.calls) > 1:
-                its_masks = [wired_masks.of_any(its_masks)]
-            if layer.is_model:
-                made[layer.name], masked[layer.name] = self.add_model(layer, operands, its_masks)
-            else:
-                made[layer.name] = self._add_layer(layer, operands, its_masks)
-                masked[layer.name] = self.masks.made_by(layer, its_masks)
-            self.found.has_a_mask |= masked[layer.name] is Masked.YES
-            masked |= {feed: self.masks.left_by(layer, masked[feed]) for feed in known}
-        ends = [name for name in outputs if name in made] or list(made)[-1:]
-        result = self.found.add([made[name] for name in ends] or given, "", ())
-        return result, wired_masks.of_any([masked[name] for name in ends] or masks)
+            operands = [made[feed] for feed in known] or [start]
+            made[layer.name] = self._add_layer(layer, operands if len(layer.calls) < 2 else [self._any_of(operands)])
+            self.found.has_a_mask |= made[layer.name].masked is Masked.YES
+            made |= {feed: made[feed]._replace(masked=self.masks.left_by(layer, made[feed].masked)) for feed in known}
+        return self._any_of([made[name] for name in outputs if name in made] or list(made.values())[-1:] or [start])
 
-    def _add_layer(self, layer: LayerConfig, operands: Steps, masks: Sequence[Masked]) -> ArchitectureStep:
-        add = self.found.add
+    def _any_of(self, results: Sequence[_Result]) -> _Result:
+        """Where it is not known which of them goes where."""
+        if len(results) == 1:
+            return results[0]
+        masks = {result.masked for result in results}
+        step = self.found.add([result.step for result in results], "", [Form.UNSEEN])
+        return _Result(step, masks.pop() if len(masks) == 1 else Masked.PERHAPS)
+
+    def _add_layer(self, layer: LayerConfig, given: Sequence[_Result]) -> _Result:
         if layer.is_model:
-            return self.add_model(layer, operands, masks)[0]
+            return self.add_model(layer, given)
+        shape = _input_shape(layer) or given[0].shape
+        masks = [result.masked for result in given]
+        step = self._add_steps(layer, [result.step for result in given], masks, shape)
+        return _Result(step, self.masks.made_by(layer, masks), _shape_after(layer, shape))
+
+    def _add_steps(
+        self, layer: LayerConfig, operands: Sequence[ArchitectureStep], masks: Sequence[Masked], shape: Sequence[int]
+    ) -> ArchitectureStep:
+        add = self.found.add
         if layer.function or layer.kind == "SlicingOpLambda":
             is_a_product = bool(_PRODUCTS.search(layer.function))
             return add(operands, layer.name, layer_traits.of_an_operation(layer, self.is_keras_3), is_a_product)
@@ -91,16 +105,13 @@ class _WiredArchitecture:
             return add(operands, layer.name, [ANYTHING, traits.MASKED.perhaps()], True)
         own = list(wired_masks.traits_of(layer, masks))
         if layer.kind == "TimeDistributed" and "layer" in layer.inner:  # a graph may have it once for each step
-            each = self._add_layer(layer.inner["layer"], operands, [min(masks[0], Masked.PERHAPS)])
-            return add([each], layer.name, [*own, traits.JOIN.perhaps()])
+            each = [_Result(operand, min(masks[0], Masked.PERHAPS)) for operand in operands]
+            return add([self._add_layer(layer.inner["layer"], each).step], layer.name, [*own, traits.JOIN.perhaps()])
         if layer.kind == "MultiHeadAttention":  # it projects each of its inputs, and then what it has made of them
             projected = [add([given], layer.name, (), True) for given in (*operands, operands[0])]
             operands = [reduce(lambda *pair: add(pair, layer.name, ()), projected)]
         has_weights = model_wiring.has_weights(layer) and "Normalization" not in layer.kind
-        own += layer_traits.of_a_layer(layer, self.width)
-        step = add(operands, layer.name, own, has_weights)
-        width = layer.options.get("filters") or layer.options.get("units")
-        self.width = width if type(width) is int else self.width
+        step = add(operands, layer.name, [*own, *layer_traits.of_a_layer(layer, shape)], has_weights)
         activations = list(layer_traits.of_activations(layer, self.is_keras_3))
         if layer_traits.RECURRENT.search(layer.kind):  # which takes them any number of times, and then weights again
             unseen = map(Trait.perhaps, (*activations, traits.JOIN, *step_context.BY_WAYS))
@@ -108,8 +119,26 @@ class _WiredArchitecture:
         return add([step], layer.name, activations)
 
 
-def _sizes(shape: list[object]) -> list[int]:
-    return [size if type(size) is int else 0 for size in shape[: limits.RANK]]
+def _input_shape(layer: LayerConfig) -> list[int]:
+    """Keras 3 records it for each call."""
+    called_on = (given.shape for call in layer.calls for given in inbound_nodes.arguments(call).inputs[:1])
+    return next(filter(None, map(_sizes, (layer.input_shape, *called_on))), [])
+
+
+def _shape_after(layer: LayerConfig, given: Sequence[int]) -> Sequence[int]:
+    if _KEEP_THE_SHAPE.fullmatch(layer.kind):
+        return given
+    width = layer.options.get("filters") or layer.options.get("units") or layer.options.get("output_dim")
+    rank = len(given) + (layer.kind == "Embedding")
+    has_a_rank = _KEEP_THE_RANK.fullmatch(layer.kind) or layer.kind == "Embedding"
+    if given and (has_a_rank or layer.options.get("return_sequences")):
+        return _sizes([*[0] * (rank - 1), width])
+    return ()
+
+
+def _sizes(shape: object) -> list[int]:
+    sizes = unwrapped(shape)
+    return [size if type(size) is int else 0 for size in sizes[: limits.RANK]] if isinstance(sizes, list) else []
 
 
 def _feeds(model: LayerConfig) -> dict[str, list[str]]:

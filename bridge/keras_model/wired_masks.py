@@ -74,20 +74,18 @@ class WiredMasks:
         return then if self.release >= release else before
 
 
-def of_any(masks: Sequence[Masked]) -> Masked:
-    """Of one of several values, where it is not known which."""
-    return masks[0] if len(set(masks)) == 1 else Masked.PERHAPS
-
-
 def traits_of(layer: LayerConfig, given: Sequence[Masked]) -> Iterator[Trait]:
     """A graph has a mask only where a layer goes by it."""
-    keywords = (item for call in layer.calls for item in inbound_nodes.arguments(call).keywords.items())
-    is_given_one = any(name.endswith("mask") and inbound_nodes.references(value) for name, value in keywords)
+    keywords = {name: value for call in layer.calls for name, value in inbound_nodes.arguments(call).keywords.items()}
+    is_given_one = any(name.endswith("mask") and inbound_nodes.references(value) for name, value in keywords.items())
     masked = Masked.PERHAPS if is_given_one else max(given)
     if layer.kind == "GlobalAveragePooling1D":
         unmasked = traits.UNMASKED_MEAN
     elif layer.kind.endswith("Attention"):
         unmasked = traits.UNMASKED_ATTENTION
+        if masked is Masked.YES:
+            is_causal = keywords.get("use_causal_mask") or layer.options.get("causal")
+            yield traits.BY_POSITIONS_TOO if is_causal else traits.BY_PADDING
     elif _RECURRENT.fullmatch(layer.kind):
         unmasked = traits.UNMASKED_LOOP
     else:

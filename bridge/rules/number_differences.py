@@ -25,7 +25,8 @@ class Difference(NamedTuple):
 
     @property
     def name(self) -> str:
-        return f"{self.owner}/{PREFIX}number".removeprefix("/")
+        name = ARCHITECTURE if self.pattern == ARCHITECTURE else f"{PREFIX}number"
+        return f"{self.owner}/{name}".removeprefix("/")
 
     @property
     def pattern(self) -> str:

@@ -15,8 +15,8 @@ from bridge.rules.number_differences import ARCHITECTURE, Difference
 from bridge.rules.number_sides import MOST_LISTED, ModelNumbers
 
 
-def differences(ours: ModelNumbers, theirs: ModelNumbers, partial: bool = False) -> list[Difference]:
-    """Of one model. `partial` lets be what only one has."""
+def differences(ours: ModelNumbers, theirs: ModelNumbers) -> list[Difference]:
+    """Of one model."""
     patterns = [number.owner for number in (*ours.listed, *theirs.listed) if number.use is NumberUse.PATTERN]
     if not (ours.is_whole and theirs.is_whole) or ARCHITECTURE in selection.named_by(patterns, [ARCHITECTURE]):
         return []
@@ -26,7 +26,7 @@ def differences(ours: ModelNumbers, theirs: ModelNumbers, partial: bool = False)
     for_like_inputs = any(_are_alike(*pair) for pair in product(left.inputs, right.inputs))
     our_own, their_own = left.lacked_by(right, for_like_inputs), right.lacked_by(left, for_like_inputs)
     found = [Difference(our_own[kind], their_own[kind]) for kind in our_own if kind in their_own]
-    if not (found or partial):
+    if not found:
         found += [Difference(number, None) for number in left.beyond(right, for_like_inputs)]
         found += [Difference(None, number) for number in right.beyond(left, for_like_inputs)]
     return found[:MOST_LISTED]

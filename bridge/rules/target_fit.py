@@ -30,7 +30,7 @@ from bridge.rules import (
     stale_constants,
 )
 from bridge.rules.fit_strategies import Candidates, has_only_order
-from bridge.rules.number_differences import doubt_between
+from bridge.rules.number_differences import Difference, doubt_between
 from bridge.rules.number_sides import ModelNumbers
 
 _MOST_HINTS = 20  # looking for the closest name is slow
@@ -110,8 +110,7 @@ def match(source: CheckpointRecord, target: CheckpointRecord, verb: str, fit: Fi
             if not (others or fills_variables) and (is_whole or fit.partial):
                 others = _lone_numbers(result, ours, theirs, is_whole, fit.partial)
             if is_whole:
-                unlike = other_architectures.differences(ours, theirs, fit.partial)
-                others += [(difference.owner, difference.refusal()) for difference in unlike]
+                others += _other_architecture(result, ours, theirs, fit.partial)
             problems += others
     problems = problems or stale_constants.problems(source, target, found, result.values, uses_all)
     nothing_matched = all(tensor.is_for(Purpose.BOOKKEEPING) or is_static(tensor) for tensor in used)
@@ -163,17 +162,30 @@ def _other_numbers(ours: ModelNumbers, theirs: ModelNumbers, is_one_model: bool)
 def _lone_numbers(
     result: TargetMatch, ours: ModelNumbers, theirs: ModelNumbers, is_whole: bool, partial: bool
 ) -> list[tuple[str, str]]:
-    """What only one side has is like a weight that only one has, so `partial` lets it be and reports it."""
     differences = lone_numbers.unanswered(ours, theirs)
     folded = [alone for alone in differences if alone.ours and lone_numbers.could_be_folded(alone.ours)]
     if is_whole and theirs.may_have_folded and folded:
         return list(dict.fromkeys((alone.owner, alone.refusal_of_a_folded_step()) for alone in folded))
     is_just_absent = is_whole and Sight.COMPILED in (ours.sight, theirs.sight)  # as another number is, in such a call
     if partial and not is_just_absent:
-        result.missing += dict.fromkeys(alone.name for alone in differences if alone.ours)
-        result.unused += dict.fromkeys(alone.name for alone in differences if alone.theirs)
-        return []
+        return _reported(result, differences)
     return list(dict.fromkeys((alone.owner, alone.refusal()) for alone in differences))
+
+
+def _other_architecture(
+    result: TargetMatch, ours: ModelNumbers, theirs: ModelNumbers, partial: bool
+) -> list[tuple[str, str]]:
+    differences = other_architectures.differences(ours, theirs)
+    if partial and all(None in difference for difference in differences):
+        return _reported(result, differences)
+    return [(difference.owner, difference.refusal()) for difference in differences]
+
+
+def _reported(result: TargetMatch, differences: list[Difference]) -> list[tuple[str, str]]:
+    """What only one side has is like a weight that only one has, so `partial` lets it be and reports it."""
+    result.missing += dict.fromkeys(alone.name for alone in differences if alone.ours)
+    result.unused += dict.fromkeys(alone.name for alone in differences if alone.theirs)
+    return []
 
 
 def _may_be_in_use(tensor: TensorRecord) -> bool:

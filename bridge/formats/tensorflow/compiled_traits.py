@@ -87,7 +87,7 @@ def _of(value: CompiledValue, program: CompiledProgram, integers: CompiledIntege
         if value.function == "elu" and (step := value.step()) and not step[2].shape:
             yield from traits.of_an_elu(step[2].read().item())
     elif value.function == "_resize":
-        yield from _of_a_resizing(value, program)
+        yield from _of_a_resizing(value)
     elif (value.function, value.kind) == ("_pad", "concatenate"):
         yield from (*traits.of_a_pad(()), traits.COPIES)
     elif value.function in _WITH_NO_TRAIT or (value.function == "_var" and value.kind in ("compare", "select")):
@@ -102,10 +102,12 @@ def _of(value: CompiledValue, program: CompiledProgram, integers: CompiledIntege
         yield from _of_a_reduction(value, program, primitive)
     elif value.kind == "compare":
         yield Form.TEST
+        if primitive == "gt" and any(bound.constant and bound.constant.read().any() for bound in value.operands[1:]):
+            yield Form.BOUND
         if primitive not in ("lt", "ge") and _is_of_zero(value):
             yield traits.MASK if primitive == "ne" else traits.MASK.perhaps()
-    elif value.kind == "slice" and _takes_one_position(value, program):
-        yield traits.ONE_OF_ALL
+    elif value.kind == "and" and not any(_is_one_value(operand, program) for operand in value.operands):
+        yield Form.BOTH
     elif value.kind == "exponential" and [operand.kind for operand in value.operands] not in ([], ["negate"]):
         yield from _of_an_exponential(value.operands[0], program)
     elif value.kind == "reverse":  # of a sequence, it may be what a loop then goes over
@@ -115,19 +117,31 @@ def _of(value: CompiledValue, program: CompiledProgram, integers: CompiledIntege
         yield from _of_a_choice(value, program)
     else:
         yield from _BY_KIND.get(value.kind) or _of_a_formula(value)
+        if value.kind.endswith(("slice", "gather")) and _takes_one_position(value, program, integers):
+            yield traits.ONE_OF_ALL
 
 
-def _of_a_resizing(value: CompiledValue, program: CompiledProgram) -> Iterator[Trait]:
+def _of_a_resizing(value: CompiledValue) -> Iterator[Trait]:
     if value.kind.endswith("gather"):
         yield traits.of_a_sampling(True)
     elif value.kind == "dot_general":
         yield from (traits.of_a_sampling(False), traits.of_a_grid())
+    else:
+        return
+    for image in value.operands[: 2 if value.kind == "dot_general" else 1]:
+        if image.function not in ("_resize", "_where"):  # which make the weights of its samples
+            yield traits.CROPPED if image.kind.endswith(("slice", "gather")) else traits.WHOLE
 
 
-def _takes_one_position(value: CompiledValue, program: CompiledProgram) -> bool:
-    """Of a sequence. A repeated bound is there once."""
-    bounds = [array.reshape(-1).tolist() * 2 for array in program.arrays(value)]
-    return len(program.shape(value)) == len(bounds) == 3 and bounds[0][1] - bounds[1][1] == 1 < program.shape(value)[1]
+def _is_one_value(value: CompiledValue, program: CompiledProgram) -> bool:
+    return value.kind == "constant" and all(array.size == 1 for array in program.arrays(value))
+
+
+def _takes_one_position(value: CompiledValue, program: CompiledProgram, integers: CompiledIntegers) -> bool:
+    """Of a sequence."""
+    sizes = program.shape(value)
+    taken = integers.taken_by(value) if len(sizes) == 3 else []
+    return len(taken) == 1 and (taken[0].stop - taken[0].start, taken[0].size) == (1, sizes[1])
 
 
 def _of_a_formula(value: CompiledValue) -> Iterator[Trait]:

@@ -43,7 +43,7 @@ _SCHEMA = {
     "Edge": "int32 node_id 1, string local_name 2",
     "SavedAsset": "int32 asset_file_def_index 1",
     "SavedFunction": "*string concrete_functions 1",
-    "SavedVariable": "Shape shape 2, bool trainable 3",
+    "SavedVariable": "Shape shape 2, bool trainable 3, string name 6",
     "SavedBare": "string concrete_function_name 1",
     "SavedConstant": "string operation 1",
     "SavedUser": "string metadata 3",

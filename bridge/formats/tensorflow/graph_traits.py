@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
 from math import prod
@@ -19,7 +20,15 @@ from bridge.formats.tensorflow import (
     operation_traits,
 )
 from bridge.formats.tensorflow.flat_graph import Body, FlatGraph, GraphOp
-from bridge.formats.tensorflow.graph_dependence import COMPARISONS, INPUTS, OF_SHAPES, OPERATORS, PRODUCTS
+from bridge.formats.tensorflow.graph_dependence import (
+    COMPARISONS,
+    FILLED,
+    INPUTS,
+    OF_SHAPES,
+    OPERATORS,
+    PRODUCTS,
+    made_from_a_shape,
+)
 from bridge.formats.unreadable import Unreadable
 from bridge.keras_model import architecture_traits as traits
 from bridge.keras_model import trait_counts
@@ -31,6 +40,7 @@ from bridge.storage.location import Location
 
 _POWERS = {"Abs": [1], "Square": [2]}
 _SECOND_AXIS = 0b10
+_OF_OTHER_AXES = ("ellipsis_mask", "new_axis_mask", "shrink_axis_mask")
 _OF_A_MOVED_AXIS = ["Transpose", "ConcatV2"]
 _OF_A_LOOP = ArchitectureStep(is_data=True, is_weighted=True)
 
@@ -43,6 +53,8 @@ def numbers(graph: FlatGraph, file: Location) -> Iterator[Number]:
         walk = _TraitWalk(Architecture(filter(None, body.shapes or shapes)), file)
         walk.found.may_take_settings = len(arguments) > 1
         walk.function(body, [], body.name or "graph", 0)
+        for operands in walk.entered.values():
+            walk.found.add_a_loop(operands, "graph", [traits.UNMASKED_LOOP])
         walk.found.variables = len(walk.variables)
         yield from trait_counts.numbers(walk.found)
 
@@ -54,6 +66,7 @@ class _TraitWalk:
         self.found = found
         self.file = file
         self.variables: set[GraphOp] = set()
+        self.entered: dict[str, list[ArchitectureStep]] = defaultdict(list)  # each loop that is spelled out
         self.count = 0
 
     def function(
@@ -85,7 +98,11 @@ class _TraitWalk:
 
     def _results(self, op: GraphOp, operands: list[ArchitectureStep], layer: str, depth: int) -> list[ArchitectureStep]:
         if op.kind.endswith("NextIteration"):
-            return [self.found.add_a_loop(operands, layer, [traits.UNMASKED_LOOP.perhaps()])]
+            return [self.found.add_a_loop(operands, layer, ())]
+        if op.kind.endswith("Exit"):  # what a pass gives comes later in the graph
+            return [self.found.add_a_loop([*operands, INPUT], layer, ())]
+        if op.kind.endswith("Enter"):
+            self.entered[flat_graph.text_attribute(op, "frame_name")] += operands
         if op.kind.endswith(("If", "Case", "Switch")) and any(operand.is_weighted for operand in operands):
             self.found.has_branches = True
         if op.kind == "IdentityN":
@@ -98,6 +115,8 @@ class _TraitWalk:
             is_a_product = bool(operation_traits.PRODUCT.fullmatch(op.kind))
             if "Gather" in op.kind:
                 is_a_product = operands[:1] == [VARIABLE]
+            if is_a_product:
+                layer = _layer_of_a_product(op) or layer
             return [self.found.add(operands, layer, self._traits(op), is_a_product)]
         data = [operand for position, operand in enumerate(operands) if not op.state_at(position)]
         results = [result for body in op.bodies for result in self.function(body, data, layer, depth + 1)]
@@ -137,6 +156,8 @@ class _TraitWalk:
             yield from _of_a_fused_norm(op)
         elif op.kind.startswith(("Resize", "ScaleAndTranslate")):
             yield from self._of_a_resizing(op)
+        elif op.kind in ("LogicalAnd", "Minimum", "Maximum") and not any(map(_is_one_value, op.origins())):
+            yield Form.BOTH
         elif op.kind == "Softmax":
             yield from _of_a_softmax(op.origin(0))
         elif op.kind == "Cast" and graph_constants.type_attribute(op.node, "DstT") == "bool":
@@ -151,7 +172,11 @@ class _TraitWalk:
                 yield from map(traits.of_frames, constants(position))
 
     def _of_a_resizing(self, op: GraphOp) -> Iterator[Trait]:
-        size = op.origin(1)
+        image, size = op.origin(0), op.origin(1)
+        if image is None or image.kind not in ("Slice", "StridedSlice"):
+            yield traits.WHOLE
+        elif not (-1 in self._constants(image, 3) or any(_setting(image, mask) for mask in _OF_OTHER_AXES)):
+            yield traits.CROPPED
         if size and size.kind == "Mul":
             yield from map(traits.of_a_repetition, self._constants(size, 1))
         if op.kind == "ResizeBilinear":
@@ -189,8 +214,20 @@ def _window(convolution: GraphOp) -> list[int]:
     return [dim.size for dim in frozen.dim or graph_file.attribute(kernel.node, "shape").shape.dim][:-2]
 
 
+def _layer_of_a_product(op: GraphOp) -> str:
+    """Code with no scopes may still name its variables."""
+    weights = (str(given.node.name) for given in op.origins() if given.kind in flat_graph.VARIABLES)
+    return op.scope.removesuffix("Tensordot").rstrip("/").rpartition("/")[2] or next(weights, "")
+
+
 def _setting(op: GraphOp, name: str, default: Any = None) -> Any:
     return dict(op_settings.as_stored(op)).get(name, default)
+
+
+def _is_one_value(op: GraphOp) -> bool:
+    if op.kind != "Const":
+        return op.kind in ("Fill", *FILLED)
+    return made_from_a_shape(op) in FILLED or not graph_file.attribute(op.node, "value").tensor.tensor_shape.dim
 
 
 def _grid_of(resizing: GraphOp) -> Trait:

@@ -54,6 +54,8 @@ def of(kind: str, settings: Mapping[str, Any], constants: Constants, kernel: Seq
         yield from traits.OF_A_MAXIMUM if not any(constants(1)) else ()
     elif kind in ("NotEqual", "Equal", "Greater") and list(constants(1)) == [0]:
         yield traits.MASK if kind == "NotEqual" else traits.MASK.perhaps()
+    elif kind == "Greater" and [type(bound) for bound in constants(1) if bound] == [float]:
+        yield Form.BOUND
     elif kind == "Pow":
         yield from traits.of_a_power(constants(1))
     elif kind in ("Add", "AddV2"):
