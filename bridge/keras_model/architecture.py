@@ -8,9 +8,9 @@ from collections.abc import Iterable, Iterator, Sequence
 from bridge.core import limits
 from bridge.keras_model import architecture_traits as traits
 from bridge.keras_model.architecture_steps import CONSTANT, INPUT, NO_TRAIT, VARIABLE, ArchitectureStep, DataWay
-from bridge.keras_model.architecture_traits import Form, Trait, Weight
+from bridge.keras_model.architecture_traits import Formula, Trait, Weight
 from bridge.keras_model.model_numbers import SAMPLED
-from bridge.keras_model.step_context import StepContext
+from bridge.keras_model.step_context import StepInContext
 
 _AUGMENTS = re.compile("random_(flip|rotation|zoom|crop|translation|shear|height|width)")  # as Keras names them
 _MEANS = {traits.SUM_OF_ALL: traits.MEAN_OF_ALL, traits.of_a_merge("sum"): traits.of_a_merge("mean")}
@@ -44,17 +44,17 @@ class Architecture:
         self.has_a_mask |= traits.MASK in given
         if len(operands) < 2 and not (given or is_a_product):
             return operands[0] if operands else CONSTANT
-        context = StepContext(given, data, is_a_product)
+        context = StepInContext(given, data, is_a_product)
         own = list(context.traits())
-        if len(context.flowing) > 1 and (Form.CONCATENATION in given or Form.MINUS in given):
-            own += self._order_of(context.flowing, "concatenation" if Form.CONCATENATION in given else "difference")
+        if len(context.flowing) > 1 and (Formula.CONCATENATION in given or Formula.MINUS in given):
+            own += self._order_of(context.flowing, "concatenation" if Formula.CONCATENATION in given else "difference")
         trail = context.trail(len(self.steps))
         if not operands:
             own = [trait.perhaps() if trait.weight is Weight.STEP else trait for trait in own if trait.weight]
         elif _AUGMENTS.search(layer):
             own = list(map(Trait.perhaps, own))
-        elif Form.DIVISION in given or (Form.TIMES in given and len(data) == 1):
-            own += _as_a_mean(operands[0], is_sure=Form.DIVISION in given)
+        elif Formula.DIVISION in given or (Formula.TIMES in given and len(data) == 1):
+            own += _as_a_mean(operands[0], is_sure=Formula.DIVISION in given)
         is_as_before = not operands or (operands[0].trail, operands[0].is_a_mask) == (trail, context.is_a_mask)
         if len(operands) < 2 and is_as_before and not (own or is_a_product):
             return operands[0] if operands else CONSTANT
@@ -74,7 +74,7 @@ class Architecture:
         """Of all that it takes and all that a pass gives."""
         self.is_counted = False
         self.shows_loops = True
-        return self.add(operands, layer, [*given, Form.LOOP], True)
+        return self.add(operands, layer, [*given, Formula.LOOP], True)
 
     def _join_of(self, ways: set[DataWay]) -> Trait:
         """Many may be the steps of a sequence, which another form takes at once."""

@@ -20,7 +20,7 @@ class DataWay(NamedTuple):
     layer: str = ""  # of the product
 
 
-class Role(Enum):
+class StepRole(Enum):
     ACTIVATION = auto()
     NORM = auto()
     SUM = auto()  # of several ways
@@ -33,7 +33,7 @@ class Trail(NamedTuple):
     """The last step that had a role, and the forms and traits that have come since."""
 
     start: int = -1
-    role: Role = Role.OTHER
+    role: StepRole = StepRole.OTHER
     marks: frozenset[Trait] = frozenset()
 
 

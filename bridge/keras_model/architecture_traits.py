@@ -32,7 +32,7 @@ class Trait(NamedTuple):
         return self._replace(weight=Weight.NONE)
 
 
-class Form:
+class Formula:
     """Parts of formulas. They are no traits by themselves, and `step_context` tells what they add up to."""
 
     PLUS, MINUS, TIMES, DIVISION, MAXIMUM = (Trait(FORM, name) for name in ("+", "-", "*", "/", "maximum"))
@@ -83,7 +83,7 @@ ZEROS, COPIES = (Trait("filling of edges", value, Weight.CHOICE) for value in ("
 EVENLY, MORE_BEFORE, MORE_AFTER = (
     Trait("edges", value, Weight.CHOICE) for value in ("even", "wider before", "wider after")
 )
-MARKS = (Form.SQUARE, Form.ROOT, Form.REDUCTION, Form.BOUND, ZEROS)  # which later steps go by
+MARKS = (Formula.SQUARE, Formula.ROOT, Formula.REDUCTION, Formula.BOUND, ZEROS)  # which later steps go by
 
 # What a formula may spell out with each.
 OF_A_MAXIMUM = (RELU.perhaps(), LEAKY.perhaps())
@@ -118,7 +118,7 @@ def of_a_pooling(kind: str, window: Sequence[int], strides: Sequence[int], is_pa
     if may_be_global:
         yield (MEAN_OF_ALL if kind == "mean" else MAXIMUM_OF_ALL).perhaps()
     if kind == "mean":
-        yield from (Form.REDUCTION, PADDING_LEFT_OUT) if is_padded else [Form.REDUCTION]
+        yield from (Formula.REDUCTION, PADDING_LEFT_OUT) if is_padded else [Formula.REDUCTION]
 
 
 def is_a_mean_of_windows(trait: Trait) -> bool:
@@ -128,9 +128,11 @@ def is_a_mean_of_windows(trait: Trait) -> bool:
 def of_a_power(exponent: Sequence[float]) -> Iterator[Trait]:
     """`exponent` is empty unless it is a constant."""
     if list(exponent) == [2]:
-        yield Form.SQUARE
+        yield Formula.SQUARE
     elif len(exponent) == 1 and 0 < abs(exponent[0]) < 1:
-        yield Form.ROOT
+        yield Formula.ROOT
+    else:  # JAX multiplies an integer's out
+        yield SQUARED.perhaps()
 
 
 def of_a_shift(amounts: Sequence[float]) -> Iterator[Trait]:

@@ -174,6 +174,8 @@ def of_stock_layer(name: str, standing: Standing, kind: str, options: Mapping[st
         yield model_numbers.of_values(name, Standing.OPTION, NumberUse.OPTION, values)
     if kind == "ReLU" and (values := numeric(options.get("threshold"))) is not None and values.any():
         yield model_numbers.of_values(name, Standing.HELD, "?", values)
+    if kind == "Embedding" and options.get("mask_zero"):  # another model may compare its ids with 0 itself
+        yield model_numbers.of_values("", Standing.HELD, NumberUse.UNKNOWN, np.zeros(()))
     if kind == "TextVectorization":
         for step in STANDARDIZED.get(str(options.get("standardize")), ()):
             yield Number(name, standing, NumberUse.TEXT, step)

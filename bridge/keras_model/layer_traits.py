@@ -9,7 +9,7 @@ from typing import Any
 from bridge.core import limits
 from bridge.keras_model import architecture_traits as traits
 from bridge.keras_model import inbound_nodes, layer_kinds, model_wiring, wired_slices
-from bridge.keras_model.architecture_traits import ANYTHING, Form, Trait, Weight
+from bridge.keras_model.architecture_traits import ANYTHING, Formula, Trait, Weight
 from bridge.keras_model.given_arrays import numeric
 from bridge.keras_model.model_config import LayerConfig
 
@@ -27,35 +27,35 @@ _ACTIVATIONS: dict[str, Sequence[Trait]] = {
 _HARD = ("hard_sigmoid", "hard_swish", "hard_silu")
 _AS_ACTIVATIONS = {"LeakyReLU": "leaky_relu", "ELU": "elu", "Softmax": "softmax"}
 _OF_A_MASK = (traits.MASKED.perhaps(), traits.JOIN.perhaps())
-_OF_ATTENTION = (Form.UNSEEN, traits.PRODUCT.perhaps())
+_OF_ATTENTION = (Formula.UNSEEN, traits.PRODUCT.perhaps())
 # The formulas of other stock layers have no trait.
 _IN_FORMULAS: dict[str, Sequence[Trait]] = {
     "PReLU": (*traits.OF_A_MAXIMUM, traits.ABS.perhaps()),
-    "Maximum": (Form.MAXIMUM, *traits.OF_A_MAXIMUM, traits.ABS.perhaps()),
-    "Add": (Form.PLUS,),
-    "Average": (Form.PLUS, traits.AVERAGE),
+    "Maximum": (Formula.MAXIMUM, *traits.OF_A_MAXIMUM, traits.ABS.perhaps()),
+    "Add": (Formula.PLUS,),
+    "Average": (Formula.PLUS, traits.AVERAGE),
     **dict.fromkeys(("IntegerLookup", "Hashing", "TextVectorization"), (traits.MASK.perhaps(),)),
     "Masking": (traits.MASK.perhaps(), *_OF_A_MASK),
-    "Multiply": (Form.TIMES,),
-    "Subtract": (Form.MINUS,),
-    "Concatenate": (Form.CONCATENATION,),
+    "Multiply": (Formula.TIMES,),
+    "Subtract": (Formula.MINUS,),
+    "Concatenate": (Formula.CONCATENATION,),
     "Minimum": (traits.CAP.perhaps(),),
-    "Dot": (Form.TIMES, Form.UNSEEN, traits.CAP.perhaps(), traits.SQUARED.perhaps()),
-    "BatchNormalization": (Form.STATISTICS,),
-    "GroupNormalization": (Form.ROOT, Form.CENTRING),
-    "UnitNormalization": (Form.ROOT, Form.REDUCTION, traits.CAP.perhaps()),
-    "Normalization": (Form.UNSEEN, traits.SHIFT.perhaps()),
+    "Dot": (Formula.TIMES, Formula.UNSEEN, traits.CAP.perhaps(), traits.SQUARED.perhaps()),
+    "BatchNormalization": (Formula.STATISTICS,),
+    "GroupNormalization": (Formula.ROOT, Formula.CENTRING),
+    "UnitNormalization": (Formula.ROOT, Formula.REDUCTION, traits.CAP.perhaps()),
+    "Normalization": (Formula.UNSEEN, traits.SHIFT.perhaps()),
     "Rescaling": (traits.SHIFT.perhaps(),),
     "MultiHeadAttention": _OF_ATTENTION,
     "AdditiveAttention": (traits.TANH, traits.JOIN.perhaps(), *_OF_ATTENTION),
     "Attention": (traits.TANH.perhaps(), traits.JOIN.perhaps(), *_OF_ATTENTION),
 }
 _OF_OPERATIONS: dict[str, Sequence[Trait]] = {
-    **dict.fromkeys(("concat", "concatenate"), (Form.CONCATENATION,)),
-    **dict.fromkeys(("divide", "truediv", "true_divide"), (Form.DIVISION,)),
-    **dict.fromkeys(("sum", "mean", "reduce_sum", "reduce_mean"), (Form.REDUCTION, traits.UNMASKED_MEAN.perhaps())),
-    "add": (Form.PLUS,), "subtract": (Form.MINUS,), "multiply": (Form.TIMES,), "square": (Form.SQUARE,),
-    "sqrt": (Form.ROOT,),
+    **dict.fromkeys(("concat", "concatenate"), (Formula.CONCATENATION,)),
+    **dict.fromkeys(("divide", "truediv", "true_divide"), (Formula.DIVISION,)),
+    **dict.fromkeys(("sum", "mean", "reduce_sum", "reduce_mean"), (Formula.REDUCTION, traits.UNMASKED_MEAN.perhaps())),
+    "add": (Formula.PLUS,), "subtract": (Formula.MINUS,), "multiply": (Formula.TIMES,), "square": (Formula.SQUARE,),
+    "sqrt": (Formula.ROOT,),
 }  # fmt: skip
 _MERGE_MODES = {"sum": "sum", "ave": "mean", "mul": "product", "concat": "concatenation"}
 _WITH_ANY_FORMULA = re.compile(
@@ -140,7 +140,7 @@ def of_a_layer(layer: LayerConfig, shape: Sequence[int]) -> Iterator[Trait]:
 def _of_a_formula(layer: LayerConfig, shape: Sequence[int]) -> Iterator[Trait]:
     options, feeds = layer.options, len(model_wiring.feeds_of(layer))
     if layer.kind == "LayerNormalization":
-        yield from (Form.ROOT, Form.REDUCTION if options.get("rms_scaling") else Form.CENTRING)
+        yield from (Formula.ROOT, Formula.REDUCTION if options.get("rms_scaling") else Formula.CENTRING)
     elif layer.kind == "GroupNormalization" and (groups := _integers(layer, "groups")[:1]) > [0]:
         yield traits.of_groups(groups[0])
         yield from traits.of_a_reshape([0, *groups, *(size // groups[0] for size in shape[-1:])])
@@ -183,7 +183,7 @@ def _of_a_window(layer: LayerConfig) -> Iterator[Trait]:
     elif layer.kind.startswith("ZeroPadding"):
         yield from (*traits.of_a_pad(_integers(layer, "padding") * 2), traits.ZEROS)
     elif layer.kind.startswith("Cropping"):
-        yield Form.UNSEEN
+        yield Formula.UNSEEN
     elif layer.kind.startswith("Global"):
         yield traits.MAXIMUM_OF_ALL if "Max" in layer.kind else traits.MEAN_OF_ALL
     elif layer.kind == "Resizing":
@@ -199,7 +199,7 @@ def _of_a_window(layer: LayerConfig) -> Iterator[Trait]:
 def _of_a_sequence(layer: LayerConfig) -> Iterator[Trait]:
     given = _given(layer)
     if RECURRENT.search(layer.kind):
-        yield Form.LOOP
+        yield Formula.LOOP
     if layer.kind.endswith("Attention"):
         is_masked = any(given.get(name) for name in ("use_causal_mask", "causal", "attention_mask", "mask"))
         yield traits.MASKED if is_masked else traits.UNMASKED
@@ -231,7 +231,7 @@ def of_an_operation(layer: LayerConfig, is_keras_3: bool) -> Iterator[Trait]:
     elif wired_slices.takes_one_position(layer):
         yield traits.ONE_OF_ALL
     elif layer.kind in wired_slices.KINDS and not wired_slices.reverses(layer):
-        yield Form.UNSEEN
+        yield Formula.UNSEEN
     elif name in ("flip", "reverse") or wired_slices.reverses(layer):
         yield traits.BACKWARDS.perhaps()
     elif name == "pad":

@@ -12,6 +12,8 @@ from bridge.keras_model.architecture_traits import Trait, Weight
 from bridge.keras_model.model_numbers import Number, NumberUse, Standing
 
 INPUTS, VARIABLES = "inputs", "variables"  # the kinds that only describe a function
+# A store lacks the traits that came after it was written. So whoever adds one of `Weight.STEP` must count this up.
+VOCABULARY = Trait("vocabulary", "2", Weight.NONE)
 _SPELLED = re.compile(r"([0-9a-f]+):([^=]+)=([^=]*):([0-4]),([0-9]{1,9}),([0-9]{1,9}|inf)")
 
 

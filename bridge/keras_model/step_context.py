@@ -6,25 +6,25 @@ from collections.abc import Iterator, Sequence
 from functools import cached_property
 
 from bridge.keras_model import architecture_traits as traits
-from bridge.keras_model.architecture_steps import ArchitectureStep, Role, Trail
-from bridge.keras_model.architecture_traits import Form, Trait, Weight
+from bridge.keras_model.architecture_steps import ArchitectureStep, StepRole, Trail
+from bridge.keras_model.architecture_traits import Formula, Trait, Weight
 
 _LONGEST_GATE = 8  # in steps
 _ORDERS = {
-    (Role.ACTIVATION, Role.NORM): Trait("order", "a norm after an activation"),
-    (Role.SUM, Role.NORM): Trait("order", "a norm after a sum"),
-    (Role.SUM, Role.ACTIVATION): Trait("order", "an activation after a sum"),
-    (Role.NORM, Role.SUM): Trait("order", "a sum after a norm"),
+    (StepRole.ACTIVATION, StepRole.NORM): Trait("order", "a norm after an activation"),
+    (StepRole.SUM, StepRole.NORM): Trait("order", "a norm after a sum"),
+    (StepRole.SUM, StepRole.ACTIVATION): Trait("order", "an activation after a sum"),
+    (StepRole.NORM, StepRole.SUM): Trait("order", "a sum after a norm"),
 }
 _MARKED = (traits.LOOP, traits.GLOBAL_POOLING)
-_IN_DOUBT = (Role.UNKNOWN, Role.LOOP)
-_MERGES = {Form.PLUS: "sum", Form.TIMES: "product", Form.CONCATENATION: "concatenation"}
+_IN_DOUBT = (StepRole.UNKNOWN, StepRole.LOOP)
+_MERGES = {Formula.PLUS: "sum", Formula.TIMES: "product", Formula.CONCATENATION: "concatenation"}
 ORDERS = tuple(_ORDERS.values())
 # These go by the ways of the data, which a loop or a conditional blurs.
 BY_WAYS = (*ORDERS, traits.PRODUCT, traits.DIFFERENCE, traits.GREATER, traits.AVERAGE, traits.SQUARED)
 
 
-class StepContext:
+class StepInContext:
     """`data` has those of the step's operands that are no constants, as often as it takes them."""
 
     def __init__(self, given: Sequence[Trait], data: Sequence[ArchitectureStep], is_a_product: bool) -> None:
@@ -41,9 +41,9 @@ class StepContext:
     @property
     def is_a_mask(self) -> bool:
         """Keras 3 concatenates a mask with ones, for values that have none, and then keeps all that any part keeps."""
-        if self.is_a_product or (Form.ANY in self.given and Form.CONCATENATION in self.marks):
+        if self.is_a_product or (Formula.ANY in self.given and Formula.CONCATENATION in self.marks):
             return False
-        return Form.TEST in self.given or (not self.flowing and any(each.is_a_mask for each in self.data))
+        return Formula.TEST in self.given or (not self.flowing and any(each.is_a_mask for each in self.data))
 
     def traits(self) -> Iterator[Trait]:
         for trait in self.given:
@@ -52,13 +52,13 @@ class StepContext:
         yield from self._of_its_place()
         yield from self._of_a_norm()
         yield from self._of_a_meeting()
-        if Form.LOOP in self.given:  # it may go over the copies of a value
+        if Formula.LOOP in self.given:  # it may go over the copies of a value
             marks = {mark for operand in self.flowing for mark in operand.trail.marks if mark.kind == traits.LOOP}
             yield from (mark._replace(weight=Weight.SIZE) for mark in sorted(marks))
-        if self.is_a_product and Form.SQUARE in self.marks and Form.REDUCTION not in self.marks:
+        if self.is_a_product and self.weighted and self.marks & {Formula.SQUARE, Formula.REDUCTION} == {Formula.SQUARE}:
             yield traits.SQUARED
         if traits.SOFTMAX in self.given and {traits.MASK, traits.PRODUCT} <= self.marks:
-            yield traits.BY_POSITIONS_TOO if Form.BOTH in self.marks else traits.BY_PADDING
+            yield traits.BY_POSITIONS_TOO if Formula.BOTH in self.marks else traits.BY_PADDING
         if traits.ZEROS in self.marks and any(map(traits.is_a_mean_of_windows, self.given)):
             yield traits.PADDING_COUNTS
 
@@ -68,77 +68,78 @@ class StepContext:
             may_be_scores = self.is_a_product and len(self.flowing) > 1
             return Trail(position, self.role, frozenset([traits.PRODUCT] if may_be_scores else []))
         marks = {trait for trait in self.given if trait in traits.MARKS or trait.kind in _MARKED}
-        if Form.MINUS in self.given and Form.REDUCTION in self.marks:
-            marks.add(Form.CENTRING)
-        if Form.TIMES in self.given and len(self.data) == 2 and self.data[0] is self.data[1]:
-            marks.add(Form.SQUARE)
-        if Form.CONCATENATION in self.given and sum(operand.is_a_mask for operand in self.data) == 1:
-            marks.add(Form.CONCATENATION)
-        if Form.BOTH in self.given and len(self.data) == 1:  # the other is a constant
-            marks.add(Form.BOTH)
+        if Formula.MINUS in self.given and Formula.REDUCTION in self.marks:
+            marks.add(Formula.CENTRING)
+        if Formula.TIMES in self.given and len(self.data) == 2 and self.data[0] is self.data[1]:
+            marks.add(Formula.SQUARE)
+        if Formula.CONCATENATION in self.given and sum(operand.is_a_mask for operand in self.data) == 1:
+            marks.add(Formula.CONCATENATION)
+        if Formula.BOTH in self.given and len(self.data) == 1:  # the other is a constant
+            marks.add(Formula.BOTH)
         for mask in (operand for operand in self.data if operand.is_a_mask):
-            marks |= {traits.MASK, *(mask.trail.marks & {Form.BOTH})}
+            marks |= {traits.MASK, *(mask.trail.marks & {Formula.BOTH})}
         return self.latest._replace(marks=self.marks | marks)
 
     @cached_property
-    def role(self) -> Role | None:
+    def role(self) -> StepRole | None:
         """None for a step that only passes its values on, or works on them within a formula."""
         activations = [trait.weight for trait in self.given if trait.kind == traits.ACTIVATION]
-        if Form.LOOP in self.given:
-            return Role.LOOP
+        if Formula.LOOP in self.given:
+            return StepRole.LOOP
         if not self.flowing and not self.is_a_product:
             return None
-        if Form.UNSEEN in self.given or traits.ANYTHING in self.given:
-            return Role.UNKNOWN
+        if Formula.UNSEEN in self.given or traits.ANYTHING in self.given:
+            return StepRole.UNKNOWN
         if self.is_a_product:
-            return Role.OTHER
-        by_statistics = any(Form.ROOT in operand.trail.marks for operand in self.data if not operand.way)
-        if by_statistics or Form.ROOT in self.given or Form.STATISTICS in self.given:
-            return Role.NORM
+            return StepRole.OTHER
+        by_statistics = any(Formula.ROOT in operand.trail.marks for operand in self.data if not operand.way)
+        if by_statistics or Formula.ROOT in self.given or Formula.STATISTICS in self.given:
+            return StepRole.NORM
         if activations:
-            return Role.ACTIVATION if any(activations) else Role.UNKNOWN
-        if self.is_a_meeting and Form.PLUS in self.given:
-            return Role.SUM
-        return Role.OTHER if len(self.weighted) > 1 else None
+            return StepRole.ACTIVATION if any(activations) else StepRole.UNKNOWN
+        if self.is_a_meeting and Formula.PLUS in self.given:
+            return StepRole.SUM
+        return StepRole.OTHER if len(self.weighted) > 1 else None
 
     def _is_ruled_out(self, trait: Trait) -> bool:
         if trait == traits.UNMASKED_ATTENTION:
-            return Form.UNSEEN not in self.given and (traits.MASK in self.marks or traits.PRODUCT not in self.marks)
+            return Formula.UNSEEN not in self.given and (traits.MASK in self.marks or traits.PRODUCT not in self.marks)
         if trait == traits.UNMASKED_MEAN:
             return traits.MASK in self.marks or not self.weighted
         if trait == traits.WHOLE:
-            return self.latest.role is Role.UNKNOWN
+            return self.latest.role is StepRole.UNKNOWN
         if trait == traits.UNMASKED_LOOP:
             return any(operand.is_a_mask for operand in self.data)
-        return trait == traits.RELU.perhaps() and Form.MAXIMUM in self.given and len(self.data) > 1
+        return trait == traits.RELU.perhaps() and Formula.MAXIMUM in self.given and len(self.data) > 1
 
     def _of_a_meeting(self) -> Iterator[Trait]:
         operands = list(dict.fromkeys(self.data))
-        if Form.TIMES in self.given and len(operands) == 2 and (_gates(*operands) or _gates(*operands[::-1])):
+        may_select = Formula.TIMES in self.given or traits.THRESHOLD.perhaps() in self.given
+        if Formula.TIMES in self.given and len(operands) == 2 and (_gates(*operands) or _gates(*operands[::-1])):
             yield traits.SWISH
-        elif len(self.data) == 2 and (_bounds(*self.data) or _bounds(*self.data[::-1])):
+        elif may_select and len(self.data) == 2 and (_bounds(*self.data) or _bounds(*self.data[::-1])):
             yield traits.THRESHOLD
-        elif len(self.data) == 1 and self.latest == Trail(self.latest.start, Role.SUM):
-            if Form.DIVISION in self.given:
+        elif len(self.data) == 1 and self.latest == Trail(self.latest.start, StepRole.SUM):
+            if Formula.DIVISION in self.given:
                 yield traits.AVERAGE
-            elif Form.TIMES in self.given:
+            elif Formula.TIMES in self.given:
                 yield traits.AVERAGE.perhaps()
         elif len(self.weighted) > 1:
-            if Form.TIMES in self.given or (self.is_a_product and Form.LOOP not in self.given):
+            if Formula.TIMES in self.given or (self.is_a_product and Formula.LOOP not in self.given):
                 yield traits.PRODUCT
-            if Form.MINUS in self.given:
+            if Formula.MINUS in self.given:
                 yield traits.DIFFERENCE
-            if Form.MAXIMUM in self.given:  # a graph has that of three as two
+            if Formula.MAXIMUM in self.given:  # a graph has that of three as two
                 yield from (traits.GREATER, traits.GREATER.perhaps())
-            if all(operand.trail.role is Role.LOOP for operand in self.weighted.values()):
+            if all(operand.trail.role is StepRole.LOOP for operand in self.weighted.values()):
                 yield from (traits.of_a_merge(_MERGES[form]) for form in self.given if form in _MERGES)
 
     def _of_a_norm(self) -> Iterator[Trait]:
-        if Form.ROOT in self.given and self.flowing:
+        if Formula.ROOT in self.given and self.flowing:
             yield traits.NORM
-            if Form.CENTRING in self.marks or Form.CENTRING in self.given:
+            if Formula.CENTRING in self.marks or Formula.CENTRING in self.given:
                 yield traits.CENTRED
-            elif Form.REDUCTION in self.marks or Form.REDUCTION in self.given:
+            elif Formula.REDUCTION in self.marks or Formula.REDUCTION in self.given:
                 yield traits.UNCENTRED
 
     def _of_its_place(self) -> Iterator[Trait]:
@@ -146,14 +147,16 @@ class StepContext:
         for (before, own), order in _ORDERS.items():
             if self.role is own and before in roles:
                 yield order
-                if own is Role.SUM:  # a graph has a sum of three as two
+                if own is StepRole.SUM:  # a graph has a sum of three as two
                     yield order.perhaps()
             elif self.role in (own, *_IN_DOUBT) and not roles.isdisjoint((before, *_IN_DOUBT)):
                 yield order.perhaps()
 
 
 def _bounds(test: ArchitectureStep, tested: ArchitectureStep) -> bool:
-    return test.is_a_mask and Form.BOUND in test.trail.marks and list(test.operands) == [tested] and tested.is_weighted
+    return (
+        test.is_a_mask and Formula.BOUND in test.trail.marks and list(test.operands) == [tested] and tested.is_weighted
+    )
 
 
 def _gates(gate: ArchitectureStep, gated: ArchitectureStep) -> bool:

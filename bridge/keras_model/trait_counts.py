@@ -38,6 +38,7 @@ def numbers(function: Architecture) -> list[Number]:
     described = [
         ListedTrait("", Trait(INPUTS, shapes, Weight.NONE)),
         ListedTrait("", Trait(VARIABLES, "", Weight.NONE), most=function.variables),
+        ListedTrait("", listed_traits.VOCABULARY),
     ]
     found = [*_counted(function, inner, unseen), *(_orders(function.steps, inner) if function.is_counted else ())]
     return listed_traits.numbers([*described, *found])

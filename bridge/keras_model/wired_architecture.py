@@ -20,7 +20,7 @@ from bridge.keras_model import (
 )
 from bridge.keras_model.architecture import Architecture
 from bridge.keras_model.architecture_steps import INPUT, ArchitectureStep
-from bridge.keras_model.architecture_traits import ANYTHING, Form, Trait
+from bridge.keras_model.architecture_traits import ANYTHING, Formula, Trait
 from bridge.keras_model.given_arrays import unwrapped
 from bridge.keras_model.model_config import LayerConfig
 from bridge.keras_model.model_numbers import Number
@@ -31,7 +31,7 @@ _KEEP_THE_RANK = re.compile("Dense|(?!Global).*[123]D(Transpose)?")
 _KEEP_THE_SHAPE = re.compile(r"InputLayer|Activation|\w*(LU|Normalization|Dropout)|Add|Multiply|Masking|Rescaling")
 
 
-class _Result(NamedTuple):
+class _LayerResult(NamedTuple):
     """Of a layer."""
 
     step: ArchitectureStep
@@ -44,7 +44,7 @@ def numbers(model: LayerConfig, version: str) -> list[Number]:
     if not model.is_model:
         return []
     wiring = _WiredArchitecture(model, version)
-    wiring.add_model(model, [_Result(INPUT)], is_outermost=True)
+    wiring.add_model(model, [_LayerResult(INPUT)], is_outermost=True)
     return trait_counts.numbers(wiring.found)
 
 
@@ -60,14 +60,14 @@ class _WiredArchitecture:
         minor = re.match(r"3\.([0-9]{1,4})", version)
         self.masks = WiredMasks((3, int(minor[1])) if minor else (3,) if self.is_keras_3 else (2,))
 
-    def add_model(self, model: LayerConfig, given: Sequence[_Result], is_outermost: bool = False) -> _Result:
-        made: dict[str, _Result] = {}
+    def add_model(self, model: LayerConfig, given: Sequence[_LayerResult], is_outermost: bool = False) -> _LayerResult:
+        made: dict[str, _LayerResult] = {}
         feeds = _feeds(model)
         outputs = [end.layer for end in inbound_nodes.references(model.options.get("output_layers"))]
         self.found.is_counted &= is_outermost or (len(given) == 1 and len(outputs) < 2)
         start = self._any_of(given)
         if not model.is_plain_model:
-            start = _Result(self.found.add([start.step], model.name, [ANYTHING], True), Masked.PERHAPS)
+            start = _LayerResult(self.found.add([start.step], model.name, [ANYTHING], True), Masked.PERHAPS)
         for layer in model.layers:
             self.found.is_counted &= len(layer.calls) < 2 and made.keys() >= set(feeds[layer.name])
             known = [feed for feed in feeds[layer.name] if feed in made]
@@ -77,21 +77,21 @@ class _WiredArchitecture:
             made |= {feed: made[feed]._replace(masked=self.masks.left_by(layer, made[feed].masked)) for feed in known}
         return self._any_of([made[name] for name in outputs if name in made] or list(made.values())[-1:] or [start])
 
-    def _any_of(self, results: Sequence[_Result]) -> _Result:
+    def _any_of(self, results: Sequence[_LayerResult]) -> _LayerResult:
         """Where it is not known which of them goes where."""
         if len(results) == 1:
             return results[0]
         masks = {result.masked for result in results}
-        step = self.found.add([result.step for result in results], "", [Form.UNSEEN])
-        return _Result(step, masks.pop() if len(masks) == 1 else Masked.PERHAPS)
+        step = self.found.add([result.step for result in results], "", [Formula.UNSEEN])
+        return _LayerResult(step, masks.pop() if len(masks) == 1 else Masked.PERHAPS)
 
-    def _add_layer(self, layer: LayerConfig, given: Sequence[_Result]) -> _Result:
+    def _add_layer(self, layer: LayerConfig, given: Sequence[_LayerResult]) -> _LayerResult:
         if layer.is_model:
             return self.add_model(layer, given)
         shape = _input_shape(layer) or given[0].shape
         masks = [result.masked for result in given]
         step = self._add_steps(layer, [result.step for result in given], masks, shape)
-        return _Result(step, self.masks.made_by(layer, masks), _shape_after(layer, shape))
+        return _LayerResult(step, self.masks.made_by(layer, masks), _shape_after(layer, shape))
 
     def _add_steps(
         self, layer: LayerConfig, operands: Sequence[ArchitectureStep], masks: Sequence[Masked], shape: Sequence[int]
@@ -105,7 +105,7 @@ class _WiredArchitecture:
             return add(operands, layer.name, [ANYTHING, traits.MASKED.perhaps()], True)
         own = list(wired_masks.traits_of(layer, masks))
         if layer.kind == "TimeDistributed" and "layer" in layer.inner:  # a graph may have it once for each step
-            each = [_Result(operand, min(masks[0], Masked.PERHAPS)) for operand in operands]
+            each = [_LayerResult(operand, min(masks[0], Masked.PERHAPS)) for operand in operands]
             return add([self._add_layer(layer.inner["layer"], each).step], layer.name, [*own, traits.JOIN.perhaps()])
         if layer.kind == "MultiHeadAttention":  # it projects each of its inputs, and then what it has made of them
             projected = [add([given], layer.name, (), True) for given in (*operands, operands[0])]
@@ -115,7 +115,7 @@ class _WiredArchitecture:
         activations = list(layer_traits.of_activations(layer, self.is_keras_3))
         if layer_traits.RECURRENT.search(layer.kind):  # which takes them any number of times, and then weights again
             unseen = map(Trait.perhaps, (*activations, traits.JOIN, *step_context.BY_WAYS))
-            return add([step], layer.name, [*activations, *unseen, Form.LOOP], True)
+            return add([step], layer.name, [*activations, *unseen, Formula.LOOP], True)
         return add([step], layer.name, activations)
 
 

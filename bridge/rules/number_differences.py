@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from math import isnan
 from typing import NamedTuple
 
@@ -10,6 +11,7 @@ from bridge.keras_model.model_numbers import Number, NumberUse, Standing
 
 ARCHITECTURE = f"{PREFIX}architecture"  # what `exclude=` knows all of a model's traits by
 _IN_WORDS = (NumberUse.TEXT, NumberUse.SETTING, NumberUse.CURVE)
+_OF_PADDING = re.compile("^the (unmasked|mask) '")
 _DOUBTS = (NumberUse.CODE, NumberUse.NAMED, NumberUse.LISTED)
 
 
@@ -97,6 +99,12 @@ class Difference(NamedTuple):
             return (
                 f"{self.described('the target', 'the checkpoint')}, as after a set_weights() with no finalize_state(). "
                 f"The target would get the variables. If those are the right ones, say so with exclude={self.pattern!r}"
+            )
+        if any(number and number.use is NumberUse.TRAIT and _OF_PADDING.search(number.value) for number in self):
+            return (
+                f"{self.described('the target', 'the checkpoint')}, outside its variables. Releases of Keras pass a "
+                "mask of padding on by other rules. Call each layer with the `mask=` that it had in the checkpoint's "
+                f"model. If no input is padded, or they are meant to differ, say so with exclude={self.pattern!r}"
             )
         if self.is_a_doubt:
             return (

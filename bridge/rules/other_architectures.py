@@ -50,7 +50,8 @@ class _Traits:
         self.inputs = sorted({each.trait.value for each in listed if each.trait.kind == INPUTS})[:MOST_LISTED]
         used = max((each.most for each in listed if each.trait.kind == VARIABLES), default=0)
         shows_its_code = side.sight or side.is_as_run or (side.functions and not side.unseen)
-        self.is_all = bool(shows_its_code) and ANYTHING not in self.by_trait and not 0 < used < side.arrays
+        has_all_traits = listed_traits.VOCABULARY in self.by_trait and ANYTHING not in self.by_trait
+        self.is_all = bool(shows_its_code) and has_all_traits and not 0 < used < side.arrays
 
     def lacked_by(self, other: _Traits, for_like_inputs: bool) -> dict[str, Number]:
         """One of each kind."""

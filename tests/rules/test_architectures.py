@@ -16,6 +16,7 @@ from jax.experimental import jax2tf
 from tensorflow.python.framework.convert_to_constants import convert_variables_to_constants_v2
 
 import bridge
+from bridge.keras_model import layer_traits, listed_traits
 from tests.formats.test_exported_steps import tfjs
 from tests.keras_models import randomise
 from tests.rules.test_exported_settings import X, exported, model, served
@@ -58,7 +59,59 @@ def halving(is_by_hand):
     return [L.ZeroPadding2D(1), L.Conv2D(3, 3, 2)] if is_by_hand else [L.Conv2D(3, 3, 2, "same")]
 
 
+def merged(merge, order=1):
+    return X, [L.Dense(4), lambda h: merge()([h, L.Dense(4, "tanh")(h)][::order]), L.Dense(3)]
+
+
+def side_by_side(merge, order):
+    return X, [lambda x: merge()([L.Dense(4, "tanh", name=name)(x) for name in ("left", "right")][::order]), L.Dense(3)]
+
+
+def block(is_norm_first):
+    norm, layer = L.LayerNormalization(), L.Dense(4, "tanh", name="branch")
+    return lambda x: x + layer(norm(x)) if is_norm_first else norm(x + layer(x))
+
+
+def both_poolings(order):
+    return lambda h: L.Concatenate()([L.GlobalMaxPooling1D()(h), L.GlobalAveragePooling1D()(h)][::order])
+
+
+def averaging(is_by_hand):
+    return [L.ZeroPadding2D(1), L.AveragePooling2D(3, 1)] if is_by_hand else [L.AveragePooling2D(3, 1, "same")]
+
+
+def of_ids(*steps):
+    return IDS, [L.Embedding(4, 3, mask_zero=True), *steps, L.GlobalAveragePooling1D(), L.Dense(3)]
+
+
 CASES = {
+    "relu and norm": (lambda order: (X, [L.Dense(5), *[L.BatchNormalization(), L.ReLU()][::order], L.Dense(3)]), 1, -1),
+    "norm and residual": (lambda is_first: (X, [L.Dense(4), block(is_first), L.Dense(3)]), False, True),
+    "unit norm": (lambda kind: (X, [L.Dense(4), kind(), L.Dense(3)]), L.Identity, L.UnitNormalization),
+    "groups": (lambda count: of_images(L.Conv2D(8, 3), L.GroupNormalization(count), L.ReLU()), 2, 4),
+    "product": (merged, L.Add, L.Multiply),
+    "average": (merged, L.Add, L.Average),
+    "skip": (lambda order: merged(L.Concatenate, order), 1, -1),
+    "poolings": (lambda order: (STEPS, [L.Dense(4), both_poolings(order), L.Dense(3)]), 1, -1),
+    "two recurrences": (
+        lambda merge: (STEPS, [lambda x: merge()([L.GRU(3)(x), L.LSTM(3)(x)]), L.Dense(3)]),
+        L.Add,
+        L.Multiply,
+    ),
+    "hard sigmoid": (lambda name: (X, [L.Dense(5, name), L.Dense(3)]), "relu6", "hard_sigmoid"),
+    "first position": (
+        lambda is_first: (
+            STEPS,
+            [L.Dense(4), (lambda h: h[:, 0]) if is_first else L.GlobalAveragePooling1D(), L.Dense(3)],
+        ),
+        False,
+        True,
+    ),
+    "axis of a softmax": (lambda axis: of_steps(L.Dense(4), L.Softmax(axis)), -1, 1),
+    "padding of a mean": (lambda is_by_hand: of_images(L.Conv2D(3, 1), *averaging(is_by_hand)), False, True),
+    "upsampling": (lambda factor: of_images(L.UpSampling2D(factor), L.Conv2D(3, 3, activation="relu")), 2, 3),
+    "crop": (lambda crops: of_images(L.Resizing(4, 8, crop_to_aspect_ratio=crops), L.Conv2D(3, 3)), False, True),
+    "causal with padding": (lambda is_causal: of_ids(attending(is_causal)), False, True),
     "activation": (lambda name: (X, [L.Dense(5, name), L.Dense(3)]), "relu", "gelu"),
     "one activation fewer": (lambda name: (X, [L.Dense(5, "relu"), L.Dense(5, name), L.Dense(3)]), "relu", None),
     "exchanged activations": (
@@ -217,15 +270,49 @@ def test_a_layer_that_is_named_random_is_no_augmentation(tmp_path):
         bridge.tf.restore(tmp_path / "m.keras", with_features("tanh"))
 
 
-def test_two_configurations_show_where_a_norm_is(tmp_path):
-    def block(order):
+@pytest.mark.parametrize("merge", [L.Concatenate, L.Subtract])
+def test_an_export_shows_the_order_of_towers(merge, tmp_path):
+    def towers(order):
         keras.backend.clear_session()
-        return in_a_row(X, L.Dense(4), *[L.BatchNormalization(), L.ReLU()][::order], L.Dense(2))
+        x, steps = side_by_side(merge, order)
+        return in_a_row(x, *steps)
 
-    block(1).save(tmp_path / "m.keras")
-    bridge.tf.restore(tmp_path / "m.keras", block(1))
-    with pytest.raises(bridge.MismatchError, match=MEANT):
-        bridge.tf.restore(tmp_path / "m.keras", block(-1))
+    (trained := towers(1)).export(tmp_path / "source", verbose=False)
+    np.testing.assert_array_equal(load(tmp_path / "source", towers(1))(X), trained(X))
+    with pytest.raises(bridge.MismatchError, match="'right, left' where the checkpoint has .*'left, right'"):
+        load(tmp_path / "source", towers(-1))
+
+
+@pytest.mark.parametrize(
+    ("layer_of", "ours", "other", "words"),
+    [
+        (lambda threshold: L.ReLU(threshold=threshold), 0.5, 0.0, "the threshold 'of a relu'"),
+        (lambda mode: L.Bidirectional(L.GRU(3), mode), "sum", "mul", "merge of recurrences 'product' where"),
+    ],
+)
+def test_an_export_shows_an_option(layer_of, ours, other, words, tmp_path):
+    def with_option(value):
+        keras.backend.clear_session()
+        return in_a_row(STEPS, L.Dense(4), layer_of(value), L.Dense(3))
+
+    (trained := with_option(ours)).export(tmp_path / "source", verbose=False)
+    np.testing.assert_array_equal(load(tmp_path / "source", with_option(ours))(STEPS), trained(STEPS))
+    with pytest.raises(bridge.MismatchError, match=words):
+        load(tmp_path / "source", with_option(other))
+
+
+def test_partial_reports_what_only_one_has(tmp_path):
+    dense("relu", None).save(tmp_path / "m.keras")
+    report = bridge.tf.restore(tmp_path / "m.keras", dense(None, None), partial=True)
+    assert report.unused == (f"layer_0/{MEANT}",)
+
+
+def test_a_store_is_not_asked_for_traits_that_came_after_it(tmp_path, monkeypatch):
+    with monkeypatch.context() as earlier:
+        earlier.setattr(listed_traits, "VOCABULARY", listed_traits.VOCABULARY._replace(value="1"))
+        earlier.setattr(layer_traits, "of_activations", lambda *_: ())
+        bridge.tf.save(tmp_path / "saved", trained := dense("relu", None))
+    np.testing.assert_array_equal(load(tmp_path / "saved", dense("relu", None))(X), trained(X))
 
 
 def test_each_keras_has_another_hard_sigmoid(tmp_path):
@@ -356,7 +443,33 @@ def sloped(where):
     return lambda slopes, w, x: where(x @ w > 0, x @ w * slopes[0], x @ w * slopes[1])
 
 
+def between(step):
+    return lambda setting, w, x: step(setting, x @ w) @ numpy_of(x).transpose(w)
+
+
+def numpy_of(x):
+    return tf.experimental.numpy if tf.is_tensor(x) else jnp
+
+
+def normed(is_centred, h):
+    numpy = numpy_of(h)
+    h = h - numpy.mean(h, -1, keepdims=True) if is_centred else h
+    return h / numpy.sqrt(numpy.mean(h * h, -1, keepdims=True) + 1e-5)
+
+
+def pooled_by(name, h):
+    numpy = numpy_of(h)
+    return getattr(numpy, name)(numpy.stack([h, h * h], 1), 1)
+
+
+def squared(is_squared, h):
+    return numpy_of(h).square(h) if is_squared else h
+
+
 FUNCTIONS = {
+    "centring": (in_two_forms(between(normed), between(normed)), False, True),
+    "sum": (in_two_forms(between(pooled_by), between(pooled_by)), "mean", "sum"),
+    "square": (in_two_forms(between(squared), between(squared)), False, True),
     "exchanged slopes": (in_two_forms(sloped(tf.where), sloped(jnp.where)), (1.2, 0.8), (0.8, 1.2)),
     "passes": (in_two_forms(looping, lambda n, w, x: jax.lax.fori_loop(0, n, lambda _, h: jnp.sin(h), x @ w)), 2, 5),
     "activation by hand": (

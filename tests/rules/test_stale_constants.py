@@ -442,9 +442,10 @@ def test_a_live_model_vouches_for_one_that_its_code_has(tmp_path):
 def test_one_that_only_the_source_has_is_not_left_behind(case, exporter, tmp_path):
     source, *_ = stale(tmp_path / "pruned", case, exporter)
     template = exported(tmp_path / "dense", weights(), at_the_end, exporter)
+    meant = ["static-architecture"]  # the template lacks the centroid's square too
     with pytest.raises(bridge.MismatchError, match="the target('s graph)? lacks") as refusal:
-        bridge.convert(source, tmp_path / "new", like=template)
-    bridge.convert(source, tmp_path / "new", like=template, exclude=waivers(refusal))
+        bridge.convert(source, tmp_path / "new", like=template, exclude=meant)
+    bridge.convert(source, tmp_path / "new", like=template, exclude=meant + waivers(refusal))
     assert_serves(tmp_path / "new", at_the_end(bridge.jax.load(source), X))
 
 

@@ -10,15 +10,15 @@ from bridge.formats.tensorflow.compiled_slices import CompiledIntegers
 from bridge.keras_model import architecture_traits as traits
 from bridge.keras_model.architecture import Architecture
 from bridge.keras_model.architecture_steps import CONSTANT, VARIABLE, ArchitectureStep
-from bridge.keras_model.architecture_traits import ANYTHING, Form, Trait
+from bridge.keras_model.architecture_traits import ANYTHING, Formula, Trait
 from bridge.keras_model.model_numbers import OF_A_COMPILED_CALL
 
 _BY_KIND: dict[str, Sequence[Trait]] = {
     **dict.fromkeys(("round_nearest_even", "round_nearest_afz"), (traits.ROUNDING,)),
     **dict.fromkeys(("case", "if", "fft"), (ANYTHING,)),
     "tanh": (traits.TANH,), "logistic": (traits.SIGMOID,), "abs": (traits.ABS,),
-    **dict.fromkeys(("sqrt", "rsqrt"), (Form.ROOT,)),
-    "multiply": (Form.TIMES,), "subtract": (Form.MINUS,), "concatenate": (Form.CONCATENATION,),
+    **dict.fromkeys(("sqrt", "rsqrt"), (Formula.ROOT,)),
+    "multiply": (Formula.TIMES,), "subtract": (Formula.MINUS,), "concatenate": (Formula.CONCATENATION,),
     "exponential_minus_one": traits.OF_AN_EXPONENTIAL, "clamp": (traits.CAP.perhaps(), *traits.OF_A_MAXIMUM),
 }  # fmt: skip
 # JAX's own functions, each with the operation that stands for it. The rest of their formulas do not count.
@@ -30,7 +30,7 @@ _FUNCTIONS = {
 _WITH_NO_TRAIT = ("remainder", "floor_divide")
 _TESTS = {"gt": "greater", "ge": "greaterequal", "lt": "less", "le": "lessequal", "eq": "equal", "ne": "notequal"}
 _POOLINGS = {"reduce_sum": traits.SUM_OF_ALL, "reduce_max": traits.MAXIMUM_OF_ALL}
-_OF_REDUCTIONS = {"reduce_sum": Form.REDUCTION, "reduce_or": Form.ANY}
+_OF_REDUCTIONS = {"reduce_sum": Formula.REDUCTION, "reduce_or": Formula.ANY}
 _PRODUCTS = ("dot_general", "convolution", "dynamic_conv", "case", "if")  # a branch may have one
 
 
@@ -101,13 +101,13 @@ def _of(value: CompiledValue, program: CompiledProgram, integers: CompiledIntege
     elif value.kind == "reduce":
         yield from _of_a_reduction(value, program, primitive)
     elif value.kind == "compare":
-        yield Form.TEST
+        yield Formula.TEST
         if primitive == "gt" and any(bound.constant and bound.constant.read().any() for bound in value.operands[1:]):
-            yield Form.BOUND
+            yield Formula.BOUND
         if primitive not in ("lt", "ge") and _is_of_zero(value):
             yield traits.MASK if primitive == "ne" else traits.MASK.perhaps()
     elif value.kind == "and" and not any(_is_one_value(operand, program) for operand in value.operands):
-        yield Form.BOTH
+        yield Formula.BOTH
     elif value.kind == "exponential" and [operand.kind for operand in value.operands] not in ([], ["negate"]):
         yield from _of_an_exponential(value.operands[0], program)
     elif value.kind == "reverse":  # of a sequence, it may be what a loop then goes over
@@ -148,7 +148,7 @@ def _of_a_formula(value: CompiledValue) -> Iterator[Trait]:
     bounds = [operand.constant for operand in value.operands if operand.constant]
     amounts = [bound.read().item() for bound in bounds if not bound.shape]
     if value.kind == "maximum" and not (any(bound.read().any() for bound in bounds) or _bounds_a_variance(value)):
-        yield from [traits.RELU] if value.function == "relu" else (Form.MAXIMUM, *traits.OF_A_MAXIMUM)
+        yield from [traits.RELU] if value.function == "relu" else (Formula.MAXIMUM, *traits.OF_A_MAXIMUM)
     elif value.kind == "minimum":  # a clip converts the integers that it is given
         bounds += [given.integers for given in value.operands if given.integers and value.function == "clip"]
         yield from traits.of_a_minimum([float(bound.read()) for bound in bounds if not bound.shape])
@@ -157,11 +157,11 @@ def _of_a_formula(value: CompiledValue) -> Iterator[Trait]:
     elif value.kind == "add" and bounds and any(_is_of(operand, "exponential", "negate") for operand in value.operands):
         yield traits.SIGMOID
     elif value.kind == "add":
-        yield from (Form.PLUS, *traits.of_a_shift(amounts))
+        yield from (Formula.PLUS, *traits.of_a_shift(amounts))
     elif value.kind == "power":
         yield from traits.of_a_power(amounts)
     elif value.kind == "divide":
-        yield Form.DIVISION
+        yield Formula.DIVISION
 
 
 def _of_a_reduction(value: CompiledValue, program: CompiledProgram, primitive: str) -> Iterator[Trait]:

@@ -34,7 +34,7 @@ from bridge.keras_model import architecture_traits as traits
 from bridge.keras_model import trait_counts
 from bridge.keras_model.architecture import Architecture
 from bridge.keras_model.architecture_steps import CONSTANT, INPUT, VARIABLE, ArchitectureStep
-from bridge.keras_model.architecture_traits import ANYTHING, Form, Trait
+from bridge.keras_model.architecture_traits import ANYTHING, Formula, Trait
 from bridge.keras_model.model_numbers import Number
 from bridge.storage.location import Location
 
@@ -157,11 +157,11 @@ class _TraitWalk:
         elif op.kind.startswith(("Resize", "ScaleAndTranslate")):
             yield from self._of_a_resizing(op)
         elif op.kind in ("LogicalAnd", "Minimum", "Maximum") and not any(map(_is_one_value, op.origins())):
-            yield Form.BOTH
+            yield Formula.BOTH
         elif op.kind == "Softmax":
             yield from _of_a_softmax(op.origin(0))
         elif op.kind == "Cast" and graph_constants.type_attribute(op.node, "DstT") == "bool":
-            yield from (Form.TEST, traits.MASK.perhaps())
+            yield from (Formula.TEST, traits.MASK.perhaps())
         elif op.kind in ("Select", "SelectV2") and (test := op.origin(0)) and test.kind in COMPARISONS:
             yield from traits.OF_A_CHOICE if any(type(bound) is float for bound in self._constants(test, 1)) else ()
             if (first := op.origin(1)) and first.kind == "Elu":
@@ -239,8 +239,12 @@ def _grid_of(resizing: GraphOp) -> Trait:
 def _of_a_fused_norm(op: GraphOp) -> Sequence[Trait]:
     """tf-keras makes a layer norm of one that trains, with its channels first."""
     if not _setting(op, "is_training", True):
-        return [Form.STATISTICS]
-    return [Form.ROOT, Form.CENTRING] if _setting(op, "data_format") == b"NCHW" else [Form.UNSEEN, *traits.OF_A_LENGTH]
+        return [Formula.STATISTICS]
+    return (
+        [Formula.ROOT, Formula.CENTRING]
+        if _setting(op, "data_format") == b"NCHW"
+        else [Formula.UNSEEN, *traits.OF_A_LENGTH]
+    )
 
 
 def _of_a_softmax(scores: GraphOp | None) -> Iterator[Trait]:

@@ -8,25 +8,25 @@ from typing import Any
 
 from bridge.formats.tensorflow.graph_dependence import COMPARISONS
 from bridge.keras_model import architecture_traits as traits
-from bridge.keras_model.architecture_traits import ANYTHING, Form, Trait
+from bridge.keras_model.architecture_traits import ANYTHING, Formula, Trait
 
 PRODUCT = re.compile(
     r".*(MatMul|Conv|Einsum|LSTM|GRU|RNN).*|(Resource)?Gather.*|.*NextIteration|.*PyFunc.*|Xla.*|T(PU|RT).*"
 )
 _BY_KIND: dict[str, Sequence[Trait]] = {
     **dict.fromkeys(("Softmax", "LogSoftmax"), (traits.SOFTMAX,)),
-    **dict.fromkeys(("Add", "AddV2", "AddN"), (Form.PLUS,)),
-    **dict.fromkeys(("Mul", "MulNoNan"), (Form.TIMES,)),
-    **dict.fromkeys(("RealDiv", "DivNoNan", "Div"), (Form.DIVISION,)),
-    **dict.fromkeys(("Sqrt", "Rsqrt", "LRN"), (Form.ROOT,)),
-    **dict.fromkeys(("Mean", "Sum"), (Form.REDUCTION,)),
+    **dict.fromkeys(("Add", "AddV2", "AddN"), (Formula.PLUS,)),
+    **dict.fromkeys(("Mul", "MulNoNan"), (Formula.TIMES,)),
+    **dict.fromkeys(("RealDiv", "DivNoNan", "Div"), (Formula.DIVISION,)),
+    **dict.fromkeys(("Sqrt", "Rsqrt", "LRN"), (Formula.ROOT,)),
+    **dict.fromkeys(("Mean", "Sum"), (Formula.REDUCTION,)),
     **dict.fromkeys(("Erf", "Erfc"), (traits.GELU,)),
     **dict.fromkeys(("Exp", "Expm1"), traits.OF_AN_EXPONENTIAL),
     **dict.fromkeys(("Round", "Rint"), (traits.ROUNDING,)),
-    **dict.fromkeys(COMPARISONS, (Form.TEST,)),
+    **dict.fromkeys(COMPARISONS, (Formula.TEST,)),
     "Softsign": (traits.ABS.perhaps(),), "ComplexAbs": (traits.ABS.perhaps(), *traits.OF_A_LENGTH),
-    "Sub": (Form.MINUS,), "SquaredDifference": (Form.MINUS, Form.SQUARE), "Square": (Form.SQUARE,),
-    "ConcatV2": (Form.CONCATENATION,), "Any": (Form.ANY,), "Maximum": (Form.MAXIMUM,),
+    "Sub": (Formula.MINUS,), "SquaredDifference": (Formula.MINUS, Formula.SQUARE), "Square": (Formula.SQUARE,),
+    "ConcatV2": (Formula.CONCATENATION,), "Any": (Formula.ANY,), "Maximum": (Formula.MAXIMUM,),
     "Relu": (traits.RELU,), "Relu6": (traits.RELU, *traits.of_a_minimum([6.0])),
     "LeakyRelu": (traits.LEAKY,), "Tanh": (traits.TANH,),
     "Sigmoid": (traits.SIGMOID,), "Elu": (traits.ELU,), "Selu": (traits.ELU, traits.SELU),
@@ -55,7 +55,7 @@ def of(kind: str, settings: Mapping[str, Any], constants: Constants, kernel: Seq
     elif kind in ("NotEqual", "Equal", "Greater") and list(constants(1)) == [0]:
         yield traits.MASK if kind == "NotEqual" else traits.MASK.perhaps()
     elif kind == "Greater" and [type(bound) for bound in constants(1) if bound] == [float]:
-        yield Form.BOUND
+        yield Formula.BOUND
     elif kind == "Pow":
         yield from traits.of_a_power(constants(1))
     elif kind in ("Add", "AddV2"):
