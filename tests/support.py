@@ -1,6 +1,7 @@
 """Helpers that need no framework."""
 
 import hashlib
+import os
 import subprocess
 import sys
 from pathlib import Path
@@ -74,3 +75,8 @@ def run_python(*arguments, timeout=300, **options):
     )
     assert done.returncode == 0, done.stdout[-3000:] + done.stderr[-3000:]
     return done.stdout
+
+
+def run_on_the_jax_backend(*arguments):
+    """Keras picks its backend once, when it is imported."""
+    return run_python(*arguments, cwd=ROOT, env=os.environ | {"KERAS_BACKEND": "jax"})

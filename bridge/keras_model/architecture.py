@@ -3,18 +3,16 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 
-from bridge.core import limits
 from bridge.keras_model import architecture_traits as traits
 from bridge.keras_model.architecture_steps import CONSTANT, INPUT, NO_TRAIT, VARIABLE, ArchitectureStep, DataWay
 from bridge.keras_model.architecture_traits import Formula, Trait, Weight
 from bridge.keras_model.model_numbers import SAMPLED
+from bridge.keras_model.part_orders import PartOrders
 from bridge.keras_model.step_context import StepInContext
 
 _AUGMENTS = re.compile("random_(flip|rotation|zoom|crop|translation|shear|height|width)")  # as Keras names them
-_MEANS = {traits.SUM_OF_ALL: traits.MEAN_OF_ALL, traits.of_a_merge("sum"): traits.of_a_merge("mean")}
-_MOST_ORDERED = 100  # concatenations and differences. Each may take a walk over all steps
 
 
 class Architecture:
@@ -32,7 +30,7 @@ class Architecture:
         self.has_branches = False  # of which one may be for training
         self.may_take_settings = False  # among its inputs, such as a rate of dropout
         self.variables = 0  # that it uses, if that is known
-        self._ordered = 0
+        self._orders = PartOrders()
 
     def add(
         self, operands: Sequence[ArchitectureStep], layer: str, given: Iterable[Trait], is_a_product: bool = False
@@ -45,9 +43,7 @@ class Architecture:
         if len(operands) < 2 and not (given or is_a_product):
             return operands[0] if operands else CONSTANT
         context = StepInContext(given, data, is_a_product)
-        own = list(context.traits())
-        if len(context.flowing) > 1 and (Formula.CONCATENATION in given or Formula.MINUS in given):
-            own += self._order_of(context.flowing, "concatenation" if Formula.CONCATENATION in given else "difference")
+        own = [*context.traits(), *self._orders.of(given, context.flowing)]
         trail = context.trail(len(self.steps))
         if not operands:
             own = [trait.perhaps() if trait.weight is Weight.STEP else trait for trait in own if trait.weight]
@@ -81,44 +77,10 @@ class Architecture:
         is_in_doubt = len(ways) > 2 or not self.shows_joins or (INPUT.way in ways and self.may_take_settings)
         return traits.JOIN.perhaps() if is_in_doubt else traits.JOIN
 
-    def _order_of(self, parts: Sequence[ArchitectureStep], kind: str) -> Iterator[Trait]:
-        """One part may have led to another, as in a skip. Those that ran side by side go by their last layers."""
-        if self._ordered >= _MOST_ORDERED:
-            return
-        first, last = parts[0], parts[-1]
-        if first.way != last.way:
-            self._ordered += 1
-            if (starts_early := _comes_of(last, first.way)) or _comes_of(first, last.way):
-                yield traits.of_a_skip(kind, starts_early)
-                return
-        names = list(map(_poolings_of, parts))
-        if len({part.way for part in parts}) > 1:
-            names = [f"{part.way.layer} {name}".strip() for part, name in zip(parts, names, strict=True) if part.way]
-        if all(names) and len(set(names)) == len(names) <= limits.RANK:
-            self._ordered += 1
-            yield traits.of_an_order(names)
-
-
-def _poolings_of(part: ArchitectureStep) -> str:
-    marks = (_MEANS.get(mark, mark) for mark in part.trail.marks if mark.kind == traits.GLOBAL_POOLING)
-    return " ".join(sorted({mark.value for mark in marks}))
-
 
 def _as_a_mean(summed: ArchitectureStep, is_sure: bool) -> list[Trait]:
     """A sum that is then divided is a mean, and one that is scaled may be."""
-    mean = _MEANS.get(summed.trait)
+    mean = traits.MEANS.get(summed.trait)
     if mean and is_sure:
         summed.trait = mean
     return [mean.perhaps()] if mean else []
-
-
-def _comes_of(step: ArchitectureStep, way: DataWay | None) -> bool:
-    pending, seen = [step], set()
-    while pending:
-        for operand in pending.pop().operands:
-            if operand.way == way:
-                return True
-            if way and operand.way and operand.way.start > way.start and operand not in seen:
-                seen.add(operand)
-                pending.append(operand)
-    return False

@@ -30,7 +30,7 @@ class StepRole(Enum):
 
 
 class Trail(NamedTuple):
-    """The last step that had a role, and the forms and traits that have come since."""
+    """The last step that had a role, and what has come since that later steps go by."""
 
     start: int = -1
     role: StepRole = StepRole.OTHER

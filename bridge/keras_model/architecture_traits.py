@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from enum import IntEnum
 from typing import NamedTuple
 
-ACTIVATION, LAST_ACTIVATION, ATTENTION, FORM = "activation", "last activation", "attention", "form"
+ACTIVATION, LAST_ACTIVATION, ATTENTION, FORMULA = "activation", "last activation", "attention", "formula"
 AXIS, UNMASKED_STEP, LOOP, GLOBAL_POOLING = "axis of a softmax", "unmasked", "loop", "global pooling"
 _LONGEST_NAME = 40
 _OVERFLOW = 448  # the greatest float of 8 bits
@@ -35,14 +35,14 @@ class Trait(NamedTuple):
 class Formula:
     """Parts of formulas. They are no traits by themselves, and `step_context` tells what they add up to."""
 
-    PLUS, MINUS, TIMES, DIVISION, MAXIMUM = (Trait(FORM, name) for name in ("+", "-", "*", "/", "maximum"))
-    SQUARE, ROOT, REDUCTION, CENTRING = (Trait(FORM, name) for name in ("square", "root", "reduction", "centring"))
-    CONCATENATION, LOOP, ANY = (Trait(FORM, name) for name in ("concatenation", "loop", "any"))
-    BOUND = Trait(FORM, "test of what is above some number but zero")
-    BOTH = Trait(FORM, "what two masks both keep")
-    TEST = Trait(FORM, "comparison")
-    STATISTICS = Trait(FORM, "norm by stored statistics")
-    UNSEEN = Trait(FORM, "stock formula that each form spells in another way")
+    PLUS, MINUS, TIMES, DIVISION, MAXIMUM = (Trait(FORMULA, name) for name in ("+", "-", "*", "/", "maximum"))
+    SQUARE, ROOT, REDUCTION, CENTRING = (Trait(FORMULA, name) for name in ("square", "root", "reduction", "centring"))
+    CONCATENATION, LOOP, ANY = (Trait(FORMULA, name) for name in ("concatenation", "loop", "any"))
+    BOUND = Trait(FORMULA, "test of what is above some number but zero")
+    BOTH = Trait(FORMULA, "what two masks both keep")
+    TEST = Trait(FORMULA, "comparison")
+    STATISTICS = Trait(FORMULA, "norm by stored statistics")
+    UNSEEN = Trait(FORMULA, "stock formula that each form spells in another way")
 
 
 ANYTHING = Trait("anything", "", Weight.NONE)  # of a step whose formula is not known
@@ -257,3 +257,6 @@ def of_a_choice(test: str, branches: Sequence[float | None]) -> Iterator[Trait]:
 def sized(kind: str, sizes: Sequence[int], prefix: str = "", weight: Weight = Weight.STEP) -> Iterator[Trait]:
     if spelled := "x".join(str(size) for size in sizes if size > 1):
         yield Trait(kind, prefix + spelled, weight)
+
+
+MEANS = {SUM_OF_ALL: MEAN_OF_ALL, of_a_merge("sum"): of_a_merge("mean")}  # what a division makes of each sum

@@ -138,7 +138,8 @@ def of_a_layer(layer: LayerConfig, shape: Sequence[int]) -> Iterator[Trait]:
 
 
 def _of_a_formula(layer: LayerConfig, shape: Sequence[int]) -> Iterator[Trait]:
-    options, feeds = layer.options, len(model_wiring.feeds_of(layer))
+    options = layer.options
+    feeds = len(model_wiring.feeds_of(layer))
     if layer.kind == "LayerNormalization":
         yield from (Formula.ROOT, Formula.REDUCTION if options.get("rms_scaling") else Formula.CENTRING)
     elif layer.kind == "GroupNormalization" and (groups := _integers(layer, "groups")[:1]) > [0]:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from functools import cached_property
 
+from bridge.core import limits
 from bridge.keras_model import architecture_traits as traits
 from bridge.keras_model.architecture_steps import ArchitectureStep, StepRole, Trail
 from bridge.keras_model.architecture_traits import Formula, Trait, Weight
@@ -47,7 +48,7 @@ class StepInContext:
 
     def traits(self) -> Iterator[Trait]:
         for trait in self.given:
-            if trait.kind != traits.FORM and not self._is_ruled_out(trait):
+            if trait.kind != traits.FORMULA and not self._is_ruled_out(trait):
                 yield trait
         yield from self._of_its_place()
         yield from self._of_a_norm()
@@ -78,7 +79,7 @@ class StepInContext:
             marks.add(Formula.BOTH)
         for mask in (operand for operand in self.data if operand.is_a_mask):
             marks |= {traits.MASK, *(mask.trail.marks & {Formula.BOTH})}
-        return self.latest._replace(marks=self.marks | marks)
+        return self.latest._replace(marks=self.marks | marks) if len(self.marks) < limits.RANK else self.latest
 
     @cached_property
     def role(self) -> StepRole | None:
@@ -105,7 +106,7 @@ class StepInContext:
         if trait == traits.UNMASKED_ATTENTION:
             return Formula.UNSEEN not in self.given and (traits.MASK in self.marks or traits.PRODUCT not in self.marks)
         if trait == traits.UNMASKED_MEAN:
-            return traits.MASK in self.marks or not self.weighted
+            return traits.MASK in self.marks or not self.weighted or len(self.data) > 1
         if trait == traits.WHOLE:
             return self.latest.role is StepRole.UNKNOWN
         if trait == traits.UNMASKED_LOOP:
@@ -132,7 +133,7 @@ class StepInContext:
             if Formula.MAXIMUM in self.given:  # a graph has that of three as two
                 yield from (traits.GREATER, traits.GREATER.perhaps())
             if all(operand.trail.role is StepRole.LOOP for operand in self.weighted.values()):
-                yield from (traits.of_a_merge(_MERGES[form]) for form in self.given if form in _MERGES)
+                yield from (traits.of_a_merge(_MERGES[part]) for part in self.given if part in _MERGES)
 
     def _of_a_norm(self) -> Iterator[Trait]:
         if Formula.ROOT in self.given and self.flowing:
@@ -154,9 +155,8 @@ class StepInContext:
 
 
 def _bounds(test: ArchitectureStep, tested: ArchitectureStep) -> bool:
-    return (
-        test.is_a_mask and Formula.BOUND in test.trail.marks and list(test.operands) == [tested] and tested.is_weighted
-    )
+    is_a_bound = test.is_a_mask and Formula.BOUND in test.trail.marks
+    return is_a_bound and list(test.operands) == [tested] and tested.is_weighted
 
 
 def _gates(gate: ArchitectureStep, gated: ArchitectureStep) -> bool:

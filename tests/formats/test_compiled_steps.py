@@ -1,6 +1,5 @@
 """What a call that JAX compiled does to its inputs and outputs, as its export shows it."""
 
-import os
 import sys
 from contextlib import suppress
 from pathlib import Path
@@ -15,7 +14,7 @@ from bridge.core.errors import Malformed
 from bridge.formats.tensorflow import compiled_steps, suspect_constants
 from bridge.formats.tensorflow.compiled_program import CompiledProgram
 from tests.frameworks import jax, tf
-from tests.support import ROOT, run_python
+from tests.support import run_on_the_jax_backend
 
 X = np.float32([[1, 2, 4], [3, 5, 0]])
 SPEC = tf.TensorSpec(X.shape)
@@ -110,7 +109,7 @@ def test_and_another_export_must_use_them_alike(case, tmp_path):
 
 
 def test_so_must_keras_on_jax(tmp_path):
-    run_python("-m", __name__, tmp_path, cwd=ROOT, env=os.environ | {"KERAS_BACKEND": "jax"})
+    run_on_the_jax_backend("-m", __name__, tmp_path)
 
 
 if __name__ == "__main__":

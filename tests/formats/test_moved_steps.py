@@ -1,6 +1,5 @@
 """Two models that have the same statistics, and apply them in other places."""
 
-import os
 import re
 import sys
 from itertools import product
@@ -14,7 +13,7 @@ import bridge
 from tests.formats.test_lone_layers import LIBRARIES, fits, forms_of, own, then
 from tests.formats.test_model_numbers import AMOUNTS, OUTSIDE, network
 from tests.frameworks import tf
-from tests.support import ROOT, run_python
+from tests.support import run_on_the_jax_backend
 
 WORDS = [tf.constant([["cat", "eel"]]), tf.constant([["eel", "eel"]])]
 
@@ -339,7 +338,7 @@ def test_pixels_that_only_one_subclass_converts(tmp_path):
 
 
 def test_and_so_on_jax(tmp_path):
-    run_python("-m", __name__, tmp_path, cwd=ROOT, env=os.environ | {"KERAS_BACKEND": "jax"})
+    run_on_the_jax_backend("-m", __name__, tmp_path)
 
 
 def test_a_logarithm_before_a_statistic_is_part_of_it(tmp_path):

@@ -1,6 +1,5 @@
 """Live Keras 3 models on the JAX backend. A process has one backend, so these share one of their own."""
 
-import os
 import sys
 import warnings
 from importlib import import_module
@@ -12,7 +11,7 @@ import pytest
 
 import bridge
 from tests.keras_models import IDS, randomise, with_slots, zoo
-from tests.support import ROOT, assert_same, run_python
+from tests.support import assert_same, run_on_the_jax_backend
 
 X, Y = np.random.default_rng(0).normal(size=(2, 8, 3)).astype("f4")
 
@@ -255,7 +254,7 @@ def step_a_backbone_outside_the_model_is_loaded_with_it_or_before_it(keras, fold
 def test_on_the_jax_backend(tmp_path):
     bridge.tf.save(tmp_path / "from_tf", in_tf := subclassed(import_module("keras"), in_decibels(2.5, 0.25)))
     np.save(tmp_path / "outputs.npy", in_tf(X))
-    run_python("-m", __name__, tmp_path, cwd=ROOT, env=os.environ | {"KERAS_BACKEND": "jax"})
+    run_on_the_jax_backend("-m", __name__, tmp_path)
 
 
 if __name__ == "__main__":

@@ -1,6 +1,5 @@
 """Keras 3 on this environment's JAX. A process has one backend, so this starts its own."""
 
-import os
 import sys
 from importlib.metadata import version
 
@@ -8,12 +7,12 @@ import numpy as np
 import pytest
 
 import bridge
-from tests.support import ROOT, assert_same, run_python
+from tests.support import assert_same, run_on_the_jax_backend
 
 
 @pytest.mark.skipif(version("keras").startswith("2."), reason="Keras 2 has no JAX backend")
 def test_a_model_is_saved_loaded_and_traced(tmp_path):
-    run_python("-m", __name__, tmp_path / "c", cwd=ROOT, env=os.environ | {"KERAS_BACKEND": "jax"})
+    run_on_the_jax_backend("-m", __name__, tmp_path / "c")
 
 
 if __name__ == "__main__":

@@ -1,6 +1,5 @@
 """What Keras exports on the JAX backend. A process has one backend, so these share one of their own."""
 
-import os
 import sys
 from contextlib import nullcontext
 from itertools import permutations, product
@@ -17,7 +16,7 @@ from tests.formats.test_unserved_statistics import assert_only_served_statistics
 from tests.frameworks import jax, tf
 from tests.keras_models import randomise
 from tests.reordered_models import REORDERED, assert_dilated_branches_need_a_trace, assert_only_one_order_fits
-from tests.support import ROOT, run_python
+from tests.support import run_on_the_jax_backend
 
 KEY = jax.random.key(0)
 NAMES = {"a": "user", "b": "item"}
@@ -266,7 +265,7 @@ def step_statistics_that_are_not_served(folder):
 
 
 def test_on_the_jax_backend(tmp_path):
-    run_python("-m", __name__, tmp_path, cwd=ROOT, env=os.environ | {"KERAS_BACKEND": "jax"})
+    run_on_the_jax_backend("-m", __name__, tmp_path)
 
 
 if __name__ == "__main__":

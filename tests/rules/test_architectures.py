@@ -1,6 +1,5 @@
 """Two models whose weights fit, with other activations, windows or sizes. Stock frameworks give the outputs."""
 
-import os
 from itertools import product
 from pathlib import Path
 
@@ -20,7 +19,7 @@ from bridge.keras_model import layer_traits, listed_traits
 from tests.formats.test_exported_steps import tfjs
 from tests.keras_models import randomise
 from tests.rules.test_exported_settings import X, exported, model, served
-from tests.support import ROOT, run_python
+from tests.support import run_on_the_jax_backend
 
 L = keras.layers
 RANDOM = np.random.default_rng(0)
@@ -214,17 +213,18 @@ def test_a_subclass_is_known_by_its_trace(tmp_path):
     a_subclass_is_known_by_its_trace(tmp_path)
 
 
-def all_fit_only_their_own(folder):
+def half_fit_only_their_own(half, folder):
     a_subclass_is_known_by_its_trace(Path(folder))
-    for case in CASES:
+    for case in list(CASES)[half::2]:
         print("case:", case)
         Path(folder, case).mkdir()
         fits_only_its_own_architecture(case, Path(folder, case))
 
 
-def test_and_so_on_the_jax_backend(tmp_path):
-    code = f"import {__name__} as tests; tests.all_fit_only_their_own({str(tmp_path)!r})"
-    run_python("-c", code, cwd=ROOT, env=os.environ | {"KERAS_BACKEND": "jax"})
+@pytest.mark.parametrize("half", [0, 1])
+def test_and_so_on_the_jax_backend(half, tmp_path):
+    code = f"import {__name__} as tests; tests.half_fit_only_their_own({half}, {str(tmp_path)!r})"
+    run_on_the_jax_backend("-c", code)
 
 
 def dense(*activations, **options):

@@ -1,6 +1,5 @@
 """A Keras model into the export of one that was given other settings, on each backend. Stock TF serves the result."""
 
-import os
 from pathlib import Path
 
 import keras
@@ -12,7 +11,7 @@ from keras import layers, ops
 
 import bridge
 from tests.rules.test_exported_settings import IDS, WORDS, X, served, waivers
-from tests.support import ROOT, run_python
+from tests.support import run_on_the_jax_backend
 
 SEQUENCES = X.reshape(4, 4, 4)
 SOUND = np.random.default_rng(1).normal(size=(2, 256)).astype("f4")
@@ -222,7 +221,7 @@ def all_fit_only_with_their_own(folder):
 
 def test_and_so_on_the_jax_backend(tmp_path):
     code = f"import {__name__} as tests; tests.all_fit_only_with_their_own({str(tmp_path)!r})"
-    run_python("-c", code, cwd=ROOT, env=os.environ | {"KERAS_BACKEND": "jax"})
+    run_on_the_jax_backend("-c", code)
 
 
 def test_a_concatenation_along_another_axis_is_refused_though_the_weights_fit(tmp_path):

@@ -106,6 +106,8 @@ def _of(value: CompiledValue, program: CompiledProgram, integers: CompiledIntege
             yield Formula.BOUND
         if primitive not in ("lt", "ge") and _is_of_zero(value):
             yield traits.MASK if primitive == "ne" else traits.MASK.perhaps()
+    elif value.is_a_mean and (len(program.shape(value.operands[0])), program.axes(value.operands[0])) == (3, [1]):
+        yield from (Formula.DIVISION, traits.UNMASKED_MEAN)
     elif value.kind == "and" and not any(_is_one_value(operand, program) for operand in value.operands):
         yield Formula.BOTH
     elif value.kind == "exponential" and [operand.kind for operand in value.operands] not in ([], ["negate"]):
@@ -172,8 +174,6 @@ def _of_a_reduction(value: CompiledValue, program: CompiledProgram, primitive: s
     if summed.kind == "abs" or (summed.kind == "multiply" and len(set(summed.operands)) == 1):
         yield traits.of_a_sum(len(summed.operands))
     elif primitive in _POOLINGS and rank > 2 and {0, rank - 1}.isdisjoint(program.axes(value)):
-        if primitive == "reduce_sum" and rank == 3:
-            yield traits.UNMASKED_MEAN
         yield _POOLINGS[primitive]
 
 

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable, Iterator, Sequence
 from math import prod
 
 from bridge.core import limits
 from bridge.formats.tensorflow import compiled_layers, graph_constants
 from bridge.formats.tensorflow.flat_graph import COMPILED_CALL, Body, GraphOp
 from bridge.formats.tensorflow.graph_dependence import INPUTS, Dependence, Stage
+from bridge.formats.tensorflow.mlir_bytecode import Item
 from bridge.keras_model import feature_order, model_numbers
 from bridge.keras_model.feature_order import FeatureStep
 from bridge.keras_model.model_numbers import OF_A_COMPILED_CALL, Number, NumberUse, Standing
@@ -26,6 +27,11 @@ def arguments_of(body: Body) -> dict[Hashable, str]:
     if not arguments:  # TF1's graphs do not order theirs
         arguments = {placeholders[name]: name for name in sorted(placeholders)}
     return arguments
+
+
+def given_to(body: Body, arguments: Sequence[Item]) -> dict[str, Item]:
+    """By the names of its arguments. A call may pass more before them."""
+    return dict(zip(list(arguments_of(body).values())[::-1], arguments[::-1], strict=False))
 
 
 def results_of(body: Body) -> list[GraphOp]:
@@ -55,7 +61,7 @@ def orders(body: Body, flow: Dependence) -> list[Number]:
         for given, name in zip(op.inputs, op.node.input, strict=False):
             operands.append(given or name)
             if given and given.kind in SPLITS and flow.stage(given) == Stage.INPUT:
-                columns[name] = f"column_{_output_number(name)}"
+                columns[name] = f"column_{output_number(name)}"
                 operands.append(name)
         if op.kind == COMPILED_CALL and len(body.inputs) > 1:
             steps += _compiled_steps(op, operands)
@@ -89,10 +95,11 @@ def of_results(body: Body, file: Location) -> Iterator[Number]:
             source = graph_constants.source_of(start.node, file)
             columns += [str(source.read().tolist())] if prod(source.shape) <= limits.RANK else []
         elif made and made.kind in SPLITS and result.inputs[0] is made:
-            columns.append(_output_number(result.node.input[0]))
+            columns.append(str(output_number(result.node.input[0])))
     if len(set(columns)) > 1:
         yield feature_order.of_items(body.name, columns)
 
 
-def _output_number(tensor: str) -> str:
-    return tensor.rpartition(":")[2] if ":" in tensor else "0"
+def output_number(tensor: str) -> int:
+    position = tensor.partition(":")[2].rpartition(":")[2]
+    return int(position[:9]) if position.isdecimal() else 0

@@ -114,13 +114,12 @@ class _Digests:
         self.count += len(body.ops)
         if depth > limits.NESTING or self.count > limits.TENSORS:
             return []
-        given = dict(zip(list(graph_features.arguments_of(body).values())[::-1], arguments[::-1], strict=False))
+        given = graph_features.given_to(body, arguments)
         made: dict[str, _Value | list[_Value]] = {}  # a list has values that an operation only passes on
 
         def value_of(tensor: str, op: GraphOp | None = None) -> _Value:
             name, _, port = tensor.partition(":")
-            position = port.rpartition(":")[2]
-            number = int(position[:9]) if position.isdecimal() else 0
+            number = graph_features.output_number(tensor)
             found = made.get(name)
             if isinstance(found, _Value):  # only a SavedModel names an operation's results
                 has_several = self.with_sizes or (op is not None and op.kind in graph_features.SPLITS)

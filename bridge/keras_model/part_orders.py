@@ -1,0 +1,54 @@
+"""The order of the parts of a concatenation or a difference, in terms that every form of a model has."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+
+from bridge.core import limits
+from bridge.keras_model import architecture_traits as traits
+from bridge.keras_model.architecture_steps import ArchitectureStep, DataWay
+from bridge.keras_model.architecture_traits import Formula, Trait
+
+_KINDS = {Formula.CONCATENATION: "concatenation", Formula.MINUS: "difference"}
+_MOST_WALKS = 100  # each may go over all steps
+
+
+class PartOrders:
+    """Those of one function."""
+
+    def __init__(self) -> None:
+        self.walks = 0
+
+    def of(self, given: Sequence[Trait], parts: Sequence[ArchitectureStep]) -> Iterator[Trait]:
+        """One part may have led to another, as in a skip. Those that ran side by side go by their last layers."""
+        kinds = [_KINDS[formula] for formula in given if formula in _KINDS]
+        ways = [part.way for part in parts if part.way]
+        if not kinds or len(ways) < 2 or self.walks >= _MOST_WALKS:
+            return
+        names = list(map(_poolings_of, parts))
+        if len(set(ways)) > 1:
+            self.walks += 1
+            starts_early = _comes_of(parts[-1], ways[0])
+            if ways[0] != ways[-1] and (starts_early or _comes_of(parts[0], ways[-1])):
+                yield traits.of_a_skip(kinds[0], starts_early)
+                return
+            names = [f"{way.layer} {name}".strip() for way, name in zip(ways, names, strict=True)]
+        if all(names) and len(set(names)) == len(names) <= limits.RANK:
+            yield traits.of_an_order(names)
+
+
+def _poolings_of(part: ArchitectureStep) -> str:
+    marks = (traits.MEANS.get(mark, mark) for mark in part.trail.marks if mark.kind == traits.GLOBAL_POOLING)
+    return " ".join(sorted({mark.value for mark in marks}))
+
+
+def _comes_of(step: ArchitectureStep, way: DataWay) -> bool:
+    pending, seen = [step], set()
+    while pending:
+        for operand in pending.pop().operands:
+            if operand.way == way:
+                return True
+            if operand.way and operand.way.start > way.start and operand not in seen:
+                seen.add(operand)
+                pending.append(operand)
+    return False
