@@ -83,6 +83,11 @@ def without_numbers(name: str, automatic: Collection[str]) -> str:
     return "/".join(parts)
 
 
+def with_a_plain_kernel(name: str) -> str:
+    """Keras 3 calls a depthwise convolution's `depthwise_kernel` its `kernel`."""
+    return re.sub(r"\bdepthwise_kernel$", "kernel", name)
+
+
 def without_positions(place: str) -> str:
     """A path or a key, less the numbers of its layers."""
     return _POSITION.sub(NTH_LAYER, place)

@@ -19,6 +19,7 @@ from bridge.rules.known_weights import (
     have_one_name,
     numbers_in,
     shapes_of,
+    with_a_plain_kernel,
     without_numbers,
     without_positions,
 )
@@ -28,9 +29,13 @@ from bridge.rules.model_pairs import ModelPair, path_below
 def by_paths(model: ModelPair) -> list[Pair]:
     if model.our_root is None or model.their_root is None:
         return []
-    ours = {path_below(model.our_root, weight): weight for weight in model.ours if weight.identity.path}
-    theirs = {path_below(model.their_root, weight): weight for weight in model.theirs if weight.identity.path}
-    return _at_equal_positions(ours, theirs)
+    return _at_equal_positions(_by_path(model.our_root, model.ours), _by_path(model.their_root, model.theirs))
+
+
+def _by_path(root: str, weights: Sequence[KnownWeight]) -> dict[str, KnownWeight]:
+    paths = {path_below(root, weight): weight for weight in weights if weight.identity.path}
+    plain = {path: with_a_plain_kernel(path) for path in paths}
+    return {path if plain[path] in paths else plain[path]: weight for path, weight in paths.items()}
 
 
 def by_keys(model: ModelPair) -> list[Pair]:

@@ -13,7 +13,7 @@ from itertools import product
 from bridge.core.identity import NTH_LAYER, ListOrder, WeightIdentity
 from bridge.core.regions import Shape
 from bridge.rules import moved_layers, position_pairs
-from bridge.rules.known_weights import KnownWeight, Pair, grouped, shapes_of, stem, without_numbers
+from bridge.rules.known_weights import KnownWeight, Pair, grouped, shapes_of, stem, with_a_plain_kernel, without_numbers
 from bridge.rules.model_pairs import ModelPair, models_in_common
 
 _FEW = 4
@@ -119,7 +119,7 @@ class _WeightPairer:
         self._take(list(named.items()))
 
     def _variable(self, weight: KnownWeight) -> str:
-        return without_numbers(weight.identity.variable, self.automatic)
+        return with_a_plain_kernel(without_numbers(weight.identity.variable, self.automatic))
 
     def _inside_its_model(self, weight: KnownWeight) -> str:
         return self._variable(weight).partition("/")[2]

@@ -329,6 +329,17 @@ def test_each_keras_has_another_hard_sigmoid(tmp_path):
     assert not np.allclose(new(X), old(X), atol=1e-3)
 
 
+@pytest.mark.parametrize("write", ["save", "save_weights"])
+def test_each_keras_has_another_name_for_a_depthwise_kernel(write, tmp_path):
+    def mobile(library):
+        layers = library.layers
+        steps = [layers.DepthwiseConv2D(3), layers.SeparableConv2D(2, 3), layers.DepthwiseConv2D(3)]
+        return in_a_row(IMAGES, *steps, library=library)
+
+    getattr(old := mobile(tf_keras), write)(str(tmp_path / "old"))
+    np.testing.assert_allclose(load(tmp_path / "old", mobile(keras))(IMAGES), old(IMAGES), atol=1e-6)
+
+
 def quantized(mode):
     (found := dense("relu", None)).quantize(mode)
     return found
