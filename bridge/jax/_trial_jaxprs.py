@@ -27,7 +27,7 @@ from bridge.keras_model import (
     untracked_variables,
 )
 from bridge.keras_model.architecture import Architecture
-from bridge.keras_model.architecture_steps import INPUT, VARIABLE
+from bridge.keras_model.architecture_steps import VARIABLE, an_input
 from bridge.keras_model.feature_order import FeatureStep
 from bridge.keras_model.live_layers import is_wired
 from bridge.keras_model.model_numbers import Number, NumberUse, Standing
@@ -110,7 +110,7 @@ def _architecture(traced: Any, inputs: Sequence[Any]) -> list[Number]:
     except Exception:  # it calls Python, or a kernel of the user's, whose lowering may raise anything
         return []
     found = Architecture(given.aval.shape for given in inputs)
-    arguments = [VARIABLE] * (len(traced.in_avals) - len(inputs)) + [INPUT] * len(inputs)
+    arguments = [VARIABLE] * (len(traced.in_avals) - len(inputs)) + [an_input() for _ in inputs]
     compiled_traits.add(found, CompiledProgram(bytes(module), with_layers=True), arguments)
     return trait_counts.numbers(found)
 

@@ -26,6 +26,7 @@ class Architecture:
         self.shows_loops = False  # and their directions, as unrolled steps do not
         self.shows_joins = True  # unless what is made of a shape is not told from data
         self.shows_statistics = False  # that a norm goes by, as a frozen graph does not
+        self.shows_formulas = True  # as the stock layers of a configuration do not
         self.has_a_mask = False
         self.has_branches = False  # of which one may be for training
         self.may_take_settings = False  # among its inputs, such as a rate of dropout
@@ -48,10 +49,10 @@ class Architecture:
         if not operands:
             own = [trait.perhaps() if trait.weight is Weight.STEP else trait for trait in own if trait.weight]
         elif _AUGMENTS.search(layer):
-            own = list(map(Trait.perhaps, own))
+            own = [trait if trait.weight is Weight.OPTION else trait.perhaps() for trait in own]
         elif Formula.DIVISION in given or (Formula.TIMES in given and len(data) == 1):
             own += _as_a_mean(operands[0], is_sure=Formula.DIVISION in given)
-        is_as_before = not operands or (operands[0].trail, operands[0].is_a_mask) == (trail, context.is_a_mask)
+        is_as_before = not operands or (operands[0].trail, operands[0].tested) == (trail, context.tested)
         if len(operands) < 2 and is_as_before and not (own or is_a_product):
             return operands[0] if operands else CONSTANT
         ways = {operand.way for operand in operands if operand.way}
@@ -60,7 +61,7 @@ class Architecture:
             own += [way.join] if way.join else []
             way = DataWay(len(self.steps), layer=layer)
         is_weighted = is_a_product or any(operand.is_weighted for operand in operands)
-        state = (is_a_product, bool(operands), is_weighted, context.is_a_mask, way, trail)
+        state = (is_a_product, bool(operands), is_weighted, context.tested, context.stage, way, trail)
         for trait in own or [NO_TRAIT]:  # another form may have an operation for each
             self.steps.append(ArchitectureStep(operands, layer, trait, *state))
             operands = self.steps[-1:]

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
-from enum import Enum, auto
+from dataclasses import dataclass, field, replace
+from enum import Enum, IntEnum, auto
 from typing import NamedTuple
 
 from bridge.keras_model.architecture_traits import Trait, Weight
@@ -29,6 +29,12 @@ class StepRole(Enum):
     OTHER = auto()
 
 
+class LoopStage(IntEnum):
+    BEFORE = 0
+    AFTER = 1
+    SCORED = 2  # a product has come after it
+
+
 class Trail(NamedTuple):
     """The last step that had a role, and what has come since that later steps go by."""
 
@@ -47,10 +53,20 @@ class ArchitectureStep:
     is_a_product: bool = False  # it may apply weights
     is_data: bool = False  # it depends on an input or a variable
     is_weighted: bool = False  # it is a product, or follows one
-    is_a_mask: bool = False  # it only says which values pass a test
+    tested: ArchitectureStep | None = None  # if it only says which values of that pass a test
+    stage: LoopStage = LoopStage.BEFORE
     way: DataWay | None = None  # that its values came, if they depend on an input
     trail: Trail = field(default_factory=Trail)
+
+    @property
+    def is_a_mask(self) -> bool:
+        return self.tested is not None
 
 
 CONSTANT, VARIABLE = ArchitectureStep(), ArchitectureStep(is_data=True)
 INPUT = ArchitectureStep(is_data=True, way=DataWay(-1))
+
+
+def an_input() -> ArchitectureStep:
+    """One that is told from the others."""
+    return replace(INPUT)

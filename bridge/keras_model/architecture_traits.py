@@ -37,7 +37,8 @@ class Formula:
 
     PLUS, MINUS, TIMES, DIVISION, MAXIMUM = (Trait(FORMULA, name) for name in ("+", "-", "*", "/", "maximum"))
     SQUARE, ROOT, REDUCTION, CENTRING = (Trait(FORMULA, name) for name in ("square", "root", "reduction", "centring"))
-    CONCATENATION, LOOP, ANY = (Trait(FORMULA, name) for name in ("concatenation", "loop", "any"))
+    CONCATENATION, LOOP, ANY, ALL = (Trait(FORMULA, name) for name in ("concatenation", "loop", "any", "all"))
+    SEVERAL = Trait(FORMULA, "masks of other inputs together")
     BOUND = Trait(FORMULA, "test of what is above some number but zero")
     BOTH = Trait(FORMULA, "what two masks both keep")
     TEST = Trait(FORMULA, "comparison")
@@ -54,10 +55,10 @@ ABS, ROUNDING = Trait(ACTIVATION, "absolute value"), Trait(ACTIVATION, "rounding
 SOFTMAX = Trait(LAST_ACTIVATION, "softmax", Weight.CHOICE)
 MASK = Trait("mask", "of zeros")
 MASKED, UNMASKED = (Trait(ATTENTION, value, Weight.CHOICE) for value in ("with a mask", "with no mask"))
-# These count only in a function that has a mask.
 UNMASKED_LOOP, UNMASKED_MEAN, UNMASKED_ATTENTION = (
     Trait(UNMASKED_STEP, value) for value in ("recurrence", "mean", "attention")
 )
+LATE_MASK = Trait("mask", "of scores after a recurrence")
 SWISH, SQUARED = Trait("gate", "as in a swish"), Trait("square", "of the values")
 PRODUCT, DIFFERENCE, GREATER, AVERAGE = (
     Trait(kind, "of two ways") for kind in ("product", "difference", "maximum", "mean")
@@ -70,8 +71,8 @@ MEAN_OF_ALL, MAXIMUM_OF_ALL, SUM_OF_ALL, ONE_OF_ALL = (
     Trait(GLOBAL_POOLING, value, Weight.CHOICE) for value in ("mean", "maximum", "sum", "one position")
 )
 WHOLE, CROPPED = (Trait("input of a resizing", value, Weight.CHOICE) for value in ("whole", "cropped"))
-BY_PADDING, BY_POSITIONS_TOO = (
-    Trait("mask of attention", value, Weight.CHOICE) for value in ("of padding alone", "of positions too")
+BY_PADDING, BY_POSITIONS = (
+    Trait("mask of attention", value, Weight.CHOICE) for value in ("of padding alone", "of positions")
 )
 PADDING_COUNTS, PADDING_LEFT_OUT = (
     Trait("padding of a mean", value, Weight.CHOICE) for value in ("counted", "left out")
@@ -147,6 +148,27 @@ def of_a_softmax(is_over_the_last: bool) -> Trait:
 def of_a_merge(kind: str) -> Trait:
     """Of two recurrences, as in a Bidirectional."""
     return Trait("merge of recurrences", kind, Weight.CHOICE)
+
+
+def needs_a_mask(trait: Trait) -> bool:
+    """Whether it counts only in a function that has one."""
+    return trait.kind == UNMASKED_STEP or trait in (LATE_MASK, of_a_custom_layer(False))
+
+
+def of_merged_masks(keeps_any: bool) -> Trait:
+    return Trait("merged mask", f"of what {'any keeps' if keeps_any else 'all keep'}", Weight.CHOICE)
+
+
+def of_a_custom_layer(is_masked: bool) -> Trait:
+    """Whose code may go by a mask."""
+    return Trait("custom layer", "with a mask" if is_masked else "with no mask", Weight.OPTION)
+
+
+def of_a_position(position: object) -> Iterator[Trait]:
+    """That a model takes of a sequence."""
+    yield ONE_OF_ALL
+    if position in (0, -1):
+        yield Trait("position", "last" if position else "first", Weight.CHOICE)
 
 
 def of_a_skip(kind: str, starts_with_the_earlier: bool) -> Trait:

@@ -24,6 +24,7 @@ _ACTIVATIONS: dict[str, Sequence[Trait]] = {
     "selu": (traits.ELU, traits.SELU), "softplus": (traits.SOFTPLUS,), "softsign": (traits.ABS.perhaps(),),
     "mish": (traits.SOFTPLUS, traits.TANH), "round": (traits.ROUNDING,),
 }  # fmt: skip
+_IDLE_CROPS = (3, 8)
 _HARD = ("hard_sigmoid", "hard_swish", "hard_silu")
 _AS_ACTIVATIONS = {"LeakyReLU": "leaky_relu", "ELU": "elu", "Softmax": "softmax"}
 _OF_A_MASK = (traits.MASKED.perhaps(), traits.JOIN.perhaps())
@@ -137,6 +138,12 @@ def of_a_layer(layer: LayerConfig, shape: Sequence[int]) -> Iterator[Trait]:
     yield from _of_a_sequence(layer)
 
 
+def of_a_release(layer: LayerConfig, shape: Sequence[int], release: tuple[int, ...]) -> Iterator[Trait]:
+    size = [*_integers(layer, "height"), *_integers(layer, "width")] if layer.kind == "RandomCrop" else []
+    if size and size != list(shape[1:3]) and release != (3,):
+        yield Trait("RandomCrop at inference", "crops" if release < _IDLE_CROPS else "does nothing", Weight.OPTION)
+
+
 def _of_a_formula(layer: LayerConfig, shape: Sequence[int]) -> Iterator[Trait]:
     options = layer.options
     feeds = len(model_wiring.feeds_of(layer))
@@ -207,7 +214,9 @@ def _of_a_sequence(layer: LayerConfig) -> Iterator[Trait]:
     elif layer.kind == "RepeatVector":
         yield from (traits.of_a_loop(count).perhaps() for count in _integers(layer, "n"))
     elif layer.kind == "Embedding":
-        yield Trait("option mask_zero", str(bool(given.get("mask_zero"))), Weight.OPTION)
+        table = "x".join(map(str, (*_integers(layer, "input_dim"), *_integers(layer, "output_dim"))))
+        for kind in ("option mask_zero", f"option mask_zero of a table of {table}"):
+            yield Trait(kind, str(bool(given.get("mask_zero"))), Weight.OPTION)
         if given.get("mask_zero"):
             yield from (traits.MASK.perhaps(), *_OF_A_MASK)
     elif given.get("go_backwards") or layer.kind == "Bidirectional":
@@ -229,8 +238,8 @@ def of_an_operation(layer: LayerConfig, is_keras_3: bool) -> Iterator[Trait]:
         yield _in_the_order(name)
     elif name == "add":
         yield traits.SHIFT.perhaps()
-    elif wired_slices.takes_one_position(layer):
-        yield traits.ONE_OF_ALL
+    elif (position := wired_slices.one_position(layer)) is not None:
+        yield from traits.of_a_position(position)
     elif layer.kind in wired_slices.KINDS and not wired_slices.reverses(layer):
         yield Formula.UNSEEN
     elif name in ("flip", "reverse") or wired_slices.reverses(layer):

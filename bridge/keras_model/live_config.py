@@ -37,7 +37,7 @@ def _entry(layer: Any) -> dict[str, Any]:
     elif is_a(layer, "TextVectorization", "StringLookup", "IntegerLookup"):
         options = encoder_settings.options_of(layer)
     elif is_a(layer, "Embedding") and is_stock(type(layer)):
-        options = {"mask_zero": layer.mask_zero}
+        options = {name: getattr(layer, name) for name in ("mask_zero", "input_dim", "output_dim")}
     elif not _has_bulky_options(layer):
         with suppress(Exception):  # the user's own code, which Keras too may be unable to call
             options = own_code.without_idle(layer, layer.get_config())

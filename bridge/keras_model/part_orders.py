@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 
 from bridge.core import limits
 from bridge.keras_model import architecture_traits as traits
-from bridge.keras_model.architecture_steps import ArchitectureStep, DataWay
+from bridge.keras_model.architecture_steps import ArchitectureStep
 from bridge.keras_model.architecture_traits import Formula, Trait
 
 _KINDS = {Formula.CONCATENATION: "concatenation", Formula.MINUS: "difference"}
@@ -26,12 +26,13 @@ class PartOrders:
         if not kinds or len(ways) < 2 or self.walks >= _MOST_WALKS:
             return
         names = list(map(_poolings_of, parts))
-        if len(set(ways)) > 1:
+        if len(set(ways)) > 1 or kinds == ["concatenation"]:  # a norm has the difference of a value and its mean
             self.walks += 1
-            starts_early = _comes_of(parts[-1], ways[0])
-            if ways[0] != ways[-1] and (starts_early or _comes_of(parts[0], ways[-1])):
+            starts_early = _comes_of(parts[-1], parts[0])
+            if starts_early or _comes_of(parts[0], parts[-1]):
                 yield traits.of_a_skip(kinds[0], starts_early)
                 return
+        if len(set(ways)) > 1:
             names = [f"{way.layer} {name}".strip() for way, name in zip(ways, names, strict=True)]
         if all(names) and len(set(names)) == len(names) <= limits.RANK:
             yield traits.of_an_order(names)
@@ -42,13 +43,15 @@ def _poolings_of(part: ArchitectureStep) -> str:
     return " ".join(sorted({mark.value for mark in marks}))
 
 
-def _comes_of(step: ArchitectureStep, way: DataWay) -> bool:
+def _comes_of(step: ArchitectureStep, earlier: ArchitectureStep) -> bool:
+    """Or of another step on its way, if the two have other ways."""
+    start = earlier.way.start if earlier.way else 0
     pending, seen = [step], set()
     while pending:
         for operand in pending.pop().operands:
-            if operand.way == way:
+            if operand is earlier or operand.way == earlier.way != step.way:
                 return True
-            if operand.way and operand.way.start > way.start and operand not in seen:
+            if operand.way and operand.way.start >= start and operand not in seen:
                 seen.add(operand)
                 pending.append(operand)
     return False

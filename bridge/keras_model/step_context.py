@@ -7,7 +7,7 @@ from functools import cached_property
 
 from bridge.core import limits
 from bridge.keras_model import architecture_traits as traits
-from bridge.keras_model.architecture_steps import ArchitectureStep, StepRole, Trail
+from bridge.keras_model.architecture_steps import ArchitectureStep, LoopStage, StepRole, Trail
 from bridge.keras_model.architecture_traits import Formula, Trait, Weight
 
 _LONGEST_GATE = 8  # in steps
@@ -33,6 +33,7 @@ class StepInContext:
         self.data = data
         self.is_a_product = is_a_product
         self.flowing = [operand for operand in data if operand.way and not operand.is_a_mask]
+        self.masks = [operand for operand in data if operand.is_a_mask]
         self.weighted = {operand.way: operand for operand in self.flowing if operand.is_weighted}
         trails = [operand.trail for operand in self.flowing or data]
         self.latest = latest = max(trails, key=lambda trail: trail.start, default=Trail())
@@ -40,11 +41,20 @@ class StepInContext:
         self.is_a_meeting = len({operand.way for operand in self.flowing}) > 1
 
     @property
-    def is_a_mask(self) -> bool:
+    def tested(self) -> ArchitectureStep | None:
         """Keras 3 concatenates a mask with ones, for values that have none, and then keeps all that any part keeps."""
         if self.is_a_product or (Formula.ANY in self.given and Formula.CONCATENATION in self.marks):
-            return False
-        return Formula.TEST in self.given or (not self.flowing and any(each.is_a_mask for each in self.data))
+            return None
+        if Formula.TEST in self.given and self.data:
+            return self.data[0].tested or self.data[0]
+        return None if self.flowing else next((mask.tested for mask in self.masks), None)
+
+    @property
+    def stage(self) -> LoopStage:
+        latest = max((operand.stage for operand in self.data), default=LoopStage.BEFORE)
+        if Formula.LOOP in self.given:
+            return LoopStage.AFTER
+        return LoopStage.SCORED if latest and self.is_a_product else latest
 
     def traits(self) -> Iterator[Trait]:
         for trait in self.given:
@@ -53,13 +63,12 @@ class StepInContext:
         yield from self._of_its_place()
         yield from self._of_a_norm()
         yield from self._of_a_meeting()
+        yield from self._of_masks()
         if Formula.LOOP in self.given:  # it may go over the copies of a value
             marks = {mark for operand in self.flowing for mark in operand.trail.marks if mark.kind == traits.LOOP}
             yield from (mark._replace(weight=Weight.SIZE) for mark in sorted(marks))
         if self.is_a_product and self.weighted and self.marks & {Formula.SQUARE, Formula.REDUCTION} == {Formula.SQUARE}:
             yield traits.SQUARED
-        if traits.SOFTMAX in self.given and {traits.MASK, traits.PRODUCT} <= self.marks:
-            yield traits.BY_POSITIONS_TOO if Formula.BOTH in self.marks else traits.BY_PADDING
         if traits.ZEROS in self.marks and any(map(traits.is_a_mean_of_windows, self.given)):
             yield traits.PADDING_COUNTS
 
@@ -73,11 +82,16 @@ class StepInContext:
             marks.add(Formula.CENTRING)
         if Formula.TIMES in self.given and len(self.data) == 2 and self.data[0] is self.data[1]:
             marks.add(Formula.SQUARE)
-        if Formula.CONCATENATION in self.given and sum(operand.is_a_mask for operand in self.data) == 1:
-            marks.add(Formula.CONCATENATION)
+        if Formula.CONCATENATION in self.given and self.masks:
+            if self._has_several_masks():
+                marks.add(Formula.SEVERAL)
+            elif len(self.masks) == 1:
+                marks.add(Formula.CONCATENATION)
+        if self.is_a_meeting:
+            marks.add(traits.JOIN)
         if Formula.BOTH in self.given and len(self.data) == 1:  # the other is a constant
             marks.add(Formula.BOTH)
-        for mask in (operand for operand in self.data if operand.is_a_mask):
+        for mask in self.masks:
             marks |= {traits.MASK, *(mask.trail.marks & {Formula.BOTH})}
         return self.latest._replace(marks=self.marks | marks) if len(self.marks) < limits.RANK else self.latest
 
@@ -110,7 +124,7 @@ class StepInContext:
         if trait == traits.WHOLE:
             return self.latest.role is StepRole.UNKNOWN
         if trait == traits.UNMASKED_LOOP:
-            return any(operand.is_a_mask for operand in self.data)
+            return bool(self.masks)
         return trait == traits.RELU.perhaps() and Formula.MAXIMUM in self.given and len(self.data) > 1
 
     def _of_a_meeting(self) -> Iterator[Trait]:
@@ -134,6 +148,21 @@ class StepInContext:
                 yield from (traits.GREATER, traits.GREATER.perhaps())
             if all(operand.trail.role is StepRole.LOOP for operand in self.weighted.values()):
                 yield from (traits.of_a_merge(_MERGES[part]) for part in self.given if part in _MERGES)
+
+    def _of_masks(self) -> Iterator[Trait]:
+        if traits.SOFTMAX in self.given and traits.PRODUCT in self.marks:
+            if traits.MASK in self.marks:
+                yield traits.BY_POSITIONS if Formula.BOTH in self.marks else traits.BY_PADDING
+            elif traits.MASKED in self.given and traits.JOIN not in self.marks:  # by a constant, then
+                yield traits.BY_POSITIONS
+        if self._has_several_masks() and not {Formula.ANY, Formula.ALL}.isdisjoint(self.given):
+            yield traits.of_merged_masks(keeps_any=Formula.ANY in self.given)
+        is_scored = any(operand.stage is LoopStage.SCORED for operand in self.flowing)
+        if is_scored and Formula.LOOP not in self.given and any(not mask.is_weighted for mask in self.masks):
+            yield traits.LATE_MASK
+
+    def _has_several_masks(self) -> bool:
+        return not self.flowing and (Formula.SEVERAL in self.marks or len({mask.tested for mask in self.masks}) > 1)
 
     def _of_a_norm(self) -> Iterator[Trait]:
         if Formula.ROOT in self.given and self.flowing:

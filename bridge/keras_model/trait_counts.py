@@ -47,6 +47,8 @@ def numbers(function: Architecture) -> list[Number]:
 def _unseen(function: Architecture) -> list[Trait]:
     """What it may have, though its form would not show it. A loop joins all of its values."""
     found = [] if function.shows_loops else [traits.BACKWARDS, traits.UNMASKED_LOOP]
+    if function.has_branches or not (function.shows_loops and function.shows_formulas):
+        found.append(traits.LATE_MASK)
     if not function.shows_statistics:
         found += step_context.ORDERS
     if not function.is_counted:
@@ -59,7 +61,7 @@ def _unseen(function: Architecture) -> list[Trait]:
 def _doubted(function: Architecture) -> set[Trait]:
     """A quantized layer rounds its inputs by their greatest absolute value."""
     shown = {step.trait for step in function.steps}
-    found = set() if function.has_a_mask else {trait for trait in shown if trait.kind == traits.UNMASKED_STEP}
+    found = set() if function.has_a_mask else set(filter(traits.needs_a_mask, shown))
     if {traits.ABS, traits.ROUNDING} <= shown:
         found |= {traits.ABS, traits.ROUNDING, traits.JOIN, *step_context.BY_WAYS, *traits.of_a_minimum([127.0])}
     return found
@@ -79,7 +81,7 @@ def _counted(function: Architecture, inner: Steps, unseen: Sequence[Trait]) -> I
     doubted = {*map(Trait.perhaps, unseen), *(step.trait.perhaps() for step in function.steps if step not in sure)}
     least, most = (_longest(function.steps, counted) for counted in (sure & inner, sure))
     for key, listed in list(weightiest.items())[:SAMPLED]:
-        if listed.trait.kind == traits.UNMASKED_STEP:  # the last layers may be unmasked ones
+        if key.kind == traits.UNMASKED_STEP or key == traits.LATE_MASK.perhaps():  # which may come last
             yield listed._replace(least=min(most[key], 1))
         elif function.is_counted and key != traits.MASK.perhaps():  # a graph makes one mask for all of its layers
             yield listed._replace(least=least[key], most=inf if key in doubted else most[key] or inf)

@@ -16,15 +16,14 @@ from bridge.keras_model import (
     model_wiring,
     step_context,
     trait_counts,
-    wired_masks,
 )
 from bridge.keras_model.architecture import Architecture
-from bridge.keras_model.architecture_steps import INPUT, ArchitectureStep
+from bridge.keras_model.architecture_steps import INPUT, ArchitectureStep, an_input
 from bridge.keras_model.architecture_traits import ANYTHING, Formula, Trait
 from bridge.keras_model.given_arrays import unwrapped
 from bridge.keras_model.model_config import LayerConfig
 from bridge.keras_model.model_numbers import Number
-from bridge.keras_model.wired_masks import Masked, WiredMasks
+from bridge.keras_model.wired_masks import Masked, WiredMask, WiredMasks
 
 _PRODUCTS = re.compile("matmul|einsum|dot|conv|take|gather")
 _KEEP_THE_RANK = re.compile("Dense|(?!Global).*[123]D(Transpose)?")
@@ -35,7 +34,7 @@ class _LayerResult(NamedTuple):
     """Of a layer."""
 
     step: ArchitectureStep
-    masked: Masked = Masked.NO
+    mask: WiredMask = WiredMask()
     shape: Sequence[int] = ()  # if its rank is known. A size that is not is 0
 
 
@@ -55,6 +54,7 @@ class _WiredArchitecture:
         first = [layer for layer in model.layers if layer.kind == "InputLayer"] or model.layers[:1]
         self.found = Architecture(filter(None, (_sizes(layer.input_shape) for layer in first)))
         self.found.shows_loops = self.found.shows_statistics = True
+        self.found.shows_formulas = False
         options = (layer.options for layer in model.walk())
         self.is_keras_3 = any("batch_shape" in own or "DTypePolicy" in str(own.get("dtype")) for own in options)
         minor = re.match(r"3\.([0-9]{1,4})", version)
@@ -67,34 +67,36 @@ class _WiredArchitecture:
         self.found.is_counted &= is_outermost or (len(given) == 1 and len(outputs) < 2)
         start = self._any_of(given)
         if not model.is_plain_model:
-            start = _LayerResult(self.found.add([start.step], model.name, [ANYTHING], True), Masked.PERHAPS)
+            start = _LayerResult(self.found.add([start.step], model.name, [ANYTHING], True), WiredMask(Masked.PERHAPS))
         for layer in model.layers:
             self.found.is_counted &= len(layer.calls) < 2 and made.keys() >= set(feeds[layer.name])
             known = [feed for feed in feeds[layer.name] if feed in made]
             operands = [made[feed] for feed in known] or [start]
+            if is_outermost and layer.kind == "InputLayer" and model.is_plain_model:
+                operands = [_LayerResult(an_input())]
             made[layer.name] = self._add_layer(layer, operands if len(layer.calls) < 2 else [self._any_of(operands)])
-            self.found.has_a_mask |= made[layer.name].masked is Masked.YES
-            made |= {feed: made[feed]._replace(masked=self.masks.left_by(layer, made[feed].masked)) for feed in known}
+            self.found.has_a_mask |= made[layer.name].mask.masked is Masked.YES
+            made |= {feed: made[feed]._replace(mask=self.masks.left_by(layer, made[feed].mask)) for feed in known}
         return self._any_of([made[name] for name in outputs if name in made] or list(made.values())[-1:] or [start])
 
     def _any_of(self, results: Sequence[_LayerResult]) -> _LayerResult:
         """Where it is not known which of them goes where."""
         if len(results) == 1:
             return results[0]
-        masks = {result.masked for result in results}
+        masks = {result.mask.masked for result in results}
         step = self.found.add([result.step for result in results], "", [Formula.UNSEEN])
-        return _LayerResult(step, masks.pop() if len(masks) == 1 else Masked.PERHAPS)
+        return _LayerResult(step, WiredMask(masks.pop() if len(masks) == 1 else Masked.PERHAPS))
 
     def _add_layer(self, layer: LayerConfig, given: Sequence[_LayerResult]) -> _LayerResult:
         if layer.is_model:
             return self.add_model(layer, given)
         shape = _input_shape(layer) or given[0].shape
-        masks = [result.masked for result in given]
+        masks = [result.mask for result in given]
         step = self._add_steps(layer, [result.step for result in given], masks, shape)
-        return _LayerResult(step, self.masks.made_by(layer, masks), _shape_after(layer, shape))
+        return _LayerResult(step, self.masks.made_by(layer, masks, given[0].step), _shape_after(layer, shape))
 
     def _add_steps(
-        self, layer: LayerConfig, operands: Sequence[ArchitectureStep], masks: Sequence[Masked], shape: Sequence[int]
+        self, layer: LayerConfig, operands: Sequence[ArchitectureStep], masks: Sequence[WiredMask], shape: Sequence[int]
     ) -> ArchitectureStep:
         add = self.found.add
         if layer.function or layer.kind == "SlicingOpLambda":
@@ -102,10 +104,13 @@ class _WiredArchitecture:
             return add(operands, layer.name, layer_traits.of_an_operation(layer, self.is_keras_3), is_a_product)
         if not (layer_kinds.is_stock(layer) and layer.options):  # a live layer's may be too bulky to list
             self.found.is_counted &= not layer_kinds.is_stock(layer) or not model_wiring.has_weights(layer)
-            return add(operands, layer.name, [ANYTHING, traits.MASKED.perhaps()], True)
-        own = list(wired_masks.traits_of(layer, masks))
+            states = {mask.masked for mask in masks}
+            is_known = operands[0].is_weighted and not (layer_kinds.is_stock(layer) or Masked.PERHAPS in states)
+            by_its_mask = [traits.of_a_custom_layer(Masked.YES in states)] if is_known else []
+            return add(operands, layer.name, [*by_its_mask, ANYTHING, traits.MASKED.perhaps()], True)
+        own = [*self.masks.traits_of(layer, masks), *layer_traits.of_a_release(layer, shape, self.masks.release)]
         if layer.kind == "TimeDistributed" and "layer" in layer.inner:  # a graph may have it once for each step
-            each = [_LayerResult(operand, min(masks[0], Masked.PERHAPS)) for operand in operands]
+            each = [_LayerResult(operand, WiredMask(max(masks[0].masked, Masked.PERHAPS))) for operand in operands]
             return add([self._add_layer(layer.inner["layer"], each).step], layer.name, [*own, traits.JOIN.perhaps()])
         if layer.kind == "MultiHeadAttention":  # it projects each of its inputs, and then what it has made of them
             projected = [add([given], layer.name, (), True) for given in (*operands, operands[0])]

@@ -89,10 +89,10 @@ def reverses(layer: LayerConfig) -> bool:
     return layer.kind in KINDS and any(-1 in written.strides for written in _slices(layer))
 
 
-def takes_one_position(layer: LayerConfig) -> bool:
-    """Along its second axis, as `x[:, 0]` does."""
-    keys = [_key(call) for call in layer.calls[:1] if layer.kind in KINDS]
-    return any([type(item) is int for item in key[:2]] == [False, True] for key in keys)
+def one_position(layer: LayerConfig) -> int | None:
+    """That it takes along its second axis, as `x[:, 0]` does."""
+    key = _key(layer.calls[0]) if layer.calls and layer.kind in KINDS else []
+    return key[1] if [type(item) is int for item in key[:2]] == [False, True] else None
 
 
 def owner_of(layer: LayerConfig, model: LayerConfig) -> str:

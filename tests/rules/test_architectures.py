@@ -340,6 +340,19 @@ def test_each_keras_has_another_name_for_a_depthwise_kernel(write, tmp_path):
     np.testing.assert_allclose(load(tmp_path / "old", mobile(keras))(IMAGES), old(IMAGES), atol=1e-6)
 
 
+def test_only_tf_keras_crops_at_inference(tmp_path):
+    def cropping(library):
+        layers = library.layers
+        steps = [layers.RandomCrop(6, 6), layers.Conv2D(2, 3, name="window"), layers.GlobalAveragePooling2D()]
+        return in_a_row(IMAGES, *steps, library=library)
+
+    (old := cropping(tf_keras)).save(tmp_path / "old.h5")
+    with pytest.raises(bridge.MismatchError, match="RandomCrop at inference 'does nothing' where"):
+        bridge.tf.restore(tmp_path / "old.h5", cropping(keras))
+    bridge.tf.restore(tmp_path / "old.h5", new := cropping(keras), exclude=MEANT)
+    assert not np.allclose(new(IMAGES, training=False), old(IMAGES, training=False), atol=1e-3)
+
+
 def quantized(mode):
     (found := dense("relu", None)).quantize(mode)
     return found

@@ -6,6 +6,7 @@ import zipfile
 import keras
 import numpy as np
 import pytest
+import tensorflow as tf
 import tf_keras
 
 import bridge
@@ -41,7 +42,20 @@ def merged(merge, masks):
     return lambda L, x: recurrent(L, getattr(L, merge)()([rows(L, x), rows(L, x, "more", masks)]))
 
 
+def from_a_state(layers, x):
+    return layers.GRU(3, name="last")(
+        rows(layers, x), initial_state=recurrent(layers, rows(layers, x, "more"), "first")
+    )
+
+
+def nested(layers, x):
+    library = keras if layers is keras.layers else tf_keras
+    return library.Sequential([layers.Dense(3, name="inner"), layers.GRU(3, name="last")], name="nest")(rows(layers, x))
+
+
 PROGRAMS = {
+    "decoder with a state": from_a_state,
+    "nested": nested,
     "one recurrence": lambda L, x: recurrent(L, L.Dense(3, name="inner")(rows(L, x))),
     "two recurrences": lambda L, x: recurrent(L, recurrent(L, rows(L, x), "first", return_sequences=True)),
     "mean of a recurrence": lambda L, x: mean(L, recurrent(L, rows(L, x), return_sequences=True)),
@@ -84,6 +98,47 @@ def test_a_move_between_the_two_is_right_or_refused(case, tmp_path):
     else:
         with pytest.raises(bridge.MismatchError, match="mask"):
             bridge.convert(tmp_path / "old.h5", tmp_path / "out", like=tmp_path / "template")
+
+
+@pytest.mark.parametrize("merge", ["Add", "Concatenate"])
+def test_each_keras_merges_the_masks_of_two_inputs_in_another_way(merge, tmp_path):
+    def of_two(library):
+        inputs = [library.Input(IDS.shape[1:], dtype="int32", name=name) for name in ("words", "tags")]
+        both = [rows(library.layers, x, f"rows_{n}") for n, x in zip("ab", inputs, strict=True)]
+        return library.Model(inputs, recurrent(library.layers, getattr(library.layers, merge)()(both)))
+
+    (old := of_two(tf_keras)).save(tmp_path / "old.h5")
+    old.save(tmp_path / "old")
+    for source in (tmp_path / "old.h5", tmp_path / "old"):
+        bridge.tf.restore(source, of_two(tf_keras))
+        with pytest.raises(bridge.MismatchError, match="'of what any keeps' where .* 'of what all keep'"):
+            bridge.tf.restore(source, of_two(keras))
+    bridge.tf.restore(tmp_path / "old.h5", new := of_two(keras), exclude="static-architecture")
+    assert not np.allclose(new([IDS, IDS[::-1]]), old([IDS, IDS[::-1]]), atol=1e-4)
+
+
+def with_attention_pooling(library):
+    numpy = keras.ops if library is keras else tf.experimental.numpy
+
+    class Pooling(library.layers.Layer):
+        def __init__(self, **options):
+            super().__init__(**options)
+            self.scores = library.layers.Dense(1, name="scores")
+
+        def call(self, h, mask=None):
+            weights = numpy.exp(self.scores(h))
+            return numpy.sum(h * (weights if mask is None else numpy.where(mask[..., None], weights, 0.0)), 1)
+
+    return built(library, lambda L, x: Pooling(name="pooling")(recurrent(L, rows(L, x), return_sequences=True)))
+
+
+@pytest.mark.parametrize("name", ["old.h5", "old"])
+def test_a_custom_layer_may_not_lose_its_mask(name, tmp_path):
+    (old := with_attention_pooling(tf_keras)).save(tmp_path / name)
+    bridge.tf.restore(tmp_path / name, alike := with_attention_pooling(tf_keras))
+    np.testing.assert_array_equal(alike(IDS), old(IDS))
+    with pytest.raises(bridge.MismatchError, match="pass a mask of padding on by other rules"):
+        bridge.tf.restore(tmp_path / name, with_attention_pooling(keras))
 
 
 @pytest.mark.parametrize("name", ["old.h5", "old"])

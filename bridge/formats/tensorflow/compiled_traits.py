@@ -19,6 +19,7 @@ _BY_KIND: dict[str, Sequence[Trait]] = {
     "tanh": (traits.TANH,), "logistic": (traits.SIGMOID,), "abs": (traits.ABS,),
     **dict.fromkeys(("sqrt", "rsqrt"), (Formula.ROOT,)),
     "multiply": (Formula.TIMES,), "subtract": (Formula.MINUS,), "concatenate": (Formula.CONCATENATION,),
+    "or": (Formula.ANY,),
     "exponential_minus_one": traits.OF_AN_EXPONENTIAL, "clamp": (traits.CAP.perhaps(), *traits.OF_A_MAXIMUM),
 }  # fmt: skip
 # JAX's own functions, each with the operation that stands for it. The rest of their formulas do not count.
@@ -119,8 +120,8 @@ def _of(value: CompiledValue, program: CompiledProgram, integers: CompiledIntege
         yield from _of_a_choice(value, program)
     else:
         yield from _BY_KIND.get(value.kind) or _of_a_formula(value)
-        if value.kind.endswith(("slice", "gather")) and _takes_one_position(value, program, integers):
-            yield traits.ONE_OF_ALL
+        if value.kind.endswith(("slice", "gather")):
+            yield from _of_a_part(value, program, integers)
 
 
 def _of_a_resizing(value: CompiledValue) -> Iterator[Trait]:
@@ -139,11 +140,11 @@ def _is_one_value(value: CompiledValue, program: CompiledProgram) -> bool:
     return value.kind == "constant" and all(array.size == 1 for array in program.arrays(value))
 
 
-def _takes_one_position(value: CompiledValue, program: CompiledProgram, integers: CompiledIntegers) -> bool:
-    """Of a sequence."""
+def _of_a_part(value: CompiledValue, program: CompiledProgram, integers: CompiledIntegers) -> Iterator[Trait]:
     sizes = program.shape(value)
     taken = integers.taken_by(value) if len(sizes) == 3 else []
-    return len(taken) == 1 and (taken[0].stop - taken[0].start, taken[0].size) == (1, sizes[1])
+    if len(taken) == 1 and (taken[0].stop - taken[0].start, taken[0].size) == (1, sizes[1]):
+        yield from traits.of_a_position(-1 if taken[0].stop == sizes[1] else taken[0].start)
 
 
 def _of_a_formula(value: CompiledValue) -> Iterator[Trait]:
@@ -220,7 +221,8 @@ def _of_a_choice(select: CompiledValue, program: CompiledProgram) -> Iterator[Tr
         and test.function not in (*_FUNCTIONS, *_WITH_NO_TRAIT, "_var")
         and program.primitive(test) in _TESTS
     ):
-        yield from traits.OF_A_CHOICE if any(operand.constant for operand in test.operands) else ()
+        if not program.asks_if_equal(test) and any(operand.constant for operand in test.operands):
+            yield from traits.OF_A_CHOICE
         steps = (branch.step() for branch in branches)
         numbers = [step[2].read().item() if step and not step[2].shape else None for step in steps]
         yield from traits.of_a_choice(_TESTS[program.primitive(test)], numbers)

@@ -62,7 +62,10 @@ class GraphOpTraits:
         elif op.kind == "Mean" and constants(1) == [1]:  # a norm's keeps its axis
             yield traits.UNMASKED_MEAN.perhaps() if _setting(op, "keep_dims") else traits.UNMASKED_MEAN
         elif op.kind == "StridedSlice" and _setting(op, "shrink_axis_mask") == _SECOND_AXIS:
-            yield traits.ONE_OF_ALL
+            yield from traits.of_a_position(next(iter(constants(1)[1:]), None))
+        elif op.kind == "All" and (masks := op.origin(0)) and masks.kind == "ConcatV2":
+            if self._constants(masks, len(masks.inputs) - 1) != [1]:  # which would put them one after the other
+                yield Formula.ALL
         elif op.kind.startswith("FusedBatchNorm"):
             yield from _of_a_fused_norm(op)
         elif op.kind.startswith(("Resize", "ScaleAndTranslate")):

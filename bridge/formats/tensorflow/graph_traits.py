@@ -23,7 +23,7 @@ from bridge.formats.tensorflow.graph_op_traits import GraphOpTraits, layer_of_a_
 from bridge.keras_model import architecture_traits as traits
 from bridge.keras_model import trait_counts
 from bridge.keras_model.architecture import Architecture
-from bridge.keras_model.architecture_steps import CONSTANT, INPUT, VARIABLE, ArchitectureStep
+from bridge.keras_model.architecture_steps import CONSTANT, INPUT, VARIABLE, ArchitectureStep, an_input
 from bridge.keras_model.architecture_traits import ANYTHING
 from bridge.keras_model.model_numbers import Number
 from bridge.storage.location import Location
@@ -53,6 +53,7 @@ class _TraitWalk:
         self.shown = GraphOpTraits(file)
         self.variables: set[GraphOp] = set()
         self.entered: dict[str, list[ArchitectureStep]] = defaultdict(list)  # each loop that is spelled out
+        self.inputs: dict[str, ArchitectureStep] = defaultdict(an_input)
         self.count = 0
 
     def function(
@@ -73,7 +74,7 @@ class _TraitWalk:
                 return _OF_A_LOOP
             if results := made.get(name):
                 return results[graph_features.output_number(tensor) % len(results)]
-            return given.get(name) or (INPUT if op is None or op.kind in INPUTS else CONSTANT)
+            return given.get(name) or (self.inputs[name] if op is None or op.kind in INPUTS else CONSTANT)
 
         for op in body.needed():
             if op.kind not in (*flat_graph.STATE, *INPUTS):
