@@ -59,6 +59,7 @@ UNMASKED_LOOP, UNMASKED_MEAN, UNMASKED_ATTENTION = (
     Trait(UNMASKED_STEP, value) for value in ("recurrence", "mean", "attention")
 )
 LATE_MASK = Trait("mask", "of scores after a recurrence")
+NEWER_MASK = Trait("mask", "by other rules than in Keras 2", Weight.OPTION)
 SWISH, SQUARED = Trait("gate", "as in a swish"), Trait("square", "of the values")
 PRODUCT, DIFFERENCE, GREATER, AVERAGE = (
     Trait(kind, "of two ways") for kind in ("product", "difference", "maximum", "mean")
@@ -152,7 +153,7 @@ def of_a_merge(kind: str) -> Trait:
 
 def needs_a_mask(trait: Trait) -> bool:
     """Whether it counts only in a function that has one."""
-    return trait.kind == UNMASKED_STEP or trait in (LATE_MASK, of_a_custom_layer(False))
+    return trait.kind in (UNMASKED_STEP, of_a_late_mask(True).kind) or trait in (LATE_MASK, of_a_custom_layer(False))
 
 
 def of_merged_masks(keeps_any: bool) -> Trait:
@@ -162,6 +163,11 @@ def of_merged_masks(keeps_any: bool) -> Trait:
 def of_a_custom_layer(is_masked: bool) -> Trait:
     """Whose code may go by a mask."""
     return Trait("custom layer", "with a mask" if is_masked else "with no mask", Weight.OPTION)
+
+
+def of_a_late_mask(is_used: bool) -> Trait:
+    """It sets a graph against a custom layer in a file, whose code is not seen."""
+    return Trait("mask after a recurrence", "in use" if is_used else "not in use", Weight.OPTION)
 
 
 def of_a_position(position: object) -> Iterator[Trait]:

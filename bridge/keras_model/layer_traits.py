@@ -8,7 +8,7 @@ from typing import Any
 
 from bridge.core import limits
 from bridge.keras_model import architecture_traits as traits
-from bridge.keras_model import inbound_nodes, layer_kinds, model_wiring, wired_slices
+from bridge.keras_model import inbound_nodes, layer_kinds, model_wiring, step_context, wired_slices
 from bridge.keras_model.architecture_traits import ANYTHING, Formula, Trait, Weight
 from bridge.keras_model.given_arrays import numeric
 from bridge.keras_model.model_config import LayerConfig
@@ -28,6 +28,7 @@ _IDLE_CROPS = (3, 8)
 _HARD = ("hard_sigmoid", "hard_swish", "hard_silu")
 _AS_ACTIVATIONS = {"LeakyReLU": "leaky_relu", "ELU": "elu", "Softmax": "softmax"}
 _OF_A_MASK = (traits.MASKED.perhaps(), traits.JOIN.perhaps())
+_OF_A_SUM = tuple(map(Trait.perhaps, (traits.JOIN, *step_context.ORDERS)))
 _OF_ATTENTION = (Formula.UNSEEN, traits.PRODUCT.perhaps())
 # The formulas of other stock layers have no trait.
 _IN_FORMULAS: dict[str, Sequence[Trait]] = {
@@ -48,8 +49,8 @@ _IN_FORMULAS: dict[str, Sequence[Trait]] = {
     "Normalization": (Formula.UNSEEN, traits.SHIFT.perhaps()),
     "Rescaling": (traits.SHIFT.perhaps(),),
     "MultiHeadAttention": _OF_ATTENTION,
-    "AdditiveAttention": (traits.TANH, traits.JOIN.perhaps(), *_OF_ATTENTION),
-    "Attention": (traits.TANH.perhaps(), traits.JOIN.perhaps(), *_OF_ATTENTION),
+    "AdditiveAttention": (traits.TANH, *_OF_A_SUM, *_OF_ATTENTION),
+    "Attention": (traits.TANH.perhaps(), *_OF_A_SUM, *_OF_ATTENTION),
 }
 _OF_OPERATIONS: dict[str, Sequence[Trait]] = {
     **dict.fromkeys(("concat", "concatenate"), (Formula.CONCATENATION,)),

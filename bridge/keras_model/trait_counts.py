@@ -40,6 +40,9 @@ def numbers(function: Architecture) -> list[Number]:
         ListedTrait("", Trait(VARIABLES, "", Weight.NONE), most=function.variables),
         ListedTrait("", listed_traits.VOCABULARY),
     ]
+    if function.has_a_mask and traits.LATE_MASK not in unseen:
+        is_used = any(step.trait == traits.LATE_MASK for step in function.steps)
+        described.append(ListedTrait("", traits.of_a_late_mask(is_used)))
     found = [*_counted(function, inner, unseen), *(_orders(function.steps, inner) if function.is_counted else ())]
     return listed_traits.numbers([*described, *found])
 

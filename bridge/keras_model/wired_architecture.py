@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import reduce
 from typing import NamedTuple
 
@@ -18,7 +18,7 @@ from bridge.keras_model import (
     trait_counts,
 )
 from bridge.keras_model.architecture import Architecture
-from bridge.keras_model.architecture_steps import INPUT, ArchitectureStep, an_input
+from bridge.keras_model.architecture_steps import INPUT, ArchitectureStep, StepRole, an_input
 from bridge.keras_model.architecture_traits import ANYTHING, Formula, Trait
 from bridge.keras_model.given_arrays import unwrapped
 from bridge.keras_model.model_config import LayerConfig
@@ -43,7 +43,9 @@ def numbers(model: LayerConfig, version: str) -> list[Number]:
     if not model.is_model:
         return []
     wiring = _WiredArchitecture(model, version)
-    wiring.add_model(model, [_LayerResult(INPUT)], is_outermost=True)
+    if wiring.found.has_a_mask and wiring.is_keras_3:
+        for layer, _ in sorted(wiring.by_masks() - _WiredArchitecture(model, "2").by_masks())[:1]:
+            wiring.found.add([INPUT], layer, [traits.NEWER_MASK])
     return trait_counts.numbers(wiring.found)
 
 
@@ -58,7 +60,15 @@ class _WiredArchitecture:
         options = (layer.options for layer in model.walk())
         self.is_keras_3 = any("batch_shape" in own or "DTypePolicy" in str(own.get("dtype")) for own in options)
         minor = re.match(r"3\.([0-9]{1,4})", version)
-        self.masks = WiredMasks((3, int(minor[1])) if minor else (3,) if self.is_keras_3 else (2,))
+        is_older = version.startswith("2") or not self.is_keras_3
+        self.masks = WiredMasks((3, int(minor[1])) if minor else (2,) if is_older else (3,))
+        self.add_model(model, [_LayerResult(INPUT)], is_outermost=True)
+
+    def by_masks(self) -> set[tuple[str, Trait]]:
+        """The layers that have no mask, or one that was merged in Keras 3's way."""
+        telling = (traits.of_merged_masks(keeps_any=True), traits.of_a_custom_layer(is_masked=False))
+        steps = (step for step in self.found.steps if step.trait.kind == traits.UNMASKED_STEP or step.trait in telling)
+        return {(step.layer, step.trait.perhaps()) for step in steps if step.trait.weight or self.masks.release < (3,)}
 
     def add_model(self, model: LayerConfig, given: Sequence[_LayerResult], is_outermost: bool = False) -> _LayerResult:
         made: dict[str, _LayerResult] = {}
@@ -104,11 +114,11 @@ class _WiredArchitecture:
             return add(operands, layer.name, layer_traits.of_an_operation(layer, self.is_keras_3), is_a_product)
         if not (layer_kinds.is_stock(layer) and layer.options):  # a live layer's may be too bulky to list
             self.found.is_counted &= not layer_kinds.is_stock(layer) or not model_wiring.has_weights(layer)
-            states = {mask.masked for mask in masks}
-            is_known = operands[0].is_weighted and not (layer_kinds.is_stock(layer) or Masked.PERHAPS in states)
-            by_its_mask = [traits.of_a_custom_layer(Masked.YES in states)] if is_known else []
+            by_its_mask = () if layer_kinds.is_stock(layer) else _of_a_custom_layer(operands, masks)
             return add(operands, layer.name, [*by_its_mask, ANYTHING, traits.MASKED.perhaps()], True)
         own = [*self.masks.traits_of(layer, masks), *layer_traits.of_a_release(layer, shape, self.masks.release)]
+        if operands[0].stage and traits.MASK.perhaps() in map(Trait.perhaps, own):
+            own.append(traits.of_a_late_mask(True).perhaps())
         if layer.kind == "TimeDistributed" and "layer" in layer.inner:  # a graph may have it once for each step
             each = [_LayerResult(operand, WiredMask(max(masks[0].masked, Masked.PERHAPS))) for operand in operands]
             return add([self._add_layer(layer.inner["layer"], each).step], layer.name, [*own, traits.JOIN.perhaps()])
@@ -122,6 +132,14 @@ class _WiredArchitecture:
             unseen = map(Trait.perhaps, (*activations, traits.JOIN, *step_context.BY_WAYS))
             return add([step], layer.name, [*activations, *unseen, Formula.LOOP], True)
         return add([step], layer.name, activations)
+
+
+def _of_a_custom_layer(operands: Sequence[ArchitectureStep], masks: Sequence[WiredMask]) -> Iterator[Trait]:
+    states = {mask.masked for mask in masks}
+    if operands[0].is_weighted and Masked.PERHAPS not in states:
+        yield traits.of_a_custom_layer(Masked.YES in states)
+        if operands[0].trail.role is StepRole.LOOP and len(operands) == 1:
+            yield traits.of_a_late_mask(Masked.YES in states)
 
 
 def _input_shape(layer: LayerConfig) -> list[int]:

@@ -107,7 +107,7 @@ class WiredMasks:
             passed = min(given, Masked.PERHAPS)
         else:
             passed = given if inner.options.get("return_sequences") else Masked.NO
-        if layer.supports_masking is None:
+        if layer.supports_masking is None or self.release < (3,):
             return self._since(_ENDED_BY_RECURRENCE, Masked.NO, passed)
         return passed if layer.supports_masking else Masked.NO
 

@@ -11,7 +11,7 @@ from bridge.keras_model.model_numbers import Number, NumberUse, Standing
 
 ARCHITECTURE = f"{PREFIX}architecture"  # what `exclude=` knows all of a model's traits by
 _IN_WORDS = (NumberUse.TEXT, NumberUse.SETTING, NumberUse.CURVE)
-_OF_PADDING = re.compile("^the (unmasked|mask|merged mask|custom layer) '")
+_OF_PADDING = re.compile("^the (unmasked|mask|merged mask|custom layer|mask after a recurrence) '")
 _DOUBTS = (NumberUse.CODE, NumberUse.NAMED, NumberUse.LISTED)
 
 

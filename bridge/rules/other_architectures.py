@@ -6,23 +6,26 @@ from collections import defaultdict
 from collections.abc import Iterator
 from itertools import product
 
+from bridge.core.checkpoint import CheckpointRecord
 from bridge.keras_model import listed_traits
-from bridge.keras_model.architecture_traits import ANY_START, ANYTHING, Trait, Weight
+from bridge.keras_model.architecture_traits import ANY_START, ANYTHING, NEWER_MASK, Trait, Weight
 from bridge.keras_model.listed_traits import INPUTS, VARIABLES, ListedTrait
 from bridge.keras_model.model_numbers import Number, NumberUse, Standing
+from bridge.keras_model.variables import KerasModel
 from bridge.rules import selection
 from bridge.rules.number_differences import ARCHITECTURE, Difference
 from bridge.rules.number_sides import MOST_LISTED, ModelNumbers
 
 
-def differences(ours: ModelNumbers, theirs: ModelNumbers) -> list[Difference]:
-    """Of one model."""
+def differences(ours: ModelNumbers, theirs: ModelNumbers, is_theirs_of_keras_2: bool = False) -> list[Difference]:
+    """Of one model. Weights alone show no architecture, but their file may show which Keras's masks they went by."""
     patterns = [number.owner for number in (*ours.listed, *theirs.listed) if number.use is NumberUse.PATTERN]
     if not (ours.is_whole and theirs.is_whole) or ARCHITECTURE in selection.named_by(patterns, [ARCHITECTURE]):
         return []
     left, right = _Traits(ours, patterns), _Traits(theirs, patterns)
     if not (left.functions and right.functions):
-        return []
+        newer = left.by_trait.get(NEWER_MASK.perhaps(), {}).values() if is_theirs_of_keras_2 else ()
+        return [Difference(left.named(listed), None) for listed in newer if listed.trait.weight]
     for_like_inputs = any(_are_alike(*pair) for pair in product(left.inputs, right.inputs))
     our_own, their_own = left.lacked_by(right, for_like_inputs), right.lacked_by(left, for_like_inputs)
     found = [Difference(our_own[kind], their_own[kind]) for kind in our_own if kind in their_own]
@@ -30,6 +33,12 @@ def differences(ours: ModelNumbers, theirs: ModelNumbers) -> list[Difference]:
         found += [Difference(number, None) for number in left.beyond(right, for_like_inputs)]
         found += [Difference(None, number) for number in right.beyond(left, for_like_inputs)]
     return found[:MOST_LISTED]
+
+
+def is_of_keras_2(checkpoint: CheckpointRecord) -> bool:
+    if isinstance(checkpoint.native, KerasModel) and checkpoint.native.version.startswith(("1", "2")):
+        return True
+    return any("layer_with_weights-" in tensor.key for tensor in checkpoint.tensors)
 
 
 class _Traits:
@@ -57,7 +66,7 @@ class _Traits:
         """One of each kind."""
         least = Weight.SIZE if for_like_inputs else Weight.CHOICE
         alone = (found for trait, found in self.by_trait.items() if trait not in other.by_trait)
-        return {n.trait.kind: self._named(n) for found in alone for n in found.values() if n.trait.weight >= least}
+        return {n.trait.kind: self.named(n) for found in alone for n in found.values() if n.trait.weight >= least}
 
     def beyond(self, other: _Traits, for_like_inputs: bool) -> Iterator[Number]:
         """The steps that each of its functions takes more often than the other's can. Other inputs may take fewer."""
@@ -68,9 +77,9 @@ class _Traits:
             fewest = min(found.values(), key=lambda each: each.least)
             most = sum(each.most for each in other.by_trait.get(trait, {}).values())
             if fewest.least > most and (has_a_like_start or (fewest.trait.weight is Weight.STEP and not most)):
-                yield self._named(fewest, "one more" if most else "the")
+                yield self.named(fewest, "one more" if most else "the")
 
-    def _named(self, listed: ListedTrait, article: str = "the") -> Number:
+    def named(self, listed: ListedTrait, article: str = "the") -> Number:
         words = f"{article} {listed.trait.kind} {listed.trait.value!r}"
         return Number(listed.layer, Standing.INNER, NumberUse.TRAIT, words, place=self.place)
 

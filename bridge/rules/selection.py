@@ -11,6 +11,7 @@ from functools import partial
 from bridge.core import static_state, tree
 from bridge.core.checkpoint import CheckpointRecord, hint_closest
 from bridge.core.errors import RuleError
+from bridge.core.sources import Abstract
 from bridge.core.tensor import TensorRecord
 from bridge.keras_model import model_numbers
 from bridge.keras_model.model_numbers import NumberUse, Standing
@@ -87,3 +88,11 @@ def _names(index: NameIndex, pattern: str) -> list[str]:
     if GAP in skeleton:
         return list(filter(re.compile(f"{translate(glob)}|{translate(glob + '/*')}").match, names))
     return [name for name in names if name == glob or name.startswith(glob + "/")]
+
+
+def is_waived(source: CheckpointRecord, name: str) -> bool:
+    """A draft lets its other side keep whatever did not pair, and that is not the user's word."""
+    if not source.numbers:
+        return source.spares(TensorRecord(name, Abstract((), "float32")))
+    patterns = [number.owner for number in model_numbers.parsed(source.numbers) if number.use is NumberUse.PATTERN]
+    return name in named_by(patterns, [name])

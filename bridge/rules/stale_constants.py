@@ -106,7 +106,9 @@ def _unwaived(
 ) -> list[tuple[str, str]]:
     result: dict[str, tuple[str, str]] = {}
     for suspect in suspects:
-        if suspect.value not in result and not any(_is_waived(source, name) for name in side.names_of(suspect)):
+        if suspect.value not in result and not any(
+            selection.is_waived(source, name) for name in side.names_of(suspect)
+        ):
             what = f"the number {suspect.amount:g}" if suspect.size == 1 else "a constant array"
             result[suspect.value] = _name(suspect), advice.format(what=what, name=_name(suspect))
     return list(result.values())
@@ -115,14 +117,6 @@ def _unwaived(
 def _name(suspect: Number) -> str:
     """To exclude it speaks for no other number of its layer, and leaves any copy of it to be compared."""
     return f"{suspect.owner}/{PREFIX}{suspect.value}"
-
-
-def _is_waived(source: CheckpointRecord, name: str) -> bool:
-    """A draft lets its other side keep whatever did not pair, and that is not the user's word."""
-    if not source.numbers:
-        return source.spares(TensorRecord(name, Abstract((), "float32")))
-    patterns = [number.owner for number in model_numbers.parsed(source.numbers) if number.use is NumberUse.PATTERN]
-    return name in selection.named_by(patterns, [name])
 
 
 def _keeps_its_value(leaf: TensorRecord, tensor: TensorRecord) -> bool:

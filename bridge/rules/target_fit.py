@@ -27,10 +27,11 @@ from bridge.rules import (
     lone_numbers,
     number_models,
     other_architectures,
+    selection,
     stale_constants,
 )
 from bridge.rules.fit_strategies import Candidates, has_only_order
-from bridge.rules.number_differences import Difference, doubt_between
+from bridge.rules.number_differences import ARCHITECTURE, Difference, doubt_between
 from bridge.rules.number_sides import ModelNumbers
 
 _MOST_HINTS = 20  # looking for the closest name is slow
@@ -175,7 +176,9 @@ def _lone_numbers(
 def _other_architecture(
     result: TargetMatch, ours: ModelNumbers, theirs: ModelNumbers, partial: bool
 ) -> list[tuple[str, str]]:
-    differences = other_architectures.differences(ours, theirs)
+    if selection.is_waived(result.source, ARCHITECTURE):
+        return []
+    differences = other_architectures.differences(ours, theirs, other_architectures.is_of_keras_2(result.source))
     if partial and all(None in difference for difference in differences):
         return _reported(result, differences)
     return [(difference.owner, difference.refusal()) for difference in differences]

@@ -367,8 +367,14 @@ def pooled(layer):
     return in_a_row(IMAGES, L.Conv2D(3, 9, name="window"), layer, L.Flatten(), L.Dense(2, name="head"))
 
 
+def attending_by_sums():
+    keras.backend.clear_session()
+    return in_a_row(STEPS, L.Dense(3), lambda h: L.AdditiveAttention()([L.Dense(3)(h), h]), L.Dense(2))
+
+
 ALIKE = {
     "int8": (lambda: quantized("int8"), lambda: quantized("int8"), X),
+    "additive attention": (attending_by_sums, attending_by_sums, STEPS),
     "unrolled": (both_ways, lambda: both_ways(unroll=True), STEPS),
     "pooling of all": (lambda: pooled(L.AveragePooling2D(4)), lambda: pooled(L.GlobalAveragePooling2D()), IMAGES),
 }

@@ -43,9 +43,8 @@ def merged(merge, masks):
 
 
 def from_a_state(layers, x):
-    return layers.GRU(3, name="last")(
-        rows(layers, x), initial_state=recurrent(layers, rows(layers, x, "more"), "first")
-    )
+    state = recurrent(layers, rows(layers, x, "more"), "first")
+    return layers.GRU(3, name="last")(rows(layers, x), initial_state=state)
 
 
 def nested(layers, x):
@@ -84,7 +83,8 @@ def test_a_move_between_the_two_is_right_or_refused(case, tmp_path):
     new.export(tmp_path / "template", verbose=False)
     new.set_weights(old.get_weights())
     are_alike = np.allclose(new(IDS), old(IDS), atol=1e-5)
-    for source in (tmp_path / "old.h5", tmp_path / "old"):
+    old.save_weights(tmp_path / "weights.h5")
+    for source in (tmp_path / "old.h5", tmp_path / "old", tmp_path / "weights.h5"):
         target = built(keras, PROGRAMS[case])
         if are_alike:
             bridge.tf.restore(source, target)
@@ -139,6 +139,30 @@ def test_a_custom_layer_may_not_lose_its_mask(name, tmp_path):
     np.testing.assert_array_equal(alike(IDS), old(IDS))
     with pytest.raises(bridge.MismatchError, match="pass a mask of padding on by other rules"):
         bridge.tf.restore(tmp_path / name, with_attention_pooling(keras))
+    with_attention_pooling(keras).export(tmp_path / "template", verbose=False)
+    with pytest.raises(bridge.MismatchError, match="pass a mask of padding on by other rules"):
+        bridge.convert(tmp_path / name, tmp_path / "out", like=tmp_path / "template")
+
+
+@pytest.mark.parametrize("library", [tf_keras, keras])
+def test_a_custom_layer_that_takes_no_mask_fits_its_own_file(library, tmp_path):
+    class Last(library.layers.Layer):
+        def call(self, h):
+            return h[:, -1]
+
+    def program(layers, x):
+        return Last(name="end")(recurrent(layers, rows(layers, x), return_sequences=True))
+
+    (trained := built(library, program)).save(tmp_path / "m.keras")
+    bridge.tf.restore(tmp_path / "m.keras", target := built(library, program))
+    np.testing.assert_array_equal(target(IDS), trained(IDS))
+
+
+def test_a_checkpoint_of_tf_keras_shows_whose_masks_it_went_by(tmp_path):
+    built(tf_keras, PROGRAMS["two recurrences"]).save_weights(str(tmp_path / "old"))
+    with pytest.raises(bridge.MismatchError, match=r"last .*by other rules than in Keras 2"):
+        bridge.tf.restore(tmp_path / "old", built(keras, PROGRAMS["two recurrences"]))
+    bridge.tf.restore(tmp_path / "old", built(keras, PROGRAMS["two recurrences"]), exclude="static-architecture")
 
 
 @pytest.mark.parametrize("name", ["old.h5", "old"])
