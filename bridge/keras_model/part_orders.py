@@ -46,7 +46,8 @@ def _poolings_of(part: ArchitectureStep) -> str:
 def _comes_of(step: ArchitectureStep, earlier: ArchitectureStep) -> bool:
     """Or of another step on its way, if the two have other ways."""
     start = earlier.way.start if earlier.way else 0
-    pending, seen = [step], set()
+    pending = [step]
+    seen = set()
     while pending:
         for operand in pending.pop().operands:
             if operand is earlier or operand.way == earlier.way != step.way:

@@ -61,7 +61,8 @@ class _WiredArchitecture:
         self.is_keras_3 = any("batch_shape" in own or "DTypePolicy" in str(own.get("dtype")) for own in options)
         minor = re.match(r"3\.([0-9]{1,4})", version)
         is_older = version.startswith("2") or not self.is_keras_3
-        self.masks = WiredMasks((3, int(minor[1])) if minor else (2,) if is_older else (3,))
+        major = (2,) if is_older else (3,)
+        self.masks = WiredMasks((3, int(minor[1])) if minor else major)
         self.add_model(model, [_LayerResult(INPUT)], is_outermost=True)
 
     def by_masks(self) -> set[tuple[str, Trait]]:
@@ -87,7 +88,8 @@ class _WiredArchitecture:
             made[layer.name] = self._add_layer(layer, operands if len(layer.calls) < 2 else [self._any_of(operands)])
             self.found.has_a_mask |= made[layer.name].mask.masked is Masked.YES
             made |= {feed: made[feed]._replace(mask=self.masks.left_by(layer, made[feed].mask)) for feed in known}
-        return self._any_of([made[name] for name in outputs if name in made] or list(made.values())[-1:] or [start])
+        results = [made[name] for name in outputs if name in made] or list(made.values())[-1:] or [start]
+        return results[0] if is_outermost else self._any_of(results)
 
     def _any_of(self, results: Sequence[_LayerResult]) -> _LayerResult:
         """Where it is not known which of them goes where."""

@@ -301,6 +301,18 @@ def test_an_export_shows_an_option(layer_of, ours, other, words, tmp_path):
         load(tmp_path / "source", with_option(other))
 
 
+def test_a_second_output_hides_no_moved_norm(tmp_path):
+    def with_two_outputs(order):
+        keras.backend.clear_session()
+        trunk = in_a_row(X, L.Dense(4), *[L.BatchNormalization(), L.ReLU()][::order], L.Dense(3))
+        return keras.Model(trunk.input, [trunk.output, L.Dense(2, "sigmoid")(trunk.output)])
+
+    with_two_outputs(-1).export(tmp_path / "source", verbose=False)
+    load(tmp_path / "source", with_two_outputs(-1))
+    with pytest.raises(bridge.MismatchError, match="a norm after an activation"):
+        load(tmp_path / "source", with_two_outputs(1))
+
+
 def test_partial_reports_what_only_one_has(tmp_path):
     dense("relu", None).save(tmp_path / "m.keras")
     report = bridge.tf.restore(tmp_path / "m.keras", dense(None, None), partial=True)
