@@ -147,7 +147,6 @@ def of_a_release(layer: LayerConfig, shape: Sequence[int], release: tuple[int, .
 
 def _of_a_formula(layer: LayerConfig, shape: Sequence[int]) -> Iterator[Trait]:
     options = layer.options
-    feeds = len(model_wiring.feeds_of(layer))
     if layer.kind == "LayerNormalization":
         yield from (Formula.ROOT, Formula.REDUCTION if options.get("rms_scaling") else Formula.CENTRING)
     elif layer.kind == "GroupNormalization" and (groups := _integers(layer, "groups")[:1]) > [0]:
@@ -162,9 +161,9 @@ def _of_a_formula(layer: LayerConfig, shape: Sequence[int]) -> Iterator[Trait]:
             yield traits.of_a_softmax(axes in ([-1], [len(shape) - 1]))
     elif "softmax" in layer.activation:
         yield traits.of_a_softmax(True)
-    elif layer.kind == "Add" and feeds < 2:  # it was given a number
+    elif layer.kind == "Add" and len(model_wiring.feeds_of(layer)) < 2:  # it was given a number
         yield traits.SHIFT.perhaps()
-    elif layer.kind == "Multiply" and feeds > 2:
+    elif layer.kind == "Multiply" and len(model_wiring.feeds_of(layer)) > 2:
         yield traits.PRODUCT.perhaps()
 
 

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 
 from bridge.core.tensor import TensorRecord
 
-_NUMBERED_LAYER = "layer_with_weights-"
+NUMBERED_LAYER = "layer_with_weights-"
 
 
 def of(weights: Sequence[TensorRecord]) -> list[dict[TensorRecord, list[str]]]:
@@ -40,7 +40,7 @@ def _layer_names(trails: dict[TensorRecord, tuple[str, ...]]) -> dict[tuple[str,
         scopes = tensor.name.split("/")
         for position, edge in enumerate(trail[:2]):
             from_the_end = len(trail) - position
-            if edge.startswith(_NUMBERED_LAYER) and len(scopes) >= from_the_end:
+            if edge.startswith(NUMBERED_LAYER) and len(scopes) >= from_the_end:
                 names[trail[: position + 1]] = scopes[-from_the_end]
     return names
 

@@ -11,6 +11,7 @@ from bridge.keras_model import listed_traits
 from bridge.keras_model.architecture_traits import ANY_START, ANYTHING, NEWER_MASK, Trait, Weight
 from bridge.keras_model.listed_traits import INPUTS, VARIABLES, ListedTrait
 from bridge.keras_model.model_numbers import Number, NumberUse, Standing
+from bridge.keras_model.object_paths import NUMBERED_LAYER
 from bridge.keras_model.variables import KerasModel
 from bridge.rules import selection
 from bridge.rules.number_differences import ARCHITECTURE, Difference
@@ -38,7 +39,7 @@ def differences(ours: ModelNumbers, theirs: ModelNumbers, is_theirs_of_keras_2: 
 def is_of_keras_2(checkpoint: CheckpointRecord) -> bool:
     if isinstance(checkpoint.native, KerasModel) and checkpoint.native.version.startswith(("1", "2")):
         return True
-    return any("layer_with_weights-" in tensor.key for tensor in checkpoint.tensors)
+    return any(NUMBERED_LAYER in tensor.key for tensor in checkpoint.tensors)
 
 
 class _Traits:

@@ -176,9 +176,9 @@ def _lone_numbers(
 def _other_architecture(
     result: TargetMatch, ours: ModelNumbers, theirs: ModelNumbers, partial: bool
 ) -> list[tuple[str, str]]:
-    if selection.is_waived(result.source, ARCHITECTURE):
-        return []
     differences = other_architectures.differences(ours, theirs, other_architectures.is_of_keras_2(result.source))
+    if not differences or selection.is_waived(result.source, ARCHITECTURE):
+        return []
     if partial and all(None in difference for difference in differences):
         return _reported(result, differences)
     return [(difference.owner, difference.refusal()) for difference in differences]

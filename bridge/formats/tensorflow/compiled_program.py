@@ -177,7 +177,7 @@ class CompiledProgram:
             elif kind in _COPIES or (kind in _OF_SHARDING and len(operands) == len(results) == 1):
                 results = operands[:1]
                 self._note_shape(kind, op)
-                if kind.endswith("broadcast_in_dim") and op.types:
+                if self.with_layers and kind.endswith("broadcast_in_dim") and op.types:
                     self._note_a_repeat(result, op)
             elif results:
                 if kind in _WITH_REGIONS and not self.with_layers:
